@@ -1,0 +1,17 @@
+# The libraries of environment.yml, from CMAKE_PREFIX_PATH or the system.
+find_package(Threads REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(CURL REQUIRED)
+find_package(fmt REQUIRED)
+find_package(hwy 1.2 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(PCRE2 REQUIRED COMPONENTS 8BIT)
+find_package(prometheus-cpp REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(utf8proc REQUIRED)
+
+# Its own version check accepts only the same minor release. Older ones ignore body limits.
+find_package(httplib REQUIRED)
+if(httplib_VERSION VERSION_LESS 0.43.2)
+  message(FATAL_ERROR "tessera needs cpp-httplib 0.43.2 or later; found ${httplib_VERSION}")
+endif()

@@ -1,0 +1,118 @@
+// A processor with its memory and one ordered queue of work.
+//
+// Ops are enqueued: they neither allocate nor wait. One thread at a time uses a device. Failures
+// are thrown as std::runtime_error, with a message fit to show a user.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/ops.h"
+#include "kernels/tensor_type.h"
+
+namespace tessera {
+
+// Memory that frees itself, aligned to 256 bytes. It must not outlive its device.
+using Buffer = std::shared_ptr<void>;
+
+// A point in a device's queue.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  virtual void record() = 0;
+  virtual bool done() const = 0;
+  virtual void wait() const = 0;
+  virtual double seconds_since(const Event& earlier) const = 0;  // Both must be done.
+};
+
+struct DeviceOptions {
+  std::string kernels = "auto";
+  int threads = 0;     // Of the CPU; 0: one for each core.
+  bool trace = false;  // Keep a Trace.
+};
+
+struct DeviceInfo {
+  std::string name;         // As --device takes it: "cpu", "cuda:0".
+  std::string description;  // "NVIDIA H100 80GB HBM3 (sm_90)"
+  std::string kernels;      // The set in use, never "auto".
+  size_t total_memory = 0;
+  std::vector<std::string> self_check;  // One line for each kernel checked at start-up.
+};
+
+// What really ran, so that a test can tell a fast kernel from its fallback.
+struct Trace {
+  std::set<std::string> kernels;  // "linear/wgmma", "attention/scalar"
+  int64_t key_tiles_loaded = 0;   // Counted inside the attention kernels, over all KV heads.
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual size_t free_memory() const = 0;
+  virtual Trace take_trace() = 0;  // Waits for the queue.
+
+  // Setting up. These may allocate and wait.
+
+  virtual Buffer allocate(size_t bytes) = 0;
+  virtual Buffer allocate_host(size_t bytes) = 0;  // For download() to write to.
+  virtual std::unique_ptr<Event> create_event() = 0;
+  // Throws if the device has no attention for this shape.
+  virtual std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) = 0;
+  // Stacks the parts' rows; their types may differ. The parts are not needed afterwards.
+  virtual std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) = 0;
+  virtual std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up) = 0;
+  // Sizes the scratch memory of the matrices loaded so far, for ops of up to `rows` rows.
+  virtual void reserve(int rows) = 0;
+  virtual size_t operand_bytes(int rows, int cols) const = 0;  // Grows with both.
+
+  // The queue.
+
+  virtual void upload(void* to, const void* from, size_t bytes) = 0;  // `from` is free at once.
+  virtual void download(void* to, const void* from, size_t bytes) = 0;
+  virtual void zero(void* to, size_t bytes) = 0;
+  virtual void synchronize() = 0;
+  // Runs `ops`, or a recording of an earlier call with the same key. Calls that share a key must
+  // enqueue the same ops with the same arguments, on batches of one-token spans, and copy nothing.
+  virtual void replay(uint64_t key, const std::function<void()>& ops) = 0;
+
+  // Ops.
+
+  // out[r] = table[tokens[r]], where a negative token t stands for chosen[~t].
+  virtual void embed(const Matrix& table, const Token* tokens, const Token* chosen, Tensor out) = 0;
+  // out[r] = x[rows[r]]
+  virtual void gather_rows(Tensor x, const int32_t* rows, Tensor out) = 0;
+  virtual void rms_norm(Tensor x, Norm norm, Operand out) = 0;
+  virtual void to_operand(Tensor x, Operand out) = 0;
+  virtual void from_operand(Operand x, Tensor out) = 0;
+  // out = x w^T, or out += x w^T
+  virtual void linear(Operand x, const Matrix& w, Tensor out, Write write) = 0;
+  // out = silu(x gate^T) * (x up^T), for x from rms_norm() or to_operand() and w from load_gated()
+  virtual void gated_linear(Operand x, const Matrix& w, Operand out) = 0;
+  // Rows of `qkv` hold the heads of q, then k, then v. k and v go to the cache and q to `queries`.
+  virtual void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+                                KvLayer cache, Operand queries) = 0;
+  // Causal softmax(scale q k^T) v, for `queries` from rotate_and_cache().
+  virtual void attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
+                         Operand out) = 0;
+  // One SampleRow and SampleResult for each row of `logits`, which it may overwrite.
+  virtual void sample(Tensor logits, const SampleRow* rows, SampleResult* results) = 0;
+};
+
+// The devices that this build can use here, best first; "cpu" is always last.
+std::vector<std::string> device_names();
+
+// The values of DeviceOptions::kernels that a device can run, "auto" aside, best first.
+std::vector<std::string> kernel_sets(const std::string& device);
+
+std::unique_ptr<Device> open_device(const std::string& name, const DeviceOptions& options = {});
+
+}  // namespace tessera

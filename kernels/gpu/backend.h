@@ -1,0 +1,22 @@
+// The GPU back end of this build, as plain C++ sees it.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/device.h"
+
+namespace tessera::gpu {
+
+struct Census {
+  int count = 0;
+  std::string why_none;
+};
+
+std::string backend_name();  // "cuda" or "hip"
+Census census();
+std::vector<std::string> kernel_sets(int index);
+std::unique_ptr<Device> open_device(int index, const DeviceOptions& options);
+
+}  // namespace tessera::gpu

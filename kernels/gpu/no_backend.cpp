@@ -1,0 +1,15 @@
+// Stands in for the back end in a build that has none.
+#ifndef TESSERA_HAS_GPU
+
+#include "kernels/gpu/backend.h"
+
+namespace tessera::gpu {
+
+std::string backend_name() { return ""; }
+Census census() { return {0, "this build has no GPU back end"}; }
+std::vector<std::string> kernel_sets(int /*index*/) { return {}; }
+std::unique_ptr<Device> open_device(int /*index*/, const DeviceOptions& /*options*/) { return {}; }
+
+}  // namespace tessera::gpu
+
+#endif

@@ -1,0 +1,8 @@
+#pragma once
+
+// Marks a function that the CPU and the GPU kernels share.
+#if defined(__CUDACC__) || defined(__HIP__)
+#define TESSERA_HOST_DEVICE __host__ __device__
+#else
+#define TESSERA_HOST_DEVICE
+#endif

@@ -1,0 +1,146 @@
+// The arguments of a Device's ops. Pointers here are device memory unless they say otherwise.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace tessera {
+
+using Token = int32_t;
+
+// Dense row-major f32, one row for each token.
+struct Tensor {
+  float* data = nullptr;
+  int rows = 0;
+  int cols = 0;
+};
+
+// The input of a product, in a form that only its device knows. Its storage takes
+// Device::operand_bytes(rows, cols) bytes.
+struct Operand {
+  void* data = nullptr;
+  int rows = 0;
+  int cols = 0;
+};
+
+// Weights in a device's own layout.
+class Matrix {
+ public:
+  Matrix(int rows, int cols) : rows_(rows), cols_(cols) {}
+  virtual ~Matrix() = default;
+
+  int rows() const { return rows_; }  // The width of the result.
+  int cols() const { return cols_; }
+  virtual size_t bytes() const = 0;
+
+ private:
+  int rows_, cols_;
+};
+
+// y = weight * x / sqrt(mean(x^2) + eps)
+struct Norm {
+  const float* weight = nullptr;
+  float eps = 0;
+};
+
+enum class Write : uint8_t { kStore, kAdd };
+
+// Tokens in one page of the cache. A page is also attention's tile of keys.
+inline constexpr int kPageTokens = 64;
+
+struct HeadShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int size = 0;
+};
+
+// One layer's cache. Each array is f16 [page, kv_head, kPageTokens, size]. Whatever lies past a
+// sequence's length may hold anything, NaN included.
+struct KvLayer {
+  void* keys = nullptr;
+  void* values = nullptr;
+  int pages = 0;
+};
+
+enum class RopePairs : uint8_t { kAdjacent, kSplit };  // (2i, 2i + 1) or (i, i + size / 2)
+
+// What happens to q, k and v between their projection and attention, in this order.
+struct HeadTransform {
+  const float* bias = nullptr;         // Optional: one value for each column of q, k and v.
+  Norm q_norm, k_norm;                 // Over each head; skipped if the weight is null.
+  const float* frequencies = nullptr;  // [size / 2]: pair i turns by f32(position * frequency[i]).
+  RopePairs pairs = RopePairs::kSplit;
+  float rope_gain = 1;  // Multiplies the rotated q and k, as YaRN asks.
+};
+
+// Consecutive tokens of one sequence. A step's rows are its spans' tokens, in order.
+struct BatchSpan {
+  int position = 0;  // Of the first token.
+  int tokens = 0;
+  std::span<const int32_t> pages;  // Host memory: the sequence's pages, through its last token.
+};
+
+struct BatchLimits {
+  int rows = 0;
+  int spans = 0;
+  int context = 0;  // Most tokens in one sequence.
+};
+
+// Pairs of a query tile and a key tile in one layer, for one KV head. Skipped tiles are all others
+// that the step's sequences hold: what a kernel with a mask over a shared cache would walk.
+struct TileCounts {
+  int64_t visited = 0;
+  int64_t skipped = 0;
+};
+
+// A step's positions and page tables, and the key tiles that each tile of queries can see. It is
+// assigned once a step and read by every layer.
+class Batch {
+ public:
+  virtual ~Batch() = default;
+
+  // Ordered with the device's ops, so earlier steps may still be running.
+  virtual TileCounts assign(std::span<const BatchSpan> spans) = 0;
+};
+
+inline constexpr int kMaxTopLogprobs = 20;
+
+// How to treat one row of logits. Scores are formed in this order:
+//   1. logit + bias
+//   2. for a token with count c > 0: divided by repeat_penalty if positive, else multiplied by it;
+//      then minus presence_penalty + c * frequency_penalty
+//   3. with temperature 0 the best score wins, the lowest id on a tie; otherwise, on
+//      softmax(score / temperature): top_k, top_p over what top_k left, min_p. Ties at a cut stay.
+//   4. the winner has the largest score / temperature + gumbel_noise(seed, draw, token)
+struct SampleRow {
+  float temperature = 0;
+  int top_k = 0;  // 0: off.
+  float top_p = 1;
+  float min_p = 0;
+  float repeat_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  uint64_t seed = 0;
+  uint32_t draw = 0;            // Which token of the sequence this is.
+  Token forced = -1;            // If not negative, this token is scored and nothing is sampled.
+  int logprobs = -1;            // How many alternatives to report; -1: no logprobs at all.
+  const float* bias = nullptr;  // Optional [vocab]; -infinity bans a token.
+  int32_t* counts = nullptr;    // Optional [vocab]; the winner's is incremented.
+  Token* chosen = nullptr;      // Optional; receives the winner, for a later embed().
+};
+
+struct TokenLogprob {
+  Token token = 0;
+  float logprob = 0;
+};
+
+// Logprobs are those of the model's own distribution, before bias, penalties and temperature.
+struct SampleResult {
+  Token token = 0;
+  bool finite = true;  // False if a logit was NaN or infinite; the token is then 0.
+  float logprob = 0;
+  TokenLogprob top[kMaxTopLogprobs];  // Likeliest first, the lowest id on a tie.
+};
+
+}  // namespace tessera

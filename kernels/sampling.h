@@ -1,0 +1,39 @@
+// The arithmetic of SampleRow, shared so that every device draws the same token from a seed.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/host_device.h"
+#include "kernels/ops.h"
+
+namespace tessera {
+
+TESSERA_HOST_DEVICE inline float adjusted_score(const SampleRow& row, Token token, float logit) {
+  float score = row.bias != nullptr ? logit + row.bias[token] : logit;
+  const int32_t count = row.counts != nullptr ? row.counts[token] : 0;
+  if (count > 0) {
+    score = score > 0 ? score / row.repeat_penalty : score * row.repeat_penalty;
+    score -= row.presence_penalty + static_cast<float>(count) * row.frequency_penalty;
+  }
+  return score;
+}
+
+// SplitMix64's finaliser.
+TESSERA_HOST_DEVICE inline uint64_t mix_bits(uint64_t x) {
+  x += 0x9e3779b97f4a7c15;
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+// The largest log-probability plus this noise is an exact sample, with no sort or running sum.
+TESSERA_HOST_DEVICE inline float gumbel_noise(uint64_t seed, uint32_t draw, Token token) {
+  const uint64_t counter = uint64_t{draw} << 32 | static_cast<uint32_t>(token);
+  const auto bits = static_cast<uint32_t>(mix_bits(mix_bits(seed) ^ counter) >> 32);
+  // Floats are dense near 0, so the winning tail is taken from there.
+  const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
+  return -logf(-log1pf(-uniform));
+}
+
+}  // namespace tessera

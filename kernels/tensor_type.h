@@ -1,0 +1,82 @@
+// Tensor formats as model files store them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace tessera {
+
+// The values are GGUF's type ids.
+enum class TensorType : uint8_t {
+  F32 = 0,
+  F16 = 1,
+  Q4_0 = 2,
+  Q4_1 = 3,
+  Q5_0 = 6,
+  Q5_1 = 7,
+  Q8_0 = 8,
+  Q2_K = 10,
+  Q3_K = 11,
+  Q4_K = 12,
+  Q5_K = 13,
+  Q6_K = 14,
+  IQ2_XXS = 16,
+  IQ4_NL = 20,
+  IQ3_S = 21,
+  IQ4_XS = 23,
+  BF16 = 30,
+  MXFP4 = 39,
+};
+
+struct TypeTraits {
+  TensorType type;
+  std::string_view name;
+  int block_weights;
+  int block_bytes;
+};
+
+inline constexpr TypeTraits kTensorTypes[] = {
+    {TensorType::F32, "F32", 1, 4},           {TensorType::F16, "F16", 1, 2},
+    {TensorType::BF16, "BF16", 1, 2},         {TensorType::Q4_0, "Q4_0", 32, 18},
+    {TensorType::Q4_1, "Q4_1", 32, 20},       {TensorType::Q5_0, "Q5_0", 32, 22},
+    {TensorType::Q5_1, "Q5_1", 32, 24},       {TensorType::Q8_0, "Q8_0", 32, 34},
+    {TensorType::Q2_K, "Q2_K", 256, 84},      {TensorType::Q3_K, "Q3_K", 256, 110},
+    {TensorType::Q4_K, "Q4_K", 256, 144},     {TensorType::Q5_K, "Q5_K", 256, 176},
+    {TensorType::Q6_K, "Q6_K", 256, 210},     {TensorType::IQ2_XXS, "IQ2_XXS", 256, 66},
+    {TensorType::IQ3_S, "IQ3_S", 256, 110},   {TensorType::IQ4_NL, "IQ4_NL", 32, 18},
+    {TensorType::IQ4_XS, "IQ4_XS", 256, 136}, {TensorType::MXFP4, "MXFP4", 32, 17},
+};
+
+// Empty if tessera does not support the id.
+constexpr std::optional<TypeTraits> find_type(uint32_t id) {
+  for (const TypeTraits& traits : kTensorTypes)
+    if (static_cast<uint32_t>(traits.type) == id) return traits;
+  return std::nullopt;
+}
+
+constexpr TypeTraits traits_of(TensorType type) {
+  return find_type(static_cast<uint32_t>(type)).value_or(TypeTraits{});
+}
+
+constexpr bool is_quantised(TensorType type) { return traits_of(type).block_weights > 1; }
+
+// A row-major matrix in a file's format: one row for each output. It does not own its bytes.
+struct HostMatrix {
+  TensorType type = TensorType::F32;
+  int rows = 0;
+  int cols = 0;
+  const uint8_t* data = nullptr;
+
+  size_t row_bytes() const {
+    const TypeTraits traits = traits_of(type);
+    return static_cast<size_t>(cols / traits.block_weights) * traits.block_bytes;
+  }
+  size_t bytes() const { return row_bytes() * rows; }
+};
+
+// Decodes one row into `matrix.cols` floats.
+void decode_row(const HostMatrix& matrix, int row, float* out);
+
+}  // namespace tessera

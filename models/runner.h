@@ -1,0 +1,75 @@
+// What the scheduler sees of a model: steps go in, and their tokens come out in the same order.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "kernels/ops.h"
+
+namespace tessera {
+
+// See SampleRow for what each setting does.
+struct Sampling {
+  float temperature = 1;
+  int top_k = 0;
+  float top_p = 1;
+  float min_p = 0;
+  float repeat_penalty = 1;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  uint64_t seed = 0;
+  std::vector<std::pair<Token, float>> bias;
+  int logprobs = -1;  // Alternatives to report with each logprob; -1: no logprobs.
+};
+
+// Consecutive tokens of the sequence in one slot.
+struct StepSpan {
+  int slot = 0;
+  int position = 0;
+  // Empty for one token that is still on the device: the last one sampled in this slot.
+  std::span<const Token> tokens;
+  std::span<const int32_t> pages;  // The sequence's pages, through the span's last token.
+  // Known tokens to score: score[i] follows tokens[i]. It leaves out the last token if `sample`.
+  std::span<const Token> score;
+  bool sample = false;  // Choose the token that follows the span.
+};
+
+struct StepResult {
+  // For each span in turn: one entry for each scored token, then one if it sampled.
+  std::vector<SampleResult> samples;
+  TileCounts tiles;  // Summed over layers.
+};
+
+struct RunnerLimits {
+  int vocab = 0;
+  int context = 0;  // Most tokens in one sequence: the model's limit or the pool's.
+  int pages = 0;
+  int slots = 0;
+  int step_tokens = 0;  // Most tokens in one step; at least `slots`.
+  // Most tokens in a step while somebody waits for a token: what this device gets through quickly.
+  int busy_step_tokens = 0;
+  int depth = 0;  // Most steps launched and not yet collected.
+};
+
+// One thread at a time uses a runner. No argument has to outlive its call.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+
+  virtual const RunnerLimits& limits() const = 0;
+
+  // Gives a slot to a sequence, from the next launch on. `generated` is what it has produced
+  // before, if it was pre-empted: penalties count those tokens.
+  virtual void start(int slot, const Sampling& sampling, std::span<const Token> generated) = 0;
+
+  // At most one span for each slot.
+  virtual void launch(std::span<const StepSpan> spans) = 0;
+
+  // Of the oldest step in flight: whether it has ended, and its result, waiting if need be.
+  virtual bool ready() const = 0;
+  virtual StepResult collect() = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,18 @@
+find_package(doctest REQUIRED)
+add_library(test_main STATIC main.cpp)
+target_link_libraries(test_main PUBLIC doctest::doctest)
+target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
+
+# One program for each library. They run from the repository's root, where their data is.
+foreach(folder kernels kvcache weights models scheduler text server)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    continue()
+  endif()
+  add_executable(test_${folder} ${sources})
+  target_link_libraries(test_${folder} PRIVATE test_main tessera_${folder})
+  if(NOT folder STREQUAL kernels)  # Only the oracles repay the optimiser's time.
+    target_compile_options(test_${folder} PRIVATE -O0)
+  endif()
+  add_test(NAME ${folder} COMMAND test_${folder} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endforeach()
