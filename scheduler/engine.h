@@ -1,0 +1,86 @@
+// Runs requests on a model, on a thread of its own. Every method here is thread-safe.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "models/runner.h"
+#include "scheduler/request.h"
+
+namespace tessera {
+
+class Channel;
+
+// The caller's end of a request. Destroying it cancels the request. It may outlive its engine.
+class Stream {
+ public:
+  explicit Stream(std::shared_ptr<Channel> channel);
+  Stream(Stream&&) noexcept = default;
+  Stream& operator=(Stream&&) = delete;
+  ~Stream();
+
+  // Takes all that has arrived, in order. Empty after `timeout`, and at once if done().
+  std::vector<Update> wait(std::chrono::milliseconds timeout);
+  bool done() const;  // wait() has returned every choice's Outcome.
+
+  // No step is launched for a cancelled choice. It still gets an Outcome, and tokens that were
+  // already on their way may come before that. Cancelling an ended choice does nothing.
+  void cancel(int choice);
+  void cancel();
+
+ private:
+  std::shared_ptr<Channel> channel_;
+};
+
+struct EngineStats {
+  // Totals.
+  int64_t steps = 0;
+  int64_t prompt_tokens = 0;  // Computed, which counts what a pre-empted choice computes again.
+  int64_t cached_tokens = 0;  // Prompt tokens taken from the cache.
+  int64_t generated_tokens = 0;
+  int64_t preemptions = 0;
+  TileCounts tiles;
+
+  // The present. `running` and `queued` count choices.
+  int running = 0;
+  int queued = 0;
+  int pages_used = 0;    // By running choices.
+  int pages_cached = 0;  // Kept only for reuse. The rest of limits().pages is free.
+};
+
+// The engine is draining, stopped or has failed.
+class EngineUnavailable : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+class Engine {
+ public:
+  explicit Engine(Runner& runner);  // Nobody else may use the runner while the engine lives.
+  ~Engine();                        // Calls stop().
+
+  const RunnerLimits& limits() const;
+
+  // Throws EngineUnavailable, or std::invalid_argument unless each prompt has tokens, all in the
+  // vocabulary, and fits limits().context with one more (or just fits, if max_tokens is 0).
+  Stream submit(Request request);
+
+  EngineStats stats() const;  // Includes every Update that a Stream has returned.
+  // Empty while healthy. A device's failure ends all requests with kError, and is permanent.
+  std::string failure() const;
+
+  // Refuses new requests from now on. True if all others have ended within `timeout`.
+  bool drain(std::chrono::milliseconds timeout);
+  // Refuses new requests, cancels all others and waits for the steps in flight.
+  void stop();
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,56 @@
+// What goes into the engine, and what comes back.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/runner.h"
+
+namespace tessera {
+
+// Each prompt is continued `choices` times: choice c continues prompts[c / choices], with the seed
+// sampling.seed + c % choices.
+struct Request {
+  std::vector<std::vector<Token>> prompts;
+  int choices = 1;
+  Sampling sampling;
+  // For each choice; may be 0. A choice also ends when it fills the context with its prompt.
+  int max_tokens = std::numeric_limits<int>::max();
+  std::vector<Token> stop_tokens;
+  bool score_prompt = false;  // Report the prompts' logprobs. Needs sampling.logprobs >= 0.
+  bool cache_prompt = true;   // False: compute every prompt token, whatever the cache holds.
+};
+
+enum class Finish : uint8_t {
+  kStop,       // The choice's last token, which comes in the same Update, is a stop token.
+  kLength,     // max_tokens, or the end of the context.
+  kCancelled,  // By Stream::cancel() or Engine::stop().
+  kError,
+};
+
+// How a choice ended.
+struct Outcome {
+  Finish finish = Finish::kStop;
+  std::string error;              // With kError; fit to show a user.
+  int cached_tokens = 0;          // Of the prompt: taken from the cache, and not computed.
+  int generated_tokens = 0;       // A stop token counts.
+  double queue_seconds = 0;       // From submit() until it first had a slot,
+  double prompt_seconds = 0;      // from then until its first token,
+  double generation_seconds = 0;  // and from then until its end.
+};
+
+// News of one choice. Its fields apply in this order.
+struct Update {
+  int choice = 0;
+  // With score_prompt, in each choice's first Update unless it fails or is cancelled before:
+  // entry i scores prompt token i + 1.
+  std::shared_ptr<const std::vector<SampleResult>> prompt_scores;
+  std::optional<SampleResult> token;
+  std::optional<Outcome> outcome;  // In each choice's last Update, and only there.
+};
+
+}  // namespace tessera
