@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "kernels/codebooks.h"
+#include "kernels/half.h"
 #include "kernels/host_device.h"
 #include "kernels/tensor_type.h"
 
@@ -28,9 +30,224 @@ struct Levels {
   int8_t table[16];
 };
 
-TESSERA_HOST_DEVICE constexpr Levels levels_of(TensorType type);
+// Float types have no levels: their `bits` is 0.
+TESSERA_HOST_DEVICE constexpr Levels levels_of(TensorType type) {
+  switch (type) {
+    case TensorType::Q2_K: return {2, 0, false, {}};
+    case TensorType::Q3_K: return {3, 4, false, {}};
+    case TensorType::Q4_0: return {4, 8, false, {}};
+    case TensorType::Q4_1:
+    case TensorType::Q4_K: return {4, 0, false, {}};
+    case TensorType::Q5_0: return {5, 16, false, {}};
+    case TensorType::Q5_1:
+    case TensorType::Q5_K: return {5, 0, false, {}};
+    case TensorType::Q6_K: return {6, 32, false, {}};
+    case TensorType::Q8_0: return {8, 128, false, {}};
+    case TensorType::IQ2_XXS: return {4, 0, true, {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43}};
+    case TensorType::IQ3_S:
+      return {4, 0, true, {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15}};
+    case TensorType::IQ4_NL:
+    case TensorType::IQ4_XS:
+      return {
+          4, 0, true, {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
+    case TensorType::MXFP4:
+      return {4, 0, true, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
+    default: return {};
+  }
+}
+
+TESSERA_HOST_DEVICE constexpr int level(const Levels& levels, uint8_t code) {
+  return levels.has_table ? levels.table[code] : code - levels.zero;
+}
+
+// One reader for each format. `block` is a whole block, and `g` one of a 256-weight block's groups.
+namespace formats {
+
+inline constexpr int kHalf = kGroupSize / 2;
+
+TESSERA_HOST_DEVICE inline uint32_t u16_at(const uint8_t* at) { return at[0] | at[1] << 8; }
+TESSERA_HOST_DEVICE inline uint32_t u32_at(const uint8_t* at) {
+  return u16_at(at) | u16_at(at + 2) << 16;
+}
+TESSERA_HOST_DEVICE inline float f16_at(const uint8_t* at) { return f16_to_float(u16_at(at)); }
+
+// A group without minimums, whose codes are still zero.
+TESSERA_HOST_DEVICE inline Group scaled(float d, int first = 1, int second = 1) {
+  return {{}, d, 0, {first, second}, {0, 0}};
+}
+
+TESSERA_HOST_DEVICE inline void set_min(Group& group, float dmin, int first, int second) {
+  group.dmin = dmin;
+  group.min[0] = first;
+  group.min[1] = second;
+}
+
+// Byte i holds code i in its low half and code i + 16 in its high half.
+TESSERA_HOST_DEVICE inline void read_nibbles(Group& group, const uint8_t* bytes) {
+  for (int i = 0; i < kHalf; ++i) {
+    group.codes[i] = bytes[i] & 15;
+    group.codes[i + kHalf] = bytes[i] >> 4;
+  }
+}
+
+// Bits [from, from + count) of byte i become bits [to, to + count) of code i.
+TESSERA_HOST_DEVICE inline void read_plane(Group& group, const uint8_t* __restrict__ bytes,
+                                           int from, int count, int to) {
+  for (int i = 0; i < kGroupSize; ++i)
+    group.codes[i] |= (bytes[i] >> from & ((1 << count) - 1)) << to;
+}
+
+// Bit i of `bits` becomes bit `to` of code i.
+TESSERA_HOST_DEVICE inline void read_bits(Group& group, uint32_t bits, int to) {
+  for (int i = 0; i < kGroupSize; ++i) group.codes[i] |= (bits >> i & 1) << to;
+}
+
+// Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL: f16 d, [f16 minimum], [32 fifth bits], nibbles.
+TESSERA_HOST_DEVICE inline Group small_block(const uint8_t* block, bool has_min, int bits) {
+  Group group = scaled(f16_at(block));
+  if (has_min) set_min(group, -f16_at(block + 2), 1, 1);
+  const uint8_t* codes = block + (has_min ? 4 : 2);
+  read_nibbles(group, bits == 5 ? codes + 4 : codes);
+  if (bits == 5) read_bits(group, u32_at(codes), 4);
+  return group;
+}
+
+// f16 d, 32 signed bytes.
+TESSERA_HOST_DEVICE inline Group q8_0(const uint8_t* block) {
+  Group group = scaled(f16_at(block));
+  for (int i = 0; i < kGroupSize; ++i) group.codes[i] = block[2 + i] ^ 0x80;
+  return group;
+}
+
+// A byte e, for d = 2^(e - 128), then nibbles.
+TESSERA_HOST_DEVICE inline Group mxfp4(const uint8_t* block) {
+  const uint32_t e = block[0];
+  Group group = scaled(float_from_bits(e < 2 ? 0x00200000U << e : (e - 1) << 23));
+  read_nibbles(group, block + 1);
+  return group;
+}
+
+// 16 bytes of 4-bit scale and minimum, 64 of codes, f16 d, f16 dmin.
+TESSERA_HOST_DEVICE inline Group q2_k(const uint8_t* block, int g) {
+  const int first = block[2 * g];
+  const int second = block[2 * g + 1];
+  Group group = scaled(f16_at(block + 80), first & 15, second & 15);
+  set_min(group, f16_at(block + 82), first >> 4, second >> 4);
+  read_plane(group, block + 16 + g / 4 * 32, g % 4 * 2, 2, 0);
+  return group;
+}
+
+TESSERA_HOST_DEVICE inline int q3_k_scale(const uint8_t* scales, int i) {
+  const int low = scales[i % 8] >> (i / 8 * 4) & 15;
+  const int high = scales[8 + i % 4] >> (i / 4 * 2) & 3;
+  return (low | high << 4) - 32;
+}
+
+// 32 bytes of third bits, 64 of low bits, 12 of 6-bit scales, f16 d.
+TESSERA_HOST_DEVICE inline Group q3_k(const uint8_t* block, int g) {
+  Group group =
+      scaled(f16_at(block + 108), q3_k_scale(block + 96, 2 * g), q3_k_scale(block + 96, 2 * g + 1));
+  read_plane(group, block + 32 + g / 4 * 32, g % 4 * 2, 2, 0);
+  read_plane(group, block, g, 1, 2);
+  return group;
+}
+
+// Q4_K and Q5_K: f16 d, f16 dmin, 12 bytes of 6-bit scales and minimums, [32 of fifth bits], 128
+// of low bits.
+TESSERA_HOST_DEVICE inline Group q4_k(const uint8_t* block, int g, int bits) {
+  const uint8_t* packed = block + 4 + g % 4;
+  const int scale = g < 4 ? packed[0] & 63 : (packed[8] & 15) | packed[0] >> 6 << 4;
+  const int min = g < 4 ? packed[4] & 63 : packed[8] >> 4 | packed[4] >> 6 << 4;
+  Group group = scaled(f16_at(block), scale, scale);
+  set_min(group, f16_at(block + 2), min, min);
+  read_plane(group, block + (bits == 5 ? 48 : 16) + g / 2 * 32, g % 2 * 4, 4, 0);
+  if (bits == 5) read_plane(group, block + 16, g, 1, 4);
+  return group;
+}
+
+// 128 bytes of low bits, 64 of high bits, 16 signed scales, f16 d.
+TESSERA_HOST_DEVICE inline Group q6_k(const uint8_t* block, int g) {
+  Group group = scaled(f16_at(block + 208), static_cast<int8_t>(block[192 + 2 * g]),
+                       static_cast<int8_t>(block[193 + 2 * g]));
+  read_plane(group, block + g / 4 * 64 + g % 2 * 32, g % 4 / 2 * 4, 4, 0);
+  read_plane(group, block + 128 + g / 4 * 32, g % 4 * 2, 2, 4);
+  return group;
+}
+
+// f16 d, then for each group 4 codebook indices and a word of 4 x 7 signs and a 4-bit scale. Every
+// eighth sign makes the number of negative weights even.
+TESSERA_HOST_DEVICE inline Group iq2_xxs(const uint8_t* block, int g) {
+  const uint8_t* indices = block + 2 + 8 * g;
+  const uint32_t word = u32_at(indices + 4);
+  const int scale = 2 * static_cast<int>(word >> 28) + 1;
+  Group group = scaled(f16_at(block) / 8, scale, scale);
+  for (int part = 0; part < 4; ++part) {
+    const uint32_t entry = iq2_xxs_entry(indices[part]);
+    uint32_t parity = 0;
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t sign = i < 7 ? word >> (7 * part + i) & 1 : parity;
+      parity ^= sign;
+      group.codes[8 * part + i] = (entry >> (2 * i) & 3) | sign << 3;
+    }
+  }
+  return group;
+}
+
+// f16 d, 64 codebook indices, 8 bytes of their ninth bits, 32 of signs, 4 of 4-bit scales.
+TESSERA_HOST_DEVICE inline Group iq3_s(const uint8_t* block, int g) {
+  const int scale = 2 * (block[106 + g / 2] >> (g % 2 * 4) & 15) + 1;
+  Group group = scaled(f16_at(block), scale, scale);
+  for (int part = 0; part < 8; ++part) {
+    const uint32_t entry = iq3_s_entry(block[2 + 8 * g + part] | (block[66 + g] >> part & 1) << 8);
+    for (int i = 0; i < 4; ++i) group.codes[4 * part + i] = entry >> (4 * i) & 7;
+  }
+  read_bits(group, u32_at(block + 74 + 4 * g), 3);
+  return group;
+}
+
+// f16 d, the scales' high bits in 2 bytes and their low bits in 4, nibbles.
+TESSERA_HOST_DEVICE inline Group iq4_xs(const uint8_t* block, int g) {
+  const int low = block[4 + g / 2] >> (g % 2 * 4) & 15;
+  const int high = static_cast<int>(u16_at(block + 2) >> (2 * g) & 3);
+  const int scale = (low | high << 4) - 32;
+  Group group = scaled(f16_at(block), scale, scale);
+  read_nibbles(group, block + 8 + 16 * g);
+  return group;
+}
+
+}  // namespace formats
 
 // Group `index` of the row that starts at `row`, which needs no alignment.
-TESSERA_HOST_DEVICE inline Group unpack_group(TensorType type, const uint8_t* row, int index);
+TESSERA_HOST_DEVICE inline Group unpack_group(TensorType type, const uint8_t* row, int index) {
+  const size_t small = index;    // The block, where a block is one group...
+  const size_t big = index / 8;  // ...and where it is eight.
+  const int g = index % 8;
+  switch (type) {
+    case TensorType::Q4_0:
+    case TensorType::IQ4_NL: return formats::small_block(row + small * 18, false, 4);
+    case TensorType::Q4_1: return formats::small_block(row + small * 20, true, 4);
+    case TensorType::Q5_0: return formats::small_block(row + small * 22, false, 5);
+    case TensorType::Q5_1: return formats::small_block(row + small * 24, true, 5);
+    case TensorType::Q8_0: return formats::q8_0(row + small * 34);
+    case TensorType::MXFP4: return formats::mxfp4(row + small * 17);
+    case TensorType::Q2_K: return formats::q2_k(row + big * 84, g);
+    case TensorType::Q3_K: return formats::q3_k(row + big * 110, g);
+    case TensorType::Q4_K: return formats::q4_k(row + big * 144, g, 4);
+    case TensorType::Q5_K: return formats::q4_k(row + big * 176, g, 5);
+    case TensorType::Q6_K: return formats::q6_k(row + big * 210, g);
+    case TensorType::IQ2_XXS: return formats::iq2_xxs(row + big * 66, g);
+    case TensorType::IQ3_S: return formats::iq3_s(row + big * 110, g);
+    case TensorType::IQ4_XS: return formats::iq4_xs(row + big * 136, g);
+    default: return {};
+  }
+}
+
+// Weight i of a group.
+TESSERA_HOST_DEVICE inline float weight_of(const Group& group, const Levels& levels, int i) {
+  const int h = i / formats::kHalf;
+  return group.d * static_cast<float>(group.scale[h]) *
+             static_cast<float>(level(levels, group.codes[i])) -
+         group.dmin * static_cast<float>(group.min[h]);
+}
 
 }  // namespace tessera

@@ -1,0 +1,93 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <set>
+#include <vector>
+
+#include "kernels/blocks.h"
+#include "kernels/half.h"
+#include "kernels/tensor_type.h"
+
+namespace tessera {
+namespace {
+
+struct Golden {
+  TensorType type;
+  std::vector<uint8_t> bytes;
+  std::vector<float> weights;
+};
+
+template <class T>
+std::vector<T> read(std::istream& in, size_t count) {
+  std::vector<T> values(count);
+  in.read(reinterpret_cast<char*>(values.data()), static_cast<std::streamsize>(count * sizeof(T)));
+  return values;
+}
+
+std::vector<Golden> goldens() {
+  std::ifstream in("tests/kernels/data/formats.bin", std::ios::binary);
+  std::vector<Golden> all;
+  while (in.peek() != EOF) {
+    const auto header = read<uint32_t>(in, 3);
+    all.push_back({static_cast<TensorType>(header[0]), read<uint8_t>(in, header[2]),
+                   read<float>(in, header[1])});
+  }
+  return all;
+}
+
+TEST_SUITE_BEGIN("formats");
+
+TEST_CASE("every type decodes exactly as the gguf package does") {
+  std::set<TensorType> seen = {TensorType::F32};
+  for (const Golden& golden : goldens()) {
+    INFO(traits_of(golden.type).name);
+    const int cols = static_cast<int>(golden.weights.size());
+    const HostMatrix matrix{golden.type, 1, cols, golden.bytes.data()};
+    REQUIRE(matrix.bytes() == golden.bytes.size());
+    std::vector<float> decoded(cols);
+    decode_row(matrix, 0, decoded.data());
+    CHECK(decoded == golden.weights);
+    seen.insert(golden.type);
+  }
+  CHECK(seen.size() == std::size(kTensorTypes));
+}
+
+TEST_CASE("groups keep the promises of their levels") {
+  for (const Golden& golden : goldens()) {
+    if (!is_quantised(golden.type)) continue;
+    INFO(traits_of(golden.type).name);
+    const Levels levels = levels_of(golden.type);
+    for (size_t index = 0; index < golden.weights.size() / kGroupSize; ++index) {
+      const Group group = unpack_group(golden.type, golden.bytes.data(), static_cast<int>(index));
+      CHECK(std::ranges::max(group.codes) < 1 << levels.bits);
+      if (levels.has_table) CHECK(group.scale[0] == group.scale[1]);
+    }
+  }
+}
+
+TEST_CASE("16-bit floats survive a round trip, and ties round to even") {
+  int wrong = 0;
+  for (uint16_t bits = 0; bits < 0x7bff; ++bits) {
+    const float low = f16_to_float(bits);
+    const float tie = (low + f16_to_float(bits + 1)) / 2;
+    wrong += float_to_f16(low) != bits || float_to_f16(-low) != (bits | 0x8000) ||
+             float_to_f16(tie) != bits + bits % 2 ||
+             float_to_f16(std::nextafter(tie, 0.0F)) != bits ||
+             float_to_f16(std::nextafter(tie, INFINITY)) != bits + 1;
+    wrong += float_to_bf16(bf16_to_float(bits)) != bits ||
+             float_to_bf16(float_from_bits(bits << 16 | 0x8000)) != bits + bits % 2;
+  }
+  CHECK(wrong == 0);
+  CHECK(f16_to_float(1) == 0x1p-24F);
+  CHECK(f16_to_float(float_to_f16(65519)) == 65504);
+  CHECK(f16_to_float(float_to_f16(65520)) == INFINITY);
+  CHECK(std::isnan(f16_to_float(float_to_f16(NAN))));
+  CHECK(std::isnan(bf16_to_float(float_to_bf16(NAN))));
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tessera

@@ -1,0 +1,43 @@
+"""Writes data/formats.bin: random blocks of each type, and what the gguf package reads in them.
+
+Each record is three little-endian u32 (type id, weights, bytes), the bytes, then the f32 weights.
+"""
+
+import struct
+from pathlib import Path
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+
+SMALL = ["F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]
+LARGE = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ2_XXS", "IQ3_S"]
+
+
+def random_blocks(kind, count, rng):
+    blocks = rng.integers(0, 256, (count, GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    if kind.name == "IQ2_XXS":  # Reach every entry of the codebooks.
+        blocks[:, 2:].reshape(count, 8, 8)[:, :, :4] = np.arange(256).reshape(count, 8, 4)
+    if kind.name == "IQ3_S":
+        blocks[:, 2:66] = np.arange(512).reshape(count, 64) % 256
+        blocks[count // 2 :, 66:74] = ~blocks[: count // 2, 66:74]
+    if kind.name == "MXFP4":  # Subnormal scales.
+        blocks[:2, 0] = (0, 1)
+    return blocks
+
+
+def record(name, rng):
+    kind = GGMLQuantizationType[name]
+    weights = 2048 if name in ("IQ2_XXS", "IQ3_S") else 512 if name in LARGE else 128
+    while True:
+        blocks = random_blocks(kind, weights // GGML_QUANT_SIZES[kind][0], rng)
+        with np.errstate(all="ignore"):
+            values = quants.dequantize(blocks, kind).astype("<f4")
+        if np.isfinite(values).all():
+            header = struct.pack("<III", kind, weights, blocks.size)
+            return header + blocks.tobytes() + values.tobytes()
+
+
+if __name__ == "__main__":
+    generator = np.random.default_rng(1)
+    records = [record(name, generator) for name in SMALL + LARGE]
+    (Path(__file__).parent / "data" / "formats.bin").write_bytes(b"".join(records))
