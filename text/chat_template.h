@@ -1,0 +1,57 @@
+// A conversation to a prompt, through the model's own template, as transformers does it.
+#pragma once
+
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/jinja/error.h"
+#include "text/marked_text.h"
+#include "text/tokenizer.h"
+
+namespace tessera {
+
+namespace jinja {
+struct Program;
+}
+
+// What a client sent. It is only borrowed for the call.
+struct Chat {
+  const nlohmann::ordered_json& messages;
+  const nlohmann::ordered_json* tools = nullptr;
+  // An object of further variables, such as enable_thinking. It cannot replace the others.
+  const nlohmann::ordered_json* kwargs = nullptr;
+  bool add_generation_prompt = true;
+};
+
+// Immutable: any number of threads may share one, and copies are cheap.
+class ChatTemplate {
+ public:
+  // All three throw TemplateError for a template that does not parse. The factories give nothing
+  // for a model without a template.
+  ChatTemplate(std::string_view source, Tokenizer tokenizer);
+  static std::optional<ChatTemplate> from_gguf(const nlohmann::json& metadata,
+                                               const Tokenizer& tokenizer);
+  // `template_file` is the text of chat_template.jinja, which wins; empty if there is none.
+  static std::optional<ChatTemplate> from_hugging_face(const nlohmann::json& tokenizer_config,
+                                                       std::string_view template_file,
+                                                       const Tokenizer& tokenizer);
+
+  // The prompt's tokens. Only the template can produce a control token: the same spelling in a
+  // message, a tool or a variable is ordinary text. BOS is there if the template prints it.
+  // Throws TemplateRaised if the template refuses the chat, and TemplateError if it fails on it.
+  std::vector<Token> encode(const Chat& chat) const;
+
+  // The prompt's text, with the client's bytes marked. Throws as above.
+  MarkedText render(const Chat& chat) const;
+
+ private:
+  Tokenizer tokenizer_;
+  std::shared_ptr<const jinja::Program> default_;
+  std::shared_ptr<const jinja::Program> with_tools_;  // Null unless the model has one apart.
+};
+
+}  // namespace tessera

@@ -1,0 +1,76 @@
+// All that defines a tokenizer, as plain data, and its readers for the two model formats.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace tessera {
+
+using Token = int32_t;
+
+// A damaged or unsupported tokenizer. The message names the part at fault.
+struct TokenizerError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A token that is cut out of the text before any merging.
+struct AddedToken {
+  Token id = 0;
+  bool control = false;      // It structures a prompt, so a client's text must not produce it.
+  bool lstrip = false;       // It swallows white space on its left.
+  bool rstrip = false;       // And on its right.
+  bool single_word = false;  // It does not match inside a word.
+  bool normalized = false;   // It is looked for after normalisation rather than before.
+};
+
+enum class Alphabet : uint8_t {
+  Bytes,       // GPT-2's: one printable character stands for each byte.
+  Characters,  // SentencePiece's: U+2581 stands for a space, and <0xNN> for a byte.
+};
+
+// Which stretches of text between added tokens get a space in front.
+enum class SpacePrefix : uint8_t { Never, Always, IfMissing, FirstIfMissing };
+
+struct Vocabulary {
+  Alphabet alphabet = Alphabet::Bytes;
+  std::vector<std::string> tokens;  // Spellings by id; empty for an unused id.
+  std::vector<AddedToken> added;
+
+  // Pairs to merge, best first. Without any, two tokens merge if they spell a third, and the one
+  // with the highest score wins.
+  std::vector<std::pair<std::string, std::string>> merges;
+  std::vector<float> scores;
+  bool ignore_merges = false;  // A word that is in the vocabulary is taken whole.
+
+  bool nfc = false;
+  SpacePrefix space_prefix = SpacePrefix::Never;
+  // Regular expressions. Each cuts the pieces that the one before left; nothing is dropped.
+  std::vector<std::string> splits;
+
+  // A character that has no token becomes its bytes, else `unknown`, else nothing.
+  bool byte_fallback = false;
+  std::optional<Token> unknown;
+  bool fuse_unknown = false;
+
+  std::optional<Token> bos;
+  std::optional<Token> eos;
+  bool add_bos = false;
+  bool add_eos = false;
+  std::vector<Token> end_tokens;  // What ends a reply, beside `eos`.
+};
+
+// `metadata` is one flat object, keyed by GGUF key.
+Vocabulary vocabulary_from_gguf(const nlohmann::json& metadata);
+
+// The parsed JSON files of those names. Pass null for any but the first that the model lacks.
+Vocabulary vocabulary_from_hugging_face(const nlohmann::json& tokenizer,
+                                        const nlohmann::json& tokenizer_config,
+                                        const nlohmann::json& generation_config,
+                                        const nlohmann::json& config);
+
+}  // namespace tessera
