@@ -1,0 +1,52 @@
+// Puts a model on a device, and gives the runner that drives it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/device.h"
+#include "models/runner.h"
+#include "weights/model_files.h"
+
+namespace tessera {
+
+// A zero, or an empty device, asks for the default.
+struct RunnerOptions {
+  std::string device;  // --device; by default the best there is.
+  std::string kernels = "auto";
+  int threads = 0;      // -t
+  int pool_tokens = 0;  // -c
+  int slots = 0;        // -np
+  int step_tokens = 0;  // -ub
+};
+
+struct ModelSummary {
+  std::string family;  // "llama", "qwen2" or "qwen3"
+  int layers = 0;
+  int width = 0;
+  HeadShape heads;
+  int vocab = 0;
+  int context = 0;  // The model's own limit.
+  int64_t parameters = 0;
+  size_t weight_bytes = 0;  // As the files store them.
+  size_t cache_bytes_per_token = 0;
+};
+
+// Checks the model's settings and shapes as load_model() does, without loading it.
+ModelSummary summarise_model(const ModelFiles& files);
+
+struct LoadedModel {
+  std::unique_ptr<Runner> runner;
+  ModelSummary summary;
+  DeviceInfo device;
+  std::vector<std::string> description;  // Lines for the start-up log.
+};
+
+// `files` is not needed afterwards. A model that is unsupported or too large is refused with a
+// std::runtime_error of one line.
+LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options = {});
+
+}  // namespace tessera
