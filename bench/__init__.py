@@ -1,0 +1,1 @@
+"""Benchmarks, and the tools that they share with the tests."""
