@@ -1,0 +1,65 @@
+// Finds full pages by the tokens that lead to them, and orders the idle ones for eviction.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <span>
+#include <vector>
+
+#include "kernels/ops.h"
+#include "kvcache/page_pool.h"
+
+namespace tessera {
+
+// A node is one page of tokens after its parent's. Sequences that computed it separately each
+// have a copy, and the last copy to be let go stays, idle. A page names its node; kNoPage names
+// the root.
+//
+// Whoever holds a node holds its parent, and lets go of the child first. So the node that has been
+// idle longest is always a leaf.
+class PrefixTree {
+ public:
+  explicit PrefixTree(int pages) : node_of_(pages) {}
+
+  int idle_pages() const { return static_cast<int>(idle_.size()); }
+
+  // A page that has `tokens` after `parent`, or kNoPage.
+  PageId find(PageId parent, std::span<const Token> tokens) const;
+  // Adds a held page. Returns the idle copy that it replaces, or kNoPage.
+  PageId insert(PageId parent, std::span<const Token> tokens, PageId page);
+  // find() no longer leads to this page's node, nor to any below it.
+  void hide(PageId page);
+
+  // For a page that has lost its last holder. False if it leaves the tree, being a spare copy.
+  bool set_idle(PageId page);
+  void set_held(PageId page);  // For an idle page.
+  PageId evict();              // Removes the page that has been idle longest.
+
+ private:
+  struct Node {
+    uint64_t id = 0;  // Never reused; the root's is 0.
+    uint64_t parent = 0;
+    std::vector<Token> tokens;
+    std::vector<PageId> copies;
+    bool idle = false;
+  };
+  using NodeRef = std::list<Node>::iterator;
+
+  // Tokens are compared, not hashed: no collision can hand out another prompt's pages.
+  struct Edge {
+    uint64_t parent = 0;
+    std::span<const Token> tokens;
+    bool operator<(const Edge& other) const;
+  };
+
+  uint64_t id_of(PageId page) const { return page == kNoPage ? 0 : node_of_[page]->id; }
+
+  std::list<Node> held_;
+  std::list<Node> idle_;  // Longest idle first.
+  std::map<Edge, NodeRef> edges_;
+  std::vector<NodeRef> node_of_;  // Valid for the pages in the tree.
+  uint64_t last_id_ = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,153 @@
+#include "scheduler/engine.h"
+
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "scheduler/scheduler.h"
+
+namespace tessera {
+
+// The engine's thread, and all that it shares with other threads.
+class Engine::Loop {
+ public:
+  explicit Loop(Runner& runner) : limits_(runner.limits()), scheduler_(runner, kPageTokens) {}
+
+  const RunnerLimits& limits() const { return limits_; }
+
+  Stream submit(Request request) {
+    const auto sequences = make_sequences(std::move(request), limits_, cancel_signal_);
+    {
+      const std::lock_guard lock(mutex_);
+      if (!failure_.empty()) throw EngineUnavailable(failure_);
+      if (draining_) throw EngineUnavailable("the server is shutting down");
+      inbox_.insert(inbox_.end(), sequences.begin(), sequences.end());
+      idle_ = false;
+    }
+    work_.notify_one();
+    return Stream(sequences.front()->channel);
+  }
+
+  EngineStats stats() const {
+    const std::lock_guard lock(mutex_);
+    EngineStats stats = stats_;
+    stats.queued += static_cast<int>(inbox_.size());
+    return stats;
+  }
+
+  std::string failure() const {
+    const std::lock_guard lock(mutex_);
+    return failure_;
+  }
+
+  bool drain(std::chrono::milliseconds timeout) {
+    std::unique_lock lock(mutex_);
+    draining_ = true;
+    return became_idle_.wait_for(lock, timeout, [&] { return idle_; });
+  }
+
+  void stop() {
+    {
+      const std::lock_guard lock(mutex_);
+      draining_ = stopping_ = true;
+    }
+    work_.notify_one();
+    std::call_once(joined_, [&] { thread_.join(); });
+  }
+
+ private:
+  void run() {
+    try {
+      while (await_work()) turn();
+    } catch (const std::exception& error) {
+      fail(std::string("the engine has failed: ") + error.what());
+    }
+  }
+
+  // False when it is time to leave.
+  bool await_work() {
+    if (!scheduler_.idle()) return true;
+    std::unique_lock lock(mutex_);
+    if (inbox_.empty()) set_idle();
+    work_.wait(lock, [&] { return !inbox_.empty() || stopping_; });
+    return !inbox_.empty();
+  }
+
+  void turn() {
+    // Read before the inbox, so that whatever raised it is in the scheduler by the time we look.
+    const bool cancelled = cancel_signal_->exchange(false);
+    const bool stopping = take_inbox();
+    if (cancelled) scheduler_.drop_cancelled();
+    if (stopping) scheduler_.end_all(Finish::kCancelled);
+    report();  // The next call may take a whole step.
+    scheduler_.advance();
+    report();
+  }
+
+  // Returns whether the engine is stopping, in which case nothing more can arrive.
+  bool take_inbox() {
+    std::unique_lock lock(mutex_);
+    const auto arrivals = std::exchange(inbox_, {});
+    stats_.queued += static_cast<int>(arrivals.size());
+    const bool stopping = stopping_;
+    lock.unlock();
+    for (const SequencePtr& seq : arrivals) scheduler_.add(seq);
+    return stopping;
+  }
+
+  void report() {
+    {
+      const std::lock_guard lock(mutex_);
+      stats_ = scheduler_.stats();
+    }
+    scheduler_.deliver();
+  }
+
+  // The runner is not called again: after a device's error, even waiting for it may never end.
+  void fail(const std::string& message) {
+    {
+      const std::lock_guard lock(mutex_);
+      failure_ = message;
+    }
+    take_inbox();
+    scheduler_.end_all(Finish::kError, message);
+    report();
+    const std::lock_guard lock(mutex_);
+    set_idle();
+  }
+
+  void set_idle() {  // With the mutex held.
+    idle_ = true;
+    became_idle_.notify_all();
+  }
+
+  const RunnerLimits limits_;
+  const CancelSignal cancel_signal_ = std::make_shared<std::atomic<bool>>(false);
+  Scheduler scheduler_;  // Only for the engine's thread.
+
+  mutable std::mutex mutex_;  // Guards this paragraph.
+  std::condition_variable work_, became_idle_;
+  std::vector<SequencePtr> inbox_;
+  EngineStats stats_;
+  std::string failure_;
+  bool idle_ = true;
+  bool draining_ = false;
+  bool stopping_ = false;
+
+  std::once_flag joined_;
+  std::thread thread_{[this] { run(); }};  // Last, as it uses all the rest.
+};
+
+Engine::Engine(Runner& runner) : loop_(std::make_unique<Loop>(runner)) {}
+Engine::~Engine() { stop(); }
+
+const RunnerLimits& Engine::limits() const { return loop_->limits(); }
+Stream Engine::submit(Request request) { return loop_->submit(std::move(request)); }
+EngineStats Engine::stats() const { return loop_->stats(); }
+std::string Engine::failure() const { return loop_->failure(); }
+bool Engine::drain(std::chrono::milliseconds timeout) { return loop_->drain(timeout); }
+void Engine::stop() { loop_->stop(); }
+
+}  // namespace tessera

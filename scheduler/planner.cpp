@@ -1,0 +1,122 @@
+#include "scheduler/planner.h"
+
+#include <algorithm>
+#include <span>
+
+namespace tessera {
+namespace {
+
+constexpr int kRowTile = 128;             // Products cost the same up to a multiple of this.
+constexpr double kDoublingDepth = 24576;  // Attention doubles a token's cost here, on an 8B model.
+constexpr int kMostPassedOver = 3;
+
+bool has_prompt(const RunningView& seq) { return !seq.decoding && seq.unscheduled > 0; }
+
+bool somebody_waits(const Snapshot& now) {
+  return std::ranges::any_of(now.running, &RunningView::decoding);
+}
+
+// The tokens of one step. While somebody waits for it, they are weighed by their depth.
+class Budget {
+ public:
+  Budget(const RunnerLimits& limits, int decoders, bool busy)
+      : tokens_(decoders), busy_(busy), most_(limits.step_tokens) {
+    // Prompts move on even when decoders alone fill the busy budget.
+    const int for_prompts =
+        std::max({limits.busy_step_tokens - decoders, limits.busy_step_tokens / 4, 1});
+    busy_most_ = std::min(decoders + for_prompts, most_);
+    cost_left_ = for_prompts;
+  }
+
+  // The size of a prompt's chunk. A chunk that does not end its prompt ends the step.
+  int take(const RunningView& seq) {
+    const double weight = 1 + seq.position / kDoublingDepth;
+    const int room = (busy_ ? busy_most_ : most_) - tokens_;
+    if (room <= 0 || (busy_ && cost_left_ <= 0)) return 0;
+    const int affordable =
+        busy_ ? std::clamp(static_cast<int>(cost_left_ / weight), 1, room) : room;
+    const int chunk = seq.unscheduled <= affordable
+                          ? seq.unscheduled
+                          : std::min(aligned(affordable, room), seq.unscheduled);
+    tokens_ += chunk;
+    cost_left_ -= chunk * weight;
+    busy_ = true;  // If this prompt has ended, its first token waits for the rest of the step.
+    return chunk;
+  }
+
+ private:
+  // The chunk within `room` that brings the step to the nearest multiple of kRowTile, if any does.
+  int aligned(int chunk, int room) const {
+    if (tokens_ + chunk < kRowTile) return chunk;
+    const int total = std::min(tokens_ + chunk + kRowTile / 2, tokens_ + room);
+    const int rounded = total - total % kRowTile - tokens_;
+    return 2 * rounded >= chunk ? rounded : chunk;
+  }
+
+  int tokens_;
+  bool busy_;
+  int most_;
+  int busy_most_;
+  double cost_left_;
+};
+
+// Prompts in the order they are served: whichever somebody can use soonest, except that the senior
+// one regularly leads.
+std::vector<int> prompt_order(const Snapshot& now) {
+  std::vector<int> order;
+  for (int i = 0; i < std::ssize(now.running); ++i) {
+    if (has_prompt(now.running[i])) order.push_back(i);
+  }
+  if (order.empty()) return order;
+  const bool senior_leads = now.running[order.front()].passed_over >= kMostPassedOver;
+  std::ranges::stable_sort(std::span(order).subspan(senior_leads ? 1 : 0), {}, [&](int i) {
+    return std::min(now.running[i].unscheduled, now.running[i].awaited_in);
+  });
+  return order;
+}
+
+bool pages_will_return(const Snapshot& now) {
+  return now.pages_returning ||
+         std::ranges::any_of(now.running, [](const auto& seq) { return seq.unscheduled == 0; });
+}
+
+}  // namespace
+
+Admission plan_admission(const Snapshot& now, const Applicant& applicant,
+                         const RunnerLimits& limits) {
+  int ahead = 0;
+  for (const RunningView& seq : std::span(now.running).first(applicant.seniors)) {
+    if (has_prompt(seq) && seq.unscheduled <= applicant.unscheduled) ahead += seq.unscheduled;
+  }
+  const int budget = somebody_waits(now) ? limits.busy_step_tokens : limits.step_tokens;
+  if (ahead > 0 && ahead >= budget) return Admission::kNoBudget;
+
+  // Without a page to spare for each of these, admitting one would soon pre-empt one.
+  const auto growing = std::ranges::count_if(now.running, &RunningView::will_grow);
+  return applicant.pages + growing <= now.available_pages ? Admission::kAdmit : Admission::kNoPages;
+}
+
+StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
+  StepPlan plan;
+  int pages = now.available_pages;
+  for (int i = 0; i < std::ssize(now.running); ++i) {
+    const RunningView& seq = now.running[i];
+    if (!seq.decoding) continue;
+    if (seq.next_pages <= pages) {
+      pages -= seq.next_pages;
+      plan.spans.push_back({i, 1});
+    } else if (!pages_will_return(now)) {
+      return {.preempt = static_cast<int>(now.running.size()) - 1};
+    }
+  }
+
+  Budget budget(limits, static_cast<int>(plan.spans.size()), somebody_waits(now));
+  for (const int i : prompt_order(now)) {
+    const int chunk = budget.take(now.running[i]);
+    if (chunk > 0) plan.spans.push_back({i, chunk});
+    if (chunk < now.running[i].unscheduled) break;
+  }
+  return plan;
+}
+
+}  // namespace tessera

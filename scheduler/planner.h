@@ -1,0 +1,61 @@
+// The scheduling policy, as pure functions of a snapshot: no clock, lock, cache or device.
+// docs/scheduler.md gives the reasons.
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "models/runner.h"
+
+namespace tessera {
+
+// A sequence that has a slot. It holds pages for all its known tokens, so only decoding takes more.
+struct RunningView {
+  int position = 0;        // Tokens launched or found in the cache.
+  int unscheduled = 0;     // Tokens that could be launched now; 0 once its last step is in flight.
+  bool decoding = false;   // Its one unscheduled token is one that it sampled.
+  int next_pages = 0;      // Pages that decoding this token takes.
+  bool will_grow = false;  // It may need another page before it ends.
+  int passed_over = 0;     // Steps since its prompt last led one.
+  // Tokens until a queued sequence can share its prefix.
+  int awaited_in = std::numeric_limits<int>::max();
+};
+
+struct Snapshot {
+  std::vector<RunningView> running;  // By rank: the senior first.
+  int available_pages = 0;
+  bool pages_returning = false;  // A sequence has left, and its last step is still in flight.
+};
+
+// A queued sequence, for which there is a slot.
+struct Applicant {
+  int seniors = 0;      // So many of the running outrank it.
+  int unscheduled = 0;  // Tokens that the cache lacks.
+  int pages = 0;        // What all its known tokens take from the available pages.
+};
+
+enum class Admission : uint8_t {
+  kAdmit,
+  kNoBudget,  // It would only sit in its slot. Juniors may pass it.
+  kNoPages,   // Juniors wait too, or it might never fit.
+};
+
+struct PlannedSpan {
+  int sequence = 0;  // An index into Snapshot::running.
+  int tokens = 0;
+};
+
+// Either a step or a pre-emption, after which the caller plans again. With neither, the caller
+// waits for a step in flight.
+struct StepPlan {
+  std::vector<PlannedSpan> spans;  // Decoders, then the leading prompt, then other prompts.
+  std::optional<int> preempt;
+};
+
+Admission plan_admission(const Snapshot& now, const Applicant& applicant,
+                         const RunnerLimits& limits);
+
+StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits);
+
+}  // namespace tessera

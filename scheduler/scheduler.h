@@ -1,0 +1,82 @@
+// Carries out the planner's decisions: it owns the slots, the cache and the steps in flight.
+// It has no thread or lock, so a test can replay any history. docs/scheduler.md has its invariants.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kvcache/kv_cache.h"
+#include "scheduler/engine.h"
+#include "scheduler/planner.h"
+#include "scheduler/sequence.h"
+
+namespace tessera {
+
+class Scheduler {
+ public:
+  Scheduler(Runner& runner, int page_tokens);
+
+  void add(const SequencePtr& seq);
+  void drop_cancelled();
+  // Ends every sequence. The steps in flight remain.
+  void end_all(Finish finish, const std::string& error = {});
+
+  bool idle() const { return queued_.empty() && running_.empty() && in_flight_.empty(); }
+  // Launches one step or collects one, unless idle(). Throws if the runner does.
+  void advance();
+
+  EngineStats stats() const;
+  void deliver();  // Sends the Updates that have been made since the last call.
+
+ private:
+  struct LaunchedSpan {
+    SequencePtr seq;
+    int position = 0;
+    int scored = 0;
+    bool sampled = false;
+  };
+
+  Snapshot snapshot() const;
+  std::vector<SequencePtr> sequences() const;
+  int depth() const;
+
+  void admit();
+  bool follow_leader(Sequence& seq, int cached);
+  void start(const SequencePtr& seq, Hit hit);
+
+  bool launch_step();
+  StepSpan take_span(Sequence& seq, int tokens);
+  void collect_step();
+  void accept(const LaunchedSpan& span, std::span<const SampleResult> samples);
+  void emit(const SequencePtr& seq, const SampleResult& sample);
+
+  void publish(Sequence& seq);
+  Outcome end(const SequencePtr& seq, Finish finish);
+  void abort(const SequencePtr& seq, Finish finish, const std::string& error = {});
+  void vacate(const SequencePtr& seq);
+  void retire(const SequencePtr& seq);
+
+  Runner& runner_;
+  const RunnerLimits limits_;
+  KvCache cache_;
+  std::vector<int> free_slots_;
+
+  // A sequence is in one of these three. Those leaving have no slot, but steps in flight.
+  std::map<Rank, SequencePtr> queued_;
+  std::vector<SequencePtr> running_;  // By rank.
+  std::vector<SequencePtr> leaving_;
+
+  std::deque<std::vector<LaunchedSpan>> in_flight_;
+  std::vector<std::pair<std::shared_ptr<Channel>, Update>> outbox_;
+  bool may_admit_ = false;  // Something has happened that could let a queued sequence in.
+  int64_t tokens_launched_ = 0;
+  int64_t arrivals_ = 0;
+  EngineStats totals_;
+};
+
+}  // namespace tessera

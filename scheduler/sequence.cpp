@@ -1,0 +1,84 @@
+#include "scheduler/sequence.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+namespace tessera {
+namespace {
+
+void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+// What passes here cannot make the runner throw, which would end every other request too.
+void validate(const Request& request, const RunnerLimits& limits) {
+  const auto in_vocabulary = [&](Token token) { return token >= 0 && token < limits.vocab; };
+  const Sampling& sampling = request.sampling;
+  require(!request.prompts.empty() && request.choices > 0, "the request has no choices");
+  require(request.max_tokens >= 0, "max_tokens is negative");
+  require(sampling.logprobs <= kMaxTopLogprobs, "the request asks for too many logprobs");
+  require(sampling.logprobs >= 0 || !request.score_prompt, "scoring a prompt needs logprobs");
+  require(std::ranges::all_of(sampling.bias, in_vocabulary, &std::pair<Token, float>::first),
+          "a biased token is outside the vocabulary");
+  for (const auto& prompt : request.prompts) {
+    require(!prompt.empty(), "a prompt is empty");
+    require(std::ssize(prompt) + std::min(request.max_tokens, 1) <= limits.context,
+            "a prompt does not fit the context");
+    require(std::ranges::all_of(prompt, in_vocabulary), "a prompt token is outside the vocabulary");
+  }
+}
+
+double seconds(Clock::time_point from, Clock::time_point to) {
+  return std::chrono::duration<double>(to - from).count();
+}
+
+}  // namespace
+
+int Sequence::unscheduled() const {
+  return std::min(known() + samples_in_flight, final_length()) - position;
+}
+
+std::span<const Token> Sequence::reusable() const {
+  if (!request->cache_prompt) return {};
+  return std::span(tokens).first(scoring() ? scores->size() : tokens.size() - 1);
+}
+
+Sampling Sequence::sampling() const {
+  Sampling own = request->sampling;
+  own.seed += choice % request->choices;
+  return own;
+}
+
+Outcome Sequence::outcome(Finish finish) const {
+  const auto now = Clock::now();
+  return {.finish = finish,
+          .cached_tokens = cached_tokens,
+          .generated_tokens = generated(),
+          .queue_seconds = seconds(submitted, admitted.value_or(now)),
+          .prompt_seconds = seconds(admitted.value_or(now), first_token.value_or(now)),
+          .generation_seconds = seconds(first_token.value_or(now), now)};
+}
+
+std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& limits,
+                                        CancelSignal signal) {
+  validate(request, limits);
+  const auto shared = std::make_shared<const Request>(std::move(request));
+  Sequence seq{.request = shared, .submitted = Clock::now()};
+  seq.channel = std::make_shared<Channel>(
+      static_cast<int>(shared->prompts.size()) * shared->choices, std::move(signal));
+
+  std::vector<SequencePtr> sequences;
+  for (const auto& prompt : shared->prompts) {
+    seq.tokens = prompt;
+    seq.prompt_length = seq.known();
+    seq.max_tokens = std::min(shared->max_tokens, limits.context - seq.prompt_length);
+    if (shared->score_prompt) seq.scores = std::make_shared<std::vector<SampleResult>>();
+    for (int i = 0; i < shared->choices; ++i, ++seq.choice) {
+      sequences.push_back(std::make_shared<Sequence>(seq));
+    }
+  }
+  return sequences;
+}
+
+}  // namespace tessera

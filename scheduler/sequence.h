@@ -1,0 +1,81 @@
+// One choice of a request, from its arrival until its last step retires.
+#pragma once
+
+#include <chrono>
+#include <compare>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kvcache/kv_cache.h"
+#include "scheduler/channel.h"
+#include "scheduler/request.h"
+
+namespace tessera {
+
+using Clock = std::chrono::steady_clock;
+
+// Seniority, fixed on arrival: the lower goes first.
+struct Rank {
+  int64_t due = 0;  // Tokens launched before it arrived, plus those of its prompt not in the cache.
+  int64_t serial = 0;
+  auto operator<=>(const Rank&) const = default;
+};
+
+struct Sequence {
+  static constexpr int kNoSlot = -1;
+
+  // What was asked.
+  std::shared_ptr<const Request> request;
+  std::shared_ptr<Channel> channel;
+  int choice = 0;
+  int prompt_length = 0;
+  int max_tokens = 0;  // Cut to fit the context.
+  Rank rank;
+
+  // What has come back.
+  std::vector<Token> tokens;                          // The prompt, then what it has generated.
+  std::shared_ptr<std::vector<SampleResult>> scores;  // Of the prompt; its choices share them.
+  bool ended = false;
+
+  // Where it is on the device.
+  int slot = kNoSlot;
+  Lease lease;
+  int position = 0;  // Tokens launched or found in the cache.
+  int steps_in_flight = 0;
+  int samples_in_flight = 0;
+  bool decoding = false;  // It has launched a sample since it got its slot.
+  int passed_over = 0;
+
+  // While queued: it stays so until this running sequence reaches this position.
+  std::weak_ptr<Sequence> leader;
+  int leader_position = 0;
+  int awaited_position = 0;  // While running: the nearest such position of its followers.
+
+  // For its Outcome.
+  int cached_tokens = 0;
+  Clock::time_point submitted;
+  std::optional<Clock::time_point> admitted, first_token;
+
+  int known() const { return static_cast<int>(tokens.size()); }
+  int generated() const { return known() - prompt_length; }
+  // Tokens that it passes to the model if no stop token comes. The last one generated is not one.
+  int final_length() const { return prompt_length + (max_tokens > 0 ? max_tokens - 1 : 0); }
+  int unscheduled() const;
+  bool scoring() const { return scores && std::ssize(*scores) < prompt_length - 1; }
+  // The first tokens, which it may take from the cache: those whose logits it does not need.
+  std::span<const Token> reusable() const;
+
+  Sampling sampling() const;
+  Outcome outcome(Finish finish) const;
+};
+
+using SequencePtr = std::shared_ptr<Sequence>;
+
+// A request's choices, with a new Channel. Throws std::invalid_argument as Engine::submit() says.
+std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& limits,
+                                        CancelSignal signal);
+
+}  // namespace tessera

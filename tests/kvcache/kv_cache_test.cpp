@@ -1,0 +1,125 @@
+#include "kvcache/kv_cache.h"
+
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <random>
+#include <set>
+#include <stdexcept>
+
+namespace tessera {
+namespace {
+
+using Tokens = std::vector<Token>;
+
+// Computes a whole sequence, from the cache as far as it goes if `reuse`.
+Lease compute(KvCache& cache, const Tokens& tokens, bool reuse = true) {
+  Lease lease = cache.acquire(reuse ? cache.find(tokens) : Hit{});
+  cache.extend(lease, static_cast<int>(tokens.size()));
+  cache.publish(lease, tokens);
+  return lease;
+}
+
+void remember(KvCache& cache, const Tokens& tokens) {
+  Lease lease = compute(cache, tokens);
+  cache.release(lease);
+}
+
+int found(const KvCache& cache, const Tokens& tokens) { return cache.find(tokens).position; }
+
+TEST_CASE("a hit is whole pages, and needs every token before them to match") {
+  KvCache cache(8, 2);
+  const Lease lease = compute(cache, {1, 2, 3, 4, 5});
+  CHECK(found(cache, {1, 2, 3, 4, 5, 6}) == 4);
+  CHECK(found(cache, {1, 2, 3, 9}) == 2);
+  CHECK(found(cache, {3, 4}) == 0);
+  CHECK(cache.find(Tokens{1, 2}).pages == std::vector{lease.pages[0]});
+  CHECK(cache.cost(cache.find(Tokens{1, 2, 3, 4}), 7) == 2);
+}
+
+TEST_CASE("eviction takes the least recently used, from its end") {
+  KvCache cache(4, 1);
+  remember(cache, {1, 2});
+  remember(cache, {3, 4});
+  remember(cache, {1, 2});
+  remember(cache, {5});
+  CHECK(found(cache, {1, 2}) == 2);
+  CHECK(found(cache, {3, 4}) == 1);
+}
+
+TEST_CASE("held pages are never evicted") {
+  KvCache cache(3, 1);
+  Lease lease = compute(cache, {1, 2});
+  for (const Token token : {3, 4, 5}) remember(cache, {token});
+  CHECK(found(cache, {1, 2}) == 2);
+  CHECK_THROWS_AS(cache.extend(lease, 4), std::logic_error);
+}
+
+TEST_CASE("of pages computed twice, one copy stays") {
+  KvCache cache(8, 1);
+  Lease first = compute(cache, {1, 2, 3});
+  Lease second = compute(cache, {1, 2, 4}, false);
+  CHECK(cache.used_pages() == 6);
+  cache.release(first);
+  cache.release(second);
+  CHECK(cache.cached_pages() == 4);
+  CHECK(found(cache, {1, 2, 3}) == 3);
+  CHECK(found(cache, {1, 2, 4}) == 3);
+}
+
+TEST_CASE("distrusted pages are not found, and their eviction spares their successors") {
+  KvCache cache(4, 1);
+  Lease lease = compute(cache, {1, 2});
+  cache.distrust(lease);
+  cache.release(lease);
+  CHECK(found(cache, {1, 2}) == 0);
+  remember(cache, {1, 2});
+  remember(cache, {3, 4});
+  CHECK(found(cache, {1, 2}) == 2);
+}
+
+TEST_CASE("in random histories, hits hold their tokens, costs are exact and no page is lost") {
+  constexpr int kPages = 12;
+  for (int seed = 0; seed < 100; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 dice(seed);
+    const int page_tokens = 1 + seed % 3;
+    KvCache cache(kPages, page_tokens);
+    std::vector<Tokens> contents(kPages);  // For each page, all tokens through its end.
+    std::vector<Lease> leases(4);
+    for (int event = 0; event < 200; ++event) {
+      Lease& lease = leases[dice() % leases.size()];
+      if (dice() % 30 == 0) cache.distrust(lease);
+      cache.release(lease);
+      std::set<PageId> held;
+      for (const Lease& other : leases) held.insert(other.pages.begin(), other.pages.end());
+      REQUIRE(cache.used_pages() == std::ssize(held));
+
+      const int length = 1 + static_cast<int>(dice() % (6 * page_tokens));
+      Tokens tokens(length);
+      for (Token& token : tokens) token = dice() % 4 == 0 ? 1 : 0;
+      const Hit hit = dice() % 4 == 0 ? Hit{} : cache.find(tokens);
+      const int left = cache.available_pages() - cache.cost(hit, length);
+      if (left < 0) continue;
+      lease = cache.acquire(hit);
+      cache.extend(lease, length);
+      REQUIRE(cache.available_pages() == left);
+
+      for (int i = 0; i < std::ssize(lease.pages); ++i) {
+        const Tokens own(tokens.begin(), tokens.begin() + std::min(length, (i + 1) * page_tokens));
+        if (i >= std::ssize(hit.pages)) {
+          REQUIRE(held.insert(lease.pages[i]).second);
+          contents[lease.pages[i]] = own;
+        }
+        REQUIRE(contents[lease.pages[i]] == own);
+      }
+      cache.publish(lease, tokens);
+      REQUIRE(found(cache, tokens) == cache.resume_point(length));
+    }
+    for (Lease& lease : leases) cache.release(lease);
+    CHECK(cache.available_pages() == kPages);
+  }
+}
+
+}  // namespace
+}  // namespace tessera

@@ -1,0 +1,88 @@
+#include "scheduler/planner.h"
+
+#include <doctest/doctest.h>
+
+#include <utility>
+
+namespace tessera {
+namespace {
+
+using Spans = std::vector<std::pair<int, int>>;
+
+constexpr RunnerLimits kLimits{.step_tokens = 2048, .busy_step_tokens = 512};
+constexpr RunningView kDecoder{.position = 100, .unscheduled = 1, .decoding = true};
+constexpr RunningView kDecoderAtPageEnd{
+    .position = 128, .unscheduled = 1, .decoding = true, .next_pages = 1, .will_grow = true};
+
+RunningView prompt(int unscheduled, int position = 0) {
+  return {.position = position, .unscheduled = unscheduled};
+}
+
+Spans spans(const Snapshot& now, const RunnerLimits& limits = kLimits) {
+  Spans result;
+  for (const auto [sequence, tokens] : plan_step(now, limits).spans) {
+    result.emplace_back(sequence, tokens);
+  }
+  return result;
+}
+
+TEST_CASE("the budget is large when nobody waits, at any depth") {
+  CHECK(spans({{prompt(9000)}}) == Spans{{0, 2048}});
+  CHECK(spans({{prompt(9000, 30000)}}) == Spans{{0, 2048}});
+  CHECK(spans({{prompt(1999)}}) == Spans{{0, 1999}});
+}
+
+TEST_CASE("decoders go first, and prompts fill the step to a multiple of 128") {
+  CHECK(spans({{prompt(9000), kDecoder, kDecoder}}) == Spans{{1, 1}, {2, 1}, {0, 510}});
+  CHECK(spans({{kDecoder, prompt(9000, 1024)}}) == Spans{{0, 1}, {1, 511}});
+  CHECK(spans({{kDecoder, prompt(400)}}) == Spans{{0, 1}, {1, 400}});
+}
+
+TEST_CASE("beside a decoder, chunks shrink with depth but never to nothing") {
+  CHECK(spans({{kDecoder, prompt(9000, 24576)}}) == Spans{{0, 1}, {1, 255}});
+  CHECK(spans({{kDecoder, prompt(9000, 3 * 24576)}}) == Spans{{0, 1}, {1, 127}});
+  CHECK(spans({{kDecoder, prompt(9000, 1 << 30)}}) == Spans{{0, 1}, {1, 1}});
+}
+
+TEST_CASE("a prompt moves on when decoders alone fill the busy budget") {
+  Snapshot now{std::vector(40, kDecoder)};
+  now.running.push_back(prompt(100));
+  CHECK(spans(now, {.step_tokens = 512, .busy_step_tokens = 32}).back() == std::pair(40, 8));
+}
+
+TEST_CASE("the shortest prompt leads, and its step stays small") {
+  CHECK(spans({{prompt(9000), prompt(20)}}) == Spans{{1, 20}, {0, 492}});
+  CHECK(spans({{prompt(9000), prompt(700)}}) == Spans{{1, 700}});
+}
+
+TEST_CASE("a long prompt leads when it has been passed over, or when a short one awaits it") {
+  Snapshot now{{prompt(9000), prompt(700)}};
+  SUBCASE("passed over") { now.running[0].passed_over = 3; }
+  SUBCASE("awaited") { now.running[0].awaited_in = 64; }
+  CHECK(spans(now) == Spans{{0, 2048}});
+}
+
+TEST_CASE("out of pages, the junior is pre-empted unless pages are about to return") {
+  Snapshot now{.running = {kDecoderAtPageEnd, kDecoderAtPageEnd, kDecoder}, .available_pages = 1};
+  CHECK(plan_step(now, kLimits).preempt == 2);
+  SUBCASE("from one that has left") { now.pages_returning = true; }
+  SUBCASE("from one in its last step") { now.running.push_back(prompt(0)); }
+  CHECK_FALSE(plan_step(now, kLimits).preempt);
+  CHECK(spans(now) == Spans{{0, 1}, {2, 1}});
+}
+
+TEST_CASE("admission leaves a page for each sequence that will grow") {
+  const Snapshot now{.running = {kDecoderAtPageEnd, kDecoder}, .available_pages = 5};
+  CHECK(plan_admission(now, {2, 256, 4}, kLimits) == Admission::kAdmit);
+  CHECK(plan_admission(now, {2, 320, 5}, kLimits) == Admission::kNoPages);
+}
+
+TEST_CASE("a prompt waits outside only for seniors that are no longer than itself") {
+  const Snapshot now{.running = {prompt(5000)}, .available_pages = 1000};
+  CHECK(plan_admission(now, {1, 6000, 94}, kLimits) == Admission::kNoBudget);
+  CHECK(plan_admission(now, {0, 6000, 94}, kLimits) == Admission::kAdmit);
+  CHECK(plan_admission(now, {1, 20, 1}, kLimits) == Admission::kAdmit);
+}
+
+}  // namespace
+}  // namespace tessera
