@@ -1,0 +1,48 @@
+// Reading files, and saying what is wrong with them.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace tessera {
+
+// Throws "PATH: cause".
+template <typename... Args>
+[[noreturn]] void refuse(const std::filesystem::path& path, fmt::format_string<Args...> cause,
+                         Args&&... args) {
+  throw std::runtime_error(path.string() + ": " + fmt::format(cause, std::forward<Args>(args)...));
+}
+
+// Somebody else's text made fit for a one-line message: in quotes, escaped and cut short.
+std::string quote(std::string_view text);
+
+// "3.25 GiB"
+std::string format_bytes(uint64_t bytes);
+
+// A whole file, mapped read-only. Its bytes stay in place when it is moved.
+class MappedFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+
+  const std::filesystem::path& path() const { return path_; }
+  std::span<const uint8_t> bytes() const { return {data_.get(), size_}; }
+  std::string_view text() const { return {reinterpret_cast<const char*>(data_.get()), size_}; }
+
+ private:
+  std::filesystem::path path_;
+  std::shared_ptr<uint8_t> data_;
+  size_t size_ = 0;
+};
+
+// Without a byte order mark, and with "\n" for "\r\n".
+std::string read_text(const std::filesystem::path& path);
+
+}  // namespace tessera

@@ -1,0 +1,224 @@
+// GGUF, versions 2 and 3: a header, metadata, a table of tensors, then their aligned data.
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "weights/formats.h"
+#include "weights/shards.h"
+
+namespace tessera {
+namespace {
+
+using nlohmann::json;
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr uint64_t kMostItems = 1 << 24;  // Far above any vocabulary; it bounds our memory.
+constexpr int kDeepestArray = 4;
+constexpr uint32_t kMostDimensions = 4;
+
+enum class ValueType : uint32_t {  // NOLINT(performance-enum-size): the width in the file.
+  kU8,
+  kI8,
+  kU16,
+  kI16,
+  kU32,
+  kI32,
+  kF32,
+  kBool,
+  kString,
+  kArray,
+  kU64,
+  kI64,
+  kF64
+};
+
+// Only for messages: the types that files in circulation have and tessera cannot compute with.
+std::string unsupported_type_name(uint32_t id) {
+  static const std::map<uint32_t, std::string_view> names = {
+      {9, "Q8_1"},      {15, "Q8_K"},     {17, "IQ2_XS"},   {18, "IQ3_XXS"},   {19, "IQ1_S"},
+      {22, "IQ2_S"},    {24, "I8"},       {25, "I16"},      {26, "I32"},       {27, "I64"},
+      {28, "F64"},      {29, "IQ1_M"},    {34, "TQ1_0"},    {35, "TQ2_0"},     {40, "NVFP4"},
+      {41, "Q1_0"},     {42, "Q2_0"},     {100, "ROCmFP4"}, {101, "FP4_FAST"}, {102, "ROCmFP6"},
+      {103, "ROCmFP8"}, {104, "ROCmFP3"}, {107, "ROCmFP2"}};
+  const auto found = names.find(id);
+  return found == names.end() ? std::to_string(id) : fmt::format("{} ({})", found->second, id);
+}
+
+// Reads one file from front to back, never past its end.
+class Parser {
+ public:
+  explicit Parser(const MappedFile& file) : file_(file), rest_(file.text()) {
+    if (!rest_.starts_with("GGUF"))
+      refuse(path(), "not a GGUF file: it starts with {}", quote(rest_.substr(0, 8)));
+    take(4);
+    const auto version = number<uint32_t>();
+    if (version != 0 && (version & 0xFFFF) == 0) refuse(path(), "big-endian GGUF is not supported");
+    if (version != 2 && version != 3) refuse(path(), "GGUF version {} is not supported", version);
+    tensor_count_ = count("tensors");
+    key_count_ = count("metadata keys");
+  }
+
+  json metadata() {
+    json all = json::object();
+    for (uint64_t i = 0; i < key_count_; ++i) {
+      const std::string key = text();
+      if (all.contains(key)) refuse(path(), "the key {} appears twice", quote(key));
+      all[key] = value(number<ValueType>(), 0);
+    }
+    return all;
+  }
+
+  std::vector<StoredTensor> tensors(uint64_t alignment) {
+    std::vector<StoredTensor> found;
+    std::vector<uint64_t> offsets;
+    for (uint64_t i = 0; i < tensor_count_; ++i) {
+      found.push_back(tensor_header());
+      offsets.push_back(number<uint64_t>());
+      if (offsets.back() % alignment != 0)
+        refuse(path(), "tensor {} is not aligned to {} bytes", quote(found.back().name), alignment);
+    }
+    const uint64_t header_end = file_.bytes().size() - rest_.size();
+    const uint64_t data_start = (header_end + alignment - 1) / alignment * alignment;
+    for (size_t i = 0; i < found.size(); ++i) locate(found[i], file_, data_start, offsets[i]);
+    return found;
+  }
+
+ private:
+  const std::filesystem::path& path() const { return file_.path(); }
+
+  std::string_view take(uint64_t bytes) {
+    if (bytes > rest_.size())
+      refuse(path(), "the file is truncated or damaged: its header runs past its end");
+    const std::string_view taken = rest_.substr(0, bytes);
+    rest_.remove_prefix(bytes);
+    return taken;
+  }
+
+  template <typename T>
+  T number() {
+    T result;
+    std::memcpy(&result, take(sizeof(T)).data(), sizeof(T));
+    return result;
+  }
+
+  uint64_t count(std::string_view of) {
+    const auto items = number<uint64_t>();
+    if (items > std::min<uint64_t>(kMostItems, rest_.size()))
+      refuse(path(), "the file is truncated or damaged: it claims {} {}", items, of);
+    return items;
+  }
+
+  std::string text() { return std::string(take(number<uint64_t>())); }
+
+  json value(ValueType type, int depth) {
+    switch (type) {
+      case ValueType::kU8: return number<uint8_t>();
+      case ValueType::kI8: return number<int8_t>();
+      case ValueType::kU16: return number<uint16_t>();
+      case ValueType::kI16: return number<int16_t>();
+      case ValueType::kU32: return number<uint32_t>();
+      case ValueType::kI32: return number<int32_t>();
+      case ValueType::kU64: return number<uint64_t>();
+      case ValueType::kI64: return number<int64_t>();
+      case ValueType::kF32: return number<float>();
+      case ValueType::kF64: return number<double>();
+      case ValueType::kBool: return number<uint8_t>() != 0;
+      case ValueType::kString: return text();
+      case ValueType::kArray: return array(depth + 1);
+    }
+    refuse(path(), "the metadata is damaged: {} is not a type of value", fmt::underlying(type));
+  }
+
+  json array(int depth) {
+    if (depth > kDeepestArray) refuse(path(), "the metadata nests arrays too deeply");
+    const auto type = number<ValueType>();
+    json items = json::array();
+    for (uint64_t left = count("items in an array"); left > 0; --left)
+      items.push_back(value(type, depth));
+    return items;
+  }
+
+  StoredTensor tensor_header() {
+    StoredTensor tensor{.name = text()};
+    const auto dimensions = number<uint32_t>();
+    if (dimensions > kMostDimensions)
+      refuse(path(), "tensor {} claims {} dimensions", quote(tensor.name), dimensions);
+    for (uint32_t i = 0; i < dimensions; ++i) tensor.shape.push_back(number<int64_t>());
+    std::ranges::reverse(tensor.shape);
+    const auto id = number<uint32_t>();
+    const std::optional<TypeTraits> traits = find_type(id);
+    if (!traits)
+      refuse(path(), "tensor {} has the unsupported type {}", quote(tensor.name),
+             unsupported_type_name(id));
+    tensor.type = traits->type;
+    return tensor;
+  }
+
+  const MappedFile& file_;
+  std::string_view rest_;
+  uint64_t tensor_count_ = 0;
+  uint64_t key_count_ = 0;
+};
+
+uint64_t integer_or(const json& metadata, const char* key, uint64_t otherwise,
+                    const std::filesystem::path& path) {
+  if (!metadata.contains(key)) return otherwise;
+  if (!metadata[key].is_number_integer()) refuse(path, "{} is not an integer", key);
+  return metadata[key].get<uint64_t>();
+}
+
+// Adds a shard's tensors to `contents`, and gives its metadata.
+json read_shard(const std::filesystem::path& path, size_t index, size_t shards,
+                FileContents& contents) {
+  MappedFile file = map_weights(path);
+  Parser parser(file);
+  json metadata = parser.metadata();
+
+  const uint64_t claimed_index = integer_or(metadata, "split.no", 0, path);
+  const uint64_t claimed_shards =
+      std::max<uint64_t>(1, integer_or(metadata, "split.count", 1, path));
+  if (claimed_index != index || claimed_shards != shards)
+    refuse(path, "this is shard {0} of {1}, so its name must end in -{0:05}-of-{1:05}.gguf",
+           claimed_index + 1, claimed_shards);
+
+  const uint64_t alignment = integer_or(metadata, "general.alignment", 32, path);
+  if (!std::has_single_bit(alignment) || alignment > kMostItems)
+    refuse(path, "general.alignment is {}, which is not a small power of two", alignment);
+  std::vector<StoredTensor> tensors = parser.tensors(alignment);
+  contents.add(std::move(file), std::move(tensors));
+  return metadata;
+}
+
+}  // namespace
+
+std::vector<std::string> gguf_shards(const std::string& name) {
+  constexpr std::string_view kPattern = "-#####-of-#####.gguf";
+  if (name.size() < kPattern.size()) return {name};
+  const size_t stem = name.size() - kPattern.size();
+  const auto fits = [](char c, char wanted) {
+    return wanted == '#' ? c >= '0' && c <= '9' : c == wanted;
+  };
+  if (!std::ranges::equal(name.substr(stem), kPattern, fits)) return {name};
+
+  const int count = std::stoi(name.substr(stem + kPattern.find("of-") + 3));
+  std::vector<std::string> shards;
+  for (int shard = 1; shard <= count; ++shard)
+    shards.push_back(fmt::format("{}-{:05}-of-{:05}.gguf", name.substr(0, stem), shard, count));
+  return shards.empty() ? std::vector{name} : shards;
+}
+
+FileContents read_gguf(const std::filesystem::path& path) {
+  const std::vector<std::string> shards = gguf_shards(path.string());
+  FileContents contents{.format = FileFormat::kGguf, .path = shards.front()};
+  contents.metadata = read_shard(shards.front(), 0, shards.size(), contents);
+  for (size_t index = 1; index < shards.size(); ++index)
+    read_shard(shards[index], index, shards.size(), contents);
+
+  const size_t found = contents.tensors.size();
+  const uint64_t expected = integer_or(contents.metadata, "split.tensors.count", found, path);
+  if (expected != found) refuse(path, "its shards hold {} tensors, not {}", found, expected);
+  return contents;
+}
+
+}  // namespace tessera

@@ -1,0 +1,116 @@
+#include "weights/model_files.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <functional>
+#include <limits>
+#include <numeric>
+
+#include "weights/formats.h"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+
+FileContents read_model(const fs::path& path) {
+  std::error_code ignored;  // Whatever the trouble is, opening the file reports it.
+  if (fs::is_directory(path, ignored)) return read_safetensors(path);
+  const bool in_folder = path.extension() == ".safetensors" || path.extension() == ".json";
+  if (in_folder && fs::exists(path, ignored))
+    return read_safetensors(fs::absolute(path).parent_path());
+  return read_gguf(path);
+}
+
+}  // namespace
+
+int64_t StoredTensor::elements() const {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
+
+MappedFile map_weights(const fs::path& path) {
+  MappedFile file(path);
+  if (file.bytes().empty()) refuse(path, "the file is empty");
+  if (file.text().starts_with("version https://git-lfs"))
+    refuse(path, "this is a Git LFS pointer, not the weights; run `git lfs pull`");
+  return file;
+}
+
+void locate(StoredTensor& tensor, const MappedFile& file, uint64_t data_start, uint64_t offset) {
+  constexpr int64_t kMostElements = int64_t{1} << 48;
+  int64_t elements = 1;
+  for (const int64_t extent : tensor.shape) {
+    if (extent < 1 || extent > std::numeric_limits<int>::max() || extent > kMostElements / elements)
+      refuse(file.path(), "tensor {} has the impossible shape {}", quote(tensor.name),
+             tensor.shape);
+    elements *= extent;
+  }
+  const TypeTraits traits = traits_of(tensor.type);
+  const int64_t row = tensor.shape.empty() ? 1 : tensor.shape.back();
+  if (row % traits.block_weights != 0)
+    refuse(file.path(), "tensor {} has rows of {}, which {}'s blocks of {} do not divide",
+           quote(tensor.name), row, traits.name, traits.block_weights);
+  tensor.bytes = elements / traits.block_weights * traits.block_bytes;
+
+  const uint64_t size = file.bytes().size();
+  if (data_start > size || offset > size - data_start || tensor.bytes > size - data_start - offset)
+    refuse(file.path(), "the file is truncated or damaged: tensor {} lies past its end",
+           quote(tensor.name));
+  tensor.data = file.bytes().data() + data_start + offset;
+}
+
+nlohmann::json parse_object(std::string_view text, const fs::path& path) {
+  try {
+    nlohmann::json value = nlohmann::json::parse(text);
+    if (!value.is_object()) refuse(path, "expected a JSON object, found {}", value.type_name());
+    return value;
+  } catch (const nlohmann::json::parse_error& error) {
+    const std::string_view before = text.substr(0, error.byte - 1);
+    refuse(path, "invalid JSON on line {}", std::ranges::count(before, '\n') + 1);
+  } catch (const nlohmann::json::out_of_range&) {
+    refuse(path, "invalid JSON: a number is too large");
+  }
+}
+
+void FileContents::add(MappedFile file, std::vector<StoredTensor> found) {
+  std::ranges::sort(found, {}, &StoredTensor::data);
+  const uint8_t* previous_end = file.bytes().data();
+  for (StoredTensor& tensor : found) {
+    if (tensor.data < previous_end)
+      refuse(file.path(), "tensor {} overlaps another", quote(tensor.name));
+    if (!index_of.emplace(tensor.name, tensors.size()).second)
+      refuse(file.path(), "tensor {} appears twice", quote(tensor.name));
+    previous_end = tensor.data + tensor.bytes;
+    tensors.push_back(std::move(tensor));
+  }
+  files.push_back(std::move(file));
+}
+
+ModelFiles::ModelFiles(const fs::path& path)
+    : contents_(std::make_unique<FileContents>(read_model(path))) {}
+ModelFiles::ModelFiles(ModelFiles&&) noexcept = default;
+ModelFiles& ModelFiles::operator=(ModelFiles&&) noexcept = default;
+ModelFiles::~ModelFiles() = default;
+
+FileFormat ModelFiles::format() const { return contents_->format; }
+const fs::path& ModelFiles::path() const { return contents_->path; }
+const nlohmann::json& ModelFiles::metadata() const { return contents_->metadata; }
+const std::vector<StoredTensor>& ModelFiles::tensors() const { return contents_->tensors; }
+
+const StoredTensor* ModelFiles::find(std::string_view name) const {
+  const auto found = contents_->index_of.find(name);
+  return found == contents_->index_of.end() ? nullptr : &contents_->tensors[found->second];
+}
+
+std::optional<std::string> ModelFiles::side_text(std::string_view name) const {
+  if (format() == FileFormat::kGguf || !fs::exists(path() / name)) return std::nullopt;
+  return read_text(path() / name);
+}
+
+nlohmann::json ModelFiles::side_json(std::string_view name) const {
+  const std::optional<std::string> text = side_text(name);
+  return text ? parse_object(*text, path() / name) : nlohmann::json();
+}
+
+}  // namespace tessera

@@ -1,0 +1,98 @@
+// A folder as transformers saves it: config.json, and weights in one file or in indexed shards.
+// Each file is the length of a JSON header, that header, then the tensors' data.
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "weights/formats.h"
+#include "weights/shards.h"
+
+namespace tessera {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
+constexpr size_t kMostDimensions = 8;
+
+bool is_list_of_sizes(const json& entry, const char* key) {
+  return entry.contains(key) && entry[key].is_array() && entry[key].size() <= kMostDimensions &&
+         std::ranges::all_of(entry[key], &json::is_number_unsigned);
+}
+
+StoredTensor read_entry(const std::string& name, const json& entry, const MappedFile& file,
+                        uint64_t data_start) {
+  if (!entry.contains("dtype") || !entry["dtype"].is_string() ||
+      !is_list_of_sizes(entry, "shape") || !is_list_of_sizes(entry, "data_offsets") ||
+      entry["data_offsets"].size() != 2)
+    refuse(file.path(), "the header is damaged at tensor {}", quote(name));
+
+  const auto& dtype = entry["dtype"].get_ref<const std::string&>();
+  const auto* traits = std::ranges::find(kTensorTypes, dtype, &TypeTraits::name);
+  if (traits == std::end(kTensorTypes) || is_quantised(traits->type))
+    refuse(file.path(), "tensor {} has the unsupported type {}; use F32, F16 or BF16, or a GGUF",
+           quote(name), quote(dtype));
+
+  StoredTensor tensor{name, traits->type, entry["shape"].get<std::vector<int64_t>>()};
+  const auto begin = entry["data_offsets"][0].get<uint64_t>();
+  locate(tensor, file, data_start, begin);
+  if (entry["data_offsets"][1].get<uint64_t>() != begin + tensor.bytes)
+    refuse(file.path(), "the size of tensor {} does not match its shape", quote(name));
+  return tensor;
+}
+
+void read_file(const fs::path& path, FileContents& contents) {
+  MappedFile file = map_weights(path);
+  const std::string_view bytes = file.text();
+  uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), std::min(bytes.size(), sizeof length));
+  if (length > kLongestHeader || sizeof length + length > bytes.size())
+    refuse(path, "the file is truncated or not safetensors: its header runs past its end");
+
+  const json header = parse_object(bytes.substr(sizeof length, length), path);
+  std::vector<StoredTensor> tensors;
+  for (const auto& [name, entry] : header.items())
+    if (name != "__metadata__")
+      tensors.push_back(read_entry(name, entry, file, sizeof length + length));
+  contents.add(std::move(file), std::move(tensors));
+}
+
+std::vector<std::string> weight_files(const fs::path& folder) {
+  if (fs::exists(folder / kSafetensorsFile)) return {kSafetensorsFile};
+  if (fs::exists(folder / kSafetensorsIndex)) return safetensors_shards(folder / kSafetensorsIndex);
+  for (const fs::path& file : fs::directory_iterator(folder))
+    if (file.extension() == ".gguf")
+      refuse(folder, "this is a folder; name a GGUF file in it, such as {}",
+             quote(file.filename().string()));
+  refuse(folder, "the folder has neither {} nor {}", kSafetensorsFile, kSafetensorsIndex);
+}
+
+}  // namespace
+
+std::vector<std::string> safetensors_shards(const fs::path& index) {
+  const json contents = parse_object(read_text(index), index);
+  if (!contents.contains("weight_map") || !contents["weight_map"].is_object())
+    refuse(index, "weight_map is missing");
+  std::set<std::string> shards;
+  for (const auto& [tensor, shard] : contents["weight_map"].items()) {
+    if (!shard.is_string() || fs::path(shard.get<std::string>()).has_parent_path())
+      refuse(index, "tensor {} is not mapped to a file in this folder", quote(tensor));
+    shards.insert(shard.get<std::string>());
+  }
+  return {shards.begin(), shards.end()};
+}
+
+FileContents read_safetensors(const fs::path& folder) {
+  const std::vector<std::string> files = weight_files(folder);
+  const fs::path config = folder / "config.json";
+  FileContents contents{.format = FileFormat::kSafetensors, .path = folder};
+  contents.metadata = parse_object(read_text(config), config);
+  if (contents.metadata.contains("quantization_config") &&
+      !contents.metadata["quantization_config"].is_null())
+    refuse(config, "quantised safetensors (quantization_config) are not supported; use a GGUF");
+  for (const std::string& name : files) read_file(folder / name, contents);
+  return contents;
+}
+
+}  // namespace tessera
