@@ -1,0 +1,229 @@
+#include "models/device_runner.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <limits>
+#include <stdexcept>
+#include <utility>
+
+namespace tessera {
+namespace {
+
+constexpr size_t kInputAlignment = 16;
+
+size_t input_bytes(int rows) {
+  return (sizeof(Token) + sizeof(int32_t) + sizeof(SampleRow)) * rows + 2 * kInputAlignment;
+}
+
+// Appends `items` to `packed`, and gives the address that they will have once it is at `device`.
+template <typename T>
+const T* pack(const std::vector<T>& items, std::vector<std::byte>& packed, const Buffer& device) {
+  const size_t offset = (packed.size() + kInputAlignment - 1) / kInputAlignment * kInputAlignment;
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(items));
+  packed.resize(offset + bytes.size());
+  std::ranges::copy(bytes, packed.data() + offset);
+  return reinterpret_cast<const T*>(static_cast<const std::byte*>(device.get()) + offset);
+}
+
+int length_of(const StepSpan& span) { return std::max(1, static_cast<int>(span.tokens.size())); }
+
+void expect(bool condition, const char* otherwise) {
+  if (!condition) throw std::logic_error(otherwise);
+}
+
+Placement all_on(std::unique_ptr<Device> device) {
+  Placement placement;
+  placement.rows.push_back({std::numeric_limits<int>::max(), std::move(device)});
+  return placement;
+}
+
+}  // namespace
+
+DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> device,
+                           const RunnerOptions& options)
+    : placement_(all_on(std::move(device))),
+      device_(placement_.device_of(0)),
+      weights_(files),
+      family_(read_family(files, weights_)) {
+  const ModelShape& shape = family_->shape();
+  const bool gpu = is_gpu(device_.info());
+  limits_ = wanted_limits(shape, options, gpu);
+  logit_rows_ = logit_rows(limits_, gpu);
+  memory_ = {.device = device_.info().name,
+             .gpu = gpu,
+             .free = device_.free_memory(),
+             .weights = weights_.bytes(),
+             .working = Workspace::bytes(device_, shape, limits_.step_tokens, logit_rows_) +
+                        SlotSamplers::bytes(limits_.slots, shape.vocab)};
+  limits_ = fit_pool(limits_, shape, options, memory_);
+
+  allocate_working_memory();
+  weights_.load(placement_);
+  device_.reserve(limits_.step_tokens);
+  device_.synchronize();
+
+  // Only the device knows what its layouts and scratch memory take, so count again.
+  const size_t used = memory_.free - std::min(memory_.free, device_.free_memory());
+  if (gpu && used > memory_.weights + memory_.working) {
+    memory_.working = used - memory_.weights;
+    limits_ = fit_pool(limits_, shape, options, memory_);
+  }
+  allocate_pool();
+}
+
+// Steps in flight still use the memory that is about to be freed.
+DeviceRunner::~DeviceRunner() {
+  try {
+    device_.synchronize();
+  } catch (const std::exception& error) {
+    spdlog::debug("while closing {}: {}", device_.info().name, error.what());
+  }
+}
+
+void DeviceRunner::allocate_working_memory() {
+  const ModelShape& shape = family_->shape();
+  const int rows = limits_.step_tokens;
+  batch_ = device_.create_batch(shape.heads, {rows, limits_.slots, limits_.context});
+  workspace_ = std::make_unique<Workspace>(device_, shape, rows, logit_rows_);
+  samplers_ = std::make_unique<SlotSamplers>(device_, limits_.slots, shape.vocab);
+  inputs_ = device_.allocate(input_bytes(rows));
+  samples_ = device_.allocate(sizeof(SampleResult) * rows);
+  device_.zero(samples_.get(), sizeof(SampleResult) * rows);
+  for (int i = 0; i < limits_.depth; ++i)
+    flights_.push_back({.samples = device_.allocate_host(sizeof(SampleResult) * rows),
+                        .ended = device_.create_event()});
+}
+
+void DeviceRunner::allocate_pool() {
+  const ModelShape& shape = family_->shape();
+  const size_t bytes = cache_bytes_per_token(shape) / shape.layers * kPageTokens * limits_.pages;
+  for (int layer = 0; layer < shape.layers; ++layer) {
+    pool_.push_back(placement_.device_of(layer).allocate(bytes));
+    auto* keys = static_cast<std::byte*>(pool_.back().get());
+    cache_.push_back({.keys = keys, .values = keys + bytes / 2, .pages = limits_.pages});
+  }
+}
+
+void DeviceRunner::start(int slot, const Sampling& sampling, std::span<const Token> generated) {
+  samplers_->start(slot, sampling, generated);
+}
+
+// Kernels trust their indices, so a caller's mistake must stop here.
+void DeviceRunner::check(std::span<const StepSpan> spans) const {
+  const auto all_below = [](std::span<const int32_t> ids, int end) {
+    return std::ranges::all_of(ids, [end](int32_t id) { return id >= 0 && id < end; });
+  };
+  expect(launched_ - collected_ < flights_.size(), "too many steps are in flight");
+  expect(!spans.empty() && std::ssize(spans) <= limits_.slots, "a step has no spans or too many");
+  int rows = 0;
+  for (const StepSpan& span : spans) {
+    const int end = span.position + length_of(span);
+    rows += length_of(span);
+    expect(span.slot >= 0 && span.slot < limits_.slots, "a span has no valid slot");
+    expect(span.position >= 0 && end <= limits_.context, "a span lies outside the context");
+    expect(std::ssize(span.pages) * kPageTokens >= end && all_below(span.pages, limits_.pages),
+           "a span lacks valid pages");
+    expect(all_below(span.tokens, limits_.vocab) && all_below(span.score, limits_.vocab),
+           "a token is outside the vocabulary");
+    expect(std::ssize(span.score) + (span.sample ? 1 : 0) <= length_of(span),
+           "a span has more results than tokens");
+  }
+  expect(rows <= limits_.step_tokens, "a step has too many tokens");
+}
+
+void DeviceRunner::flatten(std::span<const StepSpan> spans) {
+  rows_.spans.clear();
+  rows_.tokens.clear();
+  rows_.needed.clear();
+  rows_.sampling.clear();
+  rows_.only_decodes = true;
+  for (const StepSpan& span : spans) {
+    const auto first = static_cast<int>(rows_.tokens.size());
+    const int length = length_of(span);
+    rows_.spans.push_back({span.position, length, span.pages});
+    if (span.tokens.empty()) rows_.tokens.push_back(~span.slot);
+    rows_.tokens.insert(rows_.tokens.end(), span.tokens.begin(), span.tokens.end());
+    for (int i = 0; i < std::ssize(span.score); ++i) {
+      rows_.needed.push_back(first + i);
+      rows_.sampling.push_back(samplers_->scoring_row(span.slot, span.score[i]));
+    }
+    if (span.sample) {
+      rows_.needed.push_back(first + length - 1);
+      rows_.sampling.push_back(samplers_->sampling_row(span.slot, span.position + length));
+    }
+    if (length > 1 || !span.sample) rows_.only_decodes = false;
+  }
+}
+
+// Tokens come first, so that a replayed step finds them at the address it recorded.
+const SampleRow* DeviceRunner::upload_rows(StepInputs& inputs) {
+  packed_rows_.clear();
+  inputs = {.rows = static_cast<int>(rows_.tokens.size()),
+            .tokens = pack(rows_.tokens, packed_rows_, inputs_),
+            .chosen = samplers_->chosen(),
+            .needed = static_cast<int>(rows_.needed.size()),
+            .needed_rows = pack(rows_.needed, packed_rows_, inputs_)};
+  const SampleRow* sampling = pack(rows_.sampling, packed_rows_, inputs_);
+  device_.upload(inputs_.get(), packed_rows_.data(), packed_rows_.size());
+  return sampling;
+}
+
+// Gives the rows that need logits, if there are any.
+Tensor DeviceRunner::run_layers(Step& step) const {
+  Tensor x = family_->embed(step);
+  for (int layer = 0; layer < family_->shape().layers; ++layer) {
+    step.enter_layer(layer, cache_[layer]);
+    x = family_->layer(step, layer, x);
+  }
+  return x;
+}
+
+void DeviceRunner::compute(const StepInputs& inputs, const SampleRow* sampling) {
+  Step step(device_, family_->shape(), *workspace_, *batch_, inputs);
+  auto* samples = static_cast<SampleResult*>(samples_.get());
+  if (rows_.only_decodes) {
+    device_.replay(inputs.rows, [&] { family_->logits(step, run_layers(step)); });
+    const Tensor logits{static_cast<float*>(workspace_->logits.get()), inputs.rows, limits_.vocab};
+    device_.sample(logits, sampling, samples);
+    return;
+  }
+  const Tensor x = run_layers(step);
+  for (int first = 0; first < inputs.needed; first += logit_rows_) {
+    const Tensor tile{x.data + ptrdiff_t{first} * x.cols,
+                      std::min(logit_rows_, inputs.needed - first), x.cols};
+    device_.sample(family_->logits(step, tile), sampling + first, samples + first);
+  }
+}
+
+void DeviceRunner::launch(std::span<const StepSpan> spans) {
+  check(spans);
+  flatten(spans);
+  const TileCounts tiles = batch_->assign(rows_.spans);
+  StepInputs inputs;
+  const SampleRow* sampling = upload_rows(inputs);
+  compute(inputs, sampling);
+
+  Flight& flight = flights_[launched_ % flights_.size()];
+  const int attending_layers = family_->shape().layers - (inputs.needed == 0 ? 1 : 0);
+  flight.tiles = {tiles.visited * attending_layers, tiles.skipped * attending_layers};
+  flight.sample_count = inputs.needed;
+  if (inputs.needed > 0)
+    device_.download(flight.samples.get(), samples_.get(), sizeof(SampleResult) * inputs.needed);
+  flight.ended->record();
+  ++launched_;
+}
+
+bool DeviceRunner::ready() const {
+  return collected_ < launched_ && flights_[collected_ % flights_.size()].ended->done();
+}
+
+StepResult DeviceRunner::collect() {
+  expect(collected_ < launched_, "no step is in flight");
+  const Flight& flight = flights_[collected_++ % flights_.size()];
+  flight.ended->wait();
+  const auto* samples = static_cast<const SampleResult*>(flight.samples.get());
+  return {{samples, samples + flight.sample_count}, flight.tiles};
+}
+
+}  // namespace tessera

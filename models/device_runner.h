@@ -1,0 +1,86 @@
+// The Runner over a Device: it owns the model's memory and the loop over its layers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/device.h"
+#include "models/family.h"
+#include "models/load.h"
+#include "models/placement.h"
+#include "models/runner.h"
+#include "models/sizing.h"
+#include "models/slot_samplers.h"
+#include "models/step.h"
+#include "models/weight_set.h"
+
+namespace tessera {
+
+class DeviceRunner final : public Runner {
+ public:
+  // Loads the model onto `device`, unless it would not fit there.
+  DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> device,
+               const RunnerOptions& options);
+  ~DeviceRunner() override;
+
+  const MemoryBudget& memory() const { return memory_; }
+
+  const RunnerLimits& limits() const override { return limits_; }
+  void start(int slot, const Sampling& sampling, std::span<const Token> generated) override;
+  void launch(std::span<const StepSpan> spans) override;
+  bool ready() const override;
+  StepResult collect() override;
+
+ private:
+  // A step between launch() and collect().
+  struct Flight {
+    Buffer samples;  // Host memory.
+    int sample_count = 0;
+    TileCounts tiles;
+    std::unique_ptr<Event> ended;
+  };
+
+  // A step's spans, flattened on the host. Kept between steps for the vectors' capacity.
+  struct Rows {
+    std::vector<BatchSpan> spans;
+    std::vector<Token> tokens;
+    std::vector<int32_t> needed;      // The rows that need logits,
+    std::vector<SampleRow> sampling;  // and what to do with each.
+    bool only_decodes = false;
+  };
+
+  void allocate_working_memory();
+  void allocate_pool();
+
+  void check(std::span<const StepSpan> spans) const;
+  void flatten(std::span<const StepSpan> spans);
+  const SampleRow* upload_rows(StepInputs& inputs);
+  Tensor run_layers(Step& step) const;
+  void compute(const StepInputs& inputs, const SampleRow* sampling);
+
+  Placement placement_;  // First, because devices must outlive their memory.
+  Device& device_;
+  WeightSet weights_;
+  std::unique_ptr<Family> family_;
+  RunnerLimits limits_;
+  int logit_rows_ = 0;
+  MemoryBudget memory_;
+
+  std::unique_ptr<Batch> batch_;
+  std::unique_ptr<Workspace> workspace_;
+  std::unique_ptr<SlotSamplers> samplers_;
+  Buffer inputs_, samples_;  // One of each serves all steps, since the device takes them in turn.
+  std::vector<Buffer> pool_;
+  std::vector<KvLayer> cache_;
+
+  Rows rows_;
+  std::vector<std::byte> packed_rows_;
+  std::vector<Flight> flights_;  // A ring.
+  uint64_t launched_ = 0;
+  uint64_t collected_ = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,83 @@
+#include "models/load.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "models/device_runner.h"
+#include "models/family.h"
+#include "models/sizing.h"
+#include "weights/file.h"
+
+namespace tessera {
+namespace {
+
+// A GPU loads kernels and records graphs on first use, which the first request should not pay for.
+void warm_up(Runner& runner) {
+  const RunnerLimits& limits = runner.limits();
+  const int length = std::min(limits.step_tokens, limits.context - 1);
+  if (length == 0) return;
+  const std::vector<Token> prompt(length, 0);
+  std::vector<int32_t> pages(length / kPageTokens + 1);
+  std::iota(pages.begin(), pages.end(), 0);
+  const std::span prompt_pages = std::span(pages).first((length - 1) / kPageTokens + 1);
+
+  runner.start(0, {}, {});
+  for (const StepSpan& span : {StepSpan{.tokens = prompt, .pages = prompt_pages, .sample = true},
+                               StepSpan{.position = length, .pages = pages, .sample = true}}) {
+    runner.launch({&span, 1});
+    runner.collect();
+  }
+}
+
+std::string format_count(int64_t count) {
+  const auto value = static_cast<double>(count);
+  return value >= 1e9 ? fmt::format("{:.2f}B", value / 1e9) : fmt::format("{:.1f}M", value / 1e6);
+}
+
+std::vector<std::string> describe(const ModelSummary& model, const DeviceInfo& device,
+                                  const DeviceRunner& runner) {
+  const RunnerLimits& limits = runner.limits();
+  const size_t pool_tokens = size_t{kPageTokens} * limits.pages;
+  return {
+      fmt::format("model: {}, {} parameters in {} layers, trained for {} tokens", model.family,
+                  format_count(model.parameters), model.layers, model.context),
+      fmt::format("device: {}, {}, kernels {}", device.name, device.description, device.kernels),
+      fmt::format("memory: weights {}, cache {}, working {}", format_bytes(model.weight_bytes),
+                  format_bytes(pool_tokens * model.cache_bytes_per_token),
+                  format_bytes(runner.memory().working)),
+      fmt::format("limits: {} slots share {} tokens; at most {} in a request and {} in a step",
+                  limits.slots, pool_tokens, limits.context, limits.step_tokens),
+  };
+}
+
+}  // namespace
+
+ModelSummary summarise_model(const ModelFiles& files) {
+  WeightSet weights(files);
+  const ModelShape shape = read_family(files, weights)->shape();
+  return {.family = shape.family,
+          .layers = shape.layers,
+          .width = shape.residual_width,
+          .heads = shape.heads,
+          .vocab = shape.vocab,
+          .context = shape.context,
+          .parameters = weights.parameters(),
+          .weight_bytes = weights.bytes(),
+          .cache_bytes_per_token = cache_bytes_per_token(shape)};
+}
+
+LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {
+  LoadedModel model{.summary = summarise_model(files)};
+  std::unique_ptr<Device> device =
+      open_device(options.device.empty() ? device_names().front() : options.device,
+                  {.kernels = options.kernels, .threads = options.threads});
+  model.device = device->info();
+  auto runner = std::make_unique<DeviceRunner>(files, std::move(device), options);
+  if (is_gpu(model.device)) warm_up(*runner);
+  model.description = describe(model.summary, model.device, *runner);
+  model.runner = std::move(runner);
+  return model;
+}
+
+}  // namespace tessera

@@ -1,0 +1,146 @@
+#include "models/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "weights/file.h"
+
+namespace tessera {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+constexpr double kLongestContext = 1 << 28;
+
+// Every scheme divides some frequencies by a factor, leaves others alone, and blends in between.
+class RopeReader {
+ public:
+  RopeReader(const Settings& settings, int head_size)
+      : settings_(settings),
+        // transformers 5 renamed the section, and still prefers the old name if both are there.
+        section_(settings.has({"", "rope_scaling"}) ? "rope_scaling" : "rope_parameters"),
+        head_size_(head_size),
+        context_(settings.size({"context_length", "max_position_embeddings"})) {
+    base_ = settings.positive(key("", "rope_theta"),
+                              settings.positive({"rope.freq_base", "rope_theta"}, 10000));
+    for (int pair = 0; pair < head_size / 2; ++pair)
+      frequencies_.push_back(std::pow(base_, -2.0 * pair / head_size));
+  }
+
+  Rope read() {
+    require_whole_heads();
+    const Name type_key = key("type", settings_.has(key("", "rope_type")) ? "rope_type" : "type");
+    const bool gguf = settings_.format() == FileFormat::kGguf;
+    const std::string type = settings_.text(type_key, gguf ? "linear" : "default");
+    if (type == "linear") {
+      scale_linearly();
+    } else if (type == "llama3" && !gguf) {
+      scale_as_llama3();
+    } else if (type == "yarn") {
+      scale_as_yarn();
+    } else if (type != "default" && type != "none") {
+      settings_.reject(type_key, fmt::format("is {}, which is not supported", quote(type)));
+    }
+    gain_ *= settings_.positive(key("attn_factor", ""), 1);
+    return {{frequencies_.begin(), frequencies_.end()}, static_cast<float>(gain_), context_};
+  }
+
+ private:
+  Name key(const std::string& gguf, const std::string& config) const {
+    return {gguf.empty() ? "" : "rope.scaling." + gguf,
+            config.empty() ? "" : section_ + "." + config};
+  }
+
+  int original_context() const {
+    return settings_.size(key("original_context_length", "original_max_position_embeddings"),
+                          context_);
+  }
+
+  void require_whole_heads() const {
+    const char* complaint = "rotates part of each head, which is not supported";
+    const Name rotated{"rope.dimension_count", ""};
+    if (settings_.size(rotated, head_size_) != head_size_) settings_.reject(rotated, complaint);
+    for (const Name& share : {Name{"", "partial_rotary_factor"}, key("", "partial_rotary_factor")})
+      if (settings_.positive(share, 1) != 1) settings_.reject(share, complaint);
+  }
+
+  // A `share` of 0 or less keeps the frequency, and 1 or more divides it by the whole factor.
+  static void slow_down(double& frequency, double factor, double share) {
+    frequency = std::lerp(frequency, frequency / factor, std::clamp(share, 0.0, 1.0));
+  }
+
+  void scale_linearly() {
+    const double factor = settings_.positive(key("factor", "factor"),
+                                             settings_.positive({"rope.scale_linear", ""}, 1));
+    for (double& frequency : frequencies_) frequency /= factor;
+  }
+
+  // By the turns that a pair makes within the original context.
+  void scale_as_llama3() {
+    const double factor = settings_.positive(key("", "factor"));
+    const double few = settings_.positive(key("", "low_freq_factor"));
+    const double many = settings_.positive(key("", "high_freq_factor"));
+    if (many < few) settings_.reject(key("", "high_freq_factor"), "is below low_freq_factor");
+    for (double& frequency : frequencies_) {
+      const double turns = original_context() * frequency / kTurn;
+      slow_down(frequency, factor, turns <= few ? 1 : (many - turns) / (many - few));
+    }
+  }
+
+  // Peng et al., "YaRN": a ramp over the pairs, and a gain that sharpens attention.
+  void scale_as_yarn() {
+    for (const Name& variant : {key("yarn_log_multiplier", ""), key("yarn_ext_factor", "")})
+      if (settings_.has(variant)) settings_.reject(variant, "is not supported");
+    const double original = original_context();
+    const double factor = settings_.positive(key("factor", "factor"), context_ / original);
+    const auto pair_that_turns = [&](const Name& times, double otherwise) {
+      const double turns = settings_.positive(times, otherwise);
+      return head_size_ * std::log(original / (turns * kTurn)) / (2 * std::log(base_));
+    };
+    double first = pair_that_turns(key("yarn_beta_fast", "beta_fast"), 32);
+    double last = pair_that_turns(key("yarn_beta_slow", "beta_slow"), 1);
+    if (settings_.flag(key("", "truncate"), true)) {
+      first = std::floor(first);
+      last = std::ceil(last);
+    }
+    first = std::max(first, 0.0);
+    last = std::min(last, head_size_ - 1.0);
+    for (int pair = 0; pair < head_size_ / 2; ++pair)
+      slow_down(frequencies_[pair], factor, (pair - first) / std::max(last - first, 1e-3));
+
+    gain_ = settings_.positive(key("yarn_attn_factor", "attention_factor"), yarn_gain(factor));
+    // Model cards tell users to add the scaling, and to leave the stated context as it is.
+    context_ = std::max(context_, static_cast<int>(std::min(original * factor, kLongestContext)));
+  }
+
+  double yarn_gain(double factor) const {
+    const auto gain = [&](double weight) {
+      return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
+    };
+    const Name above = key("", "mscale");
+    const Name below = key("", "mscale_all_dim");
+    if (!settings_.has(above) || !settings_.has(below)) return gain(1);
+    return gain(settings_.positive(above)) / gain(settings_.positive(below));
+  }
+
+  const Settings& settings_;
+  std::string section_;
+  int head_size_;
+  int context_;
+  double base_ = 0;
+  double gain_ = 1;
+  std::vector<double> frequencies_;
+};
+
+}  // namespace
+
+Rope read_rope(const Settings& settings, WeightSet& weights, int head_size) {
+  Rope rope = RopeReader(settings, head_size).read();
+  if (const Name table{"rope_freqs.weight", ""}; weights.has(table)) {
+    const std::vector<float> divisors = weights.read_vector({table, head_size / 2});
+    for (size_t pair = 0; pair < divisors.size(); ++pair) rope.frequencies[pair] /= divisors[pair];
+  }
+  return rope;
+}
+
+}  // namespace tessera

@@ -1,0 +1,105 @@
+#include "models/settings.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "weights/file.h"
+
+namespace tessera {
+namespace {
+
+using nlohmann::json;
+
+constexpr int kLargestSize = 1 << 28;  // Leaves room to add and round sizes in an int.
+
+const json* member(const json& object, std::string_view key) {
+  const auto found = object.find(key);
+  return found == object.end() || found->is_null() ? nullptr : &*found;
+}
+
+}  // namespace
+
+Settings::Settings(const ModelFiles& files) : files_(files) {
+  const Name key{"general.architecture", "model_type"};
+  const json* name = member(files.metadata(), key.in(format()));
+  if (name == nullptr || !name->is_string())
+    refuse(files.path(), "{} does not name an architecture", key.in(format()));
+  architecture_ = name->get<std::string>();
+}
+
+std::string Settings::spelling(const Name& key) const {
+  return format() == FileFormat::kGguf ? architecture_ + "." + key.gguf : key.safetensors;
+}
+
+const json* Settings::find(const Name& key) const {
+  if (key.in(format()).empty()) return nullptr;
+  const std::string name = spelling(key);
+  const size_t dot = name.find('.');
+  if (format() == FileFormat::kGguf || dot == std::string::npos)
+    return member(files_.metadata(), name);
+  const json* section = member(files_.metadata(), name.substr(0, dot));
+  return section == nullptr ? nullptr : member(*section, name.substr(dot + 1));
+}
+
+// GGUF may give a number once for each layer.
+const json& Settings::require(const Name& key) const {
+  const json* value = find(key);
+  if (value == nullptr) reject(key, "is missing");
+  if (!value->is_array() || value->empty() || !value->front().is_number()) return *value;
+  for (const json& layer : *value)
+    if (layer != value->front()) reject(key, "differs between layers, which is not supported");
+  return value->front();
+}
+
+int Settings::integer(const Name& key, int least) const {
+  const json& value = require(key);
+  const double number = value.is_number() ? value.get<double>() : -1;
+  if (number < least || number > kLargestSize || number != std::floor(number))
+    reject(key, fmt::format("must be a whole number from {} to {}", least, kLargestSize));
+  return static_cast<int>(number);
+}
+
+int Settings::size(const Name& key, std::optional<int> otherwise) const {
+  return otherwise && !has(key) ? *otherwise : integer(key, 1);
+}
+
+int Settings::count(const Name& key, int otherwise) const {
+  return has(key) ? integer(key, 0) : otherwise;
+}
+
+double Settings::positive(const Name& key, std::optional<double> otherwise) const {
+  if (otherwise && !has(key)) return *otherwise;
+  const json& value = require(key);
+  const double number = value.is_number() ? value.get<double>() : 0;
+  if (std::isnan(number) || number <= 0 || number > std::numeric_limits<float>::max())
+    reject(key, "must be a positive number");
+  return number;
+}
+
+bool Settings::flag(const Name& key, bool otherwise) const {
+  if (!has(key)) return otherwise;
+  if (!require(key).is_boolean()) reject(key, "must be true or false");
+  return require(key).get<bool>();
+}
+
+std::string Settings::text(const Name& key, const std::string& otherwise) const {
+  if (!has(key)) return otherwise;
+  if (!require(key).is_string()) reject(key, "must be a string");
+  return require(key).get<std::string>();
+}
+
+std::vector<std::string> Settings::texts(const Name& key) const {
+  const json& value = require(key);
+  if (!value.is_array() || !std::ranges::all_of(value, &json::is_string))
+    reject(key, "must be a list of strings");
+  return value.get<std::vector<std::string>>();
+}
+
+void Settings::reject(const Name& key, std::string_view complaint) const {
+  refuse(format() == FileFormat::kGguf ? files_.path() : files_.path() / "config.json", "{} {}",
+         spelling(key), complaint);
+}
+
+}  // namespace tessera

@@ -1,0 +1,54 @@
+// A model's settings, from GGUF metadata or config.json, each checked as it is read.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "weights/model_files.h"
+
+namespace tessera {
+
+// What each format calls a setting or a tensor. Empty where a format does not have it.
+struct Name {
+  std::string gguf;
+  std::string safetensors;
+
+  const std::string& in(FileFormat format) const {
+    return format == FileFormat::kGguf ? gguf : safetensors;
+  }
+};
+
+// GGUF keys are given without the architecture's prefix. In config.json a dot enters an object,
+// and null counts as absent. A getter without `otherwise` refuses a model that lacks the key.
+class Settings {
+ public:
+  explicit Settings(const ModelFiles& files);
+
+  FileFormat format() const { return files_.format(); }
+  const std::string& architecture() const { return architecture_; }
+
+  bool has(const Name& key) const { return find(key) != nullptr; }
+  int size(const Name& key, std::optional<int> otherwise = {}) const;            // Above zero.
+  int count(const Name& key, int otherwise) const;                               // Zero or more.
+  double positive(const Name& key, std::optional<double> otherwise = {}) const;  // Finite.
+  bool flag(const Name& key, bool otherwise) const;
+  std::string text(const Name& key, const std::string& otherwise) const;
+  std::vector<std::string> texts(const Name& key) const;
+
+  // Throws "PATH: KEY complaint".
+  [[noreturn]] void reject(const Name& key, std::string_view complaint) const;
+
+ private:
+  std::string spelling(const Name& key) const;
+  const nlohmann::json* find(const Name& key) const;
+  const nlohmann::json& require(const Name& key) const;
+  int integer(const Name& key, int least) const;
+
+  const ModelFiles& files_;
+  std::string architecture_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,37 @@
+// How many slots, step tokens and pages a model gets on a device. Arithmetic only.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "models/family.h"
+#include "models/load.h"
+#include "models/runner.h"
+
+namespace tessera {
+
+inline bool is_gpu(const DeviceInfo& device) { return device.name != "cpu"; }
+
+size_t cache_bytes_per_token(const ModelShape& shape);
+
+// The limits if memory were no object. fit_pool() can only lower them.
+RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options, bool gpu);
+
+// Rows whose logits are held at once: enough for any step that only decodes.
+int logit_rows(const RunnerLimits& limits, bool gpu);
+
+// Bytes on one device.
+struct MemoryBudget {
+  std::string device;
+  bool gpu = false;
+  size_t free = 0;  // Before anything was loaded.
+  size_t weights = 0;
+  size_t working = 0;  // Everything else but the pool.
+};
+
+// Shrinks a default pool to the memory that is left. Throws, saying how much is missing, if that
+// is too little or if the pool was asked for.
+RunnerLimits fit_pool(RunnerLimits wanted, const ModelShape& shape, const RunnerOptions& options,
+                      const MemoryBudget& memory);
+
+}  // namespace tessera

@@ -1,0 +1,70 @@
+#include "models/slot_samplers.h"
+
+#include <algorithm>
+
+namespace tessera {
+
+SlotSamplers::SlotSamplers(Device& device, int slots, int vocab)
+    : device_(device),
+      vocab_(vocab),
+      rows_(slots),
+      chosen_(device.allocate(sizeof(Token) * slots)),
+      bias_(device.allocate(sizeof(float) * slots * vocab)),
+      counts_(device.allocate(sizeof(int32_t) * slots * vocab)) {
+  device.zero(chosen_.get(), sizeof(Token) * slots);
+}
+
+size_t SlotSamplers::bytes(int slots, int vocab) {
+  return (sizeof(Token) + (sizeof(float) + sizeof(int32_t)) * vocab) * slots;
+}
+
+void SlotSamplers::start(int slot, const Sampling& sampling, std::span<const Token> generated) {
+  SampleRow& row = rows_.at(slot);
+  const bool penalised = sampling.repeat_penalty != 1 || sampling.presence_penalty != 0 ||
+                         sampling.frequency_penalty != 0;
+  row = {.temperature = sampling.temperature,
+         .top_k = sampling.top_k,
+         .top_p = sampling.top_p,
+         .min_p = sampling.min_p,
+         .repeat_penalty = sampling.repeat_penalty,
+         .presence_penalty = sampling.presence_penalty,
+         .frequency_penalty = sampling.frequency_penalty,
+         .seed = sampling.seed,
+         .logprobs = std::min(sampling.logprobs, kMaxTopLogprobs),
+         .bias = sampling.bias.empty() ? nullptr : set_bias(slot, sampling),
+         .counts = penalised ? set_counts(slot, generated) : nullptr,
+         .chosen = static_cast<Token*>(chosen_.get()) + slot};
+}
+
+const float* SlotSamplers::set_bias(int slot, const Sampling& sampling) {
+  std::vector<float> dense(vocab_);
+  for (const auto& [token, bias] : sampling.bias) dense.at(token) += bias;
+  float* on_device = static_cast<float*>(bias_.get()) + slot * vocab_;
+  device_.upload(on_device, dense.data(), vocab_ * sizeof(float));
+  return on_device;
+}
+
+int32_t* SlotSamplers::set_counts(int slot, std::span<const Token> generated) {
+  int32_t* on_device = static_cast<int32_t*>(counts_.get()) + slot * vocab_;
+  if (generated.empty()) {
+    device_.zero(on_device, vocab_ * sizeof(int32_t));
+    return on_device;
+  }
+  std::vector<int32_t> dense(vocab_);
+  for (const Token token : generated) ++dense.at(token);
+  device_.upload(on_device, dense.data(), vocab_ * sizeof(int32_t));
+  return on_device;
+}
+
+// The noise depends on the position alone, so pre-emption does not change a seeded reply.
+SampleRow SlotSamplers::sampling_row(int slot, int position) const {
+  SampleRow row = rows_[slot];
+  row.draw = position;
+  return row;
+}
+
+SampleRow SlotSamplers::scoring_row(int slot, Token known) const {
+  return {.forced = known, .logprobs = std::max(rows_[slot].logprobs, 0)};
+}
+
+}  // namespace tessera

@@ -1,0 +1,85 @@
+// The weights that a family asks for. Asking checks names and shapes; loading comes later, once the
+// model is known to fit, and the handles keep their addresses throughout.
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "kernels/device.h"
+#include "models/placement.h"
+#include "models/settings.h"
+#include "weights/model_files.h"
+
+namespace tessera {
+
+struct MatrixWeight {
+  int layer = 0;
+  std::vector<HostMatrix> parts;  // Stacked, or else the gate and then the up projection.
+  bool gated = false;
+  std::unique_ptr<Matrix> loaded;
+};
+
+struct VectorWeight {
+  int layer = 0;
+  std::vector<float> values;
+  Buffer loaded;
+};
+
+// Where an optional vector is on its device.
+inline const float* address_of(const VectorWeight* vector) {
+  return vector == nullptr ? nullptr : static_cast<const float*>(vector->loaded.get());
+}
+
+struct NormWeight {
+  const VectorWeight* weight = nullptr;
+  float eps = 0;
+
+  Norm on_device() const { return {address_of(weight), eps}; }
+};
+
+// A matrix with this many rows, or a vector of this length.
+struct Part {
+  Name name;
+  int64_t outputs = 0;
+};
+
+class WeightSet {
+ public:
+  // `files` must live until load() has returned.
+  explicit WeightSet(const ModelFiles& files) : files_(&files) {}
+
+  bool has(const Name& name) const;
+  int rows_of(const Name& name) const;
+  bool identical(const Name& a, const Name& b) const;
+
+  // What is asked for from here on goes to the device of this layer.
+  void begin_layer(int layer) { layer_ = layer; }
+  const MatrixWeight* matrix(int inputs, const std::vector<Part>& stacked);
+  const MatrixWeight* gated_matrix(int inputs, const Part& gate, const Part& up);
+  const VectorWeight* vector(const std::vector<Part>& joined);
+  const VectorWeight* constant(std::vector<float> values);
+  std::vector<float> read_vector(const Part& part);
+
+  // A tensor that nobody asked for would have changed the result, unless it is skipped by name.
+  void skip(const Name& name);
+  void refuse_leftovers() const;
+
+  int64_t parameters() const;
+  size_t bytes() const;
+  void load(const Placement& placement);
+
+ private:
+  const StoredTensor& require(const Name& name) const;
+  HostMatrix take(const Name& name, const std::vector<int64_t>& shape);
+
+  const ModelFiles* files_;
+  int layer_ = 0;
+  std::deque<MatrixWeight> matrices_;
+  std::deque<VectorWeight> vectors_;
+  std::set<const StoredTensor*> accounted_for_;
+};
+
+}  // namespace tessera
