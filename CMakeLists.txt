@@ -32,7 +32,7 @@ endfunction()
 
 tessera_library(kernels hwy::hwy Threads::Threads)
 tessera_library(kvcache)
-tessera_library(weights tessera_kernels nlohmann_json::nlohmann_json CURL::libcurl)
+tessera_library(weights tessera_kernels nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto)
 tessera_library(models tessera_weights tessera_kvcache)
 tessera_library(scheduler tessera_models)
 tessera_library(text nlohmann_json::nlohmann_json PCRE2::8BIT utf8proc::utf8proc)

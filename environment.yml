@@ -9,6 +9,7 @@ dependencies:
   - libhwy=1.4.0
   - libutf8proc=2.11.3
   - nlohmann_json=3.12.0
+  - openssl
   - pcre2=10.47
   - prometheus-cpp=1.3.0
   - spdlog=1.17.0
