@@ -1,0 +1,186 @@
+// The CPU as a Device. Its queue is always empty: an op has finished when its call returns.
+#include "kernels/cpu/cpu_device.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/cpu/host.h"
+#include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/rotary.h"
+#include "kernels/cpu/sampler.h"
+
+namespace tessera::cpu {
+namespace {
+
+Tensor dense(Operand x) { return {static_cast<float*>(x.data), x.rows, x.cols}; }
+
+const CpuMatrix& own(const Matrix& matrix) { return static_cast<const CpuMatrix&>(matrix); }
+const CpuBatch& own(const Batch& batch) { return static_cast<const CpuBatch&>(batch); }
+
+class ClockEvent final : public Event {
+ public:
+  void record() override { time_ = std::chrono::steady_clock::now(); }
+  bool done() const override { return true; }
+  void wait() const override {}
+  double seconds_since(const Event& earlier) const override {
+    return std::chrono::duration<double>(time_ - static_cast<const ClockEvent&>(earlier).time_)
+        .count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point time_;
+};
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const DeviceOptions& options)
+      : context_(options.threads > 0 ? options.threads : Host().cores(), options.trace),
+        kernels_(scalar_kernels(context_)) {
+    const int threads = context_.pool.threads();
+    info_ = {.name = "cpu",
+             .description = fmt::format("{} ({}, {} thread{})", Host().processor(),
+                                        kernels_->instructions(), threads, threads == 1 ? "" : "s"),
+             .kernels = options.kernels,
+             .total_memory = Host().total_memory()};
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+  size_t free_memory() const override { return Host().free_memory(); }
+  Trace take_trace() override {
+    return {std::exchange(context_.kernels, {}), context_.key_tiles_loaded.exchange(0)};
+  }
+
+  Buffer allocate(size_t bytes) override { return allocate_lazily(bytes); }
+  Buffer allocate_host(size_t bytes) override { return allocate_lazily(bytes); }
+  std::unique_ptr<Event> create_event() override { return std::make_unique<ClockEvent>(); }
+
+  std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
+    if (std::min({shape.heads, shape.kv_heads, shape.size}) <= 0 ||
+        shape.heads % shape.kv_heads != 0 || shape.size % 2 != 0)
+      throw std::runtime_error(
+          fmt::format("cpu has no attention for {} heads of size {} on {} KV heads", shape.heads,
+                      shape.size, shape.kv_heads));
+    return std::make_unique<CpuBatch>(shape, limits);
+  }
+
+  std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override {
+    int rows = 0;
+    for (const HostMatrix& part : parts) rows += part.rows;
+    return load(parts, rows);
+  }
+
+  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up) override {
+    if (gate.rows != up.rows)
+      throw std::runtime_error("a gate and its up projection differ in size");
+    return load(std::array{gate, up}, gate.rows);
+  }
+
+  void reserve(int rows) override { kernels_->reserve(rows); }
+  size_t operand_bytes(int rows, int cols) const override { return sizeof(float) * rows * cols; }
+
+  void upload(void* to, const void* from, size_t bytes) override { download(to, from, bytes); }
+  void download(void* to, const void* from, size_t bytes) override {
+    std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
+  }
+  void zero(void* to, size_t bytes) override { std::memset(to, 0, bytes); }
+  void synchronize() override {}
+  void replay(uint64_t /*key*/, const std::function<void()>& ops) override { ops(); }
+
+  void embed(const Matrix& table, const Token* tokens, const Token* chosen, Tensor out) override {
+    for_rows(out, [&](int row, int /*thread*/) {
+      own(table).read_row(tokens[row] < 0 ? chosen[~tokens[row]] : tokens[row], row_of(out, row));
+    });
+  }
+
+  void gather_rows(Tensor x, const int32_t* rows, Tensor out) override {
+    for_rows(out, [&](int row, int /*thread*/) {
+      std::copy_n(row_of(x, rows[row]), x.cols, row_of(out, row));
+    });
+  }
+
+  void rms_norm(Tensor x, Norm norm, Operand out) override {
+    for_rows(x, [&](int row, int /*thread*/) {
+      kernels_->normalise({row_of(x, row), row_of(x, row + 1)}, norm, row_of(dense(out), row));
+    });
+  }
+
+  void to_operand(Tensor x, Operand out) override {
+    upload(out.data, x.data, operand_bytes(x.rows, x.cols));
+  }
+  void from_operand(Operand x, Tensor out) override {
+    upload(out.data, x.data, operand_bytes(x.rows, x.cols));
+  }
+
+  void linear(Operand x, const Matrix& w, Tensor out, Write write) override {
+    kernels_->linear(dense(x), own(w), out,
+                     write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore);
+  }
+
+  void gated_linear(Operand x, const Matrix& w, Operand out) override {
+    kernels_->linear(dense(x), own(w), dense(out), Epilogue::kGate);
+  }
+
+  void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+                        KvLayer cache, Operand queries) override {
+    const RotaryArgs args{qkv, transform, own(batch), cache, dense(queries)};
+    scratch_.reserve(context_.pool, size_t{2} * args.batch.shape().size);
+    for_rows(qkv, [&](int row, int thread) {
+      rotate_and_cache_row(*kernels_, args, row, scratch_.of(thread));
+    });
+  }
+
+  void attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
+                 Operand out) override {
+    kernels_->attention({dense(queries), scale, own(batch),
+                         static_cast<const uint16_t*>(cache.keys),
+                         static_cast<const uint16_t*>(cache.values), dense(out)});
+  }
+
+  void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override {
+    scratch_.reserve(context_.pool, size_t{2} * logits.cols);
+    for_rows(logits, [&](int row, int thread) {
+      results[row] = sample_row(*kernels_, {row_of(logits, row), row_of(logits, row + 1)},
+                                rows[row], scratch_.of(thread));
+    });
+  }
+
+ private:
+  std::unique_ptr<Matrix> load(std::span<const HostMatrix> parts, int rows) {
+    if (parts.empty()) throw std::runtime_error("a matrix needs at least one part");
+    for (const HostMatrix& part : parts)
+      if (part.cols != parts.front().cols || part.cols % traits_of(part.type).block_weights != 0)
+        throw std::runtime_error("a matrix's rows must be equally long, and whole blocks");
+    return kernels_->load(parts, rows);
+  }
+
+  // Calls body(row, thread), in runs of rows that are long enough to repay a fork.
+  template <class Body>
+  void for_rows(Tensor x, const Body& body) {
+    constexpr int kRunFloats = 16384;
+    const int run = ceil_div(kRunFloats, x.cols);
+    context_.pool.run(ceil_div(x.rows, run), [&](int task, int thread) {
+      for (int row = task * run; row < std::min(x.rows, (task + 1) * run); ++row) body(row, thread);
+    });
+  }
+
+  Context context_;
+  std::unique_ptr<KernelSet> kernels_;
+  Scratch scratch_;
+  DeviceInfo info_;
+};
+
+}  // namespace
+
+std::vector<std::string> kernel_sets() { return {"scalar"}; }
+
+std::unique_ptr<Device> open_device(const DeviceOptions& options) {
+  return std::make_unique<CpuDevice>(options);
+}
+
+}  // namespace tessera::cpu

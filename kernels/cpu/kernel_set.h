@@ -1,0 +1,99 @@
+// The ops that have a scalar and a SIMD version. On the CPU an Operand is dense f32, like a Tensor.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/cpu/batch.h"
+#include "kernels/cpu/thread_pool.h"
+#include "kernels/ops.h"
+#include "kernels/tensor_type.h"
+
+namespace tessera::cpu {
+
+inline float* row_of(Tensor x, int row) { return x.data + static_cast<size_t>(row) * x.cols; }
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// What the kernels of one device share.
+struct Context {
+  Context(int threads, bool trace) : pool(threads), tracing(trace) {}
+
+  void ran(const char* kernel) {
+    if (tracing) kernels.insert(kernel);
+  }
+  void loaded_key_tile() {
+    if (tracing) ++key_tiles_loaded;
+  }
+
+  ThreadPool pool;
+  bool tracing;
+  std::set<std::string> kernels;
+  std::atomic<int64_t> key_tiles_loaded = 0;
+};
+
+// Floats for each thread of a pool. It only grows, so a warm op does not allocate.
+class Scratch {
+ public:
+  void reserve(const ThreadPool& pool, size_t floats) {
+    stride_ = (floats + kLineFloats - 1) / kLineFloats;
+    if (lines_.size() < stride_ * pool.threads()) lines_.resize(stride_ * pool.threads());
+  }
+  float* of(int thread) { return reinterpret_cast<float*>(lines_.data() + thread * stride_); }
+
+ private:
+  static constexpr size_t kLineFloats = 16;
+  struct alignas(64) Line {
+    float floats[kLineFloats];
+  };
+
+  std::vector<Line> lines_;
+  size_t stride_ = 0;
+};
+
+// What becomes of a product. With kGate, a matrix's two parts are the gate and the up projection.
+enum class Epilogue : uint8_t { kStore, kAdd, kGate };
+
+class CpuMatrix : public Matrix {
+ public:
+  using Matrix::Matrix;
+
+  virtual void read_row(int row, float* out) const = 0;
+};
+
+struct AttentionArgs {
+  Tensor queries;
+  float scale;
+  const CpuBatch& batch;
+  const uint16_t* keys;
+  const uint16_t* values;
+  Tensor out;
+};
+
+class KernelSet {
+ public:
+  virtual ~KernelSet() = default;
+
+  virtual std::string instructions() const = 0;  // "AVX2"
+
+  // `rows` is the width of the result.
+  virtual std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, int rows) = 0;
+  virtual void reserve(int rows) = 0;
+  virtual void linear(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) = 0;
+  virtual void attention(const AttentionArgs& args) = 0;
+
+  // Steps of other ops, on one vector. Any thread may call them. `out` may be `x`.
+  virtual void normalise(std::span<const float> x, Norm norm, float* out) const = 0;
+  virtual void to_f16(std::span<const float> x, uint16_t* out) const = 0;
+  virtual double sum_exp(std::span<const float> x, float shift) const = 0;  // Of x - shift <= 0.
+};
+
+std::unique_ptr<KernelSet> scalar_kernels(Context& context);
+std::unique_ptr<KernelSet> simd_kernels(Context& context);
+
+}  // namespace tessera::cpu

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "kernels/cpu/kernel_set.h"
+
+namespace tessera::cpu {
+
+struct RotaryArgs {
+  Tensor qkv;
+  const HeadTransform& transform;
+  const CpuBatch& batch;
+  KvLayer cache;
+  Tensor queries;
+};
+
+// Device::rotate_and_cache() for one row. `scratch` holds two heads.
+void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int row,
+                          float* scratch);
+
+}  // namespace tessera::cpu
