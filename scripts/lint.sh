@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# usage: lint.sh check|format PYTHON
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=$2
+
+# The files that match the patterns, committed or not, each followed by a NUL.
+sources() {
+  git ls-files -z --cached --others --exclude-standard "$@" | while IFS= read -rd '' file; do
+    [[ ! -f $file ]] || printf '%s\0' "$file"
+  done
+}
+
+clang_format() { sources '*.cpp' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format-19 "$@"; }
+
+clang_tidy() {
+  BUILD=$BUILD/lint BACKEND=cpu CUDA_ARCHS='' WERROR=OFF scripts/build.sh
+  sources '*.cpp' | xargs -0 -n 1 -P "$(nproc)" \
+    clang-tidy-19 --quiet -p "$BUILD/lint" --extra-arg=-fno-caret-diagnostics
+}
+
+if [[ $1 == format ]]; then
+  clang_format -i
+  "$python" -m ruff check --select I --fix
+  "$python" -m ruff format
+else
+  clang_format --dry-run --Werror
+  "$python" -m ruff format --check
+  "$python" -m ruff check
+  "$python" -m mypy
+  clang_tidy
+  echo "Lint passed."
+fi
