@@ -1,0 +1,35 @@
+// The little HTTP that downloads need, over libcurl.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace tessera {
+
+struct HttpRequest {
+  std::string url;
+  std::string token;    // Sent to the URL's own host, and to no other that it redirects to.
+  uint64_t offset = 0;  // The body is wanted from this byte on.
+  long stall_seconds = 30;
+};
+
+struct HttpReply {
+  long status = 0;        // 0 if there was no answer.
+  std::string error;      // Empty if the whole body has arrived.
+  std::string next_page;  // From a Link header.
+
+  bool may_recover() const { return status < 400 || status == 429 || status >= 500; }
+};
+
+// Receives a successful reply's body piece by piece, with each piece's place in the resource: a
+// server may ignore the offset that was asked for. It may throw.
+using BodySink = std::function<void(uint64_t offset, std::string_view piece)>;
+
+HttpReply http_get(const HttpRequest& request, const BodySink& sink);
+
+// Percent-encodes all but the slashes.
+std::string escape_path(std::string_view path);
+
+}  // namespace tessera
