@@ -1,0 +1,28 @@
+// A refusal or a failure, on its way to the client.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+namespace tessera {
+
+class ApiError : public std::runtime_error {
+ public:
+  ApiError(int status, const std::string& message, std::string param = {}, std::string code = {})
+      : std::runtime_error(message),
+        status_(status),
+        param_(std::move(param)),
+        code_(std::move(code)) {}
+
+  int status() const { return status_; }
+  const std::string& param() const { return param_; }  // The field at fault, if there is one.
+  const std::string& code() const { return code_; }
+
+ private:
+  int status_;
+  std::string param_;
+  std::string code_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,57 @@
+#include "server/dialect.h"
+
+#include <chrono>
+#include <utility>
+
+namespace tessera {
+namespace {
+
+// How often a request that gets no tokens looks at its connection. A token wakes it at once.
+constexpr std::chrono::milliseconds kDepartureCheck{20};
+
+constexpr int kClientClosedRequest = 499;  // nginx's status; only the metrics see it.
+
+std::string collect(Generation& generation, ReplyWriter& writer,
+                    const std::function<bool()>& client_left) {
+  std::vector<Delta> choices(generation.choices());
+  while (!generation.done()) {
+    if (client_left()) throw ApiError(kClientClosedRequest, "The client closed the connection.");
+    for (Delta& delta : generation.next(kDepartureCheck)) {
+      Delta& choice = choices[delta.choice];
+      choice.append(std::move(delta));
+    }
+  }
+  return writer.whole(choices, generation.usage());
+}
+
+void stream(Generation& generation, ReplyWriter& writer, const std::function<bool()>& client_left,
+            const HttpWrite& write) {
+  try {
+    while (!generation.done()) {
+      std::string events;
+      for (const Delta& delta : generation.next(kDepartureCheck)) events += writer.events(delta);
+      if (generation.done()) events += writer.closing_events(generation.usage());
+      if (!write(events) || client_left()) return;
+    }
+  } catch (const ApiError& error) {
+    write(writer.error_event(error));
+  } catch (const std::exception& error) {
+    write(writer.error_event({500, error.what()}));
+  }
+}
+
+}  // namespace
+
+HttpResponse respond(Job job, const ServedModel& model, std::function<bool()> client_left) {
+  auto generation = std::make_shared<Generation>(model, std::move(job.request));
+  if (!job.stream) return {.body = collect(*generation, *job.writer, client_left)};
+  return {
+      .content_type = "text/event-stream",
+      .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}},
+      .stream = [generation, writer = std::shared_ptr(std::move(job.writer)),
+                 client_left = std::move(client_left)](
+                    const HttpWrite& write) { stream(*generation, *writer, client_left, write); },
+  };
+}
+
+}  // namespace tessera

@@ -1,0 +1,64 @@
+// The HTTP transport: connections, bodies and streams. It knows no routes and no JSON.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "server/api_error.h"
+
+namespace tessera {
+
+// Valid until its response has been written.
+class HttpRequest {
+ public:
+  virtual ~HttpRequest() = default;
+
+  virtual const std::string& method() const = 0;
+  virtual const std::string& path() const = 0;
+  virtual std::string header(const std::string& name) const = 0;  // Empty if there is none.
+  // Receives the body, once. Throws ApiError if it is too large or broken.
+  virtual std::string read_body() = 0;
+  // A test for a closed connection, which a response's stream may keep.
+  virtual std::function<bool()> departure_test() const = 0;
+};
+
+// Sends bytes at once. False if the client has left.
+using HttpWrite = std::function<bool(std::string_view)>;
+
+struct HttpResponse {
+  int status = 200;
+  std::string content_type = "application/json";
+  std::string body;
+  std::vector<std::pair<std::string, std::string>> headers;
+  std::function<void(const HttpWrite&)> stream;  // If set, it writes the body.
+};
+
+// Called from many threads at once.
+class HttpHandler {
+ public:
+  virtual ~HttpHandler() = default;
+
+  virtual HttpResponse handle(HttpRequest& request) = 0;
+  // For what is refused before it is a request.
+  virtual HttpResponse refuse(const ApiError& error) = 0;
+};
+
+// Each connection has a thread of its own, so no request waits behind another.
+class HttpServer {
+ public:
+  // Listens from now on; port 0 takes any free one. Throws std::runtime_error if it cannot.
+  HttpServer(const std::string& host, int port, HttpHandler& handler);
+  ~HttpServer();  // Stops listening and waits for the open connections.
+
+  int port() const;
+
+ private:
+  class Listener;
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,57 @@
+// A client's JSON: parsed within limits, and read through Fields, whose errors name the field.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/ops.h"
+
+namespace tessera {
+
+using Json = nlohmann::ordered_json;  // Templates print objects in the client's order.
+
+// Takes linear time. Throws ApiError unless `text` is one object within kMaxJsonDepth.
+Json parse_object(std::string_view text);
+
+// Compact. Bytes that are not UTF-8 become U+FFFD.
+std::string dump(const Json& value);
+
+// A value in a request, or its absence: null counts as absent. A method without a `fallback`
+// requires the field. Each throws ApiError for a wrong type or range.
+class Field {
+ public:
+  explicit Field(const Json& body) : value_(&body) {}
+
+  explicit operator bool() const { return value_ != nullptr; }
+  Field operator[](std::string_view key) const;  // Absent if this field is.
+
+  bool flag(bool fallback) const;
+  int64_t integer(int64_t least, int64_t most, int64_t fallback) const;
+  float number(double least, double most, float fallback) const;
+  const Json& json() const;
+  const Json& object() const;
+  const Json& array() const;
+  const std::string& text() const;
+  std::vector<Token> tokens(int vocab) const;
+
+  size_t size() const;  // Of an array.
+  Field at(size_t index) const;
+
+  // `fault` continues a sentence that starts with the field's name: "must be a string".
+  [[noreturn]] void refuse(std::string_view fault, std::string code = {}) const;
+
+ private:
+  Field(const Json* value, std::string path);
+  [[noreturn]] void expected(std::string_view what) const;
+
+  const Json* value_;
+  std::string path_;  // "messages[2].role"
+};
+
+// A value as an error message quotes it: briefly.
+std::string describe(const Json& value);
+
+}  // namespace tessera

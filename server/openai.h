@@ -1,0 +1,56 @@
+// What OpenAI's dialects have in common: sampling fields, the envelope of a reply, and errors.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "server/dialect.h"
+
+namespace tessera::openai {
+
+// All but the prompts, max_tokens and logprobs, which each dialect spells in its own way.
+Job read_common_fields(const Field& body, const ServedModel& model);
+
+int read_max_tokens(const Field& field, int fallback);
+
+// For a field that would change the reply, and that tessera cannot honour.
+[[noreturn]] void refuse_unsupported(const Field& field, std::string_view detail = {});
+void refuse_any_of(const Field& body, std::initializer_list<std::string_view> fields);
+
+// A token's text or, if it is not UTF-8 by itself, "bytes:\xe2\x82".
+std::string token_name(std::string_view bytes);
+
+Json finish_reason(const Delta& delta);
+
+std::string error_body(const ApiError& error);
+
+// Puts a dialect's choices into the envelope that all of them share.
+class Writer : public ReplyWriter {
+ public:
+  std::string whole(const std::vector<Delta>& choices, const Usage& usage) final;
+  std::string closing_events(const Usage& usage) final;
+  std::string error_event(const ApiError& error) final;
+
+ protected:
+  struct Names {
+    std::string_view id_prefix, whole_object, chunk_object;
+  };
+
+  Writer(Names names, const Field& body, const ServedModel& model);
+
+  virtual Json whole_choice(const Delta& choice) = 0;
+  std::string chunk(const Json& choice) const;  // As an event.
+
+ private:
+  std::string opening(std::string_view object) const;
+
+  Names names_;
+  std::string id_;
+  std::string model_;  // As JSON.
+  int64_t created_;
+  bool include_usage_;
+};
+
+}  // namespace tessera::openai

@@ -1,0 +1,24 @@
+// All that the routes need of a model.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "scheduler/engine.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace tessera {
+
+struct ServedModel {
+  std::string name;
+  Engine& engine;
+  Tokenizer tokenizer;
+  std::optional<ChatTemplate> chat_template;
+  int64_t created = 0;  // Unix time.
+
+  int vocab() const { return engine.limits().vocab; }
+};
+
+}  // namespace tessera
