@@ -49,6 +49,10 @@ class ChatTemplate {
   MarkedText render(const Chat& chat) const;
 
  private:
+  static std::optional<ChatTemplate> from_sources(std::string_view source,
+                                                  std::string_view with_tools,
+                                                  const Tokenizer& tokenizer);
+
   Tokenizer tokenizer_;
   std::shared_ptr<const jinja::Program> default_;
   std::shared_ptr<const jinja::Program> with_tools_;  // Null unless the model has one apart.

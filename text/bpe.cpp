@@ -1,0 +1,229 @@
+#include "text/bpe.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <functional>
+#include <utility>
+
+#include "text/unicode.h"
+
+namespace tessera {
+namespace {
+
+// Printable Latin-1 bytes stand for themselves, and the other 68 take the codes from 256 up.
+struct ByteAlphabet {
+  std::array<std::string, 256> spelling;
+  std::array<int, 256 + 68> byte{};  // By code; -1 for one outside the alphabet.
+
+  ByteAlphabet() {
+    byte.fill(-1);
+    for (int value = 0, spare = 256; value < 256; ++value) {
+      const bool printable = (value > ' ' && value <= '~') || (value > 0xA0 && value != 0xAD);
+      const int code = printable ? value : spare++;
+      spelling[value] = to_utf8(code);
+      byte[code] = value;
+    }
+  }
+};
+
+const ByteAlphabet& byte_alphabet() {
+  static const ByteAlphabet alphabet;
+  return alphabet;
+}
+
+std::string to_byte_alphabet(std::string_view bytes) {
+  std::string spelling;
+  for (const uint8_t byte : bytes) spelling += byte_alphabet().spelling[byte];
+  return spelling;
+}
+
+std::string from_byte_alphabet(std::string_view spelling) {
+  const auto& table = byte_alphabet().byte;
+  std::string bytes;
+  for (std::string_view rest = spelling; !rest.empty();) {
+    const auto [code, size] = first_character(rest);
+    if (code >= table.size() || table[code] < 0) return std::string(spelling);
+    bytes += static_cast<char>(table[code]);
+    rest.remove_prefix(size);
+  }
+  return bytes;
+}
+
+std::string from_character_alphabet(std::string_view spelling) {
+  if (spelling.size() == 6 && spelling.starts_with("<0x") && spelling.ends_with('>')) {
+    uint8_t byte = 0;
+    if (std::from_chars(&spelling[3], &spelling[5], byte, 16).ptr == &spelling[5])
+      return {static_cast<char>(byte)};
+  }
+  std::string bytes;
+  while (!spelling.empty()) {
+    const bool space = spelling.starts_with(kSpaceMark);
+    bytes += space ? ' ' : spelling[0];
+    spelling.remove_prefix(space ? kSpaceMark.size() : 1);
+  }
+  return bytes;
+}
+
+uint64_t pair_key(Token left, Token right) {
+  return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right);
+}
+
+}  // namespace
+
+std::string spelled_bytes(std::string_view spelling, Alphabet alphabet) {
+  return alphabet == Alphabet::Bytes ? from_byte_alphabet(spelling)
+                                     : from_character_alphabet(spelling);
+}
+
+Bpe::Bpe(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {
+  ids_.reserve(vocabulary.tokens.size());
+  for (Token id = 0; id < std::ssize(vocabulary.tokens); ++id)
+    ids_.emplace(vocabulary.tokens[id], id);
+  for (const AddedToken& token : vocabulary.added)
+    if (token.control && find(vocabulary.tokens[token.id]) == token.id)
+      ids_[vocabulary.tokens[token.id]] = kNone;
+
+  byte_tokens_.fill(kNone);
+  for (int byte = 0; byte < 256; ++byte) {
+    if (vocabulary.alphabet == Alphabet::Bytes) {
+      byte_tokens_[byte] = find(byte_alphabet().spelling[byte]);
+    } else if (vocabulary.byte_fallback) {
+      byte_tokens_[byte] = find(fmt::format("<0x{:02X}>", byte));
+    }
+  }
+
+  if (vocabulary.scores.empty() || !vocabulary.merges.empty()) {
+    index_merges();
+  } else {
+    derive_merges_from_scores();
+  }
+}
+
+Token Bpe::find(std::string_view spelling) const {
+  const auto entry = ids_.find(spelling);
+  return entry == ids_.end() ? kNone : entry->second;
+}
+
+void Bpe::index_merges() {
+  merges_.reserve(vocabulary_.merges.size());
+  int32_t rank = 0;
+  for (const auto& [left, right] : vocabulary_.merges) {
+    const auto id = [&, &l = left, &r = right](std::string_view spelling) {
+      const auto entry = ids_.find(spelling);
+      if (entry != ids_.end()) return entry->second;
+      throw TokenizerError(
+          fmt::format("the tokenizer merges {:?} and {:?}, but has no token {:?}", l, r, spelling));
+    };
+    const uint64_t pair = pair_key(id(left), id(right));
+    const Merge merge{rank++, id(left + right)};
+    if (merge.result != kNone) merges_.insert_or_assign(pair, merge);
+  }
+}
+
+void Bpe::derive_merges_from_scores() {
+  const std::vector<float>& scores = vocabulary_.scores;
+  std::vector<float> best_first = scores;
+  std::sort(best_first.begin(), best_first.end(), std::greater());
+  // Files converted from tokenizer.json hold one dummy score; their ids are in order of merging.
+  const bool dummy = best_first.front() == best_first.back();
+
+  for (Token id = 0; id < std::ssize(vocabulary_.tokens); ++id) {
+    const std::string_view spelling = vocabulary_.tokens[id];
+    if (find(spelling) != id) continue;
+    const auto place =
+        std::lower_bound(best_first.begin(), best_first.end(), scores[id], std::greater());
+    const int32_t rank = dummy ? id : static_cast<int32_t>(place - best_first.begin());
+    for (size_t cut = 1; cut < spelling.size(); ++cut) {
+      const Token left = find(spelling.substr(0, cut));
+      const Token right = left == kNone ? kNone : find(spelling.substr(cut));
+      if (right != kNone) merges_.emplace(pair_key(left, right), Merge{rank, id});
+    }
+  }
+}
+
+void Bpe::encode(std::string_view word, std::vector<Token>& tokens) const {
+  if (word.empty()) return;
+  if (vocabulary_.ignore_merges) {
+    const Token whole =
+        vocabulary_.alphabet == Alphabet::Bytes ? find(to_byte_alphabet(word)) : find(word);
+    if (whole != kNone) return tokens.push_back(whole);
+  }
+  const size_t first = tokens.size();
+  append_symbols(word, tokens);
+  merge(tokens, first);
+}
+
+void Bpe::append_symbols(std::string_view word, std::vector<Token>& symbols) const {
+  const bool characters = vocabulary_.alphabet == Alphabet::Characters;
+  const auto has_token = [&](uint8_t byte) { return byte_tokens_[byte] != kNone; };
+  bool after_unknown = false;
+  while (!word.empty()) {
+    const std::string_view unit = word.substr(0, characters ? first_character(word).size : 1);
+    word.remove_prefix(unit.size());
+    const bool fuse = std::exchange(after_unknown, false) && vocabulary_.fuse_unknown;
+    if (const Token id = characters ? find(unit) : kNone; id != kNone) {
+      symbols.push_back(id);
+    } else if (std::all_of(unit.begin(), unit.end(), has_token)) {
+      for (const uint8_t byte : unit) symbols.push_back(byte_tokens_[byte]);
+    } else if (vocabulary_.unknown) {
+      if (!fuse) symbols.push_back(*vocabulary_.unknown);
+      after_unknown = true;
+    }
+  }
+}
+
+// Merges symbols[first..] in place: a linked list of those left, and a heap of adjacent pairs.
+void Bpe::merge(std::vector<Token>& symbols, size_t first) const {
+  const int count = static_cast<int>(symbols.size() - first);
+  if (count < 2) return;
+  Token* const symbol = &symbols[first];
+
+  struct Link {
+    int previous;
+    int next;
+  };
+  struct Candidate {
+    Merge merge;
+    int left;
+    uint64_t pair;  // It is stale once other tokens stand there.
+  };
+  const auto later = [](const Candidate& a, const Candidate& b) {
+    return std::pair(a.merge.rank, a.left) > std::pair(b.merge.rank, b.left);
+  };
+
+  std::vector<Link> links(count);
+  std::vector<Candidate> heap;
+  heap.reserve(count);
+  const auto pair_at = [&](int left) {
+    const int right = links[left].next;
+    return pair_key(symbol[left], right < count ? symbol[right] : kNone);
+  };
+  const auto consider = [&](int left) {
+    const auto entry = merges_.find(pair_at(left));
+    if (entry == merges_.end()) return;
+    heap.push_back({entry->second, left, entry->first});
+    std::push_heap(heap.begin(), heap.end(), later);
+  };
+
+  for (int i = 0; i < count; ++i) links[i] = {i - 1, i + 1};
+  for (int i = 0; i + 1 < count; ++i) consider(i);
+  while (!heap.empty()) {
+    std::pop_heap(heap.begin(), heap.end(), later);
+    const Candidate best = heap.back();
+    heap.pop_back();
+    if (pair_at(best.left) != best.pair) continue;
+
+    Link& link = links[best.left];
+    symbol[best.left] = best.merge.result;
+    symbol[link.next] = kNone;
+    link.next = links[link.next].next;
+    if (link.next < count) links[link.next].previous = best.left;
+    if (link.previous >= 0) consider(link.previous);
+    consider(best.left);
+  }
+  symbols.resize(std::remove(symbol, symbol + count, kNone) - symbols.data());
+}
+
+}  // namespace tessera

@@ -1,0 +1,50 @@
+// Byte-pair encoding of one word.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "text/vocabulary.h"
+
+namespace tessera {
+
+// What SentencePiece writes for a space.
+inline constexpr std::string_view kSpaceMark = "\u2581";
+
+// The bytes of text that a token of this spelling stands for, unless it is an added token.
+std::string spelled_bytes(std::string_view spelling, Alphabet alphabet);
+
+class Bpe {
+ public:
+  // The vocabulary must outlive this. No word ever yields one of its control tokens.
+  explicit Bpe(const Vocabulary& vocabulary);
+
+  // Appends the word's tokens, in O(n log n).
+  void encode(std::string_view word, std::vector<Token>& tokens) const;
+
+ private:
+  static constexpr Token kNone = -1;
+
+  struct Merge {
+    int32_t rank;  // The lowest goes first.
+    Token result;
+  };
+
+  Token find(std::string_view spelling) const;
+  void index_merges();
+  void derive_merges_from_scores();
+  void append_symbols(std::string_view word, std::vector<Token>& symbols) const;
+  void merge(std::vector<Token>& symbols, size_t first) const;
+
+  const Vocabulary& vocabulary_;
+  std::unordered_map<std::string_view, Token> ids_;
+  std::unordered_map<uint64_t, Merge> merges_;  // By pair of tokens.
+  std::array<Token, 256> byte_tokens_{};
+};
+
+}  // namespace tessera

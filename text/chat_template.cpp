@@ -1,0 +1,150 @@
+#include "text/chat_template.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "text/jinja/evaluator.h"
+#include "text/streaming.h"
+
+namespace tessera {
+namespace {
+
+using jinja::Dict;
+using jinja::List;
+using jinja::Value;
+using nlohmann::json;
+using nlohmann::ordered_json;
+
+// Some templates build a control token around the role: '<|' + role + '|>'. These may complete it.
+constexpr std::string_view kRoles[] = {"system", "developer", "user",   "assistant",
+                                       "tool",   "function",  "ipython"};
+
+Value client_text(std::string_view text) { return Value(MarkedText(to_valid_utf8(text), true)); }
+
+Value client_value(const ordered_json& source, int depth = 0) {
+  const jinja::Level level(depth, jinja::kMaxNesting);
+  if (source.is_string()) return client_text(source.get_ref<const std::string&>());
+  if (source.is_boolean()) return Value(source.get<bool>());
+  if (source.is_number()) {
+    const bool too_large = source.is_number_unsigned() && source.get<uint64_t>() > INT64_MAX;
+    return source.is_number_float() || too_large ? Value(source.get<double>())
+                                                 : Value(source.get<int64_t>());
+  }
+  if (source.is_array()) {
+    List items;
+    for (const ordered_json& item : source) items.push_back(client_value(item, depth));
+    return Value(std::move(items));
+  }
+  if (!source.is_object()) return Value::none();
+  Dict entries;
+  for (const auto& [key, item] : source.get_ref<const ordered_json::object_t&>())
+    entries.emplace_back(client_text(key), client_value(item, depth));
+  return Value(std::move(entries));
+}
+
+// Clients and templates know a message's reasoning under several names.
+void alias_reasoning(Dict& fields) {
+  for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
+    const Value* found = jinja::find(fields, name);
+    if (found == nullptr) continue;
+    const Value reasoning = *found;
+    if (jinja::find(fields, "thinking") == nullptr)
+      fields.emplace(fields.begin(), "thinking", reasoning);
+    return jinja::assign(fields, Value("reasoning_content"), reasoning);
+  }
+}
+
+// Prepared as transformers does it. Templates cope better with a missing field than a null one.
+Value message_value(const ordered_json& message) {
+  if (!message.is_object()) throw TemplateError("a message is not an object");
+  Dict fields = client_value(message).dict();
+  std::erase_if(fields, [](const auto& field) { return field.second.is_absent(); });
+  alias_reasoning(fields);
+  for (auto& [key, value] : fields)
+    if (key.str() == "role" && value.is(jinja::Kind::String) &&
+        std::ranges::count(kRoles, value.str()) > 0)
+      value = Value(value.str());
+  return Value(std::move(fields));
+}
+
+Dict variables_of(const Chat& chat, const Tokenizer& tokenizer) {
+  List messages;
+  for (const ordered_json& message : chat.messages) messages.push_back(message_value(message));
+  Dict variables{
+      {Value("messages"), Value(std::move(messages))},
+      {Value("tools"), chat.tools != nullptr ? client_value(*chat.tools) : Value::none()},
+      {Value("add_generation_prompt"), Value(chat.add_generation_prompt)},
+  };
+  const auto spelling = [&](std::optional<Token> token) {
+    return token ? Value(to_valid_utf8(tokenizer.bytes(*token))) : Value();
+  };
+  variables.emplace_back("bos_token", spelling(tokenizer.bos()));
+  variables.emplace_back("eos_token", spelling(tokenizer.eos()));
+  if (chat.kwargs != nullptr && !chat.kwargs->is_null()) {
+    const Value kwargs = client_value(*chat.kwargs);
+    variables.insert(variables.end(), kwargs.dict().begin(), kwargs.dict().end());
+  }
+  variables.emplace_back("documents", Value::none());
+  return variables;
+}
+
+std::shared_ptr<const jinja::Program> compile(std::string_view source) {
+  return std::make_shared<jinja::Program>(jinja::parse(source));
+}
+
+// Empty if there is no such string.
+std::string_view string_at(const json& object, std::string_view key) {
+  const auto entry = object.find(key);
+  if (entry == object.end() || !entry->is_string()) return {};
+  return entry->get_ref<const std::string&>();
+}
+
+// tokenizer_config.json may hold a list of templates with names.
+std::string_view named_template(const json& config, std::string_view name) {
+  const auto list = config.find("chat_template");
+  if (list == config.end()) return {};
+  for (const json& entry : *list)
+    if (string_at(entry, "name") == name) return string_at(entry, "template");
+  return {};
+}
+
+}  // namespace
+
+ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
+    : tokenizer_(std::move(tokenizer)), default_(compile(source)) {}
+
+std::optional<ChatTemplate> ChatTemplate::from_gguf(const json& metadata,
+                                                    const Tokenizer& tokenizer) {
+  return from_sources(string_at(metadata, "tokenizer.chat_template"),
+                      string_at(metadata, "tokenizer.chat_template.tool_use"), tokenizer);
+}
+
+std::optional<ChatTemplate> ChatTemplate::from_hugging_face(const json& tokenizer_config,
+                                                            std::string_view template_file,
+                                                            const Tokenizer& tokenizer) {
+  for (const auto source : {template_file, string_at(tokenizer_config, "chat_template")})
+    if (!source.empty()) return ChatTemplate(source, tokenizer);
+  return from_sources(named_template(tokenizer_config, "default"),
+                      named_template(tokenizer_config, "tool_use"), tokenizer);
+}
+
+std::optional<ChatTemplate> ChatTemplate::from_sources(std::string_view source,
+                                                       std::string_view with_tools,
+                                                       const Tokenizer& tokenizer) {
+  if (source.empty()) return std::nullopt;
+  ChatTemplate result(source, tokenizer);
+  if (!with_tools.empty()) result.with_tools_ = compile(with_tools);
+  return result;
+}
+
+std::vector<Token> ChatTemplate::encode(const Chat& chat) const {
+  return tokenizer_.encode(render(chat));
+}
+
+MarkedText ChatTemplate::render(const Chat& chat) const {
+  const bool has_tools = chat.tools != nullptr && !chat.tools->is_null();
+  const jinja::Program& program = has_tools && with_tools_ ? *with_tools_ : *default_;
+  return jinja::render(program, variables_of(chat, tokenizer_));
+}
+
+}  // namespace tessera

@@ -1,0 +1,25 @@
+// Pre-tokenization: cuts a text into the words that merges never cross.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+struct pcre2_real_code_8;
+
+namespace tessera {
+
+class Splitter {
+ public:
+  // The patterns are in Oniguruma's dialect, as in tokenizer.json.
+  explicit Splitter(const std::vector<std::string>& patterns);
+
+  // Each match is a piece, and so is each gap between matches. Needs valid UTF-8.
+  std::vector<std::string_view> split(std::string_view text) const;
+
+ private:
+  std::vector<std::shared_ptr<pcre2_real_code_8>> patterns_;
+};
+
+}  // namespace tessera
