@@ -68,11 +68,14 @@ ModelSummary summarise_model(const ModelFiles& files) {
 }
 
 LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {
-  LoadedModel model{.summary = summarise_model(files)};
-  std::unique_ptr<Device> device =
-      open_device(options.device.empty() ? device_names().front() : options.device,
-                  {.kernels = options.kernels, .threads = options.threads});
-  model.device = device->info();
+  const std::string name = options.device.empty() ? device_names().front() : options.device;
+  return load_model(
+      files, open_device(name, {.kernels = options.kernels, .threads = options.threads}), options);
+}
+
+LoadedModel load_model(const ModelFiles& files, std::unique_ptr<Device> device,
+                       const RunnerOptions& options) {
+  LoadedModel model{.summary = summarise_model(files), .device = device->info()};
   auto runner = std::make_unique<DeviceRunner>(files, std::move(device), options);
   if (is_gpu(model.device)) warm_up(*runner);
   model.description = describe(model.summary, model.device, *runner);

@@ -48,5 +48,8 @@ struct LoadedModel {
 // `files` is not needed afterwards. A model that is unsupported or too large is refused with a
 // std::runtime_error of one line.
 LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options = {});
+// The same on a device that is already open, which takes the place of the options that name one.
+LoadedModel load_model(const ModelFiles& files, std::unique_ptr<Device> device,
+                       const RunnerOptions& options);
 
 }  // namespace tessera
