@@ -52,7 +52,7 @@ setup_build() {
   local missing=() libraries
   at_least 3.25 cmake --version || missing+=(cmake)
   have ninja || missing+=(ninja)
-  [[ -n ${CXX:-} ]] || at_least 12 c++ -dumpversion || missing+=(gxx=13)
+  [[ -n ${CXX:-} ]] || at_least 12 c++ -dumpversion || missing+=(gxx=13 binutils)
   ((${#missing[@]} == 0)) || conda_install .tools "${missing[@]}"
 
   cmp -s environment.yml .deps/environment.yml && return
@@ -80,7 +80,7 @@ setup_test() { pip_install tests/requirements.txt; }
 
 setup_lint() {
   if ! have clang-format-19 || ! have clang-tidy-19; then
-    conda_install .tools clang-tools=19
+    conda_install .tools clang-tools=19 clang-19  # The latter has the built-in headers.
   fi
   pip_install scripts/lint-requirements.txt
 }
