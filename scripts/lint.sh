@@ -2,6 +2,7 @@
 # usage: lint.sh check|format PYTHON
 set -euo pipefail
 cd "$(dirname "$0")/.."
+PATH=$PATH:${CUDA_PATH:-/usr/local/cuda}/bin
 python=$2
 
 # The files that match the patterns, committed or not, each followed by a NUL.
@@ -14,8 +15,13 @@ sources() {
 clang_format() { sources '*.cpp' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format-19 "$@"; }
 
 clang_tidy() {
-  BUILD=$BUILD/lint BACKEND=cpu CUDA_ARCHS='' WERROR=OFF scripts/build.sh
-  sources '*.cpp' | xargs -0 -n 1 -P "$(nproc)" \
+  local backend=cuda patterns=('*.cpp')
+  if ! command -v "${CUDACXX:-nvcc}" >/dev/null; then
+    echo "There is no nvcc, so clang-tidy skips the GPU back end." >&2
+    backend=cpu patterns+=(':!kernels/gpu' ':!kernels/cuda')
+  fi
+  BUILD=$BUILD/lint BACKEND=$backend WERROR=OFF scripts/build.sh
+  sources "${patterns[@]}" | xargs -0 -n 1 -P "$(nproc)" \
     clang-tidy-19 --quiet -p "$BUILD/lint" --extra-arg=-fno-caret-diagnostics
 }
 
