@@ -16,8 +16,8 @@ using Json = nlohmann::ordered_json;  // Templates print objects in the client's
 // Takes linear time. Throws ApiError unless `text` is one object within kMaxJsonDepth.
 Json parse_object(std::string_view text);
 
-// Compact. Bytes that are not UTF-8 become U+FFFD.
-std::string dump(const Json& value);
+// On one line unless it has an `indent`. Bytes that are not UTF-8 become U+FFFD.
+std::string dump(const Json& value, int indent = -1);
 
 // A value in a request, or its absence: null counts as absent. A method without a `fallback`
 // requires the field. Each throws ApiError for a wrong type or range.

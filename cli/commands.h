@@ -1,0 +1,61 @@
+// The subcommands. Each throws a std::exception whose message is one line, fit to show a user.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/model.h"
+#include "models/load.h"
+
+namespace tessera::cli {
+
+struct ServeOptions {
+  ModelSource model;
+  RunnerOptions runner;
+  std::string host = "127.0.0.1";
+  int port = 8080;
+  std::vector<std::string> api_keys;
+  std::string alias;
+};
+
+// Every combination of the lists is measured.
+struct BenchOptions {
+  ModelSource model;
+  RunnerOptions runner;
+  std::vector<int> prompt_tokens{512};
+  std::vector<int> generated_tokens{128};
+  std::vector<int> depths{0};
+  std::vector<int> step_tokens;  // Empty: the device's default.
+  std::vector<int> sequences{1};
+  int repetitions = 5;
+  bool json = false;
+  bool breakdown = false;
+};
+
+struct PerplexityOptions {
+  ModelSource model;
+  RunnerOptions runner;
+  std::string file;
+  int chunk_tokens = 512;
+  int chunks = -1;  // All.
+};
+
+struct InspectOptions {
+  ModelSource model;
+  bool tensors = false;
+  bool json = false;
+};
+
+struct DevicesOptions {
+  bool json = false;
+};
+
+void serve(ServeOptions options);  // Returns once SIGTERM or SIGINT has drained it.
+void bench(BenchOptions options);
+void perplexity(PerplexityOptions options);
+void inspect(const InspectOptions& options);
+void devices(const DevicesOptions& options);
+
+std::string version();  // With the back ends of this build.
+
+}  // namespace tessera::cli

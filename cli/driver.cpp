@@ -1,0 +1,97 @@
+#include "cli/driver.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
+
+namespace tessera::cli {
+namespace {
+
+size_t pages_for(size_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
+
+}  // namespace
+
+int Driver::pool_tokens(int sequences, int length) {
+  const size_t tokens = sequences * pages_for(length) * kPageTokens;
+  return static_cast<int>(std::min<size_t>(tokens, std::numeric_limits<int>::max()));
+}
+
+Driver::Driver(Runner& runner, int sequences, int length, int step_tokens)
+    : runner_(runner),
+      sequences_(sequences),
+      step_tokens_(std::min(step_tokens, runner.limits().step_tokens)),
+      pages_(sequences * pages_for(length)) {
+  if (length > runner.limits().context)
+    throw std::runtime_error(fmt::format("{} tokens do not fit the model's context of {}", length,
+                                         runner.limits().context));
+  std::iota(pages_.begin(), pages_.end(), 0);
+  for (int slot = 0; slot < sequences; ++slot) runner.start(slot, {.temperature = 0}, {});
+}
+
+void Driver::prefill(int sequence, int position, std::span<const Token> tokens, bool sample) {
+  while (!tokens.empty()) {
+    const size_t count = std::min(tokens.size(), step_tokens_);
+    StepSpan span = span_at(sequence, position, tokens.first(count));
+    span.sample = sample && count == tokens.size();
+    launch({&span, 1});
+    position += static_cast<int>(count);
+    tokens = tokens.subspan(count);
+  }
+}
+
+void Driver::score(int sequence, int position, std::span<const Token> tokens) {
+  runner_.start(sequence, {.temperature = 0, .logprobs = 0}, {});
+  while (tokens.size() > 1) {
+    const size_t count = std::min(tokens.size() - 1, step_tokens_);
+    StepSpan span = span_at(sequence, position, tokens.first(count));
+    span.score = tokens.subspan(1, count);
+    launch({&span, 1});
+    position += static_cast<int>(count);
+    tokens = tokens.subspan(count);
+  }
+}
+
+void Driver::decode(int position, Token first, int steps) {
+  std::vector<StepSpan> spans(sequences_);
+  for (int step = 0; step < steps; ++step) {
+    for (int sequence = 0; sequence < sequences_; ++sequence) {
+      spans[sequence] = span_at(sequence, position + step, {&first, step == 0 ? 1U : 0U});
+      spans[sequence].sample = true;
+    }
+    launch(spans);
+  }
+}
+
+std::vector<SampleResult> Driver::finish() {
+  while (in_flight_ > 0) collect();
+  if (!std::ranges::all_of(results_, &SampleResult::finite))
+    throw std::runtime_error("the model gave logits that are not finite");
+  return std::exchange(results_, {});
+}
+
+StepSpan Driver::span_at(int sequence, int position, std::span<const Token> tokens) const {
+  const size_t first_page = sequence * (pages_.size() / sequences_);
+  const size_t end = position + std::max<size_t>(tokens.size(), 1);
+  return {.slot = sequence,
+          .position = position,
+          .tokens = tokens,
+          .pages = std::span(pages_).subspan(first_page, pages_for(end))};
+}
+
+void Driver::launch(std::span<const StepSpan> spans) {
+  if (in_flight_ == runner_.limits().depth) collect();
+  runner_.launch(spans);
+  ++in_flight_;
+}
+
+void Driver::collect() {
+  const StepResult step = runner_.collect();
+  results_.insert(results_.end(), step.samples.begin(), step.samples.end());
+  --in_flight_;
+}
+
+}  // namespace tessera::cli

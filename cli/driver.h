@@ -1,0 +1,44 @@
+// Runs sequences of known length straight on a Runner, with as many steps in flight as it takes.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "models/runner.h"
+
+namespace tessera::cli {
+
+class Driver {
+ public:
+  // The pool that `sequences` of `length` tokens need.
+  static int pool_tokens(int sequences, int length);
+
+  // Gives each sequence a slot, and pages of its own. Sampling is greedy.
+  Driver(Runner& runner, int sequences, int length, int step_tokens);
+
+  // These launch steps, and return before the last have ended.
+
+  void prefill(int sequence, int position, std::span<const Token> tokens, bool sample);
+  // Scores each of `tokens` but the first, which is at `position`.
+  void score(int sequence, int position, std::span<const Token> tokens);
+  // Feeds `first` to every sequence, then what each one samples, for `steps` steps in all.
+  void decode(int position, Token first, int steps);
+
+  // Waits for every step, and gives their results in order. Throws if a logit was not finite.
+  std::vector<SampleResult> finish();
+
+ private:
+  StepSpan span_at(int sequence, int position, std::span<const Token> tokens) const;
+  void launch(std::span<const StepSpan> spans);
+  void collect();
+
+  Runner& runner_;
+  int sequences_;
+  size_t step_tokens_;
+  std::vector<int32_t> pages_;  // An equal share for each sequence.
+  int in_flight_ = 0;
+  std::vector<SampleResult> results_;
+};
+
+}  // namespace tessera::cli

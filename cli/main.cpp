@@ -1,0 +1,248 @@
+// The command line. Flags are spelled as in llama.cpp wherever they mean the same.
+#include <fmt/format.h>
+#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/spdlog.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cli/commands.h"
+
+namespace tessera::cli {
+namespace {
+
+constexpr int kUsageError = 2;
+constexpr int kMostTokens = 1 << 24;
+
+// CLI11 cannot have -c beside -ctk, so these become their long forms before it sees them.
+struct Spelling {
+  std::string_view brief, full;
+};
+
+constexpr Spelling kSingleDash[] = {
+    {"-hf", "--hf-repo"},    {"-np", "--parallel"},      {"-ub", "--ubatch-size"},
+    {"-dev", "--device"},    {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},
+    {"-fa", "--flash-attn"}, {"-kvu", "--kv-unified"},
+};
+
+// Left alone, an unknown "-ts" would be read as "-t s".
+std::string respell(const std::string& argument) {
+  const std::string name = argument.substr(0, argument.find('='));
+  const auto is_letter = [](unsigned char c) { return std::isalpha(c) != 0; };
+  if (name.size() < 3 || name[0] != '-' || !std::all_of(name.begin() + 1, name.end(), is_letter))
+    return argument;
+  const auto* const spelling = std::ranges::find(kSingleDash, name, &Spelling::brief);
+  if (spelling == std::end(kSingleDash)) throw CLI::ValidationError("there is no option " + name);
+  return std::string(spelling->full) + argument.substr(name.size());
+}
+
+class HelpFormatter final : public CLI::Formatter {
+ public:
+  std::string make_option_name(const CLI::Option* option, bool positional) const override {
+    const std::string names = Formatter::make_option_name(option, positional);
+    const auto* const spelling = std::ranges::find(kSingleDash, names, &Spelling::full);
+    return spelling == std::end(kSingleDash) ? names : fmt::format("{},{}", spelling->brief, names);
+  }
+};
+
+// --ctx-size can also be given as TESSERA_CTX_SIZE.
+CLI::Option* with_variable(CLI::Option* option) {
+  std::string name = "TESSERA_" + option->get_lnames().front();
+  for (char& c : name) c = c == '-' ? '_' : static_cast<char>(std::toupper(c));
+  return option->envname(name);
+}
+
+template <class Value>
+CLI::Option* add(CLI::App& command, const char* names, Value& value, const char* type,
+                 const char* help) {
+  CLI::Option* const option = with_variable(command.add_option(names, value, help));
+  option->type_name(type);
+  if constexpr (CLI::detail::is_mutable_container<Value>::value) return option->delimiter(',');
+  return option->take_last();
+}
+
+CLI::Validator between(int least, int most) { return CLI::Range(least, most).description(""); }
+
+// CLI11 passes over a variable whose value fails its check.
+void refuse_bad_variables(CLI::App& command) {
+  for (CLI::Option* option : command.get_options()) {
+    const char* const value = std::getenv(option->get_envname().c_str());
+    if (option->count() > 0 || value == nullptr || *value == '\0') continue;
+    try {
+      option->add_result(std::string(value))->run_callback();
+    } catch (const CLI::Error& error) {
+      throw CLI::ValidationError(option->get_envname(), error.what());
+    }
+  }
+}
+
+template <class Options>
+CLI::App& add_command(CLI::App& app, const char* name, const char* help, Options& options,
+                      const std::function<void()>& run) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  ModelSource& model = options.model;
+  add(command, "-m,--model", model.path, "PATH", "A GGUF file or a safetensors folder");
+  add(command, "--hf-repo", model.hub_name, "REPO[:QUANT]", "A model on the Hugging Face hub");
+  command.callback([&command, &model, run] {
+    refuse_bad_variables(command);
+    if (model.path.empty() == model.hub_name.empty())
+      throw CLI::ValidationError("name one model, with either -m PATH or -hf REPO");
+    run();
+  });
+  return command;
+}
+
+void add_device_flags(CLI::App& command, RunnerOptions& runner) {
+  add(command, "--device", runner.device, "NAME", "cpu, cuda:0, ... Default: the first GPU");
+  add(command, "--kernels", runner.kernels, "NAME", "auto, or a set that `tessera devices` lists");
+  add(command, "-t,--threads", runner.threads, "N", "CPU threads. Default: one for each core")
+      ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
+      ->check(between(0, 1024));
+  for (const char* const name : {"--cache-type-k", "--cache-type-v"})
+    with_variable(command.add_option(name, "The cache's type"))
+        ->type_name("TYPE")
+        ->check(CLI::IsMember({"f16"}));
+  with_variable(command.add_option("--flash-attn", "Always on"))
+      ->expected(0, 1)
+      ->type_name("[on]")
+      ->check([](const std::string& value) {
+        const bool on = value == "on" || value == "auto" || value == "1" || value == "true";
+        return on || value.empty() ? "" : "flash attention is always on";
+      });
+}
+
+void add_step_flag(CLI::App& command, RunnerOptions& runner) {
+  add(command, "--ubatch-size", runner.step_tokens, "N", "Most tokens in one step")
+      ->check(between(1, kMostTokens));
+}
+
+void add_serve(CLI::App& app, ServeOptions& options) {
+  CLI::App& command = add_command(app, "serve", "Serve a model over OpenAI's API", options,
+                                  [&options] { serve(options); });
+  add(command, "--host", options.host, "HOST", "Address to listen on. Default: 127.0.0.1");
+  add(command, "--port", options.port, "N", "Port to listen on; 0 takes a free one. Default: 8080")
+      ->check(between(0, 65535));
+  add(command, "--api-key", options.api_keys, "KEY,...", "Keys, of which a request must bear one")
+      ->transform([](const std::string& key) { return CLI::detail::trim_copy(key); });
+  add(command, "-a,--alias", options.alias, "NAME", "The model's name in the API");
+  add(command, "-c,--ctx-size", options.runner.pool_tokens, "N",
+      "Tokens in the pool that all slots share. Default: sized to free memory")
+      ->check(between(0, std::numeric_limits<int>::max()));
+  add(command, "--parallel", options.runner.slots, "N", "Slots: sequences that run at once")
+      ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
+      ->check(between(0, 1024));
+  add_step_flag(command, options.runner);
+  add_device_flags(command, options.runner);
+  for (const char* const name : {"--jinja", "--kv-unified", "--metrics"})
+    with_variable(command.add_flag(name, "Always on"));
+}
+
+void add_bench(CLI::App& app, BenchOptions& options) {
+  CLI::App& command = add_command(app, "bench", "Measure prefill and decode rates", options,
+                                  [&options] { bench(options); });
+  const auto add_list = [&](const char* names, std::vector<int>& list, int least,
+                            const char* help) {
+    add(command, names, list, "N,...", help)->check(between(least, kMostTokens));
+  };
+  add_list("-p,--n-prompt", options.prompt_tokens, 0, "Prompt tokens; 0 skips. Default: 512");
+  add_list("-n,--n-gen", options.generated_tokens, 0, "Tokens to generate; 0 skips. Default: 128");
+  add_list("-d,--n-depth", options.depths, 0, "Tokens already in the cache. Default: 0");
+  add_list("--ubatch-size", options.step_tokens, 1, "Most prompt tokens in one step");
+  add_list("--parallel", options.sequences, 1, "Sequences that generate at once. Default: 1");
+  add(command, "-r,--repetitions", options.repetitions, "N", "Timed runs of each test. Default: 5")
+      ->check(between(1, 10000));
+  with_variable(command.add_option_function<std::string>(
+                    "-o,--output",
+                    [&options](const std::string& as) { options.json = as == "json"; },
+                    "A Markdown table, or JSON"))
+      ->type_name("FORMAT")
+      ->check(CLI::IsMember({"md", "json"}));
+  with_variable(command.add_flag("--json", options.json, "The same as -o json"));
+  with_variable(command.add_flag("--breakdown", options.breakdown, "Also time each op"));
+  add_device_flags(command, options.runner);
+}
+
+void add_perplexity(CLI::App& app, PerplexityOptions& options) {
+  CLI::App& command = add_command(app, "perplexity", "Measure how well a model predicts a text",
+                                  options, [&options] { perplexity(options); });
+  add(command, "-f,--file", options.file, "PATH", "The text, in UTF-8")->required();
+  add(command, "-c,--ctx-size", options.chunk_tokens, "N", "Tokens in each chunk. Default: 512")
+      ->check(between(4, kMostTokens));
+  add(command, "--chunks", options.chunks, "N", "Most chunks to score. Default: all")
+      ->check(between(-1, std::numeric_limits<int>::max()));
+  add_step_flag(command, options.runner);
+  add_device_flags(command, options.runner);
+}
+
+void add_inspect(CLI::App& app, InspectOptions& options) {
+  CLI::App& command = add_command(app, "inspect", "Describe a model without loading it", options,
+                                  [&options] { inspect(options); });
+  with_variable(command.add_flag("--tensors", options.tensors, "Also list every tensor"));
+  with_variable(command.add_flag("--json", options.json, "Print JSON"));
+}
+
+void add_devices(CLI::App& app, DevicesOptions& options) {
+  CLI::App& command = *app.add_subcommand("devices", "List devices, and check their kernels");
+  with_variable(command.add_flag("--json", options.json, "Print JSON"));
+  command.callback([&options] { devices(options); });
+}
+
+void run(const std::vector<std::string>& arguments) {
+  ServeOptions serve_options;
+  BenchOptions bench_options;
+  PerplexityOptions perplexity_options;
+  InspectOptions inspect_options;
+  DevicesOptions devices_options;
+
+  CLI::App app("An inference server for language models, with OpenAI's API.", "tessera");
+  app.formatter(std::make_shared<HelpFormatter>());
+  app.set_version_flag("--version", version);
+  app.require_subcommand(0, 1);
+  add_serve(app, serve_options);
+  add_bench(app, bench_options);
+  add_perplexity(app, perplexity_options);
+  add_inspect(app, inspect_options);
+  add_devices(app, devices_options);
+
+  std::vector<std::string> reversed(arguments.size());  // As CLI11 takes them.
+  std::ranges::transform(arguments, reversed.rbegin(), respell);
+  try {
+    app.parse(reversed);
+  } catch (const CLI::Success& request) {  // --help or --version
+    app.exit(request);
+    return;
+  }
+  if (app.get_subcommands().empty())
+    throw CLI::ValidationError("name a subcommand: serve, bench, perplexity, inspect or devices");
+}
+
+int fail(std::string message, int status) {
+  std::ranges::replace(message, '\n', ' ');
+  fmt::print(stderr, "tessera: {}\n", message);
+  return status;
+}
+
+}  // namespace
+}  // namespace tessera::cli
+
+int main(int argc, char** argv) {
+  using namespace tessera::cli;
+  try {
+    spdlog::set_default_logger(spdlog::stderr_color_mt("tessera"));
+    spdlog::set_pattern("%Y-%m-%d %T %^%l%$: %v");
+    run({argv + 1, argv + argc});
+    return 0;
+  } catch (const CLI::Error& error) {
+    return fail(fmt::format("{} (see --help)", error.what()), kUsageError);
+  } catch (const std::bad_alloc&) {
+    return fail("out of memory", EXIT_FAILURE);
+  } catch (const std::exception& error) {
+    return fail(error.what(), EXIT_FAILURE);
+  }
+}

@@ -1,0 +1,78 @@
+#include "cli/model.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+
+#include "kernels/gpu/backend.h"
+#include "weights/file.h"
+#include "weights/hub.h"
+
+namespace tessera::cli {
+namespace {
+
+std::string default_device() {
+  const gpu::Census census = gpu::census();
+  if (census.count == 0 && !gpu::backend_name().empty())
+    throw std::runtime_error(fmt::format(
+        "no GPU was found ({}); to run on the CPU, pass --device cpu", census.why_none));
+  return device_names().front();
+}
+
+Vocabulary read_vocabulary(const ModelFiles& files) {
+  if (files.format() == FileFormat::kGguf) return vocabulary_from_gguf(files.metadata());
+  const nlohmann::json tokenizer = files.side_json("tokenizer.json");
+  if (tokenizer.is_null()) refuse(files.path(), "there is no tokenizer.json");
+  return vocabulary_from_hugging_face(tokenizer, files.side_json("tokenizer_config.json"),
+                                      files.side_json("generation_config.json"), files.metadata());
+}
+
+}  // namespace
+
+ModelFiles ModelSource::open() const {
+  return ModelFiles(hub_name.empty() ? std::filesystem::path(path) : fetch_model(hub_name));
+}
+
+std::string ModelSource::name() const {
+  if (!hub_name.empty()) return hub_name;
+  const std::filesystem::path full = std::filesystem::absolute(path).lexically_normal();
+  return (full.has_filename() ? full : full.parent_path()).filename();
+}
+
+std::string choose_device(std::string asked) {
+  std::ranges::transform(asked, asked.begin(), [](unsigned char c) { return std::tolower(c); });
+  if (asked.empty() || asked == "auto") return default_device();
+  if (asked == "cpu" || asked == "none") return "cpu";
+  if (asked.find(',') != std::string::npos)
+    throw std::runtime_error(fmt::format("--device takes one device, not {}", quote(asked)));
+  for (const std::string& name : device_names()) {
+    std::string joined = name;  // "cuda0"
+    std::erase(joined, ':');
+    if (asked == joined || asked + ":0" == name) return name;
+  }
+  kernel_sets(asked);  // Refuses an unknown name now, rather than after a download.
+  return asked;
+}
+
+Tokenizer read_tokenizer(const ModelFiles& files) {
+  try {
+    return Tokenizer(read_vocabulary(files));
+  } catch (const TokenizerError& error) {
+    refuse(files.path(), "{}", error.what());
+  }
+}
+
+std::optional<ChatTemplate> read_chat_template(const ModelFiles& files,
+                                               const Tokenizer& tokenizer) {
+  if (files.format() == FileFormat::kGguf)
+    return ChatTemplate::from_gguf(files.metadata(), tokenizer);
+  return ChatTemplate::from_hugging_face(files.side_json("tokenizer_config.json"),
+                                         files.side_text("chat_template.jinja").value_or(""),
+                                         tokenizer);
+}
+
+}  // namespace tessera::cli

@@ -1,0 +1,30 @@
+// From the flags that name a model and a device to the things themselves.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "models/load.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+#include "weights/model_files.h"
+
+namespace tessera::cli {
+
+struct ModelSource {
+  std::string path;      // -m
+  std::string hub_name;  // -hf
+
+  ModelFiles open() const;  // Downloads what is missing.
+  std::string name() const;
+};
+
+// The device that --device asks for, in tessera's spelling or llama.cpp's, or else the best one.
+// A build for a GPU never falls back to the CPU: that is an error.
+std::string choose_device(std::string asked);
+
+Tokenizer read_tokenizer(const ModelFiles& files);
+// Throws TemplateError if the model's template does not parse.
+std::optional<ChatTemplate> read_chat_template(const ModelFiles& files, const Tokenizer& tokenizer);
+
+}  // namespace tessera::cli

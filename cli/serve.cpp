@@ -1,0 +1,105 @@
+#include <fmt/format.h>
+#include <semaphore.h>
+#include <spdlog/spdlog.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <ctime>
+#include <optional>
+#include <utility>
+
+#include "cli/commands.h"
+#include "scheduler/engine.h"
+#include "server/service.h"
+
+namespace tessera::cli {
+namespace {
+
+// SIGTERM and SIGINT end the process at once, but for the one that wait() is waiting for.
+class StopSignal {
+ public:
+  StopSignal() {
+    sem_init(&arrived_, 0, 0);
+    std::signal(SIGTERM, on_signal);
+    std::signal(SIGINT, on_signal);
+  }
+
+  void expect() { expected_ = true; }
+  void wait() {
+    while (sem_wait(&arrived_) != 0) continue;
+  }
+
+ private:
+  static void on_signal(int number) {
+    if (!expected_.exchange(false)) std::_Exit(128 + number);
+    sem_post(&arrived_);
+  }
+
+  static inline std::atomic<bool> expected_ = false;
+  static inline sem_t arrived_;
+};
+
+// Completions do not need the template, so one that does not parse is no reason to stop.
+std::optional<ChatTemplate> usable_template(const ModelFiles& files, const Tokenizer& tokenizer) {
+  try {
+    std::optional<ChatTemplate> chat_template = read_chat_template(files, tokenizer);
+    if (!chat_template) spdlog::warn("chat is off: the model has no chat template");
+    return chat_template;
+  } catch (const TemplateError& error) {
+    spdlog::warn("chat is off: the model's chat template does not parse: {}", error.what());
+    return std::nullopt;
+  }
+}
+
+struct Backend {
+  Backend(const ModelFiles& files, const ServeOptions& options)
+      : tokenizer(read_tokenizer(files)),
+        loaded(load_model(files, options.runner)),
+        engine(*loaded.runner),
+        served{.name = options.alias.empty() ? options.model.name() : options.alias,
+               .engine = engine,
+               .tokenizer = tokenizer,
+               .chat_template = usable_template(files, tokenizer),
+               .created = std::time(nullptr)} {}
+
+  Tokenizer tokenizer;  // First, because it fails sooner than the weights load.
+  LoadedModel loaded;
+  Engine engine;
+  ServedModel served;
+};
+
+std::string url(const std::string& host, int port) {
+  const bool ipv6 = host.find(':') != std::string::npos;
+  return fmt::format("http://{}:{}", ipv6 ? "[" + host + "]" : host, port);
+}
+
+bool is_loopback(const std::string& host) {
+  return host == "localhost" || host == "::1" || host.starts_with("127.");
+}
+
+}  // namespace
+
+void serve(ServeOptions options) {
+  StopSignal stop;
+  options.runner.device = choose_device(options.runner.device);
+
+  std::optional<Backend> backend;  // Outlives the connections.
+  Service service(options.api_keys);
+  // Listening comes first: a busy port is found at once, and /health can say "loading".
+  const HttpServer http(options.host, options.port, service);
+  backend.emplace(options.model.open(), options);
+
+  for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);
+  if (options.api_keys.empty() && !is_loopback(options.host))
+    spdlog::warn("anyone who can reach {} can use this server: set --api-key", options.host);
+  stop.expect();
+  service.serve(backend->served);
+  spdlog::info("serving {} at {}", backend->served.name, url(options.host, http.port()));
+
+  stop.wait();
+  spdlog::info("finishing the requests in progress; a second signal stops at once");
+  service.drain();
+}
+
+}  // namespace tessera::cli
