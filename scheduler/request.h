@@ -13,11 +13,12 @@
 namespace tessera {
 
 // Each prompt is continued `choices` times: choice c continues prompts[c / choices], with the seed
-// sampling.seed + c % choices.
+// sampling.seed + c % choices, or sampling.seed + c if the prompts do not share seeds.
 struct Request {
   std::vector<std::vector<Token>> prompts;
   int choices = 1;
   Sampling sampling;
+  bool prompts_share_seeds = true;  // Each prompt then gets what it would get alone.
   // For each choice; may be 0. A choice also ends when it fills the context with its prompt.
   int max_tokens = std::numeric_limits<int>::max();
   std::vector<Token> stop_tokens;

@@ -46,7 +46,7 @@ std::span<const Token> Sequence::reusable() const {
 
 Sampling Sequence::sampling() const {
   Sampling own = request->sampling;
-  own.seed += choice % request->choices;
+  own.seed += request->prompts_share_seeds ? choice % request->choices : choice;
   return own;
 }
 

@@ -8,6 +8,7 @@
 #include <limits>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <random>
 
 #include "server/limits.h"
@@ -25,10 +26,11 @@ uint64_t random_bits() {
   return std::uniform_int_distribution<uint64_t>()(source);
 }
 
-uint64_t read_seed(const Field& field) {
+std::optional<uint64_t> read_seed(const Field& field) {
   if (field && field.json().is_number_unsigned()) return field.json().get<uint64_t>();
   const int64_t seed = field.integer(Int64::min(), Int64::max(), -1);
-  return seed == -1 ? random_bits() : static_cast<uint64_t>(seed);
+  if (seed == -1) return std::nullopt;  // What llama-server's clients send for "any".
+  return static_cast<uint64_t>(seed);
 }
 
 std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, int vocab) {
@@ -59,7 +61,6 @@ Sampling read_sampling(const Field& body, int vocab) {
       .repeat_penalty = body["repeat_penalty"].number(0.01, 100, repetition_penalty),
       .presence_penalty = body["presence_penalty"].number(-2, 2, 0),
       .frequency_penalty = body["frequency_penalty"].number(-2, 2, 0),
-      .seed = read_seed(body["seed"]),
       .bias = read_logit_bias(body["logit_bias"], vocab),
   };
   if (sampling.temperature < kGreedyTemperature || sampling.top_p == 0) sampling.temperature = 0;
@@ -111,6 +112,9 @@ Job read_common_fields(const Field& body, const ServedModel& model) {
   Request& work = job.request.work;
   work.choices = static_cast<int>(body["n"].integer(1, kMaxChoicesPerPrompt, 1));
   work.sampling = read_sampling(body, model.vocab());
+  const std::optional<uint64_t> seed = read_seed(body["seed"]);
+  work.sampling.seed = seed ? *seed : random_bits();
+  work.prompts_share_seeds = seed.has_value();
   work.cache_prompt = body["cache_prompt"].flag(true);
   if (!body["ignore_eos"].flag(false)) work.stop_tokens = model.tokenizer.end_tokens();
   return job;
