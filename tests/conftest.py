@@ -19,6 +19,7 @@ from bench.serving import HOST, free_port, request, serving
 from bench.synth import build_model, write_gguf
 
 ROOT = Path(__file__).resolve().parent.parent
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE = 300  # Seconds after which a wait counts as a hang.
 
 
@@ -116,6 +117,17 @@ def synth_model(tmp_path_factory):
     yield make
     for path in folder.glob("*.gguf"):  # pytest keeps its folders, and these can be gigabytes.
         path.unlink()
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder(tessera):
+    """The trained model, from the hub. Without the hub, the test is skipped."""
+    command = [tessera, "inspect", "-hf", SMOLLM2, "--json"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode != 0 and any(s in result.stderr for s in ("cannot reach", "OFFLINE")):
+        pytest.skip(f"needs {SMOLLM2}: {result.stderr.strip()}")
+    assert result.returncode == 0, result.stderr
+    return Path(json.loads(result.stdout)["path"])
 
 
 @pytest.fixture
