@@ -41,7 +41,7 @@ class CpuDevice final : public Device {
  public:
   explicit CpuDevice(const DeviceOptions& options)
       : context_(options.threads > 0 ? options.threads : Host().cores(), options.trace),
-        kernels_(scalar_kernels(context_)) {
+        kernels_(options.kernels == "scalar" ? scalar_kernels(context_) : simd_kernels(context_)) {
     const int threads = context_.pool.threads();
     info_ = {.name = "cpu",
              .description = fmt::format("{} ({}, {} thread{})", Host().processor(),
@@ -129,7 +129,7 @@ class CpuDevice final : public Device {
   void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
                         KvLayer cache, Operand queries) override {
     const RotaryArgs args{qkv, transform, own(batch), cache, dense(queries)};
-    scratch_.reserve(context_.pool, size_t{2} * args.batch.shape().size);
+    scratch_.reserve(context_.pool.threads(), size_t{2} * args.batch.shape().size);
     for_rows(qkv, [&](int row, int thread) {
       rotate_and_cache_row(*kernels_, args, row, scratch_.of(thread));
     });
@@ -143,7 +143,7 @@ class CpuDevice final : public Device {
   }
 
   void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override {
-    scratch_.reserve(context_.pool, size_t{2} * logits.cols);
+    scratch_.reserve(context_.pool.threads(), size_t{2} * logits.cols);
     for_rows(logits, [&](int row, int thread) {
       results[row] = sample_row(*kernels_, {row_of(logits, row), row_of(logits, row + 1)},
                                 rows[row], scratch_.of(thread));
@@ -177,7 +177,7 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
-std::vector<std::string> kernel_sets() { return {"scalar"}; }
+std::vector<std::string> kernel_sets() { return {"simd", "scalar"}; }
 
 std::unique_ptr<Device> open_device(const DeviceOptions& options) {
   return std::make_unique<CpuDevice>(options);

@@ -37,14 +37,15 @@ struct Context {
   std::atomic<int64_t> key_tiles_loaded = 0;
 };
 
-// Floats for each thread of a pool. It only grows, so a warm op does not allocate.
+// Floats for each of several users, on cache lines of their own. It only grows, so a warm op does
+// not allocate.
 class Scratch {
  public:
-  void reserve(const ThreadPool& pool, size_t floats) {
+  void reserve(size_t users, size_t floats) {
     stride_ = (floats + kLineFloats - 1) / kLineFloats;
-    if (lines_.size() < stride_ * pool.threads()) lines_.resize(stride_ * pool.threads());
+    if (lines_.size() < stride_ * users) lines_.resize(stride_ * users);
   }
-  float* of(int thread) { return reinterpret_cast<float*>(lines_.data() + thread * stride_); }
+  float* of(size_t user) { return reinterpret_cast<float*>(lines_.data() + user * stride_); }
 
  private:
   static constexpr size_t kLineFloats = 16;

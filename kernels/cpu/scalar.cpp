@@ -54,7 +54,7 @@ class ScalarKernels final : public KernelSet {
 
   void linear(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) override {
     context_.ran("linear/scalar");
-    scratch_.reserve(context_.pool, size_t{2} * x.cols);
+    scratch_.reserve(context_.pool.threads(), size_t{2} * x.cols);
     constexpr int kRun = 16;  // Threads then write to different cache lines.
     context_.pool.run(ceil_div(w.rows(), kRun), [&](int run, int thread) {
       for (int row = run * kRun; row < std::min(w.rows(), (run + 1) * kRun); ++row)
@@ -66,7 +66,7 @@ class ScalarKernels final : public KernelSet {
     context_.ran("attention/scalar");
     const HeadShape& shape = args.batch.shape();
     const std::span<const QueryTile> tiles = args.batch.tiles();
-    scratch_.reserve(context_.pool, size_t{2} * kPageTokens * shape.size);
+    scratch_.reserve(context_.pool.threads(), size_t{2} * kPageTokens * shape.size);
     context_.pool.run(static_cast<int>(tiles.size()) * shape.kv_heads, [&](int task, int thread) {
       attend(args, tiles[task / shape.kv_heads], task % shape.kv_heads, scratch_.of(thread));
     });

@@ -1,0 +1,95 @@
+// Weights as the SIMD products read them: a vector's lanes are different rows, so no sum crosses
+// lanes. Nothing is requantised.
+//
+// A part is padded with zeros to strips of kStripRows rows, and a strip is a few panels.
+// Floats     A panel has 2 * lanes rows: [column][row], in the file's type.
+// Quantised  A panel has `lanes` rows and is a run of the format's blocks:
+//              block  d[lane], dmin[lane] if the format has minimums, then its groups
+//              group  scale bytes [0 to 2][lane], then a vector for each bit of a code
+//            Unpacked, vector v of a group has codes 4v to 4v + 3 of each row. They are stored in
+//            planes of 8, 4, 2 and 1 bits, the widest holding the lowest bits. A plane of w bits is
+//            w vectors, and has v's share in its vector v % w, from bit v / w * w of each byte.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "kernels/blocks.h"
+#include "kernels/cpu/kernel_set.h"
+#include "kernels/device.h"
+
+namespace tessera::cpu {
+
+inline constexpr int kStripRows = 32;
+inline constexpr int kGroupVectors = kGroupSize / 4;
+
+struct BlockLayout {
+  constexpr explicit BlockLayout(TensorType type) {
+    using enum TensorType;
+    bits = levels_of(type).bits;
+    groups = traits_of(type).block_weights / kGroupSize;
+    has_min = type == Q4_1 || type == Q5_1 || type == Q2_K || type == Q4_K || type == Q5_K;
+    halves = type == Q2_K || type == Q3_K || type == Q6_K;
+    d_type = type == MXFP4 ? BF16 : type == IQ2_XXS ? F32 : F16;
+    d_bytes = traits_of(d_type).block_bytes;
+    scale_bytes = groups == 1 ? 0 : halves || has_min ? 2 : 1;
+  }
+
+  // For one row.
+  constexpr size_t header_bytes() const { return d_bytes + (has_min ? 2 : 0); }
+  constexpr size_t group_bytes() const { return scale_bytes + size_t{4} * bits; }
+  constexpr size_t block_bytes() const { return header_bytes() + groups * group_bytes(); }
+
+  int bits = 0;
+  int groups = 0;  // In a block.
+  bool has_min = false;
+  // Each half of a group has a byte: its signed scale or, with minimums, scale | min << 4.
+  // Otherwise the group has a byte for its scale and one for its minimum.
+  bool halves = false;
+  TensorType d_type = TensorType::F16;  // The smallest that holds d exactly. dmin is f16.
+  size_t d_bytes = 0;
+  size_t scale_bytes = 0;
+};
+
+// Calls visit(std::integral_constant<TensorType, type>()).
+template <class Visit>
+void visit_type(TensorType type, const Visit& visit) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    ((type == kTensorTypes[kIndex].type
+          ? visit(std::integral_constant<TensorType, kTensorTypes[kIndex].type>())
+          : void()),
+     ...);
+  }(std::make_index_sequence<std::size(kTensorTypes)>());
+}
+
+struct Strip {
+  TensorType type;
+  int first_row;  // Among the rows of all parts.
+  int rows;
+  uint8_t* data;
+};
+
+class PackedMatrix final : public CpuMatrix {
+ public:
+  PackedMatrix(std::span<const HostMatrix> parts, int rows, int lanes, ThreadPool& pool);
+
+  size_t bytes() const override { return bytes_; }
+  void read_row(int row, float* out) const override;
+
+  std::span<const Strip> strips() const { return strips_; }
+  bool has_quantised() const { return has_quantised_; }
+  bool has_floats() const { return has_floats_; }
+
+ private:
+  size_t lanes_;
+  size_t bytes_ = 0;
+  bool has_quantised_ = false;
+  bool has_floats_ = false;
+  Buffer memory_;
+  std::vector<Strip> strips_;
+};
+
+}  // namespace tessera::cpu

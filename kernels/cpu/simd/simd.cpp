@@ -1,0 +1,112 @@
+// The SIMD kernels, compiled for a few instruction sets. The best is chosen at run time.
+#define HWY_DISABLED_TARGETS                                                                 \
+  (~(HWY_AVX3_DL | HWY_AVX2 | HWY_SSE2 | HWY_NEON_BF16 | HWY_NEON_WITHOUT_AES | HWY_EMU128 | \
+     HWY_SCALAR))
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/simd/simd.cpp"
+#include <hwy/foreach_target.h>  // Includes this file again for each target.
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+
+#include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/simd/attention-inl.h"
+#include "kernels/cpu/simd/linear-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tessera::cpu::HWY_NAMESPACE {
+
+class SimdKernels final : public KernelSet {
+ public:
+  explicit SimdKernels(Context& context)
+      : context_(context),
+        linear_(context),
+        attention_(context),
+        scalar_(scalar_kernels(context)) {}
+
+  std::string instructions() const override {
+    return HWY_TARGET == HWY_AVX3_DL ? "AVX-512" : hwy::TargetName(HWY_TARGET);
+  }
+
+  std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, int rows) override {
+    widest_ = std::max(widest_, parts.front().cols);
+    return std::make_unique<PackedMatrix>(parts, rows, kLanes, context_.pool);
+  }
+
+  void reserve(int rows) override { linear_.reserve(rows, widest_); }
+
+  void linear(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) override {
+    linear_.run(x, static_cast<const PackedMatrix&>(w), out, epilogue);
+  }
+
+  void attention(const AttentionArgs& args) override {
+    if (Attention::supports(args.batch.shape()))
+      attention_.run(args);
+    else
+      scalar_->attention(args);
+  }
+
+  void normalise(std::span<const float> x, Norm norm, float* out) const override {
+    Floats squares = hn::Zero(kF32);
+    for (size_t i = 0; i < x.size(); i += kLanes) {
+      const Floats values = load_up_to(&x[i], x.size() - i);
+      squares = hn::MulAdd(values, values, squares);
+    }
+    const float mean = hn::ReduceSum(kF32, squares) / static_cast<float>(x.size());
+    const Floats gain = hn::Set(kF32, 1 / std::sqrt(mean + norm.eps));
+    for (size_t i = 0; i < x.size(); i += kLanes) {
+      const size_t left = x.size() - i;
+      store_up_to(
+          hn::Mul(hn::Mul(load_up_to(&x[i], left), gain), load_up_to(norm.weight + i, left)),
+          out + i, left);
+    }
+  }
+
+  void to_f16(std::span<const float> x, uint16_t* out) const override {
+    const hn::Rebind<hwy::float16_t, decltype(kF32)> halves;
+    const hn::Rebind<uint16_t, decltype(kF32)> bits;
+    size_t i = 0;
+    for (; i + kLanes <= x.size(); i += kLanes)
+      hn::StoreU(hn::BitCast(bits, hn::DemoteTo(halves, hn::LoadU(kF32, &x[i]))), bits, out + i);
+    scalar_->to_f16(x.subspan(i), out + i);
+  }
+
+  double sum_exp(std::span<const float> x, float shift) const override {
+    constexpr size_t kRun = 16 * kLanes;  // Longer sums would lose small terms in f32.
+    double sum = 0;
+    for (; x.size() >= kRun; x = x.subspan(kRun)) {
+      Floats sums = hn::Zero(kF32);
+      for (size_t i = 0; i < kRun; i += kLanes)
+        sums = hn::Add(sums, exp_or_zero(hn::Sub(hn::LoadU(kF32, &x[i]), hn::Set(kF32, shift))));
+      sum += hn::ReduceSum(kF32, sums);
+    }
+    return sum + scalar_->sum_exp(x, shift);
+  }
+
+ private:
+  Context& context_;
+  Linear linear_;
+  Attention attention_;
+  std::unique_ptr<KernelSet> scalar_;  // For what does not fill a vector.
+  int widest_ = 0;
+};
+
+std::unique_ptr<KernelSet> make_kernels(Context& context) {
+  return std::make_unique<SimdKernels>(context);
+}
+
+}  // namespace tessera::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tessera::cpu {
+
+HWY_EXPORT(make_kernels);
+
+std::unique_ptr<KernelSet> simd_kernels(Context& context) {
+  return HWY_DYNAMIC_DISPATCH(make_kernels)(context);
+}
+
+}  // namespace tessera::cpu
+#endif
