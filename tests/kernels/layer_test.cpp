@@ -1,0 +1,165 @@
+// All ops in a row, as a model calls them: the bits depend on nothing but the inputs.
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "kernels/half.h"
+#include "tests/kernels/harness.h"
+#include "tests/kernels/inputs.h"
+
+namespace tessera::test {
+namespace {
+
+constexpr int kWidth = 512;
+constexpr int kVocab = 300;
+constexpr HeadShape kShape = {4, 1, 128};
+constexpr int kQkv = (kShape.heads + 2 * kShape.kv_heads) * kShape.size;
+constexpr int kContext = 4200;
+constexpr int kPages = 100;
+
+using Step = std::vector<Chunk>;
+
+// A model of one layer, with a random past in its cache. Every step has `rows` rows.
+class Layer {
+ public:
+  Layer(Target& target, int rows) : target_(target), device_(target.device()), rows_(rows) {
+    device_.reserve(rows);
+  }
+
+  // The logits and tokens of all steps. A step's first token is the last step's first winner.
+  std::vector<float> run(const std::vector<Step>& steps, std::optional<uint64_t> replay_key = {}) {
+    std::vector<float> history;
+    for (const Step& step : steps) {
+      const Paging paging(random_, kShape, step);
+      REQUIRE(paging.pages <= kPages);
+      batch_->assign(paging.spans);
+      std::vector<Token> tokens = {~0};
+      while (std::ssize(tokens) < rows_) tokens.push_back(random_.below(kVocab));
+      tokens_.write(tokens);
+      if (replay_key)
+        device_.replay(*replay_key, [this] { forward(); });
+      else
+        forward();
+      const std::vector<float> logits = logits_.read();
+      history.insert(history.end(), logits.begin(), logits.end());
+      history.push_back(static_cast<float>(sample()));
+    }
+    target_.expect(std::ranges::all_of(history, [](float value) { return std::isfinite(value); }),
+                   "a logit is not finite");
+    return history;
+  }
+
+ private:
+  void forward() {
+    const Norm norm{norm_weight_.data(), 1e-6F};
+    const KvLayer cache{keys_.data(), values_.data(), kPages};
+    device_.embed(*table_, tokens_.data(), chosen_.data(), x_);
+    device_.rms_norm(x_, norm, a_);
+    device_.linear(a_, *qkv_weights_, qkv_, Write::kStore);
+    device_.rotate_and_cache(qkv_, {.frequencies = norm_weight_.data()}, *batch_, cache, b_);
+    device_.attention(b_, 0.1F, *batch_, cache, a_);
+    device_.linear(a_, *down_, x_, Write::kAdd);
+    device_.rms_norm(x_, norm, a_);
+    device_.gated_linear(a_, *gated_, b_);
+    device_.linear(b_, *down_, x_, Write::kAdd);
+    device_.rms_norm(x_, norm, a_);
+    device_.linear(a_, *table_, logits_, Write::kStore);
+  }
+
+  Token sample() {
+    const Array row(
+        target_,
+        std::vector{SampleRow{
+            .temperature = 1, .top_p = 0.9F, .seed = random_.bits(), .chosen = chosen_.data()}});
+    const Array<SampleResult> result(target_, 1);
+    device_.sample({logits_.data(), 1, kVocab}, row.data(), result.data());
+    return result.read()[0].token;
+  }
+
+  std::unique_ptr<Matrix> load(TensorType type, int rows) {
+    return device_.load_matrix(std::array{RandomMatrix(random_, type, rows, kWidth).host()});
+  }
+
+  std::vector<uint16_t> past() {
+    std::vector<uint16_t> cache(size_t{kPages} * kShape.kv_heads * kPageTokens * kShape.size);
+    for (uint16_t& value : cache) value = float_to_f16(random_.normal());
+    return cache;
+  }
+
+  Target& target_;
+  Device& device_;
+  int rows_;
+  Random random_{1};
+  std::unique_ptr<Matrix> table_ = load(TensorType::Q6_K, kVocab);
+  std::unique_ptr<Matrix> qkv_weights_ = load(TensorType::Q8_0, kQkv);
+  std::unique_ptr<Matrix> down_ = load(TensorType::F16, kWidth);
+  std::unique_ptr<Matrix> gated_ =
+      device_.load_gated(RandomMatrix(random_, TensorType::Q4_K, kWidth, kWidth).host(),
+                         RandomMatrix(random_, TensorType::Q4_K, kWidth, kWidth).host());
+  std::unique_ptr<Batch> batch_ = device_.create_batch(kShape, {rows_, rows_, kContext});
+  Array<float> norm_weight_{target_, random_.normals(kWidth)};
+  Array<uint16_t> keys_{target_, past()}, values_{target_, past()};
+  Array<Token> tokens_{target_, static_cast<size_t>(rows_)},
+      chosen_{target_, std::vector<Token>{1}};
+  TestTensor x_{target_, rows_, kWidth}, qkv_{target_, rows_, kQkv},
+      logits_{target_, rows_, kVocab};
+  TestOperand a_{target_, rows_, kWidth}, b_{target_, rows_, kWidth};
+};
+
+void check_replay(uint64_t key, const std::vector<Step>& steps) {
+  const int rows = static_cast<int>(steps[0].size());
+  for_each_target(std::to_string(rows) + " sequences", [&](Target& target) {
+    const std::vector<float> eager = Layer(target, rows).run(steps);
+    target.expect(same_bits(Layer(target, rows).run(steps, key), eager),
+                  "a replay differs from its ops");
+  });
+}
+
+// Three sequences that decode, or that bring a chunk.
+std::vector<float> mixed_run(Target& target) {
+  std::vector<float> history = Layer(target, 3).run({{{3000, 1}, {5, 1}, {700, 1}}});
+  const std::vector<float> more = Layer(target, 150).run({{{2000, 1}, {100, 146}, {700, 3}}});
+  history.insert(history.end(), more.begin(), more.end());
+  return history;
+}
+
+TEST_CASE("layer: a replay" * doctest::test_suite("quick")) {
+  check_replay(1, {{{3, 1}}, {{64, 1}}, {{300, 1}}});
+}
+
+TEST_SUITE_BEGIN("layer");
+
+TEST_CASE("layer: replays follow changing batches") {
+  check_replay(2, {{{0, 1}}, {{63, 1}}, {{64, 1}}, {{kContext - 1, 1}}, {{1, 1}}});
+  check_replay(3, {{{0, 1}, {1, 1}, {2, 1}},
+                   {{700, 1}, {64, 1}, {2, 1}},
+                   {{9, 1}, {128, 1}, {4000, 1}},
+                   {{1, 1}, {1, 1}, {1, 1}}});
+  check_replay(4, {Step(40, {2, 1}), Step(40, {63, 1}), Step(40, {17, 1})});
+}
+
+TEST_CASE("layer: three runs give the same bits") {
+  for_each_target("mixed steps", [](Target& target) {
+    const std::vector<float> first = mixed_run(target);
+    for (int repeat = 0; repeat < 2; ++repeat)
+      target.expect(same_bits(mixed_run(target), first), "a repeat differs");
+  });
+}
+
+TEST_CASE("layer: the CPU's bits do not depend on its threads") {
+  for (const std::string& set : kernel_sets("cpu")) {
+    Target alone("cpu", {.kernels = set, .threads = 1});
+    const std::vector<float> first = mixed_run(alone);
+    for (const int threads : {3, 32}) {
+      Target many("cpu", {.kernels = set, .threads = threads});
+      many.expect(same_bits(mixed_run(many), first), "differs from one thread");
+    }
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tessera::test

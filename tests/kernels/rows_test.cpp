@@ -1,0 +1,155 @@
+// The ops that treat each row alone.
+#include <doctest/doctest.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "tests/kernels/harness.h"
+#include "tests/kernels/inputs.h"
+
+namespace tessera::test {
+namespace {
+
+// An f16 operand has a scale for each row, so it underflows relative to the row's peak.
+std::vector<Expected> as_operand(const std::vector<double>& values, size_t cols, double f32_error) {
+  std::vector<Expected> expected;
+  for (size_t first = 0; first < values.size(); first += cols) {
+    double peak = 0;
+    for (size_t i = first; i < first + cols; ++i) peak = std::max(peak, std::abs(values[i]));
+    for (size_t i = first; i < first + cols; ++i) {
+      const double size = std::abs(values[i]);
+      expected.push_back(
+          {i, values[i], {f32_error * size, (f32_error + 0x1p-11) * size + 0x1p-25 * peak}});
+    }
+  }
+  return expected;
+}
+
+std::vector<double> rms_norm(const std::vector<float>& x, const std::vector<float>& weight,
+                             double eps) {
+  std::vector<double> y;
+  const size_t cols = weight.size();
+  for (size_t first = 0; first < x.size(); first += cols) {
+    double mean = 0;
+    for (size_t i = 0; i < cols; ++i)
+      mean += double{x[first + i]} * x[first + i] / static_cast<double>(cols);
+    for (size_t i = 0; i < cols; ++i)
+      y.push_back(double{weight[i]} * x[first + i] / std::sqrt(mean + eps));
+  }
+  return y;
+}
+
+// Row 1 has an outlier, row 2 is smaller than eps and row 3 is zero.
+void check_operands(int rows, int cols) {
+  constexpr float kEps = 1e-5F;
+  Random random(rows + cols);
+  std::vector<float> x = random.activations(rows, cols);
+  const std::vector<float> weight = random.normals(cols);
+  if (rows > 3) {
+    x[cols + random.below(cols)] = -1e5F;
+    for (int i = 0; i < cols; ++i) {
+      x[2 * cols + i] *= 1e-6F;
+      x[3 * cols + i] = 0;
+    }
+  }
+  const auto copied = as_operand({x.begin(), x.end()}, cols, 0);
+  const auto normalised = as_operand(rms_norm(x, weight, kEps), cols, 0x1p-24 * (16 + cols / 8.0));
+  for_each_target(fmt::format("{} x {}", rows, cols), [&](Target& target) {
+    const TestTensor input(target, x, cols);
+    const Array norm_weight(target, weight);
+    const TestOperand copy(target, rows, cols);
+    const TestOperand norm(target, rows, cols);
+    target.device().to_operand(input, copy);
+    target.device().rms_norm(input, {norm_weight.data(), kEps}, norm);
+    target.expect_close("to_operand outputs", copy.read(), cols, copied, target.promise().operands);
+    target.expect_close("rms_norm outputs", norm.read(), cols, normalised,
+                        target.promise().operands);
+    target.expect(same_bits(input.read(), x), "the input changed");
+  });
+}
+
+void check_embed(TensorType type, int vocab, int cols) {
+  Random random(vocab);
+  const RandomMatrix table(random, type, vocab, cols);
+  const HostMatrix host = table.host();
+  const std::vector<Token> chosen = {5, vocab - 2, 0};
+  std::vector<Token> tokens = {0, vocab - 1, ~1, ~0, ~2};
+  while (tokens.size() < 40) tokens.push_back(random.below(vocab));
+
+  std::vector<Expected> expected;
+  std::vector<float> row(cols);
+  for (const Token token : tokens) {
+    decode_row(host, token < 0 ? chosen[~token] : token, row.data());
+    double peak = 0;
+    for (const float value : row) peak = std::max<double>(peak, std::abs(value));
+    for (const float value : row)
+      expected.push_back({expected.size(), value, {0x1p-22 * peak, 0x1p-9 * peak}});
+  }
+  for_each_target(
+      fmt::format("{}[{} x {}]", traits_of(type).name, vocab, cols), [&](Target& target) {
+        const auto matrix = target.device().load_matrix({&host, 1});
+        const Array ids(target, tokens);
+        const Array fed_back(target, chosen);
+        const TestTensor out(target, static_cast<int>(tokens.size()), cols);
+        target.device().embed(*matrix, ids.data(), fed_back.data(), out);
+        target.expect_close("embeddings", out.read(), cols, expected, target.promise().operands);
+      });
+}
+
+TEST_SUITE_BEGIN("quick");
+
+TEST_CASE("rows: operands and rms_norm") {
+  for (const int cols : {32, 96, 576, 896, 4096, 12288}) check_operands(5, cols);
+  check_operands(1, 4096);
+  check_operands(130, 256);
+}
+
+TEST_CASE("rows: embed") {
+  for (const TypeTraits& traits : kTensorTypes)
+    check_embed(traits.type, 141, traits.block_weights == 256 ? 512 : 96);
+}
+
+TEST_CASE("rows: gather_rows") {
+  for (const int cols : {32, 576, 4096}) {
+    const std::vector<float> x = Random(cols).activations(20, cols);
+    const std::vector<int32_t> rows = {19, 0, 7, 7, 3};
+    std::vector<float> expected;
+    for (const ptrdiff_t row : rows)
+      expected.insert(expected.end(), x.begin() + row * cols, x.begin() + (row + 1) * cols);
+    for_each_target(fmt::format("{} columns", cols), [&](Target& target) {
+      const TestTensor input(target, x, cols);
+      const Array indices(target, rows);
+      const TestTensor out(target, static_cast<int>(rows.size()), cols);
+      target.device().gather_rows(input, indices.data(), out);
+      target.expect(same_bits(out.read(), expected), "other rows were gathered");
+    });
+  }
+}
+
+TEST_CASE("device: memory and events") {
+  for_each_target("copies", [](Target& target) {
+    Device& device = target.device();
+    const auto start = device.create_event();
+    const auto stop = device.create_event();
+    start->record();
+    std::vector<uint8_t> bytes(1001, 7);
+    const Array memory(target, bytes);
+    device.zero(memory.data() + 3, 501);
+    std::fill_n(bytes.begin() + 3, 501, 0);
+    stop->record();
+    stop->wait();
+    target.expect(start->done() && stop->done() && stop->seconds_since(*start) >= 0,
+                  "events are out of order");
+    target.expect(memory.read() == bytes, "zero() cleared other bytes");
+    target.expect(reinterpret_cast<uintptr_t>(memory.data()) % 256 == 0, "memory is not aligned");
+    target.expect(device.free_memory() > 0 && device.free_memory() <= device.info().total_memory,
+                  "free memory is implausible");
+    target.expect(device.info().kernels == target.promise().set, "another set is in use");
+  });
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tessera::test
