@@ -42,8 +42,10 @@ const Promise& promise_of(bool gpu, const std::string& set) {
          return shape.size == 128 ? "attention/wgmma" : "attention/mma";
        }},
       {true, "ampere", kF16,
-       [](int tokens, TensorType) {
-         return tokens <= 32 ? Kernel{"linear/skinny", kF16} : Kernel{"linear/int8-mma", kInt8};
+       [](int tokens, TensorType type) {
+         if (tokens <= 32) return Kernel{"linear/skinny", kF16};
+         return is_quantised(type) ? Kernel{"linear/int8-mma", kInt8}
+                                   : Kernel{"linear/f16-mma", kF16};
        },
        [](HeadShape shape, int tokens) -> std::string {
          return is_short(shape, tokens) ? "attention/mma-split" : "attention/mma";
@@ -179,7 +181,7 @@ void for_each_target(const std::string& inputs, const std::function<void(Target&
     try {
       target.begin(inputs);
       test(target);
-    } catch (const std::runtime_error& error) {
+    } catch (const std::exception& error) {
       target.expect(false, error.what());
     }
   }

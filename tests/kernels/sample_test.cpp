@@ -145,7 +145,7 @@ void check(const std::vector<Row>& rows) {
       SampleRow& s = settings.emplace_back(row.settings);
       if (!row.bias.empty()) s.bias = std::exchange(next_bias, next_bias + vocab);
       if (!row.counts.empty()) s.counts = std::exchange(next_counts, next_counts + vocab);
-      if (s.forced < 0) s.chosen = chosen.data() + settings.size() - 1;
+      s.chosen = chosen.data() + settings.size() - 1;
     }
     const Array device_settings(target, settings);
     target.device().sample(logits, device_settings.data(), results.data());
@@ -157,9 +157,9 @@ void check(const std::vector<Row>& rows) {
       const std::string complaint = complaint_about(rows[r], *answers[r], got[r]);
       target.expect(complaint.empty(),
                     fmt::format("row {} ({}) {}", r, describe(rows[r]), complaint));
-      if (settings[r].chosen != nullptr)
-        target.expect(fed_back[r] == got[r].token,
-                      fmt::format("row {} fed back {}", r, fed_back[r]));
+      // A forced token is not fed back, so its place keeps the poison.
+      target.expect(fed_back[r] == (settings[r].forced < 0 ? got[r].token : -1),
+                    fmt::format("row {} fed back {}", r, fed_back[r]));
       if (settings[r].counts != nullptr)
         ++expected_counts.at(settings[r].counts - counts.data() +
                              std::clamp(got[r].token, 0, vocab - 1));
