@@ -19,9 +19,13 @@ include_directories(${PROJECT_SOURCE_DIR})
 
 include(cmake/dependencies.cmake)
 
-# Each source folder is one library, made of every .cpp file below it.
+# Each source folder is one library, made of every .cpp file below it but the GPU back ends'.
 function(tessera_library folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/kernels/(gpu|cuda|hip)/")
+  if(NOT TESSERA_BACKEND STREQUAL cpu)
+    list(FILTER sources EXCLUDE REGEX "/kernels/no_gpu.cpp$")
+  endif()
   if(NOT sources)
     add_library(tessera_${folder} INTERFACE)
     return()

@@ -1,6 +1,4 @@
 // Stands in for the back end in a build that has none.
-#ifndef TESSERA_HAS_GPU
-
 #include "kernels/gpu/backend.h"
 
 namespace tessera::gpu {
@@ -11,5 +9,3 @@ std::vector<std::string> kernel_sets(int /*index*/) { return {}; }
 std::unique_ptr<Device> open_device(int /*index*/, const DeviceOptions& /*options*/) { return {}; }
 
 }  // namespace tessera::gpu
-
-#endif

@@ -1,0 +1,42 @@
+# The CUDA back end: kernels/gpu and kernels/cuda, added to tessera_kernels.
+
+# By default the cards of this machine or, where there is none, the H100.
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE capabilities ERROR_QUIET RESULT_VARIABLE no_card)
+  if(no_card)
+    set(capabilities 9.0)
+  endif()
+  string(REPLACE . "" capabilities "${capabilities}")
+  string(REGEX MATCHALL "[0-9]+" CMAKE_CUDA_ARCHITECTURES "${capabilities}")
+endif()
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" 90a)
+list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)[5-7][0-9](;|$)")
+  message(FATAL_ERROR "tessera needs an NVIDIA card of compute capability 8.0 (RTX 30) or later")
+endif()
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND -real REGEX "^[0-9]+a?$")
+
+enable_language(CUDA)
+find_package(CUDAToolkit 12.5 REQUIRED)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # Debian 12's CMake does not know it.
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr")
+
+file(GLOB host_sources CONFIGURE_DEPENDS kernels/gpu/*.cpp kernels/cuda/*.cpp)
+target_sources(tessera_kernels PRIVATE ${host_sources})
+target_link_libraries(tessera_kernels PUBLIC CUDA::cudart_static)
+
+function(tessera_cuda_objects name architectures)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  add_library(${name} OBJECT ${sources})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_sources(tessera_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+tessera_cuda_objects(tessera_gpu "${CMAKE_CUDA_ARCHITECTURES}" kernels/gpu/*.cu kernels/cuda/*.cu)
+if(90a-real IN_LIST CMAKE_CUDA_ARCHITECTURES)
+  tessera_cuda_objects(tessera_hopper 90a-real kernels/cuda/hopper/*.cu)
+  target_compile_definitions(tessera_kernels PRIVATE TESSERA_HOPPER)
+endif()

@@ -1,0 +1,10 @@
+#include "kernels/cuda/kernels.h"
+#include "kernels/cuda/mma.cuh"
+#include "kernels/gpu/attention_tiled.cuh"
+
+namespace tessera::gpu {
+
+void attend_wide_mma(Queue& queue, const Attention& a) { attend_tiled<Mma, false>(queue, a); }
+void attend_splits_mma(Queue& queue, const Attention& a) { attend_tiled<Mma, true>(queue, a); }
+
+}  // namespace tessera::gpu

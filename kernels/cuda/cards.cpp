@@ -1,0 +1,73 @@
+// Which NVIDIA cards there are, and which kernels each can run.
+#include <fmt/format.h>
+
+#include <cstdlib>
+
+#include "kernels/cuda/kernels.h"
+#include "kernels/gpu/backend.h"
+#include "kernels/gpu/kernel_set.h"
+#include "kernels/gpu/rowwise.h"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kConsumerSharedBytes = 99 << 10;
+
+KernelSet ampere_kernels(const cudaDeviceProp& card) {
+  return {.name = "ampere",
+          .few_tokens = kSkinnyTokens,
+          .linear_few = linear_skinny,
+          .linear_many = linear_mma,
+          .attend_wide = attend_wide_mma,
+          .attend_splits = attend_splits_mma,
+          .shared_bytes = kConsumerSharedBytes,
+          // Hopper could overlap too, but there this set stands for RTX 30 and 40 cards.
+          .overlap = card.major > 9};
+}
+
+#ifdef TESSERA_HOPPER
+KernelSet hopper_kernels(const cudaDeviceProp& card) {
+  return {.name = "hopper",
+          .few_tokens = kSkinnyTokens,
+          .linear_few = linear_skinny,
+          .linear_many = linear_wgmma,
+          .attend_wide = attend_wide_wgmma,
+          .attend_splits = attend_splits_mma,
+          .shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin),
+          .overlap = true};
+}
+#endif
+
+}  // namespace
+
+std::string backend_name() { return "cuda"; }
+
+Census census() {
+  // Loading a kernel at its first launch would stall somebody's request.
+  setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return {count, "no NVIDIA GPU was found"};
+  if (status == cudaErrorInsufficientDriver)
+    return {0, fmt::format("no NVIDIA driver for CUDA {} was found", CUDART_VERSION / 1000)};
+  return {0, cudaGetErrorString(status)};
+}
+
+Card describe_card(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "reading the card's properties");
+  Card card{.description =
+                fmt::format("{} (sm_{}{})", properties.name, properties.major, properties.minor),
+            .multiprocessors = properties.multiProcessorCount,
+            .shares_host_memory = properties.integrated != 0};
+  check(cudaSetDevice(index), "selecting the device");
+  if (!has_code_for_current_device()) return card;
+#ifdef TESSERA_HOPPER
+  if (properties.major == 9) card.kernel_sets.push_back(hopper_kernels(properties));
+#endif
+  card.kernel_sets.push_back(ampere_kernels(properties));
+  card.kernel_sets.emplace_back();
+  return card;
+}
+
+}  // namespace tessera::gpu

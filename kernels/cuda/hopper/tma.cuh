@@ -1,0 +1,135 @@
+// Hopper's copy engine (TMA), and the ring of buffers through which a producer warp feeds others.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/gpu/intrinsics.cuh"
+#include "kernels/gpu/runtime.h"
+
+namespace tessera::gpu {
+
+inline constexpr int kPanelCols = 64;  // Halves in one swizzled row of 128 bytes.
+inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kHopperSharedBytes = 227 << 10;
+
+// Describes a row-major f16 array, to be read in boxes of `box_rows` x kPanelCols. Rows past the
+// end read as zeros.
+inline CUtensorMap map_halves(const void* data, size_t rows, size_t cols, int box_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "looking for the driver's tensor maps");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t size[] = {cols, rows};
+  const cuuint64_t stride[] = {cols * 2};
+  const cuuint32_t box[] = {kPanelCols, static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t steps[] = {1, 1};
+  CUtensorMap map;
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2, const_cast<void*>(data), size, stride, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  check(result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "making a tensor map");
+  return map;
+}
+
+// Swizzled panels start on a multiple of 1,024 bytes.
+GPU_INLINE uint8_t* aligned_shared() {
+  extern __shared__ __align__(1024) uint8_t aligned_shared_memory[];
+  return aligned_shared_memory;
+}
+
+// warp_id(), in a form that the compiler knows to be the same in all lanes.
+GPU_INLINE int uniform_warp_id() { return __shfl_sync(0xffffffff, warp_id(), 0); }
+
+// Lets the copy engine and wgmma see this thread's ordinary writes to shared memory.
+GPU_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A phase ends when all its arrivals, and all the bytes that they announced, have come.
+class Barrier {
+ public:
+  GPU_INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  GPU_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  GPU_INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  GPU_INLINE void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  GPU_INLINE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+GPU_INLINE void copy_box(void* shared, const CUtensorMap& map, int row, int col, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(col), "r"(row), "r"(done.address())
+      : "memory");
+}
+
+GPU_INLINE void copy_bulk(void* shared, const void* global, int bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
+// The barriers of kStages buffers that one producer fills and some warps read, both in order.
+template <int kStages>
+struct Ring {
+  // How far one party has come.
+  struct Cursor {
+    int slot = 0;
+    uint32_t lap = 0;
+
+    GPU_INLINE void advance() {
+      if (++slot == kStages) slot = 0, lap ^= 1;
+    }
+  };
+
+  Barrier full[kStages];
+  Barrier empty[kStages];
+
+  GPU_INLINE void init(int reading_warps) {
+    for (int slot = 0; slot < kStages; ++slot) {
+      full[slot].init(1);
+      empty[slot].init(reading_warps);
+    }
+  }
+
+  // For the producer: waits until the buffer is free, and gives the barrier that says it is full.
+  GPU_INLINE Barrier& acquire(Cursor at) {
+    empty[at.slot].wait(at.lap ^ 1);
+    return full[at.slot];
+  }
+
+  GPU_INLINE void await(Cursor at) { full[at.slot].wait(at.lap); }
+
+  GPU_INLINE void release(int slot) {
+    __syncwarp();
+    if (lane_id() == 0) empty[slot].arrive();
+  }
+};
+
+}  // namespace tessera::gpu

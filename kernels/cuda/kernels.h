@@ -1,0 +1,20 @@
+// The kernels for NVIDIA's matrix units.
+#pragma once
+
+#include "kernels/gpu/attention.h"
+#include "kernels/gpu/product.h"
+
+namespace tessera::gpu {
+
+// Ampere and later, in 99 KB of shared memory.
+inline constexpr int kSkinnyTokens = 32;
+void linear_skinny(Queue& queue, const Product& product);
+void linear_mma(Queue& queue, const Product& product);
+void attend_wide_mma(Queue& queue, const Attention& attention);
+void attend_splits_mma(Queue& queue, const Attention& attention);
+
+// Hopper.
+void linear_wgmma(Queue& queue, const Product& product);
+void attend_wide_wgmma(Queue& queue, const Attention& attention);
+
+}  // namespace tessera::gpu

@@ -1,0 +1,229 @@
+#include "kernels/gpu/gpu_device.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numbers>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/gpu/backend.h"
+#include "kernels/gpu/batch.h"
+#include "kernels/gpu/rowwise.h"
+
+namespace tessera::gpu {
+namespace {
+
+void select(int index) { check(GPU_API(SetDevice)(index), "selecting the device"); }
+
+const GpuMatrix& own(const Matrix& matrix) { return static_cast<const GpuMatrix&>(matrix); }
+const BatchView& own(const Batch& batch) { return static_cast<const GpuBatch&>(batch).view(); }
+
+}  // namespace
+
+GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool trace)
+    : index_(index),
+      info_{.name = fmt::format("{}:{}", backend_name(), index),
+            .description = card.description,
+            .kernels = kernels.name},
+      stream_(create_stream()),
+      uploader_(stream_.get()) {
+  queue_.stream = stream_.get();
+  queue_.multiprocessors = card.multiprocessors;
+  queue_.shared_bytes = kernels.shared_bytes;
+  queue_.overlap = kernels.overlap;
+  use(kernels);
+  size_t free = 0;
+  check(GPU_API(MemGetInfo)(&free, &info_.total_memory), "measuring memory");
+  if (trace) {
+    key_tiles_loaded_ = allocate(sizeof(*queue_.key_tiles_loaded));
+    queue_.kernels_run = &kernels_run_;
+    queue_.key_tiles_loaded = static_cast<unsigned long long*>(key_tiles_loaded_.get());
+    zero(queue_.key_tiles_loaded, sizeof(*queue_.key_tiles_loaded));
+  }
+}
+
+void GpuDevice::use(const KernelSet& kernels) { kernels_ = kernels; }
+
+Queue& GpuDevice::queue() {
+  select(index_);
+  return queue_;
+}
+
+GpuDevice::Owned<Stream> GpuDevice::create_stream() const {
+  select(index_);
+  Stream stream = nullptr;
+  check(GPU_API(StreamCreateWithFlags)(&stream, GPU_API(StreamNonBlocking)), "creating a stream");
+  return {stream, [](Stream owned) { static_cast<void>(GPU_API(StreamDestroy)(owned)); }};
+}
+
+size_t GpuDevice::free_memory() const {
+  select(index_);
+  size_t free = 0;
+  size_t total = 0;
+  check(GPU_API(MemGetInfo)(&free, &total), "measuring memory");
+  return free;
+}
+
+Trace GpuDevice::take_trace() {
+  Trace trace{.kernels = std::exchange(kernels_run_, {})};
+  if (key_tiles_loaded_) {
+    download(&trace.key_tiles_loaded, key_tiles_loaded_.get(), sizeof(trace.key_tiles_loaded));
+    zero(key_tiles_loaded_.get(), sizeof(trace.key_tiles_loaded));
+  }
+  synchronize();
+  return trace;
+}
+
+Buffer GpuDevice::allocate(size_t bytes) {
+  select(index_);
+  void* memory = nullptr;
+  check(GPU_API(Malloc)(&memory, std::max<size_t>(bytes, 1)),
+        fmt::format("allocating {} MiB", bytes >> 20).c_str());
+  return {memory, [](void* owned) { static_cast<void>(GPU_API(Free)(owned)); }};
+}
+
+Buffer GpuDevice::allocate_host(size_t bytes) {
+  select(index_);
+  return allocate_pinned(std::max<size_t>(bytes, 1));
+}
+
+std::unique_ptr<Event> GpuDevice::create_event() {
+  return std::make_unique<GpuEvent>(queue().stream);
+}
+
+std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limits) {
+  return std::make_unique<GpuBatch>(*this, queue_.multiprocessors, shape, limits);
+}
+
+std::unique_ptr<Matrix> GpuDevice::load_matrix(std::span<const HostMatrix> parts) {
+  widest_input_ = std::max(widest_input_, parts.front().cols);
+  return GpuMatrix::stacked(*this, queue(), parts);
+}
+
+std::unique_ptr<Matrix> GpuDevice::load_gated(const HostMatrix& gate, const HostMatrix& up) {
+  widest_input_ = std::max(widest_input_, gate.cols);
+  auto matrix = GpuMatrix::gated(*this, queue(), gate, up);
+  if (matrix->kind() == GpuMatrix::Kind::kGateThenUp)
+    widest_gate_then_up_ = std::max(widest_gate_then_up_, 2 * gate.rows);
+  return matrix;
+}
+
+void GpuDevice::reserve(int rows) {
+  synchronize();
+  graphs_.clear();  // They hold the old addresses.
+  scratch_ = allocate(std::max(kLeastScratchBytes, ByteRows::bytes(rows, widest_input_)));
+  queue_.scratch = scratch_.get();
+  gate_then_up_ = allocate(sizeof(float) * rows * widest_gate_then_up_);
+}
+
+void GpuDevice::upload(void* to, const void* from, size_t bytes) {
+  select(index_);
+  uploader_.upload(to, from, bytes);
+}
+
+void GpuDevice::download(void* to, const void* from, size_t bytes) {
+  check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToHost), queue().stream),
+        "copying from the device");
+}
+
+void GpuDevice::zero(void* to, size_t bytes) {
+  check(GPU_API(MemsetAsync)(to, 0, bytes, queue().stream), "clearing memory");
+}
+
+void GpuDevice::synchronize() {
+  check(GPU_API(StreamSynchronize)(queue().stream), "running kernels");
+}
+
+void GpuDevice::replay(uint64_t key, const std::function<void()>& ops) {
+  auto& graph = graphs_[key];
+  if (!graph) graph = record(ops);
+  check(GPU_API(GraphLaunch)(graph.get(), queue().stream), "replaying a graph");
+}
+
+GpuDevice::Owned<GPU_API(GraphExec_t)> GpuDevice::record(const std::function<void()>& ops) {
+  check(GPU_API(StreamBeginCapture)(queue().stream, GPU_API(StreamCaptureModeThreadLocal)),
+        "recording a graph");
+  std::exception_ptr failure;
+  try {
+    ops();
+  } catch (...) {
+    failure = std::current_exception();  // The stream must leave capture first.
+  }
+  GPU_API(Graph_t) graph = nullptr;
+  Status status = GPU_API(StreamEndCapture)(queue_.stream, &graph);
+  GPU_API(GraphExec_t) runnable = nullptr;
+  if (status == GPU_API(Success)) {
+    if (!failure) status = GPU_API(GraphInstantiateWithFlags)(&runnable, graph, 0);
+    static_cast<void>(GPU_API(GraphDestroy)(graph));
+  }
+  if (failure) std::rethrow_exception(failure);
+  check(status, "recording a graph");
+  return {runnable, [](auto owned) { static_cast<void>(GPU_API(GraphExecDestroy)(owned)); }};
+}
+
+void GpuDevice::embed(const Matrix& table, const Token* tokens, const Token* chosen, Tensor out) {
+  for (const Segment& segment : own(table).segments())
+    gpu::embed(queue(), segment, tokens, chosen, out);
+}
+
+void GpuDevice::gather_rows(Tensor x, const int32_t* rows, Tensor out) {
+  gpu::gather_rows(queue(), x, rows, out);
+}
+
+void GpuDevice::rms_norm(Tensor x, Norm norm, Operand out) {
+  normalise(queue(), x, norm, HalfRows::of(out));
+}
+
+void GpuDevice::to_operand(Tensor x, Operand out) { normalise(queue(), x, {}, HalfRows::of(out)); }
+
+void GpuDevice::from_operand(Operand x, Tensor out) { widen(queue(), HalfRows::of(x), out); }
+
+void GpuDevice::multiply(const Product& product) {
+  (product.x.rows <= kernels_.few_tokens ? kernels_.linear_few : kernels_.linear_many)(queue(),
+                                                                                       product);
+}
+
+void GpuDevice::linear(Operand x, const Matrix& w, Tensor out, Write write) {
+  const auto mode = write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore;
+  multiply(
+      {HalfRows::of(x), own(w).segments(), {.mode = mode, .data = out.data, .stride = out.cols}});
+}
+
+void GpuDevice::gated_linear(Operand x, const Matrix& w, Operand out) {
+  const Output gated{
+      .mode = Output::Mode::kGated, .gated = HalfRows::of(out), .gain = own(w).gain()};
+  if (own(w).kind() == GpuMatrix::Kind::kInterleaved) {
+    multiply({HalfRows::of(x), own(w).segments(), gated});
+  } else {
+    const Tensor both{static_cast<float*>(gate_then_up_.get()), x.rows, 2 * w.rows()};
+    linear(x, w, both, Write::kStore);
+    finish_gate_then_up(queue(), HalfRows::of(x), both, gated);
+  }
+}
+
+void GpuDevice::rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+                                 KvLayer cache, Operand queries) {
+  gpu::rotate_and_cache(queue(), qkv, transform, own(batch), cache, HalfRows::of(queries));
+}
+
+void GpuDevice::attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
+                          Operand out) {
+  const Attention attention{.batch = own(batch),
+                            .queries = HalfRows::of(queries),
+                            .cache = cache,
+                            .out = HalfRows::of(out),
+                            .log2_scale = scale * std::numbers::log2e_v<float>,
+                            .key_tiles_loaded = queue_.key_tiles_loaded};
+  if (attention.batch.wide_count > 0) kernels_.attend_wide(queue(), attention);
+  if (attention.batch.narrow_count > 0) {
+    kernels_.attend_splits(queue(), attention);
+    merge_splits(queue(), attention);
+  }
+}
+
+void GpuDevice::sample(Tensor logits, const SampleRow* rows, SampleResult* results) {
+  gpu::sample(queue(), logits, rows, results);
+}
+
+}  // namespace tessera::gpu

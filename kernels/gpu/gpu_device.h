@@ -1,0 +1,82 @@
+// A Device on a GPU of either vendor: it owns the memory and the queue, and picks each op's kernel.
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+#include <type_traits>
+#include <unordered_map>
+
+#include "kernels/device.h"
+#include "kernels/gpu/kernel_set.h"
+#include "kernels/gpu/transfers.h"
+
+namespace tessera::gpu {
+
+class GpuDevice final : public Device {
+ public:
+  GpuDevice(int index, const Card& card, const KernelSet& kernels, bool trace);
+
+  // For the check at start-up, which tries kernels and keeps those that pass.
+  void use(const KernelSet& kernels);
+  void report(std::string line) { info_.self_check.push_back(std::move(line)); }
+
+  const DeviceInfo& info() const override { return info_; }
+  size_t free_memory() const override;
+  Trace take_trace() override;
+
+  Buffer allocate(size_t bytes) override;
+  Buffer allocate_host(size_t bytes) override;
+  std::unique_ptr<Event> create_event() override;
+  std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override;
+  std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override;
+  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up) override;
+  void reserve(int rows) override;
+  size_t operand_bytes(int rows, int cols) const override { return HalfRows::bytes(rows, cols); }
+
+  void upload(void* to, const void* from, size_t bytes) override;
+  void download(void* to, const void* from, size_t bytes) override;
+  void zero(void* to, size_t bytes) override;
+  void synchronize() override;
+  void replay(uint64_t key, const std::function<void()>& ops) override;
+
+  void embed(const Matrix& table, const Token* tokens, const Token* chosen, Tensor out) override;
+  void gather_rows(Tensor x, const int32_t* rows, Tensor out) override;
+  void rms_norm(Tensor x, Norm norm, Operand out) override;
+  void to_operand(Tensor x, Operand out) override;
+  void from_operand(Operand x, Tensor out) override;
+  void linear(Operand x, const Matrix& w, Tensor out, Write write) override;
+  void gated_linear(Operand x, const Matrix& w, Operand out) override;
+  void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+                        KvLayer cache, Operand queries) override;
+  void attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
+                 Operand out) override;
+  void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override;
+
+ private:
+  template <class Handle>
+  using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+  // Makes this the calling thread's device first.
+  Queue& queue();
+  Owned<Stream> create_stream() const;
+  Owned<GPU_API(GraphExec_t)> record(const std::function<void()>& ops);
+  void multiply(const Product& product);
+
+  int index_;
+  DeviceInfo info_;
+  KernelSet kernels_;
+  Owned<Stream> stream_;
+  Queue queue_;
+  Uploader uploader_;
+  std::unordered_map<uint64_t, Owned<GPU_API(GraphExec_t)>> graphs_;
+
+  int widest_input_ = 0;
+  int widest_gate_then_up_ = 0;
+  Buffer scratch_, gate_then_up_;
+
+  std::set<std::string> kernels_run_;
+  Buffer key_tiles_loaded_;
+};
+
+}  // namespace tessera::gpu

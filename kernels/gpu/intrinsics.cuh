@@ -1,0 +1,178 @@
+// What device code needs from either vendor, matrix instructions aside.
+//
+// A warp is 32 lanes everywhere. On a 64-lane AMD card two of them share a wavefront, so portable
+// kernels rely only on shuffles of width 32 and on block barriers.
+#pragma once
+
+#ifdef TESSERA_HIP
+#include <hip/hip_fp16.h>
+#include <hip/hip_runtime.h>
+#else
+#include <cuda_fp16.h>
+#endif
+
+#include <cstdint>
+
+#define GPU_INLINE __device__ __forceinline__
+
+namespace tessera::gpu {
+
+inline constexpr int kWarp = 32;
+
+GPU_INLINE int lane_id() { return threadIdx.x % kWarp; }
+GPU_INLINE int warp_id() { return threadIdx.x / kWarp; }
+
+template <class To, class From>
+GPU_INLINE To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+template <class T>
+GPU_INLINE T load(const void* address) {
+  return *static_cast<const T*>(address);
+}
+
+template <class T>
+GPU_INLINE void store(void* address, const T& value) {
+  *static_cast<T*>(address) = value;
+}
+
+GPU_INLINE uint32_t pack_halves(float low, float high) {
+  return bits_as<uint32_t>(__floats2half2_rn(low, high));
+}
+
+GPU_INLINE float2 unpack_halves(uint32_t pair) { return __half22float2(bits_as<__half2>(pair)); }
+
+GPU_INLINE uint16_t to_half(float value) { return bits_as<uint16_t>(__float2half_rn(value)); }
+GPU_INLINE float from_half(uint16_t bits) { return __half2float(bits_as<__half>(bits)); }
+
+GPU_INLINE uint8_t* dynamic_shared() {
+  extern __shared__ uint4 dynamic_shared_memory[];
+  return reinterpret_cast<uint8_t*>(dynamic_shared_memory);
+}
+
+#ifdef TESSERA_HIP
+
+template <class T>
+GPU_INLINE T shuffle_xor(T value, int mask) {
+  return __shfl_xor(value, mask, kWarp);
+}
+
+GPU_INLINE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+GPU_INLINE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
+
+GPU_INLINE void copy_async(void* shared, const void* global, bool valid = true) {
+  store(shared, valid ? load<uint4>(global) : uint4{0, 0, 0, 0});
+}
+GPU_INLINE void commit_copies() {}
+template <int kPending>
+GPU_INLINE void await_copies() {}
+
+GPU_INLINE void prefetch(const void* /*global*/) {}
+GPU_INLINE void start_next_kernel() {}
+GPU_INLINE void await_inputs() {}
+
+#else
+
+template <class T>
+GPU_INLINE T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(0xffffffff, value, mask);
+}
+
+GPU_INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// (x & mask) | bits. With two constants the compiler would spend two instructions.
+GPU_INLINE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));
+  return x;
+}
+
+GPU_INLINE uint32_t shared_address(const void* shared) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+}
+
+// Starts to copy 16 bytes, or to write zeros without reading if not `valid`.
+GPU_INLINE void copy_async(void* shared, const void* global, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+// Closes a group of this thread's copies.
+GPU_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the newest kPending.
+template <int kPending>
+GPU_INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Brings a line into L2. It reads nothing, so it may come before await_inputs().
+GPU_INLINE void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Under Queue::overlap the next kernel may start once every block of this one has said so. It can
+// then fetch its weights while this one works.
+GPU_INLINE void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits for the previous kernel to end. Before this, a kernel may only read what no kernel of the
+// step writes. Every kernel calls it, so that its own end implies the end of all before it.
+GPU_INLINE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#endif
+
+// For kernels with nothing to fetch ahead.
+GPU_INLINE void begin_kernel() {
+  start_next_kernel();
+  await_inputs();
+}
+
+struct Sum {
+  template <class T>
+  GPU_INLINE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  GPU_INLINE float operator()(float a, float b) const { return fmaxf(a, b); }
+  GPU_INLINE unsigned long long operator()(unsigned long long a, unsigned long long b) const {
+    return a > b ? a : b;
+  }
+};
+
+// Over each aligned run of kLanes lanes; all of them get the result.
+template <int kLanes = kWarp, class T, class Op>
+GPU_INLINE T warp_reduce(T value, Op op) {
+#pragma unroll
+  for (int mask = kLanes / 2; mask > 0; mask /= 2) value = op(value, shuffle_xor(value, mask));
+  return value;
+}
+
+// Over the whole block, in a fixed order. Zero must be the identity of `op` on these values.
+template <class T, class Op>
+GPU_INLINE T block_reduce(T value, Op op) {
+  __shared__ T of_warp[kWarp];
+  value = warp_reduce(value, op);
+  __syncthreads();
+  if (lane_id() == 0) of_warp[warp_id()] = value;
+  __syncthreads();
+  return warp_reduce(lane_id() * kWarp < blockDim.x ? of_warp[lane_id()] : T{}, op);
+}
+
+}  // namespace tessera::gpu

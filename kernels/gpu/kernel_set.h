@@ -1,0 +1,41 @@
+// The kernels that differ between architectures, and what each vendor's folder must provide.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "kernels/gpu/attention.h"
+#include "kernels/gpu/product.h"
+#include "kernels/gpu/queue.h"
+
+namespace tessera::gpu {
+
+// By default, the portable set.
+struct KernelSet {
+  using Linear = void (*)(Queue&, const Product&);
+  using Attend = void (*)(Queue&, const Attention&);
+
+  std::string name = "scalar";
+  int few_tokens = 0;  // The most that go to linear_few.
+  Linear linear_few = linear_scalar;
+  Linear linear_many = linear_scalar;
+  Attend attend_wide = attend_wide_scalar;
+  Attend attend_splits = attend_splits_scalar;
+  int shared_bytes = 48 << 10;  // Queue::shared_bytes
+  bool overlap = false;         // Queue::overlap
+};
+
+// Queue::scratch has at least this much, and room for ByteRows of the widest product's input.
+inline constexpr size_t kLeastScratchBytes = size_t{32} << 20;
+
+struct Card {
+  std::string description;
+  int multiprocessors = 0;
+  bool shares_host_memory = false;
+  std::vector<KernelSet> kernel_sets;  // Best first; empty if this build has no code for the card.
+};
+
+Card describe_card(int index);
+
+}  // namespace tessera::gpu

@@ -1,0 +1,77 @@
+// The frame of the products that use no matrix unit.
+//
+// Work      One block for each strip and kTokens tokens. Its warps take the strip's tiles in turn,
+//           straight from global memory, and their sums are added in a fixed order.
+// Roofline  Every weight is read once for kTokens tokens: bound by memory for a few tokens.
+#pragma once
+
+#include "kernels/gpu/epilogue.cuh"
+#include "kernels/gpu/tiles.cuh"
+
+namespace tessera::gpu {
+
+inline constexpr int kStripWarps = 8;
+
+template <int kTokens>
+Grid strip_grid(const HalfRows& x, const Segment& segment) {
+  return {dim3(segment.strips(), ceil_div(x.rows, kTokens)), kStripWarps * kWarp};
+}
+
+// dot(tile, index, token) gives a lane's share of two rows' sums over tile `index`.
+template <class Tile, int kTokens, class Dot>
+GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const Output& out,
+                               Dot dot) {
+  constexpr int kPairs = kTileRows / 2;
+  __shared__ float shares[kStripWarps][kTokens * kPairs][2];
+  begin_kernel();
+
+  const int first_token = blockIdx.y * kTokens;
+  float2 sums[kTokens] = {};
+#pragma unroll(kTokens == 1 ? 4 : 1)
+  for (int index = warp_id(); index < segment.col_tiles; index += kStripWarps) {
+    Tile tile;
+    tile.read(segment.strip(blockIdx.x), index, lane_id());
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const float2 part = dot(tile, index, min(first_token + i, x.rows - 1));
+      sums[i] = {sums[i].x + part.x, sums[i].y + part.y};
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kTokens; ++i) {
+    const float even = warp_reduce<4>(sums[i].x, Sum{});
+    const float odd = warp_reduce<4>(sums[i].y, Sum{});
+    if (lane_id() % 4 < 2)
+      shares[warp_id()][i * kPairs + lane_id() / 4][lane_id() % 4] =
+          lane_id() % 4 == 0 ? even : odd;
+  }
+  __syncthreads();
+  const int item = threadIdx.x;
+  if (item >= kTokens * kPairs) return;
+  float2 total{0, 0};
+  for (const auto& share : shares) total = {total.x + share[item][0], total.y + share[item][1]};
+  emit(x, segment, out, total,
+       {first_token + item / kPairs, static_cast<int>(blockIdx.x) * kTileRows + item % kPairs * 2});
+}
+
+// The sums in f32, from f16 weights and activations.
+template <class Tile, int kTokens>
+__global__ void __launch_bounds__(kStripWarps* kWarp)
+    float_strip_kernel(HalfRows x, Segment segment, Output out) {
+  multiply_strip<Tile, kTokens>(x, segment, out, [&](const Tile& tile, int index, int token) {
+    const uint16_t* row = x.row(token) + index * kTileCols + quad_column(lane_id(), 0);
+    float2 sum{0, 0};
+#pragma unroll
+    for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
+      const float2 value = unpack_halves(load<uint32_t>(row + 8 * pair));
+      const float2 even = unpack_halves(tile.halves(pair / 2, 0, pair % 2, segment));
+      const float2 odd = unpack_halves(tile.halves(pair / 2, 1, pair % 2, segment));
+      sum.x += even.x * value.x + even.y * value.y;
+      sum.y += odd.x * value.x + odd.y * value.y;
+    }
+    return sum;
+  });
+}
+
+}  // namespace tessera::gpu

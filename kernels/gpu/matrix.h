@@ -1,0 +1,89 @@
+// Weights on a GPU. tiles.cuh describes the bytes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/device.h"
+#include "kernels/gpu/operand.h"
+#include "kernels/gpu/queue.h"
+
+namespace tessera::gpu {
+
+inline constexpr int kTileRows = 16;
+inline constexpr int kPanelRows = 128;  // Segments are padded to this with zero weights.
+
+enum class Layout : uint8_t { kF16, kQ8, kQ4, kQ4Min, kQ5Min, kTable4, kQ2K, kQ3K, kQ4K, kQ6K };
+
+// Consecutive rows of a matrix that share a layout.
+struct Segment {
+  uint8_t* data = nullptr;
+  int strip_bytes = 0;  // A strip is kTileRows whole rows.
+  int rows = 0;
+  int first_row = 0;  // In the matrix.
+  int col_tiles = 0;
+  Layout layout = Layout::kF16;
+  uint32_t table[4] = {};  // Of kTable4: sixteen levels, each plus 128.
+
+  constexpr int panels() const { return ceil_div(rows, kPanelRows); }
+  constexpr int strips() const { return panels() * (kPanelRows / kTileRows); }
+  constexpr uint8_t* strip(int index) const {
+    return data + static_cast<size_t>(index) * strip_bytes;
+  }
+};
+
+class GpuMatrix final : public Matrix {
+ public:
+  enum class Kind : uint8_t {
+    kPlain,
+    kInterleaved,  // Gated: row 2i is the gate's row i and row 2i + 1 is up's.
+    kGateThenUp,   // Gated, of two types: one segment each.
+  };
+
+  static std::unique_ptr<GpuMatrix> stacked(Device& device, Queue& queue,
+                                            std::span<const HostMatrix> parts);
+  static std::unique_ptr<GpuMatrix> gated(Device& device, Queue& queue, const HostMatrix& gate,
+                                          const HostMatrix& up);
+
+  using Matrix::Matrix;
+
+  size_t bytes() const override;
+  Kind kind() const { return kind_; }
+  std::span<const Segment> segments() const { return segments_; }
+  // A power of two, at least the largest |gate row| * |up row|.
+  float gain() const { return gain_; }
+
+ private:
+  void add_segment(Device& device, TensorType type, int rows);
+  void measure_gain(Device& device, Queue& queue);
+
+  Kind kind_ = Kind::kPlain;
+  std::vector<Segment> segments_;
+  std::vector<Buffer> storage_;
+  float gain_ = 0;
+};
+
+// repack.cu
+
+Layout layout_for(TensorType type);
+int strip_bytes(Layout layout, int col_tiles);
+
+// Rows in a file's format, in device memory. With `odd_rows`, the two arrays alternate.
+struct FileRows {
+  TensorType type = TensorType::F32;
+  const uint8_t* rows = nullptr;
+  const uint8_t* odd_rows = nullptr;
+  size_t row_bytes = 0;
+  int count = 0;
+  int cols = 0;
+};
+
+void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip);
+void row_lengths(Queue& queue, const Segment& segment, float* lengths);
+void embed(Queue& queue, const Segment& table, const Token* tokens, const Token* chosen,
+           Tensor out);
+
+}  // namespace tessera::gpu

@@ -1,0 +1,98 @@
+// The small kernels around a product: quantising its input and finishing its sums.
+#include "kernels/gpu/epilogue.cuh"
+#include "kernels/gpu/tiles.cuh"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+
+__global__ void finish_splits_kernel(HalfRows x, Segment segment, Output out, const float* partial,
+                                     int splits) {
+  begin_kernel();
+  const int rows = segment.panels() * kPanelRows;
+  const Place at{static_cast<int>(blockIdx.x),
+                 2 * static_cast<int>(blockIdx.y * kThreads + threadIdx.x)};
+  if (at.row >= rows) return;
+  float2 sum{0, 0};
+#pragma unroll 4
+  for (int split = 0; split < splits; ++split) {
+    const auto part =
+        load<float2>(partial + (static_cast<size_t>(split) * x.rows + at.token) * rows + at.row);
+    sum = {sum.x + part.x, sum.y + part.y};
+  }
+  emit(x, segment, out, sum, at);
+}
+
+__global__ void gate_then_up_kernel(HalfRows x, Tensor both, Output out) {
+  begin_kernel();
+  const int token = blockIdx.x;
+  const int width = both.cols / 2;
+  const float* gate = both.data + static_cast<size_t>(token) * both.cols;
+  const float unit = gated_unit(x.units[token], out.gain);
+  const int col = blockIdx.y * kThreads + threadIdx.x;
+  if (col < out.gated.stride)
+    out.gated.row(token)[col] = col < width ? gated_value(gate[col], gate[width + col], unit) : 0;
+  if (col == 0) out.gated.units[token] = unit;
+}
+
+// One thread for each step of 16 values.
+__global__ void quantise_kernel(HalfRows x, ByteRows out) {
+  begin_kernel();
+  const int token = blockIdx.x;
+  const int step = blockIdx.y * kThreads + threadIdx.x;
+  const bool inside = step * kStepCols < x.stride;
+  const auto pairs = inside ? load<Words<8>>(x.row(token) + step * kStepCols) : Words<8>{};
+  float values[kStepCols];
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < kStepCols; i += 2) {
+    const float2 pair = unpack_halves(pairs.at[i / 2]);
+    values[i] = pair.x;
+    values[i + 1] = pair.y;
+    largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+  }
+  largest = warp_reduce<2>(largest, Max{});
+  if (!inside) return;
+
+  const float per_scale = largest > 0 ? 127 / largest : 0;
+  Words<4> quads{};
+  float sum = 0;
+  float poison = 0;  // NaN if a value is not finite, which no integer could carry on.
+#pragma unroll
+  for (int i = 0; i < kStepCols; ++i) {
+    const float value = values[quad_column(i / 4, i % 4)];
+    const float level = rintf(value * per_scale);
+    quads.at[i / 4] |= (static_cast<int>(level) & 0xffU) << (i % 4 * 8);
+    sum += level;
+    poison += value * 0;
+  }
+  const float scale = largest / 127 + poison;
+  store(out.values + static_cast<size_t>(token) * out.stride + step * kStepCols, quads);
+  const size_t tile_row = static_cast<size_t>(step / kTileSteps) * out.rows + token;
+  store(out.factors + (tile_row * kTileSteps + step % kTileSteps) * 2, float2{scale, scale * sum});
+}
+
+Grid over(int tokens, int items) { return {dim3(tokens, ceil_div(items, kThreads)), kThreads}; }
+
+}  // namespace
+
+void finish_splits(Queue& queue, const Product& product, const Segment& segment,
+                   const float* partial, int splits) {
+  queue.launch(finish_splits_kernel, over(product.x.rows, segment.panels() * kPanelRows / 2),
+               product.x, segment, product.out, partial, splits);
+}
+
+void finish_gate_then_up(Queue& queue, const HalfRows& x, Tensor both, const Output& out) {
+  queue.launch(gate_then_up_kernel, over(x.rows, out.gated.stride), x, both, out);
+}
+
+ByteRows quantise(Queue& queue, const HalfRows& x) {
+  auto* values = static_cast<int8_t*>(queue.scratch);
+  auto* factors = reinterpret_cast<float*>(values + static_cast<size_t>(x.rows) * x.stride);
+  const ByteRows out{values, factors, x.rows, x.stride};
+  queue.launch(quantise_kernel, over(x.rows, x.stride / kStepCols), x, out);
+  return out;
+}
+
+}  // namespace tessera::gpu

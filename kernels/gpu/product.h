@@ -1,0 +1,67 @@
+// A product of activations and weights, as the kernels of every vendor take it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/gpu/matrix.h"
+#include "kernels/gpu/operand.h"
+#include "kernels/gpu/queue.h"
+
+namespace tessera::gpu {
+
+// What becomes of the sums.
+struct Output {
+  enum class Mode : uint8_t {
+    kStore,
+    kAdd,
+    kGated,  // silu(row 2i) * (row 2i + 1) goes to column i of `gated`.
+  };
+
+  Mode mode = Mode::kStore;
+  float* data = nullptr;
+  int stride = 0;
+  HalfRows gated;
+  float gain = 0;  // GpuMatrix::gain()
+};
+
+struct Product {
+  HalfRows x;
+  std::span<const Segment> segments;
+  Output out;
+
+  bool quantised() const {
+    for (const Segment& segment : segments)
+      if (segment.layout != Layout::kF16) return true;
+    return false;
+  }
+};
+
+// Portable: any card, any number of tokens.
+void linear_scalar(Queue& queue, const Product& product);
+
+// Adds up a segment's sums over `splits` ranges of columns, [split, token, panel rows], in order.
+void finish_splits(Queue& queue, const Product& product, const Segment& segment,
+                   const float* partial, int splits);
+
+// Applies Output::Mode::kGated to rows that hold a whole gate and then a whole up projection.
+void finish_gate_then_up(Queue& queue, const HalfRows& x, Tensor both, const Output& out);
+
+// Activations as int8, in the order of tiles.cuh's quads.
+struct ByteRows {
+  int8_t* values = nullptr;  // [row, stride]
+  // [tile, row, step] (scale, scale * sum of the step's values). Two steps share each scale.
+  float* factors = nullptr;
+  int rows = 0;
+  int stride = 0;
+
+  static size_t bytes(int rows, int cols) {
+    return static_cast<size_t>(rows) * round_up(cols, kTileCols) * 3 / 2;
+  }
+};
+
+// The result is in the queue's scratch memory, and keeps the units of `x`.
+ByteRows quantise(Queue& queue, const HalfRows& x);
+
+}  // namespace tessera::gpu

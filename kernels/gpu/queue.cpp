@@ -1,0 +1,49 @@
+#include "kernels/gpu/queue.h"
+
+#include <stdexcept>
+
+namespace tessera::gpu {
+
+void check(Status status, const char* doing) {
+  if (status == GPU_API(Success)) return;
+  static_cast<void>(GPU_API(GetLastError)());  // A failed allocation need not fail the next call.
+  throw std::runtime_error(std::string("GPU error while ") + doing + ": " +
+                           GPU_API(GetErrorString)(status));
+}
+
+#ifdef TESSERA_HIP
+
+void Queue::launch_erased(const void* kernel, Grid grid, void** args) {
+  check(hipLaunchKernel(kernel, grid.blocks, dim3(grid.threads), args, grid.shared_bytes, stream),
+        "launching a kernel");
+}
+
+#else
+
+void Queue::launch_erased(const void* kernel, Grid grid, void** args) {
+  if (configured_.insert(kernel).second) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+          "configuring a kernel");
+    // Kernels share a multiprocessor only if they divide its L1 memory alike.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
+          "configuring a kernel");
+  }
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = grid.blocks,
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = stream,
+                                  .attrs = &early,
+                                  .numAttrs = overlap ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, args), "launching a kernel");
+}
+
+#endif
+
+}  // namespace tessera::gpu

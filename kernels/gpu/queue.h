@@ -1,0 +1,51 @@
+// A stream, and what a kernel's launcher needs to know of the card behind it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <set>
+#include <string>
+#include <type_traits>
+#include <unordered_set>
+
+#include "kernels/gpu/runtime.h"
+
+namespace tessera::gpu {
+
+struct Grid {
+  dim3 blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+struct Queue {
+  Stream stream = nullptr;
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most that one block may have.
+  // Whether a kernel may start while the one before it still runs; see await_inputs().
+  bool overlap = false;
+
+  // For use within one op. Sized by KernelSet::scratch_bytes.
+  void* scratch = nullptr;
+
+  // Both are null unless the device keeps a Trace.
+  std::set<std::string>* kernels_run = nullptr;
+  unsigned long long* key_tiles_loaded = nullptr;
+
+  void note(const char* kernel) const {
+    if (kernels_run != nullptr) kernels_run->insert(kernel);
+  }
+
+  template <class... Params>
+  void launch(void (*kernel)(Params...), Grid grid, std::type_identity_t<Params>... args) {
+    void* pointers[] = {&args...};
+    launch_erased(reinterpret_cast<const void*>(kernel), grid, pointers);
+  }
+
+ private:
+  void launch_erased(const void* kernel, Grid grid, void** args);
+
+  std::unordered_set<const void*> configured_;
+};
+
+}  // namespace tessera::gpu

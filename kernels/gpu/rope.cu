@@ -1,0 +1,110 @@
+// Bias, head norms, RoPE and the cache write, in one pass over q, k and v.
+//
+// Work      A warp takes a head of one token at a time, and lane l its pairs l, l + 32 and so on.
+//           A lane's angles serve all the heads that its warp takes.
+// Roofline  Bound by memory: 4 bytes in and 2 out for each value.
+#include "kernels/gpu/intrinsics.cuh"
+#include "kernels/gpu/rowwise.h"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr float kHalfMax = 65504;
+
+// Unlike fminf, a comparison lets NaN through.
+GPU_INLINE uint16_t saturated(float x) {
+  return to_half(fabsf(x) > kHalfMax ? copysignf(kHalfMax, x) : x);
+}
+
+template <int kSize, int kHeads>
+__global__ void __launch_bounds__(kWarps* kWarp)
+    rope_kernel(Tensor qkv, HeadTransform transform, BatchView batch, KvLayer cache,
+                HalfRows queries) {
+  constexpr int kValues = kSize / kWarp;
+  const auto [heads, kv_heads, size] = batch.shape;
+  const int token = blockIdx.x;
+  const int first_head = (blockIdx.y * kWarps + warp_id()) * kHeads;
+  const auto column = [&](int value) {
+    const int pair = value / 2 * kWarp + lane_id();
+    return transform.pairs == RopePairs::kSplit ? pair + value % 2 * (kSize / 2)
+                                                : 2 * pair + value % 2;
+  };
+
+  start_next_kernel();
+  const RowPlace place = batch.rows[token];
+  float sines[kValues / 2], cosines[kValues / 2], q_weights[kValues], k_weights[kValues];
+#pragma unroll
+  for (int i = 0; i < kValues; ++i) {
+    q_weights[i] = transform.q_norm.weight != nullptr ? transform.q_norm.weight[column(i)] : 1;
+    k_weights[i] = transform.k_norm.weight != nullptr ? transform.k_norm.weight[column(i)] : 1;
+  }
+#pragma unroll
+  for (int i = 0; i < kValues / 2; ++i)
+    sincosf(place.position * transform.frequencies[i * kWarp + lane_id()], &sines[i], &cosines[i]);
+  await_inputs();
+
+  float values[kHeads][kValues];
+#pragma unroll
+  for (int n = 0; n < kHeads; ++n) {
+    const int start = min(first_head + n, heads + 2 * kv_heads - 1) * kSize;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i)
+      values[n][i] = qkv.data[static_cast<size_t>(token) * qkv.cols + start + column(i)] +
+                     (transform.bias != nullptr ? transform.bias[start + column(i)] : 0);
+  }
+  if (first_head == 0 && lane_id() == 0) queries.units[token] = 1;
+
+#pragma unroll
+  for (int n = 0; n < kHeads; ++n) {
+    const int head = first_head + n;
+    if (head >= heads + 2 * kv_heads) break;
+    float(&v)[kValues] = values[n];
+    const bool is_query = head < heads;
+    const bool is_value = head >= heads + kv_heads;
+    if (!is_value) {
+      const Norm norm = is_query ? transform.q_norm : transform.k_norm;
+      float gain = transform.rope_gain;
+      if (norm.weight != nullptr) {
+        float squares = 0;
+#pragma unroll
+        for (const float x : v) squares += x * x;
+        gain *= rsqrtf(warp_reduce(squares, Sum{}) / kSize + norm.eps);
+      }
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) {
+        const float a = v[i] * gain * (is_query ? q_weights[i] : k_weights[i]);
+        const float b = v[i + 1] * gain * (is_query ? q_weights[i + 1] : k_weights[i + 1]);
+        v[i] = a * cosines[i / 2] - b * sines[i / 2];
+        v[i + 1] = a * sines[i / 2] + b * cosines[i / 2];
+      }
+    }
+    const int kv_head = head - heads - (is_value ? kv_heads : 0);
+    uint16_t* target =
+        is_query ? queries.row(token) + head * kSize
+                 : page_of(is_value ? cache.values : cache.keys, batch.shape, place.page, kv_head) +
+                       place.position % kPageTokens * kSize;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) target[column(i)] = saturated(v[i]);
+  }
+}
+
+template <int kHeads>
+void launch_rope(Queue& queue, Tensor qkv, const HeadTransform& transform, const BatchView& batch,
+                 KvLayer cache, const HalfRows& queries) {
+  const int heads = batch.shape.heads + 2 * batch.shape.kv_heads;
+  const Grid grid{dim3(qkv.rows, ceil_div(heads, kWarps * kHeads)), kWarps * kWarp};
+  with_head_size(batch.shape.size, [&](auto size) {
+    queue.launch(rope_kernel<size(), kHeads>, grid, qkv, transform, batch, cache, queries);
+  });
+}
+
+}  // namespace
+
+void rotate_and_cache(Queue& queue, Tensor qkv, const HeadTransform& transform,
+                      const BatchView& batch, KvLayer cache, const HalfRows& queries) {
+  // Few tokens need the shortest path; many need loads in flight, and fewer sines.
+  (qkv.rows <= 64 ? launch_rope<1> : launch_rope<6>)(queue, qkv, transform, batch, cache, queries);
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,22 @@
+// The portable ops that treat each token's row by itself.
+#pragma once
+
+#include "kernels/gpu/attention.h"
+#include "kernels/gpu/operand.h"
+#include "kernels/gpu/queue.h"
+#include "kernels/ops.h"
+
+namespace tessera::gpu {
+
+// Without a weight, the rows are only converted.
+void normalise(Queue& queue, Tensor x, Norm norm, const HalfRows& out);
+void widen(Queue& queue, const HalfRows& x, Tensor out);
+void gather_rows(Queue& queue, Tensor x, const int32_t* rows, Tensor out);
+void rotate_and_cache(Queue& queue, Tensor qkv, const HeadTransform& transform,
+                      const BatchView& batch, KvLayer cache, const HalfRows& queries);
+void sample(Queue& queue, Tensor logits, const SampleRow* rows, SampleResult* results);
+
+// Whether these kernels, and so all portable ones, were compiled for the selected card.
+bool has_code_for_current_device();
+
+}  // namespace tessera::gpu
