@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <functional>
+#include <queue>
 #include <utility>
 
 #include "text/unicode.h"
@@ -70,6 +71,59 @@ uint64_t pair_key(Token left, Token right) {
   return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right);
 }
 
+// Adjacent pairs that could merge: the best rank comes out first, and the leftmost among equals.
+// Pairs of one rank that arrive from left to right queue behind one another, and only the head
+// of that queue is in the heap. A long repetitive word therefore keeps the heap tiny.
+class Candidates {
+ public:
+  struct Candidate {
+    uint64_t pair;  // It is stale once other tokens stand there.
+    int32_t rank;
+    int left;
+    Token result;
+    int follower = kNobody;
+  };
+
+  explicit Candidates(size_t expected) {
+    all_.reserve(expected);
+    tails_.fill(kNobody);
+  }
+
+  bool empty() const { return heap_.empty(); }
+
+  void push(const Candidate& candidate) {
+    const int index = static_cast<int>(all_.size());
+    all_.push_back(candidate);
+    const int tail = std::exchange(tail_for(candidate), index);
+    if (tail != kNobody && all_[tail].rank == candidate.rank && all_[tail].left <= candidate.left) {
+      all_[tail].follower = index;
+    } else {
+      enter(index);
+    }
+  }
+
+  Candidate pop() {
+    const int index = heap_.top().second;
+    heap_.pop();
+    const Candidate& best = all_[index];
+    if (tail_for(best) == index) tail_for(best) = kNobody;
+    if (best.follower != kNobody) enter(best.follower);
+    return best;
+  }
+
+ private:
+  static constexpr int kNobody = -1;
+  using Entry = std::pair<uint64_t, int>;  // Rank and position, then an index into `all_`.
+
+  int& tail_for(const Candidate& candidate) { return tails_[candidate.rank % tails_.size()]; }
+  void enter(int index) { heap_.emplace(pair_key(all_[index].rank, all_[index].left), index); }
+
+  std::vector<Candidate> all_;
+  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> heap_;
+  std::array<int, 61>
+      tails_{};  // The latest arrival of each rank; a collision only starts a queue.
+};
+
 }  // namespace
 
 std::string spelled_bytes(std::string_view spelling, Alphabet alphabet) {
@@ -79,11 +133,12 @@ std::string spelled_bytes(std::string_view spelling, Alphabet alphabet) {
 
 Bpe::Bpe(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {
   ids_.reserve(vocabulary.tokens.size());
-  for (Token id = 0; id < std::ssize(vocabulary.tokens); ++id)
-    ids_.emplace(vocabulary.tokens[id], id);
+  // Backwards, so that the first of two equal spellings wins.
+  for (auto id = static_cast<Token>(vocabulary.tokens.size()); id-- > 0;)
+    ids_.assign(vocabulary.tokens[id], id);
   for (const AddedToken& token : vocabulary.added)
     if (token.control && find(vocabulary.tokens[token.id]) == token.id)
-      ids_[vocabulary.tokens[token.id]] = kNone;
+      ids_.assign(vocabulary.tokens[token.id], kNone);
 
   byte_tokens_.fill(kNone);
   for (int byte = 0; byte < 256; ++byte) {
@@ -102,8 +157,8 @@ Bpe::Bpe(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {
 }
 
 Token Bpe::find(std::string_view spelling) const {
-  const auto entry = ids_.find(spelling);
-  return entry == ids_.end() ? kNone : entry->second;
+  const Token* id = ids_.find(spelling);
+  return id != nullptr ? *id : kNone;
 }
 
 void Bpe::index_merges() {
@@ -111,14 +166,13 @@ void Bpe::index_merges() {
   int32_t rank = 0;
   for (const auto& [left, right] : vocabulary_.merges) {
     const auto id = [&, &l = left, &r = right](std::string_view spelling) {
-      const auto entry = ids_.find(spelling);
-      if (entry != ids_.end()) return entry->second;
+      if (const Token* found = ids_.find(spelling)) return *found;
       throw TokenizerError(
           fmt::format("the tokenizer merges {:?} and {:?}, but has no token {:?}", l, r, spelling));
     };
     const uint64_t pair = pair_key(id(left), id(right));
     const Merge merge{rank++, id(left + right)};
-    if (merge.result != kNone) merges_.insert_or_assign(pair, merge);
+    if (merge.result != kNone) merges_.assign(pair, merge);
   }
 }
 
@@ -138,7 +192,7 @@ void Bpe::derive_merges_from_scores() {
     for (size_t cut = 1; cut < spelling.size(); ++cut) {
       const Token left = find(spelling.substr(0, cut));
       const Token right = left == kNone ? kNone : find(spelling.substr(cut));
-      if (right != kNone) merges_.emplace(pair_key(left, right), Merge{rank, id});
+      if (right != kNone) merges_.assign(pair_key(left, right), Merge{rank, id});
     }
   }
 }
@@ -174,7 +228,7 @@ void Bpe::append_symbols(std::string_view word, std::vector<Token>& symbols) con
   }
 }
 
-// Merges symbols[first..] in place: a linked list of those left, and a heap of adjacent pairs.
+// Merges symbols[first..] in place, keeping those that remain in a linked list.
 void Bpe::merge(std::vector<Token>& symbols, size_t first) const {
   const int count = static_cast<int>(symbols.size() - first);
   if (count < 2) return;
@@ -184,39 +238,26 @@ void Bpe::merge(std::vector<Token>& symbols, size_t first) const {
     int previous;
     int next;
   };
-  struct Candidate {
-    Merge merge;
-    int left;
-    uint64_t pair;  // It is stale once other tokens stand there.
-  };
-  const auto later = [](const Candidate& a, const Candidate& b) {
-    return std::pair(a.merge.rank, a.left) > std::pair(b.merge.rank, b.left);
-  };
-
   std::vector<Link> links(count);
-  std::vector<Candidate> heap;
-  heap.reserve(count);
+  Candidates candidates(2 * links.size());
   const auto pair_at = [&](int left) {
     const int right = links[left].next;
     return pair_key(symbol[left], right < count ? symbol[right] : kNone);
   };
   const auto consider = [&](int left) {
-    const auto entry = merges_.find(pair_at(left));
-    if (entry == merges_.end()) return;
-    heap.push_back({entry->second, left, entry->first});
-    std::push_heap(heap.begin(), heap.end(), later);
+    const uint64_t pair = pair_at(left);
+    if (const Merge* merge = merges_.find(pair))
+      candidates.push({pair, merge->rank, left, merge->result});
   };
 
   for (int i = 0; i < count; ++i) links[i] = {i - 1, i + 1};
   for (int i = 0; i + 1 < count; ++i) consider(i);
-  while (!heap.empty()) {
-    std::pop_heap(heap.begin(), heap.end(), later);
-    const Candidate best = heap.back();
-    heap.pop_back();
+  while (!candidates.empty()) {
+    const auto best = candidates.pop();
     if (pair_at(best.left) != best.pair) continue;
 
     Link& link = links[best.left];
-    symbol[best.left] = best.merge.result;
+    symbol[best.left] = best.result;
     symbol[link.next] = kNone;
     link.next = links[link.next].next;
     if (link.next < count) links[link.next].previous = best.left;

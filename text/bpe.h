@@ -3,12 +3,11 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
+#include "text/flat_map.h"
 #include "text/vocabulary.h"
 
 namespace tessera {
@@ -24,7 +23,7 @@ class Bpe {
   // The vocabulary must outlive this. No word ever yields one of its control tokens.
   explicit Bpe(const Vocabulary& vocabulary);
 
-  // Appends the word's tokens, in O(n log n).
+  // Appends the word's tokens, in time linear for a repetitive word and O(n log n) at worst.
   void encode(std::string_view word, std::vector<Token>& tokens) const;
 
  private:
@@ -42,8 +41,8 @@ class Bpe {
   void merge(std::vector<Token>& symbols, size_t first) const;
 
   const Vocabulary& vocabulary_;
-  std::unordered_map<std::string_view, Token> ids_;
-  std::unordered_map<uint64_t, Merge> merges_;  // By pair of tokens.
+  FlatMap<std::string_view, Token> ids_;
+  FlatMap<uint64_t, Merge> merges_;  // By pair of tokens.
   std::array<Token, 256> byte_tokens_{};
 };
 

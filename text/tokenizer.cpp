@@ -54,6 +54,10 @@ Vocabulary completed(Vocabulary vocabulary) {
   validate(vocabulary);
   std::vector<Token>& ends = vocabulary.end_tokens;
   if (vocabulary.eos) ends.push_back(*vocabulary.eos);
+  for (const auto id : {vocabulary.bos, vocabulary.eos})
+    if (id && vocabulary.tokens[*id].starts_with('<') && vocabulary.tokens[*id].ends_with('>') &&
+        std::ranges::count(vocabulary.added, *id, &AddedToken::id) == 0)
+      vocabulary.added.push_back({.id = *id, .control = true});
   for (AddedToken& token : vocabulary.added) {
     std::string& spelling = vocabulary.tokens[token.id];
     spelling = to_valid_utf8(spelling);

@@ -109,8 +109,10 @@ void read_gguf_token_types(const json& metadata, Vocabulary& vocabulary) {
 // tokenizer.json.
 
 [[noreturn]] void refuse(std::string_view stage, const json& step) {
-  throw TokenizerError(fmt::format("unsupported {} in tokenizer.json: {:.200}", stage,
-                                   step.dump(-1, ' ', true, json::error_handler_t::replace)));
+  const json& type = field(step, "type");
+  const json& name = type.is_string() ? type : step;
+  throw TokenizerError(fmt::format("unsupported {} in tokenizer.json: {:.100}", stage,
+                                   name.is_structured() ? "one without a type" : name.dump()));
 }
 
 // A stage is null, one step, or a sequence of steps listed under `key`.
