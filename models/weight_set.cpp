@@ -66,6 +66,7 @@ const VectorWeight* WeightSet::vector(const std::vector<Part>& joined) {
     const std::vector<float> more = read_vector(part);
     values.insert(values.end(), more.begin(), more.end());
   }
+  learned_vector_values_ += std::ssize(values);
   return constant(std::move(values));
 }
 
@@ -88,8 +89,7 @@ int64_t WeightSet::parameters() const {
   int64_t total = 0;
   for (const MatrixWeight& matrix : matrices_)
     for (const HostMatrix& part : matrix.parts) total += int64_t{part.rows} * part.cols;
-  for (const VectorWeight& vector : vectors_) total += std::ssize(vector.values);
-  return total;
+  return total + learned_vector_values_;
 }
 
 size_t WeightSet::bytes() const {

@@ -79,6 +79,7 @@ class WeightSet {
   int layer_ = 0;
   std::deque<MatrixWeight> matrices_;
   std::deque<VectorWeight> vectors_;
+  int64_t learned_vector_values_ = 0;  // Constants are not parameters.
   std::set<const StoredTensor*> accounted_for_;
 };
 
