@@ -21,20 +21,19 @@ bool is_short(HeadShape shape, int tokens) { return tokens * (shape.heads / shap
 
 const Promise& promise_of(bool gpu, const std::string& set) {
   static const Promise kPromises[] = {
-      {false, "scalar", kF32, [](int, TensorType) { return Kernel{"linear/scalar", kF32}; },
+      {false, "scalar", kF32, [](int, bool) { return Kernel{"linear/scalar", kF32}; },
        [](HeadShape, int) -> std::string { return "attention/scalar"; }},
       {false, "simd", kF32,
-       [](int, TensorType type) {
-         return is_quantised(type) ? Kernel{"linear/simd-int8", kInt8}
-                                   : Kernel{"linear/simd-f32", kF32};
+       [](int, bool quantised) {
+         return quantised ? Kernel{"linear/simd-int8", kInt8} : Kernel{"linear/simd-f32", kF32};
        },
        [](HeadShape, int tokens) -> std::string {
          return tokens == 1 ? "attention/simd-split" : "attention/simd";
        }},
-      {true, "scalar", kF16, [](int, TensorType) { return Kernel{"linear/scalar", kF16}; },
+      {true, "scalar", kF16, [](int, bool) { return Kernel{"linear/scalar", kF16}; },
        [](HeadShape, int) -> std::string { return "attention/scalar"; }},
       {true, "hopper", kF16,
-       [](int tokens, TensorType) {
+       [](int tokens, bool) {
          return Kernel{tokens <= 32 ? "linear/skinny" : "linear/wgmma", kF16};
        },
        [](HeadShape shape, int tokens) -> std::string {
@@ -42,10 +41,9 @@ const Promise& promise_of(bool gpu, const std::string& set) {
          return shape.size == 128 ? "attention/wgmma" : "attention/mma";
        }},
       {true, "ampere", kF16,
-       [](int tokens, TensorType type) {
+       [](int tokens, bool quantised) {
          if (tokens <= 32) return Kernel{"linear/skinny", kF16};
-         return is_quantised(type) ? Kernel{"linear/int8-mma", kInt8}
-                                   : Kernel{"linear/f16-mma", kF16};
+         return quantised ? Kernel{"linear/int8-mma", kInt8} : Kernel{"linear/f16-mma", kF16};
        },
        [](HeadShape shape, int tokens) -> std::string {
          return is_short(shape, tokens) ? "attention/mma-split" : "attention/mma";

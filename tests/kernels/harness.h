@@ -28,7 +28,7 @@ struct Promise {
   bool gpu;
   std::string set;
   Precision operands;
-  Kernel (*linear)(int tokens, TensorType type);
+  Kernel (*linear)(int tokens, bool quantised);  // Whether any part is.
   std::string (*attention)(HeadShape shape, int tokens);
 };
 

@@ -174,13 +174,8 @@ class Product {
   std::unique_ptr<TestOperand> run(Target& target, const Matrix& matrix, Operand x,
                                    const Problem& problem) const {
     target.begin(fmt::format("{}, {} tokens", name_, problem.tokens));
-    std::set<std::string> kernels;
-    Precision precision = kF32;
-    for (const HostMatrix& part : parts_) {
-      const Kernel kernel = target.promise().linear(problem.tokens, part.type);
-      kernels.insert(kernel.name);
-      precision = std::max(precision, kernel.precision);
-    }
+    const bool quantised = std::ranges::any_of(parts_, is_quantised, &HostMatrix::type);
+    const auto [kernel, precision] = target.promise().linear(problem.tokens, quantised);
     std::unique_ptr<TestOperand> gated;
     if (op_ == Op::kGated) {
       gated = std::make_unique<TestOperand>(target, problem.tokens, rows_);
@@ -192,7 +187,7 @@ class Product {
       target.device().linear(x, matrix, out, op_ == Op::kAdd ? Write::kAdd : Write::kStore);
       target.expect_close("outputs", out.read(), rows_, problem.expected, precision);
     }
-    target.expect_kernels("linear", kernels);
+    target.expect_kernels("linear", {kernel});
     return gated;
   }
 

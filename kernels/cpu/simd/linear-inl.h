@@ -54,9 +54,8 @@ class Linear {
   void run(Tensor x, const PackedMatrix& w, Tensor out, Epilogue epilogue) {
     const int tiles = ceil_div(x.rows, kTileTokens);
     if (tiles == 0) return;
-    if (w.has_floats()) context_.ran("linear/simd-f32");
+    context_.ran(w.has_quantised() ? "linear/simd-int8" : "linear/simd-f32");
     if (w.has_quantised()) {
-      context_.ran("linear/simd-int8");
       reserve(x.rows, x.cols);
       context_.pool.run(tiles,
                         [&](int tile, int /*thread*/) HWY_ATTR { quantise(tile_of(x, tile)); });

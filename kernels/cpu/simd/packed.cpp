@@ -137,7 +137,7 @@ void pack_row(TensorType type, const uint8_t* row, int cols, Place place) {
 PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int rows, int lanes, ThreadPool& pool)
     : CpuMatrix(rows, parts.front().cols), lanes_(lanes) {
   for (const HostMatrix& part : parts) {
-    (is_quantised(part.type) ? has_quantised_ : has_floats_) = true;
+    has_quantised_ |= is_quantised(part.type);
     bytes_ += packed_row_bytes(part.type, cols()) * kStripRows * ceil_div(part.rows, kStripRows);
   }
   memory_ = allocate_dense(bytes_);

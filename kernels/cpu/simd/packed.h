@@ -81,13 +81,11 @@ class PackedMatrix final : public CpuMatrix {
 
   std::span<const Strip> strips() const { return strips_; }
   bool has_quantised() const { return has_quantised_; }
-  bool has_floats() const { return has_floats_; }
 
  private:
   size_t lanes_;
   size_t bytes_ = 0;
   bool has_quantised_ = false;
-  bool has_floats_ = false;
   Buffer memory_;
   std::vector<Strip> strips_;
 };
