@@ -1,0 +1,56 @@
+"""Asks a server for logprobs, and compares them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GOLDENS = Path(__file__).parent / "data"
+TOP = 3
+
+
+@dataclass(frozen=True)
+class Scores:
+    names: list[str]
+    # A row for each token: its own logprob, then the TOP best in its place. Ranks are compared
+    # rather than tokens, so a near tie costs no more than its gap.
+    table: np.ndarray
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    mean: float
+    worst: float
+
+    def check(self, what: str, actual: np.ndarray, expected: np.ndarray) -> None:
+        assert actual.shape == expected.shape
+        errors = np.abs(actual - expected)
+        row = errors.max(axis=1).argmax()
+        report = f"{what}: mean error {errors.mean():.5f}, worst {errors.max():.5f} in row {row}"
+        print(report)
+        assert errors.mean() <= self.mean and errors.max() <= self.worst, f"{report}; {self}"
+
+
+def read_golden(name: str) -> dict[str, Any]:
+    return json.loads((GOLDENS / f"{name}.json").read_text())
+
+
+def _complete(server: Any, prompt: list[int], **fields: Any) -> Scores:
+    body = {"prompt": prompt, "temperature": 0, "logprobs": TOP, "cache_prompt": False, **fields}
+    logprobs = server.post("/v1/completions", body)["choices"][0]["logprobs"]
+    columns = zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
+    rows = [[own, *sorted(top.values(), reverse=True)[:TOP]] for own, top in columns if top]
+    return Scores(logprobs["tokens"][-len(rows) :], np.array(rows, dtype=float))
+
+
+def score(server: Any, tokens: list[int]) -> Scores:
+    """Every token but the first, computed as one prompt."""
+    return _complete(server, tokens, max_tokens=0, echo=True)
+
+
+def decode(server: Any, prompt: list[int], count: int) -> Scores:
+    """The greedy reply, computed token by token."""
+    return _complete(server, prompt, max_tokens=count, ignore_eos=True)

@@ -1,0 +1,99 @@
+"""Fast kernels against plain ones, on models that tiny random ones cannot stand for."""
+
+import functools
+import json
+
+import cut_smollm2
+import numpy as np
+import pytest
+from logprobs import Tolerance, decode, score
+from model_io import convert_to_gguf
+
+from bench.synth import build_model, token_bytes
+
+# Each family's preset at its published width, and how many of its layers to keep.
+FULL_WIDTH = [("qwen3-8b-q4_k_m", 4)]
+DECODED = 32
+
+F16_OPERANDS = Tolerance(mean=0.01, worst=0.1)
+# Products with quantised weights may round their other operand to 8 bits.
+INT8_OPERANDS = Tolerance(mean=0.05, worst=0.5)
+
+
+@functools.cache
+def ids_by_name(vocab):
+    def name(text):
+        return text.decode() if text.isascii() else f"bytes:\\x{text.hex()}"
+
+    return {name(text): token for token, text in enumerate(token_bytes(vocab))}
+
+
+@pytest.fixture(scope="module")
+def plain_scores():
+    """What the plain kernels have computed so far, as they are slow."""
+    return {}
+
+
+@pytest.fixture
+def check_agreement(start_server, plain_scores):
+    """The target decodes, and then scores its own reply. The scalar kernels of `plain_device` score
+    the same tokens, so a near tie cannot send the two down different paths."""
+
+    def check(model, vocab, prompt, target, plain_device, tolerance):
+        room = ("-c", len(prompt) + 2 * DECODED, "-np", 1)
+        server = start_server(model, *target.flags, *room)
+        reply, *repeats = (decode(server, prompt, DECODED) for _ in range(3))
+        tokens = prompt + [ids_by_name(vocab)[name] for name in reply.names]
+        scored = score(server, tokens)
+
+        key = (model, plain_device, *tokens)
+        if key not in plain_scores:
+            plain = start_server(model, "--device", plain_device, "--kernels", "scalar", *room)
+            plain_scores[key] = score(plain, tokens).table
+        expected = plain_scores[key]
+
+        tolerance.check("as a prompt", scored.table, expected)
+        tolerance.check("decoded", reply.table, expected[-DECODED:])
+        for again in repeats:
+            assert again.names == reply.names
+            assert np.array_equal(again.table, reply.table), "greedy runs differ in their bits"
+        if target.kernels != "scalar":
+            assert not np.array_equal(scored.table, expected), "the plain kernels stood in"
+        assert "warn" not in server.log.read_text(), "a kernel failed its check at start-up"
+
+    return check
+
+
+def skip_reference(target, plain_device):
+    if (target.device, target.kernels) == (plain_device, "scalar"):
+        pytest.skip("these kernels are the reference")
+
+
+def check_preset(preset, layers, length, target, synth_model, check_agreement):
+    skip_reference(target, target.device)
+    vocab = build_model(preset, layers).vocab
+    prompt = np.random.RandomState(1).randint(vocab, size=length).tolist()
+    check_agreement(
+        synth_model(preset, layers), vocab, prompt, target, target.device, INT8_OPERANDS
+    )
+
+
+@pytest.mark.parametrize("weights", ["BF16", "Q8_0"])
+def test_trained_weights_agree_with_the_cpu(
+    weights, target, smollm2_cut, tmp_path, check_agreement
+):
+    skip_reference(target, "cpu")
+    model, tolerance = smollm2_cut, F16_OPERANDS
+    if weights == "Q8_0":
+        model, tolerance = convert_to_gguf(model, tmp_path / "cut.gguf", weights), INT8_OPERANDS
+    prompt = json.loads((smollm2_cut / "prompt.json").read_text())
+    check_agreement(model, cut_smollm2.VOCAB, prompt, target, "cpu", tolerance)
+
+
+def test_every_format_agrees_over_several_steps(target, synth_model, check_agreement):
+    check_preset("tiny-quants", None, 600, target, synth_model, check_agreement)
+
+
+@pytest.mark.parametrize(("preset", "layers"), FULL_WIDTH)
+def test_full_width_layers_agree(preset, layers, gpu_target, synth_model, check_agreement):
+    check_preset(preset, layers, 4096, gpu_target, synth_model, check_agreement)

@@ -1,0 +1,259 @@
+"""`-hf` against a mock hub, through `tessera inspect`."""
+
+import fcntl
+import json
+import os
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from mock_hub import REPO, MockHub, checksum
+from model_io import gguf_contents, write_gguf
+from tiny_models import write_tiny_model
+
+FOLDER = "models--owner--model"
+FILE = "model-Q4_K_M.gguf"
+PATIENCE = 60
+INDEX = "model.safetensors.index.json"
+LAST_SHARD = "model-00003-of-00003.safetensors"
+
+
+@pytest.fixture(scope="module")
+def sharded_folder(tmp_path_factory):
+    """The contents of each file."""
+    folder = write_tiny_model("llama", tmp_path_factory.mktemp("llama"))
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    """gguf(name, shard, shards) is a file's contents."""
+    folder = write_tiny_model("mistral", tmp_path_factory.mktemp("mistral"))
+    metadata, tensors = gguf_contents(folder)
+
+    def make(name, shard=0, shards=1):
+        keys = {"general.name": name, "split.no": shard, "split.count": shards}
+        part = dict(list(tensors.items())[shard::shards])
+        write_gguf(folder / "out.gguf", keys if shard else metadata | keys, part, "F16")
+        return (folder / "out.gguf").read_bytes()
+
+    return make
+
+
+class Client:
+    """Runs tessera in a home of its own."""
+
+    def __init__(self, tessera, home, endpoint):
+        self.tessera, self.home = tessera, home
+        kept = {key: os.environ[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in os.environ}
+        self.environment = {**kept, "HOME": str(home), "HF_ENDPOINT": endpoint}
+        self.cache = home / ".cache/huggingface/hub"
+        self.blobs = self.cache / FOLDER / "blobs"
+
+    def start(self, name=REPO, **variables):
+        return subprocess.Popen(
+            [self.tessera, "inspect", "--json", "-hf", name],
+            env={**self.environment, **{key: str(value) for key, value in variables.items()}},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def finish(self, process):
+        """The model's path."""
+        output, self.log = process.communicate(timeout=PATIENCE)
+        assert process.returncode == 0, self.log
+        return Path(json.loads(output)["path"])
+
+    def fetch(self, name=REPO, **variables):
+        return self.finish(self.start(name, **variables))
+
+    def refusal(self, name=REPO, **variables):
+        process = self.start(name, **variables)
+        _, log = process.communicate(timeout=PATIENCE)
+        assert process.returncode == 1
+        (line,) = (line for line in log.splitlines() if not line.startswith("downloading"))
+        return line
+
+
+@pytest.fixture
+def hub(gguf):
+    hub = MockHub()
+    hub.files[FILE] = gguf("default")
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def client(tessera, tmp_path, hub):
+    return Client(tessera, tmp_path, hub.url)
+
+
+def leave_partial(client, hub, data):
+    client.blobs.mkdir(parents=True)
+    (client.blobs / f"{checksum(FILE, hub.files[FILE])}.incomplete").write_bytes(data)
+
+
+def test_a_download_lands_in_the_standard_layout_and_happens_once(hub, client):
+    path = client.fetch(HF_ENDPOINT=hub.url + "/")
+    assert path == client.cache / FOLDER / "snapshots" / hub.commit / FILE
+    assert os.readlink(path) == f"../../blobs/{checksum(FILE, hub.files[FILE])}"
+    assert path.read_bytes() == hub.files[FILE]
+    assert (client.cache / FOLDER / "refs/main").read_text() == hub.commit
+    assert f"{FILE}: 100%" in client.log
+    assert client.fetch() == path
+    assert len(hub.downloads()) == 1
+
+
+def test_a_quantisation_brings_its_shards_and_nothing_else(hub, client, gguf):
+    shards = [f"q 8/model+-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
+    hub.files |= {"mmproj-Q8_0.gguf": gguf("vision"), "README.md": b"#"}
+    hub.files |= {name: gguf(name, i, 2) for i, name in enumerate(shards)}
+    assert client.fetch(f"{REPO}:q8_0").match(shards[0])
+    assert [request.path[1:] for request in hub.downloads()] == shards
+    line = client.refusal(f"{REPO}:Q2_K")
+    assert "Q2_K" in line and FILE in line and "mmproj" not in line
+
+
+def test_a_safetensors_repository_brings_what_its_index_names(hub, client, sharded_folder):
+    wanted = {**sharded_folder, "generation_config.json": b"{}", "chat_template.jinja": b""}
+    hub.files = {**wanted, "consolidated.safetensors": b"x", "model.bin": b"x"}
+    folder = client.fetch()
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == wanted
+    assert client.fetch(HF_HUB_OFFLINE=1) == folder
+    (folder / LAST_SHARD).unlink()
+    assert "not in the cache" in client.refusal(HF_HUB_OFFLINE=1)
+    assert "leave out the :QUANT" in client.refusal(f"{REPO}:Q8_0")
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_download_resumes(hub, client, ranges):
+    hub.ranges = ranges
+    leave_partial(client, hub, hub.files[FILE][:1000])
+    assert client.fetch().read_bytes() == hub.files[FILE]
+    assert [request.offset for request in hub.downloads()] == [1000]
+
+
+def test_a_broken_connection_is_picked_up(hub, client):
+    hub.break_after = piece = len(hub.files[FILE]) // 3 + 1
+    assert client.fetch().read_bytes() == hub.files[FILE]
+    assert [request.offset for request in hub.downloads()] == [0, piece, 2 * piece]
+
+
+@pytest.mark.parametrize("size", [1000, 5_000_000])
+def test_a_damaged_partial_file_is_fetched_afresh(hub, client, size):
+    leave_partial(client, hub, bytes(size))
+    assert client.fetch().read_bytes() == hub.files[FILE]
+
+
+@pytest.mark.parametrize(
+    ("tamper", "cause"), [(lambda d: d[::-1], "checksum"), (lambda d: d + b"!", "sent more")]
+)
+def test_wrong_bytes_never_enter_the_cache(hub, client, tamper, cause):
+    hub.tamper = tamper
+    assert cause in client.refusal()
+    assert all(path.suffix == ".incomplete" for path in client.blobs.iterdir())
+    hub.tamper = lambda data: data
+    assert client.fetch().read_bytes() == hub.files[FILE]
+
+
+def test_two_processes_share_one_download(hub, client):
+    hub.open.clear()
+    first = client.start()
+    while not hub.downloads():
+        assert first.poll() is None
+        time.sleep(0.01)
+    lock = client.cache / ".locks" / FOLDER / f"{checksum(FILE, hub.files[FILE])}.lock"
+    with lock.open() as file, pytest.raises(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    second = client.start()
+    assert "waiting for another process" in second.stderr.readline()
+    hub.open.set()
+    assert client.finish(first) == client.finish(second)
+    assert len(hub.downloads()) == 1
+
+
+def test_the_token_goes_to_the_hub_alone(hub, client):
+    hub.token = "hf_secret"
+    assert "set HF_TOKEN" in client.refusal()
+    assert "hf_wrong" not in client.refusal(HF_TOKEN="hf_wrong")
+    client.fetch(HF_TOKEN="hf_secret")
+    assert [request.authorization for request in hub.downloads()] == [None]
+
+
+def test_hf_home_holds_the_token_and_the_cache(hub, client):
+    hub.token = "hf_secret"
+    home = client.home / "elsewhere"
+    home.mkdir()
+    (home / "token").write_bytes(b"\xef\xbb\xbfhf_secret\r\n")
+    assert client.fetch(HF_HOME="~/elsewhere").is_relative_to(home / "hub")
+    assert client.fetch(HF_HOME=home, HF_HUB_CACHE=home / "big").is_relative_to(home / "big")
+    assert "cannot be created" in client.refusal(HF_HOME=home, HF_HUB_CACHE=home / "token")
+
+
+def test_offline_asks_nobody(hub, client):
+    assert "HF_HUB_OFFLINE" in client.refusal(HF_HUB_OFFLINE="True")
+    assert not hub.seen
+    path = client.fetch(HF_HUB_OFFLINE=0)
+    hub.seen.clear()
+    assert client.fetch(HF_HUB_OFFLINE=1) == path
+    assert "not in the cache" in client.refusal(f"{REPO}:Q8_0", HF_HUB_OFFLINE=1)
+    assert not hub.seen
+
+
+def test_the_cache_serves_when_the_hub_does_not(hub, client):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        down = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        assert f"cannot reach {down}" in client.refusal(HF_ENDPOINT=down)
+        path = client.fetch()
+        assert client.fetch(HF_ENDPOINT=down) == path
+    for hub.status in (503, 200):  # An outage, and a captive portal.
+        assert client.fetch() == path
+        assert "using the cached copy" in client.log
+
+
+def test_a_new_commit_reuses_blobs_and_leaves_older_models_usable(hub, client, gguf):
+    hub.files["model-Q8_0.gguf"] = gguf("larger")
+    older = client.fetch(f"{REPO}:Q8_0")
+    client.fetch()
+    hub.commit = "d" * 40
+    newer = client.fetch()
+    assert newer.parent.name == hub.commit
+    assert len(hub.downloads()) == 2
+    assert client.fetch(HF_HUB_OFFLINE=1) == newer
+    assert client.fetch(f"{REPO}:Q8_0", HF_HUB_OFFLINE=1) == older
+
+
+@pytest.mark.parametrize("field", ["relative", "absolute", "index", "commit", "checksum"])
+def test_names_from_the_server_stay_inside_the_cache(hub, client, gguf, sharded_folder, field):
+    if field == "relative":
+        hub.files = {f"../../../../{FILE}": gguf("t")}
+    elif field == "absolute":
+        hub.files = {str(client.home / FILE): gguf("t")}
+    elif field == "index":
+        outside = f"../../../../{LAST_SHARD}"
+        index = sharded_folder[INDEX].replace(LAST_SHARD.encode(), outside.encode())
+        hub.files = {**sharded_folder, INDEX: index, outside: sharded_folder[LAST_SHARD]}
+    elif field == "commit":
+        hub.commit = "../../../outside"
+    else:
+        hub.checksum = lambda *_: "../../../" + "a" * 55
+    client.refusal()
+    written = (path for path in client.home.rglob("*") if not path.is_dir())
+    assert all(path.is_relative_to(client.cache) for path in written)
+    assert not hub.downloads()
+
+
+def test_other_failures_name_their_cause(hub, client):
+    for name in ("model", "a/b/c", "../model", "owner/mo del", "https://huggingface.co/a/b"):
+        assert "OWNER/NAME" in client.refusal(name)
+    assert "not found" in client.refusal("owner/other")
+    hub.checksum = lambda *_: "*" * 64
+    assert "gated" in client.refusal()
+    hub.files = {"README.md": b"#"}
+    assert "no GGUF or safetensors" in client.refusal()
+    hub.status = 200
+    assert "did not answer as a model hub" in client.refusal()
