@@ -63,7 +63,8 @@ CLI::Option* add(CLI::App& command, const char* names, Value& value, const char*
                  const char* help) {
   CLI::Option* const option = with_variable(command.add_option(names, value, help));
   option->type_name(type);
-  if constexpr (CLI::detail::is_mutable_container<Value>::value) return option->delimiter(',');
+  if constexpr (CLI::detail::is_mutable_container<Value>::value)
+    return option->delimiter(',')->allow_extra_args(false);
   return option->take_last();
 }
 
@@ -203,7 +204,7 @@ void run(const std::vector<std::string>& arguments) {
   CLI::App app("An inference server for language models, with OpenAI's API.", "tessera");
   app.formatter(std::make_shared<HelpFormatter>());
   app.set_version_flag("--version", version);
-  app.require_subcommand(0, 1);
+  app.require_subcommand(1);
   add_serve(app, serve_options);
   add_bench(app, bench_options);
   add_perplexity(app, perplexity_options);
@@ -212,14 +213,14 @@ void run(const std::vector<std::string>& arguments) {
 
   std::vector<std::string> reversed(arguments.size());  // As CLI11 takes them.
   std::ranges::transform(arguments, reversed.rbegin(), respell);
+  if (arguments.empty() ||
+      !(arguments[0].starts_with('-') || app.get_subcommand_no_throw(arguments[0]) != nullptr))
+    throw CLI::ValidationError("name a subcommand: serve, bench, perplexity, inspect or devices");
   try {
     app.parse(reversed);
   } catch (const CLI::Success& request) {  // --help or --version
     app.exit(request);
-    return;
   }
-  if (app.get_subcommands().empty())
-    throw CLI::ValidationError("name a subcommand: serve, bench, perplexity, inspect or devices");
 }
 
 int fail(std::string message, int status) {

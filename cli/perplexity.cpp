@@ -24,8 +24,8 @@ std::string read_corpus(const std::string& path) {
   const auto fault =
       std::min(std::ranges::mismatch(text, valid).in1, std::ranges::find(text, '\0'));
   if (fault != text.end())
-    refuse(path, "line {} is not UTF-8 text; save the file as UTF-8",
-           1 + std::count(text.begin(), fault, '\n'));
+    refuse(path, "line {} is not UTF-8 text{}; save the file as UTF-8",
+           1 + std::count(text.begin(), fault, '\n'), *fault == '\0' ? " (it has a NUL byte)" : "");
   if (text.ends_with('\n')) text.pop_back();
   return text;
 }

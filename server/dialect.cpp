@@ -31,7 +31,7 @@ void stream(Generation& generation, ReplyWriter& writer, const std::function<boo
       std::string events;
       for (const Delta& delta : generation.next(kDepartureCheck)) events += writer.events(delta);
       if (generation.done()) events += writer.closing_events(generation.usage());
-      if (!write(events) || client_left()) return;
+      if (events.empty() ? client_left() : !write(events)) return;
     }
   } catch (const ApiError& error) {
     write(writer.error_event(error));

@@ -106,7 +106,7 @@ void send(HttpResponse response, httplib::Response& out) {
   out.set_chunked_content_provider(
       response.content_type,
       [stream = std::move(response.stream)](size_t /*offset*/, httplib::DataSink& sink) {
-        // To httplib, writing nothing ends the stream.
+        // To httplib, an empty write ends the stream.
         stream([&sink](std::string_view bytes) {
           return bytes.empty() || sink.write(bytes.data(), bytes.size());
         });
