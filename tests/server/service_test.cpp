@@ -1,0 +1,210 @@
+// The service over a scripted model, for the states that a real one cannot be put into at will.
+#include "server/service.h"
+
+#include <doctest/doctest.h>
+
+#include <atomic>
+#include <deque>
+#include <future>
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+#include <utility>
+
+#include "server/limits.h"
+
+namespace tessera {
+namespace {
+
+constexpr Token kA = 0;
+constexpr Token kB = 1;
+constexpr Token kEnd = 2;
+constexpr Token kDeviceFails = -1;
+constexpr Token kNotFinite = -2;
+
+// Every sequence gets the script's tokens in turn, and then its last one for ever.
+class ScriptedRunner final : public Runner {
+ public:
+  explicit ScriptedRunner(std::vector<Token> script) : script_(std::move(script)) {}
+
+  const RunnerLimits& limits() const override { return limits_; }
+  void start(int /*slot*/, const Sampling& /*sampling*/,
+             std::span<const Token> generated) override {
+    next_ = generated.size();
+  }
+  void launch(std::span<const StepSpan> spans) override {
+    StepResult& result = flights_.emplace_back();
+    if (!spans.front().sample) return;
+    const Token token = script_[std::min(next_++, script_.size() - 1)];
+    result.samples.push_back({.token = token, .finite = token != kNotFinite});
+  }
+  bool ready() const override { return true; }
+  StepResult collect() override {
+    StepResult result = std::move(flights_.front());
+    flights_.pop_front();
+    if (!result.samples.empty() && result.samples.front().token == kDeviceFails)
+      throw std::runtime_error("the card fell off the bus");
+    return result;
+  }
+
+ private:
+  RunnerLimits limits_{.vocab = 3,
+                       .context = 64,
+                       .pages = 1,
+                       .slots = 1,
+                       .step_tokens = 64,
+                       .busy_step_tokens = 64,
+                       .depth = 2};
+  std::vector<Token> script_;
+  size_t next_ = 0;
+  std::deque<StepResult> flights_;
+};
+
+class FakeRequest final : public HttpRequest {
+ public:
+  FakeRequest(std::string path, std::string body)
+      : method_(body.empty() ? "GET" : "POST"), path_(std::move(path)), body_(std::move(body)) {}
+
+  const std::string& method() const override { return method_; }
+  const std::string& path() const override { return path_; }
+  std::string header(const std::string& /*name*/) const override { return {}; }
+  std::string read_body() override { return body_; }
+  std::function<bool()> departure_test() const override {
+    return [] { return false; };
+  }
+
+ private:
+  std::string method_, path_, body_;
+};
+
+Tokenizer small_tokenizer() {
+  return Tokenizer({.alphabet = Alphabet::Characters,
+                    .tokens = {"a", "b", "<end>"},
+                    .added = {{.id = kEnd, .control = true}},
+                    .scores = {0, 0, 0},
+                    .eos = kEnd});
+}
+
+struct Fixture {
+  explicit Fixture(std::vector<Token> script, bool loaded = true) : runner(std::move(script)) {
+    if (loaded) service.serve(model);
+  }
+
+  HttpResponse call(const std::string& path, const std::string& body = "") {
+    FakeRequest request(path, body);
+    return service.handle(request);
+  }
+
+  ScriptedRunner runner;
+  Engine engine{runner};
+  Tokenizer tokenizer = small_tokenizer();
+  ServedModel model{"scripted", engine, tokenizer, ChatTemplate("a", tokenizer)};
+  Service service{{}};
+};
+
+const std::string kCompletions = "/v1/completions";
+const std::string kWhole = R"({"prompt":[0]})";
+const std::string kStreamed = R"({"prompt":[0],"stream":true})";
+
+std::string read_stream(const HttpResponse& response) {
+  std::string sent;
+  response.stream([&sent](std::string_view bytes) {
+    sent += bytes;
+    return true;
+  });
+  return sent;
+}
+
+bool contains(const std::string& text, std::string_view part) {
+  return text.find(part) != std::string::npos;
+}
+
+TEST_CASE("all but /metrics is 503 until the model has loaded") {
+  Fixture f({kA}, false);
+  CHECK(f.call("/health").status == 503);
+  CHECK(f.call("/v1/models").status == 503);
+  CHECK(f.call(kCompletions, kWhole).status == 503);
+  CHECK(f.call("/metrics").status == 200);
+  f.service.serve(f.model);
+  CHECK(f.call("/health").body == R"({"status":"ok"})");
+}
+
+TEST_CASE("a device's failure ends the stream with an error, and turns /health red") {
+  Fixture f({kA, kB, kDeviceFails});
+  const std::string sent = read_stream(f.call(kCompletions, kStreamed));
+  CHECK(contains(sent, R"(data: {"error":{"message":"Generation failed)"));
+  CHECK_FALSE(contains(sent, "[DONE]"));
+  const HttpResponse health = f.call("/health");
+  CHECK(health.status == 503);
+  CHECK(contains(health.body, "the card fell off the bus"));
+  CHECK(f.call(kCompletions, kWhole).status == 503);
+}
+
+TEST_CASE("logits that are not finite fail their request alone") {
+  Fixture f({kA, kNotFinite});
+  CHECK(f.call(kCompletions, kWhole).status == 500);
+  CHECK(f.call("/health").status == 200);
+  CHECK(f.call(kCompletions, R"({"prompt":[0],"max_tokens":1})").status == 200);
+}
+
+TEST_CASE("draining refuses new generations and waits for the others") {
+  Fixture f({kA, kEnd});
+  std::optional<HttpResponse> running = f.call(kCompletions, kStreamed);
+  std::atomic<bool> sent = false;
+  std::future<bool> drained = std::async(std::launch::async, [&] {
+    f.service.drain();
+    return sent.load();
+  });
+  while (f.call("/health").status == 200) std::this_thread::yield();
+  CHECK(f.call(kCompletions, kWhole).status == 503);
+  CHECK(read_stream(*running).ends_with("data: [DONE]\n\n"));
+  sent = true;
+  running.reset();
+  CHECK(drained.get());
+}
+
+TEST_CASE("a full queue gives 429, and /health still answers") {
+  Fixture f({kEnd});
+  std::vector<HttpResponse> unread(kMaxGenerations);
+  for (HttpResponse& response : unread) response = f.call(kCompletions, kStreamed);
+  CHECK(unread.back().status == 200);
+  const HttpResponse refused = f.call(kCompletions, kWhole);
+  CHECK(refused.status == 429);
+  CHECK(refused.headers.at(0).first == "Retry-After");
+  CHECK(f.call("/health").status == 200);
+  unread.pop_back();
+  CHECK(f.call(kCompletions, kWhole).status == 200);
+}
+
+TEST_CASE("the end token is billed, and scored in a completion but not in a chat") {
+  Fixture f({kA, kB, kEnd});
+  const Json completion = Json::parse(f.call(kCompletions, R"({"prompt":[0],"logprobs":0})").body);
+  CHECK(completion["choices"][0]["text"] == "ab");
+  CHECK(completion["choices"][0]["logprobs"]["tokens"] == Json({"a", "b", "<end>"}));
+  const std::string chat_body = R"({"messages":[{"role":"user","content":""}],"logprobs":true})";
+  const Json chat = Json::parse(f.call("/v1/chat/completions", chat_body).body);
+  CHECK(chat["choices"][0]["logprobs"]["content"].size() == 2);
+  CHECK(chat["usage"]["completion_tokens"] == 3);
+}
+
+TEST_CASE("tokens that the engine ran on to after a stop string are not billed") {
+  Fixture f({kA, kB, kA});
+  const Json reply = Json::parse(f.call(kCompletions, R"({"prompt":[0],"stop":"b"})").body);
+  CHECK(reply["choices"][0]["text"] == "a");
+  CHECK(reply["usage"]["completion_tokens"] == 2);
+}
+
+TEST_CASE("a body keeps its keys' order, and the last of a repeated key") {
+  CHECK(dump(parse_object(R"({"z":1,"a":[{"y":2,"b":null}],"z":3})")) ==
+        R"({"z":3,"a":[{"y":2,"b":null}]})");
+}
+
+TEST_CASE("a body may nest as deep as the limit, and no deeper") {
+  const auto nested = [](size_t depth) {
+    return R"({"a":)" + std::string(depth - 1, '[') + std::string(depth - 1, ']') + "}";
+  };
+  CHECK_NOTHROW(parse_object(nested(kMaxJsonDepth)));
+  CHECK_THROWS_AS(parse_object(nested(kMaxJsonDepth + 1)), ApiError);
+}
+
+}  // namespace
+}  // namespace tessera

@@ -1,0 +1,194 @@
+"""The command line: its flags, its subcommands and how it fails."""
+
+import json
+import math
+import os
+import re
+import subprocess
+import urllib.error
+import urllib.request
+
+import pytest
+
+CPU = ("--device", "cpu")
+TEXT = "The naïve cat sat on the mat, and the dog did not.\nIt rained all day.\n" * 12
+
+
+@pytest.fixture
+def model(synth_model):
+    return synth_model("tiny-llama")
+
+
+@pytest.fixture
+def run(tessera):
+    def call(*words, **variables):
+        command, env = [tessera, *map(str, words)], os.environ | variables
+        return subprocess.run(command, capture_output=True, text=True, env=env, timeout=300)
+
+    return call
+
+
+def output(result):
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def assert_fails(result, words):
+    """With one line that holds `words`, and not by a signal."""
+    assert result.returncode > 0 and result.stdout == ""
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("tessera: ") and words in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["-hf", "owner/name"], "either -m PATH or -hf REPO"),
+        (["-ts", "3,1"], "no option -ts"),
+        (["--nonsense"], "--nonsense"),
+        (["-c", "lots"], "--ctx-size"),
+        (["-np", "-3"], "--parallel"),
+        (["--port", "70000"], "--port"),
+        (["-ctk", "q8_0"], "q8_0"),
+        (["-fa", "off"], "always on"),
+        (["--api-key", ""], "API key must not be empty"),
+        (["--device", "cuda:99"], "no device 'cuda:99'"),
+        (["--kernels", "warp"], "'warp'"),
+        (["-c", str(2**30)], "does not fit"),
+        (["-m", "absent.gguf"], "absent.gguf"),
+        (["-m", __file__], "GGUF"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_serve_fails_in_one_line(run, model, flags, words):
+    assert_fails(run("serve", "-m", model, "--port", 0, *CPU, *flags), words)
+
+
+def test_subcommand_and_model_are_required(run):
+    assert_fails(run(), "name a subcommand")
+    assert_fails(run("serv"), "name a subcommand")
+    assert_fails(run("inspect"), "-m PATH")
+
+
+def test_busy_port_fails_in_one_line(run, model, start_server):
+    port = start_server(model, *CPU).port
+    assert_fails(run("serve", "-m", model, "--port", port, *CPU), f"{port}: Address already in use")
+
+
+def test_build_for_a_gpu_does_not_fall_back_to_the_cpu(run, model, targets):
+    if targets[0].device != "cpu" or "back ends: cpu)" in output(run("--version")):
+        pytest.skip("needs a build for a GPU on a machine without one")
+    assert_fails(run("serve", "-m", model, "--port", 0), "--device cpu")
+
+
+def test_llama_servers_command_line_carries_over(model, start_server):
+    flags = "-c 320 -np 3 -ub 64 -t -1 -dev none -fa on --jinja --kv-unified --metrics -ctk f16"
+    server = start_server(model, *flags.split(), "-ctv=f16", "-a", "pet")
+    (entry,) = json.loads(server.get("/v1/models"))["data"]
+    assert (entry["id"], entry["max_model_len"]) == ("pet", 320)
+    assert "\ntessera_slots 3\n" in server.get("/metrics")
+
+
+def test_variables_stand_in_for_flags_and_flags_win(model, start_server, monkeypatch):
+    variables = {"MODEL": model, "DEVICE": "cpu", "ALIAS": "lost", "API_KEY": "one, two"}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"TESSERA_{name}", str(value))
+    server = start_server(None, "--alias", "won", "-fa")
+
+    def models(key):
+        request = urllib.request.Request(f"{server.url}/v1/models", None, {"Authorization": key})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return json.load(reply)["data"]
+
+    assert models("Bearer one")[0]["id"] == models("bearer two")[0]["id"] == "won"
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        models("Bearer oneone")
+    assert "two" not in server.log.read_text()
+
+
+def test_bad_variable_is_not_ignored(run, model):
+    result = run("serve", "-m", model, "--port", 0, *CPU, TESSERA_CACHE_TYPE_K="q4_0")
+    assert_fails(result, "TESSERA_CACHE_TYPE_K")
+
+
+def test_help_names_each_flags_variable(run):
+    for command in ("serve", "bench", "perplexity", "inspect", "devices"):
+        shown = output(run(command, "--help"))
+        flags = set(re.findall(r"--([a-z-]+)", shown)) - {"help"}
+        assert flags and all(f"TESSERA_{f.upper().replace('-', '_')}" in shown for f in flags)
+
+
+def test_bench_measures_every_combination(run, model, target):
+    lists = "-p 70 -n 0,5 -d 0,100 -ub 32,64 -np 1,3 -r 2 -o json"
+    rows = json.loads(output(run("bench", "-m", model, *target.flags, *lists.split())))
+    names = ["pp70", "tg5", "tg5 x3", "pp70 @ d100", "tg5 @ d100", "tg5 x3 @ d100"]
+    assert [(row["n_ubatch"], row["test"]) for row in rows] == [
+        (step, name) for step in (32, 64) for name in names
+    ]
+    for row in rows:
+        assert row["kernels"] == target.kernels and len(row["samples_ts"]) == 2
+        assert row["avg_ts"] == pytest.approx(sum(row["samples_ts"]) / 2)
+
+
+def test_bench_breakdown_counts_the_ops_of_one_run(run, model, target):
+    layers = json.loads(output(run("inspect", "-m", model, "--json")))["layers"]
+    flags = "-p 0 -n 6 -d 20 -r 3 --breakdown"
+    words = ["bench", "-m", model, *target.flags, *flags.split()]
+    (row,) = json.loads(output(run(*words, "--json")))
+    calls = {op["op"]: op["calls"] for op in row["breakdown"]}
+    assert (calls["attention"], calls["sample"]) == (6 * layers, 6)
+    assert all(op["seconds"] >= 0 for op in row["breakdown"])
+    assert re.search(r"\| tg6 @ d20 .*±.*\| attention ", output(run(*words)), re.DOTALL)
+
+
+def test_bench_refuses_a_test_beyond_the_context(run, model):
+    assert_fails(run("bench", "-m", model, *CPU, "-d", 10**7), "the model's context")
+
+
+def estimate(result):
+    return float(re.search(r"Final estimate: PPL = (\S+)", output(result))[1])
+
+
+def test_perplexity_scores_the_second_half_of_each_chunk(run, model, start_server, tmp_path):
+    file = tmp_path / "text.txt"
+    file.write_text(TEXT)
+    server = start_server(model, *CPU)
+    tokens = server.post("/tokenize", {"content": TEXT, "add_special": True})["tokens"]
+    bos = server.post("/tokenize", {"content": "", "add_special": True})["tokens"]
+    scores = []
+    for start in (0, 100, 200):
+        prompt = bos + tokens[start + len(bos) : start + 100]
+        body = {"prompt": prompt, "max_tokens": 0, "echo": True, "logprobs": 0}
+        reply = server.post("/v1/completions", body)
+        scores += reply["choices"][0]["logprobs"]["token_logprobs"][51:]
+    result = run("perplexity", "-m", model, *CPU, "-f", file, "-c", 100, "--chunks", 3, "-ub", 32)
+    assert estimate(result) == pytest.approx(math.exp(-sum(scores) / len(scores)), rel=2e-3)
+
+
+def test_perplexity_reads_a_file_saved_on_windows_or_says_why_not(run, model, tmp_path):
+    def score(content):
+        file = tmp_path / "text.txt"
+        file.write_bytes(content)
+        return run("perplexity", "-m", model, *CPU, "-f", file, "-c", 64)
+
+    windows = TEXT.replace("\n", "\r\n").encode("utf-8-sig")
+    assert estimate(score(windows)) == estimate(score(TEXT.encode()))
+    for encoding in ("utf-16", "utf-16-le", "cp1252"):
+        assert_fails(score(TEXT.encode(encoding)), "line 1 is not UTF-8")
+    assert_fails(score(b""), "do not fill one chunk")
+
+
+def test_inspect_accounts_for_every_tensor(run, synth_model):
+    model = synth_model("tiny-quants")
+    report = json.loads(output(run("inspect", "-m", model, "--json", "--tensors")))
+    assert sum(share["tensors"] for share in report["types"].values()) == len(report["tensors"])
+    assert sum(math.prod(tensor["shape"]) for tensor in report["tensors"]) == report["parameters"]
+    shown = output(run("inspect", "-m", model))
+    assert all(name in shown for name in [report["family"], *report["types"]])
+
+
+def test_devices_end_with_the_cpu(run):
+    devices = json.loads(output(run("devices", "--json")))
+    assert devices[-1]["name"] == "cpu" and "scalar" in devices[-1]["kernels"]
+    shown = output(run("devices"))
+    assert all(f"{device['name']}: {device['description']}" in shown for device in devices)
