@@ -17,15 +17,14 @@
 namespace tessera::gpu {
 namespace {
 
-constexpr int kMaxSegments = 3;
 constexpr int kMaxStages = 4;
 
 struct Skinny {
   HalfRows x;
   Output out;
-  Segment segments[kMaxSegments];
-  int end_block[kMaxSegments];
-  int stages[kMaxSegments];
+  Segment segments[kLaunchSegments];
+  int end_block[kLaunchSegments];
+  int stages[kLaunchSegments];
 };
 
 template <int kTokens_, int kStrips_, int kWarps_, int kWarpTiles_>
@@ -171,7 +170,7 @@ GPU_INLINE void finish(const Skinny& job, const Segment& segment, int first_stri
     }
     const int token = item / kWarp % S::kTokenTiles * 8 + lane_id() % 4 * 2;
     const int row = (first_strip + item / kWarp / S::kTokenTiles) * kTileRows + lane_id() / 4 * 2;
-    emit(job.x, segment, job.out, totals, [&](int i) { return Place{token + i, row}; });
+    emit(job.x, segment, job.out, totals, {token, row}, [](int i) { return Place{i, 0}; });
   }
 }
 
@@ -192,11 +191,12 @@ __global__ void __launch_bounds__(S::kThreads, kBlocks)
 
 // `budget` is the shared memory to aim for; a block takes more only to have two stages.
 template <class S, int kBlocks>
-void launch(Queue& queue, const Product& product, std::span<const Segment> segments, int budget) {
+void launch(Queue& queue, const Product& product, int budget) {
+  const std::span<const Segment> segments = product.segments;
   Skinny job{.x = product.x, .out = product.out};
   int blocks = 0;
   int shared_bytes = S::kSumsBytes;
-  for (size_t part = 0; part < kMaxSegments; ++part) {
+  for (size_t part = 0; part < kLaunchSegments; ++part) {
     if (part < segments.size()) {
       const int stage_bytes = with_tile(segments[part].layout, [&](auto tag) {
         return S::template stage_bytes<typename decltype(tag)::Type>(product.x.rows);
@@ -216,16 +216,12 @@ void launch(Queue& queue, const Product& product, std::span<const Segment> segme
 
 void linear_skinny(Queue& queue, const Product& product) {
   queue.note("linear/skinny");
-  for (std::span<const Segment> rest = product.segments; !rest.empty();) {
-    const auto some = rest.first(std::min<size_t>(rest.size(), kMaxSegments));
-    if (product.x.rows <= 8)
-      launch<Shape<8, 1, 8, 2>, 4>(queue, product, some, 55 << 10);
-    else if (product.x.rows <= 16)
-      launch<Shape<16, 2, 8, 1>, 2>(queue, product, some, 110 << 10);
-    else
-      launch<Shape<32, 2, 4, 1>, 3>(queue, product, some, 74 << 10);
-    rest = rest.subspan(some.size());
-  }
+  if (product.x.rows <= 8)
+    launch<Shape<8, 1, 8, 2>, 4>(queue, product, 55 << 10);
+  else if (product.x.rows <= 16)
+    launch<Shape<16, 2, 8, 1>, 2>(queue, product, 110 << 10);
+  else
+    launch<Shape<32, 2, 4, 1>, 3>(queue, product, 74 << 10);
 }
 
 }  // namespace tessera::gpu

@@ -17,56 +17,64 @@ GPU_INLINE float gated_unit(float x_unit, float gain) {
   return x_unit * x_unit * (gain * (1 << kLengthBits));
 }
 
-GPU_INLINE uint16_t gated_value(float gate, float up, float unit) {
-  // The reciprocal of a power of two: negate its exponent.
-  const float per_unit = bits_as<float>(0x7f000000 - bits_as<uint32_t>(unit));
-  return to_half(__fdividef(gate, 1 + fast_exp2(-1.442695041F * gate)) * (up * per_unit));
+// From a gate and an up sum in the input's unit to their result in gated_unit().
+GPU_INLINE uint16_t gated_value(float2 sums, float x_unit, float gain) {
+  const float sigmoid = __fdividef(1, 1 + fast_exp2(sums.x * (-1.442695041F * x_unit)));
+  return to_half(sums.x * sigmoid * (sums.y * __fdividef(1.0F / (1 << kLengthBits), gain)));
 }
 
-// Finishes kCount pairs of sums, those at place(0), place(1) and so on, ignoring padding. It loads
-// all that it needs before its first store, so that the loads overlap.
-template <int kCount, class Locate>
+// Finishes kCount pairs of sums, ignoring padding. Pair i lies offset(i) from `origin`; constant
+// offsets cost next to no address arithmetic. All loads come before the stores, and so overlap.
+template <int kCount, class Offset>
 GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& out,
-                     const float2 (&sums)[kCount], Locate place) {
+                     const float2 (&sums)[kCount], Place origin, Offset offset) {
+  const int tokens = x.rows - origin.token;
   float units[kCount];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) units[i] = x.units[min(place(i).token, x.rows - 1)];
+  for (int i = 0; i < kCount; ++i)
+    units[i] = offset(i).token < tokens ? (x.units + origin.token)[offset(i).token] : 0;
 
   if (out.mode == Output::Mode::kGated) {
+    uint16_t* start = out.gated.row(origin.token) + origin.row / 2;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Place at = place(i);
-      const float unit = gated_unit(units[i], out.gain);
-      const uint16_t value = gated_value(sums[i].x * units[i], sums[i].y * units[i], unit);
-      if (at.token < x.rows) out.gated.row(at.token)[at.row / 2] = value;
-      if (at.token < x.rows && at.row == 0) out.gated.units[at.token] = unit;
+      const uint16_t value = gated_value(sums[i], units[i], out.gain);
+      if (offset(i).token < tokens)
+        (start + offset(i).token * out.gated.stride)[offset(i).row / 2] = value;
     }
+    if (origin.row != 0) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      if (offset(i).row == 0 && offset(i).token < tokens)
+        out.gated.units[origin.token + offset(i).token] = gated_unit(units[i], out.gain);
     return;
   }
 
-  const auto address = [&](Place at) {
-    return out.data + static_cast<size_t>(at.token) * out.stride + segment.first_row + at.row;
-  };
-  const auto exists = [&](Place at, int side) {
-    return at.token < x.rows && at.row + side < segment.rows;
+  float* start =
+      out.data + static_cast<size_t>(origin.token) * out.stride + segment.first_row + origin.row;
+  const auto address = [&](int i) { return start + offset(i).token * out.stride + offset(i).row; };
+  const auto exists = [&](int i, int side) {
+    return offset(i).token < (offset(i).row + side < segment.rows - origin.row ? tokens : 0);
   };
   const bool adding = out.mode == Output::Mode::kAdd;
   if ((out.stride | segment.first_row | segment.rows) % 2 == 0) {
-    float2 before[kCount];
+    float2 before[kCount] = {};
+    if (adding) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      before[i] = adding && exists(place(i), 0) ? load<float2>(address(place(i))) : float2{0, 0};
+      for (int i = 0; i < kCount; ++i)
+        if (exists(i, 0)) before[i] = load<float2>(address(i));
+    }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      if (exists(place(i), 0))
-        store(address(place(i)),
-              float2{before[i].x + sums[i].x * units[i], before[i].y + sums[i].y * units[i]});
+    for (int i = 0; i < kCount; ++i) {
+      const float2 after{before[i].x + sums[i].x * units[i], before[i].y + sums[i].y * units[i]};
+      if (exists(i, 0)) store(address(i), after);
+    }
   } else {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
-      float* target = address(place(i / 2)) + i % 2;
+      float* target = address(i / 2) + i % 2;
       const float value = (i % 2 == 0 ? sums[i / 2].x : sums[i / 2].y) * units[i / 2];
-      if (exists(place(i / 2), i % 2)) *target = adding ? *target + value : value;
+      if (exists(i / 2, i % 2)) *target = adding ? *target + value : value;
     }
   }
 }
@@ -74,7 +82,7 @@ GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& ou
 GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& out, float2 sum,
                      Place at) {
   const float2 sums[] = {sum};
-  emit(x, segment, out, sums, [&](int) { return at; });
+  emit(x, segment, out, sums, at, [](int) { return Place{0, 0}; });
 }
 
 }  // namespace tessera::gpu

@@ -180,8 +180,13 @@ void GpuDevice::to_operand(Tensor x, Operand out) { normalise(queue(), x, {}, Ha
 void GpuDevice::from_operand(Operand x, Tensor out) { widen(queue(), HalfRows::of(x), out); }
 
 void GpuDevice::multiply(const Product& product) {
-  (product.x.rows <= kernels_.few_tokens ? kernels_.linear_few : kernels_.linear_many)(queue(),
-                                                                                       product);
+  const auto kernel =
+      product.x.rows <= kernels_.few_tokens ? kernels_.linear_few : kernels_.linear_many;
+  for (std::span<const Segment> rest = product.segments; !rest.empty();) {
+    const size_t count = std::min(rest.size(), kLaunchSegments);
+    kernel(queue(), {product.x, rest.first(count), product.out});
+    rest = rest.subspan(count);
+  }
 }
 
 void GpuDevice::linear(Operand x, const Matrix& w, Tensor out, Write write) {

@@ -185,11 +185,12 @@ class TiledProduct {
       for (int n = 0; n < kRowFragments * kPairs; ++n)
         pairs[n] = {sums_[n / kPairs][j].at[n % kPairs * 2],
                     sums_[n / kPairs][j].at[n % kPairs * 2 + 1]};
-      emit(x_, segment_, out, pairs, [&](int n) {
-        return Place{
-            static_cast<int>(blockIdx.x) * kTokens + warp_token(j) + Unit::row(n % kPairs * 2),
-            static_cast<int>(blockIdx.y) * kPanelRows + warp_row(n / kPairs) +
-                Unit::col(n % kPairs * 2)};
+      const Place origin{static_cast<int>(blockIdx.x) * kTokens + warp_token(j) + Unit::row(0),
+                         static_cast<int>(blockIdx.y) * kPanelRows + warp_row(0) + Unit::col(0)};
+      emit(x_, segment_, out, pairs, origin, [](int n) {
+        const int e = n % kPairs * 2;
+        return Place{Unit::row(e) - Unit::row(0),
+                     n / kPairs * kFragmentRows + Unit::col(e) - Unit::col(0)};
       });
     }
   }

@@ -29,11 +29,12 @@ __global__ void gate_then_up_kernel(HalfRows x, Tensor both, Output out) {
   const int token = blockIdx.x;
   const int width = both.cols / 2;
   const float* gate = both.data + static_cast<size_t>(token) * both.cols;
-  const float unit = gated_unit(x.units[token], out.gain);
+  const float unit = x.units[token];
   const int col = blockIdx.y * kThreads + threadIdx.x;
   if (col < out.gated.stride)
-    out.gated.row(token)[col] = col < width ? gated_value(gate[col], gate[width + col], unit) : 0;
-  if (col == 0) out.gated.units[token] = unit;
+    out.gated.row(token)[col] =
+        col < width ? gated_value({gate[col] / unit, gate[width + col] / unit}, unit, out.gain) : 0;
+  if (col == 0) out.gated.units[token] = gated_unit(unit, out.gain);
 }
 
 // One thread for each step of 16 values.

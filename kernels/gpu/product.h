@@ -26,9 +26,11 @@ struct Output {
   float gain = 0;  // GpuMatrix::gain()
 };
 
+inline constexpr size_t kLaunchSegments = 3;
+
 struct Product {
   HalfRows x;
-  std::span<const Segment> segments;
+  std::span<const Segment> segments;  // At most kLaunchSegments.
   Output out;
 
   bool quantised() const {

@@ -19,6 +19,7 @@ namespace tessera::gpu {
 namespace {
 
 constexpr int kConsumerWarps = 8;
+constexpr int kKeyStages = 2;
 constexpr int kThreads = 3 * kWarpgroup;
 
 struct Problem {
@@ -48,9 +49,9 @@ struct Shared {
   using Keys = Panels<kKeys, kSize>;
 
   Queries queries[kQueryStages];
-  Keys keys[2], values[2];
+  Keys keys[kKeyStages], values[kKeyStages];
   Ring<kQueryStages> query_ring;
-  Ring<2> key_ring, value_ring;
+  Ring<kKeyStages> key_ring, value_ring;
 };
 
 // Jobs are dealt to the blocks forwards and backwards in turn, which evens out their lengths.
@@ -74,7 +75,7 @@ GPU_INLINE void publish_copies() {
 template <int kSize>
 GPU_INLINE void produce_queries(const Attention& a, Shared<kSize>& shared) {
   constexpr int kChunks = kSize / 8;
-  typename Ring<Shared<kSize>::kQueryStages>::Cursor at;
+  Cursor at;
   for_each_job(a.batch, [&](const QueryTile& tile, int kv_head) {
     Barrier& full = shared.query_ring.acquire(at);
 #pragma unroll 1
@@ -87,7 +88,7 @@ GPU_INLINE void produce_queries(const Attention& a, Shared<kSize>& shared) {
     }
     publish_copies();
     if (lane_id() == 0) full.arrive();
-    at.advance();
+    at.advance(Shared<kSize>::kQueryStages);
   });
 }
 
@@ -98,10 +99,10 @@ GPU_INLINE void produce_pages(const Problem& p, Shared<kSize>& shared) {
   constexpr int kPages = Shared<kSize>::kPages;
   constexpr int kChunks = kSize / 8;
   const Attention& a = p.a;
-  Ring<2>::Cursor at;
+  Cursor at;
   for_each_job(a.batch, [&](const QueryTile& tile, int kv_head) {
     const int32_t* pages = a.batch.pages + tile.page_table;
-    for (int first = tile.begin; first < tile.end; first += kPages, at.advance()) {
+    for (int first = tile.begin; first < tile.end; first += kPages, at.advance(kKeyStages)) {
       const int whole =
           min(kPages, (kValues ? min(tile.end, tile.length / kPageTokens) : tile.end) - first);
       const int own_page = pages[min(first + lane_id() % kPages, tile.end - 1)];
@@ -226,14 +227,14 @@ class Consumer {
     await_products<0>();
     pin(out);
     shared_.value_ring.release(values_.slot);
-    values_.advance();
+    values_.advance(kKeyStages);
   }
 
   // Turns finished scores into weights relative to each row's best so far.
   GPU_INLINE void soften(float (&scores)[kKeys / 2], int first_key, int first_masked) {
     pin(scores);
     shared_.key_ring.release(keys_.slot);
-    keys_.advance();
+    keys_.advance(kKeyStages);
     if (first_key + kKeys > first_masked) {
 #pragma unroll
       for (int i = 0; i < kKeys / 2; ++i)
@@ -297,14 +298,14 @@ class Consumer {
       if (quad == 0) a_.set_unit(tile, kv_head, query(half));
     }
     shared_.query_ring.release(queries_.slot);
-    queries_.advance();
+    queries_.advance(S::kQueryStages);
   }
 
   const Attention& a_;
   S& shared_;
   const int warp_;
-  typename Ring<S::kQueryStages>::Cursor queries_;
-  Ring<2>::Cursor keys_, values_;
+  Cursor queries_;
+  Cursor keys_, values_;
   // For the lane's two rows.
   int last_key_[2];
   float best_[2], total_[2], kept_[2];
@@ -313,12 +314,9 @@ class Consumer {
 template <int kSize>
 __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ Problem p) {
   auto& shared = *reinterpret_cast<Shared<kSize>*>(aligned_shared());
-  if (threadIdx.x == 0) {
-    shared.query_ring.init(kConsumerWarps);
-    shared.key_ring.init(kConsumerWarps);
-    shared.value_ring.init(kConsumerWarps);
-    publish_shared();
-  }
+  shared.query_ring.init(kConsumerWarps);
+  shared.key_ring.init(kConsumerWarps);
+  shared.value_ring.init(kConsumerWarps);
   __syncthreads();
   begin_kernel();
 

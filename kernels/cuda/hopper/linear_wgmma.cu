@@ -23,156 +23,193 @@ constexpr int kStrips = kPanelRows / kTileRows;  // One for each consumer warp.
 constexpr int kThreads = 3 * kWarpgroup;
 constexpr int kSplitTiles = 4;  // Ranges of columns start on a slab.
 
+constexpr int kMaxTokenStages = 24;
+constexpr int kMaxSlabStages = 6;
+
+struct Part {
+  Segment segment;
+  int slab_tiles, slab_bytes;
+  int first_panel;  // Among all parts.
+};
+
 struct Problem {
   CUtensorMap tokens;
   HalfRows x;
-  Segment segment;
   Output out;
-  float* partial;
-  int token_blocks;
-  int splits;
-  int split_tiles;
-  // The kernel before this one has the same inputs and has seen them ready: run beside it.
-  bool follower;
+  Part parts[kLaunchSegments];
+  int panels, token_blocks;
+  int splits, split_tiles;
+  float* partial;  // If there are splits: for each part in turn, as finish_splits() takes it.
+  int token_stages, slab_stages;
+  int slab_room;  // For one strip in one stage.
 };
 
 struct Job {
+  const Part& part;
   int token, panel, split;
   int begin, end;  // Tiles.
 };
 
-template <class Tile, int kTokens>
+struct alignas(1024) Rings {
+  Ring<kMaxTokenStages> tokens;
+  Ring<kMaxSlabStages> slabs;
+};
+
+// Shared memory holds the rings' barriers, then the activations' stages, then the slabs'.
+template <int kTokens>
 struct Shared {
   static constexpr int kTokenBytes = kTokens * kPanelRowBytes;
-  static constexpr int kSlabsBytes = kStrips * Tile::kSlabBytes;
-  static constexpr int kRoom = kHopperSharedBytes - 1024;
-  // The rings reach about equally far ahead.
-  static constexpr int kSlabStages =
-      std::clamp(kRoom / (kSlabsBytes + Tile::kSlabTiles * kTokenBytes), 2, 6);
-  static constexpr int kTokenStages =
-      std::min((kRoom - kSlabStages * kSlabsBytes) / kTokenBytes, 24);
 
-  uint8_t tokens[kTokenStages][kTokenBytes];
-  uint8_t slabs[kSlabStages][kStrips][Tile::kSlabBytes];
-  Ring<kTokenStages> token_ring;
-  Ring<kSlabStages> slab_ring;
-
-  using TokenCursor = typename Ring<kTokenStages>::Cursor;
-  using SlabCursor = typename Ring<kSlabStages>::Cursor;
+  GPU_INLINE static Rings& rings() { return *reinterpret_cast<Rings*>(aligned_shared()); }
+  GPU_INLINE static uint8_t* tokens(int slot) {
+    return aligned_shared() + sizeof(Rings) + slot * kTokenBytes;
+  }
+  GPU_INLINE static uint8_t* slab(const Problem& p, int slot, int strip) {
+    return tokens(p.token_stages) + (slot * kStrips + strip) * p.slab_room;
+  }
 };
 
 // Blocks that run together share their weights.
 template <int kTokens, class Visit>
 GPU_INLINE void for_each_job(const Problem& p, Visit visit) {
-  const int panels = p.segment.panels();
-  for (int index = blockIdx.x; index < p.token_blocks * panels * p.splits; index += gridDim.x) {
-    const int split = index / p.token_blocks / panels;
-    visit(Job{.token = index % p.token_blocks * kTokens,
-              .panel = index / p.token_blocks % panels,
+  for (int index = blockIdx.x; index < p.token_blocks * p.panels * p.splits; index += gridDim.x) {
+    const int split = index / p.token_blocks / p.panels;
+    const int panel = index / p.token_blocks % p.panels;
+    const Part& part =
+        p.parts[(panel >= p.parts[1].first_panel) + (panel >= p.parts[2].first_panel)];
+    visit(Job{.part = part,
+              .token = index % p.token_blocks * kTokens,
+              .panel = panel - part.first_panel,
               .split = split,
               .begin = split * p.split_tiles,
-              .end = min((split + 1) * p.split_tiles, p.segment.col_tiles)});
+              .end = min((split + 1) * p.split_tiles, part.segment.col_tiles)});
   }
 }
 
-template <class Tile, int kTokens>
-GPU_INLINE void produce_slabs(const Problem& p, Shared<Tile, kTokens>& shared) {
-  typename Shared<Tile, kTokens>::SlabCursor at;
+// The job is nearly over, and will add to rows that left the cache long ago.
+template <int kTokens>
+GPU_INLINE void prefetch_output(const Problem& p, const Job& job) {
+  const int row = min(job.panel * kPanelRows + lane_id() % 4 * 32, job.part.segment.rows - 1);
+  for (int token = job.token + lane_id() / 4; token < min(job.token + kTokens, p.x.rows);
+       token += 8)
+    prefetch(p.out.data + static_cast<size_t>(token) * p.out.stride + job.part.segment.first_row +
+             row);
+}
+
+template <int kTokens>
+GPU_INLINE void produce_slabs(const Problem& p) {
+  using S = Shared<kTokens>;
+  Cursor at;
   for_each_job<kTokens>(p, [&](const Job& job) {
-    for (int tile = job.begin; tile < job.end; tile += Tile::kSlabTiles, at.advance()) {
-      const int offset = Tile::slab_offset(tile);
-      const int bytes = min(p.segment.strip_bytes - offset, Tile::kSlabBytes);
-      Barrier& full = shared.slab_ring.acquire(at);
-      full.arrive_expecting(kStrips * bytes);
-#pragma unroll 1
-      for (int strip = 0; strip < kStrips; ++strip)
-        copy_bulk(shared.slabs[at.slot][strip],
-                  p.segment.strip(job.panel * kStrips + strip) + offset, bytes, full);
+    const Part& part = job.part;
+    const uint8_t* strip = part.segment.strip(job.panel * kStrips + lane_id() % kStrips);
+    int offset = job.begin / part.slab_tiles * part.slab_bytes;
+    for (int tile = job.begin; tile < job.end; tile += part.slab_tiles, offset += part.slab_bytes) {
+      const int bytes = min(part.segment.strip_bytes - offset, part.slab_bytes);
+      Barrier& full = S::rings().slabs.acquire(at);
+      if (lane_id() == 0) full.arrive_expecting(kStrips * bytes);
+      __syncwarp();
+      if (lane_id() < kStrips)
+        copy_bulk(S::slab(p, at.slot, lane_id()), strip + offset, bytes, full);
+      at.advance(p.slab_stages);
+    }
+    if (p.out.mode == Output::Mode::kAdd && p.splits == 1) prefetch_output<kTokens>(p, job);
+  });
+}
+
+template <int kTokens>
+GPU_INLINE void produce_tokens(const Problem& p) {
+  using S = Shared<kTokens>;
+  Cursor at;
+  for_each_job<kTokens>(p, [&](const Job& job) {
+    for (int tile = job.begin; tile < job.end; ++tile, at.advance(p.token_stages)) {
+      Barrier& full = S::rings().tokens.acquire(at);
+      full.arrive_expecting(S::kTokenBytes);
+      copy_box(S::tokens(at.slot), p.tokens, job.token, tile * kTileCols, full);
     }
   });
 }
 
-template <class Tile, int kTokens>
-GPU_INLINE void produce_tokens(const Problem& p, Shared<Tile, kTokens>& shared) {
-  typename Shared<Tile, kTokens>::TokenCursor at;
-  for_each_job<kTokens>(p, [&](const Job& job) {
-    for (int tile = job.begin; tile < job.end; ++tile, at.advance()) {
-      Barrier& full = shared.token_ring.acquire(at);
-      full.arrive_expecting(shared.kTokenBytes);
-      copy_box(shared.tokens[at.slot], p.tokens, job.token, tile * kTileCols, full);
-    }
-  });
-}
-
-template <class Tile, int kTokens>
+template <int kTokens>
 class Consumer {
+  using S = Shared<kTokens>;
+  using Sums = float[kTokens / 2];
+  using Fragments = uint4[kTileSteps];
+
  public:
-  GPU_INLINE Consumer(const Problem& p, Shared<Tile, kTokens>& shared, int strip)
-      : p_(p), shared_(shared), strip_(strip) {}
+  GPU_INLINE Consumer(const Problem& p, int strip) : p_(p), strip_(strip) {}
 
   GPU_INLINE void run(const Job& job) {
-    float sums[kTokens / 2];
-    uint4 even[kTileSteps], odd[kTileSteps];
-    dequantise(job, job.begin, even);
-    for (int tile = job.begin;; tile += 2) {
-      multiply(job, tile, even, sums);
-      if (tile + 1 == job.end) break;
-      dequantise(job, tile + 1, odd);
-      multiply(job, tile + 1, odd, sums);
-      if (tile + 2 == job.end) break;
-      dequantise(job, tile + 2, even);
-    }
-    await_products<0>();
-    pin(sums);
-    shared_.token_ring.release(multiplying_);
+    Sums sums;
+    with_tile(job.part.segment.layout,
+              [&](auto tag) { accumulate<typename decltype(tag)::Type>(job, sums); });
+    S::rings().tokens.release(multiplying_);
     finish(job, sums);
   }
 
  private:
-  GPU_INLINE void dequantise(const Job& job, int index, uint4 (&fragments)[kTileSteps]) {
+  template <class Tile>
+  GPU_INLINE void accumulate(const Job& job, Sums& sums) {
+    Fragments even, odd;
+    for (int tile = job.begin; tile < job.end; tile += 2) {
+      dequantise<Tile>(job, tile, even);
+      multiply(job, tile, even, sums);
+      if (tile + 1 == job.end) break;
+      dequantise<Tile>(job, tile + 1, odd);
+      multiply(job, tile + 1, odd, sums);
+    }
+    await_products<0>();
+    pin(sums);
+  }
+
+  template <class Tile>
+  GPU_INLINE void dequantise(const Job& job, int index, Fragments& fragments) {
     const int within = index % static_cast<unsigned>(Tile::kSlabTiles);
-    if (within == 0) shared_.slab_ring.await(slabs_);
+    if (within == 0) S::rings().slabs.await(slabs_);
     Tile tile;
-    tile.read(shared_.slabs[slabs_.slot][strip_], within, lane_id());
+    tile.read(S::slab(p_, slabs_.slot, strip_), within, lane_id());
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step)
-      fragments[step] = bits_as<uint4>(weight_fragment(tile, step, p_.segment));
+      fragments[step] = bits_as<uint4>(weight_fragment(tile, step, job.part.segment));
     pin(fragments);
     if (within == Tile::kSlabTiles - 1 || index + 1 == job.end) {
-      shared_.slab_ring.release(slabs_.slot);
-      slabs_.advance();
+      S::rings().slabs.release(slabs_.slot);
+      slabs_.advance(p_.slab_stages);
     }
   }
 
   // Returns once the tile before is done, which frees its fragments and its activations.
-  GPU_INLINE void multiply(const Job& job, int index, const uint4 (&fragments)[kTileSteps],
-                           float (&sums)[kTokens / 2]) {
-    shared_.token_ring.await(tokens_);
-    const Descriptor tokens = Descriptor::of(shared_.tokens[tokens_.slot]);
+  GPU_INLINE void multiply(const Job& job, int index, const Fragments& fragments, Sums& sums) {
+    S::rings().tokens.await(tokens_);
+    const Descriptor tokens = Descriptor::of(S::tokens(tokens_.slot));
     begin_products();
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step)
       wgmma(sums, fragments[step], tokens + step * kStepCols * 2, step > 0 || index > job.begin);
     commit_products();
     await_products<1>();
-    if (index > job.begin) shared_.token_ring.release(multiplying_);
+    if (index > job.begin) S::rings().tokens.release(multiplying_);
     multiplying_ = tokens_.slot;
-    tokens_.advance();
+    tokens_.advance(p_.token_stages);
   }
 
-  GPU_INLINE void finish(const Job& job, const float (&sums)[kTokens / 2]) const {
+  GPU_INLINE void finish(const Job& job, const Sums& sums) const {
     constexpr int kBatch = kTokens / 4 < 16 ? kTokens / 4 : 16;
-    const int row = job.panel * kPanelRows + strip_ * kTileRows + lane_id() / 4 * 2;
-    const auto token = [&](int i) { return job.token + i / 2 * 8 + lane_id() % 4 * 2 + i % 2; };
+    const Segment& segment = job.part.segment;
+    const Place origin{job.token + lane_id() % 4 * 2,
+                       job.panel * kPanelRows + strip_ * kTileRows + lane_id() / 4 * 2};
+    const auto offset = [](int i) { return Place{i / 2 * 8 + i % 2, 0}; };
     const auto pair = [&](int i) {
       return float2{sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
     };
-    if (kTokens < 256 && p_.splits > 1) {
-      const int rows = p_.segment.panels() * kPanelRows;
+    if (p_.splits > 1) {
+      const int rows = segment.panels() * kPanelRows;
+      float* start = p_.partial + job.part.first_panel * kPanelRows * p_.splits * p_.x.rows +
+                     (job.split * p_.x.rows + origin.token) * rows + origin.row;
 #pragma unroll
       for (int i = 0; i < kTokens / 4; ++i)
-        if (token(i) < p_.x.rows)
-          store(p_.partial + ((job.split * p_.x.rows + token(i)) * rows + row), pair(i));
+        if (offset(i).token < p_.x.rows - origin.token)
+          store(start + offset(i).token * rows, pair(i));
       return;
     }
 #pragma unroll
@@ -180,45 +217,33 @@ class Consumer {
       float2 pairs[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) pairs[i] = pair(first + i);
-      emit(p_.x, p_.segment, p_.out, pairs, [&](int i) { return Place{token(first + i), row}; });
+      emit(p_.x, segment, p_.out, pairs, origin, [&](int i) { return offset(first + i); });
     }
   }
 
   const Problem& p_;
-  Shared<Tile, kTokens>& shared_;
   const int strip_;
-  typename Shared<Tile, kTokens>::SlabCursor slabs_;
-  typename Shared<Tile, kTokens>::TokenCursor tokens_;
+  Cursor slabs_, tokens_;
   int multiplying_ = 0;
 };
 
-template <class Tile, int kTokens>
+template <int kTokens>
 __global__ void __launch_bounds__(kThreads, 1) wgmma_kernel(const __grid_constant__ Problem p) {
-  auto& shared = *reinterpret_cast<Shared<Tile, kTokens>*>(aligned_shared());
-  if (threadIdx.x == 0) {
-    shared.token_ring.init(kStrips);
-    shared.slab_ring.init(kStrips);
-    publish_shared();
-  }
+  Shared<kTokens>::rings().tokens.init(kStrips);
+  Shared<kTokens>::rings().slabs.init(kStrips);
   __syncthreads();
+  start_next_kernel();
 
   const int warp = uniform_warp_id();
   if (warp >= kStrips) {
     shrink_registers<40>();
-    if (lane_id() != 0) return;
-    if (warp == kStrips) {
-      produce_slabs(p, shared);
-    } else if (warp == kStrips + 1) {
-      if (!p.follower) await_inputs();
-      start_next_kernel();
-      produce_tokens(p, shared);
-      await_inputs();
-    }
+    if (warp == kStrips) produce_slabs<kTokens>(p);
+    await_inputs();
+    if (warp == kStrips + 1 && lane_id() == 0) produce_tokens<kTokens>(p);
   } else {
     grow_registers<232>();
-    if (!p.follower) await_inputs();
-    start_next_kernel();
-    Consumer<Tile, kTokens> consumer(p, shared, warp);
+    await_inputs();
+    Consumer<kTokens> consumer(p, warp);
     for_each_job<kTokens>(p, [&](const Job& job) { consumer.run(job); });
   }
 }
@@ -238,8 +263,7 @@ Tiling choose_tiling(const Queue& queue, int tokens, int panels, int col_tiles) 
     for (const int splits : {1, 2, 3, 4, 6, 8}) {
       const size_t partial_bytes = sizeof(float) * splits * tokens * panels * kPanelRows;
       const int tiles = round_up(ceil_div(col_tiles, splits), splits > 1 ? kSplitTiles : 1);
-      if (splits > 1 &&
-          (width == 256 || partial_bytes > kLeastScratchBytes || tiles * (splits - 1) >= col_tiles))
+      if (splits > 1 && (partial_bytes > kLeastScratchBytes || tiles * (splits - 1) >= col_tiles))
         continue;
       const int waves = ceil_div(ceil_div(tokens, width) * panels * splits, queue.multiprocessors);
       const int job = tiles * std::max(4 * width + 40, kDequantiseCycles) + kJobCycles +
@@ -252,16 +276,15 @@ Tiling choose_tiling(const Queue& queue, int tokens, int panels, int col_tiles) 
   return best;
 }
 
-template <int kTokens>
-void launch(Queue& queue, const Problem& p) {
-  const int jobs = p.token_blocks * p.segment.panels() * p.splits;
-  with_tile(p.segment.layout, [&](auto tag) {
-    using Tile = typename decltype(tag)::Type;
-    static_assert(sizeof(Shared<Tile, kTokens>) <= kHopperSharedBytes);
-    queue.launch(
-        wgmma_kernel<Tile, kTokens>,
-        {dim3(std::min(jobs, queue.multiprocessors)), kThreads, sizeof(Shared<Tile, kTokens>)}, p);
-  });
+// Divides shared memory so that both rings reach about equally far ahead. Returns its size.
+int size_rings(Problem& p, int width) {
+  constexpr int kRoom = kHopperSharedBytes - sizeof(Rings);
+  const int token_bytes = width * kPanelRowBytes;
+  const int slab_bytes = kStrips * p.slab_room;
+  p.slab_stages =
+      std::clamp(kRoom / (slab_bytes + p.parts[0].slab_tiles * token_bytes), 2, kMaxSlabStages);
+  p.token_stages = std::min((kRoom - p.slab_stages * slab_bytes) / token_bytes, kMaxTokenStages);
+  return sizeof(Rings) + p.token_stages * token_bytes + p.slab_stages * slab_bytes;
 }
 
 }  // namespace
@@ -269,36 +292,37 @@ void launch(Queue& queue, const Problem& p) {
 void linear_wgmma(Queue& queue, const Product& product) {
   queue.note("linear/wgmma");
   const HalfRows& x = product.x;
-  int panels = 0;
-  for (const Segment& segment : product.segments) panels += segment.panels();
+  Problem p{.x = x, .out = product.out, .partial = static_cast<float*>(queue.scratch)};
+  for (size_t i = 0; i < kLaunchSegments; ++i) {
+    Part& part = p.parts[i];
+    part.first_panel = p.panels;
+    if (i >= product.segments.size()) continue;
+    part.segment = product.segments[i];
+    with_tile(part.segment.layout, [&](auto tag) {
+      part.slab_tiles = decltype(tag)::Type::kSlabTiles;
+      part.slab_bytes = decltype(tag)::Type::kSlabBytes;
+    });
+    p.panels += part.segment.panels();
+    p.slab_room = std::max(p.slab_room, part.slab_bytes);
+  }
   const int col_tiles = x.stride / kTileCols;
-  const auto [width, splits] = choose_tiling(queue, x.rows, panels, col_tiles);
+  const auto [width, splits] = choose_tiling(queue, x.rows, p.panels, col_tiles);
+  p.tokens = map_halves(x.values, x.rows, x.stride, width);
+  p.token_blocks = ceil_div(x.rows, width);
+  p.splits = splits;
+  p.split_tiles = round_up(ceil_div(col_tiles, splits), kSplitTiles);
+  const int shared_bytes = size_rings(p, width);
 
-  Problem p{.tokens = map_halves(x.values, x.rows, x.stride, width),
-            .x = x,
-            .out = product.out,
-            .partial = static_cast<float*>(queue.scratch),
-            .token_blocks = ceil_div(x.rows, width),
-            .splits = splits,
-            .split_tiles = round_up(ceil_div(col_tiles, splits), kSplitTiles)};
-  const auto partial_floats = [&](const Segment& s) {
-    return static_cast<size_t>(splits) * x.rows * s.panels() * kPanelRows;
-  };
-  for (const Segment& segment : product.segments) {
-    p.segment = segment;
-    (width == 32    ? launch<32>
-     : width == 64  ? launch<64>
-     : width == 128 ? launch<128>
-                    : launch<256>)(queue, p);
-    p.follower = true;
-    if (splits > 1) p.partial += partial_floats(segment);
-  }
+  const auto kernel = width == 32    ? wgmma_kernel<32>
+                      : width == 64  ? wgmma_kernel<64>
+                      : width == 128 ? wgmma_kernel<128>
+                                     : wgmma_kernel<256>;
+  const int jobs = p.token_blocks * p.panels * splits;
+  queue.launch(kernel, {dim3(std::min(jobs, queue.multiprocessors)), kThreads, shared_bytes}, p);
   if (splits == 1) return;
-  const auto* partial = static_cast<const float*>(queue.scratch);
-  for (const Segment& segment : product.segments) {
-    finish_splits(queue, product, segment, partial, splits);
-    partial += partial_floats(segment);
-  }
+  for (const Part& part : std::span(p.parts, product.segments.size()))
+    finish_splits(queue, product, part.segment,
+                  p.partial + part.first_panel * kPanelRows * splits * x.rows, splits);
 }
 
 }  // namespace tessera::gpu

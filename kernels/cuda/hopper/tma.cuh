@@ -95,27 +95,28 @@ GPU_INLINE void copy_bulk(void* shared, const void* global, int bytes, Barrier& 
       : "memory");
 }
 
-// The barriers of kStages buffers that one producer fills and some warps read, both in order.
+// How far the producer or a reader has come round a ring.
+struct Cursor {
+  int slot = 0;
+  uint32_t lap = 0;
+
+  GPU_INLINE void advance(int stages) {
+    if (++slot == stages) slot = 0, lap ^= 1;
+  }
+};
+
+// The barriers of up to kStages buffers that one producer fills and some warps read, in order.
 template <int kStages>
 struct Ring {
-  // How far one party has come.
-  struct Cursor {
-    int slot = 0;
-    uint32_t lap = 0;
-
-    GPU_INLINE void advance() {
-      if (++slot == kStages) slot = 0, lap ^= 1;
-    }
-  };
-
   Barrier full[kStages];
   Barrier empty[kStages];
 
+  // By all threads of the block, before a block barrier.
   GPU_INLINE void init(int reading_warps) {
-    for (int slot = 0; slot < kStages; ++slot) {
-      full[slot].init(1);
-      empty[slot].init(reading_warps);
-    }
+    if (threadIdx.x >= kStages) return;
+    full[threadIdx.x].init(1);
+    empty[threadIdx.x].init(reading_warps);
+    publish_shared();
   }
 
   // For the producer: waits until the buffer is free, and gives the barrier that says it is full.
