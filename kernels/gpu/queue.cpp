@@ -21,11 +21,19 @@ void Queue::launch_erased(const void* kernel, Grid grid, void** args) {
 #else
 
 void Queue::launch_erased(const void* kernel, Grid grid, void** args) {
+  if (grid.shared_bytes > shared_bytes)
+    throw std::runtime_error("a kernel asks for more shared memory than its set allows");
   if (configured_.insert(kernel).second) {
+    // The setting is the kernel's, not the queue's, and several sets may share a kernel.
+    int device = 0;
+    int most = 0;
+    check(cudaGetDevice(&device), "configuring a kernel");
+    check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          "configuring a kernel");
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+                               most - static_cast<int>(attributes.sharedSizeBytes)),
           "configuring a kernel");
     // Kernels share a multiprocessor only if they divide its L1 memory alike.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
