@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(tessera VERSION 0.1.0 LANGUAGES CXX)
 
-set(TESSERA_BACKEND cpu CACHE STRING "GPU back end to build beside the CPU's: cpu or cuda")
+set(TESSERA_BACKEND cpu CACHE STRING "GPU back end to build beside the CPU's: cpu, cuda or hip")
 option(TESSERA_TESTS "Build the C++ tests" ON)
 option(TESSERA_WERROR "Treat compiler warnings as errors" OFF)
 

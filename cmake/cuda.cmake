@@ -40,3 +40,11 @@ if(90a-real IN_LIST CMAKE_CUDA_ARCHITECTURES)
   tessera_cuda_objects(tessera_hopper 90a-real kernels/cuda/hopper/*.cu)
   target_compile_definitions(tessera_kernels PRIVATE TESSERA_HOPPER)
 endif()
+
+option(TESSERA_TEST_KERNELS "Add AMD's kernel sets, on emulated instructions" OFF)
+if(TESSERA_TEST_KERNELS)
+  tessera_cuda_objects(tessera_emulated "${CMAKE_CUDA_ARCHITECTURES}" kernels/hip/*.cu)
+  # Only where it is read, so that other files compile alike in every build.
+  set_source_files_properties(kernels/cuda/cards.cpp PROPERTIES
+                              COMPILE_DEFINITIONS TESSERA_TEST_KERNELS)
+endif()

@@ -16,3 +16,13 @@ foreach(folder kernels kvcache weights models scheduler text server)
   endif()
   add_test(NAME ${folder} COMMAND test_${folder} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+
+if(NOT TESSERA_BACKEND STREQUAL cpu)
+  target_sources(test_kernels PRIVATE kernels/gpu/probes.cu kernels/gpu/units_test.cpp)
+  if(TESSERA_BACKEND STREQUAL hip)
+    tessera_hip_sources(kernels/gpu/probes.cu kernels/gpu/units_test.cpp)
+  elseif(TESSERA_TEST_KERNELS)
+    set_source_files_properties(kernels/gpu/probes.cu PROPERTIES
+                                COMPILE_DEFINITIONS TESSERA_TEST_KERNELS)
+  endif()
+endif()

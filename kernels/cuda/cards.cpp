@@ -7,6 +7,7 @@
 #include "kernels/gpu/backend.h"
 #include "kernels/gpu/kernel_set.h"
 #include "kernels/gpu/rowwise.h"
+#include "kernels/hip/kernels.h"
 
 namespace tessera::gpu {
 namespace {
@@ -66,6 +67,10 @@ Card describe_card(int index) {
   if (properties.major == 9) card.kernel_sets.push_back(hopper_kernels(properties));
 #endif
   card.kernel_sets.push_back(ampere_kernels(properties));
+#ifdef TESSERA_TEST_KERNELS
+  card.kernel_sets.push_back(rdna3_kernels());
+  card.kernel_sets.push_back(rdna4_kernels());
+#endif
   card.kernel_sets.emplace_back();
   return card;
 }

@@ -282,6 +282,9 @@ void attend_tiled(Queue& queue, const Attention& a) {
   const int tiles = kSplit ? a.batch.split_count : a.batch.wide_count;
   with_head_size(a.batch.shape.size, [&](auto size) {
     using Block = TiledAttention<Unit, size(), kSplit>;
+#ifdef TESSERA_HIP
+    static_assert(Block::kSharedBytes <= 64 << 10);
+#endif
     queue.launch(tiled_attention_kernel<Unit, size(), kSplit>,
                  {dim3(tiles * a.batch.shape.kv_heads), Block::kThreads, Block::kSharedBytes}, a);
   });

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "kernels/gpu/gpu_device.h"
+#include "kernels/gpu/self_check.h"
 
 namespace tessera::gpu {
 
@@ -23,7 +24,9 @@ std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
   const Card card = describe_card(index);
   const KernelSet& kernels =
       *std::ranges::find(card.kernel_sets, options.kernels, &KernelSet::name);
-  return std::make_unique<GpuDevice>(index, card, kernels, options.trace);
+  auto device = std::make_unique<GpuDevice>(index, card, kernels, options.trace);
+  self_check(*device, kernels);
+  return device;
 }
 
 }  // namespace tessera::gpu

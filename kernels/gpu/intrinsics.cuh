@@ -22,6 +22,11 @@ inline constexpr int kWarp = 32;
 GPU_INLINE int lane_id() { return threadIdx.x % kWarp; }
 GPU_INLINE int warp_id() { return threadIdx.x / kWarp; }
 
+template <int kCount>
+struct alignas(kCount >= 4 ? 16 : 4 * kCount) Words {
+  uint32_t at[kCount];
+};
+
 template <class To, class From>
 GPU_INLINE To bits_as(const From& from) {
   static_assert(sizeof(To) == sizeof(From));

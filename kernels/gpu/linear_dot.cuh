@@ -7,8 +7,6 @@
 
 namespace tessera::gpu {
 
-inline constexpr int kDotTokens = 8;  // Beyond this the tiled product is the better one.
-
 template <class Unit, class Tile, int kTokens>
 __global__ void __launch_bounds__(kStripWarps* kWarp)
     dot_strip_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out) {

@@ -22,11 +22,6 @@ inline constexpr int kStepCols = 16;
 // Byte `index` of a lane's quad is this column of its step.
 GPU_INLINE int quad_column(int lane, int index) { return lane % 4 * 2 + index % 2 * 8 + index / 2; }
 
-template <int kCount>
-struct alignas(kCount >= 4 ? 16 : 4 * kCount) Words {
-  uint32_t at[kCount];
-};
-
 // Two bytes of `word`, as the halves 1024 + byte.
 GPU_INLINE __half2 biased_halves(uint32_t word, int low, int high) {
   return bits_as<__half2>(__byte_perm(word, 0x64646464, 0x4040 | high << 8 | low));

@@ -19,6 +19,15 @@ namespace {
 
 bool is_short(HeadShape shape, int tokens) { return tokens * (shape.heads / shape.kv_heads) <= 32; }
 
+Kernel rdna_linear(int tokens, bool quantised) {
+  const char* tiled = quantised ? "linear/int8-mma" : "linear/f16-mma";
+  return {tokens <= 8 ? "linear/dot" : tiled, quantised ? kInt8 : kF16};
+}
+
+std::string mma_attention(HeadShape shape, int tokens) {
+  return is_short(shape, tokens) ? "attention/mma-split" : "attention/mma";
+}
+
 const Promise& promise_of(bool gpu, const std::string& set) {
   static const Promise kPromises[] = {
       {false, "scalar", kF32, [](int, bool) { return Kernel{"linear/scalar", kF32}; },
@@ -45,9 +54,9 @@ const Promise& promise_of(bool gpu, const std::string& set) {
          if (tokens <= 32) return Kernel{"linear/skinny", kF16};
          return quantised ? Kernel{"linear/int8-mma", kInt8} : Kernel{"linear/f16-mma", kF16};
        },
-       [](HeadShape shape, int tokens) -> std::string {
-         return is_short(shape, tokens) ? "attention/mma-split" : "attention/mma";
-       }},
+       mma_attention},
+      {true, "rdna3", kF16, rdna_linear, mma_attention},
+      {true, "rdna4", kF16, rdna_linear, mma_attention},
   };
   for (const Promise& promise : kPromises)
     if (promise.gpu == gpu && promise.set == set) return promise;

@@ -1,0 +1,18 @@
+#include "kernels/gpu/attention_tiled.cuh"
+#include "kernels/gpu/linear_tiled.cuh"
+#include "kernels/hip/kernels.h"
+#include "kernels/hip/wmma.cuh"
+
+namespace tessera::gpu {
+
+KernelSet rdna3_kernels() {
+  return {.name = "rdna3",
+          .few_tokens = kDotTokens,
+          .linear_few = linear_rdna_dot,
+          .linear_many = linear_tiled<Rdna3>,
+          .attend_wide = attend_tiled<Rdna3, false>,
+          .attend_splits = attend_tiled<Rdna3, true>,
+          .shared_bytes = kRdnaSharedBytes};
+}
+
+}  // namespace tessera::gpu

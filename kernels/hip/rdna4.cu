@@ -1,0 +1,18 @@
+#include "kernels/gpu/attention_tiled.cuh"
+#include "kernels/gpu/linear_tiled.cuh"
+#include "kernels/hip/kernels.h"
+#include "kernels/hip/wmma.cuh"
+
+namespace tessera::gpu {
+
+KernelSet rdna4_kernels() {
+  return {.name = "rdna4",
+          .few_tokens = kDotTokens,
+          .linear_few = linear_rdna_dot,
+          .linear_many = linear_tiled<Rdna4>,
+          .attend_wide = attend_tiled<Rdna4, false>,
+          .attend_splits = attend_tiled<Rdna4, true>,
+          .shared_bytes = kRdnaSharedBytes};
+}
+
+}  // namespace tessera::gpu

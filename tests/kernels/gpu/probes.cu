@@ -1,0 +1,111 @@
+#include "tests/kernels/gpu/probes.h"
+
+#include "kernels/gpu/attention_tiled.cuh"
+#ifndef TESSERA_HIP
+#include "kernels/cuda/mma.cuh"
+#endif
+#if defined(TESSERA_HIP) || defined(TESSERA_TEST_KERNELS)
+#include "kernels/hip/wmma.cuh"
+#endif
+
+namespace tessera::test {
+namespace {
+
+using namespace gpu;
+
+template <class T>
+GPU_INLINE Sums<T> addends() {
+  Sums<T> sums;
+  for (T& sum : sums.at) sum = Probe::kAddend;
+  return sums;
+}
+
+template <class Unit>
+__global__ void __launch_bounds__(kWarp) probe_kernel(Probe* probe) {
+  using Tile = SharedTile<Probe::kRowBytes>;
+  const auto tile = [](int input) {
+    return Tile{dynamic_shared() + input * Probe::kRows * Probe::kRowBytes};
+  };
+  for (int input = 0; input < Probe::kInputs; ++input)
+    for (int chunk = 0; chunk < Tile::kChunks; ++chunk)
+      store(tile(input).at(lane_id(), chunk),
+            load<uint4>(probe->inputs[input][lane_id()] + chunk * kChunkBytes));
+  __syncthreads();
+
+  constexpr int kRow = Probe::kFirstRow;
+  constexpr int kChunk = Probe::kFirstChunk;
+  const auto left = Unit::load_left(tile(Probe::kLeftHalves), kRow, kChunk);
+  const auto right = Unit::load_right(tile(Probe::kRightHalves), kRow, kChunk);
+  const auto columns = Unit::load_right_transposed(tile(Probe::kRightHalves), kRow, kChunk);
+  const auto left_bytes = Unit::load_left(tile(Probe::kLeftBytes), kRow, kChunk);
+  const auto right_bytes = Unit::load_right(tile(Probe::kRightBytes), kRow, kChunk);
+
+  Sums<float> halves = addends<float>(), transposed = halves, chained = {};
+  Sums<int> bytes = addends<int>(), first = bytes, second = bytes;
+  Unit::multiply(halves, left, right);
+  Unit::multiply(transposed, left, columns);
+  Unit::multiply(chained, Unit::left_from(halves), columns);
+  Unit::multiply_bytes(bytes, left_bytes, right_bytes);
+  Unit::multiply_chunk(first, left_bytes, right_bytes, 0);
+  Unit::multiply_chunk(second, left_bytes, right_bytes, 1);
+  float totals[Unit::kLaneRows] = {};
+  for (int e = 0; e < kLaneSums; ++e) totals[Unit::row_slot(e)] += halves.at[e];
+  for (float& total : totals) total = Unit::reduce_row(total, Sum{});
+
+  for (int e = 0; e < kLaneSums; ++e) {
+    const auto put = [&](Probe::Result result, float value) {
+      probe->results[result][Unit::row(e)][Unit::col(e)] = value;
+    };
+    put(Probe::kHalves, halves.at[e]);
+    put(Probe::kTransposed, transposed.at[e]);
+    put(Probe::kChained, chained.at[e]);
+    put(Probe::kBytes, bytes.at[e]);
+    put(Probe::kFirstChunkBytes, first.at[e]);
+    put(Probe::kSecondChunkBytes, second.at[e]);
+    put(Probe::kRowTotals, totals[Unit::row_slot(e)]);
+  }
+}
+
+template <class Tile>
+struct TwoRowsSwapped {
+  Tile tile;
+
+  GPU_INLINE uint8_t* at(int row, int chunk) const {
+    return tile.at(row % 16 >= 14 ? row ^ 1 : row, chunk);
+  }
+};
+
+template <class Unit>
+struct WrongLanes : Unit {
+  template <class Tile>
+  GPU_INLINE static typename Unit::Fragment load_right(Tile tile, int row, int chunk) {
+    return Unit::load_right(TwoRowsSwapped<Tile>{tile}, row, chunk);
+  }
+};
+
+template <class Unit>
+void run_probe(Queue& queue, Probe* probe) {
+  queue.launch(probe_kernel<Unit>, {dim3(1), kWarp, sizeof(probe->inputs)}, probe);
+}
+
+template <class Unit>
+TestedUnit tested(const char* set) {
+  return {set, run_probe<Unit>, attend_tiled<WrongLanes<Unit>, false>,
+          attend_tiled<WrongLanes<Unit>, true>};
+}
+
+}  // namespace
+
+std::vector<TestedUnit> tested_units() {
+  return {
+#ifndef TESSERA_HIP
+      tested<Mma>("ampere"),
+#endif
+#if defined(TESSERA_HIP) || defined(TESSERA_TEST_KERNELS)
+      tested<Rdna3>("rdna3"),
+      tested<Rdna4>("rdna4"),
+#endif
+  };
+}
+
+}  // namespace tessera::test
