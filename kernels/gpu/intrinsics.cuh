@@ -14,6 +14,7 @@
 #include <cstdint>
 
 #define GPU_INLINE __device__ __forceinline__
+#define GPU_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace tessera::gpu {
 

@@ -141,38 +141,38 @@ class Consumer {
 
   GPU_INLINE void run(const Job& job) {
     Sums sums;
-    with_tile(job.part.segment.layout,
-              [&](auto tag) { accumulate<typename decltype(tag)::Type>(job, sums); });
+    Fragments even, odd;
+    dequantise(job, job.begin, even);
+    for (int tile = job.begin;; tile += 2) {
+      multiply(job, tile, even, sums);
+      if (tile + 1 == job.end) break;
+      dequantise(job, tile + 1, odd);
+      multiply(job, tile + 1, odd, sums);
+      if (tile + 2 == job.end) break;
+      dequantise(job, tile + 2, even);
+    }
+    await_products<0>();
+    pin(sums);
     S::rings().tokens.release(multiplying_);
     finish(job, sums);
   }
 
  private:
-  template <class Tile>
-  GPU_INLINE void accumulate(const Job& job, Sums& sums) {
-    Fragments even, odd;
-    for (int tile = job.begin; tile < job.end; tile += 2) {
-      dequantise<Tile>(job, tile, even);
-      multiply(job, tile, even, sums);
-      if (tile + 1 == job.end) break;
-      dequantise<Tile>(job, tile + 1, odd);
-      multiply(job, tile + 1, odd, sums);
-    }
-    await_products<0>();
-    pin(sums);
-  }
-
-  template <class Tile>
+  // The layout is chosen here and not around the loop: with a loop for each, the assembler would
+  // wait for every product.
   GPU_INLINE void dequantise(const Job& job, int index, Fragments& fragments) {
-    const int within = index % static_cast<unsigned>(Tile::kSlabTiles);
+    const int last = job.part.slab_tiles - 1;
+    const int within = index & last;
     if (within == 0) S::rings().slabs.await(slabs_);
-    Tile tile;
-    tile.read(S::slab(p_, slabs_.slot, strip_), within, lane_id());
+    with_tile(job.part.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
+      typename decltype(tag)::Type tile;
+      tile.read(S::slab(p_, slabs_.slot, strip_), index & (tile.kSlabTiles - 1), lane_id());
 #pragma unroll
-    for (int step = 0; step < kTileSteps; ++step)
-      fragments[step] = bits_as<uint4>(weight_fragment(tile, step, job.part.segment));
+      for (int step = 0; step < kTileSteps; ++step)
+        fragments[step] = bits_as<uint4>(weight_fragment(tile, step, job.part.segment));
+    });
     pin(fragments);
-    if (within == Tile::kSlabTiles - 1 || index + 1 == job.end) {
+    if (within == last || index + 1 == job.end) {
       S::rings().slabs.release(slabs_.slot);
       slabs_.advance(p_.slab_stages);
     }
@@ -244,7 +244,7 @@ __global__ void __launch_bounds__(kThreads, 1) wgmma_kernel(const __grid_constan
     grow_registers<232>();
     await_inputs();
     Consumer<kTokens> consumer(p, warp);
-    for_each_job<kTokens>(p, [&](const Job& job) { consumer.run(job); });
+    for_each_job<kTokens>(p, [&](const Job& job) GPU_INLINE_LAMBDA { consumer.run(job); });
   }
 }
 
