@@ -29,46 +29,45 @@ template <int kCount, class Offset>
 GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& out,
                      const float2 (&sums)[kCount], Place origin, Offset offset) {
   const int tokens = x.rows - origin.token;
+  const float* own_units = settled(x.units + origin.token);
   float units[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
-    units[i] = offset(i).token < tokens ? (x.units + origin.token)[offset(i).token] : 0;
+    units[i] = offset(i).token < tokens ? own_units[offset(i).token] : 0;
 
   if (out.mode == Output::Mode::kGated) {
-    uint16_t* start = out.gated.row(origin.token) + origin.row / 2;
+    uint16_t* start = settled(out.gated.row(origin.token) + origin.row / 2);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const uint16_t value = gated_value(sums[i], units[i], out.gain);
-      if (offset(i).token < tokens)
-        (start + offset(i).token * out.gated.stride)[offset(i).row / 2] = value;
-    }
+    for (int i = 0; i < kCount; ++i)
+      store_if(offset(i).token < tokens,
+               start + offset(i).token * unsigned(out.gated.stride) + offset(i).row / 2,
+               gated_value(sums[i], units[i], out.gain));
     if (origin.row != 0) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       if (offset(i).row == 0 && offset(i).token < tokens)
-        out.gated.units[origin.token + offset(i).token] = gated_unit(units[i], out.gain);
+        (out.gated.units + origin.token)[offset(i).token] = gated_unit(units[i], out.gain);
     return;
   }
 
-  float* start =
-      out.data + static_cast<size_t>(origin.token) * out.stride + segment.first_row + origin.row;
-  const auto address = [&](int i) { return start + offset(i).token * out.stride + offset(i).row; };
+  float* start = settled(out.data + static_cast<size_t>(origin.token) * out.stride +
+                         segment.first_row + origin.row);
+  const auto address = [&](int i) {
+    return start + offset(i).token * unsigned(out.stride) + offset(i).row;
+  };
   const auto exists = [&](int i, int side) {
     return offset(i).token < (offset(i).row + side < segment.rows - origin.row ? tokens : 0);
   };
   const bool adding = out.mode == Output::Mode::kAdd;
   if ((out.stride | segment.first_row | segment.rows) % 2 == 0) {
-    float2 before[kCount] = {};
-    if (adding) {
+    float2 before[kCount];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i)
-        if (exists(i, 0)) before[i] = load<float2>(address(i));
-    }
+    for (int i = 0; i < kCount; ++i)
+      before[i] = adding && exists(i, 0) ? load<float2>(address(i)) : float2{0, 0};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float2 after{before[i].x + sums[i].x * units[i], before[i].y + sums[i].y * units[i]};
-      if (exists(i, 0)) store(address(i), after);
-    }
+    for (int i = 0; i < kCount; ++i)
+      store_if(exists(i, 0), reinterpret_cast<float2*>(address(i)),
+               float2{before[i].x + sums[i].x * units[i], before[i].y + sums[i].y * units[i]});
   } else {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {

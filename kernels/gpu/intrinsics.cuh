@@ -77,6 +77,16 @@ GPU_INLINE void commit_copies() {}
 template <int kPending>
 GPU_INLINE void await_copies() {}
 
+template <class T>
+GPU_INLINE void store_if(bool wanted, T* global, T value) {
+  if (wanted) *global = value;
+}
+
+template <class T>
+GPU_INLINE T* settled(T* global) {
+  return global;
+}
+
 GPU_INLINE void prefetch(const void* /*global*/) {}
 GPU_INLINE void start_next_kernel() {}
 GPU_INLINE void await_inputs() {}
@@ -117,6 +127,29 @@ GPU_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "mem
 template <int kPending>
 GPU_INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Under an `if`, the compiler would branch around all the work for each value in turn.
+GPU_INLINE void store_if(bool wanted, uint16_t* global, uint16_t value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int{wanted}),
+      "l"(global), "h"(value)
+      : "memory");
+}
+
+GPU_INLINE void store_if(bool wanted, float2* global, float2 value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
+                   int{wanted}),
+               "l"(global), "f"(value.x), "f"(value.y)
+               : "memory");
+}
+
+// A base address that the compiler must keep, rather than compute again for each offset from it.
+template <class T>
+GPU_INLINE T* settled(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
 }
 
 // Brings a line into L2. It reads nothing, so it may come before await_inputs().

@@ -204,12 +204,13 @@ class Consumer {
     };
     if (p_.splits > 1) {
       const int rows = segment.panels() * kPanelRows;
-      float* start = p_.partial + job.part.first_panel * kPanelRows * p_.splits * p_.x.rows +
-                     (job.split * p_.x.rows + origin.token) * rows + origin.row;
+      float* start =
+          settled(p_.partial + job.part.first_panel * kPanelRows * p_.splits * p_.x.rows +
+                  (job.split * p_.x.rows + origin.token) * rows + origin.row);
 #pragma unroll
       for (int i = 0; i < kTokens / 4; ++i)
-        if (offset(i).token < p_.x.rows - origin.token)
-          store(start + offset(i).token * rows, pair(i));
+        store_if(offset(i).token < p_.x.rows - origin.token,
+                 reinterpret_cast<float2*>(start + offset(i).token * unsigned(rows)), pair(i));
       return;
     }
 #pragma unroll
