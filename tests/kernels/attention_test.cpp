@@ -275,6 +275,11 @@ TEST_CASE("attention: scores far beyond the range of exp") {
   for (const int size : {64, 128}) Attention({4, 1, size}, {{900, 1}, {200, 70}}, 60).check();
 }
 
+TEST_CASE("attention: other head sizes, on the CPU") {
+  for (const int size : {10, 16, 80, 256, 512})
+    Attention({6, 1, size}, {{400, 1}, {50, 25}}).check(Where::kCpu);
+}
+
 TEST_CASE("attention: full size, on GPUs") {
   if (!has_gpu()) return;
   Attention({32, 8, 128}, {{0, 2048}}).check(Where::kGpus);

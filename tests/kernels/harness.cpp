@@ -36,7 +36,8 @@ const Promise& promise_of(bool gpu, const std::string& set) {
        [](int, bool quantised) {
          return quantised ? Kernel{"linear/simd-int8", kInt8} : Kernel{"linear/simd-f32", kF32};
        },
-       [](HeadShape, int tokens) -> std::string {
+       [](HeadShape shape, int tokens) -> std::string {
+         if (shape.size % 4 != 0) return "attention/scalar";
          return tokens == 1 ? "attention/simd-split" : "attention/simd";
        }},
       {true, "scalar", kF16, [](int, bool) { return Kernel{"linear/scalar", kF16}; },
@@ -184,7 +185,7 @@ bool has_gpu() {
 void for_each_target(const std::string& inputs, const std::function<void(Target&)>& test,
                      Where where) {
   for (Target& target : all_targets()) {
-    if (where == Where::kGpus && !target.promise().gpu) continue;
+    if (where == (target.promise().gpu ? Where::kCpu : Where::kGpus)) continue;
     try {
       target.begin(inputs);
       test(target);

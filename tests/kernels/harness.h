@@ -72,7 +72,7 @@ class Target {
   int failures_ = 0;
 };
 
-enum class Where : uint8_t { kEverywhere, kGpus };
+enum class Where : uint8_t { kEverywhere, kGpus, kCpu };
 
 // Says that the test case is skipped if there is none.
 bool has_gpu();

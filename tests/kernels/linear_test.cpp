@@ -231,6 +231,13 @@ TEST_CASE("linear: awkward shapes") {
   Product({{Q4_K, 24}}, 12288).check({1, 17, 65});
 }
 
+TEST_CASE("linear: float weights of any width, on the CPU") {
+  for (const int cols : {1, 7, 100}) {
+    Product({{F32, 5}, {BF16, 33}}, cols).check({1, 31}, Where::kCpu);
+    Product({{F16, 43}, {F16, 43}}, cols, Op::kGated).check({1, 31}, Where::kCpu);
+  }
+}
+
 TEST_CASE("linear: stacked parts") {
   Product({{Q4_K, 256}, {Q4_K, 64}, {Q6_K, 64}}, 512).check({1, 8, 32, 33, 300});
   Product({{Q5_0, 192}, {Q5_0, 64}, {Q8_0, 64}}, 576).check({1, 17, 129});
