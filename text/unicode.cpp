@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 namespace tessera {
@@ -25,8 +26,11 @@ void sort_combining_marks(std::vector<int32_t>& codes) {
   for (auto end = codes.begin(); end != codes.end();) {
     const auto begin = std::find_if(end, codes.end(), is_mark);
     end = std::find_if_not(begin, codes.end(), is_mark);
-    std::stable_sort(begin, end,
-                     [](int32_t a, int32_t b) { return combining_class(a) < combining_class(b); });
+    if (end - begin < 2) continue;
+    std::multimap<int, int32_t> by_class;  // Marks of one class keep their order.
+    for (auto mark = begin; mark != end; ++mark) by_class.emplace(combining_class(*mark), *mark);
+    std::transform(by_class.begin(), by_class.end(), begin,
+                   [](auto entry) { return entry.second; });
   }
 }
 

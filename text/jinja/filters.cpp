@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <numeric>
+#include <map>
 
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
@@ -137,13 +137,11 @@ List keys_of(const List& items, const Value& case_sensitive, const Value& path) 
 }
 
 Value sorted(const List& items, const List& keys, bool reverse) {
-  std::vector<size_t> order(items.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) {
-    return reverse ? keys[b] < keys[a] : keys[a] < keys[b];
-  });
+  const auto before = [reverse](Self a, Self b) { return reverse ? b < a : a < b; };
+  std::multimap<Value, Value, decltype(before)> by_key(before);  // Equal keys keep their order.
+  for (size_t i = 0; i < items.size(); ++i) by_key.emplace(keys[i], items[i]);
   List result;
-  for (const size_t i : order) result.push_back(items[i]);
+  for (const auto& entry : by_key) result.push_back(entry.second);
   return Value(std::move(result));
 }
 

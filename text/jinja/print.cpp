@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <map>
 
 #include "text/jinja/strings.h"
 #include "text/unicode.h"
@@ -134,9 +135,10 @@ class JsonWriter {
     out_.append("\"");
   }
 
-  void write_dict(Dict dict) {
-    if (style_.sort_keys) std::ranges::stable_sort(dict, std::less(), &Dict::value_type::first);
-    write_all("{", dict, "}");
+  void write_dict(const Dict& dict) {
+    if (!style_.sort_keys) return write_all("{", dict, "}");
+    const std::map<Value, Value> sorted(dict.begin(), dict.end());
+    write_all("{", Dict(sorted.begin(), sorted.end()), "}");
   }
 
   void write(const Dict::value_type& entry) {
