@@ -21,8 +21,12 @@ class RopeReader {
         section_(settings.has({"", "rope_scaling"}) ? "rope_scaling" : "rope_parameters"),
         head_size_(head_size),
         context_(settings.size({"context_length", "max_position_embeddings"})) {
-    base_ = settings.positive(key("", "rope_theta"),
-                              settings.positive({"rope.freq_base", "rope_theta"}, 10000));
+    if (const Name nested = key("", "full_attention"); settings.has(nested))
+      settings.reject(nested, "sets RoPE for one kind of layer, which is not supported");
+    // The last one wins. Users add rope_scaling to files that keep the base in rope_parameters.
+    for (const Name& base : {Name{"rope.freq_base", "rope_theta"},
+                             Name{"", "rope_parameters.rope_theta"}, key("", "rope_theta")})
+      base_ = settings.positive(base, base_);
     for (int pair = 0; pair < head_size / 2; ++pair)
       frequencies_.push_back(std::pow(base_, -2.0 * pair / head_size));
   }
@@ -127,7 +131,7 @@ class RopeReader {
   std::string section_;
   int head_size_;
   int context_;
-  double base_ = 0;
+  double base_ = 10000;
   double gain_ = 1;
   std::vector<double> frequencies_;
 };

@@ -62,6 +62,7 @@ TEST_CASE("settings that would be computed wrongly are refused by name") {
       {R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "partial_rotary_factor"},
       {R"({"rope_scaling": {"type": "dynamic"}})", "rope_scaling.type is \"dynamic\""},
       {R"({"rope_parameters": {"rope_type": "longrope"}})", "longrope"},
+      {R"({"rope_parameters": {"full_attention": {"rope_theta": 5}}})", "full_attention"},
       {R"({"rope_scaling": {"rope_type": "llama3"}})", "rope_scaling.factor is missing"},
       {R"({"model_type": "mistral", "sliding_window": 512})", "sliding_window is 512"},
       {R"({"sliding_window": 512, "use_sliding_window": true})", "sliding_window is 512"},
@@ -101,7 +102,10 @@ TEST_CASE("both spellings of RoPE's settings mean the same") {
       {"type": "yarn", "factor": 4, "original_max_position_embeddings": 512}})");
   const Rope newer = rope_with(R"({"rope_parameters": {"rope_theta": 1e6,
       "rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}})");
+  const Rope mixed = rope_with(R"({"rope_parameters": {"rope_theta": 1e6}, "rope_scaling":
+      {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 512}})");
   CHECK(older.frequencies == newer.frequencies);
+  CHECK(mixed.frequencies == newer.frequencies);
   CHECK(newer.gain == doctest::Approx(1 + 0.1 * std::log(4)));
   CHECK(newer.context == 2048);
 }
