@@ -18,6 +18,8 @@ DECODED = 32
 F16_OPERANDS = Tolerance(mean=0.01, worst=0.1)
 # Products with quantised weights may round their other operand to 8 bits.
 INT8_OPERANDS = Tolerance(mean=0.05, worst=0.5)
+# An outlier then costs its whole group precision: the CPU's int8 product is off by 0.04 on average.
+INT8_WITH_OUTLIERS = Tolerance(mean=0.08, worst=0.6)
 
 
 @functools.cache
@@ -85,7 +87,8 @@ def test_trained_weights_agree_with_the_cpu(
     skip_reference(target, "cpu")
     model, tolerance = smollm2_cut, F16_OPERANDS
     if weights == "Q8_0":
-        model, tolerance = convert_to_gguf(model, tmp_path / "cut.gguf", weights), INT8_OPERANDS
+        model = convert_to_gguf(model, tmp_path / "cut.gguf", weights)
+        tolerance = INT8_WITH_OUTLIERS
     prompt = json.loads((smollm2_cut / "prompt.json").read_text())
     check_agreement(model, cut_smollm2.VOCAB, prompt, target, "cpu", tolerance)
 
