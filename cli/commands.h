@@ -32,6 +32,11 @@ struct BenchOptions {
   bool breakdown = false;
 };
 
+struct BenchOpsOptions {
+  RunnerOptions runner;
+  std::vector<int> tokens;  // Of the products. Empty: a few that suit the device.
+};
+
 struct PerplexityOptions {
   ModelSource model;
   RunnerOptions runner;
@@ -52,6 +57,7 @@ struct DevicesOptions {
 
 void serve(ServeOptions options);  // Returns once SIGTERM or SIGINT has drained it.
 void bench(BenchOptions options);
+void bench_ops(const BenchOpsOptions& options);
 void perplexity(PerplexityOptions options);
 void inspect(const InspectOptions& options);
 void devices(const DevicesOptions& options);

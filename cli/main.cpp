@@ -169,6 +169,18 @@ void add_bench(CLI::App& app, BenchOptions& options) {
   add_device_flags(command, options.runner);
 }
 
+void add_bench_ops(CLI::App& app, BenchOpsOptions& options) {
+  CLI::App& command =
+      *app.add_subcommand("bench-ops", "Measure each hot kernel against the device's ceilings");
+  add(command, "--tokens", options.tokens, "N,...", "Tokens in each product")
+      ->check(between(1, 1 << 16));
+  add_device_flags(command, options.runner);
+  command.callback([&command, &options] {
+    refuse_bad_variables(command);
+    bench_ops(options);
+  });
+}
+
 void add_perplexity(CLI::App& app, PerplexityOptions& options) {
   CLI::App& command = add_command(app, "perplexity", "Measure how well a model predicts a text",
                                   options, [&options] { perplexity(options); });
@@ -197,6 +209,7 @@ void add_devices(CLI::App& app, DevicesOptions& options) {
 void run(const std::vector<std::string>& arguments) {
   ServeOptions serve_options;
   BenchOptions bench_options;
+  BenchOpsOptions bench_ops_options;
   PerplexityOptions perplexity_options;
   InspectOptions inspect_options;
   DevicesOptions devices_options;
@@ -207,6 +220,7 @@ void run(const std::vector<std::string>& arguments) {
   app.require_subcommand(1);
   add_serve(app, serve_options);
   add_bench(app, bench_options);
+  add_bench_ops(app, bench_ops_options);
   add_perplexity(app, perplexity_options);
   add_inspect(app, inspect_options);
   add_devices(app, devices_options);
@@ -215,7 +229,8 @@ void run(const std::vector<std::string>& arguments) {
   std::ranges::transform(arguments, reversed.rbegin(), respell);
   if (arguments.empty() ||
       !(arguments[0].starts_with('-') || app.get_subcommand_no_throw(arguments[0]) != nullptr))
-    throw CLI::ValidationError("name a subcommand: serve, bench, perplexity, inspect or devices");
+    throw CLI::ValidationError(
+        "name a subcommand: serve, bench, bench-ops, perplexity, inspect or devices");
   try {
     app.parse(reversed);
   } catch (const CLI::Success& request) {  // --help or --version

@@ -52,6 +52,13 @@ struct Trace {
   int64_t key_tiles_loaded = 0;   // Counted inside the attention kernels, over all KV heads.
 };
 
+// The best rates of kernels that do nothing else; 0 where there is no such kernel.
+struct Ceilings {
+  double bytes_per_second = 0;  // Read from memory.
+  double f16_flops = 0;
+  double int8_ops = 0;  // If the kernel set multiplies many tokens in int8.
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -73,6 +80,7 @@ class Device {
   // Sizes the scratch memory of the matrices loaded so far, for ops of up to `rows` rows.
   virtual void reserve(int rows) = 0;
   virtual size_t operand_bytes(int rows, int cols) const = 0;  // Grows with both.
+  virtual Ceilings measure_ceilings() { return {}; }
 
   // The queue.
 
@@ -97,6 +105,15 @@ class Device {
   virtual void linear(Operand x, const Matrix& w, Tensor out, Write write) = 0;
   // out = silu(x gate^T) * (x up^T), for x from rms_norm() or to_operand() and w from load_gated()
   virtual void gated_linear(Operand x, const Matrix& w, Operand out) = 0;
+  // The same two products, with the norm before them fused in where that is faster.
+  virtual void normed_linear(const Normed& x, const Matrix& w, Tensor out) {
+    rms_norm(x.x, x.norm, x.room);
+    linear(x.room, w, out, Write::kStore);
+  }
+  virtual void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) {
+    rms_norm(x.x, x.norm, x.room);
+    gated_linear(x.room, w, out);
+  }
   // Rows of `qkv` hold the heads of q, then k, then v. k and v go to the cache and q to `queries`.
   virtual void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
                                 KvLayer cache, Operand queries) = 0;

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/tensor_type.h"
+
 namespace tessera {
 
 using Token = int32_t;
@@ -44,6 +46,13 @@ struct Norm {
   float eps = 0;
 };
 
+// rms_norm(x), left to the product that reads it. That may or may not write it to `room`.
+struct Normed {
+  Tensor x;
+  Norm norm;
+  Operand room;
+};
+
 enum class Write : uint8_t { kStore, kAdd };
 
 // Tokens in one page of the cache. A page is also attention's tile of keys.
@@ -55,13 +64,20 @@ struct HeadShape {
   int size = 0;
 };
 
-// One layer's cache. Each array is f16 [page, kv_head, kPageTokens, size]. Whatever lies past a
-// sequence's length may hold anything, NaN included.
+// One layer's cache. Each array is [page, kv_head] blocks. A block is kPageTokens rows of a head:
+// as F16, or as Q8_0, with all of its int8 codes first and then an f16 scale for each 32 of them.
+// Whatever lies past a sequence's length may hold anything, NaN included.
 struct KvLayer {
   void* keys = nullptr;
   void* values = nullptr;
   int pages = 0;
+  TensorType key_type = TensorType::F16;
+  TensorType value_type = TensorType::F16;
 };
+
+constexpr int cache_block_bytes(TensorType type, int head_size) {
+  return kPageTokens * (type == TensorType::Q8_0 ? head_size + head_size / 16 : 2 * head_size);
+}
 
 enum class RopePairs : uint8_t { kAdjacent, kSplit };  // (2i, 2i + 1) or (i, i + size / 2)
 

@@ -81,6 +81,12 @@ class Timer final : public TimedDevice {
   void gated_linear(Operand x, const Matrix& w, Operand out) override {
     timed(with_shape("gated_linear", w), [&] { device_->gated_linear(x, w, out); });
   }
+  void normed_linear(const Normed& x, const Matrix& w, Tensor out) override {
+    timed(with_shape("norm, linear", w), [&] { device_->normed_linear(x, w, out); });
+  }
+  void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) override {
+    timed(with_shape("norm, gated", w), [&] { device_->normed_gated_linear(x, w, out); });
+  }
   void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
                         KvLayer cache, Operand queries) override {
     timed("rotate_and_cache",

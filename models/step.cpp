@@ -41,15 +41,13 @@ Tensor Step::embed(const MatrixWeight& table) {
   return out;
 }
 
-Operand Step::rms_norm(Tensor x, const NormWeight& norm) {
-  const Operand out = next_operand(x.rows, x.cols);
-  device_.rms_norm(x, norm.on_device(), out);
-  return out;
+Normed Step::rms_norm(Tensor x, const NormWeight& norm) {
+  return {x, norm.on_device(), next_operand(x.rows, x.cols)};
 }
 
-Tensor Step::project(Operand x, const MatrixWeight& w) {
-  const Tensor out = tensor_in(workspace_.projection, x.rows, w.loaded->rows());
-  device_.linear(x, *w.loaded, out, Write::kStore);
+Tensor Step::project(const Normed& x, const MatrixWeight& w) {
+  const Tensor out = tensor_in(workspace_.projection, x.room.rows, w.loaded->rows());
+  device_.normed_linear(x, *w.loaded, out);
   return out;
 }
 
@@ -57,9 +55,9 @@ void Step::add_projection(Tensor sum, Operand x, const MatrixWeight& w) {
   device_.linear(x, *w.loaded, sum, Write::kAdd);
 }
 
-Operand Step::gated_linear(Operand x, const MatrixWeight& w) {
-  const Operand out = next_operand(x.rows, w.loaded->rows());
-  device_.gated_linear(x, *w.loaded, out);
+Operand Step::gated_linear(const Normed& x, const MatrixWeight& w) {
+  const Operand out = next_operand(x.room.rows, w.loaded->rows());
+  device_.normed_gated_linear(x, *w.loaded, out);
   return out;
 }
 
@@ -81,9 +79,9 @@ Operand Step::attention(Operand queries, float scale) {
   return out;
 }
 
-Tensor Step::logits(Operand x, const MatrixWeight& w) {
-  const Tensor out = tensor_in(workspace_.logits, x.rows, w.loaded->rows());
-  device_.linear(x, *w.loaded, out, Write::kStore);
+Tensor Step::logits(const Normed& x, const MatrixWeight& w) {
+  const Tensor out = tensor_in(workspace_.logits, x.room.rows, w.loaded->rows());
+  device_.normed_linear(x, *w.loaded, out);
   return out;
 }
 

@@ -51,13 +51,13 @@ class Step {
   void enter_layer(int index, KvLayer cache);
 
   Tensor embed(const MatrixWeight& table);
-  Operand rms_norm(Tensor x, const NormWeight& norm);
-  Tensor project(Operand x, const MatrixWeight& w);                   // x w^T
+  Normed rms_norm(Tensor x, const NormWeight& norm);       // Computed by the product that takes it.
+  Tensor project(const Normed& x, const MatrixWeight& w);  // x w^T
   void add_projection(Tensor sum, Operand x, const MatrixWeight& w);  // sum += x w^T
-  Operand gated_linear(Operand x, const MatrixWeight& w);
+  Operand gated_linear(const Normed& x, const MatrixWeight& w);
   Operand rotate_and_cache(Tensor qkv, const HeadWeights& heads);  // Gives the queries.
   Operand attention(Operand queries, float scale);
-  Tensor logits(Operand x, const MatrixWeight& w);
+  Tensor logits(const Normed& x, const MatrixWeight& w);
 
   // The last layer's output is read only for logits, which most of a prompt's rows do not need.
   // So a layer may stop once its state is written if no output is needed, and must pass its rows

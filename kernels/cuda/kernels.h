@@ -8,13 +8,18 @@ namespace tessera::gpu {
 
 // Ampere and later, in 99 KB of shared memory.
 inline constexpr int kSkinnyTokens = 32;
+inline constexpr int kStreamTokens = 4;
+bool try_linear_stream(Queue& queue, const Product& product);  // False if the tokens do not fit.
 void linear_skinny(Queue& queue, const Product& product);
 void linear_mma(Queue& queue, const Product& product);
 void attend_wide_mma(Queue& queue, const Attention& attention);
 void attend_splits_mma(Queue& queue, const Attention& attention);
+double load_mma_f16(Queue& queue);
+double load_mma_int8(Queue& queue);
 
 // Hopper.
 void linear_wgmma(Queue& queue, const Product& product);
 void attend_wide_wgmma(Queue& queue, const Attention& attention);
+double load_wgmma(Queue& queue);
 
 }  // namespace tessera::gpu

@@ -215,7 +215,9 @@ void launch(Queue& queue, const Product& product, int budget) {
 }  // namespace
 
 void linear_skinny(Queue& queue, const Product& product) {
+  if (try_linear_stream(queue, product)) return;
   queue.note("linear/skinny");
+  normalise_source(queue, product);
   if (product.x.rows <= 8)
     launch<Shape<8, 1, 8, 2>, 4>(queue, product, 55 << 10);
   else if (product.x.rows <= 16)

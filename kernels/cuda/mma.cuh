@@ -54,6 +54,7 @@ struct Mma {
   static constexpr int kQueryTiles = 2;
   static constexpr int kKeyBuffers = 4;
   static constexpr int kProductTokens = 128;
+  static constexpr int kSharedBytes = 99 << 10;
 
   static constexpr int row_slot(int e) { return e / 2 % 2; }
   GPU_INLINE static int row(int e) { return lane_id() / 4 + 8 * row_slot(e); }

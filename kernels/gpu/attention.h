@@ -10,6 +10,7 @@
 
 #include "kernels/gpu/operand.h"
 #include "kernels/gpu/queue.h"
+#include "kernels/host_device.h"
 #include "kernels/ops.h"
 
 namespace tessera::gpu {
@@ -93,20 +94,49 @@ struct Attention {
   }
 };
 
-constexpr uint16_t* page_of(void* keys_or_values, HeadShape shape, int page, int kv_head) {
-  return static_cast<uint16_t*>(keys_or_values) +
-         (static_cast<size_t>(page) * shape.kv_heads + kv_head) * kPageTokens * shape.size;
+// One KV head's keys or values in one page; see KvLayer.
+struct CacheBlock {
+  uint8_t* data;
+  bool quantised;
+  int size;
+
+  constexpr CacheBlock(const KvLayer& cache, bool values, HeadShape shape, int page, int kv_head)
+      : data(static_cast<uint8_t*>(values ? cache.values : cache.keys)),
+        quantised((values ? cache.value_type : cache.key_type) == TensorType::Q8_0),
+        size(shape.size) {
+    data += (static_cast<size_t>(page) * shape.kv_heads + kv_head) * bytes();
+  }
+
+  constexpr int bytes() const {
+    return cache_block_bytes(quantised ? TensorType::Q8_0 : TensorType::F16, size);
+  }
+
+  // By index = slot * size + column.
+  TESSERA_HOST_DEVICE uint16_t* halves(int index) const {
+    return reinterpret_cast<uint16_t*>(data) + index;
+  }
+  TESSERA_HOST_DEVICE int8_t* codes(int index) const {
+    return reinterpret_cast<int8_t*>(data) + index;
+  }
+  TESSERA_HOST_DEVICE uint16_t* scale(unsigned index) const {
+    return reinterpret_cast<uint16_t*>(data + kPageTokens * size) + index / 32;
+  }
+};
+
+constexpr bool is_quantised(const KvLayer& cache) {
+  return cache.key_type != TensorType::F16 || cache.value_type != TensorType::F16;
 }
 
 // Stands in for the largest score while there is none. Unlike -infinity, it can be subtracted.
 inline constexpr float kNoScore = -1e30F;
 
-constexpr bool has_head_size(int size) { return size == 64 || size == 128; }
+constexpr bool has_head_size(int size) { return size == 64 || size == 128 || size == 256; }
 
 template <class Visit>
 void with_head_size(int size, Visit visit) {
   if (size == 64) return visit(std::integral_constant<int, 64>{});
-  return visit(std::integral_constant<int, 128>{});
+  if (size == 128) return visit(std::integral_constant<int, 128>{});
+  return visit(std::integral_constant<int, 256>{});
 }
 
 // Portable versions, for the batch's wide tiles and for its splits.

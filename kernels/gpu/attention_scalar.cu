@@ -60,6 +60,15 @@ GPU_INLINE void read_share(const uint16_t* head, float (&values)[kValues]) {
   }
 }
 
+template <int kValues>
+GPU_INLINE void read_share(const CacheBlock& block, int slot, float (&values)[kValues]) {
+  if (!block.quantised) return read_share(block.halves(slot * block.size), values);
+  const int index = slot * block.size + lane_id() * kValues;
+#pragma unroll
+  for (int i = 0; i < kValues; ++i)
+    values[i] = from_half(*block.scale(index)) * block.codes(index)[i];
+}
+
 template <int kSize, bool kSplit>
 __global__ void __launch_bounds__(kWarps* kWarp) attention_kernel(Attention a) {
   constexpr int kValues = kSize / kWarp;
@@ -72,14 +81,14 @@ __global__ void __launch_bounds__(kWarps* kWarp) attention_kernel(Attention a) {
     Running<kSize> running;
     for (int index = tile.begin; index < tile.end; ++index) {
       const int page = a.batch.pages[tile.page_table + index];
-      const uint16_t* keys = page_of(a.cache.keys, a.batch.shape, page, kv_head);
-      const uint16_t* values = page_of(a.cache.values, a.batch.shape, page, kv_head);
+      const CacheBlock keys(a.cache, false, a.batch.shape, page, kv_head);
+      const CacheBlock values(a.cache, true, a.batch.shape, page, kv_head);
       if (a.key_tiles_loaded != nullptr && query == 0 && lane_id() == 0)
         atomicAdd(a.key_tiles_loaded, 1ULL);
       const int visible = min(kPageTokens, a.position(tile, query) + 1 - index * kPageTokens);
       for (int slot = 0; slot < visible; ++slot) {
-        read_share(keys + slot * kSize, k);
-        read_share(values + slot * kSize, v);
+        read_share(keys, slot, k);
+        read_share(values, slot, v);
         float score = 0;
 #pragma unroll
         for (int i = 0; i < kValues; ++i) score += q[i] * k[i];

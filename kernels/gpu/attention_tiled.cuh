@@ -1,10 +1,13 @@
 // Paged flash attention on mma.sync or WMMA; see fragments.cuh for `Unit`.
 //
-// Shapes    queries, out [tokens, heads, D] f16; D in {64, 128}; any number of heads in a group.
-// Layout    k, v [page, kv_head, 64, D] f16. Slots past the length may hold NaN, and load as zeros.
+// Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256}; any number of heads in a
+// group. Layout    k, v [page, kv_head, 64, D], f16 or Q8_0, which becomes f16 in shared memory.
+// Slots
+//           past the length may hold NaN, and load as zeros.
 // Work      One block for each query tile and KV head, over the key tiles that the plan lists.
-//           Wide: the warps share 128 queries. Split: four warps share each tile's keys for up to
-//           16 queries. Keys and values take turns through a ring of buffers.
+//           Wide: the warps share 128 queries. Split: they share each round's keys for up to 16
+//           queries. A round is a page, or half of one at D = 256, and its keys and values take
+//           turns through a ring of buffers.
 // Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
 // Roofline  4D bytes and 4DQ FLOP for each key: bound by the matrix unit when wide, by memory when
 //           split. 32k keys of 8 heads at D = 128 are 134 MB: at least 44 us at 3.03 TB/s.
@@ -15,46 +18,61 @@
 
 namespace tessera::gpu {
 
-template <class Unit, int kSize, bool kSplit>
+template <class Unit, int kSize, bool kSplit, bool kQuantised>
 class TiledAttention {
-  static constexpr int kQueries = kSplit ? kNarrowQueries : kWideQueries;
-  static constexpr int kRowTiles = kSplit ? 1 : Unit::kQueryTiles;  // For each warp.
-  static constexpr int kKeyTiles = kSplit ? 1 : kPageTokens / kFragmentRows;
-  static constexpr int kWidthTiles = kSize / kFragmentRows;
-  static constexpr int kWarps =
-      kSplit ? kPageTokens / kFragmentRows : kQueries / kFragmentRows / kRowTiles;
-  static constexpr int kBuffers = kSplit ? Unit::kKeyBuffers : 2;
   static constexpr int kRowBytes = 2 * kSize;
+  static constexpr int kKeys = kSize <= 128 ? kPageTokens : kPageTokens / 2;  // In one round.
+  static constexpr int kPageRounds = kPageTokens / kKeys;
+  static constexpr int kBuffers = kSplit ? Unit::kKeyBuffers : 2;
+  static constexpr bool kFitsWide =
+      (kWideQueries + kBuffers * kKeys) * kRowBytes <= Unit::kSharedBytes;
+
+ public:
+  static constexpr int kTileBlocks = kSplit || kFitsWide ? 1 : 2;
+
+ private:
+  static constexpr int kQueries = kSplit ? kNarrowQueries : kWideQueries / kTileBlocks;
+  static constexpr int kRowTiles = kSplit || kSize > 128 ? 1 : Unit::kQueryTiles;  // For each warp.
+  static constexpr int kKeyTiles = kSplit ? 1 : kKeys / kFragmentRows;
+  static constexpr int kWidthTiles = kSize / kFragmentRows;
+  static constexpr int kWarps = (kSplit ? kKeys : kQueries / kRowTiles) / kFragmentRows;
   using Tile = SharedTile<kRowBytes>;
 
  public:
   static constexpr int kThreads = kWarps * kWarp;
-  static constexpr int kSharedBytes = (kQueries + kBuffers * kPageTokens) * kRowBytes;
+  static constexpr int kSharedBytes = (kQueries + kBuffers * kKeys) * kRowBytes;
+  static_assert(kSharedBytes <= Unit::kSharedBytes);
 
   GPU_INLINE explicit TiledAttention(const Attention& a)
       : a_(a),
         kv_head_(blockIdx.x % a.batch.shape.kv_heads),
         index_(blockIdx.x / a.batch.shape.kv_heads),
-        tile_((kSplit ? a.batch.splits : a.batch.wide)[index_]) {}
+        tile_((kSplit ? a.batch.splits : a.batch.wide)[index_]) {
+    if constexpr (kTileBlocks > 1) {
+      tile_.first_query += blockIdx.y * kQueries;
+      tile_.queries = min(tile_.queries - static_cast<int>(blockIdx.y) * kQueries, kQueries);
+    }
+  }
 
   GPU_INLINE void run() {
     start_next_kernel();
-    if (tile_.begin == tile_.end) return await_inputs();
-    if (kSplit) prefetch_first_tile();
+    if (tile_.queries <= 0) return await_inputs();
+    if (kSplit) prefetch_first_page();
     await_inputs();
 
     copy_queries();
-    for (int turn = 0; turn < kBuffers - 1; ++turn) copy_turn(turn);
+    const int first_round = tile_.begin * kPageRounds;
+#pragma unroll
+    for (int turn = 0; turn < kBuffers - 1; ++turn) copy_turn(first_round + turn / 2, turn % 2);
 #pragma unroll
     for (int i = 0; i < kRowTiles * Unit::kLaneRows; ++i) best_[i] = kNoScore;
 
-    const int first_masked = (a_.position(tile_, 0) + 1) / kPageTokens;
-    for (int index = tile_.begin; index < tile_.end; ++index) {
-      const int turn = 2 * (index - tile_.begin);
+    const int first_masked = (a_.position(tile_, 0) + 1) / kKeys;
+    for (int round = first_round; round < tile_.end * kPageRounds; ++round) {
       Sums<float> scores[kRowTiles][kKeyTiles] = {};
-      score(await_turn(turn), scores);
-      const Tile values = await_turn(turn + 1);
-      if (index >= first_masked) mask(index, scores);
+      score(await_turn(round, false), scores);
+      const Tile values = await_turn(round, true);
+      if (round >= first_masked) mask(round, scores);
       soften(scores);
       weigh(values, scores);
     }
@@ -70,8 +88,8 @@ class TiledAttention {
   using Scores = Sums<float>[kRowTiles][kKeyTiles];
 
   GPU_INLINE static Tile queries() { return {dynamic_shared()}; }
-  GPU_INLINE static Tile buffer(int turn) {
-    return {dynamic_shared() + (kQueries + turn % kBuffers * kPageTokens) * kRowBytes};
+  GPU_INLINE static Tile buffer(unsigned round, bool values) {
+    return {dynamic_shared() + (kQueries + (2 * round + values) % kBuffers * kKeys) * kRowBytes};
   }
   GPU_INLINE static int first_query(int i) {
     return kSplit ? 0 : (warp_id() * kRowTiles + i) * kFragmentRows;
@@ -79,16 +97,24 @@ class TiledAttention {
   GPU_INLINE static int first_key(int j) { return (kSplit ? warp_id() : j) * kFragmentRows; }
   GPU_INLINE static int state(int i, int e) { return i * Unit::kLaneRows + Unit::row_slot(e); }
 
-  // Even turns are keys and odd ones values.
-  GPU_INLINE const uint16_t* source(int turn) const {
-    return page_of(turn % 2 == 0 ? a_.cache.keys : a_.cache.values, a_.batch.shape,
-                   a_.batch.pages[tile_.page_table + tile_.begin + turn / 2], kv_head_);
+  GPU_INLINE CacheBlock block(int key_tile, bool values) const {
+    const KvLayer cache = kQuantised ? a_.cache : KvLayer{a_.cache.keys, a_.cache.values};
+    return {cache,
+            values,
+            {0, a_.batch.shape.kv_heads, kSize},
+            a_.batch.pages[tile_.page_table + key_tile],
+            kv_head_};
   }
 
-  GPU_INLINE void prefetch_first_tile() const {
-    for (int line = threadIdx.x; line < kPageTokens * kSize / 64; line += kThreads) {
-      prefetch(source(0) + 64 * line);
-      prefetch(source(1) + 64 * line);
+  GPU_INLINE bool quantised(bool values) const {
+    return kQuantised && (values ? a_.cache.value_type : a_.cache.key_type) == TensorType::Q8_0;
+  }
+
+  GPU_INLINE void prefetch_first_page() const {
+    for (const bool values : {false, true}) {
+      const CacheBlock first = block(tile_.begin, values);
+      for (int byte = 128 * threadIdx.x; byte < first.bytes(); byte += 128 * kThreads)
+        prefetch(first.data + byte);
     }
   }
 
@@ -100,29 +126,65 @@ class TiledAttention {
                  a_.head(a_.queries, tile_, kv_head_, min(query, tile_.queries - 1)) + 8 * chunk);
   }
 
-  GPU_INLINE void copy_turn(int turn) const {
-    const int index = tile_.begin + turn / 2;
-    if (index < tile_.end) {
-      const uint16_t* from = source(turn) + 8 * threadIdx.x;
-      const int written = tile_.length - index * kPageTokens;
+  // Calls visit(key, chunk) for this thread's share of a buffer, in runs of kRun chunks.
+  template <int kRun, class Visit>
+  GPU_INLINE static void each_run(Visit visit) {
+    constexpr int kRowRuns = Tile::kChunks / kRun;
+    const unsigned thread = pinned<unsigned>(threadIdx.x);
 #pragma unroll
-      for (int first = 0; first < kPageTokens; first += kThreads / Tile::kChunks) {
-        const int slot = first + threadIdx.x / Tile::kChunks;
-        copy_async(buffer(turn).at(slot, threadIdx.x % Tile::kChunks), from + first * kSize,
-                   slot < written);
+    for (int first = 0; first < kKeys; first += kThreads / kRowRuns)
+      visit(first + static_cast<int>(thread / kRowRuns),
+            static_cast<int>(thread % kRowRuns * kRun));
+  }
+
+  // Sixteen codes and their scale go where their halves will be, so expand() needs no barrier.
+  GPU_INLINE void copy_turn(int round, bool values) const {
+    if (round < tile_.end * kPageRounds) {
+      const CacheBlock from = block(static_cast<unsigned>(round) / kPageRounds, values);
+      const int start = static_cast<unsigned>(round) % kPageRounds * kKeys * kSize;
+      const int written = tile_.length - round * kKeys;
+      const Tile to = buffer(round, values);
+      if (quantised(values)) {
+        each_run<2>([&](int key, int chunk) {
+          const int index = start + key * kSize + 8 * chunk;
+          copy_async(to.at(key, chunk), from.codes(index), key < written);
+          copy_word_async(to.at(key, chunk + 1), from.scale(index & ~63), key < written);
+        });
+      } else {
+        each_run<1>([&](int key, int chunk) {
+          copy_async(to.at(key, chunk), from.halves(start) + (key * kSize + 8 * chunk),
+                     key < written);
+        });
       }
-      if (a_.key_tiles_loaded != nullptr && turn % 2 == 0 && threadIdx.x == 0)
+      if (a_.key_tiles_loaded != nullptr && !values && start == 0 && threadIdx.x + blockIdx.y == 0)
         atomicAdd(a_.key_tiles_loaded, 1ULL);
     }
     commit_copies();
   }
 
+  GPU_INLINE static void expand(Tile tile) {
+    each_run<2>([&](int key, int chunk) {
+      const auto codes = load<Words<4>>(tile.at(key, chunk));
+      const __half2 scale = __half2half2(load<__half>(tile.at(key, chunk + 1) + chunk / 4 % 2 * 2));
+      Words<4> halves[2];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const __half2 levels =
+            biased_halves(codes.at[i / 2] ^ 0x80808080, i % 2 * 2, i % 2 * 2 + 1);
+        halves[i / 4].at[i % 4] = bits_as<uint32_t>(__hmul2(minus(levels, 1024 + 128), scale));
+      }
+      store(tile.at(key, chunk), halves[0]);
+      store(tile.at(key, chunk + 1), halves[1]);
+    });
+  }
+
   // Also refills the buffer of the turn before, which every warp has now left.
-  GPU_INLINE Tile await_turn(int turn) const {
+  GPU_INLINE Tile await_turn(int round, bool values) const {
     await_copies<kBuffers - 2>();
+    if (quantised(values)) expand(buffer(round, values));
     __syncthreads();
-    copy_turn(turn + kBuffers - 1);
-    return buffer(turn);
+    copy_turn(round + (values + kBuffers - 1) / 2, !values);
+    return buffer(round, values);
   }
 
   GPU_INLINE void score(Tile keys, Scores& scores) const {
@@ -140,15 +202,16 @@ class TiledAttention {
     }
   }
 
-  GPU_INLINE void mask(int index, Scores& scores) const {
+  GPU_INLINE void mask(int round, Scores& scores) const {
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
 #pragma unroll
       for (int e = 0; e < kLaneSums; ++e) {
-        const int last = a_.position(tile_, first_query(i) + Unit::row(e)) - index * kPageTokens;
+        const int last = pinned(a_.position(tile_, first_query(i) + Unit::row(e)) - round * kKeys -
+                                Unit::col(e));
 #pragma unroll
         for (int j = 0; j < kKeyTiles; ++j)
-          if (first_key(j) + Unit::col(e) > last) scores[i][j].at[e] = -INFINITY;
+          if (first_key(j) > last) scores[i][j].at[e] = -INFINITY;
       }
     }
   }
@@ -264,16 +327,21 @@ class TiledAttention {
   const Attention& a_;
   const int kv_head_;
   const int index_;
-  const QueryTile tile_;
+  QueryTile tile_;
   Sums<float> out_[kRowTiles][kWidthTiles] = {};
   float best_[kRowTiles * Unit::kLaneRows];
   float total_[kRowTiles * Unit::kLaneRows] = {};
 };
 
-template <class Unit, int kSize, bool kSplit>
-__global__ void __launch_bounds__((TiledAttention<Unit, kSize, kSplit>::kThreads))
-    tiled_attention_kernel(Attention a) {
-  TiledAttention<Unit, kSize, kSplit>(a).run();
+template <class Block>
+__global__ void __launch_bounds__(Block::kThreads) tiled_attention_kernel(Attention a) {
+  Block(a).run();
+}
+
+template <class Block>
+void launch_attention(Queue& queue, const Attention& a, int tiles) {
+  const dim3 blocks(tiles * a.batch.shape.kv_heads, Block::kTileBlocks);
+  queue.launch(tiled_attention_kernel<Block>, {blocks, Block::kThreads, Block::kSharedBytes}, a);
 }
 
 template <class Unit, bool kSplit>
@@ -281,12 +349,10 @@ void attend_tiled(Queue& queue, const Attention& a) {
   queue.note(kSplit ? "attention/mma-split" : "attention/mma");
   const int tiles = kSplit ? a.batch.split_count : a.batch.wide_count;
   with_head_size(a.batch.shape.size, [&](auto size) {
-    using Block = TiledAttention<Unit, size(), kSplit>;
-#ifdef TESSERA_HIP
-    static_assert(Block::kSharedBytes <= 64 << 10);
-#endif
-    queue.launch(tiled_attention_kernel<Unit, size(), kSplit>,
-                 {dim3(tiles * a.batch.shape.kv_heads), Block::kThreads, Block::kSharedBytes}, a);
+    if (is_quantised(a.cache))
+      launch_attention<TiledAttention<Unit, size(), kSplit, true>>(queue, a, tiles);
+    else
+      launch_attention<TiledAttention<Unit, size(), kSplit, false>>(queue, a, tiles);
   });
 }
 

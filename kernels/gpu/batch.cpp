@@ -21,7 +21,7 @@ GpuBatch::GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLi
       view_{.shape = shape} {
   if (!has_head_size(shape.size))
     throw std::runtime_error(
-        fmt::format("attention on a GPU needs a head size of 64 or 128, not {}", shape.size));
+        fmt::format("attention on a GPU needs a head size of 64, 128 or 256, not {}", shape.size));
   const int narrow = limits.spans * (kMostNarrowQueries / kNarrowQueries);
   const int wide = limits.spans + limits.rows * view_.group() / kWideQueries;
   const size_t splits = split_count(narrow);

@@ -26,15 +26,10 @@ GPU_INLINE uint16_t gated_value(float2 sums, float x_unit, float gain) {
 // Finishes kCount pairs of sums, ignoring padding. Pair i lies offset(i) from `origin`; constant
 // offsets cost next to no address arithmetic. All loads come before the stores, and so overlap.
 template <int kCount, class Offset>
-GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& out,
-                     const float2 (&sums)[kCount], Place origin, Offset offset) {
-  const int tokens = x.rows - origin.token;
-  const float* own_units = settled(x.units + origin.token);
-  float units[kCount];
-#pragma unroll
-  for (int i = 0; i < kCount; ++i)
-    units[i] = offset(i).token < tokens ? own_units[offset(i).token] : 0;
-
+GPU_INLINE void emit_in_units(int all_tokens, const Segment& segment, const Output& out,
+                              const float2 (&sums)[kCount], const float (&units)[kCount],
+                              Place origin, Offset offset) {
+  const int tokens = all_tokens - origin.token;
   if (out.mode == Output::Mode::kGated) {
     uint16_t* start = settled(out.gated.row(origin.token) + origin.row / 2);
 #pragma unroll
@@ -76,6 +71,18 @@ GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& ou
       if (exists(i / 2, i % 2)) *target = adding ? *target + value : value;
     }
   }
+}
+
+// The same, in the units of the product's input.
+template <int kCount, class Offset>
+GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& out,
+                     const float2 (&sums)[kCount], Place origin, Offset offset) {
+  const float* own_units = settled(x.units + origin.token);
+  float units[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i)
+    units[i] = offset(i).token < x.rows - origin.token ? own_units[offset(i).token] : 0;
+  emit_in_units(x.rows, segment, out, sums, units, origin, offset);
 }
 
 GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& out, float2 sum,

@@ -18,6 +18,7 @@
 //   kKeyBuffers            Attention's 16-row tiles for each warp in prefill, and its
 //                                       buffers of keys or values in decode.
 //   kProductTokens                      Tokens in a block of the tiled product.
+//   kSharedBytes                        The most shared memory for a block.
 #pragma once
 
 #include "kernels/gpu/intrinsics.cuh"
@@ -40,9 +41,10 @@ struct SharedTile {
 
   uint8_t* data;
 
+  GPU_INLINE static int twist(int row) { return kChunks >= 8 ? row & 7 : row >> 1 & 3; }
+
   GPU_INLINE uint8_t* at(int row, int chunk) const {
-    const int twist = kChunks >= 8 ? row & 7 : row >> 1 & 3;
-    return data + row * kRowBytes + (chunk ^ twist) * kChunkBytes;
+    return data + row * kRowBytes + (chunk ^ twist(row)) * kChunkBytes;
   }
 };
 

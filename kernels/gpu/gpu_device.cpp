@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "kernels/cpu/host.h"
 #include "kernels/gpu/backend.h"
 #include "kernels/gpu/batch.h"
 #include "kernels/gpu/rowwise.h"
@@ -16,8 +17,22 @@ namespace {
 
 void select(int index) { check(GPU_API(SetDevice)(index), "selecting the device"); }
 
+MemoryReport measure_memory() {
+  MemoryReport memory;
+  check(GPU_API(MemGetInfo)(&memory.free, &memory.total), "measuring memory");
+  return memory;
+}
+
 const GpuMatrix& own(const Matrix& matrix) { return static_cast<const GpuMatrix&>(matrix); }
 const BatchView& own(const Batch& batch) { return static_cast<const GpuBatch&>(batch).view(); }
+
+Output plain_output(Tensor out, Write write) {
+  return {write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore, out.data, out.cols};
+}
+
+Output gated_output(const Matrix& w, Operand out) {
+  return {.mode = Output::Mode::kGated, .gated = HalfRows::of(out), .gain = own(w).gain()};
+}
 
 }  // namespace
 
@@ -33,8 +48,8 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
   queue_.shared_bytes = kernels.shared_bytes;
   queue_.overlap = kernels.overlap;
   use(kernels);
-  size_t free = 0;
-  check(GPU_API(MemGetInfo)(&free, &info_.total_memory), "measuring memory");
+  info_.total_memory = measure_memory().total;
+  if (card.shares_host_memory) unified_memory_ = measure_memory();
   if (trace) {
     key_tiles_loaded_ = allocate(sizeof(*queue_.key_tiles_loaded));
     queue_.kernels_run = &kernels_run_;
@@ -59,10 +74,8 @@ GpuDevice::Owned<Stream> GpuDevice::create_stream() const {
 
 size_t GpuDevice::free_memory() const {
   select(index_);
-  size_t free = 0;
-  size_t total = 0;
-  check(GPU_API(MemGetInfo)(&free, &total), "measuring memory");
-  return free;
+  if (!unified_memory_) return measure_memory().free;
+  return allocatable(measure_memory(), *unified_memory_, cpu::Host().free_memory());
 }
 
 Trace GpuDevice::take_trace() {
@@ -98,12 +111,15 @@ std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limi
 
 std::unique_ptr<Matrix> GpuDevice::load_matrix(std::span<const HostMatrix> parts) {
   widest_input_ = std::max(widest_input_, parts.front().cols);
-  return GpuMatrix::stacked(*this, queue(), parts);
+  auto matrix = GpuMatrix::stacked(*this, queue(), parts);
+  if (unified_memory_) std::ranges::for_each(parts, release_pages);
+  return matrix;
 }
 
 std::unique_ptr<Matrix> GpuDevice::load_gated(const HostMatrix& gate, const HostMatrix& up) {
   widest_input_ = std::max(widest_input_, gate.cols);
   auto matrix = GpuMatrix::gated(*this, queue(), gate, up);
+  if (unified_memory_) std::ranges::for_each(std::array{gate, up}, release_pages);
   if (matrix->kind() == GpuMatrix::Kind::kGateThenUp)
     widest_gate_then_up_ = std::max(widest_gate_then_up_, 2 * gate.rows);
   return matrix;
@@ -115,6 +131,31 @@ void GpuDevice::reserve(int rows) {
   scratch_ = allocate(std::max(kLeastScratchBytes, ByteRows::bytes(rows, widest_input_)));
   queue_.scratch = scratch_.get();
   gate_then_up_ = allocate(sizeof(float) * rows * widest_gate_then_up_);
+}
+
+Ceilings GpuDevice::measure_ceilings() {
+  const auto best_rate = [&](const std::function<double(Queue&)>& load) {
+    GpuEvent start(queue().stream);
+    GpuEvent end(queue().stream);
+    double best = 0;
+    for (int run = 0; load && run < 5; ++run) {
+      start.record();
+      const double work = load(queue());
+      end.record();
+      end.wait();
+      best = std::max(best, work / end.seconds_since(start));
+    }
+    return best;
+  };
+  if (!scratch_) reserve(1);
+  constexpr size_t kBytes = size_t{1} << 30;
+  const Buffer memory = allocate(kBytes);
+  zero(memory.get(), kBytes);
+  const auto read = [&](Queue& on) {
+    read_zeros(on, memory.get(), kBytes);
+    return static_cast<double>(kBytes);
+  };
+  return {best_rate(read), best_rate(kernels_.load_f16), best_rate(kernels_.load_int8)};
 }
 
 void GpuDevice::upload(void* to, const void* from, size_t bytes) {
@@ -184,20 +225,29 @@ void GpuDevice::multiply(const Product& product) {
       product.x.rows <= kernels_.few_tokens ? kernels_.linear_few : kernels_.linear_many;
   for (std::span<const Segment> rest = product.segments; !rest.empty();) {
     const size_t count = std::min(rest.size(), kLaunchSegments);
-    kernel(queue(), {product.x, rest.first(count), product.out});
+    Product some = product;
+    some.segments = rest.first(count);
+    kernel(queue(), some);
     rest = rest.subspan(count);
   }
 }
 
 void GpuDevice::linear(Operand x, const Matrix& w, Tensor out, Write write) {
-  const auto mode = write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore;
+  multiply({HalfRows::of(x), own(w).segments(), plain_output(out, write)});
+}
+
+void GpuDevice::normed_linear(const Normed& x, const Matrix& w, Tensor out) {
   multiply(
-      {HalfRows::of(x), own(w).segments(), {.mode = mode, .data = out.data, .stride = out.cols}});
+      {HalfRows::of(x.room), own(w).segments(), plain_output(out, Write::kStore), x.x, x.norm});
+}
+
+void GpuDevice::normed_gated_linear(const Normed& x, const Matrix& w, Operand out) {
+  if (own(w).kind() != GpuMatrix::Kind::kInterleaved) return Device::normed_gated_linear(x, w, out);
+  multiply({HalfRows::of(x.room), own(w).segments(), gated_output(w, out), x.x, x.norm});
 }
 
 void GpuDevice::gated_linear(Operand x, const Matrix& w, Operand out) {
-  const Output gated{
-      .mode = Output::Mode::kGated, .gated = HalfRows::of(out), .gain = own(w).gain()};
+  const Output gated = gated_output(w, out);
   if (own(w).kind() == GpuMatrix::Kind::kInterleaved) {
     multiply({HalfRows::of(x), own(w).segments(), gated});
   } else {

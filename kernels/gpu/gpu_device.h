@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <type_traits>
@@ -10,6 +11,7 @@
 #include "kernels/device.h"
 #include "kernels/gpu/kernel_set.h"
 #include "kernels/gpu/transfers.h"
+#include "kernels/gpu/unified_memory.h"
 
 namespace tessera::gpu {
 
@@ -34,6 +36,8 @@ class GpuDevice final : public Device {
   void reserve(int rows) override;
   size_t operand_bytes(int rows, int cols) const override { return HalfRows::bytes(rows, cols); }
 
+  Ceilings measure_ceilings() override;
+
   void upload(void* to, const void* from, size_t bytes) override;
   void download(void* to, const void* from, size_t bytes) override;
   void zero(void* to, size_t bytes) override;
@@ -47,6 +51,8 @@ class GpuDevice final : public Device {
   void from_operand(Operand x, Tensor out) override;
   void linear(Operand x, const Matrix& w, Tensor out, Write write) override;
   void gated_linear(Operand x, const Matrix& w, Operand out) override;
+  void normed_linear(const Normed& x, const Matrix& w, Tensor out) override;
+  void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) override;
   void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
                         KvLayer cache, Operand queries) override;
   void attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
@@ -65,6 +71,7 @@ class GpuDevice final : public Device {
 
   int index_;
   DeviceInfo info_;
+  std::optional<MemoryReport> unified_memory_;  // At the start, if the card shares the host's.
   KernelSet kernels_;
   Owned<Stream> stream_;
   Queue queue_;

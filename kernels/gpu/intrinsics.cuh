@@ -55,6 +55,10 @@ GPU_INLINE float2 unpack_halves(uint32_t pair) { return __half22float2(bits_as<_
 GPU_INLINE uint16_t to_half(float value) { return bits_as<uint16_t>(__float2half_rn(value)); }
 GPU_INLINE float from_half(uint16_t bits) { return __half2float(bits_as<__half>(bits)); }
 
+GPU_INLINE __half2 minus(__half2 pair, float value) {
+  return __hsub2(pair, __float2half2_rn(value));
+}
+
 GPU_INLINE uint8_t* dynamic_shared() {
   extern __shared__ uint4 dynamic_shared_memory[];
   return reinterpret_cast<uint8_t*>(dynamic_shared_memory);
@@ -70,8 +74,19 @@ GPU_INLINE T shuffle_xor(T value, int mask) {
 GPU_INLINE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 GPU_INLINE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
 
+// HIP's __byte_perm indexes an array. The instruction wants a byte for each choice.
+GPU_INLINE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+  const uint32_t pairs = (choices | choices << 8) & 0x00ff00ff;
+  return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
+}
+
+// These read even if not `valid`: behind branches, each load would wait for the one before.
 GPU_INLINE void copy_async(void* shared, const void* global, bool valid = true) {
-  store(shared, valid ? load<uint4>(global) : uint4{0, 0, 0, 0});
+  using Vector = uint32_t __attribute__((ext_vector_type(4)));
+  store(shared, load<Vector>(global) & (valid ? ~0U : 0U));
+}
+GPU_INLINE void copy_word_async(void* shared, const void* global, bool valid) {
+  store(shared, load<uint32_t>(global) & (valid ? ~0U : 0U));
 }
 GPU_INLINE void commit_copies() {}
 template <int kPending>
@@ -85,6 +100,12 @@ GPU_INLINE void store_if(bool wanted, T* global, T value) {
 template <class T>
 GPU_INLINE T* settled(T* global) {
   return global;
+}
+
+template <class T>
+GPU_INLINE T pinned(T value) {
+  asm volatile("" : "+v"(value));
+  return value;
 }
 
 GPU_INLINE void prefetch(const void* /*global*/) {}
@@ -109,14 +130,25 @@ GPU_INLINE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t bits) {
   return x;
 }
 
+// Each of the four nibbles of `choices` picks one of the eight bytes.
+GPU_INLINE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+  return __byte_perm(low, high, choices);
+}
+
 GPU_INLINE uint32_t shared_address(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-// Starts to copy 16 bytes, or to write zeros without reading if not `valid`.
+// Starts to copy 16 bytes, or to write zeros if not `valid`. They must be readable either way.
 GPU_INLINE void copy_async(void* shared, const void* global, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                "l"(global), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+GPU_INLINE void copy_word_async(void* shared, const void* global, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(valid ? 4 : 0)
                : "memory");
 }
 
@@ -152,6 +184,12 @@ GPU_INLINE T* settled(T* global) {
   return global;
 }
 
+// Keeps AMD's compiler from moving the work on a value far away, at great cost in registers.
+template <class T>
+GPU_INLINE T pinned(T value) {
+  return value;
+}
+
 // Brings a line into L2. It reads nothing, so it may come before await_inputs().
 GPU_INLINE void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
@@ -174,6 +212,11 @@ GPU_INLINE void await_inputs() {
 }
 
 #endif
+
+// Two bytes of `word`, as the halves 1024 + byte.
+GPU_INLINE __half2 biased_halves(uint32_t word, int low, int high) {
+  return bits_as<__half2>(permute_bytes(word, 0x64646464, 0x4040 | high << 8 | low));
+}
 
 // For kernels with nothing to fetch ahead.
 GPU_INLINE void begin_kernel() {

@@ -15,6 +15,7 @@ namespace tessera::gpu {
 struct KernelSet {
   using Linear = void (*)(Queue&, const Product&);
   using Attend = void (*)(Queue&, const Attention&);
+  using Load = double (*)(Queue&);  // Keeps the matrix units busy; returns how many operations.
 
   std::string name = "scalar";
   int few_tokens = 0;  // The most that go to linear_few.
@@ -22,6 +23,8 @@ struct KernelSet {
   Linear linear_many = linear_scalar;
   Attend attend_wide = attend_wide_scalar;
   Attend attend_splits = attend_splits_scalar;
+  Load load_f16 = nullptr;
+  Load load_int8 = nullptr;
   int shared_bytes = 48 << 10;  // Queue::shared_bytes
   bool overlap = false;         // Queue::overlap
 };

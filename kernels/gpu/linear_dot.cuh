@@ -55,6 +55,7 @@ void launch_dot(Queue& queue, const Product& product, const ByteRows& bytes,
 template <class Unit>
 void linear_dot(Queue& queue, const Product& product) {
   queue.note("linear/dot");
+  normalise_source(queue, product);
   const ByteRows bytes = product.quantised() ? quantise(queue, product.x) : ByteRows{};
   for (const Segment& segment : product.segments)
     (product.x.rows == 1 ? launch_dot<Unit, 1> : launch_dot<Unit, 4>)(queue, product, bytes,

@@ -16,6 +16,7 @@ void multiply(Queue& queue, const Product& product, const Segment& segment) {
 
 void linear_scalar(Queue& queue, const Product& product) {
   queue.note("linear/scalar");
+  normalise_source(queue, product);
   for (const Segment& segment : product.segments)
     (product.x.rows == 1 ? multiply<1> : multiply<8>)(queue, product, segment);
 }

@@ -173,6 +173,8 @@ class TiledProduct {
         sum = fmaf(scaled, two.x, sum);
         if constexpr (Tile::kHasOffset) sum = fmaf(weight[e].y, total, sum);
       }
+#pragma unroll
+      for (float& sum : sums_[i][j].at) sum = pinned(sum);
     }
   }
 
@@ -224,6 +226,7 @@ void launch_tiled(Queue& queue, const Product& product, const ByteRows& bytes,
 template <class Unit>
 void linear_tiled(Queue& queue, const Product& product) {
   queue.note(product.quantised() ? "linear/int8-mma" : "linear/f16-mma");
+  normalise_source(queue, product);
   const ByteRows bytes = product.quantised() ? quantise(queue, product.x) : ByteRows{};
   for (const Segment& segment : product.segments) {
     // Small tiles unpack each weight more often, but they fill the card.

@@ -1,5 +1,6 @@
 // The small kernels around a product: quantising its input and finishing its sums.
 #include "kernels/gpu/epilogue.cuh"
+#include "kernels/gpu/rowwise.h"
 #include "kernels/gpu/tiles.cuh"
 
 namespace tessera::gpu {
@@ -77,6 +78,10 @@ __global__ void quantise_kernel(HalfRows x, ByteRows out) {
 Grid over(int tokens, int items) { return {dim3(tokens, ceil_div(items, kThreads)), kThreads}; }
 
 }  // namespace
+
+void normalise_source(Queue& queue, const Product& product) {
+  if (product.source.data != nullptr) normalise(queue, product.source, product.norm, product.x);
+}
 
 void finish_splits(Queue& queue, const Product& product, const Segment& segment,
                    const float* partial, int splits) {

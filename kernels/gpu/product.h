@@ -32,6 +32,9 @@ struct Product {
   HalfRows x;
   std::span<const Segment> segments;  // At most kLaunchSegments.
   Output out;
+  // If `source` has data, `x` is only room for its norm. See normalise_source().
+  Tensor source;
+  Norm norm;
 
   bool quantised() const {
     for (const Segment& segment : segments)
@@ -39,6 +42,9 @@ struct Product {
     return false;
   }
 };
+
+// Fills `x` if it is still to be computed. A kernel that does not fuse the norm calls this first.
+void normalise_source(Queue& queue, const Product& product);
 
 // Portable: any card, any number of tokens.
 void linear_scalar(Queue& queue, const Product& product);

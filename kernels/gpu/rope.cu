@@ -17,6 +17,22 @@ GPU_INLINE uint16_t saturated(float x) {
   return to_half(fabsf(x) > kHalfMax ? copysignf(kHalfMax, x) : x);
 }
 
+// A group of 32 is one value of every lane or, with adjacent pairs, a pair of 16 lanes.
+__device__ __noinline__ void store_quantised(CacheBlock block, int index, float value,
+                                             float partner, RopePairs pairs) {
+  const bool split = pairs == RopePairs::kSplit;
+  // As integers, magnitudes keep their order and NaN is the largest.
+  const auto magnitude = [](float x) { return bits_as<int>(fabsf(x)); };
+  const auto larger = [](int a, int b) { return max(a, b); };
+  const int of_half =
+      warp_reduce<16>(max(magnitude(value), split ? 0 : magnitude(partner)), larger);
+  const int of_other = shuffle_xor(of_half, 16);
+  const uint16_t scale = saturated(bits_as<float>(max(of_half, split ? of_other : 0)) / 127);
+  const float level = scale != 0 ? rintf(value / from_half(scale)) : 0;
+  *block.codes(index) = static_cast<int8_t>(fminf(fmaxf(level, -127), 127));
+  if (index % 32 == 0) *block.scale(index) = scale;
+}
+
 template <int kSize, int kHeads>
 __global__ void __launch_bounds__(kWarps* kWarp)
     rope_kernel(Tensor qkv, HeadTransform transform, BatchView batch, KvLayer cache,
@@ -79,11 +95,19 @@ __global__ void __launch_bounds__(kWarps* kWarp)
         v[i + 1] = a * sines[i / 2] + b * cosines[i / 2];
       }
     }
-    const int kv_head = head - heads - (is_value ? kv_heads : 0);
-    uint16_t* target =
-        is_query ? queries.row(token) + head * kSize
-                 : page_of(is_value ? cache.values : cache.keys, batch.shape, place.page, kv_head) +
-                       place.position % kPageTokens * kSize;
+    uint16_t* target = queries.row(token) + head * kSize;
+    if (!is_query) {
+      const CacheBlock block(cache, is_value, batch.shape, place.page,
+                             head - heads - (is_value ? kv_heads : 0));
+      const int row = place.position % kPageTokens * kSize;
+      target = block.halves(row);
+      if (block.quantised) {
+#pragma unroll
+        for (int i = 0; i < kValues; ++i)
+          store_quantised(block, row + column(i), v[i], v[i ^ 1], transform.pairs);
+        continue;
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kValues; ++i) target[column(i)] = saturated(v[i]);
   }

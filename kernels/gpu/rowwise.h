@@ -16,6 +16,9 @@ void rotate_and_cache(Queue& queue, Tensor qkv, const HeadTransform& transform,
                       const BatchView& batch, KvLayer cache, const HalfRows& queries);
 void sample(Queue& queue, Tensor logits, const SampleRow* rows, SampleResult* results);
 
+// Only reads, to measure the memory.
+void read_zeros(Queue& queue, const void* memory, size_t bytes);
+
 // Whether these kernels, and so all portable ones, were compiled for the selected card.
 bool has_code_for_current_device();
 

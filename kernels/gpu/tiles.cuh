@@ -22,15 +22,6 @@ inline constexpr int kStepCols = 16;
 // Byte `index` of a lane's quad is this column of its step.
 GPU_INLINE int quad_column(int lane, int index) { return lane % 4 * 2 + index % 2 * 8 + index / 2; }
 
-// Two bytes of `word`, as the halves 1024 + byte.
-GPU_INLINE __half2 biased_halves(uint32_t word, int low, int high) {
-  return bits_as<__half2>(__byte_perm(word, 0x64646464, 0x4040 | high << 8 | low));
-}
-
-GPU_INLINE __half2 minus(__half2 pair, float value) {
-  return __hsub2(pair, __float2half2_rn(value));
-}
-
 // kBits bits of each of a lane's 32 codes. Quad 2 * step + side has one code in each byte.
 template <int kBits>
 struct Plane {
@@ -99,9 +90,9 @@ struct TwoPlanes {
 struct TablePlane : Plane<4> {
   GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
     const uint32_t nibbles = word(quad / 2) >> (quad % 2 * 16);
-    const uint32_t low = __byte_perm(segment.table[0], segment.table[1], nibbles & 0x7777);
-    const uint32_t high = __byte_perm(segment.table[2], segment.table[3], nibbles & 0x7777);
-    return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
+    const uint32_t low = permute_bytes(segment.table[0], segment.table[1], nibbles & 0x7777);
+    const uint32_t high = permute_bytes(segment.table[2], segment.table[3], nibbles & 0x7777);
+    return permute_bytes(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
   }
   GPU_INLINE void set(int quad, uint32_t codes) {
     const uint32_t pairs = codes | codes >> 4;

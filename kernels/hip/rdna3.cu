@@ -1,4 +1,5 @@
 #include "kernels/gpu/attention_tiled.cuh"
+#include "kernels/gpu/ceilings.cuh"
 #include "kernels/gpu/linear_tiled.cuh"
 #include "kernels/hip/kernels.h"
 #include "kernels/hip/wmma.cuh"
@@ -12,6 +13,8 @@ KernelSet rdna3_kernels() {
           .linear_many = linear_tiled<Rdna3>,
           .attend_wide = attend_tiled<Rdna3, false>,
           .attend_splits = attend_tiled<Rdna3, true>,
+          .load_f16 = load_matrix_unit<Rdna3, float>,
+          .load_int8 = load_matrix_unit<Rdna3, int>,
           .shared_bytes = kRdnaSharedBytes};
 }
 

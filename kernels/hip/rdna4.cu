@@ -1,4 +1,5 @@
 #include "kernels/gpu/attention_tiled.cuh"
+#include "kernels/gpu/ceilings.cuh"
 #include "kernels/gpu/linear_tiled.cuh"
 #include "kernels/hip/kernels.h"
 #include "kernels/hip/wmma.cuh"
@@ -12,6 +13,8 @@ KernelSet rdna4_kernels() {
           .linear_many = linear_tiled<Rdna4>,
           .attend_wide = attend_tiled<Rdna4, false>,
           .attend_splits = attend_tiled<Rdna4, true>,
+          .load_f16 = load_matrix_unit<Rdna4, float>,
+          .load_int8 = load_matrix_unit<Rdna4, int>,
           .shared_bytes = kRdnaSharedBytes};
 }
 

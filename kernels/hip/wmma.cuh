@@ -20,6 +20,8 @@ struct Rdna {
   static constexpr int kLaneRows = 1;
   static constexpr int kQueryTiles = 1;
   static constexpr int kKeyBuffers = 2;
+  static constexpr int kProductTokens = 128;
+  static constexpr int kSharedBytes = 64 << 10;
 
   static constexpr int row_slot(int /*e*/) { return 0; }
   GPU_INLINE static int row(int /*e*/) { return lane_id() % 16; }
@@ -40,13 +42,22 @@ struct Rdna {
              pack_halves(s.at[4], s.at[5]), pack_halves(s.at[6], s.at[7])}};
   }
 
+  // tile.at(row + down, chunk + across), where a fragment starts at `row` and `chunk`. Said thus,
+  // the part that differs between lanes takes few registers, and the rest is a constant offset.
+  template <class Tile>
+  GPU_INLINE static const uint8_t* at(Tile tile, int row, int down, int chunk, int across) {
+    return tile.at(down, chunk % 8 + across) + (row * Tile::kChunks + chunk / 8 * 8) * kChunkBytes;
+  }
+
   // Eight halves from `row` down, of the column that is `col` halves into `chunk`.
   template <class Tile>
   GPU_INLINE static Chunk load_column(Tile tile, int row, int chunk, int col) {
-    const auto at = [&](int i) -> uint32_t {
-      return load<uint16_t>(tile.at(row + i, chunk + col / 8) + col % 8 * 2);
+    const auto half = [&](int i) -> uint32_t {
+      const int swapped = Tile::twist(i) % 2;  // Whether the second chunk lies before the first.
+      return load<uint16_t>(at(tile, row, i, chunk, swapped) + (2 * col ^ swapped * kChunkBytes));
     };
-    return {{at(0) | at(1) << 16, at(2) | at(3) << 16, at(4) | at(5) << 16, at(6) | at(7) << 16}};
+    return {{half(0) | half(1) << 16, half(2) | half(3) << 16, half(4) | half(5) << 16,
+             half(6) | half(7) << 16}};
   }
 };
 
@@ -56,16 +67,14 @@ struct Rdna3 : Rdna {
     Chunk first, second;
   };
 
-  static constexpr int kProductTokens = 64;
-
   template <class Tile>
   GPU_INLINE static Fragment load_left(Tile tile, int row, int chunk) {
-    return load_row(tile, row + lane_id() % 16, chunk);
+    return load_row(tile, row, lane_id() % 16, chunk);
   }
 
   template <class Tile>
   GPU_INLINE static Fragment load_right(Tile tile, int row, int chunk) {
-    return load_row(tile, row + right_row(), chunk);
+    return load_row(tile, row, right_row(), chunk);
   }
 
   template <class Tile>
@@ -106,8 +115,9 @@ struct Rdna3 : Rdna {
   GPU_INLINE static int right_row() { return lane_id() % 2 * 8 + lane_id() % 16 / 2; }
 
   template <class Tile>
-  GPU_INLINE static Fragment load_row(Tile tile, int row, int chunk) {
-    return {load<Chunk>(tile.at(row, chunk)), load<Chunk>(tile.at(row, chunk + 1))};
+  GPU_INLINE static Fragment load_row(Tile tile, int row, int down, int chunk) {
+    return {amd::load_b128(at(tile, row, down, chunk, 0)),
+            amd::load_b128(at(tile, row, down, chunk, 1))};
   }
 };
 
@@ -116,11 +126,9 @@ struct Rdna3 : Rdna {
 struct Rdna4 : Rdna {
   using Fragment = Chunk;
 
-  static constexpr int kProductTokens = 128;
-
   template <class Tile>
   GPU_INLINE static Fragment load_left(Tile tile, int row, int chunk) {
-    return load<Chunk>(tile.at(row + lane_id() % 16, chunk + wave_half()));
+    return amd::load_b128(at(tile, row, lane_id() % 16, chunk, wave_half()));
   }
 
   template <class Tile>

@@ -19,6 +19,8 @@ namespace {
 
 bool is_short(HeadShape shape, int tokens) { return tokens * (shape.heads / shape.kv_heads) <= 32; }
 
+const char* nvidia_few(int tokens) { return tokens <= 4 ? "linear/stream" : "linear/skinny"; }
+
 Kernel rdna_linear(int tokens, bool quantised) {
   const char* tiled = quantised ? "linear/int8-mma" : "linear/f16-mma";
   return {tokens <= 8 ? "linear/dot" : tiled, quantised ? kInt8 : kF16};
@@ -44,15 +46,15 @@ const Promise& promise_of(bool gpu, const std::string& set) {
        [](HeadShape, int) -> std::string { return "attention/scalar"; }},
       {true, "hopper", kF16,
        [](int tokens, bool) {
-         return Kernel{tokens <= 32 ? "linear/skinny" : "linear/wgmma", kF16};
+         return Kernel{tokens <= 32 ? nvidia_few(tokens) : "linear/wgmma", kF16};
        },
        [](HeadShape shape, int tokens) -> std::string {
          if (is_short(shape, tokens)) return "attention/mma-split";
-         return shape.size == 128 ? "attention/wgmma" : "attention/mma";
+         return shape.size >= 128 ? "attention/wgmma" : "attention/mma";
        }},
       {true, "ampere", kF16,
        [](int tokens, bool quantised) {
-         if (tokens <= 32) return Kernel{"linear/skinny", kF16};
+         if (tokens <= 32) return Kernel{nvidia_few(tokens), kF16};
          return quantised ? Kernel{"linear/int8-mma", kInt8} : Kernel{"linear/f16-mma", kF16};
        },
        mma_attention},

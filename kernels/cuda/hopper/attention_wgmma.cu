@@ -1,6 +1,6 @@
 // Paged flash attention on Hopper, for the wide tiles of prompt chunks.
 //
-// Shapes    queries, out [tokens, heads, D] f16; D = 128; any number of heads in a group.
+// Shapes    queries, out [tokens, heads, D] f16; D in {128, 256}; any number of heads in a group.
 // Layout    k, v [page, kv_head, 64, D] f16. Slots past the length may hold NaN.
 // Work      One persistent block on each multiprocessor takes (query tile, KV head) jobs, longest
 //           first. Producer warps fetch the planned pages by TMA, and the next job's queries. Two
@@ -112,7 +112,7 @@ GPU_INLINE void produce_pages(const Problem& p, Shared<kSize>& shared) {
         const int written =
             min(tile.length, tile.end * kPageTokens) - (first + whole) * kPageTokens;
         const uint16_t* source =
-            page_of(a.cache.values, a.batch.shape, pages[tile.end - 1], kv_head);
+            CacheBlock(a.cache, true, a.batch.shape, pages[tile.end - 1], kv_head).halves(0);
 #pragma unroll 4
         for (int item = lane_id(); item < (kPages - whole) * kPageTokens * kChunks; item += kWarp)
           copy_async(target.at(whole * kPageTokens + item / kChunks, item % kChunks),
@@ -339,6 +339,7 @@ __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_con
 
 void attend_wide_wgmma(Queue& queue, const Attention& a) {
   const HeadShape shape = a.batch.shape;
+  if (is_quantised(a.cache)) return attend_wide_mma(queue, a);
   with_head_size(shape.size, [&](auto size) {
     if constexpr (size() < 128) {
       attend_wide_mma(queue, a);

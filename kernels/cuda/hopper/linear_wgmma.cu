@@ -292,6 +292,7 @@ int size_rings(Problem& p, int width) {
 
 void linear_wgmma(Queue& queue, const Product& product) {
   queue.note("linear/wgmma");
+  normalise_source(queue, product);
   const HalfRows& x = product.x;
   Problem p{.x = x, .out = product.out, .partial = static_cast<float*>(queue.scratch)};
   for (size_t i = 0; i < kLaunchSegments; ++i) {
