@@ -8,6 +8,7 @@
 
 #include "kernels/blocks.h"
 #include "kernels/half.h"
+#include "kernels/quantise.h"
 #include "kernels/tensor_type.h"
 
 namespace tessera {
@@ -26,8 +27,8 @@ std::vector<T> read(std::istream& in, size_t count) {
   return values;
 }
 
-std::vector<Golden> goldens() {
-  std::ifstream in("tests/kernels/data/formats.bin", std::ios::binary);
+std::vector<Golden> goldens(const char* path = "tests/kernels/data/formats.bin") {
+  std::ifstream in(path, std::ios::binary);
   std::vector<Golden> all;
   while (in.peek() != EOF) {
     const auto header = read<uint32_t>(in, 3);
@@ -52,6 +53,29 @@ TEST_CASE("every type decodes exactly as the gguf package does") {
     seen.insert(golden.type);
   }
   CHECK(seen.size() == std::size(kTensorTypes));
+}
+
+TEST_CASE("Q8_0 and Q4_0 encode exactly as the gguf package does") {
+  const std::vector<Golden> all = goldens("tests/kernels/data/encoded.bin");
+  CHECK(all.size() == 2);
+  for (const Golden& golden : all) {
+    INFO(traits_of(golden.type).name);
+    std::vector<uint8_t> encoded(golden.bytes.size());
+    encode_row(golden.type, golden.weights, encoded.data());
+    CHECK(encoded == golden.bytes);
+  }
+}
+
+TEST_CASE("encoding does not hide a weight that is not finite") {
+  for (const TensorType type : {TensorType::Q8_0, TensorType::Q4_0})
+    for (const float weight : {NAN, -INFINITY}) {
+      std::vector<float> weights(kGroupSize, 1);
+      weights[7] = weight;
+      std::vector<uint8_t> block(traits_of(type).block_bytes);
+      encode_row(type, weights, block.data());
+      decode_row({type, 1, kGroupSize, block.data()}, 0, weights.data());
+      CHECK(!std::isfinite(weights[7]));
+    }
 }
 
 TEST_CASE("groups keep the promises of their levels") {

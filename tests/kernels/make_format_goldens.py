@@ -1,4 +1,5 @@
 """Writes data/formats.bin: random blocks of each type, and what the gguf package reads in them.
+Also data/encoded.bin: weights, and the blocks that the package makes of them.
 
 Each record is three little-endian u32 (type id, weights, bytes), the bytes, then the f32 weights.
 """
@@ -37,7 +38,24 @@ def record(name, rng):
             return header + blocks.tobytes() + values.tobytes()
 
 
+def encoded_record(name, rng):
+    kind = GGMLQuantizationType[name]
+    groups = rng.normal(size=(32, 32)) * np.logspace(-9, 4, 32)[:, None]
+    groups[0] = 0
+    steps = np.arange(32) - 15.5  # Ties, and the values just short of them.
+    groups[1] = [127, *steps[1:]]
+    groups[2] = [127, *np.nextafter(steps[1:].astype("<f4"), np.float32(0))]
+    groups[3] = [-8, *np.clip(steps[1:-1], -7.5, 7.5), 8]
+    groups[4] = -groups[3]
+    values = groups.astype("<f4")
+    blocks = quants.quantize(values, kind)
+    return struct.pack("<III", kind, values.size, blocks.size) + blocks.tobytes() + values.tobytes()
+
+
 if __name__ == "__main__":
     generator = np.random.default_rng(1)
     records = [record(name, generator) for name in SMALL + LARGE]
-    (Path(__file__).parent / "data" / "formats.bin").write_bytes(b"".join(records))
+    folder = Path(__file__).parent / "data"
+    (folder / "formats.bin").write_bytes(b"".join(records))
+    records = [encoded_record(name, generator) for name in ("Q8_0", "Q4_0")]
+    (folder / "encoded.bin").write_bytes(b"".join(records))
