@@ -47,6 +47,7 @@ class Timer final : public TimedDevice {
   size_t operand_bytes(int rows, int cols) const override {
     return device_->operand_bytes(rows, cols);
   }
+  Ceilings measure_ceilings() override { return device_->measure_ceilings(); }
 
   void upload(void* to, const void* from, size_t bytes) override {
     timed("upload", [&] { device_->upload(to, from, bytes); });

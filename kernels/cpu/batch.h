@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/cpu/cache_block.h"
 #include "kernels/ops.h"
 
 namespace tessera::cpu {
@@ -36,10 +37,11 @@ class CpuBatch final : public Batch {
   std::span<const QueryTile> tiles() const { return tiles_; }  // The costliest first.
   std::span<const QueryTile> rows() const { return rows_; }    // A tile for each token.
 
-  // Where one KV head's share of a tile's page starts in KvLayer's arrays, in elements.
-  size_t offset(const QueryTile& tile, int page, int kv_head) const {
-    return (static_cast<size_t>(tile.pages[page]) * shape_.kv_heads + kv_head) * kPageTokens *
-           shape_.size;
+  // One KV head's share of a tile's page.
+  CachePage find(const KvLayer& cache, const QueryTile& tile, int page, int kv_head) const {
+    const size_t block = static_cast<size_t>(tile.pages[page]) * shape_.kv_heads + kv_head;
+    return {{cache.keys, cache.key_type, shape_.size, block},
+            {cache.values, cache.value_type, shape_.size, block}};
   }
 
  private:

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
 #include <utility>
@@ -84,6 +85,35 @@ class CpuDevice final : public Device {
   void reserve(int rows) override { kernels_->reserve(rows); }
   size_t operand_bytes(int rows, int cols) const override { return sizeof(float) * rows * cols; }
 
+  // A byte of each cache line, from a few runs at once, keeps as many reads in flight as can be.
+  Ceilings measure_ceilings() override {
+    constexpr size_t kLineBytes = 64;
+    constexpr size_t kRunBytes = size_t{256} << 10;
+    constexpr size_t kTaskBytes = 4 * kRunBytes;
+    constexpr int kTasks = 512;
+    const Buffer memory = allocate(kTasks * kTaskBytes);
+    const auto start_of = [&](int task) {
+      return static_cast<char*>(memory.get()) + task * kTaskBytes;
+    };
+    context_.pool.run(
+        kTasks, [&](int task, int /*thread*/) { std::memset(start_of(task), 1, kTaskBytes); });
+    double least = INFINITY;
+    for (int pass = 0; pass < 5; ++pass) {
+      ClockEvent start;
+      ClockEvent end;
+      start.record();
+      context_.pool.run(kTasks, [&](int task, int /*thread*/) {
+        const volatile char* bytes = start_of(task);
+        for (size_t line = 0; line < kRunBytes; line += kLineBytes)
+          for (size_t run = 0; run < kTaskBytes; run += kRunBytes)
+            static_cast<void>(bytes[run + line]);
+      });
+      end.record();
+      least = std::min(least, end.seconds_since(start));
+    }
+    return {.bytes_per_second = kTasks * kTaskBytes / least};
+  }
+
   void upload(void* to, const void* from, size_t bytes) override { download(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override {
     std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
@@ -137,9 +167,7 @@ class CpuDevice final : public Device {
 
   void attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
                  Operand out) override {
-    kernels_->attention({dense(queries), scale, own(batch),
-                         static_cast<const uint16_t*>(cache.keys),
-                         static_cast<const uint16_t*>(cache.values), dense(out)});
+    kernels_->attention({dense(queries), scale, own(batch), cache, dense(out)});
   }
 
   void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override {

@@ -71,8 +71,7 @@ struct AttentionArgs {
   Tensor queries;
   float scale;
   const CpuBatch& batch;
-  const uint16_t* keys;
-  const uint16_t* values;
+  KvLayer cache;
   Tensor out;
 };
 
@@ -91,6 +90,8 @@ class KernelSet {
   // Steps of other ops, on one vector. Any thread may call them. `out` may be `x`.
   virtual void normalise(std::span<const float> x, Norm norm, float* out) const = 0;
   virtual void to_f16(std::span<const float> x, uint16_t* out) const = 0;
+  // Of one group. Returns its scale, which is NaN if a value is.
+  virtual uint16_t to_q8(const float* x, int8_t* codes) const = 0;
   virtual double sum_exp(std::span<const float> x, float shift) const = 0;  // Of x - shift <= 0.
 };
 

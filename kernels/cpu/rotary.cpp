@@ -28,6 +28,13 @@ void rotate(const float* turns, size_t pairs, RopePairs pairing, float* head) {
   }
 }
 
+void store(const KernelSet& kernels, std::span<const float> head, CacheBlock block, int slot) {
+  const size_t first = slot * head.size();
+  if (!block.quantised()) return kernels.to_f16(head, block.halves(first));
+  for (size_t i = 0; i < head.size(); i += kGroupSize)
+    *block.scale(first + i) = kernels.to_q8(&head[i], block.codes(first + i));
+}
+
 }  // namespace
 
 void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int row,
@@ -53,12 +60,11 @@ void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int 
   for (int head = 0; head < shape.heads; ++head)
     read_rotated(head, transform.q_norm, row_of(args.queries, row) + head * size);
   for (int head = 0; head < shape.kv_heads; ++head) {
-    const size_t slot = args.batch.offset(token, token.position / kPageTokens, head) +
-                        token.position % kPageTokens * size;
+    const CachePage page = args.batch.find(args.cache, token, token.position / kPageTokens, head);
     read_rotated(shape.heads + head, transform.k_norm, scratch);
-    kernels.to_f16({scratch, size}, static_cast<uint16_t*>(args.cache.keys) + slot);
+    store(kernels, {scratch, size}, page.keys, token.position % kPageTokens);
     read(shape.heads + shape.kv_heads + head, scratch);
-    kernels.to_f16({scratch, size}, static_cast<uint16_t*>(args.cache.values) + slot);
+    store(kernels, {scratch, size}, page.values, token.position % kPageTokens);
   }
 }
 

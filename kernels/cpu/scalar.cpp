@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/half.h"
+#include "kernels/quantise.h"
 
 namespace tessera::cpu {
 namespace {
@@ -82,6 +83,15 @@ class ScalarKernels final : public KernelSet {
     std::ranges::transform(x, out, float_to_f16);
   }
 
+  uint16_t to_q8(const float* x, int8_t* codes) const override {
+    const uint16_t scale = float_to_f16(largest_in_group(x) / 127);
+    const float step = f16_to_float(scale);
+    for (int i = 0; i < kGroupSize; ++i)
+      codes[i] =
+          static_cast<int8_t>(step > 0 ? std::clamp(std::lrint(x[i] / step), -127L, 127L) : 0);
+    return scale;
+  }
+
   double sum_exp(std::span<const float> x, float shift) const override {
     double sum = 0;
     for (const float value : x) sum += std::exp(value - shift);
@@ -133,10 +143,11 @@ class ScalarKernels final : public KernelSet {
 
     for (int page = 0; page < tile.visible_pages(); ++page) {
       context_.loaded_key_tile();
-      const size_t begin = args.batch.offset(tile, page, kv_head);
-      const size_t end = begin + tile.keys_in(page) * size;
-      std::transform(args.keys + begin, args.keys + end, keys, f16_to_float);
-      std::transform(args.values + begin, args.values + end, values, f16_to_float);
+      const CachePage cached = args.batch.find(args.cache, tile, page, kv_head);
+      for (size_t i = 0; i < tile.keys_in(page) * size; ++i) {
+        keys[i] = cached.keys.value(i);
+        values[i] = cached.values.value(i);
+      }
       for (int query = 0; query < tile.tokens * group; ++query) {
         const int token = query / group;
         const size_t column = first_column + query % group * size;

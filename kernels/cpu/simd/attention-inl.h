@@ -30,7 +30,7 @@ class Attention {
       if (task.tile->tokens > 1)
         TileAttention(args, *task.tile, task.kv_head, scratch_.of(thread)).run(context_);
       else
-        attend_range(args, task);
+        attend_range(args, task, scratch_.of(thread));
     });
     context_.pool.run(static_cast<int>(merges_.size()), [&](int index, int /*thread*/) HWY_ATTR {
       merge(args, tasks_[merges_[index]]);
@@ -78,16 +78,16 @@ class Attention {
            static_cast<size_t>(task.kv_head) * batch.group() * batch.shape().size;
   }
 
-  void attend_range(const AttentionArgs& args, const Task& task) {
+  void attend_range(const AttentionArgs& args, const Task& task, float* scratch) {
     const Partial gathered = partial(args.batch, task.partial);
     gathered.clear();
     const int pages = task.tile->visible_pages();
     for (int page = pages * task.range / task.ranges; page < pages * (task.range + 1) / task.ranges;
          ++page) {
       context_.loaded_key_tile();
-      const size_t offset = args.batch.offset(*task.tile, page, task.kv_head);
-      gathered.add_page(heads_of(args.queries, args.batch, task), args.scale, args.keys + offset,
-                        args.values + offset, task.tile->keys_in(page));
+      gathered.add_page(heads_of(args.queries, args.batch, task), args.scale,
+                        args.batch.find(args.cache, *task.tile, page, task.kv_head),
+                        task.tile->keys_in(page), scratch);
     }
     if (task.ranges == 1) gathered.finish(heads_of(args.out, args.batch, task));
   }

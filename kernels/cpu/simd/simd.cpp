@@ -13,6 +13,7 @@
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/simd/attention-inl.h"
 #include "kernels/cpu/simd/linear-inl.h"
+#include "kernels/quantise.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tessera::cpu::HWY_NAMESPACE {
@@ -70,6 +71,18 @@ class SimdKernels final : public KernelSet {
     for (; i + kLanes <= x.size(); i += kLanes)
       hn::StoreU(hn::BitCast(bits, hn::DemoteTo(halves, hn::LoadU(kF32, &x[i]))), bits, out + i);
     scalar_->to_f16(x.subspan(i), out + i);
+  }
+
+  uint16_t to_q8(const float* x, int8_t* codes) const override {
+    const hn::Rebind<int8_t, decltype(kF32)> bytes;
+    const uint16_t scale = float_to_f16(largest_in_group(x) / 127);
+    const Floats step = hn::Set(kF32, scale == 0 ? 1 : f16_to_float(scale));
+    for (size_t i = 0; i < kGroupSize; i += kLanes) {
+      const Floats level =
+          hn::Clamp(hn::Div(hn::LoadU(kF32, x + i), step), hn::Set(kF32, -127), hn::Set(kF32, 127));
+      hn::StoreU(hn::DemoteTo(bytes, hn::NearestInt(level)), bytes, codes + i);
+    }
+    return scale;
   }
 
   double sum_exp(std::span<const float> x, float shift) const override {

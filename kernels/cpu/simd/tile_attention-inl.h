@@ -16,6 +16,7 @@
 #include <cmath>
 
 #include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/simd/cache-inl.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -23,7 +24,9 @@ namespace tessera::cpu::HWY_NAMESPACE {
 
 class TileAttention {
  public:
-  static size_t scratch_floats(size_t size) { return (2 * kTileQueries + kPageTokens) * size; }
+  static size_t scratch_floats(size_t size) {
+    return (2 * kTileQueries + kPageTokens) * size + reader_floats(size);
+  }
 
   TileAttention(const AttentionArgs& args, const QueryTile& tile, int kv_head, float* scratch)
       : args_(args),
@@ -32,7 +35,8 @@ class TileAttention {
         group_(args.batch.group()),
         size_(args.batch.shape().size),
         queries_(tile.tokens * group_),
-        page_(scratch) {
+        page_(scratch),
+        scales_(scratch + scratch_floats(size_) - reader_floats(size_)) {
     scratch += kPageTokens * size_;
     for (int first = 0; first < queries_; first += kWidth, scratch += size_ * 2 * kWidth)
       start(blocks_[block_count_++], first, scratch);
@@ -42,9 +46,10 @@ class TileAttention {
     const std::span blocks(blocks_, block_count_);
     for (int page = 0; page < tile_.visible_pages(); ++page) {
       context.loaded_key_tile();
-      convert(args_.keys, page);
+      const CachePage cached = args_.batch.find(args_.cache, tile_, page, kv_head_);
+      convert(cached.keys, page);
       for (Block& block : blocks) score(block, page);
-      convert(args_.values, page);
+      convert(cached.values, page);
       for (Block& block : blocks) add_values(block, page);
     }
     for (const Block& block : blocks) finish(block);
@@ -90,12 +95,11 @@ class TileAttention {
     }
   }
 
-  void convert(const uint16_t* cache, int page) const {
-    const uint16_t* from = cache + args_.batch.offset(tile_, page, kv_head_);
+  void convert(CacheBlock block, int page) const {
     const size_t count = tile_.keys_in(page) * size_;
-    float* to = page_;
-    for (size_t i = 0; i < count; i += kLanes)
-      hn::Store(load_as_floats<TensorType::F16>(from + i), kF32, to + i);
+    with_reader(block, count, scales_, [count, to = page_](auto read) HWY_ATTR {
+      for (size_t i = 0; i < count; i += kLanes) hn::Store(read(i), kF32, to + i);
+    });
   }
 
   HWY_FLATTEN void score(Block& block, int page) const {
@@ -183,6 +187,7 @@ class TileAttention {
   int queries_;
   size_t block_count_ = 0;
   float* page_;  // The page's keys, then its values: [key][size].
+  float* scales_;
 };
 
 }  // namespace tessera::cpu::HWY_NAMESPACE

@@ -16,6 +16,7 @@
 #include <cmath>
 
 #include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/simd/cache-inl.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -33,16 +34,20 @@ class Partial {
     std::fill_n(&peak(0), heads_, -INFINITY);
   }
 
-  // Adds `keys` keys, which may be fewer than a page holds.
-  void add_page(const float* queries, float scale, const uint16_t* page_keys,
-                const uint16_t* page_values, size_t keys) const {
+  // Adds `keys` keys, which may be fewer than a page holds. `scratch` has reader_floats().
+  void add_page(const float* queries, float scale, const CachePage& page, size_t keys,
+                float* scratch) const {
     in_blocks<4, 3, 2, 1>(heads_, [&]<size_t kHeads>(size_t first) HWY_ATTR {
       HWY_ALIGN float weights[kHeads][kPageTokens];
       float decays[kHeads];
-      score(queries + first * size_, page_keys, page_values, keys, weights);
+      with_reader(page.keys, keys * size_, scratch, [&](auto read) HWY_ATTR {
+        score(queries + first * size_, read, page.values, keys, weights);
+      });
       for (size_t head = 0; head < kHeads; ++head)
         decays[head] = softmax(first + head, scale, keys, weights[head]);
-      add_values(weights, decays, page_values, keys, result(first));
+      with_reader(page.values, keys * size_, scratch, [&](auto read) HWY_ATTR {
+        add_values(weights, decays, read, keys, result(first));
+      });
     });
   }
 
@@ -74,18 +79,20 @@ class Partial {
   float& total(size_t head) const { return data_[heads_ * (size_ + 1) + head]; }
 
   // Also fetches the values, whose later order of use defeats the hardware's prefetcher.
-  template <size_t kHeads>
-  HWY_FLATTEN void score(const float* queries, const uint16_t* keys, const uint16_t* values,
-                         size_t count, float (&scores)[kHeads][kPageTokens]) const {
+  template <size_t kHeads, class Reader>
+  HWY_FLATTEN void score(const float* queries, Reader keys, CacheBlock values, size_t count,
+                         float (&scores)[kHeads][kPageTokens]) const {
     const size_t size = size_;
+    const size_t value_bytes = values.quantised() ? size : 2 * size;
     in_blocks<2, 1>(count, [&]<size_t kKeys>(size_t first) HWY_ATTR {
-      for (size_t i = 0; i < kKeys * size; i += 32) hwy::Prefetch(values + first * size + i);
+      for (size_t i = 0; i < kKeys * value_bytes; i += 64)
+        hwy::Prefetch(values.codes(0) + first * value_bytes + i);
       Floats sums[kHeads][kKeys];
       for_each_sum(sums, [](size_t, size_t, Floats& sum) HWY_ATTR { sum = hn::Zero(kF32); });
       for (size_t i = 0; i < size; i += kLanes) {
         for_each_sum(sums, [&](size_t head, size_t key, Floats& sum) HWY_ATTR {
           sum = hn::MulAdd(hn::LoadU(kF32, queries + head * size + i),
-                           load_as_floats<TensorType::F16>(keys + (first + key) * size + i), sum);
+                           keys((first + key) * size + i), sum);
         });
       }
       for_each_sum(sums, [&](size_t head, size_t key, Floats& sum)
@@ -113,9 +120,9 @@ class Partial {
     return decay;
   }
 
-  template <size_t kHeads>
+  template <size_t kHeads, class Reader>
   HWY_FLATTEN void add_values(const float (&weights)[kHeads][kPageTokens], const float* decays,
-                              const uint16_t* values, size_t keys, float* results) const {
+                              Reader values, size_t keys, float* results) const {
     const size_t size = size_;
     in_blocks<(kHeads > 2 ? 2 : 4), 1>(size / kLanes, [&]<size_t kVectors>(size_t first) HWY_ATTR {
       Floats sums[kHeads][kVectors];
@@ -123,9 +130,8 @@ class Partial {
         sum = hn::Mul(hn::LoadU(kF32, results + head * size + (first + v) * kLanes),
                       hn::Set(kF32, decays[head]));
       });
-      const auto value = [&](size_t key, size_t v) HWY_ATTR {
-        return load_as_floats<TensorType::F16>(values + key * size + (first + v) * kLanes);
-      };
+      const auto value = [&](size_t key, size_t v)
+                             HWY_ATTR { return values(key * size + (first + v) * kLanes); };
       accumulate(&weights[0][0], kPageTokens, 1, value, keys, sums);
       for_each_sum(sums, [&](size_t head, size_t v, Floats& sum) HWY_ATTR {
         hn::StoreU(sum, kF32, results + head * size + (first + v) * kLanes);
