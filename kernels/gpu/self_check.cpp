@@ -23,6 +23,9 @@ constexpr int kManyTokens = 200;
 constexpr int kCachePages = 5;
 constexpr int kLongContext = 30000;  // Every split then goes round its ring of buffers.
 
+constexpr int kHeadSizes[] = {64, 128, 256};
+constexpr TensorType kCacheTypes[] = {TensorType::F16, TensorType::Q8_0};
+
 // One type for each Layout.
 constexpr TensorType kTypes[] = {
     TensorType::F16,    TensorType::Q8_0, TensorType::Q4_0, TensorType::Q4_1, TensorType::Q5_1,
@@ -63,14 +66,16 @@ class Trial {
   }
 
   void wide_attention() {
-    for (const int size : {64, 128}) attention(size, 150, 75);
+    for (const TensorType type : kCacheTypes)
+      for (const int size : kHeadSizes) attention(type, size, 150, 75);
   }
 
   void split_attention() {
-    for (const int size : {64, 128}) {
-      attention(size, 60, 13);
-      attention(size, kLongContext, 1);
-    }
+    for (const TensorType type : kCacheTypes)
+      for (const int size : kHeadSizes) {
+        attention(type, size, 60, 13);
+        attention(type, size, kLongContext, 1);
+      }
   }
 
  private:
@@ -111,7 +116,7 @@ class Trial {
         [&](Operand out) { device_.gated_linear(operand(tokens, kCols), *matrix, out); });
   }
 
-  void attention(int size, int position, int tokens) {
+  void attention(TensorType type, int size, int position, int tokens) {
     const HeadShape shape{.heads = 4, .kv_heads = 2, .size = size};
     std::vector<int32_t> pages(ceil_div(position + tokens, kPageTokens));
     for (size_t i = 0; i < pages.size(); ++i) pages[i] = static_cast<int32_t>(3 * i % kCachePages);
@@ -119,14 +124,17 @@ class Trial {
     const auto batch = device_.create_batch(shape, {tokens, 1, position + tokens});
     batch->assign({&span, 1});
 
-    const int cache_halves = kCachePages * shape.kv_heads * kPageTokens * size;
-    const Buffer memory = uploaded(random_halves(size_t{2} * cache_halves, -1));
+    // As Q8_0, random halves are random codes and small scales.
+    const int cache_halves = kCachePages * shape.kv_heads * cache_block_bytes(type, size) / 2;
+    const Buffer memory =
+        uploaded(random_halves(size_t{2} * cache_halves, is_quantised(type) ? -7 : -1));
     const KvLayer cache{memory.get(), static_cast<uint16_t*>(memory.get()) + cache_halves,
-                        kCachePages};
+                        kCachePages, type, type};
     const Operand queries = operand(tokens, shape.heads * size);
     device_.rotate_and_cache(inputs(tokens, (shape.heads + 2 * shape.kv_heads) * size),
                              {.frequencies = inputs(1, size / 2).data}, *batch, cache, queries);
-    compare_operands(fmt::format("head size {}, {} tokens after {}", size, tokens, position),
+    compare_operands(fmt::format("{} heads of size {}, {} tokens after {}", traits_of(type).name,
+                                 size, tokens, position),
                      tokens, queries.cols,
                      [&](Operand out) { device_.attention(queries, 0.25F, *batch, cache, out); });
   }
@@ -164,13 +172,14 @@ class Trial {
                                              what, i / cols, i % cols, got[i], expected[i]));
   }
 
+  static constexpr int kMostInputs = 2 * kManyTokens * kCols;
   static constexpr size_t kMostResultBytes = sizeof(float) * kManyTokens * kTallRows;
 
   GpuDevice& device_;
   const KernelSet& kernels_;
   std::vector<uint16_t> weights_ = random_halves(size_t{kTallRows} * kCols, -7);
-  Buffer floats_ = uploaded(random_floats(size_t{kManyTokens} * kCols));
-  Buffer operand_ = device_.allocate(device_.operand_bytes(kManyTokens, kCols));
+  Buffer floats_ = uploaded(random_floats(kMostInputs));
+  Buffer operand_ = device_.allocate(device_.operand_bytes(kManyTokens, 2 * kCols));
   Buffer out_ = device_.allocate(kMostResultBytes);
   Buffer answers_ = device_.allocate_host(2 * kMostResultBytes);
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
@@ -12,7 +13,7 @@ namespace {
 
 using enum TensorType;
 
-constexpr int kTokenCounts[] = {1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 65, 127, 129, 300, 513};
+constexpr int kTokenCounts[] = {1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65, 127, 129, 300, 513};
 constexpr size_t kGroup = 32;
 
 // The size of each group of 32 values in a row.
@@ -65,6 +66,21 @@ Expected gate(const Expected& g, const Expected& up) {
   return result;
 }
 
+constexpr float kNormEps = 1e-3F;  // Enough to matter in the smallest rows.
+
+std::vector<float> normalised(std::vector<float> x, const std::vector<float>& weight) {
+  for (float* row = x.data(); row != x.data() + x.size(); row += weight.size()) {
+    double squares = 0;
+    for (size_t i = 0; i < weight.size(); ++i) squares += double{row[i]} * row[i];
+    const double gain = 1 / std::sqrt(squares / static_cast<double>(weight.size()) + kNormEps);
+    for (size_t i = 0; i < weight.size(); ++i)
+      row[i] = static_cast<float>(gain * row[i] * weight[i]);
+  }
+  return x;
+}
+
+enum class Outliers : uint8_t { kNone, kInInputs, kInNorm };
+
 enum class Op : uint8_t { kStore, kAdd, kGated };
 
 struct Part {
@@ -107,6 +123,34 @@ class Product {
     check(std::span(token_counts), where);
   }
 
+  // With the norm left to the product.
+  void check_normed(std::initializer_list<int> token_counts, Outliers outliers = Outliers::kNone) {
+    name_ = "normed " + name_ +
+            std::array{"", ", outlying inputs", ", outlying norm"}[static_cast<size_t>(outliers)];
+    std::vector<float> weight = random_.normals(cols_);
+    if (outliers == Outliers::kInNorm) weight[random_.below(cols_)] = 1e5F;
+    // An f32 sum of squares may drop the small ones after an outlier.
+    const double gain_error = outliers == Outliers::kInInputs ? 0x1p-25 * cols_ : 0;
+    std::vector<Problem> problems;
+    for (const int tokens : token_counts) {
+      std::vector<float> x = random_.activations(tokens, cols_);
+      for (int token = 0; outliers == Outliers::kInInputs && token < tokens; token += 2)
+        x[token * cols_ + random_.below(cols_)] = token % 4 == 0 ? 1e5F : -1e5F;
+      problems.push_back(solve(normalised(x, weight), gain_error));
+      problems.back().x = std::move(x);
+    }
+    for_each_target(name_, [&](Target& target) {
+      const auto matrix = load(target, std::ranges::max(token_counts));
+      const Array norm_weight(target, weight);
+      for (const Problem& problem : problems) {
+        const TestTensor x(target, problem.x, cols_);
+        const TestOperand room(target, problem.tokens, cols_);
+        run(target, *matrix, room, problem, Normed{x, {norm_weight.data(), kNormEps}, room});
+        target.expect(same_bits(x.read(), problem.x), "the input was overwritten");
+      }
+    });
+  }
+
   // On what an earlier op left in `x`. Returns the result of a gated product.
   std::unique_ptr<TestOperand> check_on(Target& target, const TestOperand& x) {
     const Problem problem = solve(x.read());
@@ -129,7 +173,7 @@ class Product {
   }
 
   // A large product is sampled: in each of its columns, a few tokens from all over the batch.
-  Problem solve(std::vector<float> x) {
+  Problem solve(std::vector<float> x, double gain_error = 0) {
     const int tokens = static_cast<int>(x.size()) / cols_;
     Problem problem{tokens, std::move(x)};
     if (op_ == Op::kAdd) problem.addend = random_.normals(static_cast<size_t>(tokens) * rows_);
@@ -147,8 +191,13 @@ class Product {
       const Sizes up_sizes(up);
       for (size_t sample = 0; sample < samples; ++sample) {
         const size_t token = (sample * tokens / samples + size_t{37} * row + row / 64) % tokens;
-        Expected e = dot(input(token), x_sizes[token], w, w_sizes);
-        if (op_ == Op::kGated) e = gate(e, dot(input(token), x_sizes[token], up, up_sizes));
+        const auto times = [&](std::span<const float> factors, const Sizes& sizes) {
+          Expected sum = dot(input(token), x_sizes[token], factors, sizes);
+          for (double& tolerance : sum.tolerance) tolerance += gain_error * std::abs(sum.value);
+          return sum;
+        };
+        Expected e = times(w, w_sizes);
+        if (op_ == Op::kGated) e = gate(e, times(up, up_sizes));
         e.index = token * rows_ + row;
         if (op_ == Op::kAdd) {
           e.value += problem.addend[e.index];
@@ -172,19 +221,26 @@ class Product {
   }
 
   std::unique_ptr<TestOperand> run(Target& target, const Matrix& matrix, Operand x,
-                                   const Problem& problem) const {
+                                   const Problem& problem,
+                                   std::optional<Normed> normed = {}) const {
     target.begin(fmt::format("{}, {} tokens", name_, problem.tokens));
     const bool quantised = std::ranges::any_of(parts_, is_quantised, &HostMatrix::type);
     const auto [kernel, precision] = target.promise().linear(problem.tokens, quantised);
     std::unique_ptr<TestOperand> gated;
     if (op_ == Op::kGated) {
       gated = std::make_unique<TestOperand>(target, problem.tokens, rows_);
-      target.device().gated_linear(x, matrix, *gated);
+      if (normed)
+        target.device().normed_gated_linear(*normed, matrix, *gated);
+      else
+        target.device().gated_linear(x, matrix, *gated);
       target.expect_close("outputs", gated->read(), rows_, problem.expected, precision);
     } else {
       const TestTensor out = op_ == Op::kAdd ? TestTensor(target, problem.addend, rows_)
                                              : TestTensor(target, problem.tokens, rows_);
-      target.device().linear(x, matrix, out, op_ == Op::kAdd ? Write::kAdd : Write::kStore);
+      if (normed)
+        target.device().normed_linear(*normed, matrix, out);
+      else
+        target.device().linear(x, matrix, out, op_ == Op::kAdd ? Write::kAdd : Write::kStore);
       target.expect_close("outputs", out.read(), rows_, problem.expected, precision);
     }
     target.expect_kernels("linear", {kernel});
@@ -201,17 +257,20 @@ class Product {
 };
 
 TEST_CASE("linear: each kernel once" * doctest::test_suite("quick")) {
-  for (const TypeTraits& traits : kTensorTypes) Product({{traits.type, 40}}, 256).check({1, 33});
-  Product({{Q4_K, 130}, {Q6_K, 20}}, 1280, Op::kAdd).check({1, 9, 17, 32, 65, 130, 257});
+  for (const TypeTraits& traits : kTensorTypes)
+    Product({{traits.type, 40}}, 256).check({1, 4, 5, 33});
+  Product({{Q4_K, 130}, {Q6_K, 20}}, 1280, Op::kAdd).check({1, 3, 9, 17, 32, 65, 130, 257});
   Product({{Q4_K, 64}, {Q4_K, 64}}, 256, Op::kGated).check({2, 40});
   Product({{Q5_0, 32}, {Q8_0, 32}}, 96, Op::kGated).check({2, 40});
+  Product({{Q4_K, 130}, {Q6_K, 20}}, 1280).check_normed({1, 2, 3, 5, 40});
+  Product({{Q8_0, 64}, {Q8_0, 64}}, 576, Op::kGated).check_normed({1, 2, 3, 5, 40});
 }
 
 TEST_SUITE_BEGIN("linear");
 
 TEST_CASE("linear: every type") {
   for (const TypeTraits& traits : kTensorTypes)
-    Product({{traits.type, 139}}, 768).check({1, 7, 16, 32, 33, 129});
+    Product({{traits.type, 139}}, 768).check({1, 3, 4, 7, 16, 32, 33, 129});
 }
 
 TEST_CASE("linear: every count of tokens") {
@@ -225,9 +284,9 @@ TEST_CASE("linear: awkward shapes") {
   for (const TypeTraits& traits : kTensorTypes)
     for (const int cols : {32, 96, 576, 896})
       if (cols % traits.block_weights == 0)
-        Product({{traits.type, 13 + cols / 32}}, cols).check({1, 17, 65});
+        Product({{traits.type, 13 + cols / 32}}, cols).check({1, 4, 17, 65});
   for (const int rows : {1, 7, 8, 9, 17, 127, 128, 257, 1001})
-    Product({{Q4_K, rows}}, 256).check({1, 9, 65});
+    Product({{Q4_K, rows}}, 256).check({1, 3, 9, 65});
   Product({{Q4_K, 24}}, 12288).check({1, 17, 65});
 }
 
@@ -239,9 +298,9 @@ TEST_CASE("linear: float weights of any width, on the CPU") {
 }
 
 TEST_CASE("linear: stacked parts") {
-  Product({{Q4_K, 256}, {Q4_K, 64}, {Q6_K, 64}}, 512).check({1, 8, 32, 33, 300});
+  Product({{Q4_K, 256}, {Q4_K, 64}, {Q6_K, 64}}, 512).check({1, 4, 8, 32, 33, 300});
   Product({{Q5_0, 192}, {Q5_0, 64}, {Q8_0, 64}}, 576).check({1, 17, 129});
-  Product({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256).check({1, 9, 65});
+  Product({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256).check({1, 3, 9, 65});
 }
 
 TEST_CASE("linear: adding") {
@@ -252,19 +311,19 @@ TEST_CASE("linear: adding") {
 
 TEST_CASE("linear: gated") {
   for (const TypeTraits& traits : kTensorTypes)
-    Product({{traits.type, 96}, {traits.type, 96}}, 256, Op::kGated).check({1, 17, 65});
+    Product({{traits.type, 96}, {traits.type, 96}}, 256, Op::kGated).check({1, 4, 17, 65});
   Product({{Q4_K, 160}, {Q4_K, 160}}, 256, Op::kGated).check(kTokenCounts);
 }
 
 TEST_CASE("linear: gate and up of different types") {
-  Product({{Q4_K, 160}, {Q6_K, 160}}, 512, Op::kGated).check({1, 9, 32, 33, 129});
+  Product({{Q4_K, 160}, {Q6_K, 160}}, 512, Op::kGated).check({1, 3, 9, 32, 33, 129});
   Product({{IQ4_XS, 32}, {Q5_K, 32}}, 256, Op::kGated).check({1, 17, 65});
   Product({{Q8_0, 96}, {F16, 96}}, 576, Op::kGated).check({1, 17, 65});
 }
 
 TEST_CASE("linear: outliers of 1e5") {
   constexpr int kCols = 512;
-  for (const int tokens : {1, 9, 70}) {
+  for (const int tokens : {1, 4, 9, 70}) {
     Random random(tokens);
     std::vector<float> x = random.activations(tokens, kCols);
     for (int token = 0; token < tokens; token += 2)
@@ -290,6 +349,19 @@ TEST_CASE("linear: outliers of 1e5") {
       });
     }
   }
+}
+
+TEST_CASE("linear: with its norm") {
+  for (const Outliers outliers : {Outliers::kNone, Outliers::kInInputs, Outliers::kInNorm})
+    for (const int cols : {96, 576, 4096, 8192}) {
+      const TensorType type = cols % 256 == 0 ? Q4_K : Q5_0;
+      Product({{type, 70}, {Q8_0, 19}}, cols).check_normed({1, 2, 3, 5, 40}, outliers);
+      Product({{type, 32}, {type, 32}}, cols, Op::kGated).check_normed({1, 2, 3, 5, 40}, outliers);
+    }
+  Product({{BF16, 50}}, 896).check_normed({1, 2, 3, 4, 5, 40});
+  Product({{Q4_K, 32}, {Q6_K, 32}}, 512, Op::kGated).check_normed({1, 2, 3, 4, 5, 40});
+  Product({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256)
+      .check_normed({1, 2, 3, 4, 5, 40});
 }
 
 TEST_CASE("linear: rows of zeros") {
@@ -324,10 +396,10 @@ TEST_CASE("linear: weights stay near their file's size") {
 
 TEST_CASE("linear: full size, on GPUs") {
   if (!has_gpu()) return;
-  Product({{Q4_K, 4096}}, 4096).check({1, 32, 512, 2048}, Where::kGpus);
+  Product({{Q4_K, 4096}}, 4096).check({1, 3, 4, 32, 512, 2048}, Where::kGpus);
   Product({{Q6_K, 4096}}, 4096, Op::kAdd).check({1, 32, 512}, Where::kGpus);
   Product({{Q8_0, 4096}}, 4096).check({1, 512}, Where::kGpus);
-  Product({{Q4_K, 4096}, {Q4_K, 4096}}, 4096, Op::kGated).check({1, 32, 512}, Where::kGpus);
+  Product({{Q4_K, 4096}, {Q4_K, 4096}}, 4096, Op::kGated).check({1, 4, 32, 512}, Where::kGpus);
   Product({{BF16, 49153}}, 576).check({1, 40}, Where::kGpus);
 }
 

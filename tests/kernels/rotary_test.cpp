@@ -3,9 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
-#include "kernels/half.h"
+#include "tests/kernels/cache_image.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 
@@ -18,6 +17,7 @@ struct Options {
   bool q_norm = false;
   bool k_norm = false;
   float gain = 1;
+  CacheTypes types;
 };
 
 class Rotary {
@@ -42,30 +42,32 @@ class Rotary {
 
   void check() const {
     const std::string name =
-        fmt::format("{}/{} heads of {}, {} rows, {} pairs, bias {}, norms {}/{}, gain {}",
+        fmt::format("{}/{} heads of {}, {} rows, {} pairs, bias {}, norms {}/{}, gain {}, {}",
                     shape_.heads, shape_.kv_heads, shape_.size, paging_.limits.rows,
                     options_.pairs == RopePairs::kSplit ? "split" : "adjacent", options_.bias,
-                    options_.q_norm, options_.k_norm, options_.gain);
+                    options_.q_norm, options_.k_norm, options_.gain, options_.types.name());
     for_each_target(name, [&](Target& target) {
       const TestTensor qkv(target, qkv_, cols_);
       const Array bias(target, bias_);
       const Array q_weight(target, q_weight_);
       const Array k_weight(target, k_weight_);
       const Array frequencies(target, frequencies_);
-      const Array<uint16_t> keys(target, paging_.cache_elements());
-      const Array<uint16_t> values(target, paging_.cache_elements());
+      const auto [key_type, value_type] = options_.types;
+      const Array keys(target, empty_cache(key_type).bytes());
+      const Array values(target, empty_cache(value_type).bytes());
       const TestOperand queries(target, paging_.limits.rows, shape_.heads * shape_.size);
       const auto batch = target.device().create_batch(shape_, paging_.limits);
       batch->assign(paging_.spans);
       const HeadTransform transform{
           bias.data(),        {q_weight.data(), kQEps}, {k_weight.data(), kKEps},
           frequencies.data(), options_.pairs,           options_.gain};
-      target.device().rotate_and_cache(qkv, transform, *batch,
-                                       {keys.data(), values.data(), paging_.pages}, queries);
+      target.device().rotate_and_cache(
+          qkv, transform, *batch, {keys.data(), values.data(), paging_.pages, key_type, value_type},
+          queries);
       target.expect_close("queries", queries.read(), shape_.heads * shape_.size, queries_,
                           target.promise().operands);
-      check_cache(target, "keys", keys.read(), keys_);
-      check_cache(target, "values", values.read(), values_);
+      check_cache(target, "keys", key_type, keys.read(), keys_);
+      check_cache(target, "values", value_type, values.read(), values_);
     });
   }
 
@@ -98,10 +100,18 @@ class Rotary {
     return y;
   }
 
-  static void add(std::vector<Expected>& to, size_t first, const std::vector<double>& head) {
-    const double f32 = 0x1p-19 * std::max(std::ranges::max(head), -std::ranges::min(head));
-    for (const double value : head)
-      to.push_back({first++, value, {f32, f32 + 0x1p-11 * std::abs(value) + 0x1p-25}});
+  // A code is within half a step, and a subnormal scale may fall short of the largest value.
+  static void add(std::vector<Expected>& to, size_t first, const std::vector<double>& head,
+                  TensorType type = TensorType::F16) {
+    const double f32 = 0x1p-19 * largest_magnitude(std::span(head));
+    for (size_t i = 0; i < head.size(); ++i) {
+      double rounding = 0x1p-11 * std::abs(head[i]) + 0x1p-25;
+      if (is_quantised(type)) {
+        const auto group = std::span(head).subspan(i - i % kCacheGroup, kCacheGroup);
+        rounding = (1 + 0x1p-10) * largest_magnitude(group) / 254 + 127 * 0x1p-25;
+      }
+      to.push_back({first + i, head[i], {f32, f32 + rounding}});
+    }
   }
 
   void solve(size_t row, size_t span, int position) {
@@ -109,19 +119,26 @@ class Rotary {
       add(queries_, queries_.size(), rotated(head(row, h, q_weight_, kQEps), position));
     for (int h = 0; h < shape_.kv_heads; ++h) {
       const size_t slot = paging_.slot(span, position, h);
-      add(keys_, slot, rotated(head(row, shape_.heads + h, k_weight_, kKEps), position));
-      add(values_, slot, head(row, shape_.heads + shape_.kv_heads + h, {}, 0));
+      add(keys_, slot, rotated(head(row, shape_.heads + h, k_weight_, kKEps), position),
+          options_.types.keys);
+      add(values_, slot, head(row, shape_.heads + shape_.kv_heads + h, {}, 0),
+          options_.types.values);
     }
   }
 
-  void check_cache(Target& target, const std::string& what, std::vector<uint16_t> cache,
-                   const std::vector<Expected>& expected) const {
-    constexpr uint16_t kUntouched = 0xffff;
-    std::vector<float> written(cache.size());
-    for (const Expected& e : expected)
-      written[e.index] = f16_to_float(std::exchange(cache[e.index], kUntouched));
+  CacheImage empty_cache(TensorType type) const {
+    return {type, shape_.size, paging_.cache_elements()};
+  }
+
+  void check_cache(Target& target, const std::string& what, TensorType type,
+                   const std::vector<uint8_t>& bytes, const std::vector<Expected>& expected) const {
+    CacheImage cache = empty_cache(type);
+    cache.bytes() = bytes;
+    std::vector<float> written(paging_.cache_elements());
+    for (const Expected& e : expected) written[e.index] = cache.get(e.index);
     target.expect_close(what, written, shape_.size, expected, kF16);
-    target.expect(std::ranges::all_of(cache, [](uint16_t bits) { return bits == kUntouched; }),
+    for (const Expected& e : expected) cache.erase(e.index);
+    target.expect(cache.bytes() == empty_cache(type).bytes(),
                   "other " + what + " were overwritten");
   }
 
@@ -137,10 +154,28 @@ class Rotary {
 TEST_CASE("rotary: each kernel once" * doctest::test_suite("quick")) {
   Rotary({4, 2, 128}, {{62, 4}, {0, 1}}, {RopePairs::kSplit, true, true, true}).check();
   Rotary({3, 1, 64}, {{62, 4}, {0, 1}}, {RopePairs::kAdjacent}).check();
+  Rotary({2, 1, 256}, {{62, 4}, {0, 1}}, {}).check();
+  for (const RopePairs pairs : {RopePairs::kSplit, RopePairs::kAdjacent})
+    Rotary({4, 2, 128}, {{62, 4}, {0, 1}}, {.pairs = pairs, .types = kQuantisedCaches[0]}).check();
+}
+
+TEST_CASE("rotary: a Q8_0 cache" * doctest::test_suite("rotary")) {
+  for (const CacheTypes types : kQuantisedCaches)
+    for (const RopePairs pairs : {RopePairs::kSplit, RopePairs::kAdjacent})
+      for (const HeadShape shape :
+           {HeadShape{9, 3, 64}, HeadShape{8, 2, 128}, HeadShape{6, 2, 256}}) {
+        Rotary(shape, {{60, 7}, {0, 2}, {127, 1}}, {.pairs = pairs, .types = types}).check();
+        Rotary(shape, {{5, 70}}, {pairs, true, true, true, 1.14F, types}).check();
+      }
+}
+
+TEST_CASE("rotary: Q8_0 keys with a subnormal scale, or none" * doctest::test_suite("rotary")) {
+  for (const float gain : {1e-4F, 1e-7F, 0.0F})
+    Rotary({2, 1, 128}, {{62, 9}}, {.gain = gain, .types = kQuantisedCaches[0]}).check();
 }
 
 TEST_CASE("rotary: every option" * doctest::test_suite("rotary")) {
-  for (const HeadShape shape : {HeadShape{9, 3, 64}, HeadShape{8, 2, 128}})
+  for (const HeadShape shape : {HeadShape{9, 3, 64}, HeadShape{8, 2, 128}, HeadShape{6, 2, 256}})
     for (int bits = 0; bits < 32; ++bits) {
       const auto on = [&](int bit) { return (bits >> bit & 1) != 0; };
       Rotary(shape, {{60, 7}, {0, 2}, {127, 1}},
