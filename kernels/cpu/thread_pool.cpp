@@ -58,7 +58,7 @@ void ThreadPool::drain(int thread) {
   int finished = 0;
   for (int left = unclaimed_--; left > 0; left = unclaimed_--, ++finished)
     job_.call(job_.body, job_.tasks - left, thread);
-  if (finished > 0 && (unfinished_ -= finished) == 0) unfinished_.notify_one();
+  if (finished > 0 && unfinished_.fetch_sub(finished) == finished) unfinished_.notify_one();
 }
 
 void ThreadPool::serve(int thread) {
