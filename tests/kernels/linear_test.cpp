@@ -105,7 +105,8 @@ class Product {
   void check(std::span<const int> token_counts, Where where = Where::kEverywhere) {
     std::vector<Problem> problems;
     for (const int tokens : token_counts)
-      problems.push_back(solve(random_.activations(tokens, cols_)));
+      problems.push_back(
+          solve(exact_ ? int8_activations(tokens) : random_.activations(tokens, cols_)));
     for_each_target(
         name_,
         [&](Target& target) {
@@ -119,6 +120,12 @@ class Product {
         },
         where);
   }
+  // On activations that int8 holds exactly, so that their rounding cannot hide a small fault.
+  void check_exactly(std::initializer_list<int> token_counts) {
+    exact_ = true;
+    check(token_counts);
+  }
+
   void check(std::initializer_list<int> token_counts, Where where = Where::kEverywhere) {
     check(std::span(token_counts), where);
   }
@@ -164,6 +171,16 @@ class Product {
     std::vector<Expected> expected;
   };
 
+  std::vector<float> int8_activations(int tokens) {
+    std::vector<float> x(static_cast<size_t>(tokens) * cols_);
+    for (size_t first = 0; first < x.size(); first += kGroup) {
+      const float step = std::ldexp(1.0F, -5 - random_.below(3));
+      for (size_t i = 0; i < kGroup; ++i) x[first + i] = step * (random_.below(255) - 127);
+      x[first + random_.below(kGroup)] = step * 127;
+    }
+    return x;
+  }
+
   std::vector<float> weights(int row) const {
     auto part = parts_.begin();
     for (; row >= part->rows; ++part) row -= part->rows;
@@ -181,6 +198,7 @@ class Product {
       return std::span(problem.x).subspan(token * cols_, cols_);
     };
     std::vector<Sizes> x_sizes;
+    x_sizes.reserve(tokens);
     for (int token = 0; token < tokens; ++token) x_sizes.emplace_back(input(token));
     const size_t samples = std::min(tokens, std::max(8, (1 << 27) / cols_ / rows_));
     problem.expected.resize(samples * rows_);
@@ -225,7 +243,8 @@ class Product {
                                    std::optional<Normed> normed = {}) const {
     target.begin(fmt::format("{}, {} tokens", name_, problem.tokens));
     const bool quantised = std::ranges::any_of(parts_, is_quantised, &HostMatrix::type);
-    const auto [kernel, precision] = target.promise().linear(problem.tokens, quantised);
+    auto [kernel, precision] = target.promise().linear(problem.tokens, quantised);
+    if (exact_) precision = target.promise().operands;
     std::unique_ptr<TestOperand> gated;
     if (op_ == Op::kGated) {
       gated = std::make_unique<TestOperand>(target, problem.tokens, rows_);
@@ -250,6 +269,7 @@ class Product {
   int rows_ = 0;
   int cols_;
   Op op_;
+  bool exact_ = false;
   Random random_;
   std::string name_;
   std::vector<RandomMatrix> matrices_;
@@ -271,6 +291,11 @@ TEST_SUITE_BEGIN("linear");
 TEST_CASE("linear: every type") {
   for (const TypeTraits& traits : kTensorTypes)
     Product({{traits.type, 139}}, 768).check({1, 3, 4, 7, 16, 32, 33, 129});
+}
+
+TEST_CASE("linear: int8 products add no error of their own") {
+  for (const TypeTraits& traits : kTensorTypes)
+    Product({{traits.type, 24}}, 4096).check_exactly({1, 9, 40});
 }
 
 TEST_CASE("linear: every count of tokens") {
