@@ -44,7 +44,7 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> devi
                            const RunnerOptions& options)
     : placement_(all_on(std::move(device))),
       device_(placement_.device_of(0)),
-      weights_(files),
+      weights_(files, options.quantise),
       family_(read_family(files, weights_)) {
   const ModelShape& shape = family_->shape();
   const bool gpu = is_gpu(device_.info());
@@ -59,7 +59,7 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> devi
   limits_ = fit_pool(limits_, shape, options, memory_);
 
   allocate_working_memory();
-  weights_.load(placement_);
+  weights_.load(placement_, options.threads);
   device_.reserve(limits_.step_tokens);
   device_.synchronize();
 
@@ -69,7 +69,7 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> devi
     memory_.working = used - memory_.weights;
     limits_ = fit_pool(limits_, shape, options, memory_);
   }
-  allocate_pool();
+  allocate_pool(options);
 }
 
 // Steps in flight still use the memory that is about to be freed.
@@ -95,13 +95,14 @@ void DeviceRunner::allocate_working_memory() {
                         .ended = device_.create_event()});
 }
 
-void DeviceRunner::allocate_pool() {
+void DeviceRunner::allocate_pool(const RunnerOptions& options) {
   const ModelShape& shape = family_->shape();
-  const size_t bytes = cache_bytes_per_token(shape) / shape.layers * kPageTokens * limits_.pages;
+  const size_t key_bytes = cache_page_bytes(shape.heads, options.key_type) * limits_.pages;
+  const size_t value_bytes = cache_page_bytes(shape.heads, options.value_type) * limits_.pages;
   for (int layer = 0; layer < shape.layers; ++layer) {
-    pool_.push_back(placement_.device_of(layer).allocate(bytes));
+    pool_.push_back(placement_.device_of(layer).allocate(key_bytes + value_bytes));
     auto* keys = static_cast<std::byte*>(pool_.back().get());
-    cache_.push_back({.keys = keys, .values = keys + bytes / 2, .pages = limits_.pages});
+    cache_.push_back({keys, keys + key_bytes, limits_.pages, options.key_type, options.value_type});
   }
 }
 
@@ -138,6 +139,7 @@ void DeviceRunner::flatten(std::span<const StepSpan> spans) {
   rows_.needed.clear();
   rows_.sampling.clear();
   rows_.only_decodes = true;
+  rows_.keep_logits = std::ranges::any_of(spans, &StepSpan::keep_logits);
   for (const StepSpan& span : spans) {
     const auto first = static_cast<int>(rows_.tokens.size());
     const int length = length_of(span);
@@ -179,20 +181,25 @@ Tensor DeviceRunner::run_layers(Step& step) const {
   return x;
 }
 
-void DeviceRunner::compute(const StepInputs& inputs, const SampleRow* sampling) {
+void DeviceRunner::compute(const StepInputs& inputs, const SampleRow* sampling,
+                           float* kept_logits) {
   Step step(device_, family_->shape(), *workspace_, *batch_, inputs);
-  auto* samples = static_cast<SampleResult*>(samples_.get());
+  const auto sample = [&](Tensor logits, int first) {
+    if (rows_.keep_logits)
+      device_.download(kept_logits + ptrdiff_t{first} * logits.cols, logits.data,
+                       sizeof(float) * logits.rows * logits.cols);
+    device_.sample(logits, sampling + first, static_cast<SampleResult*>(samples_.get()) + first);
+  };
   if (rows_.only_decodes) {
     device_.replay(inputs.rows, [&] { family_->logits(step, run_layers(step)); });
-    const Tensor logits{static_cast<float*>(workspace_->logits.get()), inputs.rows, limits_.vocab};
-    device_.sample(logits, sampling, samples);
+    sample({static_cast<float*>(workspace_->logits.get()), inputs.rows, limits_.vocab}, 0);
     return;
   }
   const Tensor x = run_layers(step);
   for (int first = 0; first < inputs.needed; first += logit_rows_) {
     const Tensor tile{x.data + ptrdiff_t{first} * x.cols,
                       std::min(logit_rows_, inputs.needed - first), x.cols};
-    device_.sample(family_->logits(step, tile), sampling + first, samples + first);
+    sample(family_->logits(step, tile), first);
   }
 }
 
@@ -202,9 +209,14 @@ void DeviceRunner::launch(std::span<const StepSpan> spans) {
   const TileCounts tiles = batch_->assign(rows_.spans);
   StepInputs inputs;
   const SampleRow* sampling = upload_rows(inputs);
-  compute(inputs, sampling);
-
   Flight& flight = flights_[launched_ % flights_.size()];
+  flight.logit_count = rows_.keep_logits ? rows_.needed.size() * limits_.vocab : 0;
+  if (flight.logit_count > flight.logit_room) {
+    flight.logits = device_.allocate_host(sizeof(float) * flight.logit_count);
+    flight.logit_room = flight.logit_count;
+  }
+  compute(inputs, sampling, static_cast<float*>(flight.logits.get()));
+
   const int attending_layers = family_->shape().layers - (inputs.needed == 0 ? 1 : 0);
   flight.tiles = {tiles.visited * attending_layers, tiles.skipped * attending_layers};
   flight.sample_count = inputs.needed;
@@ -223,7 +235,10 @@ StepResult DeviceRunner::collect() {
   const Flight& flight = flights_[collected_++ % flights_.size()];
   flight.ended->wait();
   const auto* samples = static_cast<const SampleResult*>(flight.samples.get());
-  return {{samples, samples + flight.sample_count}, flight.tiles};
+  const auto* logits = static_cast<const float*>(flight.logits.get());
+  return {{samples, samples + flight.sample_count},
+          flight.tiles,
+          {logits, logits + flight.logit_count}};
 }
 
 }  // namespace tessera

@@ -39,6 +39,9 @@ class DeviceRunner final : public Runner {
   struct Flight {
     Buffer samples;  // Host memory.
     int sample_count = 0;
+    Buffer logits;  // Host memory, which grows to the most that a step has kept.
+    size_t logit_room = 0;
+    size_t logit_count = 0;
     TileCounts tiles;
     std::unique_ptr<Event> ended;
   };
@@ -50,16 +53,17 @@ class DeviceRunner final : public Runner {
     std::vector<int32_t> needed;      // The rows that need logits,
     std::vector<SampleRow> sampling;  // and what to do with each.
     bool only_decodes = false;
+    bool keep_logits = false;
   };
 
   void allocate_working_memory();
-  void allocate_pool();
+  void allocate_pool(const RunnerOptions& options);
 
   void check(std::span<const StepSpan> spans) const;
   void flatten(std::span<const StepSpan> spans);
   const SampleRow* upload_rows(StepInputs& inputs);
   Tensor run_layers(Step& step) const;
-  void compute(const StepInputs& inputs, const SampleRow* sampling);
+  void compute(const StepInputs& inputs, const SampleRow* sampling, float* kept_logits);
 
   Placement placement_;  // First, because devices must outlive their memory.
   Device& device_;

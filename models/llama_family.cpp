@@ -94,7 +94,7 @@ class Llama final : public Family {
               .operand_width = std::max({width_, query_width(), ffn_width_})};
     refuse_other_layers(settings, shape_);
 
-    embedding_ = weights.matrix(width_, {{embedding_name(), shape_.vocab}});
+    embedding_ = weights.token_matrix(width_, {embedding_name(), shape_.vocab});
     for (int index = 0; index < shape_.layers; ++index)
       layers_.push_back(read_layer(weights, index));
     output_norm_ = read_norm(weights, {"output_norm.weight", "model.norm.weight"}, width_);
@@ -171,7 +171,7 @@ class Llama final : public Family {
     const bool tied = weights.has(name) ? weights.identical(name, embedding_name())
                                         : settings.flag({"", "tie_word_embeddings"},
                                                         settings.format() == FileFormat::kGguf);
-    if (!tied) return weights.matrix(width_, {{name, shape_.vocab}});
+    if (!tied) return weights.token_matrix(width_, {name, shape_.vocab});
     weights.skip(name);
     return embedding_;
   }

@@ -36,15 +36,19 @@ std::string format_count(int64_t count) {
 }
 
 std::vector<std::string> describe(const ModelSummary& model, const DeviceInfo& device,
-                                  const DeviceRunner& runner) {
+                                  const DeviceRunner& runner, const RunnerOptions& options) {
   const RunnerLimits& limits = runner.limits();
   const size_t pool_tokens = size_t{kPageTokens} * limits.pages;
+  const std::string quantised =
+      options.quantise ? fmt::format(" (quantised to {})", traits_of(*options.quantise).name) : "";
   return {
       fmt::format("model: {}, {} parameters in {} layers, trained for {} tokens", model.family,
                   format_count(model.parameters), model.layers, model.context),
       fmt::format("device: {}, {}, kernels {}", device.name, device.description, device.kernels),
-      fmt::format("memory: weights {}, cache {}, working {}", format_bytes(model.weight_bytes),
+      fmt::format("memory: weights {}{}, cache {} ({} keys, {} values), working {}",
+                  format_bytes(model.weight_bytes), quantised,
                   format_bytes(pool_tokens * model.cache_bytes_per_token),
+                  traits_of(options.key_type).name, traits_of(options.value_type).name,
                   format_bytes(runner.memory().working)),
       fmt::format("limits: {} slots share {} tokens; at most {} in a request and {} in a step",
                   limits.slots, pool_tokens, limits.context, limits.step_tokens),
@@ -53,8 +57,8 @@ std::vector<std::string> describe(const ModelSummary& model, const DeviceInfo& d
 
 }  // namespace
 
-ModelSummary summarise_model(const ModelFiles& files) {
-  WeightSet weights(files);
+ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options) {
+  WeightSet weights(files, options.quantise);
   const ModelShape shape = read_family(files, weights)->shape();
   return {.family = shape.family,
           .layers = shape.layers,
@@ -64,7 +68,7 @@ ModelSummary summarise_model(const ModelFiles& files) {
           .context = shape.context,
           .parameters = weights.parameters(),
           .weight_bytes = weights.bytes(),
-          .cache_bytes_per_token = cache_bytes_per_token(shape)};
+          .cache_bytes_per_token = cache_bytes_per_token(shape, options)};
 }
 
 LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {
@@ -75,10 +79,10 @@ LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {
 
 LoadedModel load_model(const ModelFiles& files, std::unique_ptr<Device> device,
                        const RunnerOptions& options) {
-  LoadedModel model{.summary = summarise_model(files), .device = device->info()};
+  LoadedModel model{.summary = summarise_model(files, options), .device = device->info()};
   auto runner = std::make_unique<DeviceRunner>(files, std::move(device), options);
   if (is_gpu(model.device)) warm_up(*runner);
-  model.description = describe(model.summary, model.device, *runner);
+  model.description = describe(model.summary, model.device, *runner, options);
   model.runner = std::move(runner);
   return model;
 }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,10 +18,13 @@ namespace tessera {
 struct RunnerOptions {
   std::string device;  // --device; by default the best there is.
   std::string kernels = "auto";
-  int threads = 0;      // -t
-  int pool_tokens = 0;  // -c
-  int slots = 0;        // -np
-  int step_tokens = 0;  // -ub
+  int threads = 0;                          // -t
+  int pool_tokens = 0;                      // -c
+  int slots = 0;                            // -np
+  int step_tokens = 0;                      // -ub
+  TensorType key_type = TensorType::F16;    // -ctk
+  TensorType value_type = TensorType::F16;  // -ctv
+  std::optional<TensorType> quantise;       // --quantize: Q8_0 or Q4_0
 };
 
 struct ModelSummary {
@@ -31,12 +35,12 @@ struct ModelSummary {
   int vocab = 0;
   int context = 0;  // The model's own limit.
   int64_t parameters = 0;
-  size_t weight_bytes = 0;  // As the files store them.
+  size_t weight_bytes = 0;  // As the files store them, or as --quantize leaves them.
   size_t cache_bytes_per_token = 0;
 };
 
 // Checks the model's settings and shapes as load_model() does, without loading it.
-ModelSummary summarise_model(const ModelFiles& files);
+ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options = {});
 
 struct LoadedModel {
   std::unique_ptr<Runner> runner;

@@ -33,13 +33,15 @@ struct StepSpan {
   std::span<const int32_t> pages;  // The sequence's pages, through the span's last token.
   // Known tokens to score: score[i] follows tokens[i]. It leaves out the last token if `sample`.
   std::span<const Token> score;
-  bool sample = false;  // Choose the token that follows the span.
+  bool sample = false;       // Choose the token that follows the span.
+  bool keep_logits = false;  // Fill in StepResult::logits, which is slow.
 };
 
 struct StepResult {
   // For each span in turn: one entry for each scored token, then one if it sampled.
   std::vector<SampleResult> samples;
-  TileCounts tiles;  // Summed over layers.
+  TileCounts tiles;           // Summed over layers.
+  std::vector<float> logits;  // [sample, vocab], if any span asked for them.
 };
 
 struct RunnerLimits {

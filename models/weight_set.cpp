@@ -2,11 +2,22 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <cstring>
 
+#include "models/quantiser.h"
 #include "weights/file.h"
 
 namespace tessera {
+
+WeightSet::WeightSet(const ModelFiles& files, std::optional<TensorType> quantise)
+    : files_(&files), quantise_(quantise) {
+  const auto found = std::ranges::find_if(files.tensors(), is_quantised, &StoredTensor::type);
+  if (quantise && found != files.tensors().end())
+    refuse(files.path(),
+           "the model is already quantised (tensor {} is {}), so leave out --quantize",
+           quote(found->name), traits_of(found->type).name);
+}
 
 bool WeightSet::has(const Name& name) const {
   return files_->find(name.in(files_->format())) != nullptr;
@@ -44,12 +55,19 @@ HostMatrix WeightSet::take(const Name& name, const std::vector<int64_t>& shape) 
 const MatrixWeight* WeightSet::matrix(int inputs, const std::vector<Part>& stacked) {
   MatrixWeight& weight = matrices_.emplace_back(MatrixWeight{.layer = layer_});
   for (const Part& part : stacked) weight.parts.push_back(take(part.name, {part.outputs, inputs}));
+  if (quantise_ && inputs % traits_of(*quantise_).block_weights == 0) weight.quantise = quantise_;
   return &weight;
 }
 
 const MatrixWeight* WeightSet::gated_matrix(int inputs, const Part& gate, const Part& up) {
   const MatrixWeight* weight = matrix(inputs, {gate, up});
   matrices_.back().gated = true;
+  return weight;
+}
+
+const MatrixWeight* WeightSet::token_matrix(int inputs, const Part& part) {
+  const MatrixWeight* weight = matrix(inputs, {part});
+  if (weight->quantise) matrices_.back().quantise = TensorType::Q8_0;
   return weight;
 }
 
@@ -95,16 +113,20 @@ int64_t WeightSet::parameters() const {
 size_t WeightSet::bytes() const {
   size_t total = 0;
   for (const MatrixWeight& matrix : matrices_)
-    for (const HostMatrix& part : matrix.parts) total += part.bytes();
+    for (const HostMatrix& part : matrix.parts)
+      total += HostMatrix{matrix.quantise.value_or(part.type), part.rows, part.cols}.bytes();
   for (const VectorWeight& vector : vectors_) total += vector.values.size() * sizeof(float);
   return total;
 }
 
-void WeightSet::load(const Placement& placement) {
+void WeightSet::load(const Placement& placement, int threads) {
+  Quantiser quantiser(quantise_ ? threads : 1);
   for (MatrixWeight& matrix : matrices_) {
     Device& device = placement.device_of(matrix.layer);
-    matrix.loaded = matrix.gated ? device.load_gated(matrix.parts[0], matrix.parts[1])
-                                 : device.load_matrix(matrix.parts);
+    const std::vector<HostMatrix> parts =
+        matrix.quantise ? quantiser.convert(matrix.parts, *matrix.quantise) : matrix.parts;
+    matrix.loaded =
+        matrix.gated ? device.load_gated(parts[0], parts[1]) : device.load_matrix(parts);
   }
   for (VectorWeight& vector : vectors_) {
     Device& device = placement.device_of(vector.layer);

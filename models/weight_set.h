@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -19,6 +20,7 @@ struct MatrixWeight {
   int layer = 0;
   std::vector<HostMatrix> parts;  // Stacked, or else the gate and then the up projection.
   bool gated = false;
+  std::optional<TensorType> quantise;  // What the parts become as they load.
   std::unique_ptr<Matrix> loaded;
 };
 
@@ -48,8 +50,9 @@ struct Part {
 
 class WeightSet {
  public:
-  // `files` must live until load() has returned.
-  explicit WeightSet(const ModelFiles& files) : files_(&files) {}
+  // `files` must live until load() has returned. `quantise` is refused unless they hold only
+  // floats.
+  explicit WeightSet(const ModelFiles& files, std::optional<TensorType> quantise = {});
 
   bool has(const Name& name) const;
   int rows_of(const Name& name) const;
@@ -59,6 +62,8 @@ class WeightSet {
   void begin_layer(int layer) { layer_ = layer; }
   const MatrixWeight* matrix(int inputs, const std::vector<Part>& stacked);
   const MatrixWeight* gated_matrix(int inputs, const Part& gate, const Part& up);
+  // The embedding or the output, with a row for each token. It is never quantised below Q8_0.
+  const MatrixWeight* token_matrix(int inputs, const Part& part);
   const VectorWeight* vector(const std::vector<Part>& joined);
   const VectorWeight* constant(std::vector<float> values);
   std::vector<float> read_vector(const Part& part);
@@ -69,13 +74,14 @@ class WeightSet {
 
   int64_t parameters() const;
   size_t bytes() const;
-  void load(const Placement& placement);
+  void load(const Placement& placement, int threads);  // `threads` as -t gives them.
 
  private:
   const StoredTensor& require(const Name& name) const;
   HostMatrix take(const Name& name, const std::vector<int64_t>& shape);
 
   const ModelFiles* files_;
+  std::optional<TensorType> quantise_;
   int layer_ = 0;
   std::deque<MatrixWeight> matrices_;
   std::deque<VectorWeight> vectors_;

@@ -10,6 +10,7 @@
 
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/timed_device.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 
@@ -108,6 +109,13 @@ TEST_CASE("cpu: rounding to int8 does not hide an activation that is not finite"
   target.device().to_operand(TestTensor(target, x, 64), operand);
   target.device().linear(operand, *matrix, out, Write::kStore);
   CHECK(std::ranges::none_of(out.read(), [](float value) { return std::isfinite(value); }));
+}
+
+TEST_CASE("cpu: its one ceiling is memory's, also through a timer") {
+  const Ceilings ceilings = time_ops(open_device("cpu"))->measure_ceilings();
+  CHECK(std::isfinite(ceilings.bytes_per_second));
+  CHECK(ceilings.bytes_per_second > 0);
+  CHECK(ceilings.f16_flops + ceilings.int8_ops == 0);
 }
 
 TEST_SUITE_END();

@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include "models/device_runner.h"
 #include "models/rope.h"
 #include "models/sizing.h"
 #include "tests/models/tiny_model.h"
@@ -95,6 +96,35 @@ TEST_CASE("tied embeddings are counted once, and only if the model says so") {
   model.config["tie_word_embeddings"] = true;
   CHECK(untied - summarise_model(model.save()).weight_bytes ==
         sizeof(float) * TinyModel::kVocab * TinyModel::kWidth);
+}
+
+TEST_CASE("--quantize spares odd widths, keeps the vocabulary at Q8_0, and counts what is left") {
+  constexpr int kOdd = 100;
+  TinyModel model;
+  model.config["intermediate_size"] = kOdd;
+  for (auto& [name, shape] : model.shapes) std::ranges::replace(shape, 96, kOdd);
+  const ModelFiles files = model.save();
+  constexpr size_t kTokenBlocks = 2 * TinyModel::kVocab * TinyModel::kWidth / 32;
+  constexpr size_t kLayerBlocks = 2 * (128 + 64 + 64 + 128 + 2 * kOdd) * TinyModel::kWidth / 32;
+  const size_t floats =
+      summarise_model(files).weight_bytes - sizeof(float) * 32 * (kTokenBlocks + kLayerBlocks);
+  for (const TensorType type : {TensorType::Q8_0, TensorType::Q4_0}) {
+    const LoadedModel loaded = load_model(files, {.device = "cpu", .threads = 3, .quantise = type});
+    const size_t expected = floats + 34 * kTokenBlocks + traits_of(type).block_bytes * kLayerBlocks;
+    CHECK(loaded.summary.weight_bytes == expected);
+    CHECK(dynamic_cast<const DeviceRunner&>(*loaded.runner).memory().weights == expected);
+  }
+}
+
+TEST_CASE("a Q8_0 cache holds more tokens in the same memory, if the heads are whole blocks") {
+  const RunnerOptions q8{.key_type = TensorType::Q8_0, .value_type = TensorType::Q8_0};
+  CHECK(cache_bytes_per_token(qwen3_8b(), q8) == 144 * 1024 * 17 / 32);
+  CHECK(cache_bytes_per_token(qwen3_8b(), {.value_type = TensorType::Q8_0}) ==
+        144 * 1024 * 49 / 64);
+  CHECK(limits_for(q8, true, 24 * kGiB).pages ==
+        doctest::Approx(limits_for({}, true, 24 * kGiB).pages * 32.0 / 17).epsilon(0.001));
+  CHECK(refusal_of([&] { cache_bytes_per_token({.layers = 1, .heads = {4, 4, 80}}, q8); }) ==
+        Contains("multiple of 32, and this model's is 80"));
 }
 
 TEST_CASE("both spellings of RoPE's settings mean the same") {

@@ -214,6 +214,28 @@ TEST_CASE("a bias holds for its own sequence, and not for the slot's next") {
   });
 }
 
+TEST_CASE("kept logits are those that were scored or sampled") {
+  on_each_device([](Driver& driver) {
+    const Tokens text = random_tokens(300, 10);  // More rows than have logits at once.
+    StepSpan prompt = driver.span(0, 0, text, true);
+    prompt.score = std::span(text).subspan(1);
+    driver.runner().start(0, {.logprobs = 0}, {});
+    for (StepSpan span : {prompt, driver.span(0, 300, {}, true)}) {
+      span.keep_logits = true;
+      const StepResult step = driver.run({span});
+      REQUIRE(step.logits.size() == step.samples.size() * TinyModel::kVocab);
+      std::span<const float> rest = step.logits;
+      for (const SampleResult& sample : step.samples) {
+        double sum = 0;
+        for (const float logit : rest.first(TinyModel::kVocab)) sum += std::exp(logit);
+        CHECK(std::abs(rest[sample.token] - std::log(sum) - sample.logprob) < 1e-4);
+        rest = rest.subspan(TinyModel::kVocab);
+      }
+    }
+    CHECK(driver.run({prompt}).logits.empty());
+  });
+}
+
 TEST_CASE("the last layer does not attend in a step that needs no logits") {
   on_each_device([](Driver& driver) {
     const Tokens prompt = random_tokens(200, 9);
