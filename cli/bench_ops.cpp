@@ -9,6 +9,7 @@
 
 #include "cli/commands.h"
 #include "kernels/device.h"
+#include "models/sizing.h"
 
 namespace tessera::cli {
 namespace {
@@ -27,7 +28,11 @@ struct Work {
 
 class OpBench {
  public:
-  explicit OpBench(Device& device) : device_(device), ceilings_(device.measure_ceilings()) {}
+  OpBench(Device& device, const RunnerOptions& options)
+      : device_(device),
+        key_type_(options.key_type),
+        value_type_(options.value_type),
+        ceilings_(device.measure_ceilings()) {}
 
   void print_header() const {
     fmt::print("{}, {} kernels. Ceilings: {:.0f} GB/s", device_.info().description,
@@ -84,8 +89,8 @@ class OpBench {
 
     const int rows = sequences * length;
     const int width = (shape.heads + 2 * shape.kv_heads) * shape.size;
-    const size_t array_bytes =
-        pages.size() * kPageTokens * shape.kv_heads * shape.size * sizeof(uint16_t);
+    const size_t key_bytes = pages.size() * cache_page_bytes(shape, key_type_);
+    const size_t value_bytes = pages.size() * cache_page_bytes(shape, value_type_);
     const auto batch = device_.create_batch(shape, {rows, sequences, length});
     const Buffer qkv = random_floats(static_cast<size_t>(rows) * width);
     const Buffer frequencies = random_floats(shape.size);
@@ -99,12 +104,15 @@ class OpBench {
     };
 
     std::vector<Buffer> arrays;
-    std::vector<KvLayer> caches(kUncachedBytes / (2 * array_bytes) + 1);
+    std::vector<KvLayer> caches(kUncachedBytes / (key_bytes + value_bytes) + 1);
     batch->assign(spans);
     queries.rows = rows;
     for (KvLayer& cache : caches) {
-      const auto array = [&] { return arrays.emplace_back(device_.allocate(array_bytes)).get(); };
-      fill(cache = {array(), array(), static_cast<int>(pages.size())});
+      const auto array = [&](size_t bytes) {
+        return arrays.emplace_back(device_.allocate(bytes)).get();
+      };
+      fill(cache = {array(key_bytes), array(value_bytes), static_cast<int>(pages.size()), key_type_,
+                    value_type_});
     }
     for (BatchSpan& span : spans) span = {length - tokens, tokens, span.pages};
     batch->assign(spans);
@@ -114,7 +122,7 @@ class OpBench {
     const double pairs = sequences * tokens * (length - tokens / 2.0);
     report(fmt::format("attention d{} {}/{}, {} x {} of {}", shape.size, shape.heads,
                        shape.kv_heads, sequences, tokens, length),
-           {4 * pairs * shape.heads * shape.size, 2.0 * static_cast<double>(array_bytes)},
+           {4 * pairs * shape.heads * shape.size, static_cast<double>(key_bytes + value_bytes)},
            caches.size(), tokens == 1, [&](size_t copy) {
              device_.attention(queries, 1 / std::sqrt(static_cast<float>(shape.size)), *batch,
                                caches[copy], {out.get(), queries.rows, queries.cols});
@@ -175,6 +183,7 @@ class OpBench {
   }
 
   Device& device_;
+  TensorType key_type_, value_type_;
   Ceilings ceilings_;
   std::mt19937 random_;
   std::vector<float> normal_;
@@ -191,7 +200,7 @@ void bench_ops(const BenchOpsOptions& options) {
   std::vector<int> tokens = options.tokens;
   if (tokens.empty()) tokens = gpu ? std::vector{1, 32, 512, 2048} : std::vector{1, 64};
 
-  OpBench bench(*device);
+  OpBench bench(*device, asked);
   bench.print_header();
   bench.product("qkv", TensorType::Q4_K, kQkvWidth, kWidth, Write::kStore, tokens);
   bench.product("out", TensorType::Q4_K, kWidth, kWidth, Write::kAdd, tokens);

@@ -42,7 +42,9 @@ struct PerplexityOptions {
   RunnerOptions runner;
   std::string file;
   int chunk_tokens = 512;
-  int chunks = -1;  // All.
+  int chunks = -1;          // All.
+  std::string logits_file;  // Written if named, or with `kl_divergence` read in place of `file`.
+  bool kl_divergence = false;
 };
 
 struct InspectOptions {

@@ -32,6 +32,8 @@ Driver::Driver(Runner& runner, int sequences, int length, int step_tokens)
   for (int slot = 0; slot < sequences; ++slot) runner.start(slot, {.temperature = 0}, {});
 }
 
+void Driver::send_logits_to(LogitsSink sink) { logits_sink_ = std::move(sink); }
+
 void Driver::prefill(int sequence, int position, std::span<const Token> tokens, bool sample) {
   while (!tokens.empty()) {
     const size_t count = std::min(tokens.size(), step_tokens_);
@@ -49,6 +51,7 @@ void Driver::score(int sequence, int position, std::span<const Token> tokens) {
     const size_t count = std::min(tokens.size() - 1, step_tokens_);
     StepSpan span = span_at(sequence, position, tokens.first(count));
     span.score = tokens.subspan(1, count);
+    span.keep_logits = logits_sink_ != nullptr;
     launch({&span, 1});
     position += static_cast<int>(count);
     tokens = tokens.subspan(count);
@@ -92,6 +95,9 @@ void Driver::collect() {
   const StepResult step = runner_.collect();
   results_.insert(results_.end(), step.samples.begin(), step.samples.end());
   --in_flight_;
+  const size_t vocab = runner_.limits().vocab;
+  for (size_t first = 0; first < step.logits.size(); first += vocab)
+    logits_sink_(std::span(step.logits).subspan(first, vocab));
 }
 
 }  // namespace tessera::cli

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -16,6 +17,10 @@ class Driver {
 
   // Gives each sequence a slot, and pages of its own. Sampling is greedy.
   Driver(Runner& runner, int sequences, int length, int step_tokens);
+
+  // From now on, `sink` sees the logits of each scored token, in order, as its step ends.
+  using LogitsSink = std::function<void(std::span<const float>)>;
+  void send_logits_to(LogitsSink sink);
 
   // These launch steps, and return before the last have ended.
 
@@ -37,6 +42,7 @@ class Driver {
   int sequences_;
   size_t step_tokens_;
   std::vector<int32_t> pages_;  // An equal share for each sequence.
+  LogitsSink logits_sink_;
   int in_flight_ = 0;
   std::vector<SampleResult> results_;
 };

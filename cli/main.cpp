@@ -99,16 +99,38 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Options
   return command;
 }
 
+template <class Type>
+void add_type_flag(CLI::App& command, const char* name, Type& type,
+                   const std::vector<TensorType>& choices, const char* help) {
+  std::vector<std::string> names;
+  names.reserve(choices.size());
+  for (const TensorType choice : choices)
+    names.push_back(CLI::detail::to_lower(std::string(traits_of(choice).name)));
+  const auto choose = [&type, choices, names](const std::string& value) {
+    type = choices[std::ranges::find(names, value) - names.begin()];
+  };
+  with_variable(command.add_option_function<std::string>(name, choose, help))
+      ->type_name("TYPE")
+      ->take_last()
+      ->transform(CLI::IsMember(names, CLI::ignore_case));
+}
+
+void add_quantize_flag(CLI::App& command, RunnerOptions& runner) {
+  add_type_flag(command, "--quantize", runner.quantise, {TensorType::Q8_0, TensorType::Q4_0},
+                "Quantise a model of floats as it loads");
+}
+
 void add_device_flags(CLI::App& command, RunnerOptions& runner) {
   add(command, "--device", runner.device, "NAME", "cpu, cuda:0, ... Default: the first GPU");
   add(command, "--kernels", runner.kernels, "NAME", "auto, or a set that `tessera devices` lists");
   add(command, "-t,--threads", runner.threads, "N", "CPU threads. Default: one for each core")
       ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
       ->check(between(0, 1024));
-  for (const char* const name : {"--cache-type-k", "--cache-type-v"})
-    with_variable(command.add_option(name, "The cache's type"))
-        ->type_name("TYPE")
-        ->check(CLI::IsMember({"f16"}));
+  const std::vector cache_types = {TensorType::F16, TensorType::Q8_0};
+  add_type_flag(command, "--cache-type-k", runner.key_type, cache_types,
+                "Of the cache's keys. Default: f16");
+  add_type_flag(command, "--cache-type-v", runner.value_type, cache_types,
+                "Of the cache's values. Default: f16");
   with_variable(command.add_option("--flash-attn", "Always on"))
       ->expected(0, 1)
       ->type_name("[on]")
@@ -140,6 +162,7 @@ void add_serve(CLI::App& app, ServeOptions& options) {
       ->check(between(0, 1024));
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);
+  add_quantize_flag(command, options.runner);
   for (const char* const name : {"--jinja", "--kv-unified", "--metrics"})
     with_variable(command.add_flag(name, "Always on"));
 }
@@ -167,6 +190,7 @@ void add_bench(CLI::App& app, BenchOptions& options) {
   with_variable(command.add_flag("--json", options.json, "The same as -o json"));
   with_variable(command.add_flag("--breakdown", options.breakdown, "Also time each op"));
   add_device_flags(command, options.runner);
+  add_quantize_flag(command, options.runner);
 }
 
 void add_bench_ops(CLI::App& app, BenchOpsOptions& options) {
@@ -182,15 +206,24 @@ void add_bench_ops(CLI::App& app, BenchOpsOptions& options) {
 }
 
 void add_perplexity(CLI::App& app, PerplexityOptions& options) {
-  CLI::App& command = add_command(app, "perplexity", "Measure how well a model predicts a text",
-                                  options, [&options] { perplexity(options); });
-  add(command, "-f,--file", options.file, "PATH", "The text, in UTF-8")->required();
+  CLI::App& command = add_command(
+      app, "perplexity", "Measure how well a model predicts a text", options, [&options] {
+        if (options.kl_divergence && options.logits_file.empty())
+          throw CLI::RequiredError("with --kl-divergence, --kl-divergence-base");
+        if (!options.kl_divergence && options.file.empty()) throw CLI::RequiredError("--file");
+        perplexity(options);
+      });
+  add(command, "-f,--file", options.file, "PATH", "The text, in UTF-8");
   add(command, "-c,--ctx-size", options.chunk_tokens, "N", "Tokens in each chunk. Default: 512")
       ->check(between(4, kMostTokens));
   add(command, "--chunks", options.chunks, "N", "Most chunks to score. Default: all")
       ->check(between(-1, std::numeric_limits<int>::max()));
+  add(command, "--kl-divergence-base", options.logits_file, "PATH", "Save the logits in this file");
+  with_variable(command.add_flag("--kl-divergence", options.kl_divergence,
+                                 "Compare with that file instead, on its tokens"));
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);
+  add_quantize_flag(command, options.runner);
 }
 
 void add_inspect(CLI::App& app, InspectOptions& options) {

@@ -1,5 +1,5 @@
 // Perplexity by llama-perplexity's method: the text is cut into chunks that are read apart, and the
-// second half of each is scored.
+// second half of each is scored. The same tokens give the KL divergence from a saved run.
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
@@ -11,6 +11,7 @@
 
 #include "cli/commands.h"
 #include "cli/driver.h"
+#include "cli/logits_file.h"
 #include "cli/statistics.h"
 #include "text/streaming.h"
 #include "weights/file.h"
@@ -18,7 +19,7 @@
 namespace tessera::cli {
 namespace {
 
-std::string read_corpus(const std::string& path) {
+std::string read_utf8(const std::string& path) {
   std::string text = read_text(path);
   const std::string valid = to_valid_utf8(text);
   const auto fault =
@@ -35,37 +36,33 @@ std::optional<Token> added_bos(const Tokenizer& tokenizer) {
   return !added.empty() && added.front() == tokenizer.bos() ? tokenizer.bos() : std::nullopt;
 }
 
-}  // namespace
-
-void perplexity(PerplexityOptions options) {
-  options.runner.device = choose_device(options.runner.device);
-  const std::string text = read_corpus(options.file);
-  const ModelFiles files = options.model.open();
-  const Tokenizer tokenizer = read_tokenizer(files);
-  std::vector<Token> tokens = tokenizer.encode(text, {.add_special = true, .parse_special = false});
-
-  const int length = options.chunk_tokens;
-  size_t chunks = tokens.size() / length;
-  if (options.chunks > 0) chunks = std::min<size_t>(chunks, options.chunks);
-  if (chunks == 0)
+Corpus cut_into_chunks(const PerplexityOptions& options, const std::string& text,
+                       const Tokenizer& tokenizer) {
+  Corpus corpus{options.chunk_tokens,
+                tokenizer.encode(text, {.add_special = true, .parse_special = false})};
+  if (corpus.chunks() == 0)
     refuse(options.file, "its {} tokens do not fill one chunk of {}; lower -c or add text",
-           tokens.size(), length);
+           corpus.tokens.size(), corpus.chunk_tokens);
+  return corpus;
+}
 
-  options.runner.slots = 1;
-  options.runner.pool_tokens = Driver::pool_tokens(1, length);
-  const LoadedModel model = load_model(files, options.runner);
-  Driver driver(*model.runner, 1, length, length);
-  for (const std::string& line : model.description) spdlog::info("{}", line);
-  spdlog::info("scoring {} chunks of {} tokens", chunks, length);
+// Keeps whole chunks, and starts each as the model expects a text to start.
+void prepare(Corpus& corpus, int most_chunks, std::optional<Token> bos) {
+  const size_t chunks =
+      most_chunks > 0 ? std::min<size_t>(corpus.chunks(), most_chunks) : corpus.chunks();
+  corpus.tokens.resize(chunks * corpus.chunk_tokens);
+  for (size_t i = 0; bos && i < chunks; ++i) corpus.tokens[i * corpus.chunk_tokens] = *bos;
+}
 
-  const std::optional<Token> bos = added_bos(tokenizer);
-  const int half = length / 2;
+void print_perplexity(Driver& driver, const Corpus& corpus) {
+  const int length = corpus.chunk_tokens;
+  const int known = corpus.first_scored() - 1;
+  spdlog::info("scoring {} chunks of {} tokens", corpus.chunks(), length);
   Statistics loss;
-  for (size_t i = 0; i < chunks; ++i) {
-    const std::span chunk = std::span(tokens).subspan(i * length, length);
-    if (bos) chunk.front() = *bos;
-    driver.prefill(0, 0, chunk.first(half), false);
-    driver.score(0, half, chunk.subspan(half));
+  for (size_t i = 0; i < corpus.chunks(); ++i) {
+    const std::span chunk = std::span(corpus.tokens).subspan(i * length, length);
+    driver.prefill(0, 0, chunk.first(known), false);
+    driver.score(0, known, chunk.subspan(known));
     for (const SampleResult& score : driver.finish()) loss.add(-score.logprob);
     fmt::print("[{}]{:.4f},", i + 1, std::exp(loss.mean()));
     std::fflush(stdout);
@@ -73,6 +70,48 @@ void perplexity(PerplexityOptions options) {
   const double estimate = std::exp(loss.mean());
   fmt::print("\nFinal estimate: PPL = {:.4f} +/- {:.5f}\n", estimate,
              estimate * loss.error_of_mean());
+}
+
+void print_divergence(Driver& driver, const Corpus& corpus, LogitsReader& base) {
+  Statistics nats;
+  Statistics same_top;
+  driver.send_logits_to([&](std::span<const float> logits) {
+    const Divergence divergence = base.compare_next(logits);
+    nats.add(divergence.nats);
+    same_top.add(divergence.same_top ? 100 : 0);
+  });
+  print_perplexity(driver, corpus);
+  fmt::print("Mean KLD: {:.8f} +/- {:.8f}\nSame top p: {:.3f} +/- {:.3f} %\n", nats.mean(),
+             nats.error_of_mean(), same_top.mean(), same_top.error_of_mean());
+}
+
+}  // namespace
+
+void perplexity(PerplexityOptions options) {
+  options.runner.device = choose_device(options.runner.device);
+  const std::string text = options.kl_divergence ? "" : read_utf8(options.file);
+  const ModelFiles files = options.model.open();
+  const Tokenizer tokenizer = read_tokenizer(files);
+  const int vocab = summarise_model(files, options.runner).vocab;
+  std::optional<LogitsReader> base;
+  if (options.kl_divergence) base.emplace(options.logits_file, vocab);
+  Corpus corpus = base ? base->corpus() : cut_into_chunks(options, text, tokenizer);
+  prepare(corpus, options.chunks, added_bos(tokenizer));
+
+  options.runner.slots = 1;
+  options.runner.pool_tokens = Driver::pool_tokens(1, corpus.chunk_tokens);
+  const LoadedModel model = load_model(files, options.runner);
+  Driver driver(*model.runner, 1, corpus.chunk_tokens, corpus.chunk_tokens);
+  std::optional<LogitsWriter> writer;
+  if (!base && !options.logits_file.empty()) {
+    writer.emplace(options.logits_file, corpus, vocab);
+    driver.send_logits_to([&](std::span<const float> logits) { writer->add(logits); });
+  }
+  for (const std::string& line : model.description) spdlog::info("{}", line);
+  if (base)
+    print_divergence(driver, corpus, *base);
+  else
+    print_perplexity(driver, corpus);
 }
 
 }  // namespace tessera::cli

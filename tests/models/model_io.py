@@ -1,6 +1,6 @@
 """Reads and writes small models with numpy alone, and turns a safetensors folder into a GGUF file.
 
-usage: python tests/models/model_io.py FOLDER OUT.gguf [F16|Q8_0]
+usage: python tests/models/model_io.py FOLDER OUT.gguf [F16|Q8_0|Q4_0]
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import numpy as np
 Tensors = dict[str, np.ndarray]  # In float32, whatever a file holds.
 
 DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-GGUF_TYPES = {"F32": 0, "F16": 1, "Q8_0": 8}
+GGUF_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 8}
 GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -31,14 +31,24 @@ GGUF_NAMES = {
 }
 
 
+def quantise(blocks: np.ndarray, dtype: str) -> bytes:
+    """With the rounding of llama.cpp's reference."""
+    extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=1, keepdims=True), axis=1)
+    scales = np.abs(extremes) / 127 if dtype == "Q8_0" else extremes / -8
+    steps = blocks * (1 / np.where(scales != 0, scales, 1))
+    if dtype == "Q8_0":
+        codes = np.trunc(steps.astype("f8") + np.copysign(0.5, steps)).astype("i1").view("u1")
+    else:
+        nibbles = np.minimum(steps + 8.5, 15).astype("u1")
+        codes = nibbles[:, :16] | nibbles[:, 16:] << 4
+    return np.hstack([scales.astype("<f2").view("u1"), codes]).tobytes()
+
+
 def encode(values: np.ndarray, dtype: str) -> bytes:
     if dtype == "BF16":
         return (values.view("<u4") >> 16).astype("<u2").tobytes()
-    if dtype == "Q8_0":
-        blocks = values.reshape(-1, 32)
-        scales = np.abs(blocks).max(axis=1, keepdims=True) / 127
-        codes = np.rint(blocks / np.where(scales > 0, scales, 1)).astype("i1")
-        return np.hstack([scales.astype("<f2").view("u1"), codes.view("u1")]).tobytes()
+    if dtype in ("Q8_0", "Q4_0"):
+        return quantise(values.reshape(-1, 32), dtype)
     return values.astype(DTYPES[dtype]).tobytes()
 
 
@@ -72,15 +82,16 @@ def read_safetensors(folder: Path) -> Tensors:
     return tensors
 
 
-def gguf_value(value: Any) -> tuple[bytes, bytes]:
-    """Its type and its contents."""
+def gguf_value(value: Any, signed: bool = False) -> tuple[bytes, bytes]:
+    """Its type and its contents. llama.cpp wants integers signed in lists alone."""
     if isinstance(value, str):
         return struct.pack("<I", 8), counted(value.encode())
     if isinstance(value, list):
-        items = [gguf_value(item) for item in value]
+        items = [gguf_value(item, signed=True) for item in value]
         contents = b"".join(item for _, item in items)
         return struct.pack("<I", 9), items[0][0] + struct.pack("<Q", len(items)) + contents
-    type_id, code = {bool: (7, "<?"), int: (5, "<i"), float: (6, "<f")}[type(value)]
+    integer = (5, "<i") if signed else (4, "<I")
+    type_id, code = {bool: (7, "<?"), int: integer, float: (6, "<f")}[type(value)]
     return struct.pack("<I", type_id), struct.pack(code, value)
 
 
@@ -91,6 +102,8 @@ def write_gguf(path: Path, metadata: dict[str, Any], tensors: Tensors, matrix_ty
     data = bytearray()
     for name, values in tensors.items():
         dtype = matrix_type if values.ndim == 2 else "F32"
+        if dtype == "Q4_0" and not name.startswith("blk."):
+            dtype = "Q8_0"
         layout = (values.ndim, *reversed(values.shape), GGUF_TYPES[dtype], len(data))
         header += counted(name.encode()) + struct.pack(f"<I{values.ndim}QIQ", *layout)
         data += encode(values, dtype)

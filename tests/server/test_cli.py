@@ -8,6 +8,7 @@ import subprocess
 import urllib.error
 import urllib.request
 
+import numpy as np
 import pytest
 
 CPU = ("--device", "cpu")
@@ -49,7 +50,8 @@ def assert_fails(result, words):
         (["-c", "lots"], "--ctx-size"),
         (["-np", "-3"], "--parallel"),
         (["--port", "70000"], "--port"),
-        (["-ctk", "q8_0"], "q8_0"),
+        (["-ctk", "q4_0"], "q4_0"),
+        (["--quantize", "q4_k"], "q4_k"),
         (["-fa", "off"], "always on"),
         (["--api-key", ""], "API key must not be empty"),
         (["--device", "cuda:99"], "no device 'cuda:99'"),
@@ -112,7 +114,7 @@ def test_bad_variable_is_not_ignored(run, model):
 
 
 def test_help_names_each_flags_variable(run):
-    for command in ("serve", "bench", "perplexity", "inspect", "devices"):
+    for command in ("serve", "bench", "bench-ops", "perplexity", "inspect", "devices"):
         shown = output(run(command, "--help"))
         flags = set(re.findall(r"--([a-z-]+)", shown)) - {"help"}
         assert flags and all(f"TESSERA_{f.upper().replace('-', '_')}" in shown for f in flags)
@@ -143,6 +145,25 @@ def test_bench_breakdown_counts_the_ops_of_one_run(run, model, target):
 
 def test_bench_refuses_a_test_beyond_the_context(run, model):
     assert_fails(run("bench", "-m", model, *CPU, "-d", 10**7), "the model's context")
+
+
+def test_bench_ops_sets_each_kernel_against_the_ceiling(run, targets):
+    if targets[0].device == "cpu":
+        pytest.skip("needs a GPU to be quick")
+    shown = output(run("bench-ops", "--tokens", 1, "-ctk", "q8_0"))
+    ceiling = float(re.search(r"Ceilings: (\d+) GB/s", shown)[1])
+    rows = re.findall(r"^\| (\w+).*\| +(\d+) \| +(\d+)% \|$", shown, re.MULTILINE)
+    assert ceiling > 0 and {op for op, _, _ in rows} == {"qkv", "out", "gate", "down", "attention"}
+    for _, rate, share in rows:  # Each of the three is printed as a whole number.
+        assert (
+            abs(float(share) / 100 * ceiling - float(rate))
+            <= 1 + float(share) / 100 + ceiling / 100
+        )
+
+
+def test_quantised_file_is_not_quantised_again(run, synth_model):
+    result = run("bench", "-m", synth_model("tiny-quants"), *CPU, "--quantize", "q4_0")
+    assert_fails(result, "already quantised")
 
 
 def estimate(result):
@@ -176,6 +197,58 @@ def test_perplexity_reads_a_file_saved_on_windows_or_says_why_not(run, model, tm
     for encoding in ("utf-16", "utf-16-le", "cp1252"):
         assert_fails(score(TEXT.encode(encoding)), "line 1 is not UTF-8")
     assert_fails(score(b""), "do not fill one chunk")
+
+
+def read_logprobs(path):
+    data = path.read_bytes()
+    length, vocab, chunks = np.frombuffer(data, "<i4", 3, 8)
+    row = [("step", "<f4", (1,)), ("least", "<f4", (1,)), ("codes", "<u2", (vocab + vocab % 2,))]
+    rows = np.frombuffer(data, row, offset=20 + 4 * length * chunks)
+    assert len(rows) == chunks * (length - 1 - length // 2)
+    return rows["least"] + rows["step"] * rows["codes"][:, :vocab].astype(float)
+
+
+@pytest.fixture
+def save_logits(run, model, tmp_path):
+    def save(name, *flags):
+        text, path = tmp_path / "text.txt", tmp_path / name
+        text.write_text(TEXT)
+        words = ("-f", text, "-c", 64, "--chunks", 3, "--kl-divergence-base", path)
+        output(run("perplexity", "-m", model, *flags, *words))
+        return path
+
+    return save
+
+
+def test_kl_divergence_is_taken_over_the_whole_vocabulary(run, model, target, save_logits):
+    base = save_logits("base", *CPU, "--kernels", "scalar")
+    flags = (*target.flags, "-ctk", "q8_0", "-ctv", "q8_0", "-ub", 20)
+    p, q = read_logprobs(base), read_logprobs(save_logits("other", *flags))
+    assert np.exp(p).sum(axis=1) == pytest.approx(1, abs=1e-3)
+    words = ("--kl-divergence", "--kl-divergence-base", base)
+    shown = output(run("perplexity", "-m", model, *flags, *words))
+    expected = (np.exp(p) * (p - q) ** 2).sum(
+        axis=1
+    ).mean() / 2  # Less hurt by the files' rounding.
+    assert float(re.search(r"Mean KLD: (\S+)", shown)[1]) == pytest.approx(expected, rel=0.2)
+
+
+def test_kl_divergence_refuses_a_file_that_it_cannot_use(run, model, save_logits):
+    base = save_logits("base", *CPU)
+    whole = base.read_bytes()
+    for content, words in [
+        (b"", "not a file of logits"),
+        (whole[:15], "cut short"),
+        (whole[:-1], "cut short"),
+        (whole[:8] + bytes(4) + whole[12:], "damaged"),
+        (whole[:12] + b"\7\0\0\0" + whole[16:], "vocabulary has 7 tokens"),
+        (whole[:24] + b"\xff" * 4 + whole[28:], "outside the vocabulary"),
+    ]:
+        base.write_bytes(content)
+        flags = ("--kl-divergence", "--kl-divergence-base", base)
+        assert_fails(run("perplexity", "-m", model, *CPU, *flags), words)
+    assert_fails(run("perplexity", "-m", model, *CPU, "--kl-divergence"), "--kl-divergence-base")
+    assert_fails(run("perplexity", "-m", model, *CPU), "--file")
 
 
 def test_inspect_accounts_for_every_tensor(run, synth_model):
