@@ -1,5 +1,9 @@
 #pragma once
 
+#ifdef __HIP__
+#include <hip/hip_runtime.h>  // nvcc includes its own unasked.
+#endif
+
 // Marks a function that the CPU and the GPU kernels share.
 #if defined(__CUDACC__) || defined(__HIP__)
 #define TESSERA_HOST_DEVICE __host__ __device__

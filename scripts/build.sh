@@ -5,17 +5,18 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 PATH=$PATH:${CUDA_PATH:-/usr/local/cuda}/bin
+source scripts/rocm.sh
 
 detect_backend() {
-  if ! nvidia-smi --list-gpus &>/dev/null; then
-    echo cpu
-  elif command -v "${CUDACXX:-nvcc}" >/dev/null; then
-    echo cuda
-  else
-    echo "There is an NVIDIA GPU but no nvcc, so this build is for the CPU." \
-      "Install the CUDA toolkit to use the GPU." >&2
-    echo cpu
+  if nvidia-smi --list-gpus &>/dev/null; then
+    command -v "${CUDACXX:-nvcc}" >/dev/null && echo cuda && return
+    echo "There is an NVIDIA GPU, but no nvcc. Install the CUDA toolkit to use it." >&2
   fi
+  if [[ -e /dev/kfd ]]; then
+    installed_rocm >/dev/null && echo hip && return
+    echo "There is an AMD GPU, but no ROCm. Install ROCm 6.4 or later to use it." >&2
+  fi
+  echo cpu
 }
 
 backend=${BACKEND:-$(detect_backend)}
@@ -32,9 +33,13 @@ options=(
   -DCMAKE_EXE_LINKER_FLAGS="-L\"$deps/lib\" -Wl,-rpath,\"$deps/lib\" ${LDFLAGS:-}"
 )
 [[ -z ${CUDA_ARCHS:-} ]] || options+=(-DCMAKE_CUDA_ARCHITECTURES="${CUDA_ARCHS//[, ]/;}")
+[[ -z ${HIP_ARCHS:-} ]] || options+=(-DCMAKE_HIP_ARCHITECTURES="${HIP_ARCHS//[, ]/;}")
+[[ $backend != cuda || -z ${TEST_KERNELS:-} ]] || options+=(-DTESSERA_TEST_KERNELS="$TEST_KERNELS")
+[[ $backend != hip ]] || use_rocm
+[[ -z ${TESTS:-} ]] || options+=(-DTESSERA_TESTS="$TESTS")
 if [[ ! -f $BUILD/CMakeCache.txt ]] && command -v ninja >/dev/null; then options+=(-G Ninja); fi
 if command -v ccache >/dev/null; then
-  export CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache
+  export CMAKE_{CXX,CUDA,HIP}_COMPILER_LAUNCHER=ccache
 fi
 
 cmake -S . -B "$BUILD" --log-level=WARNING "${options[@]}"

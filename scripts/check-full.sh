@@ -5,7 +5,7 @@ cd "$(dirname "$0")/.."
 
 # sanitized FOLDER SANITIZERS TARGET CTEST_PATTERN
 sanitized() {
-  BUILD=$BUILD/$1 BACKEND=cpu CUDA_ARCHS='' \
+  BUILD=$BUILD/$1 BACKEND=cpu CUDA_ARCHS='' HIP_ARCHS='' \
     CXXFLAGS="-g1 -fsanitize=$2 -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS" \
     WERROR=OFF scripts/build.sh "$3"
   ctest --test-dir "$BUILD/$1" --output-on-failure --no-tests=error -R "$4"

@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # usage: setup.sh build|test|lint...
 #
-# Installs what those jobs need and the machine lacks. It needs no root, and installs only here:
+# Installs what those jobs need and the machine lacks. It installs only here:
 #   .deps    the libraries of environment.yml, from conda-forge
 #   .tools   missing programs, from conda-forge
 #   .venv    Python packages
-# If DEPS is set, it does nothing.
+# Only BACKEND=hip without ROCm may need root, for Debian's clang 19. If DEPS is set, it does nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [[ -z ${DEPS:-} ]] || exit 0
 PATH=$PWD/.tools/bin:$PATH
+source scripts/rocm.sh
 
 have() { command -v "$1" >/dev/null; }
 
@@ -48,12 +49,50 @@ conda_install() {
   "$client" install --yes --quiet --prefix "$PWD/$1" --override-channels -c conda-forge "${@:2}"
 }
 
+# HIP's headers are not in conda-forge, and Debian 12's are too old, so unpack Debian 13's.
+# hip_headers FOLDER
+hip_headers() (
+  mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+  [[ -n $mirror ]] || {
+    echo "HIP's headers come from Debian's archive, which apt does not list. Install ROCm." >&2
+    exit 1
+  }
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  chmod 755 "$work"
+  mkdir -p "$work/lists/partial"
+  echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" \
+    >"$work/sources.list"
+  apt=(apt-get -qq -oDir::Etc::SourceList="$work/sources.list" -oDir::Etc::SourceParts=-
+    -oDir::State::Lists="$work/lists" -oDir::Cache="$work" -oAPT::Sandbox::User="$(id -un)")
+  (cd "$work" && "${apt[@]}" update && "${apt[@]}" download libamdhip64-dev && dpkg -x ./*.deb .)
+  cp -a "$work"/usr/{include,share} "$1"
+)
+
+# Enough of ROCm to compile and link.
+setup_rocm() {
+  local clang=(clang-19 lld-19 clang-tools-19 llvm-19 libclang-rt-19-dev)
+  if ! dpkg -s "${clang[@]}" &>/dev/null; then
+    if ((EUID != 0)) || ! have apt-get; then
+      echo "There is no ROCm. Install it or, on Debian: sudo apt-get install ${clang[*]}" >&2
+      return 1
+    fi
+    apt-get update -qq
+    apt-get install -qq --no-install-recommends "${clang[@]}" >/dev/null
+  fi
+  [[ ! -e $SMALL_ROCM/amdgcn ]] || return 0
+  conda_install "$SMALL_ROCM" hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3
+  hip_headers "$SMALL_ROCM"
+  ln -s lib/amdgcn "$SMALL_ROCM/amdgcn"
+}
+
 setup_build() {
   local missing=() libraries
   at_least 3.25 cmake --version || missing+=(cmake)
   have ninja || missing+=(ninja)
   [[ -n ${CXX:-} ]] || at_least 12 c++ -dumpversion || missing+=(gxx=13 binutils)
   ((${#missing[@]} == 0)) || conda_install .tools "${missing[@]}"
+  [[ ${BACKEND:-} != hip ]] || installed_rocm >/dev/null || setup_rocm
 
   cmp -s environment.yml .deps/environment.yml && return
   mapfile -t libraries < <(sed -n 's/^  - \([^ ]*\).*/\1/p' environment.yml)

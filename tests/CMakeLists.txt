@@ -18,9 +18,10 @@ foreach(folder kernels kvcache weights models scheduler text server)
 endforeach()
 
 if(NOT TESSERA_BACKEND STREQUAL cpu)
-  target_sources(test_kernels PRIVATE kernels/gpu/probes.cu kernels/gpu/units_test.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS kernels/gpu/*.cpp kernels/gpu/*.cu)
+  target_sources(test_kernels PRIVATE ${sources})
   if(TESSERA_BACKEND STREQUAL hip)
-    tessera_hip_sources(kernels/gpu/probes.cu kernels/gpu/units_test.cpp)
+    tessera_hip_sources(${sources})
   elseif(TESSERA_TEST_KERNELS)
     set_source_files_properties(kernels/gpu/probes.cu PROPERTIES
                                 COMPILE_DEFINITIONS TESSERA_TEST_KERNELS)

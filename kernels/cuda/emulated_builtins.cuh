@@ -9,6 +9,8 @@ namespace tessera::gpu::amd {
 
 inline constexpr unsigned kWholeWave = 0xffffffff;
 
+GPU_INLINE Words<4> load_b128(const void* address) { return load<Words<4>>(address); }
+
 GPU_INLINE uint32_t swap_halves(uint32_t value) { return shuffle_xor(value, 16); }
 
 GPU_INLINE int dot4(uint32_t a, uint32_t b, int c) {

@@ -20,6 +20,11 @@ namespace tessera::gpu::amd {
 template <class T, int kCount>
 using Vector = T __attribute__((ext_vector_type(kCount)));
 
+// The compiler would split a structure's load.
+GPU_INLINE Words<4> load_b128(const void* address) {
+  return bits_as<Words<4>>(load<Vector<uint32_t, 4>>(address));
+}
+
 // v_permlanex16_b32: the value of the lane 16 away.
 GPU_INLINE uint32_t swap_halves([[maybe_unused]] uint32_t value) {
 #if defined(TESSERA_GFX11) || defined(TESSERA_GFX12)
@@ -40,19 +45,22 @@ GPU_INLINE int dot4([[maybe_unused]] uint32_t a, [[maybe_unused]] uint32_t b,
 }
 
 // v_wmma_f32_16x16x16_f16 and, with both operands signed, v_wmma_i32_16x16x16_iu8: a b + c.
+// Unless each stays in its place, the compiler does all of a tile's loads first, and spills them.
 
 #ifdef TESSERA_GFX11
 
 GPU_INLINE Sums<float> wmma_f16_gfx11(Words<8> a, Words<8> b, Sums<float> c) {
   using Operand = Vector<_Float16, 16>;
-  return bits_as<Sums<float>>(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32(
-      bits_as<Operand>(a), bits_as<Operand>(b), bits_as<Vector<float, 8>>(c)));
+  __builtin_amdgcn_sched_barrier(0);
+  return bits_as<Sums<float>>(pinned(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32(
+      bits_as<Operand>(a), bits_as<Operand>(b), bits_as<Vector<float, 8>>(c))));
 }
 
 GPU_INLINE Sums<int> wmma_i8_gfx11(Words<4> a, Words<4> b, Sums<int> c) {
   using Operand = Vector<int, 4>;
-  return bits_as<Sums<int>>(__builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(
-      true, bits_as<Operand>(a), true, bits_as<Operand>(b), bits_as<Vector<int, 8>>(c), false));
+  __builtin_amdgcn_sched_barrier(0);
+  return bits_as<Sums<int>>(pinned(__builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(
+      true, bits_as<Operand>(a), true, bits_as<Operand>(b), bits_as<Vector<int, 8>>(c), false)));
 }
 
 #else
@@ -66,14 +74,16 @@ GPU_INLINE Sums<int> wmma_i8_gfx11(Words<4>, Words<4>, Sums<int>) { __builtin_tr
 
 GPU_INLINE Sums<float> wmma_f16_gfx12(Words<4> a, Words<4> b, Sums<float> c) {
   using Operand = Vector<_Float16, 8>;
-  return bits_as<Sums<float>>(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(
-      bits_as<Operand>(a), bits_as<Operand>(b), bits_as<Vector<float, 8>>(c)));
+  __builtin_amdgcn_sched_barrier(0);
+  return bits_as<Sums<float>>(pinned(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(
+      bits_as<Operand>(a), bits_as<Operand>(b), bits_as<Vector<float, 8>>(c))));
 }
 
 GPU_INLINE Sums<int> wmma_i8_gfx12(Words<2> a, Words<2> b, Sums<int> c) {
   using Operand = Vector<int, 2>;
-  return bits_as<Sums<int>>(__builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(
-      true, bits_as<Operand>(a), true, bits_as<Operand>(b), bits_as<Vector<int, 8>>(c), false));
+  __builtin_amdgcn_sched_barrier(0);
+  return bits_as<Sums<int>>(pinned(__builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(
+      true, bits_as<Operand>(a), true, bits_as<Operand>(b), bits_as<Vector<int, 8>>(c), false)));
 }
 
 #else

@@ -67,11 +67,9 @@ __global__ void __launch_bounds__(kWarp) probe_kernel(Probe* probe) {
 }
 
 template <class Tile>
-struct TwoRowsSwapped {
-  Tile tile;
-
+struct TwoRowsSwapped : Tile {
   GPU_INLINE uint8_t* at(int row, int chunk) const {
-    return tile.at(row % 16 >= 14 ? row ^ 1 : row, chunk);
+    return Tile::at(row % 16 >= 14 ? row ^ 1 : row, chunk);
   }
 };
 
