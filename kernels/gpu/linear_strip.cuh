@@ -27,7 +27,8 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
 
   const int first_token = blockIdx.y * kTokens;
   float2 sums[kTokens] = {};
-#pragma unroll(kTokens == 1 ? 4 : 1)
+  constexpr int kUnroll = kTokens == 1 ? 4 : 1;
+#pragma unroll kUnroll
   for (int index = warp_id(); index < segment.col_tiles; index += kStripWarps) {
     Tile tile;
     tile.read(segment.strip(blockIdx.x), index, lane_id());
