@@ -172,9 +172,10 @@ Json to_json(const Measurement& m, const std::string& model, const DeviceInfo& d
 
 void bench(BenchOptions options) {
   const std::vector<Test> tests = list_tests(options);
-  const RunnerOptions& asked = options.runner;
-  std::unique_ptr<Device> device = open_device(
-      choose_device(asked.device), {.kernels = asked.kernels, .threads = asked.threads});
+  RunnerOptions& asked = options.runner;
+  asked.device = choose_device(asked.device);
+  std::unique_ptr<Device> device =
+      open_device(asked.device, {.kernels = asked.kernels, .threads = asked.threads});
   TimedDevice* timer = nullptr;
   if (options.breakdown) {
     std::unique_ptr<TimedDevice> timed = time_ops(std::move(device));

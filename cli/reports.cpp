@@ -31,7 +31,7 @@ std::vector<TypeShare> shares_by_type(const ModelFiles& files) {
     }
     if (share.tensors > 0) shares.push_back(share);
   }
-  std::ranges::stable_sort(shares, std::greater{}, &TypeShare::bytes);
+  std::ranges::sort(shares, std::greater{}, &TypeShare::bytes);
   return shares;
 }
 
