@@ -1,12 +1,9 @@
 """SmolLM2 in its several forms. To use the options, name this folder: pytest tests/models ..."""
 
-import json
-import subprocess
 from pathlib import Path
 
 import pytest
 from cut_smollm2 import cut_smollm2
-from logprobs import SMOLLM2
 from model_io import convert_to_gguf
 
 
@@ -23,16 +20,6 @@ def pytest_addoption(parser):
         metavar="PATH",
         help="a folder from cut_smollm2.py (default: cut the hub's model)",
     )
-
-
-@pytest.fixture(scope="session")
-def smollm2_folder(tessera):
-    command = [tessera, "inspect", "-hf", SMOLLM2, "--json"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode != 0 and any(s in result.stderr for s in ("cannot reach", "OFFLINE")):
-        pytest.skip(f"needs {SMOLLM2}: {result.stderr.strip()}")
-    assert result.returncode == 0, result.stderr
-    return Path(json.loads(result.stdout)["path"])
 
 
 @pytest.fixture(scope="session")
