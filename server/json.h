@@ -1,6 +1,7 @@
 // A client's JSON: parsed within limits, and read through Fields, whose errors name the field.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
@@ -23,7 +24,8 @@ std::string dump(const Json& value, int indent = -1);
 // requires the field. Each throws ApiError for a wrong type or range.
 class Field {
  public:
-  explicit Field(const Json& body) : value_(&body) {}
+  // A template, or copying a Field would ask whether it converts to Json, and GCC 14 would recurse.
+  explicit Field(const std::same_as<Json> auto& body) : value_(&body) {}
 
   explicit operator bool() const { return value_ != nullptr; }
   Field operator[](std::string_view key) const;  // Absent if this field is.
