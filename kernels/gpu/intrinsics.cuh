@@ -32,7 +32,8 @@ template <class To, class From>
 GPU_INLINE To bits_as(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  // HIP's own memcpy is a loop over bytes, which its compiler does not put together again.
+  __builtin_memcpy(static_cast<void*>(&to), &from, sizeof(To));
   return to;
 }
 
