@@ -98,7 +98,8 @@ class Parser {
   template <typename T>
   T number() {
     T result;
-    std::memcpy(&result, take(sizeof(T)).data(), sizeof(T));
+    const std::string_view bytes = take(sizeof result);
+    std::memcpy(&result, bytes.data(), bytes.size());
     return result;
   }
 
