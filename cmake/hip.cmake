@@ -19,6 +19,8 @@ endif()
 enable_language(HIP)
 set(CMAKE_HIP_STANDARD 20)
 set(CMAKE_HIP_FLAGS_RELEASE "-O3 -DNDEBUG")
+get_directory_property(earlier_targets BUILDSYSTEM_TARGETS)
+set_target_properties(${earlier_targets} PROPERTIES HIP_ARCHITECTURES "${CMAKE_HIP_ARCHITECTURES}")
 
 # ROCm's CMake package is not everywhere that its runtime is.
 set(rocm_hints ${CMAKE_HIP_COMPILER_ROCM_ROOT} ENV ROCM_PATH)
