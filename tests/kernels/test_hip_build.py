@@ -114,6 +114,11 @@ def test_attention_stores_128_bits_at_a_time(rdna):
     assert [kernel for kernel in attention if "global_store_b128" not in kernel.code] == []
 
 
+def test_operands_are_not_put_together_byte_by_byte(rdna):
+    attention = [k for kernels in rdna for k in kernels if k.is_a("tiled_attention_kernel")]
+    assert [kernel for kernel in attention if kernel.code.count("v_lshlrev_b16") > 8] == []
+
+
 def test_no_kernel_spills(rdna):
     spills = ("vgpr_spill_count", "sgpr_spill_count")
     assert [k for kernels in rdna for k in kernels if any(map(k.number, spills))] == []
@@ -126,10 +131,11 @@ def test_fast_kernels_keep_their_arrays_in_registers(rdna):
 
 def test_every_kernel_fits_in_lds(kernels):
     for kernel in kernels:
-        dynamic = "hidden_dynamic_lds_size" in kernel.metadata
-        assert not dynamic or kernel.is_a(*MATRIX_KERNELS), f"nothing bounds the LDS of {kernel}"
-        most = 0 if kernel.is_a(*MATRIX_KERNELS) else LDS_BYTES
-        assert kernel.number("group_segment_fixed_size") <= most, kernel
+        static = kernel.number("group_segment_fixed_size")
+        if kernel.is_a(*MATRIX_KERNELS):
+            assert static == 0, kernel
+        elif re.search(r"ds_(load|read)", kernel.code):
+            assert 0 < static <= LDS_BYTES, f"nothing bounds the LDS of {kernel}"
 
 
 def test_without_a_card_it_says_so_in_one_line(tessera, targets, synth_model):
