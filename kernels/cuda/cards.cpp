@@ -31,7 +31,7 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
 #ifdef TESSERA_HOPPER
 KernelSet hopper_kernels(const cudaDeviceProp& card) {
   return {.name = "hopper",
-          .few_tokens = kSkinnyTokens,
+          .few_tokens = 16,  // From there on, wgmma wins.
           .linear_few = linear_skinny,
           .linear_many = linear_wgmma,
           .attend_wide = attend_wide_wgmma,

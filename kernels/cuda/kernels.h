@@ -8,8 +8,8 @@ namespace tessera::gpu {
 
 // Ampere and later, in 99 KB of shared memory.
 inline constexpr int kSkinnyTokens = 32;
-inline constexpr int kStreamTokens = 4;
-bool try_linear_stream(Queue& queue, const Product& product);  // False if the tokens do not fit.
+
+bool try_linear_stream(Queue& queue, const Product& product);  // For one token, if that fits.
 void linear_skinny(Queue& queue, const Product& product);
 void linear_mma(Queue& queue, const Product& product);
 void attend_wide_mma(Queue& queue, const Attention& attention);

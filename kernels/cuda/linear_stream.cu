@@ -1,34 +1,34 @@
-// The product for 1 to 4 tokens, which is most of a decode step.
+// The product for one token, which is most of a lone decode step.
 //
-// Work      One block on each multiprocessor takes some consecutive strips, and keeps the tokens in
-//           shared memory, normalising them itself if asked. Each warp streams its own run of slabs
-//           through its own ring, with no barrier, into mma.sync's A operand. Two blocks fit side
-//           by side, so the next kernel fills its rings while this one works.
-// Numerics  f16 weights and activations, f32 sums; the warps' sums are added in a fixed order.
+// Work      One block on each multiprocessor keeps the token in shared memory, normalising it
+//           itself if asked. Blocks take strips in turn and warps take slabs in turn, each through
+//           its own ring with no barrier. The rings fill before the kernel waits for its input.
+// Method    Nothing is dequantised. One token would leave seven of mma.sync's eight columns idle,
+//           so each column takes one group of the slab, and zeros elsewhere. The raw codes then
+//           give every group's sum apart, and each lane scales four of them.
+// Numerics  Exact codes, f16 activations and scales, f32 sums, added in a fixed order.
 // Roofline  Bound by memory. At 3 TB/s a Q4_K tile arrives every 44 cycles of a multiprocessor,
-//           which can issue 176 instructions in that time; a tile takes about 75.
+//           which can issue 176 instructions in that time; a tile takes about 60.
 #include <algorithm>
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/mma.cuh"
 #include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/norm.cuh"
-#include "kernels/gpu/rowwise.h"
 #include "kernels/gpu/tiles.cuh"
 
 namespace tessera::gpu {
 namespace {
 
-constexpr int kMaxWarps = 16;
-constexpr int kMaxStages = 3;
-constexpr int kMostSums = 96;  // Strips x tokens in a block.
-constexpr int kLineBytes = 128;
+constexpr int kWarps = 16;
+constexpr int kMaxStages = 2;  // More would only delay the token, whose loads queue behind them.
+constexpr int kPairs = kTileRows / 2;
+constexpr int kGroupBytes = 2 * kGroupSize;
 
 struct Part {
   Segment segment;
-  int first_block;
-  int strip_slabs;
-  int warp_slabs;
+  int first_block, blocks;
+  int slab_bytes, strip_slabs;
   int stages;
 };
 
@@ -38,193 +38,221 @@ struct Problem {
   Tensor source;
   Norm norm;
   Part parts[kLaunchSegments];
-  int block_strips;
-  int prefetch_bytes;
-  // Shared memory: units, tokens, sums, rings.
-  int token_bytes, sums_offset, rings_offset;
+  int sums_offset, rings_offset;
 };
 
-constexpr int kUnitsBytes = kStreamTokens * sizeof(float);
+// Shared memory: a chunk of zeros, the token, the warps' sums, their rings.
+GPU_INLINE uint8_t* zeros() { return dynamic_shared(); }
+GPU_INLINE uint8_t* token() { return dynamic_shared() + kChunkBytes; }
 
-GPU_INLINE float* units() { return reinterpret_cast<float*>(dynamic_shared()); }
-GPU_INLINE uint8_t* token_row(const Problem& p, int token) {
-  return dynamic_shared() + kUnitsBytes + token * p.token_bytes;
-}
-
-// A warp's sums over its part of a strip, by token and pair of rows. Both numbers only ever rise
-// together, so their sum names the part.
-GPU_INLINE float2* partial_sums(const Problem& p, int warp, int strip, int token) {
+// The sums over a strip of the warp that starts it at `slab`. `turn` counts the block's strips.
+GPU_INLINE float2* partial_sums(const Problem& p, int turn, int slab) {
   return reinterpret_cast<float2*>(dynamic_shared() + p.sums_offset) +
-         ((warp + strip) * p.x.rows + token) * (kTileRows / 2);
+         (turn * kWarps + slab) * kPairs;
 }
 
-// Waits for the kernel before, and ends with a barrier.
-GPU_INLINE void stage_tokens(const Problem& p) {
+// Waits for the kernel before, and returns the token's unit.
+GPU_INLINE float stage_token(const Problem& p) {
+  if (threadIdx.x == 0) store(zeros(), uint4{});
+  float unit;
   if (p.source.data != nullptr) {
-    for (int token = 0; token < p.x.rows; ++token) {
-      RowNorm norm(p.norm, p.source.cols);
-      await_inputs();
-      units()[token] = norm.apply(p.source.data + token * p.source.cols,
-                                  reinterpret_cast<uint16_t*>(token_row(p, token)), p.x.stride);
-      __syncthreads();
-    }
-    return;
+    RowNorm norm(p.norm, p.source.cols);
+    await_inputs();
+    unit = norm.apply(p.source.data, reinterpret_cast<uint16_t*>(token()), p.x.stride);
+  } else {
+    await_inputs();
+    unit = p.x.units[0];
+#pragma unroll 3
+    for (int chunk = threadIdx.x; chunk < p.x.stride / 8; chunk += kWarps * kWarp)
+      store(token() + chunk * kChunkBytes, load<uint4>(p.x.values + 8 * chunk));
   }
-  await_inputs();
-  const float unit = threadIdx.x < p.x.rows ? p.x.units[threadIdx.x] : 0;
-  for (int token = 0; token < p.x.rows; ++token)
-    for (int chunk = threadIdx.x; chunk < p.x.stride / 8; chunk += blockDim.x)
-      copy_async(token_row(p, token) + chunk * kChunkBytes, p.x.row(token) + 8 * chunk);
-  commit_copies();
-  if (threadIdx.x < p.x.rows) units()[threadIdx.x] = unit;
-  await_copies<0>();
   __syncthreads();
+  return unit;
 }
 
-// One warp's run of slabs. Strips follow each other in memory, so the run is one range of bytes.
-template <class Tile>
-class Run {
+// A warp's way through its block's slabs.
+struct Position {
+  int turn = 0;
+  int slab = warp_id();
+
+  // Returns whether the strip has changed.
+  GPU_INLINE bool advance(const Part& part, int slabs = kWarps) {
+    slab += slabs;
+    if (slab < part.strip_slabs) return false;
+#pragma unroll 1
+    do {
+      slab -= part.strip_slabs;
+      ++turn;
+    } while (slab >= part.strip_slabs);
+    return true;
+  }
+
+  GPU_INLINE int strip(const Part& part) const {
+    return blockIdx.x - part.first_block + turn * part.blocks;
+  }
+  GPU_INLINE bool inside(const Part& part) const { return strip(part) < part.segment.strips(); }
+};
+
+// One warp's ring of slabs.
+class Feed {
  public:
-  GPU_INLINE Run(const Problem& p, const Part& part, int first_strip, int strips)
-      : p_(p),
-        part_(part),
-        ring_(dynamic_shared() + p.rings_offset + warp_id() * part.stages * Tile::kSlabBytes) {
-    const int first = warp_id() * part.warp_slabs;
-    count_ = min(part.warp_slabs, strips * part.strip_slabs - first);
-    strip_ = first / part.strip_slabs;
-    slab_ = first - strip_ * part.strip_slabs;
-    next_ = part.segment.strip(first_strip + strip_) + slab_ * Tile::kSlabBytes +
-            lane_id() * kChunkBytes;
-    strip_left_ = part.segment.strip_bytes - slab_ * Tile::kSlabBytes;
-  }
-
-  GPU_INLINE void start() {
+  GPU_INLINE Feed(const Problem& p, const Part& part, Position first)
+      : part_(part),
+        ring_(dynamic_shared() + p.rings_offset + warp_id() * part.stages * part.slab_bytes),
+        next_(first) {
 #pragma unroll 1
-    for (int slot = 0; slot < part_.stages; ++slot) copy(slot, slot);
-    const int ahead = min(p_.prefetch_bytes, (count_ - part_.stages - 1) * Tile::kSlabBytes);
-    for (int offset = lane_id() * kLineBytes; offset < ahead; offset += kWarp * kLineBytes)
-      prefetch(next_ - lane_id() * kChunkBytes + offset);
-  }
-
-  GPU_INLINE void finish() {
-    const uint8_t* tokens =
-        token_row(p_, min(lane_id() % 8, p_.x.rows - 1)) + lane_id() / 8 * kChunkBytes;
-    float sums[2][4] = {};
-#pragma unroll 1
-    for (int index = 0, slot = 0; index < count_; ++index) {
-      part_.stages == 1   ? await_copies<0>()
-      : part_.stages == 2 ? await_copies<1>()
-                          : await_copies<2>();
-      __syncwarp();
-      // Once in registers, the slab makes room for another.
-      Tile tiles[Tile::kSlabTiles];
-#pragma unroll
-      for (int i = 0; i < Tile::kSlabTiles; ++i)
-        tiles[i].read(ring_ + slot * Tile::kSlabBytes, i, lane_id());
-      __syncwarp();
-      copy(index + part_.stages, slot);
-      slot = slot + 1 == part_.stages ? 0 : slot + 1;
-
-      multiply(tiles, tokens + slab_ * Tile::kSlabTiles * kTileCols * 2, sums);
-      if (++slab_ == part_.strip_slabs || index + 1 == count_) end_strip(sums);
+    for (int slot = 0; slot < part.stages; ++slot) {
+      if (next_.inside(part)) copy<kLargestSlabBytes>(slot);
+      commit_copies();
     }
+  }
+
+  GPU_INLINE const uint8_t* front() const {
+    part_.stages == 1 ? await_copies<0>() : await_copies<kMaxStages - 1>();
+    __syncwarp();
+    return ring_ + slot_ * part_.slab_bytes;
+  }
+
+  template <int kSlabBytes>
+  GPU_INLINE void pop() {
+    static_assert(kSlabBytes <= kLargestSlabBytes);
+    __syncwarp();
+    if (next_.inside(part_)) copy<kSlabBytes>(slot_);
+    commit_copies();
+    if (++slot_ == part_.stages) slot_ = 0;
   }
 
  private:
-  // Only a strip's last slab can be short, and only in a layout without shared factors.
-  static constexpr bool kWholeSlabs =
-      Tile::kSlabTiles == 1 || Tile::kSlabBytes > Tile::kSlabTiles* Tile::kTileBytes;
+  static constexpr int kLargestSlabBytes = 4096;
 
-  GPU_INLINE void copy(int index, int slot) {
-    if (index < count_) {
-      const int bytes = kWholeSlabs ? Tile::kSlabBytes : min(strip_left_, Tile::kSlabBytes);
-      uint8_t* to = ring_ + slot * Tile::kSlabBytes + lane_id() * kChunkBytes;
+  template <int kMostBytes>
+  GPU_INLINE void copy(int slot) {
+    const int start = next_.slab * part_.slab_bytes;
+    const int bytes =
+        min(part_.segment.strip_bytes - start, part_.slab_bytes) - lane_id() * kChunkBytes;
+    const uint8_t* from =
+        part_.segment.strip(next_.strip(part_)) + (start + lane_id() * kChunkBytes);
+    uint8_t* to = ring_ + slot * part_.slab_bytes + lane_id() * kChunkBytes;
 #pragma unroll
-      for (int offset = 0; offset < Tile::kSlabBytes; offset += kWarp * kChunkBytes)
-        if (offset + lane_id() * kChunkBytes < bytes) copy_async(to + offset, next_ + offset);
-      next_ += bytes;
-      strip_left_ = strip_left_ == bytes ? part_.segment.strip_bytes : strip_left_ - bytes;
-    }
-    commit_copies();
+    for (int offset = 0; offset < kMostBytes; offset += kWarp * kChunkBytes)
+      if (offset < bytes) copy_async(to + offset, from + offset);
+    next_.advance(part_);
   }
 
-  GPU_INLINE void multiply(const Tile (&tiles)[Tile::kSlabTiles], const uint8_t* tokens,
-                           float (&sums)[2][4]) const {
+  const Part& part_;
+  uint8_t* ring_;
+  Position next_;
+  int slot_ = 0;
+};
+
+// Adds a lane's share of the front slab, which is slab `index` of its strip, to its two rows' sums.
+template <class Tile>
+GPU_INLINE void multiply_slab(Feed& feed, const Segment& segment, int index, float (&sums)[2]) {
+  constexpr int kTiles = Tile::kSlabTiles;
+  const int present = Tile::kSharesFactors || kTiles == 1
+                          ? kTiles
+                          : min(kTiles, segment.col_tiles - index * kTiles);
+  const uint8_t* slab = feed.front();
+  Tile tiles[kTiles];
 #pragma unroll
-    for (int i = 0; i < Tile::kSlabTiles; ++i) {
-      if (!kWholeSlabs && i > 0 && slab_ * Tile::kSlabTiles + i >= part_.segment.col_tiles) break;
+  for (int i = 0; i < kTiles; ++i) tiles[i].read(slab, i, lane_id());
+  // Lane 4p + t gets the sums of columns 2t and 2t + 1, which are the groups of tile t.
+  Tile own;
+  own.read(slab, min(lane_id() % 4, present - 1), lane_id());
+  feed.pop<Tile::kSlabBytes>();
+
+  const int column = lane_id() % 8;
+  const uint8_t* group =
+      token() + (2 * kTiles * index + column) * kGroupBytes + lane_id() / 8 * kChunkBytes;
+  constexpr uint4 kOnes{0x3c003c00, 0x3c003c00, 0x3c003c00, 0x3c003c00};
+  float dots[2][4] = {};    // Of even and of odd steps.
+  float totals[2][4] = {};  // The same for weights of 1.
 #pragma unroll
-      for (int step = 0; step < kTileSteps; step += 2) {
-        const uint4 b = load_matrices(tokens + (i * kTileCols + step * kStepCols) * 2);
-        mma_m16n8k16(sums[0], bits_as<uint4>(weight_fragment(tiles[i], step, part_.segment)), b.x,
-                     b.y);
-        mma_m16n8k16(sums[1], bits_as<uint4>(weight_fragment(tiles[i], step + 1, part_.segment)),
-                     b.z, b.w);
+  for (int i = 0; i < kTiles; ++i) {
+    if (i > 0 && i >= present) break;
+#pragma unroll
+    for (int step = 0; step < kTileSteps; step += 2) {
+      const uint4 b = load_matrices(column == 2 * i + step / 2 ? group : zeros());
+      mma_m16n8k16(dots[0], bits_as<uint4>(tiles[i].raw_fragment(step, segment)), b.x, b.y);
+      mma_m16n8k16(dots[1], bits_as<uint4>(tiles[i].raw_fragment(step + 1, segment)), b.z, b.w);
+      if constexpr (Tile::kQuantised) {
+        mma_m16n8k16(totals[0], kOnes, b.x, b.y);
+        mma_m16n8k16(totals[1], kOnes, b.z, b.w);
       }
     }
   }
 
-  GPU_INLINE void end_strip(float (&sums)[2][4]) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = lane_id() % 4 * 2 + i;
-      if (token < p_.x.rows)
-        partial_sums(p_, warp_id(), strip_, token)[lane_id() / 4] = {
-            sums[0][i] + sums[1][i], sums[0][i + 2] + sums[1][i + 2]};
-      sums[0][i] = sums[1][i] = sums[0][i + 2] = sums[1][i + 2] = 0;
+  for (int side = 0; side < 2; ++side) {
+#pragma unroll
+    for (int group_index = 0; group_index < 2; ++group_index) {
+      const int at = 2 * side + group_index;
+      const int step = 2 * group_index;
+      if constexpr (!Tile::kQuantised)
+        sums[side] += dots[0][at] + dots[1][at];
+      else if constexpr (Tile::kScaleSteps == 2)
+        sums[side] += own.scaled(step, side, dots[0][at] + dots[1][at],
+                                 totals[0][group_index] + totals[1][group_index]);
+      else
+        sums[side] += own.scaled(step, side, dots[0][at], totals[0][group_index]) +
+                      own.scaled(step + 1, side, dots[1][at], totals[1][group_index]);
     }
-    slab_ = 0;
-    ++strip_;
-  }
-
-  const Problem& p_;
-  const Part& part_;
-  uint8_t* ring_;
-  int count_;
-  int strip_, slab_;     // Of the slab to multiply next.
-  const uint8_t* next_;  // To copy.
-  int strip_left_;
-};
-
-__global__ void __launch_bounds__(kMaxWarps* kWarp, 2)
-    stream_kernel(const __grid_constant__ Problem p) {
-  const int block = blockIdx.x;
-  const Part& part = p.parts[(block >= p.parts[1].first_block) + (block >= p.parts[2].first_block)];
-  const int first_strip = (block - part.first_block) * p.block_strips;
-  const int strips = min(p.block_strips, part.segment.strips() - first_strip);
-  with_tile(part.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
-    Run<typename decltype(tag)::Type> run(p, part, first_strip, strips);
-    run.start();
-    start_next_kernel();
-    stage_tokens(p);
-    run.finish();
-  });
-
-  // One thread for each pair of rows and token.
-  constexpr int kPairs = kTileRows / 2;
-  __syncthreads();
-  for (int item = threadIdx.x; item < strips * p.x.rows * kPairs; item += blockDim.x) {
-    const int strip = item / kPairs / p.x.rows;
-    const int token = item / kPairs - strip * p.x.rows;
-    float2 sum[] = {{0, 0}};
-    for (int warp = strip * part.strip_slabs / part.warp_slabs;
-         warp * part.warp_slabs < (strip + 1) * part.strip_slabs; ++warp) {
-      const float2 share = partial_sums(p, warp, strip, token)[item % kPairs];
-      sum[0] = {sum[0].x + share.x, sum[0].y + share.y};
-    }
-    const float unit[] = {units()[token]};
-    emit_in_units(p.x.rows, part.segment, p.out, sum, unit,
-                  {token, (first_strip + strip) * kTileRows + item % kPairs * 2},
-                  [](int) { return Place{0, 0}; });
   }
 }
 
-// The fewest strips for each block that leave no more blocks than multiprocessors.
-int strips_per_block(const Queue& queue, const Product& product) {
-  for (int strips = 1;; ++strips) {
-    int blocks = 0;
-    for (const Segment& segment : product.segments) blocks += ceil_div(segment.strips(), strips);
-    if (blocks <= queue.multiprocessors || strips == kMostSums / product.x.rows) return strips;
+// One thread for each pair of rows.
+GPU_INLINE void finish(const Problem& p, const Part& part, float unit) {
+#pragma unroll 1
+  for (Position at{static_cast<int>(threadIdx.x / kPairs)}; at.inside(part);
+       at.turn += kWarps * kWarp / kPairs) {
+    float2 sum[] = {{0, 0}};
+#pragma unroll
+    for (int slab = 0; slab < kWarps; ++slab) {
+      const float2 share = slab < part.strip_slabs
+                               ? partial_sums(p, at.turn, slab)[threadIdx.x % kPairs]
+                               : float2{0, 0};
+      sum[0] = {sum[0].x + share.x, sum[0].y + share.y};
+    }
+    const int row = at.strip(part) * kTileRows + threadIdx.x % kPairs * 2;
+    emit_in_units(1, part.segment, p.out, sum, {unit}, {0, row}, [](int) { return Place{0, 0}; });
+  }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarp, 1)
+    stream_kernel(const __grid_constant__ Problem p) {
+  const int block = blockIdx.x;
+  const Part& part = p.parts[(block >= p.parts[1].first_block) + (block >= p.parts[2].first_block)];
+  Position at;
+  at.advance(part, 0);
+  Feed feed(p, part, at);
+  start_next_kernel();
+  const float unit = stage_token(p);
+
+  with_tile(part.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
+#pragma unroll 1
+    while (at.inside(part)) {
+      float2* target = partial_sums(p, at.turn, at.slab) + lane_id() / 4;
+      float sums[2] = {};
+#pragma unroll 1
+      do {
+        multiply_slab<typename decltype(tag)::Type>(feed, part.segment, at.slab, sums);
+      } while (!at.advance(part));
+      const float2 pair{warp_reduce<4>(sums[0], Sum{}), warp_reduce<4>(sums[1], Sum{})};
+      if (lane_id() % 4 == 0) *target = pair;
+    }
+  });
+  __syncthreads();
+  finish(p, part, unit);
+}
+
+// The fewest strips for each block that leave no more blocks than multiprocessors, up to `most`.
+int strips_per_block(const Queue& queue, const Product& product, int most) {
+  for (int waves = 1;; ++waves) {
+    for (int strips = 1; strips <= most; ++strips) {
+      int blocks = 0;
+      for (const Segment& segment : product.segments) blocks += ceil_div(segment.strips(), strips);
+      if (blocks <= waves * queue.multiprocessors) return strips;
+    }
   }
 }
 
@@ -232,48 +260,37 @@ int strips_per_block(const Queue& queue, const Product& product) {
 
 bool try_linear_stream(Queue& queue, const Product& product) {
   const HalfRows& x = product.x;
-  if (x.rows > kStreamTokens) return false;
-  const int warps = 12;
-  Problem p{.x = x,
-            .out = product.out,
-            .block_strips = strips_per_block(queue, product),
-            .prefetch_bytes = 0};
-  p.token_bytes = 2 * x.stride + kChunkBytes;  // An odd number of chunks, to spread the banks.
-  p.sums_offset = kUnitsBytes + x.rows * p.token_bytes;
-  p.rings_offset = round_up<int>(
-      p.sums_offset + (warps + p.block_strips) * x.rows * kTileRows * sizeof(float), kLineBytes);
-
+  if (x.rows > 1) return false;
+  constexpr int kStripSumsBytes = kWarps * kPairs * sizeof(float2);
   const int most_bytes = queue.shared_bytes - 1024;  // Less the static part.
-  const int budget = queue.overlap ? 111 << 10 : most_bytes;
+  const int block_strips = strips_per_block(queue, product, most_bytes / 3 / kStripSumsBytes);
+
+  Problem p{.x = x, .out = product.out, .source = product.source, .norm = product.norm};
+  p.sums_offset = kChunkBytes + 2 * x.stride;
+  p.rings_offset = round_up(p.sums_offset + block_strips * kStripSumsBytes, 128);
+
   int blocks = 0;
-  int shared_bytes = 0;
+  // More than half, or two blocks could land on one multiprocessor and leave another idle.
+  int shared_bytes = queue.shared_bytes / 2 + 1024;
   for (size_t i = 0; i < kLaunchSegments; ++i) {
     Part& part = p.parts[i];
     part.first_block = blocks;
     if (i >= product.segments.size()) continue;
     part.segment = product.segments[i];
+    part.blocks = ceil_div(part.segment.strips(), block_strips);
     with_tile(part.segment.layout, [&](auto tag) {
-      using Tile = typename decltype(tag)::Type;
-      part.strip_slabs = ceil_div(part.segment.col_tiles, Tile::kSlabTiles);
-      part.warp_slabs = ceil_div(p.block_strips * part.strip_slabs, warps);
-      part.stages = std::clamp((budget - p.rings_offset) / (warps * Tile::kSlabBytes), 1,
-                               std::min(kMaxStages, part.warp_slabs));
-      shared_bytes =
-          std::max(shared_bytes, p.rings_offset + part.stages * warps * Tile::kSlabBytes);
+      part.slab_bytes = decltype(tag)::Type::kSlabBytes;
+      part.strip_slabs = ceil_div(part.segment.col_tiles, decltype(tag)::Type::kSlabTiles);
     });
-    blocks += ceil_div(part.segment.strips(), p.block_strips);
+    const int stage_bytes = kWarps * part.slab_bytes;
+    const int useful = std::min(kMaxStages, ceil_div(block_strips * part.strip_slabs, kWarps));
+    part.stages = std::clamp((most_bytes - p.rings_offset) / stage_bytes, 1, useful);
+    shared_bytes = std::max(shared_bytes, p.rings_offset + part.stages * stage_bytes);
+    blocks += part.blocks;
   }
   if (shared_bytes > most_bytes) return false;
-
-  // Every block repeats a fused norm, row after row.
-  if (x.rows <= 2) {
-    p.source = product.source;
-    p.norm = product.norm;
-  } else {
-    normalise_source(queue, product);
-  }
   queue.note("linear/stream");
-  queue.launch(stream_kernel, {dim3(blocks), warps * kWarp, shared_bytes}, p);
+  queue.launch(stream_kernel, {dim3(blocks), kWarps * kWarp, shared_bytes}, p);
   return true;
 }
 

@@ -41,7 +41,9 @@ struct SharedTile {
 
   uint8_t* data;
 
-  GPU_INLINE static int twist(int row) { return kChunks >= 8 ? row & 7 : row >> 1 & 3; }
+  GPU_INLINE static int twist(int row) {
+    return kChunks >= 8 ? row & 7 : kChunks == 4 ? row >> 1 & 3 : row >> 2 & 1;
+  }
 
   GPU_INLINE uint8_t* at(int row, int chunk) const {
     return data + row * kRowBytes + (chunk ^ twist(row)) * kChunkBytes;

@@ -13,25 +13,28 @@ __global__ void __launch_bounds__(kStripWarps* kWarp)
   multiply_strip<Tile, kTokens>(x, segment, out, [&](const Tile& tile, int index, int token) {
     const int8_t* quads = bytes.values + static_cast<size_t>(token) * bytes.stride +
                           index * kTileCols + lane_id() % 4 * 4;
-    const auto factors =
-        load<Words<8>>(bytes.factors + (static_cast<size_t>(index) * bytes.rows + token) * 8);
+    const auto scales = load<float2>(bytes.scales + (index * bytes.rows + token) * 2);
+    // Each of a row's four lanes takes the offset's term for one step.
+    const int own_step = lane_id() % 4;
+    const float total =
+        kStepCols *
+        from_half(bytes.means[token * bytes.means_stride() + index * kTileSteps + own_step]);
     float sums[2] = {};
 #pragma unroll
     for (int first = 0; first < kTileSteps; first += Tile::kScaleSteps) {
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
         int dot = 0;
-        float total = 0;
+
 #pragma unroll
         for (int step = first; step < first + Tile::kScaleSteps; ++step) {
           dot = Unit::dot4(tile.levels(step, side, segment),
                            load<uint32_t>(quads + step * kStepCols), dot);
-          total += bits_as<float>(factors.at[2 * step + 1]);
         }
         const Affine weight = tile.affine(first, side);
-        sums[side] += __half2float(weight.scale) * bits_as<float>(factors.at[2 * first]) * dot;
-        // Four lanes share a row, and each adds a quarter of the offset's term.
-        if constexpr (Tile::kHasOffset) sums[side] += __half2float(weight.offset) * 0.25F * total;
+        sums[side] += __half2float(weight.scale) * (first < 2 ? scales.x : scales.y) * dot;
+        if (Tile::kHasOffset && own_step / Tile::kScaleSteps == first / Tile::kScaleSteps)
+          sums[side] += __half2float(weight.offset) * total;
       }
     }
     return float2{sums[0], sums[1]};

@@ -4,9 +4,10 @@
 //           warp unpacks one strip's next tile into shared memory while activations arrive by
 //           asynchronous copy, then multiplies 32 rows by half of the tokens.
 // Numerics  Quantised weights meet int8 activations, and each group's exact integer sum is scaled
-//           into f32. F16 weights meet f16 activations.
-// Roofline  Scaling costs two or three FMAs for each sum of 32 products. On an H100 that, not the
-//           matrix unit, is the limit: about 500 TOP/s.
+//           into f32. Offsets meet each step's mean activation in one f16 product for every four
+//           tiles. F16 weights meet f16 activations.
+// Roofline  Scaling costs two FMAs for each sum of 32 products, or of 16 in Q6_K. On an H100 that,
+//           not the matrix unit, is the limit.
 #pragma once
 
 #include "kernels/gpu/epilogue.cuh"
@@ -20,34 +21,47 @@ class TiledProduct {
  public:
   static constexpr int kThreads = kPanelRows / kTileRows * kWarp;
   static constexpr int kRowBytes = Tile::kQuantised ? kTileCols : 2 * kTileCols;
-  static constexpr int kFactorBytes = Tile::kQuantised ? kTileSteps * sizeof(float2) : 0;
-  static constexpr int kStageBytes = (kPanelRows + kTokens) * (kRowBytes + kFactorBytes);
+  static constexpr int kScaleBytes =
+      kPanelRows * kTileSteps * sizeof(float2) + kTokens * 2 * sizeof(float);
+  static constexpr int kStageBytes =
+      (kPanelRows + kTokens) * kRowBytes + (Tile::kQuantised ? kScaleBytes : 0);
+  static constexpr int kRunRowBytes = 2 * ByteRows::kMeansRun;
+  static constexpr int kRunBytes = Tile::kHasOffset ? (kPanelRows + kTokens) * kRunRowBytes : 0;
+  static constexpr int kSharedBytes = 2 * (kStageBytes + kRunBytes);
 
   GPU_INLINE TiledProduct(const HalfRows& x, const ByteRows& bytes, const Segment& segment)
       : x_(x), bytes_(bytes), segment_(segment) {}
 
-  GPU_INLINE void run(const Output& out) {
+  GPU_INLINE void compute(const Output& out) {
     const uint8_t* strip = segment_.strip(blockIdx.y * (kPanelRows / kTileRows) + warp_id());
     Tile tile;
     tile.read(strip, 0, lane_id());
     begin_kernel();
-    copy_tokens(stage(0), 0);
-    unpack(tile, stage(0));
+    copy_tokens(0);
+    unpack(tile, 0);
     for (int index = 0; index < segment_.col_tiles; ++index) {
       await_copies<0>();
       __syncthreads();
       const bool more = index + 1 < segment_.col_tiles;
       if (more) {
-        copy_tokens(stage(index + 1), index + 1);
+        copy_tokens(index + 1);
         tile.read(strip, index + 1, lane_id());
       }
-      multiply(stage(index));
-      if (more) unpack(tile, stage(index + 1));
+      if constexpr (Tile::kQuantised)
+        multiply_bytes(stage(index));
+      else
+        multiply_halves(stage(index).weights, stage(index).tokens);
+      if (Tile::kHasOffset && (index % kRunTiles == kRunTiles - 1 || !more))
+        multiply_halves(run(index).offsets, run(index).means);
+      if (more) unpack(tile, index + 1);
     }
     finish(out);
   }
 
  private:
+  using Fragment = typename Unit::Fragment;
+
+  static constexpr int kRunTiles = ByteRows::kMeansRun / kTileSteps;
   static constexpr int kRowFragments = 2;
   static constexpr int kTokenFragments = kTokens / 2 / kFragmentRows;
   // An integer sum that starts from these bits is also the float kBias + sum, with no conversion.
@@ -56,14 +70,27 @@ class TiledProduct {
 
   struct Stage {
     SharedTile<kRowBytes> weights, tokens;
-    float2* weight_factors;  // [step, row] (scale, offset)
-    float2* token_factors;   // [token, step] (scale, scale * sum)
+    float2* weight_scales;  // [step, row] (scale, -kBias * scale)
+    float* token_scales;    // [token, group]
+  };
+
+  // The offsets' term for kRunTiles tiles, with one column for each step.
+  struct Run {
+    SharedTile<kRunRowBytes> offsets, means;
   };
 
   GPU_INLINE static Stage stage(int index) {
     uint8_t* start = dynamic_shared() + index % 2 * kStageBytes;
-    auto* factors = reinterpret_cast<float2*>(start + (kPanelRows + kTokens) * kRowBytes);
-    return {{start}, {start + kPanelRows * kRowBytes}, factors, factors + kTileSteps * kPanelRows};
+    auto* scales = reinterpret_cast<float2*>(start + (kPanelRows + kTokens) * kRowBytes);
+    return {{start},
+            {start + kPanelRows * kRowBytes},
+            scales,
+            reinterpret_cast<float*>(scales + kTileSteps * kPanelRows)};
+  }
+
+  GPU_INLINE static Run run(int index) {
+    uint8_t* start = dynamic_shared() + 2 * kStageBytes + index / kRunTiles % 2 * kRunBytes;
+    return {{start}, {start + kPanelRows * kRunRowBytes}};
   }
 
   GPU_INLINE static int warp_row(int i) {
@@ -76,7 +103,8 @@ class TiledProduct {
     return min(static_cast<int>(blockIdx.x) * kTokens + offset, x_.rows - 1);
   }
 
-  GPU_INLINE void copy_tokens(const Stage& to, int index) const {
+  GPU_INLINE void copy_tokens(int index) const {
+    const Stage to = stage(index);
     constexpr int kChunks = kRowBytes / kChunkBytes;
     const auto* values = Tile::kQuantised ? reinterpret_cast<const uint8_t*>(bytes_.values)
                                           : reinterpret_cast<const uint8_t*>(x_.values);
@@ -89,69 +117,105 @@ class TiledProduct {
                  values + token(item / kChunks) * row_bytes + index * kRowBytes +
                      item % kChunks * kChunkBytes);
     }
-    if (Tile::kQuantised && threadIdx.x < 2 * kTokens)
-      copy_async(to.token_factors + 2 * threadIdx.x,
-                 bytes_.factors +
-                     (static_cast<size_t>(index) * x_.rows + token(threadIdx.x / 2)) * 8 +
-                     threadIdx.x % 2 * 4);
+    if (Tile::kQuantised && threadIdx.x < 2 * kTokens) {
+      const int own = threadIdx.x / 2;
+      const int half = threadIdx.x % 2;
+      copy_word_async(to.token_scales + threadIdx.x,
+                      bytes_.scales + (index * x_.rows + token(own)) * 2 + half, true);
+      if (Tile::kHasOffset && index % kRunTiles == 0)
+        copy_async(
+            run(index).means.at(own, half),
+            bytes_.means + token(own) * bytes_.means_stride() + index * kTileSteps + 8 * half);
+    }
     commit_copies();
   }
 
-  GPU_INLINE void unpack(const Tile& tile, const Stage& to) const {
+  GPU_INLINE void unpack(const Tile& tile, int index) const {
+    const Stage to = stage(index);
     const int quad = lane_id() % 4;
 #pragma unroll
-    for (int step = 0; step < kTileSteps; ++step) {
+    for (int side = 0; side < 2; ++side) {
+      const int row = warp_id() * kTileRows + lane_id() / 4 * 2 + side;
 #pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        const int row = warp_id() * kTileRows + lane_id() / 4 * 2 + side;
+      for (int step = 0; step < kTileSteps; ++step) {
         if constexpr (Tile::kQuantised) {
           store(to.weights.at(row, step) + 4 * quad, tile.levels(step, side, segment_));
-          if (step % Tile::kScaleSteps == 0 && quad == step) {
-            const Affine affine = tile.affine(step, side);
-            to.weight_factors[step * kPanelRows + row] = {__half2float(affine.scale),
-                                                          __half2float(affine.offset)};
-          }
         } else {
           store(to.weights.at(row, 2 * step) + 4 * quad, tile.halves(step, side, 0, segment_));
           store(to.weights.at(row, 2 * step + 1) + 4 * quad, tile.halves(step, side, 1, segment_));
         }
       }
+      if constexpr (Tile::kQuantised) unpack_factors(tile, index, row, side);
     }
   }
 
-  GPU_INLINE void multiply(const Stage& from) {
+  // Each of a row's four lanes takes one step.
+  GPU_INLINE static void unpack_factors(const Tile& tile, int index, int row, int side) {
+    const int step = lane_id() % 4;
+    Affine own = tile.affine(0, side);
 #pragma unroll
-    for (int chunk = 0; chunk < kRowBytes / kChunkBytes; chunk += 2) {
-      typename Unit::Fragment tokens[kTokenFragments];
+    for (int first = Tile::kScaleSteps; first < kTileSteps; first += Tile::kScaleSteps) {
+      const Affine later = tile.affine(first, side);
+      own = {step >= first ? later.scale : own.scale, step >= first ? later.offset : own.offset};
+    }
+    const float scale = __half2float(own.scale);
+    stage(index).weight_scales[step * kPanelRows + row] = {scale, -kBias * scale};
+    if constexpr (Tile::kHasOffset) {
+      const uint16_t offset = to_half(kStepCols * __half2float(own.offset));
+      // A run's first tile fills all of its columns, so that none is NaN if the run ends early.
+      const int place = index % kRunTiles;
+#pragma unroll
+      for (int i = 0; i < kRunTiles; ++i)
+        if (place == 0 || place == i)
+          store(run(index).offsets.at(row, i / 2) + 2 * (i % 2 * kTileSteps + step), offset);
+    }
+  }
+
+  template <int kBytes>
+  GPU_INLINE void multiply_halves(SharedTile<kBytes> rows, SharedTile<kBytes> tokens) {
+#pragma unroll
+    for (int chunk = 0; chunk < kBytes / kChunkBytes; chunk += 2) {
+      Fragment right[kRowFragments];
+#pragma unroll
+      for (int i = 0; i < kRowFragments; ++i) right[i] = Unit::load_right(rows, warp_row(i), chunk);
+#pragma unroll
+      for (int j = 0; j < kTokenFragments; ++j) {
+        const Fragment left = Unit::load_left(tokens, warp_token(j), chunk);
+#pragma unroll
+        for (int i = 0; i < kRowFragments; ++i) Unit::multiply(sums_[i][j], left, right[i]);
+      }
+    }
+  }
+
+  GPU_INLINE void multiply_bytes(const Stage& from) {
+#pragma unroll
+    for (int chunk = 0; chunk < kTileSteps; chunk += 2) {
+      Fragment weights[kRowFragments], tokens[kTokenFragments];
+#pragma unroll
+      for (int i = 0; i < kRowFragments; ++i)
+        weights[i] = Unit::load_right(from.weights, warp_row(i), chunk);
 #pragma unroll
       for (int j = 0; j < kTokenFragments; ++j)
         tokens[j] = Unit::load_left(from.tokens, warp_token(j), chunk);
 #pragma unroll
-      for (int i = 0; i < kRowFragments; ++i) {
-        const auto weights = Unit::load_right(from.weights, warp_row(i), chunk);
-        if constexpr (Tile::kQuantised) {
+      for (int step = chunk; step < chunk + 2; step += Tile::kScaleSteps) {
 #pragma unroll
-          for (int step = chunk; step < chunk + 2; step += Tile::kScaleSteps)
-            multiply_group(from, step, i, tokens, weights);
-        } else {
-#pragma unroll
-          for (int j = 0; j < kTokenFragments; ++j) Unit::multiply(sums_[i][j], tokens[j], weights);
-        }
+        for (int i = 0; i < kRowFragments; ++i) multiply_group(from, step, i, tokens, weights[i]);
       }
     }
   }
 
   // The steps from `step` on that share a scale, for the warp's row fragment i.
   GPU_INLINE void multiply_group(const Stage& from, int step, int i,
-                                 const typename Unit::Fragment (&tokens)[kTokenFragments],
-                                 const typename Unit::Fragment& weights) {
-    float2 weight[kLaneSums];
+                                 const Fragment (&tokens)[kTokenFragments],
+                                 const Fragment& weights) {
+    float2 of_row[kLaneSums];
 #pragma unroll
     for (int e = 0; e < kLaneSums; e += 2) {
       const auto two =
-          load<float4>(from.weight_factors + step * kPanelRows + warp_row(i) + Unit::col(e));
-      weight[e] = {two.x, two.y};
-      weight[e + 1] = {two.z, two.w};
+          load<float4>(from.weight_scales + step * kPanelRows + warp_row(i) + Unit::col(e));
+      of_row[e] = {two.x, two.y};
+      of_row[e + 1] = {two.z, two.w};
     }
 #pragma unroll
     for (int j = 0; j < kTokenFragments; ++j) {
@@ -164,14 +228,10 @@ class TiledProduct {
         Unit::multiply_chunk(dots, tokens[j], weights, step % 2);
 #pragma unroll
       for (int e = 0; e < kLaneSums; ++e) {
-        const auto two = load<float4>(from.token_factors +
-                                      (warp_token(j) + Unit::row(e)) * kTileSteps + step / 2 * 2);
-        const float total = Tile::kScaleSteps == 2 ? two.y + two.w : step % 2 == 0 ? two.y : two.w;
         // An f16 scale times kBias is exact, so this FMA gives scale * dot with one rounding.
-        const float scaled = fmaf(bits_as<float>(dots.at[e]), weight[e].x, -kBias * weight[e].x);
-        float& sum = sums_[i][j].at[e];
-        sum = fmaf(scaled, two.x, sum);
-        if constexpr (Tile::kHasOffset) sum = fmaf(weight[e].y, total, sum);
+        const float scaled = fmaf(bits_as<float>(dots.at[e]), of_row[e].x, of_row[e].y);
+        const float scale = from.token_scales[2 * (warp_token(j) + Unit::row(e)) + step / 2];
+        sums_[i][j].at[e] = fmaf(scaled, scale, sums_[i][j].at[e]);
       }
 #pragma unroll
       for (float& sum : sums_[i][j].at) sum = pinned(sum);
@@ -206,7 +266,7 @@ class TiledProduct {
 template <class Unit, class Tile, int kTokens>
 __global__ void __launch_bounds__(kPanelRows / kTileRows * kWarp)
     tiled_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out) {
-  TiledProduct<Unit, Tile, kTokens>(x, bytes, segment).run(out);
+  TiledProduct<Unit, Tile, kTokens>(x, bytes, segment).compute(out);
 }
 
 template <class Unit, int kTokens>
@@ -215,11 +275,10 @@ void launch_tiled(Queue& queue, const Product& product, const ByteRows& bytes,
   with_tile(segment.layout, [&](auto tag) {
     using Tile = typename decltype(tag)::Type;
     using Block = TiledProduct<Unit, Tile, kTokens>;
-    static_assert(2 * Block::kStageBytes <= 64 << 10);
+    static_assert(Block::kSharedBytes <= Unit::kSharedBytes);
     const dim3 blocks(ceil_div(product.x.rows, kTokens), segment.panels());
-    queue.launch(tiled_kernel<Unit, Tile, kTokens>,
-                 {blocks, Block::kThreads, 2 * Block::kStageBytes}, product.x, bytes, segment,
-                 product.out);
+    queue.launch(tiled_kernel<Unit, Tile, kTokens>, {blocks, Block::kThreads, Block::kSharedBytes},
+                 product.x, bytes, segment, product.out);
   });
 }
 

@@ -55,7 +55,6 @@ __global__ void quantise_kernel(HalfRows x, ByteRows out) {
     largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
   }
   largest = warp_reduce<2>(largest, Max{});
-  if (!inside) return;
 
   const float per_scale = largest > 0 ? 127 / largest : 0;
   Words<4> quads{};
@@ -70,9 +69,11 @@ __global__ void quantise_kernel(HalfRows x, ByteRows out) {
     poison += value * 0;
   }
   const float scale = largest / 127 + poison;
+  if (step < out.means_stride())
+    out.means[token * out.means_stride() + step] = to_half(scale * sum / kStepCols);
+  if (!inside) return;
   store(out.values + static_cast<size_t>(token) * out.stride + step * kStepCols, quads);
-  const size_t tile_row = static_cast<size_t>(step / kTileSteps) * out.rows + token;
-  store(out.factors + (tile_row * kTileSteps + step % kTileSteps) * 2, float2{scale, scale * sum});
+  if (step % 2 == 0) out.scales[(step / kTileSteps * out.rows + token) * 2 + step / 2 % 2] = scale;
 }
 
 Grid over(int tokens, int items) { return {dim3(tokens, ceil_div(items, kThreads)), kThreads}; }
@@ -94,10 +95,11 @@ void finish_gate_then_up(Queue& queue, const HalfRows& x, Tensor both, const Out
 }
 
 ByteRows quantise(Queue& queue, const HalfRows& x) {
-  auto* values = static_cast<int8_t*>(queue.scratch);
-  auto* factors = reinterpret_cast<float*>(values + static_cast<size_t>(x.rows) * x.stride);
-  const ByteRows out{values, factors, x.rows, x.stride};
-  queue.launch(quantise_kernel, over(x.rows, x.stride / kStepCols), x, out);
+  ByteRows out{.values = static_cast<int8_t*>(queue.scratch), .rows = x.rows, .stride = x.stride};
+  const size_t rows = x.rows;
+  out.means = reinterpret_cast<uint16_t*>(out.values + rows * x.stride);
+  out.scales = reinterpret_cast<float*>(out.means + rows * out.means_stride());
+  queue.launch(quantise_kernel, over(x.rows, out.means_stride()), x, out);
   return out;
 }
 

@@ -58,14 +58,18 @@ void finish_gate_then_up(Queue& queue, const HalfRows& x, Tensor both, const Out
 
 // Activations as int8, in the order of tiles.cuh's quads.
 struct ByteRows {
-  int8_t* values = nullptr;  // [row, stride]
-  // [tile, row, step] (scale, scale * sum of the step's values). Two steps share each scale.
-  float* factors = nullptr;
+  static constexpr int kMeansRun = 16;
+
+  int8_t* values = nullptr;   // [row, stride]
+  float* scales = nullptr;    // [tile, row, group of 32]
+  uint16_t* means = nullptr;  // [row, means_stride] f16: of each step's values. Padded with zeros.
   int rows = 0;
   int stride = 0;
 
+  constexpr int means_stride() const { return round_up(stride / 16, kMeansRun); }
+
   static size_t bytes(int rows, int cols) {
-    return static_cast<size_t>(rows) * round_up(cols, kTileCols) * 3 / 2;
+    return static_cast<size_t>(rows) * round_up(cols, 16 * kMeansRun) * 5 / 4;
   }
 };
 

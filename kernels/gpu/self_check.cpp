@@ -53,7 +53,7 @@ class Trial {
 
   void few_tokens() {
     const int most = kernels_.few_tokens;
-    for (const TensorType type : kTypes) product(type, kShortRows, {1, most / 2, most});
+    for (const TensorType type : kTypes) product(type, kShortRows, {1, 2, most / 2, most});
     gated_product(most);
   }
 

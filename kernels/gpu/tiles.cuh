@@ -196,6 +196,7 @@ struct Slabs {
   static constexpr int kTileBytes = kTile;
   static constexpr int kSlabTiles = kTiles;
   static constexpr int kSlabBytes = kHeader + kTiles * kTile;
+  static constexpr bool kSharesFactors = kHeader > 0;
 
   static constexpr int slab_offset(unsigned tile) { return tile / kTiles * kSlabBytes; }
   static constexpr int tile_offset(unsigned tile) {
@@ -210,6 +211,7 @@ struct QuantisedTile : Slabs<Codes::kBytes + 32 * Scales::kOwn, 32 * Scales::kSh
   static constexpr bool kQuantised = true;
   static constexpr bool kHasOffset = Scales::kHasOffset;
   static constexpr int kScaleSteps = Scales::kSteps;
+  static constexpr bool kNibbles = std::is_same_v<Codes, OnePlane<4>>;
   using Own = Words<Scales::kOwn>;
   using Shared = Words<Scales::kShared ? Scales::kShared : 1>;
 
@@ -254,10 +256,32 @@ struct QuantisedTile : Slabs<Codes::kBytes + 32 * Scales::kOwn, 32 * Scales::kSh
     return kZero == 0 ? codes : (codes + 0x01010101U * (128 - kZero)) ^ 0x80808080U;
   }
 
+  // A step's codes as an A operand of subnormal halves, which takes nothing but masks.
+  GPU_INLINE Words<4> raw_fragment(int step, const Segment& segment) const {
+    if constexpr (kNibbles) {
+      const uint32_t word = planes.word(step);
+      return {
+          {word & 0x000f000f, word & 0x00f000f0, word >> 8 & 0x000f000f, word >> 8 & 0x00f000f0}};
+    } else {
+      const uint32_t even = planes.codes(2 * step, segment);
+      const uint32_t odd = planes.codes(2 * step + 1, segment);
+      return {{even & 0x00ff00ff, odd & 0x00ff00ff, permute_bytes(even, 0, 0x4341),
+               permute_bytes(odd, 0, 0x4341)}};
+    }
+  }
+
+  // The product of a group's weights with some values, from that of its raw codes and their total.
+  GPU_INLINE float scaled(int step, int side, float raw, float total) const {
+    const Affine a = affine(step, side);
+    const float dot = raw * (kNibbles && side == 1 ? 0x1p20F : 0x1p24F);
+    const float product = __half2float(a.scale) * (kZero != 0 ? dot - kZero * total : dot);
+    return kHasOffset ? product + __half2float(a.offset) * total : product;
+  }
+
   // Two f16 weights: columns 2t and 2t + 1 of the step, plus 8 * `upper`.
   GPU_INLINE uint32_t halves(int step, int side, int upper, const Segment& segment) const {
     __half2 level;
-    if constexpr (std::is_same_v<Codes, OnePlane<4>>) {
+    if constexpr (kNibbles) {
       // A nibble becomes part of a mantissa where it lies: that of 1024 or, higher up, of 64.
       const uint32_t word = planes.word(step) >> (8 * upper);
       level = side == 0
@@ -277,6 +301,7 @@ struct QuantisedTile : Slabs<Codes::kBytes + 32 * Scales::kOwn, 32 * Scales::kSh
 // One lane's share of an f16 tile, which also holds a file's BF16 and F32.
 struct HalfTile : Slabs<kTileRows * kTileCols * 2, 0, 1> {
   static constexpr bool kQuantised = false;
+  static constexpr bool kHasOffset = false;
 
   Words<4> steps[kTileSteps];
 
@@ -291,6 +316,10 @@ struct HalfTile : Slabs<kTileRows * kTileCols * 2, 0, 1> {
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step)
       reinterpret_cast<Words<4>*>(strip + tile_offset(tile))[step * kWarp + lane] = steps[step];
+  }
+
+  GPU_INLINE Words<4> raw_fragment(int step, const Segment& /*segment*/) const {
+    return steps[step];
   }
 
   GPU_INLINE uint32_t halves(int step, int side, int upper, const Segment& /*segment*/) const {

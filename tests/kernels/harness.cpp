@@ -19,7 +19,7 @@ namespace {
 
 bool is_short(HeadShape shape, int tokens) { return tokens * (shape.heads / shape.kv_heads) <= 32; }
 
-const char* nvidia_few(int tokens) { return tokens <= 4 ? "linear/stream" : "linear/skinny"; }
+const char* nvidia_few(int tokens) { return tokens == 1 ? "linear/stream" : "linear/skinny"; }
 
 Kernel rdna_linear(int tokens, bool quantised) {
   const char* tiled = quantised ? "linear/int8-mma" : "linear/f16-mma";
@@ -46,7 +46,7 @@ const Promise& promise_of(bool gpu, const std::string& set) {
        [](HeadShape, int) -> std::string { return "attention/scalar"; }},
       {true, "hopper", kF16,
        [](int tokens, bool) {
-         return Kernel{tokens <= 32 ? nvidia_few(tokens) : "linear/wgmma", kF16};
+         return Kernel{tokens <= 16 ? nvidia_few(tokens) : "linear/wgmma", kF16};
        },
        [](HeadShape shape, int tokens) -> std::string {
          if (is_short(shape, tokens)) return "attention/mma-split";

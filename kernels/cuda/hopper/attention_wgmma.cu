@@ -226,14 +226,14 @@ class Consumer {
   GPU_INLINE void await_weighing(float (&out)[kSize / 2]) {
     await_products<0>();
     pin(out);
-    shared_.value_ring.release(values_.slot);
+    shared_.value_ring.release_by_warp(values_.slot);
     values_.advance(kKeyStages);
   }
 
   // Turns finished scores into weights relative to each row's best so far.
   GPU_INLINE void soften(float (&scores)[kKeys / 2], int first_key, int first_masked) {
     pin(scores);
-    shared_.key_ring.release(keys_.slot);
+    shared_.key_ring.release_by_warp(keys_.slot);
     keys_.advance(kKeyStages);
     if (first_key + kKeys > first_masked) {
 #pragma unroll
@@ -297,7 +297,7 @@ class Consumer {
         store(head + 8 * (first + quad), load<uint4>(staging.at(query(half), first + quad)));
       if (quad == 0) a_.set_unit(tile, kv_head, query(half));
     }
-    shared_.query_ring.release(queries_.slot);
+    shared_.query_ring.release_by_thread(queries_.slot);
     queries_.advance(S::kQueryStages);
   }
 
@@ -314,7 +314,7 @@ class Consumer {
 template <int kSize>
 __global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ Problem p) {
   auto& shared = *reinterpret_cast<Shared<kSize>*>(aligned_shared());
-  shared.query_ring.init(kConsumerWarps);
+  shared.query_ring.init(kConsumerWarps * kWarp);
   shared.key_ring.init(kConsumerWarps);
   shared.value_ring.init(kConsumerWarps);
   __syncthreads();

@@ -16,8 +16,9 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1) ceiling_kernel(float* sink)
   __syncthreads();
   await_inputs();
   const auto a = load<uint4>(aligned_shared() + sizeof(uint4) * threadIdx.x);
-  float sums[kColumns / 2] = {};
-  pin(sums);
+  float sums[kColumns / 2];
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) sums[i] = 0;
 #pragma unroll 1
   for (int round = 0; round < kCeilingRounds; ++round) {
     begin_products();
@@ -27,8 +28,10 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1) ceiling_kernel(float* sink)
     commit_products();
     await_products<0>();
   }
-  pin(sums);
-  sink[blockIdx.x * blockDim.x + threadIdx.x] = sums[0];
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) total += sums[i];
+  sink[blockIdx.x * blockDim.x + threadIdx.x] = total;
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 // Work      One persistent block on each multiprocessor takes jobs of 128 rows x kTokens tokens,
 //           over all columns or, when there are too few jobs, over a range of them. A producer warp
 //           keeps two rings full: packed slabs, and activations by TMA. Each of two warpgroups
-//           dequantises its next 64 x 64 weights while the previous ones are multiplied.
+//           dequantises its next round of tiles while the previous ones are multiplied.
 // Numerics  f16 weights and activations, f32 sums; ranges of columns are added in a fixed order.
 // Roofline  At 256 tokens a tile keeps the tensor cores busy for 512 cycles and takes a warp about
 //           80 instructions to dequantise: the bound is the f16 rate, as with unquantised weights.
@@ -23,13 +23,15 @@ constexpr int kStrips = kPanelRows / kTileRows;  // One for each consumer warp.
 constexpr int kThreads = 3 * kWarpgroup;
 constexpr int kSplitTiles = 4;  // Ranges of columns start on a slab.
 
-constexpr int kMaxTokenStages = 24;
-constexpr int kMaxSlabStages = 6;
+constexpr int kMaxStages = 8;
+
+// Tiles between two visits to the rings. Narrow products would otherwise wait on their latency.
+constexpr int round_tiles(int tokens) { return tokens <= 64 ? 4 : 256 / tokens; }
 
 struct Part {
   Segment segment;
-  int slab_tiles, slab_bytes;
-  int first_panel;  // Among all parts.
+  int slab_tiles, slab_bytes;  // Of one stage: slabs shorter than a round are copied together.
+  int first_panel;             // Among all parts.
 };
 
 struct Problem {
@@ -51,14 +53,14 @@ struct Job {
 };
 
 struct alignas(1024) Rings {
-  Ring<kMaxTokenStages> tokens;
-  Ring<kMaxSlabStages> slabs;
+  Ring<kMaxStages> tokens, slabs;
 };
 
 // Shared memory holds the rings' barriers, then the activations' stages, then the slabs'.
 template <int kTokens>
 struct Shared {
-  static constexpr int kTokenBytes = kTokens * kPanelRowBytes;
+  static constexpr int kBoxBytes = kTokens * kPanelRowBytes;
+  static constexpr int kTokenBytes = round_tiles(kTokens) * kBoxBytes;
 
   GPU_INLINE static Rings& rings() { return *reinterpret_cast<Rings*>(aligned_shared()); }
   GPU_INLINE static uint8_t* tokens(int slot) {
@@ -122,10 +124,14 @@ GPU_INLINE void produce_tokens(const Problem& p) {
   using S = Shared<kTokens>;
   Cursor at;
   for_each_job<kTokens>(p, [&](const Job& job) {
-    for (int tile = job.begin; tile < job.end; ++tile, at.advance(p.token_stages)) {
+    for (int tile = job.begin; tile < job.end;
+         tile += round_tiles(kTokens), at.advance(p.token_stages)) {
       Barrier& full = S::rings().tokens.acquire(at);
       full.arrive_expecting(S::kTokenBytes);
-      copy_box(S::tokens(at.slot), p.tokens, job.token, tile * kTileCols, full);
+#pragma unroll
+      for (int i = 0; i < round_tiles(kTokens); ++i)
+        copy_box(S::tokens(at.slot) + i * S::kBoxBytes, p.tokens, job.token, (tile + i) * kTileCols,
+                 full);
     }
   });
 }
@@ -134,7 +140,8 @@ template <int kTokens>
 class Consumer {
   using S = Shared<kTokens>;
   using Sums = float[kTokens / 2];
-  using Fragments = uint4[kTileSteps];
+  static constexpr int kRound = round_tiles(kTokens);
+  using Fragments = uint4[kRound * kTileSteps];
 
  public:
   GPU_INLINE Consumer(const Problem& p, int strip) : p_(p), strip_(strip) {}
@@ -142,18 +149,17 @@ class Consumer {
   GPU_INLINE void run(const Job& job) {
     Sums sums;
     Fragments even, odd;
-    dequantise(job, job.begin, even);
-    for (int tile = job.begin;; tile += 2) {
+    for (int tile = job.begin;; tile += 2 * kRound) {
+      dequantise(job, tile, even);
       multiply(job, tile, even, sums);
-      if (tile + 1 == job.end) break;
-      dequantise(job, tile + 1, odd);
-      multiply(job, tile + 1, odd, sums);
-      if (tile + 2 == job.end) break;
-      dequantise(job, tile + 2, even);
+      if (tile + kRound >= job.end) break;
+      dequantise(job, tile + kRound, odd);
+      multiply(job, tile + kRound, odd, sums);
+      if (tile + 2 * kRound >= job.end) break;
     }
     await_products<0>();
     pin(sums);
-    S::rings().tokens.release(multiplying_);
+    S::rings().tokens.release_by_warp(multiplying_);
     finish(job, sums);
   }
 
@@ -165,30 +171,40 @@ class Consumer {
     const int within = index & last;
     if (within == 0) S::rings().slabs.await(slabs_);
     with_tile(job.part.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
-      typename decltype(tag)::Type tile;
-      tile.read(S::slab(p_, slabs_.slot, strip_), index & (tile.kSlabTiles - 1), lane_id());
+      using Tile = typename decltype(tag)::Type;
+      Tile tiles[kRound];
+      const int first = kRound < Tile::kSlabTiles ? index & (Tile::kSlabTiles - kRound) : 0;
 #pragma unroll
-      for (int step = 0; step < kTileSteps; ++step)
-        fragments[step] = bits_as<uint4>(weight_fragment(tile, step, job.part.segment));
+      for (int i = 0; i < kRound; ++i) {
+        // Past the last tile, any finite weights will do: the activations there read as zeros.
+        const bool present = Tile::kSharesFactors || index + i < job.end;
+        tiles[i].read(S::slab(p_, slabs_.slot, strip_), present ? first + i : first, lane_id());
+      }
+#pragma unroll
+      for (int step = 0; step < kRound * kTileSteps; ++step)
+        fragments[step] = bits_as<uint4>(
+            weight_fragment(tiles[step / kTileSteps], step % kTileSteps, job.part.segment));
     });
     pin(fragments);
-    if (within == last || index + 1 == job.end) {
-      S::rings().slabs.release(slabs_.slot);
+    if (within + kRound > last || index + kRound >= job.end) {
+      S::rings().slabs.release_by_thread(slabs_.slot);
       slabs_.advance(p_.slab_stages);
     }
   }
 
-  // Returns once the tile before is done, which frees its fragments and its activations.
+  // Returns once the round before is done, which frees its fragments and its activations.
   GPU_INLINE void multiply(const Job& job, int index, const Fragments& fragments, Sums& sums) {
     S::rings().tokens.await(tokens_);
     const Descriptor tokens = Descriptor::of(S::tokens(tokens_.slot));
     begin_products();
 #pragma unroll
-    for (int step = 0; step < kTileSteps; ++step)
-      wgmma(sums, fragments[step], tokens + step * kStepCols * 2, step > 0 || index > job.begin);
+    for (int step = 0; step < kRound * kTileSteps; ++step)
+      wgmma(sums, fragments[step],
+            tokens + step / kTileSteps * S::kBoxBytes + step % kTileSteps * kStepCols * 2,
+            step > 0 || index > job.begin);
     commit_products();
     await_products<1>();
-    if (index > job.begin) S::rings().tokens.release(multiplying_);
+    if (index > job.begin) S::rings().tokens.release_by_warp(multiplying_);
     multiplying_ = tokens_.slot;
     tokens_.advance(p_.token_stages);
   }
@@ -231,7 +247,7 @@ class Consumer {
 template <int kTokens>
 __global__ void __launch_bounds__(kThreads, 1) wgmma_kernel(const __grid_constant__ Problem p) {
   Shared<kTokens>::rings().tokens.init(kStrips);
-  Shared<kTokens>::rings().slabs.init(kStrips);
+  Shared<kTokens>::rings().slabs.init(kStrips * kWarp);
   __syncthreads();
   start_next_kernel();
 
@@ -280,11 +296,11 @@ Tiling choose_tiling(const Queue& queue, int tokens, int panels, int col_tiles) 
 // Divides shared memory so that both rings reach about equally far ahead. Returns its size.
 int size_rings(Problem& p, int width) {
   constexpr int kRoom = kHopperSharedBytes - sizeof(Rings);
-  const int token_bytes = width * kPanelRowBytes;
+  const int token_bytes = round_tiles(width) * width * kPanelRowBytes;
   const int slab_bytes = kStrips * p.slab_room;
-  p.slab_stages =
-      std::clamp(kRoom / (slab_bytes + p.parts[0].slab_tiles * token_bytes), 2, kMaxSlabStages);
-  p.token_stages = std::min((kRoom - p.slab_stages * slab_bytes) / token_bytes, kMaxTokenStages);
+  const int slab_rounds = p.parts[0].slab_tiles / round_tiles(width);
+  p.slab_stages = std::clamp(kRoom / (slab_bytes + slab_rounds * token_bytes), 2, kMaxStages);
+  p.token_stages = std::min((kRoom - p.slab_stages * slab_bytes) / token_bytes, kMaxStages);
   return sizeof(Rings) + p.token_stages * token_bytes + p.slab_stages * slab_bytes;
 }
 
@@ -295,20 +311,25 @@ void linear_wgmma(Queue& queue, const Product& product) {
   normalise_source(queue, product);
   const HalfRows& x = product.x;
   Problem p{.x = x, .out = product.out, .partial = static_cast<float*>(queue.scratch)};
+  int panels = 0;
+  for (const Segment& segment : product.segments) panels += segment.panels();
+  const int col_tiles = x.stride / kTileCols;
+  const Tiling tiling = choose_tiling(queue, x.rows, panels, col_tiles);
+  const auto [width, splits] = tiling;
   for (size_t i = 0; i < kLaunchSegments; ++i) {
     Part& part = p.parts[i];
     part.first_panel = p.panels;
     if (i >= product.segments.size()) continue;
     part.segment = product.segments[i];
     with_tile(part.segment.layout, [&](auto tag) {
-      part.slab_tiles = decltype(tag)::Type::kSlabTiles;
-      part.slab_bytes = decltype(tag)::Type::kSlabBytes;
+      using Tile = typename decltype(tag)::Type;
+      part.slab_tiles = std::max(Tile::kSlabTiles, round_tiles(tiling.tokens));
+      part.slab_bytes = Tile::strip_bytes(part.slab_tiles);
     });
     p.panels += part.segment.panels();
     p.slab_room = std::max(p.slab_room, part.slab_bytes);
   }
-  const int col_tiles = x.stride / kTileCols;
-  const auto [width, splits] = choose_tiling(queue, x.rows, p.panels, col_tiles);
+
   p.tokens = map_halves(x.values, x.rows, x.stride, width);
   p.token_blocks = ceil_div(x.rows, width);
   p.splits = splits;

@@ -112,10 +112,10 @@ struct Ring {
   Barrier empty[kStages];
 
   // By all threads of the block, before a block barrier.
-  GPU_INLINE void init(int reading_warps) {
+  GPU_INLINE void init(int readers) {
     if (threadIdx.x >= kStages) return;
     full[threadIdx.x].init(1);
-    empty[threadIdx.x].init(reading_warps);
+    empty[threadIdx.x].init(readers);
     publish_shared();
   }
 
@@ -127,10 +127,13 @@ struct Ring {
 
   GPU_INLINE void await(Cursor at) { full[at.slot].wait(at.lap); }
 
-  GPU_INLINE void release(int slot) {
-    __syncwarp();
+  // Where wgmma did the reading, a reader is a warp.
+  GPU_INLINE void release_by_warp(int slot) {
     if (lane_id() == 0) empty[slot].arrive();
   }
+
+  // Where threads did, each answers for its own loads.
+  GPU_INLINE void release_by_thread(int slot) { empty[slot].arrive(); }
 };
 
 }  // namespace tessera::gpu
