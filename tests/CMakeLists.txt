@@ -6,9 +6,6 @@ target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 # One program for each library. They run from the repository's root, where their data is.
 foreach(folder kernels kvcache weights models scheduler text server)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
-  if(NOT sources)
-    continue()
-  endif()
   add_executable(test_${folder} ${sources})
   target_link_libraries(test_${folder} PRIVATE test_main tessera_${folder})
   if(NOT folder STREQUAL kernels)  # Only the oracles repay the optimiser's time.
