@@ -26,7 +26,7 @@ std::string read_content(const Field& field) {
   std::string content;
   for (size_t i = 0; i < field.size(); ++i) {
     const Field part = field.at(i);
-    const std::string& type = part["type"].text();
+    const std::string type = part["type"].text();
     if (type != "text" && type != "refusal")
       part["type"].refuse(
           fmt::format("is {}, but only text is supported", describe(part["type"].json())),

@@ -1,7 +1,6 @@
 // A client's JSON: parsed within limits, and read through Fields, whose errors name the field.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
@@ -24,8 +23,8 @@ std::string dump(const Json& value, int indent = -1);
 // requires the field. Each throws ApiError for a wrong type or range.
 class Field {
  public:
-  // A template, or copying a Field would ask whether it converts to Json, and GCC 14 would recurse.
-  explicit Field(const std::same_as<Json> auto& body) : value_(&body) {}
+  // As a constructor, this would have GCC 14.2 weigh Json's conversion to Field, and fail.
+  static Field of(const Json& body) { return {&body, ""}; }
 
   explicit operator bool() const { return value_ != nullptr; }
   Field operator[](std::string_view key) const;  // Absent if this field is.

@@ -182,12 +182,12 @@ HttpResponse Service::get(HttpRequest& /*request*/) {
 template <std::string (*Answer)(const Field&, const ServedModel&)>
 HttpResponse Service::post(HttpRequest& request) {
   const Json body = parse_object(request.read_body());
-  return {.body = Answer(Field(body), model())};
+  return {.body = Answer(Field::of(body), model())};
 }
 
 template <Job (*Read)(const Field&, const ServedModel&)>
 HttpResponse Service::generate(HttpRequest& request) {
-  Job job = Read(Field(parse_object(request.read_body())), model());
+  Job job = Read(Field::of(parse_object(request.read_body())), model());
   const auto admission = std::make_shared<Admission>(*this);
   HttpResponse response = respond(std::move(job), model(), request.departure_test());
   if (response.stream)
