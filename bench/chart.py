@@ -1,0 +1,59 @@
+"""Draw the scoreboard's rates, as multiples of llama.cpp's, as an SVG.
+
+python -m bench.chart SCOREBOARD.json > docs/speed.svg
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import tomllib
+from pathlib import Path
+
+# The label, then the row and the figure in targets.toml.
+BARS = (
+    ("Prefill, 2,048 tokens", "qwen3-8b-q4_k_m", "prefill_tok_s"),
+    ("Prefill, in chunks of 512", "qwen3-8b-q4_k_m-chunk512", "prefill_tok_s"),
+    ("Prefill, 32,768 tokens", "qwen3-8b-q4_k_m", "long_prefill_tok_s"),
+    ("Decode, after 2,048", "qwen3-8b-q4_k_m", "decode_tok_s"),
+    ("Decode, after 32,768", "qwen3-8b-q4_k_m", "long_decode_tok_s"),
+    ("Output for 32 users", "qwen3-8b-users", "users_output_tok_s"),
+)
+WIDTH, LEFT, TOP, ROW_HEIGHT, LONGEST_BAR = 760, 190, 48, 46, 400
+
+
+def text(x: float, y: float, words: str, attributes: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" {attributes}>{words}</text>'
+
+
+def bar(y: float, length: float, colour: str, label: str) -> str:
+    shape = f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="16" fill="{colour}"/>'
+    return shape + text(LEFT + length + 6, y + 13, label)
+
+
+def draw(results: dict[str, dict[str, float]]) -> str:
+    targets = tomllib.loads(Path(__file__).with_name("targets.toml").read_text())
+    rates = [
+        (label, results[row][figure], targets[row]["figures"][figure]["peer"])
+        for label, row, figure in BARS
+    ]
+    unit = LONGEST_BAR / max(ours / peer for _, ours, peer in rates)
+    title = "Qwen3-8B Q4_K_M on one H100, in tokens a second"
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" '
+        f'height="{TOP + ROW_HEIGHT * len(rates)}" font-family="sans-serif" font-size="13">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        text(LEFT, 28, title, 'font-weight="bold"'),
+    ]
+    for index, (label, ours, peer) in enumerate(rates):
+        y = TOP + index * ROW_HEIGHT
+        parts += [
+            text(LEFT - 10, y + 21, label, 'text-anchor="end"'),
+            bar(y, unit * ours / peer, "#1f6feb", f"tessera {ours:,.0f} ({ours / peer:.1f}x)"),
+            bar(y + 18, unit, "#afb8c1", f"llama.cpp {peer:,.0f}"),
+        ]
+    return "\n".join([*parts, "</svg>"])
+
+
+if __name__ == "__main__":
+    print(draw(json.loads(Path(sys.argv[1]).read_text())))
