@@ -13,6 +13,8 @@
 //           split. 32k keys of 8 heads at D = 128 are 134 MB: at least 44 us at 3.03 TB/s.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels/gpu/attention.h"
 #include "kernels/gpu/fragments.cuh"
 
@@ -341,7 +343,12 @@ __global__ void __launch_bounds__(Block::kThreads) tiled_attention_kernel(Attent
 template <class Block>
 void launch_attention(Queue& queue, const Attention& a, int tiles) {
   const dim3 blocks(tiles * a.batch.shape.kv_heads, Block::kTileBlocks);
-  queue.launch(tiled_attention_kernel<Block>, {blocks, Block::kThreads, Block::kSharedBytes}, a);
+  // Blocks that start early go wherever there is room. If two on each multiprocessor are enough,
+  // leave none for a third.
+  const bool spread = queue.overlap && static_cast<int>(blocks.x) <= 2 * queue.multiprocessors;
+  const int shared_bytes =
+      std::max(Block::kSharedBytes, spread ? queue.shared_bytes / 3 + 1024 : 0);
+  queue.launch(tiled_attention_kernel<Block>, {blocks, Block::kThreads, shared_bytes}, a);
 }
 
 template <class Unit, bool kSplit>

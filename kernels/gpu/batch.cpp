@@ -53,7 +53,7 @@ TileCounts GpuBatch::assign(std::span<const BatchSpan> spans) {
 }
 
 int GpuBatch::split_count(int narrow_tiles) const {
-  return narrow_tiles == 0 ? 0 : blocks_wanted_ + 3 * narrow_tiles - 2;
+  return narrow_tiles == 0 ? 0 : blocks_wanted_ + 3 * (narrow_tiles - 1);
 }
 
 void GpuBatch::add_span(const BatchSpan& span) {
