@@ -98,7 +98,9 @@ std::vector<Token> read_prompt(const Field& body, const ServedModel& model) {
   if (!model.chat_template)
     body["messages"].refuse("needs a chat template, which this model lacks; use /v1/completions");
   try {
-    return model.chat_template->encode(chat);
+    return model.chat_template->encode(chat, model.context());
+  } catch (const TextTooLong&) {
+    throw prompt_too_long("messages", model.context());
   } catch (const TemplateError& error) {
     throw ApiError(400,
                    fmt::format("The model's chat template refused 'messages': {}", error.what()),
@@ -186,6 +188,8 @@ Job read_chat(const Field& body, const ServedModel& model) {
   Job job = openai::read_common_fields(body, model);
   openai::refuse_any_of(
       body, {"functions", "function_call", "audio", "web_search_options", "reasoning_effort"});
+  if (const Field prefill = body["continue_final_message"]; prefill.flag(false))
+    openai::refuse_unsupported(prefill);
   const Field modalities = body["modalities"];
   if (modalities && modalities.array() != Json::array({"text"}))
     openai::refuse_unsupported(modalities, R"(other than as ["text"])");

@@ -19,10 +19,18 @@ struct Prompt {
   std::optional<std::string> text;  // If that is how it came.
 };
 
+std::vector<Token> encode(const std::string& text, const ServedModel& model) {
+  try {
+    return model.tokenizer.encode(text, {.add_special = true, .give_up_above = model.context()});
+  } catch (const TextTooLong&) {
+    throw prompt_too_long("prompt", model.context());
+  }
+}
+
 Prompt read_prompt(const Field& field, const ServedModel& model) {
   if (field.json().is_array()) return {field.tokens(model.vocab())};
   const Tokenizer& tokenizer = model.tokenizer;
-  Prompt prompt{tokenizer.encode(field.text(), {.add_special = true}), field.text()};
+  Prompt prompt{encode(field.text(), model), field.text()};
   // An empty text stands for the start of a new document.
   const std::optional<Token> separator = tokenizer.bos() ? tokenizer.bos() : tokenizer.eos();
   if (prompt.tokens.empty() && separator) prompt.tokens.push_back(*separator);

@@ -6,22 +6,14 @@
 #include <span>
 #include <utility>
 
-#include "server/api_error.h"
-
 namespace tessera {
 namespace {
 
 void check_length(const GenerationRequest& request, size_t tokens, size_t context) {
   const std::string& field = request.prompt_field;
   if (tokens == 0) throw ApiError(400, fmt::format("'{}' gives an empty prompt.", field), field);
-  if (tokens + (request.work.max_tokens > 0 ? 1 : 0) <= context) return;
-  // Agents look for OpenAI's words here before they shorten their history.
-  throw ApiError(400,
-                 fmt::format("This model's maximum context length is {} tokens. However, your {} "
-                             "resulted in {} tokens, which leaves no room for a reply. Please "
-                             "reduce the length of the {}.",
-                             context, field, tokens, field),
-                 field, "context_length_exceeded");
+  if (tokens + (request.work.max_tokens > 0 ? 1 : 0) > context)
+    throw prompt_too_long(field, context, tokens);
 }
 
 Stream submit(Engine& engine, GenerationRequest request) {
@@ -43,6 +35,17 @@ int64_t count_tokens(const std::vector<std::vector<Token>>& prompts) {
 }
 
 }  // namespace
+
+// Agents look for OpenAI's words here before they shorten their history.
+ApiError prompt_too_long(const std::string& field, size_t context, std::optional<size_t> tokens) {
+  const std::string count = tokens ? std::to_string(*tokens) : fmt::format("more than {}", context);
+  return {400,
+          fmt::format("This model's maximum context length is {} tokens. However, your {} "
+                      "resulted in {} tokens, which leaves no room for a reply. Please "
+                      "reduce the length of the {}.",
+                      context, field, count, field),
+          field, "context_length_exceeded"};
+}
 
 void Delta::append(Delta later) {
   if (later.first) {

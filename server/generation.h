@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "scheduler/engine.h"
+#include "server/api_error.h"
 #include "server/served_model.h"
 #include "text/streaming.h"
 
@@ -19,6 +20,10 @@ struct GenerationRequest {
   std::vector<std::string> stop_strings;
   std::string prompt_field;  // To blame for a prompt that is empty or too long.
 };
+
+// `tokens` is absent for a prompt that was too long to be worth counting.
+ApiError prompt_too_long(const std::string& field, size_t context,
+                         std::optional<size_t> tokens = {});
 
 enum class Ending : uint8_t { kEndToken, kStopString, kLength };
 

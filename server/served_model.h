@@ -19,6 +19,7 @@ struct ServedModel {
   int64_t created = 0;  // Unix time.
 
   int vocab() const { return engine.limits().vocab; }
+  size_t context() const { return engine.limits().context; }
 };
 
 }  // namespace tessera

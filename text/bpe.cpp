@@ -140,6 +140,13 @@ Bpe::Bpe(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {
     if (token.control && find(vocabulary.tokens[token.id]) == token.id)
       ids_.assign(vocabulary.tokens[token.id], kNone);
 
+  for (const std::string& spelling : vocabulary.tokens) {
+    const bool bytes = vocabulary.alphabet == Alphabet::Bytes;
+    if (spelling.size() > longest_token_)
+      longest_token_ =
+          std::max(longest_token_, (bytes ? from_byte_alphabet(spelling) : spelling).size());
+  }
+
   byte_tokens_.fill(kNone);
   for (int byte = 0; byte < 256; ++byte) {
     if (vocabulary.alphabet == Alphabet::Bytes) {
@@ -207,6 +214,18 @@ void Bpe::encode(std::string_view word, std::vector<Token>& tokens) const {
   const size_t first = tokens.size();
   append_symbols(word, tokens);
   merge(tokens, first);
+}
+
+size_t Bpe::covered_bytes(std::string_view text) const {
+  const auto has_token = [&](uint8_t byte) { return byte_tokens_[byte] != kNone; };
+  if (vocabulary_.alphabet == Alphabet::Bytes) return std::ranges::count_if(text, has_token);
+  size_t covered = 0;
+  while (!text.empty()) {
+    const std::string_view unit = text.substr(0, first_character(text).size);
+    text.remove_prefix(unit.size());
+    if (std::ranges::all_of(unit, has_token) || find(unit) != kNone) covered += unit.size();
+  }
+  return covered;
 }
 
 void Bpe::append_symbols(std::string_view word, std::vector<Token>& symbols) const {

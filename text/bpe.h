@@ -26,6 +26,10 @@ class Bpe {
   // Appends the word's tokens, in time linear for a repetitive word and O(n log n) at worst.
   void encode(std::string_view word, std::vector<Token>& tokens) const;
 
+  // The bytes of `text` that are sure to be part of a token; unknown ones may be dropped or fused.
+  size_t covered_bytes(std::string_view text) const;
+  size_t longest_token() const { return longest_token_; }  // None covers more bytes.
+
  private:
   static constexpr Token kNone = -1;
 
@@ -44,6 +48,7 @@ class Bpe {
   FlatMap<std::string_view, Token> ids_;
   FlatMap<uint64_t, Merge> merges_;  // By pair of tokens.
   std::array<Token, 256> byte_tokens_{};
+  size_t longest_token_ = 1;
 };
 
 }  // namespace tessera

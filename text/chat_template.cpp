@@ -137,8 +137,8 @@ std::optional<ChatTemplate> ChatTemplate::from_sources(std::string_view source,
   return result;
 }
 
-std::vector<Token> ChatTemplate::encode(const Chat& chat) const {
-  return tokenizer_.encode(render(chat));
+std::vector<Token> ChatTemplate::encode(const Chat& chat, size_t give_up_above) const {
+  return tokenizer_.encode(render(chat), give_up_above);
 }
 
 MarkedText ChatTemplate::render(const Chat& chat) const {

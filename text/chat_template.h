@@ -43,7 +43,8 @@ class ChatTemplate {
   // The prompt's tokens. Only the template can produce a control token: the same spelling in a
   // message, a tool or a variable is ordinary text. BOS is there if the template prints it.
   // Throws TemplateRaised if the template refuses the chat, and TemplateError if it fails on it.
-  std::vector<Token> encode(const Chat& chat) const;
+  // For `give_up_above`, see EncodeOptions.
+  std::vector<Token> encode(const Chat& chat, size_t give_up_above = SIZE_MAX) const;
 
   // The prompt's text, with the client's bytes marked. Throws as above.
   MarkedText render(const Chat& chat) const;

@@ -117,12 +117,17 @@ class Tokenizer::Pipeline {
     return token >= 0 && token < std::ssize(pieces_) ? pieces_[token] : unused;
   }
 
-  std::vector<Token> encode(const MarkedText& text) const {
+  std::vector<Token> encode(const MarkedText& text, size_t give_up_above) const {
     std::vector<Token> tokens;
+    size_t covered = 0;  // Counted this late because normalising and stripping can shrink a text.
     cut_at_added(raw_tokens_, text, tokens, [&](size_t raw_begin, size_t raw_end) {
       const MarkedText stretch = normalize(text.slice(raw_begin, raw_end));
       cut_at_added(normalized_tokens_, stretch, tokens, [&](size_t begin, size_t end) {
-        encode_plain(stretch.str().substr(begin, end - begin), raw_begin + begin == 0, tokens);
+        const std::string plain =
+            spaced(stretch.str().substr(begin, end - begin), raw_begin + begin == 0);
+        covered += bpe_.covered_bytes(plain);
+        if (covered / bpe_.longest_token() > give_up_above) throw TextTooLong();
+        for (const std::string_view word : splitter_.split(plain)) bpe_.encode(word, tokens);
       });
     });
     return tokens;
@@ -159,14 +164,14 @@ class Tokenizer::Pipeline {
     return normal;
   }
 
-  void encode_plain(std::string text, bool first, std::vector<Token>& tokens) const {
+  std::string spaced(std::string text, bool first) const {
     if (sentence_piece()) text = mark_spaces(text);
     const std::string_view space = sentence_piece() ? kSpaceMark : " ";
     const SpacePrefix rule = vocabulary_.space_prefix;
     if ((rule == SpacePrefix::IfMissing || (rule == SpacePrefix::FirstIfMissing && first)) &&
         !text.starts_with(space))
       text.insert(0, space);
-    for (const std::string_view word : splitter_.split(text)) bpe_.encode(word, tokens);
+    return text;
   }
 
   Vocabulary vocabulary_;
@@ -181,8 +186,8 @@ Tokenizer::Tokenizer(Vocabulary vocabulary)
     : pipeline_(std::make_shared<Pipeline>(std::move(vocabulary))) {}
 
 std::vector<Token> Tokenizer::encode(std::string_view text, EncodeOptions options) const {
-  std::vector<Token> tokens =
-      pipeline_->encode(MarkedText(to_valid_utf8(text), !options.parse_special));
+  std::vector<Token> tokens = pipeline_->encode(
+      MarkedText(to_valid_utf8(text), !options.parse_special), options.give_up_above);
   if (!options.add_special) return tokens;
 
   const Vocabulary& vocabulary = pipeline_->vocabulary();
@@ -194,10 +199,10 @@ std::vector<Token> Tokenizer::encode(std::string_view text, EncodeOptions option
   return tokens;
 }
 
-std::vector<Token> Tokenizer::encode(const MarkedText& text) const {
+std::vector<Token> Tokenizer::encode(const MarkedText& text, size_t give_up_above) const {
   MarkedText valid;
   for (const auto& run : text.runs()) valid.append(to_valid_utf8(run.bytes), run.marked);
-  return pipeline_->encode(valid);
+  return pipeline_->encode(valid, give_up_above);
 }
 
 std::string Tokenizer::decode(std::span<const Token> tokens, bool keep_control) const {

@@ -1,9 +1,11 @@
 // Text to tokens and back, as Hugging Face's `tokenizers` does it for BPE models.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,11 +15,18 @@
 
 namespace tessera {
 
+struct TextTooLong : std::length_error {
+  TextTooLong() : std::length_error("the text has too many tokens") {}
+};
+
 struct EncodeOptions {
   // Add the BOS and EOS that the model asks for, unless the text already has them there.
   bool add_special = false;
   // Whether a control token's spelling is that token, or ordinary text.
   bool parse_special = true;
+  // Throw TextTooLong, and spare the merging, once the text's size alone shows that it has more
+  // tokens than this. A text that is only somewhat longer is encoded in full.
+  size_t give_up_above = SIZE_MAX;
 };
 
 // Immutable: any number of threads may share one, and copies are cheap.
@@ -30,7 +39,7 @@ class Tokenizer {
   // Invalid UTF-8 is read as U+FFFD.
   std::vector<Token> encode(std::string_view text, EncodeOptions options = {}) const;
   // Control tokens come only from unmarked bytes. Adds no BOS or EOS.
-  std::vector<Token> encode(const MarkedText& text) const;
+  std::vector<Token> encode(const MarkedText& text, size_t give_up_above = SIZE_MAX) const;
 
   // A whole text, as valid UTF-8, less the space that a SentencePiece model puts in front.
   // To continue a text, feed `bytes` to a Utf8Assembler instead.

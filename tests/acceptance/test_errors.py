@@ -93,6 +93,21 @@ def test_over_long_prompt_is_refused_before_any_stream_starts(server):
         assert f"maximum context length is {server.window} tokens" in error.message
 
 
+def test_huge_prompt_is_refused_without_being_counted(server):
+    huge = "a" * 15_000_000
+    messages = [{"role": "user", "content": huge}]
+    for path, field, value in ((COMPLETIONS, "prompt", huge), (CHAT, "messages", messages)):
+        error = refusal(server.post(path, server.body(path, **{field: value})))
+        assert (error["code"], error["param"]) == ("context_length_exceeded", field)
+        assert f"resulted in more than {server.window} tokens" in error["message"]
+
+
+def test_continuing_the_final_message_is_refused_rather_than_dropped(server):
+    error = refusal(server.post(CHAT, server.body(CHAT, continue_final_message=True)))
+    assert (error["code"], error["param"]) == ("unsupported_parameter", "continue_final_message")
+    assert server.post(CHAT, server.body(CHAT, continue_final_message=False)).status_code == 200
+
+
 def test_suffix_is_used_or_refused_but_never_dropped(server):
     response = server.post(COMPLETIONS, server.body(COMPLETIONS, suffix="and " * 20))
     if response.status_code == 200:

@@ -120,6 +120,30 @@ TEST_CASE("every style of tokenizer agrees with Hugging Face's, from both format
   }
 }
 
+TEST_CASE("a text far over the limit is given up, and one that fits never is") {
+  for (const json& style : styles()) {
+    CAPTURE(style["name"]);
+    const Tokenizer tokenizer = from_json(style["tokenizer"]);
+    const std::string huge = repeated("a", 20000);
+    CHECK_THROWS_AS(tokenizer.encode(huge, {.give_up_above = 10}), TextTooLong);
+    CHECK_THROWS_AS(tokenizer.encode(MarkedText(huge, true), 10), TextTooLong);
+
+    // Spaces that are swallowed, characters that compose, and ones that a vocabulary may lack.
+    std::vector<std::string> texts{repeated(" \u3000", 2000) + "<left>",
+                                   "<right>" + repeated("\n ", 2000),
+                                   repeated("\u1112\u1161\u11AB", 500),
+                                   repeated("\u212A", 2000),
+                                   repeated("Ж", 2000),
+                                   repeated("\x01", 2000)};
+    for (const json& known : style["cases"])
+      texts.push_back(repeated(known["text"].get<std::string>(), 20));
+    for (const std::string& text : texts) {
+      const Tokens tokens = tokenizer.encode(text);
+      CHECK(tokenizer.encode(text, {.give_up_above = tokens.size()}) == tokens);
+    }
+  }
+}
+
 TEST_CASE("BOS is added once") {
   const Tokenizer tokenizer = load("llama-bpe");
   const Tokens expected = tokenizer.encode("<s>Hello");
