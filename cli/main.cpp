@@ -26,9 +26,10 @@ struct Spelling {
 };
 
 constexpr Spelling kSingleDash[] = {
-    {"-hf", "--hf-repo"},    {"-np", "--parallel"},      {"-ub", "--ubatch-size"},
-    {"-dev", "--device"},    {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},
-    {"-fa", "--flash-attn"}, {"-kvu", "--kv-unified"},
+    {"-hf", "--hf-repo"},       {"-np", "--parallel"},      {"-ub", "--ubatch-size"},
+    {"-dev", "--device"},       {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},
+    {"-fa", "--flash-attn"},    {"-kvu", "--kv-unified"},   {"-ngl", "--n-gpu-layers"},
+    {"-cb", "--cont-batching"},
 };
 
 // Left alone, an unknown "-ts" would be read as "-t s".
@@ -120,6 +121,14 @@ void add_quantize_flag(CLI::App& command, RunnerOptions& runner) {
                 "Quantise a model of floats as it loads");
 }
 
+// llama.cpp's users write 99 or more for every layer.
+std::string check_all_layers(const std::string& value) {
+  int layers = 0;
+  const bool all = value == "all" || value == "auto" ||
+                   (CLI::detail::lexical_cast(value, layers) && (layers < 0 || layers >= 99));
+  return all ? "" : "every layer runs on one device; leave this out, or pass --device cpu";
+}
+
 void add_device_flags(CLI::App& command, RunnerOptions& runner) {
   add(command, "--device", runner.device, "NAME", "cpu, cuda:0, ... Default: the first GPU");
   add(command, "--kernels", runner.kernels, "NAME", "auto, or a set that `tessera devices` lists");
@@ -138,6 +147,10 @@ void add_device_flags(CLI::App& command, RunnerOptions& runner) {
         const bool on = value == "on" || value == "auto" || value == "1" || value == "true";
         return on || value.empty() ? "" : "flash attention is always on";
       });
+  with_variable(command.add_option("--n-gpu-layers", "Always all"))
+      ->type_name("all")
+      ->take_last()
+      ->check(check_all_layers);
 }
 
 void add_step_flag(CLI::App& command, RunnerOptions& runner) {
@@ -163,8 +176,14 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
-  for (const char* const name : {"--jinja", "--kv-unified", "--metrics"})
+  for (const char* const name : {"--jinja", "--kv-unified", "--metrics", "--cont-batching"})
     with_variable(command.add_flag(name, "Always on"));
+  for (const char* const name : {"--no-mmap", "--no-webui"})
+    with_variable(command.add_flag(name, "No effect"));
+  with_variable(command.add_option("-b,--batch-size", "No effect: see -ub"))
+      ->type_name("N")
+      ->take_last()
+      ->check(between(1, kMostTokens));
 }
 
 void add_bench(CLI::App& app, BenchOptions& options) {

@@ -53,6 +53,8 @@ def assert_fails(result, words):
         (["-ctk", "q4_0"], "q4_0"),
         (["--quantize", "q4_k"], "q4_k"),
         (["-fa", "off"], "always on"),
+        (["-ngl", "20"], "every layer runs on one device"),
+        (["-ngl", "0"], "--device cpu"),
         (["--api-key", ""], "API key must not be empty"),
         (["--device", "cuda:99"], "no device 'cuda:99'"),
         (["--kernels", "warp"], "'warp'"),
@@ -85,6 +87,7 @@ def test_build_for_a_gpu_does_not_fall_back_to_the_cpu(run, model, targets):
 
 def test_llama_servers_command_line_carries_over(model, start_server):
     flags = "-c 320 -np 3 -ub 64 -t -1 -dev none -fa on --jinja --kv-unified --metrics -ctk f16"
+    flags += " -ngl 99 -ngl -1 --n-gpu-layers all -b 2048 -cb --no-mmap --no-webui"
     server = start_server(model, *flags.split(), "-ctv=f16", "-a", "pet")
     (entry,) = json.loads(server.get("/v1/models"))["data"]
     assert (entry["id"], entry["max_model_len"]) == ("pet", 320)
