@@ -92,6 +92,16 @@ void refuse_constraints(const Field& body) {
                        "guided_regex", "guided_choice", "guided_grammar"});
 }
 
+// Other servers' settings. Front ends send them unasked, at the value that turns them off.
+void refuse_foreign_sampling(const Field& body) {
+  constexpr std::pair<std::string_view, int> kOff[] = {
+      {"n_predict", -1}, {"min_tokens", 0},     {"typical_p", 1},
+      {"mirostat", 0},   {"dry_multiplier", 0}, {"xtc_probability", 0}};
+  for (const auto& [name, off] : kOff)
+    if (const Field field = body[name]; field && field.json() != off) refuse_unsupported(field);
+  refuse_any_of(body, {"stop_token_ids"});
+}
+
 std::string usage_json(const Usage& usage) {
   return fmt::format(R"({{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},)"
                      R"("prompt_tokens_details":{{"cached_tokens":{}}}}})",
@@ -106,6 +116,7 @@ Json string_or_null(const std::string& text) { return text.empty() ? Json() : Js
 Job read_common_fields(const Field& body, const ServedModel& model) {
   if (body["model"]) body["model"].text();  // Any name will do.
   refuse_constraints(body);
+  refuse_foreign_sampling(body);
 
   Job job{.stream = body["stream"].flag(false)};
   job.request.stop_strings = read_stop_strings(body["stop"]);
@@ -133,7 +144,7 @@ void refuse_unsupported(const Field& field, std::string_view detail) {
 void refuse_any_of(const Field& body, std::initializer_list<std::string_view> fields) {
   for (const std::string_view name : fields) {
     const Field field = body[name];
-    const bool asks_nothing = !field || field.json() == "" || field.json() == Json::array();
+    const bool asks_nothing = !field || field.json() == Json("") || field.json() == Json::array();
     if (!asks_nothing) refuse_unsupported(field);
   }
 }
@@ -187,7 +198,7 @@ std::string Writer::chunk(const Json& choice) const {
 }
 
 std::string Writer::closing_events(const Usage& usage) {
-  const std::string done = "data: [DONE]\n\n";
+  const char* const done = "data: [DONE]\n\n";
   if (!include_usage_) return done;
   return fmt::format("data: {},\"choices\":[],\"usage\":{}}}\n\n{}", opening(names_.chunk_object),
                      usage_json(usage), done);

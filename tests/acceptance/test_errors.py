@@ -108,6 +108,21 @@ def test_continuing_the_final_message_is_refused_rather_than_dropped(server):
     assert server.post(CHAT, server.body(CHAT, continue_final_message=False)).status_code == 200
 
 
+@pytest.mark.parametrize(
+    ("field", "off", "on"),
+    [
+        ("n_predict", -1, 5),
+        ("typical_p", 1.0, 0.9),
+        ("mirostat", 0, 2),
+        ("stop_token_ids", [], [7]),
+    ],
+)
+def test_other_servers_settings_are_refused_unless_off(server, field, off, on):
+    for path in (COMPLETIONS, CHAT):
+        assert refusal(server.post(path, server.body(path, **{field: on})))["param"] == field
+        assert server.post(path, server.body(path, **{field: off})).status_code == 200
+
+
 def test_suffix_is_used_or_refused_but_never_dropped(server):
     response = server.post(COMPLETIONS, server.body(COMPLETIONS, suffix="and " * 20))
     if response.status_code == 200:
