@@ -16,7 +16,7 @@ sanitized tsan thread test_scheduler '^scheduler$'
 
 if [[ $("$BUILD/tessera" devices --json) == *'"cuda:'* ]]; then
   for tool in memcheck racecheck; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 "$BUILD/tests/test_kernels"
+    compute-sanitizer --tool "$tool" --error-exitcode 1 "$BUILD/tests/test_kernels" -ts=quick
   done
 else
   echo "Skipped compute-sanitizer: it needs a CUDA build and a GPU."

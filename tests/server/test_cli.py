@@ -154,14 +154,12 @@ def test_bench_ops_sets_each_kernel_against_the_ceiling(run, targets):
     if targets[0].device == "cpu":
         pytest.skip("needs a GPU to be quick")
     shown = output(run("bench-ops", "--tokens", 1, "-ctk", "q8_0"))
-    ceiling = float(re.search(r"Ceilings: (\d+) GB/s", shown)[1])
-    rows = re.findall(r"^\| (\w+).*\| +(\d+) \| +(\d+)% \|$", shown, re.MULTILINE)
-    assert ceiling > 0 and {op for op, _, _ in rows} == {"qkv", "out", "gate", "down", "attention"}
-    for _, rate, share in rows:  # Each of the three is printed as a whole number.
-        assert (
-            abs(float(share) / 100 * ceiling - float(rate))
-            <= 1 + float(share) / 100 + ceiling / 100
-        )
+    bytes_peak, flops_peak = map(float, re.search(r"(\d+) GB/s, (\d+) TFLOP/s", shown).groups())
+    rows = re.findall(r"^\| (\w+).*\| +([\d.]+) \| +(\d+) \| +(\d+)% \|$", shown, re.MULTILINE)
+    assert {row[0] for row in rows} == {"qkv", "out", "gate", "down", "attention"}
+    for _, flops, rate, share in rows:  # Against whichever ceiling is nearer, after rounding.
+        nearer = max(float(flops) / flops_peak, float(rate) / bytes_peak)
+        assert float(share) == pytest.approx(100 * nearer, abs=1)
 
 
 def test_quantised_file_is_not_quantised_again(run, synth_model):
