@@ -3,7 +3,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Not `?=`: conda's compilers set BUILD in the environment.
 BUILD = build
-export MODEL BUILD BACKEND CUDA_ARCHS DEPS WERROR
+export MODEL BUILD BACKEND CUDA_ARCHS HIP_ARCHS DEPS WERROR
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 PYTHON ?= $(if $(DEPS),python3,.venv/bin/python)
 
@@ -19,7 +19,7 @@ serve: build
 
 test:
 	@scripts/setup.sh build test
-	@scripts/build.sh all
+	@TEST_KERNELS=ON scripts/build.sh all
 	ctest --test-dir "$$BUILD" --output-on-failure --no-tests=error
 	$(PYTHON) -m pytest --tessera="$$BUILD/tessera" $(ARGS)
 
@@ -33,3 +33,4 @@ format:
 
 check-full: test
 	@scripts/check-full.sh
+	@scripts/check-image.sh $(PYTHON)
