@@ -53,7 +53,7 @@ class OpBench {
     const int parts = write ? 1 : 2;
     std::vector<std::unique_ptr<Matrix>> copies(kUncachedBytes / (parts * part.bytes()) + 1);
     for (auto& copy : copies)
-      copy = write ? device_.load_matrix({&part, 1}) : device_.load_gated(part, part);
+      copy = write ? device_.load_matrix({&part, 1}) : device_.load_gated(part, part, {});
     device_.reserve(std::ranges::max(token_counts));
 
     for (const int tokens : token_counts) {
@@ -124,7 +124,7 @@ class OpBench {
                        shape.kv_heads, sequences, tokens, length),
            {4 * pairs * shape.heads * shape.size, static_cast<double>(key_bytes + value_bytes)},
            caches.size(), tokens == 1, [&](size_t copy) {
-             device_.attention(queries, 1 / std::sqrt(static_cast<float>(shape.size)), *batch,
+             device_.attention(queries, {1 / std::sqrt(static_cast<float>(shape.size))}, *batch,
                                caches[copy], {out.get(), queries.rows, queries.cols});
            });
   }

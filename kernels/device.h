@@ -18,6 +18,10 @@
 
 namespace tessera {
 
+class CompressorOps;
+class ExpertOps;
+class StreamOps;
+
 // Memory that frees itself, aligned to 256 bytes. It must not outlive its device.
 using Buffer = std::shared_ptr<void>;
 
@@ -50,6 +54,8 @@ struct DeviceInfo {
 struct Trace {
   std::set<std::string> kernels;  // "linear/wgmma", "attention/scalar"
   int64_t key_tiles_loaded = 0;   // Counted inside the attention kernels, over all KV heads.
+  int64_t downloads = 0;
+  int64_t waits = 0;  // Of the host, for the queue.
 };
 
 // The best rates of kernels that do nothing else; 0 where there is no such kernel.
@@ -76,7 +82,10 @@ class Device {
   virtual std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) = 0;
   // Stacks the parts' rows; their types may differ. The parts are not needed afterwards.
   virtual std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) = 0;
-  virtual std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up) = 0;
+  virtual std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
+                                             Activation activation) = 0;
+  // A block-diagonal matrix: run i of `blocks` equal runs of rows reads run i of the input.
+  virtual std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) = 0;
   // Sizes the scratch memory of the matrices loaded so far, for ops of up to `rows` rows.
   virtual void reserve(int rows) = 0;
   virtual size_t operand_bytes(int rows, int cols) const = 0;  // Grows with both.
@@ -86,40 +95,59 @@ class Device {
 
   virtual void upload(void* to, const void* from, size_t bytes) = 0;  // `from` is free at once.
   virtual void download(void* to, const void* from, size_t bytes) = 0;
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;  // Within the device.
   virtual void zero(void* to, size_t bytes) = 0;
   virtual void synchronize() = 0;
   // Runs `ops`, or a recording of an earlier call with the same key. Calls that share a key must
   // enqueue the same ops with the same arguments, on batches of one-token spans, and copy nothing.
   virtual void replay(uint64_t key, const std::function<void()>& ops) = 0;
 
-  // Ops.
+  // Runs `ops` as one entry of a breakdown by time, if the device keeps one.
+  virtual void named(const char* /*name*/, const std::function<void()>& ops) { ops(); }
 
-  // out[r] = table[tokens[r]], where a negative token t stands for chosen[~t].
-  virtual void embed(const Matrix& table, const Token* tokens, const Token* chosen, Tensor out) = 0;
+  // Ops. Those that only some families need come in groups, each with a header of its own.
+
+  virtual ExpertOps& experts() = 0;
+  virtual StreamOps& streams() = 0;
+  virtual CompressorOps& compressor() = 0;
+
+  // out[r] = scale * table[tokens[r]], where a negative token t stands for chosen[~t].
+  virtual void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
+                     Tensor out) = 0;
   // out[r] = x[rows[r]]
   virtual void gather_rows(Tensor x, const int32_t* rows, Tensor out) = 0;
   virtual void rms_norm(Tensor x, Norm norm, Operand out) = 0;
+  virtual void add_normed(const Residual& sum, Tensor out) = 0;  // `out` is neither of its inputs.
+  virtual void activate(Tensor gate, Slice up, Activation activation, Operand out) = 0;
+  virtual void soft_cap(Tensor x, float cap) = 0;  // x = cap * tanh(x / cap)
   virtual void to_operand(Tensor x, Operand out) = 0;
   virtual void from_operand(Operand x, Tensor out) = 0;
   // out = x w^T, or out += x w^T
   virtual void linear(Operand x, const Matrix& w, Tensor out, Write write) = 0;
-  // out = silu(x gate^T) * (x up^T), for x from rms_norm() or to_operand() and w from load_gated()
+  // out = activation(x gate^T, x up^T), for x from rms_norm() or to_operand() and w from
+  // load_gated()
   virtual void gated_linear(Operand x, const Matrix& w, Operand out) = 0;
-  // The same two products, with the norm before them fused in where that is faster.
-  virtual void normed_linear(const Normed& x, const Matrix& w, Tensor out) {
+  // Computes x.room, and x.x if that is still to come.
+  virtual void normalise(const Normed& x) {
+    if (x.from.branch.data != nullptr) add_normed(x.from, x.x);
     rms_norm(x.x, x.norm, x.room);
+  }
+  // The two products, with the norm before them fused in where that is faster.
+  virtual void normed_linear(const Normed& x, const Matrix& w, Tensor out) {
+    normalise(x);
     linear(x.room, w, out, Write::kStore);
   }
   virtual void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) {
-    rms_norm(x.x, x.norm, x.room);
+    normalise(x);
     gated_linear(x.room, w, out);
   }
   // Rows of `qkv` hold the heads of q, then k, then v. k and v go to the cache and q to `queries`.
+  // If the rows end after k, v is made from k's columns. If they end after q, nothing is cached.
   virtual void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
                                 KvLayer cache, Operand queries) = 0;
   // Causal softmax(scale q k^T) v, for `queries` from rotate_and_cache().
-  virtual void attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
-                         Operand out) = 0;
+  virtual void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
+                         KvLayer cache, Operand out) = 0;
   // One SampleRow and SampleResult for each row of `logits`, which it may overwrite.
   virtual void sample(Tensor logits, const SampleRow* rows, SampleResult* results) = 0;
 };

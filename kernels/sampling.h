@@ -10,6 +10,7 @@
 namespace tessera {
 
 TESSERA_HOST_DEVICE inline float adjusted_score(const SampleRow& row, Token token, float logit) {
+  if (row.allowed != nullptr && (row.allowed[token / 32] >> token % 32 & 1) == 0) return -INFINITY;
   float score = row.bias != nullptr ? logit + row.bias[token] : logit;
   const int32_t count = row.counts != nullptr ? row.counts[token] : 0;
   if (count > 0) {

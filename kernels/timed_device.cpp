@@ -40,8 +40,12 @@ class Timer final : public TimedDevice {
   std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override {
     return device_->load_matrix(parts);
   }
-  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up) override {
-    return device_->load_gated(gate, up);
+  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
+                                     Activation activation) override {
+    return device_->load_gated(gate, up, activation);
+  }
+  std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override {
+    return device_->load_diagonal(rows, blocks);
   }
   void reserve(int rows) override { device_->reserve(rows); }
   size_t operand_bytes(int rows, int cols) const override {
@@ -55,20 +59,42 @@ class Timer final : public TimedDevice {
   void download(void* to, const void* from, size_t bytes) override {
     timed("download", [&] { device_->download(to, from, bytes); });
   }
+  void copy(void* to, const void* from, size_t bytes) override {
+    timed("copy", [&] { device_->copy(to, from, bytes); });
+  }
   void zero(void* to, size_t bytes) override {
     timed("zero", [&] { device_->zero(to, bytes); });
   }
   void synchronize() override { device_->synchronize(); }
   void replay(uint64_t /*key*/, const std::function<void()>& ops) override { ops(); }
 
-  void embed(const Matrix& table, const Token* tokens, const Token* chosen, Tensor out) override {
-    timed("embed", [&] { device_->embed(table, tokens, chosen, out); });
+  void named(const char* name, const std::function<void()>& ops) override { timed(name, ops); }
+
+  ExpertOps& experts() override { return device_->experts(); }
+  StreamOps& streams() override { return device_->streams(); }
+  CompressorOps& compressor() override { return device_->compressor(); }
+
+  void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
+             Tensor out) override {
+    timed("embed", [&] { device_->embed(table, tokens, chosen, scale, out); });
   }
   void gather_rows(Tensor x, const int32_t* rows, Tensor out) override {
     timed("gather_rows", [&] { device_->gather_rows(x, rows, out); });
   }
   void rms_norm(Tensor x, Norm norm, Operand out) override {
     timed("rms_norm", [&] { device_->rms_norm(x, norm, out); });
+  }
+  void add_normed(const Residual& sum, Tensor out) override {
+    timed("add_normed", [&] { device_->add_normed(sum, out); });
+  }
+  void activate(Tensor gate, Slice up, Activation activation, Operand out) override {
+    timed("activate", [&] { device_->activate(gate, up, activation, out); });
+  }
+  void soft_cap(Tensor x, float cap) override {
+    timed("soft_cap", [&] { device_->soft_cap(x, cap); });
+  }
+  void normalise(const Normed& x) override {
+    timed("rms_norm", [&] { device_->normalise(x); });
   }
   void to_operand(Tensor x, Operand out) override {
     timed("to_operand", [&] { device_->to_operand(x, out); });
@@ -93,9 +119,9 @@ class Timer final : public TimedDevice {
     timed("rotate_and_cache",
           [&] { device_->rotate_and_cache(qkv, transform, batch, cache, queries); });
   }
-  void attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
-                 Operand out) override {
-    timed("attention", [&] { device_->attention(queries, scale, batch, cache, out); });
+  void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
+                 KvLayer cache, Operand out) override {
+    timed("attention", [&] { device_->attention(queries, options, batch, cache, out); });
   }
   void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override {
     timed("sample", [&] { device_->sample(logits, rows, results); });

@@ -37,7 +37,7 @@ Operand Step::next_operand(int rows, int cols) {
 
 Tensor Step::embed(const MatrixWeight& table) {
   const Tensor out = tensor_in(workspace_.residual, inputs_.rows, table.loaded->cols());
-  device_.embed(*table.loaded, inputs_.tokens, inputs_.chosen, out);
+  device_.embed(*table.loaded, inputs_.tokens, inputs_.chosen, 1, out);
   return out;
 }
 
@@ -75,7 +75,7 @@ Operand Step::rotate_and_cache(Tensor qkv, const HeadWeights& heads) {
 
 Operand Step::attention(Operand queries, float scale) {
   const Operand out = next_operand(queries.rows, queries.cols);
-  device_.attention(queries, scale, batch_, cache_, out);
+  device_.attention(queries, {scale}, batch_, cache_, out);
   return out;
 }
 

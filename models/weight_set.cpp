@@ -126,7 +126,7 @@ void WeightSet::load(const Placement& placement, int threads) {
     const std::vector<HostMatrix> parts =
         matrix.quantise ? quantiser.convert(matrix.parts, *matrix.quantise) : matrix.parts;
     matrix.loaded =
-        matrix.gated ? device.load_gated(parts[0], parts[1]) : device.load_matrix(parts);
+        matrix.gated ? device.load_gated(parts[0], parts[1], {}) : device.load_matrix(parts);
   }
   for (VectorWeight& vector : vectors_) {
     Device& device = placement.device_of(vector.layer);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "models/runner.h"
+#include "scheduler/constraint.h"
 
 namespace tessera {
 
@@ -22,6 +23,7 @@ struct Request {
   // For each choice; may be 0. A choice also ends when it fills the context with its prompt.
   int max_tokens = std::numeric_limits<int>::max();
   std::vector<Token> stop_tokens;
+  std::shared_ptr<const Constraint> constraint;  // Optional. Each choice follows a clone.
   bool score_prompt = false;  // Report the prompts' logprobs. Needs sampling.logprobs >= 0.
   bool cache_prompt = true;   // False: compute every prompt token, whatever the cache holds.
 };

@@ -76,10 +76,15 @@ class CpuDevice final : public Device {
     return load(parts, rows);
   }
 
-  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up) override {
+  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
+                                     Activation /*activation*/) override {
     if (gate.rows != up.rows)
       throw std::runtime_error("a gate and its up projection differ in size");
     return load(std::array{gate, up}, gate.rows);
+  }
+
+  std::unique_ptr<Matrix> load_diagonal(const HostMatrix& /*rows*/, int /*blocks*/) override {
+    throw std::logic_error("unwritten");
   }
 
   void reserve(int rows) override { kernels_->reserve(rows); }
@@ -118,13 +123,20 @@ class CpuDevice final : public Device {
   void download(void* to, const void* from, size_t bytes) override {
     std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
   }
+  void copy(void* to, const void* from, size_t bytes) override { download(to, from, bytes); }
   void zero(void* to, size_t bytes) override { std::memset(to, 0, bytes); }
   void synchronize() override {}
   void replay(uint64_t /*key*/, const std::function<void()>& ops) override { ops(); }
 
-  void embed(const Matrix& table, const Token* tokens, const Token* chosen, Tensor out) override {
+  ExpertOps& experts() override { return *experts_; }
+  StreamOps& streams() override { return *streams_; }
+  CompressorOps& compressor() override { return *compressor_; }
+
+  void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
+             Tensor out) override {
     for_rows(out, [&](int row, int /*thread*/) {
       own(table).read_row(tokens[row] < 0 ? chosen[~tokens[row]] : tokens[row], row_of(out, row));
+      for (float& value : std::span(row_of(out, row), out.cols)) value *= scale;
     });
   }
 
@@ -139,6 +151,15 @@ class CpuDevice final : public Device {
       kernels_->normalise({row_of(x, row), row_of(x, row + 1)}, norm, row_of(dense(out), row));
     });
   }
+
+  void add_normed(const Residual& /*sum*/, Tensor /*out*/) override {
+    throw std::logic_error("unwritten");
+  }
+  void activate(Tensor /*gate*/, Slice /*up*/, Activation /*activation*/,
+                Operand /*out*/) override {
+    throw std::logic_error("unwritten");
+  }
+  void soft_cap(Tensor /*x*/, float /*cap*/) override { throw std::logic_error("unwritten"); }
 
   void to_operand(Tensor x, Operand out) override {
     upload(out.data, x.data, operand_bytes(x.rows, x.cols));
@@ -165,9 +186,9 @@ class CpuDevice final : public Device {
     });
   }
 
-  void attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
-                 Operand out) override {
-    kernels_->attention({dense(queries), scale, own(batch), cache, dense(out)});
+  void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
+                 KvLayer cache, Operand out) override {
+    kernels_->attention({dense(queries), options.scale, own(batch), cache, dense(out)});
   }
 
   void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override {
@@ -201,6 +222,9 @@ class CpuDevice final : public Device {
   std::unique_ptr<KernelSet> kernels_;
   Scratch scratch_;
   DeviceInfo info_;
+  std::shared_ptr<ExpertOps> experts_;
+  std::shared_ptr<StreamOps> streams_;
+  std::shared_ptr<CompressorOps> compressor_;
 };
 
 }  // namespace

@@ -1,10 +1,11 @@
 // The kernels for NVIDIA's matrix units.
 #pragma once
 
-#include "kernels/gpu/attention.h"
 #include "kernels/gpu/product.h"
 
 namespace tessera::gpu {
+
+struct Attention;
 
 // Ampere and later, in 99 KB of shared memory.
 inline constexpr int kSkinnyTokens = 32;

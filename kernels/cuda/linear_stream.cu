@@ -35,8 +35,7 @@ struct Part {
 struct Problem {
   HalfRows x;
   Output out;
-  Tensor source;
-  Norm norm;
+  Normed source;
   Part parts[kLaunchSegments];
   int sums_offset, rings_offset;
 };
@@ -55,10 +54,9 @@ GPU_INLINE float2* partial_sums(const Problem& p, int turn, int slab) {
 GPU_INLINE float stage_token(const Problem& p) {
   if (threadIdx.x == 0) store(zeros(), uint4{});
   float unit;
-  if (p.source.data != nullptr) {
-    RowNorm norm(p.norm, p.source.cols);
-    await_inputs();
-    unit = norm.apply(p.source.data, reinterpret_cast<uint16_t*>(token()), p.x.stride);
+  if (p.source.x.data != nullptr) {
+    unit = normalise_row(p.source, 0, blockIdx.x == 0, reinterpret_cast<uint16_t*>(token()),
+                         p.x.stride);
   } else {
     await_inputs();
     unit = p.x.units[0];
@@ -265,7 +263,7 @@ bool try_linear_stream(Queue& queue, const Product& product) {
   const int most_bytes = queue.shared_bytes - 1024;  // Less the static part.
   const int block_strips = strips_per_block(queue, product, most_bytes / 3 / kStripSumsBytes);
 
-  Problem p{.x = x, .out = product.out, .source = product.source, .norm = product.norm};
+  Problem p{.x = x, .out = product.out, .source = product.source};
   p.sums_offset = kChunkBytes + 2 * x.stride;
   p.rings_offset = round_up(p.sums_offset + block_strips * kStripSumsBytes, 128);
 

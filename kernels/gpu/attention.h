@@ -1,60 +1,17 @@
-// Paged attention on a GPU: the plan of a step, as the kernels of every vendor read it.
-//
-// The G query heads of a KV head share its keys, so they are packed together: *query* i of a span
-// is head i % G of its token i / G.
+// Paged attention on a GPU: what the kernels of every vendor take, and where they find it.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/gpu/batch_view.h"
 #include "kernels/gpu/operand.h"
 #include "kernels/gpu/queue.h"
 #include "kernels/host_device.h"
 #include "kernels/ops.h"
 
 namespace tessera::gpu {
-
-inline constexpr int kWideQueries = 128;   // In a tile of a prompt chunk.
-inline constexpr int kNarrowQueries = 16;  // In a tile of a span with too few for that.
-
-// Where a token's key and value go.
-struct RowPlace {
-  int32_t position;
-  int32_t page;
-};
-
-// Some consecutive queries of a span, and the pages that they attend to, for each KV head.
-struct alignas(16) QueryTile {
-  int32_t span_row;       // The row of the span's first token,
-  int32_t span_position;  // and its position.
-  int32_t length;         // Keys from here on are not written.
-  int32_t first_query;
-  int32_t queries;
-  int32_t page_table;  // Where the span's pages start in BatchView::pages.
-  int32_t begin, end;  // Key tiles. In BatchView::narrow: its range of BatchView::splits.
-};
-
-struct BatchView {
-  HeadShape shape;
-  const RowPlace* rows = nullptr;
-  const int32_t* pages = nullptr;
-
-  // Each with all the keys it can see; the longest come first.
-  const QueryTile* wide = nullptr;
-  int wide_count = 0;
-
-  // Too few to fill the card, so their keys are split up and the partial results merged.
-  const QueryTile* narrow = nullptr;
-  int narrow_count = 0;
-  int narrow_queries = 0;  // The most in one tile.
-  // Padded with empty tiles to a count that depends on narrow_count alone, for graphs' sake.
-  const QueryTile* splits = nullptr;
-  int split_count = 0;
-  float* partial = nullptr;  // [split, kv_head, kNarrowQueries, partial_floats]
-
-  constexpr int group() const { return shape.heads / shape.kv_heads; }
-};
 
 // A partial result: the unnormalised output, the largest score (base 2) and the sum of weights.
 constexpr int partial_floats(int head_size) { return head_size + 4; }
@@ -64,6 +21,7 @@ struct Attention {
   HalfRows queries;
   KvLayer cache;
   HalfRows out;
+  AttentionOptions options;
   float log2_scale = 0;  // The scale of the scores, times log2(e).
   unsigned long long* key_tiles_loaded = nullptr;
 
@@ -139,11 +97,9 @@ void with_head_size(int size, Visit visit) {
   return visit(std::integral_constant<int, 256>{});
 }
 
-// Portable versions, for the batch's wide tiles and for its splits.
-void attend_wide_scalar(Queue& queue, const Attention& attention);
-void attend_splits_scalar(Queue& queue, const Attention& attention);
+struct KernelSet;
 
-// Turns the splits' partial results into the narrow tiles' outputs.
-void merge_splits(Queue& queue, const Attention& attention);
+// Runs the set's kernels that the batch and the options call for.
+void attend(Queue& queue, const KernelSet& kernels, const Attention& attention);
 
 }  // namespace tessera::gpu

@@ -5,6 +5,7 @@
 // Numerics  All in f32, with an online softmax. Splits merge in a fixed order.
 #include "kernels/gpu/attention.h"
 #include "kernels/gpu/intrinsics.cuh"
+#include "kernels/gpu/kernel_set.h"
 
 namespace tessera::gpu {
 namespace {
@@ -144,13 +145,24 @@ void attend_splits_scalar(Queue& queue, const Attention& a) {
   attend<true>(queue, a, a.batch.split_count);
 }
 
-void merge_splits(Queue& queue, const Attention& a) {
+void attend_selected_scalar(Queue&, const Attention&) {}
+void attend_selected_splits_scalar(Queue&, const Attention&) {}
+
+static void merge_splits(Queue& queue, const Attention& a) {
   const BatchView& batch = a.batch;
   const int warps = std::min(ceil_div(batch.split_count, 4 * batch.narrow_count), kWarps);
   const dim3 blocks(batch.narrow_count, batch.shape.kv_heads, batch.narrow_queries);
   with_head_size(batch.shape.size, [&](auto size) {
     queue.launch(merge_kernel<size()>, {blocks, warps * kWarp}, a);
   });
+}
+
+void attend(Queue& queue, const KernelSet& kernels, const Attention& a) {
+  if (a.batch.wide_count > 0) kernels.attend_wide(queue, a);
+  if (a.batch.narrow_count > 0) {
+    kernels.attend_splits(queue, a);
+    merge_splits(queue, a);
+  }
 }
 
 }  // namespace tessera::gpu

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "kernels/gpu/attention.h"
+
 namespace tessera::gpu {
 namespace {
 
@@ -17,16 +19,21 @@ int key_tiles(const QueryTile& tile) { return tile.end - tile.begin; }
 
 GpuBatch::GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLimits limits)
     : device_(device),
+      context_(limits.context),
       blocks_wanted_(std::max(2 * multiprocessors / shape.kv_heads, 1)),
       view_{.shape = shape} {
   if (!has_head_size(shape.size))
     throw std::runtime_error(
         fmt::format("attention on a GPU needs a head size of 64, 128 or 256, not {}", shape.size));
-  const int narrow = limits.spans * (kMostNarrowQueries / kNarrowQueries);
-  const int wide = limits.spans + limits.rows * view_.group() / kWideQueries;
+  const int narrow =
+      limits.spans * ceil_div(std::max(kMostNarrowQueries, view_.group()), kNarrowQueries);
+  const int wide = limits.spans + limits.rows * view_.group() / wide_queries(shape.size);
   const size_t splits = split_count(narrow);
+  const size_t tables = shape.window > 0 ? 2 : 1;
   plan_capacity_ = sizeof(QueryTile) * (wide + narrow + splits) + sizeof(RowPlace) * limits.rows +
-                   sizeof(int32_t) * limits.spans * ceil_div(limits.context, kPageTokens);
+                   sizeof(SpanPlace) * limits.spans +
+                   sizeof(StateSave) * (limits.spans + limits.rows / kCheckpointTokens) +
+                   sizeof(int32_t) * tables * limits.spans * ceil_div(limits.context, kPageTokens);
   plan_ = device.allocate(plan_capacity_);
   partial_ = device.allocate(sizeof(float) * splits * shape.kv_heads * kNarrowQueries *
                              partial_floats(shape.size));
@@ -35,17 +42,22 @@ GpuBatch::GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLi
 
 TileCounts GpuBatch::assign(std::span<const BatchSpan> spans) {
   rows_.clear();
+  spans_.clear();
+  saves_.clear();
+  view_.longest_span = view_.longest_sequence = 0;
   pages_.clear();
   wide_.clear();
   narrow_.clear();
   for (const BatchSpan& span : spans) add_span(span);
+  if (view_.longest_span == 1) view_.longest_sequence = context_;
   std::ranges::stable_sort(wide_, std::greater{}, key_tiles);
 
   TileCounts counts;
   for (const auto* tiles : {&wide_, &narrow_})
     for (const QueryTile& tile : *tiles) counts.visited += key_tiles(tile);
-  counts.skipped =
-      static_cast<int64_t>((wide_.size() + narrow_.size()) * pages_.size()) - counts.visited;
+  int64_t held = 0;
+  for (const BatchSpan& span : spans) held += ceil_div(span.position + span.tokens, kPageTokens);
+  counts.skipped = std::ssize(wide_) * held + std::ssize(narrow_) * held - counts.visited;
 
   split_narrow_tiles();
   upload();
@@ -56,28 +68,57 @@ int GpuBatch::split_count(int narrow_tiles) const {
   return narrow_tiles == 0 ? 0 : blocks_wanted_ + 3 * (narrow_tiles - 1);
 }
 
+// Gives the offset by which pages from `first` on are found.
+int GpuBatch::add_table(std::span<const int32_t> pages, int first, int length) {
+  const int table = static_cast<int>(pages_.size()) - first;
+  if (!pages.empty())
+    pages_.insert(pages_.end(), pages.begin() + first,
+                  pages.begin() + ceil_div(length, kPageTokens));
+  return table;
+}
+
 void GpuBatch::add_span(const BatchSpan& span) {
+  const int window = view_.shape.window;
+  const auto first_page = [window](int position) {
+    return first_key(position, window) / kPageTokens;
+  };
   const int length = span.position + span.tokens;
+  const auto first_save = static_cast<int32_t>(saves_.size());
+  saves_.insert(saves_.end(), span.saves.begin(), span.saves.end());
+  const SpanPlace place{
+      .row = static_cast<int32_t>(rows_.size()),
+      .position = span.position,
+      .tokens = span.tokens,
+      .page_table = add_table(span.pages, 0, length),
+      .window_table =
+          window > 0 ? add_table(span.window_pages, first_page(span.position), length) : 0,
+      .state = span.state,
+      .first_save = first_save,
+      .end_save = static_cast<int32_t>(saves_.size())};
+  const int table = window > 0 ? place.window_table : place.page_table;
+
   const int queries = span.tokens * view_.group();
-  const bool narrow = queries <= kMostNarrowQueries;
-  const int tile_queries = narrow ? kNarrowQueries : kWideQueries;
+  const bool narrow = queries <= kMostNarrowQueries || span.tokens == 1;
+  const int tile_queries = narrow ? kNarrowQueries : wide_queries(view_.shape.size);
+  const auto position_of = [&](int query) { return span.position + query / view_.group(); };
   for (int first = 0; first < queries; first += tile_queries) {
     const int count = std::min(tile_queries, queries - first);
-    const int last_position = span.position + (first + count - 1) / view_.group();
     (narrow ? narrow_ : wide_)
-        .push_back({.span_row = static_cast<int32_t>(rows_.size()),
+        .push_back({.span_row = place.row,
                     .span_position = span.position,
                     .length = length,
                     .first_query = first,
                     .queries = count,
-                    .page_table = static_cast<int32_t>(pages_.size()),
-                    .begin = 0,
-                    .end = last_position / kPageTokens + 1});
+                    .page_table = table,
+                    .begin = first_page(position_of(first)),
+                    .end = position_of(first + count - 1) / kPageTokens + 1});
   }
   for (int position = span.position; position < length; ++position)
-    rows_.push_back({position, span.pages[position / kPageTokens]});
-  pages_.insert(pages_.end(), span.pages.begin(),
-                span.pages.begin() + ceil_div(length, kPageTokens));
+    rows_.push_back(
+        {position, pages_[table + position / kPageTokens], static_cast<int32_t>(spans_.size())});
+  spans_.push_back(place);
+  view_.longest_span = std::max(view_.longest_span, span.tokens);
+  view_.longest_sequence = std::max(view_.longest_sequence, length);
 }
 
 // Cuts the narrow tiles' keys into runs of about one length.
@@ -117,7 +158,10 @@ void GpuBatch::upload() {
   view_.narrow = pack(narrow_);
   view_.splits = pack(splits_);
   view_.rows = pack(rows_);
+  view_.spans = pack(spans_);
+  view_.saves = pack(saves_);
   view_.pages = pack(pages_);
+  view_.span_count = static_cast<int>(spans_.size());
   view_.wide_count = static_cast<int>(wide_.size());
   view_.narrow_count = static_cast<int>(narrow_.size());
   view_.split_count = static_cast<int>(splits_.size());

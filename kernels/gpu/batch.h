@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "kernels/device.h"
-#include "kernels/gpu/attention.h"
+#include "kernels/gpu/batch_view.h"
 
 namespace tessera::gpu {
 
@@ -18,17 +18,21 @@ class GpuBatch final : public Batch {
 
  private:
   int split_count(int narrow_tiles) const;
+  int add_table(std::span<const int32_t> pages, int first, int length);
   void add_span(const BatchSpan& span);
   void split_narrow_tiles();
   void upload();
 
   Device& device_;
+  int context_;
   int blocks_wanted_;  // For each KV head, to keep the memory system busy.
   size_t plan_capacity_;
   Buffer plan_, partial_;
   BatchView view_;
 
   std::vector<RowPlace> rows_;
+  std::vector<SpanPlace> spans_;
+  std::vector<StateSave> saves_;
   std::vector<int32_t> pages_;
   std::vector<QueryTile> wide_, narrow_, splits_;
   std::vector<uint8_t> packed_;

@@ -12,15 +12,31 @@ struct Place {
   int row;
 };
 
-// |silu(g) * u| <= |g| |u| <= |x|^2 * gain, so in this unit no result exceeds 2^kLengthBits.
+// |activation(g, u)| <= |g| |u| <= |x|^2 * gain, so in this unit no result exceeds 2^kLengthBits.
 GPU_INLINE float gated_unit(float x_unit, float gain) {
   return x_unit * x_unit * (gain * (1 << kLengthBits));
 }
 
+// Both curves are the gate times a sigmoid. This is the sigmoid.
+GPU_INLINE float opening(float gate, Activation::Curve curve) {
+  constexpr float kSilu = -1.442695041F;
+  constexpr float kGelu = kSilu * 1.595769122F;  // 2 sqrt(2 / pi)
+  const bool gelu = curve == Activation::Curve::kGelu;
+  const float slope = fmaf(gate * (gelu ? kGelu * 0.044715F : 0), gate, gelu ? kGelu : kSilu);
+  return __fdividef(1, 1 + fast_exp2(gate * slope));
+}
+
+// Unlike fminf, comparisons let NaN through.
+GPU_INLINE float2 limited(float2 sums, float limit) {
+  return {sums.x > limit ? limit : sums.x,
+          fabsf(sums.y) > limit ? copysignf(limit, sums.y) : sums.y};
+}
+
 // From a gate and an up sum in the input's unit to their result in gated_unit().
-GPU_INLINE uint16_t gated_value(float2 sums, float x_unit, float gain) {
-  const float sigmoid = __fdividef(1, 1 + fast_exp2(sums.x * (-1.442695041F * x_unit)));
-  return to_half(sums.x * sigmoid * (sums.y * __fdividef(1.0F / (1 << kLengthBits), gain)));
+GPU_INLINE uint16_t gated_value(float2 sums, float x_unit, const Output& out) {
+  sums = limited(sums, __fdividef(out.activation.limit, x_unit));
+  return to_half(sums.x * opening(sums.x * x_unit, out.activation.curve) *
+                 (sums.y * __fdividef(1.0F / (1 << kLengthBits), out.gain)));
 }
 
 // Finishes kCount pairs of sums, ignoring padding. Pair i lies offset(i) from `origin`; constant
@@ -36,7 +52,7 @@ GPU_INLINE void emit_in_units(int all_tokens, const Segment& segment, const Outp
     for (int i = 0; i < kCount; ++i)
       store_if(offset(i).token < tokens,
                start + offset(i).token * unsigned(out.gated.stride) + offset(i).row / 2,
-               gated_value(sums[i], units[i], out.gain));
+               gated_value(sums[i], units[i], out));
     if (origin.row != 0) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)

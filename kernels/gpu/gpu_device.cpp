@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "kernels/cpu/host.h"
+#include "kernels/gpu/attention.h"
 #include "kernels/gpu/backend.h"
 #include "kernels/gpu/batch.h"
 #include "kernels/gpu/rowwise.h"
@@ -31,7 +32,10 @@ Output plain_output(Tensor out, Write write) {
 }
 
 Output gated_output(const Matrix& w, Operand out) {
-  return {.mode = Output::Mode::kGated, .gated = HalfRows::of(out), .gain = own(w).gain()};
+  return {.mode = Output::Mode::kGated,
+          .gated = HalfRows::of(out),
+          .gain = own(w).gain(),
+          .activation = own(w).activation()};
 }
 
 }  // namespace
@@ -79,12 +83,13 @@ size_t GpuDevice::free_memory() const {
 }
 
 Trace GpuDevice::take_trace() {
-  Trace trace{.kernels = std::exchange(kernels_run_, {})};
+  Trace trace{.kernels = std::exchange(kernels_run_, {}), .downloads = downloads_, .waits = waits_};
   if (key_tiles_loaded_) {
     download(&trace.key_tiles_loaded, key_tiles_loaded_.get(), sizeof(trace.key_tiles_loaded));
     zero(key_tiles_loaded_.get(), sizeof(trace.key_tiles_loaded));
   }
   synchronize();
+  downloads_ = waits_ = 0;
   return trace;
 }
 
@@ -116,13 +121,18 @@ std::unique_ptr<Matrix> GpuDevice::load_matrix(std::span<const HostMatrix> parts
   return matrix;
 }
 
-std::unique_ptr<Matrix> GpuDevice::load_gated(const HostMatrix& gate, const HostMatrix& up) {
+std::unique_ptr<Matrix> GpuDevice::load_gated(const HostMatrix& gate, const HostMatrix& up,
+                                              Activation activation) {
   widest_input_ = std::max(widest_input_, gate.cols);
-  auto matrix = GpuMatrix::gated(*this, queue(), gate, up);
+  auto matrix = GpuMatrix::gated(*this, queue(), gate, up, activation);
   if (unified_memory_) std::ranges::for_each(std::array{gate, up}, release_pages);
   if (matrix->kind() == GpuMatrix::Kind::kGateThenUp)
     widest_gate_then_up_ = std::max(widest_gate_then_up_, 2 * gate.rows);
   return matrix;
+}
+
+std::unique_ptr<Matrix> GpuDevice::load_diagonal(const HostMatrix& /*rows*/, int /*blocks*/) {
+  throw std::logic_error("unwritten");
 }
 
 void GpuDevice::reserve(int rows) {
@@ -164,8 +174,14 @@ void GpuDevice::upload(void* to, const void* from, size_t bytes) {
 }
 
 void GpuDevice::download(void* to, const void* from, size_t bytes) {
+  ++downloads_;
   check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToHost), queue().stream),
         "copying from the device");
+}
+
+void GpuDevice::copy(void* to, const void* from, size_t bytes) {
+  check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToDevice), queue().stream),
+        "copying on the device");
 }
 
 void GpuDevice::zero(void* to, size_t bytes) {
@@ -173,6 +189,7 @@ void GpuDevice::zero(void* to, size_t bytes) {
 }
 
 void GpuDevice::synchronize() {
+  ++waits_;
   check(GPU_API(StreamSynchronize)(queue().stream), "running kernels");
 }
 
@@ -203,20 +220,29 @@ GpuDevice::Owned<GPU_API(GraphExec_t)> GpuDevice::record(const std::function<voi
   return {runnable, [](auto owned) { static_cast<void>(GPU_API(GraphExecDestroy)(owned)); }};
 }
 
-void GpuDevice::embed(const Matrix& table, const Token* tokens, const Token* chosen, Tensor out) {
+void GpuDevice::embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
+                      Tensor out) {
   for (const Segment& segment : own(table).segments())
-    gpu::embed(queue(), segment, tokens, chosen, out);
+    gpu::embed(queue(), segment, tokens, chosen, scale, out);
 }
 
 void GpuDevice::gather_rows(Tensor x, const int32_t* rows, Tensor out) {
   gpu::gather_rows(queue(), x, rows, out);
 }
 
-void GpuDevice::rms_norm(Tensor x, Norm norm, Operand out) {
-  normalise(queue(), x, norm, HalfRows::of(out));
+void GpuDevice::rms_norm(Tensor x, Norm norm, Operand out) { normalise({x, norm, out}); }
+
+void GpuDevice::add_normed(const Residual& sum, Tensor out) { gpu::add_normed(queue(), sum, out); }
+
+void GpuDevice::activate(Tensor gate, Slice up, Activation activation, Operand out) {
+  gpu::activate(queue(), gate, up, activation, HalfRows::of(out));
 }
 
-void GpuDevice::to_operand(Tensor x, Operand out) { normalise(queue(), x, {}, HalfRows::of(out)); }
+void GpuDevice::soft_cap(Tensor x, float cap) { gpu::soft_cap(queue(), x, cap); }
+
+void GpuDevice::normalise(const Normed& x) { gpu::normalise(queue(), x, HalfRows::of(x.room)); }
+
+void GpuDevice::to_operand(Tensor x, Operand out) { normalise({x, {}, out}); }
 
 void GpuDevice::from_operand(Operand x, Tensor out) { widen(queue(), HalfRows::of(x), out); }
 
@@ -237,13 +263,12 @@ void GpuDevice::linear(Operand x, const Matrix& w, Tensor out, Write write) {
 }
 
 void GpuDevice::normed_linear(const Normed& x, const Matrix& w, Tensor out) {
-  multiply(
-      {HalfRows::of(x.room), own(w).segments(), plain_output(out, Write::kStore), x.x, x.norm});
+  multiply({HalfRows::of(x.room), own(w).segments(), plain_output(out, Write::kStore), x});
 }
 
 void GpuDevice::normed_gated_linear(const Normed& x, const Matrix& w, Operand out) {
   if (own(w).kind() != GpuMatrix::Kind::kInterleaved) return Device::normed_gated_linear(x, w, out);
-  multiply({HalfRows::of(x.room), own(w).segments(), gated_output(w, out), x.x, x.norm});
+  multiply({HalfRows::of(x.room), own(w).segments(), gated_output(w, out), x});
 }
 
 void GpuDevice::gated_linear(Operand x, const Matrix& w, Operand out) {
@@ -262,19 +287,16 @@ void GpuDevice::rotate_and_cache(Tensor qkv, const HeadTransform& transform, con
   gpu::rotate_and_cache(queue(), qkv, transform, own(batch), cache, HalfRows::of(queries));
 }
 
-void GpuDevice::attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
-                          Operand out) {
-  const Attention attention{.batch = own(batch),
-                            .queries = HalfRows::of(queries),
-                            .cache = cache,
-                            .out = HalfRows::of(out),
-                            .log2_scale = scale * std::numbers::log2e_v<float>,
-                            .key_tiles_loaded = queue_.key_tiles_loaded};
-  if (attention.batch.wide_count > 0) kernels_.attend_wide(queue(), attention);
-  if (attention.batch.narrow_count > 0) {
-    kernels_.attend_splits(queue(), attention);
-    merge_splits(queue(), attention);
-  }
+void GpuDevice::attention(Operand queries, const AttentionOptions& options, const Batch& batch,
+                          KvLayer cache, Operand out) {
+  attend(queue(), kernels_,
+         {.batch = own(batch),
+          .queries = HalfRows::of(queries),
+          .cache = cache,
+          .out = HalfRows::of(out),
+          .options = options,
+          .log2_scale = options.scale * std::numbers::log2e_v<float>,
+          .key_tiles_loaded = queue_.key_tiles_loaded});
 }
 
 void GpuDevice::sample(Tensor logits, const SampleRow* rows, SampleResult* results) {

@@ -23,6 +23,11 @@ class GpuDevice final : public Device {
   void use(const KernelSet& kernels);
   void report(std::string line) { info_.self_check.push_back(std::move(line)); }
 
+  // For the groups of ops.
+  Queue& queue();  // Makes this the calling thread's device first.
+  const KernelSet& kernels() const { return kernels_; }
+  void multiply(const Product& product);
+
   const DeviceInfo& info() const override { return info_; }
   size_t free_memory() const override;
   Trace take_trace() override;
@@ -32,7 +37,9 @@ class GpuDevice final : public Device {
   std::unique_ptr<Event> create_event() override;
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override;
   std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override;
-  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up) override;
+  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
+                                     Activation activation) override;
+  std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override;
   void reserve(int rows) override;
   size_t operand_bytes(int rows, int cols) const override { return HalfRows::bytes(rows, cols); }
 
@@ -40,13 +47,23 @@ class GpuDevice final : public Device {
 
   void upload(void* to, const void* from, size_t bytes) override;
   void download(void* to, const void* from, size_t bytes) override;
+  void copy(void* to, const void* from, size_t bytes) override;
   void zero(void* to, size_t bytes) override;
   void synchronize() override;
   void replay(uint64_t key, const std::function<void()>& ops) override;
 
-  void embed(const Matrix& table, const Token* tokens, const Token* chosen, Tensor out) override;
+  ExpertOps& experts() override { return *experts_; }
+  StreamOps& streams() override { return *streams_; }
+  CompressorOps& compressor() override { return *compressor_; }
+
+  void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
+             Tensor out) override;
   void gather_rows(Tensor x, const int32_t* rows, Tensor out) override;
   void rms_norm(Tensor x, Norm norm, Operand out) override;
+  void add_normed(const Residual& sum, Tensor out) override;
+  void activate(Tensor gate, Slice up, Activation activation, Operand out) override;
+  void soft_cap(Tensor x, float cap) override;
+  void normalise(const Normed& x) override;
   void to_operand(Tensor x, Operand out) override;
   void from_operand(Operand x, Tensor out) override;
   void linear(Operand x, const Matrix& w, Tensor out, Write write) override;
@@ -55,19 +72,16 @@ class GpuDevice final : public Device {
   void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) override;
   void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
                         KvLayer cache, Operand queries) override;
-  void attention(Operand queries, float scale, const Batch& batch, KvLayer cache,
-                 Operand out) override;
+  void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
+                 KvLayer cache, Operand out) override;
   void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override;
 
  private:
   template <class Handle>
   using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 
-  // Makes this the calling thread's device first.
-  Queue& queue();
   Owned<Stream> create_stream() const;
   Owned<GPU_API(GraphExec_t)> record(const std::function<void()>& ops);
-  void multiply(const Product& product);
 
   int index_;
   DeviceInfo info_;
@@ -84,6 +98,12 @@ class GpuDevice final : public Device {
 
   std::set<std::string> kernels_run_;
   Buffer key_tiles_loaded_;
+  int64_t downloads_ = 0;
+  int64_t waits_ = 0;
+
+  std::shared_ptr<ExpertOps> experts_;
+  std::shared_ptr<StreamOps> streams_;
+  std::shared_ptr<CompressorOps> compressor_;
 };
 
 }  // namespace tessera::gpu

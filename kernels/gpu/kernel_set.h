@@ -5,11 +5,21 @@
 #include <string>
 #include <vector>
 
-#include "kernels/gpu/attention.h"
 #include "kernels/gpu/product.h"
 #include "kernels/gpu/queue.h"
 
 namespace tessera::gpu {
+
+struct Attention;
+struct CompressorKernels;
+struct ExpertKernels;
+struct StreamKernels;
+
+// Portable attention: for a batch's wide tiles and for its splits, without and with a selection.
+void attend_wide_scalar(Queue& queue, const Attention& attention);
+void attend_splits_scalar(Queue& queue, const Attention& attention);
+void attend_selected_scalar(Queue& queue, const Attention& attention);
+void attend_selected_splits_scalar(Queue& queue, const Attention& attention);
 
 // By default, the portable set.
 struct KernelSet {
@@ -23,6 +33,13 @@ struct KernelSet {
   Linear linear_many = linear_scalar;
   Attend attend_wide = attend_wide_scalar;
   Attend attend_splits = attend_splits_scalar;
+  // For attention with a selection: a block for each token, or with the keys split.
+  Attend attend_selected = attend_selected_scalar;
+  Attend attend_selected_splits = attend_selected_splits_scalar;
+  // Where one of these is null, its ops use their portable kernels.
+  const ExpertKernels* experts = nullptr;
+  const StreamKernels* streams = nullptr;
+  const CompressorKernels* compressor = nullptr;
   Load load_f16 = nullptr;
   Load load_int8 = nullptr;
   int shared_bytes = 48 << 10;  // Queue::shared_bytes

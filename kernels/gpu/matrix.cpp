@@ -61,8 +61,9 @@ std::unique_ptr<GpuMatrix> GpuMatrix::stacked(Device& device, Queue& queue,
 }
 
 std::unique_ptr<GpuMatrix> GpuMatrix::gated(Device& device, Queue& queue, const HostMatrix& gate,
-                                            const HostMatrix& up) {
+                                            const HostMatrix& up, Activation activation) {
   auto matrix = std::make_unique<GpuMatrix>(gate.rows, gate.cols);
+  matrix->activation_ = activation;
   if (gate.type == up.type) {
     matrix->kind_ = Kind::kInterleaved;
     matrix->add_segment(device, gate.type, 2 * gate.rows);

@@ -46,7 +46,7 @@ class GpuMatrix final : public Matrix {
   static std::unique_ptr<GpuMatrix> stacked(Device& device, Queue& queue,
                                             std::span<const HostMatrix> parts);
   static std::unique_ptr<GpuMatrix> gated(Device& device, Queue& queue, const HostMatrix& gate,
-                                          const HostMatrix& up);
+                                          const HostMatrix& up, Activation activation);
 
   using Matrix::Matrix;
 
@@ -55,6 +55,7 @@ class GpuMatrix final : public Matrix {
   std::span<const Segment> segments() const { return segments_; }
   // A power of two, at least the largest |gate row| * |up row|.
   float gain() const { return gain_; }
+  Activation activation() const { return activation_; }
 
  private:
   void add_segment(Device& device, TensorType type, int rows);
@@ -64,6 +65,7 @@ class GpuMatrix final : public Matrix {
   std::vector<Segment> segments_;
   std::vector<Buffer> storage_;
   float gain_ = 0;
+  Activation activation_;
 };
 
 // repack.cu
@@ -84,6 +86,6 @@ struct FileRows {
 void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip);
 void row_lengths(Queue& queue, const Segment& segment, float* lengths);
 void embed(Queue& queue, const Segment& table, const Token* tokens, const Token* chosen,
-           Tensor out);
+           float scale, Tensor out);
 
 }  // namespace tessera::gpu

@@ -1,21 +1,56 @@
 // RMS norm into an Operand, and the plain conversions. One block for each row; bound by memory.
 #include <algorithm>
 
+#include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/norm.cuh"
 #include "kernels/gpu/rowwise.h"
 
 namespace tessera::gpu {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 512;
+
+Grid row_blocks(int rows, int cols) {
+  return {dim3(rows), std::min(round_up(ceil_div(cols, 4 * RowShare::kHeld), kWarp), kMaxThreads)};
+}
+
+__global__ void __launch_bounds__(kMaxThreads) normalise_kernel(Normed x, HalfRows out) {
+  start_next_kernel();
+  const float unit = normalise_row(x, blockIdx.x, true, out.row(blockIdx.x), out.stride);
+  if (threadIdx.x == 0) out.units[blockIdx.x] = unit;
+}
+
+__global__ void __launch_bounds__(kMaxThreads) add_normed_kernel(Residual residual, Tensor out) {
+  RowSum sum(residual);
+  begin_kernel();
+  sum.add(blockIdx.x, out.data + static_cast<size_t>(blockIdx.x) * out.cols);
+}
 
 __global__ void __launch_bounds__(kMaxThreads)
-    normalise_kernel(Tensor x, Norm weights, HalfRows out) {
-  RowNorm norm(weights, x.cols);
+    activate_kernel(Tensor gates, Slice ups, Activation activation, HalfRows out) {
   begin_kernel();
   const size_t row = blockIdx.x;
-  const float unit = norm.apply(x.data + row * x.cols, out.row(row), out.stride);
+  const auto one = [&](int col) {
+    const float2 pair = limited(
+        {gates.data[row * gates.cols + col], ups.data[row * ups.stride + col]}, activation.limit);
+    return pair.x * opening(pair.x, activation.curve) * pair.y;
+  };
+  const auto four = [&](int i) {
+    const int col = 4 * (i * blockDim.x + threadIdx.x);
+    return col < gates.cols ? float4{one(col), one(col + 1), one(col + 2), one(col + 3)}
+                            : float4{0, 0, 0, 0};
+  };
+  const float unit = RowNorm({}, gates.cols).apply(four, four, out.row(row), out.stride);
   if (threadIdx.x == 0) out.units[row] = unit;
+}
+
+// An infinite logit must not pass for a large one.
+__global__ void soft_cap_kernel(Tensor x, float cap) {
+  begin_kernel();
+  const int col = blockIdx.y * blockDim.x + threadIdx.x;
+  if (col >= x.cols) return;
+  float& value = x.data[static_cast<size_t>(blockIdx.x) * x.cols + col];
+  value = fmaf(value, 0, cap * tanhf(value / cap));
 }
 
 __global__ void read_kernel(const uint4* memory, size_t count, uint32_t* sink) {
@@ -45,10 +80,20 @@ __global__ void gather_kernel(Tensor x, const int32_t* rows, Tensor out) {
 
 }  // namespace
 
-void normalise(Queue& queue, Tensor x, Norm norm, const HalfRows& out) {
-  const int threads =
-      std::min(round_up(ceil_div(out.stride, 4 * RowNorm::kHeld), kWarp), kMaxThreads);
-  queue.launch(normalise_kernel, {dim3(x.rows), threads}, x, norm, out);
+void normalise(Queue& queue, const Normed& x, const HalfRows& out) {
+  queue.launch(normalise_kernel, row_blocks(x.x.rows, out.stride), x, out);
+}
+
+void add_normed(Queue& queue, const Residual& sum, Tensor out) {
+  queue.launch(add_normed_kernel, row_blocks(out.rows, out.cols), sum, out);
+}
+
+void activate(Queue& queue, Tensor gate, Slice up, Activation activation, const HalfRows& out) {
+  queue.launch(activate_kernel, row_blocks(gate.rows, out.stride), gate, up, activation, out);
+}
+
+void soft_cap(Queue& queue, Tensor x, float cap) {
+  queue.launch(soft_cap_kernel, {dim3(x.rows, ceil_div(x.cols, kMaxThreads)), kMaxThreads}, x, cap);
 }
 
 void widen(Queue& queue, const HalfRows& x, Tensor out) {

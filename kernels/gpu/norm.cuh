@@ -6,53 +6,27 @@
 
 namespace tessera::gpu {
 
-class RowNorm {
+// Thread t of a block has the float4s t, t + blockDim.x and so on of a row.
+class RowShare {
  public:
-  // Each thread keeps this many float4 in registers. The rest of a wider row is read twice.
+  // Each thread keeps this many in registers. The rest of a wider row is read twice.
   static constexpr int kHeld = 4;
 
-  // Reads only the weights, so it may come before await_inputs(). Without any, rows are converted.
-  GPU_INLINE RowNorm(Norm norm, int cols) : norm_(norm), cols_(cols) {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) held_[i] = weight(i);
-  }
+ protected:
+  GPU_INLINE explicit RowShare(int cols) : cols_(cols) {}
 
-  // Fills `out` up to `stride` and returns its unit. A second row needs a barrier and a new object.
-  GPU_INLINE float apply(const float* row, uint16_t* out, int stride) {
-    const auto value = [&](int i) {
-      return column(i) < cols_ ? load<float4>(row + column(i)) : float4{0, 0, 0, 0};
-    };
-    float plain = 0;
-    float weighted = 0;
-    const auto add = [&](float4 v, float4 w) {
-      plain += squares(v);
-      weighted += squares(times(v, w));
-      return times(v, w);
-    };
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) held_[i] = add(value(i), held_[i]);
-    for (int i = kHeld; column(i) < cols_; ++i) add(value(i), weight(i));
-    const float2 totals = block_sums(plain, weighted);
-
-    const float gain = norm_.weight != nullptr ? rsqrtf(totals.x / cols_ + norm_.eps) : 1;
-    // The floor keeps the square of a unit within f32, for a row of zeros too.
-    const float length = fmaxf(gain * sqrtf(totals.y), 0x1p-20F);
-    const float unit =
-        bits_as<float>(bits_as<uint32_t>(length) & 0x7f800000) * (2.0F / (1 << kLengthBits));
-    const float scale = __fdividef(gain, unit);
-    const auto write = [&](int i, float4 v) {
-      if (column(i) < stride)
-        store(out + column(i),
-              uint2{pack_halves(v.x * scale, v.y * scale), pack_halves(v.z * scale, v.w * scale)});
-    };
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) write(i, held_[i]);
-    for (int i = kHeld; column(i) < stride; ++i) write(i, times(value(i), weight(i)));
-    return unit;
-  }
-
- private:
   GPU_INLINE static int column(int i) { return 4 * static_cast<int>(i * blockDim.x + threadIdx.x); }
+  GPU_INLINE bool inside(int i) const { return column(i) < cols_; }
+  GPU_INLINE float4 read(const float* row, int i) const {
+    return inside(i) ? load<float4>(row + column(i)) : float4{0, 0, 0, 0};
+  }
+  GPU_INLINE float4 weight(Norm norm, int i) const {
+    return norm.weight != nullptr ? read(norm.weight, i) : float4{1, 1, 1, 1};
+  }
+  GPU_INLINE float gain(Norm norm, float squares) const {
+    return norm.weight != nullptr ? rsqrtf(squares / cols_ + norm.eps) : 1;
+  }
+
   GPU_INLINE static float squares(float4 v) {
     return v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
   }
@@ -60,6 +34,8 @@ class RowNorm {
     return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
   }
 
+  // Each Caller has shared memory of its own, so no barrier is needed between two of them.
+  template <class Caller>
   GPU_INLINE static float2 block_sums(float a, float b) {
     __shared__ float of_warp[2][kWarp];
     a = warp_reduce(a, Sum{});
@@ -71,14 +47,136 @@ class RowNorm {
             warp_reduce(used ? of_warp[1][lane_id()] : 0, Sum{})};
   }
 
-  GPU_INLINE float4 weight(int i) const {
-    return norm_.weight != nullptr && column(i) < cols_ ? load<float4>(norm_.weight + column(i))
-                                                        : float4{1, 1, 1, 1};
+ private:
+  int cols_;
+};
+
+// One row of a Residual. The constructor reads only weights, so it may come before await_inputs().
+class RowSum : public RowShare {
+ public:
+  GPU_INLINE explicit RowSum(const Residual& sum) : RowShare(sum.stream.cols), sum_(sum) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = weight(sum.norm, i);
   }
 
-  Norm norm_;
-  int cols_;
+  // Also writes the row to `out`, unless that is null.
+  GPU_INLINE void add(size_t row, float* out) {
+    stream_ = sum_.stream.data + row * sum_.stream.cols;
+    branch_ = sum_.branch.data + row * sum_.stream.cols;
+    float4 streams[kHeld];
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const float4 branch = read(branch_, i);
+      streams[i] = read(stream_, i);
+      total += squares(branch);
+      held_[i] = times(branch, held_[i]);
+    }
+    for (int i = kHeld; inside(i); ++i) total += squares(read(branch_, i));
+    gain_ = gain(sum_.norm, block_sums<RowSum>(total, 0).x);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = joined(streams[i], held_[i]);
+    if (out == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i)
+      if (inside(i)) store(out + column(i), held_[i]);
+    for (int i = kHeld; inside(i); ++i) store(out + column(i), rest(i));
+  }
+
+  GPU_INLINE float4 held(int i) const { return held_[i]; }
+  GPU_INLINE float4 rest(int i) const {
+    return joined(read(stream_, i), times(read(branch_, i), weight(sum_.norm, i)));
+  }
+
+ private:
+  GPU_INLINE float4 joined(float4 stream, float4 weighted) const {
+    const auto one = [&](float s, float w) { return sum_.scale * fmaf(w, gain_, s); };
+    return {one(stream.x, weighted.x), one(stream.y, weighted.y), one(stream.z, weighted.z),
+            one(stream.w, weighted.w)};
+  }
+
+  const Residual& sum_;
+  const float* stream_ = nullptr;
+  const float* branch_ = nullptr;
+  float gain_ = 0;
   float4 held_[kHeld];
 };
+
+// The power of two in which a row of this length is stored; see kLengthBits.
+GPU_INLINE float unit_for(float length) {
+  // The floor keeps the square of a unit within f32, for a row of zeros too.
+  return bits_as<float>(bits_as<uint32_t>(fmaxf(length, 0x1p-20F)) & 0x7f800000) *
+         (2.0F / (1 << kLengthBits));
+}
+
+// The constructor reads only weights. A second row needs a barrier and a new object.
+class RowNorm : public RowShare {
+ public:
+  GPU_INLINE RowNorm(Norm norm, int cols) : RowShare(cols), norm_(norm) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = weight(norm, i);
+  }
+
+  // These fill `out` up to `stride`, and return its unit.
+
+  GPU_INLINE float apply(const float* row, uint16_t* out, int stride) {
+    const auto value = [&](int i) { return read(row, i); };
+    return apply(value, value, out, stride);
+  }
+
+  GPU_INLINE float apply(const RowSum& row, uint16_t* out, int stride) {
+    return apply([&](int i) { return row.held(i); }, [&](int i) { return row.rest(i); }, out,
+                 stride);
+  }
+
+  // held(i) gives the thread's first kHeld float4s and rest(i) the others, zeros past the row's
+  // end.
+  template <class Held, class Rest>
+  GPU_INLINE float apply(Held held, Rest rest, uint16_t* out, int stride) {
+    float plain = 0;
+    float weighted = 0;
+    const auto add = [&](float4 v, float4 w) {
+      plain += squares(v);
+      weighted += squares(times(v, w));
+      return times(v, w);
+    };
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = add(held(i), held_[i]);
+    for (int i = kHeld; inside(i); ++i) add(rest(i), weight(norm_, i));
+    const float2 totals = block_sums<RowNorm>(plain, weighted);
+
+    const float row_gain = gain(norm_, totals.x);
+    const float unit = unit_for(row_gain * sqrtf(totals.y));
+    const float scale = __fdividef(row_gain, unit);
+    const auto write = [&](int i, float4 v) {
+      if (column(i) < stride)
+        store(out + column(i),
+              uint2{pack_halves(v.x * scale, v.y * scale), pack_halves(v.z * scale, v.w * scale)});
+    };
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) write(i, held_[i]);
+    for (int i = kHeld; column(i) < stride; ++i) write(i, times(rest(i), weight(norm_, i)));
+    return unit;
+  }
+
+ private:
+  Norm norm_;
+  float4 held_[kHeld];
+};
+
+// Waits for the kernel before, normalises one row of `x` and returns its unit. If several blocks
+// do the same row, only one of them `keeps` what was still to come of x.x.
+GPU_INLINE float normalise_row(const Normed& x, size_t row, bool keeps, uint16_t* out, int stride) {
+  RowNorm norm(x.norm, x.x.cols);
+  float* values = x.x.data + row * x.x.cols;
+  if (x.from.branch.data == nullptr) {
+    await_inputs();
+    return norm.apply(values, out, stride);
+  }
+  RowSum sum(x.from);
+  await_inputs();
+  sum.add(row, keeps ? values : nullptr);
+  return norm.apply(sum, out, stride);
+}
 
 }  // namespace tessera::gpu

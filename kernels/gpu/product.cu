@@ -34,7 +34,7 @@ __global__ void gate_then_up_kernel(HalfRows x, Tensor both, Output out) {
   const int col = blockIdx.y * kThreads + threadIdx.x;
   if (col < out.gated.stride)
     out.gated.row(token)[col] =
-        col < width ? gated_value({gate[col] / unit, gate[width + col] / unit}, unit, out.gain) : 0;
+        col < width ? gated_value({gate[col] / unit, gate[width + col] / unit}, unit, out) : 0;
   if (col == 0) out.gated.units[token] = gated_unit(unit, out.gain);
 }
 
@@ -81,7 +81,7 @@ Grid over(int tokens, int items) { return {dim3(tokens, ceil_div(items, kThreads
 }  // namespace
 
 void normalise_source(Queue& queue, const Product& product) {
-  if (product.source.data != nullptr) normalise(queue, product.source, product.norm, product.x);
+  if (product.source.x.data != nullptr) normalise(queue, product.source, product.x);
 }
 
 void finish_splits(Queue& queue, const Product& product, const Segment& segment,

@@ -16,7 +16,7 @@ struct Output {
   enum class Mode : uint8_t {
     kStore,
     kAdd,
-    kGated,  // silu(row 2i) * (row 2i + 1) goes to column i of `gated`.
+    kGated,  // activation(row 2i, row 2i + 1) goes to column i of `gated`.
   };
 
   Mode mode = Mode::kStore;
@@ -24,6 +24,7 @@ struct Output {
   int stride = 0;
   HalfRows gated;
   float gain = 0;  // GpuMatrix::gain()
+  Activation activation;
 };
 
 inline constexpr size_t kLaunchSegments = 3;
@@ -32,9 +33,8 @@ struct Product {
   HalfRows x;
   std::span<const Segment> segments;  // At most kLaunchSegments.
   Output out;
-  // If `source` has data, `x` is only room for its norm. See normalise_source().
-  Tensor source;
-  Norm norm;
+  // If `source.x` has data, `x` is only room for its norm. See normalise_source().
+  Normed source;
 
   bool quantised() const {
     for (const Segment& segment : segments)

@@ -85,14 +85,15 @@ __global__ void row_lengths_kernel(Segment segment, float* lengths) {
   if (threadIdx.x == 0) lengths[blockIdx.x] = sqrtf(squares);
 }
 
-__global__ void embed_kernel(Segment table, const Token* tokens, const Token* chosen, Tensor out) {
+__global__ void embed_kernel(Segment table, const Token* tokens, const Token* chosen, float scale,
+                             Tensor out) {
   begin_kernel();
   const Token given = tokens[blockIdx.x];
   const int row = (given < 0 ? chosen[~given] : given) - table.first_row;
   if (row < 0 || row >= table.rows) return;
   float* target = out.data + static_cast<size_t>(blockIdx.x) * out.cols;
   read_row(table, row, [&](int col, float2 weights) {
-    if (col < out.cols) store(target + col, weights);
+    if (col < out.cols) store(target + col, float2{scale * weights.x, scale * weights.y});
   });
 }
 
@@ -140,8 +141,8 @@ void row_lengths(Queue& queue, const Segment& segment, float* lengths) {
 }
 
 void embed(Queue& queue, const Segment& table, const Token* tokens, const Token* chosen,
-           Tensor out) {
-  queue.launch(embed_kernel, {dim3(out.rows), 256}, table, tokens, chosen, out);
+           float scale, Tensor out) {
+  queue.launch(embed_kernel, {dim3(out.rows), 256}, table, tokens, chosen, scale, out);
 }
 
 }  // namespace tessera::gpu

@@ -3,6 +3,7 @@
 // Work      A warp takes a head of one token at a time, and lane l its pairs l, l + 32 and so on.
 //           A lane's angles serve all the heads that its warp takes.
 // Roofline  Bound by memory: 4 bytes in and 2 out for each value.
+#include "kernels/gpu/attention.h"
 #include "kernels/gpu/intrinsics.cuh"
 #include "kernels/gpu/rowwise.h"
 

@@ -1,15 +1,17 @@
 // The portable ops that treat each token's row by itself.
 #pragma once
 
-#include "kernels/gpu/attention.h"
+#include "kernels/gpu/batch_view.h"
 #include "kernels/gpu/operand.h"
 #include "kernels/gpu/queue.h"
 #include "kernels/ops.h"
 
 namespace tessera::gpu {
 
-// Without a weight, the rows are only converted.
-void normalise(Queue& queue, Tensor x, Norm norm, const HalfRows& out);
+void normalise(Queue& queue, const Normed& x, const HalfRows& out);
+void add_normed(Queue& queue, const Residual& sum, Tensor out);
+void activate(Queue& queue, Tensor gate, Slice up, Activation activation, const HalfRows& out);
+void soft_cap(Queue& queue, Tensor x, float cap);
 void widen(Queue& queue, const HalfRows& x, Tensor out);
 void gather_rows(Queue& queue, Tensor x, const int32_t* rows, Tensor out);
 void rotate_and_cache(Queue& queue, Tensor qkv, const HeadTransform& transform,

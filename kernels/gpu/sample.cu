@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kThreads)
   Token token = finite ? row.forced : 0;
   if (token < 0) {
     Candidate best = likeliest;
-    if (row.bias != nullptr || row.counts != nullptr)
+    if (row.bias != nullptr || row.counts != nullptr || row.allowed != nullptr)
       best = block_reduce(
           logits.own_best([&](Token id, float logit) { return adjusted_score(row, id, logit); }),
           Max{});

@@ -109,7 +109,7 @@ class Trial {
 
   void gated_product(int tokens) {
     const auto matrix = device_.load_gated(weights(TensorType::Q4_0, kShortRows),
-                                           weights(TensorType::Q4_0, kShortRows, kCols + 1));
+                                           weights(TensorType::Q4_0, kShortRows, kCols + 1), {});
     device_.to_operand(inputs(tokens, kCols), operand(tokens, kCols));
     compare_operands(
         fmt::format("gated Q4_0, {} tokens", tokens), tokens, kShortRows,
@@ -136,7 +136,7 @@ class Trial {
     compare_operands(fmt::format("{} heads of size {}, {} tokens after {}", traits_of(type).name,
                                  size, tokens, position),
                      tokens, queries.cols,
-                     [&](Operand out) { device_.attention(queries, 0.25F, *batch, cache, out); });
+                     [&](Operand out) { device_.attention(queries, {0.25F}, *batch, cache, out); });
   }
 
   void compare_operands(const std::string& what, int rows, int cols,

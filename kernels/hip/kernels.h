@@ -11,6 +11,10 @@ inline constexpr int kDotTokens = 8;
 
 void linear_rdna_dot(Queue& queue, const Product& product);
 
+// Add to a set the attention kernels of its generation.
+KernelSet with_rdna3_attention(KernelSet set);
+KernelSet with_rdna4_attention(KernelSet set);
+
 KernelSet rdna3_kernels();
 KernelSet rdna4_kernels();
 

@@ -1,4 +1,4 @@
-#include "kernels/gpu/attention_tiled.cuh"
+
 #include "kernels/gpu/ceilings.cuh"
 #include "kernels/gpu/linear_tiled.cuh"
 #include "kernels/hip/kernels.h"
@@ -7,15 +7,13 @@
 namespace tessera::gpu {
 
 KernelSet rdna3_kernels() {
-  return {.name = "rdna3",
-          .few_tokens = kDotTokens,
-          .linear_few = linear_rdna_dot,
-          .linear_many = linear_tiled<Rdna3>,
-          .attend_wide = attend_tiled<Rdna3, false>,
-          .attend_splits = attend_tiled<Rdna3, true>,
-          .load_f16 = load_matrix_unit<Rdna3, float>,
-          .load_int8 = load_matrix_unit<Rdna3, int>,
-          .shared_bytes = kRdnaSharedBytes};
+  return with_rdna3_attention({.name = "rdna3",
+                               .few_tokens = kDotTokens,
+                               .linear_few = linear_rdna_dot,
+                               .linear_many = linear_tiled<Rdna3>,
+                               .load_f16 = load_matrix_unit<Rdna3, float>,
+                               .load_int8 = load_matrix_unit<Rdna3, int>,
+                               .shared_bytes = kRdnaSharedBytes});
 }
 
 }  // namespace tessera::gpu

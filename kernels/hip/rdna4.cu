@@ -1,4 +1,4 @@
-#include "kernels/gpu/attention_tiled.cuh"
+
 #include "kernels/gpu/ceilings.cuh"
 #include "kernels/gpu/linear_tiled.cuh"
 #include "kernels/hip/kernels.h"
@@ -7,15 +7,13 @@
 namespace tessera::gpu {
 
 KernelSet rdna4_kernels() {
-  return {.name = "rdna4",
-          .few_tokens = kDotTokens,
-          .linear_few = linear_rdna_dot,
-          .linear_many = linear_tiled<Rdna4>,
-          .attend_wide = attend_tiled<Rdna4, false>,
-          .attend_splits = attend_tiled<Rdna4, true>,
-          .load_f16 = load_matrix_unit<Rdna4, float>,
-          .load_int8 = load_matrix_unit<Rdna4, int>,
-          .shared_bytes = kRdnaSharedBytes};
+  return with_rdna4_attention({.name = "rdna4",
+                               .few_tokens = kDotTokens,
+                               .linear_few = linear_rdna_dot,
+                               .linear_many = linear_tiled<Rdna4>,
+                               .load_f16 = load_matrix_unit<Rdna4, float>,
+                               .load_int8 = load_matrix_unit<Rdna4, int>,
+                               .shared_bytes = kRdnaSharedBytes});
 }
 
 }  // namespace tessera::gpu

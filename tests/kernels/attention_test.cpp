@@ -69,7 +69,7 @@ class Attention {
           const auto batch = device.create_batch(shape_, paging_.limits);
           const TileCounts counts = batch->assign(paging_.spans);
           device.rotate_and_cache(qkv, {.frequencies = no_turn.data()}, *batch, cache, queries);
-          device.attention(queries, scale_, *batch, cache, out);
+          device.attention(queries, {scale_}, *batch, cache, out);
 
           const std::vector<float> got = out.read();
           target.expect_close("outputs", std::span(got).first(checked_rows_ * q_cols()), q_cols(),

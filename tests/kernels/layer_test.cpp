@@ -55,11 +55,11 @@ class Layer {
   void forward() {
     const Norm norm{norm_weight_.data(), 1e-6F};
     const KvLayer cache{keys_.data(), values_.data(), kPages};
-    device_.embed(*table_, tokens_.data(), chosen_.data(), x_);
+    device_.embed(*table_, tokens_.data(), chosen_.data(), 1, x_);
     device_.rms_norm(x_, norm, a_);
     device_.linear(a_, *qkv_weights_, qkv_, Write::kStore);
     device_.rotate_and_cache(qkv_, {.frequencies = norm_weight_.data()}, *batch_, cache, b_);
-    device_.attention(b_, 0.1F, *batch_, cache, a_);
+    device_.attention(b_, {0.1F}, *batch_, cache, a_);
     device_.linear(a_, *down_, x_, Write::kAdd);
     device_.rms_norm(x_, norm, a_);
     device_.gated_linear(a_, *gated_, b_);
@@ -97,7 +97,7 @@ class Layer {
   std::unique_ptr<Matrix> down_ = load(TensorType::F16, kWidth);
   std::unique_ptr<Matrix> gated_ =
       device_.load_gated(RandomMatrix(random_, TensorType::Q4_K, kWidth, kWidth).host(),
-                         RandomMatrix(random_, TensorType::Q4_K, kWidth, kWidth).host());
+                         RandomMatrix(random_, TensorType::Q4_K, kWidth, kWidth).host(), {});
   std::unique_ptr<Batch> batch_ = device_.create_batch(kShape, {rows_, rows_, kContext});
   Array<float> norm_weight_{target_, random_.normals(kWidth)};
   Array<uint16_t> keys_{target_, past()}, values_{target_, past()};

@@ -230,8 +230,8 @@ class Product {
 
   std::unique_ptr<Matrix> load(Target& target, int tokens) const {
     Device& device = target.device();
-    auto matrix =
-        op_ == Op::kGated ? device.load_gated(parts_[0], parts_[1]) : device.load_matrix(parts_);
+    auto matrix = op_ == Op::kGated ? device.load_gated(parts_[0], parts_[1], {})
+                                    : device.load_matrix(parts_);
     target.expect(matrix->rows() == rows_ && matrix->cols() == cols_,
                   "the matrix has another shape");
     device.reserve(tokens);

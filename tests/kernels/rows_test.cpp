@@ -92,7 +92,7 @@ void check_embed(TensorType type, int vocab, int cols) {
         const Array ids(target, tokens);
         const Array fed_back(target, chosen);
         const TestTensor out(target, static_cast<int>(tokens.size()), cols);
-        target.device().embed(*matrix, ids.data(), fed_back.data(), out);
+        target.device().embed(*matrix, ids.data(), fed_back.data(), 1, out);
         target.expect_close("embeddings", out.read(), cols, expected, target.promise().operands);
       });
 }

@@ -13,6 +13,7 @@
 #include "kernels/cuda/hopper/tma.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
 #include "kernels/cuda/kernels.h"
+#include "kernels/gpu/attention.h"
 #include "kernels/gpu/fragments.cuh"
 
 namespace tessera::gpu {

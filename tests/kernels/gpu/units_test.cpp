@@ -109,7 +109,7 @@ std::array<bool, 4> portable_kernels(Device& device) {
     const int32_t page = 0;
     const BatchSpan span{0, tokens, {&page, 1}};
     batch->assign({&span, 1});
-    device.attention({zeros.get(), tokens, kCols}, 1, *batch, {zeros.get(), zeros.get(), 1},
+    device.attention({zeros.get(), tokens, kCols}, {}, *batch, {zeros.get(), zeros.get(), 1},
                      {out.get(), tokens, kCols});
     return device.take_trace().kernels.contains("attention/scalar");
   };

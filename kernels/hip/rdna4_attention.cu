@@ -1,0 +1,13 @@
+#include "kernels/gpu/attention_tiled.cuh"
+#include "kernels/hip/kernels.h"
+#include "kernels/hip/wmma.cuh"
+
+namespace tessera::gpu {
+
+KernelSet with_rdna4_attention(KernelSet set) {
+  set.attend_wide = attend_tiled<Rdna4, false>;
+  set.attend_splits = attend_tiled<Rdna4, true>;
+  return set;
+}
+
+}  // namespace tessera::gpu
