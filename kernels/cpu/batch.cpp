@@ -7,8 +7,13 @@
 namespace tessera::cpu {
 namespace {
 
-int pages_of(const BatchSpan& span) {
-  return QueryTile{0, span.position, span.tokens}.visible_pages();
+int pages_of(const BatchSpan& span) { return QueryTile{0, span.position, span.tokens}.end_page(); }
+
+// `store` must have room, so that its earlier views stay good.
+template <class T>
+std::span<const T> copy_into(std::vector<T>& store, std::span<const T> items) {
+  store.insert(store.end(), items.begin(), items.end());
+  return std::span(store).last(items.size());
 }
 
 }  // namespace
@@ -19,39 +24,57 @@ void CpuBatch::check(std::span<const BatchSpan> spans) const {
     rows += span.tokens;
     if (span.position + span.tokens > limits_.context)
       throw std::runtime_error("a span ends past its batch's context");
-    if (std::cmp_less(span.pages.size(), pages_of(span)))
+    if (std::cmp_less((shape_.window > 0 ? span.window_pages : span.pages).size(), pages_of(span)))
       throw std::runtime_error("a span has too few pages");
   }
   if (rows > limits_.rows || std::cmp_greater(spans.size(), limits_.spans))
     throw std::runtime_error("a step is larger than its batch");
 }
 
+void CpuBatch::keep(std::span<const BatchSpan> spans) {
+  size_t pages = 0;
+  size_t saves = 0;
+  for (const BatchSpan& span : spans) {
+    pages += span.pages.size() + span.window_pages.size();
+    saves += span.saves.size();
+  }
+  pages_.clear();
+  pages_.reserve(pages);
+  saves_.clear();
+  saves_.reserve(saves);
+  spans_.clear();
+  int row = 0;
+  for (BatchSpan span : spans) {
+    span.pages = copy_into(pages_, span.pages);
+    span.window_pages = copy_into(pages_, span.window_pages);
+    span.saves = copy_into(saves_, span.saves);
+    spans_.push_back({span, row});
+    row += span.tokens;
+  }
+}
+
 TileCounts CpuBatch::assign(std::span<const BatchSpan> spans) {
   check(spans);
-  pages_.clear();
+  keep(spans);
   tiles_.clear();
   rows_.clear();
-  for (const BatchSpan& span : spans)
-    pages_.insert(pages_.end(), span.pages.begin(), span.pages.begin() + pages_of(span));
-
   const int tile_tokens = std::max(1, kTileQueries / group());
-  const int32_t* pages = pages_.data();
-  for (const BatchSpan& span : spans) {
+  int64_t all_pages = 0;
+  for (const PlacedSpan& span : spans_) {
     for (int token = 0; token < span.tokens; ++token) {
-      const int row = static_cast<int>(rows_.size());
-      rows_.push_back({row, span.position + token, 1, pages});
+      rows_.push_back({span.row + token, span.position + token, 1, shape_.window, &span});
       if (token % tile_tokens == 0)
-        tiles_.push_back(
-            {row, span.position + token, std::min(tile_tokens, span.tokens - token), pages});
+        tiles_.emplace_back(rows_.back()).tokens = std::min(tile_tokens, span.tokens - token);
     }
-    pages += pages_of(span);
+    all_pages += pages_of(span);
   }
-  std::ranges::sort(tiles_, std::greater(),
-                    [](const QueryTile& tile) { return int64_t{tile.keys()} * tile.tokens; });
+  std::ranges::sort(tiles_, std::greater(), [](const QueryTile& tile) {
+    return int64_t{tile.end() - tile.begin()} * tile.tokens;
+  });
 
   int64_t visited = 0;
   for (const QueryTile& tile : tiles_) visited += tile.visible_pages();
-  return {visited, static_cast<int64_t>(tiles_.size() * pages_.size()) - visited};
+  return {visited, std::ssize(tiles_) * all_pages - visited};
 }
 
 }  // namespace tessera::cpu

@@ -144,7 +144,7 @@ class ScalarKernels final : public KernelSet {
     for (int page = 0; page < tile.visible_pages(); ++page) {
       context_.loaded_key_tile();
       const CachePage cached = args.batch.find(args.cache, tile, page, kv_head);
-      for (size_t i = 0; i < tile.keys_in(page) * size; ++i) {
+      for (size_t i = 0; i < tile.end_slot(page) * size; ++i) {
         keys[i] = cached.keys.value(i);
         values[i] = cached.values.value(i);
       }

@@ -87,7 +87,7 @@ class Attention {
       context_.loaded_key_tile();
       gathered.add_page(heads_of(args.queries, args.batch, task), args.scale,
                         args.batch.find(args.cache, *task.tile, page, task.kv_head),
-                        task.tile->keys_in(page), scratch);
+                        task.tile->end_slot(page), scratch);
     }
     if (task.ranges == 1) gathered.finish(heads_of(args.out, args.batch, task));
   }

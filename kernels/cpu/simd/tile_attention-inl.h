@@ -96,7 +96,7 @@ class TileAttention {
   }
 
   void convert(CacheBlock block, int page) const {
-    const size_t count = tile_.keys_in(page) * size_;
+    const size_t count = tile_.end_slot(page) * size_;
     with_reader(block, count, scales_, [count, to = page_](auto read) HWY_ATTR {
       for (size_t i = 0; i < count; i += kLanes) hn::Store(read(i), kF32, to + i);
     });
