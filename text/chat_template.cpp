@@ -111,7 +111,9 @@ std::string_view named_template(const json& config, std::string_view name) {
 }  // namespace
 
 ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
-    : tokenizer_(std::move(tokenizer)), default_(compile(source)) {}
+    : tokenizer_(std::move(tokenizer)),
+      reply_syntax_(recognise_syntax(source)),
+      default_(compile(source)) {}
 
 std::optional<ChatTemplate> ChatTemplate::from_gguf(const json& metadata,
                                                     const Tokenizer& tokenizer) {
@@ -133,7 +135,10 @@ std::optional<ChatTemplate> ChatTemplate::from_sources(std::string_view source,
                                                        const Tokenizer& tokenizer) {
   if (source.empty()) return std::nullopt;
   ChatTemplate result(source, tokenizer);
-  if (!with_tools.empty()) result.with_tools_ = compile(with_tools);
+  if (!with_tools.empty()) {
+    result.with_tools_ = compile(with_tools);
+    result.reply_syntax_.calls = recognise_syntax(with_tools).calls;
+  }
   return result;
 }
 

@@ -10,6 +10,7 @@
 
 #include "text/jinja/error.h"
 #include "text/marked_text.h"
+#include "text/reply/syntax.h"
 #include "text/tokenizer.h"
 
 namespace tessera {
@@ -49,12 +50,15 @@ class ChatTemplate {
   // The prompt's text, with the client's bytes marked. Throws as above.
   MarkedText render(const Chat& chat) const;
 
+  const ReplySyntax& reply_syntax() const { return reply_syntax_; }
+
  private:
   static std::optional<ChatTemplate> from_sources(std::string_view source,
                                                   std::string_view with_tools,
                                                   const Tokenizer& tokenizer);
 
   Tokenizer tokenizer_;
+  ReplySyntax reply_syntax_;
   std::shared_ptr<const jinja::Program> default_;
   std::shared_ptr<const jinja::Program> with_tools_;  // Null unless the model has one apart.
 };

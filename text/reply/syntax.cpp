@@ -1,0 +1,51 @@
+#include "text/reply/syntax.h"
+
+#include <algorithm>
+#include <initializer_list>
+
+namespace tessera {
+namespace {
+
+bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+const CallSyntax* recognise_calls(std::string_view source) {
+  const auto mentions = [source](std::string_view tag) { return contains(source, tag); };
+  if (mentions("｜DSML｜") && mentions("tool_calls>")) return &kDsmlCalls;
+  if (mentions("<|tool_call>")) return &kGemmaCalls;
+  if (mentions("<tool_call>")) return mentions("<function=") ? &kQwenXmlCalls : &kQwenJsonCalls;
+  if (mentions("<|start_header_id|>") && mentions("ipython")) return &kLlamaCalls;
+  return nullptr;
+}
+
+}  // namespace
+
+bool ReplySyntax::uses(std::string_view spelling) const {
+  const auto in_any = [spelling](std::initializer_list<std::string_view> tags) {
+    return std::ranges::any_of(tags, [&](std::string_view tag) { return contains(tag, spelling); });
+  };
+  if (spelling.empty()) return false;
+  if (in_any({reasoning_open, reasoning_close})) return true;
+  if (calls == nullptr) return false;
+  const ArgumentTags& tags = calls->tags;
+  return in_any({calls->before_calls, calls->after_calls, calls->before_name,
+                 calls->after_arguments, tags.before_key, tags.after_value,
+                 calls->form == ArgumentForm::kGemma ? kGemmaQuote : ""});
+}
+
+ReplySyntax recognise_syntax(std::string_view template_source) {
+  const CallSyntax* const calls = recognise_calls(template_source);
+  if (contains(template_source, "<channel|>")) return {"<|channel>thought", "<channel|>", calls};
+  if (contains(template_source, "think>")) return {"<think>", "</think>", calls};
+  return {.calls = calls};
+}
+
+ReplyStart reply_start(const ReplySyntax& syntax, std::string_view prompt) {
+  prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
+  if (syntax.reasoning_open.empty() || prompt.ends_with(syntax.reasoning_close))
+    return ReplyStart::kAnswer;
+  return prompt.ends_with(syntax.reasoning_open) ? ReplyStart::kReasoning : ReplyStart::kUndecided;
+}
+
+}  // namespace tessera
