@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kInputAlignment = 16;
 
 size_t input_bytes(int rows) {
-  return (sizeof(Token) + sizeof(int32_t) + sizeof(SampleRow)) * rows + 2 * kInputAlignment;
+  return (2 * sizeof(Token) + sizeof(int32_t) + sizeof(SampleRow)) * rows + 3 * kInputAlignment;
 }
 
 // Appends `items` to `packed`, and gives the address that they will have once it is at `device`.
@@ -30,6 +30,10 @@ int length_of(const StepSpan& span) { return std::max(1, static_cast<int>(span.t
 
 void expect(bool condition, const char* otherwise) {
   if (!condition) throw std::logic_error(otherwise);
+}
+
+BatchLimits batch_limits(const RunnerLimits& limits) {
+  return {limits.step_tokens, limits.slots, limits.context};
 }
 
 Placement all_on(std::unique_ptr<Device> device) {
@@ -50,11 +54,12 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> devi
   const bool gpu = is_gpu(device_.info());
   limits_ = wanted_limits(shape, options, gpu);
   logit_rows_ = logit_rows(limits_, gpu);
+  exit_layer_ = options.early_exit ? shape.last_layer_with_state() : shape.layer_count();
   memory_ = {.device = device_.info().name,
              .gpu = gpu,
              .free = device_.free_memory(),
              .weights = weights_.bytes(),
-             .working = Workspace::bytes(device_, shape, limits_.step_tokens, logit_rows_) +
+             .working = Workspace::bytes(device_, shape, batch_limits(limits_), logit_rows_) +
                         SlotSamplers::bytes(limits_.slots, shape.vocab)};
   limits_ = fit_pool(limits_, shape, options, memory_);
 
@@ -69,7 +74,8 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> devi
     memory_.working = used - memory_.weights;
     limits_ = fit_pool(limits_, shape, options, memory_);
   }
-  allocate_pool(options);
+  cache_ = std::make_unique<CacheMemory>(placement_, shape, options,
+                                         PoolSizes{limits_.pages, limits_.pages, limits_.slots});
 }
 
 // Steps in flight still use the memory that is about to be freed.
@@ -84,8 +90,8 @@ DeviceRunner::~DeviceRunner() {
 void DeviceRunner::allocate_working_memory() {
   const ModelShape& shape = family_->shape();
   const int rows = limits_.step_tokens;
-  batch_ = device_.create_batch(shape.heads, {rows, limits_.slots, limits_.context});
-  workspace_ = std::make_unique<Workspace>(device_, shape, rows, logit_rows_);
+  batches_ = std::make_unique<StepBatches>(device_, shape, batch_limits(limits_), exit_layer_);
+  workspace_ = std::make_unique<Workspace>(device_, shape, batch_limits(limits_), logit_rows_);
   samplers_ = std::make_unique<SlotSamplers>(device_, limits_.slots, shape.vocab);
   inputs_ = device_.allocate(input_bytes(rows));
   samples_ = device_.allocate(sizeof(SampleResult) * rows);
@@ -93,17 +99,6 @@ void DeviceRunner::allocate_working_memory() {
   for (int i = 0; i < limits_.depth; ++i)
     flights_.push_back({.samples = device_.allocate_host(sizeof(SampleResult) * rows),
                         .ended = device_.create_event()});
-}
-
-void DeviceRunner::allocate_pool(const RunnerOptions& options) {
-  const ModelShape& shape = family_->shape();
-  const size_t key_bytes = cache_page_bytes(shape.heads, options.key_type) * limits_.pages;
-  const size_t value_bytes = cache_page_bytes(shape.heads, options.value_type) * limits_.pages;
-  for (int layer = 0; layer < shape.layers; ++layer) {
-    pool_.push_back(placement_.device_of(layer).allocate(key_bytes + value_bytes));
-    auto* keys = static_cast<std::byte*>(pool_.back().get());
-    cache_.push_back({keys, keys + key_bytes, limits_.pages, options.key_type, options.value_type});
-  }
 }
 
 void DeviceRunner::start(int slot, const Sampling& sampling, std::span<const Token> generated) {
@@ -137,13 +132,15 @@ void DeviceRunner::flatten(std::span<const StepSpan> spans) {
   rows_.spans.clear();
   rows_.tokens.clear();
   rows_.needed.clear();
+  rows_.needed_tokens.clear();
   rows_.sampling.clear();
+  rows_.scores = false;
   rows_.only_decodes = true;
   rows_.keep_logits = std::ranges::any_of(spans, &StepSpan::keep_logits);
   for (const StepSpan& span : spans) {
     const auto first = static_cast<int>(rows_.tokens.size());
     const int length = length_of(span);
-    rows_.spans.push_back({span.position, length, span.pages});
+    rows_.spans.push_back({span.position, length, span.pages, span.pages, span.slot});
     if (span.tokens.empty()) rows_.tokens.push_back(~span.slot);
     rows_.tokens.insert(rows_.tokens.end(), span.tokens.begin(), span.tokens.end());
     for (int i = 0; i < std::ssize(span.score); ++i) {
@@ -155,7 +152,9 @@ void DeviceRunner::flatten(std::span<const StepSpan> spans) {
       rows_.sampling.push_back(samplers_->sampling_row(span.slot, span.position + length));
     }
     if (length > 1 || !span.sample) rows_.only_decodes = false;
+    if (!span.score.empty()) rows_.scores = true;
   }
+  for (const int row : rows_.needed) rows_.needed_tokens.push_back(rows_.tokens[row]);
 }
 
 // Tokens come first, so that a replayed step finds them at the address it recorded.
@@ -165,25 +164,29 @@ const SampleRow* DeviceRunner::upload_rows(StepInputs& inputs) {
             .tokens = pack(rows_.tokens, packed_rows_, inputs_),
             .chosen = samplers_->chosen(),
             .needed = static_cast<int>(rows_.needed.size()),
-            .needed_rows = pack(rows_.needed, packed_rows_, inputs_)};
+            .needed_rows = pack(rows_.needed, packed_rows_, inputs_),
+            .needed_tokens = pack(rows_.needed_tokens, packed_rows_, inputs_),
+            .exit_layer = rows_.scores ? family_->shape().layer_count() : exit_layer_};
   const SampleRow* sampling = pack(rows_.sampling, packed_rows_, inputs_);
   device_.upload(inputs_.get(), packed_rows_.data(), packed_rows_.size());
   return sampling;
 }
 
 // Gives the rows that need logits, if there are any.
-Tensor DeviceRunner::run_layers(Step& step) const {
+Tensor DeviceRunner::run_layers(Step& step, int needed) const {
   Tensor x = family_->embed(step);
-  for (int layer = 0; layer < family_->shape().layers; ++layer) {
-    step.enter_layer(layer, cache_[layer]);
+  for (int layer = 0; layer < family_->shape().layer_count(); ++layer) {
+    step.enter_layer(layer);
     x = family_->layer(step, layer, x);
+    if (!step.output_is_needed()) return {};
+    x = step.needed_rows(x);
   }
-  return x;
+  return needed > 0 ? step.leave_layers(x) : Tensor{};
 }
 
 void DeviceRunner::compute(const StepInputs& inputs, const SampleRow* sampling,
                            float* kept_logits) {
-  Step step(device_, family_->shape(), *workspace_, *batch_, inputs);
+  Step step(device_, family_->shape(), *workspace_, *batches_, *cache_, inputs);
   const auto sample = [&](Tensor logits, int first) {
     if (rows_.keep_logits)
       device_.download(kept_logits + ptrdiff_t{first} * logits.cols, logits.data,
@@ -191,11 +194,11 @@ void DeviceRunner::compute(const StepInputs& inputs, const SampleRow* sampling,
     device_.sample(logits, sampling + first, static_cast<SampleResult*>(samples_.get()) + first);
   };
   if (rows_.only_decodes) {
-    device_.replay(inputs.rows, [&] { family_->logits(step, run_layers(step)); });
+    device_.replay(inputs.rows, [&] { family_->logits(step, run_layers(step, inputs.needed)); });
     sample({static_cast<float*>(workspace_->logits.get()), inputs.rows, limits_.vocab}, 0);
     return;
   }
-  const Tensor x = run_layers(step);
+  const Tensor x = run_layers(step, inputs.needed);
   for (int first = 0; first < inputs.needed; first += logit_rows_) {
     const Tensor tile{x.data + ptrdiff_t{first} * x.cols,
                       std::min(logit_rows_, inputs.needed - first), x.cols};
@@ -206,10 +209,10 @@ void DeviceRunner::compute(const StepInputs& inputs, const SampleRow* sampling,
 void DeviceRunner::launch(std::span<const StepSpan> spans) {
   check(spans);
   flatten(spans);
-  const TileCounts tiles = batch_->assign(rows_.spans);
   StepInputs inputs;
   const SampleRow* sampling = upload_rows(inputs);
   Flight& flight = flights_[launched_ % flights_.size()];
+  flight.tiles = batches_->assign(rows_.spans, rows_.needed, inputs.exit_layer);
   flight.logit_count = rows_.keep_logits ? rows_.needed.size() * limits_.vocab : 0;
   if (flight.logit_count > flight.logit_room) {
     flight.logits = device_.allocate_host(sizeof(float) * flight.logit_count);
@@ -217,8 +220,6 @@ void DeviceRunner::launch(std::span<const StepSpan> spans) {
   }
   compute(inputs, sampling, static_cast<float*>(flight.logits.get()));
 
-  const int attending_layers = family_->shape().layers - (inputs.needed == 0 ? 1 : 0);
-  flight.tiles = {tiles.visited * attending_layers, tiles.skipped * attending_layers};
   flight.sample_count = inputs.needed;
   if (inputs.needed > 0)
     device_.download(flight.samples.get(), samples_.get(), sizeof(SampleResult) * inputs.needed);

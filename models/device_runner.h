@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/device.h"
+#include "models/cache_memory.h"
 #include "models/family.h"
 #include "models/load.h"
 #include "models/placement.h"
@@ -15,7 +16,9 @@
 #include "models/sizing.h"
 #include "models/slot_samplers.h"
 #include "models/step.h"
+#include "models/step_batches.h"
 #include "models/weight_set.h"
+#include "models/workspace.h"
 
 namespace tessera {
 
@@ -50,19 +53,20 @@ class DeviceRunner final : public Runner {
   struct Rows {
     std::vector<BatchSpan> spans;
     std::vector<Token> tokens;
-    std::vector<int32_t> needed;      // The rows that need logits,
-    std::vector<SampleRow> sampling;  // and what to do with each.
+    std::vector<int32_t> needed;       // The rows that need logits,
+    std::vector<Token> needed_tokens;  // their tokens,
+    std::vector<SampleRow> sampling;   // and what to do with each.
     bool only_decodes = false;
+    bool scores = false;
     bool keep_logits = false;
   };
 
   void allocate_working_memory();
-  void allocate_pool(const RunnerOptions& options);
 
   void check(std::span<const StepSpan> spans) const;
   void flatten(std::span<const StepSpan> spans);
   const SampleRow* upload_rows(StepInputs& inputs);
-  Tensor run_layers(Step& step) const;
+  Tensor run_layers(Step& step, int needed) const;
   void compute(const StepInputs& inputs, const SampleRow* sampling, float* kept_logits);
 
   Placement placement_;  // First, because devices must outlive their memory.
@@ -71,14 +75,14 @@ class DeviceRunner final : public Runner {
   std::unique_ptr<Family> family_;
   RunnerLimits limits_;
   int logit_rows_ = 0;
+  int exit_layer_ = 0;
   MemoryBudget memory_;
 
-  std::unique_ptr<Batch> batch_;
+  std::unique_ptr<StepBatches> batches_;
   std::unique_ptr<Workspace> workspace_;
   std::unique_ptr<SlotSamplers> samplers_;
   Buffer inputs_, samples_;  // One of each serves all steps, since the device takes them in turn.
-  std::vector<Buffer> pool_;
-  std::vector<KvLayer> cache_;
+  std::unique_ptr<CacheMemory> cache_;
 
   Rows rows_;
   std::vector<std::byte> packed_rows_;

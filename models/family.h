@@ -5,25 +5,13 @@
 #include <string>
 
 #include "kernels/ops.h"
+#include "models/model_shape.h"
 #include "models/settings.h"
 #include "models/weight_set.h"
 
 namespace tessera {
 
 class Step;
-
-struct ModelShape {
-  std::string family;
-  int vocab = 0;
-  int context = 0;
-  int layers = 0;
-  HeadShape heads;  // Its state: every layer appends a key and a value for each KV head.
-
-  // The most columns that each kind of value in a Step has.
-  int residual_width = 0;
-  int projection_width = 0;
-  int operand_width = 0;
-};
 
 class Family {
  public:

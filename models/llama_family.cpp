@@ -60,7 +60,7 @@ bool any_layer_slides(const Settings& settings, int layers) {
 }
 
 // Settings under which the formulas above are not the model's.
-void refuse_other_layers(const Settings& settings, const ModelShape& shape) {
+void refuse_other_layers(const Settings& settings, int layers, int context) {
   if (const Name experts{"expert_count", ""}; settings.count(experts, 0) > 0)
     settings.reject(experts, "asks for a mixture of experts, which is not supported");
   if (const Name causal{"attention.causal", "is_causal"}; !settings.flag(causal, true))
@@ -70,7 +70,7 @@ void refuse_other_layers(const Settings& settings, const ModelShape& shape) {
     settings.reject(activation, fmt::format("is {}, and only silu is supported", quote(name)));
   const Name window{"attention.sliding_window", "sliding_window"};
   const int tokens = settings.count(window, 0);
-  if (tokens > 0 && tokens < shape.context && any_layer_slides(settings, shape.layers))
+  if (tokens > 0 && tokens < context && any_layer_slides(settings, layers))
     settings.reject(window, fmt::format("is {}, and sliding windows are not supported", tokens));
 }
 
@@ -87,16 +87,17 @@ class Llama final : public Family {
     shape_ = {.family = variant.family,
               .vocab = weights.rows_of(embedding_name()),
               .context = rope_.context,
-              .layers = settings.size({"block_count", "num_hidden_layers"}),
-              .heads = heads_,
+              .width = width_,
+              .attention = {heads_},
               .residual_width = width_,
               .projection_width = query_width() + 2 * key_width(),
               .operand_width = std::max({width_, query_width(), ffn_width_})};
-    refuse_other_layers(settings, shape_);
+    const int layers = settings.size({"block_count", "num_hidden_layers"});
+    refuse_other_layers(settings, layers, shape_.context);
 
     embedding_ = weights.token_matrix(width_, {embedding_name(), shape_.vocab});
-    for (int index = 0; index < shape_.layers; ++index)
-      layers_.push_back(read_layer(weights, index));
+    for (int index = 0; index < layers; ++index) layers_.push_back(read_layer(weights, index));
+    shape_.layers.resize(layers);
     output_norm_ = read_norm(weights, {"output_norm.weight", "model.norm.weight"}, width_);
     output_ = read_output(settings, weights);
   }
@@ -111,7 +112,7 @@ class Llama final : public Family {
     const Operand q = s.rotate_and_cache(qkv, w.heads);
     if (!s.output_is_needed()) return x;
     const float scale = 1 / std::sqrt(static_cast<float>(heads_.size));
-    s.add_projection(x, s.attention(q, scale), *w.attention_out);
+    s.add_projection(x, s.attention(q, {scale}), *w.attention_out);
 
     x = s.needed_rows(x);
     s.add_projection(x, s.gated_linear(s.rms_norm(x, w.ffn_norm), *w.gate_up), *w.down);

@@ -61,14 +61,14 @@ ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& optio
   WeightSet weights(files, options.quantise);
   const ModelShape shape = read_family(files, weights)->shape();
   return {.family = shape.family,
-          .layers = shape.layers,
-          .width = shape.residual_width,
-          .heads = shape.heads,
+          .layers = shape.layer_count(),
+          .width = shape.width,
+          .heads = shape.attention.front(),
           .vocab = shape.vocab,
           .context = shape.context,
           .parameters = weights.parameters(),
           .weight_bytes = weights.bytes(),
-          .cache_bytes_per_token = cache_bytes_per_token(shape, options)};
+          .cache_bytes_per_token = cache_bytes(shape, options).page / kPageTokens};
 }
 
 LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {

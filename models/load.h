@@ -25,6 +25,7 @@ struct RunnerOptions {
   TensorType key_type = TensorType::F16;    // -ctk
   TensorType value_type = TensorType::F16;  // -ctv
   std::optional<TensorType> quantise;       // --quantize: Q8_0 or Q4_0
+  bool early_exit = true;  // False, for tests: every row passes through every layer.
 };
 
 struct ModelSummary {

@@ -51,21 +51,6 @@ size_t default_pool_bytes(size_t room, bool gpu) {
 
 }  // namespace
 
-size_t cache_page_bytes(HeadShape heads, TensorType type) {
-  if (const TypeTraits traits = traits_of(type); heads.size % traits.block_weights != 0)
-    throw std::runtime_error(
-        fmt::format("a {} cache needs a head size that is a multiple of {}, and this model's is "
-                    "{}; use -ctk f16 -ctv f16",
-                    traits.name, traits.block_weights, heads.size));
-  return static_cast<size_t>(heads.kv_heads) * cache_block_bytes(type, heads.size);
-}
-
-size_t cache_bytes_per_token(const ModelShape& shape, const RunnerOptions& options) {
-  const size_t page_bytes = cache_page_bytes(shape.heads, options.key_type) +
-                            cache_page_bytes(shape.heads, options.value_type);
-  return page_bytes * shape.layers / kPageTokens;
-}
-
 RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options, bool gpu) {
   check_range("-np", options.slots, kMostSlots);
   check_range("-ub", options.step_tokens, kMostStepTokens);
@@ -91,7 +76,8 @@ int logit_rows(const RunnerLimits& limits, bool gpu) {
 RunnerLimits fit_pool(RunnerLimits wanted, const ModelShape& shape, const RunnerOptions& options,
                       const MemoryBudget& memory) {
   const bool asked_for = options.pool_tokens > 0;
-  const size_t page_bytes = cache_bytes_per_token(shape, options) * kPageTokens;
+  const size_t page_bytes =
+      cache_bytes(shape, options).page + cache_bytes(shape, options).window_page;
   const size_t working = memory.working + (memory.gpu ? kGpuHeadroom : 0);
   const size_t room = memory.free - std::min(memory.free, memory.weights + working);
   const size_t least_pages = asked_for ? wanted.pages : std::min(wanted.pages, kLeastDefaultPages);

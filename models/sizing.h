@@ -4,17 +4,13 @@
 #include <cstddef>
 #include <string>
 
-#include "models/family.h"
+#include "models/cache_memory.h"
 #include "models/load.h"
 #include "models/runner.h"
 
 namespace tessera {
 
 inline bool is_gpu(const DeviceInfo& device) { return device.name != "cpu"; }
-
-// One page of one layer's keys, or values. Throws if `type` cannot hold such heads.
-size_t cache_page_bytes(HeadShape heads, TensorType type);
-size_t cache_bytes_per_token(const ModelShape& shape, const RunnerOptions& options = {});
 
 // The limits if memory were no object. fit_pool() can only lower them.
 RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options, bool gpu);

@@ -1,63 +1,96 @@
 #include "models/step.h"
 
+#include <utility>
+
+#include "models/cache_memory.h"
+#include "models/step_batches.h"
+#include "models/workspace.h"
+
 namespace tessera {
 namespace {
-
-size_t tensor_bytes(int rows, int cols) { return sizeof(float) * rows * cols; }
 
 Tensor tensor_in(const Buffer& buffer, int rows, int cols) {
   return {static_cast<float*>(buffer.get()), rows, cols};
 }
 
+bool same(Tensor a, Tensor b) { return a.data == b.data && a.rows == b.rows && a.cols == b.cols; }
+
 }  // namespace
 
-Workspace::Workspace(Device& device, const ModelShape& shape, int rows, int logit_rows)
-    : residual(device.allocate(tensor_bytes(rows, shape.residual_width))),
-      gathered(device.allocate(tensor_bytes(rows, shape.residual_width))),
-      projection(device.allocate(tensor_bytes(rows, shape.projection_width))),
-      logits(device.allocate(tensor_bytes(logit_rows, shape.vocab))) {
-  for (Buffer& operand : operands)
-    operand = device.allocate(device.operand_bytes(rows, shape.operand_width));
+Step::Step(Device& device, const ModelShape& shape, const Workspace& workspace,
+           const StepBatches& batches, const CacheMemory& cache, const StepInputs& inputs)
+    : device_(device),
+      shape_(shape),
+      workspace_(workspace),
+      batches_(batches),
+      cache_(cache),
+      inputs_(inputs) {}
+
+// Ops.
+
+Tensor Step::embed(const MatrixWeight& table, float scale) {
+  return embed(table, scale, new_residual(table.loaded->cols()));
 }
 
-size_t Workspace::bytes(const Device& device, const ModelShape& shape, int rows, int logit_rows) {
-  return 2 * tensor_bytes(rows, shape.residual_width) + tensor_bytes(rows, shape.projection_width) +
-         tensor_bytes(logit_rows, shape.vocab) +
-         2 * device.operand_bytes(rows, shape.operand_width);
-}
-
-void Step::enter_layer(int index, KvLayer cache) {
-  cache_ = cache;
-  last_layer_ = index == shape_.layers - 1;
-}
-
-Operand Step::next_operand(int rows, int cols) {
-  return {workspace_.operands[operands_made_++ % workspace_.operands.size()].get(), rows, cols};
-}
-
-Tensor Step::embed(const MatrixWeight& table) {
-  const Tensor out = tensor_in(workspace_.residual, inputs_.rows, table.loaded->cols());
-  device_.embed(*table.loaded, inputs_.tokens, inputs_.chosen, 1, out);
+Tensor Step::embed(const MatrixWeight& table, float scale, Tensor out) {
+  device().embed(*table.loaded, tokens(), chosen(), scale, out);
   return out;
 }
 
 Normed Step::rms_norm(Tensor x, const NormWeight& norm) {
-  return {x, norm.on_device(), next_operand(x.rows, x.cols)};
+  return {x, norm.on_device(), new_operand(x.rows, x.cols)};
 }
 
 Tensor Step::project(const Normed& x, const MatrixWeight& w) {
-  const Tensor out = tensor_in(workspace_.projection, x.room.rows, w.loaded->rows());
-  device_.normed_linear(x, *w.loaded, out);
+  return project(x, w, tensor_in(workspace_.projection, x.x.rows, w.loaded->rows()));
+}
+
+Tensor Step::project(Tensor x, const MatrixWeight& w) { return project(rms_norm(x, {}), w); }
+
+Tensor Step::project(Operand x, const MatrixWeight& w) {
+  return project(x, w, tensor_in(workspace_.branch, x.rows, w.loaded->rows()));
+}
+
+Tensor Step::project(const Normed& x, const MatrixWeight& w, Tensor out) {
+  // The product would overwrite what it has still to read.
+  if (out.data == pending_.sum.branch.data || out.data == pending_.sum.stream.data) flush();
+  device_.normed_linear(fused(x), *w.loaded, out);
+  return out;
+}
+
+Tensor Step::project(Tensor x, const MatrixWeight& w, Tensor out) {
+  return project(rms_norm(x, {}), w, out);
+}
+
+Tensor Step::project(Operand x, const MatrixWeight& w, Tensor out) {
+  device().linear(x, *w.loaded, out, Write::kStore);
   return out;
 }
 
 void Step::add_projection(Tensor sum, Operand x, const MatrixWeight& w) {
-  device_.linear(x, *w.loaded, sum, Write::kAdd);
+  device().linear(x, *w.loaded, sum, Write::kAdd);
+}
+
+Tensor Step::add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale) {
+  flush();
+  pending_ = {{x, branch, norm.on_device(), scale}, new_residual(x.cols)};
+  return pending_.out;
+}
+
+Tensor Step::add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale, Tensor out) {
+  device().add_normed({x, branch, norm.on_device(), scale}, out);
+  return out;
 }
 
 Operand Step::gated_linear(const Normed& x, const MatrixWeight& w) {
-  const Operand out = next_operand(x.room.rows, w.loaded->rows());
-  device_.normed_gated_linear(x, *w.loaded, out);
+  const Operand out = new_operand(x.room.rows, w.loaded->rows());
+  device_.normed_gated_linear(fused(x), *w.loaded, out);
+  return out;
+}
+
+Operand Step::activate(Tensor gate, Slice up, Activation activation) {
+  const Operand out = new_operand(gate.rows, gate.cols);
+  device().activate(gate, up, activation, out);
   return out;
 }
 
@@ -65,31 +98,111 @@ Operand Step::rotate_and_cache(Tensor qkv, const HeadWeights& heads) {
   const HeadTransform transform{.bias = address_of(heads.bias),
                                 .q_norm = heads.q_norm.on_device(),
                                 .k_norm = heads.k_norm.on_device(),
+                                .v_norm = heads.v_norm.on_device(),
                                 .frequencies = address_of(heads.frequencies),
                                 .pairs = heads.pairs,
                                 .rope_gain = heads.rope_gain};
-  const Operand queries = next_operand(qkv.rows, shape_.heads.heads * shape_.heads.size);
-  device_.rotate_and_cache(qkv, transform, batch_, cache_, queries);
+  const HeadShape shape = shape_.attention[attention_index()];
+  const Operand queries = new_operand(qkv.rows, shape.heads * shape.size);
+  device().rotate_and_cache(qkv, transform, batch(), cache(), queries);
   return queries;
 }
 
-Operand Step::attention(Operand queries, float scale) {
-  const Operand out = next_operand(queries.rows, queries.cols);
-  device_.attention(queries, {scale}, batch_, cache_, out);
+Operand Step::attention(Operand queries, const AttentionOptions& options) {
+  const Operand out = new_operand(queries.rows, queries.cols);
+  device().attention(queries, options, batch(), cache(), out);
   return out;
 }
 
 Tensor Step::logits(const Normed& x, const MatrixWeight& w) {
-  const Tensor out = tensor_in(workspace_.logits, x.room.rows, w.loaded->rows());
-  device_.normed_linear(x, *w.loaded, out);
+  return project(x, w, tensor_in(workspace_.logits, x.x.rows, w.loaded->rows()));
+}
+
+Tensor Step::soft_cap(Tensor x, float cap) {
+  device().soft_cap(x, cap);
+  return x;
+}
+
+// The early exit.
+
+Tensor Step::needed_rows(Tensor x) {
+  if (layer_ < inputs_.exit_layer || rows() == inputs_.needed) return x;
+  if (inputs_.needed == 0) return x;
+  for (size_t i = 0; i < workspace_.carried.size(); ++i) {
+    const int cols = shape_.carried_widths[i];
+    device().gather_rows(tensor_in(workspace_.carried[i].all, inputs_.rows, cols),
+                         inputs_.needed_rows,
+                         tensor_in(workspace_.carried[i].needed, inputs_.needed, cols));
+  }
+  return leave_layers(x);
+}
+
+Tensor Step::leave_layers(Tensor x) {
+  if (rows() == inputs_.needed) return x;
+  narrowed_ = true;
+  const Tensor out = new_residual(x.cols);
+  device().gather_rows(x, inputs_.needed_rows, out);
   return out;
 }
 
-Tensor Step::needed_rows(Tensor x) {
-  if (!last_layer_ || inputs_.needed == x.rows) return x;
-  const Tensor out = tensor_in(workspace_.gathered, inputs_.needed, x.cols);
-  device_.gather_rows(x, inputs_.needed_rows, out);
-  return out;
+// Memory.
+
+Tensor Step::tensor(Room room, int cols) const {
+  return {static_cast<float*>(memory(room)), rows(), cols};
 }
+
+Operand Step::operand(Room room, int cols) const { return {memory(room), rows(), cols}; }
+
+void* Step::memory(Room room) const { return workspace_.rooms.at(room.index).get(); }
+
+Tensor Step::carried(Carried value) const {
+  const auto& [all, needed] = workspace_.carried.at(value.index);
+  return tensor_in(narrowed_ ? needed : all, rows(), shape_.carried_widths[value.index]);
+}
+
+Tensor Step::new_residual(int cols) {
+  const auto& buffers = workspace_.residuals;
+  return tensor_in(buffers[residuals_made_++ % buffers.size()], rows(), cols);
+}
+
+Tensor Step::new_projection(int cols) const {
+  return tensor_in(workspace_.projection, rows(), cols);
+}
+
+Tensor Step::new_branch(int cols) const { return tensor_in(workspace_.branch, rows(), cols); }
+
+Operand Step::new_operand(int rows, int cols) {
+  const auto& buffers = workspace_.operands;
+  return {buffers[operands_made_++ % buffers.size()].get(), rows, cols};
+}
+
+// For ops that are written elsewhere.
+
+Device& Step::device() {
+  flush();
+  return device_;
+}
+
+Normed Step::fused(Normed x) {
+  if (same(x.x, pending_.out)) x.from = std::exchange(pending_, {}).sum;
+  flush();
+  return x;
+}
+
+void Step::flush() {
+  if (pending_.out.data != nullptr) device_.add_normed(pending_.sum, pending_.out);
+  pending_ = {};
+}
+
+BatchLimits Step::limits() const { return workspace_.limits; }
+
+const Batch& Step::batch() const {
+  return narrowed_ ? batches_.of_needed_rows(attention_index())
+                   : batches_.of_all_rows(attention_index());
+}
+
+KvLayer Step::cache() const { return cache_.layer(layer_).keys; }
+KvLayer Step::compressed(int index) const { return cache_.layer(layer_).compressed.at(index); }
+StateLayer Step::state() const { return cache_.layer(layer_).state; }
 
 }  // namespace tessera

@@ -1,25 +1,18 @@
 // What a family's layers are written in: the device's ops, over memory that was set aside once.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
 
 #include "kernels/device.h"
-#include "models/family.h"
+#include "models/model_shape.h"
 #include "models/weight_set.h"
 
 namespace tessera {
 
-// The memory in which a step's values live.
-struct Workspace {
-  // For steps of up to `rows` tokens, whose logits are taken `logit_rows` at a time.
-  Workspace(Device& device, const ModelShape& shape, int rows, int logit_rows);
-  static size_t bytes(const Device& device, const ModelShape& shape, int rows, int logit_rows);
-
-  Buffer residual, gathered, projection, logits;
-  std::array<Buffer, 2> operands;
-};
+class CacheMemory;
+class StepBatches;
+struct Workspace;
 
 // A step's inputs, in device memory.
 struct StepInputs {
@@ -28,53 +21,111 @@ struct StepInputs {
   const Token* chosen = nullptr;
   int needed = 0;                        // How many rows need logits.
   const int32_t* needed_rows = nullptr;  // Which, in rising order.
+  const Token* needed_tokens = nullptr;
+  int exit_layer = 0;  // The other rows stop in this layer, unless it is past the last.
 };
 
 // HeadTransform, in terms of weights that need not be loaded yet.
 struct HeadWeights {
   const VectorWeight* bias = nullptr;
-  NormWeight q_norm, k_norm;
+  NormWeight q_norm, k_norm, v_norm;
   const VectorWeight* frequencies = nullptr;
   RopePairs pairs = RopePairs::kSplit;
   float rope_gain = 1;
 };
 
-// A Tensor from project() or logits() lasts until the next call of that method. An Operand lasts
-// until two more have been made.
+// A Tensor from a method lasts until the next of its kind is made: a projection, a branch or
+// logits. An Operand, or a residual stream, lasts until two more have been made. A value that must
+// last longer is given a Room, through the overloads that take `out`.
 class Step {
  public:
-  Step(Device& device, const ModelShape& shape, const Workspace& workspace, const Batch& batch,
-       const StepInputs& inputs)
-      : device_(device), shape_(shape), workspace_(workspace), batch_(batch), inputs_(inputs) {}
+  Step(Device& device, const ModelShape& shape, const Workspace& workspace,
+       const StepBatches& batches, const CacheMemory& cache, const StepInputs& inputs);
 
-  // For the runner, before each layer.
-  void enter_layer(int index, KvLayer cache);
+  Tensor embed(const MatrixWeight& table, float scale = 1);  // Gives a residual stream.
+  Tensor embed(const MatrixWeight& table, float scale, Tensor out);
+  Normed rms_norm(Tensor x, const NormWeight& norm);  // Computed by the product that takes it.
 
-  Tensor embed(const MatrixWeight& table);
-  Normed rms_norm(Tensor x, const NormWeight& norm);       // Computed by the product that takes it.
-  Tensor project(const Normed& x, const MatrixWeight& w);  // x w^T
+  // x w^T
+  Tensor project(const Normed& x, const MatrixWeight& w);
+  Tensor project(Tensor x, const MatrixWeight& w);
+  Tensor project(Operand x, const MatrixWeight& w);  // Gives a branch.
+  Tensor project(const Normed& x, const MatrixWeight& w, Tensor out);
+  Tensor project(Tensor x, const MatrixWeight& w, Tensor out);
+  Tensor project(Operand x, const MatrixWeight& w, Tensor out);
   void add_projection(Tensor sum, Operand x, const MatrixWeight& w);  // sum += x w^T
-  Operand gated_linear(const Normed& x, const MatrixWeight& w);
-  Operand rotate_and_cache(Tensor qkv, const HeadWeights& heads);  // Gives the queries.
-  Operand attention(Operand queries, float scale);
-  Tensor logits(const Normed& x, const MatrixWeight& w);
 
-  // The last layer's output is read only for logits, which most of a prompt's rows do not need.
-  // So a layer may stop once its state is written if no output is needed, and must pass its rows
-  // through needed_rows() once they no longer interact.
-  bool output_is_needed() const { return !last_layer_ || inputs_.needed > 0; }
+  // scale * (x + rms_norm(branch)), as a new residual stream. If the next op is a product that
+  // reads it, that product computes it.
+  Tensor add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale = 1);
+  Tensor add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale, Tensor out);
+
+  Operand gated_linear(const Normed& x, const MatrixWeight& w);
+  Operand activate(Tensor gate, Slice up, Activation activation);
+  Operand rotate_and_cache(Tensor qkv, const HeadWeights& heads);  // Gives the queries.
+  Operand attention(Operand queries, const AttentionOptions& options);
+  Tensor logits(const Normed& x, const MatrixWeight& w);
+  Tensor soft_cap(Tensor x, float cap);  // In place.
+
+  // Once the last layer with state has written it, a row matters only if it needs logits. So a
+  // layer may return there if no output is needed, and may pass the residual stream through
+  // needed_rows() once its rows no longer interact. Otherwise that happens after the layer.
+  bool output_is_needed() const { return layer_ < inputs_.exit_layer || inputs_.needed > 0; }
   Tensor needed_rows(Tensor x);
 
+  // Memory, with a row for each of rows().
+
+  Tensor tensor(Room room, int cols) const;
+  Operand operand(Room room, int cols) const;
+  void* memory(Room room) const;
+  Tensor carried(Carried value) const;
+  Tensor new_residual(int cols);
+  Tensor new_projection(int cols) const;
+  Tensor new_branch(int cols) const;
+  Operand new_operand(int cols) { return new_operand(rows(), cols); }
+  Operand new_operand(int rows, int cols);
+
+  // For ops that are written elsewhere.
+
+  Device& device();  // Every value made so far is then complete, or enqueued.
+  // `x` for an op that takes a Normed, with the sum that is still to come, if x is that sum. The op
+  // must follow at once, and not write to a branch.
+  Normed fused(Normed x);
+  int rows() const { return narrowed_ ? inputs_.needed : inputs_.rows; }
+  BatchLimits limits() const;  // Those that the rooms were sized for.
+  const Token* tokens() const { return narrowed_ ? inputs_.needed_tokens : inputs_.tokens; }
+  const Token* chosen() const { return inputs_.chosen; }
+  // The current layer's.
+  const Batch& batch() const;
+  KvLayer cache() const;
+  KvLayer compressed(int index) const;  // In the order of LayerShape::compressed.
+  StateLayer state() const;
+
+  // For the runner.
+
+  void enter_layer(int index) { layer_ = index; }
+  Tensor leave_layers(Tensor x);  // Gives the rows that need logits.
+
  private:
-  Operand next_operand(int rows, int cols);
+  // A residual stream that nothing has computed yet.
+  struct Pending {
+    Residual sum;
+    Tensor out;
+  };
+
+  int attention_index() const { return shape_.layers[layer_].attention.value_or(0); }
+  void flush();
 
   Device& device_;
   const ModelShape& shape_;
   const Workspace& workspace_;
-  const Batch& batch_;
+  const StepBatches& batches_;
+  const CacheMemory& cache_;
   StepInputs inputs_;
-  KvLayer cache_;
-  bool last_layer_ = false;
+  int layer_ = 0;
+  bool narrowed_ = false;
+  Pending pending_;
+  size_t residuals_made_ = 0;
   size_t operands_made_ = 0;
 };
 

@@ -34,7 +34,14 @@ Rope rope_with(const char* patch) {
 }
 
 ModelShape qwen3_8b() {
-  return {.vocab = 151936, .context = 40960, .layers = 36, .heads = {32, 8, 128}};
+  return {.vocab = 151936,
+          .context = 40960,
+          .attention = {{32, 8, 128}},
+          .layers = std::vector<LayerShape>(36)};
+}
+
+size_t cache_bytes_per_token(const ModelShape& shape, const RunnerOptions& options = {}) {
+  return cache_bytes(shape, options).page / kPageTokens;
 }
 
 RunnerLimits limits_for(const RunnerOptions& options, bool gpu, size_t free) {
@@ -123,8 +130,9 @@ TEST_CASE("a Q8_0 cache holds more tokens in the same memory, if the heads are w
         144 * 1024 * 49 / 64);
   CHECK(limits_for(q8, true, 24 * kGiB).pages ==
         doctest::Approx(limits_for({}, true, 24 * kGiB).pages * 32.0 / 17).epsilon(0.001));
-  CHECK(refusal_of([&] { cache_bytes_per_token({.layers = 1, .heads = {4, 4, 80}}, q8); }) ==
-        Contains("multiple of 32, and this model's is 80"));
+  CHECK(refusal_of([&] {
+          cache_bytes_per_token({.attention = {{4, 4, 80}}, .layers = {{}}}, q8);
+        }) == Contains("multiple of 32, and this model's is 80"));
 }
 
 TEST_CASE("both spellings of RoPE's settings mean the same") {

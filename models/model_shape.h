@@ -1,0 +1,75 @@
+// What a family declares, so that the runner can set memory aside: its state and its values.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/ops.h"
+
+namespace tessera {
+
+class Device;
+
+// One F16 row of `width` values, appended for each `ratio` tokens. See page_rows().
+struct CompressedShape {
+  int ratio = 0;
+  int width = 0;
+};
+
+struct LayerShape {
+  // An index into ModelShape::attention. If that has a window, only the window's keys are kept.
+  std::optional<int> attention = 0;
+  std::optional<int> reads_layer;  // An earlier layer, whose keys and values serve this one too.
+  bool values_are_keys = false;    // There is then one array, and it is always F16.
+  std::vector<CompressedShape> compressed;
+  size_t state_bytes = 0;  // Of each sequence: state that is updated in place, and checkpointed.
+
+  bool owns_keys() const { return attention && !reads_layer; }
+  bool has_state() const { return owns_keys() || !compressed.empty() || state_bytes > 0; }
+};
+
+// Scratch memory of a family's own, which no op touches unless it is told to.
+struct Room {
+  int index = -1;
+};
+
+// A Tensor that goes through the layers beside the residual stream, and loses the same rows.
+struct Carried {
+  int index = -1;
+};
+
+// A Room's bytes, for the largest step.
+using RoomSize = std::function<size_t(Device&, BatchLimits)>;
+
+struct ModelShape {
+  std::string family;
+  int vocab = 0;
+  int context = 0;
+  int width = 0;
+  std::vector<HeadShape> attention;  // At least one. Each has a Batch.
+  std::vector<LayerShape> layers;
+
+  // The most columns that each kind of value in a Step has.
+  int residual_width = 0;    // All of its streams, side by side.
+  int projection_width = 0;  // Of a Normed or a Tensor.
+  int branch_width = 0;      // A projection of an Operand.
+  int operand_width = 0;
+
+  std::vector<RoomSize> rooms;
+  std::vector<int> carried_widths;
+
+  Room add_room(RoomSize size);
+  Room add_tensor_room(int cols);
+  Room add_operand_room(int cols);
+  Carried add_carried(int cols);
+
+  int layer_count() const { return static_cast<int>(layers.size()); }
+  // Past this layer, a row matters only if it needs logits.
+  int last_layer_with_state() const;
+  int window() const;  // The longest of any layer; 0 if none has one.
+};
+
+}  // namespace tessera
