@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <ctime>
 #include <limits>
 #include <map>
@@ -123,6 +124,8 @@ Job read_common_fields(const Field& body, const ServedModel& model) {
   Request& work = job.request.work;
   work.choices = static_cast<int>(body["n"].integer(1, kMaxChoicesPerPrompt, 1));
   work.sampling = read_sampling(body, model.vocab());
+  for (const Token token : model.tokenizer.suppressed_tokens())
+    if (token < model.vocab()) work.sampling.bias.emplace_back(token, -INFINITY);
   const std::optional<uint64_t> seed = read_seed(body["seed"]);
   work.sampling.seed = seed ? *seed : random_bits();
   work.prompts_share_seeds = seed.has_value();

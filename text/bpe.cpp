@@ -206,7 +206,7 @@ void Bpe::derive_merges_from_scores() {
 
 void Bpe::encode(std::string_view word, std::vector<Token>& tokens) const {
   if (word.empty()) return;
-  if (vocabulary_.ignore_merges) {
+  if (vocabulary_.ignore_merges || (vocabulary_.whole_newlines && word.starts_with('\n'))) {
     const Token whole =
         vocabulary_.alphabet == Alphabet::Bytes ? find(to_byte_alphabet(word)) : find(word);
     if (whole != kNone) return tokens.push_back(whole);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "text/built_in_templates.h"
 #include "text/jinja/evaluator.h"
 #include "text/streaming.h"
 
@@ -117,8 +118,10 @@ ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
 
 std::optional<ChatTemplate> ChatTemplate::from_gguf(const json& metadata,
                                                     const Tokenizer& tokenizer) {
-  return from_sources(string_at(metadata, "tokenizer.chat_template"),
-                      string_at(metadata, "tokenizer.chat_template.tool_use"), tokenizer);
+  std::string_view source = string_at(metadata, "tokenizer.chat_template");
+  if (source.empty() && string_at(metadata, "general.architecture") == "deepseek4")
+    source = kDeepSeek4Template;
+  return from_sources(source, string_at(metadata, "tokenizer.chat_template.tool_use"), tokenizer);
 }
 
 std::optional<ChatTemplate> ChatTemplate::from_hugging_face(const json& tokenizer_config,

@@ -32,7 +32,7 @@ struct Chat {
 class ChatTemplate {
  public:
   // All three throw TemplateError for a template that does not parse. The factories give nothing
-  // for a model without a template.
+  // for a model without a template, save a DeepSeek-V4 GGUF file, which gets a built-in one.
   ChatTemplate(std::string_view source, Tokenizer tokenizer);
   static std::optional<ChatTemplate> from_gguf(const nlohmann::json& metadata,
                                                const Tokenizer& tokenizer);

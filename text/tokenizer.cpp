@@ -17,15 +17,47 @@ namespace {
 
 // Model files often name only one of the tokens with which their model ends a turn.
 constexpr std::string_view kEndSpellings[] = {
-    "<|im_end|>", "<|endoftext|>",   "<|eot_id|>",
-    "<|eom_id|>", "<|end_of_text|>", "<end_of_turn>",
-    "<|end|>",    "<|EOT|>",         "<｜end▁of▁sentence｜>",
+    "<|im_end|>",  "<|endoftext|>",   "<|eot_id|>",
+    "<|eom_id|>",  "<|end_of_text|>", "<end_of_turn>",
+    "<|end|>",     "<|EOT|>",         "<｜end▁of▁sentence｜>",
+    "<eos>",       "<turn|>",         "<|tool_response>",
+    "<|fim_pad|>", "<|file_sep|>",    "<|repo_name|>",
 };
 
-// Some files leave role markers such as <｜User｜> unflagged. GGUF's converter goes by looks too.
+// In the order of InfillTokens.
+constexpr std::string_view kInfillSpellings[][3] = {
+    {"<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"},
+    {"<fim_prefix>", "<fim_suffix>", "<fim_middle>"},
+    {"<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"},
+};
+
+// Files leave markers such as <｜User｜>, ｜DSML｜, <|tool_call> and <tool_call|> unflagged.
 bool looks_like_control(std::string_view spelling) {
-  return (spelling.starts_with("<|") && spelling.ends_with("|>")) ||
-         (spelling.starts_with("<｜") && spelling.ends_with("｜>"));
+  const auto within = [&](std::string_view open, std::string_view close) {
+    return spelling.starts_with(open) && spelling.ends_with(close);
+  };
+  return within("<|", ">") || within("<", "|>") || within("<｜", "｜>") || spelling == "｜DSML｜";
+}
+
+std::optional<InfillTokens> find_infill(const Vocabulary& vocabulary) {
+  const auto find = [&](std::string_view spelling) -> std::optional<Token> {
+    for (const AddedToken& token : vocabulary.added)
+      if (vocabulary.tokens[token.id] == spelling) return token.id;
+    return std::nullopt;
+  };
+  for (const auto& spellings : kInfillSpellings) {
+    const auto prefix = find(spellings[0]), suffix = find(spellings[1]),
+               middle = find(spellings[2]);
+    if (prefix && suffix && middle) return InfillTokens{*prefix, *suffix, *middle};
+  }
+  return std::nullopt;
+}
+
+// Leaves the ids that exist, once each and in order.
+void tidy(std::vector<Token>& ids, const Vocabulary& vocabulary) {
+  std::erase_if(ids, [&](Token id) { return id < 0 || id >= std::ssize(vocabulary.tokens); });
+  std::sort(ids.begin(), ids.end());
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
 }
 
 void validate(const Vocabulary& vocabulary) {
@@ -40,6 +72,8 @@ void validate(const Vocabulary& vocabulary) {
   check("EOS", vocabulary.eos);
   check("unknown", vocabulary.unknown);
   for (const AddedToken& token : vocabulary.added) check("added", token.id);
+  if (const auto& infill = vocabulary.infill)
+    for (const Token id : {infill->prefix, infill->suffix, infill->middle}) check("infill", id);
 
   const std::vector<float>& scores = vocabulary.scores;
   if (!scores.empty() && std::ssize(scores) != size)
@@ -49,7 +83,7 @@ void validate(const Vocabulary& vocabulary) {
     throw TokenizerError("one of the tokenizer's scores is not a number");
 }
 
-// Adds the end tokens and control flags that files leave out.
+// Adds the special tokens and control flags that files leave out.
 Vocabulary completed(Vocabulary vocabulary) {
   validate(vocabulary);
   std::vector<Token>& ends = vocabulary.end_tokens;
@@ -64,9 +98,9 @@ Vocabulary completed(Vocabulary vocabulary) {
     if (std::ranges::count(kEndSpellings, spelling) > 0) ends.push_back(token.id);
     token.control |= looks_like_control(spelling) || std::ranges::count(ends, token.id) > 0;
   }
-  std::erase_if(ends, [&](Token id) { return id < 0 || id >= std::ssize(vocabulary.tokens); });
-  std::sort(ends.begin(), ends.end());
-  ends.erase(std::unique(ends.begin(), ends.end()), ends.end());
+  tidy(ends, vocabulary);
+  tidy(vocabulary.suppressed, vocabulary);
+  if (!vocabulary.infill) vocabulary.infill = find_infill(vocabulary);
   return vocabulary;
 }
 
@@ -226,6 +260,12 @@ const std::vector<Token>& Tokenizer::end_tokens() const {
 bool Tokenizer::ends_generation(Token token) const {
   return std::binary_search(end_tokens().begin(), end_tokens().end(), token);
 }
+
+const std::vector<Token>& Tokenizer::suppressed_tokens() const {
+  return pipeline_->vocabulary().suppressed;
+}
+
+std::optional<InfillTokens> Tokenizer::infill() const { return pipeline_->vocabulary().infill; }
 
 int Tokenizer::size() const { return static_cast<int>(pipeline_->vocabulary().tokens.size()); }
 

@@ -54,6 +54,11 @@ class Tokenizer {
   const std::vector<Token>& end_tokens() const;
   bool ends_generation(Token token) const;
 
+  // The tokens that the model's makers ban from its replies, in ascending order.
+  const std::vector<Token>& suppressed_tokens() const;
+  // Nothing for a model that cannot fill in the middle.
+  std::optional<InfillTokens> infill() const;
+
   int size() const;
   std::optional<Token> bos() const;
   std::optional<Token> eos() const;

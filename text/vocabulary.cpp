@@ -91,6 +91,14 @@ void read_gguf_sentence_piece(const json& metadata, Vocabulary& vocabulary) {
     vocabulary.space_prefix = SpacePrefix::Always;
 }
 
+// Merges by rank over SentencePiece's alphabet. Only newlines divide the text.
+void read_gguf_gemma(const json& metadata, Vocabulary& vocabulary) {
+  vocabulary.alphabet = Alphabet::Characters;
+  vocabulary.merges = read_merges(field(metadata, "tokenizer.ggml.merges"));
+  vocabulary.splits = {R"(\n+)"};
+  vocabulary.byte_fallback = vocabulary.whole_newlines = true;
+}
+
 void read_gguf_token_types(const json& metadata, Vocabulary& vocabulary) {
   constexpr int kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5;
   const auto types = read<std::vector<int>>(metadata, "tokenizer.ggml.token_type");
@@ -217,13 +225,18 @@ void read_metaspace(const json& step, Vocabulary& vocabulary) {
 }
 
 // Returns the alphabet that its last step converts to, if any.
-std::optional<Alphabet> read_pre_tokenizer(const json& pre_tokenizer, Vocabulary& vocabulary) {
+std::optional<Alphabet> read_pre_tokenizer(const json& pre_tokenizer, bool spaces_are_marked,
+                                           Vocabulary& vocabulary) {
   std::optional<Alphabet> alphabet;
   for (const json* step : steps(pre_tokenizer, "pretokenizers")) {
     const json& type = field(*step, "type");
     const json& regex = field(field(*step, "pattern"), "Regex");
     const bool first = vocabulary.splits.empty();
     if (alphabet) refuse("pre-tokenizer", *step);
+    // Gemma's splits at spaces, of which its normalizer has left none.
+    if (type == "Split" && spaces_are_marked && field(field(*step, "pattern"), "String") == " " &&
+        !flag(*step, "invert"))
+      continue;
     if (type == "Split" && regex.is_string() && field(*step, "behavior") == "Isolated") {
       vocabulary.splits.push_back(regex.get<std::string>());
     } else if (type == "Digits") {
@@ -277,6 +290,8 @@ Vocabulary vocabulary_from_gguf(const json& metadata) {
     read_gguf_byte_level(metadata, vocabulary);
   } else if (model == "llama") {
     read_gguf_sentence_piece(metadata, vocabulary);
+  } else if (model == "gemma4") {
+    read_gguf_gemma(metadata, vocabulary);
   } else {
     throw TokenizerError(fmt::format("unsupported tokenizer model {:?}", model));
   }
@@ -292,7 +307,13 @@ Vocabulary vocabulary_from_gguf(const json& metadata) {
   if (id("eos")) vocabulary.eos = id("eos");
   for (const char* name : {"eot", "eom"})
     if (const auto token = id(name)) vocabulary.end_tokens.push_back(*token);
-  vocabulary.add_bos = flag(metadata, "tokenizer.ggml.add_bos_token", vocabulary.add_bos);
+  if (const auto prefix = id("fim_pre"), suffix = id("fim_suf"), middle = id("fim_mid");
+      prefix && suffix && middle)
+    vocabulary.infill = {*prefix, *suffix, *middle};
+  vocabulary.suppressed = read_ids(metadata, "tokenizer.ggml.suppress_tokens");
+  // Gemma 4 writes nonsense without BOS, though its early files say to leave it out.
+  vocabulary.add_bos =
+      model == "gemma4" || flag(metadata, "tokenizer.ggml.add_bos_token", vocabulary.add_bos);
   vocabulary.add_eos = flag(metadata, "tokenizer.ggml.add_eos_token");
   return vocabulary;
 }
@@ -304,7 +325,8 @@ Vocabulary vocabulary_from_hugging_face(const json& tokenizer, const json& token
   read_added_tokens(tokenizer, tokenizer_config, vocabulary);
 
   const bool marks_spaces = read_normalizer(field(tokenizer, "normalizer"), vocabulary);
-  const auto alphabet = read_pre_tokenizer(field(tokenizer, "pre_tokenizer"), vocabulary);
+  const auto alphabet =
+      read_pre_tokenizer(field(tokenizer, "pre_tokenizer"), marks_spaces, vocabulary);
   if (marks_spaces ? alphabet == Alphabet::Bytes : !alphabet)
     refuse("pre-tokenizer", field(tokenizer, "pre_tokenizer"));
   vocabulary.alphabet = alphabet.value_or(Alphabet::Characters);
@@ -312,8 +334,11 @@ Vocabulary vocabulary_from_hugging_face(const json& tokenizer, const json& token
   vocabulary.bos = find_token(vocabulary, field(tokenizer_config, "bos_token"));
   vocabulary.eos = find_token(vocabulary, field(tokenizer_config, "eos_token"));
   read_post_processor(field(tokenizer, "post_processor"), vocabulary);
-  vocabulary.add_bos = flag(tokenizer_config, "add_bos_token", vocabulary.add_bos);
+  const bool gemma = read<std::string>(config, "model_type").value_or("").starts_with("gemma4");
+  vocabulary.add_bos = gemma || flag(tokenizer_config, "add_bos_token", vocabulary.add_bos);
   vocabulary.add_eos = flag(tokenizer_config, "add_eos_token", vocabulary.add_eos);
+
+  vocabulary.suppressed = read_ids(generation_config, "suppress_tokens");
 
   const auto known = [&](Token id) { return id >= 0 && id < std::ssize(vocabulary.tokens); };
   for (const json* source : {&generation_config, &config, &field(config, "text_config")}) {

@@ -36,6 +36,14 @@ enum class Alphabet : uint8_t {
 // Which stretches of text between added tokens get a space in front.
 enum class SpacePrefix : uint8_t { Never, Always, IfMissing, FirstIfMissing };
 
+// A prompt to fill in the middle of a text is: prefix, what comes before, suffix, what comes after,
+// middle.
+struct InfillTokens {
+  Token prefix;
+  Token suffix;
+  Token middle;
+};
+
 struct Vocabulary {
   Alphabet alphabet = Alphabet::Bytes;
   std::vector<std::string> tokens;  // Spellings by id; empty for an unused id.
@@ -45,7 +53,8 @@ struct Vocabulary {
   // with the highest score wins.
   std::vector<std::pair<std::string, std::string>> merges;
   std::vector<float> scores;
-  bool ignore_merges = false;  // A word that is in the vocabulary is taken whole.
+  bool ignore_merges = false;   // A word that is in the vocabulary is taken whole.
+  bool whole_newlines = false;  // The same, for runs of newlines alone.
 
   bool nfc = false;
   SpacePrefix space_prefix = SpacePrefix::Never;
@@ -62,6 +71,8 @@ struct Vocabulary {
   bool add_bos = false;
   bool add_eos = false;
   std::vector<Token> end_tokens;  // What ends a reply, beside `eos`.
+  std::vector<Token> suppressed;  // What the model must never write.
+  std::optional<InfillTokens> infill;
 };
 
 // `metadata` is one flat object, keyed by GGUF key.

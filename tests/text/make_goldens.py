@@ -105,6 +105,20 @@ def sentence_piece(name: str) -> Tokenizer:
     return tokenizer
 
 
+def gemma(_: str) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    # As in Gemma's vocabulary, newlines merge only with one another.
+    tokenizer.pre_tokenizer = pre.Split(Regex(r"\n+"), "isolated")
+    extra = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    train(tokenizer, [], extra, unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+    tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    return tokenizer
+
+
 def add_tokens(name: str, tokenizer: Tokenizer) -> Tokenizer:
     normalized = name == "prepend-normalized"
     tokenizer.add_special_tokens([AddedToken(token, normalized=normalized) for token in CONTROL])
@@ -119,7 +133,7 @@ def add_tokens(name: str, tokenizer: Tokenizer) -> Tokenizer:
                 AddedToken("<soft>", normalized=True),
             ]
         )
-    if name in ("llama-bpe", "tekken", "prepend"):
+    if name in ("llama-bpe", "tekken", "prepend", "gemma4"):
         bos = ("<s>", tokenizer.token_to_id("<s>"))
         tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[bos])
     return tokenizer
@@ -291,6 +305,7 @@ def main() -> None:
         "prepend-normalized": (sentence_piece, None),
         "metaspace-first": (sentence_piece, None),
         "metaspace-always": (sentence_piece, None),
+        "gemma4": (gemma, "gemma4"),
     }
     built = {name: add_tokens(name, build(name)) for name, (build, _) in styles.items()}
     write("tokenizers.json", [tokenizer_golden(n, built[n], styles[n][1]) for n in styles])

@@ -61,8 +61,9 @@ json gguf_metadata(const json& style) {
     merges.push_back(pair[0].get<std::string>() + " " + pair[1].get<std::string>());
 
   const bool sentence_piece = style["gguf"] == "llama";
-  metadata["tokenizer.ggml.model"] = sentence_piece ? "llama" : "gpt2";
-  metadata["tokenizer.ggml.pre"] = sentence_piece ? json("default") : style["gguf"];
+  const bool byte_level = !sentence_piece && style["gguf"] != "gemma4";
+  metadata["tokenizer.ggml.model"] = byte_level ? json("gpt2") : style["gguf"];
+  metadata["tokenizer.ggml.pre"] = byte_level ? style["gguf"] : json("default");
   metadata["tokenizer.ggml.tokens"] = tokens;
   metadata["tokenizer.ggml.token_type"] = types;
   metadata[sentence_piece ? "tokenizer.ggml.scores" : "tokenizer.ggml.merges"] =
