@@ -31,5 +31,6 @@ std::unique_ptr<Family> read_family(const ModelFiles& files, WeightSet& weights)
 std::unique_ptr<Family> read_llama(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen2(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen3(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_qwen3moe(const Settings& settings, WeightSet& weights);
 
 }  // namespace tessera

@@ -1,13 +1,15 @@
-// Llama, and the two families that share its layer. With N for RMSNorm:
+// Llama, and the families that share its layer. With N for RMSNorm:
 //
 //   h = N(x);  x += Wo attention(rope(Wq h), rope(Wk h), Wv h)
 //   h = N(x);  x += Wdown (silu(Wgate h) * Wup h)
 //
-// Qwen2 adds a bias to q, k and v. Qwen3 norms each head of q and k before it is rotated.
+// Qwen2 adds a bias to q, k and v. Qwen3 norms each head of q and k before it is rotated, and
+// Qwen3-MoE also has a mixture of experts in place of the second line's one network.
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
+#include "models/experts.h"
 #include "models/family.h"
 #include "models/rope.h"
 #include "models/step.h"
@@ -21,6 +23,7 @@ struct Variant {
   RopePairs pairs = RopePairs::kSplit;
   bool qkv_bias = false;  // Always there. In the other families it is optional.
   bool head_norms = false;
+  bool experts = false;
   std::optional<int> head_size;  // If the settings give none; otherwise width / heads.
 };
 
@@ -32,6 +35,7 @@ struct Layer {
   NormWeight ffn_norm;
   const MatrixWeight* gate_up = nullptr;
   const MatrixWeight* down = nullptr;
+  std::optional<Mixture> mixture;  // In place of those two.
 };
 
 HeadShape read_heads(const Settings& settings, int width, const Variant& variant) {
@@ -61,8 +65,6 @@ bool any_layer_slides(const Settings& settings, int layers) {
 
 // Settings under which the formulas above are not the model's.
 void refuse_other_layers(const Settings& settings, int layers, int context) {
-  if (const Name experts{"expert_count", ""}; settings.count(experts, 0) > 0)
-    settings.reject(experts, "asks for a mixture of experts, which is not supported");
   if (const Name causal{"attention.causal", "is_causal"}; !settings.flag(causal, true))
     settings.reject(causal, "is false: this model does not generate text");
   const Name activation{"", "hidden_act"};
@@ -74,12 +76,37 @@ void refuse_other_layers(const Settings& settings, int layers, int context) {
     settings.reject(window, fmt::format("is {}, and sliding windows are not supported", tokens));
 }
 
+// Which layers have experts, and how they choose among them.
+class SparseLayers {
+ public:
+  SparseLayers(const Settings& settings, int width)
+      : shape_(read_expert_shape(settings, width)),
+        renormalise_(settings.flag({"expert_weights_norm", "norm_topk_prob"},
+                                   settings.format() == FileFormat::kGguf)) {}
+
+  // A model may keep some layers dense.
+  std::optional<Mixture> read(WeightSet& weights, int index) const {
+    const Name prefix{fmt::format("blk.{}", index), fmt::format("model.layers.{}.mlp", index)};
+    if (weights.has({prefix.gguf + ".ffn_up.weight", prefix.safetensors + ".up_proj.weight"}))
+      return std::nullopt;
+    const Name router{prefix.gguf + ".ffn_gate_inp.weight", prefix.safetensors + ".gate.weight"};
+    return Mixture{{.matrix = weights.float_matrix(shape_.width, {{router, shape_.count}}),
+                    .renormalise = renormalise_},
+                   read_experts(weights, {prefix.gguf, prefix.safetensors + ".experts"}, shape_)};
+  }
+
+ private:
+  ExpertShape shape_;
+  bool renormalise_;
+};
+
 class Llama final : public Family {
  public:
   Llama(const Settings& settings, WeightSet& weights, const Variant& variant)
       : variant_(variant),
         width_(settings.size({"embedding_length", "hidden_size"})),
-        ffn_width_(settings.size({"feed_forward_length", "intermediate_size"})),
+        ffn_width_(settings.size({"feed_forward_length", "intermediate_size"},
+                                 variant.experts ? std::optional(width_) : std::nullopt)),
         heads_(read_heads(settings, width_, variant)),
         eps_(static_cast<float>(
             settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}))),
@@ -94,6 +121,10 @@ class Llama final : public Family {
               .operand_width = std::max({width_, query_width(), ffn_width_})};
     const int layers = settings.size({"block_count", "num_hidden_layers"});
     refuse_other_layers(settings, layers, shape_.context);
+    if (variant.experts)
+      sparse_.emplace(settings, width_);
+    else if (const Name experts{"expert_count", ""}; settings.count(experts, 0) > 0)
+      settings.reject(experts, "asks for a mixture of experts, which is not supported");
 
     embedding_ = weights.token_matrix(width_, {embedding_name(), shape_.vocab});
     for (int index = 0; index < layers; ++index) layers_.push_back(read_layer(weights, index));
@@ -115,7 +146,11 @@ class Llama final : public Family {
     s.add_projection(x, s.attention(q, {scale}), *w.attention_out);
 
     x = s.needed_rows(x);
-    s.add_projection(x, s.gated_linear(s.rms_norm(x, w.ffn_norm), *w.gate_up), *w.down);
+    const Normed h = s.rms_norm(x, w.ffn_norm);
+    if (w.mixture)
+      mix_experts(s, h, *w.mixture, x, Write::kAdd);
+    else
+      s.add_projection(x, s.gated_linear(h, *w.gate_up), *w.down);
     return x;
   }
 
@@ -160,6 +195,8 @@ class Llama final : public Family {
     w.attention_out =
         weights.matrix(query_width(), {{name("attn_output", "self_attn.o_proj"), width_}});
     w.ffn_norm = read_norm(weights, name("ffn_norm", "post_attention_layernorm"), width_);
+    if (sparse_) w.mixture = sparse_->read(weights, index);
+    if (w.mixture) return w;
     w.gate_up = weights.gated_matrix(width_, {name("ffn_gate", "mlp.gate_proj"), ffn_width_},
                                      {name("ffn_up", "mlp.up_proj"), ffn_width_});
     w.down = weights.matrix(ffn_width_, {{name("ffn_down", "mlp.down_proj"), width_}});
@@ -182,6 +219,7 @@ class Llama final : public Family {
   HeadShape heads_;
   float eps_;
   Rope rope_;
+  std::optional<SparseLayers> sparse_;
   ModelShape shape_;
 
   const MatrixWeight* embedding_ = nullptr;
@@ -206,6 +244,11 @@ std::unique_ptr<Family> read_qwen2(const Settings& settings, WeightSet& weights)
 std::unique_ptr<Family> read_qwen3(const Settings& settings, WeightSet& weights) {
   const Variant qwen3{.family = "qwen3", .head_norms = true, .head_size = 128};
   return std::make_unique<Llama>(settings, weights, qwen3);
+}
+
+std::unique_ptr<Family> read_qwen3moe(const Settings& settings, WeightSet& weights) {
+  const Variant qwen3moe{.family = "qwen3moe", .head_norms = true, .experts = true};
+  return std::make_unique<Llama>(settings, weights, qwen3moe);
 }
 
 }  // namespace tessera

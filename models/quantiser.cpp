@@ -1,6 +1,7 @@
 #include "models/quantiser.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "kernels/cpu/host.h"
 #include "kernels/quantise.h"
@@ -31,7 +32,10 @@ void Quantiser::encode(const HostMatrix& from, TensorType type, uint8_t* to) {
   pool_.run((from.rows + kRun - 1) / kRun, [&](int run, int thread) {
     for (int row = run * kRun; row < std::min(from.rows, (run + 1) * kRun); ++row) {
       decode_row(from, row, rows[thread].data());
-      encode_row(type, rows[thread], to + row * row_bytes);
+      if (type == TensorType::F32)
+        std::memcpy(to + row * row_bytes, rows[thread].data(), row_bytes);
+      else
+        encode_row(type, rows[thread], to + row * row_bytes);
     }
   });
 }

@@ -14,7 +14,7 @@ class Quantiser {
  public:
   explicit Quantiser(int threads);  // 0: one for each core.
 
-  // The parts as `type`, which is Q8_0 or Q4_0. Their bytes last until the next call.
+  // The parts as `type`, which is Q8_0, Q4_0 or F32. Their bytes last until the next call.
   std::vector<HostMatrix> convert(std::span<const HostMatrix> parts, TensorType type);
 
  private:

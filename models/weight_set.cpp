@@ -9,6 +9,31 @@
 #include "weights/file.h"
 
 namespace tessera {
+namespace {
+
+size_t bytes_as(std::optional<TensorType> type, const HostMatrix& matrix) {
+  return HostMatrix{type.value_or(matrix.type), matrix.rows, matrix.cols}.bytes();
+}
+
+void load_matrix(MatrixWeight& matrix, Device& device, Quantiser& quantiser) {
+  const std::vector<HostMatrix> parts =
+      matrix.convert ? quantiser.convert(matrix.parts, *matrix.convert) : matrix.parts;
+  matrix.loaded = matrix.gated        ? device.load_gated(parts[0], parts[1], *matrix.gated)
+                  : matrix.blocks > 1 ? device.load_diagonal(parts[0], matrix.blocks)
+                                      : device.load_matrix(parts);
+}
+
+template <class T>
+void load_arrays(std::deque<ArrayWeight<T>>& arrays, const Placement& placement) {
+  for (ArrayWeight<T>& array : arrays) {
+    Device& device = placement.device_of(array.layer);
+    const size_t bytes = array.values.size() * sizeof(T);
+    array.loaded = device.allocate(bytes);
+    device.upload(array.loaded.get(), array.values.data(), bytes);
+  }
+}
+
+}  // namespace
 
 WeightSet::WeightSet(const ModelFiles& files, std::optional<TensorType> quantise)
     : files_(&files), quantise_(quantise) {
@@ -42,40 +67,96 @@ bool WeightSet::identical(const Name& a, const Name& b) const {
          std::memcmp(first.data, second.data, first.bytes) == 0;
 }
 
-HostMatrix WeightSet::take(const Name& name, const std::vector<int64_t>& shape) {
+const StoredTensor& WeightSet::claim(const Name& name, const std::vector<int64_t>& shape) {
   const StoredTensor& tensor = require(name);
   if (tensor.shape != shape)
     refuse(files_->path(), "tensor {} has the shape {}, but the model's settings call for {}",
            quote(tensor.name), tensor.shape, shape);
   accounted_for_.insert(&tensor);
+  return tensor;
+}
+
+HostMatrix WeightSet::take(const Name& name, const std::vector<int64_t>& shape) {
+  const StoredTensor& tensor = claim(name, shape);
+  if (traits_of(tensor.type).name == "I32")
+    refuse(files_->path(), "tensor {} holds integers, not weights", quote(tensor.name));
   const auto rows = static_cast<int>(tensor.elements() / shape.back());
   return {tensor.type, rows, static_cast<int>(shape.back()), tensor.data};
 }
 
+std::optional<TensorType> WeightSet::quantised_type(int inputs) const {
+  return quantise_ && inputs % traits_of(*quantise_).block_weights == 0 ? quantise_ : std::nullopt;
+}
+
 const MatrixWeight* WeightSet::matrix(int inputs, const std::vector<Part>& stacked) {
-  MatrixWeight& weight = matrices_.emplace_back(MatrixWeight{.layer = layer_});
+  MatrixWeight& weight =
+      matrices_.emplace_back(MatrixWeight{.layer = layer_, .convert = quantised_type(inputs)});
   for (const Part& part : stacked) weight.parts.push_back(take(part.name, {part.outputs, inputs}));
-  if (quantise_ && inputs % traits_of(*quantise_).block_weights == 0) weight.quantise = quantise_;
   return &weight;
 }
 
-const MatrixWeight* WeightSet::gated_matrix(int inputs, const Part& gate, const Part& up) {
+const MatrixWeight* WeightSet::gated_matrix(int inputs, const Part& gate, const Part& up,
+                                            Activation activation) {
   const MatrixWeight* weight = matrix(inputs, {gate, up});
-  matrices_.back().gated = true;
+  matrices_.back().gated = activation;
+  return weight;
+}
+
+const MatrixWeight* WeightSet::diagonal_matrix(int inputs, const Part& part, int blocks) {
+  const MatrixWeight* weight = matrix(inputs, {part});
+  matrices_.back().blocks = blocks;
+  return weight;
+}
+
+const MatrixWeight* WeightSet::float_matrix(int inputs, const std::vector<Part>& stacked) {
+  const MatrixWeight* weight = matrix(inputs, stacked);
+  const bool decode = std::ranges::any_of(weight->parts, is_quantised, &HostMatrix::type);
+  matrices_.back().convert = decode ? std::optional(TensorType::F32) : std::nullopt;
   return weight;
 }
 
 const MatrixWeight* WeightSet::token_matrix(int inputs, const Part& part) {
   const MatrixWeight* weight = matrix(inputs, {part});
-  if (weight->quantise) matrices_.back().quantise = TensorType::Q8_0;
+  if (weight->convert) matrices_.back().convert = TensorType::Q8_0;
   return weight;
 }
 
-std::vector<float> WeightSet::read_vector(const Part& part) {
-  const HostMatrix stored = take(part.name, {part.outputs});
-  std::vector<float> values(stored.cols);
-  decode_row(stored, 0, values.data());
+const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int used,
+                                       Activation activation) {
+  return &experts_.emplace_back(ExpertWeight{layer_, std::move(parts), used, activation});
+}
+
+std::vector<float> WeightSet::read_array(const Name& name, const std::vector<int64_t>& shape) {
+  const HostMatrix stored = take(name, shape);
+  const size_t cols = stored.cols;
+  std::vector<float> values(stored.rows * cols);
+  for (int row = 0; row < stored.rows; ++row) decode_row(stored, row, &values[row * cols]);
   return values;
+}
+
+std::vector<float> WeightSet::read_vector(const Part& part) {
+  return read_array(part.name, {part.outputs});
+}
+
+const VectorWeight* WeightSet::array(const Name& name, const std::vector<int64_t>& shape) {
+  const VectorWeight* weight = constant(read_array(name, shape));
+  learned_vector_values_ += std::ssize(weight->values);
+  return weight;
+}
+
+const TableWeight* WeightSet::table(const Name& name, const std::vector<int64_t>& shape,
+                                    int count) {
+  const StoredTensor& tensor = claim(name, shape);
+  if (traits_of(tensor.type).name != "I32")
+    refuse(files_->path(), "tensor {} must be I32, not {}", quote(tensor.name),
+           traits_of(tensor.type).name);
+  std::vector<int32_t> values(tensor.elements());
+  std::memcpy(values.data(), tensor.data, tensor.bytes);
+  for (const int32_t index : values)
+    if (index < 0 || index >= count)
+      refuse(files_->path(), "tensor {} holds the index {}, outside 0 to {}", quote(tensor.name),
+             index, count - 1);
+  return &tables_.emplace_back(TableWeight{.layer = layer_, .values = std::move(values)});
 }
 
 const VectorWeight* WeightSet::vector(const std::vector<Part>& joined) {
@@ -107,33 +188,50 @@ int64_t WeightSet::parameters() const {
   int64_t total = 0;
   for (const MatrixWeight& matrix : matrices_)
     for (const HostMatrix& part : matrix.parts) total += int64_t{part.rows} * part.cols;
+  for (const ExpertWeight& experts : experts_)
+    for (const HostExpert& part : experts.parts) total += int64_t{3} * part.up.rows * part.up.cols;
   return total + learned_vector_values_;
 }
 
 size_t WeightSet::bytes() const {
   size_t total = 0;
   for (const MatrixWeight& matrix : matrices_)
-    for (const HostMatrix& part : matrix.parts)
-      total += HostMatrix{matrix.quantise.value_or(part.type), part.rows, part.cols}.bytes();
-  for (const VectorWeight& vector : vectors_) total += vector.values.size() * sizeof(float);
+    for (const HostMatrix& part : matrix.parts) total += bytes_as(matrix.convert, part);
+  for (const ExpertWeight& experts : experts_)
+    for (const HostExpert& expert : experts.parts)
+      for (const HostMatrix& part : {expert.gate, expert.up, expert.down})
+        total += bytes_as(quantised_type(part.cols), part);
+  for (const VectorWeight& vector : vectors_) total += std::span(vector.values).size_bytes();
+  for (const TableWeight& table : tables_) total += std::span(table.values).size_bytes();
   return total;
 }
 
 void WeightSet::load(const Placement& placement, int threads) {
   Quantiser quantiser(quantise_ ? threads : 1);
-  for (MatrixWeight& matrix : matrices_) {
-    Device& device = placement.device_of(matrix.layer);
-    const std::vector<HostMatrix> parts =
-        matrix.quantise ? quantiser.convert(matrix.parts, *matrix.quantise) : matrix.parts;
-    matrix.loaded =
-        matrix.gated ? device.load_gated(parts[0], parts[1], {}) : device.load_matrix(parts);
+  for (MatrixWeight& matrix : matrices_)
+    load_matrix(matrix, placement.device_of(matrix.layer), quantiser);
+  for (ExpertWeight& experts : experts_)
+    load(experts, placement.device_of(experts.layer), quantiser);
+  load_arrays(vectors_, placement);
+  load_arrays(tables_, placement);
+}
+
+void WeightSet::load(ExpertWeight& experts, Device& device, Quantiser& quantiser) const {
+  std::vector<HostExpert> parts = experts.parts;
+  std::vector<HostMatrix*> places;
+  std::vector<HostMatrix> floats;
+  for (HostExpert& expert : parts) {
+    for (HostMatrix* part : {&expert.gate, &expert.up, &expert.down}) {
+      if (!quantised_type(part->cols)) continue;
+      places.push_back(part);
+      floats.push_back(*part);
+    }
   }
-  for (VectorWeight& vector : vectors_) {
-    Device& device = placement.device_of(vector.layer);
-    const size_t bytes = vector.values.size() * sizeof(float);
-    vector.loaded = device.allocate(bytes);
-    device.upload(vector.loaded.get(), vector.values.data(), bytes);
+  if (quantise_) {
+    const std::vector<HostMatrix> quantised = quantiser.convert(floats, *quantise_);
+    for (size_t i = 0; i < places.size(); ++i) *places[i] = quantised[i];
   }
+  experts.loaded = device.experts().load(parts, experts.used, experts.activation);
 }
 
 }  // namespace tessera

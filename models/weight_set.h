@@ -10,29 +10,46 @@
 #include <vector>
 
 #include "kernels/device.h"
+#include "kernels/experts.h"
 #include "models/placement.h"
 #include "models/settings.h"
 #include "weights/model_files.h"
 
 namespace tessera {
 
+class Quantiser;
+
 struct MatrixWeight {
   int layer = 0;
   std::vector<HostMatrix> parts;  // Stacked, or else the gate and then the up projection.
-  bool gated = false;
-  std::optional<TensorType> quantise;  // What the parts become as they load.
+  std::optional<Activation> gated;
+  int blocks = 1;                     // On the diagonal.
+  std::optional<TensorType> convert;  // What the parts become as they load.
   std::unique_ptr<Matrix> loaded;
 };
 
-struct VectorWeight {
+struct ExpertWeight {
   int layer = 0;
-  std::vector<float> values;
+  std::vector<HostExpert> parts;
+  int used = 0;
+  Activation activation;
+  std::unique_ptr<Experts> loaded;
+};
+
+template <class T>
+struct ArrayWeight {
+  int layer = 0;
+  std::vector<T> values;
   Buffer loaded;
 };
 
-// Where an optional vector is on its device.
-inline const float* address_of(const VectorWeight* vector) {
-  return vector == nullptr ? nullptr : static_cast<const float*>(vector->loaded.get());
+using VectorWeight = ArrayWeight<float>;
+using TableWeight = ArrayWeight<int32_t>;
+
+// Where an optional array is on its device.
+template <class T>
+const T* address_of(const ArrayWeight<T>* array) {
+  return array == nullptr ? nullptr : static_cast<const T*>(array->loaded.get());
 }
 
 struct NormWeight {
@@ -61,12 +78,26 @@ class WeightSet {
   // What is asked for from here on goes to the device of this layer.
   void begin_layer(int layer) { layer_ = layer; }
   const MatrixWeight* matrix(int inputs, const std::vector<Part>& stacked);
-  const MatrixWeight* gated_matrix(int inputs, const Part& gate, const Part& up);
+  const MatrixWeight* gated_matrix(int inputs, const Part& gate, const Part& up,
+                                   Activation activation = {});
+  // For Device::load_diagonal(). `inputs` is the width of one block.
+  const MatrixWeight* diagonal_matrix(int inputs, const Part& part, int blocks);
+  // For results that decide a choice: it holds floats, whatever the file or `quantise` say.
+  const MatrixWeight* float_matrix(int inputs, const std::vector<Part>& stacked);
   // The embedding or the output, with a row for each token. It is never quantised below Q8_0.
   const MatrixWeight* token_matrix(int inputs, const Part& part);
   const VectorWeight* vector(const std::vector<Part>& joined);
   const VectorWeight* constant(std::vector<float> values);
   std::vector<float> read_vector(const Part& part);
+
+  // Shapes are outermost first: the reverse of GGUF's order.
+  const VectorWeight* array(const Name& name, const std::vector<int64_t>& shape);  // As f32.
+  std::vector<float> read_array(const Name& name, const std::vector<int64_t>& shape);
+  // An I32 tensor of indices, each of which must be from 0 to `count` - 1.
+  const TableWeight* table(const Name& name, const std::vector<int64_t>& shape, int count);
+  // A tensor's rows, for experts(). models/experts.h knows their names.
+  HostMatrix take(const Name& name, const std::vector<int64_t>& shape);
+  const ExpertWeight* experts(std::vector<HostExpert> parts, int used, Activation activation);
 
   // A tensor that nobody asked for would have changed the result, unless it is skipped by name.
   void skip(const Name& name);
@@ -78,13 +109,17 @@ class WeightSet {
 
  private:
   const StoredTensor& require(const Name& name) const;
-  HostMatrix take(const Name& name, const std::vector<int64_t>& shape);
+  const StoredTensor& claim(const Name& name, const std::vector<int64_t>& shape);
+  std::optional<TensorType> quantised_type(int inputs) const;
+  void load(ExpertWeight& experts, Device& device, Quantiser& quantiser) const;
 
   const ModelFiles* files_;
   std::optional<TensorType> quantise_;
   int layer_ = 0;
   std::deque<MatrixWeight> matrices_;
+  std::deque<ExpertWeight> experts_;
   std::deque<VectorWeight> vectors_;
+  std::deque<TableWeight> tables_;
   int64_t learned_vector_values_ = 0;  // Constants are not parameters.
   std::set<const StoredTensor*> accounted_for_;
 };

@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "kernels/cpu/experts.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/rotary.h"
@@ -87,7 +88,10 @@ class CpuDevice final : public Device {
     throw std::logic_error("unwritten");
   }
 
-  void reserve(int rows) override { kernels_->reserve(rows); }
+  void reserve(int rows) override {
+    kernels_->reserve(rows);
+    experts_->reserve(rows);
+  }
   size_t operand_bytes(int rows, int cols) const override { return sizeof(float) * rows * cols; }
 
   // A byte of each cache line, from a few runs at once, keeps as many reads in flight as can be.
@@ -222,7 +226,7 @@ class CpuDevice final : public Device {
   std::unique_ptr<KernelSet> kernels_;
   Scratch scratch_;
   DeviceInfo info_;
-  std::shared_ptr<ExpertOps> experts_;
+  std::shared_ptr<ExpertOps> experts_ = expert_ops(*this, context_);
   std::shared_ptr<StreamOps> streams_;
   std::shared_ptr<CompressorOps> compressor_;
 };
