@@ -21,6 +21,8 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
           .linear_many = linear_mma,
           .attend_wide = attend_wide_mma,
           .attend_splits = attend_splits_mma,
+          .attend_selected = attend_selected_mma,
+          .attend_selected_splits = attend_selected_splits_mma,
           .load_f16 = load_mma_f16,
           .load_int8 = load_mma_int8,
           .shared_bytes = kConsumerSharedBytes,
@@ -36,6 +38,8 @@ KernelSet hopper_kernels(const cudaDeviceProp& card) {
           .linear_many = linear_wgmma,
           .attend_wide = attend_wide_wgmma,
           .attend_splits = attend_splits_mma,
+          .attend_selected = attend_selected_wgmma,
+          .attend_selected_splits = attend_selected_splits_mma,
           .load_f16 = load_wgmma,
           .shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin),
           .overlap = true};

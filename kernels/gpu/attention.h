@@ -24,6 +24,13 @@ struct Attention {
   AttentionOptions options;
   float log2_scale = 0;  // The scale of the scores, times log2(e).
   unsigned long long* key_tiles_loaded = nullptr;
+  int token_splits = 0;  // With a selection and few tokens: the splits of each narrow tile.
+
+  constexpr bool selects() const { return options.selected.cache.keys != nullptr; }
+  // With a selection: how many tiles there are, if each has up to so many heads of one token.
+  constexpr int token_tiles(int heads) const {
+    return queries.rows * ceil_div(batch.group(), heads);
+  }
 
   constexpr int token(const QueryTile& tile, int query) const {
     return (tile.first_query + query) / batch.group();
@@ -32,11 +39,15 @@ struct Attention {
     return tile.span_position + token(tile, query);
   }
 
+  constexpr int head_index(const QueryTile& tile, int kv_head, int query) const {
+    return kv_head * batch.group() + (tile.first_query + query) % batch.group();
+  }
+
   // Where one query's head starts, in `queries` or `out`.
   constexpr uint16_t* head(const HalfRows& rows, const QueryTile& tile, int kv_head,
                            int query) const {
-    const int head = kv_head * batch.group() + (tile.first_query + query) % batch.group();
-    return rows.row(tile.span_row + token(tile, query)) + head * batch.shape.size;
+    return rows.row(tile.span_row + token(tile, query)) +
+           head_index(tile, kv_head, query) * batch.shape.size;
   }
 
   // Outputs are averages of f16 values, so they need no scaling.
@@ -58,11 +69,12 @@ struct CacheBlock {
   bool quantised;
   int size;
 
-  constexpr CacheBlock(const KvLayer& cache, bool values, HeadShape shape, int page, int kv_head)
+  constexpr CacheBlock(const KvLayer& cache, bool values, HeadShape shape, int page, int kv_head,
+                       int rows = kPageTokens)
       : data(static_cast<uint8_t*>(values ? cache.values : cache.keys)),
         quantised((values ? cache.value_type : cache.key_type) == TensorType::Q8_0),
         size(shape.size) {
-    data += (static_cast<size_t>(page) * shape.kv_heads + kv_head) * bytes();
+    data += (static_cast<size_t>(page) * shape.kv_heads + kv_head) * (bytes() / kPageTokens * rows);
   }
 
   constexpr int bytes() const {
@@ -88,14 +100,29 @@ constexpr bool is_quantised(const KvLayer& cache) {
 // Stands in for the largest score while there is none. Unlike -infinity, it can be subtracted.
 inline constexpr float kNoScore = -1e30F;
 
-constexpr bool has_head_size(int size) { return size == 64 || size == 128 || size == 256; }
+// Whether a selection's rows are as the fast kernels take them: f16, and key and value at once.
+constexpr bool selects_shared_rows(const Attention& a) {
+  const auto shared = [](const KvLayer& cache) {
+    return cache.keys == cache.values && !is_quantised(cache);
+  };
+  return a.batch.shape.size == 512 && shared(a.options.selected.cache) &&
+         (a.batch.shape.window == 0 || shared(a.cache));
+}
+
+constexpr bool has_head_size(int size) {
+  return size == 64 || size == 128 || size == 256 || size == 512;
+}
 
 template <class Visit>
 void with_head_size(int size, Visit visit) {
   if (size == 64) return visit(std::integral_constant<int, 64>{});
   if (size == 128) return visit(std::integral_constant<int, 128>{});
-  return visit(std::integral_constant<int, 256>{});
+  if (size == 256) return visit(std::integral_constant<int, 256>{});
+  return visit(std::integral_constant<int, 512>{});
 }
+
+// Turns the splits' partial results into the narrow tiles' outputs.
+void merge_splits(Queue& queue, const Attention& attention);
 
 struct KernelSet;
 

@@ -3,19 +3,19 @@
 // Work      One block for each query tile and KV head. A warp takes one query at a time through a
 //           key tile, its lanes spread over the head's width.
 // Numerics  All in f32, with an online softmax. Splits merge in a fixed order.
-#include "kernels/gpu/attention.h"
-#include "kernels/gpu/intrinsics.cuh"
+#include "kernels/gpu/attention.cuh"
 #include "kernels/gpu/kernel_set.h"
 
 namespace tessera::gpu {
 namespace {
 
 constexpr int kWarps = 16;
+constexpr int kMergedColumns = 128;  // The most for one block of the merge.
 
-// One query's running result. Lane l has columns kValues * l and on.
-template <int kSize>
+// One query's running result, over kColumns of its head. Lane l has columns kValues * l and on.
+template <int kColumns>
 struct Running {
-  static constexpr int kValues = kSize / kWarp;
+  static constexpr int kValues = kColumns / kWarp;
 
   float out[kValues] = {};
   float best = kNoScore;
@@ -31,23 +31,32 @@ struct Running {
     best = new_best;
   }
 
-  GPU_INLINE void add_partial(const float* partial) {
-    add(partial + lane_id() * kValues, partial[kSize], partial[kSize + 1]);
+  GPU_INLINE void add_partial(const float* partial, int first_column, int size) {
+    const auto words = load<Words<kValues>>(partial + first_column + lane_id() * kValues);
+    float values[kValues];
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] = bits_as<float>(words.at[i]);
+    const auto state = load<float2>(partial + size);
+    add(values, state.x, state.y);
   }
 
   GPU_INLINE void write_partial(float* partial) const {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) partial[lane_id() * kValues + i] = out[i];
-    if (lane_id() == 0) partial[kSize] = best, partial[kSize + 1] = total;
+    if (lane_id() == 0) partial[kColumns] = best, partial[kColumns + 1] = total;
   }
 
-  GPU_INLINE void write_output(const Attention& a, const QueryTile& tile, int kv_head,
-                               int query) const {
-    uint16_t* head = a.head(a.out, tile, kv_head, query) + lane_id() * kValues;
+  GPU_INLINE void write_output(const Attention& a, const QueryTile& tile, int kv_head, int query,
+                               int first_column = 0) const {
+    const int column = first_column + lane_id() * kValues;
+    uint16_t* target = a.head(a.out, tile, kv_head, query) + column;
+    const float share = share_of(a, tile, kv_head, query, best, total);
+    const float2* turns = turns_of(a, tile, query);
 #pragma unroll
     for (int i = 0; i < kValues; i += 2)
-      store(head + i, pack_halves(out[i] / total, out[i + 1] / total));
-    if (lane_id() == 0) a.set_unit(tile, kv_head, query);
+      store(target + i, finish_pair(out[i], out[i + 1], share, turns,
+                                    column + i + kTurnedColumns - a.batch.shape.size));
+    if (column == 0) a.set_unit(tile, kv_head, query);
   }
 };
 
@@ -70,99 +79,142 @@ GPU_INLINE void read_share(const CacheBlock& block, int slot, float (&values)[kV
     values[i] = from_half(*block.scale(index)) * block.codes(index)[i];
 }
 
-template <int kSize, bool kSplit>
-__global__ void __launch_bounds__(kWarps* kWarp) attention_kernel(Attention a) {
-  constexpr int kValues = kSize / kWarp;
-  begin_kernel();
-  const int kv_head = blockIdx.y;
-  const QueryTile tile = (kSplit ? a.batch.splits : a.batch.wide)[blockIdx.x];
-  for (int query = warp_id(); query < tile.queries; query += kWarps) {
-    float q[kValues], k[kValues], v[kValues];
-    read_share(a.head(a.queries, tile, kv_head, query), q);
-    Running<kSize> running;
-    for (int index = tile.begin; index < tile.end; ++index) {
-      const int page = a.batch.pages[tile.page_table + index];
-      const CacheBlock keys(a.cache, false, a.batch.shape, page, kv_head);
-      const CacheBlock values(a.cache, true, a.batch.shape, page, kv_head);
-      if (a.key_tiles_loaded != nullptr && query == 0 && lane_id() == 0)
-        atomicAdd(a.key_tiles_loaded, 1ULL);
-      const int visible = min(kPageTokens, a.position(tile, query) + 1 - index * kPageTokens);
-      for (int slot = 0; slot < visible; ++slot) {
-        read_share(keys, slot, k);
-        read_share(values, slot, v);
-        float score = 0;
+// One query, on its way through keys.
+template <int kSize>
+class Query : public Running<kSize> {
+ public:
+  GPU_INLINE Query(const Attention& a, const QueryTile& tile, int query) : scale_(a.log2_scale) {
+    read_share(a.head(a.queries, tile, blockIdx.y, query), q_);
+  }
+
+  GPU_INLINE void attend(const CacheBlock& keys, const CacheBlock& values, int slot) {
+    float row[kSize / kWarp];
+    read_share(keys, slot, row);
+    float score = 0;
 #pragma unroll
-        for (int i = 0; i < kValues; ++i) score += q[i] * k[i];
-        running.add(v, warp_reduce(score, Sum{}) * a.log2_scale, 1);
-      }
-    }
-    if (kSplit)
-      running.write_partial(a.partial(blockIdx.x, kv_head, query));
+    for (int i = 0; i < kSize / kWarp; ++i) score += q_[i] * row[i];
+    read_share(values, slot, row);
+    this->add(row, warp_reduce(score, Sum{}) * scale_, 1);
+  }
+
+  GPU_INLINE void write(const Attention& a, const QueryTile& tile, int query, bool split) const {
+    if (split)
+      this->write_partial(a.partial(blockIdx.x, blockIdx.y, query));
     else
-      running.write_output(a, tile, kv_head, query);
+      this->write_output(a, tile, blockIdx.y, query);
+  }
+
+ private:
+  float scale_;
+  float q_[kSize / kWarp];
+};
+
+template <int kSize>
+__global__ void __launch_bounds__(kWarps* kWarp) paged_kernel(Attention a, bool split) {
+  begin_kernel();
+  const QueryTile tile = (split ? a.batch.splits : a.batch.wide)[blockIdx.x];
+  for (int index = warp_id(); index < tile.queries; index += kWarps) {
+    Query<kSize> query(a, tile, index);
+    const int position = a.position(tile, index);
+    for (int key_tile = tile.begin; key_tile < tile.end; ++key_tile) {
+      const int page = a.batch.pages[tile.page_table + key_tile];
+      const CacheBlock keys(a.cache, false, a.batch.shape, page, blockIdx.y);
+      const CacheBlock values(a.cache, true, a.batch.shape, page, blockIdx.y);
+      if (a.key_tiles_loaded != nullptr && index == 0 && lane_id() == 0)
+        atomicAdd(a.key_tiles_loaded, 1ULL);
+      const int start = key_tile * kPageTokens;
+      for (int slot = max(first_key(position, a.batch.shape.window) - start, 0);
+           slot < min(kPageTokens, position + 1 - start); ++slot)
+        query.attend(keys, values, slot);
+    }
+    query.write(a, tile, index, split);
   }
 }
 
-// One block for each query. Its warps take the splits in turn.
 template <int kSize>
+__global__ void __launch_bounds__(kWarps* kWarp) selected_kernel(Attention a, bool split) {
+  static_assert(kWarps == kNarrowQueries);
+  begin_kernel();
+  const QueryTile tile =
+      token_tile(a.batch, split ? blockIdx.x / a.token_splits : blockIdx.x, kWarps);
+  if (warp_id() >= tile.queries) return;
+  const KeyList list(a, tile);
+  const int begin = split ? blockIdx.x % a.token_splits * list.split_keys() : 0;
+  const int end = split ? min(begin + list.split_keys(), list.count()) : list.count();
+  Query<kSize> query(a, tile, warp_id());
+  for (int index = begin; index < end; ++index) {
+    const KeyList::Row key = list.find(index, false, blockIdx.y);
+    query.attend(key.block, list.find(index, true, blockIdx.y).block, key.slot);
+  }
+  query.write(a, tile, warp_id(), split);
+}
+
+// One block for kColumns of each query. Its warps take the splits in turn.
+template <int kColumns>
 __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(Attention a) {
-  __shared__ float of_warp[kWarps][partial_floats(kSize)];
-  const QueryTile tile = a.batch.narrow[blockIdx.x];
+  __shared__ __align__(16) float of_warp[kWarps][partial_floats(kColumns)];
+  const int size = a.batch.shape.size;
+  QueryTile tile =
+      a.selects() ? token_tile(a.batch, blockIdx.x, kNarrowQueries) : a.batch.narrow[blockIdx.x];
   const int kv_head = blockIdx.y;
-  const int query = blockIdx.z;
+  const int query = blockIdx.z / (size / kColumns);
+  const int column = blockIdx.z % (size / kColumns) * kColumns;
   const int warps = blockDim.x / kWarp;
   begin_kernel();
   if (query >= tile.queries) return;
+  if (a.selects()) {
+    const KeyList list(a, tile);
+    tile.begin = blockIdx.x * a.token_splits;
+    tile.end = tile.begin + ceil_div(list.count(), list.split_keys());
+  }
 
-  Running<kSize> running;
+  Running<kColumns> running;
 #pragma unroll 4
   for (int split = tile.begin + warp_id(); split < tile.end; split += warps)
-    running.add_partial(a.partial(split, kv_head, query));
+    running.add_partial(a.partial(split, kv_head, query), column, size);
   running.write_partial(of_warp[warp_id()]);
   __syncthreads();
   if (warp_id() != 0) return;
 #pragma unroll 4
-  for (int warp = 1; warp < warps; ++warp) running.add_partial(of_warp[warp]);
-  running.write_output(a, tile, kv_head, query);
+  for (int warp = 1; warp < warps; ++warp) running.add_partial(of_warp[warp], 0, kColumns);
+  running.write_output(a, tile, kv_head, query, column);
 }
 
-template <bool kSplit>
-void attend(Queue& queue, const Attention& a, int tiles) {
-  queue.note("attention/scalar");
+void launch(Queue& queue, const Attention& a, int tiles, bool split) {
+  queue.note(a.selects() ? "attention/selected-scalar" : "attention/scalar");
   with_head_size(a.batch.shape.size, [&](auto size) {
-    queue.launch(attention_kernel<size(), kSplit>,
-                 {dim3(tiles, a.batch.shape.kv_heads), kWarps * kWarp}, a);
+    queue.launch(a.selects() ? selected_kernel<size()> : paged_kernel<size()>,
+                 {dim3(tiles, a.batch.shape.kv_heads), kWarps * kWarp}, a, split);
   });
 }
 
 }  // namespace
 
 void attend_wide_scalar(Queue& queue, const Attention& a) {
-  attend<false>(queue, a, a.batch.wide_count);
+  launch(queue, a, a.batch.wide_count, false);
 }
 
 void attend_splits_scalar(Queue& queue, const Attention& a) {
-  attend<true>(queue, a, a.batch.split_count);
+  launch(queue, a, a.batch.split_count, true);
 }
 
-void attend_selected_scalar(Queue&, const Attention&) {}
-void attend_selected_splits_scalar(Queue&, const Attention&) {}
+void attend_selected_scalar(Queue& queue, const Attention& a) {
+  launch(queue, a, a.token_tiles(kNarrowQueries), false);
+}
 
-static void merge_splits(Queue& queue, const Attention& a) {
+void attend_selected_splits_scalar(Queue& queue, const Attention& a) {
+  launch(queue, a, a.token_tiles(kNarrowQueries) * a.token_splits, true);
+}
+
+void merge_splits(Queue& queue, const Attention& a) {
   const BatchView& batch = a.batch;
-  const int warps = std::min(ceil_div(batch.split_count, 4 * batch.narrow_count), kWarps);
-  const dim3 blocks(batch.narrow_count, batch.shape.kv_heads, batch.narrow_queries);
-  with_head_size(batch.shape.size, [&](auto size) {
-    queue.launch(merge_kernel<size()>, {blocks, warps * kWarp}, a);
-  });
-}
-
-void attend(Queue& queue, const KernelSet& kernels, const Attention& a) {
-  if (a.batch.wide_count > 0) kernels.attend_wide(queue, a);
-  if (a.batch.narrow_count > 0) {
-    kernels.attend_splits(queue, a);
-    merge_splits(queue, a);
-  }
+  const int tiles = a.selects() ? a.token_tiles(kNarrowQueries) : batch.narrow_count;
+  const int splits = a.selects() ? a.token_splits : ceil_div(batch.split_count, tiles);
+  const int queries = a.selects() ? std::min(batch.group(), kNarrowQueries) : batch.narrow_queries;
+  const int columns = std::min(batch.shape.size, kMergedColumns);
+  const dim3 blocks(tiles, batch.shape.kv_heads, queries * batch.shape.size / columns);
+  queue.launch(columns == kMergedColumns ? merge_kernel<kMergedColumns> : merge_kernel<64>,
+               {blocks, std::min(ceil_div(splits, 4), kWarps) * kWarp}, a);
 }
 
 }  // namespace tessera::gpu

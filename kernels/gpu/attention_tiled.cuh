@@ -1,13 +1,13 @@
-// Paged flash attention on mma.sync or WMMA; see fragments.cuh for `Unit`.
+// Flash attention on mma.sync or WMMA; see fragments.cuh for `Unit` and attention_keys.cuh for
+// `Keys`.
 //
-// Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256}; any number of heads in a
-// group. Layout    k, v [page, kv_head, 64, D], f16 or Q8_0, which becomes f16 in shared memory.
-// Slots
-//           past the length may hold NaN, and load as zeros.
-// Work      One block for each query tile and KV head, over the key tiles that the plan lists.
-//           Wide: the warps share 128 queries. Split: they share each round's keys for up to 16
-//           queries. A round is a page, or half of one at D = 256, and its keys and values take
-//           turns through a ring of buffers.
+// Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256, 512}; groups of any size.
+// Work      One block for each query tile and KV head. Wide: its warps share up to 128 queries.
+//           Split: they share each round's keys for up to 16 queries. Keys and values take turns
+//           through a ring of buffers.
+//           At D = 512 no warp can hold a result, so a *team* of warps cuts the head into slices.
+//           Each keeps its slice of the queries and of the result in registers, and they add up
+//           their scores through shared memory, at a barrier that the ring needs anyway.
 // Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
 // Roofline  4D bytes and 4DQ FLOP for each key: bound by the matrix unit when wide, by memory when
 //           split. 32k keys of 8 heads at D = 128 are 134 MB: at least 44 us at 3.03 TB/s.
@@ -15,66 +15,84 @@
 
 #include <algorithm>
 
-#include "kernels/gpu/attention.h"
-#include "kernels/gpu/fragments.cuh"
+#include "kernels/gpu/attention_keys.cuh"
+#include "kernels/gpu/kernel_set.h"
 
 namespace tessera::gpu {
 
-template <class Unit, int kSize, bool kSplit, bool kQuantised>
-class TiledAttention {
+// Shared memory holds the queries, the ring, the slices' scores and then what `Keys` needs.
+template <class Unit, int kSize_, bool kSplit_>
+struct AttentionShape {
+  static constexpr int kSize = kSize_;
+  static constexpr bool kSplit = kSplit_;
   static constexpr int kRowBytes = 2 * kSize;
-  static constexpr int kKeys = kSize <= 128 ? kPageTokens : kPageTokens / 2;  // In one round.
-  static constexpr int kPageRounds = kPageTokens / kKeys;
-  static constexpr int kBuffers = kSplit ? Unit::kKeyBuffers : 2;
-  static constexpr bool kFitsWide =
-      (kWideQueries + kBuffers * kKeys) * kRowBytes <= Unit::kSharedBytes;
-
- public:
-  static constexpr int kTileBlocks = kSplit || kFitsWide ? 1 : 2;
-
- private:
-  static constexpr int kQueries = kSplit ? kNarrowQueries : kWideQueries / kTileBlocks;
-  static constexpr int kRowTiles = kSplit || kSize > 128 ? 1 : Unit::kQueryTiles;  // For each warp.
-  static constexpr int kKeyTiles = kSplit ? 1 : kKeys / kFragmentRows;
-  static constexpr int kWidthTiles = kSize / kFragmentRows;
-  static constexpr int kWarps = (kSplit ? kKeys : kQueries / kRowTiles) / kFragmentRows;
   using Tile = SharedTile<kRowBytes>;
 
+  static constexpr int kSlices = kSize <= 256                               ? 1
+                                 : kSplit || Unit::kSharedBytes <= 64 << 10 ? 4
+                                                                            : 2;
+  static constexpr int kKeys = kSize <= 128 ? 64 : kSlices <= 2 ? 32 : 16;  // In one round.
+  static constexpr int kBuffers = kSplit ? Unit::kKeyBuffers : 2;
+  static constexpr int kRingRows = kBuffers * kKeys;
+  // Queries that stay in registers only pass through the ring.
+  static constexpr bool kQueriesInRing = kSlices > 1 && !kSplit;
+  static constexpr bool kFitsWide = (kWideQueries + kRingRows) * kRowBytes <= Unit::kSharedBytes;
+  static constexpr int kQueries = kSplit           ? kNarrowQueries
+                                  : kQueriesInRing ? kRingRows
+                                  : kFitsWide      ? kWideQueries
+                                                   : kWideQueries / 2;
+
+  // Of 16 x 16, for each warp.
+  static constexpr int kRowTiles = kSplit || kSize > 128 ? 1 : Unit::kQueryTiles;
+  static constexpr int kKeyTiles = kSplit ? 1 : kKeys / kFragmentRows;
+  static constexpr int kWidthTiles = kSize / kSlices / kFragmentRows;
+  static constexpr int kTeams = (kSplit ? kKeys : kQueries / kRowTiles) / kFragmentRows;
+  static constexpr int kThreads = kTeams * kSlices * kWarp;
+
+  static constexpr int kRingOffset = kQueriesInRing ? 0 : kQueries * kRowBytes;
+  static constexpr int kScoresOffset = kRingOffset + kRingRows * kRowBytes;
+  static constexpr int kSharedBytes =
+      kScoresOffset + (kSlices > 1 ? kThreads * kKeyTiles * sizeof(Sums<float>) : 0);
+};
+
+template <class Unit, class Shape, class Keys>
+class TiledAttention {
+  using Tile = typename Shape::Tile;
+  static constexpr int kSize = Shape::kSize, kSlices = Shape::kSlices, kTeams = Shape::kTeams;
+  static constexpr int kQueries = Shape::kQueries, kKeys = Shape::kKeys, kBuffers = Shape::kBuffers;
+  static constexpr int kRowTiles = Shape::kRowTiles, kKeyTiles = Shape::kKeyTiles,
+                       kWidthTiles = Shape::kWidthTiles;
+  static constexpr int kTurns = Keys::kValuesAreKeys ? 1 : 2;  // In one round.
+  static constexpr bool kSplit = Shape::kSplit;
+
  public:
-  static constexpr int kThreads = kWarps * kWarp;
-  static constexpr int kSharedBytes = (kQueries + kBuffers * kKeys) * kRowBytes;
+  static constexpr int kThreads = Shape::kThreads;
+  static constexpr int kTileBlocks = Keys::kTileBlocks;
+  static constexpr int kSharedBytes = Shape::kSharedBytes + Keys::kSharedBytes;
   static_assert(kSharedBytes <= Unit::kSharedBytes);
 
   GPU_INLINE explicit TiledAttention(const Attention& a)
       : a_(a),
         kv_head_(blockIdx.x % a.batch.shape.kv_heads),
         index_(blockIdx.x / a.batch.shape.kv_heads),
-        tile_((kSplit ? a.batch.splits : a.batch.wide)[index_]) {
-    if constexpr (kTileBlocks > 1) {
-      tile_.first_query += blockIdx.y * kQueries;
-      tile_.queries = min(tile_.queries - static_cast<int>(blockIdx.y) * kQueries, kQueries);
-    }
-  }
+        tile_(Keys::tile_of(a, index_)) {}
 
   GPU_INLINE void run() {
     start_next_kernel();
     if (tile_.queries <= 0) return await_inputs();
-    if (kSplit) prefetch_first_page();
+    if (kSplit) Keys::prefetch_first(a_, tile_, kv_head_);
     await_inputs();
+    const Keys keys(a_, tile_, index_, kv_head_);
+    if (kSplit && keys.begin() >= keys.end()) return;
+    start(keys);
 
-    copy_queries();
-    const int first_round = tile_.begin * kPageRounds;
-#pragma unroll
-    for (int turn = 0; turn < kBuffers - 1; ++turn) copy_turn(first_round + turn / 2, turn % 2);
-#pragma unroll
-    for (int i = 0; i < kRowTiles * Unit::kLaneRows; ++i) best_[i] = kNoScore;
-
-    const int first_masked = (a_.position(tile_, 0) + 1) / kKeys;
-    for (int round = first_round; round < tile_.end * kPageRounds; ++round) {
+    for (int round = keys.begin(); round < keys.end(); ++round) {
       Sums<float> scores[kRowTiles][kKeyTiles] = {};
-      score(await_turn(round, false), scores);
-      const Tile values = await_turn(round, true);
-      if (round >= first_masked) mask(round, scores);
+      score(await_turn(keys, round, false), scores);
+      if constexpr (kSlices > 1) offer(scores);
+      const Tile values = await_turn(keys, round, true);
+      if constexpr (kSlices > 1) add_slices(scores);
+      if (keys.masks(round)) mask(keys, round, scores);
       soften(scores);
       weigh(values, scores);
     }
@@ -88,132 +106,126 @@ class TiledAttention {
 
  private:
   using Scores = Sums<float>[kRowTiles][kKeyTiles];
+  using Fragment = typename Unit::Fragment;
 
   GPU_INLINE static Tile queries() { return {dynamic_shared()}; }
   GPU_INLINE static Tile buffer(unsigned round, bool values) {
-    return {dynamic_shared() + (kQueries + (2 * round + values) % kBuffers * kKeys) * kRowBytes};
+    const unsigned turn = kTurns == 1 ? round : 2 * round + values;
+    return {dynamic_shared() + Shape::kRingOffset + turn % kBuffers * kKeys * Shape::kRowBytes};
   }
+  GPU_INLINE static int own_team() { return warp_id() / kSlices; }
+  GPU_INLINE static int first_column() { return warp_id() % kSlices * (kSize / kSlices); }
+  GPU_INLINE static Tile own_slice(Tile tile) { return {tile.data + 2 * first_column()}; }
   GPU_INLINE static int first_query(int i) {
-    return kSplit ? 0 : (warp_id() * kRowTiles + i) * kFragmentRows;
+    return kSplit ? 0 : (own_team() * kRowTiles + i) * kFragmentRows;
   }
-  GPU_INLINE static int first_key(int j) { return (kSplit ? warp_id() : j) * kFragmentRows; }
+  GPU_INLINE static int first_key(int j) { return (kSplit ? own_team() : j) * kFragmentRows; }
   GPU_INLINE static int state(int i, int e) { return i * Unit::kLaneRows + Unit::row_slot(e); }
 
-  GPU_INLINE CacheBlock block(int key_tile, bool values) const {
-    const KvLayer cache = kQuantised ? a_.cache : KvLayer{a_.cache.keys, a_.cache.values};
-    return {cache,
-            values,
-            {0, a_.batch.shape.kv_heads, kSize},
-            a_.batch.pages[tile_.page_table + key_tile],
-            kv_head_};
-  }
-
-  GPU_INLINE bool quantised(bool values) const {
-    return kQuantised && (values ? a_.cache.value_type : a_.cache.key_type) == TensorType::Q8_0;
-  }
-
-  GPU_INLINE void prefetch_first_page() const {
-    for (const bool values : {false, true}) {
-      const CacheBlock first = block(tile_.begin, values);
-      for (int byte = 128 * threadIdx.x; byte < first.bytes(); byte += 128 * kThreads)
-        prefetch(first.data + byte);
-    }
-  }
-
-  GPU_INLINE void copy_queries() const {
+  GPU_INLINE void start(const Keys& keys) {
     const int chunk = threadIdx.x % Tile::kChunks;
     for (int query = threadIdx.x / Tile::kChunks; query < kQueries;
          query += kThreads / Tile::kChunks)
       copy_async(queries().at(query, chunk),
                  a_.head(a_.queries, tile_, kv_head_, min(query, tile_.queries - 1)) + 8 * chunk);
-  }
-
-  // Calls visit(key, chunk) for this thread's share of a buffer, in runs of kRun chunks.
-  template <int kRun, class Visit>
-  GPU_INLINE static void each_run(Visit visit) {
-    constexpr int kRowRuns = Tile::kChunks / kRun;
-    const unsigned thread = pinned<unsigned>(threadIdx.x);
-#pragma unroll
-    for (int first = 0; first < kKeys; first += kThreads / kRowRuns)
-      visit(first + static_cast<int>(thread / kRowRuns),
-            static_cast<int>(thread % kRowRuns * kRun));
-  }
-
-  // Sixteen codes and their scale go where their halves will be, so expand() needs no barrier.
-  GPU_INLINE void copy_turn(int round, bool values) const {
-    if (round < tile_.end * kPageRounds) {
-      const CacheBlock from = block(static_cast<unsigned>(round) / kPageRounds, values);
-      const int start = static_cast<unsigned>(round) % kPageRounds * kKeys * kSize;
-      const int written = tile_.length - round * kKeys;
-      const Tile to = buffer(round, values);
-      if (quantised(values)) {
-        each_run<2>([&](int key, int chunk) {
-          const int index = start + key * kSize + 8 * chunk;
-          copy_async(to.at(key, chunk), from.codes(index), key < written);
-          copy_word_async(to.at(key, chunk + 1), from.scale(index & ~63), key < written);
-        });
-      } else {
-        each_run<1>([&](int key, int chunk) {
-          copy_async(to.at(key, chunk), from.halves(start) + (key * kSize + 8 * chunk),
-                     key < written);
-        });
-      }
-      if (a_.key_tiles_loaded != nullptr && !values && start == 0 && threadIdx.x + blockIdx.y == 0)
-        atomicAdd(a_.key_tiles_loaded, 1ULL);
+    if constexpr (kSlices > 1) commit_copies();
+    if constexpr (Shape::kQueriesInRing) {
+      hold_queries<0>();
+      __syncthreads();
     }
+#pragma unroll
+    for (int turn = 0; turn < kBuffers - 1; ++turn)
+      copy_turn(keys, keys.begin() + turn / kTurns, turn % kTurns);
+    if constexpr (kSlices > 1 && !Shape::kQueriesInRing) hold_queries<kBuffers - 1>();
+#pragma unroll
+    for (float& best : best_) best = kNoScore;
+  }
+
+  template <int kLaterCopies>
+  GPU_INLINE void hold_queries() {
+    await_copies<kLaterCopies>();
+    __syncthreads();
+#pragma unroll
+    for (int n = 0; n < kWidthTiles; ++n)
+      held_[n] = Unit::load_left(own_slice(queries()), first_query(0), 2 * n);
+  }
+
+  GPU_INLINE static void copy_turn(const Keys& keys, int round, bool values) {
+    if (round < keys.end()) keys.copy(round, values, buffer(round, values));
     commit_copies();
   }
 
-  GPU_INLINE static void expand(Tile tile) {
-    each_run<2>([&](int key, int chunk) {
-      const auto codes = load<Words<4>>(tile.at(key, chunk));
-      const __half2 scale = __half2half2(load<__half>(tile.at(key, chunk + 1) + chunk / 4 % 2 * 2));
-      Words<4> halves[2];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const __half2 levels =
-            biased_halves(codes.at[i / 2] ^ 0x80808080, i % 2 * 2, i % 2 * 2 + 1);
-        halves[i / 4].at[i % 4] = bits_as<uint32_t>(__hmul2(minus(levels, 1024 + 128), scale));
-      }
-      store(tile.at(key, chunk), halves[0]);
-      store(tile.at(key, chunk + 1), halves[1]);
-    });
-  }
-
   // Also refills the buffer of the turn before, which every warp has now left.
-  GPU_INLINE Tile await_turn(int round, bool values) const {
-    await_copies<kBuffers - 2>();
-    if (quantised(values)) expand(buffer(round, values));
-    __syncthreads();
-    copy_turn(round + (values + kBuffers - 1) / 2, !values);
+  GPU_INLINE static Tile await_turn(const Keys& keys, int round, bool values) {
+    if (values && Keys::kValuesAreKeys) {
+      __syncthreads();
+    } else {
+      await_copies<kBuffers - 2>();
+      keys.prepare(values, buffer(round, values));
+      __syncthreads();
+      copy_turn(keys, round + (values + kBuffers - 1) / kTurns, kTurns == 2 && !values);
+    }
     return buffer(round, values);
   }
 
   GPU_INLINE void score(Tile keys, Scores& scores) const {
 #pragma unroll
-    for (int chunk = 0; chunk < Tile::kChunks; chunk += 2) {
-      typename Unit::Fragment q[kRowTiles];
+    for (int n = 0; n < kWidthTiles; ++n) {
+      Fragment q[kRowTiles];
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) q[i] = Unit::load_left(queries(), first_query(i), chunk);
+      for (int i = 0; i < kRowTiles; ++i) {
+        if constexpr (kSlices > 1)
+          q[i] = held_[n];
+        else
+          q[i] = Unit::load_left(queries(), first_query(i), 2 * n);
+      }
 #pragma unroll
       for (int j = 0; j < kKeyTiles; ++j) {
-        const auto k = Unit::load_right(keys, first_key(j), chunk);
+        const auto k = Unit::load_right(own_slice(keys), first_key(j), 2 * n);
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i) Unit::multiply(scores[i][j], q[i], k);
       }
     }
   }
 
-  GPU_INLINE void mask(int round, Scores& scores) const {
+  // Four of a lane's sums over one slice, for each `part` up to 2 * kKeyTiles.
+  GPU_INLINE static float4* slice_scores(int warp, int part) {
+    return reinterpret_cast<float4*>(dynamic_shared() + Shape::kScoresOffset) +
+           (warp * 2 * kKeyTiles + part) * kWarp + lane_id();
+  }
+
+  GPU_INLINE static void offer(const Scores& scores) {
+#pragma unroll
+    for (int part = 0; part < 2 * kKeyTiles; ++part) {
+      const float* s = scores[0][part / 2].at + part % 2 * 4;
+      *slice_scores(warp_id(), part) = {s[0], s[1], s[2], s[3]};
+    }
+  }
+
+  // In one order, so that every warp of a team gets the same bits.
+  GPU_INLINE static void add_slices(Scores& scores) {
+#pragma unroll
+    for (int part = 0; part < 2 * kKeyTiles; ++part) {
+      float* s = scores[0][part / 2].at + part % 2 * 4;
+      s[0] = s[1] = s[2] = s[3] = 0;
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const float4 sums = *slice_scores(own_team() * kSlices + slice, part);
+        s[0] += sums.x, s[1] += sums.y, s[2] += sums.z, s[3] += sums.w;
+      }
+    }
+  }
+
+  GPU_INLINE static void mask(const Keys& keys, int round, Scores& scores) {
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
 #pragma unroll
       for (int e = 0; e < kLaneSums; ++e) {
-        const int last = pinned(a_.position(tile_, first_query(i) + Unit::row(e)) - round * kKeys -
-                                Unit::col(e));
+        const unsigned behind =
+            pinned(keys.last_key(first_query(i) + Unit::row(e)) - round * kKeys - Unit::col(e));
 #pragma unroll
         for (int j = 0; j < kKeyTiles; ++j)
-          if (first_key(j) > last) scores[i][j].at[e] = -INFINITY;
+          if (behind - first_key(j) >= keys.reach()) scores[i][j].at[e] = -INFINITY;
       }
     }
   }
@@ -238,7 +250,7 @@ class TiledAttention {
         const float kept = fast_exp2(best_[row] - best);
         best_[row] = best;
         total_[row] *= kept;
-        each(out_[i], [&](float& o) { o *= kept; });
+        if (kSlices == 1 || kept != 1) each(out_[i], [&](float& o) { o *= kept; });
         each(scores[i],
              [&](float& s) { total_[row] += s = fast_exp2(fmaf(s, a_.log2_scale, -best)); });
       }
@@ -253,7 +265,7 @@ class TiledAttention {
       for (int i = 0; i < kRowTiles; ++i) p[i] = Unit::left_from(weights[i][j]);
 #pragma unroll
       for (int n = 0; n < kWidthTiles; ++n) {
-        const auto v = Unit::load_right_transposed(values, first_key(j), 2 * n);
+        const auto v = Unit::load_right_transposed(own_slice(values), first_key(j), 2 * n);
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i) Unit::multiply(out_[i][n], p[i], v);
       }
@@ -262,16 +274,24 @@ class TiledAttention {
 
   // Through the queries' memory, so that each global store is 16 bytes.
   GPU_INLINE void write_output() const {
+    if constexpr (Shape::kQueriesInRing) __syncthreads();
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
 #pragma unroll
       for (int e = 0; e < kLaneSums; e += 2) {
-        const float share = 1 / total_[state(i, e)];
+        const int row = first_query(i) + Unit::row(e);
+        const int query = min(row, tile_.queries - 1);
+        const float share =
+            share_of(a_, tile_, kv_head_, query, best_[state(i, e)], total_[state(i, e)]);
+        const float2* turns =
+            warp_id() % kSlices == kSlices - 1 ? turns_of(a_, tile_, query) : nullptr;
 #pragma unroll
-        for (int n = 0; n < kWidthTiles; ++n)
-          store(queries().at(first_query(i) + Unit::row(e), 2 * n + Unit::col(e) / 8) +
-                    Unit::col(e) % 8 * 2,
-                pack_halves(out_[i][n].at[e] * share, out_[i][n].at[e + 1] * share));
+        for (int n = 0; n < kWidthTiles; ++n) {
+          const int turned = n * kFragmentRows + kTurnedColumns - kSize / kSlices;
+          store(own_slice(queries()).at(row, 2 * n + Unit::col(e) / 8) + Unit::col(e) % 8 * 2,
+                finish_pair(out_[i][n].at[e], out_[i][n].at[e + 1], share,
+                            turned >= 0 ? turns : nullptr, turned + Unit::col(e)));
+        }
       }
     }
     __syncthreads();
@@ -284,23 +304,24 @@ class TiledAttention {
     }
   }
 
-  // Merges the warps' results into one for the block.
+  // Merges the teams' results into one for the block.
   GPU_INLINE void write_partial() const {
     constexpr int kFloats = partial_floats(kSize);
-    static_assert(sizeof(float) * kWarps * kQueries * kFloats <= kSharedBytes);
-    const auto share = [](int warp, int query) {
-      return reinterpret_cast<float*>(dynamic_shared()) + (warp * kQueries + query) * kFloats;
+    static_assert(sizeof(float) * kTeams * kQueries * kFloats <= Shape::kSharedBytes);
+    const auto share = [](int team, int query) {
+      return reinterpret_cast<float*>(dynamic_shared()) + (team * kQueries + query) * kFloats;
     };
     __syncthreads();
 #pragma unroll
     for (int e = 0; e < kLaneSums; e += 2) {
       if (Unit::row(e) >= tile_.queries) continue;
-      float* row = share(warp_id(), Unit::row(e));
+      float* row = share(own_team(), Unit::row(e));
 #pragma unroll
       for (int n = 0; n < kWidthTiles; ++n)
-        store(row + n * kFragmentRows + Unit::col(e),
+        store(row + first_column() + n * kFragmentRows + Unit::col(e),
               float2{out_[0][n].at[e], out_[0][n].at[e + 1]});
-      if (Unit::col(e) == 0) store(row + kSize, float2{best_[state(0, e)], total_[state(0, e)]});
+      if (first_column() + Unit::col(e) == 0)
+        store(row + kSize, float2{best_[state(0, e)], total_[state(0, e)]});
     }
     __syncthreads();
     for (int item = threadIdx.x; item < tile_.queries * kSize / 4; item += kThreads) {
@@ -308,12 +329,12 @@ class TiledAttention {
       const int col = item % (kSize / 4) * 4;
       float best = kNoScore;
 #pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) best = fmaxf(best, share(warp, query)[kSize]);
+      for (int team = 0; team < kTeams; ++team) best = fmaxf(best, share(team, query)[kSize]);
       float4 sum{0, 0, 0, 0};
       float total = 0;
 #pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) {
-        const float* row = share(warp, query);
+      for (int team = 0; team < kTeams; ++team) {
+        const float* row = share(team, query);
         const float kept = fast_exp2(row[kSize] - best);
         const auto part = load<float4>(row + col);
         sum = {sum.x + kept * part.x, sum.y + kept * part.y, sum.z + kept * part.z,
@@ -329,7 +350,8 @@ class TiledAttention {
   const Attention& a_;
   const int kv_head_;
   const int index_;
-  QueryTile tile_;
+  const QueryTile tile_;
+  Fragment held_[kSlices > 1 ? kWidthTiles : 1];
   Sums<float> out_[kRowTiles][kWidthTiles] = {};
   float best_[kRowTiles * Unit::kLaneRows];
   float total_[kRowTiles * Unit::kLaneRows] = {};
@@ -356,11 +378,22 @@ void attend_tiled(Queue& queue, const Attention& a) {
   queue.note(kSplit ? "attention/mma-split" : "attention/mma");
   const int tiles = kSplit ? a.batch.split_count : a.batch.wide_count;
   with_head_size(a.batch.shape.size, [&](auto size) {
+    using Shape = AttentionShape<Unit, size(), kSplit>;
     if (is_quantised(a.cache))
-      launch_attention<TiledAttention<Unit, size(), kSplit, true>>(queue, a, tiles);
+      launch_attention<TiledAttention<Unit, Shape, PagedKeys<Shape, true>>>(queue, a, tiles);
     else
-      launch_attention<TiledAttention<Unit, size(), kSplit, false>>(queue, a, tiles);
+      launch_attention<TiledAttention<Unit, Shape, PagedKeys<Shape, false>>>(queue, a, tiles);
   });
+}
+
+template <class Unit, bool kSplit>
+void attend_selected_tiled(Queue& queue, const Attention& a) {
+  if (!selects_shared_rows(a))
+    return (kSplit ? attend_selected_splits_scalar : attend_selected_scalar)(queue, a);
+  queue.note(kSplit ? "attention/selected-mma-split" : "attention/selected-mma");
+  using Shape = AttentionShape<Unit, 512, kSplit>;
+  launch_attention<TiledAttention<Unit, Shape, ListedKeys<Shape>>>(
+      queue, a, a.token_tiles(Shape::kQueries) * (kSplit ? a.token_splits : 1));
 }
 
 }  // namespace tessera::gpu

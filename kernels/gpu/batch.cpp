@@ -23,11 +23,11 @@ GpuBatch::GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLi
       blocks_wanted_(std::max(2 * multiprocessors / shape.kv_heads, 1)),
       view_{.shape = shape} {
   if (!has_head_size(shape.size))
-    throw std::runtime_error(
-        fmt::format("attention on a GPU needs a head size of 64, 128 or 256, not {}", shape.size));
+    throw std::runtime_error(fmt::format(
+        "attention on a GPU needs a head size of 64, 128, 256 or 512, not {}", shape.size));
   const int narrow =
       limits.spans * ceil_div(std::max(kMostNarrowQueries, view_.group()), kNarrowQueries);
-  const int wide = limits.spans + limits.rows * view_.group() / wide_queries(shape.size);
+  const int wide = limits.spans + limits.rows * view_.group() / kWideQueries;
   const size_t splits = split_count(narrow);
   const size_t tables = shape.window > 0 ? 2 : 1;
   plan_capacity_ = sizeof(QueryTile) * (wide + narrow + splits) + sizeof(RowPlace) * limits.rows +
@@ -37,6 +37,7 @@ GpuBatch::GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLi
   plan_ = device.allocate(plan_capacity_);
   partial_ = device.allocate(sizeof(float) * splits * shape.kv_heads * kNarrowQueries *
                              partial_floats(shape.size));
+  view_.partial_capacity = static_cast<int>(splits);
   view_.partial = static_cast<float*>(partial_.get());
 }
 
@@ -99,7 +100,7 @@ void GpuBatch::add_span(const BatchSpan& span) {
 
   const int queries = span.tokens * view_.group();
   const bool narrow = queries <= kMostNarrowQueries || span.tokens == 1;
-  const int tile_queries = narrow ? kNarrowQueries : wide_queries(view_.shape.size);
+  const int tile_queries = narrow ? kNarrowQueries : kWideQueries;
   const auto position_of = [&](int query) { return span.position + query / view_.group(); };
   for (int first = 0; first < queries; first += tile_queries) {
     const int count = std::min(tile_queries, queries - first);

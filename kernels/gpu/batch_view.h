@@ -10,9 +10,7 @@
 
 namespace tessera::gpu {
 
-// In a tile of a prompt chunk: as many as a multiprocessor's registers can hold the results of.
-constexpr int wide_queries(int head_size) { return head_size > 256 ? 64 : 128; }
-inline constexpr int kWideQueries = 128;
+inline constexpr int kWideQueries = 128;   // In a tile of a prompt chunk.
 inline constexpr int kNarrowQueries = 16;  // In a tile of a span with too few for that.
 
 // Where a token's key and value go.
@@ -66,6 +64,7 @@ struct BatchView {
   const QueryTile* splits = nullptr;
   int split_count = 0;
   float* partial = nullptr;  // [split, kv_head, kNarrowQueries, partial_floats]
+  int partial_capacity = 0;  // In splits.
 
   constexpr int group() const { return shape.heads / shape.kv_heads; }
 };

@@ -39,9 +39,16 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     rope_kernel(Tensor qkv, HeadTransform transform, BatchView batch, KvLayer cache,
                 HalfRows queries) {
   constexpr int kValues = kSize / kWarp;
-  const auto [heads, kv_heads, size] = batch.shape;
+  const int heads = batch.shape.heads, kv_heads = batch.shape.kv_heads;
   const int token = blockIdx.x;
+  const int given = qkv.cols / kSize;
+  const int all = given == heads ? heads : heads + 2 * kv_heads;
   const int first_head = (blockIdx.y * kWarps + warp_id()) * kHeads;
+  const auto norm_of = [&](int head) {
+    return head < heads              ? transform.q_norm
+           : head < heads + kv_heads ? transform.k_norm
+                                     : transform.v_norm;
+  };
   const auto column = [&](int value) {
     const int pair = value / 2 * kWarp + lane_id();
     return transform.pairs == RopePairs::kSplit ? pair + value % 2 * (kSize / 2)
@@ -50,11 +57,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
   start_next_kernel();
   const RowPlace place = batch.rows[token];
-  float sines[kValues / 2], cosines[kValues / 2], q_weights[kValues], k_weights[kValues];
+  float sines[kValues / 2], cosines[kValues / 2], weights[kHeads][kValues];
 #pragma unroll
-  for (int i = 0; i < kValues; ++i) {
-    q_weights[i] = transform.q_norm.weight != nullptr ? transform.q_norm.weight[column(i)] : 1;
-    k_weights[i] = transform.k_norm.weight != nullptr ? transform.k_norm.weight[column(i)] : 1;
+  for (int n = 0; n < kHeads; ++n) {
+    const float* weight = norm_of(first_head + n).weight;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) weights[n][i] = weight != nullptr ? weight[column(i)] : 1;
   }
 #pragma unroll
   for (int i = 0; i < kValues / 2; ++i)
@@ -64,7 +72,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   float values[kHeads][kValues];
 #pragma unroll
   for (int n = 0; n < kHeads; ++n) {
-    const int start = min(first_head + n, heads + 2 * kv_heads - 1) * kSize;
+    const int head = min(first_head + n, all - 1);
+    const int start = (head < given ? head : head - kv_heads) * kSize;
 #pragma unroll
     for (int i = 0; i < kValues; ++i)
       values[n][i] = qkv.data[static_cast<size_t>(token) * qkv.cols + start + column(i)] +
@@ -75,26 +84,23 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 #pragma unroll
   for (int n = 0; n < kHeads; ++n) {
     const int head = first_head + n;
-    if (head >= heads + 2 * kv_heads) break;
+    if (head >= all) break;
     float(&v)[kValues] = values[n];
     const bool is_query = head < heads;
     const bool is_value = head >= heads + kv_heads;
-    if (!is_value) {
-      const Norm norm = is_query ? transform.q_norm : transform.k_norm;
-      float gain = transform.rope_gain;
-      if (norm.weight != nullptr) {
-        float squares = 0;
+    float gain = is_value ? 1 : transform.rope_gain;
+    if (const Norm norm = norm_of(head); norm.weight != nullptr) {
+      float squares = 0;
 #pragma unroll
-        for (const float x : v) squares += x * x;
-        gain *= rsqrtf(warp_reduce(squares, Sum{}) / kSize + norm.eps);
-      }
+      for (const float x : v) squares += x * x;
+      gain *= rsqrtf(warp_reduce(squares, Sum{}) / kSize + norm.eps);
+    }
 #pragma unroll
-      for (int i = 0; i < kValues; i += 2) {
-        const float a = v[i] * gain * (is_query ? q_weights[i] : k_weights[i]);
-        const float b = v[i + 1] * gain * (is_query ? q_weights[i + 1] : k_weights[i + 1]);
-        v[i] = a * cosines[i / 2] - b * sines[i / 2];
-        v[i + 1] = a * sines[i / 2] + b * cosines[i / 2];
-      }
+    for (int i = 0; i < kValues; i += 2) {
+      const float a = v[i] * gain * weights[n][i];
+      const float b = v[i + 1] * gain * weights[n][i + 1];
+      v[i] = is_value ? a : a * cosines[i / 2] - b * sines[i / 2];
+      v[i + 1] = is_value ? b : a * sines[i / 2] + b * cosines[i / 2];
     }
     uint16_t* target = queries.row(token) + head * kSize;
     if (!is_query) {
@@ -114,22 +120,19 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
 }
 
-template <int kHeads>
-void launch_rope(Queue& queue, Tensor qkv, const HeadTransform& transform, const BatchView& batch,
-                 KvLayer cache, const HalfRows& queries) {
-  const int heads = batch.shape.heads + 2 * batch.shape.kv_heads;
-  const Grid grid{dim3(qkv.rows, ceil_div(heads, kWarps * kHeads)), kWarps * kWarp};
-  with_head_size(batch.shape.size, [&](auto size) {
-    queue.launch(rope_kernel<size(), kHeads>, grid, qkv, transform, batch, cache, queries);
-  });
-}
-
 }  // namespace
 
 void rotate_and_cache(Queue& queue, Tensor qkv, const HeadTransform& transform,
                       const BatchView& batch, KvLayer cache, const HalfRows& queries) {
-  // Few tokens need the shortest path; many need loads in flight, and fewer sines.
-  (qkv.rows <= 64 ? launch_rope<1> : launch_rope<6>)(queue, qkv, transform, batch, cache, queries);
+  const int heads = batch.shape.heads + 2 * batch.shape.kv_heads;
+  with_head_size(batch.shape.size, [&](auto size) {
+    // Few tokens need the shortest path; many need loads in flight, and fewer sines.
+    constexpr int kMany = size() <= 128 ? 6 : size() == 256 ? 3 : 2;
+    const bool few = qkv.rows <= 64;
+    queue.launch(few ? rope_kernel<size(), 1> : rope_kernel<size(), kMany>,
+                 {dim3(qkv.rows, ceil_div(heads, kWarps * (few ? 1 : kMany))), kWarps * kWarp}, qkv,
+                 transform, batch, cache, queries);
+  });
 }
 
 }  // namespace tessera::gpu

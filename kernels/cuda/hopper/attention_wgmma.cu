@@ -10,11 +10,8 @@
 // Roofline  128 queries x 128 keys are 2,048 cycles of products and 1,024 of exponentials.
 #include <algorithm>
 
-#include "kernels/cuda/hopper/tma.cuh"
-#include "kernels/cuda/hopper/wgmma.cuh"
+#include "kernels/cuda/hopper/attention_parts.cuh"
 #include "kernels/cuda/kernels.h"
-#include "kernels/gpu/attention.h"
-#include "kernels/gpu/fragments.cuh"
 
 namespace tessera::gpu {
 namespace {
@@ -22,24 +19,6 @@ namespace {
 constexpr int kConsumerWarps = 8;
 constexpr int kKeyStages = 2;
 constexpr int kThreads = 3 * kWarpgroup;
-
-struct Problem {
-  CUtensorMap keys, values;
-  Attention a;
-};
-
-template <int kRows, int kSize>
-struct Panels {
-  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
-
-  uint8_t data[kSize / kPanelCols][kPanelBytes];
-
-  GPU_INLINE uint8_t* at(int row, int chunk) {
-    return SharedTile<kPanelRowBytes>{data[chunk / 8]}.at(row, chunk % 8);
-  }
-  // From the start to step `step` of 16 columns.
-  static constexpr int offset(int step) { return step / 4 * kPanelBytes + step % 4 * 32; }
-};
 
 template <int kSize>
 struct Shared {
@@ -55,22 +34,12 @@ struct Shared {
   Ring<kKeyStages> key_ring, value_ring;
 };
 
-// Jobs are dealt to the blocks forwards and backwards in turn, which evens out their lengths.
 template <class Visit>
 GPU_INLINE void for_each_job(const BatchView& batch, Visit visit) {
-  for (int round = 0;; ++round) {
-    const int job = round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-    if (job >= batch.wide_count * batch.shape.kv_heads) return;
-    visit(QueryTile(batch.wide[job / batch.shape.kv_heads]), job % batch.shape.kv_heads);
-  }
-}
-
-// Ends a warp's copy_async() into a ring's buffer.
-GPU_INLINE void publish_copies() {
-  commit_copies();
-  await_copies<0>();
-  publish_shared();
-  __syncwarp();
+  const int kv_heads = batch.shape.kv_heads;
+  deal(batch.wide_count * kv_heads, blockIdx.x, gridDim.x, [&](int job) GPU_INLINE_LAMBDA {
+    visit(QueryTile(batch.wide[job / kv_heads]), job % kv_heads);
+  });
 }
 
 template <int kSize>
@@ -96,7 +65,7 @@ GPU_INLINE void produce_queries(const Attention& a, Shared<kSize>& shared) {
 // Keys that are missing or unwritten get masked, whatever their bytes. Values are multiplied by
 // zero instead, so they must be finite: such pages are copied by hand, with zeros.
 template <bool kValues, int kSize>
-GPU_INLINE void produce_pages(const Problem& p, Shared<kSize>& shared) {
+GPU_INLINE void produce_pages(const AttentionProblem& p, Shared<kSize>& shared) {
   constexpr int kPages = Shared<kSize>::kPages;
   constexpr int kChunks = kSize / 8;
   const Attention& a = p.a;
@@ -151,12 +120,12 @@ class Consumer {
     uint4 weights[kKeys / 16];
     float out[kSize / 2] = {};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < 2; ++half)
       last_key_[half] = a_.position(tile, min(query(half), tile.queries - 1));
-      best_[half] = kNoScore;
-      total_[half] = 0;
-    }
-    const int first_masked = a_.position(tile, 0) + 1;
+    softmax_ = {};
+    // All queries see these keys.
+    first_clear_ = first_key(a_.position(tile, tile.queries - 1), a_.batch.shape.window);
+    end_clear_ = a_.position(tile, 0) + 1;
 
     shared_.query_ring.await(queries_);
     shared_.key_ring.await(keys_);
@@ -164,8 +133,8 @@ class Consumer {
     start_scores(scores);
     pass_turn();
     await_products<0>();
-    soften(scores, tile.begin * kPageTokens, first_masked);
-    round(scores, weights);
+    soften(scores, tile.begin * kPageTokens);
+    round_weights(scores, weights);
 
     for (int page = tile.begin + S::kPages; page < tile.end; page += S::kPages) {
       shared_.key_ring.await(keys_);
@@ -175,9 +144,9 @@ class Consumer {
       start_weighing(weights, out);
       pass_turn();
       await_products<1>();
-      soften(scores, page * kPageTokens, first_masked);
+      soften(scores, page * kPageTokens);
       await_weighing(out);
-      round(scores, weights);
+      round_weights(scores, weights);
     }
     rescale(out);
     start_weighing(weights, out);
@@ -231,48 +200,19 @@ class Consumer {
     values_.advance(kKeyStages);
   }
 
-  // Turns finished scores into weights relative to each row's best so far.
-  GPU_INLINE void soften(float (&scores)[kKeys / 2], int first_key, int first_masked) {
+  GPU_INLINE void soften(float (&scores)[kKeys / 2], int first) {
     pin(scores);
     shared_.key_ring.release_by_warp(keys_.slot);
     keys_.advance(kKeyStages);
-    if (first_key + kKeys > first_masked) {
-#pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i)
-        if (i / 4 * 8 + i % 2 > last_key_[i / 2 % 2] - first_key - lane_id() % 4 * 2)
-          scores[i] = -INFINITY;
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float largest = -INFINITY;
-#pragma unroll
-      for (int i = 2 * half; i < kKeys / 2; i += 4)
-        largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
-      const float best = fmaxf(best_[half], warp_reduce<4>(largest, Max{}) * a_.log2_scale);
-      kept_[half] = fast_exp2(best_[half] - best);
-      best_[half] = best;
-      total_[half] *= kept_[half];
-    }
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], a_.log2_scale, -best_[i / 2 % 2]));
-      total_[i / 2 % 2] += scores[i];
-    }
+    if (first + kKeys > end_clear_ || first < first_clear_)
+      Softmax::mask(scores, first, last_key_, reach(a_.batch.shape));
+    softmax_.add(scores, a_.log2_scale);
     pin(scores);
-  }
-
-  GPU_INLINE static void round(const float (&scores)[kKeys / 2], uint4 (&weights)[kKeys / 16]) {
-#pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) {
-      const float* s = scores + 8 * step;
-      weights[step] = {pack_halves(s[0], s[1]), pack_halves(s[2], s[3]), pack_halves(s[4], s[5]),
-                       pack_halves(s[6], s[7])};
-    }
   }
 
   GPU_INLINE void rescale(float (&out)[kSize / 2]) const {
 #pragma unroll
-    for (int i = 0; i < kSize / 2; ++i) out[i] *= kept_[i / 2 % 2];
+    for (int i = 0; i < kSize / 2; ++i) out[i] *= softmax_.kept[i / 2 % 2];
   }
 
   // Through the warp's own rows of the queries, so that each global store is 16 bytes.
@@ -281,12 +221,15 @@ class Consumer {
     const int quad = lane_id() % 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float share = 1 / warp_reduce<4>(total_[half], Sum{});
+      const int own = min(query(half), tile.queries - 1);
+      const float share = softmax_.share(a_, tile, kv_head, own, half);
+      const float2* turns = turns_of(a_, tile, own);
 #pragma unroll
       for (int chunk = 0; chunk < kSize / 8; ++chunk)
-        store(
-            staging.at(query(half), chunk) + 4 * quad,
-            pack_halves(out[4 * chunk + 2 * half] * share, out[4 * chunk + 2 * half + 1] * share));
+        store(staging.at(query(half), chunk) + 4 * quad,
+              finish_pair(out[4 * chunk + 2 * half], out[4 * chunk + 2 * half + 1], share,
+                          8 * chunk >= kSize - kTurnedColumns ? turns : nullptr,
+                          8 * chunk + 2 * quad + kTurnedColumns - kSize));
     }
     __syncwarp();
 #pragma unroll
@@ -307,13 +250,14 @@ class Consumer {
   const int warp_;
   Cursor queries_;
   Cursor keys_, values_;
-  // For the lane's two rows.
-  int last_key_[2];
-  float best_[2], total_[2], kept_[2];
+  int last_key_[2];  // For the lane's two rows.
+  int first_clear_, end_clear_;
+  Softmax softmax_;
 };
 
 template <int kSize>
-__global__ void __launch_bounds__(kThreads, 1) attention_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads, 1)
+    attention_kernel(const __grid_constant__ AttentionProblem p) {
   auto& shared = *reinterpret_cast<Shared<kSize>*>(aligned_shared());
   shared.query_ring.init(kConsumerWarps * kWarp);
   shared.key_ring.init(kConsumerWarps);
@@ -344,13 +288,13 @@ void attend_wide_wgmma(Queue& queue, const Attention& a) {
   with_head_size(shape.size, [&](auto size) {
     if constexpr (size() < 128) {
       attend_wide_mma(queue, a);
+    } else if constexpr (size() == 512) {
+      attend_wide_wgmma_512(queue, a);
     } else {
       queue.note("attention/wgmma");
-      const size_t rows = static_cast<size_t>(a.cache.pages) * shape.kv_heads * kPageTokens;
       const int blocks = std::min(a.batch.wide_count * shape.kv_heads, queue.multiprocessors);
       queue.launch(attention_kernel<size()>, {dim3(blocks), kThreads, sizeof(Shared<size()>)},
-                   {map_halves(a.cache.keys, rows, size(), kPageTokens),
-                    map_halves(a.cache.values, rows, size(), kPageTokens), a});
+                   AttentionProblem::of_pages(a));
     }
   });
 }
