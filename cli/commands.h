@@ -34,7 +34,8 @@ struct BenchOptions {
 
 struct BenchOpsOptions {
   RunnerOptions runner;
-  std::vector<int> tokens;  // Of the products. Empty: a few that suit the device.
+  std::vector<int> tokens;          // Of the products. Empty: a few that suit the device.
+  std::vector<std::string> groups;  // Of op_groups(). Empty: all.
 };
 
 struct PerplexityOptions {
@@ -60,6 +61,7 @@ struct DevicesOptions {
 void serve(ServeOptions options);  // Returns once SIGTERM or SIGINT has drained it.
 void bench(BenchOptions options);
 void bench_ops(const BenchOpsOptions& options);
+std::vector<std::string> op_groups();
 void perplexity(PerplexityOptions options);
 void inspect(const InspectOptions& options);
 void devices(const DevicesOptions& options);

@@ -23,7 +23,7 @@ constexpr int kManyTokens = 200;
 constexpr int kCachePages = 5;
 constexpr int kLongContext = 30000;  // Every split then goes round its ring of buffers.
 
-constexpr int kHeadSizes[] = {64, 128, 256};
+constexpr int kHeadSizes[] = {64, 128, 256, 512};
 constexpr TensorType kCacheTypes[] = {TensorType::F16, TensorType::Q8_0};
 
 // One type for each Layout.
@@ -78,6 +78,9 @@ class Trial {
       }
   }
 
+  void wide_selection() { attention(TensorType::F16, 512, 900, 20, true); }
+  void split_selection() { attention(TensorType::F16, 512, kLongContext, 2, true); }
+
  private:
   template <class T>
   Buffer uploaded(const std::vector<T>& values) {
@@ -116,11 +119,14 @@ class Trial {
         [&](Operand out) { device_.gated_linear(operand(tokens, kCols), *matrix, out); });
   }
 
-  void attention(TensorType type, int size, int position, int tokens) {
-    const HeadShape shape{.heads = 4, .kv_heads = 2, .size = size};
+  void attention(TensorType type, int size, int position, int tokens, bool selects = false) {
+    const HeadShape shape{.heads = selects ? 16 : 4,
+                          .kv_heads = selects ? 1 : 2,
+                          .size = size,
+                          .window = selects ? 100 : 0};
     std::vector<int32_t> pages(ceil_div(position + tokens, kPageTokens));
     for (size_t i = 0; i < pages.size(); ++i) pages[i] = static_cast<int32_t>(3 * i % kCachePages);
-    const BatchSpan span{position, tokens, pages};
+    const BatchSpan span{position, tokens, pages, pages};
     const auto batch = device_.create_batch(shape, {tokens, 1, position + tokens});
     batch->assign({&span, 1});
 
@@ -128,15 +134,20 @@ class Trial {
     const int cache_halves = kCachePages * shape.kv_heads * cache_block_bytes(type, size) / 2;
     const Buffer memory =
         uploaded(random_halves(size_t{2} * cache_halves, is_quantised(type) ? -7 : -1));
-    const KvLayer cache{memory.get(), static_cast<uint16_t*>(memory.get()) + cache_halves,
-                        kCachePages, type, type};
+    KvLayer cache{memory.get(), static_cast<uint16_t*>(memory.get()) + cache_halves, kCachePages,
+                  type, type};
     const Operand queries = operand(tokens, shape.heads * size);
     device_.rotate_and_cache(inputs(tokens, (shape.heads + 2 * shape.kv_heads) * size),
                              {.frequencies = inputs(1, size / 2).data}, *batch, cache, queries);
+    AttentionOptions options{0.25F};
+    if (selects) {
+      cache.values = cache.keys;
+      options.selected = {cache, 4};
+    }
     compare_operands(fmt::format("{} heads of size {}, {} tokens after {}", traits_of(type).name,
                                  size, tokens, position),
                      tokens, queries.cols,
-                     [&](Operand out) { device_.attention(queries, {0.25F}, *batch, cache, out); });
+                     [&](Operand out) { device_.attention(queries, options, *batch, cache, out); });
   }
 
   void compare_operands(const std::string& what, int rows, int cols,
@@ -172,7 +183,7 @@ class Trial {
                                              what, i / cols, i % cols, got[i], expected[i]));
   }
 
-  static constexpr int kMostInputs = 2 * kManyTokens * kCols;
+  static constexpr int kMostInputs = 4 * kManyTokens * kCols;
   static constexpr size_t kMostResultBytes = sizeof(float) * kManyTokens * kTallRows;
 
   GpuDevice& device_;
@@ -212,6 +223,9 @@ void self_check(GpuDevice& device, const KernelSet& kernels) {
   judge("products of many tokens", &KernelSet::linear_many, &Trial::many_tokens);
   judge("prompt attention", &KernelSet::attend_wide, &Trial::wide_attention);
   judge("decode attention", &KernelSet::attend_splits, &Trial::split_attention);
+  judge("prompt attention to selected keys", &KernelSet::attend_selected, &Trial::wide_selection);
+  judge("decode attention to selected keys", &KernelSet::attend_selected_splits,
+        &Trial::split_selection);
 
   device.use(kept);
   device.take_trace();

@@ -152,7 +152,9 @@ TEST_CASE("self-check: every kernel of every set passes, and leaves no trace") {
     const std::vector<std::string>& lines = device->info().self_check;
     fmt::print("self-check of {}: {}\n", set, lines);
     const auto passed = [](const std::string& line) { return line.ends_with(": passed"); };
-    CHECK(std::ranges::count_if(lines, passed) == (set == "scalar" ? 0 : 4));
+    // The last line is the time taken.
+    CHECK(std::ranges::count_if(lines, passed) == (set == "scalar" ? 0 : std::ssize(lines) - 1));
+    CHECK((set == "scalar" || lines.size() > 6));
     const Trace trace = device->take_trace();
     CHECK(trace.kernels.empty());
     CHECK(trace.key_tiles_loaded == 0);

@@ -1,0 +1,62 @@
+// bench-ops' dense products, at the shapes of Qwen3-8B.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "cli/op_bench.h"
+
+namespace tessera::cli {
+namespace {
+
+constexpr int kWidth = 4096;
+constexpr int kFfnWidth = 12288;
+constexpr int kQkvWidth = 6144;
+
+// `write` is empty for the gated product.
+void product(OpBench& bench, const char* name, TensorType type, int rows, int cols,
+             std::optional<Write> write, const std::vector<int>& token_counts) {
+  Device& device = bench.device();
+  HostMatrix part{type, rows, cols};
+  const std::vector<uint8_t> bytes = bench.random_weights(part.bytes());
+  part.data = bytes.data();
+  const int parts = write ? 1 : 2;
+  std::vector<std::unique_ptr<Matrix>> copies(kUncachedBytes / (parts * part.bytes()) + 1);
+  for (auto& copy : copies)
+    copy = write ? device.load_matrix({&part, 1}) : device.load_gated(part, part, {});
+  device.reserve(std::ranges::max(token_counts));
+
+  for (const int tokens : token_counts) {
+    const Buffer values = bench.random_floats(static_cast<size_t>(tokens) * std::max(rows, cols));
+    const Buffer in = device.allocate(device.operand_bytes(tokens, cols));
+    const Buffer out = device.allocate(device.operand_bytes(tokens, rows));
+    const Operand x{in.get(), tokens, cols};
+    auto* floats = static_cast<float*>(values.get());
+    device.to_operand({floats, tokens, cols}, x);
+    const Work work{2.0 * parts * tokens * rows * cols, static_cast<double>(parts * part.bytes()),
+                    is_quantised(type)};
+    bench.report(fmt::format("{} {}x{} {}, {} tokens", name, parts * rows, cols,
+                             traits_of(type).name, tokens),
+                 work, copies.size(), tokens <= 64, [&](size_t copy) {
+                   if (write)
+                     device.linear(x, *copies[copy], {floats, tokens, rows}, *write);
+                   else
+                     device.gated_linear(x, *copies[copy], {out.get(), tokens, rows});
+                 });
+  }
+}
+
+}  // namespace
+
+void bench_products(OpBench& bench) {
+  const std::vector<int> tokens = bench.token_counts();
+  product(bench, "qkv", TensorType::Q4_K, kQkvWidth, kWidth, Write::kStore, tokens);
+  product(bench, "out", TensorType::Q4_K, kWidth, kWidth, Write::kAdd, tokens);
+  for (const TensorType type : {TensorType::Q4_K, TensorType::Q8_0})
+    product(bench, "gate, up", type, kFfnWidth, kWidth, std::nullopt, tokens);
+  for (const TensorType type :
+       {TensorType::Q4_K, TensorType::Q6_K, TensorType::Q8_0, TensorType::F16})
+    product(bench, "down", type, kWidth, kFfnWidth, Write::kAdd, tokens);
+}
+
+}  // namespace tessera::cli

@@ -1,0 +1,54 @@
+// Times one op after another, and prints each beside what the device can do at best.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "cli/commands.h"
+#include "kernels/device.h"
+
+namespace tessera::cli {
+
+// An op takes its inputs in turn from copies that add up to this, so that no cache holds them.
+inline constexpr size_t kUncachedBytes = size_t{200} << 20;
+
+struct Work {
+  double flops = 0;
+  double bytes = 0;   // That must come from memory.
+  bool int8 = false;  // Whether the device may multiply in int8.
+};
+
+class OpBench {
+ public:
+  OpBench(Device& device, const BenchOpsOptions& options);  // Prints the table's head.
+
+  Device& device() const { return device_; }
+  bool on_gpu() const { return device_.info().name != "cpu"; }
+  const RunnerOptions& runner() const { return options_.runner; }
+  std::vector<int> token_counts() const;
+
+  std::mt19937& random() { return random_; }
+  std::vector<uint8_t> random_weights(size_t size);  // With every f16 field finite and below 2.
+  Buffer random_floats(size_t count);
+
+  // The median of five runs over all copies. Short ops are replayed, as in a decode step.
+  void report(const std::string& name, Work work, size_t copies, bool replayed,
+              const std::function<void(size_t)>& op);
+
+ private:
+  Device& device_;
+  const BenchOpsOptions& options_;
+  Ceilings ceilings_;
+  std::mt19937 random_;
+  std::vector<float> normal_;
+  uint64_t replay_key_ = 0;
+};
+
+// The groups of rows that --ops chooses among.
+void bench_products(OpBench& bench);
+void bench_attention(OpBench& bench);
+
+}  // namespace tessera::cli
