@@ -16,6 +16,7 @@
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/cpu/rotary.h"
 #include "kernels/cpu/sampler.h"
+#include "kernels/cpu/streams.h"
 
 namespace tessera::cpu {
 namespace {
@@ -227,7 +228,7 @@ class CpuDevice final : public Device {
   Scratch scratch_;
   DeviceInfo info_;
   std::shared_ptr<ExpertOps> experts_ = expert_ops(*this, context_);
-  std::shared_ptr<StreamOps> streams_;
+  std::shared_ptr<StreamOps> streams_ = stream_ops(context_, *kernels_);
   std::shared_ptr<CompressorOps> compressor_;
 };
 

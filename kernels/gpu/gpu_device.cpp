@@ -12,6 +12,7 @@
 #include "kernels/gpu/backend.h"
 #include "kernels/gpu/batch.h"
 #include "kernels/gpu/rowwise.h"
+#include "kernels/gpu/streams.h"
 
 namespace tessera::gpu {
 namespace {
@@ -46,7 +47,8 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
             .description = card.description,
             .kernels = kernels.name},
       stream_(create_stream()),
-      uploader_(stream_.get()) {
+      uploader_(stream_.get()),
+      streams_(stream_ops(*this)) {
   queue_.stream = stream_.get();
   queue_.multiprocessors = card.multiprocessors;
   queue_.shared_bytes = kernels.shared_bytes;
