@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "kernels/cpu/compressor.h"
 #include "kernels/cpu/experts.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/kernel_set.h"
@@ -51,6 +52,7 @@ class CpuDevice final : public Device {
                                         kernels_->instructions(), threads, threads == 1 ? "" : "s"),
              .kernels = options.kernels,
              .total_memory = Host().total_memory()};
+    compressor_ = compressor_ops(context_, *kernels_, options.kernels != "scalar");
   }
 
   const DeviceInfo& info() const override { return info_; }

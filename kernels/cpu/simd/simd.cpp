@@ -1,7 +1,5 @@
 // The SIMD kernels, compiled for a few instruction sets. The best is chosen at run time.
-#define HWY_DISABLED_TARGETS                                                                 \
-  (~(HWY_AVX3_DL | HWY_AVX2 | HWY_SSE2 | HWY_NEON_BF16 | HWY_NEON_WITHOUT_AES | HWY_EMU128 | \
-     HWY_SCALAR))
+#include "kernels/cpu/simd/targets.h"
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd/simd.cpp"
 #include <hwy/foreach_target.h>  // Includes this file again for each target.

@@ -1,0 +1,26 @@
+// CompressorOps on the CPU.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "kernels/compressor.h"
+#include "kernels/cpu/kernel_set.h"
+
+namespace tessera::cpu {
+
+// One token's indexer heads, side by side. Those past the last are zero.
+struct IndexQuery {
+  int heads = 0;
+  float weights[kMostIndexHeads] = {};
+  float columns[kIndexHeadSize][kMostIndexHeads] = {};
+};
+
+// Gives a score for each F16 key.
+void score_keys_simd(const IndexQuery& query, std::span<const uint16_t* const> keys, float* scores);
+
+std::shared_ptr<CompressorOps> compressor_ops(Context& context, const KernelSet& kernels,
+                                              bool simd);
+
+}  // namespace tessera::cpu
