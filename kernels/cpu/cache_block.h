@@ -17,6 +17,7 @@ class CacheBlock {
         elements_(static_cast<size_t>(kPageTokens) * head_size),
         quantised_(type == TensorType::Q8_0) {}
 
+  bool operator==(const CacheBlock&) const = default;
   bool quantised() const { return quantised_; }
 
   // By index = slot * head size + column.

@@ -29,15 +29,18 @@ const CpuBatch& own(const Batch& batch) { return static_cast<const CpuBatch&>(ba
 
 class ClockEvent final : public Event {
  public:
+  explicit ClockEvent(int64_t& waits) : waits_(&waits) {}
+
   void record() override { time_ = std::chrono::steady_clock::now(); }
   bool done() const override { return true; }
-  void wait() const override {}
+  void wait() const override { ++*waits_; }
   double seconds_since(const Event& earlier) const override {
     return std::chrono::duration<double>(time_ - static_cast<const ClockEvent&>(earlier).time_)
         .count();
   }
 
  private:
+  int64_t* waits_;
   std::chrono::steady_clock::time_point time_;
 };
 
@@ -58,12 +61,13 @@ class CpuDevice final : public Device {
   const DeviceInfo& info() const override { return info_; }
   size_t free_memory() const override { return Host().free_memory(); }
   Trace take_trace() override {
-    return {std::exchange(context_.kernels, {}), context_.key_tiles_loaded.exchange(0)};
+    return {std::exchange(context_.kernels, {}), context_.key_tiles_loaded.exchange(0),
+            std::exchange(downloads_, 0), std::exchange(waits_, 0)};
   }
 
   Buffer allocate(size_t bytes) override { return allocate_lazily(bytes); }
   Buffer allocate_host(size_t bytes) override { return allocate_lazily(bytes); }
-  std::unique_ptr<Event> create_event() override { return std::make_unique<ClockEvent>(); }
+  std::unique_ptr<Event> create_event() override { return std::make_unique<ClockEvent>(waits_); }
 
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
     if (std::min({shape.heads, shape.kv_heads, shape.size}) <= 0 ||
@@ -111,8 +115,8 @@ class CpuDevice final : public Device {
         kTasks, [&](int task, int /*thread*/) { std::memset(start_of(task), 1, kTaskBytes); });
     double least = INFINITY;
     for (int pass = 0; pass < 5; ++pass) {
-      ClockEvent start;
-      ClockEvent end;
+      ClockEvent start(waits_);
+      ClockEvent end(waits_);
       start.record();
       context_.pool.run(kTasks, [&](int task, int /*thread*/) {
         const volatile char* bytes = start_of(task);
@@ -126,13 +130,16 @@ class CpuDevice final : public Device {
     return {.bytes_per_second = kTasks * kTaskBytes / least};
   }
 
-  void upload(void* to, const void* from, size_t bytes) override { download(to, from, bytes); }
+  void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
   void download(void* to, const void* from, size_t bytes) override {
+    ++downloads_;
+    copy(to, from, bytes);
+  }
+  void copy(void* to, const void* from, size_t bytes) override {
     std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
   }
-  void copy(void* to, const void* from, size_t bytes) override { download(to, from, bytes); }
   void zero(void* to, size_t bytes) override { std::memset(to, 0, bytes); }
-  void synchronize() override {}
+  void synchronize() override { ++waits_; }
   void replay(uint64_t /*key*/, const std::function<void()>& ops) override { ops(); }
 
   ExpertOps& experts() override { return *experts_; }
@@ -159,14 +166,29 @@ class CpuDevice final : public Device {
     });
   }
 
-  void add_normed(const Residual& /*sum*/, Tensor /*out*/) override {
-    throw std::logic_error("unwritten");
+  void add_normed(const Residual& sum, Tensor out) override {
+    for_rows(out, [&](int row, int /*thread*/) {
+      const float* stream = row_of(sum.stream, row);
+      float* result = row_of(out, row);
+      kernels_->normalise({row_of(sum.branch, row), row_of(sum.branch, row + 1)}, sum.norm, result);
+      std::transform(stream, stream + out.cols, result, result,
+                     [scale = sum.scale](float a, float b) { return scale * (a + b); });
+    });
   }
-  void activate(Tensor /*gate*/, Slice /*up*/, Activation /*activation*/,
-                Operand /*out*/) override {
-    throw std::logic_error("unwritten");
+
+  void activate(Tensor gate, Slice up, Activation activation, Operand out) override {
+    for_rows(gate, [&](int row, int /*thread*/) {
+      std::transform(row_of(gate, row), row_of(gate, row + 1),
+                     up.data + static_cast<size_t>(row) * up.stride, row_of(dense(out), row),
+                     [activation](float g, float u) { return activated(activation, g, u); });
+    });
   }
-  void soft_cap(Tensor /*x*/, float /*cap*/) override { throw std::logic_error("unwritten"); }
+
+  void soft_cap(Tensor x, float cap) override {
+    for_rows(x, [&](int row, int /*thread*/) {
+      kernels_->soft_cap({row_of(x, row), row_of(x, row + 1)}, cap);
+    });
+  }
 
   void to_operand(Tensor x, Operand out) override {
     upload(out.data, x.data, operand_bytes(x.rows, x.cols));
@@ -195,7 +217,12 @@ class CpuDevice final : public Device {
 
   void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
                  KvLayer cache, Operand out) override {
-    kernels_->attention({dense(queries), options.scale, own(batch), cache, dense(out)});
+    kernels_->attention({dense(queries), options, own(batch), cache, dense(out)});
+    if (options.turns == nullptr) return;
+    for_rows(dense(out), [&](int row, int /*thread*/) {
+      turn_back(options.turns + static_cast<size_t>(row) * kTurnedColumns, own(batch).shape().size,
+                {row_of(dense(out), row), row_of(dense(out), row + 1)});
+    });
   }
 
   void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override {
@@ -225,6 +252,8 @@ class CpuDevice final : public Device {
     });
   }
 
+  int64_t downloads_ = 0;
+  int64_t waits_ = 0;
   Context context_;
   std::unique_ptr<KernelSet> kernels_;
   Scratch scratch_;

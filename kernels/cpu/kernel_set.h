@@ -1,7 +1,9 @@
 // The ops that have a scalar and a SIMD version. On the CPU an Operand is dense f32, like a Tensor.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstddef>
 #include <memory>
 #include <set>
@@ -19,6 +21,15 @@ namespace tessera::cpu {
 inline float* row_of(Tensor x, int row) { return x.data + static_cast<size_t>(row) * x.cols; }
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Both curves are the gate times a sigmoid.
+inline float activated(Activation activation, float gate, float up) {
+  constexpr float kGeluSlope = 1.595769122F;  // 2 sqrt(2 / pi)
+  gate = std::min(gate, activation.limit);
+  const bool gelu = activation.curve == Activation::Curve::kGelu;
+  const float opening = gelu ? kGeluSlope * gate * (1 + 0.044715F * gate * gate) : gate;
+  return gate / (1 + std::exp(-opening)) * std::clamp(up, -activation.limit, activation.limit);
+}
 
 // What the kernels of one device share.
 struct Context {
@@ -69,7 +80,7 @@ class CpuMatrix : public Matrix {
 
 struct AttentionArgs {
   Tensor queries;
-  float scale;
+  const AttentionOptions& options;  // Its turns are left to the caller.
   const CpuBatch& batch;
   KvLayer cache;
   Tensor out;
@@ -89,6 +100,7 @@ class KernelSet {
 
   // Steps of other ops, on one vector. Any thread may call them. `out` may be `x`.
   virtual void normalise(std::span<const float> x, Norm norm, float* out) const = 0;
+  virtual void soft_cap(std::span<float> x, float cap) const = 0;
   virtual void to_f16(std::span<const float> x, uint16_t* out) const = 0;
   // Of one group. Returns its scale, which is NaN if a value is.
   virtual uint16_t to_q8(const float* x, int8_t* codes) const = 0;

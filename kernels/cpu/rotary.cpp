@@ -46,25 +46,40 @@ void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int 
   float* turns = scratch + size;
   fill_turns(transform, token.position, size / 2, turns);
 
-  const auto read = [&](int head, float* out) {
+  const auto read = [&](int head, Norm norm, float* out) {
     std::copy_n(row_of(args.qkv, row) + head * size, size, out);
     if (transform.bias != nullptr)
       for (size_t i = 0; i < size; ++i) out[i] += transform.bias[head * size + i];
+    if (norm.weight != nullptr) kernels.normalise({out, size}, norm, out);
   };
   const auto read_rotated = [&](int head, Norm norm, float* out) {
-    read(head, out);
-    if (norm.weight != nullptr) kernels.normalise({out, size}, norm, out);
+    read(head, norm, out);
     rotate(turns, size / 2, transform.pairs, out);
   };
 
   for (int head = 0; head < shape.heads; ++head)
     read_rotated(head, transform.q_norm, row_of(args.queries, row) + head * size);
+  const int all_heads = args.qkv.cols / shape.size;
+  if (all_heads == shape.heads) return;
   for (int head = 0; head < shape.kv_heads; ++head) {
     const CachePage page = args.batch.find(args.cache, token, token.position / kPageTokens, head);
     read_rotated(shape.heads + head, transform.k_norm, scratch);
     store(kernels, {scratch, size}, page.keys, token.position % kPageTokens);
-    read(shape.heads + shape.kv_heads + head, scratch);
+    if (args.cache.values == args.cache.keys) continue;
+    read(all_heads - shape.kv_heads + head, transform.v_norm, scratch);
     store(kernels, {scratch, size}, page.values, token.position % kPageTokens);
+  }
+}
+
+void turn_back(const float* turns, int head_size, std::span<float> heads) {
+  for (size_t end = head_size; end <= heads.size(); end += head_size) {
+    float* columns = &heads[end - kTurnedColumns];
+    for (int i = 0; i < kTurnedColumns; i += 2) {
+      const float a = columns[i];
+      const float b = columns[i + 1];
+      columns[i] = a * turns[i] + b * turns[i + 1];
+      columns[i + 1] = b * turns[i] - a * turns[i + 1];
+    }
   }
 }
 

@@ -16,4 +16,7 @@ struct RotaryArgs {
 void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int row,
                           float* scratch);
 
+// AttentionOptions::turns for one token's result.
+void turn_back(const float* turns, int head_size, std::span<float> heads);
+
 }  // namespace tessera::cpu

@@ -1,10 +1,12 @@
 // The plain kernels: each formula as it is written, in f32, on weights in their file's layout.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <vector>
 
 #include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/key_tiles.h"
 #include "kernels/half.h"
 #include "kernels/quantise.h"
 
@@ -64,19 +66,28 @@ class ScalarKernels final : public KernelSet {
   }
 
   void attention(const AttentionArgs& args) override {
-    context_.ran("attention/scalar");
+    context_.ran(selects(args.options) ? "attention/selected-scalar" : "attention/scalar");
     const HeadShape& shape = args.batch.shape();
-    const std::span<const QueryTile> tiles = args.batch.tiles();
-    scratch_.reserve(context_.pool.threads(), size_t{2} * kPageTokens * shape.size);
+    const std::span<const QueryTile> tiles = query_tiles(args);
+    scratch_.reserve(context_.pool.threads(),
+                     size_t{2} * kPageTokens * shape.size + KeyTiles::scratch_floats(shape.size));
     context_.pool.run(static_cast<int>(tiles.size()) * shape.kv_heads, [&](int task, int thread) {
       attend(args, tiles[task / shape.kv_heads], task % shape.kv_heads, scratch_.of(thread));
     });
   }
 
   void normalise(std::span<const float> x, Norm norm, float* out) const override {
+    if (norm.weight == nullptr) {
+      std::memmove(out, x.data(), x.size_bytes());
+      return;
+    }
     const float mean = dot(x.data(), x.data(), x.size()) / static_cast<float>(x.size());
     const float gain = 1 / std::sqrt(mean + norm.eps);
     for (size_t i = 0; i < x.size(); ++i) out[i] = x[i] * gain * norm.weight[i];
+  }
+
+  void soft_cap(std::span<float> x, float cap) const override {
+    for (float& value : x) value = cap * std::tanh(value / cap);
   }
 
   void to_f16(std::span<const float> x, uint16_t* out) const override {
@@ -101,8 +112,8 @@ class ScalarKernels final : public KernelSet {
  private:
   // One query's softmax over the keys so far.
   struct Softmax {
-    float peak = -INFINITY;
-    float total = 0;
+    float peak;
+    float total = 1;
 
     void add(float score, const float* value, std::span<float> mean) {
       const float new_peak = std::max(peak, score);
@@ -137,26 +148,29 @@ class ScalarKernels final : public KernelSet {
     const size_t size = args.batch.shape().size;
     const size_t first_column = size * kv_head * group;
     float* values = keys + kPageTokens * size;
-    std::vector<Softmax> softmaxes(static_cast<size_t>(tile.tokens) * group);
-    for (int token = 0; token < tile.tokens; ++token)
+    std::vector<Softmax> softmaxes;
+    for (int token = 0; token < tile.tokens; ++token) {
       std::fill_n(row_of(args.out, tile.row + token) + first_column, group * size, 0.0F);
+      for (int head = 0; head < group; ++head)
+        softmaxes.push_back({sink_of(args.options, kv_head * group + head)});
+    }
 
-    for (int page = 0; page < tile.visible_pages(); ++page) {
-      context_.loaded_key_tile();
-      const CachePage cached = args.batch.find(args.cache, tile, page, kv_head);
-      for (size_t i = 0; i < tile.end_slot(page) * size; ++i) {
-        keys[i] = cached.keys.value(i);
-        values[i] = cached.values.value(i);
+    const KeyTiles key_tiles(args, tile, kv_head);
+    for (int index = 0; index < key_tiles.count(); ++index) {
+      const KeyTile seen = key_tiles.load(index, context_, values + kPageTokens * size);
+      for (size_t i = 0; i < seen.keys * size; ++i) {
+        keys[i] = seen.page.keys.value(seen.first_slot * size + i);
+        values[i] = seen.page.values.value(seen.first_slot * size + i);
       }
       for (int query = 0; query < tile.tokens * group; ++query) {
         const int token = query / group;
         const size_t column = first_column + query % group * size;
         const float* q = row_of(args.queries, tile.row + token) + column;
         const std::span out(row_of(args.out, tile.row + token) + column, size);
-        const int visible = std::min(kPageTokens, tile.position + token + 1 - page * kPageTokens);
-        for (int key = 0; key < visible; ++key)
-          softmaxes[query].add(args.scale * dot(q, keys + key * size, size), values + key * size,
-                               out);
+        const int end = seen.end_for(tile.position + token);
+        for (int key = seen.begin_for(tile.position + token); key < end; ++key)
+          softmaxes[query].add(args.options.scale * dot(q, keys + key * size, size),
+                               values + key * size, out);
       }
     }
   }

@@ -17,7 +17,9 @@
 namespace tessera::test {
 namespace {
 
-bool is_short(HeadShape shape, int tokens) { return tokens * (shape.heads / shape.kv_heads) <= 32; }
+bool is_short(HeadShape shape, int tokens) {
+  return tokens == 1 || tokens * (shape.heads / shape.kv_heads) <= 32;
+}
 
 const char* nvidia_few(int tokens) { return tokens == 1 ? "linear/stream" : "linear/skinny"; }
 

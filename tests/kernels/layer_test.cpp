@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "kernels/half.h"
+#include "tests/kernels/cache_image.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 
@@ -117,6 +118,50 @@ void check_replay(uint64_t key, const std::vector<Step>& steps) {
   });
 }
 
+// Both products behind a norm whose input is still a sum give what they give after add_normed().
+void check_lazy_sum(Target& target, int rows, TensorType type) {
+  Device& device = target.device();
+  Random random(rows);
+  const RandomMatrix first(random, type, kWidth, kWidth);
+  const RandomMatrix second(random, type, kWidth, kWidth);
+  const auto plain = device.load_matrix(std::array{first.host()});
+  const auto gated = device.load_gated(first.host(), second.host(), {Activation::Curve::kGelu});
+  device.reserve(rows);
+  const TestTensor stream(target, random.activations(rows, kWidth), kWidth);
+  const TestTensor branch(target, random.activations(rows, kWidth), kWidth);
+  const Array inner(target, random.normals(kWidth));
+  const Array outer(target, random.normals(kWidth));
+  const Residual sum{stream, branch, {inner.data(), 1e-6F}, 0.8F};
+
+  const auto results = [&](bool lazy, Norm norm, bool gate) {
+    const TestTensor x(target, rows, kWidth);
+    const TestTensor out(target, rows, kWidth);
+    const TestOperand room(target, rows, kWidth);
+    const TestOperand hidden(target, rows, kWidth);
+    if (!lazy) device.add_normed(sum, x);
+    const Normed normed{x, norm, room, lazy ? sum : Residual{}};
+    if (gate) {
+      device.normed_gated_linear(normed, *gated, hidden);
+      return std::pair(x.read(), hidden.read());
+    }
+    device.normed_linear(normed, *plain, out);
+    return std::pair(x.read(), out.read());
+  };
+  const auto near = [](const std::vector<float>& values, double share) {
+    const double tolerance = share * largest_magnitude(std::span(values));
+    std::vector<Expected> expected;
+    for (const float value : values) expected.push_back({expected.size(), value, {tolerance}});
+    return expected;
+  };
+  for (const Norm norm : {Norm{outer.data(), 1e-6F}, Norm{}})
+    for (const bool gate : {false, true}) {
+      const auto [x, product] = results(false, norm, gate);
+      const auto [lazy_x, lazy_product] = results(true, norm, gate);
+      target.expect_close("sums", lazy_x, kWidth, near(x, 0x1p-20), kF32);
+      target.expect_close("products", lazy_product, kWidth, near(product, 0x1p-8), kF32);
+    }
+}
+
 // Three sequences that decode, or that bring a chunk.
 std::vector<float> mixed_run(Target& target) {
   std::vector<float> history = Layer(target, 3).run({{{3000, 1}, {5, 1}, {700, 1}}});
@@ -127,6 +172,13 @@ std::vector<float> mixed_run(Target& target) {
 
 TEST_CASE("layer: a replay" * doctest::test_suite("quick")) {
   check_replay(1, {{{3, 1}}, {{64, 1}}, {{300, 1}}});
+}
+
+TEST_CASE("layer: a product computes the sum that it reads" * doctest::test_suite("quick")) {
+  for (const int rows : {1, 3, 40})
+    for (const TensorType type : {TensorType::Q4_K, TensorType::F16})
+      for_each_target(std::to_string(rows) + " rows of " + std::string(traits_of(type).name),
+                      [&](Target& target) { check_lazy_sum(target, rows, type); });
 }
 
 TEST_SUITE_BEGIN("layer");

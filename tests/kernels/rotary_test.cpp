@@ -11,6 +11,14 @@
 namespace tessera::test {
 namespace {
 
+// Where the rows of qkv end, and whether the cache's values are its keys.
+enum class Form : uint8_t { kQkv, kQk, kQkShared, kQ };
+
+int cols_of(HeadShape shape, Form form) {
+  const int kv_parts = form == Form::kQ ? 0 : 1 + static_cast<int>(form == Form::kQkv);
+  return (shape.heads + kv_parts * shape.kv_heads) * shape.size;
+}
+
 struct Options {
   RopePairs pairs = RopePairs::kSplit;
   bool bias = false;
@@ -18,6 +26,8 @@ struct Options {
   bool k_norm = false;
   float gain = 1;
   CacheTypes types;
+  bool v_norm = false;
+  Form form = Form::kQkv;
 };
 
 class Rotary {
@@ -25,13 +35,14 @@ class Rotary {
   Rotary(HeadShape shape, const std::vector<Chunk>& chunks, Options options)
       : shape_(shape),
         options_(options),
-        cols_((shape.heads + 2 * shape.kv_heads) * shape.size),
+        cols_(cols_of(shape, options.form)),
         random_(cols_),
         paging_(random_, shape, chunks),
         qkv_(random_.activations(paging_.limits.rows, cols_)),
         bias_(random_.normals(options.bias ? cols_ : 0)),
         q_weight_(random_.normals(options.q_norm ? shape.size : 0)),
-        k_weight_(random_.normals(options.k_norm ? shape.size : 0)) {
+        k_weight_(random_.normals(options.k_norm ? shape.size : 0)),
+        v_weight_(random_.normals(options.v_norm ? shape.size : 0)) {
     for (int i = 0; i < shape.size; i += 2)
       frequencies_.push_back(static_cast<float>(std::pow(1e6, -1.0 * i / shape.size)));
     size_t row = 0;
@@ -41,16 +52,17 @@ class Rotary {
   }
 
   void check() const {
-    const std::string name =
-        fmt::format("{}/{} heads of {}, {} rows, {} pairs, bias {}, norms {}/{}, gain {}, {}",
-                    shape_.heads, shape_.kv_heads, shape_.size, paging_.limits.rows,
-                    options_.pairs == RopePairs::kSplit ? "split" : "adjacent", options_.bias,
-                    options_.q_norm, options_.k_norm, options_.gain, options_.types.name());
+    const std::string name = fmt::format(
+        "{}/{} heads of {}, {} x {}, {} pairs, bias {}, norms {}/{}/{}, gain {}, {}", shape_.heads,
+        shape_.kv_heads, shape_.size, paging_.limits.rows, cols_,
+        options_.pairs == RopePairs::kSplit ? "split" : "adjacent", options_.bias, options_.q_norm,
+        options_.k_norm, options_.v_norm, options_.gain, options_.types.name());
     for_each_target(name, [&](Target& target) {
       const TestTensor qkv(target, qkv_, cols_);
       const Array bias(target, bias_);
       const Array q_weight(target, q_weight_);
       const Array k_weight(target, k_weight_);
+      const Array v_weight(target, v_weight_);
       const Array frequencies(target, frequencies_);
       const auto [key_type, value_type] = options_.types;
       const Array keys(target, empty_cache(key_type).bytes());
@@ -58,11 +70,16 @@ class Rotary {
       const TestOperand queries(target, paging_.limits.rows, shape_.heads * shape_.size);
       const auto batch = target.device().create_batch(shape_, paging_.limits);
       batch->assign(paging_.spans);
-      const HeadTransform transform{
-          bias.data(),        {q_weight.data(), kQEps}, {k_weight.data(), kKEps},
-          frequencies.data(), options_.pairs,           options_.gain};
+      const HeadTransform transform{bias.data(),
+                                    {q_weight.data(), kQEps},
+                                    {k_weight.data(), kKEps},
+                                    {v_weight.data(), kVEps},
+                                    frequencies.data(),
+                                    options_.pairs,
+                                    options_.gain};
+      void* value_data = (options_.form == Form::kQkShared ? keys : values).data();
       target.device().rotate_and_cache(
-          qkv, transform, *batch, {keys.data(), values.data(), paging_.pages, key_type, value_type},
+          qkv, transform, *batch, {keys.data(), value_data, paging_.pages, key_type, value_type},
           queries);
       target.expect_close("queries", queries.read(), shape_.heads * shape_.size, queries_,
                           target.promise().operands);
@@ -74,6 +91,7 @@ class Rotary {
  private:
   static constexpr float kQEps = 1e-2F;
   static constexpr float kKEps = 1e-1F;
+  static constexpr float kVEps = 3e-2F;
 
   std::vector<double> head(size_t row, size_t index, const std::vector<float>& weight,
                            double eps) const {
@@ -117,12 +135,14 @@ class Rotary {
   void solve(size_t row, size_t span, int position) {
     for (int h = 0; h < shape_.heads; ++h)
       add(queries_, queries_.size(), rotated(head(row, h, q_weight_, kQEps), position));
+    if (options_.form == Form::kQ) return;
+    const int first_value = shape_.heads + (options_.form == Form::kQkv ? shape_.kv_heads : 0);
     for (int h = 0; h < shape_.kv_heads; ++h) {
       const size_t slot = paging_.slot(span, position, h);
       add(keys_, slot, rotated(head(row, shape_.heads + h, k_weight_, kKEps), position),
           options_.types.keys);
-      add(values_, slot, head(row, shape_.heads + shape_.kv_heads + h, {}, 0),
-          options_.types.values);
+      if (options_.form != Form::kQkShared)
+        add(values_, slot, head(row, first_value + h, v_weight_, kVEps), options_.types.values);
     }
   }
 
@@ -136,7 +156,7 @@ class Rotary {
     cache.bytes() = bytes;
     std::vector<float> written(paging_.cache_elements());
     for (const Expected& e : expected) written[e.index] = cache.get(e.index);
-    target.expect_close(what, written, shape_.size, expected, kF16);
+    if (!expected.empty()) target.expect_close(what, written, shape_.size, expected, kF16);
     for (const Expected& e : expected) cache.erase(e.index);
     target.expect(cache.bytes() == empty_cache(type).bytes(),
                   "other " + what + " were overwritten");
@@ -147,7 +167,7 @@ class Rotary {
   int cols_;
   Random random_;
   Paging paging_;
-  std::vector<float> qkv_, bias_, q_weight_, k_weight_, frequencies_;
+  std::vector<float> qkv_, bias_, q_weight_, k_weight_, v_weight_, frequencies_;
   std::vector<Expected> queries_, keys_, values_;
 };
 
@@ -157,6 +177,25 @@ TEST_CASE("rotary: each kernel once" * doctest::test_suite("quick")) {
   Rotary({2, 1, 256}, {{62, 4}, {0, 1}}, {}).check();
   for (const RopePairs pairs : {RopePairs::kSplit, RopePairs::kAdjacent})
     Rotary({4, 2, 128}, {{62, 4}, {0, 1}}, {.pairs = pairs, .types = kQuantisedCaches[0]}).check();
+}
+
+TEST_CASE("rotary: normed values and short rows" * doctest::test_suite("quick")) {
+  for (const Form form : {Form::kQkv, Form::kQk, Form::kQkShared, Form::kQ})
+    Rotary({4, 2, 512}, {{62, 4}, {0, 1}}, {.k_norm = true, .v_norm = true, .form = form}).check();
+}
+
+TEST_CASE("rotary: every form of row" * doctest::test_suite("rotary")) {
+  for (const Form form : {Form::kQkv, Form::kQk, Form::kQkShared, Form::kQ})
+    for (const HeadShape shape :
+         {HeadShape{9, 3, 64}, HeadShape{8, 2, 128}, HeadShape{8, 4, 256}, HeadShape{16, 1, 512}})
+      for (const CacheTypes types : {CacheTypes{}, kQuantisedCaches[0]}) {
+        Rotary(shape, {{60, 7}, {127, 1}},
+               {RopePairs::kSplit, false, true, true, 1, types, true, form})
+            .check();
+        Rotary(shape, {{63, 2}},
+               {RopePairs::kAdjacent, true, false, true, 1.14F, types, false, form})
+            .check();
+      }
 }
 
 TEST_CASE("rotary: a Q8_0 cache" * doctest::test_suite("rotary")) {

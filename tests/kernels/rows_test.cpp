@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
@@ -65,11 +66,78 @@ void check_operands(int rows, int cols) {
     target.expect_close("to_operand outputs", copy.read(), cols, copied, target.promise().operands);
     target.expect_close("rms_norm outputs", norm.read(), cols, normalised,
                         target.promise().operands);
+    const TestOperand plain(target, rows, cols);
+    target.device().rms_norm(input, {}, plain);
+    target.expect_close("outputs of a norm without a weight", plain.read(), cols, copied,
+                        target.promise().operands);
     target.expect(same_bits(input.read(), x), "the input changed");
   });
 }
 
+void check_add_normed(int rows, int cols, bool weighted) {
+  constexpr float kEps = 1e-3F;
+  constexpr float kScale = 0.7F;
+  Random random(rows + cols);
+  const std::vector<float> stream = random.activations(rows, cols);
+  const std::vector<float> branch = random.activations(rows, cols);
+  const std::vector<float> weight = random.normals(weighted ? cols : 0);
+  const std::vector<double> added =
+      weighted ? rms_norm(branch, weight, kEps) : std::vector<double>(branch.begin(), branch.end());
+  std::vector<Expected> expected;
+  for (size_t i = 0; i < added.size(); ++i) {
+    const double error =
+        0x1p-24 * (4 * std::abs(stream[i]) + (16 + cols / 8.0) * std::abs(added[i]));
+    expected.push_back({i, kScale * (stream[i] + added[i]), {error}});
+  }
+  for_each_target(fmt::format("{} x {}, weight {}", rows, cols, weighted), [&](Target& target) {
+    const TestTensor x(target, stream, cols);
+    const TestTensor y(target, branch, cols);
+    const Array norm_weight(target, weight);
+    const TestTensor out(target, rows, cols);
+    target.device().add_normed({x, y, {norm_weight.data(), kEps}, kScale}, out);
+    target.expect_close("sums", out.read(), cols, expected, kF32);
+    target.expect(same_bits(x.read(), stream) && same_bits(y.read(), branch), "an input changed");
+  });
+}
+
+double curve_at(Activation::Curve curve, double x) {
+  if (curve == Activation::Curve::kSilu) return x / (1 + std::exp(-x));
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
+
+// `up` is the middle third of a wider tensor.
+void check_activate(int rows, int cols, Activation activation) {
+  Random random(rows + cols);
+  std::vector<float> gate = random.activations(rows, cols);
+  gate[1] = -200;
+  gate[2] = 200;
+  const std::vector<float> wide = random.activations(rows, 3 * cols);
+  const double limit = activation.limit;
+  std::vector<double> products;
+  std::vector<double> slack;  // A curve's tail is 1 + tanh, which cancels.
+  for (size_t i = 0; i < gate.size(); ++i) {
+    const double up =
+        std::clamp<double>(wide[i / cols * 3 * cols + cols + i % cols], -limit, limit);
+    products.push_back(curve_at(activation.curve, std::min<double>(gate[i], limit)) * up);
+    slack.push_back(0x1p-20 * std::abs(gate[i] * up));
+  }
+  std::vector<Expected> expected = as_operand(products, cols, 0x1p-20);
+  for (Expected& e : expected)
+    for (double& tolerance : e.tolerance) tolerance += slack[e.index];
+  for_each_target(fmt::format("{} x {}, curve {}, limit {}", rows, cols,
+                              static_cast<int>(activation.curve), limit),
+                  [&](Target& target) {
+                    const TestTensor gates(target, gate, cols);
+                    const TestTensor ups(target, wide, 3 * cols);
+                    const TestOperand out(target, rows, cols);
+                    target.device().activate(gates, columns(ups, cols, cols), activation, out);
+                    target.expect_close("products", out.read(), cols, expected,
+                                        target.promise().operands);
+                  });
+}
+
 void check_embed(TensorType type, int vocab, int cols) {
+  constexpr float kScale = 50.6F;
   Random random(vocab);
   const RandomMatrix table(random, type, vocab, cols);
   const HostMatrix host = table.host();
@@ -84,7 +152,9 @@ void check_embed(TensorType type, int vocab, int cols) {
     double peak = 0;
     for (const float value : row) peak = std::max<double>(peak, std::abs(value));
     for (const float value : row)
-      expected.push_back({expected.size(), value, {0x1p-22 * peak, 0x1p-9 * peak}});
+      expected.push_back({expected.size(),
+                          kScale * double{value},
+                          {0x1p-22 * kScale * peak, 0x1p-9 * kScale * peak}});
   }
   for_each_target(
       fmt::format("{}[{} x {}]", traits_of(type).name, vocab, cols), [&](Target& target) {
@@ -92,7 +162,7 @@ void check_embed(TensorType type, int vocab, int cols) {
         const Array ids(target, tokens);
         const Array fed_back(target, chosen);
         const TestTensor out(target, static_cast<int>(tokens.size()), cols);
-        target.device().embed(*matrix, ids.data(), fed_back.data(), 1, out);
+        target.device().embed(*matrix, ids.data(), fed_back.data(), kScale, out);
         target.expect_close("embeddings", out.read(), cols, expected, target.promise().operands);
       });
 }
@@ -103,6 +173,39 @@ TEST_CASE("rows: operands and rms_norm") {
   for (const int cols : {32, 96, 576, 896, 4096, 12288}) check_operands(5, cols);
   check_operands(1, 4096);
   check_operands(130, 256);
+}
+
+TEST_CASE("rows: add_normed") {
+  for (const bool weighted : {true, false}) {
+    for (const int cols : {32, 96, 2560, 5376}) check_add_normed(3, cols, weighted);
+    check_add_normed(130, 256, weighted);
+  }
+}
+
+TEST_CASE("rows: activate") {
+  for (const auto curve : {Activation::Curve::kSilu, Activation::Curve::kGelu}) {
+    for (const int cols : {32, 256, 2112}) check_activate(5, cols, {curve});
+    check_activate(70, 256, {curve, 1.5F});
+  }
+}
+
+TEST_CASE("rows: soft_cap") {
+  constexpr float kCap = 30;
+  for (const int cols : {7, 1031, 20'000}) {
+    std::vector<float> x = Random(cols).normals(size_t{3} * cols, 25);
+    std::ranges::copy(std::array{0.0F, 1e-3F, 1e30F, -1e30F}, x.begin());
+    std::vector<Expected> expected;
+    for (const double value : x)
+      expected.push_back({expected.size(), kCap * std::tanh(value / kCap), {0x1p-21 * kCap}});
+    for_each_target(fmt::format("{} columns", cols), [&](Target& target) {
+      const TestTensor logits(target, x, cols);
+      target.device().soft_cap(logits, kCap);
+      target.expect_close("logits", logits.read(), cols, expected, kF32);
+      const TestTensor broken(target, 1, cols);
+      target.device().soft_cap(broken, kCap);
+      target.expect(std::isnan(broken.read()[0]), "a NaN was hidden from the sampler");
+    });
+  }
 }
 
 TEST_CASE("rows: embed") {
@@ -146,6 +249,24 @@ TEST_CASE("device: memory and events") {
     target.expect(device.free_memory() > 0 && device.free_memory() <= device.info().total_memory,
                   "free memory is implausible");
     target.expect(device.info().kernels == target.promise().set, "another set is in use");
+  });
+}
+
+TEST_CASE("device: the trace counts downloads and waits") {
+  for_each_target("copies", [](Target& target) {
+    Device& device = target.device();
+    const Array<float> memory(target, 8);
+    const Buffer host = device.allocate_host(sizeof(float));
+    device.take_trace();
+    memory.write({1, 2});
+    device.copy(memory.data() + 4, memory.data(), sizeof(float));
+    const Trace quiet = device.take_trace();
+    target.expect(quiet.downloads == 0 && quiet.waits == 0, "other copies were counted");
+    for (int i = 0; i < 2; ++i) device.download(host.get(), memory.data(), sizeof(float));
+    device.synchronize();
+    const Trace busy = device.take_trace();
+    target.expect(busy.downloads == 2 && busy.waits == 1,
+                  fmt::format("counted {} downloads and {} waits", busy.downloads, busy.waits));
   });
 }
 

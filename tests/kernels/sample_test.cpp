@@ -18,12 +18,14 @@ struct Row {
   SampleRow settings;
   std::vector<float> logits, bias;
   std::vector<int32_t> counts;
+  std::vector<uint32_t> allowed;
 };
 
 std::vector<double> scores_of(const Row& row) {
   std::vector<double> scores(row.logits.begin(), row.logits.end());
   for (size_t t = 0; t < scores.size(); ++t) {
     if (!row.bias.empty()) scores[t] += row.bias[t];
+    if (!row.allowed.empty() && (row.allowed[t / 32] & 1U << t % 32) == 0) scores[t] = -HUGE_VAL;
     if (row.counts.empty() || row.counts[t] == 0) continue;
     scores[t] *= scores[t] > 0 ? 1.0 / row.settings.repeat_penalty : row.settings.repeat_penalty;
     scores[t] -=
@@ -113,9 +115,10 @@ std::string complaint_about(const Row& row, const Answer& answer, const SampleRe
 
 std::string describe(const Row& row) {
   const SampleRow& s = row.settings;
-  return fmt::format("temperature {}, top_k {}, top_p {}, min_p {}, penalties {}, bias {}, draw {}",
-                     s.temperature, s.top_k, s.top_p, s.min_p, !row.counts.empty(),
-                     !row.bias.empty(), s.draw);
+  return fmt::format(
+      "temperature {}, top_k {}, top_p {}, min_p {}, penalties {}, bias {}, mask {}, draw {}",
+      s.temperature, s.top_k, s.top_p, s.min_p, !row.counts.empty(), !row.bias.empty(),
+      !row.allowed.empty(), s.draw);
 }
 
 // All rows go into one call.
@@ -127,7 +130,9 @@ void check(const std::vector<Row>& rows) {
   std::vector<float> all_logits;
   std::vector<float> all_bias;
   std::vector<int32_t> all_counts;
+  std::vector<uint32_t> all_masks;
   for (const Row& row : rows) {
+    all_masks.insert(all_masks.end(), row.allowed.begin(), row.allowed.end());
     all_logits.insert(all_logits.end(), row.logits.begin(), row.logits.end());
     all_bias.insert(all_bias.end(), row.bias.begin(), row.bias.end());
     all_counts.insert(all_counts.end(), row.counts.begin(), row.counts.end());
@@ -136,15 +141,19 @@ void check(const std::vector<Row>& rows) {
     const TestTensor logits(target, all_logits, vocab);
     const Array bias(target, all_bias);
     const Array counts(target, all_counts);
+    const Array masks(target, all_masks);
     const Array<Token> chosen(target, rows.size());
     const Array<SampleResult> results(target, rows.size());
     std::vector<SampleRow> settings;
     const float* next_bias = bias.data();
+    const uint32_t* next_mask = masks.data();
     int32_t* next_counts = counts.data();
     for (const Row& row : rows) {
       SampleRow& s = settings.emplace_back(row.settings);
       if (!row.bias.empty()) s.bias = std::exchange(next_bias, next_bias + vocab);
       if (!row.counts.empty()) s.counts = std::exchange(next_counts, next_counts + vocab);
+      if (!row.allowed.empty())
+        s.allowed = std::exchange(next_mask, next_mask + row.allowed.size());
       s.chosen = chosen.data() + settings.size() - 1;
     }
     const Array device_settings(target, settings);
@@ -217,8 +226,20 @@ std::vector<Row> mixed_rows(int vocab, int repeats) {
   return rows;
 }
 
+// Allows about one token in `odds`, and the last, but never the likeliest.
+void add_mask(Random& random, int odds, Row& row) {
+  const auto best = std::ranges::max_element(row.logits) - row.logits.begin();
+  const auto last = std::ssize(row.logits) - 1;
+  row.allowed.assign(last / 32 + 1, 0);
+  for (int t = 0; t <= last; ++t)
+    if (t == last || (t != best && random.below(odds) == 0)) row.allowed[t / 32] |= 1U << t % 32;
+  if (!row.bias.empty()) row.bias.back() = 0;
+}
+
 TEST_CASE("sample: each kernel once" * doctest::test_suite("quick")) {
   std::vector<Row> rows = mixed_rows(2500, 2);
+  Random random(1);
+  add_mask(random, 3, rows[29]);
   check({rows[0], rows[1], rows[14], rows[15], rows[29]});
 }
 
@@ -228,6 +249,16 @@ TEST_CASE("sample: every setting") {
   check(mixed_rows(512, 60));
   check(mixed_rows(1031, 6));
   check(mixed_rows(151'936, 3));
+}
+
+TEST_CASE("sample: only allowed tokens win, however few they are") {
+  for (const int vocab : {1031, 151'936})
+    for (const int odds : {2, 500, 1'000'000'000}) {
+      Random random(odds);
+      std::vector<Row> rows = mixed_rows(vocab, vocab < 10'000 ? 3 : 1);
+      for (Row& row : rows) add_mask(random, odds, row);
+      check(rows);
+    }
 }
 
 TEST_CASE("sample: ties, bans, forced tokens and logits that are not finite") {

@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/key_tiles.h"
 #include "kernels/cpu/simd/tile_attention-inl.h"
 #include "kernels/cpu/simd/token_attention-inl.h"
 
@@ -24,13 +24,13 @@ class Attention {
   static bool supports(const HeadShape& shape) { return shape.size % kLanes == 0; }
 
   void run(const AttentionArgs& args) {
-    plan(args.batch);
+    plan(args);
     context_.pool.run(static_cast<int>(tasks_.size()), [&](int index, int thread) HWY_ATTR {
       const Task& task = tasks_[index];
-      if (task.tile->tokens > 1)
+      if (task.queries_in_lanes)
         TileAttention(args, *task.tile, task.kv_head, scratch_.of(thread)).run(context_);
       else
-        attend_range(args, task, scratch_.of(thread));
+        attend_range(args, task, thread);
     });
     context_.pool.run(static_cast<int>(merges_.size()), [&](int index, int /*thread*/) HWY_ATTR {
       merge(args, tasks_[merges_[index]]);
@@ -38,34 +38,51 @@ class Attention {
   }
 
  private:
-  static constexpr int kMinRangePages = 4;
+  static constexpr int kMinLaneQueries = 16;
+  static constexpr int kMinRangeTiles = 4;
   static constexpr int kMaxRanges = 16;
 
   struct Task {
     const QueryTile* tile;
     int kv_head;
+    bool queries_in_lanes;
     int range = 0;
     int ranges = 1;
     size_t partial = 0;
   };
 
-  void plan(const CpuBatch& batch) {
+  static bool has_queries_in_lanes(const AttentionArgs& args, const QueryTile& tile) {
+    const int group = args.batch.group();
+    return tile.span->tokens > 1 && group <= kTileQueries &&
+           (!selects(args.options) || group >= kMinLaneQueries);
+  }
+
+  static int ranges_of(const AttentionArgs& args, const QueryTile& tile) {
+    if (tile.span->tokens > 1) return 1;
+    return std::clamp(ceil_div(KeyTiles(args, tile, 0).count(), kMinRangeTiles), 1, kMaxRanges);
+  }
+
+  // A task with all of its token's keys gathers them in its thread's partial. Those come first.
+  void plan(const AttentionArgs& args) {
+    const HeadShape& shape = args.batch.shape();
     tasks_.clear();
     merges_.clear();
-    size_t partials = 0;
-    for (const QueryTile& tile : batch.tiles()) {
-      context_.ran(tile.tokens > 1 ? "attention/simd" : "attention/simd-split");
-      const int ranges = tile.tokens > 1
-                             ? 1
-                             : std::min(kMaxRanges, ceil_div(tile.visible_pages(), kMinRangePages));
-      for (int kv_head = 0; kv_head < batch.shape().kv_heads; ++kv_head) {
+    size_t partials = context_.pool.threads();
+    for (const QueryTile& tile : query_tiles(args)) {
+      const bool in_lanes = has_queries_in_lanes(args, tile);
+      if (selects(args.options))
+        context_.ran("attention/selected-simd");
+      else
+        context_.ran(in_lanes ? "attention/simd" : "attention/simd-split");
+      const int ranges = ranges_of(args, tile);
+      for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
         if (ranges > 1) merges_.push_back(tasks_.size());
         for (int range = 0; range < ranges; ++range)
-          tasks_.push_back({&tile, kv_head, range, ranges, tile.tokens > 1 ? 0 : partials++});
+          tasks_.push_back({&tile, kv_head, in_lanes, range, ranges, ranges > 1 ? partials++ : 0});
       }
     }
-    scratch_.reserve(context_.pool.threads(), TileAttention::scratch_floats(batch.shape().size));
-    partials_.reserve(partials, Partial::floats(batch.group(), batch.shape().size));
+    scratch_.reserve(context_.pool.threads(), TileAttention::scratch_floats(shape.size));
+    partials_.reserve(partials, Partial::floats(args.batch.group(), shape.size));
   }
 
   Partial partial(const CpuBatch& batch, size_t index) {
@@ -78,17 +95,21 @@ class Attention {
            static_cast<size_t>(task.kv_head) * batch.group() * batch.shape().size;
   }
 
-  void attend_range(const AttentionArgs& args, const Task& task, float* scratch) {
-    const Partial gathered = partial(args.batch, task.partial);
+  void attend_range(const AttentionArgs& args, const Task& task, int thread) {
+    const int group = args.batch.group();
+    const Partial gathered = partial(args.batch, task.ranges > 1 ? task.partial : thread);
     gathered.clear();
-    const int pages = task.tile->visible_pages();
-    for (int page = pages * task.range / task.ranges; page < pages * (task.range + 1) / task.ranges;
-         ++page) {
-      context_.loaded_key_tile();
-      gathered.add_page(heads_of(args.queries, args.batch, task), args.scale,
-                        args.batch.find(args.cache, *task.tile, page, task.kv_head),
-                        task.tile->end_slot(page), scratch);
-    }
+    if (task.range == 0)
+      for (int head = 0; head < group; ++head)
+        gathered.add_sink(head, sink_of(args.options, task.kv_head * group + head));
+
+    float* rows = scratch_.of(thread);
+    float* scales = rows + KeyTiles::scratch_floats(args.batch.shape().size);
+    const KeyTiles key_tiles(args, *task.tile, task.kv_head);
+    const int end = key_tiles.count() * (task.range + 1) / task.ranges;
+    for (int index = key_tiles.count() * task.range / task.ranges; index < end; ++index)
+      gathered.add_keys(heads_of(args.queries, args.batch, task), args.options.scale,
+                        key_tiles.load(index, context_, rows), scales);
     if (task.ranges == 1) gathered.finish(heads_of(args.out, args.batch, task));
   }
 

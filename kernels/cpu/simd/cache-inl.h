@@ -33,13 +33,15 @@ struct CodeReader {
 
 constexpr size_t reader_floats(size_t head_size) { return kPageTokens * head_size / kGroupSize; }
 
-// Calls visit(reader), which is good for the first `count` values. `scratch` has reader_floats().
+// Calls visit(reader), which is good for `count` values and starts at the block's value `first`.
+// `scratch` has reader_floats().
 template <class Visit>
-HWY_INLINE void with_reader(CacheBlock block, size_t count, float* scratch, const Visit& visit) {
-  if (!block.quantised()) return visit(HalfReader{block.halves(0)});
-  for (size_t i = 0; i < count / kGroupSize; i += kLanes)
+HWY_INLINE void with_reader(CacheBlock block, size_t first, size_t count, float* scratch,
+                            const Visit& visit) {
+  if (!block.quantised()) return visit(HalfReader{block.halves(first)});
+  for (size_t i = 0; i < (first + count) / kGroupSize; i += kLanes)
     hn::StoreU(load_as_floats<TensorType::F16>(block.scale(0) + i), kF32, scratch + i);
-  visit(CodeReader{block.codes(0), scratch});
+  visit(CodeReader{block.codes(first), scratch + first / kGroupSize});
 }
 
 }  // namespace tessera::cpu::HWY_NAMESPACE

@@ -47,6 +47,7 @@ class SimdKernels final : public KernelSet {
   }
 
   void normalise(std::span<const float> x, Norm norm, float* out) const override {
+    if (norm.weight == nullptr) return scalar_->normalise(x, norm, out);
     Floats squares = hn::Zero(kF32);
     for (size_t i = 0; i < x.size(); i += kLanes) {
       const Floats values = load_up_to(&x[i], x.size() - i);
@@ -59,6 +60,15 @@ class SimdKernels final : public KernelSet {
       store_up_to(
           hn::Mul(hn::Mul(load_up_to(&x[i], left), gain), load_up_to(norm.weight + i, left)),
           out + i, left);
+    }
+  }
+
+  void soft_cap(std::span<float> x, float cap) const override {
+    const Floats limit = hn::Set(kF32, cap);
+    for (size_t i = 0; i < x.size(); i += kLanes) {
+      const Floats values = load_up_to(&x[i], x.size() - i);
+      const Floats capped = hn::Mul(limit, hn::Tanh(kF32, hn::Div(values, limit)));
+      store_up_to(hn::IfThenElse(hn::IsNaN(values), values, capped), &x[i], x.size() - i);
     }
   }
 

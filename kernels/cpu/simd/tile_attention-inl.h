@@ -1,10 +1,10 @@
-// Flash attention for a tile of several tokens and one KV head.
+// Flash attention for a tile of many queries and one KV head.
 //
 // Layout    A vector's lanes are queries, so queries, scores and results are held transposed, in
 //           blocks of two vectors, and softmax never sums across lanes.
-// Work      Each visible page is converted to f32 once, for all of the tile's blocks. A block stops
-//           at its own last key, and only keys past its first token are masked.
-// Numerics  f32 throughout, with an online softmax over pages.
+// Work      Each tile of keys is converted to f32 once, for all of the blocks. A block takes only
+//           the keys that one of its tokens sees, and masks only those that another does not.
+// Numerics  f32 throughout, with an online softmax over tiles of keys.
 #if defined(TESSERA_TILE_ATTENTION_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TESSERA_TILE_ATTENTION_INL_H
 #undef TESSERA_TILE_ATTENTION_INL_H
@@ -15,7 +15,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/key_tiles.h"
 #include "kernels/cpu/simd/cache-inl.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
@@ -25,7 +25,8 @@ namespace tessera::cpu::HWY_NAMESPACE {
 class TileAttention {
  public:
   static size_t scratch_floats(size_t size) {
-    return (2 * kTileQueries + kPageTokens) * size + reader_floats(size);
+    return (2 * kTileQueries + kPageTokens) * size + KeyTiles::scratch_floats(size) +
+           reader_floats(size);
   }
 
   TileAttention(const AttentionArgs& args, const QueryTile& tile, int kv_head, float* scratch)
@@ -36,21 +37,22 @@ class TileAttention {
         size_(args.batch.shape().size),
         queries_(tile.tokens * group_),
         page_(scratch),
-        scales_(scratch + scratch_floats(size_) - reader_floats(size_)) {
-    scratch += kPageTokens * size_;
+        gathered_(page_ + kPageTokens * size_),
+        scales_(gathered_ + KeyTiles::scratch_floats(size_)) {
+    scratch = scales_ + reader_floats(size_);
     for (int first = 0; first < queries_; first += kWidth, scratch += size_ * 2 * kWidth)
       start(blocks_[block_count_++], first, scratch);
   }
 
   void run(Context& context) {
     const std::span blocks(blocks_, block_count_);
-    for (int page = 0; page < tile_.visible_pages(); ++page) {
-      context.loaded_key_tile();
-      const CachePage cached = args_.batch.find(args_.cache, tile_, page, kv_head_);
-      convert(cached.keys, page);
-      for (Block& block : blocks) score(block, page);
-      convert(cached.values, page);
-      for (Block& block : blocks) add_values(block, page);
+    const KeyTiles key_tiles(args_, tile_, kv_head_);
+    for (int index = 0; index < key_tiles.count(); ++index) {
+      const KeyTile seen = key_tiles.load(index, context, gathered_);
+      convert(seen.page.keys, seen);
+      for (Block& block : blocks) score(block, seen);
+      if (seen.page.values != seen.page.keys) convert(seen.page.values, seen);
+      for (Block& block : blocks) add_values(block);
     }
     for (const Block& block : blocks) finish(block);
   }
@@ -63,14 +65,11 @@ class TileAttention {
     HWY_ALIGN int32_t positions[kWidth];
     HWY_ALIGN float peaks[kWidth];
     HWY_ALIGN float totals[kWidth];
-    HWY_ALIGN float decays[kWidth];  // What the page did to the weights of earlier keys.
+    HWY_ALIGN float decays[kWidth];  // What the tile did to the weights of earlier keys.
     float* queries;                  // [size][kWidth], times the scale.
     float* results;                  // [size][kWidth]
     int first;
-
-    size_t keys_in(int page) const {
-      return std::clamp(positions[kWidth - 1] + 1 - page * kPageTokens, 0, kPageTokens);
-    }
+    size_t begin, end;  // The keys of the current tile that it takes.
   };
 
   float* head_of(Tensor tensor, int query) const {
@@ -84,30 +83,33 @@ class TileAttention {
     block.queries = scratch;
     block.results = scratch + size_ * kWidth;
     std::fill_n(block.results, size_ * kWidth, 0.0F);
-    const float scale = args_.scale;
+    const float scale = args_.options.scale;
     for (int lane = 0; lane < kWidth; ++lane) {
       const int query = std::min(first + lane, queries_ - 1);
       const float* head = head_of(args_.queries, query);
       for (size_t i = 0; i < size_; ++i) scratch[i * kWidth + lane] = head[i] * scale;
       block.positions[lane] = tile_.position + query / group_;
-      block.peaks[lane] = -INFINITY;
-      block.totals[lane] = 0;
+      block.peaks[lane] = sink_of(args_.options, kv_head_ * group_ + query % group_);
+      block.totals[lane] = 1;
     }
   }
 
-  void convert(CacheBlock block, int page) const {
-    const size_t count = tile_.end_slot(page) * size_;
-    with_reader(block, count, scales_, [count, to = page_](auto read) HWY_ATTR {
-      for (size_t i = 0; i < count; i += kLanes) hn::Store(read(i), kF32, to + i);
-    });
+  void convert(CacheBlock block, const KeyTile& seen) const {
+    const size_t count = seen.keys * size_;
+    with_reader(block, seen.first_slot * size_, count, scales_,
+                [count, to = page_](auto read) HWY_ATTR {
+                  for (size_t i = 0; i < count; i += kLanes) hn::Store(read(i), kF32, to + i);
+                });
   }
 
-  HWY_FLATTEN void score(Block& block, int page) const {
-    const size_t keys = block.keys_in(page);
-    if (keys == 0) return;
+  HWY_FLATTEN void score(Block& block, const KeyTile& seen) const {
+    block.begin = seen.begin_for(block.positions[0]);
+    block.end = seen.end_for(block.positions[kWidth - 1]);
+    if (block.begin >= block.end) return;
     const auto queries = [from = block.queries](size_t i, size_t v)
                              HWY_ATTR { return hn::Load(kF32, from + i * kWidth + v * kLanes); };
-    in_blocks<6, 4, 1>(keys, [&]<size_t kKeys>(size_t first) HWY_ATTR {
+    in_blocks<6, 4, 1>(block.end - block.begin, [&]<size_t kKeys>(size_t offset) HWY_ATTR {
+      const size_t first = block.begin + offset;
       Floats sums[kKeys][2];
       for_each_sum(sums, [](size_t, size_t, Floats& sum) HWY_ATTR { sum = hn::Zero(kF32); });
       accumulate(page_ + first * size_, size_, 1, queries, size_, sums);
@@ -116,32 +118,35 @@ class TileAttention {
       });
     });
     for (size_t lane = 0; lane < kWidth; lane += kLanes) {
-      mask_future(block, lane, page);
-      softmax(block, lane, keys);
+      mask(block, lane, seen, block.begin, seen.begin_for(block.positions[lane + kLanes - 1]));
+      mask(block, lane, seen, seen.end_for(block.positions[lane]), block.end);
+      softmax(block, lane);
     }
   }
 
-  static void mask_future(Block& block, size_t lane, int page) {
+  // Hides those of some keys that are in a query's future or behind its window.
+  static void mask(Block& block, size_t lane, const KeyTile& seen, size_t begin, size_t end) {
     const hn::ScalableTag<int32_t> ints;
-    const int start = page * kPageTokens;
     const auto positions = hn::Load(ints, block.positions + lane);
-    for (size_t key = std::max(0, block.positions[lane] + 1 - start); key < block.keys_in(page);
-         ++key) {
-      const auto future =
-          hn::RebindMask(kF32, hn::Gt(hn::Set(ints, start + static_cast<int>(key)), positions));
+    const auto oldest = hn::Set(ints, seen.window > 0 ? seen.window - 1 : INT32_MAX);
+    for (size_t key = std::max(begin, block.begin); key < std::min(end, block.end); ++key) {
+      const auto age = hn::Sub(positions, hn::Set(ints, seen.position + static_cast<int>(key)));
+      const auto hidden =
+          hn::RebindMask(kF32, hn::Or(hn::Lt(age, hn::Zero(ints)), hn::Gt(age, oldest)));
       float* scores = block.weights[key] + lane;
-      hn::Store(hn::IfThenElse(future, hn::Set(kF32, -INFINITY), hn::Load(kF32, scores)), kF32,
+      hn::Store(hn::IfThenElse(hidden, hn::Set(kF32, -INFINITY), hn::Load(kF32, scores)), kF32,
                 scores);
     }
   }
 
-  static void softmax(Block& block, size_t lane, size_t keys) {
+  static void softmax(Block& block, size_t lane) {
+    const size_t end = block.end;
     const Floats old_peak = hn::Load(kF32, block.peaks + lane);
     Floats peak = old_peak;
-    for (size_t key = 0; key < keys; ++key)
+    for (size_t key = block.begin; key < end; ++key)
       peak = hn::Max(peak, hn::Load(kF32, block.weights[key] + lane));
     Floats total = hn::Zero(kF32);
-    for (size_t key = 0; key < keys; ++key) {
+    for (size_t key = block.begin; key < end; ++key) {
       const Floats weight = exp_or_zero(hn::Sub(hn::Load(kF32, block.weights[key] + lane), peak));
       hn::Store(weight, kF32, block.weights[key] + lane);
       total = hn::Add(total, weight);
@@ -153,11 +158,12 @@ class TileAttention {
               block.totals + lane);
   }
 
-  HWY_FLATTEN void add_values(Block& block, int page) const {
-    const size_t keys = block.keys_in(page);
-    if (keys == 0) return;
-    const auto weights = [&](size_t key, size_t v)
-                             HWY_ATTR { return hn::Load(kF32, block.weights[key] + v * kLanes); };
+  HWY_FLATTEN void add_values(Block& block) const {
+    if (block.begin >= block.end) return;
+    const size_t keys = block.end - block.begin;
+    const float* values = page_ + block.begin * size_;
+    const auto weights = [from = &block.weights[block.begin]](size_t key, size_t v)
+                             HWY_ATTR { return hn::Load(kF32, from[key] + v * kLanes); };
     in_blocks<6, 4, 2>(size_, [&]<size_t kColumns>(size_t first) HWY_ATTR {
       float* results = block.results + first * kWidth;
       Floats sums[kColumns][2];
@@ -165,7 +171,7 @@ class TileAttention {
         sum = hn::Mul(hn::Load(kF32, results + i * kWidth + v * kLanes),
                       hn::Load(kF32, block.decays + v * kLanes));
       });
-      accumulate(page_ + first, 1, size_, weights, keys, sums);
+      accumulate(values + first, 1, size_, weights, keys, sums);
       for_each_sum(sums, [&](size_t i, size_t v, Floats& sum)
                              HWY_ATTR { hn::Store(sum, kF32, results + i * kWidth + v * kLanes); });
     });
@@ -186,7 +192,8 @@ class TileAttention {
   size_t size_;
   int queries_;
   size_t block_count_ = 0;
-  float* page_;  // The page's keys, then its values: [key][size].
+  float* page_;  // A tile's keys, then its values: [key][size].
+  float* gathered_;
   float* scales_;
 };
 

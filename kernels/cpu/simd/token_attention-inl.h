@@ -1,4 +1,4 @@
-// Attention for one token and one KV head, over a range of pages.
+// Attention for one token and one KV head, over a range of key tiles.
 //
 // Layout    A vector's lanes lie along a head. Keys and values are read straight from the cache.
 // Work      Up to four query heads share each load, and further ones find it in the nearest cache.
@@ -15,7 +15,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/key_tiles.h"
 #include "kernels/cpu/simd/cache-inl.h"
 #include "kernels/cpu/simd/vectors-inl.h"
 
@@ -30,22 +30,26 @@ class Partial {
   Partial(float* data, size_t heads, size_t size) : data_(data), heads_(heads), size_(size) {}
 
   void clear() const {
-    std::fill_n(data_, floats(heads_, size_), 0.0F);
-    std::fill_n(&peak(0), heads_, -INFINITY);
+    std::fill_n(data_, heads_ * size_, 0.0F);
+    std::fill_n(&peak(0), heads_, kNoSink);
+    std::fill_n(&total(0), heads_, 1.0F);
   }
 
-  // Adds `keys` keys, which may be fewer than a page holds. `scratch` has reader_floats().
-  void add_page(const float* queries, float scale, const CachePage& page, size_t keys,
-                float* scratch) const {
+  // Before any keys.
+  void add_sink(size_t head, float score) const { peak(head) = score; }
+
+  // `scratch` has reader_floats().
+  void add_keys(const float* queries, float scale, const KeyTile& tile, float* scratch) const {
+    const size_t keys = tile.keys;
+    const size_t start = tile.first_slot * size_;
     in_blocks<4, 3, 2, 1>(heads_, [&]<size_t kHeads>(size_t first) HWY_ATTR {
       HWY_ALIGN float weights[kHeads][kPageTokens];
       float decays[kHeads];
-      with_reader(page.keys, keys * size_, scratch, [&](auto read) HWY_ATTR {
-        score(queries + first * size_, read, page.values, keys, weights);
-      });
+      with_reader(tile.page.keys, start, keys * size_, scratch,
+                  [&](auto read) HWY_ATTR { score(queries + first * size_, read, tile, weights); });
       for (size_t head = 0; head < kHeads; ++head)
         decays[head] = softmax(first + head, scale, keys, weights[head]);
-      with_reader(page.values, keys * size_, scratch, [&](auto read) HWY_ATTR {
+      with_reader(tile.page.values, start, keys * size_, scratch, [&](auto read) HWY_ATTR {
         add_values(weights, decays, read, keys, result(first));
       });
     });
@@ -80,13 +84,14 @@ class Partial {
 
   // Also fetches the values, whose later order of use defeats the hardware's prefetcher.
   template <size_t kHeads, class Reader>
-  HWY_FLATTEN void score(const float* queries, Reader keys, CacheBlock values, size_t count,
+  HWY_FLATTEN void score(const float* queries, Reader keys, const KeyTile& tile,
                          float (&scores)[kHeads][kPageTokens]) const {
     const size_t size = size_;
-    const size_t value_bytes = values.quantised() ? size : 2 * size;
-    in_blocks<2, 1>(count, [&]<size_t kKeys>(size_t first) HWY_ATTR {
+    const size_t value_bytes = tile.page.values.quantised() ? size : 2 * size;
+    const int8_t* values = tile.page.values.codes(tile.first_slot * value_bytes);
+    in_blocks<2, 1>(tile.keys, [&]<size_t kKeys>(size_t first) HWY_ATTR {
       for (size_t i = 0; i < kKeys * value_bytes; i += 64)
-        hwy::Prefetch(values.codes(0) + first * value_bytes + i);
+        hwy::Prefetch(values + first * value_bytes + i);
       Floats sums[kHeads][kKeys];
       for_each_sum(sums, [](size_t, size_t, Floats& sum) HWY_ATTR { sum = hn::Zero(kF32); });
       for (size_t i = 0; i < size; i += kLanes) {
