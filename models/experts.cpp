@@ -19,11 +19,18 @@ Name stacked_name(const Name& prefix, const char* part) {
           fmt::format("{}.{}_proj", prefix.safetensors, part)};
 }
 
+// DeepSeek's, after the first Llama's.
+const char* numbered_name(std::string_view part) {
+  return part == "gate" ? "w1" : part == "down" ? "w2" : "w3";
+}
+
 // One of the three matrices of every expert.
 std::vector<HostMatrix> read_part(WeightSet& weights, const Name& prefix, const char* part,
                                   int count, int rows, int cols) {
+  const bool numbered = weights.has({"", prefix.safetensors + ".0.w1.weight"});
+  const std::string stem = numbered ? numbered_name(part) : fmt::format("{}_proj", part);
   const auto own_name = [&](int expert) {
-    return Name{"", fmt::format("{}.{}.{}_proj.weight", prefix.safetensors, expert, part)};
+    return Name{"", fmt::format("{}.{}.{}.weight", prefix.safetensors, expert, stem)};
   };
   const bool separate = weights.has(own_name(0));
   const HostMatrix all =

@@ -12,6 +12,11 @@ namespace {
 constexpr double kTurn = 2 * std::numbers::pi;
 constexpr double kLongestContext = 1 << 28;
 
+// A `share` of 0 or less keeps the frequency, and 1 or more divides it by the whole factor.
+void slow_down(double& frequency, double factor, double share) {
+  frequency = std::lerp(frequency, frequency / factor, std::clamp(share, 0.0, 1.0));
+}
+
 // Every scheme divides some frequencies by a factor, leaves others alone, and blends in between.
 class RopeReader {
  public:
@@ -68,11 +73,6 @@ class RopeReader {
       if (settings_.positive(share, 1) != 1) settings_.reject(share, complaint);
   }
 
-  // A `share` of 0 or less keeps the frequency, and 1 or more divides it by the whole factor.
-  static void slow_down(double& frequency, double factor, double share) {
-    frequency = std::lerp(frequency, frequency / factor, std::clamp(share, 0.0, 1.0));
-  }
-
   void scale_linearly() {
     const double factor = settings_.positive(key("factor", "factor"),
                                              settings_.positive({"rope.scale_linear", ""}, 1));
@@ -91,26 +91,18 @@ class RopeReader {
     }
   }
 
-  // Peng et al., "YaRN": a ramp over the pairs, and a gain that sharpens attention.
+  // A ramp over the pairs, and a gain that sharpens attention.
   void scale_as_yarn() {
     for (const Name& variant : {key("yarn_log_multiplier", ""), key("yarn_ext_factor", "")})
       if (settings_.has(variant)) settings_.reject(variant, "is not supported");
     const double original = original_context();
     const double factor = settings_.positive(key("factor", "factor"), context_ / original);
-    const auto pair_that_turns = [&](const Name& times, double otherwise) {
-      const double turns = settings_.positive(times, otherwise);
-      return head_size_ * std::log(original / (turns * kTurn)) / (2 * std::log(base_));
-    };
-    double first = pair_that_turns(key("yarn_beta_fast", "beta_fast"), 32);
-    double last = pair_that_turns(key("yarn_beta_slow", "beta_slow"), 1);
-    if (settings_.flag(key("", "truncate"), true)) {
-      first = std::floor(first);
-      last = std::ceil(last);
-    }
-    first = std::max(first, 0.0);
-    last = std::min(last, head_size_ - 1.0);
-    for (int pair = 0; pair < head_size_ / 2; ++pair)
-      slow_down(frequencies_[pair], factor, (pair - first) / std::max(last - first, 1e-3));
+    const std::vector<float> slowed = yarn_frequencies(
+        head_size_, base_,
+        {factor, original, settings_.positive(key("yarn_beta_fast", "beta_fast"), 32),
+         settings_.positive(key("yarn_beta_slow", "beta_slow"), 1),
+         settings_.flag(key("", "truncate"), true)});
+    frequencies_.assign(slowed.begin(), slowed.end());
 
     gain_ = settings_.positive(key("yarn_attn_factor", "attention_factor"), yarn_gain(factor));
     // Model cards tell users to add the scaling, and to leave the stated context as it is.
@@ -137,6 +129,23 @@ class RopeReader {
 };
 
 }  // namespace
+
+std::vector<float> yarn_frequencies(int size, double base, const Yarn& yarn) {
+  const auto pair_that_turns = [&](double times) {
+    return size * std::log(yarn.original_context / (times * kTurn)) / (2 * std::log(base));
+  };
+  double first = pair_that_turns(yarn.beta_fast);
+  double last = pair_that_turns(yarn.beta_slow);
+  first = std::max(yarn.truncate ? std::floor(first) : first, 0.0);
+  last = std::min(yarn.truncate ? std::ceil(last) : last, size - 1.0);
+  std::vector<float> frequencies(size / 2);
+  for (int pair = 0; pair < size / 2; ++pair) {
+    double frequency = std::pow(base, -2.0 * pair / size);
+    slow_down(frequency, yarn.factor, (pair - first) / std::max(last - first, 1e-3));
+    frequencies[pair] = static_cast<float>(frequency);
+  }
+  return frequencies;
+}
 
 Rope read_rope(const Settings& settings, WeightSet& weights, int head_size) {
   Rope rope = RopeReader(settings, head_size).read();

@@ -17,4 +17,17 @@ struct Rope {
 // With the model's scaling applied: linear, Llama 3's, YaRN, or GGUF's table of divisors.
 Rope read_rope(const Settings& settings, WeightSet& weights, int head_size);
 
+// Peng et al., "YaRN": pairs that turn fewer than beta_slow times in the original context are
+// slowed by the whole factor, and those that turn more than beta_fast times not at all.
+struct Yarn {
+  double factor = 1;
+  double original_context = 1;
+  double beta_fast = 32;
+  double beta_slow = 1;
+  bool truncate = true;  // The ramp between them starts and ends at whole pairs.
+};
+
+// For families that read these settings in their own way. `size` dimensions are rotated.
+std::vector<float> yarn_frequencies(int size, double base, const Yarn& yarn);
+
 }  // namespace tessera

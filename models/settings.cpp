@@ -19,6 +19,13 @@ const json* member(const json& object, std::string_view key) {
   return found == object.end() || found->is_null() ? nullptr : &*found;
 }
 
+const json* nested_member(const json& object, std::string_view path) {
+  const size_t dot = path.find('.');
+  const json* first = member(object, path.substr(0, dot));
+  if (first == nullptr || dot == std::string_view::npos) return first;
+  return nested_member(*first, path.substr(dot + 1));
+}
+
 }  // namespace
 
 Settings::Settings(const ModelFiles& files) : files_(files) {
@@ -36,11 +43,8 @@ std::string Settings::spelling(const Name& key) const {
 const json* Settings::find(const Name& key) const {
   if (key.in(format()).empty()) return nullptr;
   const std::string name = spelling(key);
-  const size_t dot = name.find('.');
-  if (format() == FileFormat::kGguf || dot == std::string::npos)
-    return member(files_.metadata(), name);
-  const json* section = member(files_.metadata(), name.substr(0, dot));
-  return section == nullptr ? nullptr : member(*section, name.substr(dot + 1));
+  return format() == FileFormat::kGguf ? member(files_.metadata(), name)
+                                       : nested_member(files_.metadata(), name);
 }
 
 // GGUF may give a number once for each layer.
@@ -95,6 +99,17 @@ std::vector<std::string> Settings::texts(const Name& key) const {
   if (!value.is_array() || !std::ranges::all_of(value, &json::is_string))
     reject(key, "must be a list of strings");
   return value.get<std::vector<std::string>>();
+}
+
+std::vector<int> Settings::counts(const Name& key) const {
+  const json* list = find(key);
+  if (list == nullptr) reject(key, "is missing");
+  const auto is_count = [](const json& value) {
+    return value.is_number_integer() && value >= 0 && value <= kLargestSize;
+  };
+  if (!list->is_array() || !std::ranges::all_of(*list, is_count))
+    reject(key, fmt::format("must be a list of whole numbers from 0 to {}", kLargestSize));
+  return list->get<std::vector<int>>();
 }
 
 void Settings::reject(const Name& key, std::string_view complaint) const {

@@ -37,6 +37,7 @@ class Settings {
   bool flag(const Name& key, bool otherwise) const;
   std::string text(const Name& key, const std::string& otherwise) const;
   std::vector<std::string> texts(const Name& key) const;
+  std::vector<int> counts(const Name& key) const;  // A list, of zero or more each.
 
   // Throws "PATH: KEY complaint".
   [[noreturn]] void reject(const Name& key, std::string_view complaint) const;

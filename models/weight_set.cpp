@@ -177,6 +177,12 @@ void WeightSet::skip(const Name& name) {
   if (has(name)) accounted_for_.insert(&require(name));
 }
 
+void WeightSet::skip_all(const Name& prefix) {
+  const std::string& start = prefix.in(files_->format());
+  for (const StoredTensor& tensor : files_->tensors())
+    if (!start.empty() && tensor.name.starts_with(start)) accounted_for_.insert(&tensor);
+}
+
 void WeightSet::refuse_leftovers() const {
   for (const StoredTensor& tensor : files_->tensors())
     if (!accounted_for_.contains(&tensor))

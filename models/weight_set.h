@@ -101,6 +101,7 @@ class WeightSet {
 
   // A tensor that nobody asked for would have changed the result, unless it is skipped by name.
   void skip(const Name& name);
+  void skip_all(const Name& prefix);
   void refuse_leftovers() const;
 
   int64_t parameters() const;
