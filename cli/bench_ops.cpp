@@ -13,6 +13,7 @@ struct OpGroup {
 
 constexpr OpGroup kGroups[] = {
     {"products", bench_products},
+    {"formats", bench_formats},
     {"attention", bench_attention},
 };
 

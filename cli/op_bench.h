@@ -49,6 +49,7 @@ class OpBench {
 
 // The groups of rows that --ops chooses among.
 void bench_products(OpBench& bench);
+void bench_formats(OpBench& bench);
 void bench_attention(OpBench& bench);
 
 }  // namespace tessera::cli

@@ -22,14 +22,12 @@ struct TypeShare {
 // Largest first.
 std::vector<TypeShare> shares_by_type(const ModelFiles& files) {
   std::vector<TypeShare> shares;
-  for (const TypeTraits& traits : kTensorTypes) {
-    TypeShare share{traits.name};
-    for (const StoredTensor& tensor : files.tensors()) {
-      if (tensor.type != traits.type) continue;
-      share.tensors += 1;
-      share.bytes += tensor.bytes;
-    }
-    if (share.tensors > 0) shares.push_back(share);
+  for (const StoredTensor& tensor : files.tensors()) {
+    const std::string_view type = traits_of(tensor.type).name;
+    auto share = std::ranges::find(shares, type, &TypeShare::type);
+    if (share == shares.end()) share = shares.insert(share, TypeShare{type});
+    share->tensors += 1;
+    share->bytes += tensor.bytes;
   }
   std::ranges::sort(shares, std::greater{}, &TypeShare::bytes);
   return shares;

@@ -14,12 +14,14 @@ inline constexpr int kGroupSize = 32;
 
 // 32 consecutive weights of a row. With h = i / 16,
 //   weight[i] = d * scale[h] * level(codes[i]) - dmin * min[h]
-// d and dmin hold for the format's whole block. Formats with one level of scales have scale = 1,
-// and min = 1 if they have a minimum, else 0.
+// d and dmin hold for the format's whole block. Formats with one f16 scale have scale = 1, and
+// min = 1 if they have a minimum, else 0.
 struct Group {
   uint8_t codes[kGroupSize];
   float d, dmin;
   int scale[2], min[2];
+  // With a codebook, a code's top bit is its sign, and the rest comes from these entries.
+  uint16_t entries[kGroupSize / 4];
 };
 
 // What a format's codes stand for: table[code] if it has a table, else code - zero.
@@ -34,6 +36,7 @@ struct Levels {
 TESSERA_HOST_DEVICE constexpr Levels levels_of(TensorType type) {
   switch (type) {
     case TensorType::Q2_K: return {2, 0, false, {}};
+    case TensorType::ROCmFP2: return {2, 1, false, {}};
     case TensorType::Q3_K: return {3, 4, false, {}};
     case TensorType::Q4_0: return {4, 8, false, {}};
     case TensorType::Q4_1:
@@ -43,7 +46,8 @@ TESSERA_HOST_DEVICE constexpr Levels levels_of(TensorType type) {
     case TensorType::Q5_K: return {5, 0, false, {}};
     case TensorType::Q6_K: return {6, 32, false, {}};
     case TensorType::Q8_0: return {8, 128, false, {}};
-    case TensorType::IQ2_XXS: return {4, 0, true, {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43}};
+    case TensorType::IQ2_XXS: return {3, 0, true, {8, 25, 43, 0, -8, -25, -43}};
+    case TensorType::ROCmFP3: return {3, 0, true, {0, 1, 2, 4, 0, -1, -2, -4}};
     case TensorType::IQ3_S:
       return {4, 0, true, {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15}};
     case TensorType::IQ4_NL:
@@ -52,6 +56,9 @@ TESSERA_HOST_DEVICE constexpr Levels levels_of(TensorType type) {
           4, 0, true, {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}};
     case TensorType::MXFP4:
       return {4, 0, true, {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}};
+    case TensorType::ROCmFP4:
+    case TensorType::FP4_FAST:
+      return {4, 0, true, {0, 1, 2, 3, 4, 6, 8, 10, 0, -1, -2, -3, -4, -6, -8, -10}};
     default: return {};
   }
 }
@@ -73,7 +80,7 @@ TESSERA_HOST_DEVICE inline float f16_at(const uint8_t* at) { return f16_to_float
 
 // A group without minimums, whose codes are still zero.
 TESSERA_HOST_DEVICE inline Group scaled(float d, int first = 1, int second = 1) {
-  return {{}, d, 0, {first, second}, {0, 0}};
+  return {{}, d, 0, {first, second}, {0, 0}, {}};
 }
 
 TESSERA_HOST_DEVICE inline void set_min(Group& group, float dmin, int first, int second) {
@@ -102,6 +109,27 @@ TESSERA_HOST_DEVICE inline void read_bits(Group& group, uint32_t bits, int to) {
   for (int i = 0; i < kGroupSize; ++i) group.codes[i] |= (bits >> i & 1) << to;
 }
 
+// Codes of kBits bits, one after another from the lowest bit of the first byte.
+template <int kBits>
+TESSERA_HOST_DEVICE inline void read_stream(Group& group, const uint8_t* bytes) {
+  for (int first = 0; first < kGroupSize; first += 8, bytes += kBits) {
+    uint32_t eight = 0;
+    for (int i = 0; i < kBits; ++i) eight |= bytes[i] << (8 * i);
+    for (int i = 0; i < 8; ++i) group.codes[first + i] = eight >> (kBits * i) & ((1 << kBits) - 1);
+  }
+}
+
+// Completes the codes from the group's entries. Bit i of `signs` is set if weight i is negative.
+template <TensorType kType>
+TESSERA_HOST_DEVICE inline void read_entries(Group& group, uint32_t signs) {
+  constexpr int kDigits = decltype(kCodebook<kType>)::kDigits;
+  for (int i = 0; i < kGroupSize; ++i)
+    group.codes[i] =
+        bytewise_codebook<kType>()[group.entries[i / kDigits]] >> bytewise_place(i % kDigits) & 15;
+  constexpr int kSignBit = levels_of(kType).bits - 1;
+  read_bits(group, signs, kSignBit);
+}
+
 // Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL: f16 d, [f16 minimum], [32 fifth bits], nibbles.
 TESSERA_HOST_DEVICE inline Group small_block(const uint8_t* block, bool has_min, int bits) {
   Group group = scaled(f16_at(block));
@@ -124,6 +152,31 @@ TESSERA_HOST_DEVICE inline Group mxfp4(const uint8_t* block) {
   const uint32_t e = block[0];
   Group group = scaled(float_from_bits(e < 2 ? 0x00200000U << e : (e - 1) << 23));
   read_nibbles(group, block + 1);
+  return group;
+}
+
+// Half of an unsigned E4M3 number is a whole multiple of this.
+inline constexpr float kFp8Unit = 0x1p-10F;
+
+// Bytes that are no such number stand for zero, as they do where the format comes from.
+TESSERA_HOST_DEVICE constexpr int fp8_units(int byte) {
+  return byte > 0x7e ? 0 : byte < 8 ? byte : (8 + byte % 8) << (byte / 8 - 1);
+}
+
+// The inverse: the byte for a scale.
+TESSERA_HOST_DEVICE inline uint32_t fp8_byte(int units) {
+  return units < 8 ? units : (bits_of(static_cast<float>(units)) >> 20) - (127 + 2) * 8;
+}
+
+// ROCmFP2, 3 and 4, and FP4_FAST: the codes, then an E4M3 scale for each half or one for both.
+template <int kBits, int kScales>
+TESSERA_HOST_DEVICE inline Group rocm_fp(const uint8_t* block) {
+  const uint8_t* scales = block + kGroupSize * kBits / 8;
+  Group group = scaled(kFp8Unit, fp8_units(scales[0]), fp8_units(scales[kScales - 1]));
+  if constexpr (kBits == 4)
+    read_nibbles(group, block);
+  else
+    read_stream<kBits>(group, block);
   return group;
 }
 
@@ -181,15 +234,14 @@ TESSERA_HOST_DEVICE inline Group iq2_xxs(const uint8_t* block, int g) {
   const uint32_t word = u32_at(indices + 4);
   const int scale = 2 * static_cast<int>(word >> 28) + 1;
   Group group = scaled(f16_at(block) / 8, scale, scale);
+  uint32_t signs = 0;
   for (int part = 0; part < 4; ++part) {
-    const uint32_t entry = iq2_xxs_entry(indices[part]);
-    uint32_t parity = 0;
-    for (int i = 0; i < 8; ++i) {
-      const uint32_t sign = i < 7 ? word >> (7 * part + i) & 1 : parity;
-      parity ^= sign;
-      group.codes[8 * part + i] = (entry >> (2 * i) & 3) | sign << 3;
-    }
+    group.entries[part] = indices[part];
+    const uint32_t seven = word >> (7 * part) & 127;
+    const uint32_t parity = 0x6996 >> ((seven ^ seven >> 4) & 15) & 1;
+    signs |= (seven | parity << 7) << (8 * part);
   }
+  read_entries<TensorType::IQ2_XXS>(group, signs);
   return group;
 }
 
@@ -197,11 +249,9 @@ TESSERA_HOST_DEVICE inline Group iq2_xxs(const uint8_t* block, int g) {
 TESSERA_HOST_DEVICE inline Group iq3_s(const uint8_t* block, int g) {
   const int scale = 2 * (block[106 + g / 2] >> (g % 2 * 4) & 15) + 1;
   Group group = scaled(f16_at(block), scale, scale);
-  for (int part = 0; part < 8; ++part) {
-    const uint32_t entry = iq3_s_entry(block[2 + 8 * g + part] | (block[66 + g] >> part & 1) << 8);
-    for (int i = 0; i < 4; ++i) group.codes[4 * part + i] = entry >> (4 * i) & 7;
-  }
-  read_bits(group, u32_at(block + 74 + 4 * g), 3);
+  for (int part = 0; part < 8; ++part)
+    group.entries[part] = block[2 + 8 * g + part] | (block[66 + g] >> part & 1) << 8;
+  read_entries<TensorType::IQ3_S>(group, u32_at(block + 74 + 4 * g));
   return group;
 }
 
@@ -230,6 +280,10 @@ TESSERA_HOST_DEVICE inline Group unpack_group(TensorType type, const uint8_t* ro
     case TensorType::Q5_1: return formats::small_block(row + small * 24, true, 5);
     case TensorType::Q8_0: return formats::q8_0(row + small * 34);
     case TensorType::MXFP4: return formats::mxfp4(row + small * 17);
+    case TensorType::ROCmFP2: return formats::rocm_fp<2, 2>(row + small * 10);
+    case TensorType::ROCmFP3: return formats::rocm_fp<3, 2>(row + small * 14);
+    case TensorType::ROCmFP4: return formats::rocm_fp<4, 2>(row + small * 18);
+    case TensorType::FP4_FAST: return formats::rocm_fp<4, 1>(row + small * 17);
     case TensorType::Q2_K: return formats::q2_k(row + big * 84, g);
     case TensorType::Q3_K: return formats::q3_k(row + big * 110, g);
     case TensorType::Q4_K: return formats::q4_k(row + big * 144, g, 4);

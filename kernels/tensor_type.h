@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 namespace tessera {
 
@@ -26,8 +27,13 @@ enum class TensorType : uint8_t {
   IQ4_NL = 20,
   IQ3_S = 21,
   IQ4_XS = 23,
+  I32 = 26,
   BF16 = 30,
   MXFP4 = 39,
+  ROCmFP4 = 100,
+  FP4_FAST = 101,
+  ROCmFP3 = 104,
+  ROCmFP2 = 107,
 };
 
 struct TypeTraits {
@@ -37,6 +43,7 @@ struct TypeTraits {
   int block_bytes;
 };
 
+// The types of weights.
 inline constexpr TypeTraits kTensorTypes[] = {
     {TensorType::F32, "F32", 1, 4},           {TensorType::F16, "F16", 1, 2},
     {TensorType::BF16, "BF16", 1, 2},         {TensorType::Q4_0, "Q4_0", 32, 18},
@@ -47,10 +54,16 @@ inline constexpr TypeTraits kTensorTypes[] = {
     {TensorType::Q6_K, "Q6_K", 256, 210},     {TensorType::IQ2_XXS, "IQ2_XXS", 256, 66},
     {TensorType::IQ3_S, "IQ3_S", 256, 110},   {TensorType::IQ4_NL, "IQ4_NL", 32, 18},
     {TensorType::IQ4_XS, "IQ4_XS", 256, 136}, {TensorType::MXFP4, "MXFP4", 32, 17},
+    {TensorType::ROCmFP2, "ROCmFP2", 32, 10}, {TensorType::ROCmFP3, "ROCmFP3", 32, 14},
+    {TensorType::ROCmFP4, "ROCmFP4", 32, 18}, {TensorType::FP4_FAST, "FP4_FAST", 32, 17},
 };
+
+// For tables of indices, which no product takes.
+inline constexpr TypeTraits kIndexType{TensorType::I32, "I32", 1, 4};
 
 // Empty if tessera does not support the id.
 constexpr std::optional<TypeTraits> find_type(uint32_t id) {
+  if (id == static_cast<uint32_t>(kIndexType.type)) return kIndexType;
   for (const TypeTraits& traits : kTensorTypes)
     if (static_cast<uint32_t>(traits.type) == id) return traits;
   return std::nullopt;
@@ -75,6 +88,12 @@ struct HostMatrix {
   }
   size_t bytes() const { return row_bytes() * rows; }
 };
+
+// Throws unless the rows are whole blocks of a type of weights.
+void require_weights(const HostMatrix& matrix);
+
+// Cuts a matrix between its rows. Throws if `count` does not divide them.
+std::vector<HostMatrix> equal_runs(const HostMatrix& matrix, int count);
 
 // Decodes one row into `matrix.cols` floats.
 void decode_row(const HostMatrix& matrix, int row, float* out);

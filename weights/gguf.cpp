@@ -36,11 +36,11 @@ enum class ValueType : uint32_t {  // NOLINT(performance-enum-size): the width i
 // Only for messages: the types that files in circulation have and tessera cannot compute with.
 std::string unsupported_type_name(uint32_t id) {
   static const std::map<uint32_t, std::string_view> names = {
-      {9, "Q8_1"},      {15, "Q8_K"},     {17, "IQ2_XS"},   {18, "IQ3_XXS"},   {19, "IQ1_S"},
-      {22, "IQ2_S"},    {24, "I8"},       {25, "I16"},      {26, "I32"},       {27, "I64"},
-      {28, "F64"},      {29, "IQ1_M"},    {34, "TQ1_0"},    {35, "TQ2_0"},     {40, "NVFP4"},
-      {41, "Q1_0"},     {42, "Q2_0"},     {100, "ROCmFP4"}, {101, "FP4_FAST"}, {102, "ROCmFP6"},
-      {103, "ROCmFP8"}, {104, "ROCmFP3"}, {107, "ROCmFP2"}};
+      {9, "Q8_1"},      {15, "Q8_K"},     {17, "IQ2_XS"},       {18, "IQ3_XXS"},
+      {19, "IQ1_S"},    {22, "IQ2_S"},    {24, "I8"},           {25, "I16"},
+      {27, "I64"},      {28, "F64"},      {29, "IQ1_M"},        {34, "TQ1_0"},
+      {35, "TQ2_0"},    {40, "NVFP4"},    {41, "Q1_0"},         {42, "Q2_0"},
+      {102, "ROCmFP6"}, {103, "ROCmFP8"}, {105, "ROCmFP3_MIX"}, {106, "ROCmFP2_MIX"}};
   const auto found = names.find(id);
   return found == names.end() ? std::to_string(id) : fmt::format("{} ({})", found->second, id);
 }

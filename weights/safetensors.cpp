@@ -1,6 +1,7 @@
 // A folder as transformers saves it: config.json, and weights in one file or in indexed shards.
 // Each file is the length of a JSON header, that header, then the tensors' data.
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <set>
 
@@ -29,12 +30,14 @@ StoredTensor read_entry(const std::string& name, const json& entry, const Mapped
     refuse(file.path(), "the header is damaged at tensor {}", quote(name));
 
   const auto& dtype = entry["dtype"].get_ref<const std::string&>();
-  const auto* traits = std::ranges::find(kTensorTypes, dtype, &TypeTraits::name);
-  if (traits == std::end(kTensorTypes) || is_quantised(traits->type))
+  constexpr std::array kTypes{TensorType::F32, TensorType::F16, TensorType::BF16, TensorType::I32};
+  const auto* type =
+      std::ranges::find(kTypes, dtype, [](TensorType t) { return traits_of(t).name; });
+  if (type == kTypes.end())
     refuse(file.path(), "tensor {} has the unsupported type {}; use F32, F16 or BF16, or a GGUF",
            quote(name), quote(dtype));
 
-  StoredTensor tensor{name, traits->type, entry["shape"].get<std::vector<int64_t>>()};
+  StoredTensor tensor{name, *type, entry["shape"].get<std::vector<int64_t>>()};
   const auto begin = entry["data_offsets"][0].get<uint64_t>();
   locate(tensor, file, data_start, begin);
   if (entry["data_offsets"][1].get<uint64_t>() != begin + tensor.bytes)

@@ -81,18 +81,18 @@ class CpuDevice final : public Device {
   std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override {
     int rows = 0;
     for (const HostMatrix& part : parts) rows += part.rows;
-    return load(parts, rows);
+    return load(parts, {rows});
   }
 
   std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
-                                     Activation /*activation*/) override {
+                                     Activation activation) override {
     if (gate.rows != up.rows)
       throw std::runtime_error("a gate and its up projection differ in size");
-    return load(std::array{gate, up}, gate.rows);
+    return load(std::array{gate, up}, {.rows = gate.rows, .activation = activation});
   }
 
-  std::unique_ptr<Matrix> load_diagonal(const HostMatrix& /*rows*/, int /*blocks*/) override {
-    throw std::logic_error("unwritten");
+  std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override {
+    return load(equal_runs(rows, blocks), {rows.rows, blocks});
   }
 
   void reserve(int rows) override {
@@ -234,12 +234,14 @@ class CpuDevice final : public Device {
   }
 
  private:
-  std::unique_ptr<Matrix> load(std::span<const HostMatrix> parts, int rows) {
+  std::unique_ptr<Matrix> load(std::span<const HostMatrix> parts, Form form) {
     if (parts.empty()) throw std::runtime_error("a matrix needs at least one part");
-    for (const HostMatrix& part : parts)
-      if (part.cols != parts.front().cols || part.cols % traits_of(part.type).block_weights != 0)
-        throw std::runtime_error("a matrix's rows must be equally long, and whole blocks");
-    return kernels_->load(parts, rows);
+    for (const HostMatrix& part : parts) {
+      require_weights(part);
+      if (part.cols != parts.front().cols)
+        throw std::runtime_error("a matrix's rows must be equally long");
+    }
+    return kernels_->load(parts, form);
   }
 
   // Calls body(row, thread), in runs of rows that are long enough to repay a fork.

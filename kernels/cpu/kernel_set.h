@@ -71,11 +71,27 @@ class Scratch {
 // What becomes of a product. With kGate, a matrix's two parts are the gate and the up projection.
 enum class Epilogue : uint8_t { kStore, kAdd, kGate };
 
+// How a matrix's parts make a product.
+struct Form {
+  int rows = 0;           // The width of the result.
+  int blocks = 1;         // If more, they are the parts, and part i reads run i of the input.
+  Activation activation;  // For Epilogue::kGate.
+};
+
 class CpuMatrix : public Matrix {
  public:
-  using Matrix::Matrix;
+  CpuMatrix(Form form, int cols) : Matrix(form.rows, cols), form_(form) {}
 
   virtual void read_row(int row, float* out) const = 0;
+
+  Activation activation() const { return form_.activation; }
+  // The column of the input at which a row starts.
+  int first_col(int row) const {
+    return form_.blocks == 1 ? 0 : row / (rows() / form_.blocks) * cols();
+  }
+
+ private:
+  Form form_;
 };
 
 struct AttentionArgs {
@@ -92,8 +108,7 @@ class KernelSet {
 
   virtual std::string instructions() const = 0;  // "AVX2"
 
-  // `rows` is the width of the result.
-  virtual std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, int rows) = 0;
+  virtual std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, Form form) = 0;
   virtual void reserve(int rows) = 0;
   virtual void linear(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) = 0;
   virtual void attention(const AttentionArgs& args) = 0;

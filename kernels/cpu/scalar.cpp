@@ -19,7 +19,7 @@ float dot(const float* a, const float* b, size_t size) {
 
 class FileMatrix final : public CpuMatrix {
  public:
-  FileMatrix(std::span<const HostMatrix> parts, int rows) : CpuMatrix(rows, parts.front().cols) {
+  FileMatrix(std::span<const HostMatrix> parts, Form form) : CpuMatrix(form, parts.front().cols) {
     for (HostMatrix part : parts) {
       part.data = copies_.emplace_back(part.data, part.data + part.bytes()).data();
       parts_.push_back(part);
@@ -49,8 +49,8 @@ class ScalarKernels final : public KernelSet {
 
   std::string instructions() const override { return "scalar"; }
 
-  std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, int rows) override {
-    return std::make_unique<FileMatrix>(parts, rows);
+  std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, Form form) override {
+    return std::make_unique<FileMatrix>(parts, form);
   }
 
   void reserve(int /*rows*/) override {}
@@ -131,13 +131,14 @@ class ScalarKernels final : public KernelSet {
     w.read_row(row, weights);
     if (epilogue == Epilogue::kGate) w.read_row(w.rows() + row, up);
     for (int token = 0; token < x.rows; ++token) {
-      const float sum = dot(row_of(x, token), weights, x.cols);
+      const float* input = row_of(x, token) + w.first_col(row);
+      const float sum = dot(input, weights, w.cols());
       float& result = row_of(out, token)[row];
       switch (epilogue) {
         case Epilogue::kStore: result = sum; break;
         case Epilogue::kAdd: result += sum; break;
         case Epilogue::kGate:
-          result = sum / (1 + std::exp(-sum)) * dot(row_of(x, token), up, x.cols);
+          result = activated(w.activation(), sum, dot(input, up, w.cols()));
           break;
       }
     }

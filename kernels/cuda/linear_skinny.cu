@@ -55,7 +55,11 @@ template <class S, class Tile>
 class Streamer {
  public:
   GPU_INLINE Streamer(const HalfRows& x, const Segment& segment, int first_strip)
-      : x_(x), segment_(segment), weights_(segment.strip(first_strip)) {}
+      : x_(x),
+        segment_(segment),
+        weights_(segment.strip(first_strip)),
+        values_(x.values + segment.input_tile(first_strip / (kPanelRows / kTileRows)) * kTileCols) {
+  }
 
   GPU_INLINE void run(int stages, LaneSums<S>& sums) const {
     const int rounds = ceil_div(segment_.col_tiles, S::kStageTiles);
@@ -103,12 +107,12 @@ class Streamer {
   GPU_INLINE void copy_tokens(int round, int slot) const {
     const int chunk = threadIdx.x % S::kTokenChunks;
     const int col = (round * S::kTokenChunks + chunk) * 8;
-    if (col < x_.stride) {
+    if (col < segment_.col_tiles * kTileCols) {
 #pragma unroll(S::kTokenTiles == 1 ? 1 : 4)
       for (int token = threadIdx.x / S::kTokenChunks; token < x_.rows;
            token += S::kThreads / S::kTokenChunks)
         copy_async(tokens(slot) + token * S::kTokenBytes + chunk * kChunkBytes,
-                   x_.values + (token * x_.stride + col));
+                   values_ + (token * x_.stride + col));
     }
     commit_copies();
   }
@@ -147,6 +151,7 @@ class Streamer {
   const HalfRows& x_;
   const Segment& segment_;
   const uint8_t* weights_;
+  const uint16_t* values_;
 };
 
 template <class S>

@@ -3,6 +3,8 @@
 // Work      One block on each multiprocessor keeps the token in shared memory, normalising it
 //           itself if asked. Blocks take strips in turn and warps take slabs in turn, each through
 //           its own ring with no barrier. The rings fill before the kernel waits for its input.
+//           The grid's y is the block of a diagonal matrix, so that each keeps only its own
+//           columns.
 // Method    Nothing is dequantised. One token would leave seven of mma.sync's eight columns idle,
 //           so each column takes one group of the slab, and zeros elsewhere. The raw codes then
 //           give every group's sum apart, and each lane scales four of them.
@@ -28,6 +30,7 @@ constexpr int kGroupBytes = 2 * kGroupSize;
 struct Part {
   Segment segment;
   int first_block, blocks;
+  int strips;  // For each y of the grid.
   int slab_bytes, strip_slabs;
   int stages;
 };
@@ -51,7 +54,7 @@ GPU_INLINE float2* partial_sums(const Problem& p, int turn, int slab) {
 }
 
 // Waits for the kernel before, and returns the token's unit.
-GPU_INLINE float stage_token(const Problem& p) {
+GPU_INLINE float stage_token(const Problem& p, const Segment& segment) {
   if (threadIdx.x == 0) store(zeros(), uint4{});
   float unit;
   if (p.source.x.data != nullptr) {
@@ -60,9 +63,12 @@ GPU_INLINE float stage_token(const Problem& p) {
   } else {
     await_inputs();
     unit = p.x.units[0];
+    const uint16_t* values =
+        p.x.values + (segment.first_tile + blockIdx.y * segment.col_tiles) * kTileCols;
 #pragma unroll 3
-    for (int chunk = threadIdx.x; chunk < p.x.stride / 8; chunk += kWarps * kWarp)
-      store(token() + chunk * kChunkBytes, load<uint4>(p.x.values + 8 * chunk));
+    for (int chunk = threadIdx.x; chunk < segment.col_tiles * kTileCols / 8;
+         chunk += kWarps * kWarp)
+      store(token() + chunk * kChunkBytes, load<uint4>(values + 8 * chunk));
   }
   __syncthreads();
   return unit;
@@ -85,10 +91,11 @@ struct Position {
     return true;
   }
 
-  GPU_INLINE int strip(const Part& part) const {
+  GPU_INLINE int ordinal(const Part& part) const {
     return blockIdx.x - part.first_block + turn * part.blocks;
   }
-  GPU_INLINE bool inside(const Part& part) const { return strip(part) < part.segment.strips(); }
+  GPU_INLINE int strip(const Part& part) const { return blockIdx.y * part.strips + ordinal(part); }
+  GPU_INLINE bool inside(const Part& part) const { return ordinal(part) < part.strips; }
 };
 
 // One warp's ring of slabs.
@@ -156,7 +163,7 @@ GPU_INLINE void multiply_slab(Feed& feed, const Segment& segment, int index, flo
   for (int i = 0; i < kTiles; ++i) tiles[i].read(slab, i, lane_id());
   // Lane 4p + t gets the sums of columns 2t and 2t + 1, which are the groups of tile t.
   Tile own;
-  own.read(slab, min(lane_id() % 4, present - 1), lane_id());
+  own.read_scales(slab, min(lane_id() % 4, present - 1), lane_id());
   feed.pop<Tile::kSlabBytes>();
 
   const int column = lane_id() % 8;
@@ -224,7 +231,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
   at.advance(part, 0);
   Feed feed(p, part, at);
   start_next_kernel();
-  const float unit = stage_token(p);
+  const float unit = stage_token(p, part.segment);
 
   with_tile(part.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
 #pragma unroll 1
@@ -248,7 +255,8 @@ int strips_per_block(const Queue& queue, const Product& product, int most) {
   for (int waves = 1;; ++waves) {
     for (int strips = 1; strips <= most; ++strips) {
       int blocks = 0;
-      for (const Segment& segment : product.segments) blocks += ceil_div(segment.strips(), strips);
+      for (const Segment& segment : product.segments)
+        blocks += segment.blocks * ceil_div(segment.strips() / segment.blocks, strips);
       if (blocks <= waves * queue.multiprocessors) return strips;
     }
   }
@@ -264,7 +272,7 @@ bool try_linear_stream(Queue& queue, const Product& product) {
   const int block_strips = strips_per_block(queue, product, most_bytes / 3 / kStripSumsBytes);
 
   Problem p{.x = x, .out = product.out, .source = product.source};
-  p.sums_offset = kChunkBytes + 2 * x.stride;
+  p.sums_offset = kChunkBytes + 2 * product.segments.front().col_tiles * kTileCols;
   p.rings_offset = round_up(p.sums_offset + block_strips * kStripSumsBytes, 128);
 
   int blocks = 0;
@@ -275,7 +283,8 @@ bool try_linear_stream(Queue& queue, const Product& product) {
     part.first_block = blocks;
     if (i >= product.segments.size()) continue;
     part.segment = product.segments[i];
-    part.blocks = ceil_div(part.segment.strips(), block_strips);
+    part.strips = part.segment.strips() / part.segment.blocks;
+    part.blocks = ceil_div(part.strips, block_strips);
     with_tile(part.segment.layout, [&](auto tag) {
       part.slab_bytes = decltype(tag)::Type::kSlabBytes;
       part.strip_slabs = ceil_div(part.segment.col_tiles, decltype(tag)::Type::kSlabTiles);
@@ -288,7 +297,8 @@ bool try_linear_stream(Queue& queue, const Product& product) {
   }
   if (shared_bytes > most_bytes) return false;
   queue.note("linear/stream");
-  queue.launch(stream_kernel, {dim3(blocks), kWarps * kWarp, shared_bytes}, p);
+  queue.launch(stream_kernel,
+               {dim3(blocks, product.segments.front().blocks), kWarps * kWarp, shared_bytes}, p);
   return true;
 }
 

@@ -133,8 +133,11 @@ std::unique_ptr<Matrix> GpuDevice::load_gated(const HostMatrix& gate, const Host
   return matrix;
 }
 
-std::unique_ptr<Matrix> GpuDevice::load_diagonal(const HostMatrix& /*rows*/, int /*blocks*/) {
-  throw std::logic_error("unwritten");
+std::unique_ptr<Matrix> GpuDevice::load_diagonal(const HostMatrix& rows, int blocks) {
+  auto matrix = GpuMatrix::diagonal(*this, queue(), rows, blocks);
+  widest_input_ = std::max(widest_input_, blocks * rows.cols);
+  if (unified_memory_) release_pages(rows);
+  return matrix;
 }
 
 void GpuDevice::reserve(int rows) {
@@ -265,6 +268,7 @@ void GpuDevice::linear(Operand x, const Matrix& w, Tensor out, Write write) {
 }
 
 void GpuDevice::normed_linear(const Normed& x, const Matrix& w, Tensor out) {
+  if (own(w).kind() == GpuMatrix::Kind::kDiagonal) return Device::normed_linear(x, w, out);
   multiply({HalfRows::of(x.room), own(w).segments(), plain_output(out, Write::kStore), x});
 }
 

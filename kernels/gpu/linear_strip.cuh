@@ -17,7 +17,8 @@ Grid strip_grid(const HalfRows& x, const Segment& segment) {
   return {dim3(segment.strips(), ceil_div(x.rows, kTokens)), kStripWarps * kWarp};
 }
 
-// dot(tile, index, token) gives a lane's share of two rows' sums over tile `index`.
+// dot(tile, index, token) gives a lane's share of two rows' sums over a tile, which meets
+// tile `index` of the input.
 template <class Tile, int kTokens, class Dot>
 GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const Output& out,
                                Dot dot) {
@@ -26,6 +27,7 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
   begin_kernel();
 
   const int first_token = blockIdx.y * kTokens;
+  const int first_tile = segment.input_tile(blockIdx.x / (kPanelRows / kTileRows));
   float2 sums[kTokens] = {};
   constexpr int kUnroll = kTokens == 1 ? 4 : 1;
 #pragma unroll kUnroll
@@ -34,7 +36,7 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
     tile.read(segment.strip(blockIdx.x), index, lane_id());
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      const float2 part = dot(tile, index, min(first_token + i, x.rows - 1));
+      const float2 part = dot(tile, first_tile + index, min(first_token + i, x.rows - 1));
       sums[i] = {sums[i].x + part.x, sums[i].y + part.y};
     }
   }

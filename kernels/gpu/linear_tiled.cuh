@@ -30,12 +30,12 @@ class TiledProduct {
   static constexpr int kSharedBytes = 2 * (kStageBytes + kRunBytes);
 
   GPU_INLINE TiledProduct(const HalfRows& x, const ByteRows& bytes, const Segment& segment)
-      : x_(x), bytes_(bytes), segment_(segment) {}
+      : x_(x), bytes_(bytes), segment_(segment), first_tile_(segment.input_tile(blockIdx.y)) {}
 
   GPU_INLINE void compute(const Output& out) {
     const uint8_t* strip = segment_.strip(blockIdx.y * (kPanelRows / kTileRows) + warp_id());
     Tile tile;
-    tile.read(strip, 0, lane_id());
+    tile.fetch(strip, 0, lane_id());
     begin_kernel();
     copy_tokens(0);
     unpack(tile, 0);
@@ -45,7 +45,7 @@ class TiledProduct {
       const bool more = index + 1 < segment_.col_tiles;
       if (more) {
         copy_tokens(index + 1);
-        tile.read(strip, index + 1, lane_id());
+        tile.fetch(strip, index + 1, lane_id());
       }
       if constexpr (Tile::kQuantised)
         multiply_bytes(stage(index));
@@ -108,29 +108,31 @@ class TiledProduct {
     constexpr int kChunks = kRowBytes / kChunkBytes;
     const auto* values = Tile::kQuantised ? reinterpret_cast<const uint8_t*>(bytes_.values)
                                           : reinterpret_cast<const uint8_t*>(x_.values);
-    const int row_bytes = segment_.col_tiles * kRowBytes;
+    const int row_bytes = x_.stride * (kRowBytes / kTileCols);
+    const int input = first_tile_ + index;
 #pragma unroll
     for (int first = 0; first < kTokens * kChunks; first += kThreads) {
       const int item = first + threadIdx.x;
       if (kTokens * kChunks % kThreads != 0 && item >= kTokens * kChunks) break;
       copy_async(to.tokens.at(item / kChunks, item % kChunks),
-                 values + token(item / kChunks) * row_bytes + index * kRowBytes +
+                 values + token(item / kChunks) * row_bytes + input * kRowBytes +
                      item % kChunks * kChunkBytes);
     }
     if (Tile::kQuantised && threadIdx.x < 2 * kTokens) {
       const int own = threadIdx.x / 2;
       const int half = threadIdx.x % 2;
       copy_word_async(to.token_scales + threadIdx.x,
-                      bytes_.scales + (index * x_.rows + token(own)) * 2 + half, true);
+                      bytes_.scales + (input * x_.rows + token(own)) * 2 + half, true);
       if (Tile::kHasOffset && index % kRunTiles == 0)
         copy_async(
             run(index).means.at(own, half),
-            bytes_.means + token(own) * bytes_.means_stride() + index * kTileSteps + 8 * half);
+            bytes_.means + token(own) * bytes_.means_stride() + input * kTileSteps + 8 * half);
     }
     commit_copies();
   }
 
-  GPU_INLINE void unpack(const Tile& tile, int index) const {
+  GPU_INLINE void unpack(Tile& tile, int index) const {
+    tile.expand();
     const Stage to = stage(index);
     const int quad = lane_id() % 4;
 #pragma unroll
@@ -260,6 +262,7 @@ class TiledProduct {
   const HalfRows& x_;
   const ByteRows& bytes_;
   const Segment& segment_;
+  const int first_tile_;  // Of the input.
   Sums<float> sums_[kRowFragments][kTokenFragments] = {};
 };
 

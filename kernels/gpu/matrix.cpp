@@ -79,6 +79,28 @@ std::unique_ptr<GpuMatrix> GpuMatrix::gated(Device& device, Queue& queue, const 
   return matrix;
 }
 
+std::unique_ptr<GpuMatrix> GpuMatrix::diagonal(Device& device, Queue& queue, const HostMatrix& rows,
+                                               int blocks) {
+  // No kernel then takes more tiles at once than are left of a block.
+  constexpr int kSlabCols = 4 * kTileCols;
+  if (rows.cols % kSlabCols != 0)
+    throw std::runtime_error(
+        fmt::format("a GPU needs diagonal blocks whose widths are multiples of {}, not {}",
+                    kSlabCols, rows.cols));
+  auto matrix = std::make_unique<GpuMatrix>(rows.rows, rows.cols);
+  matrix->kind_ = Kind::kDiagonal;
+  std::vector<HostMatrix> parts = equal_runs(rows, blocks);
+  if (parts.front().rows % kPanelRows == 0) parts = {rows};
+  for (const HostMatrix& part : parts) {
+    matrix->add_segment(device, part.type, part.rows);
+    Segment& segment = matrix->segments_.back();
+    segment.blocks = blocks / static_cast<int>(parts.size());
+    segment.first_tile = segment.first_row / part.rows * segment.col_tiles;
+    fill(device, queue, part, nullptr, segment, 0);
+  }
+  return matrix;
+}
+
 size_t GpuMatrix::bytes() const {
   size_t total = 0;
   for (const Segment& segment : segments_)
@@ -87,6 +109,7 @@ size_t GpuMatrix::bytes() const {
 }
 
 void GpuMatrix::add_segment(Device& device, TensorType type, int rows) {
+  require_weights({type, rows, cols()});
   if (cols() % 8 != 0)
     throw std::runtime_error(
         fmt::format("a GPU needs matrix widths that are multiples of 8, not {}", cols()));
@@ -94,7 +117,7 @@ void GpuMatrix::add_segment(Device& device, TensorType type, int rows) {
   segment.layout = layout_for(type);
   segment.strip_bytes = strip_bytes(segment.layout, segment.col_tiles);
   if (!segments_.empty()) segment.first_row = segments_.back().first_row + segments_.back().rows;
-  if (segment.layout == Layout::kTable4) {
+  if (levels_of(type).has_table) {
     std::memcpy(segment.table, levels_of(type).table, sizeof(segment.table));
     for (uint32_t& levels : segment.table) levels ^= 0x80808080;
   }

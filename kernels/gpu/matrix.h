@@ -16,7 +16,23 @@ namespace tessera::gpu {
 inline constexpr int kTileRows = 16;
 inline constexpr int kPanelRows = 128;  // Segments are padded to this with zero weights.
 
-enum class Layout : uint8_t { kF16, kQ8, kQ4, kQ4Min, kQ5Min, kTable4, kQ2K, kQ3K, kQ4K, kQ6K };
+enum class Layout : uint8_t {
+  kF16,
+  kQ8,
+  kQ4,
+  kQ4Min,
+  kQ5Min,
+  kTable4,
+  kQ2K,
+  kQ3K,
+  kQ4K,
+  kQ6K,
+  kIq2,
+  kIq3,
+  kFp2,
+  kFp3,
+  kFp4
+};
 
 // Consecutive rows of a matrix that share a layout.
 struct Segment {
@@ -26,10 +42,18 @@ struct Segment {
   int first_row = 0;  // In the matrix.
   int col_tiles = 0;
   Layout layout = Layout::kF16;
-  uint32_t table[4] = {};  // Of kTable4: sixteen levels, each plus 128.
+  uint32_t table[4] = {};  // If the type has a table: sixteen levels, each plus 128.
+  // In a block-diagonal matrix: the segment's blocks, which are whole panels if there are several,
+  // and the tile of the input at which the first one starts.
+  int blocks = 1;
+  int first_tile = 0;
 
   constexpr int panels() const { return ceil_div(rows, kPanelRows); }
   constexpr int strips() const { return panels() * (kPanelRows / kTileRows); }
+  // The tile of the input that meets a panel's first.
+  constexpr int input_tile(int panel) const {
+    return first_tile + (blocks == 1 ? 0 : panel * blocks / panels() * col_tiles);
+  }
   constexpr uint8_t* strip(int index) const {
     return data + static_cast<size_t>(index) * strip_bytes;
   }
@@ -41,12 +65,15 @@ class GpuMatrix final : public Matrix {
     kPlain,
     kInterleaved,  // Gated: row 2i is the gate's row i and row 2i + 1 is up's.
     kGateThenUp,   // Gated, of two types: one segment each.
+    kDiagonal,     // cols() is the width of a block.
   };
 
   static std::unique_ptr<GpuMatrix> stacked(Device& device, Queue& queue,
                                             std::span<const HostMatrix> parts);
   static std::unique_ptr<GpuMatrix> gated(Device& device, Queue& queue, const HostMatrix& gate,
                                           const HostMatrix& up, Activation activation);
+  static std::unique_ptr<GpuMatrix> diagonal(Device& device, Queue& queue, const HostMatrix& rows,
+                                             int blocks);
 
   using Matrix::Matrix;
 

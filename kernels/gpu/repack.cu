@@ -6,54 +6,67 @@ namespace {
 
 constexpr int kWarps = 4;
 
-__device__ __noinline__ Group group_at(TensorType type, const uint8_t* row, int index) {
-  return unpack_group(type, row, index);
-}
-
 GPU_INLINE float float_at(TensorType type, const uint8_t* row, int col) {
   if (type == TensorType::F32) return reinterpret_cast<const float*>(row)[col];
   const uint16_t bits = reinterpret_cast<const uint16_t*>(row)[col];
   return type == TensorType::F16 ? from_half(bits) : bits_as<float>(uint32_t{bits} << 16);
 }
 
-template <class Tile>
-GPU_INLINE void take_row(Tile& tile, int side, const FileRows& from, const uint8_t* row,
-                         int first_col, int zero) {
-  if constexpr (Tile::kQuantised) {
-#pragma unroll
-    for (int step = 0; step < kTileSteps; step += 2) {
-      const int col = first_col + step * kStepCols;
-      if (col >= from.cols) break;
-      const Group group = group_at(from.type, row, col / kGroupSize);
-      tile.set(step, side, lane_id(), group, zero);
-      tile.set(step + 1, side, lane_id(), group, zero);
-    }
-  } else {
-#pragma unroll
-    for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
-      const int col = first_col + 8 * pair + quad_column(lane_id(), 0);
-      if (col >= from.cols) break;
-      tile.steps[pair / 2].at[pair % 2 * 2 + side] =
-          pack_halves(float_at(from.type, row, col), float_at(from.type, row, col + 1));
-    }
-  }
+GPU_INLINE const uint8_t* row_of(const FileRows& from, int row) {
+  if (from.odd_rows == nullptr) return from.rows + row * from.row_bytes;
+  return (row % 2 == 0 ? from.rows : from.odd_rows) + row / 2 * from.row_bytes;
 }
 
-// One warp for each tile.
+// A lane's share of a tile whose groups are [row, 2].
 template <class Tile>
-__global__ void repack_kernel(FileRows from, Segment to, int first_strip, int zero) {
+GPU_INLINE Tile quantised_tile(const Group* groups, int zero) {
+  Tile tile{};
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+#pragma unroll
+    for (int step = 0; step < kTileSteps; ++step)
+      tile.set(step, side, lane_id(), groups[(lane_id() / 4 * 2 + side) * 2 + step / 2], zero);
+  }
+  return tile;
+}
+
+// Both kernels have one warp for each tile. Here, each lane first reads one of the tile's groups.
+__global__ void repack_groups_kernel(FileRows from, Segment to, int first_strip, int zero) {
+  __shared__ Group groups[kWarps][kWarp];
+  await_inputs();
+  const int index = blockIdx.y * kWarps + warp_id();
+  const int row = blockIdx.x * kTileRows + lane_id() / 2;
+  const int group = 2 * index + lane_id() % 2;
+  groups[warp_id()][lane_id()] = row < from.count && group * kGroupSize < from.cols
+                                     ? unpack_group(from.type, row_of(from, row), group)
+                                     : Group{};
+  __syncthreads();
+  if (index >= to.col_tiles) return;
+  with_tile(to.layout, [&](auto tag) {
+    using Tile = typename decltype(tag)::Type;
+    if constexpr (Tile::kQuantised)
+      quantised_tile<Tile>(groups[warp_id()], zero)
+          .write(to.strip(first_strip + blockIdx.x), index, lane_id());
+  });
+}
+
+__global__ void repack_floats_kernel(FileRows from, Segment to, int first_strip, int /*zero*/) {
   await_inputs();
   const int index = blockIdx.y * kWarps + warp_id();
   if (index >= to.col_tiles) return;
-  Tile tile{};
+  HalfTile tile{};
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int row = blockIdx.x * kTileRows + lane_id() / 4 * 2 + side;
     if (row >= from.count) break;
-    const uint8_t* start = from.odd_rows == nullptr
-                               ? from.rows + row * from.row_bytes
-                               : (side == 0 ? from.rows : from.odd_rows) + row / 2 * from.row_bytes;
-    take_row(tile, side, from, start, index * kTileCols, zero);
+    const uint8_t* values = row_of(from, row);
+#pragma unroll
+    for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
+      const int col = index * kTileCols + 8 * pair + quad_column(lane_id(), 0);
+      if (col >= from.cols) break;
+      tile.steps[pair / 2].at[pair % 2 * 2 + side] =
+          pack_halves(float_at(from.type, values, col), float_at(from.type, values, col + 1));
+    }
   }
   tile.write(to.strip(first_strip + blockIdx.x), index, lane_id());
 }
@@ -63,9 +76,11 @@ template <class Visit>
 GPU_INLINE void read_row(const Segment& segment, int row, Visit visit) {
   const int lane = row % kTileRows / 2 * 4 + threadIdx.x % 4;
   with_tile(segment.layout, [&](auto tag) {
-    for (int index = threadIdx.x / 4; index < segment.col_tiles; index += blockDim.x / 4) {
+    for (int first = 0; first < segment.col_tiles; first += blockDim.x / 4) {
+      const int index = first + threadIdx.x / 4;
       typename decltype(tag)::Type tile;
-      tile.read(segment.strip(row / kTileRows), index, lane);
+      tile.read(segment.strip(row / kTileRows), min(index, segment.col_tiles - 1), lane);
+      if (index >= segment.col_tiles) break;
 #pragma unroll
       for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
         const uint32_t even = tile.halves(pair / 2, 0, pair % 2, segment);
@@ -111,11 +126,16 @@ Layout layout_for(TensorType type) {
     case TensorType::Q3_K: return Layout::kQ3K;
     case TensorType::Q4_K: return Layout::kQ4K;
     case TensorType::Q6_K: return Layout::kQ6K;
-    case TensorType::IQ2_XXS:
-    case TensorType::IQ3_S:
+    case TensorType::IQ2_XXS: return Layout::kIq2;
+    case TensorType::IQ3_S: return Layout::kIq3;
+    case TensorType::ROCmFP2: return Layout::kFp2;
+    case TensorType::ROCmFP3: return Layout::kFp3;
+    case TensorType::ROCmFP4: return Layout::kFp4;
+    case TensorType::FP4_FAST:
     case TensorType::IQ4_NL:
     case TensorType::IQ4_XS:
     case TensorType::MXFP4: return Layout::kTable4;
+    case TensorType::I32:
     case TensorType::F32:
     case TensorType::F16:
     case TensorType::BF16: break;
@@ -130,10 +150,8 @@ int strip_bytes(Layout layout, int col_tiles) {
 void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip) {
   const Grid grid{dim3(ceil_div(from.count, kTileRows), ceil_div(to.col_tiles, kWarps)),
                   kWarps * kWarp};
-  const int zero = is_quantised(from.type) ? levels_of(from.type).zero : 0;
-  with_tile(to.layout, [&](auto tag) {
-    queue.launch(repack_kernel<typename decltype(tag)::Type>, grid, from, to, first_strip, zero);
-  });
+  queue.launch(is_quantised(from.type) ? repack_groups_kernel : repack_floats_kernel, grid, from,
+               to, first_strip, levels_of(from.type).zero);
 }
 
 void row_lengths(Queue& queue, const Segment& segment, float* lengths) {

@@ -27,9 +27,11 @@ constexpr int kHeadSizes[] = {64, 128, 256, 512};
 constexpr TensorType kCacheTypes[] = {TensorType::F16, TensorType::Q8_0};
 
 // One type for each Layout.
-constexpr TensorType kTypes[] = {
-    TensorType::F16,    TensorType::Q8_0, TensorType::Q4_0, TensorType::Q4_1, TensorType::Q5_1,
-    TensorType::IQ4_NL, TensorType::Q2_K, TensorType::Q3_K, TensorType::Q4_K, TensorType::Q6_K};
+constexpr TensorType kTypes[] = {TensorType::F16,     TensorType::Q8_0,    TensorType::Q4_0,
+                                 TensorType::Q4_1,    TensorType::Q5_1,    TensorType::IQ4_NL,
+                                 TensorType::Q2_K,    TensorType::Q3_K,    TensorType::Q4_K,
+                                 TensorType::Q6_K,    TensorType::IQ2_XXS, TensorType::IQ3_S,
+                                 TensorType::ROCmFP2, TensorType::ROCmFP3, TensorType::ROCmFP4};
 
 // Random halves of either sign, from 2^exponent to four times that.
 std::vector<uint16_t> random_halves(size_t count, int exponent) {

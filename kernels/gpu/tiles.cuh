@@ -13,182 +13,10 @@
 #include "kernels/blocks.h"
 #include "kernels/gpu/intrinsics.cuh"
 #include "kernels/gpu/matrix.h"
+#include "kernels/gpu/tile_codes.cuh"
+#include "kernels/gpu/tile_scales.cuh"
 
 namespace tessera::gpu {
-
-inline constexpr int kTileSteps = 4;
-inline constexpr int kStepCols = 16;
-
-// Byte `index` of a lane's quad is this column of its step.
-GPU_INLINE int quad_column(int lane, int index) { return lane % 4 * 2 + index % 2 * 8 + index / 2; }
-
-// kBits bits of each of a lane's 32 codes. Quad 2 * step + side has one code in each byte.
-template <int kBits>
-struct Plane {
-  static constexpr int kBytes = kWarp * 4 * kBits;
-  static constexpr int kPerWord = 8 / kBits;
-  static constexpr int kVector = kBits < 4 ? kBits : 4;  // Words in one coalesced access.
-  static constexpr uint32_t kMask = 0x01010101U * ((1U << kBits) - 1);
-
-  Words<kVector> vectors[kBits / kVector];
-
-  GPU_INLINE void read(const uint8_t* plane, int lane) {
-#pragma unroll
-    for (int i = 0; i < kBits / kVector; ++i)
-      vectors[i] = reinterpret_cast<const Words<kVector>*>(plane)[i * kWarp + lane];
-  }
-
-  GPU_INLINE void write(uint8_t* plane, int lane) const {
-#pragma unroll
-    for (int i = 0; i < kBits / kVector; ++i)
-      reinterpret_cast<Words<kVector>*>(plane)[i * kWarp + lane] = vectors[i];
-  }
-
-  GPU_INLINE uint32_t& word(int index) { return vectors[index / kVector].at[index % kVector]; }
-  GPU_INLINE uint32_t word(int index) const { return vectors[index / kVector].at[index % kVector]; }
-
-  GPU_INLINE uint32_t get(int quad) const {
-    return word(quad / kPerWord) >> (quad % kPerWord * kBits) & kMask;
-  }
-  GPU_INLINE void set(int quad, uint32_t codes) {
-    word(quad / kPerWord) |= (codes & kMask) << (quad % kPerWord * kBits);
-  }
-};
-
-// Codes of 2, 4 or 8 bits.
-template <int kBits>
-struct OnePlane : Plane<kBits> {
-  GPU_INLINE uint32_t codes(int quad, const Segment& /*segment*/) const { return this->get(quad); }
-};
-
-// Codes of 3, 5 or 6 bits.
-template <int kLow, int kHigh>
-struct TwoPlanes {
-  static constexpr int kBytes = Plane<kLow>::kBytes + Plane<kHigh>::kBytes;
-
-  Plane<kLow> low;
-  Plane<kHigh> high;
-
-  GPU_INLINE void read(const uint8_t* tile, int lane) {
-    low.read(tile, lane);
-    high.read(tile + Plane<kLow>::kBytes, lane);
-  }
-  GPU_INLINE void write(uint8_t* tile, int lane) const {
-    low.write(tile, lane);
-    high.write(tile + Plane<kLow>::kBytes, lane);
-  }
-  GPU_INLINE uint32_t codes(int quad, const Segment& /*segment*/) const {
-    return low.get(quad) | high.get(quad) << kLow;
-  }
-  GPU_INLINE void set(int quad, uint32_t codes) {
-    low.set(quad, codes);
-    high.set(quad, codes >> kLow);
-  }
-};
-
-// Indices into Segment::table. A quad is four adjacent nibbles, which a byte permute can select by.
-struct TablePlane : Plane<4> {
-  GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
-    const uint32_t nibbles = word(quad / 2) >> (quad % 2 * 16);
-    const uint32_t low = permute_bytes(segment.table[0], segment.table[1], nibbles & 0x7777);
-    const uint32_t high = permute_bytes(segment.table[2], segment.table[3], nibbles & 0x7777);
-    return permute_bytes(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
-  }
-  GPU_INLINE void set(int quad, uint32_t codes) {
-    const uint32_t pairs = codes | codes >> 4;
-    word(quad / 2) |= ((pairs & 0xff) | (pairs >> 8 & 0xff00)) << (quad % 2 * 16);
-  }
-};
-
-// The schemes of scales. Each has, for a pair of rows, kOwn words in the tile and kShared in the
-// slab; affine() gives (scale, offset), which hold for kSteps steps.
-
-struct Affine {
-  __half scale, offset;
-};
-
-GPU_INLINE Affine as_affine(__half2 pair) { return {__low2half(pair), __high2half(pair)}; }
-GPU_INLINE Affine side_of(__half2 scales, int side) {
-  return {side == 0 ? __low2half(scales) : __high2half(scales), __half{}};
-}
-
-// An f16 scale for 32 weights.
-struct HalfScales {
-  static constexpr int kOwn = 2, kShared = 0, kSteps = 2;
-  static constexpr bool kHasOffset = false;
-
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t*, int step, int side) {
-    return side_of(bits_as<__half2>(own[step / 2]), side);
-  }
-  GPU_INLINE static void set(uint32_t* own, uint32_t*, int step, int side, const Group& g, int) {
-    own[step / 2] |= uint32_t{to_half(g.d * g.scale[0])} << (16 * side);
-  }
-};
-
-// An f16 scale and offset for 32 weights. The offset absorbs the format's zero.
-struct HalfScalesAndOffsets {
-  static constexpr int kOwn = 4, kShared = 0, kSteps = 2;
-  static constexpr bool kHasOffset = true;
-
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t*, int step, int side) {
-    return as_affine(bits_as<__half2>(own[step / 2 * 2 + side]));
-  }
-  GPU_INLINE static void set(uint32_t* own, uint32_t*, int step, int side, const Group& g,
-                             int zero) {
-    const float scale = g.d * g.scale[0];
-    own[step / 2 * 2 + side] = pack_halves(scale, -g.dmin * g.min[0] - scale * zero);
-  }
-};
-
-// Q4_K: a byte each for the scale and minimum of 32 weights.
-struct ByteScalesAndMins {
-  static constexpr int kOwn = 2, kShared = 2, kSteps = 2;
-  static constexpr bool kHasOffset = true;
-
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t* shared, int step, int side) {
-    const __half2 small = minus(biased_halves(own[step / 2], 2 * side, 2 * side + 1), 1024);
-    return as_affine(__hmul2(small, bits_as<__half2>(shared[side])));
-  }
-  GPU_INLINE static void set(uint32_t* own, uint32_t* shared, int step, int side, const Group& g,
-                             int) {
-    own[step / 2] |= static_cast<uint32_t>(g.scale[0] | g.min[0] << 8) << (16 * side);
-    shared[side] = pack_halves(g.d, -g.dmin);
-  }
-};
-
-// Q3_K and Q6_K: a signed byte for the scale of 16 weights.
-struct SignedByteScales {
-  static constexpr int kOwn = 2, kShared = 1, kSteps = 1;
-  static constexpr bool kHasOffset = false;
-
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t* shared, int step, int side) {
-    const int first = step % 2 * 2;
-    const __half2 small = minus(biased_halves(own[step / 2], first, first + 1), 1024 + 128);
-    return side_of(__hmul2(small, bits_as<__half2>(shared[0])), side);
-  }
-  GPU_INLINE static void set(uint32_t* own, uint32_t* shared, int step, int side, const Group& g,
-                             int) {
-    own[step / 2] |= static_cast<uint32_t>(g.scale[step % 2] + 128) << (step % 2 * 16 + 8 * side);
-    shared[0] |= uint32_t{to_half(g.d)} << (16 * side);
-  }
-};
-
-// Q2_K: a nibble each for the scale and minimum of 16 weights.
-struct NibbleScalesAndMins {
-  static constexpr int kOwn = 2, kShared = 2, kSteps = 1;
-  static constexpr bool kHasOffset = true;
-
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t* shared, int step, int side) {
-    const uint32_t biased = and_or(own[side] >> (4 * step), 0x000f000f, 0x64006400);
-    return as_affine(
-        __hmul2(minus(bits_as<__half2>(biased), 1024), bits_as<__half2>(shared[side])));
-  }
-  GPU_INLINE static void set(uint32_t* own, uint32_t* shared, int step, int side, const Group& g,
-                             int) {
-    own[side] |= static_cast<uint32_t>(g.scale[step % 2] | g.min[step % 2] << 16) << (4 * step);
-    shared[side] = pack_halves(g.d, -g.dmin);
-  }
-};
 
 // Where the tiles of a strip begin.
 template <int kTile, int kHeader, int kTiles>
@@ -207,23 +35,42 @@ struct Slabs {
 
 // One lane's share of a quantised tile.
 template <class Codes, class Scales, int kZero, int kTiles = 4>
-struct QuantisedTile : Slabs<Codes::kBytes + 32 * Scales::kOwn, 32 * Scales::kShared, kTiles> {
+struct QuantisedTile
+    : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 32 * Scales::kShared, kTiles> {
   static constexpr bool kQuantised = true;
   static constexpr bool kHasOffset = Scales::kHasOffset;
   static constexpr int kScaleSteps = Scales::kSteps;
-  static constexpr bool kNibbles = std::is_same_v<Codes, OnePlane<4>>;
-  using Own = Words<Scales::kOwn>;
+  static constexpr bool kHasCodebook = requires(Codes codes) { codes.expand(); };
+  // The width of codes that are used where they lie in their bytes; else 0.
+  static constexpr int kFieldBits = std::is_same_v<Codes, OnePlane<4>>   ? 4
+                                    : std::is_same_v<Codes, OnePlane<2>> ? 2
+                                                                         : 0;
+  static_assert(kFieldBits != 2 || kScaleSteps == 1, "steps' raw codes differ by a factor");
+  using Own = typename Scales::Own;
   using Shared = Words<Scales::kShared ? Scales::kShared : 1>;
 
   Codes planes;
   Own own;
   Shared shared;
 
-  // `strip` may be in global or shared memory.
+  // `strip` may be in global or shared memory. All lanes of the warp must take part.
   GPU_INLINE void read(const uint8_t* strip, int tile, int lane) {
-    const uint8_t* start = strip + this->tile_offset(tile);
-    planes.read(start, lane);
-    own = reinterpret_cast<const Own*>(start + Codes::kBytes)[lane / 4];
+    fetch(strip, tile, lane);
+    expand();
+  }
+
+  // The two halves of read(), for a kernel that has work to do while the bytes arrive.
+  GPU_INLINE void fetch(const uint8_t* strip, int tile, int lane) {
+    planes.read(strip + this->tile_offset(tile), lane);
+    read_scales(strip, tile, lane);
+  }
+  GPU_INLINE void expand() {
+    if constexpr (kHasCodebook) planes.expand();
+  }
+
+  // Enough for affine() and scaled().
+  GPU_INLINE void read_scales(const uint8_t* strip, int tile, int lane) {
+    own = reinterpret_cast<const Own*>(strip + this->tile_offset(tile) + Codes::kBytes)[lane / 4];
     if constexpr (Scales::kShared > 0)
       shared = reinterpret_cast<const Shared*>(strip + this->slab_offset(tile))[lane / 4];
   }
@@ -242,7 +89,10 @@ struct QuantisedTile : Slabs<Codes::kBytes + 32 * Scales::kOwn, 32 * Scales::kSh
     uint32_t codes = 0;
     for (int i = 0; i < 4; ++i)
       codes |= uint32_t{group.codes[step % 2 * kStepCols + quad_column(lane, i)]} << (8 * i);
-    planes.set(2 * step + side, codes);
+    if constexpr (kHasCodebook)
+      planes.set(2 * step + side, codes, lane, group);
+    else
+      planes.set(2 * step + side, codes);
     Scales::set(own.at, shared.at, step, side, group, zero);
   }
 
@@ -258,10 +108,13 @@ struct QuantisedTile : Slabs<Codes::kBytes + 32 * Scales::kOwn, 32 * Scales::kSh
 
   // A step's codes as an A operand of subnormal halves, which takes nothing but masks.
   GPU_INLINE Words<4> raw_fragment(int step, const Segment& segment) const {
-    if constexpr (kNibbles) {
-      const uint32_t word = planes.word(step);
-      return {
-          {word & 0x000f000f, word & 0x00f000f0, word >> 8 & 0x000f000f, word >> 8 & 0x00f000f0}};
+    if constexpr (kFieldBits > 0) {
+      const auto pair = [&](int side, int upper) {
+        constexpr uint32_t kMask = Codes::kMask & 0x00ff00ff;
+        return planes.word(2 * step / Codes::kPerWord) >> (8 * upper) &
+               kMask << Codes::place(2 * step + side);
+      };
+      return {{pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)}};
     } else {
       const uint32_t even = planes.codes(2 * step, segment);
       const uint32_t odd = planes.codes(2 * step + 1, segment);
@@ -273,7 +126,7 @@ struct QuantisedTile : Slabs<Codes::kBytes + 32 * Scales::kOwn, 32 * Scales::kSh
   // The product of a group's weights with some values, from that of its raw codes and their total.
   GPU_INLINE float scaled(int step, int side, float raw, float total) const {
     const Affine a = affine(step, side);
-    const float dot = raw * (kNibbles && side == 1 ? 0x1p20F : 0x1p24F);
+    const float dot = raw * static_cast<float>(1 << (24 - (2 * step + side) * kFieldBits % 8));
     const float product = __half2float(a.scale) * (kZero != 0 ? dot - kZero * total : dot);
     return kHasOffset ? product + __half2float(a.offset) * total : product;
   }
@@ -281,12 +134,9 @@ struct QuantisedTile : Slabs<Codes::kBytes + 32 * Scales::kOwn, 32 * Scales::kSh
   // Two f16 weights: columns 2t and 2t + 1 of the step, plus 8 * `upper`.
   GPU_INLINE uint32_t halves(int step, int side, int upper, const Segment& segment) const {
     __half2 level;
-    if constexpr (kNibbles) {
-      // A nibble becomes part of a mantissa where it lies: that of 1024 or, higher up, of 64.
-      const uint32_t word = planes.word(step) >> (8 * upper);
-      level = side == 0
-                  ? minus(bits_as<__half2>(and_or(word, 0x000f000f, 0x64006400)), 1024 + kZero)
-                  : minus(bits_as<__half2>(and_or(word, 0x00f000f0, 0x54005400)), 64 + kZero);
+    if constexpr (kFieldBits > 0) {
+      level = fields_as_halves<kFieldBits>(planes.word(2 * step / Codes::kPerWord),
+                                           Codes::place(2 * step + side) + 8 * upper, kZero);
     } else {
       const uint32_t codes = planes.codes(2 * step + side, segment);
       level = minus(biased_halves(codes, upper, upper + 2), 1024 + kZero);
@@ -311,6 +161,10 @@ struct HalfTile : Slabs<kTileRows * kTileCols * 2, 0, 1> {
       steps[step] =
           reinterpret_cast<const Words<4>*>(strip + tile_offset(tile))[step * kWarp + lane];
   }
+
+  GPU_INLINE void fetch(const uint8_t* strip, int tile, int lane) { read(strip, tile, lane); }
+  GPU_INLINE void expand() {}
+  GPU_INLINE void read_scales(const uint8_t* /*strip*/, int /*tile*/, int /*lane*/) {}
 
   GPU_INLINE void write(uint8_t* strip, int tile, int lane) const {
 #pragma unroll
@@ -358,6 +212,11 @@ __host__ __device__ __forceinline__ auto with_tile(Layout layout, Visit visit) {
     case Layout::kQ4K: return visit(TileTag<QuantisedTile<OnePlane<4>, ByteScalesAndMins, 0>>{});
     case Layout::kQ6K:
       return visit(TileTag<QuantisedTile<TwoPlanes<4, 2>, SignedByteScales, 32>>{});
+    case Layout::kIq2: return visit(TileTag<QuantisedTile<Iq2Planes, OddNibbleScales<3>, 128>>{});
+    case Layout::kIq3: return visit(TileTag<QuantisedTile<Iq3Planes, OddNibbleScales<0>, 128>>{});
+    case Layout::kFp2: return visit(TileTag<QuantisedTile<OnePlane<2>, Fp8Scales, 1>>{});
+    case Layout::kFp3: return visit(TileTag<QuantisedTile<SmallTablePlanes, Fp8Scales, 128>>{});
+    case Layout::kFp4: return visit(TileTag<QuantisedTile<TablePlane, Fp8Scales, 128>>{});
     case Layout::kF16: break;
   }
   return visit(TileTag<HalfTile>{});

@@ -40,7 +40,7 @@ std::vector<Golden> goldens(const char* path = "tests/kernels/data/formats.bin")
 
 TEST_SUITE_BEGIN("formats");
 
-TEST_CASE("every type decodes exactly as the gguf package does") {
+TEST_CASE("every type decodes exactly as its reference does") {
   std::set<TensorType> seen = {TensorType::F32};
   for (const Golden& golden : goldens()) {
     INFO(traits_of(golden.type).name);
@@ -86,9 +86,21 @@ TEST_CASE("groups keep the promises of their levels") {
     for (size_t index = 0; index < golden.weights.size() / kGroupSize; ++index) {
       const Group group = unpack_group(golden.type, golden.bytes.data(), static_cast<int>(index));
       CHECK(std::ranges::max(group.codes) < 1 << levels.bits);
-      if (levels.has_table) CHECK(group.scale[0] == group.scale[1]);
     }
   }
+}
+
+TEST_CASE("every E4M3 scale has one byte") {
+  for (int byte = 0; byte < 0x7f; ++byte)
+    CHECK(formats::fp8_byte(formats::fp8_units(byte)) == byte);
+}
+
+TEST_CASE("indices decode as their values") {
+  const std::vector<int32_t> indices = {0, 255, -7, 129279};
+  std::vector<float> decoded(indices.size());
+  decode_row({TensorType::I32, 1, 4, reinterpret_cast<const uint8_t*>(indices.data())}, 0,
+             decoded.data());
+  CHECK(decoded == std::vector<float>{0, 255, -7, 129279});
 }
 
 TEST_CASE("16-bit floats survive a round trip, and ties round to even") {

@@ -43,12 +43,21 @@ void put(uint8_t* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// From `least` on, over a little more than one binade. Bytes below 8 are subnormal.
+void set_fp8_scales(Random& random, uint8_t* scales, int count, int least) {
+  for (int i = 0; i < count; ++i) scales[i] = least + random.below(12);
+}
+
 void set_scales(Random& random, TensorType type, uint8_t* block) {
   switch (type) {
     case TensorType::F32: put(block, kWeight * random.normal()); return;
     case TensorType::F16: put(block, float_to_f16(kWeight * random.normal())); return;
     case TensorType::BF16: put(block, float_to_bf16(kWeight * random.normal())); return;
     case TensorType::MXFP4: block[0] = 120 + random.below(3); return;
+    case TensorType::ROCmFP2: set_fp8_scales(random, block + 8, 2, 24); return;
+    case TensorType::ROCmFP3: set_fp8_scales(random, block + 12, 2, 16); return;
+    case TensorType::ROCmFP4: set_fp8_scales(random, block + 16, 2, 4); return;
+    case TensorType::FP4_FAST: set_fp8_scales(random, block + 16, 1, 4); return;
     default: break;
   }
   const Scales& scales = *std::ranges::find(kScales, type, &Scales::type);

@@ -1,280 +1,17 @@
 #include <doctest/doctest.h>
 #include <fmt/format.h>
 
-#include <algorithm>
-#include <cmath>
-#include <optional>
-
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
+#include "tests/kernels/product.h"
 
-namespace tessera::test {
+namespace tessera::test::products {
 namespace {
 
 using enum TensorType;
 
 constexpr int kTokenCounts[] = {1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65, 127, 129, 300, 513};
-constexpr size_t kGroup = 32;
-
-// The size of each group of 32 values in a row.
-struct Sizes {
-  explicit Sizes(std::span<const float> row)
-      : peaks((row.size() + kGroup - 1) / kGroup), squares(peaks.size()) {
-    for (size_t i = 0; i < row.size(); ++i) {
-      peaks[i / kGroup] = std::max<double>(peaks[i / kGroup], std::abs(row[i]));
-      squares[i / kGroup] += double{row[i]} * row[i];
-    }
-    peak = std::ranges::max(peaks);
-  }
-
-  std::vector<double> peaks, squares;
-  double peak;
-};
-
-// Rounding errors are independent, so they add in squares. Four times the root of the squared
-// worst cases is seven standard deviations. A weight counts as its group's largest, since a format
-// may form it as the difference of two such numbers.
-Expected dot(std::span<const float> x, const Sizes& x_sizes, std::span<const float> w,
-             const Sizes& w_sizes) {
-  Expected result;
-  for (size_t i = 0; i < x.size(); ++i) result.value += double{x[i]} * w[i];
-  double products = 0;
-  double weights = 0;
-  double steps = 0;
-  for (size_t g = 0; g < x_sizes.peaks.size(); ++g) {
-    const double weight = w_sizes.peaks[g] * w_sizes.peaks[g];
-    products += weight * x_sizes.squares[g];
-    weights += weight * kGroup;
-    steps += weight * kGroup * x_sizes.peaks[g] * x_sizes.peaks[g];
-  }
-  const double f32 = 0x1p-24 * (4 + std::sqrt(x.size())) * std::sqrt(products);
-  // The activation, the weight's scale and the weight round; the smallest activations underflow.
-  const double f16 =
-      0x1p-11 * std::sqrt(3 * products) + 0x1p-25 * x_sizes.peak * std::sqrt(weights);
-  const double int8 = std::sqrt(steps) / 254;
-  result.tolerance = {4 * f32, 4 * (f32 + f16), 4 * (f32 + std::hypot(f16, int8))};
-  return result;
-}
-
-Expected gate(const Expected& g, const Expected& up) {
-  const double silu = g.value / (1 + std::exp(-g.value));
-  Expected result{.value = silu * up.value};
-  for (const Precision p : {kF32, kF16, kInt8})  // silu's slope is below 1.1.
-    result.tolerance[p] = 1.1 * g.tolerance[p] * (std::abs(up.value) + up.tolerance[p]) +
-                          std::abs(silu) * up.tolerance[p] +
-                          (p == kF32 ? 0x1p-20 : 0x1p-10) * std::abs(result.value);
-  return result;
-}
-
-constexpr float kNormEps = 1e-3F;  // Enough to matter in the smallest rows.
-
-std::vector<float> normalised(std::vector<float> x, const std::vector<float>& weight) {
-  for (float* row = x.data(); row != x.data() + x.size(); row += weight.size()) {
-    double squares = 0;
-    for (size_t i = 0; i < weight.size(); ++i) squares += double{row[i]} * row[i];
-    const double gain = 1 / std::sqrt(squares / static_cast<double>(weight.size()) + kNormEps);
-    for (size_t i = 0; i < weight.size(); ++i)
-      row[i] = static_cast<float>(gain * row[i] * weight[i]);
-  }
-  return x;
-}
-
-enum class Outliers : uint8_t { kNone, kInInputs, kInNorm };
-
-enum class Op : uint8_t { kStore, kAdd, kGated };
-
-struct Part {
-  TensorType type;
-  int rows;
-};
-
-class Product {
- public:
-  Product(const std::vector<Part>& parts, int cols, Op op = Op::kStore)
-      : cols_(cols), op_(op), random_(cols + parts[0].rows) {
-    name_ = std::array{"linear", "linear, adding,", "gated_linear"}[static_cast<size_t>(op)];
-    matrices_.reserve(parts.size());
-    for (const Part& part : parts) {
-      parts_.push_back(matrices_.emplace_back(random_, part.type, part.rows, cols).host());
-      rows_ = op == Op::kGated ? part.rows : rows_ + part.rows;
-      name_ += fmt::format(" {}[{} x {}]", traits_of(part.type).name, part.rows, cols);
-    }
-  }
-
-  // On random activations. Each oracle is computed once, and each target loads the weights once.
-  void check(std::span<const int> token_counts, Where where = Where::kEverywhere) {
-    std::vector<Problem> problems;
-    for (const int tokens : token_counts)
-      problems.push_back(
-          solve(exact_ ? int8_activations(tokens) : random_.activations(tokens, cols_)));
-    for_each_target(
-        name_,
-        [&](Target& target) {
-          const auto matrix = load(target, std::ranges::max(token_counts));
-          for (const Problem& problem : problems) {
-            const TestTensor x(target, problem.x, cols_);
-            const TestOperand operand(target, problem.tokens, cols_);
-            target.device().to_operand(x, operand);
-            run(target, *matrix, operand, problem);
-          }
-        },
-        where);
-  }
-  // On activations that int8 holds exactly, so that their rounding cannot hide a small fault.
-  void check_exactly(std::initializer_list<int> token_counts) {
-    exact_ = true;
-    check(token_counts);
-  }
-
-  void check(std::initializer_list<int> token_counts, Where where = Where::kEverywhere) {
-    check(std::span(token_counts), where);
-  }
-
-  // With the norm left to the product.
-  void check_normed(std::initializer_list<int> token_counts, Outliers outliers = Outliers::kNone) {
-    name_ = "normed " + name_ +
-            std::array{"", ", outlying inputs", ", outlying norm"}[static_cast<size_t>(outliers)];
-    std::vector<float> weight = random_.normals(cols_);
-    if (outliers == Outliers::kInNorm) weight[random_.below(cols_)] = 1e5F;
-    // An f32 sum of squares may drop the small ones after an outlier.
-    const double gain_error = outliers == Outliers::kInInputs ? 0x1p-25 * cols_ : 0;
-    std::vector<Problem> problems;
-    for (const int tokens : token_counts) {
-      std::vector<float> x = random_.activations(tokens, cols_);
-      for (int token = 0; outliers == Outliers::kInInputs && token < tokens; token += 2)
-        x[token * cols_ + random_.below(cols_)] = token % 4 == 0 ? 1e5F : -1e5F;
-      problems.push_back(solve(normalised(x, weight), gain_error));
-      problems.back().x = std::move(x);
-    }
-    for_each_target(name_, [&](Target& target) {
-      const auto matrix = load(target, std::ranges::max(token_counts));
-      const Array norm_weight(target, weight);
-      for (const Problem& problem : problems) {
-        const TestTensor x(target, problem.x, cols_);
-        const TestOperand room(target, problem.tokens, cols_);
-        run(target, *matrix, room, problem, Normed{x, {norm_weight.data(), kNormEps}, room});
-        target.expect(same_bits(x.read(), problem.x), "the input was overwritten");
-      }
-    });
-  }
-
-  // On what an earlier op left in `x`. Returns the result of a gated product.
-  std::unique_ptr<TestOperand> check_on(Target& target, const TestOperand& x) {
-    const Problem problem = solve(x.read());
-    return run(target, *load(target, problem.tokens), x, problem);
-  }
-
- private:
-  struct Problem {
-    int tokens;
-    std::vector<float> x, addend;
-    std::vector<Expected> expected;
-  };
-
-  std::vector<float> int8_activations(int tokens) {
-    std::vector<float> x(static_cast<size_t>(tokens) * cols_);
-    for (size_t first = 0; first < x.size(); first += kGroup) {
-      const float step = std::ldexp(1.0F, -5 - random_.below(3));
-      for (size_t i = 0; i < kGroup; ++i) x[first + i] = step * (random_.below(255) - 127);
-      x[first + random_.below(kGroup)] = step * 127;
-    }
-    return x;
-  }
-
-  std::vector<float> weights(int row) const {
-    auto part = parts_.begin();
-    for (; row >= part->rows; ++part) row -= part->rows;
-    std::vector<float> values(cols_);
-    decode_row(*part, row, values.data());
-    return values;
-  }
-
-  // A large product is sampled: in each of its columns, a few tokens from all over the batch.
-  Problem solve(std::vector<float> x, double gain_error = 0) {
-    const int tokens = static_cast<int>(x.size()) / cols_;
-    Problem problem{tokens, std::move(x)};
-    if (op_ == Op::kAdd) problem.addend = random_.normals(static_cast<size_t>(tokens) * rows_);
-    const auto input = [&](size_t token) {
-      return std::span(problem.x).subspan(token * cols_, cols_);
-    };
-    std::vector<Sizes> x_sizes;
-    x_sizes.reserve(tokens);
-    for (int token = 0; token < tokens; ++token) x_sizes.emplace_back(input(token));
-    const size_t samples = std::min(tokens, std::max(8, (1 << 27) / cols_ / rows_));
-    problem.expected.resize(samples * rows_);
-    parallel_for(rows_, [&](int row) {
-      const std::vector<float> w = weights(row);
-      const std::vector<float> up = op_ == Op::kGated ? weights(rows_ + row) : w;
-      const Sizes w_sizes(w);
-      const Sizes up_sizes(up);
-      for (size_t sample = 0; sample < samples; ++sample) {
-        const size_t token = (sample * tokens / samples + size_t{37} * row + row / 64) % tokens;
-        const auto times = [&](std::span<const float> factors, const Sizes& sizes) {
-          Expected sum = dot(input(token), x_sizes[token], factors, sizes);
-          for (double& tolerance : sum.tolerance) tolerance += gain_error * std::abs(sum.value);
-          return sum;
-        };
-        Expected e = times(w, w_sizes);
-        if (op_ == Op::kGated) e = gate(e, times(up, up_sizes));
-        e.index = token * rows_ + row;
-        if (op_ == Op::kAdd) {
-          e.value += problem.addend[e.index];
-          for (double& tolerance : e.tolerance)
-            tolerance += 0x1p-21 * std::abs(problem.addend[e.index]);
-        }
-        problem.expected[row * samples + sample] = e;
-      }
-    });
-    return problem;
-  }
-
-  std::unique_ptr<Matrix> load(Target& target, int tokens) const {
-    Device& device = target.device();
-    auto matrix = op_ == Op::kGated ? device.load_gated(parts_[0], parts_[1], {})
-                                    : device.load_matrix(parts_);
-    target.expect(matrix->rows() == rows_ && matrix->cols() == cols_,
-                  "the matrix has another shape");
-    device.reserve(tokens);
-    return matrix;
-  }
-
-  std::unique_ptr<TestOperand> run(Target& target, const Matrix& matrix, Operand x,
-                                   const Problem& problem,
-                                   std::optional<Normed> normed = {}) const {
-    target.begin(fmt::format("{}, {} tokens", name_, problem.tokens));
-    const bool quantised = std::ranges::any_of(parts_, is_quantised, &HostMatrix::type);
-    auto [kernel, precision] = target.promise().linear(problem.tokens, quantised);
-    if (exact_) precision = target.promise().operands;
-    std::unique_ptr<TestOperand> gated;
-    if (op_ == Op::kGated) {
-      gated = std::make_unique<TestOperand>(target, problem.tokens, rows_);
-      if (normed)
-        target.device().normed_gated_linear(*normed, matrix, *gated);
-      else
-        target.device().gated_linear(x, matrix, *gated);
-      target.expect_close("outputs", gated->read(), rows_, problem.expected, precision);
-    } else {
-      const TestTensor out = op_ == Op::kAdd ? TestTensor(target, problem.addend, rows_)
-                                             : TestTensor(target, problem.tokens, rows_);
-      if (normed)
-        target.device().normed_linear(*normed, matrix, out);
-      else
-        target.device().linear(x, matrix, out, op_ == Op::kAdd ? Write::kAdd : Write::kStore);
-      target.expect_close("outputs", out.read(), rows_, problem.expected, precision);
-    }
-    target.expect_kernels("linear", {kernel});
-    return gated;
-  }
-
-  int rows_ = 0;
-  int cols_;
-  Op op_;
-  bool exact_ = false;
-  Random random_;
-  std::string name_;
-  std::vector<RandomMatrix> matrices_;
-  std::vector<HostMatrix> parts_;
-};
+constexpr Activation kGelu{.curve = Activation::Curve::kGelu};
 
 TEST_CASE("linear: each kernel once" * doctest::test_suite("quick")) {
   for (const TypeTraits& traits : kTensorTypes)
@@ -284,6 +21,8 @@ TEST_CASE("linear: each kernel once" * doctest::test_suite("quick")) {
   Product({{Q5_0, 32}, {Q8_0, 32}}, 96, Op::kGated).check({2, 40});
   Product({{Q4_K, 130}, {Q6_K, 20}}, 1280).check_normed({1, 2, 3, 5, 40});
   Product({{Q8_0, 64}, {Q8_0, 64}}, 576, Op::kGated).check_normed({1, 2, 3, 5, 40});
+  Product({{Q8_0, 64}, {Q8_0, 64}}, 576, Op::kGated).with(kGelu).check_summed({1, 2, 40});
+  Product({{Q8_0, 256}}, 256).in_blocks(2).check({1, 4, 40});
 }
 
 TEST_SUITE_BEGIN("linear");
@@ -340,6 +79,41 @@ TEST_CASE("linear: gated") {
   Product({{Q4_K, 160}, {Q4_K, 160}}, 256, Op::kGated).check(kTokenCounts);
 }
 
+TEST_CASE("linear: each activation") {
+  constexpr Activation kLimited{.limit = 1.5F};
+  constexpr Activation kBoth{Activation::Curve::kGelu, 0.5F};
+  for (const Activation activation : {kGelu, kLimited, kBoth}) {
+    Product({{Q4_K, 160}, {Q4_K, 160}}, 512, Op::kGated)
+        .with(activation)
+        .check({1, 4, 17, 65, 300});
+    Product({{F16, 40}, {F16, 40}}, 96, Op::kGated).with(activation).check({1, 9, 65});
+    Product({{Q4_0, 96}, {Q8_0, 96}}, 576, Op::kGated).with(activation).check_normed({1, 9, 65});
+  }
+}
+
+TEST_CASE("linear: block-diagonal") {
+  for (const TensorType type : {Q8_0, Q4_K, IQ2_XXS, F16}) {
+    Product({{type, 384}}, 512).in_blocks(3).check({1, 4, 9, 17, 40, 130});
+    Product({{type, 64}}, 1024).in_blocks(2).check({1, 4, 17, 130});
+  }
+  Product({{Q5_1, 1024}}, 256, Op::kAdd).in_blocks(4).check({1, 3, 32, 300});
+  Product({{Q8_0, 35}}, 256).in_blocks(7).check_normed({1, 3, 40});
+}
+
+TEST_CASE("linear: matrices that make no product are refused") {
+  const std::vector<uint8_t> bytes(size_t{4} * 32 * 256);
+  const HostMatrix indices{I32, 32, 256, bytes.data()};
+  const HostMatrix weights{F32, 32, 256, bytes.data()};
+  for_each_target("refusals", [&](Target& target) {
+    Device& device = target.device();
+    const doctest::Contains type("cannot be of type I32");
+    CHECK_THROWS_WITH(device.load_matrix({&indices, 1}), type);
+    CHECK_THROWS_WITH(device.load_gated(weights, indices, {}), type);
+    CHECK_THROWS_WITH(device.load_diagonal(indices, 2), type);
+    CHECK_THROWS_WITH(device.load_diagonal(weights, 3), "32 rows do not make 3 equal blocks");
+  });
+}
+
 TEST_CASE("linear: gate and up of different types") {
   Product({{Q4_K, 160}, {Q6_K, 160}}, 512, Op::kGated).check({1, 3, 9, 32, 33, 129});
   Product({{IQ4_XS, 32}, {Q5_K, 32}}, 256, Op::kGated).check({1, 17, 65});
@@ -389,6 +163,18 @@ TEST_CASE("linear: with its norm") {
       .check_normed({1, 2, 3, 4, 5, 40});
 }
 
+TEST_CASE("linear: with the sum before its norm") {
+  for (const int cols : {96, 2560, 8192, 8448, 16640}) {
+    const TensorType type = cols % 256 == 0 ? Q4_K : Q5_0;
+    Product({{type, 40}, {Q8_0, 19}}, cols).check_summed({1, 3, 40});
+    Product({{type, 32}, {type, 32}}, cols, Op::kGated).with(kGelu).check_summed({1, 3, 40});
+  }
+  Product({{Q4_K, 32}, {Q6_K, 32}}, 512, Op::kGated).check_summed({1, 3, 40});
+  // More parts than one launch takes.
+  Product({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256)
+      .check_summed({1, 3, 40});
+}
+
 TEST_CASE("linear: rows of zeros") {
   for (const int tokens : {1, 40}) {
     Product gated({{Q4_K, 32}, {Q4_K, 32}}, 256, Op::kGated);
@@ -402,15 +188,60 @@ TEST_CASE("linear: rows of zeros") {
   }
 }
 
+// Row i has the scale byte least + i. Inputs with a single 1 then give the weights back.
+void check_scale_bytes(TensorType type, int least, int most, Where where) {
+  constexpr int kCols = 64;
+  const int rows = most - least + 1;
+  const size_t block_bytes = traits_of(type).block_bytes;
+  const size_t scales = type == MXFP4 || type == FP4_FAST ? 1 : 2;
+  Random random(least);
+  const RandomMatrix codes(random, type, rows, kCols);
+  std::vector<uint8_t> bytes(codes.host().data, codes.host().data + codes.host().bytes());
+  for (size_t block = 0; block < bytes.size() / block_bytes; ++block)
+    std::fill_n(&bytes[block * block_bytes + (type == MXFP4 ? 0 : block_bytes - scales)], scales,
+                least + block / 2);
+  const HostMatrix host{type, rows, kCols, bytes.data()};
+
+  for (const size_t tokens : {1, 4, kCols}) {
+    std::vector<float> x(tokens * kCols);
+    for (size_t token = 0; token < tokens; ++token) x[token * kCols + token] = 1;
+    std::vector<Expected> expected;
+    std::vector<float> weights(kCols);
+    for (int row = 0; row < rows; ++row) {
+      decode_row(host, row, weights.data());
+      for (size_t token = 0; token < tokens; ++token)
+        expected.push_back({token * rows + row, weights[token], {0x1p-18 * Sizes(weights).peak}});
+    }
+    for_each_target(
+        fmt::format("{}, {} tokens", traits_of(type).name, tokens),
+        [&](Target& target) {
+          const auto matrix = target.device().load_matrix({&host, 1});
+          const TestTensor input(target, x, kCols);
+          const TestOperand operand(target, static_cast<int>(tokens), kCols);
+          const TestTensor out(target, static_cast<int>(tokens), rows);
+          target.device().reserve(kCols);
+          target.device().to_operand(input, operand);
+          target.device().linear(operand, *matrix, out, Write::kStore);
+          target.expect_close("weights", out.read(), rows, expected, kF32);
+        },
+        where);
+  }
+}
+
+TEST_CASE("linear: one-byte scales keep their range") {
+  for (const TensorType type : {ROCmFP2, ROCmFP3, ROCmFP4, FP4_FAST})
+    check_scale_bytes(type, 0, 255, Where::kEverywhere);
+  check_scale_bytes(MXFP4, 16, 240, Where::kCpu);
+  // From f16's least value to its greatest, as for any other weights on a GPU.
+  check_scale_bytes(MXFP4, 104, 140, Where::kEverywhere);
+}
+
 TEST_CASE("linear: weights stay near their file's size") {
   Random random(1);
   for (const TypeTraits& traits : kTensorTypes) {
     const RandomMatrix matrix(random, traits.type, 256, 1024);
     const HostMatrix host = matrix.host();
-    // Codebooks are expanded to 4 bits a weight.
-    const bool expanded = traits.type == IQ2_XXS || traits.type == IQ3_S;
-    const size_t limit =
-        (expanded ? HostMatrix{IQ4_XS, host.rows, host.cols} : host).bytes() * 11 / 10;
+    const size_t limit = host.bytes() * 11 / 10;
     for_each_target(std::string(traits.name), [&](Target& target) {
       const size_t bytes = target.device().load_matrix({&host, 1})->bytes();
       target.expect(bytes <= limit,
@@ -425,10 +256,12 @@ TEST_CASE("linear: full size, on GPUs") {
   Product({{Q6_K, 4096}}, 4096, Op::kAdd).check({1, 32, 512}, Where::kGpus);
   Product({{Q8_0, 4096}}, 4096).check({1, 512}, Where::kGpus);
   Product({{Q4_K, 4096}, {Q4_K, 4096}}, 4096, Op::kGated).check({1, 4, 32, 512}, Where::kGpus);
+  Product({{IQ2_XXS, 2048}, {IQ2_XXS, 2048}}, 4096, Op::kGated).check({1, 512}, Where::kGpus);
+  Product({{Q8_0, 8192}}, 4096).in_blocks(8).check({1, 8, 300}, Where::kGpus);
   Product({{BF16, 49153}}, 576).check({1, 40}, Where::kGpus);
 }
 
 TEST_SUITE_END();
 
 }  // namespace
-}  // namespace tessera::test
+}  // namespace tessera::test::products

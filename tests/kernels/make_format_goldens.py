@@ -1,14 +1,20 @@
 """Writes data/formats.bin: random blocks of each type, and what the gguf package reads in them.
+It lacks the ROCmFP types, which tests/byte_scaled.py reads instead.
 Also data/encoded.bin: weights, and the blocks that the package makes of them.
 
 Each record is three little-endian u32 (type id, weights, bytes), the bytes, then the f32 weights.
 """
 
 import struct
+import sys
 from pathlib import Path
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from byte_scaled import ROCM_TYPES, decode
 
 SMALL = ["F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]
 LARGE = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ2_XXS", "IQ3_S"]
@@ -38,6 +44,16 @@ def record(name, rng):
             return header + blocks.tobytes() + values.tobytes()
 
 
+def rocm_record(name, rng):
+    type_id, bits, scales = ROCM_TYPES[name]
+    blocks = rng.integers(0, 256, (130 // scales, 4 * bits + scales), dtype=np.uint8)
+    blocks[:, -scales:] = np.array([*range(129), 255]).reshape(-1, scales)  # 127 on mean zero.
+    values = decode(name, blocks)
+    return (
+        struct.pack("<III", type_id, values.size, blocks.size) + blocks.tobytes() + values.tobytes()
+    )
+
+
 def encoded_record(name, rng):
     kind = GGMLQuantizationType[name]
     groups = rng.normal(size=(32, 32)) * np.logspace(-9, 4, 32)[:, None]
@@ -55,6 +71,7 @@ def encoded_record(name, rng):
 if __name__ == "__main__":
     generator = np.random.default_rng(1)
     records = [record(name, generator) for name in SMALL + LARGE]
+    records += [rocm_record(name, np.random.default_rng(2)) for name in ROCM_TYPES]
     folder = Path(__file__).parent / "data"
     (folder / "formats.bin").write_bytes(b"".join(records))
     records = [encoded_record(name, generator) for name in ("Q8_0", "Q4_0")]

@@ -83,6 +83,19 @@ TEST_CASE("a GGUF file gives its metadata and tensors") {
   CHECK(files.side_json("tokenizer.json").is_null());
 }
 
+TEST_CASE("both formats give tables of indices") {
+  const ScratchFolder folder;
+  folder.write("config.json", "{}");
+  const std::string entry = R"({"dtype": "I32", "shape": [2], "data_offsets": [0, 8]})";
+  for (const auto& path : {folder.write("m.gguf", gguf({}, {tensor("w", {2}, 26, 0)}, "12345678")),
+                           folder.write("model.safetensors", safetensors(entry))}) {
+    const ModelFiles files(path);
+    const StoredTensor& table = *files.find("w");
+    CHECK(table.type == TensorType::I32);
+    CHECK(std::string(table.data, table.data + table.bytes) == "12345678");
+  }
+}
+
 TEST_CASE("a GGUF file cut anywhere is refused by name") {
   const ScratchFolder folder;
   const std::string whole = sample_gguf();
@@ -127,6 +140,8 @@ TEST_CASE("each fault in a GGUF file is named") {
       {gguf({key("k", kArray, nested)}, {}), "too deeply"},
       {gguf({key("general.alignment", kU32, bytes_of(0))}, {}), "general.alignment"},
       {gguf({}, {tensor("t", {256}, 19, 0)}, data), "unsupported type IQ1_S"},
+      {gguf({}, {tensor("t", {32}, 105, 0)}, data), "unsupported type ROCmFP3_MIX (105)"},
+      {gguf({}, {tensor("t", {32}, 106, 0)}, data), "unsupported type ROCmFP2_MIX (106)"},
       {gguf({}, {tensor("t\n", {256}, 999, 0)}, data), "unsupported type 999"},
       {gguf({}, {tensor("t", {33}, 8, 0)}, data), "blocks of 32"},
       {gguf({}, {tensor("t", {1 << 30, 1 << 30, 16}, 0, 0)}, data), "impossible shape"},

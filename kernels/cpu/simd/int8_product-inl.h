@@ -77,8 +77,9 @@ class WeightGroup {
   static constexpr BlockLayout kLayout{kType};
 
   HWY_INLINE WeightGroup(const uint8_t* packed, Floats d, Floats dmin) {
+    Ints entry = hn::Zero(kI32);
     TESSERA_UNROLL for (size_t v = 0; v < kGroupVectors; ++v) {
-      codes_[v] = factors(planes(packed + kLayout.scale_bytes * kLanes, v));
+      codes_[v] = factors(codes(packed + kLayout.scale_bytes * kLanes, v, entry));
       if constexpr (kBySign)
         magnitudes_[v] = hn::BitCast(kU8, hn::Abs(hn::BitCast(kI8, codes_[v])));
     }
@@ -128,6 +129,38 @@ class WeightGroup {
     }
   }
 
+  // Entry `i` of each row's group, with its digits where bytewise_place() puts them.
+  static HWY_INLINE Ints gather_entries(const uint8_t* packed, size_t i) {
+    const Ints four = hn::BitCast(kI32, hn::LoadU(kU8, packed + i / 4 * 4 * kLanes));
+    Ints indices =
+        hn::And(hn::ShiftRightSame(four, static_cast<int>(i % 4 * 8)), hn::Set(kI32, 255));
+    if constexpr (kLayout.ninth_bits) {
+      const Ints ninths = load_scales(packed + (kLayout.code_bytes() - 1) * kLanes);
+      indices = hn::OrAnd(indices, hn::ShiftLeftSame(ninths, static_cast<int>(8 - i)),
+                          hn::Set(kI32, 256));
+    }
+    return hn::GatherIndex(kI32, reinterpret_cast<const int32_t*>(bytewise_codebook<kType>()),
+                           indices);
+  }
+
+  // Vector v of the codes. `entry` carries a codebook's entries from one call to the next.
+  static HWY_INLINE Bytes codes(const uint8_t* packed, size_t v, Ints& entry) {
+    if constexpr (kLayout.entries == 0) {
+      return planes(packed, v);
+    } else {
+      constexpr size_t kEntryVectors = kGroupVectors / kLayout.entries;
+      constexpr int kSignBit = kLayout.bits - 1;
+      entry = v % kEntryVectors == 0 ? gather_entries(packed, v / kEntryVectors)
+                                     : hn::ShiftRight<4>(entry);
+      const Ints signs = hn::BitCast(kI32, hn::LoadU(kU8, packed + kLayout.entries * kLanes));
+      const int shift = static_cast<int>(v) - kSignBit;
+      const Ints moved =
+          shift >= 0 ? hn::ShiftRightSame(signs, shift) : hn::ShiftLeftSame(signs, -shift);
+      return hn::OrAnd(hn::And(hn::BitCast(kU8, entry), hn::Set(kU8, 15)), hn::BitCast(kU8, moved),
+                       hn::Set(kU8, 1 << kSignBit));
+    }
+  }
+
   static HWY_INLINE Bytes factors(Bytes codes) {
     if constexpr (kLevels.has_table) {
       const Bytes table = hn::BitCast(kU8, hn::LoadDup128(kI8, kLevels.table));
@@ -143,7 +176,13 @@ class WeightGroup {
   }
 
   HWY_INLINE void read_scales(const uint8_t* bytes, Floats d, Floats dmin, size_t h) {
-    if constexpr (kLayout.halves && kLayout.has_min) {
+    if constexpr (kLayout.fp8) {
+      const Ints byte = load_scales(bytes);
+      const Ints normal = hn::Add(hn::ShiftLeft<20>(byte), hn::Set(kI32, (127 + 2) << 23));
+      const Floats small = hn::ConvertTo(kF32, byte);
+      d = hn::Mul(
+          d, hn::IfThenElse(hn::Lt(small, hn::Set(kF32, 8)), small, hn::BitCast(kF32, normal)));
+    } else if constexpr (kLayout.halves && kLayout.has_min) {
       const Ints both = load_scales(bytes);
       const Ints nibble = hn::Set(kI32, 15);
       d = hn::Mul(d, hn::ConvertTo(kF32, hn::And(both, nibble)));
@@ -209,14 +248,25 @@ HWY_INLINE const uint8_t* walk_panel(const uint8_t* packed, int cols, const Visi
   constexpr size_t kGroupBytes = kLayout.group_bytes() * kLanes;
   constexpr size_t kPrefetchBytes = 2048;
   for (int col = 0; col < cols; col += kLayout.groups * kGroupSize) {
-    const Floats d = load_as_floats<kLayout.d_type>(packed);
+    const Floats d =
+        kLayout.fp8 ? hn::Set(kF32, formats::kFp8Unit) : load_as_floats<kLayout.d_type>(packed);
+    Ints nibbles = kLayout.entries > 0
+                       ? hn::BitCast(kI32, hn::LoadU(kU8, packed + kLayout.d_bytes * kLanes))
+                       : hn::Zero(kI32);
     const Floats dmin =
         kLayout.has_min ? load_as_floats<TensorType::F16>(packed + kLayout.d_bytes * kLanes) : d;
     packed += kLayout.header_bytes() * kLanes;
     for (int group = 0; group < kLayout.groups; ++group, packed += kGroupBytes) {
       TESSERA_UNROLL for (size_t line = 0; line <= kGroupBytes; line += 64)
           hwy::Prefetch(packed + kPrefetchBytes + line);
-      visit(WeightGroup<kType>(packed, d, dmin));
+      Floats factor = d;
+      if constexpr (kLayout.entries > 0) {
+        const Floats nibble = hn::ConvertTo(kF32, hn::And(nibbles, hn::Set(kI32, 15)));
+        factor = hn::Mul(d, hn::MulAdd(nibble, hn::Set(kF32, 2 * kLayout.d_factor),
+                                       hn::Set(kF32, kLayout.d_factor)));
+        nibbles = hn::ShiftRight<4>(nibbles);
+      }
+      visit(WeightGroup<kType>(packed, factor, dmin));
     }
   }
   return packed;

@@ -18,7 +18,7 @@ namespace tessera::cpu::HWY_NAMESPACE {
 
 // out[token][kStripRows] = x w^T, for float weights.
 template <TensorType kType>
-HWY_NOINLINE HWY_FLATTEN void float_strip(const uint8_t* packed, Tensor x, float* out) {
+HWY_NOINLINE HWY_FLATTEN void float_strip(const uint8_t* packed, Slice x, float* out) {
   constexpr size_t kVectorBytes = traits_of(kType).block_bytes * kLanes;
   for (size_t row = 0; row < kStripRows; row += 2 * kLanes, packed += 2 * kVectorBytes * x.cols) {
     const auto weights = [&](size_t col, size_t v) HWY_ATTR {
@@ -27,7 +27,7 @@ HWY_NOINLINE HWY_FLATTEN void float_strip(const uint8_t* packed, Tensor x, float
     in_blocks<6, 4, 2, 1>(x.rows, [&]<size_t kTokens>(size_t first) HWY_ATTR {
       Floats sums[kTokens][2];
       for_each_sum(sums, [](size_t, size_t, Floats& sum) HWY_ATTR { sum = hn::Zero(kF32); });
-      accumulate(x.data + first * x.cols, x.cols, 1, weights, x.cols, sums);
+      accumulate(x.data + first * x.stride, x.stride, 1, weights, x.cols, sums);
       for_each_sum(sums, [&](size_t token, size_t v, Floats& sum) HWY_ATTR {
         hn::Store(sum, kF32, out + (first + token) * kStripRows + row + v * kLanes);
       });
@@ -35,9 +35,20 @@ HWY_NOINLINE HWY_FLATTEN void float_strip(const uint8_t* packed, Tensor x, float
   }
 }
 
-HWY_INLINE Floats silu(Floats x) {
-  const Floats decay = hn::Exp(kF32, hn::Min(hn::Neg(x), hn::Set(kF32, 80)));
-  return hn::Div(x, hn::Add(hn::Set(kF32, 1), decay));
+// Both curves are the gate times a sigmoid. Unlike Min(), comparisons let NaN through.
+HWY_INLINE Floats activate(Activation activation, Floats gate, Floats up) {
+  const Floats limit = hn::Set(kF32, activation.limit);
+  gate = hn::IfThenElse(hn::Gt(gate, limit), limit, gate);
+  up = hn::IfThenElse(hn::Gt(hn::Abs(up), limit), hn::CopySign(limit, up), up);
+  Floats opening = gate;
+  if (activation.curve == Activation::Curve::kGelu) {
+    constexpr float kSlope = 1.595769122F;  // 2 sqrt(2 / pi)
+    opening = hn::Mul(gate, hn::MulAdd(hn::Mul(gate, gate), hn::Set(kF32, kSlope * 0.044715F),
+                                       hn::Set(kF32, kSlope)));
+  }
+  const Floats most = hn::Set(kF32, 80);
+  const Floats decay = hn::Exp(kF32, hn::Clamp(hn::Neg(opening), hn::Neg(most), most));
+  return hn::Mul(hn::Div(gate, hn::Add(hn::Set(kF32, 1), decay)), up);
 }
 
 class Linear {
@@ -96,13 +107,16 @@ class Linear {
                        tile.int8[col / kGroupSize * tile.x.rows + token]);
   }
 
-  static void multiply(const Tile& tile, const Strip& strip, float* sums) {
+  static void multiply(const Tile& tile, const PackedMatrix& w, const Strip& strip, float* sums) {
+    const int first = w.first_col(strip.first_row);
     visit_type(strip.type, [&](auto constant) HWY_ATTR {
       constexpr TensorType kType = decltype(constant)::value;
       if constexpr (is_quantised(kType))
-        int8_strip<kType>(strip.data, tile.x.cols, tile.int8, tile.x.rows, sums);
+        int8_strip<kType>(strip.data, w.cols(),
+                          tile.int8 + static_cast<size_t>(first / kGroupSize) * tile.x.rows,
+                          tile.x.rows, sums);
       else
-        float_strip<kType>(strip.data, tile.x, sums);
+        float_strip<kType>(strip.data, columns(tile.x, first, w.cols()), sums);
     });
   }
 
@@ -111,8 +125,9 @@ class Linear {
     HWY_ALIGN float sums[kTileTokens * kStripRows];
     HWY_ALIGN float up[kTileTokens * kStripRows];
     const Strip& strip = w.strips()[index];
-    multiply(tile, strip, sums);
-    if (epilogue == Epilogue::kGate) multiply(tile, w.strips()[w.strips().size() / 2 + index], up);
+    multiply(tile, w, strip, sums);
+    if (epilogue == Epilogue::kGate)
+      multiply(tile, w, w.strips()[w.strips().size() / 2 + index], up);
 
     const size_t rows = strip.rows;
     for (int token = 0; token < tile.x.rows; ++token) {
@@ -120,7 +135,8 @@ class Linear {
       for (size_t row = 0; row < rows; row += kLanes) {
         const size_t at = static_cast<size_t>(token) * kStripRows + row;
         Floats result = hn::Load(kF32, sums + at);
-        if (epilogue == Epilogue::kGate) result = hn::Mul(silu(result), hn::Load(kF32, up + at));
+        if (epilogue == Epilogue::kGate)
+          result = activate(w.activation(), result, hn::Load(kF32, up + at));
         if (epilogue == Epilogue::kAdd) result = hn::Add(result, load_up_to(to + row, rows - row));
         store_up_to(result, to + row, rows - row);
       }

@@ -21,10 +21,8 @@ size_t packed_row_bytes(TensorType type, int cols) {
 }
 
 void write_number(TensorType type, float value, uint8_t* to) {
-  const uint32_t bits = type == TensorType::F32   ? bits_of(value)
-                        : type == TensorType::F16 ? float_to_f16(value)
-                                                  : float_to_bf16(value);
-  std::memcpy(to, &bits, type == TensorType::F32 ? 4 : 2);
+  const uint16_t bits = type == TensorType::F16 ? float_to_f16(value) : float_to_bf16(value);
+  std::memcpy(to, &bits, sizeof bits);
 }
 
 float read_number(TensorType type, const uint8_t* from) {
@@ -36,14 +34,20 @@ float read_number(TensorType type, const uint8_t* from) {
 // word of codes 4 * lanes.
 struct Slot {
   uint8_t *d, *dmin, *scales, *codes;
+  uint8_t *nibbles, *ninth_bits;  // With a codebook.
 };
 
 Slot slot_of(const BlockLayout& layout, uint8_t* panel, size_t lanes, size_t lane, int index) {
   uint8_t* block = panel + index / layout.groups * layout.block_bytes() * lanes;
   uint8_t* group =
       block + (layout.header_bytes() + index % layout.groups * layout.group_bytes()) * lanes;
-  return {block + layout.d_bytes * lane, block + layout.d_bytes * lanes + 2 * lane, group + lane,
-          group + layout.scale_bytes * lanes + 4 * lane};
+  uint8_t* after_d = block + layout.d_bytes * lanes;
+  return {.d = block + layout.d_bytes * lane,
+          .dmin = after_d + 2 * lane,
+          .scales = group + lane,
+          .codes = group + layout.scale_bytes * lanes + 4 * lane,
+          .nibbles = after_d + 4 * lane,
+          .ninth_bits = group + (layout.group_bytes() - 1) * lanes + lane};
 }
 
 // The planes from `kWidth` bits down, which hold a code's bits from `kLow` up.
@@ -75,6 +79,40 @@ void read_planes(int bits, const uint8_t* from, size_t lanes, Group& group) {
   }
 }
 
+// Group `g` of its block, of a type with a codebook. The memory must have started as zeros.
+template <TensorType kType>
+void write_entries(const Group& group, int g, const Slot& slot, size_t lanes) {
+  constexpr BlockLayout kLayout(kType);
+  slot.nibbles[g / 2] |= group.scale[0] / 2 << (g % 2 * 4);
+  for (size_t i = 0; i < kLayout.entries; ++i) {
+    slot.codes[i / 4 * 4 * lanes + i % 4] = static_cast<uint8_t>(group.entries[i]);
+    if (kLayout.ninth_bits) *slot.ninth_bits |= group.entries[i] >> 8 << i;
+  }
+  Group signs{};
+  for (int i = 0; i < kGroupSize; ++i) signs.codes[i] = group.codes[i] >> (kLayout.bits - 1);
+  write_planes<1>(signs, slot.codes + kLayout.entries * lanes, lanes);
+}
+
+template <TensorType kType>
+void read_entries(int g, const Slot& slot, size_t lanes, Group& group) {
+  constexpr BlockLayout kLayout(kType);
+  group.scale[0] = group.scale[1] = 2 * (slot.nibbles[g / 2] >> (g % 2 * 4) & 15) + 1;
+  for (size_t i = 0; i < kLayout.entries; ++i) {
+    group.entries[i] = slot.codes[i / 4 * 4 * lanes + i % 4];
+    if (kLayout.ninth_bits) group.entries[i] |= (*slot.ninth_bits >> i & 1) << 8;
+  }
+  read_planes(1, slot.codes + kLayout.entries * lanes, lanes, group);
+  uint32_t signs = 0;
+  for (int i = 0; i < kGroupSize; ++i) signs |= uint32_t{group.codes[i]} << i;
+  formats::read_entries<kType>(group, signs);
+}
+
+uint8_t scale_byte(const BlockLayout& layout, const Group& group, size_t i) {
+  if (layout.fp8) return formats::fp8_byte(group.scale[i]);
+  if (layout.halves) return group.scale[i] | group.min[i] << 4;
+  return i == 0 ? group.scale[0] : group.min[0];
+}
+
 template <TensorType kType>
 [[gnu::flatten]] void pack_quantised_row(const uint8_t* row, int cols, uint8_t* panel, size_t lanes,
                                          size_t lane) {
@@ -82,27 +120,40 @@ template <TensorType kType>
   for (int index = 0; index < cols / kGroupSize; ++index) {
     const Group group = unpack_group(kType, row, index);
     const Slot slot = slot_of(kLayout, panel, lanes, lane, index);
-    if (index % kLayout.groups == 0) {
-      write_number(kLayout.d_type, group.d, slot.d);
+    if (!kLayout.fp8 && index % kLayout.groups == 0) {
+      write_number(kLayout.d_type, group.d / kLayout.d_factor, slot.d);
       if (kLayout.has_min) write_number(TensorType::F16, group.dmin, slot.dmin);
     }
     for (size_t i = 0; i < kLayout.scale_bytes; ++i)
-      slot.scales[i * lanes] = kLayout.halves ? group.scale[i] | group.min[i] << 4
-                               : i == 0       ? group.scale[0]
-                                              : group.min[0];
-    write_planes<kLayout.bits>(group, slot.codes, lanes);
+      slot.scales[i * lanes] = scale_byte(kLayout, group, i);
+    if constexpr (kLayout.entries > 0)
+      write_entries<kType>(group, index % kLayout.groups, slot, lanes);
+    else
+      write_planes<kLayout.bits>(group, slot.codes, lanes);
   }
 }
 
-Group read_group(const BlockLayout& layout, const Slot& slot, size_t lanes) {
-  Group group = formats::scaled(read_number(layout.d_type, slot.d));
+Group read_scales(const BlockLayout& layout, const Slot& slot, size_t lanes) {
+  Group group = formats::scaled(layout.fp8 ? formats::kFp8Unit
+                                           : layout.d_factor * read_number(layout.d_type, slot.d));
   if (layout.has_min) formats::set_min(group, formats::f16_at(slot.dmin), 1, 1);
   for (size_t h = 0; h < 2 && layout.scale_bytes > 0; ++h) {
     const uint8_t byte = slot.scales[layout.halves ? h * lanes : 0];
-    group.scale[h] = layout.halves && layout.has_min ? byte & 15 : static_cast<int8_t>(byte);
+    group.scale[h] = layout.fp8                        ? formats::fp8_units(byte)
+                     : layout.halves && layout.has_min ? byte & 15
+                                                       : static_cast<int8_t>(byte);
     if (layout.has_min) group.min[h] = layout.halves ? byte >> 4 : slot.scales[lanes];
   }
-  read_planes(layout.bits, slot.codes, lanes, group);
+  return group;
+}
+
+Group read_group(TensorType type, int g, const Slot& slot, size_t lanes) {
+  const BlockLayout layout(type);
+  Group group = read_scales(layout, slot, lanes);
+  visit_type(type, [&](auto constant) {
+    if constexpr (BlockLayout(constant).entries > 0) read_entries<constant>(g, slot, lanes, group);
+  });
+  if (layout.entries == 0) read_planes(layout.bits, slot.codes, lanes, group);
   return group;
 }
 
@@ -134,8 +185,9 @@ void pack_row(TensorType type, const uint8_t* row, int cols, Place place) {
 
 }  // namespace
 
-PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, int rows, int lanes, ThreadPool& pool)
-    : CpuMatrix(rows, parts.front().cols), lanes_(lanes) {
+PackedMatrix::PackedMatrix(std::span<const HostMatrix> parts, Form form, int lanes,
+                           ThreadPool& pool)
+    : CpuMatrix(form, parts.front().cols), lanes_(lanes) {
   for (const HostMatrix& part : parts) {
     has_quantised_ |= is_quantised(part.type);
     bytes_ += packed_row_bytes(part.type, cols()) * kStripRows * ceil_div(part.rows, kStripRows);
@@ -174,8 +226,8 @@ void PackedMatrix::read_row(int row, float* out) const {
   const BlockLayout layout(strip.type);
   const Levels levels = levels_of(strip.type);
   for (int index = 0; index < cols() / kGroupSize; ++index, out += kGroupSize) {
-    const Group group =
-        read_group(layout, slot_of(layout, place.panel, lanes_, place.lane, index), lanes_);
+    const Group group = read_group(strip.type, index % layout.groups,
+                                   slot_of(layout, place.panel, lanes_, place.lane, index), lanes_);
     for (int i = 0; i < kGroupSize; ++i) out[i] = weight_of(group, levels, i);
   }
 }

@@ -9,6 +9,10 @@
 //            Unpacked, vector v of a group has codes 4v to 4v + 3 of each row. They are stored in
 //            planes of 8, 4, 2 and 1 bits, the widest holding the lowest bits. A plane of w bits is
 //            w vectors, and has v's share in its vector v % w, from bit v / w * w of each byte.
+// Codebooks  The codes stay indices, and the product gathers their entries:
+//              block  d[lane], a word[lane] of the groups' 4-bit scales, then its groups
+//              group  vectors of the indices' low bytes, a 1-bit plane of signs, and a byte[lane]
+//                     of the indices' ninth bits if they have any
 #pragma once
 
 #include <cstddef>
@@ -32,15 +36,22 @@ struct BlockLayout {
     bits = levels_of(type).bits;
     groups = traits_of(type).block_weights / kGroupSize;
     has_min = type == Q4_1 || type == Q5_1 || type == Q2_K || type == Q4_K || type == Q5_K;
-    halves = type == Q2_K || type == Q3_K || type == Q6_K;
-    d_type = type == MXFP4 ? BF16 : type == IQ2_XXS ? F32 : F16;
-    d_bytes = traits_of(d_type).block_bytes;
-    scale_bytes = groups == 1 ? 0 : halves || has_min ? 2 : 1;
+    fp8 = type == ROCmFP2 || type == ROCmFP3 || type == ROCmFP4 || type == FP4_FAST;
+    halves = type == Q2_K || type == Q3_K || type == Q6_K || (fp8 && type != FP4_FAST);
+    entries = type == IQ2_XXS ? 4 : type == IQ3_S ? 8 : 0;
+    ninth_bits = type == IQ3_S;
+    d_type = type == MXFP4 ? BF16 : F16;
+    d_bytes = fp8 ? 0 : 2;
+    d_factor = type == IQ2_XXS ? 0.125F : 1;
+    if (fp8 || (groups > 1 && entries == 0)) scale_bytes = halves || has_min ? 2 : 1;
   }
 
   // For one row.
-  constexpr size_t header_bytes() const { return d_bytes + (has_min ? 2 : 0); }
-  constexpr size_t group_bytes() const { return scale_bytes + size_t{4} * bits; }
+  constexpr size_t header_bytes() const { return d_bytes + (has_min ? 2 : entries > 0 ? 4 : 0); }
+  constexpr size_t code_bytes() const {
+    return entries > 0 ? entries + 4 + (ninth_bits ? 1 : 0) : size_t{4} * bits;
+  }
+  constexpr size_t group_bytes() const { return scale_bytes + code_bytes(); }
   constexpr size_t block_bytes() const { return header_bytes() + groups * group_bytes(); }
 
   int bits = 0;
@@ -49,7 +60,11 @@ struct BlockLayout {
   // Each half of a group has a byte: its signed scale or, with minimums, scale | min << 4.
   // Otherwise the group has a byte for its scale and one for its minimum.
   bool halves = false;
-  TensorType d_type = TensorType::F16;  // The smallest that holds d exactly. dmin is f16.
+  bool fp8 = false;    // The scale bytes are the file's E4M3 ones, and there is no d.
+  size_t entries = 0;  // Of a codebook, in a group.
+  bool ninth_bits = false;
+  TensorType d_type = TensorType::F16;  // One that holds d / d_factor exactly. dmin is f16.
+  float d_factor = 1;
   size_t d_bytes = 0;
   size_t scale_bytes = 0;
 };
@@ -74,7 +89,7 @@ struct Strip {
 
 class PackedMatrix final : public CpuMatrix {
  public:
-  PackedMatrix(std::span<const HostMatrix> parts, int rows, int lanes, ThreadPool& pool);
+  PackedMatrix(std::span<const HostMatrix> parts, Form form, int lanes, ThreadPool& pool);
 
   size_t bytes() const override { return bytes_; }
   void read_row(int row, float* out) const override;

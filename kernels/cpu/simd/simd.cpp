@@ -28,9 +28,9 @@ class SimdKernels final : public KernelSet {
     return HWY_TARGET == HWY_AVX3_DL ? "AVX-512" : hwy::TargetName(HWY_TARGET);
   }
 
-  std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, int rows) override {
-    widest_ = std::max(widest_, parts.front().cols);
-    return std::make_unique<PackedMatrix>(parts, rows, kLanes, context_.pool);
+  std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, Form form) override {
+    widest_ = std::max(widest_, form.blocks * parts.front().cols);
+    return std::make_unique<PackedMatrix>(parts, form, kLanes, context_.pool);
   }
 
   void reserve(int rows) override { linear_.reserve(rows, widest_); }

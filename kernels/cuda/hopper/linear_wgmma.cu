@@ -124,7 +124,8 @@ GPU_INLINE void produce_tokens(const Problem& p) {
   using S = Shared<kTokens>;
   Cursor at;
   for_each_job<kTokens>(p, [&](const Job& job) {
-    for (int tile = job.begin; tile < job.end;
+    const int first = job.part.segment.input_tile(job.panel);
+    for (int tile = first + job.begin; tile < first + job.end;
          tile += round_tiles(kTokens), at.advance(p.token_stages)) {
       Barrier& full = S::rings().tokens.acquire(at);
       full.arrive_expecting(S::kTokenBytes);
@@ -313,7 +314,7 @@ void linear_wgmma(Queue& queue, const Product& product) {
   Problem p{.x = x, .out = product.out, .partial = static_cast<float*>(queue.scratch)};
   int panels = 0;
   for (const Segment& segment : product.segments) panels += segment.panels();
-  const int col_tiles = x.stride / kTileCols;
+  const int col_tiles = product.segments.front().col_tiles;
   const Tiling tiling = choose_tiling(queue, x.rows, panels, col_tiles);
   const auto [width, splits] = tiling;
   for (size_t i = 0; i < kLaunchSegments; ++i) {
