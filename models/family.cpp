@@ -12,8 +12,11 @@ namespace tessera {
 std::unique_ptr<Family> read_family(const ModelFiles& files, WeightSet& weights) {
   // By GGUF's general.architecture, or config.json's model_type.
   static const std::map<std::string, decltype(&read_llama)> readers = {
-      {"llama", read_llama}, {"mistral", read_llama},      {"qwen2", read_qwen2},
-      {"qwen3", read_qwen3}, {"qwen3_moe", read_qwen3moe}, {"qwen3moe", read_qwen3moe},
+      {"gemma4", read_gemma4},         {"gemma4_text", read_gemma4},
+      {"gemma4_unified", read_gemma4}, {"gemma4_unified_text", read_gemma4},
+      {"llama", read_llama},           {"mistral", read_llama},
+      {"qwen2", read_qwen2},           {"qwen3", read_qwen3},
+      {"qwen3_moe", read_qwen3moe},    {"qwen3moe", read_qwen3moe},
   };
   const Settings settings(files);
   const auto reader = readers.find(settings.architecture());
@@ -23,6 +26,28 @@ std::unique_ptr<Family> read_family(const ModelFiles& files, WeightSet& weights)
   std::unique_ptr<Family> family = reader->second(settings, weights);
   weights.refuse_leftovers();
   return family;
+}
+
+void check_heads(const Settings& settings, const HeadShape& shape, const Name& kv_heads,
+                 const Name& key_size, const Name& value_size) {
+  if (shape.heads % shape.kv_heads != 0)
+    settings.reject(kv_heads, fmt::format("does not divide the {} query heads", shape.heads));
+  if (shape.size == 0 || shape.size % 2 != 0 || int64_t{shape.size} * shape.heads > 1 << 20)
+    settings.reject(key_size, fmt::format("cannot be {} for {} heads", shape.size, shape.heads));
+  if (settings.size(value_size, shape.size) != shape.size)
+    settings.reject(value_size, "differs from the keys' length, which is not supported");
+}
+
+const MatrixWeight* read_output(const Settings& settings, WeightSet& weights,
+                                const Name& embedding_name, const MatrixWeight& embedding,
+                                bool tied_by_default) {
+  const Name name{"output.weight", "lm_head.weight"};
+  const bool tied = weights.has(name) ? weights.identical(name, embedding_name)
+                                      : settings.flag({"", "tie_word_embeddings"}, tied_by_default);
+  const HostMatrix& table = embedding.parts.front();
+  if (!tied) return weights.token_matrix(table.cols, {name, table.rows});
+  weights.skip(name);
+  return &embedding;
 }
 
 }  // namespace tessera

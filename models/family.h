@@ -28,9 +28,22 @@ class Family {
 // Reads the settings and asks `weights` for every tensor, or refuses the model by name.
 std::unique_ptr<Family> read_family(const ModelFiles& files, WeightSet& weights);
 
+std::unique_ptr<Family> read_gemma4(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_llama(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen2(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen3(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen3moe(const Settings& settings, WeightSet& weights);
+
+// For the families' readers.
+
+// Refuses a shape that attention cannot have, by the key of the size at fault.
+void check_heads(const Settings& settings, const HeadShape& shape, const Name& kv_heads,
+                 const Name& key_size, const Name& value_size);
+
+// The matrix that gives the logits. Tied embeddings are loaded once, also from files that store
+// them twice.
+const MatrixWeight* read_output(const Settings& settings, WeightSet& weights,
+                                const Name& embedding_name, const MatrixWeight& embedding,
+                                bool tied_by_default);
 
 }  // namespace tessera

@@ -45,12 +45,7 @@ HeadShape read_heads(const Settings& settings, int width, const Variant& variant
   HeadShape shape{.heads = settings.size({"attention.head_count", "num_attention_heads"})};
   shape.kv_heads = settings.size(kv_heads, shape.heads);
   shape.size = settings.size(key_size, variant.head_size.value_or(width / shape.heads));
-  if (shape.heads % shape.kv_heads != 0)
-    settings.reject(kv_heads, fmt::format("does not divide the {} query heads", shape.heads));
-  if (shape.size == 0 || shape.size % 2 != 0 || int64_t{shape.size} * shape.heads > 1 << 20)
-    settings.reject(key_size, fmt::format("cannot be {} for {} heads", shape.size, shape.heads));
-  if (settings.size(value_size, shape.size) != shape.size)
-    settings.reject(value_size, "differs from the keys' length, which is not supported");
+  check_heads(settings, shape, kv_heads, key_size, value_size);
   return shape;
 }
 
@@ -130,7 +125,8 @@ class Llama final : public Family {
     for (int index = 0; index < layers; ++index) layers_.push_back(read_layer(weights, index));
     shape_.layers.resize(layers);
     output_norm_ = read_norm(weights, {"output_norm.weight", "model.norm.weight"}, width_);
-    output_ = read_output(settings, weights);
+    output_ = read_output(settings, weights, embedding_name(), *embedding_,
+                          settings.format() == FileFormat::kGguf);
   }
 
   const ModelShape& shape() const override { return shape_; }
@@ -201,17 +197,6 @@ class Llama final : public Family {
                                      {name("ffn_up", "mlp.up_proj"), ffn_width_});
     w.down = weights.matrix(ffn_width_, {{name("ffn_down", "mlp.down_proj"), width_}});
     return w;
-  }
-
-  // Tied embeddings are loaded once, also from files that store them twice.
-  const MatrixWeight* read_output(const Settings& settings, WeightSet& weights) const {
-    const Name name{"output.weight", "lm_head.weight"};
-    const bool tied = weights.has(name) ? weights.identical(name, embedding_name())
-                                        : settings.flag({"", "tie_word_embeddings"},
-                                                        settings.format() == FileFormat::kGguf);
-    if (!tied) return weights.token_matrix(width_, {name, shape_.vocab});
-    weights.skip(name);
-    return embedding_;
   }
 
   Variant variant_;

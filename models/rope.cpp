@@ -17,19 +17,30 @@ void slow_down(double& frequency, double factor, double share) {
   frequency = std::lerp(frequency, frequency / factor, std::clamp(share, 0.0, 1.0));
 }
 
+std::string section_of(const Settings& settings, RopeLayers layers) {
+  // transformers 5 renamed the section, and still prefers the old name if both are there.
+  if (layers == RopeLayers::kAll)
+    return settings.has({"", "rope_scaling"}) ? "rope_scaling" : "rope_parameters";
+  const Name section{"", layers == RopeLayers::kSliding ? "rope_parameters.sliding_attention"
+                                                        : "rope_parameters.full_attention"};
+  if (settings.format() != FileFormat::kGguf && !settings.has(section))
+    settings.reject(section, "is missing");
+  return section.safetensors;
+}
+
 // Every scheme divides some frequencies by a factor, leaves others alone, and blends in between.
 class RopeReader {
  public:
-  RopeReader(const Settings& settings, int head_size)
+  RopeReader(const Settings& settings, int head_size, RopeLayers layers)
       : settings_(settings),
-        // transformers 5 renamed the section, and still prefers the old name if both are there.
-        section_(settings.has({"", "rope_scaling"}) ? "rope_scaling" : "rope_parameters"),
+        section_(section_of(settings, layers)),
+        suffix_(layers == RopeLayers::kSliding ? "_swa" : ""),
         head_size_(head_size),
         context_(settings.size({"context_length", "max_position_embeddings"})) {
     if (const Name nested = key("", "full_attention"); settings.has(nested))
       settings.reject(nested, "sets RoPE for one kind of layer, which is not supported");
     // The last one wins. Users add rope_scaling to files that keep the base in rope_parameters.
-    for (const Name& base : {Name{"rope.freq_base", "rope_theta"},
+    for (const Name& base : {Name{"rope.freq_base" + suffix_, "rope_theta"},
                              Name{"", "rope_parameters.rope_theta"}, key("", "rope_theta")})
       base_ = settings.positive(base, base_);
     for (int pair = 0; pair < head_size / 2; ++pair)
@@ -37,11 +48,14 @@ class RopeReader {
   }
 
   Rope read() {
-    require_whole_heads();
     const Name type_key = key("type", settings_.has(key("", "rope_type")) ? "rope_type" : "type");
     const bool gguf = settings_.format() == FileFormat::kGguf;
     const std::string type = settings_.text(type_key, gguf ? "linear" : "default");
+    if (type != "proportional" || gguf) require_whole_heads();
     if (type == "linear") {
+      scale_linearly();
+    } else if (type == "proportional" && !gguf) {
+      stop_slow_pairs();
       scale_linearly();
     } else if (type == "llama3" && !gguf) {
       scale_as_llama3();
@@ -56,7 +70,7 @@ class RopeReader {
 
  private:
   Name key(const std::string& gguf, const std::string& config) const {
-    return {gguf.empty() ? "" : "rope.scaling." + gguf,
+    return {gguf.empty() ? "" : "rope.scaling." + gguf + suffix_,
             config.empty() ? "" : section_ + "." + config};
   }
 
@@ -67,7 +81,7 @@ class RopeReader {
 
   void require_whole_heads() const {
     const char* complaint = "rotates part of each head, which is not supported";
-    const Name rotated{"rope.dimension_count", ""};
+    const Name rotated{"rope.dimension_count" + suffix_, ""};
     if (settings_.size(rotated, head_size_) != head_size_) settings_.reject(rotated, complaint);
     for (const Name& share : {Name{"", "partial_rotary_factor"}, key("", "partial_rotary_factor")})
       if (settings_.positive(share, 1) != 1) settings_.reject(share, complaint);
@@ -77,6 +91,12 @@ class RopeReader {
     const double factor = settings_.positive(key("factor", "factor"),
                                              settings_.positive({"rope.scale_linear", ""}, 1));
     for (double& frequency : frequencies_) frequency /= factor;
+  }
+
+  void stop_slow_pairs() {
+    const double share = std::min(settings_.positive(key("", "partial_rotary_factor"), 1), 1.0);
+    std::fill(frequencies_.begin() + static_cast<int>(share * head_size_ / 2), frequencies_.end(),
+              0);
   }
 
   // By the turns that a pair makes within the original context.
@@ -121,6 +141,7 @@ class RopeReader {
 
   const Settings& settings_;
   std::string section_;
+  std::string suffix_;  // Of GGUF's keys.
   int head_size_;
   int context_;
   double base_ = 10000;
@@ -147,9 +168,11 @@ std::vector<float> yarn_frequencies(int size, double base, const Yarn& yarn) {
   return frequencies;
 }
 
-Rope read_rope(const Settings& settings, WeightSet& weights, int head_size) {
-  Rope rope = RopeReader(settings, head_size).read();
-  if (const Name table{"rope_freqs.weight", ""}; weights.has(table)) {
+Rope read_rope(const Settings& settings, WeightSet& weights, int head_size, RopeLayers layers) {
+  Rope rope = RopeReader(settings, head_size, layers).read();
+  const Name table{"rope_freqs.weight", ""};
+  const bool required = layers == RopeLayers::kGlobal && settings.format() == FileFormat::kGguf;
+  if (required || (layers == RopeLayers::kAll && weights.has(table))) {
     const std::vector<float> divisors = weights.read_vector({table, head_size / 2});
     for (size_t pair = 0; pair < divisors.size(); ++pair) rope.frequencies[pair] /= divisors[pair];
   }

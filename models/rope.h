@@ -1,6 +1,7 @@
 // Rotary position embedding: how fast each pair of a head's dimensions turns.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "models/settings.h"
@@ -14,8 +15,13 @@ struct Rope {
   int context = 0;                 // The longest sequence that they are meant for.
 };
 
-// With the model's scaling applied: linear, Llama 3's, YaRN, or GGUF's table of divisors.
-Rope read_rope(const Settings& settings, WeightSet& weights, int head_size);
+// Some models turn their sliding and their global layers differently.
+enum class RopeLayers : uint8_t { kAll, kSliding, kGlobal };
+
+// With the model's scaling applied: linear, Llama 3's, YaRN, proportional, or GGUF's table of
+// divisors.
+Rope read_rope(const Settings& settings, WeightSet& weights, int head_size,
+               RopeLayers layers = RopeLayers::kAll);
 
 // Peng et al., "YaRN": pairs that turn fewer than beta_slow times in the original context are
 // slowed by the whole factor, and those that turn more than beta_fast times not at all.

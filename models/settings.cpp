@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -34,6 +35,18 @@ Settings::Settings(const ModelFiles& files) : files_(files) {
   if (name == nullptr || !name->is_string())
     refuse(files.path(), "{} does not name an architecture", key.in(format()));
   architecture_ = name->get<std::string>();
+  if (const json* text = member(files.metadata(), "text_config")) scopes_.push_back(text);
+  scopes_.push_back(&files.metadata());
+}
+
+Settings Settings::of_layer(int layer) const {
+  Settings settings = *this;
+  settings.layer_ = layer;
+  if (const json* overrides = find({"", "per_layer_config"}))
+    for (const auto& entry : overrides->items())  // Its keys are padded with zeros.
+      if (std::strtol(entry.key().c_str(), nullptr, 10) == layer)
+        settings.scopes_.insert(settings.scopes_.begin(), &entry.value());
+  return settings;
 }
 
 std::string Settings::spelling(const Name& key) const {
@@ -43,14 +56,20 @@ std::string Settings::spelling(const Name& key) const {
 const json* Settings::find(const Name& key) const {
   if (key.in(format()).empty()) return nullptr;
   const std::string name = spelling(key);
-  return format() == FileFormat::kGguf ? member(files_.metadata(), name)
-                                       : nested_member(files_.metadata(), name);
+  if (format() == FileFormat::kGguf) return member(files_.metadata(), name);
+  for (const json* scope : scopes_)
+    if (const json* value = nested_member(*scope, name)) return value;
+  return nullptr;
 }
 
 // GGUF may give a number once for each layer.
 const json& Settings::require(const Name& key) const {
   const json* value = find(key);
   if (value == nullptr) reject(key, "is missing");
+  if (layer_ && value->is_array()) {
+    if (*layer_ >= value->size()) reject(key, fmt::format("has no entry for layer {}", *layer_));
+    return (*value)[*layer_];
+  }
   if (!value->is_array() || value->empty() || !value->front().is_number()) return *value;
   for (const json& layer : *value)
     if (layer != value->front()) reject(key, "differs between layers, which is not supported");

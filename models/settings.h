@@ -22,13 +22,17 @@ struct Name {
 };
 
 // GGUF keys are given without the architecture's prefix. In config.json a dot enters an object,
-// and null counts as absent. A getter without `otherwise` refuses a model that lacks the key.
+// null counts as absent, and a multimodal model's text_config comes before the top level. A getter
+// without `otherwise` refuses a model that lacks the key.
 class Settings {
  public:
   explicit Settings(const ModelFiles& files);
 
   FileFormat format() const { return files_.format(); }
   const std::string& architecture() const { return architecture_; }
+
+  // The same settings, but a list gives that layer's entry, and per_layer_config has the last word.
+  Settings of_layer(int layer) const;
 
   bool has(const Name& key) const { return find(key) != nullptr; }
   int size(const Name& key, std::optional<int> otherwise = {}) const;            // Above zero.
@@ -50,6 +54,8 @@ class Settings {
 
   const ModelFiles& files_;
   std::string architecture_;
+  std::vector<const nlohmann::json*> scopes_;  // Where a key is looked for, in order.
+  std::optional<size_t> layer_;
 };
 
 }  // namespace tessera

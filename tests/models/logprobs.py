@@ -34,6 +34,10 @@ class Tolerance:
         assert errors.mean() <= self.mean and errors.max() <= self.worst, f"{report}; {self}"
 
 
+# The weights are transformers' own. What differs is the rounding of operands and of the cache.
+ROUNDING = Tolerance(mean=0.01, worst=0.08)
+
+
 def read_golden(name: str) -> dict[str, Any]:
     return json.loads((GOLDENS / f"{name}.json").read_text())
 
@@ -54,3 +58,23 @@ def score(server: Any, tokens: list[int]) -> Scores:
 def decode(server: Any, prompt: list[int], count: int) -> Scores:
     """The greedy reply, computed token by token."""
     return _complete(server, prompt, max_tokens=count, ignore_eos=True)
+
+
+def check_golden(server: Any, name: str) -> None:
+    golden = read_golden(name)
+    tokens, expected = golden["prompt"] + golden["reply"], np.array(golden["logprobs"])
+    scored = score(server, tokens)
+    ROUNDING.check("as a prompt", scored.table, expected)
+
+    # Rounding may decide a near tie the other way. Decoding then goes on from the golden's choice.
+    decoded: list[np.ndarray] = []
+    while left := len(golden["reply"]) - len(decoded):
+        reply = decode(server, tokens[:-left], left)
+        for chosen, row in zip(reply.names, reply.table, strict=True):
+            place = len(decoded) - len(golden["reply"])
+            decoded.append(row)
+            if chosen != scored.names[place]:
+                _, best, second, *_ = expected[place]
+                assert best - second < ROUNDING.worst, f"token {len(decoded)} is {chosen!r}"
+                break
+    ROUNDING.check("decoded", np.array(decoded), expected[-len(decoded) :])

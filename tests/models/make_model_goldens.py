@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import transformers
 from logprobs import GOLDENS, SMOLLM2, TOP
+from tiny_gemma4 import TINY_GEMMAS, write_tiny_gemma
 from tiny_models import TINY_MODELS, VOCAB, write_tiny_model
 
 QUESTION = (
@@ -65,6 +66,14 @@ def record_tiny_model(name: str) -> None:
         save(name, record(model, prompt, 24))
 
 
+def record_tiny_gemma(name: str) -> None:
+    """The reply is longer than any window, and crosses two pages' ends."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = load(write_tiny_gemma(name, Path(folder)))
+        prompt = np.random.RandomState(1).randint(VOCAB, size=170).tolist()
+        save(name, record(model, prompt, 100))
+
+
 def record_smollm2() -> None:
     model, tokenizer = load(SMOLLM2), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     chat = [{"role": "user", "content": QUESTION}]
@@ -76,4 +85,6 @@ if __name__ == "__main__":
     GOLDENS.mkdir(exist_ok=True)
     for tiny in TINY_MODELS:
         record_tiny_model(tiny)
+    for gemma in TINY_GEMMAS:
+        record_tiny_gemma(gemma)
     record_smollm2()

@@ -1,33 +1,9 @@
 """Each family's logprobs, on every device and kernel set, against transformers' in float32."""
 
-import numpy as np
 import pytest
-from logprobs import SMOLLM2, Tolerance, decode, read_golden, score
+from logprobs import SMOLLM2, check_golden
 from model_io import convert_to_gguf
 from tiny_models import TINY_MODELS, write_tiny_model
-
-# The weights are transformers' own. What differs is the rounding of operands and of the cache.
-ROUNDING = Tolerance(mean=0.01, worst=0.08)
-
-
-def check_golden(server, name):
-    golden = read_golden(name)
-    tokens, expected = golden["prompt"] + golden["reply"], np.array(golden["logprobs"])
-    scored = score(server, tokens)
-    ROUNDING.check("as a prompt", scored.table, expected)
-
-    # Rounding may decide a near tie the other way. Decoding then goes on from the golden's choice.
-    decoded = []
-    while left := len(golden["reply"]) - len(decoded):
-        reply = decode(server, tokens[:-left], left)
-        for chosen, row in zip(reply.names, reply.table, strict=True):
-            place = len(decoded) - len(golden["reply"])
-            decoded.append(row)
-            if chosen != scored.names[place]:
-                _, best, second, *_ = expected[place]
-                assert best - second < ROUNDING.worst, f"token {len(decoded)} is {chosen!r}"
-                break
-    ROUNDING.check("decoded", np.array(decoded), expected[-len(decoded) :])
 
 
 @pytest.mark.parametrize("name", TINY_MODELS)

@@ -1,0 +1,58 @@
+"""Gemma 4 against transformers in float32, and its windows under prefix reuse."""
+
+import numpy as np
+import pytest
+from logprobs import TOP, Tolerance, check_golden, read_golden, score
+from test_quantisation import Q8_0_CACHE
+from tiny_gemma4 import TINY_GEMMAS, write_tiny_gemma, write_tiny_gemma_gguf
+
+
+SAME_KEYS = Tolerance(mean=0.01, worst=0.02)  # Other chunks may take kernels that round otherwise.
+
+
+@pytest.mark.parametrize("name", TINY_GEMMAS)
+def test_from_safetensors(name, target, start_server, tmp_path):
+    check_golden(start_server(write_tiny_gemma(name, tmp_path / name), *target.flags), name)
+
+
+@pytest.mark.parametrize("name", TINY_GEMMAS)
+def test_from_gguf(name, target, start_server, tmp_path):
+    check_golden(start_server(write_tiny_gemma_gguf(name, tmp_path), *target.flags), name)
+
+
+@pytest.mark.parametrize("chunk", [1, 17, 64, 127])
+@pytest.mark.parametrize("name", TINY_GEMMAS)
+def test_in_chunks(name, chunk, targets, start_server, tmp_path):
+    model = write_tiny_gemma(name, tmp_path / name)
+    check_golden(start_server(model, *targets[0].flags, "-ub", chunk), name)
+
+
+def test_a_quantised_cache(target, start_server, tmp_path):
+    name = "gemma4-12b"
+    model = write_tiny_gemma(name, tmp_path / name)
+    server = start_server(model, *target.flags, "-ctk", "q8_0", "-ctv", "q8_0")
+    golden = read_golden(name)
+    scored = score(server, golden["prompt"] + golden["reply"])
+    Q8_0_CACHE.check("as a prompt", scored.table, np.array(golden["logprobs"]))
+
+
+def next_token(server, prompt, cache_prompt):
+    """The logprobs of the likeliest next tokens, and how much of the prompt was not computed."""
+    body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": TOP}
+    reply = server.post("/v1/completions", {**body, "cache_prompt": cache_prompt})
+    top = sorted(reply["choices"][0]["logprobs"]["top_logprobs"][0].values(), reverse=True)
+    return np.array([top[:TOP]]), reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.mark.parametrize("name", ["gemma4-e4b", "gemma4-12b"])
+def test_a_conversation_longer_than_the_window_is_reused(name, target, start_server, tmp_path):
+    server = start_server(write_tiny_gemma(name, tmp_path / name), *target.flags)
+    talk = np.random.RandomState(2).randint(256, size=600).tolist()
+    next_token(server, talk[:300], cache_prompt=True)
+    # The next turn, that turn again, and one that edits the end of the first.
+    turns = [(talk[:450], 256), (talk[:450], 384), (talk[:280] + talk[500:], 256)]
+    replies = [next_token(server, prompt, cache_prompt=True) for prompt, _ in turns]
+    for (prompt, least), (reused, cached) in zip(turns, replies, strict=True):
+        fresh, none = next_token(server, prompt, cache_prompt=False)
+        assert cached >= least and none == 0
+        SAME_KEYS.check(f"after {cached} cached tokens", reused, fresh)
