@@ -1,0 +1,158 @@
+#include "text/grammar/grammar.h"
+
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "text/grammar/masks.h"
+#include "text/grammar/regex.h"
+#include "text/grammar/values.h"
+#include "text/reply/white_space.h"
+
+namespace tessera {
+namespace grammar {
+namespace {
+
+constexpr int kMaxBlankLines = 2;  // Before and between the parts of a reply.
+
+std::vector<ControlToken> tags_of(const TokenIndex& tokens, const ReplySyntax& syntax) {
+  std::vector<ControlToken> tags = tokens.control_tokens();
+  std::erase_if(tags, [&](const ControlToken& token) { return !syntax.uses(token.spelling); });
+  return tags;
+}
+
+// The rules for a whole reply.
+class ReplyBuilder {
+ public:
+  ReplyBuilder(const ReplyRules& reply, const TokenIndex& tokens, Rules& rules)
+      : reply_(reply),
+        rules_(rules),
+        speller_(rules, tags_of(tokens, reply.syntax)),
+        gap_(rules.repeat(rules.text("\n"), 0, kMaxBlankLines)) {}
+
+  RuleId build() {
+    const RuleId json = json_answer();
+    const RuleId called = reply_.tools.empty() ? Rules::kNever : calls();
+    const auto answer = [&](RuleId before_json) {
+      const RuleId only_calls = rules_.sequence({gap_, called});
+      if (reply_.must_call) return only_calls;
+      if (reply_.answer_schema == nullptr) return prose_or(called);
+      return rules_.choice({only_calls, rules_.sequence({before_json, json})});
+    };
+    std::vector<RuleId> options;
+    if (reply_.start != ReplyStart::kReasoning) options.push_back(answer(Rules::kEmpty));
+    if (reply_.start != ReplyStart::kAnswer)
+      options.push_back(rules_.sequence({reasoning(), answer(gap_)}));
+    return rules_.sequence({rules_.choice(std::move(options)), Rules::kEnd});
+  }
+
+ private:
+  RuleId json_answer() {
+    if (reply_.answer_schema == nullptr) return Rules::kNever;
+    Notation notation(speller_, Style::kJson);
+    return Values(*reply_.answer_schema, notation).whole(kAnyType);
+  }
+
+  RuleId text_without(const Automaton& banned) {
+    return speller_.strings(Automaton::anything().without(banned, rules_.budget()), Escapes::kNone);
+  }
+
+  RuleId reasoning() {
+    const ReplySyntax& syntax = reply_.syntax;
+    const bool opened = reply_.start == ReplyStart::kReasoning;
+    return rules_.sequence({opened ? Rules::kEmpty : speller_.markup(syntax.reasoning_open),
+                            text_without(containing(syntax.reasoning_close, rules_.budget())),
+                            speller_.markup(syntax.reasoning_close)});
+  }
+
+  // Prose cannot hold the trigger, so a model that writes it has begun a call.
+  RuleId prose_or(RuleId called) {
+    if (reply_.tools.empty()) return text_without(Automaton::nothing());
+    const std::string_view trigger = reply_.syntax.calls->trigger;
+    if (trigger.empty())
+      return rules_.choice({text_without(matching(R"(^[ \t-\r]*\{)", rules_.budget())),
+                            rules_.sequence({gap_, called})});
+    return rules_.sequence(
+        {text_without(containing(trigger, rules_.budget())), rules_.optional(called)});
+  }
+
+  RuleId calls() {
+    const CallSyntax& syntax = *reply_.syntax.calls;
+    const std::vector<RuleId> arguments = all_arguments(syntax);
+    std::vector<RuleId> options;
+    for (size_t tool = 0; tool < arguments.size(); ++tool)
+      options.push_back(rules_.sequence({rules_.text(reply_.tools[tool].name),
+                                         speller_.markup(syntax.after_name), arguments[tool]}));
+    const RuleId call =
+        rules_.sequence({speller_.markup(syntax.before_name), rules_.choice(std::move(options)),
+                         speller_.markup(syntax.after_arguments)});
+    const bool several = reply_.parallel_calls && !syntax.trigger.empty();
+    const RuleId more =
+        rules_.repeat(rules_.sequence({speller_.markup(syntax.between_calls), call}), 0,
+                      several ? kUnlimited : 0);
+    return rules_.sequence(
+        {speller_.markup(syntax.before_calls), call, more, speller_.markup(syntax.after_calls)});
+  }
+
+  // Strict tools go first, so that the others get only the budget that is left.
+  std::vector<RuleId> all_arguments(const CallSyntax& syntax) {
+    static const Json kNoParameters = Json::parse(R"({"properties": {}})");
+    static const Json kAnyParameters = Json::object();
+    const bool tagged = syntax.form == ArgumentForm::kTagged;
+    Notation notation(speller_,
+                      syntax.form == ArgumentForm::kGemma ? Style::kGemma : Style::kJsonOneLine,
+                      tagged ? trim_space(syntax.tags.after_value) : "");
+    const auto compile = [&](const Json& parameters) {
+      Values values(parameters, notation);
+      return tagged ? values.tagged(syntax.tags) : values.whole(kObject);
+    };
+
+    std::vector<RuleId> arguments(reply_.tools.size(), compile(kAnyParameters));
+    for (const bool strict : {true, false}) {
+      for (size_t index = 0; index < arguments.size(); ++index) {
+        const ToolRule& tool = reply_.tools[index];
+        if (tool.strict != strict) continue;
+        try {
+          arguments[index] = compile(tool.parameters != nullptr ? *tool.parameters : kNoParameters);
+        } catch (GrammarError& error) {
+          error.tool = index;
+          if (strict) throw;
+        }
+      }
+    }
+    rules_.budget() = {};
+    return arguments;
+  }
+
+  const ReplyRules& reply_;
+  Rules& rules_;
+  Speller speller_;
+  RuleId gap_;
+};
+
+}  // namespace
+}  // namespace grammar
+
+Matcher::Matcher(std::shared_ptr<grammar::Masks> masks)
+    : masks_(std::move(masks)), state_(masks_->start()) {}
+
+void Matcher::accept(Token token) {
+  const grammar::Stacks::Id next = masks_->after(state_, token);
+  if (next == grammar::Stacks::kNone)
+    throw std::invalid_argument("the grammar does not allow token " + std::to_string(token));
+  state_ = next;
+}
+
+void Matcher::allow(std::span<uint32_t> mask) { masks_->write(state_, mask); }
+
+GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer)
+    : tokens_(std::make_shared<grammar::TokenIndex>(tokenizer)) {}
+
+Matcher GrammarCompiler::compile(const ReplyRules& rules) const {
+  grammar::Rules built(tokens_->alphabet());
+  const grammar::RuleId root = grammar::ReplyBuilder(rules, *tokens_, built).build();
+  if (!built.viable(root) || tokens_->tokenizer().end_tokens().empty())
+    throw GrammarError("the model's vocabulary cannot write such a reply");
+  return Matcher(std::make_shared<grammar::Masks>(tokens_, std::move(built), root));
+}
+
+}  // namespace tessera

@@ -1,0 +1,123 @@
+#include "text/grammar/masks.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace tessera::grammar {
+namespace {
+
+// Each cache is dropped at about 8 MB.
+constexpr size_t kMaxStates = 8192;
+constexpr size_t kMaxMasks = 256;
+
+constexpr size_t kWidestPlainSearch = 64;  // In states. Beyond it, trying each token is quicker.
+
+void sort_unique(std::vector<Recognizer::State>& states) {
+  std::sort(states.begin(), states.end());
+  states.erase(std::unique(states.begin(), states.end()), states.end());
+}
+
+}  // namespace
+
+Masks::Masks(std::shared_ptr<const TokenIndex> tokens, Rules rules, RuleId root)
+    : tokens_(std::move(tokens)), recognizer_(std::move(rules)), start_(recognizer_.start(root)) {}
+
+Stacks::Id Masks::after(Stacks::Id position, Token token) {
+  const std::scoped_lock lock(mutex_);
+  State state = recognizer_.state_of(position);
+  if (tokens_->tokenizer().ends_generation(token))
+    return recognizer_.may_end(state) ? recognizer_.start(Rules::kEnd) : Stacks::kNone;
+  if (!tokens_->is_text(token))
+    return recognizer_.position_of(recognizer_.next_by_control(state, token));
+  for (const uint8_t byte : tokens_->tokenizer().bytes(token))
+    state = recognizer_.next(state, byte);
+  return recognizer_.position_of(state);
+}
+
+void Masks::write(Stacks::Id position, std::span<uint32_t> mask) {
+  const std::scoped_lock lock(mutex_);
+  if (recognizer_.size() > kMaxStates) {
+    recognizer_.forget();
+    plain_steps_.clear();
+    masks_.clear();
+  }
+  if (masks_.size() > kMaxMasks) masks_.clear();
+  const State state = recognizer_.state_of(position);
+  Mask& known = masks_[state];
+  if (known.empty()) known = compute(state);
+  const size_t words = std::min(known.size(), mask.size());
+  std::fill(std::copy_n(known.begin(), words, mask.begin()), mask.end(), 0);
+}
+
+Mask Masks::compute(State state) {
+  const std::optional<int> room = plain_room(state);
+  Mask mask = tokens_->plain_up_to(room.value_or(0));
+  if (!room) walk(tokens_->plain_trie(), state, mask);
+  walk(tokens_->other_trie(), state, mask);
+  for (const Token token : recognizer_.expected_controls(state)) set_bit(mask, token);
+  if (recognizer_.may_end(state))
+    for (const Token token : tokens_->tokenizer().end_tokens()) set_bit(mask, token);
+  return mask;
+}
+
+void Masks::walk(const std::vector<TrieNode>& trie, State state, Mask& mask) {
+  std::vector<State> path(tokens_->longest_token() + 1, state);
+  for (size_t i = 0, size = trie.size(); i < size;) {
+    const TrieNode node = trie[i];
+    const State next = recognizer_.next(path[node.depth], node.byte);
+    if (next == Recognizer::kDead) {
+      i = node.after;
+      continue;
+    }
+    path[node.depth + 1] = next;
+    // Without a branch, which would be unpredictable.
+    const auto token = static_cast<uint32_t>(std::max(node.token, 0));
+    mask[token / 32] |= uint32_t{node.token != TrieNode::kNoToken} << token % 32;
+    ++i;
+  }
+}
+
+// The length up to which every plain token is allowed, if no longer one is.
+std::optional<int> Masks::plain_room(State state) {
+  std::vector<State> level{state};
+  for (int length = 0; length < TokenIndex::kLongestPlain; ++length) {
+    std::vector<State> next;
+    bool all_allowed = true;
+    for (const State from : level) {
+      const PlainStep& step = plain_step(from);
+      all_allowed &= step.all_allowed;
+      next.insert(next.end(), step.targets.begin(), step.targets.end());
+    }
+    if (next.empty()) return length;
+    sort_unique(next);
+    if (!all_allowed || next.size() > kWidestPlainSearch) return std::nullopt;
+    level = std::move(next);
+  }
+  return TokenIndex::kLongestPlain;
+}
+
+const Masks::PlainStep& Masks::plain_step(State state) {
+  const auto [entry, is_new] = plain_steps_.try_emplace(state);
+  PlainStep& step = entry->second;
+  if (is_new) {
+    for (const Digits& bytes : tokens_->plain_characters()) follow(state, bytes, step);
+    sort_unique(step.targets);
+  }
+  return step;
+}
+
+void Masks::follow(State state, std::span<const Range> bytes, PlainStep& step) {
+  if (bytes.empty()) return step.targets.push_back(state);
+  State previous = Recognizer::kDead;
+  for (char32_t byte = bytes[0].first; byte <= bytes[0].last; ++byte) {
+    if (!tokens_->alphabet()[byte]) continue;
+    const State next = recognizer_.next(state, byte);
+    if (next == Recognizer::kDead) {
+      step.all_allowed = false;
+    } else if (std::exchange(previous, next) != next) {
+      follow(next, bytes.subspan(1), step);
+    }
+  }
+}
+
+}  // namespace tessera::grammar

@@ -1,0 +1,78 @@
+#include "text/grammar/stacks.h"
+
+#include <algorithm>
+#include <functional>
+#include <string_view>
+#include <utility>
+
+namespace tessera::grammar {
+
+Stacks::Stacks() { intern({}); }
+
+Stacks::Id Stacks::intern(std::span<const Top> tops) {
+  uint64_t hash = std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(tops.data()), tops.size_bytes()});
+  for (; const Id* known = by_hash_.find(hash); ++hash)
+    if (std::ranges::equal(this->tops(*known), tops)) return *known;
+  const auto id = static_cast<Id>(starts_.size()) - 1;
+  tops_.insert(tops_.end(), tops.begin(), tops.end());
+  starts_.push_back(tops_.size());
+  by_hash_.assign(hash, id);
+  return id;
+}
+
+Stacks::Id Stacks::pop(std::span<const Top> tops) {
+  if (tops.size() == 1) return tops[0].below;
+  const Id key = intern(tops);
+  if (const Id* known = popped_.find(key)) return *known;
+  std::vector<Top> all;
+  for (const Top& top : tops) {
+    const std::span<const Top> below = this->tops(top.below);
+    all.insert(all.end(), below.begin(), below.end());
+  }
+  const Id id = merge(std::move(all));
+  popped_.assign(key, id);
+  return id;
+}
+
+Stacks::Id Stacks::merge(std::vector<Top> tops) {
+  std::sort(tops.begin(), tops.end());
+  tops.erase(std::unique(tops.begin(), tops.end()), tops.end());
+  std::vector<Top> merged;
+  for (auto first = tops.begin(); first != tops.end();) {
+    const auto last = std::find_if(first, tops.end(), [&](const Top& top) {
+      return top.rule != first->rule || top.count != first->count;
+    });
+    merged.push_back({first->rule, first->count, pop({first, last})});
+    first = last;
+  }
+  return intern(merged);
+}
+
+Stacks::Id Stacks::unfold(Id id, const Rules& rules) {
+  std::vector<Top> pending(tops(id).begin(), tops(id).end()), terminals;
+  while (!pending.empty()) {
+    const auto [rule_id, count, below] = pending.back();
+    pending.pop_back();
+    const Rule& rule = rules[rule_id];
+    if (!rule.viable) continue;
+    switch (rule.kind) {
+      case Rule::Kind::kEmpty:
+        pending.insert(pending.end(), tops(below).begin(), tops(below).end());
+        break;
+      case Rule::Kind::kChoice:
+        for (const RuleId option : rule.options) pending.push_back({option, count, below});
+        break;
+      case Rule::Kind::kSequence:
+        if (count < rule.limit) {
+          const int next = rule.limit == kUnlimited ? 0 : count + 1;
+          pending.push_back({rule.first, 0, push({rule.rest, next, below})});
+        }
+        break;
+      default: terminals.push_back({rule_id, 0, below});
+    }
+  }
+  return merge(std::move(terminals));
+}
+
+}  // namespace tessera::grammar

@@ -1,0 +1,211 @@
+#include "text/grammar/values.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "text/grammar/regex.h"
+#include "text/reply/white_space.h"
+
+namespace tessera::grammar {
+namespace {
+
+// Draft 2020-12 has prefixItems and items, where earlier ones have an array of items and
+// additionalItems.
+struct Items {
+  explicit Items(const Json& schema)
+      : leading(find(schema, "prefixItems")), rest(find(schema, "items")) {
+    if (rest == nullptr || !rest->is_array()) return;
+    if (leading != nullptr) refuse("items", "must be one schema beside 'prefixItems'");
+    leading = std::exchange(rest, find(schema, "additionalItems"));
+  }
+
+  int leading_count() const { return leading != nullptr ? static_cast<int>(leading->size()) : 0; }
+
+  const Json* leading;
+  const Json* rest;
+};
+
+Schemas item_schemas(const Schemas& schemas, int index) {
+  Schemas found;
+  for (const Json* schema : schemas) {
+    const Items items(*schema);
+    const Json* const own = index < items.leading_count() ? &(*items.leading)[index] : items.rest;
+    if (own != nullptr) found.push_back(own);
+  }
+  return found;
+}
+
+// Text that a reader would take for a number, an array or an object.
+const Automaton& json_lookalikes() {
+  static const Automaton texts = [] {
+    Budget budget;
+    return matching(R"(^[ \t-\r]*(-?\d[\d.eE+-]*|[\[{][^]*[\]}])[ \t-\r]*$)", budget);
+  }();
+  return texts;
+}
+
+}  // namespace
+
+Values::Values(const Json& root, Notation& notation)
+    : root_(root),
+      notation_(notation),
+      rules_(notation.speller().rules()),
+      budget_(rules_.budget()),
+      schema_(root, budget_) {}
+
+RuleId Values::whole(Types types) { return finish(value({&root_}, types)); }
+
+RuleId Values::finish(RuleId root) {
+  while (!unbuilt_.empty()) {
+    const auto& [request, rule] = *unbuilt_.back();
+    unbuilt_.pop_back();
+    rules_.add_option(rule, build(request.first, request.second));
+  }
+  if (!rules_.viable(root)) refuse(culprit_, "leaves no value that meets it");
+  return root;
+}
+
+RuleId Values::noted(RuleId rule, std::string_view keyword) {
+  if (rule == Rules::kNever && !keyword.empty()) culprit_ = keyword;
+  return rule;
+}
+
+RuleId Values::value(const Schemas& schemas, Types types) {
+  std::vector<RuleId> options;
+  for (Schemas& way : schema_.alternatives(schemas)) {
+    const auto [entry, is_new] = known_.try_emplace({std::move(way), types});
+    if (is_new) {
+      entry->second = rules_.open_choice();
+      unbuilt_.push_back(&*entry);
+    }
+    options.push_back(entry->second);
+  }
+  return rules_.choice(std::move(options));
+}
+
+RuleId Values::build(const Schemas& schemas, Types types) {
+  budget_.spend(16 * schemas.size());
+  std::vector<RuleId> options;
+  if (const auto values = schema_.listed_values(schemas)) {
+    for (const Json* value : *values)
+      if ((type_of(*value) & types) != 0) options.push_back(notation_.constant(*value));
+    return noted(rules_.choice(std::move(options)),
+                 each(schemas, "enum").empty() ? "const" : "enum");
+  }
+  types &= intended_types(schemas);
+  if (types == 0) return noted(Rules::kNever, "type");
+  if ((types & kNull) != 0) options.push_back(rules_.text("null"));
+  if ((types & kBoolean) != 0)
+    options.insert(options.end(), {rules_.text("true"), rules_.text("false")});
+  if ((types & kNumber) != 0)
+    options.push_back(noted(number(schemas), constraint_on(schemas, kNumber)));
+  if ((types & kString) != 0)
+    options.push_back(noted(string(schemas), constraint_on(schemas, kString)));
+  if ((types & kArray) != 0) options.push_back(noted(array(schemas), "minItems"));
+  if ((types & kObject) != 0)
+    options.push_back(object(
+        schemas, {.brackets = notation_.object(),
+                  .named_key = [this](std::string_view name) { return notation_.key(name); },
+                  .unnamed_key = [this](const Automaton& names) { return notation_.key(names); },
+                  .value = [this](const Schemas& own) { return value(own); }}));
+  return rules_.choice(std::move(options));
+}
+
+RuleId Values::number(const Schemas& schemas) {
+  const NumberLimits limits = number_limits(schemas);
+  const auto spell = [&] {
+    return notation_.speller().strings(number_spellings(limits, budget_), Escapes::kNone);
+  };
+  if (!limits.bounds.empty() || !limits.divisors.empty()) return spell();
+  RuleId& plain = plain_numbers_[limits.integer ? 1 : 0];
+  if (plain == Rules::kNever) plain = spell();
+  return plain;
+}
+
+RuleId Values::string(const Schemas& schemas) {
+  return notation_.string(schema_.strings(schemas), most(schemas, "maxLength"));
+}
+
+RuleId Values::array(const Schemas& schemas) {
+  const Brackets& brackets = notation_.array();
+  const int min = least(schemas, "minItems");
+  int max = most(schemas, "maxItems"), leading = 0;
+  for (const Json* schema : schemas) leading = std::max(leading, Items(*schema).leading_count());
+  const Schemas rest = item_schemas(schemas, leading);
+  if (leading > 0 && rest.empty()) max = std::min(max, std::max(leading, min));  // A tuple.
+  if (min > max) return Rules::kNever;
+  if (max == 0) return rules_.sequence({brackets.open, brackets.close});
+
+  // From the back: `tail` is what may follow the first `count` items.
+  int count = std::min(std::max(leading, 1), max);
+  const RuleId close = rules_.sequence({brackets.after_last, brackets.close});
+  const RuleId another = rules_.sequence({brackets.between, value(rest)});
+  budget_.blame("minItems");
+  RuleId tail = rules_.sequence(
+      {rules_.repeat(another, std::max(min - count, 0), max == kUnlimited ? max : max - count),
+       close});
+  while (count-- > 0) {
+    const RuleId more = rules_.sequence({count == 0 ? brackets.before_first : brackets.between,
+                                         value(item_schemas(schemas, count)), tail});
+    tail = count < min ? more : rules_.choice({more, count == 0 ? brackets.close : close});
+  }
+  return rules_.sequence({brackets.open, tail});
+}
+
+RuleId Values::tagged(const ArgumentTags& tags) {
+  const RuleId before_key = notation_.speller().markup(tags.before_key);
+  const ObjectSyntax syntax{
+      .named_key =
+          [&](std::string_view name) {
+            const bool fits =
+                name.find_first_of("<>\"\n") == std::string_view::npos && name == trim_space(name);
+            return fits ? rules_.sequence({before_key, rules_.text(name)})
+                        : noted(Rules::kNever, "properties");
+          },
+      .unnamed_key =
+          [&](const Automaton& names) {
+            return rules_.sequence(
+                {before_key, notation_.raw_string(names.both(bare_keys(), budget_), kUnlimited)});
+          },
+      .value = [&](const Schemas& schemas) { return tagged_value(schemas, tags); }};
+  std::vector<RuleId> options;
+  for (const Schemas& way : schema_.alternatives({&root_})) {
+    if (schema_.listed_values(way))
+      refuse("enum", "or 'const' is not supported for all of a tool's arguments at once");
+    options.push_back((intended_types(way) & kObject) != 0 ? object(way, syntax)
+                                                           : noted(Rules::kNever, "type"));
+  }
+  return finish(rules_.choice(std::move(options)));
+}
+
+RuleId Values::tagged_value(const Schemas& schemas, const ArgumentTags& tags) {
+  const std::vector<Schemas> ways = schema_.alternatives(schemas);
+  // Where the tags are alike, a string must not read as a value of a type that has constraints.
+  const bool ambiguous =
+      tags.before_string == tags.before_json && std::ranges::any_of(ways, [](const Schemas& way) {
+        return !way.empty() && each(way, "enum").empty() && each(way, "const").empty() &&
+               (allowed_types(way) & (kNumber | kArray | kObject)) != 0;
+      });
+  std::vector<RuleId> texts;
+  for (const Schemas& way : ways) {
+    if (const auto values = schema_.listed_values(way)) {
+      for (const Json* listed : *values) {
+        const auto* text = listed->get_ptr<const std::string*>();
+        if (text != nullptr && !(ambiguous && json_lookalikes().matches(*text)))
+          texts.push_back(notation_.raw_string(*text));
+      }
+    } else if ((intended_types(way) & kString) != 0) {
+      Automaton set = schema_.strings(way);
+      if (ambiguous) set = set.without(json_lookalikes(), budget_);
+      texts.push_back(notation_.raw_string(set, most(way, "maxLength")));
+    }
+  }
+  Speller& speller = notation_.speller();
+  const RuleId text =
+      rules_.sequence({speller.markup(tags.before_string), rules_.choice(std::move(texts))});
+  const RuleId json =
+      rules_.sequence({speller.markup(tags.before_json), value(schemas, kAnyType & ~kString)});
+  return rules_.sequence({rules_.choice({text, json}), speller.markup(tags.after_value)});
+}
+
+}  // namespace tessera::grammar

@@ -1,0 +1,66 @@
+// The rules for the values that meet one JSON schema.
+//
+// Whatever they match is valid, but they do not match all that is valid: properties come in the
+// schema's order, for one, and unnamed ones only where the schema expects some.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "text/grammar/notation.h"
+#include "text/grammar/schema.h"
+
+namespace tessera::grammar {
+
+class Values {
+ public:
+  Values(const Json& root, Notation& notation);
+
+  // Call one of these, once. Both throw GrammarError, and return a viable rule.
+  RuleId whole(Types types);
+  // An object, as an element for each of its properties.
+  RuleId tagged(const ArgumentTags& tags);
+
+ private:
+  // member = key(NAME) value(SCHEMAS)
+  struct ObjectSyntax {
+    Brackets brackets;
+    std::function<RuleId(std::string_view name)> named_key;
+    std::function<RuleId(const Automaton& names)> unnamed_key;
+    std::function<RuleId(const Schemas& schemas)> value;
+  };
+  struct Member {
+    RuleId rule;
+    bool required;
+  };
+  using Request = std::pair<Schemas, Types>;  // One alternative, and the types wanted of it.
+
+  RuleId finish(RuleId root);
+  RuleId value(const Schemas& schemas, Types types = kAnyType);
+  RuleId build(const Schemas& schemas, Types types);
+  RuleId number(const Schemas& schemas);
+  RuleId string(const Schemas& schemas);
+  RuleId array(const Schemas& schemas);
+  RuleId object(const Schemas& schemas, const ObjectSyntax& syntax);
+  RuleId unnamed_member(const Schemas& schemas, const Automaton& keys, const ObjectSyntax& syntax);
+  RuleId members(const std::vector<Member>& named, RuleId unnamed, int min, int max,
+                 const Brackets& brackets);
+  RuleId tagged_value(const Schemas& schemas, const ArgumentTags& tags);
+  RuleId noted(RuleId rule, std::string_view keyword);
+
+  const Json& root_;
+  Notation& notation_;
+  Rules& rules_;
+  Budget& budget_;
+  Schema schema_;
+  // A value's rule is handed out before it is built, which is how schemas can be recursive.
+  std::map<Request, RuleId> known_;
+  std::vector<const std::pair<const Request, RuleId>*> unbuilt_;
+  RuleId plain_numbers_[2] = {Rules::kNever, Rules::kNever};  // Any number; any integer.
+  std::string_view culprit_ = "required";  // The last keyword that left no value.
+};
+
+}  // namespace tessera::grammar
