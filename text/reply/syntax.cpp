@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "text/reply/white_space.h"
+
 namespace tessera {
 namespace {
 
@@ -42,7 +44,7 @@ ReplySyntax recognise_syntax(std::string_view template_source) {
 }
 
 ReplyStart reply_start(const ReplySyntax& syntax, std::string_view prompt) {
-  prompt = prompt.substr(0, prompt.find_last_not_of(" \n") + 1);
+  prompt = trim_end(prompt);
   if (syntax.reasoning_open.empty() || prompt.ends_with(syntax.reasoning_close))
     return ReplyStart::kAnswer;
   return prompt.ends_with(syntax.reasoning_open) ? ReplyStart::kReasoning : ReplyStart::kUndecided;
