@@ -15,6 +15,7 @@ constexpr OpGroup kGroups[] = {
     {"products", bench_products},
     {"formats", bench_formats},
     {"attention", bench_attention},
+    {"compressor", bench_compressor},
 };
 
 }  // namespace

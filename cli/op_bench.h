@@ -51,5 +51,6 @@ class OpBench {
 void bench_products(OpBench& bench);
 void bench_formats(OpBench& bench);
 void bench_attention(OpBench& bench);
+void bench_compressor(OpBench& bench);
 
 }  // namespace tessera::cli

@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/kernels.h"
 #include "kernels/gpu/backend.h"
+#include "kernels/gpu/compressor.h"
 #include "kernels/gpu/kernel_set.h"
 #include "kernels/gpu/rowwise.h"
 #include "kernels/hip/kernels.h"
@@ -23,6 +24,7 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
           .attend_splits = attend_splits_mma,
           .attend_selected = attend_selected_mma,
           .attend_selected_splits = attend_selected_splits_mma,
+          .compressor = mma_compressor(),
           .load_f16 = load_mma_f16,
           .load_int8 = load_mma_int8,
           .shared_bytes = kConsumerSharedBytes,
@@ -40,6 +42,7 @@ KernelSet hopper_kernels(const cudaDeviceProp& card) {
           .attend_splits = attend_splits_mma,
           .attend_selected = attend_selected_wgmma,
           .attend_selected_splits = attend_selected_splits_mma,
+          .compressor = wgmma_compressor(),
           .load_f16 = load_wgmma,
           .shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin),
           .overlap = true};

@@ -11,6 +11,7 @@
 #include "kernels/gpu/attention.h"
 #include "kernels/gpu/backend.h"
 #include "kernels/gpu/batch.h"
+#include "kernels/gpu/compressor.h"
 #include "kernels/gpu/rowwise.h"
 #include "kernels/gpu/streams.h"
 
@@ -48,7 +49,8 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
             .kernels = kernels.name},
       stream_(create_stream()),
       uploader_(stream_.get()),
-      streams_(stream_ops(*this)) {
+      streams_(stream_ops(*this)),
+      compressor_(compressor_ops(*this)) {
   queue_.stream = stream_.get();
   queue_.multiprocessors = card.multiprocessors;
   queue_.shared_bytes = kernels.shared_bytes;

@@ -10,6 +10,8 @@
 #include <random>
 #include <stdexcept>
 
+#include "kernels/gpu/compressor.h"
+
 namespace tessera::gpu {
 namespace {
 
@@ -82,6 +84,8 @@ class Trial {
 
   void wide_selection() { attention(TensorType::F16, 512, 900, 20, true); }
   void split_selection() { attention(TensorType::F16, 512, kLongContext, 2, true); }
+
+  void indexer() { try_indexer(device_, kernels_); }
 
  private:
   template <class T>
@@ -228,6 +232,7 @@ void self_check(GpuDevice& device, const KernelSet& kernels) {
   judge("prompt attention to selected keys", &KernelSet::attend_selected, &Trial::wide_selection);
   judge("decode attention to selected keys", &KernelSet::attend_selected_splits,
         &Trial::split_selection);
+  judge("indexer", &KernelSet::compressor, &Trial::indexer);
 
   device.use(kept);
   device.take_trace();

@@ -1,5 +1,6 @@
 
 #include "kernels/gpu/ceilings.cuh"
+#include "kernels/gpu/compressor.h"
 #include "kernels/gpu/linear_tiled.cuh"
 #include "kernels/hip/kernels.h"
 #include "kernels/hip/wmma.cuh"
@@ -11,6 +12,7 @@ KernelSet rdna3_kernels() {
                                .few_tokens = kDotTokens,
                                .linear_few = linear_rdna_dot,
                                .linear_many = linear_tiled<Rdna3>,
+                               .compressor = rdna3_compressor(),
                                .load_f16 = load_matrix_unit<Rdna3, float>,
                                .load_int8 = load_matrix_unit<Rdna3, int>,
                                .shared_bytes = kRdnaSharedBytes});

@@ -1,0 +1,115 @@
+#include "kernels/gpu/compressor.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <vector>
+
+#include "kernels/gpu/batch.h"
+#include "kernels/gpu/gpu_device.h"
+#include "kernels/half.h"
+
+namespace tessera::gpu {
+namespace {
+
+const BatchView& own(const Batch& batch) { return static_cast<const GpuBatch&>(batch).view(); }
+
+class GpuCompressor final : public CompressorOps {
+ public:
+  explicit GpuCompressor(GpuDevice& device) : device_(device) {}
+
+  void find_turns(const float* frequencies, const Batch& batch, Tensor turns) override {
+    gpu::find_turns(device_.queue(), frequencies, own(batch), turns);
+  }
+
+  void cache_keys(const KeyInputs& inputs, const Batch& batch) override {
+    gpu::cache_keys(device_.queue(), inputs, own(batch));
+  }
+
+  void rotate_queries(const QueryInputs& inputs) override {
+    gpu::rotate_queries(device_.queue(), inputs);
+  }
+
+  // Works in groups of tokens whose scores fit the scratch, which also keeps most of them in L2.
+  void select(const Indexer& indexer, const Batch& batch, int32_t* rows, int32_t* counts) override {
+    Queue& queue = device_.queue();
+    const CompressorKernels* kernels = device_.kernels().compressor;
+    const int tokens = indexer.queries.rows;
+    const int keys = own(batch).longest_sequence / indexer.ratio;
+    const int stride = round_up(std::max(keys, 1), kScorePadding);
+    const int room = static_cast<int>(kLeastScratchBytes / sizeof(float)) / stride;
+    if (room == 0) throw std::runtime_error(fmt::format("an indexer cannot rank {} keys", keys));
+    const int group = ceil_div(tokens, ceil_div(tokens, room));
+    for (int first = 0; first < tokens; first += group) {
+      const Scores scores{static_cast<float*>(queue.scratch), stride,        first,
+                          std::min(first + group, tokens),    indexer.ratio, indexer.top};
+      if (keys > indexer.top)
+        (kernels != nullptr ? kernels->score : score_scalar)(
+            queue,
+            {own(batch), HalfRows::of(indexer.queries), indexer.weights, indexer.cache, scores});
+      choose_top(queue, scores, own(batch), rows, counts);
+    }
+  }
+
+ private:
+  GpuDevice& device_;
+};
+
+template <class T>
+Buffer uploaded(Device& device, const std::vector<T>& values) {
+  Buffer memory = device.allocate(values.size() * sizeof(T));
+  device.upload(memory.get(), values.data(), values.size() * sizeof(T));
+  return memory;
+}
+
+}  // namespace
+
+std::shared_ptr<CompressorOps> compressor_ops(GpuDevice& device) {
+  return std::make_shared<GpuCompressor>(device);
+}
+
+// Small integers make every score exact, so the choices must be the same.
+void try_indexer(GpuDevice& device, const KernelSet& kernels) {
+  constexpr int kRatio = 4, kPages = 40, kTop = 300, kTokens = 9;
+  constexpr int kLength = kPages * kPageTokens;
+  constexpr int kCols = kMostIndexHeads * kIndexHeadSize;
+  std::vector<float> values(size_t{kPages} * page_rows(kRatio) * kIndexHeadSize);
+  std::minstd_rand random;
+  for (float& value : values) value = static_cast<float>(random() % 5) - 2;
+  std::vector<uint16_t> halves(values.size());
+  std::transform(values.rbegin(), values.rend(), halves.begin(), float_to_f16);
+  std::vector<int32_t> pages(kPages);
+  std::iota(pages.rbegin(), pages.rend(), 0);
+
+  const Buffer floats = uploaded(device, values);
+  const Buffer keys = uploaded(device, halves);
+  const Buffer queries = device.allocate(device.operand_bytes(kTokens, kCols));
+  const Buffer results = device.allocate(sizeof(int32_t) * kTokens * (kTop + 1));
+  const auto batch = device.create_batch({1, 1, kIndexHeadSize}, {kTokens, 1, kLength});
+  for (const int tokens : {1, kTokens}) {
+    const BatchSpan span{kLength - tokens, tokens, pages};
+    batch->assign({&span, 1});
+    const Tensor x{static_cast<float*>(floats.get()), tokens, kCols};
+    const Indexer indexer{
+        {queries.get(), tokens, kCols}, columns(x, 1, kMostIndexHeads), {keys.get()}, kRatio, kTop};
+    device.to_operand(x, indexer.queries);
+    const auto choice = [&](const KernelSet& set) {
+      auto* counts = static_cast<int32_t*>(results.get());
+      std::vector<int32_t> rows(static_cast<size_t>(tokens) * kTop);
+      device.use(set);
+      device.compressor().select(indexer, *batch, counts + kTokens, counts);
+      device.download(rows.data(), counts + kTokens, rows.size() * sizeof(int32_t));
+      device.synchronize();
+      return rows;
+    };
+    // First, so that it cannot profit from what the other left in scratch.
+    const std::vector<int32_t> on_trial = choice(kernels);
+    if (on_trial != choice(KernelSet{}))
+      throw std::runtime_error(fmt::format("{} tokens chose the wrong rows", tokens));
+  }
+}
+
+}  // namespace tessera::gpu

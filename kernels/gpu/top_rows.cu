@@ -1,0 +1,180 @@
+// Each token's rows of the highest scores, exactly, in rising order.
+//
+// Work      One block for each token. Three histograms of 11 bits find the score at the cut, and a
+//           scan then puts those above it, and the lowest of those at it, in their places. A thread
+//           has 16 consecutive scores of each 8,192; the first 8,192 stay in registers.
+// Numerics  Only integers are added, so the order of the atomics does not matter.
+// Roofline  Bound by latency: a dozen barriers, and four passes over what L2 holds.
+#include "kernels/gpu/compressor.h"
+#include "kernels/gpu/intrinsics.cuh"
+#include "kernels/pooling.h"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kHeld = 16;
+constexpr int kTile = kThreads * kHeld;
+constexpr int kDigitBits = 11;
+constexpr int kBins = 1 << kDigitBits;
+constexpr int kOwnBins = kBins / kThreads;
+static_assert(kScorePadding % kHeld == 0);
+
+// The lower, the better. What a token cannot see ties for last, and has the highest rows.
+using Places = Words<kHeld>;
+
+GPU_INLINE Places load_places(const float* scores, int first, int keys) {
+  Places places{};
+  if (first >= keys) return places;
+  places = load<Places>(scores + first);
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i)
+    places.at[i] = first + i < keys ? ~score_rank(bits_as<float>(places.at[i])) : ~0U;
+  return places;
+}
+
+struct Prefix {
+  int before, total;
+};
+
+GPU_INLINE Prefix warp_prefix(int value) {
+  Prefix prefix{0, value};
+#pragma unroll
+  for (int mask = 1; mask < kWarp; mask *= 2) {
+    const int other = shuffle_xor(prefix.total, mask);
+    if ((lane_id() & mask) != 0) prefix.before += other;
+    prefix.total += other;
+  }
+  return prefix;
+}
+
+// Two calls need a barrier between them.
+GPU_INLINE Prefix block_prefix(int value) {
+  __shared__ int of_warp[kThreads / kWarp];
+  const Prefix in_warp = warp_prefix(value);
+  if (lane_id() == 0) of_warp[warp_id()] = in_warp.total;
+  __syncthreads();
+  Prefix prefix{in_warp.before, 0};
+#pragma unroll
+  for (int warp = 0; warp < kThreads / kWarp; ++warp) {
+    if (warp < warp_id()) prefix.before += of_warp[warp];
+    prefix.total += of_warp[warp];
+  }
+  return prefix;
+}
+
+// The winners are all before `place`, and the first `ties` at it.
+struct Cut {
+  uint32_t place;
+  int ties;
+};
+
+class Ranking {
+ public:
+  GPU_INLINE Ranking(const float* scores, int keys)
+      : scores_(scores), keys_(keys), held_(load_places(scores, own_first(0), keys)) {}
+
+  GPU_INLINE Cut find_cut(int top) const {
+    __shared__ Words<kOwnBins> bins[kThreads];
+    __shared__ Cut found;
+    Cut cut{0, top};
+    uint32_t known = 0;
+    bins[threadIdx.x] = {};
+    __syncthreads();
+    for (int left = 32; left > 0; left -= kDigitBits) {
+      const int shift = max(left - kDigitBits, 0);
+      count_digits(reinterpret_cast<uint32_t*>(bins), shift, known, cut.place);
+      __syncthreads();
+      const Words<kOwnBins> counts = bins[threadIdx.x];
+      bins[threadIdx.x] = {};
+      int sum = 0;
+#pragma unroll
+      for (const uint32_t count : counts.at) sum += count;
+      int ties = cut.ties - block_prefix(sum).before;
+#pragma unroll
+      for (int i = 0; i < kOwnBins; ++i) {
+        const int count = counts.at[i];
+        if (ties > 0 && ties <= count)
+          found = {cut.place | (threadIdx.x * kOwnBins + i) << shift, ties};
+        ties -= count;
+      }
+      __syncthreads();
+      cut = found;
+      known = ~0U << shift;
+    }
+    return cut;
+  }
+
+  GPU_INLINE void write_winners(Cut cut, int32_t* rows) const {
+    constexpr int kTie = 1 << 16;  // One scan counts both kinds.
+    for (int tile = 0; tile < keys_; tile += kTile) {
+      const Places places = places_in(tile);
+      int own = 0;
+#pragma unroll
+      for (const uint32_t place : places.at)
+        own += place < cut.place ? 1 : place == cut.place ? kTie : 0;
+      if (own_first(tile) >= keys_) own = 0;
+      const auto [before, total] = block_prefix(own);
+      if (own != 0) {
+        int ties = cut.ties - before / kTie;
+        int32_t* next = rows + before % kTie + min(before / kTie, cut.ties);
+#pragma unroll
+        for (int i = 0; i < kHeld; ++i)
+          if (places.at[i] < cut.place || (places.at[i] == cut.place && ties-- > 0))
+            *next++ = own_first(tile) + i;
+      }
+      const int tied = min(total / kTie, cut.ties);
+      rows += total % kTie + tied;
+      cut.ties -= tied;
+      __syncthreads();
+    }
+  }
+
+ private:
+  GPU_INLINE static int own_first(int tile) { return tile + threadIdx.x * kHeld; }
+
+  GPU_INLINE Places places_in(int tile) const {
+    Places places = held_;
+    if (tile > 0) places = load_places(scores_, own_first(tile), keys_);
+    return places;
+  }
+
+  // Of the places that agree with `prefix` in the `known` bits.
+  GPU_INLINE void count_digits(uint32_t* bins, int shift, uint32_t known, uint32_t prefix) const {
+    for (int tile = 0; own_first(tile) < keys_; tile += kTile) {
+      const Places places = places_in(tile);
+#pragma unroll
+      for (const uint32_t place : places.at)
+        if ((place & known) == prefix) atomicAdd(&bins[(place >> shift) % kBins], 1U);
+    }
+  }
+
+  const float* scores_;
+  int keys_;
+  Places held_;
+};
+
+__global__ void __launch_bounds__(kThreads, 2)
+    top_rows_kernel(Scores scores, const RowPlace* tokens, int32_t* rows, int32_t* counts) {
+  start_next_kernel();
+  const int token = scores.first_row + blockIdx.x;
+  const int keys = scores.keys_at(tokens[token].position);
+  rows += static_cast<size_t>(token) * scores.top;
+  await_inputs();
+  if (threadIdx.x == 0) counts[token] = min(keys, scores.top);
+  if (keys <= scores.top) {
+    for (int row = threadIdx.x; row < keys; row += kThreads) rows[row] = row;
+    return;
+  }
+  const Ranking ranking(scores.of(token), keys);
+  ranking.write_winners(ranking.find_cut(scores.top), rows);
+}
+
+}  // namespace
+
+void choose_top(Queue& queue, const Scores& scores, const BatchView& batch, int32_t* rows,
+                int32_t* counts) {
+  queue.launch(top_rows_kernel, {dim3(scores.rows()), kThreads}, scores, batch.rows, rows, counts);
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,16 @@
+#include "kernels/gpu/index_tiled.cuh"
+#include "kernels/hip/wmma.cuh"
+
+namespace tessera::gpu {
+
+const CompressorKernels* rdna3_compressor() {
+  static const CompressorKernels kKernels{indexer::score_tiled<Rdna3>};
+  return &kKernels;
+}
+
+const CompressorKernels* rdna4_compressor() {
+  static const CompressorKernels kKernels{indexer::score_tiled<Rdna4>};
+  return &kKernels;
+}
+
+}  // namespace tessera::gpu
