@@ -65,6 +65,7 @@ RunnerOptions sized_for(const std::vector<Test>& tests, RunnerOptions options, i
       throw std::runtime_error(fmt::format("{} needs {} tokens, but the model's context is {}",
                                            test.name(), test.length(), context));
     options.slots = std::max(options.slots, test.sequences);
+    if (test.depth > 0) options.least_saves = std::max(options.least_saves, test.sequences);
     options.step_tokens = std::max(options.step_tokens, test.step_tokens);
     options.pool_tokens =
         std::max(options.pool_tokens, Driver::pool_tokens(test.sequences, test.length()));
@@ -80,7 +81,7 @@ class Bench {
     if (test.step_tokens == 0) test.step_tokens = runner_.limits().step_tokens;
     Driver driver(runner_, test.sequences, test.length(), test.step_tokens);
     for (int sequence = 0; sequence < test.sequences; ++sequence)
-      driver.prefill(sequence, 0, random_tokens(test.depth), false);
+      driver.prefill_and_save(sequence, random_tokens(test.depth));
     driver.finish();
     run(driver, test);  // Warms caches up, and records graphs.
     take_ops();
@@ -99,6 +100,7 @@ class Bench {
   double run(Driver& driver, const Test& test) {
     const std::vector<Token> prompt = random_tokens(test.prompt);
     const Token first = random_tokens(1).front();
+    driver.rewind();
     const auto start = std::chrono::steady_clock::now();
     driver.prefill(0, test.depth, prompt, true);
     driver.decode(test.depth, first, test.generated);

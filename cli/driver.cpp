@@ -24,7 +24,10 @@ Driver::Driver(Runner& runner, int sequences, int length, int step_tokens)
     : runner_(runner),
       sequences_(sequences),
       step_tokens_(std::min(step_tokens, runner.limits().step_tokens)),
-      pages_(sequences * pages_for(length)) {
+      pages_(sequences * pages_for(length)),
+      windows_(runner.limits().retention.window, runner.limits().retention.window_pages,
+               kPageTokens),
+      tracks_(sequences) {
   if (length > runner.limits().context)
     throw std::runtime_error(fmt::format("{} tokens do not fit the model's context of {}", length,
                                          runner.limits().context));
@@ -35,13 +38,38 @@ Driver::Driver(Runner& runner, int sequences, int length, int step_tokens)
 void Driver::send_logits_to(LogitsSink sink) { logits_sink_ = std::move(sink); }
 
 void Driver::prefill(int sequence, int position, std::span<const Token> tokens, bool sample) {
+  feed(sequence, position, tokens, sample, {});
+}
+
+void Driver::feed(int sequence, int position, std::span<const Token> tokens, bool sample,
+                  std::span<const StateSave> saves) {
   while (!tokens.empty()) {
     const size_t count = std::min(tokens.size(), step_tokens_);
     StepSpan span = span_at(sequence, position, tokens.first(count));
     span.sample = sample && count == tokens.size();
+    if (count == tokens.size()) span.saves = saves;
     launch({&span, 1});
     position += static_cast<int>(count);
     tokens = tokens.subspan(count);
+  }
+}
+
+void Driver::prefill_and_save(int sequence, std::span<const Token> tokens) {
+  const auto length = static_cast<int>(tokens.size());
+  const StateSave save{length, sequence};
+  feed(sequence, 0, tokens, false, {&save, has_state() ? 1U : 0U});
+  Track& track = tracks_[sequence];
+  windows_.release(track.saved);
+  track.saved = windows_.share(track.live, length);
+  track.saved_position = length;
+}
+
+void Driver::rewind() {
+  for (int sequence = 0; sequence < sequences_; ++sequence) {
+    Track& track = tracks_[sequence];
+    windows_.release(track.live);
+    track.live = windows_.share(track.saved, track.saved_position);
+    if (has_state() && track.saved_position > 0) runner_.restore(sequence, sequence);
   }
 }
 
@@ -76,19 +104,27 @@ std::vector<SampleResult> Driver::finish() {
   return std::exchange(results_, {});
 }
 
-StepSpan Driver::span_at(int sequence, int position, std::span<const Token> tokens) const {
+StepSpan Driver::span_at(int sequence, int position, std::span<const Token> tokens) {
   const size_t first_page = sequence * (pages_.size() / sequences_);
   const size_t end = position + std::max<size_t>(tokens.size(), 1);
+  Window& window = tracks_[sequence].live;
+  if (position == 0) windows_.release(window);
+  windows_.extend(window, static_cast<int>(end));
   return {.slot = sequence,
           .position = position,
           .tokens = tokens,
-          .pages = std::span(pages_).subspan(first_page, pages_for(end))};
+          .pages = std::span(pages_).subspan(first_page, pages_for(end)),
+          .window_pages = window.pages};
 }
 
 void Driver::launch(std::span<const StepSpan> spans) {
   if (in_flight_ == runner_.limits().depth) collect();
   runner_.launch(spans);
   ++in_flight_;
+  for (const StepSpan& span : spans) {
+    const auto length = std::max(static_cast<int>(span.tokens.size()), 1);
+    windows_.slide(tracks_[span.slot].live, span.position + length);
+  }
 }
 
 void Driver::collect() {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "kvcache/window_pool.h"
 #include "models/runner.h"
 
 namespace tessera::cli {
@@ -22,7 +23,8 @@ class Driver {
   using LogitsSink = std::function<void(std::span<const float>)>;
   void send_logits_to(LogitsSink sink);
 
-  // These launch steps, and return before the last have ended.
+  // These launch steps, and return before the last have ended. A sequence's spans follow one
+  // another, from position 0 or from a rewind().
 
   void prefill(int sequence, int position, std::span<const Token> tokens, bool sample);
   // Scores each of `tokens` but the first, which is at `position`.
@@ -30,11 +32,25 @@ class Driver {
   // Feeds `first` to every sequence, then what each one samples, for `steps` steps in all.
   void decode(int position, Token first, int steps);
 
+  // Reads a sequence's first tokens, and saves its window and state there. Unless there are no
+  // tokens, that takes one of RunnerOptions::least_saves.
+  void prefill_and_save(int sequence, std::span<const Token> tokens);
+  void rewind();  // Takes every sequence back to its save.
+
   // Waits for every step, and gives their results in order. Throws if a logit was not finite.
   std::vector<SampleResult> finish();
 
  private:
-  StepSpan span_at(int sequence, int position, std::span<const Token> tokens) const;
+  struct Track {
+    Window live, saved;
+    int saved_position = 0;
+  };
+
+  bool has_state() const { return runner_.limits().retention.saved_states > 0; }
+  // `saves` go with the last span.
+  void feed(int sequence, int position, std::span<const Token> tokens, bool sample,
+            std::span<const StateSave> saves);
+  StepSpan span_at(int sequence, int position, std::span<const Token> tokens);
   void launch(std::span<const StepSpan> spans);
   void collect();
 
@@ -42,6 +58,8 @@ class Driver {
   int sequences_;
   size_t step_tokens_;
   std::vector<int32_t> pages_;  // An equal share for each sequence.
+  WindowPool windows_;
+  std::vector<Track> tracks_;
   LogitsSink logits_sink_;
   int in_flight_ = 0;
   std::vector<SampleResult> results_;

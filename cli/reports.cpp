@@ -55,20 +55,26 @@ struct Inspection {
 
 void print_json(const Inspection& model, bool with_tensors) {
   const ModelSummary& summary = model.summary;
+  const HeadShape first = summary.attention.front();
   Json report = {{"path", model.files.path().string()},
                  {"format", model.format},
                  {"family", summary.family},
                  {"parameters", summary.parameters},
                  {"layers", summary.layers},
                  {"width", summary.width},
-                 {"heads", summary.heads.heads},
-                 {"kv_heads", summary.heads.kv_heads},
-                 {"head_size", summary.heads.size},
+                 {"heads", first.heads},
+                 {"kv_heads", first.kv_heads},
+                 {"head_size", first.size},
                  {"vocab", summary.vocab},
                  {"context", summary.context},
                  {"chat_template", model.chat_template},
                  {"weight_bytes", summary.weight_bytes},
-                 {"cache_bytes_per_token", summary.cache_bytes_per_token}};
+                 {"cache_bytes_per_token", summary.cache_bytes_per_token},
+                 {"window_bytes_per_slot", summary.window_bytes},
+                 {"state_bytes_per_slot", summary.state_bytes}};
+  for (const auto [heads, kv_heads, size, window] : summary.attention)
+    report["attention"].push_back(
+        {{"heads", heads}, {"kv_heads", kv_heads}, {"head_size", size}, {"window", window}});
   for (const TypeShare& share : model.shares)
     report["types"][share.type] = {{"tensors", share.tensors}, {"bytes", share.bytes}};
   if (with_tensors)
@@ -90,14 +96,19 @@ void print_text(const Inspection& model, bool with_tensors) {
   print_fact("family", summary.family);
   print_fact("parameters", fmt::group_digits(summary.parameters));
   print_fact("layers", fmt::format("{}, of width {}", summary.layers, summary.width));
-  print_fact("attention", fmt::format("{} heads over {} KV heads, of size {}", summary.heads.heads,
-                                      summary.heads.kv_heads, summary.heads.size));
+  for (const auto [heads, kv_heads, size, window] : summary.attention)
+    print_fact("attention",
+               fmt::format("{} heads over {} KV heads, of size {}{}", heads, kv_heads, size,
+                           window > 0 ? fmt::format(", in a window of {}", window) : ""));
   print_fact("vocabulary", summary.vocab);
   print_fact("context", summary.context);
   print_fact("chat template", model.chat_template);
   print_fact("cache", fmt::format("{} a token, {} for the whole context",
                                   format_bytes(summary.cache_bytes_per_token),
                                   format_bytes(summary.cache_bytes_per_token * summary.context)));
+  if (summary.window_bytes > 0)
+    print_fact("windows", format_bytes(summary.window_bytes) + " a slot");
+  if (summary.state_bytes > 0) print_fact("state", format_bytes(summary.state_bytes) + " a slot");
   print_fact("weights", fmt::format("{}, {:.2f} bits each", format_bytes(summary.weight_bytes),
                                     8.0 * static_cast<double>(summary.weight_bytes) /
                                         static_cast<double>(summary.parameters)));

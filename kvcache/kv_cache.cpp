@@ -6,15 +6,37 @@
 
 namespace tessera {
 
+KvCache::KvCache(int pages, int page_tokens, const Retention& retention)
+    : page_tokens_(page_tokens),
+      retention_(retention),
+      pool_(pages),
+      tree_(pages),
+      saves_(retention, page_tokens) {}
+
+int KvCache::resume_point(int length) const {
+  return length - length % (retention_.needs_saves() ? retention_.save_interval : page_tokens_);
+}
+
+NodeId KvCache::node_ending_at(const std::vector<PageId>& pages, int position) const {
+  return tree_.id_of(position == 0 ? kNoPage : pages[position / page_tokens_ - 1]);
+}
+
 Hit KvCache::find(std::span<const Token> tokens) const {
   Hit hit;
   PageId page = kNoPage;
-  while (hit.position + page_tokens_ <= std::ssize(tokens)) {
-    page = tree_.find(page, tokens.subspan(hit.position, page_tokens_));
+  while (hit.matched + page_tokens_ <= std::ssize(tokens)) {
+    page = tree_.find(page, tokens.subspan(hit.matched, page_tokens_));
     if (page == kNoPage) break;
     hit.pages.push_back(page);
-    hit.position += page_tokens_;
+    hit.matched += page_tokens_;
+    if (!retention_.needs_saves()) {
+      hit.position = hit.matched;
+    } else if (const Save* save = saves_.find(tree_.id_of(page))) {
+      hit.position = hit.matched;
+      hit.block = save->block;
+    }
   }
+  hit.pages.resize(hit.position / page_tokens_);
   return hit;
 }
 
@@ -32,16 +54,48 @@ Lease KvCache::acquire(Hit hit) {
     if (!pool_.held(page)) tree_.set_held(page);
     pool_.hold(page);
   }
-  return {.pages = std::move(hit.pages), .published = hit.position / page_tokens_};
+  Lease lease{.pages = std::move(hit.pages), .published = hit.position / page_tokens_};
+  const NodeId node = node_ending_at(lease.pages, hit.position);
+  if (const Save* save = saves_.find(node)) {
+    lease.window = saves_.windows().share(save->window, hit.position);
+    saves_.evict_last(node);
+  }
+  return lease;
 }
 
 void KvCache::extend(Lease& lease, int length) {
   const int pages = cost(lease, length);
   if (pages > available_pages()) throw std::logic_error("the cache's pool is overdrawn");
   for (int i = 0; i < pages; ++i) {
-    if (pool_.free_pages() == 0) pool_.recycle(tree_.evict());
+    if (pool_.free_pages() == 0) {
+      const auto [page, node] = tree_.evict();
+      pool_.recycle(page);
+      saves_.evict(node);
+    }
     lease.pages.push_back(pool_.take());
   }
+}
+
+std::vector<StateSave> KvCache::prepare(Lease& lease, int length,
+                                        std::span<const SavePoint> points) {
+  saves_.make_room(saves_.windows().cost(lease.window, length));
+  saves_.windows().extend(lease.window, length);
+
+  std::vector<StateSave> states;
+  const auto earlier = std::ssize(lease.saves);
+  // If blocks are short, the last saves are worth most.
+  for (auto point = points.rbegin(); point != points.rend(); ++point) {
+    std::optional<Save> save = saves_.make(*point, lease.window);
+    if (!save) break;
+    if (const auto block = save->block) states.insert(states.begin(), {point->position, *block});
+    lease.saves.insert(lease.saves.begin() + earlier, std::move(*save));
+  }
+  return states;
+}
+
+void KvCache::outdate(const Lease& lease, int position) {
+  if (position <= lease.published * page_tokens_)
+    saves_.evict_first(node_ending_at(lease.pages, position));
 }
 
 void KvCache::publish(Lease& lease, std::span<const Token> tokens) {
@@ -52,13 +106,25 @@ void KvCache::publish(Lease& lease, std::span<const Token> tokens) {
         tree_.insert(parent, tokens.subspan(i * page_tokens_, page_tokens_), lease.pages[i]);
     if (spare != kNoPage) pool_.recycle(spare);
   }
+  while (!lease.saves.empty() && lease.saves.front().point.position <= std::ssize(tokens)) {
+    const NodeId node = node_ending_at(lease.pages, lease.saves.front().point.position);
+    saves_.store(node, std::move(lease.saves.front()));
+    lease.saves.erase(lease.saves.begin());
+  }
 }
 
 void KvCache::distrust(const Lease& lease) {
   if (lease.published > 0) tree_.hide(lease.pages.front());
 }
 
+void KvCache::stop(Lease& lease) {
+  saves_.windows().release(lease.window);
+  for (Save& save : lease.saves) saves_.discard(save);
+  lease.saves.clear();
+}
+
 void KvCache::release(Lease& lease) {
+  stop(lease);
   for (int i = static_cast<int>(lease.pages.size()) - 1; i >= 0; --i) {
     const PageId page = lease.pages[i];
     pool_.drop(page);

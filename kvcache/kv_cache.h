@@ -1,16 +1,21 @@
-// The cache manager: one pool of pages for all sequences, and one prefix tree to share them by.
+// The cache manager: pools that all sequences draw on, and one prefix tree to share them by.
 //
-// Callers speak of positions and of costs in pages. What a position needs in order to be resumed
-// is the retention rule, and is known only here. The rule is Append: every token's entry stays,
-// so a sequence can resume after any full page.
+// Callers speak of positions and of costs in pages. A layer follows some of three rules:
+//   Append      every token's entry stays, so a sequence can resume after any full page
+//   Window      only the last tokens stay, in pages of another pool
+//   Checkpoint  state of a fixed size is updated in place, and cannot be rewound
+// Under the last two, a sequence can resume only where it or another has saved them.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "kernels/ops.h"
 #include "kvcache/page_pool.h"
 #include "kvcache/prefix_tree.h"
+#include "kvcache/retention.h"
+#include "kvcache/save_store.h"
 
 namespace tessera {
 
@@ -18,25 +23,30 @@ namespace tessera {
 struct Lease {
   std::vector<PageId> pages;  // In the order of their positions.
   int published = 0;          // So many, from the first, are in the tree. They are never written.
+  Window window;
+  std::vector<Save> saves;  // Rising. They wait for their pages to be published.
 };
 
-// The longest prefix from which a sequence can resume. It is valid until the cache changes.
+// The longest prefix from which every layer can resume. It is valid until the cache changes.
 struct Hit {
   int position = 0;
   std::vector<PageId> pages;
+  std::optional<int> block;  // The saved state to start from.
+  int matched = 0;           // Tokens that the tree has. A save there would have made a longer hit.
 };
 
 class KvCache {
  public:
-  KvCache(int pages, int page_tokens) : page_tokens_(page_tokens), pool_(pages), tree_(pages) {}
+  KvCache(int pages, int page_tokens, const Retention& retention = {});
 
   int cached_pages() const { return tree_.idle_pages(); }
   int available_pages() const { return pool_.free_pages() + cached_pages(); }
   int used_pages() const { return pool_.size() - available_pages(); }
+  const SaveStore& saves() const { return saves_; }
 
   int pages_for(int length) const { return (length + page_tokens_ - 1) / page_tokens_; }
   // The last position up to `length` at which another sequence could resume.
-  int resume_point(int length) const { return length - length % page_tokens_; }
+  int resume_point(int length) const;
 
   Hit find(std::span<const Token> tokens) const;
 
@@ -46,18 +56,33 @@ class KvCache {
 
   Lease acquire(Hit hit);
   void extend(Lease& lease, int length);  // Its cost must be available.
+
+  // Before a step is launched, for a span that ends at `length`: makes room for it in the window,
+  // and saves at the rising `points` within it. Gives the states that the step must write.
+  std::vector<StateSave> prepare(Lease& lease, int length, std::span<const SavePoint> points);
+  // After that step is launched: lets go of the window pages that it has passed.
+  void slide(Lease& lease, int length) { saves_.windows().slide(lease.window, length); }
+  // Makes the save at `position`, if there is one, the next to be evicted.
+  void outdate(const Lease& lease, int position);
+
   // Offers the lease's first tokens to others. Their entries must be written before any step
   // that is launched from now on reads them.
   void publish(Lease& lease, std::span<const Token> tokens);
   // Withdraws all that the lease has published or found, and whatever continues it.
   void distrust(const Lease& lease);
+  // For a lease that will launch no more steps: keeps only its appended pages.
+  void stop(Lease& lease);
   // Empties the lease, which no step in flight may use. What it published stays until evicted.
   void release(Lease& lease);
 
  private:
+  NodeId node_ending_at(const std::vector<PageId>& pages, int position) const;
+
   int page_tokens_;
+  Retention retention_;
   PagePool pool_;
   PrefixTree tree_;
+  SaveStore saves_;
 };
 
 }  // namespace tessera

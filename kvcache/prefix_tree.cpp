@@ -57,11 +57,12 @@ void PrefixTree::set_held(PageId page) {
   held_.splice(held_.end(), idle_, node);
 }
 
-PageId PrefixTree::evict() {
+std::pair<PageId, NodeId> PrefixTree::evict() {
   const PageId page = idle_.front().copies.front();
+  const NodeId node = idle_.front().id;
   hide(page);
   idle_.pop_front();
-  return page;
+  return {page, node};
 }
 
 }  // namespace tessera

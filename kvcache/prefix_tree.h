@@ -5,12 +5,15 @@
 #include <list>
 #include <map>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kernels/ops.h"
 #include "kvcache/page_pool.h"
 
 namespace tessera {
+
+using NodeId = uint64_t;  // Never reused; the root's is 0.
 
 // A node is one page of tokens after its parent's. Sequences that computed it separately each
 // have a copy, and the last copy to be let go stays, idle. A page names its node; kNoPage names
@@ -24,6 +27,8 @@ class PrefixTree {
 
   int idle_pages() const { return static_cast<int>(idle_.size()); }
 
+  NodeId id_of(PageId page) const { return page == kNoPage ? 0 : node_of_[page]->id; }
+
   // A page that has `tokens` after `parent`, or kNoPage.
   PageId find(PageId parent, std::span<const Token> tokens) const;
   // Adds a held page. Returns the idle copy that it replaces, or kNoPage.
@@ -34,12 +39,13 @@ class PrefixTree {
   // For a page that has lost its last holder. False if it leaves the tree, being a spare copy.
   bool set_idle(PageId page);
   void set_held(PageId page);  // For an idle page.
-  PageId evict();              // Removes the page that has been idle longest.
+  // Removes the page that has been idle longest.
+  std::pair<PageId, NodeId> evict();
 
  private:
   struct Node {
-    uint64_t id = 0;  // Never reused; the root's is 0.
-    uint64_t parent = 0;
+    NodeId id = 0;
+    NodeId parent = 0;
     std::vector<Token> tokens;
     std::vector<PageId> copies;
     bool idle = false;
@@ -48,18 +54,16 @@ class PrefixTree {
 
   // Tokens are compared, not hashed: no collision can hand out another prompt's pages.
   struct Edge {
-    uint64_t parent = 0;
+    NodeId parent = 0;
     std::span<const Token> tokens;
     bool operator<(const Edge& other) const;
   };
-
-  uint64_t id_of(PageId page) const { return page == kNoPage ? 0 : node_of_[page]->id; }
 
   std::list<Node> held_;
   std::list<Node> idle_;  // Longest idle first.
   std::map<Edge, NodeRef> edges_;
   std::vector<NodeRef> node_of_;  // Valid for the pages in the tree.
-  uint64_t last_id_ = 0;
+  NodeId last_id_ = 0;
 };
 
 }  // namespace tessera

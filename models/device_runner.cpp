@@ -32,8 +32,17 @@ void expect(bool condition, const char* otherwise) {
   if (!condition) throw std::logic_error(otherwise);
 }
 
-BatchLimits batch_limits(const RunnerLimits& limits) {
-  return {limits.step_tokens, limits.slots, limits.context};
+bool all_below(std::span<const int32_t> ids, int end) {
+  return std::ranges::all_of(ids, [end](int32_t id) { return id >= 0 && id < end; });
+}
+
+// The state at a span's end is the live one, which is copied. The ops save the others.
+bool saves_at_end(const StepSpan& span) {
+  return !span.saves.empty() && span.saves.back().position == span.position + length_of(span);
+}
+
+std::span<const StateSave> inner_saves(const StepSpan& span) {
+  return span.saves.first(span.saves.size() - (saves_at_end(span) ? 1 : 0));
 }
 
 Placement all_on(std::unique_ptr<Device> device) {
@@ -59,9 +68,9 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> devi
              .gpu = gpu,
              .free = device_.free_memory(),
              .weights = weights_.bytes(),
-             .working = Workspace::bytes(device_, shape, batch_limits(limits_), logit_rows_) +
-                        SlotSamplers::bytes(limits_.slots, shape.vocab)};
+             .working = working_bytes()};
   limits_ = fit_pool(limits_, shape, options, memory_);
+  memory_.working = working_bytes();
 
   allocate_working_memory();
   weights_.load(placement_, options.threads);
@@ -74,8 +83,10 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> devi
     memory_.working = used - memory_.weights;
     limits_ = fit_pool(limits_, shape, options, memory_);
   }
-  cache_ = std::make_unique<CacheMemory>(placement_, shape, options,
-                                         PoolSizes{limits_.pages, limits_.pages, limits_.slots});
+  const Retention& kept = limits_.retention;
+  cache_ = std::make_unique<CacheMemory>(
+      placement_, shape, options,
+      PoolSizes{limits_.pages, kept.window_pages, kept.saved_states + limits_.slots});
 }
 
 // Steps in flight still use the memory that is about to be freed.
@@ -87,6 +98,11 @@ DeviceRunner::~DeviceRunner() {
   }
 }
 
+size_t DeviceRunner::working_bytes() const {
+  return Workspace::bytes(device_, shape(), batch_limits(limits_), logit_rows_) +
+         SlotSamplers::bytes(limits_.slots, limits_.vocab);
+}
+
 void DeviceRunner::allocate_working_memory() {
   const ModelShape& shape = family_->shape();
   const int rows = limits_.step_tokens;
@@ -96,7 +112,7 @@ void DeviceRunner::allocate_working_memory() {
   inputs_ = device_.allocate(input_bytes(rows));
   samples_ = device_.allocate(sizeof(SampleResult) * rows);
   device_.zero(samples_.get(), sizeof(SampleResult) * rows);
-  for (int i = 0; i < limits_.depth; ++i)
+  for (int i = 0; i < 2 * limits_.depth; ++i)
     flights_.push_back({.samples = device_.allocate_host(sizeof(SampleResult) * rows),
                         .ended = device_.create_event()});
 }
@@ -105,12 +121,14 @@ void DeviceRunner::start(int slot, const Sampling& sampling, std::span<const Tok
   samplers_->start(slot, sampling, generated);
 }
 
+void DeviceRunner::restore(int slot, int block) {
+  expect(slot >= 0 && slot < limits_.slots && block >= 0 && block < limits_.retention.saved_states,
+         "there is no such slot or saved state");
+  cache_->copy_state(live_block(slot), block);
+}
+
 // Kernels trust their indices, so a caller's mistake must stop here.
 void DeviceRunner::check(std::span<const StepSpan> spans) const {
-  const auto all_below = [](std::span<const int32_t> ids, int end) {
-    return std::ranges::all_of(ids, [end](int32_t id) { return id >= 0 && id < end; });
-  };
-  expect(launched_ - collected_ < flights_.size(), "too many steps are in flight");
   expect(!spans.empty() && std::ssize(spans) <= limits_.slots, "a step has no spans or too many");
   int rows = 0;
   for (const StepSpan& span : spans) {
@@ -118,8 +136,7 @@ void DeviceRunner::check(std::span<const StepSpan> spans) const {
     rows += length_of(span);
     expect(span.slot >= 0 && span.slot < limits_.slots, "a span has no valid slot");
     expect(span.position >= 0 && end <= limits_.context, "a span lies outside the context");
-    expect(std::ssize(span.pages) * kPageTokens >= end && all_below(span.pages, limits_.pages),
-           "a span lacks valid pages");
+    check_cache(span);
     expect(all_below(span.tokens, limits_.vocab) && all_below(span.score, limits_.vocab),
            "a token is outside the vocabulary");
     expect(std::ssize(span.score) + (span.sample ? 1 : 0) <= length_of(span),
@@ -128,19 +145,40 @@ void DeviceRunner::check(std::span<const StepSpan> spans) const {
   expect(rows <= limits_.step_tokens, "a step has too many tokens");
 }
 
+void DeviceRunner::check_cache(const StepSpan& span) const {
+  const Retention& kept = limits_.retention;
+  const int end = span.position + length_of(span);
+  expect(std::ssize(span.pages) * kPageTokens >= end && all_below(span.pages, limits_.pages),
+         "a span lacks valid pages");
+  const int first_page = first_key(span.position, kept.window) / kPageTokens;
+  expect(kept.window == 0 || (std::ssize(span.window_pages) * kPageTokens >= end &&
+                              all_below(span.window_pages.subspan(first_page), kept.window_pages)),
+         "a span lacks valid window pages");
+  int after = span.position;
+  for (const auto [position, block] : span.saves) {
+    const bool inside = position < end && position % kCheckpointTokens == 0;
+    expect(
+        position > after && (inside || position == end) && block >= 0 && block < kept.saved_states,
+        "a span has an invalid save");
+    after = position;
+  }
+}
+
 void DeviceRunner::flatten(std::span<const StepSpan> spans) {
   rows_.spans.clear();
   rows_.tokens.clear();
   rows_.needed.clear();
   rows_.needed_tokens.clear();
   rows_.sampling.clear();
+  rows_.parked.clear();
   rows_.scores = false;
   rows_.only_decodes = true;
   rows_.keep_logits = std::ranges::any_of(spans, &StepSpan::keep_logits);
   for (const StepSpan& span : spans) {
     const auto first = static_cast<int>(rows_.tokens.size());
     const int length = length_of(span);
-    rows_.spans.push_back({span.position, length, span.pages, span.pages, span.slot});
+    rows_.spans.push_back({span.position, length, span.pages, span.window_pages,
+                           live_block(span.slot), inner_saves(span)});
     if (span.tokens.empty()) rows_.tokens.push_back(~span.slot);
     rows_.tokens.insert(rows_.tokens.end(), span.tokens.begin(), span.tokens.end());
     for (int i = 0; i < std::ssize(span.score); ++i) {
@@ -148,8 +186,10 @@ void DeviceRunner::flatten(std::span<const StepSpan> spans) {
       rows_.sampling.push_back(samplers_->scoring_row(span.slot, span.score[i]));
     }
     if (span.sample) {
+      if (span.park) rows_.parked.push_back({static_cast<int>(rows_.needed.size()), span.slot});
       rows_.needed.push_back(first + length - 1);
-      rows_.sampling.push_back(samplers_->sampling_row(span.slot, span.position + length));
+      rows_.sampling.push_back(
+          span.park ? SampleRow{} : samplers_->sampling_row(span.slot, span.position + length));
     }
     if (length > 1 || !span.sample) rows_.only_decodes = false;
     if (!span.score.empty()) rows_.scores = true;
@@ -187,31 +227,62 @@ Tensor DeviceRunner::run_layers(Step& step, int needed) const {
 void DeviceRunner::compute(const StepInputs& inputs, const SampleRow* sampling,
                            float* kept_logits) {
   Step step(device_, family_->shape(), *workspace_, *batches_, *cache_, inputs);
-  const auto sample = [&](Tensor logits, int first) {
-    if (rows_.keep_logits)
-      device_.download(kept_logits + ptrdiff_t{first} * logits.cols, logits.data,
-                       sizeof(float) * logits.rows * logits.cols);
-    device_.sample(logits, sampling + first, static_cast<SampleResult*>(samples_.get()) + first);
-  };
   if (rows_.only_decodes) {
     device_.replay(inputs.rows, [&] { family_->logits(step, run_layers(step, inputs.needed)); });
-    sample({static_cast<float*>(workspace_->logits.get()), inputs.rows, limits_.vocab}, 0);
+    sample({static_cast<float*>(workspace_->logits.get()), inputs.rows, limits_.vocab}, 0, sampling,
+           kept_logits);
     return;
   }
   const Tensor x = run_layers(step, inputs.needed);
   for (int first = 0; first < inputs.needed; first += logit_rows_) {
     const Tensor tile{x.data + ptrdiff_t{first} * x.cols,
                       std::min(logit_rows_, inputs.needed - first), x.cols};
-    sample(family_->logits(step, tile), first);
+    sample(family_->logits(step, tile), first, sampling, kept_logits);
   }
 }
 
+// `logits` are those of the needed rows from `first` on.
+void DeviceRunner::sample(Tensor logits, int first, const SampleRow* sampling, float* kept_logits) {
+  if (rows_.keep_logits)
+    device_.download(kept_logits + ptrdiff_t{first} * logits.cols, logits.data,
+                     sizeof(float) * logits.rows * logits.cols);
+  int parked = 0;
+  for (const auto [needed, slot] : rows_.parked) {
+    if (needed < first || needed >= first + logits.rows) continue;
+    samplers_->park(slot, logits.data + ptrdiff_t{needed - first} * logits.cols);
+    ++parked;
+  }
+  if (parked < logits.rows)
+    device_.sample(logits, sampling + first, static_cast<SampleResult*>(samples_.get()) + first);
+}
+
+DeviceRunner::Flight& DeviceRunner::begin_flight(bool forward) {
+  const auto others = static_cast<int>(launched_ - collected_) - forward_flights_;
+  expect((forward ? forward_flights_ : others) < limits_.depth, "too many steps are in flight");
+  Flight& flight = flights_[launched_ % flights_.size()];
+  flight.forward = forward;
+  flight.parked.clear();
+  flight.logit_count = 0;
+  flight.tiles = {};
+  return flight;
+}
+
+void DeviceRunner::end_flight(Flight& flight, int samples) {
+  flight.sample_count = samples;
+  if (samples > std::ssize(flight.parked))
+    device_.download(flight.samples.get(), samples_.get(), sizeof(SampleResult) * samples);
+  flight.ended->record();
+  forward_flights_ += flight.forward ? 1 : 0;
+  ++launched_;
+}
+
 void DeviceRunner::launch(std::span<const StepSpan> spans) {
+  Flight& flight = begin_flight(true);
   check(spans);
   flatten(spans);
   StepInputs inputs;
   const SampleRow* sampling = upload_rows(inputs);
-  Flight& flight = flights_[launched_ % flights_.size()];
+  flight.parked = rows_.parked;
   flight.tiles = batches_->assign(rows_.spans, rows_.needed, inputs.exit_layer);
   flight.logit_count = rows_.keep_logits ? rows_.needed.size() * limits_.vocab : 0;
   if (flight.logit_count > flight.logit_room) {
@@ -219,12 +290,30 @@ void DeviceRunner::launch(std::span<const StepSpan> spans) {
     flight.logit_room = flight.logit_count;
   }
   compute(inputs, sampling, static_cast<float*>(flight.logits.get()));
+  for (const StepSpan& span : spans) {
+    if (saves_at_end(span)) cache_->copy_state(span.saves.back().block, live_block(span.slot));
+  }
+  end_flight(flight, inputs.needed);
+}
 
-  flight.sample_count = inputs.needed;
-  if (inputs.needed > 0)
-    device_.download(flight.samples.get(), samples_.get(), sizeof(SampleResult) * inputs.needed);
-  flight.ended->record();
-  ++launched_;
+void DeviceRunner::sample_parked(std::span<const ParkedSample> samples) {
+  Flight& flight = begin_flight(false);
+  expect(!samples.empty() && std::ssize(samples) <= limits_.slots, "no samples, or too many");
+  const Tensor logits{static_cast<float*>(workspace_->logits.get()),
+                      static_cast<int>(samples.size()), limits_.vocab};
+  rows_.sampling.clear();
+  for (const ParkedSample& sample : samples) {
+    expect(sample.slot >= 0 && sample.slot < limits_.slots &&
+               std::ssize(sample.allowed) == mask_words(limits_.vocab),
+           "a parked sample has no valid slot or mask");
+    float* row = logits.data + rows_.sampling.size() * logits.cols;
+    rows_.sampling.push_back(samplers_->unpark(sample, row));
+  }
+  packed_rows_.clear();
+  const SampleRow* sampling = pack(rows_.sampling, packed_rows_, inputs_);
+  device_.upload(inputs_.get(), packed_rows_.data(), packed_rows_.size());
+  device_.sample(logits, sampling, static_cast<SampleResult*>(samples_.get()));
+  end_flight(flight, logits.rows);
 }
 
 bool DeviceRunner::ready() const {
@@ -234,12 +323,17 @@ bool DeviceRunner::ready() const {
 StepResult DeviceRunner::collect() {
   expect(collected_ < launched_, "no step is in flight");
   const Flight& flight = flights_[collected_++ % flights_.size()];
+  forward_flights_ -= flight.forward ? 1 : 0;
   flight.ended->wait();
   const auto* samples = static_cast<const SampleResult*>(flight.samples.get());
   const auto* logits = static_cast<const float*>(flight.logits.get());
-  return {{samples, samples + flight.sample_count},
-          flight.tiles,
-          {logits, logits + flight.logit_count}};
+  StepResult result{.tiles = flight.tiles, .logits = {logits, logits + flight.logit_count}};
+  result.samples.reserve(flight.sample_count);
+  for (int i = 0; i < flight.sample_count; ++i) {
+    if (!std::ranges::binary_search(flight.parked, i, {}, &ParkedRow::needed))
+      result.samples.push_back(samples[i]);
+  }
+  return result;
 }
 
 }  // namespace tessera

@@ -23,8 +23,9 @@ void warm_up(Runner& runner) {
   const std::span prompt_pages = std::span(pages).first((length - 1) / kPageTokens + 1);
 
   runner.start(0, {}, {});
-  for (const StepSpan& span : {StepSpan{.tokens = prompt, .pages = prompt_pages, .sample = true},
-                               StepSpan{.position = length, .pages = pages, .sample = true}}) {
+  for (StepSpan span : {StepSpan{.tokens = prompt, .pages = prompt_pages, .sample = true},
+                        StepSpan{.position = length, .pages = pages, .sample = true}}) {
+    span.window_pages = span.pages;
     runner.launch({&span, 1});
     runner.collect();
   }
@@ -35,13 +36,28 @@ std::string format_count(int64_t count) {
   return value >= 1e9 ? fmt::format("{:.2f}B", value / 1e9) : fmt::format("{:.1f}M", value / 1e6);
 }
 
+std::string describe_retention(const DeviceRunner& runner, const RunnerOptions& options) {
+  const RunnerLimits& limits = runner.limits();
+  const Retention& kept = limits.retention;
+  const CacheBytes bytes = cache_bytes(runner.shape(), options);
+  const int live_pages = live_window_pages(kept.window, batch_limits(limits));
+  return fmt::format("windows and state: {} for the slots and a step, {} for saved prefixes",
+                     format_bytes(live_pages * bytes.window_page + limits.slots * bytes.state),
+                     format_bytes((kept.window_pages - live_pages) * bytes.window_page +
+                                  kept.saved_states * bytes.state));
+}
+
 std::vector<std::string> describe(const ModelSummary& model, const DeviceInfo& device,
-                                  const DeviceRunner& runner, const RunnerOptions& options) {
+                                  const DeviceRunner& runner, RunnerOptions options) {
   const RunnerLimits& limits = runner.limits();
   const size_t pool_tokens = size_t{kPageTokens} * limits.pages;
   const std::string quantised =
       options.quantise ? fmt::format(" (quantised to {})", traits_of(*options.quantise).name) : "";
-  return {
+  const bool types_ignored =
+      std::ranges::any_of(runner.shape().layers, &LayerShape::values_are_keys) &&
+      (options.key_type != TensorType::F16 || options.value_type != TensorType::F16);
+  if (types_ignored) options.key_type = options.value_type = TensorType::F16;
+  std::vector<std::string> lines = {
       fmt::format("model: {}, {} parameters in {} layers, trained for {} tokens", model.family,
                   format_count(model.parameters), model.layers, model.context),
       fmt::format("device: {}, {}, kernels {}", device.name, device.description, device.kernels),
@@ -53,6 +69,10 @@ std::vector<std::string> describe(const ModelSummary& model, const DeviceInfo& d
       fmt::format("limits: {} slots share {} tokens; at most {} in a request and {} in a step",
                   limits.slots, pool_tokens, limits.context, limits.step_tokens),
   };
+  if (limits.retention.needs_saves()) lines.push_back(describe_retention(runner, options));
+  if (types_ignored)
+    lines.emplace_back("-ctk and -ctv are ignored: this model's cache is always F16");
+  return lines;
 }
 
 }  // namespace
@@ -60,15 +80,18 @@ std::vector<std::string> describe(const ModelSummary& model, const DeviceInfo& d
 ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options) {
   WeightSet weights(files, options.quantise);
   const ModelShape shape = read_family(files, weights)->shape();
+  const CacheBytes bytes = cache_bytes(shape, options);
   return {.family = shape.family,
           .layers = shape.layer_count(),
           .width = shape.width,
-          .heads = shape.attention.front(),
+          .attention = shape.attention,
           .vocab = shape.vocab,
           .context = shape.context,
           .parameters = weights.parameters(),
           .weight_bytes = weights.bytes(),
-          .cache_bytes_per_token = cache_bytes(shape, options).page / kPageTokens};
+          .cache_bytes_per_token = bytes.page / kPageTokens,
+          .window_bytes = bytes.window_page * pages_in_window(shape.window()),
+          .state_bytes = bytes.state};
 }
 
 LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {

@@ -25,19 +25,23 @@ struct RunnerOptions {
   TensorType key_type = TensorType::F16;    // -ctk
   TensorType value_type = TensorType::F16;  // -ctv
   std::optional<TensorType> quantise;       // --quantize: Q8_0 or Q4_0
+  int least_saves = 0;                      // Windows and states that there must be room to save.
   bool early_exit = true;  // False, for tests: every row passes through every layer.
 };
 
 struct ModelSummary {
-  std::string family;  // "llama", "qwen2" or "qwen3"
+  std::string family;
   int layers = 0;
   int width = 0;
-  HeadShape heads;
+  std::vector<HeadShape> attention;
   int vocab = 0;
   int context = 0;  // The model's own limit.
   int64_t parameters = 0;
   size_t weight_bytes = 0;  // As the files store them, or as --quantize leaves them.
   size_t cache_bytes_per_token = 0;
+  // What each sequence has on top of that.
+  size_t window_bytes = 0;
+  size_t state_bytes = 0;
 };
 
 // Checks the model's settings and shapes as load_model() does, without loading it.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/ops.h"
+#include "kvcache/retention.h"
 
 namespace tessera {
 
@@ -35,6 +36,20 @@ struct StepSpan {
   std::span<const Token> score;
   bool sample = false;       // Choose the token that follows the span.
   bool keep_logits = false;  // Fill in StepResult::logits, which is slow.
+  bool park = false;         // With `sample`: leave the choice, and its result, to sample_parked().
+  std::span<const int32_t> window_pages;  // As in BatchSpan, if the model has a window.
+  // As in BatchSpan, to blocks below Retention::saved_states. The last may also be at the span's
+  // end, wherever that is.
+  std::span<const StateSave> saves;
+};
+
+constexpr int mask_words(int vocab) { return (vocab + 31) / 32; }
+
+// The choice of a token from the logits that a slot parked last.
+struct ParkedSample {
+  int slot = 0;
+  int position = 0;                   // Of that token.
+  std::span<const uint32_t> allowed;  // As in SampleRow.
 };
 
 struct StepResult {
@@ -52,7 +67,9 @@ struct RunnerLimits {
   int step_tokens = 0;  // Most tokens in one step; at least `slots`.
   // Most tokens in a step while somebody waits for a token: what this device gets through quickly.
   int busy_step_tokens = 0;
-  int depth = 0;  // Most steps launched and not yet collected.
+  int depth =
+      0;  // Most steps launched and not yet collected. As many may come from sample_parked().
+  Retention retention;
 };
 
 // One thread at a time uses a runner. No argument has to outlive its call.
@@ -66,8 +83,13 @@ class Runner {
   // before, if it was pre-empted: penalties count those tokens.
   virtual void start(int slot, const Sampling& sampling, std::span<const Token> generated) = 0;
 
+  // Gives a slot the state that an earlier step saved. Later steps may overwrite `block`.
+  virtual void restore(int slot, int block) = 0;
+
   // At most one span for each slot.
   virtual void launch(std::span<const StepSpan> spans) = 0;
+  // Launches a step that only samples.
+  virtual void sample_parked(std::span<const ParkedSample> samples) = 0;
 
   // Of the oldest step in flight: whether it has ended, and its result, waiting if need be.
   virtual bool ready() const = 0;

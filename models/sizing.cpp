@@ -14,6 +14,15 @@ constexpr int kMostSlots = 1024;
 constexpr int kMostStepTokens = 1 << 16;
 constexpr int kMostPoolTokens = 1 << 30;
 constexpr int kLeastDefaultPages = 512 / kPageTokens;
+constexpr int kLeastDefaultStep = 512;
+
+// Unless flags ask for more, these take at most one part in so many of the memory for the cache.
+constexpr int kSlotsShare = 3;  // The slots' own windows and state.
+constexpr int kStepShare = 6;   // The window pages that a step writes.
+constexpr int kSavesShare = 8;
+
+constexpr int kSavesPerSlot = 8;
+constexpr int kLeastSavedStates = 2;
 
 constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kGpuHeadroom = 256 * kMiB;  // For graphs, and kernels that load on first use.
@@ -49,6 +58,37 @@ size_t default_pool_bytes(size_t room, bool gpu) {
   return gpu ? room - room / 16 : std::min(room / 2, kLargestCpuPool);
 }
 
+// Sizes what comes on top of the pool, by shares of `room`.
+RunnerLimits with_retention(RunnerLimits limits, int window, CacheBytes bytes,
+                            const RunnerOptions& options, size_t room) {
+  if (window == 0 && bytes.state == 0) return limits;
+  const int pages_each = pages_in_window(std::min(window, limits.context));
+  const size_t each = pages_each * bytes.window_page + bytes.state;
+  const auto fitting = [&](int share, int least, int most) {
+    return std::max(static_cast<int>(std::min<size_t>(room / share / each, most)), least);
+  };
+  if (options.slots == 0) limits.slots = fitting(kSlotsShare, 1, limits.slots);
+  while (options.step_tokens == 0 &&
+         limits.step_tokens / 2 >= std::max(kLeastDefaultStep, limits.slots) &&
+         limits.step_tokens / kPageTokens * bytes.window_page > room / kStepShare)
+    limits.step_tokens /= 2;
+  limits.busy_step_tokens = std::min(limits.busy_step_tokens, limits.step_tokens);
+
+  const int least = std::max(options.least_saves, bytes.state > 0 ? kLeastSavedStates : 0);
+  const int saves =
+      fitting(kSavesShare, least, std::min(kSavesPerSlot * limits.slots, limits.pages));
+  limits.retention = {.window = window,
+                      .window_pages = live_window_pages(window, batch_limits(limits)) +
+                                      std::min(saves * pages_each, limits.pages),
+                      .saved_states = bytes.state > 0 ? saves : 0};
+  return limits;
+}
+
+size_t retained_bytes(const RunnerLimits& limits, CacheBytes bytes) {
+  return limits.retention.window_pages * bytes.window_page +
+         (limits.slots + limits.retention.saved_states) * bytes.state;
+}
+
 }  // namespace
 
 RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options, bool gpu) {
@@ -76,20 +116,30 @@ int logit_rows(const RunnerLimits& limits, bool gpu) {
 RunnerLimits fit_pool(RunnerLimits wanted, const ModelShape& shape, const RunnerOptions& options,
                       const MemoryBudget& memory) {
   const bool asked_for = options.pool_tokens > 0;
-  const size_t page_bytes =
-      cache_bytes(shape, options).page + cache_bytes(shape, options).window_page;
+  const CacheBytes bytes = cache_bytes(shape, options);
+  const size_t page_bytes = std::max<size_t>(bytes.page, 1);  // There may be no layer that appends.
   const size_t working = memory.working + (memory.gpu ? kGpuHeadroom : 0);
-  const size_t room = memory.free - std::min(memory.free, memory.weights + working);
   const size_t least_pages = asked_for ? wanted.pages : std::min(wanted.pages, kLeastDefaultPages);
+  const size_t pool = least_pages * page_bytes;
+  const auto free_after = [&](size_t cache) {
+    return memory.free - std::min(memory.free, memory.weights + working + cache);
+  };
+  wanted = with_retention(wanted, shape.window(), bytes, options,
+                          free_after(pool) / (memory.gpu ? 1 : 2));
+  const size_t retained = retained_bytes(wanted, bytes);
+  const size_t room = free_after(retained);
 
-  if (const size_t pool = least_pages * page_bytes; pool > room) {
+  if (pool > room) {
     const size_t tokens_that_fit = room / page_bytes * kPageTokens;
     throw std::runtime_error(fmt::format(
-        "the model does not fit on {}: {} is missing (weights {}, working memory {}, a cache of {} "
-        "tokens {}; {} is free); {}",
-        memory.device, format_bytes(memory.weights + working + pool - memory.free),
-        format_bytes(memory.weights), format_bytes(working), least_pages * kPageTokens,
-        format_bytes(pool), format_bytes(memory.free),
+        "the model does not fit on {}: {} is missing (weights {}, working memory {}, {}a cache of "
+        "{} tokens {}; {} is free); {}",
+        memory.device, format_bytes(memory.weights + working + retained + pool - memory.free),
+        format_bytes(memory.weights), format_bytes(working),
+        retained > 0
+            ? fmt::format("windows and state for -np {} {}, ", wanted.slots, format_bytes(retained))
+            : "",
+        least_pages * kPageTokens, format_bytes(pool), format_bytes(memory.free),
         tokens_that_fit > 0 ? fmt::format("about -c {} would fit", tokens_that_fit)
                             : "try a smaller quantisation, or a lower -ub or -np"));
   }

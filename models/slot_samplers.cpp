@@ -10,12 +10,16 @@ SlotSamplers::SlotSamplers(Device& device, int slots, int vocab)
       rows_(slots),
       chosen_(device.allocate(sizeof(Token) * slots)),
       bias_(device.allocate(sizeof(float) * slots * vocab)),
-      counts_(device.allocate(sizeof(int32_t) * slots * vocab)) {
+      counts_(device.allocate(sizeof(int32_t) * slots * vocab)),
+      parked_(device.allocate(sizeof(float) * slots * vocab)),
+      masks_(device.allocate(sizeof(uint32_t) * slots * mask_words(vocab))) {
   device.zero(chosen_.get(), sizeof(Token) * slots);
 }
 
 size_t SlotSamplers::bytes(int slots, int vocab) {
-  return (sizeof(Token) + (sizeof(float) + sizeof(int32_t)) * vocab) * slots;
+  return (sizeof(Token) + (2 * sizeof(float) + sizeof(int32_t)) * vocab +
+          sizeof(uint32_t) * mask_words(vocab)) *
+         slots;
 }
 
 void SlotSamplers::start(int slot, const Sampling& sampling, std::span<const Token> generated) {
@@ -65,6 +69,20 @@ SampleRow SlotSamplers::sampling_row(int slot, int position) const {
 
 SampleRow SlotSamplers::scoring_row(int slot, Token known) const {
   return {.forced = known, .logprobs = std::max(rows_[slot].logprobs, 0)};
+}
+
+void SlotSamplers::park(int slot, const float* logits) {
+  device_.copy(static_cast<float*>(parked_.get()) + slot * vocab_, logits, vocab_ * sizeof(float));
+}
+
+SampleRow SlotSamplers::unpark(const ParkedSample& sample, float* logits) {
+  device_.copy(logits, static_cast<const float*>(parked_.get()) + sample.slot * vocab_,
+               vocab_ * sizeof(float));
+  uint32_t* mask = static_cast<uint32_t*>(masks_.get()) + sample.slot * sample.allowed.size();
+  device_.upload(mask, sample.allowed.data(), sample.allowed.size_bytes());
+  SampleRow row = sampling_row(sample.slot, sample.position);
+  row.allowed = mask;
+  return row;
 }
 
 }  // namespace tessera

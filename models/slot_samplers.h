@@ -21,6 +21,9 @@ class SlotSamplers {
   SampleRow sampling_row(int slot, int position) const;  // Chooses the token at `position`.
   SampleRow scoring_row(int slot, Token known) const;
 
+  void park(int slot, const float* logits);
+  SampleRow unpark(const ParkedSample& sample, float* logits);  // Copies them back.
+
   // On the device: the last token sampled in each slot.
   const Token* chosen() const { return static_cast<const Token*>(chosen_.get()); }
 
@@ -31,7 +34,7 @@ class SlotSamplers {
   Device& device_;
   size_t vocab_;
   std::vector<SampleRow> rows_;
-  Buffer chosen_, bias_, counts_;
+  Buffer chosen_, bias_, counts_, parked_, masks_;
 };
 
 }  // namespace tessera

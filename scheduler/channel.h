@@ -13,7 +13,7 @@
 namespace tessera {
 
 // Raised by any cancellation, so that the engine need not look at each request in each step. It
-// wakes nobody: an engine that has requests is never asleep.
+// wakes nobody: an engine that has requests never sleeps for long.
 using CancelSignal = std::shared_ptr<std::atomic<bool>>;
 
 class Channel {

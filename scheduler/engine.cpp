@@ -1,14 +1,40 @@
 #include "scheduler/engine.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
 #include <thread>
 #include <utility>
 
+#include "scheduler/guide_workers.h"
 #include "scheduler/scheduler.h"
 
 namespace tessera {
+namespace {
+
+// Between two looks at the inbox and the device, while only a mask is awaited.
+constexpr std::chrono::microseconds kLongestWait{500};
+
+// How long the device stays busy with the step that follows the one that has just ended.
+class Pace {
+ public:
+  void step_ended() {
+    const Clock::time_point now = Clock::now();
+    const Clock::duration took = now - std::exchange(last_end_, now);
+    // The last quarter is for launching the step after it.
+    busy_until_ = now + std::min(took, std::exchange(last_step_, took)) * 3 / 4;
+  }
+
+  Clock::time_point busy_until() const { return busy_until_; }
+
+ private:
+  Clock::time_point last_end_ = Clock::now();
+  Clock::duration last_step_{};
+  Clock::time_point busy_until_;
+};
+
+}  // namespace
 
 // The engine's thread, and all that it shares with other threads.
 class Engine::Loop {
@@ -82,8 +108,19 @@ class Engine::Loop {
     if (cancelled) scheduler_.drop_cancelled();
     if (stopping) scheduler_.end_all(Finish::kCancelled);
     report();  // The next call may take a whole step.
-    scheduler_.advance();
+    advance();
     report();
+  }
+
+  void advance() {
+    const Clock::time_point now = Clock::now();
+    const bool patient = now < pace_.busy_until();
+    const Turn turn = scheduler_.advance(patient);
+    if (turn == Turn::kStepEnded) pace_.step_ended();
+    for (GuidePtr& guide : scheduler_.take_guides()) workers_.post(std::move(guide));
+    if (turn == Turn::kAwaitsMask)
+      workers_.wait(patient ? std::min(pace_.busy_until(), now + kLongestWait)
+                            : now + kLongestWait);
   }
 
   // Returns whether the engine is stopping, in which case nothing more can arrive.
@@ -125,7 +162,11 @@ class Engine::Loop {
 
   const RunnerLimits limits_;
   const CancelSignal cancel_signal_ = std::make_shared<std::atomic<bool>>(false);
-  Scheduler scheduler_;  // Only for the engine's thread.
+
+  // Only for the engine's thread.
+  Scheduler scheduler_;
+  Pace pace_;
+  GuideWorkers workers_{2 * limits_.slots};  // A cancelled choice's mask may outlast its slot.
 
   mutable std::mutex mutex_;  // Guards this paragraph.
   std::condition_variable work_, became_idle_;

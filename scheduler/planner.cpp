@@ -1,6 +1,7 @@
 #include "scheduler/planner.h"
 
 #include <algorithm>
+#include <bit>
 #include <span>
 
 namespace tessera {
@@ -9,11 +10,13 @@ namespace {
 constexpr int kRowTile = 128;             // Products cost the same up to a multiple of this.
 constexpr double kDoublingDepth = 24576;  // Attention doubles a token's cost here, on an 8B model.
 constexpr int kMostPassedOver = 3;
+constexpr int kMostSparseSaves = 4;
 
 bool has_prompt(const RunningView& seq) { return !seq.decoding && seq.unscheduled > 0; }
 
 bool somebody_waits(const Snapshot& now) {
-  return std::ranges::any_of(now.running, &RunningView::decoding);
+  return std::ranges::any_of(now.running,
+                             [](const auto& seq) { return seq.decoding || seq.parked; });
 }
 
 // The tokens of one step. While somebody waits for it, they are weighed by their depth.
@@ -76,8 +79,9 @@ std::vector<int> prompt_order(const Snapshot& now) {
 }
 
 bool pages_will_return(const Snapshot& now) {
-  return now.pages_returning ||
-         std::ranges::any_of(now.running, [](const auto& seq) { return seq.unscheduled == 0; });
+  return now.pages_returning || std::ranges::any_of(now.running, [](const auto& seq) {
+           return seq.unscheduled == 0 && !seq.parked;
+         });
 }
 
 }  // namespace
@@ -117,6 +121,28 @@ StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
     if (chunk < now.running[i].unscheduled) break;
   }
   return plan;
+}
+
+std::vector<SavePoint> plan_saves(const SaveView& seq, int from, int to,
+                                  const Retention& retention) {
+  if (!retention.needs_saves()) return {};
+  const int interval = retention.save_interval;
+  const auto intervals = static_cast<unsigned>(seq.prompt_length / interval);
+  const int spacing = interval * static_cast<int>(std::bit_ceil(intervals / kMostSparseSaves + 1));
+  const int end_length = kEndSaves * interval;
+
+  std::vector<SavePoint> points;
+  for (int at = (from / interval + 1) * interval; at <= to; at += interval) {
+    const bool in_prompt = at < seq.prompt_length;
+    const bool near_end = at >= (in_prompt ? seq.prompt_length : seq.known) - end_length;
+    // Until the window slides, a save without state holds no page that the next one does not.
+    const bool costless = retention.saved_states == 0 && at <= retention.window;
+    if (near_end || std::ranges::count(seq.branches, at) > 0)
+      points.push_back({at});
+    else if (costless || (in_prompt && at % spacing == 0))
+      points.push_back({at, true});
+  }
+  return points;
 }
 
 }  // namespace tessera

@@ -4,8 +4,10 @@
 
 #include <limits>
 #include <optional>
+#include <span>
 #include <vector>
 
+#include "kvcache/save_store.h"
 #include "models/runner.h"
 
 namespace tessera {
@@ -20,6 +22,7 @@ struct RunningView {
   int passed_over = 0;     // Steps since its prompt last led one.
   // Tokens until a queued sequence can share its prefix.
   int awaited_in = std::numeric_limits<int>::max();
+  bool parked = false;  // It has nothing unscheduled until a mask lets it sample.
 };
 
 struct Snapshot {
@@ -53,9 +56,23 @@ struct StepPlan {
   std::optional<int> preempt;
 };
 
+// A sequence, as far as it decides where others may resume from it.
+struct SaveView {
+  int prompt_length = 0;
+  int known = 0;                  // Its prompt, and what it has generated.
+  std::span<const int> branches;  // Where other prompts are known to part from it.
+};
+
+// A prompt and a reply are each saved at so many last multiples of the interval.
+inline constexpr int kEndSaves = 2;
+
 Admission plan_admission(const Snapshot& now, const Applicant& applicant,
                          const RunnerLimits& limits);
 
 StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits);
+
+// The saves after `from` and up to `to`.
+std::vector<SavePoint> plan_saves(const SaveView& seq, int from, int to,
+                                  const Retention& retention);
 
 }  // namespace tessera

@@ -4,30 +4,11 @@
 #include <stdexcept>
 
 namespace tessera {
-namespace {
-
-// The first of `sequences`, which are in order of rank, that `rank` outranks.
-auto first_junior(const std::vector<SequencePtr>& sequences, Rank rank) {
-  return std::ranges::upper_bound(sequences, rank, {}, &Sequence::rank);
-}
-
-// Whether a queued sequence still waits for its leader. If so, the leader is told to hurry.
-bool awaits_leader(const Sequence& seq) {
-  const SequencePtr leader = seq.leader.lock();
-  if (!leader || leader->slot == Sequence::kNoSlot || leader->position >= seq.leader_position) {
-    return false;
-  }
-  if (leader->awaited_position <= leader->position ||
-      leader->awaited_position > seq.leader_position) {
-    leader->awaited_position = seq.leader_position;
-  }
-  return true;
-}
-
-}  // namespace
 
 Scheduler::Scheduler(Runner& runner, int page_tokens)
-    : runner_(runner), limits_(runner.limits()), cache_(limits_.pages, page_tokens) {
+    : runner_(runner),
+      limits_(runner.limits()),
+      cache_(limits_.pages, page_tokens, limits_.retention) {
   for (int slot = limits_.slots - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
 
@@ -48,12 +29,20 @@ void Scheduler::end_all(Finish finish, const std::string& error) {
   for (const SequencePtr& seq : sequences()) abort(seq, finish, error);
 }
 
-void Scheduler::advance() {
-  if (idle()) return;
+Turn Scheduler::advance(bool patient) {
+  if (idle()) return Turn::kOther;
+  const bool lockstep = in_lockstep();
   // A result that is there goes first: launching may take as long as the step itself.
-  const bool must_collect =
-      !in_flight_.empty() && (std::ssize(in_flight_) >= depth() || runner_.ready());
-  if (must_collect || !launch_step()) collect_step();
+  if (!in_flight_.empty() && (lockstep || flights(true) >= limits_.depth || runner_.ready()))
+    return collect_step();
+
+  const bool mask_due = std::ranges::any_of(
+      running_, [](const SequencePtr& seq) { return seq->parked && !seq->has_mask(); });
+  const bool hold_back = mask_due && (lockstep || (patient && flights(true) > 0));
+  if (!hold_back && (sample_parked() || launch_step())) return Turn::kOther;
+  // A mask follows from the token before it, which may have yet to be collected.
+  if (in_flight_.empty() ? mask_due : hold_back && flights(false) == 0) return Turn::kAwaitsMask;
+  return collect_step();
 }
 
 EngineStats Scheduler::stats() const {
@@ -79,7 +68,8 @@ Snapshot Scheduler::snapshot() const {
                      .decoding = seq->decoding && seq->unscheduled() > 0,
                      .next_pages = cache_.cost(seq->lease, seq->position + 1),
                      .will_grow = cache_.cost(seq->lease, seq->final_length()) > 0,
-                     .passed_over = seq->passed_over};
+                     .passed_over = seq->passed_over,
+                     .parked = seq->parked};
     if (seq->awaited_position > seq->position) {
       view.awaited_in = seq->awaited_position - seq->position;
     }
@@ -98,70 +88,18 @@ std::vector<SequencePtr> Scheduler::sequences() const {
   return all;
 }
 
-// With steps in flight, the device's timing decides which choices share a step, and that can
-// change their last bits. So a request with several, alone and promised the same bits, has none.
-int Scheduler::depth() const {
-  const auto& step = in_flight_.back();
-  const Sequence& first = *step.front().seq;
-  if (first.request->cache_prompt || first.channel->choices() == 1) return limits_.depth;
-  const bool alone = std::ranges::all_of(
-      running_, [&](const SequencePtr& seq) { return seq->request == first.request; });
-  return alone ? 1 : limits_.depth;
+int Scheduler::flights(bool forward) const {
+  return static_cast<int>(std::ranges::count(in_flight_, forward, &Flight::forward));
 }
 
-// Admission.
-
-void Scheduler::admit() {
-  Snapshot now = snapshot();
-  for (auto next = queued_.begin(); next != queued_.end() && !free_slots_.empty();) {
-    const SequencePtr seq = (next++)->second;
-    if (awaits_leader(*seq)) continue;
-    Hit hit = cache_.find(seq->reusable());
-    const Applicant applicant{
-        .seniors = static_cast<int>(first_junior(running_, seq->rank) - running_.cbegin()),
-        .unscheduled = seq->known() - hit.position,
-        .pages = cache_.cost(hit, seq->known())};
-    const Admission verdict = plan_admission(now, applicant, limits_);
-    if (verdict == Admission::kNoBudget || follow_leader(*seq, hit.position)) continue;
-    if (verdict == Admission::kNoPages) return;
-    start(seq, std::move(hit));
-    now = snapshot();
-  }
-}
-
-// Keeps a sequence queued if a running one is about to compute more of it than is `cached`.
-bool Scheduler::follow_leader(Sequence& seq, int cached) {
-  seq.leader.reset();
-  seq.leader_position = cached;
-  for (const SequencePtr& other : running_) {
-    if (seq.scoring() && other->scores == seq.scores) return true;
-    if (other->decoding) continue;
-    const auto mine = seq.reusable();
-    const auto common = std::ranges::mismatch(mine, other->tokens).in1 - mine.begin();
-    const int shared = cache_.resume_point(static_cast<int>(common));
-    if (shared > std::max(seq.leader_position, other->position)) {
-      seq.leader = other;
-      seq.leader_position = shared;
-    }
-  }
-  return awaits_leader(seq);
-}
-
-void Scheduler::start(const SequencePtr& seq, Hit hit) {
-  queued_.erase(seq->rank);
-  running_.insert(first_junior(running_, seq->rank), seq);
-  seq->slot = free_slots_.back();
-  free_slots_.pop_back();
-  seq->position = hit.position;
-  seq->decoding = false;
-  seq->lease = cache_.acquire(std::move(hit));
-  cache_.extend(seq->lease, seq->known());
-  if (!seq->admitted) {
-    seq->admitted = Clock::now();
-    seq->cached_tokens = seq->position;
-    totals_.cached_tokens += seq->position;
-  }
-  runner_.start(seq->slot, seq->sampling(), std::span(seq->tokens).subspan(seq->prompt_length));
+// The pace of the device and of masks decides which choices share a step, and that can change
+// their last bits. So a request with several, alone and promised the same bits, waits for both.
+bool Scheduler::in_lockstep() const {
+  if (running_.empty()) return false;
+  const Sequence& first = *running_.front();
+  return !first.request->cache_prompt && first.channel->choices() > 1 &&
+         std::ranges::all_of(running_,
+                             [&](const SequencePtr& seq) { return seq->request == first.request; });
 }
 
 // Steps.
@@ -187,26 +125,46 @@ bool Scheduler::launch_step() {
   }
 
   std::vector<StepSpan> spans;
-  auto& launched = in_flight_.emplace_back();
+  std::vector<std::vector<StateSave>> saves;
+  saves.reserve(plan.spans.size());
+  auto& launched = in_flight_.emplace_back(Flight{.forward = true}).spans;
   for (const auto [index, tokens] : plan.spans) {
-    const StepSpan& span = spans.emplace_back(take_span(*running_[index], tokens));
-    launched.push_back(
-        {running_[index], span.position, static_cast<int>(span.score.size()), span.sample});
+    saves.push_back(prepare_cache(*running_[index], tokens));
+    StepSpan& span = spans.emplace_back(take_span(*running_[index], tokens));
+    span.saves = saves.back();
+    launched.push_back({running_[index], span.position, static_cast<int>(span.score.size()),
+                        span.sample && !span.park});
   }
   runner_.launch(spans);
   ++totals_.steps;
-  for (const LaunchedSpan& span : launched) publish(*span.seq);
+  for (const LaunchedSpan& span : launched) {
+    cache_.slide(span.seq->lease, span.seq->position);
+    publish(*span.seq);
+  }
   return true;
+}
+
+// Takes the pages for a sequence's next tokens, and gives the states to be saved among them.
+std::vector<StateSave> Scheduler::prepare_cache(Sequence& seq, int tokens) {
+  const int end = seq.position + tokens;
+  const std::vector<SavePoint> points = plan_saves({seq.prompt_length, seq.known(), seq.branches},
+                                                   seq.position, end, limits_.retention);
+  for (const SavePoint& point : points) {
+    const int passed = point.position - kEndSaves * limits_.retention.save_interval;
+    if (passed >= seq.prompt_length) cache_.outdate(seq.lease, passed);
+  }
+  cache_.extend(seq.lease, end);
+  return cache_.prepare(seq.lease, end, points);
 }
 
 // Moves a sequence on by `tokens`. Its last token always samples, if only to mark the end.
 StepSpan Scheduler::take_span(Sequence& seq, int tokens) {
   const int end = seq.position + tokens;
-  cache_.extend(seq.lease, end);
   StepSpan span{.slot = seq.slot,
                 .position = seq.position,
                 .pages = std::span(seq.lease.pages).first(cache_.pages_for(end)),
-                .sample = end >= seq.known()};
+                .sample = end >= seq.known(),
+                .window_pages = seq.lease.window.pages};
   if (end <= seq.known()) span.tokens = std::span(seq.tokens).subspan(seq.position, tokens);
   if (!seq.decoding && seq.scoring() && end > std::ssize(*seq.scores)) {
     span.score = std::span(seq.tokens).subspan(seq.position + 1, tokens - (span.sample ? 1 : 0));
@@ -217,22 +175,50 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens) {
   seq.position = end;
   ++seq.steps_in_flight;
   if (span.sample) {
-    ++seq.samples_in_flight;
+    span.park = seq.parked = seq.guide != nullptr;
+    seq.samples_in_flight += span.park ? 0 : 1;
     seq.decoding = true;
   }
   return span;
 }
 
-void Scheduler::collect_step() {
+// Launches the samples whose masks are there. False if there are none.
+bool Scheduler::sample_parked() {
+  if (flights(false) >= limits_.depth) return false;
+  Flight flight;
+  for (const SequencePtr& seq : running_) {
+    if (!seq->parked || !seq->has_mask()) continue;
+    if (const std::optional<std::string>& error = seq->guide->error()) {
+      fail_request(*seq, "the reply could not be constrained: " + *error);
+      return true;
+    }
+    flight.spans.push_back({.seq = seq, .sampled = true});
+  }
+  if (flight.spans.empty()) return false;
+
+  std::vector<ParkedSample> samples;
+  for (const LaunchedSpan& span : flight.spans) {
+    Sequence& seq = *span.seq;
+    samples.push_back({seq.slot, seq.position, seq.guide->mask()});
+    seq.parked = false;
+    ++seq.samples_in_flight;
+    ++seq.steps_in_flight;
+  }
+  in_flight_.push_back(std::move(flight));
+  runner_.sample_parked(samples);
+  return true;
+}
+
+Turn Scheduler::collect_step() {
   if (in_flight_.empty()) throw std::logic_error("no request can be scheduled");
   const StepResult result = runner_.collect();
-  const std::vector<LaunchedSpan> spans = std::move(in_flight_.front());
+  const Flight flight = std::move(in_flight_.front());
   in_flight_.pop_front();
   totals_.tiles.visited += result.tiles.visited;
   totals_.tiles.skipped += result.tiles.skipped;
 
   size_t next = 0;
-  for (const LaunchedSpan& span : spans) {
+  for (const LaunchedSpan& span : flight.spans) {
     const size_t count = span.scored + (span.sampled ? 1 : 0);
     if (next + count > result.samples.size()) throw std::logic_error("a step lacks samples");
     Sequence& seq = *span.seq;
@@ -241,6 +227,7 @@ void Scheduler::collect_step() {
     seq.samples_in_flight -= span.sampled ? 1 : 0;
     if (--seq.steps_in_flight == 0 && seq.slot == Sequence::kNoSlot) retire(span.seq);
   }
+  return flight.forward ? Turn::kStepEnded : Turn::kOther;
 }
 
 void Scheduler::accept(const LaunchedSpan& span, std::span<const SampleResult> samples) {
@@ -275,6 +262,9 @@ void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample) {
     update.outcome = end(seq, Finish::kStop);
   } else if (seq->generated() == seq->max_tokens) {
     update.outcome = end(seq, Finish::kLength);
+  } else if (seq->guide) {
+    seq->guide->advance(sample.token);
+    guides_.push_back(seq->guide);
   }
   outbox_.emplace_back(seq->channel, std::move(update));
 }
@@ -300,8 +290,16 @@ void Scheduler::abort(const SequencePtr& seq, Finish finish, const std::string& 
   outbox_.emplace_back(seq->channel, Update{.choice = seq->choice, .outcome = std::move(outcome)});
 }
 
-// The slot is free at once, and the pages when the sequence's last step retires.
+void Scheduler::fail_request(const Sequence& culprit, const std::string& error) {
+  for (const SequencePtr& seq : sequences()) {
+    if (seq->request == culprit.request) abort(seq, Finish::kError, error);
+  }
+}
+
+// The slot and its window are free at once, and the pages when the sequence's last step retires.
 void Scheduler::vacate(const SequencePtr& seq) {
+  cache_.stop(seq->lease);
+  seq->parked = false;
   free_slots_.push_back(std::exchange(seq->slot, Sequence::kNoSlot));
   std::erase(running_, seq);
   leaving_.push_back(seq);

@@ -17,6 +17,13 @@
 
 namespace tessera {
 
+// What a call of Scheduler::advance() did.
+enum class Turn : uint8_t {
+  kStepEnded,   // It collected a forward pass.
+  kAwaitsMask,  // Nothing: call again once a guide is ready, or patience has run out.
+  kOther,
+};
+
 class Scheduler {
  public:
   Scheduler(Runner& runner, int page_tokens);
@@ -28,7 +35,10 @@ class Scheduler {
 
   bool idle() const { return queued_.empty() && running_.empty() && in_flight_.empty(); }
   // Launches one step or collects one, unless idle(). Throws if the runner does.
-  void advance();
+  // `patient` says that the device has work for a while yet, so the next step can wait for masks.
+  Turn advance(bool patient = false);
+  // The guides that have come to need Guide::work() since the last call.
+  std::vector<GuidePtr> take_guides() { return std::exchange(guides_, {}); }
 
   EngineStats stats() const;
   void deliver();  // Sends the Updates that have been made since the last call.
@@ -41,9 +51,15 @@ class Scheduler {
     bool sampled = false;
   };
 
+  struct Flight {
+    bool forward = false;  // Or else it only samples.
+    std::vector<LaunchedSpan> spans;
+  };
+
   Snapshot snapshot() const;
   std::vector<SequencePtr> sequences() const;
-  int depth() const;
+  int flights(bool forward) const;
+  bool in_lockstep() const;
 
   void admit();
   bool follow_leader(Sequence& seq, int cached);
@@ -51,13 +67,16 @@ class Scheduler {
 
   bool launch_step();
   StepSpan take_span(Sequence& seq, int tokens);
-  void collect_step();
+  std::vector<StateSave> prepare_cache(Sequence& seq, int tokens);
+  bool sample_parked();
+  Turn collect_step();
   void accept(const LaunchedSpan& span, std::span<const SampleResult> samples);
   void emit(const SequencePtr& seq, const SampleResult& sample);
 
   void publish(Sequence& seq);
   Outcome end(const SequencePtr& seq, Finish finish);
   void abort(const SequencePtr& seq, Finish finish, const std::string& error = {});
+  void fail_request(const Sequence& culprit, const std::string& error);
   void vacate(const SequencePtr& seq);
   void retire(const SequencePtr& seq);
 
@@ -71,7 +90,8 @@ class Scheduler {
   std::vector<SequencePtr> running_;  // By rank.
   std::vector<SequencePtr> leaving_;
 
-  std::deque<std::vector<LaunchedSpan>> in_flight_;
+  std::deque<Flight> in_flight_;
+  std::vector<GuidePtr> guides_;
   std::vector<std::pair<std::shared_ptr<Channel>, Update>> outbox_;
   bool may_admit_ = false;  // Something has happened that could let a queued sequence in.
   int64_t tokens_launched_ = 0;

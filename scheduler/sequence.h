@@ -11,6 +11,7 @@
 
 #include "kvcache/kv_cache.h"
 #include "scheduler/channel.h"
+#include "scheduler/guide.h"
 #include "scheduler/request.h"
 
 namespace tessera {
@@ -38,6 +39,7 @@ struct Sequence {
   // What has come back.
   std::vector<Token> tokens;                          // The prompt, then what it has generated.
   std::shared_ptr<std::vector<SampleResult>> scores;  // Of the prompt; its choices share them.
+  GuidePtr guide;                                     // If it has a constraint.
   bool ended = false;
 
   // Where it is on the device.
@@ -46,13 +48,15 @@ struct Sequence {
   int position = 0;  // Tokens launched or found in the cache.
   int steps_in_flight = 0;
   int samples_in_flight = 0;
-  bool decoding = false;  // It has launched a sample since it got its slot.
+  bool decoding = false;  // It has launched its last known token since it got its slot.
+  bool parked = false;    // Its last span's logits have yet to be sampled.
   int passed_over = 0;
 
   // While queued: it stays so until this running sequence reaches this position.
   std::weak_ptr<Sequence> leader;
   int leader_position = 0;
-  int awaited_position = 0;  // While running: the nearest such position of its followers.
+  int awaited_position = 0;   // While running: the nearest such position of its followers.
+  std::vector<int> branches;  // Positions at which other prompts part from it.
 
   // For its Outcome.
   int cached_tokens = 0;
@@ -65,6 +69,7 @@ struct Sequence {
   int final_length() const { return prompt_length + (max_tokens > 0 ? max_tokens - 1 : 0); }
   int unscheduled() const;
   bool scoring() const { return scores && std::ssize(*scores) < prompt_length - 1; }
+  bool has_mask() const { return samples_in_flight == 0 && guide->ready(); }
   // The first tokens, which it may take from the cache: those whose logits it does not need.
   std::span<const Token> reusable() const;
 

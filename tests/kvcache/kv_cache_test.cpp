@@ -78,6 +78,85 @@ TEST_CASE("distrusted pages are not found, and their eviction spares their succe
   CHECK(found(cache, {1, 2}) == 2);
 }
 
+// Pages of 2 tokens, a window of 4 and saves at multiples of 4.
+constexpr Retention kRetention{
+    .window = 4, .window_pages = 16, .saved_states = 4, .save_interval = 4};
+
+// Computes the rest of a sequence in one span, and lets go of it.
+void remember_at(KvCache& cache, const Tokens& tokens, const std::vector<SavePoint>& points) {
+  const auto length = static_cast<int>(tokens.size());
+  Lease lease = cache.acquire(cache.find(tokens));
+  cache.extend(lease, length);
+  cache.prepare(lease, length, points);
+  cache.slide(lease, length);
+  cache.publish(lease, tokens);
+  cache.release(lease);
+}
+
+TEST_CASE("with a window or state, a hit ends at the last save on its way") {
+  KvCache cache(16, 2, kRetention);
+  remember_at(cache, Tokens(14, 1), {{4}, {12}});
+  CHECK(found(cache, Tokens(14, 1)) == 12);
+  const Hit hit = cache.find(Tokens(11, 1));
+  CHECK(hit.position == 4);
+  CHECK(hit.pages.size() == 2);
+  CHECK(hit.matched == 10);
+  CHECK(hit.block != cache.find(Tokens(12, 1)).block);
+  CHECK(cache.saves().free_window_pages() == 12);  // Two for each save, and none between them.
+}
+
+TEST_CASE("saves go when they are least recently used, and sparse ones spare the newer half") {
+  KvCache cache(64, 2, kRetention);
+  for (const Token token : {1, 2, 3, 4}) remember_at(cache, Tokens(4, token), {{4}});
+  remember_at(cache, Tokens(5, 1), {});
+  for (Token token = 5; token < 15; ++token) remember_at(cache, Tokens(4, token), {{4, true}});
+  CHECK(found(cache, Tokens(4, 1)) == 4);
+  CHECK(found(cache, Tokens(4, 2)) == 0);
+  CHECK(found(cache, Tokens(4, 4)) == 4);
+  CHECK(found(cache, Tokens(4, 14)) == 4);
+}
+
+TEST_CASE("in random histories, every window page and block returns") {
+  constexpr int kPages = 40;
+  for (int seed = 0; seed < 100; ++seed) {
+    CAPTURE(seed);
+    std::mt19937 dice(seed);
+    Retention kept = kRetention;
+    kept.window_pages = live_window_pages(kept.window, {.rows = 4, .spans = 3, .context = 24}, 2);
+    KvCache cache(kPages, 2, kept);
+    struct Running {
+      Lease lease;
+      Tokens tokens;
+      int position = 0;
+    };
+    std::vector<Running> running(3);
+    for (int event = 0; event < 300; ++event) {
+      auto& [lease, tokens, position] = running[dice() % running.size()];
+      if (position + 4 > std::ssize(tokens) || dice() % 10 == 0) {
+        if (dice() % 10 == 0) cache.distrust(lease);
+        cache.release(lease);
+        tokens.assign(24, 0);
+        tokens[dice() % tokens.size()] = 1;
+        const Hit hit = dice() % 4 == 0 ? Hit{} : cache.find(std::span(tokens).first(20));
+        position = hit.position;
+        lease = cache.acquire(hit);
+      }
+      const int end = position + 1 + static_cast<int>(dice() % 4);
+      std::vector<SavePoint> points;
+      if (end / 4 > position / 4) points.push_back({end / 4 * 4, dice() % 2 == 0});
+      cache.extend(lease, end);
+      cache.prepare(lease, end, points);
+      cache.slide(lease, position = end);
+      cache.publish(lease, std::span(tokens).first(end - dice() % 2));
+    }
+    for (Running& sequence : running) cache.release(sequence.lease);
+    Lease everything;
+    cache.extend(everything, 2 * kPages);
+    CHECK(cache.saves().free_window_pages() == kept.window_pages);
+    CHECK(cache.saves().free_blocks() == kept.saved_states);
+  }
+}
+
 TEST_CASE("in random histories, hits hold their tokens, costs are exact and no page is lost") {
   constexpr int kPages = 12;
   for (int seed = 0; seed < 100; ++seed) {

@@ -6,7 +6,7 @@
 #include <latch>
 #include <thread>
 
-#include "tests/scheduler/fake_runner.h"
+#include "tests/scheduler/replies.h"
 
 namespace tessera::testing {
 namespace {
@@ -146,6 +146,29 @@ TEST_CASE("stopping ends every choice and leaves no step in flight; streams outl
   engine.reset();
   CHECK(runner.in_flight() == 0);
   CHECK(read(stream, 5000).back().outcome.value().finish == Finish::kCancelled);
+}
+
+TEST_CASE("a constraint that hangs delays no other request, constrained or free") {
+  FakeRunner runner(kLimits, kPageTokens);
+  std::latch reached{1}, opened{1};
+  Engine engine(runner);
+  const auto quick = std::make_shared<FakeConstraint>(kLimits.vocab);
+  const auto stuck = std::make_shared<FakeConstraint>(kLimits.vocab);
+  stuck->on_allow = [&](int accepted) {
+    if (accepted != 3) return;
+    reached.count_down();
+    opened.wait();
+  };
+  Request request{.prompts = {counting(0, 100)}, .max_tokens = 50, .constraint = stuck};
+  Stream waiting = engine.submit(request);
+  reached.wait();
+  for (const auto& constraint : {std::shared_ptr<FakeConstraint>(), quick}) {
+    request.constraint = constraint;
+    Stream other = engine.submit(request);
+    CHECK(read(other)[0].tokens == expected_reply(request, 0, kLimits).tokens);
+  }
+  opened.count_down();
+  CHECK(read(waiting)[0].tokens == expected_reply(request, 0, kLimits).tokens);
 }
 
 TEST_CASE("a device's failure ends all requests with its message, and refuses later ones") {

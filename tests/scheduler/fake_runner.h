@@ -1,19 +1,19 @@
-// A Runner whose model is a hash. A cache entry is the hash of its token and all before it, so a
-// sequence that reads an entry other than its own is caught at once. A breach of the Runner's
-// contract or of the cache's invariants throws std::logic_error.
+// A Runner whose model is a hash. A cache entry, a window's entry and a block of state are each the
+// hash of a token and all before it, so a sequence that reads one other than its own is caught at
+// once. A breach of the Runner's contract or of the cache's invariants throws std::logic_error.
 #pragma once
 
 #include <algorithm>
 #include <deque>
 #include <functional>
 #include <map>
+#include <optional>
 #include <set>
 #include <stdexcept>
 #include <vector>
 
 #include "kernels/sampling.h"
 #include "models/runner.h"
-#include "scheduler/request.h"
 
 namespace tessera::testing {
 
@@ -24,8 +24,12 @@ inline SampleResult fake_score(uint64_t state, Token token) {
 }
 
 // It depends on how many tokens were generated, as penalties do.
-inline SampleResult fake_sample(uint64_t state, uint64_t seed, size_t generated, int vocab) {
-  return fake_score(state, static_cast<Token>(mix_bits(state + seed * 977 + generated) % vocab));
+inline SampleResult fake_sample(uint64_t state, uint64_t seed, size_t generated, int vocab,
+                                std::span<const uint32_t> allowed = {}) {
+  auto token = static_cast<Token>(mix_bits(state + seed * 977 + generated) % vocab);
+  while (!allowed.empty() && (allowed[token / 32] >> token % 32 & 1) == 0)
+    token = (token + 1) % vocab;
+  return fake_score(state, token);
 }
 
 class FakeRunner : public Runner {
@@ -33,11 +37,21 @@ class FakeRunner : public Runner {
   struct Span {
     int slot, position, size;
     std::vector<Token> tokens, score;
-    std::vector<int32_t> pages;
-    bool sample;
+    std::vector<int32_t> pages, window_pages;
+    std::vector<StateSave> saves;
+    bool sample, park;
     int owner;  // Counts the calls of start().
   };
-  using Step = std::vector<Span>;
+  struct Unparked {
+    int slot, position, owner;
+    std::vector<uint32_t> allowed;
+  };
+  // Like a device's queue, it runs nothing until it must.
+  struct Step {
+    std::vector<std::pair<int, int>> restores;  // Slots and blocks.
+    std::vector<Span> spans;
+    std::vector<Unparked> unparked;
+  };
 
   std::function<bool()> is_ready = [] { return false; };
   std::function<void()> on_launch = [] {};
@@ -45,15 +59,23 @@ class FakeRunner : public Runner {
   Token poison = -1;  // The next time that this token is computed, its entry is NaN.
   std::vector<std::vector<int>> history;  // The sizes of each step's spans.
   int device_tokens = 0;                  // Spans whose token had not reached the host.
+  int restores = 0;
 
   FakeRunner(RunnerLimits limits, int page_tokens)
       : limits_(limits),
         page_tokens_(page_tokens),
         entries_(static_cast<size_t>(limits.pages) * page_tokens),
+        window_entries_(static_cast<size_t>(limits.retention.window_pages) * page_tokens),
+        saved_states_(limits.retention.saved_states),
+        live_states_(limits.slots),
+        parked_(limits.slots),
         slot_owner_(limits.slots, -1) {}
 
   int in_flight() const { return static_cast<int>(steps_.size()); }
-  const Step& newest() const { return steps_.back(); }
+  int forward_in_flight() const {
+    return static_cast<int>(
+        std::ranges::count_if(steps_, [](const Step& step) { return !step.spans.empty(); }));
+  }
 
   const RunnerLimits& limits() const override { return limits_; }
 
@@ -62,22 +84,39 @@ class FakeRunner : public Runner {
     owners_.push_back({.seed = sampling.seed, .generated = generated.size()});
   }
 
+  void restore(int slot, int block) override {
+    restores_.emplace_back(slot, block);
+    ++restores;
+  }
+
   void launch(std::span<const StepSpan> spans) override {
-    expect(!spans.empty() && in_flight() < limits_.depth, "an empty step, or too many");
-    Step step;
+    expect(!spans.empty() && forward_in_flight() < limits_.depth, "an empty step, or too many");
+    Step step{.restores = std::exchange(restores_, {})};
     std::set<int> slots;
     int tokens = 0;
     auto& sizes = history.emplace_back();
     for (const StepSpan& span : spans) {
-      step.push_back(copy(span));
+      step.spans.push_back(copy(span));
       expect(slots.insert(span.slot).second, "two spans in one slot");
-      tokens += sizes.emplace_back(step.back().size);
+      tokens += sizes.emplace_back(step.spans.back().size);
       device_tokens += span.tokens.empty() ? 1 : 0;
     }
     expect(tokens <= limits_.step_tokens, "a step beyond the budget");
     steps_.push_back(std::move(step));
     check_writes_are_private();
+    check_spans_are_independent();
     on_launch();
+  }
+
+  void sample_parked(std::span<const ParkedSample> samples) override {
+    expect(!samples.empty() && in_flight() - forward_in_flight() < limits_.depth,
+           "no samples, or too many");
+    Step& step = steps_.emplace_back();
+    for (const auto& [slot, position, allowed] : samples) {
+      expect(std::ssize(allowed) == mask_words(limits_.vocab), "a wrong mask");
+      step.unparked.push_back(
+          {slot, position, slot_owner_.at(slot), {allowed.begin(), allowed.end()}});
+    }
   }
 
   bool ready() const override {
@@ -89,7 +128,15 @@ class FakeRunner : public Runner {
     expect(!steps_.empty(), "collect() with no step");
     on_collect();
     StepResult result{.tiles = {.visited = 2, .skipped = 1}};
-    for (const Span& span : steps_.front()) run(span, result.samples);
+    const Step& step = steps_.front();
+    for (const auto& [slot, block] : step.restores) live_states_.at(slot) = saved_states_.at(block);
+    for (const Span& span : step.spans) run(span, result.samples);
+    for (const Unparked& sample : step.unparked) {
+      const Parked parked = std::exchange(parked_.at(sample.slot), {});
+      expect(parked.owner == sample.owner && parked.position == sample.position,
+             "nothing was parked");
+      result.samples.push_back(choose(owners_[sample.owner], parked.last, sample.allowed));
+    }
     steps_.pop_front();
     return result;
   }
@@ -104,6 +151,10 @@ class FakeRunner : public Runner {
     size_t generated = 0;
     Token chosen = -1;
     int next_position = -1;
+  };
+  struct Parked {
+    int owner = -1, position = 0;
+    Entry last;
   };
 
   static void expect(bool condition, const char* breach) {
@@ -127,20 +178,23 @@ class FakeRunner : public Runner {
             {span.tokens.begin(), span.tokens.end()},
             {span.score.begin(), span.score.end()},
             {span.pages.begin(), span.pages.end()},
+            {span.window_pages.begin(), span.window_pages.end()},
+            {span.saves.begin(), span.saves.end()},
             span.sample,
+            span.park,
             owner};
   }
 
   // No other sequence uses, in any step in flight, a page that the newest step writes.
   void check_writes_are_private() const {
     std::map<int32_t, int> writers;
-    for (const Span& span : newest()) {
+    for (const Span& span : steps_.back().spans) {
       for (size_t i = span.position / page_tokens_; i < span.pages.size(); ++i) {
         expect(writers.emplace(span.pages[i], span.owner).second, "a page written twice");
       }
     }
     for (const Step& step : steps_) {
-      for (const Span& span : step) {
+      for (const Span& span : step.spans) {
         for (const int32_t page : span.pages) {
           const auto writer = writers.find(page);
           expect(writer == writers.end() || writer->second == span.owner, "a shared page written");
@@ -149,94 +203,94 @@ class FakeRunner : public Runner {
     }
   }
 
+  // The spans of a step run at once, so none may write a window page or a block that another uses.
+  void check_spans_are_independent() const {
+    const int window = limits_.retention.window;
+    std::map<int32_t, int> users;
+    std::set<int32_t> blocks;
+    for (const Span& span : steps_.back().spans) {
+      for (int i = first_key(span.position, window) / page_tokens_;
+           i < std::ssize(span.window_pages); ++i)
+        ++users[span.window_pages[i]];
+      for (const StateSave& save : span.saves)
+        expect(blocks.insert(save.block).second, "a block written twice");
+    }
+    for (const Span& span : steps_.back().spans) {
+      for (size_t i = span.position / page_tokens_; i < span.window_pages.size(); ++i)
+        expect(users[span.window_pages[i]] == 1, "a shared window page written");
+    }
+  }
+
   Entry& entry(const Span& span, int position) {
     return entries_.at(span.pages[position / page_tokens_] * page_tokens_ +
                        position % page_tokens_);
   }
 
-  void run(const Span& span, std::vector<SampleResult>& samples) {
-    Owner& owner = owners_[span.owner];
-    uint64_t state = 1;
-    bool finite = true;
+  uint64_t& window_entry(const Span& span, int position) {
+    return window_entries_.at(span.window_pages.at(position / page_tokens_) * page_tokens_ +
+                              position % page_tokens_);
+  }
+
+  // Reads all that the span's first token sees, and gives the entry before it.
+  Entry read_cache(const Span& span) {
+    const Retention& kept = limits_.retention;
+    Entry last{.state = 1};
     for (int position = 0; position < span.position; ++position) {
       const Entry& cached = entry(span, position);
-      expect(cached.before == state, "a sequence read another's entry");
-      state = cached.state;
-      finite = finite && cached.finite;
+      expect(cached.before == last.state, "a sequence read another's entry");
+      last = {cached.before, cached.state, last.finite && cached.finite};
+      if (kept.window > 0 && position >= first_key(span.position, kept.window))
+        expect(window_entry(span, position) == last.state, "a sequence read another's window");
     }
+    if (kept.saved_states > 0 && span.position > 0)
+      expect(live_states_[span.slot] == last.state, "a sequence read another's state");
+    return last;
+  }
+
+  SampleResult choose(Owner& owner, const Entry& last, std::span<const uint32_t> allowed) const {
+    SampleResult sample =
+        fake_sample(last.state, owner.seed, owner.generated++, limits_.vocab, allowed);
+    sample.finite = last.finite;
+    owner.chosen = sample.token;
+    return sample;
+  }
+
+  void run(const Span& span, std::vector<SampleResult>& samples) {
+    Owner& owner = owners_[span.owner];
+    Entry last = read_cache(span);
+    auto save = span.saves.begin();
     for (int i = 0; i < span.size; ++i) {
-      const Token token = span.tokens.empty() ? owner.chosen : span.tokens[i];
+      const int position = span.position + i;
+      const Token token = span.tokens.empty() ? std::exchange(owner.chosen, -1) : span.tokens[i];
       expect(token >= 0, "no token was sampled in this slot");
-      if (token == poison) {
-        finite = false;
-        poison = -1;
+      last = {last.state, chain(last.state, token), last.finite && token != poison};
+      if (token == poison) poison = -1;
+      entry(span, position) = last;
+      if (limits_.retention.window > 0) window_entry(span, position) = last.state;
+      if (save != span.saves.end() && save->position == position + 1) {
+        expect(save->position % limits_.retention.save_interval == 0, "a save out of step");
+        saved_states_.at((save++)->block) = last.state;
       }
-      entry(span, span.position + i) = {state, chain(state, token), finite};
-      state = chain(state, token);
-      if (i < std::ssize(span.score)) {
-        samples.emplace_back(fake_score(state, span.score[i])).finite = finite;
-      }
+      if (i < std::ssize(span.score))
+        samples.emplace_back(fake_score(last.state, span.score[i])).finite = last.finite;
     }
-    if (span.sample) {
-      samples.push_back(fake_sample(state, owner.seed, owner.generated++, limits_.vocab));
-      samples.back().finite = finite;
-      owner.chosen = samples.back().token;
-    }
+    expect(save == span.saves.end(), "a save outside its span");
+    live_states_[span.slot] = last.state;
+    if (span.park)
+      parked_[span.slot] = {span.owner, span.position + span.size, last};
+    else if (span.sample)
+      samples.push_back(choose(owner, last, {}));
   }
 
   RunnerLimits limits_;
   int page_tokens_;
   std::vector<Entry> entries_;
+  std::vector<uint64_t> window_entries_, saved_states_, live_states_;
+  std::vector<Parked> parked_;
+  std::vector<std::pair<int, int>> restores_;
   std::vector<int> slot_owner_;
   std::vector<Owner> owners_;
   std::deque<Step> steps_;
 };
-
-// All that one choice has been sent.
-struct Reply {
-  std::vector<Token> tokens;
-  std::vector<float> scores;
-  std::optional<Outcome> outcome;
-
-  void add(const Update& update) {
-    if (outcome) throw std::logic_error("an update after the outcome");
-    if (update.prompt_scores) {
-      if (!tokens.empty()) throw std::logic_error("scores after a token");
-      for (const SampleResult& score : *update.prompt_scores) scores.push_back(score.logprob);
-    }
-    if (update.token) tokens.push_back(update.token->token);
-    outcome = update.outcome;
-  }
-};
-
-// What a choice must get, worked out with no cache, slot or step.
-inline Reply expected_reply(const Request& request, int choice, const RunnerLimits& limits) {
-  const auto& prompt = request.prompts[choice / request.choices];
-  Reply reply{.outcome = Outcome{.finish = Finish::kLength}};
-  uint64_t state = 1;
-  for (size_t i = 0; i < prompt.size(); ++i) {
-    if (i > 0 && request.score_prompt) reply.scores.push_back(fake_score(state, prompt[i]).logprob);
-    state = chain(state, prompt[i]);
-  }
-  const uint64_t seed = request.sampling.seed + choice % request.choices;
-  while (std::ssize(reply.tokens) < request.max_tokens &&
-         std::ssize(prompt) + std::ssize(reply.tokens) < limits.context) {
-    const Token token = fake_sample(state, seed, reply.tokens.size(), limits.vocab).token;
-    reply.tokens.push_back(token);
-    state = chain(state, token);
-    if (std::ranges::count(request.stop_tokens, token) > 0) {
-      reply.outcome = Outcome{.finish = Finish::kStop};
-      break;
-    }
-  }
-  return reply;
-}
-
-// `length` tokens that count up from `first`.
-inline std::vector<Token> counting(Token first, int length) {
-  std::vector<Token> tokens(length);
-  for (Token& token : tokens) token = first++;
-  return tokens;
-}
 
 }  // namespace tessera::testing

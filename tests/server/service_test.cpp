@@ -37,6 +37,10 @@ class ScriptedRunner final : public Runner {
     const Token token = script_[std::min(next_++, script_.size() - 1)];
     result.samples.push_back({.token = token, .finite = token != kNotFinite});
   }
+  void restore(int /*slot*/, int /*block*/) override { throw std::logic_error("it has no state"); }
+  void sample_parked(std::span<const ParkedSample> /*samples*/) override {
+    throw std::logic_error("it takes no constraints");
+  }
   bool ready() const override { return true; }
   StepResult collect() override {
     StepResult result = std::move(flights_.front());

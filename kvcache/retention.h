@@ -1,0 +1,33 @@
+// What a model keeps besides its appended pages, and how much room there is for it.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/ops.h"
+
+namespace tessera {
+
+struct Retention {
+  int window = 0;        // The longest of any layer; 0 if none has one.
+  int window_pages = 0;  // At least live_window_pages(). Saves use whatever is not live.
+  int saved_states = 0;  // Blocks for saves, besides each slot's own; 0 if no layer has state.
+  int save_interval = kCheckpointTokens;  // A multiple of the page.
+
+  // Whether a sequence can resume only where its window and its state were saved.
+  bool needs_saves() const { return window > 0 || saved_states > 0; }
+};
+
+// The most pages that a token's window touches.
+constexpr int pages_in_window(int window, int page_tokens = kPageTokens) {
+  return window > 0 ? (window + page_tokens - 2) / page_tokens + 1 : 0;
+}
+
+// Enough for every slot's window during any step, so that none ever waits for a window page.
+constexpr int live_window_pages(int window, BatchLimits most, int page_tokens = kPageTokens) {
+  if (window == 0) return 0;
+  const int whole_context = (most.context + page_tokens - 1) / page_tokens;
+  const int each = std::min(pages_in_window(window, page_tokens) + 1, whole_context);
+  return most.spans * each + (each < whole_context ? most.rows / page_tokens : 0);
+}
+
+}  // namespace tessera

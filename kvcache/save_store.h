@@ -1,0 +1,64 @@
+// Saves: the window and the state from which a sequence can resume after a node of the prefix tree.
+#pragma once
+
+#include <list>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "kvcache/prefix_tree.h"
+#include "kvcache/retention.h"
+#include "kvcache/window_pool.h"
+
+namespace tessera {
+
+struct SavePoint {
+  int position = 0;
+  bool sparse = false;  // Only a guess at where a later prompt may part from this one.
+};
+
+struct Save {
+  SavePoint point;
+  Window window;
+  std::optional<int> block;  // If the model has state.
+};
+
+// It owns the window pages and the blocks, and evicts its saves when they run short.
+class SaveStore {
+ public:
+  SaveStore(const Retention& retention, int page_tokens);
+
+  WindowPool& windows() { return windows_; }
+  int free_window_pages() const { return windows_.free_pages(); }
+  int free_blocks() const { return static_cast<int>(free_blocks_.size()); }
+  void make_room(int window_pages);
+
+  // A save that belongs to the caller until it is stored or discarded. Nothing, if all blocks
+  // belong to such saves.
+  std::optional<Save> make(SavePoint point, const Window& live);
+  void store(NodeId node, Save save);
+  void discard(Save& save);
+
+  const Save* find(NodeId node) const;
+  // These do nothing for a node that has no save.
+  void evict_last(NodeId node);
+  void evict_first(NodeId node);
+  void evict(NodeId node);
+
+ private:
+  struct Entry {
+    NodeId node = 0;
+    Save save;
+  };
+  using Order = std::list<Entry>;
+
+  void move_before(Order::iterator place, NodeId node);
+
+  bool has_state_;
+  WindowPool windows_;
+  std::vector<int> free_blocks_;
+  Order order_;  // The next to be evicted first.
+  std::unordered_map<NodeId, Order::iterator> entries_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,43 @@
+// The pages of layers that keep only a window of keys.
+#pragma once
+
+#include <vector>
+
+#include "kvcache/page_pool.h"
+
+namespace tessera {
+
+// A hold on consecutive pages of one sequence.
+struct Window {
+  std::vector<PageId> pages;  // Indexed from the sequence's start.
+  int first = 0;              // Those before it are no longer held.
+};
+
+// A page is free as soon as nobody holds it. Steps run in order, so a step that has been launched
+// needs no hold: whatever overwrites its pages comes after it.
+class WindowPool {
+ public:
+  // With a `window` of 0, every Window stays empty.
+  WindowPool(int window, int pages, int page_tokens)
+      : window_(window), page_tokens_(page_tokens), pool_(pages) {}
+
+  int free_pages() const { return pool_.free_pages(); }
+  int cost(const Window& window, int length) const;
+
+  void extend(Window& window, int length);   // Its cost must be free.
+  void slide(Window& window, int position);  // Lets go of what this token no longer sees.
+  // Another hold on the keys that the token at `position` finds before it.
+  Window share(const Window& window, int position);
+  void release(Window& window);
+
+ private:
+  int first_page(int position) const;
+  int pages_for(int length) const;
+  void drop_before(Window& window, int page);
+
+  int window_;
+  int page_tokens_;
+  PagePool pool_;
+};
+
+}  // namespace tessera

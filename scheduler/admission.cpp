@@ -1,0 +1,91 @@
+// How the Scheduler gives slots to queued sequences.
+#include <algorithm>
+
+#include "scheduler/scheduler.h"
+
+namespace tessera {
+namespace {
+
+// The first of `sequences`, which are in order of rank, that `rank` outranks.
+auto first_junior(const std::vector<SequencePtr>& sequences, Rank rank) {
+  return std::ranges::upper_bound(sequences, rank, {}, &Sequence::rank);
+}
+
+// Whether a queued sequence still waits for its leader. If so, the leader is told to hurry.
+bool awaits_leader(const Sequence& seq) {
+  const SequencePtr leader = seq.leader.lock();
+  if (!leader || leader->slot == Sequence::kNoSlot || leader->position >= seq.leader_position) {
+    return false;
+  }
+  if (leader->awaited_position <= leader->position ||
+      leader->awaited_position > seq.leader_position) {
+    leader->awaited_position = seq.leader_position;
+  }
+  return true;
+}
+
+void add_branch(Sequence& seq, int position) {
+  if (position > seq.position && std::ranges::count(seq.branches, position) == 0)
+    seq.branches.push_back(position);
+}
+
+}  // namespace
+
+void Scheduler::admit() {
+  Snapshot now = snapshot();
+  for (auto next = queued_.begin(); next != queued_.end() && !free_slots_.empty();) {
+    const SequencePtr seq = (next++)->second;
+    if (awaits_leader(*seq)) continue;
+    Hit hit = cache_.find(seq->reusable());
+    const Applicant applicant{
+        .seniors = static_cast<int>(first_junior(running_, seq->rank) - running_.cbegin()),
+        .unscheduled = seq->known() - hit.position,
+        .pages = cache_.cost(hit, seq->known())};
+    const Admission verdict = plan_admission(now, applicant, limits_);
+    if (verdict == Admission::kNoBudget || follow_leader(*seq, hit.position)) continue;
+    if (verdict == Admission::kNoPages) return;
+    start(seq, std::move(hit));
+    now = snapshot();
+  }
+}
+
+// Keeps a sequence queued if a running one is about to compute more of it than is `cached`.
+bool Scheduler::follow_leader(Sequence& seq, int cached) {
+  seq.leader.reset();
+  seq.leader_position = cached;
+  for (const SequencePtr& other : running_) {
+    if (seq.scoring() && other->scores == seq.scores) return true;
+    if (other->decoding) continue;
+    const auto mine = seq.reusable();
+    const auto common = std::ranges::mismatch(mine, other->tokens).in1 - mine.begin();
+    const int shared = cache_.resume_point(static_cast<int>(common));
+    if (shared > std::max(seq.leader_position, other->position)) {
+      seq.leader = other;
+      seq.leader_position = shared;
+    }
+  }
+  if (const SequencePtr leader = seq.leader.lock()) add_branch(*leader, seq.leader_position);
+  return awaits_leader(seq);
+}
+
+void Scheduler::start(const SequencePtr& seq, Hit hit) {
+  queued_.erase(seq->rank);
+  running_.insert(first_junior(running_, seq->rank), seq);
+  seq->slot = free_slots_.back();
+  free_slots_.pop_back();
+  seq->position = hit.position;
+  seq->decoding = false;
+  add_branch(*seq, cache_.resume_point(hit.matched));
+  if (hit.block) runner_.restore(seq->slot, *hit.block);
+  seq->lease = cache_.acquire(std::move(hit));
+  cache_.extend(seq->lease, seq->known());
+  if (!seq->admitted) {
+    seq->admitted = Clock::now();
+    seq->cached_tokens = seq->position;
+    totals_.cached_tokens += seq->position;
+    if (seq->guide) guides_.push_back(seq->guide);
+  }
+  runner_.start(seq->slot, seq->sampling(), std::span(seq->tokens).subspan(seq->prompt_length));
+}
+
+}  // namespace tessera

@@ -1,0 +1,44 @@
+#include "scheduler/guide.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "models/runner.h"
+
+namespace tessera {
+
+Guide::Guide(std::shared_ptr<Origin> origin, int vocab)
+    : origin_(std::move(origin)), vocab_(vocab) {}
+
+void Guide::advance(Token token) {
+  token_ = token;
+  ready_ = false;
+}
+
+void Guide::work() {
+  try {
+    find_mask();
+  } catch (const std::exception& error) {
+    error_ = error.what();
+  } catch (...) {
+    error_ = "an unknown error";
+  }
+  ready_ = true;
+}
+
+void Guide::find_mask() {
+  if (constraint_) {
+    constraint_->accept(token_);
+  } else {
+    const std::lock_guard lock(origin_->mutex);
+    constraint_ = origin_->constraint->clone();
+  }
+  mask_.resize(mask_words(vocab_));
+  constraint_->allow(mask_);
+  if (vocab_ % 32 != 0) mask_.back() &= (1U << vocab_ % 32) - 1;
+  if (std::ranges::all_of(mask_, [](uint32_t word) { return word == 0; }))
+    throw std::runtime_error("no token can follow");
+}
+
+}  // namespace tessera

@@ -1,0 +1,112 @@
+// Seeded random histories of arrivals, cancellations and timing.
+#include "tests/scheduler/rig.h"
+
+namespace tessera::testing {
+namespace {
+
+struct Scenario {
+  bool windows = false;
+  bool state = false;
+  bool constraints = false;
+};
+
+RunnerLimits random_limits(Dice& dice, int page_tokens) {
+  RunnerLimits limits{.vocab = dice.between(2, 12),
+                      .pages = dice.between(2, 24),
+                      .slots = dice.between(1, 6),
+                      .depth = dice.between(1, 3)};
+  const int pool = limits.pages * page_tokens;
+  limits.context = dice.one_in(3) ? dice.between(2, pool) : pool;
+  limits.step_tokens = limits.slots + dice.between(0, 24);
+  limits.busy_step_tokens = dice.between(1, limits.step_tokens);
+  return limits;
+}
+
+// Prompts often begin like an earlier one, or continue its conversation.
+Request random_request(Dice& dice, const Rig& rig) {
+  const RunnerLimits& limits = rig.runner.limits();
+  Request request{.choices = dice.one_in(4) ? dice.between(2, 5) : 1,
+                  .sampling = {.seed = static_cast<uint64_t>(dice.between(0, 2)), .logprobs = 0},
+                  .max_tokens = dice.one_in(8) ? 0 : dice.between(1, limits.context),
+                  .score_prompt = dice.one_in(4),
+                  .cache_prompt = !dice.one_in(6)};
+  if (dice.one_in(3)) request.stop_tokens = {0};
+  do {
+    std::vector<Token> prompt;
+    if (!rig.clients.empty() && !dice.one_in(3)) {
+      const int last = static_cast<int>(rig.clients.size()) - 1;
+      const Client& earlier = *std::next(rig.clients.begin(), dice.between(0, last));
+      prompt = earlier.request.prompts[0];
+      for (const Token token : earlier.replies[0].tokens) prompt.push_back(token);
+    }
+    const size_t length = dice.between(1, limits.context - std::min(request.max_tokens, 1));
+    while (prompt.size() < length) prompt.push_back(dice.between(0, limits.vocab - 1));
+    prompt.resize(length);
+    request.prompts.push_back(prompt);
+  } while (dice.one_in(6));
+  return request;
+}
+
+// Often with no window page to spare.
+Retention random_retention(Dice& dice, const RunnerLimits& limits, int page_tokens,
+                           Scenario scenario) {
+  Retention kept{.saved_states = scenario.state ? dice.between(1, 12) : 0,
+                 .save_interval = page_tokens * dice.between(1, 3)};
+  if (!scenario.windows) return kept;
+  kept.window = dice.between(1, 4 * page_tokens);
+  kept.window_pages =
+      live_window_pages(kept.window, {limits.step_tokens, limits.slots, limits.context},
+                        page_tokens) +
+      (dice.one_in(2) ? 0 : dice.between(1, 20));
+  return kept;
+}
+
+EngineStats play_history(int seed, Scenario scenario) {
+  Dice dice(seed);
+  const int page_tokens = dice.between(1, 8);
+  RunnerLimits limits = random_limits(dice, page_tokens);
+  limits.retention = random_retention(dice, limits, page_tokens, scenario);
+  Rig rig(limits, page_tokens);
+  const int readiness = dice.between(1, 6);
+  const int lateness = dice.between(1, 8);
+  rig.runner.is_ready = [&] { return dice.one_in(readiness); };
+  rig.is_patient = [&] { return dice.one_in(2); };
+  rig.mask_arrives = [&](Turn) { return dice.one_in(lateness); };
+  for (int event = 0; event < 16; ++event) {
+    if (rig.clients.empty() || !dice.one_in(4)) {
+      Request request = random_request(dice, rig);
+      if (scenario.constraints && dice.one_in(2))
+        request.constraint = std::make_shared<FakeConstraint>(limits.vocab);
+      rig.submit(request);
+    } else {
+      const int last = static_cast<int>(rig.clients.size()) - 1;
+      const Client& client = *std::next(rig.clients.begin(), dice.between(0, last));
+      rig.cancel(client, dice.between(0, client.channel->choices() - 1));
+    }
+    if (dice.one_in(2)) rig.advance(dice.between(1, 40));
+  }
+  rig.finish();
+  return rig.scheduler.stats();
+}
+
+TEST_CASE("in random histories, every choice gets what it would get alone") {
+  Scenario scenario;
+  SUBCASE("appending") {}
+  SUBCASE("with windows") { scenario = {.windows = true}; }
+  SUBCASE("with state") { scenario = {.state = true}; }
+  SUBCASE("with windows and state") { scenario = {.windows = true, .state = true}; }
+  SUBCASE("with those and constraints") { scenario = {true, true, true}; }
+  EngineStats seen;
+  for (int seed = 0; seed < 400; ++seed) {
+    CAPTURE(seed);
+    const EngineStats stats = play_history(seed, scenario);
+    seen.preemptions += stats.preemptions;
+    seen.cached_tokens += stats.cached_tokens;
+  }
+  // The histories reach what they are meant to test.
+  CHECK(seen.preemptions > 1000);
+  CHECK(seen.cached_tokens > 10000);
+}
+
+}  // namespace
+}  // namespace tessera::testing
