@@ -12,10 +12,8 @@ struct OpGroup {
 };
 
 constexpr OpGroup kGroups[] = {
-    {"products", bench_products},
-    {"formats", bench_formats},
-    {"attention", bench_attention},
-    {"compressor", bench_compressor},
+    {"products", bench_products},     {"formats", bench_formats}, {"attention", bench_attention},
+    {"compressor", bench_compressor}, {"streams", bench_streams},
 };
 
 }  // namespace

@@ -52,5 +52,6 @@ void bench_products(OpBench& bench);
 void bench_formats(OpBench& bench);
 void bench_attention(OpBench& bench);
 void bench_compressor(OpBench& bench);
+void bench_streams(OpBench& bench);
 
 }  // namespace tessera::cli

@@ -12,6 +12,7 @@ namespace tessera {
 std::unique_ptr<Family> read_family(const ModelFiles& files, WeightSet& weights) {
   // By GGUF's general.architecture, or config.json's model_type.
   static const std::map<std::string, decltype(&read_llama)> readers = {
+      {"deepseek4", read_deepseek4},   {"deepseek_v4", read_deepseek4},
       {"gemma4", read_gemma4},         {"gemma4_text", read_gemma4},
       {"gemma4_unified", read_gemma4}, {"gemma4_unified_text", read_gemma4},
       {"llama", read_llama},           {"mistral", read_llama},

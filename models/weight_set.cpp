@@ -146,16 +146,23 @@ const VectorWeight* WeightSet::array(const Name& name, const std::vector<int64_t
 
 const TableWeight* WeightSet::table(const Name& name, const std::vector<int64_t>& shape,
                                     int count) {
-  const StoredTensor& tensor = claim(name, shape);
-  if (traits_of(tensor.type).name != "I32")
+  const bool wide = require(name).shape.size() > shape.size();  // I64, as pairs of words.
+  std::vector<int64_t> stored_shape = shape;
+  if (wide) stored_shape.push_back(2);
+  const StoredTensor& tensor = claim(name, stored_shape);
+  if (tensor.type != TensorType::I32)
     refuse(files_->path(), "tensor {} must be I32, not {}", quote(tensor.name),
            traits_of(tensor.type).name);
-  std::vector<int32_t> values(tensor.elements());
-  std::memcpy(values.data(), tensor.data, tensor.bytes);
-  for (const int32_t index : values)
-    if (index < 0 || index >= count)
+  const size_t size = wide ? sizeof(int64_t) : sizeof(int32_t);
+  std::vector<int32_t> values(tensor.bytes / size);
+  for (size_t i = 0; i < values.size(); ++i) {
+    int64_t whole = 0;
+    std::memcpy(&whole, tensor.data + i * size, size);
+    values[i] = static_cast<int32_t>(whole);
+    if (const int64_t index = wide ? whole : values[i]; index < 0 || index >= count)
       refuse(files_->path(), "tensor {} holds the index {}, outside 0 to {}", quote(tensor.name),
              index, count - 1);
+  }
   return &tables_.emplace_back(TableWeight{.layer = layer_, .values = std::move(values)});
 }
 

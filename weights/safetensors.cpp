@@ -1,5 +1,6 @@
 // A folder as transformers saves it: config.json, and weights in one file or in indexed shards.
 // Each file is the length of a JSON header, that header, then the tensors' data.
+// An I64 tensor is given as I32, with one more dimension for the low and the high word.
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -29,7 +30,8 @@ StoredTensor read_entry(const std::string& name, const json& entry, const Mapped
       entry["data_offsets"].size() != 2)
     refuse(file.path(), "the header is damaged at tensor {}", quote(name));
 
-  const auto& dtype = entry["dtype"].get_ref<const std::string&>();
+  const bool wide = entry["dtype"] == "I64";
+  const auto dtype = wide ? "I32" : entry["dtype"].get<std::string>();
   constexpr std::array kTypes{TensorType::F32, TensorType::F16, TensorType::BF16, TensorType::I32};
   const auto* type =
       std::ranges::find(kTypes, dtype, [](TensorType t) { return traits_of(t).name; });
@@ -38,6 +40,7 @@ StoredTensor read_entry(const std::string& name, const json& entry, const Mapped
            quote(name), quote(dtype));
 
   StoredTensor tensor{name, *type, entry["shape"].get<std::vector<int64_t>>()};
+  if (wide) tensor.shape.push_back(2);
   const auto begin = entry["data_offsets"][0].get<uint64_t>();
   locate(tensor, file, data_start, begin);
   if (entry["data_offsets"][1].get<uint64_t>() != begin + tensor.bytes)
