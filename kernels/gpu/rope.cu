@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int heads = batch.shape.heads, kv_heads = batch.shape.kv_heads;
   const int token = blockIdx.x;
   const int given = qkv.cols / kSize;
-  const int all = given == heads ? heads : heads + 2 * kv_heads;
+  const int all = given == heads ? heads : heads + (cache.values == cache.keys ? 1 : 2) * kv_heads;
   const int first_head = (blockIdx.y * kWarps + warp_id()) * kHeads;
   const auto norm_of = [&](int head) {
     return head < heads              ? transform.q_norm

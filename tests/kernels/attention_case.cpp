@@ -23,6 +23,16 @@ std::string selected_kernel(const Promise& promise, HeadShape shape, bool values
   return promise.set == "hopper" ? "attention/selected-wgmma" : "attention/selected-mma";
 }
 
+// A GPU rounds each code times its scale to f16. The oracle's own bound allows for that, but a
+// fixed one is the kernel's alone, so its inputs get scales of three bits.
+void make_exact_in_f16(std::span<float> head, Random& random) {
+  for (size_t first = 0; first < head.size(); first += kCacheGroup) {
+    const float largest = 127 * std::floor(random.between(5, 9)) / 1024;
+    for (float& value : head.subspan(first, kCacheGroup)) value *= largest;
+    head[first] = std::copysign(largest, head[first]);
+  }
+}
+
 size_t compressed_elements(HeadShape shape, const AttentionSetup& setup, int pages) {
   if (!setup.selection) return 0;
   const size_t rows =
@@ -147,6 +157,10 @@ void Attention::fill_slot(Cache& cache, size_t slot, const float* query) {
     const float key = draw() + (query != nullptr ? 0.25F * query[i] : 0);
     cache.keys[slot + i] = setup_.largest_error ? std::clamp(key, -1.0F, 1.0F) : key;
     cache.values[slot + i] = draw();
+  }
+  if (setup_.largest_error && setup_.types.quantised()) {
+    make_exact_in_f16({&cache.keys[slot], size_}, random_);
+    make_exact_in_f16({&cache.values[slot], size_}, random_);
   }
   cache.past_keys.store(slot, {&cache.keys[slot], size_});
   cache.past_values.store(slot, {&cache.values[slot], size_});
