@@ -238,6 +238,11 @@ TEST_CASE("indexer: the lowest rows win ties" * doctest::test_suite("indexer")) 
   check({.heads = 1, .top = 9000}, {{70'000, 2}});  // Half of the scores are zero.
 }
 
+TEST_CASE("indexer: deep tokens, whose keys are shortlisted" * doctest::test_suite("indexer")) {
+  for (const Values values : {Values::kIntegers, Values::kReals, Values::kNoWeights})
+    check({2, 512, values}, {{65'533, 4}, {131'071, 1}, {300'001, 1}});
+}
+
 TEST_CASE("indexer: a recording serves every depth" * doctest::test_suite("indexer")) {
   Choice(
       {},
