@@ -121,8 +121,8 @@ class Choice {
         scores.push_back(repeats >= 0 ? scores[repeats] : score(token, place(spans[token], row)));
         rows.push_back(row);
       }
-      std::ranges::stable_sort(rows, std::greater{},
-                               [&](int row) { return answers[token].scores[row]; });
+      std::ranges::sort(rows, {},
+                        [&](int row) { return std::pair(-answers[token].scores[row], row); });
       rows.resize(std::min(seen, options_.top));
       std::ranges::sort(rows);
     });
