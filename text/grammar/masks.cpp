@@ -1,6 +1,7 @@
 #include "text/grammar/masks.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 namespace tessera::grammar {
@@ -10,7 +11,7 @@ namespace {
 constexpr size_t kMaxStates = 8192;
 constexpr size_t kMaxMasks = 256;
 
-constexpr size_t kWidestPlainSearch = 64;  // In states. Beyond it, trying each token is quicker.
+constexpr size_t kWidestSearch = 64;  // In states. Beyond it, trying each token is quicker.
 
 void sort_unique(std::vector<Recognizer::State>& states) {
   std::sort(states.begin(), states.end());
@@ -38,7 +39,7 @@ void Masks::write(Stacks::Id position, std::span<uint32_t> mask) {
   const std::scoped_lock lock(mutex_);
   if (recognizer_.size() > kMaxStates) {
     recognizer_.forget();
-    plain_steps_.clear();
+    steps_.clear();
     masks_.clear();
   }
   if (masks_.size() > kMaxMasks) masks_.clear();
@@ -50,10 +51,16 @@ void Masks::write(Stacks::Id position, std::span<uint32_t> mask) {
 }
 
 Mask Masks::compute(State state) {
-  const std::optional<int> room = plain_room(state);
-  Mask mask = tokens_->plain_up_to(room.value_or(0));
-  if (!room) walk(tokens_->plain_trie(), state, mask);
-  walk(tokens_->other_trie(), state, mask);
+  Mask mask(tokens_->mask_words());
+  for (const Slice& slice : tokens_->slices()) {
+    const std::optional<int> room = room_for(slice, state);
+    if (!room) {
+      walk(slice.trie, state, mask);
+    } else if (*room > 0) {
+      std::ranges::transform(mask, slice.up_to[*room], mask.begin(), std::bit_or());
+    }
+  }
+  walk(tokens_->others(), state, mask);
   for (const Token token : recognizer_.expected_controls(state)) set_bit(mask, token);
   if (recognizer_.may_end(state))
     for (const Token token : tokens_->tokenizer().end_tokens()) set_bit(mask, token);
@@ -77,36 +84,37 @@ void Masks::walk(const std::vector<TrieNode>& trie, State state, Mask& mask) {
   }
 }
 
-// The length up to which every plain token is allowed, if no longer one is.
-std::optional<int> Masks::plain_room(State state) {
+// The length up to which every token of the slice is allowed, if no longer one is.
+std::optional<int> Masks::room_for(const Slice& slice, State state) {
   std::vector<State> level{state};
-  for (int length = 0; length < TokenIndex::kLongestPlain; ++length) {
+  for (int length = 0; length < Slice::kLongest; ++length) {
     std::vector<State> next;
     bool all_allowed = true;
     for (const State from : level) {
-      const PlainStep& step = plain_step(from);
+      const Step& step = step_by(slice, from);
       all_allowed &= step.all_allowed;
       next.insert(next.end(), step.targets.begin(), step.targets.end());
     }
     if (next.empty()) return length;
     sort_unique(next);
-    if (!all_allowed || next.size() > kWidestPlainSearch) return std::nullopt;
+    if (!all_allowed || next.size() > kWidestSearch) return std::nullopt;
+    if (next == level) break;
     level = std::move(next);
   }
-  return TokenIndex::kLongestPlain;
+  return Slice::kLongest;
 }
 
-const Masks::PlainStep& Masks::plain_step(State state) {
-  const auto [entry, is_new] = plain_steps_.try_emplace(state);
-  PlainStep& step = entry->second;
+const Masks::Step& Masks::step_by(const Slice& slice, State state) {
+  const auto [entry, is_new] = steps_.try_emplace({&slice, state});
+  Step& step = entry->second;
   if (is_new) {
-    for (const Digits& bytes : tokens_->plain_characters()) follow(state, bytes, step);
+    for (const Digits& bytes : slice.characters) follow(state, bytes, step);
     sort_unique(step.targets);
   }
   return step;
 }
 
-void Masks::follow(State state, std::span<const Range> bytes, PlainStep& step) {
+void Masks::follow(State state, std::span<const Range> bytes, Step& step) {
   if (bytes.empty()) return step.targets.push_back(state);
   State previous = Recognizer::kDead;
   for (char32_t byte = bytes[0].first; byte <= bytes[0].last; ++byte) {

@@ -1,11 +1,13 @@
 // The tokens that a grammar allows at each position. One request's matchers share it.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "text/grammar/recognizer.h"
@@ -27,24 +29,24 @@ class Masks {
  private:
   using State = Recognizer::State;
 
-  // What becomes of a state after one plain character.
-  struct PlainStep {
+  // What becomes of a state after one character of a slice.
+  struct Step {
     bool all_allowed = true;
     std::vector<State> targets;
   };
 
   Mask compute(State state);
   void walk(const std::vector<TrieNode>& trie, State state, Mask& mask);
-  std::optional<int> plain_room(State state);
-  const PlainStep& plain_step(State state);
-  void follow(State state, std::span<const Range> bytes, PlainStep& step);
+  std::optional<int> room_for(const Slice& slice, State state);
+  const Step& step_by(const Slice& slice, State state);
+  void follow(State state, std::span<const Range> bytes, Step& step);
 
   std::mutex mutex_;
   std::shared_ptr<const TokenIndex> tokens_;
   Recognizer recognizer_;
   Stacks::Id start_;
   std::unordered_map<State, Mask> masks_;
-  std::unordered_map<State, PlainStep> plain_steps_;
+  std::map<std::pair<const Slice*, State>, Step> steps_;
 };
 
 }  // namespace tessera::grammar

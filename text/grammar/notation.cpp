@@ -47,6 +47,18 @@ Notation::Notation(Speller& speller, Style style, std::string_view terminator)
   object_ = {rules_.text("{"), rules_.text("}"), padding, comma, padding};
 }
 
+RuleId Notation::number(const NumberLimits& limits) {
+  std::string key = limits.integer ? "integer" : "number";
+  for (const Bound& bound : limits.bounds)
+    key.append(bound.upper ? "<" : ">")
+        .append(bound.exclusive ? "" : "=")
+        .append(bound.value.str());
+  for (const Decimal& divisor : limits.divisors) key.append("%").append(divisor.str());
+  if (const auto known = numbers_.find(key); known != numbers_.end()) return known->second;
+  const RuleId rule = speller_.strings(number_spellings(limits, rules_.budget()), Escapes::kNone);
+  return numbers_[key] = rule;
+}
+
 bool Notation::is_writable(std::string_view text) const {
   return !terminated_ || !terminated_->matches(text);
 }

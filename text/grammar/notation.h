@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
+#include <map>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "text/grammar/keywords.h"
@@ -35,6 +36,7 @@ class Notation {
   const Brackets& array() const { return array_; }
   const Brackets& object() const { return object_; }
 
+  RuleId number(const NumberLimits& limits);
   RuleId string(const Automaton& set, int max_length);
   RuleId raw_string(const Automaton& set, int max_length);  // With no quotes or escapes.
   RuleId raw_string(std::string_view text);
@@ -55,6 +57,7 @@ class Notation {
   std::optional<Automaton> terminated_;  // The strings that hold the terminator.
   RuleId quote_, colon_;
   Brackets array_, object_;
+  std::map<std::string, RuleId> numbers_;  // By their limits, which zod repeats for every integer.
 };
 
 // The keys that can stand unquoted in any family's syntax.

@@ -79,6 +79,7 @@ Automaton multiples_of(const Decimal& divisor, Budget& budget) {
   const std::string digits = divisor.whole + divisor.fraction;
   int modulus = INT32_MAX;  // It stays so if the number is larger, and that exhausts the budget.
   std::from_chars(digits.data(), digits.data() + digits.size(), modulus);
+  budget.spend(modulus * size_t{10});
   const auto shift = [modulus](int64_t remainder, int digit) {
     return static_cast<int>((remainder * 10 + digit) % modulus);
   };

@@ -50,7 +50,7 @@ RuleId Speller::strings(const Automaton& set, Escapes escapes, int max_length) {
         steps.back().push_back({rule, target});
   }
   const std::vector<int> distance = distances(set, steps);
-  if (distance[0] > max_length) return Rules::kNever;
+  if (distance[0] == kUnlimited || distance[0] > max_length) return Rules::kNever;
 
   std::vector<RuleId> from(steps.size());
   for (RuleId& rule : from) rule = rules_.open_choice();

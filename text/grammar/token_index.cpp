@@ -12,24 +12,31 @@ namespace {
 
 using Spelling = std::pair<std::string_view, Token>;
 
-// Angle brackets make up the tags that end raw text, and a pattern's dot excludes U+2028 and
-// U+2029.
-const CharSet& plain_set() {
-  static const CharSet set =
-      ~CharSet{{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, {'<', '<'}, {'>', '>'}, {0x2028, 0x2029}};
-  return set;
+// A token belongs to the first that has all its characters. The narrow ones are for patterns. The
+// last leaves out what ends or escapes a string, what makes a tag, and what a pattern's dot
+// excludes.
+std::vector<CharSet> slice_characters() {
+  return {{{'a', 'z'}},
+          {{'A', 'Z'}, {'a', 'z'}},
+          {{' ', ' '}, {'A', 'Z'}, {'a', 'z'}},
+          ~CharSet{{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, {'<', '<'}, {'>', '>'}, {0x2028, 0x2029}}};
 }
 
-// In characters; 0 for a token that is not plain.
-int plain_length(std::string_view bytes) {
-  if (to_valid_utf8(bytes) != bytes) return 0;
-  int length = 0;
-  for (; !bytes.empty(); ++length) {
-    const auto [code, size] = first_character(bytes);
-    if (!plain_set().contains(code) || length == TokenIndex::kLongestPlain) return 0;
-    bytes.remove_prefix(size);
+bool is_made_of(std::string_view text, const CharSet& set) {
+  while (!text.empty()) {
+    const auto [code, size] = first_character(text);
+    if (!set.contains(code)) return false;
+    text.remove_prefix(size);
   }
-  return length;
+  return true;
+}
+
+// `sets.size()` if it is in none.
+size_t slice_of(std::string_view bytes, const std::vector<CharSet>& sets) {
+  if (to_valid_utf8(bytes) != bytes || count_characters(bytes) > Slice::kLongest)
+    return sets.size();
+  return std::ranges::find_if(sets, [&](const CharSet& set) { return is_made_of(bytes, set); }) -
+         sets.begin();
 }
 
 std::vector<TrieNode> build_trie(std::vector<Spelling> spellings) {
@@ -56,14 +63,23 @@ std::vector<TrieNode> build_trie(std::vector<Spelling> spellings) {
   return trie;
 }
 
+Slice build_slice(const CharSet& characters, std::vector<Spelling> spellings, size_t mask_words) {
+  Slice slice{.characters = split_into_utf8(characters)};
+  slice.up_to.fill(Mask(mask_words));
+  for (const auto& [bytes, token] : spellings)
+    for (size_t most = count_characters(bytes); most <= Slice::kLongest; ++most)
+      set_bit(slice.up_to[most], token);
+  slice.trie = build_trie(std::move(spellings));
+  return slice;
+}
+
 bool is_suppressed(const Tokenizer& tokenizer, Token token) {
   return std::ranges::binary_search(tokenizer.suppressed_tokens(), token);
 }
 
 }  // namespace
 
-TokenIndex::TokenIndex(const Tokenizer& tokenizer)
-    : tokenizer_(tokenizer), plain_characters_(split_into_utf8(plain_set())) {
+TokenIndex::TokenIndex(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {
   for (Token token = 0; token < tokenizer.size(); ++token) {
     const std::string_view bytes = tokenizer_.bytes(token);
     if (bytes.size() == 1 && is_text(token)) alphabet_.set(static_cast<uint8_t>(bytes[0]));
@@ -71,20 +87,18 @@ TokenIndex::TokenIndex(const Tokenizer& tokenizer)
       control_tokens_.push_back({token, bytes});
   }
 
-  plain_masks_.fill(Mask((tokenizer.size() + 31) / 32));
-  std::vector<Spelling> plain, others;
+  const std::vector<CharSet> sets = slice_characters();
+  std::vector<std::vector<Spelling>> groups(sets.size() + 1);
   for (Token token = 0; token < tokenizer.size(); ++token) {
     const std::string_view bytes = tokenizer_.bytes(token);
     const auto in_alphabet = [this](uint8_t byte) { return alphabet_[byte]; };
     if (!is_text(token) || !std::ranges::all_of(bytes, in_alphabet)) continue;
     longest_token_ = std::max(longest_token_, bytes.size());
-    const int length = plain_length(bytes);
-    (length > 0 ? plain : others).emplace_back(bytes, token);
-    for (int most = length; length > 0 && most <= kLongestPlain; ++most)
-      set_bit(plain_masks_[most], token);
+    groups[slice_of(bytes, sets)].emplace_back(bytes, token);
   }
-  plain_trie_ = build_trie(std::move(plain));
-  other_trie_ = build_trie(std::move(others));
+  for (size_t i = 0; i < sets.size(); ++i)
+    slices_.push_back(build_slice(sets[i], std::move(groups[i]), mask_words()));
+  others_ = build_trie(std::move(groups.back()));
 }
 
 bool TokenIndex::is_text(Token token) const {

@@ -27,13 +27,18 @@ struct TrieNode {
   Token token;
 };
 
-// Nearly all tokens are plain: a few whole characters, none of which ends or escapes a string.
-// Inside a string a grammar allows them all, so their masks are made ahead and only the others are
-// tried one by one.
+// The short tokens that are whole characters of one kind. Inside a string a grammar allows all of
+// them, or all up to some length, so those masks are made ahead.
+struct Slice {
+  static constexpr int kLongest = 20;  // In characters.
+
+  std::vector<Digits> characters;  // In UTF-8.
+  std::array<Mask, kLongest + 1> up_to;
+  std::vector<TrieNode> trie;
+};
+
 class TokenIndex {
  public:
-  static constexpr int kLongestPlain = 20;  // In characters.
-
   explicit TokenIndex(const Tokenizer& tokenizer);
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
@@ -43,20 +48,18 @@ class TokenIndex {
   const ByteSet& alphabet() const { return alphabet_; }
   const std::vector<ControlToken>& control_tokens() const { return control_tokens_; }
 
-  // The characters of plain tokens, in UTF-8.
-  const std::vector<Digits>& plain_characters() const { return plain_characters_; }
-  const Mask& plain_up_to(int characters) const { return plain_masks_[characters]; }
-  const std::vector<TrieNode>& plain_trie() const { return plain_trie_; }
-  const std::vector<TrieNode>& other_trie() const { return other_trie_; }
+  // Each text token is in one slice, or else among the few others.
+  const std::vector<Slice>& slices() const { return slices_; }
+  const std::vector<TrieNode>& others() const { return others_; }
+  size_t mask_words() const { return (tokenizer_.size() + 31) / 32; }
   size_t longest_token() const { return longest_token_; }  // In bytes.
 
  private:
   Tokenizer tokenizer_;
   ByteSet alphabet_;
   std::vector<ControlToken> control_tokens_;
-  std::vector<Digits> plain_characters_;
-  std::array<Mask, kLongestPlain + 1> plain_masks_;
-  std::vector<TrieNode> plain_trie_, other_trie_;
+  std::vector<Slice> slices_;
+  std::vector<TrieNode> others_;
   size_t longest_token_ = 0;
 };
 

@@ -61,8 +61,9 @@ RuleId Values::finish(RuleId root) {
     unbuilt_.pop_back();
     rules_.add_option(rule, build(request.first, request.second));
   }
-  if (!rules_.viable(root)) refuse(culprit_, "leaves no value that meets it");
-  return root;
+  if (rules_.viable(root)) return root;
+  if (!culprit_.empty()) refuse(culprit_, "leaves no value that meets it");
+  throw GrammarError("no value meets the schema: what is 'required' is forbidden, or never ends");
 }
 
 RuleId Values::noted(RuleId rule, std::string_view keyword) {
@@ -98,9 +99,11 @@ RuleId Values::build(const Schemas& schemas, Types types) {
   if ((types & kBoolean) != 0)
     options.insert(options.end(), {rules_.text("true"), rules_.text("false")});
   if ((types & kNumber) != 0)
-    options.push_back(noted(number(schemas), constraint_on(schemas, kNumber)));
+    options.push_back(
+        noted(notation_.number(number_limits(schemas)), constraint_on(schemas, kNumber)));
   if ((types & kString) != 0)
-    options.push_back(noted(string(schemas), constraint_on(schemas, kString)));
+    options.push_back(noted(notation_.string(schema_.strings(schemas), most(schemas, "maxLength")),
+                            constraint_on(schemas, kString)));
   if ((types & kArray) != 0) options.push_back(noted(array(schemas), "minItems"));
   if ((types & kObject) != 0)
     options.push_back(object(
@@ -109,21 +112,6 @@ RuleId Values::build(const Schemas& schemas, Types types) {
                   .unnamed_key = [this](const Automaton& names) { return notation_.key(names); },
                   .value = [this](const Schemas& own) { return value(own); }}));
   return rules_.choice(std::move(options));
-}
-
-RuleId Values::number(const Schemas& schemas) {
-  const NumberLimits limits = number_limits(schemas);
-  const auto spell = [&] {
-    return notation_.speller().strings(number_spellings(limits, budget_), Escapes::kNone);
-  };
-  if (!limits.bounds.empty() || !limits.divisors.empty()) return spell();
-  RuleId& plain = plain_numbers_[limits.integer ? 1 : 0];
-  if (plain == Rules::kNever) plain = spell();
-  return plain;
-}
-
-RuleId Values::string(const Schemas& schemas) {
-  return notation_.string(schema_.strings(schemas), most(schemas, "maxLength"));
 }
 
 RuleId Values::array(const Schemas& schemas) {

@@ -41,8 +41,6 @@ class Values {
   RuleId finish(RuleId root);
   RuleId value(const Schemas& schemas, Types types = kAnyType);
   RuleId build(const Schemas& schemas, Types types);
-  RuleId number(const Schemas& schemas);
-  RuleId string(const Schemas& schemas);
   RuleId array(const Schemas& schemas);
   RuleId object(const Schemas& schemas, const ObjectSyntax& syntax);
   RuleId unnamed_member(const Schemas& schemas, const Automaton& keys, const ObjectSyntax& syntax);
@@ -59,8 +57,7 @@ class Values {
   // A value's rule is handed out before it is built, which is how schemas can be recursive.
   std::map<Request, RuleId> known_;
   std::vector<const std::pair<const Request, RuleId>*> unbuilt_;
-  RuleId plain_numbers_[2] = {Rules::kNever, Rules::kNever};  // Any number; any integer.
-  std::string_view culprit_ = "required";  // The last keyword that left no value.
+  std::string_view culprit_;  // The last keyword that left no value.
 };
 
 }  // namespace tessera::grammar

@@ -1,0 +1,328 @@
+// What grammars allow and refuse. test_structured.py checks random samples against a validator.
+#include "text/grammar/grammar.h"
+
+#include <doctest/doctest.h>
+
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "tests/text/tagged_vocabulary.h"
+
+namespace tessera {
+namespace {
+
+using doctest::Contains;
+using Json = nlohmann::ordered_json;
+using Texts = std::initializer_list<std::string_view>;
+
+// With tokens of several characters, which cross the edges of strings, tags and slices.
+const Tokenizer& tokenizer() {
+  static const Tokenizer shared = [] {
+    Vocabulary vocabulary = tagged_vocabulary();
+    const std::vector<std::string> pieces{"a",  "bc", "Z",  "▁",  "é",  "東",
+                                          "😀", "1",  "\"", "\\", "\n", ",",
+                                          ":",  "{",  "}",  "</", ">",  "aaaaaaaaaaa"};
+    for (const std::string& first : pieces)
+      for (const std::string& second : pieces) vocabulary.tokens.push_back(first + second);
+    vocabulary.tokens.insert(vocabulary.tokens.end(), {"a", "", "\xE6\x9D", "banned"});
+    vocabulary.suppressed = {id_of(vocabulary, "banned")};
+    return Tokenizer(std::move(vocabulary));
+  }();
+  return shared;
+}
+
+Matcher compile(const ReplyRules& rules) {
+  static const GrammarCompiler compiler(tokenizer());
+  return compiler.compile(rules);
+}
+
+Matcher for_schema(std::string_view schema) {
+  const Json parsed = Json::parse(schema);
+  return compile({.answer_schema = &parsed});
+}
+
+std::vector<Token> allowed(Matcher& matcher) {
+  std::vector<uint32_t> mask(tokenizer().size() / 32 + 3, ~0U);
+  matcher.allow(mask);
+  std::vector<Token> tokens;
+  for (Token token = 0; token < 32 * std::ssize(mask); ++token)
+    if ((mask[token / 32] >> token % 32 & 1) != 0) tokens.push_back(token);
+  return tokens;
+}
+
+bool takes(Matcher& matcher, Token token) {
+  try {
+    matcher.accept(token);
+    return true;
+  } catch (const std::invalid_argument&) {
+    return false;
+  }
+}
+
+bool is_reply(Matcher matcher, std::string_view text) {
+  for (const Token token : tokenizer().encode(text))
+    if (!takes(matcher, token)) return false;
+  return takes(matcher, *tokenizer().eos());
+}
+
+void check(const Matcher& matcher, Texts good, Texts bad) {
+  for (const std::string_view text : good)
+    CHECK_MESSAGE(is_reply(matcher, text), "refused: ", std::string(text));
+  for (const std::string_view text : bad)
+    CHECK_MESSAGE(!is_reply(matcher, text), "allowed: ", std::string(text));
+}
+
+void check(const std::string& schema, Texts good, Texts bad) {
+  CAPTURE(schema);
+  check(for_schema(schema), good, bad);
+}
+
+std::string repeated(std::string_view text, size_t times) {
+  std::string all;
+  while (times-- > 0) all += text;
+  return all;
+}
+
+const Json kLamp = Json::parse(R"({"type": "object", "required": ["room"], "properties": {
+    "room": {"type": "string", "maxLength": 30}, "levels": {"items": {"type": "integer"}}}})");
+
+ReplyRules calling(const CallSyntax& calls) {
+  const bool gemma = calls.form == ArgumentForm::kGemma;
+  return {.syntax = {gemma ? "<|channel>thought" : "<think>", gemma ? "<channel|>" : "</think>",
+                     &calls},
+          .tools = {{"lamp", &kLamp, true}, {"stop", nullptr, true}},
+          .must_call = true};
+}
+
+TEST_CASE("any JSON object is allowed, as models write it") {
+  check(R"({"type": "object"})",
+        {"{}", R"({"a":[1,-2.5e-3,true,null,{"":"x"}]})", "{\n  \"a\": [\n\t1\n  ]\n}",
+         R"({"é😀": "\"\\\/\n\u0000\u00E9\ud83d\ude00"})"},
+        {"", "[]", "{", "{} ", R"({"a":01})", R"({"a":1,})", "{\"a\":\"\n\"}", R"({"a":"\ud83d"})",
+         R"({"a":"\x"})", R"({"a":"<|im_end|>"})", R"({"a":"<|turn>"})", "{  \"a\":1}",
+         "{\n\n\"a\":1}", "{\n" + repeated(" ", 21) + "\"a\":1}",
+         "{\"a\":" + repeated("1", 21) + "}"});
+}
+
+TEST_CASE("bounds and divisors admit exactly the numbers that meet them") {
+  std::mt19937 random(1);
+  for (int trial = 0; trial < 24; ++trial) {  // In hundredths.
+    const int low = static_cast<int>(random() % 2400) - 1500;
+    const int high = low + 400 + static_cast<int>(random() % 1200);
+    const bool integer = trial % 2 == 1, open = trial % 4 >= 2;
+    const int step = trial % 3 != 0 ? 1 : integer ? 300 : 35;
+    Json schema = {{"type", integer ? "integer" : "number"},
+                   {open ? "exclusiveMinimum" : "minimum", low / 100.0},
+                   {open ? "exclusiveMaximum" : "maximum", high / 100.0}};
+    if (step > 1) schema["multipleOf"] = step / 100.0;
+    CAPTURE(schema.dump());
+    const Matcher matcher = compile({.answer_schema = &schema});
+    std::vector<int> values{low - 1, low, low + 1, high - 1, high, high + 1, -100'000, 100'000};
+    for (int value = -1600; value < 2600; value += 25) values.push_back(value);
+    for (const int value : values) {
+      const bool within = open ? low < value && value < high : low <= value && value <= high;
+      const bool valid = within && value % step == 0 && (!integer || value % 100 == 0);
+      const std::string text = fmt::format("{}", value / 100.0);
+      CHECK_MESSAGE(is_reply(matcher, text) == valid, text);
+    }
+  }
+  check(R"({"type": "integer", "minimum": -9223372036854775808, "maximum": 18446744073709551615})",
+        {"-9223372036854775808", "18446744073709551615"},
+        {"-9223372036854775809", "18446744073709551616"});
+  check(R"({"exclusiveMinimum": 0, "exclusiveMaximum": 1})", {"0.50"},
+        {"-0", "0.0", "0.99999999999999999"});
+}
+
+TEST_CASE("patterns, formats and lengths hold together") {
+  check(R"({"minLength": 2, "maxLength": 3})", {R"("😀\n")", R"("abc")"},
+        {R"("😀")", R"("\ud83d\ude00")", R"("abcd")"});
+  check(R"({"pattern": "b+c"})", {R"("abbcd")"}, {R"("ac")"});
+  check(R"({"pattern": "^a|b$"})", {R"("ax")", R"("xb")"}, {R"("xa")", R"("bx")", R"("")"});
+  check(R"({"pattern": "^(?=.*\\d)(?!x)[\\w-]{2,}?$", "maxLength": 3})", {R"("a-1")"},
+        {R"("abc")", R"("x1")", R"("1")", R"("abc1")", R"("1.")"});
+  check(R"({"pattern": "^(?<n>[^\\s\\x41-\\u0043]){a}\\u{1F600}$"})", {R"("D{a}😀")"},
+        {R"("B{a}😀")", R"(" {a}😀")"});
+  check(R"({"format": "date"})", {R"("2024-02-29")", R"("2000-02-29")", R"("1999-12-31")"},
+        {R"("1900-02-29")", R"("2023-04-31")", R"("2023-13-01")"});
+  check(R"({"format": "date-time"})", {R"("2024-01-02T03:04:05.678+01:00")"},
+        {R"("2024-01-02T03:04:05")"});
+  check(R"({"format": "duration"})", {R"("P1Y2M3DT4H5M6S")", R"("PT20M")", R"("P2W")"},
+        {R"("P")", R"("P1H")"});
+  check(R"({"format": "email"})", {R"("a.b+c@mail.example.com")"},
+        {R"("a..b@example.com")", R"("a@b")"});
+  check(R"({"format": "uri"})", {R"("https://example.com:80/a%20b?c=d#e")", R"("urn:isbn:1")"},
+        {R"("example.com")", R"("http://example.com/a b")"});
+  check(R"({"format": "ipv6"})", {R"("::")", R"("2001:db8::1")"}, {R"("1::2::3")", R"("1:2:3")"});
+}
+
+TEST_CASE("objects and arrays have every shape that their keywords leave") {
+  check(R"({"properties": {"a": {}, "b": {}, "c": {}}, "required": ["b"]})",
+        {R"({"b":1})", R"({"a":1,"b":1})", R"({"b":1,"c":1})", R"({"a":1,"b":1,"c":1})"},
+        {"{}", R"({"a":1})", R"({,"b":1})", R"({"b":1,"b":1})", R"({"b":1,"d":1})"});
+  check(R"({"properties": {"é": {"const": 1}}, "additionalProperties": true, "maxProperties": 2})",
+        {"{}", R"({"é":1,"éé":2})", R"({"x":1,"y":2})"},
+        {R"({"é":2})", R"({"\u00e9":2})", R"({"é":1,"x":1,"y":2})"});
+  check(R"({"prefixItems": [{"const": 1}], "items": {"const": 2}, "minItems": 2, "maxItems": 3})",
+        {"[1,2]", "[1, 2, 2]"}, {"[]", "[1]", "[2,2]", "[1,2,2,2]"});
+  check(R"({"type": "array", "maxItems": 2000000000})", {"[]", "[[],1]"}, {"[,]"});
+  check(R"({"anyOf": [{"type": "null"}, {"minimum": 2, "maximum": 1}], "x-note": 1})", {"null"},
+        {"1"});
+}
+
+TEST_CASE("an ambiguous recursion does not double with each level") {
+  const std::string deep = repeated("[", 200) + "0" + repeated(",1],2]", 100);
+  check(R"({"anyOf": [{"const": 0}, {"prefixItems": [{"$ref": "#"}, {"const": 1}]},
+                      {"prefixItems": [{"$ref": "#"}, {"const": 2}]}]})",
+        {deep}, {deep + "]"});
+}
+
+TEST_CASE("each family calls in its own syntax") {
+  check(compile(calling(kQwenJsonCalls)),
+        {"<tool_call>\n{\"name\": \"lamp\", \"arguments\": {\"room\": \"hall\", \"levels\": [1, "
+         "2]}}\n"
+         "</tool_call>\n<tool_call>\n{\"name\": \"stop\", \"arguments\": {}}\n</tool_call>"},
+        {"", "Hello", "<tool_call>\n{\"name\": \"lamp\", \"arguments\": {}}\n</tool_call>",
+         "<tool_call>\n{\"name\": \"fan\", \"arguments\": {}}\n</tool_call>"});
+  check(compile(calling(kQwenXmlCalls)),
+        {"<tool_call>\n<function=lamp>\n<parameter=room>\n\"a\"\n<b>\n</parameter>\n"
+         "<parameter=levels>\n[1, 2]\n</parameter>\n</function>\n</tool_call>"},
+        {"<tool_call>\n<function=lamp>\n</function>\n</tool_call>",
+         "<tool_call>\n<function=lamp>\n<parameter=room>\n</parameter>\n</parameter>\n</"
+         "function>\n</tool_call>"});
+  check(compile(calling(kLlamaCalls)), {R"({"name": "lamp", "parameters": {"room": "hall"}})"},
+        {repeated(R"({"name": "stop", "parameters": {}})", 2)});
+  check(compile(calling(kGemmaCalls)),
+        {R"(<|tool_call>call:lamp{levels:[1,2],room:<|"|>a "b" \<|"|>}<tool_call|>)"},
+        {R"(<|tool_call>call:lamp{room:"a"}<tool_call|>)",
+         R"(<|tool_call>call:lamp{room:<|"|><|tool_call><|"|>}<tool_call|>)"});
+  const auto dsml = [](const char* is_string) {
+    return fmt::format(
+        "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"lamp\">\n<｜DSML｜parameter "
+        "name=\"room\" "
+        "string=\"{}\">12</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+        is_string);
+  };
+  check(compile(calling(kDsmlCalls)), {dsml("true")}, {dsml("false")});
+}
+
+TEST_CASE("reasoning and prose are free, up to the tag that ends them") {
+  const std::string call = "<|tool_call>call:stop{}<tool_call|>";
+  ReplyRules rules = calling(kGemmaCalls);
+  rules.start = ReplyStart::kUndecided;
+  check(compile(rules), {call, call + call, "<|channel>thought\n{ <hm>\n<channel|>" + call},
+        {"Sure. " + call, "<|channel>thought\n", "<|channel>thought\n<channel|>"});
+  rules.must_call = rules.parallel_calls = false;
+  check(compile(rules), {"", "No <b>", "Sure. " + call},
+        {call + call, call + "Done", "<|tool_call>call:lamp{}<tool_call|>"});
+
+  const Json flag = {{"type", "boolean"}};
+  rules = calling(kQwenJsonCalls);
+  rules.start = ReplyStart::kReasoning;
+  rules.must_call = false;
+  check(compile(rules), {"hm</think>\n\nNo"}, {"hm", "hm</think><tool_call>no"});
+  rules.answer_schema = &flag;
+  check(compile(rules),
+        {"hm</think>\n\ntrue",
+         "</think><tool_call>\n{\"name\": \"stop\", \"arguments\": {}}\n</tool_call>"},
+        {"true", "hm</think>No", "</think></think>true"});
+
+  rules = calling(kLlamaCalls);
+  rules.must_call = false;
+  check(compile(rules), {"Try {}", R"({"name": "stop", "parameters": {}})"},
+        {R"( {"name": "fan"})"});
+}
+
+TEST_CASE("a mask has exactly the tokens that are accepted, and never none") {
+  const Json strings = Json::parse(R"({"prefixItems": [{"maxLength": 7}, {"maxLength": 25},
+      {"pattern": "^[a-z]{3,13}$"}, {"pattern": "^[a-zA-Z ]*1$"}, {"type": "object"}], "minItems": 5})");
+  ReplyRules prose = calling(kDsmlCalls);
+  prose.must_call = false;
+  std::mt19937 random(1);
+  for (Matcher matcher : {compile({.answer_schema = &strings}), compile(prose),
+                          compile(calling(kGemmaCalls)), compile(calling(kQwenXmlCalls))}) {
+    for (int step = 0; step < 70; ++step) {
+      std::vector<Token> accepted;
+      for (Token token = 0; token < tokenizer().size(); ++token)
+        if (Matcher copy = matcher; takes(copy, token)) accepted.push_back(token);
+      REQUIRE(!accepted.empty());
+      REQUIRE(allowed(matcher) == accepted);
+      CHECK(accepted.back() != tokenizer().suppressed_tokens()[0]);
+      matcher.accept(accepted[random() % accepted.size()]);
+    }
+  }
+}
+
+TEST_CASE("a long string is counted to its last character, and then only the end may come") {
+  Matcher matcher = for_schema(R"({"maxLength": 3000})");
+  matcher.accept('"');
+  for (int length = 0; length < 3000; ++length) {
+    if (length % 10 == 0) REQUIRE(allowed(matcher).size() > 200);
+    matcher.accept('a');
+  }
+  CHECK(allowed(matcher) == std::vector<Token>{'"'});
+  matcher.accept('"');
+  CHECK(allowed(matcher) == tokenizer().end_tokens());
+  matcher.accept(*tokenizer().eos());
+  CHECK(allowed(matcher) == tokenizer().end_tokens());
+}
+
+TEST_CASE("what cannot be enforced is refused by its keyword") {
+  const auto refuses = [](const std::string& schema, const std::string& keyword) {
+    CAPTURE(schema);
+    CHECK_THROWS_WITH_AS(for_schema(schema), Contains(("'" + keyword + "'").c_str()), GrammarError);
+  };
+  // The first keyword is at fault.
+  for (const char* schema : {R"({"type": "colour"})",
+                             R"({"not": {"type": "null"}})",
+                             R"({"if": {}})",
+                             R"({"uniqueItems": true})",
+                             R"({"contains": {}})",
+                             R"({"dependentRequired": {}})",
+                             R"({"unevaluatedProperties": false})",
+                             R"({"format": "postcode"})",
+                             R"({"required": true})",
+                             R"({"maxLength": -1})",
+                             R"({"multipleOf": 0})",
+                             R"({"properties": {"a": 1}})",
+                             R"({"$ref": "#/$defs/missing"})",
+                             R"({"$ref": "other.json"})",
+                             R"({"$ref": "#"})",
+                             R"({"pattern": "(a"})",
+                             R"({"pattern": "[b-a]"})",
+                             R"({"pattern": "(a)\\1"})",
+                             R"x({"pattern": "a(?=b)"})x",
+                             R"({"pattern": "\\p{L}"})",
+                             R"({"minProperties": 2})",
+                             R"({"oneOf": [{"type": "integer"}, {"minimum": 1}]})",
+                             R"({"minItems": 1, "const": []})",
+                             R"({"minimum": 2, "maximum": 1})",
+                             R"({"minLength": 2, "maxLength": 1})",
+                             R"({"enum": []})",
+                             R"({"required": ["a"], "properties": {"a": {"$ref": "#"}}})",
+                             R"({"pattern": "a[ab]{30}$"})",
+                             R"({"pattern": "((a{999}){999}){999}"})",
+                             R"({"minItems": 1000000000})",
+                             R"({"multipleOf": 1000000007})"})
+    refuses(schema, Json::parse(schema).begin().key());
+  refuses(R"({"items": {"properties": {"a": {"uniqueItems": true}}}})", "uniqueItems");
+  refuses(R"({"allOf": [)" + repeated(R"({"anyOf": [{}, {}]},)", 40) + "{}]}", "anyOf");
+}
+
+TEST_CASE("only a strict tool's schema is refused") {
+  const Json unique = Json::parse(R"({"properties": {"a": {"uniqueItems": true}}})");
+  ReplyRules rules = calling(kLlamaCalls);
+  rules.tools.push_back({"set", &unique, false});
+  check(compile(rules), {R"({"name": "set", "parameters": {"b": 1}})"},
+        {R"({"name": "set", "parameters": 1})"});
+  rules.tools.back().strict = true;
+  std::optional<size_t> culprit;
+  try {
+    compile(rules);
+  } catch (const GrammarError& error) {
+    culprit = error.tool;
+  }
+  CHECK(culprit == 2);
+}
+
+}  // namespace
+}  // namespace tessera
