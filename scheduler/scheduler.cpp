@@ -38,7 +38,8 @@ Turn Scheduler::advance(bool patient) {
 
   const bool mask_due = std::ranges::any_of(
       running_, [](const SequencePtr& seq) { return seq->parked && !seq->has_mask(); });
-  const bool hold_back = mask_due && (lockstep || (patient && flights(true) > 0));
+  const bool hold_back =
+      mask_due && (lockstep ? !others_are_queued() : patient && flights(true) > 0);
   if (!hold_back && (sample_parked() || launch_step())) return Turn::kOther;
   // A mask follows from the token before it, which may have yet to be collected.
   if (in_flight_.empty() ? mask_due : hold_back && flights(false) == 0) return Turn::kAwaitsMask;
@@ -100,6 +101,12 @@ bool Scheduler::in_lockstep() const {
   return !first.request->cache_prompt && first.channel->choices() > 1 &&
          std::ranges::all_of(running_,
                              [&](const SequencePtr& seq) { return seq->request == first.request; });
+}
+
+bool Scheduler::others_are_queued() const {
+  return std::ranges::any_of(queued_, [&](const auto& entry) {
+    return entry.second->request != running_.front()->request;
+  });
 }
 
 // Steps.

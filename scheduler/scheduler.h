@@ -60,6 +60,7 @@ class Scheduler {
   std::vector<SequencePtr> sequences() const;
   int flights(bool forward) const;
   bool in_lockstep() const;
+  bool others_are_queued() const;  // Than the senior running request.
 
   void admit();
   bool follow_leader(Sequence& seq, int cached);

@@ -214,6 +214,36 @@ TEST_CASE("a bias holds for its own sequence, and not for the slot's next") {
   });
 }
 
+TEST_CASE("parked logits outlast other steps, and are sampled under their mask") {
+  on_each_device([](Driver& driver) {
+    const Tokens prompt = random_tokens(30, 11);
+    const Sampling greedy{.temperature = 0, .logprobs = 3};
+    const SampleResult ranked = driver.generate(0, prompt, 1, greedy).front();
+    const auto all_but = [&](int likeliest) {
+      std::vector<uint32_t> mask(mask_words(TinyModel::kVocab), ~0U);
+      for (const auto [token, logprob] : std::span(ranked.top).first(likeliest))
+        mask[token / 32] &= ~(1U << token % 32);
+      return mask;
+    };
+    std::vector<StepSpan> spans;
+    for (int slot = 0; slot < kSlots; ++slot) {
+      driver.runner().start(slot, greedy, {});
+      spans.push_back(driver.span(slot, 0, prompt, true));
+      spans.back().park = slot != 1;
+    }
+    CHECK(tokens_of(driver.run(spans).samples) == Tokens{ranked.token});
+    driver.run({driver.span(1, 30, {}, true)});
+
+    driver.runner().sample_parked(
+        std::vector<ParkedSample>{{2, 30, all_but(2)}, {0, 30, all_but(1)}});
+    driver.runner().launch(std::vector{driver.span(2, 30, {}, true)});
+    CHECK(tokens_of(driver.runner().collect().samples) ==
+          Tokens{ranked.top[2].token, ranked.top[1].token});
+    const Samples next = driver.runner().collect().samples;
+    check_close(next, driver.generate(0, joined(prompt, {ranked.top[2].token}), 1, greedy));
+  });
+}
+
 TEST_CASE("kept logits are those that were scored or sampled") {
   on_each_device([](Driver& driver) {
     const Tokens text = random_tokens(300, 10);  // More rows than have logits at once.

@@ -46,7 +46,14 @@ TEST_CASE("the others keep two steps in flight while a mask is late") {
   Rig rig(kSmallVocabulary);
   rig.is_patient = [] { return false; };
   rig.mask_arrives = [](Turn) { return false; };
-  const Client& late = rig.submit(constrained(0, 20));
+  Request request = constrained(0, 20);
+  SUBCASE("of a request that arrives with them") {}
+  SUBCASE("of a request that was alone, and would wait for all its masks") {
+    request.choices = 2;
+    request.cache_prompt = false;
+  }
+  const Client& late = rig.submit(request);
+  if (!request.cache_prompt) rig.advance(5);
   const Client& free = rig.submit(counting(100, 10), 50);
   rig.advance(2 * 50);
   CHECK(free.replies[0].tokens.size() == 50);

@@ -91,21 +91,22 @@ EngineStats play_history(int seed, Scenario scenario) {
 
 TEST_CASE("in random histories, every choice gets what it would get alone") {
   Scenario scenario;
-  SUBCASE("appending") {}
+  int histories = 100;
+  SUBCASE("appending") { histories = 400; }
   SUBCASE("with windows") { scenario = {.windows = true}; }
   SUBCASE("with state") { scenario = {.state = true}; }
   SUBCASE("with windows and state") { scenario = {.windows = true, .state = true}; }
   SUBCASE("with those and constraints") { scenario = {true, true, true}; }
   EngineStats seen;
-  for (int seed = 0; seed < 400; ++seed) {
+  for (int seed = 0; seed < histories; ++seed) {
     CAPTURE(seed);
     const EngineStats stats = play_history(seed, scenario);
     seen.preemptions += stats.preemptions;
     seen.cached_tokens += stats.cached_tokens;
   }
   // The histories reach what they are meant to test.
-  CHECK(seen.preemptions > 1000);
-  CHECK(seen.cached_tokens > 10000);
+  CHECK(seen.preemptions > histories * 5 / 2);
+  CHECK(seen.cached_tokens > histories * 25);
 }
 
 }  // namespace

@@ -135,6 +135,15 @@ def test_bench_measures_every_combination(run, model, target):
         assert row["avg_ts"] == pytest.approx(sum(row["samples_ts"]) / 2)
 
 
+@pytest.mark.parametrize("preset", ["tiny-gemma4", "tiny-deepseek4"])
+def test_bench_returns_to_a_depth_past_the_window(run, synth_model, preset, targets):
+    model = synth_model(preset)
+    assert json.loads(output(run("inspect", "-m", model, "--json")))["window_bytes_per_slot"] > 0
+    flags = "-p 200 -n 70 -d 0,333 -ub 128 -np 2 -r 2 -o json"
+    rows = json.loads(output(run("bench", "-m", model, *targets[0].flags, *flags.split())))
+    assert [row["n_depth"] for row in rows] == [0, 0, 333, 333]
+
+
 def test_bench_breakdown_counts_the_ops_of_one_run(run, model, target):
     layers = json.loads(output(run("inspect", "-m", model, "--json")))["layers"]
     flags = "-p 0 -n 6 -d 20 -r 3 --breakdown"
