@@ -28,7 +28,7 @@ MARKERS = {
 def pytest_addoption(parser):
     add = parser.getgroup("acceptance").addoption
     add("--server", help="server command, with {model} {port} {ctx} {slots} (default: tessera)")
-    add("--model", help="path of a GGUF model (default: tiny-llama, then SmolLM2)")
+    add("--model", help="path of a GGUF model (default: tiny ones, then SmolLM2)")
     add("--real-model", action="store_true", help="the model is a trained instruct model")
     add("--patience", type=float, default=300, help="seconds after which a wait counts as a hang")
     add("--tie-margin", type=float, default=0.1, help="logit gap within which greedy may differ")
@@ -43,7 +43,7 @@ def pytest_generate_tests(metafunc):
     if "model" not in metafunc.fixturenames:
         return
     given = metafunc.config.option.model
-    names = ["given"] if given else ["tiny-llama", "smollm2"]
+    names = ["given"] if given else ["tiny-llama", "tiny-gemma4", "smollm2"]
     metafunc.parametrize("model", names, indirect=True, scope="session")
 
 

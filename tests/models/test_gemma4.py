@@ -6,7 +6,6 @@ from logprobs import TOP, Tolerance, check_golden, read_golden, score
 from test_quantisation import Q8_0_CACHE
 from tiny_gemma4 import TINY_GEMMAS, write_tiny_gemma, write_tiny_gemma_gguf
 
-
 SAME_KEYS = Tolerance(mean=0.01, worst=0.02)  # Other chunks may take kernels that round otherwise.
 
 

@@ -100,7 +100,7 @@ TINY_GEMMAS = {
             "top_k_experts": 3,
             "moe_intermediate_size": 64,
         },
-        seed=4,  # No token's choice of experts is so close that rounding could change it.
+        seed=4,  # Its closest choices of experts are far enough apart to survive rounding.
     ),
 }
 

@@ -1,0 +1,148 @@
+// How Gemma 4 is read, and its early exit. test_gemma4.py compares its results with transformers'.
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "models/family.h"
+#include "models/load.h"
+#include "tests/models/tiny_model.h"
+
+namespace tessera::test {
+namespace {
+
+using doctest::Contains;
+using nlohmann::json;
+
+// Like E4B: sliding and global layers in turn, of which the last two have no keys.
+struct TinyGemma : TinyModel {
+  static constexpr int kLayers = 6;
+  static constexpr int kPerLayer = 32;
+
+  TinyGemma() {
+    config = json::parse(R"({"model_type": "gemma4", "text_config": {
+        "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 6, "sliding_window": 24,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "global_head_dim": 128,
+        "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32,
+        "max_position_embeddings": 1024, "final_logit_softcapping": 30,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention",
+                        "full_attention", "sliding_attention", "full_attention"],
+        "rope_parameters": {
+          "sliding_attention": {"rope_theta": 1e4},
+          "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}}}})");
+    shapes.clear();
+    add("embed_tokens", {kVocab, kWidth});
+    add("embed_tokens_per_layer", {kVocab, kLayers * kPerLayer});
+    add("per_layer_model_projection", {kLayers * kPerLayer, kWidth});
+    add("per_layer_projection_norm", {kPerLayer});
+    add("norm", {kWidth});
+    for (int layer = 0; layer < kLayers; ++layer) add_layer(layer);
+  }
+
+  void add(const std::string& name, const std::vector<int>& shape) {
+    shapes["model.language_model." + name + ".weight"] = shape;
+  }
+
+  void add_layer(int index) {
+    const std::string layer = "layers." + std::to_string(index) + ".";
+    const int size = index % 2 == 0 ? 64 : 128;
+    for (const char* norm :
+         {"input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm",
+          "post_feedforward_layernorm", "post_per_layer_input_norm"})
+      add(layer + norm, {kWidth});
+    add(layer + "self_attn.q_proj", {2 * size, kWidth});
+    add(layer + "self_attn.q_norm", {size});
+    add(layer + "self_attn.o_proj", {kWidth, 2 * size});
+    add(layer + "mlp.gate_proj", {96, kWidth});
+    add(layer + "mlp.up_proj", {96, kWidth});
+    add(layer + "mlp.down_proj", {kWidth, 96});
+    add(layer + "per_layer_input_gate", {kPerLayer, kWidth});
+    add(layer + "per_layer_projection", {kWidth, kPerLayer});
+    if (index >= kLayers - 2) return;
+    add(layer + "self_attn.k_proj", {size, kWidth});
+    add(layer + "self_attn.k_norm", {size});
+    add(layer + "self_attn.v_proj", {size, kWidth});
+  }
+};
+
+TEST_CASE("gemma4: a layer without keys reads the last cache of its kind") {
+  const TinyGemma model;
+  const ModelFiles files = model.save();
+  WeightSet weights(files);
+  const ModelShape shape = read_family(files, weights)->shape();
+  CHECK(shape.attention == std::vector<HeadShape>{{2, 1, 64, 24}, {2, 1, 128}});
+  CHECK(shape.layers.at(4).reads_layer == 2);
+  CHECK(shape.layers.at(5).reads_layer == 3);
+  CHECK(shape.last_layer_with_state() == 3);
+}
+
+TEST_CASE("gemma4: settings that would be computed wrongly are refused by name") {
+  const std::pair<const char*, const char*> cases[] = {
+      {R"({"hidden_activation": "gelu"})", "hidden_activation is \"gelu\""},
+      {R"({"use_bidirectional_attention": "all"})", "use_bidirectional_attention lets"},
+      {R"({"layer_types": ["sliding_attention"]})", "layer_types has no entry for layer 1"},
+      {R"({"layer_types": ["chunked_attention"]})", "\"chunked_attention\""},
+      {R"({"num_kv_shared_layers": 5})", "leaves layer 1 with no cache"},
+      {R"({"num_kv_shared_layers": 99})", "leaves layer 0 with no cache"},
+      {R"({"num_kv_shared_layers": 0})", "layers.4.self_attn.k_norm.weight\" is missing"},
+      {R"({"attention_k_eq_v": true})", "layers.1.self_attn.v_proj.weight\" belongs"},
+      {R"({"num_key_value_heads": 3})", "does not divide"},
+      {R"({"sliding_window": null})", "sliding_window is missing"},
+      {R"({"rope_parameters": null})", "rope_parameters.sliding_attention is missing"},
+      {R"({"rope_parameters": {"full_attention": {"rope_type": "default"}}})", "part of each head"},
+      {R"({"enable_moe_block": true})", "num_experts is missing"},
+  };
+  for (const auto& [patch, cause] : cases) {
+    TinyGemma model;
+    model.config["text_config"].merge_patch(json::parse(patch));
+    CHECK(refusal_of([&] { summarise_model(model.save()); }) == Contains(cause));
+  }
+}
+
+// A step that needs no logits, then one with a span that needs none between two that do.
+std::pair<std::vector<float>, int64_t> logits_and_tiles(const std::string& device,
+                                                        bool early_exit) {
+  const auto runner = load_model(TinyGemma().save(), {.device = device,
+                                                      .threads = 1,
+                                                      .pool_tokens = 512,
+                                                      .slots = 3,
+                                                      .step_tokens = 128,
+                                                      .early_exit = early_exit})
+                          .runner;
+  std::vector<Token> text(100);
+  std::iota(text.begin(), text.end(), 7);
+  const std::vector<int32_t> pages[] = {{2, 0}, {3}, {1}};
+  const auto span = [&](int slot, int position, int tokens, bool sample) {
+    return StepSpan{.slot = slot,
+                    .position = position,
+                    .tokens = std::span(text).subspan(slot + position, tokens),
+                    .pages = pages[slot],
+                    .sample = sample,
+                    .keep_logits = sample,
+                    .window_pages = pages[slot]};
+  };
+  for (int slot = 0; slot < 3; ++slot) runner->start(slot, {}, {});
+  runner->launch(std::vector{span(0, 0, 50, false)});
+  const int64_t tiles = runner->collect().tiles.visited;
+  runner->launch(std::vector{span(0, 50, 40, true), span(1, 0, 9, false), span(2, 0, 33, true)});
+  const StepResult last = runner->collect();
+  return {last.logits, tiles + last.tiles.visited};
+}
+
+TEST_CASE("gemma4: stopping prompts after the last layer with a cache changes no logit") {
+  for (const std::string& device : device_names()) {
+    CAPTURE(device);
+    const auto [whole, all_tiles] = logits_and_tiles(device, false);
+    const auto [early, fewer_tiles] = logits_and_tiles(device, true);
+    CHECK(fewer_tiles < all_tiles);
+    REQUIRE(whole.size() == size_t{2} * TinyModel::kVocab);
+    REQUIRE(early.size() == whole.size());
+    // Few rows take other kernels than many, and a GPU's round their operands to f16.
+    const float rounding = device == "cpu" ? 1e-3F : 0.1F;
+    CHECK(std::ranges::equal(early, whole,
+                             [&](float a, float b) { return std::abs(a - b) < rounding; }));
+  }
+}
+
+}  // namespace
+}  // namespace tessera::test
