@@ -50,6 +50,7 @@ class ModelFile:
         meta = self._meta
         self.name = meta.get("general.name", "")
         self.trained_ctx = meta[meta["general.architecture"] + ".context_length"]
+        self.window = meta.get(meta["general.architecture"] + ".attention.sliding_window", 0)
         self.vocab = meta["tokenizer.ggml.tokens"][1]
         self.eos = meta["tokenizer.ggml.eos_token_id"]
         self.template = meta.get("tokenizer.chat_template", "")

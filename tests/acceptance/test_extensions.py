@@ -217,7 +217,11 @@ def test_metrics_count_tiles_and_cached_tokens(server):
     assert grown["tessera_prompt_tokens_cached_total"] == sum(map(cached, replies)) > 0
     assert grown["tessera_prompt_tokens_computed_total"] == 1200 - sum(map(cached, replies))
     visited = grown["tessera_attention_tiles_visited_total"]
-    assert visited > grown["tessera_attention_tiles_skipped_total"] > 0  # The future is skipped.
+    skipped = grown["tessera_attention_tiles_skipped_total"]
+    if 0 < server.model.window <= 128:  # Most of the past is skipped, as well as the future.
+        assert skipped > visited > 0
+    else:
+        assert visited > skipped > 0
     assert grown['tessera_http_responses_total{route="/v1/completions",status="200"}'] == 2
 
 
