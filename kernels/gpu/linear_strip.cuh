@@ -29,7 +29,9 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
   const int first_token = blockIdx.y * kTokens;
   const int first_tile = segment.input_tile(blockIdx.x / (kPanelRows / kTileRows));
   float2 sums[kTokens] = {};
-  constexpr int kUnroll = kTokens == 1 ? 4 : 1;
+  // AMD's compiler cannot unroll a loop of unknown length around a codebook's shuffles.
+  constexpr bool kShuffles = requires(Tile tile) { tile.planes.expand(); };
+  constexpr int kUnroll = kTokens == 1 && !kShuffles ? 4 : 1;
 #pragma unroll kUnroll
   for (int index = warp_id(); index < segment.col_tiles; index += kStripWarps) {
     Tile tile;
