@@ -53,5 +53,6 @@ void bench_formats(OpBench& bench);
 void bench_attention(OpBench& bench);
 void bench_compressor(OpBench& bench);
 void bench_streams(OpBench& bench);
+void bench_experts(OpBench& bench);
 
 }  // namespace tessera::cli

@@ -78,7 +78,7 @@ const StoredTensor& WeightSet::claim(const Name& name, const std::vector<int64_t
 
 HostMatrix WeightSet::take(const Name& name, const std::vector<int64_t>& shape) {
   const StoredTensor& tensor = claim(name, shape);
-  if (traits_of(tensor.type).name == "I32")
+  if (tensor.type == TensorType::I32)
     refuse(files_->path(), "tensor {} holds integers, not weights", quote(tensor.name));
   const auto rows = static_cast<int>(tensor.elements() / shape.back());
   return {tensor.type, rows, static_cast<int>(shape.back()), tensor.data};

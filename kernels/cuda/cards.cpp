@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 
+#include "kernels/cuda/expert_kernels.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/gpu/backend.h"
 #include "kernels/gpu/compressor.h"
@@ -16,6 +17,8 @@ namespace {
 constexpr int kConsumerSharedBytes = 99 << 10;
 
 KernelSet ampere_kernels(const cudaDeviceProp& card) {
+  static constexpr ExpertKernels kExperts{mix_pairwise_mma, 1, grouped_mma, kNarrowTileTokens,
+                                          kWideBundle};
   return {.name = "ampere",
           .few_tokens = kSkinnyTokens,
           .linear_few = linear_skinny,
@@ -24,6 +27,7 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
           .attend_splits = attend_splits_mma,
           .attend_selected = attend_selected_mma,
           .attend_selected_splits = attend_selected_splits_mma,
+          .experts = &kExperts,
           .compressor = mma_compressor(),
           .load_f16 = load_mma_f16,
           .load_int8 = load_mma_int8,
@@ -34,6 +38,7 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
 
 #ifdef TESSERA_HOPPER
 KernelSet hopper_kernels(const cudaDeviceProp& card) {
+  static constexpr ExpertKernels kExperts{mix_pairwise_mma, 0.5F, grouped_wgmma, 64, kWideBundle};
   return {.name = "hopper",
           .few_tokens = 16,  // From there on, wgmma wins.
           .linear_few = linear_skinny,
@@ -42,6 +47,7 @@ KernelSet hopper_kernels(const cudaDeviceProp& card) {
           .attend_splits = attend_splits_mma,
           .attend_selected = attend_selected_wgmma,
           .attend_selected_splits = attend_selected_splits_mma,
+          .experts = &kExperts,
           .compressor = wgmma_compressor(),
           .load_f16 = load_wgmma,
           .shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin),

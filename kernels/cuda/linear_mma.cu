@@ -1,3 +1,4 @@
+#include "kernels/cuda/expert_kernels.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/mma.cuh"
 #include "kernels/gpu/ceilings.cuh"
@@ -6,6 +7,11 @@
 namespace tessera::gpu {
 
 void linear_mma(Queue& queue, const Product& product) { linear_tiled<Mma>(queue, product); }
+
+void grouped_mma(Queue& queue, const Product& product, const Grouping& groups) {
+  static_assert(kWideBundle == Mma::kProductTokens);
+  grouped_tiled<Mma>(queue, product, groups);
+}
 
 double load_mma_f16(Queue& queue) { return load_matrix_unit<Mma, float>(queue); }
 double load_mma_int8(Queue& queue) { return load_matrix_unit<Mma, int>(queue); }

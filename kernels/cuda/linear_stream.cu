@@ -14,7 +14,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/kernels.h"
-#include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/raw_sums.cuh"
 #include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/norm.cuh"
 #include "kernels/gpu/tiles.cuh"
@@ -169,40 +169,23 @@ GPU_INLINE void multiply_slab(Feed& feed, const Segment& segment, int index, flo
   const int column = lane_id() % 8;
   const uint8_t* group =
       token() + (2 * kTiles * index + column) * kGroupBytes + lane_id() / 8 * kChunkBytes;
-  constexpr uint4 kOnes{0x3c003c00, 0x3c003c00, 0x3c003c00, 0x3c003c00};
-  float dots[2][4] = {};    // Of even and of odd steps.
-  float totals[2][4] = {};  // The same for weights of 1.
+  RawSums raw;
 #pragma unroll
   for (int i = 0; i < kTiles; ++i) {
     if (i > 0 && i >= present) break;
 #pragma unroll
     for (int step = 0; step < kTileSteps; step += 2) {
       const uint4 b = load_matrices(column == 2 * i + step / 2 ? group : zeros());
-      mma_m16n8k16(dots[0], bits_as<uint4>(tiles[i].raw_fragment(step, segment)), b.x, b.y);
-      mma_m16n8k16(dots[1], bits_as<uint4>(tiles[i].raw_fragment(step + 1, segment)), b.z, b.w);
+      mma_m16n8k16(raw.dots[0], bits_as<uint4>(tiles[i].raw_fragment(step, segment)), b.x, b.y);
+      mma_m16n8k16(raw.dots[1], bits_as<uint4>(tiles[i].raw_fragment(step + 1, segment)), b.z, b.w);
       if constexpr (Tile::kQuantised) {
-        mma_m16n8k16(totals[0], kOnes, b.x, b.y);
-        mma_m16n8k16(totals[1], kOnes, b.z, b.w);
+        mma_m16n8k16(raw.totals[0], RawSums::ones(), b.x, b.y);
+        mma_m16n8k16(raw.totals[1], RawSums::ones(), b.z, b.w);
       }
     }
   }
 
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-#pragma unroll
-    for (int group_index = 0; group_index < 2; ++group_index) {
-      const int at = 2 * side + group_index;
-      const int step = 2 * group_index;
-      if constexpr (!Tile::kQuantised)
-        sums[side] += dots[0][at] + dots[1][at];
-      else if constexpr (Tile::kScaleSteps == 2)
-        sums[side] += own.scaled(step, side, dots[0][at] + dots[1][at],
-                                 totals[0][group_index] + totals[1][group_index]);
-      else
-        sums[side] += own.scaled(step, side, dots[0][at], totals[0][group_index]) +
-                      own.scaled(step + 1, side, dots[1][at], totals[1][group_index]);
-    }
-  }
+  raw.add_scaled(own, sums);
 }
 
 // One thread for each pair of rows.

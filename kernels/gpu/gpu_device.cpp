@@ -12,6 +12,7 @@
 #include "kernels/gpu/backend.h"
 #include "kernels/gpu/batch.h"
 #include "kernels/gpu/compressor.h"
+#include "kernels/gpu/expert_ops.h"
 #include "kernels/gpu/rowwise.h"
 #include "kernels/gpu/streams.h"
 
@@ -56,6 +57,7 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
   queue_.shared_bytes = kernels.shared_bytes;
   queue_.overlap = kernels.overlap;
   use(kernels);
+  experts_ = expert_ops(*this);
   info_.total_memory = measure_memory().total;
   if (card.shares_host_memory) unified_memory_ = measure_memory();
   if (trace) {
@@ -118,18 +120,21 @@ std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limi
   return std::make_unique<GpuBatch>(*this, queue_.multiprocessors, shape, limits);
 }
 
-std::unique_ptr<Matrix> GpuDevice::load_matrix(std::span<const HostMatrix> parts) {
-  widest_input_ = std::max(widest_input_, parts.front().cols);
-  auto matrix = GpuMatrix::stacked(*this, queue(), parts);
+void GpuDevice::note_loaded(std::span<const HostMatrix> parts, int cols) {
+  widest_input_ = std::max(widest_input_, cols);
   if (unified_memory_) std::ranges::for_each(parts, release_pages);
+}
+
+std::unique_ptr<Matrix> GpuDevice::load_matrix(std::span<const HostMatrix> parts) {
+  auto matrix = GpuMatrix::stacked(*this, queue(), parts);
+  note_loaded(parts, parts.front().cols);
   return matrix;
 }
 
 std::unique_ptr<Matrix> GpuDevice::load_gated(const HostMatrix& gate, const HostMatrix& up,
                                               Activation activation) {
-  widest_input_ = std::max(widest_input_, gate.cols);
   auto matrix = GpuMatrix::gated(*this, queue(), gate, up, activation);
-  if (unified_memory_) std::ranges::for_each(std::array{gate, up}, release_pages);
+  note_loaded(std::array{gate, up}, gate.cols);
   if (matrix->kind() == GpuMatrix::Kind::kGateThenUp)
     widest_gate_then_up_ = std::max(widest_gate_then_up_, 2 * gate.rows);
   return matrix;
@@ -148,6 +153,7 @@ void GpuDevice::reserve(int rows) {
   scratch_ = allocate(std::max(kLeastScratchBytes, ByteRows::bytes(rows, widest_input_)));
   queue_.scratch = scratch_.get();
   gate_then_up_ = allocate(sizeof(float) * rows * widest_gate_then_up_);
+  experts_->reserve(rows);
 }
 
 Ceilings GpuDevice::measure_ceilings() {

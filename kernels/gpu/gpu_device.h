@@ -27,6 +27,8 @@ class GpuDevice final : public Device {
   Queue& queue();  // Makes this the calling thread's device first.
   const KernelSet& kernels() const { return kernels_; }
   void multiply(const Product& product);
+  // After `parts` were loaded for products that quantise up to `cols` values for each token.
+  void note_loaded(std::span<const HostMatrix> parts, int cols);
 
   const DeviceInfo& info() const override { return info_; }
   size_t free_memory() const override;

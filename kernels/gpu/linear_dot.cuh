@@ -10,7 +10,7 @@ namespace tessera::gpu {
 template <class Unit, class Tile, int kTokens>
 __global__ void __launch_bounds__(kStripWarps* kWarp)
     dot_strip_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out) {
-  multiply_strip<Tile, kTokens>(x, segment, out, [&](const Tile& tile, int index, int token) {
+  multiply_strip<Tile, kTokens>(x, segment, out, {}, [&](const Tile& tile, int index, int token) {
     const int8_t* quads = bytes.values + static_cast<size_t>(token) * bytes.stride +
                           index * kTileCols + lane_id() % 4 * 4;
     const auto scales = load<float2>(bytes.scales + (index * bytes.rows + token) * 2);
@@ -51,7 +51,7 @@ void launch_dot(Queue& queue, const Product& product, const ByteRows& bytes,
       queue.launch(dot_strip_kernel<Unit, Tile, kTokens>, grid, product.x, bytes, segment,
                    product.out);
     else
-      queue.launch(float_strip_kernel<Tile, kTokens>, grid, product.x, segment, product.out);
+      queue.launch(float_strip_kernel<Tile, kTokens>, grid, product.x, segment, product.out, {});
   });
 }
 

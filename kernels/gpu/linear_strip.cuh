@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/gpu/epilogue.cuh"
+#include "kernels/gpu/grouping.cuh"
 #include "kernels/gpu/tiles.cuh"
 
 namespace tessera::gpu {
@@ -13,21 +14,23 @@ namespace tessera::gpu {
 inline constexpr int kStripWarps = 8;
 
 template <int kTokens>
-Grid strip_grid(const HalfRows& x, const Segment& segment) {
-  return {dim3(segment.strips(), ceil_div(x.rows, kTokens)), kStripWarps * kWarp};
+Grid strip_grid(const HalfRows& x, const Segment& segment, const Grouping& groups = {}) {
+  return {dim3(count_bundles<kTokens>(groups, x), segment.strips()), kStripWarps * kWarp};
 }
 
 // dot(tile, index, token) gives a lane's share of two rows' sums over a tile, which meets
 // tile `index` of the input.
 template <class Tile, int kTokens, class Dot>
 GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const Output& out,
-                               Dot dot) {
+                               const Grouping& groups, Dot dot) {
   constexpr int kPairs = kTileRows / 2;
   __shared__ float shares[kStripWarps][kTokens * kPairs][2];
   begin_kernel();
 
-  const int first_token = blockIdx.y * kTokens;
-  const int first_tile = segment.input_tile(blockIdx.x / (kPanelRows / kTileRows));
+  const Bundle bundle = bundle_at<kTokens>(groups, x, blockIdx.x);
+  if (bundle.first == bundle.end) return;
+  const uint8_t* strip = segment.strip(bundle.expert * segment.strips() + blockIdx.y);
+  const int first_tile = segment.input_tile(blockIdx.y / (kPanelRows / kTileRows));
   float2 sums[kTokens] = {};
   // AMD's compiler cannot unroll a loop of unknown length around a codebook's shuffles.
   constexpr bool kShuffles = requires(Tile tile) { tile.planes.expand(); };
@@ -35,10 +38,11 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
 #pragma unroll kUnroll
   for (int index = warp_id(); index < segment.col_tiles; index += kStripWarps) {
     Tile tile;
-    tile.read(segment.strip(blockIdx.x), index, lane_id());
+    tile.read(strip, index, lane_id());
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      const float2 part = dot(tile, first_tile + index, min(first_token + i, x.rows - 1));
+      const float2 part =
+          dot(tile, first_tile + index, groups.source(min(bundle.first + i, bundle.end - 1)));
       sums[i] = {sums[i].x + part.x, sums[i].y + part.y};
     }
   }
@@ -56,27 +60,34 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
   if (item >= kTokens * kPairs) return;
   float2 total{0, 0};
   for (const auto& share : shares) total = {total.x + share[item][0], total.y + share[item][1]};
-  emit(x, segment, out, total,
-       {first_token + item / kPairs, static_cast<int>(blockIdx.x) * kTileRows + item % kPairs * 2});
+  emit(
+      units_of(groups, x, bundle), segment, out, total,
+      {bundle.first + item / kPairs, static_cast<int>(blockIdx.y) * kTileRows + item % kPairs * 2});
 }
 
-// The sums in f32, from f16 weights and activations.
+// A lane's share of two rows' sums over a tile, in f32 from f16 weights and activations.
+template <class Tile>
+GPU_INLINE float2 float_dot(const Tile& tile, const Segment& segment, const uint16_t* values) {
+  float2 sum{0, 0};
+#pragma unroll
+  for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
+    const float2 value =
+        unpack_halves(load<uint32_t>(values + quad_column(lane_id(), 0) + 8 * pair));
+    const float2 even = unpack_halves(tile.halves(pair / 2, 0, pair % 2, segment));
+    const float2 odd = unpack_halves(tile.halves(pair / 2, 1, pair % 2, segment));
+    sum.x += even.x * value.x + even.y * value.y;
+    sum.y += odd.x * value.x + odd.y * value.y;
+  }
+  return sum;
+}
+
 template <class Tile, int kTokens>
 __global__ void __launch_bounds__(kStripWarps* kWarp)
-    float_strip_kernel(HalfRows x, Segment segment, Output out) {
-  multiply_strip<Tile, kTokens>(x, segment, out, [&](const Tile& tile, int index, int token) {
-    const uint16_t* row = x.row(token) + index * kTileCols + quad_column(lane_id(), 0);
-    float2 sum{0, 0};
-#pragma unroll
-    for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
-      const float2 value = unpack_halves(load<uint32_t>(row + 8 * pair));
-      const float2 even = unpack_halves(tile.halves(pair / 2, 0, pair % 2, segment));
-      const float2 odd = unpack_halves(tile.halves(pair / 2, 1, pair % 2, segment));
-      sum.x += even.x * value.x + even.y * value.y;
-      sum.y += odd.x * value.x + odd.y * value.y;
-    }
-    return sum;
-  });
+    float_strip_kernel(HalfRows x, Segment segment, Output out, Grouping groups) {
+  multiply_strip<Tile, kTokens>(x, segment, out, groups,
+                                [&](const Tile& tile, int index, int token) {
+                                  return float_dot(tile, segment, x.row(token) + index * kTileCols);
+                                });
 }
 
 }  // namespace tessera::gpu

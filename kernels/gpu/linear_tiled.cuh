@@ -12,6 +12,7 @@
 
 #include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/fragments.cuh"
+#include "kernels/gpu/grouping.cuh"
 #include "kernels/gpu/tiles.cuh"
 
 namespace tessera::gpu {
@@ -29,11 +30,18 @@ class TiledProduct {
   static constexpr int kRunBytes = Tile::kHasOffset ? (kPanelRows + kTokens) * kRunRowBytes : 0;
   static constexpr int kSharedBytes = 2 * (kStageBytes + kRunBytes);
 
-  GPU_INLINE TiledProduct(const HalfRows& x, const ByteRows& bytes, const Segment& segment)
-      : x_(x), bytes_(bytes), segment_(segment), first_tile_(segment.input_tile(blockIdx.y)) {}
+  GPU_INLINE TiledProduct(const HalfRows& x, const ByteRows& bytes, const Segment& segment,
+                          const Grouping& groups, Bundle bundle)
+      : x_(x),
+        bytes_(bytes),
+        segment_(segment),
+        groups_(groups),
+        bundle_(bundle),
+        first_tile_(segment.input_tile(blockIdx.y)) {}
 
   GPU_INLINE void compute(const Output& out) {
-    const uint8_t* strip = segment_.strip(blockIdx.y * (kPanelRows / kTileRows) + warp_id());
+    const uint8_t* strip = segment_.strip(bundle_.expert * segment_.strips() +
+                                          blockIdx.y * (kPanelRows / kTileRows) + warp_id());
     Tile tile;
     tile.fetch(strip, 0, lane_id());
     begin_kernel();
@@ -100,7 +108,7 @@ class TiledProduct {
     return (warp_id() % 2 * kTokenFragments + j) * kFragmentRows;
   }
   GPU_INLINE size_t token(int offset) const {
-    return min(static_cast<int>(blockIdx.x) * kTokens + offset, x_.rows - 1);
+    return groups_.source(min(bundle_.first + offset, bundle_.end - 1));
   }
 
   GPU_INLINE void copy_tokens(int index) const {
@@ -249,9 +257,9 @@ class TiledProduct {
       for (int n = 0; n < kRowFragments * kPairs; ++n)
         pairs[n] = {sums_[n / kPairs][j].at[n % kPairs * 2],
                     sums_[n / kPairs][j].at[n % kPairs * 2 + 1]};
-      const Place origin{static_cast<int>(blockIdx.x) * kTokens + warp_token(j) + Unit::row(0),
+      const Place origin{bundle_.first + warp_token(j) + Unit::row(0),
                          static_cast<int>(blockIdx.y) * kPanelRows + warp_row(0) + Unit::col(0)};
-      emit(x_, segment_, out, pairs, origin, [](int n) {
+      emit(units_of(groups_, x_, bundle_), segment_, out, pairs, origin, [](int n) {
         const int e = n % kPairs * 2;
         return Place{Unit::row(e) - Unit::row(0),
                      n / kPairs * kFragmentRows + Unit::col(e) - Unit::col(0)};
@@ -262,40 +270,50 @@ class TiledProduct {
   const HalfRows& x_;
   const ByteRows& bytes_;
   const Segment& segment_;
+  const Grouping& groups_;
+  const Bundle bundle_;
   const int first_tile_;  // Of the input.
   Sums<float> sums_[kRowFragments][kTokenFragments] = {};
 };
 
 template <class Unit, class Tile, int kTokens>
 __global__ void __launch_bounds__(kPanelRows / kTileRows * kWarp)
-    tiled_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out) {
-  TiledProduct<Unit, Tile, kTokens>(x, bytes, segment).compute(out);
+    tiled_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out, Grouping groups) {
+  const Bundle bundle = bundle_at<kTokens>(groups, x, blockIdx.x);
+  if (bundle.first == bundle.end) return;
+  TiledProduct<Unit, Tile, kTokens>(x, bytes, segment, groups, bundle).compute(out);
 }
 
 template <class Unit, int kTokens>
-void launch_tiled(Queue& queue, const Product& product, const ByteRows& bytes,
-                  const Segment& segment) {
+void launch_tiled(Queue& queue, const Product& product, const Grouping& groups,
+                  const ByteRows& bytes, const Segment& segment) {
   with_tile(segment.layout, [&](auto tag) {
     using Tile = typename decltype(tag)::Type;
     using Block = TiledProduct<Unit, Tile, kTokens>;
     static_assert(Block::kSharedBytes <= Unit::kSharedBytes);
-    const dim3 blocks(ceil_div(product.x.rows, kTokens), segment.panels());
+    const dim3 blocks(count_bundles<kTokens>(groups, product.x), segment.panels());
     queue.launch(tiled_kernel<Unit, Tile, kTokens>, {blocks, Block::kThreads, Block::kSharedBytes},
-                 product.x, bytes, segment, product.out);
+                 product.x, bytes, segment, product.out, groups);
   });
 }
 
 template <class Unit>
-void linear_tiled(Queue& queue, const Product& product) {
+void grouped_tiled(Queue& queue, const Product& product, const Grouping& groups) {
   queue.note(product.quantised() ? "linear/int8-mma" : "linear/f16-mma");
   normalise_source(queue, product);
   const ByteRows bytes = product.quantised() ? quantise(queue, product.x) : ByteRows{};
   for (const Segment& segment : product.segments) {
     // Small tiles unpack each weight more often, but they fill the card.
     const bool fills = 2 * segment.panels() * (product.x.rows / 96) > queue.multiprocessors;
-    (fills ? launch_tiled<Unit, Unit::kProductTokens> : launch_tiled<Unit, 32>)(queue, product,
-                                                                                bytes, segment);
+    const bool wide = groups.bundles != nullptr ? groups.tokens > kNarrowTileTokens : fills;
+    (wide ? launch_tiled<Unit, Unit::kProductTokens>
+          : launch_tiled<Unit, kNarrowTileTokens>)(queue, product, groups, bytes, segment);
   }
+}
+
+template <class Unit>
+void linear_tiled(Queue& queue, const Product& product) {
+  grouped_tiled<Unit>(queue, product, {});
 }
 
 }  // namespace tessera::gpu

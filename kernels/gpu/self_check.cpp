@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "kernels/gpu/compressor.h"
+#include "kernels/experts.h"
 
 namespace tessera::gpu {
 namespace {
@@ -69,6 +70,10 @@ class Trial {
     gated_product(kManyTokens);
   }
 
+  void experts() {
+    for (const TensorType type : kTypes) mixture(type);
+  }
+
   void wide_attention() {
     for (const TensorType type : kCacheTypes)
       for (const int size : kHeadSizes) attention(type, size, 150, 75);
@@ -123,6 +128,30 @@ class Trial {
     compare_operands(
         fmt::format("gated Q4_0, {} tokens", tokens), tokens, kShortRows,
         [&](Operand out) { device_.gated_linear(operand(tokens, kCols), *matrix, out); });
+  }
+
+  // By pairs, in narrow bundles and in wide ones. The routes are given, so both sets share them.
+  void mixture(TensorType type) {
+    constexpr int kExperts = 3, kUsed = 2, kSize = 256;
+    std::vector<HostExpert> each;
+    const auto part = [&](int index) {
+      return HostMatrix{type, kSize, kSize, weights(type, 0, index * (kCols + 1)).data};
+    };
+    for (int e = 0; e < 3 * kExperts; e += 3) each.push_back({part(e), part(e + 1), part(e + 2)});
+    const auto experts = device_.experts().load(each, kUsed, {});
+    if (type == kTypes[0]) device_.reserve(kManyTokens);
+    std::vector<int32_t> pattern(size_t{kManyTokens} * kUsed);
+    for (size_t i = 0; i < pattern.size(); ++i) pattern[i] = static_cast<int32_t>(i % 7 % kExperts);
+    const Buffer chosen = uploaded(pattern);
+    for (const int tokens : {1, 9, kManyTokens}) {
+      const Routes routes{static_cast<int32_t*>(chosen.get()), inputs(1, 1).data, tokens, kUsed};
+      device_.to_operand(inputs(tokens, kSize), operand(tokens, kSize));
+      compare(fmt::format("{} experts, {} tokens", traits_of(type).name, tokens), tokens, kSize,
+              [&](Tensor out) {
+                device_.experts().mix({.room = operand(tokens, kSize)}, *experts, routes, out,
+                                      Write::kAdd);
+              });
+    }
   }
 
   void attention(TensorType type, int size, int position, int tokens, bool selects = false) {
@@ -227,6 +256,7 @@ void self_check(GpuDevice& device, const KernelSet& kernels) {
   };
   judge("products of few tokens", &KernelSet::linear_few, &Trial::few_tokens);
   judge("products of many tokens", &KernelSet::linear_many, &Trial::many_tokens);
+  judge("experts", &KernelSet::experts, &Trial::experts);
   judge("prompt attention", &KernelSet::attend_wide, &Trial::wide_attention);
   judge("decode attention", &KernelSet::attend_splits, &Trial::split_attention);
   judge("prompt attention to selected keys", &KernelSet::attend_selected, &Trial::wide_selection);

@@ -1,0 +1,212 @@
+// Chooses between the two ways of running a mixture, and owns the memory between their kernels.
+#include "kernels/gpu/expert_ops.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/gpu/expert_kernels.h"
+#include "kernels/gpu/segments.h"
+
+namespace tessera::gpu {
+namespace {
+
+// Up to this many pairs for each expert, narrow bundles waste less than wide ones save.
+constexpr int kNarrowLoad = 48;
+
+struct GpuExperts final : Experts {
+  using Experts::Experts;
+
+  size_t bytes() const override {
+    size_t total = static_cast<size_t>(down.strips()) * down.strip_bytes;
+    for (const Segment& part : gate_up)
+      total += static_cast<size_t>(part.strips()) * part.strip_bytes;
+    return total * shape().count;
+  }
+  bool interleaved() const { return gate_up.size() == 1; }
+
+  std::vector<Segment> gate_up;  // As in a gated GpuMatrix.
+  Segment down;
+  float gain = 0;
+  Activation activation;
+  std::vector<Buffer> storage;
+};
+
+template <class T>
+T* as(const Buffer& buffer) {
+  return static_cast<T*>(buffer.get());
+}
+
+class GpuExpertOps final : public ExpertOps {
+ public:
+  explicit GpuExpertOps(GpuDevice& device) : device_(device) {}
+
+  std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
+                                Activation activation) override {
+    const ExpertShape shape = shape_of(experts, used);
+    const auto all = [&](HostMatrix HostExpert::* part) {
+      std::vector<HostMatrix> parts(experts.size());
+      std::ranges::transform(experts, parts.begin(), part);
+      return parts;
+    };
+    const auto gates = all(&HostExpert::gate);
+    const auto ups = all(&HostExpert::up);
+    auto loaded = std::make_unique<GpuExperts>(shape);
+    if (gates.front().type == ups.front().type) {
+      loaded->gate_up = {load_segment(*loaded, gates, ups)};
+    } else {
+      loaded->gate_up = {load_segment(*loaded, gates, {}), load_segment(*loaded, ups, {})};
+      loaded->gate_up.back().first_row = shape.hidden;
+    }
+    loaded->down = load_segment(*loaded, all(&HostExpert::down), {});
+    loaded->gain = gain_of(device_, device_.queue(), loaded->gate_up, shape.count);
+    loaded->activation = activation;
+
+    largest_ = covering(largest_, shape);
+    widest_result_ =
+        std::max({widest_result_, shape.width, loaded->interleaved() ? 0 : 2 * shape.hidden});
+    return loaded;
+  }
+
+  void reserve(int rows) override {
+    if (largest_.count == 0) return;
+    const int pairs = rows * largest_.used;
+    const size_t word_for_each = sizeof(float) * pairs;
+    for (Buffer* array : {&chosen_, &weights_, &places_, &sources_, &units_})
+      *array = device_.allocate(word_for_each);
+    logits_ = device_.allocate(sizeof(float) * rows * largest_.count);
+    bundles_ = device_.allocate(sizeof(Bundle) *
+                                most_bundles(pairs, largest_.count, kPortable.narrow_bundle));
+    hidden_ = device_.allocate(HalfRows::bytes(pairs, largest_.hidden));
+    results_ = device_.allocate(word_for_each * widest_result_);
+  }
+
+  void route(const Normed& x, const Router& router, Routes out) override {
+    device_.queue().note("experts/route");
+    choose_experts(device_.queue(), score(x, router, out));
+  }
+
+  void mix(const Normed& x, const Experts& experts, Routes routes, Tensor out,
+           Write write) override {
+    run(x, experts, {routes}, out, write);
+  }
+
+  void route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
+                     const Experts& experts, Tensor out, Write write) override {
+    const Routes routes{as<int32_t>(chosen_), as<float>(weights_), out.rows, experts.shape().used};
+    // A lone row is normalised sooner by each of its readers than by a kernel of its own.
+    if (out.rows > 1 && x.room.data == for_router.room.data) {
+      const Normed both{.room = ready(x)};
+      run(both, experts, score(both, router, routes), out, write);
+    } else {
+      run(x, experts, score(for_router, router, routes), out, write);
+    }
+  }
+
+ private:
+  static constexpr ExpertKernels kPortable{};
+
+  const ExpertKernels& kernels() const {
+    return device_.kernels().experts != nullptr ? *device_.kernels().experts : kPortable;
+  }
+
+  Segment load_segment(GpuExperts& owner, std::span<const HostMatrix> evens,
+                       std::span<const HostMatrix> odds) {
+    const ExpertShape& shape = owner.shape();
+    HostMatrix one = evens.front();
+    if (!odds.empty()) one.rows *= 2;
+    const Segment segment = new_segment(device_, one, shape.count, owner.storage.emplace_back());
+    fill(device_, device_.queue(), evens, odds, segment);
+    const int cols =
+        std::max(shape.width, shape.used * round_up(shape.hidden, 16 * ByteRows::kMeansRun));
+    for (const auto parts : {evens, odds}) device_.note_loaded(parts, cols);
+    return segment;
+  }
+
+  Operand ready(const Normed& x) {
+    if (x.x.data != nullptr) device_.normalise(x);
+    return x.room;
+  }
+
+  Routing score(const Normed& x, const Router& router, Routes routes) {
+    const Tensor logits{as<float>(logits_), routes.rows, router.matrix->rows()};
+    device_.normed_linear(x, *router.matrix, logits);
+    return {routes, logits.data, logits.cols, router};
+  }
+
+  void run(const Normed& x, const Experts& experts, const Routing& routing, Tensor out,
+           Write write) {
+    const auto& own = static_cast<const GpuExperts&>(experts);
+    const int pairs = out.rows * routing.routes.used;
+    const Output hidden{.mode = Output::Mode::kGated,
+                        .gated = HalfRows::of({hidden_.get(), pairs, own.shape().hidden}),
+                        .gain = own.gain,
+                        .activation = own.activation};
+    if (!is_pairwise(own, routing.routes))
+      return run_grouped(HalfRows::of(ready(x)), own, routing, hidden, out, write);
+    const auto mode = write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore;
+    kernels().pairwise(device_.queue(), {routing,
+                                         x,
+                                         HalfRows::of(x.room),
+                                         own.gate_up.front(),
+                                         own.down,
+                                         hidden,
+                                         {mode, out.data, out.cols}});
+  }
+
+  bool is_pairwise(const GpuExperts& experts, Routes routes) const {
+    const float load =
+        static_cast<float>(routes.rows * routes.used) / static_cast<float>(experts.shape().count);
+    return (routes.rows == 1 || load <= kernels().pairwise_load) && experts.interleaved() &&
+           2 * experts.shape().width <= kPairwiseRowBytes;
+  }
+
+  void run_grouped(const HalfRows& x, const GpuExperts& experts, const Routing& routing,
+                   const Output& hidden, Tensor out, Write write) {
+    Queue& queue = device_.queue();
+    queue.note("experts/grouped");
+    const ExpertShape& shape = experts.shape();
+    const int pairs = hidden.gated.rows;
+    const int tokens =
+        pairs <= kNarrowLoad * shape.count ? kernels().narrow_bundle : kernels().wide_bundle;
+    const SortedPairs sorted{as<Bundle>(bundles_),
+                             most_bundles(pairs, shape.count, tokens),
+                             tokens,
+                             as<int32_t>(places_),
+                             as<int32_t>(sources_),
+                             as<float>(units_)};
+    sort_pairs(queue, routing, x.units, sorted);
+
+    const auto multiply = [&](const HalfRows& input, const int32_t* sources, float* units,
+                              std::span<const Segment> w, const Output& to) {
+      kernels().grouped(queue, {input, w, to},
+                        {sorted.bundles, sorted.bundle_count, tokens, sources, units});
+    };
+    auto* results = as<float>(results_);
+    if (experts.interleaved()) {
+      multiply(x, sorted.sources, sorted.units, experts.gate_up, hidden);
+    } else {
+      const Tensor both{results, pairs, 2 * shape.hidden};
+      multiply(x, sorted.sources, sorted.units, experts.gate_up,
+               {.data = both.data, .stride = both.cols});
+      finish_gate_then_up(queue, {.units = sorted.units, .rows = pairs}, both, hidden);
+    }
+    multiply(hidden.gated, nullptr, hidden.gated.units, {&experts.down, 1},
+             {.data = results, .stride = shape.width});
+    add_up_pairs(queue, results, sorted.places, routing.routes, out, write);
+  }
+
+  GpuDevice& device_;
+  ExpertShape largest_;
+  int widest_result_ = 0;
+  Buffer logits_, chosen_, weights_;
+  Buffer bundles_, places_, sources_, units_;
+  Buffer hidden_, results_;
+};
+
+}  // namespace
+
+std::shared_ptr<ExpertOps> expert_ops(GpuDevice& device) {
+  return std::make_shared<GpuExpertOps>(device);
+}
+
+}  // namespace tessera::gpu

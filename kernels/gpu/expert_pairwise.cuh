@@ -1,0 +1,183 @@
+// A mixture of experts for a few rows, in two kernels: every pair is a product of one token.
+//
+// Work      Up: a block routes its row, normalises it and takes a few strips of one pair's gate and
+//           up rows. Down: a block takes one strip of the result, over all of its row's experts.
+//           In both, warps take slabs straight from global memory.
+// Method    `Dot::add<Tile>(segment, strip, slab, token, sums)` adds a lane's share of one slab to
+//           the sums of its two rows.
+// Numerics  f16 activations, f32 sums, added in a fixed order.
+// Roofline  Bound by memory, and by the wait for the choice of experts, before which no weight can
+//           be fetched. So the first kernel ends by asking for the second one's weights.
+#pragma once
+
+#include "kernels/gpu/epilogue.cuh"
+#include "kernels/gpu/expert_choice.cuh"
+#include "kernels/gpu/norm.cuh"
+#include "kernels/gpu/tiles.cuh"
+
+namespace tessera::gpu {
+
+inline constexpr int kUpWarps = kPanelRows / kTileRows;
+inline constexpr int kUpBlocks = 3;  // On one multiprocessor.
+inline constexpr int kDownWarps = 12;
+inline constexpr int kDownBlocks = 2;
+inline constexpr int kRowPairs = kTileRows / 2;
+
+// HIP reads the second bound as waves on each SIMD.
+#ifdef TESSERA_HIP
+#define PAIRWISE_BOUNDS(warps, blocks) __launch_bounds__((warps) * kWarp)
+#else
+#define PAIRWISE_BOUNDS(warps, blocks) __launch_bounds__((warps) * kWarp, blocks)
+#endif
+
+GPU_INLINE void prefetch_range(const uint8_t* start, int bytes, int thread, int threads) {
+  constexpr int kStride = 64;
+  for (int at = thread * kStride; at < bytes; at += threads * kStride) prefetch(start + at);
+}
+
+// The sums of each warp's strip.
+template <int kWarps>
+class WarpSums {
+ public:
+  GPU_INLINE void put(const float (&sums)[2]) {
+    const float even = warp_reduce<4>(sums[0], Sum{});
+    const float odd = warp_reduce<4>(sums[1], Sum{});
+    if (lane_id() % 4 < 2)
+      at_[warp_id()][lane_id() / 4][lane_id() % 4] = lane_id() % 4 ? odd : even;
+  }
+
+  GPU_INLINE float2 total(int first_warp, int warps, int row_pair) const {
+    float2 sum{0, 0};
+    for (int warp = first_warp; warp < first_warp + warps; ++warp)
+      sum = {sum.x + at_[warp][row_pair][0], sum.y + at_[warp][row_pair][1]};
+    return sum;
+  }
+
+ private:
+  float at_[kWarps][kRowPairs][2];
+};
+
+GPU_INLINE int expert_of_block(const Routing& routing, int row, int slot) {
+  __shared__ int expert;
+  if (routing.logits == nullptr) return routing.routes.experts[row * routing.routes.used + slot];
+  if (warp_id() == 0) {
+    const Route route = Chooser(routing, row).choose(blockIdx.x == 0 && slot == 0);
+    if (lane_id() == slot) expert = route.expert;
+  }
+  __syncthreads();
+  return expert;
+}
+
+// Returns the row's unit.
+GPU_INLINE float stage_row(const Pairwise& p, size_t row, uint16_t* token) {
+  float unit;
+  if (p.source.x.data != nullptr) {
+    unit = RowNorm(p.source.norm, p.source.x.cols)
+               .apply(p.source.x.data + row * p.source.x.cols, token, p.x.stride);
+  } else {
+    unit = p.x.units[row];
+    for (int col = 8 * threadIdx.x; col < p.x.stride; col += 8 * kUpWarps * kWarp)
+      store(token + col, load<Words<4>>(p.x.row(row) + col));
+  }
+  __syncthreads();
+  return unit;
+}
+
+// The grid is (strips, slot, row). `splits` warps share a strip.
+template <class Dot>
+__global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise p, int splits) {
+  __shared__ WarpSums<kUpWarps> warp_sums;
+  const Segment& segment = p.gate_up;
+  const int row = blockIdx.z;
+  const int first_strip = blockIdx.x * (kUpWarps / splits);
+  const int split = warp_id() % splits;
+  begin_kernel();
+  const int expert = expert_of_block(p.routing, row, blockIdx.y);
+  const uint8_t* strip =
+      segment.strip(expert * segment.strips() + first_strip + warp_id() / splits);
+  constexpr int kAheadBytes = 5 << 10;
+  prefetch_range(strip, min(segment.strip_bytes, splits * kAheadBytes), split * kWarp + lane_id(),
+                 splits * kWarp);
+  auto* token = reinterpret_cast<uint16_t*>(dynamic_shared());
+  const float unit = stage_row(p, row, token);
+
+  float sums[2] = {};
+  with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
+    using Tile = typename decltype(tag)::Type;
+#pragma unroll 1
+    for (int slab = split; slab * Tile::kSlabTiles < segment.col_tiles; slab += splits)
+      Dot::template add<Tile>(segment, strip, slab, token, sums);
+  });
+  if (gridDim.z == 1) {
+    const int strips = p.down.strips();
+    const int first = strips * blockIdx.x / gridDim.x;
+    const int end = strips * (blockIdx.x + 1) / gridDim.x;
+    prefetch_range(p.down.strip(expert * strips + first), (end - first) * p.down.strip_bytes,
+                   threadIdx.x, kUpWarps * kWarp);
+  }
+
+  warp_sums.put(sums);
+  __syncthreads();
+  const int own_strip = threadIdx.x / kRowPairs;
+  if (own_strip * splits >= kUpWarps) return;
+  const int pair = row * gridDim.y + blockIdx.y;
+  const int col = first_strip * kRowPairs + threadIdx.x;
+  p.hidden.gated.row(pair)[col] = gated_value(
+      warp_sums.total(own_strip * splits, splits, threadIdx.x % kRowPairs), unit, p.hidden);
+  if (col == 0) p.hidden.gated.units[pair] = gated_unit(unit, p.hidden.gain);
+}
+
+// The grid is (strip, row).
+template <class Dot>
+__global__ void PAIRWISE_BOUNDS(kDownWarps, kDownBlocks) pairwise_down_kernel(Pairwise p) {
+  __shared__ WarpSums<kDownWarps> warp_sums;
+  const Segment& segment = p.down;
+  const Routes& routes = p.routing.routes;
+  const HalfRows& hidden = p.hidden.gated;
+  const int first_pair = blockIdx.y * routes.used;
+  begin_kernel();
+  const int out_row = blockIdx.x * kTileRows + 2 * threadIdx.x;
+  const bool finishes = threadIdx.x < kRowPairs && out_row < segment.rows;
+  float* target = p.out.data + static_cast<size_t>(blockIdx.y) * p.out.stride + out_row;
+  const float2 before =
+      finishes && p.out.mode == Output::Mode::kAdd ? load<float2>(target) : float2{0, 0};
+
+  float totals[2] = {};
+  with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
+    using Tile = typename decltype(tag)::Type;
+    const unsigned slabs = ceil_div(segment.col_tiles, Tile::kSlabTiles);
+#pragma unroll 1
+    for (unsigned item = warp_id(); item < routes.used * slabs; item += kDownWarps) {
+      const int pair = first_pair + item / slabs;
+      const float factor = routes.weights[pair] * hidden.units[pair];
+      const uint8_t* strip = segment.strip(routes.experts[pair] * segment.strips() + blockIdx.x);
+      float sums[2] = {};
+      Dot::template add<Tile>(segment, strip, item % slabs, hidden.row(pair), sums);
+      totals[0] = fmaf(factor, sums[0], totals[0]);
+      totals[1] = fmaf(factor, sums[1], totals[1]);
+    }
+  });
+
+  warp_sums.put(totals);
+  __syncthreads();
+  if (!finishes) return;
+  const float2 sum = warp_sums.total(0, kDownWarps, threadIdx.x);
+  store(target, float2{before.x + sum.x, before.y + sum.y});
+}
+
+template <class Dot>
+void mix_pairwise(Queue& queue, const Pairwise& p) {
+  const Routes& routes = p.routing.routes;
+  const int panels = p.gate_up.panels();
+  int splits = kUpWarps;
+  while (splits > 1 &&
+         splits * panels * routes.rows * routes.used > kUpBlocks * queue.multiprocessors)
+    splits /= 2;
+  queue.launch(pairwise_up_kernel<Dot>,
+               {dim3(splits * panels, routes.used, routes.rows), kUpWarps * kWarp, 2 * p.x.stride},
+               p, splits);
+  queue.launch(pairwise_down_kernel<Dot>,
+               {dim3(ceil_div(p.down.rows, kTileRows), routes.rows), kDownWarps * kWarp}, p);
+}
+
+}  // namespace tessera::gpu
