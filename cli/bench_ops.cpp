@@ -13,8 +13,7 @@ struct OpGroup {
 
 constexpr OpGroup kGroups[] = {
     {"products", bench_products},     {"formats", bench_formats}, {"attention", bench_attention},
-    {"compressor", bench_compressor}, {"streams", bench_streams},
-    {"experts", bench_experts},
+    {"compressor", bench_compressor}, {"streams", bench_streams}, {"experts", bench_experts},
 };
 
 }  // namespace

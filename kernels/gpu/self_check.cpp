@@ -10,8 +10,8 @@
 #include <random>
 #include <stdexcept>
 
-#include "kernels/gpu/compressor.h"
 #include "kernels/experts.h"
+#include "kernels/gpu/compressor.h"
 
 namespace tessera::gpu {
 namespace {

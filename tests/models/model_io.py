@@ -6,6 +6,7 @@ usage: python tests/models/model_io.py FOLDER OUT.gguf [F16|Q8_0|Q4_0]
 from __future__ import annotations
 
 import json
+import re
 import struct
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ GGUF_NAMES = {
     "post_attention_layernorm": "ffn_norm",
     "self_attn.o_proj": "attn_output",
     "self_attn.": "attn_",
+    "mlp.gate.": "ffn_gate_inp.",
     "mlp.": "ffn_",
     "_proj": "",
 }
@@ -144,6 +146,10 @@ def architecture_keys(config: dict[str, Any], head_size: int) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
         "rope.freq_base": float(rope["rope_theta"]),
     }
+    if "num_experts" in config:
+        keys["expert_count"] = config["num_experts"]
+        keys["expert_used_count"] = config["num_experts_per_tok"]
+        keys["expert_feed_forward_length"] = config["moe_intermediate_size"]
     if "rope_type" in rope:
         if rope["rope_type"] not in ("linear", "yarn"):
             raise ValueError(f"cannot convert {rope['rope_type']} scaling")
@@ -154,12 +160,25 @@ def architecture_keys(config: dict[str, Any], head_size: int) -> dict[str, Any]:
     return keys
 
 
+def stack_experts(tensors: Tensors, template: str) -> Tensors:
+    """Each stack is named by `template`, in which \\1 is "gate", "up" or "down"."""
+    others: Tensors = {}
+    stacks: dict[str, list[np.ndarray]] = {}
+    for name, values in tensors.items():
+        stack, found = re.subn(r"experts\.\d+\.(\w+)_proj\.weight", template, name)
+        if found:
+            stacks.setdefault(stack, []).append(values)
+        else:
+            others[name] = values
+    return others | {name: np.stack(parts) for name, parts in stacks.items()}
+
+
 def gguf_contents(folder: Path) -> tuple[dict[str, Any], Tensors]:
     config = json.loads((folder / "config.json").read_text())
-    arch = config["model_type"].replace("mistral", "llama")
+    arch = config["model_type"].replace("mistral", "llama").replace("_", "")
     head_size = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     tensors = {}
-    for name, values in read_safetensors(folder).items():
+    for name, values in stack_experts(read_safetensors(folder), r"\1_exps.weight").items():
         if arch == "llama" and ("q_proj" in name or "k_proj" in name):  # Pairs become adjacent.
             halves = values.reshape(-1, 2, head_size // 2, *values.shape[1:])
             values = halves.swapaxes(1, 2).reshape(values.shape)

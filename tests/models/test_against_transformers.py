@@ -12,7 +12,7 @@ def test_tiny_model_from_safetensors(name, target, start_server, tmp_path):
 
 
 # Llama 3's scaling is a table in GGUF, which the tiny-llama golden covers.
-@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen3", "qwen3_moe"])
 def test_tiny_model_from_gguf(name, target, start_server, tmp_path):
     model = convert_to_gguf(write_tiny_model(name, tmp_path / name), tmp_path / "model.gguf")
     check_golden(start_server(model, *target.flags), name)

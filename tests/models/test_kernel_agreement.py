@@ -12,7 +12,12 @@ from model_io import convert_to_gguf
 from bench.synth import build_model, token_bytes
 
 # Each family's preset at its published width, and how many of its layers to keep.
-FULL_WIDTH = [("gemma4-e4b-q8_0", 6), ("gemma4-12b-q4_0", 6), ("qwen3-8b-q4_k_m", 4)]
+FULL_WIDTH = [
+    ("gemma4-e4b-q8_0", 6),
+    ("gemma4-12b-q4_0", 6),
+    ("qwen3-8b-q4_k_m", 4),
+    ("qwen3-30b-a3b-q4_k_m", 2),
+]
 DECODED = 32
 
 F16_OPERANDS = Tolerance(mean=0.01, worst=0.1)

@@ -44,6 +44,14 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}
 ORIGINAL = {"original_max_position_embeddings": 128}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
+EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+    "norm_topk_prob": True,
+    "mlp_only_layers": [0],
+}
+ROUTER_SEED = 155  # No token's choice of experts is so close that rounding could change it.
 
 TINY_MODELS = {
     "llama": TinyModel(
@@ -57,6 +65,7 @@ TINY_MODELS = {
         heads(448, 7, 1, rope_theta=1e6, tie_word_embeddings=True, sliding_window=16),
     ),
     "qwen3": TinyModel("BF16", heads(96, 4, 2, head_dim=128, rope_parameters={**YARN, **ORIGINAL})),
+    "qwen3_moe": TinyModel("F16", heads(128, 2, 1, rope_theta=1e6, **EXPERTS)),
 }
 
 
@@ -72,6 +81,13 @@ def random_weights(config: dict[str, Any]) -> Tensors:
     def norm(length: int) -> np.ndarray:
         return random.uniform(0.5, 1.5, length)
 
+    def network(prefix: str, hidden: int) -> Tensors:
+        return {
+            f"{prefix}.gate_proj.weight": matrix(hidden, width),
+            f"{prefix}.up_proj.weight": matrix(hidden, width),
+            f"{prefix}.down_proj.weight": matrix(width, hidden),
+        }
+
     tensors = {"model.embed_tokens.weight": matrix(VOCAB, width, 2.5)}
     for index in range(config["num_hidden_layers"]):
         layer = {
@@ -81,14 +97,18 @@ def random_weights(config: dict[str, Any]) -> Tensors:
             "self_attn.v_proj.weight": matrix(keys, width),
             "self_attn.o_proj.weight": matrix(width, queries),
             "post_attention_layernorm.weight": norm(width),
-            "mlp.gate_proj.weight": matrix(ffn, width),
-            "mlp.up_proj.weight": matrix(ffn, width),
-            "mlp.down_proj.weight": matrix(width, ffn),
         }
+        if "num_experts" in config and index not in config["mlp_only_layers"]:
+            router = np.random.RandomState(ROUTER_SEED).normal(size=(config["num_experts"], width))
+            layer["mlp.gate.weight"] = router / np.sqrt(width)
+            for expert in range(config["num_experts"]):
+                layer |= network(f"mlp.experts.{expert}", config["moe_intermediate_size"])
+        else:
+            layer |= network("mlp", ffn)
         if config["model_type"] == "qwen2":
             for part, length in (("q", queries), ("k", keys), ("v", keys)):
                 layer[f"self_attn.{part}_proj.bias"] = random.normal(0, 0.3, length)
-        if config["model_type"] == "qwen3":
+        if config["model_type"] in ("qwen3", "qwen3_moe"):
             layer["self_attn.q_norm.weight"] = 1.5 * norm(size)
             layer["self_attn.k_norm.weight"] = norm(size)
         tensors |= {f"model.layers.{index}.{name}": values for name, values in layer.items()}
