@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -169,7 +170,7 @@ class Layer {
   }
 
   bool is_pairwise(const Promise& promise, int rows) const {
-    const int most_pairs = promise.set == "hopper" ? shape_.count / 2 : shape_.count;
+    const int most_pairs = promise.set == "hopper" ? shape_.count * 3 / 4 : shape_.count;
     return promise.gpu && types_[0] == types_[1] && (rows == 1 || rows * shape_.used <= most_pairs);
   }
 
@@ -181,11 +182,12 @@ class Layer {
       target.expect_kernels("experts", {mma ? "experts/pairwise-mma" : "experts/pairwise-scalar"});
       return kF16;
     }
-    const Trace trace =
-        target.expect_kernels("experts", {promise.gpu ? "experts/grouped" : "experts/in-turn"});
     Kernel product = promise.linear(1000, std::ranges::any_of(types_, is_quantised));
     if (promise.set == "hopper") product.name = "linear/grouped-wgmma";
-    target.expect(trace.kernels.contains(product.name), product.name + " did not run");
+    const Trace trace = target.device().take_trace();
+    const std::set<std::string> kernels{promise.gpu ? "experts/grouped" : "experts/in-turn",
+                                        product.name};
+    target.expect(trace.kernels == kernels, fmt::format("ran {}", trace.kernels));
     target.expect(trace.downloads == 0 && trace.waits == 0, "the host took part");
     return product.precision;
   }
