@@ -100,9 +100,10 @@ TEST_CASE("gemma4: settings that would be computed wrongly are refused by name")
 }
 
 // A step that needs no logits, then one with a span that needs none between two that do.
-std::pair<std::vector<float>, int64_t> logits_and_tiles(const std::string& device,
-                                                        bool early_exit) {
+std::pair<std::vector<float>, int64_t> logits_and_tiles(const std::string& device, bool early_exit,
+                                                        const std::string& kernels = "auto") {
   const auto runner = load_model(TinyGemma().save(), {.device = device,
+                                                      .kernels = kernels,
                                                       .threads = 1,
                                                       .pool_tokens = 512,
                                                       .slots = 3,
@@ -142,6 +143,11 @@ TEST_CASE("gemma4: stopping prompts after the last layer with a cache changes no
     CHECK(std::ranges::equal(early, whole,
                              [&](float a, float b) { return std::abs(a - b) < rounding; }));
   }
+}
+
+TEST_CASE("gemma4: where a row's sums do not depend on its neighbours, that changes no bit") {
+  CHECK(logits_and_tiles("cpu", true, "scalar").first ==
+        logits_and_tiles("cpu", false, "scalar").first);
 }
 
 }  // namespace
