@@ -42,12 +42,16 @@ def read_golden(name: str) -> dict[str, Any]:
     return json.loads((GOLDENS / f"{name}.json").read_text())
 
 
-def _complete(server: Any, prompt: list[int], **fields: Any) -> Scores:
-    body = {"prompt": prompt, "temperature": 0, "logprobs": TOP, "cache_prompt": False, **fields}
-    logprobs = server.post("/v1/completions", body)["choices"][0]["logprobs"]
+def scores_of(response: dict[str, Any]) -> Scores:
+    logprobs = response["choices"][0]["logprobs"]
     columns = zip(logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
     rows = [[own, *sorted(top.values(), reverse=True)[:TOP]] for own, top in columns if top]
     return Scores(logprobs["tokens"][-len(rows) :], np.array(rows, dtype=float))
+
+
+def _complete(server: Any, prompt: list[int], **fields: Any) -> Scores:
+    body = {"prompt": prompt, "temperature": 0, "logprobs": TOP, "cache_prompt": False, **fields}
+    return scores_of(server.post("/v1/completions", body))
 
 
 def score(server: Any, tokens: list[int]) -> Scores:

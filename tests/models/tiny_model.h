@@ -24,6 +24,7 @@ struct TinyModel {
   std::map<std::string, std::vector<int>> shapes = {{"model.embed_tokens.weight", {kVocab, kWidth}},
                                                     {"model.norm.weight", {kWidth}},
                                                     {"lm_head.weight", {kVocab, kWidth}}};
+  std::map<std::string, std::vector<int>> tables;  // I64 matrices, of zeros and ones in turn.
   ScratchFolder folder;
 
   TinyModel() {
@@ -52,6 +53,11 @@ struct TinyModel {
       for (int left = shape[0] * (matrix ? shape[1] : 1); left > 0; --left)
         data += bytes_of(deviation * normal(random));
       header[name] = {{"dtype", "F32"}, {"shape", shape}, {"data_offsets", {begin, data.size()}}};
+    }
+    for (const auto& [name, shape] : tables) {
+      const size_t begin = data.size();
+      for (int i = 0; i < shape[0] * shape[1]; ++i) data += bytes_of(int64_t{i % 2});
+      header[name] = {{"dtype", "I64"}, {"shape", shape}, {"data_offsets", {begin, data.size()}}};
     }
     folder.write("config.json", config.dump());
     return ModelFiles(folder.write("model.safetensors", counted(header.dump()) + data));
