@@ -15,7 +15,9 @@ struct ServeOptions {
   std::string host = "127.0.0.1";
   int port = 8080;
   std::vector<std::string> api_keys;
+  std::vector<std::string> cors_origins;
   std::string alias;
+  std::string chat_template_file;
 };
 
 // Every combination of the lists is measured.

@@ -166,6 +166,11 @@ void add_serve(CLI::App& app, ServeOptions& options) {
       ->check(between(0, 65535));
   add(command, "--api-key", options.api_keys, "KEY,...", "Keys, of which a request must bear one")
       ->transform([](const std::string& key) { return CLI::detail::trim_copy(key); });
+  add(command, "--cors-origins", options.cors_origins, "ORIGIN,...",
+      "Web pages that may call the API: http://HOST:PORT, localhost or *. Default: none")
+      ->transform([](const std::string& origin) { return CLI::detail::trim_copy(origin); });
+  add(command, "--chat-template-file", options.chat_template_file, "PATH",
+      "A Jinja template to use in place of the model's");
   add(command, "-a,--alias", options.alias, "NAME", "The model's name in the API");
   add(command, "-c,--ctx-size", options.runner.pool_tokens, "N",
       "Tokens in the pool that all slots share. Default: sized to free memory")

@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "kernels/gpu/backend.h"
+#include "text/streaming.h"
 #include "weights/file.h"
 #include "weights/hub.h"
 
@@ -56,6 +57,17 @@ std::string choose_device(std::string asked) {
   }
   kernel_sets(asked);  // Refuses an unknown name now, rather than after a download.
   return asked;
+}
+
+std::string read_utf8(const std::string& path) {
+  std::string text = read_text(path);
+  const std::string valid = to_valid_utf8(text);
+  const auto fault =
+      std::min(std::ranges::mismatch(text, valid).in1, std::ranges::find(text, '\0'));
+  if (fault != text.end())
+    refuse(path, "line {} is not UTF-8 text{}; save the file as UTF-8",
+           1 + std::count(text.begin(), fault, '\n'), *fault == '\0' ? " (it has a NUL byte)" : "");
+  return text;
 }
 
 Tokenizer read_tokenizer(const ModelFiles& files) {

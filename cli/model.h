@@ -23,6 +23,9 @@ struct ModelSource {
 // A build for a GPU never falls back to the CPU: that is an error.
 std::string choose_device(std::string asked);
 
+// A user's text file. One in another encoding is refused.
+std::string read_utf8(const std::string& path);
+
 Tokenizer read_tokenizer(const ModelFiles& files);
 // Throws TemplateError if the model's template does not parse.
 std::optional<ChatTemplate> read_chat_template(const ModelFiles& files, const Tokenizer& tokenizer);

@@ -13,20 +13,13 @@
 #include "cli/driver.h"
 #include "cli/logits_file.h"
 #include "cli/statistics.h"
-#include "text/streaming.h"
 #include "weights/file.h"
 
 namespace tessera::cli {
 namespace {
 
-std::string read_utf8(const std::string& path) {
-  std::string text = read_text(path);
-  const std::string valid = to_valid_utf8(text);
-  const auto fault =
-      std::min(std::ranges::mismatch(text, valid).in1, std::ranges::find(text, '\0'));
-  if (fault != text.end())
-    refuse(path, "line {} is not UTF-8 text{}; save the file as UTF-8",
-           1 + std::count(text.begin(), fault, '\n'), *fault == '\0' ? " (it has a NUL byte)" : "");
+std::string read_without_last_newline(const std::string& path) {
+  std::string text = read_utf8(path);
   if (text.ends_with('\n')) text.pop_back();
   return text;
 }
@@ -89,7 +82,7 @@ void print_divergence(Driver& driver, const Corpus& corpus, LogitsReader& base) 
 
 void perplexity(PerplexityOptions options) {
   options.runner.device = choose_device(options.runner.device);
-  const std::string text = options.kl_divergence ? "" : read_utf8(options.file);
+  const std::string text = options.kl_divergence ? "" : read_without_last_newline(options.file);
   const ModelFiles files = options.model.open();
   const Tokenizer tokenizer = read_tokenizer(files);
   const int vocab = summarise_model(files, options.runner).vocab;

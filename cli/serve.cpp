@@ -12,6 +12,7 @@
 #include "cli/commands.h"
 #include "scheduler/engine.h"
 #include "server/service.h"
+#include "weights/file.h"
 
 namespace tessera::cli {
 namespace {
@@ -52,18 +53,35 @@ std::optional<ChatTemplate> usable_template(const ModelFiles& files, const Token
   }
 }
 
+ChatTemplate given_template(const std::string& path, const Tokenizer& tokenizer) {
+  const std::string source = read_utf8(path);
+  if (source.find("{{") == std::string::npos && source.find("{%") == std::string::npos)
+    refuse(path, "this is not a Jinja chat template");
+  if (source.starts_with('{') && source.find("\"chat_template\"") != std::string::npos)
+    refuse(path, "this is JSON; save the text of its chat_template in a file of its own");
+  try {
+    return {source, tokenizer};
+  } catch (const TemplateError& error) {
+    refuse(path, "the chat template does not parse: {}", error.what());
+  }
+}
+
 struct Backend {
   Backend(const ModelFiles& files, const ServeOptions& options)
       : tokenizer(read_tokenizer(files)),
+        chat_template(options.chat_template_file.empty()
+                          ? usable_template(files, tokenizer)
+                          : given_template(options.chat_template_file, tokenizer)),
         loaded(load_model(files, options.runner)),
         engine(*loaded.runner),
         served{.name = options.alias.empty() ? options.model.name() : options.alias,
                .engine = engine,
                .tokenizer = tokenizer,
-               .chat_template = usable_template(files, tokenizer),
+               .chat_template = chat_template,
                .created = std::time(nullptr)} {}
 
-  Tokenizer tokenizer;  // First, because it fails sooner than the weights load.
+  Tokenizer tokenizer;  // These two come first, because they fail sooner than the weights load.
+  std::optional<ChatTemplate> chat_template;
   LoadedModel loaded;
   Engine engine;
   ServedModel served;
@@ -85,7 +103,7 @@ void serve(ServeOptions options) {
   options.runner.device = choose_device(options.runner.device);
 
   std::optional<Backend> backend;  // Outlives the connections.
-  Service service(options.api_keys);
+  Service service(options.api_keys, Cors(options.cors_origins));
   // Listening comes first: a busy port is found at once, and /health can say "loading".
   const HttpServer http(options.host, options.port, service);
   backend.emplace(options.model.open(), options);

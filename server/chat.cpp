@@ -1,64 +1,43 @@
 // OpenAI's /v1/chat/completions.
-#include <fmt/format.h>
-
-#include <limits>
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <span>
 #include <utility>
 
+#include "server/common_fields.h"
+#include "server/conversation.h"
 #include "server/openai.h"
+#include "server/transcript.h"
 
 namespace tessera {
 namespace {
 
-std::string read_role(const Field& field) {
-  const std::string& role = field.text();
-  if (role == "developer") return "system";
-  if (role == "system" || role == "user" || role == "assistant" || role == "tool") return role;
-  field.refuse(fmt::format("must be system, developer, user, assistant or tool, not {}",
-                           describe(field.json())));
-}
+using Kind = ReplyPart::Kind;
 
-// Templates expect one string.
-std::string read_content(const Field& field) {
-  if (field.json().is_string()) return field.text();
-  if (!field.json().is_array()) field.refuse("must be a string or an array of content parts");
-  std::string content;
-  for (size_t i = 0; i < field.size(); ++i) {
-    const Field part = field.at(i);
-    const std::string type = part["type"].text();
-    if (type != "text" && type != "refusal")
-      part["type"].refuse(
-          fmt::format("is {}, but only text is supported", describe(part["type"].json())),
-          "unsupported_parameter");
-    if (i > 0) content += '\n';
-    content += part[type].text();
-  }
-  return content;
-}
-
-// The API has a call's arguments as a string of JSON, and templates expect the object.
 Json read_tool_calls(const Field& field) {
   Json calls = field.array();
   for (size_t i = 0; i < field.size(); ++i) {
     const Field function = field.at(i)["function"];
     function["name"].text();
-    if (!function["arguments"].json().is_string()) continue;
-    try {
-      calls[i]["function"]["arguments"] = parse_object(function["arguments"].text());
-    } catch (const ApiError&) {
-      continue;  // A model's malformed call is still part of the history.
-    }
+    calls[i]["function"]["arguments"] = read_arguments(function["arguments"]);
   }
   return calls;
 }
 
 Json read_message(const Field& field) {
   field.object();
+  const std::string& role =
+      field["role"].one_of({"system", "developer", "user", "assistant", "tool"});
+  const bool calls_tools = role == "assistant" && field["tool_calls"];
+  const bool may_be_silent = calls_tools || (role == "assistant" && field["reasoning_content"]);
   Json message;
-  message["role"] = read_role(field["role"]);
-  const bool calls_tools = message["role"] == "assistant" && field["tool_calls"];
-  message["content"] = calls_tools && !field["content"] ? "" : read_content(field["content"]);
+  message["role"] = role == "developer" ? "system" : role;
+  message["content"] = may_be_silent && !field["content"]
+                           ? ""
+                           : read_text_parts(field["content"], {"text", "refusal"});
+  // What vLLM's and OpenRouter's clients call it.
+  if (const Field other = field["reasoning"]; other && other.json().is_string())
+    message["reasoning_content"] = other.text();
   for (const char* const key : {"name", "tool_call_id", "reasoning_content"})
     if (field[key]) message[key] = field[key].text();
   if (calls_tools && field["tool_calls"].size() > 0)
@@ -73,39 +52,53 @@ Json read_messages(const Field& field) {
   return messages;
 }
 
-// The template may show tools to the model, but a call in a reply would come back as mere text.
-const Json* read_tools(const Field& body) {
-  const Field tools = body["tools"];
-  const Field choice = body["tool_choice"];
-  const bool forbidden = choice && choice.json() == "none";
-  if (choice && !forbidden && choice.json() != "auto")
-    openai::refuse_unsupported(choice, R"(other than as "none" or "auto")");
-  if (!tools || tools.size() == 0) return nullptr;
-  if (!forbidden) openai::refuse_unsupported(tools, R"(unless 'tool_choice' is "none")");
-  for (size_t i = 0; i < tools.size(); ++i) tools.at(i)["function"]["name"].text();
-  return &tools.json();
+void read_tools(const Field& tools, Conversation& conversation) {
+  for (size_t i = 0; tools && i < tools.size(); ++i) {
+    const Field field = tools.at(i);
+    if (field["type"]) field["type"].one_of({"function"});
+    Tool tool = read_tool(field["function"], "parameters");
+    tool.definition = field.json();  // The template sees what the client wrote.
+    tool.definition.emplace("type", "function");
+    conversation.add_tool(std::move(tool));
+  }
 }
 
-std::vector<Token> read_prompt(const Field& body, const ServedModel& model) {
-  const Json messages = read_messages(body["messages"]);
-  const Field kwargs = body["chat_template_kwargs"];
-  const Chat chat{
-      .messages = messages,
-      .tools = read_tools(body),
-      .kwargs = kwargs ? &kwargs.object() : nullptr,
+void read_tool_choice(const Field& choice, Conversation& conversation) {
+  if (!choice) return;
+  if (!choice.json().is_object()) return conversation.read_tool_choice(choice);
+  if (choice["type"].one_of({"function", "allowed_tools"}) == "function")
+    return conversation.require_tool(choice, choice["function"]["name"].text());
+  conversation.read_tool_choice(choice["allowed_tools"]["mode"]);
+  const Field tools = choice["allowed_tools"]["tools"];
+  if (tools.size() == 0) tools.refuse("must name at least one function");
+  for (size_t i = 0; i < tools.size(); ++i)
+    conversation.allow_tool(tools.at(i), tools.at(i)["function"]["name"].text());
+}
+
+Conversation read_conversation(const Field& body) {
+  Conversation conversation{
+      .body = body,
+      .messages = read_messages(body["messages"]),
       .add_generation_prompt = body["add_generation_prompt"].flag(true),
+      .parallel_calls = body["parallel_tool_calls"].flag(true),
+      .answer = read_response_format(body),
   };
-  if (!model.chat_template)
-    body["messages"].refuse("needs a chat template, which this model lacks; use /v1/completions");
-  try {
-    return model.chat_template->encode(chat, model.context());
-  } catch (const TextTooLong&) {
-    throw prompt_too_long("messages", model.context());
-  } catch (const TemplateError& error) {
-    throw ApiError(400,
-                   fmt::format("The model's chat template refused 'messages': {}", error.what()),
-                   "messages");
-  }
+  read_tools(body["tools"], conversation);
+  read_tool_choice(body["tool_choice"], conversation);
+  conversation.read_effort(body["reasoning_effort"]);
+  return conversation;
+}
+
+void refuse_what_cannot_be_done(const Field& body) {
+  refuse_any_of(body, {"functions", "audio", "web_search_options"});
+  if (const Field call = body["function_call"];
+      call && call.json() != "none" && call.json() != "auto")
+    refuse_unsupported(call, "with a function: use 'tools' and 'tool_choice'");
+  if (const Field prefill = body["continue_final_message"]; prefill.flag(false))
+    refuse_unsupported(prefill);
+  const Field modalities = body["modalities"];
+  if (modalities && modalities.array() != Json::array({"text"}))
+    refuse_unsupported(modalities, R"(other than as ["text"])");
 }
 
 int read_alternatives(const Field& body) {
@@ -115,10 +108,15 @@ int read_alternatives(const Field& body) {
   return -1;
 }
 
+Json call_json(const ReplyPart& call) {
+  const Json function = {{"name", call.name}, {"arguments", call.text}};
+  return {{"id", random_id("call_")}, {"type", "function"}, {"function", function}};
+}
+
 class ChatWriter final : public openai::Writer {
  public:
   ChatWriter(const Field& body, const ServedModel& model, int alternatives)
-      : Writer({"chatcmpl", "chat.completion", "chat.completion.chunk"}, body, model),
+      : Writer({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, body, model),
         tokenizer_(model.tokenizer),
         alternatives_(alternatives) {}
 
@@ -130,17 +128,39 @@ class ChatWriter final : public openai::Writer {
           chunk(choice(delta, "delta", std::move(change), std::move(scores), std::move(reason)));
     };
     if (delta.first) add({{"role", "assistant"}, {"content", ""}}, nullptr, nullptr);
-    if (!delta.ending || !delta.text.empty() || !visible_tokens(delta).empty())
-      add({{"content", delta.text}}, logprobs(delta), nullptr);
+    if (!delta.ending || !delta.parts.empty() || !visible_tokens(delta).empty())
+      add(change(delta), logprobs(delta), nullptr);
     if (delta.ending) add(Json::object(), nullptr, openai::finish_reason(delta));
     return events;
   }
 
  private:
   Json whole_choice(const Delta& delta) override {
-    return choice(delta, "message",
-                  {{"role", "assistant"}, {"content", delta.text}, {"refusal", nullptr}},
-                  logprobs(delta), openai::finish_reason(delta));
+    const std::string text = delta.text();
+    Json message = {{"role", "assistant"},
+                    {"content", text.empty() && delta.calls > 0 ? Json() : Json(text)},
+                    {"refusal", nullptr}};
+    if (std::string reasoning = delta.text(Kind::kReasoning); !reasoning.empty())
+      message["reasoning_content"] = std::move(reasoning);
+    for (const ReplyPart& part : delta.parts)
+      if (part.kind == Kind::kCall) message["tool_calls"].push_back(call_json(part));
+    return choice(delta, "message", std::move(message), logprobs(delta),
+                  openai::finish_reason(delta));
+  }
+
+  // A token whose text is held back still has its chunk.
+  static Json change(const Delta& delta) {
+    if (delta.parts.empty()) return {{delta.reasoning ? "reasoning_content" : "content", ""}};
+    Json change;
+    int64_t index = delta.calls - std::ranges::count(delta.parts, Kind::kCall, &ReplyPart::kind);
+    for (const ReplyPart& part : delta.parts) {
+      if (part.kind == Kind::kCall) {
+        change["tool_calls"].emplace_back(call_json(part))["index"] = index++;
+      } else {
+        change[part.kind == Kind::kText ? "content" : "reasoning_content"] = delta.text(part.kind);
+      }
+    }
+    return change;
   }
 
   static Json choice(const Delta& delta, const char* key, Json message, Json scores, Json reason) {
@@ -185,22 +205,13 @@ class ChatWriter final : public openai::Writer {
 }  // namespace
 
 Job read_chat(const Field& body, const ServedModel& model) {
-  Job job = openai::read_common_fields(body, model);
-  openai::refuse_any_of(
-      body, {"functions", "function_call", "audio", "web_search_options", "reasoning_effort"});
-  if (const Field prefill = body["continue_final_message"]; prefill.flag(false))
-    openai::refuse_unsupported(prefill);
-  const Field modalities = body["modalities"];
-  if (modalities && modalities.array() != Json::array({"text"}))
-    openai::refuse_unsupported(modalities, R"(other than as ["text"])");
-
+  Job job = read_common_fields(body, model);
+  refuse_what_cannot_be_done(body);
   Request& work = job.request.work;
-  work.max_tokens = openai::read_max_tokens(
-      body["max_completion_tokens"],
-      openai::read_max_tokens(body["max_tokens"], std::numeric_limits<int>::max()));
+  work.max_tokens =
+      read_max_tokens(body["max_completion_tokens"], read_max_tokens(body["max_tokens"]));
   work.sampling.logprobs = read_alternatives(body);
-  job.request.prompt_field = "messages";
-  work.prompts.push_back(read_prompt(body, model));
+  pose(read_conversation(body), model, job.request);
   job.writer = std::make_unique<ChatWriter>(body, model, work.sampling.logprobs);
   return job;
 }

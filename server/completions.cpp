@@ -2,12 +2,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 #include <nlohmann/json.hpp>
 #include <span>
 #include <utility>
 
+#include "server/common_fields.h"
 #include "server/limits.h"
 #include "server/openai.h"
+#include "server/structured.h"
 
 namespace tessera {
 namespace {
@@ -19,36 +22,60 @@ struct Prompt {
   std::optional<std::string> text;  // If that is how it came.
 };
 
-std::vector<Token> encode(const std::string& text, const ServedModel& model) {
+std::vector<Token> encode(const std::string& text, EncodeOptions options,
+                          const ServedModel& model) {
+  options.give_up_above = model.context();
   try {
-    return model.tokenizer.encode(text, {.add_special = true, .give_up_above = model.context()});
+    return model.tokenizer.encode(text, options);
   } catch (const TextTooLong&) {
     throw prompt_too_long("prompt", model.context());
   }
 }
 
-Prompt read_prompt(const Field& field, const ServedModel& model) {
-  if (field.json().is_array()) return {field.tokens(model.vocab())};
+// Code on either side of a gap is only text, whatever tokens it spells.
+std::vector<Token> encode_code(const Field& field, const ServedModel& model) {
+  if (field.json().is_array()) return field.tokens(model.vocab());
+  return encode(field.text(), {.parse_special = false}, model);
+}
+
+using Suffix = std::optional<std::vector<Token>>;
+
+Suffix read_suffix(const Field& body, const ServedModel& model) {
+  const Field suffix = body["suffix"];
+  if (!suffix || suffix.text().empty()) return std::nullopt;
+  if (!model.infill) refuse_unsupported(suffix, "by a model without fill-in-the-middle tokens");
+  if (body["echo"].flag(false)) refuse_unsupported(suffix, "together with 'echo'");
+  return encode_code(suffix, model);
+}
+
+Prompt read_prompt(const Field& field, const Suffix& suffix, const ServedModel& model) {
   const Tokenizer& tokenizer = model.tokenizer;
-  Prompt prompt{encode(field.text(), model), field.text()};
+  if (suffix) {
+    const std::vector<Token> prefix = encode_code(field, model);
+    return {model.infill->prompt(prefix, *suffix), tokenizer.decode(prefix)};
+  }
+  if (field.json().is_array()) return {field.tokens(model.vocab())};
+  Prompt prompt{encode(field.text(), {.add_special = true}, model), field.text()};
   // An empty text stands for the start of a new document.
   const std::optional<Token> separator = tokenizer.bos() ? tokenizer.bos() : tokenizer.eos();
   if (prompt.tokens.empty() && separator) prompt.tokens.push_back(*separator);
   return prompt;
 }
 
-std::vector<Prompt> read_prompts(const Field& field, int choices, const ServedModel& model) {
+std::vector<Prompt> read_prompts(const Field& field, const Suffix& suffix, int choices,
+                                 const ServedModel& model) {
   const Json& value = field.json();
   if (!value.is_string() && (!value.is_array() || value.empty()))
     field.refuse("must be a string, an array of token ids, or an array of either, and not empty");
   std::vector<Prompt> prompts;
   if (value.is_string() || !(value.front().is_string() || value.front().is_array())) {
-    prompts.push_back(read_prompt(field, model));
+    prompts.push_back(read_prompt(field, suffix, model));
     return prompts;
   }
   if (value.size() * choices > kMaxChoices)
     field.refuse(fmt::format("and 'n' may ask for at most {} choices in all", kMaxChoices));
-  for (size_t i = 0; i < value.size(); ++i) prompts.push_back(read_prompt(field.at(i), model));
+  for (size_t i = 0; i < value.size(); ++i)
+    prompts.push_back(read_prompt(field.at(i), suffix, model));
   return prompts;
 }
 
@@ -108,7 +135,7 @@ class CompletionWriter final : public openai::Writer {
  public:
   CompletionWriter(const Field& body, const ServedModel& model, const Request& work,
                    std::vector<Prompt> prompts)
-      : Writer({"cmpl", "text_completion", "text_completion"}, body, model),
+      : Writer({"cmpl-", "text_completion", "text_completion"}, body, model),
         tokenizer_(model.tokenizer),
         prompts_(std::move(prompts)),
         choices_per_prompt_(work.choices),
@@ -123,7 +150,7 @@ class CompletionWriter final : public openai::Writer {
   Json whole_choice(const Delta& delta) override {
     Json choice;
     choice["index"] = delta.choice;
-    choice["text"] = echo_ && delta.first ? prompt_text(delta) + delta.text : delta.text;
+    choice["text"] = echo_ && delta.first ? prompt_text(delta) + delta.text() : delta.text();
     choice["finish_reason"] = openai::finish_reason(delta);
     choice["logprobs"] = alternatives_ >= 0 ? logprobs(delta) : Json();
     return choice;
@@ -176,16 +203,19 @@ class CompletionWriter final : public openai::Writer {
 }  // namespace
 
 Job read_completion(const Field& body, const ServedModel& model) {
-  Job job = openai::read_common_fields(body, model);
+  Job job = read_common_fields(body, model);
   Request& work = job.request.work;
-  openai::refuse_any_of(body, {"suffix"});
   if (body["best_of"].integer(1, kMaxChoicesPerPrompt, 1) > work.choices)
-    openai::refuse_unsupported(body["best_of"], "above 'n'");
-  work.max_tokens = openai::read_max_tokens(body["max_tokens"], kDefaultMaxTokens);
+    refuse_unsupported(body["best_of"], "above 'n'");
+  work.max_tokens = read_max_tokens(body["max_tokens"], kDefaultMaxTokens);
   work.sampling.logprobs = static_cast<int>(body["logprobs"].integer(0, kMaxTopLogprobs, -1));
 
   job.request.prompt_field = "prompt";
-  std::vector<Prompt> prompts = read_prompts(body["prompt"], work.choices, model);
+  const Suffix suffix = read_suffix(body, model);
+  if (suffix && !body["ignore_eos"].flag(false))
+    std::ranges::copy(model.infill->stop_tokens(), std::back_inserter(work.stop_tokens));
+  if (const auto answer = read_response_format(body)) constrain(work, {}, answer, {}, model);
+  std::vector<Prompt> prompts = read_prompts(body["prompt"], suffix, work.choices, model);
   for (const Prompt& prompt : prompts) work.prompts.push_back(prompt.tokens);
   if (body["echo"].flag(false)) {
     check_echo_size(body["echo"], work);

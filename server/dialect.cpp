@@ -1,6 +1,9 @@
 #include "server/dialect.h"
 
+#include <fmt/format.h>
+
 #include <chrono>
+#include <random>
 #include <utility>
 
 namespace tessera {
@@ -8,6 +11,10 @@ namespace {
 
 // How often a request that gets no tokens looks at its connection. A token wakes it at once.
 constexpr std::chrono::milliseconds kDepartureCheck{20};
+
+// Proxies and clients drop a stream that is silent, as in a queue, a long prefill or a long call.
+constexpr std::chrono::seconds kLongestSilence{2};
+constexpr std::string_view kKeepAlive = ": keep-alive\n\n";
 
 constexpr int kClientClosedRequest = 499;  // nginx's status; only the metrics see it.
 
@@ -26,12 +33,17 @@ std::string collect(Generation& generation, ReplyWriter& writer,
 
 void stream(Generation& generation, ReplyWriter& writer, const std::function<bool()>& client_left,
             const HttpWrite& write) {
+  using Clock = std::chrono::steady_clock;
   try {
+    if (!write(writer.opening_events(generation.usage()))) return;
+    Clock::time_point last_write = Clock::now();
     while (!generation.done()) {
       std::string events;
       for (const Delta& delta : generation.next(kDepartureCheck)) events += writer.events(delta);
       if (generation.done()) events += writer.closing_events(generation.usage());
+      if (events.empty() && Clock::now() - last_write >= kLongestSilence) events = kKeepAlive;
       if (events.empty() ? client_left() : !write(events)) return;
+      if (!events.empty()) last_write = Clock::now();
     }
   } catch (const ApiError& error) {
     write(writer.error_event(error));
@@ -41,6 +53,15 @@ void stream(Generation& generation, ReplyWriter& writer, const std::function<boo
 }
 
 }  // namespace
+
+std::string random_id(std::string_view prefix) {
+  std::random_device source;
+  return fmt::format("{}{:08x}{:08x}{:08x}{:08x}", prefix, source(), source(), source(), source());
+}
+
+std::string named_event(std::string_view name, std::string_view json) {
+  return fmt::format("event: {}\ndata: {}\n\n", name, json);
+}
 
 HttpResponse respond(Job job, const ServedModel& model, std::function<bool()> client_left) {
   auto generation = std::make_shared<Generation>(model, std::move(job.request));

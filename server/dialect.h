@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "server/api_error.h"
@@ -20,10 +21,15 @@ class ReplyWriter {
 
   virtual std::string whole(const std::vector<Delta>& choices, const Usage& usage) = 0;
 
+  // `usage` has only the prompt's tokens yet.
+  virtual std::string opening_events(const Usage& /*usage*/) { return {}; }
   virtual std::string events(const Delta& delta) = 0;
   virtual std::string closing_events(const Usage& usage) = 0;
   virtual std::string error_event(const ApiError& error) = 0;
 };
+
+std::string random_id(std::string_view prefix);
+std::string named_event(std::string_view name, std::string_view json);
 
 struct Job {
   GenerationRequest request;
@@ -34,6 +40,7 @@ struct Job {
 // These throw ApiError. The Job does not refer to `body`.
 Job read_completion(const Field& body, const ServedModel& model);  // /v1/completions
 Job read_chat(const Field& body, const ServedModel& model);        // /v1/chat/completions
+Job read_response(const Field& body, const ServedModel& model);    // /v1/responses
 
 // Runs the job until it ends or the client leaves. What is wrong with a request is thrown as
 // ApiError from here, before a stream starts.

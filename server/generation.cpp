@@ -47,19 +47,30 @@ ApiError prompt_too_long(const std::string& field, size_t context, std::optional
           field, "context_length_exceeded"};
 }
 
+std::string Delta::text(ReplyPart::Kind kind) const {
+  std::string text;
+  for (const ReplyPart& part : parts)
+    if (part.kind == kind) text += part.text;
+  return text;
+}
+
 void Delta::append(Delta later) {
   if (later.first) {
     *this = std::move(later);
     return;
   }
-  text += later.text;
+  for (ReplyPart& part : later.parts) append_part(parts, std::move(part));
   tokens.insert(tokens.end(), later.tokens.begin(), later.tokens.end());
+  reasoning = later.reasoning;
+  calls = later.calls;
   ending = later.ending;
+  stop_string = std::move(later.stop_string);
 }
 
 Generation::Generation(const ServedModel& model, GenerationRequest request)
     : tokenizer_(model.tokenizer),
       stop_strings_(request.stop_strings),
+      format_(request.format),
       choices_per_prompt_(request.work.choices),
       logprobs_(request.work.sampling.logprobs >= 0),
       usage_{.prompt_tokens = count_tokens(request.work.prompts)},
@@ -77,39 +88,62 @@ std::optional<Delta> Generation::digest(const Update& update) {
   Choice& choice = choices_[update.choice];
   const std::optional<Outcome>& outcome = update.outcome;
   if (outcome) choice.cached_tokens = outcome->cached_tokens;
-  if (choice.ended) return std::nullopt;  // The engine ran on past a stop string.
+  if (choice.ended) return std::nullopt;  // The engine ran on past a stop string or a call.
   if (outcome && outcome->finish == Finish::kError)
     throw ApiError(500, fmt::format("Generation failed: {}.", outcome->error));
   if (outcome && outcome->finish == Finish::kCancelled)
     throw ApiError(503, "The server is shutting down.");
 
   Delta delta{
-      .choice = update.choice, .first = !choice.stops, .prompt_scores = update.prompt_scores};
-  if (!choice.stops) choice.stops.emplace(stop_strings_);
-  StopMatcher& stops = *choice.stops;
+      .choice = update.choice, .first = !choice.reader, .prompt_scores = update.prompt_scores};
+  if (!choice.reader)
+    choice.reader = std::make_unique<Reader>(
+        Reader{.stops = StopMatcher(stop_strings_), .parser = ReplyParser(format_)});
+  const bool was_reasoning = choice.reader->parser.reasoning();
+  read(update, *choice.reader, delta);
   if (update.token) {
     usage_.completion_tokens += 1;
+    usage_.reasoning_tokens += was_reasoning || delta.reasoning ? 1 : 0;
     if (logprobs_) delta.tokens.push_back(*update.token);
-    const Token token = update.token->token;
-    const bool ends_turn = outcome && outcome->finish == Finish::kStop;
-    if (!ends_turn && !tokenizer_.is_control(token))
-      delta.text = stops.push(choice.characters.push(tokenizer_.bytes(token)));
-  }
-  if (outcome) delta.text += stops.push(choice.characters.finish());
-
-  if (stops.stopped()) {
-    stream_.cancel(update.choice);
-    delta.ending =
-        outcome && outcome->finish == Finish::kStop ? Ending::kEndToken : Ending::kStopString;
-  } else if (outcome) {
-    delta.text += stops.finish();
-    delta.ending = outcome->finish == Finish::kStop ? Ending::kEndToken : Ending::kLength;
   }
   if (delta.ending) {
+    if (!outcome) stream_.cancel(update.choice);
     choice.ended = true;
-    choice.stops.reset();
+    choice.reader.reset();
   }
   return delta;
+}
+
+std::string_view Generation::visible_bytes(const Update& update) const {
+  if (!update.token || (update.outcome && update.outcome->finish == Finish::kStop)) return {};
+  const Token token = update.token->token;
+  const std::string_view bytes = tokenizer_.bytes(token);
+  return !tokenizer_.is_control(token) || format_.syntax.uses(bytes) ? bytes : "";
+}
+
+void Generation::read(const Update& update, Reader& reader, Delta& delta) const {
+  auto& [characters, stops, parser] = reader;
+  std::string text = stops.push(characters.push(visible_bytes(update)));
+  if (update.outcome) {
+    text += stops.push(characters.finish());
+    text += stops.finish();
+  }
+  delta.parts = parser.push(text);
+
+  if (update.outcome && update.outcome->finish == Finish::kStop)
+    delta.ending = Ending::kEndToken;
+  else if (parser.ended())
+    delta.ending = Ending::kOnlyCall;
+  else if (stops.stopped())
+    delta.ending = Ending::kStopString;
+  else if (update.outcome)
+    delta.ending = Ending::kLength;
+
+  if (delta.ending)
+    for (ReplyPart& part : parser.finish()) append_part(delta.parts, std::move(part));
+  delta.reasoning = parser.reasoning();
+  delta.calls = parser.calls();
+  delta.stop_string = stops.found();
 }
 
 Usage Generation::usage() const {

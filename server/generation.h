@@ -11,6 +11,7 @@
 #include "scheduler/engine.h"
 #include "server/api_error.h"
 #include "server/served_model.h"
+#include "text/reply/parser.h"
 #include "text/streaming.h"
 
 namespace tessera {
@@ -18,6 +19,7 @@ namespace tessera {
 struct GenerationRequest {
   Request work;
   std::vector<std::string> stop_strings;
+  ReplyFormat format;
   std::string prompt_field;  // To blame for a prompt that is empty or too long.
 };
 
@@ -25,17 +27,26 @@ struct GenerationRequest {
 ApiError prompt_too_long(const std::string& field, size_t context,
                          std::optional<size_t> tokens = {});
 
-enum class Ending : uint8_t { kEndToken, kStopString, kLength };
+enum class Ending : uint8_t {
+  kEndToken,
+  kStopString,
+  kLength,
+  kOnlyCall,  // It has made a call, and may make no other.
+};
 
 // The next part of one choice. A whole reply is the sum of its deltas, so the two cannot differ.
 struct Delta {
   int choice = 0;
   bool first = false;
   std::shared_ptr<const std::vector<SampleResult>> prompt_scores;  // See Update.
-  std::string text;                  // UTF-8, without control tokens and stop strings.
+  std::vector<ReplyPart> parts;      // UTF-8, without control tokens and stop strings.
   std::vector<SampleResult> tokens;  // Only if logprobs were asked for.
+  bool reasoning = false;            // Whether the choice is still at it.
+  int calls = 0;                     // The choice's so far, with those in `parts`.
   std::optional<Ending> ending;
+  std::string stop_string;  // With kStopString.
 
+  std::string text(ReplyPart::Kind kind = ReplyPart::Kind::kText) const;
   void append(Delta later);
 };
 
@@ -43,6 +54,7 @@ struct Usage {
   int64_t prompt_tokens = 0;  // Each prompt counts once, however many choices it has.
   int64_t cached_tokens = 0;
   int64_t completion_tokens = 0;
+  int64_t reasoning_tokens = 0;  // Among those.
 };
 
 // A request in the engine. Destroying it cancels what is left.
@@ -56,20 +68,29 @@ class Generation {
   bool done() const { return stream_.done(); }
 
   size_t choices() const { return choices_.size(); }
-  Usage usage() const;  // Once done.
+  Usage usage() const;  // Final once done.
 
  private:
-  struct Choice {
+  // What a choice's bytes go through, in this order.
+  struct Reader {
     Utf8Assembler characters;
-    std::optional<StopMatcher> stops;  // Only while it runs: a request may have thousands.
+    StopMatcher stops;
+    ReplyParser parser;
+  };
+
+  struct Choice {
+    std::unique_ptr<Reader> reader;  // Only while it runs: a request may have thousands.
     bool ended = false;
     int cached_tokens = 0;
   };
 
   std::optional<Delta> digest(const Update& update);
+  std::string_view visible_bytes(const Update& update) const;
+  void read(const Update& update, Reader& reader, Delta& delta) const;
 
   const Tokenizer& tokenizer_;
   std::vector<std::string> stop_strings_;
+  ReplyFormat format_;
   int choices_per_prompt_;
   bool logprobs_;
   Usage usage_;

@@ -1,6 +1,7 @@
 #include "server/json.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -174,6 +175,12 @@ const Json& Field::array() const {
 const std::string& Field::text() const {
   if (!json().is_string()) expected("a string");
   return value_->get_ref<const std::string&>();
+}
+
+const std::string& Field::one_of(std::initializer_list<std::string_view> words) const {
+  if (!json().is_string() || std::ranges::count(words, text()) == 0)
+    expected(fmt::format("one of {}", fmt::join(words, ", ")));
+  return text();
 }
 
 std::vector<Token> Field::tokens(int vocab) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
@@ -36,6 +37,7 @@ class Field {
   const Json& object() const;
   const Json& array() const;
   const std::string& text() const;
+  const std::string& one_of(std::initializer_list<std::string_view> words) const;
   std::vector<Token> tokens(int vocab) const;
 
   size_t size() const;  // Of an array.

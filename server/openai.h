@@ -1,23 +1,13 @@
-// What OpenAI's dialects have in common: sampling fields, the envelope of a reply, and errors.
+// What OpenAI's dialects have in common: the envelope of a completion, and errors.
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <string>
 #include <string_view>
 
 #include "server/dialect.h"
 
 namespace tessera::openai {
-
-// All but the prompts, max_tokens and logprobs, which each dialect spells in its own way.
-Job read_common_fields(const Field& body, const ServedModel& model);
-
-int read_max_tokens(const Field& field, int fallback);
-
-// For a field that would change the reply, and that tessera cannot honour.
-[[noreturn]] void refuse_unsupported(const Field& field, std::string_view detail = {});
-void refuse_any_of(const Field& body, std::initializer_list<std::string_view> fields);
 
 // A token's text or, if it is not UTF-8 by itself, "bytes:\xe2\x82".
 std::string token_name(std::string_view bytes);

@@ -6,7 +6,9 @@
 #include <string>
 
 #include "scheduler/engine.h"
+#include "server/infill.h"
 #include "text/chat_template.h"
+#include "text/grammar/grammar.h"
 #include "text/tokenizer.h"
 
 namespace tessera {
@@ -17,6 +19,8 @@ struct ServedModel {
   Tokenizer tokenizer;
   std::optional<ChatTemplate> chat_template;
   int64_t created = 0;  // Unix time.
+  GrammarCompiler grammars{tokenizer};
+  std::optional<Infill> infill = Infill::of(tokenizer);
 
   int vocab() const { return engine.limits().vocab; }
   size_t context() const { return engine.limits().context; }

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/anthropic.h"
 #include "server/limits.h"
 #include "server/model_routes.h"
 #include "server/openai.h"
@@ -31,8 +32,10 @@ std::string bearer_token(const std::string& authorization) {
   return start == std::string::npos ? "" : authorization.substr(start);
 }
 
-HttpResponse error_response(const ApiError& error) {
-  HttpResponse response{.status = error.status(), .body = openai::error_body(error)};
+using ErrorWording = std::string (*)(const ApiError&);
+
+HttpResponse error_response(const ApiError& error, ErrorWording wording) {
+  HttpResponse response{.status = error.status(), .body = wording(error)};
   if (error.status() == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   if (error.status() == 429 || error.status() == 503)
     response.headers.emplace_back("Retry-After", "1");
@@ -47,6 +50,7 @@ struct Service::Route {
   std::string_view method;
   std::string_view path;  // A final * matches any name.
   HttpResponse (Service::*answer)(HttpRequest&);
+  ErrorWording wording = openai::error_body;
   bool needs_key = true;
 };
 
@@ -74,7 +78,8 @@ class Service::Admission {
   Service& service_;
 };
 
-Service::Service(std::vector<std::string> api_keys) : api_keys_(std::move(api_keys)) {
+Service::Service(std::vector<std::string> api_keys, Cors cors)
+    : api_keys_(std::move(api_keys)), cors_(std::move(cors)) {
   if (std::ranges::any_of(api_keys_, &std::string::empty))
     throw std::invalid_argument("an API key must not be empty");
 }
@@ -91,6 +96,10 @@ const Service::Route* Service::find_route(const std::string& path) {
   static constexpr Route kRoutes[] = {
       {"POST", "/v1/chat/completions", &Service::generate<read_chat>},
       {"POST", "/v1/completions", &Service::generate<read_completion>},
+      {"POST", "/v1/responses", &Service::generate<read_response>},
+      {"POST", "/v1/messages", &Service::generate<anthropic::read_message>, anthropic::error_body},
+      {"POST", "/v1/messages/count_tokens", &Service::post<anthropic::count_tokens>,
+       anthropic::error_body},
       {"POST", "/tokenize", &Service::post<tokenize>},
       {"POST", "/detokenize", &Service::post<detokenize>},
       {"GET", "/v1/models", &Service::get<list_models>},
@@ -112,30 +121,33 @@ const Service::Route* Service::find_route(const std::string& path) {
 
 HttpResponse Service::handle(HttpRequest& request) {
   const Route* const route = find_route(request.path());
+  const ErrorWording wording = route != nullptr ? route->wording : openai::error_body;
   HttpResponse response;
   try {
     response = dispatch(route, request);
   } catch (const ApiError& error) {
-    response = error_response(error);
+    response = error_response(error, wording);
   } catch (const std::exception& error) {
-    response = error_response({500, fmt::format("Internal error: {}.", error.what())});
+    response = error_response({500, fmt::format("Internal error: {}.", error.what())}, wording);
   }
+  cors_.add_headers(request, response);
   metrics_.count_response(route != nullptr ? route->path : kNoRoute, response.status);
   return response;
 }
 
 HttpResponse Service::refuse(const ApiError& error) {
   metrics_.count_response(kNoRoute, error.status());
-  return error_response(error);
+  return error_response(error, openai::error_body);
 }
 
 HttpResponse Service::dispatch(const Route* route, HttpRequest& request) {
+  if (cors_.is_preflight(request)) return {.status = 204};
   if (route == nullptr)
     throw ApiError(404, fmt::format("There is no route {}.", describe(request.path())), "",
                    "unknown_url");
   if ((request.method() == "HEAD" ? "GET" : request.method()) != route->method) {
-    HttpResponse response =
-        error_response({405, fmt::format("{} takes only {}.", route->path, route->method)});
+    HttpResponse response = error_response(
+        {405, fmt::format("{} takes only {}.", route->path, route->method)}, route->wording);
     response.headers.emplace_back("Allow", route->method);
     return response;
   }
@@ -144,14 +156,20 @@ HttpResponse Service::dispatch(const Route* route, HttpRequest& request) {
 }
 
 void Service::check_key(const HttpRequest& request) const {
-  const std::string offered = bearer_token(request.header("Authorization"));
+  const std::string bearer = bearer_token(request.header("Authorization"));
+  const std::string plain = request.header("x-api-key");  // As Anthropic's clients send it.
   bool accepted = api_keys_.empty();
-  for (const std::string& key : api_keys_) accepted |= matches_key(offered, key);
+  for (const std::string& key : api_keys_) {
+    accepted |= matches_key(bearer, key);
+    accepted |= matches_key(plain, key);
+  }
   if (!accepted)
-    throw ApiError(401,
-                   offered.empty() ? "An API key is required: send 'Authorization: Bearer KEY'."
-                                   : "The API key is incorrect.",
-                   "", "invalid_api_key");
+    throw ApiError(
+        401,
+        bearer.empty() && plain.empty()
+            ? "An API key is required: send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+            : "The API key is incorrect.",
+        "", "invalid_api_key");
 }
 
 const ServedModel& Service::model() const {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "server/cors.h"
 #include "server/dialect.h"
 #include "server/http.h"
 #include "server/metrics.h"
@@ -18,7 +19,8 @@ namespace tessera {
 // Thread-safe.
 class Service final : public HttpHandler {
  public:
-  explicit Service(std::vector<std::string> api_keys);  // With none, no key is asked for.
+  // With no keys, none is asked for.
+  explicit Service(std::vector<std::string> api_keys, Cors cors = Cors({}));
 
   // Until this is called, the answer is 503. The model must outlive the last request.
   void serve(const ServedModel& model);
@@ -47,6 +49,7 @@ class Service final : public HttpHandler {
   HttpResponse generate(HttpRequest& request);
 
   const std::vector<std::string> api_keys_;
+  const Cors cors_;
   std::atomic<const ServedModel*> model_ = nullptr;
   Metrics metrics_;
 

@@ -77,7 +77,7 @@ StopMatcher::StopMatcher(const std::vector<std::string>& stops) {
 }
 
 std::string StopMatcher::push(std::string_view text) {
-  if (stopped_) return {};
+  if (stopped()) return {};
   for (const char byte : text) {
     held_ += byte;
     size_t complete = 0;
@@ -86,7 +86,7 @@ std::string StopMatcher::push(std::string_view text) {
       if (stop.matched == stop.text.size()) complete = std::max(complete, stop.matched);
     }
     if (complete > 0) {
-      stopped_ = true;
+      found_ = held_.substr(held_.size() - complete);
       held_.resize(held_.size() - complete);
       return std::exchange(held_, {});
     }

@@ -32,7 +32,8 @@ class StopMatcher {
 
   // The text that can no longer be part of a stop string. Once stopped, nothing.
   std::string push(std::string_view text);
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return !found_.empty(); }
+  const std::string& found() const { return found_; }  // The string that stopped it.
   // At the end: what was held back because it might have begun a stop string.
   std::string finish();
 
@@ -48,7 +49,7 @@ class StopMatcher {
 
   std::vector<Stop> stops_;
   std::string held_;
-  bool stopped_ = false;
+  std::string found_;
 };
 
 }  // namespace tessera

@@ -55,13 +55,13 @@ class ModelFile:
         self.eos = meta["tokenizer.ggml.eos_token_id"]
         self.template = meta.get("tokenizer.chat_template", "")
 
-    def with_markup(self, path):
-        """Writes a copy that uses markup.jinja and has its last ordinary tokens become MARKUP."""
+    def with_markup(self, path, tags=MARKUP):
+        """Writes a copy that uses markup.jinja and has its last ordinary tokens become `tags`."""
         meta = dict(self._meta)
         tokens, types = list(self.vocab), list(meta["tokenizer.ggml.token_type"][1])
         ordinary = [token for token, kind in enumerate(types) if kind == _NORMAL_TOKEN]
         gone = set()
-        for tag in (tag for tag in MARKUP if tag not in tokens):
+        for tag in (tag for tag in tags if tag not in tokens):
             token = ordinary.pop()
             gone.add(tokens[token])
             tokens[token], types[token] = tag, _USER_DEFINED_TOKEN

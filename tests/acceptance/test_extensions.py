@@ -144,10 +144,10 @@ def test_template_gets_its_variables_and_tools(agent):
 def test_refusal_names_the_field(server):
     cases = [
         (CHAT, "tools", {"tools": [TOOL]}),
-        (CHAT, "tool_choice", {"tools": [TOOL], "tool_choice": "required"}),
+        (CHAT, "tool_choice", {"tools": [TOOL], "tool_choice": "always"}),
         (CHAT, "functions", {"functions": [TOOL["function"]]}),
-        (CHAT, "response_format", {"response_format": {"type": "json_object"}}),
-        (CHAT, "reasoning_effort", {"reasoning_effort": "low"}),
+        (CHAT, "response_format.type", {"response_format": {"type": "yaml"}}),
+        (CHAT, "reasoning_effort", {"reasoning_effort": "utmost"}),
         (CHAT, "modalities", {"modalities": ["text", "audio"]}),
         (CHAT, "messages[0].content[0].type", {"messages": [{"role": "user", "content": [IMAGE]}]}),
         (CHAT, "messages[1].role", {"messages": [*HELLO, {"role": "wizard", "content": ""}]}),

@@ -21,10 +21,17 @@ constexpr Token kEnd = 2;
 constexpr Token kDeviceFails = -1;
 constexpr Token kNotFinite = -2;
 
+// Control tokens, but for the last three.
+const std::vector<std::string> kTags = {"<|channel>",   "<channel|>", "<|tool_call>",
+                                        "<tool_call|>", "<|\"|>",     "<|image>",
+                                        "thought",      "call:f{s:",  "}"};
+
 // Every sequence gets the script's tokens in turn, and then its last one for ever.
 class ScriptedRunner final : public Runner {
  public:
   explicit ScriptedRunner(std::vector<Token> script) : script_(std::move(script)) {}
+
+  std::atomic<bool> stalled = false;
 
   const RunnerLimits& limits() const override { return limits_; }
   void start(int /*slot*/, const Sampling& /*sampling*/,
@@ -43,6 +50,7 @@ class ScriptedRunner final : public Runner {
   }
   bool ready() const override { return true; }
   StepResult collect() override {
+    stalled.wait(true);
     StepResult result = std::move(flights_.front());
     flights_.pop_front();
     if (!result.samples.empty() && result.samples.front().token == kDeviceFails)
@@ -51,7 +59,7 @@ class ScriptedRunner final : public Runner {
   }
 
  private:
-  RunnerLimits limits_{.vocab = 3,
+  RunnerLimits limits_{.vocab = kEnd + 1 + static_cast<int>(kTags.size()),
                        .context = 64,
                        .pages = 1,
                        .slots = 1,
@@ -81,11 +89,17 @@ class FakeRequest final : public HttpRequest {
 };
 
 Tokenizer small_tokenizer() {
-  return Tokenizer({.alphabet = Alphabet::Characters,
-                    .tokens = {"a", "b", "<end>"},
-                    .added = {{.id = kEnd, .control = true}},
-                    .scores = {0, 0, 0},
-                    .eos = kEnd});
+  Vocabulary vocabulary{.alphabet = Alphabet::Characters,
+                        .tokens = {"a", "b", "<end>"},
+                        .added = {{.id = kEnd, .control = true}},
+                        .eos = kEnd};
+  for (const std::string& tag : kTags) {
+    const auto id = static_cast<Token>(vocabulary.tokens.size());
+    vocabulary.added.push_back({.id = id, .control = tag.starts_with('<')});
+    vocabulary.tokens.push_back(tag);
+  }
+  vocabulary.scores.resize(vocabulary.tokens.size());
+  return Tokenizer(vocabulary);
 }
 
 struct Fixture {
@@ -101,7 +115,8 @@ struct Fixture {
   ScriptedRunner runner;
   Engine engine{runner};
   Tokenizer tokenizer = small_tokenizer();
-  ServedModel model{"scripted", engine, tokenizer, ChatTemplate("a", tokenizer)};
+  ServedModel model{"scripted", engine, tokenizer,
+                    ChatTemplate("a{# <|tool_call> <channel|> #}", tokenizer)};
   Service service{{}};
 };
 
@@ -195,6 +210,44 @@ TEST_CASE("tokens that the engine ran on to after a stop string are not billed")
   const Json reply = Json::parse(f.call(kCompletions, R"({"prompt":[0],"stop":"b"})").body);
   CHECK(reply["choices"][0]["text"] == "a");
   CHECK(reply["usage"]["completion_tokens"] == 2);
+}
+
+TEST_CASE("a syntax's control tokens reach the parser, and no others reach the client") {
+  const std::string reply =
+      "<|channel>thoughta<channel|>b<|image><|tool_call>call:f{s:<|\"|>a<|\"|>}<tool_call|><end>";
+  Fixture f(small_tokenizer().encode(reply));
+  const Json whole = Json::parse(f.call("/v1/chat/completions", R"({
+      "messages": [{"role": "user", "content": ""}], "tools": [{"function": {"name": "f"}}]})")
+                                     .body);
+  const Json& message = whole["choices"][0]["message"];
+  CHECK(message["reasoning_content"] == "a");
+  CHECK(message["content"] == "b");
+  CHECK(message["tool_calls"][0]["function"]["arguments"] == R"({"s":"a"})");
+  CHECK(whole["usage"]["completion_tokens_details"]["reasoning_tokens"] == 3);
+}
+
+TEST_CASE("a stream that has nothing to say keeps alive") {
+  Fixture f({kA, kEnd});
+  f.runner.stalled = true;
+  std::string sent;
+  f.call(kCompletions, kStreamed).stream([&](std::string_view bytes) {
+    sent += bytes;
+    f.runner.stalled = sent.empty();
+    f.runner.stalled.notify_all();
+    return true;
+  });
+  CHECK(sent.starts_with(": keep-alive\n\n"));
+  CHECK(sent.ends_with("data: [DONE]\n\n"));
+}
+
+TEST_CASE("each dialect has its own event for a failure") {
+  Fixture f({kA, kNotFinite});
+  CHECK(contains(read_stream(f.call("/v1/responses", R"({"input":"","stream":true})")),
+                 "event: response.failed\n"));
+  const std::string messages =
+      R"({"messages":[{"role":"user","content":""}],"max_tokens":9,"stream":true})";
+  CHECK(contains(read_stream(f.call("/v1/messages", messages)),
+                 "event: error\ndata: {\"type\":\"error\",\"error\":{\"type\":\"api_error\""));
 }
 
 TEST_CASE("a body keeps its keys' order, and the last of a repeated key") {

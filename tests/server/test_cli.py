@@ -56,6 +56,8 @@ def assert_fails(result, words):
         (["-ngl", "20"], "every layer runs on one device"),
         (["-ngl", "0"], "--device cpu"),
         (["--api-key", ""], "API key must not be empty"),
+        (["--cors-origins", "chat.test"], "is not an origin"),
+        (["--chat-template-file", "absent.jinja"], "absent.jinja"),
         (["--device", "cuda:99"], "no device 'cuda:99'"),
         (["--kernels", "warp"], "'warp'"),
         (["-c", str(2**30)], "does not fit"),

@@ -1,0 +1,28 @@
+#include "server/block_writer.h"
+
+#include <utility>
+
+namespace tessera {
+
+std::string BlockWriter::events(const Delta& delta) {
+  std::string events;
+  for (const ReplyPart& piece : delta.parts) {
+    if (open_ && reply_.parts.back().kind != piece.kind) events += close_open_block(false);
+    append_part(reply_.parts, piece);
+    if (!std::exchange(open_, true)) events += open_block(piece);
+    events += extend_block(piece);
+    if (piece.kind == ReplyPart::Kind::kCall) events += close_open_block(false);
+  }
+  if (open_ && delta.ending) events += close_open_block(delta.ending == Ending::kLength);
+  reply_.calls = delta.calls;
+  reply_.ending = delta.ending;
+  reply_.stop_string = delta.stop_string;
+  return events;
+}
+
+std::string BlockWriter::close_open_block(bool cut_off) {
+  open_ = false;
+  return close_block(reply_.parts.back(), cut_off);
+}
+
+}  // namespace tessera

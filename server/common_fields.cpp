@@ -1,0 +1,171 @@
+#include "server/common_fields.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <random>
+
+#include "server/limits.h"
+
+namespace tessera {
+namespace {
+
+using Int64 = std::numeric_limits<int64_t>;
+
+// Below this, dividing by the temperature could overflow, and no other token would win anyway.
+constexpr float kGreedyTemperature = 1e-5F;
+constexpr float kMaxBias = 100;
+
+uint64_t random_bits() {
+  std::random_device source;
+  return std::uniform_int_distribution<uint64_t>()(source);
+}
+
+std::optional<uint64_t> read_seed(const Field& field) {
+  if (field && field.json().is_number_unsigned()) return field.json().get<uint64_t>();
+  const int64_t seed = field.integer(Int64::min(), Int64::max(), -1);
+  if (seed == -1) return std::nullopt;  // What llama-server's clients send for "any".
+  return static_cast<uint64_t>(seed);
+}
+
+// llama-server's clients write false to ban a token.
+float read_bias(const Field& field, const Json& value) {
+  if (value.is_boolean() && !value.get<bool>()) return -kMaxBias;
+  if (!value.is_number() || std::abs(value.get<double>()) > kMaxBias)
+    field.refuse(fmt::format("must have numbers from -{0} to {0} as its values, not {1}", kMaxBias,
+                             describe(value)));
+  return value.get<float>();
+}
+
+Token read_biased_token(const Field& field, const std::string& id, int vocab) {
+  Token token = -1;
+  const char* const end = id.data() + id.size();
+  if (std::from_chars(id.data(), end, token).ptr != end || token < 0 || token >= vocab)
+    field.refuse(fmt::format("must have token ids from 0 to {} as its keys, not {}", vocab - 1,
+                             describe(id)));
+  return token;
+}
+
+// OpenAI's object, or llama-server's array of pairs, where a text stands for each of its tokens.
+std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, const ServedModel& model) {
+  if (!field) return {};
+  std::map<Token, float> biases;
+  if (!field.json().is_array()) {
+    for (const auto& [key, value] : field.object().get_ref<const Json::object_t&>())
+      biases[read_biased_token(field, key, model.vocab())] = read_bias(field, value);
+    return {biases.begin(), biases.end()};
+  }
+  for (const Json& pair : field.json()) {
+    if (!pair.is_array() || pair.size() != 2)
+      field.refuse("must be an object, or an array of pairs of a token and its bias");
+    const float bias = read_bias(field, pair[1]);
+    if (!pair[0].is_string())
+      biases[read_biased_token(field, dump(pair[0]), model.vocab())] = bias;
+    else
+      for (const Token token : model.tokenizer.encode(pair[0].get_ref<const std::string&>()))
+        biases[token] = bias;
+  }
+  return {biases.begin(), biases.end()};
+}
+
+Sampling read_sampling(const Field& body, const ServedModel& model) {
+  const float repetition_penalty = body["repetition_penalty"].number(0.01, 100, 1);
+  Sampling sampling{
+      .temperature = body["temperature"].number(0, 2, 1),
+      .top_k = static_cast<int>(
+          std::clamp<int64_t>(body["top_k"].integer(-1, Int64::max(), 0), 0, model.vocab())),
+      .top_p = body["top_p"].number(0, 1, 1),
+      .min_p = body["min_p"].number(0, 1, 0),
+      .repeat_penalty = body["repeat_penalty"].number(0.01, 100, repetition_penalty),
+      .presence_penalty = body["presence_penalty"].number(-2, 2, 0),
+      .frequency_penalty = body["frequency_penalty"].number(-2, 2, 0),
+      .bias = read_logit_bias(body["logit_bias"], model),
+  };
+  if (sampling.temperature < kGreedyTemperature || sampling.top_p == 0) sampling.temperature = 0;
+  return sampling;
+}
+
+// llama-server's and vLLM's own ways to constrain a reply.
+void refuse_constraints(const Field& body) {
+  refuse_any_of(body, {"grammar", "json_schema", "structured_outputs", "guided_json",
+                       "guided_regex", "guided_choice", "guided_grammar"});
+}
+
+// Other servers' settings. Front ends send them unasked, at the value that turns them off.
+void refuse_foreign_sampling(const Field& body) {
+  constexpr std::pair<std::string_view, int> kOff[] = {
+      {"n_predict", -1}, {"min_tokens", 0},     {"typical_p", 1},
+      {"mirostat", 0},   {"dry_multiplier", 0}, {"xtc_probability", 0}};
+  for (const auto& [name, off] : kOff)
+    if (const Field field = body[name]; field && field.json() != off) refuse_unsupported(field);
+  refuse_any_of(body, {"stop_token_ids"});
+}
+
+}  // namespace
+
+Job read_common_fields(const Field& body, const ServedModel& model) {
+  if (body["model"]) body["model"].text();  // Any name will do.
+  refuse_constraints(body);
+  refuse_foreign_sampling(body);
+
+  Job job{.stream = body["stream"].flag(false)};
+  job.request.stop_strings = read_stop_strings(body["stop"]);
+  Request& work = job.request.work;
+  work.choices = static_cast<int>(body["n"].integer(1, kMaxChoicesPerPrompt, 1));
+  work.sampling = read_sampling(body, model);
+  for (const Token token : model.tokenizer.suppressed_tokens())
+    if (token < model.vocab()) work.sampling.bias.emplace_back(token, -INFINITY);
+  const std::optional<uint64_t> seed = read_seed(body["seed"]);
+  work.sampling.seed = seed ? *seed : random_bits();
+  work.prompts_share_seeds = seed.has_value();
+  work.cache_prompt = body["cache_prompt"].flag(true);
+  if (!body["ignore_eos"].flag(false)) work.stop_tokens = model.tokenizer.end_tokens();
+  return job;
+}
+
+Job read_common_fields_for_one(const Field& body, const ServedModel& model) {
+  Job job = read_common_fields(body, model);
+  if (job.request.work.choices > 1) refuse_unsupported(body["n"], "above 1 on this route");
+  return job;
+}
+
+int read_max_tokens(const Field& field, int fallback) {
+  const int64_t tokens = field.integer(-1, Int64::max(), fallback);
+  // -1 is what llama-server's clients send for "any number".
+  return tokens == -1 ? kNoTokenLimit : static_cast<int>(std::min<int64_t>(tokens, kNoTokenLimit));
+}
+
+std::vector<std::string> read_stop_strings(const Field& field) {
+  if (!field) return {};
+  const auto read = [&field](const Json& stop) {
+    if (!stop.is_string()) field.refuse("must be a string or an array of strings");
+    if (stop.get_ref<const std::string&>().size() > kMaxStopBytes)
+      field.refuse(fmt::format("may hold strings of at most {} bytes", kMaxStopBytes));
+    return stop.get<std::string>();
+  };
+  if (!field.json().is_array()) return {read(field.json())};
+  if (field.size() > kMaxStopStrings)
+    field.refuse(fmt::format("may hold at most {} strings", kMaxStopStrings));
+  std::vector<std::string> stops;
+  for (const Json& stop : field.json()) stops.push_back(read(stop));
+  return stops;
+}
+
+void refuse_unsupported(const Field& field, std::string_view detail) {
+  field.refuse(fmt::format("is not supported{}{}", detail.empty() ? "" : " ", detail),
+               "unsupported_parameter");
+}
+
+void refuse_any_of(const Field& body, std::initializer_list<std::string_view> fields) {
+  for (const std::string_view name : fields) {
+    const Field field = body[name];
+    const bool asks_nothing = !field || field.json() == Json("") || field.json() == Json::array();
+    if (!asks_nothing) refuse_unsupported(field);
+  }
+}
+
+}  // namespace tessera

@@ -1,0 +1,27 @@
+// The fields that every dialect reads alike: sampling, stopping and streaming.
+#pragma once
+
+#include <initializer_list>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "server/dialect.h"
+
+namespace tessera {
+
+// All but the prompts, max_tokens and logprobs, which each dialect spells in its own way.
+Job read_common_fields(const Field& body, const ServedModel& model);
+// The same, for a dialect whose reply has no room for several choices.
+Job read_common_fields_for_one(const Field& body, const ServedModel& model);
+
+inline constexpr int kNoTokenLimit = std::numeric_limits<int>::max();
+int read_max_tokens(const Field& field, int fallback = kNoTokenLimit);
+std::vector<std::string> read_stop_strings(const Field& field);
+
+// For a field that would change the reply, and that tessera cannot honour.
+[[noreturn]] void refuse_unsupported(const Field& field, std::string_view detail = {});
+void refuse_any_of(const Field& body, std::initializer_list<std::string_view> fields);
+
+}  // namespace tessera

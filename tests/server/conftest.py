@@ -1,0 +1,81 @@
+"""A server that says what a test wants it to."""
+
+import json
+
+import httpx
+import pytest
+
+from tests.acceptance.modelfile import MARKUP, ModelFile
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+# Each of these is one token of the model.
+REPLIES = {
+    "calls": "<think>\nTwo rooms.\n</think>\n\nOn it.\n"
+    + call("set_lamp", room="hall", on=True)
+    + "\n"
+    + call("set_lamp", room="attic", on=False),
+    "answer": "<think>\nIt worked.\n</think>\n\nThe hall is lit. Goodbye.",
+    "cut_off": "On it.\n" + call("set_lamp", room="hall", on=True)[:-20],
+    "patch": call("apply_patch", input="*** Begin\n*** End"),
+    "grouped": call("house__set_lamp", room="hall", on=True),
+}
+FIM = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>")
+
+
+class Puppet:
+    def __init__(self, server, model):
+        self.url, self.model = server.url, model
+        self.http = httpx.Client(base_url=server.url, timeout=300, trust_env=False)
+
+    def says(self, name):
+        """Fields under which the reply is REPLIES[name]: the penalty then lets it end."""
+        bias = {self.model.vocab.index(REPLIES[name]): 100, self.model.eos: 50}
+        return {"logit_bias": bias, "repeat_penalty": 100, "temperature": 0}
+
+    def post(self, path, status=200, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == status, response.text
+        return response.json()
+
+
+@pytest.fixture(scope="session")
+def puppet_model(synth_model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("puppet") / "puppet.gguf"
+    return ModelFile(synth_model("tiny-llama")).with_markup(
+        path, [*MARKUP, *FIM, *REPLIES.values()]
+    )
+
+
+@pytest.fixture
+def start_puppet(start_server, puppet_model):
+    puppets = []
+
+    def start(*flags):
+        server = start_server(puppet_model.path, "--device", "cpu", "-t", 1, "-c", 4096, *flags)
+        puppets.append(Puppet(server, puppet_model))
+        return puppets[-1]
+
+    yield start
+    for puppet in puppets:
+        puppet.http.close()
+
+
+@pytest.fixture
+def puppet(start_puppet):
+    return start_puppet()
+
+
+@pytest.fixture
+def with_template(start_puppet, tmp_path):
+    """with_template(source) is a Puppet with that chat template."""
+
+    def start(source):
+        path = tmp_path / "template.jinja"
+        path.write_text(source)
+        return start_puppet("--chat-template-file", path)
+
+    return start
