@@ -33,4 +33,6 @@ format:
 
 check-full: test
 	@scripts/check-full.sh
+	@scripts/setup.sh lm_eval
+	$(PYTHON) -m tests.evaluation.compare_backends "$$BUILD/tessera"
 	@scripts/check-image.sh $(PYTHON)

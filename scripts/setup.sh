@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: setup.sh build|test|lint...
+# usage: setup.sh build|test|lint|lm_eval...
 #
 # Installs what those jobs need and the machine lacks. It installs only here:
 #   .deps    the libraries of environment.yml, from conda-forge
@@ -116,6 +116,8 @@ pip_install() {
 }
 
 setup_test() { pip_install tests/requirements.txt; }
+
+setup_lm_eval() { pip_install tests/evaluation/requirements.txt; }
 
 setup_lint() {
   if ! have clang-format-19 || ! have clang-tidy-19; then
