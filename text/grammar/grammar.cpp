@@ -79,6 +79,7 @@ class ReplyBuilder {
     const CallSyntax& syntax = *reply_.syntax.calls;
     const std::vector<RuleId> arguments = all_arguments(syntax);
     std::vector<RuleId> options;
+    options.reserve(arguments.size());
     for (size_t tool = 0; tool < arguments.size(); ++tool)
       options.push_back(rules_.sequence({rules_.text(reply_.tools[tool].name),
                                          speller_.markup(syntax.after_name), arguments[tool]}));
