@@ -38,7 +38,8 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
 
 #ifdef TESSERA_HOPPER
 KernelSet hopper_kernels(const cudaDeviceProp& card) {
-  static constexpr ExpertKernels kExperts{mix_pairwise_mma, 0.75F, grouped_wgmma, 64, kWideBundle};
+  static constexpr ExpertKernels kExperts{mix_pairwise_mma, 0.75F, grouped_wgmma, kWideBundle / 2,
+                                          kWideBundle};
   return {.name = "hopper",
           .few_tokens = 16,  // From there on, wgmma wins.
           .linear_few = linear_skinny,

@@ -57,7 +57,18 @@ class Chooser {
 
   GPU_INLINE float score(float logit) const {
     if (router_.score == ExpertScore::kSoftmax) return __expf(logit - shift_) * share_;
-    return sqrtf(fmaxf(logit, 0) + log1pf(__expf(-fabsf(logit))));
+    const float softplus = fmaxf(logit, 0) + log_of_one_plus(__expf(-fabsf(logit)));
+    return softplus * rsqrtf(fmaxf(softplus, 0x1p-126F));
+  }
+
+  // For x from 0 to 1, as 2 atanh(x / (2 + x)). The library's has branches, which would make a
+  // lane's scores wait for each other.
+  GPU_INLINE static float log_of_one_plus(float x) {
+    const float z = __fdividef(x, 2 + x);
+    float series = 0;
+#pragma unroll
+    for (int n = 13; n > 0; n -= 2) series = fmaf(series, z * z, 2.0F / n);
+    return series * z;
   }
 
   template <int kEach>

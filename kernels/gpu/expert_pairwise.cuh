@@ -18,9 +18,8 @@
 namespace tessera::gpu {
 
 inline constexpr int kUpWarps = kPanelRows / kTileRows;
-inline constexpr int kUpBlocks = 3;  // On one multiprocessor.
-inline constexpr int kDownWarps = 12;
-inline constexpr int kDownBlocks = 2;
+inline constexpr int kUpBlocks = 3;    // On one multiprocessor.
+inline constexpr int kDownWarps = 24;  // On one multiprocessor, in one block or two.
 inline constexpr int kRowPairs = kTileRows / 2;
 
 // HIP reads the second bound as waves on each SIMD.
@@ -68,20 +67,44 @@ GPU_INLINE int expert_of_block(const Routing& routing, int row, int slot) {
   return expert;
 }
 
-// Returns the row's unit.
-GPU_INLINE float stage_row(const Pairwise& p, size_t row, uint16_t* token) {
-  float unit;
-  if (p.source.x.data != nullptr) {
-    unit = RowNorm(p.source.norm, p.source.x.cols)
-               .apply(p.source.x.data + row * p.source.x.cols, token, p.x.stride);
-  } else {
-    unit = p.x.units[row];
+// The block's row, on its way to shared memory. It is asked for before any weights are, as its
+// loads would queue behind theirs.
+class StagedRow : RowShare {
+ public:
+  GPU_INLINE StagedRow(const Pairwise& p, size_t row)
+      : RowShare(p.source.x.cols),
+        p_(p),
+        row_(p.source.x.data + row * p.source.x.cols),
+        norm_(p.source.norm, p.source.x.cols) {
+    await_inputs();
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = read(row_, i);
+    if (p.source.x.data != nullptr) return;
+    unit_ = p.x.units[row];
     for (int col = 8 * threadIdx.x; col < p.x.stride; col += 8 * kUpWarps * kWarp)
-      store(token + col, load<Words<4>>(p.x.row(row) + col));
+      copy_async(values() + col, p.x.row(row) + col);
+    commit_copies();
   }
-  __syncthreads();
-  return unit;
-}
+
+  GPU_INLINE static uint16_t* values() { return reinterpret_cast<uint16_t*>(dynamic_shared()); }
+
+  // Returns the row's unit.
+  GPU_INLINE float finish() {
+    if (p_.source.x.data != nullptr)
+      unit_ = norm_.apply([&](int i) { return held_[i]; }, [&](int i) { return read(row_, i); },
+                          values(), p_.x.stride);
+    await_copies<0>();
+    __syncthreads();
+    return unit_;
+  }
+
+ private:
+  const Pairwise& p_;
+  const float* row_;
+  RowNorm norm_;
+  float4 held_[kHeld];
+  float unit_ = 0;
+};
 
 // The grid is (strips, slot, row). `splits` warps share a strip.
 template <class Dot>
@@ -91,22 +114,22 @@ __global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise
   const int row = blockIdx.z;
   const int first_strip = blockIdx.x * (kUpWarps / splits);
   const int split = warp_id() % splits;
-  begin_kernel();
+  start_next_kernel();
+  StagedRow token(p, row);
   const int expert = expert_of_block(p.routing, row, blockIdx.y);
   const uint8_t* strip =
       segment.strip(expert * segment.strips() + first_strip + warp_id() / splits);
   constexpr int kAheadBytes = 5 << 10;
   prefetch_range(strip, min(segment.strip_bytes, splits * kAheadBytes), split * kWarp + lane_id(),
                  splits * kWarp);
-  auto* token = reinterpret_cast<uint16_t*>(dynamic_shared());
-  const float unit = stage_row(p, row, token);
+  const float unit = token.finish();
 
   float sums[2] = {};
   with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
     using Tile = typename decltype(tag)::Type;
 #pragma unroll 1
     for (int slab = split; slab * Tile::kSlabTiles < segment.col_tiles; slab += splits)
-      Dot::template add<Tile>(segment, strip, slab, token, sums);
+      Dot::template add<Tile>(segment, strip, slab, StagedRow::values(), sums);
   });
   if (gridDim.z == 1) {
     const int strips = p.down.strips();
@@ -129,11 +152,12 @@ __global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise
 
 // The grid is (strip, row).
 template <class Dot>
-__global__ void PAIRWISE_BOUNDS(kDownWarps, kDownBlocks) pairwise_down_kernel(Pairwise p) {
+__global__ void PAIRWISE_BOUNDS(kDownWarps, 1) pairwise_down_kernel(Pairwise p) {
   __shared__ WarpSums<kDownWarps> warp_sums;
   const Segment& segment = p.down;
   const Routes& routes = p.routing.routes;
   const HalfRows& hidden = p.hidden.gated;
+  const int warps = blockDim.x / kWarp;
   const int first_pair = blockIdx.y * routes.used;
   begin_kernel();
   const int out_row = blockIdx.x * kTileRows + 2 * threadIdx.x;
@@ -147,7 +171,7 @@ __global__ void PAIRWISE_BOUNDS(kDownWarps, kDownBlocks) pairwise_down_kernel(Pa
     using Tile = typename decltype(tag)::Type;
     const unsigned slabs = ceil_div(segment.col_tiles, Tile::kSlabTiles);
 #pragma unroll 1
-    for (unsigned item = warp_id(); item < routes.used * slabs; item += kDownWarps) {
+    for (unsigned item = warp_id(); item < routes.used * slabs; item += warps) {
       const int pair = first_pair + item / slabs;
       const float factor = routes.weights[pair] * hidden.units[pair];
       const uint8_t* strip = segment.strip(routes.experts[pair] * segment.strips() + blockIdx.x);
@@ -161,7 +185,7 @@ __global__ void PAIRWISE_BOUNDS(kDownWarps, kDownBlocks) pairwise_down_kernel(Pa
   warp_sums.put(totals);
   __syncthreads();
   if (!finishes) return;
-  const float2 sum = warp_sums.total(0, kDownWarps, threadIdx.x);
+  const float2 sum = warp_sums.total(0, warps, threadIdx.x);
   store(target, float2{before.x + sum.x, before.y + sum.y});
 }
 
@@ -176,8 +200,9 @@ void mix_pairwise(Queue& queue, const Pairwise& p) {
   queue.launch(pairwise_up_kernel<Dot>,
                {dim3(splits * panels, routes.used, routes.rows), kUpWarps * kWarp, 2 * p.x.stride},
                p, splits);
-  queue.launch(pairwise_down_kernel<Dot>,
-               {dim3(ceil_div(p.down.rows, kTileRows), routes.rows), kDownWarps * kWarp}, p);
+  const int strips = ceil_div(p.down.rows, kTileRows);
+  const int warps = strips * routes.rows <= queue.multiprocessors ? kDownWarps : kDownWarps / 2;
+  queue.launch(pairwise_down_kernel<Dot>, {dim3(strips, routes.rows), warps * kWarp}, p);
 }
 
 }  // namespace tessera::gpu

@@ -146,6 +146,10 @@ class Layer {
     for (size_t pair = row * shape_.used; pair < (row + 1) * shape_.used; ++pair) {
       const std::vector<float>* parts = &values_[size_t{3} * problem.routes.experts[pair]];
       const double weight = problem.routes.weights[pair];
+      double same = 0;  // An expert that is named twice makes the same errors twice.
+      for (size_t other = row * shape_.used; other < (row + 1) * shape_.used; ++other)
+        if (problem.routes.experts[other] == problem.routes.experts[pair])
+          same += problem.routes.weights[other];
       const std::vector<double> gate = times(parts[0], x);
       const std::vector<double> up = times(parts[1], x);
       std::vector<double> h(hidden);
@@ -155,7 +159,7 @@ class Layer {
       const std::vector<double> y = times(parts[2], h);
       for (size_t i = 0; i < width; ++i) {
         sums[i] += weight * y[i];
-        squares[i] += weight * weight * size * shape_.hidden *
+        squares[i] += weight * same * size * shape_.hidden *
                       mean_square(std::span(parts[2]).subspan(i * hidden, hidden));
       }
     }

@@ -2,11 +2,11 @@
 //
 // Work      One persistent block on each multiprocessor takes jobs of 256 rows x one bundle, which
 //           is as wide as its tokens need: 16 to 128. A warpgroup of producers gathers the tokens
-//           and copies packed slabs. Four more each dequantise a tile and then multiply it; one's
-//           product hides the others' dequantising.
+//           and copies packed slabs. Four more each dequantise a round of tiles and then multiply
+//           it; one's product hides the others' dequantising.
 // Numerics  f16 weights and activations, f32 sums.
-// Roofline  A tile takes 2 cycles of a tensor core for each token, and about 120 instructions: up
-//           to 60 tokens an expert, the bound is dequantising or memory, and then the f16 rate.
+// Roofline  A tile takes 2 cycles of a tensor core for each token, and 120 to 180 instructions: up
+//           to 100 tokens an expert, the bound is dequantising or memory, and then the f16 rate.
 #include <algorithm>
 
 #include "kernels/cuda/expert_kernels.h"
@@ -23,15 +23,15 @@ constexpr int kStrips = 16;  // One for each consumer warp.
 constexpr int kProducerWarps = kWarpgroup / kWarp;
 constexpr int kThreads = (kStrips + kProducerWarps) * kWarp;
 constexpr int kMaxStages = 16;
+constexpr int kHalfBundle = kWideBundle / 2;
 
 struct Problem {
   HalfRows x;
   Segment segment;
   Output out;
   Grouping groups;
-  int bands;  // Of kStrips strips.
-  int slab_tiles, slab_bytes;
-  int box_bytes;  // A tile's columns of one bundle.
+  int bands;                   // Of kStrips strips.
+  int slab_tiles, slab_bytes;  // Of one stage: slabs shorter than a round are copied together.
   int token_stages, slab_stages;
   int slabs_offset;
 };
@@ -49,14 +49,33 @@ struct alignas(1024) Rings {
   }
 };
 
+// Tiles between two visits to the rings. Narrow bundles leave registers for two, and would
+// otherwise wait on the latency of a visit.
+constexpr int round_tiles(int tokens) { return kWideBundle / tokens; }
+
 // Shared memory holds the rings' barriers, then the tokens' stages, then the slabs'.
-GPU_INLINE Rings& rings() { return *reinterpret_cast<Rings*>(aligned_shared()); }
-GPU_INLINE uint8_t* token_stage(const Problem& p, int slot) {
-  return aligned_shared() + sizeof(Rings) + slot * p.box_bytes;
-}
-GPU_INLINE uint8_t* slab_stage(const Problem& p, int slot, int strip) {
-  return aligned_shared() + p.slabs_offset + (slot * kStrips + strip) * p.slab_bytes;
-}
+class Shared {
+ public:
+  static constexpr int kTokenBytes = kWideBundle * kPanelRowBytes;
+
+  // The shuffle keeps the address in a register. Otherwise each use would read a special one.
+  GPU_INLINE explicit Shared(const Problem& p)
+      : p_(p),
+        start_(static_cast<uint8_t*>(__cvta_shared_to_generic(
+            __shfl_sync(0xffffffff, shared_address(aligned_shared()), 0)))) {}
+
+  GPU_INLINE Rings& rings() const { return *reinterpret_cast<Rings*>(start_); }
+  GPU_INLINE uint8_t* tokens(int slot) const {
+    return start_ + (sizeof(Rings) + slot * kTokenBytes);
+  }
+  GPU_INLINE uint8_t* slab(int slot, int strip) const {
+    return start_ + (p_.slabs_offset + (slot * kStrips + strip) * p_.slab_bytes);
+  }
+
+ private:
+  const Problem& p_;
+  uint8_t* const start_;
+};
 
 // Counts as one arrival, once all of this thread's copy_async() have landed.
 GPU_INLINE void arrive_after_copies(Barrier& barrier) {
@@ -77,6 +96,7 @@ GPU_INLINE void for_each_job(const Problem& p, Visit visit) {
   }
 }
 
+template <int kTokens>
 class Producer {
  public:
   GPU_INLINE explicit Producer(const Problem& p) : p_(p) {}
@@ -92,7 +112,7 @@ class Producer {
     // Past the last strip, any weights will do.
     const int strips = p_.segment.strips();
     const int strip = bundle.expert * strips + min(first_strip + own_strip(), strips - 1);
-    for (int tile = 0, offset = 0; tile < p_.segment.col_tiles; ++tile) {
+    for (int tile = 0, offset = 0; tile < p_.segment.col_tiles; tile += round_tiles(kTokens)) {
       if ((tile & (p_.slab_tiles - 1)) == 0) {
         copy_slabs(strip, offset);
         offset += p_.slab_bytes;
@@ -104,7 +124,7 @@ class Producer {
  private:
   static constexpr int kChunks = kPanelRowBytes / kChunkBytes;
   static constexpr int kPassTokens = kWarpgroup / kChunks;
-  static constexpr int kPasses = kWideBundle / kPassTokens;
+  static constexpr int kPasses = kTokens / kPassTokens;
   static constexpr int kWarpStrips = kStrips / kProducerWarps;
 
   GPU_INLINE static int thread() { return threadIdx.x % kWarpgroup; }
@@ -112,37 +132,47 @@ class Producer {
 
   GPU_INLINE void copy_slabs(int strip, int offset) {
     const int bytes = min(p_.segment.strip_bytes - offset, p_.slab_bytes);
-    Barrier& full = rings().slabs.acquire(slabs_);
+    Barrier& full = shared_.rings().slabs.acquire(slabs_);
     if (lane_id() == 0) full.arrive_expecting(kWarpStrips * bytes);
     __syncwarp();
     if (lane_id() < kWarpStrips)
-      copy_bulk(slab_stage(p_, slabs_.slot, own_strip()), p_.segment.strip(strip) + offset, bytes,
+      copy_bulk(shared_.slab(slabs_.slot, own_strip()), p_.segment.strip(strip) + offset, bytes,
                 full);
     slabs_.advance(p_.slab_stages);
   }
 
-  // Rows past the bundle's end keep what they held: nobody reads their sums.
+  // Rows past the bundle's end keep what they held: nobody reads their sums. A tile past the last
+  // one is zeros.
   GPU_INLINE void copy_tokens(const uint32_t (&chunks)[kPasses], int tokens, int tile) {
-    Barrier& full = rings().tokens.acquire(tokens_);
-    uint8_t* to = SharedTile<kPanelRowBytes>{token_stage(p_, tokens_.slot)}.at(thread() / kChunks,
-                                                                               thread() % kChunks);
-    const auto* from = reinterpret_cast<const uint4*>(p_.x.values) + tile * kChunks;
+    Barrier& full = shared_.rings().tokens.acquire(tokens_);
+    uint8_t* to = SharedTile<kPanelRowBytes>{shared_.tokens(tokens_.slot)}.at(thread() / kChunks,
+                                                                              thread() % kChunks);
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i)
-      if (i * kPassTokens < tokens)
-        copy_async(to + i * kPassTokens * kPanelRowBytes, from + chunks[i]);
+    for (int box = 0; box < round_tiles(kTokens); ++box) {
+      const bool present = box == 0 || tile + box < p_.segment.col_tiles;
+      const auto* from =
+          reinterpret_cast<const uint4*>(p_.x.values) + (present ? tile + box : 0) * kChunks;
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i)
+        if (i * kPassTokens < tokens)
+          copy_async(to + (box * kTokens + i * kPassTokens) * kPanelRowBytes, from + chunks[i],
+                     present);
+    }
     arrive_after_copies(full);
     tokens_.advance(p_.token_stages);
   }
 
   const Problem& p_;
+  const Shared shared_{p_};
   Cursor slabs_, tokens_;
 };
 
+template <int kTokens>
 class Consumer {
-  using Sums = float[kWideBundle / 2];
-  using Fragments = uint4[kTileSteps];
-  using Units = float[kWideBundle / kWarp];
+  static constexpr int kRound = round_tiles(kTokens);
+  using Sums = float[kTokens / 2];
+  using Fragments = uint4[kRound * kTileSteps];
+  using Units = float[kTokens / kWarp];
 
  public:
   GPU_INLINE Consumer(const Problem& p, int strip) : p_(p), strip_(strip) {}
@@ -151,12 +181,12 @@ class Consumer {
     const int tokens = __shfl_sync(0xffffffff, bundle.end - bundle.first, 0);
     Units units;
 #pragma unroll
-    for (int i = 0; i < kWideBundle / kWarp; ++i)
+    for (int i = 0; i < kTokens / kWarp; ++i)
       units[i] = p_.groups.units[min(bundle.first + i * kWarp + lane_id(), bundle.end - 1)];
     Sums sums;
     with_tile(p_.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
 #pragma unroll 1
-      for (int index = 0; index < p_.segment.col_tiles; ++index) {
+      for (int index = 0; index < p_.segment.col_tiles; index += kRound) {
         Fragments fragments;
         dequantise<typename decltype(tag)::Type>(index, fragments);
         multiply(fragments, tokens, index > 0, sums);
@@ -169,25 +199,32 @@ class Consumer {
  private:
   template <class Tile>
   GPU_INLINE void dequantise(unsigned index, Fragments& fragments) {
-    const unsigned within = index % Tile::kSlabTiles;
-    if (within == 0) rings().slabs.await(slabs_);
-    Tile tile;
-    tile.read(slab_stage(p_, slabs_.slot, strip_), within, lane_id());
+    constexpr unsigned kStageTiles = Tile::kSlabTiles < kRound ? kRound : Tile::kSlabTiles;
+    const unsigned within = index % kStageTiles;
+    if (within == 0) shared_.rings().slabs.await(slabs_);
+    Tile tiles[kRound];
 #pragma unroll
-    for (int step = 0; step < kTileSteps; ++step)
-      fragments[step] = bits_as<uint4>(weight_fragment(tile, step, p_.segment));
+    for (int i = 0; i < kRound; ++i) {
+      // Past the last tile, any finite weights will do.
+      const bool present = i == 0 || Tile::kSharesFactors || index + i < p_.segment.col_tiles;
+      tiles[i].read(shared_.slab(slabs_.slot, strip_), present ? within | i : within, lane_id());
+    }
+#pragma unroll
+    for (int step = 0; step < kRound * kTileSteps; ++step)
+      fragments[step] =
+          bits_as<uint4>(weight_fragment(tiles[step / kTileSteps], step % kTileSteps, p_.segment));
     pin(fragments);
-    if (within == Tile::kSlabTiles - 1 || index + 1 == p_.segment.col_tiles) {
+    if (within + kRound == kStageTiles || index + kRound >= p_.segment.col_tiles) {
       __syncwarp();
-      rings().slabs.release_by_warp(slabs_.slot);
+      shared_.rings().slabs.release_by_warp(slabs_.slot);
       slabs_.advance(p_.slab_stages);
     }
   }
 
   GPU_INLINE void multiply(const Fragments& fragments, int tokens, bool add, Sums& sums) {
-    rings().tokens.await(tokens_);
-    multiply_within<16, kWideBundle>(fragments, tokens, add, sums);
-    rings().tokens.release_by_warp(tokens_.slot);
+    shared_.rings().tokens.await(tokens_);
+    multiply_within<16, kTokens>(fragments, tokens, add, sums);
+    shared_.rings().tokens.release_by_warp(tokens_.slot);
     tokens_.advance(p_.token_stages);
   }
 
@@ -202,11 +239,14 @@ class Consumer {
         multiply_within<kMiddle + 16, kMost>(fragments, tokens, add, sums);
     } else {
       auto& used = reinterpret_cast<float(&)[kMost / 2]>(sums);
-      const Descriptor box = Descriptor::of(token_stage(p_, tokens_.slot));
+      const Descriptor box = Descriptor::of(shared_.tokens(tokens_.slot));
       begin_products();
 #pragma unroll
-      for (int step = 0; step < kTileSteps; ++step)
-        wgmma(used, fragments[step], box + step * kStepCols * 2, add || step > 0);
+      for (int step = 0; step < kRound * kTileSteps; ++step)
+        wgmma(
+            used, fragments[step],
+            box + step / kTileSteps * kTokens * kPanelRowBytes + step % kTileSteps * kStepCols * 2,
+            add || step > 0);
       commit_products();
       await_products<0>();
       pin(used);
@@ -218,7 +258,7 @@ class Consumer {
     const Place origin{corner.token + lane_id() % 4 * 2, corner.row + lane_id() / 4 * 2};
     const auto offset = [](int i) { return Place{i / 2 * 8 + i % 2, 0}; };
 #pragma unroll
-    for (int first = 0; first < kWideBundle / 4; first += kBatch) {
+    for (int first = 0; first < kTokens / 4; first += kBatch) {
       if (offset(first).token >= tokens) break;
       float2 pairs[kBatch];
       float own_units[kBatch];
@@ -235,26 +275,28 @@ class Consumer {
   }
 
   const Problem& p_;
+  const Shared shared_{p_};
   const int strip_;
   Cursor slabs_, tokens_;
 };
 
+template <int kTokens>
 __global__ void __launch_bounds__(kThreads, 1) experts_kernel(const __grid_constant__ Problem p) {
-  rings().init();
+  Shared(p).rings().init();
   __syncthreads();
   begin_kernel();
 
   const int warp = uniform_warp_id();
   if (warp >= kStrips) {
     shrink_registers<32>();
-    Producer producer(p);
+    Producer<kTokens> producer(p);
     for_each_job(
         p, [&](const Bundle& bundle, int strip) GPU_INLINE_LAMBDA { producer.run(bundle, strip); });
     commit_copies();
     await_copies<0>();
   } else {
     grow_registers<112>();
-    Consumer consumer(p, warp);
+    Consumer<kTokens> consumer(p, warp);
     for_each_job(
         p, [&](const Bundle& bundle, int strip) GPU_INLINE_LAMBDA { consumer.run(bundle, strip); });
   }
@@ -264,11 +306,12 @@ __global__ void __launch_bounds__(kThreads, 1) experts_kernel(const __grid_const
 int size_rings(Problem& p) {
   constexpr int kRoom = kHopperSharedBytes - sizeof(Rings);
   const int slab_bytes = kStrips * p.slab_bytes;
-  p.slab_stages =
-      std::clamp((kRoom + p.slab_tiles * p.box_bytes) / (slab_bytes + p.slab_tiles * p.box_bytes),
-                 2, kMaxStages / p.slab_tiles);
-  p.token_stages = std::min((kRoom - p.slab_stages * slab_bytes) / p.box_bytes, kMaxStages);
-  p.slabs_offset = sizeof(Rings) + p.token_stages * p.box_bytes;
+  const int slab_rounds = p.slab_tiles / round_tiles(p.groups.tokens);
+  const int token_bytes = slab_rounds * Shared::kTokenBytes;
+  p.slab_stages = std::max((kRoom + token_bytes / 2) / (slab_bytes + token_bytes), 2);
+  p.token_stages = (kRoom - p.slab_stages * slab_bytes) / Shared::kTokenBytes;
+  p.slabs_offset = sizeof(Rings) + p.token_stages * Shared::kTokenBytes;
+  static_assert(kRoom / Shared::kTokenBytes < kMaxStages);
   return p.slabs_offset + p.slab_stages * slab_bytes;
 }
 
@@ -281,15 +324,17 @@ void grouped_wgmma(Queue& queue, const Product& product, const Grouping& groups)
               .segment = segment,
               .out = product.out,
               .groups = groups,
-              .bands = ceil_div(segment.strips(), kStrips),
-              .box_bytes = groups.tokens * kPanelRowBytes};
+              .bands = ceil_div(segment.strips(), kStrips)};
     with_tile(segment.layout, [&](auto tag) {
-      p.slab_tiles = decltype(tag)::Type::kSlabTiles;
-      p.slab_bytes = decltype(tag)::Type::kSlabBytes;
+      using Tile = typename decltype(tag)::Type;
+      p.slab_tiles = std::max(Tile::kSlabTiles, round_tiles(groups.tokens));
+      p.slab_bytes = Tile::strip_bytes(p.slab_tiles);
     });
     const int shared_bytes = size_rings(p);
     const int blocks = std::min(p.groups.count * p.bands, queue.multiprocessors);
-    queue.launch(experts_kernel, {dim3(blocks), kThreads, shared_bytes}, p);
+    queue.launch(
+        groups.tokens == kWideBundle ? experts_kernel<kWideBundle> : experts_kernel<kHalfBundle>,
+        {dim3(blocks), kThreads, shared_bytes}, p);
   }
 }
 
