@@ -171,6 +171,17 @@ GPU_INLINE void project_tokens(const Mix& mix, const SliceWeights& weights,
   }
 }
 
+// Keeps the memory busy while a warp multiplies. A lane has one line of a stream or of the branch.
+GPU_INLINE void prefetch_slice(const Mix& mix, int row) {
+  constexpr int kLineCols = 32;
+  constexpr int kLines = Mix::kSliceCols / kLineCols;
+  const int s = lane_id() / kLines;
+  const int col = blockIdx.x * Mix::kSliceCols + lane_id() % kLines * kLineCols;
+  if (row >= mix.rows() || col >= mix.width() || s > kStreams) return;
+  const float* branch = mix.streams.branch.data + static_cast<size_t>(row) * mix.width();
+  prefetch((s < kStreams ? mix.stream(row, s) : branch) + col);
+}
+
 // The blocks of one slice stay on the card, and their warps take the tokens in turn.
 __global__ void __launch_bounds__(kThreads, 2) join_many_kernel(Mix mix) {
   __shared__ SliceWeights weights;
@@ -195,6 +206,7 @@ __global__ void __launch_bounds__(kThreads, 2) join_many_kernel(Mix mix) {
       tokens[i].join();
       if (first + i < mix.rows()) tokens[i].write(mix, first + i);
     }
+    prefetch_slice(mix, first + kWarps * gridDim.y * kWarpTokens);
     project_tokens(mix, weights, tokens, first);
   }
 }
