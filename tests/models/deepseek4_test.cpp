@@ -9,7 +9,6 @@
 namespace tessera::test {
 namespace {
 
-constexpr int kWidth = TinyModel::kWidth;
 constexpr int kRank = 32;
 constexpr int kExperts = 4;
 
