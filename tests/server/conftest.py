@@ -2,7 +2,6 @@
 
 import json
 
-import httpx
 import pytest
 
 from tests.acceptance.modelfile import MARKUP, ModelFile
@@ -28,6 +27,8 @@ FIM = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>")
 
 class Puppet:
     def __init__(self, server, model):
+        import httpx  # Here, so that test_cli.py runs with pytest and numpy alone.
+
         self.url, self.model = server.url, model
         self.http = httpx.Client(base_url=server.url, timeout=300, trust_env=False)
 
