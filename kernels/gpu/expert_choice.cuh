@@ -6,11 +6,6 @@
 
 namespace tessera::gpu {
 
-struct Route {
-  int expert;
-  float weight;
-};
-
 class Chooser {
  public:
   GPU_INLINE Chooser(const Routing& routing, int row)
@@ -19,22 +14,27 @@ class Chooser {
         row_(row),
         logits_(routing.logits + static_cast<size_t>(row) * routing.count) {}
 
-  // Lane i gets the row's route i, and stores it if asked to.
-  GPU_INLINE Route choose(bool stores) {
+  GPU_INLINE void route() { store(choose(routing_.routes.used)); }
+
+  // Lane i gets the row's expert i, for i below `slots`.
+  GPU_INLINE int choose(int slots) {
+    return routing_.count <= 4 * kWarp   ? choose_among<4>(slots)
+           : routing_.count <= 8 * kWarp ? choose_among<8>(slots)
+                                         : choose_among<kMostExperts / kWarp>(slots);
+  }
+
+  // Writes the routes, from what choose() gave for all slots.
+  GPU_INLINE void store(int expert) const {
     const Routes& routes = routing_.routes;
-    const int expert = routing_.count <= 4 * kWarp   ? choose_among<4>()
-                       : routing_.count <= 8 * kWarp ? choose_among<8>()
-                                                     : choose_among<kMostExperts / kWarp>();
     const bool used = lane_id() < routes.used;
-    const float own = used ? score(logits_[expert]) : 0;
+    const float logit = logits_[expert];
+    const float own = !used ? 0 : is_softmax() ? softmax(logit) : root_of_softplus(logit);
     float weight = router_.scale * own;
     if (router_.expert_scales != nullptr) weight *= router_.expert_scales[expert];
     if (router_.renormalise) weight /= warp_reduce(own, Sum{}) + kLeastScoreSum;
-    if (stores && used) {
-      routes.experts[row_ * routes.used + lane_id()] = expert;
-      routes.weights[row_ * routes.used + lane_id()] = weight;
-    }
-    return {expert, weight};
+    if (!used) return;
+    routes.experts[row_ * routes.used + lane_id()] = expert;
+    routes.weights[row_ * routes.used + lane_id()] = weight;
   }
 
  private:
@@ -55,8 +55,10 @@ class Chooser {
 #endif
   }
 
-  GPU_INLINE float score(float logit) const {
-    if (router_.score == ExpertScore::kSoftmax) return __expf(logit - shift_) * share_;
+  GPU_INLINE bool is_softmax() const { return router_.score == ExpertScore::kSoftmax; }
+  GPU_INLINE float softmax(float logit) const { return __expf(logit - shift_) * share_; }
+
+  GPU_INLINE static float root_of_softplus(float logit) {
     const float softplus = fmaxf(logit, 0) + log_of_one_plus(__expf(-fabsf(logit)));
     return softplus * rsqrtf(fmaxf(softplus, 0x1p-126F));
   }
@@ -92,26 +94,38 @@ class Chooser {
 
   // A lane has the experts lane, lane + 32 and so on.
   template <int kEach>
-  GPU_INLINE int choose_among() {
+  GPU_INLINE int choose_among(int slots) {
     const auto expert = [](int i) { return i * kWarp + lane_id(); };
-    float logits[kEach];
-    float biases[kEach];
+    const auto read = [&](const float* values, int i) {
+      return values[min(expert(i), routing_.count - 1)];
+    };
+    float keys[kEach];
+    float biases[kEach] = {};
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const bool exists = expert(i) < routing_.count;
-      logits[i] = exists ? logits_[expert(i)] : -INFINITY;
-      biases[i] = exists && router_.bias != nullptr ? router_.bias[expert(i)] : 0;
+    for (int i = 0; i < kEach; ++i) keys[i] = read(logits_, i);
+    if (router_.bias != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) biases[i] = read(router_.bias, i);
     }
-    if (router_.score == ExpertScore::kSoftmax) prepare_softmax(logits);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) keys[i] = expert(i) < routing_.count ? keys[i] : -INFINITY;
+    if (is_softmax()) prepare_softmax(keys);
     if (router_.table != nullptr) return look_up();
 
+    if (is_softmax()) {
+#pragma unroll
+      for (float& key : keys) key = softmax(key);
+    } else {
+#pragma unroll
+      for (float& key : keys) key = root_of_softplus(key);
+    }
     uint32_t ranks[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i)
-      ranks[i] = expert(i) < routing_.count ? rank_of(score(logits[i]) + biases[i]) : 0;
+      ranks[i] = rank_of(keys[i] + biases[i]) & (expert(i) < routing_.count ? ~0U : 0U);
     int own = 0;
 #pragma unroll 1
-    for (int slot = 0; slot < routing_.routes.used; ++slot) {
+    for (int slot = 0; slot < slots; ++slot) {
       uint32_t best = 0;
       int best_expert = 0;
 #pragma unroll

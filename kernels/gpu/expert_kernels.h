@@ -42,7 +42,7 @@ struct ExpertKernels {
   int wide_bundle = kScalarTokens;
 };
 
-// The most bytes of one input row that ExpertKernels::pairwise takes.
+// The most bytes of one input row that ExpertKernels::pairwise and score_one_row() take.
 inline constexpr int kPairwiseRowBytes = 32 << 10;
 
 // Where sort_pairs() writes.
@@ -61,6 +61,10 @@ constexpr int most_bundles(int pairs, int experts, int bundle_tokens) {
 
 // expert_routing.cu
 
+// The router's product for one row and f16 weights, spread over many blocks. `source` and `x` are
+// as in Pairwise.
+void score_one_row(Queue& queue, const Normed& source, const HalfRows& x, const Segment& router,
+                   float* logits);
 void choose_experts(Queue& queue, const Routing& routing);
 // The order within an expert varies from run to run. No result depends on it.
 void sort_pairs(Queue& queue, const Routing& routing, const float* row_units,

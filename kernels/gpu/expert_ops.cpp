@@ -129,7 +129,12 @@ class GpuExpertOps final : public ExpertOps {
 
   Routing score(const Normed& x, const Router& router, Routes routes) {
     const Tensor logits{as<float>(logits_), routes.rows, router.matrix->rows()};
-    device_.normed_linear(x, *router.matrix, logits);
+    const std::span segments = static_cast<const GpuMatrix&>(*router.matrix).segments();
+    if (routes.rows == 1 && segments.size() == 1 && segments.front().layout == Layout::kF16 &&
+        2 * x.room.cols <= kPairwiseRowBytes)
+      score_one_row(device_.queue(), x, HalfRows::of(x.room), segments.front(), logits.data);
+    else
+      device_.normed_linear(x, *router.matrix, logits);
     return {routes, logits.data, logits.cols, router};
   }
 

@@ -7,12 +7,12 @@
 //           the sums of its two rows.
 // Numerics  f16 activations, f32 sums, added in a fixed order.
 // Roofline  Bound by memory, and by the wait for the choice of experts, before which no weight can
-//           be fetched. So the first kernel ends by asking for the second one's weights.
+//           be fetched.
 #pragma once
 
 #include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/expert_choice.cuh"
-#include "kernels/gpu/norm.cuh"
+#include "kernels/gpu/staged_row.cuh"
 #include "kernels/gpu/tiles.cuh"
 
 namespace tessera::gpu {
@@ -60,51 +60,14 @@ GPU_INLINE int expert_of_block(const Routing& routing, int row, int slot) {
   __shared__ int expert;
   if (routing.logits == nullptr) return routing.routes.experts[row * routing.routes.used + slot];
   if (warp_id() == 0) {
-    const Route route = Chooser(routing, row).choose(blockIdx.x == 0 && slot == 0);
-    if (lane_id() == slot) expert = route.expert;
+    Chooser chooser(routing, row);
+    const int own = chooser.choose(slot + 1);
+    if (lane_id() == slot) expert = own;
+    if (blockIdx.x == 0 && slot + 1 == routing.routes.used) chooser.store(own);
   }
   __syncthreads();
   return expert;
 }
-
-// The block's row, on its way to shared memory. It is asked for before any weights are, as its
-// loads would queue behind theirs.
-class StagedRow : RowShare {
- public:
-  GPU_INLINE StagedRow(const Pairwise& p, size_t row)
-      : RowShare(p.source.x.cols),
-        p_(p),
-        row_(p.source.x.data + row * p.source.x.cols),
-        norm_(p.source.norm, p.source.x.cols) {
-    await_inputs();
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) held_[i] = read(row_, i);
-    if (p.source.x.data != nullptr) return;
-    unit_ = p.x.units[row];
-    for (int col = 8 * threadIdx.x; col < p.x.stride; col += 8 * kUpWarps * kWarp)
-      copy_async(values() + col, p.x.row(row) + col);
-    commit_copies();
-  }
-
-  GPU_INLINE static uint16_t* values() { return reinterpret_cast<uint16_t*>(dynamic_shared()); }
-
-  // Returns the row's unit.
-  GPU_INLINE float finish() {
-    if (p_.source.x.data != nullptr)
-      unit_ = norm_.apply([&](int i) { return held_[i]; }, [&](int i) { return read(row_, i); },
-                          values(), p_.x.stride);
-    await_copies<0>();
-    __syncthreads();
-    return unit_;
-  }
-
- private:
-  const Pairwise& p_;
-  const float* row_;
-  RowNorm norm_;
-  float4 held_[kHeld];
-  float unit_ = 0;
-};
 
 // The grid is (strips, slot, row). `splits` warps share a strip.
 template <class Dot>
@@ -115,7 +78,7 @@ __global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise
   const int first_strip = blockIdx.x * (kUpWarps / splits);
   const int split = warp_id() % splits;
   start_next_kernel();
-  StagedRow token(p, row);
+  StagedRow token(p.source, p.x, row);
   const int expert = expert_of_block(p.routing, row, blockIdx.y);
   const uint8_t* strip =
       segment.strip(expert * segment.strips() + first_strip + warp_id() / splits);
@@ -131,13 +94,6 @@ __global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise
     for (int slab = split; slab * Tile::kSlabTiles < segment.col_tiles; slab += splits)
       Dot::template add<Tile>(segment, strip, slab, StagedRow::values(), sums);
   });
-  if (gridDim.z == 1) {
-    const int strips = p.down.strips();
-    const int first = strips * blockIdx.x / gridDim.x;
-    const int end = strips * (blockIdx.x + 1) / gridDim.x;
-    prefetch_range(p.down.strip(expert * strips + first), (end - first) * p.down.strip_bytes,
-                   threadIdx.x, kUpWarps * kWarp);
-  }
 
   warp_sums.put(sums);
   __syncthreads();

@@ -1,19 +1,68 @@
-// The small kernels around a grouped product: choosing experts, sorting pairs, adding them up.
+// The small kernels around a grouped product: scoring and choosing experts, sorting pairs, adding
+// them up.
 #include "kernels/gpu/expert_choice.cuh"
+#include "kernels/gpu/staged_row.cuh"
+#include "kernels/gpu/tiles.cuh"
 
 namespace tessera::gpu {
 namespace {
 
+constexpr int kScoreThreads = 256;
 constexpr int kChoiceWarps = 4;
 constexpr int kSortThreads = 1024;
 constexpr int kSortWarps = kSortThreads / kWarp;
 constexpr int kBundleStep = 16;  // Matrix units take tokens in multiples of this.
 constexpr int kAddThreads = 256;
 
+// One block for each pair of rows, and four threads for each step. The weights of a row of up to
+// 4,096 are in registers before the input is ready.
+__global__ void __launch_bounds__(kScoreThreads)
+    score_kernel(Normed source, HalfRows x, Segment router, float* logits) {
+  constexpr int kHeld = 4;
+  const int row = 2 * blockIdx.x;
+  const int lane = row % kTileRows * 2 + threadIdx.x % 4;
+  const int steps = router.col_tiles * kTileSteps;
+  const auto step = [](int i) { return static_cast<int>(i * kScoreThreads + threadIdx.x) / 4; };
+  const auto weights = [&](int i) {
+    const auto* strip = reinterpret_cast<const Words<4>*>(router.strip(row / kTileRows));
+    return strip[min(step(i), steps - 1) * kWarp + lane];
+  };
+  Words<4> held[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) held[i] = weights(i);
+  start_next_kernel();
+  const float unit = StagedRow(source, x, 0).finish();
+
+  float sums[2] = {};
+  const auto add = [&](int i, const Words<4>& w) {
+    const uint16_t* values = StagedRow::values() + step(i) * kStepCols + quad_column(lane, 0);
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+      const float2 value = unpack_halves(load<uint32_t>(values + n / 2 * 8));
+      const float2 weight = unpack_halves(w.at[n]);
+      sums[n % 2] += value.x * weight.x + value.y * weight.y;
+    }
+  };
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i)
+    if (step(i) < steps) add(i, held[i]);
+  for (int i = kHeld; step(i) < steps; ++i) add(i, weights(i));
+
+  __shared__ float of_warp[kScoreThreads / kWarp][2];
+  const float even = warp_reduce(sums[0], Sum{});
+  const float odd = warp_reduce(sums[1], Sum{});
+  if (lane_id() < 2) of_warp[warp_id()][lane_id()] = lane_id() == 0 ? even : odd;
+  __syncthreads();
+  if (threadIdx.x >= 2 || row + threadIdx.x >= router.rows) return;
+  float total = 0;
+  for (const auto& share : of_warp) total += share[threadIdx.x];
+  logits[row + threadIdx.x] = total * unit;
+}
+
 __global__ void __launch_bounds__(kChoiceWarps* kWarp) choose_kernel(Routing routing) {
   begin_kernel();
   const int row = blockIdx.x * kChoiceWarps + warp_id();
-  if (row < routing.routes.rows) Chooser(routing, row).choose(true);
+  if (row < routing.routes.rows) Chooser(routing, row).route();
 }
 
 // Adds pairs [first, end) to their experts' counts.
@@ -76,8 +125,7 @@ __global__ void __launch_bounds__(kSortThreads)
   const Routes& routes = routing.routes;
   earlier[threadIdx.x] = later[threadIdx.x] = 0;
   begin_kernel();
-  if (routing.logits != nullptr && warp_id() < routes.rows)
-    Chooser(routing, warp_id()).choose(true);
+  if (routing.logits != nullptr && warp_id() < routes.rows) Chooser(routing, warp_id()).route();
   __syncthreads();
 
   const int pairs = routes.rows * routes.used;
@@ -124,6 +172,12 @@ __global__ void __launch_bounds__(kAddThreads)
 }
 
 }  // namespace
+
+void score_one_row(Queue& queue, const Normed& source, const HalfRows& x, const Segment& router,
+                   float* logits) {
+  queue.launch(score_kernel, {dim3(ceil_div(router.rows, 2)), kScoreThreads, 2 * x.stride}, source,
+               x, router, logits);
+}
 
 void choose_experts(Queue& queue, const Routing& routing) {
   queue.launch(choose_kernel,

@@ -29,7 +29,7 @@ class Choices {
   Choices(const Rules& rules, int rows) : rules_(rules), rows_(rows), random_(rules.count + rows) {
     logits_.resize(static_cast<size_t>(rows) * width());
     for (float& logit : logits_) logit = static_cast<float>(random_.below(64) - 32) / 8;
-    std::fill_n(logits_.end() - width(), width(), 0.5F);
+    if (rows > 1) std::fill_n(logits_.end() - width(), width(), 0.5F);
     for (int e = 0; e < rules.count; ++e) {
       if (rules.bias) bias_.push_back(static_cast<float>(random_.below(3) - 1) / 4);
       if (rules.expert_scales) expert_scales_.push_back(random_.between(0.5F, 2));
@@ -132,7 +132,7 @@ TEST_CASE("softmax routing takes the best, the lowest on a tie" * doctest::test_
                              Rules{.count = 60, .used = 4, .renormalise = false},
                              Rules{.count = 16, .used = 4, .bias = true},
                              Rules{.count = 128, .used = 8, .expert_scales = true}})
-    for (const int rows : {2, 37}) Choices(rules, rows).check();
+    for (const int rows : {1, 37}) Choices(rules, rows).check();
 }
 
 TEST_CASE("a bias or a table chooses, and only scores weigh" * doctest::test_suite("experts")) {
