@@ -1,5 +1,6 @@
 // The parser of reasoning and tool calls.
 #include <doctest/doctest.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 #include <random>
@@ -140,9 +141,10 @@ TEST_CASE("every syntax gives the same call") {
     const std::string reasoning =
         std::string(tags.reasoning_open) + "\nhm" + std::string(tags.reasoning_close);
     const ReplyPart expected = call("f", kArguments);
-    CHECK(parse(*syntax, reasoning + "\n\n" + text + "\n") == Parts{thought("hm"), expected});
+    CHECK(parse(*syntax, fmt::format("{}\n\n{}\n", reasoning, text)) ==
+          Parts{thought("hm"), expected});
     if (syntax != &kLlamaCalls)
-      CHECK(parse(*syntax, "So:\n\n" + text + "\n" + text) ==
+      CHECK(parse(*syntax, fmt::format("So:\n\n{0}\n{0}", text)) ==
             Parts{said("So:"), expected, expected});
   }
 }
@@ -162,7 +164,8 @@ TEST_CASE("a malformed call is text, and does not spoil the next") {
         R"(<tool_call>{"name":"f","arguments":[1]}</tool_call>)",
         R"(<tool_call>{"name":"f","arguments":{"n":1,}}</tool_call>)",
         R"(<tool_call>{"name":"now","arguments":{}} and</tool_call>)"})
-    CHECK(parse(kQwenJsonCalls, bad + "\n" + kNow) == Parts{said(bad), call("now", "{}")});
+    CHECK(parse(kQwenJsonCalls, fmt::format("{}\n{}", bad, kNow)) ==
+          Parts{said(bad), call("now", "{}")});
   for (const std::string bad :
        {"<|tool_call>call:f{s:bare}<tool_call|>", "<|tool_call>call:f{n:1,}<tool_call|>"})
     CHECK(parse(kGemmaCalls, bad) == Parts{said(bad)});
