@@ -103,8 +103,8 @@ class Choices {
 
     std::vector<int32_t> order(scores.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater{},
-                             [&](int e) { return scores[e] + (rules_.bias ? bias_[e] : 0); });
+    std::ranges::sort(
+        order, {}, [&](int e) { return std::pair(-scores[e] - (rules_.bias ? bias_[e] : 0), e); });
     order.resize(rules_.used);
     const size_t token = tokens_[row] < 0 ? chosen_[~tokens_[row]] : tokens_[row];
     if (rules_.table) std::copy_n(&table_[token * order.size()], order.size(), order.begin());
