@@ -81,6 +81,12 @@ std::vector<LayerKind> read_layers(const Settings& settings, size_t count) {
   if (settings.has(types)) {
     for (const std::string& type : settings.texts(types))
       layers.push_back(kind_by_name(settings, types, type));
+  } else if (!settings.has(ratios) && settings.format() == FileFormat::kGguf) {
+    // Lucebox's files may leave V4-Flash's pattern unsaid. The tensors' shapes then confirm it.
+    layers.resize(2);
+    while (layers.size() < count)
+      layers.push_back(layers.size() % 2 == 0 ? LayerKind{kIndexedRatio, true}
+                                              : LayerKind{kHeavyRatio, false});
   } else {
     for (const int ratio : settings.counts(ratios)) {
       if (ratio != 0 && ratio != kIndexedRatio && ratio != kHeavyRatio)

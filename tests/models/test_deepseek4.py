@@ -191,6 +191,20 @@ def test_a_draft_layer_is_left_out(edited_model, targets, start_server):
     check_golden(server, TINY, FLOATS)
 
 
+def uncompress_layer_1(model):
+    model.tensors = [t for t in model.tensors if not t.name.startswith("blk.1.attn_compressor")]
+
+
+def test_missing_ratios_are_those_of_v4_flash(edited_model, targets, start_server, tessera):
+    replies = []
+    for ratios in ([0, 0, 4], None):
+        model = edited_model({"attention.compress_ratios": ratios}, uncompress_layer_1)
+        replies.append(decode(start_server(model, *targets[0].flags), random_tokens(1, 150), 4))
+    np.testing.assert_equal(*replies)
+    other_pattern = edited_model({"attention.compress_ratios": None})
+    assert "blk.1.attn_compressor" in refusal_of(tessera, other_pattern)
+
+
 def refusal_of(tessera, model):
     result = subprocess.run(
         [tessera, "bench", "-m", model, "--device", "cpu"], capture_output=True, text=True
