@@ -9,6 +9,7 @@
 #include "kernels/gpu/compressor.h"
 #include "kernels/gpu/kernel_set.h"
 #include "kernels/gpu/rowwise.h"
+#include "kernels/gpu/streams.h"
 #include "kernels/hip/kernels.h"
 
 namespace tessera::gpu {
@@ -49,6 +50,7 @@ KernelSet hopper_kernels(const cudaDeviceProp& card) {
           .attend_selected = attend_selected_wgmma,
           .attend_selected_splits = attend_selected_splits_mma,
           .experts = &kExperts,
+          .streams = &kHopperStreams,
           .compressor = wgmma_compressor(),
           .load_f16 = load_wgmma,
           .shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin),

@@ -36,8 +36,10 @@ class GpuStreams final : public StreamOps {
     mix.partials = static_cast<float*>(queue.scratch);
     const auto most =
         static_cast<int>(kLeastScratchBytes / (sizeof(float) * Mix::kPartialFloats * mix.slices()));
+    const StreamKernels* fast = device_.kernels().streams;
     for (int first = 0; first < mix.rows(); first += most)
-      run_mix(queue, some_rows(mix, first, std::min(most, mix.rows() - first)));
+      (fast != nullptr ? fast->mix : run_mix)(
+          queue, some_rows(mix, first, std::min(most, mix.rows() - first)));
   }
 
   GpuDevice& device_;

@@ -1,4 +1,4 @@
-// Hyper-connections on a GPU. Every kernel set runs the same portable kernels.
+// Hyper-connections on a GPU.
 #pragma once
 
 #include <memory>
@@ -40,6 +40,13 @@ struct Mix {
   }
 };
 
-void run_mix(Queue& queue, const Mix& mix);
+void run_mix(Queue& queue, const Mix& mix);     // Portable.
+void find_gates(Queue& queue, const Mix& mix);  // Only the next join's, from the partial sums.
+
+struct StreamKernels {
+  void (*mix)(Queue&, const Mix&);
+};
+
+extern const StreamKernels kHopperStreams;
 
 }  // namespace tessera::gpu
