@@ -41,6 +41,7 @@ struct Measurement {
   std::vector<double> rates;  // Tokens a second, over all sequences.
   Statistics rate;
   std::vector<OpTime> ops;  // Summed over the repetitions.
+  Timeline timeline;        // Of the last one.
 };
 
 std::vector<Test> list_tests(const BenchOptions& options) {
@@ -90,6 +91,7 @@ class Bench {
     for (int i = 0; i < repetitions; ++i) {
       measurement.rates.push_back(run(driver, test));
       measurement.rate.add(measurement.rates.back());
+      measurement.timeline = driver.timeline();
     }
     measurement.ops = take_ops();
     return measurement;
@@ -147,12 +149,27 @@ void print_ops(const Measurement& m) {
   }
 }
 
+void print_timeline(const Measurement& m) {
+  fmt::print("\n{}, -ub {}: when each stage began and ended, in ms\n\n", m.test.name(),
+             m.test.step_tokens);
+  for (size_t step = 0; step < m.timeline.size(); ++step) {
+    fmt::print("step {:<4}", step);
+    for (const auto [began, ended] : m.timeline[step])
+      fmt::print("   {:>10.3f} to {:<10.3f}", 1e3 * began, 1e3 * ended);
+    fmt::print("\n");
+  }
+}
+
 // Where llama-bench has the same figure, the key is its own.
-Json to_json(const Measurement& m, const std::string& model, const DeviceInfo& device) {
+Json to_json(const Measurement& m, const std::string& model,
+             const std::vector<DeviceInfo>& devices) {
+  const auto each = [&](std::string DeviceInfo::* field) {
+    return devices.size() == 1 ? devices[0].*field : devices[0].*field + "," + devices[1].*field;
+  };
   Json row = {{"model", model},
-              {"device", device.name},
-              {"device_description", device.description},
-              {"kernels", device.kernels},
+              {"device", each(&DeviceInfo::name)},
+              {"device_description", each(&DeviceInfo::description)},
+              {"kernels", each(&DeviceInfo::kernels)},
               {"test", m.test.name()},
               {"n_prompt", m.test.prompt},
               {"n_gen", m.test.generated},
@@ -167,6 +184,11 @@ Json to_json(const Measurement& m, const std::string& model, const DeviceInfo& d
     row["breakdown"].push_back({{"op", op.op},
                                 {"calls", op.calls / runs},
                                 {"seconds", op.seconds / static_cast<double>(runs)}});
+  for (const std::vector<StageTime>& step : m.timeline) {
+    Json stages = Json::array();
+    for (const auto [began, ended] : step) stages.push_back({{"began", began}, {"ended", ended}});
+    row["timeline"].push_back(std::move(stages));
+  }
   return row;
 }
 
@@ -175,18 +197,18 @@ Json to_json(const Measurement& m, const std::string& model, const DeviceInfo& d
 void bench(BenchOptions options) {
   const std::vector<Test> tests = list_tests(options);
   RunnerOptions& asked = options.runner;
-  asked.device = choose_device(asked.device);
-  std::unique_ptr<Device> device =
-      open_device(asked.device, {.kernels = asked.kernels, .threads = asked.threads});
+  choose_devices(asked);
+  std::vector<std::unique_ptr<Device>> opened;
   TimedDevice* timer = nullptr;
   if (options.breakdown) {
-    std::unique_ptr<TimedDevice> timed = time_ops(std::move(device));
+    std::unique_ptr<TimedDevice> timed = time_ops(open_device(
+        choose_device(asked.device), {.kernels = asked.kernels, .threads = asked.threads}));
     timer = timed.get();
-    device = std::move(timed);
+    opened.push_back(std::move(timed));
   }
   const ModelFiles files = options.model.open();
   const LoadedModel model =
-      load_model(files, std::move(device), sized_for(tests, asked, summarise_model(files).context));
+      load_model(files, std::move(opened), sized_for(tests, asked, summarise_model(files).context));
   for (const std::string& line : model.description) spdlog::info("{}", line);
   if (options.breakdown) spdlog::warn("timing each op lowers the rates");
 
@@ -203,11 +225,12 @@ void bench(BenchOptions options) {
   if (options.json) {
     Json rows = Json::array();
     for (const Measurement& m : measurements)
-      rows.push_back(to_json(m, options.model.name(), model.device));
+      rows.push_back(to_json(m, options.model.name(), model.devices));
     fmt::print("{}\n", dump(rows, 2));
-  } else if (options.breakdown) {
-    std::ranges::for_each(measurements, print_ops);
+    return;
   }
+  if (options.breakdown) std::ranges::for_each(measurements, print_ops);
+  if (asked.time_stages) std::ranges::for_each(measurements, print_timeline);
 }
 
 }  // namespace tessera::cli

@@ -1,6 +1,7 @@
 // The subcommands. Each throws a std::exception whose message is one line, fit to show a user.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -52,6 +53,9 @@ struct PerplexityOptions {
 
 struct InspectOptions {
   ModelSource model;
+  RunnerOptions runner;
+  std::vector<double> gpu_memory;  // In GiB. With either of these, the placement is shown.
+  std::optional<double> host_memory;
   bool tensors = false;
   bool json = false;
 };

@@ -65,6 +65,7 @@ void Driver::prefill_and_save(int sequence, std::span<const Token> tokens) {
 }
 
 void Driver::rewind() {
+  timeline_.clear();
   for (int sequence = 0; sequence < sequences_; ++sequence) {
     Track& track = tracks_[sequence];
     windows_.release(track.live);
@@ -87,13 +88,17 @@ void Driver::score(int sequence, int position, std::span<const Token> tokens) {
 }
 
 void Driver::decode(int position, Token first, int steps) {
-  std::vector<StepSpan> spans(sequences_);
+  const int groups = runner_.limits().concurrent_steps;
+  const int group_size = (sequences_ + groups - 1) / groups;
+  std::vector<StepSpan> spans;
   for (int step = 0; step < steps; ++step) {
     for (int sequence = 0; sequence < sequences_; ++sequence) {
-      spans[sequence] = span_at(sequence, position + step, {&first, step == 0 ? 1U : 0U});
-      spans[sequence].sample = true;
+      spans.push_back(span_at(sequence, position + step, {&first, step == 0 ? 1U : 0U}));
+      spans.back().sample = true;
+      if (std::ssize(spans) < group_size && sequence + 1 < sequences_) continue;
+      launch(spans);
+      spans.clear();
     }
-    launch(spans);
   }
 }
 
@@ -102,6 +107,15 @@ std::vector<SampleResult> Driver::finish() {
   if (!std::ranges::all_of(results_, &SampleResult::finite))
     throw std::runtime_error("the model gave logits that are not finite");
   return std::exchange(results_, {});
+}
+
+Timeline Driver::timeline() const {
+  Timeline shifted = timeline_;
+  for (std::vector<StageTime>& step : shifted) {
+    const double start = timeline_.front().front().began;
+    for (StageTime& stage : step) stage = {stage.began - start, stage.ended - start};
+  }
+  return shifted;
 }
 
 StepSpan Driver::span_at(int sequence, int position, std::span<const Token> tokens) {
@@ -130,6 +144,7 @@ void Driver::launch(std::span<const StepSpan> spans) {
 void Driver::collect() {
   const StepResult step = runner_.collect();
   results_.insert(results_.end(), step.samples.begin(), step.samples.end());
+  if (!step.stages.empty()) timeline_.push_back(step.stages);
   --in_flight_;
   const size_t vocab = runner_.limits().vocab;
   for (size_t first = 0; first < step.logits.size(); first += vocab)

@@ -11,6 +11,8 @@
 
 namespace tessera::cli {
 
+using Timeline = std::vector<std::vector<StageTime>>;  // [step][stage]
+
 class Driver {
  public:
   // The pool that `sequences` of `length` tokens need.
@@ -29,7 +31,8 @@ class Driver {
   void prefill(int sequence, int position, std::span<const Token> tokens, bool sample);
   // Scores each of `tokens` but the first, which is at `position`.
   void score(int sequence, int position, std::span<const Token> tokens);
-  // Feeds `first` to every sequence, then what each one samples, for `steps` steps in all.
+  // Feeds `first` to every sequence, then what each one samples, `steps` times in all. The
+  // sequences are grouped as the planner would group them.
   void decode(int position, Token first, int steps);
 
   // Reads a sequence's first tokens, and saves its window and state there. Unless there are no
@@ -39,6 +42,8 @@ class Driver {
 
   // Waits for every step, and gives their results in order. Throws if a logit was not finite.
   std::vector<SampleResult> finish();
+  // The steps since rewind(), from the start of the first, if the runner times its stages.
+  Timeline timeline() const;
 
  private:
   struct Track {
@@ -63,6 +68,7 @@ class Driver {
   LogitsSink logits_sink_;
   int in_flight_ = 0;
   std::vector<SampleResult> results_;
+  Timeline timeline_;
 };
 
 }  // namespace tessera::cli

@@ -8,6 +8,8 @@
 #include <cctype>
 #include <cstdlib>
 #include <limits>
+#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -29,10 +31,11 @@ constexpr Spelling kSingleDash[] = {
     {"-hf", "--hf-repo"},       {"-np", "--parallel"},      {"-ub", "--ubatch-size"},
     {"-dev", "--device"},       {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},
     {"-fa", "--flash-attn"},    {"-kvu", "--kv-unified"},   {"-ngl", "--n-gpu-layers"},
-    {"-cb", "--cont-batching"},
+    {"-cb", "--cont-batching"}, {"-sm", "--split-mode"},    {"-ts", "--tensor-split"},
+    {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},
 };
 
-// Left alone, an unknown "-ts" would be read as "-t s".
+// Left alone, an unknown "-tb" would be read as "-t b".
 std::string respell(const std::string& argument) {
   const std::string name = argument.substr(0, argument.find('='));
   const auto is_letter = [](unsigned char c) { return std::isalpha(c) != 0; };
@@ -121,25 +124,75 @@ void add_quantize_flag(CLI::App& command, RunnerOptions& runner) {
                 "Quantise a model of floats as it loads");
 }
 
-// llama.cpp's users write 99 or more for every layer.
-std::string check_all_layers(const std::string& value) {
+// llama.cpp's users write 99 or more for every layer, and -1 leaves the choice open.
+std::optional<int> gpu_layers(const std::string& value) {
+  constexpr int kAll = std::numeric_limits<int>::max();
+  if (value == "all") return kAll;
+  if (value == "auto" || value == "-1") return std::nullopt;
   int layers = 0;
-  const bool all = value == "all" || value == "auto" ||
-                   (CLI::detail::lexical_cast(value, layers) && (layers < 0 || layers >= 99));
-  return all ? "" : "every layer runs on one device; leave this out, or pass --device cpu";
+  if (!CLI::detail::lexical_cast(value, layers))
+    throw CLI::ValidationError("--n-gpu-layers", "it takes a number, all or auto");
+  return layers < 0 || layers >= 99 ? kAll : layers;
 }
 
-void add_device_flags(CLI::App& command, RunnerOptions& runner) {
-  add(command, "--device", runner.device, "NAME", "cpu, cuda:0, ... Default: the first GPU");
-  add(command, "--kernels", runner.kernels, "NAME", "auto, or a set that `tessera devices` lists");
-  add(command, "-t,--threads", runner.threads, "N", "CPU threads. Default: one for each core")
-      ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
-      ->check(between(0, 1024));
+std::vector<double> shares(std::string list) {
+  std::ranges::replace(list, '/', ',');
+  std::vector<double> values;
+  for (const std::string& item : CLI::detail::split(list, ',')) {
+    double& share = values.emplace_back();
+    if (!CLI::detail::lexical_cast(CLI::detail::trim_copy(item), share) || !(share >= 0) ||
+        share > 1e12)
+      throw CLI::ValidationError("--tensor-split", "it takes shares such as 3,1");
+  }
+  return values;
+}
+
+CLI::Option* add_parsed(CLI::App& command, const char* name, const char* type, const char* help,
+                        const std::function<void(const std::string&)>& parse) {
+  return with_variable(command.add_option_function<std::string>(name, parse, help))
+      ->type_name(type)
+      ->take_last();
+}
+
+void add_placement_flags(CLI::App& command, RunnerOptions& runner) {
+  static const std::map<std::string, SplitMode> modes = {
+      {"none", SplitMode::kNone}, {"layer", SplitMode::kLayer}, {"expert", SplitMode::kExpert}};
+  add_parsed(command, "--split-mode", "MODE", "How two devices share the model",
+             [&runner](const std::string& mode) { runner.split = modes.at(mode); })
+      ->check(CLI::IsMember(modes));
+  add_parsed(command, "--tensor-split", "N,N", "Their shares. Default: by speed and free memory",
+             [&runner](const std::string& list) { runner.shares = shares(list); });
+  add_parsed(command, "--n-gpu-layers", "N", "Layers on the GPU, or all. The CPU has the others",
+             [&runner](const std::string& value) { runner.gpu_layers = gpu_layers(value); });
+  add(command, "--n-cpu-moe", runner.cpu_expert_layers, "N",
+      "First layers whose experts the CPU has")
+      ->check(between(0, std::numeric_limits<int>::max()));
+  with_variable(command.add_flag_callback(
+      "--cpu-moe", [&runner] { runner.cpu_expert_layers = std::numeric_limits<int>::max(); },
+      "The CPU has all experts"));
+  add(command, "--routing-counts", runner.routing_counts, "PATH",
+      "A GGUF from llama-imatrix: the first device gets the most used experts");
+}
+
+void add_cache_flags(CLI::App& command, RunnerOptions& runner) {
   const std::vector cache_types = {TensorType::F16, TensorType::Q8_0};
   add_type_flag(command, "--cache-type-k", runner.key_type, cache_types,
                 "Of the cache's keys. Default: f16");
   add_type_flag(command, "--cache-type-v", runner.value_type, cache_types,
                 "Of the cache's values. Default: f16");
+}
+
+void add_device_flags(CLI::App& command, RunnerOptions& runner) {
+  add(command, "--device", runner.device, "NAME,...",
+      "cpu, cuda:0, ..., or two. Default: the first GPU, if the model fits");
+  add(command, "--kernels", runner.kernels, "NAME", "auto, or a set that `tessera devices` lists");
+  add(command, "-t,--threads", runner.threads, "N", "CPU threads. Default: one for each core")
+      ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
+      ->check(between(0, 1024));
+  add_cache_flags(command, runner);
+  add_placement_flags(command, runner);
+  with_variable(command.add_flag("--no-peer-copy", runner.staged_copies,
+                                 "Two GPUs exchange data through the host's memory"));
   with_variable(command.add_option("--flash-attn", "Always on"))
       ->expected(0, 1)
       ->type_name("[on]")
@@ -147,15 +200,20 @@ void add_device_flags(CLI::App& command, RunnerOptions& runner) {
         const bool on = value == "on" || value == "auto" || value == "1" || value == "true";
         return on || value.empty() ? "" : "flash attention is always on";
       });
-  with_variable(command.add_option("--n-gpu-layers", "Always all"))
-      ->type_name("all")
-      ->take_last()
-      ->check(check_all_layers);
 }
 
 void add_step_flag(CLI::App& command, RunnerOptions& runner) {
   add(command, "--ubatch-size", runner.step_tokens, "N", "Most tokens in one step")
       ->check(between(1, kMostTokens));
+}
+
+void add_pool_flags(CLI::App& command, RunnerOptions& runner) {
+  add(command, "-c,--ctx-size", runner.pool_tokens, "N",
+      "Tokens in the pool that all slots share. Default: sized to free memory")
+      ->check(between(0, std::numeric_limits<int>::max()));
+  add(command, "--parallel", runner.slots, "N", "Slots: sequences that run at once")
+      ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
+      ->check(between(0, 1024));
 }
 
 void add_serve(CLI::App& app, ServeOptions& options) {
@@ -172,12 +230,7 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add(command, "--chat-template-file", options.chat_template_file, "PATH",
       "A Jinja template to use in place of the model's");
   add(command, "-a,--alias", options.alias, "NAME", "The model's name in the API");
-  add(command, "-c,--ctx-size", options.runner.pool_tokens, "N",
-      "Tokens in the pool that all slots share. Default: sized to free memory")
-      ->check(between(0, std::numeric_limits<int>::max()));
-  add(command, "--parallel", options.runner.slots, "N", "Slots: sequences that run at once")
-      ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
-      ->check(between(0, 1024));
+  add_pool_flags(command, options.runner);
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
@@ -213,6 +266,8 @@ void add_bench(CLI::App& app, BenchOptions& options) {
       ->check(CLI::IsMember({"md", "json"}));
   with_variable(command.add_flag("--json", options.json, "The same as -o json"));
   with_variable(command.add_flag("--breakdown", options.breakdown, "Also time each op"));
+  with_variable(command.add_flag("--timeline", options.runner.time_stages,
+                                 "Also show when each device ran each step"));
   add_device_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
 }
@@ -256,6 +311,18 @@ void add_inspect(CLI::App& app, InspectOptions& options) {
   CLI::App& command = add_command(app, "inspect", "Describe a model without loading it", options,
                                   [&options] { inspect(options); });
   with_variable(command.add_flag("--tensors", options.tensors, "Also list every tensor"));
+  const CLI::Validator gibibytes = CLI::Range(0.0, 1e6).description("");
+  add(command, "--gpu-memory", options.gpu_memory, "GIB,...",
+      "Show the placement on GPUs with so much free")
+      ->check(gibibytes);
+  add(command, "--host-memory", options.host_memory, "GIB",
+      "And on a host with so much. Default: this one")
+      ->check(gibibytes);
+  add_pool_flags(command, options.runner);
+  add_step_flag(command, options.runner);
+  add_cache_flags(command, options.runner);
+  add_placement_flags(command, options.runner);
+  add_quantize_flag(command, options.runner);
   with_variable(command.add_flag("--json", options.json, "Print JSON"));
 }
 

@@ -1,6 +1,6 @@
 #include "cli/model.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cctype>
@@ -9,12 +9,18 @@
 #include <stdexcept>
 
 #include "kernels/gpu/backend.h"
+#include "models/plan.h"
 #include "text/streaming.h"
 #include "weights/file.h"
 #include "weights/hub.h"
 
 namespace tessera::cli {
 namespace {
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](unsigned char c) { return std::tolower(c); });
+  return text;
+}
 
 std::string default_device() {
   const gpu::Census census = gpu::census();
@@ -45,11 +51,11 @@ std::string ModelSource::name() const {
 }
 
 std::string choose_device(std::string asked) {
-  std::ranges::transform(asked, asked.begin(), [](unsigned char c) { return std::tolower(c); });
+  asked = lower_case(asked);
   if (asked.empty() || asked == "auto") return default_device();
   if (asked == "cpu" || asked == "none") return "cpu";
   if (asked.find(',') != std::string::npos)
-    throw std::runtime_error(fmt::format("--device takes one device, not {}", quote(asked)));
+    throw std::runtime_error(fmt::format("--device takes one device here, not {}", quote(asked)));
   for (const std::string& name : device_names()) {
     std::string joined = name;  // "cuda0"
     std::erase(joined, ':');
@@ -68,6 +74,20 @@ std::string read_utf8(const std::string& path) {
     refuse(path, "line {} is not UTF-8 text{}; save the file as UTF-8",
            1 + std::count(text.begin(), fault, '\n'), *fault == '\0' ? " (it has a NUL byte)" : "");
   return text;
+}
+
+void choose_devices(RunnerOptions& options) {
+  const std::string asked = options.gpu_layers == 0 ? "cpu" : options.device;
+  std::vector<std::string> names;
+  for (std::string name : split_list(asked)) {
+    std::erase(name, ' ');
+    if (name.empty())
+      throw std::runtime_error(fmt::format("--device {} lacks a name", quote(asked)));
+    names.push_back(choose_device(name));
+  }
+  if (names.size() > 2) throw std::runtime_error("--device takes at most two devices");
+  if (names.empty()) default_device();  // Throws if there is none.
+  options.device = lower_case(asked) == "auto" ? "" : fmt::to_string(fmt::join(names, ","));
 }
 
 Tokenizer read_tokenizer(const ModelFiles& files) {

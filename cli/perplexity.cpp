@@ -81,7 +81,7 @@ void print_divergence(Driver& driver, const Corpus& corpus, LogitsReader& base) 
 }  // namespace
 
 void perplexity(PerplexityOptions options) {
-  options.runner.device = choose_device(options.runner.device);
+  choose_devices(options.runner);
   const std::string text = options.kl_divergence ? "" : read_without_last_newline(options.file);
   const ModelFiles files = options.model.open();
   const Tokenizer tokenizer = read_tokenizer(files);

@@ -33,12 +33,23 @@ std::vector<TypeShare> shares_by_type(const ModelFiles& files) {
   return shares;
 }
 
+std::vector<std::string> preview(const ModelFiles& files, const InspectOptions& options) {
+  if (options.gpu_memory.empty() && !options.host_memory) return {};
+  const auto bytes = [](double gibibytes) { return static_cast<size_t>(gibibytes * (1 << 30)); };
+  std::vector<size_t> gpus(options.gpu_memory.size());
+  std::ranges::transform(options.gpu_memory, gpus.begin(), bytes);
+  return preview_placement(
+      files, options.runner, gpus,
+      options.host_memory ? std::optional(bytes(*options.host_memory)) : std::nullopt);
+}
+
 struct Inspection {
-  explicit Inspection(const ModelFiles& model_files)
+  Inspection(const ModelFiles& model_files, const InspectOptions& options)
       : files(model_files),
         format(files.format() == FileFormat::kGguf ? "gguf" : "safetensors"),
-        summary(summarise_model(files)),
-        shares(shares_by_type(files)) {
+        summary(summarise_model(files, options.runner)),
+        shares(shares_by_type(files)),
+        placement(preview(files, options)) {
     try {
       chat_template = read_chat_template(files, read_tokenizer(files)) ? "yes" : "none";
     } catch (const TemplateError& error) {
@@ -50,6 +61,7 @@ struct Inspection {
   std::string_view format;
   ModelSummary summary;
   std::vector<TypeShare> shares;
+  std::vector<std::string> placement;
   std::string chat_template;
 };
 
@@ -77,6 +89,7 @@ void print_json(const Inspection& model, bool with_tensors) {
         {{"heads", heads}, {"kv_heads", kv_heads}, {"head_size", size}, {"window", window}});
   for (const TypeShare& share : model.shares)
     report["types"][share.type] = {{"tensors", share.tensors}, {"bytes", share.bytes}};
+  if (!model.placement.empty()) report["placement"] = model.placement;
   if (with_tensors)
     for (const StoredTensor& tensor : model.files.tensors())
       report["tensors"].push_back(
@@ -114,6 +127,7 @@ void print_text(const Inspection& model, bool with_tensors) {
                                         static_cast<double>(summary.parameters)));
   for (const TypeShare& share : model.shares)
     fmt::print("  {:<13}{} in {} tensors\n", share.type, format_bytes(share.bytes), share.tensors);
+  for (const std::string& line : model.placement) print_fact("placement", line);
   if (!with_tensors) return;
   fmt::print("\n");
   for (const StoredTensor& tensor : model.files.tensors())
@@ -160,7 +174,7 @@ void print_device(const Json& device) {
 
 void inspect(const InspectOptions& options) {
   const ModelFiles files = options.model.open();
-  (options.json ? print_json : print_text)(Inspection(files), options.tensors);
+  (options.json ? print_json : print_text)(Inspection(files, options), options.tensors);
 }
 
 void devices(const DevicesOptions& options) {

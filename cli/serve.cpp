@@ -100,7 +100,7 @@ bool is_loopback(const std::string& host) {
 
 void serve(ServeOptions options) {
   StopSignal stop;
-  options.runner.device = choose_device(options.runner.device);
+  choose_devices(options.runner);
 
   std::optional<Backend> backend;  // Outlives the connections.
   Service service(options.api_keys, Cors(options.cors_origins));

@@ -1,5 +1,6 @@
 // Stands in for the back end in a build that has none.
 #include "kernels/gpu/backend.h"
+#include "kernels/port.h"
 
 namespace tessera::gpu {
 
@@ -7,5 +8,6 @@ std::string backend_name() { return ""; }
 Census census() { return {0, "this build has no GPU back end"}; }
 std::vector<std::string> kernel_sets(int /*index*/) { return {}; }
 std::unique_ptr<Device> open_device(int /*index*/, const DeviceOptions& /*options*/) { return {}; }
+std::unique_ptr<Port> open_port(Device& /*device*/) { return {}; }
 
 }  // namespace tessera::gpu

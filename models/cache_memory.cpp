@@ -48,9 +48,11 @@ KvPage kv_page(const ModelShape& shape, const LayerShape& layer, const RunnerOpt
 
 }  // namespace
 
-CacheBytes cache_bytes(const ModelShape& shape, const RunnerOptions& options) {
+CacheBytes cache_bytes(const ModelShape& shape, const RunnerOptions& options,
+                       std::optional<LayerRange> layers) {
+  const auto [first, end] = layers.value_or(LayerRange{0, shape.layer_count()});
   CacheBytes bytes;
-  for (const LayerShape& layer : shape.layers) {
+  for (const LayerShape& layer : std::span(shape.layers).first(end).subspan(first)) {
     const KvPage page = kv_page(shape, layer, options);
     (page.windowed ? bytes.window_page : bytes.page) += page.key_bytes + page.value_bytes;
     for (const CompressedShape rows : layer.compressed) bytes.page += page_bytes(rows);
@@ -59,53 +61,45 @@ CacheBytes cache_bytes(const ModelShape& shape, const RunnerOptions& options) {
   return bytes;
 }
 
-CacheMemory::CacheMemory(const Placement& placement, const ModelShape& shape,
+CacheMemory::CacheMemory(Device& device, const ModelShape& shape, LayerRange layers,
                          const RunnerOptions& options, PoolSizes sizes)
-    : layers_(shape.layers.size()) {
-  for (int index = 0; index < shape.layer_count(); ++index) {
+    : device_(device), layers_(shape.layers.size()) {
+  for (int index = layers.first; index < layers.end; ++index) {
     const LayerShape& layer = shape.layers[index];
-    Device& device = placement.device_of(index);
     if (layer.reads_layer) layers_[index].keys = layers_[*layer.reads_layer].keys;
     if (layer.owns_keys()) {
       const KvPage page = kv_page(shape, layer, options);
       const int pages = page.windowed ? sizes.window_pages : sizes.pages;
-      std::byte* keys = allocate(device, (page.key_bytes + page.value_bytes) * pages);
+      std::byte* keys = allocate((page.key_bytes + page.value_bytes) * pages);
       std::byte* values = layer.values_are_keys ? keys : keys + page.key_bytes * pages;
       layers_[index].keys = {keys, values, pages, page.key_type, page.value_type};
     }
     for (const CompressedShape rows : layer.compressed) {
-      std::byte* keys = allocate(device, page_bytes(rows) * sizes.pages);
+      std::byte* keys = allocate(page_bytes(rows) * sizes.pages);
       layers_[index].compressed.push_back({keys, keys, sizes.pages});
     }
   }
-  int first = 0;
-  for (const Placement::Row& row : placement.rows) {
-    const int end = std::min(row.end_layer, shape.layer_count());
-    allocate_state(*row.device, shape, first, end, sizes.states);
-    first = end;
-  }
+  allocate_state(shape, layers, sizes.states);
 }
 
-std::byte* CacheMemory::allocate(Device& device, size_t bytes) {
-  return static_cast<std::byte*>(buffers_.emplace_back(device.allocate(bytes)).get());
+std::byte* CacheMemory::allocate(size_t bytes) {
+  return static_cast<std::byte*>(buffers_.emplace_back(device_.allocate(bytes)).get());
 }
 
-void CacheMemory::allocate_state(Device& device, const ModelShape& shape, int first, int end,
-                                 int blocks) {
-  size_t stride = 0;
-  for (int index = first; index < end; ++index) stride += state_bytes(shape.layers[index]);
-  if (stride == 0) return;
-  std::byte* next = allocate(device, stride * blocks);
-  state_.push_back({&device, next, stride});
-  for (int index = first; index < end; ++index) {
-    layers_[index].state = {next, stride};
+void CacheMemory::allocate_state(const ModelShape& shape, LayerRange layers, int blocks) {
+  for (int index = layers.first; index < layers.end; ++index)
+    state_stride_ += state_bytes(shape.layers[index]);
+  if (state_stride_ == 0) return;
+  std::byte* next = state_ = allocate(state_stride_ * blocks);
+  for (int index = layers.first; index < layers.end; ++index) {
+    layers_[index].state = {next, state_stride_};
     next += state_bytes(shape.layers[index]);
   }
 }
 
 void CacheMemory::copy_state(int to, int from) const {
-  for (const auto& [device, blocks, stride] : state_)
-    device->copy(blocks + to * stride, blocks + from * stride, stride);
+  if (state_ != nullptr)
+    device_.copy(state_ + to * state_stride_, state_ + from * state_stride_, state_stride_);
 }
 
 }  // namespace tessera

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "kernels/device.h"
@@ -11,15 +12,16 @@
 
 namespace tessera {
 
-// One unit of each pool, over all layers.
+// One unit of each pool, over some layers.
 struct CacheBytes {
   size_t page = 0;
   size_t window_page = 0;
   size_t state = 0;
 };
 
-// Throws if the cache's types cannot hold the model's heads.
-CacheBytes cache_bytes(const ModelShape& shape, const RunnerOptions& options = {});
+// By default, of all layers. Throws if the cache's types cannot hold the model's heads.
+CacheBytes cache_bytes(const ModelShape& shape, const RunnerOptions& options = {},
+                       std::optional<LayerRange> layers = {});
 
 struct PoolSizes {
   int pages = 0;
@@ -33,29 +35,25 @@ struct LayerCache {
   StateLayer state;
 };
 
+// That of the layers on one device.
 class CacheMemory {
  public:
-  CacheMemory(const Placement& placement, const ModelShape& shape, const RunnerOptions& options,
-              PoolSizes sizes);
+  CacheMemory(Device& device, const ModelShape& shape, LayerRange layers,
+              const RunnerOptions& options, PoolSizes sizes);
 
   const LayerCache& layer(int index) const { return layers_[index]; }
 
   void copy_state(int to, int from) const;  // Enqueued, for every layer.
 
  private:
-  // One device's part of every block of state.
-  struct StatePart {
-    Device* device = nullptr;
-    std::byte* blocks = nullptr;
-    size_t stride = 0;
-  };
+  std::byte* allocate(size_t bytes);
+  void allocate_state(const ModelShape& shape, LayerRange layers, int blocks);
 
-  std::byte* allocate(Device& device, size_t bytes);
-  void allocate_state(Device& device, const ModelShape& shape, int first, int end, int blocks);
-
+  Device& device_;
   std::vector<Buffer> buffers_;
   std::vector<LayerCache> layers_;
-  std::vector<StatePart> state_;
+  std::byte* state_ = nullptr;
+  size_t state_stride_ = 0;
 };
 
 }  // namespace tessera

@@ -107,13 +107,12 @@ class DeepSeek4 final : public Family {
 
   // Attention.
 
-  static void find_turns(Step& s, const VectorWeight* frequencies, Room room) {
-    s.device().compressor().find_turns(address_of(frequencies), s.batch(),
-                                       s.tensor(room, kTurnedColumns));
+  static void find_turns(Step& s, const VectorWeight* frequencies, Carried turns) {
+    s.device().compressor().find_turns(address_of(frequencies), s.batch(), s.carried(turns));
   }
 
   const float* turns(const Step& s, const AttentionWeights& w) const {
-    return s.tensor(w.compressors.empty() ? plain_turns_ : compressed_turns_, kTurnedColumns).data;
+    return s.carried(w.compressors.empty() ? plain_turns_ : compressed_turns_).data;
   }
 
   static Compression compression(const Step& s, Tensor in, const AttentionWeights& w, int index) {
@@ -192,8 +191,9 @@ class DeepSeek4 final : public Family {
   // With the streams themselves, these are all that one layer leaves to the next.
   Carried branch_ = shape_.add_carried(config_.width);
   Carried gates_ = shape_.add_carried(kGates);
-  Room plain_turns_ = shape_.add_tensor_room(kTurnedColumns);
-  Room compressed_turns_ = shape_.add_tensor_room(kTurnedColumns);
+  Carried plain_turns_ = shape_.add_carried(kTurnedColumns);
+  Carried compressed_turns_ = shape_.add_carried(kTurnedColumns);
+
   Room selected_rows_ = shape_.add_tensor_room(config_.index_top);
   Room selected_counts_ = shape_.add_tensor_room(1);
 };

@@ -3,257 +3,195 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <limits>
 #include <stdexcept>
+#include <thread>
 #include <utility>
 
 namespace tessera {
 namespace {
 
-constexpr size_t kInputAlignment = 16;
-
-size_t input_bytes(int rows) {
-  return (2 * sizeof(Token) + sizeof(int32_t) + sizeof(SampleRow)) * rows + 3 * kInputAlignment;
-}
-
-// Appends `items` to `packed`, and gives the address that they will have once it is at `device`.
-template <typename T>
-const T* pack(const std::vector<T>& items, std::vector<std::byte>& packed, const Buffer& device) {
-  const size_t offset = (packed.size() + kInputAlignment - 1) / kInputAlignment * kInputAlignment;
-  const std::span<const std::byte> bytes = std::as_bytes(std::span(items));
-  packed.resize(offset + bytes.size());
-  std::ranges::copy(bytes, packed.data() + offset);
-  return reinterpret_cast<const T*>(static_cast<const std::byte*>(device.get()) + offset);
-}
-
-int length_of(const StepSpan& span) { return std::max(1, static_cast<int>(span.tokens.size())); }
-
 void expect(bool condition, const char* otherwise) {
   if (!condition) throw std::logic_error(otherwise);
 }
 
-bool all_below(std::span<const int32_t> ids, int end) {
-  return std::ranges::all_of(ids, [end](int32_t id) { return id >= 0 && id < end; });
-}
+bool is_parked(const Choice& choice) { return choice.kind == Choice::Kind::kPark; }
 
-// The state at a span's end is the live one, which is copied. The ops save the others.
-bool saves_at_end(const StepSpan& span) {
-  return !span.saves.empty() && span.saves.back().position == span.position + length_of(span);
-}
-
-std::span<const StateSave> inner_saves(const StepSpan& span) {
-  return span.saves.first(span.saves.size() - (saves_at_end(span) ? 1 : 0));
-}
-
-Placement all_on(std::unique_ptr<Device> device) {
-  Placement placement;
-  placement.rows.push_back({std::numeric_limits<int>::max(), std::move(device)});
-  return placement;
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 }  // namespace
 
-DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> device,
-                           const RunnerOptions& options)
-    : placement_(all_on(std::move(device))),
-      device_(placement_.device_of(0)),
+// Loading.
+
+DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
+                           const Placement& placement, const RunnerOptions& options)
+    : devices_(std::move(devices)),
       weights_(files, options.quantise),
       family_(read_family(files, weights_)) {
-  const ModelShape& shape = family_->shape();
-  const bool gpu = is_gpu(device_.info());
-  limits_ = wanted_limits(shape, options, gpu);
-  logit_rows_ = logit_rows(limits_, gpu);
-  exit_layer_ = options.early_exit ? shape.last_layer_with_state() : shape.layer_count();
-  memory_ = {.device = device_.info().name,
-             .gpu = gpu,
-             .free = device_.free_memory(),
-             .weights = weights_.bytes(),
-             .working = working_bytes()};
-  limits_ = fit_pool(limits_, shape, options, memory_);
-  memory_.working = working_bytes();
+  const Footprint footprint(shape(), weights_.sizes(), *devices_.front());
+  std::vector<size_t> free(devices_.size());
+  std::ranges::transform(devices_, free.begin(), &Device::free_memory);
+  limits_ = wanted_limits(shape(), options, placement);
+  limits_ = fit_pool(limits_, shape(), options, footprint.budgets(placement, limits_, free));
+  memory_ = footprint.budgets(placement, limits_, free);
 
-  allocate_working_memory();
-  weights_.load(placement_, options.threads);
-  device_.reserve(limits_.step_tokens);
-  device_.synchronize();
-
-  // Only the device knows what its layouts and scratch memory take, so count again.
-  const size_t used = memory_.free - std::min(memory_.free, device_.free_memory());
-  if (gpu && used > memory_.weights + memory_.working) {
-    memory_.working = used - memory_.weights;
-    limits_ = fit_pool(limits_, shape, options, memory_);
+  threads_ = std::make_unique<DeviceThreads>(devices_.size() > 1 ? devices_.size() : 0,
+                                             [this] { close_links(); });
+  allocate_working_memory(placement, options);
+  weights_.load(placement, devices_, options.threads);
+  for (const auto& device : devices_) device->reserve(limits_.step_tokens);
+  for (const auto& device : devices_) {
+    device->synchronize();
+    Origin& origin = origins_.emplace_back(Origin{device->create_event()});
+    origin.event->record();
+    origin.event->wait();
+    origin.seconds = seconds_now();
   }
+  recount_memory(options);
   const Retention& kept = limits_.retention;
-  cache_ = std::make_unique<CacheMemory>(
-      placement_, shape, options,
-      PoolSizes{limits_.pages, kept.window_pages, kept.saved_states + limits_.slots});
+  for (const auto& stage : stages_)
+    stage->allocate_cache(options,
+                          {limits_.pages, kept.window_pages, kept.saved_states + limits_.slots});
 }
 
 // Steps in flight still use the memory that is about to be freed.
 DeviceRunner::~DeviceRunner() {
-  try {
-    device_.synchronize();
-  } catch (const std::exception& error) {
-    spdlog::debug("while closing {}: {}", device_.info().name, error.what());
+  threads_->stop();
+  for (const auto& device : devices_) {
+    try {
+      device->synchronize();
+    } catch (const std::exception& error) {
+      spdlog::debug("while closing {}: {}", device->info().name, error.what());
+    }
   }
 }
 
-size_t DeviceRunner::working_bytes() const {
-  return Workspace::bytes(device_, shape(), batch_limits(limits_), logit_rows_) +
-         SlotSamplers::bytes(limits_.slots, limits_.vocab);
+void DeviceRunner::allocate_working_memory(const Placement& placement,
+                                           const RunnerOptions& options) {
+  const int rows = limits_.step_tokens;
+  const int flights = 2 * limits_.depth;
+  Device& first = *devices_.front();
+  Device& last = *devices_[placement.stages() - 1];
+  samplers_ = std::make_unique<SlotSamplers>(last, limits_.slots, limits_.vocab);
+  samples_ = last.allocate(sizeof(SampleResult) * rows);
+  last.zero(samples_.get(), sizeof(SampleResult) * rows);
+  sampled_by_.resize(limits_.slots);
+  if (placement.splits_experts())
+    remote_experts_ = std::make_unique<RemoteExperts>(first, *devices_.back(), *threads_,
+                                                      weights_.sizes().largest_experts(), rows,
+                                                      options.staged_copies);
+  if (placement.stages() > 1) {
+    const size_t token_bytes = sizeof(Token) * limits_.slots;
+    onward_ = std::make_unique<Link>(
+        first, last, Link::Options{crossing_bytes(shape(), rows), 1, options.staged_copies});
+    back_ = std::make_unique<Link>(last, first,
+                                   Link::Options{token_bytes, flights, options.staged_copies});
+    returned_tokens_ = first.allocate(token_bytes);
+    first.zero(returned_tokens_.get(), token_bytes);
+  }
+
+  for (int i = 0; i < placement.stages(); ++i) {
+    const bool samples = i + 1 == placement.stages();
+    const Stage::Setup setup{
+        .layers = placement.rows[i].layers,
+        .most = batch_limits(limits_),
+        .logit_rows = logit_rows(limits_, is_gpu(last.info())),
+        .exit_layer = options.early_exit ? shape().last_layer_with_state() : shape().layer_count(),
+        .chosen = samples ? samplers_->chosen() : static_cast<Token*>(returned_tokens_.get()),
+        .remote_experts = remote_experts_.get()};
+    stages_.push_back(std::make_unique<Stage>(*devices_[i], *family_, setup));
+  }
+  flights_.resize(flights);
+  for (Flight& flight : flights_) {
+    flight.samples = last.allocate_host(sizeof(SampleResult) * rows);
+    for (const auto& stage : stages_)
+      flight.legs.push_back(
+          {.began = options.time_stages ? stage->device().create_event() : nullptr,
+           .ended = stage->device().create_event()});
+  }
 }
 
-void DeviceRunner::allocate_working_memory() {
-  const ModelShape& shape = family_->shape();
-  const int rows = limits_.step_tokens;
-  batches_ = std::make_unique<StepBatches>(device_, shape, batch_limits(limits_), exit_layer_);
-  workspace_ = std::make_unique<Workspace>(device_, shape, batch_limits(limits_), logit_rows_);
-  samplers_ = std::make_unique<SlotSamplers>(device_, limits_.slots, shape.vocab);
-  inputs_ = device_.allocate(input_bytes(rows));
-  samples_ = device_.allocate(sizeof(SampleResult) * rows);
-  device_.zero(samples_.get(), sizeof(SampleResult) * rows);
-  for (int i = 0; i < 2 * limits_.depth; ++i)
-    flights_.push_back({.samples = device_.allocate_host(sizeof(SampleResult) * rows),
-                        .ended = device_.create_event()});
+// Only a device knows what its layouts and scratch memory take.
+void DeviceRunner::recount_memory(const RunnerOptions& options) {
+  bool grown = false;
+  for (size_t i = 0; i < memory_.size(); ++i) {
+    MemoryBudget& memory = memory_[i];
+    const size_t used = memory.free - std::min(memory.free, devices_[i]->free_memory());
+    if (!memory.gpu || used <= memory.weights + memory.working) continue;
+    memory.working = used - memory.weights;
+    grown = true;
+  }
+  if (grown) limits_ = fit_pool(limits_, shape(), options, memory_);
 }
+
+void DeviceRunner::close_links() {
+  if (onward_) onward_->close();
+  if (back_) back_->close();
+  if (remote_experts_) remote_experts_->close();
+}
+
+bool DeviceRunner::has_peers() const {
+  return onward_ ? onward_->is_direct() : remote_experts_ && remote_experts_->is_direct();
+}
+
+// The caller's thread.
 
 void DeviceRunner::start(int slot, const Sampling& sampling, std::span<const Token> generated) {
-  samplers_->start(slot, sampling, generated);
+  threads_->post(last_stage(), [this, slot, sampling,
+                                tokens = std::vector<Token>(generated.begin(), generated.end())] {
+    samplers_->start(slot, sampling, tokens);
+  });
 }
 
 void DeviceRunner::restore(int slot, int block) {
   expect(slot >= 0 && slot < limits_.slots && block >= 0 && block < limits_.retention.saved_states,
          "there is no such slot or saved state");
-  cache_->copy_state(live_block(slot), block);
+  for (int i = 0; i <= last_stage(); ++i)
+    threads_->post(i, [&cache = stages_[i]->cache(), live = live_block(limits_, slot), block] {
+      cache.copy_state(live, block);
+    });
 }
 
-// Kernels trust their indices, so a caller's mistake must stop here.
-void DeviceRunner::check(std::span<const StepSpan> spans) const {
-  expect(!spans.empty() && std::ssize(spans) <= limits_.slots, "a step has no spans or too many");
-  int rows = 0;
+void DeviceRunner::launch(std::span<const StepSpan> spans) {
+  Flight& flight = begin_flight(true);
+  flight.rows.assign(spans, limits_);
   for (const StepSpan& span : spans) {
-    const int end = span.position + length_of(span);
-    rows += length_of(span);
-    expect(span.slot >= 0 && span.slot < limits_.slots, "a span has no valid slot");
-    expect(span.position >= 0 && end <= limits_.context, "a span lies outside the context");
-    check_cache(span);
-    expect(all_below(span.tokens, limits_.vocab) && all_below(span.score, limits_.vocab),
-           "a token is outside the vocabulary");
-    expect(std::ssize(span.score) + (span.sample ? 1 : 0) <= length_of(span),
-           "a span has more results than tokens");
+    if (span.tokens.empty())
+      flight.awaited_steps = std::max(flight.awaited_steps, sampled_by_[span.slot]);
   }
-  expect(rows <= limits_.step_tokens, "a step has too many tokens");
+  if (flight.rows.keep_logits) flight.logit_count = flight.rows.needed.size() * limits_.vocab;
+  if (last_stage() > 0) threads_->post(0, [this, &flight] { run_first_stage(flight); });
+  threads_->post(last_stage(), [this, &flight] { run_last_stage(flight); });
+  end_flight(flight);
 }
 
-void DeviceRunner::check_cache(const StepSpan& span) const {
-  const Retention& kept = limits_.retention;
-  const int end = span.position + length_of(span);
-  expect(std::ssize(span.pages) * kPageTokens >= end && all_below(span.pages, limits_.pages),
-         "a span lacks valid pages");
-  const int first_page = first_key(span.position, kept.window) / kPageTokens;
-  expect(kept.window == 0 || (std::ssize(span.window_pages) * kPageTokens >= end &&
-                              all_below(span.window_pages.subspan(first_page), kept.window_pages)),
-         "a span lacks valid window pages");
-  int after = span.position;
-  for (const auto [position, block] : span.saves) {
-    const bool inside = position < end && position % kCheckpointTokens == 0;
-    expect(
-        position > after && (inside || position == end) && block >= 0 && block < kept.saved_states,
-        "a span has an invalid save");
-    after = position;
+void DeviceRunner::sample_parked(std::span<const ParkedSample> samples) {
+  Flight& flight = begin_flight(false);
+  expect(!samples.empty() && std::ssize(samples) <= limits_.slots, "no samples, or too many");
+  flight.rows.choices.clear();
+  std::vector<std::vector<uint32_t>> masks;
+  for (const auto& [slot, position, allowed] : samples) {
+    expect(slot >= 0 && slot < limits_.slots && std::ssize(allowed) == mask_words(limits_.vocab),
+           "a parked sample has no valid slot or mask");
+    flight.rows.choices.push_back({.slot = slot, .position = position});
+    masks.emplace_back(allowed.begin(), allowed.end());
   }
-}
-
-void DeviceRunner::flatten(std::span<const StepSpan> spans) {
-  rows_.spans.clear();
-  rows_.tokens.clear();
-  rows_.needed.clear();
-  rows_.needed_tokens.clear();
-  rows_.sampling.clear();
-  rows_.parked.clear();
-  rows_.scores = false;
-  rows_.only_decodes = true;
-  rows_.keep_logits = std::ranges::any_of(spans, &StepSpan::keep_logits);
-  for (const StepSpan& span : spans) {
-    const auto first = static_cast<int>(rows_.tokens.size());
-    const int length = length_of(span);
-    rows_.spans.push_back({span.position, length, span.pages, span.window_pages,
-                           live_block(span.slot), inner_saves(span)});
-    if (span.tokens.empty()) rows_.tokens.push_back(~span.slot);
-    rows_.tokens.insert(rows_.tokens.end(), span.tokens.begin(), span.tokens.end());
-    for (int i = 0; i < std::ssize(span.score); ++i) {
-      rows_.needed.push_back(first + i);
-      rows_.sampling.push_back(samplers_->scoring_row(span.slot, span.score[i]));
+  if (last_stage() > 0) threads_->post(0, [this, &flight] { run_first_stage(flight); });
+  threads_->post(last_stage(), [this, &flight, masks = std::move(masks)] {
+    Stage& stage = *stages_.back();
+    const Tensor logits{stage.logits(), static_cast<int>(masks.size()), limits_.vocab};
+    sampling_.clear();
+    for (size_t i = 0; i < masks.size(); ++i) {
+      const Choice& choice = flight.rows.choices[i];
+      sampling_.push_back(samplers_->unpark({choice.slot, choice.position, masks[i]},
+                                            logits.data + i * logits.cols));
     }
-    if (span.sample) {
-      if (span.park) rows_.parked.push_back({static_cast<int>(rows_.needed.size()), span.slot});
-      rows_.needed.push_back(first + length - 1);
-      rows_.sampling.push_back(
-          span.park ? SampleRow{} : samplers_->sampling_row(span.slot, span.position + length));
-    }
-    if (length > 1 || !span.sample) rows_.only_decodes = false;
-    if (!span.score.empty()) rows_.scores = true;
-  }
-  for (const int row : rows_.needed) rows_.needed_tokens.push_back(rows_.tokens[row]);
-}
-
-// Tokens come first, so that a replayed step finds them at the address it recorded.
-const SampleRow* DeviceRunner::upload_rows(StepInputs& inputs) {
-  packed_rows_.clear();
-  inputs = {.rows = static_cast<int>(rows_.tokens.size()),
-            .tokens = pack(rows_.tokens, packed_rows_, inputs_),
-            .chosen = samplers_->chosen(),
-            .needed = static_cast<int>(rows_.needed.size()),
-            .needed_rows = pack(rows_.needed, packed_rows_, inputs_),
-            .needed_tokens = pack(rows_.needed_tokens, packed_rows_, inputs_),
-            .exit_layer = rows_.scores ? family_->shape().layer_count() : exit_layer_};
-  const SampleRow* sampling = pack(rows_.sampling, packed_rows_, inputs_);
-  device_.upload(inputs_.get(), packed_rows_.data(), packed_rows_.size());
-  return sampling;
-}
-
-// Gives the rows that need logits, if there are any.
-Tensor DeviceRunner::run_layers(Step& step, int needed) const {
-  Tensor x = family_->embed(step);
-  for (int layer = 0; layer < family_->shape().layer_count(); ++layer) {
-    step.enter_layer(layer);
-    x = family_->layer(step, layer, x);
-    if (!step.output_is_needed()) return {};
-    x = step.needed_rows(x);
-  }
-  return needed > 0 ? step.leave_layers(x) : Tensor{};
-}
-
-void DeviceRunner::compute(const StepInputs& inputs, const SampleRow* sampling,
-                           float* kept_logits) {
-  Step step(device_, family_->shape(), *workspace_, *batches_, *cache_, inputs);
-  if (rows_.only_decodes) {
-    device_.replay(inputs.rows, [&] { family_->logits(step, run_layers(step, inputs.needed)); });
-    sample({static_cast<float*>(workspace_->logits.get()), inputs.rows, limits_.vocab}, 0, sampling,
-           kept_logits);
-    return;
-  }
-  const Tensor x = run_layers(step, inputs.needed);
-  for (int first = 0; first < inputs.needed; first += logit_rows_) {
-    const Tensor tile{x.data + ptrdiff_t{first} * x.cols,
-                      std::min(logit_rows_, inputs.needed - first), x.cols};
-    sample(family_->logits(step, tile), first, sampling, kept_logits);
-  }
-}
-
-// `logits` are those of the needed rows from `first` on.
-void DeviceRunner::sample(Tensor logits, int first, const SampleRow* sampling, float* kept_logits) {
-  if (rows_.keep_logits)
-    device_.download(kept_logits + ptrdiff_t{first} * logits.cols, logits.data,
-                     sizeof(float) * logits.rows * logits.cols);
-  int parked = 0;
-  for (const auto [needed, slot] : rows_.parked) {
-    if (needed < first || needed >= first + logits.rows) continue;
-    samplers_->park(slot, logits.data + ptrdiff_t{needed - first} * logits.cols);
-    ++parked;
-  }
-  if (parked < logits.rows)
-    device_.sample(logits, sampling + first, static_cast<SampleResult*>(samples_.get()) + first);
+    stage.device().sample(logits, stage.upload(sampling_),
+                          static_cast<SampleResult*>(samples_.get()));
+    end_last_stage(flight);
+  });
+  end_flight(flight);
 }
 
 DeviceRunner::Flight& DeviceRunner::begin_flight(bool forward) {
@@ -261,79 +199,116 @@ DeviceRunner::Flight& DeviceRunner::begin_flight(bool forward) {
   expect((forward ? forward_flights_ : others) < limits_.depth, "too many steps are in flight");
   Flight& flight = flights_[launched_ % flights_.size()];
   flight.forward = forward;
-  flight.parked.clear();
+  flight.awaited_steps = collected_;  // These cost no wait, and make room on the way back.
   flight.logit_count = 0;
-  flight.tiles = {};
+  for (Leg& leg : flight.legs) leg.tiles = {};
   return flight;
 }
 
-void DeviceRunner::end_flight(Flight& flight, int samples) {
-  flight.sample_count = samples;
-  if (samples > std::ssize(flight.parked))
-    device_.download(flight.samples.get(), samples_.get(), sizeof(SampleResult) * samples);
-  flight.ended->record();
+void DeviceRunner::end_flight(Flight& flight) {
+  flight.enqueued = threads_->mark();
   forward_flights_ += flight.forward ? 1 : 0;
   ++launched_;
+  for (const Choice& choice : flight.rows.choices)
+    if (choice.kind == Choice::Kind::kSample) sampled_by_[choice.slot] = launched_;
 }
 
-void DeviceRunner::launch(std::span<const StepSpan> spans) {
-  Flight& flight = begin_flight(true);
-  check(spans);
-  flatten(spans);
-  StepInputs inputs;
-  const SampleRow* sampling = upload_rows(inputs);
-  flight.parked = rows_.parked;
-  flight.tiles = batches_->assign(rows_.spans, rows_.needed, inputs.exit_layer);
-  flight.logit_count = rows_.keep_logits ? rows_.needed.size() * limits_.vocab : 0;
-  if (flight.logit_count > flight.logit_room) {
-    flight.logits = device_.allocate_host(sizeof(float) * flight.logit_count);
-    flight.logit_room = flight.logit_count;
-  }
-  compute(inputs, sampling, static_cast<float*>(flight.logits.get()));
-  for (const StepSpan& span : spans) {
-    if (saves_at_end(span)) cache_->copy_state(span.saves.back().block, live_block(span.slot));
-  }
-  end_flight(flight, inputs.needed);
-}
-
-void DeviceRunner::sample_parked(std::span<const ParkedSample> samples) {
-  Flight& flight = begin_flight(false);
-  expect(!samples.empty() && std::ssize(samples) <= limits_.slots, "no samples, or too many");
-  const Tensor logits{static_cast<float*>(workspace_->logits.get()),
-                      static_cast<int>(samples.size()), limits_.vocab};
-  rows_.sampling.clear();
-  for (const ParkedSample& sample : samples) {
-    expect(sample.slot >= 0 && sample.slot < limits_.slots &&
-               std::ssize(sample.allowed) == mask_words(limits_.vocab),
-           "a parked sample has no valid slot or mask");
-    float* row = logits.data + rows_.sampling.size() * logits.cols;
-    rows_.sampling.push_back(samplers_->unpark(sample, row));
-  }
-  packed_rows_.clear();
-  const SampleRow* sampling = pack(rows_.sampling, packed_rows_, inputs_);
-  device_.upload(inputs_.get(), packed_rows_.data(), packed_rows_.size());
-  device_.sample(logits, sampling, static_cast<SampleResult*>(samples_.get()));
-  end_flight(flight, logits.rows);
+// A GPU that waits for one that has failed may wait for ever, so every device is asked.
+bool DeviceRunner::has_ended(const Flight& flight) const {
+  for (size_t i = 0; devices_.size() > 1 && i < origins_.size(); ++i) origins_[i].event->done();
+  return std::ranges::all_of(flight.legs, [](const Leg& leg) { return leg.ended->done(); });
 }
 
 bool DeviceRunner::ready() const {
-  return collected_ < launched_ && flights_[collected_ % flights_.size()].ended->done();
+  const Flight& flight = flights_[collected_ % flights_.size()];
+  return collected_ < launched_ && threads_->reached(flight.enqueued) && has_ended(flight);
 }
 
 StepResult DeviceRunner::collect() {
   expect(collected_ < launched_, "no step is in flight");
-  const Flight& flight = flights_[collected_++ % flights_.size()];
+  const Flight& flight = flights_[collected_ % flights_.size()];
+  threads_->wait(flight.enqueued);
+  if (devices_.size() == 1) flight.legs.front().ended->wait();
+  while (devices_.size() > 1 && !ready()) std::this_thread::yield();
+  ++collected_;
   forward_flights_ -= flight.forward ? 1 : 0;
-  flight.ended->wait();
-  const auto* samples = static_cast<const SampleResult*>(flight.samples.get());
+
   const auto* logits = static_cast<const float*>(flight.logits.get());
-  StepResult result{.tiles = flight.tiles, .logits = {logits, logits + flight.logit_count}};
-  result.samples.reserve(flight.sample_count);
-  for (int i = 0; i < flight.sample_count; ++i) {
-    if (!std::ranges::binary_search(flight.parked, i, {}, &ParkedRow::needed))
-      result.samples.push_back(samples[i]);
+  StepResult result{.logits = {logits, logits + flight.logit_count}};
+  const auto* samples = static_cast<const SampleResult*>(flight.samples.get());
+  result.samples.reserve(flight.rows.choices.size());
+  for (size_t i = 0; i < flight.rows.choices.size(); ++i)
+    if (!is_parked(flight.rows.choices[i])) result.samples.push_back(samples[i]);
+  for (size_t i = 0; i < flight.legs.size(); ++i) {
+    const auto& [tiles, began, ended] = flight.legs[i];
+    const auto& [origin, seconds] = origins_[i];
+    result.tiles.visited += tiles.visited;
+    result.tiles.skipped += tiles.skipped;
+    if (began && flight.forward)
+      result.stages.push_back(
+          {seconds + began->seconds_since(*origin), seconds + ended->seconds_since(*origin)});
   }
   return result;
+}
+
+// The devices' threads.
+
+void DeviceRunner::run_first_stage(Flight& flight) {
+  Stage& stage = *stages_.front();
+  Leg& leg = flight.legs.front();
+  if (flight.forward) leg.tiles = stage.begin(flight.rows, {});
+  const Piece tokens{returned_tokens_.get(), sizeof(Token) * limits_.slots};
+  for (; steps_returned_ < flight.awaited_steps; ++steps_returned_) back_->receive({&tokens, 1});
+  if (flight.forward) {
+    if (leg.began) leg.began->record();
+    stage.run(flight.rows, {});
+  }
+  leg.ended->record();
+  if (flight.forward) onward_->send(stage.leaving());
+}
+
+void DeviceRunner::run_last_stage(Flight& flight) {
+  Stage& stage = *stages_.back();
+  Leg& leg = flight.legs.back();
+  if (flight.logit_count > flight.logit_room) {
+    flight.logits = stage.device().allocate_host(sizeof(float) * flight.logit_count);
+    flight.logit_room = flight.logit_count;
+  }
+  sampling_.clear();
+  for (const auto [kind, slot, position, known] : flight.rows.choices)
+    sampling_.push_back(kind == Choice::Kind::kScore    ? samplers_->scoring_row(slot, known)
+                        : kind == Choice::Kind::kSample ? samplers_->sampling_row(slot, position)
+                                                        : SampleRow{});
+  leg.tiles = stage.begin(flight.rows, sampling_);
+  if (onward_) onward_->receive(stage.arriving());
+  if (leg.began) leg.began->record();
+  stage.run(flight.rows, [&](Tensor logits, int first) { sample(flight, logits, first); });
+  end_last_stage(flight);
+}
+
+// `logits` are those of the needed rows from `first` on.
+void DeviceRunner::sample(const Flight& flight, Tensor logits, int first) {
+  const Stage& stage = *stages_.back();
+  if (flight.rows.keep_logits)
+    stage.device().download(
+        static_cast<float*>(flight.logits.get()) + ptrdiff_t{first} * logits.cols, logits.data,
+        sizeof(float) * logits.rows * logits.cols);
+  const auto choices = std::span(flight.rows.choices).subspan(first, logits.rows);
+  for (size_t i = 0; i < choices.size(); ++i)
+    if (is_parked(choices[i])) samplers_->park(choices[i].slot, logits.data + i * logits.cols);
+  if (!std::ranges::all_of(choices, is_parked))
+    stage.device().sample(logits, stage.sampling() + first,
+                          static_cast<SampleResult*>(samples_.get()) + first);
+}
+
+void DeviceRunner::end_last_stage(Flight& flight) {
+  const Piece tokens{samplers_->chosen(), sizeof(Token) * limits_.slots};
+  if (back_) back_->send({&tokens, 1});
+  const std::vector<Choice>& choices = flight.rows.choices;
+  if (!std::ranges::all_of(choices, is_parked))
+    stages_.back()->device().download(flight.samples.get(), samples_.get(),
+                                      sizeof(SampleResult) * choices.size());
+  flight.legs.back().ended->record();
 }
 
 }  // namespace tessera

@@ -1,36 +1,33 @@
-// The Runner over a Device: it owns the model's memory and the loop over its layers.
+// The Runner over one or two Devices: it owns the model's memory, and takes steps through its
+// stages.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "kernels/device.h"
-#include "models/cache_memory.h"
-#include "models/family.h"
-#include "models/load.h"
-#include "models/placement.h"
-#include "models/runner.h"
-#include "models/sizing.h"
+#include "kernels/link.h"
+#include "models/device_threads.h"
+#include "models/footprint.h"
+#include "models/remote_experts.h"
 #include "models/slot_samplers.h"
-#include "models/step.h"
-#include "models/step_batches.h"
-#include "models/weight_set.h"
-#include "models/workspace.h"
+#include "models/stage.h"
 
 namespace tessera {
 
 class DeviceRunner final : public Runner {
  public:
-  // Loads the model onto `device`, unless it would not fit there.
-  DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> device,
-               const RunnerOptions& options);
+  // Loads the model, unless it would not fit. There is a device for each row of `placement`.
+  DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
+               const Placement& placement, const RunnerOptions& options);
   ~DeviceRunner() override;
 
-  const MemoryBudget& memory() const { return memory_; }
+  const std::vector<MemoryBudget>& memory() const { return memory_; }
   const ModelShape& shape() const { return family_->shape(); }
+  bool has_peers() const;  // Whether data goes straight from one device to the other.
 
   const RunnerLimits& limits() const override { return limits_; }
   void start(int slot, const Sampling& sampling, std::span<const Token> generated) override;
@@ -41,73 +38,72 @@ class DeviceRunner final : public Runner {
   StepResult collect() override;
 
  private:
-  // Logits that go to a slot's parking place.
-  struct ParkedRow {
-    int needed = 0;  // An index into Rows::needed.
-    int slot = 0;
+  // One stage's part in a step.
+  struct Leg {
+    TileCounts tiles;
+    std::unique_ptr<Event> began;  // Null unless stages are timed.
+    std::unique_ptr<Event> ended;
   };
 
   // A step between its launch and collect().
   struct Flight {
     bool forward = false;
+    StepRows rows;               // If it only samples, just the choices.
+    uint64_t awaited_steps = 0;  // It reads tokens from so many first steps, or may.
+    DeviceThreads::Mark enqueued;
+    std::vector<Leg> legs;
     Buffer samples;  // Host memory.
-    int sample_count = 0;
-    std::vector<ParkedRow> parked;  // Their samples mean nothing.
-    Buffer logits;                  // Host memory, which grows to the most that a step has kept.
+    Buffer logits;   // Host memory, which grows to the most that a step has kept.
     size_t logit_room = 0;
     size_t logit_count = 0;
-    TileCounts tiles;
-    std::unique_ptr<Event> ended;
   };
 
-  // A step's spans, flattened on the host. Kept between steps for the vectors' capacity.
-  struct Rows {
-    std::vector<BatchSpan> spans;
-    std::vector<Token> tokens;
-    std::vector<int32_t> needed;       // The rows that need logits,
-    std::vector<Token> needed_tokens;  // their tokens,
-    std::vector<SampleRow> sampling;   // and what to do with each.
-    std::vector<ParkedRow> parked;
-    bool only_decodes = false;
-    bool scores = false;
-    bool keep_logits = false;
+  // When a device's queue was at an event.
+  struct Origin {
+    std::unique_ptr<Event> event;
+    double seconds = 0;
   };
 
-  size_t working_bytes() const;
-  void allocate_working_memory();
-  int live_block(int slot) const { return limits_.retention.saved_states + slot; }
+  void allocate_working_memory(const Placement& placement, const RunnerOptions& options);
+  void recount_memory(const RunnerOptions& options);
+  void close_links();
+  int last_stage() const { return static_cast<int>(stages_.size()) - 1; }
 
-  void check(std::span<const StepSpan> spans) const;
-  void check_cache(const StepSpan& span) const;
-  void flatten(std::span<const StepSpan> spans);
-  const SampleRow* upload_rows(StepInputs& inputs);
-  Tensor run_layers(Step& step, int needed) const;
-  void compute(const StepInputs& inputs, const SampleRow* sampling, float* kept_logits);
-  void sample(Tensor logits, int first, const SampleRow* sampling, float* kept_logits);
   Flight& begin_flight(bool forward);
-  void end_flight(Flight& flight, int samples);
+  void end_flight(Flight& flight);
+  bool has_ended(const Flight& flight) const;
 
-  Placement placement_;  // First, because devices must outlive their memory.
-  Device& device_;
+  // On the devices' threads.
+  void run_first_stage(Flight& flight);
+  void run_last_stage(Flight& flight);
+  void sample(const Flight& flight, Tensor logits, int first);
+  void end_last_stage(Flight& flight);
+
+  std::vector<std::unique_ptr<Device>> devices_;  // First, because they must outlive their memory.
   WeightSet weights_;
   std::unique_ptr<Family> family_;
   RunnerLimits limits_;
-  int logit_rows_ = 0;
-  int exit_layer_ = 0;
-  MemoryBudget memory_;
+  std::vector<MemoryBudget> memory_;
+  std::vector<Origin> origins_;
 
-  std::unique_ptr<StepBatches> batches_;
-  std::unique_ptr<Workspace> workspace_;
+  std::vector<std::unique_ptr<Stage>> stages_;
+  std::unique_ptr<RemoteExperts> remote_experts_;
+  // The last stage's.
   std::unique_ptr<SlotSamplers> samplers_;
-  Buffer inputs_, samples_;  // One of each serves all steps, since the device takes them in turn.
-  std::unique_ptr<CacheMemory> cache_;
+  std::vector<SampleRow> sampling_;
+  Buffer samples_;
+  // With two stages. After every step, the tokens that all slots last chose go back to the first.
+  std::unique_ptr<Link> onward_, back_;
+  Buffer returned_tokens_;
+  uint64_t steps_returned_ = 0;
 
-  Rows rows_;
-  std::vector<std::byte> packed_rows_;
-  std::vector<Flight> flights_;  // A ring.
+  std::vector<Flight> flights_;       // A ring.
+  std::vector<uint64_t> sampled_by_;  // For each slot: so many first steps chose its last token.
   uint64_t launched_ = 0;
   uint64_t collected_ = 0;
   int forward_flights_ = 0;
+
+  std::unique_ptr<DeviceThreads> threads_;  // Last, as they use all the rest.
 };
 
 }  // namespace tessera

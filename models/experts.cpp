@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "models/remote_experts.h"
 #include "models/step.h"
 
 namespace tessera {
@@ -99,8 +100,11 @@ void mix_experts(Step& s, const Normed& for_router, const Normed& x, const Mixtu
                  Write write) {
   Device& device = s.device();
   device.named("experts", [&] {
-    device.experts().route_and_mix(for_router, on_device(w.router, s), x, *w.experts->loaded, out,
-                                   write);
+    const Router router = on_device(w.router, s);
+    if (w.experts->remote)
+      s.remote_experts()->route_and_mix(for_router, router, x, *w.experts, out, write);
+    else
+      device.experts().route_and_mix(for_router, router, x, *w.experts->loaded, out, write);
   });
 }
 

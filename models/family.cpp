@@ -48,7 +48,7 @@ const MatrixWeight* read_output(const Settings& settings, WeightSet& weights,
   const HostMatrix& table = embedding.parts.front();
   if (!tied) return weights.token_matrix(table.cols, {name, table.rows});
   weights.skip(name);
-  return &embedding;
+  return weights.tied_to(embedding);
 }
 
 }  // namespace tessera

@@ -1,11 +1,15 @@
 #include "models/load.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <utility>
 
+#include "models/device_rack.h"
 #include "models/device_runner.h"
 #include "models/family.h"
+#include "models/plan.h"
+#include "models/routing_counts.h"
 #include "models/sizing.h"
 #include "weights/file.h"
 
@@ -47,8 +51,16 @@ std::string describe_retention(const DeviceRunner& runner, const RunnerOptions& 
                                   kept.saved_states * bytes.state));
 }
 
-std::vector<std::string> describe(const ModelSummary& model, const DeviceInfo& device,
-                                  const DeviceRunner& runner, RunnerOptions options) {
+std::string describe_limits(const RunnerLimits& limits) {
+  return fmt::format("{} slots share {} tokens; at most {} in a request and {} in a step",
+                     limits.slots, size_t{kPageTokens} * limits.pages, limits.context,
+                     limits.step_tokens);
+}
+
+std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner& runner,
+                                  const std::vector<std::string>& placement,
+                                  RunnerOptions options) {
+  const ModelSummary& model = loaded.summary;
   const RunnerLimits& limits = runner.limits();
   const size_t pool_tokens = size_t{kPageTokens} * limits.pages;
   const std::string quantised =
@@ -60,20 +72,41 @@ std::vector<std::string> describe(const ModelSummary& model, const DeviceInfo& d
   std::vector<std::string> lines = {
       fmt::format("model: {}, {} parameters in {} layers, trained for {} tokens", model.family,
                   format_count(model.parameters), model.layers, model.context),
-      fmt::format("device: {}, {}, kernels {}", device.name, device.description, device.kernels),
-      fmt::format("memory: weights {}{}, cache {} ({} keys, {} values), working {}",
-                  format_bytes(model.weight_bytes), quantised,
-                  format_bytes(pool_tokens * model.cache_bytes_per_token),
-                  traits_of(options.key_type).name, traits_of(options.value_type).name,
-                  format_bytes(runner.memory().working)),
-      fmt::format("limits: {} slots share {} tokens; at most {} in a request and {} in a step",
-                  limits.slots, pool_tokens, limits.context, limits.step_tokens),
   };
+  for (const DeviceInfo& device : loaded.devices)
+    lines.push_back(
+        fmt::format("device: {}, {}, kernels {}", device.name, device.description, device.kernels));
+  for (const std::string& line : placement) lines.push_back("placement: " + line);
+  if (loaded.devices.size() > 1)
+    lines.emplace_back(runner.has_peers() ? "link: peer copies"
+                                          : "link: through the host's memory");
+  size_t working = 0;
+  for (const MemoryBudget& memory : runner.memory()) working += memory.working;
+  lines.push_back(fmt::format("memory: weights {}{}, cache {} ({} keys, {} values), working {}",
+                              format_bytes(model.weight_bytes), quantised,
+                              format_bytes(pool_tokens * model.cache_bytes_per_token),
+                              traits_of(options.key_type).name, traits_of(options.value_type).name,
+                              format_bytes(working)));
+  lines.push_back("limits: " + describe_limits(limits));
   if (limits.retention.needs_saves()) lines.push_back(describe_retention(runner, options));
   if (types_ignored)
     lines.emplace_back("-ctk and -ctv are ignored: this model's cache is always F16");
   return lines;
 }
+
+// What planning needs to know of a model.
+struct Outline {
+  Outline(const ModelFiles& files, const RunnerOptions& options, Device& ruler)
+      : weights(files, options.quantise),
+        family(read_family(files, weights)),
+        footprint(family->shape(), weights.sizes(), ruler),
+        counts(read_routing_counts(options.routing_counts, footprint.weights)) {}
+
+  WeightSet weights;
+  std::unique_ptr<Family> family;
+  Footprint footprint;
+  RoutingCounts counts;
+};
 
 }  // namespace
 
@@ -95,19 +128,49 @@ ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& optio
 }
 
 LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {
-  const std::string name = options.device.empty() ? device_names().front() : options.device;
-  return load_model(
-      files, open_device(name, {.kernels = options.kernels, .threads = options.threads}), options);
+  return load_model(files, {}, options);
 }
 
-LoadedModel load_model(const ModelFiles& files, std::unique_ptr<Device> device,
+LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
                        const RunnerOptions& options) {
-  LoadedModel model{.summary = summarise_model(files, options), .device = device->info()};
-  auto runner = std::make_unique<DeviceRunner>(files, std::move(device), options);
-  if (is_gpu(model.device)) warm_up(*runner);
-  model.description = describe(model.summary, model.device, *runner, options);
+  LoadedModel model{.summary = summarise_model(files, options)};
+  DeviceRack rack(std::move(devices), options);
+  const Outline outline(files, options, rack.first());
+  const Placement placement =
+      plan_placement(outline.footprint, rack.options(), rack.machine(), outline.counts);
+  const std::vector<std::string> placed = describe_placement(outline.footprint, placement);
+  devices = rack.take(placement);
+  for (const auto& device : devices) model.devices.push_back(device->info());
+  auto runner = std::make_unique<DeviceRunner>(files, std::move(devices), placement, options);
+  if (std::ranges::all_of(runner->memory(), &MemoryBudget::gpu)) warm_up(*runner);
+  model.description = describe(model, *runner, placed, options);
   model.runner = std::move(runner);
   return model;
+}
+
+std::vector<std::string> preview_placement(const ModelFiles& files, const RunnerOptions& options,
+                                           const std::vector<size_t>& gpu_memory,
+                                           std::optional<size_t> host_memory) {
+  constexpr double kGpuOverCpu = 10;  // A card's memory is about so much faster than a desktop's.
+  const std::unique_ptr<Device> cpu = open_device("cpu", {.threads = 1});
+  std::map<std::string, size_t> memory = {{"cpu", host_memory.value_or(cpu->free_memory())}};
+  Machine machine{.free_memory = [&](const std::string& name) { return memory.at(name); },
+                  .speed = [](const std::string& name) { return is_gpu(name) ? kGpuOverCpu : 1; }};
+  for (size_t i = 0; i < gpu_memory.size(); ++i)
+    memory[machine.devices.emplace_back(fmt::format("gpu:{}", i))] = gpu_memory[i];
+  machine.devices.emplace_back("cpu");
+
+  const Outline outline(files, options, *cpu);
+  const Footprint& model = outline.footprint;
+  const Placement placement = plan_placement(model, options, machine, outline.counts);
+  std::vector<size_t> free(placement.rows.size());
+  std::ranges::transform(placement.rows, free.begin(), machine.free_memory,
+                         &Placement::Row::device);
+  const RunnerLimits wanted = wanted_limits(model.shape, options, placement);
+  std::vector<std::string> lines = describe_placement(model, placement);
+  lines.push_back(describe_limits(
+      fit_pool(wanted, model.shape, options, model.budgets(placement, wanted, free))));
+  return lines;
 }
 
 }  // namespace tessera

@@ -1,4 +1,4 @@
-// Puts a model on a device, and gives the runner that drives it.
+// Puts a model on its devices, and gives the runner that drives it.
 #pragma once
 
 #include <cstddef>
@@ -14,9 +14,11 @@
 
 namespace tessera {
 
+enum class SplitMode : uint8_t { kAuto, kNone, kLayer, kExpert };
+
 // A zero, or an empty device, asks for the default.
 struct RunnerOptions {
-  std::string device;  // --device; by default the best there is.
+  std::string device;  // --device: one, or two with a comma. By default, what the model needs.
   std::string kernels = "auto";
   int threads = 0;                          // -t
   int pool_tokens = 0;                      // -c
@@ -27,6 +29,14 @@ struct RunnerOptions {
   std::optional<TensorType> quantise;       // --quantize: Q8_0 or Q4_0
   int least_saves = 0;                      // Windows and states that there must be room to save.
   bool early_exit = true;  // False, for tests: every row passes through every layer.
+
+  SplitMode split = SplitMode::kAuto;  // -sm
+  std::vector<double> shares;          // -ts
+  std::optional<int> gpu_layers;       // -ngl
+  int cpu_expert_layers = 0;           // --n-cpu-moe
+  std::string routing_counts;          // --routing-counts
+  bool staged_copies = false;          // --no-peer-copy
+  bool time_stages = false;            // Fill in StepResult::stages.
 };
 
 struct ModelSummary {
@@ -50,15 +60,21 @@ ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& optio
 struct LoadedModel {
   std::unique_ptr<Runner> runner;
   ModelSummary summary;
-  DeviceInfo device;
+  std::vector<DeviceInfo> devices;
   std::vector<std::string> description;  // Lines for the start-up log.
 };
 
 // `files` is not needed afterwards. A model that is unsupported or too large is refused with a
 // std::runtime_error of one line.
 LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options = {});
-// The same on a device that is already open, which takes the place of the options that name one.
-LoadedModel load_model(const ModelFiles& files, std::unique_ptr<Device> device,
+// The same on devices that are already open, which take the place of the options that name some.
+LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
                        const RunnerOptions& options);
+
+// Where load_model() would put it, in lines for a user, with so many bytes free on each of some
+// like GPUs and on the host. Throws as load_model() would.
+std::vector<std::string> preview_placement(const ModelFiles& files, const RunnerOptions& options,
+                                           const std::vector<size_t>& gpu_memory,
+                                           std::optional<size_t> host_memory);
 
 }  // namespace tessera

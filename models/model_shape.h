@@ -31,7 +31,8 @@ struct LayerShape {
   bool has_state() const { return owns_keys() || !compressed.empty() || state_bytes > 0; }
 };
 
-// Scratch memory of a family's own, which no op touches unless it is told to.
+// Scratch memory of a family's own, which no op touches unless it is told to. What a layer leaves
+// there need not reach the next one.
 struct Room {
   int index = -1;
 };

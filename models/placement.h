@@ -1,24 +1,35 @@
-// Which device holds which layers, with their weights and their cache.
+// Which device holds which layers, with their cache, and which experts.
 #pragma once
 
 #include <algorithm>
-#include <memory>
+#include <string>
 #include <vector>
-
-#include "kernels/device.h"
 
 namespace tessera {
 
+struct LayerRange {
+  int first = 0;
+  int end = 0;
+
+  int count() const { return end - first; }
+  bool contains(int layer) const { return first <= layer && layer < end; }
+};
+
 struct Placement {
   struct Row {
-    int end_layer = 0;  // Its layers start where the row before it ends.
-    std::unique_ptr<Device> device;
+    std::string device;
+    LayerRange layers;  // None, if it holds only experts.
   };
 
-  std::vector<Row> rows;
+  std::vector<Row> rows;  // One or two.
+  // [layer][expert]: whether it is on the second device. Empty unless the first has every layer.
+  std::vector<std::vector<bool>> remote;
 
-  Device& device_of(int layer) const {
-    return *std::ranges::upper_bound(rows, layer, {}, &Row::end_layer)->device;
+  bool splits_experts() const { return !remote.empty(); }
+  int stages() const { return splits_experts() ? 1 : static_cast<int>(rows.size()); }
+  int row_of(int layer) const { return rows.front().layers.contains(layer) ? 0 : 1; }
+  int remote_experts(int layer) const {
+    return splits_experts() ? static_cast<int>(std::ranges::count(remote[layer], true)) : 0;
   }
 };
 

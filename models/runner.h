@@ -52,11 +52,18 @@ struct ParkedSample {
   std::span<const uint32_t> allowed;  // As in SampleRow.
 };
 
+// When a stage's device began and ended a step, in seconds on the steady clock.
+struct StageTime {
+  double began = 0;
+  double ended = 0;
+};
+
 struct StepResult {
   // For each span in turn: one entry for each scored token, then one if it sampled.
   std::vector<SampleResult> samples;
-  TileCounts tiles;           // Summed over layers.
-  std::vector<float> logits;  // [sample, vocab], if any span asked for them.
+  TileCounts tiles;               // Summed over layers.
+  std::vector<float> logits;      // [sample, vocab], if any span asked for them.
+  std::vector<StageTime> stages;  // With RunnerOptions::time_stages.
 };
 
 struct RunnerLimits {
@@ -70,6 +77,8 @@ struct RunnerLimits {
   int depth =
       0;  // Most steps launched and not yet collected. As many may come from sample_parked().
   Retention retention;
+  // Steps that can run at once, each on a device of its own, unless one reads the other's tokens.
+  int concurrent_steps = 1;
 };
 
 // One thread at a time uses a runner. No argument has to outlive its call.

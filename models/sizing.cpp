@@ -1,7 +1,11 @@
 #include "models/sizing.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cstdint>
+#include <limits>
+#include <numeric>
 #include <stdexcept>
 
 #include "weights/file.h"
@@ -9,7 +13,6 @@
 namespace tessera {
 namespace {
 
-constexpr int kStepsInFlight = 2;
 constexpr int kMostSlots = 1024;
 constexpr int kMostStepTokens = 1 << 16;
 constexpr int kMostPoolTokens = 1 << 30;
@@ -58,36 +61,125 @@ size_t default_pool_bytes(size_t room, bool gpu) {
   return gpu ? room - room / 16 : std::min(room / 2, kLargestCpuPool);
 }
 
-// Sizes what comes on top of the pool, by shares of `room`.
-RunnerLimits with_retention(RunnerLimits limits, int window, CacheBytes bytes,
-                            const RunnerOptions& options, size_t room) {
-  if (window == 0 && bytes.state == 0) return limits;
-  const int pages_each = pages_in_window(std::min(window, limits.context));
-  const size_t each = pages_each * bytes.window_page + bytes.state;
-  const auto fitting = [&](int share, int least, int most) {
-    return std::max(static_cast<int>(std::min<size_t>(room / share / each, most)), least);
-  };
-  if (options.slots == 0) limits.slots = fitting(kSlotsShare, 1, limits.slots);
-  while (options.step_tokens == 0 &&
-         limits.step_tokens / 2 >= std::max(kLeastDefaultStep, limits.slots) &&
-         limits.step_tokens / kPageTokens * bytes.window_page > room / kStepShare)
-    limits.step_tokens /= 2;
-  limits.busy_step_tokens = std::min(limits.busy_step_tokens, limits.step_tokens);
+// One device's memory, as the cache sees it.
+struct Account {
+  const MemoryBudget& memory;
+  CacheBytes bytes;
 
-  const int least = std::max(options.least_saves, bytes.state > 0 ? kLeastSavedStates : 0);
-  const int saves =
-      fitting(kSavesShare, least, std::min(kSavesPerSlot * limits.slots, limits.pages));
-  limits.retention = {.window = window,
-                      .window_pages = live_window_pages(window, batch_limits(limits)) +
-                                      std::min(saves * pages_each, limits.pages),
-                      .saved_states = bytes.state > 0 ? saves : 0};
-  return limits;
-}
+  size_t working() const { return memory.working + (memory.gpu ? kGpuHeadroom : 0); }
+  size_t free_after(size_t cache) const {
+    return memory.free - std::min(memory.free, memory.weights + working() + cache);
+  }
+  size_t retained(const RunnerLimits& limits) const {
+    return limits.retention.window_pages * bytes.window_page +
+           (limits.slots + limits.retention.saved_states) * bytes.state;
+  }
+};
 
-size_t retained_bytes(const RunnerLimits& limits, CacheBytes bytes) {
-  return limits.retention.window_pages * bytes.window_page +
-         (limits.slots + limits.retention.saved_states) * bytes.state;
-}
+// The least pool, and what comes on top of it. Every device has the same numbers of everything.
+class Sizing {
+ public:
+  Sizing(const RunnerLimits& wanted, const ModelShape& shape, const RunnerOptions& options,
+         const std::vector<MemoryBudget>& memory)
+      : options_(options),
+        limits_(wanted),
+        least_pages_(options.pool_tokens > 0 ? wanted.pages
+                                             : std::min(wanted.pages, kLeastDefaultPages)) {
+    for (const MemoryBudget& own : memory)
+      accounts_.push_back({own, cache_bytes(shape, options, own.layers)});
+    add_retention(shape.window(), cache_bytes(shape, options).state > 0);
+  }
+
+  std::vector<size_t> missing() const {
+    std::vector<size_t> bytes;
+    for (const Account& own : accounts_) {
+      const size_t needed = own.memory.weights + own.working() + own.retained(limits_) + pool(own);
+      bytes.push_back(needed - std::min(needed, own.memory.free));
+    }
+    return bytes;
+  }
+
+  // With the pool that there is room for, if nothing is missing.
+  RunnerLimits limits() const {
+    if (options_.pool_tokens > 0) return limits_;
+    size_t pages = limits_.pages;
+    for (const Account& own : accounts_) {
+      const size_t room = default_pool_bytes(own.free_after(own.retained(limits_)), own.memory.gpu);
+      if (own.bytes.page > 0) pages = std::min(pages, room / own.bytes.page);
+    }
+    return with_pool(limits_, std::max(static_cast<int>(pages), least_pages_) * kPageTokens);
+  }
+
+  std::string shortage() const {
+    std::vector<std::string> names;
+    size_t weights = 0, working = 0, retained = 0, cache = 0, free = 0;
+    size_t pages_that_fit = least_pages_;
+    for (const Account& own : accounts_) {
+      names.push_back(own.memory.device);
+      weights += own.memory.weights;
+      working += own.working();
+      retained += own.retained(limits_);
+      cache += pool(own);
+      free += own.memory.free;
+      pages_that_fit = std::min(pages_that_fit, own.free_after(own.retained(limits_)) /
+                                                    std::max<size_t>(own.bytes.page, 1));
+    }
+    const std::vector<size_t> lacking = missing();
+    return fmt::format(
+        "the model does not fit on {}: {} is missing (weights {}, working memory {}, {}a cache of "
+        "{} tokens {}; {} is free); {}",
+        fmt::join(names, " and "), format_bytes(std::reduce(lacking.begin(), lacking.end())),
+        format_bytes(weights), format_bytes(working),
+        retained > 0 ? fmt::format("windows and state for -np {} {}, ", limits_.slots,
+                                   format_bytes(retained))
+                     : "",
+        least_pages_ * kPageTokens, format_bytes(cache), format_bytes(free),
+        pages_that_fit > 0 ? fmt::format("about -c {} would fit", pages_that_fit * kPageTokens)
+                           : "try a smaller quantisation, or a lower -ub or -np");
+  }
+
+ private:
+  size_t pool(const Account& own) const { return least_pages_ * own.bytes.page; }
+
+  // How many times every device has so many window pages and states in one part of `share`.
+  size_t fitting(int share, int window_pages, int states) const {
+    size_t count = std::numeric_limits<size_t>::max();
+    for (const Account& own : accounts_) {
+      const size_t room = own.free_after(pool(own)) / (own.memory.gpu ? 1 : 2);
+      const size_t each = window_pages * own.bytes.window_page + states * own.bytes.state;
+      if (each > 0) count = std::min(count, room / share / each);
+    }
+    return count;
+  }
+
+  void add_retention(int window, bool has_state) {
+    if (window == 0 && !has_state) return;
+    const int pages_each = pages_in_window(std::min(window, limits_.context));
+    const auto sequences = [&](int share, int least, int most) {
+      return std::max(static_cast<int>(std::min<size_t>(fitting(share, pages_each, 1), most)),
+                      least);
+    };
+    if (options_.slots == 0) limits_.slots = sequences(kSlotsShare, 1, limits_.slots);
+    while (options_.step_tokens == 0 &&
+           limits_.step_tokens / 2 >= std::max(kLeastDefaultStep, limits_.slots) &&
+           fitting(kStepShare, limits_.step_tokens / kPageTokens, 0) == 0)
+      limits_.step_tokens /= 2;
+    limits_.busy_step_tokens = std::min(limits_.busy_step_tokens, limits_.step_tokens);
+
+    const int least = std::max(options_.least_saves, has_state ? kLeastSavedStates : 0);
+    const int saves =
+        sequences(kSavesShare, least, std::min(kSavesPerSlot * limits_.slots, limits_.pages));
+    limits_.retention = {.window = window,
+                         .window_pages = live_window_pages(window, batch_limits(limits_)) +
+                                         std::min(saves * pages_each, limits_.pages),
+                         .saved_states = has_state ? saves : 0};
+  }
+
+  const RunnerOptions& options_;
+  RunnerLimits limits_;
+  int least_pages_;
+  std::vector<Account> accounts_;
+};
 
 }  // namespace
 
@@ -105,8 +197,20 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
                     .slots = slots,
                     .step_tokens = step_tokens,
                     .busy_step_tokens = defaults.busy_step_tokens,
-                    .depth = kStepsInFlight},
+                    .depth = 2},
                    options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
+}
+
+// A CPU sets the pace of whatever it takes part in. Two stages on one GPU share its bandwidth, so
+// nothing is gained by giving each a step.
+RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options,
+                           const Placement& placement) {
+  const std::string& first = placement.rows.front().device;
+  const std::string& last = placement.rows.back().device;
+  RunnerLimits limits = wanted_limits(shape, options, is_gpu(first) && is_gpu(last));
+  limits.depth = placement.stages() + 1;
+  limits.concurrent_steps = is_gpu(first) && first == last ? 1 : placement.stages();
+  return limits;
 }
 
 int logit_rows(const RunnerLimits& limits, bool gpu) {
@@ -114,39 +218,22 @@ int logit_rows(const RunnerLimits& limits, bool gpu) {
 }
 
 RunnerLimits fit_pool(RunnerLimits wanted, const ModelShape& shape, const RunnerOptions& options,
-                      const MemoryBudget& memory) {
-  const bool asked_for = options.pool_tokens > 0;
-  const CacheBytes bytes = cache_bytes(shape, options);
-  const size_t page_bytes = std::max<size_t>(bytes.page, 1);  // There may be no layer that appends.
-  const size_t working = memory.working + (memory.gpu ? kGpuHeadroom : 0);
-  const size_t least_pages = asked_for ? wanted.pages : std::min(wanted.pages, kLeastDefaultPages);
-  const size_t pool = least_pages * page_bytes;
-  const auto free_after = [&](size_t cache) {
-    return memory.free - std::min(memory.free, memory.weights + working + cache);
-  };
-  wanted = with_retention(wanted, shape.window(), bytes, options,
-                          free_after(pool) / (memory.gpu ? 1 : 2));
-  const size_t retained = retained_bytes(wanted, bytes);
-  const size_t room = free_after(retained);
+                      const std::vector<MemoryBudget>& memory) {
+  const Sizing sizing(wanted, shape, options, memory);
+  if (std::ranges::max(sizing.missing()) > 0) throw std::runtime_error(sizing.shortage());
+  return sizing.limits();
+}
 
-  if (pool > room) {
-    const size_t tokens_that_fit = room / page_bytes * kPageTokens;
-    throw std::runtime_error(fmt::format(
-        "the model does not fit on {}: {} is missing (weights {}, working memory {}, {}a cache of "
-        "{} tokens {}; {} is free); {}",
-        memory.device, format_bytes(memory.weights + working + retained + pool - memory.free),
-        format_bytes(memory.weights), format_bytes(working),
-        retained > 0
-            ? fmt::format("windows and state for -np {} {}, ", wanted.slots, format_bytes(retained))
-            : "",
-        least_pages * kPageTokens, format_bytes(pool), format_bytes(memory.free),
-        tokens_that_fit > 0 ? fmt::format("about -c {} would fit", tokens_that_fit)
-                            : "try a smaller quantisation, or a lower -ub or -np"));
-  }
-  if (asked_for) return wanted;
-  const size_t pages = std::clamp<size_t>(default_pool_bytes(room, memory.gpu) / page_bytes,
-                                          least_pages, wanted.pages);
-  return with_pool(wanted, static_cast<int>(pages) * kPageTokens);
+std::vector<size_t> missing_bytes(const RunnerLimits& wanted, const ModelShape& shape,
+                                  const RunnerOptions& options,
+                                  const std::vector<MemoryBudget>& memory) {
+  return Sizing(wanted, shape, options, memory).missing();
+}
+
+std::string describe_shortage(const RunnerLimits& wanted, const ModelShape& shape,
+                              const RunnerOptions& options,
+                              const std::vector<MemoryBudget>& memory) {
+  return Sizing(wanted, shape, options, memory).shortage();
 }
 
 }  // namespace tessera

@@ -25,7 +25,7 @@ class SlotSamplers {
   SampleRow unpark(const ParkedSample& sample, float* logits);  // Copies them back.
 
   // On the device: the last token sampled in each slot.
-  const Token* chosen() const { return static_cast<const Token*>(chosen_.get()); }
+  Token* chosen() const { return static_cast<Token*>(chosen_.get()); }
 
  private:
   const float* set_bias(int slot, const Sampling& sampling);

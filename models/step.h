@@ -11,6 +11,7 @@
 namespace tessera {
 
 class CacheMemory;
+class RemoteExperts;
 class StepBatches;
 struct Workspace;
 
@@ -23,6 +24,7 @@ struct StepInputs {
   const int32_t* needed_rows = nullptr;  // Which, in rising order.
   const Token* needed_tokens = nullptr;
   int exit_layer = 0;  // The other rows stop in this layer, unless it is past the last.
+  RemoteExperts* remote_experts = nullptr;  // If a second device holds some.
 };
 
 // HeadTransform, in terms of weights that need not be loaded yet.
@@ -95,6 +97,7 @@ class Step {
   BatchLimits limits() const;  // Those that the rooms were sized for.
   const Token* tokens() const { return narrowed_ ? inputs_.needed_tokens : inputs_.tokens; }
   const Token* chosen() const { return inputs_.chosen; }
+  RemoteExperts* remote_experts() const { return inputs_.remote_experts; }
   // The current layer's.
   const Batch& batch() const;
   KvLayer cache() const;
@@ -105,6 +108,7 @@ class Step {
 
   void enter_layer(int index) { layer_ = index; }
   Tensor leave_layers(Tensor x);  // Gives the rows that need logits.
+  void flush();                   // Enqueues the sum that is still to come.
 
  private:
   // A residual stream that nothing has computed yet.
@@ -114,7 +118,6 @@ class Step {
   };
 
   int attention_index() const { return shape_.layers[layer_].attention.value_or(0); }
-  void flush();
 
   Device& device_;
   const ModelShape& shape_;

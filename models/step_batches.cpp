@@ -4,27 +4,28 @@
 
 namespace tessera {
 
-StepBatches::StepBatches(Device& device, const ModelShape& shape, BatchLimits most, int exit_layer)
-    : shape_(shape) {
+StepBatches::StepBatches(Device& device, const ModelShape& shape, LayerRange layers,
+                         BatchLimits most, int exit_layer)
+    : shape_(shape), layers_(layers) {
   for (const HeadShape heads : shape.attention) {
     all_.push_back(device.create_batch(heads, most));
-    if (exit_layer + 1 < shape.layer_count())
+    if (exit_layer + 1 < layers.end)
       needed_.push_back(device.create_batch(heads, {most.spans, most.spans, most.context}));
   }
 }
 
 TileCounts StepBatches::assign(std::span<const BatchSpan> spans, std::span<const int32_t> needed,
                                int exit_layer) {
-  const int layers = shape_.layer_count();
+  const auto [first, end] = layers_;
   int rows = 0;
   for (const BatchSpan& span : spans) rows += span.tokens;
-  if (needed.empty()) return assign_layers(all_, spans, 0, std::min(exit_layer, layers));
-  if (std::ssize(needed) == rows || exit_layer + 1 >= layers)
-    return assign_layers(all_, spans, 0, layers);
+  if (needed.empty()) return assign_layers(all_, spans, first, std::min(exit_layer, end));
+  if (std::ssize(needed) == rows || exit_layer + 1 >= end)
+    return assign_layers(all_, spans, first, end);
 
   keep_needed(spans, needed);
-  const TileCounts before = assign_layers(all_, spans, 0, exit_layer + 1);
-  const TileCounts after = assign_layers(needed_, needed_spans_, exit_layer + 1, layers);
+  const TileCounts before = assign_layers(all_, spans, first, exit_layer + 1);
+  const TileCounts after = assign_layers(needed_, needed_spans_, exit_layer + 1, end);
   return {before.visited + after.visited, before.skipped + after.skipped};
 }
 

@@ -8,15 +8,17 @@
 
 #include "kernels/device.h"
 #include "models/model_shape.h"
+#include "models/placement.h"
 
 namespace tessera {
 
 class StepBatches {
  public:
   // After `exit_layer`, only the rows that need logits go on.
-  StepBatches(Device& device, const ModelShape& shape, BatchLimits most, int exit_layer);
+  StepBatches(Device& device, const ModelShape& shape, LayerRange layers, BatchLimits most,
+              int exit_layer);
 
-  // Gives the tiles of all layers. `exit_layer` is the one above, or else past the last layer.
+  // Gives the tiles of its layers. `exit_layer` is the one above, or else past the last layer.
   // If any layer follows it, each of the `needed` rows ends a span.
   TileCounts assign(std::span<const BatchSpan> spans, std::span<const int32_t> needed,
                     int exit_layer);
@@ -31,6 +33,7 @@ class StepBatches {
                            int attending_to) const;
 
   const ModelShape& shape_;
+  LayerRange layers_;
   std::vector<std::unique_ptr<Batch>> all_, needed_;
   std::vector<BatchSpan> needed_spans_;
 };

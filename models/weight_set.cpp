@@ -24,9 +24,10 @@ void load_matrix(MatrixWeight& matrix, Device& device, Quantiser& quantiser) {
 }
 
 template <class T>
-void load_arrays(std::deque<ArrayWeight<T>>& arrays, const Placement& placement) {
+void load_arrays(std::deque<ArrayWeight<T>>& arrays, const Placement& placement,
+                 std::span<const std::unique_ptr<Device>> devices) {
   for (ArrayWeight<T>& array : arrays) {
-    Device& device = placement.device_of(array.layer);
+    Device& device = *devices[placement.row_of(array.layer)];
     const size_t bytes = array.values.size() * sizeof(T);
     array.loaded = device.allocate(bytes);
     device.upload(array.loaded.get(), array.values.data(), bytes);
@@ -118,7 +119,15 @@ const MatrixWeight* WeightSet::float_matrix(int inputs, const std::vector<Part>&
 const MatrixWeight* WeightSet::token_matrix(int inputs, const Part& part) {
   const MatrixWeight* weight = matrix(inputs, {part});
   if (weight->convert) matrices_.back().convert = TensorType::Q8_0;
+  matrices_.back().by_token = true;
   return weight;
+}
+
+const MatrixWeight* WeightSet::tied_to(const MatrixWeight& embedding) {
+  MatrixWeight& weight = matrices_.emplace_back(embedding);
+  weight.layer = layer_;
+  weight.tied_to = &embedding;
+  return &weight;
 }
 
 const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int used,
@@ -200,7 +209,8 @@ void WeightSet::refuse_leftovers() const {
 int64_t WeightSet::parameters() const {
   int64_t total = 0;
   for (const MatrixWeight& matrix : matrices_)
-    for (const HostMatrix& part : matrix.parts) total += int64_t{part.rows} * part.cols;
+    for (const HostMatrix& part : matrix.parts)
+      total += matrix.tied_to == nullptr ? int64_t{part.rows} * part.cols : 0;
   for (const ExpertWeight& experts : experts_)
     for (const HostExpert& part : experts.parts) total += int64_t{3} * part.up.rows * part.up.cols;
   return total + learned_vector_values_;
@@ -208,34 +218,74 @@ int64_t WeightSet::parameters() const {
 
 size_t WeightSet::bytes() const {
   size_t total = 0;
-  for (const MatrixWeight& matrix : matrices_)
-    for (const HostMatrix& part : matrix.parts) total += bytes_as(matrix.convert, part);
-  for (const ExpertWeight& experts : experts_)
-    for (const HostExpert& expert : experts.parts)
-      for (const HostMatrix& part : {expert.gate, expert.up, expert.down})
-        total += bytes_as(quantised_type(part.cols), part);
-  for (const VectorWeight& vector : vectors_) total += std::span(vector.values).size_bytes();
-  for (const TableWeight& table : tables_) total += std::span(table.values).size_bytes();
+  for (const WeightSizes::Layer& layer : sizes().layers)
+    total += layer.bytes + layer.expert_bytes * layer.experts.count;
   return total;
 }
 
-void WeightSet::load(const Placement& placement, int threads) {
-  Quantiser quantiser(quantise_ ? threads : 1);
-  for (MatrixWeight& matrix : matrices_)
-    load_matrix(matrix, placement.device_of(matrix.layer), quantiser);
-  for (ExpertWeight& experts : experts_)
-    load(experts, placement.device_of(experts.layer), quantiser);
-  load_arrays(vectors_, placement);
-  load_arrays(tables_, placement);
+WeightSizes WeightSet::sizes() const {
+  WeightSizes sizes{std::vector<WeightSizes::Layer>(layer_ + 1)};
+  for (const MatrixWeight& matrix : matrices_) {
+    WeightSizes::Layer& layer = sizes.layers[matrix.layer];
+    for (const HostMatrix& part : matrix.parts) {
+      (matrix.tied_to != nullptr ? sizes.tied : layer.bytes) += bytes_as(matrix.convert, part);
+      if (!matrix.by_token) layer.read_bytes += bytes_as(matrix.convert, part);
+    }
+  }
+  for (const ExpertWeight& experts : experts_) {
+    WeightSizes::Layer& layer = sizes.layers[experts.layer];
+    const auto& [gate, up, down] = experts.parts.front();
+    layer.experts = {static_cast<int>(experts.parts.size()), experts.used, gate.cols, gate.rows};
+    for (const HostMatrix& part : {gate, up, down})
+      layer.expert_bytes += bytes_as(quantised_type(part.cols), part);
+  }
+  for (const VectorWeight& vector : vectors_)
+    sizes.layers[vector.layer].bytes += std::span(vector.values).size_bytes();
+  for (const TableWeight& table : tables_)
+    sizes.layers[table.layer].bytes += std::span(table.values).size_bytes();
+  return sizes;
 }
 
-void WeightSet::load(ExpertWeight& experts, Device& device, Quantiser& quantiser) const {
+ExpertShape WeightSizes::largest_experts() const {
+  ExpertShape largest;
+  for (const Layer& layer : layers) largest = covering(largest, layer.experts);
+  return largest;
+}
+
+void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
+                     int threads) {
+  Quantiser quantiser(quantise_ ? threads : 1);
+  for (MatrixWeight& matrix : matrices_) {
+    const int row = placement.row_of(matrix.layer);
+    if (matrix.tied_to != nullptr && placement.row_of(matrix.tied_to->layer) == row)
+      matrix.loaded = matrix.tied_to->loaded;
+    else
+      load_matrix(matrix, *devices[row], quantiser);
+  }
+  for (ExpertWeight& experts : experts_) {
+    std::vector<bool> held(experts.parts.size(), false);
+    if (placement.remote_experts(experts.layer) > 0) {
+      held = placement.remote[experts.layer];
+      experts.remote = load(experts, held, *devices.back(), quantiser);
+    }
+    held.flip();
+    experts.loaded = load(experts, held, *devices[placement.row_of(experts.layer)], quantiser);
+  }
+  load_arrays(vectors_, placement, devices);
+  load_arrays(tables_, placement, devices);
+}
+
+// See kernels/expert_subset.h.
+std::unique_ptr<Experts> WeightSet::load(const ExpertWeight& experts, const std::vector<bool>& held,
+                                         Device& device, Quantiser& quantiser) const {
   std::vector<HostExpert> parts = experts.parts;
   std::vector<HostMatrix*> places;
   std::vector<HostMatrix> floats;
-  for (HostExpert& expert : parts) {
-    for (HostMatrix* part : {&expert.gate, &expert.up, &expert.down}) {
-      if (!quantised_type(part->cols)) continue;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    for (HostMatrix* part : {&parts[i].gate, &parts[i].up, &parts[i].down}) {
+      const std::optional<TensorType> type = quantised_type(part->cols);
+      if (!held[i]) *part = {type.value_or(part->type), part->rows, part->cols};
+      if (!held[i] || !type) continue;
       places.push_back(part);
       floats.push_back(*part);
     }
@@ -244,7 +294,7 @@ void WeightSet::load(ExpertWeight& experts, Device& device, Quantiser& quantiser
     const std::vector<HostMatrix> quantised = quantiser.convert(floats, *quantise_);
     for (size_t i = 0; i < places.size(); ++i) *places[i] = quantised[i];
   }
-  experts.loaded = device.experts().load(parts, experts.used, experts.activation);
+  return device.experts().load(parts, experts.used, experts.activation);
 }
 
 }  // namespace tessera

@@ -23,9 +23,11 @@ struct MatrixWeight {
   int layer = 0;
   std::vector<HostMatrix> parts;  // Stacked, or else the gate and then the up projection.
   std::optional<Activation> gated;
-  int blocks = 1;                     // On the diagonal.
-  std::optional<TensorType> convert;  // What the parts become as they load.
-  std::unique_ptr<Matrix> loaded;
+  int blocks = 1;                         // On the diagonal.
+  std::optional<TensorType> convert;      // What the parts become as they load.
+  bool by_token = false;                  // It has a row for each token.
+  const MatrixWeight* tied_to = nullptr;  // An earlier one, which serves if it is on this device.
+  std::shared_ptr<Matrix> loaded;
 };
 
 struct ExpertWeight {
@@ -34,6 +36,7 @@ struct ExpertWeight {
   int used = 0;
   Activation activation;
   std::unique_ptr<Experts> loaded;
+  std::unique_ptr<Experts> remote;  // Those on the second device, if there are any.
 };
 
 template <class T>
@@ -65,6 +68,21 @@ struct Part {
   int64_t outputs = 0;
 };
 
+// Bytes, as the files store them or as --quantize leaves them.
+struct WeightSizes {
+  struct Layer {
+    size_t bytes = 0;       // Without its experts.
+    size_t read_bytes = 0;  // Of those, what every token meets.
+    ExpertShape experts;
+    size_t expert_bytes = 0;  // Of each.
+  };
+
+  std::vector<Layer> layers;  // The first has the embedding, and the last the output.
+  size_t tied = 0;            // What the last layer needs again, unless it is with the first.
+
+  ExpertShape largest_experts() const;
+};
+
 class WeightSet {
  public:
   // `files` must live until load() has returned. `quantise` is refused unless they hold only
@@ -86,6 +104,7 @@ class WeightSet {
   const MatrixWeight* float_matrix(int inputs, const std::vector<Part>& stacked);
   // The embedding or the output, with a row for each token. It is never quantised below Q8_0.
   const MatrixWeight* token_matrix(int inputs, const Part& part);
+  const MatrixWeight* tied_to(const MatrixWeight& embedding);  // The same, for this layer.
   const VectorWeight* vector(const std::vector<Part>& joined);
   const VectorWeight* constant(std::vector<float> values);
   std::vector<float> read_vector(const Part& part);
@@ -106,13 +125,17 @@ class WeightSet {
 
   int64_t parameters() const;
   size_t bytes() const;
-  void load(const Placement& placement, int threads);  // `threads` as -t gives them.
+  WeightSizes sizes() const;
+  // There is a device for each row of `placement`. `threads` is as -t gives them.
+  void load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
+            int threads);
 
  private:
   const StoredTensor& require(const Name& name) const;
   const StoredTensor& claim(const Name& name, const std::vector<int64_t>& shape);
   std::optional<TensorType> quantised_type(int inputs) const;
-  void load(ExpertWeight& experts, Device& device, Quantiser& quantiser) const;
+  std::unique_ptr<Experts> load(const ExpertWeight& experts, const std::vector<bool>& held,
+                                Device& device, Quantiser& quantiser) const;
 
   const ModelFiles* files_;
   std::optional<TensorType> quantise_;

@@ -78,6 +78,23 @@ std::vector<int> prompt_order(const Snapshot& now) {
   return order;
 }
 
+// The decoders of the next step. Where steps can run at once, the decoders form as many groups, and
+// whatever does not wait for the last step's tokens goes first.
+std::vector<int> next_decoders(const Snapshot& now, int groups) {
+  std::vector<int> decoders;
+  for (int i = 0; i < std::ssize(now.running); ++i) {
+    if (now.running[i].decoding) decoders.push_back(i);
+  }
+  if (groups == 1) return decoders;
+  const size_t group_size = (decoders.size() + groups - 1) / groups;
+  const bool others_can_go = std::ranges::any_of(now.running, [](const RunningView& seq) {
+    return has_prompt(seq) || (seq.decoding && !seq.in_last_step);
+  });
+  if (others_can_go) std::erase_if(decoders, [&](int i) { return now.running[i].in_last_step; });
+  decoders.resize(std::min(decoders.size(), group_size));
+  return decoders;
+}
+
 bool pages_will_return(const Snapshot& now) {
   return now.pages_returning || std::ranges::any_of(now.running, [](const auto& seq) {
            return seq.unscheduled == 0 && !seq.parked;
@@ -103,9 +120,8 @@ Admission plan_admission(const Snapshot& now, const Applicant& applicant,
 StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
   StepPlan plan;
   int pages = now.available_pages;
-  for (int i = 0; i < std::ssize(now.running); ++i) {
+  for (const int i : next_decoders(now, limits.concurrent_steps)) {
     const RunningView& seq = now.running[i];
-    if (!seq.decoding) continue;
     if (seq.next_pages <= pages) {
       pages -= seq.next_pages;
       plan.spans.push_back({i, 1});

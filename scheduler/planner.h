@@ -23,6 +23,7 @@ struct RunningView {
   // Tokens until a queued sequence can share its prefix.
   int awaited_in = std::numeric_limits<int>::max();
   bool parked = false;  // It has nothing unscheduled until a mask lets it sample.
+  bool in_last_step = false;
 };
 
 struct Snapshot {

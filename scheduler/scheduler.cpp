@@ -70,7 +70,8 @@ Snapshot Scheduler::snapshot() const {
                      .next_pages = cache_.cost(seq->lease, seq->position + 1),
                      .will_grow = cache_.cost(seq->lease, seq->final_length()) > 0,
                      .passed_over = seq->passed_over,
-                     .parked = seq->parked};
+                     .parked = seq->parked,
+                     .in_last_step = seq->last_step + 1 == totals_.steps};
     if (seq->awaited_position > seq->position) {
       view.awaited_in = seq->awaited_position - seq->position;
     }
@@ -116,7 +117,9 @@ bool Scheduler::launch_step() {
   StepPlan plan;
   while (true) {
     if (std::exchange(may_admit_, false)) admit();
-    plan = plan_step(snapshot(), limits_);
+    RunnerLimits limits = limits_;
+    if (in_lockstep()) limits.concurrent_steps = 1;
+    plan = plan_step(snapshot(), limits);
     if (!plan.preempt) break;
     ++totals_.preemptions;
     vacate(SequencePtr(running_[*plan.preempt]));
@@ -180,6 +183,7 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens) {
   tokens_launched_ += tokens;
   if (!seq.decoding) totals_.prompt_tokens += tokens;
   seq.position = end;
+  seq.last_step = totals_.steps;
   ++seq.steps_in_flight;
   if (span.sample) {
     span.park = seq.parked = seq.guide != nullptr;

@@ -51,6 +51,7 @@ struct Sequence {
   bool decoding = false;  // It has launched its last known token since it got its slot.
   bool parked = false;    // Its last span's logits have yet to be sampled.
   int passed_over = 0;
+  int64_t last_step = -1;  // The number of the last forward pass that it was in.
 
   // While queued: it stays so until this running sequence reaches this position.
   std::weak_ptr<Sequence> leader;

@@ -1,7 +1,8 @@
 """The option and the fixtures that all Python tests share. They need only pytest and numpy.
 
 A test that takes `target` runs once for each device and kernel set of this machine. One that takes
-`gpu_target` leaves out the CPU, and is skipped if nothing remains.
+`gpu_target` leaves out the CPU, and is skipped if nothing remains. One that takes `device_pair`
+runs with each value of --device that splits a model here.
 """
 
 import contextlib
@@ -82,7 +83,16 @@ def list_targets(path):
     return [Target(device["name"], kernels) for device in devices for kernels in device["kernels"]]
 
 
+def list_pairs(path):
+    gpus = sorted({target.device for target in list_targets(path)} - {"cpu"})
+    if not gpus:
+        return ["cpu,cpu", pytest.param("no-gpu", marks=pytest.mark.skip(reason="needs a GPU"))]
+    return ["cpu,cpu", *(f"{gpus[0]},{second}" for second in [*gpus, "cpu"])]
+
+
 def pytest_generate_tests(metafunc):
+    if "device_pair" in metafunc.fixturenames:
+        metafunc.parametrize("device_pair", list_pairs(program(metafunc.config)))
     if "target" in metafunc.fixturenames:
         metafunc.parametrize("target", list_targets(program(metafunc.config)), ids=str)
     if "gpu_target" in metafunc.fixturenames:

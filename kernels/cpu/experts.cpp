@@ -7,18 +7,23 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/expert_subset.h"
+
 namespace tessera::cpu {
 namespace {
 
 struct Expert {
-  std::unique_ptr<Matrix> gate_up, down;
+  std::unique_ptr<Matrix> gate_up, down;  // Null if it is on another device.
 };
 
 struct CpuExperts final : Experts {
   using Experts::Experts;
 
   size_t bytes() const override {
-    return each.size() * (each.front().gate_up->bytes() + each.front().down->bytes());
+    size_t total = 0;
+    for (const Expert& expert : each)
+      if (expert.down) total += expert.gate_up->bytes() + expert.down->bytes();
+    return total;
   }
 
   std::vector<Expert> each;
@@ -71,9 +76,12 @@ class CpuExpertOps final : public ExpertOps {
   std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
                                 Activation activation) override {
     auto loaded = std::make_unique<CpuExperts>(shape_of(experts, used));
-    for (const HostExpert& expert : experts)
-      loaded->each.push_back({device_.load_gated(expert.gate, expert.up, activation),
-                              device_.load_matrix({&expert.down, 1})});
+    for (const HostExpert& expert : experts) {
+      Expert& own = loaded->each.emplace_back();
+      if (!is_held(expert)) continue;
+      own = {device_.load_gated(expert.gate, expert.up, activation),
+             device_.load_matrix({&expert.down, 1})};
+    }
     largest_ = covering(largest_, loaded->shape());
     return loaded;
   }
@@ -109,8 +117,8 @@ class CpuExpertOps final : public ExpertOps {
       while (count < std::min<int64_t>(routes.rows, std::ssize(rest)) &&
              routes.experts[rest[count]] == expert)
         ++count;
-      add_expert(input, static_cast<const CpuExperts&>(experts).each[expert], routes,
-                 rest.first(count), out);
+      if (const Expert& own = static_cast<const CpuExperts&>(experts).each[expert]; own.down)
+        add_expert(input, own, routes, rest.first(count), out);
       rest = rest.subspan(count);
     }
   }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/expert_subset.h"
 #include "kernels/gpu/expert_kernels.h"
 #include "kernels/gpu/segments.h"
 
@@ -20,10 +21,13 @@ struct GpuExperts final : Experts {
     size_t total = static_cast<size_t>(down.strips()) * down.strip_bytes;
     for (const Segment& part : gate_up)
       total += static_cast<size_t>(part.strips()) * part.strip_bytes;
-    return total * shape().count;
+    return total * held;
   }
   bool interleaved() const { return gate_up.size() == 1; }
 
+  int held = 0;
+  // Unless all are held: each expert's index among those that are, or else kMostExperts.
+  Buffer numbering;
   std::vector<Segment> gate_up;  // As in a gated GpuMatrix.
   Segment down;
   float gain = 0;
@@ -44,13 +48,18 @@ class GpuExpertOps final : public ExpertOps {
                                 Activation activation) override {
     const ExpertShape shape = shape_of(experts, used);
     const auto all = [&](HostMatrix HostExpert::* part) {
-      std::vector<HostMatrix> parts(experts.size());
-      std::ranges::transform(experts, parts.begin(), part);
+      std::vector<HostMatrix> parts;
+      for (const HostExpert& expert : experts)
+        if (is_held(expert)) parts.push_back(expert.*part);
       return parts;
     };
     const auto gates = all(&HostExpert::gate);
     const auto ups = all(&HostExpert::up);
     auto loaded = std::make_unique<GpuExperts>(shape);
+    largest_ = covering(largest_, shape);
+    loaded->held = static_cast<int>(gates.size());
+    if (loaded->held == 0) return loaded;
+    if (loaded->held < shape.count) loaded->numbering = load_numbering(experts);
     if (gates.front().type == ups.front().type) {
       loaded->gate_up = {load_segment(*loaded, gates, ups)};
     } else {
@@ -58,10 +67,8 @@ class GpuExpertOps final : public ExpertOps {
       loaded->gate_up.back().first_row = shape.hidden;
     }
     loaded->down = load_segment(*loaded, all(&HostExpert::down), {});
-    loaded->gain = gain_of(device_, device_.queue(), loaded->gate_up, shape.count);
+    loaded->gain = gain_of(device_, device_.queue(), loaded->gate_up, loaded->held);
     loaded->activation = activation;
-
-    largest_ = covering(largest_, shape);
     widest_result_ =
         std::max({widest_result_, shape.width, loaded->interleaved() ? 0 : 2 * shape.hidden});
     return loaded;
@@ -87,6 +94,12 @@ class GpuExpertOps final : public ExpertOps {
 
   void mix(const Normed& x, const Experts& experts, Routes routes, Tensor out,
            Write write) override {
+    if (const Buffer& numbering = static_cast<const GpuExperts&>(experts).numbering) {
+      // Gathering copies words, whatever they mean.
+      device_.gather_rows({as<float>(numbering), experts.shape().count, 1}, routes.experts,
+                          {as<float>(chosen_), routes.rows * routes.used, 1});
+      routes.experts = as<int32_t>(chosen_);
+    }
     run(x, experts, {routes}, out, write);
   }
 
@@ -109,12 +122,22 @@ class GpuExpertOps final : public ExpertOps {
     return device_.kernels().experts != nullptr ? *device_.kernels().experts : kPortable;
   }
 
+  Buffer load_numbering(std::span<const HostExpert> experts) {
+    std::vector<int32_t> numbers(experts.size());
+    int32_t next = 0;
+    for (size_t i = 0; i < experts.size(); ++i)
+      numbers[i] = is_held(experts[i]) ? next++ : kMostExperts;
+    Buffer loaded = device_.allocate(sizeof(int32_t) * numbers.size());
+    device_.upload(loaded.get(), numbers.data(), sizeof(int32_t) * numbers.size());
+    return loaded;
+  }
+
   Segment load_segment(GpuExperts& owner, std::span<const HostMatrix> evens,
                        std::span<const HostMatrix> odds) {
     const ExpertShape& shape = owner.shape();
     HostMatrix one = evens.front();
     if (!odds.empty()) one.rows *= 2;
-    const Segment segment = new_segment(device_, one, shape.count, owner.storage.emplace_back());
+    const Segment segment = new_segment(device_, one, owner.held, owner.storage.emplace_back());
     fill(device_, device_.queue(), evens, odds, segment);
     const int cols =
         std::max(shape.width, shape.used * round_up(shape.hidden, 16 * ByteRows::kMeansRun));

@@ -80,6 +80,7 @@ __global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise
   start_next_kernel();
   StagedRow token(p.source, p.x, row);
   const int expert = expert_of_block(p.routing, row, blockIdx.y);
+  if (expert == kMostExperts) return;  // It is on another device.
   const uint8_t* strip =
       segment.strip(expert * segment.strips() + first_strip + warp_id() / splits);
   constexpr int kAheadBytes = 5 << 10;
@@ -129,6 +130,7 @@ __global__ void PAIRWISE_BOUNDS(kDownWarps, 1) pairwise_down_kernel(Pairwise p) 
 #pragma unroll 1
     for (unsigned item = warp_id(); item < routes.used * slabs; item += warps) {
       const int pair = first_pair + item / slabs;
+      if (routes.experts[pair] == kMostExperts) continue;
       const float factor = routes.weights[pair] * hidden.units[pair];
       const uint8_t* strip = segment.strip(routes.experts[pair] * segment.strips() + blockIdx.x);
       float sums[2] = {};

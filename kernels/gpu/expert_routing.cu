@@ -147,7 +147,8 @@ __global__ void __launch_bounds__(kSortThreads)
     sorted.sources[place] = pair / routes.used;
     sorted.units[place] = unit;
   }
-  if (blockIdx.x == 0) write_bundles(sorted, first, count);
+  // Pairs whose expert is on another device have the last places, and no bundle.
+  if (blockIdx.x == 0) write_bundles(sorted, first, threadIdx.x == kMostExperts ? 0 : count);
 }
 
 __global__ void __launch_bounds__(kAddThreads)
@@ -164,7 +165,9 @@ __global__ void __launch_bounds__(kAddThreads)
   for (int slot = 0; slot < routes.used; ++slot) {
     const size_t place = places[row * routes.used + slot];
     const float weight = routes.weights[row * routes.used + slot];
-    const auto part = load<float4>(results + place * out.cols + col);
+    const bool held = routes.experts[row * routes.used + slot] != kMostExperts;
+    const auto stored = load<float4>(results + place * out.cols + col);
+    const float4 part = held ? stored : float4{0, 0, 0, 0};
     sum = {fmaf(weight, part.x, sum.x), fmaf(weight, part.y, sum.y), fmaf(weight, part.z, sum.z),
            fmaf(weight, part.w, sum.w)};
   }
@@ -186,7 +189,7 @@ void choose_experts(Queue& queue, const Routing& routing) {
 
 void sort_pairs(Queue& queue, const Routing& routing, const float* row_units,
                 const SortedPairs& sorted) {
-  static_assert(kMostExperts <= kSortThreads && kMostUsedExperts <= kWarp);
+  static_assert(kMostExperts < kSortThreads && kMostUsedExperts <= kWarp);
   const Routes& routes = routing.routes;
   // A lone block has a warp for each of a few rows, and routes them itself.
   const bool routed_apart = routing.logits != nullptr && routes.rows > kSortWarps;

@@ -212,17 +212,21 @@ void GpuDevice::replay(uint64_t key, const std::function<void()>& ops) {
   check(GPU_API(GraphLaunch)(graph.get(), queue().stream), "replaying a graph");
 }
 
+// On a stream of its own: other threads use this one's events, which HIP forbids during a capture.
 GpuDevice::Owned<GPU_API(GraphExec_t)> GpuDevice::record(const std::function<void()>& ops) {
-  check(GPU_API(StreamBeginCapture)(queue().stream, GPU_API(StreamCaptureModeThreadLocal)),
+  const Owned<Stream> recorder = create_stream();
+  check(GPU_API(StreamBeginCapture)(recorder.get(), GPU_API(StreamCaptureModeThreadLocal)),
         "recording a graph");
+  queue_.stream = recorder.get();
   std::exception_ptr failure;
   try {
     ops();
   } catch (...) {
     failure = std::current_exception();  // The stream must leave capture first.
   }
+  queue_.stream = stream_.get();
   GPU_API(Graph_t) graph = nullptr;
-  Status status = GPU_API(StreamEndCapture)(queue_.stream, &graph);
+  Status status = GPU_API(StreamEndCapture)(recorder.get(), &graph);
   GPU_API(GraphExec_t) runnable = nullptr;
   if (status == GPU_API(Success)) {
     if (!failure) status = GPU_API(GraphInstantiateWithFlags)(&runnable, graph, 0);

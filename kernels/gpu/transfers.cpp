@@ -7,6 +7,7 @@
 namespace tessera::gpu {
 
 GpuEvent::GpuEvent(Stream stream) : stream_(stream) {
+  check(GPU_API(GetDevice)(&card_), "creating an event");
   check(GPU_API(EventCreate)(&event_), "creating an event");
 }
 

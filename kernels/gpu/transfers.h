@@ -22,7 +22,12 @@ class GpuEvent final : public Event {
   void wait() const override;
   double seconds_since(const Event& earlier) const override;
 
+  int card() const { return card_; }  // The one that was selected when it was made.
+  Stream stream() const { return stream_; }
+  GPU_API(Event_t) handle() const { return event_; }
+
  private:
+  int card_ = 0;
   Stream stream_;
   GPU_API(Event_t) event_ = nullptr;
 };

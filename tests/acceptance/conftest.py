@@ -43,7 +43,8 @@ def pytest_generate_tests(metafunc):
     if "model" not in metafunc.fixturenames:
         return
     given = metafunc.config.option.model
-    names = ["given"] if given else ["tiny-llama", "tiny-gemma4", "smollm2"]
+    usual = getattr(metafunc.module, "MODELS", ["tiny-llama", "tiny-gemma4", "smollm2"])
+    names = ["given"] if given else usual
     metafunc.parametrize("model", names, indirect=True, scope="session")
 
 
@@ -87,7 +88,7 @@ def launch(pytestconfig, command, model, running_servers, tmp_path):
     live, used, serial = running_servers, {}, itertools.count()
 
     def get(ctx, slots, api_key=None, model=model):
-        key = (ctx, slots, api_key, model.path)
+        key = (command, ctx, slots, api_key, model.path)
         if key not in live:
             for other in set(live) - set(used):  # one model in memory at a time
                 live.pop(other).close()

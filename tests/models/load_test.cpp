@@ -46,7 +46,7 @@ size_t cache_bytes_per_token(const ModelShape& shape, const RunnerOptions& optio
 
 RunnerLimits limits_for(const RunnerOptions& options, bool gpu, size_t free) {
   return fit_pool(wanted_limits(qwen3_8b(), options, gpu), qwen3_8b(), options,
-                  {.device = "card", .gpu = gpu, .free = free, .weights = 5 * kGiB});
+                  {{.device = "card", .gpu = gpu, .free = free, .weights = 5 * kGiB}});
 }
 
 TEST_CASE("settings that would be computed wrongly are refused by name") {
@@ -119,7 +119,7 @@ TEST_CASE("--quantize spares odd widths, keeps the vocabulary at Q8_0, and count
     const LoadedModel loaded = load_model(files, {.device = "cpu", .threads = 3, .quantise = type});
     const size_t expected = floats + 34 * kTokenBlocks + traits_of(type).block_bytes * kLayerBlocks;
     CHECK(loaded.summary.weight_bytes == expected);
-    CHECK(dynamic_cast<const DeviceRunner&>(*loaded.runner).memory().weights == expected);
+    CHECK(dynamic_cast<const DeviceRunner&>(*loaded.runner).memory()[0].weights == expected);
   }
 }
 

@@ -21,7 +21,7 @@ ModelShape gemma4_31b() {
 
 RunnerLimits fitted(const ModelShape& shape, const RunnerOptions& options, size_t room) {
   return fit_pool(wanted_limits(shape, options, true), shape, options,
-                  {.device = "card", .gpu = true, .free = room});
+                  {{.device = "card", .gpu = true, .free = room}});
 }
 
 TEST_CASE("each layer's bytes go to the pool of its rule") {

@@ -19,6 +19,7 @@ RunnerLimits random_limits(Dice& dice, int page_tokens) {
   limits.context = dice.one_in(3) ? dice.between(2, pool) : pool;
   limits.step_tokens = limits.slots + dice.between(0, 24);
   limits.busy_step_tokens = dice.between(1, limits.step_tokens);
+  limits.concurrent_steps = limits.depth == 3 ? 2 : 1;
   return limits;
 }
 

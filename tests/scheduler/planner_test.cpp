@@ -32,6 +32,19 @@ TEST_CASE("the budget is large when nobody waits, at any depth") {
   CHECK(spans({{prompt(1999)}}) == Spans{{0, 1999}});
 }
 
+TEST_CASE("on two stages, a step holds nothing that waits for the step before it, if it can") {
+  RunnerLimits limits = kLimits;
+  limits.concurrent_steps = 2;
+  RunningView recent = kDecoder;
+  recent.in_last_step = true;
+  CHECK(spans({{recent, recent, recent}}, limits) == Spans{{0, 1}, {1, 1}});
+  CHECK(spans({{recent, recent, kDecoder}}, limits) == Spans{{2, 1}});
+  CHECK(spans({{kDecoder, kDecoder, recent}}, limits) == Spans{{0, 1}, {1, 1}});
+  CHECK(spans({{recent}}, limits) == Spans{{0, 1}});
+  CHECK(spans({{recent, prompt(9000)}}, limits) == Spans{{1, 512}});
+  CHECK(spans({{kDecoder, prompt(9000)}}, limits) == Spans{{0, 1}, {1, 511}});
+}
+
 TEST_CASE("decoders go first, and prompts fill the step to a multiple of 128") {
   CHECK(spans({{prompt(9000), kDecoder, kDecoder}}) == Spans{{1, 1}, {2, 1}, {0, 510}});
   CHECK(spans({{kDecoder, prompt(9000, 1024)}}) == Spans{{0, 1}, {1, 511}});

@@ -1,0 +1,70 @@
+#include "models/device_rack.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/cpu/host.h"
+
+namespace tessera {
+
+DeviceRack::DeviceRack(std::vector<std::unique_ptr<Device>> open, RunnerOptions options)
+    : options_(std::move(options)), open_(std::move(open)) {
+  if (!open_.empty()) options_.device.clear();
+  for (const auto& device : open_)
+    options_.device += (options_.device.empty() ? "" : ",") + device->info().name;
+  names_ = options_.device.empty() ? device_names() : split_list(options_.device);
+}
+
+Device& DeviceRack::first() { return *find(names_.front()); }
+
+Machine DeviceRack::machine() {
+  return {names_, [this](const std::string& name) { return free_memory(name); },
+          [this](const std::string& name) {
+            return free_memory(name) > 0 ? find(name)->measure_ceilings().bytes_per_second : 1;
+          }};
+}
+
+std::vector<std::unique_ptr<Device>> DeviceRack::take(const Placement& placement) {
+  std::vector<std::unique_ptr<Device>> taken;
+  taken.reserve(placement.rows.size());
+  for (const Placement::Row& row : placement.rows) taken.push_back(std::move(find(row.device)));
+  open_.clear();
+  return taken;
+}
+
+std::unique_ptr<Device>& DeviceRack::find(const std::string& name) {
+  const auto found = std::ranges::find_if(
+      open_, [&](const auto& device) { return device && device->info().name == name; });
+  return found != open_.end() ? *found : open_.emplace_back(open(name));
+}
+
+// --kernels is for whichever devices have that set. If none has, the first refuses it.
+std::unique_ptr<Device> DeviceRack::open(const std::string& name) const {
+  const auto has_set = [&](const std::string& device) {
+    return std::ranges::count(kernel_sets(device), options_.kernels) > 0;
+  };
+  const bool for_another = !has_set(name) && (name != names_.front() ||
+                                              (!options_.device.empty() && has_set(names_.back())));
+  const auto cpus = static_cast<int>(std::ranges::count(names_, "cpu"));
+  const int threads = options_.threads == 0 && cpus > 1 ? std::max(cpu::Host().cores() / cpus, 1)
+                                                        : options_.threads;
+  return open_device(name,
+                     {.kernels = for_another ? "auto" : options_.kernels, .threads = threads});
+}
+
+// A device that nobody named, such as a desktop's small GPU, may well be unusable.
+size_t DeviceRack::free_memory(const std::string& name) {
+  if (const auto known = free_.find(name); known != free_.end()) return known->second;
+  try {
+    return free_[name] = find(name)->free_memory();
+  } catch (const std::runtime_error& error) {
+    if (!options_.device.empty()) throw;
+    spdlog::warn("{} is left out: {}", name, error.what());
+    return free_[name] = 0;
+  }
+}
+
+}  // namespace tessera

@@ -1,0 +1,36 @@
+// This machine's devices, each opened when planning first asks about it.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "models/plan.h"
+
+namespace tessera {
+
+class DeviceRack {
+ public:
+  // If any devices are open already, they take the place of those that `options` name.
+  DeviceRack(std::vector<std::unique_ptr<Device>> open, RunnerOptions options);
+
+  const RunnerOptions& options() const { return options_; }
+  Device& first();
+  Machine machine();
+
+  // One for each row. The others are closed.
+  std::vector<std::unique_ptr<Device>> take(const Placement& placement);
+
+ private:
+  std::unique_ptr<Device>& find(const std::string& name);
+  std::unique_ptr<Device> open(const std::string& name) const;
+  size_t free_memory(const std::string& name);
+
+  RunnerOptions options_;
+  std::vector<std::string> names_;  // Those that are named, or else all.
+  std::vector<std::unique_ptr<Device>> open_;
+  std::map<std::string, size_t> free_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,87 @@
+#include "models/remote_experts.h"
+
+#include "models/sizing.h"
+
+namespace tessera {
+namespace {
+
+size_t row_bytes(const ExpertShape& shape, int rows) { return sizeof(float) * rows * shape.width; }
+
+size_t message_bytes(const ExpertShape& shape, int rows) {
+  return row_bytes(shape, rows) + (sizeof(int32_t) + sizeof(float)) * rows * shape.used;
+}
+
+// The input and its routes, together so that they cross in one copy. The answer replaces the input.
+struct Message {
+  Message(const Buffer& memory, const ExpertShape& shape, int rows)
+      : values{static_cast<float*>(memory.get()), rows, shape.width},
+        question{memory.get(), message_bytes(shape, rows)},
+        answer{memory.get(), row_bytes(shape, rows)} {
+    float* weights = values.data + ptrdiff_t{rows} * shape.width;
+    routes = {reinterpret_cast<int32_t*>(weights + ptrdiff_t{rows} * shape.used), weights, rows,
+              shape.used};
+  }
+
+  Tensor values;
+  Routes routes;
+  Piece question, answer;
+};
+
+}  // namespace
+
+RemoteExperts::RemoteExperts(Device& first, Device& second, DeviceThreads& threads,
+                             const ExpertShape& most, int rows, bool staged)
+    : first_(first),
+      second_(second),
+      threads_(threads),
+      there_(first, second, {.bytes = message_bytes(most, rows), .staged = staged}),
+      back_(second, first, {.bytes = row_bytes(most, rows), .staged = staged}),
+      outgoing_(first.allocate(message_bytes(most, rows))),
+      own_sum_(first.allocate(row_bytes(most, rows))),
+      incoming_(second.allocate(message_bytes(most, rows))),
+      operand_(second.allocate(second.operand_bytes(rows, most.width))) {}
+
+size_t RemoteExperts::bytes(const ExpertShape& most, int rows) {
+  return 3 * message_bytes(most, rows);
+}
+
+void RemoteExperts::close() {
+  there_.close();
+  back_.close();
+}
+
+void RemoteExperts::route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
+                                  const ExpertWeight& experts, Tensor out, Write write) {
+  const Message message(outgoing_, experts.loaded->shape(), out.rows);
+  first_.experts().route(for_router, router, message.routes);
+  if (x.x.data != nullptr) first_.normalise(x);
+  first_.from_operand(x.room, message.values);
+  there_.send({&message.question, 1});
+
+  // Once a GPU has its work, this thread is free for the other device. That saves waking another.
+  const auto there = [this, &experts, rows = out.rows] { mix_there(*experts.remote, rows); };
+  const bool busy_here = !is_gpu(first_.info());
+  if (busy_here) threads_.post(1, there);
+  const Tensor own{static_cast<float*>(own_sum_.get()), out.rows, out.cols};
+  if (write == Write::kAdd)
+    first_.copy(own.data, out.data, message.answer.bytes);
+  else
+    first_.zero(own.data, message.answer.bytes);
+  if (experts.loaded->bytes() > 0)
+    first_.experts().mix({.room = x.room}, *experts.loaded, message.routes, own, Write::kAdd);
+  if (!busy_here) there();
+
+  back_.receive({&message.answer, 1});
+  first_.add_normed({own, message.values}, out);
+}
+
+void RemoteExperts::mix_there(const Experts& experts, int rows) {
+  const Message message(incoming_, experts.shape(), rows);
+  const Operand x{operand_.get(), rows, message.values.cols};
+  there_.receive({&message.question, 1});
+  second_.to_operand(message.values, x);
+  second_.experts().mix({.room = x}, experts, message.routes, message.values, Write::kStore);
+  back_.send({&message.answer, 1});
+}
+
+}  // namespace tessera

@@ -1,0 +1,40 @@
+// Mixtures whose experts lie on two devices. The first routes, and sends the routes with the input.
+// Each then adds up the terms of its own experts, at the same time, and the first adds the two.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/experts.h"
+#include "kernels/link.h"
+#include "models/device_threads.h"
+#include "models/weight_set.h"
+
+namespace tessera {
+
+// The thread of the first device calls it.
+class RemoteExperts {
+ public:
+  // `most` covers the experts of every layer.
+  RemoteExperts(Device& first, Device& second, DeviceThreads& threads, const ExpertShape& most,
+                int rows, bool staged);
+  static size_t bytes(const ExpertShape& most, int rows);  // On either device.
+
+  // As ExpertOps::route_and_mix().
+  void route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
+                     const ExpertWeight& experts, Tensor out, Write write);
+
+  bool is_direct() const { return there_.is_direct(); }
+  void close();  // As Link::close().
+
+ private:
+  void mix_there(const Experts& experts, int rows);
+
+  Device& first_;
+  Device& second_;
+  DeviceThreads& threads_;
+  Link there_, back_;
+  Buffer outgoing_, own_sum_;  // On the first device.
+  Buffer incoming_, operand_;  // On the second.
+};
+
+}  // namespace tessera

@@ -1,0 +1,249 @@
+#include "tests/models/checked_device.h"
+
+#include <chrono>
+#include <map>
+#include <set>
+#include <stdexcept>
+#include <thread>
+
+#include "kernels/compressor.h"
+#include "kernels/experts.h"
+#include "kernels/streams.h"
+
+namespace tessera::test {
+namespace {
+
+// What one device has made. Its events need no entry: each is bound to its queue for life.
+class Register {
+ public:
+  Buffer add(Buffer buffer, size_t bytes) {
+    const auto start = reinterpret_cast<uintptr_t>(buffer.get());
+    ends_[start] = start + bytes;
+    return kept_.emplace_back(std::move(buffer));  // So that no other device gets its address.
+  }
+
+  template <class Object>
+  std::unique_ptr<Object> add(std::unique_ptr<Object> object) {
+    objects_.insert(object.get());
+    return object;
+  }
+
+  template <class... Arguments>
+  void check(const Arguments&... arguments) const {
+    (own(arguments), ...);
+  }
+
+ private:
+  static void expect(bool is_own) {
+    if (!is_own) throw std::logic_error("an op was given what belongs to another device");
+  }
+
+  void own(const void* pointer) const {
+    if (pointer == nullptr) return;
+    const auto address = reinterpret_cast<uintptr_t>(pointer);
+    const auto after = ends_.upper_bound(address);
+    expect(after != ends_.begin() && address <= std::prev(after)->second);
+  }
+  void own(const Matrix& x) const { expect(objects_.contains(&x)); }
+  void own(const Batch& x) const { expect(objects_.contains(&x)); }
+  void own(const Experts& x) const { expect(objects_.contains(&x)); }
+
+  void own(const Tensor& x) const { own(x.data); }
+  void own(const Slice& x) const { own(x.data); }
+  void own(const Operand& x) const { own(x.data); }
+  void own(const Norm& x) const { own(x.weight); }
+  void own(const Residual& x) const { check(x.stream, x.branch, x.norm); }
+  void own(const Normed& x) const { check(x.x, x.norm, x.room, x.from); }
+  void own(const KvLayer& x) const { check(x.keys, x.values); }
+  void own(const HeadTransform& x) const {
+    check(x.bias, x.q_norm, x.k_norm, x.v_norm, x.frequencies);
+  }
+  void own(const AttentionOptions& x) const {
+    check(x.sinks, x.selected.cache, x.selected.rows, x.selected.counts, x.turns);
+  }
+  void own(const Router& x) const {
+    check(*x.matrix, x.bias, x.expert_scales, x.table, x.tokens, x.chosen);
+  }
+  void own(const Routes& x) const { check(x.experts, x.weights); }
+  void own(const Streams& x) const { check(x.values, x.gates, x.branch); }
+  void own(const Mixer& x) const { check(x.projection, x.base, x.scale); }
+  void own(const KeyInputs& x) const {
+    check(x.latent, x.latent_norm, x.normed_latent, x.row, x.row_norm, x.turns, x.window);
+    for (const auto& [compressor, values, gates, state, cache] : x.compressions)
+      check(compressor.bias, compressor.norm, compressor.frequencies, values, gates, state.data,
+            cache);
+  }
+  void own(const QueryInputs& x) const {
+    check(x.turns, x.heads, x.queries, x.index_heads, x.index_queries);
+  }
+  void own(const Indexer& x) const { check(x.queries, x.weights, x.cache); }
+
+  std::map<uintptr_t, uintptr_t> ends_;
+  std::vector<Buffer> kept_;
+  std::set<const void*> objects_;
+};
+
+class CheckedDevice final : public Device, ExpertOps, StreamOps, CompressorOps {
+ public:
+  CheckedDevice(std::unique_ptr<Device> device, Faults& faults)
+      : device_(std::move(device)), faults_(faults), ballast_(device_->allocate(kBallastBytes)) {}
+
+  const DeviceInfo& info() const override { return device_->info(); }
+  size_t free_memory() const override { return device_->free_memory(); }
+  Trace take_trace() override { return device_->take_trace(); }
+
+  Buffer allocate(size_t bytes) override { return made_.add(device_->allocate(bytes), bytes); }
+  Buffer allocate_host(size_t bytes) override { return device_->allocate_host(bytes); }
+  std::unique_ptr<Event> create_event() override { return device_->create_event(); }
+  std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
+    return made_.add(device_->create_batch(shape, limits));
+  }
+  std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override {
+    return made_.add(device_->load_matrix(parts));
+  }
+  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
+                                     Activation activation) override {
+    return made_.add(device_->load_gated(gate, up, activation));
+  }
+  std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override {
+    return made_.add(device_->load_diagonal(rows, blocks));
+  }
+  std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
+                                Activation activation) override {
+    return made_.add(device_->experts().load(experts, used, activation));
+  }
+  void reserve(int rows) override { device_->reserve(rows); }
+  size_t operand_bytes(int rows, int cols) const override {
+    return device_->operand_bytes(rows, cols);
+  }
+
+  void upload(void* to, const void* from, size_t bytes) override {
+    late(to).upload(to, from, bytes);
+  }
+  void download(void* to, const void* from, size_t bytes) override {
+    late(from).download(to, from, bytes);
+  }
+  void copy(void* to, const void* from, size_t bytes) override {
+    late(to, from).copy(to, from, bytes);
+  }
+  void zero(void* to, size_t bytes) override { on(to).zero(to, bytes); }
+  void synchronize() override { device_->synchronize(); }
+  void replay(uint64_t key, const std::function<void()>& ops) override { late().replay(key, ops); }
+
+  ExpertOps& experts() override { return *this; }
+  StreamOps& streams() override { return *this; }
+  CompressorOps& compressor() override { return *this; }
+
+  void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
+             Tensor out) override {
+    ++faults_.embeddings;
+    on(table, tokens, chosen, out).embed(table, tokens, chosen, scale, out);
+  }
+  void gather_rows(Tensor x, const int32_t* rows, Tensor out) override {
+    on(x, rows, out).gather_rows(x, rows, out);
+  }
+  void rms_norm(Tensor x, Norm norm, Operand out) override {
+    on(x, norm, out).rms_norm(x, norm, out);
+  }
+  void add_normed(const Residual& sum, Tensor out) override { on(sum, out).add_normed(sum, out); }
+  void activate(Tensor gate, Slice up, Activation activation, Operand out) override {
+    on(gate, up, out).activate(gate, up, activation, out);
+  }
+  void soft_cap(Tensor x, float cap) override { on(x).soft_cap(x, cap); }
+  void normalise(const Normed& x) override { on(x).normalise(x); }
+  void to_operand(Tensor x, Operand out) override { on(x, out).to_operand(x, out); }
+  void from_operand(Operand x, Tensor out) override { on(x, out).from_operand(x, out); }
+  void linear(Operand x, const Matrix& w, Tensor out, Write write) override {
+    on(x, w, out).linear(x, w, out, write);
+  }
+  void gated_linear(Operand x, const Matrix& w, Operand out) override {
+    on(x, w, out).gated_linear(x, w, out);
+  }
+  void normed_linear(const Normed& x, const Matrix& w, Tensor out) override {
+    on(x, w, out).normed_linear(x, w, out);
+  }
+  void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) override {
+    on(x, w, out).normed_gated_linear(x, w, out);
+  }
+  void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+                        KvLayer cache, Operand queries) override {
+    on(qkv, transform, batch, cache, queries)
+        .rotate_and_cache(qkv, transform, batch, cache, queries);
+  }
+  void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
+                 KvLayer cache, Operand out) override {
+    on(queries, options, batch, cache, out).attention(queries, options, batch, cache, out);
+  }
+  void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override {
+    late(logits, rows, results).sample(logits, rows, results);
+  }
+
+  void route(const Normed& x, const Router& router, Routes out) override {
+    late(x, router, out).experts().route(x, router, out);
+  }
+  void mix(const Normed& x, const Experts& experts, Routes routes, Tensor out,
+           Write write) override {
+    late(x, experts, routes, out).experts().mix(x, experts, routes, out, write);
+  }
+  void route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
+                     const Experts& experts, Tensor out, Write write) override {
+    on(for_router, router, x, experts, out)
+        .experts()
+        .route_and_mix(for_router, router, x, experts, out, write);
+  }
+
+  void mix(const Streams& streams, const Mixer& mixer, Norm norm, Operand out) override {
+    on(streams, mixer, norm, out).streams().mix(streams, mixer, norm, out);
+  }
+  void merge(const Streams& streams, const Mixer& mixer, Tensor out) override {
+    on(streams, mixer, out).streams().merge(streams, mixer, out);
+  }
+
+  void find_turns(const float* frequencies, const Batch& batch, Tensor turns) override {
+    on(frequencies, batch, turns).compressor().find_turns(frequencies, batch, turns);
+  }
+  void cache_keys(const KeyInputs& inputs, const Batch& batch) override {
+    on(inputs, batch).compressor().cache_keys(inputs, batch);
+  }
+  void rotate_queries(const QueryInputs& inputs) override {
+    on(inputs).compressor().rotate_queries(inputs);
+  }
+  void select(const Indexer& indexer, const Batch& batch, int32_t* rows, int32_t* counts) override {
+    on(indexer, batch, rows, counts).compressor().select(indexer, batch, rows, counts);
+  }
+
+ private:
+  static constexpr size_t kBallastBytes = size_t{1} << 29;
+
+  template <class... Arguments>
+  Device& on(const Arguments&... arguments) {
+    made_.check(arguments...);
+    faults_.paused.wait(true);
+    if (faults_.ops_to_fail > 0 && --faults_.ops_to_fail == 0)
+      throw std::runtime_error("the device has broken");
+    return *device_;
+  }
+
+  // A GPU's delay is in its queue, so that the thread runs ahead of it.
+  template <class... Arguments>
+  Device& late(const Arguments&... arguments) {
+    if (faults_.slow && info().name == "cpu")
+      std::this_thread::sleep_for(std::chrono::microseconds(300));
+    for (int i = 0; faults_.slow && info().name != "cpu" && i < 4; ++i)
+      device_->zero(ballast_.get(), kBallastBytes);
+    return on(arguments...);
+  }
+
+  std::unique_ptr<Device> device_;
+  Faults& faults_;
+  Buffer ballast_;
+  Register made_;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> checked(std::unique_ptr<Device> device, Faults& faults) {
+  return std::make_unique<CheckedDevice>(std::move(device), faults);
+}
+
+}  // namespace tessera::test

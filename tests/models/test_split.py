@@ -1,0 +1,79 @@
+"""Two devices, through the command line. tests/goldens checks both modes against llama.cpp."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+from logprobs import check_golden, decode, score
+from model_io import write_gguf
+from tiny_models import write_tiny_model
+
+PROMPT = [(7 * i) % 250 + 3 for i in range(300)]
+
+
+@pytest.fixture
+def run(tessera):
+    def call(*words):
+        return subprocess.run([tessera, *map(str, words)], capture_output=True, text=True)
+
+    return call
+
+
+@pytest.mark.parametrize("preset", ["tiny-quants", "tiny-gemma4-12b", "tiny-deepseek4"])
+def test_a_layer_split_over_like_devices_changes_no_bit(preset, targets, synth_model, start_server):
+    def logprobs(devices):
+        server = start_server(synth_model(preset), "--device", devices, "-ub", 128, "-c", 1024)
+        return np.concatenate([score(server, PROMPT).table, decode(server, PROMPT, 12).table])
+
+    best = targets[0].device
+    assert np.array_equal(logprobs(f"{best},{best}"), logprobs(best))
+
+
+def write_counts(path, counts):
+    tensors = {"blk.1.ffn_down_exps.weight.counts": np.array(counts, np.float32).reshape(-1, 1)}
+    write_gguf(path, {"general.type": "imatrix"}, tensors, "F32")
+    return path
+
+
+@pytest.mark.parametrize("flags", ["--n-cpu-moe 2", "-cmoe", "-ngl 1", "--routing-counts"])
+def test_the_cpu_takes_a_part(flags, targets, tmp_path, start_server):
+    words = flags.split()
+    if flags == "--routing-counts":
+        words += [write_counts(tmp_path / "counts.gguf", [1, 9, 0, 2, 7, 3]), "-sm", "expert"]
+    folder = write_tiny_model("qwen3_moe", tmp_path / "model")
+    server = start_server(folder, "--device", f"{targets[0].device},cpu", *words)
+    assert server.log.read_text().count("placement: ") == 2
+    check_golden(server, "qwen3_moe")
+
+
+def test_counts_of_another_model_are_refused(run, tmp_path):
+    folder = write_tiny_model("qwen3_moe", tmp_path / "model")
+    counts = write_counts(tmp_path / "counts.gguf", [1, 2, 3])
+    result = run("inspect", "-m", folder, "--gpu-memory", 24, "--routing-counts", counts)
+    assert result.returncode == 1 and "is not 6 F32 counts" in result.stderr
+
+
+def test_inspect_shows_the_placement(run, synth_model):
+    def inspect(*flags):
+        return run("inspect", "-m", synth_model("tiny-llama"), "--json", *flags)
+
+    def devices(*flags):
+        return [line.split()[0] for line in json.loads(inspect(*flags).stdout)["placement"][:-1]]
+
+    assert devices("--gpu-memory", "24,16") == ["gpu:0"]
+    assert devices("--gpu-memory", "24,16", "-ts", "1,1") == ["gpu:0", "gpu:1"]
+    assert devices("--gpu-memory", "24", "-ngl", "1") == ["gpu:0", "cpu"]
+    refused = inspect("--gpu-memory", "0.1", "--host-memory", "0")
+    assert refused.returncode == 1 and "is missing" in refused.stderr
+
+
+def test_bench_shows_each_stage_of_each_step(run, synth_model, device_pair):
+    flags = f"--device {device_pair} -ts 1,1 -p 96 -n 4 -np 3 -ub 32 -r 1 --timeline --json"
+    result = run("bench", "-m", synth_model("tiny-llama"), *flags.split())
+    prefill, decoded = json.loads(result.stdout)
+    assert prefill["device"] == device_pair and len(prefill["timeline"]) == 3
+    first, second = device_pair.split(",")
+    groups = 1 if first == second != "cpu" else 2
+    assert len(decoded["timeline"]) == 4 * groups
+    assert all(len(stages) == 2 for stages in prefill["timeline"])
