@@ -256,12 +256,12 @@ void self_check(GpuDevice& device, const KernelSet& kernels) {
   };
   judge("products of few tokens", &KernelSet::linear_few, &Trial::few_tokens);
   judge("products of many tokens", &KernelSet::linear_many, &Trial::many_tokens);
-  judge("experts", &KernelSet::experts, &Trial::experts);
   judge("prompt attention", &KernelSet::attend_wide, &Trial::wide_attention);
   judge("decode attention", &KernelSet::attend_splits, &Trial::split_attention);
   judge("prompt attention to selected keys", &KernelSet::attend_selected, &Trial::wide_selection);
   judge("decode attention to selected keys", &KernelSet::attend_selected_splits,
         &Trial::split_selection);
+  judge("experts", &KernelSet::experts, &Trial::experts);
   judge("indexer", &KernelSet::compressor, &Trial::indexer);
 
   device.use(kept);

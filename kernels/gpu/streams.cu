@@ -39,7 +39,10 @@ __global__ void __launch_bounds__(kThreads) join_few_kernel(Mix mix) {
     if (lane_id() == 0) mix.partial(blockIdx.y, blockIdx.x)[warp_id() * kWarpGates + i] = sum;
   }
   __syncthreads();  // Every warp has read the old streams.
-  if (warp_id() == 0) token.write(mix, blockIdx.x, blockIdx.y);
+  if (warp_id() != 0) return;
+  token.write(mix, blockIdx.x, blockIdx.y);
+  const float squares = warp_reduce(token.x.dot(token.x), Sum{});
+  if (lane_id() == 0) mix.partial(blockIdx.y, blockIdx.x)[kSquares] = squares;
 }
 
 // The blocks of one slice stay on the card, and their warps take the tokens in turn.
@@ -54,7 +57,12 @@ __global__ void __launch_bounds__(kThreads, 2) join_many_kernel(Mix mix) {
   for (int first = (warp_id() * gridDim.y + blockIdx.y) * kWarpTokens; first < mix.rows();
        first += stride) {
     TokenSlice tokens[kWarpTokens];
-    join_tokens<1>(mix, blockIdx.x, weights, first, first + stride, tokens);
+    fetch_tokens(mix, blockIdx.x, first, tokens);
+    join_tokens(mix, blockIdx.x, first, tokens);
+    prefetch_slice(mix, blockIdx.x, first + stride);
+#pragma unroll 1
+    for (int gate = 0; gate < mix.gates(); gate += kRoundGates)
+      project_tokens(mix, blockIdx.x, weights, tokens, first, gate);
   }
 }
 
@@ -81,6 +89,33 @@ GPU_INLINE void write_gates(const Mix& mix, size_t row) {
     mix.streams.gates.data[row * kGates + lane_id()] = gate;
 }
 
+// Each warp finds them for itself. The constructor reads only weights.
+struct PreGates {
+  GateLogit logit_of;  // Lane l works out gate l % 4.
+  float at[kStreams];
+
+  GPU_INLINE explicit PreGates(const Mix& mix) : logit_of(mix.mixer, lane_id() % kStreams) {}
+
+  GPU_INLINE void find(const Mix& mix, size_t row) {
+    float sum = 0;
+    float squares = 0;
+#pragma unroll 4
+    for (int slice = lane_id() / kStreams; slice < mix.slices(); slice += kWarp / kStreams) {
+      sum += mix.partial(row, slice)[lane_id() % kStreams];
+      squares += mix.partial(row, slice)[kSquares];
+    }
+#pragma unroll
+    for (int mask = kStreams; mask < kWarp; mask *= 2) {
+      sum += shuffle_xor(sum, mask);
+      squares += shuffle_xor(squares, mask);
+    }
+    const float gain = stream_gain(mix.mixer, squares, mix.width());
+    const float gate = pre_gate(mix.mixer, logit_of(gain * sum));
+#pragma unroll
+    for (int s = 0; s < kStreams; ++s) at[s] = from_lane(gate, s);
+  }
+};
+
 GPU_INLINE Columns row_share(const Mix& mix, size_t row, int i) {
   return {mix.stream(row, 0), mix.width(), 4 * static_cast<int>(i * kThreads + threadIdx.x)};
 }
@@ -100,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 2) weigh_kernel(Mix mix) {
   Columns held[RowShare::kHeld];
 #pragma unroll
   for (int i = 0; i < RowShare::kHeld; ++i) held[i] = row_share(mix, row, i);
-  pre.find(mix, row, mix.slices());
+  pre.find(mix, row);
   const float unit = norm.apply([&](int i) { return held[i].weighed(pre.at); },
                                 [&](int i) { return row_share(mix, row, i).weighed(pre.at); },
                                 mix.normed.row(row), mix.normed.stride);
@@ -118,7 +153,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(Mix mix) {
   begin_kernel();
   const size_t row = blockIdx.x;
   const Columns x = row_share(mix, row, blockIdx.y);
-  pre.find(mix, row, mix.slices());
+  pre.find(mix, row);
   const int col = 4 * (blockIdx.y * kThreads + threadIdx.x);
   if (col < mix.width()) store(mix.merged.data + row * mix.width() + col, x.weighed(pre.at));
 }

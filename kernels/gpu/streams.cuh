@@ -84,56 +84,56 @@ struct TokenSlice {
   }
 
   GPU_INLINE void write(const Mix& mix, int slice, size_t row) const {
-    const float squares = warp_reduce(x.dot(x), Sum{});
-    if (lane_id() == 0) mix.partial(row, slice)[kSquares] = squares;
     if (slice_column(slice) >= mix.width()) return;
 #pragma unroll
     for (int t = 0; t < kStreams; ++t) store(mix.stream(row, t) + slice_column(slice), x.at[t]);
   }
 };
 
-// Lane l gets the warp's sum of values[l]. Each round halves what a lane still has.
-template <int kCount = kWarp>
+// Each run of kLanes / kCount lanes gets the warp's sum of one value, in order. Each round halves
+// what a lane still has.
+template <int kCount, int kLanes = kWarp>
 GPU_INLINE float deal_sums(const float (&values)[kCount]) {
   if constexpr (kCount == 1) {
-    return values[0];
+    return warp_reduce<kLanes>(values[0], Sum{});
   } else {
     constexpr int kHalf = kCount / 2;
-    const bool upper = (lane_id() & kHalf) != 0;
+    const bool upper = (lane_id() & kLanes / 2) != 0;
     float kept[kHalf];
 #pragma unroll
     for (int i = 0; i < kHalf; ++i) {
       const float low = values[i];
       const float high = values[kHalf + i];
-      kept[i] = (upper ? high : low) + shuffle_xor(upper ? low : high, kHalf);
+      kept[i] = (upper ? high : low) + shuffle_xor(upper ? low : high, kLanes / 2);
     }
-    return deal_sums<kHalf>(kept);
+    return deal_sums<kHalf, kLanes / 2>(kept);
   }
 }
 
 using SliceWeights = float4[kGates][kStreams][kWarp];
 
-GPU_INLINE void project_tokens(const Mix& mix, int slice, const SliceWeights& weights,
-                               const TokenSlice (&tokens)[kWarpTokens], int first_row) {
-  constexpr int kRoundGates = kWarp / kWarpTokens;
-  const int row = first_row + lane_id() / kRoundGates;
-#pragma unroll 1
-  for (int first = 0; first < mix.gates(); first += kRoundGates) {
-    float sums[kWarp] = {};
+inline constexpr int kRoundGates = kWarp / kWarpTokens;
+
+// Lane 8i + g writes, and is given, token i's share of gate `first_gate` + g.
+GPU_INLINE float project_tokens(const Mix& mix, int slice, const SliceWeights& weights,
+                                const TokenSlice (&tokens)[kWarpTokens], int first_row,
+                                int first_gate) {
+  float sums[kWarp] = {};
 #pragma unroll
-    for (int gate = 0; gate < kRoundGates; ++gate)
+  for (int gate = 0; gate < kRoundGates; ++gate)
 #pragma unroll
-      for (int s = 0; s < kStreams; ++s) {
-        const float4 weight = weights[first + gate][s][lane_id()];
+    for (int s = 0; s < kStreams; ++s) {
+      const float4 weight = weights[first_gate + gate][s][lane_id()];
 #pragma unroll
-        for (int i = 0; i < kWarpTokens; ++i) {
-          float& sum = sums[i * kRoundGates + gate];
-          sum = add_dot(sum, weight, tokens[i].x.at[s]);
-        }
+      for (int i = 0; i < kWarpTokens; ++i) {
+        float& sum = sums[i * kRoundGates + gate];
+        sum = add_dot(sum, weight, tokens[i].x.at[s]);
       }
-    const float sum = deal_sums(sums);
-    if (row < mix.rows()) mix.partial(row, slice)[first + lane_id() % kRoundGates] = sum;
-  }
+    }
+  const float sum = deal_sums(sums);
+  const int row = first_row + lane_id() / kRoundGates;
+  if (row < mix.rows()) mix.partial(row, slice)[first_gate + lane_id() % kRoundGates] = sum;
+  return sum;
 }
 
 // Keeps the memory busy while a warp multiplies. A lane has one line of a stream or of the branch.
@@ -147,47 +147,26 @@ GPU_INLINE void prefetch_slice(const Mix& mix, int slice, int row) {
   prefetch((s < kStreams ? mix.stream(row, s) : branch) + col);
 }
 
-// Each warp finds them for itself. The constructor reads only weights.
-struct PreGates {
-  GateLogit logit_of;  // Lane l works out gate l % 4.
-  float at[kStreams];
-
-  GPU_INLINE explicit PreGates(const Mix& mix) : logit_of(mix.mixer, lane_id() % kStreams) {}
-
-  GPU_INLINE void find(const Mix& mix, size_t row, int slices) {
-    float sum = 0;
-    float squares = 0;
-#pragma unroll 4
-    for (int slice = lane_id() / kStreams; slice < slices; slice += kWarp / kStreams) {
-      sum += mix.partial(row, slice)[lane_id() % kStreams];
-      squares += mix.partial(row, slice)[kSquares];
-    }
-#pragma unroll
-    for (int mask = kStreams; mask < kWarp; mask *= 2) {
-      sum += shuffle_xor(sum, mask);
-      squares += shuffle_xor(squares, mask);
-    }
-    const float gain = stream_gain(mix.mixer, squares, mix.width());
-    const float gate = pre_gate(mix.mixer, logit_of(gain * sum));
-#pragma unroll
-    for (int s = 0; s < kStreams; ++s) at[s] = from_lane(gate, s);
-  }
-};
-
-// Joins and projects kWarpTokens tokens, and fetches `kAhead` of those from `next` on into L2.
-template <int kAhead>
-GPU_INLINE void join_tokens(const Mix& mix, int slice, const SliceWeights& weights, int first,
-                            int next, TokenSlice (&tokens)[kWarpTokens]) {
+GPU_INLINE void fetch_tokens(const Mix& mix, int slice, int first,
+                             TokenSlice (&tokens)[kWarpTokens]) {
 #pragma unroll
   for (int i = 0; i < kWarpTokens; ++i) tokens[i].fetch(mix, slice, min(first + i, mix.rows() - 1));
+}
+
+// Writes the new streams and their squares. Lanes 8i to 8i + 7 are given those of token i.
+GPU_INLINE float join_tokens(const Mix& mix, int slice, int first,
+                             TokenSlice (&tokens)[kWarpTokens]) {
+  float squares[kWarpTokens];
 #pragma unroll
   for (int i = 0; i < kWarpTokens; ++i) {
     tokens[i].join();
+    squares[i] = tokens[i].x.dot(tokens[i].x);
     if (first + i < mix.rows()) tokens[i].write(mix, slice, first + i);
   }
-#pragma unroll
-  for (int i = 0; i < kAhead; ++i) prefetch_slice(mix, slice, next + i);
-  project_tokens(mix, slice, weights, tokens, first);
+  const float own = deal_sums(squares);
+  const int row = first + lane_id() / kRoundGates;
+  if (lane_id() % kRoundGates == 0 && row < mix.rows()) mix.partial(row, slice)[kSquares] = own;
+  return own;
 }
 
 // By `warps` warps, of which this is number `warp`.

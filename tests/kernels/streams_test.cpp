@@ -174,7 +174,7 @@ void check_mix(Case shape, Where where = Where::kEverywhere) {
   const Oracle oracle(in);
   const auto check = [&](Target& target) {
     const char* on_gpu = shape.rows <= 16 ? "streams/few" : "streams/many";
-    if (target.promise().set == "hopper" && shape.width == 4096 && shape.rows >= 128)
+    if (target.promise().set == "hopper" && shape.width == 4096 && shape.rows >= 2048)
       on_gpu = "streams/cluster";
     const OnDevice mixed(target, in);
     mixed.mix(target.device());
@@ -201,19 +201,18 @@ void check_mix(Case shape, Where where = Where::kEverywhere) {
 TEST_CASE("streams are mixed" * doctest::test_suite("quick")) {
   check_mix({3, 132});
   check_mix({19, 132});
-  if (has_gpu()) check_mix({129, 4096}, Where::kGpus);
 }
 
 TEST_SUITE("streams") {
   TEST_CASE("a mix matches float64 at every edge of its tiles") {
     for (const int width : {4, 128, 200, 4096, 7168})
       for (const int rows : {1, 16, 17, 39}) check_mix({rows, width});
-    for (const int rows : {128, 301, 1000}) check_mix({rows, 4096}, Where::kGpus);
+    for (const int rows : {301, 2051}) check_mix({rows, 4096}, Where::kGpus);
   }
 
   TEST_CASE("fresh streams are copies of the branch") {
     for (const int rows : {1, 5, 37}) check_mix({.rows = rows, .width = 260, .fresh = true});
-    check_mix({.rows = 130, .width = 4096, .fresh = true}, Where::kGpus);
+    check_mix({.rows = 2048, .width = 4096, .fresh = true}, Where::kGpus);
   }
 
   TEST_CASE("Sinkhorn stops where it is told to") {

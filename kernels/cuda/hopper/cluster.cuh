@@ -19,6 +19,17 @@ GPU_INLINE void arrive_in_block(Barrier& barrier, int rank) {
       : "memory");
 }
 
+// Writes to the same place in block `rank`, and counts the bytes at the same barrier there.
+GPU_INLINE void send_to_block(float4* shared, float4 value, Barrier& done, int rank) {
+  asm volatile(
+      "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, "
+      "%1, %2;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, "
+      "[done]; }" ::"r"(shared_address(shared)),
+      "r"(done.address()), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
 // copy_box(), read once and written to both blocks of a pair.
 GPU_INLINE void copy_box_to_pair(void* shared, const CUtensorMap& map, int row, int col,
                                  Barrier& done) {
