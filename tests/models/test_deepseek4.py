@@ -200,7 +200,7 @@ def test_missing_ratios_are_those_of_v4_flash(edited_model, targets, start_serve
     for ratios in ([0, 0, 4], None):
         model = edited_model({"attention.compress_ratios": ratios}, uncompress_layer_1)
         replies.append(decode(start_server(model, *targets[0].flags), random_tokens(1, 150), 4))
-    np.testing.assert_equal(*replies)
+    np.testing.assert_equal(*(reply.table for reply in replies))
     other_pattern = edited_model({"attention.compress_ratios": None})
     assert "blk.1.attn_compressor" in refusal_of(tessera, other_pattern)
 
