@@ -95,7 +95,8 @@ def test_agrees_with_transformers_in_chunks(chunk, target, synth_model, start_se
 
 @pytest.mark.parametrize("preset", DIALECTS)
 def test_dialect_agrees_with_transformers(preset, target, synth_model, start_server):
-    agreement = FLOATS if target.kernels == "scalar" else QUANTISED
+    # A GPU's scalar kernels round their operands to f16, as its fast ones do.
+    agreement = FLOATS if str(target) == "cpu-scalar" else QUANTISED
     check_golden(start_server(synth_model(preset), *target.flags), preset, agreement)
 
 

@@ -39,10 +39,16 @@ def test_stacked_and_fused_as_transformers_holds_them(folder, targets, start_ser
 
 
 def test_quantised_as_they_load(folder, targets, start_server):
+    """The weights' rounding and that of a fast product's other operand are bounded apart."""
     golden = read_golden(NAME)
-    server = start_server(folder, *targets[0].flags, "--quantize", "q8_0")
-    errors = np.abs(score(server, golden["prompt"] + golden["reply"]).table - golden["logprobs"])
-    assert 0.002 < np.median(errors) < 0.05  # A few tokens then choose other experts.
+    tokens = golden["prompt"] + golden["reply"]
+    exact, fast = (
+        score(start_server(folder, *flags, "--quantize", "q8_0"), tokens).table
+        for flags in (("--device", "cpu", "--kernels", "scalar"), targets[0].flags)
+    )
+    # Medians, as a few tokens then choose other experts.
+    assert 0.002 < np.median(np.abs(exact - golden["logprobs"])) < 0.05
+    assert np.median(np.abs(fast - exact)) < 0.05
 
 
 @pytest.mark.parametrize(
