@@ -12,14 +12,17 @@ from pathlib import Path
 
 # The label, then the row and the figure in targets.toml.
 BARS = (
-    ("Prefill, 2,048 tokens", "qwen3-8b-q4_k_m", "prefill_tok_s"),
-    ("Prefill, in chunks of 512", "qwen3-8b-q4_k_m-chunk512", "prefill_tok_s"),
-    ("Prefill, 32,768 tokens", "qwen3-8b-q4_k_m", "long_prefill_tok_s"),
-    ("Decode, after 2,048", "qwen3-8b-q4_k_m", "decode_tok_s"),
-    ("Decode, after 32,768", "qwen3-8b-q4_k_m", "long_decode_tok_s"),
-    ("Output for 32 users", "qwen3-8b-users", "users_output_tok_s"),
+    ("Qwen3-8B: prefill", "qwen3-8b-q4_k_m", "prefill_tok_s"),
+    ("Qwen3-8B: prefill of 32k", "qwen3-8b-q4_k_m", "long_prefill_tok_s"),
+    ("Qwen3-8B: decode", "qwen3-8b-q4_k_m", "decode_tok_s"),
+    ("Qwen3-8B: output for 32 users", "qwen3-8b-users", "users_output_tok_s"),
+    ("Qwen3-30B-A3B: prefill", "qwen3-30b-a3b-q4_k_m", "prefill_tok_s"),
+    ("Gemma 4 E4B: prefill", "gemma4-e4b-q8_0", "prefill_tok_s"),
+    ("Gemma 4 12B: prefill", "gemma4-12b-q4_0", "prefill_tok_s"),
+    ("DeepSeek-V4, 12 layers: prefill", "deepseek-v4-12-layers", "prefill_tok_s"),
+    ("DeepSeek-V4, 12 layers: decode", "deepseek-v4-12-layers", "decode_tok_s"),
 )
-WIDTH, LEFT, TOP, ROW_HEIGHT, LONGEST_BAR = 760, 190, 48, 46, 400
+WIDTH, LEFT, TOP, ROW_HEIGHT, LONGEST_BAR = 820, 240, 48, 46, 400
 
 
 def text(x: float, y: float, words: str, attributes: str = "") -> str:
@@ -38,7 +41,7 @@ def draw(results: dict[str, dict[str, float]]) -> str:
         for label, row, figure in BARS
     ]
     unit = LONGEST_BAR / max(ours / peer for _, ours, peer in rates)
-    title = "Qwen3-8B Q4_K_M on one H100, in tokens a second"
+    title = "Tokens a second on one H100, from the same GGUF files"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" '
         f'height="{TOP + ROW_HEIGHT * len(rates)}" font-family="sans-serif" font-size="13">',

@@ -10,9 +10,13 @@ import hashlib
 import json
 import random
 import shlex
+import sys
 import tempfile
 import time
 from pathlib import Path
+
+if not __package__:  # Run as a plain script.
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from bench.serving import ServerError, free_port, request, serving
 
