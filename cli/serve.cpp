@@ -54,10 +54,15 @@ std::optional<ChatTemplate> usable_template(const ModelFiles& files, const Token
 }
 
 ChatTemplate given_template(const std::string& path, const Tokenizer& tokenizer) {
-  const std::string source = read_utf8(path);
+  std::string source = read_utf8(path);
+  // Blank lines after a last statement are an editor's, and would land inside the model's turn.
+  if (const std::string kept = source.substr(0, source.find_last_not_of("\r\n") + 1);
+      kept.ends_with("%}"))
+    source = kept;
   if (source.find("{{") == std::string::npos && source.find("{%") == std::string::npos)
     refuse(path, "this is not a Jinja chat template");
-  if (source.starts_with('{') && source.find("\"chat_template\"") != std::string::npos)
+  if (source.starts_with("\"{") ||
+      (source.starts_with('{') && source.find("\"chat_template\"") != std::string::npos))
     refuse(path, "this is JSON; save the text of its chat_template in a file of its own");
   try {
     return {source, tokenizer};

@@ -88,6 +88,8 @@ void read_tools(const Field& body, Conversation& conversation) {
   const Field tools = body["tools"];
   for (size_t i = 0; tools && i < tools.size(); ++i) {
     const Field tool = tools.at(i);
+    if (tool["type"] && tool["type"].text() == "function")
+      tool["type"].refuse("is OpenAI's; here a tool is a 'name' with an 'input_schema'");
     if (!tool["type"] || tool["type"].text() == "custom")
       conversation.add_tool(read_tool(tool, "input_schema"));
   }

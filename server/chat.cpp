@@ -52,9 +52,17 @@ Json read_messages(const Field& field) {
   return messages;
 }
 
+// Tools that cannot be called are only shown to the template, so any will do.
 void read_tools(const Field& tools, Conversation& conversation) {
+  const Field choice = conversation.body["tool_choice"];
+  const bool only_shown = choice && choice.json() == "none";
   for (size_t i = 0; tools && i < tools.size(); ++i) {
     const Field field = tools.at(i);
+    if (only_shown) {
+      conversation.tools.push_back({.source = field});
+      conversation.tools.back().definition = field.json();
+      continue;
+    }
     if (field["type"]) field["type"].one_of({"function"});
     Tool tool = read_tool(field["function"], "parameters");
     tool.definition = field.json();  // The template sees what the client wrote.

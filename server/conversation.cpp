@@ -88,6 +88,16 @@ class Renderer {
   Json tools_ = Json::array();
 };
 
+// Some templates take such a call, and the others fail with words that do not name it.
+std::string malformed_call_note(const Json& messages) {
+  for (const Json& message : messages)
+    for (const Json& call : message.value("tool_calls", Json::array()))
+      if (const Json& function = call.at("function"); !function.at("arguments").is_object())
+        return fmt::format(" (the arguments of an earlier call to {} are not a JSON object)",
+                           describe(function.at("name")));
+  return {};
+}
+
 struct Prompt {
   MarkedText text;
   ReplyStart start;
@@ -99,12 +109,15 @@ Prompt write_prompt(const Conversation& conversation, const ServedModel& model) 
     conversation.body[field].refuse(
         "needs a chat template, which this model lacks; use /v1/completions, or start the server "
         "with --chat-template-file");
+  if (conversation.messages.empty()) conversation.body[field].refuse("must hold some text");
   MarkedText text;
   try {
     text = Renderer(conversation, *model.chat_template).render();
   } catch (const TemplateError& error) {
-    throw ApiError(
-        400, fmt::format("The model's chat template refused '{}': {}", field, error.what()), field);
+    throw ApiError(400,
+                   fmt::format("The model's chat template refused '{}': {}{}", field, error.what(),
+                               malformed_call_note(conversation.messages)),
+                   field);
   }
   const ReplySyntax& syntax = model.chat_template->reply_syntax();
   const ReplyStart start = reply_start(syntax, text.str());

@@ -109,6 +109,8 @@ void read_tool_choice(const Field& choice, Conversation& conversation) {
 void refuse_what_cannot_be_done(const Field& body) {
   for (const char* const name : {"previous_response_id", "conversation", "prompt"})
     if (body[name]) refuse_unsupported(body[name], kNothingStored);
+  if (body["response_format"])
+    refuse_unsupported(body["response_format"], "here: use 'text.format'");
   if (body["background"].flag(false)) refuse_unsupported(body["background"]);
   if (body["top_logprobs"].integer(0, kMaxTopLogprobs, 0) > 0)
     refuse_unsupported(body["top_logprobs"], "here: use /v1/chat/completions");
@@ -133,7 +135,8 @@ Json repeated_settings(const Field& body) {
 Job read_response(const Field& body, const ServedModel& model) {
   Job job = read_common_fields_for_one(body, model);
   refuse_what_cannot_be_done(body);
-  job.request.work.max_tokens = read_max_tokens(body["max_output_tokens"]);
+  job.request.work.max_tokens =
+      read_max_tokens(body["max_output_tokens"], read_max_tokens(body["max_tokens"]));
 
   Conversation conversation{.body = body, .messages_field = "input"};
   Transcript transcript(conversation.messages);

@@ -150,6 +150,7 @@ void check_lazy_sum(Target& target, int rows, TensorType type) {
   const auto near = [](const std::vector<float>& values, double share) {
     const double tolerance = share * largest_magnitude(std::span(values));
     std::vector<Expected> expected;
+    expected.reserve(values.size());
     for (const float value : values) expected.push_back({expected.size(), value, {tolerance}});
     return expected;
   };

@@ -195,6 +195,7 @@ TEST_CASE("rows: soft_cap") {
     std::vector<float> x = Random(cols).normals(size_t{3} * cols, 25);
     std::ranges::copy(std::array{0.0F, 1e-3F, 1e30F, -1e30F}, x.begin());
     std::vector<Expected> expected;
+    expected.reserve(x.size());
     for (const double value : x)
       expected.push_back({expected.size(), kCap * std::tanh(value / kCap), {0x1p-21 * kCap}});
     for_each_target(fmt::format("{} columns", cols), [&](Target& target) {

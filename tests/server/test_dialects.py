@@ -255,6 +255,38 @@ def test_cors_is_off_unless_origins_are_listed(start_puppet):
     assert preflight.headers["Access-Control-Allow-Headers"] == "x-api-key"
 
 
+def test_fields_of_another_dialect_are_not_dropped(with_template):
+    puppet = with_template("{{ messages[0].content }}")
+    assert "input_schema" in refusal(puppet, MESSAGES, tools=[LAMP])["message"]
+    as_in_chat = {"type": "json_object"}
+    assert "text.format" in refusal(puppet, RESPONSES, response_format=as_in_chat)["message"]
+    reply = puppet.post(RESPONSES, input="Hi", max_tokens=3, ignore_eos=True)
+    assert reply["usage"]["output_tokens"] == 3
+    nothing = [{"role": "user", "content": []}]
+    assert "some text" in refusal(puppet, MESSAGES, messages=nothing)["message"]
+
+
+def test_a_malformed_call_that_the_template_refuses_is_named(with_template):
+    puppet = with_template(SHOWS_ALL)
+    call = {"id": "c1", "function": {"name": "set_lamp", "arguments": '{"on":'}}
+    messages = [ASK, {"role": "assistant", "tool_calls": [call]}]
+    assert '"set_lamp" are not a JSON object' in refusal(puppet, CHAT, messages=messages)["message"]
+
+
+def test_tools_that_cannot_be_called_may_have_any_name(with_template):
+    tools = [{"type": "function", "function": {"name": "set lamp"}}] * 2
+    seen = seen_by_template(with_template(SHOWS_ALL), CHAT, tools=tools, tool_choice="none")
+    assert seen["tools"] == tools
+
+
+def test_blank_lines_after_a_template_add_nothing(with_template):
+    def prompt_tokens(ending):
+        puppet = with_template("{% if true %}{{ messages[0].content }}{% endif %}" + ending)
+        return puppet.post(CHAT, **REQUESTS[CHAT])["usage"]["prompt_tokens"]
+
+    assert prompt_tokens("\n\n\r\n\n") == prompt_tokens("")
+
+
 def test_template_file_is_read_as_saved_or_refused(tessera, start_puppet, puppet_model, tmp_path):
     path = tmp_path / "template.jinja"
     path.write_bytes("é\r\n{{ messages[0].content }}\r\n".encode("utf-8-sig"))
@@ -276,6 +308,7 @@ def test_template_file_is_read_as_saved_or_refused(tessera, start_puppet, puppet
         ("{{ a }}".encode("utf-16"), "not UTF-8"),
         (b"", "not a Jinja chat template"),
         (b'{"chat_template": "{{ a }}"}', "this is JSON"),
+        (b'"{{ a }}\\n"', "this is JSON"),
         (b"{% if %}", "does not parse"),
     ]:
         path.write_bytes(content)

@@ -102,6 +102,7 @@ TEST_CASE("a template's tags name its syntax") {
   CHECK(recognise_syntax("<|start_header_id|>ipython").calls == &kLlamaCalls);
   CHECK(recognise_syntax("<|tool_call>call:").calls == &kGemmaCalls);
   CHECK(recognise_syntax("'｜DSML｜' + 'tool_calls>'").calls == &kDsmlCalls);
+  CHECK(recognise_syntax("<tool_call><arg_key>").calls == nullptr);
   CHECK(recognise_syntax("<|im_start|>").calls == nullptr);
   CHECK(recognise_syntax("<|im_start|>").reasoning_open.empty());
 

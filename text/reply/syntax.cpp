@@ -16,6 +16,7 @@ const CallSyntax* recognise_calls(std::string_view source) {
   const auto mentions = [source](std::string_view tag) { return contains(source, tag); };
   if (mentions("｜DSML｜") && mentions("tool_calls>")) return &kDsmlCalls;
   if (mentions("<|tool_call>")) return &kGemmaCalls;
+  if (mentions("<arg_key>")) return nullptr;  // GLM's, inside the same tags as Qwen's.
   if (mentions("<tool_call>")) return mentions("<function=") ? &kQwenXmlCalls : &kQwenJsonCalls;
   if (mentions("<|start_header_id|>") && mentions("ipython")) return &kLlamaCalls;
   return nullptr;
