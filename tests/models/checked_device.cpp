@@ -219,8 +219,9 @@ class CheckedDevice final : public Device, ExpertOps, StreamOps, CompressorOps {
   Device& on(const Arguments&... arguments) {
     made_.check(arguments...);
     faults_.paused.wait(true);
-    if (faults_.ops_to_fail > 0 && --faults_.ops_to_fail == 0)
-      throw std::runtime_error("the device has broken");
+    const bool fails = faults_.ops_to_fail == 1;
+    if (faults_.ops_to_fail > 0) --faults_.ops_to_fail;
+    if (fails) throw std::runtime_error("the device has broken");
     return *device_;
   }
 

@@ -44,6 +44,7 @@ class Rig {
       bool staged = false)
       : text_(kPrompt + kSlots), pages_(size_t{kSlots} * kPagesPerSlot) {
     std::vector<std::unique_ptr<Device>> devices;
+    devices.reserve(names.size());
     for (size_t i = 0; i < names.size(); ++i)
       devices.push_back(checked(open_device(names[i], {.threads = 1}), faults.at(i)));
     runner_ = load_model(files, std::move(devices),
