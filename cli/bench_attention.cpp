@@ -39,7 +39,7 @@ void attention(OpBench& bench, HeadShape shape, int sequences, int tokens, int l
   const Buffer out = device.allocate(device.operand_bytes(rows, shape.heads * shape.size));
   Operand queries{in.get(), 0, shape.heads * shape.size};
   const auto fill = [&](KvLayer cache) {
-    device.rotate_and_cache({static_cast<float*>(qkv.get()), queries.rows, width},
+    device.rotate_and_cache(Tensor{static_cast<float*>(qkv.get()), queries.rows, width},
                             {.frequencies = static_cast<const float*>(frequencies.get())}, *batch,
                             cache, queries);
   };
@@ -95,8 +95,9 @@ void selected(OpBench& bench, int tokens, int length) {
   for (int position = 0; position < length; position += tokens) {
     const BatchSpan span{position, tokens, pages, pages};
     batch->assign({&span, 1});
-    device.rotate_and_cache({floats, tokens, kWidth + 2 * kShape.size}, {.frequencies = floats},
-                            *batch, {keys.get(), values.get(), count}, queries);
+    device.rotate_and_cache(Tensor{floats, tokens, kWidth + 2 * kShape.size},
+                            {.frequencies = floats}, *batch, {keys.get(), values.get(), count},
+                            queries);
   }
 
   std::vector<int32_t> visible((length - tokens) / kRatio);

@@ -18,7 +18,9 @@
 
 namespace tessera {
 
+class BlockOps;
 class CompressorOps;
+class DeltaOps;
 class ExpertOps;
 class StreamOps;
 
@@ -110,6 +112,8 @@ class Device {
   virtual ExpertOps& experts() = 0;
   virtual StreamOps& streams() = 0;
   virtual CompressorOps& compressor() = 0;
+  virtual DeltaOps& delta() = 0;
+  virtual BlockOps& blocks() = 0;
 
   // out[r] = scale * table[tokens[r]], where a negative token t stands for chosen[~t].
   virtual void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
@@ -119,6 +123,8 @@ class Device {
   virtual void rms_norm(Tensor x, Norm norm, Operand out) = 0;
   virtual void add_normed(const Residual& sum, Tensor out) = 0;  // `out` is neither of its inputs.
   virtual void activate(Tensor gate, Slice up, Activation activation, Operand out) = 0;
+  // x *= sigmoid(gates), which have a column for each of x's, or one for all.
+  virtual void gate(Operand x, Slice gates) = 0;
   virtual void soft_cap(Tensor x, float cap) = 0;  // x = cap * tanh(x / cap)
   virtual void to_operand(Tensor x, Operand out) = 0;
   virtual void from_operand(Operand x, Tensor out) = 0;
@@ -143,11 +149,18 @@ class Device {
   }
   // Rows of `qkv` hold the heads of q, then k, then v. k and v go to the cache and q to `queries`.
   // If the rows end after k, v is made from k's columns. If they end after q, nothing is cached.
-  virtual void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+  virtual void rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
                                 KvLayer cache, Operand queries) = 0;
   // Causal softmax(scale q k^T) v, for `queries` from rotate_and_cache().
   virtual void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
                          KvLayer cache, Operand out) = 0;
+  // Both, in fewer kernels where that is faster. `queries` is only room.
+  virtual void rotate_and_attend(Slice qkv, const HeadTransform& transform,
+                                 const AttentionOptions& options, const Batch& batch, KvLayer cache,
+                                 Operand queries, Operand out) {
+    rotate_and_cache(qkv, transform, batch, cache, queries);
+    attention(queries, options, batch, cache, out);
+  }
   // One SampleRow and SampleResult for each row of `logits`, which it may overwrite.
   virtual void sample(Tensor logits, const SampleRow* rows, SampleResult* results) = 0;
 };

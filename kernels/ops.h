@@ -12,19 +12,23 @@ namespace tessera {
 
 using Token = int32_t;
 
-// Dense row-major f32, one row for each token.
-struct Tensor {
-  float* data = nullptr;
-  int rows = 0;
-  int cols = 0;
-};
-
 // Some consecutive columns of a Tensor.
 struct Slice {
   const float* data = nullptr;
   int rows = 0;
   int cols = 0;
   int stride = 0;
+
+  constexpr const float* row(int index) const { return data + static_cast<size_t>(index) * stride; }
+};
+
+// Dense row-major f32, one row for each token.
+struct Tensor {
+  float* data = nullptr;
+  int rows = 0;
+  int cols = 0;
+
+  constexpr operator Slice() const { return {data, rows, cols, cols}; }
 };
 
 constexpr Slice columns(Tensor x, int first, int count) {
@@ -127,7 +131,7 @@ constexpr int slot_of_row(int row, int ratio) { return row % page_rows(ratio); }
 
 // The keys that each token attends to by name, found through BatchSpan::pages.
 struct SelectedKeys {
-  KvLayer cache;  // F16. Without keys, there is no selection.
+  KvLayer cache;  // F16, unless `ratio` is 1. Without keys, there is no selection.
   int ratio = 1;
   // [token, capacity], of which the first counts[token] are distinct rows that the token can see.
   // If null, it selects all that it can see: the first (position + 1) / ratio.
@@ -170,9 +174,10 @@ enum class RopePairs : uint8_t { kAdjacent, kSplit };  // (2i, 2i + 1) or (i, i 
 struct HeadTransform {
   const float* bias = nullptr;         // Optional: one value for each column of q, k and v.
   Norm q_norm, k_norm, v_norm;         // Over each head.
-  const float* frequencies = nullptr;  // [size / 2]: pair i turns by f32(position * frequency[i]).
+  const float* frequencies = nullptr;  // Pair i turns by f32(position * frequencies[i]).
   RopePairs pairs = RopePairs::kSplit;
   float rope_gain = 1;  // Multiplies the rotated q and k, as YaRN asks.
+  int unrotated = 0;    // So many columns at the end of a head are left out of the pairs.
 };
 
 // Consecutive tokens of one sequence. A step's rows are its spans' tokens, in order.

@@ -73,6 +73,8 @@ class Timer final : public TimedDevice {
   ExpertOps& experts() override { return device_->experts(); }
   StreamOps& streams() override { return device_->streams(); }
   CompressorOps& compressor() override { return device_->compressor(); }
+  DeltaOps& delta() override { return device_->delta(); }
+  BlockOps& blocks() override { return device_->blocks(); }
 
   void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
              Tensor out) override {
@@ -89,6 +91,9 @@ class Timer final : public TimedDevice {
   }
   void activate(Tensor gate, Slice up, Activation activation, Operand out) override {
     timed("activate", [&] { device_->activate(gate, up, activation, out); });
+  }
+  void gate(Operand x, Slice gates) override {
+    timed("gate", [&] { device_->gate(x, gates); });
   }
   void soft_cap(Tensor x, float cap) override {
     timed("soft_cap", [&] { device_->soft_cap(x, cap); });
@@ -114,7 +119,7 @@ class Timer final : public TimedDevice {
   void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) override {
     timed(with_shape("norm, gated", w), [&] { device_->normed_gated_linear(x, w, out); });
   }
-  void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+  void rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
                         KvLayer cache, Operand queries) override {
     timed("rotate_and_cache",
           [&] { device_->rotate_and_cache(qkv, transform, batch, cache, queries); });
@@ -122,6 +127,11 @@ class Timer final : public TimedDevice {
   void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
                  KvLayer cache, Operand out) override {
     timed("attention", [&] { device_->attention(queries, options, batch, cache, out); });
+  }
+  void rotate_and_attend(Slice qkv, const HeadTransform& transform, const AttentionOptions& options,
+                         const Batch& batch, KvLayer cache, Operand queries, Operand out) override {
+    timed("rotate, attention",
+          [&] { device_->rotate_and_attend(qkv, transform, options, batch, cache, queries, out); });
   }
   void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override {
     timed("sample", [&] { device_->sample(logits, rows, results); });

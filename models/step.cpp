@@ -94,14 +94,15 @@ Operand Step::activate(Tensor gate, Slice up, Activation activation) {
   return out;
 }
 
-Operand Step::rotate_and_cache(Tensor qkv, const HeadWeights& heads) {
+Operand Step::rotate_and_cache(Slice qkv, const HeadWeights& heads) {
   const HeadTransform transform{.bias = address_of(heads.bias),
                                 .q_norm = heads.q_norm.on_device(),
                                 .k_norm = heads.k_norm.on_device(),
                                 .v_norm = heads.v_norm.on_device(),
                                 .frequencies = address_of(heads.frequencies),
                                 .pairs = heads.pairs,
-                                .rope_gain = heads.rope_gain};
+                                .rope_gain = heads.rope_gain,
+                                .unrotated = heads.unrotated};
   const HeadShape shape = shape_.attention[attention_index()];
   const Operand queries = new_operand(qkv.rows, shape.heads * shape.size);
   device().rotate_and_cache(qkv, transform, batch(), cache(), queries);

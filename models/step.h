@@ -34,6 +34,7 @@ struct HeadWeights {
   const VectorWeight* frequencies = nullptr;
   RopePairs pairs = RopePairs::kSplit;
   float rope_gain = 1;
+  int unrotated = 0;
 };
 
 // A Tensor from a method lasts until the next of its kind is made: a projection, a branch or
@@ -64,7 +65,7 @@ class Step {
 
   Operand gated_linear(const Normed& x, const MatrixWeight& w);
   Operand activate(Tensor gate, Slice up, Activation activation);
-  Operand rotate_and_cache(Tensor qkv, const HeadWeights& heads);  // Gives the queries.
+  Operand rotate_and_cache(Slice qkv, const HeadWeights& heads);  // Gives the queries.
   Operand attention(Operand queries, const AttentionOptions& options);
   Tensor logits(const Normed& x, const MatrixWeight& w);
   Tensor soft_cap(Tensor x, float cap);  // In place.

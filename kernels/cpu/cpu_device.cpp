@@ -145,6 +145,8 @@ class CpuDevice final : public Device {
   ExpertOps& experts() override { return *experts_; }
   StreamOps& streams() override { return *streams_; }
   CompressorOps& compressor() override { return *compressor_; }
+  DeltaOps& delta() override { return *delta_; }
+  BlockOps& blocks() override { return *blocks_; }
 
   void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
              Tensor out) override {
@@ -178,9 +180,15 @@ class CpuDevice final : public Device {
 
   void activate(Tensor gate, Slice up, Activation activation, Operand out) override {
     for_rows(gate, [&](int row, int /*thread*/) {
-      std::transform(row_of(gate, row), row_of(gate, row + 1),
-                     up.data + static_cast<size_t>(row) * up.stride, row_of(dense(out), row),
+      std::transform(row_of(gate, row), row_of(gate, row + 1), up.row(row), row_of(dense(out), row),
                      [activation](float g, float u) { return activated(activation, g, u); });
+    });
+  }
+
+  void gate(Operand x, Slice gates) override {
+    for_rows(dense(x), [&](int row, int /*thread*/) {
+      for (int col = 0; col < x.cols; ++col)
+        row_of(dense(x), row)[col] /= 1 + std::exp(-gates.row(row)[gates.cols == 1 ? 0 : col]);
     });
   }
 
@@ -206,11 +214,11 @@ class CpuDevice final : public Device {
     kernels_->linear(dense(x), own(w), dense(out), Epilogue::kGate);
   }
 
-  void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+  void rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
                         KvLayer cache, Operand queries) override {
     const RotaryArgs args{qkv, transform, own(batch), cache, dense(queries)};
     scratch_.reserve(context_.pool.threads(), size_t{2} * args.batch.shape().size);
-    for_rows(qkv, [&](int row, int thread) {
+    for_rows(args.queries, [&](int row, int thread) {
       rotate_and_cache_row(*kernels_, args, row, scratch_.of(thread));
     });
   }
@@ -263,6 +271,8 @@ class CpuDevice final : public Device {
   std::shared_ptr<ExpertOps> experts_ = expert_ops(*this, context_);
   std::shared_ptr<StreamOps> streams_ = stream_ops(context_, *kernels_);
   std::shared_ptr<CompressorOps> compressor_;
+  std::shared_ptr<DeltaOps> delta_;
+  std::shared_ptr<BlockOps> blocks_;
 };
 
 }  // namespace

@@ -44,17 +44,18 @@ void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int 
   const QueryTile& token = args.batch.rows()[row];
   const size_t size = shape.size;
   float* turns = scratch + size;
-  fill_turns(transform, token.position, size / 2, turns);
+  const size_t pairs = (size - transform.unrotated) / 2;
+  fill_turns(transform, token.position, pairs, turns);
 
   const auto read = [&](int head, Norm norm, float* out) {
-    std::copy_n(row_of(args.qkv, row) + head * size, size, out);
+    std::copy_n(args.qkv.row(row) + head * size, size, out);
     if (transform.bias != nullptr)
       for (size_t i = 0; i < size; ++i) out[i] += transform.bias[head * size + i];
     if (norm.weight != nullptr) kernels.normalise({out, size}, norm, out);
   };
   const auto read_rotated = [&](int head, Norm norm, float* out) {
     read(head, norm, out);
-    rotate(turns, size / 2, transform.pairs, out);
+    rotate(turns, pairs, transform.pairs, out);
   };
 
   for (int head = 0; head < shape.heads; ++head)

@@ -5,7 +5,7 @@
 namespace tessera::cpu {
 
 struct RotaryArgs {
-  Tensor qkv;
+  Slice qkv;
   const HeadTransform& transform;
   const CpuBatch& batch;
   KvLayer cache;

@@ -255,6 +255,8 @@ void GpuDevice::activate(Tensor gate, Slice up, Activation activation, Operand o
   gpu::activate(queue(), gate, up, activation, HalfRows::of(out));
 }
 
+void GpuDevice::gate(Operand x, Slice gates) { gpu::gate(queue(), HalfRows::of(x), gates); }
+
 void GpuDevice::soft_cap(Tensor x, float cap) { gpu::soft_cap(queue(), x, cap); }
 
 void GpuDevice::normalise(const Normed& x) { gpu::normalise(queue(), x, HalfRows::of(x.room)); }
@@ -300,7 +302,7 @@ void GpuDevice::gated_linear(Operand x, const Matrix& w, Operand out) {
   }
 }
 
-void GpuDevice::rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+void GpuDevice::rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
                                  KvLayer cache, Operand queries) {
   gpu::rotate_and_cache(queue(), qkv, transform, own(batch), cache, HalfRows::of(queries));
 }
@@ -315,6 +317,12 @@ void GpuDevice::attention(Operand queries, const AttentionOptions& options, cons
           .options = options,
           .log2_scale = options.scale * std::numbers::log2e_v<float>,
           .key_tiles_loaded = queue_.key_tiles_loaded});
+}
+
+void GpuDevice::rotate_and_attend(Slice qkv, const HeadTransform& transform,
+                                  const AttentionOptions& options, const Batch& batch,
+                                  KvLayer cache, Operand queries, Operand out) {
+  Device::rotate_and_attend(qkv, transform, options, batch, cache, queries, out);
 }
 
 void GpuDevice::sample(Tensor logits, const SampleRow* rows, SampleResult* results) {

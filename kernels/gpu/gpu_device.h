@@ -57,6 +57,8 @@ class GpuDevice final : public Device {
   ExpertOps& experts() override { return *experts_; }
   StreamOps& streams() override { return *streams_; }
   CompressorOps& compressor() override { return *compressor_; }
+  DeltaOps& delta() override { return *delta_; }
+  BlockOps& blocks() override { return *blocks_; }
 
   void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
              Tensor out) override;
@@ -64,6 +66,7 @@ class GpuDevice final : public Device {
   void rms_norm(Tensor x, Norm norm, Operand out) override;
   void add_normed(const Residual& sum, Tensor out) override;
   void activate(Tensor gate, Slice up, Activation activation, Operand out) override;
+  void gate(Operand x, Slice gates) override;
   void soft_cap(Tensor x, float cap) override;
   void normalise(const Normed& x) override;
   void to_operand(Tensor x, Operand out) override;
@@ -72,10 +75,12 @@ class GpuDevice final : public Device {
   void gated_linear(Operand x, const Matrix& w, Operand out) override;
   void normed_linear(const Normed& x, const Matrix& w, Tensor out) override;
   void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) override;
-  void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+  void rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
                         KvLayer cache, Operand queries) override;
   void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
                  KvLayer cache, Operand out) override;
+  void rotate_and_attend(Slice qkv, const HeadTransform& transform, const AttentionOptions& options,
+                         const Batch& batch, KvLayer cache, Operand queries, Operand out) override;
   void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override;
 
  private:
@@ -106,6 +111,8 @@ class GpuDevice final : public Device {
   std::shared_ptr<ExpertOps> experts_;
   std::shared_ptr<StreamOps> streams_;
   std::shared_ptr<CompressorOps> compressor_;
+  std::shared_ptr<DeltaOps> delta_;
+  std::shared_ptr<BlockOps> blocks_;
 };
 
 }  // namespace tessera::gpu

@@ -11,7 +11,9 @@
 namespace tessera::gpu {
 
 struct Attention;
+struct BlockKernels;
 struct CompressorKernels;
+struct DeltaKernels;
 struct ExpertKernels;
 struct StreamKernels;
 
@@ -40,6 +42,8 @@ struct KernelSet {
   const ExpertKernels* experts = nullptr;
   const StreamKernels* streams = nullptr;
   const CompressorKernels* compressor = nullptr;
+  const DeltaKernels* delta = nullptr;
+  const BlockKernels* blocks = nullptr;
   Load load_f16 = nullptr;
   Load load_int8 = nullptr;
   int shared_bytes = 48 << 10;  // Queue::shared_bytes

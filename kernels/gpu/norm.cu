@@ -44,6 +44,18 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (threadIdx.x == 0) out.units[row] = unit;
 }
 
+// The unit stays, so a row's length remains a bound.
+__global__ void gate_kernel(HalfRows x, Slice gates) {
+  begin_kernel();
+  const int col = 2 * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (col >= x.stride) return;
+  const auto gated = [&](int at) {
+    const float gate = gates.row(blockIdx.x)[min(at, gates.cols - 1)];
+    return from_half(x.row(blockIdx.x)[at]) / (1 + expf(-gate));
+  };
+  store(x.row(blockIdx.x) + col, pack_halves(gated(col), gated(col + 1)));
+}
+
 // An infinite logit must not pass for a large one.
 __global__ void soft_cap_kernel(Tensor x, float cap) {
   begin_kernel();
@@ -90,6 +102,11 @@ void add_normed(Queue& queue, const Residual& sum, Tensor out) {
 
 void activate(Queue& queue, Tensor gate, Slice up, Activation activation, const HalfRows& out) {
   queue.launch(activate_kernel, row_blocks(gate.rows, out.stride), gate, up, activation, out);
+}
+
+void gate(Queue& queue, const HalfRows& x, Slice gates) {
+  queue.launch(gate_kernel, {dim3(x.rows, ceil_div(x.stride, 2 * kMaxThreads)), kMaxThreads}, x,
+               gates);
 }
 
 void soft_cap(Queue& queue, Tensor x, float cap) {

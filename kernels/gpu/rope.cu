@@ -3,6 +3,8 @@
 // Work      A warp takes a head of one token at a time, and lane l its pairs l, l + 32 and so on.
 //           A lane's angles serve all the heads that its warp takes.
 // Roofline  Bound by memory: 4 bytes in and 2 out for each value.
+#include <stdexcept>
+
 #include "kernels/gpu/attention.h"
 #include "kernels/gpu/intrinsics.cuh"
 #include "kernels/gpu/rowwise.h"
@@ -36,7 +38,7 @@ __device__ __noinline__ void store_quantised(CacheBlock block, int index, float 
 
 template <int kSize, int kHeads>
 __global__ void __launch_bounds__(kWarps* kWarp)
-    rope_kernel(Tensor qkv, HeadTransform transform, BatchView batch, KvLayer cache,
+    rope_kernel(Slice qkv, HeadTransform transform, BatchView batch, KvLayer cache,
                 HalfRows queries) {
   constexpr int kValues = kSize / kWarp;
   const int heads = batch.shape.heads, kv_heads = batch.shape.kv_heads;
@@ -49,10 +51,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
            : head < heads + kv_heads ? transform.k_norm
                                      : transform.v_norm;
   };
+  const int turned = (kSize - transform.unrotated) / 2;  // The other pairs only share a lane.
   const auto column = [&](int value) {
     const int pair = value / 2 * kWarp + lane_id();
-    return transform.pairs == RopePairs::kSplit ? pair + value % 2 * (kSize / 2)
-                                                : 2 * pair + value % 2;
+    if (transform.pairs == RopePairs::kAdjacent) return 2 * pair + value % 2;
+    if (pair < turned) return pair + value % 2 * turned;
+    return pair + (value % 2 == 0 ? turned : kSize / 2);
   };
 
   start_next_kernel();
@@ -65,8 +69,14 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     for (int i = 0; i < kValues; ++i) weights[n][i] = weight != nullptr ? weight[column(i)] : 1;
   }
 #pragma unroll
-  for (int i = 0; i < kValues / 2; ++i)
-    sincosf(place.position * transform.frequencies[i * kWarp + lane_id()], &sines[i], &cosines[i]);
+  for (int i = 0; i < kValues / 2; ++i) {
+    const int pair = i * kWarp + lane_id();
+    sincosf(pair < turned ? place.position * transform.frequencies[pair] : 0, &sines[i],
+            &cosines[i]);
+    const float gain = pair < turned ? transform.rope_gain : 1;
+    sines[i] *= gain;
+    cosines[i] *= gain;
+  }
   await_inputs();
 
   float values[kHeads][kValues];
@@ -76,7 +86,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const int start = (head < given ? head : head - kv_heads) * kSize;
 #pragma unroll
     for (int i = 0; i < kValues; ++i)
-      values[n][i] = qkv.data[static_cast<size_t>(token) * qkv.cols + start + column(i)] +
+      values[n][i] = qkv.row(token)[start + column(i)] +
                      (transform.bias != nullptr ? transform.bias[start + column(i)] : 0);
   }
   if (first_head == 0 && lane_id() == 0) queries.units[token] = 1;
@@ -88,7 +98,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     float(&v)[kValues] = values[n];
     const bool is_query = head < heads;
     const bool is_value = head >= heads + kv_heads;
-    float gain = is_value ? 1 : transform.rope_gain;
+    float gain = 1;
     if (const Norm norm = norm_of(head); norm.weight != nullptr) {
       float squares = 0;
 #pragma unroll
@@ -122,8 +132,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 }  // namespace
 
-void rotate_and_cache(Queue& queue, Tensor qkv, const HeadTransform& transform,
+void rotate_and_cache(Queue& queue, Slice qkv, const HeadTransform& transform,
                       const BatchView& batch, KvLayer cache, const HalfRows& queries) {
+  if (is_quantised(cache) && transform.unrotated % (2 * kWarp) != 0)
+    throw std::runtime_error("on a GPU, a q8_0 cache needs RoPE on a multiple of 64 columns");
   const int heads = batch.shape.heads + 2 * batch.shape.kv_heads;
   with_head_size(batch.shape.size, [&](auto size) {
     // Few tokens need the shortest path; many need loads in flight, and fewer sines.

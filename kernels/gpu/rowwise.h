@@ -11,10 +11,11 @@ namespace tessera::gpu {
 void normalise(Queue& queue, const Normed& x, const HalfRows& out);
 void add_normed(Queue& queue, const Residual& sum, Tensor out);
 void activate(Queue& queue, Tensor gate, Slice up, Activation activation, const HalfRows& out);
+void gate(Queue& queue, const HalfRows& x, Slice gates);
 void soft_cap(Queue& queue, Tensor x, float cap);
 void widen(Queue& queue, const HalfRows& x, Tensor out);
 void gather_rows(Queue& queue, Tensor x, const int32_t* rows, Tensor out);
-void rotate_and_cache(Queue& queue, Tensor qkv, const HeadTransform& transform,
+void rotate_and_cache(Queue& queue, Slice qkv, const HeadTransform& transform,
                       const BatchView& batch, KvLayer cache, const HalfRows& queries);
 void sample(Queue& queue, Tensor logits, const SampleRow* rows, SampleResult* results);
 

@@ -117,6 +117,7 @@ class TestTensor : public Array<float> {
       : Array(target, values), rows_(static_cast<int>(values.size()) / cols), cols_(cols) {}
 
   operator Tensor() const { return {data(), rows_, cols_}; }  // NOLINT(*-explicit-*)
+  operator Slice() const { return Tensor(*this); }            // NOLINT(*-explicit-*)
 
  private:
   int rows_, cols_;

@@ -28,6 +28,7 @@ struct Options {
   CacheTypes types;
   bool v_norm = false;
   Form form = Form::kQkv;
+  int unrotated = 0;
 };
 
 class Rotary {
@@ -43,7 +44,7 @@ class Rotary {
         q_weight_(random_.normals(options.q_norm ? shape.size : 0)),
         k_weight_(random_.normals(options.k_norm ? shape.size : 0)),
         v_weight_(random_.normals(options.v_norm ? shape.size : 0)) {
-    for (int i = 0; i < shape.size; i += 2)
+    for (int i = 0; i < shape.size - options.unrotated; i += 2)
       frequencies_.push_back(static_cast<float>(std::pow(1e6, -1.0 * i / shape.size)));
     size_t row = 0;
     for (size_t span = 0; span < chunks.size(); ++span)
@@ -76,7 +77,8 @@ class Rotary {
                                     {v_weight.data(), kVEps},
                                     frequencies.data(),
                                     options_.pairs,
-                                    options_.gain};
+                                    options_.gain,
+                                    options_.unrotated};
       void* value_data = (options_.form == Form::kQkShared ? keys : values).data();
       target.device().rotate_and_cache(
           qkv, transform, *batch, {keys.data(), value_data, paging_.pages, key_type, value_type},
@@ -107,10 +109,10 @@ class Rotary {
   }
 
   std::vector<double> rotated(const std::vector<double>& x, int position) const {
-    std::vector<double> y(x.size());
+    std::vector<double> y = x;
     for (size_t i = 0; i < frequencies_.size(); ++i) {
       const size_t a = options_.pairs == RopePairs::kSplit ? i : 2 * i;
-      const size_t b = options_.pairs == RopePairs::kSplit ? i + x.size() / 2 : 2 * i + 1;
+      const size_t b = options_.pairs == RopePairs::kSplit ? i + frequencies_.size() : 2 * i + 1;
       const double angle = static_cast<float>(position) * frequencies_[i];
       y[a] = options_.gain * (x[a] * std::cos(angle) - x[b] * std::sin(angle));
       y[b] = options_.gain * (x[a] * std::sin(angle) + x[b] * std::cos(angle));
@@ -222,6 +224,16 @@ TEST_CASE("rotary: every option" * doctest::test_suite("rotary")) {
               on(4) ? 1.14F : 1})
           .check();
     }
+}
+
+TEST_CASE("rotary: only the first columns turn" * doctest::test_suite("rotary")) {
+  for (const RopePairs pairs : {RopePairs::kSplit, RopePairs::kAdjacent}) {
+    for (const CacheTypes types : {CacheTypes{}, kQuantisedCaches[0]})
+      Rotary({6, 2, 256}, {{60, 7}, {127, 1}},
+             {.pairs = pairs, .k_norm = true, .gain = 1.14F, .types = types, .unrotated = 192})
+          .check();
+    Rotary({4, 2, 64}, {{5, 70}}, {.pairs = pairs, .q_norm = true, .unrotated = 48}).check();
+  }
 }
 
 TEST_CASE("rotary: far positions, long chunks and many heads" * doctest::test_suite("rotary")) {

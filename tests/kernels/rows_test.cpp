@@ -136,6 +136,33 @@ void check_activate(int rows, int cols, Activation activation) {
                   });
 }
 
+// The gates start at the second column of a wider tensor.
+void check_gate(int rows, int cols, int gate_cols) {
+  Random random(rows + cols);
+  const std::vector<float> values = random.activations(rows, cols);
+  std::vector<float> wide = random.activations(rows, gate_cols + 2);
+  wide[1] = -200;
+  for_each_target(fmt::format("{} x {}, {} gates", rows, cols, gate_cols), [&](Target& target) {
+    const TestTensor input(target, values, cols);
+    const TestTensor gates(target, wide, gate_cols + 2);
+    const TestOperand x(target, rows, cols);
+    target.device().to_operand(input, x);
+    const std::vector<float> before = x.read();
+    std::vector<Expected> expected = as_operand({before.begin(), before.end()}, cols, 0x1p-20);
+    for (Expected& e : expected)
+      e.value /= 1 + std::exp(-double{
+                         wide[e.index / cols * (gate_cols + 2) + 1 + e.index % cols % gate_cols]});
+    target.device().gate(x, columns(gates, 1, gate_cols));
+    target.expect_close("gated", x.read(), cols, expected, target.promise().operands);
+  });
+}
+
+TEST_CASE("gate: for each column, or for all" * doctest::test_suite("quick")) {
+  check_gate(3, 96, 96);
+  check_gate(5, 1536, 1536);
+  check_gate(4, 640, 1);
+}
+
 void check_embed(TensorType type, int vocab, int cols) {
   constexpr float kScale = 50.6F;
   Random random(vocab);

@@ -133,6 +133,8 @@ class CheckedDevice final : public Device, ExpertOps, StreamOps, CompressorOps {
   ExpertOps& experts() override { return *this; }
   StreamOps& streams() override { return *this; }
   CompressorOps& compressor() override { return *this; }
+  DeltaOps& delta() override { return device_->delta(); }
+  BlockOps& blocks() override { return device_->blocks(); }
 
   void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
              Tensor out) override {
@@ -149,6 +151,7 @@ class CheckedDevice final : public Device, ExpertOps, StreamOps, CompressorOps {
   void activate(Tensor gate, Slice up, Activation activation, Operand out) override {
     on(gate, up, out).activate(gate, up, activation, out);
   }
+  void gate(Operand x, Slice gates) override { on(x, gates).gate(x, gates); }
   void soft_cap(Tensor x, float cap) override { on(x).soft_cap(x, cap); }
   void normalise(const Normed& x) override { on(x).normalise(x); }
   void to_operand(Tensor x, Operand out) override { on(x, out).to_operand(x, out); }
@@ -165,7 +168,7 @@ class CheckedDevice final : public Device, ExpertOps, StreamOps, CompressorOps {
   void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) override {
     on(x, w, out).normed_gated_linear(x, w, out);
   }
-  void rotate_and_cache(Tensor qkv, const HeadTransform& transform, const Batch& batch,
+  void rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
                         KvLayer cache, Operand queries) override {
     on(qkv, transform, batch, cache, queries)
         .rotate_and_cache(qkv, transform, batch, cache, queries);
@@ -173,6 +176,11 @@ class CheckedDevice final : public Device, ExpertOps, StreamOps, CompressorOps {
   void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
                  KvLayer cache, Operand out) override {
     on(queries, options, batch, cache, out).attention(queries, options, batch, cache, out);
+  }
+  void rotate_and_attend(Slice qkv, const HeadTransform& transform, const AttentionOptions& options,
+                         const Batch& batch, KvLayer cache, Operand queries, Operand out) override {
+    on(qkv, transform, options, batch, cache, queries, out)
+        .rotate_and_attend(qkv, transform, options, batch, cache, queries, out);
   }
   void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override {
     late(logits, rows, results).sample(logits, rows, results);
