@@ -1,0 +1,86 @@
+// How Qwen3.8-Flash-Next chooses the keys that a token attends to. A layer runs:
+//
+//   linear            h -> q, k, v, the indexer's queries and its raw key
+//   rotate_and_cache
+//   pool_keys         on all rows of the step; what follows may run on fewer, with their batch
+//   select            gives AttentionOptions::selected
+//   attention
+//
+// A *block* is `ratio` consecutive tokens of a sequence. Batches have no window.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/ops.h"
+
+namespace tessera {
+
+// The width of a compressed row. Smaller heads are padded to it with zeros.
+inline constexpr int kPooledKeySize = 128;
+
+// To *turn* a head is to rotate its pairs (i, i + rotated / 2) by f32(position * frequencies[i]).
+//   key[b]   = turn(rms_norm(mean of block b's raw keys), at position b * ratio)
+//   query    = turn(rms_norm(raw query))
+//   score[b] = sum over heads of relu(query . key[b]), for the (position + 1) / ratio whole blocks
+// A token attends to its `top` best blocks, the lowest of those that tie, and to its open block.
+struct BlockIndexer {
+  int heads = 0;  // Any number; up to four are scored on the matrix units.
+  int size = 0;   // Of a head: up to kPooledKeySize.
+  int ratio = 0;  // A power of two, up to kPageTokens.
+  int top = 0;    // In blocks.
+  Norm query_norm, key_norm;
+  const float* frequencies = nullptr;
+  int rotated = 0;      // Even, and at most `size`.
+  float rope_gain = 1;  // Multiplies the turned columns.
+
+  // The most tokens in a selection. A sequence no longer than this is selected whole.
+  constexpr int capacity() const { return (top + 1) * ratio - 1; }
+  constexpr size_t page_bytes() const {
+    return sizeof(uint16_t) * page_rows(ratio) * kPooledKeySize;
+  }
+  // The sum of the open block's raw keys.
+  static constexpr size_t state_bytes() { return sizeof(float) * kPooledKeySize; }
+  // What select() needs for each row of a step.
+  constexpr size_t room_bytes() const {
+    return sizeof(uint16_t) * heads * kPooledKeySize + sizeof(int32_t) * (top + capacity() + 2);
+  }
+};
+
+// Blocks as somebody chose them: [token, width], of which the first counts[token] are read, or all
+// if there are no counts. An entry is *invalid* unless it is a whole block that its token can see.
+struct ChosenBlocks {
+  const int32_t* blocks = nullptr;
+  const int32_t* counts = nullptr;
+  int tokens = 0;
+  int width = 0;
+  int ratio = 1;
+
+  constexpr int capacity() const { return (width + 1) * ratio - 1; }
+};
+
+// Device::reserve() comes first.
+class BlockOps {
+ public:
+  virtual ~BlockOps() = default;
+
+  // Writes the keys of the blocks that this step completes to `pooled.keys`, through
+  // BatchSpan::pages. Their bits do not depend on how a sequence is cut into spans. No block is
+  // open where states are saved, so the saves' blocks are left alone.
+  virtual void pool_keys(const BlockIndexer& indexer, Slice raw_keys, const Batch& batch,
+                         StateLayer state, KvLayer pooled) = 0;
+
+  // Chooses each token's rows of the layer's `cache`, in rising order. The result lies in `room`,
+  // which is aligned like a Buffer. If no step on this batch, replayed or not, can leave a key out,
+  // nothing runs and the result is no selection: dense attention is then the same, and faster.
+  virtual SelectedKeys select(const BlockIndexer& indexer, Slice raw_queries, const Batch& batch,
+                              KvLayer pooled, KvLayer cache, void* room) = 0;
+
+  // The preparation pass, with which select() ends. Drops invalid and repeated entries, and lists
+  // the tokens of the others in their order, then those of the open block: SelectedKeys' `rows`,
+  // with chosen.capacity(), and `counts`.
+  virtual void prepare(const ChosenBlocks& chosen, const Batch& batch, int32_t* rows,
+                       int32_t* counts) = 0;
+};
+
+}  // namespace tessera
