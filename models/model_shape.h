@@ -12,6 +12,7 @@
 namespace tessera {
 
 class Device;
+class HostTable;
 
 // One F16 row of `width` values, appended for each `ratio` tokens. See page_rows().
 struct CompressedShape {
@@ -61,6 +62,7 @@ struct ModelShape {
 
   std::vector<RoomSize> rooms;
   std::vector<int> carried_widths;
+  std::vector<const HostTable*> host_tables;
 
   Room add_room(RoomSize size);
   Room add_tensor_room(int cols);

@@ -11,6 +11,7 @@
 namespace tessera {
 
 class CacheMemory;
+class HostRows;
 class RemoteExperts;
 class StepBatches;
 struct Workspace;
@@ -25,6 +26,7 @@ struct StepInputs {
   const Token* needed_tokens = nullptr;
   int exit_layer = 0;  // The other rows stop in this layer, unless it is past the last.
   RemoteExperts* remote_experts = nullptr;  // If a second device holds some.
+  const HostRows* host_rows = nullptr;
 };
 
 // HeadTransform, in terms of weights that need not be loaded yet.
@@ -47,6 +49,8 @@ class Step {
 
   Tensor embed(const MatrixWeight& table, float scale = 1);  // Gives a residual stream.
   Tensor embed(const MatrixWeight& table, float scale, Tensor out);
+  // Each token's rows of the table, side by side. Only its layer may ask, before needed_rows().
+  Tensor host_rows(const HostTable& table) const;
   Normed rms_norm(Tensor x, const NormWeight& norm);  // Computed by the product that takes it.
 
   // x w^T

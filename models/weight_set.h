@@ -17,7 +17,9 @@
 
 namespace tessera {
 
+class HostTable;
 class Quantiser;
+struct RowRule;
 
 struct MatrixWeight {
   int layer = 0;
@@ -117,6 +119,9 @@ class WeightSet {
   // A tensor's rows, for experts(). models/experts.h knows their names.
   HostMatrix take(const Name& name, const std::vector<int64_t>& shape);
   const ExpertWeight* experts(std::vector<HostExpert> parts, int used, Activation activation);
+  // Stacks tensors of `cols` columns, with any types and numbers of rows, for this layer alone. It
+  // takes no memory, and must be listed in ModelShape::host_tables.
+  const HostTable* host_table(const std::vector<Name>& stacked, int cols, const RowRule& rule);
 
   // A tensor that nobody asked for would have changed the result, unless it is skipped by name.
   void skip(const Name& name);
@@ -144,6 +149,7 @@ class WeightSet {
   std::deque<ExpertWeight> experts_;
   std::deque<VectorWeight> vectors_;
   std::deque<TableWeight> tables_;
+  std::vector<std::shared_ptr<const HostTable>> host_tables_;
   int64_t learned_vector_values_ = 0;  // Constants are not parameters.
   std::set<const StoredTensor*> accounted_for_;
 };
