@@ -1,4 +1,4 @@
-// The arithmetic of a Mixer's gates, for the CPU and for GPUs.
+// The arithmetic of the streams' gates, for the CPU and for GPUs.
 #pragma once
 
 #include <cmath>
@@ -27,6 +27,11 @@ TESSERA_HOST_DEVICE inline float pre_gate(const Mixer& mixer, float logit) {
 }
 
 TESSERA_HOST_DEVICE inline float post_gate(float logit) { return 2 / (1 + expf(-logit)); }
+
+// The logit of an n-gram layer's gate. Zero stays zero, and NaN stays NaN.
+TESSERA_HOST_DEVICE inline float signed_root(float g) {
+  return fabsf(g) > 0 ? copysignf(sqrtf(fmaxf(fabsf(g), 1e-6F)), g) : g;
+}
 
 // C, from its logits. Every index is a constant once the loops are unrolled, so it stays in
 // registers.

@@ -5,6 +5,8 @@
 
 namespace tessera {
 
+class GatedStreamOps;
+
 inline constexpr int kStreams = 4;
 
 // A token's gates: pre[s], then post[t], then C[s][t], where s is an old stream and t a new one.
@@ -43,6 +45,8 @@ class StreamOps {
   // The last mix, whose mixer has only the weights of pre. It has no norm, and writes no gates.
   // `out` may be the branch.
   virtual void merge(const Streams& streams, const Mixer& mixer, Tensor out) = 0;
+
+  virtual GatedStreamOps& gated() = 0;
 };
 
 }  // namespace tessera

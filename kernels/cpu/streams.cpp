@@ -5,6 +5,7 @@
 #include <array>
 #include <numeric>
 
+#include "kernels/cpu/gated_streams.h"
 #include "kernels/stream_gates.h"
 
 namespace tessera::cpu {
@@ -60,7 +61,8 @@ void weigh_streams(const Mixer& mixer, const float* logits, const float* x, std:
 
 class CpuStreams final : public StreamOps {
  public:
-  CpuStreams(Context& context, const KernelSet& kernels) : context_(context), kernels_(kernels) {}
+  CpuStreams(Context& context, KernelSet& kernels)
+      : context_(context), kernels_(kernels), gated_(gated_stream_ops(context, kernels)) {}
 
   void mix(const Streams& streams, const Mixer& mixer, Norm norm, Operand out) override {
     project(streams, mixer, kGates);
@@ -80,6 +82,8 @@ class CpuStreams final : public StreamOps {
                     {row_of(out, row), row_of(out, row + 1)});
     });
   }
+
+  GatedStreamOps& gated() override { return *gated_; }
 
  private:
   // Joins the branch and finds the first `gates` logits, four to a task so that one token is
@@ -105,11 +109,12 @@ class CpuStreams final : public StreamOps {
   Context& context_;
   const KernelSet& kernels_;
   Scratch logits_;
+  std::unique_ptr<GatedStreamOps> gated_;
 };
 
 }  // namespace
 
-std::unique_ptr<StreamOps> stream_ops(Context& context, const KernelSet& kernels) {
+std::unique_ptr<StreamOps> stream_ops(Context& context, KernelSet& kernels) {
   return std::make_unique<CpuStreams>(context, kernels);
 }
 

@@ -8,6 +8,6 @@
 
 namespace tessera::cpu {
 
-std::unique_ptr<StreamOps> stream_ops(Context& context, const KernelSet& kernels);
+std::unique_ptr<StreamOps> stream_ops(Context& context, KernelSet& kernels);
 
 }  // namespace tessera::cpu

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "kernels/gpu/gated_streams.h"
 #include "kernels/gpu/gpu_device.h"
 #include "kernels/gpu/streams.h"
 
@@ -20,7 +21,7 @@ Mix some_rows(Mix mix, int first, int count) {
 
 class GpuStreams final : public StreamOps {
  public:
-  explicit GpuStreams(GpuDevice& device) : device_(device) {}
+  explicit GpuStreams(GpuDevice& device) : device_(device), gated_(gated_stream_ops(device)) {}
 
   void mix(const Streams& streams, const Mixer& mixer, Norm norm, Operand out) override {
     run({.streams = streams, .mixer = mixer, .norm = norm, .normed = HalfRows::of(out)});
@@ -29,6 +30,8 @@ class GpuStreams final : public StreamOps {
   void merge(const Streams& streams, const Mixer& mixer, Tensor out) override {
     run({.streams = streams, .mixer = mixer, .merged = out});
   }
+
+  GatedStreamOps& gated() override { return *gated_; }
 
  private:
   void run(Mix mix) {
@@ -43,6 +46,7 @@ class GpuStreams final : public StreamOps {
   }
 
   GpuDevice& device_;
+  std::unique_ptr<GatedStreamOps> gated_;
 };
 
 }  // namespace

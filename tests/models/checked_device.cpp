@@ -8,6 +8,7 @@
 
 #include "kernels/compressor.h"
 #include "kernels/experts.h"
+#include "kernels/gated_streams.h"
 #include "kernels/streams.h"
 
 namespace tessera::test {
@@ -67,6 +68,10 @@ class Register {
   void own(const Routes& x) const { check(x.experts, x.weights); }
   void own(const Streams& x) const { check(x.values, x.gates, x.branch); }
   void own(const Mixer& x) const { check(x.projection, x.base, x.scale); }
+  void own(const GatedMixer& x) const { check(x.norm, *x.down, *x.up); }
+  void own(const NgramLayer& x) const {
+    check(x.key, x.value, x.key_norm, x.query_norm, x.convolution_norm, x.kernel, x.state.data);
+  }
   void own(const KeyInputs& x) const {
     check(x.latent, x.latent_norm, x.normed_latent, x.row, x.row_norm, x.turns, x.window);
     for (const auto& [compressor, values, gates, state, cache] : x.compressions)
@@ -83,7 +88,7 @@ class Register {
   std::set<const void*> objects_;
 };
 
-class CheckedDevice final : public Device, ExpertOps, StreamOps, CompressorOps {
+class CheckedDevice final : public Device, ExpertOps, StreamOps, GatedStreamOps, CompressorOps {
  public:
   CheckedDevice(std::unique_ptr<Device> device, Faults& faults)
       : device_(std::move(device)), faults_(faults), ballast_(device_->allocate(kBallastBytes)) {}
@@ -205,6 +210,21 @@ class CheckedDevice final : public Device, ExpertOps, StreamOps, CompressorOps {
   }
   void merge(const Streams& streams, const Mixer& mixer, Tensor out) override {
     on(streams, mixer, out).streams().merge(streams, mixer, out);
+  }
+
+  GatedStreamOps& gated() override { return *this; }
+  size_t room_bytes(int rows, int width, int rank) const override {
+    return device_->streams().gated().room_bytes(rows, width, rank);
+  }
+  void mix(const Streams& streams, const GatedMixer& mixer, void* room, Operand out) override {
+    on(streams, mixer, room, out).streams().gated().mix(streams, mixer, room, out);
+  }
+  void merge(const Streams& streams, const GatedMixer& mixer, void* room, Tensor out) override {
+    on(streams, mixer, room, out).streams().gated().merge(streams, mixer, room, out);
+  }
+  void add_ngrams(const Streams& streams, const NgramLayer& layer, const Batch& batch,
+                  void* room) override {
+    on(streams, layer, batch, room).streams().gated().add_ngrams(streams, layer, batch, room);
   }
 
   void find_turns(const float* frequencies, const Batch& batch, Tensor turns) override {

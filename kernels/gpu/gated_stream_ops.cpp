@@ -1,0 +1,102 @@
+#include <algorithm>
+#include <utility>
+
+#include "kernels/gpu/batch.h"
+#include "kernels/gpu/gated_streams.h"
+#include "kernels/gpu/gpu_device.h"
+
+namespace tessera::gpu {
+namespace {
+
+// Where the gates' logits are written at all, it is for so many tokens at a time.
+constexpr int kLogitRows = 512;
+
+// Offsets in the room.
+struct RoomLayout {
+  RoomLayout(int rows, int width, int rank)
+      : normed(take(HalfRows::bytes(rows, kStreams * width))),
+        low(take(sizeof(float) * rows * (rank + kStreams))),
+        opened(take(HalfRows::bytes(rows, rank))),
+        logits(take(sizeof(float) * std::min(rows, kLogitRows) * kStreams * width)),
+        merged(take(HalfRows::bytes(rows, width))) {}
+
+  size_t take(size_t size) { return std::exchange(bytes, bytes + round_up<size_t>(size, 256)); }
+
+  size_t bytes = 0;
+  size_t normed, low, opened, logits, merged;
+};
+
+template <class T = void>
+T* at(void* room, size_t offset) {
+  return static_cast<T*>(static_cast<void*>(static_cast<uint8_t*>(room) + offset));
+}
+
+std::span<const Segment> segments_of(const Matrix* matrix) {
+  return static_cast<const GpuMatrix*>(matrix)->segments();
+}
+
+class GpuGatedStreams final : public GatedStreamOps {
+ public:
+  explicit GpuGatedStreams(GpuDevice& device) : device_(device) {}
+
+  size_t room_bytes(int rows, int width, int rank) const override {
+    return RoomLayout(rows, width, rank).bytes;
+  }
+
+  void mix(const Streams& streams, const GatedMixer& mixer, void* room, Operand out) override {
+    const int rank = mixer.up->cols();
+    const RoomLayout layout(out.rows, out.cols, rank);
+    const GatedMix mix{
+        .streams = streams,
+        .norm = mixer.norm,
+        .rank = rank,
+        .normed = HalfRows::of({at(room, layout.normed), out.rows, streams.values.cols}),
+        .low = {at<float>(room, layout.low), out.rows, mixer.down->rows()},
+        .opened = HalfRows::of({at(room, layout.opened), out.rows, rank}),
+        .out = HalfRows::of(out)};
+    const auto down = segments_of(mixer.down);
+    const auto up = segments_of(mixer.up);
+    Queue& queue = device_.queue();
+    join_and_normalise(queue, mix);
+    multiply(mix.normed, down, mix.low);
+    open_low(queue, mix);
+    weigh_in_pieces(mix, up, at<float>(room, layout.logits));
+  }
+
+  void merge(const Streams& streams, const GatedMixer& mixer, void* room, Tensor out) override {
+    const RoomLayout layout(out.rows, out.cols, mixer.up->cols());
+    const Operand merged{at(room, layout.merged), out.rows, out.cols};
+    mix(streams, mixer, room, merged);
+    device_.from_operand(merged, out);
+  }
+
+  void add_ngrams(const Streams& streams, const NgramLayer& layer, const Batch& batch,
+                  void* room) override {
+    gpu::add_ngrams(device_.queue(), streams, layer, static_cast<const GpuBatch&>(batch).view(),
+                    static_cast<float*>(room));
+  }
+
+ private:
+  void multiply(const HalfRows& x, std::span<const Segment> matrix, Tensor out) {
+    device_.multiply({x, matrix, {Output::Mode::kStore, out.data, out.cols}});
+  }
+
+  void weigh_in_pieces(const GatedMix& mix, std::span<const Segment> up, float* room) {
+    const HalfRows& all = mix.opened;
+    for (int first = 0; first < mix.rows(); first += kLogitRows) {
+      const Tensor logits{room, std::min(kLogitRows, mix.rows() - first), mix.streams.values.cols};
+      multiply({all.units + first, all.row(first), logits.rows, all.stride}, up, logits);
+      weigh_streams(device_.queue(), mix, logits, first);
+    }
+  }
+
+  GpuDevice& device_;
+};
+
+}  // namespace
+
+std::unique_ptr<GatedStreamOps> gated_stream_ops(GpuDevice& device) {
+  return std::make_unique<GpuGatedStreams>(device);
+}
+
+}  // namespace tessera::gpu
