@@ -20,15 +20,14 @@ struct RowRule {
   int rows = 0;    // For each token.
   int tokens = 1;  // That they depend on: its own, and those just before it.
   // recent[i] lies i places before the token, or is kBeforeStart. Every row must be in the table.
-  // Many threads call it at once.
   std::function<void(std::span<const Token> recent, std::span<int64_t> rows)> find;
 };
 
 class HostTable {
  public:
-  // The parts are stacked, and have the same width. `mapping` keeps their bytes in place.
+  // The parts are stacked, and have the same width. `mappings` keep their bytes in place.
   HostTable(int layer, std::vector<HostMatrix> parts, RowRule rule,
-            std::shared_ptr<const void> mapping);
+            std::vector<std::shared_ptr<const uint8_t>> mappings);
 
   int layer() const { return layer_; }
   const RowRule& rule() const { return rule_; }
@@ -48,7 +47,7 @@ class HostTable {
   std::vector<HostMatrix> parts_;
   std::vector<int64_t> starts_;  // Of each part, and then the end.
   RowRule rule_;
-  std::shared_ptr<const void> mapping_;
+  std::vector<std::shared_ptr<const uint8_t>> mappings_;
 };
 
 }  // namespace tessera

@@ -36,6 +36,15 @@ Stage::Stage(Device& device, const Family& family, const Setup& setup)
 
 void Stage::allocate_cache(const RunnerOptions& options, PoolSizes sizes) {
   cache_ = std::make_unique<CacheMemory>(device_, shape_, setup_.layers, options, sizes);
+  std::vector<HostRows::Target> targets;
+  for (size_t i = 0; i < shape_.host_tables.size(); ++i) {
+    const HostTable* table = shape_.host_tables[i];
+    if (setup_.layers.contains(table->layer()))
+      targets.push_back({table, workspace_.host_rows[i].get()});
+  }
+  if (!targets.empty())
+    host_rows_ = std::make_unique<HostRows>(device_, targets, setup_.chosen, setup_.most,
+                                            sizes.pages, options.threads);
 }
 
 // Tokens come first, so that a replayed step finds them at the address it recorded.
@@ -60,6 +69,7 @@ const SampleRow* Stage::upload(std::span<const SampleRow> sampling) {
 }
 
 void Stage::run(const StepRows& rows, const LogitsSink& sink) {
+  if (host_rows_) host_rows_->deliver(rows);
   Step step(device_, shape_, workspace_, batches_, *cache_, inputs_);
   // A recording cannot wait for another device.
   if (rows.only_decodes && setup_.remote_experts == nullptr) {

@@ -10,6 +10,7 @@
 #include "kernels/link.h"
 #include "models/cache_memory.h"
 #include "models/family.h"
+#include "models/host_rows.h"
 #include "models/step.h"
 #include "models/step_batches.h"
 #include "models/step_rows.h"
@@ -62,6 +63,7 @@ class Stage {
   Workspace workspace_;
   Buffer input_memory_;  // One serves all steps, since the device takes them in turn.
   std::unique_ptr<CacheMemory> cache_;
+  std::unique_ptr<HostRows> host_rows_;  // Null unless one of the layers has a host table.
 
   std::vector<std::byte> packed_;
   StepInputs inputs_;

@@ -1,8 +1,11 @@
 #include "models/step.h"
 
+#include <algorithm>
+#include <stdexcept>
 #include <utility>
 
 #include "models/cache_memory.h"
+#include "models/host_table.h"
 #include "models/step_batches.h"
 #include "models/workspace.h"
 
@@ -35,6 +38,12 @@ Tensor Step::embed(const MatrixWeight& table, float scale) {
 Tensor Step::embed(const MatrixWeight& table, float scale, Tensor out) {
   device().embed(*table.loaded, tokens(), chosen(), scale, out);
   return out;
+}
+
+Tensor Step::host_rows(const HostTable& table) const {
+  const auto index = std::ranges::find(shape_.host_tables, &table) - shape_.host_tables.begin();
+  if (table.layer() != layer_ || narrowed_) throw std::logic_error("those rows were not gathered");
+  return tensor_in(workspace_.host_rows.at(index), rows(), table.gathered_cols());
 }
 
 Normed Step::rms_norm(Tensor x, const NormWeight& norm) {

@@ -11,7 +11,6 @@
 namespace tessera {
 
 class CacheMemory;
-class HostRows;
 class RemoteExperts;
 class StepBatches;
 struct Workspace;
@@ -26,7 +25,6 @@ struct StepInputs {
   const Token* needed_tokens = nullptr;
   int exit_layer = 0;  // The other rows stop in this layer, unless it is past the last.
   RemoteExperts* remote_experts = nullptr;  // If a second device holds some.
-  const HostRows* host_rows = nullptr;
 };
 
 // HeadTransform, in terms of weights that need not be loaded yet.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "models/host_table.h"
 #include "models/quantiser.h"
 #include "weights/file.h"
 
@@ -133,6 +134,19 @@ const MatrixWeight* WeightSet::tied_to(const MatrixWeight& embedding) {
 const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int used,
                                        Activation activation) {
   return &experts_.emplace_back(ExpertWeight{layer_, std::move(parts), used, activation});
+}
+
+const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int cols,
+                                       const RowRule& rule) {
+  std::vector<HostMatrix> parts;
+  std::vector<std::shared_ptr<const uint8_t>> mappings;
+  for (const Name& name : stacked) {
+    HostMatrix& part = parts.emplace_back(take(name, {rows_of(name), cols}));
+    part.data = mappings.emplace_back(files_->map_apart(require(name))).get();
+  }
+  host_tables_.push_back(
+      std::make_shared<HostTable>(layer_, std::move(parts), rule, std::move(mappings)));
+  return host_tables_.back().get();
 }
 
 std::vector<float> WeightSet::read_array(const Name& name, const std::vector<int64_t>& shape) {

@@ -1,5 +1,7 @@
 #include "models/workspace.h"
 
+#include "models/host_table.h"
+
 namespace tessera {
 
 template <class Allocate>
@@ -15,6 +17,8 @@ void Workspace::lay_out(Device& device, const ModelShape& shape, int logit_rows,
   for (const RoomSize& size : shape.rooms) rooms.push_back(allocate(size(device, limits)));
   for (const int cols : shape.carried_widths)
     carried.push_back({tensor(limits.rows, cols), tensor(limits.spans, cols)});
+  for (const HostTable* table : shape.host_tables)
+    host_rows.push_back(tensor(limits.rows, table->gathered_cols()));
 }
 
 Workspace::Workspace(Device& device, const ModelShape& shape, BatchLimits most, int logit_rows)

@@ -24,6 +24,7 @@ struct Workspace {
   Buffer projection, branch, logits;
   std::vector<Buffer> rooms;
   std::vector<CarriedRows> carried;
+  std::vector<Buffer> host_rows;  // For each of ModelShape::host_tables.
 
  private:
   Workspace() = default;

@@ -103,6 +103,16 @@ const StoredTensor* ModelFiles::find(std::string_view name) const {
   return found == contents_->index_of.end() ? nullptr : &contents_->tensors[found->second];
 }
 
+std::shared_ptr<const uint8_t> ModelFiles::map_apart(const StoredTensor& tensor) const {
+  const MappedFile& file = *std::ranges::find_if(contents_->files, [&](const MappedFile& some) {
+    return tensor.data >= some.bytes().data() && tensor.data <= &some.bytes().back();
+  });
+  const auto again = std::make_shared<MappedFile>(file.path());
+  if (again->bytes().size() != file.bytes().size())
+    refuse(file.path(), "the file changed while it was being read");
+  return {again, again->bytes().data() + (tensor.data - file.bytes().data())};
+}
+
 std::optional<std::string> ModelFiles::side_text(std::string_view name) const {
   if (format() == FileFormat::kGguf || !fs::exists(path() / name)) return std::nullopt;
   return read_text(path() / name);

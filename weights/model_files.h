@@ -53,6 +53,8 @@ class ModelFiles {
 
   const std::vector<StoredTensor>& tensors() const;       // In the files' order.
   const StoredTensor* find(std::string_view name) const;  // Null if there is none.
+  // The bytes of one of these tensors, in a mapping of their own that may outlive the others.
+  std::shared_ptr<const uint8_t> map_apart(const StoredTensor& tensor) const;
 
  private:
   std::unique_ptr<FileContents> contents_;
