@@ -25,7 +25,7 @@ inline constexpr int kPooledKeySize = 128;
 //   score[b] = sum over heads of relu(query . key[b]), for the (position + 1) / ratio whole blocks
 // A token attends to its `top` best blocks, the lowest of those that tie, and to its open block.
 struct BlockIndexer {
-  int heads = 0;  // Any number; up to four are scored on the matrix units.
+  int heads = 0;  // Up to 64, and up to four are scored on the matrix units.
   int size = 0;   // Of a head: up to kPooledKeySize.
   int ratio = 0;  // A power of two, up to kPageTokens.
   int top = 0;    // In blocks.
@@ -43,7 +43,7 @@ struct BlockIndexer {
   static constexpr size_t state_bytes() { return sizeof(float) * kPooledKeySize; }
   // What select() needs for each row of a step.
   constexpr size_t room_bytes() const {
-    return sizeof(uint16_t) * heads * kPooledKeySize + sizeof(int32_t) * (top + capacity() + 2);
+    return sizeof(float) * heads * kPooledKeySize + sizeof(int32_t) * (top + capacity() + 2);
   }
 };
 

@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "kernels/cpu/block_selection.h"
 #include "kernels/cpu/compressor.h"
 #include "kernels/cpu/experts.h"
 #include "kernels/cpu/host.h"
@@ -56,6 +57,7 @@ class CpuDevice final : public Device {
              .kernels = options.kernels,
              .total_memory = Host().total_memory()};
     compressor_ = compressor_ops(context_, *kernels_, options.kernels != "scalar");
+    blocks_ = block_ops(context_, *kernels_, *compressor_);
   }
 
   const DeviceInfo& info() const override { return info_; }

@@ -3,6 +3,19 @@
 #include <cstring>
 
 namespace tessera::cpu {
+namespace {
+
+void copy_head(const CacheBlock& from, size_t source, const CacheBlock& to, size_t target,
+               size_t size) {
+  if (from.quantised()) {
+    std::memcpy(to.codes(target), from.codes(source), size);
+    std::memcpy(to.scale(target), from.scale(source), size / kGroupSize * sizeof(uint16_t));
+  } else {
+    std::memcpy(to.halves(target), from.halves(source), size * sizeof(uint16_t));
+  }
+}
+
+}  // namespace
 
 KeyTiles::KeyTiles(const AttentionArgs& args, const QueryTile& queries, int kv_head)
     : args_(args), queries_(queries), kv_head_(kv_head), pages_(queries.visible_pages()) {
@@ -32,19 +45,21 @@ KeyTile KeyTiles::load(int index, Context& context, float* scratch) const {
           .keys = count};
 }
 
-CacheBlock KeyTiles::gather(const void* array, int first, int count, float* to) const {
+CacheBlock KeyTiles::gather(void* array, int first, int count, float* to) const {
   const SelectedKeys& selected = args_.options.selected;
   const HeadShape& shape = args_.batch.shape();
   const size_t size = shape.size;
   const size_t list = static_cast<size_t>(queries_.row) * selected.capacity;
-  const CacheBlock gathered(to, TensorType::F16, shape.size, 0);
+  const KvLayer& cache = selected.cache;
+  const TensorType type = array == cache.keys ? cache.key_type : cache.value_type;
+  const CacheBlock gathered(to, type, shape.size, 0);
   for (int i = 0; i < count; ++i) {
     const int row = selected.rows != nullptr ? selected.rows[list + first + i] : first + i;
     const size_t page = queries_.span->pages[page_of_row(row, selected.ratio)];
     const size_t slot = (page * shape.kv_heads + kv_head_) * page_rows(selected.ratio) +
                         slot_of_row(row, selected.ratio);
-    std::memcpy(gathered.halves(i * size), static_cast<const uint16_t*>(array) + slot * size,
-                size * sizeof(uint16_t));
+    const CacheBlock block(array, type, shape.size, slot / kPageTokens);
+    copy_head(block, slot % kPageTokens * size, gathered, i * size, size);
   }
   return gathered;
 }

@@ -53,7 +53,7 @@ class KeyTiles {
   KeyTile load(int index, Context& context, float* scratch) const;
 
  private:
-  CacheBlock gather(const void* array, int first, int count, float* to) const;
+  CacheBlock gather(void* array, int first, int count, float* to) const;
 
   const AttentionArgs& args_;
   const QueryTile& queries_;

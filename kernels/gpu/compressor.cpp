@@ -10,6 +10,7 @@
 
 #include "kernels/gpu/batch.h"
 #include "kernels/gpu/gpu_device.h"
+#include "kernels/gpu/ranking.h"
 #include "kernels/half.h"
 
 namespace tessera::gpu {
@@ -33,25 +34,12 @@ class GpuCompressor final : public CompressorOps {
     gpu::rotate_queries(device_.queue(), inputs);
   }
 
-  // Works in groups of tokens whose scores fit the scratch, which also keeps most of them in L2.
   void select(const Indexer& indexer, const Batch& batch, int32_t* rows, int32_t* counts) override {
-    Queue& queue = device_.queue();
     const CompressorKernels* kernels = device_.kernels().compressor;
-    const int tokens = indexer.queries.rows;
-    const int keys = own(batch).longest_sequence / indexer.ratio;
-    const int stride = round_up(std::max(keys, 1), kScorePadding);
-    const int room = static_cast<int>(kLeastScratchBytes / sizeof(float)) / stride;
-    if (room == 0) throw std::runtime_error(fmt::format("an indexer cannot rank {} keys", keys));
-    const int group = ceil_div(tokens, ceil_div(tokens, room));
-    for (int first = 0; first < tokens; first += group) {
-      const Scores scores{static_cast<float*>(queue.scratch), stride,        first,
-                          std::min(first + group, tokens),    indexer.ratio, indexer.top};
-      if (keys > indexer.top)
-        (kernels != nullptr ? kernels->score : score_scalar)(
-            queue,
-            {own(batch), HalfRows::of(indexer.queries), indexer.weights, indexer.cache, scores});
-      choose_top(queue, scores, own(batch), rows, counts);
-    }
+    choose_rows(device_.queue(), kernels != nullptr ? kernels->score : score_scalar,
+                {own(batch), HalfRows::of(indexer.queries), indexer.weights, indexer.cache,
+                 Scores{.ratio = indexer.ratio, .top = indexer.top}},
+                rows, counts);
   }
 
  private:

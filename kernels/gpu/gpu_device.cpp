@@ -11,6 +11,7 @@
 #include "kernels/gpu/attention.h"
 #include "kernels/gpu/backend.h"
 #include "kernels/gpu/batch.h"
+#include "kernels/gpu/block_selection.h"
 #include "kernels/gpu/compressor.h"
 #include "kernels/gpu/expert_ops.h"
 #include "kernels/gpu/rowwise.h"
@@ -58,6 +59,7 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
   queue_.overlap = kernels.overlap;
   use(kernels);
   experts_ = expert_ops(*this);
+  blocks_ = block_ops(*this);
   info_.total_memory = measure_memory().total;
   if (card.shares_host_memory) unified_memory_ = measure_memory();
   if (trace) {

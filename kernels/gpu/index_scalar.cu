@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(kThreads) index_scalar_kernel(Scoring s) {
         const float2 pair = unpack_halves(key.at[i]);
         dot = fmaf(pair.y, queries[head][i].y, fmaf(pair.x, queries[head][i].x, dot));
       }
-      score = fmaf(s.weights.data[token * s.weights.stride + head], fmaxf(dot, 0), score);
+      const float weight = s.weights.data != nullptr ? s.weights.row(token)[head] : 1;
+      score = fmaf(weight, fmaxf(dot, 0), score);
     }
     s.out.of(token)[row] = score;
   }

@@ -10,7 +10,7 @@
 #include <algorithm>
 
 #include "kernels/gpu/compressor.h"
-#include "kernels/gpu/intrinsics.cuh"
+#include "kernels/gpu/prefix.cuh"
 #include "kernels/pooling.h"
 
 namespace tessera::gpu {
@@ -61,36 +61,6 @@ GPU_INLINE int shortlists_for(int keys) {
   return keys >= kLeastShortlists * kTile ? keys / kTile : 0;
 }
 
-struct Prefix {
-  int before, total;
-};
-
-GPU_INLINE Prefix warp_prefix(int value) {
-  Prefix prefix{0, value};
-#pragma unroll
-  for (int mask = 1; mask < kWarp; mask *= 2) {
-    const int other = shuffle_xor(prefix.total, mask);
-    if ((lane_id() & mask) != 0) prefix.before += other;
-    prefix.total += other;
-  }
-  return prefix;
-}
-
-// Two calls need a barrier between them.
-GPU_INLINE Prefix block_prefix(int value) {
-  __shared__ int of_warp[kThreads / kWarp];
-  const Prefix in_warp = warp_prefix(value);
-  if (lane_id() == 0) of_warp[warp_id()] = in_warp.total;
-  __syncthreads();
-  Prefix prefix{in_warp.before, 0};
-#pragma unroll
-  for (int warp = 0; warp < kThreads / kWarp; ++warp) {
-    if (warp < warp_id()) prefix.before += of_warp[warp];
-    prefix.total += of_warp[warp];
-  }
-  return prefix;
-}
-
 // The winners are all before `place`, and the first `ties` at it.
 struct Cut {
   uint32_t place;
@@ -118,7 +88,7 @@ class Ranking {
       int sum = 0;
 #pragma unroll
       for (const uint32_t count : counts.at) sum += count;
-      int ties = cut.ties - block_prefix(sum).before;
+      int ties = cut.ties - block_prefix<kThreads>(sum).before;
 #pragma unroll
       for (int i = 0; i < kOwnBins; ++i) {
         const int count = counts.at[i];
@@ -145,7 +115,7 @@ class Ranking {
       for (const uint32_t place : places.at)
         own += place < cut.place ? 1 : place == cut.place ? kTie : 0;
       if (own_first(tile) >= candidates_.count()) own = 0;
-      const auto [before, total] = block_prefix(own);
+      const auto [before, total] = block_prefix<kThreads>(own);
       if (own != 0) {
         int ties = cut.ties - before / kTie;
         int slot = written + before % kTie + min(before / kTie, cut.ties);

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <thread>
 
+#include "kernels/block_selection.h"
 #include "kernels/compressor.h"
 #include "kernels/experts.h"
 #include "kernels/gated_streams.h"
@@ -82,13 +83,19 @@ class Register {
     check(x.turns, x.heads, x.queries, x.index_heads, x.index_queries);
   }
   void own(const Indexer& x) const { check(x.queries, x.weights, x.cache); }
+  void own(const BlockIndexer& x) const { check(x.query_norm, x.key_norm, x.frequencies); }
 
   std::map<uintptr_t, uintptr_t> ends_;
   std::vector<Buffer> kept_;
   std::set<const void*> objects_;
 };
 
-class CheckedDevice final : public Device, ExpertOps, StreamOps, GatedStreamOps, CompressorOps {
+class CheckedDevice final : public Device,
+                            ExpertOps,
+                            StreamOps,
+                            GatedStreamOps,
+                            CompressorOps,
+                            BlockOps {
  public:
   CheckedDevice(std::unique_ptr<Device> device, Faults& faults)
       : device_(std::move(device)), faults_(faults), ballast_(device_->allocate(kBallastBytes)) {}
@@ -139,7 +146,7 @@ class CheckedDevice final : public Device, ExpertOps, StreamOps, GatedStreamOps,
   StreamOps& streams() override { return *this; }
   CompressorOps& compressor() override { return *this; }
   DeltaOps& delta() override { return device_->delta(); }
-  BlockOps& blocks() override { return device_->blocks(); }
+  BlockOps& blocks() override { return *this; }
 
   void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
              Tensor out) override {
@@ -238,6 +245,25 @@ class CheckedDevice final : public Device, ExpertOps, StreamOps, GatedStreamOps,
   }
   void select(const Indexer& indexer, const Batch& batch, int32_t* rows, int32_t* counts) override {
     on(indexer, batch, rows, counts).compressor().select(indexer, batch, rows, counts);
+  }
+
+  void pool_keys(const BlockIndexer& indexer, Slice raw_keys, const Batch& batch, StateLayer state,
+                 KvLayer pooled) override {
+    on(indexer, raw_keys, batch, state.data, pooled)
+        .blocks()
+        .pool_keys(indexer, raw_keys, batch, state, pooled);
+  }
+  SelectedKeys select(const BlockIndexer& indexer, Slice raw_queries, const Batch& batch,
+                      KvLayer pooled, KvLayer cache, void* room) override {
+    return on(indexer, raw_queries, batch, pooled, cache, room)
+        .blocks()
+        .select(indexer, raw_queries, batch, pooled, cache, room);
+  }
+  void prepare(const ChosenBlocks& chosen, const Batch& batch, int32_t* rows,
+               int32_t* counts) override {
+    on(chosen.blocks, chosen.counts, batch, rows, counts)
+        .blocks()
+        .prepare(chosen, batch, rows, counts);
   }
 
  private:

@@ -1,0 +1,41 @@
+// BlockOps on a GPU, and the kernels on matrix units that they and their attention have.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "kernels/block_selection.h"
+#include "kernels/gpu/compressor.h"
+
+namespace tessera::gpu {
+
+struct Attention;
+
+inline constexpr int kMostScoredHeads = 4;  // On the matrix units.
+
+// Gathered attention gives each warp a tile of query heads, which it keeps in shared memory.
+inline constexpr int kMostGatherWarps = 8;
+constexpr int gather_warp_bytes(int head_size) { return kNarrowQueries * 2 * head_size; }
+
+struct BlockKernels {
+  void (*score)(Queue&, const Scoring&);
+  void (*attend)(Queue&, const Attention&, Grid);
+};
+
+const BlockKernels* mma_blocks();
+const BlockKernels* rdna3_blocks();
+const BlockKernels* rdna4_blocks();
+
+void pool_keys(Queue& queue, const BlockIndexer& indexer, Slice raw_keys, const BatchView& batch,
+               StateLayer state, KvLayer pooled);
+void turn_queries(Queue& queue, const BlockIndexer& indexer, Slice raw_queries,
+                  const BatchView& batch, const HalfRows& out);
+void prepare_lists(Queue& queue, const ChosenBlocks& chosen, const BatchView& batch, int32_t* rows,
+                   int32_t* counts);
+
+std::shared_ptr<BlockOps> block_ops(GpuDevice& device);
+
+// For the self-check. Throws if these kernels choose or attend otherwise than the portable ones.
+void try_blocks(GpuDevice& device, const KernelSet& kernels);
+
+}  // namespace tessera::gpu
