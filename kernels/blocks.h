@@ -36,6 +36,7 @@ struct Levels {
 TESSERA_HOST_DEVICE constexpr Levels levels_of(TensorType type) {
   switch (type) {
     case TensorType::Q2_K: return {2, 0, false, {}};
+    case TensorType::Q2_0:
     case TensorType::ROCmFP2: return {2, 1, false, {}};
     case TensorType::Q3_K: return {3, 4, false, {}};
     case TensorType::Q4_0: return {4, 8, false, {}};
@@ -46,8 +47,15 @@ TESSERA_HOST_DEVICE constexpr Levels levels_of(TensorType type) {
     case TensorType::Q5_K: return {5, 0, false, {}};
     case TensorType::Q6_K: return {6, 32, false, {}};
     case TensorType::Q8_0: return {8, 128, false, {}};
+    // Eighths: the digits stand for -1, 0 and 1, and the sign is that of an eighth added to each.
+    case TensorType::IQ1_S:
+    case TensorType::IQ1_M: return {3, 0, true, {-7, 1, 9, 0, -9, -1, 7}};
+    case TensorType::IQ2_S:
+    case TensorType::IQ2_XS:
     case TensorType::IQ2_XXS: return {3, 0, true, {8, 25, 43, 0, -8, -25, -43}};
     case TensorType::ROCmFP3: return {3, 0, true, {0, 1, 2, 4, 0, -1, -2, -4}};
+    case TensorType::IQ3_XXS:
+      return {4, 0, true, {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62}};
     case TensorType::IQ3_S:
       return {4, 0, true, {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15}};
     case TensorType::IQ4_NL:
@@ -67,7 +75,7 @@ TESSERA_HOST_DEVICE constexpr int level(const Levels& levels, uint8_t code) {
   return levels.has_table ? levels.table[code] : code - levels.zero;
 }
 
-// One reader for each format. `block` is a whole block, and `g` one of a 256-weight block's groups.
+// One reader for each format. `block` is a whole block, and `g` one of its groups.
 namespace formats {
 
 inline constexpr int kHalf = kGroupSize / 2;
@@ -144,6 +152,13 @@ TESSERA_HOST_DEVICE inline Group small_block(const uint8_t* block, bool has_min,
 TESSERA_HOST_DEVICE inline Group q8_0(const uint8_t* block) {
   Group group = scaled(f16_at(block));
   for (int i = 0; i < kGroupSize; ++i) group.codes[i] = block[2 + i] ^ 0x80;
+  return group;
+}
+
+// f16 d, then 64 codes.
+TESSERA_HOST_DEVICE inline Group q2_0(const uint8_t* block, int g) {
+  Group group = scaled(f16_at(block));
+  read_stream<2>(group, block + 2 + 8 * g);
   return group;
 }
 
@@ -227,27 +242,90 @@ TESSERA_HOST_DEVICE inline Group q6_k(const uint8_t* block, int g) {
   return group;
 }
 
-// f16 d, then for each group 4 codebook indices and a word of 4 x 7 signs and a 4-bit scale. Every
-// eighth sign makes the number of negative weights even.
+TESSERA_HOST_DEVICE inline int odd(uint32_t n) { return 2 * static_cast<int>(n) + 1; }
+
+// The low seven bits are signs, and the eighth makes the number of negative weights even.
+TESSERA_HOST_DEVICE inline uint32_t eight_signs(uint32_t bits) {
+  const uint32_t seven = bits & 127;
+  return seven | (0x6996 >> ((seven ^ seven >> 4) & 15) & 1) << 7;
+}
+
+// A group of IQ2_XXS or IQ3_XXS: its codebook indices, and a word of 4 x 7 signs and a 4-bit scale.
+template <TensorType kType>
+TESSERA_HOST_DEVICE inline Group xxs_group(float d, const uint8_t* indices, uint32_t word) {
+  Group group = scaled(d, odd(word >> 28), odd(word >> 28));
+  for (int i = 0; i < kGroupSize / decltype(kCodebook<kType>)::kDigits; ++i)
+    group.entries[i] = indices[i];
+  uint32_t signs = 0;
+  for (int part = 0; part < 4; ++part) signs |= eight_signs(word >> (7 * part)) << (8 * part);
+  read_entries<kType>(group, signs);
+  return group;
+}
+
+// f16 d, then each group's indices and word.
 TESSERA_HOST_DEVICE inline Group iq2_xxs(const uint8_t* block, int g) {
   const uint8_t* indices = block + 2 + 8 * g;
-  const uint32_t word = u32_at(indices + 4);
-  const int scale = 2 * static_cast<int>(word >> 28) + 1;
-  Group group = scaled(f16_at(block) / 8, scale, scale);
+  return xxs_group<TensorType::IQ2_XXS>(f16_at(block) / 8, indices, u32_at(indices + 4));
+}
+
+// f16 d, 64 indices, the groups' words.
+TESSERA_HOST_DEVICE inline Group iq3_xxs(const uint8_t* block, int g) {
+  return xxs_group<TensorType::IQ3_XXS>(f16_at(block) / 4, block + 2 + 8 * g,
+                                        u32_at(block + 66 + 4 * g));
+}
+
+// f16 d, 32 times a 9-bit codebook index and 7 signs, 8 bytes of 4-bit scales.
+TESSERA_HOST_DEVICE inline Group iq2_xs(const uint8_t* block, int g) {
+  Group group = scaled(f16_at(block) / 8, odd(block[66 + g] & 15), odd(block[66 + g] >> 4));
   uint32_t signs = 0;
   for (int part = 0; part < 4; ++part) {
-    group.entries[part] = indices[part];
-    const uint32_t seven = word >> (7 * part) & 127;
-    const uint32_t parity = 0x6996 >> ((seven ^ seven >> 4) & 15) & 1;
-    signs |= (seven | parity << 7) << (8 * part);
+    const uint32_t both = u16_at(block + 2 + 8 * g + 2 * part);
+    group.entries[part] = both & 511;
+    signs |= eight_signs(both >> 9) << (8 * part);
   }
-  read_entries<TensorType::IQ2_XXS>(group, signs);
+  read_entries<TensorType::IQ2_XS>(group, signs);
+  return group;
+}
+
+// f16 d, 32 codebook indices, 32 bytes of signs, 8 of the indices' high bits, 8 of 4-bit scales.
+TESSERA_HOST_DEVICE inline Group iq2_s(const uint8_t* block, int g) {
+  Group group = scaled(f16_at(block) / 8, odd(block[74 + g] & 15), odd(block[74 + g] >> 4));
+  for (int part = 0; part < 4; ++part)
+    group.entries[part] = block[2 + 4 * g + part] | (block[66 + g] >> (2 * part) & 3) << 8;
+  read_entries<TensorType::IQ2_S>(group, u32_at(block + 34 + 4 * g));
+  return group;
+}
+
+// f16 d, 32 codebook indices, and 16 bits for each group: 4 x 3 high bits, a 3-bit scale, a sign.
+TESSERA_HOST_DEVICE inline Group iq1_s(const uint8_t* block, int g) {
+  const uint32_t rest = u16_at(block + 34 + 2 * g);
+  Group group = scaled(f16_at(block) / 8, odd(rest >> 12 & 7), odd(rest >> 12 & 7));
+  for (int part = 0; part < 4; ++part)
+    group.entries[part] = block[2 + 4 * g + part] | (rest >> (3 * part) & 7) << 8;
+  read_entries<TensorType::IQ1_S>(group, rest >> 15 != 0 ? ~0U : 0U);
+  return group;
+}
+
+// 32 codebook indices, a nibble of 3 high bits and a sign for each, then 4 times 16 bits: four
+// 3-bit scales and a nibble of the f16 d.
+TESSERA_HOST_DEVICE inline Group iq1_m(const uint8_t* block, int g) {
+  uint32_t d = 0;
+  for (int i = 0; i < 4; ++i) d |= block[49 + 2 * i] >> 4 << (4 * i);
+  const uint32_t scales = u16_at(block + 48 + g / 2 * 2) >> (g % 2 * 6);
+  Group group = scaled(f16_to_float(d) / 8, odd(scales & 7), odd(scales >> 3 & 7));
+  uint32_t signs = 0;
+  for (int part = 0; part < 4; ++part) {
+    const uint32_t nibble = u16_at(block + 32 + 2 * g) >> (4 * part);
+    group.entries[part] = block[4 * g + part] | (nibble & 7) << 8;
+    signs |= (nibble >> 3 & 1) * 0xff << (8 * part);
+  }
+  read_entries<TensorType::IQ1_S>(group, signs);
   return group;
 }
 
 // f16 d, 64 codebook indices, 8 bytes of their ninth bits, 32 of signs, 4 of 4-bit scales.
 TESSERA_HOST_DEVICE inline Group iq3_s(const uint8_t* block, int g) {
-  const int scale = 2 * (block[106 + g / 2] >> (g % 2 * 4) & 15) + 1;
+  const int scale = odd(block[106 + g / 2] >> (g % 2 * 4) & 15);
   Group group = scaled(f16_at(block), scale, scale);
   for (int part = 0; part < 8; ++part)
     group.entries[part] = block[2 + 8 * g + part] | (block[66 + g] >> part & 1) << 8;
@@ -279,6 +357,7 @@ TESSERA_HOST_DEVICE inline Group unpack_group(TensorType type, const uint8_t* ro
     case TensorType::Q5_0: return formats::small_block(row + small * 22, false, 5);
     case TensorType::Q5_1: return formats::small_block(row + small * 24, true, 5);
     case TensorType::Q8_0: return formats::q8_0(row + small * 34);
+    case TensorType::Q2_0: return formats::q2_0(row + small / 2 * 18, index % 2);
     case TensorType::MXFP4: return formats::mxfp4(row + small * 17);
     case TensorType::ROCmFP2: return formats::rocm_fp<2, 2>(row + small * 10);
     case TensorType::ROCmFP3: return formats::rocm_fp<3, 2>(row + small * 14);
@@ -289,6 +368,11 @@ TESSERA_HOST_DEVICE inline Group unpack_group(TensorType type, const uint8_t* ro
     case TensorType::Q4_K: return formats::q4_k(row + big * 144, g, 4);
     case TensorType::Q5_K: return formats::q4_k(row + big * 176, g, 5);
     case TensorType::Q6_K: return formats::q6_k(row + big * 210, g);
+    case TensorType::IQ1_S: return formats::iq1_s(row + big * 50, g);
+    case TensorType::IQ1_M: return formats::iq1_m(row + big * 56, g);
+    case TensorType::IQ2_XS: return formats::iq2_xs(row + big * 74, g);
+    case TensorType::IQ2_S: return formats::iq2_s(row + big * 82, g);
+    case TensorType::IQ3_XXS: return formats::iq3_xxs(row + big * 98, g);
     case TensorType::IQ2_XXS: return formats::iq2_xxs(row + big * 66, g);
     case TensorType::IQ3_S: return formats::iq3_s(row + big * 110, g);
     case TensorType::IQ4_XS: return formats::iq4_xs(row + big * 136, g);

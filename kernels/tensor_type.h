@@ -24,12 +24,18 @@ enum class TensorType : uint8_t {
   Q5_K = 13,
   Q6_K = 14,
   IQ2_XXS = 16,
+  IQ2_XS = 17,
+  IQ3_XXS = 18,
+  IQ1_S = 19,
   IQ4_NL = 20,
   IQ3_S = 21,
+  IQ2_S = 22,
   IQ4_XS = 23,
   I32 = 26,
+  IQ1_M = 29,
   BF16 = 30,
   MXFP4 = 39,
+  Q2_0 = 42,
   ROCmFP4 = 100,
   FP4_FAST = 101,
   ROCmFP3 = 104,
@@ -56,6 +62,9 @@ inline constexpr TypeTraits kTensorTypes[] = {
     {TensorType::IQ4_XS, "IQ4_XS", 256, 136}, {TensorType::MXFP4, "MXFP4", 32, 17},
     {TensorType::ROCmFP2, "ROCmFP2", 32, 10}, {TensorType::ROCmFP3, "ROCmFP3", 32, 14},
     {TensorType::ROCmFP4, "ROCmFP4", 32, 18}, {TensorType::FP4_FAST, "FP4_FAST", 32, 17},
+    {TensorType::Q2_0, "Q2_0", 64, 18},       {TensorType::IQ3_XXS, "IQ3_XXS", 256, 98},
+    {TensorType::IQ2_XS, "IQ2_XS", 256, 74},  {TensorType::IQ2_S, "IQ2_S", 256, 82},
+    {TensorType::IQ1_S, "IQ1_S", 256, 50},    {TensorType::IQ1_M, "IQ1_M", 256, 56},
 };
 
 // For tables of indices, which no product takes.

@@ -1,4 +1,4 @@
-"""Reads the formats whose scales are single bytes, from their descriptions and not from tessera."""
+"""Reads the formats that the gguf package lacks, and MXFP4, from their descriptions."""
 
 import numpy as np
 
@@ -20,7 +20,7 @@ def _nibbles(data):
 
 
 def _stream(data, bits):
-    digits = np.unpackbits(data, axis=1, bitorder="little").reshape(len(data), 32, bits)
+    digits = np.unpackbits(data, axis=1, bitorder="little").reshape(len(data), -1, bits)
     return digits @ (1 << np.arange(bits))
 
 
@@ -31,7 +31,9 @@ def _e4m3(data):
 
 
 def decode(name, blocks):
-    """From [blocks, bytes] to [blocks, 32] f32."""
+    """From [blocks, bytes] to [blocks, weights] f32."""
+    if name == "Q2_0":
+        return (_stream(blocks[:, 2:], 2) - 1).astype("<f4") * blocks[:, :2].copy().view("<f2")
     if name == "MXFP4":
         levels = _signed(0, 1, 2, 3, 4, 6, 8, 12)[_nibbles(blocks[:, 1:])]
         return (levels * 2.0 ** (blocks[:, :1].astype(int) - 128)).astype("<f4")

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <set>
 
 #include "weights/formats.h"
 #include "weights/shards.h"
@@ -36,10 +37,8 @@ enum class ValueType : uint32_t {  // NOLINT(performance-enum-size): the width i
 // Only for messages: the types that files in circulation have and tessera cannot compute with.
 std::string unsupported_type_name(uint32_t id) {
   static const std::map<uint32_t, std::string_view> names = {
-      {9, "Q8_1"},      {15, "Q8_K"},     {17, "IQ2_XS"},       {18, "IQ3_XXS"},
-      {19, "IQ1_S"},    {22, "IQ2_S"},    {24, "I8"},           {25, "I16"},
-      {27, "I64"},      {28, "F64"},      {29, "IQ1_M"},        {34, "TQ1_0"},
-      {35, "TQ2_0"},    {40, "NVFP4"},    {41, "Q1_0"},         {42, "Q2_0"},
+      {9, "Q8_1"},      {15, "Q8_K"},     {24, "I8"},           {25, "I16"},         {27, "I64"},
+      {28, "F64"},      {34, "TQ1_0"},    {35, "TQ2_0"},        {40, "NVFP4"},       {41, "Q1_0"},
       {102, "ROCmFP6"}, {103, "ROCmFP8"}, {105, "ROCmFP3_MIX"}, {106, "ROCmFP2_MIX"}};
   const auto found = names.find(id);
   return found == names.end() ? std::to_string(id) : fmt::format("{} ({})", found->second, id);
@@ -80,7 +79,14 @@ class Parser {
     }
     const uint64_t header_end = file_.bytes().size() - rest_.size();
     const uint64_t data_start = (header_end + alignment - 1) / alignment * alignment;
-    for (size_t i = 0; i < found.size(); ++i) locate(found[i], file_, data_start, offsets[i]);
+    std::set<uint64_t> boundaries(offsets.begin(), offsets.end());
+    boundaries.insert(file_.bytes().size() - std::min<uint64_t>(data_start, file_.bytes().size()));
+    for (size_t i = 0; i < found.size(); ++i) {
+      const auto next = boundaries.upper_bound(offsets[i]);
+      if (found[i].type == TensorType::Q2_0 && next != boundaries.end())
+        refuse_other_type_42(found[i], *next - offsets[i], alignment);
+      locate(found[i], file_, data_start, offsets[i]);
+    }
     return found;
   }
 
@@ -154,6 +160,29 @@ class Parser {
              unsupported_type_name(id));
     tensor.type = traits->type;
     return tensor;
+  }
+
+  // Three formats have this id. Only the room before the next tensor tells them apart.
+  void refuse_other_type_42(const StoredTensor& tensor, uint64_t room, uint64_t alignment) const {
+    double weights = 1;  // The shape is not yet checked, and could overflow an integer.
+    for (const int64_t extent : tensor.shape) weights *= static_cast<double>(extent);
+    const auto spare = [&](int block_weights, int block_bytes) {
+      return static_cast<double>(room) - weights / block_weights * block_bytes;
+    };
+    const auto padding = static_cast<double>(alignment);
+    constexpr TypeTraits kOurs = traits_of(TensorType::Q2_0);
+    const double ours = spare(kOurs.block_weights, kOurs.block_bytes);
+    const double prism = spare(128, 34);
+    if (ours < 0 && prism >= 0 && prism < padding)
+      refuse(path(),
+             "tensor {} has the unsupported type 42 of older PrismML files: Q2_0 in blocks of 128, "
+             "not 64",
+             quote(tensor.name));
+    if (weights > 0 && ours >= padding)
+      refuse(path(),
+             "tensor {} is too large for Q2_0: its type 42 may be Lucebox's TQ3_0, which is "
+             "unsupported",
+             quote(tensor.name));
   }
 
   const MappedFile& file_;

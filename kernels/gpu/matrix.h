@@ -19,6 +19,7 @@ inline constexpr int kPanelRows = 128;  // Segments are padded to this with zero
 enum class Layout : uint8_t {
   kF16,
   kQ8,
+  kQ2,
   kQ4,
   kQ4Min,
   kQ5Min,
@@ -28,6 +29,7 @@ enum class Layout : uint8_t {
   kQ4K,
   kQ6K,
   kIq2,
+  kIqOctets,
   kIq3,
   kFp2,
   kFp3,
@@ -42,7 +44,9 @@ struct Segment {
   int first_row = 0;  // In the matrix.
   int col_tiles = 0;
   Layout layout = Layout::kF16;
-  uint32_t table[4] = {};  // If the type has a table: sixteen levels, each plus 128.
+  TensorType type = TensorType::F16;  // The file's.
+  uint16_t tile_bytes = 0;  // Some layouts leave out the planes that a type has no use for.
+  uint32_t table[4] = {};   // If the type has a table: sixteen levels, each plus 128.
   // In a block-diagonal matrix: the segment's blocks, which are whole panels if there are several,
   // and the tile of the input at which the first one starts.
   int blocks = 1;
@@ -98,7 +102,8 @@ class GpuMatrix final : public Matrix {
 // repack.cu
 
 Layout layout_for(TensorType type);
-int strip_bytes(Layout layout, int col_tiles);
+// Sets `tile_bytes` and `strip_bytes`, from the type, the layout and the width.
+void measure(Segment& segment);
 
 // Rows in a file's format, in device memory. With `odd_rows`, the two arrays alternate.
 struct FileRows {

@@ -22,6 +22,7 @@ struct Scales {
 };
 
 constexpr Scales kScales[] = {
+    {TensorType::Q2_0, 0, 1.2F},
     {TensorType::Q4_0, 0, 5},
     {TensorType::Q4_1, 0, 5, 2, -7.5F},
     {TensorType::Q5_0, 0, 9},
@@ -33,6 +34,10 @@ constexpr Scales kScales[] = {
     {TensorType::Q5_K, 0, 500, 2, 15.5F},
     {TensorType::Q6_K, 208, 1400},
     {TensorType::IQ2_XXS, 0, 50},
+    {TensorType::IQ2_XS, 0, 55},
+    {TensorType::IQ2_S, 0, 60},
+    {TensorType::IQ1_S, 0, 8},
+    {TensorType::IQ3_XXS, 0, 150},
     {TensorType::IQ3_S, 0, 140},
     {TensorType::IQ4_NL, 0, 68},
     {TensorType::IQ4_XS, 0, 1250},
@@ -48,11 +53,19 @@ void set_fp8_scales(Random& random, uint8_t* scales, int count, int least) {
   for (int i = 0; i < count; ++i) scales[i] = least + random.below(12);
 }
 
+void set_iq1_m_scale(uint8_t* block, float d) {
+  for (int i = 0; i < 4; ++i)
+    block[49 + 2 * i] = (block[49 + 2 * i] & 15) | (float_to_f16(d) >> (4 * i) & 15) << 4;
+}
+
 void set_scales(Random& random, TensorType type, uint8_t* block) {
   switch (type) {
     case TensorType::F32: put(block, kWeight * random.normal()); return;
     case TensorType::F16: put(block, float_to_f16(kWeight * random.normal())); return;
     case TensorType::BF16: put(block, float_to_bf16(kWeight * random.normal())); return;
+    case TensorType::IQ1_M:
+      set_iq1_m_scale(block, kWeight / 8 * random.between(0.5F, 1.5F));
+      return;
     case TensorType::MXFP4: block[0] = 120 + random.below(3); return;
     case TensorType::ROCmFP2: set_fp8_scales(random, block + 8, 2, 24); return;
     case TensorType::ROCmFP3: set_fp8_scales(random, block + 12, 2, 16); return;

@@ -1,5 +1,5 @@
 """Writes data/formats.bin: random blocks of each type, and what the gguf package reads in them.
-It lacks the ROCmFP types, which tests/byte_scaled.py reads instead.
+It lacks Q2_0 and the ROCmFP types, which tests/byte_scaled.py reads instead.
 Also data/encoded.bin: weights, and the blocks that the package makes of them.
 
 Each record is three little-endian u32 (type id, weights, bytes), the bytes, then the f32 weights.
@@ -18,6 +18,12 @@ from byte_scaled import ROCM_TYPES, decode
 
 SMALL = ["F16", "BF16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4"]
 LARGE = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "IQ2_XXS", "IQ3_S"]
+CODEBOOKS = ["IQ3_XXS", "IQ2_XS", "IQ2_S", "IQ1_S", "IQ1_M"]
+
+
+def as_record(type_id, blocks, values):
+    header = struct.pack("<III", type_id, values.size, blocks.size)
+    return header + blocks.tobytes() + values.astype("<f4").tobytes()
 
 
 def random_blocks(kind, count, rng):
@@ -40,18 +46,46 @@ def record(name, rng):
         with np.errstate(all="ignore"):
             values = quants.dequantize(blocks, kind).astype("<f4")
         if np.isfinite(values).all():
-            header = struct.pack("<III", kind, weights, blocks.size)
-            return header + blocks.tobytes() + values.tobytes()
+            return as_record(kind, blocks, values)
+
+
+def codebook_record(name, rng):
+    """Random blocks, but for indices that count through the whole codebook."""
+    kind = GGMLQuantizationType[name]
+    entries, digits = getattr(quants, name).grid_shape
+    index = rng.permutation(entries).reshape(-1, 256 // digits)
+    count, low, high = len(index), index % 256, index >> 8
+    blocks = rng.integers(0, 256, (count, GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
+    words = blocks.view("<u2")
+
+    def packed(per_word, bits):
+        return (high.reshape(count, -1, per_word) << (bits * np.arange(per_word))).sum(axis=2)
+
+    words[:, -1 if name == "IQ1_M" else 0] &= 0xBFFF  # A finite d.
+    if name == "IQ3_XXS":
+        blocks[:, 2:66] = low
+    elif name == "IQ2_XS":
+        words[:, 1:33] = words[:, 1:33] & 0xFE00 | index
+    elif name == "IQ2_S":
+        blocks[:, 2:34], blocks[:, 66:74] = low, packed(4, 2)
+    elif name == "IQ1_S":
+        blocks[:, 2:34], words[:, 17:] = low, words[:, 17:] & 0xF000 | packed(4, 3)
+    else:
+        blocks[:, :32], blocks[:, 32:48] = low, blocks[:, 32:48] & 0x88 | packed(2, 4)
+    return as_record(kind, blocks, quants.dequantize(blocks, kind))
+
+
+def q2_0_record(rng):
+    blocks = rng.integers(0, 256, (4, 18), dtype=np.uint8)
+    blocks[:, 1] &= 0xBF
+    return as_record(42, blocks, decode("Q2_0", blocks))
 
 
 def rocm_record(name, rng):
     type_id, bits, scales = ROCM_TYPES[name]
     blocks = rng.integers(0, 256, (130 // scales, 4 * bits + scales), dtype=np.uint8)
     blocks[:, -scales:] = np.array([*range(129), 255]).reshape(-1, scales)  # 127 on mean zero.
-    values = decode(name, blocks)
-    return (
-        struct.pack("<III", type_id, values.size, blocks.size) + blocks.tobytes() + values.tobytes()
-    )
+    return as_record(type_id, blocks, decode(name, blocks))
 
 
 def encoded_record(name, rng):
@@ -64,14 +98,15 @@ def encoded_record(name, rng):
     groups[3] = [-8, *np.clip(steps[1:-1], -7.5, 7.5), 8]
     groups[4] = -groups[3]
     values = groups.astype("<f4")
-    blocks = quants.quantize(values, kind)
-    return struct.pack("<III", kind, values.size, blocks.size) + blocks.tobytes() + values.tobytes()
+    return as_record(kind, quants.quantize(values, kind), values)
 
 
 if __name__ == "__main__":
     generator = np.random.default_rng(1)
     records = [record(name, generator) for name in SMALL + LARGE]
     records += [rocm_record(name, np.random.default_rng(2)) for name in ROCM_TYPES]
+    records += [codebook_record(name, np.random.default_rng(3)) for name in CODEBOOKS]
+    records.append(q2_0_record(np.random.default_rng(4)))
     folder = Path(__file__).parent / "data"
     (folder / "formats.bin").write_bytes(b"".join(records))
     records = [encoded_record(name, generator) for name in ("Q8_0", "Q4_0")]

@@ -238,7 +238,8 @@ TEST_CASE("rows: soft_cap") {
 
 TEST_CASE("rows: embed") {
   for (const TypeTraits& traits : kTensorTypes)
-    check_embed(traits.type, 141, traits.block_weights == 256 ? 512 : 96);
+    check_embed(traits.type, 141,
+                traits.block_weights == 256 ? 512 : round_up(96, traits.block_weights));
 }
 
 TEST_CASE("rows: gather_rows") {

@@ -76,14 +76,19 @@ class WeightGroup {
  public:
   static constexpr BlockLayout kLayout{kType};
 
-  HWY_INLINE WeightGroup(const uint8_t* packed, Floats d, Floats dmin) {
+  // With a codebook, the low bits of `nibbles` and `high_bits` are the group's.
+  HWY_INLINE WeightGroup(const uint8_t* packed, Floats d, Floats dmin, Ints nibbles,
+                         Ints high_bits) {
     Ints entry = hn::Zero(kI32);
     TESSERA_UNROLL for (size_t v = 0; v < kGroupVectors; ++v) {
-      codes_[v] = factors(codes(packed + kLayout.scale_bytes * kLanes, v, entry));
+      codes_[v] = factors(codes(packed + kLayout.scale_bytes * kLanes, v, high_bits, entry));
       if constexpr (kBySign)
         magnitudes_[v] = hn::BitCast(kU8, hn::Abs(hn::BitCast(kI8, codes_[v])));
     }
-    TESSERA_UNROLL for (size_t h = 0; h < kParts; ++h) read_scales(packed + h * kLanes, d, dmin, h);
+    TESSERA_UNROLL for (size_t h = 0; h < kParts; ++h) {
+      read_scales(packed + h * kLanes, d, dmin, nibbles, h);
+      nibbles = hn::ShiftRight<4>(nibbles);
+    }
   }
 
   HWY_INLINE Floats add_product(const Int8Group& x, Floats sums) const {
@@ -130,34 +135,37 @@ class WeightGroup {
   }
 
   // Entry `i` of each row's group, with its digits where bytewise_place() puts them.
-  static HWY_INLINE Ints gather_entries(const uint8_t* packed, size_t i) {
+  static HWY_INLINE Ints gather_entries(const uint8_t* packed, Ints high_bits, size_t i) {
     const Ints four = hn::BitCast(kI32, hn::LoadU(kU8, packed + i / 4 * 4 * kLanes));
     Ints indices =
         hn::And(hn::ShiftRightSame(four, static_cast<int>(i % 4 * 8)), hn::Set(kI32, 255));
-    if constexpr (kLayout.ninth_bits) {
-      const Ints ninths = load_scales(packed + (kLayout.code_bytes() - 1) * kLanes);
-      indices = hn::OrAnd(indices, hn::ShiftLeftSame(ninths, static_cast<int>(8 - i)),
-                          hn::Set(kI32, 256));
-    }
-    return hn::GatherIndex(kI32, reinterpret_cast<const int32_t*>(bytewise_codebook<kType>()),
-                           indices);
+    constexpr int kHighBits = std::min<int>(kLayout.high_bits, 3);
+    const Ints high = hn::ShiftRightSame(high_bits, static_cast<int>(i * kLayout.high_bits));
+    if constexpr (kHighBits > 0)
+      indices = hn::OrAnd(indices, hn::ShiftLeft<8>(high), hn::Set(kI32, (256 << kHighBits) - 256));
+    const Ints entries = hn::GatherIndex(
+        kI32, reinterpret_cast<const int32_t*>(bytewise_codebook<kType>()), indices);
+    if constexpr (!kLayout.shares_signs()) return entries;
+    return hn::OrAnd(entries, hn::ShiftRight<31>(hn::ShiftLeft<28>(high)),
+                     hn::Set(kI32, 0x44444444));
   }
 
   // Vector v of the codes. `entry` carries a codebook's entries from one call to the next.
-  static HWY_INLINE Bytes codes(const uint8_t* packed, size_t v, Ints& entry) {
+  static HWY_INLINE Bytes codes(const uint8_t* packed, size_t v, Ints high_bits, Ints& entry) {
     if constexpr (kLayout.entries == 0) {
       return planes(packed, v);
     } else {
       constexpr size_t kEntryVectors = kGroupVectors / kLayout.entries;
       constexpr int kSignBit = kLayout.bits - 1;
-      entry = v % kEntryVectors == 0 ? gather_entries(packed, v / kEntryVectors)
+      entry = v % kEntryVectors == 0 ? gather_entries(packed, high_bits, v / kEntryVectors)
                                      : hn::ShiftRight<4>(entry);
+      const Bytes digits = hn::And(hn::BitCast(kU8, entry), hn::Set(kU8, 15));
+      if constexpr (kLayout.shares_signs()) return digits;
       const Ints signs = hn::BitCast(kI32, hn::LoadU(kU8, packed + kLayout.entries * kLanes));
       const int shift = static_cast<int>(v) - kSignBit;
       const Ints moved =
           shift >= 0 ? hn::ShiftRightSame(signs, shift) : hn::ShiftLeftSame(signs, -shift);
-      return hn::OrAnd(hn::And(hn::BitCast(kU8, entry), hn::Set(kU8, 15)), hn::BitCast(kU8, moved),
-                       hn::Set(kU8, 1 << kSignBit));
+      return hn::OrAnd(digits, hn::BitCast(kU8, moved), hn::Set(kU8, 1 << kSignBit));
     }
   }
 
@@ -175,8 +183,12 @@ class WeightGroup {
                                          reinterpret_cast<const int8_t*>(bytes)));
   }
 
-  HWY_INLINE void read_scales(const uint8_t* bytes, Floats d, Floats dmin, size_t h) {
-    if constexpr (kLayout.fp8) {
+  HWY_INLINE void read_scales(const uint8_t* bytes, Floats d, Floats dmin, Ints nibbles, size_t h) {
+    if constexpr (kLayout.entries > 0) {
+      const Floats nibble = hn::ConvertTo(kF32, hn::And(nibbles, hn::Set(kI32, 15)));
+      d = hn::Mul(d, hn::MulAdd(nibble, hn::Set(kF32, 2 * kLayout.d_factor),
+                                hn::Set(kF32, kLayout.d_factor)));
+    } else if constexpr (kLayout.fp8) {
       const Ints byte = load_scales(bytes);
       const Ints normal = hn::Add(hn::ShiftLeft<20>(byte), hn::Set(kI32, (127 + 2) << 23));
       const Floats small = hn::ConvertTo(kF32, byte);
@@ -241,6 +253,14 @@ class WeightGroup {
   Floats offset_[kParts];
 };
 
+// Each row's fields of kBits in a run of words[lane], from field `i` to the end of its word.
+template <int kBits>
+HWY_INLINE Ints fields_from(const uint8_t* words, int i) {
+  if constexpr (kBits == 0) return hn::Zero(kI32);
+  const Bytes word = hn::LoadU(kU8, words + i * kBits / 32 * 4 * kLanes);
+  return hn::ShiftRightSame(hn::BitCast(kI32, word), i * kBits % 32);
+}
+
 // Calls visit(group) for each group of a panel, and returns the panel's end.
 template <TensorType kType, class Visit>
 HWY_INLINE const uint8_t* walk_panel(const uint8_t* packed, int cols, const Visit& visit) {
@@ -250,23 +270,17 @@ HWY_INLINE const uint8_t* walk_panel(const uint8_t* packed, int cols, const Visi
   for (int col = 0; col < cols; col += kLayout.groups * kGroupSize) {
     const Floats d =
         kLayout.fp8 ? hn::Set(kF32, formats::kFp8Unit) : load_as_floats<kLayout.d_type>(packed);
-    Ints nibbles = kLayout.entries > 0
-                       ? hn::BitCast(kI32, hn::LoadU(kU8, packed + kLayout.d_bytes * kLanes))
-                       : hn::Zero(kI32);
+    const uint8_t* nibbles = packed + kLayout.d_bytes * kLanes;
+    const uint8_t* high_bits = nibbles + kLayout.group_scale_bits() * kLanes;
     const Floats dmin =
         kLayout.has_min ? load_as_floats<TensorType::F16>(packed + kLayout.d_bytes * kLanes) : d;
     packed += kLayout.header_bytes() * kLanes;
     for (int group = 0; group < kLayout.groups; ++group, packed += kGroupBytes) {
       TESSERA_UNROLL for (size_t line = 0; line <= kGroupBytes; line += 64)
           hwy::Prefetch(packed + kPrefetchBytes + line);
-      Floats factor = d;
-      if constexpr (kLayout.entries > 0) {
-        const Floats nibble = hn::ConvertTo(kF32, hn::And(nibbles, hn::Set(kI32, 15)));
-        factor = hn::Mul(d, hn::MulAdd(nibble, hn::Set(kF32, 2 * kLayout.d_factor),
-                                       hn::Set(kF32, kLayout.d_factor)));
-        nibbles = hn::ShiftRight<4>(nibbles);
-      }
-      visit(WeightGroup<kType>(packed, factor, dmin));
+      visit(WeightGroup<kType>(packed, d, dmin,
+                               fields_from<kLayout.group_scale_bits()>(nibbles, group),
+                               fields_from<kLayout.group_high_bits()>(high_bits, group)));
     }
   }
   return packed;

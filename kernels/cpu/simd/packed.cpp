@@ -34,7 +34,7 @@ float read_number(TensorType type, const uint8_t* from) {
 // word of codes 4 * lanes.
 struct Slot {
   uint8_t *d, *dmin, *scales, *codes;
-  uint8_t *nibbles, *ninth_bits;  // With a codebook.
+  uint8_t *nibbles, *high_bits;  // With a codebook.
 };
 
 Slot slot_of(const BlockLayout& layout, uint8_t* panel, size_t lanes, size_t lane, int index) {
@@ -47,7 +47,7 @@ Slot slot_of(const BlockLayout& layout, uint8_t* panel, size_t lanes, size_t lan
           .scales = group + lane,
           .codes = group + layout.scale_bytes * lanes + 4 * lane,
           .nibbles = after_d + 4 * lane,
-          .ninth_bits = group + (layout.group_bytes() - 1) * lanes + lane};
+          .high_bits = after_d + layout.group_scale_bits() * lanes + 4 * lane};
 }
 
 // The planes from `kWidth` bits down, which hold a code's bits from `kLow` up.
@@ -79,30 +79,48 @@ void read_planes(int bits, const uint8_t* from, size_t lanes, Group& group) {
   }
 }
 
-// Group `g` of its block, of a type with a codebook. The memory must have started as zeros.
-template <TensorType kType>
-void write_entries(const Group& group, int g, const Slot& slot, size_t lanes) {
-  constexpr BlockLayout kLayout(kType);
-  slot.nibbles[g / 2] |= group.scale[0] / 2 << (g % 2 * 4);
-  for (size_t i = 0; i < kLayout.entries; ++i) {
-    slot.codes[i / 4 * 4 * lanes + i % 4] = static_cast<uint8_t>(group.entries[i]);
-    if (kLayout.ninth_bits) *slot.ninth_bits |= group.entries[i] >> 8 << i;
+// One row's fields in a run of words[lane]. None crosses a byte.
+struct Fields {
+  uint8_t* words;
+  size_t lanes, bits;
+
+  uint8_t& byte(size_t i) const { return words[i * bits / 32 * 4 * lanes + i * bits / 8 % 4]; }
+  int get(size_t i) const { return bits == 0 ? 0 : byte(i) >> (i * bits % 8) & ((1 << bits) - 1); }
+  void set(size_t i, int value) const {
+    if (bits > 0) byte(i) |= value << (i * bits % 8);
   }
+};
+
+// Group `g` of its block, of a type with a codebook. The memory must have started as zeros.
+void write_entries(const BlockLayout& layout, const Group& group, size_t g, const Slot& slot,
+                   size_t lanes) {
+  const size_t scales = layout.halves ? 2 : 1;
+  for (size_t h = 0; h < scales; ++h)
+    Fields{slot.nibbles, lanes, 4}.set(scales * g + h, group.scale[h] / 2);
   Group signs{};
-  for (int i = 0; i < kGroupSize; ++i) signs.codes[i] = group.codes[i] >> (kLayout.bits - 1);
-  write_planes<1>(signs, slot.codes + kLayout.entries * lanes, lanes);
+  for (int i = 0; i < kGroupSize; ++i) signs.codes[i] = group.codes[i] >> (layout.bits - 1);
+  for (size_t i = 0; i < layout.entries; ++i) {
+    Fields{slot.codes, lanes, 8}.set(i, group.entries[i] & 255);
+    Fields{slot.high_bits, lanes, layout.high_bits}.set(
+        layout.entries * g + i,
+        group.entries[i] >> 8 | (layout.shares_signs() ? signs.codes[8 * i] << 3 : 0));
+  }
+  if (!layout.shares_signs()) write_planes<1>(signs, slot.codes + layout.entries * lanes, lanes);
 }
 
 template <TensorType kType>
-void read_entries(int g, const Slot& slot, size_t lanes, Group& group) {
+void read_entries(size_t g, const Slot& slot, size_t lanes, Group& group) {
   constexpr BlockLayout kLayout(kType);
-  group.scale[0] = group.scale[1] = 2 * (slot.nibbles[g / 2] >> (g % 2 * 4) & 15) + 1;
-  for (size_t i = 0; i < kLayout.entries; ++i) {
-    group.entries[i] = slot.codes[i / 4 * 4 * lanes + i % 4];
-    if (kLayout.ninth_bits) group.entries[i] |= (*slot.ninth_bits >> i & 1) << 8;
-  }
-  read_planes(1, slot.codes + kLayout.entries * lanes, lanes, group);
+  for (size_t h = 0; h < 2; ++h)
+    group.scale[h] =
+        formats::odd(Fields{slot.nibbles, lanes, 4}.get(kLayout.halves ? 2 * g + h : g));
   uint32_t signs = 0;
+  for (size_t i = 0; i < kLayout.entries; ++i) {
+    const int high = Fields{slot.high_bits, lanes, kLayout.high_bits}.get(kLayout.entries * g + i);
+    group.entries[i] = Fields{slot.codes, lanes, 8}.get(i) | high % 8 << 8;
+    if (high >= 8) signs |= 0xffU << (8 * i);
+  }
+  if (!kLayout.shares_signs()) read_planes(1, slot.codes + kLayout.entries * lanes, lanes, group);
   for (int i = 0; i < kGroupSize; ++i) signs |= uint32_t{group.codes[i]} << i;
   formats::read_entries<kType>(group, signs);
 }
@@ -127,7 +145,7 @@ template <TensorType kType>
     for (size_t i = 0; i < kLayout.scale_bytes; ++i)
       slot.scales[i * lanes] = scale_byte(kLayout, group, i);
     if constexpr (kLayout.entries > 0)
-      write_entries<kType>(group, index % kLayout.groups, slot, lanes);
+      write_entries(kLayout, group, index % kLayout.groups, slot, lanes);
     else
       write_planes<kLayout.bits>(group, slot.codes, lanes);
   }
