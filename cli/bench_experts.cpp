@@ -25,6 +25,7 @@ constexpr Model kModels[] = {
      TensorType::IQ2_XXS,
      TensorType::Q2_K,
      ExpertScore::kSqrtSoftplus},
+    {"Flash-Next", {512, 10, 2560, 640}, TensorType::Q2_0, TensorType::Q2_0},
 };
 
 std::unique_ptr<Matrix> random_router(OpBench& bench, const ExpertShape& shape) {

@@ -65,7 +65,8 @@ void bench_products(OpBench& bench) {
 
 void bench_formats(OpBench& bench) {
   using enum TensorType;
-  for (const TensorType type : {IQ2_XXS, Q2_K, IQ3_S, MXFP4, ROCmFP2, ROCmFP3, ROCmFP4})
+  for (const TensorType type :
+       {IQ1_S, IQ2_XXS, IQ2_S, Q2_0, Q2_K, IQ3_XXS, IQ3_S, MXFP4, ROCmFP2, ROCmFP3, ROCmFP4})
     product(bench, "gate, up", type, kFfnWidth, kWidth, std::nullopt, bench.token_counts());
 }
 

@@ -6,31 +6,22 @@
 namespace tessera::gpu {
 namespace {
 
-// How many sums a group's two steps need: two if each has a scale of its own.
-template <class Tile>
-constexpr int sums_of_group() {
-  if constexpr (Tile::kQuantised)
-    return 2 / Tile::kScaleSteps;
-  else
-    return 1;
-}
-
 // A lane loads its column's group of the token once, and keeps the sums of its own tile.
 struct RawDot {
   template <class Tile>
   GPU_INLINE static void add(const Segment& segment, const uint8_t* strip, int index,
                              const uint16_t* token, float (&sums)[2]) {
     constexpr int kTiles = Tile::kSlabTiles;
-    constexpr int kApart = sums_of_group<Tile>();
+    constexpr int kApart = 2 / Tile::kRawSteps;
     const int present = Tile::kSharesFactors || kTiles == 1
                             ? kTiles
                             : min(kTiles, segment.col_tiles - index * kTiles);
-    const uint8_t* slab = strip + index * Tile::kSlabBytes;
+    const uint8_t* slab = strip + index * Tile::slab_bytes(segment);
     Tile tiles[kTiles];
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) tiles[i].fetch(slab, min(i, present - 1), lane_id());
+    for (int i = 0; i < kTiles; ++i) tiles[i].fetch(segment, slab, min(i, present - 1), lane_id());
     Tile own;
-    own.read_scales(slab, min(lane_id() % 4, present - 1), lane_id());
+    own.read_scales(segment, slab, min(lane_id() % 4, present - 1), lane_id());
 
     const int column = lane_id() / 4;
     const uint16_t* group =
@@ -53,7 +44,7 @@ struct RawDot {
 
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      tiles[i].expand();
+      tiles[i].expand(segment);
       float dots[kApart][4] = {};
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step)

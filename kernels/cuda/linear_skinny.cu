@@ -40,11 +40,13 @@ struct Shape {
   static constexpr int kSumsBytes = kThreads * kStrips * kTokenTiles * sizeof(float4);
 
   template <class Tile>
-  static constexpr int kStripBytes = Tile::strip_bytes(kStageTiles);
+  static constexpr int strip_bytes(const Segment& segment) {
+    return Tile::strip_bytes(segment, kStageTiles);
+  }
 
   template <class Tile>
-  static constexpr int stage_bytes(int tokens) {
-    return kStrips * kStripBytes<Tile> + tokens * kTokenBytes;
+  static constexpr int stage_bytes(const Segment& segment, int tokens) {
+    return kStrips * strip_bytes<Tile>(segment) + tokens * kTokenBytes;
   }
 };
 
@@ -83,22 +85,24 @@ class Streamer {
   }
 
  private:
-  static constexpr int kStripBytes = S::template kStripBytes<Tile>;
+  static constexpr int kMostBytes = S::kStageTiles / Tile::kSlabTiles * Tile::kMostSlabBytes;
 
+  // Of one strip, in one stage.
+  GPU_INLINE int strip_bytes() const { return S::template strip_bytes<Tile>(segment_); }
   GPU_INLINE uint8_t* stage(int slot) const {
-    return dynamic_shared() + slot * S::template stage_bytes<Tile>(x_.rows);
+    return dynamic_shared() + slot * S::template stage_bytes<Tile>(segment_, x_.rows);
   }
-  GPU_INLINE uint8_t* tokens(int slot) const { return stage(slot) + S::kStrips * kStripBytes; }
+  GPU_INLINE uint8_t* tokens(int slot) const { return stage(slot) + S::kStrips * strip_bytes(); }
 
   GPU_INLINE void copy_weights(int round, int slot) const {
     const int own = threadIdx.x * kChunkBytes;
-    const int left = min(segment_.strip_bytes - round * kStripBytes, kStripBytes) - own;
+    const int left = min(segment_.strip_bytes - round * strip_bytes(), strip_bytes()) - own;
 #pragma unroll
     for (int strip = 0; strip < S::kStrips; ++strip) {
-      const uint8_t* from = weights_ + (strip * segment_.strip_bytes + round * kStripBytes + own);
-      uint8_t* to = stage(slot) + strip * kStripBytes + own;
+      const uint8_t* from = weights_ + (strip * segment_.strip_bytes + round * strip_bytes() + own);
+      uint8_t* to = stage(slot) + strip * strip_bytes() + own;
 #pragma unroll
-      for (int offset = 0; offset < kStripBytes; offset += S::kThreads * kChunkBytes)
+      for (int offset = 0; offset < kMostBytes; offset += S::kThreads * kChunkBytes)
         if (offset < left) copy_async(to + offset, from + offset);
     }
   }
@@ -125,7 +129,7 @@ class Streamer {
       Tile tiles[S::kStrips];
 #pragma unroll
       for (int i = 0; i < S::kStrips; ++i)
-        tiles[i].read(stage(slot) + i * kStripBytes, index, lane_id());
+        tiles[i].read(segment_, stage(slot) + i * strip_bytes(), index, lane_id());
 #pragma unroll
       for (int step = 0; step < kTileSteps; step += 2) {
         uint4 b[S::kTokenTiles];
@@ -204,7 +208,8 @@ void launch(Queue& queue, const Product& product, int budget) {
   for (size_t part = 0; part < kLaunchSegments; ++part) {
     if (part < segments.size()) {
       const int stage_bytes = with_tile(segments[part].layout, [&](auto tag) {
-        return S::template stage_bytes<typename decltype(tag)::Type>(product.x.rows);
+        return S::template stage_bytes<typename decltype(tag)::Type>(segments[part],
+                                                                     product.x.rows);
       });
       job.segments[part] = segments[part];
       job.stages[part] =

@@ -160,11 +160,11 @@ GPU_INLINE void multiply_slab(Feed& feed, const Segment& segment, int index, flo
   const uint8_t* slab = feed.front();
   Tile tiles[kTiles];
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) tiles[i].read(slab, i, lane_id());
+  for (int i = 0; i < kTiles; ++i) tiles[i].read(segment, slab, i, lane_id());
   // Lane 4p + t gets the sums of columns 2t and 2t + 1, which are the groups of tile t.
   Tile own;
-  own.read_scales(slab, min(lane_id() % 4, present - 1), lane_id());
-  feed.pop<Tile::kSlabBytes>();
+  own.read_scales(segment, slab, min(lane_id() % 4, present - 1), lane_id());
+  feed.pop<Tile::kMostSlabBytes>();
 
   const int column = lane_id() % 8;
   const uint8_t* group =
@@ -269,7 +269,7 @@ bool try_linear_stream(Queue& queue, const Product& product) {
     part.strips = part.segment.strips() / part.segment.blocks;
     part.blocks = ceil_div(part.strips, block_strips);
     with_tile(part.segment.layout, [&](auto tag) {
-      part.slab_bytes = decltype(tag)::Type::kSlabBytes;
+      part.slab_bytes = decltype(tag)::Type::slab_bytes(part.segment);
       part.strip_slabs = ceil_div(part.segment.col_tiles, decltype(tag)::Type::kSlabTiles);
     });
     const int stage_bytes = kWarps * part.slab_bytes;

@@ -26,7 +26,7 @@ struct RawSums {
         const int step = 2 * group;
         if constexpr (!Tile::kQuantised)
           sums[side] += dots[0][at] + dots[1][at];
-        else if constexpr (Tile::kScaleSteps == 2)
+        else if constexpr (Tile::kRawSteps == 2)
           sums[side] += own.scaled(step, side, dots[0][at] + dots[1][at],
                                    totals[0][group] + totals[1][group]);
         else

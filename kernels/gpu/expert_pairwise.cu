@@ -14,7 +14,7 @@ struct FloatDot {
     Tile tiles[kTiles];
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      tiles[i].read(strip, min(first + i, segment.col_tiles - 1), lane_id());
+      tiles[i].read(segment, strip, min(first + i, segment.col_tiles - 1), lane_id());
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
       if (first + i >= segment.col_tiles) break;

@@ -33,12 +33,11 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
   const int first_tile = segment.input_tile(blockIdx.y / (kPanelRows / kTileRows));
   float2 sums[kTokens] = {};
   // AMD's compiler cannot unroll a loop of unknown length around a codebook's shuffles.
-  constexpr bool kShuffles = requires(Tile tile) { tile.planes.expand(); };
-  constexpr int kUnroll = kTokens == 1 && !kShuffles ? 4 : 1;
+  constexpr int kUnroll = kTokens == 1 && !Tile::kHasCodebook ? 4 : 1;
 #pragma unroll kUnroll
   for (int index = warp_id(); index < segment.col_tiles; index += kStripWarps) {
     Tile tile;
-    tile.read(strip, index, lane_id());
+    tile.read(segment, strip, index, lane_id());
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
       const float2 part =

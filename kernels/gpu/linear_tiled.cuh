@@ -43,7 +43,7 @@ class TiledProduct {
     const uint8_t* strip = segment_.strip(bundle_.expert * segment_.strips() +
                                           blockIdx.y * (kPanelRows / kTileRows) + warp_id());
     Tile tile;
-    tile.fetch(strip, 0, lane_id());
+    tile.fetch(segment_, strip, 0, lane_id());
     begin_kernel();
     copy_tokens(0);
     unpack(tile, 0);
@@ -53,7 +53,7 @@ class TiledProduct {
       const bool more = index + 1 < segment_.col_tiles;
       if (more) {
         copy_tokens(index + 1);
-        tile.fetch(strip, index + 1, lane_id());
+        tile.fetch(segment_, strip, index + 1, lane_id());
       }
       if constexpr (Tile::kQuantised)
         multiply_bytes(stage(index));
@@ -140,7 +140,7 @@ class TiledProduct {
   }
 
   GPU_INLINE void unpack(Tile& tile, int index) const {
-    tile.expand();
+    tile.expand(segment_);
     const Stage to = stage(index);
     const int quad = lane_id() % 4;
 #pragma unroll

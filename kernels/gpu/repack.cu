@@ -19,13 +19,14 @@ GPU_INLINE const uint8_t* row_of(const FileRows& from, int row) {
 
 // A lane's share of a tile whose groups are [row, 2].
 template <class Tile>
-GPU_INLINE Tile quantised_tile(const Group* groups, int zero) {
+GPU_INLINE Tile quantised_tile(const Group* groups, TensorType type, int zero) {
   Tile tile{};
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step)
-      tile.set(step, side, lane_id(), groups[(lane_id() / 4 * 2 + side) * 2 + step / 2], zero);
+      tile.set(step, side, lane_id(), groups[(lane_id() / 4 * 2 + side) * 2 + step / 2], type,
+               zero);
   }
   return tile;
 }
@@ -45,8 +46,8 @@ __global__ void repack_groups_kernel(FileRows from, Segment to, int first_strip,
   with_tile(to.layout, [&](auto tag) {
     using Tile = typename decltype(tag)::Type;
     if constexpr (Tile::kQuantised)
-      quantised_tile<Tile>(groups[warp_id()], zero)
-          .write(to.strip(first_strip + blockIdx.x), index, lane_id());
+      quantised_tile<Tile>(groups[warp_id()], from.type, zero)
+          .write(to, to.strip(first_strip + blockIdx.x), index, lane_id());
   });
 }
 
@@ -68,7 +69,7 @@ __global__ void repack_floats_kernel(FileRows from, Segment to, int first_strip,
           pack_halves(float_at(from.type, values, col), float_at(from.type, values, col + 1));
     }
   }
-  tile.write(to.strip(first_strip + blockIdx.x), index, lane_id());
+  tile.write(to, to.strip(first_strip + blockIdx.x), index, lane_id());
 }
 
 // Calls visit(column, two weights) for one row, spread over the block's threads.
@@ -79,7 +80,7 @@ GPU_INLINE void read_row(const Segment& segment, int row, Visit visit) {
     for (int first = 0; first < segment.col_tiles; first += blockDim.x / 4) {
       const int index = first + threadIdx.x / 4;
       typename decltype(tag)::Type tile;
-      tile.read(segment.strip(row / kTileRows), min(index, segment.col_tiles - 1), lane);
+      tile.read(segment, segment.strip(row / kTileRows), min(index, segment.col_tiles - 1), lane);
       if (index >= segment.col_tiles) break;
 #pragma unroll
       for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
@@ -117,6 +118,7 @@ __global__ void embed_kernel(Segment table, const Token* tokens, const Token* ch
 Layout layout_for(TensorType type) {
   switch (type) {
     case TensorType::Q8_0: return Layout::kQ8;
+    case TensorType::Q2_0: return Layout::kQ2;
     case TensorType::Q4_0: return Layout::kQ4;
     case TensorType::Q4_1: return Layout::kQ4Min;
     case TensorType::Q5_0:
@@ -127,6 +129,11 @@ Layout layout_for(TensorType type) {
     case TensorType::Q4_K: return Layout::kQ4K;
     case TensorType::Q6_K: return Layout::kQ6K;
     case TensorType::IQ2_XXS: return Layout::kIq2;
+    case TensorType::IQ1_S:
+    case TensorType::IQ1_M:
+    case TensorType::IQ2_XS:
+    case TensorType::IQ2_S: return Layout::kIqOctets;
+    case TensorType::IQ3_XXS:
     case TensorType::IQ3_S: return Layout::kIq3;
     case TensorType::ROCmFP2: return Layout::kFp2;
     case TensorType::ROCmFP3: return Layout::kFp3;
@@ -143,8 +150,12 @@ Layout layout_for(TensorType type) {
   return Layout::kF16;
 }
 
-int strip_bytes(Layout layout, int col_tiles) {
-  return with_tile(layout, [&](auto tag) { return decltype(tag)::Type::strip_bytes(col_tiles); });
+void measure(Segment& segment) {
+  with_tile(segment.layout, [&](auto tag) {
+    using Tile = typename decltype(tag)::Type;
+    segment.tile_bytes = Tile::bytes(segment.type);
+    segment.strip_bytes = Tile::strip_bytes(segment, segment.col_tiles);
+  });
 }
 
 void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip) {

@@ -18,7 +18,8 @@ Segment new_segment(Device& device, const HostMatrix& shape, int experts, Buffer
         fmt::format("a GPU needs matrix widths that are multiples of 8, not {}", shape.cols));
   Segment segment{.rows = shape.rows, .col_tiles = ceil_div(shape.cols, kTileCols)};
   segment.layout = layout_for(shape.type);
-  segment.strip_bytes = strip_bytes(segment.layout, segment.col_tiles);
+  segment.type = shape.type;
+  measure(segment);
   if (levels_of(shape.type).has_table) {
     std::memcpy(segment.table, levels_of(shape.type).table, sizeof(segment.table));
     for (uint32_t& levels : segment.table) levels ^= 0x80808080;

@@ -1,7 +1,6 @@
 // The ways in which a lane keeps its 32 codes of a tile. tiles.cuh describes the order.
 //
-// Each reads and writes its planes, takes a quad with set(), and gives one back with codes(). Those
-// with a codebook must be expanded, by the whole warp, before they have any codes to give.
+// Each reads and writes its planes, takes a quad with set(), and gives one back with codes().
 #pragma once
 
 #include "kernels/blocks.h"
@@ -165,105 +164,6 @@ struct SmallTablePlanes {
   GPU_INLINE void set(int quad, uint32_t codes) {
     digits.word(quad / 4) |= as_nibbles(codes & Plane<2>::kMask, quad % 2) << (quad & 2);
     signs.set(quad, codes >> 2);
-  }
-};
-
-// A codebook's entry spans several lanes' columns. Were each lane to look up every entry that it
-// has a share of, L1 would be the bottleneck. So each entry is looked up once, by one of its lanes,
-// and the lanes then trade digits.
-
-// Digits 2t and 2t + 1 lie in different bytes, and bits 0 and 1 of t choose a nibble and its half.
-constexpr int lanewise_place(int i) { return i % 2 * 8 + i / 2 % 2 * 4 + i / 4 * 2; }
-
-// The entries of both sides, in the halves of a word.
-template <TensorType kType>
-GPU_INLINE uint32_t look_up(uint32_t even, uint32_t odd) {
-  const uint16_t* entries = arranged_codebook<kType, uint16_t, lanewise_place>();
-  return entries[even] + entries[odd] * 0x10000U;
-}
-
-// With the lane that differs in `lane_bit`: the lower lane ends up with the even fields of both
-// words and the upper lane with the odd ones, each in the order of the lanes.
-template <int kFieldBits>
-GPU_INLINE uint32_t trade_fields(uint32_t own, int lane_bit) {
-  constexpr uint32_t kEven = 0xffffffffU / ((1 << kFieldBits) + 1);
-  const bool upper = (lane_id() & lane_bit) != 0;
-  const uint32_t theirs = shuffle_xor(own, lane_bit);
-  const uint32_t moved = __funnelshift_l(theirs, theirs, upper ? 32 - kFieldBits : kFieldBits);
-  return blend_bits(upper ? ~kEven : kEven, own, moved);
-}
-
-// IQ2_XXS. Lane t has the index of entry t of each group: four lookups and four trades a tile.
-struct Iq2Planes {
-  static constexpr int kBytes = Plane<2>::kBytes;
-
-  Plane<2> stored;  // A word of indices, in byte 2 * group + side, and one of signs.
-  SmallTablePlanes expanded;
-
-  GPU_INLINE void read(const uint8_t* tile, int lane) { stored.read(tile, lane); }
-  GPU_INLINE void write(uint8_t* tile, int lane) const { stored.write(tile, lane); }
-
-  GPU_INLINE void expand() {
-    const auto index = [&](int byte) { return permute_bytes(stored.word(0), 0, 0x4440 | byte); };
-#pragma unroll
-    for (int group = 0; group < 2; ++group) {
-      const uint32_t entries = look_up<TensorType::IQ2_XXS>(index(2 * group), index(2 * group + 1));
-      expanded.digits.word(group) = trade_fields<2>(trade_fields<4>(entries, 1), 2);
-    }
-    expanded.signs.word(0) = stored.word(1);
-  }
-
-  GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
-    return expanded.codes(quad, segment);
-  }
-  GPU_INLINE void set(int quad, uint32_t codes, int lane, const Group& group) {
-    expanded.set(quad, codes);
-    stored.word(0) |= uint32_t{group.entries[lane % 4]} << (quad / 4 * 16 + quad % 2 * 8);
-    stored.word(1) = expanded.signs.word(0);
-  }
-};
-
-// IQ3_S. Each quad has one index, of one of the two entries that the lane and its neighbour share.
-struct Iq3Planes {
-  static constexpr int kNinthBitsAt = Plane<2>::kBytes + SignPlane::kBytes;
-  static constexpr int kBytes = kNinthBitsAt + kWarp;
-
-  Plane<2> low_bytes;
-  SignPlane signs;
-  uint32_t ninth_bits;
-  TablePlane expanded;
-
-  GPU_INLINE void read(const uint8_t* tile, int lane) {
-    low_bytes.read(tile, lane);
-    signs.read(tile + Plane<2>::kBytes, lane);
-    ninth_bits = tile[kNinthBitsAt + lane];
-  }
-  GPU_INLINE void write(uint8_t* tile, int lane) const {
-    low_bytes.write(tile, lane);
-    signs.write(tile + Plane<2>::kBytes, lane);
-    tile[kNinthBitsAt + lane] = ninth_bits;
-  }
-
-  GPU_INLINE void expand() {
-    const auto index = [&](int quad) {
-      return and_or(ninth_bits << (8 - quad), 0x100,
-                    permute_bytes(low_bytes.word(quad / 4), 0, 0x4440 | quad % 4));
-    };
-#pragma unroll
-    for (int step = 0; step < kTileSteps; ++step) {
-      const uint32_t entries = look_up<TensorType::IQ3_S>(index(2 * step), index(2 * step + 1));
-      expanded.word(step) = trade_fields<4>(entries, 1) | signs.of_step<3>(step);
-    }
-  }
-
-  GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
-    return expanded.codes(quad, segment);
-  }
-  GPU_INLINE void set(int quad, uint32_t codes, int lane, const Group& group) {
-    const uint32_t index = group.entries[quad / 2 % 2 * 4 + lane % 2 * 2 + lane / 2 % 2];
-    low_bytes.word(quad / 4) |= (index & 0xff) << (quad % 4 * 8);
-    ninth_bits |= index >> 8 << quad;
-    signs.set(quad, codes >> 3);
   }
 };
 

@@ -16,6 +16,20 @@ GPU_INLINE Affine side_of(__half2 scales, int side) {
   return {side == 0 ? __low2half(scales) : __high2half(scales), __half{}};
 }
 
+// Q2_0: an f16 scale for a tile's row.
+struct RowScales {
+  using Own = Words<1>;
+  static constexpr int kShared = 0, kSteps = 2;
+  static constexpr bool kHasOffset = false;
+
+  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t*, int, int side) {
+    return side_of(bits_as<__half2>(own[0]), side);
+  }
+  GPU_INLINE static void set(uint32_t* own, uint32_t*, int, int side, const Group& g, int) {
+    own[0] |= uint32_t{to_half(g.d)} << (16 * side);
+  }
+};
+
 // An f16 scale for 32 weights.
 struct HalfScales {
   using Own = Words<2>;
@@ -117,8 +131,30 @@ struct OddNibbleScales {
   }
   GPU_INLINE static void set(uint16_t* own, uint32_t* shared, int step, int side, const Group& g,
                              int) {
-    own[0] |= g.scale[0] / 2 << (step / 2 * 4 + 8 * side);
+    own[0] |= g.scale[step % 2] / 2 << (step / 2 * 4 + 8 * side);
     shared[0] |= uint32_t{to_half(g.d * (1 << kShift))} << (16 * side);
+  }
+};
+
+// The same for 16 weights: a plane for the even steps and one for the odd. IQ1_S has one for both.
+struct OddNibblePlanes {
+  using Plane = OddNibbleScales<3>;
+  struct Own {
+    uint16_t at[2];
+  };
+  static constexpr int kShared = 1, kSteps = 1;
+  static constexpr bool kHasOffset = false;
+  static constexpr int kPlaneBytes = kTileRows / 2 * sizeof(Plane::Own);
+  static constexpr int bytes(TensorType type) {
+    return (type == TensorType::IQ1_S ? 1 : 2) * kPlaneBytes;
+  }
+
+  GPU_INLINE static Affine affine(const uint16_t* own, const uint32_t* shared, int step, int side) {
+    return Plane::affine(own + step % 2, shared, step, side);
+  }
+  GPU_INLINE static void set(uint16_t* own, uint32_t* shared, int step, int side, const Group& g,
+                             int zero) {
+    Plane::set(own + step % 2, shared, step, side, g, zero);
   }
 };
 

@@ -13,39 +13,54 @@
 #include "kernels/blocks.h"
 #include "kernels/gpu/intrinsics.cuh"
 #include "kernels/gpu/matrix.h"
+#include "kernels/gpu/tile_codebooks.cuh"
 #include "kernels/gpu/tile_codes.cuh"
 #include "kernels/gpu/tile_scales.cuh"
 
 namespace tessera::gpu {
 
-// Where the tiles of a strip begin.
-template <int kTile, int kHeader, int kTiles>
+// A part of a tile whose size depends on the file's type, so that one layout can serve several.
+template <class Part>
+concept SizedByType = requires { Part::bytes(TensorType{}); };
+
+// Where the tiles of a strip begin. If their size varies, kTile is the largest.
+template <int kTile, int kHeader, int kTiles, bool kVaries = false>
 struct Slabs {
-  static constexpr int kTileBytes = kTile;
   static constexpr int kSlabTiles = kTiles;
-  static constexpr int kSlabBytes = kHeader + kTiles * kTile;
+  static constexpr int kMostSlabBytes = kHeader + kTiles * kTile;
   static constexpr bool kSharesFactors = kHeader > 0;
 
-  static constexpr int slab_offset(unsigned tile) { return tile / kTiles * kSlabBytes; }
-  static constexpr int tile_offset(unsigned tile) {
-    return slab_offset(tile) + kHeader + tile % kTiles * kTile;
+  static constexpr int tile_bytes(const Segment& segment) {
+    return kVaries ? segment.tile_bytes : kTile;
   }
-  static constexpr int strip_bytes(int tiles) { return tile_offset(tiles - 1) + kTile; }
+  static constexpr int slab_bytes(const Segment& segment) {
+    return kHeader + kTiles * tile_bytes(segment);
+  }
+  static constexpr int slab_offset(const Segment& segment, unsigned tile) {
+    return tile / kTiles * slab_bytes(segment);
+  }
+  static constexpr int tile_offset(const Segment& segment, unsigned tile) {
+    return slab_offset(segment, tile) + kHeader + tile % kTiles * tile_bytes(segment);
+  }
+  static constexpr int strip_bytes(const Segment& segment, int tiles) {
+    return tile_offset(segment, tiles - 1) + tile_bytes(segment);
+  }
 };
 
 // One lane's share of a quantised tile.
 template <class Codes, class Scales, int kZero, int kTiles = 4>
-struct QuantisedTile
-    : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 32 * Scales::kShared, kTiles> {
+struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 32 * Scales::kShared,
+                             kTiles, SizedByType<Codes>> {
   static constexpr bool kQuantised = true;
   static constexpr bool kHasOffset = Scales::kHasOffset;
   static constexpr int kScaleSteps = Scales::kSteps;
-  static constexpr bool kHasCodebook = requires(Codes codes) { codes.expand(); };
+  static constexpr bool kHasCodebook = requires(Codes codes) { codes.expand(TensorType{}); };
   // The width of codes that are used where they lie in their bytes; else 0.
   static constexpr int kFieldBits = std::is_same_v<Codes, OnePlane<4>>   ? 4
                                     : std::is_same_v<Codes, OnePlane<2>> ? 2
                                                                          : 0;
-  static_assert(kFieldBits != 2 || kScaleSteps == 1, "steps' raw codes differ by a factor");
+  // Steps whose raw codes may meet in one sum. Those of 2 bits differ by a factor.
+  static constexpr int kRawSteps = kFieldBits == 2 ? 1 : kScaleSteps;
   using Own = typename Scales::Own;
   using Shared = Words<Scales::kShared ? Scales::kShared : 1>;
 
@@ -53,44 +68,80 @@ struct QuantisedTile
   Own own;
   Shared shared;
 
+  static constexpr int code_bytes(TensorType type) {
+    if constexpr (SizedByType<Codes>)
+      return Codes::bytes(type);
+    else
+      return Codes::kBytes;
+  }
+  static constexpr int bytes(TensorType type) {
+    if constexpr (SizedByType<Scales>)
+      return code_bytes(type) + Scales::bytes(type);
+    else
+      return code_bytes(type) + 8 * sizeof(Own);
+  }
+
   // `strip` may be in global or shared memory. All lanes of the warp must take part.
-  GPU_INLINE void read(const uint8_t* strip, int tile, int lane) {
-    fetch(strip, tile, lane);
-    expand();
+  GPU_INLINE void read(const Segment& segment, const uint8_t* strip, int tile, int lane) {
+    fetch(segment, strip, tile, lane);
+    expand(segment);
   }
 
   // The two halves of read(), for a kernel that has work to do while the bytes arrive.
-  GPU_INLINE void fetch(const uint8_t* strip, int tile, int lane) {
-    planes.read(strip + this->tile_offset(tile), lane);
-    read_scales(strip, tile, lane);
+  GPU_INLINE void fetch(const Segment& segment, const uint8_t* strip, int tile, int lane) {
+    if constexpr (SizedByType<Codes>)
+      planes.read(strip + this->tile_offset(segment, tile), lane, segment.type);
+    else
+      planes.read(strip + this->tile_offset(segment, tile), lane);
+    read_scales(segment, strip, tile, lane);
   }
-  GPU_INLINE void expand() {
-    if constexpr (kHasCodebook) planes.expand();
+  GPU_INLINE void expand(const Segment& segment) {
+    if constexpr (kHasCodebook) planes.expand(segment.type);
   }
 
   // Enough for affine() and scaled().
-  GPU_INLINE void read_scales(const uint8_t* strip, int tile, int lane) {
-    own = reinterpret_cast<const Own*>(strip + this->tile_offset(tile) + Codes::kBytes)[lane / 4];
+  GPU_INLINE void read_scales(const Segment& segment, const uint8_t* strip, int tile, int lane) {
+    const uint8_t* start = strip + this->tile_offset(segment, tile);
+    const uint8_t* scales = start + code_bytes(segment.type);
+    if constexpr (SizedByType<Scales>)
+      own = {{load<uint16_t>(scales + lane / 4 * 2),
+              load<uint16_t>(last_plane(segment, start) + lane / 4 * 2)}};
+    else
+      own = reinterpret_cast<const Own*>(scales)[lane / 4];
     if constexpr (Scales::kShared > 0)
-      shared = reinterpret_cast<const Shared*>(strip + this->slab_offset(tile))[lane / 4];
+      shared = reinterpret_cast<const Shared*>(strip + this->slab_offset(segment, tile))[lane / 4];
   }
 
-  GPU_INLINE void write(uint8_t* strip, int tile, int lane) const {
-    uint8_t* start = strip + this->tile_offset(tile);
-    planes.write(start, lane);
+  GPU_INLINE void write(const Segment& segment, uint8_t* strip, int tile, int lane) const {
+    uint8_t* start = strip + this->tile_offset(segment, tile);
+    uint8_t* scales = start + code_bytes(segment.type);
+    if constexpr (SizedByType<Codes>)
+      planes.write(start, lane, segment.type);
+    else
+      planes.write(start, lane);
     if (lane % 4 != 0) return;
-    reinterpret_cast<Own*>(start + Codes::kBytes)[lane / 4] = own;
+    if constexpr (SizedByType<Scales>) {
+      store(scales + lane / 4 * 2, own.at[0]);
+      store(last_plane(segment, start) + lane / 4 * 2, own.at[1]);
+    } else {
+      reinterpret_cast<Own*>(scales)[lane / 4] = own;
+    }
     if (Scales::kShared > 0 && tile % kTiles == 0)
-      reinterpret_cast<Shared*>(strip + this->slab_offset(tile))[lane / 4] = shared;
+      reinterpret_cast<Shared*>(strip + this->slab_offset(segment, tile))[lane / 4] = shared;
+  }
+
+  template <class Byte>
+  GPU_INLINE static Byte* last_plane(const Segment& segment, Byte* tile) {
+    return tile + (segment.tile_bytes - Scales::kPlaneBytes);
   }
 
   // Takes a quad from the group that holds its step. The tile must have started as zeros.
-  GPU_INLINE void set(int step, int side, int lane, const Group& group, int zero) {
+  GPU_INLINE void set(int step, int side, int lane, const Group& group, TensorType type, int zero) {
     uint32_t codes = 0;
     for (int i = 0; i < 4; ++i)
       codes |= uint32_t{group.codes[step % 2 * kStepCols + quad_column(lane, i)]} << (8 * i);
     if constexpr (kHasCodebook)
-      planes.set(2 * step + side, codes, lane, group);
+      planes.set(2 * step + side, codes, lane, group, type);
     else
       planes.set(2 * step + side, codes);
     Scales::set(own.at, shared.at, step, side, group, zero);
@@ -152,24 +203,32 @@ struct QuantisedTile
 struct HalfTile : Slabs<kTileRows * kTileCols * 2, 0, 1> {
   static constexpr bool kQuantised = false;
   static constexpr bool kHasOffset = false;
+  static constexpr bool kHasCodebook = false;
+  static constexpr int kScaleSteps = 2, kRawSteps = 2;
 
   Words<4> steps[kTileSteps];
 
-  GPU_INLINE void read(const uint8_t* strip, int tile, int lane) {
+  static constexpr int bytes(TensorType /*type*/) { return kMostSlabBytes; }
+
+  GPU_INLINE void read(const Segment& segment, const uint8_t* strip, int tile, int lane) {
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step)
-      steps[step] =
-          reinterpret_cast<const Words<4>*>(strip + tile_offset(tile))[step * kWarp + lane];
+      steps[step] = reinterpret_cast<const Words<4>*>(
+          strip + tile_offset(segment, tile))[step * kWarp + lane];
   }
 
-  GPU_INLINE void fetch(const uint8_t* strip, int tile, int lane) { read(strip, tile, lane); }
-  GPU_INLINE void expand() {}
-  GPU_INLINE void read_scales(const uint8_t* /*strip*/, int /*tile*/, int /*lane*/) {}
+  GPU_INLINE void fetch(const Segment& segment, const uint8_t* strip, int tile, int lane) {
+    read(segment, strip, tile, lane);
+  }
+  GPU_INLINE void expand(const Segment& /*segment*/) {}
+  GPU_INLINE void read_scales(const Segment& /*segment*/, const uint8_t* /*strip*/, int /*tile*/,
+                              int /*lane*/) {}
 
-  GPU_INLINE void write(uint8_t* strip, int tile, int lane) const {
+  GPU_INLINE void write(const Segment& segment, uint8_t* strip, int tile, int lane) const {
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step)
-      reinterpret_cast<Words<4>*>(strip + tile_offset(tile))[step * kWarp + lane] = steps[step];
+      reinterpret_cast<Words<4>*>(strip + tile_offset(segment, tile))[step * kWarp + lane] =
+          steps[step];
   }
 
   GPU_INLINE Words<4> raw_fragment(int step, const Segment& /*segment*/) const {
@@ -201,6 +260,7 @@ template <class Visit>
 __host__ __device__ __forceinline__ auto with_tile(Layout layout, Visit visit) {
   switch (layout) {
     case Layout::kQ8: return visit(TileTag<QuantisedTile<OnePlane<8>, HalfScales, 128, 2>>{});
+    case Layout::kQ2: return visit(TileTag<QuantisedTile<OnePlane<2>, RowScales, 1>>{});
     case Layout::kQ4: return visit(TileTag<QuantisedTile<OnePlane<4>, HalfScales, 8>>{});
     case Layout::kQ4Min:
       return visit(TileTag<QuantisedTile<OnePlane<4>, HalfScalesAndOffsets, 0>>{});
@@ -213,7 +273,9 @@ __host__ __device__ __forceinline__ auto with_tile(Layout layout, Visit visit) {
     case Layout::kQ6K:
       return visit(TileTag<QuantisedTile<TwoPlanes<4, 2>, SignedByteScales, 32>>{});
     case Layout::kIq2: return visit(TileTag<QuantisedTile<Iq2Planes, OddNibbleScales<3>, 128>>{});
-    case Layout::kIq3: return visit(TileTag<QuantisedTile<Iq3Planes, OddNibbleScales<0>, 128>>{});
+    case Layout::kIqOctets:
+      return visit(TileTag<QuantisedTile<OctetPlanes, OddNibblePlanes, 128>>{});
+    case Layout::kIq3: return visit(TileTag<QuantisedTile<Iq3Planes, OddNibbleScales<2>, 128>>{});
     case Layout::kFp2: return visit(TileTag<QuantisedTile<OnePlane<2>, Fp8Scales, 1>>{});
     case Layout::kFp3: return visit(TileTag<QuantisedTile<SmallTablePlanes, Fp8Scales, 128>>{});
     case Layout::kFp4: return visit(TileTag<QuantisedTile<TablePlane, Fp8Scales, 128>>{});

@@ -236,7 +236,7 @@ TEST_CASE("experts of every type match float64" * doctest::test_suite("experts")
   for (const TypeTraits& traits : kTensorTypes) {
     if (traits.type == I32) continue;
     // Where the type allows it, rows end within a slab and within a tile.
-    const int size = round_up(160, traits.block_weights);
+    const int size = traits.block_weights == 256 ? 256 : traits.block_weights == 64 ? 320 : 160;
     Layer({4, 2, size, size}, {traits.type, traits.type, traits.type})
         .check({{1}, {2, Spread::kEven, Write::kAdd}, {9}, {100, Spread::kSteps}});
   }

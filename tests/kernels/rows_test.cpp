@@ -239,7 +239,7 @@ TEST_CASE("rows: soft_cap") {
 TEST_CASE("rows: embed") {
   for (const TypeTraits& traits : kTensorTypes)
     check_embed(traits.type, 141,
-                traits.block_weights == 256 ? 512 : round_up(96, traits.block_weights));
+                traits.block_weights == 256 ? 512 : 3 * std::max(32, traits.block_weights));
 }
 
 TEST_CASE("rows: gather_rows") {

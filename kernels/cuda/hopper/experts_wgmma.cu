@@ -207,7 +207,8 @@ class Consumer {
     for (int i = 0; i < kRound; ++i) {
       // Past the last tile, any finite weights will do.
       const bool present = i == 0 || Tile::kSharesFactors || index + i < p_.segment.col_tiles;
-      tiles[i].read(shared_.slab(slabs_.slot, strip_), present ? within | i : within, lane_id());
+      tiles[i].read(p_.segment, shared_.slab(slabs_.slot, strip_), present ? within | i : within,
+                    lane_id());
     }
 #pragma unroll
     for (int step = 0; step < kRound * kTileSteps; ++step)
@@ -328,7 +329,7 @@ void grouped_wgmma(Queue& queue, const Product& product, const Grouping& groups)
     with_tile(segment.layout, [&](auto tag) {
       using Tile = typename decltype(tag)::Type;
       p.slab_tiles = std::max(Tile::kSlabTiles, round_tiles(groups.tokens));
-      p.slab_bytes = Tile::strip_bytes(p.slab_tiles);
+      p.slab_bytes = Tile::strip_bytes(segment, p.slab_tiles);
     });
     const int shared_bytes = size_rings(p);
     const int blocks = std::min(p.groups.count * p.bands, queue.multiprocessors);

@@ -179,7 +179,8 @@ class Consumer {
       for (int i = 0; i < kRound; ++i) {
         // Past the last tile, any finite weights will do: the activations there read as zeros.
         const bool present = Tile::kSharesFactors || index + i < job.end;
-        tiles[i].read(S::slab(p_, slabs_.slot, strip_), present ? first + i : first, lane_id());
+        tiles[i].read(job.part.segment, S::slab(p_, slabs_.slot, strip_),
+                      present ? first + i : first, lane_id());
       }
 #pragma unroll
       for (int step = 0; step < kRound * kTileSteps; ++step)
@@ -325,7 +326,7 @@ void linear_wgmma(Queue& queue, const Product& product) {
     with_tile(part.segment.layout, [&](auto tag) {
       using Tile = typename decltype(tag)::Type;
       part.slab_tiles = std::max(Tile::kSlabTiles, round_tiles(tiling.tokens));
-      part.slab_bytes = Tile::strip_bytes(part.slab_tiles);
+      part.slab_bytes = Tile::strip_bytes(part.segment, part.slab_tiles);
     });
     p.panels += part.segment.panels();
     p.slab_room = std::max(p.slab_room, part.slab_bytes);
