@@ -90,6 +90,8 @@ struct HostMatrix {
   int rows = 0;
   int cols = 0;
   const uint8_t* data = nullptr;
+  // Asks a GPU never to round the input to int8. It holds for all parts of Device::load_matrix().
+  bool precise = false;
 
   size_t row_bytes() const {
     const TypeTraits traits = traits_of(type);

@@ -106,7 +106,7 @@ class Reader {
     model_.layer_embeddings = {
         .width = width,
         .table = weights_.token_matrix(all, {table, shape().vocab}),
-        .projection = weights_.matrix(
+        .projection = weights_.precise_matrix(
             width_, {{name("per_layer_model_proj", "per_layer_model_projection"), all}}),
         .norm = {weights_.vector(
                      {{name("per_layer_proj_norm", "per_layer_projection_norm"), width}}),
@@ -204,8 +204,9 @@ class Reader {
     } else {
       for (const Name& unused : {k, v, k_norm}) weights_.skip(unused);
     }
-    w.qkv = weights_.matrix(width_, qkv);
-    w.out = weights_.matrix(queries, {{layer_name("attn_output", "self_attn.o_proj"), width_}});
+    w.qkv = weights_.precise_matrix(width_, qkv);
+    w.out =
+        weights_.precise_matrix(queries, {{layer_name("attn_output", "self_attn.o_proj"), width_}});
     w.post_norm = layer_norm("post_attention_norm", "post_attention_layernorm");
     widen(shape().projection_width, queries + 2 * keys);
     widen(shape().operand_width, queries);
@@ -221,7 +222,7 @@ class Reader {
     w.norm = layer_norm("ffn_norm", "pre_feedforward_layernorm");
     w.gate_up = weights_.gated_matrix(width_, {layer_name("ffn_gate", "mlp.gate_proj"), hidden},
                                       {layer_name("ffn_up", "mlp.up_proj"), hidden}, kGelu);
-    w.down = weights_.matrix(hidden, {{layer_name("ffn_down", "mlp.down_proj"), width_}});
+    w.down = weights_.precise_matrix(hidden, {{layer_name("ffn_down", "mlp.down_proj"), width_}});
     w.post_norm = layer_norm("post_ffw_norm", "post_feedforward_layernorm");
     if (settings.flag({"", "enable_moe_block"}, settings.count({"expert_count", ""}, 0) > 0))
       w.experts = read_mixture(settings);
@@ -254,10 +255,11 @@ class Reader {
 
   InjectionWeights read_injection(const LayerEmbeddings& embeddings) const {
     const int width = embeddings.width;
-    return {embeddings.values,
-            weights_.matrix(width_, {{layer_name("inp_gate", "per_layer_input_gate"), width}}),
-            weights_.matrix(width, {{layer_name("proj", "per_layer_projection"), width_}}),
-            layer_norm("post_norm", "post_per_layer_input_norm")};
+    return {
+        embeddings.values,
+        weights_.precise_matrix(width_, {{layer_name("inp_gate", "per_layer_input_gate"), width}}),
+        weights_.precise_matrix(width, {{layer_name("proj", "per_layer_projection"), width_}}),
+        layer_norm("post_norm", "post_per_layer_input_norm")};
   }
 
   const Settings& settings_;

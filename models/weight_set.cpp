@@ -17,8 +17,9 @@ size_t bytes_as(std::optional<TensorType> type, const HostMatrix& matrix) {
 }
 
 void load_matrix(MatrixWeight& matrix, Device& device, Quantiser& quantiser) {
-  const std::vector<HostMatrix> parts =
+  std::vector<HostMatrix> parts =
       matrix.convert ? quantiser.convert(matrix.parts, *matrix.convert) : matrix.parts;
+  for (HostMatrix& part : parts) part.precise = matrix.precise;
   matrix.loaded = matrix.gated        ? device.load_gated(parts[0], parts[1], *matrix.gated)
                   : matrix.blocks > 1 ? device.load_diagonal(parts[0], matrix.blocks)
                                       : device.load_matrix(parts);
@@ -107,6 +108,12 @@ const MatrixWeight* WeightSet::gated_matrix(int inputs, const Part& gate, const 
 const MatrixWeight* WeightSet::diagonal_matrix(int inputs, const Part& part, int blocks) {
   const MatrixWeight* weight = matrix(inputs, {part});
   matrices_.back().blocks = blocks;
+  return weight;
+}
+
+const MatrixWeight* WeightSet::precise_matrix(int inputs, const std::vector<Part>& stacked) {
+  const MatrixWeight* weight = matrix(inputs, stacked);
+  matrices_.back().precise = true;
   return weight;
 }
 

@@ -28,6 +28,7 @@ struct MatrixWeight {
   int blocks = 1;                         // On the diagonal.
   std::optional<TensorType> convert;      // What the parts become as they load.
   bool by_token = false;                  // It has a row for each token.
+  bool precise = false;                   // HostMatrix::precise
   const MatrixWeight* tied_to = nullptr;  // An earlier one, which serves if it is on this device.
   std::shared_ptr<Matrix> loaded;
 };
@@ -102,6 +103,8 @@ class WeightSet {
                                    Activation activation = {});
   // For Device::load_diagonal(). `inputs` is the width of one block.
   const MatrixWeight* diagonal_matrix(int inputs, const Part& part, int blocks);
+  // Where rounding the input to int8 would cost the model too much: see HostMatrix::precise.
+  const MatrixWeight* precise_matrix(int inputs, const std::vector<Part>& stacked);
   // For results that decide a choice: it holds floats, whatever the file or `quantise` say.
   const MatrixWeight* float_matrix(int inputs, const std::vector<Part>& stacked);
   // The embedding or the output, with a row for each token. It is never quantised below Q8_0.

@@ -57,9 +57,10 @@ void launch_dot(Queue& queue, const Product& product, const ByteRows& bytes,
 
 template <class Unit>
 void linear_dot(Queue& queue, const Product& product) {
+  if (product.segments.front().precise) return linear_scalar(queue, product);
   queue.note("linear/dot");
   normalise_source(queue, product);
-  const ByteRows bytes = product.quantised() ? quantise(queue, product.x) : ByteRows{};
+  const ByteRows bytes = product.takes_bytes() ? quantise(queue, product.x) : ByteRows{};
   for (const Segment& segment : product.segments)
     (product.x.rows == 1 ? launch_dot<Unit, 1> : launch_dot<Unit, 4>)(queue, product, bytes,
                                                                       segment);

@@ -2,12 +2,14 @@
 //
 // Work      One block for 128 rows and kTokens tokens, 64 columns at a time, double-buffered. Each
 //           warp unpacks one strip's next tile into shared memory while activations arrive by
-//           asynchronous copy, then multiplies 32 rows by half of the tokens.
-// Numerics  Quantised weights meet int8 activations, and each group's exact integer sum is scaled
-//           into f32. Offsets meet each step's mean activation in one f16 product for every four
-//           tiles. F16 weights meet f16 activations.
+//           asynchronous copy, then multiplies 32 rows by half of the tokens. One kernel has the
+//           loops of all layouts, and so a single copy of the long epilogue.
+// Numerics  With kBytes, quantised weights meet int8 activations, and each group's exact integer
+//           sum is scaled into f32. Offsets meet each step's mean activation in one f16 product for
+//           every four tiles. Otherwise weights become f16 and meet f16 activations.
 // Roofline  Scaling costs two FMAs for each sum of 32 products, or of 16 in Q6_K. On an H100 that,
-//           not the matrix unit, is the limit.
+//           not the matrix unit, is the limit. Two blocks of int8 fit in an RTX card's
+//           multiprocessor, so that one works while the other is at its barrier.
 #pragma once
 
 #include "kernels/gpu/epilogue.cuh"
@@ -17,68 +19,124 @@
 
 namespace tessera::gpu {
 
-template <class Unit, class Tile, int kTokens>
+inline constexpr int kTiledThreads = kPanelRows / kTileRows * kWarp;
+
+// One warp's share of a block's results.
+template <class Unit, int kTokens>
+struct TiledSums {
+  static constexpr int kRowFragments = 2;
+  static constexpr int kTokenFragments = kTokens / 2 / kFragmentRows;
+
+  GPU_INLINE static int row(int i) { return (warp_id() / 2 * kRowFragments + i) * kFragmentRows; }
+  GPU_INLINE static int token(int j) {
+    return (warp_id() % 2 * kTokenFragments + j) * kFragmentRows;
+  }
+
+  GPU_INLINE void finish(const HalfRows& units, const Segment& segment, const Output& out,
+                         int first_token) const {
+    constexpr int kPairs = kLaneSums / 2;
+#pragma unroll
+    for (int j = 0; j < kTokenFragments; ++j) {
+      float2 pairs[kRowFragments * kPairs];
+#pragma unroll
+      for (int n = 0; n < kRowFragments * kPairs; ++n)
+        pairs[n] = {of[n / kPairs][j].at[n % kPairs * 2], of[n / kPairs][j].at[n % kPairs * 2 + 1]};
+      const Place origin{first_token + token(j) + Unit::row(0),
+                         static_cast<int>(blockIdx.y) * kPanelRows + row(0) + Unit::col(0)};
+      emit(units, segment, out, pairs, origin, [](int n) {
+        const int e = n % kPairs * 2;
+        return Place{Unit::row(e) - Unit::row(0),
+                     n / kPairs * kFragmentRows + Unit::col(e) - Unit::col(0)};
+      });
+    }
+  }
+
+  Sums<float> of[kRowFragments][kTokenFragments] = {};
+};
+
+// The input rows that one thread copies from.
+template <bool kBytes, int kTokens>
+struct TiledSources {
+  static constexpr int kChunks = kTileCols * (kBytes ? 1 : 2) / kChunkBytes;  // Of a token's tile.
+  static constexpr int kPassTokens = kTiledThreads / kChunks;
+  static constexpr int kPasses = ceil_div(kTokens, kPassTokens);
+
+  GPU_INLINE static int token(int pass) { return pass * kPassTokens + threadIdx.x / kChunks; }
+
+  GPU_INLINE TiledSources(const Grouping& groups, const Bundle& bundle) {
+    const auto source = [&](int offset) {
+      return groups.source(min(bundle.first + offset, bundle.end - 1));
+    };
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) of_values[pass] = source(token(pass));
+    of_scales = source(threadIdx.x / 2);
+  }
+
+  uint32_t of_values[kPasses];
+  uint32_t of_scales;
+};
+
+template <class Unit, class Tile, bool kBytes, int kTokens>
 class TiledProduct {
  public:
-  static constexpr int kThreads = kPanelRows / kTileRows * kWarp;
-  static constexpr int kRowBytes = Tile::kQuantised ? kTileCols : 2 * kTileCols;
+  static constexpr int kRowBytes = kBytes ? kTileCols : 2 * kTileCols;
+  static constexpr int kRowScales = kTileSteps / Tile::kScaleSteps;
   static constexpr int kScaleBytes =
-      kPanelRows * kTileSteps * sizeof(float2) + kTokens * 2 * sizeof(float);
+      kPanelRows * kRowScales * sizeof(float2) + kTokens * 2 * sizeof(float);
   static constexpr int kStageBytes =
-      (kPanelRows + kTokens) * kRowBytes + (Tile::kQuantised ? kScaleBytes : 0);
+      (kPanelRows + kTokens) * kRowBytes + (kBytes ? kScaleBytes : 0);
+  static constexpr bool kHasRuns = kBytes && Tile::kHasOffset;
   static constexpr int kRunRowBytes = 2 * ByteRows::kMeansRun;
-  static constexpr int kRunBytes = Tile::kHasOffset ? (kPanelRows + kTokens) * kRunRowBytes : 0;
-  static constexpr int kSharedBytes = 2 * (kStageBytes + kRunBytes);
+  static constexpr int kSharedBytes =
+      2 * kStageBytes + (kHasRuns ? (kPanelRows + kTokens) * kRunRowBytes : 0);
+
+  using Results = TiledSums<Unit, kTokens>;
+  using Sources = TiledSources<kBytes, kTokens>;
 
   GPU_INLINE TiledProduct(const HalfRows& x, const ByteRows& bytes, const Segment& segment,
-                          const Grouping& groups, Bundle bundle)
-      : x_(x),
-        bytes_(bytes),
-        segment_(segment),
-        groups_(groups),
-        bundle_(bundle),
-        first_tile_(segment.input_tile(blockIdx.y)) {}
+                          const Sources& sources, Results& sums)
+      : x_(x), bytes_(bytes), segment_(segment), sources_(sources), sums_(sums) {}
 
-  GPU_INLINE void compute(const Output& out) {
-    const uint8_t* strip = segment_.strip(bundle_.expert * segment_.strips() +
-                                          blockIdx.y * (kPanelRows / kTileRows) + warp_id());
+  // `first_tile` is of the input.
+  GPU_INLINE void compute(const uint8_t* strip, int first_tile) {
     Tile tile;
     tile.fetch(segment_, strip, 0, lane_id());
     begin_kernel();
-    copy_tokens(0);
-    unpack(tile, 0);
+    copy_tokens(0, first_tile);
+#pragma unroll 1
     for (int index = 0; index < segment_.col_tiles; ++index) {
+      unpack(tile, index);
       await_copies<0>();
       __syncthreads();
       const bool more = index + 1 < segment_.col_tiles;
-      if (more) {
-        copy_tokens(index + 1);
-        tile.fetch(segment_, strip, index + 1, lane_id());
+      if (kHasRuns && (index % kRunTiles == kRunTiles - 1 || !more)) {
+        multiply_halves(run().offsets, run().means);
+        __syncthreads();
       }
-      if constexpr (Tile::kQuantised)
+      if (more) {
+        tile.fetch(segment_, strip, index + 1, lane_id());
+        copy_tokens(index + 1, first_tile + index + 1);
+      }
+      if constexpr (kBytes)
         multiply_bytes(stage(index));
       else
         multiply_halves(stage(index).weights, stage(index).tokens);
-      if (Tile::kHasOffset && (index % kRunTiles == kRunTiles - 1 || !more))
-        multiply_halves(run(index).offsets, run(index).means);
-      if (more) unpack(tile, index + 1);
     }
-    finish(out);
   }
 
  private:
   using Fragment = typename Unit::Fragment;
 
   static constexpr int kRunTiles = ByteRows::kMeansRun / kTileSteps;
-  static constexpr int kRowFragments = 2;
-  static constexpr int kTokenFragments = kTokens / 2 / kFragmentRows;
+  static constexpr int kRowFragments = Results::kRowFragments;
+  static constexpr int kTokenFragments = Results::kTokenFragments;
   // An integer sum that starts from these bits is also the float kBias + sum, with no conversion.
   static constexpr int kBiasBits = 0x4b400000;
   static constexpr float kBias = 0x1.8p23F;
 
   struct Stage {
     SharedTile<kRowBytes> weights, tokens;
-    float2* weight_scales;  // [step, row] (scale, -kBias * scale)
+    float2* weight_scales;  // [kRowScales, row] (scale, -kBias * scale)
     float* token_scales;    // [token, group]
   };
 
@@ -87,59 +145,46 @@ class TiledProduct {
     SharedTile<kRunRowBytes> offsets, means;
   };
 
-  GPU_INLINE static Stage stage(int index) {
+  GPU_INLINE static Stage stage(unsigned index) {
     uint8_t* start = dynamic_shared() + index % 2 * kStageBytes;
     auto* scales = reinterpret_cast<float2*>(start + (kPanelRows + kTokens) * kRowBytes);
     return {{start},
             {start + kPanelRows * kRowBytes},
             scales,
-            reinterpret_cast<float*>(scales + kTileSteps * kPanelRows)};
+            reinterpret_cast<float*>(scales + kRowScales * kPanelRows)};
   }
 
-  GPU_INLINE static Run run(int index) {
-    uint8_t* start = dynamic_shared() + 2 * kStageBytes + index / kRunTiles % 2 * kRunBytes;
+  GPU_INLINE static Run run() {
+    uint8_t* start = dynamic_shared() + 2 * kStageBytes;
     return {{start}, {start + kPanelRows * kRunRowBytes}};
   }
 
-  GPU_INLINE static int warp_row(int i) {
-    return (warp_id() / 2 * kRowFragments + i) * kFragmentRows;
-  }
-  GPU_INLINE static int warp_token(int j) {
-    return (warp_id() % 2 * kTokenFragments + j) * kFragmentRows;
-  }
-  GPU_INLINE size_t token(int offset) const {
-    return groups_.source(min(bundle_.first + offset, bundle_.end - 1));
-  }
-
-  GPU_INLINE void copy_tokens(int index) const {
+  GPU_INLINE void copy_tokens(unsigned index, unsigned input) const {
     const Stage to = stage(index);
-    constexpr int kChunks = kRowBytes / kChunkBytes;
-    const auto* values = Tile::kQuantised ? reinterpret_cast<const uint8_t*>(bytes_.values)
-                                          : reinterpret_cast<const uint8_t*>(x_.values);
-    const int row_bytes = x_.stride * (kRowBytes / kTileCols);
-    const int input = first_tile_ + index;
+    const auto* values = kBytes ? reinterpret_cast<const uint8_t*>(bytes_.values)
+                                : reinterpret_cast<const uint8_t*>(x_.values);
+    const uint32_t row_bytes = x_.stride * (kRowBytes / kTileCols);
+    const int chunk = threadIdx.x % Sources::kChunks;
 #pragma unroll
-    for (int first = 0; first < kTokens * kChunks; first += kThreads) {
-      const int item = first + threadIdx.x;
-      if (kTokens * kChunks % kThreads != 0 && item >= kTokens * kChunks) break;
-      copy_async(to.tokens.at(item / kChunks, item % kChunks),
-                 values + token(item / kChunks) * row_bytes + input * kRowBytes +
-                     item % kChunks * kChunkBytes);
+    for (int pass = 0; pass < Sources::kPasses; ++pass) {
+      if (kTokens < Sources::kPassTokens && Sources::token(pass) >= kTokens) break;
+      copy_async(to.tokens.at(Sources::token(pass), chunk),
+                 values + size_t{sources_.of_values[pass]} * row_bytes +
+                     (input * kRowBytes + chunk * kChunkBytes));
     }
-    if (Tile::kQuantised && threadIdx.x < 2 * kTokens) {
-      const int own = threadIdx.x / 2;
+    if (kBytes && (2 * kTokens == kTiledThreads || threadIdx.x < 2 * kTokens)) {
+      const uint32_t source = sources_.of_scales;
       const int half = threadIdx.x % 2;
       copy_word_async(to.token_scales + threadIdx.x,
-                      bytes_.scales + (input * x_.rows + token(own)) * 2 + half, true);
-      if (Tile::kHasOffset && index % kRunTiles == 0)
-        copy_async(
-            run(index).means.at(own, half),
-            bytes_.means + token(own) * bytes_.means_stride() + input * kTileSteps + 8 * half);
+                      bytes_.scales + ((input * x_.rows + source) * 2 + half), true);
+      if (kHasRuns && index % kRunTiles == 0)
+        copy_async(run().means.at(threadIdx.x / 2, half),
+                   bytes_.means + (source * bytes_.means_stride() + input * kTileSteps + 8 * half));
     }
     commit_copies();
   }
 
-  GPU_INLINE void unpack(Tile& tile, int index) const {
+  GPU_INLINE void unpack(Tile& tile, unsigned index) const {
     tile.expand(segment_);
     const Stage to = stage(index);
     const int quad = lane_id() % 4;
@@ -148,19 +193,19 @@ class TiledProduct {
       const int row = warp_id() * kTileRows + lane_id() / 4 * 2 + side;
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step) {
-        if constexpr (Tile::kQuantised) {
+        if constexpr (kBytes) {
           store(to.weights.at(row, step) + 4 * quad, tile.levels(step, side, segment_));
         } else {
           store(to.weights.at(row, 2 * step) + 4 * quad, tile.halves(step, side, 0, segment_));
           store(to.weights.at(row, 2 * step + 1) + 4 * quad, tile.halves(step, side, 1, segment_));
         }
       }
-      if constexpr (Tile::kQuantised) unpack_factors(tile, index, row, side);
+      if constexpr (kBytes) unpack_factors(tile, index, row, side);
     }
   }
 
   // Each of a row's four lanes takes one step.
-  GPU_INLINE static void unpack_factors(const Tile& tile, int index, int row, int side) {
+  GPU_INLINE static void unpack_factors(const Tile& tile, unsigned index, int row, int side) {
     const int step = lane_id() % 4;
     Affine own = tile.affine(0, side);
 #pragma unroll
@@ -169,7 +214,9 @@ class TiledProduct {
       own = {step >= first ? later.scale : own.scale, step >= first ? later.offset : own.offset};
     }
     const float scale = __half2float(own.scale);
-    stage(index).weight_scales[step * kPanelRows + row] = {scale, -kBias * scale};
+    if (step % Tile::kScaleSteps == 0)
+      stage(index).weight_scales[step / Tile::kScaleSteps * kPanelRows + row] = {scale,
+                                                                                 -kBias * scale};
     if constexpr (Tile::kHasOffset) {
       const uint16_t offset = to_half(kStepCols * __half2float(own.offset));
       // A run's first tile fills all of its columns, so that none is NaN if the run ends early.
@@ -177,137 +224,142 @@ class TiledProduct {
 #pragma unroll
       for (int i = 0; i < kRunTiles; ++i)
         if (place == 0 || place == i)
-          store(run(index).offsets.at(row, i / 2) + 2 * (i % 2 * kTileSteps + step), offset);
+          store(run().offsets.at(row, i / 2) + 2 * (i % 2 * kTileSteps + step), offset);
     }
   }
 
-  template <int kBytes>
-  GPU_INLINE void multiply_halves(SharedTile<kBytes> rows, SharedTile<kBytes> tokens) {
-#pragma unroll
-    for (int chunk = 0; chunk < kBytes / kChunkBytes; chunk += 2) {
+  template <int kSize>
+  GPU_INLINE void multiply_halves(SharedTile<kSize> rows, SharedTile<kSize> tokens) {
+#pragma unroll 2
+    for (int chunk = 0; chunk < kSize / kChunkBytes; chunk += 2) {
       Fragment right[kRowFragments];
 #pragma unroll
-      for (int i = 0; i < kRowFragments; ++i) right[i] = Unit::load_right(rows, warp_row(i), chunk);
+      for (int i = 0; i < kRowFragments; ++i)
+        right[i] = Unit::load_right(rows, Results::row(i), chunk);
 #pragma unroll
       for (int j = 0; j < kTokenFragments; ++j) {
-        const Fragment left = Unit::load_left(tokens, warp_token(j), chunk);
+        const Fragment left = Unit::load_left(tokens, Results::token(j), chunk);
 #pragma unroll
-        for (int i = 0; i < kRowFragments; ++i) Unit::multiply(sums_[i][j], left, right[i]);
+        for (int i = 0; i < kRowFragments; ++i) Unit::multiply(sums_.of[i][j], left, right[i]);
       }
     }
   }
 
   GPU_INLINE void multiply_bytes(const Stage& from) {
-#pragma unroll
-    for (int chunk = 0; chunk < kTileSteps; chunk += 2) {
-      Fragment weights[kRowFragments], tokens[kTokenFragments];
+#pragma unroll 1
+    for (int group = 0; group < kTileSteps / 2; ++group) {
+      Fragment weights[kRowFragments];
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i)
-        weights[i] = Unit::load_right(from.weights, warp_row(i), chunk);
+        weights[i] = Unit::load_right(from.weights, Results::row(i), 2 * group);
 #pragma unroll
-      for (int j = 0; j < kTokenFragments; ++j)
-        tokens[j] = Unit::load_left(from.tokens, warp_token(j), chunk);
+      for (int part = 0; part < kRowScales / 2; ++part) multiply_part(from, group, part, weights);
+    }
+  }
+
+  // The steps of a group that share a scale.
+  GPU_INLINE void multiply_part(const Stage& from, int group, int part,
+                                const Fragment (&weights)[kRowFragments]) {
+    const float2* scales = from.weight_scales + (group * kRowScales / 2 + part) * kPanelRows;
+    float2 of_row[kRowFragments][kLaneSums];
 #pragma unroll
-      for (int step = chunk; step < chunk + 2; step += Tile::kScaleSteps) {
+    for (int n = 0; n < kRowFragments * kLaneSums; n += 2) {
+      const int i = n / kLaneSums, e = n % kLaneSums;
+      const auto two = load<float4>(scales + Results::row(i) + Unit::col(e));
+      of_row[i][e] = {two.x, two.y};
+      of_row[i][e + 1] = {two.z, two.w};
+    }
 #pragma unroll
-        for (int i = 0; i < kRowFragments; ++i) multiply_group(from, step, i, tokens, weights[i]);
+    for (int j = 0; j < kTokenFragments; ++j) {
+      const Fragment tokens = Unit::load_left(from.tokens, Results::token(j), 2 * group);
+#pragma unroll
+      for (int i = 0; i < kRowFragments; ++i) {
+        Sums<int> dots;
+#pragma unroll
+        for (int& dot : dots.at) dot = kBiasBits;
+        if constexpr (Tile::kScaleSteps == 2)
+          Unit::multiply_bytes(dots, tokens, weights[i]);
+        else
+          Unit::multiply_chunk(dots, tokens, weights[i], part);
+        add_scaled(dots, of_row[i], from.token_scales + 2 * Results::token(j) + group,
+                   sums_.of[i][j]);
       }
     }
   }
 
-  // The steps from `step` on that share a scale, for the warp's row fragment i.
-  GPU_INLINE void multiply_group(const Stage& from, int step, int i,
-                                 const Fragment (&tokens)[kTokenFragments],
-                                 const Fragment& weights) {
-    float2 of_row[kLaneSums];
+  GPU_INLINE static void add_scaled(const Sums<int>& dots, const float2 (&of_row)[kLaneSums],
+                                    const float* of_token, Sums<float>& sums) {
 #pragma unroll
-    for (int e = 0; e < kLaneSums; e += 2) {
-      const auto two =
-          load<float4>(from.weight_scales + step * kPanelRows + warp_row(i) + Unit::col(e));
-      of_row[e] = {two.x, two.y};
-      of_row[e + 1] = {two.z, two.w};
+    for (int e = 0; e < kLaneSums; ++e) {
+      // An f16 scale times kBias is exact, so this FMA gives scale * dot with one rounding.
+      const float scaled = fmaf(bits_as<float>(dots.at[e]), of_row[e].x, of_row[e].y);
+      sums.at[e] = fmaf(scaled, of_token[2 * Unit::row(e)], sums.at[e]);
     }
 #pragma unroll
-    for (int j = 0; j < kTokenFragments; ++j) {
-      Sums<int> dots;
-#pragma unroll
-      for (int& dot : dots.at) dot = kBiasBits;
-      if constexpr (Tile::kScaleSteps == 2)
-        Unit::multiply_bytes(dots, tokens[j], weights);
-      else
-        Unit::multiply_chunk(dots, tokens[j], weights, step % 2);
-#pragma unroll
-      for (int e = 0; e < kLaneSums; ++e) {
-        // An f16 scale times kBias is exact, so this FMA gives scale * dot with one rounding.
-        const float scaled = fmaf(bits_as<float>(dots.at[e]), of_row[e].x, of_row[e].y);
-        const float scale = from.token_scales[2 * (warp_token(j) + Unit::row(e)) + step / 2];
-        sums_[i][j].at[e] = fmaf(scaled, scale, sums_[i][j].at[e]);
-      }
-#pragma unroll
-      for (float& sum : sums_[i][j].at) sum = pinned(sum);
-    }
-  }
-
-  GPU_INLINE void finish(const Output& out) const {
-    constexpr int kPairs = kLaneSums / 2;
-#pragma unroll
-    for (int j = 0; j < kTokenFragments; ++j) {
-      float2 pairs[kRowFragments * kPairs];
-#pragma unroll
-      for (int n = 0; n < kRowFragments * kPairs; ++n)
-        pairs[n] = {sums_[n / kPairs][j].at[n % kPairs * 2],
-                    sums_[n / kPairs][j].at[n % kPairs * 2 + 1]};
-      const Place origin{bundle_.first + warp_token(j) + Unit::row(0),
-                         static_cast<int>(blockIdx.y) * kPanelRows + warp_row(0) + Unit::col(0)};
-      emit(units_of(groups_, x_, bundle_), segment_, out, pairs, origin, [](int n) {
-        const int e = n % kPairs * 2;
-        return Place{Unit::row(e) - Unit::row(0),
-                     n / kPairs * kFragmentRows + Unit::col(e) - Unit::col(0)};
-      });
-    }
+    for (float& sum : sums.at) sum = pinned(sum);
   }
 
   const HalfRows& x_;
   const ByteRows& bytes_;
   const Segment& segment_;
-  const Grouping& groups_;
-  const Bundle bundle_;
-  const int first_tile_;  // Of the input.
-  Sums<float> sums_[kRowFragments][kTokenFragments] = {};
+  const Sources& sources_;
+  Results& sums_;
 };
 
-template <class Unit, class Tile, int kTokens>
-__global__ void __launch_bounds__(kPanelRows / kTileRows * kWarp)
+// HIP reads the second bound as waves on each SIMD.
+#ifdef TESSERA_HIP
+#define TILED_BOUNDS(blocks) __launch_bounds__(kTiledThreads)
+#else
+#define TILED_BOUNDS(blocks) __launch_bounds__(kTiledThreads, blocks)
+#endif
+
+template <class Unit, bool kBytes, int kTokens>
+__global__ void TILED_BOUNDS(kTokens == kNarrowTileTokens ? 3 : 2)
     tiled_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out, Grouping groups) {
   const Bundle bundle = bundle_at<kTokens>(groups, x, blockIdx.x);
   if (bundle.first == bundle.end) return;
-  TiledProduct<Unit, Tile, kTokens>(x, bytes, segment, groups, bundle).compute(out);
+  const TiledSources<kBytes, kTokens> sources(groups, bundle);
+  const uint8_t* strip = segment.strip(bundle.expert * segment.strips() +
+                                       blockIdx.y * (kPanelRows / kTileRows) + warp_id());
+  const int first_tile = segment.input_tile(blockIdx.y);
+  TiledSums<Unit, kTokens> sums;
+  with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
+    using Tile = typename decltype(tag)::Type;
+    if constexpr (Tile::kQuantised || !kBytes)
+      TiledProduct<Unit, Tile, kBytes, kTokens>(x, bytes, segment, sources, sums)
+          .compute(strip, first_tile);
+  });
+  sums.finish(units_of(groups, x, bundle), segment, out, bundle.first);
 }
 
-template <class Unit, int kTokens>
+template <class Unit, bool kBytes, int kTokens>
 void launch_tiled(Queue& queue, const Product& product, const Grouping& groups,
                   const ByteRows& bytes, const Segment& segment) {
-  with_tile(segment.layout, [&](auto tag) {
-    using Tile = typename decltype(tag)::Type;
-    using Block = TiledProduct<Unit, Tile, kTokens>;
+  const int shared_bytes = with_tile(segment.layout, [&](auto tag) {
+    using Block = TiledProduct<Unit, typename decltype(tag)::Type, kBytes, kTokens>;
     static_assert(Block::kSharedBytes <= Unit::kSharedBytes);
-    const dim3 blocks(count_bundles<kTokens>(groups, product.x), segment.panels());
-    queue.launch(tiled_kernel<Unit, Tile, kTokens>, {blocks, Block::kThreads, Block::kSharedBytes},
-                 product.x, bytes, segment, product.out, groups);
+    return Block::kSharedBytes;
   });
+  const dim3 blocks(count_bundles<kTokens>(groups, product.x), segment.panels());
+  queue.launch(tiled_kernel<Unit, kBytes, kTokens>, {blocks, kTiledThreads, shared_bytes},
+               product.x, bytes, segment, product.out, groups);
 }
 
 template <class Unit>
 void grouped_tiled(Queue& queue, const Product& product, const Grouping& groups) {
-  queue.note(product.quantised() ? "linear/int8-mma" : "linear/f16-mma");
+  constexpr int kWide = Unit::kProductTokens, kNarrow = kNarrowTileTokens;
+  queue.note(product.takes_bytes() ? "linear/int8-mma" : "linear/f16-mma");
   normalise_source(queue, product);
-  const ByteRows bytes = product.quantised() ? quantise(queue, product.x) : ByteRows{};
+  const ByteRows bytes = product.takes_bytes() ? quantise(queue, product.x) : ByteRows{};
   for (const Segment& segment : product.segments) {
     // Small tiles unpack each weight more often, but they fill the card.
     const bool fills = 2 * segment.panels() * (product.x.rows / 96) > queue.multiprocessors;
-    const bool wide = groups.bundles != nullptr ? groups.tokens > kNarrowTileTokens : fills;
-    (wide ? launch_tiled<Unit, Unit::kProductTokens>
-          : launch_tiled<Unit, kNarrowTileTokens>)(queue, product, groups, bytes, segment);
+    const bool wide = groups.bundles != nullptr ? groups.tokens > kNarrow : fills;
+    const auto launch =
+        segment.takes_bytes()
+            ? (wide ? launch_tiled<Unit, true, kWide> : launch_tiled<Unit, true, kNarrow>)
+            : (wide ? launch_tiled<Unit, false, kWide> : launch_tiled<Unit, false, kNarrow>);
+    launch(queue, product, groups, bytes, segment);
   }
 }
 

@@ -10,6 +10,7 @@ namespace tessera::gpu {
 
 std::unique_ptr<GpuMatrix> GpuMatrix::stacked(Device& device, Queue& queue,
                                               std::span<const HostMatrix> parts) {
+  const bool precise = parts.front().precise;
   int total = 0;
   for (const HostMatrix& part : parts) total += part.rows;
   auto matrix = std::make_unique<GpuMatrix>(total, parts.front().cols);
@@ -21,6 +22,7 @@ std::unique_ptr<GpuMatrix> GpuMatrix::stacked(Device& device, Queue& queue,
     while (count < parts.size() && parts[count].type == parts[0].type && rows % kTileRows == 0)
       rows += parts[count++].rows;
     matrix->add_segment(device, parts[0].type, rows);
+    matrix->segments_.back().precise = precise;
     int strip = 0;
     for (const HostMatrix& part : parts.first(count)) {
       fill(device, queue, {&part, 1}, {}, matrix->segments_.back(), strip);

@@ -46,12 +46,15 @@ struct Segment {
   Layout layout = Layout::kF16;
   TensorType type = TensorType::F16;  // The file's.
   uint16_t tile_bytes = 0;  // Some layouts leave out the planes that a type has no use for.
+  bool precise = false;     // HostMatrix::precise
   uint32_t table[4] = {};   // If the type has a table: sixteen levels, each plus 128.
   // In a block-diagonal matrix: the segment's blocks, which are whole panels if there are several,
   // and the tile of the input at which the first one starts.
   int blocks = 1;
   int first_tile = 0;
 
+  // Whether a kernel that can may round the input to int8.
+  constexpr bool takes_bytes() const { return layout != Layout::kF16 && !precise; }
   constexpr int panels() const { return ceil_div(rows, kPanelRows); }
   constexpr int strips() const { return panels() * (kPanelRows / kTileRows); }
   // The tile of the input that meets a panel's first.

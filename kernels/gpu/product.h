@@ -36,9 +36,9 @@ struct Product {
   // If `source.x` has data, `x` is only room for its norm. See normalise_source().
   Normed source;
 
-  bool quantised() const {
+  bool takes_bytes() const {
     for (const Segment& segment : segments)
-      if (segment.layout != Layout::kF16) return true;
+      if (segment.takes_bytes()) return true;
     return false;
   }
 };

@@ -97,7 +97,7 @@ def test_fast_kernels_have_their_instructions(rdna):
     def instruction(kernel):
         if kernel.is_a("dot_strip_kernel"):
             return "v_dot4_i32_iu8"
-        quantised = "QuantisedTile" in kernel.name or ", int>(" in kernel.name
+        quantised = re.search(r"::tiled_kernel<[^,]+, true,|, int>\(", kernel.name)
         return "v_wmma_i32_16x16x16_iu8" if quantised else "v_wmma_f32_16x16x16_f16"
 
     for kernels in rdna:
