@@ -27,10 +27,10 @@ struct TiledSums {
   static constexpr int kRowFragments = 2;
   static constexpr int kTokenFragments = kTokens / 2 / kFragmentRows;
 
-  GPU_INLINE static int row(int i) { return (warp_id() / 2 * kRowFragments + i) * kFragmentRows; }
-  GPU_INLINE static int token(int j) {
-    return (warp_id() % 2 * kTokenFragments + j) * kFragmentRows;
+  GPU_INLINE static int row(int i) {
+    return warp_id() / 2 * (kRowFragments * kFragmentRows) + i * kFragmentRows;
   }
+  GPU_INLINE static int token(int j) { return warp_id() % 2 * (kTokens / 2) + j * kFragmentRows; }
 
   GPU_INLINE void finish(const HalfRows& units, const Segment& segment, const Output& out,
                          int first_token) const {
@@ -101,10 +101,13 @@ class TiledProduct {
   GPU_INLINE void compute(const uint8_t* strip, int first_tile) {
     Tile tile;
     tile.fetch(segment_, strip, 0, lane_id());
+    // No column may be NaN if the first run ends early.
+#pragma unroll
+    for (int i = 0; i < (kHasRuns ? 2 * kRunTiles : 0); ++i) put_offset(i / 2, i % 2, __half{});
     begin_kernel();
     copy_tokens(0, first_tile);
 #pragma unroll 1
-    for (int index = 0; index < segment_.col_tiles; ++index) {
+    for (unsigned index = 0; index < segment_.col_tiles; ++index) {
       unpack(tile, index);
       await_copies<0>();
       __syncthreads();
@@ -168,7 +171,7 @@ class TiledProduct {
 #pragma unroll
     for (int pass = 0; pass < Sources::kPasses; ++pass) {
       if (kTokens < Sources::kPassTokens && Sources::token(pass) >= kTokens) break;
-      copy_async(to.tokens.at(Sources::token(pass), chunk),
+      copy_async(from_row(to.tokens, pass * Sources::kPassTokens).at(Sources::token(0), chunk),
                  values + size_t{sources_.of_values[pass]} * row_bytes +
                      (input * kRowBytes + chunk * kChunkBytes));
     }
@@ -184,48 +187,66 @@ class TiledProduct {
     commit_copies();
   }
 
+  // The same rows from a multiple of 16 on, which leaves the twist as it is. Addresses are then a
+  // lane's own part and a constant.
+  template <int kSize>
+  GPU_INLINE static SharedTile<kSize> from_row(SharedTile<kSize> tile, int row) {
+    return {tile.data + row * kSize};
+  }
+
+  // Where a lane puts a value of its strip, `offset` bytes into the row.
+  template <int kSize>
+  GPU_INLINE static uint8_t* place(SharedTile<kSize> tile, unsigned side, unsigned offset,
+                                   unsigned own_offset) {
+    const unsigned even = threadIdx.x / 4 * 2;
+    const unsigned own = even * kSize + tile.twist(even) * kChunkBytes + own_offset;
+    return tile.data + side * kSize + (own ^ offset ^ tile.twist(side) * kChunkBytes);
+  }
+
   GPU_INLINE void unpack(Tile& tile, unsigned index) const {
     tile.expand(segment_);
-    const Stage to = stage(index);
-    const int quad = lane_id() % 4;
+    const auto put = [&](int side, int chunk, uint32_t word) {
+      store(place(stage(index).weights, side, chunk * kChunkBytes, threadIdx.x % 4 * 4), word);
+    };
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      const int row = warp_id() * kTileRows + lane_id() / 4 * 2 + side;
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step) {
         if constexpr (kBytes) {
-          store(to.weights.at(row, step) + 4 * quad, tile.levels(step, side, segment_));
+          put(side, step, tile.levels(step, side, segment_));
         } else {
-          store(to.weights.at(row, 2 * step) + 4 * quad, tile.halves(step, side, 0, segment_));
-          store(to.weights.at(row, 2 * step + 1) + 4 * quad, tile.halves(step, side, 1, segment_));
+          put(side, 2 * step, tile.halves(step, side, 0, segment_));
+          put(side, 2 * step + 1, tile.halves(step, side, 1, segment_));
         }
       }
-      if constexpr (kBytes) unpack_factors(tile, index, row, side);
     }
+    if constexpr (kBytes) unpack_factors(tile, index);
   }
 
   // Each of a row's four lanes takes one step.
-  GPU_INLINE static void unpack_factors(const Tile& tile, unsigned index, int row, int side) {
-    const int step = lane_id() % 4;
-    Affine own = tile.affine(0, side);
+  GPU_INLINE static void unpack_factors(const Tile& tile, unsigned index) {
+    const unsigned step = threadIdx.x % 4;
+    float scales[2];
 #pragma unroll
-    for (int first = Tile::kScaleSteps; first < kTileSteps; first += Tile::kScaleSteps) {
-      const Affine later = tile.affine(first, side);
-      own = {step >= first ? later.scale : own.scale, step >= first ? later.offset : own.offset};
+    for (int side = 0; side < 2; ++side) {
+      Affine own = tile.affine(0, side);
+#pragma unroll
+      for (int first = Tile::kScaleSteps; first < kTileSteps; first += Tile::kScaleSteps) {
+        const Affine later = tile.affine(first, side);
+        own = {step >= first ? later.scale : own.scale, step >= first ? later.offset : own.offset};
+      }
+      scales[side] = __half2float(own.scale);
+      if constexpr (kHasRuns) put_offset(index, side, __hmul(own.offset, __float2half(kStepCols)));
     }
-    const float scale = __half2float(own.scale);
     if (step % Tile::kScaleSteps == 0)
-      stage(index).weight_scales[step / Tile::kScaleSteps * kPanelRows + row] = {scale,
-                                                                                 -kBias * scale};
-    if constexpr (Tile::kHasOffset) {
-      const uint16_t offset = to_half(kStepCols * __half2float(own.offset));
-      // A run's first tile fills all of its columns, so that none is NaN if the run ends early.
-      const int place = index % kRunTiles;
-#pragma unroll
-      for (int i = 0; i < kRunTiles; ++i)
-        if (place == 0 || place == i)
-          store(run().offsets.at(row, i / 2) + 2 * (i % 2 * kTileSteps + step), offset);
-    }
+      store(
+          stage(index).weight_scales + step / Tile::kScaleSteps * kPanelRows + threadIdx.x / 4 * 2,
+          float4{scales[0], -kBias * scales[0], scales[1], -kBias * scales[1]});
+  }
+
+  GPU_INLINE static void put_offset(unsigned index, int side, __half offset) {
+    store(place(run().offsets, side, index % kRunTiles * kTileSteps * 2, threadIdx.x % 4 * 2),
+          bits_as<uint16_t>(offset));
   }
 
   template <int kSize>
@@ -235,10 +256,10 @@ class TiledProduct {
       Fragment right[kRowFragments];
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i)
-        right[i] = Unit::load_right(rows, Results::row(i), chunk);
+        right[i] = Unit::load_right(from_row(rows, Results::row(i)), 0, chunk);
 #pragma unroll
       for (int j = 0; j < kTokenFragments; ++j) {
-        const Fragment left = Unit::load_left(tokens, Results::token(j), chunk);
+        const Fragment left = Unit::load_left(from_row(tokens, Results::token(j)), 0, chunk);
 #pragma unroll
         for (int i = 0; i < kRowFragments; ++i) Unit::multiply(sums_.of[i][j], left, right[i]);
       }
@@ -251,7 +272,7 @@ class TiledProduct {
       Fragment weights[kRowFragments];
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i)
-        weights[i] = Unit::load_right(from.weights, Results::row(i), 2 * group);
+        weights[i] = Unit::load_right(from_row(from.weights, Results::row(i)), 0, 2 * group);
 #pragma unroll
       for (int part = 0; part < kRowScales / 2; ++part) multiply_part(from, group, part, weights);
     }
@@ -271,7 +292,8 @@ class TiledProduct {
     }
 #pragma unroll
     for (int j = 0; j < kTokenFragments; ++j) {
-      const Fragment tokens = Unit::load_left(from.tokens, Results::token(j), 2 * group);
+      const Fragment tokens =
+          Unit::load_left(from_row(from.tokens, Results::token(j)), 0, 2 * group);
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i) {
         Sums<int> dots;
