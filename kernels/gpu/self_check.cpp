@@ -68,6 +68,8 @@ class Trial {
       product(type, kShortRows, {kernels_.few_tokens + 1, kManyTokens});
     for (const TensorType type : {TensorType::F16, TensorType::Q4_K, TensorType::Q6_K})
       product(type, kTallRows, {kManyTokens});
+    for (const int rows : {kShortRows, kTallRows})
+      product(TensorType::Q4_K, rows, {kManyTokens}, true);
     gated_product(kManyTokens);
   }
 
@@ -110,8 +112,10 @@ class Trial {
   }
   Operand operand(int rows, int cols) const { return {operand_.get(), rows, cols}; }
 
-  void product(TensorType type, int rows, std::initializer_list<int> token_counts) {
-    const HostMatrix host = weights(type, rows);
+  void product(TensorType type, int rows, std::initializer_list<int> token_counts,
+               bool precise = false) {
+    HostMatrix host = weights(type, rows);
+    host.precise = precise;
     const auto matrix = device_.load_matrix({&host, 1});
     for (const int tokens : token_counts) {
       device_.to_operand(inputs(tokens, kCols), operand(tokens, kCols));

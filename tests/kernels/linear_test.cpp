@@ -37,6 +37,12 @@ TEST_CASE("linear: int8 products add no error of their own") {
     Product({{traits.type, 24}}, 4096).check_exactly({1, 9, 40});
 }
 
+TEST_CASE("linear: a precise matrix meets f16 activations on a GPU") {
+  for (const TypeTraits& traits : kTensorTypes)
+    Product({{traits.type, 139}}, 768).precisely().check({1, 7, 129}, Where::kGpus);
+  Product({{Q4_K, 4608}, {Q8_0, 4608}}, 256).precisely().check_normed({1, 200});
+}
+
 TEST_CASE("linear: every count of tokens") {
   Product({{Q4_K, 150}}, 512).check(kTokenCounts);
   Product({{Q6_K, 129}}, 256).check(kTokenCounts);

@@ -115,6 +115,12 @@ class Product {
     return *this;
   }
 
+  Product& precisely() {
+    for (HostMatrix& part : parts_) part.precise = true;
+    name_ += ", precise";
+    return *this;
+  }
+
   // Makes the one part block-diagonal.
   Product& in_blocks(int blocks) {
     blocks_ = blocks;
@@ -300,7 +306,9 @@ class Product {
                                    std::optional<Normed> normed = {}) const {
     target.begin(fmt::format("{}, {} tokens", name_, problem.tokens));
     const bool quantised = std::ranges::any_of(parts_, is_quantised, &HostMatrix::type);
-    auto [kernel, precision] = target.promise().linear(problem.tokens, quantised);
+    const bool precise = target.promise().gpu && parts_[0].precise;
+    auto [kernel, precision] = target.promise().linear(problem.tokens, quantised && !precise);
+    if (precise && kernel == "linear/dot") kernel = "linear/scalar";
     if (exact_) precision = target.promise().operands;
     std::unique_ptr<TestOperand> gated;
     if (op_ == Op::kGated) {

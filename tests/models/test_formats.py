@@ -10,7 +10,22 @@ from logprobs import Tolerance, score
 from bench.synth import build_model, formats, write_gguf
 from bench.synth.rng import Stream
 
-FORMATS = [formats.ROCMFP2, formats.ROCMFP3, formats.ROCMFP4, formats.FP4_FAST, formats.MXFP4]
+FORMATS = [
+    formats.ROCMFP2,
+    formats.ROCMFP3,
+    formats.ROCMFP4,
+    formats.FP4_FAST,
+    formats.MXFP4,
+    formats.Q2_0,
+]
+CODEBOOKS = [
+    formats.IQ1_S,
+    formats.IQ1_M,
+    formats.IQ2_XS,
+    formats.IQ2_S,
+    formats.IQ3_XXS,
+    formats.IQ3_S,
+]
 # Products with quantised weights may round their other operand to 8 bits.
 INT8_OPERANDS = Tolerance(mean=0.05, worst=0.5)
 
@@ -23,7 +38,7 @@ def write_twins(fmt, folder):
             packed.append(tensor)
             plain.append(tensor)
             continue
-        blocks = fmt.random(Stream(1, tensor.name), tensor.weights // 32, tensor.std)
+        blocks = fmt.random(Stream(1, tensor.name), tensor.weights // fmt.block_weights, tensor.std)
         weights = byte_scaled.decode(fmt.name, blocks)
         packed.append(replace(tensor, format=fmt, values=lambda _, data=blocks: data))
         plain.append(replace(tensor, format=formats.F32, values=lambda _, data=weights: data))
@@ -42,10 +57,24 @@ def test_random_blocks_are_centred_with_their_deviation(fmt):
 
 @pytest.mark.parametrize("fmt", FORMATS, ids=lambda fmt: fmt.name)
 def test_a_model_agrees_with_its_decoded_weights(fmt, target, start_server, tmp_path):
-    packed, plain = write_twins(fmt, tmp_path)
+    check_agreement(*write_twins(fmt, tmp_path), target, start_server)
+
+
+@pytest.mark.parametrize("fmt", CODEBOOKS, ids=lambda fmt: fmt.name)
+def test_a_model_with_a_codebook_agrees_with_the_plain_kernels(fmt, target, start_server, tmp_path):
+    """Those read blocks with the decoder that tests/kernels holds to the gguf package's."""
+    model = build_model("tiny-quants")
+    tensors = [t if t.values is not None else replace(t, format=fmt) for t in model.tensors]
+    path = tmp_path / "packed.gguf"
+    write_gguf(replace(model, tensors=tensors), 1, path)
+    check_agreement(path, path, target, start_server)
+
+
+def check_agreement(packed, plain, target, start_server):
     prompt = np.random.RandomState(1).randint(512, size=80).tolist()
     reference = start_server(plain, "--device", "cpu", "--kernels", "scalar", "-c", 256, "-t", 1)
     expected = score(reference, prompt).table
+    assert expected[:, 0].std() > 1, "the weights hardly matter"
     for step in (128, 1):
         server = start_server(packed, *target.flags, "-c", 256, "-ub", step, "-t", 1)
         INT8_OPERANDS.check(f"in steps of {step}", score(server, prompt).table, expected)
