@@ -69,9 +69,11 @@ GPU_INLINE int expert_of_block(const Routing& routing, int row, int slot) {
   return expert;
 }
 
-// The grid is (strips, slot, row). `splits` warps share a strip.
+// The grid is (strips, slot, row). `splits` warps share a strip. A block also brings `down_bytes`
+// of its expert's down rows into the cache, since the next kernel cannot know them so early.
 template <class Dot>
-__global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise p, int splits) {
+__global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks)
+    pairwise_up_kernel(Pairwise p, int splits, int down_bytes) {
   __shared__ WarpSums<kUpWarps> warp_sums;
   const Segment& segment = p.gate_up;
   const int row = blockIdx.z;
@@ -83,10 +85,12 @@ __global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise
   if (expert == kMostExperts) return;  // It is on another device.
   const uint8_t* strip =
       segment.strip(expert * segment.strips() + first_strip + warp_id() / splits);
-  constexpr int kAheadBytes = 5 << 10;
+  constexpr int kAheadBytes = 6 << 10;
   prefetch_range(strip, min(segment.strip_bytes, splits * kAheadBytes), split * kWarp + lane_id(),
                  splits * kWarp);
   const float unit = token.finish();
+  prefetch_range(p.down.strip(expert * p.down.strips()) + blockIdx.x * down_bytes, down_bytes,
+                 threadIdx.x, kUpWarps * kWarp);
 
   float sums[2] = {};
   with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
@@ -155,9 +159,13 @@ void mix_pairwise(Queue& queue, const Pairwise& p) {
   while (splits > 1 &&
          splits * panels * routes.rows * routes.used > kUpBlocks * queue.multiprocessors)
     splits /= 2;
+  // The cards that overlap kernels all have room for this much in their L2.
+  constexpr size_t kCachedBytes = 8 << 20;
+  const size_t down_bytes = static_cast<size_t>(p.down.strips()) * p.down.strip_bytes;
+  const bool cached = queue.overlap && down_bytes * routes.rows * routes.used <= kCachedBytes;
   queue.launch(pairwise_up_kernel<Dot>,
                {dim3(splits * panels, routes.used, routes.rows), kUpWarps * kWarp, 2 * p.x.stride},
-               p, splits);
+               p, splits, cached ? static_cast<int>(down_bytes / (splits * panels)) : 0);
   const int strips = ceil_div(p.down.rows, kTileRows);
   const int warps = strips * routes.rows <= queue.multiprocessors ? kDownWarps : kDownWarps / 2;
   queue.launch(pairwise_down_kernel<Dot>, {dim3(strips, routes.rows), warps * kWarp}, p);
