@@ -64,9 +64,9 @@ class DeltaOps {
 
   // Of the room that run() needs for batches of up to so many rows and spans. Grows with both.
   virtual size_t room_bytes(DeltaShape shape, int rows, int spans) const = 0;
-  // Advances each span's state, writes its saves, and gives `out`, value_width() wide. A layer's
-  // state starts on a multiple of 16 bytes. `room` holds nothing between calls. The batch may have
-  // any HeadShape.
+  // Advances each span's state, writes its saves, and gives `out`, value_width() wide. Nothing else
+  // may write that state after the batch's assign(). It starts on a multiple of 16 bytes, as do the
+  // weights and `room`, which holds nothing between calls. The batch may have any HeadShape.
   virtual void run(const DeltaNet& net, const DeltaInputs& inputs, StateLayer state,
                    const Batch& batch, void* room, Operand out) = 0;
 };

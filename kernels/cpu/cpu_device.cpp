@@ -13,6 +13,7 @@
 
 #include "kernels/cpu/block_selection.h"
 #include "kernels/cpu/compressor.h"
+#include "kernels/cpu/delta.h"
 #include "kernels/cpu/experts.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/kernel_set.h"
@@ -57,6 +58,7 @@ class CpuDevice final : public Device {
              .kernels = options.kernels,
              .total_memory = Host().total_memory()};
     compressor_ = compressor_ops(context_, *kernels_, options.kernels != "scalar");
+    delta_ = delta_ops(context_, *kernels_, options.kernels != "scalar");
     blocks_ = block_ops(context_, *kernels_, *compressor_);
   }
 

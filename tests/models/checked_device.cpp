@@ -8,6 +8,7 @@
 
 #include "kernels/block_selection.h"
 #include "kernels/compressor.h"
+#include "kernels/delta.h"
 #include "kernels/experts.h"
 #include "kernels/gated_streams.h"
 #include "kernels/streams.h"
@@ -83,6 +84,8 @@ class Register {
     check(x.turns, x.heads, x.queries, x.index_heads, x.index_queries);
   }
   void own(const Indexer& x) const { check(x.queries, x.weights, x.cache); }
+  void own(const DeltaNet& x) const { check(x.conv, x.decay_rate, x.decay_bias, x.norm); }
+  void own(const DeltaInputs& x) const { check(x.qkv, x.z, x.alpha, x.beta); }
   void own(const BlockIndexer& x) const { check(x.query_norm, x.key_norm, x.frequencies); }
 
   std::map<uintptr_t, uintptr_t> ends_;
@@ -95,6 +98,7 @@ class CheckedDevice final : public Device,
                             StreamOps,
                             GatedStreamOps,
                             CompressorOps,
+                            DeltaOps,
                             BlockOps {
  public:
   CheckedDevice(std::unique_ptr<Device> device, Faults& faults)
@@ -145,7 +149,7 @@ class CheckedDevice final : public Device,
   ExpertOps& experts() override { return *this; }
   StreamOps& streams() override { return *this; }
   CompressorOps& compressor() override { return *this; }
-  DeltaOps& delta() override { return device_->delta(); }
+  DeltaOps& delta() override { return *this; }
   BlockOps& blocks() override { return *this; }
 
   void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
@@ -245,6 +249,14 @@ class CheckedDevice final : public Device,
   }
   void select(const Indexer& indexer, const Batch& batch, int32_t* rows, int32_t* counts) override {
     on(indexer, batch, rows, counts).compressor().select(indexer, batch, rows, counts);
+  }
+
+  size_t room_bytes(DeltaShape shape, int rows, int spans) const override {
+    return device_->delta().room_bytes(shape, rows, spans);
+  }
+  void run(const DeltaNet& net, const DeltaInputs& inputs, StateLayer state, const Batch& batch,
+           void* room, Operand out) override {
+    on(net, inputs, state.data, batch, room, out).delta().run(net, inputs, state, batch, room, out);
   }
 
   void pool_keys(const BlockIndexer& indexer, Slice raw_keys, const Batch& batch, StateLayer state,
