@@ -60,9 +60,9 @@ class Gemma4 final : public Family {
   Tensor layer(Step& s, int index, Tensor x) const override {
     const auto& [attention, ffn, injection, scale] = model_.layers[index];
     const Tensor qkv = s.project(s.rms_norm(x, attention.norm), *attention.qkv);
-    const Operand q = s.rotate_and_cache(qkv, attention.heads);
+    const Operand heads = s.rotate_and_attend(qkv, attention.heads, {.scale = 1});
     if (!s.output_is_needed()) return x;
-    const Tensor attended = s.project(s.attention(q, {.scale = 1}), *attention.out);
+    const Tensor attended = s.project(heads, *attention.out);
     x = s.needed_rows(s.add_normed(x, attended, attention.post_norm));
 
     Tensor y = s.project(s.gated_linear(s.rms_norm(x, ffn.norm), *ffn.gate_up), *ffn.down);

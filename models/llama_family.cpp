@@ -136,10 +136,10 @@ class Llama final : public Family {
   Tensor layer(Step& s, int index, Tensor x) const override {
     const Layer& w = layers_[index];
     const Tensor qkv = s.project(s.rms_norm(x, w.attention_norm), *w.qkv);
-    const Operand q = s.rotate_and_cache(qkv, w.heads);
-    if (!s.output_is_needed()) return x;
     const float scale = 1 / std::sqrt(static_cast<float>(heads_.size));
-    s.add_projection(x, s.attention(q, {scale}), *w.attention_out);
+    const Operand heads = s.rotate_and_attend(qkv, w.heads, {scale});
+    if (!s.output_is_needed()) return x;
+    s.add_projection(x, heads, *w.attention_out);
 
     x = s.needed_rows(x);
     const Normed h = s.rms_norm(x, w.ffn_norm);

@@ -18,6 +18,17 @@ Tensor tensor_in(const Buffer& buffer, int rows, int cols) {
 
 bool same(Tensor a, Tensor b) { return a.data == b.data && a.rows == b.rows && a.cols == b.cols; }
 
+HeadTransform on_device(const HeadWeights& heads) {
+  return {.bias = address_of(heads.bias),
+          .q_norm = heads.q_norm.on_device(),
+          .k_norm = heads.k_norm.on_device(),
+          .v_norm = heads.v_norm.on_device(),
+          .frequencies = address_of(heads.frequencies),
+          .pairs = heads.pairs,
+          .rope_gain = heads.rope_gain,
+          .unrotated = heads.unrotated};
+}
+
 }  // namespace
 
 Step::Step(Device& device, const ModelShape& shape, const Workspace& workspace,
@@ -104,23 +115,28 @@ Operand Step::activate(Tensor gate, Slice up, Activation activation) {
 }
 
 Operand Step::rotate_and_cache(Slice qkv, const HeadWeights& heads) {
-  const HeadTransform transform{.bias = address_of(heads.bias),
-                                .q_norm = heads.q_norm.on_device(),
-                                .k_norm = heads.k_norm.on_device(),
-                                .v_norm = heads.v_norm.on_device(),
-                                .frequencies = address_of(heads.frequencies),
-                                .pairs = heads.pairs,
-                                .rope_gain = heads.rope_gain,
-                                .unrotated = heads.unrotated};
   const HeadShape shape = shape_.attention[attention_index()];
   const Operand queries = new_operand(qkv.rows, shape.heads * shape.size);
-  device().rotate_and_cache(qkv, transform, batch(), cache(), queries);
+  device().rotate_and_cache(qkv, on_device(heads), batch(), cache(), queries);
   return queries;
 }
 
 Operand Step::attention(Operand queries, const AttentionOptions& options) {
   const Operand out = new_operand(queries.rows, queries.cols);
   device().attention(queries, options, batch(), cache(), out);
+  return out;
+}
+
+Operand Step::rotate_and_attend(Slice qkv, const HeadWeights& heads,
+                                const AttentionOptions& options) {
+  if (!output_is_needed()) {
+    rotate_and_cache(qkv, heads);
+    return {};
+  }
+  const HeadShape shape = shape_.attention[attention_index()];
+  const Operand queries = new_operand(qkv.rows, shape.heads * shape.size);
+  const Operand out = new_operand(queries.rows, queries.cols);
+  device().rotate_and_attend(qkv, on_device(heads), options, batch(), cache(), queries, out);
   return out;
 }
 

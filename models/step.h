@@ -69,6 +69,8 @@ class Step {
   Operand activate(Tensor gate, Slice up, Activation activation);
   Operand rotate_and_cache(Slice qkv, const HeadWeights& heads);  // Gives the queries.
   Operand attention(Operand queries, const AttentionOptions& options);
+  // Both. It gives nothing unless output_is_needed().
+  Operand rotate_and_attend(Slice qkv, const HeadWeights& heads, const AttentionOptions& options);
   Tensor logits(const Normed& x, const MatrixWeight& w);
   Tensor soft_cap(Tensor x, float cap);  // In place.
 

@@ -72,6 +72,19 @@ class KeyList {
   int row_, in_window_, count_;
 };
 
+// Writes sixteen codes of a Q8_0 cache as two chunks of f16.
+GPU_INLINE void expand_codes(Words<4> codes, __half scale, uint8_t* first, uint8_t* second) {
+  Words<4> halves[2];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const __half2 levels = biased_halves(codes.at[i / 2] ^ 0x80808080, i % 2 * 2, i % 2 * 2 + 1);
+    halves[i / 4].at[i % 4] =
+        bits_as<uint32_t>(__hmul2(minus(levels, 1024 + 128), __half2half2(scale)));
+  }
+  store(first, halves[0]);
+  store(second, halves[1]);
+}
+
 // A key is hidden from a query unless it is less than this far behind it, as an unsigned number.
 GPU_INLINE unsigned reach(const HeadShape& shape) {
   return shape.window > 0 ? shape.window : INT32_MAX;

@@ -16,6 +16,12 @@ namespace tessera::gpu {
 // A partial result: the unnormalised output, the largest score (base 2) and the sum of weights.
 constexpr int partial_floats(int head_size) { return head_size + 4; }
 
+// What Device::rotate_and_cache() makes queries, keys and values from.
+struct Rotation {
+  Slice qkv;
+  HeadTransform transform;
+};
+
 struct Attention {
   BatchView batch;
   HalfRows queries;
@@ -25,6 +31,8 @@ struct Attention {
   float log2_scale = 0;  // The scale of the scores, times log2(e).
   unsigned long long* key_tiles_loaded = nullptr;
   int token_splits = 0;  // With a selection and few tokens: the splits of each narrow tile.
+  // If it has data, every span is one token, and the matrix units' split kernel does this first.
+  Rotation rotation;
 
   constexpr bool selects() const { return options.selected.cache.keys != nullptr; }
   // With a selection: how many tiles there are, if each has up to so many heads of one token.

@@ -1,10 +1,11 @@
 // The two ways in which attention_tiled.cuh's blocks come by their keys, `Shape::kKeys` a round.
 //
-//   tile_of(a, index)         The block's queries. It and prefetch_first() may come before
-//   await_inputs(). begin(), end()            Its rounds. copy(round, values, to)   Starts the
-//   block's copies; prepare() follows once a thread's are done. masks(round)              Whether
-//   some key of the round is hidden from some query. last_key(query), reach()  A query sees `reach`
-//   keys, up to that one.
+//   kPlanned                  Whether the keys are known before await_inputs().
+//   tile_of(a, index)         The block's queries, which always are.
+//   begin(), end()            Its rounds.
+//   copy(round, values, to)   Starts the copies; prepare() follows once a thread's are done.
+//   masks(round)              Whether some key of the round is hidden from some query.
+//   last_key(query), reach()  A query sees `reach` keys, up to that one.
 #pragma once
 
 #include "kernels/gpu/attention.cuh"
@@ -30,6 +31,7 @@ class PagedKeys {
   static constexpr int kPageRounds = kPageTokens / kKeys;
 
  public:
+  static constexpr bool kPlanned = true;
   static constexpr bool kValuesAreKeys = false;
   static constexpr int kTileBlocks = Shape::kSplit ? 1 : kWideQueries / Shape::kQueries;
   static constexpr int kSharedBytes = 0;
@@ -44,25 +46,29 @@ class PagedKeys {
     return tile;
   }
 
-  GPU_INLINE static void prefetch_first(const Attention& a, const QueryTile& tile, int kv_head) {
+  GPU_INLINE void prefetch_first() const {
     for (const bool values : {false, true}) {
-      const CacheBlock first = PagedKeys(a, tile, 0, kv_head).block(tile.begin, values);
+      const CacheBlock first = block(tile_.begin, values);
       for (int byte = 128 * threadIdx.x; byte < first.bytes(); byte += 128 * Shape::kThreads)
         prefetch(first.data + byte);
     }
   }
 
   GPU_INLINE PagedKeys(const Attention& a, const QueryTile& tile, int /*index*/, int kv_head)
-      : a_(a), tile_(tile), kv_head_(kv_head) {}
+      : a_(a),
+        tile_(tile),
+        kv_head_(kv_head),
+        first_clear_(ceil_div(first_key(last_key(tile.queries - 1), a.batch.shape.window), kKeys)),
+        end_clear_((last_key(0) + 1) / kKeys) {}
 
+  GPU_INLINE KvLayer cache() const {
+    return kQuantised ? a_.cache : KvLayer{a_.cache.keys, a_.cache.values};
+  }
   GPU_INLINE int begin() const { return tile_.begin * kPageRounds; }
   GPU_INLINE int end() const { return tile_.end * kPageRounds; }
   GPU_INLINE int last_key(int query) const { return a_.position(tile_, query); }
   GPU_INLINE unsigned reach() const { return gpu::reach(a_.batch.shape); }
-  GPU_INLINE bool masks(int round) const {
-    return (round + 1) * kKeys - 1 > last_key(0) ||
-           round * kKeys < first_key(last_key(tile_.queries - 1), a_.batch.shape.window);
-  }
+  GPU_INLINE bool masks(int round) const { return round < first_clear_ || round >= end_clear_; }
 
   // Sixteen codes and their scale go where their halves will be, so prepare() needs no barrier.
   GPU_INLINE void copy(int round, bool values, Tile to) const {
@@ -88,24 +94,15 @@ class PagedKeys {
   GPU_INLINE void prepare(bool values, Tile tile) const {
     if (!quantised(values)) return;
     each_run<Shape, 2>([&](int key, int chunk) {
-      const auto codes = load<Words<4>>(tile.at(key, chunk));
-      const __half2 scale = __half2half2(load<__half>(tile.at(key, chunk + 1) + chunk / 4 % 2 * 2));
-      Words<4> halves[2];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const __half2 levels =
-            biased_halves(codes.at[i / 2] ^ 0x80808080, i % 2 * 2, i % 2 * 2 + 1);
-        halves[i / 4].at[i % 4] = bits_as<uint32_t>(__hmul2(minus(levels, 1024 + 128), scale));
-      }
-      store(tile.at(key, chunk), halves[0]);
-      store(tile.at(key, chunk + 1), halves[1]);
+      expand_codes(load<Words<4>>(tile.at(key, chunk)),
+                   load<__half>(tile.at(key, chunk + 1) + chunk / 4 % 2 * 2), tile.at(key, chunk),
+                   tile.at(key, chunk + 1));
     });
   }
 
  private:
   GPU_INLINE CacheBlock block(int key_tile, bool values) const {
-    const KvLayer cache = kQuantised ? a_.cache : KvLayer{a_.cache.keys, a_.cache.values};
-    return {cache,
+    return {cache(),
             values,
             {0, a_.batch.shape.kv_heads, Shape::kSize},
             a_.batch.pages[tile_.page_table + key_tile],
@@ -119,6 +116,7 @@ class PagedKeys {
   const Attention& a_;
   const QueryTile& tile_;
   const int kv_head_;
+  const int first_clear_, end_clear_;  // The rounds that every query sees whole.
 };
 
 // One token's KeyList, of f16 rows that are key and value at once.
@@ -131,6 +129,7 @@ class ListedKeys {
   static_assert(!Shape::kSplit || KeyList::kRun % kKeys == 0);
 
  public:
+  static constexpr bool kPlanned = false;
   static constexpr bool kValuesAreKeys = true;
   static constexpr int kTileBlocks = 1;
   static constexpr int kSharedBytes = Shape::kThreads * sizeof(void*);
@@ -138,8 +137,6 @@ class ListedKeys {
   GPU_INLINE static QueryTile tile_of(const Attention& a, int index) {
     return token_tile(a.batch, Shape::kSplit ? index / a.token_splits : index, Shape::kQueries);
   }
-
-  GPU_INLINE static void prefetch_first(const Attention&, const QueryTile&, int /*kv_head*/) {}
 
   GPU_INLINE ListedKeys(const Attention& a, const QueryTile& tile, int index, int kv_head)
       : list_(a, tile), kv_head_(kv_head), end_(ceil_div(list_.count(), kKeys)) {

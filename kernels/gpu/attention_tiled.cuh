@@ -4,7 +4,8 @@
 // Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256, 512}; groups of any size.
 // Work      One block for each query tile and KV head. Wide: its warps share up to 128 queries.
 //           Split: they share each round's keys for up to 16 queries. Keys and values take turns
-//           through a ring of buffers.
+//           through a ring of buffers. With Attention::rotation a split makes its own queries, and
+//           the last one caches the token.
 //           At D = 512 no warp can hold a result, so a *team* of warps cuts the head into slices.
 //           Each keeps its slice of the queries and of the result in registers, and they add up
 //           their scores through shared memory, at a barrier that the ring needs anyway.
@@ -17,6 +18,7 @@
 
 #include "kernels/gpu/attention_keys.cuh"
 #include "kernels/gpu/kernel_set.h"
+#include "kernels/gpu/rope.cuh"
 
 namespace tessera::gpu {
 
@@ -80,12 +82,33 @@ class TiledAttention {
   GPU_INLINE void run() {
     start_next_kernel();
     if (tile_.queries <= 0) return await_inputs();
-    if (kSplit) Keys::prefetch_first(a_, tile_, kv_head_);
-    await_inputs();
-    const Keys keys(a_, tile_, index_, kv_head_);
-    if (kSplit && keys.begin() >= keys.end()) return;
-    start(keys);
+    if constexpr (kSplit && Keys::kPlanned) {
+      const Keys keys(a_, tile_, index_, kv_head_);
+      if (a_.rotation.qkv.data != nullptr) {
+        start_from_projections(keys);
+      } else {
+        keys.prefetch_first();
+        await_inputs();
+        start(keys);
+      }
+      attend(keys);
+    } else {
+      await_inputs();
+      const Keys keys(a_, tile_, index_, kv_head_);
+      if (kSplit && keys.begin() >= keys.end()) return;
+      start(keys);
+      attend(keys);
+    }
+  }
 
+ private:
+  using Scores = Sums<float>[kRowTiles][kKeyTiles];
+  using Fragment = typename Unit::Fragment;
+
+  GPU_INLINE void attend(const Keys& keys) {
+    if constexpr (kSlices > 1 && !Shape::kQueriesInRing) hold_queries<kBuffers - 1>();
+#pragma unroll
+    for (float& best : best_) best = kNoScore;
     for (int round = keys.begin(); round < keys.end(); ++round) {
       Sums<float> scores[kRowTiles][kKeyTiles] = {};
       score(await_turn(keys, round, false), scores);
@@ -103,10 +126,6 @@ class TiledAttention {
     else
       write_output();
   }
-
- private:
-  using Scores = Sums<float>[kRowTiles][kKeyTiles];
-  using Fragment = typename Unit::Fragment;
 
   GPU_INLINE static Tile queries() { return {dynamic_shared()}; }
   GPU_INLINE static Tile buffer(unsigned round, bool values) {
@@ -133,12 +152,43 @@ class TiledAttention {
       hold_queries<0>();
       __syncthreads();
     }
+    fill_ring(keys);
+  }
+
+  GPU_INLINE static void fill_ring(const Keys& keys) {
 #pragma unroll
     for (int turn = 0; turn < kBuffers - 1; ++turn)
       copy_turn(keys, keys.begin() + turn / kTurns, turn % kTurns);
-    if constexpr (kSlices > 1 && !Shape::kQueriesInRing) hold_queries<kBuffers - 1>();
-#pragma unroll
-    for (float& best : best_) best = kNoScore;
+  }
+
+  // Earlier steps wrote all pages but the last, so they are copied while the kernel before runs.
+  GPU_INLINE void start_from_projections(const Keys& keys) const {
+    constexpr int kWarps = kThreads / kWarp;
+    const HeadRotor<kSize> rotor(a_.rotation, a_.batch, tile_.span_row);
+    const HeadShape& shape = a_.batch.shape;
+    const int kv_parts = (rotor.end(a_.cache) - shape.heads) / shape.kv_heads;
+    const bool is_last = tile_.end * kPageTokens >= tile_.length;
+    const int count = tile_.queries + (is_last ? kv_parts : 0);
+    const int first_head = a_.head_index(tile_, kv_head_, 0);
+    const auto head_of = [&](int index) {
+      const int part = min(index, count - 1) - tile_.queries;
+      return part < 0 ? first_head + tile_.queries + part
+                      : shape.heads + part * shape.kv_heads + kv_head_;
+    };
+    const bool early = kv_parts > 0 && !is_last;
+    early ? fill_ring(keys) : keys.prefetch_first();
+    await_inputs();
+    auto next = rotor.read(head_of(warp_id()));
+#pragma unroll 1
+    for (int index = warp_id(); index < count; index += kWarps) {
+      const auto head = next;
+      next = rotor.read(head_of(index + kWarps));
+      rotor.finish(head_of(index), head, keys.cache(),
+                   [&](int col) { return queries().at(index, col / 8) + col % 8 * 2; });
+    }
+    if (early) return;
+    __syncthreads();
+    fill_ring(keys);
   }
 
   template <int kLaterCopies>
@@ -230,8 +280,10 @@ class TiledAttention {
     }
   }
 
-  // Turns scores into weights relative to each row's best so far, and rescales what came before.
+  // Turns scores into weights relative to each row's best so far. That may lag by kHeadroom, so
+  // what came before seldom needs rescaling.
   GPU_INLINE void soften(Scores& scores) {
+    constexpr float kHeadroom = 4;
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
 #pragma unroll
@@ -246,11 +298,14 @@ class TiledAttention {
         const int row = i * Unit::kLaneRows + slot;
         float largest = -INFINITY;
         each(scores[i], [&](float& s) { largest = fmaxf(largest, s); });
-        const float best = fmaxf(best_[row], Unit::reduce_row(largest, Max{}) * a_.log2_scale);
-        const float kept = fast_exp2(best_[row] - best);
-        best_[row] = best;
-        total_[row] *= kept;
-        if (kSlices == 1 || kept != 1) each(out_[i], [&](float& o) { o *= kept; });
+        largest = Unit::reduce_row(largest, Max{}) * a_.log2_scale;
+        if (largest > best_[row] + kHeadroom) {
+          const float kept = fast_exp2(best_[row] - largest);
+          best_[row] = largest;
+          total_[row] *= kept;
+          each(out_[i], [&](float& o) { o *= kept; });
+        }
+        const float best = best_[row];
         each(scores[i],
              [&](float& s) { total_[row] += s = fast_exp2(fmaf(s, a_.log2_scale, -best)); });
       }

@@ -42,6 +42,23 @@ Output gated_output(const Matrix& w, Operand out) {
           .activation = own(w).activation()};
 }
 
+Rotation rotation_of(Slice qkv, const HeadTransform& transform, const KvLayer& cache) {
+  if (is_quantised(cache) && transform.unrotated % 64 != 0)
+    throw std::runtime_error("on a GPU, a q8_0 cache needs RoPE on a multiple of 64 columns");
+  return {qkv, transform};
+}
+
+Attention attention_of(const Queue& queue, Operand queries, const AttentionOptions& options,
+                       const Batch& batch, KvLayer cache, Operand out) {
+  return {.batch = own(batch),
+          .queries = HalfRows::of(queries),
+          .cache = cache,
+          .out = HalfRows::of(out),
+          .options = options,
+          .log2_scale = options.scale * std::numbers::log2e_v<float>,
+          .key_tiles_loaded = queue.key_tiles_loaded};
+}
+
 }  // namespace
 
 GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool trace)
@@ -306,25 +323,28 @@ void GpuDevice::gated_linear(Operand x, const Matrix& w, Operand out) {
 
 void GpuDevice::rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
                                  KvLayer cache, Operand queries) {
-  gpu::rotate_and_cache(queue(), qkv, transform, own(batch), cache, HalfRows::of(queries));
+  gpu::rotate_and_cache(queue(), rotation_of(qkv, transform, cache), own(batch), cache,
+                        HalfRows::of(queries));
 }
 
 void GpuDevice::attention(Operand queries, const AttentionOptions& options, const Batch& batch,
                           KvLayer cache, Operand out) {
-  attend(queue(), kernels_,
-         {.batch = own(batch),
-          .queries = HalfRows::of(queries),
-          .cache = cache,
-          .out = HalfRows::of(out),
-          .options = options,
-          .log2_scale = options.scale * std::numbers::log2e_v<float>,
-          .key_tiles_loaded = queue_.key_tiles_loaded});
+  attend(queue(), kernels_, attention_of(queue_, queries, options, batch, cache, out));
 }
 
 void GpuDevice::rotate_and_attend(Slice qkv, const HeadTransform& transform,
                                   const AttentionOptions& options, const Batch& batch,
                                   KvLayer cache, Operand queries, Operand out) {
-  Device::rotate_and_attend(qkv, transform, options, batch, cache, queries, out);
+  static const int kMostRows =
+      getenv("FUSE") ? atoi(getenv("FUSE"))
+                     : 8;  // Every split repeats the rotation, which many cannot hide.
+  Attention a = attention_of(queue_, queries, options, batch, cache, out);
+  if (qkv.rows > kMostRows || a.batch.longest_span > 1 || a.selects() ||
+      kernels_.attend_splits == attend_splits_scalar)
+    return Device::rotate_and_attend(qkv, transform, options, batch, cache, queries, out);
+  a.rotation = rotation_of(qkv, transform, cache);
+  queue_.note("rotate/fused");
+  attend(queue(), kernels_, a);
 }
 
 void GpuDevice::sample(Tensor logits, const SampleRow* rows, SampleResult* results) {

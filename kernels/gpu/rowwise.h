@@ -8,6 +8,8 @@
 
 namespace tessera::gpu {
 
+struct Rotation;
+
 void normalise(Queue& queue, const Normed& x, const HalfRows& out);
 void add_normed(Queue& queue, const Residual& sum, Tensor out);
 void activate(Queue& queue, Tensor gate, Slice up, Activation activation, const HalfRows& out);
@@ -15,8 +17,8 @@ void gate(Queue& queue, const HalfRows& x, Slice gates);
 void soft_cap(Queue& queue, Tensor x, float cap);
 void widen(Queue& queue, const HalfRows& x, Tensor out);
 void gather_rows(Queue& queue, Tensor x, const int32_t* rows, Tensor out);
-void rotate_and_cache(Queue& queue, Slice qkv, const HeadTransform& transform,
-                      const BatchView& batch, KvLayer cache, const HalfRows& queries);
+void rotate_and_cache(Queue& queue, const Rotation& rotation, const BatchView& batch, KvLayer cache,
+                      const HalfRows& queries);
 void sample(Queue& queue, Tensor logits, const SampleRow* rows, SampleResult* results);
 
 // Only reads, to measure the memory.

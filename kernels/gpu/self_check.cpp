@@ -177,8 +177,8 @@ class Trial {
     KvLayer cache{memory.get(), static_cast<uint16_t*>(memory.get()) + cache_halves, kCachePages,
                   type, type};
     const Operand queries = operand(tokens, shape.heads * size);
-    device_.rotate_and_cache(inputs(tokens, (shape.heads + 2 * shape.kv_heads) * size),
-                             {.frequencies = inputs(1, size / 2).data}, *batch, cache, queries);
+    const Tensor qkv = inputs(tokens, (shape.heads + 2 * shape.kv_heads) * size);
+    const HeadTransform transform{.frequencies = inputs(1, size / 2).data};
     AttentionOptions options{0.25F};
     if (selects) {
       cache.values = cache.keys;
@@ -186,8 +186,10 @@ class Trial {
     }
     compare_operands(fmt::format("{} heads of size {}, {} tokens after {}", traits_of(type).name,
                                  size, tokens, position),
-                     tokens, queries.cols,
-                     [&](Operand out) { device_.attention(queries, options, *batch, cache, out); });
+                     tokens, queries.cols, [&](Operand out) {
+                       device_.rotate_and_attend(qkv, transform, options, *batch, cache, queries,
+                                                 out);
+                     });
   }
 
   void compare_operands(const std::string& what, int rows, int cols,

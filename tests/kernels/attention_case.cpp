@@ -267,11 +267,13 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
   if (setup_.replayed) record(target, *batch, ++replay_key, attend);
   if (!counts_.empty()) counts.write(counts_);
   const TileCounts tiles = batch->assign(spans_);
-  device.rotate_and_cache(qkv, {.frequencies = no_turn.data()}, *batch, cache, queries);
-  if (setup_.replayed)
+  const HeadTransform transform{.frequencies = no_turn.data()};
+  if (setup_.replayed) {
+    device.rotate_and_cache(qkv, transform, *batch, cache, queries);
     device.replay(replay_key, attend);
-  else
-    attend();
+  } else {
+    device.rotate_and_attend(qkv, transform, options, *batch, cache, queries, out);
+  }
 
   const std::vector<float> got = out.read();
   target.expect_close("outputs", std::span(got).first(checked_rows_ * q_cols()), q_cols(), expected,
@@ -298,9 +300,10 @@ std::set<std::string> Attention::promised(const Promise& promise) const {
   std::set<std::string> kernels;
   for (const Chunk& chunk : chunks_) {
     const std::string kernel = promise.attention(shape_, chunk.tokens);
-    // wgmma reads its keys and values as the copy engine left them, so only as f16.
-    kernels.insert(kernel == "attention/wgmma" && setup_.types.quantised() ? "attention/mma"
-                                                                           : kernel);
+    // wgmma expands a Q8_0 cache only if both arrays are, and not at a size of 512.
+    const bool too_quantised = setup_.types.quantised() &&
+                               (setup_.types.keys != setup_.types.values || shape_.size == 512);
+    kernels.insert(kernel == "attention/wgmma" && too_quantised ? "attention/mma" : kernel);
   }
   return kernels;
 }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "tests/kernels/cache_image.h"
 #include "tests/kernels/harness.h"
@@ -59,30 +60,17 @@ class Rotary {
         options_.pairs == RopePairs::kSplit ? "split" : "adjacent", options_.bias, options_.q_norm,
         options_.k_norm, options_.v_norm, options_.gain, options_.types.name());
     for_each_target(name, [&](Target& target) {
-      const TestTensor qkv(target, qkv_, cols_);
-      const Array bias(target, bias_);
-      const Array q_weight(target, q_weight_);
-      const Array k_weight(target, k_weight_);
-      const Array v_weight(target, v_weight_);
-      const Array frequencies(target, frequencies_);
+      const Inputs in(target, *this);
       const auto [key_type, value_type] = options_.types;
       const Array keys(target, empty_cache(key_type).bytes());
       const Array values(target, empty_cache(value_type).bytes());
       const TestOperand queries(target, paging_.limits.rows, shape_.heads * shape_.size);
       const auto batch = target.device().create_batch(shape_, paging_.limits);
       batch->assign(paging_.spans);
-      const HeadTransform transform{bias.data(),
-                                    {q_weight.data(), kQEps},
-                                    {k_weight.data(), kKEps},
-                                    {v_weight.data(), kVEps},
-                                    frequencies.data(),
-                                    options_.pairs,
-                                    options_.gain,
-                                    options_.unrotated};
       void* value_data = (options_.form == Form::kQkShared ? keys : values).data();
       target.device().rotate_and_cache(
-          qkv, transform, *batch, {keys.data(), value_data, paging_.pages, key_type, value_type},
-          queries);
+          in.qkv, in.transform, *batch,
+          {keys.data(), value_data, paging_.pages, key_type, value_type}, queries);
       target.expect_close("queries", queries.read(), shape_.heads * shape_.size, queries_,
                           target.promise().operands);
       check_cache(target, "keys", key_type, keys.read(), keys_);
@@ -90,7 +78,67 @@ class Rotary {
     });
   }
 
+  // Over a cache of random bytes, of which no pair is a large half.
+  void check_fused() const {
+    for_each_target(
+        fmt::format("{}/{} heads of {}, {} columns, {}", shape_.heads, shape_.kv_heads, shape_.size,
+                    cols_, options_.types.name()),
+        [&](Target& target) {
+          Device& device = target.device();
+          const Inputs in(target, *this);
+          const auto batch = device.create_batch(shape_, paging_.limits);
+          const auto run = [&](bool fused) {
+            Random random(1);
+            const auto past = [&](TensorType type) {
+              std::vector<uint8_t> bytes = empty_cache(type).bytes();
+              for (uint8_t& byte : bytes) byte = random.bits() & (is_quantised(type) ? 0x9f : 0xbb);
+              return bytes;
+            };
+            const Array keys(target, past(options_.types.keys));
+            const Array values(target, past(options_.types.values));
+            const KvLayer cache{keys.data(),
+                                (options_.form == Form::kQkShared ? keys : values).data(),
+                                paging_.pages, options_.types.keys, options_.types.values};
+            const TestOperand queries(target, paging_.limits.rows, shape_.heads * shape_.size);
+            const TestOperand out(target, paging_.limits.rows, shape_.heads * shape_.size);
+            batch->assign(paging_.spans);
+            if (fused) {
+              device.rotate_and_attend(in.qkv, in.transform, {0.1F}, *batch, cache, queries, out);
+            } else {
+              device.rotate_and_cache(in.qkv, in.transform, *batch, cache, queries);
+              device.attention(queries, {0.1F}, *batch, cache, out);
+            }
+            return std::tuple{out.read(), keys.read(), values.read()};
+          };
+          target.expect(run(false) == run(true), "one op differs from the two");
+          if (target.promise().gpu && target.promise().set != "scalar")
+            target.expect_kernels("rotate", {"rotate/fused"});
+        });
+  }
+
  private:
+  struct Inputs {
+    Inputs(Target& target, const Rotary& from)
+        : qkv(target, from.qkv_, from.cols_),
+          bias(target, from.bias_),
+          q_weight(target, from.q_weight_),
+          k_weight(target, from.k_weight_),
+          v_weight(target, from.v_weight_),
+          frequencies(target, from.frequencies_),
+          transform{bias.data(),
+                    {q_weight.data(), kQEps},
+                    {k_weight.data(), kKEps},
+                    {v_weight.data(), kVEps},
+                    frequencies.data(),
+                    from.options_.pairs,
+                    from.options_.gain,
+                    from.options_.unrotated} {}
+
+    TestTensor qkv;
+    Array<float> bias, q_weight, k_weight, v_weight, frequencies;
+    HeadTransform transform;
+  };
+
   static constexpr float kQEps = 1e-2F;
   static constexpr float kKEps = 1e-1F;
   static constexpr float kVEps = 3e-2F;
@@ -234,6 +282,19 @@ TEST_CASE("rotary: only the first columns turn" * doctest::test_suite("rotary"))
           .check();
     Rotary({4, 2, 64}, {{5, 70}}, {.pairs = pairs, .q_norm = true, .unrotated = 48}).check();
   }
+}
+
+TEST_CASE("rotary: decoding in one op gives the bits of two" * doctest::test_suite("rotary")) {
+  const std::vector<Chunk> chunks = {{0, 1}, {63, 1}, {64, 1}, {700, 1}};
+  for (const HeadShape shape :
+       {HeadShape{9, 3, 64}, HeadShape{20, 1, 128}, HeadShape{12, 2, 256}, HeadShape{16, 1, 512}})
+    for (const CacheTypes types : {CacheTypes{}, kQuantisedCaches[0]}) {
+      for (const Form form : {Form::kQkv, Form::kQk, Form::kQkShared, Form::kQ})
+        Rotary(shape, chunks, {RopePairs::kSplit, false, true, true, 1, types, true, form})
+            .check_fused();
+      Rotary(shape, chunks, {RopePairs::kAdjacent, true, false, false, 1.14F, types}).check_fused();
+    }
+  Rotary({12, 2, 256}, chunks, {.q_norm = true, .unrotated = 192}).check_fused();
 }
 
 TEST_CASE("rotary: far positions, long chunks and many heads" * doctest::test_suite("rotary")) {

@@ -1,11 +1,12 @@
 // Paged flash attention on Hopper, for the wide tiles of prompt chunks.
 //
 // Shapes    queries, out [tokens, heads, D] f16; D in {128, 256}; any number of heads in a group.
-// Layout    k, v [page, kv_head, 64, D] f16. Slots past the length may hold NaN.
+// Layout    k, v [page, kv_head, 64, D] f16 or Q8_0. Slots past the length may hold NaN.
 // Work      One persistent block on each multiprocessor takes (query tile, KV head) jobs, longest
 //           first. Producer warps fetch the planned pages by TMA, and the next job's queries. Two
 //           warpgroups of 64 queries take turns on the tensor cores, so that one's softmax runs
 //           under the other's products; each also scores the next keys while it weighs the last.
+//           A Q8_0 cache goes through the producers' registers instead, and lands as f16.
 // Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
 // Roofline  128 queries x 128 keys are 2,048 cycles of products and 1,024 of exponentials.
 #include <algorithm>
@@ -43,23 +44,21 @@ GPU_INLINE void for_each_job(const BatchView& batch, Visit visit) {
 }
 
 template <int kSize>
-GPU_INLINE void produce_queries(const Attention& a, Shared<kSize>& shared) {
+GPU_INLINE void produce_queries(const Attention& a, Shared<kSize>& shared, const QueryTile& tile,
+                                int kv_head, Cursor& at) {
   constexpr int kChunks = kSize / 8;
-  Cursor at;
-  for_each_job(a.batch, [&](const QueryTile& tile, int kv_head) {
-    Barrier& full = shared.query_ring.acquire(at);
+  Barrier& full = shared.query_ring.acquire(at);
 #pragma unroll 1
-    for (int query = lane_id() / 4; query < kWideQueries; query += kWarp / 4) {
-      const uint16_t* head = a.head(a.queries, tile, kv_head, min(query, tile.queries - 1));
+  for (int query = lane_id() / 4; query < kWideQueries; query += kWarp / 4) {
+    const uint16_t* head = a.head(a.queries, tile, kv_head, min(query, tile.queries - 1));
 #pragma unroll
-      for (int first = 0; first < kChunks; first += 4)
-        copy_async(shared.queries[at.slot].at(query, first + lane_id() % 4),
-                   head + 8 * (first + lane_id() % 4));
-    }
-    publish_copies();
-    if (lane_id() == 0) full.arrive();
-    at.advance(Shared<kSize>::kQueryStages);
-  });
+    for (int first = 0; first < kChunks; first += 4)
+      copy_async(shared.queries[at.slot].at(query, first + lane_id() % 4),
+                 head + 8 * (first + lane_id() % 4));
+  }
+  publish_copies();
+  if (lane_id() == 0) full.arrive();
+  at.advance(Shared<kSize>::kQueryStages);
 }
 
 // Keys that are missing or unwritten get masked, whatever their bytes. Values are multiplied by
@@ -103,6 +102,96 @@ GPU_INLINE void produce_pages(const AttentionProblem& p, Shared<kSize>& shared) 
     }
   });
 }
+
+// The producers' warpgroup, on a Q8_0 cache. A thread holds its share of a round's keys or values
+// in pieces of 16 codes, and fetches the next share piece by piece as it writes this one.
+template <int kSize>
+class Expander {
+  using S = Shared<kSize>;
+  static constexpr int kPieceRows = kWarpgroup / 4;
+  static constexpr int kPanels = kSize / kPanelCols;
+  static constexpr int kPagePieces = kPageTokens / kPieceRows * kPanels;
+
+ public:
+  GPU_INLINE Expander(const Attention& a, S& shared) : a_(a), shared_(shared) {}
+
+  GPU_INLINE void run(const QueryTile& tile, int kv_head) {
+    Round round = round_at(tile, tile.begin, kv_head);
+    fetch(a_.cache.keys, round, [](int) {});
+    for (int first = tile.begin; first < tile.end; first += S::kPages) {
+      const Round next = round_at(tile, first + S::kPages, kv_head);
+      write(shared_.key_ring, shared_.keys[at_.slot], a_.cache.values, round);
+      write(shared_.value_ring, shared_.values[at_.slot], a_.cache.keys, next);
+      at_.advance(kKeyStages);
+      round = next;
+      if (first == tile.begin && thread() < kWarp)
+        produce_queries(a_, shared_, tile, kv_head, queries_);
+    }
+    if (a_.key_tiles_loaded != nullptr && thread() == 0)
+      atomicAdd(a_.key_tiles_loaded, static_cast<unsigned long long>(tile.end - tile.begin));
+  }
+
+ private:
+  struct Round {
+    int written;  // Rows from the thread's first on. Later ones become zeros.
+    int blocks[S::kPages];
+  };
+
+  // Eight lanes write four chunks in each of two rows, which covers all banks.
+  GPU_INLINE static unsigned thread() { return threadIdx.x % kWarpgroup; }
+  GPU_INLINE static int own_row() { return thread() / 4; }
+  GPU_INLINE static int own_chunk() { return thread() % 4 * 2; }
+
+  GPU_INLINE Round round_at(const QueryTile& tile, int first, int kv_head) const {
+    Round round{min(tile.length, tile.end * kPageTokens) - first * kPageTokens - own_row()};
+#pragma unroll
+    for (int i = 0; i < S::kPages; ++i)
+      round.blocks[i] =
+          a_.batch.pages[tile.page_table + min(first + i, tile.end - 1)] * a_.batch.shape.kv_heads +
+          kv_head;
+    return round;
+  }
+
+  template <class Vacate>
+  GPU_INLINE void fetch(void* array, const Round& round, Vacate vacate) {
+#pragma unroll
+    for (int page = 0; page < S::kPages; ++page) {
+      const CacheBlock block({.keys = array, .key_type = TensorType::Q8_0}, false, {0, 1, kSize},
+                             round.blocks[page], 0);
+      const int8_t* codes = block.codes(own_row() * kSize + 8 * own_chunk());
+      const uint16_t* scales = block.scale(own_row() * kSize + 8 * own_chunk());
+#pragma unroll
+      for (int i = 0; i < kPagePieces; ++i) {
+        const int piece = page * kPagePieces + i;
+        const int index = i / kPanels * kPieceRows * kSize + i % kPanels * kPanelCols;
+        vacate(piece);
+        codes_[piece] = load<Words<4>>(codes + index);
+        scales_[piece] = piece / kPanels * kPieceRows < round.written ? scales[index / 32] : 0;
+      }
+    }
+  }
+
+  GPU_INLINE void write(Ring<kKeyStages>& ring, typename S::Keys& target, void* next_array,
+                        const Round& next) {
+    Barrier& full = ring.acquire(at_);
+    uint8_t* first = target.at(own_row(), own_chunk());
+    uint8_t* second = target.at(own_row(), own_chunk() + 1);
+    fetch(next_array, next, [&](int piece) {
+      const int offset =
+          piece / kPanels * kPieceRows * kPanelRowBytes + piece % kPanels * S::Keys::kPanelBytes;
+      expand_codes(codes_[piece], bits_as<__half>(scales_[piece]), first + offset, second + offset);
+    });
+    publish_shared();
+    __syncwarp();
+    if (lane_id() == 0) full.arrive();
+  }
+
+  const Attention& a_;
+  S& shared_;
+  Cursor at_, queries_;
+  Words<4> codes_[S::kPages * kPagePieces];
+  uint16_t scales_[S::kPages * kPagePieces];
+};
 
 template <int kSize>
 class Consumer {
@@ -255,24 +344,35 @@ class Consumer {
   Softmax softmax_;
 };
 
-template <int kSize>
+template <int kSize, bool kQuantised>
 __global__ void __launch_bounds__(kThreads, 1)
     attention_kernel(const __grid_constant__ AttentionProblem p) {
+  constexpr int kWriters = kQuantised ? kWarpgroup / kWarp : 1;
   auto& shared = *reinterpret_cast<Shared<kSize>*>(aligned_shared());
   shared.query_ring.init(kConsumerWarps * kWarp);
-  shared.key_ring.init(kConsumerWarps);
-  shared.value_ring.init(kConsumerWarps);
+  shared.key_ring.init(kConsumerWarps, kWriters);
+  shared.value_ring.init(kConsumerWarps, kWriters);
   __syncthreads();
   begin_kernel();
 
   const int warp = uniform_warp_id();
   if (warp >= kConsumerWarps) {
-    shrink_registers<40>();
-    if (warp == kConsumerWarps) produce_queries(p.a, shared);
-    if (warp == kConsumerWarps + 1) produce_pages<false>(p, shared);
-    if (warp == kConsumerWarps + 2) produce_pages<true>(p, shared);
+    shrink_registers<kQuantised ? 88 : 40>();
+    if constexpr (kQuantised) {
+      Expander<kSize> expander(p.a, shared);
+      for_each_job(p.a.batch,
+                   [&](const QueryTile& tile, int kv_head) { expander.run(tile, kv_head); });
+    } else {
+      Cursor at;
+      if (warp == kConsumerWarps)
+        for_each_job(p.a.batch, [&](const QueryTile& tile, int kv_head) {
+          produce_queries(p.a, shared, tile, kv_head, at);
+        });
+      if (warp == kConsumerWarps + 1) produce_pages<false>(p, shared);
+      if (warp == kConsumerWarps + 2) produce_pages<true>(p, shared);
+    }
   } else {
-    grow_registers<232>();
+    grow_registers<kQuantised ? 208 : 232>();
     Consumer<kSize> consumer(p.a, shared, warp);
     for_each_job(p.a.batch,
                  [&](const QueryTile& tile, int kv_head) { consumer.run(tile, kv_head); });
@@ -284,7 +384,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void attend_wide_wgmma(Queue& queue, const Attention& a) {
   const HeadShape shape = a.batch.shape;
-  if (is_quantised(a.cache)) return attend_wide_mma(queue, a);
+  const bool quantised = is_quantised(a.cache);
+  if (a.cache.key_type != a.cache.value_type || (quantised && shape.size == 512))
+    return attend_wide_mma(queue, a);
   with_head_size(shape.size, [&](auto size) {
     if constexpr (size() < 128) {
       attend_wide_mma(queue, a);
@@ -293,8 +395,9 @@ void attend_wide_wgmma(Queue& queue, const Attention& a) {
     } else {
       queue.note("attention/wgmma");
       const int blocks = std::min(a.batch.wide_count * shape.kv_heads, queue.multiprocessors);
-      queue.launch(attention_kernel<size()>, {dim3(blocks), kThreads, sizeof(Shared<size()>)},
-                   AttentionProblem::of_pages(a));
+      queue.launch(quantised ? attention_kernel<size(), true> : attention_kernel<size(), false>,
+                   {dim3(blocks), kThreads, sizeof(Shared<size()>)},
+                   quantised ? AttentionProblem{.a = a} : AttentionProblem::of_pages(a));
     }
   });
 }

@@ -112,9 +112,9 @@ struct Ring {
   Barrier empty[kStages];
 
   // By all threads of the block, before a block barrier.
-  GPU_INLINE void init(int readers) {
+  GPU_INLINE void init(int readers, int writers = 1) {
     if (threadIdx.x >= kStages) return;
-    full[threadIdx.x].init(1);
+    full[threadIdx.x].init(writers);
     empty[threadIdx.x].init(readers);
     publish_shared();
   }
