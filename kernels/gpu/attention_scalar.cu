@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kWarps = 16;
 constexpr int kMergedColumns = 128;  // The most for one block of the merge.
+constexpr int kMergedAtOnce = 9;     // By one warp.
 
 // One query's running result, over kColumns of its head. Lane l has columns kValues * l and on.
 template <int kColumns>
@@ -31,13 +32,36 @@ struct Running {
     best = new_best;
   }
 
-  GPU_INLINE void add_partial(const float* partial, int first_column, int size) {
-    const auto words = load<Words<kValues>>(partial + first_column + lane_id() * kValues);
-    float values[kValues];
+  // Adds partial_at(i) for i = first, first + step and so on, up to `end`. Several are read at
+  // once, as the time goes into waiting for them.
+  template <class PartialAt>
+  GPU_INLINE void add_partials(int first, int end, int step, int column, int size,
+                               PartialAt partial_at) {
+#pragma unroll 1
+    for (; first < end; first += kMergedAtOnce * step) {
+      Words<kValues> values[kMergedAtOnce];
+      float2 states[kMergedAtOnce];
+      float new_best = best;
 #pragma unroll
-    for (int i = 0; i < kValues; ++i) values[i] = bits_as<float>(words.at[i]);
-    const auto state = load<float2>(partial + size);
-    add(values, state.x, state.y);
+      for (int n = 0; n < kMergedAtOnce; ++n) {
+        const float* partial = partial_at(min(first + n * step, end - 1));
+        values[n] = load<Words<kValues>>(partial + column + lane_id() * kValues);
+        states[n] = load<float2>(partial + size);
+        new_best = fmaxf(new_best, states[n].x);
+      }
+      const float kept = fast_exp2(best - new_best);
+      best = new_best;
+      total *= kept;
+#pragma unroll
+      for (float& value : out) value *= kept;
+#pragma unroll
+      for (int n = 0; n < kMergedAtOnce; ++n) {
+        const float share = first + n * step < end ? fast_exp2(states[n].x - best) : 0;
+        total += share * states[n].y;
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) out[i] += share * bits_as<float>(values[n].at[i]);
+      }
+    }
   }
 
   GPU_INLINE void write_partial(float* partial) const {
@@ -169,14 +193,12 @@ __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(Attention a) {
   }
 
   Running<kColumns> running;
-#pragma unroll 4
-  for (int split = tile.begin + warp_id(); split < tile.end; split += warps)
-    running.add_partial(a.partial(split, kv_head, query), column, size);
+  running.add_partials(tile.begin + warp_id(), tile.end, warps, column, size,
+                       [&](int split) { return a.partial(split, kv_head, query); });
   running.write_partial(of_warp[warp_id()]);
   __syncthreads();
   if (warp_id() != 0) return;
-#pragma unroll 4
-  for (int warp = 1; warp < warps; ++warp) running.add_partial(of_warp[warp], 0, kColumns);
+  running.add_partials(1, warps, 1, 0, kColumns, [&](int warp) { return of_warp[warp]; });
   running.write_output(a, tile, kv_head, query, column);
 }
 
@@ -214,7 +236,7 @@ void merge_splits(Queue& queue, const Attention& a) {
   const int columns = std::min(batch.shape.size, kMergedColumns);
   const dim3 blocks(tiles, batch.shape.kv_heads, queries * batch.shape.size / columns);
   queue.launch(columns == kMergedColumns ? merge_kernel<kMergedColumns> : merge_kernel<64>,
-               {blocks, std::min(ceil_div(splits, 4), kWarps) * kWarp}, a);
+               {blocks, std::min(ceil_div(splits, kMergedAtOnce), kWarps) * kWarp}, a);
 }
 
 }  // namespace tessera::gpu

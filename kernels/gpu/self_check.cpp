@@ -165,7 +165,10 @@ class Trial {
                           .size = size,
                           .window = selects ? 100 : 0};
     std::vector<int32_t> pages(ceil_div(position + tokens, kPageTokens));
-    for (size_t i = 0; i < pages.size(); ++i) pages[i] = static_cast<int32_t>(3 * i % kCachePages);
+    for (size_t i = 0; i < pages.size(); ++i)
+      pages[i] = static_cast<int32_t>(3 * i % (kCachePages - 1));
+    pages.back() =
+        kCachePages - 1;  // The others repeat, but a decoder writes this one as it reads.
     const BatchSpan span{position, tokens, pages, pages};
     const auto batch = device_.create_batch(shape, {tokens, 1, position + tokens});
     batch->assign({&span, 1});
