@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "kernels/cpu/host.h"
+#include "kernels/gpu/backend.h"
 
 namespace tessera {
 
@@ -44,7 +45,8 @@ std::unique_ptr<Device>& DeviceRack::find(const std::string& name) {
 // --kernels is for whichever devices have that set. If none has, the first refuses it.
 std::unique_ptr<Device> DeviceRack::open(const std::string& name) const {
   const auto has_set = [&](const std::string& device) {
-    return std::ranges::count(kernel_sets(device), options_.kernels) > 0;
+    return (is_gpu(device) && options_.kernels == gpu::kInvariantKernels) ||
+           std::ranges::count(kernel_sets(device), options_.kernels) > 0;
   };
   const bool for_another = !has_set(name) && (name != names_.front() ||
                                               (!options_.device.empty() && has_set(names_.back())));

@@ -22,10 +22,14 @@ std::vector<std::string> kernel_sets(int index) {
 
 std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
   const Card card = describe_card(index);
-  const KernelSet& kernels =
-      *std::ranges::find(card.kernel_sets, options.kernels, &KernelSet::name);
+  const bool invariant = options.kernels == kInvariantKernels;
+  const KernelSet& kernels = *std::ranges::find_if(card.kernel_sets, [&](const KernelSet& set) {
+    // Hopper's product and its mix of streams divide their sums by the number of tokens.
+    return invariant ? set.name != "hopper" : set.name == options.kernels;
+  });
   auto device = std::make_unique<GpuDevice>(index, card, kernels, options.trace);
   self_check(*device, kernels);
+  if (invariant) device->make_invariant();
   return device;
 }
 

@@ -20,6 +20,7 @@ int key_tiles(const QueryTile& tile) { return tile.end - tile.begin; }
 GpuBatch::GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLimits limits)
     : device_(device),
       context_(limits.context),
+      splits_keys_(multiprocessors > 0),
       blocks_wanted_(std::max(2 * multiprocessors / shape.kv_heads, 1)),
       view_{.shape = shape} {
   if (!has_head_size(shape.size))
@@ -28,7 +29,7 @@ GpuBatch::GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLi
   const int narrow =
       limits.spans * ceil_div(std::max(kMostNarrowQueries, view_.group()), kNarrowQueries);
   const int wide = limits.spans + limits.rows * view_.group() / kWideQueries;
-  const size_t splits = split_count(narrow);
+  const size_t splits = splits_keys_ ? split_count(narrow) : 0;
   const size_t tables = shape.window > 0 ? 2 : 1;
   plan_capacity_ = sizeof(QueryTile) * (wide + narrow + splits) + sizeof(RowPlace) * limits.rows +
                    sizeof(SpanPlace) * limits.spans +
@@ -99,7 +100,7 @@ void GpuBatch::add_span(const BatchSpan& span) {
   const int table = window > 0 ? place.window_table : place.page_table;
 
   const int queries = span.tokens * view_.group();
-  const bool narrow = queries <= kMostNarrowQueries || span.tokens == 1;
+  const bool narrow = splits_keys_ && (queries <= kMostNarrowQueries || span.tokens == 1);
   const int tile_queries = narrow ? kNarrowQueries : kWideQueries;
   const auto position_of = [&](int query) { return span.position + query / view_.group(); };
   for (int first = 0; first < queries; first += tile_queries) {

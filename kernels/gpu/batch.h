@@ -11,6 +11,7 @@ namespace tessera::gpu {
 
 class GpuBatch final : public Batch {
  public:
+  // A short span's keys are split over so many multiprocessors; with 0, nothing is ever split.
   GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLimits limits);
 
   TileCounts assign(std::span<const BatchSpan> spans) override;
@@ -25,6 +26,7 @@ class GpuBatch final : public Batch {
 
   Device& device_;
   int context_;
+  bool splits_keys_;
   int blocks_wanted_;  // For each KV head, to keep the memory system busy.
   size_t plan_capacity_;
   Buffer plan_, partial_;

@@ -153,8 +153,8 @@ class GpuExpertOps final : public ExpertOps {
   Routing score(const Normed& x, const Router& router, Routes routes) {
     const Tensor logits{as<float>(logits_), routes.rows, router.matrix->rows()};
     const std::span segments = static_cast<const GpuMatrix&>(*router.matrix).segments();
-    if (routes.rows == 1 && segments.size() == 1 && segments.front().layout == Layout::kF16 &&
-        2 * x.room.cols <= kPairwiseRowBytes)
+    if (routes.rows == 1 && !device_.is_invariant() && segments.size() == 1 &&
+        segments.front().layout == Layout::kF16 && 2 * x.room.cols <= kPairwiseRowBytes)
       score_one_row(device_.queue(), x, HalfRows::of(x.room), segments.front(), logits.data);
     else
       device_.normed_linear(x, *router.matrix, logits);
@@ -182,6 +182,7 @@ class GpuExpertOps final : public ExpertOps {
   }
 
   bool is_pairwise(const GpuExperts& experts, Routes routes) const {
+    if (device_.is_invariant()) return false;
     const float load =
         static_cast<float>(routes.rows * routes.used) / static_cast<float>(experts.shape().count);
     return (routes.rows == 1 || load <= kernels().pairwise_load) && experts.interleaved() &&

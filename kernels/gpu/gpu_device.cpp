@@ -89,6 +89,12 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
 
 void GpuDevice::use(const KernelSet& kernels) { kernels_ = kernels; }
 
+void GpuDevice::make_invariant() {
+  invariant_ = true;
+  kernels_.few_tokens = 0;
+  info_.kernels = kInvariantKernels;
+}
+
 Queue& GpuDevice::queue() {
   select(index_);
   return queue_;
@@ -136,7 +142,7 @@ std::unique_ptr<Event> GpuDevice::create_event() {
 }
 
 std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limits) {
-  return std::make_unique<GpuBatch>(*this, queue_.multiprocessors, shape, limits);
+  return std::make_unique<GpuBatch>(*this, invariant_ ? 0 : queue_.multiprocessors, shape, limits);
 }
 
 void GpuDevice::note_loaded(std::span<const HostMatrix> parts, int cols) {

@@ -23,6 +23,10 @@ class GpuDevice final : public Device {
   void use(const KernelSet& kernels);
   void report(std::string line) { info_.self_check.push_back(std::move(line)); }
 
+  // From now on, a few tokens go through the kernels for many.
+  void make_invariant();
+  bool is_invariant() const { return invariant_; }
+
   // For the groups of ops.
   Queue& queue();  // Makes this the calling thread's device first.
   const KernelSet& kernels() const { return kernels_; }
@@ -94,6 +98,7 @@ class GpuDevice final : public Device {
   DeviceInfo info_;
   std::optional<MemoryReport> unified_memory_;  // At the start, if the card shares the host's.
   KernelSet kernels_;
+  bool invariant_ = false;
   Owned<Stream> stream_;
   Queue queue_;
   Uploader uploader_;
