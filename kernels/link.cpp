@@ -23,21 +23,22 @@ class HostPort final : public Port {
   Device& device_;
 };
 
-std::unique_ptr<Port> port_of(Device& device) {
+}  // namespace
+
+std::unique_ptr<Port> open_port(Device& device) {
+  if (auto* owner = dynamic_cast<PortOwner*>(&device)) return owner->make_port();
   std::unique_ptr<Port> port = gpu::open_port(device);
   return port ? std::move(port) : std::make_unique<HostPort>(device);
 }
 
-}  // namespace
-
 Link::Link(Device& from, Device& to, Options options)
     : from_(from),
       to_(to),
-      sender_(port_of(from)),
-      receiver_(port_of(to)),
+      sender_(open_port(from)),
+      receiver_(open_port(to)),
       direct_(!options.staged && sender_->connect(*receiver_)),
       bytes_(options.bytes) {
-  Device& pinning = dynamic_cast<HostPort*>(sender_.get()) != nullptr ? to : from;
+  Device& pinning = from.info().name == "cpu" ? to : from;
   for (int i = 0; i < options.messages; ++i)
     mailboxes_.push_back({direct_ ? to.allocate(bytes_) : pinning.allocate_host(bytes_),
                           from.create_event(), to.create_event()});

@@ -23,6 +23,16 @@ class Port {
   virtual void push(const Port& peer, void* to, const void* from, size_t bytes) = 0;
 };
 
+std::unique_ptr<Port> open_port(Device& device);
+
+// A Device that wraps another and its events is also this, and wraps the port too.
+class PortOwner {
+ public:
+  virtual ~PortOwner() = default;
+
+  virtual std::unique_ptr<Port> make_port() = 0;
+};
+
 namespace gpu {
 std::unique_ptr<Port> open_port(Device& device);  // Null unless it is a GPU.
 }

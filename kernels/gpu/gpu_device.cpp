@@ -67,7 +67,7 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
             .description = card.description,
             .kernels = kernels.name},
       stream_(create_stream()),
-      uploader_(stream_.get()),
+      uploader_(stream_.get(), waits_),
       streams_(stream_ops(*this)),
       compressor_(compressor_ops(*this)) {
   queue_.stream = stream_.get();
@@ -127,8 +127,15 @@ Trace GpuDevice::take_trace() {
 Buffer GpuDevice::allocate(size_t bytes) {
   select(index_);
   void* memory = nullptr;
-  check(GPU_API(Malloc)(&memory, std::max<size_t>(bytes, 1)),
-        fmt::format("allocating {} MiB", bytes >> 20).c_str());
+  const Status status = GPU_API(Malloc)(&memory, std::max<size_t>(bytes, 1));
+  if (status == GPU_API(ErrorMemoryAllocation)) {
+    static_cast<void>(GPU_API(GetLastError)());
+    throw std::runtime_error(fmt::format(
+        "{}: out of memory: cannot allocate {} MiB, with {} MiB free; stop other programs that "
+        "use the card, or lower -c, -ub or -np",
+        info_.name, bytes >> 20, free_memory() >> 20));
+  }
+  check(status, "allocating memory");
   return {memory, [](void* owned) { static_cast<void>(GPU_API(Free)(owned)); }};
 }
 
@@ -138,7 +145,7 @@ Buffer GpuDevice::allocate_host(size_t bytes) {
 }
 
 std::unique_ptr<Event> GpuDevice::create_event() {
-  return std::make_unique<GpuEvent>(queue().stream);
+  return std::make_unique<GpuEvent>(queue().stream, waits_);
 }
 
 std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limits) {
@@ -183,8 +190,8 @@ void GpuDevice::reserve(int rows) {
 
 Ceilings GpuDevice::measure_ceilings() {
   const auto best_rate = [&](const std::function<double(Queue&)>& load) {
-    GpuEvent start(queue().stream);
-    GpuEvent end(queue().stream);
+    GpuEvent start(queue().stream, waits_);
+    GpuEvent end(queue().stream, waits_);
     double best = 0;
     for (int run = 0; load && run < 5; ++run) {
       start.record();

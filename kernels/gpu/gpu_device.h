@@ -1,6 +1,7 @@
 // A Device on a GPU of either vendor: it owns the memory and the queue, and picks each op's kernel.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <set>
@@ -101,6 +102,7 @@ class GpuDevice final : public Device {
   bool invariant_ = false;
   Owned<Stream> stream_;
   Queue queue_;
+  std::atomic<int64_t> waits_ = 0;
   Uploader uploader_;
   std::unordered_map<uint64_t, Owned<GPU_API(GraphExec_t)>> graphs_;
 
@@ -111,7 +113,6 @@ class GpuDevice final : public Device {
   std::set<std::string> kernels_run_;
   Buffer key_tiles_loaded_;
   int64_t downloads_ = 0;
-  int64_t waits_ = 0;
 
   std::shared_ptr<ExpertOps> experts_;
   std::shared_ptr<StreamOps> streams_;

@@ -6,7 +6,7 @@
 
 namespace tessera::gpu {
 
-GpuEvent::GpuEvent(Stream stream) : stream_(stream) {
+GpuEvent::GpuEvent(Stream stream, std::atomic<int64_t>& waits) : stream_(stream), waits_(waits) {
   check(GPU_API(GetDevice)(&card_), "creating an event");
   check(GPU_API(EventCreate)(&event_), "creating an event");
 }
@@ -22,7 +22,10 @@ bool GpuEvent::done() const {
   return true;
 }
 
-void GpuEvent::wait() const { check(GPU_API(EventSynchronize)(event_), "running a step"); }
+void GpuEvent::wait() const {
+  ++waits_;
+  check(GPU_API(EventSynchronize)(event_), "running a step");
+}
 
 double GpuEvent::seconds_since(const Event& earlier) const {
   float milliseconds = 0;
@@ -43,9 +46,9 @@ Buffer allocate_pinned(size_t bytes) {
 #endif
 }
 
-Uploader::Uploader(Stream stream) : stream_(stream) {
+Uploader::Uploader(Stream stream, std::atomic<int64_t>& waits) : stream_(stream) {
   for (Block& block : blocks_)
-    block = {allocate_pinned(kBlockBytes), std::make_unique<GpuEvent>(stream)};
+    block = {allocate_pinned(kBlockBytes), std::make_unique<GpuEvent>(stream, waits)};
 }
 
 void Uploader::upload(void* to, const void* from, size_t bytes) {
@@ -54,7 +57,7 @@ void Uploader::upload(void* to, const void* from, size_t bytes) {
     if (used_ + piece > kBlockBytes) {
       blocks_[current_].drained->record();
       current_ = (current_ + 1) % blocks_.size();
-      blocks_[current_].drained->wait();
+      if (const GpuEvent& drained = *blocks_[current_].drained; !drained.done()) drained.wait();
       used_ = 0;
     }
     uint8_t* staged = static_cast<uint8_t*>(blocks_[current_].memory.get()) + used_;

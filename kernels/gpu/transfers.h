@@ -2,7 +2,9 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "kernels/device.h"
@@ -12,7 +14,7 @@ namespace tessera::gpu {
 
 class GpuEvent final : public Event {
  public:
-  explicit GpuEvent(Stream stream);
+  GpuEvent(Stream stream, std::atomic<int64_t>& waits);  // Any thread's wait() is counted.
   GpuEvent(const GpuEvent&) = delete;
   GpuEvent& operator=(const GpuEvent&) = delete;
   ~GpuEvent() override;
@@ -29,6 +31,7 @@ class GpuEvent final : public Event {
  private:
   int card_ = 0;
   Stream stream_;
+  std::atomic<int64_t>& waits_;
   GPU_API(Event_t) event_ = nullptr;
 };
 
@@ -37,7 +40,7 @@ Buffer allocate_pinned(size_t bytes);
 // Copies go through a ring of pinned blocks. The host waits only if it laps the device.
 class Uploader {
  public:
-  explicit Uploader(Stream stream);
+  Uploader(Stream stream, std::atomic<int64_t>& waits);
 
   void upload(void* to, const void* from, size_t bytes);
 

@@ -11,12 +11,25 @@
 #include "kernels/delta.h"
 #include "kernels/experts.h"
 #include "kernels/gated_streams.h"
+#include "kernels/port.h"
 #include "kernels/streams.h"
 
 namespace tessera::test {
 namespace {
 
-// What one device has made. Its events need no entry: each is bound to its queue for life.
+void expect(bool is_own) {
+  if (!is_own) throw std::logic_error("an op was given what belongs to another device");
+}
+
+void count_down(std::atomic<int>& left, const char* failure) {
+  if (left > 0 && --left == 0) throw std::runtime_error(failure);
+}
+
+void notice_loss(const Faults& faults) {
+  if (faults.lost) throw std::runtime_error("the device has broken");
+}
+
+// What one device has made.
 class Register {
  public:
   Buffer add(Buffer buffer, size_t bytes) {
@@ -37,10 +50,6 @@ class Register {
   }
 
  private:
-  static void expect(bool is_own) {
-    if (!is_own) throw std::logic_error("an op was given what belongs to another device");
-  }
-
   void own(const void* pointer) const {
     if (pointer == nullptr) return;
     const auto address = reinterpret_cast<uintptr_t>(pointer);
@@ -93,7 +102,69 @@ class Register {
   std::set<const void*> objects_;
 };
 
+// Two cards could not be timed against each other, and an event that was never recorded orders
+// nothing.
+class CheckedEvent final : public Event {
+ public:
+  CheckedEvent(std::unique_ptr<Event> event, const Register& owner, const Faults& faults)
+      : event_(std::move(event)), owner_(owner), faults_(faults) {}
+
+  bool belongs_to(const Register& device) const { return &owner_ == &device; }
+  const Event& recorded() const {
+    if (!recorded_) throw std::logic_error("an event was used before it was recorded");
+    notice_loss(faults_);
+    return *event_;
+  }
+
+  void record() override {
+    event_->record();
+    recorded_ = true;
+  }
+  bool done() const override { return recorded().done(); }
+  void wait() const override { recorded().wait(); }
+  double seconds_since(const Event& earlier) const override {
+    const auto& start = dynamic_cast<const CheckedEvent&>(earlier);
+    expect(start.belongs_to(owner_));
+    return recorded().seconds_since(start.recorded());
+  }
+
+ private:
+  std::unique_ptr<Event> event_;
+  const Register& owner_;
+  const Faults& faults_;
+  std::atomic<bool> recorded_ = false;
+};
+
+class CheckedPort final : public Port {
+ public:
+  CheckedPort(std::unique_ptr<Port> port, const Register& made)
+      : port_(std::move(port)), made_(made) {}
+
+  void await(const Event& event) override {
+    const auto& other = dynamic_cast<const CheckedEvent&>(event);
+    if (other.belongs_to(made_)) throw std::logic_error("a device waited for its own event");
+    port_->await(other.recorded());
+  }
+  void fetch(void* to, const void* from, size_t bytes) override {
+    made_.check(to);
+    port_->fetch(to, from, bytes);
+  }
+  bool connect(const Port& peer) override { return port_->connect(*of(peer).port_); }
+  void push(const Port& peer, void* to, const void* from, size_t bytes) override {
+    made_.check(from);
+    of(peer).made_.check(to);
+    port_->push(*of(peer).port_, to, from, bytes);
+  }
+
+ private:
+  static const CheckedPort& of(const Port& port) { return dynamic_cast<const CheckedPort&>(port); }
+
+  std::unique_ptr<Port> port_;
+  const Register& made_;
+};
+
 class CheckedDevice final : public Device,
+                            public PortOwner,
                             ExpertOps,
                             StreamOps,
                             GatedStreamOps,
@@ -108,27 +179,32 @@ class CheckedDevice final : public Device,
   size_t free_memory() const override { return device_->free_memory(); }
   Trace take_trace() override { return device_->take_trace(); }
 
-  Buffer allocate(size_t bytes) override { return made_.add(device_->allocate(bytes), bytes); }
-  Buffer allocate_host(size_t bytes) override { return device_->allocate_host(bytes); }
-  std::unique_ptr<Event> create_event() override { return device_->create_event(); }
+  Buffer allocate(size_t bytes) override { return made_.add(allocating().allocate(bytes), bytes); }
+  Buffer allocate_host(size_t bytes) override { return allocating().allocate_host(bytes); }
+  std::unique_ptr<Event> create_event() override {
+    return std::make_unique<CheckedEvent>(allocating().create_event(), made_, faults_);
+  }
+  std::unique_ptr<Port> make_port() override {
+    return std::make_unique<CheckedPort>(open_port(*device_), made_);
+  }
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
-    return made_.add(device_->create_batch(shape, limits));
+    return made_.add(allocating().create_batch(shape, limits));
   }
   std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override {
-    return made_.add(device_->load_matrix(parts));
+    return made_.add(allocating().load_matrix(parts));
   }
   std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
                                      Activation activation) override {
-    return made_.add(device_->load_gated(gate, up, activation));
+    return made_.add(allocating().load_gated(gate, up, activation));
   }
   std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override {
-    return made_.add(device_->load_diagonal(rows, blocks));
+    return made_.add(allocating().load_diagonal(rows, blocks));
   }
   std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
                                 Activation activation) override {
-    return made_.add(device_->experts().load(experts, used, activation));
+    return made_.add(allocating().experts().load(experts, used, activation));
   }
-  void reserve(int rows) override { device_->reserve(rows); }
+  void reserve(int rows) override { allocating().reserve(rows); }
   size_t operand_bytes(int rows, int cols) const override {
     return device_->operand_bytes(rows, cols);
   }
@@ -143,7 +219,10 @@ class CheckedDevice final : public Device,
     late(to, from).copy(to, from, bytes);
   }
   void zero(void* to, size_t bytes) override { on(to).zero(to, bytes); }
-  void synchronize() override { device_->synchronize(); }
+  void synchronize() override {
+    device_->synchronize();
+    notice_loss(faults_);
+  }
   void replay(uint64_t key, const std::function<void()>& ops) override { late().replay(key, ops); }
 
   ExpertOps& experts() override { return *this; }
@@ -281,13 +360,16 @@ class CheckedDevice final : public Device,
  private:
   static constexpr size_t kBallastBytes = size_t{1} << 29;
 
+  Device& allocating() {
+    count_down(faults_.allocations_to_fail, "the device is out of memory");
+    return *device_;
+  }
+
   template <class... Arguments>
   Device& on(const Arguments&... arguments) {
     made_.check(arguments...);
     faults_.paused.wait(true);
-    const bool fails = faults_.ops_to_fail == 1;
-    if (faults_.ops_to_fail > 0) --faults_.ops_to_fail;
-    if (fails) throw std::runtime_error("the device has broken");
+    count_down(faults_.ops_to_fail, "the device has broken");
     return *device_;
   }
 
@@ -309,8 +391,21 @@ class CheckedDevice final : public Device,
 
 }  // namespace
 
-std::unique_ptr<Device> checked(std::unique_ptr<Device> device, Faults& faults) {
-  return std::make_unique<CheckedDevice>(std::move(device), faults);
+std::vector<std::unique_ptr<Device>> open_checked(const std::vector<std::string>& names,
+                                                  std::span<Faults> faults) {
+  std::vector<std::unique_ptr<Device>> devices(names.size());
+  for (size_t i = 0; i < names.size(); ++i)
+    devices[i] = std::make_unique<CheckedDevice>(open_device(names[i], {.threads = 1}), faults[i]);
+  return devices;
+}
+
+std::vector<std::vector<std::string>> device_pairs() {
+  std::vector<std::vector<std::string>> pairs = {{"cpu", "cpu"}};
+  const std::vector<std::string> all = device_names();
+  if (all.size() == 1) return pairs;
+  for (const std::string& second : all) pairs.push_back({all.front(), second});
+  pairs.push_back({"cpu", all.front()});
+  return pairs;
 }
 
 }  // namespace tessera::test

@@ -54,6 +54,10 @@ void check_steps(const ModelFiles& files, const std::string& name, const std::st
   device.take_trace();
   device.synchronize();
   CHECK(device.take_trace().waits == 1);
+  const std::unique_ptr<Event> event = device.create_event();
+  event->record();
+  event->wait();
+  CHECK(device.take_trace().waits == 1);
 }
 
 TEST_CASE("DeepSeek-V4's layers copy nothing to the host, and it waits for none of them") {

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <thread>
 
+#include "kernels/port.h"
 #include "models/load.h"
 #include "tests/models/checked_device.h"
 #include "tests/models/tiny_deepseek4.h"
@@ -29,25 +30,12 @@ struct TiedLlama : TinyModel {
   }
 };
 
-std::vector<Names> device_pairs() {
-  std::vector<Names> pairs = {{"cpu", "cpu"}};
-  const Names all = device_names();
-  if (all.size() == 1) return pairs;
-  for (const std::string& second : all) pairs.push_back({all.front(), second});
-  pairs.push_back({"cpu", all.front()});
-  return pairs;
-}
-
 class Rig {
  public:
   Rig(const ModelFiles& files, const Names& names, SplitMode mode = SplitMode::kLayer,
       bool staged = false)
       : text_(kPrompt + kSlots), pages_(size_t{kSlots} * kPagesPerSlot) {
-    std::vector<std::unique_ptr<Device>> devices;
-    devices.reserve(names.size());
-    for (size_t i = 0; i < names.size(); ++i)
-      devices.push_back(checked(open_device(names[i], {.threads = 1}), faults.at(i)));
-    runner_ = load_model(files, std::move(devices),
+    runner_ = load_model(files, open_checked(names, faults),
                          {.pool_tokens = kSlots * kPagesPerSlot * kPageTokens,
                           .slots = kSlots,
                           .step_tokens = kPrompt,
@@ -205,13 +193,45 @@ TEST_CASE("split: a failure on either device is thrown, and nothing hangs") {
         }
 }
 
-TEST_CASE("split: the checks catch another device's memory") {
+TEST_CASE("split: whichever allocation fails at start-up, that is the error") {
+  const TinyDeepSeek model;
+  const ModelFiles files = model.save();
+  for (const Names& pair : device_pairs()) {
+    const int stride = pair == Names{"cpu", "cpu"} ? 1 : 29;  // Opening a GPU takes long.
+    for (const SplitMode mode : {SplitMode::kNone, SplitMode::kLayer, SplitMode::kExpert})
+      for (int failing = 0; failing < (mode == SplitMode::kNone ? 1 : 2); ++failing)
+        for (int allocation = 1;; allocation += stride) {
+          std::array<Faults, 2> faults;
+          faults[failing].allocations_to_fail = allocation;
+          const RunnerOptions options{.pool_tokens = 128, .split = mode, .shares = {1, 1}};
+          const doctest::String refusal =
+              refusal_of([&] { load_model(files, open_checked(pair, faults), options); });
+          const bool failed = faults[failing].allocations_to_fail == 0;
+          REQUIRE(refusal == (failed ? "the device is out of memory" : "accepted"));
+          if (!failed) break;
+        }
+  }
+}
+
+TEST_CASE("split: the checks catch another device's memory and events") {
   std::array<Faults, 2> faults;
-  const auto first = checked(open_device("cpu", {.threads = 1}), faults[0]);
-  const auto second = checked(open_device("cpu", {.threads = 1}), faults[1]);
+  const auto devices = open_checked({"cpu", "cpu"}, faults);
+  const auto& first = devices.front();
+  const auto& second = devices.back();
   const Buffer memory = first->allocate(64);
   first->zero(memory.get(), 64);
   CHECK_THROWS_AS(second->zero(memory.get(), 64), std::logic_error);
+  CHECK_THROWS_AS(open_port(*second)->fetch(memory.get(), "", 1), std::logic_error);
+
+  const auto own = first->create_event();
+  const auto other = second->create_event();
+  const auto port = open_port(*first);
+  CHECK_THROWS_AS(port->await(*other), std::logic_error);
+  own->record();
+  other->record();
+  port->await(*other);
+  CHECK_THROWS_AS(port->await(*own), std::logic_error);
+  CHECK_THROWS_AS(own->seconds_since(*other), std::logic_error);
 }
 
 }  // namespace
