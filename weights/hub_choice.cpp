@@ -25,6 +25,12 @@ bool names_quant(const std::string& file, const std::string& quant) {
   return false;
 }
 
+// "-MTP-" marks a draft head beside its model, but in other repositories every model that has one.
+void drop_draft_heads(std::vector<std::string>& models) {
+  const auto is_draft = [](const std::string& file) { return names_quant(file, "mtp"); };
+  if (!std::ranges::all_of(models, is_draft)) std::erase_if(models, is_draft);
+}
+
 }  // namespace
 
 std::vector<std::string> gguf_models(const std::vector<std::string>& files) {
@@ -42,7 +48,8 @@ std::vector<std::string> gguf_models(const std::vector<std::string>& files) {
 }
 
 FileChoice choose_files(const std::vector<std::string>& files, const std::string& quant) {
-  const std::vector<std::string> models = gguf_models(files);
+  std::vector<std::string> models = gguf_models(files);
+  if (!names_quant(quant, "mtp")) drop_draft_heads(models);
   std::vector<std::string> matches = models;
   std::erase_if(matches, [&](const std::string& model) {
     return !names_quant(model, quant.empty() ? kDefaultQuant : quant);

@@ -66,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
     def send_listing(self, hub, path, first):
         entries = [{"type": "directory", "path": "assets", "oid": "0" * 40, "size": 0}]
         for name, data in hub.files.items():
-            stored = {"oid": hub.checksum(name, data), "size": len(data)}
+            stored = {"oid": hub.checksum(name, data), "size": hub.announced_size or len(data)}
             pointer = {"oid": "1" * 40, "lfs": stored} if is_large(name) else {}
             entries.append({"type": "file", "path": name, **stored, **pointer})
         link = {"Link": f'<{hub.url}{path}?recursive=true&cursor={first + PAGE}>; rel="next"'}
@@ -74,6 +74,10 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(200, json.dumps(entries[first : first + PAGE]).encode(), link if more else {})
 
     def send_large_file(self, hub, data, offset):
+        if hub.stall_after:
+            self.reply(200, data[: hub.stall_after], length=len(data))
+            hub.open.wait()
+            return
         hub.open.wait()
         data = hub.tamper(data)
         if offset and hub.ranges:
@@ -91,6 +95,8 @@ class MockHub:
         self.status = None  # If set, the answer to everything.
         self.ranges = True
         self.break_after = None  # Bytes of a large file after which each connection ends.
+        self.stall_after = None  # Bytes of a large file after which it waits for `open`.
+        self.announced_size = None  # If set, the size of every file in the listing.
         self.tamper = lambda data: data
         self.checksum = checksum
         self.open = threading.Event()  # Large files wait for it.

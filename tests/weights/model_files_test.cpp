@@ -241,5 +241,14 @@ TEST_CASE("a quantisation picks one model from a repository") {
   CHECK(choose_files({"m-Q8_0.gguf", "model.safetensors"}, "").safetensors);
 }
 
+TEST_CASE("a draft head is not taken for its model") {
+  const Names files = {"m-MTP-Q4K-Q8_0-F32.gguf", "m-Q4KExperts-F16HC-Q8_0-chat-v2.gguf"};
+  CHECK(choose_files(files, "Q8_0").gguf == Names{files[1]});
+  CHECK(choose_files(files, "").gguf == Names{files[1]});
+  CHECK(choose_files(files, "Q4K").gguf.empty());
+  CHECK(choose_files(files, "MTP-Q4K").gguf == Names{files[0]});
+  CHECK(choose_files({"m-MTP-Q8_0.gguf", "m-MTP-F16.gguf"}, "Q8_0").gguf.size() == 1);
+}
+
 }  // namespace
 }  // namespace tessera::test

@@ -3,6 +3,8 @@
 import fcntl
 import json
 import os
+import resource
+import signal
 import socket
 import subprocess
 import time
@@ -50,6 +52,7 @@ class Client:
         kept = {key: os.environ[key] for key in ("PATH", "LD_LIBRARY_PATH") if key in os.environ}
         self.environment = {**kept, "HOME": str(home), "HF_ENDPOINT": endpoint}
         self.cache = home / ".cache/huggingface/hub"
+        self.before_exec = None
         self.blobs = self.cache / FOLDER / "blobs"
 
     def start(self, name=REPO, **variables):
@@ -59,6 +62,7 @@ class Client:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            preexec_fn=self.before_exec,
         )
 
     def finish(self, process):
@@ -91,9 +95,21 @@ def client(tessera, tmp_path, hub):
     return Client(tessera, tmp_path, hub.url)
 
 
+def partial_file(client, hub):
+    client.blobs.mkdir(parents=True, exist_ok=True)
+    return client.blobs / f"{checksum(FILE, hub.files[FILE])}.incomplete"
+
+
 def leave_partial(client, hub, data):
-    client.blobs.mkdir(parents=True)
-    (client.blobs / f"{checksum(FILE, hub.files[FILE])}.incomplete").write_bytes(data)
+    partial_file(client, hub).write_bytes(data)
+
+
+def assert_resumes_from(offset, client, hub):
+    """The cache offers nothing yet, and the next download completes it."""
+    assert "not in the cache" in client.refusal(HF_HUB_OFFLINE=1)
+    hub.seen.clear()
+    assert client.fetch().read_bytes() == hub.files[FILE]
+    assert [request.offset for request in hub.downloads()] == [offset]
 
 
 def test_a_download_lands_in_the_standard_layout_and_happens_once(hub, client):
@@ -140,6 +156,49 @@ def test_a_broken_connection_is_picked_up(hub, client):
     hub.break_after = piece = len(hub.files[FILE]) // 3 + 1
     assert client.fetch().read_bytes() == hub.files[FILE]
     assert [request.offset for request in hub.downloads()] == [0, piece, 2 * piece]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_download_keeps_what_it_has(hub, client, ending):
+    hub.stall_after, partial = 5000, partial_file(client, hub)
+    hub.open.clear()
+    client.before_exec = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    process = client.start()
+    while not (partial.exists() and partial.stat().st_size == 5000):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.send_signal(ending)
+    process.communicate(timeout=PATIENCE)
+    hub.stall_after = None
+    hub.open.set()
+    assert_resumes_from(5000, client, hub)
+
+
+def test_a_download_that_gets_no_further_gives_up(hub, client):
+    hub.ranges, hub.break_after = False, 5000
+    assert f"cannot download '{FILE}'" in client.refusal().replace('"', "'")
+    hub.ranges, hub.break_after = True, None
+    assert_resumes_from(5000, client, hub)
+
+
+def test_a_file_larger_than_the_disk_is_refused_before_its_download(hub, client):
+    hub.announced_size = 1 << 60
+    assert "is free; HF_HOME moves the cache" in client.refusal()
+    assert not hub.downloads()
+
+
+def test_a_disk_that_fills_up_is_named(hub, client):
+    partial_file(client, hub).symlink_to("/dev/full")
+    assert "No space left on device" in client.refusal()
+    partial_file(client, hub).unlink()
+    assert_resumes_from(0, client, hub)
+
+
+def test_a_write_that_fails_half_way_leaves_a_download_to_resume(hub, client):
+    client.before_exec = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+    assert "cannot be written: File too large" in client.refusal()
+    client.before_exec = None
+    assert_resumes_from(5000, client, hub)
 
 
 @pytest.mark.parametrize("size", [1000, 5_000_000])
