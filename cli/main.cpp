@@ -6,6 +6,7 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cctype>
+#include <csignal>
 #include <cstdlib>
 #include <limits>
 #include <map>
@@ -15,6 +16,7 @@
 #include <vector>
 
 #include "cli/commands.h"
+#include "models/plan.h"
 
 namespace tessera::cli {
 namespace {
@@ -375,12 +377,15 @@ int fail(std::string message, int status) {
 
 int main(int argc, char** argv) {
   using namespace tessera::cli;
+  std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails, as on a full disk.
   try {
     spdlog::set_default_logger(spdlog::stderr_color_mt("tessera"));
     spdlog::set_pattern("%Y-%m-%d %T %^%l%$: %v");
     run({argv + 1, argv + argc});
     return 0;
   } catch (const CLI::Error& error) {
+    return fail(fmt::format("{} (see --help)", error.what()), kUsageError);
+  } catch (const tessera::FlagError& error) {
     return fail(fmt::format("{} (see --help)", error.what()), kUsageError);
   } catch (const std::bad_alloc&) {
     return fail("out of memory", EXIT_FAILURE);

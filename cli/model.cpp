@@ -55,7 +55,7 @@ std::string choose_device(std::string asked) {
   if (asked.empty() || asked == "auto") return default_device();
   if (asked == "cpu" || asked == "none") return "cpu";
   if (asked.find(',') != std::string::npos)
-    throw std::runtime_error(fmt::format("--device takes one device here, not {}", quote(asked)));
+    throw FlagError(fmt::format("--device takes one device here, not {}", quote(asked)));
   for (const std::string& name : device_names()) {
     std::string joined = name;  // "cuda0"
     std::erase(joined, ':');
@@ -81,11 +81,10 @@ void choose_devices(RunnerOptions& options) {
   std::vector<std::string> names;
   for (std::string name : split_list(asked)) {
     std::erase(name, ' ');
-    if (name.empty())
-      throw std::runtime_error(fmt::format("--device {} lacks a name", quote(asked)));
+    if (name.empty()) throw FlagError(fmt::format("--device {} lacks a name", quote(asked)));
     names.push_back(choose_device(name));
   }
-  if (names.size() > 2) throw std::runtime_error("--device takes at most two devices");
+  if (names.size() > 2) throw FlagError("--device takes at most two devices");
   if (names.empty()) default_device();  // Throws if there is none.
   options.device = lower_case(asked) == "auto" ? "" : fmt::to_string(fmt::join(names, ","));
 }

@@ -29,11 +29,10 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
     : devices_(std::move(devices)),
       weights_(files, options.quantise),
       family_(read_family(files, weights_)) {
-  const Footprint footprint(shape(), weights_.sizes(), *devices_.front());
+  const Footprint footprint(shape(), weights_, *devices_.front());
   std::vector<size_t> free(devices_.size());
   std::ranges::transform(devices_, free.begin(), &Device::free_memory);
-  limits_ = wanted_limits(shape(), options, placement);
-  limits_ = fit_pool(limits_, shape(), options, footprint.budgets(placement, limits_, free));
+  limits_ = footprint.fit(placement, options, free);
   memory_ = footprint.budgets(placement, limits_, free);
 
   threads_ = std::make_unique<DeviceThreads>(devices_.size() > 1 ? devices_.size() : 0,
@@ -112,7 +111,7 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
   }
 }
 
-// Only a device knows what its layouts and scratch memory take.
+// The footprint is an estimate, and other programs may have taken memory meanwhile.
 void DeviceRunner::recount_memory(const RunnerOptions& options) {
   bool grown = false;
   for (size_t i = 0; i < memory_.size(); ++i) {

@@ -1,5 +1,6 @@
 #include "models/footprint.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -15,8 +16,18 @@ size_t crossing_bytes(const ModelShape& shape, int rows) {
                      shape.residual_width);
 }
 
-Footprint::Footprint(const ModelShape& model, WeightSizes sizes, Device& ruler)
-    : shape(model), weights(std::move(sizes)), ruler_(ruler) {}
+Footprint::Footprint(const ModelShape& model, WeightSizes sizes, WeightSizes on_gpu, Device& ruler)
+    : shape(model), weights(std::move(sizes)), gpu_weights_(std::move(on_gpu)), ruler_(ruler) {}
+
+RunnerLimits Footprint::fit(const Placement& placement, const RunnerOptions& options,
+                            std::span<const size_t> free) const {
+  RunnerLimits wanted = wanted_limits(shape, options, placement);
+  const RunnerLimits lowered = fit_pool(wanted, shape, options, budgets(placement, wanted, free));
+  wanted.slots = lowered.slots;
+  wanted.step_tokens = lowered.step_tokens;
+  wanted.busy_step_tokens = lowered.busy_step_tokens;
+  return fit_pool(wanted, shape, options, budgets(placement, wanted, free));
+}
 
 std::vector<MemoryBudget> Footprint::budgets(const Placement& placement, const RunnerLimits& limits,
                                              std::span<const size_t> free) const {
@@ -34,9 +45,10 @@ std::vector<MemoryBudget> Footprint::budgets(const Placement& placement, const R
 }
 
 size_t Footprint::weights_on(const Placement& placement, int row) const {
-  size_t total = row > 0 && placement.stages() > 1 ? weights.tied : 0;
+  const WeightSizes& sizes = is_gpu(placement.rows[row].device) ? gpu_weights_ : weights;
+  size_t total = row > 0 && placement.stages() > 1 ? sizes.tied : 0;
   for (int index = 0; index < shape.layer_count(); ++index) {
-    const WeightSizes::Layer& layer = weights.layers[index];
+    const WeightSizes::Layer& layer = sizes.layers[index];
     const size_t remote = layer.expert_bytes * placement.remote_experts(index);
     if (placement.row_of(index) == row)
       total += layer.bytes + layer.expert_bytes * layer.experts.count - remote;
@@ -56,13 +68,19 @@ size_t Footprint::working_on(const Placement& placement, int row,
     total += Workspace::bytes(ruler_, shape, batch_limits(limits), logits);
   if (samples && row > 0) total += crossing_bytes(shape, rows);
 
-  const ExpertShape experts = weights.largest_experts();
-  if (placement.splits_experts()) total += RemoteExperts::bytes(experts, rows);
-  // A GPU keeps the hidden values and the result of every expert that a row uses.
-  if (is_gpu(placement.rows[row].device))
-    total +=
-        (sizeof(uint16_t) * experts.hidden + sizeof(float) * experts.width) * rows * experts.used;
-  return total;
+  if (placement.splits_experts()) total += RemoteExperts::bytes(weights.largest_experts(), rows);
+  return total + (is_gpu(placement.rows[row].device) ? gpu_scratch(rows) : 0);
+}
+
+// What Device::reserve() takes: a product's input as int8 with its scales, the router's logits, and
+// for every expert that a row uses its place in the sorting, its hidden values and its result.
+size_t Footprint::gpu_scratch(int rows) const {
+  constexpr size_t kSortingWords = 6;
+  const auto [count, used, width, hidden] = weights.largest_experts();
+  const size_t input = std::max(shape.operand_width, used * hidden) * 5 / 4;
+  const size_t pair =
+      sizeof(uint16_t) * hidden + sizeof(float) * (kSortingWords + std::max(width, 2 * hidden));
+  return rows * (input + sizeof(float) * count + pair * used);
 }
 
 }  // namespace tessera

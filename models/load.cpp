@@ -99,7 +99,7 @@ struct Outline {
   Outline(const ModelFiles& files, const RunnerOptions& options, Device& ruler)
       : weights(files, options.quantise),
         family(read_family(files, weights)),
-        footprint(family->shape(), weights.sizes(), ruler),
+        footprint(family->shape(), weights, ruler),
         counts(read_routing_counts(options.routing_counts, footprint.weights)) {}
 
   WeightSet weights;
@@ -166,10 +166,8 @@ std::vector<std::string> preview_placement(const ModelFiles& files, const Runner
   std::vector<size_t> free(placement.rows.size());
   std::ranges::transform(placement.rows, free.begin(), machine.free_memory,
                          &Placement::Row::device);
-  const RunnerLimits wanted = wanted_limits(model.shape, options, placement);
   std::vector<std::string> lines = describe_placement(model, placement);
-  lines.push_back(describe_limits(
-      fit_pool(wanted, model.shape, options, model.budgets(placement, wanted, free))));
+  lines.push_back(describe_limits(model.fit(placement, options, free)));
   return lines;
 }
 

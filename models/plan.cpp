@@ -18,9 +18,9 @@ namespace {
 constexpr double kLikeSpeeds = 1.15;    // Within this, a difference may be the measurement's.
 constexpr double kUnequalSpeeds = 1.5;  // Past this, the slower device is best left only experts.
 
-// A split leaves room for these if it can: a useful cache, and layouts larger than the file's.
+// A split leaves room for these if it can: a useful cache, and a margin for other programs.
 constexpr int kRoomyPoolTokens = 16384;
-constexpr size_t kLayoutShare = 16;
+constexpr size_t kMarginShare = 16;
 
 using Names = std::vector<std::string>;
 
@@ -68,7 +68,7 @@ class Planner {
     const std::string first = names.front();
     if (layers_on_cpu() || experts_on_cpu()) {
       if (named && names.size() > 1 && is_gpu(names[1]))
-        throw std::runtime_error(
+        throw FlagError(
             "-ngl and --n-cpu-moe make the CPU the second device, so "
             "--device cannot name another; see -ts and -sm expert");
       const bool only_cpu = options_.gpu_layers == 0 || (!is_gpu(first) && names.size() == 1);
@@ -82,7 +82,7 @@ class Planner {
       return {{first}};
     if (has_shares()) {
       if (names.size() == 1)
-        throw std::runtime_error(
+        throw FlagError(
             fmt::format("-ts gives two shares, but the only device is {}; see --device", first));
       return {options_.shares[0] > 0 ? Names{first, names[1]} : Names{names[1]}};
     }
@@ -98,7 +98,7 @@ class Planner {
 
   void check_options() const {
     const auto forbid = [](bool condition, const char* message) {
-      if (condition) throw std::runtime_error(message);
+      if (condition) throw FlagError(message);
     };
     const SplitMode mode = options_.split;
     forbid(split_list(options_.device).size() > 2, "--device takes at most two devices");
@@ -281,7 +281,7 @@ class Planner {
       options.pool_tokens = std::min(model_.shape.context, kRoomyPoolTokens);
     const RunnerLimits limits = wanted_limits(model_.shape, options, placement);
     std::vector<MemoryBudget> memory = budgets(placement, limits);
-    for (MemoryBudget& own : memory) own.working += roomy ? own.weights / kLayoutShare : 0;
+    for (MemoryBudget& own : memory) own.working += roomy ? own.weights / kMarginShare : 0;
     return missing_bytes(limits, model_.shape, options, memory);
   }
 

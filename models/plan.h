@@ -3,12 +3,19 @@
 
 #include <cstddef>
 #include <functional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "models/footprint.h"
 
 namespace tessera {
+
+// The flags ask for a placement that cannot be, however much memory there is.
+class FlagError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
 
 // Figures are asked for only where they matter, since a real device has to be opened for them.
 struct Machine {

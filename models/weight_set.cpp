@@ -6,14 +6,27 @@
 #include <cstring>
 
 #include "models/host_table.h"
+#include "kernels/gpu/backend.h"
 #include "models/quantiser.h"
 #include "weights/file.h"
 
 namespace tessera {
 namespace {
 
-size_t bytes_as(std::optional<TensorType> type, const HostMatrix& matrix) {
-  return HostMatrix{type.value_or(matrix.type), matrix.rows, matrix.cols}.bytes();
+// Of `count` matrices that each stack `parts`, converted to `type`. A GPU joins neighbours of one
+// type.
+size_t bytes_as(std::optional<TensorType> type, const std::vector<HostMatrix>& parts, int count,
+                bool on_gpu) {
+  std::vector<HostMatrix> runs;
+  for (const HostMatrix& part : parts) {
+    const TensorType own = type.value_or(part.type);
+    if (runs.empty() || runs.back().type != own) runs.push_back({own, 0, part.cols});
+    runs.back().rows += part.rows;
+  }
+  size_t total = 0;
+  for (const HostMatrix& run : runs)
+    total += on_gpu ? gpu::loaded_bytes(run, count) : run.bytes() * count;
+  return total;
 }
 
 void load_matrix(MatrixWeight& matrix, Device& device, Quantiser& quantiser) {
@@ -244,21 +257,22 @@ size_t WeightSet::bytes() const {
   return total;
 }
 
-WeightSizes WeightSet::sizes() const {
+WeightSizes WeightSet::sizes(bool on_gpu) const {
   WeightSizes sizes{std::vector<WeightSizes::Layer>(layer_ + 1)};
   for (const MatrixWeight& matrix : matrices_) {
     WeightSizes::Layer& layer = sizes.layers[matrix.layer];
-    for (const HostMatrix& part : matrix.parts) {
-      (matrix.tied_to != nullptr ? sizes.tied : layer.bytes) += bytes_as(matrix.convert, part);
-      if (!matrix.by_token) layer.read_bytes += bytes_as(matrix.convert, part);
-    }
+    const size_t bytes = bytes_as(matrix.convert, matrix.parts, 1, on_gpu);
+    (matrix.tied_to != nullptr ? sizes.tied : layer.bytes) += bytes;
+    if (!matrix.by_token) layer.read_bytes += bytes;
   }
   for (const ExpertWeight& experts : experts_) {
     WeightSizes::Layer& layer = sizes.layers[experts.layer];
     const auto& [gate, up, down] = experts.parts.front();
     layer.experts = {static_cast<int>(experts.parts.size()), experts.used, gate.cols, gate.rows};
-    for (const HostMatrix& part : {gate, up, down})
-      layer.expert_bytes += bytes_as(quantised_type(part.cols), part);
+    const int count = layer.experts.count;
+    layer.expert_bytes = (bytes_as(quantised_type(up.cols), {gate, up}, count, on_gpu) +
+                          bytes_as(quantised_type(down.cols), {down}, count, on_gpu)) /
+                         count;
   }
   for (const VectorWeight& vector : vectors_)
     sizes.layers[vector.layer].bytes += std::span(vector.values).size_bytes();

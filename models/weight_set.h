@@ -71,7 +71,7 @@ struct Part {
   int64_t outputs = 0;
 };
 
-// Bytes, as the files store them or as --quantize leaves them.
+// Bytes, as the files store them or as --quantize leaves them, or else in a GPU's layouts.
 struct WeightSizes {
   struct Layer {
     size_t bytes = 0;       // Without its experts.
@@ -133,7 +133,7 @@ class WeightSet {
 
   int64_t parameters() const;
   size_t bytes() const;
-  WeightSizes sizes() const;
+  WeightSizes sizes(bool on_gpu = false) const;
   // There is a device for each row of `placement`. `threads` is as -t gives them.
   void load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
             int threads);

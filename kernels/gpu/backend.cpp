@@ -20,6 +20,14 @@ std::vector<std::string> kernel_sets(int index) {
   return names;
 }
 
+size_t loaded_bytes(const HostMatrix& shape, int count) {
+  constexpr size_t kPageBytes = size_t{2} << 20;  // Only small allocations share one.
+  const size_t strips = Segment{.rows = shape.rows}.strips();
+  const size_t bytes =
+      count * strips * strip_bytes(layout_for(shape.type), ceil_div(shape.cols, kTileCols));
+  return 2 * bytes > kPageBytes ? round_up(bytes, kPageBytes) : bytes;
+}
+
 std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
   const Card card = describe_card(index);
   const bool invariant = options.kernels == kInvariantKernels;

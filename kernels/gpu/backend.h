@@ -1,6 +1,7 @@
 // The GPU back end of this build, as plain C++ sees it.
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <string>
 #include <vector>
@@ -21,6 +22,8 @@ inline constexpr const char* kInvariantKernels = "invariant";
 std::string backend_name();  // "cuda" or "hip"
 Census census();
 std::vector<std::string> kernel_sets(int index);
+// The memory that `count` matrices of this shape and type take together. It needs no card.
+size_t loaded_bytes(const HostMatrix& shape, int count);
 std::unique_ptr<Device> open_device(int index, const DeviceOptions& options);
 
 }  // namespace tessera::gpu

@@ -2,7 +2,9 @@
 
 #include <doctest/doctest.h>
 
+#include <array>
 #include <map>
+#include <optional>
 
 #include "tests/weights/scratch.h"
 
@@ -36,7 +38,8 @@ struct Scene {
       if (name != "cpu") machine.devices.push_back(name);
     machine.devices.emplace_back("cpu");
     const auto ruler = open_device("cpu", {.threads = 1});
-    return plan_placement({shape, sizes, *ruler}, options, machine, counts);
+    return plan_placement({shape, sizes, gpu_sizes.value_or(sizes), *ruler}, options, machine,
+                          counts);
   }
 
   // Each device with its number of layers, then the number of experts on the second.
@@ -59,6 +62,7 @@ struct Scene {
                    .attention = {{8, 1, 64}},
                    .layers = std::vector<LayerShape>(kLayers)};
   WeightSizes sizes;
+  std::optional<WeightSizes> gpu_sizes;
   RoutingCounts counts;
   std::map<std::string, Figures> devices = {{"a", {48, 9}}, {"b", {48, 9}}, {"cpu", {64, 1}}};
 };
@@ -72,6 +76,33 @@ TEST_CASE("plan: one device if the model fits, then two GPUs, then the CPU") {
   CHECK(scene.outline() == "a=20 b=20 0");
   scene.devices["b"].gibibytes = 8;
   CHECK(scene.outline() == "a=22 cpu=18 0");
+}
+
+TEST_CASE("plan: a GPU needs room for its own layouts") {
+  Scene scene;
+  scene.devices = {{"a", {41, 9}}, {"cpu", {41, 1}}};
+  CHECK(scene.outline({.device = "a"}) == "a=40 0");
+  scene.gpu_sizes = WeightSizes{std::vector(kLayers, WeightSizes::Layer{kGiB + kGiB / 16})};
+  CHECK(scene.refusal({.device = "a"}) == Contains("does not fit on a"));
+  CHECK(scene.outline({.device = "cpu"}) == "cpu=40 0");
+}
+
+TEST_CASE("plan: the pool gets the working memory that a lowered step does not need") {
+  const ModelShape shape{.vocab = 1000,
+                         .context = 1 << 20,
+                         .attention = {{32, 32, 512, 1024}, {32, 4, 512}},
+                         .layers = {{}, {}, {}, {}, {.attention = 1}},
+                         .residual_width = 1 << 15};
+  const WeightSizes sizes{std::vector<WeightSizes::Layer>(5)};
+  const auto ruler = open_device("cpu", {.threads = 1});
+  const Footprint model(shape, sizes, sizes, *ruler);
+  const auto fit = [&](int step_tokens) {
+    return model.fit({{{"a", {0, 5}}}}, {.slots = 1, .step_tokens = step_tokens},
+                     std::array{4 * kGiB});
+  };
+  const RunnerLimits lowered = fit(0);
+  CHECK(lowered.step_tokens < 4096);
+  CHECK(lowered.pages == fit(lowered.step_tokens).pages);
 }
 
 TEST_CASE("plan: layers go by speed as far as memory allows") {

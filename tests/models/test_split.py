@@ -54,6 +54,22 @@ def test_counts_of_another_model_are_refused(run, tmp_path):
     assert result.returncode == 1 and "is not 6 F32 counts" in result.stderr
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--device cpu,cpu,cpu",
+        "--device cpu,",
+        "--device cpu -ts 1,1",
+        "--device cpu,cpu -ts 1,1,1",
+        "--device cpu,cpu -ts 0,0",
+        "--device cpu,cpu -ts 1,1 -ngl 1",
+        "--device cpu,cpu -sm expert",
+    ],
+)
+def test_a_mistaken_placement_is_a_usage_error(flags, run, synth_model):
+    assert run("bench", "-m", synth_model("tiny-llama"), *flags.split()).returncode == 2
+
+
 def test_inspect_shows_the_placement(run, synth_model):
     def inspect(*flags):
         return run("inspect", "-m", synth_model("tiny-llama"), "--json", *flags)
