@@ -7,15 +7,23 @@
 namespace tessera {
 
 Channel::Channel(int choices, CancelSignal signal)
-    : cancelled_(choices), signal_(std::move(signal)), open_choices_(choices) {}
+    : cancelled_(choices), signal_(std::move(signal)), ended_(choices), open_choices_(choices) {}
 
 void Channel::push(Update update) {
   {
     const std::lock_guard lock(mutex_);
-    if (update.outcome) --open_choices_;
-    updates_.push_back(std::move(update));
+    if (const Update& added = updates_.emplace_back(std::move(update)); added.outcome) {
+      ended_[added.choice] = true;
+      --open_choices_;
+    }
   }
   arrived_.notify_all();
+}
+
+// Only the engine's thread writes `ended_`.
+void Channel::fail(const std::string& error) {
+  for (int choice = 0; choice < choices(); ++choice)
+    if (!ended_[choice]) push({.choice = choice, .outcome = Outcome{Finish::kError, error}});
 }
 
 std::vector<Update> Channel::wait(std::chrono::milliseconds timeout) {

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <vector>
 
 #include "scheduler/request.h"
@@ -23,6 +24,7 @@ class Channel {
   int choices() const { return static_cast<int>(cancelled_.size()); }
 
   void push(Update update);
+  void fail(const std::string& error);  // Ends the choices that have not ended.
   std::vector<Update> wait(std::chrono::milliseconds timeout);
   bool done() const;
 
@@ -36,6 +38,7 @@ class Channel {
   mutable std::mutex mutex_;
   std::condition_variable arrived_;
   std::vector<Update> updates_;
+  std::vector<bool> ended_;
   int open_choices_;
 };
 

@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <new>
 #include <thread>
 #include <utility>
 
@@ -49,6 +50,8 @@ class Engine::Loop {
       const std::lock_guard lock(mutex_);
       if (!failure_.empty()) throw EngineUnavailable(failure_);
       if (draining_) throw EngineUnavailable("the server is shutting down");
+      std::erase_if(channels_, [](const auto& channel) { return channel.expired(); });
+      channels_.push_back(sequences.front()->channel);
       inbox_.insert(inbox_.end(), sequences.begin(), sequences.end());
       idle_ = false;
     }
@@ -87,6 +90,8 @@ class Engine::Loop {
   void run() {
     try {
       while (await_work()) turn();
+    } catch (const std::bad_alloc&) {
+      abandon("the engine has failed: out of memory");
     } catch (const std::exception& error) {
       fail(std::string("the engine has failed: ") + error.what());
     }
@@ -155,6 +160,17 @@ class Engine::Loop {
     set_idle();
   }
 
+  // An allocation can fail half-way through any change, so not even the scheduler is called again.
+  void abandon(const std::string& message) {
+    const std::lock_guard lock(mutex_);
+    failure_ = message;
+    inbox_.clear();
+    stats_.running = stats_.queued = 0;
+    for (const auto& known : channels_)
+      if (const auto channel = known.lock()) channel->fail(message);
+    set_idle();
+  }
+
   void set_idle() {  // With the mutex held.
     idle_ = true;
     became_idle_.notify_all();
@@ -171,6 +187,7 @@ class Engine::Loop {
   mutable std::mutex mutex_;  // Guards this paragraph.
   std::condition_variable work_, became_idle_;
   std::vector<SequencePtr> inbox_;
+  std::vector<std::weak_ptr<Channel>> channels_;
   EngineStats stats_;
   std::string failure_;
   bool idle_ = true;

@@ -127,6 +127,8 @@ HttpResponse Service::handle(HttpRequest& request) {
     response = dispatch(route, request);
   } catch (const ApiError& error) {
     response = error_response(error, wording);
+  } catch (const std::bad_alloc&) {
+    response = error_response({503, "The server is out of memory.", "", "out_of_memory"}, wording);
   } catch (const std::exception& error) {
     response = error_response({500, fmt::format("Internal error: {}.", error.what())}, wording);
   }

@@ -13,6 +13,7 @@ foreach(folder kernels kvcache weights models scheduler text server)
   endif()
   add_test(NAME ${folder} COMMAND test_${folder} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+target_sources(test_server PRIVATE models/checked_device.cpp)
 
 if(NOT TESSERA_BACKEND STREQUAL cpu)
   file(GLOB sources CONFIGURE_DEPENDS kernels/gpu/*.cpp kernels/gpu/*.cu)
