@@ -174,10 +174,11 @@ std::vector<std::vector<Token>> read_choices(Stream stream, int choices, const c
   while (!stream.done()) {
     const std::vector<Update> updates = stream.wait(kHang);
     REQUIRE_FALSE(updates.empty());
-    for (const auto& [choice, scores, token, outcome] : updates) {
-      if (token) tokens[choice].push_back(token->token);
-      if (outcome) ++outcomes[choice];
-      if (outcome && outcome->finish != Finish::kLength) CHECK(outcome->error.ends_with(error));
+    for (const Update& update : updates) {
+      if (update.token) tokens[update.choice].push_back(update.token->token);
+      if (!update.outcome) continue;
+      ++outcomes[update.choice];
+      if (update.outcome->finish != Finish::kLength) CHECK(update.outcome->error.ends_with(error));
     }
   }
   CHECK((outcomes == std::vector(choices, 1)));
