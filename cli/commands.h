@@ -19,6 +19,9 @@ struct ServeOptions {
   std::vector<std::string> cors_origins;
   std::string alias;
   std::string chat_template_file;
+  int timeout_seconds = 0;  // The usual ones.
+  int drain_seconds = 300;
+  bool no_page = false;
 };
 
 // Every combination of the lists is measured.

@@ -23,6 +23,7 @@ namespace {
 
 constexpr int kUsageError = 2;
 constexpr int kMostTokens = 1 << 24;
+constexpr int kMostSeconds = 1'000'000;
 
 // CLI11 cannot have -c beside -ctk, so these become their long forms before it sees them.
 struct Spelling {
@@ -34,7 +35,7 @@ constexpr Spelling kSingleDash[] = {
     {"-dev", "--device"},       {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},
     {"-fa", "--flash-attn"},    {"-kvu", "--kv-unified"},   {"-ngl", "--n-gpu-layers"},
     {"-cb", "--cont-batching"}, {"-sm", "--split-mode"},    {"-ts", "--tensor-split"},
-    {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},
+    {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},     {"-to", "--timeout"},
 };
 
 // Left alone, an unknown "-tb" would be read as "-t b".
@@ -232,14 +233,20 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add(command, "--chat-template-file", options.chat_template_file, "PATH",
       "A Jinja template to use in place of the model's");
   add(command, "-a,--alias", options.alias, "NAME", "The model's name in the API");
+  add(command, "--timeout", options.timeout_seconds, "SECONDS",
+      "How long a client may stall. Default: 30 while it sends, 60 while it receives")
+      ->check(between(1, kMostSeconds));
+  add(command, "--drain-timeout", options.drain_seconds, "SECONDS",
+      "How long requests may go on after SIGTERM. Default: 300")
+      ->check(between(0, kMostSeconds));
+  with_variable(command.add_flag("--no-webui", options.no_page, "Do not serve the page at /"));
   add_pool_flags(command, options.runner);
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
   for (const char* const name : {"--jinja", "--kv-unified", "--metrics", "--cont-batching"})
     with_variable(command.add_flag(name, "Always on"));
-  for (const char* const name : {"--no-mmap", "--no-webui"})
-    with_variable(command.add_flag(name, "No effect"));
+  with_variable(command.add_flag("--no-mmap", "No effect"));
   with_variable(command.add_option("-b,--batch-size", "No effect: see -ub"))
       ->type_name("N")
       ->take_last()

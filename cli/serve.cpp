@@ -2,7 +2,9 @@
 #include <semaphore.h>
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
@@ -97,8 +99,22 @@ std::string url(const std::string& host, int port) {
   return fmt::format("http://{}:{}", ipv6 ? "[" + host + "]" : host, port);
 }
 
-bool is_loopback(const std::string& host) {
-  return host == "localhost" || host == "::1" || host.starts_with("127.");
+std::optional<std::chrono::seconds> client_timeout(const ServeOptions& options) {
+  if (options.timeout_seconds == 0) return std::nullopt;
+  return std::chrono::seconds(options.timeout_seconds);
+}
+
+void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seconds period) {
+  constexpr std::chrono::seconds kLastWords{1};  // For the errors of what is cut short.
+  spdlog::info("finishing the requests in progress, for up to {} s; a second signal stops at once",
+               period.count());
+  const Clock::time_point deadline = Clock::now() + period;
+  if (!service.drain(deadline)) {
+    spdlog::warn("ending the requests that are still in progress");
+    engine.stop();
+    service.drain(Clock::now() + kLastWords);
+  }
+  http.close(std::max(deadline, Clock::now() + kLastWords));
 }
 
 }  // namespace
@@ -108,21 +124,22 @@ void serve(ServeOptions options) {
   choose_devices(options.runner);
 
   std::optional<Backend> backend;  // Outlives the connections.
-  Service service(options.api_keys, Cors(options.cors_origins));
+  Service service({.keys = ApiKeys(options.api_keys),
+                   .cors = Cors(options.cors_origins),
+                   .page = !options.no_page});
   // Listening comes first: a busy port is found at once, and /health can say "loading".
-  const HttpServer http(options.host, options.port, service);
+  HttpServer http(options.host, options.port, service, client_timeout(options));
   backend.emplace(options.model.open(), options);
 
   for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);
-  if (options.api_keys.empty() && !is_loopback(options.host))
+  if (is_exposed(http.address(), options.api_keys))
     spdlog::warn("anyone who can reach {} can use this server: set --api-key", options.host);
   stop.expect();
   service.serve(backend->served);
   spdlog::info("serving {} at {}", backend->served.name, url(options.host, http.port()));
 
   stop.wait();
-  spdlog::info("finishing the requests in progress; a second signal stops at once");
-  service.drain();
+  drain(service, backend->engine, http, std::chrono::seconds(options.drain_seconds));
 }
 
 }  // namespace tessera::cli

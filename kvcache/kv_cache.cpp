@@ -21,11 +21,11 @@ NodeId KvCache::node_ending_at(const std::vector<PageId>& pages, int position) c
   return tree_.id_of(position == 0 ? kNoPage : pages[position / page_tokens_ - 1]);
 }
 
-Hit KvCache::find(std::span<const Token> tokens) const {
+Hit KvCache::find(std::span<const Token> tokens, std::string_view salt) const {
   Hit hit;
   PageId page = kNoPage;
   while (hit.matched + page_tokens_ <= std::ssize(tokens)) {
-    page = tree_.find(page, tokens.subspan(hit.matched, page_tokens_));
+    page = tree_.find(page, tokens.subspan(hit.matched, page_tokens_), salt);
     if (page == kNoPage) break;
     hit.pages.push_back(page);
     hit.matched += page_tokens_;
@@ -98,12 +98,12 @@ void KvCache::outdate(const Lease& lease, int position) {
     saves_.evict_first(node_ending_at(lease.pages, position));
 }
 
-void KvCache::publish(Lease& lease, std::span<const Token> tokens) {
+void KvCache::publish(Lease& lease, std::span<const Token> tokens, std::string_view salt) {
   for (; lease.published < std::ssize(tokens) / page_tokens_; ++lease.published) {
     const int i = lease.published;
     const PageId parent = i == 0 ? kNoPage : lease.pages[i - 1];
     const PageId spare =
-        tree_.insert(parent, tokens.subspan(i * page_tokens_, page_tokens_), lease.pages[i]);
+        tree_.insert(parent, tokens.subspan(i * page_tokens_, page_tokens_), salt, lease.pages[i]);
     if (spare != kNoPage) pool_.recycle(spare);
   }
   while (!lease.saves.empty() && lease.saves.front().point.position <= std::ssize(tokens)) {

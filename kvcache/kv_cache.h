@@ -9,6 +9,7 @@
 
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "kernels/ops.h"
@@ -48,7 +49,8 @@ class KvCache {
   // The last position up to `length` at which another sequence could resume.
   int resume_point(int length) const;
 
-  Hit find(std::span<const Token> tokens) const;
+  // Only among what was published with the same `salt`.
+  Hit find(std::span<const Token> tokens, std::string_view salt = {}) const;
 
   // How many of available_pages() it takes to make room for `length` tokens.
   int cost(const Hit& hit, int length) const;
@@ -67,7 +69,7 @@ class KvCache {
 
   // Offers the lease's first tokens to others. Their entries must be written before any step
   // that is launched from now on reads them.
-  void publish(Lease& lease, std::span<const Token> tokens);
+  void publish(Lease& lease, std::span<const Token> tokens, std::string_view salt = {});
   // Withdraws all that the lease has published or found, and whatever continues it.
   void distrust(const Lease& lease);
   // For a lease that will launch no more steps: keeps only its appended pages.

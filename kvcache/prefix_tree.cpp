@@ -7,20 +7,25 @@ namespace tessera {
 
 bool PrefixTree::Edge::operator<(const Edge& other) const {
   if (parent != other.parent) return parent < other.parent;
+  if (salt != other.salt) return salt < other.salt;
   return std::ranges::lexicographical_compare(tokens, other.tokens);
 }
 
-PageId PrefixTree::find(PageId parent, std::span<const Token> tokens) const {
-  const auto edge = edges_.find({id_of(parent), tokens});
+PageId PrefixTree::find(PageId parent, std::span<const Token> tokens, std::string_view salt) const {
+  const auto edge = edges_.find({id_of(parent), tokens, parent == kNoPage ? salt : ""});
   return edge == edges_.end() ? kNoPage : edge->second->copies.front();
 }
 
-PageId PrefixTree::insert(PageId parent, std::span<const Token> tokens, PageId page) {
-  const PageId twin = find(parent, tokens);
+PageId PrefixTree::insert(PageId parent, std::span<const Token> tokens, std::string_view salt,
+                          PageId page) {
+  const PageId twin = find(parent, tokens, salt);
   if (twin == kNoPage) {
-    const auto node = held_.insert(
-        held_.end(), {++last_id_, id_of(parent), {tokens.begin(), tokens.end()}, {page}});
-    edges_.emplace(Edge{node->parent, node->tokens}, node);
+    const auto node = held_.insert(held_.end(), {++last_id_,
+                                                 id_of(parent),
+                                                 {tokens.begin(), tokens.end()},
+                                                 std::string(parent == kNoPage ? salt : ""),
+                                                 {page}});
+    edges_.emplace(Edge{node->parent, node->tokens, node->salt}, node);
     node_of_[page] = node;
     return kNoPage;
   }
@@ -35,7 +40,7 @@ PageId PrefixTree::insert(PageId parent, std::span<const Token> tokens, PageId p
 
 void PrefixTree::hide(PageId page) {
   const NodeRef node = node_of_[page];
-  const auto edge = edges_.find({node->parent, node->tokens});
+  const auto edge = edges_.find({node->parent, node->tokens, node->salt});
   // If it was hidden before, a new node may have taken its edge.
   if (edge != edges_.end() && edge->second->id == node->id) edges_.erase(edge);
 }

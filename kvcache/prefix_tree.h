@@ -5,6 +5,8 @@
 #include <list>
 #include <map>
 #include <span>
+#include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -17,7 +19,7 @@ using NodeId = uint64_t;  // Never reused; the root's is 0.
 
 // A node is one page of tokens after its parent's. Sequences that computed it separately each
 // have a copy, and the last copy to be let go stays, idle. A page names its node; kNoPage names
-// the root.
+// the root. The root's children also have a salt, so that each salt has a tree of its own.
 //
 // Whoever holds a node holds its parent, and lets go of the child first. So the node that has been
 // idle longest is always a leaf.
@@ -30,9 +32,9 @@ class PrefixTree {
   NodeId id_of(PageId page) const { return page == kNoPage ? 0 : node_of_[page]->id; }
 
   // A page that has `tokens` after `parent`, or kNoPage.
-  PageId find(PageId parent, std::span<const Token> tokens) const;
+  PageId find(PageId parent, std::span<const Token> tokens, std::string_view salt) const;
   // Adds a held page. Returns the idle copy that it replaces, or kNoPage.
-  PageId insert(PageId parent, std::span<const Token> tokens, PageId page);
+  PageId insert(PageId parent, std::span<const Token> tokens, std::string_view salt, PageId page);
   // find() no longer leads to this page's node, nor to any below it.
   void hide(PageId page);
 
@@ -47,6 +49,7 @@ class PrefixTree {
     NodeId id = 0;
     NodeId parent = 0;
     std::vector<Token> tokens;
+    std::string salt;
     std::vector<PageId> copies;
     bool idle = false;
   };
@@ -56,6 +59,7 @@ class PrefixTree {
   struct Edge {
     NodeId parent = 0;
     std::span<const Token> tokens;
+    std::string_view salt;
     bool operator<(const Edge& other) const;
   };
 

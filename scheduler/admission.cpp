@@ -36,7 +36,7 @@ void Scheduler::admit() {
   for (auto next = queued_.begin(); next != queued_.end() && !free_slots_.empty();) {
     const SequencePtr seq = (next++)->second;
     if (awaits_leader(*seq)) continue;
-    Hit hit = cache_.find(seq->reusable());
+    Hit hit = cache_.find(seq->reusable(), seq->request->cache_salt);
     const Applicant applicant{
         .seniors = static_cast<int>(first_junior(running_, seq->rank) - running_.cbegin()),
         .unscheduled = seq->known() - hit.position,
@@ -55,7 +55,7 @@ bool Scheduler::follow_leader(Sequence& seq, int cached) {
   seq.leader_position = cached;
   for (const SequencePtr& other : running_) {
     if (seq.scoring() && other->scores == seq.scores) return true;
-    if (other->decoding) continue;
+    if (other->decoding || other->request->cache_salt != seq.request->cache_salt) continue;
     const auto mine = seq.reusable();
     const auto common = std::ranges::mismatch(mine, other->tokens).in1 - mine.begin();
     const int shared = cache_.resume_point(static_cast<int>(common));

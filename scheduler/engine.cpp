@@ -1,5 +1,7 @@
 #include "scheduler/engine.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <condition_variable>
 #include <exception>
@@ -149,6 +151,7 @@ class Engine::Loop {
 
   // The runner is not called again: after a device's error, even waiting for it may never end.
   void fail(const std::string& message) {
+    spdlog::error("{}", message);
     {
       const std::lock_guard lock(mutex_);
       failure_ = message;

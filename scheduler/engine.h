@@ -36,6 +36,15 @@ class Stream {
   std::shared_ptr<Channel> channel_;
 };
 
+// A running choice.
+struct SlotStats {
+  int slot = 0;
+  bool decoding = false;
+  int prompt_tokens = 0;
+  int position = 0;  // Tokens launched or found in the cache.
+  int generated_tokens = 0;
+};
+
 struct EngineStats {
   // Totals.
   int64_t steps = 0;
@@ -48,8 +57,9 @@ struct EngineStats {
   // The present. `running` and `queued` count choices.
   int running = 0;
   int queued = 0;
-  int pages_used = 0;    // By running choices.
-  int pages_cached = 0;  // Kept only for reuse. The rest of limits().pages is free.
+  int pages_used = 0;            // By running choices.
+  int pages_cached = 0;          // Kept only for reuse. The rest of limits().pages is free.
+  std::vector<SlotStats> slots;  // Those in use.
 };
 
 // The engine is draining, stopped or has failed.

@@ -1,6 +1,7 @@
 // What goes into the engine, and what comes back.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <limits>
 #include <memory>
@@ -12,6 +13,8 @@
 #include "scheduler/constraint.h"
 
 namespace tessera {
+
+using Clock = std::chrono::steady_clock;
 
 // Each prompt is continued `choices` times: choice c continues prompts[c / choices], with the seed
 // sampling.seed + c % choices, or sampling.seed + c if the prompts do not share seeds.
@@ -26,6 +29,7 @@ struct Request {
   std::shared_ptr<const Constraint> constraint;  // Optional. Each choice follows a clone.
   bool score_prompt = false;  // Report the prompts' logprobs. Needs sampling.logprobs >= 0.
   bool cache_prompt = true;   // False: compute every prompt token, whatever the cache holds.
+  std::string cache_salt;     // Requests share work only if their salts are equal.
 };
 
 enum class Finish : uint8_t {
@@ -46,11 +50,20 @@ struct Outcome {
   double generation_seconds = 0;  // and from then until its end.
 };
 
+// How a choice began.
+struct Beginning {
+  Clock::time_point submitted;
+  Clock::time_point admitted;  // When it first had a slot.
+  int cached_tokens = 0;
+};
+
 // News of one choice. Its fields apply in this order.
 struct Update {
   int choice = 0;
-  // With score_prompt, in each choice's first Update unless it fails or is cancelled before:
-  // entry i scores prompt token i + 1.
+  Clock::time_point time;  // At which the engine had the token.
+  // In each choice's first Update, unless it fails or is cancelled before.
+  std::optional<Beginning> beginning;
+  // Likewise, with score_prompt: entry i scores prompt token i + 1.
   std::shared_ptr<const std::vector<SampleResult>> prompt_scores;
   std::optional<SampleResult> token;
   std::optional<Outcome> outcome;  // In each choice's last Update, and only there.

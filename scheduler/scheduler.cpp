@@ -13,7 +13,8 @@ Scheduler::Scheduler(Runner& runner, int page_tokens)
 }
 
 void Scheduler::add(const SequencePtr& seq) {
-  const int uncached = seq->known() - cache_.find(seq->reusable()).position;
+  const int uncached =
+      seq->known() - cache_.find(seq->reusable(), seq->request->cache_salt).position;
   seq->rank = {tokens_launched_ + uncached, arrivals_++};
   queued_.emplace(seq->rank, seq);
   may_admit_ = true;
@@ -53,6 +54,13 @@ EngineStats Scheduler::stats() const {
   for (const SequencePtr& seq : leaving_) stats.queued += seq->ended ? 0 : 1;
   stats.pages_used = cache_.used_pages();
   stats.pages_cached = cache_.cached_pages();
+  stats.slots.reserve(running_.size());
+  for (const SequencePtr& seq : running_)
+    stats.slots.push_back({.slot = seq->slot,
+                           .decoding = seq->decoding,
+                           .prompt_tokens = seq->prompt_length,
+                           .position = seq->position,
+                           .generated_tokens = seq->generated()});
   return stats;
 }
 
@@ -257,9 +265,10 @@ void Scheduler::accept(const LaunchedSpan& span, std::span<const SampleResult> s
 }
 
 void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample) {
-  Update update{.choice = seq->choice};
+  Update update{.choice = seq->choice, .time = Clock::now()};
   if (!seq->first_token) {
-    seq->first_token = Clock::now();
+    seq->first_token = update.time;
+    update.beginning = {seq->submitted, seq->admitted.value_or(update.time), seq->cached_tokens};
     update.prompt_scores = seq->scores;
   }
   if (seq->max_tokens > 0) {
@@ -282,7 +291,8 @@ void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample) {
 
 // Steps run in order, so a page can be shared once it is launched and its tokens are known here.
 void Scheduler::publish(Sequence& seq) {
-  cache_.publish(seq.lease, std::span(seq.tokens).first(std::min(seq.position, seq.known())));
+  cache_.publish(seq.lease, std::span(seq.tokens).first(std::min(seq.position, seq.known())),
+                 seq.request->cache_salt);
 }
 
 // Leaving.

@@ -73,7 +73,7 @@ std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& lim
 
   std::vector<SequencePtr> sequences;
   for (const auto& prompt : shared->prompts) {
-    seq.tokens = prompt;
+    seq.tokens = TokenHistory(prompt);
     seq.prompt_length = seq.known();
     seq.max_tokens = std::min(shared->max_tokens, limits.context - seq.prompt_length);
     if (shared->score_prompt) seq.scores = std::make_shared<std::vector<SampleResult>>();

@@ -1,7 +1,6 @@
 // One choice of a request, from its arrival until its last step retires.
 #pragma once
 
-#include <chrono>
 #include <compare>
 #include <cstdint>
 #include <memory>
@@ -16,7 +15,26 @@
 
 namespace tessera {
 
-using Clock = std::chrono::steady_clock;
+// A prompt, then what has been generated. A request may have thousands of choices that wait, so
+// the prompt is only borrowed until the first token is added.
+class TokenHistory {
+ public:
+  TokenHistory() = default;
+  explicit TokenHistory(std::span<const Token> prompt) : prompt_(prompt) {}
+
+  size_t size() const { return own_.empty() ? prompt_.size() : own_.size(); }
+  const Token* begin() const { return own_.empty() ? prompt_.data() : own_.data(); }
+  const Token* end() const { return begin() + size(); }
+
+  void push_back(Token token) {
+    if (own_.empty()) own_.assign(prompt_.begin(), prompt_.end());
+    own_.push_back(token);
+  }
+
+ private:
+  std::span<const Token> prompt_;
+  std::vector<Token> own_;
+};
 
 // Seniority, fixed on arrival: the lower goes first.
 struct Rank {
@@ -37,7 +55,7 @@ struct Sequence {
   Rank rank;
 
   // What has come back.
-  std::vector<Token> tokens;                          // The prompt, then what it has generated.
+  TokenHistory tokens;
   std::shared_ptr<std::vector<SampleResult>> scores;  // Of the prompt; its choices share them.
   GuidePtr guide;                                     // If it has a constraint.
   bool ended = false;

@@ -134,7 +134,7 @@ Json ending(const Delta& reply) {
 
 // Here the cached tokens are not among the input tokens.
 Json usage_json(const Usage& usage) {
-  return {{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
+  return {{"input_tokens", usage.computed_tokens()},
           {"cache_creation_input_tokens", 0},
           {"cache_read_input_tokens", usage.cached_tokens},
           {"output_tokens", usage.completion_tokens}};
@@ -158,7 +158,8 @@ std::string event(std::string_view type, const Json& fields) {
 
 class MessageWriter final : public BlockWriter {
  public:
-  explicit MessageWriter(const ServedModel& model) : model_(model.name) {}
+  explicit MessageWriter(const ServedModel& model)
+      : BlockWriter(random_id("msg_")), model_(model.name) {}
 
   std::string whole(const std::vector<Delta>& choices, const Usage& usage) override {
     return dump(message(choices.front(), usage));
@@ -179,7 +180,7 @@ class MessageWriter final : public BlockWriter {
 
  private:
   Json message(const Delta& reply, const Usage& usage) const {
-    Json message = {{"id", id_}, {"type", "message"}, {"role", "assistant"}, {"model", model_}};
+    Json message = {{"id", id()}, {"type", "message"}, {"role", "assistant"}, {"model", model_}};
     Json& content = message["content"] = Json::array();
     for (const ReplyPart& part : reply.parts) content.push_back(block_json(part));
     message.update(ending(reply));
@@ -206,7 +207,6 @@ class MessageWriter final : public BlockWriter {
     return event("content_block_stop", {{"index", index()}});
   }
 
-  std::string id_ = random_id("msg_");
   std::string model_;
 };
 

@@ -17,12 +17,16 @@ class ApiError : public std::runtime_error {
 
   int status() const { return status_; }
   const std::string& param() const { return param_; }  // The field at fault, if there is one.
-  const std::string& code() const { return code_; }
+  const std::string& code() const { return code_; }    // Never a client's text: it is logged.
 
  private:
   int status_;
   std::string param_;
   std::string code_;
 };
+
+inline ApiError shutting_down() {
+  return {503, "The server is shutting down.", "", "shutting_down"};
+}
 
 }  // namespace tessera

@@ -11,6 +11,8 @@ namespace tessera {
 
 class BlockWriter : public ReplyWriter {
  public:
+  using ReplyWriter::ReplyWriter;
+
   std::string events(const Delta& delta) final;
 
  protected:

@@ -131,14 +131,15 @@ class ChatWriter final : public openai::Writer {
   // As from OpenAI, the role and the finish reason come in chunks of their own.
   std::string events(const Delta& delta) override {
     std::string events;
-    const auto add = [&](Json change, Json scores, Json reason) {
-      events +=
-          chunk(choice(delta, "delta", std::move(change), std::move(scores), std::move(reason)));
+    const auto add = [&](Json change, Json scores) {
+      events += chunk(choice(delta, "delta", std::move(change), std::move(scores), nullptr));
     };
-    if (delta.first) add({{"role", "assistant"}, {"content", ""}}, nullptr, nullptr);
+    if (delta.first) add({{"role", "assistant"}, {"content", ""}}, nullptr);
     if (!delta.ending || !delta.parts.empty() || !visible_tokens(delta).empty())
-      add(change(delta), logprobs(delta), nullptr);
-    if (delta.ending) add(Json::object(), nullptr, openai::finish_reason(delta));
+      add(change(delta), logprobs(delta));
+    if (delta.ending)
+      events += chunk(choice(delta, "delta", Json::object(), nullptr, openai::finish_reason(delta)),
+                      delta.totals);
     return events;
   }
 

@@ -50,6 +50,16 @@ Token read_biased_token(const Field& field, const std::string& id, int vocab) {
   return token;
 }
 
+std::vector<Token> read_biased_tokens(const Field& field, const Json& key, size_t most,
+                                      const ServedModel& model) {
+  if (!key.is_string()) return {read_biased_token(field, dump(key), model.vocab())};
+  try {
+    return model.tokenizer.encode(key.get_ref<const std::string&>(), {.give_up_above = most});
+  } catch (const TextTooLong&) {
+    refuse_too_many_tokens(field);
+  }
+}
+
 // OpenAI's object, or llama-server's array of pairs, where a text stands for each of its tokens.
 std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, const ServedModel& model) {
   if (!field) return {};
@@ -59,15 +69,14 @@ std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, const S
       biases[read_biased_token(field, key, model.vocab())] = read_bias(field, value);
     return {biases.begin(), biases.end()};
   }
+  size_t tokens_left = kMaxTokenized;
   for (const Json& pair : field.json()) {
     if (!pair.is_array() || pair.size() != 2)
       field.refuse("must be an object, or an array of pairs of a token and its bias");
     const float bias = read_bias(field, pair[1]);
-    if (!pair[0].is_string())
-      biases[read_biased_token(field, dump(pair[0]), model.vocab())] = bias;
-    else
-      for (const Token token : model.tokenizer.encode(pair[0].get_ref<const std::string&>()))
-        biases[token] = bias;
+    const std::vector<Token> tokens = read_biased_tokens(field, pair[0], tokens_left, model);
+    tokens_left -= std::min(tokens_left, tokens.size());
+    for (const Token token : tokens) biases[token] = bias;
   }
   return {biases.begin(), biases.end()};
 }
@@ -87,6 +96,13 @@ Sampling read_sampling(const Field& body, const ServedModel& model) {
   };
   if (sampling.temperature < kGreedyTemperature || sampling.top_p == 0) sampling.temperature = 0;
   return sampling;
+}
+
+std::string read_salt(const Field& field) {
+  if (!field) return {};
+  if (field.text().size() > kMaxSaltBytes)
+    field.refuse(fmt::format("may hold at most {} bytes", kMaxSaltBytes));
+  return field.text();
 }
 
 // llama-server's and vLLM's own ways to constrain a reply.
@@ -123,6 +139,7 @@ Job read_common_fields(const Field& body, const ServedModel& model) {
   work.sampling.seed = seed ? *seed : random_bits();
   work.prompts_share_seeds = seed.has_value();
   work.cache_prompt = body["cache_prompt"].flag(true);
+  work.cache_salt = read_salt(body["cache_salt"]);
   if (!body["ignore_eos"].flag(false)) work.stop_tokens = model.tokenizer.end_tokens();
   return job;
 }
@@ -153,6 +170,10 @@ std::vector<std::string> read_stop_strings(const Field& field) {
   std::vector<std::string> stops;
   for (const Json& stop : field.json()) stops.push_back(read(stop));
   return stops;
+}
+
+void refuse_too_many_tokens(const Field& field) {
+  field.refuse(fmt::format("may hold at most {} tokens", kMaxTokenized));
 }
 
 void refuse_unsupported(const Field& field, std::string_view detail) {

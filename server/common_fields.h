@@ -20,6 +20,9 @@ inline constexpr int kNoTokenLimit = std::numeric_limits<int>::max();
 int read_max_tokens(const Field& field, int fallback = kNoTokenLimit);
 std::vector<std::string> read_stop_strings(const Field& field);
 
+// For a text that is no prompt, and has more than kMaxTokenized tokens.
+[[noreturn]] void refuse_too_many_tokens(const Field& field);
+
 // For a field that would change the reply, and that tessera cannot honour.
 [[noreturn]] void refuse_unsupported(const Field& field, std::string_view detail = {});
 void refuse_any_of(const Field& body, std::initializer_list<std::string_view> fields);

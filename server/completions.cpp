@@ -24,7 +24,7 @@ struct Prompt {
 
 std::vector<Token> encode(const std::string& text, EncodeOptions options,
                           const ServedModel& model) {
-  options.give_up_above = model.context();
+  options.give_up_above = worth_counting(model.context());
   try {
     return model.tokenizer.encode(text, options);
   } catch (const TextTooLong&) {
@@ -74,8 +74,14 @@ std::vector<Prompt> read_prompts(const Field& field, const Suffix& suffix, int c
   }
   if (value.size() * choices > kMaxChoices)
     field.refuse(fmt::format("and 'n' may ask for at most {} choices in all", kMaxChoices));
-  for (size_t i = 0; i < value.size(); ++i)
-    prompts.push_back(read_prompt(field.at(i), suffix, model));
+  for (size_t i = 0, all_tokens = 0; i < value.size(); ++i) {
+    const size_t tokens =
+        prompts.emplace_back(read_prompt(field.at(i), suffix, model)).tokens.size();
+    if (tokens > model.context()) throw prompt_too_long("prompt", model.context(), tokens);
+    all_tokens += tokens;
+    if (all_tokens > kMaxPromptTokens)
+      field.refuse(fmt::format("may hold at most {} tokens in all", kMaxPromptTokens));
+  }
   return prompts;
 }
 
@@ -143,7 +149,9 @@ class CompletionWriter final : public openai::Writer {
         echo_(body["echo"].flag(false)),
         offsets_(prompts_.size() * work.choices) {}
 
-  std::string events(const Delta& delta) override { return chunk(whole_choice(delta)); }
+  std::string events(const Delta& delta) override {
+    return chunk(whole_choice(delta), delta.totals);
+  }
 
  private:
   // A chunk's choice has the same shape.

@@ -232,7 +232,11 @@ void Conversation::read_effort(const Field& field) {
 }
 
 size_t count_prompt_tokens(const Conversation& conversation, const ServedModel& model) {
-  return model.tokenizer.encode(write_prompt(conversation, model).text).size();
+  try {
+    return model.tokenizer.encode(write_prompt(conversation, model).text, kMaxTokenized).size();
+  } catch (const TextTooLong&) {
+    refuse_too_many_tokens(conversation.body[conversation.messages_field]);
+  }
 }
 
 void pose(const Conversation& conversation, const ServedModel& model, GenerationRequest& request) {
@@ -241,7 +245,8 @@ void pose(const Conversation& conversation, const ServedModel& model, Generation
   const std::vector<const Tool*> tools = callable_tools(conversation, syntax);
   request.prompt_field = conversation.messages_field;
   try {
-    request.work.prompts.push_back(model.tokenizer.encode(prompt.text, model.context()));
+    request.work.prompts.push_back(
+        model.tokenizer.encode(prompt.text, worth_counting(model.context())));
   } catch (const TextTooLong&) {
     throw prompt_too_long(request.prompt_field, model.context());
   }

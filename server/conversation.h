@@ -51,7 +51,7 @@ struct Conversation {
   void read_effort(const Field& field);      // It also turns thinking on or, with "none", off.
 };
 
-// The prompt's tokens, however many. These throw ApiError.
+// The prompt's tokens, even if they exceed the context. These throw ApiError.
 size_t count_prompt_tokens(const Conversation& conversation, const ServedModel& model);
 // Gives the request its prompt, its reply's format and any constraint.
 void pose(const Conversation& conversation, const ServedModel& model, GenerationRequest& request);

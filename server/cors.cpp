@@ -59,7 +59,7 @@ void Cors::add_headers(const HttpRequest& request, HttpResponse& response) const
   const std::string origin = request.header("Origin");
   if (!allows(origin)) return;
   headers.emplace_back("Access-Control-Allow-Origin", origin);
-  headers.emplace_back("Access-Control-Expose-Headers", "Retry-After");
+  headers.emplace_back("Access-Control-Expose-Headers", "Retry-After, X-Request-Id");
   if (!is_preflight(request)) return;
   headers.emplace_back("Access-Control-Allow-Methods", "GET, POST");
   headers.emplace_back("Access-Control-Max-Age", "600");

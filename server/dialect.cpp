@@ -16,7 +16,7 @@ constexpr std::chrono::milliseconds kDepartureCheck{20};
 constexpr std::chrono::seconds kLongestSilence{2};
 constexpr std::string_view kKeepAlive = ": keep-alive\n\n";
 
-constexpr int kClientClosedRequest = 499;  // nginx's status; only the metrics see it.
+constexpr int kClientClosedRequest = 499;  // nginx's status; only the log and metrics see it.
 
 std::string collect(Generation& generation, ReplyWriter& writer,
                     const std::function<bool()>& client_left) {
@@ -33,7 +33,6 @@ std::string collect(Generation& generation, ReplyWriter& writer,
 
 void stream(Generation& generation, ReplyWriter& writer, const std::function<bool()>& client_left,
             const HttpWrite& write) {
-  using Clock = std::chrono::steady_clock;
   try {
     if (!write(writer.opening_events(generation.usage()))) return;
     Clock::time_point last_write = Clock::now();
@@ -63,8 +62,8 @@ std::string named_event(std::string_view name, std::string_view json) {
   return fmt::format("event: {}\ndata: {}\n\n", name, json);
 }
 
-HttpResponse respond(Job job, const ServedModel& model, std::function<bool()> client_left) {
-  auto generation = std::make_shared<Generation>(model, std::move(job.request));
+HttpResponse respond(Job job, const std::shared_ptr<Generation>& generation,
+                     std::function<bool()> client_left) {
   if (!job.stream) return {.body = collect(*generation, *job.writer, client_left)};
   return {
       .content_type = "text/event-stream",

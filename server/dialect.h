@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "server/api_error.h"
@@ -17,7 +18,10 @@ namespace tessera {
 // One request's reply, either whole or as server-sent events.
 class ReplyWriter {
  public:
+  explicit ReplyWriter(std::string id) : id_(std::move(id)) {}
   virtual ~ReplyWriter() = default;
+
+  const std::string& id() const { return id_; }
 
   virtual std::string whole(const std::vector<Delta>& choices, const Usage& usage) = 0;
 
@@ -26,6 +30,9 @@ class ReplyWriter {
   virtual std::string events(const Delta& delta) = 0;
   virtual std::string closing_events(const Usage& usage) = 0;
   virtual std::string error_event(const ApiError& error) = 0;
+
+ private:
+  std::string id_;
 };
 
 std::string random_id(std::string_view prefix);
@@ -42,8 +49,9 @@ Job read_completion(const Field& body, const ServedModel& model);  // /v1/comple
 Job read_chat(const Field& body, const ServedModel& model);        // /v1/chat/completions
 Job read_response(const Field& body, const ServedModel& model);    // /v1/responses
 
-// Runs the job until it ends or the client leaves. What is wrong with a request is thrown as
-// ApiError from here, before a stream starts.
-HttpResponse respond(Job job, const ServedModel& model, std::function<bool()> client_left);
+// Follows the job's generation until it ends or the client leaves. A failure is thrown as ApiError,
+// or in a stream ends it.
+HttpResponse respond(Job job, const std::shared_ptr<Generation>& generation,
+                     std::function<bool()> client_left);
 
 }  // namespace tessera

@@ -54,6 +54,11 @@ std::string Delta::text(ReplyPart::Kind kind) const {
   return text;
 }
 
+std::string_view Delta::finish_reason() const {
+  if (ending == Ending::kLength) return "length";
+  return calls > 0 ? "tool_calls" : "stop";
+}
+
 void Delta::append(Delta later) {
   if (later.first) {
     *this = std::move(later);
@@ -67,7 +72,7 @@ void Delta::append(Delta later) {
   stop_string = std::move(later.stop_string);
 }
 
-Generation::Generation(const ServedModel& model, GenerationRequest request)
+Generation::Generation(const ServedModel& model, GenerationRequest request, Stopwatch stopwatch)
     : tokenizer_(model.tokenizer),
       stop_strings_(request.stop_strings),
       format_(request.format),
@@ -75,6 +80,7 @@ Generation::Generation(const ServedModel& model, GenerationRequest request)
       logprobs_(request.work.sampling.logprobs >= 0),
       usage_{.prompt_tokens = count_tokens(request.work.prompts)},
       choices_(request.work.prompts.size() * request.work.choices),
+      stopwatch_(std::move(stopwatch)),
       stream_(submit(model.engine, std::move(request))) {}
 
 std::vector<Delta> Generation::next(std::chrono::milliseconds timeout) {
@@ -86,13 +92,10 @@ std::vector<Delta> Generation::next(std::chrono::milliseconds timeout) {
 
 std::optional<Delta> Generation::digest(const Update& update) {
   Choice& choice = choices_[update.choice];
-  const std::optional<Outcome>& outcome = update.outcome;
-  if (outcome) choice.cached_tokens = outcome->cached_tokens;
   if (choice.ended) return std::nullopt;  // The engine ran on past a stop string or a call.
-  if (outcome && outcome->finish == Finish::kError)
-    throw ApiError(500, fmt::format("Generation failed: {}.", outcome->error));
-  if (outcome && outcome->finish == Finish::kCancelled)
-    throw ApiError(503, "The server is shutting down.");
+  if (update.outcome) check_outcome(*update.outcome);
+  if (update.beginning) choice.cached_tokens = update.beginning->cached_tokens;
+  stopwatch_.note(update, update.choice / choices_per_prompt_);
 
   Delta delta{
       .choice = update.choice, .first = !choice.reader, .prompt_scores = update.prompt_scores};
@@ -106,12 +109,28 @@ std::optional<Delta> Generation::digest(const Update& update) {
     usage_.reasoning_tokens += was_reasoning || delta.reasoning ? 1 : 0;
     if (logprobs_) delta.tokens.push_back(*update.token);
   }
-  if (delta.ending) {
-    if (!outcome) stream_.cancel(update.choice);
-    choice.ended = true;
-    choice.reader.reset();
-  }
+  if (delta.ending) end_choice(update, delta);
   return delta;
+}
+
+void Generation::check_outcome(const Outcome& outcome) {
+  if (outcome.finish == Finish::kError) {
+    result_ = "error";
+    throw ApiError(500, fmt::format("Generation failed: {}.", outcome.error));
+  }
+  if (outcome.finish == Finish::kCancelled) {
+    result_ = "shutdown";
+    throw shutting_down();
+  }
+}
+
+void Generation::end_choice(const Update& update, Delta& delta) {
+  if (!update.outcome) stream_.cancel(update.choice);
+  choices_[update.choice].ended = true;
+  choices_[update.choice].reader.reset();
+  if (++ended_choices_ < choices_.size()) return;
+  delta.totals = usage();
+  result_ = delta.finish_reason();
 }
 
 std::string_view Generation::visible_bytes(const Update& update) const {
@@ -148,6 +167,7 @@ void Generation::read(const Update& update, Reader& reader, Delta& delta) const 
 
 Usage Generation::usage() const {
   Usage usage = usage_;
+  usage.timings = stopwatch_.timings();
   // A token counts as cached if none of its prompt's choices had to compute it.
   for (size_t first = 0; first < choices_.size(); first += choices_per_prompt_) {
     const auto siblings = std::span(choices_).subspan(first, choices_per_prompt_);

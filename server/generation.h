@@ -6,11 +6,13 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "scheduler/engine.h"
 #include "server/api_error.h"
 #include "server/served_model.h"
+#include "server/stopwatch.h"
 #include "text/reply/parser.h"
 #include "text/streaming.h"
 
@@ -23,6 +25,8 @@ struct GenerationRequest {
   std::string prompt_field;  // To blame for a prompt that is empty or too long.
 };
 
+// A prompt that is too long is still counted up to here, so that a client knows how much to cut.
+inline size_t worth_counting(size_t context) { return context + (size_t{1} << 18); }
 // `tokens` is absent for a prompt that was too long to be worth counting.
 ApiError prompt_too_long(const std::string& field, size_t context,
                          std::optional<size_t> tokens = {});
@@ -32,6 +36,20 @@ enum class Ending : uint8_t {
   kStopString,
   kLength,
   kOnlyCall,  // It has made a call, and may make no other.
+};
+
+struct Usage {
+  int64_t prompt_tokens = 0;  // Each prompt counts once, however many choices it has.
+  int64_t cached_tokens = 0;
+  int64_t completion_tokens = 0;
+  int64_t reasoning_tokens = 0;  // Among those.
+  Timings timings;
+
+  int64_t computed_tokens() const { return prompt_tokens - cached_tokens; }
+  double prompt_per_second() const { return per_second(computed_tokens(), timings.prompt_ms); }
+  double generated_per_second() const {
+    return per_second(completion_tokens, timings.generation_ms);
+  }
 };
 
 // The next part of one choice. A whole reply is the sum of its deltas, so the two cannot differ.
@@ -44,23 +62,19 @@ struct Delta {
   bool reasoning = false;            // Whether the choice is still at it.
   int calls = 0;                     // The choice's so far, with those in `parts`.
   std::optional<Ending> ending;
-  std::string stop_string;  // With kStopString.
+  std::string stop_string;      // With kStopString.
+  std::optional<Usage> totals;  // In the last delta of the whole request.
 
   std::string text(ReplyPart::Kind kind = ReplyPart::Kind::kText) const;
+  std::string_view finish_reason() const;  // In OpenAI's words. It needs an ending.
   void append(Delta later);
-};
-
-struct Usage {
-  int64_t prompt_tokens = 0;  // Each prompt counts once, however many choices it has.
-  int64_t cached_tokens = 0;
-  int64_t completion_tokens = 0;
-  int64_t reasoning_tokens = 0;  // Among those.
 };
 
 // A request in the engine. Destroying it cancels what is left.
 class Generation {
  public:
-  Generation(const ServedModel& model, GenerationRequest request);  // Throws ApiError.
+  // Throws ApiError.
+  Generation(const ServedModel& model, GenerationRequest request, Stopwatch stopwatch);
 
   // One delta for each token that has come, waiting up to `timeout` for the first.
   // Throws ApiError if a choice has failed.
@@ -69,6 +83,8 @@ class Generation {
 
   size_t choices() const { return choices_.size(); }
   Usage usage() const;  // Final once done.
+  // The last choice's finish reason, "error" or "shutdown"; until then, "cancelled".
+  std::string_view result() const { return result_; }
 
  private:
   // What a choice's bytes go through, in this order.
@@ -85,6 +101,8 @@ class Generation {
   };
 
   std::optional<Delta> digest(const Update& update);
+  void check_outcome(const Outcome& outcome);
+  void end_choice(const Update& update, Delta& delta);
   std::string_view visible_bytes(const Update& update) const;
   void read(const Update& update, Reader& reader, Delta& delta) const;
 
@@ -95,6 +113,9 @@ class Generation {
   bool logprobs_;
   Usage usage_;
   std::vector<Choice> choices_;
+  size_t ended_choices_ = 0;
+  std::string_view result_ = "cancelled";
+  Stopwatch stopwatch_;
   Stream stream_;
 };
 

@@ -1,8 +1,6 @@
 #include "server/http.h"
 
 #define CPPHTTPLIB_LISTEN_BACKLOG 4096
-// How soon an idle connection notices a shutdown. A request wakes it at once.
-#define CPPHTTPLIB_KEEPALIVE_TIMEOUT_CHECK_INTERVAL_USECOND 100000
 
 #include <fmt/format.h>
 #include <httplib.h>
@@ -15,6 +13,7 @@
 #include <system_error>
 #include <thread>
 
+#include "server/connection.h"
 #include "server/limits.h"
 
 namespace tessera {
@@ -22,12 +21,15 @@ namespace {
 
 using Routing = httplib::Server::HandlerResponse;
 
+// The one that this thread serves. httplib has no way to hand it to a handler.
+thread_local Connection* this_connection = nullptr;
+
 // httplib's own pool can leave a connection waiting behind one that streams for minutes.
 class ThreadPerConnection final : public httplib::TaskQueue {
  public:
   bool enqueue(std::function<void()> serve) override {
     const std::scoped_lock lock(mutex_);
-    if (open_ >= kMaxConnections) return false;
+    if (open_ >= 2 * kMaxConnections) return false;  // Only if threads end slower than they start.
     try {
       std::thread([this, serve = std::move(serve)] {
         serve();
@@ -49,8 +51,61 @@ class ThreadPerConnection final : public httplib::TaskQueue {
  private:
   std::mutex mutex_;
   std::condition_variable all_closed_;
-  int open_ = 0;
+  size_t open_ = 0;
 };
+
+class ConnectionStream final : public httplib::Stream {
+ public:
+  explicit ConnectionStream(Connection& connection) : connection_(connection) {}
+
+  ssize_t read(char* data, size_t size) override { return connection_.read({data, size}); }
+  ssize_t write(const char* data, size_t size) override { return connection_.write({data, size}); }
+  socket_t socket() const override { return connection_.socket(); }
+
+  // read() and write() do their own waiting, and nothing here asks for the rest.
+  bool is_readable() const override { return true; }
+  bool wait_readable() const override { return true; }
+  bool wait_writable() const override { return true; }
+  void get_remote_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
+  void get_local_ip_and_port(std::string& /*ip*/, int& /*port*/) const override {}
+  time_t duration() const override { return 0; }
+
+ private:
+  Connection& connection_;
+};
+
+// httplib's own timeouts start again with every byte, so a trickle would never meet them.
+class PacedServer final : public httplib::Server {
+ public:
+  explicit PacedServer(Connections& connections) : connections_(connections) {}
+
+  std::string bound_address() const {
+    std::string address;
+    int port = 0;
+    httplib::detail::get_local_ip_and_port(svr_sock_, address, port);
+    return address;
+  }
+
+ private:
+  bool process_and_close_socket(socket_t socket) override {
+    Connection connection(connections_, socket);
+    ConnectionStream stream(connection);
+    this_connection = &connection;
+    for (bool closed = false; !closed && connection.await_request();)
+      if (!process_request(stream, "", 0, "", 0, connection.spare(), closed, nullptr)) break;
+    this_connection = nullptr;
+    return true;
+  }
+
+  Connections& connections_;
+};
+
+ApiError too_slow() { return {408, "The request came too slowly.", "", "request_timeout"}; }
+
+ApiError too_many_connections() {
+  return {503, fmt::format("{} connections are open.", kMaxConnections), "",
+          "too_many_connections"};
+}
 
 ApiError body_too_large() {
   return {413, fmt::format("The request's body is over the limit of {} MiB.", kMaxBodyBytes >> 20)};
@@ -63,8 +118,9 @@ bool announces_too_much(const httplib::Request& request) {
 class Incoming final : public HttpRequest {
  public:
   Incoming(const httplib::Request& request, const httplib::Response& response,
-           const httplib::ContentReader* reader)
-      : request_(request), response_(response), reader_(reader) {}
+           const httplib::ContentReader* reader, std::atomic<size_t>& all_held)
+      : request_(request), response_(response), reader_(reader), all_held_(all_held) {}
+  ~Incoming() override { all_held_ -= held_; }
 
   const std::string& method() const override { return request_.method; }
   const std::string& path() const override { return request_.path; }
@@ -79,11 +135,16 @@ class Incoming final : public HttpRequest {
     if (request_.is_multipart_form_data())
       throw ApiError(415, "The request's body must be JSON, not a multipart form.");
     std::string body;
-    const auto append = [&body](const char* data, size_t size) {
+    bool room = true;
+    const auto append = [&](const char* data, size_t size) {
       body.append(data, size);
-      return body.size() <= kMaxBodyBytes;
+      room = body.size() <= kSmallBodyBytes || hold(size);
+      return room && body.size() <= kMaxBodyBytes;
     };
     if (reader_ == nullptr || (*reader_)(append)) return body;
+    if (!room) throw ApiError(429, "Too many large requests are in progress.", "", "queue_full");
+    if (this_connection->server_closing()) throw shutting_down();
+    if (this_connection->timed_out()) throw too_slow();
     if (response_.status == 413 || body.size() > kMaxBodyBytes) throw body_too_large();
     if (response_.status == 415)
       throw ApiError(415, "The request's Content-Encoding is not supported.");
@@ -91,10 +152,29 @@ class Incoming final : public HttpRequest {
   }
 
  private:
+  bool hold(size_t bytes) {
+    held_ += bytes;
+    return (all_held_ += bytes) <= kMaxHeldBodyBytes;
+  }
+
   const httplib::Request& request_;
   const httplib::Response& response_;  // Where httplib says why a body could not be read.
   const httplib::ContentReader* reader_;
+  std::atomic<size_t>& all_held_;
+  size_t held_ = 0;
 };
+
+// For a status that httplib has chosen.
+ApiError transport_error(int status) {
+  if (this_connection->server_closing()) return shutting_down();
+  if (this_connection->timed_out()) return too_slow();
+  return status == 413 ? body_too_large() : ApiError(status, httplib::status_message(status));
+}
+
+ConnectionLimits connection_limits(std::optional<std::chrono::seconds> timeout) {
+  if (!timeout) return {};
+  return {.read_timeout = *timeout, .write_timeout = *timeout};
+}
 
 void send(HttpResponse response, httplib::Response& out) {
   out.status = response.status;
@@ -127,21 +207,27 @@ void allow_many_sockets() {
 
 class HttpServer::Listener {
  public:
-  Listener(const std::string& host, int port, HttpHandler& handler) : handler_(handler) {
+  Listener(const std::string& host, int port, HttpHandler& handler, const ConnectionLimits& limits)
+      : handler_(handler), connections_(limits) {
     allow_many_sockets();
     configure();
     route();
     bind(host, port);
+    address_ = server_.bound_address();
     thread_ = std::thread([this] { server_.listen_after_bind(); });
     server_.wait_until_ready();
   }
 
-  ~Listener() {
-    stopping_ = true;
+  ~Listener() { close({}); }
+
+  void close(std::chrono::steady_clock::time_point deadline) {
+    if (!thread_.joinable()) return;
     server_.stop();
+    connections_.close(deadline);
     thread_.join();
   }
 
+  const std::string& address() const { return address_; }
   int port() const { return port_; }
 
  private:
@@ -149,9 +235,7 @@ class HttpServer::Listener {
     server_.new_task_queue = [] { return new ThreadPerConnection; };
     server_.set_tcp_nodelay(true);
     server_.set_payload_max_length(kMaxBodyBytes);
-    server_.set_read_timeout(kReadTimeoutSeconds);
-    server_.set_write_timeout(kWriteTimeoutSeconds);
-    server_.set_keep_alive_timeout(kKeepAliveSeconds);
+    server_.set_keep_alive_timeout(kKeepAliveSeconds);  // These two only word a header.
     server_.set_keep_alive_max_count(1000);
     // httplib's default, SO_REUSEPORT, would let a second server share the port in silence.
     server_.set_socket_options([](socket_t socket) {
@@ -179,22 +263,23 @@ class HttpServer::Listener {
         });
     server_.set_error_handler([this](const httplib::Request&, httplib::Response& response) {
       if (!response.body.empty()) return Routing::Unhandled;
-      const int status = response.status;
       response.headers.clear();
-      send(handler_.refuse(status == 413 ? body_too_large()
-                                         : ApiError(status, httplib::status_message(status))),
-           response);
+      send(handler_.refuse(transport_error(response.status)), response);
       return Routing::Handled;
+    });
+    // httplib says so after every error, but would go on reading.
+    server_.set_post_routing_handler([](const httplib::Request&, httplib::Response& response) {
+      if (response.get_header_value("Connection") == "close") this_connection->take_no_more();
     });
   }
 
   void answer(const httplib::Request& request, httplib::Response& response,
               const httplib::ContentReader* reader) {
-    Incoming incoming(request, response, reader);
-    // An error closes the connection, which a busy client could otherwise keep open for ever.
-    send(stopping_ ? handler_.refuse({503, "The server is shutting down."})
-                   : handler_.handle(incoming),
-         response);
+    if (this_connection->server_closing()) return send(handler_.refuse(shutting_down()), response);
+    if (this_connection->spare() && request.method == "POST")
+      return send(handler_.refuse(too_many_connections()), response);
+    Incoming incoming(request, response, reader, held_body_bytes_);
+    send(handler_.handle(incoming), response);
   }
 
   void bind(const std::string& host, int port) {
@@ -211,17 +296,26 @@ class HttpServer::Listener {
   }
 
   HttpHandler& handler_;
-  httplib::Server server_;
-  std::atomic<bool> stopping_ = false;
+  Connections connections_;
+  PacedServer server_{connections_};
+  std::atomic<size_t> held_body_bytes_ = 0;
+  std::string address_;
   int port_ = 0;
   std::thread thread_;
 };
 
-HttpServer::HttpServer(const std::string& host, int port, HttpHandler& handler)
-    : listener_(std::make_unique<Listener>(host, port, handler)) {}
+HttpServer::HttpServer(const std::string& host, int port, HttpHandler& handler,
+                       std::optional<std::chrono::seconds> timeout)
+    : listener_(std::make_unique<Listener>(host, port, handler, connection_limits(timeout))) {}
 
 HttpServer::~HttpServer() = default;
 
+const std::string& HttpServer::address() const { return listener_->address(); }
+
 int HttpServer::port() const { return listener_->port(); }
+
+void HttpServer::close(std::chrono::steady_clock::time_point deadline) {
+  listener_->close(deadline);
+}
 
 }  // namespace tessera

@@ -1,8 +1,10 @@
 // The HTTP transport: connections, bodies and streams. It knows no routes and no JSON.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -20,7 +22,7 @@ class HttpRequest {
   virtual const std::string& method() const = 0;
   virtual const std::string& path() const = 0;
   virtual std::string header(const std::string& name) const = 0;  // Empty if there is none.
-  // Receives the body, once. Throws ApiError if it is too large or broken.
+  // Receives the body, once. Throws ApiError if it is too large, too slow or broken.
   virtual std::string read_body() = 0;
   // A test for a closed connection, which a response's stream may keep.
   virtual std::function<bool()> departure_test() const = 0;
@@ -51,10 +53,16 @@ class HttpHandler {
 class HttpServer {
  public:
   // Listens from now on; port 0 takes any free one. Throws std::runtime_error if it cannot.
-  HttpServer(const std::string& host, int port, HttpHandler& handler);
-  ~HttpServer();  // Stops listening and waits for the open connections.
+  // `timeout` replaces the usual ones for a client that stalls while it sends or receives.
+  HttpServer(const std::string& host, int port, HttpHandler& handler,
+             std::optional<std::chrono::seconds> timeout = {});
+  ~HttpServer();  // Closes at once, if it is still open.
 
+  const std::string& address() const;  // In digits.
   int port() const;
+
+  // Stops listening and reading. Responses that are on their way have until `deadline`.
+  void close(std::chrono::steady_clock::time_point deadline);
 
  private:
   class Listener;

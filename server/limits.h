@@ -1,4 +1,4 @@
-// The limits on what a client may send. docs/api.md states each of them.
+// The limits on what a client may send. docs/api.md and docs/operating.md state each of them.
 #pragma once
 
 #include <cstddef>
@@ -18,12 +18,30 @@ inline constexpr size_t kMaxToolNameBytes = 256;
 // Echoed tokens and their alternatives, over all choices: a small request can ask for very many.
 inline constexpr int64_t kMaxEchoedEntries = int64_t{1} << 22;
 
-// Running or waiting. It is well below kMaxConnections, which leaves room for /health.
+inline constexpr size_t kMaxPromptTokens = size_t{1} << 24;  // Over all the prompts of a request.
+inline constexpr size_t kMaxSaltBytes = 1024;
+inline constexpr size_t kMaxTokenized = size_t{1} << 22;  // Of a text that is no prompt.
+inline constexpr size_t kMaxDetokenizedBytes = size_t{64} << 20;
+
+// Running or waiting.
 inline constexpr int kMaxGenerations = 1024;
-inline constexpr int kMaxConnections = 4096;
+inline constexpr size_t kMaxOpenChoices = size_t{1} << 16;
+
+// Of all the requests in progress, not counting the first kSmallBodyBytes of each.
+inline constexpr size_t kMaxHeldBodyBytes = size_t{1} << 30;
+inline constexpr size_t kSmallBodyBytes = size_t{64} << 10;
+// Reading a request takes tens of times its size in memory, so large ones take turns.
+inline constexpr size_t kLargeBodyBytes = size_t{1} << 20;
+inline constexpr size_t kMaxLargeReadings = 8;
+
+inline constexpr size_t kMaxConnections = 4096;
+// Beyond those, for one GET or one refusal each: /health answers however full the server is.
+inline constexpr size_t kSpareConnections = 256;
+inline constexpr int kSpareSeconds = 2;
 
 inline constexpr int kReadTimeoutSeconds = 30;
 inline constexpr int kWriteTimeoutSeconds = 60;
+inline constexpr int kLeastBytesPerSecond = 1024;  // A slower client uses up those timeouts.
 inline constexpr int kKeepAliveSeconds = 75;  // Longer than clients and proxies keep their own.
 
 }  // namespace tessera

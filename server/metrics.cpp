@@ -1,11 +1,12 @@
 #include "server/metrics.h"
 
 #include <prometheus/counter.h>
+#include <prometheus/histogram.h>
 #include <prometheus/metric_family.h>
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
-#include <cstdint>
+#include <chrono>
 #include <vector>
 
 namespace tessera {
@@ -15,7 +16,7 @@ using prometheus::MetricType;
 
 // The engine keeps its own figures, so they are read at each scrape.
 void add_engine(const Engine& engine, std::vector<prometheus::MetricFamily>& families) {
-  const auto add = [&families](MetricType type, const char* name, int64_t value, const char* help) {
+  const auto add = [&families](MetricType type, const char* name, auto value, const char* help) {
     prometheus::ClientMetric sample;
     sample.counter.value = sample.gauge.value = static_cast<double>(value);
     families.push_back({name, help, type, {sample}});
@@ -42,7 +43,16 @@ void add_engine(const Engine& engine, std::vector<prometheus::MetricFamily>& fam
   add(gauge, "tessera_kv_pages", engine.limits().pages, "Pages in the pool.");
   add(gauge, "tessera_kv_pages_used", stats.pages_used, "Pages held by running sequences.");
   add(gauge, "tessera_kv_pages_cached", stats.pages_cached, "Pages kept only for reuse.");
+
+  // Under the names that routers and Kubernetes' inference gateways read.
+  add(gauge, "vllm:num_requests_running", stats.running, "Sequences that have a slot.");
+  add(gauge, "vllm:num_requests_waiting", stats.queued, "Sequences that wait for a slot.");
+  add(gauge, "vllm:kv_cache_usage_perc",
+      static_cast<double>(stats.pages_used) / engine.limits().pages,
+      "The part of the pool that running sequences hold, from 0 to 1.");
 }
+
+double seconds(Clock::duration span) { return std::chrono::duration<double>(span).count(); }
 
 }  // namespace
 
@@ -53,6 +63,31 @@ struct Metrics::Families {
           .Name("tessera_http_responses_total")
           .Help("Responses by route and status; 499 if the client left before one.")
           .Register(registry);
+
+  prometheus::Counter& counter(const char* name, const char* help) {
+    return prometheus::BuildCounter().Name(name).Help(help).Register(registry).Add({});
+  }
+
+  prometheus::Histogram& histogram(const char* name, const char* help,
+                                   const std::vector<double>& bounds) {
+    return prometheus::BuildHistogram().Name(name).Help(help).Register(registry).Add({}, bounds);
+  }
+
+  prometheus::Counter& lookups =
+      counter("tessera_cache_lookups_total", "Sequences whose prompt has been read.");
+  prometheus::Counter& hits = counter("tessera_cache_hits_total",
+                                      "Sequences that took part of their prompt from the cache.");
+  prometheus::Histogram& queue_wait =
+      histogram("tessera_queue_wait_seconds", "The time until a sequence first had a slot.",
+                {0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300});
+  prometheus::Histogram& first_token =
+      histogram("tessera_time_to_first_token_seconds",
+                "The time from a request's arrival to a sequence's first token.",
+                {0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320});
+  prometheus::Histogram& token_gap =
+      histogram("tessera_inter_token_seconds", "The time between two tokens of a sequence.",
+                {0.001, 0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2,
+                 0.5, 1, 5});
 };
 
 Metrics::Metrics() : families_(std::make_unique<Families>()) {}
@@ -63,6 +98,15 @@ void Metrics::count_response(std::string_view route, int status) {
   families_->responses.Add({{"route", std::string(route)}, {"status", std::to_string(status)}})
       .Increment();
 }
+
+void Metrics::count_first_token(const Beginning& beginning, Clock::duration since_arrival) {
+  families_->lookups.Increment();
+  if (beginning.cached_tokens > 0) families_->hits.Increment();
+  families_->queue_wait.Observe(seconds(beginning.admitted - beginning.submitted));
+  families_->first_token.Observe(seconds(since_arrival));
+}
+
+void Metrics::count_next_token(Clock::duration gap) { families_->token_gap.Observe(seconds(gap)); }
 
 std::string Metrics::render(const Engine* engine) const {
   std::vector<prometheus::MetricFamily> families = families_->registry.Collect();

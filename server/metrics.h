@@ -19,6 +19,9 @@ class Metrics {
 
   // `route` must come from a fixed set, never from the client.
   void count_response(std::string_view route, int status);
+  // For each choice's first token, and for each of its others.
+  void count_first_token(const Beginning& beginning, Clock::duration since_arrival);
+  void count_next_token(Clock::duration gap);
 
   std::string render(const Engine* engine) const;  // `engine` is null while the model loads.
 

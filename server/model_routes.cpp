@@ -4,6 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "server/common_fields.h"
+#include "server/limits.h"
 #include "text/streaming.h"
 
 namespace tessera {
@@ -13,6 +15,24 @@ namespace {
 Json piece(std::string_view bytes) {
   if (to_valid_utf8(bytes) == bytes) return bytes;
   return std::vector<uint8_t>(bytes.begin(), bytes.end());
+}
+
+std::vector<Token> encode(const Field& body, const Tokenizer& tokenizer) {
+  const EncodeOptions options{.add_special = body["add_special"].flag(false),
+                              .parse_special = body["parse_special"].flag(true),
+                              .give_up_above = kMaxTokenized};
+  try {
+    return tokenizer.encode(body["content"].text(), options);
+  } catch (const TextTooLong&) {
+    refuse_too_many_tokens(body["content"]);
+  }
+}
+
+Json describe_slot(const SlotStats& slot) {
+  return {{"decoding", slot.decoding},
+          {"prompt_tokens", slot.prompt_tokens},
+          {"position", slot.position},
+          {"generated_tokens", slot.generated_tokens}};
 }
 
 }  // namespace
@@ -29,13 +49,28 @@ std::string list_models(const ServedModel& model) {
   return fmt::format(R"({{"object":"list","data":[{}]}})", describe_model(model));
 }
 
+std::string describe_status(const ServedModel& model) {
+  const RunnerLimits& limits = model.engine.limits();
+  const EngineStats stats = model.engine.stats();
+  Json::array_t slots(limits.slots);
+  for (const SlotStats& slot : stats.slots) slots[slot.slot] = describe_slot(slot);
+  return dump({{"model", model.name},
+               {"context", limits.context},
+               {"slots", slots},
+               {"queued", stats.queued},
+               {"pages", limits.pages},
+               {"pages_used", stats.pages_used},
+               {"pages_cached", stats.pages_cached},
+               {"prompt_tokens_computed", stats.prompt_tokens},
+               {"prompt_tokens_cached", stats.cached_tokens},
+               {"generated_tokens", stats.generated_tokens}});
+}
+
 std::string tokenize(const Field& body, const ServedModel& model) {
   const bool with_pieces = body["with_pieces"].flag(false);
-  const EncodeOptions options{.add_special = body["add_special"].flag(false),
-                              .parse_special = body["parse_special"].flag(true)};
   // Written directly: as a tree, millions of pieces would take gigabytes.
   std::string list;
-  for (const Token token : model.tokenizer.encode(body["content"].text(), options)) {
+  for (const Token token : encode(body, model.tokenizer)) {
     if (!list.empty()) list += ',';
     list += with_pieces ? fmt::format(R"({{"id":{},"piece":{}}})", token,
                                       dump(piece(model.tokenizer.bytes(token))))
@@ -45,7 +80,12 @@ std::string tokenize(const Field& body, const ServedModel& model) {
 }
 
 std::string detokenize(const Field& body, const ServedModel& model) {
-  return dump({{"content", model.tokenizer.decode(body["tokens"].tokens(model.vocab()))}});
+  const std::vector<Token> tokens = body["tokens"].tokens(model.vocab());
+  size_t bytes = 0;
+  for (const Token token : tokens) bytes += model.tokenizer.bytes(token).size();
+  if (bytes > kMaxDetokenizedBytes)
+    body["tokens"].refuse(fmt::format("may spell at most {} MiB", kMaxDetokenizedBytes >> 20));
+  return dump({{"content", model.tokenizer.decode(tokens)}});
 }
 
 }  // namespace tessera

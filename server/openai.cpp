@@ -17,6 +17,12 @@ std::string usage_json(const Usage& usage) {
                      usage.reasoning_tokens);
 }
 
+std::string timings_member(const Usage& usage) { return R"(,"timings":)" + dump(timings(usage)); }
+
+double per_token(double ms, int64_t tokens) {
+  return tokens > 0 ? ms / static_cast<double>(tokens) : 0;
+}
+
 Json string_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 }  // namespace
@@ -29,9 +35,20 @@ std::string token_name(std::string_view bytes) {
 }
 
 Json finish_reason(const Delta& delta) {
-  if (!delta.ending) return nullptr;
-  if (*delta.ending == Ending::kLength) return "length";
-  return delta.calls > 0 ? "tool_calls" : "stop";
+  return delta.ending ? Json(delta.finish_reason()) : Json();
+}
+
+Json timings(const Usage& usage) {
+  const Timings& took = usage.timings;
+  return {{"cache_n", usage.cached_tokens},
+          {"prompt_n", usage.computed_tokens()},
+          {"prompt_ms", took.prompt_ms},
+          {"prompt_per_token_ms", per_token(took.prompt_ms, usage.computed_tokens())},
+          {"prompt_per_second", usage.prompt_per_second()},
+          {"predicted_n", usage.completion_tokens},
+          {"predicted_ms", took.generation_ms},
+          {"predicted_per_token_ms", per_token(took.generation_ms, usage.completion_tokens)},
+          {"predicted_per_second", usage.generated_per_second()}};
 }
 
 std::string error_body(const ApiError& error) {
@@ -46,14 +63,14 @@ std::string error_body(const ApiError& error) {
 }
 
 Writer::Writer(Names names, const Field& body, const ServedModel& model)
-    : names_(names),
-      id_(random_id(names.id_prefix)),
+    : ReplyWriter(random_id(names.id_prefix)),
+      names_(names),
       model_(dump(model.name)),
       created_(std::time(nullptr)),
       include_usage_(body["stream_options"]["include_usage"].flag(false)) {}
 
 std::string Writer::opening(std::string_view object) const {
-  return fmt::format(R"({{"id":"{}","object":"{}","created":{},"model":{})", id_, object, created_,
+  return fmt::format(R"({{"id":"{}","object":"{}","created":{},"model":{})", id(), object, created_,
                      model_);
 }
 
@@ -61,20 +78,22 @@ std::string Writer::whole(const std::vector<Delta>& choices, const Usage& usage)
   std::string list;
   for (const Delta& choice : choices)
     list += (list.empty() ? "" : ",") + dump(whole_choice(choice));
-  return fmt::format(R"({},"choices":[{}],"usage":{}}})", opening(names_.whole_object), list,
-                     usage_json(usage));
+  return fmt::format(R"({},"choices":[{}],"usage":{}{}}})", opening(names_.whole_object), list,
+                     usage_json(usage), timings_member(usage));
 }
 
-std::string Writer::chunk(const Json& choice) const {
+std::string Writer::chunk(const Json& choice, const std::optional<Usage>& totals) const {
+  std::string last_member = totals ? timings_member(*totals) : "";
+  if (include_usage_) last_member = R"(,"usage":null)";  // The timings come with the usage.
   return fmt::format("data: {},\"choices\":[{}]{}}}\n\n", opening(names_.chunk_object),
-                     dump(choice), include_usage_ ? R"(,"usage":null)" : "");
+                     dump(choice), last_member);
 }
 
 std::string Writer::closing_events(const Usage& usage) {
   const char* const done = "data: [DONE]\n\n";
   if (!include_usage_) return done;
-  return fmt::format("data: {},\"choices\":[],\"usage\":{}}}\n\n{}", opening(names_.chunk_object),
-                     usage_json(usage), done);
+  return fmt::format("data: {},\"choices\":[],\"usage\":{}{}}}\n\n{}", opening(names_.chunk_object),
+                     usage_json(usage), timings_member(usage), done);
 }
 
 std::string Writer::error_event(const ApiError& error) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -13,6 +14,7 @@ namespace tessera::openai {
 std::string token_name(std::string_view bytes);
 
 Json finish_reason(const Delta& delta);
+Json timings(const Usage& usage);  // As llama-server gives them.
 
 std::string error_body(const ApiError& error);
 
@@ -31,13 +33,13 @@ class Writer : public ReplyWriter {
   Writer(Names names, const Field& body, const ServedModel& model);
 
   virtual Json whole_choice(const Delta& choice) = 0;
-  std::string chunk(const Json& choice) const;  // As an event.
+  // As an event. The last of a reply has `totals`.
+  std::string chunk(const Json& choice, const std::optional<Usage>& totals = {}) const;
 
  private:
   std::string opening(std::string_view object) const;
 
   Names names_;
-  std::string id_;
   std::string model_;  // As JSON.
   int64_t created_;
   bool include_usage_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "server/block_writer.h"
+#include "server/openai.h"
 #include "server/responses.h"
 
 namespace tessera::responses {
@@ -37,8 +38,8 @@ std::string custom_input(const std::string& arguments) {
 class ResponseWriter final : public BlockWriter {
  public:
   ResponseWriter(Json settings, ClientTools tools, const ServedModel& model)
-      : tools_(std::move(tools)) {
-    response_ = {{"id", random_id("resp_")},
+      : BlockWriter(random_id("resp_")), tools_(std::move(tools)) {
+    response_ = {{"id", id()},
                  {"object", "response"},
                  {"created_at", std::time(nullptr)},
                  {"model", model.name},
@@ -65,7 +66,8 @@ class ResponseWriter final : public BlockWriter {
   }
 
   std::string closing_events(const Usage& usage) override {
-    return response_event(conclude(usage));
+    const std::string status = conclude(usage);
+    return event(status, {{"response", response_}, {"timings", openai::timings(usage)}});
   }
 
   std::string error_event(const ApiError& error) override {

@@ -1,14 +1,12 @@
 #include "server/service.h"
 
 #include <fmt/format.h>
-#include <strings.h>
 
-#include <algorithm>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "server/anthropic.h"
-#include "server/limits.h"
 #include "server/model_routes.h"
 #include "server/openai.h"
 
@@ -17,20 +15,13 @@ namespace {
 
 constexpr std::string_view kNoRoute = "other";
 
-// The time taken depends only on the length of `offered`. `key` is not empty.
-bool matches_key(std::string_view offered, std::string_view key) {
-  volatile size_t difference = offered.size() ^ key.size();
-  for (size_t i = 0; i < offered.size(); ++i)
-    difference = difference | static_cast<uint8_t>(offered[i] ^ key[i % key.size()]);
-  return difference == 0;
-}
-
-std::string bearer_token(const std::string& authorization) {
-  constexpr std::string_view kScheme = "Bearer ";
-  if (strncasecmp(authorization.c_str(), kScheme.data(), kScheme.size()) != 0) return {};
-  const size_t start = authorization.find_first_not_of(' ', kScheme.size());
-  return start == std::string::npos ? "" : authorization.substr(start);
-}
+// Of a route.
+enum Trait : uint8_t {
+  kAnthropic = 1,  // Its errors are in that dialect.
+  kKeyless = 2,
+  kPolled = 4,  // It is asked every few seconds, which would drown the log.
+  kOfPage = 8,
+};
 
 using ErrorWording = std::string (*)(const ApiError&);
 
@@ -42,77 +33,68 @@ HttpResponse error_response(const ApiError& error, ErrorWording wording) {
   return response;
 }
 
-ApiError shutting_down() { return {503, "The server is shutting down.", "", "shutting_down"}; }
+HttpResponse wrong_method(std::string_view path, std::string_view method, ErrorWording wording) {
+  HttpResponse response =
+      error_response({405, fmt::format("{} takes only {}.", path, method)}, wording);
+  response.headers.emplace_back("Allow", method);
+  return response;
+}
+
+// A base URL that ends in a slash leaves a doubled one, and people type a final one.
+std::string plain_path(const std::string& path) {
+  std::string plain;
+  for (const char c : path)
+    if (c != '/' || !plain.ends_with('/')) plain += c;
+  if (plain.size() > 1 && plain.ends_with('/')) plain.pop_back();
+  return plain;
+}
+
+// A stream is written after its handler has returned.
+void keep_while_streaming(HttpResponse& response, std::shared_ptr<void> kept) {
+  if (!response.stream) return;
+  response.stream = [kept = std::move(kept), stream = std::move(response.stream)](
+                        const HttpWrite& write) { stream(write); };
+}
 
 }  // namespace
 
 struct Service::Route {
   std::string_view method;
   std::string_view path;  // A final * matches any name.
-  HttpResponse (Service::*answer)(HttpRequest&);
-  ErrorWording wording = openai::error_body;
-  bool needs_key = true;
+  HttpResponse (Service::*answer)(HttpRequest&, RequestLog&);
+  int traits = 0;
+
+  bool is(Trait trait) const { return (traits & trait) != 0; }
+  ErrorWording wording() const {
+    return is(kAnthropic) ? anthropic::error_body : openai::error_body;
+  }
 };
 
-// Counts a generation for as long as it lives.
-class Service::Admission {
- public:
-  explicit Admission(Service& service) : service_(service) {
-    const std::scoped_lock lock(service_.mutex_);
-    if (service_.draining_) throw shutting_down();
-    if (service_.generations_ >= kMaxGenerations)
-      throw ApiError(429, fmt::format("{} requests are running or waiting.", kMaxGenerations), "",
-                     "queue_full");
-    ++service_.generations_;
-  }
-
-  Admission(const Admission&) = delete;
-  Admission& operator=(const Admission&) = delete;
-
-  ~Admission() {
-    const std::scoped_lock lock(service_.mutex_);
-    if (--service_.generations_ == 0) service_.idle_.notify_all();
-  }
-
- private:
-  Service& service_;
-};
-
-Service::Service(std::vector<std::string> api_keys, Cors cors)
-    : api_keys_(std::move(api_keys)), cors_(std::move(cors)) {
-  if (std::ranges::any_of(api_keys_, &std::string::empty))
-    throw std::invalid_argument("an API key must not be empty");
-}
+Service::Service(ServiceOptions options) : options_(std::move(options)) {}
 
 void Service::serve(const ServedModel& model) { model_ = &model; }
 
-void Service::drain() {
-  std::unique_lock lock(mutex_);
-  draining_ = true;
-  idle_.wait(lock, [this] { return generations_ == 0; });
-}
-
-const Service::Route* Service::find_route(const std::string& path) {
+const Service::Route* Service::find_route(const std::string& path) const {
   static constexpr Route kRoutes[] = {
       {"POST", "/v1/chat/completions", &Service::generate<read_chat>},
       {"POST", "/v1/completions", &Service::generate<read_completion>},
       {"POST", "/v1/responses", &Service::generate<read_response>},
-      {"POST", "/v1/messages", &Service::generate<anthropic::read_message>, anthropic::error_body},
-      {"POST", "/v1/messages/count_tokens", &Service::post<anthropic::count_tokens>,
-       anthropic::error_body},
+      {"POST", "/v1/messages", &Service::generate<anthropic::read_message>, kAnthropic},
+      {"POST", "/v1/messages/count_tokens", &Service::post<anthropic::count_tokens>, kAnthropic},
       {"POST", "/tokenize", &Service::post<tokenize>},
       {"POST", "/detokenize", &Service::post<detokenize>},
       {"GET", "/v1/models", &Service::get<list_models>},
       {"GET", "/v1/models/*", &Service::get<describe_model>},
-      {"GET", "/metrics", &Service::metrics},
-      {.method = "GET", .path = "/health", .answer = &Service::health, .needs_key = false},
+      {"GET", "/metrics", &Service::metrics, kPolled},
+      {"GET", "/health", &Service::health, kPolled | kKeyless},
+      {"GET", "/status", &Service::get<describe_status>, kOfPage | kPolled},
+      {"GET", "/", &Service::page<PageFile::kHtml>, kOfPage | kKeyless},
+      {"GET", "/page.css", &Service::page<PageFile::kStyle>, kOfPage | kKeyless},
+      {"GET", "/page.js", &Service::page<PageFile::kScript>, kOfPage | kKeyless},
   };
-  // A base URL that ends in a slash leaves a doubled one, and people type a final one.
-  std::string plain;
-  for (const char c : path)
-    if (c != '/' || !plain.ends_with('/')) plain += c;
-  if (plain.ends_with('/')) plain.pop_back();
+  const std::string plain = plain_path(path);
   for (const Route& route : kRoutes) {
+    if (route.is(kOfPage) && !options_.page) continue;
     const std::string_view stem = route.path.substr(0, route.path.find('*'));
     if (stem == route.path ? plain == stem : plain.starts_with(stem)) return &route;
   }
@@ -121,57 +103,50 @@ const Service::Route* Service::find_route(const std::string& path) {
 
 HttpResponse Service::handle(HttpRequest& request) {
   const Route* const route = find_route(request.path());
-  const ErrorWording wording = route != nullptr ? route->wording : openai::error_body;
+  const ErrorWording wording = route != nullptr ? route->wording() : openai::error_body;
+  const auto log = std::make_shared<RequestLog>(route != nullptr ? route->path : kNoRoute);
   HttpResponse response;
   try {
-    response = dispatch(route, request);
+    response = dispatch(route, request, *log);
   } catch (const ApiError& error) {
+    log->code = error.code();
     response = error_response(error, wording);
   } catch (const std::bad_alloc&) {
     response = error_response({503, "The server is out of memory.", "", "out_of_memory"}, wording);
   } catch (const std::exception& error) {
     response = error_response({500, fmt::format("Internal error: {}.", error.what())}, wording);
   }
-  cors_.add_headers(request, response);
-  metrics_.count_response(route != nullptr ? route->path : kNoRoute, response.status);
+  log->silent =
+      route != nullptr && route->is(kPolled) && (response.status == 200 || response.status == 503);
+  options_.cors.add_headers(request, response);
+  conclude(response, *log);
+  keep_while_streaming(response, log);
   return response;
 }
 
 HttpResponse Service::refuse(const ApiError& error) {
-  metrics_.count_response(kNoRoute, error.status());
-  return error_response(error, openai::error_body);
+  RequestLog log(kNoRoute);
+  log.code = error.code();
+  HttpResponse response = error_response(error, openai::error_body);
+  conclude(response, log);
+  return response;
 }
 
-HttpResponse Service::dispatch(const Route* route, HttpRequest& request) {
-  if (cors_.is_preflight(request)) return {.status = 204};
+void Service::conclude(HttpResponse& response, RequestLog& log) {
+  log.status = response.status;
+  response.headers.emplace_back("X-Request-Id", log.id);
+  metrics_.count_response(log.route, response.status);
+}
+
+HttpResponse Service::dispatch(const Route* route, HttpRequest& request, RequestLog& log) {
+  if (options_.cors.is_preflight(request)) return {.status = 204};
   if (route == nullptr)
     throw ApiError(404, fmt::format("There is no route {}.", describe(request.path())), "",
                    "unknown_url");
-  if ((request.method() == "HEAD" ? "GET" : request.method()) != route->method) {
-    HttpResponse response = error_response(
-        {405, fmt::format("{} takes only {}.", route->path, route->method)}, route->wording);
-    response.headers.emplace_back("Allow", route->method);
-    return response;
-  }
-  if (route->needs_key) check_key(request);
-  return (this->*route->answer)(request);
-}
-
-void Service::check_key(const HttpRequest& request) const {
-  const std::string bearer = bearer_token(request.header("Authorization"));
-  const std::string plain = request.header("x-api-key");  // As Anthropic's clients send it.
-  bool accepted = api_keys_.empty();
-  for (const std::string& key : api_keys_) {
-    accepted |= matches_key(bearer, key);
-    accepted |= matches_key(plain, key);
-  }
-  if (!accepted)
-    throw ApiError(
-        401,
-        bearer.empty() && plain.empty()
-            ? "An API key is required: send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
-            : "The API key is incorrect.",
-        "", "invalid_api_key");
+  if ((request.method() == "HEAD" ? "GET" : request.method()) != route->method)
+    return wrong_method(route->path, route->method, route->wording());
+  if (!route->is(kKeyless)) options_.keys.check(request);
+  return (this->*route->answer)(request, log);
 }
 
 const ServedModel& Service::model() const {
@@ -180,40 +155,56 @@ const ServedModel& Service::model() const {
   return *model;
 }
 
-HttpResponse Service::health(HttpRequest& /*request*/) {
+HttpResponse Service::health(HttpRequest& /*request*/, RequestLog& /*log*/) {
   if (const std::string failure = model().engine.failure(); !failure.empty())
     throw ApiError(503, fmt::format("The device has failed: {}.", failure), "", "device_failure");
-  const std::scoped_lock lock(mutex_);
-  if (draining_) throw shutting_down();
+  if (intake_.draining()) throw shutting_down();
   return {.body = R"({"status":"ok"})"};
 }
 
-HttpResponse Service::metrics(HttpRequest& /*request*/) {
+HttpResponse Service::metrics(HttpRequest& /*request*/, RequestLog& /*log*/) {
   const ServedModel* const model = model_;
   return {.content_type = std::string(Metrics::kContentType),
           .body = metrics_.render(model != nullptr ? &model->engine : nullptr)};
 }
 
+template <PageFile File>
+HttpResponse Service::page(HttpRequest& /*request*/, RequestLog& /*log*/) {
+  return page_file(File);
+}
+
 template <std::string (*Describe)(const ServedModel&)>
-HttpResponse Service::get(HttpRequest& /*request*/) {
+HttpResponse Service::get(HttpRequest& /*request*/, RequestLog& /*log*/) {
   return {.body = Describe(model())};
 }
 
+template <class Result>
+Result Service::read(std::string body, Result (*reader)(const Field&, const ServedModel&)) {
+  std::unique_lock<std::mutex> lane;
+  if (body.size() > kLargeBodyBytes)
+    lane = std::unique_lock(reading_lanes_[large_bodies_++ % reading_lanes_.size()]);
+  const Json parsed = parse_object(std::exchange(body, {}));
+  return reader(Field::of(parsed), model());
+}
+
 template <std::string (*Answer)(const Field&, const ServedModel&)>
-HttpResponse Service::post(HttpRequest& request) {
-  const Json body = parse_object(request.read_body());
-  return {.body = Answer(Field::of(body), model())};
+HttpResponse Service::post(HttpRequest& request, RequestLog& /*log*/) {
+  return {.body = read(request.read_body(), Answer)};
 }
 
 template <Job (*Read)(const Field&, const ServedModel&)>
-HttpResponse Service::generate(HttpRequest& request) {
-  Job job = Read(Field::of(parse_object(request.read_body())), model());
-  const auto admission = std::make_shared<Admission>(*this);
-  HttpResponse response = respond(std::move(job), model(), request.departure_test());
-  if (response.stream)
-    response.stream = [admission, stream = std::move(response.stream)](const HttpWrite& write) {
-      stream(write);
-    };
+HttpResponse Service::generate(HttpRequest& request, RequestLog& log) {
+  std::string body = request.read_body();
+  Stopwatch stopwatch(metrics_);
+  const auto place = std::make_shared<Intake::Place>(intake_);  // Before any work is spent on it.
+  Job job = read(std::move(body), Read);
+  place->widen(job.request.work.prompts.size() * job.request.work.choices);
+  const auto generation =
+      std::make_shared<Generation>(model(), std::move(job.request), std::move(stopwatch));
+  log.id = job.writer->id();
+  log.generation = generation;
+  HttpResponse response = respond(std::move(job), generation, request.departure_test());
+  keep_while_streaming(response, place);
   return response;
 }
 

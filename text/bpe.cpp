@@ -13,6 +13,9 @@
 namespace tessera {
 namespace {
 
+// Where a tokenizer splits nothing, as SentencePiece's, a whole prompt is one word.
+constexpr size_t kLongWordBytes = 256;
+
 // Printable Latin-1 bytes stand for themselves, and the other 68 take the codes from 256 up.
 struct ByteAlphabet {
   std::array<std::string, 256> spelling;
@@ -168,6 +171,18 @@ Token Bpe::find(std::string_view spelling) const {
   return id != nullptr ? *id : kNone;
 }
 
+size_t Bpe::seam(Token left, Token right) const {
+  const std::string& before = vocabulary_.tokens[left];
+  const uint8_t last = before.empty() ? 0 : before.back();
+  return last * 256 + static_cast<uint8_t>(vocabulary_.tokens[right][0]);
+}
+
+void Bpe::add_merge(Token left, Token right, Merge merge) {
+  if (left == kNone || right == kNone || merge.result == kNone) return;
+  merges_.assign(pair_key(left, right), merge);
+  seams_.set(seam(left, right));
+}
+
 void Bpe::index_merges() {
   merges_.reserve(vocabulary_.merges.size());
   int32_t rank = 0;
@@ -177,9 +192,9 @@ void Bpe::index_merges() {
       throw TokenizerError(
           fmt::format("the tokenizer merges {:?} and {:?}, but has no token {:?}", l, r, spelling));
     };
-    const uint64_t pair = pair_key(id(left), id(right));
-    const Merge merge{rank++, id(left + right)};
-    if (merge.result != kNone) merges_.assign(pair, merge);
+    const Token first = id(left);
+    const Token second = id(right);
+    add_merge(first, second, {rank++, id(left + right)});
   }
 }
 
@@ -199,21 +214,61 @@ void Bpe::derive_merges_from_scores() {
     for (size_t cut = 1; cut < spelling.size(); ++cut) {
       const Token left = find(spelling.substr(0, cut));
       const Token right = left == kNone ? kNone : find(spelling.substr(cut));
-      if (right != kNone) merges_.assign(pair_key(left, right), Merge{rank, id});
+      add_merge(left, right, {rank, id});
     }
   }
 }
 
-void Bpe::encode(std::string_view word, std::vector<Token>& tokens) const {
-  if (word.empty()) return;
+bool Bpe::encode(std::string_view word, std::vector<Token>& tokens, size_t most) const {
+  if (word.empty()) return true;
   if (vocabulary_.ignore_merges || (vocabulary_.whole_newlines && word.starts_with('\n'))) {
     const Token whole =
         vocabulary_.alphabet == Alphabet::Bytes ? find(to_byte_alphabet(word)) : find(word);
-    if (whole != kNone) return tokens.push_back(whole);
+    if (whole != kNone) {
+      tokens.push_back(whole);
+      return tokens.size() <= most;
+    }
   }
+  if (word.size() > kLongWordBytes) return encode_in_parts(word, tokens, most);
   const size_t first = tokens.size();
   append_symbols(word, tokens);
   merge(tokens, first);
+  return tokens.size() <= most;
+}
+
+// What lies between two seams that no merge joins can be merged by itself.
+bool Bpe::encode_in_parts(std::string_view word, std::vector<Token>& tokens, size_t most) const {
+  std::vector<Token> symbols;
+  append_symbols(word, symbols);
+  for (std::span<const Token> rest = symbols; !rest.empty();) {
+    size_t size = 1;
+    while (size < rest.size() && seams_[seam(rest[size - 1], rest[size])]) ++size;
+    const std::span<const Token> part = rest.first(size);
+    const size_t first = tokens.size();
+    if (first + size > most && size > kLongWordBytes && first + fewest_tokens(part) > most)
+      return false;
+    tokens.insert(tokens.end(), part.begin(), part.end());
+    merge(tokens, first);
+    if (tokens.size() > most) return false;
+    rest = rest.subspan(size);
+  }
+  return true;
+}
+
+// The symbols can only merge into tokens that are spelled with their bytes.
+size_t Bpe::fewest_tokens(std::span<const Token> symbols) const {
+  std::array<bool, 256> present{};
+  size_t bytes = 0;
+  for (const Token symbol : symbols) {
+    bytes += vocabulary_.tokens[symbol].size();
+    for (const uint8_t byte : vocabulary_.tokens[symbol]) present[byte] = true;
+  }
+  size_t longest = 1;
+  for (const std::string& spelling : vocabulary_.tokens)
+    if (spelling.size() > longest &&
+        std::ranges::all_of(spelling, [&](uint8_t byte) { return present[byte]; }))
+      longest = spelling.size();
+  return bytes / longest;
 }
 
 size_t Bpe::covered_bytes(std::string_view text) const {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,7 +26,8 @@ class Bpe {
   explicit Bpe(const Vocabulary& vocabulary);
 
   // Appends the word's tokens, in time linear for a repetitive word and O(n log n) at worst.
-  void encode(std::string_view word, std::vector<Token>& tokens) const;
+  // False, perhaps before the word's end, if there would be more than `most` in all.
+  bool encode(std::string_view word, std::vector<Token>& tokens, size_t most) const;
 
   // The bytes of `text` that are sure to be part of a token; unknown ones may be dropped or fused.
   size_t covered_bytes(std::string_view text) const;
@@ -39,14 +42,19 @@ class Bpe {
   };
 
   Token find(std::string_view spelling) const;
+  size_t seam(Token left, Token right) const;
+  void add_merge(Token left, Token right, Merge merge);
   void index_merges();
   void derive_merges_from_scores();
   void append_symbols(std::string_view word, std::vector<Token>& symbols) const;
+  bool encode_in_parts(std::string_view word, std::vector<Token>& tokens, size_t most) const;
+  size_t fewest_tokens(std::span<const Token> symbols) const;
   void merge(std::vector<Token>& symbols, size_t first) const;
 
   const Vocabulary& vocabulary_;
   FlatMap<std::string_view, Token> ids_;
   FlatMap<uint64_t, Merge> merges_;  // By pair of tokens.
+  std::bitset<1 << 16> seams_;       // The pairs of bytes between which some merge joins.
   std::array<Token, 256> byte_tokens_{};
   size_t longest_token_ = 1;
 };

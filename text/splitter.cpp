@@ -57,17 +57,6 @@ class Matcher {
     pcre2_jit_stack_assign(context_.get(), nullptr, stack_.get());
   }
 
-  void split(const pcre2_code* pattern, std::string_view text,
-             std::vector<std::string_view>& pieces) {
-    for (size_t done = 0; done < text.size();) {
-      const auto [begin, end] = find(pattern, text, done);
-      if (begin > done) pieces.push_back(text.substr(done, begin - done));
-      if (end > begin) pieces.push_back(text.substr(begin, end - begin));
-      done = end;
-    }
-  }
-
- private:
   // Without a match, the empty range at the end.
   std::pair<size_t, size_t> find(const pcre2_code* pattern, std::string_view text, size_t from) {
     const int result =
@@ -79,6 +68,7 @@ class Matcher {
     return {match[0], match[1]};
   }
 
+ private:
   template <class T>
   using Owned = std::unique_ptr<T, void (*)(T*)>;
 
@@ -96,13 +86,15 @@ Splitter::Splitter(const std::vector<std::string>& patterns) {
   for (const std::string& pattern : patterns) patterns_.push_back(compile(pattern));
 }
 
-std::vector<std::string_view> Splitter::split(std::string_view text) const {
+void Splitter::split(size_t level, std::string_view text, const Visit& visit) const {
+  if (level == patterns_.size()) return visit(text);
   thread_local Matcher matcher;
-  std::vector<std::string_view> pieces{text};
-  for (const auto& pattern : patterns_)
-    for (const std::string_view piece : std::exchange(pieces, {}))
-      matcher.split(pattern.get(), piece, pieces);
-  return pieces;
+  for (size_t done = 0; done < text.size();) {
+    const auto [begin, end] = matcher.find(patterns_[level].get(), text, done);
+    if (begin > done) split(level + 1, text.substr(done, begin - done), visit);
+    if (end > begin) split(level + 1, text.substr(begin, end - begin), visit);
+    done = end;
+  }
 }
 
 }  // namespace tessera

@@ -161,9 +161,12 @@ class Tokenizer::Pipeline {
             spaced(stretch.str().substr(begin, end - begin), raw_begin + begin == 0);
         covered += bpe_.covered_bytes(plain);
         if (covered / bpe_.longest_token() > give_up_above) throw TextTooLong();
-        for (const std::string_view word : splitter_.split(plain)) bpe_.encode(word, tokens);
+        splitter_.split(plain, [&](std::string_view word) {
+          if (!bpe_.encode(word, tokens, give_up_above)) throw TextTooLong();
+        });
       });
     });
+    if (tokens.size() > give_up_above) throw TextTooLong();
     return tokens;
   }
 

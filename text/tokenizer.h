@@ -24,8 +24,7 @@ struct EncodeOptions {
   bool add_special = false;
   // Whether a control token's spelling is that token, or ordinary text.
   bool parse_special = true;
-  // Throw TextTooLong, and spare the merging, once the text's size alone shows that it has more
-  // tokens than this. A text that is only somewhat longer is encoded in full.
+  // Throw TextTooLong, and spare the rest of the work, once the text is known to have more tokens.
   size_t give_up_above = SIZE_MAX;
 };
 

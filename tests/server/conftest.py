@@ -1,6 +1,8 @@
 """A server that says what a test wants it to."""
 
 import json
+import re
+import time
 
 import pytest
 
@@ -20,16 +22,34 @@ REPLIES = {
     "answer": "<think>\nIt worked.\n</think>\n\nThe hall is lit. Goodbye.",
     "cut_off": "On it.\n" + call("set_lamp", room="hall", on=True)[:-20],
     "patch": call("apply_patch", input="*** Begin\n*** End"),
+    "markup": "<think>\n<b>Bold</b>?\n</think>\n\n<img src=x onerror=alert(1)> &amp; **so**",
     "grouped": call("house__set_lamp", room="hall", on=True),
 }
+ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 FIM = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>")
+
+
+def asking(path, text, **fields):
+    """The body that puts `text` to any of ROUTES."""
+    key = {"/v1/completions": "prompt", "/v1/responses": "input"}.get(path)
+    asked = {key: text} if key else {"messages": [{"role": "user", "content": text}]}
+    return asked | {"max_tokens": 4, "ignore_eos": True} | fields
+
+
+def eventually(probe):
+    """The first true value that `probe` gives."""
+    deadline = time.monotonic() + 300
+    while not (value := probe()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
 
 
 class Puppet:
     def __init__(self, server, model):
         import httpx  # Here, so that test_cli.py runs with pytest and numpy alone.
 
-        self.url, self.model = server.url, model
+        self.url, self.port, self.log, self.model = server.url, server.port, server.log, model
         self.http = httpx.Client(base_url=server.url, timeout=300, trust_env=False)
 
     def says(self, name):
@@ -41,6 +61,15 @@ class Puppet:
         response = self.http.post(path, json=body)
         assert response.status_code == status, response.text
         return response.json()
+
+    def metrics(self):
+        text = self.http.get("/metrics").raise_for_status().text
+        return {name: float(value) for name, value in re.findall(r"^(\w\S*) (\S+)$", text, re.M)}
+
+    def logged(self, words):
+        """The fields of the one line of the log that holds `words`, once it is there."""
+        (line,) = eventually(lambda: [s for s in self.log.read_text().splitlines() if words in s])
+        return dict(re.findall(r"(\w+)=(\S+)", line))
 
 
 @pytest.fixture(scope="session")

@@ -117,7 +117,7 @@ struct Fixture {
   Tokenizer tokenizer = small_tokenizer();
   ServedModel model{"scripted", engine, tokenizer,
                     ChatTemplate("a{# <|tool_call> <channel|> #}", tokenizer)};
-  Service service{{}};
+  Service service{ServiceOptions()};
 };
 
 const std::string kCompletions = "/v1/completions";
@@ -170,8 +170,7 @@ TEST_CASE("draining refuses new generations and waits for the others") {
   std::optional<HttpResponse> running = f.call(kCompletions, kStreamed);
   std::atomic<bool> sent = false;
   std::future<bool> drained = std::async(std::launch::async, [&] {
-    f.service.drain();
-    return sent.load();
+    return f.service.drain(Clock::now() + std::chrono::hours(1)) && sent.load();
   });
   while (f.call("/health").status == 200) std::this_thread::yield();
   CHECK(f.call(kCompletions, kWhole).status == 503);

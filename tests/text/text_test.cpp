@@ -141,6 +141,8 @@ TEST_CASE("a text far over the limit is given up, and one that fits never is") {
     for (const std::string& text : texts) {
       const Tokens tokens = tokenizer.encode(text);
       CHECK(tokenizer.encode(text, {.give_up_above = tokens.size()}) == tokens);
+      if (!tokens.empty())
+        CHECK_THROWS_AS(tokenizer.encode(text, {.give_up_above = tokens.size() - 1}), TextTooLong);
     }
   }
 }

@@ -13,6 +13,8 @@ using Kind = ReplyPart::Kind;
 using Status = CallReading::Status;
 
 constexpr size_t kNowhere = std::string_view::npos;
+constexpr size_t kLongBlank = 64;  // More white space than any tag holds.
+constexpr size_t kMostRereads = 32;
 
 // The last word of a call, or of a block of calls.
 std::string_view closing_tag(const CallSyntax& syntax) {
@@ -37,6 +39,11 @@ ReplyParser::ReplyParser(ReplyFormat format)
 std::vector<ReplyPart> ReplyParser::push(std::string_view text) {
   held_ += text;
   fresh_ = text.size();
+  // More white space after a long run of it decides nothing, so the run is not searched again.
+  if (const size_t tail = fresh_ + kLongBlank;
+      held_.size() > tail &&
+      trim_start(std::string_view(held_).substr(held_.size() - tail)).empty())
+    return {};
   return advance();
 }
 
@@ -124,10 +131,11 @@ bool ReplyParser::read_call() {
 
   if (reading.status == Status::kUnfinished) {
     last_read_ = held_.size();
+    all_read_ += last_read_;
     if (finished_) release(Kind::kText, held_.size());
     return false;
   }
-  last_read_ = 0;
+  last_read_ = all_read_ = 0;
   if (reading.status == Status::kMalformed) {
     release(Kind::kText, held_.find(syntax.trigger) + syntax.trigger.size());
     return enter(State::kText);
@@ -145,6 +153,7 @@ bool ReplyParser::read_call() {
 // its closing tag, and a fault in it may be noticed late.
 bool ReplyParser::worth_reading_call() const {
   if (finished_ || held_.size() >= 2 * last_read_) return true;
+  if (all_read_ > kMostRereads * held_.size()) return false;  // Its text is full of that tag.
   const CallSyntax& syntax = *format_.syntax.calls;
   const std::string_view tag = closing_tag(syntax);
   const size_t from = held_.size() - std::min(held_.size(), fresh_ + tag.size() - 1);

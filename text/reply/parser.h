@@ -84,6 +84,7 @@ class ReplyParser {
   std::string held_;
   size_t fresh_ = 0;      // Bytes in the last push.
   size_t last_read_ = 0;  // The size of the held call when it was last found unfinished.
+  size_t all_read_ = 0;   // The sum of those sizes.
   int calls_ = 0;
   std::vector<ReplyPart> parts_;
 };

@@ -1,0 +1,144 @@
+"""Sends a server thousands of mixed requests on loopback, and checks that it stays sound.
+
+    python -m bench.soak --requests 20000
+    python -m bench.soak --requests 3000 -m model.gguf -- -c 2048 -np 16
+
+Flags after `--` go to `tessera serve`. Without -m, the model is a tiny random one.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+if not __package__:
+    sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from bench.serving import ServerError, free_port, request, stop, wait_until_healthy
+from bench.soak_clients import PATIENCE, STALL_SECONDS, Clients, Unsound, expect
+from bench.synth import build_model, write_gguf
+
+SMALL_POOL = ["-c", "768", "-np", "8", "--timeout", str(STALL_SECONDS)]
+ROUNDS = 10
+MOST_GROWTH_MIB = 16
+
+
+def metrics(port: int) -> dict[str, float]:
+    text = request(port, "/metrics", None, PATIENCE)[1].decode()
+    return {name: float(value) for name, value in re.findall(r"^(\w\S*) (\S+)$", text, re.M)}
+
+
+def resident_mib(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(r"^VmRSS:\s*(\d+)", status, re.M)[0]) / 1024
+
+
+def open_files(pid: int) -> int:
+    return len(list(Path(f"/proc/{pid}/fd").iterdir()))
+
+
+def await_rest(port: int, pid: int, most_files: int) -> None:
+    """Until every page, slot and socket is back."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        now = metrics(port)
+        held = {
+            "pages": now["tessera_kv_pages_used"],
+            "sequences": now["tessera_sequences_running"] + now["tessera_sequences_queued"],
+            "sockets": max(0, open_files(pid) - most_files),
+        }
+        if not any(held.values()):
+            return
+        expect(time.monotonic() < deadline, f"an idle server still holds {held}")
+        time.sleep(0.1)
+
+
+def soak(server: subprocess.Popen[bytes], port: int, options: argparse.Namespace) -> None:
+    clients = Clients(port, options.seed, options.tolerance)
+    most_files = open_files(server.pid) + 1  # That of the scrape may not have closed yet.
+    done: collections.Counter[str] = collections.Counter()
+    memory = []
+
+    def send(index: int) -> str:
+        return clients.send_one(random.Random(f"{options.seed} {index}"))
+
+    with ThreadPoolExecutor(options.clients) as pool:
+        for indices in np.array_split(np.arange(options.requests), ROUNDS):
+            done.update(pool.map(send, indices.tolist()))
+            memory.append(resident_mib(server.pid))
+            print(f"{done.total():6} requests, {memory[-1]:.1f} MiB resident", flush=True)
+    clients.hang_up(before=time.monotonic())
+    await_rest(port, server.pid, most_files)
+    clients.fill_the_pool()
+
+    final = metrics(port)
+    print(", ".join(f"{count} {kind}" for kind, count in done.most_common()))
+    print(
+        f"{final['tessera_preemptions_total']:.0f} pre-emptions, "
+        f"{final['tessera_cache_hits_total']:.0f} cache hits; the worst logprobs were "
+        f"{clients.worst_error:.4f} of the way to another prompt's"
+    )
+    expect(not [name for name in final if 'status="5' in name], "the server counted a 5xx")
+    # The first rounds warm the allocator up.
+    growth = float(np.min(memory[-3:]) - np.max(memory[2:5]))
+    expect(growth <= MOST_GROWTH_MIB, f"memory grew by {growth:.1f} MiB")
+    server.terminate()
+    expect(server.wait(PATIENCE) == 0, f"the server exited with status {server.returncode}")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--tessera", type=Path, default=Path("build/tessera"), metavar="PATH")
+    parser.add_argument("-m", "--model", type=Path, metavar="PATH")
+    parser.add_argument("--requests", type=int, default=20000, metavar="N")
+    parser.add_argument("--clients", type=int, default=24, metavar="N", help="at once")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        default=0.5,
+        help="how far a reply's logprobs may be from those of its prompt alone, "
+        "where 1 is the usual distance between two prompts' (default: 0.5)",
+    )
+    parser.add_argument("flags", nargs="*", help=f"they follow {' '.join(SMALL_POOL)}")
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = parse_options()
+    with tempfile.TemporaryDirectory() as folder:
+        model, log, port = options.model, Path(folder, "server.log"), free_port()
+        if model is None:
+            model = Path(folder, "tiny-llama.gguf")
+            write_gguf(build_model("tiny-llama", None), 1, model)
+        command = [options.tessera.resolve(), "serve", "-m", model, "--port", str(port)]
+        with log.open("wb") as output:
+            server = subprocess.Popen(
+                [*command, *SMALL_POOL, *options.flags], stderr=output, start_new_session=True
+            )
+        try:
+            wait_until_healthy(server, port, PATIENCE)
+            soak(server, port, options)
+        except (Unsound, ServerError, OSError) as error:
+            print(*log.read_text().splitlines()[-20:], f"soak: {error}", sep="\n", file=sys.stderr)
+            return 1
+        finally:
+            stop(server)
+    print("The server stayed sound.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

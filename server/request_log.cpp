@@ -1,0 +1,37 @@
+#include "server/request_log.h"
+
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+
+#include <chrono>
+
+#include "server/dialect.h"
+
+namespace tessera {
+namespace {
+
+std::string generation_fields(const Generation& generation) {
+  const Usage usage = generation.usage();
+  return fmt::format(
+      " finish={} prompt={} cached={} generated={} queue_ms={:.1f} first_token_ms={:.1f}"
+      " prompt_per_second={:.1f} generated_per_second={:.1f}",
+      generation.result(), usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens,
+      usage.timings.queue_ms, usage.timings.first_token_ms, usage.prompt_per_second(),
+      usage.generated_per_second());
+}
+
+}  // namespace
+
+RequestLog::RequestLog(std::string_view route) : route(route), id(random_id("req_")) {}
+
+RequestLog::~RequestLog() {
+  if (silent) return;
+  const bool failed = status == 500 || (generation && generation->result() == "error");
+  const std::chrono::duration<double, std::milli> took = Clock::now() - start;
+  spdlog::log(failed ? spdlog::level::err : spdlog::level::info,
+              "id={} route={} status={}{}{}{} total_ms={:.1f}", id, route, status,
+              code.empty() ? "" : " code=", code, generation ? generation_fields(*generation) : "",
+              took.count());
+}
+
+}  // namespace tessera

@@ -1,0 +1,29 @@
+// A request's one line in the log.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "server/generation.h"
+
+namespace tessera {
+
+// It is written when this is destroyed. Nothing that a client sent may be put here, nor an error's
+// message, which may quote the client.
+struct RequestLog {
+  explicit RequestLog(std::string_view route);
+  RequestLog(const RequestLog&) = delete;
+  RequestLog& operator=(const RequestLog&) = delete;
+  ~RequestLog();
+
+  std::string_view route;
+  std::string id;
+  int status = 0;
+  std::string code;  // Of an error.
+  std::shared_ptr<const Generation> generation;
+  bool silent = false;
+  Clock::time_point start = Clock::now();
+};
+
+}  // namespace tessera

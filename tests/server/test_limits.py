@@ -1,0 +1,109 @@
+"""Clients that are too slow, too many or ask too much; and the soak test, briefly."""
+
+import contextlib
+import http.client
+import re
+import resource
+import select
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from bench.serving import HOST
+from bench.soak_clients import wire
+from tests.server.conftest import REPLIES, asking, eventually
+
+REQUEST = wire("/v1/completions", {"prompt": "a", "max_tokens": 1, "padding": "x" * 3000})
+BODY_START = REQUEST.index(b"{")
+
+
+def connect(puppet, sent=b""):
+    connection = socket.create_connection((HOST, puppet.port), timeout=300)
+    connection.sendall(sent)
+    return connection
+
+
+def answer(connection):
+    response = http.client.HTTPResponse(connection)
+    response.begin()
+    response.read()
+    return response
+
+
+@pytest.mark.parametrize("start", [REQUEST.index(b"\n") + 1, BODY_START], ids=["head", "body"])
+def test_a_trickle_times_out(start_puppet, start):
+    with connect(start_puppet("--timeout", 1), REQUEST[:start]) as connection:
+        for _ in range(1000):
+            if select.select([connection], [], [], 0.2)[0]:
+                break
+            connection.sendall(b"x")
+        else:
+            pytest.fail("the server waited as long as bytes came")
+        assert answer(connection).status == 408
+
+
+def test_a_slow_upload_that_keeps_going_is_served(start_puppet):
+    sent = wire("/v1/completions", {"prompt": "a", "max_tokens": 1, "padding": "x" * 100_000})
+    with connect(start_puppet("--timeout", 3)) as connection:
+        for at in range(0, len(sent), 4096):
+            connection.sendall(sent[at : at + 4096])
+            time.sleep(0.15)
+        assert answer(connection).status == 200
+
+
+def test_a_reader_that_stalls_loses_its_request(start_puppet):
+    puppet = start_puppet("-to", 1)
+    body = asking("/v1/completions", ["a"] * 16, n=128, max_tokens=4000, logprobs=20, stream=True)
+    with connect(puppet, wire("/v1/completions", body)):
+        assert puppet.logged("/v1/completions")["finish"] == "cancelled"
+        eventually(lambda: puppet.metrics()["tessera_kv_pages_used"] == 0)
+
+
+def test_pipelined_requests_are_all_answered(puppet):
+    with connect(puppet, REQUEST * 2 + b"GET /nothing HTTP/1.1\r\n\r\n") as connection:
+        assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 2
+
+
+def test_health_and_metrics_answer_when_every_connection_is_taken(puppet):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if 0 <= hard < 5000:
+        pytest.skip("needs 5,000 open files")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    with contextlib.ExitStack() as stack:
+        for _ in range(4096):
+            connection = stack.enter_context(connect(puppet, b"GET /health HTTP/1.1\r\n\r\n"))
+            assert answer(connection).status == 200
+        refusal = puppet.http.post("/v1/completions", json={"prompt": "a"})
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+        assert [puppet.http.get(path).status_code for path in ("/health", "/metrics")] == [200] * 2
+    eventually(lambda: puppet.http.post("/v1/completions", json={"prompt": "a"}).is_success)
+
+
+def test_a_prompt_is_counted_only_while_that_helps(puppet):
+    def refusal(digits):
+        return puppet.post("/v1/completions", 400, prompt="7" * digits)["error"]["message"]
+
+    assert re.search(r"resulted in 500[01] tokens", refusal(5000))
+    assert "resulted in more than" in refusal(300_000)
+
+
+def test_text_that_is_no_prompt_is_bounded_too(puppet):
+    huge = "~" * (2**22 + 1)
+    for path, body in (
+        ("/tokenize", {"content": huge}),
+        ("/v1/messages/count_tokens", asking("/v1/messages", huge)),
+        ("/v1/completions", {"prompt": "a", "logit_bias": [[huge, 1]]}),
+    ):
+        assert "at most 4194304 tokens" in puppet.post(path, 400, **body)["error"]["message"]
+    tokens = [puppet.model.vocab.index(REPLIES["calls"])] * (2**26 // len(REPLIES["calls"]) + 1)
+    assert "64 MiB" in puppet.post("/detokenize", 400, tokens=tokens)["error"]["message"]
+
+
+def test_short_soak(tessera, pytestconfig):
+    command = [sys.executable, "-m", "bench.soak", "--tessera", tessera, "--requests", "400"]
+    subprocess.run(
+        [*command, "--", "--device", "cpu", "-t", "1"], cwd=pytestconfig.rootpath, check=True
+    )

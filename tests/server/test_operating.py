@@ -1,0 +1,210 @@
+"""What an operator sees: the log, timings, metrics, tenants and draining."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+
+from bench.serving import HOST, free_port, wait_until_healthy
+from tests.server.conftest import ROUTES, asking, eventually
+
+LONG = "Once upon a time there was a lamp. " * 12
+TIMED = {"cache_n"} | {
+    f"{phase}_{figure}"
+    for phase in ("prompt", "predicted")
+    for figure in ("n", "ms", "per_token_ms", "per_second")
+}
+
+
+def events(text):
+    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+
+
+def cached_tokens(usage):
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+    return details["cached_tokens"] if details else usage["cache_read_input_tokens"]
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_each_request_has_one_line_in_the_log(puppet, path):
+    puppet.post(path, **asking(path, LONG))
+    for stream in (False, True):
+        response = puppet.http.post(path, json=asking(path, LONG, stream=stream))
+        name = response.headers["x-request-id"]
+        assert f'"id":"{name}"' in response.text
+        line = puppet.logged(name)
+        assert (line["route"], line["status"], line["finish"]) == (path, "200", "length")
+        assert line["generated"] == "4"
+        assert int(line["cached"]) == (int(line["prompt"]) - 1) // 64 * 64 > 0
+        assert float(line["prompt_per_second"]) > 0 < float(line["generated_per_second"])
+    refused = puppet.http.post(path, json=asking(path, LONG * 100))
+    assert puppet.logged(refused.headers["x-request-id"])["code"] == "context_length_exceeded"
+    assert puppet.log.read_text().count(" id=") == 4  # And none for /health.
+
+
+def test_neither_keys_nor_prompts_reach_the_log(start_puppet, tmp_path):
+    secret = "s3cr3t"
+    template = tmp_path / "template.jinja"
+    template.write_text(
+        "{% set m = messages[0].content %}{{ raise_exception(m) if 'raise' in m }}"
+        "{{ m | attr(m) | list | first + 1 if 'fail' in m }}{{ m }}"
+    )
+    puppet = start_puppet("--api-key", f"{secret}-key", "--chat-template-file", template)
+    nested = json.loads("[" * 100 + "]" * 100)
+    statuses = []
+    for key in (f"{secret}-wrong", f"{secret}-key"):
+        puppet.http.headers.update({"Authorization": f"Bearer {key}", "X-Request-Id": secret})
+        for path in (*ROUTES, "/tokenize", f"/{secret}", f"/v1/models/{secret}"):
+            for body in (
+                asking(path, secret, model=secret, cache_salt=secret, stop=secret, echo=True),
+                asking(path, secret, stream=True),
+                asking(path, f"raise {secret}"),
+                asking(path, f"fail {secret}"),
+                asking(path, secret * 5000),
+                asking(path, secret, temperature=secret),
+                asking(
+                    path,
+                    secret,
+                    response_format={"type": "json_object", "schema": {"$ref": secret}},
+                ),
+                {secret: nested},
+            ):
+                response = puppet.http.post(path, params={"key": secret}, json=body)
+                statuses.append(response.status_code)
+            statuses.append(puppet.http.post(path, content=f'{{"{secret}').status_code)
+        statuses.append(puppet.http.request(secret.upper(), "/").status_code)
+    assert set(statuses) == {200, 400, 401, 404, 405}
+    eventually(lambda: puppet.log.read_text().count(" id=") == len(statuses))
+    assert secret not in puppet.log.read_text().lower()
+
+
+@pytest.mark.parametrize("path", ROUTES[:2])
+def test_timings_are_llama_servers(puppet, path):
+    puppet.post(path, **asking(path, LONG))
+    reply = puppet.post(path, **asking(path, LONG, n=2))
+    timings, usage = reply["timings"], reply["usage"]
+    assert timings.keys() == TIMED
+    assert timings["cache_n"] == cached_tokens(usage) > 0
+    assert timings["cache_n"] + timings["prompt_n"] == usage["prompt_tokens"]
+    assert timings["predicted_n"] == 8
+    for phase in ("prompt", "predicted"):
+        each = timings[f"{phase}_ms"] / timings[f"{phase}_n"]
+        assert timings[f"{phase}_per_token_ms"] == pytest.approx(each)
+        assert timings[f"{phase}_per_second"] == pytest.approx(1000 / each)
+    for with_usage in (False, True):
+        body = asking(path, LONG, n=2, stream=True, stream_options={"include_usage": with_usage})
+        *others, last = events(puppet.http.post(path, json=body).text)
+        assert (last["timings"]["predicted_n"], last["timings"]["cache_n"]) == (
+            8,
+            timings["cache_n"],
+        )
+        assert not any("timings" in chunk for chunk in others)
+
+
+def test_timings_of_no_tokens_are_numbers(puppet):
+    timings = puppet.post("/v1/completions", prompt="a", max_tokens=0)["timings"]
+    assert [value for name, value in timings.items() if name.startswith("predicted")] == [0] * 4
+
+
+def test_a_responses_stream_ends_with_timings(puppet):
+    body = asking("/v1/responses", "a", stream=True)
+    assert events(puppet.http.post("/v1/responses", json=body).text)[-1]["timings"].keys() == TIMED
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_cache_salt_keeps_prefixes_apart(puppet, path):
+    def hits():
+        replies = [puppet.post(path, **asking(path, LONG, cache_salt=s)) for s in (None, "a", "b")]
+        return [cached_tokens(reply["usage"]) > 0 for reply in replies]
+
+    assert hits() == [False] * 3
+    assert hits() == [True] * 3
+    for salt in (7, "s" * 1025):
+        assert (
+            "cache_salt"
+            in puppet.post(path, 400, **asking(path, "a", cache_salt=salt))["error"]["message"]
+        )
+
+
+def test_histograms_and_cache_hits_count_sequences(puppet):
+    for _ in range(3):
+        puppet.post("/v1/completions", **asking("/v1/completions", LONG))
+    metrics = puppet.metrics()
+    assert metrics["tessera_time_to_first_token_seconds_count"] == 3
+    assert metrics["tessera_queue_wait_seconds_count"] == 3
+    assert metrics["tessera_inter_token_seconds_count"] == 9
+    assert (
+        metrics["tessera_time_to_first_token_seconds_sum"]
+        > metrics["tessera_queue_wait_seconds_sum"]
+        > 0
+    )
+    assert (metrics["tessera_cache_lookups_total"], metrics["tessera_cache_hits_total"]) == (3, 2)
+
+
+def test_gauges_follow_a_busy_server(start_puppet):
+    puppet = start_puppet("-np", 1)
+    body = asking("/v1/completions", "a", n=128, max_tokens=4000, stream=True)
+    with puppet.http.stream("POST", "/v1/completions", json=body) as response:
+        metrics = eventually(lambda: (m := puppet.metrics())["vllm:num_requests_running"] and m)
+        assert metrics["vllm:num_requests_waiting"] == metrics["tessera_sequences_queued"] > 0
+        assert metrics["vllm:kv_cache_usage_perc"] == metrics["tessera_kv_pages_used"] / 64 > 0
+    assert puppet.logged(response.headers["x-request-id"])["finish"] == "cancelled"
+    eventually(lambda: not any(v for name, v in puppet.metrics().items() if "vllm:" in name))
+
+
+def test_the_dashboard_and_the_manual_name_real_metrics(puppet):
+    exported = {name.partition("{")[0] for name in puppet.metrics()}
+    root = Path(__file__).parents[2]
+    dashboard = json.loads((root / "deploy/grafana.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    queries += [v["query"] for v in dashboard["templating"]["list"] if v["type"] == "query"]
+    for query in queries:
+        names = set(re.findall(r"[\w:]+(?=\{)|(?:tessera_|vllm:)\w+", query))
+        assert names and names <= exported, query
+    documented = re.findall(r"`((?:tessera_|vllm:)\w+)`", (root / "docs/operating.md").read_text())
+    assert set(documented) == {re.sub("_(bucket|sum|count)$", "", name) for name in exported}
+
+
+@pytest.fixture
+def launch(tessera, puppet_model, request):
+    """launch(*flags) is a server's process, and a client of it."""
+
+    def start(*flags):
+        port = free_port()
+        words = ["serve", "-m", puppet_model.path, "--port", port, "--device", "cpu", "-t", 1]
+        process = subprocess.Popen([tessera, *map(str, [*words, "-c", 4096, "-np", 1, *flags])])
+        request.addfinalizer(lambda: (process.kill(), process.wait()))
+        wait_until_healthy(process, port, 300)
+        client = httpx.Client(base_url=f"http://{HOST}:{port}", timeout=300, trust_env=False)
+        request.addfinalizer(client.close)
+        return process, client
+
+    return start
+
+
+ENDLESS = asking("/v1/completions", "a", prompt=["a"] * 16, n=128, max_tokens=4000, stream=True)
+
+
+def test_a_draining_server_sends_new_requests_elsewhere(launch):
+    process, client = launch()
+    with client.stream("POST", "/v1/completions", json=ENDLESS):
+        process.terminate()
+        eventually(lambda: client.get("/health").status_code == 503)
+        for path in ROUTES:
+            refusal = client.post(path, json=asking(path, "a"))
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
+        assert client.get("/metrics").status_code == 200  # This connection then stays open.
+        assert process.poll() is None
+    assert process.wait(300) == 0
+
+
+def test_a_drain_ends_with_its_period(launch):
+    process, client = launch("--drain-timeout", 1)
+    with client.stream("POST", "/v1/completions", json=ENDLESS) as response:
+        process.terminate()
+        last = events(response.read().decode())[-1]
+    assert last["error"]["code"] == "shutting_down"
+    assert process.wait(300) == 0

@@ -1,0 +1,100 @@
+"""The page at /, and /status, which its live view reads."""
+
+import json
+
+import pytest
+
+from tests.server.browser import INSTALLED, chromium
+from tests.server.conftest import asking, eventually
+
+FILES = {"/": "text/html", "/page.css": "text/css", "/page.js": "text/javascript"}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not INSTALLED:
+        pytest.skip("needs Chromium: apt-get install chromium chromium-driver")
+    with chromium() as browser:
+        yield browser
+
+
+def steer(browser, **fields):
+    """Adds `fields` to the page's chat requests, and keeps their bodies in `sent`."""
+    browser.run(f"""
+        const fetchAsUsual = fetch;
+        window.sent = [];
+        window.fetch = (path, options) => {{
+          if (!options.body) return fetchAsUsual(path, options);
+          sent.push({{...JSON.parse(options.body), ...{json.dumps(fields)}}});
+          return fetchAsUsual(path, {{...options, body: JSON.stringify(sent.at(-1))}});
+        }};""")
+
+
+def test_the_files_need_no_key_but_the_status_does(start_puppet):
+    http = start_puppet("--api-key", "k").http
+    for path, kind in FILES.items():
+        headers = http.get(path).raise_for_status().headers
+        assert headers["content-type"] == f"{kind}; charset=utf-8"
+        policy = headers["content-security-policy"]
+        assert policy.startswith("default-src 'none'") and "unsafe" not in policy
+    assert http.get("/status").status_code == 401
+
+
+def test_no_webui_turns_it_off(start_puppet):
+    http = start_puppet("--no-webui").http
+    assert {http.get(path).status_code for path in [*FILES, "/status"]} == {404}
+
+
+def test_the_status_holds_only_counts(start_puppet):
+    puppet = start_puppet("-np", 2)
+    body = asking("/v1/completions", [1, 2, 3], n=128, max_tokens=1000, stream=True)
+    with puppet.http.stream("POST", "/v1/completions", json=body):
+        status = eventually(lambda: all((s := puppet.http.get("/status").json())["slots"]) and s)
+    slots = status.pop("slots")
+    assert [slot["prompt_tokens"] for slot in slots] == [3, 3]
+    assert status.pop("model") == "puppet"
+    assert all(isinstance(value, int) for part in [status, *slots] for value in part.values())
+
+
+def test_a_chat_behind_a_key_shows_markup_as_text(browser, start_puppet):
+    puppet = start_puppet("--api-key", "k", "-np", 3)
+    browser.open(puppet.url)
+    steer(browser, **puppet.says("markup"))
+    eventually(lambda: browser.texts("#state") == ["needs a key"])
+    browser.type("#prompt", "<i>Hello</i>\n")
+    eventually(lambda: "API key is required" in "".join(browser.texts(".error")))
+    assert browser.texts("#slots li") == []
+
+    browser.click("#clear")
+    browser.type("#key", "k")
+    eventually(lambda: browser.texts("#state") == ["live"])
+    browser.complaints()  # Those of the 401s.
+    browser.click("#send")  # The message was given back.
+    eventually(lambda: "prompt of" in "".join(browser.texts("footer")))
+    assert browser.texts(".reasoning") == ["", "<b>Bold</b>?"]
+    assert browser.texts(".content") == [
+        "<i>Hello</i>",
+        "<img src=x onerror=alert(1)> &amp; **so**",
+    ]
+    assert browser.texts("#turns p *") == []
+    assert len(browser.texts("#slots li")) == 3
+    assert len(browser.texts("#pool i")) == 64
+
+    eventually(lambda: browser.run("return document.getElementById('stop').hidden"))
+    browser.type("#prompt", "Again\n")
+    roles = [message["role"] for message in browser.run("return sent.at(-1).messages")]
+    assert roles == ["user", "assistant", "user"]
+    assert browser.complaints() == []
+
+
+def test_stop_cancels_a_reply_that_the_live_view_shows(browser, start_puppet):
+    puppet = start_puppet("-np", 1)
+    browser.open(puppet.url)
+    steer(browser, ignore_eos=True, n=128)
+    browser.type("#prompt", "Go on\n")
+    eventually(lambda: browser.texts("#slots .decoding") and browser.texts("#pool .used"))
+    eventually(lambda: browser.texts("#generated-rate") != ["0"])
+    browser.click("#stop")
+    assert puppet.logged("/v1/chat/completions")["finish"] == "cancelled"
+    eventually(lambda: browser.texts("#slots span") == ["idle"])
+    assert browser.texts(".assistant footer")[0].endswith("stopped")
