@@ -54,5 +54,6 @@ void bench_attention(OpBench& bench);
 void bench_compressor(OpBench& bench);
 void bench_streams(OpBench& bench);
 void bench_experts(OpBench& bench);
+void bench_delta(OpBench& bench);
 
 }  // namespace tessera::cli

@@ -7,6 +7,7 @@
 #include "kernels/cuda/kernels.h"
 #include "kernels/gpu/backend.h"
 #include "kernels/gpu/compressor.h"
+#include "kernels/gpu/delta.h"
 #include "kernels/gpu/kernel_set.h"
 #include "kernels/gpu/rowwise.h"
 #include "kernels/gpu/streams.h"
@@ -30,6 +31,7 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
           .attend_selected_splits = attend_selected_splits_mma,
           .experts = &kExperts,
           .compressor = mma_compressor(),
+          .delta = mma_delta(),
           .load_f16 = load_mma_f16,
           .load_int8 = load_mma_int8,
           .shared_bytes = kConsumerSharedBytes,
@@ -52,6 +54,7 @@ KernelSet hopper_kernels(const cudaDeviceProp& card) {
           .experts = &kExperts,
           .streams = &kHopperStreams,
           .compressor = wgmma_compressor(),
+          .delta = mma_delta(),
           .load_f16 = load_wgmma,
           .shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin),
           .overlap = true};

@@ -16,6 +16,7 @@ class GpuBatch final : public Batch {
 
   TileCounts assign(std::span<const BatchSpan> spans) override;
   const BatchView& view() const { return view_; }
+  std::span<const SpanPlace> spans() const { return spans_; }  // In host memory.
 
  private:
   int split_count(int narrow_tiles) const;

@@ -13,6 +13,7 @@
 #include "kernels/gpu/batch.h"
 #include "kernels/gpu/block_selection.h"
 #include "kernels/gpu/compressor.h"
+#include "kernels/gpu/delta.h"
 #include "kernels/gpu/expert_ops.h"
 #include "kernels/gpu/rowwise.h"
 #include "kernels/gpu/streams.h"
@@ -69,7 +70,8 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
       stream_(create_stream()),
       uploader_(stream_.get(), waits_),
       streams_(stream_ops(*this)),
-      compressor_(compressor_ops(*this)) {
+      compressor_(compressor_ops(*this)),
+      delta_(delta_ops(*this)) {
   queue_.stream = stream_.get();
   queue_.multiprocessors = card.multiprocessors;
   queue_.shared_bytes = kernels.shared_bytes;

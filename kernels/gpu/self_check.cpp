@@ -12,6 +12,7 @@
 
 #include "kernels/experts.h"
 #include "kernels/gpu/compressor.h"
+#include "kernels/gpu/delta.h"
 
 namespace tessera::gpu {
 namespace {
@@ -94,6 +95,12 @@ class Trial {
   void split_selection() { attention(TensorType::F16, 512, kLongContext, 2, true); }
 
   void indexer() { try_indexer(device_, kernels_); }
+
+  void delta() {
+    const float* noise = inputs(kDeltaTrialTokens, kDeltaTrialShape.conv_width()).data;
+    compare_operands("a scan", kDeltaTrialTokens, kDeltaTrialShape.value_width(),
+                     [&](Operand out) { try_delta(device_, noise, out); });
+  }
 
  private:
   template <class T>
@@ -273,6 +280,7 @@ void self_check(GpuDevice& device, const KernelSet& kernels) {
         &Trial::split_selection);
   judge("experts", &KernelSet::experts, &Trial::experts);
   judge("indexer", &KernelSet::compressor, &Trial::indexer);
+  judge("delta net", &KernelSet::delta, &Trial::delta);
 
   device.use(kept);
   device.take_trace();

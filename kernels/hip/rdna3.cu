@@ -1,6 +1,7 @@
 
 #include "kernels/gpu/ceilings.cuh"
 #include "kernels/gpu/compressor.h"
+#include "kernels/gpu/delta.h"
 #include "kernels/gpu/expert_kernels.h"
 #include "kernels/gpu/linear_tiled.cuh"
 #include "kernels/hip/kernels.h"
@@ -18,6 +19,7 @@ KernelSet rdna3_kernels() {
                                .linear_many = linear_tiled<Rdna3>,
                                .experts = &kExperts,
                                .compressor = rdna3_compressor(),
+                               .delta = rdna3_delta(),
                                .load_f16 = load_matrix_unit<Rdna3, float>,
                                .load_int8 = load_matrix_unit<Rdna3, int>,
                                .shared_bytes = kRdnaSharedBytes});

@@ -14,7 +14,14 @@ LDS_BYTES = 64 << 10
 UNITS = {"gfx110": "Rdna3", "gfx115": "Rdna3", "gfx120": "Rdna4"}
 # Code objects do not say how much dynamic LDS a kernel gets. These assert at compile time that it
 # is at most LDS_BYTES, or have a small constant, so they may have no static LDS beside it.
-MATRIX_KERNELS = ("tiled_kernel", "tiled_attention_kernel", "matrix_ceiling_kernel", "index_kernel")
+MATRIX_KERNELS = (
+    "tiled_kernel",
+    "tiled_attention_kernel",
+    "matrix_ceiling_kernel",
+    "index_kernel",
+    "delta_prepare_kernel",
+    "delta_scan_kernel",
+)
 
 
 @dataclass(frozen=True)
