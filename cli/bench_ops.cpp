@@ -13,8 +13,8 @@ struct OpGroup {
 
 constexpr OpGroup kGroups[] = {
     {"products", bench_products},     {"formats", bench_formats}, {"attention", bench_attention},
-    {"compressor", bench_compressor}, {"streams", bench_streams}, {"experts", bench_experts},
-    {"delta", bench_delta},
+    {"compressor", bench_compressor}, {"blocks", bench_blocks},   {"streams", bench_streams},
+    {"experts", bench_experts}, {"delta", bench_delta},
 };
 
 }  // namespace

@@ -47,20 +47,20 @@ Buffer OpBench::random_floats(size_t count) {
   return buffer;
 }
 
-void OpBench::report(const std::string& name, Work work, size_t copies, bool replayed,
-                     const std::function<void(size_t)>& op) {
+void OpBench::report_on(Device& device, const std::string& name, Work work, size_t copies,
+                        bool replayed, const std::function<void(size_t)>& op) {
   const size_t calls = replayed ? 4 * copies : std::min<size_t>(copies, 4);
   const std::function<void()> ops = [&] {
     for (size_t call = 0; call < calls; ++call) op(call % copies);
   };
   std::array<std::unique_ptr<Event>, 6> marks;
-  for (auto& mark : marks) mark = device_.create_event();
+  for (auto& mark : marks) mark = device.create_event();
   ++replay_key_;
   for (auto& mark : marks) {
-    replayed ? device_.replay(replay_key_, ops) : ops();
+    replayed ? device.replay(replay_key_, ops) : ops();
     mark->record();
   }
-  device_.synchronize();
+  device.synchronize();
   std::array<double, 5> runs{};
   for (size_t i = 0; i < runs.size(); ++i) runs[i] = marks[i + 1]->seconds_since(*marks[i]);
   std::ranges::sort(runs);

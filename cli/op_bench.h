@@ -36,7 +36,12 @@ class OpBench {
 
   // The median of five runs over all copies. Short ops are replayed, as in a decode step.
   void report(const std::string& name, Work work, size_t copies, bool replayed,
-              const std::function<void(size_t)>& op);
+              const std::function<void(size_t)>& op) {
+    report_on(device_, name, work, copies, replayed, op);
+  }
+  // For the same processor, opened with other kernels.
+  void report_on(Device& device, const std::string& name, Work work, size_t copies, bool replayed,
+                 const std::function<void(size_t)>& op);
 
  private:
   Device& device_;
@@ -52,6 +57,7 @@ void bench_products(OpBench& bench);
 void bench_formats(OpBench& bench);
 void bench_attention(OpBench& bench);
 void bench_compressor(OpBench& bench);
+void bench_blocks(OpBench& bench);
 void bench_streams(OpBench& bench);
 void bench_experts(OpBench& bench);
 void bench_delta(OpBench& bench);

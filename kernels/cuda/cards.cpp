@@ -6,6 +6,7 @@
 #include "kernels/cuda/expert_kernels.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/gpu/backend.h"
+#include "kernels/gpu/block_selection.h"
 #include "kernels/gpu/compressor.h"
 #include "kernels/gpu/delta.h"
 #include "kernels/gpu/kernel_set.h"
@@ -32,6 +33,7 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
           .experts = &kExperts,
           .compressor = mma_compressor(),
           .delta = mma_delta(),
+          .blocks = mma_blocks(),
           .load_f16 = load_mma_f16,
           .load_int8 = load_mma_int8,
           .shared_bytes = kConsumerSharedBytes,
@@ -55,6 +57,7 @@ KernelSet hopper_kernels(const cudaDeviceProp& card) {
           .streams = &kHopperStreams,
           .compressor = wgmma_compressor(),
           .delta = mma_delta(),
+          .blocks = mma_blocks(),
           .load_f16 = load_wgmma,
           .shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin),
           .overlap = true};
@@ -91,7 +94,9 @@ Card describe_card(int index) {
   card.kernel_sets.push_back(ampere_kernels(properties));
 #ifdef TESSERA_TEST_KERNELS
   card.kernel_sets.push_back(rdna3_kernels());
+  card.kernel_sets.back().blocks = rdna3_blocks();  // KNOB
   card.kernel_sets.push_back(rdna4_kernels());
+  card.kernel_sets.back().blocks = rdna4_blocks();  // KNOB
 #endif
   card.kernel_sets.emplace_back();
   return card;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/gpu/block_selection.h"
 #include "kernels/gpu/kernel_set.h"
 
 namespace tessera::gpu {
@@ -11,6 +12,7 @@ constexpr int kMostSplitTokens = 16;
 constexpr int kMostTokenSplits = 32;
 
 void attend_selected(Queue& queue, const KernelSet& kernels, Attention a) {
+  if (try_gathered_attention(queue, kernels, a)) return;
   const int tiles = a.token_tiles(kNarrowQueries);
   if (a.queries.rows > kMostSplitTokens || tiles > a.batch.partial_capacity)
     return kernels.attend_selected(queue, a);

@@ -14,12 +14,15 @@ struct Attention;
 inline constexpr int kMostScoredHeads = 4;  // On the matrix units.
 
 // Gathered attention gives each warp a tile of query heads, which it keeps in shared memory.
+inline constexpr int kGatherLanes = 32;
 inline constexpr int kMostGatherWarps = 8;
 constexpr int gather_warp_bytes(int head_size) { return kNarrowQueries * 2 * head_size; }
 
+using GatherKernel = void (*)(Attention);
+
 struct BlockKernels {
   void (*score)(Queue&, const Scoring&);
-  void (*attend)(Queue&, const Attention&, Grid);
+  GatherKernel (*gather)(int head_size, bool quantised);
 };
 
 const BlockKernels* mma_blocks();
@@ -32,6 +35,9 @@ void turn_queries(Queue& queue, const BlockIndexer& indexer, Slice raw_queries,
                   const BatchView& batch, const HalfRows& out);
 void prepare_lists(Queue& queue, const ChosenBlocks& chosen, const BatchView& batch, int32_t* rows,
                    int32_t* counts);
+
+// Runs attention with a selection, unless the set, the shape or the shared memory rules that out.
+bool try_gathered_attention(Queue& queue, const KernelSet& kernels, Attention attention);
 
 std::shared_ptr<BlockOps> block_ops(GpuDevice& device);
 

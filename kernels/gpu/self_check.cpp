@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "kernels/experts.h"
+#include "kernels/gpu/block_selection.h"
 #include "kernels/gpu/compressor.h"
 #include "kernels/gpu/delta.h"
 
@@ -95,6 +96,7 @@ class Trial {
   void split_selection() { attention(TensorType::F16, 512, kLongContext, 2, true); }
 
   void indexer() { try_indexer(device_, kernels_); }
+  void blocks() { try_blocks(device_, kernels_); }
 
   void delta() {
     const float* noise = inputs(kDeltaTrialTokens, kDeltaTrialShape.conv_width()).data;
@@ -281,6 +283,7 @@ void self_check(GpuDevice& device, const KernelSet& kernels) {
   judge("experts", &KernelSet::experts, &Trial::experts);
   judge("indexer", &KernelSet::compressor, &Trial::indexer);
   judge("delta net", &KernelSet::delta, &Trial::delta);
+  judge("selected blocks", &KernelSet::blocks, &Trial::blocks);
 
   device.use(kept);
   device.take_trace();

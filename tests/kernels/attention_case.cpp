@@ -14,11 +14,15 @@ namespace {
 
 constexpr int32_t kNowhere = 0x3fff'ff00;
 
-std::string selected_kernel(const Promise& promise, HeadShape shape, bool values_are_keys,
+std::string selected_kernel(const Promise& promise, HeadShape shape, const AttentionSetup& setup,
                             int rows) {
   if (promise.set == "simd") return "attention/selected-simd";
-  if (promise.set == "scalar" || shape.size != 512 || !values_are_keys)
-    return "attention/selected-scalar";
+  if (promise.set == "scalar") return "attention/selected-scalar";
+  const Selection selection = setup.selection.value_or(Selection{});
+  if ((shape.size == 128 || shape.size == 256) && shape.window == 0 && selection.ratio == 1 &&
+      selection.capacity > 0 && !setup.turns)
+    return rows <= 256 ? "attention/gathered-mma-split" : "attention/gathered-mma";
+  if (shape.size != 512 || !setup.values_are_keys) return "attention/selected-scalar";
   if (rows <= 16) return "attention/selected-mma-split";
   return promise.set == "hopper" ? "attention/selected-wgmma" : "attention/selected-mma";
 }
@@ -295,8 +299,7 @@ void Attention::record(Target& target, Batch& batch, uint64_t key,
 }
 
 std::set<std::string> Attention::promised(const Promise& promise) const {
-  if (setup_.selection)
-    return {selected_kernel(promise, shape_, setup_.values_are_keys, appended_.limits.rows)};
+  if (setup_.selection) return {selected_kernel(promise, shape_, setup_, appended_.limits.rows)};
   std::set<std::string> kernels;
   for (const Chunk& chunk : chunks_) {
     const std::string kernel = promise.attention(shape_, chunk.tokens);

@@ -68,6 +68,9 @@ TEST_CASE("selection: keys and values that differ") {
         Attention({6, 2, 256, window}, decoders(ratio), setup).check();
         Attention({6, 2, 256, window}, {{530 * ratio, 12}, {0, 7}}, setup).check();
       }
+  Attention({6, 2, 256}, {{600, 5}, {0, 260}},
+            {.sinks = true, .selection = Selection{1, 20, {20, 0, 3}}})
+      .check();
   Attention({32, 2, 256}, {{600, 5}, {0, 4}}, {.selection = lists(1)}).check();
   Attention({4, 1, 512, 24}, {{600, 5}, {0, 4}}, {.selection = lists(4)}).check();
 }
