@@ -12,9 +12,10 @@ struct OpGroup {
 };
 
 constexpr OpGroup kGroups[] = {
-    {"products", bench_products},     {"formats", bench_formats}, {"attention", bench_attention},
-    {"compressor", bench_compressor}, {"blocks", bench_blocks},   {"streams", bench_streams},
-    {"experts", bench_experts}, {"delta", bench_delta},
+    {"products", bench_products},   {"formats", bench_formats},
+    {"attention", bench_attention}, {"compressor", bench_compressor},
+    {"streams", bench_streams},     {"gated-streams", bench_gated_streams},
+    {"experts", bench_experts}, {"delta", bench_delta}, {"blocks", bench_blocks},
 };
 
 }  // namespace

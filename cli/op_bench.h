@@ -59,6 +59,7 @@ void bench_attention(OpBench& bench);
 void bench_compressor(OpBench& bench);
 void bench_blocks(OpBench& bench);
 void bench_streams(OpBench& bench);
+void bench_gated_streams(OpBench& bench);
 void bench_experts(OpBench& bench);
 void bench_delta(OpBench& bench);
 

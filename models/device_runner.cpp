@@ -25,10 +25,11 @@ double seconds_now() {
 // Loading.
 
 DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
-                           const Placement& placement, const RunnerOptions& options)
+                           const Placement& placement, const RunnerOptions& options,
+                           FamilyReader read)
     : devices_(std::move(devices)),
       weights_(files, options.quantise),
-      family_(read_family(files, weights_)) {
+      family_(read(files, weights_)) {
   const Footprint footprint(shape(), weights_, *devices_.front());
   std::vector<size_t> free(devices_.size());
   std::ranges::transform(devices_, free.begin(), &Device::free_memory);

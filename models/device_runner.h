@@ -18,11 +18,14 @@
 
 namespace tessera {
 
+using FamilyReader = decltype(&read_family);
+
 class DeviceRunner final : public Runner {
  public:
   // Loads the model, unless it would not fit. There is a device for each row of `placement`.
   DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
-               const Placement& placement, const RunnerOptions& options);
+               const Placement& placement, const RunnerOptions& options,
+               FamilyReader read = read_family);
   ~DeviceRunner() override;
 
   const std::vector<MemoryBudget>& memory() const { return memory_; }

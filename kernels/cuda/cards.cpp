@@ -22,6 +22,7 @@ constexpr int kConsumerSharedBytes = 99 << 10;
 KernelSet ampere_kernels(const cudaDeviceProp& card) {
   static constexpr ExpertKernels kExperts{mix_pairwise_mma, 1, grouped_mma, kNarrowTileTokens,
                                           kWideBundle};
+  static constexpr StreamKernels kMmaStreams{.gated_mix = try_gated_mix_mma};
   return {.name = "ampere",
           .few_tokens = kSkinnyTokens,
           .linear_few = linear_skinny,
@@ -31,6 +32,7 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
           .attend_selected = attend_selected_mma,
           .attend_selected_splits = attend_selected_splits_mma,
           .experts = &kExperts,
+          .streams = &kMmaStreams,
           .compressor = mma_compressor(),
           .delta = mma_delta(),
           .blocks = mma_blocks(),

@@ -4,6 +4,7 @@
 #include "kernels/gpu/batch.h"
 #include "kernels/gpu/gated_streams.h"
 #include "kernels/gpu/gpu_device.h"
+#include "kernels/gpu/streams.h"
 
 namespace tessera::gpu {
 namespace {
@@ -57,9 +58,13 @@ class GpuGatedStreams final : public GatedStreamOps {
     const auto down = segments_of(mixer.down);
     const auto up = segments_of(mixer.up);
     Queue& queue = device_.queue();
+    const StreamKernels* chosen = device_.kernels().streams;
+    const StreamKernels fast = chosen != nullptr ? *chosen : StreamKernels{};
+    if (fast.gated_mix != nullptr && fast.gated_mix(queue, mix, down, up)) return;
     join_and_normalise(queue, mix);
     multiply(mix.normed, down, mix.low);
     open_low(queue, mix);
+    if (fast.weigh != nullptr && fast.weigh(queue, mix, up)) return;
     weigh_in_pieces(mix, up, at<float>(room, layout.logits));
   }
 

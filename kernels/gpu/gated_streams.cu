@@ -47,7 +47,8 @@ GPU_INLINE void join_columns(const GatedMix& mix, size_t row, int col, float4 (&
   }
 }
 
-__global__ void __launch_bounds__(kJoinThreads, 2) gated_join_kernel(GatedMix mix) {
+template <bool kWide>
+__global__ void __launch_bounds__(kJoinThreads, kWide ? 1 : 2) gated_join_kernel(GatedMix mix) {
   const size_t row = blockIdx.x;
   const int own = 4 * threadIdx.x;
   const int stride = 4 * blockDim.x;
@@ -55,7 +56,7 @@ __global__ void __launch_bounds__(kJoinThreads, 2) gated_join_kernel(GatedMix mi
   float sums[2 * kStreams] = {};
   float4 held[kStreams] = {};
 #pragma unroll 1
-  for (int col = own + stride; col < mix.width(); col += stride)
+  for (int col = own + stride; kWide && col < mix.width(); col += stride)
     join_columns(mix, row, col, held, sums);
   if (own < mix.width()) join_columns(mix, row, own, held, sums);
   block_totals(sums);
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(kJoinThreads, 2) gated_join_kernel(GatedMix mi
   for (int s = 0; s < kStreams; ++s)
     if (own < mix.width()) write(s, own, held[s]);
 #pragma unroll 1
-  for (int col = own + stride; col < mix.width(); col += stride) {
+  for (int col = own + stride; kWide && col < mix.width(); col += stride) {
 #pragma unroll
     for (int s = 0; s < kStreams; ++s)
       write(s, col, weighted(mix, load<float4>(mix.stream(row, s) + col), s, col));
@@ -136,7 +137,8 @@ __global__ void __launch_bounds__(kThreads)
 
 void join_and_normalise(Queue& queue, const GatedMix& mix) {
   const int threads = std::min(kJoinThreads, round_up(mix.width() / 4, kWarp));
-  queue.launch(gated_join_kernel, {dim3(mix.rows()), threads}, mix);
+  queue.launch(mix.width() > 4 * threads ? gated_join_kernel<true> : gated_join_kernel<false>,
+               {dim3(mix.rows()), threads}, mix);
 }
 
 void open_low(Queue& queue, const GatedMix& mix) {

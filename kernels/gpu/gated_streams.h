@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "kernels/gated_streams.h"
 #include "kernels/gpu/batch_view.h"
@@ -14,6 +15,10 @@ namespace tessera::gpu {
 class GpuDevice;
 
 std::unique_ptr<GatedStreamOps> gated_stream_ops(GpuDevice& device);
+
+// The fused kernels keep whole rows of `up` in registers.
+inline constexpr int kHeldRankTiles = 5;
+inline constexpr int kMostHeldRank = kHeldRankTiles * kTileCols;
 
 // One call of GatedStreamOps::mix(), and its values on the way.
 struct GatedMix {
@@ -34,6 +39,9 @@ struct GatedMix {
   constexpr int width() const { return streams.branch.cols; }
   constexpr float* stream(size_t row, int index) const {
     return streams.values.data + (row * kStreams + index) * width();
+  }
+  bool can_hold(std::span<const Segment> up) const {
+    return up.size() == 1 && rank <= kMostHeldRank && width() % kTileCols == 0;
   }
 };
 

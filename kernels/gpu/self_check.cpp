@@ -14,6 +14,7 @@
 #include "kernels/gpu/block_selection.h"
 #include "kernels/gpu/compressor.h"
 #include "kernels/gpu/delta.h"
+#include "kernels/gpu/streams.h"
 
 namespace tessera::gpu {
 namespace {
@@ -95,6 +96,7 @@ class Trial {
   void wide_selection() { attention(TensorType::F16, 512, 900, 20, true); }
   void split_selection() { attention(TensorType::F16, 512, kLongContext, 2, true); }
 
+  void streams() { try_streams(device_, kernels_); }
   void indexer() { try_indexer(device_, kernels_); }
   void blocks() { try_blocks(device_, kernels_); }
 
@@ -281,6 +283,7 @@ void self_check(GpuDevice& device, const KernelSet& kernels) {
   judge("decode attention to selected keys", &KernelSet::attend_selected_splits,
         &Trial::split_selection);
   judge("experts", &KernelSet::experts, &Trial::experts);
+  if (kernels.streams != nullptr) judge("hyper-connections", &KernelSet::streams, &Trial::streams);
   judge("indexer", &KernelSet::compressor, &Trial::indexer);
   judge("delta net", &KernelSet::delta, &Trial::delta);
   judge("selected blocks", &KernelSet::blocks, &Trial::blocks);

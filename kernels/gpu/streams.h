@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "kernels/gpu/operand.h"
 #include "kernels/gpu/queue.h"
@@ -10,6 +11,9 @@
 namespace tessera::gpu {
 
 class GpuDevice;
+struct GatedMix;
+struct KernelSet;
+struct Segment;
 
 std::unique_ptr<StreamOps> stream_ops(GpuDevice& device);
 
@@ -44,9 +48,25 @@ void run_mix(Queue& queue, const Mix& mix);     // Portable.
 void find_gates(Queue& queue, const Mix& mix);  // Only the next join's, from the partial sums.
 
 struct StreamKernels {
-  void (*mix)(Queue&, const Mix&);
+  void (*mix)(Queue&, const Mix&) = run_mix;
+  // These return whether they took the work: a whole gated mix, or its up product and its mean.
+  bool (*gated_mix)(Queue&, const GatedMix&, std::span<const Segment> down,
+                    std::span<const Segment> up) = nullptr;
+  bool (*weigh)(Queue&, const GatedMix&, std::span<const Segment> up) = nullptr;
 };
 
+bool try_gated_mix_mma(Queue& queue, const GatedMix& mix, std::span<const Segment> down,
+                       std::span<const Segment> up);
+bool try_weigh_wgmma(Queue& queue, const GatedMix& mix, std::span<const Segment> up);
+
+// Hopper mixes tokens of this width in one pass. With fewer of them, L2 spares the portable kernels
+// much of their second.
+inline constexpr int kOnePassWidth = 4096;
+inline constexpr int kOnePassTokens = 2048;
+
 extern const StreamKernels kHopperStreams;
+
+// For the self-check. Throws if the set's StreamKernels differ from the portable ones.
+void try_streams(GpuDevice& device, const KernelSet& kernels);
 
 }  // namespace tessera::gpu

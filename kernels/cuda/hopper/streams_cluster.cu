@@ -21,11 +21,10 @@ constexpr int kBlocks = 8;
 constexpr int kBlockSlices = 4;
 constexpr int kSlices = kBlocks * kBlockSlices;
 constexpr int kWidth = kSlices * Mix::kSliceCols;
+static_assert(kWidth == kOnePassWidth);
 constexpr int kTeams = 4;
 constexpr int kThreads = kTeams * kBlockSlices * kWarp;
 constexpr int kClusterTokens = kTeams * kWarpTokens;
-constexpr int kLeastTokens =
-    2048;  // Below, L2 spares the portable kernels much of their second pass.
 constexpr int kPrefetchedTokens = 2;       // All four would crowd L2.
 constexpr int kStaggerNanoseconds = 3000;  // Teams that start together stay in step.
 static_assert(kRoundGates == kBlocks);
@@ -170,7 +169,7 @@ int clusters_at_once() {
 
 void run_cluster_mix(Queue& queue, const Mix& mix) {
   static const int kClusters = clusters_at_once();
-  if (mix.width() != kWidth || mix.rows() < kLeastTokens || mix.merges() ||
+  if (mix.width() != kWidth || mix.rows() < kOnePassTokens || mix.merges() ||
       mix.norm.weight == nullptr || kClusters == 0)
     return run_mix(queue, mix);
   queue.note("streams/cluster");
@@ -181,6 +180,6 @@ void run_cluster_mix(Queue& queue, const Mix& mix) {
 
 }  // namespace
 
-const StreamKernels kHopperStreams{run_cluster_mix};
+const StreamKernels kHopperStreams{run_cluster_mix, try_gated_mix_mma, try_weigh_wgmma};
 
 }  // namespace tessera::gpu
