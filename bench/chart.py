@@ -21,6 +21,10 @@ BARS = (
     ("Gemma 4 12B: prefill", "gemma4-12b-q4_0", "prefill_tok_s"),
     ("DeepSeek-V4, 12 layers: prefill", "deepseek-v4-12-layers", "prefill_tok_s"),
     ("DeepSeek-V4, 12 layers: decode", "deepseek-v4-12-layers", "decode_tok_s"),
+    ("Qwen3.8-27B: prefill", "qwen3.8-27b-q4_k_m", "prefill_tok_s"),
+    ("Qwen3.8-27B: decode", "qwen3.8-27b-q4_k_m", "decode_tok_s"),
+    ("Qwen3.8-Flash-Next: prefill", "qwen3.8-flash-next-q2_0", "prefill_tok_s"),
+    ("Qwen3.8-Flash-Next: decode", "qwen3.8-flash-next-q2_0", "decode_tok_s"),
 )
 WIDTH, LEFT, TOP, ROW_HEIGHT, LONGEST_BAR = 820, 240, 48, 46, 400
 
@@ -37,10 +41,11 @@ def bar(y: float, length: float, colour: str, label: str) -> str:
 def draw(results: dict[str, dict[str, float]]) -> str:
     targets = tomllib.loads(Path(__file__).with_name("targets.toml").read_text())
     rates = [
-        (label, results[row][figure], targets[row]["figures"][figure]["peer"])
+        (label, results[row][figure], targets[row]["figures"][figure].get("peer"))
         for label, row, figure in BARS
+        if figure in results.get(row, {})
     ]
-    unit = LONGEST_BAR / max(ours / peer for _, ours, peer in rates)
+    unit = LONGEST_BAR / max((ours / peer for _, ours, peer in rates if peer), default=1)
     title = "Tokens a second on one H100, from the same GGUF files"
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" '
@@ -50,8 +55,11 @@ def draw(results: dict[str, dict[str, float]]) -> str:
     ]
     for index, (label, ours, peer) in enumerate(rates):
         y = TOP + index * ROW_HEIGHT
+        parts.append(text(LEFT - 10, y + 21, label, 'text-anchor="end"'))
+        if peer is None:  # A bar's length is a multiple of the peer's.
+            parts.append(text(LEFT, y + 21, f"tessera {ours:,.0f} (llama.cpp not measured)"))
+            continue
         parts += [
-            text(LEFT - 10, y + 21, label, 'text-anchor="end"'),
             bar(y, unit * ours / peer, "#1f6feb", f"tessera {ours:,.0f} ({ours / peer:.1f}x)"),
             bar(y + 18, unit, "#afb8c1", f"llama.cpp {peer:,.0f}"),
         ]

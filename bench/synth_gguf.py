@@ -23,7 +23,7 @@ def list_presets() -> None:
         weights = sum(tensor.weights for tensor in model.tensors)
         size = sum(tensor.size for tensor in model.tensors)
         print(
-            f"{name:22} {model.arch:10} {model.layers:3} layers "
+            f"{name:24} {model.arch:10} {model.layers:3} layers "
             f"{weights / 1e6:10.1f} M weights {size / 1e6:9.1f} MB"
         )
 

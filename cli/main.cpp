@@ -36,6 +36,7 @@ constexpr Spelling kSingleDash[] = {
     {"-fa", "--flash-attn"},    {"-kvu", "--kv-unified"},   {"-ngl", "--n-gpu-layers"},
     {"-cb", "--cont-batching"}, {"-sm", "--split-mode"},    {"-ts", "--tensor-split"},
     {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},     {"-to", "--timeout"},
+    {"-ctxcp", "--ctx-checkpoints"},
 };
 
 // Left alone, an unknown "-tb" would be read as "-t b".
@@ -217,6 +218,12 @@ void add_pool_flags(CLI::App& command, RunnerOptions& runner) {
   add(command, "--parallel", runner.slots, "N", "Slots: sequences that run at once")
       ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
       ->check(between(0, 1024));
+  add(command, "--ctx-checkpoints", runner.saves_per_slot, "N",
+      "Most checkpoints of windows and state for each slot. Default: 8")
+      ->check(between(0, kMostTokens));
+  add(command, "--checkpoint-memory", runner.saves_mib, "MiB",
+      "Device memory for all checkpoints. Default: a share of what is free")
+      ->check(between(1, kMostTokens));
 }
 
 void add_serve(CLI::App& app, ServeOptions& options) {

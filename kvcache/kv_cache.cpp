@@ -34,6 +34,7 @@ Hit KvCache::find(std::span<const Token> tokens, std::string_view salt) const {
     } else if (const Save* save = saves_.find(tree_.id_of(page))) {
       hit.position = hit.matched;
       hit.block = save->block;
+      if (save->starts_turn) hit.turn = tree_.id_of(page);
     }
   }
   hit.pages.resize(hit.position / page_tokens_);
@@ -60,6 +61,7 @@ Lease KvCache::acquire(Hit hit) {
     lease.window = saves_.windows().share(save->window, hit.position);
     saves_.evict_last(node);
   }
+  if (hit.turn) saves_.evict_last(*hit.turn);
   return lease;
 }
 
@@ -86,7 +88,7 @@ std::vector<StateSave> KvCache::prepare(Lease& lease, int length,
   // If blocks are short, the last saves are worth most.
   for (auto point = points.rbegin(); point != points.rend(); ++point) {
     std::optional<Save> save = saves_.make(*point, lease.window);
-    if (!save) break;
+    if (!save) continue;
     if (const auto block = save->block) states.insert(states.begin(), {point->position, *block});
     lease.saves.insert(lease.saves.begin() + earlier, std::move(*save));
   }
@@ -96,6 +98,17 @@ std::vector<StateSave> KvCache::prepare(Lease& lease, int length,
 void KvCache::outdate(const Lease& lease, int position) {
   if (position <= lease.published * page_tokens_)
     saves_.evict_first(node_ending_at(lease.pages, position));
+}
+
+void KvCache::mark_turn(const Lease& lease, int position) {
+  if (!retention_.needs_saves()) return;
+  const int last = resume_point(std::min(position, lease.published * page_tokens_));
+  for (int at = last; at > 0; at -= retention_.save_interval) {
+    if (Save* save = saves_.find(node_ending_at(lease.pages, at))) {
+      save->starts_turn = true;
+      return;
+    }
+  }
 }
 
 void KvCache::publish(Lease& lease, std::span<const Token> tokens, std::string_view salt) {

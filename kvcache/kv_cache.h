@@ -34,6 +34,7 @@ struct Hit {
   std::vector<PageId> pages;
   std::optional<int> block;  // The saved state to start from.
   int matched = 0;           // Tokens that the tree has. A save there would have made a longer hit.
+  std::optional<NodeId> turn;  // The last save on its way that starts a turn.
 };
 
 class KvCache {
@@ -66,6 +67,9 @@ class KvCache {
   void slide(Lease& lease, int length) { saves_.windows().slide(lease.window, length); }
   // Makes the save at `position`, if there is one, the next to be evicted.
   void outdate(const Lease& lease, int position);
+  // The last save up to `position` starts a turn of a chat. Templates drop a turn's reasoning only
+  // when the next begins, many tool calls later. Until then, each hit beyond the save renews it.
+  void mark_turn(const Lease& lease, int position);
 
   // Offers the lease's first tokens to others. Their entries must be written before any step
   // that is launched from now on reads them.

@@ -7,7 +7,7 @@
 namespace tessera {
 
 SaveStore::SaveStore(const Retention& retention, int page_tokens)
-    : has_state_(retention.saved_states > 0),
+    : blocks_(retention.saved_states),
       windows_(retention.window, retention.window_pages, page_tokens),
       free_blocks_(retention.saved_states) {
   std::iota(free_blocks_.rbegin(), free_blocks_.rend(), 0);
@@ -19,8 +19,9 @@ void SaveStore::make_room(int window_pages) {
 
 std::optional<Save> SaveStore::make(SavePoint point, const Window& live) {
   std::optional<int> block;
-  if (has_state_) {
-    if (free_blocks_.empty() && !order_.empty()) evict(order_.front().node);
+  if (blocks_ > 0) {
+    const size_t safe = point.spare ? blocks_ / 2 : 0;
+    if (free_blocks_.empty() && order_.size() > safe) evict(order_.front().node);
     if (free_blocks_.empty()) return std::nullopt;
     block = free_blocks_.back();
     free_blocks_.pop_back();
@@ -28,15 +29,15 @@ std::optional<Save> SaveStore::make(SavePoint point, const Window& live) {
   return Save{point, windows_.share(live, point.position), block};
 }
 
-// Sparse saves enter half-way, so that no number of them pushes out the newer half.
+// Spare saves enter half-way, so that no number of them pushes out the newer half.
 void SaveStore::store(NodeId node, Save save) {
-  const bool sparse = save.point.sparse;
+  const bool spare = save.point.spare;
   if (entries_.contains(node)) {
     discard(save);
-    if (!sparse) evict_last(node);
+    if (!spare) evict_last(node);
     return;
   }
-  const auto place = sparse ? std::next(order_.begin(), std::ssize(order_) / 2) : order_.end();
+  const auto place = spare ? std::next(order_.begin(), std::ssize(order_) / 2) : order_.end();
   entries_.emplace(node, order_.insert(place, {node, std::move(save)}));
 }
 
@@ -47,6 +48,11 @@ void SaveStore::discard(Save& save) {
 }
 
 const Save* SaveStore::find(NodeId node) const {
+  const auto entry = entries_.find(node);
+  return entry == entries_.end() ? nullptr : &entry->second->save;
+}
+
+Save* SaveStore::find(NodeId node) {
   const auto entry = entries_.find(node);
   return entry == entries_.end() ? nullptr : &entry->second->save;
 }

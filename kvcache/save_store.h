@@ -14,13 +14,14 @@ namespace tessera {
 
 struct SavePoint {
   int position = 0;
-  bool sparse = false;  // Only a guess at where a later prompt may part from this one.
+  bool spare = false;  // It is unlikely to be needed, or another is not far behind.
 };
 
 struct Save {
   SavePoint point;
   Window window;
   std::optional<int> block;  // If the model has state.
+  bool starts_turn = false;  // See KvCache::mark_turn().
 };
 
 // It owns the window pages and the blocks, and evicts its saves when they run short.
@@ -34,12 +35,13 @@ class SaveStore {
   void make_room(int window_pages);
 
   // A save that belongs to the caller until it is stored or discarded. Nothing, if all blocks
-  // belong to such saves.
+  // belong to such saves or, for a spare one, to them and the newer half.
   std::optional<Save> make(SavePoint point, const Window& live);
   void store(NodeId node, Save save);
   void discard(Save& save);
 
   const Save* find(NodeId node) const;
+  Save* find(NodeId node);
   // These do nothing for a node that has no save.
   void evict_last(NodeId node);
   void evict_first(NodeId node);
@@ -54,7 +56,7 @@ class SaveStore {
 
   void move_before(Order::iterator place, NodeId node);
 
-  bool has_state_;
+  size_t blocks_;
   WindowPool windows_;
   std::vector<int> free_blocks_;
   Order order_;  // The next to be evicted first.

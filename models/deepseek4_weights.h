@@ -11,14 +11,6 @@
 
 namespace tessera::deepseek4 {
 
-// One part's share of a stacked product.
-struct Columns {
-  int first = 0;
-  int count = 0;
-
-  Slice of(Tensor x) const { return columns(x, first, count); }
-};
-
 struct MixerWeights {
   const VectorWeight* projection = nullptr;
   const VectorWeight* base = nullptr;

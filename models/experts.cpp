@@ -11,10 +11,6 @@
 namespace tessera {
 namespace {
 
-HostMatrix some_rows(const HostMatrix& matrix, int first, int count) {
-  return {matrix.type, count, matrix.cols, matrix.data + first * matrix.row_bytes()};
-}
-
 Name stacked_name(const Name& prefix, const char* part) {
   return {fmt::format("{}.ffn_{}_exps.weight", prefix.gguf, part),
           fmt::format("{}.{}_proj", prefix.safetensors, part)};

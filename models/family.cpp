@@ -12,12 +12,27 @@ namespace tessera {
 std::unique_ptr<Family> read_family(const ModelFiles& files, WeightSet& weights) {
   // By GGUF's general.architecture, or config.json's model_type.
   static const std::map<std::string, decltype(&read_llama)> readers = {
-      {"deepseek4", read_deepseek4},   {"deepseek_v4", read_deepseek4},
-      {"gemma4", read_gemma4},         {"gemma4_text", read_gemma4},
-      {"gemma4_unified", read_gemma4}, {"gemma4_unified_text", read_gemma4},
-      {"llama", read_llama},           {"mistral", read_llama},
-      {"qwen2", read_qwen2},           {"qwen3", read_qwen3},
-      {"qwen3_moe", read_qwen3moe},    {"qwen3moe", read_qwen3moe},
+      {"deepseek4", read_deepseek4},
+      {"deepseek_v4", read_deepseek4},
+      {"gemma4", read_gemma4},
+      {"gemma4_text", read_gemma4},
+      {"gemma4_unified", read_gemma4},
+      {"gemma4_unified_text", read_gemma4},
+      {"llama", read_llama},
+      {"mistral", read_llama},
+      {"qwen2", read_qwen2},
+      {"qwen3", read_qwen3},
+      {"qwen3_moe", read_qwen3moe},
+      {"qwen3moe", read_qwen3moe},
+      {"qwen35", read_qwen35},
+      {"qwen3_5", read_qwen35},
+      {"qwen3_5_text", read_qwen35},
+      {"qwen35moe", read_qwen35moe},
+      {"qwen3_5_moe", read_qwen35moe},
+      {"qwen3_5_moe_text", read_qwen35moe},
+      {"qwen4exp", read_qwen4exp},
+      {"qwen4_exp", read_qwen4exp},
+      {"qwen4_exp_text", read_qwen4exp},
   };
   const Settings settings(files);
   const auto reader = readers.find(settings.architecture());

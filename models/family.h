@@ -33,6 +33,9 @@ std::unique_ptr<Family> read_llama(const Settings& settings, WeightSet& weights)
 std::unique_ptr<Family> read_qwen2(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen3(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen3moe(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_qwen35(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_qwen35moe(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_qwen4exp(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_deepseek4(const Settings& settings, WeightSet& weights);
 
 // For the families' readers.

@@ -45,10 +45,13 @@ std::string describe_retention(const DeviceRunner& runner, const RunnerOptions& 
   const Retention& kept = limits.retention;
   const CacheBytes bytes = cache_bytes(runner.shape(), options);
   const int live_pages = live_window_pages(kept.window, batch_limits(limits));
-  return fmt::format("windows and state: {} for the slots and a step, {} for saved prefixes",
+  const std::string count =
+      kept.saved_states > 0 ? fmt::format(" ({} checkpoints)", kept.saved_states) : "";
+  return fmt::format("windows and state: {} for the slots and a step, {} for saved prefixes{}",
                      format_bytes(live_pages * bytes.window_page + limits.slots * bytes.state),
                      format_bytes((kept.window_pages - live_pages) * bytes.window_page +
-                                  kept.saved_states * bytes.state));
+                                  kept.saved_states * bytes.state),
+                     count);
 }
 
 std::string describe_limits(const RunnerLimits& limits) {

@@ -27,6 +27,8 @@ struct RunnerOptions {
   TensorType key_type = TensorType::F16;    // -ctk
   TensorType value_type = TensorType::F16;  // -ctv
   std::optional<TensorType> quantise;       // --quantize: Q8_0 or Q4_0
+  std::optional<int> saves_per_slot;        // --ctx-checkpoints
+  int saves_mib = 0;                        // --checkpoint-memory
   int least_saves = 0;                      // Windows and states that there must be room to save.
   bool early_exit = true;  // False, for tests: every row passes through every layer.
 

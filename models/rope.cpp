@@ -47,11 +47,11 @@ class RopeReader {
       frequencies_.push_back(std::pow(base_, -2.0 * pair / head_size));
   }
 
-  Rope read() {
+  Rope read(bool whole_heads = true) {
     const Name type_key = key("type", settings_.has(key("", "rope_type")) ? "rope_type" : "type");
     const bool gguf = settings_.format() == FileFormat::kGguf;
     const std::string type = settings_.text(type_key, gguf ? "linear" : "default");
-    if (type != "proportional" || gguf) require_whole_heads();
+    if (whole_heads && (type != "proportional" || gguf)) require_whole_heads();
     if (type == "linear") {
       scale_linearly();
     } else if (type == "proportional" && !gguf) {
@@ -177,6 +177,19 @@ Rope read_rope(const Settings& settings, WeightSet& weights, int head_size, Rope
     for (size_t pair = 0; pair < divisors.size(); ++pair) rope.frequencies[pair] /= divisors[pair];
   }
   return rope;
+}
+
+Rope read_partial_rope(const Settings& settings, int head_size, double share) {
+  Name key{"rope.dimension_count", "partial_rotary_factor"};
+  for (const char* section : {"rope_parameters", "rope_scaling"})
+    if (const Name own{"", fmt::format("{}.partial_rotary_factor", section)}; settings.has(own))
+      key = own;
+  const double columns = settings.format() == FileFormat::kGguf
+                             ? settings.positive(key, share * head_size)
+                             : std::floor(settings.positive(key, share) * head_size);
+  if (columns < 2 || columns > head_size || std::fmod(columns, 2) != 0)
+    settings.reject(key, fmt::format("would turn {} of a head's {} columns", columns, head_size));
+  return RopeReader(settings, static_cast<int>(columns), RopeLayers::kAll).read(false);
 }
 
 }  // namespace tessera

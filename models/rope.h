@@ -23,6 +23,9 @@ enum class RopeLayers : uint8_t { kAll, kSliding, kGlobal };
 Rope read_rope(const Settings& settings, WeightSet& weights, int head_size,
                RopeLayers layers = RopeLayers::kAll);
 
+// For heads of which only the first columns turn: by default, that share of them.
+Rope read_partial_rope(const Settings& settings, int head_size, double share);
+
 // Peng et al., "YaRN": pairs that turn fewer than beta_slow times in the original context are
 // slowed by the whole factor, and those that turn more than beta_fast times not at all.
 struct Yarn {

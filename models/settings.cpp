@@ -131,6 +131,19 @@ std::vector<int> Settings::counts(const Name& key) const {
   return list->get<std::vector<int>>();
 }
 
+std::vector<int64_t> Settings::integers(const Name& key) const {
+  const json* list = find(key);
+  if (list == nullptr) reject(key, "is missing");
+  std::vector<int64_t> values;
+  for (const json& value : *list)
+    values.push_back(value.is_boolean()          ? int64_t{value.get<bool>()}
+                     : value.is_number_integer() ? value.get<int64_t>()
+                                                 : -1);
+  if (!list->is_array() || std::ranges::any_of(values, [](int64_t value) { return value < 0; }))
+    reject(key, "must be a list of whole numbers from 0 to 2^63 - 1");
+  return values;
+}
+
 void Settings::reject(const Name& key, std::string_view complaint) const {
   refuse(format() == FileFormat::kGguf ? files_.path() : files_.path() / "config.json", "{} {}",
          spelling(key), complaint);

@@ -1,6 +1,7 @@
 // A model's settings, from GGUF metadata or config.json, each checked as it is read.
 #pragma once
 
+#include <cstdint>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -41,7 +42,8 @@ class Settings {
   bool flag(const Name& key, bool otherwise) const;
   std::string text(const Name& key, const std::string& otherwise) const;
   std::vector<std::string> texts(const Name& key) const;
-  std::vector<int> counts(const Name& key) const;  // A list, of zero or more each.
+  std::vector<int> counts(const Name& key) const;        // A list, of zero or more each.
+  std::vector<int64_t> integers(const Name& key) const;  // Of up to 63 bits. A flag is 0 or 1.
 
   // Throws "PATH: KEY complaint".
   [[noreturn]] void reject(const Name& key, std::string_view complaint) const;

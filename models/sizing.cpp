@@ -7,6 +7,7 @@
 #include <limits>
 #include <numeric>
 #include <stdexcept>
+#include <utility>
 
 #include "weights/file.h"
 
@@ -20,9 +21,14 @@ constexpr int kLeastDefaultPages = 512 / kPageTokens;
 constexpr int kLeastDefaultStep = 512;
 
 // Unless flags ask for more, these take at most one part in so many of the memory for the cache.
-constexpr int kSlotsShare = 3;  // The slots' own windows and state.
-constexpr int kStepShare = 6;   // The window pages that a step writes.
-constexpr int kSavesShare = 8;
+struct Shares {
+  int slots;  // Their own windows and state.
+  int saves;
+};
+constexpr Shares kWindowShares{3, 8};
+constexpr Shares kStateShares{10,
+                              3};  // A save shares nothing with its slot, which needs about three.
+constexpr int kStepShare = 6;      // The window pages that a step writes.
 
 constexpr int kSavesPerSlot = 8;
 constexpr int kLeastSavedStates = 2;
@@ -87,7 +93,7 @@ class Sizing {
                                              : std::min(wanted.pages, kLeastDefaultPages)) {
     for (const MemoryBudget& own : memory)
       accounts_.push_back({own, cache_bytes(shape, options, own.layers)});
-    add_retention(shape.window(), cache_bytes(shape, options).state > 0);
+    add_retention(shape.window(), cache_bytes(shape, options));
   }
 
   std::vector<size_t> missing() const {
@@ -152,14 +158,29 @@ class Sizing {
     return count;
   }
 
-  void add_retention(int window, bool has_state) {
+  // How many saves of `each` bytes, if the default share holds `by_default`.
+  int count_saves(size_t each, size_t by_default, int least) const {
+    const bool budgeted = options_.saves_mib > 0;
+    const size_t affordable = budgeted ? options_.saves_mib * kMiB / each : by_default;
+    if (budgeted && std::cmp_less(affordable, least))
+      throw std::runtime_error(
+          fmt::format("--checkpoint-memory must be at least {} for this model, which needs {} "
+                      "checkpoints of {}",
+                      (least * each + kMiB - 1) / kMiB, least, format_bytes(each)));
+    const size_t per_slot =
+        options_.saves_per_slot.value_or(budgeted ? limits_.pages : kSavesPerSlot);
+    const size_t useful = std::min<size_t>(per_slot * limits_.slots, limits_.pages);
+    return std::max(static_cast<int>(std::min(affordable, useful)), least);
+  }
+
+  void add_retention(int window, const CacheBytes& bytes) {
+    const bool has_state = bytes.state > 0;
     if (window == 0 && !has_state) return;
     const int pages_each = pages_in_window(std::min(window, limits_.context));
-    const auto sequences = [&](int share, int least, int most) {
-      return std::max(static_cast<int>(std::min<size_t>(fitting(share, pages_each, 1), most)),
-                      least);
-    };
-    if (options_.slots == 0) limits_.slots = sequences(kSlotsShare, 1, limits_.slots);
+    const Shares shares = window > 0 ? kWindowShares : kStateShares;
+    if (options_.slots == 0)
+      limits_.slots = static_cast<int>(
+          std::clamp<size_t>(fitting(shares.slots, pages_each, 1), 1, limits_.slots));
     while (options_.step_tokens == 0 &&
            limits_.step_tokens / 2 >= std::max(kLeastDefaultStep, limits_.slots) &&
            fitting(kStepShare, limits_.step_tokens / kPageTokens, 0) == 0)
@@ -167,8 +188,8 @@ class Sizing {
     limits_.busy_step_tokens = std::min(limits_.busy_step_tokens, limits_.step_tokens);
 
     const int least = std::max(options_.least_saves, has_state ? kLeastSavedStates : 0);
-    const int saves =
-        sequences(kSavesShare, least, std::min(kSavesPerSlot * limits_.slots, limits_.pages));
+    const int saves = count_saves(pages_each * bytes.window_page + bytes.state,
+                                  fitting(shares.saves, pages_each, 1), least);
     limits_.retention = {.window = window,
                          .window_pages = live_window_pages(window, batch_limits(limits_)) +
                                          std::min(saves * pages_each, limits_.pages),

@@ -64,6 +64,12 @@ bool WeightSet::has(const Name& name) const {
   return files_->find(name.in(files_->format())) != nullptr;
 }
 
+bool WeightSet::has_any(const Name& prefix) const {
+  const std::string& start = prefix.in(files_->format());
+  const auto matches = [&](const StoredTensor& tensor) { return tensor.name.starts_with(start); };
+  return !start.empty() && std::ranges::any_of(files_->tensors(), matches);
+}
+
 const StoredTensor& WeightSet::require(const Name& name) const {
   const std::string& spelling = name.in(files_->format());
   const StoredTensor* tensor = files_->find(spelling);
@@ -105,10 +111,16 @@ std::optional<TensorType> WeightSet::quantised_type(int inputs) const {
 }
 
 const MatrixWeight* WeightSet::matrix(int inputs, const std::vector<Part>& stacked) {
-  MatrixWeight& weight =
-      matrices_.emplace_back(MatrixWeight{.layer = layer_, .convert = quantised_type(inputs)});
-  for (const Part& part : stacked) weight.parts.push_back(take(part.name, {part.outputs, inputs}));
-  return &weight;
+  std::vector<HostMatrix> parts;
+  parts.reserve(stacked.size());
+  for (const Part& part : stacked) parts.push_back(take(part.name, {part.outputs, inputs}));
+  return stack(std::move(parts));
+}
+
+const MatrixWeight* WeightSet::stack(std::vector<HostMatrix> parts) {
+  const std::optional<TensorType> convert = quantised_type(parts.front().cols);
+  return &matrices_.emplace_back(
+      MatrixWeight{.layer = layer_, .parts = std::move(parts), .convert = convert});
 }
 
 const MatrixWeight* WeightSet::gated_matrix(int inputs, const Part& gate, const Part& up,
@@ -181,10 +193,17 @@ std::vector<float> WeightSet::read_vector(const Part& part) {
   return read_array(part.name, {part.outputs});
 }
 
+std::vector<int64_t> WeightSet::read_integers(const Part& part) {
+  if (require(part.name).type != TensorType::I32)
+    refuse(files_->path(), "tensor {} must be I64", quote(require(part.name).name));
+  const StoredTensor& tensor = claim(part.name, {part.outputs, 2});  // As pairs of words.
+  std::vector<int64_t> values(part.outputs);
+  std::memcpy(values.data(), tensor.data, tensor.bytes);
+  return values;
+}
+
 const VectorWeight* WeightSet::array(const Name& name, const std::vector<int64_t>& shape) {
-  const VectorWeight* weight = constant(read_array(name, shape));
-  learned_vector_values_ += std::ssize(weight->values);
-  return weight;
+  return learned(read_array(name, shape));
 }
 
 const TableWeight* WeightSet::table(const Name& name, const std::vector<int64_t>& shape,
@@ -215,6 +234,10 @@ const VectorWeight* WeightSet::vector(const std::vector<Part>& joined) {
     const std::vector<float> more = read_vector(part);
     values.insert(values.end(), more.begin(), more.end());
   }
+  return learned(std::move(values));
+}
+
+const VectorWeight* WeightSet::learned(std::vector<float> values) {
   learned_vector_values_ += std::ssize(values);
   return constant(std::move(values));
 }

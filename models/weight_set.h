@@ -71,6 +71,18 @@ struct Part {
   int64_t outputs = 0;
 };
 
+// One part's share of a stacked product.
+struct Columns {
+  int first = 0;
+  int count = 0;
+
+  Slice of(Tensor x) const { return columns(x, first, count); }
+};
+
+inline HostMatrix some_rows(const HostMatrix& matrix, int first, int count) {
+  return {matrix.type, count, matrix.cols, matrix.data + first * matrix.row_bytes()};
+}
+
 // Bytes, as the files store them or as --quantize leaves them, or else in a GPU's layouts.
 struct WeightSizes {
   struct Layer {
@@ -93,12 +105,15 @@ class WeightSet {
   explicit WeightSet(const ModelFiles& files, std::optional<TensorType> quantise = {});
 
   bool has(const Name& name) const;
+  bool has_any(const Name& prefix) const;
+  const std::vector<int64_t>& shape_of(const Name& name) const { return require(name).shape; }
   int rows_of(const Name& name) const;
   bool identical(const Name& a, const Name& b) const;
 
   // What is asked for from here on goes to the device of this layer.
   void begin_layer(int layer) { layer_ = layer; }
   const MatrixWeight* matrix(int inputs, const std::vector<Part>& stacked);
+  const MatrixWeight* stack(std::vector<HostMatrix> parts);  // Of rows from take().
   const MatrixWeight* gated_matrix(int inputs, const Part& gate, const Part& up,
                                    Activation activation = {});
   // For Device::load_diagonal(). `inputs` is the width of one block.
@@ -112,7 +127,9 @@ class WeightSet {
   const MatrixWeight* tied_to(const MatrixWeight& embedding);  // The same, for this layer.
   const VectorWeight* vector(const std::vector<Part>& joined);
   const VectorWeight* constant(std::vector<float> values);
+  const VectorWeight* learned(std::vector<float> values);  // The same, but they are parameters.
   std::vector<float> read_vector(const Part& part);
+  std::vector<int64_t> read_integers(const Part& part);  // Of I64.
 
   // Shapes are outermost first: the reverse of GGUF's order.
   const VectorWeight* array(const Name& name, const std::vector<int64_t>& shape);  // As f32.

@@ -146,16 +146,19 @@ std::vector<SavePoint> plan_saves(const SaveView& seq, int from, int to,
   const auto intervals = static_cast<unsigned>(seq.prompt_length / interval);
   const int spacing = interval * static_cast<int>(std::bit_ceil(intervals / kMostSparseSaves + 1));
   const int end_length = kEndSaves * interval;
+  const bool has_state = retention.saved_states > 0;
 
   std::vector<SavePoint> points;
   for (int at = (from / interval + 1) * interval; at <= to; at += interval) {
     const bool in_prompt = at < seq.prompt_length;
     const bool near_end = at >= (in_prompt ? seq.prompt_length : seq.known) - end_length;
     // Until the window slides, a save without state holds no page that the next one does not.
-    const bool costless = retention.saved_states == 0 && at <= retention.window;
-    if (near_end || std::ranges::count(seq.branches, at) > 0)
+    const bool costless = !has_state && at <= retention.window;
+    // Without this one, a next turn reads the whole conversation; without a reply's, only that.
+    const bool last = in_prompt && at + interval > seq.prompt_length - kPromptTail;
+    if ((has_state ? last : near_end) || std::ranges::count(seq.branches, at) > 0)
       points.push_back({at});
-    else if (costless || (in_prompt && at % spacing == 0))
+    else if (near_end || costless || (in_prompt && at % spacing == 0))
       points.push_back({at, true});
   }
   return points;

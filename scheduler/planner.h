@@ -66,6 +66,8 @@ struct SaveView {
 
 // A prompt and a reply are each saved at so many last multiples of the interval.
 inline constexpr int kEndSaves = 2;
+// The next turn may lack so many of a prompt's last tokens, such as an open tag of reasoning.
+inline constexpr int kPromptTail = 16;
 
 Admission plan_admission(const Snapshot& now, const Applicant& applicant,
                          const RunnerLimits& limits);

@@ -27,6 +27,7 @@ struct Request {
   int max_tokens = std::numeric_limits<int>::max();
   std::vector<Token> stop_tokens;
   std::shared_ptr<const Constraint> constraint;  // Optional. Each choice follows a clone.
+  bool starts_turn = false;   // It is a chat that ends with the user's words, not a tool's result.
   bool score_prompt = false;  // Report the prompts' logprobs. Needs sampling.logprobs >= 0.
   bool cache_prompt = true;   // False: compute every prompt token, whatever the cache holds.
   std::string cache_salt;     // Requests share work only if their salts are equal.

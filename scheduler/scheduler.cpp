@@ -156,8 +156,11 @@ bool Scheduler::launch_step() {
   runner_.launch(spans);
   ++totals_.steps;
   for (const LaunchedSpan& span : launched) {
-    cache_.slide(span.seq->lease, span.seq->position);
-    publish(*span.seq);
+    Sequence& seq = *span.seq;
+    cache_.slide(seq.lease, seq.position);
+    publish(seq);
+    if (seq.request->starts_turn && seq.position == seq.prompt_length)
+      cache_.mark_turn(seq.lease, seq.prompt_length - kPromptTail);
   }
   return true;
 }

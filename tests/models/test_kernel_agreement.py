@@ -17,6 +17,7 @@ FULL_WIDTH = [
     ("gemma4-12b-q4_0", 6),
     ("qwen3-8b-q4_k_m", 4),
     ("qwen3-30b-a3b-q4_k_m", 2),
+    ("qwen3.8-27b-q4_k_m", 4),
 ]
 DECODED = 32
 

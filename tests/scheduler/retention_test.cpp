@@ -74,6 +74,33 @@ TEST_CASE("a prompt that parts from another saves there for the next") {
   });
 }
 
+TEST_CASE("with few blocks, long replies do not push out the ends of their prompts") {
+  RunnerLimits limits = kLimits;
+  limits.retention = {.saved_states = 9};
+  Rig rig(limits);
+  for (int i = 0; i < 3; ++i) rig.submit(counting(i * 10000, 1500), 900);
+  rig.settle();
+  for (int i = 0; i < 3; ++i)
+    CHECK(cached_for(rig, joined(counting(i * 10000, 1498), {1, 2, 3})) == 1408);
+  rig.finish();
+}
+
+TEST_CASE("the start of a turn outlasts its tool calls, even if the prompt's tail is rewritten") {
+  for (const int length : {1500, 1409}) {
+    with_each_rule(kLimits, [&](Rig& rig) {
+      std::vector<Token> chat = counting(0, length);
+      for (int call = 0; call < 12; ++call) {
+        const Client& client =
+            rig.submit({.prompts = {chat}, .max_tokens = 200, .starts_turn = call == 0});
+        rig.settle();
+        chat = joined(joined(chat, client.replies[0].tokens), counting(20000, 300));
+      }
+      const int kept = length - 2;
+      CHECK(cached_for(rig, joined(counting(0, kept), counting(30000, 900))) == kept / 128 * 128);
+    });
+  }
+}
+
 TEST_CASE("a pre-empted choice resumes from a save near its end") {
   RunnerLimits limits = kLimits;
   limits.context = 2048;
