@@ -4,6 +4,7 @@ project(tessera VERSION 0.1.0 LANGUAGES CXX)
 set(TESSERA_BACKEND cpu CACHE STRING "GPU back end to build beside the CPU's: cpu, cuda or hip")
 option(TESSERA_TESTS "Build the C++ tests" ON)
 option(TESSERA_WERROR "Treat compiler warnings as errors" OFF)
+set(TESSERA_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize= takes them: address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -43,10 +44,15 @@ if(NOT TESSERA_BACKEND STREQUAL cpu)
   include(cmake/${TESSERA_BACKEND}.cmake)
 endif()
 
+if(TESSERA_SANITIZE)
+  include(cmake/sanitizers.cmake)
+endif()
+
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(tessera ${cli_sources})
 target_link_libraries(tessera PRIVATE tessera_server CLI11::CLI11)
 target_compile_definitions(tessera PRIVATE TESSERA_VERSION="${PROJECT_VERSION}")
+include(cmake/install.cmake)
 
 if(TESSERA_TESTS)
   enable_testing()

@@ -32,8 +32,6 @@ RUN apt-get update \
     && useradd --uid 1000 --create-home tessera \
     && install -d -o tessera -g tessera /models
 ENV PATH=/opt/tessera/bin:$PATH HF_HOME=/models/huggingface TESSERA_HOST=0.0.0.0 TESSERA_PORT=8080
-# The bundled libcurl would look for certificates in the build stage's folders.
-ENV SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
 USER 1000:1000
 WORKDIR /models
 VOLUME /models

@@ -1,13 +1,15 @@
 # A thin front to CMake, which also installs what is missing. See docs/development.md.
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-# Not `?=`: conda's compilers set BUILD in the environment.
+# Not `?=`: conda sets BUILD and PREFIX in the environment.
 BUILD = build
+PREFIX = $(HOME)/.local
+FUZZ_SECONDS = 600
 export MODEL BUILD BACKEND CUDA_ARCHS HIP_ARCHS DEPS WERROR
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 PYTHON ?= $(if $(DEPS),python3,.venv/bin/python)
 
-.PHONY: build serve test lint format check-full
+.PHONY: build serve install package test lint format fuzz check-full
 .NOTPARALLEL:
 
 build:
@@ -17,10 +19,16 @@ build:
 serve: build
 	@exec scripts/serve.sh $(ARGS)
 
+install: build
+	cmake --install "$$BUILD" --strip --prefix "$(PREFIX:~/%=$(HOME)/%)"
+
+package: build
+	cpack --config "$$BUILD/CPackConfig.cmake" -B "$$BUILD"
+
 test:
-	@scripts/setup.sh build test
-	@TEST_KERNELS=ON scripts/build.sh all
-	ctest --test-dir "$$BUILD" --output-on-failure --no-tests=error
+	@scripts/setup.sh build test $(if $(SANITIZE),sanitizers)
+	@TEST_KERNELS=ON scripts/build.sh tessera
+	@TEST_KERNELS=ON scripts/ctest.sh "$(SANITIZE)"
 	$(PYTHON) -m pytest --tessera="$$BUILD/tessera" $(ARGS)
 
 lint:
@@ -31,8 +39,16 @@ format:
 	@scripts/setup.sh lint
 	@scripts/lint.sh format $(PYTHON)
 
+fuzz:
+	@scripts/setup.sh build test sanitizers
+	@BUILD="$$BUILD/fuzz" BACKEND=cpu CUDA_ARCHS= HIP_ARCHS= \
+	  SANITIZERS=address,undefined,fuzzer-no-link scripts/build.sh fuzzers
+	$(PYTHON) -m tests.fuzz.run "$$BUILD/fuzz/tests/fuzz" --seconds $(FUZZ_SECONDS) $(FUZZERS)
+
 check-full: test
-	@scripts/check-full.sh
-	@scripts/setup.sh lm_eval
+	@scripts/setup.sh sanitizers lm_eval
+	@scripts/check-full.sh $(PYTHON)
+	@$(MAKE) fuzz FUZZ_SECONDS=30
 	$(PYTHON) -m tests.evaluation.compare_backends "$$BUILD/tessera"
 	@scripts/check-image.sh $(PYTHON)
+	@scripts/check-bare-root.sh

@@ -16,3 +16,8 @@ find_package(httplib REQUIRED)
 if(httplib_VERSION VERSION_LESS 0.43.2)
   message(FATAL_ERROR "tessera needs cpp-httplib 0.43.2 or later; found ${httplib_VERSION}")
 endif()
+
+# A prefix's libraries need its libstdc++, which may be newer than the compiler's.
+get_target_property(fmt_library fmt::fmt LOCATION)
+cmake_path(GET fmt_library PARENT_PATH prefix_libraries)
+link_directories(${prefix_libraries})

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: build.sh [TARGET...]
+# usage: [SANITIZERS=LIST] build.sh [TARGET...]
 #
 # Configures $BUILD from the Makefile's variables, then builds the targets, if there are any.
 set -euo pipefail
@@ -29,14 +29,15 @@ options=(
   -DTESSERA_BACKEND="$backend"
   -DTESSERA_WERROR="${WERROR:-OFF}"
   -DCMAKE_PREFIX_PATH="$deps"
-  # The prefix's libraries need its libstdc++, which may be newer than the compiler's.
-  -DCMAKE_EXE_LINKER_FLAGS="-L\"$deps/lib\" -Wl,-rpath,\"$deps/lib\" ${LDFLAGS:-}"
+  -DCMAKE_EXE_LINKER_FLAGS="${LDFLAGS:-}"
 )
 [[ -z ${CUDA_ARCHS:-} ]] || options+=(-DCMAKE_CUDA_ARCHITECTURES="${CUDA_ARCHS//[, ]/;}")
 [[ -z ${HIP_ARCHS:-} ]] || options+=(-DCMAKE_HIP_ARCHITECTURES="${HIP_ARCHS//[, ]/;}")
 [[ $backend != cuda || -z ${TEST_KERNELS:-} ]] || options+=(-DTESSERA_TEST_KERNELS="$TEST_KERNELS")
 [[ $backend != hip ]] || use_rocm
 [[ -z ${TESTS:-} ]] || options+=(-DTESSERA_TESTS="$TESTS")
+# GCC takes twice as long over them, and has no fuzzer.
+[[ -z ${SANITIZERS:-} ]] || options+=(-DTESSERA_SANITIZE="$SANITIZERS" -DCMAKE_CXX_COMPILER=clang++-19)
 if [[ ! -f $BUILD/CMakeCache.txt ]] && command -v ninja >/dev/null; then options+=(-G Ninja); fi
 if command -v ccache >/dev/null; then
   export CMAKE_{CXX,CUDA,HIP}_COMPILER_LAUNCHER=ccache

@@ -1,18 +1,20 @@
 #!/usr/bin/env bash
-# Runs the C++ tests under the sanitizers, after `make test` has built $BUILD.
+# usage: check-full.sh PYTHON
+#
+# The sanitizers' part of `make check-full`, after `make test` has built $BUILD.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+python=$1
 
-# sanitized FOLDER SANITIZERS TARGET CTEST_PATTERN
-sanitized() {
-  BUILD=$BUILD/$1 BACKEND=cpu CUDA_ARCHS='' HIP_ARCHS='' \
-    CXXFLAGS="-g1 -fsanitize=$2 -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS" \
-    WERROR=OFF scripts/build.sh "$3"
-  ctest --test-dir "$BUILD/$1" --output-on-failure --no-tests=error -R "$4"
-}
+TEST_KERNELS=ON scripts/ctest.sh address,undefined
 
-sanitized asan address,undefined all .
-sanitized tsan thread test_scheduler '^scheduler$'
+(
+  export BACKEND=cpu CUDA_ARCHS='' HIP_ARCHS='' TSAN_OPTIONS=halt_on_error=1
+  scripts/ctest.sh thread scheduler server
+  BUILD=$BUILD/thread SANITIZERS=thread scripts/build.sh tessera
+  "$python" -m pytest --tessera="$BUILD/thread/tessera" -k tiny-llama \
+    tests/acceptance/test_{concurrency,service}.py
+)
 
 if [[ $("$BUILD/tessera" devices --json) == *'"cuda:'* ]]; then
   for tool in memcheck racecheck; do

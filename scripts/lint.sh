@@ -2,7 +2,7 @@
 # usage: lint.sh check|format PYTHON
 set -euo pipefail
 cd "$(dirname "$0")/.."
-PATH=$PATH:${CUDA_PATH:-/usr/local/cuda}/bin
+PATH=$PATH:${CUDA_PATH:-/usr/local/cuda}/bin:$PWD/.tools/tidy/bin
 python=$2
 
 # The files that match the patterns, committed or not, each followed by a NUL.
@@ -24,7 +24,7 @@ clang_tidy() {
   fi
   BUILD=$BUILD/lint BACKEND=$backend WERROR=OFF scripts/build.sh
   sources "${patterns[@]}" | xargs -0 -n 1 -P "$(nproc)" \
-    clang-tidy-19 --quiet -p "$BUILD/lint" --extra-arg=-fno-caret-diagnostics
+    clang-tidy-22 --quiet -p "$BUILD/lint" --extra-arg=-fno-caret-diagnostics
 }
 
 if [[ $1 == format ]]; then

@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# usage: setup.sh build|test|lint|lm_eval...
+# usage: setup.sh build|test|lint|sanitizers|lm_eval...
 #
 # Installs what those jobs need and the machine lacks. It installs only here:
 #   .deps    the libraries of environment.yml, from conda-forge
 #   .tools   missing programs, from conda-forge
 #   .venv    Python packages
-# Only BACKEND=hip without ROCm may need root, for Debian's clang 19. If DEPS is set, it does nothing.
+# Only sanitizers, and BACKEND=hip without ROCm, may need root, for Debian's clang 19.
+# If DEPS is set, it does nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 [[ -z ${DEPS:-} ]] || exit 0
@@ -69,17 +70,20 @@ hip_headers() (
   cp -a "$work"/usr/{include,share} "$1"
 )
 
+# apt_install WHAT PACKAGE...
+apt_install() {
+  ! dpkg -s "${@:2}" &>/dev/null || return 0
+  if ((EUID != 0)) || ! have apt-get; then
+    echo "There is no $1. Install it or, on Debian: sudo apt-get install ${*:2}" >&2
+    return 1
+  fi
+  apt-get update -qq
+  apt-get install -qq --no-install-recommends "${@:2}" >/dev/null
+}
+
 # Enough of ROCm to compile and link.
 setup_rocm() {
-  local clang=(clang-19 lld-19 clang-tools-19 llvm-19 libclang-rt-19-dev)
-  if ! dpkg -s "${clang[@]}" &>/dev/null; then
-    if ((EUID != 0)) || ! have apt-get; then
-      echo "There is no ROCm. Install it or, on Debian: sudo apt-get install ${clang[*]}" >&2
-      return 1
-    fi
-    apt-get update -qq
-    apt-get install -qq --no-install-recommends "${clang[@]}" >/dev/null
-  fi
+  apt_install ROCm clang-19 lld-19 clang-tools-19 llvm-19 libclang-rt-19-dev
   [[ ! -e $SMALL_ROCM/amdgcn ]] || return 0
   conda_install "$SMALL_ROCM" hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3
   hip_headers "$SMALL_ROCM"
@@ -117,12 +121,17 @@ pip_install() {
 
 setup_test() { pip_install tests/requirements.txt; }
 
+setup_sanitizers() {
+  have clang++-19 && ! have dpkg || apt_install "clang 19" clang-19 llvm-19 libclang-rt-19-dev
+}
+
 setup_lm_eval() { pip_install tests/evaluation/requirements.txt; }
 
 setup_lint() {
-  if ! have clang-format-19 || ! have clang-tidy-19; then
-    conda_install .tools clang-tools=19 clang-19  # The latter has the built-in headers.
-  fi
+  have clang-format-19 || conda_install .tools clang-format-19
+  # Unlike 19, it passes over the system's headers, which more than halves its time.
+  # clang-22 has the built-in headers.
+  [[ -x .tools/tidy/bin/clang-tidy ]] || conda_install .tools/tidy clang-tools=22.1 clang-22
   pip_install scripts/lint-requirements.txt
 }
 

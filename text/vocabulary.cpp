@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "text/bpe.h"
@@ -22,9 +23,19 @@ const json& field(const json& object, std::string_view key) {
   return entry == object.end() ? absent : *entry;
 }
 
+// The JSON library would cast any number. GGUF files write -1 as an unsigned one.
+bool fits_an_int(const json& value) {
+  if (!value.is_number()) return true;
+  const auto number = value.get<double>();
+  return number >= INT32_MIN && number <= UINT32_MAX && number == std::floor(number);
+}
+
 template <class T>
 std::optional<T> read(const json& object, std::string_view key) {
   const json& value = field(object, key);
+  constexpr bool kIntegers = std::is_same_v<T, int> || std::is_same_v<T, std::vector<int>>;
+  if (kIntegers && !std::ranges::all_of(value, fits_an_int))  // A scalar is a range of one.
+    throw TokenizerError(fmt::format("the tokenizer's '{}' must hold 32-bit integers", key));
   try {
     return value.is_null() ? std::nullopt : std::optional(value.get<T>());
   } catch (const json::type_error&) {

@@ -2,6 +2,7 @@
 
 #include <curl/curl.h>
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdlib>
@@ -54,6 +55,15 @@ std::string next_page_of(CURL* curl) {
   return std::string(links.substr(begin, end - begin));
 }
 
+// libcurl's own default is a file in the prefix where it was first installed, which may be gone.
+const char* authorities() {
+  if (const char* chosen = std::getenv("SSL_CERT_FILE")) return chosen;
+  for (const char* system : {"/etc/ssl/certs/ca-certificates.crt",
+                             "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"})
+    if (access(system, R_OK) == 0) return system;
+  return nullptr;
+}
+
 void configure(CURL* curl, const HttpRequest& request) {
   const char* protocols = request.url.starts_with("https:") ? "https" : "http,https";
   curl_easy_setopt(curl, CURLOPT_URL, request.url.c_str());
@@ -67,8 +77,7 @@ void configure(CURL* curl, const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 10L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, request.stall_seconds);
-  if (const char* bundle = std::getenv("SSL_CERT_FILE"))
-    curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
+  if (const char* bundle = authorities()) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
   if (request.offset > 0)
     curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", request.offset).c_str());
   if (!request.token.empty()) {  // libcurl drops it when the host, port or scheme changes.

@@ -3,6 +3,7 @@
 // An I64 tensor is given as I32, with one more dimension for the low and the high word.
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <cstring>
 #include <set>
 
@@ -64,6 +65,11 @@ void read_file(const fs::path& path, FileContents& contents) {
   contents.add(std::move(file), std::move(tensors));
 }
 
+// A NUL would cut the name short, and other control characters would reach a terminal in messages.
+bool is_plain_name(std::string_view name) {
+  return std::ranges::none_of(name, [](unsigned char c) { return c == '/' || std::iscntrl(c); });
+}
+
 std::vector<std::string> weight_files(const fs::path& folder) {
   if (fs::exists(folder / kSafetensorsFile)) return {kSafetensorsFile};
   if (fs::exists(folder / kSafetensorsIndex)) return safetensors_shards(folder / kSafetensorsIndex);
@@ -82,7 +88,7 @@ std::vector<std::string> safetensors_shards(const fs::path& index) {
     refuse(index, "weight_map is missing");
   std::set<std::string> shards;
   for (const auto& [tensor, shard] : contents["weight_map"].items()) {
-    if (!shard.is_string() || fs::path(shard.get<std::string>()).has_parent_path())
+    if (!shard.is_string() || !is_plain_name(shard.get<std::string>()))
       refuse(index, "tensor {} is not mapped to a file in this folder", quote(tensor));
     shards.insert(shard.get<std::string>());
   }

@@ -226,6 +226,12 @@ TEST_CASE("a damaged or unsupported tokenizer is refused by name") {
   CHECK_THROWS_WITH_AS(gguf_with("merges", {"q q"}), Contains("qq"), TokenizerError);
   CHECK_THROWS_WITH_AS(gguf_with("merges", {"q"}), Contains("not a pair"), TokenizerError);
   CHECK_THROWS_WITH_AS(gguf_with("eos_token_id", 9999), Contains("EOS"), TokenizerError);
+  for (const json& number : {json(1e300), json(2.5), json((1LL << 32) + 2)}) {
+    CHECK_THROWS_WITH_AS(gguf_with("eos_token_id", number), Contains("32-bit"), TokenizerError);
+    CHECK_THROWS_WITH_AS(gguf_with("suppress_tokens", {1, number}), Contains("32-bit"),
+                         TokenizerError);
+  }
+  CHECK(!gguf_with("bos_token_id", UINT32_MAX).bos());
 
   const auto json_with = [](const std::string& path, const json& value) {
     json tokenizer = style("qwen2")["tokenizer"];

@@ -1,0 +1,19 @@
+# A build under TESSERA_SANITIZE. GPU code compiles as in any other, so that a cache can serve it.
+set(CMAKE_CXX_FLAGS_RELEASE
+    "-g1 -fsanitize=${TESSERA_SANITIZE} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS")
+# libstdc++ 12 warns clang of its own std::stable_sort.
+string(APPEND CMAKE_CXX_FLAGS_RELEASE " -Wno-deprecated-declarations")
+if(TESSERA_SANITIZE MATCHES fuzzer)
+  string(APPEND CMAKE_CXX_FLAGS_RELEASE " -O1")
+  return()
+endif()
+
+# In tests, only the kernels run for long enough to repay the optimiser's time. For the rest, most
+# of the compiler's time would go on the same few headers.
+target_compile_options(tessera_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+target_precompile_headers(tessera_text PRIVATE
+  <algorithm> <chrono> <condition_variable> <filesystem> <fmt/format.h> <fmt/ranges.h> <functional>
+  <nlohmann/json.hpp> <random> <set> <span> <thread>)
+foreach(folder kvcache weights models scheduler server)
+  target_precompile_headers(tessera_${folder} REUSE_FROM tessera_text)
+endforeach()

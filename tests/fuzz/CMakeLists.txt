@@ -1,0 +1,28 @@
+# One libFuzzer program for each parser. Other builds only declare the sources, for clang-tidy.
+if(NOT TESSERA_SANITIZE MATCHES fuzzer)
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_library(fuzz_sources OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_link_libraries(fuzz_sources PRIVATE tessera_server)
+  return()
+endif()
+
+add_custom_target(fuzzers)
+foreach(helper fuzz json_mutator)
+  add_library(${helper} OBJECT ${helper}.cpp)
+  target_link_libraries(${helper} PRIVATE fmt::fmt nlohmann_json::nlohmann_json)
+endforeach()
+
+function(tessera_fuzzer name)
+  add_executable(fuzz_${name} ${name}.cpp)
+  target_link_libraries(fuzz_${name} PRIVATE fuzz ${ARGN})
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzzers fuzz_${name})
+endfunction()
+
+tessera_fuzzer(gguf tessera_weights)
+tessera_fuzzer(safetensors tessera_weights json_mutator)
+tessera_fuzzer(tokenizer tessera_text json_mutator)
+tessera_fuzzer(jinja tessera_text)
+tessera_fuzzer(grammar tessera_text json_mutator)
+tessera_fuzzer(requests tessera_server json_mutator)
+tessera_fuzzer(replies tessera_text)

@@ -1,0 +1,87 @@
+// A JSON object is a schema, and any other input a pattern. A random walk through its masks must
+// never be stuck, and may end only in JSON, or in a call that the reply parser reads.
+#include "text/grammar/grammar.h"
+
+#include <nlohmann/json.hpp>
+#include <random>
+
+#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/syntaxes.h"
+#include "tests/text/tagged_vocabulary.h"
+#include "text/reply/parser.h"
+#include "text/streaming.h"
+
+namespace tessera::fuzz {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kLongestWalk = 160;
+
+// Nothing if it has not ended in time. Punctuation is favoured, since it ends strings and lists.
+std::optional<std::string> walk(Matcher matcher, const Tokenizer& tokenizer,
+                                std::minstd_rand& random) {
+  std::vector<uint32_t> mask((tokenizer.size() + 31) / 32);
+  const auto allows = [&](Token token) { return (mask[token / 32] >> token % 32 & 1) != 0; };
+  std::string reply;
+  for (int step = 0; step < kLongestWalk; ++step) {
+    matcher.allow(mask);
+    require(std::ranges::any_of(mask, std::identity()));
+    if (allows(tokenizer.end_tokens().front())) return reply;
+    Token token = static_cast<uint8_t>("\"\"}],"[random() % 5]);
+    if (!allows(token)) token = static_cast<Token>(random() % tokenizer.size());
+    while (!allows(token)) token = (token + 1) % tokenizer.size();
+    matcher.accept(token);
+    reply += tokenizer.bytes(token);
+  }
+  return std::nullopt;
+}
+
+// The grammar cannot know that a number is too large for the JSON library.
+bool is_json(const std::string& text) {
+  try {
+    return !Json::parse(text).is_discarded();
+  } catch (const Json::out_of_range&) {
+    return true;
+  } catch (const Json::parse_error&) {
+    return false;
+  }
+}
+
+bool is_call(const std::string& reply, const ReplySyntax& syntax, const Json& schema) {
+  ReplyParser parser(
+      {.syntax = syntax, .tools = std::make_shared<Json>(Json::object({{"f", schema}}))});
+  std::vector<ReplyPart> parts = parser.push(reply);
+  for (ReplyPart& part : parser.finish()) append_part(parts, std::move(part));
+  return parts.size() == 1 && parts[0].kind == ReplyPart::Kind::kCall && is_json(parts[0].text);
+}
+
+}  // namespace
+
+void test_one(std::string_view input) {
+  static const Tokenizer tokenizer(tagged_vocabulary());
+  static const GrammarCompiler compiler(tokenizer);
+  Json schema = Json::parse(input, nullptr, false);
+  if (!schema.is_object()) schema = {{"type", "string"}, {"pattern", to_valid_utf8(input)}};
+
+  std::minstd_rand random(std::hash<std::string_view>()(input));
+  ReplyRules rules{.answer_schema = &schema};
+  if (schema.contains("properties") && random() % 2 == 0)
+    rules = {.syntax = kSyntaxes[random() % std::size(kSyntaxes)],
+             .tools = {{"f", &schema, random() % 2 == 0}},
+             .must_call = true,
+             .parallel_calls = false};
+  std::optional<Matcher> matcher;
+  try {
+    matcher = compiler.compile(rules);
+  } catch (const GrammarError&) {
+    return;
+  }
+  if (const auto reply = walk(*matcher, tokenizer, random)) {
+    const bool valid = rules.must_call ? is_call(*reply, rules.syntax, schema) : is_json(*reply);
+    if (!valid) fmt::print(stderr, "The reply: {:?}\n", *reply);
+    require(valid);
+  }
+}
+
+}  // namespace tessera::fuzz
