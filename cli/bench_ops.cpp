@@ -15,7 +15,8 @@ constexpr OpGroup kGroups[] = {
     {"products", bench_products},   {"formats", bench_formats},
     {"attention", bench_attention}, {"compressor", bench_compressor},
     {"streams", bench_streams},     {"gated-streams", bench_gated_streams},
-    {"experts", bench_experts}, {"delta", bench_delta}, {"blocks", bench_blocks},
+    {"experts", bench_experts},     {"delta", bench_delta},
+    {"blocks", bench_blocks},
 };
 
 }  // namespace

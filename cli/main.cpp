@@ -31,12 +31,14 @@ struct Spelling {
 };
 
 constexpr Spelling kSingleDash[] = {
-    {"-hf", "--hf-repo"},       {"-np", "--parallel"},      {"-ub", "--ubatch-size"},
-    {"-dev", "--device"},       {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},
-    {"-fa", "--flash-attn"},    {"-kvu", "--kv-unified"},   {"-ngl", "--n-gpu-layers"},
-    {"-cb", "--cont-batching"}, {"-sm", "--split-mode"},    {"-ts", "--tensor-split"},
-    {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},     {"-to", "--timeout"},
-    {"-ctxcp", "--ctx-checkpoints"},
+    {"-hf", "--hf-repo"},       {"-np", "--parallel"},
+    {"-ub", "--ubatch-size"},   {"-dev", "--device"},
+    {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},
+    {"-fa", "--flash-attn"},    {"-kvu", "--kv-unified"},
+    {"-ngl", "--n-gpu-layers"}, {"-cb", "--cont-batching"},
+    {"-sm", "--split-mode"},    {"-ts", "--tensor-split"},
+    {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},
+    {"-to", "--timeout"},       {"-ctxcp", "--ctx-checkpoints"},
 };
 
 // Left alone, an unknown "-tb" would be read as "-t b".

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "models/host_table.h"
 #include "kernels/gpu/backend.h"
+#include "models/host_table.h"
 #include "models/quantiser.h"
 #include "weights/file.h"
 

@@ -350,9 +350,7 @@ void GpuDevice::attention(Operand queries, const AttentionOptions& options, cons
 void GpuDevice::rotate_and_attend(Slice qkv, const HeadTransform& transform,
                                   const AttentionOptions& options, const Batch& batch,
                                   KvLayer cache, Operand queries, Operand out) {
-  static const int kMostRows =
-      getenv("FUSE") ? atoi(getenv("FUSE"))
-                     : 8;  // Every split repeats the rotation, which many cannot hide.
+  constexpr int kMostRows = 8;  // Every split repeats the rotation, which many cannot hide.
   Attention a = attention_of(queue_, queries, options, batch, cache, out);
   if (qkv.rows > kMostRows || a.batch.longest_span > 1 || a.selects() ||
       kernels_.attend_splits == attend_splits_scalar)
