@@ -11,9 +11,8 @@
 
 namespace tessera {
 
-DeviceRack::DeviceRack(std::vector<std::unique_ptr<Device>> open, RunnerOptions options,
-                       bool invariant)
-    : options_(std::move(options)), invariant_(invariant), open_(std::move(open)) {
+DeviceRack::DeviceRack(std::vector<std::unique_ptr<Device>> open, RunnerOptions options)
+    : options_(std::move(options)), open_(std::move(open)) {
   if (!open_.empty()) options_.device.clear();
   for (const auto& device : open_)
     options_.device += (options_.device.empty() ? "" : ",") + device->info().name;
@@ -54,9 +53,8 @@ std::unique_ptr<Device> DeviceRack::open(const std::string& name) const {
   const auto cpus = static_cast<int>(std::ranges::count(names_, "cpu"));
   const int threads = options_.threads == 0 && cpus > 1 ? std::max(cpu::Host().cores() / cpus, 1)
                                                         : options_.threads;
-  std::string kernels = for_another ? "auto" : options_.kernels;
-  if (invariant_ && is_gpu(name) && kernels == "auto") kernels = gpu::kInvariantKernels;
-  return open_device(name, {.kernels = kernels, .threads = threads});
+  return open_device(name,
+                     {.kernels = for_another ? "auto" : options_.kernels, .threads = threads});
 }
 
 // A device that nobody named, such as a desktop's small GPU, may well be unusable.

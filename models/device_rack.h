@@ -13,8 +13,7 @@ namespace tessera {
 class DeviceRack {
  public:
   // If any devices are open already, they take the place of those that `options` name.
-  // With `invariant`, that is what --kernels auto means on a GPU.
-  DeviceRack(std::vector<std::unique_ptr<Device>> open, RunnerOptions options, bool invariant);
+  DeviceRack(std::vector<std::unique_ptr<Device>> open, RunnerOptions options);
 
   const RunnerOptions& options() const { return options_; }
   Device& first();
@@ -29,7 +28,6 @@ class DeviceRack {
   size_t free_memory(const std::string& name);
 
   RunnerOptions options_;
-  bool invariant_;
   std::vector<std::string> names_;  // Those that are named, or else all.
   std::vector<std::unique_ptr<Device>> open_;
   std::map<std::string, size_t> free_;

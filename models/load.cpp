@@ -97,17 +97,6 @@ std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner&
   return lines;
 }
 
-// Rounding that depends on the load can tip a choice of experts, and change a reply. The kernels
-// for a few tokens are worth that only where there are enough weights for reading them to take
-// time.
-bool is_small_mixture(const ModelFiles& files, const ModelSummary& model) {
-  constexpr size_t kSmallBytes = size_t{64} << 20;
-  if (model.weight_bytes > kSmallBytes) return false;
-  WeightSet weights(files);
-  read_family(files, weights);
-  return weights.sizes().largest_experts().count > 0;
-}
-
 // What planning needs to know of a model.
 struct Outline {
   Outline(const ModelFiles& files, const RunnerOptions& options, Device& ruler)
@@ -148,7 +137,7 @@ LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {
 LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
                        const RunnerOptions& options) {
   LoadedModel model{.summary = summarise_model(files, options)};
-  DeviceRack rack(std::move(devices), options, is_small_mixture(files, model.summary));
+  DeviceRack rack(std::move(devices), options);
   const Outline outline(files, options, rack.first());
   const Placement placement =
       plan_placement(outline.footprint, rack.options(), rack.machine(), outline.counts);
