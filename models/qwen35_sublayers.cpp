@@ -56,11 +56,10 @@ std::optional<Operand> Sublayers::run(Step& s, Tensor in, const DeltaWeights& w)
 }
 
 std::optional<Operand> Sublayers::run(Step& s, Tensor in, const AttentionWeights& w) const {
-  const Operand queries = s.rotate_and_cache(w.qkv.of(in), w.heads);
-  const SelectedKeys selected = select(s, in, w);
-  if (!s.output_is_needed()) return std::nullopt;
   const float scale = 1 / std::sqrt(static_cast<float>(config_.heads.size));
-  const Operand out = s.attention(queries, {.scale = scale, .selected = selected});
+  const Operand out =
+      s.rotate_and_attend(w.qkv.of(in), w.heads, {.scale = scale, .selected = select(s, in, w)});
+  if (!s.output_is_needed()) return std::nullopt;
   s.device().gate(out, w.gates.of(in));
   return out;
 }

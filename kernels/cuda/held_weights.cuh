@@ -18,7 +18,7 @@ struct HeldWeights {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
       Tile tile;
-      tile.read(segment.strip(strip), min(first + i, segment.col_tiles - 1), lane_id());
+      tile.read(segment, segment.strip(strip), min(first + i, segment.col_tiles - 1), lane_id());
 #pragma unroll
       for (int step = 0; step < kTileSteps; ++step)
         steps[i * kTileSteps + step] = bits_as<uint4>(weight_fragment(tile, step, segment));

@@ -73,7 +73,7 @@ void launch_with_large_cache(Queue& queue, GatherKernel kernel, Grid grid, Atten
 
 bool try_gathered_attention(Queue& queue, const KernelSet& kernels, Attention a) {
   if (kernels.blocks == nullptr || !can_gather(queue, a)) return false;
-  find_room_for_splits(queue, a.batch);
+  if (a.batch.partial_capacity > 0) find_room_for_splits(queue, a.batch);  // Or it forbids them.
   a.token_splits = token_splits(queue, a);
   const HeadShape shape = a.batch.shape;
   const int warps = a.token_tiles(kNarrowQueries) * std::max(a.token_splits, 1);

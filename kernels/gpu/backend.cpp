@@ -22,9 +22,12 @@ std::vector<std::string> kernel_sets(int index) {
 
 size_t loaded_bytes(const HostMatrix& shape, int count) {
   constexpr size_t kPageBytes = size_t{2} << 20;  // Only small allocations share one.
-  const size_t strips = Segment{.rows = shape.rows}.strips();
-  const size_t bytes =
-      count * strips * strip_bytes(layout_for(shape.type), ceil_div(shape.cols, kTileCols));
+  Segment segment{.rows = shape.rows,
+                  .col_tiles = ceil_div(shape.cols, kTileCols),
+                  .layout = layout_for(shape.type),
+                  .type = shape.type};
+  measure(segment);
+  const size_t bytes = static_cast<size_t>(count) * segment.strips() * segment.strip_bytes;
   return 2 * bytes > kPageBytes ? round_up(bytes, kPageBytes) : bytes;
 }
 

@@ -21,7 +21,7 @@ class GpuBlocks final : public BlockOps {
 
   SelectedKeys select(const BlockIndexer& indexer, Slice raw_queries, const Batch& batch,
                       KvLayer pooled, KvLayer cache, void* memory) override {
-    if (own(batch).longest_sequence <= indexer.capacity()) return {};
+    if (own(batch).longest_sequence <= indexer.capacity() && !device_.is_invariant()) return {};
     Queue& queue = device_.queue();
     const int tokens = raw_queries.rows;
     const SelectionRoom room(indexer, tokens, memory);

@@ -24,7 +24,7 @@ class GpuDelta final : public DeltaOps {
   void run(const DeltaNet& net, const DeltaInputs& inputs, StateLayer state, const Batch& batch,
            void* room, Operand out) override {
     Queue& queue = device_.queue();
-    const DeltaKernels* kernels = device_.kernels().delta;
+    const DeltaKernels* kernels = device_.is_invariant() ? nullptr : device_.kernels().delta;
     const BatchView& view = static_cast<const GpuBatch&>(batch).view();
     const std::span<const SpanPlace> spans = static_cast<const GpuBatch&>(batch).spans();
     const int most_stepped = kernels != nullptr ? kMostStepped : std::numeric_limits<int>::max();

@@ -59,7 +59,8 @@ class GpuGatedStreams final : public GatedStreamOps {
     const auto up = segments_of(mixer.up);
     Queue& queue = device_.queue();
     const StreamKernels* chosen = device_.kernels().streams;
-    const StreamKernels fast = chosen != nullptr ? *chosen : StreamKernels{};
+    const StreamKernels fast =
+        chosen != nullptr && !device_.is_invariant() ? *chosen : StreamKernels{};
     if (fast.gated_mix != nullptr && fast.gated_mix(queue, mix, down, up)) return;
     join_and_normalise(queue, mix);
     multiply(mix.normed, down, mix.low);

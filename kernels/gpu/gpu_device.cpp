@@ -352,7 +352,7 @@ void GpuDevice::rotate_and_attend(Slice qkv, const HeadTransform& transform,
                                   KvLayer cache, Operand queries, Operand out) {
   constexpr int kMostRows = 8;  // Every split repeats the rotation, which many cannot hide.
   Attention a = attention_of(queue_, queries, options, batch, cache, out);
-  if (qkv.rows > kMostRows || a.batch.longest_span > 1 || a.selects() ||
+  if (qkv.rows > kMostRows || a.batch.longest_span > 1 || a.selects() || invariant_ ||
       kernels_.attend_splits == attend_splits_scalar)
     return Device::rotate_and_attend(qkv, transform, options, batch, cache, queries, out);
   a.rotation = rotation_of(qkv, transform, cache);

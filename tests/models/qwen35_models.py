@@ -165,7 +165,9 @@ def hub_config(model: Model) -> dict[str, Any]:
         "vocab_size": model.vocab,
         **{own: keys[key] for own, key in KEYS.items() if key in keys},
         "layer_types": [
-            "linear_attention" if (layer + 1) % keys["full_attention_interval"] else "full_attention"
+            "linear_attention"
+            if (layer + 1) % keys["full_attention_interval"]
+            else "full_attention"
             for layer in range(model.layers)
         ],
         "rope_parameters": rope,
@@ -176,7 +178,8 @@ def hub_config(model: Model) -> dict[str, Any]:
             "indexer_kv_heads": 1,
             "indexer_compress_ratio": max(keys["attention.compress_ratios"]),
             "ple_layer_ids": [layer + 1 for layer in keys["ple.layers"]],
-            "ple_embed_dim": keys["embedding_length_per_layer_input"] * len(keys["ple.head_offsets"]),
+            "ple_embed_dim": keys["embedding_length_per_layer_input"]
+            * len(keys["ple.head_offsets"]),
             "ngram_vocab_size_base": int(keys["ple.head_vocab_sizes"][0]),
         }
     return config

@@ -35,7 +35,16 @@ def differences_under_load(server):
 
 
 @pytest.mark.parametrize(
-    "preset", ["tiny-deepseek4", "tiny-deepseek4-q2", "tiny-qwen3moe", "tiny-gemma4", "tiny-quants"]
+    "preset",
+    [
+        "tiny-deepseek4",
+        "tiny-deepseek4-q2",
+        "tiny-qwen3moe",
+        "tiny-gemma4",
+        "tiny-quants",
+        "tiny-qwen35",
+        "tiny-qwen4exp",
+    ],
 )
 def test_invariant_kernels_change_no_bit(preset, targets, synth_model, start_server):
     if targets[0].device == "cpu":

@@ -59,7 +59,9 @@ def test_from_gguf(name, target, gguf, start_server):
 @pytest.mark.parametrize("name", MODELS)
 def test_from_safetensors(name, target, start_server, tmp_path):
     contents = hub_contents(name) if name == DEEP else as_published(*hub_contents(name))
-    check_golden(start_server(write_folder(tmp_path / name, *contents), *target.flags), name, FLOATS)
+    check_golden(
+        start_server(write_folder(tmp_path / name, *contents), *target.flags), name, FLOATS
+    )
 
 
 @pytest.mark.parametrize("chunk", [1, 17, 127, 256])

@@ -14,7 +14,10 @@ CALL = (
 )
 ANSWER = "It worked.\n</think>\n\nThe lamp is lit."
 
-SCHEMA = {"type": "object", "properties": {"room": {"type": "string"}, "level": {"type": "integer"}}}
+SCHEMA = {
+    "type": "object",
+    "properties": {"room": {"type": "string"}, "level": {"type": "integer"}},
+}
 TOOLS = [{"type": "function", "function": {"name": "set_lamp", "parameters": SCHEMA}}]
 INTERVAL = 128  # Between the places where state can be saved.
 
@@ -28,7 +31,9 @@ def start_chat(synth_model, start_server, tmp_path):
     template = Path(__file__).with_name("like_qwen38.jinja")
 
     def start(*flags):
-        server = start_server(model.path, "--device", "cpu", "--chat-template-file", template, *flags)
+        server = start_server(
+            model.path, "--device", "cpu", "--chat-template-file", template, *flags
+        )
 
         def ask(messages, reply, **fields):
             bias = {model.vocab.index(reply): 100, model.eos: 50}  # The penalty then lets it end.
