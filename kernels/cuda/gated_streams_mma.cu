@@ -284,8 +284,8 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const __grid_constant__ 
 bool try_gated_mix_mma(Queue& queue, const GatedMix& mix, std::span<const Segment> down,
                        std::span<const Segment> up) {
   const int warps = ceil_div(mix.width(), kWarpCols);
-  static const int most = getenv("FEW") ? atoi(getenv("FEW")) : kMostTokens;  // KNOB
-  if (mix.rows() > most || warps > kMostWarps || down.size() > 2 || !mix.can_hold(up)) return false;
+  if (mix.rows() > kMostTokens || warps > kMostWarps || down.size() > 2 || !mix.can_hold(up))
+    return false;
   queue.note("gated_streams/mma");
   const Problem p{.mix = mix,
                   .down = {down.front(), down.back()},

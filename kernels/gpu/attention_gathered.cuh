@@ -8,9 +8,8 @@
 //           block have neighbouring tokens, so L1 serves the rows that they share. One KV head runs
 //           after the other, and lists rise, so that the card sweeps the cache together.
 // Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
-// Roofline  4D bytes for each key and KV head, from L2. 2,051 keys of 2 heads at D = 256 are 4.2
-// MB:
-//           0.76 us a token at 5.5 TB/s, less what L1 serves.
+// Roofline  4D bytes for each key and KV head, from L2. 2,051 keys of 2 heads at D = 256 are
+//           4.2 MB: 0.76 us a token at 5.5 TB/s, less what L1 serves.
 #pragma once
 
 #include <algorithm>

@@ -280,10 +280,8 @@ class TiledAttention {
     }
   }
 
-  // Turns scores into weights relative to each row's best so far. That may lag by kHeadroom, so
-  // what came before seldom needs rescaling.
+  // Turns scores into weights relative to each row's best so far, whose own is then exact in f16.
   GPU_INLINE void soften(Scores& scores) {
-    constexpr float kHeadroom = 4;
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
 #pragma unroll
@@ -299,7 +297,7 @@ class TiledAttention {
         float largest = -INFINITY;
         each(scores[i], [&](float& s) { largest = fmaxf(largest, s); });
         largest = Unit::reduce_row(largest, Max{}) * a_.log2_scale;
-        if (largest > best_[row] + kHeadroom) {
+        if (largest > best_[row]) {
           const float kept = fast_exp2(best_[row] - largest);
           best_[row] = largest;
           total_[row] *= kept;

@@ -36,9 +36,11 @@ void Queue::launch_erased(const void* kernel, Grid grid, void** args) {
                                most - static_cast<int>(attributes.sharedSizeBytes)),
           "configuring a kernel");
     // Kernels share a multiprocessor only if they divide its L1 memory alike.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               cudaSharedmemCarveoutMaxShared),
-          "configuring a kernel");
+    check(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             grid.prefer == Grid::Prefer::kCache ? cudaSharedmemCarveoutMaxL1
+                                                                 : cudaSharedmemCarveoutMaxShared),
+        "configuring a kernel");
   }
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;

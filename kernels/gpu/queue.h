@@ -13,9 +13,13 @@
 namespace tessera::gpu {
 
 struct Grid {
+  // NVIDIA's shared memory and L1 cache are one. A kernel keeps the division of its first launch.
+  enum class Prefer : uint8_t { kShared, kCache };
+
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
+  Prefer prefer = Prefer::kShared;
 };
 
 struct Queue {

@@ -174,7 +174,8 @@ TEST_SUITE("gated streams") {
   TEST_CASE("a gated mix matches float64 at every edge of its tiles") {
     for (const int rows : {1, 2, 8, 9, 17, 32, 33, 129}) {
       check_mix({rows, 320, 96});
-      check_mix({rows, 36, 10, F32, F32});
+      check_mix({rows, 36, 10, F32, F32}, Where::kCpu);  // A GPU refuses such widths.
+      check_mix({rows, 40, 8, F32, F32});
     }
     for (const int rows : {1, 5}) {
       check_mix({rows, 3072, 8, F16, F32});

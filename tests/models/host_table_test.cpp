@@ -94,15 +94,13 @@ class Rig {
     embedding_ = values_of(files, {"model.embed_tokens.weight"});
     output_ = values_of(files, {"lm_head.weight"});
     table_ = values_of(files, {shard(0), shard(1), shard(2)});
-    std::vector<std::unique_ptr<Device>> devices;
     Placement placement;
     for (int i = 0; i < std::ssize(names); ++i) {
-      devices.push_back(checked(open_device(names[i], {.threads = 1}), faults_.at(i)));
       placement.rows.push_back({names[i], {i, i + 1 == std::ssize(names) ? 2 : 1}});
     }
     faults_.at(names.size() - 1).slow = true;
     runner_ = std::make_unique<DeviceRunner>(
-        files, std::move(devices), placement,
+        files, open_checked(names, faults_), placement,
         RunnerOptions{.threads = 2, .pool_tokens = 512, .slots = kSlots, .step_tokens = 128}, read);
   }
 

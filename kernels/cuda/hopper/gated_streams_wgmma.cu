@@ -187,7 +187,6 @@ int choose_splits(const Queue& queue, int runs, int jobs) {
 }  // namespace
 
 bool try_weigh_wgmma(Queue& queue, const GatedMix& mix, std::span<const Segment> up) {
-  if (getenv("NOWEIGH")) return false;  // KNOB
   if (!mix.can_hold(up)) return false;
   queue.note("gated_streams/wgmma");
   const Problem p{.opened = map_halves(mix.opened.values, mix.rows(), mix.opened.stride, kTokens),
