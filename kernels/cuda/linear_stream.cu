@@ -3,8 +3,7 @@
 // Work      One block on each multiprocessor keeps the token in shared memory, normalising it
 //           itself if asked. Blocks take strips in turn and warps take slabs in turn, each through
 //           its own ring with no barrier. The rings fill before the kernel waits for its input.
-//           The grid's y is the block of a diagonal matrix, so that each keeps only its own
-//           columns.
+//           The grid's y is the block of a diagonal matrix, so each keeps only its own columns.
 // Method    Nothing is dequantised. One token would leave seven of mma.sync's eight columns idle,
 //           so each column takes one group of the slab, and zeros elsewhere. The raw codes then
 //           give every group's sum apart, and each lane scales four of them.

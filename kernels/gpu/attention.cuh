@@ -1,5 +1,4 @@
-// What all attention kernels share on the device: a token's list of keys, and a result's last
-// steps.
+// What all attention kernels share: a token's list of keys, and a result's last steps.
 #pragma once
 
 #include "kernels/gpu/attention.h"

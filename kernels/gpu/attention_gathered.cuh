@@ -1,5 +1,4 @@
-// Attention to listed rows of the cache, with keys and values of their own; see slabs.cuh for
-// `Unit`.
+// Attention to listed rows of the cache, with keys and values of their own. slabs.cuh has `Unit`.
 //
 // Shapes    queries, out [tokens, heads, D] f16; D in {128, 256}; F16 or Q8_0 caches; no window.
 // Work      A warp takes up to 16 query heads of one token and KV head through its list, or through

@@ -1,5 +1,4 @@
-// Flash attention on mma.sync or WMMA; see fragments.cuh for `Unit` and attention_keys.cuh for
-// `Keys`.
+// Flash attention on mma.sync or WMMA. fragments.cuh has `Unit`, and attention_keys.cuh `Keys`.
 //
 // Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256, 512}; groups of any size.
 // Work      One block for each query tile and KV head. Wide: its warps share up to 128 queries.

@@ -77,8 +77,7 @@ struct Iq2Planes {
 };
 
 // IQ2_XS, IQ2_S, IQ1_S and IQ1_M: the indices' low bytes, a stream of their high bits, and signs.
-// In IQ1 an entry has one sign, so four lanes have the same two bytes of signs, which are stored
-// once.
+// In IQ1 an entry has one sign, so four lanes share two bytes of signs.
 struct OctetPlanes {
   static constexpr int high_bits(TensorType type) {
     return type == TensorType::IQ2_XS ? 1 : type == TensorType::IQ2_S ? 2 : 3;

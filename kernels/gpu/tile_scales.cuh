@@ -159,8 +159,7 @@ struct OddNibblePlanes {
 };
 
 // ROCmFP: half an unsigned E4M3 number for the scale of 16 weights. Its seven bits, at the top of
-// an f16's mantissa and above, are 2^-7 times that. An odd step's wait below those of the step
-// before.
+// an f16's mantissa and above, are 2^-7 times that. An odd step's wait below the even one's.
 struct Fp8Scales {
   using Own = Words<2>;
   static constexpr int kShared = 0, kSteps = 1;

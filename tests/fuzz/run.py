@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.fuzz.seeds import ROOT, TARGETS, dictionary, encode
+from .seeds import ROOT, TARGETS, dictionary, encode
 
 FLAGS = [
     "-max_len=3000",

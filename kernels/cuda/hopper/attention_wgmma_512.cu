@@ -1,8 +1,7 @@
 // Flash attention on Hopper for heads of 512: over planned pages, or over each token's KeyList.
 //
 // Shapes    queries, out [tokens, heads, 512] f16; groups of any size.
-// Work      The results of 64 queries fill half of a multiprocessor's registers, so the two
-// products
+// Work      64 queries' results fill half of a multiprocessor's registers, so the two products
 //           go to different warpgroups. One scores 64 keys a round and takes the softmax. It hands
 //           its weights, lane to lane, to two that each keep half of the results' width. Producer
 //           warps feed all three through one ring, in stages of 64 rows x 128 columns.

@@ -1,0 +1,1 @@
+"""Runs the fuzzers, and makes their seeds."""
