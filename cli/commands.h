@@ -22,6 +22,7 @@ struct ServeOptions {
   int timeout_seconds = 0;  // The usual ones.
   int drain_seconds = 300;
   bool no_page = false;
+  bool public_metrics = false;
 };
 
 // Every combination of the lists is measured.

@@ -249,6 +249,8 @@ void add_serve(CLI::App& app, ServeOptions& options) {
       "How long requests may go on after SIGTERM. Default: 300")
       ->check(between(0, kMostSeconds));
   with_variable(command.add_flag("--no-webui", options.no_page, "Do not serve the page at /"));
+  with_variable(
+      command.add_flag("--public-metrics", options.public_metrics, "/metrics needs no key"));
   add_pool_flags(command, options.runner);
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);

@@ -126,7 +126,8 @@ void serve(ServeOptions options) {
   std::optional<Backend> backend;  // Outlives the connections.
   Service service({.keys = ApiKeys(options.api_keys),
                    .cors = Cors(options.cors_origins),
-                   .page = !options.no_page});
+                   .page = !options.no_page,
+                   .public_metrics = options.public_metrics});
   // Listening comes first: a busy port is found at once, and /health can say "loading".
   HttpServer http(options.host, options.port, service, client_timeout(options));
   backend.emplace(options.model.open(), options);

@@ -50,6 +50,9 @@ void add_engine(const Engine& engine, std::vector<prometheus::MetricFamily>& fam
   add(gauge, "vllm:kv_cache_usage_perc",
       static_cast<double>(stats.pages_used) / engine.limits().pages,
       "The part of the pool that running sequences hold, from 0 to 1.");
+  add(gauge, "vllm:cache_config_info", 1, "The size and number of the pool's pages, as labels.");
+  families.back().metric[0].label = {{"block_size", std::to_string(kPageTokens)},
+                                     {"num_gpu_blocks", std::to_string(engine.limits().pages)}};
 }
 
 double seconds(Clock::duration span) { return std::chrono::duration<double>(span).count(); }

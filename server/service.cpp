@@ -21,6 +21,7 @@ enum Trait : uint8_t {
   kKeyless = 2,
   kPolled = 4,  // It is asked every few seconds, which would drown the log.
   kOfPage = 8,
+  kMetrics = 16,
 };
 
 using ErrorWording = std::string (*)(const ApiError&);
@@ -85,7 +86,7 @@ const Service::Route* Service::find_route(const std::string& path) const {
       {"POST", "/detokenize", &Service::post<detokenize>},
       {"GET", "/v1/models", &Service::get<list_models>},
       {"GET", "/v1/models/*", &Service::get<describe_model>},
-      {"GET", "/metrics", &Service::metrics, kPolled},
+      {"GET", "/metrics", &Service::metrics, kPolled | kMetrics},
       {"GET", "/health", &Service::health, kPolled | kKeyless},
       {"GET", "/status", &Service::get<describe_status>, kOfPage | kPolled},
       {"GET", "/", &Service::page<PageFile::kHtml>, kOfPage | kKeyless},
@@ -145,7 +146,8 @@ HttpResponse Service::dispatch(const Route* route, HttpRequest& request, Request
                    "unknown_url");
   if ((request.method() == "HEAD" ? "GET" : request.method()) != route->method)
     return wrong_method(route->path, route->method, route->wording());
-  if (!route->is(kKeyless)) options_.keys.check(request);
+  const bool open = route->is(kKeyless) || (route->is(kMetrics) && options_.public_metrics);
+  if (!open) options_.keys.check(request);
   return (this->*route->answer)(request, log);
 }
 

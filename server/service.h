@@ -23,6 +23,7 @@ struct ServiceOptions {
   ApiKeys keys;
   Cors cors = Cors({});
   bool page = true;
+  bool public_metrics = false;
 };
 
 // Thread-safe.

@@ -2,11 +2,14 @@
 
 import json
 import re
+import subprocess
 import time
 
 import pytest
 
+from bench.serving import free_port, wait_until_healthy
 from tests.acceptance.modelfile import MARKUP, ModelFile
+from tests.conftest import RunningServer
 
 
 def call(name, **arguments):
@@ -46,10 +49,11 @@ def eventually(probe):
 
 
 class Puppet:
-    def __init__(self, server, model):
+    def __init__(self, server, model, process=None):
         import httpx  # Here, so that test_cli.py runs with pytest and numpy alone.
 
         self.url, self.port, self.log, self.model = server.url, server.port, server.log, model
+        self.process = process
         self.http = httpx.Client(base_url=server.url, timeout=300, trust_env=False)
 
     def says(self, name):
@@ -107,5 +111,27 @@ def with_template(start_puppet, tmp_path):
         path = tmp_path / "template.jinja"
         path.write_text(source)
         return start_puppet("--chat-template-file", path)
+
+    return start
+
+
+@pytest.fixture
+def launch(tessera, puppet_model, request, tmp_path):
+    """launch(*flags) is a Puppet with one slot, whose `process` a test may signal."""
+
+    def start(*flags):
+        port = free_port()
+        server = RunningServer(port, tmp_path / f"server-{port}.log")
+        words = ["serve", "-m", puppet_model.path, "--port", port, "--device", "cpu", "-t", 1]
+        with server.log.open("wb") as log:
+            process = subprocess.Popen(
+                [tessera, *map(str, [*words, "-c", 4096, "-np", 1, *flags])], stderr=log
+            )
+        request.addfinalizer(lambda: print(server.log.read_text(errors="replace")))
+        request.addfinalizer(lambda: (process.kill(), process.wait()))
+        wait_until_healthy(process, port, 300)
+        puppet = Puppet(server, puppet_model, process)
+        request.addfinalizer(puppet.http.close)
+        return puppet
 
     return start

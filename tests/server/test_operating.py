@@ -2,13 +2,10 @@
 
 import json
 import re
-import subprocess
 from pathlib import Path
 
-import httpx
 import pytest
 
-from bench.serving import HOST, free_port, wait_until_healthy
 from tests.server.conftest import ROUTES, asking, eventually
 
 LONG = "Once upon a time there was a lamp. " * 12
@@ -152,7 +149,8 @@ def test_gauges_follow_a_busy_server(start_puppet):
         assert metrics["vllm:num_requests_waiting"] == metrics["tessera_sequences_queued"] > 0
         assert metrics["vllm:kv_cache_usage_perc"] == metrics["tessera_kv_pages_used"] / 64 > 0
     assert puppet.logged(response.headers["x-request-id"])["finish"] == "cancelled"
-    eventually(lambda: not any(v for name, v in puppet.metrics().items() if "vllm:" in name))
+    gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    eventually(lambda: not any(puppet.metrics()[f"vllm:{name}"] for name in gauges))
 
 
 def test_the_dashboard_and_the_manual_name_real_metrics(puppet):
@@ -168,28 +166,12 @@ def test_the_dashboard_and_the_manual_name_real_metrics(puppet):
     assert set(documented) == {re.sub("_(bucket|sum|count)$", "", name) for name in exported}
 
 
-@pytest.fixture
-def launch(tessera, puppet_model, request):
-    """launch(*flags) is a server's process, and a client of it."""
-
-    def start(*flags):
-        port = free_port()
-        words = ["serve", "-m", puppet_model.path, "--port", port, "--device", "cpu", "-t", 1]
-        process = subprocess.Popen([tessera, *map(str, [*words, "-c", 4096, "-np", 1, *flags])])
-        request.addfinalizer(lambda: (process.kill(), process.wait()))
-        wait_until_healthy(process, port, 300)
-        client = httpx.Client(base_url=f"http://{HOST}:{port}", timeout=300, trust_env=False)
-        request.addfinalizer(client.close)
-        return process, client
-
-    return start
-
-
 ENDLESS = asking("/v1/completions", "a", prompt=["a"] * 16, n=128, max_tokens=4000, stream=True)
 
 
 def test_a_draining_server_sends_new_requests_elsewhere(launch):
-    process, client = launch()
+    puppet = launch()
+    process, client = puppet.process, puppet.http
     with client.stream("POST", "/v1/completions", json=ENDLESS):
         process.terminate()
         eventually(lambda: client.get("/health").status_code == 503)
@@ -202,7 +184,8 @@ def test_a_draining_server_sends_new_requests_elsewhere(launch):
 
 
 def test_a_drain_ends_with_its_period(launch):
-    process, client = launch("--drain-timeout", 1)
+    puppet = launch("--drain-timeout", 1)
+    process, client = puppet.process, puppet.http
     with client.stream("POST", "/v1/completions", json=ENDLESS) as response:
         process.terminate()
         last = events(response.read().decode())[-1]
