@@ -7,7 +7,7 @@ const POOL_TILES = 256;
 
 const $ = (id) => document.getElementById(id);
 const clone = (id) => $(id).content.firstElementChild.cloneNode(true);
-const whole = (number) => Math.round(number).toLocaleString("en");
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 }).format;
 const speed = (rate) => `${rate < 100 ? rate.toFixed(1) : whole(rate)} tokens/s`;
 
 class Refusal extends Error {
@@ -44,9 +44,11 @@ async function* events(response) {
 
 // The chat.
 
+// Drawn once a frame: a layout for each token would freeze the page on a fast stream.
 class Turn {
   constructor(role) {
     this.message = { role, content: "" };
+    this.reasoning = this.footer = this.error = "";
     this.element = clone("turn");
     this.element.className = role;
     $("turns").append(this.element);
@@ -54,20 +56,33 @@ class Turn {
 
   add({ content, reasoning_content: reasoning }) {
     const details = this.element.querySelector("details");
-    if (reasoning) {
-      if (details.hidden) Object.assign(details, { hidden: false, open: true });
-      this.element.querySelector(".reasoning").append(reasoning);
-    }
-    if (content) {
-      if (!this.message.content) details.open = false;
-      this.message.content += content;
-      this.element.querySelector(".content").append(content);
-    }
+    if (reasoning && !this.reasoning) Object.assign(details, { hidden: false, open: true });
+    if (content && !this.message.content) details.open = false;
+    this.reasoning += reasoning ?? "";
+    this.message.content += content ?? "";
+    this.show();
   }
 
-  show(part, text) {
-    this.element.querySelector(part).textContent = text;
+  show(notes = {}) {
+    Object.assign(this, notes);
+    this.frame ||= requestAnimationFrame(() => this.draw());
   }
+
+  draw() {
+    this.frame = 0;
+    const part = (selector) => this.element.querySelector(selector);
+    extend(part(".reasoning"), this.reasoning);
+    extend(part(".content"), this.message.content);
+    extend(part(".error"), this.error);
+    part("footer").textContent = this.footer;
+    if (following) $("turns").scrollTop = $("turns").scrollHeight;
+  }
+}
+
+// Unlike replacing the text, this keeps the reader's selection.
+function extend(element, text) {
+  const added = text.slice(element.textContent.length);
+  if (added) element.append(added);
 }
 
 let messages = [];
@@ -91,19 +106,14 @@ async function streamReply(turn, history, signal) {
     const { delta, finish_reason: reason } = chunk.choices[0];
     turn.add(delta);
     if (chunk.timings) {
-      turn.show("footer", summary(chunk.timings, reason));
+      turn.show({ footer: summary(chunk.timings, reason) });
     } else if (!delta.role) {
       firstAt ||= performance.now();
       const seconds = (performance.now() - firstAt) / 1000;
       const rate = seconds > 0.2 ? ` at ${speed(tokens / seconds)}` : "";
-      turn.show("footer", `${whole(++tokens)} tokens${rate}`);
+      turn.show({ footer: `${whole(++tokens)} tokens${rate}` });
     }
-    follow();
   }
-}
-
-function follow() {
-  if (following) $("turns").scrollTop = $("turns").scrollHeight;
 }
 
 function setRunning(controller) {
@@ -120,25 +130,22 @@ async function send(event) {
   const history = messages; // "New chat" replaces it.
   const [question, answer] = [new Turn("user"), new Turn("assistant")];
   question.add({ content: text });
-  answer.show("footer", "waiting");
+  answer.show({ footer: "waiting" });
   following = true;
-  follow();
   setRunning(new AbortController());
   try {
     await streamReply(answer, [...history, question.message], running.signal);
   } catch (error) {
     if (running.signal.aborted) {
-      answer.element.querySelector("footer").append(" · stopped");
+      answer.show({ footer: `${answer.footer} · stopped` });
     } else {
-      answer.show("footer", "");
-      answer.show(".error", error.message);
+      answer.show({ footer: "", error: error.message });
       if (!answer.message.content) $("prompt").value ||= text;
     }
   }
   // Many templates insist that the roles take turns.
   if (answer.message.content) history.push(question.message, answer.message);
   setRunning(null);
-  follow();
 }
 
 $("composer").addEventListener("submit", send);

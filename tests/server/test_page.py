@@ -52,7 +52,7 @@ def test_the_status_holds_only_counts(start_puppet):
         status = eventually(lambda: all((s := puppet.http.get("/status").json())["slots"]) and s)
     slots = status.pop("slots")
     assert [slot["prompt_tokens"] for slot in slots] == [3, 3]
-    assert status.pop("model") == "puppet"
+    assert status.pop("model") == "puppet.gguf"
     assert all(isinstance(value, int) for part in [status, *slots] for value in part.values())
 
 
@@ -97,4 +97,4 @@ def test_stop_cancels_a_reply_that_the_live_view_shows(browser, start_puppet):
     browser.click("#stop")
     assert puppet.logged("/v1/chat/completions")["finish"] == "cancelled"
     eventually(lambda: browser.texts("#slots span") == ["idle"])
-    assert browser.texts(".assistant footer")[0].endswith("stopped")
+    eventually(lambda: browser.texts(".assistant footer")[0].endswith("stopped"))
