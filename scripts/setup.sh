@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# usage: setup.sh build|test|lint|sanitizers|lm_eval...
+# usage: setup.sh build|test|lint|sanitizers|browser|lm_eval...
 #
 # Installs what those jobs need and the machine lacks. It installs only here:
 #   .deps    the libraries of environment.yml, from conda-forge
 #   .tools   missing programs, from conda-forge
 #   .venv    Python packages
-# Only sanitizers, and BACKEND=hip without ROCm, may need root, for Debian's clang 19.
+# Only sanitizers, BACKEND=hip without ROCm, and browser may need root: for clang 19 and Chromium.
 # If DEPS is set, it does nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -119,7 +119,12 @@ pip_install() {
   cp "$1" "$stamp"
 }
 
-setup_test() { pip_install tests/requirements.txt; }
+setup_test() {
+  pip_install tests/requirements.txt
+  have kustomize || conda_install .tools kustomize
+}
+
+setup_browser() { have chromedriver || apt_install Chromium chromium chromium-driver; }
 
 setup_sanitizers() {
   have clang++-19 && ! have dpkg || apt_install "clang 19" clang-19 llvm-19 libclang-rt-19-dev

@@ -1,0 +1,6 @@
+# Puts the replicas behind an inference gateway. Apart, because it needs CRDs: see docs/scaling.md.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - pool.yaml
+  - route.yaml
