@@ -1,7 +1,7 @@
 """Sends a server thousands of mixed requests on loopback, and checks that it stays sound.
 
     python -m bench.soak --requests 20000
-    python -m bench.soak --requests 3000 -m model.gguf -- -c 2048 -np 16
+    python -m bench.soak --seconds 30 -m model.gguf -- -c 2048 -np 16
 
 Flags after `--` go to `tessera serve`. Without -m, the model is a tiny random one.
 """
@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import argparse
 import collections
+import itertools
+import math
 import random
 import re
 import subprocess
@@ -69,12 +71,15 @@ def soak(server: subprocess.Popen[bytes], port: int, options: argparse.Namespace
     done: collections.Counter[str] = collections.Counter()
     memory = []
 
-    def send(index: int) -> str:
+    def send(index: int, deadline: float) -> str | None:
+        if time.monotonic() > deadline:
+            return None
         return clients.send_one(random.Random(f"{options.seed} {index}"))
 
     with ThreadPoolExecutor(options.clients) as pool:
         for indices in np.array_split(np.arange(options.requests), ROUNDS):
-            done.update(pool.map(send, indices.tolist()))
+            deadline = itertools.repeat(time.monotonic() + options.seconds / ROUNDS)
+            done.update(filter(None, pool.map(send, indices.tolist(), deadline)))
             memory.append(resident_mib(server.pid))
             print(f"{done.total():6} requests, {memory[-1]:.1f} MiB resident", flush=True)
     clients.hang_up(before=time.monotonic())
@@ -103,6 +108,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--tessera", type=Path, default=Path("build/tessera"), metavar="PATH")
     parser.add_argument("-m", "--model", type=Path, metavar="PATH")
     parser.add_argument("--requests", type=int, default=20000, metavar="N")
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="send fewer, if they would take longer"
+    )
     parser.add_argument("--clients", type=int, default=24, metavar="N", help="at once")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument(

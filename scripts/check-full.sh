@@ -1,10 +1,16 @@
 #!/usr/bin/env bash
 # usage: check-full.sh PYTHON
 #
-# The sanitizers' part of `make check-full`, after `make test` has built $BUILD.
+# The page, the soak, linearity and the sanitizers of `make check-full`, after `make test` has built $BUILD.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$1
+
+scripts/setup.sh browser || true  # Without it, these tests say that they are skipped.
+"$python" -m pytest --tessera="$BUILD/tessera" tests/server/test_page.py
+"$python" -m bench.soak --tessera "$BUILD/tessera" -- --device cpu
+TEST_KERNELS=ON scripts/build.sh linearity
+"$BUILD/tests/linearity"
 
 TEST_KERNELS=ON scripts/ctest.sh address,undefined
 

@@ -33,4 +33,7 @@ if(NOT TESSERA_BACKEND STREQUAL cpu)
   endif()
 endif()
 
+add_executable(linearity EXCLUDE_FROM_ALL ../bench/linearity.cpp)
+target_link_libraries(linearity PRIVATE tessera_server)
+
 add_subdirectory(fuzz)
