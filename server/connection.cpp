@@ -114,6 +114,8 @@ ssize_t Connection::receive(Patience& patience) {
 }
 
 ssize_t Connection::read(std::span<char> into) {
+  // After a refusal httplib reads the body from its start, so it may wait for more than will come.
+  if (last_request_) shutdown(socket_, SHUT_WR);
   if (unread_.empty()) {
     const ssize_t size = receive(reading_);
     if (size <= 0) return size;

@@ -113,7 +113,9 @@ HttpResponse Service::handle(HttpRequest& request) {
     log->code = error.code();
     response = error_response(error, wording);
   } catch (const std::bad_alloc&) {
-    response = error_response({503, "The server is out of memory.", "", "out_of_memory"}, wording);
+    const ApiError error(503, "The server is out of memory.", "", "out_of_memory");
+    log->code = error.code();
+    response = error_response(error, wording);
   } catch (const std::exception& error) {
     response = error_response({500, fmt::format("Internal error: {}.", error.what())}, wording);
   }

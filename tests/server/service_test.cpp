@@ -2,6 +2,7 @@
 #include "server/service.h"
 
 #include <doctest/doctest.h>
+#include <spdlog/spdlog.h>
 
 #include <atomic>
 #include <deque>
@@ -14,6 +15,9 @@
 
 namespace tessera {
 namespace {
+
+// A line for each of thousands of requests would bury this program's failures.
+[[maybe_unused]] const bool kQuiet = (spdlog::set_level(spdlog::level::warn), true);
 
 constexpr Token kA = 0;
 constexpr Token kB = 1;

@@ -62,6 +62,12 @@ def test_a_reader_that_stalls_loses_its_request(start_puppet):
         eventually(lambda: puppet.metrics()["tessera_kv_pages_used"] == 0)
 
 
+def test_a_refusal_ends_without_waiting_for_the_body(start_puppet):
+    puppet = start_puppet("--api-key", "k", "--timeout", 1000)
+    with connect(puppet, REQUEST[: BODY_START + 1]) as connection:
+        assert connection.makefile("rb").read().startswith(b"HTTP/1.1 401")
+
+
 def test_pipelined_requests_are_all_answered(puppet):
     with connect(puppet, REQUEST * 2 + b"GET /nothing HTTP/1.1\r\n\r\n") as connection:
         assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 2
