@@ -9,6 +9,7 @@
 #include <fstream>
 #include <functional>
 #include <iterator>
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
@@ -93,6 +94,8 @@ const std::string kCall =
 const std::vector<Pattern> kChats = {
     {"turns", kQuestion + R"(,{"role":"assistant","content":"It has been lit # times."},)",
      R"({"messages":[)", kQuestion + "]}"},
+    {"turns with reasoning", kQuestion + R"(,{"role":"assistant","content":"It is."},)",
+     R"({"kwargs":{"enable_thinking":true},"messages":[)", kQuestion + "]}"},
     {"letters", "a", R"({"messages":[{"role":"user","content":")", R"("}]})"},
     {"spaces", " ", R"({"messages":[{"role":"user","content":")", R"("}]})"},
     {"newlines", "\\n", R"({"messages":[{"role":"user","content":")", R"("}]})"},
@@ -116,11 +119,16 @@ struct Cost {
 
 using Work = std::function<void(const std::string&)>;
 
+// The best of three runs: on a busy machine, even CPU time varies twofold.
 Cost measure(const Work& work, const std::string& text) {
   const size_t before = peak_bytes = held_bytes;
-  const std::clock_t start = std::clock();
-  work(text);
-  return {1e3 * static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC,
+  std::clock_t least = std::numeric_limits<std::clock_t>::max();
+  for (int run = 0; run < 3; ++run) {
+    const std::clock_t start = std::clock();
+    work(text);
+    least = std::min(least, std::clock() - start);
+  }
+  return {1e3 * static_cast<double>(least) / CLOCKS_PER_SEC,
           static_cast<double>(peak_bytes - before)};
 }
 

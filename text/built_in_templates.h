@@ -9,7 +9,7 @@ namespace tessera {
 // another share a turn. Old reasoning is dropped, unless tools are in play.
 inline constexpr std::string_view kDeepSeek4Template = R"jinja(
 {%- set reasons = thinking | default(enable_thinking) | default(false) -%}
-{%- set roles = messages | map(attribute='role') | list -%}
+{%- set has_results = 'tool' in messages | map(attribute='role') | list -%}
 
 {%- macro invocation(function) -%}
   {{- '<｜DSML｜invoke name="' ~ function.name ~ '">\n' -}}
@@ -45,7 +45,7 @@ inline constexpr std::string_view kDeepSeek4Template = R"jinja(
 {%- for message in messages if message.role != 'system' -%}
   {%- if message.role == 'assistant' -%}
     {{- '<｜Assistant｜>' -}}
-    {%- if reasons and (tools or 'tool' in roles or loop.last) -%}
+    {%- if reasons and (tools or has_results or loop.last) -%}
       {{- '<think>' ~ message.reasoning_content -}}
     {%- endif -%}
     {{- '</think>' ~ message.content -}}
