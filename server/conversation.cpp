@@ -43,8 +43,9 @@ std::vector<std::string_view> other_efforts(std::string_view effort) {
 
 class Renderer {
  public:
-  Renderer(const Conversation& conversation, const ChatTemplate& chat_template)
-      : conversation_(conversation), template_(chat_template) {
+  Renderer(const Conversation& conversation, const Json& messages,
+           const ChatTemplate& chat_template)
+      : conversation_(conversation), messages_(messages), template_(chat_template) {
     for (const Tool& tool : conversation.tools) tools_.push_back(tool.definition);
   }
 
@@ -77,16 +78,30 @@ class Renderer {
     if (conversation_.answer && conversation_.answer->schema != nullptr)
       variables.emplace("response_format",
                         Json(*conversation_.answer->schema));  // DeepSeek shows it.
-    return template_.render({.messages = conversation_.messages,
+    return template_.render({.messages = messages_,
                              .tools = tools_.empty() ? nullptr : &tools_,
                              .kwargs = &variables,
                              .add_generation_prompt = conversation_.add_generation_prompt});
   }
 
   const Conversation& conversation_;
+  const Json& messages_;
   const ChatTemplate& template_;
   Json tools_ = Json::array();
 };
+
+// Agents send system messages within a conversation, and Qwen3.8's template raises on those.
+MarkedText render(const Conversation& conversation, const ChatTemplate& chat_template) {
+  try {
+    return Renderer(conversation, conversation.messages, chat_template).render();
+  } catch (const TemplateRaised&) {
+    Json messages = conversation.messages;
+    for (size_t i = 1; i < messages.size(); ++i)
+      if (messages[i].at("role") == "system") messages[i]["role"] = "user";
+    if (messages == conversation.messages) throw;
+    return Renderer(conversation, messages, chat_template).render();
+  }
+}
 
 // Some templates take such a call, and the others fail with words that do not name it.
 std::string malformed_call_note(const Json& messages) {
@@ -112,7 +127,7 @@ Prompt write_prompt(const Conversation& conversation, const ServedModel& model) 
   if (conversation.messages.empty()) conversation.body[field].refuse("must hold some text");
   MarkedText text;
   try {
-    text = Renderer(conversation, *model.chat_template).render();
+    text = render(conversation, *model.chat_template);
   } catch (const TemplateError& error) {
     throw ApiError(400,
                    fmt::format("The model's chat template refused '{}': {}{}", field, error.what(),
