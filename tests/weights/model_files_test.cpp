@@ -112,6 +112,7 @@ TEST_CASE("whatever byte is damaged, a file is refused or its tensors lie inside
     for (size_t trial = 0; trial < 6 * whole.size(); ++trial) {
       std::string damaged = whole;
       damaged[trial % whole.size()] = static_cast<char>(random());
+      std::filesystem::remove(folder.path() / name);  // ext4 waits for the disk on an overwrite.
       const std::filesystem::path path = folder.write(name, damaged);
       refusal_of([&] {
         const ModelFiles files(path);
