@@ -13,4 +13,10 @@ def command(request, tessera, device_pair):
     if request.config.option.server:
         pytest.skip("needs tessera's own flags")
     flags = "-m {model} --port {port} -c {ctx} -np {slots} -ts 1,1"
+    if (
+        request.function is test_oversubscribed_pool_finishes_every_request
+        and device_pair != "cpu,cpu"
+    ):  # noqa: F405
+        # Only these promise the same choice of experts under load as alone.
+        flags += " --kernels invariant"
     return f"{shlex.quote(str(tessera))} serve {flags} --device {device_pair} -sm {request.param}"
