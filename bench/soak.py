@@ -32,6 +32,7 @@ from bench.synth import build_model, write_gguf
 
 SMALL_POOL = ["-c", "768", "-np", "8", "--timeout", str(STALL_SECONDS)]
 ROUNDS = 10
+WARMING_ROUNDS = 3
 MOST_GROWTH_MIB = 16
 
 
@@ -69,21 +70,24 @@ def soak(server: subprocess.Popen[bytes], port: int, options: argparse.Namespace
     clients = Clients(port, options.seed, options.tolerance)
     most_files = open_files(server.pid) + 1  # That of the scrape may not have closed yet.
     done: collections.Counter[str] = collections.Counter()
-    memory = []
+    at_rest = []
 
     def send(index: int, deadline: float) -> str | None:
         if time.monotonic() > deadline:
             return None
         return clients.send_one(random.Random(f"{options.seed} {index}"))
 
-    with ThreadPoolExecutor(options.clients) as pool:
-        for indices in np.array_split(np.arange(options.requests), ROUNDS):
-            deadline = itertools.repeat(time.monotonic() + options.seconds / ROUNDS)
+    for turn, indices in enumerate(np.array_split(np.arange(options.requests), ROUNDS), 1):
+        deadline = itertools.repeat(time.monotonic() + options.seconds / ROUNDS)
+        with ThreadPoolExecutor(options.clients) as pool:  # Its connections end with it.
             done.update(filter(None, pool.map(send, indices.tolist(), deadline)))
-            memory.append(resident_mib(server.pid))
-            print(f"{done.total():6} requests, {memory[-1]:.1f} MiB resident", flush=True)
-    clients.hang_up(before=time.monotonic())
-    await_rest(port, server.pid, most_files)
+        print(f"{done.total():6} requests, {resident_mib(server.pid):.1f} MiB", flush=True)
+        # Stalled clients hold megabytes each, so only an idle server shows a leak.
+        if turn in (WARMING_ROUNDS, ROUNDS):
+            clients.hang_up(before=time.monotonic())
+            await_rest(port, server.pid, most_files)
+            at_rest.append(resident_mib(server.pid))
+            print(f"        at rest, {at_rest[-1]:.1f} MiB", flush=True)
     clients.fill_the_pool()
 
     final = metrics(port)
@@ -94,8 +98,7 @@ def soak(server: subprocess.Popen[bytes], port: int, options: argparse.Namespace
         f"{clients.worst_error:.4f} of the way to another prompt's"
     )
     expect(not [name for name in final if 'status="5' in name], "the server counted a 5xx")
-    # The first rounds warm the allocator up.
-    growth = float(np.min(memory[-3:]) - np.max(memory[2:5]))
+    growth = at_rest[1] - at_rest[0]
     expect(growth <= MOST_GROWTH_MIB, f"memory grew by {growth:.1f} MiB")
     server.terminate()
     expect(server.wait(PATIENCE) == 0, f"the server exited with status {server.returncode}")

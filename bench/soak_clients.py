@@ -137,7 +137,8 @@ class Clients:
     def signed(self, dice: random.Random) -> None:
         """Its bias allows only two letters, so any other is somebody else's."""
         letters = dice.sample(sorted(self.letters), 2)
-        path, body = self._generation(dice, dice.randint(1, 12))
+        outgrows = dice.random() < 0.05  # Its first pages, so that others are pre-empted.
+        path, body = self._generation(dice, 400 if outgrows else dice.randint(1, 12))
         body["logit_bias"] = {self.letters[letter]: 100 for letter in letters}
         written = set("".join(texts(self._post(path, body)))) - {" "}
         expect(bool(written) and written <= set(letters), f"{letters} got {written} from {path}")

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <malloc.h>
 #include <semaphore.h>
 #include <spdlog/spdlog.h>
 
@@ -104,6 +105,14 @@ std::optional<std::chrono::seconds> client_timeout(const ServeOptions& options) 
   return std::chrono::seconds(options.timeout_seconds);
 }
 
+// Left alone, glibc raises these limits after a large request, and then each of its many arenas
+// keeps tens of megabytes for good.
+void return_large_blocks() {
+  constexpr int kLargeBytes = 256 << 10;
+  mallopt(M_MMAP_THRESHOLD, kLargeBytes);
+  mallopt(M_TRIM_THRESHOLD, 2 * kLargeBytes);
+}
+
 void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seconds period) {
   constexpr std::chrono::seconds kLastWords{1};  // For the errors of what is cut short.
   spdlog::info("finishing the requests in progress, for up to {} s; a second signal stops at once",
@@ -131,6 +140,7 @@ void serve(ServeOptions options) {
   // Listening comes first: a busy port is found at once, and /health can say "loading".
   HttpServer http(options.host, options.port, service, client_timeout(options));
   backend.emplace(options.model.open(), options);
+  return_large_blocks();
 
   for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);
   if (is_exposed(http.address(), options.api_keys))
