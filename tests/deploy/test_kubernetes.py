@@ -57,7 +57,7 @@ def test_each_overlay_runs_its_image_on_its_gpu(folder, stage, limits):
 
 
 def test_the_pod_has_the_images_user_volume_and_port():
-    security, (mount,) = pod()["securityContext"], container()["volumeMounts"]
+    security, mount = pod()["securityContext"], container()["volumeMounts"][0]
     assert f"\nUSER {security['runAsUser']}:{security['fsGroup']}\n" in DOCKERFILE
     (claim,) = build("base")["StatefulSet"]["spec"]["volumeClaimTemplates"]
     assert mount["name"] == claim["metadata"]["name"]

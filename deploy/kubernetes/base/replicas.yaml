@@ -61,6 +61,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: models, mountPath: /models}
+            - {name: tmp, mountPath: /tmp}  # For the GPU's runtime.
+      volumes:
+        - {name: tmp, emptyDir: {}}
   volumeClaimTemplates:
     - metadata:
         name: models
