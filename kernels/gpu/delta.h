@@ -36,20 +36,20 @@ struct Delta {
 struct DeltaRoom {
   static constexpr int kKeyHalves = 2 * kDeltaHeadSize;
   static constexpr int kMixHalves = 2 * kDeltaChunk;
-  static constexpr size_t kMarginBytes = sizeof(uint16_t) * kDeltaChunk * kKeyHalves;
+  static constexpr size_t kMarginHalves = size_t{kDeltaChunk} * kKeyHalves;
 
   uint16_t* keys = nullptr;   // [key head, row]: q, then k, of length 1.
   uint16_t* mixes = nullptr;  // [value head, row]: its row of T, then of P; see delta_prepare.cuh.
   float* decays = nullptr;    // [value head, row]: since the chunk's start, and until its end.
 
   static size_t bytes(DeltaShape shape, size_t rows) {
-    return 2 * kMarginBytes +
+    return 2 * sizeof(uint16_t) * kMarginHalves +
            rows * (sizeof(uint16_t) * kKeyHalves * shape.key_heads +
                    (sizeof(uint16_t) * kMixHalves + 2 * sizeof(float)) * shape.value_heads);
   }
 
   static DeltaRoom of(void* room, DeltaShape shape, size_t rows) {
-    uint16_t* keys = static_cast<uint16_t*>(room) + kMarginBytes / sizeof(uint16_t);
+    uint16_t* keys = static_cast<uint16_t*>(room) + kMarginHalves;
     uint16_t* mixes = keys + rows * kKeyHalves * shape.key_heads;
     return {keys, mixes, reinterpret_cast<float*>(mixes + rows * kMixHalves * shape.value_heads)};
   }

@@ -29,7 +29,7 @@ struct RoomLayout {
 
 template <class T = void>
 T* at(void* room, size_t offset) {
-  return static_cast<T*>(static_cast<void*>(static_cast<uint8_t*>(room) + offset));
+  return reinterpret_cast<T*>(static_cast<uint8_t*>(room) + offset);
 }
 
 std::span<const Segment> segments_of(const Matrix* matrix) {

@@ -91,6 +91,11 @@ def describe(name: str) -> Model:
         "rope.scaling.factor": 16.0,
         "rope.scaling.original_context_length": 256,
     }
+    # Rounding tips some choices of a block, which the later delta nets would remember for long.
+    model.tensors = [
+        replace(t, std=t.std / 4) if t.name == "blk.2.attn_output.weight" else t
+        for t in model.tensors
+    ]
     return model
 
 

@@ -99,10 +99,11 @@ def test_in_eight_bits(flags, target, gguf, start_server):
     ],
     ids=str,
 )
-def test_the_golden_notices_a_wrong_setting(keys, gguf, targets, start_server):
-    server = start_server(gguf(FLASH_NEXT, keys), *targets[0].flags)
+@pytest.mark.parametrize("name", [FLASH_NEXT, DEEP])
+def test_the_golden_notices_a_wrong_setting(name, keys, gguf, targets, start_server):
+    server = start_server(gguf(name, keys), *targets[0].flags)
     with pytest.raises(AssertionError, match="as a prompt"):
-        check_golden(server, FLASH_NEXT, FLOATS)
+        check_golden(server, name, FLOATS)
 
 
 def holding(tensor, name, values):

@@ -63,8 +63,8 @@ HWY_INLINE void quantise_group(const float* x, Int8Group& group) {
     hn::StoreU(hn::DemoteTo(narrow, q), narrow, group.q + v * kLanes);
     sums[2 * v / kVectors] = hn::Add(sums[2 * v / kVectors], q);
   }
-  const int first = hn::ReduceSum(kI32, sums[0]);
-  const int second = hn::ReduceSum(kI32, sums[1]);
+  const int64_t first = hn::ReduceSum(kI32, sums[0]);  // A NaN counts as INT_MIN.
+  const int64_t second = hn::ReduceSum(kI32, sums[1]);
   group.sum = group.d * static_cast<float>(first + second);
   group.half_sums[0] = group.d * static_cast<float>(first);
   group.half_sums[1] = group.d * static_cast<float>(second);
