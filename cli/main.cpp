@@ -191,7 +191,8 @@ void add_cache_flags(CLI::App& command, RunnerOptions& runner) {
 void add_device_flags(CLI::App& command, RunnerOptions& runner) {
   add(command, "--device", runner.device, "NAME,...",
       "cpu, cuda:0, ..., or two. Default: the first GPU, if the model fits");
-  add(command, "--kernels", runner.kernels, "NAME", "auto, or a set that `tessera devices` lists");
+  add(command, "--kernels", runner.kernels, "NAME",
+      "auto, a set that `tessera devices` lists, or on a GPU invariant");
   add(command, "-t,--threads", runner.threads, "N", "CPU threads. Default: one for each core")
       ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
       ->check(between(0, 1024));
@@ -229,8 +230,8 @@ void add_pool_flags(CLI::App& command, RunnerOptions& runner) {
 }
 
 void add_serve(CLI::App& app, ServeOptions& options) {
-  CLI::App& command = add_command(app, "serve", "Serve a model over OpenAI's API", options,
-                                  [&options] { serve(options); });
+  CLI::App& command = add_command(app, "serve", "Serve a model over OpenAI's and Anthropic's APIs",
+                                  options, [&options] { serve(options); });
   add(command, "--host", options.host, "HOST", "Address to listen on. Default: 127.0.0.1");
   add(command, "--port", options.port, "N", "Port to listen on; 0 takes a free one. Default: 8080")
       ->check(between(0, 65535));

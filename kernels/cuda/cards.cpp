@@ -96,9 +96,7 @@ Card describe_card(int index) {
   card.kernel_sets.push_back(ampere_kernels(properties));
 #ifdef TESSERA_TEST_KERNELS
   card.kernel_sets.push_back(rdna3_kernels());
-  card.kernel_sets.back().blocks = rdna3_blocks();  // KNOB
   card.kernel_sets.push_back(rdna4_kernels());
-  card.kernel_sets.back().blocks = rdna4_blocks();  // KNOB
 #endif
   card.kernel_sets.emplace_back();
   return card;

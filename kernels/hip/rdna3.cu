@@ -1,4 +1,5 @@
 
+#include "kernels/gpu/block_selection.h"
 #include "kernels/gpu/ceilings.cuh"
 #include "kernels/gpu/compressor.h"
 #include "kernels/gpu/delta.h"
@@ -20,6 +21,7 @@ KernelSet rdna3_kernels() {
                                .experts = &kExperts,
                                .compressor = rdna3_compressor(),
                                .delta = rdna3_delta(),
+                               .blocks = rdna3_blocks(),
                                .load_f16 = load_matrix_unit<Rdna3, float>,
                                .load_int8 = load_matrix_unit<Rdna3, int>,
                                .shared_bytes = kRdnaSharedBytes});

@@ -1,4 +1,5 @@
 
+#include "kernels/gpu/block_selection.h"
 #include "kernels/gpu/ceilings.cuh"
 #include "kernels/gpu/compressor.h"
 #include "kernels/gpu/delta.h"
@@ -20,6 +21,7 @@ KernelSet rdna4_kernels() {
                                .experts = &kExperts,
                                .compressor = rdna4_compressor(),
                                .delta = rdna4_delta(),
+                               .blocks = rdna4_blocks(),
                                .load_f16 = load_matrix_unit<Rdna4, float>,
                                .load_int8 = load_matrix_unit<Rdna4, int>,
                                .shared_bytes = kRdnaSharedBytes});

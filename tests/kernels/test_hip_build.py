@@ -21,6 +21,8 @@ MATRIX_KERNELS = (
     "index_kernel",
     "delta_prepare_kernel",
     "delta_scan_kernel",
+    "block_scores_kernel",
+    "gathered_kernel",
 )
 
 
