@@ -36,8 +36,11 @@ options=(
 [[ $backend != cuda || -z ${TEST_KERNELS:-} ]] || options+=(-DTESSERA_TEST_KERNELS="$TEST_KERNELS")
 [[ $backend != hip ]] || use_rocm
 [[ -z ${TESTS:-} ]] || options+=(-DTESSERA_TESTS="$TESTS")
-# GCC takes twice as long over them, and has no fuzzer.
-[[ -z ${SANITIZERS:-} ]] || options+=(-DTESSERA_SANITIZE="$SANITIZERS" -DCMAKE_CXX_COMPILER=clang++-19)
+if [[ -n ${SANITIZERS:-} ]]; then
+  # GCC takes twice as long over them, and has no fuzzer. A clang from conda may lack their runtimes.
+  clang=$(PATH=/usr/bin:$PATH command -v clang++-19)
+  options+=(-DTESSERA_SANITIZE="$SANITIZERS" -DCMAKE_CXX_COMPILER="$clang")
+fi
 if [[ ! -f $BUILD/CMakeCache.txt ]] && command -v ninja >/dev/null; then options+=(-G Ninja); fi
 if command -v ccache >/dev/null; then
   export CMAKE_{CXX,CUDA,HIP}_COMPILER_LAUNCHER=ccache
