@@ -33,7 +33,6 @@ from bench.synth import build_model, write_gguf
 SMALL_POOL = ["-c", "768", "-np", "8", "--timeout", str(STALL_SECONDS)]
 ROUNDS = 10
 WARMING_ROUNDS = 3
-MOST_GROWTH_MIB = 16
 
 
 def metrics(port: int) -> dict[str, float]:
@@ -97,9 +96,10 @@ def soak(server: subprocess.Popen[bytes], port: int, options: argparse.Namespace
         f"{final['tessera_cache_hits_total']:.0f} cache hits; the worst logprobs were "
         f"{clients.worst_error:.4f} of the way to another prompt's"
     )
-    expect(not [name for name in final if 'status="5' in name], "the server counted a 5xx")
+    errors = [name for name in final if 'status="5' in name]
+    expect(not errors, f"the server counted a 5xx: {errors}")
     growth = at_rest[1] - at_rest[0]
-    expect(growth <= MOST_GROWTH_MIB, f"memory grew by {growth:.1f} MiB")
+    expect(growth <= options.growth, f"memory grew by {growth:.1f} MiB")
     server.terminate()
     expect(server.wait(PATIENCE) == 0, f"the server exited with status {server.returncode}")
 
@@ -115,6 +115,7 @@ def parse_options() -> argparse.Namespace:
         "--seconds", type=float, default=math.inf, help="send fewer, if they would take longer"
     )
     parser.add_argument("--clients", type=int, default=24, metavar="N", help="at once")
+    parser.add_argument("--growth", type=float, default=16, metavar="MIB", help="allowed at rest")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument(
         "--tolerance",

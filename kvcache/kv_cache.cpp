@@ -55,13 +55,15 @@ Lease KvCache::acquire(Hit hit) {
     if (!pool_.held(page)) tree_.set_held(page);
     pool_.hold(page);
   }
-  Lease lease{.pages = std::move(hit.pages), .published = hit.position / page_tokens_};
+  Lease lease{.pages = std::move(hit.pages),
+              .published = hit.position / page_tokens_,
+              .resumed_at = hit.position};
   const NodeId node = node_ending_at(lease.pages, hit.position);
   if (const Save* save = saves_.find(node)) {
     lease.window = saves_.windows().share(save->window, hit.position);
-    saves_.evict_last(node);
+    saves_.renew(node);
   }
-  if (hit.turn) saves_.evict_last(*hit.turn);
+  if (hit.turn) saves_.renew(*hit.turn);
   return lease;
 }
 
@@ -104,10 +106,22 @@ void KvCache::mark_turn(const Lease& lease, int position) {
   if (!retention_.needs_saves()) return;
   const int last = resume_point(std::min(position, lease.published * page_tokens_));
   for (int at = last; at > 0; at -= retention_.save_interval) {
-    if (Save* save = saves_.find(node_ending_at(lease.pages, at))) {
+    const NodeId node = node_ending_at(lease.pages, at);
+    if (Save* save = saves_.find(node)) {
       save->starts_turn = true;
+      saves_.renew(node);
       return;
     }
+  }
+}
+
+// A conversation that has a later save needs only those that start a turn or a branch.
+void KvCache::supersede(Lease& lease) {
+  for (int at = std::exchange(lease.resumed_at, 0); at > 0; at -= retention_.save_interval) {
+    const NodeId node = node_ending_at(lease.pages, at);
+    const Save* save = saves_.find(node);
+    if (save != nullptr && !save->point.spare && !save->point.branch && !save->starts_turn)
+      saves_.demote(node);
   }
 }
 
@@ -120,8 +134,10 @@ void KvCache::publish(Lease& lease, std::span<const Token> tokens, std::string_v
     if (spare != kNoPage) pool_.recycle(spare);
   }
   while (!lease.saves.empty() && lease.saves.front().point.position <= std::ssize(tokens)) {
-    const NodeId node = node_ending_at(lease.pages, lease.saves.front().point.position);
-    saves_.store(node, std::move(lease.saves.front()));
+    Save& save = lease.saves.front();
+    if (save.block && !save.point.spare) supersede(lease);
+    const NodeId node = node_ending_at(lease.pages, save.point.position);
+    saves_.store(node, std::move(save));
     lease.saves.erase(lease.saves.begin());
   }
 }

@@ -24,6 +24,7 @@ namespace tessera {
 struct Lease {
   std::vector<PageId> pages;  // In the order of their positions.
   int published = 0;          // So many, from the first, are in the tree. They are never written.
+  int resumed_at = 0;         // Its hit's position, until it has a save of its own.
   Window window;
   std::vector<Save> saves;  // Rising. They wait for their pages to be published.
 };
@@ -83,6 +84,7 @@ class KvCache {
 
  private:
   NodeId node_ending_at(const std::vector<PageId>& pages, int position) const;
+  void supersede(Lease& lease);
 
   int page_tokens_;
   Retention retention_;

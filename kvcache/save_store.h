@@ -1,6 +1,7 @@
 // Saves: the window and the state from which a sequence can resume after a node of the prefix tree.
 #pragma once
 
+#include <iterator>
 #include <list>
 #include <optional>
 #include <unordered_map>
@@ -14,7 +15,8 @@ namespace tessera {
 
 struct SavePoint {
   int position = 0;
-  bool spare = false;  // It is unlikely to be needed, or another is not far behind.
+  bool spare = false;   // It is unlikely to be needed, or another is not far behind.
+  bool branch = false;  // Several prompts part after it.
 };
 
 struct Save {
@@ -35,7 +37,7 @@ class SaveStore {
   void make_room(int window_pages);
 
   // A save that belongs to the caller until it is stored or discarded. Nothing, if all blocks
-  // belong to such saves or, for a spare one, to them and the newer half.
+  // belong to such saves or, for a spare one, to them and the safe ones.
   std::optional<Save> make(SavePoint point, const Window& live);
   void store(NodeId node, Save save);
   void discard(Save& save);
@@ -43,7 +45,8 @@ class SaveStore {
   const Save* find(NodeId node) const;
   Save* find(NodeId node);
   // These do nothing for a node that has no save.
-  void evict_last(NodeId node);
+  void renew(NodeId node);   // It is no longer spare, and the last to be evicted.
+  void demote(NodeId node);  // It becomes spare.
   void evict_first(NodeId node);
   void evict(NodeId node);
 
@@ -54,7 +57,9 @@ class SaveStore {
   };
   using Order = std::list<Entry>;
 
-  void move_before(Order::iterator place, NodeId node);
+  Order::iterator half_way() { return std::next(order_.begin(), std::ssize(order_) / 2); }
+  Order::iterator first_unsafe();
+  void move_before(Order::iterator place, NodeId node, bool spare);
 
   size_t blocks_;
   WindowPool windows_;

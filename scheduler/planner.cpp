@@ -156,8 +156,9 @@ std::vector<SavePoint> plan_saves(const SaveView& seq, int from, int to,
     const bool costless = !has_state && at <= retention.window;
     // Without this one, a next turn reads the whole conversation; without a reply's, only that.
     const bool last = in_prompt && at + interval > seq.prompt_length - kPromptTail;
-    if ((has_state ? last : near_end) || std::ranges::count(seq.branches, at) > 0)
-      points.push_back({at});
+    const bool branch = std::ranges::count(seq.branches, at) > 0;
+    if ((has_state ? last : near_end) || branch)
+      points.push_back({.position = at, .branch = branch});
     else if (near_end || costless || (in_prompt && at % spacing == 0))
       points.push_back({at, true});
   }

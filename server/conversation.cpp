@@ -265,7 +265,8 @@ void pose(const Conversation& conversation, const ServedModel& model, Generation
   } catch (const TextTooLong&) {
     throw prompt_too_long(request.prompt_field, model.context());
   }
-  request.work.starts_turn = conversation.messages.back().at("role") == "user";
+  const Json& last_role = conversation.messages.back().at("role");
+  request.work.starts_turn = last_role == "user" || last_role == "system";  // See render().
   request.format = reply_format(conversation, tools, syntax, prompt.start);
   constrain_if_asked(conversation, tools, model, request);
 }

@@ -43,7 +43,9 @@ def pytest_generate_tests(metafunc):
     if "model" not in metafunc.fixturenames:
         return
     given = metafunc.config.option.model
-    usual = getattr(metafunc.module, "MODELS", ["tiny-llama", "tiny-gemma4", "smollm2"])
+    usual = getattr(
+        metafunc.module, "MODELS", ["tiny-llama", "tiny-gemma4", "tiny-qwen4exp", "smollm2"]
+    )
     names = ["given"] if given else usual
     metafunc.parametrize("model", names, indirect=True, scope="session")
 

@@ -1,11 +1,11 @@
-"""The concurrency tests again, with DeepSeek-V4 split between two devices in each mode."""
+"""The concurrency tests again, with DeepSeek-V4 and Flash-Next split between two devices in each mode."""
 
 import shlex
 
 import pytest
 from test_concurrency import *  # noqa: F403
 
-MODELS = ["tiny-deepseek4"]
+MODELS = ["tiny-deepseek4", "tiny-qwen4exp"]
 
 
 @pytest.fixture(params=["layer", "expert"])

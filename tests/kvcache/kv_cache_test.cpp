@@ -105,7 +105,7 @@ TEST_CASE("with a window or state, a hit ends at the last save on its way") {
   CHECK(cache.saves().free_window_pages() == 12);  // Two for each save, and none between them.
 }
 
-TEST_CASE("saves go when they are least recently used, and spare ones leave the newer half") {
+TEST_CASE("saves go when they are least recently used, and spare ones leave the newer ones") {
   KvCache cache(64, 2, kRetention);
   for (const Token token : {1, 2, 3, 4}) remember_at(cache, Tokens(4, token), {{4}});
   remember_at(cache, Tokens(5, 1), {});

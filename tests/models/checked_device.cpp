@@ -22,7 +22,8 @@ void expect(bool is_own) {
 }
 
 void count_down(std::atomic<int>& left, const char* failure) {
-  if (left > 0 && --left == 0) throw std::runtime_error(failure);
+  if (left <= 0) return;
+  if (--left == 0) throw std::runtime_error(failure);
 }
 
 void notice_loss(const Faults& faults) {

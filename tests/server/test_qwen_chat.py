@@ -81,3 +81,26 @@ def test_turns_resume_where_they_diverge(start_chat):
     # The next question drops all of it, from the first prompt's open tag on.
     _, _, cached = ask([*messages, message, says("user", 10)], ANSWER)
     assert cached == (first_prompt - 2) // INTERVAL * INTERVAL
+
+
+@pytest.mark.parametrize(("conversations", "checkpoints"), [(1, 3), (2, 6), (4, 12)])
+def test_three_checkpoints_serve_a_conversation(conversations, checkpoints, start_chat):
+    """Long replies make checkpoints of their own, which must not push out those that are needed."""
+    log, ask = start_chat("-np", 1, "--ctx-checkpoints", checkpoints, "-c", 16384)
+    assert f"({checkpoints} checkpoints)" in log
+    chats = [
+        [{"role": "user", "content": str(i) * 700}, *[says("system", 10)] * (i % 2)]
+        for i in range(conversations)
+    ]
+    call = ask([says("user", 10)], CALL)[0]
+    result = says("tool", 200) | {"tool_call_id": call["tool_calls"][0]["id"]}
+    prompts = [[] for _ in chats]
+    for _ in range(5):
+        for chat, lengths in zip(chats, prompts, strict=True):
+            _, prompt, cached = ask(chat, CALL, max_tokens=270, ignore_eos=True)
+            assert not lengths or cached >= lengths[-1] - INTERVAL
+            lengths.append(prompt)
+            chat += [call, result]
+    for chat, lengths in zip(chats, prompts, strict=True):
+        _, _, cached = ask([*chat, says("user", 10)], ANSWER)
+        assert cached == (lengths[0] - 2) // INTERVAL * INTERVAL
