@@ -67,6 +67,7 @@ def await_rest(port: int, pid: int, most_files: int) -> None:
 
 def soak(server: subprocess.Popen[bytes], port: int, options: argparse.Namespace) -> None:
     clients = Clients(port, options.seed, options.tolerance)
+    first = metrics(port)  # /health was 503 while the model loaded.
     most_files = open_files(server.pid) + 1  # That of the scrape may not have closed yet.
     done: collections.Counter[str] = collections.Counter()
     at_rest = []
@@ -96,7 +97,7 @@ def soak(server: subprocess.Popen[bytes], port: int, options: argparse.Namespace
         f"{final['tessera_cache_hits_total']:.0f} cache hits; the worst logprobs were "
         f"{clients.worst_error:.4f} of the way to another prompt's"
     )
-    errors = [name for name in final if 'status="5' in name]
+    errors = [name for name in final if 'status="5' in name and final[name] > first.get(name, 0)]
     expect(not errors, f"the server counted a 5xx: {errors}")
     growth = at_rest[1] - at_rest[0]
     expect(growth <= options.growth, f"memory grew by {growth:.1f} MiB")
