@@ -16,6 +16,7 @@ using HalfHead = Words<kIndexHeadSize / 2>;
 
 __global__ void __launch_bounds__(kThreads) index_scalar_kernel(Scoring s) {
   __shared__ float2 queries[kMostIndexHeads][kIndexHeadSize / 2];
+  __shared__ float weights[kMostIndexHeads];
   begin_kernel();
   const size_t token = s.out.first_row + blockIdx.x;
   const RowPlace place = s.batch.rows[token];
@@ -25,6 +26,9 @@ __global__ void __launch_bounds__(kThreads) index_scalar_kernel(Scoring s) {
     for (int head = 0; head < s.weights.cols; ++head)
       queries[head][threadIdx.x] = unpack_halves(
           load<uint32_t>(s.queries.row(token) + head * kIndexHeadSize + 2 * threadIdx.x));
+  static_assert(kMostIndexHeads <= kThreads);
+  if (const int head = threadIdx.x; head < s.weights.cols)
+    weights[head] = s.weights.data != nullptr ? s.weights.row(token)[head] : 1;
   __syncthreads();
 
   const CompressedRows rows(s.cache, s.out.ratio, kIndexHeadSize,
@@ -40,8 +44,7 @@ __global__ void __launch_bounds__(kThreads) index_scalar_kernel(Scoring s) {
         const float2 pair = unpack_halves(key.at[i]);
         dot = fmaf(pair.y, queries[head][i].y, fmaf(pair.x, queries[head][i].x, dot));
       }
-      const float weight = s.weights.data != nullptr ? s.weights.row(token)[head] : 1;
-      score = fmaf(weight, fmaxf(dot, 0), score);
+      score = fmaf(weights[head], fmaxf(dot, 0), score);
     }
     s.out.of(token)[row] = score;
   }
