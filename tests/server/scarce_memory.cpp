@@ -14,7 +14,10 @@ thread_local bool is_spared = false;
 
 void* allocate(size_t bytes) { return std::malloc(std::max<size_t>(bytes, 1)); }
 
-bool fails(size_t bytes) { return left > 0 && !is_spared && bytes >= least && --left == 0; }
+bool fails(size_t bytes) {
+  if (left <= 0 || is_spared || bytes < least) return false;
+  return --left == 0;
+}
 
 }  // namespace
 
