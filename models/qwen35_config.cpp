@@ -21,6 +21,10 @@ constexpr int kMostColumns = 1 << 20;
 constexpr int kPublishedRatio = 4;
 constexpr double kRotatedShare = 0.25;
 
+// transformers has had both of the last two names for Flash-Next's attention.
+constexpr std::string_view kLayerTypes[] = {"linear_attention", "full_attention",
+                                            "indexed_attention", "qwen_sparse_attention"};
+
 bool is_gguf(const Settings& settings) { return settings.format() == FileFormat::kGguf; }
 
 int size_up_to(const Settings& settings, const Name& key, int most,
@@ -58,7 +62,7 @@ std::vector<bool> read_recurrent(const Settings& settings, int layers) {
     for (const int64_t flag : settings.integers(key)) recurrent.push_back(flag != 0);
   } else {
     for (const std::string& type : settings.texts(key)) {
-      if (type != "linear_attention" && type != "full_attention" && type != "indexed_attention")
+      if (std::ranges::count(kLayerTypes, type) == 0)
         settings.reject(key, fmt::format("has {}, which is not supported", quote(type)));
       recurrent.push_back(type == "linear_attention");
     }
@@ -94,8 +98,9 @@ DeltaNet read_delta(const Settings& settings, Variant variant) {
     settings.reject(key_heads,
                     fmt::format("does not divide the {} value heads", shape.value_heads));
   require_size(settings, {"ssm.inner_size", ""}, shape.value_width());
+  const bool tiled = settings.flag({"ssm.v_head_reordered", ""}, is_gguf(settings));
   return {.shape = shape,
-          .heads = is_gguf(settings) ? DeltaNet::Heads::kTiled : DeltaNet::Heads::kGrouped,
+          .heads = tiled ? DeltaNet::Heads::kTiled : DeltaNet::Heads::kGrouped,
           .gate = read_delta_gate(settings, variant)};
 }
 

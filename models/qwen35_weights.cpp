@@ -10,6 +10,16 @@
 #include "models/family.h"
 
 namespace tessera::qwen35 {
+namespace {
+
+// Some trainers repeat the prefix when they save a model.
+std::string find_root(const WeightSet& weights) {
+  std::string root = "model.";
+  while (weights.has_any({"", root + "language_model."})) root += "language_model.";
+  return root;
+}
+
+}  // namespace
 
 // The parts of a stacked matrix, and where each one's result will lie.
 struct Reader::Stack {
@@ -28,9 +38,11 @@ Reader::Reader(const Settings& settings, const Config& config, WeightSet& weight
       config_(config),
       weights_(weights),
       gguf_(settings.format() == FileFormat::kGguf),
-      root_(weights.has_any({"", "model.language_model."}) ? "model.language_model." : "model.") {
-  for (const char* unused : {"model.visual.", "visual.", "mtp.", "model.mtp."})
+      root_(find_root(weights)) {
+  for (const char* unused :
+       {"model.visual.", "model.language_model.visual.", "visual.", "mtp.", "model.mtp."})
     weights.skip_all({"", unused});
+  for (const char* unused : {"v.", "mtp."}) weights.skip_all({unused, ""});  // In Ollama's files.
   for (int layer = config.layers(); layer < config.stored_layers; ++layer)
     weights.skip_all({fmt::format("blk.{}.", layer), ""});
 }
@@ -133,17 +145,18 @@ DeltaWeights Reader::delta(Stack& in) {
       weights_.read_vector({name("ssm_a", "linear_attn.A_log"), shape.value_heads});
   if (!gguf_)
     for (float& rate : rates) rate = -std::exp(rate);
-  return {
-      .qkv = in.add(wide[0]),
-      .z = in.add(wide[1]),
-      .alpha = in.add(narrow[1]),
-      .beta = in.add(narrow[0]),
-      .conv =
-          convolution(weight("ssm_conv1d", "linear_attn.conv1d"), shape.conv_width(), kDeltaTaps),
-      .decay_rate = weights_.learned(std::move(rates)),
-      .decay_bias = weights_.array(name("ssm_dt.bias", "linear_attn.dt_bias"), {shape.value_heads}),
-      .norm = {weights_.array(weight("ssm_norm", "linear_attn.norm"), {kDeltaHeadSize}),
-               config_.eps}};  // The one norm that is stored whole in both formats.
+  const Name bias =
+      name(weights_.has(name("ssm_dt", "")) ? "ssm_dt" : "ssm_dt.bias", "linear_attn.dt_bias");
+  return {.qkv = in.add(wide[0]),
+          .z = in.add(wide[1]),
+          .alpha = in.add(narrow[1]),
+          .beta = in.add(narrow[0]),
+          .conv = convolution(weight("ssm_conv1d", "linear_attn.conv1d"), shape.conv_width(),
+                              kDeltaTaps),
+          .decay_rate = weights_.learned(std::move(rates)),
+          .decay_bias = weights_.array(bias, {shape.value_heads}),
+          .norm = {weights_.array(weight("ssm_norm", "linear_attn.norm"), {kDeltaHeadSize}),
+                   config_.eps}};  // The one norm that is stored whole in both formats.
 }
 
 AttentionWeights Reader::attention(Stack& in) {

@@ -64,6 +64,20 @@ def test_from_safetensors(name, target, start_server, tmp_path):
     )
 
 
+def test_from_safetensors_saved_by_trainers(targets, start_server, tmp_path):
+    config, tensors = as_published(*hub_contents(FLASH_NEXT))
+    kinds = config["text_config"]["layer_types"]
+    kinds[:] = [kind if "linear" in kind else "qwen_sparse_attention" for kind in kinds]
+    nested = {
+        name.replace("language_model.", "language_model." * 3).replace(
+            "model.visual", "model.language_model.visual"
+        ): values
+        for name, values in tensors.items()
+    }
+    folder = write_folder(tmp_path / "model", config, nested)
+    check_golden(start_server(folder, *targets[0].flags), FLASH_NEXT, FLOATS)
+
+
 @pytest.mark.parametrize("chunk", [1, 17, 127, 256])
 @pytest.mark.parametrize("name", ["tiny-qwen35moe", DEEP])
 def test_in_chunks(name, chunk, target, gguf, start_server):
@@ -143,6 +157,14 @@ def split_table_and_norms(model):
     ]
 
 
+def name_as_ollama(model):
+    model.tensors = [
+        holding(t, t.name.removesuffix(".bias"), values_of(t)) if "ssm_dt" in t.name else t
+        for t in model.tensors
+    ]
+    model.tensors += [replace(model.tensors[0], name=f"{part}.fc.weight") for part in ("v", "mtp")]
+
+
 def add_draft_layer(model):
     roles = ("nextn.enorm", "attn_q")
     model.tensors += [replace(model.tensors[0], name=f"blk.4.{role}.weight") for role in roles]
@@ -153,13 +175,23 @@ def add_draft_layer(model):
     [
         ({}, merge_tensors),
         ({}, split_table_and_norms),
+        ({"ssm.v_head_reordered": True}, name_as_ollama),
         ({"block_count": 5, "nextn_predict_layers": 1}, add_draft_layer),
         ({"block_count": 5, "nextn_predict_layers": 1},),
         ({"nextn_predict_layers": 1},),
         ({"full_attention_interval": 2, "attention.recurrent_layers": [True, True, True, False]},),
         ({"attention.compress_ratios": [0, 0, 0, 0], "attention.head_count_kv": [0, 0, 0, 1]},),
     ],
-    ids=["merged", "split", "draft", "draft-elsewhere", "draft-uncounted", "listed", "zeros"],
+    ids=[
+        "merged",
+        "split",
+        "ollama",
+        "draft",
+        "draft-elsewhere",
+        "draft-uncounted",
+        "listed",
+        "zeros",
+    ],
 )
 def test_other_layouts_of_a_gguf(change, gguf, targets, start_server):
     check_golden(start_server(gguf(FLASH_NEXT, *change), *targets[0].flags), FLASH_NEXT, FLOATS)
