@@ -208,7 +208,8 @@ void read_reply(const CallSyntax& calls, std::string_view reply) {
   StopMatcher stops({std::string(1023, 'a') + "b", "\n\nUser:"});
   ReplyParser parser({.syntax = {"<think>", "</think>", &calls},
                       .start = ReplyStart::kUndecided,
-                      .tools = std::make_shared<const Json>(parse_object(R"({"f":null})"))});
+                      .tools = std::make_shared<const Json>(parse_object(R"({"f":null})")),
+                      .calls_in_reasoning = calls.may_end_reasoning});
   for (size_t at = 0; at < reply.size(); at += kTokenBytes)
     parser.push(stops.push(characters.push(reply.substr(at, kTokenBytes))));
   parser.finish();
@@ -232,7 +233,9 @@ std::vector<Pattern> replies_with(const CallSyntax& calls) {
           {"a call of closing tags", close.substr(close.find_last_of('\n') + 1), open + before,
            after + close},
           {"many calls", open + before + "#" + after + close + "\n"},
-          {"broken calls", open}};
+          {"broken calls", open},
+          {"calls in reasoning", open + before + "#" + after + close, "<think>"},
+          {"broken calls in reasoning", open + before, "<think>"}};
 }
 
 int run(const std::vector<std::string>& models) {

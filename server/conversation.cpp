@@ -90,17 +90,43 @@ class Renderer {
   Json tools_ = Json::array();
 };
 
-// Agents send system messages within a conversation, and Qwen3.8's template raises on those.
-MarkedText render(const Conversation& conversation, const ChatTemplate& chat_template) {
+// Sets `key` in each system message but the first message, and returns how many there are.
+size_t edit_late_system_messages(Json& messages, const char* key, std::string_view value) {
+  size_t count = 0;
+  for (size_t i = 1; i < messages.size(); ++i)
+    if (messages[i].at("role") == "system") {
+      messages[i][key] = value;
+      ++count;
+    }
+  return count;
+}
+
+// Qwen3.8's template raises on those, and some others leave them out in silence.
+bool shows_late_system_messages(const Conversation& conversation,
+                                const ChatTemplate& chat_template) {
+  constexpr std::string_view kMark = "tessera-late-system";
+  Json messages = conversation.messages;
+  size_t missing = edit_late_system_messages(messages, "content", kMark);
   try {
-    return Renderer(conversation, conversation.messages, chat_template).render();
+    const MarkedText prompt = Renderer(conversation, messages, chat_template).render();
+    for (size_t at = 0; missing > 0; --missing, ++at)
+      if (at = prompt.str().find(kMark, at); at == std::string::npos) return false;
+    return true;
   } catch (const TemplateRaised&) {
-    Json messages = conversation.messages;
-    for (size_t i = 1; i < messages.size(); ++i)
-      if (messages[i].at("role") == "system") messages[i]["role"] = "user";
-    if (messages == conversation.messages) throw;
-    return Renderer(conversation, messages, chat_template).render();
+    return false;
   }
+}
+
+// Agents send system messages within a conversation.
+MarkedText render(const Conversation& conversation, const ChatTemplate& chat_template) {
+  const Json& given = conversation.messages;
+  const auto is_system = [](const Json& message) { return message.at("role") == "system"; };
+  if (std::none_of(given.begin() + 1, given.end(), is_system) ||
+      shows_late_system_messages(conversation, chat_template))
+    return Renderer(conversation, given, chat_template).render();
+  Json messages = given;
+  edit_late_system_messages(messages, "role", "user");
+  return Renderer(conversation, messages, chat_template).render();
 }
 
 // Some templates take such a call, and the others fail with words that do not name it.
@@ -168,7 +194,8 @@ ReplyFormat reply_format(const Conversation& conversation, std::span<const Tool*
           .start = start,
           .tools = schemas,
           .parallel_calls = conversation.parallel_calls,
-          .calls_after_text = !conversation.answer};
+          .calls_after_text = !conversation.answer,
+          .calls_in_reasoning = syntax.calls != nullptr && syntax.calls->may_end_reasoning};
 }
 
 // A model that may call loose tools, or none, writes freely.
@@ -179,6 +206,7 @@ void constrain_if_asked(const Conversation& conversation, std::span<const Tool* 
   if (!conversation.prefill.empty() && (must_call || conversation.answer))
     conversation.body[conversation.messages_field].refuse(
         "cannot end with the start of the answer when a format or a call is required");
+  request.format.calls_in_reasoning = false;  // No rule binds the reasoning.
   ReplyRules rules{.syntax = request.format.syntax,
                    .start = request.format.start,
                    .must_call = must_call,

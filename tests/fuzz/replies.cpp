@@ -23,7 +23,8 @@ ReplyFormat format_of(uint8_t choice) {
                                                  : static_cast<ReplyStart>(choice / 32 % 3),
           .tools = tools,
           .parallel_calls = (choice & 8) == 0,
-          .calls_after_text = (choice & 16) == 0};
+          .calls_after_text = (choice & 16) == 0,
+          .calls_in_reasoning = syntax.calls != nullptr && syntax.calls->may_end_reasoning};
 }
 
 // As the server does it.

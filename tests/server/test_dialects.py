@@ -314,3 +314,18 @@ def test_template_file_is_read_as_saved_or_refused(tessera, start_puppet, puppet
         path.write_bytes(content)
         result = subprocess.run([tessera, "serve", *flags], capture_output=True, timeout=300)
         assert result.returncode == 1 and words in result.stderr.decode()
+
+
+@pytest.mark.parametrize(
+    ("for_late_system", "shown"),
+    [("{{ m.content }}", "22"), ("", "1" + "22"), ("{{ raise_exception('No') }}", "1" + "22")],
+    ids=["shows", "drops", "raises"],
+)
+def test_a_late_system_message_is_never_lost(with_template, for_late_system, shown):
+    puppet = with_template(
+        "{% for m in messages %}{% if m.role == 'user' %}1{{ m.content }}"
+        f"{{% else %}}{for_late_system}{{% endif %}}{{% endfor %}}"
+    )
+    messages = [{"role": "user", "content": "0"}, {"role": "system", "content": "22"}]
+    usage = puppet.post(CHAT, messages=messages, max_tokens=1)["usage"]
+    assert usage["prompt_tokens"] == len(puppet.post("/tokenize", content="10" + shown)["tokens"])

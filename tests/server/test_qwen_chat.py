@@ -12,6 +12,7 @@ CALL = (
     "Hm.\n</think>\n\n<tool_call>\n<function=set_lamp>\n<parameter=room>\n12\n</parameter>\n"
     "<parameter=level>\n12\n</parameter>\n</function>\n</tool_call>"
 )
+HASTY_CALL = CALL.replace("</think>", "")
 ANSWER = "It worked.\n</think>\n\nThe lamp is lit."
 
 SCHEMA = {
@@ -26,7 +27,7 @@ INTERVAL = 128  # Between the places where state can be saved.
 def start_chat(synth_model, start_server, tmp_path):
     """start_chat(*flags) gives the log, and ask(messages, reply, **fields)."""
     model = ModelFile(synth_model("tiny-qwen35")).with_markup(
-        tmp_path / "model.gguf", [*MARKUP, CALL, ANSWER]
+        tmp_path / "model.gguf", [*MARKUP, CALL, HASTY_CALL, ANSWER]
     )
     template = Path(__file__).with_name("like_qwen38.jinja")
 
@@ -53,10 +54,11 @@ def says(role, length):
     return {"role": role, "content": "0123456789" * (length // 10)}
 
 
-def test_an_agents_request_gets_reasoning_and_typed_arguments(start_chat):
+@pytest.mark.parametrize("reply", [CALL, HASTY_CALL], ids=["closed", "open"])
+def test_an_agents_request_gets_reasoning_and_typed_arguments(start_chat, reply):
     _, ask = start_chat()
     messages = [says("system", 10), says("user", 10), says("system", 10)]
-    message, _, _ = ask(messages, CALL, reasoning_effort="high")
+    message, _, _ = ask(messages, reply, reasoning_effort="high")
     assert message["reasoning_content"].strip() == "Hm." and not message["content"]
     (call,) = message["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == {"room": "12", "level": 12}

@@ -130,6 +130,24 @@ TEST_CASE("reasoning opens a reply or is opened by its prompt") {
   CHECK(parse(format, "a\n</think>\n\nb") == Parts{thought("a"), said("b")});
 }
 
+TEST_CASE("calls may end a reply whose reasoning is open") {
+  ReplyFormat format = format_of(kQwenXmlCalls);
+  format.start = ReplyStart::kReasoning;
+  const std::string now = "<tool_call>\n<function=now>\n</function>\n</tool_call>";
+  CHECK(parse(format, "a\n" + now) == Parts{thought("a\n" + now)});
+
+  format.calls_in_reasoning = true;
+  const ReplyPart called = call("now", "{}");
+  CHECK(parse(format, now) == Parts{called});
+  CHECK(parse(format, "a\n\n" + now + "\n" + now + "\n") == Parts{thought("a"), called, called});
+  CHECK(parse(format, now + " or <tool_call> " + now) ==
+        Parts{thought(now + " or <tool_call>"), called});
+  CHECK(parse(format, "a " + now + " \n</think>b") == Parts{thought("a " + now), said("b")});
+  CHECK(parse(format, "a " + now + "</think>" + now) == Parts{thought("a " + now), called});
+  for (const std::string& musing : {"a " + now + " no", "a " + now.substr(0, 30), now + " <tool_"})
+    CHECK(parse(format, musing) == Parts{thought(musing)});
+}
+
 TEST_CASE("without markup nothing is held back") {
   ReplyParser parser({});
   for (const std::string text : {" ", "<think>", "\n", "{"})

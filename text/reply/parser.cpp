@@ -62,6 +62,7 @@ bool ReplyParser::step() {
     case State::kStart: return open_reasoning();
     case State::kReasoningStart: return skip(kSpace, State::kReasoning);
     case State::kReasoning: return read_reasoning();
+    case State::kCallInReasoning: return read_call_in_reasoning();
     case State::kAfterReasoning: return skip("\r\n", State::kAnswerStart);  // Indentation stays.
     case State::kAnswerStart: return start_answer();
     case State::kText: return read_text();
@@ -89,11 +90,24 @@ bool ReplyParser::skip(std::string_view space, State next) {
 
 bool ReplyParser::read_reasoning() {
   const std::string_view tag = format_.syntax.reasoning_close;
-  release(Kind::kReasoning, certain_before(tag));
+  const std::string_view trigger = format_.calls_in_reasoning ? format_.syntax.calls->trigger : tag;
+  release(Kind::kReasoning, std::min(certain_before(tag), certain_before(trigger)));
   const size_t at = held_.find(tag);
+  if (held_.find(trigger) < at) return enter(State::kCallInReasoning);
   if (at == kNowhere) return false;
   held_.erase(0, at + tag.size());
   return enter(State::kAfterReasoning);
+}
+
+// Only the end of the reasoning or of the reply tells a call from the thought of one.
+bool ReplyParser::read_call_in_reasoning() {
+  if (const std::string_view tag = format_.syntax.reasoning_close; has_just_come(tag)) {
+    release(Kind::kReasoning, certain_before(tag));
+    return enter(State::kReasoning);
+  }
+  if (!finished_) return false;
+  release(Kind::kReasoning, start_of_final_calls());
+  return !held_.empty() && enter(State::kAnswerStart);
 }
 
 bool ReplyParser::start_answer() {
@@ -155,9 +169,29 @@ bool ReplyParser::worth_reading_call() const {
   if (finished_ || held_.size() >= 2 * last_read_) return true;
   if (all_read_ > kMostRereads * held_.size()) return false;  // Its text is full of that tag.
   const CallSyntax& syntax = *format_.syntax.calls;
-  const std::string_view tag = closing_tag(syntax);
+  return !syntax.trigger.empty() && has_just_come(closing_tag(syntax));
+}
+
+bool ReplyParser::has_just_come(std::string_view tag) const {
   const size_t from = held_.size() - std::min(held_.size(), fresh_ + tag.size() - 1);
-  return !syntax.trigger.empty() && held_.find(tag, from) != kNowhere;
+  return held_.find(tag, from) != kNowhere;
+}
+
+// Where `held_` has only complete calls and white space left; otherwise its size.
+size_t ReplyParser::start_of_final_calls() const {
+  const CallSyntax& syntax = *format_.syntax.calls;
+  const std::string_view text = held_;
+  size_t start = text.find(syntax.trigger);
+  for (size_t at = start, faults = 0; start != kNowhere && faults < kMostRereads;) {
+    const CallReading reading = read_calls(text.substr(at), syntax, *format_.tools);
+    if (reading.status != Status::kComplete) {
+      ++faults;
+      start = at = text.find(syntax.trigger, at + 1);
+    } else if (at = text.find_first_not_of(kSpace, at + reading.size); at == kNowhere) {
+      return trim_end(text.substr(0, start)).size();
+    }
+  }
+  return text.size();
 }
 
 // How much of `held_` is neither `tag`, nor white space before it, whatever comes next.

@@ -32,7 +32,8 @@ struct ReplyFormat {
   ReplyStart start = ReplyStart::kAnswer;
   std::shared_ptr<const nlohmann::ordered_json> tools;  // With calls: see read_calls().
   bool parallel_calls = true;                           // False: the first call ends the reply.
-  bool calls_after_text = true;  // False: a text that has begun, such as JSON, is left whole.
+  bool calls_after_text = true;     // False: a text that has begun, such as JSON, is left whole.
+  bool calls_in_reasoning = false;  // Calls count that end a reply whose reasoning is still open.
 };
 
 // The parts add up to the same however the reply is cut. A call is held back until it is complete,
@@ -46,7 +47,9 @@ class ReplyParser {
   std::vector<ReplyPart> push(std::string_view text);
   std::vector<ReplyPart> finish();  // At the end: all that was held back.
 
-  bool reasoning() const { return state_ == State::kReasoningStart || state_ == State::kReasoning; }
+  bool reasoning() const {
+    return state_ >= State::kReasoningStart && state_ <= State::kCallInReasoning;
+  }
   bool ended() const { return state_ == State::kEnded; }  // By its only call.
   int calls() const { return calls_; }
 
@@ -55,6 +58,7 @@ class ReplyParser {
     kStart,
     kReasoningStart,
     kReasoning,
+    kCallInReasoning,
     kAfterReasoning,
     kAnswerStart,  // Where a call may come before any text, or after another call.
     kText,
@@ -69,11 +73,14 @@ class ReplyParser {
   bool open_reasoning();
   bool skip(std::string_view space, State next);
   bool read_reasoning();
+  bool read_call_in_reasoning();
   bool start_answer();
   bool read_text();
   bool read_call();
 
   bool worth_reading_call() const;
+  bool has_just_come(std::string_view tag) const;
+  size_t start_of_final_calls() const;
   size_t certain_before(std::string_view tag) const;
   void release(ReplyPart::Kind kind, size_t size);
   bool enter(State state);

@@ -34,7 +34,8 @@ struct CallSyntax {
   std::string_view before_calls, between_calls, after_calls;
   std::string_view before_name, after_name, after_arguments;
   ArgumentForm form = ArgumentForm::kJson;
-  ArgumentTags tags;  // With kTagged.
+  ArgumentTags tags;               // With kTagged.
+  bool may_end_reasoning = false;  // Its models sometimes call without closing their reasoning.
 };
 
 inline constexpr CallSyntax kQwenJsonCalls{
@@ -53,6 +54,7 @@ inline constexpr CallSyntax kQwenXmlCalls{
     .after_arguments = "</function>\n</tool_call>",
     .form = ArgumentForm::kTagged,
     .tags = {"<parameter=", ">\n", ">\n", "\n</parameter>\n"},
+    .may_end_reasoning = true,
 };
 
 inline constexpr CallSyntax kLlamaCalls{
