@@ -15,6 +15,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cli/arguments.h"
 #include "cli/commands.h"
 #include "models/plan.h"
 
@@ -25,39 +26,12 @@ constexpr int kUsageError = 2;
 constexpr int kMostTokens = 1 << 24;
 constexpr int kMostSeconds = 1'000'000;
 
-// CLI11 cannot have -c beside -ctk, so these become their long forms before it sees them.
-struct Spelling {
-  std::string_view brief, full;
-};
-
-constexpr Spelling kSingleDash[] = {
-    {"-hf", "--hf-repo"},       {"-np", "--parallel"},
-    {"-ub", "--ubatch-size"},   {"-dev", "--device"},
-    {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},
-    {"-fa", "--flash-attn"},    {"-kvu", "--kv-unified"},
-    {"-ngl", "--n-gpu-layers"}, {"-cb", "--cont-batching"},
-    {"-sm", "--split-mode"},    {"-ts", "--tensor-split"},
-    {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},
-    {"-to", "--timeout"},       {"-ctxcp", "--ctx-checkpoints"},
-};
-
-// Left alone, an unknown "-tb" would be read as "-t b".
-std::string respell(const std::string& argument) {
-  const std::string name = argument.substr(0, argument.find('='));
-  const auto is_letter = [](unsigned char c) { return std::isalpha(c) != 0; };
-  if (name.size() < 3 || name[0] != '-' || !std::all_of(name.begin() + 1, name.end(), is_letter))
-    return argument;
-  const auto* const spelling = std::ranges::find(kSingleDash, name, &Spelling::brief);
-  if (spelling == std::end(kSingleDash)) throw CLI::ValidationError("there is no option " + name);
-  return std::string(spelling->full) + argument.substr(name.size());
-}
-
 class HelpFormatter final : public CLI::Formatter {
  public:
   std::string make_option_name(const CLI::Option* option, bool positional) const override {
     const std::string names = Formatter::make_option_name(option, positional);
-    const auto* const spelling = std::ranges::find(kSingleDash, names, &Spelling::full);
-    return spelling == std::end(kSingleDash) ? names : fmt::format("{},{}", spelling->brief, names);
+    const std::string_view brief = brief_spelling(names);
+    return brief.empty() ? names : fmt::format("{},{}", brief, names);
   }
 };
 
@@ -235,8 +209,7 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add(command, "--host", options.host, "HOST", "Address to listen on. Default: 127.0.0.1");
   add(command, "--port", options.port, "N", "Port to listen on; 0 takes a free one. Default: 8080")
       ->check(between(0, 65535));
-  add(command, "--api-key", options.api_keys, "KEY,...", "Keys, of which a request must bear one")
-      ->transform([](const std::string& key) { return CLI::detail::trim_copy(key); });
+  add(command, "--api-key", options.api_keys, "KEY,...", "Keys, of which a request must bear one");
   add(command, "--cors-origins", options.cors_origins, "ORIGIN,...",
       "Web pages that may call the API: http://HOST:PORT, localhost or *. Default: none")
       ->transform([](const std::string& origin) { return CLI::detail::trim_copy(origin); });
@@ -372,14 +345,15 @@ void run(const std::vector<std::string>& arguments) {
   add_inspect(app, inspect_options);
   add_devices(app, devices_options);
 
-  std::vector<std::string> reversed(arguments.size());  // As CLI11 takes them.
-  std::ranges::transform(arguments, reversed.rbegin(), respell);
   if (arguments.empty() ||
       !(arguments[0].starts_with('-') || app.get_subcommand_no_throw(arguments[0]) != nullptr))
     throw CLI::ValidationError(
         "name a subcommand: serve, bench, bench-ops, perplexity, inspect or devices");
   try {
-    app.parse(reversed);
+    trim_variables();
+    app.parse(respell(arguments));
+  } catch (const CLI::ExtrasError&) {
+    throw FlagError(describe_extras(arguments, app.remaining(true)));
   } catch (const CLI::Success& request) {  // --help or --version
     app.exit(request);
   }

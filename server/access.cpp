@@ -4,10 +4,9 @@
 #include <openssl/sha.h>
 #include <strings.h>
 
-#include <algorithm>
+#include <sstream>
 #include <stdexcept>
 #include <string_view>
-#include <utility>
 
 namespace tessera {
 namespace {
@@ -27,12 +26,26 @@ std::string bearer_token(const std::string& authorization) {
   return start == std::string::npos ? "" : authorization.substr(start);
 }
 
+// A list may have come from a file, with a byte order mark and a key on each line.
+std::vector<std::string> split_keys(std::string_view list) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF", kBlank = " \t\r";
+  if (list.starts_with(kByteOrderMark)) list.remove_prefix(kByteOrderMark.size());
+  std::vector<std::string> keys;
+  std::istringstream lines{std::string(list)};
+  for (std::string line; std::getline(lines, line);)
+    if (const size_t first = line.find_first_not_of(kBlank); first != std::string::npos)
+      keys.push_back(line.substr(first, line.find_last_not_of(kBlank) + 1 - first));
+  return keys;
+}
+
 }  // namespace
 
-ApiKeys::ApiKeys(std::vector<std::string> keys) : digests_(std::move(keys)) {
-  if (std::ranges::any_of(digests_, &std::string::empty))
+ApiKeys::ApiKeys(const std::vector<std::string>& lists) {
+  for (const std::string& list : lists)
+    for (const std::string& key : split_keys(list))
+      digests_.insert(digests_.end(), {digest(key), digest(header_as_received(key))});
+  if (digests_.empty() && !lists.empty())
     throw std::invalid_argument("an API key must not be empty");
-  std::ranges::transform(digests_, digests_.begin(), digest);
 }
 
 void ApiKeys::check(const HttpRequest& request) const {

@@ -10,8 +10,9 @@ namespace tessera {
 
 class ApiKeys {
  public:
-  ApiKeys() = default;                              // With no keys, none is asked for.
-  explicit ApiKeys(std::vector<std::string> keys);  // Throws if one is empty.
+  ApiKeys() = default;  // With no keys, none is asked for.
+  // Each list has a key on a line. Throws if there are lists, but no keys.
+  explicit ApiKeys(const std::vector<std::string>& lists);
 
   // Throws ApiError. The time taken does not depend on how much of a key is right.
   void check(const HttpRequest& request) const;

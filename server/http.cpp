@@ -12,6 +12,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "server/connection.h"
 #include "server/limits.h"
@@ -21,8 +22,23 @@ namespace {
 
 using Routing = httplib::Server::HandlerResponse;
 
+// One request on its way through httplib.
+struct Exchange {
+  Connection& connection;
+  std::string path;
+  std::optional<HttpResponse> refusal;  // The handler's. httplib drops it if a body was too large.
+};
+
 // The one that this thread serves. httplib has no way to hand it to a handler.
-thread_local Connection* this_connection = nullptr;
+thread_local Exchange* this_exchange = nullptr;
+
+void prepare(httplib::Request& request) {
+  // httplib routes with std::regex, which recurses for each character and can overflow the stack.
+  this_exchange->path = std::exchange(request.path, "/");
+  request.ranges.clear();  // Every response is sent whole.
+  if (request.get_header_value("Content-Encoding") == "identity")
+    request.headers.erase("Content-Encoding");
+}
 
 // httplib's own pool can leave a connection waiting behind one that streams for minutes.
 class ThreadPerConnection final : public httplib::TaskQueue {
@@ -90,10 +106,12 @@ class PacedServer final : public httplib::Server {
   bool process_and_close_socket(socket_t socket) override {
     Connection connection(connections_, socket);
     ConnectionStream stream(connection);
-    this_connection = &connection;
-    for (bool closed = false; !closed && connection.await_request();)
-      if (!process_request(stream, "", 0, "", 0, connection.spare(), closed, nullptr)) break;
-    this_connection = nullptr;
+    for (bool closed = false; !closed && connection.await_request();) {
+      Exchange exchange{.connection = connection};
+      this_exchange = &exchange;
+      if (!process_request(stream, "", 0, "", 0, connection.spare(), closed, prepare)) break;
+    }
+    this_exchange = nullptr;
     return true;
   }
 
@@ -123,7 +141,7 @@ class Incoming final : public HttpRequest {
   ~Incoming() override { all_held_ -= held_; }
 
   const std::string& method() const override { return request_.method; }
-  const std::string& path() const override { return request_.path; }
+  const std::string& path() const override { return this_exchange->path; }
   std::string header(const std::string& name) const override {
     return request_.get_header_value(name);
   }
@@ -143,11 +161,11 @@ class Incoming final : public HttpRequest {
     };
     if (reader_ == nullptr || (*reader_)(append)) return body;
     if (!room) throw ApiError(429, "Too many large requests are in progress.", "", "queue_full");
-    if (this_connection->server_closing()) throw shutting_down();
-    if (this_connection->timed_out()) throw too_slow();
+    if (this_exchange->connection.server_closing()) throw shutting_down();
+    if (this_exchange->connection.timed_out()) throw too_slow();
     if (response_.status == 413 || body.size() > kMaxBodyBytes) throw body_too_large();
     if (response_.status == 415)
-      throw ApiError(415, "The request's Content-Encoding is not supported.");
+      throw ApiError(415, "The request's Content-Encoding is not supported. Send it uncompressed.");
     throw ApiError(400, "The request's body is incomplete or wrongly framed.");
   }
 
@@ -166,8 +184,12 @@ class Incoming final : public HttpRequest {
 
 // For a status that httplib has chosen.
 ApiError transport_error(int status) {
-  if (this_connection->server_closing()) return shutting_down();
-  if (this_connection->timed_out()) return too_slow();
+  if (this_exchange->connection.server_closing()) return shutting_down();
+  if (this_exchange->connection.timed_out()) return too_slow();
+  if (status == 400)
+    return {400, fmt::format("The request's first line or one of its headers is malformed, or it "
+                             "has over {} headers or one of over {} bytes.",
+                             CPPHTTPLIB_HEADER_MAX_COUNT, CPPHTTPLIB_HEADER_MAX_LENGTH)};
   return status == 413 ? body_too_large() : ApiError(status, httplib::status_message(status));
 }
 
@@ -176,23 +198,28 @@ ConnectionLimits connection_limits(std::optional<std::chrono::seconds> timeout) 
   return {.read_timeout = *timeout, .write_timeout = *timeout};
 }
 
-void send(HttpResponse response, httplib::Response& out) {
+void send(HttpResponse response, const httplib::Request& request, httplib::Response& out) {
+  if (response.status >= 400) this_exchange->refusal = response;
   out.status = response.status;
   for (const auto& [name, value] : response.headers) out.set_header(name, value);
   if (!response.stream) {
     out.set_content(std::move(response.body), response.content_type);
     return;
   }
-  out.set_chunked_content_provider(
-      response.content_type,
-      [stream = std::move(response.stream)](size_t /*offset*/, httplib::DataSink& sink) {
-        // To httplib, an empty write ends the stream.
-        stream([&sink](std::string_view bytes) {
-          return bytes.empty() || sink.write(bytes.data(), bytes.size());
-        });
-        sink.done();
-        return true;
-      });
+  auto provider = [stream = std::move(response.stream)](size_t, httplib::DataSink& sink) {
+    // To httplib, an empty write ends the stream.
+    stream([&sink](std::string_view bytes) {
+      return bytes.empty() || sink.write(bytes.data(), bytes.size());
+    });
+    sink.done();
+    return true;
+  };
+  if (request.version == "HTTP/1.0") {  // It has no chunks, so the body ends with the connection.
+    out.set_header("Connection", "close");
+    out.set_content_provider(response.content_type, std::move(provider));
+  } else {
+    out.set_chunked_content_provider(response.content_type, std::move(provider));
+  }
 }
 
 // The usual soft limit, 1,024, is below kMaxConnections.
@@ -204,6 +231,10 @@ void allow_many_sockets() {
 }
 
 }  // namespace
+
+std::string header_as_received(const std::string& sent) {
+  return httplib::decode_path_component(sent);
+}
 
 class HttpServer::Listener {
  public:
@@ -247,8 +278,8 @@ class HttpServer::Listener {
   void route() {
     // Only a registered route is given a reader, which lets the handler refuse a body unread.
     server_.Post(
-        ".*", [this](const httplib::Request& request, httplib::Response& response,
-                     const httplib::ContentReader& reader) { answer(request, response, &reader); });
+        "/", [this](const httplib::Request& request, httplib::Response& response,
+                    const httplib::ContentReader& reader) { answer(request, response, &reader); });
     server_.set_pre_routing_handler(
         [this](const httplib::Request& request, httplib::Response& response) {
           if (request.method == "POST") return Routing::Unhandled;
@@ -256,30 +287,34 @@ class HttpServer::Listener {
           return Routing::Handled;
         });
     server_.set_expect_100_continue_handler(
-        [](const httplib::Request& request, httplib::Response& response) {
-          if (!announces_too_much(request)) return 100;
-          response.status = 413;
-          return 413;
+        [this](const httplib::Request& request, httplib::Response& response) {
+          if (request.method != "POST" || !announces_too_much(request)) return 100;
+          answer(request, response, nullptr);
+          return response.status;
         });
-    server_.set_error_handler([this](const httplib::Request&, httplib::Response& response) {
-      if (!response.body.empty()) return Routing::Unhandled;
+    server_.set_error_handler([this](const httplib::Request& request, httplib::Response& response) {
+      const std::optional<HttpResponse>& refusal = this_exchange->refusal;
       response.headers.clear();
-      send(handler_.refuse(transport_error(response.status)), response);
+      send(refusal ? *refusal : handler_.refuse(transport_error(response.status)), request,
+           response);
       return Routing::Handled;
     });
     // httplib says so after every error, but would go on reading.
     server_.set_post_routing_handler([](const httplib::Request&, httplib::Response& response) {
-      if (response.get_header_value("Connection") == "close") this_connection->take_no_more();
+      if (response.get_header_value("Connection") == "close")
+        this_exchange->connection.take_no_more();
     });
   }
 
   void answer(const httplib::Request& request, httplib::Response& response,
               const httplib::ContentReader* reader) {
-    if (this_connection->server_closing()) return send(handler_.refuse(shutting_down()), response);
-    if (this_connection->spare() && request.method == "POST")
-      return send(handler_.refuse(too_many_connections()), response);
+    const Connection& connection = this_exchange->connection;
+    if (connection.server_closing())
+      return send(handler_.refuse(shutting_down()), request, response);
+    if (connection.spare() && request.method == "POST")
+      return send(handler_.refuse(too_many_connections()), request, response);
     Incoming incoming(request, response, reader, held_body_bytes_);
-    send(handler_.handle(incoming), response);
+    send(handler_.handle(incoming), request, response);
   }
 
   void bind(const std::string& host, int port) {

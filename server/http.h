@@ -28,6 +28,9 @@ class HttpRequest {
   virtual std::function<bool()> departure_test() const = 0;
 };
 
+// What header() makes of a value that was sent so: httplib decodes its %XX.
+std::string header_as_received(const std::string& sent);
+
 // Sends bytes at once. False if the client has left.
 using HttpWrite = std::function<bool(std::string_view)>;
 

@@ -118,6 +118,32 @@ def test_variables_stand_in_for_flags_and_flags_win(model, start_server, monkeyp
     assert "two" not in server.log.read_text()
 
 
+def test_variables_may_come_from_a_file_saved_on_windows(model, start_server, monkeypatch):
+    variables = {"MODEL": model, "DEVICE": "cpu", "ALIAS": "pet ", "NO_WEBUI": "true", "HOST": ""}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"TESSERA_{name}", f"{value}\r")
+    assert json.loads(start_server(None).get("/v1/models"))["data"][0]["id"] == "pet"
+
+
+def test_a_blank_key_is_not_taken_for_none(run, model):
+    assert_fails(run("serve", "-m", model, *CPU, TESSERA_API_KEY=" \r"), "must not be empty")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--api-key one, secret", "may be a key"),
+        ("--api_key=secret", "--api_key"),
+        ("--apikey secret", "--apikey"),
+        ("--api-key -secret --nonsense", "--nonsense"),
+    ],
+)
+def test_a_mistyped_key_is_not_shown(run, model, flags, words):
+    result = run("serve", "-m", model, *CPU, *flags.split())
+    assert_fails(result, words)
+    assert "secret" not in result.stderr
+
+
 def test_bad_variable_is_not_ignored(run, model):
     result = run("serve", "-m", model, "--port", 0, *CPU, TESSERA_CACHE_TYPE_K="q4_0")
     assert_fails(result, "TESSERA_CACHE_TYPE_K")

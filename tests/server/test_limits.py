@@ -68,6 +68,49 @@ def test_a_refusal_ends_without_waiting_for_the_body(start_puppet):
         assert connection.makefile("rb").read().startswith(b"HTTP/1.1 401")
 
 
+def test_no_path_overflows_a_small_stack(start_puppet):
+    usual = resource.getrlimit(resource.RLIMIT_STACK)
+    resource.setrlimit(resource.RLIMIT_STACK, (1 << 20, usual[1]))  # The server's threads take it.
+    try:
+        puppet = start_puppet()
+    finally:
+        resource.setrlimit(resource.RLIMIT_STACK, usual)
+    for path in ("/" + "a" * 8000, "/a%0Ab"):
+        assert puppet.post(path, 404)["error"]["code"] == "unknown_url"
+
+
+@pytest.mark.parametrize("announced", [False, True])
+def test_a_huge_body_is_refused_once_and_in_its_dialect(puppet, announced):
+    size = 17 << 20
+    framing = b"Transfer-Encoding: chunked\r\n\r\n%x\r\n" % size + b" " * size
+    if announced:
+        framing = b"Expect: 100-continue\r\nContent-Length: %d\r\n\r\n" % size
+    with connect(puppet, b"POST /v1/messages HTTP/1.1\r\n" + framing) as connection:
+        reply = connection.makefile("rb").read()
+    assert reply.startswith(b"HTTP/1.1 413") and b'{"type":"error"' in reply
+    assert puppet.logged("status=413")["route"] == "/v1/messages"
+
+
+def test_headers_that_change_nothing_are_passed_over(puppet):
+    body = asking("/v1/completions", "a", stream=True)
+    headers = {"Range": "bytes=0-9", "Content-Encoding": "identity"}
+    assert puppet.http.post("/v1/completions", json=body, headers=headers).text.endswith(
+        "[DONE]\n\n"
+    )
+
+
+def test_a_huge_header_is_named(puppet):
+    refusal = puppet.http.get("/health", headers={"Cookie": "a" * 9000})
+    assert refusal.status_code == 400 and "8192 bytes" in refusal.json()["error"]["message"]
+
+
+def test_an_old_client_gets_a_stream_without_chunks(puppet):
+    sent = wire("/v1/completions", asking("/v1/completions", "a", stream=True))
+    with connect(puppet, sent.replace(b"HTTP/1.1", b"HTTP/1.0")) as connection:
+        body = connection.makefile("rb").read().partition(b"\r\n\r\n")[2]
+    assert body.startswith(b"data: {") and body.endswith(b"[DONE]\n\n")
+
+
 def test_pipelined_requests_are_all_answered(puppet):
     with connect(puppet, REQUEST * 2 + b"GET /nothing HTTP/1.1\r\n\r\n") as connection:
         assert connection.makefile("rb").read().count(b"HTTP/1.1 200") == 2
@@ -110,10 +153,8 @@ def test_text_that_is_no_prompt_is_bounded_too(puppet):
 
 def test_short_soak(tessera, pytestconfig):
     command = [sys.executable, "-m", "bench.soak", "--tessera", tessera, "--requests", "400"]
-    command += [
-        "--growth",
-        "inf",
-    ]  # The allocator is still warming up; the full soak judges memory.
+    # The allocator is still warming up; the full soak judges memory.
+    command += ["--growth", "inf"]
     subprocess.run(
         [*command, "--", "--device", "cpu", "-t", "1"], cwd=pytestconfig.rootpath, check=True
     )
