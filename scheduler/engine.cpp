@@ -165,6 +165,7 @@ class Engine::Loop {
 
   // An allocation can fail half-way through any change, so not even the scheduler is called again.
   void abandon(const std::string& message) {
+    spdlog::error("{}", message);
     const std::lock_guard lock(mutex_);
     failure_ = message;
     inbox_.clear();

@@ -43,7 +43,7 @@ enum class Finish : uint8_t {
 // How a choice ended.
 struct Outcome {
   Finish finish = Finish::kStop;
-  std::string error;              // With kError; fit to show a user.
+  std::string error;              // With kError; fit to show a user, and up to any colon to log.
   int cached_tokens = 0;          // Of the prompt: taken from the cache, and not computed.
   int generated_tokens = 0;       // A stop token counts.
   double queue_seconds = 0;       // From submit() until it first had a slot,

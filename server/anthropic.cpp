@@ -8,6 +8,7 @@
 #include "server/block_writer.h"
 #include "server/common_fields.h"
 #include "server/conversation.h"
+#include "server/openai.h"
 #include "server/transcript.h"
 
 namespace tessera::anthropic {
@@ -162,7 +163,9 @@ class MessageWriter final : public BlockWriter {
       : BlockWriter(random_id("msg_")), model_(model.name) {}
 
   std::string whole(const std::vector<Delta>& choices, const Usage& usage) override {
-    return dump(message(choices.front(), usage));
+    Json whole = message(choices.front(), usage);
+    whole["timings"] = openai::timings(usage);
+    return dump(whole);
   }
 
   std::string opening_events(const Usage& usage) override {
@@ -171,7 +174,7 @@ class MessageWriter final : public BlockWriter {
 
   std::string closing_events(const Usage& usage) override {
     return event("message_delta", {{"delta", ending(reply())}, {"usage", usage_json(usage)}}) +
-           event("message_stop", Json::object());
+           event("message_stop", {{"timings", openai::timings(usage)}});
   }
 
   std::string error_event(const ApiError& error) override {

@@ -1,6 +1,7 @@
 // A refusal or a failure, on its way to the client.
 #pragma once
 
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -27,6 +28,17 @@ class ApiError : public std::runtime_error {
 
 inline ApiError shutting_down() {
   return {503, "The server is shutting down.", "", "shutting_down"};
+}
+
+inline ApiError engine_failed(const std::string& failure) {
+  return {503, "The model is unavailable: " + failure + ".", "", "device_failure"};
+}
+
+// For an exception that is no ApiError.
+inline ApiError unexpected(const std::exception& error) {
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr)
+    return {503, "The server is out of memory.", "", "out_of_memory"};
+  return {500, std::string("Internal error: ") + error.what() + "."};
 }
 
 }  // namespace tessera

@@ -2,28 +2,36 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <chrono>
 #include <random>
+#include <typeinfo>
 #include <utility>
 
 namespace tessera {
 namespace {
 
-// How often a request that gets no tokens looks at its connection. A token wakes it at once.
-constexpr std::chrono::milliseconds kDepartureCheck{20};
+// How long a request that has had no token since `last_news` waits before it looks at its
+// connection. A token wakes it at once. A full queue that kept the shortest pace would starve the
+// engine.
+std::chrono::milliseconds until_departure_check(Clock::time_point last_news) {
+  using std::chrono::milliseconds;
+  const auto silence = std::chrono::ceil<milliseconds>(Clock::now() - last_news);
+  return std::clamp(silence / 4, milliseconds(20), milliseconds(500));
+}
 
 // Proxies and clients drop a stream that is silent, as in a queue, a long prefill or a long call.
 constexpr std::chrono::seconds kLongestSilence{2};
 constexpr std::string_view kKeepAlive = ": keep-alive\n\n";
 
-constexpr int kClientClosedRequest = 499;  // nginx's status; only the log and metrics see it.
+constexpr int kClientClosedRequest = 499;  // nginx's status, for the log and the metrics.
 
 std::string collect(Generation& generation, ReplyWriter& writer,
                     const std::function<bool()>& client_left) {
   std::vector<Delta> choices(generation.choices());
   while (!generation.done()) {
     if (client_left()) throw ApiError(kClientClosedRequest, "The client closed the connection.");
-    for (Delta& delta : generation.next(kDepartureCheck)) {
+    for (Delta& delta : generation.next(until_departure_check(generation.last_news()))) {
       Delta& choice = choices[delta.choice];
       choice.append(std::move(delta));
     }
@@ -38,7 +46,8 @@ void stream(Generation& generation, ReplyWriter& writer, const std::function<boo
     Clock::time_point last_write = Clock::now();
     while (!generation.done()) {
       std::string events;
-      for (const Delta& delta : generation.next(kDepartureCheck)) events += writer.events(delta);
+      for (const Delta& delta : generation.next(until_departure_check(generation.last_news())))
+        events += writer.events(delta);
       if (generation.done()) events += writer.closing_events(generation.usage());
       if (events.empty() && Clock::now() - last_write >= kLongestSilence) events = kKeepAlive;
       if (events.empty() ? client_left() : !write(events)) return;
@@ -47,7 +56,8 @@ void stream(Generation& generation, ReplyWriter& writer, const std::function<boo
   } catch (const ApiError& error) {
     write(writer.error_event(error));
   } catch (const std::exception& error) {
-    write(writer.error_event({500, error.what()}));
+    generation.note_failure(typeid(error).name());
+    write(writer.error_event(unexpected(error)));
   }
 }
 

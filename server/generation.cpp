@@ -21,8 +21,9 @@ Stream submit(Engine& engine, GenerationRequest request) {
     check_length(request, prompt.size(), engine.limits().context);
   try {
     return engine.submit(std::move(request.work));
-  } catch (const EngineUnavailable& error) {
-    throw ApiError(503, fmt::format("The model is unavailable: {}.", error.what()));
+  } catch (const EngineUnavailable&) {
+    const std::string failure = engine.failure();
+    throw failure.empty() ? shutting_down() : engine_failed(failure);
   } catch (const std::invalid_argument& error) {
     throw ApiError(400, error.what(), request.prompt_field);
   }
@@ -113,9 +114,15 @@ std::optional<Delta> Generation::digest(const Update& update) {
   return delta;
 }
 
+void Generation::note_failure(std::string cause) {
+  result_ = "error";
+  failure_ = std::move(cause);
+  stopwatch_.note_failure();
+}
+
 void Generation::check_outcome(const Outcome& outcome) {
   if (outcome.finish == Finish::kError) {
-    result_ = "error";
+    note_failure(outcome.error.substr(0, outcome.error.find(':')));
     throw ApiError(500, fmt::format("Generation failed: {}.", outcome.error));
   }
   if (outcome.finish == Finish::kCancelled) {

@@ -80,11 +80,14 @@ class Generation {
   // Throws ApiError if a choice has failed.
   std::vector<Delta> next(std::chrono::milliseconds timeout);
   bool done() const { return stream_.done(); }
+  Clock::time_point last_news() const { return stopwatch_.last_news(); }
+  void note_failure(std::string cause);  // It is logged, so it must not quote the client.
 
   size_t choices() const { return choices_.size(); }
   Usage usage() const;  // Final once done.
   // The last choice's finish reason, "error" or "shutdown"; until then, "cancelled".
   std::string_view result() const { return result_; }
+  const std::string& failure() const { return failure_; }  // With "error".
 
  private:
   // What a choice's bytes go through, in this order.
@@ -115,6 +118,7 @@ class Generation {
   std::vector<Choice> choices_;
   size_t ended_choices_ = 0;
   std::string_view result_ = "cancelled";
+  std::string failure_;
   Stopwatch stopwatch_;
   Stream stream_;
 };

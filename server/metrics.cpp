@@ -76,6 +76,8 @@ struct Metrics::Families {
     return prometheus::BuildHistogram().Name(name).Help(help).Register(registry).Add({}, bounds);
   }
 
+  prometheus::Counter& failures = counter("tessera_generation_failures_total",
+                                          "Requests that failed after they had been accepted.");
   prometheus::Counter& lookups =
       counter("tessera_cache_lookups_total", "Sequences whose prompt has been read.");
   prometheus::Counter& hits = counter("tessera_cache_hits_total",
@@ -110,6 +112,8 @@ void Metrics::count_first_token(const Beginning& beginning, Clock::duration sinc
 }
 
 void Metrics::count_next_token(Clock::duration gap) { families_->token_gap.Observe(seconds(gap)); }
+
+void Metrics::count_failure() { families_->failures.Increment(); }
 
 std::string Metrics::render(const Engine* engine) const {
   std::vector<prometheus::MetricFamily> families = families_->registry.Collect();

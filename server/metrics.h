@@ -22,6 +22,7 @@ class Metrics {
   // For each choice's first token, and for each of its others.
   void count_first_token(const Beginning& beginning, Clock::duration since_arrival);
   void count_next_token(Clock::duration gap);
+  void count_failure();
 
   std::string render(const Engine* engine) const;  // `engine` is null while the model loads.
 

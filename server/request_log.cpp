@@ -26,12 +26,12 @@ RequestLog::RequestLog(std::string_view route) : route(route), id(random_id("req
 
 RequestLog::~RequestLog() {
   if (silent) return;
-  const bool failed = status == 500 || (generation && generation->result() == "error");
+  if (cause.empty() && generation) cause = generation->failure();
   const std::chrono::duration<double, std::milli> took = Clock::now() - start;
-  spdlog::log(failed ? spdlog::level::err : spdlog::level::info,
-              "id={} route={} status={}{}{}{} total_ms={:.1f}", id, route, status,
+  spdlog::log(status == 500 || !cause.empty() ? spdlog::level::err : spdlog::level::info,
+              "id={} route={} status={}{}{}{} total_ms={:.1f}{}", id, route, status,
               code.empty() ? "" : " code=", code, generation ? generation_fields(*generation) : "",
-              took.count());
+              took.count(), cause.empty() ? "" : fmt::format(R"( cause="{}")", cause));
 }
 
 }  // namespace tessera

@@ -20,7 +20,8 @@ struct RequestLog {
   std::string_view route;
   std::string id;
   int status = 0;
-  std::string code;  // Of an error.
+  std::string code;   // Of an error.
+  std::string cause;  // Of a fault of the server's own.
   std::shared_ptr<const Generation> generation;
   bool silent = false;
   Clock::time_point start = Clock::now();

@@ -57,6 +57,7 @@ class ResponseWriter final : public BlockWriter {
   std::string whole(const std::vector<Delta>& choices, const Usage& usage) override {
     events(choices.front());
     conclude(usage);
+    response_["timings"] = openai::timings(usage);
     return dump(response_);
   }
 

@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <typeinfo>
 #include <utility>
 
 #include "server/anthropic.h"
@@ -107,17 +108,17 @@ HttpResponse Service::handle(HttpRequest& request) {
   const ErrorWording wording = route != nullptr ? route->wording() : openai::error_body;
   const auto log = std::make_shared<RequestLog>(route != nullptr ? route->path : kNoRoute);
   HttpResponse response;
+  const auto fail = [&](const ApiError& error) {
+    log->code = error.code();
+    response = error_response(error, wording);
+  };
   try {
     response = dispatch(route, request, *log);
   } catch (const ApiError& error) {
-    log->code = error.code();
-    response = error_response(error, wording);
-  } catch (const std::bad_alloc&) {
-    const ApiError error(503, "The server is out of memory.", "", "out_of_memory");
-    log->code = error.code();
-    response = error_response(error, wording);
+    fail(error);
   } catch (const std::exception& error) {
-    response = error_response({500, fmt::format("Internal error: {}.", error.what())}, wording);
+    log->cause = typeid(error).name();
+    fail(unexpected(error));
   }
   log->silent =
       route != nullptr && route->is(kPolled) && (response.status == 200 || response.status == 503);
@@ -161,7 +162,7 @@ const ServedModel& Service::model() const {
 
 HttpResponse Service::health(HttpRequest& /*request*/, RequestLog& /*log*/) {
   if (const std::string failure = model().engine.failure(); !failure.empty())
-    throw ApiError(503, fmt::format("The device has failed: {}.", failure), "", "device_failure");
+    throw engine_failed(failure);
   if (intake_.draining()) throw shutting_down();
   return {.body = R"({"status":"ok"})"};
 }

@@ -29,7 +29,9 @@ class Stopwatch {
 
   // For each Update that is no failure. Its choice continues the prompt with that index.
   void note(const Update& update, int prompt);
+  void note_failure() { metrics_.count_failure(); }
   Timings timings() const;
+  Clock::time_point last_news() const { return beginning_ ? last_token_ : arrival_; }
 
  private:
   Metrics& metrics_;

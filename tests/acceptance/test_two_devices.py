@@ -1,4 +1,4 @@
-"""The concurrency tests again, with DeepSeek-V4 and Flash-Next split between two devices in each mode."""
+"""The concurrency tests again, with DeepSeek-V4 and Flash-Next on two devices in each mode."""
 
 import shlex
 
@@ -13,10 +13,7 @@ def command(request, tessera, device_pair):
     if request.config.option.server:
         pytest.skip("needs tessera's own flags")
     flags = "-m {model} --port {port} -c {ctx} -np {slots} -ts 1,1"
-    if (
-        request.function is test_oversubscribed_pool_finishes_every_request
-        and device_pair != "cpu,cpu"
-    ):  # noqa: F405
+    if "oversubscribed" in request.function.__name__ and device_pair != "cpu,cpu":
         # Only these promise the same choice of experts under load as alone.
         flags += " --kernels invariant"
     return f"{shlex.quote(str(tessera))} serve {flags} --device {device_pair} -sm {request.param}"

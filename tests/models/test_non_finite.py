@@ -39,4 +39,6 @@ def test_a_bad_token_fails_its_request_alone(preset, value, target, tmp_path, st
         status, body = request(server.port, "/v1/completions", {"prompt": prompt}, 300)
         assert status == 500 and "not finite" in json.loads(body)["error"]["message"]
     server.get("/health")
+    assert "\ntessera_generation_failures_total 3\n" in server.get("/metrics")
+    assert 'cause="the model produced logits that are not finite"' in server.log.read_text()
     assert np.array_equal(decode(server, TEXT, 4).table, before.table)

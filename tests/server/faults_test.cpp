@@ -129,7 +129,9 @@ void check_failure(Server& server, Faults& device, bool in_queue) {
   const doctest::String health = server.health().reply();
   CHECK(health == Contains("HTTP/1.1 503"));
   CHECK(health == Contains("the device has broken"));
-  CHECK(server.complete(kShort).reply() == Contains("HTTP/1.1 503"));
+  const doctest::String refusal = server.complete(kShort).reply();
+  CHECK(refusal == Contains("HTTP/1.1 503"));
+  CHECK(refusal == Contains("device_failure"));
 }
 
 TEST_CASE("faults: either device's failure ends every request, and turns /health red") {

@@ -106,9 +106,24 @@ def test_timings_of_no_tokens_are_numbers(puppet):
     assert [value for name, value in timings.items() if name.startswith("predicted")] == [0] * 4
 
 
-def test_a_responses_stream_ends_with_timings(puppet):
-    body = asking("/v1/responses", "a", stream=True)
-    assert events(puppet.http.post("/v1/responses", json=body).text)[-1]["timings"].keys() == TIMED
+@pytest.mark.parametrize("path", ROUTES[2:])
+def test_the_other_dialects_have_timings_too(puppet, path):
+    assert puppet.post(path, **asking(path, "a"))["timings"].keys() == TIMED
+    body = asking(path, "a", stream=True)
+    assert events(puppet.http.post(path, json=body).text)[-1]["timings"].keys() == TIMED
+
+
+@pytest.mark.parametrize(
+    "keys", ["a%41b,two", "a%41b, two, ", "a%41b\ntwo\n", "\ufeffa%41b\r\n\r\ntwo\r"], ids=ascii
+)
+def test_keys_work_as_people_list_them(start_puppet, monkeypatch, keys):
+    monkeypatch.setenv("TESSERA_API_KEY", keys)
+    client = start_puppet().http
+    statuses = [
+        client.get("/v1/models", headers={"x-api-key": key}).status_code
+        for key in ("a%41b", "two", "a", "")
+    ]
+    assert statuses == [200, 200, 401, 401]
 
 
 @pytest.mark.parametrize("path", ROUTES)
