@@ -1,9 +1,9 @@
 #include "text/reply/parser.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
-#include "text/reply/calls.h"
 #include "text/reply/white_space.h"
 
 namespace tessera {
@@ -21,6 +21,28 @@ std::string_view closing_tag(const CallSyntax& syntax) {
   const std::string_view end =
       syntax.after_calls.empty() ? syntax.after_arguments : syntax.after_calls;
   return end.substr(end.find_last_of(kSpace) + 1);
+}
+
+// The complete calls that end `text`, if any, with the white space around them.
+CallReading read_final_calls(std::string_view text, const ReplyFormat& format) {
+  const CallSyntax& syntax = *format.syntax.calls;
+  std::vector<ToolCall> calls;
+  size_t start = text.find(syntax.trigger);
+  for (size_t at = start, faults = 0; start != kNowhere && faults < kMostRereads;) {
+    CallReading reading = read_calls(text.substr(at), syntax, *format.tools);
+    if (reading.status != Status::kComplete) {
+      ++faults;
+      calls.clear();
+      start = at = text.find(syntax.trigger, at + 1);
+      continue;
+    }
+    std::ranges::move(reading.calls, std::back_inserter(calls));
+    at = text.find_first_not_of(kSpace, at + reading.size);
+    if (at == kNowhere)
+      return {.calls = std::move(calls),
+              .size = text.size() - trim_end(text.substr(0, start)).size()};
+  }
+  return {};
 }
 
 }  // namespace
@@ -106,8 +128,9 @@ bool ReplyParser::read_call_in_reasoning() {
     return enter(State::kReasoning);
   }
   if (!finished_) return false;
-  release(Kind::kReasoning, start_of_final_calls());
-  return !held_.empty() && enter(State::kAnswerStart);
+  CallReading reading = read_final_calls(held_, format_);
+  release(Kind::kReasoning, held_.size() - reading.size);
+  return !held_.empty() && release_calls(std::move(reading));
 }
 
 bool ReplyParser::start_answer() {
@@ -154,6 +177,10 @@ bool ReplyParser::read_call() {
     release(Kind::kText, held_.find(syntax.trigger) + syntax.trigger.size());
     return enter(State::kText);
   }
+  return release_calls(std::move(reading));
+}
+
+bool ReplyParser::release_calls(CallReading reading) {
   held_.erase(0, reading.size);
   for (ToolCall& call : reading.calls) {
     parts_.push_back({Kind::kCall, std::move(call.arguments), std::move(call.name)});
@@ -175,23 +202,6 @@ bool ReplyParser::worth_reading_call() const {
 bool ReplyParser::has_just_come(std::string_view tag) const {
   const size_t from = held_.size() - std::min(held_.size(), fresh_ + tag.size() - 1);
   return held_.find(tag, from) != kNowhere;
-}
-
-// Where `held_` has only complete calls and white space left; otherwise its size.
-size_t ReplyParser::start_of_final_calls() const {
-  const CallSyntax& syntax = *format_.syntax.calls;
-  const std::string_view text = held_;
-  size_t start = text.find(syntax.trigger);
-  for (size_t at = start, faults = 0; start != kNowhere && faults < kMostRereads;) {
-    const CallReading reading = read_calls(text.substr(at), syntax, *format_.tools);
-    if (reading.status != Status::kComplete) {
-      ++faults;
-      start = at = text.find(syntax.trigger, at + 1);
-    } else if (at = text.find_first_not_of(kSpace, at + reading.size); at == kNowhere) {
-      return trim_end(text.substr(0, start)).size();
-    }
-  }
-  return text.size();
 }
 
 // How much of `held_` is neither `tag`, nor white space before it, whatever comes next.

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "text/reply/calls.h"
 #include "text/reply/syntax.h"
 
 namespace tessera {
@@ -80,9 +81,9 @@ class ReplyParser {
 
   bool worth_reading_call() const;
   bool has_just_come(std::string_view tag) const;
-  size_t start_of_final_calls() const;
   size_t certain_before(std::string_view tag) const;
   void release(ReplyPart::Kind kind, size_t size);
+  bool release_calls(CallReading reading);
   bool enter(State state);
 
   ReplyFormat format_;
