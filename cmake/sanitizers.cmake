@@ -3,6 +3,12 @@ set(CMAKE_CXX_FLAGS_RELEASE
     "-g1 -fsanitize=${TESSERA_SANITIZE} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS")
 # libstdc++ 12 warns clang of its own std::stable_sort.
 string(APPEND CMAKE_CXX_FLAGS_RELEASE " -Wno-deprecated-declarations")
+# Linked statically, TSan's operator new would clash with that of tests/server/scarce_memory.cpp.
+if(TESSERA_SANITIZE STREQUAL thread)
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-resource-dir
+                  OUTPUT_VARIABLE clang_resources OUTPUT_STRIP_TRAILING_WHITESPACE)
+  add_link_options(-shared-libsan -frtlib-add-rpath LINKER:-rpath,${clang_resources}/lib/linux)
+endif()
 if(TESSERA_SANITIZE MATCHES fuzzer)
   string(APPEND CMAKE_CXX_FLAGS_RELEASE " -O1")
   return()
