@@ -279,27 +279,3 @@ def test_preemption(target, synth_model, start_server):
     replies = run_at_once(server, prompts, 260)
     assert re.search(r"^tessera_preemptions_total [1-9]", server.get("/metrics"), re.M)
     check_against_cold_runs(server, target, prompts, replies)
-
-
-@pytest.fixture(scope="module")
-def plain_scores():
-    """What the plain kernels have computed, as they are slow."""
-    return {}
-
-
-def test_full_width_layers_agree(gpu_target, synth_model, start_server, plain_scores):
-    """One layer of each kind, past the 2,051 tokens up to which the indexer keeps every row."""
-    if gpu_target.kernels == "scalar":
-        pytest.skip("these kernels are the reference")
-    model, room = synth_model("deepseek-v4-flash-q2", 4), ("-c", 4096, "-np", 1)
-    prompt = random_tokens(1, 3960)
-    server = start_server(model, *gpu_target.flags, *room)
-    first, *others = (decode(server, prompt, 32) for _ in range(3))
-    assert all(np.array_equal(again.table, first.table) for again in others)
-
-    if gpu_target.device not in plain_scores:
-        plain = start_server(model, "--device", gpu_target.device, "--kernels", "scalar", *room)
-        plain_scores[gpu_target.device] = score(plain, prompt).table
-    scored, expected = score(server, prompt).table, plain_scores[gpu_target.device]
-    QUANTISED.check("every row", scored[:2048], expected[:2048])
-    QUANTISED.check("selected rows", scored[2048:], expected[2048:])

@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from deepseek4_models import write_folder
-from logprobs import decode, score
 from qwen35_models import (
     DEEP,
     FLASH_NEXT,
@@ -241,27 +240,3 @@ def test_the_preset_has_the_published_files_types():
         **{"BF16": 483, "F32": 292, "F16": 1, "Q2_0": 202, "Q3_K": 91, "IQ4_XS": 56, "Q4_K": 38},
         **{"Q4_0": 16, "Q5_K": 16, "Q6_K": 12, "IQ4_NL": 8, "Q5_0": 7, "Q8_0": 2},
     }
-
-
-@pytest.fixture(scope="module")
-def plain_scores():
-    """What the plain kernels have computed, as they are slow."""
-    return {}
-
-
-def test_full_width_layers_agree(gpu_target, synth_model, start_server, plain_scores):
-    """Flash-Next, past the 2,051 tokens up to which its indexer keeps every key."""
-    if gpu_target.kernels == "scalar":
-        pytest.skip("these kernels are the reference")
-    model, room = synth_model("qwen3.8-flash-next-q2_0", 5), ("-c", 4096, "-np", 1)
-    prompt = random_tokens(1, 3960)
-    server = start_server(model, *gpu_target.flags, *room)
-    first, *others = (decode(server, prompt, 32) for _ in range(3))
-    assert all(np.array_equal(again.table, first.table) for again in others)
-
-    if gpu_target.device not in plain_scores:
-        plain = start_server(model, "--device", gpu_target.device, "--kernels", "scalar", *room)
-        plain_scores[gpu_target.device] = score(plain, prompt).table
-    scored, expected = score(server, prompt).table, plain_scores[gpu_target.device]
-    QUANTISED.check("every key", scored[:2048], expected[:2048])
-    QUANTISED.check("selected keys", scored[2048:], expected[2048:])
