@@ -53,7 +53,6 @@ struct Mma {
   static constexpr int kLaneRows = 2;
   static constexpr int kQueryTiles = 2;
   static constexpr int kKeyBuffers = 4;
-  static constexpr int kProductTokens = 128;
   static constexpr int kSharedBytes = 99 << 10;
 
   static constexpr int row_slot(int e) { return e / 2 % 2; }

@@ -13,11 +13,10 @@
 //   multiply_chunk(sums, left, right, chunk)  The same over one of the two chunks.
 //   row(e), col(e)                      Where this lane's sum e lies. Sums 2i and 2i + 1 are
 //                                       neighbours in one row, starting at an even column.
-//   kLaneRows, row_slot(e)              How many rows a lane has sums of, and which of them e is
-//   in. reduce_row(value, op)               Over the lanes that share a row. kQueryTiles,
-//   kKeyBuffers            Attention's 16-row tiles for each warp in prefill, and its
+//   kLaneRows, row_slot(e)              How many rows a lane has sums of, and which of them has e.
+//   reduce_row(value, op)               Over the lanes that share a row.
+//   kQueryTiles, kKeyBuffers            Attention's 16-row tiles for each warp in prefill, and its
 //                                       buffers of keys or values in decode.
-//   kProductTokens                      Tokens in a block of the tiled product.
 //   kSharedBytes                        The most shared memory for a block.
 #pragma once
 

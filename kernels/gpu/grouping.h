@@ -5,7 +5,7 @@
 
 namespace tessera::gpu {
 
-// The tokens that one block takes in linear_scalar(), and in the smaller tiles of linear_tiled().
+// The tokens that one block takes in linear_scalar(), and in the narrow tiles of launch_tiles().
 inline constexpr int kScalarTokens = 8;
 inline constexpr int kNarrowTileTokens = 32;
 

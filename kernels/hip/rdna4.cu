@@ -4,8 +4,8 @@
 #include "kernels/gpu/compressor.h"
 #include "kernels/gpu/delta.h"
 #include "kernels/gpu/expert_kernels.h"
-#include "kernels/gpu/linear_tiled.cuh"
 #include "kernels/hip/kernels.h"
+#include "kernels/hip/linear_tiled.cuh"
 #include "kernels/hip/wmma.cuh"
 
 namespace tessera::gpu {

@@ -20,7 +20,7 @@ struct Rdna {
   static constexpr int kLaneRows = 1;
   static constexpr int kQueryTiles = 1;
   static constexpr int kKeyBuffers = 2;
-  static constexpr int kProductTokens = 128;
+  static constexpr int kProductTokens = 128;  // In a wide block of linear_tiled.cuh.
   static constexpr int kSharedBytes = 64 << 10;
 
   static constexpr int row_slot(int /*e*/) { return 0; }

@@ -1,4 +1,4 @@
-// The product for many tokens on the matrix units of consumer cards, NVIDIA's and AMD's.
+// The product for many tokens on WMMA, whose operands only shared memory can put in order.
 //
 // Work      One block for 128 rows and kTokens tokens, 64 columns at a time, double-buffered. Each
 //           warp unpacks one strip's next tile into shared memory while activations arrive by
@@ -7,9 +7,7 @@
 // Numerics  With kBytes, quantised weights meet int8 activations, and each group's exact integer
 //           sum is scaled into f32. Offsets meet each step's mean activation in one f16 product for
 //           every four tiles. Otherwise weights become f16 and meet f16 activations.
-// Roofline  Scaling costs two FMAs for each sum of 32 products, or of 16 in Q6_K. On an H100 that,
-//           not the matrix unit, is the limit. Two blocks of int8 fit in an RTX card's
-//           multiprocessor, so that one works while the other is at its barrier.
+// Roofline  Scaling costs two FMAs for each sum of 32 products, or of 16 in Q6_K.
 #pragma once
 
 #include "kernels/gpu/epilogue.cuh"
@@ -370,19 +368,9 @@ void launch_tiled(Queue& queue, const Product& product, const Grouping& groups,
 template <class Unit>
 void grouped_tiled(Queue& queue, const Product& product, const Grouping& groups) {
   constexpr int kWide = Unit::kProductTokens, kNarrow = kNarrowTileTokens;
-  queue.note(product.takes_bytes() ? "linear/int8-mma" : "linear/f16-mma");
-  normalise_source(queue, product);
-  const ByteRows bytes = product.takes_bytes() ? quantise(queue, product.x) : ByteRows{};
-  for (const Segment& segment : product.segments) {
-    // Small tiles unpack each weight more often, but they fill the card.
-    const bool fills = 2 * segment.panels() * (product.x.rows / 96) > queue.multiprocessors;
-    const bool wide = groups.bundles != nullptr ? groups.tokens > kNarrow : fills;
-    const auto launch =
-        segment.takes_bytes()
-            ? (wide ? launch_tiled<Unit, true, kWide> : launch_tiled<Unit, true, kNarrow>)
-            : (wide ? launch_tiled<Unit, false, kWide> : launch_tiled<Unit, false, kNarrow>);
-    launch(queue, product, groups, bytes, segment);
-  }
+  launch_tiles(queue, product, groups,
+               {launch_tiled<Unit, false, kNarrow>, launch_tiled<Unit, false, kWide>,
+                launch_tiled<Unit, true, kNarrow>, launch_tiled<Unit, true, kWide>});
 }
 
 template <class Unit>
