@@ -1,69 +1,164 @@
-// The mixture for a few rows, with raw codes on mma.sync.
+// A mixture of experts for a few rows, in two kernels: every pair is a product of one token.
+//
+// Work      Up: a block routes its row, normalises it and streams some strips of one pair's gate
+//           and up rows past it. Down: a block has some strips of a row's result, and a team of
+//           warps for each of its experts.
+// Numerics  As in linear_stream.cu.
+// Roofline  Bound by memory, and by the wait for the choice of experts, before which no weight can
+//           be fetched.
+#include <algorithm>
+
 #include "kernels/cuda/expert_kernels.h"
-#include "kernels/cuda/raw_sums.cuh"
-#include "kernels/gpu/expert_pairwise.cuh"
+#include "kernels/cuda/result_rows.cuh"
+#include "kernels/cuda/slab_runs.cuh"
+#include "kernels/gpu/epilogue.cuh"
+#include "kernels/gpu/expert_choice.cuh"
 
 namespace tessera::gpu {
 namespace {
 
-// A lane loads its column's group of the token once, and keeps the sums of its own tile.
-struct RawDot {
-  template <class Tile>
-  GPU_INLINE static void add(const Segment& segment, const uint8_t* strip, int index,
-                             const uint16_t* token, float (&sums)[2]) {
-    constexpr int kTiles = Tile::kSlabTiles;
-    constexpr int kApart = 2 / Tile::kRawSteps;
-    const int present = Tile::kSharesFactors || kTiles == 1
-                            ? kTiles
-                            : min(kTiles, segment.col_tiles - index * kTiles);
-    const uint8_t* slab = strip + index * Tile::slab_bytes(segment);
-    Tile tiles[kTiles];
-#pragma unroll
-    for (int i = 0; i < kTiles; ++i) tiles[i].fetch(segment, slab, min(i, present - 1), lane_id());
-    Tile own;
-    own.read_scales(segment, slab, min(lane_id() % 4, present - 1), lane_id());
+constexpr int kMostSlots = 16;  // Experts of one row. With more, the portable kernels take over.
 
-    const int column = lane_id() / 4;
-    const uint16_t* group =
-        token + (2 * kTiles * index + column) * kGroupSize + quad_column(lane_id(), 0);
-    uint32_t b[kTileSteps][2];  // For a tile's steps: zeros in the columns of its other group.
-    RawSums raw;
-#pragma unroll
-    for (int step = 0; step < 2; ++step) {
-#pragma unroll
-      for (int upper = 0; upper < 2; ++upper) {
-        const uint32_t pair =
-            column < 2 * present ? load<uint32_t>(group + step * kStepCols + 8 * upper) : 0;
-        b[step][upper] = column % 2 == 0 ? pair : 0;
-        b[step + 2][upper] = pair ^ b[step][upper];
-      }
-      if constexpr (Tile::kQuantised)
-        mma_m16n8k16(raw.totals[step], RawSums::ones(), b[step][0] | b[step + 2][0],
-                     b[step][1] | b[step + 2][1]);
-    }
+// The grid is (strips, slot, row). Shared memory has the token and then the team's part.
+__global__ void __launch_bounds__(kRunWarps* kWarp)
+    pairwise_up_kernel(const __grid_constant__ Pairwise p, const __grid_constant__ RunPlan plan) {
+  __shared__ int expert;
+  __shared__ TokenScale scale;
+  const Segment& segment = p.gate_up;
+  const Routes& routes = p.routing.routes;
+  const int row = blockIdx.z, slot = blockIdx.y, pair = row * routes.used + slot;
+  const int warp = uniform_warp_id();
+  // The last warp is the likeliest to have no other work.
+  const bool chooses = (warp + 1) * kWarp == blockDim.x;
+  const bool routed = p.routing.logits == nullptr;
 
-#pragma unroll
-    for (int i = 0; i < kTiles; ++i) {
-      tiles[i].expand(segment);
-      float dots[kApart][4] = {};
-#pragma unroll
-      for (int step = 0; step < kTileSteps; ++step)
-        mma_m16n8k16(dots[step % kApart], bits_as<uint4>(tiles[i].raw_fragment(step, segment)),
-                     b[step][0], b[step][1]);
-#pragma unroll
-      for (int n = 0; n < 4 * kApart; ++n)
-        if (i == 0 || lane_id() % 4 == i) raw.dots[n / 4][n % 4] = dots[n / 4][n % 4];
-    }
-    // A lane without a tile has kept the sums of columns of zeros.
-    raw.add_scaled(own, sums);
+  start_next_kernel();
+  const StagedToken token(dynamic_shared());
+  const bool normed = p.source.x.data != nullptr;
+  if (normed)
+    token.normalise(p.source, row, false);
+  else
+    token.copy(p.x.row(row), p.x.stride, threadIdx.x, blockDim.x);
+  Chooser chooser(p.routing, row);
+  int own = 0;
+  if (chooses) {
+    own = routed ? routes.experts[pair] : chooser.choose(slot + 1);
+    if (lane_id() == slot) expert = own;
   }
-};
+  __syncthreads();
+
+  const int first_strip = blockIdx.x * plan.strips;
+  // An expert may be on another device.
+  const int strips = expert == kMostExperts ? 0 : min(segment.strips() - first_strip, plan.strips);
+  uint8_t* team = dynamic_shared() + StagedToken::bytes(p.x.stride);
+  SlabRun run(plan, segment, segment.strip(expert * segment.strips() + first_strip), strips, team,
+              warp);
+  if (chooses) {
+    if (!routed && blockIdx.x + 1 == gridDim.x && slot + 1 == routes.used) chooser.store(own);
+    scale = normed ? token.scale(p.source) : TokenScale{1, p.x.units[row]};
+  }
+  run.multiply(token);
+  __syncthreads();
+
+#pragma unroll 1
+  for (int at = threadIdx.x; at < strips * kStripPairs; at += blockDim.x) {
+    const float2 total = plan.total(team, at);
+    store_gated(p.hidden, pair, first_strip * kStripPairs + at,
+                {total.x * scale.factor, total.y * scale.factor}, scale.unit);
+  }
+}
+
+// The grid is (strips, row). Shared memory has the old results, then each slot's token and team.
+__global__ void __launch_bounds__(kRunWarps* kWarp)
+    pairwise_down_kernel(const __grid_constant__ Pairwise p, const __grid_constant__ RunPlan plan) {
+  __shared__ float factors[kMostSlots];
+  const Segment& segment = p.down;
+  const Routes& routes = p.routing.routes;
+  const HalfRows& hidden = p.hidden.gated;
+  const int warp = uniform_warp_id();
+  const int slot = warp / plan.warps, member = warp % plan.warps;
+  const int pair = blockIdx.y * routes.used + slot;
+  await_inputs();
+  const int expert = routes.experts[pair];
+  const bool held = expert != kMostExperts;
+  const int first_strip = blockIdx.x * plan.strips, first_row = first_strip * kTileRows;
+  const int rows = min(segment.rows - first_row, plan.strips * kTileRows);
+  const int strips = ceil_div(rows, kTileRows);
+  const int token_bytes = StagedToken::bytes(hidden.stride);
+  const auto team = [&](int index) {
+    return dynamic_shared() + ResultRows::bytes(plan.strips) + token_bytes +
+           index * (token_bytes + plan.team_bytes());
+  };
+  const float factor = routes.weights[pair] * hidden.units[pair];
+  const ResultRows results(p.out.data + static_cast<size_t>(blockIdx.y) * p.out.stride + first_row,
+                           rows, p.out.mode == Output::Mode::kAdd, dynamic_shared());
+  const StagedToken token(team(slot) - token_bytes);
+  token.copy(hidden.row(pair), hidden.stride, member * kWarp + lane_id(), plan.warps * kWarp);
+  SlabRun run(plan, segment, segment.strip(expert * segment.strips() + first_strip),
+              held ? strips : 0, team(slot), member);
+  factors[slot] = held ? factor : 0;
+  __syncthreads();
+  start_next_kernel();
+  run.multiply(token);
+  ResultRows::await();
+
+  // Sixteen lanes have the slots of one pair of rows.
+  const int own_slot = threadIdx.x % kMostSlots;
+#pragma unroll 1
+  for (int at = threadIdx.x / kMostSlots; at < strips * kStripPairs;
+       at += blockDim.x / kMostSlots) {
+    const float weight = own_slot < routes.used ? factors[own_slot] : 0;
+    const float2 total = weight != 0 ? plan.total(team(own_slot), at) : float2{0, 0};
+    const float2 sum{warp_reduce<kMostSlots>(weight * total.x, Sum{}),
+                     warp_reduce<kMostSlots>(weight * total.y, Sum{})};
+    if (own_slot == 0) results.finish(at, sum);
+  }
+}
+
+// So that one row's blocks cover the card once, and more rows' are short enough to share it evenly.
+int block_strips(const Queue& queue, int strips, int products, int rows) {
+  const int blocks = queue.multiprocessors * (rows == 1 ? 1 : std::min(rows, 6));
+  return std::min(ceil_div(strips, std::max(blocks / (products * rows), 1)), 32);
+}
 
 }  // namespace
 
-void mix_pairwise_mma(Queue& queue, const Pairwise& mixture) {
+void mix_pairwise_mma(Queue& queue, const Pairwise& p) {
+  const Routes& routes = p.routing.routes;
+  // A lone row's block has a multiprocessor to itself. Two of the others hide each other's start.
+  const bool lone = routes.rows == 1;
+  const int warps = lone ? kRunWarps : kRunWarps / 2;
+  const int most_bytes = queue.shared_bytes - kStaticBytes;
+  const int room = lone || !queue.overlap ? most_bytes : queue.shared_bytes / 2 - kStaticBytes;
+  const int least_bytes = lone ? exclusive_bytes(queue) : 0;
+  const auto plan = [&](const Segment& segment, int strips, int teams, int fixed_bytes) {
+    const auto within = [&](int bytes) {
+      return RunPlan::of(queue, segment, strips, warps / teams, (bytes - fixed_bytes) / teams);
+    };
+    const RunPlan wanted = within(room);
+    return wanted.warps > 0 ? wanted : within(most_bytes);
+  };
+
+  const int token_bytes = StagedToken::bytes(p.x.stride);
+  const RunPlan up = plan(
+      p.gate_up, block_strips(queue, p.gate_up.strips(), routes.used, routes.rows), 1, token_bytes);
+  const int strips = ceil_div(p.down.rows, kTileRows);
+  const int each = block_strips(queue, strips, 1, routes.rows);
+  const int fixed_bytes =
+      ResultRows::bytes(each) + routes.used * StagedToken::bytes(p.hidden.gated.stride);
+  const RunPlan down = plan(p.down, each, routes.used, fixed_bytes);
+  if (routes.used > kMostSlots || up.warps == 0 || down.warps == 0)
+    return mix_pairwise_scalar(queue, p);
+
   queue.note("experts/pairwise-mma");
-  mix_pairwise<RawDot>(queue, mixture);
+  queue.launch(pairwise_up_kernel,
+               {dim3(ceil_div(p.gate_up.strips(), up.strips), routes.used, routes.rows),
+                warps * kWarp, std::max(token_bytes + up.team_bytes(), least_bytes)},
+               p, up);
+  queue.launch(pairwise_down_kernel,
+               {dim3(ceil_div(strips, down.strips), routes.rows), routes.used * down.warps * kWarp,
+                std::max(fixed_bytes + routes.used * down.team_bytes(), least_bytes)},
+               p, down);
 }
 
 }  // namespace tessera::gpu

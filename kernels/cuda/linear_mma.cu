@@ -70,6 +70,10 @@ struct ByteWeights {
   static constexpr int kBiasBits = 0x4b400000;
   static constexpr float kBias = 0x1.8p23F;
 
+  // One term can unbias both parts, at an error of half a unit of the larger scale. That is nothing
+  // where the scales are small multiples of one factor.
+  static constexpr bool kJoint = kParts == 2 && Tile::kSharesFactors;
+
   uint4 levels[2];             // [group]
   float scales[2][2][kParts];  // [group, side, part]
   float unbias[2][2];          // [group, side]
@@ -86,7 +90,7 @@ struct ByteWeights {
 #pragma unroll
         for (int part = 0; part < kParts; ++part)
           own[part] = __half2float(tile.affine(step + part, side).scale);
-        unbias[group][side] = -kBias * (kParts == 1 ? own[0] : own[0] + own[kParts - 1]);
+        unbias[group][side] = -kBias * (kJoint ? own[0] + own[kParts - 1] : own[0]);
       }
     }
   }
@@ -119,8 +123,11 @@ struct ByteWeights {
       for (int e = 0; e < 4; ++e) {
         float scaled = unbias[group][e / 2];
 #pragma unroll
-        for (int part = 0; part < kParts; ++part)
-          scaled = fmaf(bits_as<float>(dots[part][e]), scales[group][e / 2][part], scaled);
+        for (int part = 0; part < kParts; ++part) {
+          const float dot = bits_as<float>(dots[part][e]);
+          scaled =
+              fmaf(part == 0 || kJoint ? dot : dot - kBias, scales[group][e / 2][part], scaled);
+        }
         sums[e] = fmaf(scaled, bits_as<float>(tokens.scales.at[e % 2 * 2 + group]), sums[e]);
       }
     }

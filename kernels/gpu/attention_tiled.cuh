@@ -8,6 +8,7 @@
 //           At D = 512 no warp can hold a result, so a *team* of warps cuts the head into slices.
 //           Each keeps its slice of the queries and of the result in registers, and they add up
 //           their scores through shared memory, at a barrier that the ring needs anyway.
+//           A split does so at D = 256 too, where its two warps would be slow to get through.
 // Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
 // Roofline  4D bytes and 4DQ FLOP for each key: bound by the matrix unit when wide, by memory when
 //           split. 32k keys of 8 heads at D = 128 are 134 MB: at least 44 us at 3.03 TB/s.
@@ -29,10 +30,12 @@ struct AttentionShape {
   static constexpr int kRowBytes = 2 * kSize;
   using Tile = SharedTile<kRowBytes>;
 
-  static constexpr int kSlices = kSize <= 256                               ? 1
-                                 : kSplit || Unit::kSharedBytes <= 64 << 10 ? 4
-                                                                            : 2;
-  static constexpr int kKeys = kSize <= 128 ? 64 : kSlices <= 2 ? 32 : 16;  // In one round.
+  static constexpr bool kRoomy = Unit::kSharedBytes > 64 << 10;
+  static constexpr int kSlices = kSize == 512                       ? (kSplit || !kRoomy ? 4 : 2)
+                                 : kSize == 256 && kSplit && kRoomy ? 4
+                                                                    : 1;
+  // In one round.
+  static constexpr int kKeys = kSize <= 128 ? 64 : kSize == 256 || kSlices == 2 ? 32 : 16;
   static constexpr int kBuffers = kSplit ? Unit::kKeyBuffers : 2;
   static constexpr int kRingRows = kBuffers * kKeys;
   // Queries that stay in registers only pass through the ring.

@@ -39,6 +39,11 @@ GPU_INLINE uint16_t gated_value(float2 sums, float x_unit, const Output& out) {
                  (sums.y * __fdividef(1.0F / (1 << kLengthBits), out.gain)));
 }
 
+GPU_INLINE void store_gated(const Output& out, int token, int col, float2 sums, float x_unit) {
+  out.gated.row(token)[col] = gated_value(sums, x_unit, out);
+  if (col == 0) out.gated.units[token] = gated_unit(x_unit, out.gain);
+}
+
 // Finishes kCount pairs of sums, ignoring padding. Pair i lies offset(i) from `origin`; constant
 // offsets cost next to no address arithmetic. All loads come before the stores, and so overlap.
 template <int kCount, class Offset>

@@ -42,7 +42,7 @@ struct ExpertKernels {
   int wide_bundle = kScalarTokens;
 };
 
-// The most bytes of one input row that ExpertKernels::pairwise and score_one_row() take.
+// The most bytes of one input row that ExpertKernels::pairwise takes.
 inline constexpr int kPairwiseRowBytes = 32 << 10;
 
 // Where sort_pairs() writes.

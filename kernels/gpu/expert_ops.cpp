@@ -154,7 +154,7 @@ class GpuExpertOps final : public ExpertOps {
     const Tensor logits{as<float>(logits_), routes.rows, router.matrix->rows()};
     const std::span segments = static_cast<const GpuMatrix&>(*router.matrix).segments();
     if (routes.rows == 1 && !device_.is_invariant() && segments.size() == 1 &&
-        segments.front().layout == Layout::kF16 && 2 * x.room.cols <= kPairwiseRowBytes)
+        segments.front().layout == Layout::kF16)
       score_one_row(device_.queue(), x, HalfRows::of(x.room), segments.front(), logits.data);
     else
       device_.normed_linear(x, *router.matrix, logits);

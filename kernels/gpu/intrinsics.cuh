@@ -23,6 +23,16 @@ inline constexpr int kWarp = 32;
 GPU_INLINE int lane_id() { return threadIdx.x % kWarp; }
 GPU_INLINE int warp_id() { return threadIdx.x / kWarp; }
 
+// A value that all lanes have, such that the compiler knows it of all that follows from it.
+GPU_INLINE int uniform(int value) {
+#ifdef TESSERA_HIP
+  return __builtin_amdgcn_readfirstlane(value);
+#else
+  return __shfl_sync(0xffffffff, value, 0);
+#endif
+}
+GPU_INLINE int uniform_warp_id() { return uniform(warp_id()); }
+
 template <int kCount>
 struct alignas(kCount >= 4 ? 16 : 4 * kCount) Words {
   uint32_t at[kCount];

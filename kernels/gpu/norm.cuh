@@ -1,10 +1,14 @@
-// One block normalises one row into f16: for the norm's own kernel, or ahead of a product.
+// One block normalises one row into f16: for the norm's own kernel, or ahead of other work.
 #pragma once
 
 #include "kernels/gpu/intrinsics.cuh"
 #include "kernels/gpu/operand.h"
 
 namespace tessera::gpu {
+
+GPU_INLINE float norm_gain(Norm norm, float squares, int cols) {
+  return norm.weight != nullptr ? rsqrtf(squares / cols + norm.eps) : 1;
+}
 
 // Thread t of a block has the float4s t, t + blockDim.x and so on of a row.
 class RowShare {
@@ -23,9 +27,7 @@ class RowShare {
   GPU_INLINE float4 weight(Norm norm, int i) const {
     return norm.weight != nullptr ? read(norm.weight, i) : float4{1, 1, 1, 1};
   }
-  GPU_INLINE float gain(Norm norm, float squares) const {
-    return norm.weight != nullptr ? rsqrtf(squares / cols_ + norm.eps) : 1;
-  }
+  GPU_INLINE float gain(Norm norm, float squares) const { return norm_gain(norm, squares, cols_); }
 
   GPU_INLINE static float squares(float4 v) {
     return v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;

@@ -62,15 +62,6 @@ struct LaneRows {
   }
 };
 
-// warp_id(), such that the compiler knows that what follows from it is the same in every lane.
-GPU_INLINE int uniform_warp_id() {
-#ifdef TESSERA_HIP
-  return __builtin_amdgcn_readfirstlane(warp_id());
-#else
-  return __shfl_sync(0xffffffff, warp_id(), 0);
-#endif
-}
-
 // Columns `first` and `first + 1` of the identity's row `row`.
 GPU_INLINE uint32_t identity_pair(int row, int first) {
   constexpr uint32_t kOne = 0x3c00;

@@ -5,8 +5,8 @@
 
 namespace tessera::gpu {
 
-// The constructor waits for the kernel before and asks for the row. Weights that are asked for
-// between it and finish() do not delay the row. If `source.x` has no data, the input is `x`.
+// The constructor waits for the kernel before and asks for the row. If `source.x` has no data, the
+// input is `x`.
 class StagedRow : RowShare {
  public:
   GPU_INLINE StagedRow(const Normed& source, const HalfRows& x, size_t row)

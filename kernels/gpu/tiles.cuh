@@ -99,7 +99,7 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
     if constexpr (kHasCodebook) planes.expand(segment.type);
   }
 
-  // Enough for affine() and scaled().
+  // Enough for affine() and add_scaled().
   GPU_INLINE void read_scales(const Segment& segment, const uint8_t* strip, int tile, int lane) {
     const uint8_t* start = strip + this->tile_offset(segment, tile);
     const uint8_t* scales = start + code_bytes(segment.type);
@@ -174,12 +174,13 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
     }
   }
 
-  // The product of a group's weights with some values, from that of its raw codes and their total.
-  GPU_INLINE float scaled(int step, int side, float raw, float total) const {
+  // Adds the product of a step's weights with some values, from that of its raw codes and their
+  // total.
+  GPU_INLINE float add_scaled(float sum, int step, int side, float raw, float total) const {
     const Affine a = affine(step, side);
     const float dot = raw * static_cast<float>(1 << (24 - (2 * step + side) * kFieldBits % 8));
-    const float product = __half2float(a.scale) * (kZero != 0 ? dot - kZero * total : dot);
-    return kHasOffset ? product + __half2float(a.offset) * total : product;
+    sum = fmaf(__half2float(a.scale), kZero != 0 ? fmaf(-kZero, total, dot) : dot, sum);
+    return kHasOffset ? fmaf(__half2float(a.offset), total, sum) : sum;
   }
 
   // Two f16 weights: columns 2t and 2t + 1 of the step, plus 8 * `upper`.

@@ -182,7 +182,7 @@ class Layer {
   Precision expect_kernels(Target& target, int rows) const {
     const Promise& promise = target.promise();
     if (is_pairwise(promise, rows)) {
-      const bool mma = promise.set == "hopper" || promise.set == "ampere";
+      const bool mma = (promise.set == "hopper" || promise.set == "ampere") && shape_.used <= 16;
       target.expect_kernels("experts", {mma ? "experts/pairwise-mma" : "experts/pairwise-scalar"});
       return kF16;
     }
@@ -249,9 +249,17 @@ TEST_CASE("experts of published widths match float64" * doctest::test_suite("exp
   Layer({16, 4, 128, 64}, {Q8_0, Q8_0, Q8_0}).check(trials);
   Layer({8, 3, 128, 32}, {F16, F16, F16}).check(trials);
   Layer({512, 10, 64, 32}, {Q4_0, Q4_0, Q4_0}).check(trials);
-  Layer({6, 3, 2048, 768}, {Q4_K, Q4_K, Q6_K}).check(trials, Where::kGpus);
+  Layer({64, 20, 64, 32}, {Q4_0, Q4_0, Q4_0}).check(trials);
+  Layer({24, 8, 2048, 768}, {Q4_K, Q4_K, Q6_K}).check(trials, Where::kGpus);
+  Layer({12, 10, 2560, 640}, {Q2_0, Q2_0, Q2_0}).check(trials, Where::kGpus);
   Layer({6, 3, 2816, 704}, {Q4_K, Q4_K, Q5_1}).check(trials, Where::kGpus);
   Layer({4, 2, 4096, 2048}, {IQ2_XXS, IQ2_XXS, Q2_K}).check(trials, Where::kGpus);
+}
+
+// Each block then has several strips, as it has for one row on a small card.
+TEST_CASE("many pairs stay with the pairwise kernels" * doctest::test_suite("experts")) {
+  Layer({96, 8, 2048, 256}, {Q4_K, Q4_K, Q6_K})
+      .check({{9, Spread::kEven, Write::kAdd, true}}, Where::kGpus);
 }
 
 TEST_CASE("experts may have any share of the rows" * doctest::test_suite("experts")) {

@@ -43,6 +43,14 @@ TEST_CASE("linear: a precise matrix meets f16 activations on a GPU") {
   Product({{Q4_K, 4608}, {Q8_0, 4608}}, 256).precisely().check_normed({1, 200});
 }
 
+TEST_CASE("linear: every type in wide tiles, on GPUs") {
+  for (const TypeTraits& traits : kTensorTypes) {
+    const int cols = traits.block_weights == 256 ? 512 : 320;
+    Product({{traits.type, 1030}}, cols).check({801}, Where::kGpus);
+    Product({{traits.type, 1030}}, cols).precisely().check({801}, Where::kGpus);
+  }
+}
+
 TEST_CASE("linear: every count of tokens") {
   Product({{Q4_K, 150}}, 512).check(kTokenCounts);
   Product({{Q6_K, 129}}, 256).check(kTokenCounts);
@@ -265,6 +273,8 @@ TEST_CASE("linear: full size, on GPUs") {
   Product({{IQ2_XXS, 2048}, {IQ2_XXS, 2048}}, 4096, Op::kGated).check({1, 512}, Where::kGpus);
   Product({{Q8_0, 8192}}, 4096).in_blocks(8).check({1, 8, 300}, Where::kGpus);
   Product({{BF16, 49153}}, 576).check({1, 40}, Where::kGpus);
+  // A warp's run is longer than its ring, and crosses the short slabs that end each strip.
+  Product({{Q4_0, 40001}, {Q8_0, 9000}}, 704, Op::kAdd).check({1}, Where::kGpus);
 }
 
 TEST_SUITE_END();

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "kernels/gpu/intrinsics.cuh"
+#include "kernels/cuda/bulk_copy.cuh"
 #include "kernels/gpu/runtime.h"
 
 namespace tessera::gpu {
@@ -41,57 +41,11 @@ GPU_INLINE uint8_t* aligned_shared() {
   return aligned_shared_memory;
 }
 
-// warp_id(), in a form that the compiler knows to be the same in all lanes.
-GPU_INLINE int uniform_warp_id() { return __shfl_sync(0xffffffff, warp_id(), 0); }
-
-// Lets the copy engine and wgmma see this thread's ordinary writes to shared memory.
-GPU_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
-// A phase ends when all its arrivals, and all the bytes that they announced, have come.
-class Barrier {
- public:
-  GPU_INLINE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
-                 : "memory");
-  }
-
-  GPU_INLINE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  GPU_INLINE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
-                 : "memory");
-  }
-
-  GPU_INLINE void wait(uint32_t parity) {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        "@!done bra again; }" ::"r"(address()),
-        "r"(parity)
-        : "memory");
-  }
-
-  GPU_INLINE uint32_t address() const { return shared_address(&state_); }
-
- private:
-  uint64_t state_;
-};
-
 GPU_INLINE void copy_box(void* shared, const CUtensorMap& map, int row, int col, Barrier& done) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),
       "l"(&map), "r"(col), "r"(row), "r"(done.address())
-      : "memory");
-}
-
-GPU_INLINE void copy_bulk(void* shared, const void* global, int bytes, Barrier& done) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(done.address())
       : "memory");
 }
 
