@@ -72,6 +72,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
 __global__ void __launch_bounds__(kRunWarps* kWarp)
     pairwise_down_kernel(const __grid_constant__ Pairwise p, const __grid_constant__ RunPlan plan) {
   __shared__ float factors[kMostSlots];
+  __shared__ bool is_held[kMostSlots];
   const Segment& segment = p.down;
   const Routes& routes = p.routing.routes;
   const HalfRows& hidden = p.hidden.gated;
@@ -96,7 +97,8 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
   token.copy(hidden.row(pair), hidden.stride, member * kWarp + lane_id(), plan.warps * kWarp);
   SlabRun run(plan, segment, segment.strip(expert * segment.strips() + first_strip),
               held ? strips : 0, team(slot), member);
-  factors[slot] = held ? factor : 0;
+  factors[slot] = factor;
+  is_held[slot] = held;
   __syncthreads();
   start_next_kernel();
   run.multiply(token);
@@ -107,8 +109,9 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
 #pragma unroll 1
   for (int at = threadIdx.x / kMostSlots; at < strips * kStripPairs;
        at += blockDim.x / kMostSlots) {
-    const float weight = own_slot < routes.used ? factors[own_slot] : 0;
-    const float2 total = weight != 0 ? plan.total(team(own_slot), at) : float2{0, 0};
+    const bool counts = own_slot < routes.used && is_held[own_slot];
+    const float weight = counts ? factors[own_slot] : 0;
+    const float2 total = counts ? plan.total(team(own_slot), at) : float2{0, 0};
     const float2 sum{warp_reduce<kMostSlots>(weight * total.x, Sum{}),
                      warp_reduce<kMostSlots>(weight * total.y, Sum{})};
     if (own_slot == 0) results.finish(at, sum);
@@ -117,15 +120,17 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
 
 // So that one row's blocks cover the card once, and more rows' are short enough to share it evenly.
 int block_strips(const Queue& queue, int strips, int products, int rows) {
-  const int blocks = queue.multiprocessors * (rows == 1 ? 1 : std::min(rows, 6));
-  return std::min(ceil_div(strips, std::max(blocks / (products * rows), 1)), 32);
+  constexpr int kMostWaves = 6, kShortStrips = 32;
+  const int blocks = queue.multiprocessors * std::min(rows, kMostWaves);
+  const int each = ceil_div(strips, std::max(blocks / (products * rows), 1));
+  return rows == 1 ? each : std::min(each, kShortStrips);
 }
 
 }  // namespace
 
 void mix_pairwise_mma(Queue& queue, const Pairwise& p) {
   const Routes& routes = p.routing.routes;
-  // A lone row's block has a multiprocessor to itself. Two of the others hide each other's start.
+  // A lone row's block has a multiprocessor to itself. Hopper has room for two of the others.
   const bool lone = routes.rows == 1;
   const int warps = lone ? kRunWarps : kRunWarps / 2;
   const int most_bytes = queue.shared_bytes - kStaticBytes;

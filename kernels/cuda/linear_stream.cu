@@ -98,19 +98,38 @@ int strips_within(int bytes, const Segment& segment) {
   return std::max(bytes / segment.strip_bytes, 1);
 }
 
-// The fewest bytes of weights for each block that leave no more blocks than multiprocessors.
-int block_bytes(const Queue& queue, const Product& product) {
+// The fewest bytes of weights for each block that leave no more than `most_blocks`.
+int bytes_for_blocks(const Product& product, int most_blocks) {
   const auto too_few = [&](int bytes) {
     int blocks = 0;
     for (const Segment& segment : product.segments)
       blocks +=
           segment.blocks * ceil_div(strips_of(segment, product.out), strips_within(bytes, segment));
-    return blocks > queue.multiprocessors;
+    return blocks > most_blocks;
   };
   int enough = 0;
   for (int step = 1 << 26; step > 0; step /= 2)
     if (too_few(enough + step - 1)) enough += step;
   return enough;
+}
+
+int block_strips(const Segment& segment, const Output& out, int bytes) {
+  return std::min(strips_within(bytes, segment), strips_of(segment, out));
+}
+
+int most_block_strips(const Product& product, int bytes) {
+  int most = 0;
+  for (const Segment& segment : product.segments)
+    most = std::max(most, block_strips(segment, product.out, bytes));
+  return most;
+}
+
+// Blocks cover the card once or, if they would then be too long, a whole number of times.
+int block_bytes(const Queue& queue, const Product& product) {
+  for (int waves = 1;; ++waves) {
+    const int bytes = bytes_for_blocks(product, waves * queue.multiprocessors);
+    if (most_block_strips(product, bytes) <= kMostStrips) return bytes;
+  }
 }
 
 }  // namespace
@@ -119,19 +138,13 @@ bool try_linear_stream(Queue& queue, const Product& product) {
   if (product.x.rows > 1) return false;
   const int most_bytes = queue.shared_bytes - kStaticBytes;
   const int budget = block_bytes(queue, product);
-  const auto block_strips = [&](const Segment& segment) {
-    return std::min({strips_within(budget, segment), strips_of(segment, product.out), kMostStrips});
-  };
-  int most_strips = 0;
-  for (const Segment& segment : product.segments)
-    most_strips = std::max(most_strips, block_strips(segment));
 
   Problem p{.x = product.x, .out = product.out, .source = product.source};
   const bool large = budget > kLargeShareBytes;
   // A router may follow, which runs slower if it starts while attention still does.
   p.starts_next_late = !large && product.out.mode == Output::Mode::kAdd;
   p.results_offset = StagedToken::bytes(product.segments.front().col_tiles * kTileCols);
-  p.team_offset = p.results_offset + ResultRows::bytes(most_strips);
+  p.team_offset = p.results_offset + ResultRows::bytes(most_block_strips(product, budget));
   const int warps = large ? kLargeWarps : kSmallWarps;
   int blocks = 0;
   int shared_bytes = exclusive_bytes(queue);
@@ -139,8 +152,8 @@ bool try_linear_stream(Queue& queue, const Product& product) {
     if (i > 0) p.first_blocks[i - 1] = blocks;
     if (i >= product.segments.size()) continue;
     const Segment& segment = product.segments[i];
-    const RunPlan plan =
-        RunPlan::of(queue, segment, block_strips(segment), warps, most_bytes - p.team_offset);
+    const RunPlan plan = RunPlan::of(queue, segment, block_strips(segment, product.out, budget),
+                                     warps, most_bytes - p.team_offset);
     if (plan.warps == 0) return false;
     p.parts[i] = {segment, plan, blocks, strips_of(segment, product.out)};
     shared_bytes = std::max(shared_bytes, p.team_offset + plan.team_bytes());

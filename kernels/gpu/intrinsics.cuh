@@ -24,6 +24,7 @@ GPU_INLINE int lane_id() { return threadIdx.x % kWarp; }
 GPU_INLINE int warp_id() { return threadIdx.x / kWarp; }
 
 // A value that all lanes have, such that the compiler knows it of all that follows from it.
+// Not for portable kernels: on a 64-lane card it is the first warp's for both.
 GPU_INLINE int uniform(int value) {
 #ifdef TESSERA_HIP
   return __builtin_amdgcn_readfirstlane(value);

@@ -16,8 +16,20 @@ Grid row_blocks(int rows, int cols) {
 
 __global__ void __launch_bounds__(kMaxThreads) normalise_kernel(Normed x, HalfRows out) {
   start_next_kernel();
-  const float unit = normalise_row(x, blockIdx.x, true, out.row(blockIdx.x), out.stride);
-  if (threadIdx.x == 0) out.units[blockIdx.x] = unit;
+  const size_t row = blockIdx.x;
+  RowNorm norm(x.norm, x.x.cols);
+  float* values = x.x.data + row * x.x.cols;
+  float unit;
+  if (x.from.branch.data == nullptr) {
+    await_inputs();
+    unit = norm.apply(values, out.row(row), out.stride);
+  } else {
+    RowSum sum(x.from);
+    await_inputs();
+    sum.add(row, values);
+    unit = norm.apply(sum, out.row(row), out.stride);
+  }
+  if (threadIdx.x == 0) out.units[row] = unit;
 }
 
 __global__ void __launch_bounds__(kMaxThreads) add_normed_kernel(Residual residual, Tensor out) {

@@ -61,7 +61,7 @@ class RowSum : public RowShare {
     for (int i = 0; i < kHeld; ++i) held_[i] = weight(sum.norm, i);
   }
 
-  // Also writes the row to `out`, unless that is null.
+  // Also writes the row to `out`.
   GPU_INLINE void add(size_t row, float* out) {
     stream_ = sum_.stream.data + row * sum_.stream.cols;
     branch_ = sum_.branch.data + row * sum_.stream.cols;
@@ -78,7 +78,6 @@ class RowSum : public RowShare {
     gain_ = gain(sum_.norm, block_sums<RowSum>(total, 0).x);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) held_[i] = joined(streams[i], held_[i]);
-    if (out == nullptr) return;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
       if (inside(i)) store(out + column(i), held_[i]);
@@ -165,20 +164,5 @@ class RowNorm : public RowShare {
   Norm norm_;
   float4 held_[kHeld];
 };
-
-// Waits for the kernel before, normalises one row of `x` and returns its unit. If several blocks
-// do the same row, only one of them `keeps` what was still to come of x.x.
-GPU_INLINE float normalise_row(const Normed& x, size_t row, bool keeps, uint16_t* out, int stride) {
-  RowNorm norm(x.norm, x.x.cols);
-  float* values = x.x.data + row * x.x.cols;
-  if (x.from.branch.data == nullptr) {
-    await_inputs();
-    return norm.apply(values, out, stride);
-  }
-  RowSum sum(x.from);
-  await_inputs();
-  sum.add(row, keeps ? values : nullptr);
-  return norm.apply(sum, out, stride);
-}
 
 }  // namespace tessera::gpu

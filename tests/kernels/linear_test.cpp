@@ -273,6 +273,8 @@ TEST_CASE("linear: full size, on GPUs") {
   Product({{IQ2_XXS, 2048}, {IQ2_XXS, 2048}}, 4096, Op::kGated).check({1, 512}, Where::kGpus);
   Product({{Q8_0, 8192}}, 4096).in_blocks(8).check({1, 8, 300}, Where::kGpus);
   Product({{BF16, 49153}}, 576).check({1, 40}, Where::kGpus);
+  // More strips than one block on each of 132 multiprocessors may have.
+  Product({{Q4_0, 300000}}, 64).check({1}, Where::kGpus);
   // A warp's run is longer than its ring, and crosses the short slabs that end each strip.
   Product({{Q4_0, 40001}, {Q8_0, 9000}}, 704, Op::kAdd).check({1}, Where::kGpus);
 }
