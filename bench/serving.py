@@ -65,7 +65,9 @@ def stop(server: subprocess.Popen[bytes]) -> None:
 
 
 @contextlib.contextmanager
-def serving(command: str, model: Path, port: int, log: Path, timeout: float) -> Iterator[None]:
+def serving(
+    command: str, model: Path, port: int, log: Path, timeout: float
+) -> Iterator[subprocess.Popen[bytes]]:
     words = [
         word.replace("{model}", str(model)).replace("{port}", str(port))
         for word in shlex.split(command)
@@ -74,8 +76,11 @@ def serving(command: str, model: Path, port: int, log: Path, timeout: float) -> 
         server = subprocess.Popen(
             words, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
+    # The server has a session of its own, and would outlive a script that SIGTERM simply ended.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         wait_until_healthy(server, port, timeout)
-        yield
+        yield server
     finally:
         stop(server)
+        signal.signal(signal.SIGTERM, previous)

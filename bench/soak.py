@@ -14,6 +14,7 @@ import itertools
 import math
 import random
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -26,7 +27,7 @@ import numpy as np
 if not __package__:
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from bench.serving import ServerError, free_port, request, stop, wait_until_healthy
+from bench.serving import ServerError, free_port, request, serving
 from bench.soak_clients import PATIENCE, STALL_SECONDS, Clients, Unsound, expect
 from bench.synth import build_model, write_gguf
 
@@ -136,19 +137,14 @@ def main() -> int:
         if model is None:
             model = Path(folder, "tiny-llama.gguf")
             write_gguf(build_model("tiny-llama", None), 1, model)
-        command = [options.tessera.resolve(), "serve", "-m", model, "--port", str(port)]
-        with log.open("wb") as output:
-            server = subprocess.Popen(
-                [*command, *SMALL_POOL, *options.flags], stderr=output, start_new_session=True
-            )
+        command = [str(options.tessera.resolve()), "serve", "-m", "{model}", "--port", "{port}"]
+        command += [*SMALL_POOL, *options.flags]
         try:
-            wait_until_healthy(server, port, PATIENCE)
-            soak(server, port, options)
+            with serving(shlex.join(command), model, port, log, PATIENCE) as server:
+                soak(server, port, options)
         except (Unsound, ServerError, OSError) as error:
             print(*log.read_text().splitlines()[-20:], f"soak: {error}", sep="\n", file=sys.stderr)
             return 1
-        finally:
-            stop(server)
     print("The server stayed sound.")
     return 0
 

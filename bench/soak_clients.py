@@ -58,9 +58,10 @@ def expect(condition: bool, message: str) -> None:
         raise Unsound(message)
 
 
-def wire(path: str, body: Json) -> bytes:
+def wire(path: str, body: Json, connection: str = "keep-alive") -> bytes:
     data = json.dumps(body).encode()
-    return f"POST {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+    headers = f"Connection: {connection}\r\nContent-Length: {len(data)}\r\n"
+    return f"POST {path} HTTP/1.1\r\n{headers}\r\n".encode() + data
 
 
 def texts(value: object) -> Iterator[str]:
@@ -175,7 +176,9 @@ class Clients:
         """Within the request, straight after it or within the reply; some with a reset."""
         path, body = self._generation(dice, 200)
         moment = dice.choice(["request", "queue", "reply"])
-        sent = wire(path, body | ({"stream": True} if moment == "reply" else {}))
+        # A short reply may end before the reads do, which must not then wait for another.
+        streamed = wire(path, body | {"stream": True}, "close")
+        sent = streamed if moment == "reply" else wire(path, body)
         with self._connect(
             sent[: dice.randrange(len(sent))] if moment == "request" else sent
         ) as sock:

@@ -105,10 +105,12 @@ std::optional<std::chrono::seconds> client_timeout(const ServeOptions& options) 
   return std::chrono::seconds(options.timeout_seconds);
 }
 
-// Left alone, glibc raises these limits after a large request, and then each of its many arenas
-// keeps tens of megabytes for good.
-void return_large_blocks() {
+// Left alone, glibc has eight arenas for each core, and every one keeps what its busiest thread
+// needed. After a large request it raises the other two limits, and that is tens of megabytes.
+void limit_spare_memory() {
+  constexpr int kArenas = 8;
   constexpr int kLargeBytes = 256 << 10;
+  mallopt(M_ARENA_MAX, kArenas);
   mallopt(M_MMAP_THRESHOLD, kLargeBytes);
   mallopt(M_TRIM_THRESHOLD, 2 * kLargeBytes);
 }
@@ -140,7 +142,7 @@ void serve(ServeOptions options) {
   // Listening comes first: a busy port is found at once, and /health can say "loading".
   HttpServer http(options.host, options.port, service, client_timeout(options));
   backend.emplace(options.model.open(), options);
-  return_large_blocks();
+  limit_spare_memory();
 
   for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);
   if (is_exposed(http.address(), options.api_keys))

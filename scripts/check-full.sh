@@ -8,7 +8,8 @@ python=$1
 
 scripts/setup.sh browser || true  # Without it, these tests say that they are skipped.
 "$python" -m pytest --tessera="$BUILD/tessera" tests/server/test_page.py
-"$python" -m bench.soak --tessera "$BUILD/tessera" -- --device cpu
+# With as many of glibc's arenas as 16 cores would have.
+MALLOC_ARENA_MAX=128 "$python" -m bench.soak --tessera "$BUILD/tessera" -- --device cpu
 TEST_KERNELS=ON scripts/build.sh linearity
 "$BUILD/tests/linearity"
 
