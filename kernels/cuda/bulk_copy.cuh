@@ -1,11 +1,11 @@
-// Copies into shared memory that the copy engine makes alone.
+// Barriers in shared memory, and the copies that the copy engine makes alone.
 #pragma once
 
 #include "kernels/gpu/intrinsics.cuh"
 
 namespace tessera::gpu {
 
-// Whether the code that is being compiled may use any of this.
+// Whether the code that is being compiled may use the copy engine.
 #if __CUDA_ARCH__ == 900
 constexpr bool kHasBulkCopies = true;
 #else
@@ -33,10 +33,21 @@ class Barrier {
                  : "memory");
   }
 
+  // Arrives once this thread's copy_async()s so far have landed.
+  GPU_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   GPU_INLINE void wait(uint32_t parity) {
     asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        "@!done bra again; }" ::"r"(address()),
+        "{ .reg .pred done; again: "
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait"
+#else
+        "mbarrier.test_wait"
+#endif
+        ".parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(address()),
         "r"(parity)
         : "memory");
   }

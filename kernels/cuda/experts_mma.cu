@@ -32,7 +32,9 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
   const bool chooses = (warp + 1) * kWarp == blockDim.x;
   const bool routed = p.routing.logits == nullptr;
 
-  start_next_kernel();
+  // Given routes may lead to another device. The next kernel would then take the idle blocks'
+  // places, and keep out all other work on the card.
+  if (!routed) start_next_kernel();
   const StagedToken token(dynamic_shared());
   const bool normed = p.source.x.data != nullptr;
   if (normed)
@@ -58,6 +60,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
     scale = normed ? token.scale(p.source) : TokenScale{1, p.x.units[row]};
   }
   run.multiply(token);
+  start_next_kernel();
   __syncthreads();
 
 #pragma unroll 1

@@ -1,225 +1,276 @@
-// The product for 1 to 32 tokens: weights are dequantised in registers, into mma.sync's A operand.
+// The product for 2 to 32 tokens: weights are dequantised in registers, into mma.sync's A operand.
 //
-// Work      One block for each kStrips strips, of any of the matrix's segments. Weights and
-//           activations stream through a ring in shared memory; the warps share each stage's
-//           columns, and their sums are added in a fixed order. The ring fills with weights while
-//           the kernel before still runs.
-// Numerics  f16 weights and activations, f32 sums.
+// Work      One block on each multiprocessor has an equal share of the strips, so it reads the
+//           tokens once. Producer warps pass ranges of columns through a ring: some the weights,
+//           from before the kernel has its input, and the others the tokens. Each strip has a
+//           *team* of warps, which deal out its tiles.
+//           The grid's y is the block of a diagonal matrix.
+// Numerics  f16 weights and activations, f32 sums, added in a fixed order.
 // Roofline  Bound by memory. At 3 TB/s a Q4_K tile arrives every 44 cycles of a multiprocessor,
-//           which can issue 176 instructions in that time; a tile takes about half of them.
+//           and takes about 30 to dequantise. With two strips in a block, 16 tokens are twice the
+//           weights' bytes, and then L2 is the limit.
 #include <algorithm>
 
+#include "kernels/cuda/block_shares.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/mma.cuh"
+#include "kernels/cuda/ring.cuh"
 #include "kernels/gpu/epilogue.cuh"
 #include "kernels/gpu/tiles.cuh"
 
 namespace tessera::gpu {
 namespace {
 
-constexpr int kMaxStages = 4;
+constexpr int kStages = 3;  // More would only delay the input, which queues behind them.
+constexpr int kProducers = 4;
+constexpr int kConsumers = 24;
+constexpr int kThreads = (kProducers + kConsumers) * kWarp;
+constexpr int kLargestTeam = 8;  // Unless a block has one strip. Larger ones take long to add up.
+constexpr int kWarpTiles = 2;    // Of each stage, if there is room.
+constexpr int kTileRowBytes = 2 * kTileCols;  // Of one token.
+constexpr int kPassBytes = kWarp * kChunkBytes;
 
-struct Skinny {
+// A stage has the strips' weights, and then the tokens.
+struct Stage {
+  int tiles;  // Whole slabs.
+  int strip_bytes;
+  int token_bytes;
+  int bytes;
+};
+
+struct Part {
+  Segment segment;
+  Stage stage;
+  int team_warps;
+  int strips;      // For a block.
+  int all_strips;  // For each y of the grid.
+  int first_block;
+};
+
+struct Problem {
+  int first_blocks[kLaunchSegments - 1];  // Of the later parts.
+  bool in_bulk;                           // Whether the copy engine fills the ring.
+  Part parts[kLaunchSegments];
   HalfRows x;
   Output out;
-  Segment segments[kLaunchSegments];
-  int end_block[kLaunchSegments];
-  int stages[kLaunchSegments];
 };
 
-template <int kTokens_, int kStrips_, int kWarps_, int kWarpTiles_>
-struct Shape {
-  static constexpr int kTokenTiles = kTokens_ / 8;
-  static constexpr int kStrips = kStrips_;
-  static constexpr int kWarps = kWarps_;
-  static constexpr int kWarpTiles = kWarpTiles_;  // Of each strip, in one stage.
-  static constexpr int kThreads = kWarps * kWarp;
-  static constexpr int kStageTiles = kWarps * kWarpTiles;
-  static constexpr int kTokenChunks = kStageTiles * kTileCols / 8;
-  static constexpr int kTokenBytes = (kTokenChunks + 1) * kChunkBytes;  // Odd, to spread banks.
-  static constexpr int kSumsBytes = kThreads * kStrips * kTokenTiles * sizeof(float4);
+// One producer's strips or tokens. Each stage takes the next `piece` bytes of every row.
+struct Rows {
+  const uint8_t* from;
+  int count, length, piece;
+  int from_stride, to_stride;
 
-  template <class Tile>
-  static constexpr int strip_bytes(const Segment& segment) {
-    return Tile::strip_bytes(segment, kStageTiles);
+  GPU_INLINE void copy_in_bulk(uint8_t* to, int bytes, Barrier& full) const {
+    if (lane_id() == 0) full.arrive_expecting(count * bytes);
+    __syncwarp();
+    if (lane_id() < count)
+      copy_bulk(to + lane_id() * to_stride, from + lane_id() * from_stride, bytes, full);
   }
 
-  template <class Tile>
-  static constexpr int stage_bytes(const Segment& segment, int tokens) {
-    return kStrips * strip_bytes<Tile>(segment) + tokens * kTokenBytes;
-  }
-};
-
-template <class S>
-using LaneSums = float[S::kStrips][S::kTokenTiles][4];
-
-template <class S, class Tile>
-class Streamer {
- public:
-  GPU_INLINE Streamer(const HalfRows& x, const Segment& segment, int first_strip)
-      : x_(x),
-        segment_(segment),
-        weights_(segment.strip(first_strip)),
-        values_(x.values + segment.input_tile(first_strip / (kPanelRows / kTileRows)) * kTileCols) {
-  }
-
-  GPU_INLINE void run(int stages, LaneSums<S>& sums) const {
-    const int rounds = ceil_div(segment_.col_tiles, S::kStageTiles);
-    for (int round = 0; round < stages; ++round) copy_weights(round, round);
-    start_next_kernel();
-    await_inputs();
-    for (int round = 0; round < stages; ++round) copy_tokens(round, round);
-
-    int previous = 0;
-    for (int round = 0, slot = 0; round < rounds; ++round) {
-      stages == 2 ? await_copies<0>() : stages == 3 ? await_copies<1>() : await_copies<2>();
-      __syncthreads();
-      if (round > 0) {
-        if (round - 1 + stages < rounds) copy_weights(round - 1 + stages, previous);
-        copy_tokens(round - 1 + stages, previous);
+  // Both are unrolled, since a copy holds on to its address register for a long time.
+  GPU_INLINE void copy_long(uint8_t* to, int bytes) const {
+    constexpr int kRunBytes = 5 * kPassBytes;
+#pragma unroll 1
+    for (int row = 0; row < count; ++row) {
+#pragma unroll 1
+      for (int own = lane_id() * kChunkBytes; own < bytes; own += kRunBytes) {
+#pragma unroll
+        for (int at = 0; at < kRunBytes; at += kPassBytes)
+          if (at < bytes - own)
+            copy_async(to + (row * to_stride + own) + at, from + (row * from_stride + own) + at);
       }
-      multiply(round, slot, sums);
-      previous = slot;
-      slot = slot + 1 == stages ? 0 : slot + 1;
     }
+  }
+  GPU_INLINE void copy_short(uint8_t* to, int bytes) const {
+#pragma unroll 1
+    for (int own = lane_id() * kChunkBytes; own < bytes; own += kPassBytes) {
+#pragma unroll 4
+      for (int row = 0; row < count; ++row)
+        copy_async(to + (row * to_stride + own), from + (row * from_stride + own));
+    }
+  }
+};
+
+template <int kOctets>
+class Block {
+  using Sums = float[kOctets][4];
+
+ public:
+  GPU_INLINE Block(const Problem& p, Ring<kStages>& ring)
+      : p_(p),
+        ring_(ring),
+        part_(p.parts[(blockIdx.x >= p.first_blocks[0]) + (blockIdx.x >= p.first_blocks[1])]),
+        segment_(part_.segment),
+        stage_(part_.stage) {
+    const int skipped = (blockIdx.x - part_.first_block) * part_.strips;
+    strips_ = min(part_.all_strips - skipped, part_.strips);
+    first_strip_ = blockIdx.y * part_.all_strips + skipped;
+  }
+
+  GPU_INLINE void run() const {
+    const int consumers = strips_ * part_.team_warps;
+    ring_.init(consumers, kProducers * (in_bulk() ? 1 : kWarp));
+    __syncthreads();
+    start_next_kernel();
+
+    const int consumer = uniform_warp_id() - kProducers;
+    Sums sums = {};
+    if (consumer < 0)
+      produce(consumer + kProducers);
+    else if (consumer < consumers)
+      with_tile(segment_.layout, [&](auto tag) GPU_INLINE_LAMBDA {
+        consume<typename decltype(tag)::Type>(consumer, sums);
+      });
+    await_inputs();
+    finish(consumer, sums);
   }
 
  private:
-  static constexpr int kMostBytes = S::kStageTiles / Tile::kSlabTiles * Tile::kMostSlabBytes;
+  GPU_INLINE bool in_bulk() const { return kHasBulkCopies && p_.in_bulk; }
+  GPU_INLINE uint8_t* memory(Cursor at) const { return dynamic_shared() + at.slot * stage_.bytes; }
+  GPU_INLINE int tokens_offset() const { return part_.strips * stage_.strip_bytes; }
 
-  // Of one strip, in one stage.
-  GPU_INLINE int strip_bytes() const { return S::template strip_bytes<Tile>(segment_); }
-  GPU_INLINE uint8_t* stage(int slot) const {
-    return dynamic_shared() + slot * S::template stage_bytes<Tile>(segment_, x_.rows);
-  }
-  GPU_INLINE uint8_t* tokens(int slot) const { return stage(slot) + S::kStrips * strip_bytes(); }
-
-  GPU_INLINE void copy_weights(int round, int slot) const {
-    const int own = threadIdx.x * kChunkBytes;
-    const int left = min(segment_.strip_bytes - round * strip_bytes(), strip_bytes()) - own;
-#pragma unroll
-    for (int strip = 0; strip < S::kStrips; ++strip) {
-      const uint8_t* from = weights_ + (strip * segment_.strip_bytes + round * strip_bytes() + own);
-      uint8_t* to = stage(slot) + strip * strip_bytes() + own;
-#pragma unroll
-      for (int offset = 0; offset < kMostBytes; offset += S::kThreads * kChunkBytes)
-        if (offset < left) copy_async(to + offset, from + offset);
-    }
+  GPU_INLINE Rows all_rows(bool tokens) const {
+    if (!tokens)
+      return {segment_.strip(first_strip_), strips_,
+              segment_.strip_bytes,         stage_.strip_bytes,
+              segment_.strip_bytes,         stage_.strip_bytes};
+    const int first_tile = segment_.first_tile + blockIdx.y * segment_.col_tiles;
+    return {reinterpret_cast<const uint8_t*>(p_.x.values + first_tile * kTileCols),
+            p_.x.rows,
+            segment_.col_tiles * kTileRowBytes,
+            stage_.tiles * kTileRowBytes,
+            2 * p_.x.stride,
+            stage_.token_bytes};
   }
 
-  // Closes the round's group of copies.
-  GPU_INLINE void copy_tokens(int round, int slot) const {
-    const int chunk = threadIdx.x % S::kTokenChunks;
-    const int col = (round * S::kTokenChunks + chunk) * 8;
-    if (col < segment_.col_tiles * kTileCols) {
-#pragma unroll(S::kTokenTiles == 1 ? 1 : 4)
-      for (int token = threadIdx.x / S::kTokenChunks; token < x_.rows;
-           token += S::kThreads / S::kTokenChunks)
-        copy_async(tokens(slot) + token * S::kTokenBytes + chunk * kChunkBytes,
-                   values_ + (token * x_.stride + col));
-    }
-    commit_copies();
-  }
+  // Half of the producers take turns at the strips, and half at the tokens.
+  GPU_INLINE void produce(int producer) const {
+    constexpr int kTurns = kProducers / 2;
+    const bool tokens = producer >= kTurns;
+    const int turn = producer % kTurns;
+    Rows rows = all_rows(tokens);
+    const int offset = (tokens ? tokens_offset() : 0) + turn * rows.to_stride;
+    rows.from += turn * rows.from_stride;
+    rows.count = ceil_div(rows.count - turn, kTurns);
+    rows.from_stride *= kTurns;
+    rows.to_stride *= kTurns;
+    if (tokens) await_inputs();
 
-  GPU_INLINE void multiply(int round, int slot, LaneSums<S>& sums) const {
-#pragma unroll
-    for (int n = 0; n < S::kWarpTiles; ++n) {
-      const int index = warp_id() * S::kWarpTiles + n;
-      if (round * S::kStageTiles + index >= segment_.col_tiles) break;
-      Tile tiles[S::kStrips];
-#pragma unroll
-      for (int i = 0; i < S::kStrips; ++i)
-        tiles[i].read(segment_, stage(slot) + i * strip_bytes(), index, lane_id());
-#pragma unroll
-      for (int step = 0; step < kTileSteps; step += 2) {
-        uint4 b[S::kTokenTiles];
-#pragma unroll
-        for (int j = 0; j < S::kTokenTiles; ++j) {
-          const int token = min(8 * j + lane_id() % 8, x_.rows - 1);
-          b[j] = load_matrices(tokens(slot) + token * S::kTokenBytes +
-                               (8 * index + 2 * step + lane_id() / 8) * kChunkBytes);
-        }
-#pragma unroll
-        for (int i = 0; i < S::kStrips; ++i) {
-          const auto first = bits_as<uint4>(weight_fragment(tiles[i], step, segment_));
-          const auto second = bits_as<uint4>(weight_fragment(tiles[i], step + 1, segment_));
-#pragma unroll
-          for (int j = 0; j < S::kTokenTiles; ++j) mma_m16n8k16(sums[i][j], first, b[j].x, b[j].y);
-#pragma unroll
-          for (int j = 0; j < S::kTokenTiles; ++j) mma_m16n8k16(sums[i][j], second, b[j].z, b[j].w);
-        }
+    Cursor at;
+#pragma unroll 1
+    for (int left = rows.length; left > 0; left -= rows.piece, rows.from += rows.piece) {
+      const int bytes = min(left, rows.piece);
+      Barrier& full = ring_.acquire(at);
+      uint8_t* to = memory(at) + offset;
+      if (in_bulk()) {
+        rows.copy_in_bulk(to, bytes, full);
+      } else {
+        tokens ? rows.copy_short(to, bytes) : rows.copy_long(to, bytes);
+        full.arrive_after_copies();
       }
+      at.advance(kStages);
     }
   }
 
-  const HalfRows& x_;
+  template <class Tile>
+  GPU_INLINE void consume(int consumer, Sums& sums) const {
+    const int strip_offset = consumer / part_.team_warps * stage_.strip_bytes;
+    const int member = consumer % part_.team_warps;
+    int own_tokens[kOctets];
+#pragma unroll
+    for (int j = 0; j < kOctets; ++j)
+      own_tokens[j] = tokens_offset() + lane_id() / 8 * kChunkBytes +
+                      min(8 * j + lane_id() % 8, p_.x.rows - 1) * stage_.token_bytes;
+
+    Cursor at;
+#pragma unroll 1
+    for (int left = segment_.col_tiles; left > 0; left -= stage_.tiles, at.advance(kStages)) {
+      ring_.await(at);
+#pragma unroll 1
+      for (int index = member; index < min(left, stage_.tiles); index += part_.team_warps) {
+        Tile tile;
+        tile.read(segment_, memory(at) + strip_offset, index, lane_id());
+        multiply(tile, memory(at) + index * kTileRowBytes, own_tokens, sums);
+      }
+      __syncwarp();
+      ring_.release_by_warp(at.slot);
+    }
+  }
+
+  template <class Tile>
+  GPU_INLINE void multiply(const Tile& tile, const uint8_t* columns,
+                           const int (&own_tokens)[kOctets], Sums& sums) const {
+#pragma unroll
+    for (int step = 0; step < kTileSteps; step += 2) {
+      uint4 b[kOctets];
+#pragma unroll
+      for (int j = 0; j < kOctets; ++j)
+        b[j] = load_matrices(columns + own_tokens[j] + 2 * step * kChunkBytes);
+      const auto first = bits_as<uint4>(weight_fragment(tile, step, segment_));
+      const auto second = bits_as<uint4>(weight_fragment(tile, step + 1, segment_));
+#pragma unroll
+      for (int j = 0; j < kOctets; ++j) mma_m16n8k16(sums[j], first, b[j].x, b[j].y);
+#pragma unroll
+      for (int j = 0; j < kOctets; ++j) mma_m16n8k16(sums[j], second, b[j].z, b[j].w);
+    }
+  }
+
+  // Adds up each team's sums, through the ring's memory. A warp takes an octet of a strip.
+  GPU_INLINE void finish(int consumer, const Sums& sums) const {
+    const auto share = [](int owner, int octet) -> float4& {
+      return reinterpret_cast<float4*>(
+          dynamic_shared())[(owner * kOctets + octet) * kWarp + lane_id()];
+    };
+    __syncthreads();
+    if (consumer >= 0) {
+#pragma unroll
+      for (int j = 0; j < kOctets; ++j) share(consumer, j) = bits_as<float4>(sums[j]);
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int item = warp_id(); item < strips_ * kOctets; item += kThreads / kWarp) {
+      const int strip = item / kOctets, octet = item % kOctets;
+      float2 totals[2] = {};
+#pragma unroll 4
+      for (int member = 0; member < part_.team_warps; ++member) {
+        const float4 own = share(strip * part_.team_warps + member, octet);
+        totals[0] = {totals[0].x + own.x, totals[0].y + own.z};
+        totals[1] = {totals[1].x + own.y, totals[1].y + own.w};
+      }
+      const Place origin{8 * octet + lane_id() % 4 * 2,
+                         (first_strip_ + strip) * kTileRows + lane_id() / 4 * 2};
+      emit(p_.x, segment_, p_.out, totals, origin, [](int i) { return Place{i, 0}; });
+    }
+  }
+
+  const Problem& p_;
+  Ring<kStages>& ring_;
+  const Part& part_;
   const Segment& segment_;
-  const uint8_t* weights_;
-  const uint16_t* values_;
+  const Stage& stage_;
+  int first_strip_, strips_;
 };
 
-template <class S>
-GPU_INLINE void finish(const Skinny& job, const Segment& segment, int first_strip,
-                       const LaneSums<S>& sums) {
-  constexpr int kItems = S::kStrips * S::kTokenTiles * kWarp;
-  auto* shares = reinterpret_cast<float4*>(dynamic_shared());
-  __syncthreads();
-#pragma unroll
-  for (int n = 0; n < S::kStrips * S::kTokenTiles; ++n)
-    shares[warp_id() * kItems + n * kWarp + lane_id()] =
-        bits_as<float4>(sums[n / S::kTokenTiles][n % S::kTokenTiles]);
-  __syncthreads();
-  for (int item = threadIdx.x; item < kItems; item += S::kThreads) {
-    float2 totals[2] = {};
-#pragma unroll
-    for (int warp = 0; warp < S::kWarps; ++warp) {
-      const float4 share = shares[warp * kItems + item];
-      totals[0] = {totals[0].x + share.x, totals[0].y + share.z};
-      totals[1] = {totals[1].x + share.y, totals[1].y + share.w};
-    }
-    const int token = item / kWarp % S::kTokenTiles * 8 + lane_id() % 4 * 2;
-    const int row = (first_strip + item / kWarp / S::kTokenTiles) * kTileRows + lane_id() / 4 * 2;
-    emit(job.x, segment, job.out, totals, {token, row}, [](int i) { return Place{i, 0}; });
-  }
+template <int kOctets>
+__global__ void __launch_bounds__(kThreads) skinny_kernel(const __grid_constant__ Problem p) {
+  __shared__ Ring<kStages> ring;
+  Block<kOctets>(p, ring).run();
 }
 
-template <class S, int kBlocks>
-__global__ void __launch_bounds__(S::kThreads, kBlocks)
-    skinny_kernel(const __grid_constant__ Skinny job) {
-  const int block = blockIdx.x;
-  const int part = (block >= job.end_block[0]) + (block >= job.end_block[1]);
-  const Segment& segment = job.segments[part];
-  const int first_strip = (block - (part > 0 ? job.end_block[part - 1] : 0)) * S::kStrips;
-  LaneSums<S> sums = {};
-  with_tile(segment.layout, [&](auto tag) {
-    Streamer<S, typename decltype(tag)::Type>(job.x, segment, first_strip)
-        .run(job.stages[part], sums);
+// Of at least `tiles`.
+Stage stage_of(const Segment& segment, int tiles, int strips, int tokens) {
+  return with_tile(segment.layout, [&](auto tag) {
+    using Tile = typename decltype(tag)::Type;
+    Stage stage{round_up(tiles, Tile::kSlabTiles)};
+    stage.strip_bytes = Tile::strip_bytes(segment, stage.tiles);
+    // One chunk more would spread the banks best, but two let copies write whole sectors.
+    stage.token_bytes = stage.tiles * kTileRowBytes + (tokens <= 16 ? 2 : 1) * kChunkBytes;
+    stage.bytes =
+        round_up(strips * stage.strip_bytes + tokens * stage.token_bytes, kSharedLineBytes);
+    return stage;
   });
-  finish<S>(job, segment, first_strip, sums);
-}
-
-// `budget` is the shared memory to aim for; a block takes more only to have two stages.
-template <class S, int kBlocks>
-void launch(Queue& queue, const Product& product, int budget) {
-  const std::span<const Segment> segments = product.segments;
-  Skinny job{.x = product.x, .out = product.out};
-  int blocks = 0;
-  int shared_bytes = S::kSumsBytes;
-  for (size_t part = 0; part < kLaunchSegments; ++part) {
-    if (part < segments.size()) {
-      const int stage_bytes = with_tile(segments[part].layout, [&](auto tag) {
-        return S::template stage_bytes<typename decltype(tag)::Type>(segments[part],
-                                                                     product.x.rows);
-      });
-      job.segments[part] = segments[part];
-      job.stages[part] =
-          std::clamp(std::min(budget, queue.shared_bytes) / stage_bytes, 2, kMaxStages);
-      shared_bytes = std::max(shared_bytes, job.stages[part] * stage_bytes);
-      blocks += segments[part].strips() / S::kStrips;
-    }
-    job.end_block[part] = blocks;
-  }
-  queue.launch(skinny_kernel<S, kBlocks>, {dim3(blocks), S::kThreads, shared_bytes}, job);
 }
 
 }  // namespace
@@ -228,12 +279,37 @@ void linear_skinny(Queue& queue, const Product& product) {
   if (try_linear_stream(queue, product)) return;
   queue.note("linear/skinny");
   normalise_source(queue, product);
-  if (product.x.rows <= 8)
-    launch<Shape<8, 1, 8, 2>, 4>(queue, product, 55 << 10);
-  else if (product.x.rows <= 16)
-    launch<Shape<16, 2, 8, 1>, 2>(queue, product, 110 << 10);
-  else
-    launch<Shape<32, 2, 4, 1>, 3>(queue, product, 74 << 10);
+  const int tokens = product.x.rows;
+  const auto fits = [&](const Segment& segment, int tiles, int strips) {
+    return kStages * stage_of(segment, tiles, strips, tokens).bytes <=
+           queue.shared_bytes - kStaticBytes;
+  };
+  int most_strips = kConsumers;
+  for (const Segment& segment : product.segments)
+    while (!fits(segment, 1, most_strips)) --most_strips;
+  const BlockShares shares(queue, product, most_strips);
+
+  Problem p{.in_bulk = queue.overlap, .x = product.x, .out = product.out};
+  int blocks = 0;
+  int shared_bytes = exclusive_bytes(queue);  // Also enough for the sums.
+  for (size_t i = 0; i < kLaunchSegments; ++i) {
+    if (i > 0) p.first_blocks[i - 1] = blocks;
+    if (i >= product.segments.size()) continue;
+    const Segment& segment = product.segments[i];
+    const int strips = shares.strips(segment);
+    const int warps = strips == 1 ? 2 * kLargestTeam : std::min(kConsumers / strips, kLargestTeam);
+    int tiles = std::min(warps * kWarpTiles, segment.col_tiles);
+    while (!fits(segment, tiles, strips)) --tiles;
+    const Stage stage = stage_of(segment, tiles, strips, tokens);
+    const int team_warps = ceil_div(stage.tiles, ceil_div(stage.tiles, warps));
+    p.parts[i] = {segment, stage, team_warps, strips, shares.all_strips(segment), blocks};
+    shared_bytes = std::max(shared_bytes, kStages * stage.bytes);
+    blocks += ceil_div(shares.all_strips(segment), strips);
+  }
+  const auto kernel = tokens <= 8    ? skinny_kernel<1>
+                      : tokens <= 16 ? skinny_kernel<2>
+                                     : skinny_kernel<4>;
+  queue.launch(kernel, {dim3(blocks, product.segments.front().blocks), kThreads, shared_bytes}, p);
 }
 
 }  // namespace tessera::gpu

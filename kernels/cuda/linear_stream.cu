@@ -9,6 +9,7 @@
 //           multiprocessor, which takes about two thirds of them to multiply it.
 #include <algorithm>
 
+#include "kernels/cuda/block_shares.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/result_rows.cuh"
 #include "kernels/cuda/slab_runs.cuh"
@@ -18,6 +19,7 @@ namespace tessera::gpu {
 namespace {
 
 // With a small share of the weights, a block leaves half of the registers to the kernels around it.
+// Without the copy engine, more warps are no faster anyway.
 constexpr int kLargeShareBytes = 128 << 10;
 constexpr int kSmallWarps = 16, kLargeWarps = 24;
 constexpr int kMostStrips = 128;  // In a block. The sums of more would crowd out the rings.
@@ -88,74 +90,30 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
   }
 }
 
-// A gated product also writes the zeros that pad its result.
-int strips_of(const Segment& segment, const Output& out) {
-  const bool padded = out.mode == Output::Mode::kGated;
-  return (padded ? segment.strips() : ceil_div(segment.rows, kTileRows)) / segment.blocks;
-}
-
-int strips_within(int bytes, const Segment& segment) {
-  return std::max(bytes / segment.strip_bytes, 1);
-}
-
-// The fewest bytes of weights for each block that leave no more than `most_blocks`.
-int bytes_for_blocks(const Product& product, int most_blocks) {
-  const auto too_few = [&](int bytes) {
-    int blocks = 0;
-    for (const Segment& segment : product.segments)
-      blocks +=
-          segment.blocks * ceil_div(strips_of(segment, product.out), strips_within(bytes, segment));
-    return blocks > most_blocks;
-  };
-  int enough = 0;
-  for (int step = 1 << 26; step > 0; step /= 2)
-    if (too_few(enough + step - 1)) enough += step;
-  return enough;
-}
-
-int block_strips(const Segment& segment, const Output& out, int bytes) {
-  return std::min(strips_within(bytes, segment), strips_of(segment, out));
-}
-
-int most_block_strips(const Product& product, int bytes) {
-  int most = 0;
-  for (const Segment& segment : product.segments)
-    most = std::max(most, block_strips(segment, product.out, bytes));
-  return most;
-}
-
-// Blocks cover the card once or, if they would then be too long, a whole number of times.
-int block_bytes(const Queue& queue, const Product& product) {
-  for (int waves = 1;; ++waves) {
-    const int bytes = bytes_for_blocks(product, waves * queue.multiprocessors);
-    if (most_block_strips(product, bytes) <= kMostStrips) return bytes;
-  }
-}
-
 }  // namespace
 
 bool try_linear_stream(Queue& queue, const Product& product) {
   if (product.x.rows > 1) return false;
   const int most_bytes = queue.shared_bytes - kStaticBytes;
-  const int budget = block_bytes(queue, product);
+  const BlockShares shares(queue, product, kMostStrips);
 
   Problem p{.x = product.x, .out = product.out, .source = product.source};
-  const bool large = budget > kLargeShareBytes;
+  const bool large = shares.bytes() > kLargeShareBytes;
   // A router may follow, which runs slower if it starts while attention still does.
   p.starts_next_late = !large && product.out.mode == Output::Mode::kAdd;
   p.results_offset = StagedToken::bytes(product.segments.front().col_tiles * kTileCols);
-  p.team_offset = p.results_offset + ResultRows::bytes(most_block_strips(product, budget));
-  const int warps = large ? kLargeWarps : kSmallWarps;
+  p.team_offset = p.results_offset + ResultRows::bytes(shares.most_strips());
+  const int warps = large && queue.overlap ? kLargeWarps : kSmallWarps;
   int blocks = 0;
   int shared_bytes = exclusive_bytes(queue);
   for (size_t i = 0; i < kLaunchSegments; ++i) {
     if (i > 0) p.first_blocks[i - 1] = blocks;
     if (i >= product.segments.size()) continue;
     const Segment& segment = product.segments[i];
-    const RunPlan plan = RunPlan::of(queue, segment, block_strips(segment, product.out, budget),
-                                     warps, most_bytes - p.team_offset);
+    const RunPlan plan =
+        RunPlan::of(queue, segment, shares.strips(segment), warps, most_bytes - p.team_offset);
     if (plan.warps == 0) return false;
-    p.parts[i] = {segment, plan, blocks, strips_of(segment, product.out)};
+    p.parts[i] = {segment, plan, blocks, shares.all_strips(segment)};
     shared_bytes = std::max(shared_bytes, p.team_offset + plan.team_bytes());
     blocks += ceil_div(p.parts[i].strips, plan.strips);
   }

@@ -9,7 +9,9 @@ namespace tessera::gpu {
 // Their old values arrive in shared memory while the block multiplies.
 class ResultRows {
  public:
-  static constexpr int bytes(int strips) { return strips * kTileRows * sizeof(float); }
+  static constexpr int bytes(int strips) {
+    return round_up<int>(strips * kTileRows * sizeof(float), kSharedLineBytes);
+  }
 
   // After await_inputs().
   GPU_INLINE ResultRows(float* rows, int count, bool adds, uint8_t* memory)

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/block_shares.h"
 #include "kernels/cuda/bulk_copy.cuh"
 #include "kernels/cuda/raw_sums.cuh"
 #include "kernels/cuda/staged_token.cuh"
@@ -16,12 +17,6 @@ namespace tessera::gpu {
 inline constexpr int kRunWarps = 32;  // The most in a block.
 inline constexpr int kRingSlabs = 2;  // More would only delay the token, which queues behind them.
 inline constexpr int kStripPairs = kTileRows / 2;
-
-inline constexpr int kStaticBytes = 2 << 10;  // Of shared memory, with the system's own.
-
-// Shared memory that keeps a second block of the kernel off a multiprocessor. Blocks that start
-// early go wherever there is room, and two on one would leave another idle.
-inline int exclusive_bytes(const Queue& queue) { return queue.shared_bytes / 2 + 1024; }
 
 // For numbers below 2^20. A true division takes some twenty instructions.
 struct Divisor {
@@ -55,14 +50,17 @@ struct RunPlan {
     for (; warps > 0; --warps) {
       plan.run_slabs = Divisor::of(ceil_div(slabs, warps));
       plan.warps = ceil_div(slabs, plan.run_slabs.value);
-      plan.ring_bytes = std::min(kRingSlabs, plan.run_slabs.value) * plan.slab_bytes;
+      const int held_bytes = std::min(kRingSlabs, plan.run_slabs.value) * plan.slab_bytes;
+      plan.ring_bytes = round_up(held_bytes + kSharedLineBytes - kChunkBytes, kSharedLineBytes);
       if (plan.team_bytes() <= room) return plan;
     }
     return {};
   }
 
   // A team's shared memory: its partial sums, then its rings.
-  constexpr int sums_bytes() const { return (warps + strips) * kStripPairs * sizeof(float2); }
+  constexpr int sums_bytes() const {
+    return round_up<int>((warps + strips) * kStripPairs * sizeof(float2), kSharedLineBytes);
+  }
   constexpr int team_bytes() const { return sums_bytes() + warps * ring_bytes; }
 
   // Of a pair of rows, counted through the team's strips, after a barrier. In a fixed order.
@@ -94,7 +92,9 @@ class SlabRun {
     count_ = uniform(min(strips * plan.strip_slabs.value - first, plan.run_slabs.value));
     slab_ = next_slab_ = first - strip * plan.strip_slabs.value;
     next_ = weights + (strip * segment.strip_bytes + slab_ * plan.slab_bytes);
-    ring_ = team + (plan.sums_bytes() + member * plan.ring_bytes);
+    // It starts as far into a line as its source does.
+    const int skew = reinterpret_cast<uintptr_t>(next_) % kSharedLineBytes;
+    ring_ = team + (plan.sums_bytes() + member * plan.ring_bytes + skew);
     // No two warps have the same sum of `member` and strip.
     sums_ = reinterpret_cast<float2*>(team) + (member + strip) * kStripPairs;
     if (in_bulk()) {

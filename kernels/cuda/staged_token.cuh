@@ -26,7 +26,9 @@ class StagedToken {
   };
 
  public:
-  static constexpr int bytes(int cols) { return ceil_div(cols, kWindowCols) * sizeof(Window); }
+  static constexpr int bytes(int cols) {
+    return round_up<int>(ceil_div(cols, kWindowCols) * sizeof(Window), kSharedLineBytes);
+  }
 
   GPU_INLINE explicit StagedToken(uint8_t* memory) : windows_(reinterpret_cast<Window*>(memory)) {}
 

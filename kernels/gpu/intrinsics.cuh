@@ -71,8 +71,11 @@ GPU_INLINE __half2 minus(__half2 pair, float value) {
   return __hsub2(pair, __float2half2_rn(value));
 }
 
+// Asynchronous copies are slower where source and target lie differently in such lines.
+inline constexpr int kSharedLineBytes = 128;
+
 GPU_INLINE uint8_t* dynamic_shared() {
-  extern __shared__ uint4 dynamic_shared_memory[];
+  extern __shared__ __align__(kSharedLineBytes) uint4 dynamic_shared_memory[];
   return reinterpret_cast<uint8_t*>(dynamic_shared_memory);
 }
 

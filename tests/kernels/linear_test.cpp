@@ -51,6 +51,15 @@ TEST_CASE("linear: every type in wide tiles, on GPUs") {
   }
 }
 
+TEST_CASE("linear: few tokens with several strips in a block, on GPUs") {
+  for (const TypeTraits& traits : kTensorTypes)
+    Product({{traits.type, 6400}}, 768).check({2, 16, 32}, Where::kGpus);
+  Product({{Q4_K, 4096}, {Q8_0, 1000}, {Q6_K, 1030}}, 1280).check({5, 9, 31}, Where::kGpus);
+  Product({{F16, 30'000}, {F16, 30'000}}, 96, Op::kGated).check({8, 17}, Where::kGpus);
+  Product({{Q8_0, 8192}}, 512, Op::kAdd).in_blocks(8).check({3, 12, 32}, Where::kGpus);
+  Product({{Q5_0, 40}}, 16'416).check({2, 16, 32}, Where::kGpus);  // Round the ring several times.
+}
+
 TEST_CASE("linear: every count of tokens") {
   Product({{Q4_K, 150}}, 512).check(kTokenCounts);
   Product({{Q6_K, 129}}, 256).check(kTokenCounts);

@@ -51,12 +51,6 @@ struct Shared {
 GPU_INLINE Shared& shared() { return *reinterpret_cast<Shared*>(aligned_shared()); }
 GPU_INLINE int group_thread() { return threadIdx.x % kWarpgroup; }
 
-// Counts as this thread's arrival once its copy_async() calls so far have landed.
-GPU_INLINE void arrive_after_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address())
-               : "memory");
-}
-
 template <bool kPaged>
 struct Job {
   static constexpr int kBlocks = kPaged ? 2 : 1;
@@ -147,7 +141,7 @@ GPU_INLINE void produce_queries(const Attention& a) {
         copy_async(shared().queries.at(row, lane_id() % 8) + first / 8 * Stage::kPanelBytes,
                    from + 8 * (first + lane_id() % 8));
     }
-    arrive_after_copies(shared().queries_full);
+    shared().queries_full.arrive_after_copies();
   });
   await_copies<0>();
 }
@@ -220,7 +214,7 @@ GPU_INLINE void produce_lists(const Attention& a) {
           copy_async(to, from, first + key < job.listed);
           copy_async(to + Stage::kPanelBytes, from + kPanelCols, first + key < job.listed);
         }
-        arrive_after_copies(shared().full[kScorer][at.slot]);
+        shared().full[kScorer][at.slot].arrive_after_copies();
       }
     }
   });

@@ -77,12 +77,6 @@ class Shared {
   uint8_t* const start_;
 };
 
-// Counts as one arrival, once all of this thread's copy_async() have landed.
-GPU_INLINE void arrive_after_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address())
-               : "memory");
-}
-
 // Calls visit(bundle, first strip). Rounds go forwards and backwards over the blocks, which evens
 // out the bundles' falling widths.
 template <class Visit>
@@ -158,7 +152,7 @@ class Producer {
           copy_async(to + (box * kTokens + i * kPassTokens) * kPanelRowBytes, from + chunks[i],
                      present);
     }
-    arrive_after_copies(full);
+    full.arrive_after_copies();
     tokens_.advance(p_.token_stages);
   }
 
