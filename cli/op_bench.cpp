@@ -54,7 +54,7 @@ void OpBench::report_on(Device& device, const std::string& name, Work work, size
     for (size_t call = 0; call < calls; ++call) op(call % copies);
   };
   std::array<std::unique_ptr<Event>, 6> marks;
-  for (auto& mark : marks) mark = device.create_event();
+  for (auto& mark : marks) mark = device.create_event(Timing::kOn);
   ++replay_key_;
   for (auto& mark : marks) {
     replayed ? device.replay(replay_key_, ops) : ops();

@@ -22,10 +22,14 @@ class BlockOps;
 class CompressorOps;
 class DeltaOps;
 class ExpertOps;
+class Port;
 class StreamOps;
 
 // Memory that frees itself, aligned to 256 bytes. It must not outlive its device.
 using Buffer = std::shared_ptr<void>;
+
+// On a GPU, work that follows a timed event waits longer.
+enum class Timing : uint8_t { kOff, kOn };
 
 // A point in a device's queue.
 class Event {
@@ -35,7 +39,7 @@ class Event {
   virtual void record() = 0;
   virtual bool done() const = 0;
   virtual void wait() const = 0;
-  virtual double seconds_since(const Event& earlier) const = 0;  // Both must be done.
+  virtual double seconds_since(const Event& earlier) const = 0;  // Both timed and done.
 };
 
 struct DeviceOptions {
@@ -79,7 +83,8 @@ class Device {
 
   virtual Buffer allocate(size_t bytes) = 0;
   virtual Buffer allocate_host(size_t bytes) = 0;  // For download() to write to.
-  virtual std::unique_ptr<Event> create_event() = 0;
+  virtual std::unique_ptr<Event> create_event(Timing timing) = 0;
+  virtual std::unique_ptr<Port> open_port() = 0;
   // Throws if the device has no attention for this shape.
   virtual std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) = 0;
   // Stacks the parts' rows; their types may differ. The parts are not needed afterwards.
@@ -103,6 +108,9 @@ class Device {
   // Runs `ops`, or a recording of an earlier call with the same key. Calls that share a key must
   // enqueue the same ops with the same arguments, on batches of one-token spans, and copy nothing.
   virtual void replay(uint64_t key, const std::function<void()>& ops) = 0;
+  // Calls `work`. A recording keeps it, and calls it at this point of every replay, so it may copy
+  // and use ports. What it refers to must last.
+  virtual void unrecorded(const std::function<void()>& work) { work(); }
 
   // Runs `ops` as one entry of a breakdown by time, if the device keeps one.
   virtual void named(const char* /*name*/, const std::function<void()>& ops) { ops(); }
@@ -121,7 +129,7 @@ class Device {
   // out[r] = x[rows[r]]
   virtual void gather_rows(Tensor x, const int32_t* rows, Tensor out) = 0;
   virtual void rms_norm(Tensor x, Norm norm, Operand out) = 0;
-  virtual void add_normed(const Residual& sum, Tensor out) = 0;  // `out` is neither of its inputs.
+  virtual void add_normed(const Residual& sum, Tensor out) = 0;  // `out` may be the branch.
   virtual void activate(Tensor gate, Slice up, Activation activation, Operand out) = 0;
   // x *= sigmoid(gates), which have a column for each of x's, or one for all.
   virtual void gate(Operand x, Slice gates) = 0;

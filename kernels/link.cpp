@@ -3,45 +3,22 @@
 #include <stdexcept>
 
 namespace tessera {
-namespace {
 
-// The CPU works within its calls, so its thread does the waiting.
-class HostPort final : public Port {
- public:
-  explicit HostPort(Device& device) : device_(device) {}
-
-  void await(const Event& event) override {
-    if (!event.done()) event.wait();
-  }
-  void fetch(void* to, const void* from, size_t bytes) override { device_.upload(to, from, bytes); }
-  bool connect(const Port& /*peer*/) override { return false; }
-  void push(const Port& /*peer*/, void* /*to*/, const void* /*from*/, size_t /*bytes*/) override {
-    throw std::logic_error("the CPU has no peers");
-  }
-
- private:
-  Device& device_;
-};
-
-}  // namespace
-
-std::unique_ptr<Port> open_port(Device& device) {
-  if (auto* owner = dynamic_cast<PortOwner*>(&device)) return owner->make_port();
-  std::unique_ptr<Port> port = gpu::open_port(device);
-  return port ? std::move(port) : std::make_unique<HostPort>(device);
-}
-
-Link::Link(Device& from, Device& to, Options options)
-    : from_(from),
-      to_(to),
-      sender_(open_port(from)),
-      receiver_(open_port(to)),
+Link::Link(Device& from, Device& to, const Options& options)
+    : to_(to),
+      sender_(from.open_port()),
+      receiver_(to.open_port()),
       direct_(!options.staged && sender_->connect(*receiver_)),
-      bytes_(options.bytes) {
+      bytes_(options.bytes),
+      paced_by_caller_(options.inbox != nullptr) {
   Device& pinning = from.info().name == "cpu" ? to : from;
+  const auto memory = [&] {
+    if (!direct_) return pinning.allocate_host(bytes_);
+    return options.inbox ? options.inbox : to.allocate(bytes_);
+  };
   for (int i = 0; i < options.messages; ++i)
-    mailboxes_.push_back({direct_ ? to.allocate(bytes_) : pinning.allocate_host(bytes_),
-                          from.create_event(), to.create_event()});
+    mailboxes_.push_back(
+        {memory(), from.create_event(Timing::kOff), to.create_event(Timing::kOff)});
 }
 
 template <class Ready>
@@ -66,10 +43,10 @@ void Link::advance(uint64_t& count) {
 void Link::send(std::span<const Piece> pieces) {
   const Mailbox& box =
       await_turn(sent_, pieces, [&] { return sent_ - received_ < mailboxes_.size(); });
-  if (sent_ >= mailboxes_.size()) sender_->await(*box.emptied);
+  if (!paced_by_caller_ && sent_ >= mailboxes_.size()) sender_->await(*box.emptied);
   auto* next = static_cast<std::byte*>(box.memory.get());
   for (const auto [data, bytes] : pieces) {
-    direct_ ? sender_->push(*receiver_, next, data, bytes) : from_.download(next, data, bytes);
+    direct_ ? sender_->push(*receiver_, next, data, bytes) : sender_->deposit(next, data, bytes);
     next += bytes;
   }
   box.filled->record();
@@ -81,10 +58,10 @@ void Link::receive(std::span<const Piece> pieces) {
   receiver_->await(*box.filled);
   const auto* next = static_cast<const std::byte*>(box.memory.get());
   for (const auto [data, bytes] : pieces) {
-    direct_ ? to_.copy(data, next, bytes) : receiver_->fetch(data, next, bytes);
+    if (data != next) direct_ ? to_.copy(data, next, bytes) : receiver_->fetch(data, next, bytes);
     next += bytes;
   }
-  box.emptied->record();
+  if (!paced_by_caller_) box.emptied->record();
   advance(received_);
 }
 

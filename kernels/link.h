@@ -28,9 +28,13 @@ class Link {
     size_t bytes = 0;     // The most in a message.
     int messages = 1;     // The most that are sent and not yet received.
     bool staged = false;  // Go through the host's memory even between peers.
+    // Optional: where every message is received, which saves a copy and an event. The caller then
+    // sees to it that the receiver is done with one message before the sender's device has the
+    // next.
+    Buffer inbox;
   };
 
-  Link(Device& from, Device& to, Options options);
+  Link(Device& from, Device& to, const Options& options);
 
   bool is_direct() const { return direct_; }
 
@@ -50,11 +54,11 @@ class Link {
   Mailbox& await_turn(const uint64_t& count, std::span<const Piece> pieces, Ready ready);
   void advance(uint64_t& count);
 
-  Device& from_;
   Device& to_;
   std::unique_ptr<Port> sender_, receiver_;
   bool direct_;
   size_t bytes_;
+  bool paced_by_caller_;
   std::vector<Mailbox> mailboxes_;  // A ring.
 
   std::mutex mutex_;  // Guards this paragraph.

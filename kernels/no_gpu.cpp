@@ -1,6 +1,5 @@
 // Stands in for the back end in a build that has none.
 #include "kernels/gpu/backend.h"
-#include "kernels/port.h"
 
 namespace tessera::gpu {
 
@@ -9,6 +8,5 @@ Census census() { return {0, "this build has no GPU back end"}; }
 std::vector<std::string> kernel_sets(int /*index*/) { return {}; }
 size_t loaded_bytes(const HostMatrix& shape, int count) { return shape.bytes() * count; }
 std::unique_ptr<Device> open_device(int /*index*/, const DeviceOptions& /*options*/) { return {}; }
-std::unique_ptr<Port> open_port(Device& /*device*/) { return {}; }
 
 }  // namespace tessera::gpu

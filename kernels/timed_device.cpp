@@ -7,6 +7,8 @@
 #include <map>
 #include <utility>
 
+#include "kernels/port.h"
+
 namespace tessera {
 namespace {
 
@@ -33,7 +35,10 @@ class Timer final : public TimedDevice {
 
   Buffer allocate(size_t bytes) override { return device_->allocate(bytes); }
   Buffer allocate_host(size_t bytes) override { return device_->allocate_host(bytes); }
-  std::unique_ptr<Event> create_event() override { return device_->create_event(); }
+  std::unique_ptr<Event> create_event(Timing timing) override {
+    return device_->create_event(timing);
+  }
+  std::unique_ptr<Port> open_port() override { return device_->open_port(); }
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
     return device_->create_batch(shape, limits);
   }
@@ -160,7 +165,7 @@ class Timer final : public TimedDevice {
       return bracket;
     }
     if (!running_.empty() && running_.front().after->done()) return retire_oldest();
-    return {device_->create_event(), device_->create_event()};
+    return {device_->create_event(Timing::kOn), device_->create_event(Timing::kOn)};
   }
 
   Bracket retire_oldest() {

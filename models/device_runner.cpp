@@ -43,7 +43,7 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
   for (const auto& device : devices_) device->reserve(limits_.step_tokens);
   for (const auto& device : devices_) {
     device->synchronize();
-    Origin& origin = origins_.emplace_back(Origin{device->create_event()});
+    Origin& origin = origins_.emplace_back(Origin{device->create_event(Timing::kOn)});
     origin.event->record();
     origin.event->wait();
     origin.seconds = seconds_now();
@@ -76,6 +76,7 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
   samplers_ = std::make_unique<SlotSamplers>(last, limits_.slots, limits_.vocab);
   samples_ = last.allocate(sizeof(SampleResult) * rows);
   last.zero(samples_.get(), sizeof(SampleResult) * rows);
+  to_host_ = last.open_port();
   sampled_by_.resize(limits_.slots);
   if (placement.splits_experts())
     remote_experts_ = std::make_unique<RemoteExperts>(first, *devices_.back(), *threads_,
@@ -102,13 +103,14 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
         .remote_experts = remote_experts_.get()};
     stages_.push_back(std::make_unique<Stage>(*devices_[i], *family_, setup));
   }
+  const Timing timing = options.time_stages ? Timing::kOn : Timing::kOff;
   flights_.resize(flights);
   for (Flight& flight : flights_) {
     flight.samples = last.allocate_host(sizeof(SampleResult) * rows);
     for (const auto& stage : stages_)
       flight.legs.push_back(
-          {.began = options.time_stages ? stage->device().create_event() : nullptr,
-           .ended = stage->device().create_event()});
+          {.began = options.time_stages ? stage->device().create_event(timing) : nullptr,
+           .ended = stage->device().create_event(timing)});
   }
 }
 
@@ -306,8 +308,7 @@ void DeviceRunner::end_last_stage(Flight& flight) {
   if (back_) back_->send({&tokens, 1});
   const std::vector<Choice>& choices = flight.rows.choices;
   if (!std::ranges::all_of(choices, is_parked))
-    stages_.back()->device().download(flight.samples.get(), samples_.get(),
-                                      sizeof(SampleResult) * choices.size());
+    to_host_->deposit(flight.samples.get(), samples_.get(), sizeof(SampleResult) * choices.size());
   flight.legs.back().ended->record();
 }
 

@@ -95,6 +95,7 @@ class DeviceRunner final : public Runner {
   std::unique_ptr<SlotSamplers> samplers_;
   std::vector<SampleRow> sampling_;
   Buffer samples_;
+  std::unique_ptr<Port> to_host_;
   // With two stages. After every step, the tokens that all slots last chose go back to the first.
   std::unique_ptr<Link> onward_, back_;
   Buffer returned_tokens_;

@@ -1,6 +1,7 @@
 #include "models/host_rows.h"
 
 #include <algorithm>
+#include <ranges>
 #include <stdexcept>
 
 #include "kernels/cpu/host.h"
@@ -17,20 +18,26 @@ size_t token_bytes(const HostTable& table) { return sizeof(float) * table.gather
 
 HostRows::HostRows(Device& device, const std::vector<Target>& targets, const Token* chosen,
                    BatchLimits most, int pages, int threads)
-    : device_(device),
-      port_(gpu::open_port(device)),
+    : port_(device.open_port()),
       chosen_(chosen),
       chosen_bytes_(sizeof(Token) * most.spans),
       chosen_on_host_(device.allocate_host(chosen_bytes_)),
-      downloaded_(device.create_event()),
-      fetched_(device.create_event()),
+      downloaded_(device.create_event(Timing::kOff)),
+      fetched_(device.create_event(Timing::kOff)),
       tokens_(static_cast<size_t>(pages) * kPageTokens),
       pool_(std::min(kMostThreads, threads > 0 ? threads : cpu::Host().cores())) {
   for (const Target& target : targets)
     feeds_.push_back({target, device.allocate_host(token_bytes(*target.table) * most.rows)});
+  fetched_->record();
 }
 
-void HostRows::deliver(const StepRows& step) {
+int HostRows::first_layer() const {
+  return std::ranges::min(
+      feeds_ | std::views::transform([](const Feed& feed) { return feed.target.table->layer(); }));
+}
+
+void HostRows::request(const StepRows& step) {
+  step_ = &step;
   known_.clear();
   pending_.clear();
   int row = 0;
@@ -40,24 +47,23 @@ void HostRows::deliver(const StepRows& step) {
       (step.tokens[row] < 0 ? pending_ : known_).push_back({&span, row, position});
     }
   }
-  if (!pending_.empty()) {
-    device_.download(chosen_on_host_.get(), chosen_, chosen_bytes_);
-    downloaded_->record();
-  }
-  if (port_) fetched_->wait();
+  if (pending_.empty()) return;
+  port_->deposit(chosen_on_host_.get(), chosen_, chosen_bytes_);
+  downloaded_->record();
+}
+
+void HostRows::deliver() {
+  fetched_->wait();
   gather(known_);
   if (!pending_.empty()) downloaded_->wait();
   for (const Place& place : pending_)
     token_at(*place.span, place.position) =
-        static_cast<const Token*>(chosen_on_host_.get())[~step.tokens[place.row]];
+        static_cast<const Token*>(chosen_on_host_.get())[~step_->tokens[place.row]];
   gather(pending_);
 
   // An upload of this size would wait for the step before.
-  for (const auto& [target, staging] : feeds_) {
-    const size_t bytes = token_bytes(*target.table) * row;
-    port_ ? port_->fetch(target.rows, staging.get(), bytes)
-          : device_.upload(target.rows, staging.get(), bytes);
-  }
+  for (const auto& [target, staging] : feeds_)
+    port_->fetch(target.rows, staging.get(), token_bytes(*target.table) * step_->tokens.size());
   fetched_->record();
 }
 

@@ -27,9 +27,12 @@ class HostRows {
   HostRows(Device& device, const std::vector<Target>& targets, const Token* chosen,
            BatchLimits most, int pages, int threads);
 
-  // If a token is still on the device, this waits for all that is in the queue. The rows of the
-  // other tokens are gathered before that.
-  void deliver(const StepRows& step);
+  // Before a step's layers. It must last until deliver().
+  void request(const StepRows& step);
+  // Before the first layer that has a table, so that the device has those before it to work on. If
+  // a token was still on the device, this waits for all that the queue held at request().
+  void deliver();
+  int first_layer() const;
 
  private:
   struct Feed {
@@ -48,14 +51,14 @@ class HostRows {
   void gather(std::span<const Place> places);
   void find_rows(const HostTable& table, std::span<const Place> places);
 
-  Device& device_;
-  std::unique_ptr<Port> port_;  // Null unless the device is a GPU.
+  std::unique_ptr<Port> port_;
   std::vector<Feed> feeds_;
   const Token* chosen_;
   size_t chosen_bytes_;
   Buffer chosen_on_host_;
   std::unique_ptr<Event> downloaded_, fetched_;
   std::vector<Token> tokens_;  // [page, kPageTokens]
+  const StepRows* step_ = nullptr;
   std::vector<Place> known_, pending_;
   std::vector<int64_t> rows_;
   cpu::ThreadPool pool_;

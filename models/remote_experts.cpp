@@ -34,15 +34,16 @@ RemoteExperts::RemoteExperts(Device& first, Device& second, DeviceThreads& threa
     : first_(first),
       second_(second),
       threads_(threads),
-      there_(first, second, {.bytes = message_bytes(most, rows), .staged = staged}),
-      back_(second, first, {.bytes = row_bytes(most, rows), .staged = staged}),
       outgoing_(first.allocate(message_bytes(most, rows))),
-      own_sum_(first.allocate(row_bytes(most, rows))),
       incoming_(second.allocate(message_bytes(most, rows))),
-      operand_(second.allocate(second.operand_bytes(rows, most.width))) {}
+      operand_(second.allocate(second.operand_bytes(rows, most.width))),
+      there_(first, second,
+             {.bytes = message_bytes(most, rows), .staged = staged, .inbox = incoming_}),
+      back_(second, first, {.bytes = row_bytes(most, rows), .staged = staged, .inbox = outgoing_}) {
+}
 
 size_t RemoteExperts::bytes(const ExpertShape& most, int rows) {
-  return 3 * message_bytes(most, rows);
+  return 2 * message_bytes(most, rows);
 }
 
 void RemoteExperts::close() {
@@ -56,31 +57,32 @@ void RemoteExperts::route_and_mix(const Normed& for_router, const Router& router
   first_.experts().route(for_router, router, message.routes);
   if (x.x.data != nullptr) first_.normalise(x);
   first_.from_operand(x.room, message.values);
+  first_.unrecorded([=, this, &experts] { mix_on_both(x.room, experts, out, write); });
+  first_.add_normed({message.values, out}, out);
+}
+
+void RemoteExperts::mix_on_both(Operand x, const ExpertWeight& experts, Tensor out, Write write) {
+  const Message message(outgoing_, experts.loaded->shape(), out.rows);
   there_.send({&message.question, 1});
 
   // Once a GPU has its work, this thread is free for the other device. That saves waking another.
   const auto there = [this, &experts, rows = out.rows] { mix_there(*experts.remote, rows); };
   const bool busy_here = !is_gpu(first_.info());
   if (busy_here) threads_.post(1, there);
-  const Tensor own{static_cast<float*>(own_sum_.get()), out.rows, out.cols};
-  if (write == Write::kAdd)
-    first_.copy(own.data, out.data, message.answer.bytes);
-  else
-    first_.zero(own.data, message.answer.bytes);
   if (experts.loaded->bytes() > 0)
-    first_.experts().mix({.room = x.room}, *experts.loaded, message.routes, own, Write::kAdd);
+    first_.experts().mix({.room = x}, *experts.loaded, message.routes, out, write);
+  else if (write == Write::kStore)
+    first_.zero(out.data, message.answer.bytes);
   if (!busy_here) there();
 
   back_.receive({&message.answer, 1});
-  first_.add_normed({own, message.values}, out);
 }
 
 void RemoteExperts::mix_there(const Experts& experts, int rows) {
   const Message message(incoming_, experts.shape(), rows);
-  const Operand x{operand_.get(), rows, message.values.cols};
+  const Normed x{.x = message.values, .room = {operand_.get(), rows, message.values.cols}};
   there_.receive({&message.question, 1});
-  second_.to_operand(message.values, x);
-  second_.experts().mix({.room = x}, experts, message.routes, message.values, Write::kStore);
+  second_.experts().mix(x, experts, message.routes, message.values, Write::kStore);
   back_.send({&message.answer, 1});
 }
 

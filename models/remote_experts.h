@@ -27,14 +27,15 @@ class RemoteExperts {
   void close();  // As Link::close().
 
  private:
+  void mix_on_both(Operand x, const ExpertWeight& experts, Tensor out, Write write);
   void mix_there(const Experts& experts, int rows);
 
   Device& first_;
   Device& second_;
   DeviceThreads& threads_;
-  Link there_, back_;
-  Buffer outgoing_, own_sum_;  // On the first device.
+  Buffer outgoing_;            // On the first device.
   Buffer incoming_, operand_;  // On the second.
+  Link there_, back_;          // Strictly in turn.
 };
 
 }  // namespace tessera

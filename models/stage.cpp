@@ -69,10 +69,9 @@ const SampleRow* Stage::upload(std::span<const SampleRow> sampling) {
 }
 
 void Stage::run(const StepRows& rows, const LogitsSink& sink) {
-  if (host_rows_) host_rows_->deliver(rows);
+  if (host_rows_) host_rows_->request(rows);
   Step step(device_, shape_, workspace_, batches_, *cache_, inputs_);
-  // A recording cannot wait for another device.
-  if (rows.only_decodes && setup_.remote_experts == nullptr) {
+  if (rows.only_decodes) {
     run_decoders(step, sink);
   } else {
     const Tensor x = run_layers(step);
@@ -101,6 +100,8 @@ Tensor Stage::run_layers(Step& step) const {
   const auto [first, end] = setup_.layers;
   Tensor x = first == 0 ? family_.embed(step) : step.new_residual(shape_.residual_width);
   for (int layer = first; layer < end; ++layer) {
+    if (host_rows_ && layer == host_rows_->first_layer())
+      device_.unrecorded([this] { host_rows_->deliver(); });
     step.enter_layer(layer);
     x = family_.layer(step, layer, x);
     if (!step.output_is_needed()) return {};

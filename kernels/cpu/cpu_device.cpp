@@ -20,6 +20,7 @@
 #include "kernels/cpu/rotary.h"
 #include "kernels/cpu/sampler.h"
 #include "kernels/cpu/streams.h"
+#include "kernels/port.h"
 
 namespace tessera::cpu {
 namespace {
@@ -44,6 +45,27 @@ class ClockEvent final : public Event {
  private:
   int64_t* waits_;
   std::chrono::steady_clock::time_point time_;
+};
+
+// The CPU works within its calls, so its thread does the waiting.
+class CpuPort final : public Port {
+ public:
+  explicit CpuPort(Device& device) : device_(device) {}
+
+  void await(const Event& event) override {
+    if (!event.done()) event.wait();
+  }
+  void fetch(void* to, const void* from, size_t bytes) override { device_.upload(to, from, bytes); }
+  void deposit(void* to, const void* from, size_t bytes) override {
+    device_.download(to, from, bytes);
+  }
+  bool connect(const Port& /*peer*/) override { return false; }
+  void push(const Port& /*peer*/, void* /*to*/, const void* /*from*/, size_t /*bytes*/) override {
+    throw std::logic_error("the CPU has no peers");
+  }
+
+ private:
+  Device& device_;
 };
 
 class CpuDevice final : public Device {
@@ -71,7 +93,10 @@ class CpuDevice final : public Device {
 
   Buffer allocate(size_t bytes) override { return allocate_lazily(bytes); }
   Buffer allocate_host(size_t bytes) override { return allocate_lazily(bytes); }
-  std::unique_ptr<Event> create_event() override { return std::make_unique<ClockEvent>(waits_); }
+  std::unique_ptr<Event> create_event(Timing /*timing*/) override {
+    return std::make_unique<ClockEvent>(waits_);
+  }
+  std::unique_ptr<Port> open_port() override { return std::make_unique<CpuPort>(*this); }
 
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
     if (std::min({shape.heads, shape.kv_heads, shape.size}) <= 0 ||

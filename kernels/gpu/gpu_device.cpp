@@ -15,13 +15,20 @@
 #include "kernels/gpu/compressor.h"
 #include "kernels/gpu/delta.h"
 #include "kernels/gpu/expert_ops.h"
+#include "kernels/gpu/port.h"
 #include "kernels/gpu/rowwise.h"
+#include "kernels/gpu/short_copy.h"
 #include "kernels/gpu/streams.h"
 
 namespace tessera::gpu {
 namespace {
 
 void select(int index) { check(GPU_API(SetDevice)(index), "selecting the device"); }
+
+Owned<Stream> stream_on(int index) {
+  select(index);
+  return create_stream();
+}
 
 MemoryReport measure_memory() {
   MemoryReport memory;
@@ -67,7 +74,7 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
       info_{.name = fmt::format("{}:{}", backend_name(), index),
             .description = card.description,
             .kernels = kernels.name},
-      stream_(create_stream()),
+      stream_(stream_on(index)),
       uploader_(stream_.get(), waits_),
       streams_(stream_ops(*this)),
       compressor_(compressor_ops(*this)),
@@ -87,6 +94,7 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
     queue_.key_tiles_loaded = static_cast<unsigned long long*>(key_tiles_loaded_.get());
     zero(queue_.key_tiles_loaded, sizeof(*queue_.key_tiles_loaded));
   }
+  reserve(1);
 }
 
 void GpuDevice::use(const KernelSet& kernels) { kernels_ = kernels; }
@@ -100,13 +108,6 @@ void GpuDevice::make_invariant() {
 Queue& GpuDevice::queue() {
   select(index_);
   return queue_;
-}
-
-GpuDevice::Owned<Stream> GpuDevice::create_stream() const {
-  select(index_);
-  Stream stream = nullptr;
-  check(GPU_API(StreamCreateWithFlags)(&stream, GPU_API(StreamNonBlocking)), "creating a stream");
-  return {stream, [](Stream owned) { static_cast<void>(GPU_API(StreamDestroy)(owned)); }};
 }
 
 size_t GpuDevice::free_memory() const {
@@ -146,9 +147,11 @@ Buffer GpuDevice::allocate_host(size_t bytes) {
   return allocate_pinned(std::max<size_t>(bytes, 1));
 }
 
-std::unique_ptr<Event> GpuDevice::create_event() {
-  return std::make_unique<GpuEvent>(queue().stream, waits_);
+std::unique_ptr<Event> GpuDevice::create_event(Timing timing) {
+  return std::make_unique<GpuEvent>(queue().stream, timing, waits_);
 }
+
+std::unique_ptr<Port> GpuDevice::open_port() { return port_of(*this, index_); }
 
 std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limits) {
   return std::make_unique<GpuBatch>(*this, invariant_ ? 0 : queue_.multiprocessors, shape, limits);
@@ -183,7 +186,7 @@ std::unique_ptr<Matrix> GpuDevice::load_diagonal(const HostMatrix& rows, int blo
 
 void GpuDevice::reserve(int rows) {
   synchronize();
-  graphs_.clear();  // They hold the old addresses.
+  recordings_.clear();  // They hold the old addresses.
   scratch_ = allocate(std::max(kLeastScratchBytes, ByteRows::bytes(rows, widest_input_)));
   queue_.scratch = scratch_.get();
   gate_then_up_ = allocate(sizeof(float) * rows * widest_gate_then_up_);
@@ -192,8 +195,8 @@ void GpuDevice::reserve(int rows) {
 
 Ceilings GpuDevice::measure_ceilings() {
   const auto best_rate = [&](const std::function<double(Queue&)>& load) {
-    GpuEvent start(queue().stream, waits_);
-    GpuEvent end(queue().stream, waits_);
+    GpuEvent start(queue().stream, Timing::kOn, waits_);
+    GpuEvent end(queue().stream, Timing::kOn, waits_);
     double best = 0;
     for (int run = 0; load && run < 5; ++run) {
       start.record();
@@ -204,7 +207,6 @@ Ceilings GpuDevice::measure_ceilings() {
     }
     return best;
   };
-  if (!scratch_) reserve(1);
   constexpr size_t kBytes = size_t{1} << 30;
   const Buffer memory = allocate(kBytes);
   zero(memory.get(), kBytes);
@@ -216,8 +218,7 @@ Ceilings GpuDevice::measure_ceilings() {
 }
 
 void GpuDevice::upload(void* to, const void* from, size_t bytes) {
-  select(index_);
-  uploader_.upload(to, from, bytes);
+  uploader_.upload(queue(), to, from, bytes);
 }
 
 void GpuDevice::download(void* to, const void* from, size_t bytes) {
@@ -226,7 +227,13 @@ void GpuDevice::download(void* to, const void* from, size_t bytes) {
         "copying from the device");
 }
 
+void GpuDevice::download_pinned(void* to, const void* from, size_t bytes) {
+  if (!try_short_copy(queue(), to, from, bytes)) return download(to, from, bytes);
+  ++downloads_;
+}
+
 void GpuDevice::copy(void* to, const void* from, size_t bytes) {
+  if (try_short_copy(queue(), to, from, bytes)) return;
   check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToDevice), queue().stream),
         "copying on the device");
 }
@@ -241,34 +248,16 @@ void GpuDevice::synchronize() {
 }
 
 void GpuDevice::replay(uint64_t key, const std::function<void()>& ops) {
-  auto& graph = graphs_[key];
-  if (!graph) graph = record(ops);
-  check(GPU_API(GraphLaunch)(graph.get(), queue().stream), "replaying a graph");
+  if (!recordings_.contains(key)) {
+    Recording recording;
+    recording.record(queue(), ops);
+    recordings_.emplace(key, std::move(recording));
+  }
+  recordings_.at(key).play(*this);
 }
 
-// On a stream of its own: other threads use this one's events, which HIP forbids during a capture.
-GpuDevice::Owned<GPU_API(GraphExec_t)> GpuDevice::record(const std::function<void()>& ops) {
-  const Owned<Stream> recorder = create_stream();
-  check(GPU_API(StreamBeginCapture)(recorder.get(), GPU_API(StreamCaptureModeThreadLocal)),
-        "recording a graph");
-  queue_.stream = recorder.get();
-  std::exception_ptr failure;
-  try {
-    ops();
-  } catch (...) {
-    failure = std::current_exception();  // The stream must leave capture first.
-  }
-  queue_.stream = stream_.get();
-  GPU_API(Graph_t) graph = nullptr;
-  Status status = GPU_API(StreamEndCapture)(recorder.get(), &graph);
-  GPU_API(GraphExec_t) runnable = nullptr;
-  if (status == GPU_API(Success)) {
-    if (!failure) status = GPU_API(GraphInstantiateWithFlags)(&runnable, graph, 0);
-    static_cast<void>(GPU_API(GraphDestroy)(graph));
-  }
-  if (failure) std::rethrow_exception(failure);
-  check(status, "recording a graph");
-  return {runnable, [](auto owned) { static_cast<void>(GPU_API(GraphExecDestroy)(owned)); }};
+void GpuDevice::unrecorded(const std::function<void()>& work) {
+  queue_.recording != nullptr ? queue_.recording->insert(work) : work();
 }
 
 void GpuDevice::embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,

@@ -6,11 +6,11 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <type_traits>
 #include <unordered_map>
 
 #include "kernels/device.h"
 #include "kernels/gpu/kernel_set.h"
+#include "kernels/gpu/recording.h"
 #include "kernels/gpu/transfers.h"
 #include "kernels/gpu/unified_memory.h"
 
@@ -28,10 +28,11 @@ class GpuDevice final : public Device {
   void make_invariant();
   bool is_invariant() const { return invariant_; }
 
-  // For the groups of ops.
+  // For the groups of ops, and the port.
   Queue& queue();  // Makes this the calling thread's device first.
   const KernelSet& kernels() const { return kernels_; }
   void multiply(const Product& product);
+  void download_pinned(void* to, const void* from, size_t bytes);
   // After `parts` were loaded for products that quantise up to `cols` values for each token.
   void note_loaded(std::span<const HostMatrix> parts, int cols);
 
@@ -41,7 +42,8 @@ class GpuDevice final : public Device {
 
   Buffer allocate(size_t bytes) override;
   Buffer allocate_host(size_t bytes) override;
-  std::unique_ptr<Event> create_event() override;
+  std::unique_ptr<Event> create_event(Timing timing) override;
+  std::unique_ptr<Port> open_port() override;
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override;
   std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override;
   std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
@@ -58,6 +60,7 @@ class GpuDevice final : public Device {
   void zero(void* to, size_t bytes) override;
   void synchronize() override;
   void replay(uint64_t key, const std::function<void()>& ops) override;
+  void unrecorded(const std::function<void()>& work) override;
 
   ExpertOps& experts() override { return *experts_; }
   StreamOps& streams() override { return *streams_; }
@@ -89,12 +92,6 @@ class GpuDevice final : public Device {
   void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override;
 
  private:
-  template <class Handle>
-  using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
-
-  Owned<Stream> create_stream() const;
-  Owned<GPU_API(GraphExec_t)> record(const std::function<void()>& ops);
-
   int index_;
   DeviceInfo info_;
   std::optional<MemoryReport> unified_memory_;  // At the start, if the card shares the host's.
@@ -104,7 +101,7 @@ class GpuDevice final : public Device {
   Queue queue_;
   std::atomic<int64_t> waits_ = 0;
   Uploader uploader_;
-  std::unordered_map<uint64_t, Owned<GPU_API(GraphExec_t)>> graphs_;
+  std::unordered_map<uint64_t, Recording> recordings_;
 
   int widest_input_ = 0;
   int widest_gate_then_up_ = 0;

@@ -91,8 +91,15 @@ __global__ void read_kernel(const uint4* memory, size_t count, uint32_t* sink) {
 __global__ void widen_kernel(HalfRows x, Tensor out) {
   begin_kernel();
   const size_t row = blockIdx.x;
-  for (int col = threadIdx.x; col < out.cols; col += blockDim.x)
-    out.data[row * out.cols + col] = x.units[row] * from_half(x.row(row)[col]);
+  const int first = 4 * blockIdx.y * blockDim.x + threadIdx.x;
+  float values[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    values[i] = x.units[row] * from_half(x.row(row)[min(first + i * kMaxThreads, out.cols - 1)]);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (first + i * kMaxThreads < out.cols)
+      out.data[row * out.cols + first + i * kMaxThreads] = values[i];
 }
 
 __global__ void gather_kernel(Tensor x, const int32_t* rows, Tensor out) {
@@ -126,7 +133,8 @@ void soft_cap(Queue& queue, Tensor x, float cap) {
 }
 
 void widen(Queue& queue, const HalfRows& x, Tensor out) {
-  queue.launch(widen_kernel, {dim3(out.rows), 256}, x, out);
+  queue.launch(widen_kernel, {dim3(out.rows, ceil_div(out.cols, 4 * kMaxThreads)), kMaxThreads}, x,
+               out);
 }
 
 void gather_rows(Queue& queue, Tensor x, const int32_t* rows, Tensor out) {

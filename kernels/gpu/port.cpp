@@ -1,13 +1,13 @@
-#include "kernels/port.h"
+#include "kernels/gpu/port.h"
 
-#include "kernels/gpu/transfers.h"
+#include "kernels/gpu/short_copy.h"
 
 namespace tessera::gpu {
 namespace {
 
 class GpuPort final : public Port {
  public:
-  GpuPort(int index, Stream stream) : index_(index), stream_(stream) {}
+  GpuPort(GpuDevice& device, int index) : device_(device), index_(index) {}
 
   // Unlike recording, waiting is allowed on another card's event. The CPU's are always done.
   void await(const Event& event) override {
@@ -16,8 +16,11 @@ class GpuPort final : public Port {
   }
 
   void fetch(void* to, const void* from, size_t bytes) override {
-    check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyHostToDevice), stream()),
-          "copying to the device");
+    fetch_pinned(device_.queue(), to, from, bytes);
+  }
+
+  void deposit(void* to, const void* from, size_t bytes) override {
+    device_.download_pinned(to, from, bytes);
   }
 
   bool connect(const Port& peer) override {
@@ -27,36 +30,30 @@ class GpuPort final : public Port {
     int possible = 0;
     check(GPU_API(DeviceCanAccessPeer)(&possible, index_, other->index_), "looking for a peer");
     if (possible == 0) return false;
-    select();
+    check(GPU_API(SetDevice)(index_), "selecting the device");
     const Status status = GPU_API(DeviceEnablePeerAccess)(other->index_, 0);
     static_cast<void>(GPU_API(GetLastError)());
     return status == GPU_API(Success) || status == GPU_API(ErrorPeerAccessAlreadyEnabled);
   }
 
   void push(const Port& peer, void* to, const void* from, size_t bytes) override {
+    if (try_short_copy(device_.queue(), to, from, bytes)) return;
     const int target = static_cast<const GpuPort&>(peer).index_;
     check(GPU_API(MemcpyPeerAsync)(to, target, from, index_, bytes, stream()),
           "copying to the other device");
   }
 
  private:
-  void select() const { check(GPU_API(SetDevice)(index_), "selecting the device"); }
-  Stream stream() const {
-    select();
-    return stream_;
-  }
+  Stream stream() const { return device_.queue().stream; }
 
+  GpuDevice& device_;
   int index_;
-  Stream stream_;
 };
 
 }  // namespace
 
-// An event leads to the queue even through a Device that wraps another.
-std::unique_ptr<Port> open_port(Device& device) {
-  const std::unique_ptr<Event> event = device.create_event();
-  const auto* own = dynamic_cast<const GpuEvent*>(event.get());
-  return own != nullptr ? std::make_unique<GpuPort>(own->card(), own->stream()) : nullptr;
+std::unique_ptr<Port> port_of(GpuDevice& device, int index) {
+  return std::make_unique<GpuPort>(device, index);
 }
 
 }  // namespace tessera::gpu

@@ -11,6 +11,12 @@ void check(Status status, const char* doing) {
                            GPU_API(GetErrorString)(status));
 }
 
+Owned<Stream> create_stream() {
+  Stream stream = nullptr;
+  check(GPU_API(StreamCreateWithFlags)(&stream, GPU_API(StreamNonBlocking)), "creating a stream");
+  return {stream, [](Stream owned) { static_cast<void>(GPU_API(StreamDestroy)(owned)); }};
+}
+
 #ifdef TESSERA_HIP
 
 void Queue::launch_erased(const void* kernel, Grid grid, void** args) {
@@ -50,7 +56,8 @@ void Queue::launch_erased(const void* kernel, Grid grid, void** args) {
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = stream,
                                   .attrs = &early,
-                                  .numAttrs = overlap ? 1U : 0U};
+                                  .numAttrs = overlap && !just_copied ? 1U : 0U};
+  just_copied = false;
   check(cudaLaunchKernelExC(&config, kernel, args), "launching a kernel");
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <set>
 #include <string>
 #include <type_traits>
@@ -11,6 +12,11 @@
 #include "kernels/gpu/runtime.h"
 
 namespace tessera::gpu {
+
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+Owned<Stream> create_stream();  // On the selected device.
 
 struct Grid {
   // NVIDIA's shared memory and L1 cache are one. A kernel keeps the division of its first launch.
@@ -22,12 +28,17 @@ struct Grid {
   Prefer prefer = Prefer::kShared;
 };
 
+class Recording;
+
 struct Queue {
   Stream stream = nullptr;
+  Recording* recording = nullptr;  // That which captures the stream, if any.
   int multiprocessors = 0;
   int shared_bytes = 0;  // The most that one block may have.
   // Whether a kernel may start while the one before it still runs; see await_inputs().
   bool overlap = false;
+  // If so, the next kernel may not: it expects a copy to be complete from its start.
+  bool just_copied = false;
 
   // For use within one op. Sized by KernelSet::scratch_bytes.
   void* scratch = nullptr;

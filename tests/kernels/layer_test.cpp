@@ -175,6 +175,25 @@ TEST_CASE("layer: a replay" * doctest::test_suite("quick")) {
   check_replay(1, {{{3, 1}}, {{64, 1}}, {{300, 1}}});
 }
 
+TEST_CASE("layer: a replay calls unrecorded work in its place" * doctest::test_suite("quick")) {
+  for_each_target("three replays", [](Target& target) {
+    constexpr int kCols = 64;
+    Device& device = target.device();
+    const TestTensor sum(target, std::vector<float>(kCols, 1), kCols);
+    const TestTensor term(target, 1, kCols);
+    float next = 0;
+    const auto double_sum = [&] { device.add_normed({.stream = sum, .branch = sum}, term); };
+    for (int replay = 0; replay < 3; ++replay)
+      device.replay(0x7e57, [&] {
+        double_sum();
+        device.unrecorded([&] { sum.write(std::vector(kCols, next += 1)); });
+        device.add_normed({.stream = term, .branch = sum}, sum);
+      });
+    target.expect(sum.read() == std::vector<float>(kCols, 2 * (2 * (2 * 1 + 1) + 2) + 3),
+                  "the ops and the work ran in another order");
+  });
+}
+
 TEST_CASE("layer: a product computes the sum that it reads" * doctest::test_suite("quick")) {
   for (const int rows : {1, 3, 40})
     for (const TensorType type : {TensorType::Q4_K, TensorType::F16})

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/port.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 
@@ -97,6 +98,8 @@ void check_add_normed(int rows, int cols, bool weighted) {
     target.device().add_normed({x, y, {norm_weight.data(), kEps}, kScale}, out);
     target.expect_close("sums", out.read(), cols, expected, kF32);
     target.expect(same_bits(x.read(), stream) && same_bits(y.read(), branch), "an input changed");
+    target.device().add_normed({x, y, {norm_weight.data(), kEps}, kScale}, y);
+    target.expect(same_bits(y.read(), out.read()), "the sums differ in the branch's place");
   });
 }
 
@@ -262,8 +265,8 @@ TEST_CASE("rows: gather_rows") {
 TEST_CASE("device: memory and events") {
   for_each_target("copies", [](Target& target) {
     Device& device = target.device();
-    const auto start = device.create_event();
-    const auto stop = device.create_event();
+    const auto start = device.create_event(Timing::kOn);
+    const auto stop = device.create_event(Timing::kOn);
     start->record();
     std::vector<uint8_t> bytes(1001, 7);
     const Array memory(target, bytes);
@@ -279,6 +282,36 @@ TEST_CASE("device: memory and events") {
                   "free memory is implausible");
     target.expect(device.info().kernels == target.promise().set, "another set is in use");
   });
+}
+
+TEST_CASE("device: copies of any size and place, there and back") {
+  constexpr size_t kRoom = 300'000;
+  Random random(1);
+  std::vector<uint8_t> bytes(kRoom);
+  for (uint8_t& byte : bytes) byte = random.below(256);
+  for (const size_t offset : {0, 4, 7})
+    for (const size_t size : {4, 1001, 1028, 128 << 10, 200'000})
+      for_each_target(fmt::format("{} bytes at {}", size, offset), [&](Target& target) {
+        Device& device = target.device();
+        const auto port = device.open_port();
+        const Buffer host = device.allocate_host(kRoom);
+        const std::vector<uint8_t> zeros(kRoom);
+        const Array first(target, zeros);
+        const Array second(target, zeros);
+        const Array third(target, zeros);
+        device.take_trace();
+        device.upload(first.data() + offset, bytes.data(), size);
+        device.copy(second.data() + offset, first.data() + offset, size);
+        port->deposit(host.get(), second.data() + offset, size);
+        port->fetch(third.data() + offset, host.get(), size);
+        const bool by_kernel =
+            device.info().name.starts_with("cuda") && (offset | size) % 4 == 0 && size <= 128 << 10;
+        target.expect(device.take_trace().kernels.contains("copy/short") == by_kernel,
+                      "the copies went another way");
+        std::vector<uint8_t> expected = zeros;
+        std::copy_n(bytes.data(), size, expected.data() + offset);
+        target.expect(third.read() == expected, "other bytes arrived");
+      });
 }
 
 TEST_CASE("device: the trace counts downloads and waits") {

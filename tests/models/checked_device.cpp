@@ -138,22 +138,29 @@ class CheckedEvent final : public Event {
 
 class CheckedPort final : public Port {
  public:
-  CheckedPort(std::unique_ptr<Port> port, const Register& made)
-      : port_(std::move(port)), made_(made) {}
+  CheckedPort(std::unique_ptr<Port> port, const Register& made, std::function<void()> delay)
+      : port_(std::move(port)), made_(made), delay_(std::move(delay)) {}
 
   void await(const Event& event) override {
     const auto& other = dynamic_cast<const CheckedEvent&>(event);
     if (other.belongs_to(made_)) throw std::logic_error("a device waited for its own event");
     port_->await(other.recorded());
+    delay_();
   }
   void fetch(void* to, const void* from, size_t bytes) override {
     made_.check(to);
     port_->fetch(to, from, bytes);
   }
+  void deposit(void* to, const void* from, size_t bytes) override {
+    made_.check(from);
+    delay_();
+    port_->deposit(to, from, bytes);
+  }
   bool connect(const Port& peer) override { return port_->connect(*of(peer).port_); }
   void push(const Port& peer, void* to, const void* from, size_t bytes) override {
     made_.check(from);
     of(peer).made_.check(to);
+    delay_();
     port_->push(*of(peer).port_, to, from, bytes);
   }
 
@@ -162,10 +169,10 @@ class CheckedPort final : public Port {
 
   std::unique_ptr<Port> port_;
   const Register& made_;
+  std::function<void()> delay_;
 };
 
 class CheckedDevice final : public Device,
-                            public PortOwner,
                             ExpertOps,
                             StreamOps,
                             GatedStreamOps,
@@ -182,11 +189,11 @@ class CheckedDevice final : public Device,
 
   Buffer allocate(size_t bytes) override { return made_.add(allocating().allocate(bytes), bytes); }
   Buffer allocate_host(size_t bytes) override { return allocating().allocate_host(bytes); }
-  std::unique_ptr<Event> create_event() override {
-    return std::make_unique<CheckedEvent>(allocating().create_event(), made_, faults_);
+  std::unique_ptr<Event> create_event(Timing timing) override {
+    return std::make_unique<CheckedEvent>(allocating().create_event(timing), made_, faults_);
   }
-  std::unique_ptr<Port> make_port() override {
-    return std::make_unique<CheckedPort>(open_port(*device_), made_);
+  std::unique_ptr<Port> open_port() override {
+    return std::make_unique<CheckedPort>(device_->open_port(), made_, [this] { late(); });
   }
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
     return made_.add(allocating().create_batch(shape, limits));
@@ -225,6 +232,7 @@ class CheckedDevice final : public Device,
     notice_loss(faults_);
   }
   void replay(uint64_t key, const std::function<void()>& ops) override { late().replay(key, ops); }
+  void unrecorded(const std::function<void()>& work) override { device_->unrecorded(work); }
 
   ExpertOps& experts() override { return *this; }
   StreamOps& streams() override { return *this; }

@@ -54,7 +54,7 @@ void check_steps(const ModelFiles& files, const std::string& name, const std::st
   device.take_trace();
   device.synchronize();
   CHECK(device.take_trace().waits == 1);
-  const std::unique_ptr<Event> event = device.create_event();
+  const std::unique_ptr<Event> event = device.create_event(Timing::kOff);
   event->record();
   event->wait();
   CHECK(device.take_trace().waits == 1);

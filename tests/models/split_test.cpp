@@ -221,11 +221,11 @@ TEST_CASE("split: the checks catch another device's memory and events") {
   const Buffer memory = first->allocate(64);
   first->zero(memory.get(), 64);
   CHECK_THROWS_AS(second->zero(memory.get(), 64), std::logic_error);
-  CHECK_THROWS_AS(open_port(*second)->fetch(memory.get(), "", 1), std::logic_error);
+  CHECK_THROWS_AS(second->open_port()->fetch(memory.get(), "", 1), std::logic_error);
 
-  const auto own = first->create_event();
-  const auto other = second->create_event();
-  const auto port = open_port(*first);
+  const auto own = first->create_event(Timing::kOn);
+  const auto other = second->create_event(Timing::kOn);
+  const auto port = first->open_port();
   CHECK_THROWS_AS(port->await(*other), std::logic_error);
   own->record();
   other->record();

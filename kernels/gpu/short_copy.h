@@ -1,0 +1,14 @@
+// Copies by a kernel, which follows another kernel some microseconds sooner than a copy engine
+// does.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/gpu/queue.h"
+
+namespace tessera::gpu {
+
+// Either end may be pinned memory or a connected peer's. False if the copy is left to the runtime.
+bool try_short_copy(Queue& queue, void* to, const void* from, size_t bytes);
+
+}  // namespace tessera::gpu
