@@ -16,7 +16,7 @@ constexpr OpGroup kGroups[] = {
     {"attention", bench_attention}, {"compressor", bench_compressor},
     {"streams", bench_streams},     {"gated-streams", bench_gated_streams},
     {"experts", bench_experts},     {"delta", bench_delta},
-    {"blocks", bench_blocks},
+    {"blocks", bench_blocks},       {"sampling", bench_sampling},
 };
 
 }  // namespace

@@ -62,5 +62,6 @@ void bench_streams(OpBench& bench);
 void bench_gated_streams(OpBench& bench);
 void bench_experts(OpBench& bench);
 void bench_delta(OpBench& bench);
+void bench_sampling(OpBench& bench);
 
 }  // namespace tessera::cli

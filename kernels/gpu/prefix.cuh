@@ -5,15 +5,17 @@
 
 namespace tessera::gpu {
 
+template <class T>
 struct Prefix {
-  int before, total;
+  T before, total;
 };
 
-GPU_INLINE Prefix warp_prefix(int value) {
-  Prefix prefix{0, value};
+template <class T>
+GPU_INLINE Prefix<T> warp_prefix(T value) {
+  Prefix<T> prefix{0, value};
 #pragma unroll
   for (int mask = 1; mask < kWarp; mask *= 2) {
-    const int other = shuffle_xor(prefix.total, mask);
+    const T other = shuffle_xor(prefix.total, mask);
     if ((lane_id() & mask) != 0) prefix.before += other;
     prefix.total += other;
   }
@@ -22,12 +24,12 @@ GPU_INLINE Prefix warp_prefix(int value) {
 
 // Two calls need a barrier between them.
 template <int kThreads>
-GPU_INLINE Prefix block_prefix(int value) {
+GPU_INLINE Prefix<int> block_prefix(int value) {
   __shared__ int of_warp[kThreads / kWarp];
-  const Prefix in_warp = warp_prefix(value);
+  const Prefix<int> in_warp = warp_prefix(value);
   if (lane_id() == 0) of_warp[warp_id()] = in_warp.total;
   __syncthreads();
-  Prefix prefix{in_warp.before, 0};
+  Prefix<int> prefix{in_warp.before, 0};
 #pragma unroll
   for (int warp = 0; warp < kThreads / kWarp; ++warp) {
     if (warp < warp_id()) prefix.before += of_warp[warp];

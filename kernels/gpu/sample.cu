@@ -1,166 +1,221 @@
 // Sampling and logprobs, as SampleRow defines them.
 //
-// Work      One block for each row, in a few passes over logits that L2 still holds. Greedy
-//           decoding takes one. top_k and top_p each find their cut by radix selection: no sort.
+// Work      A block for each part of a row surveys it. A block for each row then combines the
+// parts,
+//           which is all that it takes without a filter. top_k, top_p and min_p go back to the
+//           logits, but only to the cells whose best score can pass.
 // Numerics  Histograms add integers, so the order of their atomics does not matter.
-#include "kernels/gpu/intrinsics.cuh"
+#include <algorithm>
+
+#include "kernels/gpu/kernel_set.h"
 #include "kernels/gpu/rowwise.h"
+#include "kernels/gpu/sample_logits.cuh"
 #include "kernels/sampling.h"
 
 namespace tessera::gpu {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kWholeCell = 16;  // Loads in flight, where little is done with each.
 constexpr float kTotalMass = 0x1p31F;
 // gumbel_noise() spans less than this, so a token that far behind the best cannot win.
 constexpr float kHopeless = -26;
 
-// Orders like the float it is made from.
-GPU_INLINE uint32_t rank_of(float score) {
-  const auto bits = bits_as<uint32_t>(score + 0.0F);  // -0 ties with 0.
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
-GPU_INLINE float score_of(uint32_t rank) {
-  return bits_as<float>(rank >> 31 ? rank & 0x7fffffff : ~rank);
-}
-
-// A score and its token, ordered by score and then by lowest id.
-using Candidate = unsigned long long;
-
-GPU_INLINE Candidate candidate(float score, Token token) {
-  return Candidate{rank_of(score)} << 32 | ~static_cast<uint32_t>(token);
-}
-GPU_INLINE Token token_of(Candidate c) { return static_cast<Token>(~static_cast<uint32_t>(c)); }
-GPU_INLINE float score_of(Candidate c) { return score_of(static_cast<uint32_t>(c >> 32)); }
-
-struct Logits {
-  const float* data;
-  int count;
-
-  // Calls visit(token, logit) for this thread's share, in order of id.
-  template <class Visit>
-  GPU_INLINE void each(Visit visit) const {
-    constexpr int kBatch = 16;  // Loads in flight.
-    int token = threadIdx.x;
-    for (; token + (kBatch - 1) * kThreads < count; token += kBatch * kThreads) {
-      float batch[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) batch[i] = data[token + i * kThreads];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) visit(token + i * kThreads, batch[i]);
-    }
-    for (; token < count; token += kThreads) visit(token, data[token]);
-  }
-
-  // This thread's best by score(token, logit).
-  template <class Score>
-  GPU_INLINE Candidate own_best(Score score) const {
-    float best = -INFINITY;
-    Token winner = threadIdx.x;
-    each([&](Token token, float logit) {
-      const float value = score(token, logit);
-      if (value > best) best = value, winner = token;
-    });
-    return winner < count ? candidate(best, winner) : 0;
-  }
+// Masses are relative to the part's own best. Only what a row needs is filled in.
+struct Part {
+  Candidate likeliest;  // By its logit.
+  Candidate best;       // By its score.
+  Candidate drawn;      // If there is no filter.
+  float logit_mass, score_mass;
+  bool finite;
 };
 
-// The highest score such that the tokens at or above it weigh at least `wanted`; -infinity if none.
-template <class Weigh>
-GPU_INLINE float find_cut(const Logits& logits, const SampleRow& row, uint32_t wanted,
-                          Weigh weigh) {
-  constexpr int kBits = 8;
-  __shared__ uint32_t bins[1 << kBits];
-  uint32_t prefix = 0;
-#pragma unroll 1
-  for (int shift = 32 - kBits; shift >= 0; shift -= kBits) {
-    __syncthreads();
-    if (threadIdx.x < 1 << kBits) bins[threadIdx.x] = 0;
-    __syncthreads();
-    logits.each([&](Token token, float logit) {
-      const float score = adjusted_score(row, token, logit);
-      const uint32_t digits = rank_of(score) >> shift;
-      if (digits >> kBits != prefix) return;
-      if (const uint32_t weight = weigh(score)) atomicAdd(&bins[digits % (1 << kBits)], weight);
-    });
-    __syncthreads();
-    int bin = (1 << kBits) - 1;
-    for (; bin >= 0 && bins[bin] < wanted; --bin) wanted -= bins[bin];
-    if (bin < 0) return -INFINITY;
-    prefix = prefix << kBits | bin;
-  }
-  return score_of(prefix);
+struct Survey {
+  Part parts[kMostParts];
+  float cell_bests[kMostParts][kSampleThreads];
+};
+
+GPU_INLINE bool draws(const SampleRow& row) { return row.forced < 0 && row.temperature != 0; }
+GPU_INLINE bool has_top_k(const SampleRow& row, int vocab) {
+  return row.top_k > 0 && row.top_k < vocab;
+}
+GPU_INLINE bool has_filter(const SampleRow& row, int vocab) {
+  return has_top_k(row, vocab) || row.top_p < 1 || row.min_p > 0;
 }
 
-GPU_INLINE Token draw(const Logits& logits, const SampleRow& row, float best) {
-  const auto exponent = [&](float score) { return (score - best) / row.temperature; };
+// A row's scores at its temperature, relative to `best`, of which those below `cut` are out.
+struct Distribution {
+  const SampleRow& row;
+  float best;
   float cut = best + kHopeless * row.temperature;
-  if (row.top_k > 0 && row.top_k < logits.count)
-    cut = fmaxf(cut, find_cut(logits, row, row.top_k,
-                              [&](float score) -> uint32_t { return score >= cut; }));
-  if (row.top_p < 1) {
-    const auto mass = [&](float score) { return score >= cut ? __expf(exponent(score)) : 0; };
+
+  GPU_INLINE float exponent(float score) const { return (score - best) / row.temperature; }
+  GPU_INLINE float mass(float score) const { return score >= cut ? __expf(exponent(score)) : 0; }
+  GPU_INLINE float noisy(Token token, float score) const {
+    return exponent(score) + gumbel_noise(row.seed, row.draw, token);
+  }
+
+  GPU_INLINE float total_mass(const Logits& logits) const {
     float total = 0;
     logits.each(
         [&](Token token, float logit) { total += mass(adjusted_score(row, token, logit)); });
-    const float scale = kTotalMass / block_reduce(total, Sum{});
-    const auto wanted = static_cast<uint32_t>(fmaxf(row.top_p * kTotalMass, 1));
-    cut = fmaxf(cut, find_cut(logits, row, wanted, [&](float score) {
-                  return static_cast<uint32_t>(mass(score) * scale + 0.5F);
-                }));
+    return block_reduce(total, Sum{});
   }
-  const float least_exponent = row.min_p > 0 ? logf(row.min_p) : -INFINITY;
-  const Candidate own = logits.own_best([&](Token token, float logit) {
-    const float score = adjusted_score(row, token, logit);
-    if (score < cut || exponent(score) < least_exponent) return -INFINITY;
-    return exponent(score) + gumbel_noise(row.seed, row.draw, token);
-  });
-  return token_of(block_reduce(own, Max{}));
-}
 
-// `own` is this thread's best logit and `best` the block's.
-GPU_INLINE void report_logprobs(const Logits& logits, int alternatives, Token chosen, Candidate own,
-                                float best, SampleResult& result) {
-  float total = 0;
-  logits.each([&](Token /*token*/, float logit) { total += expf(logit - best); });
-  const float log_total = logf(block_reduce(total, Sum{}));
-  if (threadIdx.x == 0) result.logprob = logits.data[chosen] - best - log_total;
-  for (int i = 0; i < min(alternatives, logits.count); ++i) {
-    const Candidate next = block_reduce(own, Max{});
-    if (next != own) continue;
-    result.top[i] = {token_of(next), score_of(next) - best - log_total};
-    own = logits.own_best([&](Token token, float logit) {
-      return candidate(logit, token) < next ? logit : -INFINITY;
+  GPU_INLINE Candidate draw(const Logits& logits, float least_exponent = -INFINITY) const {
+    const Candidate own = logits.own_best([&](Token token, float logit) {
+      const float score = adjusted_score(row, token, logit);
+      return score < cut || exponent(score) < least_exponent ? -INFINITY : noisy(token, score);
     });
+    return block_reduce(own, Max{});
   }
-}
+};
 
-__global__ void __launch_bounds__(kThreads)
-    sample_kernel(Tensor all, const SampleRow* rows, SampleResult* results) {
+// The grid is (row, part).
+__global__ void __launch_bounds__(kSampleThreads)
+    survey_kernel(Tensor all, const SampleRow* rows, Survey* surveys) {
   begin_kernel();
-  const Logits logits{all.data + static_cast<size_t>(blockIdx.x) * all.cols, all.cols};
+  const Logits logits = Logits::of(all, blockIdx.x, 1U << blockIdx.y);
   const SampleRow row = rows[blockIdx.x];
-  SampleResult& result = results[blockIdx.x];
+  Survey& survey = surveys[blockIdx.x];
 
   float poison = 0;  // NaN once a logit is not finite.
-  const Candidate own = logits.own_best([&](Token /*token*/, float logit) {
+  Candidate own = logits.own_best<kWholeCell>([&](Token /*token*/, float logit) {
     poison = fmaf(logit, 0, poison);
     return logit;
   });
-  const bool finite = __syncthreads_and(poison == 0);
-  const Candidate likeliest = block_reduce(own, Max{});
-
-  Token token = finite ? row.forced : 0;
-  if (token < 0) {
-    Candidate best = likeliest;
-    if (row.bias != nullptr || row.counts != nullptr || row.allowed != nullptr)
-      best = block_reduce(
-          logits.own_best([&](Token id, float logit) { return adjusted_score(row, id, logit); }),
-          Max{});
-    const bool greedy = row.temperature == 0 || score_of(best) == -INFINITY;
-    token = greedy ? token_of(best) : draw(logits, row, score_of(best));
+  Part part{.finite = __syncthreads_and(poison == 0) != 0};
+  part.best = part.likeliest = block_reduce(own, Max{});
+  if (row.logprobs >= 0) {
+    float total = 0;
+    logits.each([&](Token, float logit) { total += expf(logit - score_of(part.likeliest)); });
+    part.logit_mass = block_reduce(total, Sum{});
   }
+  if (row.bias != nullptr || row.counts != nullptr || row.allowed != nullptr) {
+    own = logits.own_best([&](Token id, float logit) { return adjusted_score(row, id, logit); });
+    part.best = block_reduce(own, Max{});
+  }
+  survey.cell_bests[blockIdx.y][threadIdx.x] = score_of(own);
+  if (draws(row) && part.best != 0) {
+    const Distribution scores{row, score_of(part.best)};
+    if (!has_filter(row, all.cols)) part.drawn = scores.draw(logits);
+    if (row.top_p < 1 && !has_top_k(row, all.cols)) part.score_mass = scores.total_mass(logits);
+  }
+  if (threadIdx.x == 0) survey.parts[blockIdx.y] = part;
+}
+
+// Applies a row's filters, dropping cells as the cut rises.
+class Sieve {
+ public:
+  GPU_INLINE Sieve(const Logits& logits, const Survey& survey, const Distribution& scores)
+      : logits_(logits), survey_(survey), scores_(scores) {}
+
+  // `total` is the mass of all tokens, unless there is a top_k.
+  GPU_INLINE Token draw(float total) {
+    const SampleRow& row = scores_.row;
+    const float least_exponent = row.min_p > 0 ? logf(row.min_p) : -INFINITY;
+    keep_cells([&](float score) {
+      own_best_ = fmaxf(own_best_, score);
+      return score >= scores_.cut;
+    });
+    const bool top_k = has_top_k(row, logits_.count);
+    if (top_k) raise_cut(row.top_k, [&](float score) -> uint32_t { return score >= scores_.cut; });
+    if (row.top_p < 1) {
+      const float scale = kTotalMass / (top_k ? scores_.total_mass(logits_) : total);
+      raise_cut(static_cast<uint32_t>(fmaxf(row.top_p * kTotalMass, 1)), [&](float score) {
+        return static_cast<uint32_t>(scores_.mass(score) * scale + 0.5F);
+      });
+    }
+    keep_cells([&](float score) {
+      return score >= scores_.cut && scores_.exponent(score) >= least_exponent;
+    });
+    return token_of(scores_.draw(logits_, least_exponent));
+  }
+
+ private:
+  template <class Passes>
+  GPU_INLINE void keep_cells(Passes passes) {
+    const int last = part_count(logits_.count) - 1;
+#pragma unroll
+    for (int part = 0; part < kMostParts; ++part)
+      if (!passes(survey_.cell_bests[min(part, last)][threadIdx.x])) logits_.cells &= ~(1U << part);
+  }
+
+  // The threads' bests are only some of the tokens, so their cut is no higher than the true one.
+  template <class Weigh>
+  GPU_INLINE void raise_cut(uint32_t wanted, Weigh weigh) {
+    const auto raise = [&](auto offer) {
+      scores_.cut = fmaxf(scores_.cut, find_cut(wanted, offer));
+    };
+    raise([&](auto add) { add(own_best_, weigh(own_best_)); });
+    keep_cells([&](float score) { return score >= scores_.cut; });
+    raise([&](auto add) {
+      logits_.each([&](Token token, float logit) {
+        const float score = adjusted_score(scores_.row, token, logit);
+        add(score, weigh(score));
+      });
+    });
+  }
+
+  Logits logits_;
+  const Survey& survey_;
+  Distribution scores_;
+  float own_best_ = -INFINITY;
+};
+
+// Lane i of each warp has part i, or an empty one.
+GPU_INLINE Token choose(const Logits& logits, const SampleRow& row, const Survey& survey,
+                        const Part& part) {
+  const Candidate best = warp_reduce(part.best, Max{});
+  if (best == 0) return 0;  // Every token is banned.
+  if (!draws(row)) return token_of(best);
+  const Distribution scores{row, score_of(best)};
+  if (has_filter(row, logits.count)) {
+    const float total = warp_reduce(part.score_mass * scores.mass(score_of(part.best)), Sum{});
+    return Sieve(logits, survey, scores).draw(total);
+  }
+  const Token token = part.drawn != 0 ? token_of(part.drawn) : token_of(best);
+  const float score = adjusted_score(row, token, logits.data[token]);
+  return token_of(warp_reduce(candidate(scores.noisy(token, score), token), Max{}));
+}
+
+GPU_INLINE void report_logprobs(const Logits& logits, int alternatives, Token chosen,
+                                const Part& part, SampleResult& result) {
+  const float best = score_of(warp_reduce(part.likeliest, Max{}));
+  const float log_total =
+      logf(warp_reduce(part.logit_mass * expf(score_of(part.likeliest) - best), Sum{}));
+  if (threadIdx.x == 0) result.logprob = logits.data[chosen] - best - log_total;
+  if (alternatives == 0) return;
+  Candidate own = logits.own_best<kWholeCell>([](Token /*token*/, float logit) { return logit; });
+  for (int i = 0; i < min(alternatives, logits.count); ++i) {
+    const Candidate next = block_reduce(own, Max{});
+    if (threadIdx.x == 0) result.top[i] = {token_of(next), score_of(next) - best - log_total};
+    // All threads look for the runner-up among its owner's tokens.
+    const int owner = token_of(next) % kSampleThreads;
+    Candidate runner_up = 0;
+    for (Token token = owner + threadIdx.x * kSampleThreads; token < logits.count;
+         token += kSampleThreads * kSampleThreads)
+      if (const Candidate other = candidate(logits.data[token], token); other < next)
+        runner_up = Max{}(runner_up, other);
+    runner_up = block_reduce(runner_up, Max{});
+    if (threadIdx.x == owner) own = runner_up;
+  }
+}
+
+__global__ void __launch_bounds__(kSampleThreads)
+    sample_kernel(Tensor all, const SampleRow* rows, const Survey* surveys, SampleResult* results) {
+  begin_kernel();
+  const int parts = part_count(all.cols);
+  const Logits logits = Logits::of(all, blockIdx.x, (1U << parts) - 1);
+  const SampleRow row = rows[blockIdx.x];
+  const Survey& survey = surveys[blockIdx.x];
+  const Part part = lane_id() < parts ? survey.parts[lane_id()] : Part{.finite = true};
+  SampleResult& result = results[blockIdx.x];
+
+  const bool finite = __syncthreads_and(part.finite);
+  const Token token = !finite           ? 0
+                      : row.forced >= 0 ? row.forced
+                                        : choose(logits, row, survey, part);
+  __syncthreads();  // The counts have been read.
   if (threadIdx.x == 0) {
     result.token = token;
     result.finite = finite;
@@ -168,14 +223,22 @@ __global__ void __launch_bounds__(kThreads)
     if (row.forced < 0 && row.chosen != nullptr) *row.chosen = token;
     if (row.forced < 0 && finite && row.counts != nullptr) ++row.counts[token];
   }
-  if (finite && row.logprobs >= 0)
-    report_logprobs(logits, row.logprobs, token, own, score_of(likeliest), result);
+  if (finite && row.logprobs >= 0) report_logprobs(logits, row.logprobs, token, part, result);
 }
 
 }  // namespace
 
 void sample(Queue& queue, Tensor logits, const SampleRow* rows, SampleResult* results) {
-  queue.launch(sample_kernel, {dim3(logits.rows), kThreads}, logits, rows, results);
+  constexpr int kMostRows = kLeastScratchBytes / sizeof(Survey);
+  auto* surveys = static_cast<Survey*>(queue.scratch);
+  for (int first = 0; first < logits.rows; first += kMostRows) {
+    const Tensor some{logits.data + static_cast<size_t>(first) * logits.cols,
+                      std::min(logits.rows - first, kMostRows), logits.cols};
+    queue.launch(survey_kernel, {dim3(some.rows, part_count(some.cols)), kSampleThreads}, some,
+                 rows + first, surveys);
+    queue.launch(sample_kernel, {dim3(some.rows), kSampleThreads}, some, rows + first, surveys,
+                 results + first);
+  }
 }
 
 }  // namespace tessera::gpu

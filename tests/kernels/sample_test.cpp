@@ -251,6 +251,15 @@ TEST_CASE("sample: every setting") {
   check(mixed_rows(151'936, 3));
 }
 
+TEST_CASE("sample: the likeliest tokens lie side by side, or a block's threads apart") {
+  for (const int apart : {1, 1024}) {
+    std::vector<Row> rows = mixed_rows(151'936, 1);
+    for (Row& row : rows)
+      for (size_t i = 0; i < 100; ++i) row.logits[7 + i * apart] += 12;
+    check(rows);
+  }
+}
+
 TEST_CASE("sample: only allowed tokens win, however few they are") {
   for (const int vocab : {1031, 151'936})
     for (const int odds : {2, 500, 1'000'000'000}) {
