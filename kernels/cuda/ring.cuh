@@ -5,7 +5,7 @@
 
 namespace tessera::gpu {
 
-// How far the producer or a reader has come round a ring.
+// How far a producer or a reader has come round a ring.
 struct Cursor {
   int slot = 0;
   uint32_t lap = 0;
@@ -15,7 +15,7 @@ struct Cursor {
   }
 };
 
-// The barriers of up to kStages buffers that one producer fills and some warps read, in order.
+// The barriers of up to kStages buffers that some warps fill and others read, in order.
 template <int kStages>
 struct Ring {
   Barrier full[kStages];
@@ -29,7 +29,7 @@ struct Ring {
     if (kHasBulkCopies) publish_shared();
   }
 
-  // For the producer: waits until the buffer is free, and gives the barrier that says it is full.
+  // For a producer: waits until the buffer is free, and gives the barrier that says it is full.
   GPU_INLINE Barrier& acquire(Cursor at) {
     empty[at.slot].wait(at.lap ^ 1);
     return full[at.slot];
@@ -37,12 +37,12 @@ struct Ring {
 
   GPU_INLINE void await(Cursor at) { full[at.slot].wait(at.lap); }
 
-  // Where wgmma did the reading, a reader is a warp.
+  // A reader is a warp: after its wgmma is done, or else after __syncwarp().
   GPU_INLINE void release_by_warp(int slot) {
     if (lane_id() == 0) empty[slot].arrive();
   }
 
-  // Where threads did, each answers for its own loads.
+  // Or each thread answers for its own loads.
   GPU_INLINE void release_by_thread(int slot) { empty[slot].arrive(); }
 };
 

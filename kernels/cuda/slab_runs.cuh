@@ -35,6 +35,7 @@ struct RunPlan {
   int strips = 0;  // The most for one team.
   int warps = 0;   // Those of a team that have a run.
   int ring_bytes = 0;
+  int skew_mask = 0;     // If there is room, a ring starts as far into a line as its source does.
   bool in_bulk = false;  // Whether the copy engine fills the rings, which keeps no warp waiting.
 
   // With as many of `warps` as have room for their rings; none if there is no room.
@@ -51,8 +52,11 @@ struct RunPlan {
       plan.run_slabs = Divisor::of(ceil_div(slabs, warps));
       plan.warps = ceil_div(slabs, plan.run_slabs.value);
       const int held_bytes = std::min(kRingSlabs, plan.run_slabs.value) * plan.slab_bytes;
-      plan.ring_bytes = round_up(held_bytes + kSharedLineBytes - kChunkBytes, kSharedLineBytes);
-      if (plan.team_bytes() <= room) return plan;
+      for (const int line : {kSharedLineBytes, kChunkBytes}) {
+        plan.skew_mask = line - kChunkBytes;
+        plan.ring_bytes = round_up(held_bytes + plan.skew_mask, line);
+        if (plan.team_bytes() <= room) return plan;
+      }
     }
     return {};
   }
@@ -92,8 +96,7 @@ class SlabRun {
     count_ = uniform(min(strips * plan.strip_slabs.value - first, plan.run_slabs.value));
     slab_ = next_slab_ = first - strip * plan.strip_slabs.value;
     next_ = weights + (strip * segment.strip_bytes + slab_ * plan.slab_bytes);
-    // It starts as far into a line as its source does.
-    const int skew = reinterpret_cast<uintptr_t>(next_) % kSharedLineBytes;
+    const int skew = reinterpret_cast<uintptr_t>(next_) & plan.skew_mask;
     ring_ = team + (plan.sums_bytes() + member * plan.ring_bytes + skew);
     // No two warps have the same sum of `member` and strip.
     sums_ = reinterpret_cast<float2*>(team) + (member + strip) * kStripPairs;

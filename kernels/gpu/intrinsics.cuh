@@ -219,7 +219,8 @@ GPU_INLINE void start_next_kernel() {
 }
 
 // Waits for the previous kernel to end. Before this, a kernel may only read what no kernel of the
-// step writes. Every kernel calls it, so that its own end implies the end of all before it.
+// step writes, short copies aside (see Queue::just_copied). Every kernel calls it, so that its own
+// end implies the end of all before it.
 GPU_INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

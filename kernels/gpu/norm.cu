@@ -1,4 +1,4 @@
-// RMS norm into an Operand, and the plain conversions. One block for each row; bound by memory.
+// RMS norm into an Operand, with a block for each row, and the plain conversions. Bound by memory.
 #include <algorithm>
 
 #include "kernels/gpu/epilogue.cuh"

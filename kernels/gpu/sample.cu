@@ -1,9 +1,8 @@
 // Sampling and logprobs, as SampleRow defines them.
 //
 // Work      A block for each part of a row surveys it. A block for each row then combines the
-// parts,
-//           which is all that it takes without a filter. top_k, top_p and min_p go back to the
-//           logits, but only to the cells whose best score can pass.
+//           parts, which is all that it takes without a filter. top_k, top_p and min_p go back to
+//           the logits, but only to the cells whose best score can pass.
 // Numerics  Histograms add integers, so the order of their atomics does not matter.
 #include <algorithm>
 
@@ -110,7 +109,7 @@ class Sieve {
       : logits_(logits), survey_(survey), scores_(scores) {}
 
   // `total` is the mass of all tokens, unless there is a top_k.
-  GPU_INLINE Token draw(float total) {
+  GPU_INLINE Candidate draw(float total) {
     const SampleRow& row = scores_.row;
     const float least_exponent = row.min_p > 0 ? logf(row.min_p) : -INFINITY;
     keep_cells([&](float score) {
@@ -128,7 +127,7 @@ class Sieve {
     keep_cells([&](float score) {
       return score >= scores_.cut && scores_.exponent(score) >= least_exponent;
     });
-    return token_of(scores_.draw(logits_, least_exponent));
+    return scores_.draw(logits_, least_exponent);
   }
 
  private:
@@ -167,11 +166,12 @@ GPU_INLINE Token choose(const Logits& logits, const SampleRow& row, const Survey
                         const Part& part) {
   const Candidate best = warp_reduce(part.best, Max{});
   if (best == 0) return 0;  // Every token is banned.
-  if (!draws(row)) return token_of(best);
+  if (!draws(row) || score_of(best) == INFINITY) return token_of(best);
   const Distribution scores{row, score_of(best)};
   if (has_filter(row, logits.count)) {
     const float total = warp_reduce(part.score_mass * scores.mass(score_of(part.best)), Sum{});
-    return Sieve(logits, survey, scores).draw(total);
+    const Candidate drawn = Sieve(logits, survey, scores).draw(total);
+    return token_of(drawn != 0 ? drawn : best);
   }
   const Token token = part.drawn != 0 ? token_of(part.drawn) : token_of(best);
   const float score = adjusted_score(row, token, logits.data[token]);

@@ -72,7 +72,7 @@ struct Answer {
 
   // Nearly always one token: others only if f32 cannot tell them from it, or from a cut.
   static std::vector<Token> draw(const std::vector<double>& scores, const SampleRow& s) {
-    if (s.temperature == 0)
+    if (s.temperature == 0 || std::isinf(std::ranges::max(scores)))
       return {static_cast<Token>(std::ranges::max_element(scores) - scores.begin())};
     std::vector<double> descending = scores;
     std::ranges::sort(descending, std::greater());
@@ -283,6 +283,9 @@ TEST_CASE("sample: ties, bans, forced tokens and logits that are not finite") {
       Row& one_allowed = rows.emplace_back(plain);
       one_allowed.bias.assign(vocab, -INFINITY);
       one_allowed.bias.back() = -100;
+      Row& overflowing = rows.emplace_back(plain);
+      overflowing.bias.assign(vocab, 0);
+      overflowing.bias[vocab / 2] = INFINITY;
       rows.emplace_back(plain).settings.forced = vocab - 7;
       for (const float bad : {NAN, INFINITY, -INFINITY})
         rows.emplace_back(plain).logits[std::isnan(bad) ? vocab - 1 : random.below(vocab)] = bad;
