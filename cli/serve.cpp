@@ -105,12 +105,14 @@ std::optional<std::chrono::seconds> client_timeout(const ServeOptions& options) 
   return std::chrono::seconds(options.timeout_seconds);
 }
 
-// Left alone, glibc has eight arenas for each core, and every one keeps what its busiest thread
-// needed. After a large request it raises the other two limits, and that is tens of megabytes.
-void limit_spare_memory() {
-  constexpr int kArenas = 8;
+// Left alone, glibc has eight arenas for each core, and each keeps what its busiest thread needed.
+// This must come before any thread starts, which settles the number.
+void limit_arenas() { mallopt(M_ARENA_MAX, 8); }
+
+// Left alone, glibc raises these limits after a large request, and then each arena keeps tens of
+// megabytes for good.
+void return_large_blocks() {
   constexpr int kLargeBytes = 256 << 10;
-  mallopt(M_ARENA_MAX, kArenas);
   mallopt(M_MMAP_THRESHOLD, kLargeBytes);
   mallopt(M_TRIM_THRESHOLD, 2 * kLargeBytes);
 }
@@ -131,6 +133,7 @@ void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seco
 }  // namespace
 
 void serve(ServeOptions options) {
+  limit_arenas();
   StopSignal stop;
   choose_devices(options.runner);
 
@@ -142,7 +145,7 @@ void serve(ServeOptions options) {
   // Listening comes first: a busy port is found at once, and /health can say "loading".
   HttpServer http(options.host, options.port, service, client_timeout(options));
   backend.emplace(options.model.open(), options);
-  limit_spare_memory();
+  return_large_blocks();
 
   for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);
   if (is_exposed(http.address(), options.api_keys))

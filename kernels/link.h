@@ -28,9 +28,8 @@ class Link {
     size_t bytes = 0;     // The most in a message.
     int messages = 1;     // The most that are sent and not yet received.
     bool staged = false;  // Go through the host's memory even between peers.
-    // Optional: where every message is received, which saves a copy and an event. The caller then
-    // sees to it that the receiver is done with one message before the sender's device has the
-    // next.
+    // Optional: where every message is received, which saves a copy and an event. The caller must
+    // then order the devices, so that none is sent while the last is in use.
     Buffer inbox;
   };
 

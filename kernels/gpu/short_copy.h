@@ -1,5 +1,4 @@
-// Copies by a kernel, which follows another kernel some microseconds sooner than a copy engine
-// does.
+// Copies by a kernel, which follows other kernels some microseconds sooner than a copy engine.
 #pragma once
 
 #include <cstddef>

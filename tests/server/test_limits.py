@@ -5,14 +5,16 @@ import http.client
 import re
 import resource
 import select
+import shlex
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
-from bench.serving import HOST
+from bench.serving import HOST, free_port, serving
 from bench.soak_clients import wire
 from tests.server.conftest import REPLIES, asking, eventually
 
@@ -149,6 +151,23 @@ def test_text_that_is_no_prompt_is_bounded_too(puppet):
         assert "at most 4194304 tokens" in puppet.post(path, 400, **body)["error"]["message"]
     tokens = [puppet.model.vocab.index(REPLIES["calls"])] * (2**26 // len(REPLIES["calls"]) + 1)
     assert "64 MiB" in puppet.post("/detokenize", 400, tokens=tokens)["error"]["message"]
+
+
+def test_many_threads_share_a_few_arenas(tessera, synth_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "128")  # What glibc allows on 16 cores.
+    port = free_port()
+    command = f"{shlex.quote(str(tessera))} serve -m {{model}} --port {{port}} --device cpu"
+    with contextlib.ExitStack() as stack:
+        log = tmp_path / "log"
+        server = stack.enter_context(serving(command, synth_model("tiny-llama"), port, log, 300))
+        for _ in range(40):
+            connection = stack.enter_context(socket.create_connection((HOST, port), 300))
+            connection.sendall(REQUEST)
+            assert connection.recv(12) == b"HTTP/1.1 200"
+        maps = Path(f"/proc/{server.pid}/maps").read_text()
+    # An arena reserves 64 MiB on a multiple of that, and the unused end stays inaccessible.
+    ends = re.findall(r"^\w+-(\w+) ---p 0+ 00:00", maps, re.M)
+    assert 0 < sum(int(end, 16) % (64 << 20) == 0 for end in ends) <= 8
 
 
 def test_short_soak(tessera, pytestconfig):
