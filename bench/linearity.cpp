@@ -232,6 +232,7 @@ std::vector<Pattern> replies_with(const CallSyntax& calls) {
           {"a long call", "word ", open + before, after + close},
           {"a call of closing tags", close.substr(close.find_last_of('\n') + 1), open + before,
            after + close},
+          {"a call of ends of values", after + "#", open + before, after + close},
           {"many calls", open + before + "#" + after + close + "\n"},
           {"broken calls", open},
           {"calls in reasoning", open + before + "#" + after + close, "<think>"},

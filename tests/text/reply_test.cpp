@@ -238,6 +238,31 @@ TEST_CASE("the schema gives an XML argument its type") {
   CHECK(read("unlisted", "[1]") == "[1]");
 }
 
+TEST_CASE("an XML argument may hold its own end tag") {
+  for (const std::string file :
+       {"<a>\n  <parameter name=\"x\">1</parameter>\n  <parameter>2</parameter>\n</a>",
+        "</parameter>", "</parameter></parameter> <", "</parameter>\n</function>\n<b>"}) {
+    const std::string open =
+        "<tool_call>\n<function=f>\n<parameter=s>\n" + file + "\n</parameter>\n";
+    const std::string close = "</function>\n</tool_call>";
+    CHECK(parse(kQwenXmlCalls, open + close) == Parts{call("f", Json{{"s", file}}.dump())});
+    CHECK(parse(kQwenXmlCalls, fmt::format("{}<parameter=n>1</parameter>{}", open, close)) ==
+          Parts{call("f", Json{{"s", file}, {"n", 1}}.dump())});
+  }
+}
+
+TEST_CASE("stray text after an XML argument does not join it to what follows") {
+  const std::string open = "<tool_call><function=f><parameter=s>a</parameter>";
+  const std::string close = "</function></tool_call>";
+  for (const std::string stray : {"and", "and <parameter=n>1</parameter>", "</tool_call>"}) {
+    const std::string bad = fmt::format("{}{}{}", open, stray, close);
+    CHECK(parse(kQwenXmlCalls, fmt::format("{}\n{}{}", bad, open, close)) ==
+          Parts{said(bad), call("f", R"({"s":"a"})")});
+    CHECK(parse(kQwenXmlCalls, fmt::format("{}\n<tool_call><function=now>{}", bad, close)) ==
+          Parts{said(bad), call("now", "{}")});
+  }
+}
+
 TEST_CASE("one DSML block may hold several calls") {
   const std::string now = "<｜DSML｜invoke name=\"now\">\n\n</｜DSML｜invoke>\n";
   CHECK(parse(kDsmlCalls, "<｜DSML｜tool_calls>\n" + now + now + "</｜DSML｜tool_calls>") ==

@@ -56,6 +56,11 @@ class Cursor {
   }
 
   void expect(std::string_view tag) { require(accept(tag)); }
+  bool sees(std::string_view tag) const { return Cursor(*this).accept(tag); }
+
+  void skip_to(char wanted) {
+    while (peek() != wanted) rest_.remove_prefix(1);
+  }
 
   // The text before `end`, which is passed too.
   std::string_view until(std::string_view end) {
@@ -238,21 +243,41 @@ Json read_gemma_value(Cursor& in, int depth) {
   return array;
 }
 
+// An end tag is the value's own, as in an XML file, unless an argument or the call's end follows.
+// Such a value stops short of either, so that a malformed call cannot swallow the next.
+std::string_view until_end_tag(Cursor& in, const CallSyntax& syntax) {
+  const std::string_view start = in.rest();
+  const std::string_view end = trim_space(syntax.tags.after_value);
+  const auto at_markup = [&] {
+    return in.sees(syntax.tags.before_key) || in.sees(syntax.after_arguments);
+  };
+  in.until(end);
+  while (!at_markup()) {
+    for (in.skip_to('<'); !in.accept(end); in.skip_to('<')) {
+      require(!at_markup());
+      in.expect("<");
+    }
+  }
+  return start.substr(0, start.size() - in.rest().size() - end.size());
+}
+
 // A value lies between its tags exactly, but for a line break that belongs to either.
-std::string_view read_tagged_text(Cursor& in, const ArgumentTags& tags) {
-  std::string_view text = in.until(trim_space(tags.after_value));
+std::string_view read_tagged_text(Cursor& in, const CallSyntax& syntax) {
+  const ArgumentTags& tags = syntax.tags;
+  std::string_view text = until_end_tag(in, syntax);
   if (tags.before_string.ends_with('\n') && text.starts_with('\n')) text.remove_prefix(1);
   if (tags.after_value.starts_with('\n') && text.ends_with('\n')) text.remove_suffix(1);
   return text;
 }
 
-Json read_tagged_arguments(Cursor& in, const ArgumentTags& tags, const Json& parameters) {
+Json read_tagged_arguments(Cursor& in, const CallSyntax& syntax, const Json& parameters) {
+  const ArgumentTags& tags = syntax.tags;
   Json arguments = Json::object();
   while (in.accept(tags.before_key)) {
     const std::string key = in.word(tags.before_string.substr(0, 1));
     const bool marked_as_string = in.accept(tags.before_string);
     if (!marked_as_string) in.expect(tags.before_json);
-    const std::string_view text = read_tagged_text(in, tags);
+    const std::string_view text = read_tagged_text(in, syntax);
     if (tags.before_string == tags.before_json)
       arguments[key] = TypeGuide(parameters).read(key, text);
     else
@@ -288,7 +313,7 @@ ToolCall read_call(Cursor& in, const CallSyntax& syntax, const Json& tools) {
   require(tools.contains(name));
   in.expect(after_name);
   const Json arguments =
-      gemma ? read_gemma_object(in, 0) : read_tagged_arguments(in, syntax.tags, tools[name]);
+      gemma ? read_gemma_object(in, 0) : read_tagged_arguments(in, syntax, tools[name]);
   in.expect(syntax.after_arguments);
   return make_call(std::move(name), arguments);
 }

@@ -17,8 +17,8 @@ inline constexpr std::string_view kGemmaQuote = "<|\"|>";
 
 // argument = before_key KEY (before_string TEXT | before_json JSON) after_value
 //
-// TEXT is unescaped, and so cannot hold `after_value` less its white space. Where `before_string`
-// and `before_json` are the same, the tool's schema tells which a value is.
+// TEXT is unescaped, so grammars keep `after_value` out of it. Where `before_string` and
+// `before_json` are the same, the tool's schema tells which a value is.
 struct ArgumentTags {
   std::string_view before_key, before_string, before_json, after_value;
 };
