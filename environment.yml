@@ -1,4 +1,5 @@
-# The libraries tessera links. `make` installs them into .deps; compilers come from the system.
+# The libraries tessera links. `make` installs them into .deps, with their licences; compilers come
+# from the system.
 channels: [conda-forge]
 dependencies:
   - cli11=2.7.2

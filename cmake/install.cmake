@@ -7,6 +7,9 @@ install(RUNTIME_DEPENDENCY_SET libraries
         POST_EXCLUDE_REGEXES "^(/usr)?/lib"
         LIBRARY DESTINATION lib/tessera)
 install(FILES LICENSE DESTINATION share/doc/tessera)
+if(EXISTS ${prefix_libraries}/../conda-meta)  # A system's prefix has those of all its programs.
+  install(DIRECTORY ${prefix_libraries}/../share/licenses DESTINATION share/doc/tessera OPTIONAL)
+endif()
 
 set(CPACK_GENERATOR TGZ)
 set(CPACK_PACKAGE_FILE_NAME

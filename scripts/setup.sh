@@ -90,6 +90,18 @@ setup_rocm() {
   ln -s lib/amdgcn "$SMALL_ROCM/amdgcn"
 }
 
+# conda leaves the packages' licences in its cache, and an installed tessera needs them.
+# keep_licences FOLDER
+keep_licences() {
+  local package
+  sed -n 's/^ *"extracted_package_dir": "\(.*\)".*/\1/p' "$1"/conda-meta/*.json |
+    while read -r package; do
+      [[ -d $package/info/licenses ]] || continue
+      mkdir -p "$1/share/licenses"
+      cp -rT "$package/info/licenses" "$1/share/licenses/${package##*/}"
+    done
+}
+
 setup_build() {
   local missing=() libraries
   at_least 3.25 cmake --version || missing+=(cmake)
@@ -101,6 +113,7 @@ setup_build() {
   cmp -s environment.yml .deps/environment.yml && return
   mapfile -t libraries < <(sed -n 's/^  - \([^ ]*\).*/\1/p' environment.yml)
   conda_install .deps "${libraries[@]}"
+  keep_licences .deps
   cp environment.yml .deps/
 }
 

@@ -43,6 +43,10 @@ def test_it_serves_from_wherever_it_is_moved(tessera, synth_model, tmp_path, mon
         assert foreign
         assert [path for path in foreign if not re.match("(/usr)?/lib", path)] == []
 
+    if (prefix / "lib/tessera").exists():
+        notices = [path.read_text() for path in prefix.glob("share/doc/tessera/licenses/*/COPYING")]
+        assert any("Daniel Stenberg" in notice for notice in notices)  # libcurl's
+
     port = free_port()
     command = f"{shlex.quote(str(program))} serve -m {{model}} --port {{port}} --device cpu"
     with serving(command, synth_model("tiny-qwen3"), port, tmp_path / "log", 300):
