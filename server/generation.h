@@ -48,7 +48,7 @@ struct Usage {
   int64_t computed_tokens() const { return prompt_tokens - cached_tokens; }
   double prompt_per_second() const { return per_second(computed_tokens(), timings.prompt_ms); }
   double generated_per_second() const {
-    return per_second(completion_tokens, timings.generation_ms);
+    return per_second(timings.later_tokens, timings.generation_ms);
   }
 };
 

@@ -47,7 +47,7 @@ Json timings(const Usage& usage) {
           {"prompt_per_second", usage.prompt_per_second()},
           {"predicted_n", usage.completion_tokens},
           {"predicted_ms", took.generation_ms},
-          {"predicted_per_token_ms", per_token(took.generation_ms, usage.completion_tokens)},
+          {"predicted_per_token_ms", per_token(took.generation_ms, took.later_tokens)},
           {"predicted_per_second", usage.generated_per_second()}};
 }
 

@@ -16,7 +16,10 @@ double ms(Clock::duration span) {
 void Stopwatch::note(const Update& update, int prompt) {
   last_token_ = update.time;
   const Clock::time_point before = std::exchange(last_tokens_[update.choice], update.time);
-  if (!update.beginning) return metrics_.count_next_token(update.time - before);
+  if (!update.beginning) {
+    ++later_tokens_;
+    return metrics_.count_next_token(update.time - before);
+  }
 
   metrics_.count_first_token(*update.beginning, update.time - arrival_);
   if (read_prompts_.insert(prompt).second) prompts_read_ = update.time;
@@ -32,7 +35,8 @@ Timings Stopwatch::timings() const {
   return {.first_token_ms = ms(first_token_ - arrival_),
           .queue_ms = ms(beginning_->admitted - beginning_->submitted),
           .prompt_ms = ms(prompts_read_ - beginning_->admitted),
-          .generation_ms = ms(last_token_ - first_token_)};
+          .generation_ms = ms(last_token_ - first_token_),
+          .later_tokens = later_tokens_};
 }
 
 }  // namespace tessera

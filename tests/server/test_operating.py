@@ -87,8 +87,8 @@ def test_timings_are_llama_servers(puppet, path):
     assert timings["cache_n"] == cached_tokens(usage) > 0
     assert timings["cache_n"] + timings["prompt_n"] == usage["prompt_tokens"]
     assert timings["predicted_n"] == 8
-    for phase in ("prompt", "predicted"):
-        each = timings[f"{phase}_ms"] / timings[f"{phase}_n"]
+    for phase, tokens in [("prompt", timings["prompt_n"]), ("predicted", 8 - 2)]:
+        each = timings[f"{phase}_ms"] / tokens
         assert timings[f"{phase}_per_token_ms"] == pytest.approx(each)
         assert timings[f"{phase}_per_second"] == pytest.approx(1000 / each)
     for with_usage in (False, True):
@@ -99,6 +99,11 @@ def test_timings_are_llama_servers(puppet, path):
             timings["cache_n"],
         )
         assert not any("timings" in chunk for chunk in others)
+
+
+def test_first_tokens_alone_have_no_rate(puppet):
+    timings = puppet.post("/v1/completions", prompt="a", max_tokens=1, n=4)["timings"]
+    assert (timings["predicted_n"], timings["predicted_per_second"]) == (4, 0)
 
 
 def test_timings_of_no_tokens_are_numbers(puppet):
