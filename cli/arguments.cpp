@@ -28,13 +28,23 @@ constexpr Spelling kSingleDash[] = {
     {"-sm", "--split-mode"},    {"-ts", "--tensor-split"},
     {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},
     {"-to", "--timeout"},       {"-ctxcp", "--ctx-checkpoints"},
+    {"-rea", "--reasoning"},
 };
+
+// llama.cpp's other names, which --help leaves out.
+constexpr Spelling kSynonyms[] = {{"--temperature", "--temp"},
+                                  {"--predict", "--n-predict"},
+                                  {"--gpu-layers", "--n-gpu-layers"},
+                                  {"--no-ui", "--no-webui"}};
 
 std::string name_of(const std::string& argument) { return argument.substr(0, argument.find('=')); }
 
 // Left alone, an unknown "-tb" would be read as "-t b".
 std::string long_form(const std::string& argument) {
   const std::string name = name_of(argument);
+  if (const auto* synonym = std::ranges::find(kSynonyms, name, &Spelling::brief);
+      synonym != std::end(kSynonyms))
+    return std::string(synonym->full) + argument.substr(name.size());
   const auto is_letter = [](unsigned char c) { return std::isalpha(c) != 0; };
   if (name.size() < 3 || name[0] != '-' || !std::all_of(name.begin() + 1, name.end(), is_letter))
     return argument;
@@ -53,7 +63,8 @@ std::vector<std::string> respell(const std::vector<std::string>& arguments) {
   std::vector<std::string> respelled;
   respelled.reserve(arguments.size());
   for (const std::string& argument : arguments) {
-    const bool is_key = !respelled.empty() && respelled.back() == "--api-key";
+    const bool is_key = !respelled.empty() && respelled.back() == "--api-key" &&
+                        std::ranges::count(kSingleDash, argument, &Spelling::brief) == 0;
     respelled.push_back(is_key ? argument : long_form(argument));
   }
   std::ranges::reverse(respelled);

@@ -7,6 +7,7 @@
 
 #include "cli/model.h"
 #include "models/load.h"
+#include "server/defaults.h"
 
 namespace tessera::cli {
 
@@ -16,9 +17,11 @@ struct ServeOptions {
   std::string host = "127.0.0.1";
   int port = 8080;
   std::vector<std::string> api_keys;
+  std::string api_key_file;
   std::vector<std::string> cors_origins;
   std::string alias;
   std::string chat_template_file;
+  RequestDefaults defaults;
   int timeout_seconds = 0;  // The usual ones.
   int drain_seconds = 300;
   bool no_page = false;

@@ -7,9 +7,11 @@
 #include <algorithm>
 #include <cctype>
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <limits>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -18,6 +20,11 @@
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "models/plan.h"
+#include "models/sizing.h"
+#include "server/api_error.h"
+#include "server/json.h"
+#include "server/limits.h"
+#include "weights/file.h"
 
 namespace tessera::cli {
 namespace {
@@ -42,17 +49,41 @@ CLI::Option* with_variable(CLI::Option* option) {
   return option->envname(name);
 }
 
+// After a variable that expands to nothing, CLI11 would take the next flag for the value.
+CLI::Validator not_a_flag_of(const CLI::App& command) {
+  return {[&command](const std::string& value) {
+            const std::string name = value.substr(0, value.find('='));
+            const bool flag = name.starts_with('-') && command.get_option_no_throw(name) != nullptr;
+            return flag ? "it needs a value before " + name : "";
+          },
+          ""};
+}
+
 template <class Value>
 CLI::Option* add(CLI::App& command, const char* names, Value& value, const char* type,
                  const char* help) {
   CLI::Option* const option = with_variable(command.add_option(names, value, help));
-  option->type_name(type);
+  option->type_name(type)->check(not_a_flag_of(command));
+  if (std::string_view(type) == "PATH") option->transform(expand_tilde);
   if constexpr (CLI::detail::is_mutable_container<Value>::value)
     return option->delimiter(',')->allow_extra_args(false);
   return option->take_last();
 }
 
 CLI::Validator between(int least, int most) { return CLI::Range(least, most).description(""); }
+
+// CLI::Range would let NaN pass.
+CLI::Validator within(Range range) {
+  return {[range](const std::string& text) {
+            double value = 0;
+            const bool fits = CLI::detail::lexical_cast(text, value) && range.least <= value &&
+                              value <= range.most;
+            return fits ? ""
+                        : fmt::format("it takes a number from {} to {}, not '{}'", range.least,
+                                      range.most, text);
+          },
+          ""};
+}
 
 // CLI11 passes over a variable whose value fails its check.
 void refuse_bad_variables(CLI::App& command) {
@@ -67,6 +98,21 @@ void refuse_bad_variables(CLI::App& command) {
   }
 }
 
+// Either flag wins over the other's variable.
+void settle_model(ModelSource& model) {
+  if (model.path.empty() != model.hub_name.empty()) return;
+  const auto holds = [](const char* variable, const std::string& value) {
+    const char* const given = std::getenv(variable);
+    return given != nullptr && expand_tilde(given) == value;
+  };
+  const bool path_by_variable = holds("TESSERA_MODEL", model.path);
+  if (model.path.empty() || path_by_variable == holds("TESSERA_HF_REPO", model.hub_name))
+    throw CLI::ValidationError(
+        "name one model, with either -m PATH or -hf REPO, or else TESSERA_MODEL or "
+        "TESSERA_HF_REPO");
+  (path_by_variable ? model.path : model.hub_name).clear();
+}
+
 template <class Options>
 CLI::App& add_command(CLI::App& app, const char* name, const char* help, Options& options,
                       const std::function<void()>& run) {
@@ -76,8 +122,7 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, Options
   add(command, "--hf-repo", model.hub_name, "REPO[:QUANT]", "A model on the Hugging Face hub");
   command.callback([&command, &model, run] {
     refuse_bad_variables(command);
-    if (model.path.empty() == model.hub_name.empty())
-      throw CLI::ValidationError("name one model, with either -m PATH or -hf REPO");
+    settle_model(model);
     run();
   });
   return command;
@@ -177,7 +222,9 @@ void add_device_flags(CLI::App& command, RunnerOptions& runner) {
   with_variable(command.add_option("--flash-attn", "Always on"))
       ->expected(0, 1)
       ->type_name("[on]")
-      ->check([](const std::string& value) {
+      ->take_last()
+      ->check([](const std::string& given) {
+        const std::string value = CLI::detail::to_lower(given);
         const bool on = value == "on" || value == "auto" || value == "1" || value == "true";
         return on || value.empty() ? "" : "flash attention is always on";
       });
@@ -185,7 +232,7 @@ void add_device_flags(CLI::App& command, RunnerOptions& runner) {
 
 void add_step_flag(CLI::App& command, RunnerOptions& runner) {
   add(command, "--ubatch-size", runner.step_tokens, "N", "Most tokens in one step")
-      ->check(between(1, kMostTokens));
+      ->check(between(1, kMostStepTokens));
 }
 
 void add_pool_flags(CLI::App& command, RunnerOptions& runner) {
@@ -203,6 +250,68 @@ void add_pool_flags(CLI::App& command, RunnerOptions& runner) {
       ->check(between(1, kMostTokens));
 }
 
+void add_sampling_flags(CLI::App& command, RequestDefaults& usual) {
+  add(command, "--temp", usual.temperature, "N", "0 is greedy. Default: 1")
+      ->check(within(kTemperatures));
+  add(command, "--top-k", usual.top_k, "N", "Default: 0, which is off")
+      ->check(between(-1, std::numeric_limits<int>::max()));
+  add(command, "--top-p", usual.top_p, "N", "Default: 1")->check(within(kProbabilities));
+  add(command, "--min-p", usual.min_p, "N", "Default: 0")->check(within(kProbabilities));
+  add(command, "--repeat-penalty", usual.repeat_penalty, "N", "Default: 1")
+      ->check(within(kRepeatPenalties));
+  add(command, "--presence-penalty", usual.presence_penalty, "N", "Default: 0")
+      ->check(within(kAddedPenalties));
+  add(command, "--frequency-penalty", usual.frequency_penalty, "N", "Default: 0")
+      ->check(within(kAddedPenalties));
+  add(command, "-s,--seed", usual.seed, "N", "Default: -1, which is random");
+  add(command, "-n,--n-predict", usual.max_tokens, "N", "Most tokens in a reply; -1 is no limit")
+      ->check(between(-1, std::numeric_limits<int>::max()));
+}
+
+void add_template_flags(CLI::App& command, RequestDefaults& usual) {
+  static const std::map<std::string, std::optional<bool>> modes = {
+      {"on", true}, {"off", false}, {"auto", std::nullopt}};
+  add_parsed(command, "--reasoning", "MODE",
+             "Whether the model thinks. Default: as its template says",
+             [&usual](const std::string& mode) { usual.thinking = modes.at(mode); })
+      ->check(CLI::IsMember(modes));
+  add(command, "--chat-template-kwargs", usual.template_variables, "JSON",
+      "Variables for the chat template")
+      ->check([](const std::string& text) {
+        try {
+          parse_object(text);
+          return "";
+        } catch (const ApiError&) {
+          return R"(it takes a JSON object in the shell's quotes, as in '{"enable_thinking": false}')";
+        }
+      });
+}
+
+void add_default_flags(CLI::App& command, RequestDefaults& usual) {
+  CLI::OptionDefaults& options = *command.option_defaults();
+  const std::string group = options.get_group();
+  options.group("FOR REQUESTS THAT DO NOT SAY");
+  add_sampling_flags(command, usual);
+  add_template_flags(command, usual);
+  options.group(group);
+}
+
+// So that a command line for llama-server runs as it is.
+void add_idle_flags(CLI::App& command) {
+  for (const char* const name : {"--jinja", "--kv-unified", "--metrics", "--cont-batching",
+                                 "--no-context-shift", "--no-mmproj"})
+    with_variable(command.add_flag(name, "Always so"));
+  add_parsed(command, "--reasoning-format", "FORMAT", "Always in reasoning_content",
+             [](const std::string&) {})
+      ->check(CLI::IsMember({"auto", "deepseek"}));
+  for (const char* const name : {"--no-mmap", "--mlock", "--no-warmup"})
+    with_variable(command.add_flag(name, "No effect"));
+  with_variable(command.add_option("-b,--batch-size", "No effect: see -ub"))
+      ->type_name("N")
+      ->take_last()
+      ->check(between(1, kMostTokens));
+}
+
 void add_serve(CLI::App& app, ServeOptions& options) {
   CLI::App& command = add_command(app, "serve", "Serve a model over OpenAI's and Anthropic's APIs",
                                   options, [&options] { serve(options); });
@@ -210,6 +319,9 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add(command, "--port", options.port, "N", "Port to listen on; 0 takes a free one. Default: 8080")
       ->check(between(0, 65535));
   add(command, "--api-key", options.api_keys, "KEY,...", "Keys, of which a request must bear one");
+  add(command, "--api-key-file", options.api_key_file, "PATH",
+      "A file with such a key on each line")
+      ->check([](const std::string& path) { return path.empty() ? "it needs a path" : ""; });
   add(command, "--cors-origins", options.cors_origins, "ORIGIN,...",
       "Web pages that may call the API: http://HOST:PORT, localhost or *. Default: none")
       ->transform([](const std::string& origin) { return CLI::detail::trim_copy(origin); });
@@ -229,13 +341,8 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
-  for (const char* const name : {"--jinja", "--kv-unified", "--metrics", "--cont-batching"})
-    with_variable(command.add_flag(name, "Always on"));
-  with_variable(command.add_flag("--no-mmap", "No effect"));
-  with_variable(command.add_option("-b,--batch-size", "No effect: see -ub"))
-      ->type_name("N")
-      ->take_last()
-      ->check(between(1, kMostTokens));
+  add_default_flags(command, options.defaults);
+  add_idle_flags(command);
 }
 
 void add_bench(CLI::App& app, BenchOptions& options) {
@@ -305,7 +412,7 @@ void add_inspect(CLI::App& app, InspectOptions& options) {
   CLI::App& command = add_command(app, "inspect", "Describe a model without loading it", options,
                                   [&options] { inspect(options); });
   with_variable(command.add_flag("--tensors", options.tensors, "Also list every tensor"));
-  const CLI::Validator gibibytes = CLI::Range(0.0, 1e6).description("");
+  const CLI::Validator gibibytes = within({0, 1e6});
   add(command, "--gpu-memory", options.gpu_memory, "GIB,...",
       "Show the placement on GPUs with so much free")
       ->check(gibibytes);
@@ -345,8 +452,8 @@ void run(const std::vector<std::string>& arguments) {
   add_inspect(app, inspect_options);
   add_devices(app, devices_options);
 
-  if (arguments.empty() ||
-      !(arguments[0].starts_with('-') || app.get_subcommand_no_throw(arguments[0]) != nullptr))
+  if (arguments.empty() || (app.get_option_no_throw(arguments[0]) == nullptr &&
+                            app.get_subcommand_no_throw(arguments[0]) == nullptr))
     throw CLI::ValidationError(
         "name a subcommand: serve, bench, bench-ops, perplexity, inspect or devices");
   try {
@@ -375,6 +482,8 @@ int main(int argc, char** argv) {
     spdlog::set_default_logger(spdlog::stderr_color_mt("tessera"));
     spdlog::set_pattern("%Y-%m-%d %T %^%l%$: %v");
     run({argv + 1, argv + argc});
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+      return fail("the results could not be written to standard output", EXIT_FAILURE);
     return 0;
   } catch (const CLI::Error& error) {
     return fail(fmt::format("{} (see --help)", error.what()), kUsageError);

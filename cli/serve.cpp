@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <optional>
+#include <sstream>
 #include <utility>
 
 #include "cli/commands.h"
@@ -74,6 +75,15 @@ ChatTemplate given_template(const std::string& path, const Tokenizer& tokenizer)
   }
 }
 
+std::string read_keys(const std::string& path) {
+  std::string keys;
+  std::istringstream lines(read_utf8(path));
+  for (std::string line; std::getline(lines >> std::ws, line);)
+    if (!line.starts_with('#')) keys += line + '\n';
+  if (keys.empty()) refuse(path, "there is no key in this file");
+  return keys;
+}
+
 struct Backend {
   Backend(const ModelFiles& files, const ServeOptions& options)
       : tokenizer(read_tokenizer(files)),
@@ -86,7 +96,8 @@ struct Backend {
                .engine = engine,
                .tokenizer = tokenizer,
                .chat_template = chat_template,
-               .created = std::time(nullptr)} {}
+               .created = std::time(nullptr),
+               .defaults = options.defaults} {}
 
   Tokenizer tokenizer;  // These two come first, because they fail sooner than the weights load.
   std::optional<ChatTemplate> chat_template;
@@ -135,6 +146,7 @@ void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seco
 void serve(ServeOptions options) {
   limit_arenas();
   StopSignal stop;
+  if (!options.api_key_file.empty()) options.api_keys.push_back(read_keys(options.api_key_file));
   choose_devices(options.runner);
 
   std::optional<Backend> backend;  // Outlives the connections.
@@ -150,6 +162,9 @@ void serve(ServeOptions options) {
   for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);
   if (is_exposed(http.address(), options.api_keys))
     spdlog::warn("anyone who can reach {} can use this server: set --api-key", options.host);
+  for (const char* const variable : {"TESSERA_API_KEY", "TESSERA_API_KEY_FILE"})
+    if (options.api_keys.empty() && std::getenv(variable) != nullptr)
+      spdlog::warn("{} is empty, so requests need no key", variable);
   stop.expect();
   service.serve(backend->served);
   spdlog::info("serving {} at {}", backend->served.name, url(options.host, http.port()));

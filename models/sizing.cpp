@@ -15,7 +15,6 @@ namespace tessera {
 namespace {
 
 constexpr int kMostSlots = 1024;
-constexpr int kMostStepTokens = 1 << 16;
 constexpr int kMostPoolTokens = 1 << 30;
 constexpr int kLeastDefaultPages = 512 / kPageTokens;
 constexpr int kLeastDefaultStep = 512;

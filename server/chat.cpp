@@ -29,12 +29,15 @@ Json read_message(const Field& field) {
   const std::string& role =
       field["role"].one_of({"system", "developer", "user", "assistant", "tool"});
   const bool calls_tools = role == "assistant" && field["tool_calls"];
-  const bool may_be_silent = calls_tools || (role == "assistant" && field["reasoning_content"]);
+  const Field content = role == "assistant" && !field["content"] && field["refusal"]
+                            ? field["refusal"]
+                            : field["content"];
+  const bool may_be_silent =
+      calls_tools || (role == "assistant" && (field["reasoning_content"] || field["reasoning"]));
   Json message;
   message["role"] = role == "developer" ? "system" : role;
-  message["content"] = may_be_silent && !field["content"]
-                           ? ""
-                           : read_text_parts(field["content"], {"text", "refusal"});
+  message["content"] =
+      may_be_silent && !content ? "" : read_text_parts(content, {"text", "refusal"});
   // What vLLM's and OpenRouter's clients call it.
   if (const Field other = field["reasoning"]; other && other.json().is_string())
     message["reasoning_content"] = other.text();
@@ -218,7 +221,7 @@ Job read_chat(const Field& body, const ServedModel& model) {
   refuse_what_cannot_be_done(body);
   Request& work = job.request.work;
   work.max_tokens =
-      read_max_tokens(body["max_completion_tokens"], read_max_tokens(body["max_tokens"]));
+      read_max_tokens(body["max_completion_tokens"], read_max_tokens(body["max_tokens"], model));
   work.sampling.logprobs = read_alternatives(body);
   pose(read_conversation(body), model, job.request);
   job.writer = std::make_unique<ChatWriter>(body, model, work.sampling.logprobs);

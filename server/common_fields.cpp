@@ -25,9 +25,9 @@ uint64_t random_bits() {
   return std::uniform_int_distribution<uint64_t>()(source);
 }
 
-std::optional<uint64_t> read_seed(const Field& field) {
+std::optional<uint64_t> read_seed(const Field& field, int64_t fallback) {
   if (field && field.json().is_number_unsigned()) return field.json().get<uint64_t>();
-  const int64_t seed = field.integer(Int64::min(), Int64::max(), -1);
+  const int64_t seed = field.integer(Int64::min(), Int64::max(), fallback);
   if (seed == -1) return std::nullopt;  // What llama-server's clients send for "any".
   return static_cast<uint64_t>(seed);
 }
@@ -82,16 +82,21 @@ std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, const S
 }
 
 Sampling read_sampling(const Field& body, const ServedModel& model) {
-  const float repetition_penalty = body["repetition_penalty"].number(0.01, 100, 1);
+  const auto number = [&body](std::string_view name, Range range, double fallback) {
+    return body[name].number(range.least, range.most, static_cast<float>(fallback));
+  };
+  const RequestDefaults& usual = model.defaults;
+  const float repetition_penalty =
+      number("repetition_penalty", kRepeatPenalties, usual.repeat_penalty);
   Sampling sampling{
-      .temperature = body["temperature"].number(0, 2, 1),
-      .top_k = static_cast<int>(
-          std::clamp<int64_t>(body["top_k"].integer(-1, Int64::max(), 0), 0, model.vocab())),
-      .top_p = body["top_p"].number(0, 1, 1),
-      .min_p = body["min_p"].number(0, 1, 0),
-      .repeat_penalty = body["repeat_penalty"].number(0.01, 100, repetition_penalty),
-      .presence_penalty = body["presence_penalty"].number(-2, 2, 0),
-      .frequency_penalty = body["frequency_penalty"].number(-2, 2, 0),
+      .temperature = number("temperature", kTemperatures, usual.temperature),
+      .top_k = static_cast<int>(std::clamp<int64_t>(
+          body["top_k"].integer(-1, Int64::max(), usual.top_k), 0, model.vocab())),
+      .top_p = number("top_p", kProbabilities, usual.top_p),
+      .min_p = number("min_p", kProbabilities, usual.min_p),
+      .repeat_penalty = number("repeat_penalty", kRepeatPenalties, repetition_penalty),
+      .presence_penalty = number("presence_penalty", kAddedPenalties, usual.presence_penalty),
+      .frequency_penalty = number("frequency_penalty", kAddedPenalties, usual.frequency_penalty),
       .bias = read_logit_bias(body["logit_bias"], model),
   };
   if (sampling.temperature < kGreedyTemperature || sampling.top_p == 0) sampling.temperature = 0;
@@ -135,7 +140,7 @@ Job read_common_fields(const Field& body, const ServedModel& model) {
   work.sampling = read_sampling(body, model);
   for (const Token token : model.tokenizer.suppressed_tokens())
     if (token < model.vocab()) work.sampling.bias.emplace_back(token, -INFINITY);
-  const std::optional<uint64_t> seed = read_seed(body["seed"]);
+  const std::optional<uint64_t> seed = read_seed(body["seed"], model.defaults.seed);
   work.sampling.seed = seed ? *seed : random_bits();
   work.prompts_share_seeds = seed.has_value();
   work.cache_prompt = body["cache_prompt"].flag(true);
@@ -154,6 +159,10 @@ int read_max_tokens(const Field& field, int fallback) {
   const int64_t tokens = field.integer(-1, Int64::max(), fallback);
   // -1 is what llama-server's clients send for "any number".
   return tokens == -1 ? kNoTokenLimit : static_cast<int>(std::min<int64_t>(tokens, kNoTokenLimit));
+}
+
+int read_max_tokens(const Field& field, const ServedModel& model, int routes_own) {
+  return read_max_tokens(field, model.defaults.max_tokens.value_or(routes_own));
 }
 
 std::vector<std::string> read_stop_strings(const Field& field) {

@@ -18,6 +18,8 @@ Job read_common_fields_for_one(const Field& body, const ServedModel& model);
 
 inline constexpr int kNoTokenLimit = std::numeric_limits<int>::max();
 int read_max_tokens(const Field& field, int fallback = kNoTokenLimit);
+// The same, where the server's default comes before the route's.
+int read_max_tokens(const Field& field, const ServedModel& model, int routes_own = kNoTokenLimit);
 std::vector<std::string> read_stop_strings(const Field& field);
 
 // For a text that is no prompt, and has more than kMaxTokenized tokens.

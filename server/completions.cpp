@@ -215,7 +215,7 @@ Job read_completion(const Field& body, const ServedModel& model) {
   Request& work = job.request.work;
   if (body["best_of"].integer(1, kMaxChoicesPerPrompt, 1) > work.choices)
     refuse_unsupported(body["best_of"], "above 'n'");
-  work.max_tokens = read_max_tokens(body["max_tokens"], kDefaultMaxTokens);
+  work.max_tokens = read_max_tokens(body["max_tokens"], model, kDefaultMaxTokens);
   work.sampling.logprobs = static_cast<int>(body["logprobs"].integer(0, kMaxTopLogprobs, -1));
 
   job.request.prompt_field = "prompt";

@@ -43,9 +43,12 @@ std::vector<std::string_view> other_efforts(std::string_view effort) {
 
 class Renderer {
  public:
-  Renderer(const Conversation& conversation, const Json& messages,
-           const ChatTemplate& chat_template)
-      : conversation_(conversation), messages_(messages), template_(chat_template) {
+  // `model` must have a template.
+  Renderer(const Conversation& conversation, const Json& messages, const ServedModel& model)
+      : conversation_(conversation),
+        messages_(messages),
+        template_(model.chat_template.value()),
+        defaults_(model.defaults) {
     for (const Tool& tool : conversation.tools) tools_.push_back(tool.definition);
   }
 
@@ -72,12 +75,15 @@ class Renderer {
   MarkedText render_at(std::string_view effort) const {
     Json variables = Json::object();
     if (const Field given = conversation_.body["chat_template_kwargs"]) variables = given.object();
-    // emplace() leaves what the client has set.
+    // What is set first stays: the client's variables, then its fields, then the server's.
     if (conversation_.thinking) variables.emplace("enable_thinking", *conversation_.thinking);
     if (!effort.empty()) variables.emplace("reasoning_effort", effort);
     if (conversation_.answer && conversation_.answer->schema != nullptr)
       variables.emplace("response_format",
                         Json(*conversation_.answer->schema));  // DeepSeek shows it.
+    if (defaults_.thinking) variables.emplace("enable_thinking", *defaults_.thinking);
+    const Json usual = parse_object(defaults_.template_variables);
+    variables.insert(usual.begin(), usual.end());
     return template_.render({.messages = messages_,
                              .tools = tools_.empty() ? nullptr : &tools_,
                              .kwargs = &variables,
@@ -87,6 +93,7 @@ class Renderer {
   const Conversation& conversation_;
   const Json& messages_;
   const ChatTemplate& template_;
+  const RequestDefaults& defaults_;
   Json tools_ = Json::array();
 };
 
@@ -102,13 +109,12 @@ size_t edit_late_system_messages(Json& messages, const char* key, std::string_vi
 }
 
 // Qwen3.8's template raises on those, and some others leave them out in silence.
-bool shows_late_system_messages(const Conversation& conversation,
-                                const ChatTemplate& chat_template) {
+bool shows_late_system_messages(const Conversation& conversation, const ServedModel& model) {
   constexpr std::string_view kMark = "tessera-late-system";
   Json messages = conversation.messages;
   size_t missing = edit_late_system_messages(messages, "content", kMark);
   try {
-    const MarkedText prompt = Renderer(conversation, messages, chat_template).render();
+    const MarkedText prompt = Renderer(conversation, messages, model).render();
     for (size_t at = 0; missing > 0; --missing, ++at)
       if (at = prompt.str().find(kMark, at); at == std::string::npos) return false;
     return true;
@@ -118,15 +124,15 @@ bool shows_late_system_messages(const Conversation& conversation,
 }
 
 // Agents send system messages within a conversation.
-MarkedText render(const Conversation& conversation, const ChatTemplate& chat_template) {
+MarkedText render(const Conversation& conversation, const ServedModel& model) {
   const Json& given = conversation.messages;
   const auto is_system = [](const Json& message) { return message.at("role") == "system"; };
   if (std::none_of(given.begin() + 1, given.end(), is_system) ||
-      shows_late_system_messages(conversation, chat_template))
-    return Renderer(conversation, given, chat_template).render();
+      shows_late_system_messages(conversation, model))
+    return Renderer(conversation, given, model).render();
   Json messages = given;
   edit_late_system_messages(messages, "role", "user");
-  return Renderer(conversation, messages, chat_template).render();
+  return Renderer(conversation, messages, model).render();
 }
 
 // Some templates take such a call, and the others fail with words that do not name it.
@@ -153,7 +159,7 @@ Prompt write_prompt(const Conversation& conversation, const ServedModel& model) 
   if (conversation.messages.empty()) conversation.body[field].refuse("must hold some text");
   MarkedText text;
   try {
-    text = render(conversation, *model.chat_template);
+    text = render(conversation, model);
   } catch (const TemplateError& error) {
     throw ApiError(400,
                    fmt::format("The model's chat template refused '{}': {}{}", field, error.what(),

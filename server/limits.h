@@ -9,6 +9,14 @@ namespace tessera {
 inline constexpr size_t kMaxBodyBytes = size_t{16} << 20;
 inline constexpr size_t kMaxJsonDepth = 64;
 
+struct Range {
+  double least, most;
+};
+inline constexpr Range kTemperatures{0, 2};
+inline constexpr Range kProbabilities{0, 1};
+inline constexpr Range kRepeatPenalties{0.01, 100};
+inline constexpr Range kAddedPenalties{-2, 2};  // For presence and for frequency.
+
 inline constexpr int kMaxChoicesPerPrompt = 128;
 inline constexpr int kMaxChoices = 2048;  // Over all the prompts of a request.
 inline constexpr size_t kMaxStopStrings = 64;

@@ -120,11 +120,12 @@ void refuse_what_cannot_be_done(const Field& body) {
       refuse_unsupported(include.at(i), "here: use /v1/chat/completions");
 }
 
-Json repeated_settings(const Field& body) {
+Json repeated_settings(const Field& body, const RequestDefaults& defaults) {
   Json settings = Json::parse(R"({
     "instructions": null, "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true,
-    "reasoning": null, "temperature": 1.0, "text": {"format": {"type": "text"}},
-    "tool_choice": "auto", "tools": [], "top_p": 1.0})");
+    "reasoning": null, "text": {"format": {"type": "text"}}, "tool_choice": "auto", "tools": []})");
+  settings["temperature"] = defaults.temperature;
+  settings["top_p"] = defaults.top_p;
   for (auto& [name, value] : settings.get_ref<Json::object_t&>())
     if (body[name]) value = body[name].json();
   return settings;
@@ -136,7 +137,7 @@ Job read_response(const Field& body, const ServedModel& model) {
   Job job = read_common_fields_for_one(body, model);
   refuse_what_cannot_be_done(body);
   job.request.work.max_tokens =
-      read_max_tokens(body["max_output_tokens"], read_max_tokens(body["max_tokens"]));
+      read_max_tokens(body["max_output_tokens"], read_max_tokens(body["max_tokens"], model));
 
   Conversation conversation{.body = body, .messages_field = "input"};
   Transcript transcript(conversation.messages);
@@ -150,7 +151,8 @@ Job read_response(const Field& body, const ServedModel& model) {
   conversation.read_effort(body["reasoning"]["effort"]);
 
   pose(conversation, model, job.request);
-  job.writer = responses::make_writer(repeated_settings(body), std::move(client_tools), model);
+  job.writer = responses::make_writer(repeated_settings(body, model.defaults),
+                                      std::move(client_tools), model);
   return job;
 }
 

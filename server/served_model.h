@@ -6,6 +6,7 @@
 #include <string>
 
 #include "scheduler/engine.h"
+#include "server/defaults.h"
 #include "server/infill.h"
 #include "text/chat_template.h"
 #include "text/grammar/grammar.h"
@@ -19,6 +20,7 @@ struct ServedModel {
   Tokenizer tokenizer;
   std::optional<ChatTemplate> chat_template;
   int64_t created = 0;  // Unix time.
+  RequestDefaults defaults;
   GrammarCompiler grammars{tokenizer};
   std::optional<Infill> infill = Infill::of(tokenizer);
 

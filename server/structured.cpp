@@ -29,7 +29,8 @@ std::optional<AnswerFormat> read_answer_format(const Field& format, const Field&
   if (!format) return std::nullopt;
   const std::string& type = format["type"].one_of({"text", "json_object", "json_schema"});
   if (type == "text") return std::nullopt;
-  return AnswerFormat{format, type == "json_object" && !schema ? nullptr : &schema.object()};
+  const bool any_object = type == "json_object" && (!schema || schema.object().empty());
+  return AnswerFormat{format, any_object ? nullptr : &schema.object()};
 }
 
 std::optional<AnswerFormat> read_response_format(const Field& body) {

@@ -1,6 +1,7 @@
 #include "server/transcript.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -23,7 +24,8 @@ void add_line(Json& field, const std::string& text) {
 std::string read_text_part(const Field& part, PartTypes types) {
   const std::string& type = part["type"].text();
   if (std::ranges::count(types, type) == 0)
-    part["type"].refuse(fmt::format("is {}, but only text is supported", describe(type)),
+    part["type"].refuse(fmt::format("is {}, but only text is supported, of type {}", describe(type),
+                                    fmt::join(types, " or ")),
                         "unsupported_parameter");
   return part[type == "refusal" ? "refusal" : "text"].text();
 }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <system_error>
 
 namespace tessera {
@@ -12,6 +13,11 @@ namespace tessera {
 std::string quote(std::string_view text) {
   constexpr size_t kLongest = 120;
   return fmt::format("{:?}{}", text.substr(0, kLongest), text.size() > kLongest ? "..." : "");
+}
+
+std::string expand_tilde(const std::string& path) {
+  const char* const home = std::getenv("HOME");
+  return home != nullptr && *home != '\0' && path.starts_with("~/") ? home + path.substr(1) : path;
 }
 
 std::string format_bytes(uint64_t bytes) {
@@ -28,6 +34,7 @@ MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
   };
   std::error_code error;
   size_ = std::filesystem::file_size(path, error);
+  if (error == std::errc::not_supported) refuse(path, "this is a pipe or a device, not a file");
   if (error) fail(error);
   if (size_ == 0) return;
 

@@ -24,6 +24,9 @@ template <typename... Args>
 // Somebody else's text made fit for a one-line message: in quotes, escaped and cut short.
 std::string quote(std::string_view text);
 
+// A tilde is still there if the path came from a .env file or a unit file, or follows an "=".
+std::string expand_tilde(const std::string& path);
+
 // "3.25 GiB"
 std::string format_bytes(uint64_t bytes);
 

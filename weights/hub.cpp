@@ -41,10 +41,8 @@ std::string variable(const char* name, const std::string& otherwise = "") {
   return value != nullptr && *value != '\0' ? value : otherwise;
 }
 
-// A tilde is still there if the variable came from a .env file or a unit file.
 fs::path path_variable(const char* name, const fs::path& otherwise) {
-  const std::string value = variable(name, otherwise);
-  return value.starts_with("~/") ? variable("HOME", "~") + value.substr(1) : value;
+  return expand_tilde(variable(name, otherwise));
 }
 
 struct ModelName {

@@ -61,6 +61,19 @@ def assert_fails(result, words):
         (["--device", "cpu,cpu,cpu"], "at most two devices"),
         (["--device", "cpu,"], "lacks a name"),
         (["--api-key", ""], "API key must not be empty"),
+        (["--api-key-file", ""], "needs a path"),
+        (["--api-key-file", "/dev/null"], "a pipe or a device"),
+        (["--api-key", "--no-webui"], "needs a value before --no-webui"),
+        (["--api-key", "-cb"], "needs a value before --cont-batching"),
+        (["--api-key=", "--port=9"], "needs a value before --port"),
+        (["--alias", "--jinja"], "needs a value before --jinja"),
+        (["-ub", "100000"], "--ubatch-size"),
+        (["--temp", "0,6"], "a number from 0 to 2"),
+        (["--top-p", "nan"], "a number from 0 to 1"),
+        (["-n", "-3"], "--n-predict"),
+        (["--reasoning", "maybe"], "--reasoning"),
+        (["--reasoning-format", "none"], "--reasoning-format"),
+        (["--chat-template-kwargs", "{enable_thinking:false}"], "in the shell's quotes"),
         (["--cors-origins", "chat.test"], "is not an origin"),
         (["--chat-template-file", "absent.jinja"], "absent.jinja"),
         (["--device", "cuda:99"], "no device 'cuda:99'"),
@@ -78,7 +91,28 @@ def test_serve_fails_in_one_line(run, model, flags, words):
 def test_subcommand_and_model_are_required(run):
     assert_fails(run(), "name a subcommand")
     assert_fails(run("serv"), "name a subcommand")
+    assert_fails(run("-m", "model.gguf"), "name a subcommand")
     assert_fails(run("inspect"), "-m PATH")
+
+
+def test_a_models_flag_wins_over_the_other_variable(run, model):
+    assert "llama" in output(run("inspect", "-m", model, TESSERA_HF_REPO="owner/name"))
+    assert_fails(run("inspect", "-hf", "no owner", TESSERA_MODEL=str(model)), "no owner")
+    both = {"TESSERA_MODEL": str(model), "TESSERA_HF_REPO": "owner/name"}
+    assert_fails(run("inspect", **both), "TESSERA_MODEL or TESSERA_HF_REPO")
+
+
+def test_a_path_may_start_with_a_tilde_that_no_shell_saw(run, model):
+    path, home = f"~/{model.name}", str(model.parent)
+    assert "llama" in output(run("inspect", f"--model={path}", HOME=home))
+    assert "llama" in output(run("inspect", TESSERA_MODEL=path, HOME=home))
+
+
+def test_results_that_cannot_be_written_are_a_failure(tessera, model):
+    with open("/dev/full", "w") as full:
+        command = [tessera, "inspect", "-m", model]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 1 and "standard output" in result.stderr
 
 
 def test_busy_port_fails_in_one_line(run, model, start_server):
@@ -95,6 +129,9 @@ def test_build_for_a_gpu_does_not_fall_back_to_the_cpu(run, model, targets):
 def test_llama_servers_command_line_carries_over(model, start_server):
     flags = "-c 320 -np 3 -ub 64 -t -1 -dev none -fa on --jinja --kv-unified --metrics -ctk f16"
     flags += " -ngl 99 -ngl -1 --n-gpu-layers all -b 2048 -cb --no-mmap --no-webui"
+    flags += " --temp 0.6 --top-k 20 --top-p 0.95 --min-p 0 --presence-penalty 1.5 -s -1 -n 32768"
+    flags += " --reasoning-format deepseek --no-context-shift --mlock --no-warmup --no-mmproj"
+    flags += " --gpu-layers 99 --temperature=0.6 -fa ON"
     server = start_server(model, *flags.split(), "-ctv=f16", "-a", "pet")
     (entry,) = json.loads(server.get("/v1/models"))["data"]
     assert (entry["id"], entry["max_model_len"]) == ("pet", 320)
@@ -123,6 +160,29 @@ def test_variables_may_come_from_a_file_saved_on_windows(model, start_server, mo
     for name, value in variables.items():
         monkeypatch.setenv(f"TESSERA_{name}", f"{value}\r")
     assert json.loads(start_server(None).get("/v1/models"))["data"][0]["id"] == "pet"
+
+
+def test_keys_may_come_from_a_file(run, model, start_server, tmp_path):
+    path = tmp_path / "keys.txt"
+    path.write_text("# team\r\none \r\n\r\n  # old\r\n two", "utf-8-sig", newline="")
+    url = start_server(model, *CPU, "--api-key-file", path, "--api-key", "three").url
+
+    def status(key):
+        request = urllib.request.Request(f"{url}/v1/models", None, {"x-api-key": key})
+        try:
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).status
+        except urllib.error.HTTPError as error:
+            return error.code
+
+    assert [status(key) for key in ("one", "two", "three")] == [200] * 3
+    assert [status(key) for key in ("", "# team", "# old")] == [401] * 3
+    path.write_text("# nobody yet\n")
+    assert_fails(run("serve", "-m", model, *CPU, "--api-key-file", path), "there is no key")
+
+
+def test_an_empty_variable_for_the_key_is_pointed_out(model, start_server, monkeypatch):
+    monkeypatch.setenv("TESSERA_API_KEY", "")
+    assert "TESSERA_API_KEY is empty" in start_server(model, *CPU).log.read_text()
 
 
 def test_a_blank_key_is_not_taken_for_none(run, model):

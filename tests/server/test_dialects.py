@@ -329,3 +329,26 @@ def test_a_late_system_message_is_never_lost(with_template, for_late_system, sho
     messages = [{"role": "user", "content": "0"}, {"role": "system", "content": "22"}]
     usage = puppet.post(CHAT, messages=messages, max_tokens=1)["usage"]
     assert usage["prompt_tokens"] == len(puppet.post("/tokenize", content="10" + shown)["tokens"])
+
+
+def test_an_earlier_turn_may_have_only_reasoning_or_a_refusal(with_template):
+    puppet = with_template(SHOWS_ALL)
+    thought = {"role": "assistant", "content": "", "reasoning_content": "Hm."}
+    for sent, seen in [
+        ({"reasoning_content": "Hm."}, thought),
+        ({"reasoning": "Hm."}, thought),
+        ({"refusal": "No."}, {"role": "assistant", "content": "No."}),
+    ]:
+        messages = [ASK, {"role": "assistant", "content": None} | sent, ASK]
+        assert seen_by_template(puppet, CHAT, messages=messages)["messages"][1] == seen
+
+
+def test_json_object_with_an_empty_schema_is_still_an_object(puppet):
+    (quote,) = puppet.post("/tokenize", content='"')["tokens"][-1:]
+    body = REQUESTS[CHAT] | {"temperature": 0, "logit_bias": {quote: 100}}
+
+    def first_token(kind):
+        reply = puppet.post(CHAT, **body, response_format={"type": kind, "schema": {}})
+        return reply["choices"][0]["message"]["content"]
+
+    assert first_token("json_schema").strip() == '"' != first_token("json_object").strip()
