@@ -60,6 +60,7 @@ void add_bench(CLI::App& app, BenchOptions& options) {
                                  "Also show when each device ran each step"));
   add_device_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
+  add_rope_flags(command, options.runner.rope);
 }
 
 void add_bench_ops(CLI::App& app, BenchOpsOptions& options) {
@@ -95,6 +96,7 @@ void add_perplexity(CLI::App& app, PerplexityOptions& options) {
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
+  add_rope_flags(command, options.runner.rope);
 }
 
 void add_inspect(CLI::App& app, InspectOptions& options) {
@@ -113,6 +115,7 @@ void add_inspect(CLI::App& app, InspectOptions& options) {
   add_cache_flags(command, options.runner);
   add_placement_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
+  add_rope_flags(command, options.runner.rope);
   with_variable(command.add_flag("--json", options.json, "Print JSON"));
 }
 

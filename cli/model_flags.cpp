@@ -139,6 +139,16 @@ void add_device_flags(CLI::App& command, RunnerOptions& runner) {
       });
 }
 
+void add_rope_flags(CLI::App& command, RopeFlags& rope) {
+  add(command, "--rope-scaling", rope.type, "TYPE", "In place of the model's, for a longer context")
+      ->transform(CLI::IsMember({"none", "linear", "yarn"}, CLI::ignore_case));
+  add(command, "--rope-scale", rope.factor, "N", "By how many times it stretches the context")
+      ->check(within({1, 1024}));
+  add(command, "--yarn-orig-ctx", rope.original_context, "N",
+      "The context that YaRN stretches. Default: the model's")
+      ->check(between(0, kMostTokens));
+}
+
 void add_step_flag(CLI::App& command, RunnerOptions& runner) {
   add(command, "--ubatch-size", runner.step_tokens, "N", "Most tokens in one step")
       ->check(between(1, kMostStepTokens));

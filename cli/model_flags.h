@@ -17,6 +17,7 @@ void add_device_flags(CLI::App& command, RunnerOptions& runner);  // With the ne
 void add_cache_flags(CLI::App& command, RunnerOptions& runner);
 void add_placement_flags(CLI::App& command, RunnerOptions& runner);
 void add_quantize_flag(CLI::App& command, RunnerOptions& runner);
+void add_rope_flags(CLI::App& command, RopeFlags& rope);
 void add_step_flag(CLI::App& command, RunnerOptions& runner);
 void add_pool_flags(CLI::App& command, RunnerOptions& runner);
 

@@ -109,6 +109,7 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
+  add_rope_flags(command, options.runner.rope);
   add_default_flags(command, options.defaults);
   add_idle_flags(command);
 }

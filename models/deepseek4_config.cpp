@@ -132,6 +132,7 @@ void read_attention(const Settings& settings, Config& config) {
 
 // Only layers with compressed rows use YaRN, and without its gain.
 void read_frequencies(const Settings& settings, Config& config) {
+  refuse_rope_flags(settings);
   require_value(settings, {"rope.dimension_count", "qk_rope_head_dim"}, kTurnedColumns);
   const auto base = [&](const Name& key, const char* kind, double otherwise) {
     return settings.positive({"", fmt::format("rope_parameters.{}.rope_theta", kind)},

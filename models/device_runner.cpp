@@ -29,7 +29,7 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
                            FamilyReader read)
     : devices_(std::move(devices)),
       weights_(files, options.quantise),
-      family_(read(files, weights_)) {
+      family_(read(Settings(files, options.rope), weights_)) {
   const Footprint footprint(shape(), weights_, *devices_.front());
   std::vector<size_t> free(devices_.size());
   std::ranges::transform(devices_, free.begin(), &Device::free_memory);

@@ -9,7 +9,7 @@
 
 namespace tessera {
 
-std::unique_ptr<Family> read_family(const ModelFiles& files, WeightSet& weights) {
+std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights) {
   // By GGUF's general.architecture, or config.json's model_type.
   static const std::map<std::string, decltype(&read_llama)> readers = {
       {"deepseek4", read_deepseek4},
@@ -34,10 +34,9 @@ std::unique_ptr<Family> read_family(const ModelFiles& files, WeightSet& weights)
       {"qwen4_exp", read_qwen4exp},
       {"qwen4_exp_text", read_qwen4exp},
   };
-  const Settings settings(files);
   const auto reader = readers.find(settings.architecture());
   if (reader == readers.end())
-    refuse(files.path(), "the architecture {} is not supported; tessera runs {}",
+    refuse(settings.path(), "the architecture {} is not supported; tessera runs {}",
            quote(settings.architecture()), fmt::join(std::views::keys(readers), ", "));
   std::unique_ptr<Family> family = reader->second(settings, weights);
   weights.refuse_leftovers();

@@ -26,7 +26,7 @@ class Family {
 };
 
 // Reads the settings and asks `weights` for every tensor, or refuses the model by name.
-std::unique_ptr<Family> read_family(const ModelFiles& files, WeightSet& weights);
+std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights);
 
 std::unique_ptr<Family> read_gemma4(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_llama(const Settings& settings, WeightSet& weights);

@@ -101,7 +101,7 @@ std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner&
 struct Outline {
   Outline(const ModelFiles& files, const RunnerOptions& options, Device& ruler)
       : weights(files, options.quantise),
-        family(read_family(files, weights)),
+        family(read_family(Settings(files, options.rope), weights)),
         footprint(family->shape(), weights, ruler),
         counts(read_routing_counts(options.routing_counts, footprint.weights)) {}
 
@@ -115,7 +115,7 @@ struct Outline {
 
 ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options) {
   WeightSet weights(files, options.quantise);
-  const ModelShape shape = read_family(files, weights)->shape();
+  const ModelShape shape = read_family(Settings(files, options.rope), weights)->shape();
   const CacheBytes bytes = cache_bytes(shape, options);
   return {.family = shape.family,
           .layers = shape.layer_count(),

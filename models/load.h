@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/device.h"
+#include "models/rope_flags.h"
 #include "models/runner.h"
 #include "weights/model_files.h"
 
@@ -30,6 +31,7 @@ struct RunnerOptions {
   std::optional<int> saves_per_slot;        // --ctx-checkpoints
   int saves_mib = 0;                        // --checkpoint-memory
   int least_saves = 0;                      // Windows and states that there must be room to save.
+  RopeFlags rope;
   bool early_exit = true;  // False, for tests: every row passes through every layer.
 
   SplitMode split = SplitMode::kAuto;  // -sm

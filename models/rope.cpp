@@ -33,10 +33,12 @@ class RopeReader {
  public:
   RopeReader(const Settings& settings, int head_size, RopeLayers layers)
       : settings_(settings),
+        flags_(settings.rope_flags()),
         section_(section_of(settings, layers)),
         suffix_(layers == RopeLayers::kSliding ? "_swa" : ""),
         head_size_(head_size),
         context_(settings.size({"context_length", "max_position_embeddings"})) {
+    if (layers != RopeLayers::kAll) refuse_rope_flags(settings);
     if (const Name nested = key("", "full_attention"); settings.has(nested))
       settings.reject(nested, "sets RoPE for one kind of layer, which is not supported");
     // The last one wins. Users add rope_scaling to files that keep the base in rope_parameters.
@@ -50,7 +52,7 @@ class RopeReader {
   Rope read(bool whole_heads = true) {
     const Name type_key = key("type", settings_.has(key("", "rope_type")) ? "rope_type" : "type");
     const bool gguf = settings_.format() == FileFormat::kGguf;
-    const std::string type = settings_.text(type_key, gguf ? "linear" : "default");
+    const std::string type = flagged_type(settings_.text(type_key, gguf ? "linear" : "default"));
     if (whole_heads && (type != "proportional" || gguf)) require_whole_heads();
     if (type == "linear") {
       scale_linearly();
@@ -61,6 +63,8 @@ class RopeReader {
       scale_as_llama3();
     } else if (type == "yarn") {
       scale_as_yarn();
+    } else if (flags_.type == "none") {
+      context_ = std::min(context_, original_context());
     } else if (type != "default" && type != "none") {
       settings_.reject(type_key, fmt::format("is {}, which is not supported", quote(type)));
     }
@@ -74,7 +78,31 @@ class RopeReader {
             config.empty() ? "" : section_ + "." + config};
   }
 
+  // As in llama.cpp, a factor alone scales linearly unless the model names another way.
+  std::string flagged_type(const std::string& own) const {
+    if (!flags_.any()) return own;
+    if (own == "llama3" || own == "proportional") refuse_rope_flags(settings_);
+    const bool plain = own == "default" || own == "none";
+    std::string type = !flags_.type.empty() ? flags_.type : plain ? "linear" : own;
+    if (flags_.original_context > 0 && type == "linear")
+      refuse(settings_.path(), "--yarn-orig-ctx needs --rope-scaling yarn");
+    if (type != "none" && flags_.factor == 0 && !settings_.has(key("factor", "factor")))
+      refuse(settings_.path(), "the model has no factor for RoPE's scaling, so give --rope-scale");
+    return type;
+  }
+
+  double scaling_factor(double otherwise) const {
+    return flags_.factor > 0 ? flags_.factor
+                             : settings_.positive(key("factor", "factor"), otherwise);
+  }
+
+  void extend_context(double factor) {
+    const double scaled = std::min(original_context() * factor, kLongestContext);
+    context_ = std::max(context_, static_cast<int>(scaled));
+  }
+
   int original_context() const {
+    if (flags_.original_context > 0) return flags_.original_context;
     return settings_.size(key("original_context_length", "original_max_position_embeddings"),
                           context_);
   }
@@ -88,9 +116,9 @@ class RopeReader {
   }
 
   void scale_linearly() {
-    const double factor = settings_.positive(key("factor", "factor"),
-                                             settings_.positive({"rope.scale_linear", ""}, 1));
+    const double factor = scaling_factor(settings_.positive({"rope.scale_linear", ""}, 1));
     for (double& frequency : frequencies_) frequency /= factor;
+    if (flags_.factor > 0) extend_context(factor);
   }
 
   void stop_slow_pairs() {
@@ -116,7 +144,7 @@ class RopeReader {
     for (const Name& variant : {key("yarn_log_multiplier", ""), key("yarn_ext_factor", "")})
       if (settings_.has(variant)) settings_.reject(variant, "is not supported");
     const double original = original_context();
-    const double factor = settings_.positive(key("factor", "factor"), context_ / original);
+    const double factor = scaling_factor(context_ / original);
     const std::vector<float> slowed = yarn_frequencies(
         head_size_, base_,
         {factor, original, settings_.positive(key("yarn_beta_fast", "beta_fast"), 32),
@@ -126,7 +154,7 @@ class RopeReader {
 
     gain_ = settings_.positive(key("yarn_attn_factor", "attention_factor"), yarn_gain(factor));
     // Model cards tell users to add the scaling, and to leave the stated context as it is.
-    context_ = std::max(context_, static_cast<int>(std::min(original * factor, kLongestContext)));
+    extend_context(factor);
   }
 
   double yarn_gain(double factor) const {
@@ -140,6 +168,7 @@ class RopeReader {
   }
 
   const Settings& settings_;
+  const RopeFlags& flags_;
   std::string section_;
   std::string suffix_;  // Of GGUF's keys.
   int head_size_;
@@ -168,11 +197,19 @@ std::vector<float> yarn_frequencies(int size, double base, const Yarn& yarn) {
   return frequencies;
 }
 
+void refuse_rope_flags(const Settings& settings) {
+  if (settings.rope_flags().any())
+    refuse(settings.path(),
+           "this model scales RoPE in its own way, so leave out --rope-scaling, --rope-scale and "
+           "--yarn-orig-ctx");
+}
+
 Rope read_rope(const Settings& settings, WeightSet& weights, int head_size, RopeLayers layers) {
   Rope rope = RopeReader(settings, head_size, layers).read();
   const Name table{"rope_freqs.weight", ""};
   const bool required = layers == RopeLayers::kGlobal && settings.format() == FileFormat::kGguf;
   if (required || (layers == RopeLayers::kAll && weights.has(table))) {
+    refuse_rope_flags(settings);
     const std::vector<float> divisors = weights.read_vector({table, head_size / 2});
     for (size_t pair = 0; pair < divisors.size(); ++pair) rope.frequencies[pair] /= divisors[pair];
   }

@@ -19,12 +19,15 @@ struct Rope {
 enum class RopeLayers : uint8_t { kAll, kSliding, kGlobal };
 
 // With the model's scaling applied: linear, Llama 3's, YaRN, proportional, or GGUF's table of
-// divisors.
+// divisors. The flags may replace plain, linear or YaRN scaling that all layers share.
 Rope read_rope(const Settings& settings, WeightSet& weights, int head_size,
                RopeLayers layers = RopeLayers::kAll);
 
 // For heads of which only the first columns turn: by default, that share of them.
 Rope read_partial_rope(const Settings& settings, int head_size, double share);
+
+// For models whose scaling the flags cannot replace.
+void refuse_rope_flags(const Settings& settings);
 
 // Peng et al., "YaRN": pairs that turn fewer than beta_slow times in the original context are
 // slowed by the whole factor, and those that turn more than beta_fast times not at all.

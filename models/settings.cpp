@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "weights/file.h"
 
@@ -29,7 +30,8 @@ const json* nested_member(const json& object, std::string_view path) {
 
 }  // namespace
 
-Settings::Settings(const ModelFiles& files) : files_(files) {
+Settings::Settings(const ModelFiles& files, RopeFlags rope_flags)
+    : files_(files), rope_flags_(std::move(rope_flags)) {
   const Name key{"general.architecture", "model_type"};
   const json* name = member(files.metadata(), key.in(format()));
   if (name == nullptr || !name->is_string())

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "models/rope_flags.h"
 #include "weights/model_files.h"
 
 namespace tessera {
@@ -27,10 +29,12 @@ struct Name {
 // without `otherwise` refuses a model that lacks the key.
 class Settings {
  public:
-  explicit Settings(const ModelFiles& files);
+  explicit Settings(const ModelFiles& files, RopeFlags rope_flags = {});
 
+  const std::filesystem::path& path() const { return files_.path(); }
   FileFormat format() const { return files_.format(); }
   const std::string& architecture() const { return architecture_; }
+  const RopeFlags& rope_flags() const { return rope_flags_; }
 
   // The same settings, but a list gives that layer's entry, and per_layer_config has the last word.
   Settings of_layer(int layer) const;
@@ -55,6 +59,7 @@ class Settings {
   int integer(const Name& key, int least) const;
 
   const ModelFiles& files_;
+  RopeFlags rope_flags_;
   std::string architecture_;
   std::vector<const nlohmann::json*> scopes_;  // Where a key is looked for, in order.
   std::optional<size_t> layer_;

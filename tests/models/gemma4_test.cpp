@@ -18,7 +18,7 @@ TEST_CASE("gemma4: a layer without keys reads the last cache of its kind") {
   const TinyGemma model;
   const ModelFiles files = model.save();
   WeightSet weights(files);
-  const ModelShape shape = read_family(files, weights)->shape();
+  const ModelShape shape = read_family(Settings(files), weights)->shape();
   CHECK(shape.attention == std::vector<HeadShape>{{2, 1, 64, 24}, {2, 1, 128}});
   CHECK(shape.layers.at(4).reads_layer == 2);
   CHECK(shape.layers.at(5).reads_layer == 3);

@@ -41,7 +41,7 @@ ModelFiles save_model(TinyModel& model) {
 template <int kTableLayer>
 class Lookup final : public Family {
  public:
-  static std::unique_ptr<Family> read(const ModelFiles& /*files*/, WeightSet& weights) {
+  static std::unique_ptr<Family> read(const Settings& /*settings*/, WeightSet& weights) {
     return std::make_unique<Lookup>(weights);
   }
 
@@ -248,7 +248,7 @@ TEST_SUITE("host table") {
     TinyModel model;
     const ModelFiles files = save_model(model);
     WeightSet weights(files);
-    const auto family = Lookup<1>::read(files, weights);
+    const auto family = Lookup<1>::read(Settings(files), weights);
     CHECK(weights.bytes() == 2 * sizeof(float) * kVocab * kWidth);
     CHECK(family->shape().host_tables[0]->bytes() == sizeof(float) * kTableRows * kCols);
   }

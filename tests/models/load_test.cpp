@@ -25,12 +25,12 @@ doctest::String refusal_with(const char* patch) {
   return refusal(model);
 }
 
-Rope rope_with(const char* patch) {
+Rope rope_with(const char* patch, const RopeFlags& flags = {}) {
   TinyModel model;
   model.config.merge_patch(json::parse(patch));
   const ModelFiles files = model.save();
   WeightSet weights(files);
-  return read_rope(Settings(files), weights, 64);
+  return read_rope(Settings(files, flags), weights, 64);
 }
 
 ModelShape qwen3_8b() {
@@ -146,6 +146,38 @@ TEST_CASE("both spellings of RoPE's settings mean the same") {
   CHECK(mixed.frequencies == newer.frequencies);
   CHECK(newer.gain == doctest::Approx(1 + 0.1 * std::log(4)));
   CHECK(newer.context == 2048);
+}
+
+TEST_CASE("each flag for RoPE replaces one of the model's values") {
+  const char* const twice = R"({"rope_scaling":
+      {"type": "yarn", "factor": 2, "original_max_position_embeddings": 512}})";
+  const Rope wanted = rope_with(R"({"rope_scaling":
+      {"type": "yarn", "factor": 4, "original_max_position_embeddings": 512}})");
+  for (const Rope& rope : {rope_with("{}", {"yarn", 4, 512}), rope_with(twice, {.factor = 4})}) {
+    CHECK(rope.frequencies == wanted.frequencies);
+    CHECK(rope.gain == wanted.gain);
+    CHECK(rope.context == 2048);
+  }
+
+  const Rope plain = rope_with("{}");
+  const Rope undone = rope_with(twice, {.type = "none"});
+  CHECK(undone.frequencies == plain.frequencies);
+  CHECK(undone.gain == 1);
+  CHECK(undone.context == 512);
+
+  const Rope linear = rope_with("{}", {.factor = 2});
+  CHECK(linear.frequencies[5] == plain.frequencies[5] / 2);
+  CHECK(linear.context == 2 * plain.context);
+}
+
+TEST_CASE("flags for RoPE that would do nothing, or the wrong thing, are refused") {
+  const auto refusal_for = [](const char* patch, const RopeFlags& flags) {
+    return refusal_of([&] { rope_with(patch, flags); });
+  };
+  CHECK(refusal_for("{}", {.type = "yarn"}) == Contains("give --rope-scale"));
+  CHECK(refusal_for("{}", {"", 4, 512}) == Contains("needs --rope-scaling yarn"));
+  CHECK(refusal_for(R"({"rope_scaling": {"rope_type": "llama3"}})", {"yarn", 4}) ==
+        Contains("in its own way"));
 }
 
 TEST_CASE("the default pool takes most of a GPU, and little of the host") {

@@ -68,6 +68,8 @@ def assert_fails(result, words):
         (["--api-key=", "--port=9"], "needs a value before --port"),
         (["--alias", "--jinja"], "needs a value before --jinja"),
         (["-ub", "100000"], "--ubatch-size"),
+        (["--rope-scaling", "longrope"], "--rope-scaling"),
+        (["--rope-scale", "0.25"], "a number from 1 to 1024"),
         (["--temp", "0,6"], "a number from 0 to 2"),
         (["--top-p", "nan"], "a number from 0 to 1"),
         (["-n", "-3"], "--n-predict"),
@@ -136,6 +138,22 @@ def test_llama_servers_command_line_carries_over(model, start_server):
     (entry,) = json.loads(server.get("/v1/models"))["data"]
     assert (entry["id"], entry["max_model_len"]) == ("pet", 320)
     assert "\ntessera_slots 3\n" in server.get("/metrics")
+
+
+@pytest.mark.parametrize("name", ["tiny-qwen3", "tiny-qwen3moe", "tiny-qwen35", "tiny-qwen4exp"])
+def test_yarn_lengthens_a_qwen_models_context(run, synth_model, name):
+    def context(*flags):
+        return json.loads(output(run("inspect", "-m", synth_model(name), "--json", *flags)))[
+            "context"
+        ]
+
+    assert context("--rope-scaling", "YaRN", "--rope-scale", 4) == 4 * context()
+
+
+@pytest.mark.parametrize("name", ["tiny-llama", "tiny-gemma4", "tiny-deepseek4"])
+def test_models_with_their_own_scaling_refuse_yarn(run, synth_model, name):
+    flags = ("--rope-scaling", "yarn", "--rope-scale", 4)
+    assert_fails(run("inspect", "-m", synth_model(name), *flags), "in its own way")
 
 
 def test_variables_stand_in_for_flags_and_flags_win(model, start_server, monkeypatch):
