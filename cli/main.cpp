@@ -100,8 +100,8 @@ void add_perplexity(CLI::App& app, PerplexityOptions& options) {
 }
 
 void add_inspect(CLI::App& app, InspectOptions& options) {
-  CLI::App& command = add_command(app, "inspect", "Describe a model without loading it", options.model,
-                                  [&options] { inspect(options); });
+  CLI::App& command = add_command(app, "inspect", "Describe a model without loading it",
+                                  options.model, [&options] { inspect(options); });
   with_variable(command.add_flag("--tensors", options.tensors, "Also list every tensor"));
   const CLI::Validator gibibytes = within({0, 1e6});
   add(command, "--gpu-memory", options.gpu_memory, "GIB,...",

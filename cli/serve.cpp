@@ -76,8 +76,10 @@ ChatTemplate given_template(const std::string& path, const Tokenizer& tokenizer)
 }
 
 std::string read_keys(const std::string& path) {
+  std::string text = read_utf8(path);
+  std::ranges::replace(text, '\r', '\n');
   std::string keys;
-  std::istringstream lines(read_utf8(path));
+  std::istringstream lines(text);
   for (std::string line; std::getline(lines >> std::ws, line);)
     if (!line.starts_with('#')) keys += line + '\n';
   if (keys.empty()) refuse(path, "there is no key in this file");
@@ -160,6 +162,10 @@ void serve(ServeOptions options) {
   return_large_blocks();
 
   for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);
+  if (const std::optional<ChatTemplate>& chat_template = backend->chat_template)
+    for (const std::string& name : chat_template->unknown_names())
+      spdlog::warn("the chat template uses {}, which tessera lacks: chats that need it will fail",
+                   name);
   if (is_exposed(http.address(), options.api_keys))
     spdlog::warn("anyone who can reach {} can use this server: set --api-key", options.host);
   for (const char* const variable : {"TESSERA_API_KEY", "TESSERA_API_KEY_FILE"})

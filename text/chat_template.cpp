@@ -5,6 +5,7 @@
 
 #include "text/built_in_templates.h"
 #include "text/jinja/evaluator.h"
+#include "text/jinja/unknown_names.h"
 #include "text/streaming.h"
 
 namespace tessera {
@@ -153,6 +154,12 @@ MarkedText ChatTemplate::render(const Chat& chat) const {
   const bool has_tools = chat.tools != nullptr && !chat.tools->is_null();
   const jinja::Program& program = has_tools && with_tools_ ? *with_tools_ : *default_;
   return jinja::render(program, variables_of(chat, tokenizer_));
+}
+
+std::set<std::string> ChatTemplate::unknown_names() const {
+  std::set<std::string> names = jinja::unknown_names(*default_);
+  if (with_tools_) names.merge(jinja::unknown_names(*with_tools_));
+  return names;
 }
 
 }  // namespace tessera

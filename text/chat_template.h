@@ -4,6 +4,7 @@
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -51,6 +52,7 @@ class ChatTemplate {
   MarkedText render(const Chat& chat) const;
 
   const ReplySyntax& reply_syntax() const { return reply_syntax_; }
+  std::set<std::string> unknown_names() const;  // See jinja::unknown_names().
 
  private:
   static std::optional<ChatTemplate> from_sources(std::string_view source,

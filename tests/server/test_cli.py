@@ -180,9 +180,10 @@ def test_variables_may_come_from_a_file_saved_on_windows(model, start_server, mo
     assert json.loads(start_server(None).get("/v1/models"))["data"][0]["id"] == "pet"
 
 
-def test_keys_may_come_from_a_file(run, model, start_server, tmp_path):
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_keys_may_come_from_a_file(run, model, start_server, tmp_path, newline):
     path = tmp_path / "keys.txt"
-    path.write_text("# team\r\none \r\n\r\n  # old\r\n two", "utf-8-sig", newline="")
+    path.write_text("# team\none \n\n  # old\n two", "utf-8-sig", newline=newline)
     url = start_server(model, *CPU, "--api-key-file", path, "--api-key", "three").url
 
     def status(key):
@@ -201,6 +202,16 @@ def test_keys_may_come_from_a_file(run, model, start_server, tmp_path):
 def test_an_empty_variable_for_the_key_is_pointed_out(model, start_server, monkeypatch):
     monkeypatch.setenv("TESSERA_API_KEY", "")
     assert "TESSERA_API_KEY is empty" in start_server(model, *CPU).log.read_text()
+
+
+def test_what_a_template_lacks_is_pointed_out_at_start(model, start_server, tmp_path):
+    path = tmp_path / "chat.jinja"
+    path.write_text(
+        "{% for m in messages %}{{ m.content | trim }}{% endfor %}"
+        "{% if tools is defined and tools is shiny %}{{ tools | polish | tojson }}{% endif %}"
+    )
+    log = start_server(model, *CPU, "--chat-template-file", path).log.read_text()
+    assert re.findall("uses (.*), which", log) == ["the filter 'polish'", "the test 'shiny'"]
 
 
 def test_a_blank_key_is_not_taken_for_none(run, model):

@@ -8,6 +8,8 @@
 
 namespace tessera::jinja {
 
+bool is_filter(std::string_view name);
+bool is_test(std::string_view name);
 // Both fail for a name that they do not know.
 Value apply_filter(std::string_view name, const Value& value, const Arguments& arguments);
 bool apply_test(std::string_view name, const Value& value, const Arguments& arguments);

@@ -295,6 +295,8 @@ constexpr Builtin<Value> kFilters[] = {
 
 }  // namespace
 
+bool is_filter(std::string_view name) { return find_builtin(kFilters, name) != nullptr; }
+
 Value apply_filter(std::string_view name, const Value& value, const Arguments& arguments) {
   const auto* filter = find_builtin(kFilters, name);
   if (filter == nullptr) fail("no filter named '" + std::string(name) + "'");

@@ -84,6 +84,8 @@ constexpr Builtin<bool> kTests[] = {
 
 }  // namespace
 
+bool is_test(std::string_view name) { return find_builtin(kTests, name) != nullptr; }
+
 bool apply_test(std::string_view name, const Value& value, const Arguments& arguments) {
   const auto* test = find_builtin(kTests, name);
   if (test == nullptr) fail("no test named '" + std::string(name) + "'");
