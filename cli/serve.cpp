@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "cli/commands.h"
+#include "cli/serve_template.h"
 #include "scheduler/engine.h"
 #include "server/service.h"
 #include "weights/file.h"
@@ -45,36 +46,6 @@ class StopSignal {
   static inline sem_t arrived_;
 };
 
-// Completions do not need the template, so one that does not parse is no reason to stop.
-std::optional<ChatTemplate> usable_template(const ModelFiles& files, const Tokenizer& tokenizer) {
-  try {
-    std::optional<ChatTemplate> chat_template = read_chat_template(files, tokenizer);
-    if (!chat_template) spdlog::warn("chat is off: the model has no chat template");
-    return chat_template;
-  } catch (const TemplateError& error) {
-    spdlog::warn("chat is off: the model's chat template does not parse: {}", error.what());
-    return std::nullopt;
-  }
-}
-
-ChatTemplate given_template(const std::string& path, const Tokenizer& tokenizer) {
-  std::string source = read_utf8(path);
-  // Blank lines after a last statement are an editor's, and would land inside the model's turn.
-  if (const std::string kept = source.substr(0, source.find_last_not_of("\r\n") + 1);
-      kept.ends_with("%}"))
-    source = kept;
-  if (source.find("{{") == std::string::npos && source.find("{%") == std::string::npos)
-    refuse(path, "this is not a Jinja chat template");
-  if (source.starts_with("\"{") ||
-      (source.starts_with('{') && source.find("\"chat_template\"") != std::string::npos))
-    refuse(path, "this is JSON; save the text of its chat_template in a file of its own");
-  try {
-    return {source, tokenizer};
-  } catch (const TemplateError& error) {
-    refuse(path, "the chat template does not parse: {}", error.what());
-  }
-}
-
 std::string read_keys(const std::string& path) {
   std::string text = read_utf8(path);
   std::ranges::replace(text, '\r', '\n');
@@ -89,9 +60,7 @@ std::string read_keys(const std::string& path) {
 struct Backend {
   Backend(const ModelFiles& files, const ServeOptions& options)
       : tokenizer(read_tokenizer(files)),
-        chat_template(options.chat_template_file.empty()
-                          ? usable_template(files, tokenizer)
-                          : given_template(options.chat_template_file, tokenizer)),
+        chat_template(choose_template(files, options.chat_template_file, tokenizer)),
         loaded(load_model(files, options.runner)),
         engine(*loaded.runner),
         served{.name = options.alias.empty() ? options.model.name() : options.alias,

@@ -1,6 +1,7 @@
 // Anthropic's /v1/messages.
 #pragma once
 
+#include <memory>
 #include <string>
 
 #include "server/dialect.h"
@@ -11,6 +12,7 @@ namespace tessera::anthropic {
 Job read_message(const Field& body, const ServedModel& model);
 std::string count_tokens(const Field& body, const ServedModel& model);
 
+std::unique_ptr<ReplyWriter> make_writer(const ServedModel& model);
 std::string error_body(const ApiError& error);
 
 }  // namespace tessera::anthropic

@@ -21,6 +21,8 @@ namespace tessera {
 struct GenerationRequest {
   Request work;
   std::vector<std::string> stop_strings;
+  bool keep_stop_string = false;     // The text then ends with the stop string that ended it.
+  bool keep_control_tokens = false;  // The text then has their spellings.
   ReplyFormat format;
   std::string prompt_field;  // To blame for a prompt that is empty or too long.
 };

@@ -1,0 +1,12 @@
+// The flags of `tessera serve` that stand in for fields which a request leaves out.
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include "server/defaults.h"
+
+namespace tessera::cli {
+
+void add_default_flags(CLI::App& command, RequestDefaults& usual);
+
+}  // namespace tessera::cli
