@@ -89,13 +89,15 @@ def launch(pytestconfig, command, model, running_servers, tmp_path):
     """Returns a server with the given settings, reusing the last test's if they match."""
     live, used, serial = running_servers, {}, itertools.count()
 
-    def get(ctx, slots, api_key=None, model=model):
-        key = (command, ctx, slots, api_key, model.path)
+    def get(ctx, slots, api_key=None, model=model, flags=""):
+        key = (command + flags, ctx, slots, api_key, model.path)
         if key not in live:
             for other in set(live) - set(used):  # one model in memory at a time
                 live.pop(other).close()
             log = tmp_path / f"server-{next(serial)}.log"
-            live[key] = Server(pytestconfig.option, command, model, ctx, slots, log, api_key)
+            live[key] = Server(
+                pytestconfig.option, command + flags, model, ctx, slots, log, api_key
+            )
         used[key] = live[key]
         return used[key]
 
