@@ -21,6 +21,7 @@ constexpr Setting kSettings[] = {
     {"temperature 1", {.temperature = 1}},
     {"top_p 0.95", {.temperature = 1, .top_p = 0.95F}},
     {"top_k 20, top_p 0.95", {.temperature = 0.6F, .top_k = 20, .top_p = 0.95F}},
+    {"the defaults", {.temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F}},
     {"greedy, 5 logprobs", {.logprobs = 5}},
 };
 

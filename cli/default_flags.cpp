@@ -13,22 +13,30 @@
 namespace tessera::cli {
 namespace {
 
-void add_sampling_flags(CLI::App& command, RequestDefaults& usual) {
-  add(command, "--temp", usual.temperature, "N", "0 is greedy. Default: 1")
+CLI::Validator count_or_minus_one() { return between(-1, std::numeric_limits<int>::max()); }
+
+void add_sampling_flags(CLI::App& command, DefaultFlags& flags) {
+  add(command, "--temp", flags.temperature, "N", "0 is greedy. Default: the model's, or 0.8")
       ->check(within(kTemperatures));
-  add(command, "--top-k", usual.top_k, "N", "Default: 0, which is off")
-      ->check(between(-1, std::numeric_limits<int>::max()));
-  add(command, "--top-p", usual.top_p, "N", "Default: 1")->check(within(kProbabilities));
-  add(command, "--min-p", usual.min_p, "N", "Default: 0")->check(within(kProbabilities));
-  add(command, "--repeat-penalty", usual.repeat_penalty, "N", "Default: 1")
+  add(command, "--top-k", flags.top_k, "N", "0 is off. Default: the model's, or 40")
+      ->check(count_or_minus_one());
+  add(command, "--top-p", flags.top_p, "N", "1 is off. Default: the model's, or 0.95")
+      ->check(within(kProbabilities));
+  add(command, "--min-p", flags.min_p, "N", "0 is off. Default: the model's, or 0.05")
+      ->check(within(kProbabilities));
+  add(command, "--repeat-penalty", flags.repeat_penalty, "N", "Default: the model's, or 1")
       ->check(within(kRepeatPenalties));
-  add(command, "--presence-penalty", usual.presence_penalty, "N", "Default: 0")
+  add(command, "--repeat-last-n", flags.repeat_last_n, "N",
+      "Tokens that the repeat penalty covers; -1 is all. Default: the model's, or 64")
+      ->check(count_or_minus_one());
+  add(command, "--presence-penalty", flags.presence_penalty, "N", "Default: the model's, or 0")
       ->check(within(kAddedPenalties));
-  add(command, "--frequency-penalty", usual.frequency_penalty, "N", "Default: 0")
+  add(command, "--frequency-penalty", flags.frequency_penalty, "N", "Default: the model's, or 0")
       ->check(within(kAddedPenalties));
-  add(command, "-s,--seed", usual.seed, "N", "Default: -1, which is random");
-  add(command, "-n,--n-predict", usual.max_tokens, "N", "Most tokens in a reply; -1 is no limit")
-      ->check(between(-1, std::numeric_limits<int>::max()));
+  add(command, "-s,--seed", flags.others.seed, "N", "Default: -1, which is random");
+  add(command, "-n,--n-predict", flags.others.max_tokens, "N",
+      "Most tokens in a reply; -1 is no limit")
+      ->check(count_or_minus_one());
 }
 
 void add_template_flags(CLI::App& command, RequestDefaults& usual) {
@@ -38,6 +46,11 @@ void add_template_flags(CLI::App& command, RequestDefaults& usual) {
              "Whether the model thinks. Default: as its template says",
              [&usual](const std::string& mode) { usual.thinking = modes.at(mode); })
       ->check(CLI::IsMember(modes));
+  add(command, "--reasoning-budget", usual.reasoning_budget, "N",
+      "Most tokens of reasoning. Default: -1, which is no limit")
+      ->check(count_or_minus_one());
+  add(command, "--reasoning-budget-message", usual.reasoning_budget_message, "TEXT",
+      "Last words of reasoning that has used up its budget");
   add(command, "--chat-template-kwargs", usual.template_variables, "JSON",
       "Variables for the chat template")
       ->check([](const std::string& text) {
@@ -52,12 +65,12 @@ void add_template_flags(CLI::App& command, RequestDefaults& usual) {
 
 }  // namespace
 
-void add_default_flags(CLI::App& command, RequestDefaults& usual) {
+void add_default_flags(CLI::App& command, DefaultFlags& flags) {
   CLI::OptionDefaults& options = *command.option_defaults();
   const std::string group = options.get_group();
   options.group("FOR REQUESTS THAT DO NOT SAY");
-  add_sampling_flags(command, usual);
-  add_template_flags(command, usual);
+  add_sampling_flags(command, flags);
+  add_template_flags(command, flags.others);
   options.group(group);
 }
 

@@ -3,10 +3,10 @@
 
 #include <CLI/CLI.hpp>
 
-#include "server/defaults.h"
+#include "cli/request_defaults.h"
 
 namespace tessera::cli {
 
-void add_default_flags(CLI::App& command, RequestDefaults& usual);
+void add_default_flags(CLI::App& command, DefaultFlags& flags);
 
 }  // namespace tessera::cli

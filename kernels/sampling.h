@@ -9,15 +9,28 @@
 
 namespace tessera {
 
+TESSERA_HOST_DEVICE inline bool adjusts_scores(const SampleRow& row) {
+  return row.allowed != nullptr || row.bias != nullptr || row.last_seen != nullptr ||
+         row.counts != nullptr;
+}
+
 TESSERA_HOST_DEVICE inline float adjusted_score(const SampleRow& row, Token token, float logit) {
   if (row.allowed != nullptr && (row.allowed[token / 32] >> token % 32 & 1) == 0) return -INFINITY;
   float score = row.bias != nullptr ? logit + row.bias[token] : logit;
-  const int32_t count = row.counts != nullptr ? row.counts[token] : 0;
-  if (count > 0) {
-    score = score > 0 ? score / row.repeat_penalty : score * row.repeat_penalty;
-    score -= row.presence_penalty + static_cast<float>(count) * row.frequency_penalty;
+  if (row.last_seen != nullptr) {
+    const int32_t seen = row.last_seen[token];
+    if (seen > 0 && static_cast<int32_t>(row.draw) - seen < row.repeat_last_n)
+      score = score > 0 ? score / row.repeat_penalty : score * row.repeat_penalty;
   }
+  const int32_t count = row.counts != nullptr ? row.counts[token] : 0;
+  if (count > 0) score -= row.presence_penalty + static_cast<float>(count) * row.frequency_penalty;
   return score;
+}
+
+// Makes the winner count towards the penalties of later tokens.
+TESSERA_HOST_DEVICE inline void record_winner(const SampleRow& row, Token token) {
+  if (row.counts != nullptr) ++row.counts[token];
+  if (row.last_seen != nullptr) row.last_seen[token] = static_cast<int32_t>(row.draw) + 1;
 }
 
 // SplitMix64's finaliser.

@@ -139,10 +139,10 @@ bool DeviceRunner::has_peers() const {
 
 // The caller's thread.
 
-void DeviceRunner::start(int slot, const Sampling& sampling, std::span<const Token> generated) {
-  threads_->post(last_stage(), [this, slot, sampling,
-                                tokens = std::vector<Token>(generated.begin(), generated.end())] {
-    samplers_->start(slot, sampling, tokens);
+void DeviceRunner::start(int slot, const Sampling& sampling, KnownTokens known) {
+  threads_->post(last_stage(), [this, slot, sampling, prompt_length = known.prompt_length,
+                                tokens = std::vector<Token>(known.all.begin(), known.all.end())] {
+    samplers_->start(slot, sampling, {tokens, prompt_length});
   });
 }
 

@@ -33,7 +33,7 @@ class DeviceRunner final : public Runner {
   bool has_peers() const;  // Whether data goes straight from one device to the other.
 
   const RunnerLimits& limits() const override { return limits_; }
-  void start(int slot, const Sampling& sampling, std::span<const Token> generated) override;
+  void start(int slot, const Sampling& sampling, KnownTokens known) override;
   void restore(int slot, int block) override;
   void launch(std::span<const StepSpan> spans) override;
   void sample_parked(std::span<const ParkedSample> samples) override;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <utility>
 #include <vector>
@@ -11,6 +12,8 @@
 
 namespace tessera {
 
+inline constexpr int kWholeSequence = std::numeric_limits<int>::max();
+
 // See SampleRow for what each setting does.
 struct Sampling {
   float temperature = 1;
@@ -18,11 +21,18 @@ struct Sampling {
   float top_p = 1;
   float min_p = 0;
   float repeat_penalty = 1;
+  int repeat_last_n = kWholeSequence;  // Of the prompt and the reply.
   float presence_penalty = 0;
   float frequency_penalty = 0;
   uint64_t seed = 0;
   std::vector<std::pair<Token, float>> bias;
   int logprobs = -1;  // Alternatives to report with each logprob; -1: no logprobs.
+};
+
+// The tokens that penalties count when a sequence gets a slot.
+struct KnownTokens {
+  std::span<const Token> all;  // The prompt, then what it generated before a pre-emption.
+  size_t prompt_length = 0;
 };
 
 // Consecutive tokens of the sequence in one slot.
@@ -88,9 +98,8 @@ class Runner {
 
   virtual const RunnerLimits& limits() const = 0;
 
-  // Gives a slot to a sequence, from the next launch on. `generated` is what it has produced
-  // before, if it was pre-empted: penalties count those tokens.
-  virtual void start(int slot, const Sampling& sampling, std::span<const Token> generated) = 0;
+  // Gives a slot to a sequence, from the next launch on.
+  virtual void start(int slot, const Sampling& sampling, KnownTokens known) = 0;
 
   // Gives a slot the state that an earlier step saved. Later steps may overwrite `block`.
   virtual void restore(int slot, int block) = 0;

@@ -11,32 +11,35 @@ SlotSamplers::SlotSamplers(Device& device, int slots, int vocab)
       chosen_(device.allocate(sizeof(Token) * slots)),
       bias_(device.allocate(sizeof(float) * slots * vocab)),
       counts_(device.allocate(sizeof(int32_t) * slots * vocab)),
+      last_seen_(device.allocate(sizeof(int32_t) * slots * vocab)),
       parked_(device.allocate(sizeof(float) * slots * vocab)),
       masks_(device.allocate(sizeof(uint32_t) * slots * mask_words(vocab))) {
   device.zero(chosen_.get(), sizeof(Token) * slots);
 }
 
 size_t SlotSamplers::bytes(int slots, int vocab) {
-  return (sizeof(Token) + (2 * sizeof(float) + sizeof(int32_t)) * vocab +
+  return (sizeof(Token) + 2 * (sizeof(float) + sizeof(int32_t)) * vocab +
           sizeof(uint32_t) * mask_words(vocab)) *
          slots;
 }
 
-void SlotSamplers::start(int slot, const Sampling& sampling, std::span<const Token> generated) {
+void SlotSamplers::start(int slot, const Sampling& sampling, KnownTokens known) {
   SampleRow& row = rows_.at(slot);
-  const bool penalised = sampling.repeat_penalty != 1 || sampling.presence_penalty != 0 ||
-                         sampling.frequency_penalty != 0;
+  const bool counted = sampling.presence_penalty != 0 || sampling.frequency_penalty != 0;
+  const bool repeats_matter = sampling.repeat_penalty != 1 && sampling.repeat_last_n > 0;
   row = {.temperature = sampling.temperature,
          .top_k = sampling.top_k,
          .top_p = sampling.top_p,
          .min_p = sampling.min_p,
          .repeat_penalty = sampling.repeat_penalty,
+         .repeat_last_n = sampling.repeat_last_n,
          .presence_penalty = sampling.presence_penalty,
          .frequency_penalty = sampling.frequency_penalty,
          .seed = sampling.seed,
          .logprobs = std::min(sampling.logprobs, kMaxTopLogprobs),
          .bias = sampling.bias.empty() ? nullptr : set_bias(slot, sampling),
-         .counts = penalised ? set_counts(slot, generated) : nullptr,
+         .counts = counted ? set_counts(slot, known.all.subspan(known.prompt_length)) : nullptr,
+         .last_seen = repeats_matter ? set_last_seen(slot, known.all) : nullptr,
          .chosen = static_cast<Token*>(chosen_.get()) + slot};
 }
 
@@ -56,6 +59,14 @@ int32_t* SlotSamplers::set_counts(int slot, std::span<const Token> generated) {
   }
   std::vector<int32_t> dense(vocab_);
   for (const Token token : generated) ++dense.at(token);
+  device_.upload(on_device, dense.data(), vocab_ * sizeof(int32_t));
+  return on_device;
+}
+
+int32_t* SlotSamplers::set_last_seen(int slot, std::span<const Token> tokens) {
+  std::vector<int32_t> dense(vocab_);
+  for (int32_t seen = 0; const Token token : tokens) dense.at(token) = ++seen;
+  int32_t* on_device = static_cast<int32_t*>(last_seen_.get()) + slot * vocab_;
   device_.upload(on_device, dense.data(), vocab_ * sizeof(int32_t));
   return on_device;
 }

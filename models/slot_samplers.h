@@ -16,7 +16,7 @@ class SlotSamplers {
   static size_t bytes(int slots, int vocab);
 
   // Ordered with the device's ops, so the slot's last sequence may still be in flight.
-  void start(int slot, const Sampling& sampling, std::span<const Token> generated);
+  void start(int slot, const Sampling& sampling, KnownTokens known);
 
   SampleRow sampling_row(int slot, int position) const;  // Chooses the token at `position`.
   SampleRow scoring_row(int slot, Token known) const;
@@ -30,11 +30,12 @@ class SlotSamplers {
  private:
   const float* set_bias(int slot, const Sampling& sampling);
   int32_t* set_counts(int slot, std::span<const Token> generated);
+  int32_t* set_last_seen(int slot, std::span<const Token> tokens);
 
   Device& device_;
   size_t vocab_;
   std::vector<SampleRow> rows_;
-  Buffer chosen_, bias_, counts_, parked_, masks_;
+  Buffer chosen_, bias_, counts_, last_seen_, parked_, masks_;
 };
 
 }  // namespace tessera

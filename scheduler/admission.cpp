@@ -85,7 +85,7 @@ void Scheduler::start(const SequencePtr& seq, Hit hit) {
     totals_.cached_tokens += seq->position;
     if (seq->guide) guides_.push_back(seq->guide);
   }
-  runner_.start(seq->slot, seq->sampling(), std::span(seq->tokens).subspan(seq->prompt_length));
+  runner_.start(seq->slot, seq->sampling(), {seq->tokens, static_cast<size_t>(seq->prompt_length)});
 }
 
 }  // namespace tessera

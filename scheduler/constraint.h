@@ -19,6 +19,8 @@ class Constraint {
   virtual void accept(Token token) = 0;
   // Writes every word of a mask as SampleRow::allowed takes it. It allows at least one token.
   virtual void allow(std::span<uint32_t> mask) = 0;
+  // How many of the next tokens may be anything. Those are sampled without waiting for a mask.
+  virtual int free_tokens() const { return 0; }
 };
 
 }  // namespace tessera

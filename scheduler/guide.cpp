@@ -11,9 +11,11 @@ namespace tessera {
 Guide::Guide(std::shared_ptr<Origin> origin, int vocab)
     : origin_(std::move(origin)), vocab_(vocab) {}
 
-void Guide::advance(Token token) {
-  token_ = token;
+bool Guide::advance(Token token) {
+  pending_.push_back(token);
+  if (++generated_ < next_masked_) return false;
   ready_ = false;
+  return true;
 }
 
 void Guide::work() {
@@ -28,12 +30,13 @@ void Guide::work() {
 }
 
 void Guide::find_mask() {
-  if (constraint_) {
-    constraint_->accept(token_);
-  } else {
+  if (!constraint_) {
     const std::lock_guard lock(origin_->mutex);
     constraint_ = origin_->constraint->clone();
   }
+  for (const Token token : pending_) constraint_->accept(token);
+  pending_.clear();
+  next_masked_ = int64_t{generated_} + constraint_->free_tokens();
   mask_.resize(mask_words(vocab_));
   constraint_->allow(mask_);
   if (vocab_ % 32 != 0) mask_.back() &= (1U << vocab_ % 32) - 1;

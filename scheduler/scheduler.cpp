@@ -197,7 +197,7 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens) {
   seq.last_step = totals_.steps;
   ++seq.steps_in_flight;
   if (span.sample) {
-    span.park = seq.parked = seq.guide != nullptr;
+    span.park = seq.parked = seq.guide && seq.guide->needs_mask(end - seq.prompt_length);
     seq.samples_in_flight += span.park ? 0 : 1;
     seq.decoding = true;
   }
@@ -285,8 +285,7 @@ void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample) {
     update.outcome = end(seq, Finish::kStop);
   } else if (seq->generated() == seq->max_tokens) {
     update.outcome = end(seq, Finish::kLength);
-  } else if (seq->guide) {
-    seq->guide->advance(sample.token);
+  } else if (seq->guide && seq->guide->advance(sample.token)) {
     guides_.push_back(seq->guide);
   }
   outbox_.emplace_back(seq->channel, std::move(update));

@@ -10,6 +10,7 @@
 #include <random>
 
 #include "server/limits.h"
+#include "server/token_filter.h"
 
 namespace tessera {
 namespace {
@@ -81,24 +82,38 @@ std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, const S
   return {biases.begin(), biases.end()};
 }
 
+// llama-server's penalty has a window, and vLLM's has none. Either one replaces both defaults.
+void read_repeat_penalty(const Field& body, const RequestDefaults& usual, Sampling& sampling) {
+  const Field windowed = body["repeat_penalty"], whole = body["repetition_penalty"];
+  const auto read = [&](const Field& field, double fallback) {
+    return field.number(kRepeatPenalties.least, kRepeatPenalties.most,
+                        windowed || whole ? 1 : static_cast<float>(fallback));
+  };
+  const float in_window = read(windowed, usual.repeat_penalty);
+  const float everywhere = read(whole, usual.repetition_penalty);
+  if (in_window != 1 && everywhere != 1 && in_window != everywhere)
+    whole.refuse("and 'repeat_penalty' differ: send only one of them");
+  const int64_t last_n = body["repeat_last_n"].integer(-1, kWholeSequence, usual.repeat_last_n);
+  sampling.repeat_penalty = in_window != 1 ? in_window : everywhere;
+  if (in_window != 1 && last_n != -1) sampling.repeat_last_n = static_cast<int>(last_n);
+}
+
 Sampling read_sampling(const Field& body, const ServedModel& model) {
   const auto number = [&body](std::string_view name, Range range, double fallback) {
     return body[name].number(range.least, range.most, static_cast<float>(fallback));
   };
   const RequestDefaults& usual = model.defaults;
-  const float repetition_penalty =
-      number("repetition_penalty", kRepeatPenalties, usual.repeat_penalty);
   Sampling sampling{
       .temperature = number("temperature", kTemperatures, usual.temperature),
       .top_k = static_cast<int>(std::clamp<int64_t>(
           body["top_k"].integer(-1, Int64::max(), usual.top_k), 0, model.vocab())),
       .top_p = number("top_p", kProbabilities, usual.top_p),
       .min_p = number("min_p", kProbabilities, usual.min_p),
-      .repeat_penalty = number("repeat_penalty", kRepeatPenalties, repetition_penalty),
       .presence_penalty = number("presence_penalty", kAddedPenalties, usual.presence_penalty),
       .frequency_penalty = number("frequency_penalty", kAddedPenalties, usual.frequency_penalty),
       .bias = read_logit_bias(body["logit_bias"], model),
   };
+  read_repeat_penalty(body, usual, sampling);
   if (sampling.temperature < kGreedyTemperature || sampling.top_p == 0) sampling.temperature = 0;
   return sampling;
 }
@@ -110,31 +125,16 @@ std::string read_salt(const Field& field) {
   return field.text();
 }
 
-// llama-server's and vLLM's own ways to constrain a reply.
-void refuse_constraints(const Field& body) {
-  refuse_any_of(body, {"grammar", "json_schema", "structured_outputs", "guided_json",
-                       "guided_regex", "guided_choice", "guided_grammar"});
-}
-
-// Other servers' settings. Front ends send them unasked, at the value that turns them off.
-void refuse_foreign_sampling(const Field& body) {
-  constexpr std::pair<std::string_view, int> kOff[] = {
-      {"n_predict", -1}, {"min_tokens", 0},     {"typical_p", 1},
-      {"mirostat", 0},   {"dry_multiplier", 0}, {"xtc_probability", 0}};
-  for (const auto& [name, off] : kOff)
-    if (const Field field = body[name]; field && field.json() != off) refuse_unsupported(field);
-  refuse_any_of(body, {"stop_token_ids"});
-}
-
 }  // namespace
 
 Job read_common_fields(const Field& body, const ServedModel& model) {
   if (body["model"]) body["model"].text();  // Any name will do.
-  refuse_constraints(body);
-  refuse_foreign_sampling(body);
+  refuse_foreign_fields(body);
 
   Job job{.stream = body["stream"].flag(false)};
   job.request.stop_strings = read_stop_strings(body["stop"]);
+  job.request.keep_stop_string = body["include_stop_str_in_output"].flag(false);
+  job.request.keep_control_tokens = !body["skip_special_tokens"].flag(true);
   Request& work = job.request.work;
   work.choices = static_cast<int>(body["n"].integer(1, kMaxChoicesPerPrompt, 1));
   work.sampling = read_sampling(body, model);
@@ -143,6 +143,7 @@ Job read_common_fields(const Field& body, const ServedModel& model) {
   const std::optional<uint64_t> seed = read_seed(body["seed"], model.defaults.seed);
   work.sampling.seed = seed ? *seed : random_bits();
   work.prompts_share_seeds = seed.has_value();
+  work.constraint = read_token_filter(body, model);
   work.cache_prompt = body["cache_prompt"].flag(true);
   work.cache_salt = read_salt(body["cache_salt"]);
   if (!body["ignore_eos"].flag(false)) work.stop_tokens = model.tokenizer.end_tokens();
@@ -183,19 +184,6 @@ std::vector<std::string> read_stop_strings(const Field& field) {
 
 void refuse_too_many_tokens(const Field& field) {
   field.refuse(fmt::format("may hold at most {} tokens", kMaxTokenized));
-}
-
-void refuse_unsupported(const Field& field, std::string_view detail) {
-  field.refuse(fmt::format("is not supported{}{}", detail.empty() ? "" : " ", detail),
-               "unsupported_parameter");
-}
-
-void refuse_any_of(const Field& body, std::initializer_list<std::string_view> fields) {
-  for (const std::string_view name : fields) {
-    const Field field = body[name];
-    const bool asks_nothing = !field || field.json() == Json("") || field.json() == Json::array();
-    if (!asks_nothing) refuse_unsupported(field);
-  }
 }
 
 }  // namespace tessera

@@ -1,13 +1,12 @@
 // The fields that every dialect reads alike: sampling, stopping and streaming.
 #pragma once
 
-#include <initializer_list>
 #include <limits>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "server/dialect.h"
+#include "server/unsupported_fields.h"
 
 namespace tessera {
 
@@ -24,9 +23,5 @@ std::vector<std::string> read_stop_strings(const Field& field);
 
 // For a text that is no prompt, and has more than kMaxTokenized tokens.
 [[noreturn]] void refuse_too_many_tokens(const Field& field);
-
-// For a field that would change the reply, and that tessera cannot honour.
-[[noreturn]] void refuse_unsupported(const Field& field, std::string_view detail = {});
-void refuse_any_of(const Field& body, std::initializer_list<std::string_view> fields);
 
 }  // namespace tessera

@@ -10,6 +10,7 @@
 #include "server/common_fields.h"
 #include "server/limits.h"
 #include "server/openai.h"
+#include "server/reasoning_budget.h"
 #include "server/structured.h"
 
 namespace tessera {
@@ -48,35 +49,38 @@ Suffix read_suffix(const Field& body, const ServedModel& model) {
   return encode_code(suffix, model);
 }
 
-Prompt read_prompt(const Field& field, const Suffix& suffix, const ServedModel& model) {
+Prompt read_prompt(const Field& field, const Suffix& suffix, bool add_special,
+                   const ServedModel& model) {
   const Tokenizer& tokenizer = model.tokenizer;
   if (suffix) {
     const std::vector<Token> prefix = encode_code(field, model);
     return {model.infill->prompt(prefix, *suffix), tokenizer.decode(prefix)};
   }
   if (field.json().is_array()) return {field.tokens(model.vocab())};
-  Prompt prompt{encode(field.text(), {.add_special = true}, model), field.text()};
+  Prompt prompt{encode(field.text(), {.add_special = add_special}, model), field.text()};
   // An empty text stands for the start of a new document.
   const std::optional<Token> separator = tokenizer.bos() ? tokenizer.bos() : tokenizer.eos();
   if (prompt.tokens.empty() && separator) prompt.tokens.push_back(*separator);
   return prompt;
 }
 
-std::vector<Prompt> read_prompts(const Field& field, const Suffix& suffix, int choices,
+std::vector<Prompt> read_prompts(const Field& body, const Suffix& suffix, int choices,
                                  const ServedModel& model) {
+  const Field field = body["prompt"];
+  const bool add_special = body["add_special_tokens"].flag(true);
   const Json& value = field.json();
   if (!value.is_string() && (!value.is_array() || value.empty()))
     field.refuse("must be a string, an array of token ids, or an array of either, and not empty");
   std::vector<Prompt> prompts;
   if (value.is_string() || !(value.front().is_string() || value.front().is_array())) {
-    prompts.push_back(read_prompt(field, suffix, model));
+    prompts.push_back(read_prompt(field, suffix, add_special, model));
     return prompts;
   }
   if (value.size() * choices > kMaxChoices)
     field.refuse(fmt::format("and 'n' may ask for at most {} choices in all", kMaxChoices));
   for (size_t i = 0, all_tokens = 0; i < value.size(); ++i) {
     const size_t tokens =
-        prompts.emplace_back(read_prompt(field.at(i), suffix, model)).tokens.size();
+        prompts.emplace_back(read_prompt(field.at(i), suffix, add_special, model)).tokens.size();
     if (tokens > model.context()) throw prompt_too_long("prompt", model.context(), tokens);
     all_tokens += tokens;
     if (all_tokens > kMaxPromptTokens)
@@ -215,7 +219,10 @@ Job read_completion(const Field& body, const ServedModel& model) {
   Request& work = job.request.work;
   if (body["best_of"].integer(1, kMaxChoicesPerPrompt, 1) > work.choices)
     refuse_unsupported(body["best_of"], "above 'n'");
-  work.max_tokens = read_max_tokens(body["max_tokens"], model, kDefaultMaxTokens);
+  if (const Field budget = find_reasoning_budget(body))
+    refuse_unsupported(budget, "here: use /v1/chat/completions");
+  work.max_tokens = read_max_tokens(body["max_completion_tokens"],
+                                    read_max_tokens(body["max_tokens"], model, kDefaultMaxTokens));
   work.sampling.logprobs = static_cast<int>(body["logprobs"].integer(0, kMaxTopLogprobs, -1));
 
   job.request.prompt_field = "prompt";
@@ -223,7 +230,7 @@ Job read_completion(const Field& body, const ServedModel& model) {
   if (suffix && !body["ignore_eos"].flag(false))
     std::ranges::copy(model.infill->stop_tokens(), std::back_inserter(work.stop_tokens));
   if (const auto answer = read_response_format(body)) constrain(work, {}, answer, {}, model);
-  std::vector<Prompt> prompts = read_prompts(body["prompt"], suffix, work.choices, model);
+  std::vector<Prompt> prompts = read_prompts(body, suffix, work.choices, model);
   for (const Prompt& prompt : prompts) work.prompts.push_back(prompt.tokens);
   if (body["echo"].flag(false)) {
     check_echo_size(body["echo"], work);

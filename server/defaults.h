@@ -1,4 +1,5 @@
-// What a request gets for the fields that it leaves out. The command line sets these.
+// What a request gets for the fields that it leaves out. The model's files and the command line
+// replace these values, which are llama-server's.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +9,20 @@
 namespace tessera {
 
 struct RequestDefaults {
-  double temperature = 1;
-  int top_k = 0;
-  double top_p = 1;
-  double min_p = 0;
+  double temperature = 0.8;
+  int top_k = 40;
+  double top_p = 0.95;
+  double min_p = 0.05;
   double repeat_penalty = 1;
+  int repeat_last_n = 64;         // -1: the whole sequence.
+  double repetition_penalty = 1;  // Over the whole sequence. At most one of the two is not 1.
   double presence_penalty = 0;
   double frequency_penalty = 0;
   int64_t seed = -1;                      // Random.
   std::optional<int> max_tokens;          // Absent: the route's own. -1: no limit.
   std::optional<bool> thinking;           // Absent: as `template_variables` or the template say.
+  int reasoning_budget = -1;              // In tokens. -1: no limit.
+  std::string reasoning_budget_message;   // Ends reasoning that has used up its budget.
   std::string template_variables = "{}";  // A JSON object.
 };
 

@@ -21,6 +21,8 @@ inline constexpr int kMaxChoicesPerPrompt = 128;
 inline constexpr int kMaxChoices = 2048;  // Over all the prompts of a request.
 inline constexpr size_t kMaxStopStrings = 64;
 inline constexpr size_t kMaxStopBytes = 1024;
+inline constexpr size_t kMaxBadWords = 4096;
+inline constexpr size_t kMaxPhraseTokens = 1024;  // Of a bad word, or a reasoning budget's message.
 inline constexpr size_t kMaxTools = 1024;
 inline constexpr size_t kMaxToolNameBytes = 256;
 // Echoed tokens and their alternatives, over all choices: a small request can ask for very many.

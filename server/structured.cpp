@@ -42,6 +42,10 @@ std::optional<AnswerFormat> read_response_format(const Field& body) {
 
 void constrain(Request& work, ReplyRules rules, const std::optional<AnswerFormat>& answer,
                std::span<const Field> tools, const ServedModel& model) {
+  if (work.constraint)
+    (answer ? answer->source : tools.front())
+        .refuse("cannot be enforced together with 'allowed_token_ids' or 'bad_words'",
+                "unsupported_parameter");
   const Json any_object = {{"type", "object"}};
   if (answer) rules.answer_schema = answer->schema != nullptr ? answer->schema : &any_object;
   try {

@@ -110,7 +110,7 @@ SampleResult sample_row(const KernelSet& kernels, std::span<const float> logits,
   if (result.finite) {
     result.token = row.forced >= 0 ? row.forced : choose(logits, row, scratch);
     if (row.logprobs >= 0) add_logprobs(kernels, logits, row.logprobs, result);
-    if (row.counts != nullptr && row.forced < 0) ++row.counts[result.token];
+    if (row.forced < 0) record_winner(row, result.token);
   }
   if (row.chosen != nullptr && row.forced < 0) *row.chosen = result.token;
   return result;

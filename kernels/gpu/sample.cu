@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kSampleThreads)
     logits.each([&](Token, float logit) { total += expf(logit - score_of(part.likeliest)); });
     part.logit_mass = block_reduce(total, Sum{});
   }
-  if (row.bias != nullptr || row.counts != nullptr || row.allowed != nullptr) {
+  if (adjusts_scores(row)) {
     own = logits.own_best([&](Token id, float logit) { return adjusted_score(row, id, logit); });
     part.best = block_reduce(own, Max{});
   }
@@ -215,13 +215,13 @@ __global__ void __launch_bounds__(kSampleThreads)
   const Token token = !finite           ? 0
                       : row.forced >= 0 ? row.forced
                                         : choose(logits, row, survey, part);
-  __syncthreads();  // The counts have been read.
+  __syncthreads();  // The penalties have been read.
   if (threadIdx.x == 0) {
     result.token = token;
     result.finite = finite;
     result.logprob = 0;
     if (row.forced < 0 && row.chosen != nullptr) *row.chosen = token;
-    if (row.forced < 0 && finite && row.counts != nullptr) ++row.counts[token];
+    if (row.forced < 0 && finite) record_winner(row, token);
   }
   if (finite && row.logprobs >= 0) report_logprobs(logits, row.logprobs, token, part, result);
 }

@@ -6,6 +6,7 @@ from pathlib import Path
 
 MARKUP = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 
+_I32, _F32 = 5, 6
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _U32, _STRING, _ARRAY, _U64 = 4, 8, 9, 10
 _NORMAL_TOKEN, _USER_DEFINED_TOKEN = 1, 4
@@ -55,8 +56,11 @@ class ModelFile:
         self.eos = meta["tokenizer.ggml.eos_token_id"]
         self.template = meta.get("tokenizer.chat_template", "")
 
-    def with_markup(self, path, tags=MARKUP):
-        """Writes a copy that uses markup.jinja and has its last ordinary tokens become `tags`."""
+    def with_markup(self, path, tags=MARKUP, **settings):
+        """Writes a copy that uses markup.jinja and has its last ordinary tokens become `tags`.
+
+        `settings` become its general.sampling keys.
+        """
         meta = dict(self._meta)
         tokens, types = list(self.vocab), list(meta["tokenizer.ggml.token_type"][1])
         ordinary = [token for token, kind in enumerate(types) if kind == _NORMAL_TOKEN]
@@ -74,12 +78,16 @@ class ModelFile:
             ]
         meta |= {key: (meta[key][0], items) for key, items in arrays.items()}
         meta["tokenizer.chat_template"] = Path(__file__).with_name("markup.jinja").read_text()
+        kinds = dict(self._kinds)
+        for name, value in settings.items():
+            key = f"general.sampling.{name}"
+            meta[key], kinds[key] = value, _F32 if isinstance(value, float) else _I32
 
         alignment = meta.get("general.alignment", 32)
         with open(self.path, "rb") as source, open(path, "wb") as out:
             out.write(_HEADER.pack(b"GGUF", self._version, self._tensors, len(meta)))
             for key, value in meta.items():
-                kind = self._kinds.get(key, _STRING)
+                kind = kinds.get(key, _STRING)
                 out.write(_pack(_STRING, key) + _pack(_U32, kind) + _pack(kind, value))
             source.seek(self._metadata_end)
             for _ in range(self._tensors):

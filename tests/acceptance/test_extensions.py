@@ -31,7 +31,8 @@ def wait_for_metric(server, name, value):
 def first_tokens(server, **fields):
     """The first tokens of 128 free samples, and the 20 likeliest tokens with their logprobs."""
     free = {"max_tokens": 1, "temperature": 1, "logit_bias": None, "seed": 1}
-    choices = ask(server, **free, n=128, logprobs=20, **fields)["choices"]
+    free |= {"top_k": 0, "top_p": 1, "min_p": 0}
+    choices = ask(server, **free | fields, n=128, logprobs=20)["choices"]
     top = list(choices[0]["logprobs"]["top_logprobs"][0].items())[:20]
     return {choice["logprobs"]["tokens"][0] for choice in choices}, top
 

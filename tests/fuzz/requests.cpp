@@ -18,8 +18,7 @@ class IdleRunner final : public Runner {
   explicit IdleRunner(int vocab) { limits_.vocab = vocab; }
 
   const RunnerLimits& limits() const override { return limits_; }
-  void start(int /*slot*/, const Sampling& /*sampling*/,
-             std::span<const Token> /*generated*/) override {}
+  void start(int /*slot*/, const Sampling& /*sampling*/, KnownTokens /*known*/) override {}
   void restore(int /*slot*/, int /*block*/) override {}
   void launch(std::span<const StepSpan> /*spans*/) override { require(false); }
   void sample_parked(std::span<const ParkedSample> /*samples*/) override { require(false); }

@@ -17,7 +17,7 @@ namespace {
 struct Row {
   SampleRow settings;
   std::vector<float> logits, bias;
-  std::vector<int32_t> counts;
+  std::vector<int32_t> counts, last_seen;
   std::vector<uint32_t> allowed;
 };
 
@@ -26,8 +26,10 @@ std::vector<double> scores_of(const Row& row) {
   for (size_t t = 0; t < scores.size(); ++t) {
     if (!row.bias.empty()) scores[t] += row.bias[t];
     if (!row.allowed.empty() && (row.allowed[t / 32] & 1U << t % 32) == 0) scores[t] = -HUGE_VAL;
+    const int window_start = std::max<int>(0, row.settings.draw - row.settings.repeat_last_n);
+    if (!row.last_seen.empty() && row.last_seen[t] - 1 >= window_start)
+      scores[t] *= scores[t] > 0 ? 1.0 / row.settings.repeat_penalty : row.settings.repeat_penalty;
     if (row.counts.empty() || row.counts[t] == 0) continue;
-    scores[t] *= scores[t] > 0 ? 1.0 / row.settings.repeat_penalty : row.settings.repeat_penalty;
     scores[t] -=
         row.settings.presence_penalty + row.counts[t] * double{row.settings.frequency_penalty};
   }
@@ -130,17 +132,20 @@ void check(const std::vector<Row>& rows) {
   std::vector<float> all_logits;
   std::vector<float> all_bias;
   std::vector<int32_t> all_counts;
+  std::vector<int32_t> all_seen;
   std::vector<uint32_t> all_masks;
   for (const Row& row : rows) {
     all_masks.insert(all_masks.end(), row.allowed.begin(), row.allowed.end());
     all_logits.insert(all_logits.end(), row.logits.begin(), row.logits.end());
     all_bias.insert(all_bias.end(), row.bias.begin(), row.bias.end());
     all_counts.insert(all_counts.end(), row.counts.begin(), row.counts.end());
+    all_seen.insert(all_seen.end(), row.last_seen.begin(), row.last_seen.end());
   }
   for_each_target(fmt::format("{} rows of {}", rows.size(), vocab), [&](Target& target) {
     const TestTensor logits(target, all_logits, vocab);
     const Array bias(target, all_bias);
     const Array counts(target, all_counts);
+    const Array seen(target, all_seen);
     const Array masks(target, all_masks);
     const Array<Token> chosen(target, rows.size());
     const Array<SampleResult> results(target, rows.size());
@@ -148,10 +153,12 @@ void check(const std::vector<Row>& rows) {
     const float* next_bias = bias.data();
     const uint32_t* next_mask = masks.data();
     int32_t* next_counts = counts.data();
+    int32_t* next_seen = seen.data();
     for (const Row& row : rows) {
       SampleRow& s = settings.emplace_back(row.settings);
       if (!row.bias.empty()) s.bias = std::exchange(next_bias, next_bias + vocab);
       if (!row.counts.empty()) s.counts = std::exchange(next_counts, next_counts + vocab);
+      if (!row.last_seen.empty()) s.last_seen = std::exchange(next_seen, next_seen + vocab);
       if (!row.allowed.empty())
         s.allowed = std::exchange(next_mask, next_mask + row.allowed.size());
       s.chosen = chosen.data() + settings.size() - 1;
@@ -162,6 +169,7 @@ void check(const std::vector<Row>& rows) {
     const std::vector<SampleResult> got = results.read();
     const std::vector<Token> fed_back = chosen.read();
     std::vector<int32_t> expected_counts = all_counts;
+    std::vector<int32_t> expected_seen = all_seen;
     for (size_t r = 0; r < rows.size(); ++r) {
       const std::string complaint = complaint_about(rows[r], *answers[r], got[r]);
       target.expect(complaint.empty(),
@@ -169,10 +177,13 @@ void check(const std::vector<Row>& rows) {
       // A forced token is not fed back, so its place keeps the poison.
       target.expect(fed_back[r] == (settings[r].forced < 0 ? got[r].token : -1),
                     fmt::format("row {} fed back {}", r, fed_back[r]));
+      const Token winner = std::clamp(got[r].token, 0, vocab - 1);
       if (settings[r].counts != nullptr)
-        ++expected_counts.at(settings[r].counts - counts.data() +
-                             std::clamp(got[r].token, 0, vocab - 1));
+        ++expected_counts.at(settings[r].counts - counts.data() + winner);
+      if (settings[r].last_seen != nullptr)
+        expected_seen.at(settings[r].last_seen - seen.data() + winner) = settings[r].draw + 1;
     }
+    target.expect(seen.read() == expected_seen, "last_seen did not change for just the winners");
     target.expect(counts.read() == expected_counts, "the counts did not rise by just the winners");
   });
 }
@@ -201,9 +212,11 @@ void add_adjustments(Random& random, Row& row) {
   for (float& bias : row.bias) {
     if (random.below(10) == 0) bias = -INFINITY;
     row.counts.push_back(random.below(3) == 0 ? 1 + random.below(4) : 0);
+    row.last_seen.push_back(random.below(row.settings.draw + 1));
   }
   row.bias[std::ranges::max_element(row.logits) - row.logits.begin()] = -INFINITY;
   row.settings.repeat_penalty = random.between(0.8F, 1.3F);
+  row.settings.repeat_last_n = 1 + random.below(2 * row.settings.draw);
   row.settings.presence_penalty = random.between(-1, 1);
   row.settings.frequency_penalty = random.between(-0.5F, 0.5F);
 }
@@ -223,6 +236,20 @@ std::vector<Row> mixed_rows(int vocab, int repeats) {
         logit = offset + (repeat % 3 == 2 ? std::round(logit) : logit);
       if (repeat % 3 == 1) add_adjustments(random, row);
     }
+  return rows;
+}
+
+// With no bias or counts beside it, which would have the kernel adjust scores anyway.
+std::vector<Row> rows_with_only_a_repeat_penalty(int vocab) {
+  std::vector<Row> rows = mixed_rows(vocab, 1);
+  for (Row& row : rows) {
+    row.settings.draw = 100;
+    row.settings.repeat_penalty = 3;
+    row.settings.repeat_last_n = 64;
+    // The likelier half is at the window's first position, and the rest just before it.
+    const float middle = std::reduce(row.logits.begin(), row.logits.end()) / vocab;
+    for (const float logit : row.logits) row.last_seen.push_back(logit > middle ? 37 : 36);
+  }
   return rows;
 }
 
@@ -249,6 +276,11 @@ TEST_CASE("sample: every setting") {
   check(mixed_rows(512, 60));
   check(mixed_rows(1031, 6));
   check(mixed_rows(151'936, 3));
+}
+
+TEST_CASE("sample: the repeat penalty ends exactly at the edge of its window") {
+  check(rows_with_only_a_repeat_penalty(1031));
+  check(rows_with_only_a_repeat_penalty(151'936));
 }
 
 TEST_CASE("sample: the likeliest tokens lie side by side, or a block's threads apart") {

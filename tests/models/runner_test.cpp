@@ -99,7 +99,7 @@ class Driver {
   Samples generate(int slot, const Tokens& prompt, int count, const Sampling& sampling,
                    const Tokens& generated = {}) {
     const Tokens known = joined(prompt, generated);
-    runner_->start(slot, sampling, generated);
+    runner_->start(slot, sampling, {known, prompt.size()});
     runner_->launch(std::vector{span(slot, 0, known, true)});
     Samples reply;
     for (int i = 0; i < count; ++i) {
@@ -197,6 +197,21 @@ TEST_CASE("pre-emption changes neither a seeded reply nor its penalties") {
     const Tokens before(whole.begin(), whole.begin() + 80);
     CHECK(joined(before, tokens_of(driver.generate(1, prompt, 20, no_repeats, before))) == whole);
     CHECK(tokens_of(driver.generate(0, prompt, 100, no_repeats)) == whole);
+  });
+}
+
+TEST_CASE("the repeat penalty covers the last tokens of prompt and reply, across a pre-emption") {
+  on_each_device([](Driver& driver) {
+    // Tokens 0 to 5 are far ahead, in that order, and each drops out while it is penalised.
+    Sampling sampling{.temperature = 0, .repeat_penalty = 1e4};
+    for (Token token = 0; token < 6; ++token) sampling.bias.emplace_back(token, 900 - 100 * token);
+    const Tokens prompt = {0, 9, 1};
+    CHECK(tokens_of(driver.generate(0, prompt, 4, sampling)) == Tokens{2, 3, 4, 5});
+    sampling.repeat_last_n = 3;
+    CHECK(tokens_of(driver.generate(0, prompt, 6, sampling)) == Tokens{2, 0, 3, 1, 2, 0});
+    CHECK(tokens_of(driver.generate(1, prompt, 4, sampling, {2, 0})) == Tokens{3, 1, 2, 0});
+    sampling.repeat_last_n = 0;
+    CHECK(tokens_of(driver.generate(0, prompt, 2, sampling)) == Tokens{0, 0});
   });
 }
 

@@ -42,6 +42,19 @@ TEST_CASE("a sequence whose masks come within a step misses no turn") {
   CHECK(rig.scheduler.stats().steps == 20);
 }
 
+TEST_CASE("tokens that a constraint leaves free wait for no mask") {
+  Rig rig(kSmallVocabulary);
+  rig.mask_arrives = when_awaited;
+  std::vector<int> masked;
+  const auto constraint = std::make_shared<FakeConstraint>(kSmallVocabulary.vocab);
+  constraint->on_allow = [&](int accepted) { masked.push_back(accepted); };
+  constraint->free_run = 7;
+  rig.submit({.prompts = {counting(0, 10)}, .max_tokens = 20, .constraint = constraint});
+  rig.settle();
+  CHECK(masked == std::vector{0, 7, 8, 15, 16});
+  rig.finish();
+}
+
 TEST_CASE("the others keep two steps in flight while a mask is late") {
   Rig rig(kSmallVocabulary);
   rig.is_patient = [] { return false; };

@@ -79,9 +79,9 @@ class FakeRunner : public Runner {
 
   const RunnerLimits& limits() const override { return limits_; }
 
-  void start(int slot, const Sampling& sampling, std::span<const Token> generated) override {
+  void start(int slot, const Sampling& sampling, KnownTokens known) override {
     slot_owner_.at(slot) = static_cast<int>(owners_.size());
-    owners_.push_back({.seed = sampling.seed, .generated = generated.size()});
+    owners_.push_back({.seed = sampling.seed, .generated = known.all.size() - known.prompt_length});
   }
 
   void restore(int slot, int block) override {

@@ -76,8 +76,11 @@ EngineStats play_history(int seed, Scenario scenario) {
   for (int event = 0; event < 16; ++event) {
     if (rig.clients.empty() || !dice.one_in(4)) {
       Request request = random_request(dice, rig);
-      if (scenario.constraints && dice.one_in(2))
-        request.constraint = std::make_shared<FakeConstraint>(limits.vocab);
+      if (scenario.constraints && dice.one_in(2)) {
+        const auto constraint = std::make_shared<FakeConstraint>(limits.vocab);
+        constraint->free_run = dice.one_in(2) ? 0 : dice.between(1, 6);
+        request.constraint = constraint;
+      }
       rig.submit(request);
     } else {
       const int last = static_cast<int>(rig.clients.size()) - 1;

@@ -19,6 +19,7 @@ class FakeConstraint : public Constraint {
   explicit FakeConstraint(int vocab) : vocab_(vocab) {}
 
   std::function<void(int accepted)> on_allow = [](int) {};
+  int free_run = 0;  // So many tokens may be anything before each one that is bound.
 
   std::unique_ptr<Constraint> clone() const override {
     return std::make_unique<FakeConstraint>(*this);
@@ -38,8 +39,12 @@ class FakeConstraint : public Constraint {
     }
   }
 
+  int free_tokens() const override { return free_run - accepted_ % (free_run + 1); }
+
  private:
-  bool allows(Token token) const { return (state_ + token) % std::min(3, vocab_) == 0; }
+  bool allows(Token token) const {
+    return free_tokens() > 0 || (state_ + token) % std::min(3, vocab_) == 0;
+  }
 
   int vocab_;
   uint64_t state_ = 1;
