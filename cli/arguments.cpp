@@ -82,8 +82,7 @@ void trim_variables() {
   for (char** entry = environ; *entry != nullptr; ++entry) names.push_back(name_of(*entry));
   for (const std::string& name : names) {
     const char* const given = std::getenv(name.c_str());
-    // A blank key must be refused, not taken for none.
-    if (given == nullptr || !name.starts_with("TESSERA_") || name == "TESSERA_API_KEY") continue;
+    if (given == nullptr || !name.starts_with("TESSERA_")) continue;
     std::string value = given;
     value.erase(value.find_last_not_of(kBlank) + 1).erase(0, value.find_first_not_of(kBlank));
     setenv(name.c_str(), value.c_str(), 1);

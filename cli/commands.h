@@ -16,9 +16,10 @@ struct ServeOptions {
   RunnerOptions runner;
   std::string host = "127.0.0.1";
   int port = 8080;
-  std::vector<std::string> api_keys;
+  std::vector<std::string> api_keys;  // Each is a list, as it was typed.
   std::string api_key_file;
   std::vector<std::string> cors_origins;
+  std::vector<std::string> allowed_hosts;
   std::string alias;
   std::string chat_template_file;
   RequestDefaults defaults;

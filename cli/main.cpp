@@ -1,7 +1,10 @@
 // The command line. Flags are spelled as in llama.cpp wherever they mean the same.
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <poll.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 #include <spdlog/spdlog.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -158,9 +161,19 @@ void run(const std::vector<std::string>& arguments) {
   }
 }
 
+// A closed one's number would go to the next file or socket, and the log with it. Writing to a
+// closed standard output still fails, so that lost results are reported.
+void reserve_standard_descriptors() {
+  for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
+    if (fcntl(descriptor, F_GETFD) < 0)
+      open("/dev/null", descriptor == STDERR_FILENO ? O_WRONLY : O_RDONLY);
+}
+
 int fail(std::string message, int status) {
   std::ranges::replace(message, '\n', ' ');
-  fmt::print(stderr, "tessera: {}\n", message);
+  constexpr int kTimeoutMs = 2000;  // A pipe that nobody reads must not keep the process alive.
+  pollfd output{.fd = STDERR_FILENO, .events = POLLOUT};
+  if (poll(&output, 1, kTimeoutMs) > 0) std::fprintf(stderr, "tessera: %s\n", message.c_str());
   return status;
 }
 
@@ -169,6 +182,7 @@ int fail(std::string message, int status) {
 
 int main(int argc, char** argv) {
   using namespace tessera::cli;
+  reserve_standard_descriptors();
   std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails, as on a full disk.
   try {
     spdlog::set_default_logger(spdlog::stderr_color_mt("tessera"));

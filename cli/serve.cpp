@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <malloc.h>
 #include <semaphore.h>
 #include <spdlog/spdlog.h>
@@ -10,14 +11,14 @@
 #include <cstdlib>
 #include <ctime>
 #include <optional>
-#include <sstream>
 #include <utility>
 
+#include "cli/api_keys.h"
+#include "cli/background_log.h"
 #include "cli/commands.h"
 #include "cli/serve_template.h"
 #include "scheduler/engine.h"
 #include "server/service.h"
-#include "weights/file.h"
 
 namespace tessera::cli {
 namespace {
@@ -45,17 +46,6 @@ class StopSignal {
   static inline std::atomic<bool> expected_ = false;
   static inline sem_t arrived_;
 };
-
-std::string read_keys(const std::string& path) {
-  std::string text = read_utf8(path);
-  std::ranges::replace(text, '\r', '\n');
-  std::string keys;
-  std::istringstream lines(text);
-  for (std::string line; std::getline(lines >> std::ws, line);)
-    if (!line.starts_with('#')) keys += line + '\n';
-  if (keys.empty()) refuse(path, "there is no key in this file");
-  return keys;
-}
 
 struct Backend {
   Backend(const ModelFiles& files, const ServeOptions& options)
@@ -117,12 +107,14 @@ void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seco
 void serve(ServeOptions options) {
   limit_arenas();
   StopSignal stop;
-  if (!options.api_key_file.empty()) options.api_keys.push_back(read_keys(options.api_key_file));
+  const BackgroundLog log;
+  const GatheredKeys gathered = gather_api_keys(options);
   choose_devices(options.runner);
 
   std::optional<Backend> backend;  // Outlives the connections.
-  Service service({.keys = ApiKeys(options.api_keys),
+  Service service({.keys = ApiKeys(gathered.keys),
                    .cors = Cors(options.cors_origins),
+                   .hosts = AllowedHosts(options.allowed_hosts, options.host),
                    .page = !options.no_page,
                    .public_metrics = options.public_metrics});
   // Listening comes first: a busy port is found at once, and /health can say "loading".
@@ -135,11 +127,10 @@ void serve(ServeOptions options) {
     for (const std::string& name : chat_template->unknown_names())
       spdlog::warn("the chat template uses {}, which tessera lacks: chats that need it will fail",
                    name);
-  if (is_exposed(http.address(), options.api_keys))
+  if (service.is_exposed())
     spdlog::warn("anyone who can reach {} can use this server: set --api-key", options.host);
-  for (const char* const variable : {"TESSERA_API_KEY", "TESSERA_API_KEY_FILE"})
-    if (options.api_keys.empty() && std::getenv(variable) != nullptr)
-      spdlog::warn("{} is empty, so requests need no key", variable);
+  if (!gathered.keys.empty())
+    spdlog::info("requests need a key from {}", fmt::join(gathered.sources, " or "));
   stop.expect();
   service.serve(backend->served);
   spdlog::info("serving {} at {}", backend->served.name, url(options.host, http.port()));

@@ -11,6 +11,8 @@ namespace {
 
 constexpr int kMostSeconds = 1'000'000;
 
+std::string trimmed(const std::string& item) { return CLI::detail::trim_copy(item); }
+
 // So that a command line for llama-server runs as it is.
 void add_idle_flags(CLI::App& command) {
   for (const char* const name : {"--jinja", "--kv-unified", "--metrics", "--cont-batching",
@@ -35,13 +37,17 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add(command, "--host", options.host, "HOST", "Address to listen on. Default: 127.0.0.1");
   add(command, "--port", options.port, "N", "Port to listen on; 0 takes a free one. Default: 8080")
       ->check(between(0, 65535));
-  add(command, "--api-key", options.api_keys, "KEY,...", "Keys, of which a request must bear one");
+  add(command, "--api-key", options.api_keys, "KEY,...", "Keys, of which a request must bear one")
+      ->delimiter('\0');  // A key in quotes may have a comma.
   add(command, "--api-key-file", options.api_key_file, "PATH",
       "A file with such a key on each line")
       ->check([](const std::string& path) { return path.empty() ? "it needs a path" : ""; });
   add(command, "--cors-origins", options.cors_origins, "ORIGIN,...",
       "Web pages that may call the API: http://HOST:PORT, localhost or *. Default: none")
-      ->transform([](const std::string& origin) { return CLI::detail::trim_copy(origin); });
+      ->transform(trimmed);
+  add(command, "--allowed-hosts", options.allowed_hosts, "NAME,...",
+      "Public names, such as a proxy's, under which a server without a key answers")
+      ->transform(trimmed);
   add(command, "--chat-template-file", options.chat_template_file, "PATH",
       "A Jinja template to use in place of the model's");
   add(command, "-a,--alias", options.alias, "NAME", "The model's name in the API");

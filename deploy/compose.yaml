@@ -3,7 +3,7 @@ name: tessera
 
 x-server: &server
   env_file: tessera.env
-  environment: [TESSERA_API_KEY, HF_TOKEN]  # Secrets come from the shell.
+  environment: [TESSERA_API_KEY, HF_TOKEN]  # From the shell. What is unset there stays unset.
   ports: ["${PUBLISH:-127.0.0.1:8080}:8080"]
   volumes: ["${MODELS:-models}:/models"]
   restart: unless-stopped

@@ -4,8 +4,6 @@
 #include <openssl/sha.h>
 #include <strings.h>
 
-#include <sstream>
-#include <stdexcept>
 #include <string_view>
 
 namespace tessera {
@@ -26,49 +24,34 @@ std::string bearer_token(const std::string& authorization) {
   return start == std::string::npos ? "" : authorization.substr(start);
 }
 
-// A list may have come from a file, with a byte order mark and a key on each line.
-std::vector<std::string> split_keys(std::string_view list) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF", kBlank = " \t\r";
-  if (list.starts_with(kByteOrderMark)) list.remove_prefix(kByteOrderMark.size());
-  std::vector<std::string> keys;
-  std::istringstream lines{std::string(list)};
-  for (std::string line; std::getline(lines, line);)
-    if (const size_t first = line.find_first_not_of(kBlank); first != std::string::npos)
-      keys.push_back(line.substr(first, line.find_last_not_of(kBlank) + 1 - first));
-  return keys;
-}
-
 }  // namespace
 
-ApiKeys::ApiKeys(const std::vector<std::string>& lists) {
-  for (const std::string& list : lists)
-    for (const std::string& key : split_keys(list))
-      digests_.insert(digests_.end(), {digest(key), digest(header_as_received(key))});
-  if (digests_.empty() && !lists.empty())
-    throw std::invalid_argument("an API key must not be empty");
+ApiKeys::ApiKeys(const std::vector<std::string>& keys) {
+  for (const std::string& key : keys)
+    digests_.insert(digests_.end(), {digest(key), digest(header_as_received(key))});
 }
 
-void ApiKeys::check(const HttpRequest& request) const {
-  if (digests_.empty()) return;
+std::string ApiKeys::authenticate(const HttpRequest& request) const {
+  if (!required()) return {};
   const std::string bearer = bearer_token(request.header("Authorization"));
   const std::string plain = request.header("x-api-key");  // As Anthropic's clients send it.
-  bool accepted = false;
-  for (const std::string& offered : {digest(bearer), digest(plain)})
-    for (const std::string& known : digests_)
-      accepted |= CRYPTO_memcmp(offered.data(), known.data(), known.size()) == 0;
-  if (!accepted)
+  // Both count: a gateway may add a key that all its users share to each user's own.
+  const std::string offered[] = {digest(bearer), digest(plain)};
+  std::string tenant;
+  for (size_t i = 0; i < digests_.size(); ++i) {
+    bool borne = false;
+    for (const std::string& one : offered)
+      borne |= CRYPTO_memcmp(one.data(), digests_[i].data(), one.size()) == 0;
+    if (borne) tenant += std::to_string(i) + ',';
+  }
+  if (tenant.empty())
     throw ApiError(
         401,
         bearer.empty() && plain.empty()
             ? "An API key is required: send 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
             : "The API key is incorrect.",
         "", "invalid_api_key");
-}
-
-bool is_exposed(const std::string& address, const std::vector<std::string>& keys) {
-  const bool loopback =
-      address == "::1" || address.starts_with("127.") || address.starts_with("::ffff:127.");
-  return keys.empty() && !loopback;
+  return tenant + ':';
 }
 
 }  // namespace tessera

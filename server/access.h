@@ -10,18 +10,18 @@ namespace tessera {
 
 class ApiKeys {
  public:
-  ApiKeys() = default;  // With no keys, none is asked for.
-  // Each list has a key on a line. Throws if there are lists, but no keys.
-  explicit ApiKeys(const std::vector<std::string>& lists);
+  ApiKeys() = default;                                     // With no keys, none is asked for.
+  explicit ApiKeys(const std::vector<std::string>& keys);  // None of them may be empty.
 
-  // Throws ApiError. The time taken does not depend on how much of a key is right.
-  void check(const HttpRequest& request) const;
+  bool required() const { return !digests_.empty(); }
+
+  // Returns the request's tenant: a name for the set of valid keys that it bears, which is a prefix
+  // of no other set's. Throws ApiError if there are none. The time taken does not depend on how
+  // much of a key is right.
+  std::string authenticate(const HttpRequest& request) const;
 
  private:
   std::vector<std::string> digests_;
 };
-
-// Whether other machines could use a server that listens at `address`, which is in digits.
-bool is_exposed(const std::string& address, const std::vector<std::string>& keys);
 
 }  // namespace tessera

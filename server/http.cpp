@@ -244,7 +244,7 @@ class HttpServer::Listener {
     configure();
     route();
     bind(host, port);
-    address_ = server_.bound_address();
+    handler_.on_listening(server_.bound_address());
     thread_ = std::thread([this] { server_.listen_after_bind(); });
     server_.wait_until_ready();
   }
@@ -258,7 +258,6 @@ class HttpServer::Listener {
     thread_.join();
   }
 
-  const std::string& address() const { return address_; }
   int port() const { return port_; }
 
  private:
@@ -334,7 +333,6 @@ class HttpServer::Listener {
   Connections connections_;
   PacedServer server_{connections_};
   std::atomic<size_t> held_body_bytes_ = 0;
-  std::string address_;
   int port_ = 0;
   std::thread thread_;
 };
@@ -344,8 +342,6 @@ HttpServer::HttpServer(const std::string& host, int port, HttpHandler& handler,
     : listener_(std::make_unique<Listener>(host, port, handler, connection_limits(timeout))) {}
 
 HttpServer::~HttpServer() = default;
-
-const std::string& HttpServer::address() const { return listener_->address(); }
 
 int HttpServer::port() const { return listener_->port(); }
 

@@ -47,6 +47,8 @@ class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
 
+  // Called once, before any request. The address is in digits.
+  virtual void on_listening(const std::string& address) = 0;
   virtual HttpResponse handle(HttpRequest& request) = 0;
   // For what is refused before it is a request.
   virtual HttpResponse refuse(const ApiError& error) = 0;
@@ -61,7 +63,6 @@ class HttpServer {
              std::optional<std::chrono::seconds> timeout = {});
   ~HttpServer();  // Closes at once, if it is still open.
 
-  const std::string& address() const;  // In digits.
   int port() const;
 
   // Stops listening and reading. Responses that are on their way have until `deadline`.

@@ -35,6 +35,20 @@ Json describe_slot(const SlotStats& slot) {
           {"generated_tokens", slot.generated_tokens}};
 }
 
+Json describe_defaults(const RequestDefaults& defaults) {
+  const int max_tokens = defaults.max_tokens.value_or(-1);
+  return {{"seed", defaults.seed},
+          {"temperature", defaults.temperature},
+          {"top_k", defaults.top_k},
+          {"top_p", defaults.top_p},
+          {"min_p", defaults.min_p},
+          {"repeat_penalty", defaults.repeat_penalty},
+          {"presence_penalty", defaults.presence_penalty},
+          {"frequency_penalty", defaults.frequency_penalty},
+          {"max_tokens", max_tokens},
+          {"n_predict", max_tokens}};
+}
+
 }  // namespace
 
 std::string describe_model(const ServedModel& model) {
@@ -42,11 +56,20 @@ std::string describe_model(const ServedModel& model) {
                {"object", "model"},
                {"created", model.created},
                {"owned_by", "tessera"},
-               {"max_model_len", model.engine.limits().context}});
+               {"max_model_len", model.context()},
+               {"meta", {{"n_ctx", model.context()}, {"n_vocab", model.vocab()}}}});
 }
 
 std::string list_models(const ServedModel& model) {
   return fmt::format(R"({{"object":"list","data":[{}]}})", describe_model(model));
+}
+
+std::string describe_properties(const ServedModel& model) {
+  return dump({{"default_generation_settings",
+                {{"params", describe_defaults(model.defaults)}, {"n_ctx", model.context()}}},
+               {"total_slots", model.engine.limits().slots},
+               {"model_alias", model.name},
+               {"modalities", {{"vision", false}, {"audio", false}}}});
 }
 
 std::string describe_status(const ServedModel& model) {

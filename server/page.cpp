@@ -24,7 +24,8 @@ HttpResponse response(const std::string& type, const char* text) {
           .body = text,
           .headers = {{"Content-Security-Policy", kPolicy},
                       {"X-Content-Type-Options", "nosniff"},
-                      {"Referrer-Policy", "no-referrer"},
+                      // Under no-referrer, some browsers send the page's POSTs with "Origin: null".
+                      {"Referrer-Policy", "same-origin"},
                       {"Cache-Control", "no-cache"}}};
 }
 

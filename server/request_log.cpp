@@ -10,6 +10,8 @@
 namespace tessera {
 namespace {
 
+constexpr size_t kMaxQuotedBytes = 200;
+
 std::string generation_fields(const Generation& generation) {
   const Usage usage = generation.usage();
   return fmt::format(
@@ -24,14 +26,20 @@ std::string generation_fields(const Generation& generation) {
 
 RequestLog::RequestLog(std::string_view route) : route(route), id(random_id("req_")) {}
 
+void RequestLog::quote(std::string_view name, std::string_view text) {
+  quoted += fmt::format(" {}={:?}{}", name, text.substr(0, kMaxQuotedBytes),
+                        text.size() > kMaxQuotedBytes ? "..." : "");
+}
+
 RequestLog::~RequestLog() {
   if (silent) return;
   if (cause.empty() && generation) cause = generation->failure();
   const std::chrono::duration<double, std::milli> took = Clock::now() - start;
   spdlog::log(status == 500 || !cause.empty() ? spdlog::level::err : spdlog::level::info,
-              "id={} route={} status={}{}{}{} total_ms={:.1f}{}", id, route, status,
-              code.empty() ? "" : " code=", code, generation ? generation_fields(*generation) : "",
-              took.count(), cause.empty() ? "" : fmt::format(R"( cause="{}")", cause));
+              "id={} route={} status={}{}{}{}{} total_ms={:.1f}{}", id, route, status,
+              code.empty() ? "" : " code=", code, quoted,
+              generation ? generation_fields(*generation) : "", took.count(),
+              cause.empty() ? "" : fmt::format(R"( cause="{}")", cause));
 }
 
 }  // namespace tessera

@@ -9,18 +9,21 @@
 
 namespace tessera {
 
-// It is written when this is destroyed. Nothing that a client sent may be put here, nor an error's
-// message, which may quote the client.
+// It is written when this is destroyed. What a client sent may enter only through quote(), and
+// never a key, a prompt, or an error's message, which may hold a part of one.
 struct RequestLog {
   explicit RequestLog(std::string_view route);
   RequestLog(const RequestLog&) = delete;
   RequestLog& operator=(const RequestLog&) = delete;
   ~RequestLog();
 
+  void quote(std::string_view name, std::string_view text);  // Adds it, cut short and escaped.
+
   std::string_view route;
   std::string id;
   int status = 0;
-  std::string code;   // Of an error.
+  std::string code;  // Of an error.
+  std::string quoted;
   std::string cause;  // Of a fault of the server's own.
   std::shared_ptr<const Generation> generation;
   bool silent = false;

@@ -23,6 +23,7 @@ enum Trait : uint8_t {
   kPolled = 4,  // It is asked every few seconds, which would drown the log.
   kOfPage = 8,
   kMetrics = 16,
+  kAnyHost = 32,  // A load balancer's probe has a Host of its own choosing.
 };
 
 using ErrorWording = std::string (*)(const ApiError&);
@@ -63,7 +64,7 @@ void keep_while_streaming(HttpResponse& response, std::shared_ptr<void> kept) {
 struct Service::Route {
   std::string_view method;
   std::string_view path;  // A final * matches any name.
-  HttpResponse (Service::*answer)(HttpRequest&, RequestLog&);
+  HttpResponse (Service::*answer)(const Call&);
   int traits = 0;
 
   bool is(Trait trait) const { return (traits & trait) != 0; }
@@ -87,8 +88,9 @@ const Service::Route* Service::find_route(const std::string& path) const {
       {"POST", "/detokenize", &Service::post<detokenize>},
       {"GET", "/v1/models", &Service::get<list_models>},
       {"GET", "/v1/models/*", &Service::get<describe_model>},
+      {"GET", "/props", &Service::get<describe_properties>},
       {"GET", "/metrics", &Service::metrics, kPolled | kMetrics},
-      {"GET", "/health", &Service::health, kPolled | kKeyless},
+      {"GET", "/health", &Service::health, kPolled | kKeyless | kAnyHost},
       {"GET", "/status", &Service::get<describe_status>, kOfPage | kPolled},
       {"GET", "/", &Service::page<PageFile::kHtml>, kOfPage | kKeyless},
       {"GET", "/page.css", &Service::page<PageFile::kStyle>, kOfPage | kKeyless},
@@ -110,6 +112,7 @@ HttpResponse Service::handle(HttpRequest& request) {
   HttpResponse response;
   const auto fail = [&](const ApiError& error) {
     log->code = error.code();
+    if (!error.param().empty()) log->quote("param", error.param());
     response = error_response(error, wording);
   };
   try {
@@ -142,16 +145,39 @@ void Service::conclude(HttpResponse& response, RequestLog& log) {
   metrics_.count_response(log.route, response.status);
 }
 
+// A browser hides these refusals from the page, so the log names the flag too.
+void Service::refuse_other_sites(const Route* route, const HttpRequest& request,
+                                 RequestLog& log) const {
+  // A site cannot know a key. Beyond loopback, only the operator knows the server's names.
+  const bool host_matters = !options_.keys.required() &&
+                            (on_loopback_ || options_.hosts.lists_any()) &&
+                            (route == nullptr || !route->is(kAnyHost));
+  if (const std::string host = request.header("Host");
+      host_matters && !options_.hosts.allows(host)) {
+    log.quote("host", host);
+    log.quote("see", "--allowed-hosts");
+    throw host_refused(host);
+  }
+  if (!options_.cors.admits(request)) {
+    const std::string origin = request.header("Origin");
+    log.quote("origin", origin);
+    log.quote("see", "--cors-origins");
+    throw origin_refused(origin);
+  }
+}
+
 HttpResponse Service::dispatch(const Route* route, HttpRequest& request, RequestLog& log) {
+  refuse_other_sites(route, request, log);
   if (options_.cors.is_preflight(request)) return {.status = 204};
-  if (route == nullptr)
+  if (route == nullptr) {
+    log.quote("path", request.path());
     throw ApiError(404, fmt::format("There is no route {}.", describe(request.path())), "",
                    "unknown_url");
+  }
   if ((request.method() == "HEAD" ? "GET" : request.method()) != route->method)
     return wrong_method(route->path, route->method, route->wording());
   const bool open = route->is(kKeyless) || (route->is(kMetrics) && options_.public_metrics);
-  if (!open) options_.keys.check(request);
-  return (this->*route->answer)(request, log);
+  return (this->*route->answer)({request, log, open ? "" : options_.keys.authenticate(request)});
 }
 
 const ServedModel& Service::model() const {
@@ -160,26 +186,26 @@ const ServedModel& Service::model() const {
   return *model;
 }
 
-HttpResponse Service::health(HttpRequest& /*request*/, RequestLog& /*log*/) {
+HttpResponse Service::health(const Call& /*call*/) {
   if (const std::string failure = model().engine.failure(); !failure.empty())
     throw engine_failed(failure);
   if (intake_.draining()) throw shutting_down();
   return {.body = R"({"status":"ok"})"};
 }
 
-HttpResponse Service::metrics(HttpRequest& /*request*/, RequestLog& /*log*/) {
+HttpResponse Service::metrics(const Call& /*call*/) {
   const ServedModel* const model = model_;
   return {.content_type = std::string(Metrics::kContentType),
           .body = metrics_.render(model != nullptr ? &model->engine : nullptr)};
 }
 
 template <PageFile File>
-HttpResponse Service::page(HttpRequest& /*request*/, RequestLog& /*log*/) {
+HttpResponse Service::page(const Call& /*call*/) {
   return page_file(File);
 }
 
 template <std::string (*Describe)(const ServedModel&)>
-HttpResponse Service::get(HttpRequest& /*request*/, RequestLog& /*log*/) {
+HttpResponse Service::get(const Call& /*call*/) {
   return {.body = Describe(model())};
 }
 
@@ -193,22 +219,23 @@ Result Service::read(std::string body, Result (*reader)(const Field&, const Serv
 }
 
 template <std::string (*Answer)(const Field&, const ServedModel&)>
-HttpResponse Service::post(HttpRequest& request, RequestLog& /*log*/) {
-  return {.body = read(request.read_body(), Answer)};
+HttpResponse Service::post(const Call& call) {
+  return {.body = read(call.request.read_body(), Answer)};
 }
 
 template <Job (*Read)(const Field&, const ServedModel&)>
-HttpResponse Service::generate(HttpRequest& request, RequestLog& log) {
-  std::string body = request.read_body();
+HttpResponse Service::generate(const Call& call) {
+  std::string body = call.request.read_body();
   Stopwatch stopwatch(metrics_);
   const auto place = std::make_shared<Intake::Place>(intake_);  // Before any work is spent on it.
   Job job = read(std::move(body), Read);
+  job.request.work.cache_salt.insert(0, call.tenant);
   place->widen(job.request.work.prompts.size() * job.request.work.choices);
   const auto generation =
       std::make_shared<Generation>(model(), std::move(job.request), std::move(stopwatch));
-  log.id = job.writer->id();
-  log.generation = generation;
-  HttpResponse response = respond(std::move(job), generation, request.departure_test());
+  call.log.id = job.writer->id();
+  call.log.generation = generation;
+  HttpResponse response = respond(std::move(job), generation, call.request.departure_test());
   keep_while_streaming(response, place);
   return response;
 }

@@ -9,6 +9,7 @@
 #include "server/access.h"
 #include "server/cors.h"
 #include "server/dialect.h"
+#include "server/hosts.h"
 #include "server/http.h"
 #include "server/intake.h"
 #include "server/limits.h"
@@ -22,6 +23,7 @@ namespace tessera {
 struct ServiceOptions {
   ApiKeys keys;
   Cors cors = Cors({});
+  AllowedHosts hosts;
   bool page = true;
   bool public_metrics = false;
 };
@@ -36,31 +38,43 @@ class Service final : public HttpHandler {
   // Refuses new generations from now on. True once the others have ended, or false at `deadline`.
   bool drain(Clock::time_point deadline) { return intake_.drain(deadline); }
 
+  // Whether other machines can use it without a key. It must be listening.
+  bool is_exposed() const { return !on_loopback_ && !options_.keys.required(); }
+
+  void on_listening(const std::string& address) override { on_loopback_ = is_loopback(address); }
   HttpResponse handle(HttpRequest& request) override;
   HttpResponse refuse(const ApiError& error) override;
 
  private:
   struct Route;
+  // A request that has been let in.
+  struct Call {
+    HttpRequest& request;
+    RequestLog& log;
+    std::string tenant;  // See ApiKeys::authenticate().
+  };
 
   const Route* find_route(const std::string& path) const;
+  void refuse_other_sites(const Route* route, const HttpRequest& request, RequestLog& log) const;
   HttpResponse dispatch(const Route* route, HttpRequest& request, RequestLog& log);
   void conclude(HttpResponse& response, RequestLog& log);
   const ServedModel& model() const;
   template <class Result>
   Result read(std::string body, Result (*reader)(const Field&, const ServedModel&));
 
-  HttpResponse health(HttpRequest& request, RequestLog& log);
-  HttpResponse metrics(HttpRequest& request, RequestLog& log);
+  HttpResponse health(const Call& call);
+  HttpResponse metrics(const Call& call);
   template <PageFile File>
-  HttpResponse page(HttpRequest& request, RequestLog& log);
+  HttpResponse page(const Call& call);
   template <std::string (*Describe)(const ServedModel&)>
-  HttpResponse get(HttpRequest& request, RequestLog& log);
+  HttpResponse get(const Call& call);
   template <std::string (*Answer)(const Field&, const ServedModel&)>
-  HttpResponse post(HttpRequest& request, RequestLog& log);
+  HttpResponse post(const Call& call);
   template <Job (*Read)(const Field&, const ServedModel&)>
-  HttpResponse generate(HttpRequest& request, RequestLog& log);
+  HttpResponse generate(const Call& call);
 
   const ServiceOptions options_;
+  bool on_loopback_ = false;
   std::atomic<const ServedModel*> model_ = nullptr;
   Metrics metrics_;
   Intake intake_;

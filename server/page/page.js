@@ -88,17 +88,21 @@ function extend(element, text) {
 let messages = [];
 let running = null; // The AbortController of the reply on its way.
 let following = true; // False while the reader has scrolled up.
+let context = Infinity; // In tokens, once /status has told it.
 
 function summary(timings, reason) {
   const parts = [`${whole(timings.predicted_n)} tokens at ${speed(timings.predicted_per_second)}`];
   parts.push(`prompt of ${whole(timings.prompt_n)} at ${speed(timings.prompt_per_second)}`);
   if (timings.cache_n) parts.push(`${whole(timings.cache_n)} from the cache`);
-  if (reason === "length") parts.push("the context is full");
+  if (reason === "length") {
+    const used = timings.cache_n + timings.prompt_n + timings.predicted_n;
+    parts.push(used >= context ? "the context is full" : "cut off at the limit on a reply's tokens");
+  }
   return parts.join(" · ");
 }
 
 async function streamReply(turn, history, signal) {
-  const body = JSON.stringify({ messages: history, stream: true, temperature: 0.7, top_p: 0.95 });
+  const body = JSON.stringify({ messages: history, stream: true });
   let tokens = 0;
   let firstAt = 0;
   for await (const chunk of events(await call("v1/chat/completions", { method: "POST", body, signal }))) {
@@ -223,6 +227,7 @@ function showSlot(element, slot) {
 
 function showStatus(status) {
   const { slots } = status;
+  context = status.context;
   $("model").textContent = `${status.model} · context of ${whole(status.context)} tokens`;
   generatedRate.add(status.generated_tokens);
   promptRate.add(status.prompt_tokens_computed);

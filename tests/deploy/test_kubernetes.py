@@ -80,9 +80,19 @@ def test_the_service_and_the_gateway_lead_to_the_pods():
     ]
 
 
+def test_no_pod_starts_without_a_key():
+    _, secret = container()["envFrom"]
+    assert secret == {"secretRef": {"name": "tessera"}}
+    wanted = {"secretKeyRef": {"name": "tessera", "key": "TESSERA_API_KEY"}}
+    assert container()["env"] == [{"name": "TESSERA_API_KEY", "valueFrom": wanted}]
+
+
 def test_every_setting_is_a_flag(tessera):
     flags = re.findall(r"--([a-z-]+)", subprocess.getoutput(f"'{tessera}' serve --help"))
-    assert set(settings()) <= {"TESSERA_" + flag.upper().replace("-", "_") for flag in flags}
+    composed = re.findall(r"^(\w+)=", (ROOT / "deploy/tessera.env").read_text(), re.M)
+    assert {*settings(), *composed} <= {
+        "TESSERA_" + flag.upper().replace("-", "_") for flag in flags
+    }
 
 
 def test_a_replica_passes_its_probes_and_drains_in_time(tessera, synth_model, tmp_path):

@@ -7,7 +7,6 @@
 
 #include <string>
 
-#include "server/access.h"
 #include "server/intake.h"
 
 namespace tessera {
@@ -83,15 +82,6 @@ TEST_CASE("the queue is bounded in choices too") {
     CHECK_THROWS_AS(next.widen(1), ApiError);
   }
   CHECK_NOTHROW(Intake::Place(intake).widen(kMaxOpenChoices));
-}
-
-TEST_CASE("a server is exposed beyond loopback, unless it has a key") {
-  for (const char* const address : {"127.0.0.1", "127.8.9.10", "::1", "::ffff:127.0.0.1"})
-    CHECK_FALSE(is_exposed(address, {}));
-  for (const char* const address : {"0.0.0.0", "::", "192.0.2.127", "::ffff:192.0.2.1", "::10"}) {
-    CHECK(is_exposed(address, {}));
-    CHECK_FALSE(is_exposed(address, {"key"}));
-  }
 }
 
 }  // namespace

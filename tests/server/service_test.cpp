@@ -80,9 +80,11 @@ class FakeRequest final : public HttpRequest {
   FakeRequest(std::string path, std::string body)
       : method_(body.empty() ? "GET" : "POST"), path_(std::move(path)), body_(std::move(body)) {}
 
+  std::string host;
+
   const std::string& method() const override { return method_; }
   const std::string& path() const override { return path_; }
-  std::string header(const std::string& /*name*/) const override { return {}; }
+  std::string header(const std::string& name) const override { return name == "Host" ? host : ""; }
   std::string read_body() override { return body_; }
   std::function<bool()> departure_test() const override {
     return [] { return false; };
@@ -149,6 +151,34 @@ TEST_CASE("all but /metrics is 503 until the model has loaded") {
   CHECK(f.call("/metrics").status == 200);
   f.service.serve(f.model);
   CHECK(f.call("/health").body == R"({"status":"ok"})");
+}
+
+TEST_CASE("a server is exposed beyond loopback, unless it has a key") {
+  const auto is_exposed = [](const char* address, const std::vector<std::string>& keys) {
+    Service service({.keys = ApiKeys(keys)});
+    service.on_listening(address);
+    return service.is_exposed();
+  };
+  for (const char* const address : {"127.0.0.1", "127.8.9.10", "::1", "::ffff:127.0.0.1"})
+    CHECK_FALSE(is_exposed(address, {}));
+  for (const char* const address : {"0.0.0.0", "::", "192.0.2.127", "::ffff:192.0.2.1", "::10"}) {
+    CHECK(is_exposed(address, {}));
+    CHECK_FALSE(is_exposed(address, {"key"}));
+  }
+}
+
+TEST_CASE("beyond loopback, Host matters only once names are listed") {
+  const auto status = [](const std::vector<std::string>& names, const char* host) {
+    Service service({.hosts = AllowedHosts(names)});
+    service.on_listening("0.0.0.0");
+    FakeRequest request("/metrics", "");
+    request.host = host;
+    return service.handle(request).status;
+  };
+  CHECK(status({}, "gpu.example") == 200);
+  CHECK(status({"localhost"}, "gpu.example") == 403);
+  CHECK(status({"localhost"}, "192.0.2.1:8080") == 200);
+  CHECK(status({"gpu.example"}, "gpu.example") == 200);
 }
 
 TEST_CASE("a device's failure ends the stream with an error, and turns /health red") {

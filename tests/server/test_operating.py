@@ -54,7 +54,7 @@ def test_neither_keys_nor_prompts_reach_the_log(start_puppet, tmp_path):
     statuses = []
     for key in (f"{secret}-wrong", f"{secret}-key"):
         puppet.http.headers.update({"Authorization": f"Bearer {key}", "X-Request-Id": secret})
-        for path in (*ROUTES, "/tokenize", f"/{secret}", f"/v1/models/{secret}"):
+        for path in (*ROUTES, "/tokenize", "/nothing", f"/v1/models/{secret}"):
             for body in (
                 asking(path, secret, model=secret, cache_salt=secret, stop=secret, echo=True),
                 asking(path, secret, stream=True),
@@ -76,6 +76,35 @@ def test_neither_keys_nor_prompts_reach_the_log(start_puppet, tmp_path):
     assert set(statuses) == {200, 400, 401, 404, 405}
     eventually(lambda: puppet.log.read_text().count(" id=") == len(statuses))
     assert secret not in puppet.log.read_text().lower()
+
+
+def test_the_log_names_a_missing_route_and_a_wrong_field(puppet):
+    def line(response):
+        name = response.headers["x-request-id"]
+        puppet.logged(name)
+        return re.search(f"{name} (.*) total_ms", puppet.log.read_text())[1]
+
+    for sent, shown in {
+        "/v1/embeddings?key=k": '"/v1/embeddings"',
+        "/a%0Ab%22%1B[2J%FF": r'"/a\nb\"\x1b[2J\xff"',
+        "/" + "a" * 5000: '"/' + "a" * 199 + '"...',
+    }.items():
+        assert line(puppet.http.get(sent)).endswith(f"status=404 code=unknown_url path={shown}")
+    for path in ROUTES:
+        refusal = puppet.http.post(path, json=asking(path, "a", top_p=7))
+        assert line(refusal).endswith('status=400 param="top_p"')
+
+
+def test_props_tell_the_context_and_the_defaults_in_force(start_puppet):
+    sampling = {"temperature": 0.5, "top_k": 7, "top_p": 0.75, "min_p": 0.25, "seed": 3}
+    sampling |= {"repeat_penalty": 1.5, "presence_penalty": 1, "frequency_penalty": -1}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in sampling.items()]
+    http = start_puppet(*flags, "-n", 9, "-c", 320, "-np", 3, "--api-key", "k").http
+    assert http.get("/props").status_code == 401
+    props = http.get("/props", headers={"x-api-key": "k"}).json()
+    settings = props["default_generation_settings"]
+    assert (settings["n_ctx"], props["total_slots"]) == (320, 3)
+    assert settings["params"].items() >= (sampling | {"max_tokens": 9, "n_predict": 9}).items()
 
 
 @pytest.mark.parametrize("path", ROUTES[:2])
@@ -144,6 +173,22 @@ def test_cache_salt_keeps_prefixes_apart(puppet, path):
             "cache_salt"
             in puppet.post(path, 400, **asking(path, "a", cache_salt=salt))["error"]["message"]
         )
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_keys_keep_prefixes_apart(start_puppet, path):
+    puppet = start_puppet("--api-key", "a,b,c")
+
+    def hits(bearer, plain="", salt=None):
+        puppet.http.headers.update({"Authorization": f"Bearer {bearer}", "x-api-key": plain})
+        reply = puppet.post(path, **asking(path, LONG, cache_salt=salt))
+        return cached_tokens(reply["usage"]) > 0
+
+    assert [hits("a", "b"), hits("a"), hits("b"), hits("a", salt="s")] == [False] * 4
+    assert [hits("b", "a"), hits("a", "a"), hits("wrong", "b"), hits("a", salt="s")] == [True] * 4
+    assert not hits("c", "wrong")
+    # Nor does a salt that spells out what the server puts before it.
+    assert not any(hits("a", salt=salt) for salt in ("2,3,", "2,3,:"))
 
 
 def test_histograms_and_cache_hits_count_sequences(puppet):

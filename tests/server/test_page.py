@@ -87,6 +87,30 @@ def test_a_chat_behind_a_key_shows_markup_as_text(browser, start_puppet):
     assert browser.complaints() == []
 
 
+@pytest.mark.parametrize(
+    ("flags", "ending"),
+    [(["-n", 5], "cut off at the limit on a reply's tokens"), (["-c", 128], "the context is full")],
+)
+def test_the_servers_defaults_hold_and_the_footer_says_what_ended_a_reply(
+    browser, start_puppet, flags, ending
+):
+    browser.open(start_puppet(*flags).url)
+    steer(browser, ignore_eos=True)
+    eventually(lambda: browser.texts("#state") == ["live"])
+    browser.type("#prompt", "Go on\n")
+    eventually(lambda: "prompt of" in "".join(browser.texts("footer")))
+    assert browser.texts(".assistant footer")[0].endswith(ending)
+    assert browser.run("return sent[0]").keys() == {"messages", "stream", "ignore_eos"}
+
+
+def test_another_page_cannot_generate(browser, start_puppet):
+    puppet, neighbour = start_puppet(), start_puppet()
+    browser.open(neighbour.url + "/health")
+    options = {"method": "POST", "mode": "no-cors", "body": json.dumps({"prompt": "a"})}
+    browser.run(f"fetch('{puppet.url}/v1/completions', {json.dumps(options)})")
+    assert puppet.logged("/v1/completions")["code"] == "origin_not_allowed"
+
+
 def test_stop_cancels_a_reply_that_the_live_view_shows(browser, start_puppet):
     puppet = start_puppet("-np", 1)
     browser.open(puppet.url)

@@ -29,7 +29,12 @@ spec:
           image: tessera:cpu
           envFrom:
             - configMapRef: {name: tessera}
-            - secretRef: {name: tessera, optional: true}  # TESSERA_API_KEY and HF_TOKEN
+            - secretRef: {name: tessera}  # HF_TOKEN, if the model needs it.
+          env:
+            # Named apart, so that a secret which lacks it starts no open server.
+            - name: TESSERA_API_KEY
+              valueFrom:
+                secretKeyRef: {name: tessera, key: TESSERA_API_KEY}
           ports:
             - {name: http, containerPort: 8080}
           resources:
