@@ -7,6 +7,7 @@
 
 #include <string>
 
+#include "server/api_error.h"
 #include "server/intake.h"
 
 namespace tessera {

@@ -67,7 +67,7 @@ def test_neither_keys_nor_prompts_reach_the_log(start_puppet, tmp_path):
                     secret,
                     response_format={"type": "json_object", "schema": {"$ref": secret}},
                 ),
-                {secret: nested},
+                {"extra": {secret: nested}},
             ):
                 response = puppet.http.post(path, params={"key": secret}, json=body)
                 statuses.append(response.status_code)
