@@ -26,13 +26,11 @@ ChatTemplate given_template(const std::string& path, const Tokenizer& tokenizer)
   if (const std::string kept = source.substr(0, source.find_last_not_of("\r\n") + 1);
       kept.ends_with("%}"))
     source = kept;
-  if (source.find("{{") == std::string::npos && source.find("{%") == std::string::npos)
-    refuse(path, "this is not a Jinja chat template");
   if (source.starts_with("\"{") ||
       (source.starts_with('{') && source.find("\"chat_template\"") != std::string::npos))
     refuse(path, "this is JSON; save the text of its chat_template in a file of its own");
   try {
-    return {source, tokenizer};
+    return ChatTemplate::from_text(source, tokenizer);
   } catch (const TemplateError& error) {
     refuse(path, "the chat template does not parse: {}", error.what());
   }

@@ -8,7 +8,8 @@ namespace tessera {
 namespace {
 
 bool may_match(const AddedToken& token, const MarkedText& text, size_t begin, size_t end) {
-  if (token.control && text.any_marked(begin, end)) return false;
+  if (text.strongest_mark(begin, end) >= (token.control ? Mark::kClient : Mark::kLiteral))
+    return false;
   if (!token.single_word) return true;
   const std::string_view before = std::string_view(text.str()).substr(0, begin);
   const std::string_view after = std::string_view(text.str()).substr(end);

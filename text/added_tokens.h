@@ -24,7 +24,7 @@ class AddedTokenFinder {
   void add(std::string_view spelling, const AddedToken& token);
   bool has_control() const { return has_control_; }
 
-  // The leftmost match, and the longest there. A control token never matches a marked byte.
+  // The leftmost match, and the longest there, of the tokens that the marks allow.
   std::optional<Match> find(const MarkedText& text, size_t from) const;
 
  private:

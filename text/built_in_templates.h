@@ -5,6 +5,14 @@
 
 namespace tessera {
 
+// For a model that gives only the name "chatml".
+inline constexpr std::string_view kChatMlTemplate = R"jinja(
+{%- for message in messages -%}
+  {{- '<|im_start|>' ~ message.role ~ '\n' ~ message.content ~ '<|im_end|>\n' -}}
+{%- endfor -%}
+{{- '<|im_start|>assistant\n' if add_generation_prompt -}}
+)jinja";
+
 // DeepSeek-V4. System text comes first, bare. Users' messages and tools' results that follow one
 // another share a turn. Old reasoning is dropped, unless tools are in play.
 inline constexpr std::string_view kDeepSeek4Template = R"jinja(

@@ -1,11 +1,14 @@
 #include "text/chat_template.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "text/built_in_templates.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/unknown_names.h"
+#include "text/reply/white_space.h"
 #include "text/streaming.h"
 
 namespace tessera {
@@ -27,11 +30,12 @@ Value client_value(const ordered_json& source, int depth = 0) {
   const jinja::Level level(depth, jinja::kMaxNesting);
   if (source.is_string()) return client_text(source.get_ref<const std::string&>());
   if (source.is_boolean()) return Value(source.get<bool>());
-  if (source.is_number()) {
-    const bool too_large = source.is_number_unsigned() && source.get<uint64_t>() > INT64_MAX;
-    return source.is_number_float() || too_large ? Value(source.get<double>())
-                                                 : Value(source.get<int64_t>());
-  }
+  if (source.is_binary())
+    return Value::long_integer({source.get_binary().begin(), source.get_binary().end()});
+  if (source.is_number_unsigned() && source.get<uint64_t>() > INT64_MAX)
+    return Value::long_integer(source.dump());
+  if (source.is_number_integer()) return Value(source.get<int64_t>());
+  if (source.is_number_float()) return Value(source.get<double>());
   if (source.is_array()) {
     List items;
     for (const ordered_json& item : source) items.push_back(client_value(item, depth));
@@ -57,21 +61,27 @@ void alias_reasoning(Dict& fields) {
 }
 
 // Prepared as transformers does it. Templates cope better with a missing field than a null one.
-Value message_value(const ordered_json& message) {
+Value message_value(const ordered_json& message, const TemplateTags& tags) {
   if (!message.is_object()) throw TemplateError("a message is not an object");
   Dict fields = client_value(message).dict();
   std::erase_if(fields, [](const auto& field) { return field.second.is_absent(); });
   alias_reasoning(fields);
-  for (auto& [key, value] : fields)
-    if (key.str() == "role" && value.is(jinja::Kind::String) &&
-        std::ranges::count(kRoles, value.str()) > 0)
+  const Value* role = jinja::find(fields, "role");
+  const bool is_result = role != nullptr && *role == Value("tool");
+  for (auto& [key, value] : fields) {
+    if (!value.is(jinja::Kind::String)) continue;
+    if (key.str() == "role" && std::ranges::count(kRoles, value.str()) > 0)
       value = Value(value.str());
+    else if (is_result)
+      value = Value(tags.quote(value.str()));
+  }
   return Value(std::move(fields));
 }
 
-Dict variables_of(const Chat& chat, const Tokenizer& tokenizer) {
+Dict variables_of(const Chat& chat, const Tokenizer& tokenizer, const TemplateTags& tags) {
   List messages;
-  for (const ordered_json& message : chat.messages) messages.push_back(message_value(message));
+  for (const ordered_json& message : chat.messages)
+    messages.push_back(message_value(message, tags));
   Dict variables{
       {Value("messages"), Value(std::move(messages))},
       {Value("tools"), chat.tools != nullptr ? client_value(*chat.tools) : Value::none()},
@@ -92,6 +102,28 @@ Dict variables_of(const Chat& chat, const Tokenizer& tokenizer) {
 
 std::shared_ptr<const jinja::Program> compile(std::string_view source) {
   return std::make_shared<jinja::Program>(jinja::parse(source));
+}
+
+// What the template prints between two results of tools. Empty if it shows none.
+std::string between_results(const jinja::Program& program, const Tokenizer& tokenizer) {
+  static const ordered_json kTools = ordered_json::parse(R"([{"type": "function", "function": {
+    "name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}}])");
+  static const ordered_json kMessages = ordered_json::parse(R"([
+    {"role": "user", "content": "q"},
+    {"role": "assistant", "content": "", "tool_calls": [
+      {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}]},
+    {"role": "tool", "tool_call_id": "call00001", "name": "f", "content": "tessera-result"},
+    {"role": "tool", "tool_call_id": "call00001", "name": "f", "content": "tessera-result"}])");
+  constexpr std::string_view kResult = "tessera-result";
+  try {
+    const std::string prompt =
+        jinja::render(program, variables_of({kMessages, &kTools}, tokenizer, {})).str();
+    const size_t first = prompt.find(kResult);
+    if (first == std::string::npos) return {};
+    return prompt.substr(first, prompt.find(kResult, first + 1) - first);
+  } catch (const TemplateError&) {
+    return {};
+  }
 }
 
 // Empty if there is no such string.
@@ -115,7 +147,17 @@ std::string_view named_template(const json& config, std::string_view name) {
 ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
     : tokenizer_(std::move(tokenizer)),
       reply_syntax_(recognise_syntax(source)),
-      default_(compile(source)) {}
+      default_(compile(source)) {
+  tags_.add(reply_syntax_.reasoning_open);  // Some templates leave it to the model.
+  learn_tags(source, *default_);
+}
+
+ChatTemplate ChatTemplate::from_text(std::string_view text, const Tokenizer& tokenizer) {
+  if (trim_space(text) == "chatml") return {kChatMlTemplate, tokenizer};
+  if (text.find("{{") == std::string_view::npos && text.find("{%") == std::string_view::npos)
+    throw TemplateError(fmt::format("{:?} is not a Jinja chat template", text.substr(0, 40)));
+  return {text, tokenizer};
+}
 
 std::optional<ChatTemplate> ChatTemplate::from_gguf(const json& metadata,
                                                     const Tokenizer& tokenizer) {
@@ -129,7 +171,7 @@ std::optional<ChatTemplate> ChatTemplate::from_hugging_face(const json& tokenize
                                                             std::string_view template_file,
                                                             const Tokenizer& tokenizer) {
   for (const auto source : {template_file, string_at(tokenizer_config, "chat_template")})
-    if (!source.empty()) return ChatTemplate(source, tokenizer);
+    if (!source.empty()) return from_text(source, tokenizer);
   return from_sources(named_template(tokenizer_config, "default"),
                       named_template(tokenizer_config, "tool_use"), tokenizer);
 }
@@ -138,22 +180,28 @@ std::optional<ChatTemplate> ChatTemplate::from_sources(std::string_view source,
                                                        std::string_view with_tools,
                                                        const Tokenizer& tokenizer) {
   if (source.empty()) return std::nullopt;
-  ChatTemplate result(source, tokenizer);
+  ChatTemplate result = from_text(source, tokenizer);
   if (!with_tools.empty()) {
     result.with_tools_ = compile(with_tools);
+    result.learn_tags(with_tools, *result.with_tools_);
     result.reply_syntax_.calls = recognise_syntax(with_tools).calls;
   }
   return result;
 }
 
+void ChatTemplate::learn_tags(std::string_view source, const jinja::Program& program) {
+  tags_.add(source);
+  tags_.add_delimiters(between_results(program, tokenizer_), tokenizer_);
+}
+
 std::vector<Token> ChatTemplate::encode(const Chat& chat, size_t give_up_above) const {
-  return tokenizer_.encode(render(chat), give_up_above);
+  return tokenizer_.encode_chat(render(chat), give_up_above);
 }
 
 MarkedText ChatTemplate::render(const Chat& chat) const {
   const bool has_tools = chat.tools != nullptr && !chat.tools->is_null();
   const jinja::Program& program = has_tools && with_tools_ ? *with_tools_ : *default_;
-  return jinja::render(program, variables_of(chat, tokenizer_));
+  return jinja::render(program, variables_of(chat, tokenizer_, tags_));
 }
 
 std::set<std::string> ChatTemplate::unknown_names() const {

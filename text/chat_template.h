@@ -12,6 +12,7 @@
 #include "text/jinja/error.h"
 #include "text/marked_text.h"
 #include "text/reply/syntax.h"
+#include "text/template_tags.h"
 #include "text/tokenizer.h"
 
 namespace tessera {
@@ -20,7 +21,8 @@ namespace jinja {
 struct Program;
 }
 
-// What a client sent. It is only borrowed for the call.
+// What a client sent. It is only borrowed for the call. A binary value in it holds the digits of an
+// integer beyond 64 bits.
 struct Chat {
   const nlohmann::ordered_json& messages;
   const nlohmann::ordered_json* tools = nullptr;
@@ -32,9 +34,12 @@ struct Chat {
 // Immutable: any number of threads may share one, and copies are cheap.
 class ChatTemplate {
  public:
-  // All three throw TemplateError for a template that does not parse. The factories give nothing
-  // for a model without a template, save a DeepSeek-V4 GGUF file, which gets a built-in one.
+  // All four throw TemplateError for a template that does not parse.
   ChatTemplate(std::string_view source, Tokenizer tokenizer);
+  // `text` is Jinja, or the name "chatml". Other text would be the whole prompt, and is refused.
+  static ChatTemplate from_text(std::string_view text, const Tokenizer& tokenizer);
+  // These give nothing for a model without a template, save a DeepSeek-V4 GGUF file, which gets a
+  // built-in one.
   static std::optional<ChatTemplate> from_gguf(const nlohmann::json& metadata,
                                                const Tokenizer& tokenizer);
   // `template_file` is the text of chat_template.jinja, which wins; empty if there is none.
@@ -43,7 +48,7 @@ class ChatTemplate {
                                                        const Tokenizer& tokenizer);
 
   // The prompt's tokens. Only the template can produce a control token: the same spelling in a
-  // message, a tool or a variable is ordinary text. BOS is there if the template prints it.
+  // message, a tool or a variable is ordinary text. For BOS, see encode_chat().
   // Throws TemplateRaised if the template refuses the chat, and TemplateError if it fails on it.
   // For `give_up_above`, see EncodeOptions.
   std::vector<Token> encode(const Chat& chat, size_t give_up_above = SIZE_MAX) const;
@@ -59,8 +64,11 @@ class ChatTemplate {
                                                   std::string_view with_tools,
                                                   const Tokenizer& tokenizer);
 
+  void learn_tags(std::string_view source, const jinja::Program& program);
+
   Tokenizer tokenizer_;
   ReplySyntax reply_syntax_;
+  TemplateTags tags_;
   std::shared_ptr<const jinja::Program> default_;
   std::shared_ptr<const jinja::Program> with_tools_;  // Null unless the model has one apart.
 };

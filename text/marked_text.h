@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -9,41 +10,48 @@
 
 namespace tessera {
 
-// Marks follow the bytes through a chat template, however it cuts and joins them. The tokenizer
-// then makes no control token of a spelling that has a marked byte.
+// Which added tokens a byte may be a part of, from the weakest mark to the strongest.
+enum class Mark : uint8_t {
+  kNone,     // Any.
+  kClient,   // Any but a control token.
+  kLiteral,  // None.
+};
+
+// Marks follow the bytes through a chat template, however it cuts and joins them.
 class MarkedText {
  public:
   struct Run {
     std::string_view bytes;
-    bool marked;
+    Mark mark;
   };
 
   MarkedText() = default;
-  explicit MarkedText(std::string bytes, bool marked = false);
+  explicit MarkedText(std::string bytes, bool from_client = false);
 
   const std::string& str() const { return bytes_; }
   size_t size() const { return bytes_.size(); }
   bool empty() const { return bytes_.empty(); }
 
-  bool any_marked(size_t begin, size_t end) const;
+  Mark strongest_mark(size_t begin, size_t end) const;
   // The whole text, cut wherever a mark begins or ends.
   std::vector<Run> runs() const;
   MarkedText slice(size_t begin, size_t end) const;
 
-  void append(std::string_view bytes, bool marked = false);
+  void append(std::string_view bytes, Mark mark = Mark::kNone);
   void append(const MarkedText& other);
 
  private:
   struct Range {
     size_t begin;
     size_t end;
+    Mark mark;
   };
 
-  void mark(size_t begin, size_t end);
+  void add_range(size_t begin, size_t end, Mark mark);
   std::vector<Range>::const_iterator first_mark_past(size_t position) const;
 
   std::string bytes_;
-  std::vector<Range> marks_;  // Sorted, and none is empty or touches another.
+  std::vector<Range> marks_;  // Sorted, and none is empty or touches one of the same mark.
 };
 
 }  // namespace tessera

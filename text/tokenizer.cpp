@@ -189,14 +189,15 @@ class Tokenizer::Pipeline {
     // A prefix that is always added is a normaliser's work; the others are a pre-tokenizer's.
     const bool prefix = vocabulary_.space_prefix == SpacePrefix::Always;
     MarkedText normal(std::string(prefix ? kSpaceMark : ""));
-    const auto append = [&](std::string_view bytes, bool marked) {
+    const auto append = [&](std::string_view bytes, Mark mark) {
       const std::string composed = vocabulary_.nfc ? to_nfc(bytes) : std::string(bytes);
-      normal.append(prefix ? mark_spaces(composed) : composed, marked);
+      normal.append(prefix ? mark_spaces(composed) : composed, mark);
     };
-    if (normalized_tokens_.has_control() || !vocabulary_.nfc) {
-      for (const auto& run : text.runs()) append(run.bytes, run.marked);
+    if (normalized_tokens_.has_control() || !vocabulary_.nfc ||
+        text.strongest_mark(0, text.size()) == Mark::kLiteral) {
+      for (const auto& run : text.runs()) append(run.bytes, run.mark);
     } else {  // Marks have done their work, and characters may compose across their edges.
-      append(text.str(), true);
+      append(text.str(), Mark::kClient);
     }
     return normal;
   }
@@ -238,8 +239,20 @@ std::vector<Token> Tokenizer::encode(std::string_view text, EncodeOptions option
 
 std::vector<Token> Tokenizer::encode(const MarkedText& text, size_t give_up_above) const {
   MarkedText valid;
-  for (const auto& run : text.runs()) valid.append(to_valid_utf8(run.bytes), run.marked);
+  for (const auto& run : text.runs()) valid.append(to_valid_utf8(run.bytes), run.mark);
   return pipeline_->encode(valid, give_up_above);
+}
+
+std::vector<Token> Tokenizer::encode_chat(const MarkedText& prompt, size_t give_up_above) const {
+  std::vector<Token> tokens = encode(prompt, give_up_above);
+  const std::optional<Token> start = bos();
+  if (!start || !pipeline_->vocabulary().add_bos_to_chats) return tokens;
+  // A carelessly indented template prints white space before its BOS.
+  const auto first = std::ranges::find_if(tokens, [&](Token token) {
+    return token == start || bytes(token).find_first_not_of(" \t\n") != std::string_view::npos;
+  });
+  if (first == tokens.end() || *first != start) tokens.insert(tokens.begin(), *start);
+  return tokens;
 }
 
 std::string Tokenizer::decode(std::span<const Token> tokens, bool keep_control) const {

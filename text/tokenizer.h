@@ -39,6 +39,8 @@ class Tokenizer {
   std::vector<Token> encode(std::string_view text, EncodeOptions options = {}) const;
   // Control tokens come only from unmarked bytes. Adds no BOS or EOS.
   std::vector<Token> encode(const MarkedText& text, size_t give_up_above = SIZE_MAX) const;
+  // The same for what a chat template printed, with BOS if the model needs it and it is not there.
+  std::vector<Token> encode_chat(const MarkedText& prompt, size_t give_up_above = SIZE_MAX) const;
 
   // A whole text, as valid UTF-8, less the space that a SentencePiece model puts in front.
   // To continue a text, feed `bytes` to a Utf8Assembler instead.

@@ -74,8 +74,18 @@ std::vector<std::pair<std::string, std::string>> read_merges(const json& list) {
 
 // GGUF.
 
+// The first files of Llama 3 and of Qwen are older than the key.
+std::string pre_tokenizer_name(const json& metadata) {
+  std::string name = read<std::string>(metadata, "tokenizer.ggml.pre").value_or("default");
+  if (name != "default") return name;
+  const json& tokens = field(metadata, "tokenizer.ggml.tokens");
+  if (std::ranges::count(tokens, json("<|begin_of_text|>")) > 0) return "llama-bpe";
+  const auto architecture = read<std::string>(metadata, "general.architecture");
+  return architecture.value_or("").starts_with("qwen2") ? "qwen2" : name;
+}
+
 void read_gguf_byte_level(const json& metadata, Vocabulary& vocabulary) {
-  const std::string name = read<std::string>(metadata, "tokenizer.ggml.pre").value_or("default");
+  const std::string name = pre_tokenizer_name(metadata);
   const auto* rules = std::ranges::find_if(kPreTokenizers, [&](const PreTokenizer& candidate) {
     return !name.empty() && std::ranges::count(candidate.names, name) > 0;
   });
@@ -297,12 +307,15 @@ std::vector<Token> read_ids(const json& config, std::string_view key) {
 Vocabulary vocabulary_from_gguf(const json& metadata) {
   Vocabulary vocabulary;
   const auto model = require<std::string>(metadata, "tokenizer.ggml.model");
-  if (model == "gpt2") {
+  // Ollama's files call Gemma 4's tokenizer "llama", and give it scores that are only the ids.
+  const bool gemma =
+      model == "gemma4" || (model == "llama" && field(metadata, "tokenizer.ggml.pre") == "gemma4");
+  if (gemma) {
+    read_gguf_gemma(metadata, vocabulary);
+  } else if (model == "gpt2") {
     read_gguf_byte_level(metadata, vocabulary);
   } else if (model == "llama") {
     read_gguf_sentence_piece(metadata, vocabulary);
-  } else if (model == "gemma4") {
-    read_gguf_gemma(metadata, vocabulary);
   } else {
     throw TokenizerError(fmt::format("unsupported tokenizer model {:?}", model));
   }
@@ -323,8 +336,9 @@ Vocabulary vocabulary_from_gguf(const json& metadata) {
     vocabulary.infill = {*prefix, *suffix, *middle};
   vocabulary.suppressed = read_ids(metadata, "tokenizer.ggml.suppress_tokens");
   // Gemma 4 writes nonsense without BOS, though its early files say to leave it out.
-  vocabulary.add_bos =
-      model == "gemma4" || flag(metadata, "tokenizer.ggml.add_bos_token", vocabulary.add_bos);
+  vocabulary.add_bos = gemma || flag(metadata, "tokenizer.ggml.add_bos_token", vocabulary.add_bos);
+  // llama.cpp adds it, so some exporters take it out of the template.
+  vocabulary.add_bos_to_chats = vocabulary.add_bos;
   vocabulary.add_eos = flag(metadata, "tokenizer.ggml.add_eos_token");
   return vocabulary;
 }
@@ -347,6 +361,7 @@ Vocabulary vocabulary_from_hugging_face(const json& tokenizer, const json& token
   read_post_processor(field(tokenizer, "post_processor"), vocabulary);
   const bool gemma = read<std::string>(config, "model_type").value_or("").starts_with("gemma4");
   vocabulary.add_bos = gemma || flag(tokenizer_config, "add_bos_token", vocabulary.add_bos);
+  vocabulary.add_bos_to_chats = gemma;  // transformers leaves it to the template.
   vocabulary.add_eos = flag(tokenizer_config, "add_eos_token", vocabulary.add_eos);
 
   vocabulary.suppressed = read_ids(generation_config, "suppress_tokens");

@@ -69,6 +69,7 @@ struct Vocabulary {
   std::optional<Token> bos;
   std::optional<Token> eos;
   bool add_bos = false;
+  bool add_bos_to_chats = false;  // Even if the chat template does not print it.
   bool add_eos = false;
   std::vector<Token> end_tokens;  // What ends a reply, beside `eos`.
   std::vector<Token> suppressed;  // What the model must never write.

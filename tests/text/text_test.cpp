@@ -348,13 +348,14 @@ TEST_CASE("a model's template is found in either format") {
   const auto both = [&](const std::optional<ChatTemplate>& chat) {
     return chat ? chat->render({messages}).str() + chat->render({messages, &tools}).str() : "none";
   };
-  const json list = {{{"name", "tool_use"}, {"template", "T"}},
-                     {{"name", "default"}, {"template", "D"}}};
+  const json list = {{{"name", "tool_use"}, {"template", "{{ 'T' }}"}},
+                     {{"name", "default"}, {"template", "{{ 'D' }}"}}};
   CHECK(both(ChatTemplate::from_hugging_face({{"chat_template", list}}, "", tokenizer)) == "DT");
-  CHECK(both(ChatTemplate::from_hugging_face({{"chat_template", "C"}}, "", tokenizer)) == "CC");
-  CHECK(both(ChatTemplate::from_hugging_face({{"chat_template", "C"}}, "F", tokenizer)) == "FF");
+  const json config = {{"chat_template", "{{ 'C' }}"}};
+  CHECK(both(ChatTemplate::from_hugging_face(config, "", tokenizer)) == "CC");
+  CHECK(both(ChatTemplate::from_hugging_face(config, "{{ 'F' }}", tokenizer)) == "FF");
   CHECK(both(ChatTemplate::from_hugging_face({}, "", tokenizer)) == "none");
-  CHECK(both(ChatTemplate::from_gguf({{"tokenizer.chat_template", "G"}}, tokenizer)) == "GG");
+  CHECK(both(ChatTemplate::from_gguf({{"tokenizer.chat_template", "{{ 1 }}"}}, tokenizer)) == "11");
   CHECK(both(ChatTemplate::from_gguf({}, tokenizer)) == "none");
 }
 

@@ -199,7 +199,9 @@ Value strftime_now(Args args) {
   localtime_r(&now, &local);
   std::array<char, 1024> text{};
   const size_t size = std::strftime(text.data(), text.size(), format.str().c_str(), &local);
-  return Value(MarkedText({text.data(), size}, format.any_marked(0, format.size())));
+  MarkedText formatted;
+  formatted.append({text.data(), size}, format.strongest_mark(0, format.size()));
+  return Value(std::move(formatted));
 }
 
 Value raise_exception(Args args) { throw TemplateRaised(to_text(args.get(0, "message")).str()); }

@@ -90,6 +90,7 @@ void write_dict_repr(const Dict& dict, MarkedText& out) {
 void write_repr(const Value& value, MarkedText& out) {
   const auto write = [&](std::string text) { append(out, MarkedText(std::move(text))); };
   Budget::spend(1);
+  if (const std::string* digits = value.long_digits()) return write(*digits);
   switch (value.kind()) {
     case Kind::Undefined: return write("Undefined");
     case Kind::None: return write("None");

@@ -77,10 +77,10 @@ MarkedText map_characters(const MarkedText& text,
                           const std::function<std::string(char32_t)>& replacement) {
   Budget::spend(text.size() / 2);
   MarkedText out;
-  for (auto [rest, marked] : text.runs()) {
+  for (auto [rest, mark] : text.runs()) {
     while (!rest.empty()) {
       const Character next = first_character(rest);
-      out.append(replacement(next.code), marked);
+      out.append(replacement(next.code), mark);
       rest.remove_prefix(next.size);
     }
   }

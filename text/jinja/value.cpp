@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <optional>
 
 #include "text/unicode.h"
@@ -64,6 +65,12 @@ Value Value::none() {
 }
 
 Value::Value(double value) : kind_(Kind::Float), integer_(std::bit_cast<int64_t>(value)) {}
+
+Value Value::long_integer(std::string digits) {
+  Value value(std::strtod(digits.c_str(), nullptr));
+  value.data_ = std::make_shared<std::string>(std::move(digits));
+  return value;
+}
 
 Value::Value(MarkedText text, Flavor flavor) : kind_(Kind::String), flavor_(flavor) {
   check_text_size(text.size());
@@ -138,6 +145,10 @@ const Dict& Value::dict() const {
 Object& Value::object() const {
   if (!is(Kind::Object)) reject("a function or a namespace");
   return *static_cast<Object*>(data_.get());
+}
+
+const std::string* Value::long_digits() const {
+  return is(Kind::Float) ? static_cast<const std::string*>(data_.get()) : nullptr;
 }
 
 List Value::items() const {

@@ -39,6 +39,8 @@ class Value {
   template <std::integral T>
   explicit Value(T value) : kind_(Kind::Int), integer_(static_cast<int64_t>(value)) {}
   explicit Value(double value);
+  // An integer beyond 64 bits. It computes as a float, and prints as its digits.
+  static Value long_integer(std::string digits);
   explicit Value(MarkedText text, Flavor flavor = Flavor::Plain);
   explicit Value(std::string_view text) : Value(MarkedText(std::string(text))) {}
   explicit Value(const char* text) : Value(std::string_view(text)) {}
@@ -63,6 +65,7 @@ class Value {
   const List& list() const;
   const Dict& dict() const;
   Object& object() const;
+  const std::string* long_digits() const;  // Null for all but a long_integer().
 
   // What a for loop visits: a list's items, a dict's keys or a string's characters.
   List items() const;
