@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "server/common_fields.h"
+#include "server/content.h"
 #include "server/conversation.h"
 #include "server/transcript.h"
 
@@ -28,32 +29,27 @@ void read_system(const Field& system, Transcript& transcript) {
   }
 }
 
-// A client's own search for tools answers with references to them. All of `tools` is shown anyway.
-std::string read_result(const Field& content) {
-  if (!content || content.json().is_string()) return content ? content.text() : "";
-  std::string text;
-  for (size_t i = 0; i < content.size(); ++i) {
-    const Field block = content.at(i);
-    if (i > 0) text += '\n';
-    text += block["type"].text() == "tool_reference"
-                ? fmt::format("The tool {} can now be called.", block["tool_name"].text())
-                : read_text_part(block, {"text"});
-  }
-  return text;
+// No template has a place for `is_error`.
+void read_tool_result(const Field& block, Transcript& transcript) {
+  const char* const verdict = block["is_error"].flag(false) ? "Error: " : "";
+  transcript.add_result(text_or_empty(block["tool_use_id"]),
+                        verdict + read_result(block["content"]));
 }
 
-void read_block(const Field& block, const std::string& role, Transcript& transcript) {
+void read_block(const Field& block, const std::string& role, NonText policy,
+                Transcript& transcript) {
   const std::string& type = block["type"].text();
-  if (type == "text") {
-    transcript.add_text(role, block["text"].text());
-  } else if (type == "tool_result" && role == "user") {
-    transcript.add_result(block["tool_use_id"].text(), read_result(block["content"]));
+  if (type == "tool_result" && role == "user") {
+    read_tool_result(block, transcript);
   } else if (type == "tool_use" && role == "assistant") {
-    transcript.add_call(block["id"].text(), block["name"].text(), block["input"].object());
+    transcript.add_call(text_or_empty(block["id"]), block["name"].text(),
+                        read_arguments(block["input"]));
   } else if (type == "thinking" && role == "assistant") {
-    transcript.add_reasoning(block["thinking"].text());
-  } else if (type != "redacted_thinking") {
-    refuse_unsupported(block["type"], fmt::format("as {} from the {}", describe(type), role));
+    transcript.add_reasoning(text_or_empty(block["thinking"]));
+  } else if (type == "compaction") {  // The summary that stands for the messages before it.
+    transcript.add_text(role, text_or_empty(block["content"]));
+  } else {
+    transcript.add_text(role, read_part(block, policy));
   }
 }
 
@@ -62,22 +58,13 @@ void read_messages(const Field& messages, Transcript& transcript) {
   for (size_t i = 0; i < messages.size(); ++i) {
     const std::string& role = messages.at(i)["role"].one_of({"user", "assistant", "system"});
     const Field content = messages.at(i)["content"];
-    if (content.json().is_string())
-      transcript.add_text(role, content.text());
-    else
-      for (size_t j = 0; j < content.size(); ++j) read_block(content.at(j), role, transcript);
+    if (!content || content.json().is_string()) {
+      transcript.add_text(role, text_or_empty(content));
+      continue;
+    }
+    const NonText policy = non_text_policy(messages, i);
+    for (size_t j = 0; j < content.size(); ++j) read_block(content.at(j), role, policy, transcript);
   }
-}
-
-// A last message from the assistant is the start of the answer.
-void take_prefill(Conversation& conversation) {
-  Json& messages = conversation.messages;
-  if (messages.size() < 2) return;
-  const Json& last = messages.back();
-  if (last["role"] != "assistant" || last.contains("tool_calls")) return;
-  conversation.prefill = last["content"].get<std::string>();
-  if (!conversation.prefill.empty()) conversation.thinking = false;
-  messages.erase(messages.size() - 1);
 }
 
 // A tool with a type of its own is one of Anthropic's, which only their models know.
@@ -112,7 +99,7 @@ Conversation read_conversation(const Field& body) {
   conversation.answer = read_answer_format(format, format["schema"]);
   conversation.thinking = body["thinking"] && body["thinking"]["type"].text() != "disabled";
   if (*conversation.thinking) conversation.read_effort(output["effort"]);
-  take_prefill(conversation);
+  conversation.continue_last_message();
   return conversation;
 }
 

@@ -4,50 +4,54 @@
 
 #include "server/chat_writer.h"
 #include "server/common_fields.h"
+#include "server/content.h"
 #include "server/conversation.h"
-#include "server/transcript.h"
 
 namespace tessera {
 namespace {
 
-Json read_tool_calls(const Field& field) {
-  Json calls = field.array();
-  for (size_t i = 0; i < field.size(); ++i) {
-    const Field function = field.at(i)["function"];
-    function["name"].text();
-    calls[i]["function"]["arguments"] = read_arguments(function["arguments"]);
+Json read_tool_call(const Field& field) {
+  Json call = field.object();
+  call["type"] = "function";
+  if (const Field custom = field["custom"]) {  // As on /v1/responses.
+    call["function"] = {{"name", text_or_empty(custom["name"])},
+                        {"arguments", {{"input", text_or_empty(custom["input"])}}}};
+    return call;
   }
-  return calls;
+  const Field function = field["function"];
+  function.object();
+  call["function"]["name"] = text_or_empty(function["name"]);
+  call["function"]["arguments"] = read_arguments(function["arguments"]);
+  return call;
 }
 
-Json read_message(const Field& field) {
-  field.object();
+Json read_message(const Field& field, NonText policy) {
+  const bool has_content = field.object().contains("content");  // Even if it is null.
   const std::string& role =
       field["role"].one_of({"system", "developer", "user", "assistant", "tool"});
-  const bool calls_tools = role == "assistant" && field["tool_calls"];
+  if (role == "user" && !has_content) field["content"].json();  // It is required.
   const Field content = role == "assistant" && !field["content"] && field["refusal"]
                             ? field["refusal"]
                             : field["content"];
-  const bool may_be_silent =
-      calls_tools || (role == "assistant" && (field["reasoning_content"] || field["reasoning"]));
   Json message;
   message["role"] = role == "developer" ? "system" : role;
-  message["content"] =
-      may_be_silent && !content ? "" : read_text_parts(content, {"text", "refusal"});
+  message["content"] = role == "tool" ? read_result(content) : read_content(content, policy);
   // What vLLM's and OpenRouter's clients call it.
   if (const Field other = field["reasoning"]; other && other.json().is_string())
     message["reasoning_content"] = other.text();
   for (const char* const key : {"name", "tool_call_id", "reasoning_content"})
     if (field[key]) message[key] = field[key].text();
-  if (calls_tools && field["tool_calls"].size() > 0)
-    message["tool_calls"] = read_tool_calls(field["tool_calls"]);
+  if (const Field calls = field["tool_calls"]; calls && role == "assistant")
+    for (size_t i = 0; i < calls.size(); ++i)
+      message["tool_calls"].push_back(read_tool_call(calls.at(i)));
   return message;
 }
 
 Json read_messages(const Field& field) {
   if (field.size() == 0) field.refuse("must hold at least one message");
   Json messages = Json::array();
-  for (size_t i = 0; i < field.size(); ++i) messages.push_back(read_message(field.at(i)));
+  for (size_t i = 0; i < field.size(); ++i)
+    messages.push_back(read_message(field.at(i), non_text_policy(field, i)));
   return messages;
 }
 
@@ -82,6 +86,26 @@ void read_tool_choice(const Field& choice, Conversation& conversation) {
     conversation.allow_tool(tools.at(i), tools.at(i)["function"]["name"].text());
 }
 
+// Unasked, as in llama-server, unless the request needs a new turn or asks for one.
+void read_continuation(const Field& body, Conversation& conversation) {
+  const Field asked = body["continue_final_message"];
+  const bool new_turn = body["add_generation_prompt"].flag(false);
+  if (!asked) {
+    if (!new_turn && !conversation.dictates_answer()) conversation.continue_last_message();
+    return;
+  }
+  const bool names_part = asked.json().is_string();
+  if (!names_part && !asked.flag(false)) return;
+  if (new_turn) asked.refuse("cannot be combined with an 'add_generation_prompt' of true");
+  if (!conversation.continue_last_message())
+    refuse_unsupported(asked, "unless the last message is the assistant's, and has no calls");
+  if (!names_part) return;
+  Prefill prefill = conversation.prefill.value_or(Prefill{});
+  prefill.in_reasoning = asked.one_of({"content", "reasoning_content"}) != "content";
+  if (prefill.in_reasoning) prefill.answer.clear();
+  conversation.prefill = std::move(prefill);
+}
+
 Conversation read_conversation(const Field& body) {
   Conversation conversation{
       .body = body,
@@ -93,6 +117,7 @@ Conversation read_conversation(const Field& body) {
   read_tools(body["tools"], conversation);
   read_tool_choice(body["tool_choice"], conversation);
   conversation.read_effort(body["reasoning_effort"]);
+  read_continuation(body, conversation);
   return conversation;
 }
 
@@ -101,8 +126,6 @@ void refuse_what_cannot_be_done(const Field& body) {
   if (const Field call = body["function_call"];
       call && call.json() != "none" && call.json() != "auto")
     refuse_unsupported(call, "with a function: use 'tools' and 'tool_choice'");
-  if (const Field prefill = body["continue_final_message"]; prefill.flag(false))
-    refuse_unsupported(prefill);
   const Field modalities = body["modalities"];
   if (modalities && modalities.array() != Json::array({"text"}))
     refuse_unsupported(modalities, R"(other than as ["text"])");

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <limits>
 #include <map>
@@ -20,13 +21,18 @@ namespace {
 // nlohmann's own builder has no limit on depth, and is quadratic in an ordered object's keys.
 class Builder final : public nlohmann::json_sax<Json> {
  public:
+  explicit Builder(bool only_arguments) : only_arguments_(only_arguments) {}
+
   Json take() { return std::move(open_.front().values.front()); }
 
   bool null() override { return add(nullptr); }
   bool boolean(bool value) override { return add(value); }
   bool number_integer(int64_t value) override { return add(value); }
   bool number_unsigned(uint64_t value) override { return add(value); }
-  bool number_float(double value, const std::string& /*text*/) override { return add(value); }
+  bool number_float(double value, const std::string& text) override {
+    if (text.find_first_of(".eE") != std::string::npos || !in_arguments()) return add(value);
+    return add(Json::binary({text.begin(), text.end()}));
+  }
   bool string(std::string& value) override { return add(std::move(value)); }
   bool binary(Json::binary_t& /*value*/) override { return false; }
 
@@ -72,6 +78,18 @@ class Builder final : public nlohmann::json_sax<Json> {
     return true;
   }
 
+  // At messages[].tool_calls[].function.arguments, messages[].content[].input or input[].arguments.
+  bool in_arguments() const {
+    const auto is_at = [](const Container& object, std::string_view key) {
+      return !object.keys.empty() && object.keys.back() == key;
+    };
+    if (only_arguments_) return true;
+    return open_.size() > 3 && (is_at(open_[1], "messages") || is_at(open_[1], "input")) &&
+           std::any_of(open_.begin() + 3, open_.end(), [&](const Container& object) {
+             return is_at(object, "arguments") || is_at(object, "input");
+           });
+  }
+
   bool open() {
     if (open_.size() > kMaxJsonDepth) {
       const std::vector<std::string>& fields = open_[1].keys;
@@ -88,8 +106,40 @@ class Builder final : public nlohmann::json_sax<Json> {
     return closed;
   }
 
+  bool only_arguments_;
   std::vector<Container> open_{1};  // The first receives the document.
 };
+
+enum class Surrogate : uint8_t { kNone, kHigh, kLow };
+
+constexpr size_t kEscapeBytes = 6;  // Of \uD83C.
+
+Surrogate surrogate_at(std::string_view text, size_t at) {
+  const std::string_view escape = text.substr(at, kEscapeBytes);
+  if (!escape.starts_with("\\u")) return Surrogate::kNone;
+  unsigned code = 0;
+  std::from_chars(escape.data() + 2, escape.data() + escape.size(), code, 16);
+  if (code < 0xD800 || code > 0xDFFF) return Surrogate::kNone;
+  return code < 0xDC00 ? Surrogate::kHigh : Surrogate::kLow;
+}
+
+// JavaScript clients cut text by UTF-16 units, and nlohmann refuses the half pair that is left.
+std::string replace_lone_surrogates(std::string text) {
+  for (size_t at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2)) {
+    const Surrogate first = surrogate_at(text, at);
+    if (first == Surrogate::kHigh && surrogate_at(text, at + kEscapeBytes) == Surrogate::kLow)
+      at += kEscapeBytes;
+    else if (first != Surrogate::kNone)
+      text.replace(at, kEscapeBytes, "\\uFFFD");
+  }
+  return text;
+}
+
+Json parse(std::string_view text, bool only_arguments) {
+  Builder builder(only_arguments);
+  Json::sax_parse(replace_lone_surrogates(std::string(text)), &builder);
+  return builder.take();
+}
 
 // Clients in languages with one kind of number write 2.0 for 2. Saturates.
 std::optional<int64_t> whole_number(const Json& value) {
@@ -105,13 +155,19 @@ std::optional<int64_t> whole_number(const Json& value) {
 }  // namespace
 
 Json parse_object(std::string_view text) {
-  Builder builder;
-  Json::sax_parse(text, &builder);
-  Json body = builder.take();
+  Json body = parse(text, /*only_arguments=*/false);
   if (!body.is_object())
     throw ApiError(
         400, fmt::format("The request's body must be a JSON object, not {}.", describe(body)));
   return body;
+}
+
+std::optional<Json> parse_arguments(std::string_view text) {
+  try {
+    return parse(text, /*only_arguments=*/true);
+  } catch (const ApiError&) {
+    return std::nullopt;
+  }
 }
 
 std::string dump(const Json& value, int indent) {

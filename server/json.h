@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,8 +15,12 @@ namespace tessera {
 
 using Json = nlohmann::ordered_json;  // Templates print objects in the client's order.
 
-// Takes linear time. Throws ApiError unless `text` is one object within kMaxJsonDepth.
+// Takes linear time. Throws ApiError unless `text` is one object within kMaxJsonDepth. Half of a
+// surrogate pair becomes U+FFFD. In the arguments of a history's calls, which only a template
+// reads, an integer beyond 64 bits is kept as a binary value of its digits.
 Json parse_object(std::string_view text);
+// The same for a call's arguments by themselves, of any type. Nothing if they do not parse.
+std::optional<Json> parse_arguments(std::string_view text);
 
 // On one line unless it has an `indent`. Bytes that are not UTF-8 become U+FFFD.
 std::string dump(const Json& value, int indent = -1);

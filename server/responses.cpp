@@ -1,12 +1,11 @@
 // OpenAI's /v1/responses: the request. Nothing is stored, so each one holds its whole history.
 #include "server/responses.h"
 
-#include <fmt/format.h>
-
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "server/common_fields.h"
+#include "server/content.h"
 #include "server/conversation.h"
 #include "server/transcript.h"
 
@@ -18,41 +17,36 @@ using responses::ClientTools;
 constexpr std::string_view kNothingStored =
     "as nothing is stored: send the whole history in 'input'";
 
-std::string read_text(const Field& content) {
-  return read_text_parts(
-      content, {"input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"});
-}
-
 std::string flat_name(const std::string& group, const std::string& name) {
   return group.empty() || group.ends_with('_') ? group + name : group + "__" + name;
 }
 
 // The function that a call or a choice refers to.
 std::string named_function(const Field& field) {
-  return flat_name(field["namespace"] ? field["namespace"].text() : "", field["name"].text());
+  return flat_name(text_or_empty(field["namespace"]), field["name"].text());
 }
 
-void read_item(const Field& item, Transcript& transcript) {
+// The other types are the work of tools that a provider runs, or are sealed for it alone.
+void read_item(const Field& item, NonText policy, Transcript& transcript) {
   item.object();
   const std::string type = item["type"] ? item["type"].text() : "message";
+  const auto call_id = [&] { return text_or_empty(item["call_id"]); };
   if (type == "message") {
     const std::string& role = item["role"].one_of({"system", "developer", "user", "assistant"});
-    transcript.add_text(role == "developer" ? "system" : role, read_text(item["content"]));
+    transcript.add_text(role == "developer" ? "system" : role,
+                        read_content(item["content"], policy));
   } else if (type == "reasoning") {
-    const std::string full = item["content"] ? read_text(item["content"]) : "";
-    transcript.add_reasoning(full.empty() && item["summary"] ? read_text(item["summary"]) : full);
+    const std::string full = read_content(item["content"], NonText::kSkipped);
+    transcript.add_reasoning(full.empty() ? read_content(item["summary"], NonText::kSkipped)
+                                          : full);
   } else if (type == "function_call") {
-    transcript.add_call(item["call_id"].text(), named_function(item),
-                        read_arguments(item["arguments"]));
+    transcript.add_call(call_id(), named_function(item), read_arguments(item["arguments"]));
   } else if (type == "custom_tool_call") {
-    transcript.add_call(item["call_id"].text(), named_function(item),
-                        {{"input", item["input"].text()}});
+    transcript.add_call(call_id(), named_function(item), {{"input", text_or_empty(item["input"])}});
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    transcript.add_result(item["call_id"].text(), read_text(item["output"]));
-  } else {
-    refuse_unsupported(item["type"], type == "item_reference"
-                                         ? std::string(kNothingStored)
-                                         : fmt::format("as {}", describe(type)));
+    transcript.add_result(call_id(), read_result(item["output"]));
+  } else if (type == "item_reference") {
+    refuse_unsupported(item["type"], kNothingStored);
   }
 }
 
@@ -62,7 +56,14 @@ void read_input(const Field& body, Transcript& transcript) {
   const Field input = body["input"];
   if (input.json().is_string()) return transcript.add_text("user", input.text());
   if (input.size() == 0) input.refuse("must hold at least one item");
-  for (size_t i = 0; i < input.size(); ++i) read_item(input.at(i), transcript);
+  for (size_t i = 0; i < input.size(); ++i)
+    read_item(input.at(i), non_text_policy(input, i), transcript);
+}
+
+// An item that the client calls completed has nothing left to continue.
+bool may_be_unfinished(const Field& input) {
+  return input.json().is_array() &&
+         text_or_empty(input.at(input.size() - 1)["status"]) != "completed";
 }
 
 // A custom tool's grammar is shown to the model, and not enforced.
@@ -149,6 +150,8 @@ Job read_response(const Field& body, const ServedModel& model) {
   const Field format = body["text"]["format"];
   conversation.answer = read_answer_format(format, format["schema"]);
   conversation.read_effort(body["reasoning"]["effort"]);
+  if (may_be_unfinished(body["input"]) && !conversation.dictates_answer())
+    conversation.continue_last_message();
 
   pose(conversation, model, job.request);
   job.writer = responses::make_writer(repeated_settings(body, model.defaults),

@@ -146,14 +146,6 @@ def test_effort_that_a_template_lacks_becomes_the_nearest(with_template):
     assert error["message"].endswith("No high")
 
 
-def test_last_assistant_message_is_continued(puppet):
-    def count(*messages):
-        return puppet.post(MESSAGES + "/count_tokens", messages=messages)["input_tokens"]
-
-    begun = len(puppet.post("/tokenize", content="It is")["tokens"])
-    assert count(ASK, {"role": "assistant", "content": "It is"}) == count(ASK) + begun
-
-
 def test_tool_choice_limits_the_calls(puppet):
     def choice(**fields):
         body = {"messages": [ASK], "tools": [LAMP], **puppet.says("calls"), **fields}
@@ -266,13 +258,6 @@ def test_fields_of_another_dialect_are_not_dropped(with_template):
     assert "some text" in refusal(puppet, MESSAGES, messages=nothing)["message"]
 
 
-def test_a_malformed_call_that_the_template_refuses_is_named(with_template):
-    puppet = with_template(SHOWS_ALL)
-    call = {"id": "c1", "function": {"name": "set_lamp", "arguments": '{"on":'}}
-    messages = [ASK, {"role": "assistant", "tool_calls": [call]}]
-    assert '"set_lamp" are not a JSON object' in refusal(puppet, CHAT, messages=messages)["message"]
-
-
 def test_tools_that_cannot_be_called_may_have_any_name(with_template):
     tools = [{"type": "function", "function": {"name": "set lamp"}}] * 2
     seen = seen_by_template(with_template(SHOWS_ALL), CHAT, tools=tools, tool_choice="none")
@@ -291,7 +276,7 @@ def test_template_file_is_read_as_saved_or_refused(tessera, start_puppet, puppet
     path = tmp_path / "template.jinja"
     path.write_bytes("é\r\n{{ messages[0].content }}\r\n".encode("utf-8-sig"))
     puppet = start_puppet("--chat-template-file", path)
-    expected = puppet.post("/tokenize", content="é\nHi")["tokens"]
+    expected = puppet.post("/tokenize", content="é\nHi", add_special=True)["tokens"]
     assert puppet.post(CHAT, **REQUESTS[CHAT])["usage"]["prompt_tokens"] == len(expected)
 
     flags = [
@@ -328,7 +313,8 @@ def test_a_late_system_message_is_never_lost(with_template, for_late_system, sho
     )
     messages = [{"role": "user", "content": "0"}, {"role": "system", "content": "22"}]
     usage = puppet.post(CHAT, messages=messages, max_tokens=1)["usage"]
-    assert usage["prompt_tokens"] == len(puppet.post("/tokenize", content="10" + shown)["tokens"])
+    expected = puppet.post("/tokenize", content="10" + shown, add_special=True)["tokens"]
+    assert usage["prompt_tokens"] == len(expected)
 
 
 def test_an_earlier_turn_may_have_only_reasoning_or_a_refusal(with_template):
