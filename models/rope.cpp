@@ -152,7 +152,9 @@ class RopeReader {
          settings_.flag(key("", "truncate"), true)});
     frequencies_.assign(slowed.begin(), slowed.end());
 
-    gain_ = settings_.positive(key("yarn_attn_factor", "attention_factor"), yarn_gain(factor));
+    // GGUF's yarn_attn_factor is ignored, as in llama.cpp: the converter fills it from attn_factor
+    // too, which is not the gain and which transformers ignores.
+    gain_ = settings_.positive(key("", "attention_factor"), yarn_gain(factor));
     // Model cards tell users to add the scaling, and to leave the stated context as it is.
     extend_context(factor);
   }

@@ -28,6 +28,15 @@ const json* nested_member(const json& object, std::string_view path) {
   return nested_member(*first, path.substr(dot + 1));
 }
 
+// Such a file has the architecture, shapes and types of a plain one, but its weights are right only
+// for activations that have been through a Hadamard transform.
+void refuse_rotated_weights(const ModelFiles& files) {
+  for (const auto& entry : files.metadata().items())
+    if (entry.key().starts_with("prism.hadamard"))
+      refuse(files.path(), "{} declares Hadamard-rotated weights, which are not supported",
+             quote(entry.key()));
+}
+
 }  // namespace
 
 Settings::Settings(const ModelFiles& files, RopeFlags rope_flags)
@@ -37,6 +46,7 @@ Settings::Settings(const ModelFiles& files, RopeFlags rope_flags)
   if (name == nullptr || !name->is_string())
     refuse(files.path(), "{} does not name an architecture", key.in(format()));
   architecture_ = name->get<std::string>();
+  refuse_rotated_weights(files);
   if (const json* text = member(files.metadata(), "text_config")) scopes_.push_back(text);
   scopes_.push_back(&files.metadata());
 }
