@@ -8,6 +8,25 @@
 
 namespace tessera::gpu {
 
+void require_f16_range(const HostMatrix& matrix, float bound) {
+  constexpr float kMaxF16 = 65504;
+  // Underflow moves a weight by at most 2^-25, or in MXFP4 by 12 times that. Beside weights of this
+  // size, that is within the rounding of BF16 and of MXFP4.
+  constexpr float kMinBound = 0x1p-16F;
+  // Zeros, in effect. MXFP4 has no scale of zero, and gives a block of zeros its least.
+  constexpr float kNegligible = 0x1p-64F;
+  using enum TensorType;
+  const bool can_underflow = matrix.type == MXFP4 || matrix.type == BF16 || matrix.type == F32;
+  const bool too_small = can_underflow && bound > kNegligible && bound < kMinBound;
+  if (too_small || bound > kMaxF16)
+    throw std::runtime_error(
+        fmt::format("a GPU holds weights in f16's range, and those of a {} x {} {} matrix, up to "
+                    "{:.3g}, are too "
+                    "{} for it; use another file of this model, or --device cpu",
+                    matrix.rows, matrix.cols, traits_of(matrix.type).name, bound,
+                    too_small ? "small" : "large"));
+}
+
 std::unique_ptr<GpuMatrix> GpuMatrix::stacked(Device& device, Queue& queue,
                                               std::span<const HostMatrix> parts) {
   const bool precise = parts.front().precise;

@@ -102,6 +102,10 @@ class GpuMatrix final : public Matrix {
   Activation activation_;
 };
 
+// Tiles hold weights and scales as f16. Throws if they cannot stand for a matrix of this type whose
+// weights reach `bound`.
+void require_f16_range(const HostMatrix& matrix, float bound);
+
 // repack.cu
 
 Layout layout_for(TensorType type);
@@ -118,7 +122,15 @@ struct FileRows {
   int cols = 0;
 };
 
-void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip);
+// Bounds on the magnitudes of the weights in even and in odd rows. Where the file itself has an
+// infinity or a NaN, that is left out: it fails only the requests that meet it, as on the CPU.
+struct WeightBounds {
+  float even = 0, odd = 0;
+};
+
+// Raises `bounds`, which is on the device, to cover these rows.
+void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip,
+            WeightBounds* bounds);
 void row_lengths(Queue& queue, const Segment& segment, float* lengths);
 void embed(Queue& queue, const Segment& table, const Token* tokens, const Token* chosen,
            float scale, Tensor out);

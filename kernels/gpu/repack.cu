@@ -1,10 +1,42 @@
 // Into and out of the tile layout: repacking a file's rows, and reading rows back.
+#include <algorithm>
+#include <cstdlib>
+
 #include "kernels/gpu/tiles.cuh"
 
 namespace tessera::gpu {
 namespace {
 
 constexpr int kWarps = 4;
+
+struct Repacking {
+  int first_strip;
+  int zero;         // Levels::zero
+  float max_level;  // In magnitude.
+  WeightBounds* bounds;
+};
+
+float max_level(const Levels& levels) {
+  int largest = 0;
+  for (int code = 0; code < 1 << levels.bits; ++code)
+    largest = std::max(largest, std::abs(level(levels, code)));
+  return static_cast<float>(largest);
+}
+
+GPU_INLINE float bound_of(float weight) { return isfinite(weight) ? fabsf(weight) : 0; }
+
+// Whatever its codes are, since an infinite scale would turn even a level of zero into NaN.
+GPU_INLINE float bound_of(const Group& group, float max_level) {
+  return bound_of(group.d) * max(abs(group.scale[0]), abs(group.scale[1])) * max_level +
+         bound_of(group.dmin) * max(group.min[0], group.min[1]);
+}
+
+// All lanes of the warp must take part. Floats that are not negative sort as their bits do.
+GPU_INLINE void raise_bound(float* bound, float value) {
+  const uint32_t bits = bits_as<uint32_t>(warp_reduce(value, Max{}));
+  auto* const target = reinterpret_cast<uint32_t*>(bound);
+  if (lane_id() == 0 && bits > *static_cast<volatile uint32_t*>(target)) atomicMax(target, bits);
+}
 
 GPU_INLINE float float_at(TensorType type, const uint8_t* row, int col) {
   if (type == TensorType::F32) return reinterpret_cast<const float*>(row)[col];
@@ -32,7 +64,7 @@ GPU_INLINE Tile quantised_tile(const Group* groups, TensorType type, int zero) {
 }
 
 // Both kernels have one warp for each tile. Here, each lane first reads one of the tile's groups.
-__global__ void repack_groups_kernel(FileRows from, Segment to, int first_strip, int zero) {
+__global__ void repack_groups_kernel(FileRows from, Segment to, Repacking job) {
   __shared__ Group groups[kWarps][kWarp];
   await_inputs();
   const int index = blockIdx.y * kWarps + warp_id();
@@ -43,19 +75,23 @@ __global__ void repack_groups_kernel(FileRows from, Segment to, int first_strip,
                                      : Group{};
   __syncthreads();
   if (index >= to.col_tiles) return;
+  const float bound = bound_of(groups[warp_id()][lane_id()], job.max_level);
+  raise_bound(&job.bounds->even, row % 2 == 0 ? bound : 0);
+  raise_bound(&job.bounds->odd, row % 2 == 0 ? 0 : bound);
   with_tile(to.layout, [&](auto tag) {
     using Tile = typename decltype(tag)::Type;
     if constexpr (Tile::kQuantised)
-      quantised_tile<Tile>(groups[warp_id()], from.type, zero)
-          .write(to, to.strip(first_strip + blockIdx.x), index, lane_id());
+      quantised_tile<Tile>(groups[warp_id()], from.type, job.zero)
+          .write(to, to.strip(job.first_strip + blockIdx.x), index, lane_id());
   });
 }
 
-__global__ void repack_floats_kernel(FileRows from, Segment to, int first_strip, int /*zero*/) {
+__global__ void repack_floats_kernel(FileRows from, Segment to, Repacking job) {
   await_inputs();
   const int index = blockIdx.y * kWarps + warp_id();
   if (index >= to.col_tiles) return;
   HalfTile tile{};
+  float bounds[2] = {};
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const int row = blockIdx.x * kTileRows + lane_id() / 4 * 2 + side;
@@ -65,11 +101,15 @@ __global__ void repack_floats_kernel(FileRows from, Segment to, int first_strip,
     for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
       const int col = index * kTileCols + 8 * pair + quad_column(lane_id(), 0);
       if (col >= from.cols) break;
-      tile.steps[pair / 2].at[pair % 2 * 2 + side] =
-          pack_halves(float_at(from.type, values, col), float_at(from.type, values, col + 1));
+      const float first = float_at(from.type, values, col);
+      const float second = float_at(from.type, values, col + 1);
+      tile.steps[pair / 2].at[pair % 2 * 2 + side] = pack_halves(first, second);
+      bounds[side] = fmaxf(bounds[side], fmaxf(bound_of(first), bound_of(second)));
     }
   }
-  tile.write(to, to.strip(first_strip + blockIdx.x), index, lane_id());
+  raise_bound(&job.bounds->even, bounds[0]);
+  raise_bound(&job.bounds->odd, bounds[1]);
+  tile.write(to, to.strip(job.first_strip + blockIdx.x), index, lane_id());
 }
 
 // Calls visit(column, two weights) for one row, spread over the block's threads.
@@ -158,11 +198,13 @@ void measure(Segment& segment) {
   });
 }
 
-void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip) {
+void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip,
+            WeightBounds* bounds) {
+  const Levels levels = levels_of(from.type);
   const Grid grid{dim3(ceil_div(from.count, kTileRows), ceil_div(to.col_tiles, kWarps)),
                   kWarps * kWarp};
   queue.launch(is_quantised(from.type) ? repack_groups_kernel : repack_floats_kernel, grid, from,
-               to, first_strip, levels_of(from.type).zero);
+               to, Repacking{first_strip, levels.zero, max_level(levels), bounds});
 }
 
 void row_lengths(Queue& queue, const Segment& segment, float* lengths) {
