@@ -12,7 +12,6 @@
 #include "models/plan.h"
 #include "text/streaming.h"
 #include "weights/file.h"
-#include "weights/hub.h"
 
 namespace tessera::cli {
 namespace {
@@ -40,12 +39,19 @@ Vocabulary read_vocabulary(const ModelFiles& files) {
 
 }  // namespace
 
-ModelFiles ModelSource::open() const {
-  return ModelFiles(hub_name.empty() ? std::filesystem::path(path) : fetch_model(hub_name));
+ModelFiles ModelSource::open(const RopeFlags& rope) const {
+  if (hub.name.empty()) return ModelFiles(path);
+  HubSettings settings = HubSettings::from_environment();
+  if (!hub_token.empty()) settings.token = hub_token;
+  if (offline) settings.offline = true;
+  return ModelFiles(fetch_model(hub, settings, [&](const ModelFiles& files) {
+    check_settings(files, rope);
+    read_tokenizer(files);
+  }));
 }
 
 std::string ModelSource::name() const {
-  if (!hub_name.empty()) return hub_name;
+  if (!hub.name.empty()) return hub.name;
   const std::filesystem::path full = std::filesystem::absolute(path).lexically_normal();
   return (full.has_filename() ? full : full.parent_path()).filename();
 }

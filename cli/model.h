@@ -7,15 +7,19 @@
 #include "models/load.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
+#include "weights/hub.h"
 #include "weights/model_files.h"
 
 namespace tessera::cli {
 
 struct ModelSource {
-  std::string path;      // -m
-  std::string hub_name;  // -hf
+  std::string path;  // -m
+  HubModel hub;      // -hf, --hf-file, --revision
+  std::string hub_token;
+  bool offline = false;
 
-  ModelFiles open() const;  // Downloads what is missing.
+  // Downloads what is missing, unless the model would be refused even with these flags.
+  ModelFiles open(const RopeFlags& rope = {}) const;
   std::string name() const;
 };
 

@@ -16,17 +16,19 @@ namespace {
 
 // Either flag wins over the other's variable.
 void settle_model(ModelSource& model) {
-  if (model.path.empty() != model.hub_name.empty()) return;
+  if (model.hub.name.empty() && !(model.hub.file.empty() && model.hub.revision.empty()))
+    throw CLI::ValidationError("--hf-file and --revision need -hf REPO");
+  if (model.path.empty() != model.hub.name.empty()) return;
   const auto holds = [](const char* variable, const std::string& value) {
     const char* const given = std::getenv(variable);
     return given != nullptr && expand_tilde(given) == value;
   };
   const bool path_by_variable = holds("TESSERA_MODEL", model.path);
-  if (model.path.empty() || path_by_variable == holds("TESSERA_HF_REPO", model.hub_name))
+  if (model.path.empty() || path_by_variable == holds("TESSERA_HF_REPO", model.hub.name))
     throw CLI::ValidationError(
         "name one model, with either -m PATH or -hf REPO, or else TESSERA_MODEL or "
         "TESSERA_HF_REPO");
-  (path_by_variable ? model.path : model.hub_name).clear();
+  (path_by_variable ? model.path : model.hub.name).clear();
 }
 
 template <class Type>
@@ -74,7 +76,12 @@ CLI::App& add_command(CLI::App& app, const char* name, const char* help, ModelSo
                       const std::function<void()>& run) {
   CLI::App& command = *app.add_subcommand(name, help);
   add(command, "-m,--model", model.path, "PATH", "A GGUF file or a safetensors folder");
-  add(command, "--hf-repo", model.hub_name, "REPO[:QUANT]", "A model on the Hugging Face hub");
+  add(command, "--hf-repo", model.hub.name, "REPO[:QUANT]", "A model on the Hugging Face hub");
+  add(command, "--hf-file", model.hub.file, "FILE", "Its GGUF file, in place of QUANT");
+  add(command, "--revision", model.hub.revision, "REV", "Its branch, tag or commit. Default: main");
+  add(command, "--hf-token", model.hub_token, "TOKEN", "For the hub. Default: HF_TOKEN");
+  with_variable(
+      command.add_flag("--offline", model.offline, "Use only what is in the hub's cache"));
   command.callback([&command, &model, run] {
     refuse_bad_variables(command);
     settle_model(model);

@@ -60,6 +60,7 @@ void HostRows::deliver() {
     token_at(*place.span, place.position) =
         static_cast<const Token*>(chosen_on_host_.get())[~step_->tokens[place.row]];
   gather(pending_);
+  for (const Feed& feed : feeds_) feed.target.table->require_unchanged();
 
   // An upload of this size would wait for the step before.
   for (const auto& [target, staging] : feeds_)

@@ -19,12 +19,12 @@ void advise(const HostMatrix& rows, int advice) {
 }  // namespace
 
 HostTable::HostTable(int layer, std::vector<HostMatrix> parts, RowRule rule,
-                     std::vector<std::shared_ptr<const uint8_t>> mappings)
+                     std::vector<MappedFile> files)
     : layer_(layer),
       parts_(std::move(parts)),
       starts_{0},
       rule_(std::move(rule)),
-      mappings_(std::move(mappings)) {
+      files_(std::move(files)) {
   for (const HostMatrix& part : parts_) {
     starts_.push_back(starts_.back() + part.rows);
     advise(part, MADV_RANDOM);
@@ -50,6 +50,10 @@ void HostTable::prefetch(std::span<const int64_t> rows) const {
 void HostTable::decode(std::span<const int64_t> rows, float* out) const {
   for (const int64_t index : rows) __builtin_prefetch(row(index).data);
   for (size_t i = 0; i < rows.size(); ++i) decode_row(row(rows[i]), 0, out + i * cols());
+}
+
+void HostTable::require_unchanged() const {
+  for (const MappedFile& file : files_) file.require_unchanged();
 }
 
 }  // namespace tessera

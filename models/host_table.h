@@ -4,12 +4,12 @@
 
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <span>
 #include <vector>
 
 #include "kernels/ops.h"
 #include "kernels/tensor_type.h"
+#include "weights/file.h"
 
 namespace tessera {
 
@@ -25,9 +25,8 @@ struct RowRule {
 
 class HostTable {
  public:
-  // The parts are stacked, and have the same width. `mappings` keep their bytes in place.
-  HostTable(int layer, std::vector<HostMatrix> parts, RowRule rule,
-            std::vector<std::shared_ptr<const uint8_t>> mappings);
+  // The parts are stacked, and have the same width. Their bytes lie in `files`.
+  HostTable(int layer, std::vector<HostMatrix> parts, RowRule rule, std::vector<MappedFile> files);
 
   int layer() const { return layer_; }
   const RowRule& rule() const { return rule_; }
@@ -39,6 +38,8 @@ class HostTable {
   // Starts to read the rows from the disk, all at once, unless they are in the page cache.
   void prefetch(std::span<const int64_t> rows) const;
   void decode(std::span<const int64_t> rows, float* out) const;
+  // Throws if the rows decoded so far may not be those of the model that was loaded.
+  void require_unchanged() const;
 
  private:
   HostMatrix row(int64_t index) const;
@@ -47,7 +48,7 @@ class HostTable {
   std::vector<HostMatrix> parts_;
   std::vector<int64_t> starts_;  // Of each part, and then the end.
   RowRule rule_;
-  std::vector<std::shared_ptr<const uint8_t>> mappings_;
+  std::vector<MappedFile> files_;
 };
 
 }  // namespace tessera

@@ -107,7 +107,6 @@ class Llama final : public Family {
             settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}))),
         rope_(read_rope(settings, weights, heads_.size)) {
     shape_ = {.family = variant.family,
-              .vocab = weights.rows_of(embedding_name()),
               .context = rope_.context,
               .width = width_,
               .attention = {heads_},
@@ -121,6 +120,7 @@ class Llama final : public Family {
     else if (const Name experts{"expert_count", ""}; settings.count(experts, 0) > 0)
       settings.reject(experts, "asks for a mixture of experts, which is not supported");
 
+    shape_.vocab = weights.rows_of(embedding_name());
     embedding_ = weights.token_matrix(width_, {embedding_name(), shape_.vocab});
     for (int index = 0; index < layers; ++index) layers_.push_back(read_layer(weights, index));
     shape_.layers.resize(layers);

@@ -130,12 +130,18 @@ ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& optio
           .state_bytes = bytes.state};
 }
 
+void check_settings(const ModelFiles& files, const RopeFlags& rope) try {
+  summarise_model(files, {.rope = rope});
+} catch (const NotDownloaded&) {
+  return;
+}
+
 LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {
   return load_model(files, {}, options);
 }
 
 LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
-                       const RunnerOptions& options) {
+                       const RunnerOptions& options) try {
   LoadedModel model{.summary = summarise_model(files, options)};
   DeviceRack rack(std::move(devices), options);
   const Outline outline(files, options, rack.first());
@@ -149,6 +155,9 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
   model.description = describe(model, *runner, placed, options);
   model.runner = std::move(runner);
   return model;
+} catch (const std::runtime_error&) {
+  files.require_unchanged();  // If the file has changed, that is the cause to report.
+  throw;
 }
 
 std::vector<std::string> preview_placement(const ModelFiles& files, const RunnerOptions& options,

@@ -61,6 +61,9 @@ struct ModelSummary {
 // Checks the model's settings and shapes as load_model() does, without loading it.
 ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options = {});
 
+// The same checks, as far as they can go before the weights are downloaded.
+void check_settings(const ModelFiles& files, const RopeFlags& rope);
+
 struct LoadedModel {
   std::unique_ptr<Runner> runner;
   ModelSummary summary;

@@ -28,6 +28,7 @@ RoutingCounts read_routing_counts(const std::filesystem::path& path, const Weigh
     if (std::ranges::any_of(counts, [](float count) { return count > 0; }))
       all[layer] = std::move(counts);
   }
+  file.require_unchanged();
   if (std::ranges::all_of(all, &std::vector<float>::empty))
     refuse(path, "there are no routing counts here; llama-imatrix writes them");
   return all;

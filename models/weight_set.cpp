@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "kernels/gpu/backend.h"
 #include "models/host_table.h"
@@ -53,8 +54,9 @@ void load_arrays(std::deque<ArrayWeight<T>>& arrays, const Placement& placement,
 
 WeightSet::WeightSet(const ModelFiles& files, std::optional<TensorType> quantise)
     : files_(&files), quantise_(quantise) {
+  if (!quantise) return;
   const auto found = std::ranges::find_if(files.tensors(), is_quantised, &StoredTensor::type);
-  if (quantise && found != files.tensors().end())
+  if (found != files.tensors().end())
     refuse(files.path(),
            "the model is already quantised (tensor {} is {}), so leave out --quantize",
            quote(found->name), traits_of(found->type).name);
@@ -85,6 +87,7 @@ int WeightSet::rows_of(const Name& name) const {
 bool WeightSet::identical(const Name& a, const Name& b) const {
   const StoredTensor& first = require(a);
   const StoredTensor& second = require(b);
+  if (first.data == nullptr) throw NotDownloaded();
   return first.type == second.type && first.shape == second.shape &&
          std::memcmp(first.data, second.data, first.bytes) == 0;
 }
@@ -94,6 +97,7 @@ const StoredTensor& WeightSet::claim(const Name& name, const std::vector<int64_t
   if (tensor.shape != shape)
     refuse(files_->path(), "tensor {} has the shape {}, but the model's settings call for {}",
            quote(tensor.name), tensor.shape, shape);
+  if (tensor.data == nullptr) throw NotDownloaded();
   accounted_for_.insert(&tensor);
   return tensor;
 }
@@ -171,13 +175,19 @@ const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int used,
 const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int cols,
                                        const RowRule& rule) {
   std::vector<HostMatrix> parts;
-  std::vector<std::shared_ptr<const uint8_t>> mappings;
+  // The table maps its files again, so that the pages of the other weights go with the first
+  // mapping.
+  std::vector<MappedFile> own;
+  std::map<const MappedFile*, const uint8_t*> own_start;
   for (const Name& name : stacked) {
     HostMatrix& part = parts.emplace_back(take(name, {rows_of(name), cols}));
-    part.data = mappings.emplace_back(files_->map_apart(require(name))).get();
+    const MappedFile& file = files_->file_of(require(name));
+    const uint8_t*& start = own_start[&file];
+    if (start == nullptr) start = own.emplace_back(file.map_again()).bytes().data();
+    part.data = start + (part.data - file.bytes().data());
   }
   host_tables_.push_back(
-      std::make_shared<HostTable>(layer_, std::move(parts), rule, std::move(mappings)));
+      std::make_shared<HostTable>(layer_, std::move(parts), rule, std::move(own)));
   return host_tables_.back().get();
 }
 
@@ -331,6 +341,7 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
   }
   load_arrays(vectors_, placement, devices);
   load_arrays(tables_, placement, devices);
+  files_->require_unchanged();
 }
 
 // See kernels/expert_subset.h.

@@ -1,12 +1,15 @@
 #include "weights/file.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
+#include <tuple>
+
+#include "weights/mapping.h"
 
 namespace tessera {
 
@@ -28,23 +31,59 @@ std::string format_bytes(uint64_t bytes) {
   return fmt::format("{} B", bytes);
 }
 
-MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
-  const auto fail = [&](std::error_code error) {
-    refuse(path, "cannot be read: {}", error.message());
-  };
-  std::error_code error;
-  size_ = std::filesystem::file_size(path, error);
-  if (error == std::errc::not_supported) refuse(path, "this is a pipe or a device, not a file");
-  if (error) fail(error);
-  if (size_ == 0) return;
+struct MappedFile::Descriptor {
+  explicit Descriptor(const std::filesystem::path& path)
+      : number(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+    if (number < 0 || fstat(number, &at_open) != 0)
+      throw std::system_error(errno, std::generic_category());
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() { close(number); }
 
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) fail({errno, std::generic_category()});
-  void* address = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
-  error = {errno, std::generic_category()};
-  close(descriptor);
-  if (address == MAP_FAILED) fail(error);
-  data_.reset(static_cast<uint8_t*>(address), [size = size_](uint8_t* at) { munmap(at, size); });
+  // A write sets the modification time before it changes any byte. The change time would not do,
+  // since renaming and deleting set it too.
+  bool modified() const {
+    const auto version = [](const struct stat& status) {
+      return std::tuple(status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+    };
+    struct stat now{};
+    return fstat(number, &now) == 0 && version(now) != version(at_open);
+  }
+
+  int number;
+  struct stat at_open{};
+};
+
+MappedFile::MappedFile(const std::filesystem::path& path) try : path_(path) {
+  std::ignore = std::filesystem::file_size(path);  // Throws for a pipe, where open() would wait.
+  descriptor_ = std::make_shared<Descriptor>(path);
+  map();
+} catch (const std::system_error& error) {
+  if (error.code() == std::errc::not_supported)
+    refuse(path, "this is a pipe or a device, not a file");
+  refuse(path, "cannot be read: {}", error.code().message());
+}
+
+void MappedFile::map() {
+  if (descriptor_->at_open.st_size == 0) return;
+  mapping_ = std::make_shared<Mapping>(descriptor_->number, descriptor_->at_open.st_size);
+  bytes_ = mapping_->bytes();
+}
+
+void MappedFile::require_unchanged() const {
+  if (descriptor_->modified())
+    refuse(path_, "the file was modified while in use; restart, and next time replace it with mv");
+  if (mapping_ && mapping_->faulted())
+    refuse(path_, "cannot be read: the file system failed to deliver a part of it");
+}
+
+MappedFile MappedFile::map_again() const try {
+  MappedFile again = *this;
+  again.map();
+  return again;
+} catch (const std::system_error& error) {
+  refuse(path_, "cannot be read: {}", error.code().message());
 }
 
 std::string read_text(const std::filesystem::path& path) {
@@ -55,6 +94,7 @@ std::string read_text(const std::filesystem::path& path) {
   text.reserve(raw.size());
   for (size_t i = 0; i < raw.size(); ++i)
     if (!raw.substr(i).starts_with("\r\n")) text += raw[i];
+  file.require_unchanged();
   return text;
 }
 

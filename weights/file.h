@@ -30,19 +30,36 @@ std::string expand_tilde(const std::string& path);
 // "3.25 GiB"
 std::string format_bytes(uint64_t bytes);
 
-// A whole file, mapped read-only. Its bytes stay in place when it is moved.
+class Mapping;
+
+// A whole file, mapped read-only. Copies share the mapping.
+//
+// The bytes follow the file if it is overwritten in place, and may turn to zeros if it is
+// truncated, so call require_unchanged() between reading them and relying on them. Renaming,
+// replacing or deleting the file changes nothing.
 class MappedFile {
  public:
   explicit MappedFile(const std::filesystem::path& path);
 
   const std::filesystem::path& path() const { return path_; }
-  std::span<const uint8_t> bytes() const { return {data_.get(), size_}; }
-  std::string_view text() const { return {reinterpret_cast<const char*>(data_.get()), size_}; }
+  std::span<const uint8_t> bytes() const { return bytes_; }
+  std::string_view text() const {
+    return {reinterpret_cast<const char*>(bytes_.data()), bytes_.size()};
+  }
+
+  void require_unchanged() const;  // One system call.
+  // A second mapping of the same file, whatever its path names by now.
+  MappedFile map_again() const;
 
  private:
+  struct Descriptor;
+
+  void map();
+
   std::filesystem::path path_;
-  std::shared_ptr<uint8_t> data_;
-  size_t size_ = 0;
+  std::shared_ptr<const Descriptor> descriptor_;
+  std::shared_ptr<const Mapping> mapping_;  // Null if the file is empty.
+  std::span<const uint8_t> bytes_;
 };
 
 // Without a byte order mark, and with "\n" for "\r\n".

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -20,17 +21,33 @@ struct FileContents {
   std::vector<MappedFile> files;
   std::vector<StoredTensor> tensors;
   std::map<std::string, size_t, std::less<>> index_of;
+  bool lists_tensors = true;
 
   // Takes a file and its tensors, which may neither overlap nor repeat a name.
   void add(MappedFile file, std::vector<StoredTensor> found);
+  void add(StoredTensor tensor, const std::filesystem::path& file);
 };
 
 FileContents read_gguf(const std::filesystem::path& path);
 FileContents read_safetensors(const std::filesystem::path& folder);
 
+// A file that is read from its start, and only as far as need be.
+struct FileStart {
+  std::filesystem::path path;
+  uint64_t size = 0;
+  std::function<std::string_view(uint64_t bytes)> first;  // At least so many, until the next call.
+};
+
+// What is known of a model before its weights arrive. GGUF's tensors then have no data, and a
+// folder's are not listed.
+FileContents read_gguf_headers(const std::vector<FileStart>& shards);
+FileContents read_safetensors_config(const std::filesystem::path& folder);
+
 // Maps a file of weights, refusing an empty one or the stand-in that `git clone` may leave.
 MappedFile map_weights(const std::filesystem::path& path);
 
+// Checks a tensor's shape, and sets its `bytes`.
+void measure(StoredTensor& tensor, const std::filesystem::path& file);
 // Sets the `data` and `bytes` of a tensor that starts `offset` bytes after `data_start`.
 void locate(StoredTensor& tensor, const MappedFile& file, uint64_t data_start, uint64_t offset);
 

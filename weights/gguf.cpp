@@ -37,19 +37,28 @@ enum class ValueType : uint32_t {  // NOLINT(performance-enum-size): the width i
 // Only for messages: the types that files in circulation have and tessera cannot compute with.
 std::string unsupported_type_name(uint32_t id) {
   static const std::map<uint32_t, std::string_view> names = {
-      {9, "Q8_1"},      {15, "Q8_K"},     {24, "I8"},           {25, "I16"},         {27, "I64"},
-      {28, "F64"},      {34, "TQ1_0"},    {35, "TQ2_0"},        {40, "NVFP4"},       {41, "Q1_0"},
-      {102, "ROCmFP6"}, {103, "ROCmFP8"}, {105, "ROCmFP3_MIX"}, {106, "ROCmFP2_MIX"}};
+      {9, "Q8_1"},          {15, "Q8_K"},         {24, "I8"},       {25, "I16"},
+      {27, "I64"},          {28, "F64"},          {34, "TQ1_0"},    {35, "TQ2_0"},
+      {40, "NVFP4"},        {41, "Q1_0"},         {102, "ROCmFP6"}, {103, "ROCmFP8"},
+      {105, "ROCmFP3_MIX"}, {106, "ROCmFP2_MIX"}, {142, "PQ2_0"},   {143, "PTQ1_0"}};
   const auto found = names.find(id);
   return found == names.end() ? std::to_string(id) : fmt::format("{} ({})", found->second, id);
 }
 
+struct Header {
+  json metadata;
+  std::vector<StoredTensor> tensors;  // Not yet located.
+  std::vector<uint64_t> offsets;      // Of each, from `data_start`.
+  uint64_t data_start = 0;
+};
+
 // Reads one file from front to back, never past its end.
 class Parser {
  public:
-  explicit Parser(const MappedFile& file) : file_(file), rest_(file.text()) {
-    if (!rest_.starts_with("GGUF"))
-      refuse(path(), "not a GGUF file: it starts with {}", quote(rest_.substr(0, 8)));
+  explicit Parser(const FileStart& file)
+      : file_(file), loaded_(file.first(std::min<uint64_t>(8, file.size))) {
+    if (!loaded_.starts_with("GGUF"))
+      refuse(path(), "not a GGUF file: it starts with {}", quote(loaded_.substr(0, 8)));
     take(4);
     const auto version = number<uint32_t>();
     if (version != 0 && (version & 0xFFFF) == 0) refuse(path(), "big-endian GGUF is not supported");
@@ -68,37 +77,35 @@ class Parser {
     return all;
   }
 
-  std::vector<StoredTensor> tensors(uint64_t alignment) {
-    std::vector<StoredTensor> found;
-    std::vector<uint64_t> offsets;
+  void read_tensors(Header& header, uint64_t alignment) {
+    std::vector<StoredTensor>& found = header.tensors;
+    std::vector<uint64_t>& offsets = header.offsets;
     for (uint64_t i = 0; i < tensor_count_; ++i) {
       found.push_back(tensor_header());
       offsets.push_back(number<uint64_t>());
       if (offsets.back() % alignment != 0)
         refuse(path(), "tensor {} is not aligned to {} bytes", quote(found.back().name), alignment);
     }
-    const uint64_t header_end = file_.bytes().size() - rest_.size();
-    const uint64_t data_start = (header_end + alignment - 1) / alignment * alignment;
+    header.data_start = (position_ + alignment - 1) / alignment * alignment;
     std::set<uint64_t> boundaries(offsets.begin(), offsets.end());
-    boundaries.insert(file_.bytes().size() - std::min<uint64_t>(data_start, file_.bytes().size()));
+    boundaries.insert(file_.size - std::min(header.data_start, file_.size));
     for (size_t i = 0; i < found.size(); ++i) {
       const auto next = boundaries.upper_bound(offsets[i]);
       if (found[i].type == TensorType::Q2_0 && next != boundaries.end())
         refuse_other_type_42(found[i], *next - offsets[i], alignment);
-      locate(found[i], file_, data_start, offsets[i]);
     }
-    return found;
   }
 
  private:
-  const std::filesystem::path& path() const { return file_.path(); }
+  const std::filesystem::path& path() const { return file_.path; }
+  uint64_t bytes_left() const { return file_.size - position_; }
 
   std::string_view take(uint64_t bytes) {
-    if (bytes > rest_.size())
+    if (bytes > bytes_left())
       refuse(path(), "the file is truncated or damaged: its header runs past its end");
-    const std::string_view taken = rest_.substr(0, bytes);
-    rest_.remove_prefix(bytes);
-    return taken;
+    position_ += bytes;
+    if (position_ > loaded_.size()) loaded_ = file_.first(position_);
+    return loaded_.substr(position_ - bytes, bytes);
   }
 
   template <typename T>
@@ -111,7 +118,7 @@ class Parser {
 
   uint64_t count(std::string_view of) {
     const auto items = number<uint64_t>();
-    if (items > std::min<uint64_t>(kMostItems, rest_.size()))
+    if (items > std::min<uint64_t>(kMostItems, bytes_left()))
       refuse(path(), "the file is truncated or damaged: it claims {} {}", items, of);
     return items;
   }
@@ -185,8 +192,9 @@ class Parser {
              quote(tensor.name));
   }
 
-  const MappedFile& file_;
-  std::string_view rest_;
+  const FileStart& file_;
+  std::string_view loaded_;
+  uint64_t position_ = 0;
   uint64_t tensor_count_ = 0;
   uint64_t key_count_ = 0;
 };
@@ -198,12 +206,11 @@ uint64_t integer_or(const json& metadata, const char* key, uint64_t otherwise,
   return metadata[key].get<uint64_t>();
 }
 
-// Adds a shard's tensors to `contents`, and gives its metadata.
-json read_shard(const std::filesystem::path& path, size_t index, size_t shards,
-                FileContents& contents) {
-  MappedFile file = map_weights(path);
+Header read_header(const FileStart& file, size_t index, size_t shards) {
+  const std::filesystem::path& path = file.path;
   Parser parser(file);
-  json metadata = parser.metadata();
+  Header header{.metadata = parser.metadata()};
+  const json& metadata = header.metadata;
 
   const uint64_t claimed_index = integer_or(metadata, "split.no", 0, path);
   const uint64_t claimed_shards =
@@ -215,9 +222,8 @@ json read_shard(const std::filesystem::path& path, size_t index, size_t shards,
   const uint64_t alignment = integer_or(metadata, "general.alignment", 32, path);
   if (!std::has_single_bit(alignment) || alignment > kMostItems)
     refuse(path, "general.alignment is {}, which is not a small power of two", alignment);
-  std::vector<StoredTensor> tensors = parser.tensors(alignment);
-  contents.add(std::move(file), std::move(tensors));
-  return metadata;
+  parser.read_tensors(header, alignment);
+  return header;
 }
 
 }  // namespace
@@ -241,13 +247,32 @@ std::vector<std::string> gguf_shards(const std::string& name) {
 FileContents read_gguf(const std::filesystem::path& path) {
   const std::vector<std::string> shards = gguf_shards(path.string());
   FileContents contents{.format = FileFormat::kGguf, .path = shards.front()};
-  contents.metadata = read_shard(shards.front(), 0, shards.size(), contents);
-  for (size_t index = 1; index < shards.size(); ++index)
-    read_shard(shards[index], index, shards.size(), contents);
+  for (size_t index = 0; index < shards.size(); ++index) {
+    MappedFile file = map_weights(shards[index]);
+    const auto whole = [&](uint64_t /*bytes*/) { return file.text(); };
+    Header header = read_header({file.path(), file.bytes().size(), whole}, index, shards.size());
+    for (size_t i = 0; i < header.tensors.size(); ++i)
+      locate(header.tensors[i], file, header.data_start, header.offsets[i]);
+    contents.add(std::move(file), std::move(header.tensors));
+    if (index == 0) contents.metadata = std::move(header.metadata);
+  }
 
   const size_t found = contents.tensors.size();
   const uint64_t expected = integer_or(contents.metadata, "split.tensors.count", found, path);
   if (expected != found) refuse(path, "its shards hold {} tensors, not {}", found, expected);
+  return contents;
+}
+
+FileContents read_gguf_headers(const std::vector<FileStart>& shards) {
+  FileContents contents{.format = FileFormat::kGguf, .path = shards.front().path};
+  for (size_t index = 0; index < shards.size(); ++index) {
+    Header header = read_header(shards[index], index, shards.size());
+    for (StoredTensor& tensor : header.tensors) {
+      measure(tensor, shards[index].path);
+      contents.add(std::move(tensor), shards[index].path);
+    }
+    if (index == 0) contents.metadata = std::move(header.metadata);
+  }
   return contents;
 }
 

@@ -4,7 +4,9 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstdlib>
 #include <exception>
 #include <memory>
@@ -15,6 +17,7 @@ namespace tessera {
 namespace {
 
 constexpr long kPartialContent = 206;
+constexpr long kTooManyRequests = 429;
 
 struct Transfer {
   CURL* curl;
@@ -41,14 +44,30 @@ size_t receive(char* data, size_t /*one*/, size_t size, void* context) {
     return CURL_WRITEFUNC_ERROR;
   }
   *transfer.offset += size;
-  return size;
+  const std::optional<uint64_t>& end = transfer.request.end;
+  return end && *transfer.offset > *end ? CURL_WRITEFUNC_ERROR : size;
+}
+
+std::string_view header_of(CURL* curl, const char* name) {
+  curl_header* header = nullptr;
+  const bool found = curl_easy_header(curl, name, 0, CURLH_HEADER, -1, &header) == CURLHE_OK;
+  return found ? header->value : "";
+}
+
+// From Retry-After, or else from the hub's `RateLimit: "api";r=0;t=SECONDS`.
+std::chrono::seconds retry_after_of(CURL* curl) {
+  curl_off_t seconds = 0;
+  curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &seconds);
+  const std::string_view limit = header_of(curl, "RateLimit");
+  const size_t reset = limit.find(";t=");
+  if (seconds == 0 && status_of(curl) == kTooManyRequests && reset != std::string_view::npos)
+    std::from_chars(limit.data() + reset + 3, limit.data() + limit.size(), seconds);
+  return std::chrono::seconds(std::max<curl_off_t>(seconds, 0));
 }
 
 // From `Link: <URL>; rel="next"`.
 std::string next_page_of(CURL* curl) {
-  curl_header* header = nullptr;
-  if (curl_easy_header(curl, "Link", 0, CURLH_HEADER, -1, &header) != CURLHE_OK) return "";
-  const std::string_view links = header->value;
+  const std::string_view links = header_of(curl, "Link");
   const size_t end = links.find(">; rel=\"next\"");
   if (end == std::string_view::npos) return "";
   const size_t begin = links.rfind('<', end) + 1;
@@ -78,8 +97,10 @@ void configure(CURL* curl, const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, request.stall_seconds);
   if (const char* bundle = authorities()) curl_easy_setopt(curl, CURLOPT_CAINFO, bundle);
-  if (request.offset > 0)
-    curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-", request.offset).c_str());
+  if (request.offset > 0 || request.end) {
+    const std::string last = request.end ? std::to_string(*request.end - 1) : "";
+    curl_easy_setopt(curl, CURLOPT_RANGE, fmt::format("{}-{}", request.offset, last).c_str());
+  }
   if (!request.token.empty()) {  // libcurl drops it when the host, port or scheme changes.
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, request.token.c_str());
@@ -101,7 +122,9 @@ HttpReply http_get(const HttpRequest& request, const BodySink& sink) {
 
   const CURLcode code = curl_easy_perform(curl.get());
   if (transfer.failure) std::rethrow_exception(transfer.failure);
-  HttpReply reply{.status = status_of(curl.get()), .next_page = next_page_of(curl.get())};
+  HttpReply reply{.status = status_of(curl.get()),
+                  .next_page = next_page_of(curl.get()),
+                  .retry_after = retry_after_of(curl.get())};
   if (reply.status >= 400) {
     reply.error = fmt::format("HTTP {}", reply.status);
   } else if (code != CURLE_OK) {
@@ -110,14 +133,17 @@ HttpReply http_get(const HttpRequest& request, const BodySink& sink) {
   return reply;
 }
 
+std::string escape_segment(std::string_view segment) {
+  const std::unique_ptr<char, decltype(&curl_free)> escaped(
+      curl_easy_escape(nullptr, std::string(segment).c_str(), 0), curl_free);
+  if (!escaped) throw std::bad_alloc();
+  return escaped.get();
+}
+
 std::string escape_path(std::string_view path) {
   const size_t slash = path.find('/');
-  const std::string segment(path.substr(0, slash));
-  const std::unique_ptr<char, decltype(&curl_free)> escaped(
-      curl_easy_escape(nullptr, segment.c_str(), 0), curl_free);
-  if (!escaped) throw std::bad_alloc();
-  if (slash == std::string_view::npos) return escaped.get();
-  return fmt::format("{}/{}", escaped.get(), escape_path(path.substr(slash + 1)));
+  if (slash == std::string_view::npos) return escape_segment(path);
+  return escape_segment(path.substr(0, slash)) + "/" + escape_path(path.substr(slash + 1));
 }
 
 }  // namespace tessera

@@ -6,31 +6,21 @@
 
 #include <algorithm>
 #include <cctype>
-#include <chrono>
 #include <cstdlib>
-#include <map>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <ranges>
-#include <thread>
 
 #include "weights/file.h"
-#include "weights/http.h"
+#include "weights/formats.h"
 #include "weights/hub_cache.h"
 #include "weights/hub_choice.h"
+#include "weights/hub_remote.h"
 #include "weights/shards.h"
 
 namespace tessera {
 namespace {
 
 namespace fs = std::filesystem;
-using nlohmann::json;
-
-constexpr size_t kLongestReply = 64 << 20;
-constexpr int kMostPages = 100;
-constexpr long kListingStallSeconds = 10;
-constexpr int kMostFruitlessAttempts = 4;
-constexpr std::chrono::milliseconds kFirstPause{250};
 
 constexpr const char* kSideFiles[] = {
     "config.json",           "generation_config.json",  "tokenizer.json",
@@ -46,12 +36,13 @@ fs::path path_variable(const char* name, const fs::path& otherwise) {
 }
 
 struct ModelName {
-  std::string repo, quant;
+  std::string repo, quant, revision;
 };
 
-ModelName parse_name(std::string_view name) {
+ModelName parse_name(const HubModel& model) {
+  const std::string& name = model.name;
   const size_t colon = name.find(':');
-  const std::string repo(name.substr(0, colon));
+  const std::string repo = name.substr(0, colon);
   const auto allowed = [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.' || c == '/';
   };
@@ -60,90 +51,10 @@ ModelName parse_name(std::string_view name) {
     throw std::runtime_error(
         fmt::format("{} is not a model's name on the hub, which is OWNER/NAME or OWNER/NAME:QUANT",
                     quote(name)));
-  return {repo, colon == std::string_view::npos ? "" : std::string(name.substr(colon + 1))};
+  const std::string quant = colon == std::string::npos ? "" : name.substr(colon + 1);
+  return {repo, model.file.empty() ? quant : model.file,
+          model.revision.empty() ? kMainBranch : model.revision};
 }
-
-struct Listing {
-  std::string commit;
-  std::map<std::string, RemoteFile> files;
-};
-
-// One repository on the hub.
-class Remote {
- public:
-  Remote(const HubSettings& settings, std::string repo)
-      : settings_(settings), repo_(std::move(repo)) {}
-
-  Listing list() const try {
-    const std::string api = fmt::format("{}/api/models/{}", settings_.endpoint, repo_);
-    Listing listing{.commit = get_json(api + "/revision/main").first.at("sha")};
-    std::string url = fmt::format("{}/tree/{}?recursive=true", api, escape_path(listing.commit));
-    for (int page = 0; !url.empty(); ++page) {
-      if (page == kMostPages) refuse(repo_, "the repository has too many files");
-      const auto [entries, next_page] = get_json(url);
-      for (const json& entry : entries) {
-        if (entry.at("type") != "file") continue;
-        const json& stored =
-            entry.contains("lfs") && entry["lfs"].is_object() ? entry["lfs"] : entry;
-        RemoteFile file{entry.at("path"), stored.at("oid"), stored.at("size")};
-        listing.files[file.path] = file;
-      }
-      // A mirror may pass on the hub's own link, and our token is for the endpoint alone.
-      const size_t path = next_page.find("/api/models/");
-      url = path == std::string::npos ? "" : settings_.endpoint + next_page.substr(path);
-    }
-    return listing;
-  } catch (const json::exception&) {
-    refuse(repo_, "{} did not answer as a model hub does", settings_.endpoint);
-  }
-
-  // Carries on after a broken connection for as long as each attempt gets further.
-  void send(const std::string& commit, const RemoteFile& file, uint64_t offset,
-            const BodySink& sink) const {
-    const std::string url = fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repo_, commit,
-                                        escape_path(file.path));
-    for (int fruitless = 0;;) {
-      const uint64_t before = offset;
-      const HttpReply reply =
-          http_get({url, settings_.token, offset}, [&](uint64_t at, std::string_view piece) {
-            sink(at, piece);
-            offset = std::max<uint64_t>(offset, at + piece.size());
-          });
-      if (offset == file.size) return;
-      fruitless = offset > before ? 0 : fruitless + 1;
-      if (!reply.may_recover() || fruitless == kMostFruitlessAttempts)
-        refuse(repo_, "cannot download {}: {}", quote(file.path), explain(reply));
-      std::this_thread::sleep_for(kFirstPause * (1 << fruitless));
-    }
-  }
-
- private:
-  std::pair<json, std::string> get_json(const std::string& url) const {
-    std::string body;
-    const HttpReply reply = http_get({url, settings_.token, 0, kListingStallSeconds},
-                                     [&](uint64_t, std::string_view piece) {
-                                       if (body.size() > kLongestReply)
-                                         refuse(repo_, "the hub's answer is too long");
-                                       body += piece;
-                                     });
-    if (!reply.error.empty()) refuse(repo_, "{}", explain(reply));
-    return {json::parse(body), reply.next_page};
-  }
-
-  std::string explain(const HttpReply& reply) const {
-    if (reply.status == 0)
-      return fmt::format("cannot reach {}: {}", settings_.endpoint, reply.error);
-    if (reply.status == 404) return "not found on the hub (HTTP 404); check the name";
-    if (reply.status == 401 || reply.status == 403)
-      return fmt::format("access denied ({}); check the name, and for a private or gated model {}",
-                         reply.error,
-                         settings_.token.empty() ? "set HF_TOKEN" : "that your token may read it");
-    return reply.error.empty() ? "the server sent less than it announced" : reply.error;
-  }
-
-  const HubSettings& settings_;
-  std::string repo_;
-};
 
 // The shards of a safetensors snapshot, whose index, if it needs one, must be there already.
 std::vector<std::string> weights_in(const fs::path& snapshot, bool single_file) {
@@ -156,19 +67,26 @@ std::optional<fs::path> find_in_snapshot(const fs::path& snapshot, const std::st
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(snapshot))
     if (entry.is_regular_file()) files.push_back(entry.path().lexically_relative(snapshot));
   const auto has = [&](const std::string& file) { return fs::exists(snapshot / file); };
+  std::erase_if(
+      files, [&](const std::string& file) { return !std::ranges::all_of(gguf_shards(file), has); });
   const FileChoice choice = choose_files(files, quant);
-  if (!choice.gguf.empty() && std::ranges::all_of(choice.gguf, has))
-    return snapshot / choice.gguf.front();
+  if (!choice.gguf.empty()) return snapshot / choice.gguf.front();
   if (choice.safetensors && has("config.json") &&
       std::ranges::all_of(weights_in(snapshot, has(kSafetensorsFile)), has))
     return snapshot;
   return std::nullopt;
 }
 
-std::optional<fs::path> find_in_cache(const RepoCache& cache, const std::string& quant) {
-  for (const fs::path& snapshot : cache.snapshots())
-    if (std::optional<fs::path> model = find_in_snapshot(snapshot, quant)) return model;
-  return std::nullopt;
+// A cache, and the complete copy of the model in it, if there is one.
+std::pair<RepoCache, std::optional<fs::path>> choose_cache(const std::vector<fs::path>& folders,
+                                                           const ModelName& name) {
+  for (const fs::path& folder : folders) {
+    const RepoCache cache(folder, name.repo);
+    for (const fs::path& snapshot : cache.snapshots(name.revision))
+      if (std::optional<fs::path> copy = find_in_snapshot(snapshot, name.quant))
+        return {cache, copy};
+  }
+  return {RepoCache(folders.front(), name.repo), std::nullopt};
 }
 
 FileChoice require_choice(const Listing& listing, const ModelName& name) {
@@ -180,37 +98,78 @@ FileChoice require_choice(const Listing& listing, const ModelName& name) {
   if (models.empty())
     refuse(name.repo, "the repository has no GGUF {}",
            name.quant.empty() ? "or safetensors model" : "files; leave out the :QUANT");
-  refuse(name.repo, "no file has the quantisation {}; add :QUANT for one of {}",
-         quote(name.quant.empty() ? kDefaultQuant : name.quant), models);
+  refuse(name.repo, "no model matches {}; choose one of {}", quote(name.quant), models);
 }
 
-fs::path download_model(const Remote& remote, const Listing& listing, const RepoCache& cache,
-                        const ModelName& name, const ProgressCallback& progress) {
-  const auto fetch = [&](const std::string& path) {
-    if (!listing.files.contains(path)) refuse(name.repo, "the repository lacks {}", quote(path));
-    const RemoteFile& file = listing.files.at(path);
-    if (file.hash.starts_with('*'))  // The hub hides checksums from those who may not download.
-      refuse(name.repo, "the model is gated: accept its terms on the hub, and set HF_TOKEN");
-    cache.add(listing.commit, file, [&](uint64_t offset, const BodySink& sink) {
-      remote.send(listing.commit, file, offset, [&](uint64_t at, std::string_view piece) {
+// Brings one commit's files into the cache.
+class Download {
+ public:
+  Download(const ModelName& name, const Remote& remote, const RepoCache& cache,
+           const ProgressCallback& progress)
+      : name_(name),
+        remote_(remote),
+        cache_(cache),
+        progress_(progress),
+        listing_(remote.list(name.revision)),
+        snapshot_(cache.snapshot(listing_.commit)) {}
+
+  fs::path run(const ModelCheck& check) const {
+    const FileChoice choice = require_choice(listing_, name_);
+    const std::vector<std::string> weights = choice.safetensors ? fetch_side_files() : choice.gguf;
+    const auto is_cached = [&](const std::string& path) {
+      return cache_.has(listing_.commit, listed(path));
+    };
+    if (std::ranges::count_if(weights, is_cached) < std::ssize(weights))
+      check(ModelFiles(choice.safetensors ? read_safetensors_config(snapshot_) : headers(weights)));
+    for (const std::string& path : weights) fetch(path);
+    cache_.set_ref(name_.revision, listing_.commit);
+    return choice.safetensors ? snapshot_ : snapshot_ / weights.front();
+  }
+
+ private:
+  const RemoteFile& listed(const std::string& path) const {
+    const auto found = listing_.files.find(path);
+    if (found == listing_.files.end()) refuse(name_.repo, "the repository lacks {}", quote(path));
+    // The hub hides checksums from those who may not download.
+    if (found->second.hash.starts_with('*'))
+      refuse(name_.repo, "the model is gated: accept its terms on the hub, and set HF_TOKEN");
+    return found->second;
+  }
+
+  void fetch(const std::string& path) const {
+    const RemoteFile& file = listed(path);
+    cache_.add(listing_.commit, file, [&](uint64_t offset, const BodySink& sink) {
+      remote_.send(listing_.commit, file, offset, {}, [&](uint64_t at, std::string_view piece) {
         sink(at, piece);
-        if (progress) progress({path, at + piece.size(), file.size});
+        if (progress_) progress_({path, at + piece.size(), file.size});
       });
     });
-  };
-  const fs::path snapshot = cache.snapshot(listing.commit);
-  const FileChoice choice = require_choice(listing, name);
-  if (choice.safetensors) {
-    const bool single_file = listing.files.contains(kSafetensorsFile);
-    for (const char* side_file : kSideFiles)
-      if (listing.files.contains(side_file)) fetch(side_file);
-    if (!single_file) fetch(kSafetensorsIndex);
-    std::ranges::for_each(weights_in(snapshot, single_file), fetch);
   }
-  std::ranges::for_each(choice.gguf, fetch);
-  cache.set_main(listing.commit);
-  return choice.safetensors ? snapshot : snapshot / choice.gguf.front();
-}
+
+  // Gives the names of the safetensors files.
+  std::vector<std::string> fetch_side_files() const {
+    const bool single_file = listing_.files.contains(kSafetensorsFile);
+    for (const char* side_file : kSideFiles)
+      if (listing_.files.contains(side_file)) fetch(side_file);
+    if (!single_file) fetch(kSafetensorsIndex);
+    return weights_in(snapshot_, single_file);
+  }
+
+  FileContents headers(const std::vector<std::string>& shards) const {
+    std::vector<FileStart> starts;
+    starts.reserve(shards.size());
+    for (const std::string& shard : shards)
+      starts.push_back(remote_.start_of(listing_.commit, listed(shard)));
+    return read_gguf_headers(starts);
+  }
+
+  const ModelName& name_;
+  const Remote& remote_;
+  const RepoCache& cache_;
+  const ProgressCallback& progress_;
+  Listing listing_;
+  fs::path snapshot_;
+};
 
 }  // namespace
 
@@ -223,7 +182,10 @@ HubSettings HubSettings::from_environment() {
   HubSettings settings;
   settings.endpoint = variable("HF_ENDPOINT", settings.endpoint);
   while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
-  settings.cache = path_variable("HF_HUB_CACHE", home / "hub");
+  if (const fs::path llama = path_variable("LLAMA_CACHE", ""); !llama.empty())
+    settings.caches.push_back(llama);
+  settings.caches.push_back(
+      path_variable("HF_HUB_CACHE", path_variable("HUGGINGFACE_HUB_CACHE", home / "hub")));
   settings.token = variable("HF_TOKEN");
   std::error_code unreadable;
   if (settings.token.empty() && fs::exists(token_file, unreadable))
@@ -234,26 +196,23 @@ HubSettings HubSettings::from_environment() {
   return settings;
 }
 
-fs::path fetch_model(std::string_view name, const HubSettings& settings,
+fs::path fetch_model(const HubModel& model, const HubSettings& settings, const ModelCheck& check,
                      const ProgressCallback& progress) {
-  const ModelName model = parse_name(name);
-  const RepoCache cache(settings.cache, model.repo);
+  const ModelName name = parse_name(model);
+  const auto [cache, copy] = choose_cache(settings.caches, name);
   if (settings.offline) {
-    if (const std::optional<fs::path> cached = find_in_cache(cache, model.quant)) return *cached;
-    refuse(name, "not in the cache at {}, and HF_HUB_OFFLINE is set", settings.cache.string());
+    if (copy) return *copy;
+    refuse(model.name, "not in the cache at {}, and --offline or HF_HUB_OFFLINE is set",
+           settings.caches.front().string());
   }
-
-  const Remote remote(settings, model.repo);
-  Listing listing;
   try {
-    listing = remote.list();
+    const Remote remote(settings, name.repo, copy ? Patience::kShort : Patience::kLong);
+    return Download(name, remote, cache, progress).run(check);
   } catch (const std::runtime_error& error) {
-    const std::optional<fs::path> cached = find_in_cache(cache, model.quant);
-    if (!cached) throw;
-    spdlog::warn("{}; using the cached copy", error.what());
-    return *cached;
+    if (!copy) throw;
+    spdlog::warn("{}; using the cached copy at {}", error.what(), copy->string());
+    return *copy;
   }
-  return download_model(remote, listing, cache, model, progress);
 }
 
 }  // namespace tessera

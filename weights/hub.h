@@ -8,16 +8,20 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "weights/model_files.h"
 
 namespace tessera {
 
 struct HubSettings {
   std::string endpoint = "https://huggingface.co";
   std::string token;
-  std::filesystem::path cache;
+  // The first that has a copy of the model is used, or else the very first.
+  std::vector<std::filesystem::path> caches;
   bool offline = false;
 
-  // From HF_ENDPOINT, HF_TOKEN or the token file, HF_HUB_CACHE, HF_HOME and HF_HUB_OFFLINE.
+  // From huggingface_hub's variables and token file, and llama.cpp's LLAMA_CACHE.
   static HubSettings from_environment();
 };
 
@@ -33,9 +37,20 @@ using ProgressCallback = std::function<void(const DownloadProgress&)>;
 // Draws on standard error: a bar on a terminal, and an occasional line elsewhere.
 ProgressCallback progress_bar();
 
-// Brings "owner/name" or "owner/name:QUANT" into the cache, and gives a path for ModelFiles.
-std::filesystem::path fetch_model(std::string_view name,
-                                  const HubSettings& settings = HubSettings::from_environment(),
+struct HubModel {
+  std::string name;      // "owner/name" or "owner/name:QUANT"
+  std::string file;      // A GGUF file, in place of QUANT.
+  std::string revision;  // A branch, a tag or a commit. Empty for main.
+};
+
+// Throws to refuse a model before its weights are downloaded. It sees the metadata, the side files
+// and GGUF's list of tensors. Asking for more throws NotDownloaded.
+using ModelCheck = std::function<void(const ModelFiles&)>;
+
+// Brings the model into the cache, and gives a path for ModelFiles. If that fails in any way, a
+// complete copy that is already there serves.
+std::filesystem::path fetch_model(const HubModel& model, const HubSettings& settings,
+                                  const ModelCheck& check,
                                   const ProgressCallback& progress = progress_bar());
 
 }  // namespace tessera

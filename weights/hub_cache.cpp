@@ -13,6 +13,7 @@
 #include <cerrno>
 #include <memory>
 #include <optional>
+#include <set>
 #include <system_error>
 
 #include "weights/file.h"
@@ -24,6 +25,8 @@ namespace fs = std::filesystem;
 
 constexpr size_t kSha1Digits = 40;
 constexpr size_t kSha256Digits = 64;
+constexpr const char* kHowToMove =
+    "HF_HOME moves the cache, unless LLAMA_CACHE or HF_HUB_CACHE is set";
 
 bool is_hash(const std::string& text) {
   return (text.size() == kSha1Digits || text.size() == kSha256Digits) &&
@@ -43,10 +46,15 @@ std::optional<uint64_t> size_of(const fs::path& path) {
   return error ? std::nullopt : std::optional(size);
 }
 
+// Empty if there is no such ref.
+std::string commit_in(const fs::path& ref) {
+  return size_of(ref) ? read_text(ref).substr(0, kSha1Digits) : "";
+}
+
 void make_folders(const fs::path& folder) {
   std::error_code error;
   fs::create_directories(folder, error);
-  if (error) refuse(folder, "cannot be created: {}; HF_HOME moves the cache", error.message());
+  if (error) refuse(folder, "cannot be created: {}; {}", error.message(), kHowToMove);
 }
 
 // Opened for writing, and created if need be.
@@ -114,8 +122,8 @@ void complete(const fs::path& partial, uint64_t have, const RemoteFile& file,
   const OpenFile out(partial);
   if (have >= file.size) return;
   if (const uint64_t room = fs::space(partial).available; room < file.size - have)
-    refuse(file.path, "it needs {} in {}, where {} is free; HF_HOME moves the cache",
-           format_bytes(file.size - have), partial.parent_path().string(), format_bytes(room));
+    refuse(file.path, "it needs {} in {}, where {} is free; {}", format_bytes(file.size - have),
+           partial.parent_path().string(), format_bytes(room), kHowToMove);
   source(have, [&](uint64_t offset, std::string_view piece) {
     if (offset + piece.size() > file.size)
       refuse(file.path, "the server sent more than the {} bytes that it announced", file.size);
@@ -152,33 +160,57 @@ fs::path RepoCache::snapshot(const std::string& commit) const {
   return root_ / "snapshots" / commit;
 }
 
-std::vector<fs::path> RepoCache::snapshots() const {
-  const fs::path ref = root_ / "refs" / "main";
-  const std::string main = size_of(ref) ? read_text(ref) : "";
+fs::path RepoCache::ref(const std::string& revision) const {
+  if (!stays_inside(revision))
+    throw std::runtime_error(fmt::format("{} is not a branch, a tag or a commit", quote(revision)));
+  return root_ / "refs" / revision;
+}
+
+std::vector<fs::path> RepoCache::snapshots(const std::string& revision) const {
+  const std::string commit = is_hash(revision) ? revision : commit_in(ref(revision));
   std::error_code none_yet;
   std::vector<fs::path> found;
-  for (const fs::directory_entry& entry : fs::directory_iterator(root_ / "snapshots", none_yet))
-    if (entry.is_directory()) found.push_back(entry.path());
-  std::ranges::sort(found, std::greater<>(), [&](const fs::path& path) {
-    return std::pair(main.starts_with(path.filename().string()), fs::last_write_time(path));
-  });
+  if (revision == kMainBranch) {
+    std::set<std::string> named;  // Main's own, which is added last, and those of other branches.
+    for (const fs::path& file : fs::recursive_directory_iterator(root_ / "refs", none_yet))
+      named.insert(commit_in(file));
+    for (const fs::directory_entry& entry : fs::directory_iterator(root_ / "snapshots", none_yet))
+      if (entry.is_directory() && !named.contains(entry.path().filename()))
+        found.push_back(entry.path());
+    std::ranges::sort(found, std::greater<>(),
+                      [](const fs::path& path) { return fs::last_write_time(path); });
+  }
+  if (is_hash(commit) && fs::is_directory(snapshot(commit), none_yet))
+    found.insert(found.begin(), snapshot(commit));
   return found;
 }
 
-void RepoCache::set_main(const std::string& commit) const {
-  const fs::path ref = root_ / "refs" / "main";
-  if (size_of(ref) && read_text(ref) == commit) return;  // A full cache may be read-only.
-  const fs::path draft = locks_ / fmt::format("main.{}", getpid());
+void RepoCache::set_ref(const std::string& revision, const std::string& commit) const {
+  const fs::path file = ref(revision);
+  if (revision == commit || commit_in(file) == commit) return;  // A full cache may be read-only.
+  const fs::path draft = locks_ / fmt::format("ref.{}", getpid());
   OpenFile(draft).write(0, commit);
-  make_folders(ref.parent_path());
-  fs::rename(draft, ref);
+  make_folders(file.parent_path());
+  fs::rename(draft, file);
+}
+
+fs::path RepoCache::link_to(const std::string& commit, const RemoteFile& file) const {
+  if (!stays_inside(file.path) || !is_hash(file.hash))
+    refuse(root_, "the hub listed {} with an invalid name or checksum", quote(file.path));
+  return (snapshot(commit) / file.path).lexically_normal();
+}
+
+fs::path RepoCache::blob_of(const RemoteFile& file) const {
+  return (root_ / "blobs" / file.hash).lexically_normal();
+}
+
+bool RepoCache::has(const std::string& commit, const RemoteFile& file) const {
+  return size_of(link_to(commit, file)) == file.size || size_of(blob_of(file)) == file.size;
 }
 
 void RepoCache::add(const std::string& commit, const RemoteFile& file,
                     const FileSource& source) const {
-  if (!stays_inside(file.path) || !is_hash(file.hash))
-    refuse(root_, "the hub listed {} with an invalid name or checksum", quote(file.path));
-  const fs::path link = (snapshot(commit) / file.path).lexically_normal();
+  const fs::path link = link_to(commit, file);
   if (size_of(link) == file.size) return;
 
   std::optional<OpenFile> lock;
@@ -186,7 +218,7 @@ void RepoCache::add(const std::string& commit, const RemoteFile& file,
   }
   if (size_of(link) == file.size) return;
 
-  const fs::path blob = (root_ / "blobs" / file.hash).lexically_normal();
+  const fs::path blob = blob_of(file);
   if (size_of(blob) != file.size) download(blob, file, source);
   make_folders(link.parent_path());
   fs::remove(link);

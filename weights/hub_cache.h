@@ -3,7 +3,7 @@
 //   models--OWNER--NAME/blobs/HASH               a file's contents; HASH.incomplete while it
 //   arrives
 //                       snapshots/COMMIT/PATH    a link to a blob
-//                       refs/main                the commit
+//                       refs/REVISION            the commit of a branch or a tag
 //   .locks/models--OWNER--NAME/HASH.lock         held by whoever writes that blob
 #pragma once
 
@@ -16,6 +16,8 @@
 #include "weights/http.h"
 
 namespace tessera {
+
+inline constexpr const char* kMainBranch = "main";
 
 struct RemoteFile {
   std::string path;
@@ -32,13 +34,19 @@ class RepoCache {
   RepoCache(const std::filesystem::path& cache, const std::string& repo);
 
   std::filesystem::path snapshot(const std::string& commit) const;
-  std::vector<std::filesystem::path> snapshots() const;  // That of main, then the newest first.
-  void set_main(const std::string& commit) const;
+  // The revision's snapshot. For main, the older ones follow, newest first.
+  std::vector<std::filesystem::path> snapshots(const std::string& revision) const;
+  void set_ref(const std::string& revision, const std::string& commit) const;
 
+  bool has(const std::string& commit, const RemoteFile& file) const;  // Under any name.
   // Puts a file into a snapshot, taking from `source` only what the cache lacks.
   void add(const std::string& commit, const RemoteFile& file, const FileSource& source) const;
 
  private:
+  std::filesystem::path ref(const std::string& revision) const;
+  std::filesystem::path link_to(const std::string& commit, const RemoteFile& file) const;
+  std::filesystem::path blob_of(const RemoteFile& file) const;
+
   std::filesystem::path root_, locks_;
 };
 

@@ -25,41 +25,55 @@ bool names_quant(const std::string& file, const std::string& quant) {
   return false;
 }
 
-// "-MTP-" marks a draft head beside its model, but in other repositories every model that has one.
-void drop_draft_heads(std::vector<std::string>& models) {
-  const auto is_draft = [](const std::string& file) { return names_quant(file, "mtp"); };
-  if (!std::ranges::all_of(models, is_draft)) std::erase_if(models, is_draft);
+// The kinds of draft model for speculative decoding. MTP is last, since it is the one that most
+// often marks whole models too.
+constexpr const char* kDraftKinds[] = {"draft", "dflash", "dspark", "eagle3", "mtp"};
+
+bool is_auxiliary(const std::string& name) {
+  const auto is_prefix = [&](const std::string& kind) { return name.starts_with(kind + "-"); };
+  return name.find("mmproj") != std::string::npos || name.starts_with("imatrix") ||
+         name.ends_with(".imatrix.gguf") || std::ranges::any_of(kDraftKinds, is_prefix);
+}
+
+// A word such as "-MTP-" marks a draft beside its model, but in other repositories every model that
+// has one built in.
+void drop_unless_all(std::vector<std::string>& models, const std::string& word) {
+  const auto has_word = [&](const std::string& file) { return names_quant(file, word); };
+  if (!std::ranges::all_of(models, has_word)) std::erase_if(models, has_word);
+}
+
+// The shortest name has the fewest qualifiers: Q4_K_M rather than UD-Q4_K_M.
+FileChoice best_match(std::vector<std::string> models, const std::string& quant) {
+  std::erase_if(models, [&](const std::string& model) { return !names_quant(model, quant); });
+  if (models.empty()) return {};
+  return {gguf_shards(std::ranges::min(models, {}, &std::string::size))};
 }
 
 }  // namespace
 
-std::vector<std::string> gguf_models(const std::vector<std::string>& files) {
+std::vector<std::string> gguf_models(const std::vector<std::string>& files,
+                                     const std::string& quant) {
   std::vector<std::string> models;
   for (const std::string& file : files) {
     const std::string name = lower_case(std::filesystem::path(file).filename());
-    const bool auxiliary = name.find("mmproj") != std::string::npos ||
-                           name.starts_with("imatrix") || name.ends_with(".imatrix.gguf") ||
-                           name.starts_with("mtp-");
-    if (name.ends_with(".gguf") && !auxiliary && gguf_shards(file).front() == file)
+    if (name.ends_with(".gguf") && !is_auxiliary(name) && gguf_shards(file).front() == file)
       models.push_back(file);
   }
+  for (const char* kind : kDraftKinds)
+    if (!names_quant(quant, kind)) drop_unless_all(models, kind);
   std::ranges::sort(models);
   return models;
 }
 
 FileChoice choose_files(const std::vector<std::string>& files, const std::string& quant) {
-  std::vector<std::string> models = gguf_models(files);
-  if (!names_quant(quant, "mtp")) drop_draft_heads(models);
-  std::vector<std::string> matches = models;
-  std::erase_if(matches, [&](const std::string& model) {
-    return !names_quant(model, quant.empty() ? kDefaultQuant : quant);
-  });
-  // The shortest name has the fewest qualifiers: Q4_K_M rather than UD-Q4_K_M.
-  if (!matches.empty()) return {gguf_shards(std::ranges::min(matches, {}, &std::string::size))};
-  if (!quant.empty()) return {};
+  std::vector<std::string> models = gguf_models(files, quant);
+  if (!quant.empty()) return best_match(models, gguf_shards(quant).front());
+  if (FileChoice choice = best_match(models, "Q4_K_M"); !choice.gguf.empty()) return choice;
   for (const std::string& file : files)
     if (file == kSafetensorsFile || file == kSafetensorsIndex) return {.safetensors = true};
-  return models.size() == 1 ? FileChoice{gguf_shards(models.front())} : FileChoice{};
+  if (FileChoice choice = best_match(models, "Q8_0"); !choice.gguf.empty()) return choice;
+  drop_unless_all(models, "imatrix");  // NAME-imatrix.gguf is a model in some repositories only.
+  return models.empty() ? FileChoice{} : FileChoice{gguf_shards(models.front())};
 }
 
 }  // namespace tessera

@@ -6,17 +6,18 @@
 
 namespace tessera {
 
-inline constexpr const char* kDefaultQuant = "Q4_K_M";
-
 struct FileChoice {
   std::vector<std::string> gguf;  // The shards, in order; or none,
   bool safetensors = false;       // and then perhaps the repository is a safetensors folder.
 };
 
-// With no `quant`: the default one, or else safetensors, or else the only GGUF model there is.
+// `quant` is a word of a GGUF file's name, or the whole name. Without one: Q4_K_M, or else
+// safetensors, or else Q8_0, or else the first GGUF model.
 FileChoice choose_files(const std::vector<std::string>& files, const std::string& quant);
 
-// Each GGUF model's file, or its first shard. Vision projectors and the like are left out.
-std::vector<std::string> gguf_models(const std::vector<std::string>& files);
+// Each GGUF model's file, or its first shard. Vision projectors and the like are left out, and so
+// are draft models, unless `quant` names their kind.
+std::vector<std::string> gguf_models(const std::vector<std::string>& files,
+                                     const std::string& quant = "");
 
 }  // namespace tessera

@@ -37,22 +37,24 @@ MappedFile map_weights(const fs::path& path) {
   return file;
 }
 
-void locate(StoredTensor& tensor, const MappedFile& file, uint64_t data_start, uint64_t offset) {
+void measure(StoredTensor& tensor, const fs::path& file) {
   constexpr int64_t kMostElements = int64_t{1} << 48;
   int64_t elements = 1;
   for (const int64_t extent : tensor.shape) {
     if (extent < 1 || extent > std::numeric_limits<int>::max() || extent > kMostElements / elements)
-      refuse(file.path(), "tensor {} has the impossible shape {}", quote(tensor.name),
-             tensor.shape);
+      refuse(file, "tensor {} has the impossible shape {}", quote(tensor.name), tensor.shape);
     elements *= extent;
   }
   const TypeTraits traits = traits_of(tensor.type);
   const int64_t row = tensor.shape.empty() ? 1 : tensor.shape.back();
   if (row % traits.block_weights != 0)
-    refuse(file.path(), "tensor {} has rows of {}, which {}'s blocks of {} do not divide",
+    refuse(file, "tensor {} has rows of {}, which {}'s blocks of {} do not divide",
            quote(tensor.name), row, traits.name, traits.block_weights);
   tensor.bytes = elements / traits.block_weights * traits.block_bytes;
+}
 
+void locate(StoredTensor& tensor, const MappedFile& file, uint64_t data_start, uint64_t offset) {
+  measure(tensor, file.path());
   const uint64_t size = file.bytes().size();
   if (data_start > size || offset > size - data_start || tensor.bytes > size - data_start - offset)
     refuse(file.path(), "the file is truncated or damaged: tensor {} lies past its end",
@@ -73,22 +75,28 @@ nlohmann::json parse_object(std::string_view text, const fs::path& path) {
   }
 }
 
+void FileContents::add(StoredTensor tensor, const fs::path& file) {
+  if (!index_of.emplace(tensor.name, tensors.size()).second)
+    refuse(file, "tensor {} appears twice", quote(tensor.name));
+  tensors.push_back(std::move(tensor));
+}
+
 void FileContents::add(MappedFile file, std::vector<StoredTensor> found) {
+  file.require_unchanged();
   std::ranges::sort(found, {}, &StoredTensor::data);
   const uint8_t* previous_end = file.bytes().data();
   for (StoredTensor& tensor : found) {
     if (tensor.data < previous_end)
       refuse(file.path(), "tensor {} overlaps another", quote(tensor.name));
-    if (!index_of.emplace(tensor.name, tensors.size()).second)
-      refuse(file.path(), "tensor {} appears twice", quote(tensor.name));
     previous_end = tensor.data + tensor.bytes;
-    tensors.push_back(std::move(tensor));
+    add(std::move(tensor), file.path());
   }
   files.push_back(std::move(file));
 }
 
-ModelFiles::ModelFiles(const fs::path& path)
-    : contents_(std::make_unique<FileContents>(read_model(path))) {}
+ModelFiles::ModelFiles(const fs::path& path) : ModelFiles(read_model(path)) {}
+ModelFiles::ModelFiles(FileContents contents)
+    : contents_(std::make_unique<FileContents>(std::move(contents))) {}
 ModelFiles::ModelFiles(ModelFiles&&) noexcept = default;
 ModelFiles& ModelFiles::operator=(ModelFiles&&) noexcept = default;
 ModelFiles::~ModelFiles() = default;
@@ -96,21 +104,26 @@ ModelFiles::~ModelFiles() = default;
 FileFormat ModelFiles::format() const { return contents_->format; }
 const fs::path& ModelFiles::path() const { return contents_->path; }
 const nlohmann::json& ModelFiles::metadata() const { return contents_->metadata; }
-const std::vector<StoredTensor>& ModelFiles::tensors() const { return contents_->tensors; }
+
+const std::vector<StoredTensor>& ModelFiles::tensors() const {
+  if (!contents_->lists_tensors) throw NotDownloaded();
+  return contents_->tensors;
+}
 
 const StoredTensor* ModelFiles::find(std::string_view name) const {
+  if (!contents_->lists_tensors && !name.empty()) throw NotDownloaded();
   const auto found = contents_->index_of.find(name);
   return found == contents_->index_of.end() ? nullptr : &contents_->tensors[found->second];
 }
 
-std::shared_ptr<const uint8_t> ModelFiles::map_apart(const StoredTensor& tensor) const {
-  const MappedFile& file = *std::ranges::find_if(contents_->files, [&](const MappedFile& some) {
-    return tensor.data >= some.bytes().data() && tensor.data <= &some.bytes().back();
+const MappedFile& ModelFiles::file_of(const StoredTensor& tensor) const {
+  return *std::ranges::find_if(contents_->files, [&](const MappedFile& file) {
+    return tensor.data >= file.bytes().data() && tensor.data <= &file.bytes().back();
   });
-  const auto again = std::make_shared<MappedFile>(file.path());
-  if (again->bytes().size() != file.bytes().size())
-    refuse(file.path(), "the file changed while it was being read");
-  return {again, again->bytes().data() + (tensor.data - file.bytes().data())};
+}
+
+void ModelFiles::require_unchanged() const {
+  for (const MappedFile& file : contents_->files) file.require_unchanged();
 }
 
 std::optional<std::string> ModelFiles::side_text(std::string_view name) const {

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <filesystem>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
@@ -14,6 +15,7 @@
 #include <vector>
 
 #include "kernels/tensor_type.h"
+#include "weights/file.h"
 
 namespace tessera {
 
@@ -31,10 +33,14 @@ struct StoredTensor {
 
 struct FileContents;
 
+// Thrown on asking a model for more than has been downloaded. See ModelCheck in hub.h.
+struct NotDownloaded : std::exception {};
+
 class ModelFiles {
  public:
   // `path` is a GGUF file (any shard of a split one), a safetensors folder or a file in one.
   explicit ModelFiles(const std::filesystem::path& path);
+  explicit ModelFiles(FileContents contents);
   ModelFiles(ModelFiles&&) noexcept;
   ModelFiles& operator=(ModelFiles&&) noexcept;
   ~ModelFiles();
@@ -53,8 +59,8 @@ class ModelFiles {
 
   const std::vector<StoredTensor>& tensors() const;       // In the files' order.
   const StoredTensor* find(std::string_view name) const;  // Null if there is none.
-  // The bytes of one of these tensors, in a mapping of their own that may outlive the others.
-  std::shared_ptr<const uint8_t> map_apart(const StoredTensor& tensor) const;
+  const MappedFile& file_of(const StoredTensor& tensor) const;
+  void require_unchanged() const;  // As MappedFile's, for every file of weights.
 
  private:
   std::unique_ptr<FileContents> contents_;

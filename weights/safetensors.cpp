@@ -95,14 +95,20 @@ std::vector<std::string> safetensors_shards(const fs::path& index) {
   return {shards.begin(), shards.end()};
 }
 
-FileContents read_safetensors(const fs::path& folder) {
-  const std::vector<std::string> files = weight_files(folder);
+FileContents read_safetensors_config(const fs::path& folder) {
   const fs::path config = folder / "config.json";
-  FileContents contents{.format = FileFormat::kSafetensors, .path = folder};
+  FileContents contents{.format = FileFormat::kSafetensors, .path = folder, .lists_tensors = false};
   contents.metadata = parse_object(read_text(config), config);
   if (contents.metadata.contains("quantization_config") &&
       !contents.metadata["quantization_config"].is_null())
     refuse(config, "quantised safetensors (quantization_config) are not supported; use a GGUF");
+  return contents;
+}
+
+FileContents read_safetensors(const fs::path& folder) {
+  const std::vector<std::string> files = weight_files(folder);
+  FileContents contents = read_safetensors_config(folder);
+  contents.lists_tensors = true;
   for (const std::string& name : files) read_file(folder / name, contents);
   return contents;
 }

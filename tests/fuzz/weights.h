@@ -10,15 +10,15 @@ namespace tessera::fuzz {
 
 // They are refused in one line that names a file, or else each tensor lies within one. The
 // sanitizers cannot tell the latter, since the files are mapped.
-inline void check_weights(FileContents (*read)(const std::filesystem::path&),
-                          const std::filesystem::path& path) {
+inline std::optional<FileContents> check_weights(FileContents (*read)(const std::filesystem::path&),
+                                                 const std::filesystem::path& path) {
   std::optional<FileContents> contents;
   try {
     contents = read(path);
   } catch (const std::runtime_error& error) {
     const std::string_view message = error.what();
     require(message.starts_with(path.string()) && message.find('\n') == std::string_view::npos);
-    return;
+    return std::nullopt;
   }
   for (const StoredTensor& tensor : contents->tensors) {
     const TypeTraits traits = traits_of(tensor.type);
@@ -31,6 +31,7 @@ inline void check_weights(FileContents (*read)(const std::filesystem::path&),
     }));
     require(&contents->tensors[contents->index_of.at(tensor.name)] == &tensor);
   }
+  return contents;
 }
 
 }  // namespace tessera::fuzz

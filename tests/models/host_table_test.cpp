@@ -7,6 +7,8 @@
 #include <array>
 #include <cstring>
 #include <deque>
+#include <filesystem>
+#include <functional>
 #include <numeric>
 
 #include "models/device_runner.h"
@@ -84,11 +86,13 @@ std::vector<float> values_of(const ModelFiles& files, const std::vector<std::str
   return values;
 }
 
+using FileAction = std::function<void(const std::filesystem::path&)>;
+
 // Keeps each slot's text, and checks every logit against it. The model's files are closed and
-// deleted once it has loaded.
+// deleted once it has loaded. Before that, `meddle` gets the file of weights.
 class Rig {
  public:
-  Rig(const std::vector<std::string>& names, FamilyReader read) {
+  Rig(const std::vector<std::string>& names, FamilyReader read, const FileAction& meddle = {}) {
     TinyModel model;
     const ModelFiles files = save_model(model);
     embedding_ = values_of(files, {"model.embed_tokens.weight"});
@@ -102,6 +106,7 @@ class Rig {
     runner_ = std::make_unique<DeviceRunner>(
         files, open_checked(names, faults_), placement,
         RunnerOptions{.threads = 2, .pool_tokens = 512, .slots = kSlots, .step_tokens = 128}, read);
+    if (meddle) meddle(files.path() / "model.safetensors");
   }
 
   void start(int slot, Tokens text, std::vector<int32_t> pages) {
@@ -242,6 +247,35 @@ TEST_SUITE("host table") {
         run_history(rig);
       }
     }
+  }
+
+  TEST_CASE("a table whose file is overwritten or truncated gives an error, and no logits") {
+    const FileAction overwrite = [](const auto& path) { overwrite_in_place(path); };
+    const FileAction truncate = [](const auto& path) { std::filesystem::resize_file(path, 0); };
+    const std::string best = device_names().front();
+    for (const auto& names : {std::vector{best}, std::vector{best, best}}) {
+      for (const FileAction& meddle : {overwrite, truncate}) {
+        Rig rig(names, Lookup<1>::read, meddle);
+        CHECK(refusal_of([&] { run_history(rig); }) ==
+              doctest::Contains("model.safetensors: the file was modified while in use"));
+      }
+    }
+  }
+
+  TEST_CASE("a table whose file is replaced keeps its rows") {
+    Rig rig({"cpu"}, Lookup<1>::read, [](const auto& path) { replace_by_rename(path); });
+    run_history(rig);
+  }
+
+  TEST_CASE("a file that is replaced during loading lends the table nothing") {
+    TinyModel model;
+    const ModelFiles files = save_model(model);
+    replace_by_rename(files.path() / "model.safetensors");
+    WeightSet weights(files);
+    const auto family = Lookup<1>::read(Settings(files), weights);
+    std::vector<float> row(kCols);
+    family->shape().host_tables[0]->decode(std::array{int64_t{kShardRows[0]}}, row.data());
+    CHECK(row == values_of(files, {shard(1)}));
   }
 
   TEST_CASE("a host table is not among the weights that a device holds") {

@@ -105,6 +105,25 @@ TEST_CASE("tied embeddings are counted once, and only if the model says so") {
         sizeof(float) * TinyModel::kVocab * TinyModel::kWidth);
 }
 
+TEST_CASE("a file that changes during loading is refused, unless it is replaced or deleted") {
+  namespace fs = std::filesystem;
+  const auto refusal_after = [](void (*meddle)(const fs::path&), std::optional<TensorType> type) {
+    const TinyModel model;
+    const ModelFiles files = model.save();
+    meddle(files.path() / "model.safetensors");
+    return refusal_of(
+        [&] { load_model(files, {.device = "cpu", .threads = 2, .quantise = type}); });
+  };
+  const Contains modified("model.safetensors: the file was modified while in use");
+  for (const auto type : {std::optional<TensorType>(), std::optional(TensorType::Q8_0)}) {
+    CHECK(refusal_after(overwrite_in_place, type) == modified);
+    CHECK(refusal_after([](const fs::path& path) { fs::resize_file(path, 5000); }, type) ==
+          modified);
+    CHECK(refusal_after(replace_by_rename, type) == "accepted");
+    CHECK(refusal_after([](const fs::path& path) { fs::remove(path); }, type) == "accepted");
+  }
+}
+
 TEST_CASE("--quantize spares odd widths, keeps the vocabulary at Q8_0, and counts what is left") {
   constexpr int kOdd = 100;
   TinyModel model;

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import threading
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
@@ -27,6 +29,8 @@ class Seen:
     path: str
     authorization: str | None
     offset: int
+    end: int | None  # Of a range that has one, as that for a header does.
+    time: float
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -43,16 +47,25 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server.hub, urlsplit(self.path)
         path, token = unquote(url.path), self.headers["Authorization"]
-        offset = int(self.headers.get("Range", "0").removeprefix("bytes=").rstrip("-"))
-        hub.seen.append(Seen(self.server.role, path, token, offset))
+        first, _, last = self.headers.get("Range", "0").removeprefix("bytes=").partition("-")
+        offset, end = int(first), int(last) + 1 if last else None
+        hub.seen.append(Seen(self.server.role, path, token, offset, end, time.monotonic()))
         files = f"/{REPO}/resolve/{hub.commit}/"
-        if self.server.role == "storage":
+        if failures := hub.failures[self.server.role]:
+            status, headers = failures.pop(0)
+            self.reply(status, headers=headers)
+        elif self.server.role == "storage" and end:
+            self.send_start(hub, hub.files[path[1:]], offset, end)
+        elif self.server.role == "storage":
             self.send_large_file(hub, hub.files[path[1:]], offset)
         elif hub.status:
             self.reply(hub.status, b"<html>Something else</html>")
         elif hub.token and token != f"Bearer {hub.token}":
             self.reply(401)
-        elif path == f"/api/models/{REPO}/revision/main":
+        elif url.path in (
+            f"/api/models/{REPO}/revision/{quote(name, safe='')}"
+            for name in (hub.branch, hub.commit)
+        ):
             self.reply(200, json.dumps({"sha": hub.commit}).encode())
         elif path == f"/api/models/{REPO}/tree/{hub.commit}":
             self.send_listing(hub, url.path, int(parse_qs(url.query).get("cursor", ["0"])[0]))
@@ -73,6 +86,14 @@ class Handler(BaseHTTPRequestHandler):
         more = first + PAGE < len(entries)
         self.reply(200, json.dumps(entries[first : first + PAGE]).encode(), link if more else {})
 
+    def send_start(self, hub, data, offset, end):
+        if not hub.ranges:
+            with suppress(ConnectionError):  # The client hangs up once it has enough.
+                self.reply(200, data)
+            return
+        headers = {"Content-Range": f"bytes {offset}-{end - 1}/{hub.announced_size or len(data)}"}
+        self.reply(206, data[offset:end].ljust(end - offset, b"\0"), headers)
+
     def send_large_file(self, hub, data, offset):
         if hub.stall_after:
             self.reply(200, data[: hub.stall_after], length=len(data))
@@ -91,6 +112,8 @@ class MockHub:
     def __init__(self):
         self.files = {}
         self.commit = "c" * 40
+        self.branch = "main"  # The one that leads to the commit.
+        self.failures = {"hub": [], "storage": []}  # The next replies' statuses and headers.
         self.token = None  # If set, the repository is private.
         self.status = None  # If set, the answer to everything.
         self.ranges = True
@@ -113,7 +136,7 @@ class MockHub:
         return f"http://127.0.0.1:{server.server_port}"
 
     def downloads(self):
-        return [request for request in self.seen if request.host == "storage"]
+        return [request for request in self.seen if request.host == "storage" and not request.end]
 
     def close(self):
         self.open.set()

@@ -238,8 +238,32 @@ TEST_CASE("a quantisation picks one model from a repository") {
   CHECK(choose_files(files, "F16").gguf.empty());
   CHECK(choose_files(files, "Q4_K").gguf.empty());
   CHECK(choose_files({"m-Q8_0.gguf", "mmproj.gguf"}, "").gguf == Names{"m-Q8_0.gguf"});
-  CHECK(choose_files({"m-Q8_0.gguf", "m-F16.gguf"}, "").gguf.empty());
   CHECK(choose_files({"m-Q8_0.gguf", "model.safetensors"}, "").safetensors);
+}
+
+TEST_CASE("where there is no Q4_K_M, Q8_0 is taken, or else the first model") {
+  CHECK(choose_files({"m-F16.gguf", "m-Q4_0.gguf", "m-Q8_0.gguf"}, "").gguf ==
+        Names{"m-Q8_0.gguf"});
+  CHECK(choose_files({"m-Q5_0.gguf", "m-Q4_0.gguf"}, "").gguf == Names{"m-Q4_0.gguf"});
+  CHECK(choose_files({"m-imatrix.gguf", "m-q4_0.gguf"}, "").gguf == Names{"m-q4_0.gguf"});
+  CHECK(choose_files({"m-Q2_K-imatrix.gguf"}, "").gguf == Names{"m-Q2_K-imatrix.gguf"});
+  CHECK(choose_files({"m-Q5_0.gguf", "m-Q4_0.gguf"}, "Q8_0").gguf.empty());
+}
+
+TEST_CASE("no kind of draft model is taken for its model, or offered") {
+  const std::string model = "a-model-with-a-long-name-MXFP4.gguf";
+  for (const std::string kind : {"mtp", "dspark", "DFlash", "eagle3", "draft"}) {
+    for (const std::string& draft : {kind + "-m", "m-" + kind, kind + "/m"}) {
+      CAPTURE(draft);
+      const Names files = {draft + "-MXFP4.gguf", draft + "-Q4_K_M.gguf", model};
+      CHECK(choose_files(files, "MXFP4").gguf == Names{model});
+      CHECK(choose_files(files, "").gguf == Names{model});
+      CHECK(choose_files(files, "Q4_K_M").gguf.empty());
+      CHECK(gguf_models(files) == Names{model});
+    }
+    CHECK(choose_files({kind + "-m-Q8_0.gguf"}, "").gguf.empty());
+  }
+  CHECK(gguf_models({"m-MTP-Q8_0.gguf", "m-DFlash-Q8_0.gguf"}) == Names{"m-MTP-Q8_0.gguf"});
 }
 
 TEST_CASE("a draft head is not taken for its model") {

@@ -3,6 +3,7 @@
 
 #include <doctest/doctest.h>
 
+#include <chrono>
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
@@ -10,6 +11,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <thread>
 
 namespace tessera::test {
 
@@ -37,6 +39,23 @@ class ScratchFolder {
  private:
   std::filesystem::path path_;
 };
+
+// Zeros of the same length, as `dd conv=notrunc` writes them.
+inline void overwrite_in_place(const std::filesystem::path& path) {
+  const auto before = std::filesystem::last_write_time(path);
+  const std::string zeros(std::filesystem::file_size(path), '\0');
+  while (std::filesystem::last_write_time(path) == before) {  // The file system's clock is coarse.
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    std::ofstream(path, std::ios::binary | std::ios::in) << zeros;
+  }
+}
+
+// Zeros of the same length, as `mv` puts them there.
+inline void replace_by_rename(const std::filesystem::path& path) {
+  const std::filesystem::path other = path.string() + ".new";
+  std::ofstream(other, std::ios::binary) << std::string(std::filesystem::file_size(path), '\0');
+  std::filesystem::rename(other, path);
+}
 
 template <typename T>
 std::string bytes_of(const T& value) {

@@ -3,9 +3,11 @@
 import fcntl
 import json
 import os
+import re
 import resource
 import signal
 import socket
+import struct
 import subprocess
 import time
 from pathlib import Path
@@ -14,6 +16,8 @@ import pytest
 from mock_hub import REPO, MockHub, checksum
 from model_io import gguf_contents, write_gguf
 from tiny_models import write_tiny_model
+
+from bench import synth
 
 FOLDER = "models--owner--model"
 FILE = "model-Q4_K_M.gguf"
@@ -31,12 +35,13 @@ def sharded_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gguf(tmp_path_factory):
-    """gguf(name, shard, shards) is a file's contents."""
+    """gguf(name, shard, shards, changes to the metadata) is a file's contents."""
     folder = write_tiny_model("mistral", tmp_path_factory.mktemp("mistral"))
     metadata, tensors = gguf_contents(folder)
 
-    def make(name, shard=0, shards=1):
+    def make(name, shard=0, shards=1, changes=None):
         keys = {"general.name": name, "split.no": shard, "split.count": shards}
+        keys |= changes or {}
         part = dict(list(tensors.items())[shard::shards])
         write_gguf(folder / "out.gguf", keys if shard else metadata | keys, part, "F16")
         return (folder / "out.gguf").read_bytes()
@@ -55,9 +60,9 @@ class Client:
         self.before_exec = None
         self.blobs = self.cache / FOLDER / "blobs"
 
-    def start(self, name=REPO, **variables):
+    def start(self, name=REPO, *flags, **variables):
         return subprocess.Popen(
-            [self.tessera, "inspect", "--json", "-hf", name],
+            [self.tessera, "inspect", "--json", "-hf", name, *flags],
             env={**self.environment, **{key: str(value) for key, value in variables.items()}},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -71,11 +76,11 @@ class Client:
         assert process.returncode == 0, self.log
         return Path(json.loads(output)["path"])
 
-    def fetch(self, name=REPO, **variables):
-        return self.finish(self.start(name, **variables))
+    def fetch(self, name=REPO, *flags, **variables):
+        return self.finish(self.start(name, *flags, **variables))
 
-    def refusal(self, name=REPO, **variables):
-        process = self.start(name, **variables)
+    def refusal(self, name=REPO, *flags, **variables):
+        process = self.start(name, *flags, **variables)
         _, log = process.communicate(timeout=PATIENCE)
         assert process.returncode == 1
         (line,) = (line for line in log.splitlines() if not line.startswith("downloading"))
@@ -239,7 +244,9 @@ def test_the_token_goes_to_the_hub_alone(hub, client):
     assert "set HF_TOKEN" in client.refusal()
     assert "hf_wrong" not in client.refusal(HF_TOKEN="hf_wrong")
     client.fetch(HF_TOKEN="hf_secret")
-    assert [request.authorization for request in hub.downloads()] == [None]
+    assert {request.authorization for request in hub.seen if request.host == "storage"} == {None}
+    client.fetch(REPO, "--hf-token", "hf_secret", HF_TOKEN="hf_wrong")
+    assert "cached copy" not in client.log
 
 
 def test_hf_home_holds_the_token_and_the_cache(hub, client):
@@ -257,7 +264,7 @@ def test_offline_asks_nobody(hub, client):
     assert not hub.seen
     path = client.fetch(HF_HUB_OFFLINE=0)
     hub.seen.clear()
-    assert client.fetch(HF_HUB_OFFLINE=1) == path
+    assert client.fetch(HF_HUB_OFFLINE=1) == client.fetch(REPO, "--offline") == path
     assert "not in the cache" in client.refusal(f"{REPO}:Q8_0", HF_HUB_OFFLINE=1)
     assert not hub.seen
 
@@ -272,6 +279,143 @@ def test_the_cache_serves_when_the_hub_does_not(hub, client):
     for hub.status in (503, 200):  # An outage, and a captive portal.
         assert client.fetch() == path
         assert "using the cached copy" in client.log
+
+
+@pytest.mark.parametrize("fault", ["outage", "limit", "disk", "damaged", "unsupported", "gone"])
+def test_the_cache_serves_when_a_newer_copy_cannot_be_had(hub, client, gguf, fault):
+    path = client.fetch(f"{REPO}:Q4_K_M")
+    hub.commit, hub.files[FILE] = "d" * 40, gguf("newer")
+    if fault == "outage":
+        hub.failures["storage"] = [(503, {})] * 100
+    elif fault == "limit":
+        hub.failures["hub"] = [(429, {"Retry-After": 300})]
+    elif fault == "disk":
+        client.before_exec = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+    elif fault == "damaged":
+        hub.tamper = lambda data: data[::-1]
+    elif fault == "unsupported":
+        hub.files[FILE] = gguf("newer", changes={"general.architecture": "gpt-oss"})
+    else:
+        hub.files = {"model-Q2_K.gguf": gguf("smaller")}
+    assert client.fetch(f"{REPO}:Q4_K_M") == path
+    assert "using the cached copy" in client.log
+
+
+def test_half_a_download_does_not_hide_a_complete_copy(hub, client, gguf):
+    hub.files = {"model-Q8_0.gguf": gguf("larger")}
+    path = client.fetch()
+    (path.parent / "model-Q4_K_M-00001-of-00002.gguf").write_bytes(gguf("first", 0, 2))
+    assert client.fetch(HF_HUB_OFFLINE=1) == path
+
+
+@pytest.mark.parametrize("host", ["hub", "storage"])
+def test_an_outage_is_sat_out_for_as_long_as_the_server_asks(hub, client, host):
+    hub.failures[host] = [(503, {"Retry-After": 1}), (429, {"RateLimit": '"api";r=0;t=1'})]
+    hub.failures[host] += [(502, {})] * 2
+    assert client.fetch().read_bytes() == hub.files[FILE]
+    first, second, third, *_ = (request.time for request in hub.seen if request.host == host)
+    assert second - first >= 1 and third - second >= 1
+
+
+def test_a_pause_of_an_hour_is_named_and_not_waited_for(hub, client):
+    hub.failures["hub"] = [(429, {"Retry-After": 3600})]
+    assert "HTTP 429, and the hub asks for a pause of 3600 s" in client.refusal()
+
+
+@pytest.mark.parametrize("revision", ["v1.0", "refs/pr/7", "c" * 40])
+def test_a_revision_can_be_pinned(hub, client, gguf, revision):
+    hub.branch = "none" if revision == hub.commit else revision
+    assert "check the name and the revision" in client.refusal()
+    pinned = client.fetch(REPO, "--revision", revision)
+    hub.branch, hub.commit, hub.files[FILE] = "main", "d" * 40, gguf("newer")
+    assert client.fetch().parent.name == hub.commit
+    assert client.fetch(TESSERA_REVISION=revision) == pinned
+    assert client.fetch(REPO, "--offline", "--revision", revision) == pinned
+    assert "not found" in client.refusal(REPO, "--revision", "e" * 40)
+
+
+def test_another_branch_does_not_stand_in_for_main(hub, client):
+    hub.branch = "experiment"
+    client.fetch(REPO, "--revision", "experiment")
+    assert "not in the cache" in client.refusal(REPO, "--offline")
+    assert "is not a branch" in client.refusal(REPO, "--revision", "../../outside")
+
+
+def test_a_draft_model_is_never_downloaded(hub, client, gguf):
+    hub.files = {f"dspark-model-{quant}.gguf": gguf("draft") for quant in ("MXFP4", "Q4_K_M")}
+    hub.files |= {f"a-long-model-name-{quant}.gguf": gguf(quant) for quant in ("MXFP4", "Q8_0")}
+    assert client.fetch().name == "a-long-model-name-Q8_0.gguf"
+    assert client.fetch(f"{REPO}:MXFP4").name == "a-long-model-name-MXFP4.gguf"
+    assert client.fetch(REPO, "--hf-file", "a-long-model-name-MXFP4.gguf").match("*MXFP4.gguf")
+    assert "dspark" not in client.refusal(f"{REPO}:Q4_K_M")
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"general.architecture": "gpt-oss"}, '"gpt-oss" is not supported'),
+        ({"llama.expert_count": 8}, "llama.expert_count"),
+        ({"prism.hadamard.version": 1}, "Hadamard"),
+        ({"tokenizer.ggml.model": "bert"}, "bert"),
+    ],
+)
+def test_a_gguf_is_refused_by_its_header(hub, client, gguf, changes, cause, ranges):
+    hub.ranges = ranges
+    hub.files[FILE] = gguf("long " * 100_000, changes=changes) + bytes(4 << 20)
+    assert cause in client.refusal()
+    assert not hub.downloads()
+    assert max(request.end or 0 for request in hub.seen) < 2 << 20
+
+
+def test_a_type_in_the_last_shard_is_refused_before_the_first_is_downloaded(hub, client, gguf):
+    last = gguf("last", 1, 2)
+    f16, nvfp4 = struct.pack("<I", 1), struct.pack("<I", 40)
+    last, found = re.subn(rb"(?s)(\.weight\x02\0\0\0.{16})" + f16, rb"\1" + nvfp4, last, count=1)
+    assert found
+    hub.files = {"m-00001-of-00002.gguf": gguf("first", 0, 2), "m-00002-of-00002.gguf": last}
+    assert "NVFP4" in client.refusal()
+    assert not hub.downloads()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gpt_oss"}, '"gpt_oss" is not supported'),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+    ],
+)
+def test_a_folder_is_refused_by_its_config(hub, client, sharded_folder, changes, cause):
+    config = json.loads(sharded_folder["config.json"]) | changes
+    hub.files = {**sharded_folder, "config.json": json.dumps(config).encode()}
+    assert cause in client.refusal()
+    assert not hub.downloads()
+
+
+@pytest.mark.parametrize(
+    "preset", ["tiny-qwen3moe", "tiny-qwen35", "tiny-qwen4exp", "tiny-gemma4", "tiny-deepseek4"]
+)
+def test_the_header_of_each_family_passes(hub, client, preset, tmp_path):
+    synth.write_gguf(synth.build_model(preset), 1, tmp_path / FILE)
+    hub.files[FILE] = (tmp_path / FILE).read_bytes()
+    assert client.fetch().read_bytes() == hub.files[FILE]
+
+
+@pytest.mark.parametrize("variable", ["LLAMA_CACHE", "HUGGINGFACE_HUB_CACHE"])
+def test_the_caches_of_other_programs_are_found(hub, client, variable):
+    other = client.home / "other"
+    path = client.fetch(HF_HUB_CACHE=other)
+    assert client.fetch(**{variable: other}) == path
+    assert len(hub.downloads()) == 1
+
+
+def test_llama_cache_takes_new_models_and_does_not_hide_the_standard_one(hub, client, gguf):
+    hub.files["model-Q8_0.gguf"] = gguf("larger")
+    path, other = client.fetch(), client.home / "other"
+    assert client.fetch(LLAMA_CACHE=other) == path
+    assert client.fetch(f"{REPO}:Q8_0", LLAMA_CACHE=other).is_relative_to(other)
 
 
 def test_a_new_commit_reuses_blobs_and_leaves_older_models_usable(hub, client, gguf):
