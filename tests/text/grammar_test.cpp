@@ -2,9 +2,11 @@
 #include "text/grammar/grammar.h"
 
 #include <doctest/doctest.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 #include <random>
+#include <set>
 
 #include "tests/text/tagged_vocabulary.h"
 
@@ -94,6 +96,65 @@ ReplyRules calling(const CallSyntax& calls) {
           .must_call = true};
 }
 
+// A call of `f`, from its arguments' names and their values in JSON.
+using Arguments = std::vector<std::pair<std::string, std::string>>;
+std::string call_text(const CallSyntax& calls, const Arguments& arguments) {
+  std::vector<std::string> parts;
+  for (const auto& [key, value] : arguments) {
+    const ArgumentTags& tags = calls.tags;
+    parts.push_back(calls.form == ArgumentForm::kTagged
+                        ? fmt::format("{}{}{}{}{}", tags.before_key, key, tags.before_json, value,
+                                      tags.after_value)
+                        : fmt::format("{0}{1}{0}:{2}",
+                                      calls.form == ArgumentForm::kJson ? "\"" : "", key, value));
+  }
+  const std::string list = calls.form == ArgumentForm::kTagged
+                               ? fmt::format("{}", fmt::join(parts, ""))
+                               : fmt::format("{{{}}}", fmt::join(parts, ","));
+  return fmt::format("{}{}f{}{}{}{}", calls.before_calls, calls.before_name, calls.after_name, list,
+                     calls.after_arguments, calls.after_calls);
+}
+
+Matcher for_tool(const CallSyntax& calls, const Json& parameters) {
+  ReplyRules rules = calling(calls);
+  rules.tools = {{"f", &parameters, true}};
+  rules.parallel_calls = false;
+  return compile(rules);
+}
+
+constexpr const CallSyntax* kCallSyntaxes[] = {&kQwenJsonCalls, &kQwenXmlCalls, &kLlamaCalls,
+                                               &kGemmaCalls, &kDsmlCalls};
+
+// Every reply that a finite grammar allows, less those with white space. No prefix may be stuck.
+void collect_replies(Matcher matcher, const std::string& prefix, std::set<std::string>& replies) {
+  const std::vector<Token> tokens = allowed(matcher);
+  REQUIRE_MESSAGE(!tokens.empty(), "a dead end after ", prefix);
+  for (const Token token : tokens) {
+    if (token == *tokenizer().eos()) replies.insert(prefix);
+    if (token <= ' ' || token > 0xFF) continue;
+    Matcher next = matcher;
+    next.accept(token);
+    collect_replies(next, prefix + static_cast<char>(token), replies);
+  }
+}
+
+// Every sequence of up to `max` of the items, with repeats.
+std::vector<std::vector<std::string>> sequences(const std::vector<std::string>& items, size_t max) {
+  std::vector<std::vector<std::string>> all{{}};
+  for (size_t shorter = 0; all[shorter].size() < max; ++shorter) {
+    for (const std::string& item : items) {
+      std::vector<std::string> longer = all[shorter];
+      longer.push_back(item);
+      all.push_back(std::move(longer));
+    }
+  }
+  return all;
+}
+
+bool are_distinct(const std::vector<std::string>& items) {
+  return std::set(items.begin(), items.end()).size() == items.size();
+}
+
 TEST_CASE("any JSON object is allowed, as models write it") {
   check(R"({"type": "object"})",
         {"{}", R"({"a":[1,-2.5e-3,true,null,{"":"x"}]})", "{\n  \"a\": [\n\t1\n  ]\n}",
@@ -167,6 +228,148 @@ TEST_CASE("objects and arrays have every shape that their keywords leave") {
   check(R"({"type": "array", "maxItems": 2000000000})", {"[]", "[[],1]"}, {"[,]"});
   check(R"({"anyOf": [{"type": "null"}, {"minimum": 2, "maximum": 1}], "x-note": 1})", {"null"},
         {"1"});
+}
+
+TEST_CASE("an unknown format constrains nothing") {
+  check(R"({"type": "string", "format": "postcode", "maxLength": 3})", {R"("")", R"("a b")"},
+        {"1", R"("abcd")"});
+  check(R"({"format": "postcode", "enum": ["x"]})", {R"("x")"}, {R"("y")"});
+  check(R"({"type": "integer", "format": "int32"})", {"-1", "4294967296"}, {"1.5", R"("1")"});
+  check(R"({"format": "double", "minimum": 0})", {"1.5"}, {"-1", R"("1")"});
+  check(R"({"format": "int64"})", {"1"}, {});
+}
+
+TEST_CASE("unique items are exactly the arrangements of their values, with no dead end") {
+  const std::vector<std::string> values{R"("a")", R"("ab")", "1", "12"};
+  for (size_t min = 0; min <= 4; ++min) {
+    for (size_t max = min; max <= 5; ++max) {
+      const std::string schema = fmt::format(
+          R"({{"uniqueItems": true, "items": {{"enum": [{}]}}, "minItems": {}, "maxItems": {}}})",
+          fmt::join(values, ","), min, max);
+      CAPTURE(schema);
+      std::set<std::string> expected, replies;
+      for (const auto& items : sequences(values, std::min(max, values.size())))
+        if (items.size() >= min && are_distinct(items))
+          expected.insert(fmt::format("[{}]", fmt::join(items, ",")));
+      collect_replies(for_schema(schema), "", replies);
+      CHECK(replies == expected);
+    }
+  }
+}
+
+TEST_CASE("unique items may be listed in any way, and equal values count as one") {
+  check(R"({"uniqueItems": true, "$defs": {"e": {"enum": ["a", 2.0, 9]}}, "items": {"anyOf": [
+            {"$ref": "#/$defs/e"}, {"const": "a"}, {"type": ["boolean", "null"]},
+            {"type": "integer", "exclusiveMinimum": -4, "maximum": 4, "multipleOf": 2}]}})",
+        {"[]", R"([null, "a", false, 9, -2, true, 0, 4, 2.0])", "[\n  0,\n  9\n]"},
+        {R"(["a","a"])", "[2.0,2]", "[true,true]", "[null,0,null]", "[-4]", "[1]", "[0,]"});
+  check(R"({"uniqueItems": true, "items": {"enum": [{"a": 1, "b": 2}, {"b": 2, "a": 1}, [1]]}})",
+        {R"([[1],{"a":1,"b":2}])"}, {R"([{"a":1,"b":2},{"b":2,"a":1}])", "[[1],[ 1]]"});
+  check(R"({"items": {"uniqueItems": true, "items": {"type": "boolean"}}})",
+        {"[[true,false],[true,false]]"}, {"[[true],[false,false]]"});
+  check(R"({"uniqueItems": true, "items": false})", {"[]"}, {"[1]"});
+  check(R"({"uniqueItems": true, "maxItems": 1})", {R"(["any"])"}, {"[1,2]"});
+  check(R"({"uniqueItems": false})", {"[1,1]"}, {});
+}
+
+TEST_CASE("hundreds of unique items can all be written, in any order") {
+  std::vector<std::string> values;
+  for (int i = 0; i < 300; ++i) values.push_back(fmt::format(R"("zone/{}")", i));
+  const Matcher matcher = for_schema(
+      fmt::format(R"({{"uniqueItems": true, "items": {{"enum": [{}]}}, "minItems": 300}})",
+                  fmt::join(values, ",")));
+  std::shuffle(values.begin(), values.end(), std::mt19937(1));
+  const auto list = [&] { return fmt::format("[{}]", fmt::join(values, ",")); };
+  CHECK(is_reply(matcher, list()));
+  values.back() = values.front();
+  CHECK(!is_reply(matcher, list()));
+  values.pop_back();
+  CHECK(!is_reply(matcher, list()));
+}
+
+TEST_CASE("a oneOf may have as many constants as an enum") {
+  Json branches = Json::array({{{"type", "null"}}}), values = Json::array();
+  for (int i = 0; i < 10'000; ++i) {
+    values.push_back(fmt::format("code-{}", i));
+    branches.push_back({{"const", values.back()}, {"title", "Title"}, {"description", "Text"}});
+  }
+  const Json parameters = {{"properties", {{"a", {{"oneOf", branches}}}}}};
+  check(for_tool(kQwenXmlCalls, parameters), {call_text(kQwenXmlCalls, {{"a", "code-5000"}})},
+        {call_text(kQwenXmlCalls, {{"a", "code-"}})});
+  const Json schema = {{"oneOf", branches}, {"enum", values}};
+  check(compile({.answer_schema = &schema}), {R"("code-0")", R"("code-9999")"},
+        {R"("code-10000")", "null"});
+  check(R"({"oneOf": [{"const": [1]}, {"const": [2]}, {"enum": ["a", "b"]}, {"type": "integer"}]})",
+        {"[1]", "[2]", R"("b")", "3"}, {"[3]", R"("c")"});
+}
+
+TEST_CASE("an answer keeps the schema's order of keys") {
+  check(R"({"properties": {"reason": {}, "answer": {}}})", {R"({"reason":1,"answer":1})"},
+        {R"({"answer":1,"reason":1})"});
+}
+
+TEST_CASE("arguments come in any order, each at most once, with all that are required") {
+  const Json parameters = Json::parse(R"({"required": ["b"], "properties": {
+      "a": {"const": 1}, "ab": {"const": 1}, "b": {"const": 1}}})");
+  for (const CallSyntax* calls : kCallSyntaxes) {
+    const Matcher matcher = for_tool(*calls, parameters);
+    for (const auto& names : sequences({"a", "ab", "b"}, 3)) {
+      Arguments arguments;
+      for (const std::string& name : names) arguments.emplace_back(name, "1");
+      const std::string text = call_text(*calls, arguments);
+      const bool valid = are_distinct(names) && std::ranges::count(names, "b") == 1;
+      CHECK_MESSAGE(is_reply(matcher, text) == valid, text);
+    }
+  }
+}
+
+TEST_CASE("a tool may have hundreds of optional arguments") {
+  Json parameters = {{"required", {"option_7"}}};
+  Arguments arguments;
+  for (int i = 0; i < 200; ++i) {
+    arguments.emplace_back(fmt::format("option_{}", i), "true");
+    parameters["properties"][arguments.back().first] = {{"type", "boolean"}};
+  }
+  std::shuffle(arguments.begin(), arguments.end(), std::mt19937(1));
+  Arguments twice = arguments;
+  twice.push_back(arguments.front());
+  for (const CallSyntax* calls : {&kLlamaCalls, &kGemmaCalls, &kQwenXmlCalls})
+    check(for_tool(*calls, parameters), {call_text(*calls, arguments)}, {call_text(*calls, twice)});
+}
+
+TEST_CASE("arguments in any order leave room for what must still come") {
+  // `loop` can have no value, and "x" is the one unnamed key, which counts once towards a minimum.
+  Json parameters = Json::parse(R"({"required": ["b"], "additionalProperties": false,
+      "patternProperties": {"^x$": {"const": 1}},
+      "properties": {"a": {"const": 1}, "b": {"const": 1}, "loop": {"$ref": "#/$defs/loop"}},
+      "$defs": {"loop": {"required": ["in"], "properties": {"in": {"$ref": "#/$defs/loop"}}}}})");
+  constexpr CallSyntax kBare{.form = ArgumentForm::kGemma};
+  for (size_t min = 0; min <= 3; ++min) {
+    for (size_t max = std::max<size_t>(min, 1); max <= 4; ++max) {
+      parameters.update({{"minProperties", min}, {"maxProperties", max}});
+      CAPTURE(parameters.dump());
+      std::set<std::string> expected, replies;
+      for (const auto& members : sequences({"a:1", "b:1", "x:1"}, max))
+        if (std::ranges::count(members, "a:1") <= 1 && std::ranges::count(members, "b:1") == 1 &&
+            std::set(members.begin(), members.end()).size() >= min)
+          expected.insert(fmt::format("f{{{}}}", fmt::join(members, ",")));
+      collect_replies(for_tool(kBare, parameters), "", replies);
+      CHECK(replies == expected);
+    }
+  }
+  parameters["minProperties"] = 4;
+  CHECK_THROWS_AS(for_tool(kBare, parameters), GrammarError);
+  parameters.update({{"minProperties", 0}, {"required", {"loop"}}});
+  CHECK_THROWS_AS(for_tool(kBare, parameters), GrammarError);
+}
+
+TEST_CASE("each object inside a call has its own order") {
+  const Json tree = Json::parse(R"({"properties": {"a": {"const": 1}, "in": {"$ref": "#"}}})");
+  const auto call = [](const char* inner) {
+    return call_text(kGemmaCalls, {{"in", inner}, {"a", "1"}});
+  };
+  check(for_tool(kGemmaCalls, tree), {call("{in:{a:1},a:1}"), call("{a:1,in:{}}")},
+        {call("{a:1,in:{},a:1}")});
 }
 
 TEST_CASE("an ambiguous recursion does not double with each level") {
@@ -272,37 +475,46 @@ TEST_CASE("what cannot be enforced is refused by its keyword") {
     CHECK_THROWS_WITH_AS(for_schema(schema), Contains(("'" + keyword + "'").c_str()), GrammarError);
   };
   // The first keyword is at fault.
-  for (const char* schema : {R"({"type": "colour"})",
-                             R"({"not": {"type": "null"}})",
-                             R"({"if": {}})",
-                             R"({"uniqueItems": true})",
-                             R"({"contains": {}})",
-                             R"({"dependentRequired": {}})",
-                             R"({"unevaluatedProperties": false})",
-                             R"({"format": "postcode"})",
-                             R"({"required": true})",
-                             R"({"maxLength": -1})",
-                             R"({"multipleOf": 0})",
-                             R"({"properties": {"a": 1}})",
-                             R"({"$ref": "#/$defs/missing"})",
-                             R"({"$ref": "other.json"})",
-                             R"({"$ref": "#"})",
-                             R"({"pattern": "(a"})",
-                             R"({"pattern": "[b-a]"})",
-                             R"({"pattern": "(a)\\1"})",
-                             R"x({"pattern": "a(?=b)"})x",
-                             R"({"pattern": "\\p{L}"})",
-                             R"({"minProperties": 2})",
-                             R"({"oneOf": [{"type": "integer"}, {"minimum": 1}]})",
-                             R"({"minItems": 1, "const": []})",
-                             R"({"minimum": 2, "maximum": 1})",
-                             R"({"minLength": 2, "maxLength": 1})",
-                             R"({"enum": []})",
-                             R"({"required": ["a"], "properties": {"a": {"$ref": "#"}}})",
-                             R"({"pattern": "a[ab]{30}$"})",
-                             R"({"pattern": "((a{999}){999}){999}"})",
-                             R"({"minItems": 1000000000})",
-                             R"({"multipleOf": 1000000007})"})
+  for (const char* schema :
+       {R"({"type": "colour"})",
+        R"({"not": {"type": "null"}})",
+        R"({"if": {}})",
+        R"({"uniqueItems": true})",
+        R"({"contains": {}})",
+        R"({"dependentRequired": {}})",
+        R"({"unevaluatedProperties": false})",
+        R"({"uniqueItems": 1})",
+        R"({"uniqueItems": true, "items": {"type": "string"}})",
+        R"({"uniqueItems": true, "items": {"minimum": 0, "maximum": 1}})",
+        R"({"uniqueItems": true, "items": {"type": "integer", "minimum": 0}})",
+        R"({"uniqueItems": true, "prefixItems": [{"const": 1}, {"const": 1}]})",
+        R"({"minItems": 2, "uniqueItems": true, "items": {"enum": [1, 1.0]}})",
+        R"({"oneOf": [{"const": 1}, {"enum": [2, 1.0]}]})",
+        R"({"oneOf": [{"const": "a"}, {"type": "string"}]})",
+        R"({"oneOf": [{"const": {"a": 1, "b": 2}}, {"const": {"b": 2, "a": 1}}]})",
+        R"({"required": true})",
+        R"({"maxLength": -1})",
+        R"({"multipleOf": 0})",
+        R"({"properties": {"a": 1}})",
+        R"({"$ref": "#/$defs/missing"})",
+        R"({"$ref": "other.json"})",
+        R"({"$ref": "#"})",
+        R"({"pattern": "(a"})",
+        R"({"pattern": "[b-a]"})",
+        R"({"pattern": "(a)\\1"})",
+        R"x({"pattern": "a(?=b)"})x",
+        R"({"pattern": "\\p{L}"})",
+        R"({"minProperties": 2})",
+        R"({"oneOf": [{"type": "integer"}, {"minimum": 1}]})",
+        R"({"minItems": 1, "const": []})",
+        R"({"minimum": 2, "maximum": 1})",
+        R"({"minLength": 2, "maxLength": 1})",
+        R"({"enum": []})",
+        R"({"required": ["a"], "properties": {"a": {"$ref": "#"}}})",
+        R"({"pattern": "a[ab]{30}$"})",
+        R"({"pattern": "((a{999}){999}){999}"})",
+        R"({"minItems": 1000000000})",
+        R"({"multipleOf": 1000000007})"})
     refuses(schema, Json::parse(schema).begin().key());
   refuses(R"({"items": {"properties": {"a": {"uniqueItems": true}}}})", "uniqueItems");
   refuses(R"({"allOf": [)" + repeated(R"({"anyOf": [{}, {}]},)", 40) + "{}]}", "anyOf");

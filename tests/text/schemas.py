@@ -62,6 +62,13 @@ class Order(BaseModel):
     note: Any = None
 
 
+class Alarm(BaseModel):
+    colours: Annotated[set[Colour], Field(min_length=1)]
+    days: Annotated[set[Literal["mon", "tue", "thu"] | None], Field(min_length=3)]
+    hours: Annotated[frozenset[Annotated[int, Field(ge=0, lt=24)]], Field(max_length=6)]
+    flags: set[bool] | None = None
+
+
 SAFE = 2**53 - 1
 ZOD_EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
@@ -163,6 +170,12 @@ SCHEMAS: dict[str, Schema] = {
     },
     "pydantic owner": Owner.model_json_schema(),
     "pydantic order": Order.model_json_schema(),
+    "pydantic sets": Alarm.model_json_schema(),
+    "annotated": record(
+        a=string(format="postcode", maxLength=3),
+        b=integer(format="int32", minimum=0, maximum=99),
+        c={"oneOf": [{"const": f"c{i}", "title": f"Code {i}"} for i in range(600)]},
+    ),
     "zod": DRAFT_7
     | record(
         count=integer(minimum=-SAFE, maximum=SAFE),

@@ -86,8 +86,6 @@ const Automaton* format_strings(std::string_view format) {
     Budget budget;
     for (const auto& [name, pattern] : patterns)
       all.emplace(name, matching("^(" + pattern + ")$", budget));
-    for (const char* hint : {"binary", "password", "path", "file-path", "directory-path"})
-      all.emplace(hint, Automaton::anything());
     return all;
   }();
   const auto entry = formats.find(format);

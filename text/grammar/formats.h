@@ -7,7 +7,8 @@
 
 namespace tessera::grammar {
 
-// The strings of that format, less some rare spellings. Null for an unknown format.
+// The strings of that format, less some rare spellings. Null for an unknown format, which any
+// string meets.
 const Automaton* format_strings(std::string_view format);
 
 }  // namespace tessera::grammar

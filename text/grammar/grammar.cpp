@@ -49,7 +49,8 @@ class ReplyBuilder {
   RuleId json_answer() {
     if (reply_.answer_schema == nullptr) return Rules::kNever;
     Notation notation(speller_, Style::kJson);
-    return Values(*reply_.answer_schema, notation).whole(kAnyType);
+    // OpenAI promises this order, and clients rely on it to put reasons before conclusions.
+    return Values(*reply_.answer_schema, notation, KeyOrder::kSchema).whole(kAnyType);
   }
 
   RuleId text_without(const Automaton& banned) {
@@ -103,7 +104,8 @@ class ReplyBuilder {
                       syntax.form == ArgumentForm::kGemma ? Style::kGemma : Style::kJsonOneLine,
                       tagged ? trim_space(syntax.tags.after_value) : "");
     const auto compile = [&](const Json& parameters) {
-      Values values(parameters, notation);
+      // In a fixed order, a model that began with a later argument would lose the earlier ones.
+      Values values(parameters, notation, KeyOrder::kAny);
       return tagged ? values.tagged(syntax.tags) : values.whole(kObject);
     };
 

@@ -1,6 +1,7 @@
 #include "text/grammar/keywords.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -11,6 +12,13 @@
 
 namespace tessera::grammar {
 namespace {
+
+constexpr int kMaxConstantDepth = 64;
+
+// Those of OpenAPI and schemars, which say nothing of strings.
+constexpr std::string_view kNumberFormats[] = {"float", "double", "int",    "int8",
+                                               "int16", "int32",  "int64",  "uint",
+                                               "uint8", "uint16", "uint32", "uint64"};
 
 constexpr std::pair<std::string_view, Types> kTypeNames[] = {
     {"null", kNull},     {"boolean", kBoolean}, {"integer", kInteger}, {"number", kNumber},
@@ -60,8 +68,7 @@ constexpr Form kExclusiveBound{[](const Json& v) { return v.is_number() || v.is_
                                "must be a number"};
 constexpr Form kDivisor{[](const Json& v) { return v.is_number() && v.get<double>() > 0; },
                         "must be a number above 0"};
-constexpr Form kOnlyFalse{[](const Json& v) { return v.is_boolean() && !v.get<bool>(); },
-                          "is not supported"};
+constexpr Form kFlag{[](const Json& v) { return v.is_boolean(); }, "must be true or false"};
 // {"not": {}} is how zod writes a value that cannot occur.
 constexpr Form kOnlyEmpty{
     [](const Json& v) { return v.is_boolean() ? v.get<bool>() : v.is_object() && v.empty(); },
@@ -97,7 +104,7 @@ constexpr Keyword kKeywords[] = {
     {"additionalItems", kSchema, kArray},
     {"minItems", kCount, kArray},
     {"maxItems", kCount, kArray},
-    {"uniqueItems", kOnlyFalse, kArray},
+    {"uniqueItems", kFlag, kArray},
     {"properties", kSchemaMap, kObject},
     {"patternProperties", kSchemaMap, kObject},
     {"additionalProperties", kSchema, kObject},
@@ -125,6 +132,11 @@ const Json::object_t& members(const Json& object) {
   return object.get_ref<const Json::object_t&>();
 }
 
+bool is_annotation(const Keyword& keyword, const Json& value) {
+  return keyword.name == "format" &&
+         std::ranges::count(kNumberFormats, value.get_ref<const std::string&>()) > 0;
+}
+
 int count_of(const Json& count) {
   return static_cast<int>(std::min<double>(count.get<double>(), kUnlimited));
 }
@@ -147,7 +159,9 @@ bool has_own_constraints(const Json& schema) {
 
 std::string_view constraint_on(const Schemas& schemas, Types types) {
   for (const Keyword& keyword : kKeywords)
-    if (keyword.concerns == types && !each(schemas, keyword.name).empty()) return keyword.name;
+    if (keyword.concerns == types)
+      for (const Json* value : each(schemas, keyword.name))
+        if (!is_annotation(keyword, *value)) return keyword.name;
   return {};
 }
 
@@ -206,6 +220,23 @@ Decimal decimal_of(const Json& number) {
   // A large double's shortest spelling is not its value.
   const bool whole_float = number.is_number_float() && type_of(number) == kInteger;
   return Decimal(whole_float ? fmt::format("{:.0f}", number.get<double>()) : number.dump());
+}
+
+void check_constant_depth(int depth) {
+  if (depth > kMaxConstantDepth) refuse("const", "or 'enum' is nested too deeply");
+}
+
+std::string canonical(const Json& value, int depth) {
+  if (value.is_number()) return decimal_of(value).str();
+  if (!value.is_structured()) return value.dump();
+  check_constant_depth(depth);
+  std::vector<std::string> parts;
+  for (auto item = value.begin(); item != value.end(); ++item)
+    parts.push_back((value.is_object() ? Json(item.key()).dump() + ":" : "") +
+                    canonical(*item, depth + 1));
+  if (value.is_array()) return fmt::format("[{}]", fmt::join(parts, ","));
+  std::ranges::sort(parts);
+  return fmt::format("{{{}}}", fmt::join(parts, ","));
 }
 
 NumberLimits number_limits(const Schemas& schemas) {

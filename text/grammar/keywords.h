@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <nlohmann/json_fwd.hpp>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -40,6 +41,12 @@ Types type_of(const Json& value);
 Types allowed_types(const Schemas& schemas);
 // Without a `type`, a schema that speaks of properties means an object, and so on.
 Types intended_types(const Schemas& schemas);
+
+// Refuses a listed array or object at this depth of another, if recursion must not go so far.
+void check_constant_depth(int depth);
+// One spelling for all values that JSON Schema holds equal, such as 1 and 1.0, or objects whose
+// keys differ in order.
+std::string canonical(const Json& value, int depth = 0);
 
 Decimal decimal_of(const Json& number);
 NumberLimits number_limits(const Schemas& schemas);

@@ -12,8 +12,6 @@ namespace {
 constexpr int kMaxIndentSpaces = 20;
 constexpr int kMaxIndentTabs = 10;
 
-constexpr int kMaxConstantDepth = 64;
-
 RuleId line_break(Rules& rules) {
   const RuleId indent = rules.choice({rules.repeat(rules.text(" "), 0, kMaxIndentSpaces),
                                       rules.repeat(rules.text("\t"), 1, kMaxIndentTabs)});
@@ -99,7 +97,7 @@ RuleId Notation::key(const Automaton& names) {
 RuleId Notation::constant(const Json& value, int depth) {
   if (value.is_string()) return string(value.get_ref<const std::string&>());
   if (!value.is_structured()) return rules_.text(value.dump());
-  if (depth > kMaxConstantDepth) refuse("const", "or 'enum' is nested too deeply");
+  check_constant_depth(depth);
   const Brackets& brackets = value.is_array() ? array_ : object_;
   RuleId rest =
       value.empty() ? brackets.close : rules_.sequence({brackets.after_last, brackets.close});

@@ -30,8 +30,6 @@ class Notation {
   Notation(Speller& speller, Style style, std::string_view terminator = {});
 
   Speller& speller() { return speller_; }
-  // Gemma's template sorts keys, so that is the order in which the model writes them.
-  bool sorts_keys() const { return style_ == Style::kGemma; }
 
   const Brackets& array() const { return array_; }
   const Brackets& object() const { return object_; }

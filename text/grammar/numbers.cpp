@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdint>
+#include <utility>
 
 #include "text/grammar/regex.h"
 
@@ -144,6 +145,26 @@ Automaton number_spellings(const NumberLimits& limits, Budget& budget) {
       syntax(R"(^(?!-0\.?0*$)(?=-?(\d{1,20}|[\d.]{1,16})$)-?(0|[1-9]\d*)(\.\d+)?$)");
   if (limits.bounds.empty() && limits.divisors.empty()) return limits.integer ? integers : floats;
   return restricted(limits.integer ? integers : decimals, limits, budget);
+}
+
+std::optional<std::vector<std::string>> list_integers(const NumberLimits& limits, size_t max,
+                                                      Budget& budget) {
+  if (!limits.integer) return std::nullopt;
+  const Automaton spellings = number_spellings(limits, budget);
+  std::vector<std::string> integers;
+  std::vector<std::pair<int, std::string>> pending{{0, ""}};  // A state, and the text up to it.
+  while (!pending.empty()) {
+    const auto [index, text] = std::move(pending.back());
+    pending.pop_back();
+    budget.spend(1);
+    const Automaton::State& state = spellings.states()[index];
+    if (state.accepts) integers.push_back(text);
+    if (integers.size() > max) return std::nullopt;
+    for (const Automaton::Edge& edge : state.edges)
+      for (char32_t code = edge.on.first; code <= edge.on.last; ++code)
+        pending.emplace_back(edge.target, text + static_cast<char>(code));
+  }
+  return integers;
 }
 
 bool meets(const Decimal& number, const NumberLimits& limits, Budget& budget) {

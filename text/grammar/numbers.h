@@ -1,6 +1,7 @@
 // The spellings of numbers that meet a schema's bounds.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -35,6 +36,10 @@ struct NumberLimits {
 // Digits are limited, so that a model cannot write them for ever. Under a bound or a divisor there
 // is no exponent, and a fraction has at most 15 digits in all, which a double keeps apart.
 Automaton number_spellings(const NumberLimits& limits, Budget& budget);
+
+// The spellings of the integers that meet the limits. Nothing if there are more than `max`.
+std::optional<std::vector<std::string>> list_integers(const NumberLimits& limits, size_t max,
+                                                      Budget& budget);
 
 bool meets(const Decimal& number, const NumberLimits& limits, Budget& budget);
 

@@ -1,21 +1,14 @@
 // The part of Values that builds objects.
 #include <algorithm>
-#include <cctype>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "text/grammar/regex.h"
+#include "text/grammar/unordered.h"
 #include "text/grammar/values.h"
 
 namespace tessera::grammar {
 namespace {
-
-// As Jinja's dictsort has it.
-bool before_ignoring_case(std::string_view a, std::string_view b) {
-  return std::lexicographical_compare(
-      a.begin(), a.end(), b.begin(), b.end(),
-      [](uint8_t x, uint8_t y) { return std::tolower(x) < std::tolower(y); });
-}
 
 // The keys under a keyword such as `properties`, in order and once each.
 std::vector<std::string_view> keys_under(const Schemas& schemas, std::string_view keyword) {
@@ -60,8 +53,7 @@ struct KeyClass {
 }  // namespace
 
 RuleId Values::object(const Schemas& schemas, const ObjectSyntax& syntax) {
-  std::vector<std::string_view> names = property_names(schemas);
-  if (notation_.sorts_keys()) std::stable_sort(names.begin(), names.end(), before_ignoring_case);
+  const std::vector<std::string_view> names = property_names(schemas);
   const std::set<std::string_view> required = required_names(schemas);
   const Automaton keys = schema_.keys(schemas);
 
@@ -84,7 +76,14 @@ RuleId Values::object(const Schemas& schemas, const ObjectSyntax& syntax) {
   const std::string_view limit = min > 0 ? "minProperties" : "maxProperties";
   const bool counted = min > 0 || max != kUnlimited;
   budget_.blame(counted ? limit : "properties");
-  return noted(members(named, unnamed, min, max, syntax.brackets), counted ? limit : "");
+  RuleId rule = Rules::kNever;
+  if (order_ == KeyOrder::kSchema || named.empty()) {
+    rule = in_order(named, unnamed, min, max, syntax.brackets);
+  } else {
+    named.push_back({.rule = unnamed, .repeats = true});
+    rule = unordered(rules_, named, min, max, syntax.brackets);
+  }
+  return noted(rule, counted ? limit : "");
 }
 
 RuleId Values::unnamed_member(const Schemas& schemas, const Automaton& keys,
@@ -117,8 +116,8 @@ RuleId Values::unnamed_member(const Schemas& schemas, const Automaton& keys,
 
 // From the back: tails[n] is what may follow once n members are written. Without a maximum, counts
 // past the minimum are all alike.
-RuleId Values::members(const std::vector<Member>& named, RuleId unnamed, int min, int max,
-                       const Brackets& brackets) {
+RuleId Values::in_order(const std::vector<Member>& named, RuleId unnamed, int min, int max,
+                        const Brackets& brackets) {
   const auto size = static_cast<int>(named.size());
   const int top = std::min(max == kUnlimited ? std::max(min, 1) : max, size);
   const auto lead = [&](int count) {

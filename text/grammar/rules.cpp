@@ -18,6 +18,11 @@ RuleId Rules::add(Rule rule) {
   return static_cast<RuleId>(rules_.size()) - 1;
 }
 
+int32_t Rules::add_list(UnorderedList list) {
+  lists_.push_back(std::move(list));
+  return static_cast<int32_t>(lists_.size()) - 1;
+}
+
 RuleId Rules::bytes(const ByteSet& set) {
   if ((set & alphabet_).none()) return kNever;
   sets_.push_back(set & alphabet_);
@@ -72,38 +77,34 @@ void Rules::add_option(RuleId choice, RuleId option) {
 bool Rules::viable(RuleId rule) {
   const RuleId first = std::exchange(settled_, static_cast<RuleId>(rules_.size()));
   std::vector<std::vector<RuleId>> users(settled_ - first);
+  std::vector<int> lacking(settled_ - first);  // How many more of its parts must be viable.
   std::vector<RuleId> gained;
-  const auto gain = [&](RuleId id) {
-    if (!std::exchange(rules_[id].viable, true)) gained.push_back(id);
-  };
-  // To be called when a part of `id` is viable.
-  const auto reconsider = [&](RuleId id) {
-    const Rule& user = rules_[id];
-    if (user.kind == Kind::kChoice || (rules_[user.first].viable && rules_[user.rest].viable))
-      gain(id);
-  };
   for (RuleId id = first; id < settled_; ++id) {
+    const Rule& user = rules_[id];
+    int& lacks = lacking[id - first];
     const auto uses = [&](RuleId part) {
-      if (rules_[part].viable) {
-        reconsider(id);
-      } else if (part >= first) {
+      if (part >= first) {
         users[part - first].push_back(id);
+      } else if (rules_[part].viable) {
+        --lacks;
       }
     };
-    const Rule& user = rules_[id];
-    if (user.kind == Kind::kChoice) {
-      for (const RuleId option : user.options) uses(option);
-    } else if (user.kind == Kind::kSequence) {
+    if (user.kind == Kind::kSequence) {
+      lacks = 2;
       uses(user.first);
       uses(user.rest);
-    } else {
-      gain(id);
+    } else if (user.kind == Kind::kChoice || user.kind == Kind::kQuorum) {
+      lacks = user.kind == Kind::kChoice ? 1 : user.limit;
+      for (const RuleId option : user.options) uses(option);
     }
+    if (lacks <= 0) gained.push_back(id);
   }
   while (!gained.empty()) {
     const RuleId id = gained.back();
     gained.pop_back();
-    for (const RuleId user : users[id - first]) reconsider(user);
+    rules_[id].viable = true;
+    for (const RuleId user : users[id - first])
+      if (--lacking[user - first] == 0) gained.push_back(user);
   }
   return rules_[rule].viable;
 }

@@ -21,15 +21,43 @@ inline constexpr int kUnlimited = INT_MAX;
 // Matching carries a count, so that a limit of a million characters or items costs no more rules
 // than one of ten. A choice hands its count on to its options. A sequence with a `limit` applies
 // only while the count is below it, and adds one for its `rest`. Everything else starts from 0.
+//
+// Inside an UnorderedList, the count names the members that are written so far: see Subsets.
 struct Rule {
-  enum class Kind : uint8_t { kEmpty, kBytes, kControl, kEnd, kSequence, kChoice };
+  enum class Kind : uint8_t {
+    kEmpty,
+    kBytes,
+    kControl,
+    kEnd,
+    kSequence,
+    kChoice,
+    kQuorum,       // `first`, which is viable only if `limit` of the `options` are.
+    kIfAvailable,  // `first` and `rest`, if one of the members [begin, end) may come next.
+    kIfComplete,   // `first`, if the list may end here.
+    kRecord,       // `rest`, with the member `begin` recorded as written.
+  };
 
   Kind kind;
   bool viable = false;  // Whether it matches anything. See Rules::viable.
-  int32_t value = 0;    // The control token, or an index of a set of bytes.
+  int32_t value = 0;    // The control token, or an index of a set of bytes or of a list.
   RuleId first = 0, rest = 0;
   int limit = kUnlimited;
+  int begin = 0, end = 0;
   std::vector<RuleId> options;
+};
+
+// A property of an object, or an item of an array.
+struct Member {
+  RuleId rule;
+  bool required = false;
+  bool repeats = false;  // It may come any number of times, but counts once towards a minimum.
+};
+
+// From `min` to `max` members in any order, each at most once.
+struct UnorderedList {
+  std::vector<Member> members;
+  int min = 0, max = kUnlimited;
+  int required = 0;  // How many of the members are.
 };
 
 // No rule may lead back to itself before it has matched something.
@@ -55,20 +83,24 @@ class Rules {
   RuleId open_choice();
   void add_option(RuleId choice, RuleId option);
 
+  // For unordered.cpp, which builds the rules of a list.
+  RuleId add(Rule rule);
+  int32_t add_list(UnorderedList list);
+
   // Settles this for all rules so far: none of them may get more options afterwards.
   bool viable(RuleId rule);
 
   const Rule& operator[](RuleId id) const { return rules_[id]; }
   const ByteSet& bytes_of(RuleId id) const { return sets_[rules_[id].value]; }
+  const UnorderedList& list_of(RuleId id) const { return lists_[rules_[id].value]; }
   Budget& budget() { return budget_; }
 
  private:
-  RuleId add(Rule rule);
-
   Budget budget_;
   ByteSet alphabet_;
   std::vector<Rule> rules_;
   std::vector<ByteSet> sets_;
+  std::vector<UnorderedList> lists_;
   std::array<RuleId, 256> single_bytes_{};
   RuleId settled_ = 0;
 };

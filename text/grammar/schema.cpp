@@ -42,14 +42,15 @@ const Json* child(const Json& parent, const std::string& name) {
   return parent.is_array() && index < parent.size() ? &parent[index] : find(parent, name);
 }
 
-bool is_listed(const Json& value, const Schemas& schemas, Budget& budget) {
-  const auto lists_it = [&](const Json* list) {
-    budget.spend(list->size() / 16);
-    return std::find(list->begin(), list->end(), value) != list->end();
-  };
-  const auto is_it = [&](const Json* constant) { return *constant == value; };
-  return std::ranges::all_of(each(schemas, "enum"), lists_it) &&
-         std::ranges::all_of(each(schemas, "const"), is_it);
+// Those of the first const or enum, which the other keywords may narrow. Nothing without either.
+std::optional<std::vector<const Json*>> candidate_values(const Schemas& schemas) {
+  if (const std::vector<const Json*> constants = each(schemas, "const"); !constants.empty())
+    return std::vector{constants[0]};
+  const std::vector<const Json*> lists = each(schemas, "enum");
+  if (lists.empty()) return std::nullopt;
+  std::vector<const Json*> values;
+  for (const Json& value : *lists[0]) values.push_back(&value);
+  return values;
 }
 
 Types possible_types(const Schemas& schemas, Budget& budget) {
@@ -126,9 +127,8 @@ bool Schema::follow(Way& way, std::vector<Way>& forks) {
       for (size_t chosen = next.size(); chosen-- > 0;) {
         Way& fork = forks.emplace_back(way);
         fork.pending.push_back(&next[chosen]);
-        for (size_t other = 0; exclusive && other < next.size(); ++other)
-          if (other != chosen) fork.rivals.push_back(&next[other]);
-        budget_.spend(2 + (fork.pending.size() + fork.schemas.size() + fork.rivals.size()) / 4);
+        if (exclusive) fork.chosen.push_back({&next, &next[chosen]});
+        budget_.spend(2 + (fork.pending.size() + fork.schemas.size() + fork.chosen.size()) / 4);
       }
       return false;
     }
@@ -147,15 +147,54 @@ bool Schema::follow(Way& way, std::vector<Way>& forks) {
 std::vector<Schemas> Schema::alternatives(const Schemas& schemas) {
   std::vector<Schemas> all;
   for (Way& way : ways(schemas)) {
-    for (const Json* rival : way.rivals)
-      for (const Way& other : ways({rival}))
-        if (!excludes(way.schemas, other.schemas, 0))
-          refuse("oneOf",
-                 "is supported only if types, listed values or required properties tell its "
-                 "branches apart; 'anyOf' has no such limit");
+    for (const Branch& branch : way.chosen)
+      for (const Json* rival : rivals(way.schemas, branch))
+        for (const Way& other : ways({rival}))
+          if (!excludes(way.schemas, other.schemas, 0))
+            refuse("oneOf",
+                   "is supported only if types, listed values or required properties tell its "
+                   "branches apart; 'anyOf' has no such limit");
     all.push_back(std::move(way.schemas));
   }
   return all;
+}
+
+const Schema::BranchIndex& Schema::index(const Json& one_of) {
+  const auto [entry, is_new] = indices_.try_emplace(&one_of);
+  BranchIndex& index = entry->second;
+  if (!is_new) return index;
+  for (const Json& branch : one_of) {
+    for (const Way& way : ways({&branch})) {
+      if (const auto values = candidate_values(way.schemas)) {
+        for (const Json* value : *values) index.by_value[key_of(*value)].push_back(&branch);
+      } else {
+        index.unlisted.push_back(&branch);
+      }
+    }
+  }
+  return index;
+}
+
+// The other branches that a value written for the chosen one might meet.
+Schemas Schema::rivals(const Schemas& written, const Branch& chosen) {
+  Schemas found;
+  if (const auto values = listed_values(written)) {
+    const BranchIndex& branches = index(*chosen.one_of);
+    found = branches.unlisted;
+    for (const Json* value : *values) {
+      const auto listing = branches.by_value.find(key_of(*value));
+      if (listing == branches.by_value.end()) continue;
+      budget_.spend(listing->second.size());
+      found.insert(found.end(), listing->second.begin(), listing->second.end());
+    }
+  } else {
+    for (const Json& branch : *chosen.one_of) found.push_back(&branch);
+  }
+  budget_.spend(found.size() / 4);
+  std::ranges::sort(found);
+  found.erase(std::unique(found.begin(), found.end()), found.end());
+  std::erase(found, chosen.schema);
+  return found;
 }
 
 // Whether it is plain that no value that is written for one set of schemas meets the other.
@@ -164,8 +203,7 @@ bool Schema::excludes(const Schemas& written, const Schemas& rival, int depth) {
   const Types types = possible_types(rival, budget_);
   if (const auto values = listed_values(written))
     return std::ranges::none_of(*values, [&](const Json* value) {
-      return (type_of(*value) & types) != 0 &&
-             (value->is_structured() || is_listed(*value, rival, budget_));
+      return (type_of(*value) & types) != 0 && is_listed(*value, rival);
     });
   const Types shared = intended_types(written) & types;
   return shared == 0 || (shared == kObject && depth < kDiscriminatorDepth &&
@@ -189,26 +227,48 @@ bool Schema::told_apart_by_property(const Schemas& written, const Schemas& rival
   return false;
 }
 
+std::string Schema::key_of(const Json& value) {
+  std::string key = canonical(value);
+  budget_.spend(1 + key.size() / 16);
+  return key;
+}
+
+// Whether every enum and const of the schemas has the value.
+bool Schema::is_listed(const Json& value, const Schemas& schemas) {
+  const std::string key = key_of(value);
+  const auto lists_it = [&](const Json* list) {
+    const auto [entry, is_new] = enums_.try_emplace(list);
+    if (is_new)
+      for (const Json& listed : *list) entry->second.insert(key_of(listed));
+    return entry->second.contains(key);
+  };
+  const auto is_it = [&](const Json* constant) { return key_of(*constant) == key; };
+  return std::ranges::all_of(each(schemas, "enum"), lists_it) &&
+         std::ranges::all_of(each(schemas, "const"), is_it);
+}
+
 std::optional<std::vector<const Json*>> Schema::listed_values(const Schemas& schemas) {
-  std::vector<const Json*> values = each(schemas, "const");
-  const std::vector<const Json*> lists = each(schemas, "enum");
-  if (values.empty() && lists.empty()) return std::nullopt;
-  const bool one_source = values.size() + lists.size() == 1;
-  if (values.empty())
-    for (const Json& value : *lists[0]) values.push_back(&value);
+  auto values = candidate_values(schemas);
+  if (!values) return std::nullopt;
+  const bool one_source = each(schemas, "const").size() + each(schemas, "enum").size() == 1;
 
   const Types types = allowed_types(schemas);
   const NumberLimits limits = number_limits(schemas);
-  const Automaton texts = (types & kString) != 0 ? strings(schemas) : Automaton::nothing();
-  const size_t max_length = most(schemas, "maxLength");
+  std::vector<const Automaton*> sets;
+  if ((types & kString) != 0) sets = patterns_and_formats(schemas);
+  const size_t min_length = least(schemas, "minLength"), max_length = most(schemas, "maxLength");
+  const auto fits = [&](const std::string& text) {
+    const size_t length = count_characters(text);
+    return min_length <= length && length <= max_length &&
+           std::ranges::all_of(sets, [&](const Automaton* set) { return set->matches(text); });
+  };
   budget_.blame("enum");
-  budget_.spend(values.size());
-  std::erase_if(values, [&](const Json* value) {
+  budget_.spend(values->size() * (1 + sets.size()));
+  std::erase_if(*values, [&](const Json* value) {
     const Types type = type_of(*value);
-    if ((type & types) == 0 || (!one_source && !is_listed(*value, schemas, budget_))) return true;
+    if ((type & types) == 0 || (!one_source && !is_listed(*value, schemas))) return true;
     if (value->is_number()) return !meets(decimal_of(*value), limits, budget_);
-    if (value->is_string())
-      return !texts.matches(text_of(*value)) || count_characters(text_of(*value)) > max_length;
+    if (value->is_string()) return !fits(text_of(*value));
     if (const std::string_view keyword = constraint_on(schemas, type); !keyword.empty())
       refuse(keyword, "is not supported beside an 'enum' or 'const' of arrays or objects");
     return false;
@@ -223,22 +283,21 @@ const Automaton& Schema::pattern(std::string_view source) {
   return patterns_.emplace(source, matching(source, budget_)).first->second;
 }
 
+std::vector<const Automaton*> Schema::patterns_and_formats(const Schemas& schemas) {
+  std::vector<const Automaton*> sets;
+  for (const Json* source : each(schemas, "pattern")) sets.push_back(&pattern(text_of(*source)));
+  for (const Json* name : each(schemas, "format"))
+    if (const Automaton* format = format_strings(text_of(*name))) sets.push_back(format);
+  return sets;
+}
+
 Automaton Schema::strings(const Schemas& schemas) {
   budget_.blame("minLength");
-  Automaton set = Automaton::at_least(least(schemas, "minLength"), budget_);
-  for (const Json* schema : schemas) {
-    const Json* const source = find(*schema, "pattern");
-    if (source != nullptr) set = set.both(pattern(text_of(*source)), budget_);
-    const Json* const name = find(*schema, "format");
-    if (name == nullptr) continue;
-    budget_.blame("format");
-    if (const Automaton* format = format_strings(text_of(*name))) {
-      set = set.both(*format, budget_);
-    } else if (source == nullptr) {  // zod names many formats, and defines each by its pattern.
-      refuse("format", fmt::format("is {:.100?}, which is not supported", text_of(*name)));
-    }
-  }
-  return set;
+  Automaton all = Automaton::at_least(least(schemas, "minLength"), budget_);
+  const std::vector<const Automaton*> sets = patterns_and_formats(schemas);
+  if (!sets.empty()) budget_.blame(each(schemas, "pattern").empty() ? "format" : "pattern");
+  for (const Automaton* set : sets) all = all.both(*set, budget_);
+  return all;
 }
 
 Automaton Schema::keys(const Schemas& schemas) {

@@ -4,6 +4,8 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -25,6 +27,9 @@ class Schema {
   // schemas list none.
   std::optional<std::vector<const Json*>> listed_values(const Schemas& schemas);
 
+  // `canonical`, at the budget's cost.
+  std::string key_of(const Json& value);
+
   // By pattern, format and minLength. Counting up to maxLength is cheaper outside an automaton.
   Automaton strings(const Schemas& schemas);
   // By propertyNames.
@@ -39,17 +44,30 @@ class Schema {
                    const Matches& matches);
 
  private:
+  struct Branch {
+    const Json* one_of;
+    const Json* schema;
+  };
   // An alternative in the making.
   struct Way {
     std::vector<const Json*> pending;  // Schemas, and arrays of them to choose from.
     Schemas schemas;
-    Schemas rivals;  // The branches of oneOf that were not chosen.
+    std::vector<Branch> chosen;  // From each oneOf.
+  };
+  // The branches of a oneOf, so that a constant need not be compared with every other.
+  struct BranchIndex {
+    std::map<std::string, Schemas> by_value;  // Those that list their values. See `canonical`.
+    Schemas unlisted;
   };
 
   std::vector<Way> ways(const Schemas& schemas);
   bool follow(Way& way, std::vector<Way>& forks);
   void check(const Json& schema, int depth);
   const Json& resolve(const Json& reference);
+  const BranchIndex& index(const Json& one_of);
+  Schemas rivals(const Schemas& written, const Branch& chosen);
+  bool is_listed(const Json& value, const Schemas& schemas);
+  std::vector<const Automaton*> patterns_and_formats(const Schemas& schemas);
   bool excludes(const Schemas& written, const Schemas& rival, int depth);
   bool told_apart_by_property(const Schemas& written, const Schemas& rival, int depth);
 
@@ -57,6 +75,8 @@ class Schema {
   Budget& budget_;
   std::map<const Json*, bool> checked_;  // False while it is being checked.
   std::map<const Json*, const Json*> targets_;
+  std::map<const Json*, BranchIndex> indices_;
+  std::map<const Json*, std::set<std::string>> enums_;  // Their values: see `canonical`.
   std::map<std::string_view, Automaton> patterns_;
 };
 

@@ -69,6 +69,18 @@ Stacks::Id Stacks::unfold(Id id, const Rules& rules) {
           pending.push_back({rule.first, 0, push({rule.rest, next, below})});
         }
         break;
+      case Rule::Kind::kQuorum: pending.push_back({rule.first, 0, below}); break;
+      case Rule::Kind::kIfAvailable:
+        if (subsets_.offers(count, rule_id, rules))
+          pending.push_back({rule.first, 0, push({rule.rest, count, below})});
+        break;
+      case Rule::Kind::kIfComplete:
+        if (subsets_.is_complete(count, rules.list_of(rule_id)))
+          pending.push_back({rule.first, 0, below});
+        break;
+      case Rule::Kind::kRecord:
+        pending.push_back({rule.rest, subsets_.record(count, rule_id, rules), below});
+        break;
       default: terminals.push_back({rule_id, 0, below});
     }
   }

@@ -8,6 +8,7 @@
 
 #include "text/flat_map.h"
 #include "text/grammar/rules.h"
+#include "text/grammar/subsets.h"
 
 namespace tessera::grammar {
 
@@ -47,6 +48,7 @@ class Stacks {
   std::vector<size_t> starts_{0};
   FlatMap<uint64_t, Id> by_hash_;
   FlatMap<Id, Id> popped_;
+  Subsets subsets_;
 };
 
 }  // namespace tessera::grammar

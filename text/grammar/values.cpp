@@ -9,32 +9,6 @@
 namespace tessera::grammar {
 namespace {
 
-// Draft 2020-12 has prefixItems and items, where earlier ones have an array of items and
-// additionalItems.
-struct Items {
-  explicit Items(const Json& schema)
-      : leading(find(schema, "prefixItems")), rest(find(schema, "items")) {
-    if (rest == nullptr || !rest->is_array()) return;
-    if (leading != nullptr) refuse("items", "must be one schema beside 'prefixItems'");
-    leading = std::exchange(rest, find(schema, "additionalItems"));
-  }
-
-  int leading_count() const { return leading != nullptr ? static_cast<int>(leading->size()) : 0; }
-
-  const Json* leading;
-  const Json* rest;
-};
-
-Schemas item_schemas(const Schemas& schemas, int index) {
-  Schemas found;
-  for (const Json* schema : schemas) {
-    const Items items(*schema);
-    const Json* const own = index < items.leading_count() ? &(*items.leading)[index] : items.rest;
-    if (own != nullptr) found.push_back(own);
-  }
-  return found;
-}
-
 // Text that a reader would take for a number, an array or an object.
 const Automaton& json_lookalikes() {
   static const Automaton texts = [] {
@@ -46,8 +20,9 @@ const Automaton& json_lookalikes() {
 
 }  // namespace
 
-Values::Values(const Json& root, Notation& notation)
+Values::Values(const Json& root, Notation& notation, KeyOrder order)
     : root_(root),
+      order_(order),
       notation_(notation),
       rules_(notation.speller().rules()),
       budget_(rules_.budget()),
@@ -112,32 +87,6 @@ RuleId Values::build(const Schemas& schemas, Types types) {
                   .unnamed_key = [this](const Automaton& names) { return notation_.key(names); },
                   .value = [this](const Schemas& own) { return value(own); }}));
   return rules_.choice(std::move(options));
-}
-
-RuleId Values::array(const Schemas& schemas) {
-  const Brackets& brackets = notation_.array();
-  const int min = least(schemas, "minItems");
-  int max = most(schemas, "maxItems"), leading = 0;
-  for (const Json* schema : schemas) leading = std::max(leading, Items(*schema).leading_count());
-  const Schemas rest = item_schemas(schemas, leading);
-  if (leading > 0 && rest.empty()) max = std::min(max, std::max(leading, min));  // A tuple.
-  if (min > max) return Rules::kNever;
-  if (max == 0) return rules_.sequence({brackets.open, brackets.close});
-
-  // From the back: `tail` is what may follow the first `count` items.
-  int count = std::min(std::max(leading, 1), max);
-  const RuleId close = rules_.sequence({brackets.after_last, brackets.close});
-  const RuleId another = rules_.sequence({brackets.between, value(rest)});
-  budget_.blame("minItems");
-  RuleId tail = rules_.sequence(
-      {rules_.repeat(another, std::max(min - count, 0), max == kUnlimited ? max : max - count),
-       close});
-  while (count-- > 0) {
-    const RuleId more = rules_.sequence({count == 0 ? brackets.before_first : brackets.between,
-                                         value(item_schemas(schemas, count)), tail});
-    tail = count < min ? more : rules_.choice({more, count == 0 ? brackets.close : close});
-  }
-  return rules_.sequence({brackets.open, tail});
 }
 
 RuleId Values::tagged(const ArgumentTags& tags) {

@@ -1,9 +1,10 @@
 // The rules for the values that meet one JSON schema.
 //
-// Whatever they match is valid, but they do not match all that is valid: properties come in the
-// schema's order, for one, and unnamed ones only where the schema expects some.
+// Whatever they match is valid, but they do not match all that is valid: unnamed properties, for
+// one, come only where the schema expects some.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <string_view>
@@ -15,9 +16,11 @@
 
 namespace tessera::grammar {
 
+enum class KeyOrder : uint8_t { kSchema, kAny };
+
 class Values {
  public:
-  Values(const Json& root, Notation& notation);
+  Values(const Json& root, Notation& notation, KeyOrder order);
 
   // Call one of these, once. Both throw GrammarError, and return a viable rule.
   RuleId whole(Types types);
@@ -32,24 +35,22 @@ class Values {
     std::function<RuleId(const Automaton& names)> unnamed_key;
     std::function<RuleId(const Schemas& schemas)> value;
   };
-  struct Member {
-    RuleId rule;
-    bool required;
-  };
   using Request = std::pair<Schemas, Types>;  // One alternative, and the types wanted of it.
 
   RuleId finish(RuleId root);
   RuleId value(const Schemas& schemas, Types types = kAnyType);
   RuleId build(const Schemas& schemas, Types types);
   RuleId array(const Schemas& schemas);
+  std::vector<Member> distinct_values(const Schemas& schemas);
   RuleId object(const Schemas& schemas, const ObjectSyntax& syntax);
   RuleId unnamed_member(const Schemas& schemas, const Automaton& keys, const ObjectSyntax& syntax);
-  RuleId members(const std::vector<Member>& named, RuleId unnamed, int min, int max,
-                 const Brackets& brackets);
+  RuleId in_order(const std::vector<Member>& named, RuleId unnamed, int min, int max,
+                  const Brackets& brackets);
   RuleId tagged_value(const Schemas& schemas, const ArgumentTags& tags);
   RuleId noted(RuleId rule, std::string_view keyword);
 
   const Json& root_;
+  KeyOrder order_;
   Notation& notation_;
   Rules& rules_;
   Budget& budget_;
