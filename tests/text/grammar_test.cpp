@@ -469,6 +469,24 @@ TEST_CASE("a long string is counted to its last character, and then only the end
   CHECK(allowed(matcher) == tokenizer().end_tokens());
 }
 
+TEST_CASE("matchers keep their places and their written arguments when caches are dropped") {
+  const Json parameters =
+      Json::parse(R"({"properties": {"a": {}, "b": {}, "text": {"maxLength": 100000}}})");
+  const Matcher start = for_tool(kLlamaCalls, parameters);
+  const auto after = [](Matcher matcher, const std::string& text) {
+    for (const uint8_t byte : text) matcher.accept(byte);
+    return matcher;
+  };
+  const std::string opening = R"({"name": "f", "parameters": {)";
+  const Matcher early = after(start, opening + R"("b":1,)");
+  // Each character of a counted string is a new state.
+  Matcher late = after(start, opening + R"("a":1,"text":")" + repeated("x", 9000));
+  REQUIRE(!allowed(late).empty());
+  check(late, {R"(","b":1}})"}, {R"(","a":1}})", R"(","text":""}})"});
+  check(early, {R"("a":1,"text":""}})"}, {R"("b":1}})"});
+  check(start, {opening + R"("b":1,"a":1}})"}, {});
+}
+
 TEST_CASE("what cannot be enforced is refused by its keyword") {
   const auto refuses = [](const std::string& schema, const std::string& keyword) {
     CAPTURE(schema);

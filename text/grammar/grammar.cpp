@@ -135,17 +135,17 @@ class ReplyBuilder {
 }  // namespace
 }  // namespace grammar
 
-Matcher::Matcher(std::shared_ptr<grammar::Masks> masks)
-    : masks_(std::move(masks)), state_(masks_->start()) {}
+Matcher::Matcher(std::shared_ptr<grammar::Masks> masks, int32_t root)
+    : masks_(std::move(masks)), position_(masks_->start(root)) {}
 
 void Matcher::accept(Token token) {
-  const grammar::Stacks::Id next = masks_->after(state_, token);
-  if (next == grammar::Stacks::kNone)
+  grammar::Masks::Position next = masks_->after(position_, token);
+  if (next == nullptr)
     throw std::invalid_argument("the grammar does not allow token " + std::to_string(token));
-  state_ = next;
+  position_ = std::move(next);
 }
 
-void Matcher::allow(std::span<uint32_t> mask) { masks_->write(state_, mask); }
+void Matcher::allow(std::span<uint32_t> mask) { masks_->write(position_, mask); }
 
 GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer)
     : tokens_(std::make_shared<grammar::TokenIndex>(tokenizer)) {}
@@ -155,7 +155,7 @@ Matcher GrammarCompiler::compile(const ReplyRules& rules) const {
   const grammar::RuleId root = grammar::ReplyBuilder(rules, *tokens_, built).build();
   if (!built.viable(root) || tokens_->tokenizer().end_tokens().empty())
     throw GrammarError("the model's vocabulary cannot write such a reply");
-  return Matcher(std::make_shared<grammar::Masks>(tokens_, std::move(built), root));
+  return {std::make_shared<grammar::Masks>(tokens_, std::move(built)), root};
 }
 
 }  // namespace tessera

@@ -74,10 +74,10 @@ class Matcher {
 
  private:
   friend class GrammarCompiler;
-  explicit Matcher(std::shared_ptr<grammar::Masks> masks);
+  Matcher(std::shared_ptr<grammar::Masks> masks, int32_t root);
 
   std::shared_ptr<grammar::Masks> masks_;
-  int32_t state_;
+  std::shared_ptr<const int32_t> position_;
 };
 
 // Immutable: any number of threads may share one, and copies are cheap.

@@ -20,30 +20,50 @@ void sort_unique(std::vector<Recognizer::State>& states) {
 
 }  // namespace
 
-Masks::Masks(std::shared_ptr<const TokenIndex> tokens, Rules rules, RuleId root)
-    : tokens_(std::move(tokens)), recognizer_(std::move(rules)), start_(recognizer_.start(root)) {}
+Masks::Masks(std::shared_ptr<const TokenIndex> tokens, Rules rules)
+    : tokens_(std::move(tokens)), recognizer_(std::move(rules)) {}
 
-Stacks::Id Masks::after(Stacks::Id position, Token token) {
-  const std::scoped_lock lock(mutex_);
-  State state = recognizer_.state_of(position);
-  if (tokens_->tokenizer().ends_generation(token))
-    return recognizer_.may_end(state) ? recognizer_.start(Rules::kEnd) : Stacks::kNone;
-  if (!tokens_->is_text(token))
-    return recognizer_.position_of(recognizer_.next_by_control(state, token));
-  for (const uint8_t byte : tokens_->tokenizer().bytes(token))
-    state = recognizer_.next(state, byte);
-  return recognizer_.position_of(state);
+Masks::Position Masks::hold(Stacks::Id id) {
+  if (id == Stacks::kNone) return nullptr;
+  auto position = std::make_shared<Stacks::Id>(id);
+  held_.push_back(position);
+  return position;
 }
 
-void Masks::write(Stacks::Id position, std::span<uint32_t> mask) {
+void Masks::drop_caches() {
+  std::vector<std::shared_ptr<Stacks::Id>> positions;
+  std::vector<Stacks::Id*> ids;
+  for (const auto& held : held_)
+    if (auto position = held.lock())
+      ids.push_back(positions.emplace_back(std::move(position)).get());
+  held_.assign(positions.begin(), positions.end());
+  recognizer_.forget(ids);
+  steps_.clear();
+  masks_.clear();
+}
+
+Masks::Position Masks::start(RuleId root) {
   const std::scoped_lock lock(mutex_);
-  if (recognizer_.size() > kMaxStates) {
-    recognizer_.forget();
-    steps_.clear();
-    masks_.clear();
-  }
+  return hold(recognizer_.start(root));
+}
+
+Masks::Position Masks::after(const Position& position, Token token) {
+  const std::scoped_lock lock(mutex_);
+  State state = recognizer_.state_of(*position);
+  if (tokens_->tokenizer().ends_generation(token))
+    return recognizer_.may_end(state) ? hold(recognizer_.start(Rules::kEnd)) : nullptr;
+  if (!tokens_->is_text(token))
+    return hold(recognizer_.position_of(recognizer_.next_by_control(state, token)));
+  for (const uint8_t byte : tokens_->tokenizer().bytes(token))
+    state = recognizer_.next(state, byte);
+  return hold(recognizer_.position_of(state));
+}
+
+void Masks::write(const Position& position, std::span<uint32_t> mask) {
+  const std::scoped_lock lock(mutex_);
+  if (recognizer_.size() > kMaxStates) drop_caches();
   if (masks_.size() > kMaxMasks) masks_.clear();
-  const State state = recognizer_.state_of(position);
+  const State state = recognizer_.state_of(*position);
   Mask& known = masks_[state];
   if (known.empty()) known = compute(state);
   const size_t words = std::min(known.size(), mask.size());

@@ -18,13 +18,16 @@ namespace tessera::grammar {
 // Any thread may call it.
 class Masks {
  public:
-  // `root` is viable, and finishes with Rules::kEnd.
-  Masks(std::shared_ptr<const TokenIndex> tokens, Rules rules, RuleId root);
+  // Masks renumbers the positions that are still held whenever it drops its caches.
+  using Position = std::shared_ptr<const Stacks::Id>;
 
-  Stacks::Id start() const { return start_; }
-  // Stacks::kNone if the token is not allowed.
-  Stacks::Id after(Stacks::Id position, Token token);
-  void write(Stacks::Id position, std::span<uint32_t> mask);
+  Masks(std::shared_ptr<const TokenIndex> tokens, Rules rules);
+
+  // `root` is viable, and finishes with Rules::kEnd.
+  Position start(RuleId root);
+  // Null if the token is not allowed.
+  Position after(const Position& position, Token token);
+  void write(const Position& position, std::span<uint32_t> mask);
 
  private:
   using State = Recognizer::State;
@@ -35,6 +38,8 @@ class Masks {
     std::vector<State> targets;
   };
 
+  Position hold(Stacks::Id id);
+  void drop_caches();
   Mask compute(State state);
   void walk(const std::vector<TrieNode>& trie, State state, Mask& mask);
   std::optional<int> room_for(const Slice& slice, State state);
@@ -44,7 +49,7 @@ class Masks {
   std::mutex mutex_;
   std::shared_ptr<const TokenIndex> tokens_;
   Recognizer recognizer_;
-  Stacks::Id start_;
+  std::vector<std::weak_ptr<Stacks::Id>> held_;
   std::unordered_map<State, Mask> masks_;
   std::map<std::pair<const Slice*, State>, Step> steps_;
 };

@@ -6,7 +6,8 @@ namespace tessera::grammar {
 
 using Top = Stacks::Top;
 
-void Recognizer::forget() {
+void Recognizer::forget(std::span<Stacks::Id* const> positions) {
+  stacks_.keep_only(positions);
   states_ = {};
   states_.assign(Stacks::kNone, kDead);
   positions_ = {Stacks::kNone};

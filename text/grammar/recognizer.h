@@ -14,12 +14,12 @@ namespace tessera::grammar {
 
 class Recognizer {
  public:
-  // A Stacks::Id lasts for ever; a State, until `forget`. Every state but kDead can be completed.
+  // A State and a Stacks::Id last until `forget`. Every state but kDead can be completed.
   using State = int32_t;
   static constexpr State kDead = 0;
 
   // The viability of the rules must be settled.
-  explicit Recognizer(Rules rules) : rules_(std::move(rules)) { forget(); }
+  explicit Recognizer(Rules rules) : rules_(std::move(rules)) { forget({}); }
 
   Stacks::Id start(RuleId rule) { return stacks_.push({rule, 0, Stacks::kNone}); }
   State state_of(Stacks::Id position);
@@ -34,7 +34,8 @@ class Recognizer {
   bool may_end(State state) const;
 
   size_t size() const { return positions_.size(); }
-  void forget();
+  // Frees all but these positions, which get new ids.
+  void forget(std::span<Stacks::Id* const> positions);
 
  private:
   static constexpr State kUnknown = -1;

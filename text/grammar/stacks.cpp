@@ -87,4 +87,28 @@ Stacks::Id Stacks::unfold(Id id, const Rules& rules) {
   return merge(std::move(terminals));
 }
 
+// A set is made after those below it, so one pass down marks them and one pass up copies them.
+void Stacks::keep_only(std::span<Id* const> ids) {
+  const auto size = static_cast<Id>(starts_.size()) - 1;
+  std::vector<bool> live(size);
+  for (const Id* id : ids) live[*id] = true;
+  for (Id id = size; id-- > 0;)
+    if (live[id])
+      for (const Top& top : tops(id)) live[top.below] = true;
+
+  Stacks kept;
+  std::vector<Id> renamed(size, kNone);
+  for (Id id = 0; id < size; ++id) {
+    if (!live[id]) continue;
+    std::vector<Top> copies(tops(id).begin(), tops(id).end());
+    for (Top& top : copies) {
+      top.below = renamed[top.below];
+      kept.subsets_.adopt(subsets_, top.count);  // Any count may name a subset.
+    }
+    renamed[id] = kept.intern(copies);
+  }
+  for (Id* id : ids) *id = renamed[*id];
+  *this = std::move(kept);
+}
+
 }  // namespace tessera::grammar

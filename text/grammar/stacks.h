@@ -39,6 +39,8 @@ class Stacks {
   Id pop(std::span<const Top> tops);
   // The same positions, with sequences and choices unfolded until each top is a terminal.
   Id unfold(Id id, const Rules& rules);
+  // Frees every set that these do not lead to, and gives them their new ids.
+  void keep_only(std::span<Id* const> ids);
 
  private:
   Id merge(std::vector<Top> tops);

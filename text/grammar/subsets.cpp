@@ -14,7 +14,7 @@ int Subsets::Counts::lacking(const UnorderedList& list) const {
 }
 
 bool Subsets::offers(Id id, RuleId rule, const Rules& rules) const {
-  const Subset& subset = subsets_[id];
+  const Subset& subset = subsets_.at(id);
   const UnorderedList& list = rules.list_of(rule);
   if (subset.counts.written == list.max) return false;
   for (int index = rules[rule].begin; index < rules[rule].end; ++index) {
@@ -28,25 +28,31 @@ bool Subsets::offers(Id id, RuleId rule, const Rules& rules) const {
 }
 
 bool Subsets::is_complete(Id id, const UnorderedList& list) const {
-  return subsets_[id].counts.lacking(list) == 0;
+  return subsets_.at(id).counts.lacking(list) == 0;
 }
 
 Subsets::Id Subsets::record(Id id, RuleId rule, const Rules& rules) {
   const UnorderedList& list = rules.list_of(rule);
   const int index = rules[rule].begin;
-  const bool again = subsets_[id].has(index);
+  const bool again = subsets_.at(id).has(index);
   if (again && list.max == kUnlimited) return id;  // Its masks serve again.
   const uint64_t key = static_cast<uint64_t>(id) << 32 | static_cast<uint32_t>(rule);
   if (const Id* known = recorded_.find(key)) return *known;
 
-  Subset larger = subsets_[id];
+  Subset larger = subsets_.at(id);
   larger.members.resize(list.members.size());
   larger.members[index] = true;
   larger.counts = larger.counts.with(list.members[index], again);
-  const auto added = static_cast<Id>(subsets_.size());
-  subsets_.push_back(std::move(larger));
-  recorded_.assign(key, added);
-  return added;
+  subsets_.emplace(++last_, std::move(larger));
+  recorded_.assign(key, last_);
+  return last_;
+}
+
+void Subsets::adopt(const Subsets& other, Id id) {
+  const auto subset = other.subsets_.find(id);
+  if (subset == other.subsets_.end()) return;
+  subsets_.insert(*subset);
+  last_ = std::max(last_, id);
 }
 
 }  // namespace tessera::grammar

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <unordered_map>
 #include <vector>
 
 #include "text/flat_map.h"
@@ -20,6 +21,8 @@ class Subsets {
   bool is_complete(Id id, const UnorderedList& list) const;
   // For a Rule::Kind::kRecord: the subset with its member added.
   Id record(Id id, RuleId rule, const Rules& rules);
+  // Keeps a subset of `other` under the same id, if it has one of that id.
+  void adopt(const Subsets& other, Id id);
 
  private:
   struct Counts {
@@ -38,7 +41,8 @@ class Subsets {
     bool has(size_t member) const { return member < members.size() && members[member]; }
   };
 
-  std::vector<Subset> subsets_{1};
+  std::unordered_map<Id, Subset> subsets_{{0, {}}};
+  Id last_ = 0;
   FlatMap<uint64_t, Id> recorded_;  // By the earlier subset and the rule.
 };
 
