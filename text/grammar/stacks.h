@@ -8,6 +8,7 @@
 
 #include "text/flat_map.h"
 #include "text/grammar/rules.h"
+#include "text/grammar/subsets.h"
 
 namespace tessera::grammar {
 
@@ -38,6 +39,8 @@ class Stacks {
   Id pop(std::span<const Top> tops);
   // The same positions, with sequences and choices unfolded until each top is a terminal.
   Id unfold(Id id, const Rules& rules);
+  // Frees every set that these do not lead to, and gives them their new ids.
+  void keep_only(std::span<Id* const> ids);
 
  private:
   Id merge(std::vector<Top> tops);
@@ -47,6 +50,7 @@ class Stacks {
   std::vector<size_t> starts_{0};
   FlatMap<uint64_t, Id> by_hash_;
   FlatMap<Id, Id> popped_;
+  Subsets subsets_;
 };
 
 }  // namespace tessera::grammar
