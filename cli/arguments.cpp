@@ -28,7 +28,8 @@ constexpr Spelling kSingleDash[] = {
     {"-sm", "--split-mode"},    {"-ts", "--tensor-split"},
     {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},
     {"-to", "--timeout"},       {"-ctxcp", "--ctx-checkpoints"},
-    {"-rea", "--reasoning"},
+    {"-rea", "--reasoning"},    {"-hff", "--hf-file"},
+    {"-hft", "--hf-token"},
 };
 
 // llama.cpp's other names, which --help leaves out.

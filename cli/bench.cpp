@@ -206,7 +206,7 @@ void bench(BenchOptions options) {
     timer = timed.get();
     opened.push_back(std::move(timed));
   }
-  const ModelFiles files = options.model.open();
+  const ModelFiles files = options.model.open(asked.rope);
   const LoadedModel model =
       load_model(files, std::move(opened), sized_for(tests, asked, summarise_model(files).context));
   for (const std::string& line : model.description) spdlog::info("{}", line);

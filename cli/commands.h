@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "cli/model.h"
+#include "cli/request_defaults.h"
 #include "models/load.h"
-#include "server/defaults.h"
 
 namespace tessera::cli {
 
@@ -22,7 +22,7 @@ struct ServeOptions {
   std::vector<std::string> allowed_hosts;
   std::string alias;
   std::string chat_template_file;
-  RequestDefaults defaults;
+  DefaultFlags defaults;
   int timeout_seconds = 0;  // The usual ones.
   int drain_seconds = 300;
   bool no_page = false;

@@ -59,6 +59,7 @@ std::vector<T> LogitsReader::read(size_t count) {
   if (count > unread_.size() / sizeof(T)) refuse(file_.path(), "the file is cut short");
   std::vector<T> items(count);
   std::memcpy(items.data(), unread_.data(), count * sizeof(T));
+  file_.require_unchanged();
   unread_ = unread_.subspan(count * sizeof(T));
   return items;
 }

@@ -83,7 +83,7 @@ void print_divergence(Driver& driver, const Corpus& corpus, LogitsReader& base) 
 void perplexity(PerplexityOptions options) {
   choose_devices(options.runner);
   const std::string text = options.kl_divergence ? "" : read_without_last_newline(options.file);
-  const ModelFiles files = options.model.open();
+  const ModelFiles files = options.model.open(options.runner.rope);
   const Tokenizer tokenizer = read_tokenizer(files);
   const int vocab = summarise_model(files, options.runner).vocab;
   std::optional<LogitsReader> base;

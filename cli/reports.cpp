@@ -173,7 +173,7 @@ void print_device(const Json& device) {
 }  // namespace
 
 void inspect(const InspectOptions& options) {
-  const ModelFiles files = options.model.open();
+  const ModelFiles files = options.model.open(options.runner.rope);
   (options.json ? print_json : print_text)(Inspection(files, options), options.tensors);
 }
 

@@ -58,7 +58,7 @@ struct Backend {
                .tokenizer = tokenizer,
                .chat_template = chat_template,
                .created = std::time(nullptr),
-               .defaults = options.defaults} {}
+               .defaults = settle_defaults(options.defaults, files)} {}
 
   Tokenizer tokenizer;  // These two come first, because they fail sooner than the weights load.
   std::optional<ChatTemplate> chat_template;
@@ -119,7 +119,7 @@ void serve(ServeOptions options) {
                    .public_metrics = options.public_metrics});
   // Listening comes first: a busy port is found at once, and /health can say "loading".
   HttpServer http(options.host, options.port, service, client_timeout(options));
-  backend.emplace(options.model.open(), options);
+  backend.emplace(options.model.open(options.runner.rope), options);
   return_large_blocks();
 
   for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);

@@ -106,6 +106,7 @@ class MessageWriter final : public BlockWriter {
 const char* error_type(int status) {
   switch (status) {
     case 401: return "authentication_error";
+    case 403: return "permission_error";
     case 404: return "not_found_error";
     case 413: return "request_too_large";
     case 429: return "rate_limit_error";

@@ -126,6 +126,8 @@ void refuse_what_cannot_be_done(const Field& body) {
   if (const Field call = body["function_call"];
       call && call.json() != "none" && call.json() != "auto")
     refuse_unsupported(call, "with a function: use 'tools' and 'tool_choice'");
+  for (const char* const name : {"echo", "add_special_tokens"})
+    if (body[name].flag(false)) refuse_unsupported(body[name], "in a chat");
   const Field modalities = body["modalities"];
   if (modalities && modalities.array() != Json::array({"text"}))
     refuse_unsupported(modalities, R"(other than as ["text"])");

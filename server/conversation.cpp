@@ -10,6 +10,7 @@
 #include "server/common_fields.h"
 #include "server/limits.h"
 #include "server/prompt.h"
+#include "server/reasoning_budget.h"
 #include "server/transcript.h"
 
 namespace tessera {
@@ -174,6 +175,7 @@ void pose(const Conversation& conversation, const ServedModel& model, Generation
   request.work.starts_turn = last_role == "user" || last_role == "system";  // See history.h.
   request.format = reply_format(conversation, tools, syntax, prompt.start);
   constrain_if_asked(conversation, tools, model, request);
+  limit_reasoning(conversation.body, model, request);
 }
 
 }  // namespace tessera

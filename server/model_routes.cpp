@@ -43,6 +43,8 @@ Json describe_defaults(const RequestDefaults& defaults) {
           {"top_p", defaults.top_p},
           {"min_p", defaults.min_p},
           {"repeat_penalty", defaults.repeat_penalty},
+          {"repeat_last_n", defaults.repeat_last_n},
+          {"repetition_penalty", defaults.repetition_penalty},
           {"presence_penalty", defaults.presence_penalty},
           {"frequency_penalty", defaults.frequency_penalty},
           {"max_tokens", max_tokens},

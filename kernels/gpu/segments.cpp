@@ -39,8 +39,11 @@ void fill(Device& device, Queue& queue, std::span<const HostMatrix> evens,
   const int sources = odds.empty() ? 1 : 2;
   const int fitting = static_cast<int>(kStagingBytes / row_bytes) / kTileRows * kTileRows;
   const int piece = std::min(shape.rows, std::max(fitting, kTileRows));
-  const Buffer staging = device.allocate(sources * row_bytes * piece);
-  auto* staged = static_cast<uint8_t*>(staging.get());
+  constexpr size_t kRowsOffset = 256;  // After the bounds, and as aligned as an allocation.
+  const Buffer staging = device.allocate(kRowsOffset + sources * row_bytes * piece);
+  auto* device_bounds = static_cast<WeightBounds*>(staging.get());
+  device.zero(device_bounds, sizeof(WeightBounds));
+  uint8_t* staged = static_cast<uint8_t*>(staging.get()) + kRowsOffset;
   uint8_t* staged_odd = odds.empty() ? nullptr : staged + row_bytes * piece;
 
   for (size_t expert = 0; expert < evens.size(); ++expert, first_strip += segment.strips()) {
@@ -50,10 +53,14 @@ void fill(Device& device, Queue& queue, std::span<const HostMatrix> evens,
       if (!odds.empty())
         device.upload(staged_odd, odds[expert].data + row * row_bytes, count * row_bytes);
       repack(queue, {shape.type, staged, staged_odd, row_bytes, sources * count, shape.cols},
-             segment, first_strip + sources * row / kTileRows);
+             segment, first_strip + sources * row / kTileRows, device_bounds);
     }
   }
+  WeightBounds bounds;
+  device.download(&bounds, device_bounds, sizeof(bounds));
   device.synchronize();
+  require_f16_range(shape, odds.empty() ? std::max(bounds.even, bounds.odd) : bounds.even);
+  if (!odds.empty()) require_f16_range(shape, bounds.odd);
 }
 
 float gain_of(Device& device, Queue& queue, std::span<const Segment> segments, int experts) {

@@ -11,6 +11,7 @@ namespace tessera::gpu {
 Segment new_segment(Device& device, const HostMatrix& shape, int experts, Buffer& storage);
 
 // Uploads each expert's `evens`, alternating with its `odds` if there are any, and repacks them.
+// Throws as require_f16_range() does. All the experts count as one matrix, since some may be dead.
 void fill(Device& device, Queue& queue, std::span<const HostMatrix> evens,
           std::span<const HostMatrix> odds, const Segment& segment, int first_strip = 0);
 

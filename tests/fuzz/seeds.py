@@ -85,6 +85,10 @@ def grammar() -> Seeds:
     )
 
 
+def access() -> Seeds:
+    yield from ['one, "t,w""o"', "# team\r\none  # Ann\r\ntwo,", "localhost:8080", "[::1]"]
+
+
 def requests() -> Seeds:
     for chat in golden("chats"):
         fields = {key: chat[key] for key in ("messages", "tools") if key in chat}
@@ -116,6 +120,7 @@ TARGETS: dict[str, tuple[Callable[[], Seeds], str]] = {
     "tokenizer": (tokenizer, "text/[vtp]*"),
     "jinja": (jinja, "text/jinja/*"),
     "grammar": (grammar, "text/grammar/*"),
+    "access": (access, "server/[hk][oe]*.cpp"),
     "requests": (requests, "server/*.cpp"),
     "replies": (replies, "text/reply/*"),
 }

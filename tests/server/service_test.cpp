@@ -38,9 +38,8 @@ class ScriptedRunner final : public Runner {
   std::atomic<bool> stalled = false;
 
   const RunnerLimits& limits() const override { return limits_; }
-  void start(int /*slot*/, const Sampling& /*sampling*/,
-             std::span<const Token> generated) override {
-    next_ = generated.size();
+  void start(int /*slot*/, const Sampling& /*sampling*/, KnownTokens known) override {
+    next_ = known.all.size() - known.prompt_length;
   }
   void launch(std::span<const StepSpan> spans) override {
     StepResult& result = flights_.emplace_back();

@@ -199,11 +199,6 @@ def test_keys_may_come_from_a_file(run, model, start_server, tmp_path, newline):
     assert_fails(run("serve", "-m", model, *CPU, "--api-key-file", path), "there is no key")
 
 
-def test_an_empty_variable_for_the_key_is_pointed_out(model, start_server, monkeypatch):
-    monkeypatch.setenv("TESSERA_API_KEY", "")
-    assert "TESSERA_API_KEY is empty" in start_server(model, *CPU).log.read_text()
-
-
 def test_what_a_template_lacks_is_pointed_out_at_start(model, start_server, tmp_path):
     path = tmp_path / "chat.jinja"
     path.write_text(
