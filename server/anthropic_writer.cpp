@@ -1,4 +1,9 @@
 // Anthropic's /v1/messages: the reply.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <iterator>
 #include <nlohmann/json.hpp>
 
 #include "server/anthropic.h"
@@ -11,7 +16,7 @@ namespace {
 using Kind = ReplyPart::Kind;
 
 const char* stop_reason(const Delta& reply) {
-  if (reply.ending == Ending::kLength) return "max_tokens";
+  if (reply.cut_off()) return "max_tokens";
   if (reply.calls > 0) return "tool_use";
   return reply.ending == Ending::kStopString ? "stop_sequence" : "end_turn";
 }
@@ -31,14 +36,13 @@ Json usage_json(const Usage& usage) {
           {"output_tokens", usage.completion_tokens}};
 }
 
-Json block_json(const ReplyPart& part) {
-  if (part.kind == Kind::kText) return {{"type", "text"}, {"text", part.text}};
+// An unfinished call has no input.
+std::string block_json(const ReplyPart& part) {
+  if (part.kind == Kind::kText) return dump({{"type", "text"}, {"text", part.text}});
   if (part.kind == Kind::kReasoning)
-    return {{"type", "thinking"}, {"thinking", part.text}, {"signature", ""}};
-  return {{"type", "tool_use"},
-          {"id", random_id("toolu_")},
-          {"name", part.name},
-          {"input", part.text.empty() ? Json::object() : parse_object(part.text)}};
+    return dump({{"type", "thinking"}, {"thinking", part.text}, {"signature", ""}});
+  const Json call = {{"type", "tool_use"}, {"id", random_id("toolu_")}, {"name", part.name}};
+  return with_member(dump(call), "input", part.unfinished ? "{}" : std::string_view(part.text));
 }
 
 std::string event(std::string_view type, const Json& fields) {
@@ -55,12 +59,18 @@ class MessageWriter final : public BlockWriter {
   std::string whole(const std::vector<Delta>& choices, const Usage& usage) override {
     Json whole = message(choices.front(), usage);
     whole["timings"] = openai::timings(usage);
-    return dump(whole);
+    std::vector<std::string> blocks;
+    std::ranges::transform(choices.front().parts, std::back_inserter(blocks), block_json);
+    return with_member(dump(whole), "content", fmt::format("[{}]", fmt::join(blocks, ",")));
   }
 
   std::string opening_events(const Usage& usage) override {
-    return event("message_start", {{"message", message({}, usage)}});
+    Json empty = message({}, usage);
+    empty["content"] = Json::array();
+    return event("message_start", {{"message", empty}});
   }
+
+  std::string keep_alive() override { return event("ping", Json::object()); }
 
   std::string closing_events(const Usage& usage) override {
     return event("message_delta", {{"delta", ending(reply())}, {"usage", usage_json(usage)}}) +
@@ -72,17 +82,17 @@ class MessageWriter final : public BlockWriter {
   }
 
  private:
+  // Less its content.
   Json message(const Delta& reply, const Usage& usage) const {
     Json message = {{"id", id()}, {"type", "message"}, {"role", "assistant"}, {"model", model_}};
-    Json& content = message["content"] = Json::array();
-    for (const ReplyPart& part : reply.parts) content.push_back(block_json(part));
     message.update(ending(reply));
     message["usage"] = usage_json(usage);
     return message;
   }
 
   std::string open_block(const ReplyPart& first_piece) override {
-    const Json empty = block_json({.kind = first_piece.kind, .name = first_piece.name});
+    const Json empty = parse_object(
+        block_json({.kind = first_piece.kind, .name = first_piece.name, .unfinished = true}));
     return event("content_block_start", {{"index", index()}, {"content_block", empty}});
   }
 
@@ -96,7 +106,7 @@ class MessageWriter final : public BlockWriter {
     return delta("input_json_delta", "partial_json");
   }
 
-  std::string close_block(const ReplyPart& /*block*/, bool /*cut_off*/) override {
+  std::string close_block(bool /*cut_off*/) override {
     return event("content_block_stop", {{"index", index()}});
   }
 

@@ -16,13 +16,15 @@ class BlockWriter : public ReplyWriter {
   std::string events(const Delta& delta) final;
 
  protected:
-  // Each gives events about the block at index(). A call comes in one piece.
+  // Each gives events about the block at index(). An unfinished call is never closed, since agents
+  // run a call as soon as it is.
   virtual std::string open_block(const ReplyPart& first_piece) = 0;
   virtual std::string extend_block(const ReplyPart& piece) = 0;
-  virtual std::string close_block(const ReplyPart& block, bool cut_off) = 0;
+  virtual std::string close_block(bool cut_off) = 0;
 
   size_t index() const { return reply_.parts.size() - 1; }
   const Delta& reply() const { return reply_; }  // So far.
+  const ReplyPart& block() const { return reply_.parts.back(); }
 
  private:
   std::string close_open_block(bool cut_off);

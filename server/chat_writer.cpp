@@ -13,6 +13,7 @@ namespace {
 using Kind = ReplyPart::Kind;
 
 Json call_json(const ReplyPart& call) {
+  if (!call.begins_call()) return {{"function", {{"arguments", call.text}}}};
   const Json function = {{"name", call.name}, {"arguments", call.text}};
   return {{"id", random_id("call_")}, {"type", "function"}, {"function", function}};
 }
@@ -49,18 +50,32 @@ class ChatWriter final : public openai::Writer {
       message["reasoning_content"] = std::move(reasoning);
     for (const ReplyPart& part : delta.parts)
       if (part.kind == Kind::kCall) message["tool_calls"].push_back(call_json(part));
-    return choice(delta, "message", std::move(message), logprobs(delta),
-                  openai::finish_reason(delta));
+    return choice(delta, "message", std::move(message), nullptr, openai::finish_reason(delta));
+  }
+
+  // A tree of logprobs takes several times the memory of its text, so only one row is ever a tree.
+  std::string dump_choice(const Delta& delta) override {
+    Json choice = whole_choice(delta);
+    if (alternatives_ < 0) return dump(choice);
+    choice.erase("logprobs");
+    std::string scores = R"({"content":[)";
+    for (const SampleResult& score : visible_tokens(delta)) {
+      if (scores.back() != '[') scores += ',';
+      scores += dump(row(score));
+    }
+    scores += R"(],"refusal":null})";
+    return with_member(dump(choice), "logprobs", scores);
   }
 
   // A token whose text is held back still has its chunk.
   static Json change(const Delta& delta) {
     if (delta.parts.empty()) return {{delta.reasoning ? "reasoning_content" : "content", ""}};
     Json change;
-    int64_t index = delta.calls - std::ranges::count(delta.parts, Kind::kCall, &ReplyPart::kind);
+    int64_t begun = delta.calls - std::ranges::count_if(delta.parts, &ReplyPart::begins_call);
     for (const ReplyPart& part : delta.parts) {
       if (part.kind == Kind::kCall) {
-        change["tool_calls"].emplace_back(call_json(part))["index"] = index++;
+        if (part.begins_call()) ++begun;
+        change["tool_calls"].emplace_back(call_json(part))["index"] = begun - 1;
       } else {
         change[part.kind == Kind::kText ? "content" : "reasoning_content"] = delta.text(part.kind);
       }
@@ -86,14 +101,16 @@ class ChatWriter final : public openai::Writer {
   Json logprobs(const Delta& delta) const {
     if (alternatives_ < 0) return nullptr;
     Json scores = {{"content", Json::array()}, {"refusal", nullptr}};
-    for (const SampleResult& score : visible_tokens(delta)) {
-      Json row = entry(score.token, score.logprob);
-      Json& top = row["top_logprobs"] = Json::array();
-      for (const TokenLogprob& other : std::span(score.top, alternatives_))
-        top.push_back(entry(other.token, other.logprob));
-      scores["content"].push_back(std::move(row));
-    }
+    for (const SampleResult& score : visible_tokens(delta)) scores["content"].push_back(row(score));
     return scores;
+  }
+
+  Json row(const SampleResult& score) const {
+    Json row = entry(score.token, score.logprob);
+    Json& top = row["top_logprobs"] = Json::array();
+    for (const TokenLogprob& other : std::span(score.top, alternatives_))
+      top.push_back(entry(other.token, other.logprob));
+    return row;
   }
 
   Json entry(Token token, float logprob) const {

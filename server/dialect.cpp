@@ -20,9 +20,8 @@ std::chrono::milliseconds until_departure_check(Clock::time_point last_news) {
   return std::clamp(silence / 4, milliseconds(20), milliseconds(500));
 }
 
-// Proxies and clients drop a stream that is silent, as in a queue, a long prefill or a long call.
+// Proxies and clients drop a stream that is silent, as in a queue or a long prefill.
 constexpr std::chrono::seconds kLongestSilence{2};
-constexpr std::string_view kKeepAlive = ": keep-alive\n\n";
 
 constexpr int kClientClosedRequest = 499;  // nginx's status, for the log and the metrics.
 
@@ -49,7 +48,8 @@ void stream(Generation& generation, ReplyWriter& writer, const std::function<boo
       for (const Delta& delta : generation.next(until_departure_check(generation.last_news())))
         events += writer.events(delta);
       if (generation.done()) events += writer.closing_events(generation.usage());
-      if (events.empty() && Clock::now() - last_write >= kLongestSilence) events = kKeepAlive;
+      if (events.empty() && Clock::now() - last_write >= kLongestSilence)
+        events = writer.keep_alive();
       if (events.empty() ? client_left() : !write(events)) return;
       if (!events.empty()) last_write = Clock::now();
     }
@@ -70,6 +70,13 @@ std::string random_id(std::string_view prefix) {
 
 std::string named_event(std::string_view name, std::string_view json) {
   return fmt::format("event: {}\ndata: {}\n\n", name, json);
+}
+
+std::string with_member(std::string object, std::string_view key, std::string_view json) {
+  object.back() = ',';
+  object.reserve(object.size() + key.size() + json.size() + std::size(R"("":})"));
+  object.append("\"").append(key).append("\":").append(json).append("}");
+  return object;
 }
 
 HttpResponse respond(Job job, const std::shared_ptr<Generation>& generation,

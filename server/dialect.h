@@ -28,6 +28,9 @@ class ReplyWriter {
   // `usage` has only the prompt's tokens yet.
   virtual std::string opening_events(const Usage& /*usage*/) { return {}; }
   virtual std::string events(const Delta& delta) = 0;
+  // For a stream that has been silent. Parsers of events drop a comment, so it does not reset the
+  // idle timer of a client such as Codex: a dialect that has an event for this sends that.
+  virtual std::string keep_alive() { return ": keep-alive\n\n"; }
   virtual std::string closing_events(const Usage& usage) = 0;
   virtual std::string error_event(const ApiError& error) = 0;
 
@@ -37,6 +40,9 @@ class ReplyWriter {
 
 std::string random_id(std::string_view prefix);
 std::string named_event(std::string_view name, std::string_view json);
+// Adds a member to the text of an object that has others. `json` goes in as it is, so it keeps long
+// integers and needs no tree in memory.
+std::string with_member(std::string object, std::string_view key, std::string_view json);
 
 struct Job {
   GenerationRequest request;

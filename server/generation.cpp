@@ -35,6 +35,16 @@ int64_t count_tokens(const std::vector<std::vector<Token>>& prompts) {
   return tokens;
 }
 
+// A model that has a token for the end of its reasoning spells the tag out only to speak of it. A
+// grammar takes the spelling too, and the parser has to agree with it.
+ReplyFormat for_vocabulary(ReplyFormat format, const Tokenizer& tokenizer) {
+  const std::string_view tag = format.syntax.reasoning_close;
+  const auto is_tag = [&](Token token) { return tokenizer.bytes(token) == tag; };
+  format.marked_close =
+      !format.enforced && !tag.empty() && std::ranges::any_of(tokenizer.encode(tag), is_tag);
+  return format;
+}
+
 }  // namespace
 
 // Agents look for OpenAI's words here before they shorten their history.
@@ -56,7 +66,7 @@ std::string Delta::text(ReplyPart::Kind kind) const {
 }
 
 std::string_view Delta::finish_reason() const {
-  if (ending == Ending::kLength) return "length";
+  if (cut_off()) return "length";
   return calls > 0 ? "tool_calls" : "stop";
 }
 
@@ -69,6 +79,7 @@ void Delta::append(Delta later) {
   tokens.insert(tokens.end(), later.tokens.begin(), later.tokens.end());
   reasoning = later.reasoning;
   calls = later.calls;
+  within_call = later.within_call;
   ending = later.ending;
   stop_string = std::move(later.stop_string);
 }
@@ -76,7 +87,9 @@ void Delta::append(Delta later) {
 Generation::Generation(const ServedModel& model, GenerationRequest request, Stopwatch stopwatch)
     : tokenizer_(model.tokenizer),
       stop_strings_(request.stop_strings),
-      format_(request.format),
+      keep_stop_string_(request.keep_stop_string),
+      keep_control_tokens_(request.keep_control_tokens),
+      format_(for_vocabulary(request.format, tokenizer_)),
       choices_per_prompt_(request.work.choices),
       logprobs_(request.work.sampling.logprobs >= 0),
       usage_{.prompt_tokens = count_tokens(request.work.prompts)},
@@ -140,35 +153,46 @@ void Generation::end_choice(const Update& update, Delta& delta) {
   result_ = delta.finish_reason();
 }
 
+// As in vLLM, a stop token is kept or dropped like a stop string.
 std::string_view Generation::visible_bytes(const Update& update) const {
-  if (!update.token || (update.outcome && update.outcome->finish == Finish::kStop)) return {};
+  const bool stops = update.outcome && update.outcome->finish == Finish::kStop;
+  if (!update.token || (stops && !keep_stop_string_)) return {};
   const Token token = update.token->token;
   const std::string_view bytes = tokenizer_.bytes(token);
-  return !tokenizer_.is_control(token) || format_.syntax.uses(bytes) ? bytes : "";
+  const bool hidden = tokenizer_.is_control(token) && !format_.syntax.uses(bytes);
+  return hidden && !keep_control_tokens_ ? "" : bytes;
 }
 
 void Generation::read(const Update& update, Reader& reader, Delta& delta) const {
-  auto& [characters, stops, parser] = reader;
-  std::string text = stops.push(characters.push(visible_bytes(update)));
+  auto& [characters, stops, parser, bytes] = reader;
+  const std::string piece = characters.push(visible_bytes(update));
+  if (const size_t at = piece.find(format_.syntax.reasoning_close); at != std::string::npos)
+    parser.mark_close(bytes + at);
+  bytes += piece.size();
+
+  std::string text = stops.push(piece);
   if (update.outcome) {
     text += stops.push(characters.finish());
     text += stops.finish();
   }
+  if (keep_stop_string_) text += stops.found();
   delta.parts = parser.push(text);
 
   if (update.outcome && update.outcome->finish == Finish::kStop)
     delta.ending = Ending::kEndToken;
   else if (parser.ended())
-    delta.ending = Ending::kOnlyCall;
+    delta.ending = Ending::kCall;
   else if (stops.stopped())
     delta.ending = Ending::kStopString;
   else if (update.outcome)
     delta.ending = Ending::kLength;
 
   if (delta.ending)
-    for (ReplyPart& part : parser.finish()) append_part(delta.parts, std::move(part));
+    for (ReplyPart& part : parser.finish(delta.ending == Ending::kLength))
+      append_part(delta.parts, std::move(part));
   delta.reasoning = parser.reasoning();
   delta.calls = parser.calls();
+  delta.within_call = parser.within_call();
   delta.stop_string = stops.found();
 }
 

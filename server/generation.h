@@ -37,7 +37,7 @@ enum class Ending : uint8_t {
   kEndToken,
   kStopString,
   kLength,
-  kOnlyCall,  // It has made a call, and may make no other.
+  kCall,  // It has made a call and may make no other, or has made a malformed one.
 };
 
 struct Usage {
@@ -62,12 +62,15 @@ struct Delta {
   std::vector<ReplyPart> parts;      // UTF-8, without control tokens and stop strings.
   std::vector<SampleResult> tokens;  // Only if logprobs were asked for.
   bool reasoning = false;            // Whether the choice is still at it.
-  int calls = 0;                     // The choice's so far, with those in `parts`.
+  int calls = 0;                     // The choice's so far, with those that begin in `parts`.
+  bool within_call = false;          // Whether the last of them is unfinished.
   std::optional<Ending> ending;
   std::string stop_string;      // With kStopString.
   std::optional<Usage> totals;  // In the last delta of the whole request.
 
   std::string text(ReplyPart::Kind kind = ReplyPart::Kind::kText) const;
+  // By its length, or in the middle of a call: clients do not run the last call of such a reply.
+  bool cut_off() const { return ending == Ending::kLength || (ending && within_call); }
   std::string_view finish_reason() const;  // In OpenAI's words. It needs an ending.
   void append(Delta later);
 };
@@ -97,6 +100,7 @@ class Generation {
     Utf8Assembler characters;
     StopMatcher stops;
     ReplyParser parser;
+    size_t bytes = 0;  // That `characters` has given.
   };
 
   struct Choice {
@@ -113,6 +117,8 @@ class Generation {
 
   const Tokenizer& tokenizer_;
   std::vector<std::string> stop_strings_;
+  bool keep_stop_string_;
+  bool keep_control_tokens_;
   ReplyFormat format_;
   int choices_per_prompt_;
   bool logprobs_;

@@ -75,12 +75,16 @@ std::string Writer::opening(std::string_view object) const {
 }
 
 std::string Writer::whole(const std::vector<Delta>& choices, const Usage& usage) {
-  std::string list;
-  for (const Delta& choice : choices)
-    list += (list.empty() ? "" : ",") + dump(whole_choice(choice));
-  return fmt::format(R"({},"choices":[{}],"usage":{}{}}})", opening(names_.whole_object), list,
-                     usage_json(usage), timings_member(usage));
+  std::string body = opening(names_.whole_object) + R"(,"choices":[)";
+  for (const Delta& choice : choices) {
+    if (&choice != &choices.front()) body += ',';
+    body += dump_choice(choice);
+  }
+  body += fmt::format(R"(],"usage":{}{}}})", usage_json(usage), timings_member(usage));
+  return body;
 }
+
+std::string Writer::dump_choice(const Delta& choice) { return dump(whole_choice(choice)); }
 
 std::string Writer::chunk(const Json& choice, const std::optional<Usage>& totals) const {
   std::string last_member = totals ? timings_member(*totals) : "";

@@ -33,6 +33,7 @@ class Writer : public ReplyWriter {
   Writer(Names names, const Field& body, const ServedModel& model);
 
   virtual Json whole_choice(const Delta& choice) = 0;
+  virtual std::string dump_choice(const Delta& choice);  // That, as text.
   // As an event. The last of a reply has `totals`.
   std::string chunk(const Json& choice, const std::optional<Usage>& totals = {}) const;
 

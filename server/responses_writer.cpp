@@ -29,11 +29,30 @@ Json content_part(Kind kind, const std::string& text) {
           {"logprobs", Json::array()}};
 }
 
-// What a model that gave a custom tool other arguments gets is the tool's own complaint.
-std::string custom_input(const std::string& arguments) {
-  const Json input = parse_object(arguments)["input"];
-  return input.is_string() ? input.get<std::string>() : arguments;
-}
+// A custom tool's text, which the model writes as the argument "input".
+class CustomInput {
+ public:
+  // What the call, which has grown, adds to the text.
+  std::string read(const ReplyPart& call) {
+    const std::string& arguments = call.text;
+    if (!arguments.starts_with(kStart)) return call.unfinished ? "" : from_other(arguments);
+    const size_t from = read_;
+    while (read_ < arguments.size() && arguments[read_] != '"')
+      read_ += arguments[read_] == '\\' ? 2 : 1;
+    return Json::parse('"' + arguments.substr(from, read_ - from) + '"').get<std::string>();
+  }
+
+ private:
+  static constexpr std::string_view kStart = R"({"input":")";
+
+  // What a model that gave other arguments gets is the tool's own complaint.
+  static std::string from_other(const std::string& arguments) {
+    const Json input = parse_object(arguments)["input"];
+    return input.is_string() ? input.get<std::string>() : arguments;
+  }
+
+  size_t read_ = kStart.size();
+};
 
 class ResponseWriter final : public BlockWriter {
  public:
@@ -66,6 +85,8 @@ class ResponseWriter final : public BlockWriter {
     return events += response_event("in_progress");
   }
 
+  std::string keep_alive() override { return response_event("in_progress"); }
+
   std::string closing_events(const Usage& usage) override {
     const std::string status = conclude(usage);
     return event(status, {{"response", response_}, {"timings", openai::timings(usage)}});
@@ -80,7 +101,8 @@ class ResponseWriter final : public BlockWriter {
  private:
   // Returns the status.
   std::string conclude(const Usage& usage) {
-    const bool cut_off = reply().ending == Ending::kLength;
+    const bool cut_off = reply().cut_off();
+    if (reply().within_call) add_item("incomplete");
     if (cut_off) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
     response_["usage"] = usage_json(usage);
     return response_["status"] = cut_off ? "incomplete" : "completed";
@@ -88,6 +110,7 @@ class ResponseWriter final : public BlockWriter {
 
   std::string open_block(const ReplyPart& first_piece) override {
     item_ = new_item(first_piece);
+    custom_input_ = {};
     std::string events = item_event("added");
     if (first_piece.kind != Kind::kCall)
       events += content_event("content_part.added", {{"part", content_part(first_piece.kind, "")}});
@@ -96,23 +119,27 @@ class ResponseWriter final : public BlockWriter {
 
   std::string extend_block(const ReplyPart& piece) override {
     if (piece.kind != Kind::kCall) return text_event(piece, "delta", "delta");
-    return call_event(piece, "delta", "delta");
+    const std::string text = is_custom() ? custom_input_.read(block()) : piece.text;
+    item_[call_key()].get_ref<std::string&>() += text;
+    return text.empty() ? "" : call_event("delta", "delta", text);
   }
 
-  std::string close_block(const ReplyPart& block, bool cut_off) override {
+  std::string close_block(bool cut_off) override {
     std::string events;
-    if (block.kind == Kind::kCall) {
-      const char* const key = is_custom(block) ? "input" : "arguments";
-      item_[key] = call_text(block);
-      events = call_event(block, "done", key);
+    if (block().kind == Kind::kCall) {
+      events = call_event("done", call_key(), item_[call_key()]);
     } else {
-      item_["content"].push_back(content_part(block.kind, block.text));
-      events = text_event(block, "done", "text");
+      item_["content"].push_back(content_part(block().kind, block().text));
+      events = text_event(block(), "done", "text");
       events += content_event("content_part.done", {{"part", item_["content"].back()}});
     }
-    item_["status"] = cut_off ? "incomplete" : "completed";
-    response_["output"].push_back(item_);
+    add_item(cut_off ? "incomplete" : "completed");
     return events += item_event("done");
+  }
+
+  void add_item(const char* status) {
+    item_["status"] = status;
+    response_["output"].push_back(item_);
   }
 
   Json new_item(const ReplyPart& part) const {
@@ -125,7 +152,8 @@ class ResponseWriter final : public BlockWriter {
       return item("reasoning", "rs_", {{"summary", Json::array()}, {"content", Json::array()}});
     if (part.kind == Kind::kText)
       return item("message", "msg_", {{"role", "assistant"}, {"content", Json::array()}});
-    const ClientTool& tool = tools_.at(part.name);
+    const auto known = tools_.find(part.name);
+    const ClientTool tool = known != tools_.end() ? known->second : ClientTool{.name = part.name};
     Json call = {{"call_id", random_id("call_")}, {"name", tool.name}};
     if (!tool.group.empty()) call["namespace"] = tool.group;
     call[tool.custom ? "input" : "arguments"] = "";
@@ -133,10 +161,8 @@ class ResponseWriter final : public BlockWriter {
                        : item("function_call", "fc_", call);
   }
 
-  bool is_custom(const ReplyPart& call) const { return tools_.at(call.name).custom; }
-  std::string call_text(const ReplyPart& call) const {
-    return is_custom(call) ? custom_input(call.text) : call.text;
-  }
+  bool is_custom() const { return item_["type"] == "custom_tool_call"; }
+  const char* call_key() const { return is_custom() ? "input" : "arguments"; }
 
   // Events are numbered as they are made, so two must not be made in one expression.
   std::string event(const std::string& name, const Json& fields) {
@@ -171,15 +197,15 @@ class ResponseWriter final : public BlockWriter {
     return content_event("output_text." + stage, {{key, part.text}, {"logprobs", Json::array()}});
   }
 
-  std::string call_event(const ReplyPart& call, const std::string& stage, const char* key) {
-    const char* const name =
-        is_custom(call) ? "custom_tool_call_input." : "function_call_arguments.";
-    return event_within_item(name + stage, {{key, call_text(call)}, {"name", item_["name"]}});
+  std::string call_event(const std::string& stage, const char* key, const Json& text) {
+    const char* const name = is_custom() ? "custom_tool_call_input." : "function_call_arguments.";
+    return event_within_item(name + stage, {{key, text}, {"name", item_["name"]}});
   }
 
   ClientTools tools_;
   Json response_;  // With the items that are closed.
   Json item_;      // The open one.
+  CustomInput custom_input_;
   int64_t sequence_ = 0;
 };
 

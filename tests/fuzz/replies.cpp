@@ -1,4 +1,5 @@
-// Two bytes choose a format and a way to cut the rest, which is a reply. Streamed equals whole.
+// Two bytes choose a format and a way to cut the rest, which is a reply. Streamed equals whole,
+// and only a finished call's arguments are JSON.
 #include <nlohmann/json.hpp>
 
 #include "tests/fuzz/fuzz.h"
@@ -24,11 +25,13 @@ ReplyFormat format_of(uint8_t choice) {
           .tools = tools,
           .parallel_calls = (choice & 8) == 0,
           .calls_after_text = (choice & 16) == 0,
-          .calls_in_reasoning = syntax.calls != nullptr && syntax.calls->may_end_reasoning};
+          .calls_in_reasoning = syntax.calls != nullptr && syntax.calls->may_end_reasoning,
+          .enforced = choice >= 192};
 }
 
 // As the server does it.
-std::vector<ReplyPart> read(const ReplyFormat& format, std::string_view reply, size_t piece) {
+std::vector<ReplyPart> read(const ReplyFormat& format, std::string_view reply, size_t piece,
+                            bool cut_off) {
   Utf8Assembler characters;
   StopMatcher stops({"abab!", "ba!", "é."});
   ReplyParser parser(format);
@@ -43,7 +46,7 @@ std::vector<ReplyPart> read(const ReplyFormat& format, std::string_view reply, s
     add(parser.push(stops.push(characters.push(reply.substr(at, piece)))));
   add(parser.push(stops.push(characters.finish())));
   add(parser.push(stops.finish()));
-  add(parser.finish());
+  add(parser.finish(cut_off));
   return parts;
 }
 
@@ -53,11 +56,16 @@ void test_one(std::string_view input) {
   if (input.size() < 2) return;
   const ReplyFormat format = format_of(input[0]);
   const std::string_view reply = input.substr(2);
-  const std::vector<ReplyPart> whole = read(format, reply, reply.size());
-  require(read(format, reply, 1 + static_cast<uint8_t>(input[1]) % 16) == whole);
-  for (const ReplyPart& part : whole)
-    if (part.kind == ReplyPart::Kind::kCall)
-      require(format.tools->contains(part.name) && Json::parse(part.text).is_object());
+  const auto cutting = static_cast<uint8_t>(input[1]);
+  const bool cut_off = (cutting & 16) != 0;
+  const std::vector<ReplyPart> whole = read(format, reply, reply.size(), cut_off);
+  require(read(format, reply, 1 + cutting % 16, cut_off) == whole);
+  for (const ReplyPart& part : whole) {
+    if (part.kind != ReplyPart::Kind::kCall) continue;
+    require(part.begins_call() && part.text.starts_with('{'));
+    require(Json::accept(part.text) != part.unfinished);
+    require(!part.unfinished || &part == &whole.back());
+  }
 }
 
 }  // namespace tessera::fuzz

@@ -59,7 +59,7 @@ def validated(resource, whole_type, event_type, **fields):
     events, adapter = [], TypeAdapter(event_type)
     for block in blocks:
         lines = dict(line.split(": ", 1) for line in block.split("\n"))
-        if lines.get("data", "[DONE]") != "[DONE]":
+        if lines.get("data", "[DONE]") != "[DONE]" and lines.get("event") != "ping":
             events.append(adapter.validate_json(lines["data"], strict=True))
             assert lines.get("event") == getattr(events[-1], "type", None)
     return whole, events
@@ -203,23 +203,6 @@ def test_forced_call_comes_token_by_token_in_every_dialect(gpt, claude):
     for arguments in (in_chat.function.arguments, in_response.arguments, json.dumps(block.input)):
         jsonschema.validate(json.loads(arguments), SCHEMA)
     assert reply.usage.output_tokens > 10
-
-
-def test_cut_off_call_is_text_in_every_dialect(gpt, claude, puppet):
-    common = {"model": "any", "extra_body": puppet.says("cut_off")}
-    tools = [{"type": "function", "function": LAMP}]
-    (choice,) = gpt.chat.completions.create(
-        **common, messages=[ASK], tools=tools, max_tokens=1
-    ).choices
-    text = choice.message.content
-    assert text.startswith("On it.\n<tool_call>") and choice.finish_reason == "length"
-    tools = [{"type": "function", **LAMP, "parameters": SCHEMA}]
-    response = respond(gpt, **common, input="Hi", tools=tools, max_output_tokens=1)
-    assert (response.output_text, response.output[0].status) == (text, "incomplete")
-    assert response.incomplete_details.reason == "max_output_tokens"
-    tools = [LAMP | {"input_schema": SCHEMA}]
-    reply = message(claude, **common, messages=[ASK], tools=tools, max_tokens=1)
-    assert (reply.content[0].text, reply.stop_reason) == (text, "max_tokens")
 
 
 def test_custom_and_grouped_tools_come_back_as_they_were_offered(gpt, puppet):

@@ -8,13 +8,15 @@
 #include <vector>
 
 #include "text/reply/parser.h"
+#include "text/reply/white_space.h"
 
 namespace tessera {
 
 doctest::String toString(const std::vector<ReplyPart>& parts) {
   std::string shown;
   for (const ReplyPart& part : parts)
-    shown += "[" + std::to_string(static_cast<int>(part.kind)) + part.name + " " + part.text + "]";
+    shown += "[" + std::to_string(static_cast<int>(part.kind)) + part.name + " " + part.text +
+             (part.unfinished ? "..." : "]");
   return shown.c_str();
 }
 
@@ -28,6 +30,9 @@ ReplyPart thought(const std::string& text) { return {Kind::kReasoning, text}; }
 ReplyPart said(const std::string& text) { return {Kind::kText, text}; }
 ReplyPart call(const std::string& name, const std::string& arguments) {
   return {Kind::kCall, Json::parse(arguments).dump(), name};
+}
+ReplyPart unfinished(const std::string& name, const std::string& arguments) {
+  return {Kind::kCall, arguments, name, true};
 }
 
 const auto kTools = std::make_shared<const Json>(Json::parse(R"({
@@ -49,12 +54,12 @@ ReplyFormat format_of(const CallSyntax& calls) {
 }
 
 Parts parse_in_pieces(const ReplyFormat& format, std::string_view reply, size_t first,
-                      size_t others) {
+                      size_t others, bool cut_off = false) {
   ReplyParser parser(format);
   Parts parts;
   for (size_t at = 0, size = first; at < reply.size(); at += size, size = others)
     for (ReplyPart& part : parser.push(reply.substr(at, size))) append_part(parts, part);
-  for (ReplyPart& part : parser.finish()) append_part(parts, part);
+  for (ReplyPart& part : parser.finish(cut_off)) append_part(parts, part);
   return parts;
 }
 
@@ -91,6 +96,27 @@ const std::pair<const CallSyntax*, std::string> kSamples[] = {
      "<｜DSML｜parameter name=\"list\" string=\"false\">[1.5, {\"k\": true}]</｜DSML｜parameter>\n"
      "</｜DSML｜invoke>\n</｜DSML｜tool_calls>"},
 };
+
+// One call of `f`.
+Parts parse_json(const std::string& arguments) {
+  return parse(kQwenJsonCalls,
+               R"(<tool_call>{"name": "f", "arguments": )" + arguments + "}</tool_call>");
+}
+Parts parse_xml(const std::string& arguments) {
+  return parse(kQwenXmlCalls,
+               "<tool_call>\n<function=f>\n" + arguments + "</function>\n</tool_call>");
+}
+Parts parse_gemma(const std::string& arguments) {
+  return parse(kGemmaCalls, "<|tool_call>call:f" + arguments + "<tool_call|>");
+}
+
+std::string without(std::string text, std::string_view part) {
+  return text.erase(text.find(part), part.size());
+}
+
+bool is_one_unfinished_call(const Parts& parts) {
+  return parts.size() == 1 && parts[0].unfinished && !Json::accept(parts[0].text);
+}
 
 const std::string kNow = R"(<tool_call>{"name":"now","arguments":{}}</tool_call>)";
 
@@ -168,35 +194,170 @@ TEST_CASE("every syntax gives the same call") {
   }
 }
 
-TEST_CASE("a call that is cut off anywhere is text") {
-  for (const auto& [syntax, text] : kSamples)
-    for (size_t size = 1; size < text.size(); ++size) {
-      const std::string reply = " " + text.substr(0, size);
-      REQUIRE(parse_in_pieces(format_of(*syntax), reply, 1, 1) == Parts{said(reply)});
+TEST_CASE("a string comes out while it is written") {
+  for (const auto& [syntax, text] : kSamples) {
+    ReplyParser parser(format_of(*syntax));
+    CHECK(parser.push(text.substr(0, text.find("é"))) == Parts{unfinished("f", R"({"s":" a\n\")")});
+    CHECK(parser.push("word") == Parts{unfinished("", "word")});
+  }
+}
+
+TEST_CASE("a call that is cut off is neither text nor valid") {
+  const std::string arguments = call("f", kArguments).text;
+  for (const auto& [syntax, text] : kSamples) {
+    const size_t first = syntax->trigger.empty() ? text.find("\"s\":") + 4 : syntax->trigger.size();
+    for (size_t size = first; size < text.size(); ++size) {
+      CAPTURE(text.substr(0, size));
+      const Parts parts = parse_in_pieces(format_of(*syntax), text.substr(0, size), 1, 1, true);
+      REQUIRE(parts.size() <= 1);
+      for (const ReplyPart& part : parts) {
+        REQUIRE(part.name == "f");
+        REQUIRE(arguments.starts_with(part.text));
+        REQUIRE(part.unfinished == (part.text != arguments));
+      }
     }
+  }
+  CHECK(parse_in_pieces(format_of(kQwenJsonCalls), "a <", 1, 1, true) == Parts{said("a <")});
 }
 
-TEST_CASE("a malformed call is text, and does not spoil the next") {
-  for (const std::string bad :
-       {"<tool_call> is a tag.", R"(<tool_call>{"name":"now","arguments":{}</tool_call>)",
-        R"(<tool_call>{"name":"unknown","arguments":{}}</tool_call>)",
+TEST_CASE("a model that stops within the arguments has not made a call") {
+  for (const auto& [syntax, text] : kSamples)
+    for (const char* const end : {"é", "-3", "list", "1.5"})
+      CHECK(is_one_unfinished_call(parse(*syntax, text.substr(0, text.find(end) + 2))));
+}
+
+TEST_CASE("prose about calls is text, and does not spoil a call after it") {
+  for (const std::string prose :
+       {"<tool_call> is a tag.", R"(<tool_call>{"name": "f", "arguments": {...}}</tool_call>)",
         R"(<tool_call>{"name":"f","arguments":[1]}</tool_call>)",
-        R"(<tool_call>{"name":"f","arguments":{"n":1,}}</tool_call>)",
-        R"(<tool_call>{"name":"now","arguments":{}} and</tool_call>)"})
-    CHECK(parse(kQwenJsonCalls, fmt::format("{}\n{}", bad, kNow)) ==
-          Parts{said(bad), call("now", "{}")});
-  for (const std::string bad :
-       {"<|tool_call>call:f{s:bare}<tool_call|>", "<|tool_call>call:f{n:1,}<tool_call|>"})
-    CHECK(parse(kGemmaCalls, bad) == Parts{said(bad)});
+        R"(Like `<tool_call>{"name": "g", "arguments": {}}</tool_call>`.)",
+        R"(Like {"name": "now", "arguments": {}})", R"({"name": "Ann", "arguments": {}})",
+        "```\n{\"name\": \"now\", \"arguments\": {}}\n```", "{\n  \"a\": 1\n}"})
+    CHECK(parse(kQwenJsonCalls, fmt::format("{}\n{}", prose, kNow)) ==
+          Parts{said(prose), call("now", "{}")});
+  for (const std::string prose :
+       {"It is <tool_call>", "<tool_call><function=f> starts one.", "<function=f> starts one.",
+        "Write <function=now></function>.", "```xml\n<function=now>\n</function>\n```",
+        "<function=g>\n</function>"})
+    CHECK(parse(kQwenXmlCalls, prose) == Parts{said(prose)});
+  CHECK(parse(kGemmaCalls, "call: me {now}") == Parts{said("call: me {now}")});
 }
 
-TEST_CASE("arguments that nest without end are text") {
+TEST_CASE("a call may lack its opening tag, its closing tag, or both") {
+  const ReplyPart expected = call("f", kArguments);
+  for (const auto& [syntax, text] : kSamples) {
+    if (syntax->trigger.empty()) continue;
+    const std::string unopened = without(text, syntax->trigger);
+    const std::string unclosed = without(text, syntax->terminator);
+    for (const std::string& slip : {unopened, unclosed, without(unopened, syntax->terminator)}) {
+      CHECK(parse(*syntax, "So:\n" + slip) == Parts{said("So:"), expected});
+      CHECK(parse(*syntax, fmt::format("{}\n{}", slip, text)) == Parts{expected, expected});
+    }
+    CHECK(parse(*syntax, std::string(trim_end(unclosed)) + "\nDone.") ==
+          Parts{expected, said("\nDone.")});
+    if (syntax->form == ArgumentForm::kTagged)
+      CHECK(parse(*syntax, without(text, syntax->closing)) == Parts{expected});
+  }
+}
+
+TEST_CASE("any argument may lack its end tag") {
+  for (const auto& [syntax, text] : kSamples) {
+    if (syntax->form != ArgumentForm::kTagged) continue;
+    const std::string_view tag = trim_space(syntax->tags.after_value);
+    const size_t size = tag.size() + (syntax == &kQwenXmlCalls ? 1 : 0);
+    for (size_t at = text.find(tag); at != std::string::npos; at = text.find(tag, at + 1))
+      CHECK(parse(*syntax, std::string(text).erase(at, size)) == Parts{call("f", kArguments)});
+  }
+  CHECK(parse_xml("<parameter=s>a<parameter=n>1") == Parts{call("f", R"({"s":"a","n":1})")});
+}
+
+TEST_CASE("slips in quotes, commas and line breaks are repaired") {
+  const Parts expected{call("f", R"({"s":"a\n'b'","list":[true,null]})")};
+  for (const char* const slip :
+       {"{\"s\": \"a\n'b'\", \"list\": [true, null]}", R"({'s': 'a\n\'b\'', 'list': [True, None]})",
+        R"({s: "a\n'b'", list: [true, null,],})", R"({“s”: “a\n'b'”, “list”: [true, null]})",
+        "{<|\"|>s<|\"|>:<|\"|>a\n'b'<|\"|>,list:[true,null]}"}) {
+    CHECK(parse_json(slip) == expected);
+    CHECK(parse_gemma(slip) == expected);
+    CHECK(parse(kLlamaCalls, fmt::format("{{'name': 'f', 'parameters': {}}}", slip)) == expected);
+  }
+  CHECK(parse_xml("<parameter=\"s\">\na\n'b'\n</parameter><parameter='list'>[True, None,]") ==
+        expected);
+  CHECK(parse(kDsmlCalls,
+              "<｜DSML｜invoke name='f'><｜DSML｜parameter name='s'>a\n'b'</｜DSML｜parameter>"
+              "<｜DSML｜parameter name=list string='false'>[True, None]</｜DSML｜parameter>"
+              "</｜DSML｜invoke>") == expected);
+  CHECK(parse_json(R"({"s": "\d+"})") == Parts{call("f", R"({"s":"\\d+"})")});
+  CHECK(parse_json(R"({"s": "\u00e9\ud83e\uddec\ud83c\u0041\/"})") ==
+        Parts{call("f", "{\"s\":\"é🧬\uFFFDA/\"}")});
+  for (const char* const braces : {R"({"n": 1)", R"({"n": 1}})"})
+    CHECK(parse_json(braces) == Parts{call("f", R"({"n":1})")});
+}
+
+TEST_CASE("a slip that has two meanings leaves the call unfinished, and ends the reply") {
+  for (const char* const slip :
+       {R"({"s": "say "hi" now"})", R"({"s": "C:\dir\new"})", R"({"s": "a"}, "n": 1})",
+        R"({"s": "a"}}, "n": 1)", R"({"s": "a"}, "type": "b")", R"({"s": bare})", R"({"n": 1 2})",
+        R"({"s": "a})"}) {
+    CHECK(is_one_unfinished_call(parse_json(slip + ("}</tool_call>" + kNow))));
+    CHECK(is_one_unfinished_call(parse_gemma(slip)));
+  }
+  for (const char* const slip :
+       {"<parameter=s>\na\n<parameter=unlisted>\n1\n</parameter>\n",
+        "<parameter=s>\na\n  <parameter=n>1</parameter>\n", "<parameter=s>a</parameter>and",
+        "<parameter=s>\na\n</parameter>\n1\n</parameter>\n",
+        "<parameter=s>\na\n</parameter>\n</parameter>\n",
+        "<parameter=s>a</parameter>and <parameter=n>1</parameter>",
+        "<parameter=s>\na\n</function>\n</tool_call>\nAnd:\n<tool_call>\n<function=f>\n"
+        "<parameter=n>\n1\n</parameter>\n"})
+    CHECK(is_one_unfinished_call(parse_xml(slip)));
+}
+
+TEST_CASE("what a grammar has made has no slips") {
+  ReplyFormat format = format_of(kQwenXmlCalls);
+  format.enforced = true;
+  const std::string text = "a\n<parameter=n>\n1\n</function>\n</tool_call>\n<tool_call>";
+  CHECK(parse(format, "<tool_call>\n<function=f>\n<parameter='s'>\n" + text +
+                          "\n</parameter>\n</function>\n</tool_call>") ==
+        Parts{call("f", Json{{"'s'", text}}.dump())});
+  const std::string unchecked = "<function=now>\n</function>";
+  CHECK(parse(format, unchecked) == Parts{said(unchecked)});
+  format.syntax.calls = &kGemmaCalls;
+  CHECK(parse(format, "<|tool_call>call:f{'n':1}<tool_call|>") == Parts{call("f", R"({"'n'":1})")});
+}
+
+TEST_CASE("a number keeps all its digits") {
+  const std::string n = "123456789012345678901234567890";
+  const Parts expected{{Kind::kCall, fmt::format(R"({{"n":{0},"list":[-{0}]}})", n), "f"}};
+  CHECK(parse_json(expected[0].text) == expected);
+  CHECK(parse_json(Json(expected[0].text).dump()) == expected);
+  CHECK(parse_gemma(fmt::format("{{n:{0},list:[-{0}]}}", n)) == expected);
+  CHECK(parse_xml(fmt::format("<parameter=n>{0}</parameter><parameter=list>[-{0}]</parameter>",
+                              n)) == expected);
+}
+
+TEST_CASE("a call to an unknown tool is passed on, unless tools are restricted") {
+  for (auto [syntax, text] : kSamples) {
+    text.replace(text.find('f', syntax->before_calls.size() + syntax->before_name.size()), 1, "g");
+    ReplyFormat format = format_of(*syntax);
+    CHECK(parse(format, text) == Parts{call("g", kArguments)});
+    format.unknown_tools = false;
+    CHECK(parse(format, text) == Parts{said(text)});
+  }
+}
+
+TEST_CASE("<tool_call> holds JSON or XML, whichever the template was taken for") {
+  CHECK(parse(kQwenXmlCalls, kSamples[0].second) == Parts{call("f", kArguments)});
+  CHECK(parse(kQwenJsonCalls, kSamples[1].second) == Parts{call("f", kArguments)});
+}
+
+TEST_CASE("arguments that nest without end are malformed") {
   const std::string nest = std::string(100000, '[') + std::string(100000, ']');
   const std::pair<const CallSyntax*, std::string> replies[] = {
       {&kGemmaCalls, "<|tool_call>call:f{list:" + nest + "}<tool_call|>"},
       {&kLlamaCalls, R"({"name":"f","parameters":{"list":)" + nest + "}}"}};
   for (const auto& [syntax, reply] : replies)
-    CHECK(parse_in_pieces(format_of(*syntax), reply, 7, 7) == Parts{said(reply)});
+    CHECK(is_one_unfinished_call(parse_in_pieces(format_of(*syntax), reply, 7, 7)));
 }
 
 TEST_CASE("JSON calls are read as models really write them") {
@@ -210,11 +371,14 @@ TEST_CASE("JSON calls are read as models really write them") {
         Parts{call("f", R"({"s":"</tool_call>"})")});
 }
 
-TEST_CASE("bare JSON is a call only if it is the whole answer") {
+TEST_CASE("bare JSON is a call only if it starts the answer") {
   const std::string now = R"({"type": "function", "name": "now", "parameters": {}})";
-  CHECK(parse(kLlamaCalls, now) == Parts{call("now", "{}")});
-  for (const std::string& text :
-       {now + " is one.", "Like " + now, std::string(R"({"name": "now"})")})
+  const ReplyPart called = call("now", "{}");
+  CHECK(parse(kLlamaCalls, now) == Parts{called});
+  CHECK(parse(kLlamaCalls, fmt::format("{0}; {0} So.", now)) ==
+        Parts{called, called, said(" So.")});
+  for (const std::string& text : {"Like\n" + now, std::string(R"({"name": "now"})"),
+                                  std::string(R"({"name": "Ann", "age": 3})")})
     CHECK(parse(kLlamaCalls, text) == Parts{said(text)});
 }
 
@@ -238,10 +402,13 @@ TEST_CASE("the schema gives an XML argument its type") {
   CHECK(read("unlisted", "[1]") == "[1]");
 }
 
-TEST_CASE("an XML argument may hold its own end tag") {
+TEST_CASE("an XML argument may hold its own tags") {
   for (const std::string file :
        {"<a>\n  <parameter name=\"x\">1</parameter>\n  <parameter>2</parameter>\n</a>",
-        "</parameter>", "</parameter></parameter> <", "</parameter>\n</function>\n<b>"}) {
+        "</parameter>", "</parameter></parameter> <", "</parameter>\n</function>\n<b>",
+        "Call "
+        "so:\n<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call> holds `<parameter=k>`."}) {
     const std::string open =
         "<tool_call>\n<function=f>\n<parameter=s>\n" + file + "\n</parameter>\n";
     const std::string close = "</function>\n</tool_call>";
@@ -251,32 +418,33 @@ TEST_CASE("an XML argument may hold its own end tag") {
   }
 }
 
-TEST_CASE("stray text after an XML argument does not join it to what follows") {
-  const std::string open = "<tool_call><function=f><parameter=s>a</parameter>";
-  const std::string close = "</function></tool_call>";
-  for (const std::string stray : {"and", "and <parameter=n>1</parameter>", "</tool_call>"}) {
-    const std::string bad = fmt::format("{}{}{}", open, stray, close);
-    CHECK(parse(kQwenXmlCalls, fmt::format("{}\n{}{}", bad, open, close)) ==
-          Parts{said(bad), call("f", R"({"s":"a"})")});
-    CHECK(parse(kQwenXmlCalls, fmt::format("{}\n<tool_call><function=now>{}", bad, close)) ==
-          Parts{said(bad), call("now", "{}")});
-  }
-}
-
 TEST_CASE("one DSML block may hold several calls") {
   const std::string now = "<｜DSML｜invoke name=\"now\">\n\n</｜DSML｜invoke>\n";
   CHECK(parse(kDsmlCalls, "<｜DSML｜tool_calls>\n" + now + now + "</｜DSML｜tool_calls>") ==
         Parts{call("now", "{}"), call("now", "{}")});
 }
 
-TEST_CASE("a call comes out with its last byte, and may end the reply") {
+TEST_CASE("a call may end the reply") {
   ReplyFormat format = format_of(kQwenJsonCalls);
   format.parallel_calls = false;
   CHECK(parse(format, kNow + "a" + kNow) == Parts{call("now", "{}")});
   ReplyParser parser(format);
-  for (const char byte : kNow.substr(0, kNow.size() - 1)) CHECK(parser.push({&byte, 1}).empty());
-  CHECK(parser.push(">") == Parts{call("now", "{}")});
+  CHECK(parser.push(kNow) == Parts{call("now", "{}")});
   CHECK(parser.ended());
+}
+
+TEST_CASE("where the end of the reasoning is marked, its spelling is reasoning") {
+  ReplyFormat format = format_of(kQwenXmlCalls);
+  format.marked_close = format.calls_in_reasoning = true;
+  for (const std::string& reasoning : {std::string("a </think> b"), std::string("</think>"),
+                                       "<tool_call></think>" + std::string(999, 'a')}) {
+    ReplyParser parser(format);
+    parser.mark_close(("<think>" + reasoning + "\n").size());
+    Parts parts;
+    for (const char byte : "<think>" + reasoning + "\n</think>c</think>")
+      for (ReplyPart& part : parser.push({&byte, 1})) append_part(parts, part);
+    CHECK(parts == Parts{thought(reasoning), said("c</think>")});
+  }
 }
 
 TEST_CASE("an answer in JSON may quote a call") {
@@ -295,6 +463,7 @@ TEST_CASE("spliced and damaged replies parse the same wherever they are cut") {
     format.start = static_cast<ReplyStart>(random() % 3);
     format.parallel_calls = random() % 4 != 0;
     format.calls_after_text = random() % 4 != 0;
+    format.enforced = random() % 4 == 0;
     const std::string_view stock[] = {sample,
                                       sample,
                                       format.syntax.reasoning_open,
@@ -311,8 +480,8 @@ TEST_CASE("spliced and damaged replies parse the same wherever they are cut") {
     for (const ReplyPart& part : parse(format, reply)) {
       REQUIRE_FALSE(part.text.empty());
       if (part.kind != Kind::kCall) continue;
-      REQUIRE(Json::parse(part.text).is_object());
-      ++calls;
+      REQUIRE(Json::accept(part.text) != part.unfinished);
+      calls += part.unfinished ? 0 : 1;
     }
   }
   CHECK(calls > 30);

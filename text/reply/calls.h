@@ -1,36 +1,52 @@
-// Reads tool calls in any family's syntax.
+// Reads a tool call in any family's syntax, and gives its arguments as JSON while they are written.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
-#include <string_view>
-#include <vector>
 
+#include "text/reply/cursor.h"
+#include "text/reply/json_reader.h"
 #include "text/reply/syntax.h"
+#include "text/reply/tagged_reader.h"
 
-namespace tessera {
+namespace tessera::reply {
 
-struct ToolCall {
-  std::string name;
-  std::string arguments;  // A JSON object.
-
-  bool operator==(const ToolCall&) const = default;
+struct CallOptions {
+  const nlohmann::ordered_json& tools;  // JSON schemas by the tools' names.
+  bool after_trigger = false;
+  bool any_name = false;  // False: a call to a tool that is not in `tools` is malformed.
+  bool exact = false;     // A grammar has made the text, so nothing in it is a slip.
 };
 
-struct CallReading {
-  // Only kUnfinished can change as the text grows.
-  enum class Status : uint8_t { kComplete, kUnfinished, kMalformed };
+class CallReader {
+ public:
+  // Reads from the syntax's `opening` as far as it takes to tell a call from prose about one: the
+  // name, and the start of the arguments. It is one step.
+  CallReader(Cursor& in, const CallSyntax& syntax, const CallOptions& options);
 
-  Status status = Status::kComplete;
-  std::vector<ToolCall> calls;  // One, unless the syntax encloses several.
-  size_t size = 0;              // Of their text.
+  const std::string& name() const { return name_; }
+  const std::string& first_piece() const { return first_piece_; }  // Never empty.
+
+  // The next piece of the arguments, perhaps empty. Their closing brace comes only with done(), so
+  // those of a call that is cut off or malformed are never valid JSON.
+  std::string step(Cursor& in);
+  bool done() const { return done_; }
+
+ private:
+  void read_json_head(Cursor& in, const CallOptions& options);
+  void set_name(std::string name, const CallOptions& options);
+  void skip_label(Cursor& in, const std::string& key) const;
+  void begin_object(Cursor& in, bool exact);
+  void read_end(Cursor& in) const;
+
+  const CallSyntax* syntax_;
+  const nlohmann::ordered_json* parameters_;  // The tool's schema.
+  std::string name_;
+  std::string first_piece_ = "{";
+  std::optional<JsonReader> object_;  // One of these, unless `first_piece_` has all the arguments.
+  std::optional<TaggedReader> tagged_;
+  bool done_ = false;
 };
 
-// Reads the call at the start of `text`. `tools` is an object of JSON schemas by the tools' names,
-// and a call to any other is malformed.
-CallReading read_calls(std::string_view text, const CallSyntax& syntax,
-                       const nlohmann::ordered_json& tools);
-
-}  // namespace tessera
+}  // namespace tessera::reply

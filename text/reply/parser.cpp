@@ -1,7 +1,6 @@
 #include "text/reply/parser.h"
 
 #include <algorithm>
-#include <iterator>
 #include <utility>
 
 #include "text/reply/white_space.h"
@@ -10,48 +9,33 @@ namespace tessera {
 namespace {
 
 using Kind = ReplyPart::Kind;
-using Status = CallReading::Status;
+using reply::Cursor;
 
 constexpr size_t kNowhere = std::string_view::npos;
-constexpr size_t kLongBlank = 64;  // More white space than any tag holds.
-constexpr size_t kMostRereads = 32;
+constexpr size_t kShortHold = 256;  // So much held text is read again for every token.
+constexpr int kMaxFalseStarts = 32;
 
-// The last word of a call, or of a block of calls.
-std::string_view closing_tag(const CallSyntax& syntax) {
-  const std::string_view end =
-      syntax.after_calls.empty() ? syntax.after_arguments : syntax.after_calls;
-  return end.substr(end.find_last_of(kSpace) + 1);
+bool may_start_with(std::string_view text, std::string_view tag) {
+  return !tag.empty() && (text.starts_with(tag) || tag.starts_with(text));
 }
 
-// The complete calls that end `text`, if any, with the white space around them.
-CallReading read_final_calls(std::string_view text, const ReplyFormat& format) {
-  const CallSyntax& syntax = *format.syntax.calls;
-  std::vector<ToolCall> calls;
-  size_t start = text.find(syntax.trigger);
-  for (size_t at = start, faults = 0; start != kNowhere && faults < kMostRereads;) {
-    CallReading reading = read_calls(text.substr(at), syntax, *format.tools);
-    if (reading.status != Status::kComplete) {
-      ++faults;
-      calls.clear();
-      start = at = text.find(syntax.trigger, at + 1);
-      continue;
-    }
-    std::ranges::move(reading.calls, std::back_inserter(calls));
-    at = text.find_first_not_of(kSpace, at + reading.size);
-    if (at == kNowhere)
-      return {.calls = std::move(calls),
-              .size = text.size() - trim_end(text.substr(0, start)).size()};
-  }
-  return {};
+// Nothing unless all of `text` is complete calls.
+std::vector<ReplyPart> only_calls(std::string_view text, ReplyFormat format, bool cut_off) {
+  format.start = ReplyStart::kAnswer;
+  format.parallel_calls = true;
+  ReplyParser parser(std::move(format));
+  std::vector<ReplyPart> parts = parser.push(text);
+  for (ReplyPart& part : parser.finish(cut_off)) append_part(parts, std::move(part));
+  if (parser.within_call() || !std::ranges::all_of(parts, &ReplyPart::begins_call)) parts.clear();
+  return parts;
 }
 
 }  // namespace
 
 void append_part(std::vector<ReplyPart>& parts, ReplyPart part) {
-  if (part.kind != Kind::kCall && !parts.empty() && parts.back().kind == part.kind)
-    parts.back().text += part.text;
-  else
-    parts.push_back(std::move(part));
+  if (parts.empty() || !part.continues(parts.back())) return parts.push_back(std::move(part));
+  parts.back().text += part.text;
+  parts.back().unfinished = part.unfinished;
 }
 
 ReplyParser::ReplyParser(ReplyFormat format)
@@ -59,23 +43,34 @@ ReplyParser::ReplyParser(ReplyFormat format)
       state_(format_.start == ReplyStart::kReasoning ? State::kReasoningStart : State::kStart) {}
 
 std::vector<ReplyPart> ReplyParser::push(std::string_view text) {
-  held_ += text;
-  fresh_ = text.size();
-  // More white space after a long run of it decides nothing, so the run is not searched again.
-  if (const size_t tail = fresh_ + kLongBlank;
-      held_.size() > tail &&
-      trim_start(std::string_view(held_).substr(held_.size() - tail)).empty())
-    return {};
+  buffer_ += text;
+  pushed_ += text.size();
+  return worth_reading(text.size()) ? advance() : std::vector<ReplyPart>();
+}
+
+std::vector<ReplyPart> ReplyParser::finish(bool cut_off) {
+  finished_ = true;
+  cut_off_ = cut_off;
   return advance();
 }
 
-std::vector<ReplyPart> ReplyParser::finish() {
-  finished_ = true;
-  return advance();
+// Reading a long undecided text anew for each token would take quadratic time.
+bool ReplyParser::worth_reading(size_t fresh) const {
+  if (undecided_ <= kShortHold || held().size() >= 2 * undecided_) return true;
+  if (!reasoning()) return false;
+  if (format_.marked_close) return find_close() != kNowhere;
+  const std::string_view tag = format_.syntax.reasoning_close;
+  return held().find(tag, held().size() - fresh - tag.size()) != kNowhere;
 }
 
 std::vector<ReplyPart> ReplyParser::advance() {
-  while (!held_.empty() && step()) continue;
+  try {
+    while ((finished_ || !held().empty()) && step()) continue;
+  } catch (const reply::Undecided&) {
+    if (finished_) settle_cut_off();
+  }
+  buffer_.erase(0, std::exchange(consumed_, 0));
+  undecided_ = buffer_.size();
   return std::exchange(parts_, {});
 }
 
@@ -85,10 +80,11 @@ bool ReplyParser::step() {
     case State::kReasoningStart: return skip(kSpace, State::kReasoning);
     case State::kReasoning: return read_reasoning();
     case State::kCallInReasoning: return read_call_in_reasoning();
-    case State::kAfterReasoning: return skip("\r\n", State::kAnswerStart);  // Indentation stays.
-    case State::kAnswerStart: return start_answer();
+    case State::kAfterReasoning: return skip("\r\n", State::kText);  // Indentation stays.
     case State::kText: return read_text();
-    case State::kCall: return read_call();
+    case State::kCallStart: return begin_call();
+    case State::kArguments: return read_arguments();
+    case State::kAfterCall: return leave_call();
     case State::kEnded: break;
   }
   return false;
@@ -97,129 +93,188 @@ bool ReplyParser::step() {
 // Some models reason though the prompt has closed an empty block for them.
 bool ReplyParser::open_reasoning() {
   const std::string_view tag = format_.syntax.reasoning_open;
-  const std::string_view text = trim_start(held_);
-  if (tag.empty()) return enter(State::kAnswerStart);
-  if (!text.starts_with(tag))
-    return (finished_ || !tag.starts_with(text)) && enter(State::kAnswerStart);
-  held_.erase(0, held_.size() - text.size() + tag.size());
+  const std::string_view text = trim_start(held());
+  if (tag.empty()) return enter(State::kText);
+  if (!text.starts_with(tag)) return (finished_ || !tag.starts_with(text)) && enter(State::kText);
+  consumed_ += held().size() - text.size() + tag.size();
   return enter(State::kReasoningStart);
 }
 
 bool ReplyParser::skip(std::string_view space, State next) {
-  held_.erase(0, held_.find_first_not_of(space));
-  return !held_.empty() && enter(next);
+  consumed_ += held().size() - trim_start(held(), space).size();
+  return !held().empty() && enter(next);
 }
 
 bool ReplyParser::read_reasoning() {
   const std::string_view tag = format_.syntax.reasoning_close;
-  const std::string_view trigger = format_.calls_in_reasoning ? format_.syntax.calls->trigger : tag;
-  release(Kind::kReasoning, std::min(certain_before(tag), certain_before(trigger)));
-  const size_t at = held_.find(tag);
-  if (held_.find(trigger) < at) return enter(State::kCallInReasoning);
+  const std::string_view trigger = format_.calls_in_reasoning ? format_.syntax.calls->trigger : "";
+  const auto find_trigger = [&] { return trigger.empty() ? kNowhere : held().find(trigger); };
+  release(Kind::kReasoning,
+          std::min(certain_before(find_close(), tag), certain_before(find_trigger(), trigger)));
+  const size_t at = find_close();
+  if (find_trigger() < at) return enter(State::kCallInReasoning);
   if (at == kNowhere) return false;
-  held_.erase(0, at + tag.size());
+  consumed_ += at + tag.size();
   return enter(State::kAfterReasoning);
 }
 
 // Only the end of the reasoning or of the reply tells a call from the thought of one.
 bool ReplyParser::read_call_in_reasoning() {
-  if (const std::string_view tag = format_.syntax.reasoning_close; has_just_come(tag)) {
-    release(Kind::kReasoning, certain_before(tag));
+  if (const size_t at = find_close(); at != kNowhere) {
+    release(Kind::kReasoning, certain_before(at, {}));
     return enter(State::kReasoning);
   }
   if (!finished_) return false;
-  CallReading reading = read_final_calls(held_, format_);
-  release(Kind::kReasoning, held_.size() - reading.size);
-  return !held_.empty() && release_calls(std::move(reading));
-}
-
-bool ReplyParser::start_answer() {
-  if (format_.syntax.calls == nullptr) return enter(State::kText);
   const std::string_view trigger = format_.syntax.calls->trigger;
-  const std::string_view tag = trigger.empty() ? "{" : trigger;
-  const std::string_view text = trim_start(held_);
-  if (text.starts_with(tag)) return enter(State::kCall);
-  if (tag.starts_with(text) && !finished_) return false;
-  if (calls_ > 0 && text.empty()) held_.clear();
-  return enter(State::kText);
+  size_t at = held().find(trigger);
+  for (int tries = 0; at != kNowhere && tries < kMaxFalseStarts; ++tries) {
+    std::vector<ReplyPart> calls = only_calls(held().substr(at), format_, cut_off_);
+    if (!calls.empty()) {
+      release(Kind::kReasoning, certain_before(at, {}));
+      if (!format_.parallel_calls) calls.resize(1);
+      parts_.insert(parts_.end(), calls.begin(), calls.end());
+      calls_ = static_cast<int>(calls.size());
+      return enter(State::kEnded);
+    }
+    at = held().find(trigger, at + 1);
+  }
+  release(Kind::kReasoning, held().size());
+  return false;
 }
 
 bool ReplyParser::read_text() {
   const CallSyntax* const syntax = format_.syntax.calls;
-  if (syntax == nullptr || syntax->trigger.empty() || !format_.calls_after_text) {
-    release(Kind::kText, held_.size());
+  const bool only_first =
+      syntax != nullptr && (syntax->trigger.empty() || !format_.calls_after_text);
+  if (syntax == nullptr || (only_first && text_begun_)) {
+    release(Kind::kText, held().size());
     return false;
   }
-  release(Kind::kText, certain_before(syntax->trigger));
-  return held_.find(syntax->trigger) != kNowhere && enter(State::kCall);
+  if (only_first && !trim_start(held()).empty()) return enter(State::kCallStart);
+  const size_t at = find_call();
+  release(Kind::kText, certain_before(at, {}));
+  const std::string_view text = trim_start(held());
+  const auto has_come = [text](std::string_view tag) { return text.starts_with(tag); };
+  return at != kNowhere && (finished_ || has_come(syntax->trigger) || has_come(syntax->opening)) &&
+         enter(State::kCallStart);
 }
 
-// `held_` starts with the white space before the call, which is text if the call turns out to be.
-bool ReplyParser::read_call() {
-  if (!worth_reading_call()) return false;
+// Where a call may start: at its trigger or, if the model has left that out, on a new line.
+size_t ReplyParser::find_call() const {
   const CallSyntax& syntax = *format_.syntax.calls;
-  CallReading reading = read_calls(held_, syntax, *format_.tools);
-  if (reading.status == Status::kComplete && syntax.trigger.empty()) {
-    if (held_.find_first_not_of(kSpace, reading.size) != kNowhere)
-      reading.status = Status::kMalformed;
-    else if (!finished_)
-      reading.status = Status::kUnfinished;
+  const std::string_view text = held();
+  const size_t first = text_begun_ ? kNowhere : text.find_first_not_of(kSpace);
+  for (size_t at = 0; at < text.size(); ++at) {
+    const bool starts_line = at == first || (at > 0 && text[at - 1] == '\n');
+    if (may_start_with(text.substr(at), syntax.trigger) ||
+        (starts_line && may_start_with(text.substr(at), syntax.opening)))
+      return at;
   }
+  return kNowhere;
+}
 
-  if (reading.status == Status::kUnfinished) {
-    last_read_ = held_.size();
-    all_read_ += last_read_;
-    if (finished_) release(Kind::kText, held_.size());
-    return false;
-  }
-  last_read_ = all_read_ = 0;
-  if (reading.status == Status::kMalformed) {
-    release(Kind::kText, held_.find(syntax.trigger) + syntax.trigger.size());
+// The held text starts with the white space before the call, which is text if the call turns out to
+// be.
+bool ReplyParser::begin_call() {
+  Cursor in = cursor();
+  try {
+    const reply::CallReader& call = call_.emplace(read_head(in));
+    parts_.push_back({Kind::kCall, call.first_piece(), call.name(), /*unfinished=*/true});
+  } catch (const reply::Malformed&) {
+    // What was read is not searched again, which keeps the work linear.
+    const size_t read = certain_before(held().size() - in.rest().size(), {});
+    release(Kind::kText, std::max(read, held().find_first_not_of(kSpace) + 1));
     return enter(State::kText);
   }
-  return release_calls(std::move(reading));
+  drop_before(in);
+  ++calls_;
+  return enter(State::kArguments);
 }
 
-bool ReplyParser::release_calls(CallReading reading) {
-  held_.erase(0, reading.size);
-  for (ToolCall& call : reading.calls) {
-    parts_.push_back({Kind::kCall, std::move(call.arguments), std::move(call.name)});
-    ++calls_;
-    if (!format_.parallel_calls) return enter(State::kEnded);
+// The less a text looks like a call, the more it takes to be one. Without its trigger it has to
+// name a known tool, and not be quoted as code.
+reply::CallReader ReplyParser::read_head(Cursor& in) {
+  const CallSyntax* syntax = format_.syntax.calls;
+  const bool triggered = in.accept(syntax->trigger) || after_trigger_;
+  const bool announced = triggered || syntax->trigger.empty();
+  reply::require(announced || (!format_.enforced && !code_.inside()));
+  if (const CallSyntax* const other = sibling(*syntax);
+      other != nullptr && triggered && !format_.enforced && in.sees(other->opening))
+    syntax = other;
+  reply::CallReader call(
+      in, *syntax,
+      {.tools = *format_.tools,
+       .after_trigger = triggered,
+       .any_name = format_.unknown_tools && !format_.enforced && announced && !code_.inside(),
+       .exact = format_.enforced});
+  after_trigger_ = triggered;
+  return call;
+}
+
+bool ReplyParser::read_arguments() {
+  reply::CallReader& call = call_.value();
+  Cursor in = cursor();
+  std::string piece;
+  try {
+    piece = call.step(in);
+  } catch (const reply::Malformed&) {
+    return enter(State::kEnded);
   }
-  return enter(State::kAnswerStart);
+  drop_before(in);
+  if (!piece.empty()) append_part(parts_, {Kind::kCall, std::move(piece), {}, !call.done()});
+  if (!call.done()) return true;
+  call_.reset();
+  text_begun_ = false;
+  return enter(format_.parallel_calls ? State::kAfterCall : State::kEnded);
 }
 
-// Reading a long call anew for each token would take quadratic time. It can only be completed by
-// its closing tag, and a fault in it may be noticed late.
-bool ReplyParser::worth_reading_call() const {
-  if (finished_ || held_.size() >= 2 * last_read_) return true;
-  if (all_read_ > kMostRereads * held_.size()) return false;  // Its text is full of that tag.
-  const CallSyntax& syntax = *format_.syntax.calls;
-  return !syntax.trigger.empty() && has_just_come(closing_tag(syntax));
+bool ReplyParser::leave_call() {
+  Cursor in = cursor();
+  if (in.only_space_is_left()) return false;
+  if (!in.accept(format_.syntax.calls->terminator)) return enter(State::kText);
+  drop_before(in);
+  after_trigger_ = false;
+  return true;
 }
 
-bool ReplyParser::has_just_come(std::string_view tag) const {
-  const size_t from = held_.size() - std::min(held_.size(), fresh_ + tag.size() - 1);
-  return held_.find(tag, from) != kNowhere;
+// What is held of a call is dropped. So is a start of one that has half of its trigger or more.
+void ReplyParser::settle_cut_off() {
+  if (state_ != State::kCallStart || after_trigger_) return;
+  const std::string_view trigger = format_.syntax.calls->trigger;
+  if (trigger.empty() || !trim_start(held()).starts_with(trigger.substr(0, trigger.size() / 2)))
+    release(Kind::kText, held().size());
 }
 
-// How much of `held_` is neither `tag`, nor white space before it, whatever comes next.
-size_t ReplyParser::certain_before(std::string_view tag) const {
-  const std::string_view text = held_;
-  size_t at = text.find(tag);
-  if (at == kNowhere) {
+// Where in held() the whole tag is that ends the reasoning.
+size_t ReplyParser::find_close() const {
+  const std::string_view tag = format_.syntax.reasoning_close;
+  if (!format_.marked_close) return held().find(tag);
+  if (!close_at_ || *close_at_ + tag.size() > pushed_) return kNowhere;
+  return *close_at_ - (pushed_ - held().size());
+}
+
+// How much of held() is neither `tag`, nor white space before it, whatever comes next. `found` is
+// where the tag is, if it has come.
+size_t ReplyParser::certain_before(size_t found, std::string_view tag) const {
+  const std::string_view text = held();
+  if (found == kNowhere) {
     if (finished_) return text.size();
-    at = text.size() - std::min(text.size(), tag.size());
-    while (!tag.starts_with(text.substr(at))) ++at;
+    found = text.size() - std::min(text.size(), tag.size());
+    while (!tag.starts_with(text.substr(found))) ++found;
   }
-  return trim_end(text.substr(0, at)).size();
+  return trim_end(text.substr(0, found)).size();
 }
 
 void ReplyParser::release(Kind kind, size_t size) {
   if (size == 0) return;
-  append_part(parts_, {kind, held_.substr(0, size)});
-  held_.erase(0, size);
+  std::string text(held().substr(0, size));
+  consumed_ += size;
+  if (kind == Kind::kText) {
+    text_begun_ = true;
+    after_trigger_ = false;
+    code_.read(text);
+  }
+  append_part(parts_, {kind, std::move(text)});
 }
 
 bool ReplyParser::enter(State state) {

@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "text/reply/calls.h"
+#include "text/reply/code_spans.h"
 #include "text/reply/syntax.h"
 
 namespace tessera {
@@ -18,41 +20,53 @@ struct ReplyPart {
   enum class Kind : uint8_t { kReasoning, kText, kCall };
 
   Kind kind = Kind::kText;
-  std::string text;  // Never empty. A call's is its arguments, as a JSON object.
-  std::string name;  // Of the tool called.
+  std::string text;         // Never empty. A call's is its arguments, as a JSON object.
+  std::string name;         // Of the tool called, in the first piece of a call.
+  bool unfinished = false;  // A call's arguments go on, or were cut off.
 
+  bool begins_call() const { return !name.empty(); }
+  bool continues(const ReplyPart& last) const { return kind == last.kind && !begins_call(); }
   bool operator==(const ReplyPart&) const = default;
 };
 
-// Reasoning or text continues a last part of its own kind.
+// Joins it to the last part if it continues that.
 void append_part(std::vector<ReplyPart>& parts, ReplyPart part);
 
 // What to look for. By default nothing: the reply is one text.
 struct ReplyFormat {
   ReplySyntax syntax;  // Without `calls` unless the model may make some.
   ReplyStart start = ReplyStart::kAnswer;
-  std::shared_ptr<const nlohmann::ordered_json> tools;  // With calls: see read_calls().
+  std::shared_ptr<const nlohmann::ordered_json> tools;  // With calls: JSON schemas by name.
   bool parallel_calls = true;                           // False: the first call ends the reply.
   bool calls_after_text = true;     // False: a text that has begun, such as JSON, is left whole.
   bool calls_in_reasoning = false;  // Calls count that end a reply whose reasoning is still open.
+  bool unknown_tools = true;        // False: a call to a tool that is not in `tools` is text.
+  bool enforced = false;            // A grammar makes the reply, so nothing in it is a slip.
+  bool marked_close = false;        // Only the tag at mark_close() ends the reasoning.
 };
 
-// The parts add up to the same however the reply is cut. A call is held back until it is complete,
-// so that one that is cut off or malformed can come out as the text that it is. White space
-// around the reasoning, before a call and after the last is dropped.
+// The parts add up to the same however the reply is cut. A call comes out in pieces from when its
+// arguments start, and what is malformed before that is text. If it is cut off or malformed later,
+// it stays unfinished and is the last part. White space around the reasoning, before a call and
+// after the last is dropped.
 class ReplyParser {
  public:
   explicit ReplyParser(ReplyFormat format);
 
   // What is now certain. If `text` is whole characters, so is each part.
   std::vector<ReplyPart> push(std::string_view text);
-  std::vector<ReplyPart> finish();  // At the end: all that was held back.
+  // At the end: all that was held back. `cut_off` if the model would have gone on.
+  std::vector<ReplyPart> finish(bool cut_off = false);
+
+  // The tag that ends the reasoning is at this offset in the reply, and has not been pushed yet.
+  void mark_close(size_t offset) { close_at_ = close_at_.value_or(offset); }
 
   bool reasoning() const {
     return state_ >= State::kReasoningStart && state_ <= State::kCallInReasoning;
   }
-  bool ended() const { return state_ == State::kEnded; }  // By its only call.
-  int calls() const { return calls_; }
+  bool ended() const { return state_ == State::kEnded; }  // By its only call, or a malformed one.
+  bool within_call() const { return call_.has_value(); }
+  int calls() const { return calls_; }  // That have begun.
 
  private:
   enum class State : uint8_t {
@@ -61,38 +75,52 @@ class ReplyParser {
     kReasoning,
     kCallInReasoning,
     kAfterReasoning,
-    kAnswerStart,  // Where a call may come before any text, or after another call.
     kText,
-    kCall,
+    kCallStart,
+    kArguments,
+    kAfterCall,
     kEnded,
   };
 
+  bool worth_reading(size_t fresh) const;
   std::vector<ReplyPart> advance();
 
-  // Each returns false if it can do no more until further text has come.
+  // Each returns false, or throws reply::Undecided, if it can do no more until further text comes.
   bool step();
   bool open_reasoning();
   bool skip(std::string_view space, State next);
   bool read_reasoning();
   bool read_call_in_reasoning();
-  bool start_answer();
   bool read_text();
-  bool read_call();
+  bool begin_call();
+  bool read_arguments();
+  bool leave_call();
 
-  bool worth_reading_call() const;
-  bool has_just_come(std::string_view tag) const;
-  size_t certain_before(std::string_view tag) const;
+  size_t find_close() const;
+  size_t find_call() const;
+  size_t certain_before(size_t found, std::string_view tag) const;
+  reply::CallReader read_head(reply::Cursor& in);
+  void settle_cut_off();
+
+  std::string_view held() const { return std::string_view(buffer_).substr(consumed_); }
+  reply::Cursor cursor() const { return {held(), finished_ && !cut_off_}; }
+  void drop_before(const reply::Cursor& in) { consumed_ = buffer_.size() - in.rest().size(); }
   void release(ReplyPart::Kind kind, size_t size);
-  bool release_calls(CallReading reading);
   bool enter(State state);
 
   ReplyFormat format_;
   State state_;
   bool finished_ = false;
-  std::string held_;
-  size_t fresh_ = 0;      // Bytes in the last push.
-  size_t last_read_ = 0;  // The size of the held call when it was last found unfinished.
-  size_t all_read_ = 0;   // The sum of those sizes.
+  bool cut_off_ = false;
+  std::string buffer_;
+  size_t consumed_ = 0;   // Of `buffer_`. The rest is held.
+  size_t pushed_ = 0;     // Bytes in all.
+  size_t undecided_ = 0;  // How much was held after the last reading.
+  std::optional<size_t> close_at_;
+  bool text_begun_ = false;     // Since the start, or the last call.
+  bool after_trigger_ = false;  // And before its terminator.
+  reply::CodeSpans code_;
+  std::optional<reply::CallReader> call_;
   int calls_ = 0;
   std::vector<ReplyPart> parts_;
 };

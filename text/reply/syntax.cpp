@@ -24,6 +24,11 @@ const CallSyntax* recognise_calls(std::string_view source) {
 
 }  // namespace
 
+const CallSyntax* sibling(const CallSyntax& syntax) {
+  if (&syntax == &kQwenJsonCalls) return &kQwenXmlCalls;
+  return &syntax == &kQwenXmlCalls ? &kQwenJsonCalls : nullptr;
+}
+
 bool ReplySyntax::uses(std::string_view spelling) const {
   const auto in_any = [spelling](std::initializer_list<std::string_view> tags) {
     return std::ranges::any_of(tags, [&](std::string_view tag) { return contains(tag, spelling); });

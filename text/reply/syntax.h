@@ -29,13 +29,17 @@ struct ArgumentTags {
 // The white space is what the family's template prints; the parser takes any.
 struct CallSyntax {
   // What `calls` starts with, and what tells them from prose. Without one, a call is bare JSON:
-  // it has to be the whole answer, and there can be only one.
+  // it has to start the answer, and grammars allow only one.
   std::string_view trigger;
   std::string_view before_calls, between_calls, after_calls;
   std::string_view before_name, after_name, after_arguments;
   ArgumentForm form = ArgumentForm::kJson;
   ArgumentTags tags;               // With kTagged.
   bool may_end_reasoning = false;  // Its models sometimes call without closing their reasoning.
+
+  // The tags one by one, for the parser, since models leave some of them out:
+  // trigger (opening NAME ARGUMENTS closing)+ terminator
+  std::string_view opening, closing, terminator;
 };
 
 inline constexpr CallSyntax kQwenJsonCalls{
@@ -44,6 +48,9 @@ inline constexpr CallSyntax kQwenJsonCalls{
     .before_name = "<tool_call>\n{\"name\": \"",
     .after_name = "\", \"arguments\": ",
     .after_arguments = "}\n</tool_call>",
+    .opening = "{",
+    .closing = "}",
+    .terminator = "</tool_call>",
 };
 
 inline constexpr CallSyntax kQwenXmlCalls{
@@ -55,12 +62,18 @@ inline constexpr CallSyntax kQwenXmlCalls{
     .form = ArgumentForm::kTagged,
     .tags = {"<parameter=", ">\n", ">\n", "\n</parameter>\n"},
     .may_end_reasoning = true,
+    .opening = "<function=",
+    .closing = "</function>",
+    .terminator = "</tool_call>",
 };
 
 inline constexpr CallSyntax kLlamaCalls{
     .before_name = "{\"name\": \"",
     .after_name = "\", \"parameters\": ",
     .after_arguments = "}",
+    .opening = "{",
+    .closing = "}",
+    .terminator = ";",
 };
 
 inline constexpr CallSyntax kGemmaCalls{
@@ -68,6 +81,8 @@ inline constexpr CallSyntax kGemmaCalls{
     .before_name = "<|tool_call>call:",
     .after_arguments = "<tool_call|>",
     .form = ArgumentForm::kGemma,
+    .opening = "call:",
+    .terminator = "<tool_call|>",
 };
 
 inline constexpr CallSyntax kDsmlCalls{
@@ -81,7 +96,14 @@ inline constexpr CallSyntax kDsmlCalls{
     .form = ArgumentForm::kTagged,
     .tags = {"<｜DSML｜parameter name=\"", "\" string=\"true\">", "\" string=\"false\">",
              "</｜DSML｜parameter>\n"},
+    .opening = "<｜DSML｜invoke name=",
+    .closing = "</｜DSML｜invoke>",
+    .terminator = "</｜DSML｜tool_calls>",
 };
+
+// The other syntax that has the same trigger, if there is one. Qwen's models write either inside
+// <tool_call>, and some templates ask for one or the other by a variable.
+const CallSyntax* sibling(const CallSyntax& syntax);
 
 // reply = [reasoning_open REASONING reasoning_close] CONTENT [calls]
 //
@@ -95,7 +117,7 @@ struct ReplySyntax {
   bool uses(std::string_view spelling) const;
 };
 
-// By the tags that a chat template's source mentions.
+// By the tags that a chat template's source mentions. confirm_calls() checks this guess.
 ReplySyntax recognise_syntax(std::string_view template_source);
 
 enum class ReplyStart : uint8_t {
