@@ -116,6 +116,27 @@ TEST_CASE("a DeepSeek-V4 file without a template gets the built-in one") {
   CHECK(chat.render({agent.messages, nullptr, &agent.kwargs}).str() == plain + "<think>");
 }
 
+TEST_CASE("the call that a template prints decides its syntax, not the tags that it mentions") {
+  const Tokenizer tokenizer(tagged_vocabulary());
+  const auto syntax_of = [&](const std::string& mentioned, const std::string& call) {
+    const std::string source = "{# " + mentioned +
+                               " #}{% for m in messages %}[{{ m.role }}]{{ m.content }}" +
+                               "{% for c in m.tool_calls or [] %}{% set f = c.function %}" + call +
+                               "{% endfor %}[end]{% endfor %}[assistant]";
+    return ChatTemplate(source, tokenizer).reply_syntax().calls;
+  };
+  const std::string call = "{{ f | tojson }}";
+  const std::string llama = "<|start_header_id|> ipython";
+  CHECK(syntax_of("<function=", "<tool_call>" + call + "</tool_call>") == &kQwenJsonCalls);
+  CHECK(syntax_of("<tool_call>", "<tool_calls>[" + call + "]</tool_calls>") == nullptr);
+  CHECK(syntax_of("", "<tool_call><invoke>" + call + "</invoke></tool_call>") == nullptr);
+  CHECK(syntax_of(llama, call) == &kLlamaCalls);
+  CHECK(syntax_of(llama, "<function={{ f.name }}>{{ f.arguments | tojson }}") == nullptr);
+  CHECK(syntax_of("<tool_call>", "") == &kQwenJsonCalls);
+
+  CHECK(read_template("tagged_turns.jinja", tokenizer).reply_syntax().calls == &kGemmaCalls);
+}
+
 TEST_CASE("in no family can a client's text end a turn, forge a role or close a string") {
   const Vocabulary vocabulary = tagged_vocabulary();
   const Tokenizer tokenizer(vocabulary);
