@@ -46,6 +46,11 @@ std::vector<const Tool*> callable_tools(const Conversation& conversation,
   return tools;
 }
 
+bool is_one_token(std::string_view tag, const Tokenizer& tokenizer) {
+  const auto is_tag = [&](Token token) { return tokenizer.bytes(token) == tag; };
+  return !tag.empty() && std::ranges::any_of(tokenizer.encode(tag), is_tag);
+}
+
 ReplyFormat reply_format(const Conversation& conversation, std::span<const Tool* const> tools,
                          ReplySyntax syntax, ReplyStart start) {
   if (tools.empty()) syntax.calls = nullptr;
@@ -57,7 +62,8 @@ ReplyFormat reply_format(const Conversation& conversation, std::span<const Tool*
           .tools = schemas,
           .parallel_calls = conversation.parallel_calls,
           .calls_after_text = !conversation.answer,
-          .calls_in_reasoning = syntax.calls != nullptr && syntax.calls->may_end_reasoning};
+          .calls_in_reasoning = syntax.calls != nullptr && syntax.calls->may_end_reasoning,
+          .unknown_tools = conversation.allowed_tools.empty()};
 }
 
 // A model that may call loose tools, or none, writes freely.
@@ -69,6 +75,7 @@ void constrain_if_asked(const Conversation& conversation, std::span<const Tool* 
       !conversation.prefill->answer.empty())
     conversation.body[conversation.messages_field].refuse(
         "cannot end with the start of the answer when a format or a call is required");
+  request.format.enforced = true;
   request.format.calls_in_reasoning = false;  // No rule binds the reasoning.
   ReplyRules rules{.syntax = request.format.syntax,
                    .start = request.format.start,
@@ -175,6 +182,10 @@ void pose(const Conversation& conversation, const ServedModel& model, Generation
   request.work.starts_turn = last_role == "user" || last_role == "system";  // See history.h.
   request.format = reply_format(conversation, tools, syntax, prompt.start);
   constrain_if_asked(conversation, tools, model, request);
+  request.format.continued = prompt.continued;
+  // A grammar also accepts the tag spelled out, and the parser has to agree with it.
+  request.format.marked_close =
+      !request.format.enforced && is_one_token(syntax.reasoning_close, model.tokenizer);
   limit_reasoning(conversation.body, model, request);
 }
 

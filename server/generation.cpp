@@ -35,16 +35,6 @@ int64_t count_tokens(const std::vector<std::vector<Token>>& prompts) {
   return tokens;
 }
 
-// A model that has a token for the end of its reasoning spells the tag out only to speak of it. A
-// grammar takes the spelling too, and the parser has to agree with it.
-ReplyFormat for_vocabulary(ReplyFormat format, const Tokenizer& tokenizer) {
-  const std::string_view tag = format.syntax.reasoning_close;
-  const auto is_tag = [&](Token token) { return tokenizer.bytes(token) == tag; };
-  format.marked_close =
-      !format.enforced && !tag.empty() && std::ranges::any_of(tokenizer.encode(tag), is_tag);
-  return format;
-}
-
 }  // namespace
 
 // Agents look for OpenAI's words here before they shorten their history.
@@ -89,7 +79,7 @@ Generation::Generation(const ServedModel& model, GenerationRequest request, Stop
       stop_strings_(request.stop_strings),
       keep_stop_string_(request.keep_stop_string),
       keep_control_tokens_(request.keep_control_tokens),
-      format_(for_vocabulary(request.format, tokenizer_)),
+      format_(request.format),
       choices_per_prompt_(request.work.choices),
       logprobs_(request.work.sampling.logprobs >= 0),
       usage_{.prompt_tokens = count_tokens(request.work.prompts)},
@@ -164,11 +154,9 @@ std::string_view Generation::visible_bytes(const Update& update) const {
 }
 
 void Generation::read(const Update& update, Reader& reader, Delta& delta) const {
-  auto& [characters, stops, parser, bytes] = reader;
+  auto& [characters, stops, parser] = reader;
   const std::string piece = characters.push(visible_bytes(update));
-  if (const size_t at = piece.find(format_.syntax.reasoning_close); at != std::string::npos)
-    parser.mark_close(bytes + at);
-  bytes += piece.size();
+  parser.note_token(piece);
 
   std::string text = stops.push(piece);
   if (update.outcome) {

@@ -100,7 +100,6 @@ class Generation {
     Utf8Assembler characters;
     StopMatcher stops;
     ReplyParser parser;
-    size_t bytes = 0;  // That `characters` has given.
   };
 
   struct Choice {

@@ -27,6 +27,9 @@ inline constexpr size_t kMaxTools = 1024;
 inline constexpr size_t kMaxToolNameBytes = 256;
 // Echoed tokens and their alternatives, over all choices: a small request can ask for very many.
 inline constexpr int64_t kMaxEchoedEntries = int64_t{1} << 22;
+// A reply that is not streamed is held in memory with its logprobs. These count all its choices.
+inline constexpr int kMaxScoredTokens = 1 << 20;
+inline constexpr int kMaxScoredEntries = 1 << 22;  // Those tokens and their alternatives.
 
 inline constexpr size_t kMaxPromptTokens = size_t{1} << 24;  // Over all the prompts of a request.
 inline constexpr size_t kMaxSaltBytes = 1024;

@@ -51,8 +51,8 @@ class Renderer {
     };
     if (effort.empty()) return render_at(messages, {});
     if (std::optional<MarkedText> prompt = try_at(effort)) return std::move(*prompt);
-    MarkedText at_default =
-        render_at(messages, {});  // If this raises too, the level was not at fault.
+    // If this raises too, the level was not at fault.
+    MarkedText at_default = render_at(messages, {});
     for (const std::string_view other : other_efforts(effort))
       if (std::optional<MarkedText> prompt = try_at(other)) return std::move(*prompt);
     return at_default;
@@ -150,6 +150,7 @@ void append_prefill(const Prefill& prefill, const ReplySyntax& syntax, Prompt& p
     // Where <think> has a line to itself, so has </think>, and an empty one follows.
     const bool own_line = text.str().ends_with("<think>\n");
     text.append(prefill.reasoning, Mark::kClient);
+    prompt.continued = prefill.in_reasoning && !prefill.reasoning.empty();
     if (prefill.in_reasoning) return;
     text.append(own_line ? "\n</think>\n\n" : syntax.reasoning_close);
   }

@@ -8,9 +8,10 @@ namespace tessera {
 struct Prompt {
   MarkedText text;
   ReplyStart start;
+  bool continued = false;  // It ends within the client's own reasoning.
 };
 
-Prompt write_prompt(const Conversation& conversation,
-                    const ServedModel& model);  // Throws ApiError.
+// Throws ApiError.
+Prompt write_prompt(const Conversation& conversation, const ServedModel& model);
 
 }  // namespace tessera

@@ -39,7 +39,9 @@ class ReasoningBudget final : public Constraint {
     if (must_end() && token == rules_->ending[forced_]) ++forced_;
     ++tokens_;
     const bool was_reasoning = parser_.reasoning();
-    const bool spoke = !parser_.push(rules_->tokenizer.bytes(token)).empty();
+    const std::string_view bytes = rules_->tokenizer.bytes(token);
+    parser_.note_token(bytes);
+    const bool spoke = !parser_.push(bytes).empty();
     answering_ =
         forced_ == rules_->ending.size() || (!parser_.reasoning() && (was_reasoning || spoke));
   }
@@ -88,7 +90,7 @@ void limit_reasoning(const Field& body, const ServedModel& model, GenerationRequ
   const RequestDefaults& usual = model.defaults;
   const auto budget =
       static_cast<int>(find_reasoning_budget(body).integer(-1, kUnlimited, usual.reasoning_budget));
-  if (budget < 0 || request.format.start == ReplyStart::kAnswer) return;
+  if (budget < 0 || request.format.syntax.reasoning_close.empty()) return;
 
   const Field message = body["reasoning_budget_message"];
   std::vector<Token> ending = encode_phrase(

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "server/anthropic.h"
+#include "server/logprob_limit.h"
 #include "server/model_routes.h"
 #include "server/openai.h"
 
@@ -230,6 +231,7 @@ HttpResponse Service::generate(const Call& call) {
   const auto place = std::make_shared<Intake::Place>(intake_);  // Before any work is spent on it.
   Job job = read(std::move(body), Read);
   job.request.work.cache_salt.insert(0, call.tenant);
+  if (!job.stream) limit_logprobs(job.request.work, model());
   place->widen(job.request.work.prompts.size() * job.request.work.choices);
   const auto generation =
       std::make_shared<Generation>(model(), std::move(job.request), std::move(stopwatch));

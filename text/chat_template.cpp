@@ -8,6 +8,7 @@
 #include "text/built_in_templates.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/unknown_names.h"
+#include "text/reply/sample_call.h"
 #include "text/reply/white_space.h"
 #include "text/streaming.h"
 
@@ -150,6 +151,7 @@ ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
       default_(compile(source)) {
   tags_.add(reply_syntax_.reasoning_open);  // Some templates leave it to the model.
   learn_tags(source, *default_);
+  reply_syntax_.calls = confirm_calls(reply_syntax_.calls, *this);
 }
 
 ChatTemplate ChatTemplate::from_text(std::string_view text, const Tokenizer& tokenizer) {
@@ -184,7 +186,7 @@ std::optional<ChatTemplate> ChatTemplate::from_sources(std::string_view source,
   if (!with_tools.empty()) {
     result.with_tools_ = compile(with_tools);
     result.learn_tags(with_tools, *result.with_tools_);
-    result.reply_syntax_.calls = recognise_syntax(with_tools).calls;
+    result.reply_syntax_.calls = confirm_calls(recognise_syntax(with_tools).calls, result);
   }
   return result;
 }

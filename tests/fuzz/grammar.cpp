@@ -49,8 +49,9 @@ bool is_json(const std::string& text) {
 }
 
 bool is_call(const std::string& reply, const ReplySyntax& syntax, const Json& schema) {
-  ReplyParser parser(
-      {.syntax = syntax, .tools = std::make_shared<Json>(Json::object({{"f", schema}}))});
+  ReplyParser parser({.syntax = syntax,
+                      .tools = std::make_shared<Json>(Json::object({{"f", schema}})),
+                      .enforced = true});
   std::vector<ReplyPart> parts = parser.push(reply);
   for (ReplyPart& part : parser.finish()) append_part(parts, std::move(part));
   return parts.size() == 1 && parts[0].kind == ReplyPart::Kind::kCall && is_json(parts[0].text);

@@ -23,7 +23,6 @@ REPLIES = {
     + "\n"
     + call("set_lamp", room="attic", on=False),
     "answer": "<think>\nIt worked.\n</think>\n\nThe hall is lit. Goodbye.",
-    "cut_off": "On it.\n" + call("set_lamp", room="hall", on=True)[:-20],
     "patch": call("apply_patch", input="*** Begin\n*** End"),
     "markup": "<think>\n<b>Bold</b>?\n</think>\n\n<img src=x onerror=alert(1)> &amp; **so**",
     "grouped": call("house__set_lamp", room="hall", on=True),

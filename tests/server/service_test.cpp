@@ -272,6 +272,21 @@ TEST_CASE("a stream that has nothing to say keeps alive") {
   CHECK(sent.ends_with("data: [DONE]\n\n"));
 }
 
+TEST_CASE("a waiting message has pings, which are events") {
+  Fixture f({kA, kEnd});
+  f.runner.stalled = true;
+  std::vector<std::string> sent;
+  f.call("/v1/messages",
+         R"({"messages":[{"role":"user","content":"a"}],"max_tokens":4,"stream":true})")
+      .stream([&](std::string_view bytes) {
+        sent.emplace_back(bytes);
+        f.runner.stalled = sent.size() < 2;
+        f.runner.stalled.notify_all();
+        return true;
+      });
+  CHECK(sent.at(1) == "event: ping\ndata: {\"type\":\"ping\"}\n\n");
+}
+
 TEST_CASE("each dialect has its own event for a failure") {
   Fixture f({kA, kNotFinite});
   CHECK(contains(read_stream(f.call("/v1/responses", R"({"input":"","stream":true})")),

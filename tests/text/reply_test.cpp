@@ -433,13 +433,22 @@ TEST_CASE("a call may end the reply") {
   CHECK(parser.ended());
 }
 
+TEST_CASE("reasoning that is continued keeps its first blank") {
+  ReplyFormat format = format_of(kQwenXmlCalls);
+  format.start = ReplyStart::kReasoning;
+  CHECK(ReplyParser(format).push(" so") == Parts{thought("so")});
+  format.continued = true;
+  CHECK(ReplyParser(format).push(" so") == Parts{thought(" so")});
+}
+
 TEST_CASE("where the end of the reasoning is marked, its spelling is reasoning") {
   ReplyFormat format = format_of(kQwenXmlCalls);
   format.marked_close = format.calls_in_reasoning = true;
   for (const std::string& reasoning : {std::string("a </think> b"), std::string("</think>"),
                                        "<tool_call></think>" + std::string(999, 'a')}) {
     ReplyParser parser(format);
-    parser.mark_close(("<think>" + reasoning + "\n").size());
+    for (const char byte : "<think>" + reasoning + "\n") parser.note_token({&byte, 1});
+    parser.note_token("</think>");
     Parts parts;
     for (const char byte : "<think>" + reasoning + "\n</think>c</think>")
       for (ReplyPart& part : parser.push({&byte, 1})) append_part(parts, part);

@@ -40,7 +40,15 @@ void append_part(std::vector<ReplyPart>& parts, ReplyPart part) {
 
 ReplyParser::ReplyParser(ReplyFormat format)
     : format_(std::move(format)),
-      state_(format_.start == ReplyStart::kReasoning ? State::kReasoningStart : State::kStart) {}
+      state_(format_.start != ReplyStart::kReasoning ? State::kStart
+             : format_.continued                     ? State::kReasoning
+                                                     : State::kReasoningStart) {}
+
+void ReplyParser::note_token(std::string_view text) {
+  const size_t at = text.find(format_.syntax.reasoning_close);
+  if (!close_at_ && at != kNowhere) close_at_ = noted_ + at;
+  noted_ += text.size();
+}
 
 std::vector<ReplyPart> ReplyParser::push(std::string_view text) {
   buffer_ += text;

@@ -42,7 +42,8 @@ struct ReplyFormat {
   bool calls_in_reasoning = false;  // Calls count that end a reply whose reasoning is still open.
   bool unknown_tools = true;        // False: a call to a tool that is not in `tools` is text.
   bool enforced = false;            // A grammar makes the reply, so nothing in it is a slip.
-  bool marked_close = false;        // Only the tag at mark_close() ends the reasoning.
+  bool marked_close = false;        // Only a tag that is one token ends the reasoning.
+  bool continued = false;  // The reply goes on from the client's words, so its first blank counts.
 };
 
 // The parts add up to the same however the reply is cut. A call comes out in pieces from when its
@@ -58,8 +59,8 @@ class ReplyParser {
   // At the end: all that was held back. `cut_off` if the model would have gone on.
   std::vector<ReplyPart> finish(bool cut_off = false);
 
-  // The tag that ends the reasoning is at this offset in the reply, and has not been pushed yet.
-  void mark_close(size_t offset) { close_at_ = close_at_.value_or(offset); }
+  // With `marked_close`: each token's text, in order, before any of it is pushed.
+  void note_token(std::string_view text);
 
   bool reasoning() const {
     return state_ >= State::kReasoningStart && state_ <= State::kCallInReasoning;
@@ -115,6 +116,7 @@ class ReplyParser {
   std::string buffer_;
   size_t consumed_ = 0;   // Of `buffer_`. The rest is held.
   size_t pushed_ = 0;     // Bytes in all.
+  size_t noted_ = 0;      // Bytes given to note_token().
   size_t undecided_ = 0;  // How much was held after the last reading.
   std::optional<size_t> close_at_;
   bool text_begun_ = false;     // Since the start, or the last call.
