@@ -39,9 +39,11 @@ void attention(OpBench& bench, HeadShape shape, int sequences, int tokens, int l
   const Buffer out = device.allocate(device.operand_bytes(rows, shape.heads * shape.size));
   Operand queries{in.get(), 0, shape.heads * shape.size};
   const auto fill = [&](KvLayer cache) {
-    device.rotate_and_cache(Tensor{static_cast<float*>(qkv.get()), queries.rows, width},
-                            {.frequencies = static_cast<const float*>(frequencies.get())}, *batch,
-                            cache, queries);
+    device.run(RopeCacheOp{Tensor{static_cast<float*>(qkv.get()), queries.rows, width},
+                           {.frequencies = static_cast<const float*>(frequencies.get())},
+                           *batch,
+                           cache,
+                           queries});
   };
 
   std::vector<Buffer> arrays;
@@ -70,8 +72,11 @@ void attention(OpBench& bench, HeadShape shape, int sequences, int tokens, int l
                   length),
       {4 * pairs * shape.heads * shape.size, read * static_cast<double>(key_bytes + value_bytes)},
       caches.size(), tokens == 1, [&](size_t copy) {
-        device.attention(queries, {1 / std::sqrt(static_cast<float>(shape.size))}, *batch,
-                         caches[copy], {out.get(), queries.rows, queries.cols});
+        device.run(AttentionOp{queries,
+                               {1 / std::sqrt(static_cast<float>(shape.size))},
+                               *batch,
+                               caches[copy],
+                               {out.get(), queries.rows, queries.cols}});
       });
 }
 
@@ -95,9 +100,11 @@ void selected(OpBench& bench, int tokens, int length) {
   for (int position = 0; position < length; position += tokens) {
     const BatchSpan span{position, tokens, pages, pages};
     batch->assign({&span, 1});
-    device.rotate_and_cache(Tensor{floats, tokens, kWidth + 2 * kShape.size},
-                            {.frequencies = floats}, *batch, {keys.get(), values.get(), count},
-                            queries);
+    device.run(RopeCacheOp{Tensor{floats, tokens, kWidth + 2 * kShape.size},
+                           {.frequencies = floats},
+                           *batch,
+                           {keys.get(), values.get(), count},
+                           queries});
   }
 
   std::vector<int32_t> visible((length - tokens) / kRatio);
@@ -117,8 +124,11 @@ void selected(OpBench& bench, int tokens, int length) {
       fmt::format("selected d512 64/1, {} of {}", tokens, length),
       {4.0 * tokens * (kShape.window + kChosen) * kWidth, 2.0 * sizeof(uint16_t) * tokens * kWidth},
       4, tokens == 1, [&](size_t /*copy*/) {
-        device.attention(queries, options, *batch, {keys.get(), keys.get(), count},
-                         {out.get(), tokens, kWidth});
+        device.run(AttentionOp{queries,
+                               options,
+                               *batch,
+                               {keys.get(), keys.get(), count},
+                               {out.get(), tokens, kWidth}});
       });
 }
 

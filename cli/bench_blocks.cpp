@@ -46,8 +46,11 @@ class Layer {
     indexer_.query_norm = indexer_.key_norm = {uploaded(std::vector<float>(kSizes.size, 1)), 1e-6F};
     indexer_.frequencies = uploaded(std::vector<float>(kShape.size / 2, 1e-4F));
     add_caches();
-    device_.rotate_and_cache(random_rows(kCols, 0), {.frequencies = indexer_.frequencies}, *batch_,
-                             copies_[0].cache, queries_);
+    device_.run(RopeCacheOp{random_rows(kCols, 0),
+                            {.frequencies = indexer_.frequencies},
+                            *batch_,
+                            copies_[0].cache,
+                            queries_});
   }
 
   void report_parts() {
@@ -76,15 +79,16 @@ class Layer {
 
   void select(size_t copy) {
     const auto& [cache, pooled] = copies_[copy];
-    BlockOps& ops = device_.blocks();
-    ops.pool_keys(indexer_, columns(raw_, kIndexCols, kSizes.size), *batch_, state_, pooled);
-    selected_ = ops.select(indexer_, columns(raw_, 0, kIndexCols), *batch_, pooled, cache, room_);
+    device_.run(
+        PoolKeysOp{indexer_, columns(raw_, kIndexCols, kSizes.size), *batch_, state_, pooled});
+    device_.run(SelectBlocksOp{indexer_, columns(raw_, 0, kIndexCols), *batch_, pooled, cache,
+                               room_, selected_});
   }
 
   void attend(size_t copy) {
     selected_.cache = copies_[copy].cache;
-    device_.attention(queries_, {.scale = 1.0F / 16, .selected = selected_}, *batch_,
-                      selected_.cache, out_);
+    device_.run(AttentionOp{
+        queries_, {.scale = 1.0F / 16, .selected = selected_}, *batch_, selected_.cache, out_});
   }
 
   Work index_work() const {

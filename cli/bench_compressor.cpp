@@ -51,12 +51,14 @@ class Step {
   }
 
   void report() {
-    CompressorOps& ops = device_.compressor();
-    const auto cache_keys = [&](size_t /*copy*/) { ops.cache_keys(keys_, *batch_); };
-    const auto rotate = [&](size_t /*copy*/) { ops.rotate_queries(queries_); };
+    const auto cache_keys = [&](size_t /*copy*/) { device_.run(CacheKeysOp{keys_, *batch_}); };
+    const auto rotate = [&](size_t /*copy*/) { device_.run(RopeQueriesOp{queries_}); };
     const auto select = [&](size_t copy) {
-      ops.select({queries_.index_queries, weights_, index_caches_[copy], kRatio, kTop}, *batch_,
-                 chosen_ + rows_, chosen_);
+      device_.run(
+          SelectRowsOp{{queries_.index_queries, weights_, index_caches_[copy], kRatio, kTop},
+                       *batch_,
+                       chosen_ + rows_,
+                       chosen_});
     };
     double scored = 0;  // Keys, over one sequence's tokens.
     for (int length = depth_ + 1; length <= depth_ + tokens_; ++length)
@@ -97,7 +99,7 @@ class Step {
     const Tensor x = random(rows_, kFirstCols);
     const float* constants = random(2 * kRatio, kLatentHeadSize).data;
     const Tensor turns = random(rows_, kTurnedColumns);
-    device_.compressor().find_turns(constants, *batch_, turns);
+    device_.run(RopeTableOp{constants, *batch_, turns});
     const Norm norm{constants, kEps};
     int first = 0;
     const auto next = [&](int cols) {

@@ -27,7 +27,7 @@ void bench_step(OpBench& bench, const DeltaNet& net, int sequences, int tokens) 
   const size_t block_bytes = layers * kShape.state_bytes();
   const Buffer states = bench.random_floats(sequences * block_bytes / sizeof(float));
   const Buffer projections = bench.random_floats(layers * rows * kCols);
-  const Buffer room = device.allocate(device.delta().room_bytes(kShape, rows, sequences));
+  const Buffer room = device.allocate(device.workspace_bytes(DeltaNetWorkspace{kShape, rows}));
   const Buffer out = device.allocate(device.operand_bytes(rows, kShape.value_width()));
 
   const std::vector<int32_t> pages((kDepth + tokens) / kPageTokens + 1);
@@ -46,8 +46,8 @@ void bench_step(OpBench& bench, const DeltaNet& net, int sequences, int tokens) 
                                  columns(x, kAlpha + kShape.value_heads, kShape.value_heads)};
         const StateLayer state{static_cast<uint8_t*>(states.get()) + layer * kShape.state_bytes(),
                                block_bytes};
-        device.delta().run(net, inputs, state, *batch, room.get(),
-                           {out.get(), rows, kShape.value_width()});
+        device.run(DeltaNetOp{
+            net, inputs, state, *batch, room.get(), {out.get(), rows, kShape.value_width()}});
       });
 }
 

@@ -45,7 +45,7 @@ void bench_model(OpBench& bench, const Model& model) {
   const std::vector<uint8_t> bytes = bench.random_weights(std::max(up.bytes(), down.bytes()));
   up.data = down.data = bytes.data();
   const auto experts =
-      device.experts().load(std::vector(shape.count, HostExpert{up, up, down}), shape.used, {});
+      device.load_experts(std::vector(shape.count, HostExpert{up, up, down}), shape.used, {});
   const auto matrix = random_router(bench, shape);
   const Router router{.matrix = matrix.get(), .score = model.score};
   device.reserve(std::ranges::max(bench.token_counts()));
@@ -62,17 +62,20 @@ void bench_model(OpBench& bench, const Model& model) {
         shape.count * (1 - std::pow(1 - static_cast<double>(shape.used) / shape.count, tokens));
     const Work work{6.0 * tokens * shape.used * shape.width * shape.hidden,
                     touched * static_cast<double>(2 * up.bytes() + down.bytes()), true};
-    bench.report(
-        fmt::format("experts of {} {}, {} tokens", model.name, traits_of(model.gate_up).name,
-                    tokens),
-        work, inputs, tokens <= 64, [&](size_t input) {
-          const Normed h{{static_cast<float*>(x.get()) + input * size, tokens, shape.width},
-                         {static_cast<const float*>(norm.get()), 1e-6F},
-                         {room.get(), tokens, shape.width}};
-          device.experts().route_and_mix(h, router, h, *experts,
-                                         {static_cast<float*>(out.get()), tokens, shape.width},
-                                         Write::kAdd);
-        });
+    bench.report(fmt::format("experts of {} {}, {} tokens", model.name,
+                             traits_of(model.gate_up).name, tokens),
+                 work, inputs, tokens <= 64, [&](size_t input) {
+                   const Normed h{
+                       {static_cast<float*>(x.get()) + input * size, tokens, shape.width},
+                       {static_cast<const float*>(norm.get()), 1e-6F},
+                       {room.get(), tokens, shape.width}};
+                   device.run(MoeOp{h,
+                                    router,
+                                    h,
+                                    *experts,
+                                    {static_cast<float*>(out.get()), tokens, shape.width},
+                                    Write::kAdd});
+                 });
   }
 }
 

@@ -20,7 +20,8 @@ class Inputs {
   Inputs(OpBench& bench, int tokens)
       : bench_(bench),
         streams_{floats(tokens, kFlat), floats(tokens, kStreams), floats(tokens, kWidth)},
-        room_(bench.device().allocate(ops().room_bytes(tokens, kWidth, kRank))) {}
+        room_(bench.device().allocate(
+            bench.device().workspace_bytes(GatedHcWorkspace{tokens, kWidth, kRank}))) {}
 
   Tensor floats(int rows, int cols) {
     const Buffer& memory =
@@ -28,7 +29,6 @@ class Inputs {
     return {static_cast<float*>(memory.get()), rows, cols};
   }
 
-  GatedStreamOps& ops() const { return bench_.device().streams().gated(); }
   const Streams& streams() const { return streams_; }
   void* room() const { return room_.get(); }
 
@@ -54,12 +54,15 @@ void bench_mix(OpBench& bench, TensorType type) {
     device.reserve(tokens);
     const Work work{2.0 * tokens * kFlat * (2 * kRank + kStreams),
                     (kStreamBytes + 2.0 * kWidth) * tokens + static_cast<double>(weight_bytes)};
-    bench.report(fmt::format("gated mix {}x{} {}, {} tokens", kStreams, kWidth,
-                             traits_of(type).name, tokens),
-                 work, copies.size(), tokens <= 64, [&](size_t copy) {
-                   in.ops().mix(in.streams(), {norm, copies[copy][0].get(), copies[copy][1].get()},
-                                in.room(), {out.get(), tokens, kWidth});
-                 });
+    bench.report(
+        fmt::format("gated mix {}x{} {}, {} tokens", kStreams, kWidth, traits_of(type).name,
+                    tokens),
+        work, copies.size(), tokens <= 64, [&](size_t copy) {
+          bench.device().run(GatedHcMixOp{in.streams(),
+                                          {norm, copies[copy][0].get(), copies[copy][1].get()},
+                                          in.room(),
+                                          {out.get(), tokens, kWidth}});
+        });
   }
 }
 
@@ -84,9 +87,10 @@ void bench_ngrams(OpBench& bench, int tokens) {
   batch->assign({&span, 1});
   const Work work{2.0 * tokens * kFlat * (kTaps + 4),
                   (kStreamBytes + 4.0 * projected.cols) * tokens};
-  bench.report(
-      fmt::format("n-gram layer {}x{}, {} tokens", kStreams, kWidth, tokens), work, 1, tokens == 1,
-      [&](size_t /*copy*/) { in.ops().add_ngrams(in.streams(), layer, *batch, in.room()); });
+  bench.report(fmt::format("n-gram layer {}x{}, {} tokens", kStreams, kWidth, tokens), work, 1,
+               tokens == 1, [&](size_t /*copy*/) {
+                 bench.device().run(NgramOp{in.streams(), layer, *batch, in.room()});
+               });
 }
 
 }  // namespace

@@ -35,16 +35,16 @@ void product(OpBench& bench, const char* name, TensorType type, int rows, int co
     const Buffer out = device.allocate(device.operand_bytes(tokens, rows));
     const Operand x{in.get(), tokens, width};
     auto* floats = static_cast<float*>(values.get());
-    device.to_operand({floats, tokens, width}, x);
+    device.run(ToActivationsOp{{floats, tokens, width}, x});
     const Work work{2.0 * parts * tokens * rows * cols, static_cast<double>(parts * part.bytes()),
                     is_quantised(type)};
     bench.report(fmt::format("{} {}x{} {}, {} tokens", name, parts * rows, cols,
                              traits_of(type).name, tokens),
                  work, copies.size(), tokens <= 64, [&](size_t copy) {
                    if (write)
-                     device.linear(x, *copies[copy], {floats, tokens, rows}, *write);
+                     device.run(GemmOp{x, *copies[copy], {floats, tokens, rows}, *write});
                    else
-                     device.gated_linear(x, *copies[copy], {out.get(), tokens, rows});
+                     device.run(GatedGemmOp{x, *copies[copy], {out.get(), tokens, rows}});
                  });
   }
 }

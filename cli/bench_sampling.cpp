@@ -13,7 +13,7 @@ constexpr int kVocab = 151'936;
 
 struct Setting {
   const char* name;
-  SampleRow row;
+  SamplingParams params;
 };
 
 constexpr Setting kSettings[] = {
@@ -45,14 +45,15 @@ void bench_sampling(OpBench& bench) {
     const Tensor logits{static_cast<float*>(memory.get()), rows, kVocab};
     const Buffer settings = device.allocate(sizeof(SampleRow) * rows);
     const Buffer results = device.allocate(sizeof(SampleResult) * rows);
-    for (const auto& [name, row] : kSettings) {
+    for (const auto& [name, params] : kSettings) {
       for (ptrdiff_t i = 0; i < rows; ++i)
         device.upload(logits.data + i * kVocab, zipf_logits(bench.random()).data(), row_bytes);
-      device.upload(settings.get(), std::vector(rows, row).data(), sizeof(SampleRow) * rows);
+      device.upload(settings.get(), std::vector(rows, SampleRow{params}).data(),
+                    sizeof(SampleRow) * rows);
       bench.report(fmt::format("{}, {} x {}", name, rows, kVocab),
                    {.bytes = static_cast<double>(rows * row_bytes)}, 4, true, [&](size_t) {
-                     device.sample(logits, static_cast<const SampleRow*>(settings.get()),
-                                   static_cast<SampleResult*>(results.get()));
+                     device.run(SampleOp{logits, static_cast<const SampleRow*>(settings.get()),
+                                         static_cast<SampleResult*>(results.get())});
                    });
     }
   }

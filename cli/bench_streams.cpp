@@ -32,8 +32,8 @@ class Mix {
   Tensor branch() const { return streams_.branch; }
   Operand out() const { return out_; }
   void run() const {
-    device_.streams().mix(streams_, {weights_, weights_, weights_, 1e-6F, 1e-6F, 20},
-                          {weights_, 1e-6F}, out_);
+    device_.run(HcMixOp{
+        streams_, {weights_, weights_, weights_, 1e-6F, 1e-6F, 20}, {weights_, 1e-6F}, out_});
   }
 
  private:
@@ -70,9 +70,9 @@ void bench_on_host(OpBench& bench, const Mix& on_device, const std::vector<float
                  device.synchronize();
                  host->upload(on_host.branch().data, staged.data, bytes);
                  on_host.run();
-                 host->from_operand(on_host.out(), staged);
+                 host->run(FromActivationsOp{on_host.out(), staged});
                  device.upload(branch.data, staged.data, bytes);
-                 device.to_operand(branch, on_device.out());
+                 device.run(ToActivationsOp{branch, on_device.out()});
                });
 }
 

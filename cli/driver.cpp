@@ -32,7 +32,7 @@ Driver::Driver(Runner& runner, int sequences, int length, int step_tokens)
     throw std::runtime_error(fmt::format("{} tokens do not fit the model's context of {}", length,
                                          runner.limits().context));
   std::iota(pages_.begin(), pages_.end(), 0);
-  for (int slot = 0; slot < sequences; ++slot) runner.start(slot, {.temperature = 0}, {});
+  for (int slot = 0; slot < sequences; ++slot) runner.start(slot, {{.temperature = 0}}, {});
 }
 
 void Driver::send_logits_to(LogitsSink sink) { logits_sink_ = std::move(sink); }
@@ -75,7 +75,7 @@ void Driver::rewind() {
 }
 
 void Driver::score(int sequence, int position, std::span<const Token> tokens) {
-  runner_.start(sequence, {.temperature = 0, .logprobs = 0}, {});
+  runner_.start(sequence, {{.temperature = 0, .logprobs = 0}}, {});
   while (tokens.size() > 1) {
     const size_t count = std::min(tokens.size() - 1, step_tokens_);
     StepSpan span = span_at(sequence, position, tokens.first(count));

@@ -1,4 +1,4 @@
-// What the CPU's and the GPU's versions of BlockOps share.
+// What the CPU's and the GPU's versions of block selection share.
 #pragma once
 
 #include <cstddef>

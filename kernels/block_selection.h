@@ -1,10 +1,10 @@
 // How Qwen3.8-Flash-Next chooses the keys that a token attends to. A layer runs:
 //
-//   linear            h -> q, k, v, the indexer's queries and its raw key
-//   rotate_and_cache
-//   pool_keys         on all rows of the step; what follows may run on fewer, with their batch
-//   select            gives AttentionOptions::selected
-//   attention
+//   GemmOp            h -> q, k, v, the indexer's queries and its raw key
+//   RopeCacheOp
+//   PoolKeysOp        on all rows of the step; what follows may run on fewer, with their batch
+//   SelectBlocksOp    gives AttentionOptions::selected
+//   AttentionOp
 //
 // A *block* is `ratio` consecutive tokens of a sequence. Batches have no window.
 #pragma once
@@ -41,7 +41,7 @@ struct BlockIndexer {
   }
   // The sum of the open block's raw keys.
   static constexpr size_t state_bytes() { return sizeof(float) * kPooledKeySize; }
-  // What select() needs for each row of a step.
+  // What SelectBlocksOp needs for each row of a step.
   constexpr size_t room_bytes() const {
     return sizeof(float) * heads * kPooledKeySize + sizeof(int32_t) * (top + capacity() + 2);
   }
@@ -59,28 +59,42 @@ struct ChosenBlocks {
   constexpr int capacity() const { return (width + 1) * ratio - 1; }
 };
 
-// Device::reserve() comes first.
-class BlockOps {
- public:
-  virtual ~BlockOps() = default;
+// Writes the keys of the blocks that this step completes to `pooled.keys`, through
+// BatchSpan::pages. Their bits do not depend on how a sequence is cut into spans. No block is open
+// at a checkpoint, so the checkpoints' state slots are left alone.
+struct PoolKeysOp {
+  static constexpr const char* kName = "pool_keys";
+  BlockIndexer indexer;
+  Slice raw_keys;
+  const Batch& batch;
+  StateLayer state;
+  KvLayer pooled;
+};
 
-  // Writes the keys of the blocks that this step completes to `pooled.keys`, through
-  // BatchSpan::pages. Their bits do not depend on how a sequence is cut into spans. No block is
-  // open where states are saved, so the saves' blocks are left alone.
-  virtual void pool_keys(const BlockIndexer& indexer, Slice raw_keys, const Batch& batch,
-                         StateLayer state, KvLayer pooled) = 0;
+// Chooses each token's rows of the layer's `cache`, in rising order. `selected`, on the host, is
+// set at once to where they will lie in `workspace`, which is aligned like a Buffer. If no step on
+// this batch, replayed or not, can leave a key out, nothing runs and it is set to no selection:
+// dense attention is then the same, and faster.
+struct SelectBlocksOp {
+  static constexpr const char* kName = "indexer";
+  BlockIndexer indexer;
+  Slice raw_queries;
+  const Batch& batch;
+  KvLayer pooled;
+  KvLayer cache;
+  void* room = nullptr;
+  SelectedKeys& selected;
+};
 
-  // Chooses each token's rows of the layer's `cache`, in rising order. The result lies in `room`,
-  // which is aligned like a Buffer. If no step on this batch, replayed or not, can leave a key out,
-  // nothing runs and the result is no selection: dense attention is then the same, and faster.
-  virtual SelectedKeys select(const BlockIndexer& indexer, Slice raw_queries, const Batch& batch,
-                              KvLayer pooled, KvLayer cache, void* room) = 0;
-
-  // The preparation pass, with which select() ends. Drops invalid and repeated entries, and lists
-  // the tokens of the others in their order, then those of the open block: SelectedKeys' `rows`,
-  // with chosen.capacity(), and `counts`.
-  virtual void prepare(const ChosenBlocks& chosen, const Batch& batch, int32_t* rows,
-                       int32_t* counts) = 0;
+// The preparation pass, with which SelectBlocksOp ends. Drops invalid and repeated entries, and
+// lists the tokens of the others in their order, then those of the open block: SelectedKeys'
+// `rows`, with chosen.capacity(), and `counts`.
+struct ListKeysOp {
+  static constexpr const char* kName = "list_keys";
+  ChosenBlocks chosen;
+  const Batch& batch;
+  int32_t* rows = nullptr;
+  int32_t* counts = nullptr;
 };
 
 }  // namespace tessera

@@ -1,10 +1,10 @@
-// What DeepSeek-V4 does between its projections and Device::attention(). A layer runs:
+// What DeepSeek-V4 does between its projections and AttentionOp. A layer runs:
 //
-//   linear            h -> latent, row, the compressors' values and gates, the indexer's weights
-//   cache_keys        the latent's norm, the window's row and the compressed rows
-//   linear            normed latent -> queries, the indexer's queries
-//   rotate_queries
-//   select            only with an indexer
+//   GemmOp            h -> latent, row, the compressors' values and gates, the indexer's weights
+//   CacheKeysOp       the latent's norm, the window's row and the compressed rows
+//   GemmOp            normed latent -> queries, the indexer's queries
+//   RopeQueriesOp
+//   SelectRowsOp      only with an indexer
 //
 // To *turn* a head is to rotate the adjacent pairs in its last kTurnedColumns.
 #pragma once
@@ -67,10 +67,10 @@ struct QueryInputs {
   const float* turns = nullptr;
   Slice heads;  // Of kLatentHeadSize each.
   float eps = 0;
-  Operand queries;  // Receives turn(head / sqrt(mean(head^2) + eps)), for Device::attention().
+  Operand queries;  // Receives turn(head / sqrt(mean(head^2) + eps)), for AttentionOp.
 
   Slice index_heads;      // Of kIndexHeadSize each. Without an indexer it has no columns.
-  Operand index_queries;  // Receives turn(head), for select().
+  Operand index_queries;  // Receives turn(head), for SelectRowsOp.
 };
 
 // score[b] = sum over heads of weight * relu(query . key[b]), for the rows b that a token sees:
@@ -83,20 +83,36 @@ struct Indexer {
   int top = 0;
 };
 
-// Batches have one KV head of kLatentHeadSize, and a window. Device::reserve() comes first.
-class CompressorOps {
- public:
-  virtual ~CompressorOps() = default;
+// The batches of these ops have one KV head of kLatentHeadSize, and a window.
 
-  // Fills `turns`, kTurnedColumns wide, as AttentionOptions::turns: pair i of a token turns by
-  // f32(position * frequencies[i]).
-  virtual void find_turns(const float* frequencies, const Batch& batch, Tensor turns) = 0;
-  virtual void cache_keys(const KeyInputs& inputs, const Batch& batch) = 0;
-  virtual void rotate_queries(const QueryInputs& inputs) = 0;
-  // Writes SelectedKeys' `rows` and `counts`, with a capacity of indexer.top: each token's rows of
-  // the highest scores, rising. Of rows that tie, the lowest win.
-  virtual void select(const Indexer& indexer, const Batch& batch, int32_t* rows,
-                      int32_t* counts) = 0;
+// Fills `turns`, kTurnedColumns wide, as AttentionOptions::turns: pair i of a token is rotated by
+// f32(position * frequencies[i]).
+struct RopeTableOp {
+  static constexpr const char* kName = "rope table";
+  const float* frequencies = nullptr;
+  const Batch& batch;
+  Tensor turns;
+};
+
+struct CacheKeysOp {
+  static constexpr const char* kName = "cache_keys";
+  KeyInputs inputs;
+  const Batch& batch;
+};
+
+struct RopeQueriesOp {
+  static constexpr const char* kName = "rope queries";
+  QueryInputs inputs;
+};
+
+// Writes SelectedKeys' `rows` and `counts`, with a capacity of indexer.top: each token's rows of
+// the highest scores, rising. Of rows that tie, the lowest win.
+struct SelectRowsOp {
+  static constexpr const char* kName = "indexer";
+  Indexer indexer;
+  const Batch& batch;
+  int32_t* rows = nullptr;
+  int32_t* counts = nullptr;
 };
 
 }  // namespace tessera

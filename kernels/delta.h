@@ -58,17 +58,23 @@ struct DeltaInputs {
   Slice alpha, beta;  // A column for each value head.
 };
 
-class DeltaOps {
- public:
-  virtual ~DeltaOps() = default;
+// Sizes DeltaNetOp's workspace for batches of up to so many rows.
+struct DeltaNetWorkspace {
+  DeltaShape shape;
+  int rows = 0;
+};
 
-  // Of the room that run() needs for batches of up to so many rows and spans. Grows with both.
-  virtual size_t room_bytes(DeltaShape shape, int rows, int spans) const = 0;
-  // Advances each span's state, writes its saves, and gives `out`, value_width() wide. Nothing else
-  // may write that state after the batch's assign(). It starts on a multiple of 16 bytes, as do the
-  // weights and `room`, which holds nothing between calls. The batch may have any HeadShape.
-  virtual void run(const DeltaNet& net, const DeltaInputs& inputs, StateLayer state,
-                   const Batch& batch, void* room, Operand out) = 0;
+// Advances each span's state, writes its checkpoints, and gives `out`, value_width() wide. Nothing
+// else may write that state after the batch's assign(). It starts on a multiple of 16 bytes, as do
+// the weights and `workspace`, which holds nothing between calls. The batch may have any HeadShape.
+struct DeltaNetOp {
+  static constexpr const char* kName = "delta net";
+  DeltaNet net;
+  DeltaInputs inputs;
+  StateLayer state;
+  const Batch& batch;
+  void* room = nullptr;
+  Operand out;
 };
 
 }  // namespace tessera

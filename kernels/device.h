@@ -13,17 +13,12 @@
 #include <string>
 #include <vector>
 
-#include "kernels/ops.h"
+#include "kernels/device/op.h"
 #include "kernels/tensor_type.h"
 
 namespace tessera {
 
-class BlockOps;
-class CompressorOps;
-class DeltaOps;
-class ExpertOps;
 class Port;
-class StreamOps;
 
 // Memory that frees itself, aligned to 256 bytes. It must not outlive its device.
 using Buffer = std::shared_ptr<void>;
@@ -93,13 +88,19 @@ class Device {
                                              Activation activation) = 0;
   // A block-diagonal matrix: run i of `blocks` equal runs of rows reads run i of the input.
   virtual std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) = 0;
-  // Sizes the scratch memory of the matrices loaded so far, for ops of up to `rows` rows.
+  // One layer's experts, of which each row uses `used`.
+  virtual std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int used,
+                                                Activation activation) = 0;
+  // Sizes the scratch memory for the weights loaded so far, and ops of up to `rows` rows. It comes
+  // before the first op that reads them.
   virtual void reserve(int rows) = 0;
   virtual size_t operand_bytes(int rows, int cols) const = 0;  // Grows with both.
+  virtual size_t workspace_bytes(const WorkspaceQuery& query) const = 0;
   virtual Ceilings measure_ceilings() { return {}; }
 
   // The queue.
 
+  virtual void run(const Op& op) = 0;
   virtual void upload(void* to, const void* from, size_t bytes) = 0;  // `from` is free at once.
   virtual void download(void* to, const void* from, size_t bytes) = 0;
   virtual void copy(void* to, const void* from, size_t bytes) = 0;  // Within the device.
@@ -111,66 +112,6 @@ class Device {
   // Calls `work`. A recording keeps it, and calls it at this point of every replay, so it may copy
   // and use ports. What it refers to must last.
   virtual void unrecorded(const std::function<void()>& work) { work(); }
-
-  // Runs `ops` as one entry of a breakdown by time, if the device keeps one.
-  virtual void named(const char* /*name*/, const std::function<void()>& ops) { ops(); }
-
-  // Ops. Those that only some families need come in groups, each with a header of its own.
-
-  virtual ExpertOps& experts() = 0;
-  virtual StreamOps& streams() = 0;
-  virtual CompressorOps& compressor() = 0;
-  virtual DeltaOps& delta() = 0;
-  virtual BlockOps& blocks() = 0;
-
-  // out[r] = scale * table[tokens[r]], where a negative token t stands for chosen[~t].
-  virtual void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
-                     Tensor out) = 0;
-  // out[r] = x[rows[r]]
-  virtual void gather_rows(Tensor x, const int32_t* rows, Tensor out) = 0;
-  virtual void rms_norm(Tensor x, Norm norm, Operand out) = 0;
-  virtual void add_normed(const Residual& sum, Tensor out) = 0;  // `out` may be the branch.
-  virtual void activate(Tensor gate, Slice up, Activation activation, Operand out) = 0;
-  // x *= sigmoid(gates), which have a column for each of x's, or one for all.
-  virtual void gate(Operand x, Slice gates) = 0;
-  virtual void soft_cap(Tensor x, float cap) = 0;  // x = cap * tanh(x / cap)
-  virtual void to_operand(Tensor x, Operand out) = 0;
-  virtual void from_operand(Operand x, Tensor out) = 0;
-  // out = x w^T, or out += x w^T
-  virtual void linear(Operand x, const Matrix& w, Tensor out, Write write) = 0;
-  // out = activation(x gate^T, x up^T), for x from rms_norm() or to_operand() and w from
-  // load_gated()
-  virtual void gated_linear(Operand x, const Matrix& w, Operand out) = 0;
-  // Computes x.room, and x.x if that is still to come.
-  virtual void normalise(const Normed& x) {
-    if (x.from.branch.data != nullptr) add_normed(x.from, x.x);
-    rms_norm(x.x, x.norm, x.room);
-  }
-  // The two products, with the norm before them fused in where that is faster.
-  virtual void normed_linear(const Normed& x, const Matrix& w, Tensor out) {
-    normalise(x);
-    linear(x.room, w, out, Write::kStore);
-  }
-  virtual void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) {
-    normalise(x);
-    gated_linear(x.room, w, out);
-  }
-  // Rows of `qkv` hold the heads of q, then k, then v. k and v go to the cache and q to `queries`.
-  // If the rows end after k, v is made from k's columns. If they end after q, nothing is cached.
-  virtual void rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
-                                KvLayer cache, Operand queries) = 0;
-  // Causal softmax(scale q k^T) v, for `queries` from rotate_and_cache().
-  virtual void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
-                         KvLayer cache, Operand out) = 0;
-  // Both, in fewer kernels where that is faster. `queries` is only room.
-  virtual void rotate_and_attend(Slice qkv, const HeadTransform& transform,
-                                 const AttentionOptions& options, const Batch& batch, KvLayer cache,
-                                 Operand queries, Operand out) {
-    rotate_and_cache(qkv, transform, batch, cache, queries);
-    attention(queries, options, batch, cache, out);
-  }
-  // One SampleRow and SampleResult for each row of `logits`, which it may overwrite.
-  virtual void sample(Tensor logits, const SampleRow* rows, SampleResult* results) = 0;
 };
 
 // The devices that this build can use here, best first; "cpu" is always last.

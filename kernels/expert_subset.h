@@ -1,6 +1,6 @@
-// A device may hold only some of a layer's experts. ExpertOps::load() is then given the others with
-// their types and sizes but no data, and mix() leaves their terms out of its sum. It must not be
-// called where none is held, nor route_and_mix() unless all are.
+// A device may hold only some of a layer's experts. Device::load_experts() is then given the others
+// with their types and sizes but no data, and mix() leaves their terms out of its sum. It must not
+// be called where none is held, nor route_and_mix() unless all are.
 #pragma once
 
 #include "kernels/experts.h"

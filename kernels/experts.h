@@ -6,7 +6,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 
 #include "kernels/ops.h"
@@ -58,7 +57,7 @@ struct Router {
   const float* bias = nullptr;           // Optional [count].
   const float* expert_scales = nullptr;  // Optional [count].
   const int32_t* table = nullptr;        // Optional [vocab, used]. A row may repeat an expert.
-  const Token* tokens = nullptr;         // With `table`: as Device::embed() takes them.
+  const Token* tokens = nullptr;         // With `table`: as EmbedOp takes them.
   const Token* chosen = nullptr;
 };
 
@@ -70,24 +69,32 @@ struct Routes {
   int used = 0;
 };
 
-class ExpertOps {
- public:
-  virtual ~ExpertOps() = default;
+struct MoeRouteOp {
+  static constexpr const char* kName = "moe route";
+  Normed x;
+  Router router;
+  Routes out;
+};
 
-  // The matrices are not needed afterwards. Device::reserve() then covers the ops below, with
-  // routers among as many experts.
-  virtual std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
-                                        Activation activation) = 0;
-  virtual void reserve(int rows) = 0;  // For Device::reserve().
+// out[r] = or += the sum of weights[r, i] * expert[r, i](x[r]), in a fixed order. `out` may be x.x.
+struct MoeExpertsOp {
+  static constexpr const char* kName = "moe experts";
+  Normed x;
+  const Experts& experts;
+  Routes routes;
+  Tensor out;
+  Write write = Write::kStore;
+};
 
-  virtual void route(const Normed& x, const Router& router, Routes out) = 0;
-  // out[r] = or += the sum of weights[r, i] * expert[r, i](x[r]), in a fixed order. `out` may be
-  // x.x.
-  virtual void mix(const Normed& x, const Experts& experts, Routes routes, Tensor out,
-                   Write write) = 0;
-  // Both, in fewer kernels where that is faster. The two inputs are the same if their rooms are.
-  virtual void route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
-                             const Experts& experts, Tensor out, Write write) = 0;
+// Both, in fewer kernels where that is faster. The two inputs are the same if their workspaces are.
+struct MoeOp {
+  static constexpr const char* kName = "moe";
+  Normed for_router;
+  Router router;
+  Normed x;
+  const Experts& experts;
+  Tensor out;
+  Write write = Write::kStore;
 };
 
 // Throws unless the experts are alike, and within the limits above.

@@ -41,23 +41,41 @@ struct NgramLayer {
   }
 };
 
-// Found through StreamOps::gated(). Device::reserve() comes first.
-class GatedStreamOps {
- public:
-  virtual ~GatedStreamOps() = default;
+// Sizes the `workspace` of the ops below, which holds nothing between them. It grows with each
+// field.
+struct GatedHcWorkspace {
+  int rows = 0;
+  int width = 0;
+  int rank = 0;
+};
 
-  // What these ops need as `room`, which holds nothing between them. It grows with each argument.
-  virtual size_t room_bytes(int rows, int width, int rank) const = 0;
+// Joins the branch, and writes the new gates and the result.
+struct GatedHcMixOp {
+  static constexpr const char* kName = "hyper-connection";
+  Streams streams;
+  GatedMixer mixer;
+  void* room = nullptr;
+  Operand out;
+};
 
-  // Joins the branch, and writes the new gates and the result.
-  virtual void mix(const Streams& streams, const GatedMixer& mixer, void* room, Operand out) = 0;
-  // The last mix, whose `down` has only the rows of low. `out` may be the branch.
-  virtual void merge(const Streams& streams, const GatedMixer& mixer, void* room, Tensor out) = 0;
-  // Joins the branch and adds the layer's result. It leaves the gates zero, so the next mix, which
-  // is not `fresh`, joins nothing. Any of the step's batches will do. Its bits do not depend on how
-  // a sequence is cut into spans.
-  virtual void add_ngrams(const Streams& streams, const NgramLayer& layer, const Batch& batch,
-                          void* room) = 0;
+// The last mix, whose `down` has only the rows of low. `out` may be the branch.
+struct GatedHcMergeOp {
+  static constexpr const char* kName = "hyper-connection";
+  Streams streams;
+  GatedMixer mixer;
+  void* room = nullptr;
+  Tensor out;
+};
+
+// Joins the branch and adds the layer's result. It leaves the gates zero, so the next mix, which is
+// not `fresh`, joins nothing. Any of the step's batches will do. Its bits do not depend on how a
+// sequence is cut into spans.
+struct NgramOp {
+  static constexpr const char* kName = "n-grams";
+  Streams streams;
+  NgramLayer layer;
+  const Batch& batch;
+  void* room = nullptr;
 };
 
 }  // namespace tessera

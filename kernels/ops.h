@@ -1,4 +1,5 @@
-// The arguments of a Device's ops. Pointers here are device memory unless they say otherwise.
+// The argument types that ops share. Pointers in these and in the ops are device memory unless they
+// say otherwise.
 #pragma once
 
 #include <cstddef>
@@ -214,50 +215,6 @@ class Batch {
 
   // Ordered with the device's ops, so earlier steps may still be running.
   virtual TileCounts assign(std::span<const BatchSpan> spans) = 0;
-};
-
-inline constexpr int kMaxTopLogprobs = 20;
-
-// How to treat one row of logits. Scores are formed in this order:
-//   1. logit + bias, or -infinity for a token that is not allowed
-//   2. for a token among the last repeat_last_n: divided by repeat_penalty if positive, else
-//      multiplied by it
-//   3. for a token with count c > 0: minus presence_penalty + c * frequency_penalty
-//   4. with temperature 0 the best score wins, the lowest id on a tie; otherwise, on
-//      softmax(score / temperature): top_k, top_p over what top_k left, min_p. Ties at a cut stay.
-//   5. the winner has the largest score / temperature + gumbel_noise(seed, draw, token)
-struct SampleRow {
-  float temperature = 0;
-  int top_k = 0;  // 0: off.
-  float top_p = 1;
-  float min_p = 0;
-  float repeat_penalty = 1;
-  int repeat_last_n = 0;
-  float presence_penalty = 0;
-  float frequency_penalty = 0;
-  uint64_t seed = 0;
-  uint32_t draw = 0;            // The position of the token to be chosen.
-  Token forced = -1;            // If not negative, this token is scored and nothing is sampled.
-  int logprobs = -1;            // How many alternatives to report; -1: no logprobs at all.
-  const float* bias = nullptr;  // Optional [vocab]; -infinity bans a token.
-  const uint32_t* allowed = nullptr;  // Optional: bit t % 32 of word t / 32 for each token t.
-  int32_t* counts = nullptr;          // Optional [vocab]; the winner's is incremented.
-  // Optional [vocab]: 1 + each token's latest position, or 0. The winner's is updated.
-  int32_t* last_seen = nullptr;
-  Token* chosen = nullptr;  // Optional; receives the winner, for a later embed().
-};
-
-struct TokenLogprob {
-  Token token = 0;
-  float logprob = 0;
-};
-
-// Logprobs are those of the model's own distribution, before bias, penalties and temperature.
-struct SampleResult {
-  Token token = 0;
-  bool finite = true;  // False if a logit was NaN or infinite; the token is then 0.
-  float logprob = 0;
-  TokenLogprob top[kMaxTopLogprobs];  // Likeliest first, the lowest id on a tie.
 };
 
 }  // namespace tessera

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "kernels/host_device.h"
-#include "kernels/ops.h"
+#include "kernels/sampling/ops.h"
 
 namespace tessera {
 

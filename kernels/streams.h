@@ -5,8 +5,6 @@
 
 namespace tessera {
 
-class GatedStreamOps;
-
 inline constexpr int kStreams = 4;
 
 // A token's gates: pre[s], then post[t], then C[s][t], where s is an old stream and t a new one.
@@ -36,17 +34,22 @@ struct Mixer {
   int iterations = 1;
 };
 
-class StreamOps {
- public:
-  virtual ~StreamOps() = default;
+// Joins the branch, writes the new gates, and gives out = rms_norm(sum over s of pre[s] * X_s).
+struct HcMixOp {
+  static constexpr const char* kName = "hyper-connection";
+  Streams streams;
+  Mixer mixer;
+  Norm norm;
+  Operand out;
+};
 
-  // Joins the branch, writes the new gates, and gives out = rms_norm(sum over s of pre[s] * X_s).
-  virtual void mix(const Streams& streams, const Mixer& mixer, Norm norm, Operand out) = 0;
-  // The last mix, whose mixer has only the weights of pre. It has no norm, and writes no gates.
-  // `out` may be the branch.
-  virtual void merge(const Streams& streams, const Mixer& mixer, Tensor out) = 0;
-
-  virtual GatedStreamOps& gated() = 0;
+// The last mix, whose mixer has only the weights of pre. It has no norm, and writes no gates.
+// `out` may be the branch.
+struct HcMergeOp {
+  static constexpr const char* kName = "hyper-connection";
+  Streams streams;
+  Mixer mixer;
+  Tensor out;
 };
 
 }  // namespace tessera

@@ -6,20 +6,22 @@
 #include <string>
 #include <vector>
 
-#include "kernels/device.h"
+#include "kernels/device/device_wrapper.h"
 
 namespace tessera {
 
 struct OpTime {
-  std::string op;  // With its matrix, if it has one: "linear 6144x4096".
+  std::string op;  // With its matrix, if it has one: "gemm 6144x4096".
   int64_t calls = 0;
   double seconds = 0;
 };
 
 // Every op runs between two events, and replay() never uses a recording. So a step is slower here
 // than on the device itself, and an op shorter than its own launch seems longer than it is.
-class TimedDevice : public Device {
+class TimedDevice : public DeviceWrapper {
  public:
+  using DeviceWrapper::DeviceWrapper;
+
   // The ops since the last call, slowest first. Waits for the queue.
   virtual std::vector<OpTime> take_times() = 0;
 };

@@ -91,24 +91,21 @@ class DeepSeek4 final : public Family {
   Operand mix(Step& s, Tensor x, const MixerWeights& w, bool fresh = false) const {
     const Streams streams{x, s.carried(gates_), s.carried(branch_), fresh};
     const Operand h = s.new_operand(config_.width);
-    Device& device = s.device();
-    device.named("hyper-connection",
-                 [&] { device.streams().mix(streams, on_device(w), w.norm.on_device(), h); });
+    s.device().run(HcMixOp{streams, on_device(w), w.norm.on_device(), h});
     return h;
   }
 
   Tensor merge(Step& s, Tensor x, const MixerWeights& w) const {
     const Streams streams{x, s.carried(gates_), s.carried(branch_)};
     const Tensor out = s.new_residual(config_.width);
-    Device& device = s.device();
-    device.named("hyper-connection", [&] { device.streams().merge(streams, on_device(w), out); });
+    s.device().run(HcMergeOp{streams, on_device(w), out});
     return out;
   }
 
   // Attention.
 
   static void find_turns(Step& s, const VectorWeight* frequencies, Carried turns) {
-    s.device().compressor().find_turns(address_of(frequencies), s.batch(), s.carried(turns));
+    s.device().run(RopeTableOp{address_of(frequencies), s.batch(), s.carried(turns)});
   }
 
   const float* turns(const Step& s, const AttentionWeights& w) const {
@@ -138,8 +135,7 @@ class DeepSeek4 final : public Family {
                          .turns = turns(s, w),
                          .window = s.cache(),
                          .compressions = std::span(compressions).first(w.compressors.size())};
-    Device& device = s.device();
-    device.named("cache_keys", [&] { device.compressor().cache_keys(keys, s.batch()); });
+    s.device().run(CacheKeysOp{keys, s.batch()});
     return keys.normed_latent;
   }
 
@@ -153,8 +149,7 @@ class DeepSeek4 final : public Family {
                               .queries = s.new_operand(w.heads.count),
                               .index_heads = w.index_heads.of(q),
                               .index_queries = index_queries};
-    Device& device = s.device();
-    device.named("rotate_queries", [&] { device.compressor().rotate_queries(queries); });
+    s.device().run(RopeQueriesOp{queries});
     return s.attention(queries.queries, {.scale = 1 / std::sqrt(float{kLatentHeadSize}),
                                          .sinks = address_of(w.sinks),
                                          .selected = select(s, in, index_queries, w),
@@ -170,8 +165,7 @@ class DeepSeek4 final : public Family {
                           config_.index_top};
     auto* rows = static_cast<int32_t*>(s.memory(selected_rows_));
     auto* counts = static_cast<int32_t*>(s.memory(selected_counts_));
-    Device& device = s.device();
-    device.named("indexer", [&] { device.compressor().select(indexer, s.batch(), rows, counts); });
+    s.device().run(SelectRowsOp{indexer, s.batch(), rows, counts});
     return {s.compressed(0), ratio, rows, counts, indexer.top};
   }
 
@@ -179,7 +173,7 @@ class DeepSeek4 final : public Family {
 
   void feed_forward(Step& s, Operand h, const FeedForwardWeights& w) const {
     const Operand hidden = s.new_operand(config_.shared_hidden);
-    s.device().gated_linear(h, *w.shared_gate_up->loaded, hidden);
+    s.device().run(GatedGemmOp{h, *w.shared_gate_up->loaded, hidden});
     const Tensor result = s.project(hidden, *w.shared_down, s.carried(branch_));
     mix_experts(s, already_normed(h), w.routed, result, Write::kAdd);
   }

@@ -189,8 +189,8 @@ void DeviceRunner::sample_parked(std::span<const ParkedSample> samples) {
       sampling_.push_back(samplers_->unpark({choice.slot, choice.position, masks[i]},
                                             logits.data + i * logits.cols));
     }
-    stage.device().sample(logits, stage.upload(sampling_),
-                          static_cast<SampleResult*>(samples_.get()));
+    stage.device().run(
+        SampleOp{logits, stage.upload(sampling_), static_cast<SampleResult*>(samples_.get())});
     end_last_stage(flight);
   });
   end_flight(flight);
@@ -299,8 +299,8 @@ void DeviceRunner::sample(const Flight& flight, Tensor logits, int first) {
   for (size_t i = 0; i < choices.size(); ++i)
     if (is_parked(choices[i])) samplers_->park(choices[i].slot, logits.data + i * logits.cols);
   if (!std::ranges::all_of(choices, is_parked))
-    stage.device().sample(logits, stage.sampling() + first,
-                          static_cast<SampleResult*>(samples_.get()) + first);
+    stage.device().run(SampleOp{logits, stage.sampling() + first,
+                                static_cast<SampleResult*>(samples_.get()) + first});
 }
 
 void DeviceRunner::end_last_stage(Flight& flight) {

@@ -95,13 +95,11 @@ void mix_experts(Step& s, const Normed& x, const Mixture& w, Tensor out, Write w
 void mix_experts(Step& s, const Normed& for_router, const Normed& x, const Mixture& w, Tensor out,
                  Write write) {
   Device& device = s.device();
-  device.named("experts", [&] {
-    const Router router = on_device(w.router, s);
-    if (w.experts->remote)
-      s.remote_experts()->route_and_mix(for_router, router, x, *w.experts, out, write);
-    else
-      device.experts().route_and_mix(for_router, router, x, *w.experts->loaded, out, write);
-  });
+  const Router router = on_device(w.router, s);
+  if (w.experts->remote)
+    s.remote_experts()->route_and_mix(for_router, router, x, *w.experts, out, write);
+  else
+    device.run(MoeOp{for_router, router, x, *w.experts->loaded, out, write});
 }
 
 }  // namespace tessera

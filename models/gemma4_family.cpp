@@ -40,8 +40,8 @@ Tensor add_experts(Step& s, const ExpertWeights& w, Tensor x, Tensor dense, Tens
   mix_experts(s, s.rms_norm(x, w.router_norm), s.rms_norm(x, w.norm), w.mixture, mixed,
               Write::kStore);
   const Normed normed = s.rms_norm(dense, w.dense_post_norm);
-  s.device().normalise(normed);
-  s.device().from_operand(normed.room, dense);
+  s.device().run(RmsNormOp{normed});
+  s.device().run(FromActivationsOp{normed.room, dense});
   return s.add_normed(dense, mixed, w.post_norm, 1, out);
 }
 

@@ -19,7 +19,7 @@ Sublayers::Sublayers(const Config& config, ModelShape& shape) : config_(config),
   const size_t for_each_row = config.indexer ? config.indexer->room_bytes() : 0;
   room_ =
       shape.add_room([for_each_row, net = config.delta.shape](Device& device, BatchLimits most) {
-        return std::max(device.delta().room_bytes(net, most.rows, most.spans),
+        return std::max(device.workspace_bytes(DeltaNetWorkspace{net, most.rows}),
                         for_each_row * most.rows);
       });
 }
@@ -48,10 +48,7 @@ std::optional<Operand> Sublayers::run(Step& s, Tensor in, const DeltaWeights& w)
   net.norm = w.norm.on_device();
   const DeltaInputs inputs{w.qkv.of(in), w.z.of(in), w.alpha.of(in), w.beta.of(in)};
   const Operand out = s.new_operand(net.shape.value_width());
-  Device& device = s.device();
-  device.named("delta net", [&] {
-    device.delta().run(net, inputs, s.state(), s.batch(), s.memory(room_), out);
-  });
+  s.device().run(DeltaNetOp{net, inputs, s.state(), s.batch(), s.memory(room_), out});
   return s.output_is_needed() ? std::optional(out) : std::nullopt;
 }
 
@@ -60,7 +57,7 @@ std::optional<Operand> Sublayers::run(Step& s, Tensor in, const AttentionWeights
   const Operand out =
       s.rotate_and_attend(w.qkv.of(in), w.heads, {.scale = scale, .selected = select(s, in, w)});
   if (!s.output_is_needed()) return std::nullopt;
-  s.device().gate(out, w.gates.of(in));
+  s.device().run(GateOp{out, w.gates.of(in)});
   return out;
 }
 
@@ -73,13 +70,11 @@ SelectedKeys Sublayers::select(Step& s, Tensor in, const AttentionWeights& w) co
   indexer.frequencies = address_of(w.heads.frequencies);
   SelectedKeys selected;
   Device& device = s.device();
-  device.named("indexer", [&] {
-    const KvLayer pooled = s.compressed(0);
-    device.blocks().pool_keys(indexer, w.index_key.of(in), s.batch(), s.state(), pooled);
-    if (!s.output_is_needed()) return;
-    selected = device.blocks().select(indexer, w.index_queries.of(in), s.batch(), pooled, s.cache(),
-                                      s.memory(room_));
-  });
+  const KvLayer pooled = s.compressed(0);
+  device.run(PoolKeysOp{indexer, w.index_key.of(in), s.batch(), s.state(), pooled});
+  if (s.output_is_needed())
+    device.run(SelectBlocksOp{indexer, w.index_queries.of(in), s.batch(), pooled, s.cache(),
+                              s.memory(room_), selected});
   return selected;
 }
 
@@ -90,17 +85,17 @@ void Sublayers::experts(Step& s, Normed h, const FeedForwardWeights& w, Tensor o
   const Operand hidden = s.new_operand(config_.hidden);
   // A lone row is normalised sooner by each of its readers than by a kernel of its own.
   if (h.x.data != nullptr && s.rows() > 1) {
-    device.normalise(h);
+    device.run(RmsNormOp{h});
     h = already_normed(h.room);
   }
   if (h.x.data != nullptr) {
-    device.normed_linear(h, *w.shared_gate->loaded, gate);
-    device.normed_gated_linear(h, *w.gate_up->loaded, hidden);
+    device.run(NormGemmOp{h, *w.shared_gate->loaded, gate});
+    device.run(NormGatedGemmOp{h, *w.gate_up->loaded, hidden});
   } else {
-    device.linear(h.room, *w.shared_gate->loaded, gate, Write::kStore);
-    device.gated_linear(h.room, *w.gate_up->loaded, hidden);
+    device.run(GemmOp{h.room, *w.shared_gate->loaded, gate});
+    device.run(GatedGemmOp{h.room, *w.gate_up->loaded, hidden});
   }
-  device.gate(hidden, gate);
+  device.run(GateOp{hidden, gate});
   mix_experts(s, h, *w.routed, out, write);
   s.add_projection(out, hidden, *w.down);
 }

@@ -115,18 +115,13 @@ class FlashNext final : public Family {
 
   Operand mix(Step& s, const Streams& x, const MixerWeights& w) const {
     const Operand h = s.new_operand(config_.width);
-    Device& device = s.device();
-    device.named("hyper-connection",
-                 [&] { device.streams().gated().mix(x, w.on_device(), s.memory(room_), h); });
+    s.device().run(GatedHcMixOp{x, w.on_device(), s.memory(room_), h});
     return h;
   }
 
   Tensor merge(Step& s, const Streams& x) const {
     const Tensor out = s.new_residual(config_.width);
-    Device& device = s.device();
-    device.named("hyper-connection", [&] {
-      device.streams().gated().merge(x, head_mixer_.on_device(), s.memory(room_), out);
-    });
+    s.device().run(GatedHcMergeOp{x, head_mixer_.on_device(), s.memory(room_), out});
     return out;
   }
 
@@ -167,10 +162,7 @@ class FlashNext final : public Family {
     layer.kernel = address_of(w.kernel);
     layer.state = {static_cast<std::byte*>(s.state().data) + config_.delta.shape.state_bytes(),
                    s.state().stride};
-    Device& device = s.device();
-    device.named("n-grams", [&] {
-      device.streams().gated().add_ngrams(x, layer, s.batch(), s.memory(room_));
-    });
+    s.device().run(NgramOp{x, layer, s.batch(), s.memory(room_)});
   }
 
   Config config_;
@@ -188,7 +180,7 @@ class FlashNext final : public Family {
 
   Room room_ = shape_.add_room(
       [width = config_.width, rank = config_.mixer_rank](Device& device, BatchLimits most) {
-        return device.streams().gated().room_bytes(most.rows, width, rank);
+        return device.workspace_bytes(GatedHcWorkspace{most.rows, width, rank});
       });
 };
 

@@ -54,11 +54,11 @@ void RemoteExperts::close() {
 void RemoteExperts::route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
                                   const ExpertWeight& experts, Tensor out, Write write) {
   const Message message(outgoing_, experts.loaded->shape(), out.rows);
-  first_.experts().route(for_router, router, message.routes);
-  if (x.x.data != nullptr) first_.normalise(x);
-  first_.from_operand(x.room, message.values);
+  first_.run(MoeRouteOp{for_router, router, message.routes});
+  if (x.x.data != nullptr) first_.run(RmsNormOp{x});
+  first_.run(FromActivationsOp{x.room, message.values});
   first_.unrecorded([=, this, &experts] { mix_on_both(x.room, experts, out, write); });
-  first_.add_normed({message.values, out}, out);
+  first_.run(AddNormedOp{{message.values, out}, out});
 }
 
 void RemoteExperts::mix_on_both(Operand x, const ExpertWeight& experts, Tensor out, Write write) {
@@ -70,7 +70,7 @@ void RemoteExperts::mix_on_both(Operand x, const ExpertWeight& experts, Tensor o
   const bool busy_here = !is_gpu(first_.info());
   if (busy_here) threads_.post(1, there);
   if (experts.loaded->bytes() > 0)
-    first_.experts().mix({.room = x}, *experts.loaded, message.routes, out, write);
+    first_.run(MoeExpertsOp{{.room = x}, *experts.loaded, message.routes, out, write});
   else if (write == Write::kStore)
     first_.zero(out.data, message.answer.bytes);
   if (!busy_here) there();
@@ -82,7 +82,7 @@ void RemoteExperts::mix_there(const Experts& experts, int rows) {
   const Message message(incoming_, experts.shape(), rows);
   const Normed x{.x = message.values, .room = {operand_.get(), rows, message.values.cols}};
   there_.receive({&message.question, 1});
-  second_.experts().mix(x, experts, message.routes, message.values, Write::kStore);
+  second_.run(MoeExpertsOp{x, experts, message.routes, message.values, Write::kStore});
   back_.send({&message.answer, 1});
 }
 

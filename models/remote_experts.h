@@ -19,7 +19,7 @@ class RemoteExperts {
                 int rows, bool staged);
   static size_t bytes(const ExpertShape& most, int rows);  // On either device.
 
-  // As ExpertOps::route_and_mix().
+  // As MoeOp.
   void route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
                      const ExpertWeight& experts, Tensor out, Write write);
 

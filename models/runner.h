@@ -2,31 +2,17 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include "kernels/ops.h"
+#include "kernels/sampling/ops.h"
 #include "kvcache/retention.h"
 
 namespace tessera {
 
-inline constexpr int kWholeSequence = std::numeric_limits<int>::max();
-
-// See SampleRow for what each setting does.
-struct Sampling {
-  float temperature = 1;
-  int top_k = 0;
-  float top_p = 1;
-  float min_p = 0;
-  float repeat_penalty = 1;
-  int repeat_last_n = kWholeSequence;  // Of the prompt and the reply.
-  float presence_penalty = 0;
-  float frequency_penalty = 0;
-  uint64_t seed = 0;
+struct Sampling : SamplingParams {
   std::vector<std::pair<Token, float>> bias;
-  int logprobs = -1;  // Alternatives to report with each logprob; -1: no logprobs.
 };
 
 // The tokens that penalties count when a sequence gets a slot.

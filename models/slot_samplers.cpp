@@ -27,20 +27,12 @@ void SlotSamplers::start(int slot, const Sampling& sampling, KnownTokens known) 
   SampleRow& row = rows_.at(slot);
   const bool counted = sampling.presence_penalty != 0 || sampling.frequency_penalty != 0;
   const bool repeats_matter = sampling.repeat_penalty != 1 && sampling.repeat_last_n > 0;
-  row = {.temperature = sampling.temperature,
-         .top_k = sampling.top_k,
-         .top_p = sampling.top_p,
-         .min_p = sampling.min_p,
-         .repeat_penalty = sampling.repeat_penalty,
-         .repeat_last_n = sampling.repeat_last_n,
-         .presence_penalty = sampling.presence_penalty,
-         .frequency_penalty = sampling.frequency_penalty,
-         .seed = sampling.seed,
-         .logprobs = std::min(sampling.logprobs, kMaxTopLogprobs),
-         .bias = sampling.bias.empty() ? nullptr : set_bias(slot, sampling),
-         .counts = counted ? set_counts(slot, known.all.subspan(known.prompt_length)) : nullptr,
-         .last_seen = repeats_matter ? set_last_seen(slot, known.all) : nullptr,
-         .chosen = static_cast<Token*>(chosen_.get()) + slot};
+  row = {sampling};
+  row.logprobs = std::min(sampling.logprobs, kMaxTopLogprobs);
+  if (!sampling.bias.empty()) row.bias = set_bias(slot, sampling);
+  if (counted) row.counts = set_counts(slot, known.all.subspan(known.prompt_length));
+  if (repeats_matter) row.last_seen = set_last_seen(slot, known.all);
+  row.chosen = chosen() + slot;
 }
 
 const float* SlotSamplers::set_bias(int slot, const Sampling& sampling) {
@@ -79,7 +71,9 @@ SampleRow SlotSamplers::sampling_row(int slot, int position) const {
 }
 
 SampleRow SlotSamplers::scoring_row(int slot, Token known) const {
-  return {.forced = known, .logprobs = std::max(rows_[slot].logprobs, 0)};
+  SampleRow row{{.logprobs = std::max(rows_[slot].logprobs, 0)}};
+  row.forced = known;
+  return row;
 }
 
 void SlotSamplers::park(int slot, const float* logits) {

@@ -47,7 +47,7 @@ Tensor Step::embed(const MatrixWeight& table, float scale) {
 }
 
 Tensor Step::embed(const MatrixWeight& table, float scale, Tensor out) {
-  device().embed(*table.loaded, tokens(), chosen(), scale, out);
+  device().run(EmbedOp{*table.loaded, tokens(), chosen(), scale, out});
   return out;
 }
 
@@ -74,7 +74,7 @@ Tensor Step::project(Operand x, const MatrixWeight& w) {
 Tensor Step::project(const Normed& x, const MatrixWeight& w, Tensor out) {
   // The product would overwrite what it has still to read.
   if (out.data == pending_.sum.branch.data || out.data == pending_.sum.stream.data) flush();
-  device_.normed_linear(fused(x), *w.loaded, out);
+  device_.run(NormGemmOp{fused(x), *w.loaded, out});
   return out;
 }
 
@@ -83,12 +83,12 @@ Tensor Step::project(Tensor x, const MatrixWeight& w, Tensor out) {
 }
 
 Tensor Step::project(Operand x, const MatrixWeight& w, Tensor out) {
-  device().linear(x, *w.loaded, out, Write::kStore);
+  device().run(GemmOp{x, *w.loaded, out});
   return out;
 }
 
 void Step::add_projection(Tensor sum, Operand x, const MatrixWeight& w) {
-  device().linear(x, *w.loaded, sum, Write::kAdd);
+  device().run(GemmOp{x, *w.loaded, sum, Write::kAdd});
 }
 
 Tensor Step::add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale) {
@@ -98,32 +98,32 @@ Tensor Step::add_normed(Tensor x, Tensor branch, const NormWeight& norm, float s
 }
 
 Tensor Step::add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale, Tensor out) {
-  device().add_normed({x, branch, norm.on_device(), scale}, out);
+  device().run(AddNormedOp{{x, branch, norm.on_device(), scale}, out});
   return out;
 }
 
 Operand Step::gated_linear(const Normed& x, const MatrixWeight& w) {
   const Operand out = new_operand(x.room.rows, w.loaded->rows());
-  device_.normed_gated_linear(fused(x), *w.loaded, out);
+  device_.run(NormGatedGemmOp{fused(x), *w.loaded, out});
   return out;
 }
 
 Operand Step::activate(Tensor gate, Slice up, Activation activation) {
   const Operand out = new_operand(gate.rows, gate.cols);
-  device().activate(gate, up, activation, out);
+  device().run(ActivateOp{gate, up, activation, out});
   return out;
 }
 
 Operand Step::rotate_and_cache(Slice qkv, const HeadWeights& heads) {
   const HeadShape shape = shape_.attention[attention_index()];
   const Operand queries = new_operand(qkv.rows, shape.heads * shape.size);
-  device().rotate_and_cache(qkv, on_device(heads), batch(), cache(), queries);
+  device().run(RopeCacheOp{qkv, on_device(heads), batch(), cache(), queries});
   return queries;
 }
 
 Operand Step::attention(Operand queries, const AttentionOptions& options) {
   const Operand out = new_operand(queries.rows, queries.cols);
-  device().attention(queries, options, batch(), cache(), out);
+  device().run(AttentionOp{queries, options, batch(), cache(), out});
   return out;
 }
 
@@ -136,7 +136,7 @@ Operand Step::rotate_and_attend(Slice qkv, const HeadWeights& heads,
   const HeadShape shape = shape_.attention[attention_index()];
   const Operand queries = new_operand(qkv.rows, shape.heads * shape.size);
   const Operand out = new_operand(queries.rows, queries.cols);
-  device().rotate_and_attend(qkv, on_device(heads), options, batch(), cache(), queries, out);
+  device().run(RopeAttentionOp{qkv, on_device(heads), options, batch(), cache(), queries, out});
   return out;
 }
 
@@ -145,7 +145,7 @@ Tensor Step::logits(const Normed& x, const MatrixWeight& w) {
 }
 
 Tensor Step::soft_cap(Tensor x, float cap) {
-  device().soft_cap(x, cap);
+  device().run(SoftCapOp{x, cap});
   return x;
 }
 
@@ -156,9 +156,9 @@ Tensor Step::needed_rows(Tensor x) {
   if (inputs_.needed == 0) return x;
   for (size_t i = 0; i < workspace_.carried.size(); ++i) {
     const int cols = shape_.carried_widths[i];
-    device().gather_rows(tensor_in(workspace_.carried[i].all, inputs_.rows, cols),
-                         inputs_.needed_rows,
-                         tensor_in(workspace_.carried[i].needed, inputs_.needed, cols));
+    device().run(GatherRowsOp{tensor_in(workspace_.carried[i].all, inputs_.rows, cols),
+                              inputs_.needed_rows,
+                              tensor_in(workspace_.carried[i].needed, inputs_.needed, cols)});
   }
   return leave_layers(x);
 }
@@ -167,7 +167,7 @@ Tensor Step::leave_layers(Tensor x) {
   if (rows() == inputs_.needed) return x;
   narrowed_ = true;
   const Tensor out = new_residual(x.cols);
-  device().gather_rows(x, inputs_.needed_rows, out);
+  device().run(GatherRowsOp{x, inputs_.needed_rows, out});
   return out;
 }
 
@@ -216,7 +216,7 @@ Normed Step::fused(Normed x) {
 }
 
 void Step::flush() {
-  if (pending_.out.data != nullptr) device_.add_normed(pending_.sum, pending_.out);
+  if (pending_.out.data != nullptr) device_.run(AddNormedOp{pending_.sum, pending_.out});
   pending_ = {};
 }
 

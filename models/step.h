@@ -18,7 +18,7 @@ struct Workspace;
 // A step's inputs, in device memory.
 struct StepInputs {
   int rows = 0;
-  const Token* tokens = nullptr;  // As Device::embed() takes them, with `chosen`.
+  const Token* tokens = nullptr;  // As EmbedOp takes them, with `chosen`.
   const Token* chosen = nullptr;
   int needed = 0;                        // How many rows need logits.
   const int32_t* needed_rows = nullptr;  // Which, in rising order.

@@ -363,7 +363,7 @@ std::unique_ptr<Experts> WeightSet::load(const ExpertWeight& experts, const std:
     const std::vector<HostMatrix> quantised = quantiser.convert(floats, *quantise_);
     for (size_t i = 0; i < places.size(); ++i) *places[i] = quantised[i];
   }
-  return device.experts().load(parts, experts.used, experts.activation);
+  return device.load_experts(parts, experts.used, experts.activation);
 }
 
 }  // namespace tessera

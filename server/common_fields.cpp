@@ -103,7 +103,7 @@ Sampling read_sampling(const Field& body, const ServedModel& model) {
     return body[name].number(range.least, range.most, static_cast<float>(fallback));
   };
   const RequestDefaults& usual = model.defaults;
-  Sampling sampling{
+  Sampling sampling{{
       .temperature = number("temperature", kTemperatures, usual.temperature),
       .top_k = static_cast<int>(std::clamp<int64_t>(
           body["top_k"].integer(-1, Int64::max(), usual.top_k), 0, model.vocab())),
@@ -111,8 +111,8 @@ Sampling read_sampling(const Field& body, const ServedModel& model) {
       .min_p = number("min_p", kProbabilities, usual.min_p),
       .presence_penalty = number("presence_penalty", kAddedPenalties, usual.presence_penalty),
       .frequency_penalty = number("frequency_penalty", kAddedPenalties, usual.frequency_penalty),
-      .bias = read_logit_bias(body["logit_bias"], model),
-  };
+  }};
+  sampling.bias = read_logit_bias(body["logit_bias"], model);
   read_repeat_penalty(body, usual, sampling);
   if (sampling.temperature < kGreedyTemperature || sampling.top_p == 0) sampling.temperature = 0;
   return sampling;

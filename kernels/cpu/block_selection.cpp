@@ -1,5 +1,4 @@
-#include "kernels/cpu/block_selection.h"
-
+// Flash-Next's block selection on the CPU.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -8,6 +7,7 @@
 #include <vector>
 
 #include "kernels/block_keys.h"
+#include "kernels/cpu/cpu_device.h"
 
 namespace tessera::cpu {
 namespace {
@@ -15,8 +15,6 @@ namespace {
 constexpr float kHalfMax = 65504;
 
 using Head = std::array<float, kPooledKeySize>;
-
-const CpuBatch& own(const Batch& batch) { return static_cast<const CpuBatch&>(batch); }
 
 void turn(const BlockIndexer& indexer, int position, Head& head) {
   for (int i = 0; i < indexer.rotated / 2; ++i) {
@@ -31,13 +29,13 @@ void turn(const BlockIndexer& indexer, int position, Head& head) {
   }
 }
 
-class CpuBlocks final : public BlockOps {
+class CpuBlocks {
  public:
-  CpuBlocks(Context& context, const KernelSet& kernels, CompressorOps& compressor)
-      : context_(context), kernels_(kernels), compressor_(compressor) {}
+  explicit CpuBlocks(CpuDevice& device)
+      : device_(device), context_(device.context()), kernels_(device.kernels()) {}
 
-  void pool_keys(const BlockIndexer& indexer, Slice raw_keys, const Batch& batch, StateLayer state,
-                 KvLayer pooled) override {
+  void run(const PoolKeysOp& op) {
+    const auto& [indexer, raw_keys, batch, state, pooled] = op;
     const std::span<const PlacedSpan> spans = own(batch).spans();
     context_.pool.run(static_cast<int>(spans.size()), [&](int task, int /*thread*/) {
       const PlacedSpan& span = spans[task];
@@ -54,11 +52,12 @@ class CpuBlocks final : public BlockOps {
     });
   }
 
-  SelectedKeys select(const BlockIndexer& indexer, Slice raw_queries, const Batch& batch,
-                      KvLayer pooled, KvLayer cache, void* memory) override {
+  void run(const SelectBlocksOp& op) {
+    const auto& [indexer, raw_queries, batch, pooled, cache, memory, selected] = op;
+    selected = {};
     const std::span<const QueryTile> rows = own(batch).rows();
     if (std::ranges::all_of(rows, [&](const auto& row) { return row.end() <= indexer.capacity(); }))
-      return {};
+      return;
     const int tokens = raw_queries.rows;
     const SelectionRoom room(indexer, tokens, memory);
     context_.pool.run(tokens, [&](int row, int /*thread*/) {
@@ -67,19 +66,23 @@ class CpuBlocks final : public BlockOps {
         *query++ =
             finished(indexer, raw_queries.row(row) + col, indexer.query_norm, rows[row].position);
     });
-    compressor_.select({.queries = {room.queries, tokens, indexer.heads * kPooledKeySize},
-                        .weights = {ones_.data(), tokens, indexer.heads, 0},
-                        .cache = pooled,
-                        .ratio = indexer.ratio,
-                        .top = indexer.top},
-                       batch, room.blocks, room.block_counts);
-    prepare({room.blocks, room.block_counts, tokens, indexer.top, indexer.ratio}, batch, room.rows,
-            room.counts);
-    return {cache, 1, room.rows, room.counts, indexer.capacity()};
+    device_.run(SelectRowsOp{{.queries = {room.queries, tokens, indexer.heads * kPooledKeySize},
+                              .weights = {ones_.data(), tokens, indexer.heads, 0},
+                              .cache = pooled,
+                              .ratio = indexer.ratio,
+                              .top = indexer.top},
+                             batch,
+                             room.blocks,
+                             room.block_counts});
+    run(ListKeysOp{{room.blocks, room.block_counts, tokens, indexer.top, indexer.ratio},
+                   batch,
+                   room.rows,
+                   room.counts});
+    selected = {cache, 1, room.rows, room.counts, indexer.capacity()};
   }
 
-  void prepare(const ChosenBlocks& chosen, const Batch& batch, int32_t* rows,
-               int32_t* counts) override {
+  void run(const ListKeysOp& op) {
+    const auto& [chosen, batch, rows, counts] = op;
     context_.ran("prepare/scalar");
     context_.pool.run(chosen.tokens, [&](int task, int thread) {
       const size_t token = task;
@@ -126,18 +129,28 @@ class CpuBlocks final : public BlockOps {
     kernels_.to_f16(key, out);
   }
 
+  Device& device_;
   Context& context_;
   const KernelSet& kernels_;
-  CompressorOps& compressor_;
   std::vector<float> ones_ = std::vector<float>(kMostIndexHeads, 1);
   std::vector<std::vector<bool>> taken_ = std::vector<std::vector<bool>>(context_.pool.threads());
 };
 
 }  // namespace
 
-std::shared_ptr<BlockOps> block_ops(Context& context, const KernelSet& kernels,
-                                    CompressorOps& compressor) {
-  return std::make_shared<CpuBlocks>(context, kernels, compressor);
+template <>
+void execute(CpuDevice& device, const PoolKeysOp& op) {
+  device.state<CpuBlocks>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const SelectBlocksOp& op) {
+  device.state<CpuBlocks>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const ListKeysOp& op) {
+  device.state<CpuBlocks>().run(op);
 }
 
 }  // namespace tessera::cpu

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/cpu/cpu_device.h"
 #include "kernels/pooling.h"
 
 namespace tessera::cpu {
@@ -18,8 +19,6 @@ constexpr int kGroupTokens = 32;  // Whose scores are held at once.
 constexpr int kTaskKeys = 256;
 
 using Head = std::array<float, kLatentHeadSize>;
-
-const CpuBatch& own(const Batch& batch) { return static_cast<const CpuBatch&>(batch); }
 
 std::span<const float> values_of(Slice x, int row) {
   return {x.data + static_cast<size_t>(row) * x.stride, static_cast<size_t>(x.cols)};
@@ -89,18 +88,20 @@ void choose_top(std::span<const float> scores, std::span<uint32_t> ranks, std::s
   }
 }
 
-class CpuCompressor final : public CompressorOps {
+class CpuCompressor {
  public:
-  CpuCompressor(Context& context, const KernelSet& kernels, bool simd)
-      : context_(context), kernels_(kernels), simd_(simd) {}
+  explicit CpuCompressor(CpuDevice& device)
+      : context_(device.context()), kernels_(device.kernels()), simd_(device.uses_simd()) {}
 
-  void find_turns(const float* frequencies, const Batch& batch, Tensor turns) override {
+  void run(const RopeTableOp& op) {
+    const auto& [frequencies, batch, turns] = op;
     context_.pool.run(turns.rows, [&](int row, int /*thread*/) {
       fill_turns(frequencies, own(batch).rows()[row].position, row_of(turns, row));
     });
   }
 
-  void cache_keys(const KeyInputs& inputs, const Batch& batch) override {
+  void run(const CacheKeysOp& op) {
+    const auto& [inputs, batch] = op;
     const std::span<const PlacedSpan> spans = own(batch).spans();
     const auto pooling = static_cast<int>(spans.size() * inputs.compressions.size());
     context_.pool.run(pooling + inputs.row.rows, [&](int task, int /*thread*/) {
@@ -111,24 +112,25 @@ class CpuCompressor final : public CompressorOps {
     });
   }
 
-  void rotate_queries(const QueryInputs& inputs) override {
-    context_.pool.run(inputs.heads.rows, [&](int row, int /*thread*/) {
-      const float* turns = turns_of(inputs.turns, row);
-      for (int col = 0; col < inputs.heads.cols; col += kLatentHeadSize) {
-        const auto head = values_of(inputs.queries, row).subspan(col, kLatentHeadSize);
-        kernels_.normalise(values_of(inputs.heads, row).subspan(col, kLatentHeadSize),
-                           {ones_.data(), inputs.eps}, head.data());
+  void run(const RopeQueriesOp& op) {
+    context_.pool.run(op.inputs.heads.rows, [&](int row, int /*thread*/) {
+      const float* turns = turns_of(op.inputs.turns, row);
+      for (int col = 0; col < op.inputs.heads.cols; col += kLatentHeadSize) {
+        const auto head = values_of(op.inputs.queries, row).subspan(col, kLatentHeadSize);
+        kernels_.normalise(values_of(op.inputs.heads, row).subspan(col, kLatentHeadSize),
+                           {ones_.data(), op.inputs.eps}, head.data());
         turn(head, turns);
       }
-      if (inputs.index_heads.cols == 0) return;
-      const std::span<float> heads = values_of(inputs.index_queries, row);
-      std::ranges::copy(values_of(inputs.index_heads, row), heads.begin());
+      if (op.inputs.index_heads.cols == 0) return;
+      const std::span<float> heads = values_of(op.inputs.index_queries, row);
+      std::ranges::copy(values_of(op.inputs.index_heads, row), heads.begin());
       for (size_t col = 0; col < heads.size(); col += kIndexHeadSize)
         turn(heads.subspan(col, kIndexHeadSize), turns);
     });
   }
 
-  void select(const Indexer& indexer, const Batch& batch, int32_t* rows, int32_t* counts) override {
+  void run(const SelectRowsOp& op) {
+    const auto& [indexer, batch, rows, counts] = op;
     const std::span<const QueryTile> tokens = own(batch).rows();
     for (size_t first = 0; first < tokens.size(); first += kGroupTokens)
       select_group(indexer,
@@ -246,9 +248,24 @@ class CpuCompressor final : public CompressorOps {
 
 }  // namespace
 
-std::shared_ptr<CompressorOps> compressor_ops(Context& context, const KernelSet& kernels,
-                                              bool simd) {
-  return std::make_shared<CpuCompressor>(context, kernels, simd);
+template <>
+void execute(CpuDevice& device, const RopeTableOp& op) {
+  device.state<CpuCompressor>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const CacheKeysOp& op) {
+  device.state<CpuCompressor>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const RopeQueriesOp& op) {
+  device.state<CpuCompressor>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const SelectRowsOp& op) {
+  device.state<CpuCompressor>().run(op);
 }
 
 }  // namespace tessera::cpu

@@ -1,8 +1,7 @@
-// CompressorOps on the CPU.
+// The part of DeepSeek-V4's indexer that has a SIMD version.
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <span>
 
 #include "kernels/compressor.h"
@@ -19,8 +18,5 @@ struct IndexQuery {
 
 // Gives a score for each F16 key.
 void score_keys_simd(const IndexQuery& query, std::span<const uint16_t* const> keys, float* scores);
-
-std::shared_ptr<CompressorOps> compressor_ops(Context& context, const KernelSet& kernels,
-                                              bool simd);
 
 }  // namespace tessera::cpu

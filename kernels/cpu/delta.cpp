@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/cpu/cpu_device.h"
+
 namespace tessera::cpu {
 namespace {
 
@@ -48,24 +50,24 @@ void gate(DeltaNet::Gate gate, const float* z, float* out) {
     out[col] *= sigmoid(z[col]) * (gate == DeltaNet::Gate::kSilu ? z[col] : 1);
 }
 
-class CpuDelta final : public DeltaOps {
+class CpuDelta {
  public:
-  CpuDelta(Context& context, const KernelSet& kernels, DeltaSteps steps)
-      : context_(context), kernels_(kernels), steps_(steps) {
+  explicit CpuDelta(CpuDevice& device)
+      : context_(device.context()),
+        kernels_(device.kernels()),
+        steps_(device.uses_simd() ? simd_delta_steps()
+                                  : DeltaSteps{"delta/scalar", convolve, advance, gate}) {
     gains_[kDeltaQuery].fill(1.0F / kSize);
     gains_[kDeltaKey].fill(1 / std::sqrt(float{kSize}));
   }
 
-  size_t room_bytes(DeltaShape /*shape*/, int /*rows*/, int /*spans*/) const override { return 0; }
-
-  void run(const DeltaNet& net, const DeltaInputs& inputs, StateLayer state, const Batch& batch,
-           void* /*room*/, Operand out) override {
+  void run(const DeltaNetOp& op) {
+    const auto& [net, inputs, state, batch, room, out] = op;
     context_.ran(steps_.name);
     const std::span<const PlacedSpan> spans = static_cast<const CpuBatch&>(batch).spans();
     const int heads = net.shape.value_heads;
-    const Tensor dense{static_cast<float*>(out.data), out.rows, out.cols};
     context_.pool.run(static_cast<int>(spans.size()) * heads, [&](int task, int /*thread*/) {
-      run_span({net, inputs, dense, task % heads}, state, spans[task / heads]);
+      run_span({net, inputs, dense(out), task % heads}, state, spans[task / heads]);
     });
   }
 
@@ -126,10 +128,14 @@ class CpuDelta final : public DeltaOps {
 
 }  // namespace
 
-std::shared_ptr<DeltaOps> delta_ops(Context& context, const KernelSet& kernels, bool simd) {
-  return std::make_shared<CpuDelta>(
-      context, kernels,
-      simd ? simd_delta_steps() : DeltaSteps{"delta/scalar", convolve, advance, gate});
+template <>
+size_t workspace_size(const DeltaNetWorkspace& /*query*/) {
+  return 0;
+}
+
+template <>
+void execute(CpuDevice& device, const DeltaNetOp& op) {
+  device.state<CpuDelta>().run(op);
 }
 
 }  // namespace tessera::cpu

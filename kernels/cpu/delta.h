@@ -1,7 +1,6 @@
-// DeltaOps on the CPU: the recurrence itself, a task for each span and value head.
+// DeltaNetOp on the CPU: the recurrence itself, a task for each span and value head.
 #pragma once
 
-#include <memory>
 #include <span>
 
 #include "kernels/cpu/kernel_set.h"
@@ -31,7 +30,5 @@ struct DeltaSteps {
 };
 
 DeltaSteps simd_delta_steps();
-
-std::shared_ptr<DeltaOps> delta_ops(Context& context, const KernelSet& kernels, bool simd);
 
 }  // namespace tessera::cpu

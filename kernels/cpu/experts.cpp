@@ -69,12 +69,12 @@ void route_row(const Router& router, std::span<float> scores, int row, Routes ou
   });
 }
 
-class CpuExpertOps final : public ExpertOps {
+class CpuMoe {
  public:
-  CpuExpertOps(Device& device, Context& context) : device_(device), context_(context) {}
+  explicit CpuMoe(CpuDevice& device) : device_(device), context_(device.context()) {}
 
   std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
-                                Activation activation) override {
+                                Activation activation) {
     auto loaded = std::make_unique<CpuExperts>(shape_of(experts, used));
     for (const HostExpert& expert : experts) {
       Expert& own = loaded->each.emplace_back();
@@ -86,7 +86,7 @@ class CpuExpertOps final : public ExpertOps {
     return loaded;
   }
 
-  void reserve(int rows) override {
+  void reserve(int rows) {
     const size_t count = rows;
     logits_.resize(count * largest_.count);
     chosen_.resize(count * largest_.used);
@@ -96,17 +96,18 @@ class CpuExpertOps final : public ExpertOps {
     hidden_.resize(count * largest_.hidden);
   }
 
-  void route(const Normed& x, const Router& router, Routes out) override {
+  void run(const MoeRouteOp& op) {
+    const auto& [x, router, out] = op;
     context_.ran("experts/route");
     const Tensor logits{logits_.data(), out.rows, router.matrix->rows()};
-    device_.linear(ready(x), *router.matrix, logits, Write::kStore);
+    device_.run(GemmOp{ready(x), *router.matrix, logits});
     context_.pool.run(out.rows, [&](int row, int /*thread*/) {
       route_row(router, {row_of(logits, row), row_of(logits, row + 1)}, row, out);
     });
   }
 
-  void mix(const Normed& x, const Experts& experts, Routes routes, Tensor out,
-           Write write) override {
+  void run(const MoeExpertsOp& op) {
+    const auto& [x, experts, routes, out, write] = op;
     context_.ran("experts/in-turn");
     const Tensor input{static_cast<float*>(ready(x).data), routes.rows, out.cols};
     if (write == Write::kStore) std::fill(out.data, row_of(out, out.rows), 0.0F);
@@ -123,17 +124,17 @@ class CpuExpertOps final : public ExpertOps {
     }
   }
 
-  void route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
-                     const Experts& experts, Tensor out, Write write) override {
+  void run(const MoeOp& op) {
+    const auto& [for_router, router, x, experts, out, write] = op;
     const Routes routes{chosen_.data(), weights_.data(), out.rows, experts.shape().used};
-    route(for_router, router, routes);
-    mix(x.room.data == for_router.room.data ? Normed{.room = x.room} : x, experts, routes, out,
-        write);
+    run(MoeRouteOp{for_router, router, routes});
+    run(MoeExpertsOp{x.room.data == for_router.room.data ? Normed{.room = x.room} : x, experts,
+                     routes, out, write});
   }
 
  private:
   Operand ready(const Normed& x) {
-    if (x.x.data != nullptr) device_.normalise(x);
+    if (x.x.data != nullptr) device_.run(RmsNormOp{x});
     return x.room;
   }
 
@@ -154,8 +155,8 @@ class CpuExpertOps final : public ExpertOps {
       std::copy(from + first, from + end, row_of(rows, i) + first);
     });
     const Operand hidden{hidden_.data(), rows.rows, expert.gate_up->rows()};
-    device_.gated_linear({rows.data, rows.rows, rows.cols}, *expert.gate_up, hidden);
-    device_.linear(hidden, *expert.down, rows, Write::kStore);
+    device_.run(GatedGemmOp{{rows.data, rows.rows, rows.cols}, *expert.gate_up, hidden});
+    device_.run(GemmOp{hidden, *expert.down, rows});
     in_columns(rows, [&](int i, int first, int end) {
       const float weight = routes.weights[pairs[i]];
       const float* from = row_of(rows, i);
@@ -184,8 +185,26 @@ class CpuExpertOps final : public ExpertOps {
 
 }  // namespace
 
-std::shared_ptr<ExpertOps> expert_ops(Device& device, Context& context) {
-  return std::make_shared<CpuExpertOps>(device, context);
+std::unique_ptr<Experts> load_experts(CpuDevice& device, std::span<const HostExpert> experts,
+                                      int used, Activation activation) {
+  return device.state<CpuMoe>().load(experts, used, activation);
+}
+
+void reserve_moe(CpuDevice& device, int rows) { device.state<CpuMoe>().reserve(rows); }
+
+template <>
+void execute(CpuDevice& device, const MoeRouteOp& op) {
+  device.state<CpuMoe>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const MoeExpertsOp& op) {
+  device.state<CpuMoe>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const MoeOp& op) {
+  device.state<CpuMoe>().run(op);
 }
 
 }  // namespace tessera::cpu

@@ -1,15 +1,16 @@
-// Mixtures of experts on the CPU.
+// What the CPU device itself calls of its MoE.
 #pragma once
 
 #include <memory>
+#include <span>
 
-#include "kernels/cpu/kernel_set.h"
-#include "kernels/device.h"
-#include "kernels/experts.h"
+#include "kernels/cpu/cpu_device.h"
 
 namespace tessera::cpu {
 
-// The products are those of `device`. Both arguments must outlive the result.
-std::shared_ptr<ExpertOps> expert_ops(Device& device, Context& context);
+// As Device::load_experts(), and the MoE's part of Device::reserve().
+std::unique_ptr<Experts> load_experts(CpuDevice& device, std::span<const HostExpert> experts,
+                                      int used, Activation activation);
+void reserve_moe(CpuDevice& device, int rows);
 
 }  // namespace tessera::cpu

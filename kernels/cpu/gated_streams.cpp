@@ -1,9 +1,8 @@
 // The products are most of the work, so plain loops around them serve both kernel sets.
-#include "kernels/cpu/gated_streams.h"
-
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/cpu/cpu_device.h"
 #include "kernels/stream_gates.h"
 
 namespace tessera::cpu {
@@ -96,19 +95,12 @@ class Convolution {
   size_t width_, start_;
 };
 
-class CpuGatedStreams final : public GatedStreamOps {
+class CpuGatedHc {
  public:
-  CpuGatedStreams(Context& context, KernelSet& kernels) : context_(context), kernels_(kernels) {}
+  explicit CpuGatedHc(CpuDevice& device) : context_(device.context()), kernels_(device.kernels()) {}
 
-  size_t room_bytes(int rows, int width, int rank) const override {
-    return sizeof(float) * rows * (2 * kStreams * width + 2 * rank + kStreams);
-  }
-
-  void mix(const Streams& streams, const GatedMixer& mixer, void* room, Operand out) override {
-    merge(streams, mixer, room, {static_cast<float*>(out.data), out.rows, out.cols});
-  }
-
-  void merge(const Streams& streams, const GatedMixer& mixer, void* room, Tensor out) override {
+  void run(const GatedHcMergeOp& op) {
+    const auto& [streams, mixer, room, out] = op;
     context_.ran("gated_streams/cpu");
     const size_t width = out.cols;
     Tensors tensors(room, out.rows);
@@ -136,8 +128,8 @@ class CpuGatedStreams final : public GatedStreamOps {
     });
   }
 
-  void add_ngrams(const Streams& streams, const NgramLayer& layer, const Batch& batch,
-                  void* room) override {
+  void run(const NgramOp& op) {
+    const auto& [streams, layer, batch, room] = op;
     context_.ran("ngrams/cpu");
     const size_t width = streams.branch.cols;
     const Tensor inputs = Tensors(room, streams.values.rows).take(streams.values.cols);
@@ -204,8 +196,24 @@ class CpuGatedStreams final : public GatedStreamOps {
 
 }  // namespace
 
-std::unique_ptr<GatedStreamOps> gated_stream_ops(Context& context, KernelSet& kernels) {
-  return std::make_unique<CpuGatedStreams>(context, kernels);
+template <>
+size_t workspace_size(const GatedHcWorkspace& query) {
+  return sizeof(float) * query.rows * (2 * kStreams * query.width + 2 * query.rank + kStreams);
+}
+
+template <>
+void execute(CpuDevice& device, const GatedHcMixOp& op) {
+  device.run(GatedHcMergeOp{op.streams, op.mixer, op.room, dense(op.out)});
+}
+
+template <>
+void execute(CpuDevice& device, const GatedHcMergeOp& op) {
+  device.state<CpuGatedHc>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const NgramOp& op) {
+  device.state<CpuGatedHc>().run(op);
 }
 
 }  // namespace tessera::cpu

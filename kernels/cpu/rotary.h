@@ -12,7 +12,7 @@ struct RotaryArgs {
   Tensor queries;
 };
 
-// Device::rotate_and_cache() for one row. `scratch` holds two heads.
+// RopeCacheOp for one row. `scratch` holds two heads.
 void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int row,
                           float* scratch);
 

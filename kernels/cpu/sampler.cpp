@@ -1,10 +1,10 @@
-#include "kernels/cpu/sampler.h"
-
+// Sampling and logprobs on the CPU, a row to a thread.
 #include <algorithm>
 #include <cmath>
 #include <functional>
 #include <utility>
 
+#include "kernels/cpu/cpu_device.h"
 #include "kernels/sampling.h"
 
 namespace tessera::cpu {
@@ -101,8 +101,7 @@ void add_logprobs(const KernelSet& kernels, std::span<const float> logits, int a
     entry.logprob = entry.logprob - peak - log_total;
 }
 
-}  // namespace
-
+// `scratch` holds twice as many floats as there are logits.
 SampleResult sample_row(const KernelSet& kernels, std::span<const float> logits,
                         const SampleRow& row, float* scratch) {
   SampleResult result;
@@ -114,6 +113,18 @@ SampleResult sample_row(const KernelSet& kernels, std::span<const float> logits,
   }
   if (row.chosen != nullptr && row.forced < 0) *row.chosen = result.token;
   return result;
+}
+
+}  // namespace
+
+template <>
+void execute(CpuDevice& device, const SampleOp& op) {
+  const auto& [logits, rows, results] = op;
+  device.scratch().reserve(device.context().pool.threads(), size_t{2} * logits.cols);
+  device.for_rows(logits, [&](int row, int thread) {
+    results[row] = sample_row(device.kernels(), {row_of(logits, row), row_of(logits, row + 1)},
+                              rows[row], device.scratch().of(thread));
+  });
 }
 
 }  // namespace tessera::cpu

@@ -1,11 +1,9 @@
 // Beside a layer's products this is little work, so plain loops serve both kernel sets.
-#include "kernels/cpu/streams.h"
-
 #include <algorithm>
 #include <array>
 #include <numeric>
 
-#include "kernels/cpu/gated_streams.h"
+#include "kernels/cpu/cpu_device.h"
 #include "kernels/stream_gates.h"
 
 namespace tessera::cpu {
@@ -59,12 +57,13 @@ void weigh_streams(const Mixer& mixer, const float* logits, const float* x, std:
   }
 }
 
-class CpuStreams final : public StreamOps {
+class CpuHyperConnections {
  public:
-  CpuStreams(Context& context, KernelSet& kernels)
-      : context_(context), kernels_(kernels), gated_(gated_stream_ops(context, kernels)) {}
+  explicit CpuHyperConnections(CpuDevice& device)
+      : context_(device.context()), kernels_(device.kernels()) {}
 
-  void mix(const Streams& streams, const Mixer& mixer, Norm norm, Operand out) override {
+  void run(const HcMixOp& op) {
+    const auto& [streams, mixer, norm, out] = op;
     project(streams, mixer, kGates);
     context_.pool.run(out.rows, [&](int row, int /*thread*/) {
       const std::span mixed(row_of({static_cast<float*>(out.data), out.rows, out.cols}, row),
@@ -75,15 +74,14 @@ class CpuStreams final : public StreamOps {
     });
   }
 
-  void merge(const Streams& streams, const Mixer& mixer, Tensor out) override {
+  void run(const HcMergeOp& op) {
+    const auto& [streams, mixer, out] = op;
     project(streams, mixer, kStreams);
     context_.pool.run(out.rows, [&](int row, int /*thread*/) {
       weigh_streams(mixer, logits_.of(row), row_of(streams.values, row),
                     {row_of(out, row), row_of(out, row + 1)});
     });
   }
-
-  GatedStreamOps& gated() override { return *gated_; }
 
  private:
   // Joins the branch and finds the first `gates` logits, four to a task so that one token is
@@ -109,13 +107,18 @@ class CpuStreams final : public StreamOps {
   Context& context_;
   const KernelSet& kernels_;
   Scratch logits_;
-  std::unique_ptr<GatedStreamOps> gated_;
 };
 
 }  // namespace
 
-std::unique_ptr<StreamOps> stream_ops(Context& context, KernelSet& kernels) {
-  return std::make_unique<CpuStreams>(context, kernels);
+template <>
+void execute(CpuDevice& device, const HcMixOp& op) {
+  device.state<CpuHyperConnections>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const HcMergeOp& op) {
+  device.state<CpuHyperConnections>().run(op);
 }
 
 }  // namespace tessera::cpu

@@ -16,7 +16,7 @@ namespace tessera::gpu {
 // A partial result: the unnormalised output, the largest score (base 2) and the sum of weights.
 constexpr int partial_floats(int head_size) { return head_size + 4; }
 
-// What Device::rotate_and_cache() makes queries, keys and values from.
+// What RopeCacheOp makes queries, keys and values from.
 struct Rotation {
   Slice qkv;
   HeadTransform transform;
@@ -136,5 +136,8 @@ struct KernelSet;
 
 // Runs the set's kernels that the batch and the options call for.
 void attend(Queue& queue, const KernelSet& kernels, const Attention& attention);
+
+void rotate_and_cache(Queue& queue, const Rotation& rotation, const BatchView& batch, KvLayer cache,
+                      const HalfRows& queries);
 
 }  // namespace tessera::gpu

@@ -1,8 +1,7 @@
-// BlockOps on a GPU, and the kernels on matrix units that they and their attention have.
+// Flash-Next's block selection on a GPU, with the matrix kernels for it and for its attention.
 #pragma once
 
 #include <cstdint>
-#include <memory>
 
 #include "kernels/block_selection.h"
 #include "kernels/gpu/compressor.h"
@@ -38,8 +37,6 @@ void prepare_lists(Queue& queue, const ChosenBlocks& chosen, const BatchView& ba
 
 // Runs attention with a selection, unless the set, the shape or the shared memory rules that out.
 bool try_gathered_attention(Queue& queue, const KernelSet& kernels, Attention attention);
-
-std::shared_ptr<BlockOps> block_ops(GpuDevice& device);
 
 // For the self-check. Throws if these kernels choose or attend otherwise than the portable ones.
 void try_blocks(GpuDevice& device, const KernelSet& kernels);

@@ -40,17 +40,18 @@ class BlockTrial {
     const KvLayer cache{keys_.get(), values_.get(), kPages, type, type};
     const Operand queries{queries_.get(), tokens, cols};
     const Operand out{out_.get(), tokens, cols};
-    device_.rotate_and_cache({integers, tokens, cols, kStride}, {.frequencies = integers}, *batch,
-                             cache, queries);
+    device_.run(RopeCacheOp{
+        {integers, tokens, cols, kStride}, {.frequencies = integers}, *batch, cache, queries});
 
     const auto answer = [&](const KernelSet& set) {
       device_.use(set);
       device_.zero(out.data, device_.operand_bytes(tokens, cols));
       const Slice raw{integers, tokens, kIndexer.heads * kIndexer.size, kStride};
-      const SelectedKeys selected =
-          device_.blocks().select(kIndexer, raw, *batch, {pooled_.get()}, cache, room_.get());
-      device_.attention(queries, {.scale = 0.02F, .selected = selected}, *batch, cache, out);
-      device_.from_operand(out, {static_cast<float*>(floats_.get()), tokens, cols});
+      SelectedKeys selected;
+      device_.run(
+          SelectBlocksOp{kIndexer, raw, *batch, {pooled_.get()}, cache, room_.get(), selected});
+      device_.run(AttentionOp{queries, {.scale = 0.02F, .selected = selected}, *batch, cache, out});
+      device_.run(FromActivationsOp{out, {static_cast<float*>(floats_.get()), tokens, cols}});
       std::vector<float> values(static_cast<size_t>(tokens) * cols);
       device_.download(values.data(), floats_.get(), values.size() * sizeof(float));
       device_.synchronize();

@@ -8,43 +8,12 @@
 #include <stdexcept>
 #include <vector>
 
-#include "kernels/gpu/batch.h"
 #include "kernels/gpu/gpu_device.h"
 #include "kernels/gpu/ranking.h"
 #include "kernels/half.h"
 
 namespace tessera::gpu {
 namespace {
-
-const BatchView& own(const Batch& batch) { return static_cast<const GpuBatch&>(batch).view(); }
-
-class GpuCompressor final : public CompressorOps {
- public:
-  explicit GpuCompressor(GpuDevice& device) : device_(device) {}
-
-  void find_turns(const float* frequencies, const Batch& batch, Tensor turns) override {
-    gpu::find_turns(device_.queue(), frequencies, own(batch), turns);
-  }
-
-  void cache_keys(const KeyInputs& inputs, const Batch& batch) override {
-    gpu::cache_keys(device_.queue(), inputs, own(batch));
-  }
-
-  void rotate_queries(const QueryInputs& inputs) override {
-    gpu::rotate_queries(device_.queue(), inputs);
-  }
-
-  void select(const Indexer& indexer, const Batch& batch, int32_t* rows, int32_t* counts) override {
-    const CompressorKernels* kernels = device_.kernels().compressor;
-    choose_rows(device_.queue(), kernels != nullptr ? kernels->score : score_scalar,
-                {own(batch), HalfRows::of(indexer.queries), indexer.weights, indexer.cache,
-                 Scores{.ratio = indexer.ratio, .top = indexer.top}},
-                rows, counts);
-  }
-
- private:
-  GpuDevice& device_;
-};
 
 template <class T>
 Buffer uploaded(Device& device, const std::vector<T>& values) {
@@ -55,8 +24,31 @@ Buffer uploaded(Device& device, const std::vector<T>& values) {
 
 }  // namespace
 
-std::shared_ptr<CompressorOps> compressor_ops(GpuDevice& device) {
-  return std::make_shared<GpuCompressor>(device);
+template <>
+void execute(GpuDevice& device, const RopeTableOp& op) {
+  const auto& [frequencies, batch, turns] = op;
+  find_turns(device.queue(), frequencies, own(batch), turns);
+}
+
+template <>
+void execute(GpuDevice& device, const CacheKeysOp& op) {
+  const auto& [inputs, batch] = op;
+  cache_keys(device.queue(), inputs, own(batch));
+}
+
+template <>
+void execute(GpuDevice& device, const RopeQueriesOp& op) {
+  rotate_queries(device.queue(), op.inputs);
+}
+
+template <>
+void execute(GpuDevice& device, const SelectRowsOp& op) {
+  const auto& [indexer, batch, rows, counts] = op;
+  const CompressorKernels* kernels = device.kernels().compressor;
+  choose_rows(device.queue(), kernels != nullptr ? kernels->score : score_scalar,
+              {own(batch), HalfRows::of(indexer.queries), indexer.weights, indexer.cache,
+               Scores{.ratio = indexer.ratio, .top = indexer.top}},
+              rows, counts);
 }
 
 // Small integers make every score exact, so the choices must be the same.
@@ -83,12 +75,12 @@ void try_indexer(GpuDevice& device, const KernelSet& kernels) {
     const Tensor x{static_cast<float*>(floats.get()), tokens, kCols};
     const Indexer indexer{
         {queries.get(), tokens, kCols}, columns(x, 1, kMostIndexHeads), {keys.get()}, kRatio, kTop};
-    device.to_operand(x, indexer.queries);
+    device.run(ToActivationsOp{x, indexer.queries});
     const auto choice = [&](const KernelSet& set) {
       auto* counts = static_cast<int32_t*>(results.get());
       std::vector<int32_t> rows(static_cast<size_t>(tokens) * kTop);
       device.use(set);
-      device.compressor().select(indexer, *batch, counts + kTokens, counts);
+      device.run(SelectRowsOp{indexer, *batch, counts + kTokens, counts});
       device.download(rows.data(), counts + kTokens, rows.size() * sizeof(int32_t));
       device.synchronize();
       return rows;

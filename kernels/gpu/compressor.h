@@ -1,8 +1,8 @@
-// CompressorOps on a GPU: the portable kernels, and the one that each architecture has its own of.
+// DeepSeek-V4's ops on a GPU: the portable kernels, and the one that each architecture has its own
+// of.
 #pragma once
 
 #include <cstdint>
-#include <memory>
 
 #include "kernels/compressor.h"
 #include "kernels/gpu/batch_view.h"
@@ -55,8 +55,6 @@ void rotate_queries(Queue& queue, const QueryInputs& inputs);
 void score_scalar(Queue& queue, const Scoring& scoring);
 void choose_top(Queue& queue, const Scores& scores, const BatchView& batch, int32_t* rows,
                 int32_t* counts);
-
-std::shared_ptr<CompressorOps> compressor_ops(GpuDevice& device);
 
 // For the self-check. Throws if these kernels choose other rows than the portable ones.
 void try_indexer(GpuDevice& device, const KernelSet& kernels);

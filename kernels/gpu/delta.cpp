@@ -4,7 +4,6 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/gpu/batch.h"
 #include "kernels/gpu/gpu_device.h"
 
 namespace tessera::gpu {
@@ -13,50 +12,39 @@ namespace {
 // Up to here, one kernel that takes a token at a time is faster than the scan's three.
 constexpr int kMostStepped = 8;
 
-class GpuDelta final : public DeltaOps {
- public:
-  explicit GpuDelta(GpuDevice& device) : device_(device) {}
-
-  size_t room_bytes(DeltaShape shape, int rows, int /*spans*/) const override {
-    return DeltaRoom::bytes(shape, rows);
-  }
-
-  void run(const DeltaNet& net, const DeltaInputs& inputs, StateLayer state, const Batch& batch,
-           void* room, Operand out) override {
-    Queue& queue = device_.queue();
-    const DeltaKernels* kernels = device_.is_invariant() ? nullptr : device_.kernels().delta;
-    const BatchView& view = static_cast<const GpuBatch&>(batch).view();
-    const std::span<const SpanPlace> spans = static_cast<const GpuBatch&>(batch).spans();
-    const int most_stepped = kernels != nullptr ? kMostStepped : std::numeric_limits<int>::max();
-    const Delta delta{net, inputs, state, view.spans, view.saves, most_stepped, HalfRows::of(out)};
-
-    DeltaScan scan{delta, DeltaRoom::of(room, net.shape, out.rows)};
-    int stepped = 0;
-    for (int i = 0; i < view.span_count; ++i) {
-      if (spans[i].tokens <= most_stepped) {
-        stepped = i + 1;
-        continue;
-      }
-      if (scan.span_count == 0) scan.first_span = i;
-      scan.span_count = i + 1 - scan.first_span;
-      scan.most_chunks =
-          std::max(scan.most_chunks,
-                   ceil_div(spans[i].position % kDeltaChunk + spans[i].tokens, kDeltaChunk));
-    }
-    if (stepped > 0) step_delta(queue, delta, stepped);
-    if (scan.span_count == 0) return;
-    kernels->scan(queue, scan);
-    finish_delta(queue, delta, view.rows);
-  }
-
- private:
-  GpuDevice& device_;
-};
-
 }  // namespace
 
-std::shared_ptr<DeltaOps> delta_ops(GpuDevice& device) {
-  return std::make_shared<GpuDelta>(device);
+template <>
+size_t workspace_size(const DeltaNetWorkspace& query) {
+  return DeltaRoom::bytes(query.shape, query.rows);
+}
+
+template <>
+void execute(GpuDevice& device, const DeltaNetOp& op) {
+  const auto& [net, inputs, state, batch, room, out] = op;
+  Queue& queue = device.queue();
+  const DeltaKernels* kernels = device.is_invariant() ? nullptr : device.kernels().delta;
+  const BatchView& view = static_cast<const GpuBatch&>(batch).view();
+  const std::span<const SpanPlace> spans = static_cast<const GpuBatch&>(batch).spans();
+  const int most_stepped = kernels != nullptr ? kMostStepped : std::numeric_limits<int>::max();
+  const Delta delta{net, inputs, state, view.spans, view.saves, most_stepped, HalfRows::of(out)};
+
+  DeltaScan scan{delta, DeltaRoom::of(room, net.shape, out.rows)};
+  int stepped = 0;
+  for (int i = 0; i < view.span_count; ++i) {
+    if (spans[i].tokens <= most_stepped) {
+      stepped = i + 1;
+      continue;
+    }
+    if (scan.span_count == 0) scan.first_span = i;
+    scan.span_count = i + 1 - scan.first_span;
+    scan.most_chunks = std::max(
+        scan.most_chunks, ceil_div(spans[i].position % kDeltaChunk + spans[i].tokens, kDeltaChunk));
+  }
+  if (stepped > 0) step_delta(queue, delta, stepped);
+  if (scan.span_count == 0) return;
+  kernels->scan(queue, scan);
+  finish_delta(queue, delta, view.rows);
 }
 
 // The second step starts within a chunk, from the state that the first left.
@@ -76,13 +64,13 @@ void try_delta(Device& device, const float* noise, Operand out) {
                            first(kShape.value_heads), first(kShape.value_heads)};
 
   const Buffer state = device.allocate(kShape.state_bytes());
-  const Buffer room = device.allocate(device.delta().room_bytes(kShape, kTokens, 1));
+  const Buffer room = device.allocate(device.workspace_bytes(DeltaNetWorkspace{kShape, kTokens}));
   const std::vector<int32_t> pages(ceil_div(2 * kTokens, kPageTokens));
   const auto batch = device.create_batch({1, 1, kDeltaHeadSize}, {kTokens, 1, 2 * kTokens});
   for (const int position : {0, kTokens}) {
     const BatchSpan span{position, kTokens, pages};
     batch->assign({&span, 1});
-    device.delta().run(net, inputs, {state.get()}, *batch, room.get(), out);
+    device.run(DeltaNetOp{net, inputs, {state.get()}, *batch, room.get(), out});
   }
   device.synchronize();
 }

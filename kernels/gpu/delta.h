@@ -1,9 +1,8 @@
-// DeltaOps on a GPU: the recurrence for short spans, and a scan over chunks for long ones.
+// DeltaNetOp on a GPU: the recurrence for short spans, and a scan over chunks for long ones.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 
 #include "kernels/delta_head.h"
 #include "kernels/device.h"
@@ -12,9 +11,6 @@
 #include "kernels/gpu/queue.h"
 
 namespace tessera::gpu {
-
-class GpuDevice;
-struct KernelSet;
 
 // Chunks end where positions are multiples of this, and so at every save.
 inline constexpr int kDeltaChunk = 32;
@@ -78,8 +74,6 @@ const DeltaKernels* rdna4_delta();
 void step_delta(Queue& queue, const Delta& delta, int spans);
 // Norms and gates what a scan left.
 void finish_delta(Queue& queue, const Delta& delta, const RowPlace* rows);
-
-std::shared_ptr<DeltaOps> delta_ops(GpuDevice& device);
 
 // For the self-check: runs a fixed example on the device's present kernels.
 inline constexpr DeltaShape kDeltaTrialShape{2, 4};

@@ -40,12 +40,12 @@ T* as(const Buffer& buffer) {
   return static_cast<T*>(buffer.get());
 }
 
-class GpuExpertOps final : public ExpertOps {
+class GpuMoe {
  public:
-  explicit GpuExpertOps(GpuDevice& device) : device_(device) {}
+  explicit GpuMoe(GpuDevice& device) : device_(device) {}
 
   std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
-                                Activation activation) override {
+                                Activation activation) {
     const ExpertShape shape = shape_of(experts, used);
     const auto all = [&](HostMatrix HostExpert::* part) {
       std::vector<HostMatrix> parts;
@@ -74,7 +74,7 @@ class GpuExpertOps final : public ExpertOps {
     return loaded;
   }
 
-  void reserve(int rows) override {
+  void reserve(int rows) {
     if (largest_.count == 0) return;
     const int pairs = rows * largest_.used;
     const size_t word_for_each = sizeof(float) * pairs;
@@ -87,31 +87,34 @@ class GpuExpertOps final : public ExpertOps {
     results_ = device_.allocate(word_for_each * widest_result_);
   }
 
-  void route(const Normed& x, const Router& router, Routes out) override {
+  void run(const MoeRouteOp& op) {
+    const auto& [x, router, out] = op;
     device_.queue().note("experts/route");
     choose_experts(device_.queue(), score(x, router, out));
   }
 
-  void mix(const Normed& x, const Experts& experts, Routes routes, Tensor out,
-           Write write) override {
+  void run(const MoeExpertsOp& op) {
+    const auto& [x, experts, given, out, write] = op;
+    Routes routes = given;
     if (const Buffer& numbering = static_cast<const GpuExperts&>(experts).numbering) {
       // Gathering copies words, whatever they mean.
-      device_.gather_rows({as<float>(numbering), experts.shape().count, 1}, routes.experts,
-                          {as<float>(chosen_), routes.rows * routes.used, 1});
+      device_.run(GatherRowsOp{{as<float>(numbering), experts.shape().count, 1},
+                               routes.experts,
+                               {as<float>(chosen_), routes.rows * routes.used, 1}});
       routes.experts = as<int32_t>(chosen_);
     }
-    run(x, experts, {routes}, out, write);
+    run_experts(x, experts, {routes}, out, write);
   }
 
-  void route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
-                     const Experts& experts, Tensor out, Write write) override {
+  void run(const MoeOp& op) {
+    const auto& [for_router, router, x, experts, out, write] = op;
     const Routes routes{as<int32_t>(chosen_), as<float>(weights_), out.rows, experts.shape().used};
     // A lone row is normalised sooner by each of its readers than by a kernel of its own.
     if (out.rows > 1 && x.room.data == for_router.room.data) {
       const Normed both{.room = ready(x)};
-      run(both, experts, score(both, router, routes), out, write);
+      run_experts(both, experts, score(both, router, routes), out, write);
     } else {
-      run(x, experts, score(for_router, router, routes), out, write);
+      run_experts(x, experts, score(for_router, router, routes), out, write);
     }
   }
 
@@ -146,7 +149,7 @@ class GpuExpertOps final : public ExpertOps {
   }
 
   Operand ready(const Normed& x) {
-    if (x.x.data != nullptr) device_.normalise(x);
+    if (x.x.data != nullptr) device_.run(RmsNormOp{x});
     return x.room;
   }
 
@@ -157,12 +160,12 @@ class GpuExpertOps final : public ExpertOps {
         segments.front().layout == Layout::kF16)
       score_one_row(device_.queue(), x, HalfRows::of(x.room), segments.front(), logits.data);
     else
-      device_.normed_linear(x, *router.matrix, logits);
+      device_.run(NormGemmOp{x, *router.matrix, logits});
     return {routes, logits.data, logits.cols, router};
   }
 
-  void run(const Normed& x, const Experts& experts, const Routing& routing, Tensor out,
-           Write write) {
+  void run_experts(const Normed& x, const Experts& experts, const Routing& routing, Tensor out,
+                   Write write) {
     const auto& own = static_cast<const GpuExperts&>(experts);
     const int pairs = out.rows * routing.routes.used;
     const Output hidden{.mode = Output::Mode::kGated,
@@ -234,8 +237,26 @@ class GpuExpertOps final : public ExpertOps {
 
 }  // namespace
 
-std::shared_ptr<ExpertOps> expert_ops(GpuDevice& device) {
-  return std::make_shared<GpuExpertOps>(device);
+std::unique_ptr<Experts> load_experts(GpuDevice& device, std::span<const HostExpert> experts,
+                                      int used, Activation activation) {
+  return device.state<GpuMoe>().load(experts, used, activation);
+}
+
+void reserve_moe(GpuDevice& device, int rows) { device.state<GpuMoe>().reserve(rows); }
+
+template <>
+void execute(GpuDevice& device, const MoeRouteOp& op) {
+  device.state<GpuMoe>().run(op);
+}
+
+template <>
+void execute(GpuDevice& device, const MoeExpertsOp& op) {
+  device.state<GpuMoe>().run(op);
+}
+
+template <>
+void execute(GpuDevice& device, const MoeOp& op) {
+  device.state<GpuMoe>().run(op);
 }
 
 }  // namespace tessera::gpu

@@ -1,13 +1,16 @@
-// Mixtures of experts on a GPU.
+// What a GPU device itself calls of its MoE.
 #pragma once
 
 #include <memory>
+#include <span>
 
-#include "kernels/experts.h"
 #include "kernels/gpu/gpu_device.h"
 
 namespace tessera::gpu {
 
-std::shared_ptr<ExpertOps> expert_ops(GpuDevice& device);
+// As Device::load_experts(), and the MoE's part of Device::reserve().
+std::unique_ptr<Experts> load_experts(GpuDevice& device, std::span<const HostExpert> experts,
+                                      int used, Activation activation);
+void reserve_moe(GpuDevice& device, int rows);
 
 }  // namespace tessera::gpu

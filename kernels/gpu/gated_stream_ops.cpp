@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/gpu/batch.h"
 #include "kernels/gpu/gated_streams.h"
 #include "kernels/gpu/gpu_device.h"
 #include "kernels/gpu/streams.h"
@@ -36,73 +35,67 @@ std::span<const Segment> segments_of(const Matrix* matrix) {
   return static_cast<const GpuMatrix*>(matrix)->segments();
 }
 
-class GpuGatedStreams final : public GatedStreamOps {
- public:
-  explicit GpuGatedStreams(GpuDevice& device) : device_(device) {}
+void multiply(GpuDevice& device, const HalfRows& x, std::span<const Segment> matrix, Tensor out) {
+  device.multiply({x, matrix, {Output::Mode::kStore, out.data, out.cols}});
+}
 
-  size_t room_bytes(int rows, int width, int rank) const override {
-    return RoomLayout(rows, width, rank).bytes;
+void weigh_in_pieces(GpuDevice& device, const GatedMix& mix, std::span<const Segment> up,
+                     float* room) {
+  const HalfRows& all = mix.opened;
+  for (int first = 0; first < mix.rows(); first += kLogitRows) {
+    const Tensor logits{room, std::min(kLogitRows, mix.rows() - first), mix.streams.values.cols};
+    multiply(device, {all.units + first, all.row(first), logits.rows, all.stride}, up, logits);
+    weigh_streams(device.queue(), mix, logits, first);
   }
-
-  void mix(const Streams& streams, const GatedMixer& mixer, void* room, Operand out) override {
-    const int rank = mixer.up->cols();
-    const RoomLayout layout(out.rows, out.cols, rank);
-    const GatedMix mix{
-        .streams = streams,
-        .norm = mixer.norm,
-        .rank = rank,
-        .normed = HalfRows::of({at(room, layout.normed), out.rows, streams.values.cols}),
-        .low = {at<float>(room, layout.low), out.rows, mixer.down->rows()},
-        .opened = HalfRows::of({at(room, layout.opened), out.rows, rank}),
-        .out = HalfRows::of(out)};
-    const auto down = segments_of(mixer.down);
-    const auto up = segments_of(mixer.up);
-    Queue& queue = device_.queue();
-    const StreamKernels* chosen = device_.kernels().streams;
-    const StreamKernels fast =
-        chosen != nullptr && !device_.is_invariant() ? *chosen : StreamKernels{};
-    if (fast.gated_mix != nullptr && fast.gated_mix(queue, mix, down, up)) return;
-    join_and_normalise(queue, mix);
-    multiply(mix.normed, down, mix.low);
-    open_low(queue, mix);
-    if (fast.weigh != nullptr && fast.weigh(queue, mix, up)) return;
-    weigh_in_pieces(mix, up, at<float>(room, layout.logits));
-  }
-
-  void merge(const Streams& streams, const GatedMixer& mixer, void* room, Tensor out) override {
-    const RoomLayout layout(out.rows, out.cols, mixer.up->cols());
-    const Operand merged{at(room, layout.merged), out.rows, out.cols};
-    mix(streams, mixer, room, merged);
-    device_.from_operand(merged, out);
-  }
-
-  void add_ngrams(const Streams& streams, const NgramLayer& layer, const Batch& batch,
-                  void* room) override {
-    gpu::add_ngrams(device_.queue(), streams, layer, static_cast<const GpuBatch&>(batch).view(),
-                    static_cast<float*>(room));
-  }
-
- private:
-  void multiply(const HalfRows& x, std::span<const Segment> matrix, Tensor out) {
-    device_.multiply({x, matrix, {Output::Mode::kStore, out.data, out.cols}});
-  }
-
-  void weigh_in_pieces(const GatedMix& mix, std::span<const Segment> up, float* room) {
-    const HalfRows& all = mix.opened;
-    for (int first = 0; first < mix.rows(); first += kLogitRows) {
-      const Tensor logits{room, std::min(kLogitRows, mix.rows() - first), mix.streams.values.cols};
-      multiply({all.units + first, all.row(first), logits.rows, all.stride}, up, logits);
-      weigh_streams(device_.queue(), mix, logits, first);
-    }
-  }
-
-  GpuDevice& device_;
-};
+}
 
 }  // namespace
 
-std::unique_ptr<GatedStreamOps> gated_stream_ops(GpuDevice& device) {
-  return std::make_unique<GpuGatedStreams>(device);
+template <>
+size_t workspace_size(const GatedHcWorkspace& query) {
+  return RoomLayout(query.rows, query.width, query.rank).bytes;
+}
+
+template <>
+void execute(GpuDevice& device, const GatedHcMixOp& op) {
+  const auto& [streams, mixer, room, out] = op;
+  const int rank = mixer.up->cols();
+  const RoomLayout layout(out.rows, out.cols, rank);
+  const GatedMix mix{
+      .streams = streams,
+      .norm = mixer.norm,
+      .rank = rank,
+      .normed = HalfRows::of({at(room, layout.normed), out.rows, streams.values.cols}),
+      .low = {at<float>(room, layout.low), out.rows, mixer.down->rows()},
+      .opened = HalfRows::of({at(room, layout.opened), out.rows, rank}),
+      .out = HalfRows::of(out)};
+  const auto down = segments_of(mixer.down);
+  const auto up = segments_of(mixer.up);
+  Queue& queue = device.queue();
+  const StreamKernels* chosen = device.kernels().streams;
+  const StreamKernels fast =
+      chosen != nullptr && !device.is_invariant() ? *chosen : StreamKernels{};
+  if (fast.gated_mix != nullptr && fast.gated_mix(queue, mix, down, up)) return;
+  join_and_normalise(queue, mix);
+  multiply(device, mix.normed, down, mix.low);
+  open_low(queue, mix);
+  if (fast.weigh != nullptr && fast.weigh(queue, mix, up)) return;
+  weigh_in_pieces(device, mix, up, at<float>(room, layout.logits));
+}
+
+template <>
+void execute(GpuDevice& device, const GatedHcMergeOp& op) {
+  const auto& [streams, mixer, room, out] = op;
+  const RoomLayout layout(out.rows, out.cols, mixer.up->cols());
+  const Operand merged{at(room, layout.merged), out.rows, out.cols};
+  device.run(GatedHcMixOp{streams, mixer, room, merged});
+  device.run(FromActivationsOp{merged, out});
+}
+
+template <>
+void execute(GpuDevice& device, const NgramOp& op) {
+  const auto& [streams, layer, batch, room] = op;
+  add_ngrams(device.queue(), streams, layer, own(batch), static_cast<float*>(room));
 }
 
 }  // namespace tessera::gpu

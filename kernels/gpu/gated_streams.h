@@ -1,7 +1,6 @@
 // Gated hyper-connections and the n-gram layer on a GPU.
 #pragma once
 
-#include <memory>
 #include <span>
 
 #include "kernels/gated_streams.h"
@@ -12,15 +11,11 @@
 
 namespace tessera::gpu {
 
-class GpuDevice;
-
-std::unique_ptr<GatedStreamOps> gated_stream_ops(GpuDevice& device);
-
 // The fused kernels keep whole rows of `up` in registers.
 inline constexpr int kHeldRankTiles = 5;
 inline constexpr int kMostHeldRank = kHeldRankTiles * kTileCols;
 
-// One call of GatedStreamOps::mix(), and its values on the way.
+// One GatedHcMixOp, and its values on the way.
 struct GatedMix {
   Streams streams;
   Norm norm;

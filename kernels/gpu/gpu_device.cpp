@@ -3,22 +3,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numbers>
 #include <stdexcept>
 #include <utility>
 
 #include "kernels/cpu/host.h"
-#include "kernels/gpu/attention.h"
 #include "kernels/gpu/backend.h"
 #include "kernels/gpu/batch.h"
-#include "kernels/gpu/block_selection.h"
-#include "kernels/gpu/compressor.h"
-#include "kernels/gpu/delta.h"
 #include "kernels/gpu/expert_ops.h"
 #include "kernels/gpu/port.h"
 #include "kernels/gpu/rowwise.h"
 #include "kernels/gpu/short_copy.h"
-#include "kernels/gpu/streams.h"
 
 namespace tessera::gpu {
 namespace {
@@ -36,37 +30,6 @@ MemoryReport measure_memory() {
   return memory;
 }
 
-const GpuMatrix& own(const Matrix& matrix) { return static_cast<const GpuMatrix&>(matrix); }
-const BatchView& own(const Batch& batch) { return static_cast<const GpuBatch&>(batch).view(); }
-
-Output plain_output(Tensor out, Write write) {
-  return {write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore, out.data, out.cols};
-}
-
-Output gated_output(const Matrix& w, Operand out) {
-  return {.mode = Output::Mode::kGated,
-          .gated = HalfRows::of(out),
-          .gain = own(w).gain(),
-          .activation = own(w).activation()};
-}
-
-Rotation rotation_of(Slice qkv, const HeadTransform& transform, const KvLayer& cache) {
-  if (is_quantised(cache) && transform.unrotated % 64 != 0)
-    throw std::runtime_error("on a GPU, a q8_0 cache needs RoPE on a multiple of 64 columns");
-  return {qkv, transform};
-}
-
-Attention attention_of(const Queue& queue, Operand queries, const AttentionOptions& options,
-                       const Batch& batch, KvLayer cache, Operand out) {
-  return {.batch = own(batch),
-          .queries = HalfRows::of(queries),
-          .cache = cache,
-          .out = HalfRows::of(out),
-          .options = options,
-          .log2_scale = options.scale * std::numbers::log2e_v<float>,
-          .key_tiles_loaded = queue.key_tiles_loaded};
-}
-
 }  // namespace
 
 GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool trace)
@@ -75,17 +38,12 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
             .description = card.description,
             .kernels = kernels.name},
       stream_(stream_on(index)),
-      uploader_(stream_.get(), waits_),
-      streams_(stream_ops(*this)),
-      compressor_(compressor_ops(*this)),
-      delta_(delta_ops(*this)) {
+      uploader_(stream_.get(), waits_) {
   queue_.stream = stream_.get();
   queue_.multiprocessors = card.multiprocessors;
   queue_.shared_bytes = kernels.shared_bytes;
   queue_.overlap = kernels.overlap;
   use(kernels);
-  experts_ = expert_ops(*this);
-  blocks_ = block_ops(*this);
   info_.total_memory = measure_memory().total;
   if (card.shares_host_memory) unified_memory_ = measure_memory();
   if (trace) {
@@ -184,13 +142,22 @@ std::unique_ptr<Matrix> GpuDevice::load_diagonal(const HostMatrix& rows, int blo
   return matrix;
 }
 
+std::unique_ptr<Experts> GpuDevice::load_experts(std::span<const HostExpert> experts, int used,
+                                                 Activation activation) {
+  return gpu::load_experts(*this, experts, used, activation);
+}
+
+size_t GpuDevice::workspace_bytes(const WorkspaceQuery& query) const {
+  return std::visit([](const auto& own) { return workspace_size(own); }, query);
+}
+
 void GpuDevice::reserve(int rows) {
   synchronize();
   recordings_.clear();  // They hold the old addresses.
   scratch_ = allocate(std::max(kLeastScratchBytes, ByteRows::bytes(rows, widest_input_)));
   queue_.scratch = scratch_.get();
   gate_then_up_ = allocate(sizeof(float) * rows * widest_gate_then_up_);
-  experts_->reserve(rows);
+  reserve_moe(*this, rows);
 }
 
 Ceilings GpuDevice::measure_ceilings() {
@@ -260,33 +227,9 @@ void GpuDevice::unrecorded(const std::function<void()>& work) {
   queue_.recording != nullptr ? queue_.recording->insert(work) : work();
 }
 
-void GpuDevice::embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
-                      Tensor out) {
-  for (const Segment& segment : own(table).segments())
-    gpu::embed(queue(), segment, tokens, chosen, scale, out);
+void GpuDevice::run(const Op& op) {
+  std::visit([this](const auto& own) { execute(*this, own); }, op);
 }
-
-void GpuDevice::gather_rows(Tensor x, const int32_t* rows, Tensor out) {
-  gpu::gather_rows(queue(), x, rows, out);
-}
-
-void GpuDevice::rms_norm(Tensor x, Norm norm, Operand out) { normalise({x, norm, out}); }
-
-void GpuDevice::add_normed(const Residual& sum, Tensor out) { gpu::add_normed(queue(), sum, out); }
-
-void GpuDevice::activate(Tensor gate, Slice up, Activation activation, Operand out) {
-  gpu::activate(queue(), gate, up, activation, HalfRows::of(out));
-}
-
-void GpuDevice::gate(Operand x, Slice gates) { gpu::gate(queue(), HalfRows::of(x), gates); }
-
-void GpuDevice::soft_cap(Tensor x, float cap) { gpu::soft_cap(queue(), x, cap); }
-
-void GpuDevice::normalise(const Normed& x) { gpu::normalise(queue(), x, HalfRows::of(x.room)); }
-
-void GpuDevice::to_operand(Tensor x, Operand out) { normalise({x, {}, out}); }
-
-void GpuDevice::from_operand(Operand x, Tensor out) { widen(queue(), HalfRows::of(x), out); }
 
 void GpuDevice::multiply(const Product& product) {
   const auto kernel =
@@ -298,59 +241,6 @@ void GpuDevice::multiply(const Product& product) {
     kernel(queue(), some);
     rest = rest.subspan(count);
   }
-}
-
-void GpuDevice::linear(Operand x, const Matrix& w, Tensor out, Write write) {
-  multiply({HalfRows::of(x), own(w).segments(), plain_output(out, write)});
-}
-
-void GpuDevice::normed_linear(const Normed& x, const Matrix& w, Tensor out) {
-  if (own(w).kind() == GpuMatrix::Kind::kDiagonal) return Device::normed_linear(x, w, out);
-  multiply({HalfRows::of(x.room), own(w).segments(), plain_output(out, Write::kStore), x});
-}
-
-void GpuDevice::normed_gated_linear(const Normed& x, const Matrix& w, Operand out) {
-  if (own(w).kind() != GpuMatrix::Kind::kInterleaved) return Device::normed_gated_linear(x, w, out);
-  multiply({HalfRows::of(x.room), own(w).segments(), gated_output(w, out), x});
-}
-
-void GpuDevice::gated_linear(Operand x, const Matrix& w, Operand out) {
-  const Output gated = gated_output(w, out);
-  if (own(w).kind() == GpuMatrix::Kind::kInterleaved) {
-    multiply({HalfRows::of(x), own(w).segments(), gated});
-  } else {
-    const Tensor both{static_cast<float*>(gate_then_up_.get()), x.rows, 2 * w.rows()};
-    linear(x, w, both, Write::kStore);
-    finish_gate_then_up(queue(), HalfRows::of(x), both, gated);
-  }
-}
-
-void GpuDevice::rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
-                                 KvLayer cache, Operand queries) {
-  gpu::rotate_and_cache(queue(), rotation_of(qkv, transform, cache), own(batch), cache,
-                        HalfRows::of(queries));
-}
-
-void GpuDevice::attention(Operand queries, const AttentionOptions& options, const Batch& batch,
-                          KvLayer cache, Operand out) {
-  attend(queue(), kernels_, attention_of(queue_, queries, options, batch, cache, out));
-}
-
-void GpuDevice::rotate_and_attend(Slice qkv, const HeadTransform& transform,
-                                  const AttentionOptions& options, const Batch& batch,
-                                  KvLayer cache, Operand queries, Operand out) {
-  constexpr int kMostRows = 8;  // Every split repeats the rotation, which many cannot hide.
-  Attention a = attention_of(queue_, queries, options, batch, cache, out);
-  if (qkv.rows > kMostRows || a.batch.longest_span > 1 || a.selects() || invariant_ ||
-      kernels_.attend_splits == attend_splits_scalar)
-    return Device::rotate_and_attend(qkv, transform, options, batch, cache, queries, out);
-  a.rotation = rotation_of(qkv, transform, cache);
-  queue_.note("rotate/fused");
-  attend(queue(), kernels_, a);
-}
-
-void GpuDevice::sample(Tensor logits, const SampleRow* rows, SampleResult* results) {
-  gpu::sample(queue(), logits, rows, results);
 }
 
 }  // namespace tessera::gpu

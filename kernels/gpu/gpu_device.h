@@ -1,4 +1,4 @@
-// A Device on a GPU of either vendor: it owns the memory and the queue, and picks each op's kernel.
+// A Device on a GPU of either vendor: it owns the memory and the queue.
 #pragma once
 
 #include <atomic>
@@ -9,6 +9,8 @@
 #include <unordered_map>
 
 #include "kernels/device.h"
+#include "kernels/device/op_states.h"
+#include "kernels/gpu/batch.h"
 #include "kernels/gpu/kernel_set.h"
 #include "kernels/gpu/recording.h"
 #include "kernels/gpu/transfers.h"
@@ -28,10 +30,16 @@ class GpuDevice final : public Device {
   void make_invariant();
   bool is_invariant() const { return invariant_; }
 
-  // For the groups of ops, and the port.
+  // For the ops' folders, and the port.
   Queue& queue();  // Makes this the calling thread's device first.
   const KernelSet& kernels() const { return kernels_; }
   void multiply(const Product& product);
+  template <class State>
+  State& state() {
+    return states_.get<State>(*this);
+  }
+  // Holds the two results of a gated GEMM whose gate and up rows are not interleaved.
+  float* gate_then_up() const { return static_cast<float*>(gate_then_up_.get()); }
   void download_pinned(void* to, const void* from, size_t bytes);
   // After `parts` were loaded for products that quantise up to `cols` values for each token.
   void note_loaded(std::span<const HostMatrix> parts, int cols);
@@ -49,11 +57,14 @@ class GpuDevice final : public Device {
   std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
                                      Activation activation) override;
   std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override;
+  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int used,
+                                        Activation activation) override;
   void reserve(int rows) override;
   size_t operand_bytes(int rows, int cols) const override { return HalfRows::bytes(rows, cols); }
-
+  size_t workspace_bytes(const WorkspaceQuery& query) const override;
   Ceilings measure_ceilings() override;
 
+  void run(const Op& op) override;
   void upload(void* to, const void* from, size_t bytes) override;
   void download(void* to, const void* from, size_t bytes) override;
   void copy(void* to, const void* from, size_t bytes) override;
@@ -61,35 +72,6 @@ class GpuDevice final : public Device {
   void synchronize() override;
   void replay(uint64_t key, const std::function<void()>& ops) override;
   void unrecorded(const std::function<void()>& work) override;
-
-  ExpertOps& experts() override { return *experts_; }
-  StreamOps& streams() override { return *streams_; }
-  CompressorOps& compressor() override { return *compressor_; }
-  DeltaOps& delta() override { return *delta_; }
-  BlockOps& blocks() override { return *blocks_; }
-
-  void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
-             Tensor out) override;
-  void gather_rows(Tensor x, const int32_t* rows, Tensor out) override;
-  void rms_norm(Tensor x, Norm norm, Operand out) override;
-  void add_normed(const Residual& sum, Tensor out) override;
-  void activate(Tensor gate, Slice up, Activation activation, Operand out) override;
-  void gate(Operand x, Slice gates) override;
-  void soft_cap(Tensor x, float cap) override;
-  void normalise(const Normed& x) override;
-  void to_operand(Tensor x, Operand out) override;
-  void from_operand(Operand x, Tensor out) override;
-  void linear(Operand x, const Matrix& w, Tensor out, Write write) override;
-  void gated_linear(Operand x, const Matrix& w, Operand out) override;
-  void normed_linear(const Normed& x, const Matrix& w, Tensor out) override;
-  void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) override;
-  void rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
-                        KvLayer cache, Operand queries) override;
-  void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
-                 KvLayer cache, Operand out) override;
-  void rotate_and_attend(Slice qkv, const HeadTransform& transform, const AttentionOptions& options,
-                         const Batch& batch, KvLayer cache, Operand queries, Operand out) override;
-  void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override;
 
  private:
   int index_;
@@ -111,11 +93,18 @@ class GpuDevice final : public Device {
   Buffer key_tiles_loaded_;
   int64_t downloads_ = 0;
 
-  std::shared_ptr<ExpertOps> experts_;
-  std::shared_ptr<StreamOps> streams_;
-  std::shared_ptr<CompressorOps> compressor_;
-  std::shared_ptr<DeltaOps> delta_;
-  std::shared_ptr<BlockOps> blocks_;
+  OpStates states_;
 };
+
+// Specialised in each op's folder.
+template <class AnyOp>
+void execute(GpuDevice& device, const AnyOp& op);
+template <class Query>
+size_t workspace_size(const Query& query);
+
+inline const GpuMatrix& own(const Matrix& matrix) { return static_cast<const GpuMatrix&>(matrix); }
+inline const BatchView& own(const Batch& batch) {
+  return static_cast<const GpuBatch&>(batch).view();
+}
 
 }  // namespace tessera::gpu

@@ -1,8 +1,8 @@
 // Device::rotate_and_cache(), in one pass over q, k and v.
 //
 // Roofline  Bound by memory: 4 bytes in and 2 out for each value.
+#include "kernels/gpu/attention.h"
 #include "kernels/gpu/rope.cuh"
-#include "kernels/gpu/rowwise.h"
 
 namespace tessera::gpu {
 namespace {

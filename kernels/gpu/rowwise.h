@@ -1,14 +1,11 @@
 // The portable ops that treat each token's row by itself.
 #pragma once
 
-#include "kernels/gpu/batch_view.h"
 #include "kernels/gpu/operand.h"
 #include "kernels/gpu/queue.h"
 #include "kernels/ops.h"
 
 namespace tessera::gpu {
-
-struct Rotation;
 
 void normalise(Queue& queue, const Normed& x, const HalfRows& out);
 void add_normed(Queue& queue, const Residual& sum, Tensor out);
@@ -17,9 +14,6 @@ void gate(Queue& queue, const HalfRows& x, Slice gates);
 void soft_cap(Queue& queue, Tensor x, float cap);
 void widen(Queue& queue, const HalfRows& x, Tensor out);
 void gather_rows(Queue& queue, Tensor x, const int32_t* rows, Tensor out);
-void rotate_and_cache(Queue& queue, const Rotation& rotation, const BatchView& batch, KvLayer cache,
-                      const HalfRows& queries);
-void sample(Queue& queue, Tensor logits, const SampleRow* rows, SampleResult* results);
 
 // Only reads, to measure the memory.
 void read_zeros(Queue& queue, const void* memory, size_t bytes);

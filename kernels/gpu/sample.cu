@@ -7,9 +7,9 @@
 #include <algorithm>
 
 #include "kernels/gpu/kernel_set.h"
-#include "kernels/gpu/rowwise.h"
 #include "kernels/gpu/sample_logits.cuh"
 #include "kernels/sampling.h"
+#include "kernels/sampling/gpu/sample.h"
 
 namespace tessera::gpu {
 namespace {

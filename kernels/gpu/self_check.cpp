@@ -129,10 +129,10 @@ class Trial {
     host.precise = precise;
     const auto matrix = device_.load_matrix({&host, 1});
     for (const int tokens : token_counts) {
-      device_.to_operand(inputs(tokens, kCols), operand(tokens, kCols));
+      device_.run(ToActivationsOp{inputs(tokens, kCols), operand(tokens, kCols)});
       compare(fmt::format("{} [{} x {}], {} tokens", traits_of(type).name, rows, kCols, tokens),
               tokens, rows, [&](Tensor out) {
-                device_.linear(operand(tokens, kCols), *matrix, out, Write::kAdd);
+                device_.run(GemmOp{operand(tokens, kCols), *matrix, out, Write::kAdd});
               });
     }
   }
@@ -140,10 +140,10 @@ class Trial {
   void gated_product(int tokens) {
     const auto matrix = device_.load_gated(weights(TensorType::Q4_0, kShortRows),
                                            weights(TensorType::Q4_0, kShortRows, kCols + 1), {});
-    device_.to_operand(inputs(tokens, kCols), operand(tokens, kCols));
+    device_.run(ToActivationsOp{inputs(tokens, kCols), operand(tokens, kCols)});
     compare_operands(
         fmt::format("gated Q4_0, {} tokens", tokens), tokens, kShortRows,
-        [&](Operand out) { device_.gated_linear(operand(tokens, kCols), *matrix, out); });
+        [&](Operand out) { device_.run(GatedGemmOp{operand(tokens, kCols), *matrix, out}); });
   }
 
   // By pairs, in narrow bundles and in wide ones. The routes are given, so both sets share them.
@@ -154,18 +154,18 @@ class Trial {
       return HostMatrix{type, kSize, kSize, weights(type, 0, index * (kCols + 1)).data};
     };
     for (int e = 0; e < 3 * kExperts; e += 3) each.push_back({part(e), part(e + 1), part(e + 2)});
-    const auto experts = device_.experts().load(each, kUsed, {});
+    const auto experts = device_.load_experts(each, kUsed, {});
     if (type == kTypes[0]) device_.reserve(kManyTokens);
     std::vector<int32_t> pattern(size_t{kManyTokens} * kUsed);
     for (size_t i = 0; i < pattern.size(); ++i) pattern[i] = static_cast<int32_t>(i % 7 % kExperts);
     const Buffer chosen = uploaded(pattern);
     for (const int tokens : {1, 9, kManyTokens}) {
       const Routes routes{static_cast<int32_t*>(chosen.get()), inputs(1, 1).data, tokens, kUsed};
-      device_.to_operand(inputs(tokens, kSize), operand(tokens, kSize));
+      device_.run(ToActivationsOp{inputs(tokens, kSize), operand(tokens, kSize)});
       compare(fmt::format("{} experts, {} tokens", traits_of(type).name, tokens), tokens, kSize,
               [&](Tensor out) {
-                device_.experts().mix({.room = operand(tokens, kSize)}, *experts, routes, out,
-                                      Write::kAdd);
+                device_.run(MoeExpertsOp{
+                    {.room = operand(tokens, kSize)}, *experts, routes, out, Write::kAdd});
               });
     }
   }
@@ -198,12 +198,12 @@ class Trial {
       cache.values = cache.keys;
       options.selected = {cache, 4};
     }
-    compare_operands(fmt::format("{} heads of size {}, {} tokens after {}", traits_of(type).name,
-                                 size, tokens, position),
-                     tokens, queries.cols, [&](Operand out) {
-                       device_.rotate_and_attend(qkv, transform, options, *batch, cache, queries,
-                                                 out);
-                     });
+    compare_operands(
+        fmt::format("{} heads of size {}, {} tokens after {}", traits_of(type).name, size, tokens,
+                    position),
+        tokens, queries.cols, [&](Operand out) {
+          device_.run(RopeAttentionOp{qkv, transform, options, *batch, cache, queries, out});
+        });
   }
 
   void compare_operands(const std::string& what, int rows, int cols,
@@ -212,7 +212,7 @@ class Trial {
     compare(what, rows, cols, [&](Tensor out) {
       device_.zero(memory.get(), device_.operand_bytes(rows, cols));
       op({memory.get(), rows, cols});
-      device_.from_operand({memory.get(), rows, cols}, out);
+      device_.run(FromActivationsOp{{memory.get(), rows, cols}, out});
     });
   }
 

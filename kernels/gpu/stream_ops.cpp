@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "kernels/gpu/gated_streams.h"
 #include "kernels/gpu/gpu_device.h"
 #include "kernels/gpu/streams.h"
 
@@ -19,40 +18,30 @@ Mix some_rows(Mix mix, int first, int count) {
   return mix;
 }
 
-class GpuStreams final : public StreamOps {
- public:
-  explicit GpuStreams(GpuDevice& device) : device_(device), gated_(gated_stream_ops(device)) {}
-
-  void mix(const Streams& streams, const Mixer& mixer, Norm norm, Operand out) override {
-    run({.streams = streams, .mixer = mixer, .norm = norm, .normed = HalfRows::of(out)});
-  }
-
-  void merge(const Streams& streams, const Mixer& mixer, Tensor out) override {
-    run({.streams = streams, .mixer = mixer, .merged = out});
-  }
-
-  GatedStreamOps& gated() override { return *gated_; }
-
- private:
-  void run(Mix mix) {
-    Queue& queue = device_.queue();
-    mix.partials = static_cast<float*>(queue.scratch);
-    const auto most =
-        static_cast<int>(kLeastScratchBytes / (sizeof(float) * Mix::kPartialFloats * mix.slices()));
-    const StreamKernels* fast = device_.kernels().streams;
-    for (int first = 0; first < mix.rows(); first += most)
-      (fast != nullptr ? fast->mix : run_mix)(
-          queue, some_rows(mix, first, std::min(most, mix.rows() - first)));
-  }
-
-  GpuDevice& device_;
-  std::unique_ptr<GatedStreamOps> gated_;
-};
+void run_in_pieces(GpuDevice& device, Mix mix) {
+  Queue& queue = device.queue();
+  mix.partials = static_cast<float*>(queue.scratch);
+  const auto most =
+      static_cast<int>(kLeastScratchBytes / (sizeof(float) * Mix::kPartialFloats * mix.slices()));
+  const StreamKernels* fast = device.kernels().streams;
+  for (int first = 0; first < mix.rows(); first += most)
+    (fast != nullptr ? fast->mix : run_mix)(
+        queue, some_rows(mix, first, std::min(most, mix.rows() - first)));
+}
 
 }  // namespace
 
-std::unique_ptr<StreamOps> stream_ops(GpuDevice& device) {
-  return std::make_unique<GpuStreams>(device);
+template <>
+void execute(GpuDevice& device, const HcMixOp& op) {
+  const auto& [streams, mixer, norm, out] = op;
+  run_in_pieces(device,
+                {.streams = streams, .mixer = mixer, .norm = norm, .normed = HalfRows::of(out)});
+}
+
+template <>
+void execute(GpuDevice& device, const HcMergeOp& op) {
+  const auto& [streams, mixer, out] = op;
+  run_in_pieces(device, {.streams = streams, .mixer = mixer, .merged = out});
 }
 
 }  // namespace tessera::gpu

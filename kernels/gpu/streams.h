@@ -1,7 +1,6 @@
 // Hyper-connections on a GPU.
 #pragma once
 
-#include <memory>
 #include <span>
 
 #include "kernels/gpu/operand.h"
@@ -15,15 +14,13 @@ struct GatedMix;
 struct KernelSet;
 struct Segment;
 
-std::unique_ptr<StreamOps> stream_ops(GpuDevice& device);
-
-// One call of StreamOps, on as many tokens as have room for their partial sums.
+// One HcMixOp or HcMergeOp, on as many tokens as have room for their partial sums.
 struct Mix {
   Streams streams;
   Mixer mixer;
   Norm norm;
-  HalfRows normed;  // The result of mix(),
-  Tensor merged;    // or that of merge().
+  HalfRows normed;  // The result of a mix,
+  Tensor merged;    // or that of a merge.
   // [token, slice, kPartialFloats]: a slice's share of each gate's projection, and its squares.
   float* partials = nullptr;
 

@@ -32,8 +32,10 @@ class Trial {
     const std::vector<float> small(3, 0.02F);
     device_.upload(scale.data, small.data(), sizeof(float) * small.size());
     compare("a mix", rows, width, kGates, [&](const Streams& streams, Operand out) {
-      device_.streams().mix(streams, {weights.data, weights.data, scale.data, 1e-6F, 1e-6F, 3},
-                            {weights.data, 1e-6F}, out);
+      device_.run(HcMixOp{streams,
+                          {weights.data, weights.data, scale.data, 1e-6F, 1e-6F, 3},
+                          {weights.data, 1e-6F},
+                          out});
     });
   }
 
@@ -50,11 +52,12 @@ class Trial {
     const auto down = device_.load_matrix({&parts[0], 1});
     const auto up = device_.load_matrix({&parts[1], 1});
     const GatedMixer mixer{{filled(1, kStreams * kWidth).data, 1e-6F}, down.get(), up.get()};
-    GatedStreamOps& ops = device_.streams().gated();
-    void* room = allocate(ops.room_bytes(kComparedRows, kWidth, kRank));
+    void* room = allocate(device_.workspace_bytes(GatedHcWorkspace{kComparedRows, kWidth, kRank}));
     for (const int rows : {1, 19, kComparedRows})
       compare(fmt::format("a gated {} mix", traits_of(type).name), rows, kWidth, kStreams,
-              [&](const Streams& streams, Operand out) { ops.mix(streams, mixer, room, out); });
+              [&](const Streams& streams, Operand out) {
+                device_.run(GatedHcMixOp{streams, mixer, room, out});
+              });
   }
 
  private:
@@ -84,7 +87,7 @@ class Trial {
     device_.zero(out.data, device_.operand_bytes(out.rows, out.cols));
     op(streams, out);
     op(streams, out);
-    device_.from_operand(out, streams.branch);
+    device_.run(FromActivationsOp{out, streams.branch});
     std::vector<float> values(static_cast<size_t>(std::min(out.rows, kComparedRows)) * out.cols);
     const float* end = streams.branch.data + static_cast<size_t>(out.rows) * out.cols;
     device_.download(values.data(), end - values.size(), sizeof(float) * values.size());

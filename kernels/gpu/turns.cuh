@@ -1,4 +1,4 @@
-// Turning a pair of columns, for the kernels of CompressorOps.
+// Turning a pair of columns, for DeepSeek-V4's kernels.
 #pragma once
 
 #include "kernels/gpu/intrinsics.cuh"

@@ -265,7 +265,7 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
   const TestOperand queries(target, appended_.limits.rows, q_cols());
   const TestOperand out(target, appended_.limits.rows, q_cols());
   const auto batch = device.create_batch(shape_, appended_.limits);
-  const auto attend = [&] { device.attention(queries, options, *batch, cache, out); };
+  const auto attend = [&] { device.run(AttentionOp{queries, options, *batch, cache, out}); };
 
   static uint64_t replay_key = 0xa77e'0000;
   if (setup_.replayed) record(target, *batch, ++replay_key, attend);
@@ -273,10 +273,10 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
   const TileCounts tiles = batch->assign(spans_);
   const HeadTransform transform{.frequencies = no_turn.data()};
   if (setup_.replayed) {
-    device.rotate_and_cache(qkv, transform, *batch, cache, queries);
+    device.run(RopeCacheOp{qkv, transform, *batch, cache, queries});
     device.replay(replay_key, attend);
   } else {
-    device.rotate_and_attend(qkv, transform, options, *batch, cache, queries, out);
+    device.run(RopeAttentionOp{qkv, transform, options, *batch, cache, queries, out});
   }
 
   const std::vector<float> got = out.read();

@@ -135,9 +135,12 @@ class Pooling {
       if (spans.empty()) break;
       input.write(rows);
       batch->assign(spans);
-      target.device().blocks().pool_keys(
-          loaded.indexer, Tensor{input.data(), static_cast<int>(rows.size()) / size, size}, *batch,
-          {state.data(), BlockIndexer::state_bytes()}, {pooled.data()});
+      target.device().run(
+          PoolKeysOp{loaded.indexer,
+                     Tensor{input.data(), static_cast<int>(rows.size()) / size, size},
+                     *batch,
+                     {state.data(), BlockIndexer::state_bytes()},
+                     {pooled.data()}});
     }
     state.read();
     return pooled.read();
@@ -243,8 +246,8 @@ class Choice {
     device.reserve(paging_.limits.rows);
     SelectedKeys selected;
     const auto select = [&] {
-      selected = device.blocks().select(loaded.indexer, queries, *batch, {keys.data()},
-                                        {keys.data()}, room.data());
+      device.run(SelectBlocksOp{
+          loaded.indexer, queries, *batch, {keys.data()}, {keys.data()}, room.data(), selected});
     };
     static uint64_t replay_key = 0xb10c'0000;
     if (setup_.replayed) {

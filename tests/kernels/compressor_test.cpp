@@ -103,9 +103,9 @@ void check_queries(int heads, int index_heads, const std::vector<Chunk>& chunks)
     const TestTensor input(t, x, cols);
     const TestOperand out(t, rows, width);
     const TestOperand index_out(t, rows, index_width);
-    t.device().compressor().find_turns(rates.data(), *batch, turns);
-    t.device().compressor().rotate_queries({turns.data(), columns(input, 4, width), kEps, out,
-                                            columns(input, 4 + width, index_width), index_out});
+    t.device().run(RopeTableOp{rates.data(), *batch, turns});
+    t.device().run(RopeQueriesOp{{turns.data(), columns(input, 4, width), kEps, out,
+                                  columns(input, 4 + width, index_width), index_out}});
     t.expect_close("turns", turns.read(), kTurnedColumns, angles, kF32);
     t.expect_close("queries", out.read(), width, queries, t.promise().operands);
     if (index_heads > 0)
@@ -288,17 +288,17 @@ class Layer {
                        kMostCompressions * kStateBytes},
                       {.keys = cache++->data()}});
     }
-    device.compressor().find_turns(memory.rates.data(), batch,
-                                   {memory.turns.data(), rows, kTurnedColumns});
-    device.compressor().cache_keys({.latent = columns(x, 0, latent_),
-                                    .latent_norm = {memory.weight.data(), kEps},
-                                    .normed_latent = {memory.latent.data(), rows, latent_},
-                                    .row = columns(x, latent_, kLatentHeadSize),
-                                    .row_norm = {memory.weight.data() + 1, kEps},
-                                    .turns = memory.turns.data(),
-                                    .window = {.keys = cache->data()},
-                                    .compressions = jobs},
-                                   batch);
+    device.run(
+        RopeTableOp{memory.rates.data(), batch, {memory.turns.data(), rows, kTurnedColumns}});
+    device.run(CacheKeysOp{{.latent = columns(x, 0, latent_),
+                            .latent_norm = {memory.weight.data(), kEps},
+                            .normed_latent = {memory.latent.data(), rows, latent_},
+                            .row = columns(x, latent_, kLatentHeadSize),
+                            .row_norm = {memory.weight.data() + 1, kEps},
+                            .turns = memory.turns.data(),
+                            .window = {.keys = cache->data()},
+                            .compressions = jobs},
+                           batch});
   }
 
   void check_latent(Target& target, const Memory& memory, const std::vector<float>& x) const {
@@ -307,7 +307,7 @@ class Layer {
       append(expected, expected.size(), normed({&x[row], &x[row + latent_]}, weight_.data()));
     const auto rows = static_cast<int>(x.size()) / cols_;
     const TestTensor values(target, rows, latent_);
-    target.device().from_operand({memory.latent.data(), rows, latent_}, values);
+    target.device().run(FromActivationsOp{{memory.latent.data(), rows, latent_}, values});
     target.expect_close("latents", values.read(), latent_, expected, target.promise().operands);
   }
 

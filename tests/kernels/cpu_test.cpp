@@ -106,8 +106,8 @@ TEST_CASE("cpu: rounding to int8 does not hide an activation that is not finite"
   const auto matrix = target.device().load_matrix(std::array{weights.host()});
   const TestOperand operand(target, 2, 64);
   const TestTensor out(target, std::vector<float>(16), 8);
-  target.device().to_operand(TestTensor(target, x, 64), operand);
-  target.device().linear(operand, *matrix, out, Write::kStore);
+  target.device().run(ToActivationsOp{TestTensor(target, x, 64), operand});
+  target.device().run(GemmOp{operand, *matrix, out});
   CHECK(std::ranges::none_of(out.read(), [](float value) { return std::isfinite(value); }));
 }
 

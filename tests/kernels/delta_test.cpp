@@ -211,16 +211,18 @@ class Layer {
       const int width = net.shape.value_width();
       const TestTensor x(target, values, cols_);
       const TestOperand out(target, rows, width);
-      const Array<uint8_t> room(
-          target, device.delta().room_bytes(net.shape, rows, static_cast<int>(spans.size())));
+      const Array<uint8_t> room(target, device.workspace_bytes(DeltaNetWorkspace{net.shape, rows}));
       target.begin(fmt::format("{}, {} spans, the first of {} tokens after {}", name, spans.size(),
                                spans[0].tokens, spans[0].position));
       batch->assign(spans);
-      device.delta().run(
+      device.run(DeltaNetOp{
           net,
           {columns(x, 0, z_), columns(x, z_, width), columns(x, alpha_, net.shape.value_heads),
            columns(x, beta_, net.shape.value_heads)},
-          {blocks.data() + kGap, stride}, *batch, room.data(), out);
+          {blocks.data() + kGap, stride},
+          *batch,
+          room.data(),
+          out});
       target.expect_kernels("delta", kernels_for(target.promise(), step));
       target.expect_close("results", out.read(), width, expected(step, answers),
                           target.promise().operands);

@@ -88,7 +88,7 @@ class Layer {
   }
 
   std::unique_ptr<Experts> load(Target& target, int rows) const {
-    auto loaded = target.device().experts().load(experts_, shape_.used, activation_);
+    auto loaded = target.device().load_experts(experts_, shape_.used, activation_);
     target.device().reserve(rows);
     return loaded;
   }
@@ -203,7 +203,7 @@ class Layer {
     const Array<float> norm(target, norm_);
     const Array<int32_t> chosen(target, problem.routes.experts);
     const Array<float> weights(target, problem.routes.weights);
-    if (!trial.normed) target.device().to_operand(x, room);
+    if (!trial.normed) target.device().run(ToActivationsOp{x, room});
     const Normed input =
         trial.normed ? Normed{x, {norm.data(), kNormEps}, room} : Normed{.room = room};
 
@@ -212,9 +212,11 @@ class Layer {
       const TestTensor out(target, trial.rows, shape_.width);
       if (trial.write == Write::kAdd) out.write(problem.before);
       target.begin(fmt::format("{}, {} rows", name(), trial.rows));
-      target.device().experts().mix(input, experts,
-                                    {chosen.data(), weights.data(), trial.rows, shape_.used}, out,
-                                    trial.write);
+      target.device().run(MoeExpertsOp{input,
+                                       experts,
+                                       {chosen.data(), weights.data(), trial.rows, shape_.used},
+                                       out,
+                                       trial.write});
       const Precision precision = expect_kernels(target, trial.rows);
       result = out.read();
       target.expect_close("the mixture", result, shape_.width, problem.expected, precision);
@@ -319,8 +321,8 @@ TEST_CASE("routing and mixing at once equals both in turn" * doctest::test_suite
           target.begin(fmt::format("{} rows, replay {}", rows, replay));
           const std::vector<float> values = random.normals(size);
           x.write(values);
-          device.experts().route(for_router, router, routes);
-          device.experts().mix(input, *experts, routes, x, Write::kAdd);
+          device.run(MoeRouteOp{for_router, router, routes});
+          device.run(MoeExpertsOp{input, *experts, routes, x, Write::kAdd});
           const std::vector<float> in_turn = x.read();
           std::vector<Expected> expected(size);
           // The norm may add its squares in another order, and round a few values the other way.
@@ -329,7 +331,7 @@ TEST_CASE("routing and mixing at once equals both in turn" * doctest::test_suite
 
           x.write(values);
           device.replay(2 * rows + (shared ? 1 : 0), [&] {
-            device.experts().route_and_mix(for_router, router, input, *experts, x, Write::kAdd);
+            device.run(MoeOp{for_router, router, input, *experts, x, Write::kAdd});
           });
           target.expect_close("the mixture", x.read(), kShape.width, expected, kF32);
         }

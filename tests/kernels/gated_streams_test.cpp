@@ -105,22 +105,23 @@ struct MixOracle {
 
 struct DeviceMix {
   DeviceMix(Target& target, const MixInputs& in, size_t down_parts = 2)
-      : ops(target.device().streams().gated()),
+      : device(target.device()),
         streams(target, in.streams),
         norm(target, in.norm),
         down(target.device().load_matrix(
             std::span<const HostMatrix>(std::array{in.down.host(), in.inject.host()})
                 .first(down_parts))),
         up(target.device().load_matrix(std::array{in.up.host()})),
-        room(target, ops.room_bytes(in.shape.rows, in.shape.width, in.shape.rank)),
+        room(target, device.workspace_bytes(
+                         GatedHcWorkspace{in.shape.rows, in.shape.width, in.shape.rank})),
         out(target, in.shape.rows, in.shape.width) {
     target.device().reserve(in.shape.rows);
   }
 
   GatedMixer mixer() const { return {{norm.data(), kEps}, down.get(), up.get()}; }
-  void mix() const { ops.mix(streams.all, mixer(), room.data(), out); }
+  void mix() const { device.run(GatedHcMixOp{streams.all, mixer(), room.data(), out}); }
 
-  GatedStreamOps& ops;
+  Device& device;
   DeviceStreams streams;
   Array<float> norm;
   std::unique_ptr<Matrix> down, up;
@@ -155,7 +156,8 @@ void check_mix(Case shape, Where where = Where::kEverywhere) {
     mixed.room.read();
 
     const DeviceMix last(target, in, 1);
-    last.ops.merge(last.streams.all, last.mixer(), last.room.data(), last.streams.branch);
+    last.device.run(
+        GatedHcMergeOp{last.streams.all, last.mixer(), last.room.data(), last.streams.branch});
     target.expect_close("merged", last.streams.branch.read(), shape.width, oracle.result,
                         precision);
   };

@@ -207,7 +207,7 @@ void parallel_for(int count, const std::function<void(int)>& body) {
 std::vector<float> TestOperand::read() const {
   bytes_.read();
   const TestTensor values(target_, operand_.rows, operand_.cols);
-  target_.device().from_operand(operand_, values);
+  target_.device().run(FromActivationsOp{operand_, values});
   return values.read();
 }
 

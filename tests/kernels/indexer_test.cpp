@@ -143,12 +143,14 @@ class Choice {
     const Array<int32_t> rows(target, static_cast<size_t>(rows_) * options_.top);
     const Array<int32_t> counts(target, rows_);
     const auto ops = [&] {
-      device.compressor().rotate_queries(
-          {turns.data(), columns(x, 0, kLatentHeadSize), 1, unused,
-           columns(x, kLatentHeadSize, options_.heads * kIndexHeadSize), queries});
-      device.compressor().select(
+      device.run(
+          RopeQueriesOp{{turns.data(), columns(x, 0, kLatentHeadSize), 1, unused,
+                         columns(x, kLatentHeadSize, options_.heads * kIndexHeadSize), queries}});
+      device.run(SelectRowsOp{
           {queries, columns(weights, 1, options_.heads), {keys.data()}, kRatio, options_.top},
-          *batch, rows.data(), counts.data());
+          *batch,
+          rows.data(),
+          counts.data()});
     };
 
     const bool replayed = rows_ == limits_.spans;

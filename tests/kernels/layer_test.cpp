@@ -56,26 +56,25 @@ class Layer {
   void forward() {
     const Norm norm{norm_weight_.data(), 1e-6F};
     const KvLayer cache{keys_.data(), values_.data(), kPages};
-    device_.embed(*table_, tokens_.data(), chosen_.data(), 1, x_);
-    device_.rms_norm(x_, norm, a_);
-    device_.linear(a_, *qkv_weights_, qkv_, Write::kStore);
-    device_.rotate_and_cache(qkv_, {.frequencies = norm_weight_.data()}, *batch_, cache, b_);
-    device_.attention(b_, {0.1F}, *batch_, cache, a_);
-    device_.linear(a_, *down_, x_, Write::kAdd);
-    device_.rms_norm(x_, norm, a_);
-    device_.gated_linear(a_, *gated_, b_);
-    device_.linear(b_, *down_, x_, Write::kAdd);
-    device_.rms_norm(x_, norm, a_);
-    device_.linear(a_, *table_, logits_, Write::kStore);
+    device_.run(EmbedOp{*table_, tokens_.data(), chosen_.data(), 1, x_});
+    device_.run(RmsNormOp{{x_, norm, a_}});
+    device_.run(GemmOp{a_, *qkv_weights_, qkv_});
+    device_.run(RopeCacheOp{qkv_, {.frequencies = norm_weight_.data()}, *batch_, cache, b_});
+    device_.run(AttentionOp{b_, {0.1F}, *batch_, cache, a_});
+    device_.run(GemmOp{a_, *down_, x_, Write::kAdd});
+    device_.run(RmsNormOp{{x_, norm, a_}});
+    device_.run(GatedGemmOp{a_, *gated_, b_});
+    device_.run(GemmOp{b_, *down_, x_, Write::kAdd});
+    device_.run(RmsNormOp{{x_, norm, a_}});
+    device_.run(GemmOp{a_, *table_, logits_});
   }
 
   Token sample() {
-    const Array row(
-        target_,
-        std::vector{SampleRow{
-            .temperature = 1, .top_p = 0.9F, .seed = random_.bits(), .chosen = chosen_.data()}});
+    SampleRow settings{{.temperature = 1, .top_p = 0.9F, .seed = random_.bits()}};
+    settings.chosen = chosen_.data();
+    const Array row(target_, std::vector{settings});
     const Array<SampleResult> result(target_, 1);
-    device_.sample({logits_.data(), 1, kVocab}, row.data(), result.data());
+    device_.run(SampleOp{{logits_.data(), 1, kVocab}, row.data(), result.data()});
     return result.read()[0].token;
   }
 
@@ -138,13 +137,13 @@ void check_lazy_sum(Target& target, int rows, TensorType type) {
     const TestTensor out(target, rows, kWidth);
     const TestOperand room(target, rows, kWidth);
     const TestOperand hidden(target, rows, kWidth);
-    if (!lazy) device.add_normed(sum, x);
+    if (!lazy) device.run(AddNormedOp{sum, x});
     const Normed normed{x, norm, room, lazy ? sum : Residual{}};
     if (gate) {
-      device.normed_gated_linear(normed, *gated, hidden);
+      device.run(NormGatedGemmOp{normed, *gated, hidden});
       return std::pair(x.read(), hidden.read());
     }
-    device.normed_linear(normed, *plain, out);
+    device.run(NormGemmOp{normed, *plain, out});
     return std::pair(x.read(), out.read());
   };
   const auto near = [](const std::vector<float>& values, double share) {
@@ -182,12 +181,12 @@ TEST_CASE("layer: a replay calls unrecorded work in its place" * doctest::test_s
     const TestTensor sum(target, std::vector<float>(kCols, 1), kCols);
     const TestTensor term(target, 1, kCols);
     float next = 0;
-    const auto double_sum = [&] { device.add_normed({.stream = sum, .branch = sum}, term); };
+    const auto double_sum = [&] { device.run(AddNormedOp{{.stream = sum, .branch = sum}, term}); };
     for (int replay = 0; replay < 3; ++replay)
       device.replay(0x7e57, [&] {
         double_sum();
         device.unrecorded([&] { sum.write(std::vector(kCols, next += 1)); });
-        device.add_normed({.stream = term, .branch = sum}, sum);
+        device.run(AddNormedOp{{.stream = term, .branch = sum}, sum});
       });
     target.expect(sum.read() == std::vector<float>(kCols, 2 * (2 * (2 * 1 + 1) + 2) + 3),
                   "the ops and the work ran in another order");

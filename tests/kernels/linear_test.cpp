@@ -162,9 +162,9 @@ TEST_CASE("linear: outliers of 1e5") {
         for (const bool normalise : {false, true}) {
           const TestOperand operand(target, tokens, kCols);
           if (normalise)
-            target.device().rms_norm(input, {weight.data(), 1e-6F}, operand);
+            target.device().run(RmsNormOp{{input, {weight.data(), 1e-6F}, operand}});
           else
-            target.device().to_operand(input, operand);
+            target.device().run(ToActivationsOp{input, operand});
           plain.check_on(target, operand);
           down.check_on(target, *gated.check_on(target, operand));
         }
@@ -205,7 +205,7 @@ TEST_CASE("linear: rows of zeros") {
     for_each_target("zeros", [&](Target& target) {
       const TestTensor zeros(target, std::vector<float>(size_t{256} * tokens), 256);
       const TestOperand x(target, tokens, 256);
-      target.device().to_operand(zeros, x);
+      target.device().run(ToActivationsOp{zeros, x});
       down.check_on(target, *gated.check_on(target, x));
     });
   }
@@ -243,8 +243,8 @@ void check_scale_bytes(TensorType type, int least, int most, Where where) {
           const TestOperand operand(target, static_cast<int>(tokens), kCols);
           const TestTensor out(target, static_cast<int>(tokens), rows);
           target.device().reserve(kCols);
-          target.device().to_operand(input, operand);
-          target.device().linear(operand, *matrix, out, Write::kStore);
+          target.device().run(ToActivationsOp{input, operand});
+          target.device().run(GemmOp{operand, *matrix, out});
           target.expect_close("weights", out.read(), rows, expected, kF32);
         },
         where);

@@ -104,12 +104,15 @@ std::vector<float> ListedAttention::run(Target& target) const {
   const auto batch = device.create_batch(shape_, paging_.limits);
   device.reserve(tokens);
   batch->assign(paging_.spans);
-  device.rotate_and_cache(raw, {.frequencies = no_turn.data()}, *batch, cache, queries);
-  device.blocks().prepare({lists.data(), nullptr, tokens, width_}, *batch, rows.data(),
-                          counts.data());
-  device.attention(queries,
-                   {.scale = scale(), .selected = {cache, 1, rows.data(), counts.data(), width_}},
-                   *batch, cache, out);
+  device.run(RopeCacheOp{raw, {.frequencies = no_turn.data()}, *batch, cache, queries});
+  device.run(
+      ListKeysOp{{lists.data(), nullptr, tokens, width_}, *batch, rows.data(), counts.data()});
+  device.run(
+      AttentionOp{queries,
+                  {.scale = scale(), .selected = {cache, 1, rows.data(), counts.data(), width_}},
+                  *batch,
+                  cache,
+                  out});
   return out.read();
 }
 

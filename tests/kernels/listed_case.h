@@ -17,7 +17,7 @@ namespace tessera::test {
 // is complete and shuffled, is partial, is empty, or has entries several times.
 std::vector<int32_t> random_list(Random& random, int kind, int width, int whole);
 
-// What BlockOps::prepare() has to make of it, for the last of `length` tokens.
+// What ListKeysOp has to make of it, for the last of `length` tokens.
 std::vector<int32_t> cleaned(std::span<const int32_t> blocks, int ratio, int length);
 
 class ListedAttention {

@@ -36,7 +36,7 @@ void check_preparation(const std::vector<Chunk>& chunks, int width, int ratio, b
     const Array<int32_t> counts(target, given.size());
     const auto batch = target.device().create_batch(kShape, paging.limits);
     batch->assign(paging.spans);
-    target.device().blocks().prepare(chosen, *batch, rows.data(), counts.data());
+    target.device().run(ListKeysOp{chosen, *batch, rows.data(), counts.data()});
     const std::vector<int32_t> got = rows.read();
     const std::vector<int32_t> got_counts = counts.read();
     for (size_t token = 0; token < expected.size(); ++token)

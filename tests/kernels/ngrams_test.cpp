@@ -144,8 +144,8 @@ class NgramRun {
     const TestTensor gates(target_, rows_of(all.gates, 4, rows), 4);
     const TestTensor branch(target_, rows_of(all.branch, width, rows), width);
     const TestTensor projected(target_, rows_of(in_.projected, in_.cols(), rows), in_.cols());
-    GatedStreamOps& ops = target_.device().streams().gated();
-    const Array<uint8_t> room(target_, ops.room_bytes(static_cast<int>(rows.size()), width, 1));
+    const Array<uint8_t> room(target_, target_.device().workspace_bytes(GatedHcWorkspace{
+                                           static_cast<int>(rows.size()), width, 1}));
     const NgramLayer layer{.key = columns(projected, NgramInputs::kLead, flat),
                            .value = columns(projected, NgramInputs::kLead + flat, width),
                            .key_norm = {norms_[0].data(), kEps},
@@ -155,7 +155,7 @@ class NgramRun {
                            .taps = in_.taps,
                            .dilation = in_.dilation,
                            .state = {states_.data(), stride_}};
-    ops.add_ngrams({values, gates, branch, all.fresh}, layer, *batch_, room.data());
+    target_.device().run(NgramOp{{values, gates, branch, all.fresh}, layer, *batch_, room.data()});
     target_.expect(gates.read() == std::vector<float>(4 * rows.size()), "the gates are not zero");
     room.read();
     return values.read();

@@ -142,7 +142,7 @@ class Product {
           for (const Problem& problem : problems) {
             const TestTensor x(target, problem.x, cols_);
             const TestOperand operand(target, problem.tokens, cols_);
-            target.device().to_operand(x, operand);
+            target.device().run(ToActivationsOp{x, operand});
             run(target, *matrix, operand, problem);
           }
         },
@@ -314,17 +314,17 @@ class Product {
     if (op_ == Op::kGated) {
       gated = std::make_unique<TestOperand>(target, problem.tokens, rows_);
       if (normed)
-        target.device().normed_gated_linear(*normed, matrix, *gated);
+        target.device().run(NormGatedGemmOp{*normed, matrix, *gated});
       else
-        target.device().gated_linear(x, matrix, *gated);
+        target.device().run(GatedGemmOp{x, matrix, *gated});
       target.expect_close("outputs", gated->read(), rows_, problem.expected, precision);
     } else {
       const TestTensor out = op_ == Op::kAdd ? TestTensor(target, problem.addend, rows_)
                                              : TestTensor(target, problem.tokens, rows_);
       if (normed)
-        target.device().normed_linear(*normed, matrix, out);
+        target.device().run(NormGemmOp{*normed, matrix, out});
       else
-        target.device().linear(x, matrix, out, op_ == Op::kAdd ? Write::kAdd : Write::kStore);
+        target.device().run(GemmOp{x, matrix, out, op_ == Op::kAdd ? Write::kAdd : Write::kStore});
       target.expect_close("outputs", out.read(), rows_, problem.expected, precision);
     }
     target.expect_kernels("linear", {kernel});

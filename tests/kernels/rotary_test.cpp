@@ -68,9 +68,12 @@ class Rotary {
       const auto batch = target.device().create_batch(shape_, paging_.limits);
       batch->assign(paging_.spans);
       void* value_data = (options_.form == Form::kQkShared ? keys : values).data();
-      target.device().rotate_and_cache(
-          in.qkv, in.transform, *batch,
-          {keys.data(), value_data, paging_.pages, key_type, value_type}, queries);
+      target.device().run(
+          RopeCacheOp{in.qkv,
+                      in.transform,
+                      *batch,
+                      {keys.data(), value_data, paging_.pages, key_type, value_type},
+                      queries});
       target.expect_close("queries", queries.read(), shape_.heads * shape_.size, queries_,
                           target.promise().operands);
       check_cache(target, "keys", key_type, keys.read(), keys_);
@@ -103,10 +106,11 @@ class Rotary {
             const TestOperand out(target, paging_.limits.rows, shape_.heads * shape_.size);
             batch->assign(paging_.spans);
             if (fused) {
-              device.rotate_and_attend(in.qkv, in.transform, {0.1F}, *batch, cache, queries, out);
+              device.run(
+                  RopeAttentionOp{in.qkv, in.transform, {0.1F}, *batch, cache, queries, out});
             } else {
-              device.rotate_and_cache(in.qkv, in.transform, *batch, cache, queries);
-              device.attention(queries, {0.1F}, *batch, cache, out);
+              device.run(RopeCacheOp{in.qkv, in.transform, *batch, cache, queries});
+              device.run(AttentionOp{queries, {0.1F}, *batch, cache, out});
             }
             return std::tuple{out.read(), keys.read(), values.read()};
           };

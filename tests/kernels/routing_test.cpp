@@ -55,7 +55,7 @@ class Choices {
     const auto matrix =
         device.load_matrix(std::array{HostMatrix{TensorType::F32, rules_.count, width(), bytes}});
     const HostMatrix any{TensorType::F32, 8, 8, bytes};
-    device.experts().load(std::vector(rules_.count, HostExpert{any, any, any}), rules_.used, {});
+    device.load_experts(std::vector(rules_.count, HostExpert{any, any, any}), rules_.used, {});
     device.reserve(rows_);
 
     const TestTensor x(target, logits_, width());
@@ -67,12 +67,12 @@ class Choices {
     const Array<Token> chosen(target, chosen_);
     const Array<int32_t> experts(target, static_cast<size_t>(rows_) * rules_.used);
     const Array<float> weights(target, static_cast<size_t>(rows_) * rules_.used);
-    device.to_operand(x, room);
-    device.experts().route(
-        {.room = room},
-        {matrix.get(), rules_.score, rules_.renormalise, rules_.scale, bias.data(),
-         expert_scales.data(), table.data(), tokens.data(), chosen.data()},
-        {experts.data(), weights.data(), rows_, rules_.used});
+    device.run(ToActivationsOp{x, room});
+    device.run(
+        MoeRouteOp{{.room = room},
+                   {matrix.get(), rules_.score, rules_.renormalise, rules_.scale, bias.data(),
+                    expert_scales.data(), table.data(), tokens.data(), chosen.data()},
+                   {experts.data(), weights.data(), rows_, rules_.used}});
     return {experts.read(), weights.read()};
   }
 

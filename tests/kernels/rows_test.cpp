@@ -62,13 +62,13 @@ void check_operands(int rows, int cols) {
     const Array norm_weight(target, weight);
     const TestOperand copy(target, rows, cols);
     const TestOperand norm(target, rows, cols);
-    target.device().to_operand(input, copy);
-    target.device().rms_norm(input, {norm_weight.data(), kEps}, norm);
+    target.device().run(ToActivationsOp{input, copy});
+    target.device().run(RmsNormOp{{input, {norm_weight.data(), kEps}, norm}});
     target.expect_close("to_operand outputs", copy.read(), cols, copied, target.promise().operands);
     target.expect_close("rms_norm outputs", norm.read(), cols, normalised,
                         target.promise().operands);
     const TestOperand plain(target, rows, cols);
-    target.device().rms_norm(input, {}, plain);
+    target.device().run(RmsNormOp{{input, {}, plain}});
     target.expect_close("outputs of a norm without a weight", plain.read(), cols, copied,
                         target.promise().operands);
     target.expect(same_bits(input.read(), x), "the input changed");
@@ -95,10 +95,10 @@ void check_add_normed(int rows, int cols, bool weighted) {
     const TestTensor y(target, branch, cols);
     const Array norm_weight(target, weight);
     const TestTensor out(target, rows, cols);
-    target.device().add_normed({x, y, {norm_weight.data(), kEps}, kScale}, out);
+    target.device().run(AddNormedOp{{x, y, {norm_weight.data(), kEps}, kScale}, out});
     target.expect_close("sums", out.read(), cols, expected, kF32);
     target.expect(same_bits(x.read(), stream) && same_bits(y.read(), branch), "an input changed");
-    target.device().add_normed({x, y, {norm_weight.data(), kEps}, kScale}, y);
+    target.device().run(AddNormedOp{{x, y, {norm_weight.data(), kEps}, kScale}, y});
     target.expect(same_bits(y.read(), out.read()), "the sums differ in the branch's place");
   });
 }
@@ -127,16 +127,16 @@ void check_activate(int rows, int cols, Activation activation) {
   std::vector<Expected> expected = as_operand(products, cols, 0x1p-20);
   for (Expected& e : expected)
     for (double& tolerance : e.tolerance) tolerance += slack[e.index];
-  for_each_target(fmt::format("{} x {}, curve {}, limit {}", rows, cols,
-                              static_cast<int>(activation.curve), limit),
-                  [&](Target& target) {
-                    const TestTensor gates(target, gate, cols);
-                    const TestTensor ups(target, wide, 3 * cols);
-                    const TestOperand out(target, rows, cols);
-                    target.device().activate(gates, columns(ups, cols, cols), activation, out);
-                    target.expect_close("products", out.read(), cols, expected,
-                                        target.promise().operands);
-                  });
+  for_each_target(
+      fmt::format("{} x {}, curve {}, limit {}", rows, cols, static_cast<int>(activation.curve),
+                  limit),
+      [&](Target& target) {
+        const TestTensor gates(target, gate, cols);
+        const TestTensor ups(target, wide, 3 * cols);
+        const TestOperand out(target, rows, cols);
+        target.device().run(ActivateOp{gates, columns(ups, cols, cols), activation, out});
+        target.expect_close("products", out.read(), cols, expected, target.promise().operands);
+      });
 }
 
 // The gates start at the second column of a wider tensor.
@@ -149,13 +149,13 @@ void check_gate(int rows, int cols, int gate_cols) {
     const TestTensor input(target, values, cols);
     const TestTensor gates(target, wide, gate_cols + 2);
     const TestOperand x(target, rows, cols);
-    target.device().to_operand(input, x);
+    target.device().run(ToActivationsOp{input, x});
     const std::vector<float> before = x.read();
     std::vector<Expected> expected = as_operand({before.begin(), before.end()}, cols, 0x1p-20);
     for (Expected& e : expected)
       e.value /= 1 + std::exp(-double{
                          wide[e.index / cols * (gate_cols + 2) + 1 + e.index % cols % gate_cols]});
-    target.device().gate(x, columns(gates, 1, gate_cols));
+    target.device().run(GateOp{x, columns(gates, 1, gate_cols)});
     target.expect_close("gated", x.read(), cols, expected, target.promise().operands);
   });
 }
@@ -192,7 +192,7 @@ void check_embed(TensorType type, int vocab, int cols) {
         const Array ids(target, tokens);
         const Array fed_back(target, chosen);
         const TestTensor out(target, static_cast<int>(tokens.size()), cols);
-        target.device().embed(*matrix, ids.data(), fed_back.data(), kScale, out);
+        target.device().run(EmbedOp{*matrix, ids.data(), fed_back.data(), kScale, out});
         target.expect_close("embeddings", out.read(), cols, expected, target.promise().operands);
       });
 }
@@ -230,10 +230,10 @@ TEST_CASE("rows: soft_cap") {
       expected.push_back({expected.size(), kCap * std::tanh(value / kCap), {0x1p-21 * kCap}});
     for_each_target(fmt::format("{} columns", cols), [&](Target& target) {
       const TestTensor logits(target, x, cols);
-      target.device().soft_cap(logits, kCap);
+      target.device().run(SoftCapOp{logits, kCap});
       target.expect_close("logits", logits.read(), cols, expected, kF32);
       const TestTensor broken(target, 1, cols);
-      target.device().soft_cap(broken, kCap);
+      target.device().run(SoftCapOp{broken, kCap});
       target.expect(std::isnan(broken.read()[0]), "a NaN was hidden from the sampler");
     });
   }
@@ -256,7 +256,7 @@ TEST_CASE("rows: gather_rows") {
       const TestTensor input(target, x, cols);
       const Array indices(target, rows);
       const TestTensor out(target, static_cast<int>(rows.size()), cols);
-      target.device().gather_rows(input, indices.data(), out);
+      target.device().run(GatherRowsOp{input, indices.data(), out});
       target.expect(same_bits(out.read(), expected), "other rows were gathered");
     });
   }

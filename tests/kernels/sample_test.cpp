@@ -164,7 +164,7 @@ void check(const std::vector<Row>& rows) {
       s.chosen = chosen.data() + settings.size() - 1;
     }
     const Array device_settings(target, settings);
-    target.device().sample(logits, device_settings.data(), results.data());
+    target.device().run(SampleOp{logits, device_settings.data(), results.data()});
 
     const std::vector<SampleResult> got = results.read();
     const std::vector<Token> fed_back = chosen.read();
@@ -188,7 +188,7 @@ void check(const std::vector<Row>& rows) {
   });
 }
 
-constexpr SampleRow kFilters[] = {
+constexpr SamplingParams kFilters[] = {
     {},
     {.temperature = 1},
     {.temperature = 1e-4F},
@@ -226,8 +226,8 @@ std::vector<Row> mixed_rows(int vocab, int repeats) {
   Random random(vocab);
   std::vector<Row> rows;
   for (int repeat = 0; repeat < repeats; ++repeat)
-    for (const SampleRow& filter : kFilters) {
-      Row& row = rows.emplace_back(Row{filter, random.normals(vocab, 2)});
+    for (const SamplingParams& filter : kFilters) {
+      Row& row = rows.emplace_back(Row{{filter}, random.normals(vocab, 2)});
       row.settings.seed = random.bits();
       row.settings.draw = repeat;
       row.settings.logprobs = std::array{-1, 0, 1, 5, kMaxTopLogprobs}[random.below(5)];
@@ -306,8 +306,8 @@ TEST_CASE("sample: ties, bans, forced tokens and logits that are not finite") {
   for (const int vocab : {512, 151'936}) {
     Random random(vocab);
     std::vector<Row> rows;
-    for (const SampleRow& filter : {kFilters[0], kFilters[1], kFilters[14]}) {
-      Row plain{filter, random.normals(vocab, 2)};
+    for (const SamplingParams& filter : {kFilters[0], kFilters[1], kFilters[14]}) {
+      Row plain{{filter}, random.normals(vocab, 2)};
       plain.settings.logprobs = kMaxTopLogprobs;
       std::ranges::fill(rows.emplace_back(plain).logits, -3.0F);
       Row& zeros = rows.emplace_back(plain);  // -0 ties with 0.
@@ -342,13 +342,13 @@ TEST_CASE("sample: draws follow the distribution") {
   std::vector<SampleRow> settings;
   for (uint32_t i = 0; i < kDraws; ++i) {
     all_logits.insert(all_logits.end(), row.begin(), row.end());
-    settings.push_back({.temperature = 0.8F, .top_k = kKept, .seed = i % 64, .draw = i / 64});
+    settings.push_back({{.temperature = 0.8F, .top_k = kKept, .seed = i % 64}, i / 64});
   }
   for_each_target("4,096 draws", [&](Target& target) {
     const TestTensor logits(target, all_logits, kVocab);
     const Array rows(target, settings);
     const Array<SampleResult> results(target, kDraws);
-    target.device().sample(logits, rows.data(), results.data());
+    target.device().run(SampleOp{logits, rows.data(), results.data()});
     std::vector<int> drawn(kVocab);
     for (const SampleResult& result : results.read()) ++drawn.at(result.token);
     double chi_square = 0;

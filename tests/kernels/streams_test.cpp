@@ -160,7 +160,7 @@ struct OnDevice {
     return {projection.data(), base.data(), scale.data(), kNormEps, kGateEps, in.shape.iterations};
   }
   void mix(Device& device) const {
-    device.streams().mix(streams(), mixer(), {norm.data(), kNormEps}, out);
+    device.run(HcMixOp{streams(), mixer(), {norm.data(), kNormEps}, out});
   }
 
   const Inputs& in;
@@ -189,7 +189,7 @@ void check_mix(Case shape, Where where = Where::kEverywhere) {
                         target.promise().operands);
 
     const OnDevice last(target, in, kStreams);
-    target.device().streams().merge(last.streams(), last.mixer(), last.branch);
+    target.device().run(HcMergeOp{last.streams(), last.mixer(), last.branch});
     target.expect_close("merged", last.branch.read(), shape.width, oracle.merged, kF32);
   };
   for_each_target(fmt::format("{} x {}{}", shape.rows, shape.width, shape.fresh ? ", fresh" : ""),

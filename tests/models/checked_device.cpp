@@ -6,13 +6,8 @@
 #include <stdexcept>
 #include <thread>
 
-#include "kernels/block_selection.h"
-#include "kernels/compressor.h"
-#include "kernels/delta.h"
-#include "kernels/experts.h"
-#include "kernels/gated_streams.h"
-#include "kernels/port.h"
-#include "kernels/streams.h"
+#include "kernels/device/device_wrapper.h"
+#include "tests/models/fields.h"
 
 namespace tessera::test {
 namespace {
@@ -60,43 +55,18 @@ class Register {
   void own(const Matrix& x) const { expect(objects_.contains(&x)); }
   void own(const Batch& x) const { expect(objects_.contains(&x)); }
   void own(const Experts& x) const { expect(objects_.contains(&x)); }
+  void own(const Matrix* x) const { own(*x); }
+  void own(std::span<const Compression> all) const {
+    for (const Compression& x : all) own(x);
+  }
 
-  void own(const Tensor& x) const { own(x.data); }
-  void own(const Slice& x) const { own(x.data); }
-  void own(const Operand& x) const { own(x.data); }
-  void own(const Norm& x) const { own(x.weight); }
-  void own(const Residual& x) const { check(x.stream, x.branch, x.norm); }
-  void own(const Normed& x) const { check(x.x, x.norm, x.room, x.from); }
-  void own(const KvLayer& x) const { check(x.keys, x.values); }
-  void own(const HeadTransform& x) const {
-    check(x.bias, x.q_norm, x.k_norm, x.v_norm, x.frequencies);
+  // An op, or a struct of its arguments. Numbers and enums belong to no device.
+  template <class Value>
+    requires std::is_aggregate_v<Value> || std::is_arithmetic_v<Value> || std::is_enum_v<Value>
+  void own(const Value& x) const {
+    if constexpr (std::is_aggregate_v<Value>)
+      with_fields(x, [this](const auto&... fields) { check(fields...); });
   }
-  void own(const AttentionOptions& x) const {
-    check(x.sinks, x.selected.cache, x.selected.rows, x.selected.counts, x.turns);
-  }
-  void own(const Router& x) const {
-    check(*x.matrix, x.bias, x.expert_scales, x.table, x.tokens, x.chosen);
-  }
-  void own(const Routes& x) const { check(x.experts, x.weights); }
-  void own(const Streams& x) const { check(x.values, x.gates, x.branch); }
-  void own(const Mixer& x) const { check(x.projection, x.base, x.scale); }
-  void own(const GatedMixer& x) const { check(x.norm, *x.down, *x.up); }
-  void own(const NgramLayer& x) const {
-    check(x.key, x.value, x.key_norm, x.query_norm, x.convolution_norm, x.kernel, x.state.data);
-  }
-  void own(const KeyInputs& x) const {
-    check(x.latent, x.latent_norm, x.normed_latent, x.row, x.row_norm, x.turns, x.window);
-    for (const auto& [compressor, values, gates, state, cache] : x.compressions)
-      check(compressor.bias, compressor.norm, compressor.frequencies, values, gates, state.data,
-            cache);
-  }
-  void own(const QueryInputs& x) const {
-    check(x.turns, x.heads, x.queries, x.index_heads, x.index_queries);
-  }
-  void own(const Indexer& x) const { check(x.queries, x.weights, x.cache); }
-  void own(const DeltaNet& x) const { check(x.conv, x.decay_rate, x.decay_bias, x.norm); }
-  void own(const DeltaInputs& x) const { check(x.qkv, x.z, x.alpha, x.beta); }
-  void own(const BlockIndexer& x) const { check(x.query_norm, x.key_norm, x.frequencies); }
 
   std::map<uintptr_t, uintptr_t> ends_;
   std::vector<Buffer> kept_;
@@ -172,20 +142,12 @@ class CheckedPort final : public Port {
   std::function<void()> delay_;
 };
 
-class CheckedDevice final : public Device,
-                            ExpertOps,
-                            StreamOps,
-                            GatedStreamOps,
-                            CompressorOps,
-                            DeltaOps,
-                            BlockOps {
+class CheckedDevice final : public DeviceWrapper {
  public:
   CheckedDevice(std::unique_ptr<Device> device, Faults& faults)
-      : device_(std::move(device)), faults_(faults), ballast_(device_->allocate(kBallastBytes)) {}
-
-  const DeviceInfo& info() const override { return device_->info(); }
-  size_t free_memory() const override { return device_->free_memory(); }
-  Trace take_trace() override { return device_->take_trace(); }
+      : DeviceWrapper(std::move(device)),
+        faults_(faults),
+        ballast_(device_->allocate(kBallastBytes)) {}
 
   Buffer allocate(size_t bytes) override { return made_.add(allocating().allocate(bytes), bytes); }
   Buffer allocate_host(size_t bytes) override { return allocating().allocate_host(bytes); }
@@ -208,15 +170,20 @@ class CheckedDevice final : public Device,
   std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override {
     return made_.add(allocating().load_diagonal(rows, blocks));
   }
-  std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
-                                Activation activation) override {
-    return made_.add(allocating().experts().load(experts, used, activation));
+  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int used,
+                                        Activation activation) override {
+    return made_.add(allocating().load_experts(experts, used, activation));
   }
   void reserve(int rows) override { allocating().reserve(rows); }
-  size_t operand_bytes(int rows, int cols) const override {
-    return device_->operand_bytes(rows, cols);
-  }
 
+  void run(const Op& op) override {
+    if (std::holds_alternative<EmbedOp>(op)) ++faults_.embeddings;
+    // These are next to a transfer between devices.
+    const bool delayed = std::holds_alternative<SampleOp>(op) ||
+                         std::holds_alternative<MoeRouteOp>(op) ||
+                         std::holds_alternative<MoeExpertsOp>(op);
+    std::visit([&](const auto& own) { (delayed ? late(own) : on(own)).run(op); }, op);
+  }
   void upload(void* to, const void* from, size_t bytes) override {
     late(to).upload(to, from, bytes);
   }
@@ -232,139 +199,6 @@ class CheckedDevice final : public Device,
     notice_loss(faults_);
   }
   void replay(uint64_t key, const std::function<void()>& ops) override { late().replay(key, ops); }
-  void unrecorded(const std::function<void()>& work) override { device_->unrecorded(work); }
-
-  ExpertOps& experts() override { return *this; }
-  StreamOps& streams() override { return *this; }
-  CompressorOps& compressor() override { return *this; }
-  DeltaOps& delta() override { return *this; }
-  BlockOps& blocks() override { return *this; }
-
-  void embed(const Matrix& table, const Token* tokens, const Token* chosen, float scale,
-             Tensor out) override {
-    ++faults_.embeddings;
-    on(table, tokens, chosen, out).embed(table, tokens, chosen, scale, out);
-  }
-  void gather_rows(Tensor x, const int32_t* rows, Tensor out) override {
-    on(x, rows, out).gather_rows(x, rows, out);
-  }
-  void rms_norm(Tensor x, Norm norm, Operand out) override {
-    on(x, norm, out).rms_norm(x, norm, out);
-  }
-  void add_normed(const Residual& sum, Tensor out) override { on(sum, out).add_normed(sum, out); }
-  void activate(Tensor gate, Slice up, Activation activation, Operand out) override {
-    on(gate, up, out).activate(gate, up, activation, out);
-  }
-  void gate(Operand x, Slice gates) override { on(x, gates).gate(x, gates); }
-  void soft_cap(Tensor x, float cap) override { on(x).soft_cap(x, cap); }
-  void normalise(const Normed& x) override { on(x).normalise(x); }
-  void to_operand(Tensor x, Operand out) override { on(x, out).to_operand(x, out); }
-  void from_operand(Operand x, Tensor out) override { on(x, out).from_operand(x, out); }
-  void linear(Operand x, const Matrix& w, Tensor out, Write write) override {
-    on(x, w, out).linear(x, w, out, write);
-  }
-  void gated_linear(Operand x, const Matrix& w, Operand out) override {
-    on(x, w, out).gated_linear(x, w, out);
-  }
-  void normed_linear(const Normed& x, const Matrix& w, Tensor out) override {
-    on(x, w, out).normed_linear(x, w, out);
-  }
-  void normed_gated_linear(const Normed& x, const Matrix& w, Operand out) override {
-    on(x, w, out).normed_gated_linear(x, w, out);
-  }
-  void rotate_and_cache(Slice qkv, const HeadTransform& transform, const Batch& batch,
-                        KvLayer cache, Operand queries) override {
-    on(qkv, transform, batch, cache, queries)
-        .rotate_and_cache(qkv, transform, batch, cache, queries);
-  }
-  void attention(Operand queries, const AttentionOptions& options, const Batch& batch,
-                 KvLayer cache, Operand out) override {
-    on(queries, options, batch, cache, out).attention(queries, options, batch, cache, out);
-  }
-  void rotate_and_attend(Slice qkv, const HeadTransform& transform, const AttentionOptions& options,
-                         const Batch& batch, KvLayer cache, Operand queries, Operand out) override {
-    on(qkv, transform, options, batch, cache, queries, out)
-        .rotate_and_attend(qkv, transform, options, batch, cache, queries, out);
-  }
-  void sample(Tensor logits, const SampleRow* rows, SampleResult* results) override {
-    late(logits, rows, results).sample(logits, rows, results);
-  }
-
-  void route(const Normed& x, const Router& router, Routes out) override {
-    late(x, router, out).experts().route(x, router, out);
-  }
-  void mix(const Normed& x, const Experts& experts, Routes routes, Tensor out,
-           Write write) override {
-    late(x, experts, routes, out).experts().mix(x, experts, routes, out, write);
-  }
-  void route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
-                     const Experts& experts, Tensor out, Write write) override {
-    on(for_router, router, x, experts, out)
-        .experts()
-        .route_and_mix(for_router, router, x, experts, out, write);
-  }
-
-  void mix(const Streams& streams, const Mixer& mixer, Norm norm, Operand out) override {
-    on(streams, mixer, norm, out).streams().mix(streams, mixer, norm, out);
-  }
-  void merge(const Streams& streams, const Mixer& mixer, Tensor out) override {
-    on(streams, mixer, out).streams().merge(streams, mixer, out);
-  }
-
-  GatedStreamOps& gated() override { return *this; }
-  size_t room_bytes(int rows, int width, int rank) const override {
-    return device_->streams().gated().room_bytes(rows, width, rank);
-  }
-  void mix(const Streams& streams, const GatedMixer& mixer, void* room, Operand out) override {
-    on(streams, mixer, room, out).streams().gated().mix(streams, mixer, room, out);
-  }
-  void merge(const Streams& streams, const GatedMixer& mixer, void* room, Tensor out) override {
-    on(streams, mixer, room, out).streams().gated().merge(streams, mixer, room, out);
-  }
-  void add_ngrams(const Streams& streams, const NgramLayer& layer, const Batch& batch,
-                  void* room) override {
-    on(streams, layer, batch, room).streams().gated().add_ngrams(streams, layer, batch, room);
-  }
-
-  void find_turns(const float* frequencies, const Batch& batch, Tensor turns) override {
-    on(frequencies, batch, turns).compressor().find_turns(frequencies, batch, turns);
-  }
-  void cache_keys(const KeyInputs& inputs, const Batch& batch) override {
-    on(inputs, batch).compressor().cache_keys(inputs, batch);
-  }
-  void rotate_queries(const QueryInputs& inputs) override {
-    on(inputs).compressor().rotate_queries(inputs);
-  }
-  void select(const Indexer& indexer, const Batch& batch, int32_t* rows, int32_t* counts) override {
-    on(indexer, batch, rows, counts).compressor().select(indexer, batch, rows, counts);
-  }
-
-  size_t room_bytes(DeltaShape shape, int rows, int spans) const override {
-    return device_->delta().room_bytes(shape, rows, spans);
-  }
-  void run(const DeltaNet& net, const DeltaInputs& inputs, StateLayer state, const Batch& batch,
-           void* room, Operand out) override {
-    on(net, inputs, state.data, batch, room, out).delta().run(net, inputs, state, batch, room, out);
-  }
-
-  void pool_keys(const BlockIndexer& indexer, Slice raw_keys, const Batch& batch, StateLayer state,
-                 KvLayer pooled) override {
-    on(indexer, raw_keys, batch, state.data, pooled)
-        .blocks()
-        .pool_keys(indexer, raw_keys, batch, state, pooled);
-  }
-  SelectedKeys select(const BlockIndexer& indexer, Slice raw_queries, const Batch& batch,
-                      KvLayer pooled, KvLayer cache, void* room) override {
-    return on(indexer, raw_queries, batch, pooled, cache, room)
-        .blocks()
-        .select(indexer, raw_queries, batch, pooled, cache, room);
-  }
-  void prepare(const ChosenBlocks& chosen, const Batch& batch, int32_t* rows,
-               int32_t* counts) override {
-    on(chosen.blocks, chosen.counts, batch, rows, counts)
-        .blocks()
-        .prepare(chosen, batch, rows, counts);
-  }
 
  private:
   static constexpr size_t kBallastBytes = size_t{1} << 29;
@@ -392,7 +226,6 @@ class CheckedDevice final : public Device,
     return on(arguments...);
   }
 
-  std::unique_ptr<Device> device_;
   Faults& faults_;
   Buffer ballast_;
   Register made_;

@@ -138,7 +138,8 @@ TEST_CASE("chunking changes a prompt's scores only by rounding") {
 TEST_CASE("tokens fed back on the device get the logprobs that scoring gives them") {
   on_each_device([](Driver& driver) {
     const Tokens prompt = random_tokens(50, 2);
-    const Samples reply = driver.generate(2, prompt, 40, {.seed = 5, .logprobs = 0});
+    const Samples reply =
+        driver.generate(2, prompt, 40, {{.temperature = 1, .seed = 5, .logprobs = 0}});
     const Samples scores = driver.score(joined(prompt, tokens_of(reply)));
     check_close(reply, std::span(scores).last(reply.size()));
   });
@@ -147,7 +148,7 @@ TEST_CASE("tokens fed back on the device get the logprobs that scoring gives the
 TEST_CASE("a mixed step gives each span what it would get alone") {
   on_each_device([](Driver& driver) {
     const Tokens texts[kSlots] = {random_tokens(70, 3), random_tokens(9, 4), random_tokens(90, 5)};
-    for (int slot = 0; slot < kSlots; ++slot) driver.runner().start(slot, {.logprobs = 0}, {});
+    for (int slot = 0; slot < kSlots; ++slot) driver.runner().start(slot, {{.logprobs = 0}}, {});
 
     const std::span<const Token> longest = texts[2];
     CHECK(driver.run({driver.span(2, 0, longest.first(30), false)}).samples.empty());
@@ -178,7 +179,7 @@ TEST_CASE("a mixed step gives each span what it would get alone") {
 TEST_CASE("a request gives the same bits every time, in any slot") {
   on_each_device([](Driver& driver) {
     const Tokens prompt = random_tokens(100, 6);
-    const Sampling greedy{.temperature = 0, .logprobs = 0};
+    const Sampling greedy{{.temperature = 0, .logprobs = 0}};
     const Samples first = driver.generate(0, prompt, 40, greedy);
     for (int slot = 0; slot < kSlots; ++slot) {
       const Samples again = driver.generate(slot, prompt, 40, greedy);
@@ -191,7 +192,7 @@ TEST_CASE("a request gives the same bits every time, in any slot") {
 TEST_CASE("pre-emption changes neither a seeded reply nor its penalties") {
   on_each_device([](Driver& driver) {
     const Tokens prompt = random_tokens(20, 7);
-    const Sampling no_repeats{.temperature = 20, .presence_penalty = 1e4, .seed = 9};
+    const Sampling no_repeats{{.temperature = 20, .presence_penalty = 1e4, .seed = 9}};
     const Tokens whole = tokens_of(driver.generate(0, prompt, 100, no_repeats));
     CHECK(std::set(whole.begin(), whole.end()).size() == whole.size());
     const Tokens before(whole.begin(), whole.begin() + 80);
@@ -203,7 +204,7 @@ TEST_CASE("pre-emption changes neither a seeded reply nor its penalties") {
 TEST_CASE("the repeat penalty covers the last tokens of prompt and reply, across a pre-emption") {
   on_each_device([](Driver& driver) {
     // Tokens 0 to 5 are far ahead, in that order, and each drops out while it is penalised.
-    Sampling sampling{.temperature = 0, .repeat_penalty = 1e4};
+    Sampling sampling{{.temperature = 0, .repeat_penalty = 1e4}};
     for (Token token = 0; token < 6; ++token) sampling.bias.emplace_back(token, 900 - 100 * token);
     const Tokens prompt = {0, 9, 1};
     CHECK(tokens_of(driver.generate(0, prompt, 4, sampling)) == Tokens{2, 3, 4, 5});
@@ -218,12 +219,13 @@ TEST_CASE("the repeat penalty covers the last tokens of prompt and reply, across
 TEST_CASE("a bias holds for its own sequence, and not for the slot's next") {
   on_each_device([](Driver& driver) {
     const Tokens prompt = random_tokens(5, 8);
-    const Tokens plain = tokens_of(driver.generate(0, prompt, 4, {.temperature = 0}));
-    CHECK(tokens_of(driver.generate(0, prompt, 4, {.bias = {{17, 100}}})) == Tokens(4, 17));
-    const Sampling banned{.temperature = 0,
-                          .bias = {{plain[0], -std::numeric_limits<float>::infinity()}}};
+    const Tokens plain = tokens_of(driver.generate(0, prompt, 4, {{.temperature = 0}}));
+    CHECK(tokens_of(driver.generate(0, prompt, 4, {{.temperature = 1}, {{17, 100}}})) ==
+          Tokens(4, 17));
+    const Sampling banned{{.temperature = 0},
+                          {{plain[0], -std::numeric_limits<float>::infinity()}}};
     const Samples second_best = driver.generate(0, prompt, 1, banned);
-    const Samples ranked = driver.generate(0, prompt, 1, {.temperature = 0, .logprobs = 2});
+    const Samples ranked = driver.generate(0, prompt, 1, {{.temperature = 0, .logprobs = 2}});
     CHECK(ranked[0].token == plain[0]);
     CHECK(second_best[0].token == ranked[0].top[1].token);
   });
@@ -232,7 +234,7 @@ TEST_CASE("a bias holds for its own sequence, and not for the slot's next") {
 TEST_CASE("parked logits outlast other steps, and are sampled under their mask") {
   on_each_device([](Driver& driver) {
     const Tokens prompt = random_tokens(30, 11);
-    const Sampling greedy{.temperature = 0, .logprobs = 3};
+    const Sampling greedy{{.temperature = 0, .logprobs = 3}};
     const SampleResult ranked = driver.generate(0, prompt, 1, greedy).front();
     const auto all_but = [&](int likeliest) {
       std::vector<uint32_t> mask(mask_words(TinyModel::kVocab), ~0U);
@@ -264,7 +266,7 @@ TEST_CASE("kept logits are those that were scored or sampled") {
     const Tokens text = random_tokens(300, 10);  // More rows than have logits at once.
     StepSpan prompt = driver.span(0, 0, text, true);
     prompt.score = std::span(text).subspan(1);
-    driver.runner().start(0, {.logprobs = 0}, {});
+    driver.runner().start(0, {{.logprobs = 0}}, {});
     for (StepSpan span : {prompt, driver.span(0, 300, {}, true)}) {
       span.keep_logits = true;
       const StepResult step = driver.run({span});

@@ -50,7 +50,7 @@ class Rig {
   // Every logit and token of a history that keeps the pipeline full. The first are of a prompt.
   std::vector<float> play() {
     for (int slot = 0; slot < kSlots; ++slot)
-      runner_->start(slot, {.temperature = 2, .seed = static_cast<uint64_t>(slot)}, {});
+      runner_->start(slot, {{.temperature = 2, .seed = static_cast<uint64_t>(slot)}}, {});
     for (int slot = 0; slot < kSlots; ++slot)
       for (int at = 0; at < kPrompt; at += kChunk) launch({chunk(slot, at)});
     for (int at = kPrompt; at < kPrompt + 4; ++at) {

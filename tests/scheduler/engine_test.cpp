@@ -99,8 +99,8 @@ TEST_CASE("a request that the runner could not take is refused") {
       {.prompts = {{1}, {kLimits.vocab}}},
       {.prompts = {counting(0, kLimits.context)}},
       {.prompts = {{1}}, .choices = 0},
-      {.prompts = {{1}}, .sampling = {.bias = {{kLimits.vocab, 1.0F}}}},
-      {.prompts = {{1}}, .sampling = {.logprobs = kMaxTopLogprobs + 1}},
+      {.prompts = {{1}}, .sampling = {{}, {{kLimits.vocab, 1.0F}}}},
+      {.prompts = {{1}}, .sampling = {{.logprobs = kMaxTopLogprobs + 1}}},
       {.prompts = {{1}}, .max_tokens = -1},
       {.prompts = {{1}}, .score_prompt = true}};
   for (const Request& request : requests) {

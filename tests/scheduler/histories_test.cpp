@@ -27,7 +27,7 @@ RunnerLimits random_limits(Dice& dice, int page_tokens) {
 Request random_request(Dice& dice, const Rig& rig) {
   const RunnerLimits& limits = rig.runner.limits();
   Request request{.choices = dice.one_in(4) ? dice.between(2, 5) : 1,
-                  .sampling = {.seed = static_cast<uint64_t>(dice.between(0, 2)), .logprobs = 0},
+                  .sampling = {{.seed = static_cast<uint64_t>(dice.between(0, 2)), .logprobs = 0}},
                   .max_tokens = dice.one_in(8) ? 0 : dice.between(1, limits.context),
                   .score_prompt = dice.one_in(4),
                   .cache_prompt = !dice.one_in(6)};

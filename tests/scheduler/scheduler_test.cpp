@@ -47,7 +47,7 @@ TEST_CASE("a long prefix is computed once") {
   SUBCASE("for the choices of a scored request") {
     rig.submit({.prompts = {counting(0, 6410)},
                 .choices = 6,
-                .sampling = {.logprobs = 0},
+                .sampling = {{.logprobs = 0}},
                 .max_tokens = 3,
                 .score_prompt = true});
   }
@@ -60,7 +60,7 @@ TEST_CASE("the cache serves a running request's tokens, unless a request must co
   Rig rig;
   const Client& first = rig.submit(counting(0, 100), 1000);
   rig.advance_until([&] { return first.replies[0].tokens.size() == 100; });
-  Request next{.prompts = first.request.prompts, .sampling = {.logprobs = 0}, .max_tokens = 1};
+  Request next{.prompts = first.request.prompts, .sampling = {{.logprobs = 0}}, .max_tokens = 1};
   for (const Token token : first.replies[0].tokens) next.prompts[0].push_back(token);
   int cached = 0;
   SUBCASE("a next turn") { cached = 192; }
@@ -140,7 +140,7 @@ TEST_CASE("a prompt that is pre-empted while being scored gets each score once")
           4);
   rig.submit(counting(0, 4), 40);
   const Client& scored = rig.submit({.prompts = {counting(100, 50)},
-                                     .sampling = {.logprobs = 0},
+                                     .sampling = {{.logprobs = 0}},
                                      .max_tokens = 1,
                                      .score_prompt = true});
   rig.advance_until([&] { return rig.scheduler.stats().preemptions > 0; });

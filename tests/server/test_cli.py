@@ -267,9 +267,9 @@ def test_bench_breakdown_counts_the_ops_of_one_run(run, model, target):
     words = ["bench", "-m", model, *target.flags, *flags.split()]
     (row,) = json.loads(output(run(*words, "--json")))
     calls = {op["op"]: op["calls"] for op in row["breakdown"]}
-    assert (calls["rotate, attention"], calls["sample"]) == (6 * layers, 6)
+    assert (calls["rope, attention"], calls["sample"]) == (6 * layers, 6)
     assert all(op["seconds"] >= 0 for op in row["breakdown"])
-    assert re.search(r"\| tg6 @ d20 .*±.*\| rotate, attention ", output(run(*words)), re.DOTALL)
+    assert re.search(r"\| tg6 @ d20 .*±.*\| rope, attention ", output(run(*words)), re.DOTALL)
 
 
 def test_bench_refuses_a_test_beyond_the_context(run, model):

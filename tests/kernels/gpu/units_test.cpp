@@ -101,16 +101,19 @@ std::array<bool, 4> portable_kernels(Device& device) {
   const auto batch = device.create_batch({4, 1, 64}, {kTokens, 1, kTokens});
 
   const auto linear = [&](int tokens) {
-    device.linear({zeros.get(), tokens, kCols}, *matrix,
-                  {static_cast<float*>(out.get()), tokens, kCols}, Write::kStore);
+    device.run(GemmOp{
+        {zeros.get(), tokens, kCols}, *matrix, {static_cast<float*>(out.get()), tokens, kCols}});
     return device.take_trace().kernels.contains("linear/scalar");
   };
   const auto attention = [&](int tokens) {
     const int32_t page = 0;
     const BatchSpan span{0, tokens, {&page, 1}};
     batch->assign({&span, 1});
-    device.attention({zeros.get(), tokens, kCols}, {}, *batch, {zeros.get(), zeros.get(), 1},
-                     {out.get(), tokens, kCols});
+    device.run(AttentionOp{{zeros.get(), tokens, kCols},
+                           {},
+                           *batch,
+                           {zeros.get(), zeros.get(), 1},
+                           {out.get(), tokens, kCols}});
     return device.take_trace().kernels.contains("attention/scalar");
   };
   return {linear(1), linear(kTokens), attention(kTokens), attention(1)};

@@ -1,0 +1,58 @@
+// The attention ops on a GPU: when RoPE is fused into attention.
+#include <numbers>
+#include <stdexcept>
+
+#include "kernels/gpu/attention.h"
+#include "kernels/gpu/gpu_device.h"
+
+namespace tessera::gpu {
+namespace {
+
+Rotation rotation_of(Slice qkv, const HeadTransform& transform, const KvLayer& cache) {
+  if (is_quantised(cache) && transform.unrotated % 64 != 0)
+    throw std::runtime_error("on a GPU, a q8_0 cache needs RoPE on a multiple of 64 columns");
+  return {qkv, transform};
+}
+
+Attention attention_of(const Queue& queue, const AttentionOp& op) {
+  const auto& [queries, options, batch, cache, out] = op;
+  return {.batch = own(batch),
+          .queries = HalfRows::of(queries),
+          .cache = cache,
+          .out = HalfRows::of(out),
+          .options = options,
+          .log2_scale = options.scale * std::numbers::log2e_v<float>,
+          .key_tiles_loaded = queue.key_tiles_loaded};
+}
+
+}  // namespace
+
+template <>
+void execute(GpuDevice& device, const RopeCacheOp& op) {
+  rotate_and_cache(device.queue(), rotation_of(op.qkv, op.transform, op.cache), own(op.batch),
+                   op.cache, HalfRows::of(op.queries));
+}
+
+template <>
+void execute(GpuDevice& device, const AttentionOp& op) {
+  Queue& queue = device.queue();
+  attend(queue, device.kernels(), attention_of(queue, op));
+}
+
+template <>
+void execute(GpuDevice& device, const RopeAttentionOp& op) {
+  constexpr int kMostRows = 8;  // Every split repeats the rotation, which many cannot hide.
+  Queue& queue = device.queue();
+  Attention a = attention_of(queue, op.attention());
+  if (op.qkv.rows > kMostRows || a.batch.longest_span > 1 || a.selects() || device.is_invariant() ||
+      device.kernels().attend_splits == attend_splits_scalar) {
+    device.run(op.rope());
+    device.run(op.attention());
+    return;
+  }
+  a.rotation = rotation_of(op.qkv, op.transform, op.cache);
+  queue.note("rotate/fused");
+  attend(queue, device.kernels(), a);
+}
+
+}  // namespace tessera::gpu

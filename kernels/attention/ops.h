@@ -1,0 +1,44 @@
+// Paged attention, and the RoPE and KV cache write before it.
+#pragma once
+
+#include "kernels/ops.h"
+
+namespace tessera {
+
+// Rows of `qkv` hold the heads of q, then k, then v. k and v go to the cache and q to `queries`.
+// If the rows end after k, v is made from k's columns. If they end after q, nothing is cached.
+struct RopeCacheOp {
+  static constexpr const char* kName = "rope, cache";
+  Slice qkv;
+  HeadTransform transform;
+  const Batch& batch;
+  KvLayer cache;
+  Operand queries;
+};
+
+// Causal softmax(scale q k^T) v, for `queries` from RopeCacheOp.
+struct AttentionOp {
+  static constexpr const char* kName = "attention";
+  Operand queries;
+  AttentionOptions options;
+  const Batch& batch;
+  KvLayer cache;
+  Operand out;
+};
+
+// Both, in fewer kernels where that is faster. `queries` is only workspace.
+struct RopeAttentionOp {
+  static constexpr const char* kName = "rope, attention";
+  Slice qkv;
+  HeadTransform transform;
+  AttentionOptions options;
+  const Batch& batch;
+  KvLayer cache;
+  Operand queries;
+  Operand out;
+
+  RopeCacheOp rope() const { return {qkv, transform, batch, cache, queries}; }
+  AttentionOp attention() const { return {queries, options, batch, cache, out}; }
+};
+
+}  // namespace tessera

@@ -1,0 +1,71 @@
+// A Device that passes every call on to another, as a base for those that time or check some.
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "kernels/device.h"
+#include "kernels/port.h"
+
+namespace tessera {
+
+class DeviceWrapper : public Device {
+ public:
+  explicit DeviceWrapper(std::unique_ptr<Device> device) : device_(std::move(device)) {}
+
+  const DeviceInfo& info() const override { return device_->info(); }
+  size_t free_memory() const override { return device_->free_memory(); }
+  Trace take_trace() override { return device_->take_trace(); }
+
+  Buffer allocate(size_t bytes) override { return device_->allocate(bytes); }
+  Buffer allocate_host(size_t bytes) override { return device_->allocate_host(bytes); }
+  std::unique_ptr<Event> create_event(Timing timing) override {
+    return device_->create_event(timing);
+  }
+  std::unique_ptr<Port> open_port() override { return device_->open_port(); }
+  std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
+    return device_->create_batch(shape, limits);
+  }
+  std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override {
+    return device_->load_matrix(parts);
+  }
+  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
+                                     Activation activation) override {
+    return device_->load_gated(gate, up, activation);
+  }
+  std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override {
+    return device_->load_diagonal(rows, blocks);
+  }
+  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int used,
+                                        Activation activation) override {
+    return device_->load_experts(experts, used, activation);
+  }
+  void reserve(int rows) override { device_->reserve(rows); }
+  size_t operand_bytes(int rows, int cols) const override {
+    return device_->operand_bytes(rows, cols);
+  }
+  size_t workspace_bytes(const WorkspaceQuery& query) const override {
+    return device_->workspace_bytes(query);
+  }
+  Ceilings measure_ceilings() override { return device_->measure_ceilings(); }
+
+  void run(const Op& op) override { device_->run(op); }
+  void upload(void* to, const void* from, size_t bytes) override {
+    device_->upload(to, from, bytes);
+  }
+  void download(void* to, const void* from, size_t bytes) override {
+    device_->download(to, from, bytes);
+  }
+  void copy(void* to, const void* from, size_t bytes) override { device_->copy(to, from, bytes); }
+  void zero(void* to, size_t bytes) override { device_->zero(to, bytes); }
+  void synchronize() override { device_->synchronize(); }
+  void replay(uint64_t key, const std::function<void()>& ops) override {
+    device_->replay(key, ops);
+  }
+  void unrecorded(const std::function<void()>& work) override { device_->unrecorded(work); }
+
+ protected:
+  std::unique_ptr<Device> device_;
+};
+
+}  // namespace tessera

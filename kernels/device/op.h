@@ -1,0 +1,39 @@
+// The list of ops. An op is a struct of its arguments, with a `kName` for timings.
+//
+// Each back end defines execute() for every op here, and workspace_size() for every query, in the
+// op's own folder. One that is missing is a link error.
+#pragma once
+
+#include <variant>
+
+#include "kernels/attention/ops.h"
+#include "kernels/block_selection.h"
+#include "kernels/compressor.h"
+#include "kernels/delta.h"
+#include "kernels/experts.h"
+#include "kernels/gated_streams.h"
+#include "kernels/gemm/ops.h"
+#include "kernels/norm/ops.h"
+#include "kernels/sampling/ops.h"
+#include "kernels/streams.h"
+
+namespace tessera {
+
+// clang-format off
+using Op = std::variant<
+    RmsNormOp, AddNormedOp, ActivateOp, GateOp, SoftCapOp, GatherRowsOp,
+    ToActivationsOp, FromActivationsOp,
+    GemmOp, GatedGemmOp, NormGemmOp, NormGatedGemmOp, EmbedOp,
+    RopeCacheOp, AttentionOp, RopeAttentionOp,
+    RopeTableOp, CacheKeysOp, RopeQueriesOp, SelectRowsOp,
+    PoolKeysOp, SelectBlocksOp, ListKeysOp,
+    MoeRouteOp, MoeExpertsOp, MoeOp,
+    DeltaNetOp,
+    HcMixOp, HcMergeOp, GatedHcMixOp, GatedHcMergeOp, NgramOp,
+    SampleOp>;
+// clang-format on
+
+// The shapes from which a back end sizes the workspace of an op that needs one.
+using WorkspaceQuery = std::variant<DeltaNetWorkspace, GatedHcWorkspace>;
+
+}  // namespace tessera

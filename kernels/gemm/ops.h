@@ -1,0 +1,52 @@
+// The ops that read a weight matrix: GEMMs of any number of tokens, and the embedding lookup.
+#pragma once
+
+#include "kernels/ops.h"
+
+namespace tessera {
+
+// out = x w^T, or out += x w^T
+struct GemmOp {
+  static constexpr const char* kName = "gemm";
+  Operand x;
+  const Matrix& w;
+  Tensor out;
+  Write write = Write::kStore;
+};
+
+// out = activation(x gate^T, x up^T), for x from RmsNormOp or ToActivationsOp and w from
+// Device::load_gated()
+struct GatedGemmOp {
+  static constexpr const char* kName = "gated gemm";
+  Operand x;
+  const Matrix& w;
+  Operand out;
+};
+
+// RmsNormOp, then a GemmOp that stores. They are fused where that is faster.
+struct NormGemmOp {
+  static constexpr const char* kName = "norm, gemm";
+  Normed x;
+  const Matrix& w;
+  Tensor out;
+};
+
+// RmsNormOp, then GatedGemmOp. They are fused where that is faster.
+struct NormGatedGemmOp {
+  static constexpr const char* kName = "norm, gated gemm";
+  Normed x;
+  const Matrix& w;
+  Operand out;
+};
+
+// out[r] = scale * table[tokens[r]], where a negative token t stands for chosen[~t].
+struct EmbedOp {
+  static constexpr const char* kName = "embed";
+  const Matrix& table;
+  const Token* tokens = nullptr;
+  const Token* chosen = nullptr;
+  float scale = 1;
+  Tensor out;
+};
+
+}  // namespace tessera

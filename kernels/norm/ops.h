@@ -1,0 +1,65 @@
+// RMSNorm, and the other ops that treat each token's row by itself.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/ops.h"
+
+namespace tessera {
+
+// Computes x.room, and x.x if that is still to come.
+struct RmsNormOp {
+  static constexpr const char* kName = "rms_norm";
+  Normed x;
+};
+
+// `out` may be the branch.
+struct AddNormedOp {
+  static constexpr const char* kName = "add_normed";
+  Residual sum;
+  Tensor out;
+};
+
+struct ActivateOp {
+  static constexpr const char* kName = "activate";
+  Tensor gate;
+  Slice up;
+  Activation activation;
+  Operand out;
+};
+
+// x *= sigmoid(gates), which have a column for each of x's, or one for all.
+struct GateOp {
+  static constexpr const char* kName = "gate";
+  Operand x;
+  Slice gates;
+};
+
+// x = cap * tanh(x / cap)
+struct SoftCapOp {
+  static constexpr const char* kName = "soft_cap";
+  Tensor x;
+  float cap = 0;
+};
+
+// out[r] = x[rows[r]]
+struct GatherRowsOp {
+  static constexpr const char* kName = "gather_rows";
+  Tensor x;
+  const int32_t* rows = nullptr;
+  Tensor out;
+};
+
+struct ToActivationsOp {
+  static constexpr const char* kName = "to_activations";
+  Tensor x;
+  Operand out;
+};
+
+struct FromActivationsOp {
+  static constexpr const char* kName = "from_activations";
+  Operand x;
+  Tensor out;
+};
+
+}  // namespace tessera

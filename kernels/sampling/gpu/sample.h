@@ -1,0 +1,11 @@
+// The launcher of the sampling kernels.
+#pragma once
+
+#include "kernels/gpu/queue.h"
+#include "kernels/sampling/ops.h"
+
+namespace tessera::gpu {
+
+void sample(Queue& queue, Tensor logits, const SampleRow* rows, SampleResult* results);
+
+}  // namespace tessera::gpu

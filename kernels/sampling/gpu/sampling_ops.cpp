@@ -1,0 +1,12 @@
+// SampleOp on a GPU.
+#include "kernels/gpu/gpu_device.h"
+#include "kernels/sampling/gpu/sample.h"
+
+namespace tessera::gpu {
+
+template <>
+void execute(GpuDevice& device, const SampleOp& op) {
+  sample(device.queue(), op.logits, op.rows, op.results);
+}
+
+}  // namespace tessera::gpu
