@@ -48,6 +48,9 @@ struct DeviceInfo {
   std::string description;  // "NVIDIA H100 80GB HBM3 (sm_90)"
   std::string kernels;      // The set in use, never "auto".
   size_t total_memory = 0;
+  // Of a GPU: its memory's clock times its bus width. It ranks one vendor's cards, and never
+  // varies.
+  double rated_bandwidth = 0;
   std::vector<std::string> self_check;  // One line for each kernel checked at start-up.
 };
 

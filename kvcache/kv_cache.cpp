@@ -24,21 +24,26 @@ NodeId KvCache::node_ending_at(const std::vector<PageId>& pages, int position) c
 Hit KvCache::find(std::span<const Token> tokens, std::string_view salt) const {
   Hit hit;
   PageId page = kNoPage;
-  while (hit.matched + page_tokens_ <= std::ssize(tokens)) {
-    page = tree_.find(page, tokens.subspan(hit.matched, page_tokens_), salt);
+  while (hit.matched.length + page_tokens_ <= std::ssize(tokens)) {
+    page = tree_.find(page, tokens.subspan(hit.matched.length, page_tokens_), salt);
     if (page == kNoPage) break;
     hit.pages.push_back(page);
-    hit.matched += page_tokens_;
+    hit.matched = {hit.matched.length + page_tokens_, tree_.id_of(page)};
     if (!retention_.needs_saves()) {
-      hit.position = hit.matched;
+      hit.position = hit.matched.length;
     } else if (const Save* save = saves_.find(tree_.id_of(page))) {
-      hit.position = hit.matched;
+      hit.position = hit.matched.length;
       hit.block = save->block;
       if (save->starts_turn) hit.turn = tree_.id_of(page);
     }
   }
   hit.pages.resize(hit.position / page_tokens_);
   return hit;
+}
+
+bool KvCache::has_grown(Match match, std::span<const Token> tokens, std::string_view salt) const {
+  return match.length + page_tokens_ <= std::ssize(tokens) &&
+         tree_.has_child(match.node, tokens.subspan(match.length, page_tokens_), salt);
 }
 
 int KvCache::cost(const Hit& hit, int length) const {

@@ -29,12 +29,18 @@ struct Lease {
   std::vector<Save> saves;  // Rising. They wait for their pages to be published.
 };
 
+// How far the tree follows some tokens. It stays meaningful when the cache changes.
+struct Match {
+  int length = 0;
+  NodeId node = 0;
+};
+
 // The longest prefix from which every layer can resume. It is valid until the cache changes.
 struct Hit {
   int position = 0;
   std::vector<PageId> pages;
-  std::optional<int> block;  // The saved state to start from.
-  int matched = 0;           // Tokens that the tree has. A save there would have made a longer hit.
+  std::optional<int> block;    // The saved state to start from.
+  Match matched;               // A save at its end would have made a longer hit.
   std::optional<NodeId> turn;  // The last save on its way that starts a turn.
 };
 
@@ -53,6 +59,8 @@ class KvCache {
 
   // Only among what was published with the same `salt`.
   Hit find(std::span<const Token> tokens, std::string_view salt = {}) const;
+  // Whether find() would now go past its earlier match of these tokens. It takes one lookup.
+  bool has_grown(Match match, std::span<const Token> tokens, std::string_view salt = {}) const;
 
   // How many of available_pages() it takes to make room for `length` tokens.
   int cost(const Hit& hit, int length) const;

@@ -16,6 +16,11 @@ PageId PrefixTree::find(PageId parent, std::span<const Token> tokens, std::strin
   return edge == edges_.end() ? kNoPage : edge->second->copies.front();
 }
 
+bool PrefixTree::has_child(NodeId parent, std::span<const Token> tokens,
+                           std::string_view salt) const {
+  return edges_.contains({parent, tokens, parent == 0 ? salt : ""});
+}
+
 PageId PrefixTree::insert(PageId parent, std::span<const Token> tokens, std::string_view salt,
                           PageId page) {
   const PageId twin = find(parent, tokens, salt);

@@ -33,6 +33,7 @@ class PrefixTree {
 
   // A page that has `tokens` after `parent`, or kNoPage.
   PageId find(PageId parent, std::span<const Token> tokens, std::string_view salt) const;
+  bool has_child(NodeId parent, std::span<const Token> tokens, std::string_view salt) const;
   // Adds a held page. Returns the idle copy that it replaces, or kNoPage.
   PageId insert(PageId parent, std::span<const Token> tokens, std::string_view salt, PageId page);
   // find() no longer leads to this page's node, nor to any below it.

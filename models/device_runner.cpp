@@ -10,6 +10,10 @@
 namespace tessera {
 namespace {
 
+// Several devices are polled, as waiting for one would miss the failure of another. The next step
+// is in flight meanwhile.
+constexpr std::chrono::microseconds kPollInterval{20};
+
 void expect(bool condition, const char* otherwise) {
   if (!condition) throw std::logic_error(otherwise);
 }
@@ -231,7 +235,7 @@ StepResult DeviceRunner::collect() {
   const Flight& flight = flights_[collected_ % flights_.size()];
   threads_->wait(flight.enqueued);
   if (devices_.size() == 1) flight.legs.front().ended->wait();
-  while (devices_.size() > 1 && !ready()) std::this_thread::yield();
+  while (devices_.size() > 1 && !ready()) std::this_thread::sleep_for(kPollInterval);
   ++collected_;
   forward_flights_ -= flight.forward ? 1 : 0;
 

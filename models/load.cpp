@@ -17,9 +17,11 @@ namespace tessera {
 namespace {
 
 // A GPU loads kernels and records graphs on first use, which the first request should not pay for.
-void warm_up(Runner& runner) {
+void warm_up(Runner& runner, bool only_gpus) {
+  constexpr int kShortPrompt = 40;  // It reaches the prefill kernels, and a CPU's part is brief.
   const RunnerLimits& limits = runner.limits();
-  const int length = std::min(limits.step_tokens, limits.context - 1);
+  const int length = std::min(
+      {limits.step_tokens, limits.context - 1, only_gpus ? limits.step_tokens : kShortPrompt});
   if (length == 0) return;
   const std::vector<Token> prompt(length, 0);
   std::vector<int32_t> pages(length / kPageTokens + 1);
@@ -151,7 +153,8 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
   devices = rack.take(placement);
   for (const auto& device : devices) model.devices.push_back(device->info());
   auto runner = std::make_unique<DeviceRunner>(files, std::move(devices), placement, options);
-  if (std::ranges::all_of(runner->memory(), &MemoryBudget::gpu)) warm_up(*runner);
+  if (options.warm_up && std::ranges::any_of(runner->memory(), &MemoryBudget::gpu))
+    warm_up(*runner, std::ranges::all_of(runner->memory(), &MemoryBudget::gpu));
   model.description = describe(model, *runner, placed, options);
   model.runner = std::move(runner);
   return model;
@@ -163,7 +166,6 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
 std::vector<std::string> preview_placement(const ModelFiles& files, const RunnerOptions& options,
                                            const std::vector<size_t>& gpu_memory,
                                            std::optional<size_t> host_memory) {
-  constexpr double kGpuOverCpu = 10;  // A card's memory is about so much faster than a desktop's.
   const std::unique_ptr<Device> cpu = open_device("cpu", {.threads = 1});
   std::map<std::string, size_t> memory = {{"cpu", host_memory.value_or(cpu->free_memory())}};
   Machine machine{.free_memory = [&](const std::string& name) { return memory.at(name); },

@@ -32,6 +32,7 @@ struct RunnerOptions {
   int saves_mib = 0;                        // --checkpoint-memory
   int least_saves = 0;                      // Windows and states that there must be room to save.
   RopeFlags rope;
+  bool warm_up = true;     // False: --no-warmup
   bool early_exit = true;  // False, for tests: every row passes through every layer.
 
   SplitMode split = SplitMode::kAuto;  // -sm

@@ -15,7 +15,7 @@
 namespace tessera {
 namespace {
 
-constexpr double kLikeSpeeds = 1.15;    // Within this, a difference may be the measurement's.
+constexpr double kLikeSpeeds = 1.15;    // Within this, a difference is not worth an uneven split.
 constexpr double kUnequalSpeeds = 1.5;  // Past this, the slower device is best left only experts.
 
 // A split leaves room for these if it can: a useful cache, and a margin for other programs.

@@ -21,8 +21,11 @@ class FlagError : public std::runtime_error {
 struct Machine {
   std::vector<std::string> devices;  // As device_names().
   std::function<size_t(const std::string&)> free_memory;
-  std::function<double(const std::string&)> speed;  // Bytes a second, read from its memory.
+  std::function<double(const std::string&)> speed;  // Of its memory, relative to the others'.
 };
+
+// A card's memory is about so much faster than a desktop's.
+inline constexpr double kGpuOverCpu = 16;
 
 // [layer][expert]: how often it was chosen. A layer may have no counts.
 using RoutingCounts = std::vector<std::vector<float>>;

@@ -36,12 +36,17 @@ void Scheduler::admit() {
   for (auto next = queued_.begin(); next != queued_.end() && !free_slots_.empty();) {
     const SequencePtr seq = (next++)->second;
     if (awaits_leader(*seq)) continue;
-    Hit hit = cache_.find(seq->reusable(), seq->request->cache_salt);
-    const Applicant applicant{
-        .seniors = static_cast<int>(first_junior(running_, seq->rank) - running_.cbegin()),
-        .unscheduled = seq->known() - hit.position,
-        .pages = cache_.cost(hit, seq->known())};
-    const Admission verdict = plan_admission(now, applicant, limits_);
+    const std::string& salt = seq->request->cache_salt;
+    const auto seniors = static_cast<int>(first_junior(running_, seq->rank) - running_.cbegin());
+    // A hit is no longer than its match. If even that leaves no budget, the tree is spared a walk.
+    if (!cache_.has_grown(seq->matched, seq->reusable(), salt) &&
+        plan_admission(now, {seniors, seq->known() - seq->matched.length}, limits_) ==
+            Admission::kNoBudget)
+      continue;
+    Hit hit = cache_.find(seq->reusable(), salt);
+    seq->matched = hit.matched;
+    const Admission verdict = plan_admission(
+        now, {seniors, seq->known() - hit.position, cache_.cost(hit, seq->known())}, limits_);
     if (verdict == Admission::kNoBudget || follow_leader(*seq, hit.position)) continue;
     if (verdict == Admission::kNoPages) return;
     start(seq, std::move(hit));
@@ -75,7 +80,7 @@ void Scheduler::start(const SequencePtr& seq, Hit hit) {
   free_slots_.pop_back();
   seq->position = hit.position;
   seq->decoding = false;
-  add_branch(*seq, cache_.resume_point(hit.matched));
+  add_branch(*seq, cache_.resume_point(hit.matched.length));
   if (hit.block) runner_.restore(seq->slot, *hit.block);
   seq->lease = cache_.acquire(std::move(hit));
   cache_.extend(seq->lease, seq->known());

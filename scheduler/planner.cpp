@@ -131,7 +131,10 @@ StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
   }
 
   Budget budget(limits, static_cast<int>(plan.spans.size()), somebody_waits(now));
-  for (const int i : prompt_order(now)) {
+  const std::vector<int> order = prompt_order(now);
+  for (const int i : order) {
+    // A step that scores a prompt has no early exit, so other prompts keep out of it.
+    if (now.running[i].scoring != now.running[order.front()].scoring) continue;
     const int chunk = budget.take(now.running[i]);
     if (chunk > 0) plan.spans.push_back({i, chunk});
     if (chunk < now.running[i].unscheduled) break;

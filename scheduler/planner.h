@@ -24,6 +24,7 @@ struct RunningView {
   int awaited_in = std::numeric_limits<int>::max();
   bool parked = false;  // It has nothing unscheduled until a mask lets it sample.
   bool in_last_step = false;
+  bool scoring = false;  // Every token of its prompt needs logits.
 };
 
 struct Snapshot {

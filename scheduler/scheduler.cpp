@@ -13,9 +13,9 @@ Scheduler::Scheduler(Runner& runner, int page_tokens)
 }
 
 void Scheduler::add(const SequencePtr& seq) {
-  const int uncached =
-      seq->known() - cache_.find(seq->reusable(), seq->request->cache_salt).position;
-  seq->rank = {tokens_launched_ + uncached, arrivals_++};
+  const Hit hit = cache_.find(seq->reusable(), seq->request->cache_salt);
+  seq->matched = hit.matched;
+  seq->rank = {tokens_launched_ + seq->known() - hit.position, arrivals_++};
   queued_.emplace(seq->rank, seq);
   may_admit_ = true;
 }
@@ -79,7 +79,8 @@ Snapshot Scheduler::snapshot() const {
                      .will_grow = cache_.cost(seq->lease, seq->final_length()) > 0,
                      .passed_over = seq->passed_over,
                      .parked = seq->parked,
-                     .in_last_step = seq->last_step + 1 == totals_.steps};
+                     .in_last_step = seq->last_step + 1 == totals_.steps,
+                     .scoring = seq->scoring()};
     if (seq->awaited_position > seq->position) {
       view.awaited_in = seq->awaited_position - seq->position;
     }

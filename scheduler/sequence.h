@@ -71,6 +71,7 @@ struct Sequence {
   int passed_over = 0;
   int64_t last_step = -1;  // The number of the last forward pass that it was in.
 
+  Match matched;  // While queued: how much of it the prefix tree had when last asked.
   // While queued: it stays so until this running sequence reaches this position.
   std::weak_ptr<Sequence> leader;
   int leader_position = 0;

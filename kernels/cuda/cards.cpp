@@ -84,9 +84,13 @@ Census census() {
 Card describe_card(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "reading the card's properties");
+  int memory_khz = 0;
+  check(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, index),
+        "reading the card's properties");
   Card card{.description =
                 fmt::format("{} (sm_{}{})", properties.name, properties.major, properties.minor),
             .multiprocessors = properties.multiProcessorCount,
+            .rated_bandwidth = 1e3 * memory_khz * properties.memoryBusWidth,
             .shares_host_memory = properties.integrated != 0};
   check(cudaSetDevice(index), "selecting the device");
   if (!has_code_for_current_device()) return card;

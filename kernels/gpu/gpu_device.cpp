@@ -36,7 +36,8 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
     : index_(index),
       info_{.name = fmt::format("{}:{}", backend_name(), index),
             .description = card.description,
-            .kernels = kernels.name},
+            .kernels = kernels.name,
+            .rated_bandwidth = card.rated_bandwidth},
       stream_(stream_on(index)),
       uploader_(stream_.get(), waits_) {
   queue_.stream = stream_.get();

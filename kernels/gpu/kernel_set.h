@@ -56,6 +56,7 @@ inline constexpr size_t kLeastScratchBytes = size_t{32} << 20;
 struct Card {
   std::string description;
   int multiprocessors = 0;
+  double rated_bandwidth = 0;  // As in DeviceInfo.
   bool shares_host_memory = false;
   std::vector<KernelSet> kernel_sets;  // Best first; empty if this build has no code for the card.
 };

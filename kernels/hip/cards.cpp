@@ -45,6 +45,7 @@ Card describe_card(int index) {
   Card card{.description = fmt::format("{} ({}, HIP {}.{})", properties.name, target,
                                        runtime / 10'000'000, runtime / 100'000 % 100),
             .multiprocessors = properties.multiProcessorCount,
+            .rated_bandwidth = 1e3 * properties.memoryClockRate * properties.memoryBusWidth,
             .shares_host_memory =
                 properties.integrated != 0 && draws_on_host_memory(sysfs_folder(properties))};
   check(hipSetDevice(index), "selecting the device");

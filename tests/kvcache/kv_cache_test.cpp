@@ -100,7 +100,7 @@ TEST_CASE("with a window or state, a hit ends at the last save on its way") {
   const Hit hit = cache.find(Tokens(11, 1));
   CHECK(hit.position == 4);
   CHECK(hit.pages.size() == 2);
-  CHECK(hit.matched == 10);
+  CHECK(hit.matched.length == 10);
   CHECK(hit.block != cache.find(Tokens(12, 1)).block);
   CHECK(cache.saves().free_window_pages() == 12);  // Two for each save, and none between them.
 }
