@@ -98,10 +98,10 @@ void add_quantize_flag(CLI::App& command, RunnerOptions& runner) {
 void add_placement_flags(CLI::App& command, RunnerOptions& runner) {
   static const std::map<std::string, SplitMode> modes = {
       {"none", SplitMode::kNone}, {"layer", SplitMode::kLayer}, {"expert", SplitMode::kExpert}};
-  add_parsed(command, "--split-mode", "MODE", "How two devices share the model",
+  add_parsed(command, "--split-mode", "MODE", "How devices share the model",
              [&runner](const std::string& mode) { runner.split = modes.at(mode); })
       ->check(CLI::IsMember(modes));
-  add_parsed(command, "--tensor-split", "N,N", "Their shares. Default: by speed and free memory",
+  add_parsed(command, "--tensor-split", "N,...", "Their shares. Default: by speed and free memory",
              [&runner](const std::string& list) { runner.shares = shares(list); });
   add_parsed(command, "--n-gpu-layers", "N", "Layers on the GPU, or all. The CPU has the others",
              [&runner](const std::string& value) { runner.gpu_layers = gpu_layers(value); });
@@ -125,7 +125,7 @@ void add_cache_flags(CLI::App& command, RunnerOptions& runner) {
 
 void add_device_flags(CLI::App& command, RunnerOptions& runner) {
   add(command, "--device", runner.device, "NAME,...",
-      "cpu, cuda:0, ..., or two. Default: the first GPU, if the model fits");
+      "cpu, cuda:0, ..., or several. Default: the first GPU, if the model fits");
   add(command, "--kernels", runner.kernels, "NAME",
       "auto, a set that `tessera devices` lists, or on a GPU invariant");
   add(command, "-t,--threads", runner.threads, "N", "CPU threads. Default: one for each core")

@@ -86,14 +86,14 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
     remote_experts_ = std::make_unique<RemoteExperts>(first, *devices_.back(), *threads_,
                                                       weights_.sizes().largest_experts(), rows,
                                                       options.staged_copies);
-  if (placement.stages() > 1) {
-    const size_t token_bytes = sizeof(Token) * limits_.slots;
-    onward_ = std::make_unique<Link>(
-        first, last, Link::Options{crossing_bytes(shape(), rows), 1, options.staged_copies});
-    back_ = std::make_unique<Link>(last, first,
-                                   Link::Options{token_bytes, flights, options.staged_copies});
-    returned_tokens_ = first.allocate(token_bytes);
-    first.zero(returned_tokens_.get(), token_bytes);
+  const size_t token_bytes = sizeof(Token) * limits_.slots;
+  for (int i = 0; i + 1 < placement.stages(); ++i) {
+    Device& device = *devices_[i];
+    const Link::Options onward{crossing_bytes(shape(), rows), 1, options.staged_copies};
+    const Link::Options back{token_bytes, flights, options.staged_copies};
+    handoffs_.push_back({std::make_unique<Link>(device, *devices_[i + 1], onward),
+                         std::make_unique<Link>(last, device, back), device.allocate(token_bytes)});
+    device.zero(handoffs_.back().chosen.get(), token_bytes);
   }
 
   for (int i = 0; i < placement.stages(); ++i) {
@@ -103,7 +103,7 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
         .most = batch_limits(limits_),
         .logit_rows = logit_rows(limits_, is_gpu(last.info())),
         .exit_layer = options.early_exit ? shape().last_layer_with_state() : shape().layer_count(),
-        .chosen = samples ? samplers_->chosen() : static_cast<Token*>(returned_tokens_.get()),
+        .chosen = samples ? samplers_->chosen() : static_cast<Token*>(handoffs_[i].chosen.get()),
         .remote_experts = remote_experts_.get()};
     stages_.push_back(std::make_unique<Stage>(*devices_[i], *family_, setup));
   }
@@ -121,9 +121,10 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
 // The footprint is an estimate, and other programs may have taken memory meanwhile.
 void DeviceRunner::recount_memory(const RunnerOptions& options) {
   bool grown = false;
-  for (size_t i = 0; i < memory_.size(); ++i) {
-    MemoryBudget& memory = memory_[i];
-    const size_t used = memory.free - std::min(memory.free, devices_[i]->free_memory());
+  for (MemoryBudget& memory : memory_) {
+    const auto& device = *std::ranges::find(devices_, memory.device,
+                                            [](const auto& own) { return own->info().name; });
+    const size_t used = memory.free - std::min(memory.free, device->free_memory());
     if (!memory.gpu || used <= memory.weights + memory.working) continue;
     memory.working = used - memory.weights;
     grown = true;
@@ -132,13 +133,16 @@ void DeviceRunner::recount_memory(const RunnerOptions& options) {
 }
 
 void DeviceRunner::close_links() {
-  if (onward_) onward_->close();
-  if (back_) back_->close();
+  for (const Handoff& handoff : handoffs_) {
+    handoff.onward->close();
+    handoff.back->close();
+  }
   if (remote_experts_) remote_experts_->close();
 }
 
 bool DeviceRunner::has_peers() const {
-  return onward_ ? onward_->is_direct() : remote_experts_ && remote_experts_->is_direct();
+  if (remote_experts_) return remote_experts_->is_direct();
+  return std::ranges::all_of(handoffs_, [](const Handoff& own) { return own.onward->is_direct(); });
 }
 
 // The caller's thread.
@@ -167,7 +171,7 @@ void DeviceRunner::launch(std::span<const StepSpan> spans) {
       flight.awaited_steps = std::max(flight.awaited_steps, sampled_by_[span.slot]);
   }
   if (flight.rows.keep_logits) flight.logit_count = flight.rows.needed.size() * limits_.vocab;
-  if (last_stage() > 0) threads_->post(0, [this, &flight] { run_first_stage(flight); });
+  post_early_stages(flight);
   threads_->post(last_stage(), [this, &flight] { run_last_stage(flight); });
   end_flight(flight);
 }
@@ -183,7 +187,7 @@ void DeviceRunner::sample_parked(std::span<const ParkedSample> samples) {
     flight.rows.choices.push_back({.slot = slot, .position = position});
     masks.emplace_back(allowed.begin(), allowed.end());
   }
-  if (last_stage() > 0) threads_->post(0, [this, &flight] { run_first_stage(flight); });
+  post_early_stages(flight);
   threads_->post(last_stage(), [this, &flight, masks = std::move(masks)] {
     Stage& stage = *stages_.back();
     const Tensor logits{stage.logits(), static_cast<int>(masks.size()), limits_.vocab};
@@ -205,10 +209,15 @@ DeviceRunner::Flight& DeviceRunner::begin_flight(bool forward) {
   expect((forward ? forward_flights_ : others) < limits_.depth, "too many steps are in flight");
   Flight& flight = flights_[launched_ % flights_.size()];
   flight.forward = forward;
-  flight.awaited_steps = collected_;  // These cost no wait, and make room on the way back.
+  flight.awaited_steps = collected_;  // Receiving their tokens cannot block, and frees the links.
   flight.logit_count = 0;
   for (Leg& leg : flight.legs) leg.tiles = {};
   return flight;
+}
+
+void DeviceRunner::post_early_stages(Flight& flight) {
+  for (int i = 0; i < last_stage(); ++i)
+    threads_->post(i, [this, &flight, i] { run_early_stage(flight, i); });
 }
 
 void DeviceRunner::end_flight(Flight& flight) {
@@ -259,18 +268,21 @@ StepResult DeviceRunner::collect() {
 
 // The devices' threads.
 
-void DeviceRunner::run_first_stage(Flight& flight) {
-  Stage& stage = *stages_.front();
-  Leg& leg = flight.legs.front();
+void DeviceRunner::run_early_stage(Flight& flight, int index) {
+  Stage& stage = *stages_[index];
+  Leg& leg = flight.legs[index];
+  Handoff& handoff = handoffs_[index];
   if (flight.forward) leg.tiles = stage.begin(flight.rows, {});
-  const Piece tokens{returned_tokens_.get(), sizeof(Token) * limits_.slots};
-  for (; steps_returned_ < flight.awaited_steps; ++steps_returned_) back_->receive({&tokens, 1});
+  const Piece tokens{handoff.chosen.get(), sizeof(Token) * limits_.slots};
+  for (; handoff.steps_returned < flight.awaited_steps; ++handoff.steps_returned)
+    handoff.back->receive({&tokens, 1});
   if (flight.forward) {
+    if (index > 0) handoffs_[index - 1].onward->receive(stage.arriving());
     if (leg.began) leg.began->record();
     stage.run(flight.rows, {});
   }
   leg.ended->record();
-  if (flight.forward) onward_->send(stage.leaving());
+  if (flight.forward) handoff.onward->send(stage.leaving());
 }
 
 void DeviceRunner::run_last_stage(Flight& flight) {
@@ -286,7 +298,7 @@ void DeviceRunner::run_last_stage(Flight& flight) {
                         : kind == Choice::Kind::kSample ? samplers_->sampling_row(slot, position)
                                                         : SampleRow{});
   leg.tiles = stage.begin(flight.rows, sampling_);
-  if (onward_) onward_->receive(stage.arriving());
+  if (!handoffs_.empty()) handoffs_.back().onward->receive(stage.arriving());
   if (leg.began) leg.began->record();
   stage.run(flight.rows, [&](Tensor logits, int first) { sample(flight, logits, first); });
   end_last_stage(flight);
@@ -309,7 +321,7 @@ void DeviceRunner::sample(const Flight& flight, Tensor logits, int first) {
 
 void DeviceRunner::end_last_stage(Flight& flight) {
   const Piece tokens{samplers_->chosen(), sizeof(Token) * limits_.slots};
-  if (back_) back_->send({&tokens, 1});
+  for (const Handoff& handoff : handoffs_) handoff.back->send({&tokens, 1});
   const std::vector<Choice>& choices = flight.rows.choices;
   if (!std::ranges::all_of(choices, is_parked))
     to_host_->deposit(flight.samples.get(), samples_.get(), sizeof(SampleResult) * choices.size());

@@ -1,4 +1,4 @@
-// The Runner over one or two Devices: it owns the model's memory, and takes steps through its
+// The Runner over any number of Devices: it owns the model's memory, and takes steps through its
 // stages.
 #pragma once
 
@@ -30,7 +30,7 @@ class DeviceRunner final : public Runner {
 
   const std::vector<MemoryBudget>& memory() const { return memory_; }
   const ModelShape& shape() const { return family_->shape(); }
-  bool has_peers() const;  // Whether data goes straight from one device to the other.
+  bool has_peers() const;  // Whether data goes straight from each device to the next.
 
   const RunnerLimits& limits() const override { return limits_; }
   void start(int slot, const Sampling& sampling, KnownTokens known) override;
@@ -61,6 +61,14 @@ class DeviceRunner final : public Runner {
     size_t logit_count = 0;
   };
 
+  // What joins a stage to the rest, unless it is the last. After every step, the last stage sends
+  // it the token that each slot chose last.
+  struct Handoff {
+    std::unique_ptr<Link> onward, back;
+    Buffer chosen;
+    uint64_t steps_returned = 0;
+  };
+
   // When a device's queue was at an event.
   struct Origin {
     std::unique_ptr<Event> event;
@@ -73,11 +81,12 @@ class DeviceRunner final : public Runner {
   int last_stage() const { return static_cast<int>(stages_.size()) - 1; }
 
   Flight& begin_flight(bool forward);
+  void post_early_stages(Flight& flight);
   void end_flight(Flight& flight);
   bool has_ended(const Flight& flight) const;
 
   // On the devices' threads.
-  void run_first_stage(Flight& flight);
+  void run_early_stage(Flight& flight, int index);
   void run_last_stage(Flight& flight);
   void sample(const Flight& flight, Tensor logits, int first);
   void end_last_stage(Flight& flight);
@@ -96,10 +105,7 @@ class DeviceRunner final : public Runner {
   std::vector<SampleRow> sampling_;
   Buffer samples_;
   std::unique_ptr<Port> to_host_;
-  // With two stages. After every step, the tokens that all slots last chose go back to the first.
-  std::unique_ptr<Link> onward_, back_;
-  Buffer returned_tokens_;
-  uint64_t steps_returned_ = 0;
+  std::vector<Handoff> handoffs_;
 
   std::vector<Flight> flights_;       // A ring.
   std::vector<uint64_t> sampled_by_;  // For each slot: so many first steps chose its last token.

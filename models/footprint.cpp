@@ -34,19 +34,21 @@ std::vector<MemoryBudget> Footprint::budgets(const Placement& placement, const R
   std::vector<MemoryBudget> all;
   for (int row = 0; row < std::ssize(placement.rows); ++row) {
     const auto& [device, layers] = placement.rows[row];
-    if (all.empty() || all.back().device != device)
-      all.push_back({.device = device, .gpu = is_gpu(device), .free = free[row], .layers = layers});
+    auto own = std::ranges::find(all, device, &MemoryBudget::device);
+    if (own == all.end())
+      own = all.insert(
+          own, {.device = device, .gpu = is_gpu(device), .free = free[row], .layers = layers});
     else
-      all.back().layers.reset();
-    all.back().weights += weights_on(placement, row);
-    all.back().working += working_on(placement, row, limits);
+      own->layers.reset();
+    own->weights += weights_on(placement, row);
+    own->working += working_on(placement, row, limits);
   }
   return all;
 }
 
 size_t Footprint::weights_on(const Placement& placement, int row) const {
   const WeightSizes& sizes = is_gpu(placement.rows[row].device) ? gpu_weights_ : weights;
-  size_t total = row > 0 && placement.stages() > 1 ? sizes.tied : 0;
+  size_t total = row > 0 && row + 1 == placement.stages() ? sizes.tied : 0;
   for (int index = 0; index < shape.layer_count(); ++index) {
     const WeightSizes::Layer& layer = sizes.layers[index];
     const size_t remote = layer.expert_bytes * placement.remote_experts(index);
@@ -66,7 +68,7 @@ size_t Footprint::working_on(const Placement& placement, int row,
   size_t total = samples ? SlotSamplers::bytes(limits.slots, limits.vocab) : 0;
   if (row < placement.stages())
     total += Workspace::bytes(ruler_, shape, batch_limits(limits), logits);
-  if (samples && row > 0) total += crossing_bytes(shape, rows);
+  if (row > 0 && row < placement.stages()) total += crossing_bytes(shape, rows);
 
   if (placement.splits_experts()) total += RemoteExperts::bytes(weights.largest_experts(), rows);
   return total + (is_gpu(placement.rows[row].device) ? gpu_scratch(rows) : 0);

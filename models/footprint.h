@@ -23,7 +23,7 @@ struct Footprint {
   RunnerLimits fit(const Placement& placement, const RunnerOptions& options,
                    std::span<const size_t> free) const;
 
-  // One for each row, given the memory that is free there. Two rows on one device share one.
+  // One for each row, given the memory that is free there. Rows on one device share one.
   std::vector<MemoryBudget> budgets(const Placement& placement, const RunnerLimits& limits,
                                     std::span<const size_t> free) const;
   size_t weights_on(const Placement& placement, int row) const;

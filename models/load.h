@@ -19,7 +19,7 @@ enum class SplitMode : uint8_t { kAuto, kNone, kLayer, kExpert };
 
 // A zero, or an empty device, asks for the default.
 struct RunnerOptions {
-  std::string device;  // --device: one, or two with a comma. By default, what the model needs.
+  std::string device;  // --device: one, or several with commas. By default, what the model needs.
   std::string kernels = "auto";
   int threads = 0;                          // -t
   int pool_tokens = 0;                      // -c

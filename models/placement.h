@@ -21,13 +21,16 @@ struct Placement {
     LayerRange layers;  // None, if it holds only experts.
   };
 
-  std::vector<Row> rows;  // One or two.
+  std::vector<Row> rows;  // The stages in order, or the two devices that share the experts.
   // [layer][expert]: whether it is on the second device. Empty unless the first has every layer.
   std::vector<std::vector<bool>> remote;
 
   bool splits_experts() const { return !remote.empty(); }
   int stages() const { return splits_experts() ? 1 : static_cast<int>(rows.size()); }
-  int row_of(int layer) const { return rows.front().layers.contains(layer) ? 0 : 1; }
+  int row_of(int layer) const {
+    const auto holds = [layer](const Row& row) { return row.layers.contains(layer); };
+    return static_cast<int>(std::ranges::find_if(rows, holds) - rows.begin());
+  }
   int remote_experts(int layer) const {
     return splits_experts() ? static_cast<int>(std::ranges::count(remote[layer], true)) : 0;
   }

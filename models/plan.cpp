@@ -9,6 +9,7 @@
 #include <ranges>
 #include <stdexcept>
 #include <tuple>
+#include <utility>
 
 #include "weights/file.h"
 
@@ -46,6 +47,10 @@ class Planner {
     for (const Names& names : candidates()) {
       if (names.size() == 1 && fits(whole_on(names[0]), false)) return whole_on(names[0]);
       if (names.size() == 1) continue;
+      if (names.size() > 2) {
+        if (const std::optional<Placement> found = pipeline_over(names)) return *found;
+        continue;
+      }
       const std::vector<Splits> kinds = splits_over(names);
       for (const bool roomy : {true, false})
         for (const Splits& splits : kinds)
@@ -57,7 +62,10 @@ class Planner {
  private:
   bool layers_on_cpu() const { return options_.gpu_layers && *options_.gpu_layers < layers_; }
   bool experts_on_cpu() const { return options_.cpu_expert_layers > 0 && has_experts_; }
-  bool has_shares() const { return options_.shares.size() > 1 && options_.shares[1] > 0; }
+  bool has_shares() const {
+    return std::ranges::any_of(options_.shares | std::views::drop(1),
+                               [](double share) { return share > 0; });
+  }
 
   // The lists of devices to try, in order.
   std::vector<Names> candidates() const {
@@ -81,10 +89,17 @@ class Planner {
     if (options_.split == SplitMode::kNone || (!options_.shares.empty() && !has_shares()))
       return {{first}};
     if (has_shares()) {
-      if (names.size() == 1)
-        throw FlagError(
-            fmt::format("-ts gives two shares, but the only device is {}; see --device", first));
-      return {options_.shares[0] > 0 ? Names{first, names[1]} : Names{names[1]}};
+      Names sharing;
+      for (size_t i = 0; i < options_.shares.size(); ++i) {
+        if (options_.shares[i] == 0) continue;
+        if (i >= names.size())
+          throw FlagError(
+              fmt::format("-ts gives {} shares, but the devices are only {}; see --device",
+                          options_.shares.size(), fmt::join(names, ", ")));
+        sharing.push_back(names[i]);
+      }
+      if (!named || names.size() <= options_.shares.size()) return {sharing};
+      throw FlagError("-ts needs a share for each device of --device");
     }
     if (named) return {names};
 
@@ -101,8 +116,11 @@ class Planner {
       if (condition) throw FlagError(message);
     };
     const SplitMode mode = options_.split;
-    forbid(split_list(options_.device).size() > 2, "--device takes at most two devices");
-    forbid(options_.shares.size() > 2, "-ts takes at most two shares");
+    const size_t devices =
+        options_.shares.empty() ? split_list(options_.device).size() : shares().size();
+    forbid(devices > 2 && (mode == SplitMode::kExpert || layers_on_cpu() || experts_on_cpu()),
+           "more than two devices can only share the layers: leave out -sm expert, -ngl N and "
+           "--n-cpu-moe");
     forbid(!options_.shares.empty() && std::ranges::max(options_.shares) <= 0,
            "-ts needs a share above zero");
     forbid(mode == SplitMode::kExpert && !has_experts_,
@@ -133,9 +151,14 @@ class Planner {
     return kinds;
   }
 
-  double given_share() const {
-    return options_.shares[0] / (options_.shares[0] + options_.shares[1]);
+  // Those of -ts that are not zero.
+  std::vector<double> shares() const {
+    std::vector<double> positive = options_.shares;
+    std::erase(positive, 0.0);
+    return positive;
   }
+
+  double given_share() const { return shares()[0] / (shares()[0] + shares()[1]); }
 
   // The share at which both devices take equally long.
   double share_by_speed(const Names& names) const {
@@ -148,8 +171,8 @@ class Planner {
 
   Placement whole_on(const std::string& device) const { return {{{device, {0, layers_}}}}; }
 
-  // Where the second stage may begin: no layer reads a cache on the other device, and the first
-  // stage ends before the early exit.
+  // Where a later stage may begin: no layer reads a cache on another device, and the early exit is
+  // in the last stage.
   std::vector<int> cuts() const {
     std::vector<int> valid;
     int earliest_read = layers_;
@@ -190,6 +213,41 @@ class Planner {
               const int cut = valid[index];
               return Placement{{{names[0], {0, cut}}, {names[1], {cut, layers}}}};
             }};
+  }
+
+  // Three or more stages: by -ts, or else by speed if that fits, or else by free memory.
+  std::optional<Placement> pipeline_over(const Names& names) {
+    const auto each = [&](const auto& figure) {
+      std::vector<double> figures(names.size());
+      std::ranges::transform(names, figures.begin(), figure);
+      return figures;
+    };
+    const auto tries = has_shares() ? std::vector{shares()}
+                                    : std::vector{each(machine_.speed), each(machine_.free_memory)};
+    for (const bool roomy : {true, false})
+      for (const std::vector<double>& parts : tries)
+        if (Placement placement = pipeline(names, parts); fits(placement, roomy)) return placement;
+    return std::nullopt;
+  }
+
+  // If the model has too few places to be cut at, the last devices are left out.
+  Placement pipeline(const Names& names, std::span<const double> parts) const {
+    const std::vector<int> valid = cuts();
+    const size_t stages = std::min(names.size(), valid.size() + 1);
+    const double total = std::reduce(parts.begin(), parts.begin() + stages);
+    Placement placement;
+    auto next = valid.begin();
+    int first = 0;
+    double end = 0;
+    for (size_t i = 0; i + 1 < stages; ++i) {
+      end += layers_ * parts[i] / total;
+      const auto cut = std::ranges::min_element(next, valid.end() - (stages - 2 - i), {},
+                                                [end](int at) { return std::abs(at - end); });
+      placement.rows.push_back({names[i], {std::exchange(first, *cut), *cut}});
+      next = cut + 1;
+    }
+    placement.rows.push_back({names[stages - 1], {first, layers_}});
+    return placement;
   }
 
   struct RankedExpert {

@@ -221,15 +221,20 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
                    options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
 }
 
-// A CPU sets the pace of whatever it takes part in. Two stages on one GPU share its bandwidth, so
+// A CPU sets the pace of whatever it takes part in. Stages on one GPU share its bandwidth, so
 // nothing is gained by giving each a step.
 RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options,
                            const Placement& placement) {
   const std::string& first = placement.rows.front().device;
-  const std::string& last = placement.rows.back().device;
-  RunnerLimits limits = wanted_limits(shape, options, is_gpu(first) && is_gpu(last));
+  const auto all_devices = [&](auto test) {
+    return std::ranges::all_of(placement.rows, test, &Placement::Row::device);
+  };
+  const bool only_gpus = all_devices([](const std::string& name) { return is_gpu(name); });
+  const bool one_gpu =
+      only_gpus && all_devices([&](const std::string& name) { return name == first; });
+  RunnerLimits limits = wanted_limits(shape, options, only_gpus);
   limits.depth = placement.stages() + 1;
-  limits.concurrent_steps = is_gpu(first) && first == last ? 1 : placement.stages();
+  limits.concurrent_steps = one_gpu ? 1 : placement.stages();
   return limits;
 }
 

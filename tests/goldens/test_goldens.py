@@ -35,3 +35,10 @@ def test_logprobs_match_the_golden(path, target, check):
 def test_so_do_those_of_two_devices(path, mode, device_pair, check):
     log = check(path, "--device", device_pair, "-sm", mode, "-ts", "1,1")
     assert log.count("placement: ") == 2 and (" experts: " in log) == (mode == "expert")
+
+
+@pytest.mark.parametrize("path", GOLDENS, ids=lambda path: path.stem)
+def test_so_do_those_of_three_stages(path, device_pair, check):
+    log = check(path, "--device", f"{device_pair},{device_pair.split(',')[0]}", "-ts", "1,1,1")
+    # The other models have only one place at which they can be cut.
+    assert log.count("placement: ") == (3 if path.stem in ("tiny-deepseek4", "tiny-qwen35") else 2)

@@ -57,7 +57,7 @@ def test_counts_of_another_model_are_refused(run, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--device cpu,cpu,cpu",
+        "--device cpu,cpu,cpu -ngl 1",
         "--device cpu,",
         "--device cpu -ts 1,1",
         "--device cpu,cpu -ts 1,1,1",

@@ -58,7 +58,7 @@ def assert_fails(result, words):
         (["-ts", "3,lots"], "shares such as 3,1"),
         (["-sm", "row"], "--split-mode"),
         (["-sm", "expert"], "needs a model with experts"),
-        (["--device", "cpu,cpu,cpu"], "at most two devices"),
+        (["--device", "cpu,cpu,cpu", "-ts", "1,1"], "a share for each device"),
         (["--device", "cpu,"], "lacks a name"),
         (["--api-key", ""], "API key must not be empty"),
         (["--api-key-file", ""], "needs a path"),
