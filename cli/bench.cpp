@@ -1,17 +1,21 @@
-// Prefill and decode rates, measured as llama-bench measures them.
+// Prefill and decode rates, of llama-bench's tests on the engine that serves.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <random>
+#include <ranges>
 #include <stdexcept>
 #include <utility>
 
 #include "cli/commands.h"
-#include "cli/driver.h"
+#include "cli/observed_runner.h"
+#include "cli/run_request.h"
 #include "cli/statistics.h"
 #include "kernels/timed_device.h"
 #include "server/json.h"
@@ -19,7 +23,9 @@
 namespace tessera::cli {
 namespace {
 
-// Either reads a prompt or generates, after `depth` tokens that are not timed.
+using Timeline = std::vector<std::vector<StageTime>>;  // [step][stage]
+
+// Either prefills a prompt or generates, after `depth` tokens that are not timed.
 struct Test {
   int prompt = 0;
   int generated = 0;
@@ -27,7 +33,8 @@ struct Test {
   int step_tokens = 0;  // 0: the device's default.
   int sequences = 1;
 
-  int length() const { return depth + prompt + generated; }
+  // A request needs room for the token that it samples last.
+  int length() const { return depth + prompt + generated + 1; }
 
   std::string name() const {
     std::string name = prompt > 0 ? fmt::format("pp{}", prompt) : fmt::format("tg{}", generated);
@@ -66,55 +73,74 @@ RunnerOptions sized_for(const std::vector<Test>& tests, RunnerOptions options, i
       throw std::runtime_error(fmt::format("{} needs {} tokens, but the model's context is {}",
                                            test.name(), test.length(), context));
     options.slots = std::max(options.slots, test.sequences);
-    if (test.depth > 0) options.least_saves = std::max(options.least_saves, test.sequences);
+    if (test.depth > 0) options.least_saves = std::max(options.least_saves, 2 * test.sequences);
     options.step_tokens = std::max(options.step_tokens, test.step_tokens);
-    options.pool_tokens =
-        std::max(options.pool_tokens, Driver::pool_tokens(test.sequences, test.length()));
+    // With a page to spare for each, as admission wants.
+    const int64_t pool = int64_t{test.sequences} * (test.length() + 2 * kPageTokens);
+    options.pool_tokens = static_cast<int>(
+        std::clamp<int64_t>(pool, options.pool_tokens, std::numeric_limits<int>::max()));
   }
   return options;
 }
 
+// One test, on an engine of its own, whose cache starts empty.
 class Bench {
  public:
-  Bench(Runner& runner, TimedDevice* timer) : runner_(runner), timer_(timer) {}
+  Bench(Runner& runner, TimedDevice* timer, Test test)
+      : test_(test),
+        timer_(timer),
+        runner_(runner,
+                {.step_tokens = test.step_tokens, .on_step = [this](const StepResult& step) {
+                   if (!step.stages.empty()) timeline_.push_back(step.stages);
+                 }}) {
+    if (test_.step_tokens == 0) test_.step_tokens = runner.limits().step_tokens;
+    for (int i = 0; i < test.sequences; ++i) histories_.push_back(with_random({}, test.depth));
+  }
 
-  Measurement measure(Test test, int repetitions) {
-    if (test.step_tokens == 0) test.step_tokens = runner_.limits().step_tokens;
-    Driver driver(runner_, test.sequences, test.length(), test.step_tokens);
-    for (int sequence = 0; sequence < test.sequences; ++sequence)
-      driver.prefill_and_save(sequence, random_tokens(test.depth));
-    driver.finish();
-    run(driver, test);  // Warms caches up, and records graphs.
+  Measurement measure(int repetitions) {
+    run();  // Puts the histories in the cache, and captures graphs.
+    run();  // Where the runs part, a model with state now has a checkpoint.
     take_ops();
-
-    Measurement measurement{test};
+    Measurement measurement{test_};
     for (int i = 0; i < repetitions; ++i) {
-      measurement.rates.push_back(run(driver, test));
+      timeline_.clear();
+      measurement.rates.push_back(run());
       measurement.rate.add(measurement.rates.back());
-      measurement.timeline = driver.timeline();
     }
     measurement.ops = take_ops();
+    measurement.timeline = timeline_;
+    for (std::vector<StageTime>& step : measurement.timeline)
+      for (StageTime& stage : step)
+        stage = {stage.began - timeline_[0][0].began, stage.ended - timeline_[0][0].began};
     return measurement;
   }
 
  private:
-  // Every run starts again at the test's depth, and writes over the last one's cache.
-  double run(Driver& driver, const Test& test) {
-    const std::vector<Token> prompt = random_tokens(test.prompt);
-    const Token first = random_tokens(1).front();
-    driver.rewind();
-    const auto start = std::chrono::steady_clock::now();
-    driver.prefill(0, test.depth, prompt, true);
-    driver.decode(test.depth, first, test.generated);
-    driver.finish();
-    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-    return (test.prompt + test.generated * test.sequences) / took.count();
+  // Tokens a second. A decode test's prompt ends in one new token, which is its first decode step.
+  double run() {
+    Request request{.max_tokens = std::max(test_.generated, 1)};
+    for (const std::vector<Token>& history : histories_)
+      request.prompts.push_back(with_random(history, std::max(test_.prompt, 1)));
+    const std::vector<Update> updates = run_request(engine_, std::move(request));
+    if (test_.prompt > 0) {
+      const Outcome& outcome = updates.back().outcome.value();
+      return (test_.depth + test_.prompt - outcome.cached_tokens) / outcome.prompt_seconds;
+    }
+    // Part of a history may have been computed again, so the clock starts once all are decoding.
+    const auto last_to_begin =
+        std::ranges::find_if(updates | std::views::reverse,
+                             [](const Update& update) { return update.beginning.has_value(); });
+    const bool only_first_tokens = last_to_begin->outcome.has_value();
+    const Clock::time_point start =
+        only_first_tokens ? last_to_begin->beginning->submitted : last_to_begin->time;
+    const auto tokens = only_first_tokens ? std::ssize(updates) : last_to_begin - updates.rbegin();
+    return static_cast<double>(tokens) /
+           std::chrono::duration<double>(updates.back().time - start).count();
   }
 
-  std::vector<Token> random_tokens(int count) {
+  std::vector<Token> with_random(std::vector<Token> tokens, int count) {
     std::uniform_int_distribution<Token> any(0, runner_.limits().vocab - 1);
-    std::vector<Token> tokens(count);
-    for (Token& token : tokens) token = any(random_);
+    for (int i = 0; i < count; ++i) tokens.push_back(any(random_));
     return tokens;
   }
 
@@ -122,9 +148,13 @@ class Bench {
     return timer_ != nullptr ? timer_->take_times() : std::vector<OpTime>();
   }
 
-  Runner& runner_;
+  Test test_;
   TimedDevice* timer_;  // Null without --breakdown.
   std::mt19937 random_;
+  std::vector<std::vector<Token>> histories_;  // The untimed tokens of each sequence.
+  Timeline timeline_;
+  ObservedRunner runner_;
+  Engine engine_{runner_};
 };
 
 void print_row(const Measurement& m) {
@@ -164,7 +194,7 @@ void print_timeline(const Measurement& m) {
 Json to_json(const Measurement& m, const std::string& model,
              const std::vector<DeviceInfo>& devices) {
   const auto each = [&](std::string DeviceInfo::* field) {
-    return devices.size() == 1 ? devices[0].*field : devices[0].*field + "," + devices[1].*field;
+    return fmt::format("{}", fmt::join(devices | std::views::transform(field), ","));
   };
   Json row = {{"model", model},
               {"device", each(&DeviceInfo::name)},
@@ -215,10 +245,9 @@ void bench(BenchOptions options) {
   if (!options.json)
     fmt::print("| {1:<22} | {2:>6} | {3:>21} |\n| {0:-<22} | {0:-<5}: | {0:-<20}: |\n", "", "test",
                "ub", "tokens/s");
-  Bench bench(*model.runner, timer);
   std::vector<Measurement> measurements;
   for (const Test& test : tests) {
-    measurements.push_back(bench.measure(test, options.repetitions));
+    measurements.push_back(Bench(*model.runner, timer, test).measure(options.repetitions));
     if (!options.json) print_row(measurements.back());
   }
 

@@ -6,12 +6,15 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <functional>
 #include <optional>
 #include <span>
+#include <stdexcept>
 
 #include "cli/commands.h"
-#include "cli/driver.h"
 #include "cli/logits_file.h"
+#include "cli/observed_runner.h"
+#include "cli/run_request.h"
 #include "cli/statistics.h"
 #include "weights/file.h"
 
@@ -47,16 +50,34 @@ void prepare(Corpus& corpus, int most_chunks, std::optional<Token> bos) {
   for (size_t i = 0; bos && i < chunks; ++i) corpus.tokens[i * corpus.chunk_tokens] = *bos;
 }
 
-void print_perplexity(Driver& driver, const Corpus& corpus) {
+using LogitsSink = std::function<void(std::span<const float>)>;
+
+// `sink`, if there is one, sees the logits of each token that counts, in order.
+void print_perplexity(Runner& runner, const Corpus& corpus, const LogitsSink& sink) {
   const int length = corpus.chunk_tokens;
-  const int known = corpus.first_scored() - 1;
+  const int first = corpus.first_scored() - 1;  // The row whose logits predict that token.
+  const size_t vocab = runner.limits().vocab;
+  int row = 0;
+  const auto pass_on = [&](const StepResult& step) {
+    for (size_t at = 0; at < step.logits.size(); at += vocab, ++row)
+      if (first <= row && row + 1 < length) sink(std::span(step.logits).subspan(at, vocab));
+  };
+  ObservedRunner observed(runner, {.keep_logits = sink != nullptr, .on_step = pass_on});
+  Engine engine(observed);
+
   spdlog::info("scoring {} chunks of {} tokens", corpus.chunks(), length);
   Statistics loss;
   for (size_t i = 0; i < corpus.chunks(); ++i) {
     const std::span chunk = std::span(corpus.tokens).subspan(i * length, length);
-    driver.prefill(0, 0, chunk.first(known), false);
-    driver.score(0, known, chunk.subspan(known));
-    for (const SampleResult& score : driver.finish()) loss.add(-score.logprob);
+    row = 0;
+    const std::vector<Update> updates =
+        run_request(engine, {.prompts = {{chunk.begin(), chunk.end()}},
+                             .sampling = {{.logprobs = 0}},
+                             .max_tokens = 0,
+                             .score_prompt = true,
+                             .cache_prompt = false});
+    for (const SampleResult& score : std::span(*updates.front().prompt_scores).subspan(first))
+      loss.add(-score.logprob);
     fmt::print("[{}]{:.4f},", i + 1, std::exp(loss.mean()));
     std::fflush(stdout);
   }
@@ -65,15 +86,14 @@ void print_perplexity(Driver& driver, const Corpus& corpus) {
              estimate * loss.error_of_mean());
 }
 
-void print_divergence(Driver& driver, const Corpus& corpus, LogitsReader& base) {
+void print_divergence(Runner& runner, const Corpus& corpus, LogitsReader& base) {
   Statistics nats;
   Statistics same_top;
-  driver.send_logits_to([&](std::span<const float> logits) {
+  print_perplexity(runner, corpus, [&](std::span<const float> logits) {
     const Divergence divergence = base.compare_next(logits);
     nats.add(divergence.nats);
     same_top.add(divergence.same_top ? 100 : 0);
   });
-  print_perplexity(driver, corpus);
   fmt::print("Mean KLD: {:.8f} +/- {:.8f}\nSame top p: {:.3f} +/- {:.3f} %\n", nats.mean(),
              nats.error_of_mean(), same_top.mean(), same_top.error_of_mean());
 }
@@ -92,19 +112,22 @@ void perplexity(PerplexityOptions options) {
   prepare(corpus, options.chunks, added_bos(tokenizer));
 
   options.runner.slots = 1;
-  options.runner.pool_tokens = Driver::pool_tokens(1, corpus.chunk_tokens);
+  options.runner.pool_tokens = corpus.chunk_tokens;
   const LoadedModel model = load_model(files, options.runner);
-  Driver driver(*model.runner, 1, corpus.chunk_tokens, corpus.chunk_tokens);
+  if (const int context = model.runner->limits().context; corpus.chunk_tokens > context)
+    throw std::runtime_error(fmt::format("{} tokens do not fit the model's context of {}",
+                                         corpus.chunk_tokens, context));
   std::optional<LogitsWriter> writer;
+  LogitsSink sink;
   if (!base && !options.logits_file.empty()) {
     writer.emplace(options.logits_file, corpus, vocab);
-    driver.send_logits_to([&](std::span<const float> logits) { writer->add(logits); });
+    sink = [&](std::span<const float> logits) { writer->add(logits); };
   }
   for (const std::string& line : model.description) spdlog::info("{}", line);
   if (base)
-    print_divergence(driver, corpus, *base);
+    print_divergence(*model.runner, corpus, *base);
   else
-    print_perplexity(driver, corpus);
+    print_perplexity(*model.runner, corpus, sink);
 }
 
 }  // namespace tessera::cli
