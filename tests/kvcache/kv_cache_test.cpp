@@ -27,6 +27,20 @@ void remember(KvCache& cache, const Tokens& tokens) {
 
 int found(const KvCache& cache, const Tokens& tokens) { return cache.find(tokens).position; }
 
+TEST_CASE("a match has grown exactly when find() would go further") {
+  KvCache cache(8, 2);
+  const Tokens wanted = {1, 2, 3, 4, 5};
+  Match match = cache.find(wanted).matched;
+  for (const Tokens& other :
+       {Tokens{9, 9}, {1, 2, 9, 9}, {3, 4}, {1, 2, 3, 4}, {1, 2, 3, 4, 5, 6}}) {
+    remember(cache, other);
+    const Match now = cache.find(wanted).matched;
+    CHECK(cache.has_grown(match, wanted) == (now.length > match.length));
+    match = now;
+  }
+  CHECK(match.length == 4);
+}
+
 TEST_CASE("a hit is whole pages, and needs every token before them to match") {
   KvCache cache(8, 2);
   const Lease lease = compute(cache, {1, 2, 3, 4, 5});

@@ -67,6 +67,17 @@ struct Scene {
   std::map<std::string, Figures> devices = {{"a", {48, 9}}, {"b", {48, 9}}, {"cpu", {64, 1}}};
 };
 
+TEST_CASE("plan: three devices share the layers by -ts, by speed or by memory") {
+  Scene scene;
+  scene.devices["c"] = {48, 18};
+  CHECK(scene.outline({.device = "a,b,c"}) == "a=10 b=10 c=20 0");
+  CHECK(scene.outline({.shares = {2, 1, 1}}) == "a=20 b=10 c=10 0");
+  CHECK(scene.outline({.shares = {1, 0, 3}}) == "a=10 c=30 0");
+  scene.devices["c"].gibibytes = 12;
+  CHECK(scene.outline({.device = "a,b,c"}) == "a=18 b=18 c=4 0");
+  CHECK(scene.refusal({.device = "a,b,c", .shares = {1, 1, 2}}) == Contains("does not fit"));
+}
+
 TEST_CASE("plan: one device if the model fits, then two GPUs, then the CPU") {
   Scene scene;
   CHECK(scene.outline() == "a=40 0");

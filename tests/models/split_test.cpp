@@ -78,7 +78,7 @@ class Rig {
     ++in_flight_;
   }
 
-  std::array<Faults, 2> faults;
+  std::array<Faults, 3> faults;
 
  private:
   static constexpr StateSave kSave{2 * kChunk, 0};
@@ -162,13 +162,25 @@ TEST_CASE("split: Gemma's shared caches, carried values and early exit") {
 
 TEST_CASE("split: DeepSeek's streams and state") { check_split(TinyDeepSeek(), SplitMode::kLayer); }
 
+TEST_CASE("split: three stages give one device's bits, whichever is slow") {
+  const ModelFiles files = TinyDeepSeek().save();
+  for (const std::string& device : device_names()) {
+    const std::vector<float> alone = Rig(files, {device}).play();
+    for (const int slow : {0, 1, 2}) {
+      Rig rig(files, {device, device, device});
+      rig.faults[slow].slow = true;
+      CHECK((rig.play() == alone));
+    }
+  }
+}
+
 TEST_CASE("split: experts") { check_split(TinyDeepSeek(), SplitMode::kExpert); }
 
 TEST_CASE("split: the first device begins a chunk before the second has ended the last") {
   const TinyModel model;
   for (const Names& pair : device_pairs()) {
     Rig rig(model.save(), pair);
-    auto& [first, second] = rig.faults;
+    auto& [first, second, unused] = rig.faults;
     first.embeddings = 0;
     second.paused = true;
     for (const int at : {0, kChunk}) rig.launch({rig.chunk(0, at)});

@@ -32,6 +32,13 @@ TEST_CASE("the budget is large when nobody waits, at any depth") {
   CHECK(spans({{prompt(1999)}}) == Spans{{0, 1999}});
 }
 
+TEST_CASE("a prompt that is scored shares its step with decoders, but not with other prompts") {
+  RunningView scored = prompt(50);
+  scored.scoring = true;
+  CHECK(spans({{kDecoder, scored, prompt(60), scored}}) == Spans{{0, 1}, {1, 50}, {3, 50}});
+  CHECK(spans({{prompt(40), scored, prompt(60)}}) == Spans{{0, 40}, {2, 60}});
+}
+
 TEST_CASE("on two stages, a step holds nothing that waits for the step before it, if it can") {
   RunnerLimits limits = kLimits;
   limits.concurrent_steps = 2;
