@@ -25,6 +25,7 @@ struct ServeOptions {
   DefaultFlags defaults;
   int timeout_seconds = 0;  // The usual ones.
   int drain_seconds = 300;
+  bool lock_memory = false;
   bool no_page = false;
   bool public_metrics = false;
 };

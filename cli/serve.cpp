@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <semaphore.h>
 #include <spdlog/spdlog.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,6 +12,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <optional>
+#include <system_error>
 #include <utility>
 
 #include "cli/api_keys.h"
@@ -89,6 +91,13 @@ void return_large_blocks() {
   mallopt(M_TRIM_THRESHOLD, 2 * kLargeBytes);
 }
 
+// Pages are locked as they are touched, so an unused KV cache or host table takes no RAM.
+void lock_memory() {
+  if (mlockall(MCL_CURRENT | MCL_ONFAULT) != 0)
+    spdlog::warn("--mlock failed: {}; raise the limit with ulimit -l",
+                 std::generic_category().message(errno));
+}
+
 void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seconds period) {
   constexpr std::chrono::seconds kLastWords{1};  // For the errors of what is cut short.
   spdlog::info("finishing the requests in progress, for up to {} s; a second signal stops at once",
@@ -121,6 +130,7 @@ void serve(ServeOptions options) {
   HttpServer http(options.host, options.port, service, client_timeout(options));
   backend.emplace(options.model.open(options.runner.rope), options);
   return_large_blocks();
+  if (options.lock_memory) lock_memory();
 
   for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);
   if (const std::optional<ChatTemplate>& chat_template = backend->chat_template)

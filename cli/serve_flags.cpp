@@ -21,8 +21,7 @@ void add_idle_flags(CLI::App& command) {
   add_parsed(command, "--reasoning-format", "FORMAT", "Always in reasoning_content",
              [](const std::string&) {})
       ->check(CLI::IsMember({"auto", "deepseek"}));
-  for (const char* const name : {"--no-mmap", "--mlock", "--no-warmup"})
-    with_variable(command.add_flag(name, "No effect"));
+  with_variable(command.add_flag("--no-mmap", "No effect"));
   with_variable(command.add_option("-b,--batch-size", "No effect: see -ub"))
       ->type_name("N")
       ->take_last()
@@ -60,6 +59,11 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   with_variable(command.add_flag("--no-webui", options.no_page, "Do not serve the page at /"));
   with_variable(
       command.add_flag("--public-metrics", options.public_metrics, "/metrics needs no key"));
+  with_variable(
+      command.add_flag("--mlock", options.lock_memory, "Keep the model in RAM, never in swap"));
+  with_variable(command.add_flag_callback(
+      "--no-warmup", [&options] { options.runner.warm_up = false; },
+      "Leave loading the GPU's kernels to the first request"));
   add_pool_flags(command, options.runner);
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);

@@ -342,6 +342,17 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
   load_arrays(vectors_, placement, devices);
   load_arrays(tables_, placement, devices);
   files_->require_unchanged();
+  forget_files();
+}
+
+// The files may be closed once the weights have loaded. The shapes stay.
+void WeightSet::forget_files() {
+  files_ = nullptr;
+  accounted_for_.clear();
+  for (MatrixWeight& matrix : matrices_)
+    for (HostMatrix& part : matrix.parts) part.data = nullptr;
+  for (ExpertWeight& experts : experts_)
+    for (auto& [gate, up, down] : experts.parts) gate.data = up.data = down.data = nullptr;
 }
 
 // See kernels/expert_subset.h.

@@ -156,6 +156,7 @@ class WeightSet {
             int threads);
 
  private:
+  void forget_files();
   const StoredTensor& require(const Name& name) const;
   const StoredTensor& claim(const Name& name, const std::vector<int64_t>& shape);
   std::optional<TensorType> quantised_type(int inputs) const;

@@ -256,3 +256,10 @@ def test_a_drain_ends_with_its_period(launch):
         last = events(response.read().decode())[-1]
     assert last["error"]["code"] == "shutting_down"
     assert process.wait(300) == 0
+
+
+def test_mlock_locks_the_model_or_says_why_not(launch):
+    puppet = launch("--mlock", "--no-warmup")
+    with open(f"/proc/{puppet.process.pid}/status") as status:
+        (locked,) = [int(line.split()[1]) for line in status if line.startswith("VmLck")]
+    assert (locked > 0) != ("--mlock failed" in puppet.log.read_text())
