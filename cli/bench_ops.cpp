@@ -1,6 +1,7 @@
 // The hot kernels one at a time, beside what the device can do at best.
 #include <algorithm>
 
+#include "cli/commands.h"
 #include "cli/op_bench.h"
 
 namespace tessera::cli {
@@ -31,7 +32,8 @@ void bench_ops(const BenchOpsOptions& options) {
   const RunnerOptions& asked = options.runner;
   const std::unique_ptr<Device> device = open_device(
       choose_device(asked.device), {.kernels = asked.kernels, .threads = asked.threads});
-  OpBench bench(*device, options);
+  const OpBenchOptions shared{options.runner, options.tokens};
+  OpBench bench(*device, shared);
   for (const OpGroup& group : kGroups)
     if (options.groups.empty() || std::ranges::count(options.groups, group.name) > 0)
       group.run(bench);

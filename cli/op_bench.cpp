@@ -8,7 +8,7 @@
 
 namespace tessera::cli {
 
-OpBench::OpBench(Device& device, const BenchOpsOptions& options)
+OpBench::OpBench(Device& device, const OpBenchOptions& options)
     : device_(device), options_(options), ceilings_(device.measure_ceilings()) {
   fmt::print("{}, {} kernels. Ceilings: {:.0f} GB/s", device_.info().description,
              device_.info().kernels, ceilings_.bytes_per_second / 1e9);

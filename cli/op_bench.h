@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "cli/commands.h"
 #include "kernels/device.h"
+#include "models/load.h"
 
 namespace tessera::cli {
 
@@ -21,9 +21,14 @@ struct Work {
   bool int8 = false;  // Whether the device may multiply in int8.
 };
 
+struct OpBenchOptions {
+  RunnerOptions runner;
+  std::vector<int> tokens;  // In each GEMM. Empty: a few that suit the device.
+};
+
 class OpBench {
  public:
-  OpBench(Device& device, const BenchOpsOptions& options);  // Prints the table's head.
+  OpBench(Device& device, const OpBenchOptions& options);  // Prints the table's head.
 
   Device& device() const { return device_; }
   bool on_gpu() const { return device_.info().name != "cpu"; }
@@ -45,7 +50,7 @@ class OpBench {
 
  private:
   Device& device_;
-  const BenchOpsOptions& options_;
+  const OpBenchOptions& options_;
   Ceilings ceilings_;
   std::mt19937 random_;
   std::vector<float> normal_;

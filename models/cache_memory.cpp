@@ -36,24 +36,24 @@ struct KvPage {
   size_t value_bytes = 0;
 };
 
-KvPage kv_page(const ModelShape& shape, const LayerShape& layer, const RunnerOptions& options) {
+KvPage kv_page(const ModelShape& shape, const LayerShape& layer, CacheTypes types) {
   if (!layer.attention || layer.reads_layer) return {};
   const HeadShape heads = shape.attention[*layer.attention];
   const bool windowed = heads.window > 0;
   if (layer.values_are_keys)
     return {.windowed = windowed, .key_bytes = page_bytes(heads, TensorType::F16)};
-  return {windowed, options.key_type, options.value_type, page_bytes(heads, options.key_type),
-          page_bytes(heads, options.value_type)};
+  return {windowed, types.keys, types.values, page_bytes(heads, types.keys),
+          page_bytes(heads, types.values)};
 }
 
 }  // namespace
 
-CacheBytes cache_bytes(const ModelShape& shape, const RunnerOptions& options,
+CacheBytes cache_bytes(const ModelShape& shape, CacheTypes types,
                        std::optional<LayerRange> layers) {
   const auto [first, end] = layers.value_or(LayerRange{0, shape.layer_count()});
   CacheBytes bytes;
   for (const LayerShape& layer : std::span(shape.layers).first(end).subspan(first)) {
-    const KvPage page = kv_page(shape, layer, options);
+    const KvPage page = kv_page(shape, layer, types);
     (page.windowed ? bytes.window_page : bytes.page) += page.key_bytes + page.value_bytes;
     for (const CompressedShape rows : layer.compressed) bytes.page += page_bytes(rows);
     bytes.state += state_bytes(layer);
@@ -62,13 +62,13 @@ CacheBytes cache_bytes(const ModelShape& shape, const RunnerOptions& options,
 }
 
 CacheMemory::CacheMemory(Device& device, const ModelShape& shape, LayerRange layers,
-                         const RunnerOptions& options, PoolSizes sizes)
+                         CacheTypes types, PoolSizes sizes)
     : device_(device), layers_(shape.layers.size()) {
   for (int index = layers.first; index < layers.end; ++index) {
     const LayerShape& layer = shape.layers[index];
     if (layer.reads_layer) layers_[index].keys = layers_[*layer.reads_layer].keys;
     if (layer.owns_keys()) {
-      const KvPage page = kv_page(shape, layer, options);
+      const KvPage page = kv_page(shape, layer, types);
       const int pages = page.windowed ? sizes.window_pages : sizes.pages;
       std::byte* keys = allocate((page.key_bytes + page.value_bytes) * pages);
       std::byte* values = layer.values_are_keys ? keys : keys + page.key_bytes * pages;

@@ -6,11 +6,15 @@
 #include <vector>
 
 #include "kernels/device.h"
-#include "models/load.h"
 #include "models/model_shape.h"
 #include "models/placement.h"
 
 namespace tessera {
+
+struct CacheTypes {
+  TensorType keys = TensorType::F16;
+  TensorType values = TensorType::F16;
+};
 
 // One unit of each pool, over some layers.
 struct CacheBytes {
@@ -20,7 +24,7 @@ struct CacheBytes {
 };
 
 // By default, of all layers. Throws if the cache's types cannot hold the model's heads.
-CacheBytes cache_bytes(const ModelShape& shape, const RunnerOptions& options = {},
+CacheBytes cache_bytes(const ModelShape& shape, CacheTypes types = {},
                        std::optional<LayerRange> layers = {});
 
 struct PoolSizes {
@@ -38,8 +42,8 @@ struct LayerCache {
 // That of the layers on one device.
 class CacheMemory {
  public:
-  CacheMemory(Device& device, const ModelShape& shape, LayerRange layers,
-              const RunnerOptions& options, PoolSizes sizes);
+  CacheMemory(Device& device, const ModelShape& shape, LayerRange layers, CacheTypes types,
+              PoolSizes sizes);
 
   const LayerCache& layer(int index) const { return layers_[index]; }
 

@@ -55,8 +55,9 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
   recount_memory(options);
   const Retention& kept = limits_.retention;
   for (const auto& stage : stages_)
-    stage->allocate_cache(options,
-                          {limits_.pages, kept.window_pages, kept.saved_states + limits_.slots});
+    stage->allocate_cache(options.cache_types(),
+                          {limits_.pages, kept.window_pages, kept.saved_states + limits_.slots},
+                          options.threads);
 }
 
 // Steps in flight still use the memory that is about to be freed.

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "models/remote_experts.h"
+#include "models/split_moe.h"
 #include "models/step.h"
 
 namespace tessera {
@@ -95,11 +95,11 @@ void mix_experts(Step& s, const Normed& x, const Mixture& w, Tensor out, Write w
 void mix_experts(Step& s, const Normed& for_router, const Normed& x, const Mixture& w, Tensor out,
                  Write write) {
   Device& device = s.device();
-  const Router router = on_device(w.router, s);
+  const MoeOp op{for_router, on_device(w.router, s), x, *w.experts->loaded, out, write};
   if (w.experts->remote)
-    s.remote_experts()->route_and_mix(for_router, router, x, *w.experts, out, write);
+    s.remote_experts()->run(op, *w.experts->remote);
   else
-    device.run(MoeOp{for_router, router, x, *w.experts->loaded, out, write});
+    device.run(op);
 }
 
 }  // namespace tessera

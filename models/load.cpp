@@ -45,7 +45,7 @@ std::string format_count(int64_t count) {
 std::string describe_retention(const DeviceRunner& runner, const RunnerOptions& options) {
   const RunnerLimits& limits = runner.limits();
   const Retention& kept = limits.retention;
-  const CacheBytes bytes = cache_bytes(runner.shape(), options);
+  const CacheBytes bytes = cache_bytes(runner.shape(), options.cache_types());
   const int live_pages = live_window_pages(kept.window, batch_limits(limits));
   const std::string count =
       kept.saved_states > 0 ? fmt::format(" ({} checkpoints)", kept.saved_states) : "";
@@ -118,7 +118,7 @@ struct Outline {
 ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options) {
   WeightSet weights(files, options.quantise);
   const ModelShape shape = read_family(Settings(files, options.rope), weights)->shape();
-  const CacheBytes bytes = cache_bytes(shape, options);
+  const CacheBytes bytes = cache_bytes(shape, options.cache_types());
   return {.family = shape.family,
           .layers = shape.layer_count(),
           .width = shape.width,

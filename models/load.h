@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels/device.h"
+#include "models/cache_memory.h"
 #include "models/rope_flags.h"
 #include "models/runner.h"
 #include "weights/model_files.h"
@@ -42,6 +43,8 @@ struct RunnerOptions {
   std::string routing_counts;          // --routing-counts
   bool staged_copies = false;          // --no-peer-copy
   bool time_stages = false;            // Fill in StepResult::stages.
+
+  CacheTypes cache_types() const { return {key_type, value_type}; }
 };
 
 struct ModelSummary {

@@ -51,26 +51,27 @@ void RemoteExperts::close() {
   back_.close();
 }
 
-void RemoteExperts::route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
-                                  const ExpertWeight& experts, Tensor out, Write write) {
-  const Message message(outgoing_, experts.loaded->shape(), out.rows);
+void RemoteExperts::run(const MoeOp& op, const Experts& remote) {
+  const auto& [for_router, router, x, experts, out, write] = op;
+  const Message message(outgoing_, experts.shape(), out.rows);
   first_.run(MoeRouteOp{for_router, router, message.routes});
   if (x.x.data != nullptr) first_.run(RmsNormOp{x});
   first_.run(FromActivationsOp{x.room, message.values});
-  first_.unrecorded([=, this, &experts] { mix_on_both(x.room, experts, out, write); });
+  first_.unrecorded([this, op, &remote] { mix_on_both(op, remote); });
   first_.run(AddNormedOp{{message.values, out}, out});
 }
 
-void RemoteExperts::mix_on_both(Operand x, const ExpertWeight& experts, Tensor out, Write write) {
-  const Message message(outgoing_, experts.loaded->shape(), out.rows);
+void RemoteExperts::mix_on_both(const MoeOp& op, const Experts& remote) {
+  const auto& [for_router, router, x, experts, out, write] = op;
+  const Message message(outgoing_, experts.shape(), out.rows);
   there_.send({&message.question, 1});
 
   // Once a GPU has its work, this thread is free for the other device. That saves waking another.
-  const auto there = [this, &experts, rows = out.rows] { mix_there(*experts.remote, rows); };
+  const auto there = [this, &remote, rows = out.rows] { mix_there(remote, rows); };
   const bool busy_here = !is_gpu(first_.info());
   if (busy_here) threads_.post(1, there);
-  if (experts.loaded->bytes() > 0)
-    first_.run(MoeExpertsOp{{.room = x}, *experts.loaded, message.routes, out, write});
+  if (experts.bytes() > 0)
+    first_.run(MoeExpertsOp{{.room = x.room}, experts, message.routes, out, write});
   else if (write == Write::kStore)
     first_.zero(out.data, message.answer.bytes);
   if (!busy_here) there();

@@ -7,27 +7,25 @@
 #include "kernels/experts.h"
 #include "kernels/link.h"
 #include "models/device_threads.h"
-#include "models/weight_set.h"
+#include "models/split_moe.h"
 
 namespace tessera {
 
 // The thread of the first device calls it.
-class RemoteExperts {
+class RemoteExperts final : public SplitMoe {
  public:
   // `most` covers the experts of every layer.
   RemoteExperts(Device& first, Device& second, DeviceThreads& threads, const ExpertShape& most,
                 int rows, bool staged);
   static size_t bytes(const ExpertShape& most, int rows);  // On either device.
 
-  // As MoeOp.
-  void route_and_mix(const Normed& for_router, const Router& router, const Normed& x,
-                     const ExpertWeight& experts, Tensor out, Write write);
+  void run(const MoeOp& op, const Experts& remote) override;
 
   bool is_direct() const { return there_.is_direct(); }
   void close();  // As Link::close().
 
  private:
-  void mix_on_both(Operand x, const ExpertWeight& experts, Tensor out, Write write);
+  void mix_on_both(const MoeOp& op, const Experts& remote);
   void mix_there(const Experts& experts, int rows);
 
   Device& first_;

@@ -91,8 +91,8 @@ class Sizing {
         least_pages_(options.pool_tokens > 0 ? wanted.pages
                                              : std::min(wanted.pages, kLeastDefaultPages)) {
     for (const MemoryBudget& own : memory)
-      accounts_.push_back({own, cache_bytes(shape, options, own.layers)});
-    add_retention(shape.window(), cache_bytes(shape, options));
+      accounts_.push_back({own, cache_bytes(shape, options.cache_types(), own.layers)});
+    add_retention(shape.window(), cache_bytes(shape, options.cache_types()));
   }
 
   std::vector<size_t> missing() const {

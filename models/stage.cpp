@@ -34,8 +34,8 @@ Stage::Stage(Device& device, const Family& family, const Setup& setup)
       input_memory_(device.allocate(input_bytes(setup.most.rows))),
       recorded_outputs_(setup.most.spans + 1) {}
 
-void Stage::allocate_cache(const RunnerOptions& options, PoolSizes sizes) {
-  cache_ = std::make_unique<CacheMemory>(device_, shape_, setup_.layers, options, sizes);
+void Stage::allocate_cache(CacheTypes types, PoolSizes sizes, int threads) {
+  cache_ = std::make_unique<CacheMemory>(device_, shape_, setup_.layers, types, sizes);
   std::vector<HostRows::Target> targets;
   for (size_t i = 0; i < shape_.host_tables.size(); ++i) {
     const HostTable* table = shape_.host_tables[i];
@@ -44,7 +44,7 @@ void Stage::allocate_cache(const RunnerOptions& options, PoolSizes sizes) {
   }
   if (!targets.empty())
     host_rows_ = std::make_unique<HostRows>(device_, targets, setup_.chosen, setup_.most,
-                                            sizes.pages, options.threads);
+                                            sizes.pages, threads);
 }
 
 // Tokens come first, so that a replayed step finds them at the address it recorded.

@@ -27,14 +27,14 @@ class Stage {
     int logit_rows = 0;  // Held at once. The last stage has them.
     int exit_layer = 0;  // Not before the last stage.
     const Token* chosen = nullptr;
-    RemoteExperts* remote_experts = nullptr;
+    SplitMoe* remote_experts = nullptr;
   };
 
   // Takes the logits of the needed rows from `first` on.
   using LogitsSink = std::function<void(Tensor logits, int first)>;
 
   Stage(Device& device, const Family& family, const Setup& setup);
-  void allocate_cache(const RunnerOptions& options, PoolSizes sizes);
+  void allocate_cache(CacheTypes types, PoolSizes sizes, int threads);
 
   Device& device() const { return device_; }
   const CacheMemory& cache() const { return *cache_; }

@@ -11,7 +11,7 @@
 namespace tessera {
 
 class CacheMemory;
-class RemoteExperts;
+class SplitMoe;
 class StepBatches;
 struct Workspace;
 
@@ -24,7 +24,7 @@ struct StepInputs {
   const int32_t* needed_rows = nullptr;  // Which, in rising order.
   const Token* needed_tokens = nullptr;
   int exit_layer = 0;  // The other rows stop in this layer, unless it is past the last.
-  RemoteExperts* remote_experts = nullptr;  // If a second device holds some.
+  SplitMoe* remote_experts = nullptr;  // If a second device holds some.
 };
 
 // HeadTransform, in terms of weights that need not be loaded yet.
@@ -102,7 +102,7 @@ class Step {
   BatchLimits limits() const;  // Those that the rooms were sized for.
   const Token* tokens() const { return narrowed_ ? inputs_.needed_tokens : inputs_.tokens; }
   const Token* chosen() const { return inputs_.chosen; }
-  RemoteExperts* remote_experts() const { return inputs_.remote_experts; }
+  SplitMoe* remote_experts() const { return inputs_.remote_experts; }
   // The current layer's.
   const Batch& batch() const;
   KvLayer cache() const;

@@ -41,7 +41,7 @@ ModelShape qwen3_8b() {
 }
 
 size_t cache_bytes_per_token(const ModelShape& shape, const RunnerOptions& options = {}) {
-  return cache_bytes(shape, options).page / kPageTokens;
+  return cache_bytes(shape, options.cache_types()).page / kPageTokens;
 }
 
 RunnerLimits limits_for(const RunnerOptions& options, bool gpu, size_t free) {

@@ -34,7 +34,7 @@ TEST_CASE("each layer's bytes go to the pool of its rule") {
           {.values_are_keys = true, .compressed = {{4, 512}, {128, 128}}, .state_bytes = 1000},
           {.reads_layer = 0},
           {.attention = std::nullopt, .state_bytes = 256}}};
-  const CacheBytes bytes = cache_bytes(shape, {.key_type = TensorType::Q8_0});
+  const CacheBytes bytes = cache_bytes(shape, {.keys = TensorType::Q8_0});
   CHECK(bytes.window_page == size_t{kPageTokens} * 1024);
   CHECK(bytes.page == 16 * 1024 + 256);
   CHECK(bytes.state == 1024 + 256);
