@@ -14,9 +14,9 @@
 #include <string>
 #include <vector>
 
-#include "server/json.h"
-#include "text/built_in_templates.h"
-#include "text/chat_template.h"
+#include "server/api/json.h"
+#include "text/chat/built_in_templates.h"
+#include "text/chat/chat_template.h"
 #include "text/reply/parser.h"
 #include "text/streaming.h"
 #include "weights/model_files.h"

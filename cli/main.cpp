@@ -16,12 +16,12 @@
 #include <string_view>
 #include <vector>
 
-#include "cli/arguments.h"
-#include "cli/commands.h"
-#include "cli/flags.h"
-#include "cli/model_flags.h"
-#include "cli/serve_flags.h"
-#include "models/plan.h"
+#include "cli/commands/commands.h"
+#include "cli/flags/arguments.h"
+#include "cli/flags/flags.h"
+#include "cli/flags/model_flags.h"
+#include "cli/flags/serve_flags.h"
+#include "runtime/placement/plan.h"
 
 namespace tessera::cli {
 namespace {

@@ -8,8 +8,8 @@
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
-#include "kernels/gpu/backend.h"
-#include "models/plan.h"
+#include "kernels/device/gpu_backend.h"
+#include "runtime/placement/plan.h"
 #include "text/streaming.h"
 #include "weights/file.h"
 

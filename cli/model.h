@@ -4,10 +4,10 @@
 #include <optional>
 #include <string>
 
-#include "models/load.h"
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
-#include "weights/hub.h"
+#include "runtime/load.h"
+#include "text/chat/chat_template.h"
+#include "text/tokenizer/tokenizer.h"
+#include "weights/hub/hub.h"
 #include "weights/model_files.h"
 
 namespace tessera::cli {

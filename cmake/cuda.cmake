@@ -1,4 +1,4 @@
-# The CUDA back end: kernels/gpu and kernels/cuda, added to tessera_kernels.
+# The CUDA back end: the gpu, cuda and hopper folders of kernels/, added to tessera_kernels.
 
 # By default the cards of this machine or, where there is none, the H100.
 if(NOT CMAKE_CUDA_ARCHITECTURES)
@@ -24,7 +24,7 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # Debian 12's CMake does n
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 string(APPEND CMAKE_CUDA_FLAGS " --expt-relaxed-constexpr")
 
-file(GLOB host_sources CONFIGURE_DEPENDS kernels/gpu/*.cpp kernels/cuda/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS kernels/*/gpu/*.cpp kernels/*/cuda/*.cpp)
 target_sources(tessera_kernels PRIVATE ${host_sources})
 target_link_libraries(tessera_kernels PUBLIC CUDA::cudart_static)
 
@@ -35,16 +35,16 @@ function(tessera_cuda_objects name architectures)
   target_sources(tessera_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
-tessera_cuda_objects(tessera_gpu "${CMAKE_CUDA_ARCHITECTURES}" kernels/gpu/*.cu kernels/cuda/*.cu)
+tessera_cuda_objects(tessera_gpu "${CMAKE_CUDA_ARCHITECTURES}" kernels/*/gpu/*.cu kernels/*/cuda/*.cu)
 if(90a-real IN_LIST CMAKE_CUDA_ARCHITECTURES)
-  tessera_cuda_objects(tessera_hopper 90a-real kernels/cuda/hopper/*.cu)
+  tessera_cuda_objects(tessera_hopper 90a-real kernels/*/hopper/*.cu)
   target_compile_definitions(tessera_kernels PRIVATE TESSERA_HOPPER)
 endif()
 
 option(TESSERA_TEST_KERNELS "Add AMD's kernel sets, on emulated instructions" OFF)
 if(TESSERA_TEST_KERNELS)
-  tessera_cuda_objects(tessera_emulated "${CMAKE_CUDA_ARCHITECTURES}" kernels/hip/*.cu)
+  tessera_cuda_objects(tessera_emulated "${CMAKE_CUDA_ARCHITECTURES}" kernels/*/hip/*.cu)
   # Only where it is read, so that other files compile alike in every build.
-  set_source_files_properties(kernels/cuda/cards.cpp PROPERTIES
+  set_source_files_properties(kernels/device/cuda/cards.cpp PROPERTIES
                               COMPILE_DEFINITIONS TESSERA_TEST_KERNELS)
 endif()

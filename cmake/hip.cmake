@@ -1,4 +1,4 @@
-# The HIP back end: kernels/gpu and kernels/hip, added to tessera_kernels.
+# The HIP back end: the gpu and hip folders of kernels/, added to tessera_kernels.
 
 # By default the three main targets, and those of this machine. The driver has 90010 for gfx90a.
 if(NOT CMAKE_HIP_ARCHITECTURES)
@@ -40,7 +40,7 @@ function(tessera_hip_sources)
 endfunction()
 
 file(GLOB sources CONFIGURE_DEPENDS
-     kernels/gpu/*.cpp kernels/gpu/*.cu kernels/hip/*.cpp kernels/hip/*.cu)
+     kernels/*/gpu/*.cpp kernels/*/gpu/*.cu kernels/*/hip/*.cpp kernels/*/hip/*.cu)
 tessera_hip_sources(${sources})
 target_sources(tessera_kernels PRIVATE ${sources})
 target_link_libraries(tessera_kernels PUBLIC ${HIP_LIBRARY})

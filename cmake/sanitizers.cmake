@@ -20,6 +20,6 @@ target_compile_options(tessera_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 target_precompile_headers(tessera_text PRIVATE
   <algorithm> <chrono> <condition_variable> <filesystem> <fmt/format.h> <fmt/ranges.h> <functional>
   <nlohmann/json.hpp> <random> <set> <span> <thread>)
-foreach(folder kvcache weights models scheduler server)
+foreach(folder kvcache weights models runtime scheduler server)
   target_precompile_headers(tessera_${folder} REUSE_FROM tessera_text)
 endforeach()

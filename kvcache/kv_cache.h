@@ -12,11 +12,11 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/ops.h"
+#include "kernels/device/types.h"
+#include "kvcache/checkpoint_store.h"
 #include "kvcache/page_pool.h"
 #include "kvcache/prefix_tree.h"
 #include "kvcache/retention.h"
-#include "kvcache/save_store.h"
 
 namespace tessera {
 

@@ -4,10 +4,10 @@
 #include <memory>
 #include <string>
 
-#include "kernels/ops.h"
+#include "kernels/device/types.h"
+#include "models/loading/settings.h"
+#include "models/loading/weight_set.h"
 #include "models/model_shape.h"
-#include "models/settings.h"
-#include "models/weight_set.h"
 
 namespace tessera {
 

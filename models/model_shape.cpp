@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/device.h"
+#include "kernels/device/device.h"
 
 namespace tessera {
 

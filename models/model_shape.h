@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/ops.h"
+#include "kernels/device/types.h"
 
 namespace tessera {
 

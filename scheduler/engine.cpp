@@ -10,7 +10,7 @@
 #include <thread>
 #include <utility>
 
-#include "scheduler/guide_workers.h"
+#include "scheduler/constraints/matcher_workers.h"
 #include "scheduler/scheduler.h"
 
 namespace tessera {

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "models/runner.h"
+#include "runtime/runner.h"
 #include "scheduler/request.h"
 
 namespace tessera {

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "kvcache/save_store.h"
-#include "models/runner.h"
+#include "kvcache/checkpoint_store.h"
+#include "runtime/runner.h"
 
 namespace tessera {
 

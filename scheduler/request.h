@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "models/runner.h"
-#include "scheduler/constraint.h"
+#include "runtime/runner.h"
+#include "scheduler/constraints/constraint.h"
 
 namespace tessera {
 

@@ -10,7 +10,7 @@
 
 #include "kvcache/kv_cache.h"
 #include "scheduler/channel.h"
-#include "scheduler/guide.h"
+#include "scheduler/constraints/grammar_matcher.h"
 #include "scheduler/request.h"
 
 namespace tessera {

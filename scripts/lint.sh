@@ -15,12 +15,12 @@ sources() {
 clang_format() { sources '*.cpp' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format-19 "$@"; }
 
 clang_tidy() {
-  local backend=cuda patterns=('*.cpp' ':!kernels/hip')
+  local backend=cuda patterns=('*.cpp' ':!kernels/*/hip/*')
   if [[ ${BACKEND:-} == hip ]]; then
-    backend=hip patterns=('*.cpp' ':!kernels/cuda')
+    backend=hip patterns=('*.cpp' ':!kernels/*/cuda/*')
   elif ! command -v "${CUDACXX:-nvcc}" >/dev/null; then
     echo "There is no nvcc, so clang-tidy skips the GPU back end." >&2
-    backend=cpu patterns+=(':!kernels/gpu' ':!kernels/cuda' ':!tests/kernels/gpu')
+    backend=cpu patterns+=(':!kernels/*/gpu/*' ':!kernels/*/cuda/*' ':!tests/kernels/gpu')
   fi
   BUILD=$BUILD/lint BACKEND=$backend WERROR=OFF scripts/build.sh
   sources "${patterns[@]}" | xargs -0 -n 1 -P "$(nproc)" \
@@ -36,6 +36,7 @@ else
   "$python" -m ruff format --check
   "$python" -m ruff check
   "$python" -m mypy
+  "$python" scripts/check_includes.py
   clang_tidy
   echo "Lint passed."
 fi

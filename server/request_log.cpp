@@ -5,7 +5,7 @@
 
 #include <chrono>
 
-#include "server/dialect.h"
+#include "server/api/dialect.h"
 
 namespace tessera {
 namespace {

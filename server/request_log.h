@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/generation.h"
+#include "server/api/generation.h"
 
 namespace tessera {
 

@@ -6,11 +6,11 @@
 #include <string>
 
 #include "scheduler/engine.h"
-#include "server/defaults.h"
-#include "server/infill.h"
-#include "text/chat_template.h"
+#include "server/api/defaults.h"
+#include "server/api/openai/infill.h"
+#include "text/chat/chat_template.h"
 #include "text/grammar/grammar.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace tessera {
 

@@ -7,10 +7,10 @@
 #include <typeinfo>
 #include <utility>
 
-#include "server/anthropic.h"
-#include "server/logprob_limit.h"
-#include "server/model_routes.h"
-#include "server/openai.h"
+#include "server/api/anthropic/anthropic.h"
+#include "server/api/logprob_limit.h"
+#include "server/api/model_routes.h"
+#include "server/api/openai/openai.h"
 
 namespace tessera {
 namespace {

@@ -6,15 +6,15 @@
 #include <mutex>
 #include <string>
 
-#include "server/access.h"
-#include "server/cors.h"
-#include "server/dialect.h"
-#include "server/hosts.h"
-#include "server/http.h"
-#include "server/intake.h"
+#include "server/api/dialect.h"
+#include "server/http/access.h"
+#include "server/http/cors.h"
+#include "server/http/hosts.h"
+#include "server/http/http.h"
+#include "server/http/intake.h"
 #include "server/limits.h"
 #include "server/metrics.h"
-#include "server/page.h"
+#include "server/page/page.h"
 #include "server/request_log.h"
 #include "server/served_model.h"
 

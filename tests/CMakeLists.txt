@@ -5,8 +5,9 @@ target_compile_definitions(test_main PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 
 # One program for each library. They run from the repository's root, where their data is.
 add_custom_target(test_programs)
-foreach(folder kernels kvcache weights models scheduler text server)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+foreach(folder kernels kvcache weights models runtime scheduler text server)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} ${folder}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/gpu/")
   add_executable(test_${folder} ${sources})
   target_link_libraries(test_${folder} PRIVATE test_main tessera_${folder})
   if(NOT folder STREQUAL kernels)  # Only the oracles repay the optimiser's time.
@@ -20,7 +21,8 @@ foreach(folder kernels kvcache weights models scheduler text server)
   add_dependencies(test_programs test_${folder})
   add_test(NAME ${folder} COMMAND test_${folder} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
-target_sources(test_server PRIVATE models/checked_device.cpp)
+target_link_libraries(test_models PRIVATE tessera_runtime)  # A family is tested by running it.
+target_sources(test_server PRIVATE runtime/checked_device.cpp)
 
 if(NOT TESSERA_BACKEND STREQUAL cpu)
   file(GLOB sources CONFIGURE_DEPENDS kernels/gpu/*.cpp kernels/gpu/*.cu)

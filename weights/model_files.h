@@ -14,7 +14,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/tensor_type.h"
+#include "kernels/quant/tensor_type.h"
 #include "weights/file.h"
 
 namespace tessera {

@@ -1,7 +1,7 @@
 // Paged attention, and the RoPE and KV cache write before it.
 #pragma once
 
-#include "kernels/ops.h"
+#include "kernels/device/types.h"
 
 namespace tessera {
 

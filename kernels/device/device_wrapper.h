@@ -4,8 +4,8 @@
 #include <memory>
 #include <utility>
 
-#include "kernels/device.h"
-#include "kernels/port.h"
+#include "kernels/device/device.h"
+#include "kernels/device/port.h"
 
 namespace tessera {
 

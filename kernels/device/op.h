@@ -7,15 +7,15 @@
 #include <variant>
 
 #include "kernels/attention/ops.h"
-#include "kernels/block_selection.h"
-#include "kernels/compressor.h"
-#include "kernels/delta.h"
-#include "kernels/experts.h"
-#include "kernels/gated_streams.h"
 #include "kernels/gemm/ops.h"
+#include "kernels/hyper_connections/gated_ops.h"
+#include "kernels/hyper_connections/ops.h"
+#include "kernels/linear_attention/ops.h"
+#include "kernels/moe/ops.h"
 #include "kernels/norm/ops.h"
 #include "kernels/sampling/ops.h"
-#include "kernels/streams.h"
+#include "kernels/sparse_attention/block_ops.h"
+#include "kernels/sparse_attention/compressor_ops.h"
 
 namespace tessera {
 

@@ -1,7 +1,7 @@
 // The ops that read a weight matrix: GEMMs of any number of tokens, and the embedding lookup.
 #pragma once
 
-#include "kernels/ops.h"
+#include "kernels/device/types.h"
 
 namespace tessera {
 

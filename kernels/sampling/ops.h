@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "kernels/ops.h"
+#include "kernels/device/types.h"
 
 namespace tessera {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "server/hosts.h"
+#include "server/http/hosts.h"
 #include "server/key_list.h"
 #include "tests/fuzz/fuzz.h"
 

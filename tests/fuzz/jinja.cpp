@@ -3,7 +3,7 @@
 
 #include "tests/fuzz/fuzz.h"
 #include "tests/text/tagged_vocabulary.h"
-#include "text/chat_template.h"
+#include "text/chat/chat_template.h"
 #include "text/streaming.h"
 
 void tessera::fuzz::test_one(std::string_view input) {

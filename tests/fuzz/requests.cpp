@@ -2,12 +2,12 @@
 // JSON, or becomes a job that the engine can take and whose reply can be worded.
 #include <nlohmann/json.hpp>
 
-#include "server/anthropic.h"
-#include "server/model_routes.h"
-#include "server/openai.h"
+#include "server/api/anthropic/anthropic.h"
+#include "server/api/model_routes.h"
+#include "server/api/openai/openai.h"
 #include "tests/fuzz/fuzz.h"
 #include "tests/text/tagged_vocabulary.h"
-#include "text/built_in_templates.h"
+#include "text/chat/built_in_templates.h"
 
 namespace tessera::fuzz {
 namespace {

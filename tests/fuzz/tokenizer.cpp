@@ -1,6 +1,6 @@
 // A JSON object is a tokenizer: GGUF's metadata, or all of Hugging Face's files in one. Any other
 // input is a text, for one of the goldens' tokenizers.
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 #include <nlohmann/json.hpp>
 

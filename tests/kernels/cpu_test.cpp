@@ -8,9 +8,9 @@
 #include <filesystem>
 #include <fstream>
 
-#include "kernels/cpu/host.h"
-#include "kernels/cpu/thread_pool.h"
-#include "kernels/timed_device.h"
+#include "kernels/device/host.h"
+#include "kernels/device/thread_pool.h"
+#include "kernels/device/timed_device.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 

@@ -6,10 +6,10 @@
 #include <set>
 #include <vector>
 
-#include "kernels/blocks.h"
-#include "kernels/half.h"
-#include "kernels/quantise.h"
-#include "kernels/tensor_type.h"
+#include "kernels/quant/blocks.h"
+#include "kernels/quant/half.h"
+#include "kernels/quant/quantise.h"
+#include "kernels/quant/tensor_type.h"
 
 namespace tessera {
 namespace {

@@ -11,8 +11,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "kernels/cpu/host.h"
-#include "kernels/cpu/thread_pool.h"
+#include "kernels/device/host.h"
+#include "kernels/device/thread_pool.h"
 
 namespace tessera::test {
 namespace {

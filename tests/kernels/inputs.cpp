@@ -5,7 +5,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "kernels/half.h"
+#include "kernels/quant/half.h"
 
 namespace tessera::test {
 namespace {

@@ -5,8 +5,8 @@
 #include <random>
 #include <vector>
 
-#include "kernels/ops.h"
-#include "kernels/tensor_type.h"
+#include "kernels/device/types.h"
+#include "kernels/quant/tensor_type.h"
 
 namespace tessera::test {
 

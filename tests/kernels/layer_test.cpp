@@ -5,8 +5,8 @@
 #include <cmath>
 #include <optional>
 
-#include "kernels/half.h"
-#include "tests/kernels/cache_image.h"
+#include "kernels/quant/half.h"
+#include "tests/kernels/attention/cache_image.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "models/load.h"
+#include "runtime/load.h"
 #include "tests/models/tiny_deepseek4.h"
 
 namespace tessera::test {

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "models/family.h"
-#include "models/load.h"
+#include "runtime/load.h"
 #include "tests/models/tiny_gemma4.h"
 
 namespace tessera::test {

@@ -1,5 +1,5 @@
 // A host table's rows, through the runner, in a family whose logits show nothing else.
-#include "models/host_table.h"
+#include "models/layers/host_table.h"
 
 #include <doctest/doctest.h>
 
@@ -11,9 +11,9 @@
 #include <functional>
 #include <numeric>
 
-#include "models/device_runner.h"
-#include "tests/models/checked_device.h"
+#include "runtime/device_runner.h"
 #include "tests/models/tiny_model.h"
+#include "tests/runtime/checked_device.h"
 
 namespace tessera::test {
 namespace {

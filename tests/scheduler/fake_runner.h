@@ -12,8 +12,8 @@
 #include <stdexcept>
 #include <vector>
 
-#include "kernels/sampling.h"
-#include "models/runner.h"
+#include "kernels/sampling/scores.h"
+#include "runtime/runner.h"
 
 namespace tessera::testing {
 

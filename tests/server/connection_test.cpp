@@ -1,5 +1,5 @@
 // Connections over pairs of sockets, and the limits that need no model.
-#include "server/connection.h"
+#include "server/http/connection.h"
 
 #include <doctest/doctest.h>
 #include <sys/socket.h>
@@ -8,7 +8,7 @@
 #include <string>
 
 #include "server/api_error.h"
-#include "server/intake.h"
+#include "server/http/intake.h"
 
 namespace tessera {
 namespace {

@@ -9,10 +9,10 @@
 #include <chrono>
 #include <thread>
 
-#include "models/load.h"
+#include "runtime/load.h"
 #include "server/service.h"
-#include "tests/models/checked_device.h"
 #include "tests/models/tiny_deepseek4.h"
+#include "tests/runtime/checked_device.h"
 #include "tests/server/scarce_memory.h"
 
 namespace tessera::test {

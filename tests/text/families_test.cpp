@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "tests/text/tagged_vocabulary.h"
-#include "text/chat_template.h"
+#include "text/chat/chat_template.h"
 
 namespace tessera {
 namespace {

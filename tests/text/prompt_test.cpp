@@ -6,8 +6,8 @@
 #include <random>
 
 #include "tests/text/tagged_vocabulary.h"
-#include "text/built_in_templates.h"
-#include "text/chat_template.h"
+#include "text/chat/built_in_templates.h"
+#include "text/chat/chat_template.h"
 
 namespace tessera {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "text/vocabulary.h"
+#include "text/tokenizer/vocabulary.h"
 
 namespace tessera {
 

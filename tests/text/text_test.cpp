@@ -8,8 +8,8 @@
 #include <random>
 #include <thread>
 
-#include "text/chat_template.h"
-#include "text/tokenizer.h"
+#include "text/chat/chat_template.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace tessera {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "tests/weights/scratch.h"
-#include "weights/hub_choice.h"
+#include "weights/hub/choice.h"
 
 namespace tessera::test {
 namespace {

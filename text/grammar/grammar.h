@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "text/reply/syntax.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace tessera {
 

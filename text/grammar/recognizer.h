@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "text/flat_map.h"
 #include "text/grammar/rules.h"
 #include "text/grammar/stacks.h"
+#include "text/tokenizer/flat_map.h"
 
 namespace tessera::grammar {
 

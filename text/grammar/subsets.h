@@ -6,8 +6,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "text/flat_map.h"
 #include "text/grammar/rules.h"
+#include "text/tokenizer/flat_map.h"
 
 namespace tessera::grammar {
 

@@ -9,7 +9,7 @@
 #include "text/grammar/char_set.h"
 #include "text/grammar/rules.h"
 #include "text/grammar/speller.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace tessera::grammar {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "text/chat_template.h"
+#include "text/chat/chat_template.h"
 #include "text/reply/parser.h"
 
 namespace tessera {

@@ -1,6 +1,6 @@
 // The attention ops on the CPU.
-#include "kernels/cpu/cpu_device.h"
-#include "kernels/cpu/rotary.h"
+#include "kernels/attention/cpu/rope.h"
+#include "kernels/device/cpu/cpu_device.h"
 
 namespace tessera::cpu {
 

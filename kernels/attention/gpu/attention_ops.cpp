@@ -2,8 +2,8 @@
 #include <numbers>
 #include <stdexcept>
 
-#include "kernels/gpu/attention.h"
-#include "kernels/gpu/gpu_device.h"
+#include "kernels/attention/gpu/attention.h"
+#include "kernels/device/gpu/gpu_device.h"
 
 namespace tessera::gpu {
 namespace {

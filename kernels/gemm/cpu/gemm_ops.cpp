@@ -1,5 +1,5 @@
 // The GEMM ops on the CPU, which fuses no norm.
-#include "kernels/cpu/cpu_device.h"
+#include "kernels/device/cpu/cpu_device.h"
 
 namespace tessera::cpu {
 

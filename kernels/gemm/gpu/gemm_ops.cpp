@@ -1,5 +1,5 @@
 // The GEMM ops on a GPU: which of them fuse their norm and their activation.
-#include "kernels/gpu/gpu_device.h"
+#include "kernels/device/gpu/gpu_device.h"
 
 namespace tessera::gpu {
 namespace {

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/cpu/cpu_device.h"
+#include "kernels/device/cpu/cpu_device.h"
 
 namespace tessera::cpu {
 

@@ -1,6 +1,6 @@
 // The row-wise ops on a GPU, where all kernel sets share one kernel for each.
-#include "kernels/gpu/gpu_device.h"
-#include "kernels/gpu/rowwise.h"
+#include "kernels/device/gpu/gpu_device.h"
+#include "kernels/norm/gpu/rowwise.h"
 
 namespace tessera::gpu {
 

@@ -1,7 +1,7 @@
 // The launcher of the sampling kernels.
 #pragma once
 
-#include "kernels/gpu/queue.h"
+#include "kernels/device/gpu/stream.h"
 #include "kernels/sampling/ops.h"
 
 namespace tessera::gpu {

@@ -1,5 +1,5 @@
 // SampleOp on a GPU.
-#include "kernels/gpu/gpu_device.h"
+#include "kernels/device/gpu/gpu_device.h"
 #include "kernels/sampling/gpu/sample.h"
 
 namespace tessera::gpu {

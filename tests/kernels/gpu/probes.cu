@@ -1,11 +1,11 @@
 #include "tests/kernels/gpu/probes.h"
 
-#include "kernels/gpu/attention_tiled.cuh"
+#include "kernels/attention/gpu/attention_tiled.cuh"
 #ifndef TESSERA_HIP
-#include "kernels/cuda/mma.cuh"
+#include "kernels/arch/cuda/mma.cuh"
 #endif
 #if defined(TESSERA_HIP) || defined(TESSERA_TEST_KERNELS)
-#include "kernels/hip/wmma.cuh"
+#include "kernels/arch/hip/wmma.cuh"
 #endif
 
 namespace tessera::test {

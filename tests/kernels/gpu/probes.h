@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/gpu/kernel_set.h"
+#include "kernels/device/gpu/kernel_set.h"
 
 namespace tessera::test {
 

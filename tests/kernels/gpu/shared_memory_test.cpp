@@ -2,8 +2,8 @@
 #include <doctest/doctest.h>
 #include <fmt/format.h>
 
-#include "kernels/gpu/gpu_device.h"
-#include "tests/kernels/listed_case.h"
+#include "kernels/device/gpu/gpu_device.h"
+#include "tests/kernels/sparse_attention/listed_case.h"
 
 namespace tessera::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/gpu/unified_memory.h"
+#include "kernels/device/gpu/unified_memory.h"
 
 #include <doctest/doctest.h>
 

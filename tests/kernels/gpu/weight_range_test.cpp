@@ -6,8 +6,8 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/experts.h"
-#include "kernels/half.h"
+#include "kernels/moe/ops.h"
+#include "kernels/quant/half.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 #include "tests/weights/scratch.h"

@@ -1,0 +1,89 @@
+// One layer's routed experts, from the norm to the sum, at the shapes of published models.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "bench/ops/op_bench.h"
+#include "kernels/moe/ops.h"
+
+namespace tessera::op_bench {
+namespace {
+
+struct Model {
+  const char* name;
+  ExpertShape shape;
+  TensorType gate_up, down;
+  ExpertScore score = ExpertScore::kSoftmax;
+};
+
+constexpr Model kModels[] = {
+    {"Qwen3-30B", {128, 8, 2048, 768}, TensorType::Q4_K, TensorType::Q4_K},
+    {"Gemma 4 26B", {128, 8, 2816, 704}, TensorType::Q4_0, TensorType::Q4_0},
+    {"DeepSeek-V4",
+     {256, 6, 4096, 2048},
+     TensorType::IQ2_XXS,
+     TensorType::Q2_K,
+     ExpertScore::kSqrtSoftplus},
+    {"Flash-Next", {512, 10, 2560, 640}, TensorType::Q2_0, TensorType::Q2_0},
+};
+
+std::unique_ptr<Matrix> random_router(OpBench& bench, const ExpertShape& shape) {
+  std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(shape.width)));
+  std::vector<float> values(static_cast<size_t>(shape.count) * shape.width);
+  for (float& value : values) value = normal(bench.random());
+  const HostMatrix matrix{TensorType::F32, shape.count, shape.width,
+                          reinterpret_cast<const uint8_t*>(values.data())};
+  return bench.device().load_matrix({&matrix, 1});
+}
+
+void bench_model(OpBench& bench, const Model& model) {
+  Device& device = bench.device();
+  const ExpertShape& shape = model.shape;
+  HostMatrix up{model.gate_up, shape.hidden, shape.width};
+  HostMatrix down{model.down, shape.width, shape.hidden};
+  const std::vector<uint8_t> bytes = bench.random_weights(std::max(up.bytes(), down.bytes()));
+  up.data = down.data = bytes.data();
+  const auto experts =
+      device.load_experts(std::vector(shape.count, HostExpert{up, up, down}), shape.used, {});
+  const auto matrix = random_router(bench, shape);
+  const Router router{.matrix = matrix.get(), .score = model.score};
+  device.reserve(std::ranges::max(bench.token_counts()));
+
+  for (const int tokens : bench.token_counts()) {
+    // Other rows choose other experts, which the cache does not hold.
+    const size_t inputs = tokens <= 64 ? 16 : 1;
+    const size_t size = static_cast<size_t>(tokens) * shape.width;
+    const Buffer x = bench.random_floats(inputs * size);
+    const Buffer norm = bench.random_floats(shape.width);
+    const Buffer out = bench.random_floats(size);
+    const Buffer room = device.allocate(device.operand_bytes(tokens, shape.width));
+    const double touched =
+        shape.count * (1 - std::pow(1 - static_cast<double>(shape.used) / shape.count, tokens));
+    const Work work{6.0 * tokens * shape.used * shape.width * shape.hidden,
+                    touched * static_cast<double>(2 * up.bytes() + down.bytes()), true};
+    bench.report(fmt::format("experts of {} {}, {} tokens", model.name,
+                             traits_of(model.gate_up).name, tokens),
+                 work, inputs, tokens <= 64, [&](size_t input) {
+                   const Normed h{
+                       {static_cast<float*>(x.get()) + input * size, tokens, shape.width},
+                       {static_cast<const float*>(norm.get()), 1e-6F},
+                       {room.get(), tokens, shape.width}};
+                   device.run(MoeOp{h,
+                                    router,
+                                    h,
+                                    *experts,
+                                    {static_cast<float*>(out.get()), tokens, shape.width},
+                                    Write::kAdd});
+                 });
+  }
+}
+
+}  // namespace
+
+void bench_experts(OpBench& bench) {
+  for (const Model& model : std::span(kModels).first(bench.on_gpu() ? std::size(kModels) : 1))
+    bench_model(bench, model);
+}
+
+}  // namespace tessera::op_bench

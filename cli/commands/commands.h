@@ -1,0 +1,86 @@
+// The subcommands. Each throws a std::exception whose message is one line, fit to show a user.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cli/commands/serve/request_defaults.h"
+#include "cli/model.h"
+#include "runtime/load.h"
+
+namespace tessera::cli {
+
+struct ServeOptions {
+  ModelSource model;
+  RunnerOptions runner;
+  std::string host = "127.0.0.1";
+  int port = 8080;
+  std::vector<std::string> api_keys;  // Each is a list, as it was typed.
+  std::string api_key_file;
+  std::vector<std::string> cors_origins;
+  std::vector<std::string> allowed_hosts;
+  std::string alias;
+  std::string chat_template_file;
+  DefaultFlags defaults;
+  int timeout_seconds = 0;  // The usual ones.
+  int drain_seconds = 300;
+  bool lock_memory = false;
+  bool no_page = false;
+  bool public_metrics = false;
+};
+
+// Every combination of the lists is measured.
+struct BenchOptions {
+  ModelSource model;
+  RunnerOptions runner;
+  std::vector<int> prompt_tokens{512};
+  std::vector<int> generated_tokens{128};
+  std::vector<int> depths{0};
+  std::vector<int> step_tokens;  // Empty: the device's default.
+  std::vector<int> sequences{1};
+  int repetitions = 5;
+  bool json = false;
+  bool breakdown = false;
+};
+
+struct BenchOpsOptions {
+  RunnerOptions runner;
+  std::vector<int> tokens;          // Of the products. Empty: a few that suit the device.
+  std::vector<std::string> groups;  // Of op_groups(). Empty: all.
+};
+
+struct PerplexityOptions {
+  ModelSource model;
+  RunnerOptions runner;
+  std::string file;
+  int chunk_tokens = 512;
+  int chunks = -1;          // All.
+  std::string logits_file;  // Written if named, or with `kl_divergence` read in place of `file`.
+  bool kl_divergence = false;
+};
+
+struct InspectOptions {
+  ModelSource model;
+  RunnerOptions runner;
+  std::vector<double> gpu_memory;  // In GiB. With either of these, the placement is shown.
+  std::optional<double> host_memory;
+  bool tensors = false;
+  bool json = false;
+};
+
+struct DevicesOptions {
+  bool json = false;
+};
+
+void serve(ServeOptions options);  // Returns once SIGTERM or SIGINT has drained it.
+void bench(BenchOptions options);
+void bench_ops(const BenchOpsOptions& options);
+std::vector<std::string> op_groups();
+void perplexity(PerplexityOptions options);
+void inspect(const InspectOptions& options);
+void devices(const DevicesOptions& options);
+
+std::string version();  // With the back ends of this build.
+
+}  // namespace tessera::cli

@@ -1,0 +1,47 @@
+#include "cli/commands/serve/chat_template.h"
+
+#include <spdlog/spdlog.h>
+
+#include "cli/model.h"
+#include "weights/file.h"
+
+namespace tessera::cli {
+namespace {
+
+// Completions do not need the template, so one that does not parse is no reason to stop.
+std::optional<ChatTemplate> usable_template(const ModelFiles& files, const Tokenizer& tokenizer) {
+  try {
+    std::optional<ChatTemplate> chat_template = read_chat_template(files, tokenizer);
+    if (!chat_template) spdlog::warn("chat is off: the model has no chat template");
+    return chat_template;
+  } catch (const TemplateError& error) {
+    spdlog::warn("chat is off: the model's chat template does not parse: {}", error.what());
+    return std::nullopt;
+  }
+}
+
+ChatTemplate given_template(const std::string& path, const Tokenizer& tokenizer) {
+  std::string source = read_utf8(path);
+  // Blank lines after a last statement are an editor's, and would land inside the model's turn.
+  if (const std::string kept = source.substr(0, source.find_last_not_of("\r\n") + 1);
+      kept.ends_with("%}"))
+    source = kept;
+  if (source.starts_with("\"{") ||
+      (source.starts_with('{') && source.find("\"chat_template\"") != std::string::npos))
+    refuse(path, "this is JSON; save the text of its chat_template in a file of its own");
+  try {
+    return ChatTemplate::from_text(source, tokenizer);
+  } catch (const TemplateError& error) {
+    refuse(path, "the chat template does not parse: {}", error.what());
+  }
+}
+
+}  // namespace
+
+std::optional<ChatTemplate> choose_template(const ModelFiles& files, const std::string& path,
+                                            const Tokenizer& tokenizer) {
+  if (path.empty()) return usable_template(files, tokenizer);
+  return given_template(path, tokenizer);
+}
+
+}  // namespace tessera::cli

@@ -1,0 +1,102 @@
+#include "cli/flags/arguments.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <cstring>
+
+#include "runtime/placement/plan.h"
+
+namespace tessera::cli {
+namespace {
+
+struct Spelling {
+  std::string_view brief, full;
+};
+
+constexpr Spelling kSingleDash[] = {
+    {"-hf", "--hf-repo"},       {"-np", "--parallel"},
+    {"-ub", "--ubatch-size"},   {"-dev", "--device"},
+    {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},
+    {"-fa", "--flash-attn"},    {"-kvu", "--kv-unified"},
+    {"-ngl", "--n-gpu-layers"}, {"-cb", "--cont-batching"},
+    {"-sm", "--split-mode"},    {"-ts", "--tensor-split"},
+    {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},
+    {"-to", "--timeout"},       {"-ctxcp", "--ctx-checkpoints"},
+    {"-rea", "--reasoning"},    {"-hff", "--hf-file"},
+    {"-hft", "--hf-token"},
+};
+
+// llama.cpp's other names, which --help leaves out.
+constexpr Spelling kSynonyms[] = {{"--temperature", "--temp"},
+                                  {"--predict", "--n-predict"},
+                                  {"--gpu-layers", "--n-gpu-layers"},
+                                  {"--no-ui", "--no-webui"}};
+
+std::string name_of(const std::string& argument) { return argument.substr(0, argument.find('=')); }
+
+// Left alone, an unknown "-tb" would be read as "-t b".
+std::string long_form(const std::string& argument) {
+  const std::string name = name_of(argument);
+  if (const auto* synonym = std::ranges::find(kSynonyms, name, &Spelling::brief);
+      synonym != std::end(kSynonyms))
+    return std::string(synonym->full) + argument.substr(name.size());
+  const auto is_letter = [](unsigned char c) { return std::isalpha(c) != 0; };
+  if (name.size() < 3 || name[0] != '-' || !std::all_of(name.begin() + 1, name.end(), is_letter))
+    return argument;
+  const auto* const spelling = std::ranges::find(kSingleDash, name, &Spelling::brief);
+  if (spelling == std::end(kSingleDash)) throw FlagError("there is no option " + name);
+  return std::string(spelling->full) + argument.substr(name.size());
+}
+
+bool announces_key(const std::string& argument) {
+  return argument.starts_with("--") && strcasestr(name_of(argument).c_str(), "key") != nullptr;
+}
+
+}  // namespace
+
+std::vector<std::string> respell(const std::vector<std::string>& arguments) {
+  std::vector<std::string> respelled;
+  respelled.reserve(arguments.size());
+  for (const std::string& argument : arguments) {
+    const bool is_key = !respelled.empty() && respelled.back() == "--api-key" &&
+                        std::ranges::count(kSingleDash, argument, &Spelling::brief) == 0;
+    respelled.push_back(is_key ? argument : long_form(argument));
+  }
+  std::ranges::reverse(respelled);
+  return respelled;
+}
+
+std::string_view brief_spelling(std::string_view long_form) {
+  const auto* const spelling = std::ranges::find(kSingleDash, long_form, &Spelling::full);
+  return spelling == std::end(kSingleDash) ? "" : spelling->brief;
+}
+
+void trim_variables() {
+  constexpr std::string_view kBlank = " \t\r\n";
+  std::vector<std::string> names;
+  for (char** entry = environ; *entry != nullptr; ++entry) names.push_back(name_of(*entry));
+  for (const std::string& name : names) {
+    const char* const given = std::getenv(name.c_str());
+    if (given == nullptr || !name.starts_with("TESSERA_")) continue;
+    std::string value = given;
+    value.erase(value.find_last_not_of(kBlank) + 1).erase(0, value.find_first_not_of(kBlank));
+    setenv(name.c_str(), value.c_str(), 1);
+  }
+}
+
+std::string describe_extras(const std::vector<std::string>& arguments,
+                            const std::vector<std::string>& extras) {
+  std::vector<std::string> shown = extras;
+  if (std::ranges::any_of(arguments, announces_key))
+    for (std::string& extra : shown)
+      extra = extra.starts_with("--") ? name_of(extra) : "[hidden, as it may be a key]";
+  return fmt::format("not expected: {}", fmt::join(shown, " "));
+}
+
+}  // namespace tessera::cli

@@ -1,0 +1,69 @@
+// Barriers in shared memory, and the copies that the copy engine makes alone.
+#pragma once
+
+#include "kernels/arch/gpu/intrinsics.cuh"
+
+namespace tessera::gpu {
+
+// Whether the code that is being compiled may use the copy engine.
+#if __CUDA_ARCH__ == 900
+constexpr bool kHasBulkCopies = true;
+#else
+constexpr bool kHasBulkCopies = false;
+#endif
+
+// Lets the copy engine and wgmma see this thread's ordinary writes to shared memory.
+GPU_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A phase ends when all its arrivals, and all the bytes that they announced, have come.
+class Barrier {
+ public:
+  GPU_INLINE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  GPU_INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  GPU_INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives once this thread's copy_async()s so far have landed.
+  GPU_INLINE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
+  GPU_INLINE void wait(uint32_t parity) {
+    asm volatile(
+        "{ .reg .pred done; again: "
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait"
+#else
+        "mbarrier.test_wait"
+#endif
+        ".parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  GPU_INLINE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+GPU_INLINE void copy_bulk(void* shared, const void* global, int bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(done.address())
+      : "memory");
+}
+
+}  // namespace tessera::gpu

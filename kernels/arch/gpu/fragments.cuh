@@ -1,0 +1,52 @@
+// The vocabulary that kernels on matrix units share between vendors.
+//
+// A `Unit` is one small header for an architecture's instruction. All of its products are 16 x 16:
+// sums[row][col] += left[row] . right[col], over 32 bytes: 16 halves or 32 signed bytes.
+//
+//   Fragment                            A lane's share of 16 rows x 32 bytes.
+//   load_left(tile, row, chunk)         From a SharedTile, starting at a row and a 16-byte chunk.
+//   load_right(tile, row, chunk)
+//   load_right_transposed(tile, row, chunk)   Halves: the tile's columns become right's rows.
+//   left_from(sums)                     Sums rounded to f16, as the next product's left.
+//   multiply(sums, left, right)         Halves into Sums<float>.
+//   multiply_bytes(sums, left, right)   Signed bytes into Sums<int>.
+//   multiply_chunk(sums, left, right, chunk)  The same over one of the two chunks.
+//   row(e), col(e)                      Where this lane's sum e lies. Sums 2i and 2i + 1 are
+//                                       neighbours in one row, starting at an even column.
+//   kLaneRows, row_slot(e)              How many rows a lane has sums of, and which of them has e.
+//   reduce_row(value, op)               Over the lanes that share a row.
+//   kQueryTiles, kKeyBuffers            Attention's 16-row tiles for each warp in prefill, and its
+//                                       buffers of keys or values in decode.
+//   kSharedBytes                        The most shared memory for a block.
+#pragma once
+
+#include "kernels/arch/gpu/intrinsics.cuh"
+
+namespace tessera::gpu {
+
+inline constexpr int kFragmentRows = 16;
+inline constexpr int kLaneSums = 8;
+inline constexpr int kChunkBytes = 16;
+
+template <class T>
+struct Sums {
+  T at[kLaneSums];
+};
+
+// Rows in shared memory, their chunks permuted so that one chunk of eight rows covers all banks.
+template <int kRowBytes>
+struct SharedTile {
+  static constexpr int kChunks = kRowBytes / kChunkBytes;
+
+  uint8_t* data;
+
+  GPU_INLINE static int twist(int row) {
+    return kChunks >= 8 ? row & 7 : kChunks == 4 ? row >> 1 & 3 : row >> 2 & 1;
+  }
+
+  GPU_INLINE uint8_t* at(int row, int chunk) const {
+    return data + row * kRowBytes + (chunk ^ twist(row)) * kChunkBytes;
+  }
+};
+
+}  // namespace tessera::gpu

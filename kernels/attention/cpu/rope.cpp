@@ -1,0 +1,87 @@
+#include "kernels/attention/cpu/rope.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tessera::cpu {
+namespace {
+
+// The cosines of a position's angles, then their sines, both times the gain.
+void fill_turns(const HeadTransform& transform, int position, size_t pairs, float* turns) {
+  for (size_t i = 0; i < pairs; ++i) {
+    const float angle = static_cast<float>(position) * transform.frequencies[i];
+    turns[i] = std::cos(angle) * transform.rope_gain;
+    turns[pairs + i] = std::sin(angle) * transform.rope_gain;
+  }
+}
+
+void rotate(const float* turns, size_t pairs, RopePairs pairing, float* head) {
+  const size_t step = pairing == RopePairs::kAdjacent ? 2 : 1;
+  const size_t partner = pairing == RopePairs::kAdjacent ? 1 : pairs;
+  for (size_t i = 0; i < pairs; ++i, head += step) {
+    const float a = head[0];
+    const float b = head[partner];
+    const float cosine = turns[i];
+    const float sine = turns[pairs + i];
+    head[0] = a * cosine - b * sine;
+    head[partner] = a * sine + b * cosine;
+  }
+}
+
+void store(const KernelSet& kernels, std::span<const float> head, CacheBlock block, int slot) {
+  const size_t first = slot * head.size();
+  if (!block.quantised()) return kernels.to_f16(head, block.halves(first));
+  for (size_t i = 0; i < head.size(); i += kGroupSize)
+    *block.scale(first + i) = kernels.to_q8(&head[i], block.codes(first + i));
+}
+
+}  // namespace
+
+void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int row,
+                          float* scratch) {
+  const HeadTransform& transform = args.transform;
+  const HeadShape& shape = args.batch.shape();
+  const QueryTile& token = args.batch.rows()[row];
+  const size_t size = shape.size;
+  float* turns = scratch + size;
+  const size_t pairs = (size - transform.unrotated) / 2;
+  fill_turns(transform, token.position, pairs, turns);
+
+  const auto read = [&](int head, Norm norm, float* out) {
+    std::copy_n(args.qkv.row(row) + head * size, size, out);
+    if (transform.bias != nullptr)
+      for (size_t i = 0; i < size; ++i) out[i] += transform.bias[head * size + i];
+    if (norm.weight != nullptr) kernels.normalise({out, size}, norm, out);
+  };
+  const auto read_rotated = [&](int head, Norm norm, float* out) {
+    read(head, norm, out);
+    rotate(turns, pairs, transform.pairs, out);
+  };
+
+  for (int head = 0; head < shape.heads; ++head)
+    read_rotated(head, transform.q_norm, row_of(args.queries, row) + head * size);
+  const int all_heads = args.qkv.cols / shape.size;
+  if (all_heads == shape.heads) return;
+  for (int head = 0; head < shape.kv_heads; ++head) {
+    const CachePage page = args.batch.find(args.cache, token, token.position / kPageTokens, head);
+    read_rotated(shape.heads + head, transform.k_norm, scratch);
+    store(kernels, {scratch, size}, page.keys, token.position % kPageTokens);
+    if (args.cache.values == args.cache.keys) continue;
+    read(all_heads - shape.kv_heads + head, transform.v_norm, scratch);
+    store(kernels, {scratch, size}, page.values, token.position % kPageTokens);
+  }
+}
+
+void turn_back(const float* turns, int head_size, std::span<float> heads) {
+  for (size_t end = head_size; end <= heads.size(); end += head_size) {
+    float* columns = &heads[end - kTurnedColumns];
+    for (int i = 0; i < kTurnedColumns; i += 2) {
+      const float a = columns[i];
+      const float b = columns[i + 1];
+      columns[i] = a * turns[i] + b * turns[i + 1];
+      columns[i + 1] = b * turns[i] - a * turns[i + 1];
+    }
+  }
+}
+
+}  // namespace tessera::cpu

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "kernels/device/cpu/kernel_set.h"
+
+namespace tessera::cpu {
+
+struct RotaryArgs {
+  Slice qkv;
+  const HeadTransform& transform;
+  const CpuBatch& batch;
+  KvLayer cache;
+  Tensor queries;
+};
+
+// RopeCacheOp for one row. `scratch` holds two heads.
+void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int row,
+                          float* scratch);
+
+// AttentionOptions::turns for one token's result.
+void turn_back(const float* turns, int head_size, std::span<float> heads);
+
+}  // namespace tessera::cpu

@@ -1,0 +1,114 @@
+// What all attention kernels share: a token's list of keys, and a result's last steps.
+#pragma once
+
+#include "kernels/arch/gpu/intrinsics.cuh"
+#include "kernels/attention/gpu/attention.h"
+
+namespace tessera::gpu {
+
+// With a selection, a tile is up to `queries` heads of one token, and has no plan.
+GPU_INLINE QueryTile token_tile(const BatchView& batch, int index, int queries) {
+  const int token_tiles = ceil_div(batch.group(), queries);
+  const int first = index % token_tiles * queries;
+  return {.span_row = index / token_tiles,
+          .span_position = batch.rows[index / token_tiles].position,
+          .first_query = first,
+          .queries = min(batch.group() - first, queries)};
+}
+
+// The keys of one token: its window, then its selection. It reads what the step has written.
+class KeyList {
+ public:
+  static constexpr int kRun = 16;  // Splits start at multiples of this.
+
+  struct Row {
+    CacheBlock block;
+    int slot;
+  };
+
+  GPU_INLINE KeyList(const Attention& a, const QueryTile& tile) : a_(a), row_(tile.span_row) {
+    const SelectedKeys& selected = a.options.selected;
+    const int seen = tile.span_position + 1;
+    in_window_ = min(seen, a.batch.shape.window);
+    count_ =
+        in_window_ + (selected.rows != nullptr ? selected.counts[row_] : seen / selected.ratio);
+  }
+
+  GPU_INLINE int count() const { return count_; }
+
+  // The keys in each split. A short list leaves the last splits empty.
+  GPU_INLINE int split_keys() const {
+    return max(round_up(ceil_div(count_, a_.token_splits), kRun), 2 * kRun);
+  }
+
+  GPU_INLINE Row find(int index, bool values, int kv_head) const {
+    const BatchView& batch = a_.batch;
+    const RowPlace place = batch.rows[row_];
+    if (index < in_window_) {
+      const int position = place.position + 1 - in_window_ + index;
+      const int page = batch.pages[batch.spans[place.span].window_table + position / kPageTokens];
+      return {{a_.cache, values, batch.shape, page, kv_head}, position % kPageTokens};
+    }
+    const SelectedKeys& selected = a_.options.selected;
+    int row = index - in_window_;
+    if (selected.rows != nullptr)
+      row = selected.rows[static_cast<size_t>(row_) * selected.capacity + row];
+    const int page =
+        batch.pages[batch.spans[place.span].page_table + page_of_row(row, selected.ratio)];
+    return {{selected.cache, values, batch.shape, page, kv_head, page_rows(selected.ratio)},
+            slot_of_row(row, selected.ratio)};
+  }
+
+  // For f16 rows that are key and value at once. Past the end, an address that can be read.
+  GPU_INLINE const uint16_t* halves(int index, int kv_head) const {
+    if (index >= count_) return a_.queries.values;
+    const Row row = find(index, false, kv_head);
+    return row.block.halves(row.slot * row.block.size);
+  }
+
+ private:
+  const Attention& a_;
+  int row_, in_window_, count_;
+};
+
+// Writes sixteen codes of a Q8_0 cache as two chunks of f16.
+GPU_INLINE void expand_codes(Words<4> codes, __half scale, uint8_t* first, uint8_t* second) {
+  Words<4> halves[2];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const __half2 levels = biased_halves(codes.at[i / 2] ^ 0x80808080, i % 2 * 2, i % 2 * 2 + 1);
+    halves[i / 4].at[i % 4] =
+        bits_as<uint32_t>(__hmul2(minus(levels, 1024 + 128), __half2half2(scale)));
+  }
+  store(first, halves[0]);
+  store(second, halves[1]);
+}
+
+// A key is hidden from a query unless it is less than this far behind it, as an unsigned number.
+GPU_INLINE unsigned reach(const HeadShape& shape) {
+  return shape.window > 0 ? shape.window : INT32_MAX;
+}
+
+// What turns a query's weighted sum into its result, given its best score and its sum of weights.
+GPU_INLINE float share_of(const Attention& a, const QueryTile& tile, int kv_head, int query,
+                          float best, float total) {
+  if (a.options.sinks != nullptr)
+    total += fast_exp2(a.options.sinks[a.head_index(tile, kv_head, query)] * 1.442695041F - best);
+  return total == 0 ? 0 : 1 / total;
+}
+
+// A query's angles, or null.
+GPU_INLINE const float2* turns_of(const Attention& a, const QueryTile& tile, int query) {
+  if (a.options.turns == nullptr) return nullptr;
+  return reinterpret_cast<const float2*>(a.options.turns) +
+         static_cast<size_t>(tile.span_row + a.token(tile, query)) * (kTurnedColumns / 2);
+}
+
+// Two results from an even column on, counted from the first that is turned, as f16.
+GPU_INLINE uint32_t finish_pair(float x, float y, float share, const float2* turns, int column) {
+  if (column < 0 || turns == nullptr) return pack_halves(x * share, y * share);
+  const float2 turn = turns[column / 2];
+  return pack_halves((x * turn.x + y * turn.y) * share, (y * turn.x - x * turn.y) * share);
+}
+
+}  // namespace tessera::gpu

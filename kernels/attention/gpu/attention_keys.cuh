@@ -1,0 +1,178 @@
+// The two ways in which attention_tiled.cuh's blocks come by their keys, `Shape::kKeys` a round.
+//
+//   kPlanned                  Whether the keys are known before await_inputs().
+//   tile_of(a, index)         The block's queries, which always are.
+//   begin(), end()            Its rounds.
+//   copy(round, values, to)   Starts the copies; prepare() follows once a thread's are done.
+//   masks(round)              Whether some key of the round is hidden from some query.
+//   last_key(query), reach()  A query sees `reach` keys, up to that one.
+#pragma once
+
+#include "kernels/arch/gpu/fragments.cuh"
+#include "kernels/attention/gpu/attention.cuh"
+
+namespace tessera::gpu {
+
+// Calls visit(key, chunk) for this thread's share of a round, in runs of kRun chunks.
+template <class Shape, int kRun, class Visit>
+GPU_INLINE void each_run(Visit visit) {
+  constexpr int kRowRuns = Shape::Tile::kChunks / kRun;
+  const unsigned thread = pinned<unsigned>(threadIdx.x);
+#pragma unroll
+  for (int first = 0; first < Shape::kKeys; first += Shape::kThreads / kRowRuns)
+    visit(first + static_cast<int>(thread / kRowRuns), static_cast<int>(thread % kRowRuns * kRun));
+}
+
+// The pages that the plan lists, f16 or Q8_0. Slots past the length load as zeros.
+template <class Shape, bool kQuantised>
+class PagedKeys {
+  using Tile = typename Shape::Tile;
+  static constexpr int kKeys = Shape::kKeys;
+  static constexpr int kPageRounds = kPageTokens / kKeys;
+
+ public:
+  static constexpr bool kPlanned = true;
+  static constexpr bool kValuesAreKeys = false;
+  static constexpr int kTileBlocks = Shape::kSplit ? 1 : kWideQueries / Shape::kQueries;
+  static constexpr int kSharedBytes = 0;
+
+  GPU_INLINE static QueryTile tile_of(const Attention& a, int index) {
+    QueryTile tile = (Shape::kSplit ? a.batch.splits : a.batch.wide)[index];
+    if constexpr (kTileBlocks > 1) {
+      tile.first_query += blockIdx.y * Shape::kQueries;
+      tile.queries =
+          min(tile.queries - static_cast<int>(blockIdx.y) * Shape::kQueries, Shape::kQueries);
+    }
+    return tile;
+  }
+
+  GPU_INLINE void prefetch_first() const {
+    for (const bool values : {false, true}) {
+      const CacheBlock first = block(tile_.begin, values);
+      for (int byte = 128 * threadIdx.x; byte < first.bytes(); byte += 128 * Shape::kThreads)
+        prefetch(first.data + byte);
+    }
+  }
+
+  GPU_INLINE PagedKeys(const Attention& a, const QueryTile& tile, int /*index*/, int kv_head)
+      : a_(a),
+        tile_(tile),
+        kv_head_(kv_head),
+        first_clear_(ceil_div(first_key(last_key(tile.queries - 1), a.batch.shape.window), kKeys)),
+        end_clear_((last_key(0) + 1) / kKeys) {}
+
+  GPU_INLINE KvLayer cache() const {
+    return kQuantised ? a_.cache : KvLayer{a_.cache.keys, a_.cache.values};
+  }
+  GPU_INLINE int begin() const { return tile_.begin * kPageRounds; }
+  GPU_INLINE int end() const { return tile_.end * kPageRounds; }
+  GPU_INLINE int last_key(int query) const { return a_.position(tile_, query); }
+  GPU_INLINE unsigned reach() const { return gpu::reach(a_.batch.shape); }
+  GPU_INLINE bool masks(int round) const { return round < first_clear_ || round >= end_clear_; }
+
+  // Sixteen codes and their scale go where their halves will be, so prepare() needs no barrier.
+  GPU_INLINE void copy(int round, bool values, Tile to) const {
+    const CacheBlock from = block(static_cast<unsigned>(round) / kPageRounds, values);
+    const int start = static_cast<unsigned>(round) % kPageRounds * kKeys * Shape::kSize;
+    const int written = tile_.length - round * kKeys;
+    if (quantised(values)) {
+      each_run<Shape, 2>([&](int key, int chunk) {
+        const int index = start + key * Shape::kSize + 8 * chunk;
+        copy_async(to.at(key, chunk), from.codes(index), key < written);
+        copy_word_async(to.at(key, chunk + 1), from.scale(index & ~63), key < written);
+      });
+    } else {
+      each_run<Shape, 1>([&](int key, int chunk) {
+        copy_async(to.at(key, chunk), from.halves(start) + (key * Shape::kSize + 8 * chunk),
+                   key < written);
+      });
+    }
+    if (a_.key_tiles_loaded != nullptr && !values && start == 0 && threadIdx.x + blockIdx.y == 0)
+      atomicAdd(a_.key_tiles_loaded, 1ULL);
+  }
+
+  GPU_INLINE void prepare(bool values, Tile tile) const {
+    if (!quantised(values)) return;
+    each_run<Shape, 2>([&](int key, int chunk) {
+      expand_codes(load<Words<4>>(tile.at(key, chunk)),
+                   load<__half>(tile.at(key, chunk + 1) + chunk / 4 % 2 * 2), tile.at(key, chunk),
+                   tile.at(key, chunk + 1));
+    });
+  }
+
+ private:
+  GPU_INLINE CacheBlock block(int key_tile, bool values) const {
+    return {cache(),
+            values,
+            {0, a_.batch.shape.kv_heads, Shape::kSize},
+            a_.batch.pages[tile_.page_table + key_tile],
+            kv_head_};
+  }
+
+  GPU_INLINE bool quantised(bool values) const {
+    return kQuantised && (values ? a_.cache.value_type : a_.cache.key_type) == TensorType::Q8_0;
+  }
+
+  const Attention& a_;
+  const QueryTile& tile_;
+  const int kv_head_;
+  const int first_clear_, end_clear_;  // The rounds that every query sees whole.
+};
+
+// One token's KeyList, of f16 rows that are key and value at once.
+template <class Shape>
+class ListedKeys {
+  using Tile = typename Shape::Tile;
+  static constexpr int kKeys = Shape::kKeys;
+  // Finding a row takes two dependent loads, so every thread finds one at the same time.
+  static constexpr int kFoundRounds = Shape::kThreads / kKeys;
+  static_assert(!Shape::kSplit || KeyList::kRun % kKeys == 0);
+
+ public:
+  static constexpr bool kPlanned = false;
+  static constexpr bool kValuesAreKeys = true;
+  static constexpr int kTileBlocks = 1;
+  static constexpr int kSharedBytes = Shape::kThreads * sizeof(void*);
+
+  GPU_INLINE static QueryTile tile_of(const Attention& a, int index) {
+    return token_tile(a.batch, Shape::kSplit ? index / a.token_splits : index, Shape::kQueries);
+  }
+
+  GPU_INLINE ListedKeys(const Attention& a, const QueryTile& tile, int index, int kv_head)
+      : list_(a, tile), kv_head_(kv_head), end_(ceil_div(list_.count(), kKeys)) {
+    if constexpr (Shape::kSplit) {
+      const int rounds = list_.split_keys() / kKeys;
+      begin_ = index % a.token_splits * rounds;
+      end_ = min(end_, begin_ + rounds);
+    }
+  }
+
+  GPU_INLINE int begin() const { return begin_; }
+  GPU_INLINE int end() const { return end_; }
+  GPU_INLINE int last_key(int /*query*/) const { return list_.count() - 1; }
+  GPU_INLINE unsigned reach() const { return INT32_MAX; }
+  GPU_INLINE bool masks(int round) const { return (round + 1) * kKeys > list_.count(); }
+
+  GPU_INLINE void copy(int round, bool /*values*/, Tile to) const {
+    auto* found = reinterpret_cast<const uint16_t**>(dynamic_shared() + Shape::kSharedBytes);
+    const int within = static_cast<unsigned>(round - begin_) % kFoundRounds;
+    if (within == 0) {
+      found[threadIdx.x] = list_.halves(round * kKeys + threadIdx.x, kv_head_);
+      __syncthreads();
+    }
+    each_run<Shape, 1>([&](int key, int chunk) {
+      copy_async(to.at(key, chunk), found[within * kKeys + key] + 8 * chunk,
+                 round * kKeys + key < list_.count());
+    });
+  }
+
+  GPU_INLINE void prepare(bool /*values*/, Tile /*tile*/) const {}
+
+ private:
+  const KeyList list_;
+  const int kv_head_;
+  int begin_ = 0;
+  int end_;
+};
+
+}  // namespace tessera::gpu

@@ -1,0 +1,242 @@
+// Portable attention, which every faster kernel must agree with, and the merge of split keys.
+//
+// Work      One block for each query tile and KV head. A warp takes one query at a time through a
+//           key tile, its lanes spread over the head's width.
+// Numerics  All in f32, with an online softmax. Splits merge in a fixed order.
+#include "kernels/attention/gpu/attention.cuh"
+#include "kernels/device/gpu/kernel_set.h"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kWarps = 16;
+constexpr int kMergedColumns = 128;  // The most for one block of the merge.
+constexpr int kMergedAtOnce = 9;     // By one warp.
+
+// One query's running result, over kColumns of its head. Lane l has columns kValues * l and on.
+template <int kColumns>
+struct Running {
+  static constexpr int kValues = kColumns / kWarp;
+
+  float out[kValues] = {};
+  float best = kNoScore;
+  float total = 0;
+
+  GPU_INLINE void add(const float* values, float score, float weight) {
+    const float new_best = fmaxf(best, score);
+    const float old_share = fast_exp2(best - new_best);
+    const float new_share = fast_exp2(score - new_best);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) out[i] = out[i] * old_share + values[i] * new_share;
+    total = total * old_share + weight * new_share;
+    best = new_best;
+  }
+
+  // Adds partial_at(i) for i = first, first + step and so on, up to `end`. Several are read at
+  // once, as the time goes into waiting for them.
+  template <class PartialAt>
+  GPU_INLINE void add_partials(int first, int end, int step, int column, int size,
+                               PartialAt partial_at) {
+#pragma unroll 1
+    for (; first < end; first += kMergedAtOnce * step) {
+      Words<kValues> values[kMergedAtOnce];
+      float2 states[kMergedAtOnce];
+      float new_best = best;
+#pragma unroll
+      for (int n = 0; n < kMergedAtOnce; ++n) {
+        const float* partial = partial_at(min(first + n * step, end - 1));
+        values[n] = load<Words<kValues>>(partial + column + lane_id() * kValues);
+        states[n] = load<float2>(partial + size);
+        new_best = fmaxf(new_best, states[n].x);
+      }
+      const float kept = fast_exp2(best - new_best);
+      best = new_best;
+      total *= kept;
+#pragma unroll
+      for (float& value : out) value *= kept;
+#pragma unroll
+      for (int n = 0; n < kMergedAtOnce; ++n) {
+        const float share = first + n * step < end ? fast_exp2(states[n].x - best) : 0;
+        total += share * states[n].y;
+#pragma unroll
+        for (int i = 0; i < kValues; ++i) out[i] += share * bits_as<float>(values[n].at[i]);
+      }
+    }
+  }
+
+  GPU_INLINE void write_partial(float* partial) const {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) partial[lane_id() * kValues + i] = out[i];
+    if (lane_id() == 0) partial[kColumns] = best, partial[kColumns + 1] = total;
+  }
+
+  GPU_INLINE void write_output(const Attention& a, const QueryTile& tile, int kv_head, int query,
+                               int first_column = 0) const {
+    const int column = first_column + lane_id() * kValues;
+    uint16_t* target = a.head(a.out, tile, kv_head, query) + column;
+    const float share = share_of(a, tile, kv_head, query, best, total);
+    const float2* turns = turns_of(a, tile, query);
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2)
+      store(target + i, finish_pair(out[i], out[i + 1], share, turns,
+                                    column + i + kTurnedColumns - a.batch.shape.size));
+    if (column == 0) a.set_unit(tile, kv_head, query);
+  }
+};
+
+template <int kValues>
+GPU_INLINE void read_share(const uint16_t* head, float (&values)[kValues]) {
+#pragma unroll
+  for (int i = 0; i < kValues; i += 2) {
+    const float2 pair = unpack_halves(load<uint32_t>(head + lane_id() * kValues + i));
+    values[i] = pair.x;
+    values[i + 1] = pair.y;
+  }
+}
+
+template <int kValues>
+GPU_INLINE void read_share(const CacheBlock& block, int slot, float (&values)[kValues]) {
+  if (!block.quantised) return read_share(block.halves(slot * block.size), values);
+  const int index = slot * block.size + lane_id() * kValues;
+#pragma unroll
+  for (int i = 0; i < kValues; ++i)
+    values[i] = from_half(*block.scale(index)) * block.codes(index)[i];
+}
+
+// One query, on its way through keys.
+template <int kSize>
+class Query : public Running<kSize> {
+ public:
+  GPU_INLINE Query(const Attention& a, const QueryTile& tile, int query) : scale_(a.log2_scale) {
+    read_share(a.head(a.queries, tile, blockIdx.y, query), q_);
+  }
+
+  GPU_INLINE void attend(const CacheBlock& keys, const CacheBlock& values, int slot) {
+    float row[kSize / kWarp];
+    read_share(keys, slot, row);
+    float score = 0;
+#pragma unroll
+    for (int i = 0; i < kSize / kWarp; ++i) score += q_[i] * row[i];
+    read_share(values, slot, row);
+    this->add(row, warp_reduce(score, Sum{}) * scale_, 1);
+  }
+
+  GPU_INLINE void write(const Attention& a, const QueryTile& tile, int query, bool split) const {
+    if (split)
+      this->write_partial(a.partial(blockIdx.x, blockIdx.y, query));
+    else
+      this->write_output(a, tile, blockIdx.y, query);
+  }
+
+ private:
+  float scale_;
+  float q_[kSize / kWarp];
+};
+
+template <int kSize>
+__global__ void __launch_bounds__(kWarps* kWarp) paged_kernel(Attention a, bool split) {
+  begin_kernel();
+  const QueryTile tile = (split ? a.batch.splits : a.batch.wide)[blockIdx.x];
+  for (int index = warp_id(); index < tile.queries; index += kWarps) {
+    Query<kSize> query(a, tile, index);
+    const int position = a.position(tile, index);
+    for (int key_tile = tile.begin; key_tile < tile.end; ++key_tile) {
+      const int page = a.batch.pages[tile.page_table + key_tile];
+      const CacheBlock keys(a.cache, false, a.batch.shape, page, blockIdx.y);
+      const CacheBlock values(a.cache, true, a.batch.shape, page, blockIdx.y);
+      if (a.key_tiles_loaded != nullptr && index == 0 && lane_id() == 0)
+        atomicAdd(a.key_tiles_loaded, 1ULL);
+      const int start = key_tile * kPageTokens;
+      for (int slot = max(first_key(position, a.batch.shape.window) - start, 0);
+           slot < min(kPageTokens, position + 1 - start); ++slot)
+        query.attend(keys, values, slot);
+    }
+    query.write(a, tile, index, split);
+  }
+}
+
+template <int kSize>
+__global__ void __launch_bounds__(kWarps* kWarp) selected_kernel(Attention a, bool split) {
+  static_assert(kWarps == kNarrowQueries);
+  begin_kernel();
+  const QueryTile tile =
+      token_tile(a.batch, split ? blockIdx.x / a.token_splits : blockIdx.x, kWarps);
+  if (warp_id() >= tile.queries) return;
+  const KeyList list(a, tile);
+  const int begin = split ? blockIdx.x % a.token_splits * list.split_keys() : 0;
+  const int end = split ? min(begin + list.split_keys(), list.count()) : list.count();
+  Query<kSize> query(a, tile, warp_id());
+  for (int index = begin; index < end; ++index) {
+    const KeyList::Row key = list.find(index, false, blockIdx.y);
+    query.attend(key.block, list.find(index, true, blockIdx.y).block, key.slot);
+  }
+  query.write(a, tile, warp_id(), split);
+}
+
+// One block for kColumns of each query. Its warps take the splits in turn.
+template <int kColumns>
+__global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(Attention a) {
+  __shared__ __align__(16) float of_warp[kWarps][partial_floats(kColumns)];
+  const int size = a.batch.shape.size;
+  QueryTile tile =
+      a.selects() ? token_tile(a.batch, blockIdx.x, kNarrowQueries) : a.batch.narrow[blockIdx.x];
+  const int kv_head = blockIdx.y;
+  const int query = blockIdx.z / (size / kColumns);
+  const int column = blockIdx.z % (size / kColumns) * kColumns;
+  const int warps = blockDim.x / kWarp;
+  begin_kernel();
+  if (query >= tile.queries) return;
+  if (a.selects()) {
+    const KeyList list(a, tile);
+    tile.begin = blockIdx.x * a.token_splits;
+    tile.end = tile.begin + ceil_div(list.count(), list.split_keys());
+  }
+
+  Running<kColumns> running;
+  running.add_partials(tile.begin + warp_id(), tile.end, warps, column, size,
+                       [&](int split) { return a.partial(split, kv_head, query); });
+  running.write_partial(of_warp[warp_id()]);
+  __syncthreads();
+  if (warp_id() != 0) return;
+  running.add_partials(1, warps, 1, 0, kColumns, [&](int warp) { return of_warp[warp]; });
+  running.write_output(a, tile, kv_head, query, column);
+}
+
+void launch(Queue& queue, const Attention& a, int tiles, bool split) {
+  queue.note(a.selects() ? "attention/selected-scalar" : "attention/scalar");
+  with_head_size(a.batch.shape.size, [&](auto size) {
+    queue.launch(a.selects() ? selected_kernel<size()> : paged_kernel<size()>,
+                 {dim3(tiles, a.batch.shape.kv_heads), kWarps * kWarp}, a, split);
+  });
+}
+
+}  // namespace
+
+void attend_wide_scalar(Queue& queue, const Attention& a) {
+  launch(queue, a, a.batch.wide_count, false);
+}
+
+void attend_splits_scalar(Queue& queue, const Attention& a) {
+  launch(queue, a, a.batch.split_count, true);
+}
+
+void attend_selected_scalar(Queue& queue, const Attention& a) {
+  launch(queue, a, a.token_tiles(kNarrowQueries), false);
+}
+
+void attend_selected_splits_scalar(Queue& queue, const Attention& a) {
+  launch(queue, a, a.token_tiles(kNarrowQueries) * a.token_splits, true);
+}
+
+void merge_splits(Queue& queue, const Attention& a) {
+  const BatchView& batch = a.batch;
+  const int tiles = a.selects() ? a.token_tiles(kNarrowQueries) : batch.narrow_count;
+  const int splits = a.selects() ? a.token_splits : ceil_div(batch.split_count, tiles);
+  const int queries = a.selects() ? std::min(batch.group(), kNarrowQueries) : batch.narrow_queries;
+  const int columns = std::min(batch.shape.size, kMergedColumns);
+  const dim3 blocks(tiles, batch.shape.kv_heads, queries * batch.shape.size / columns);
+  queue.launch(columns == kMergedColumns ? merge_kernel<kMergedColumns> : merge_kernel<64>,
+               {blocks, std::min(ceil_div(splits, kMergedAtOnce), kWarps) * kWarp}, a);
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,454 @@
+// Flash attention on mma.sync or WMMA. fragments.cuh has `Unit`, and attention_keys.cuh `Keys`.
+//
+// Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256, 512}; groups of any size.
+// Work      One block for each query tile and KV head. Wide: its warps share up to 128 queries.
+//           Split: they share each round's keys for up to 16 queries. Keys and values take turns
+//           through a ring of buffers. With Attention::rotation a split makes its own queries, and
+//           the last one caches the token.
+//           At D = 512 no warp can hold a result, so a *team* of warps cuts the head into slices.
+//           Each keeps its slice of the queries and of the result in registers, and they add up
+//           their scores through shared memory, at a barrier that the ring needs anyway.
+//           A split does so at D = 256 too, where its two warps would be slow to get through.
+// Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
+// Roofline  4D bytes and 4DQ FLOP for each key: bound by the matrix unit when wide, by memory when
+//           split. 32k keys of 8 heads at D = 128 are 134 MB: at least 44 us at 3.03 TB/s.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/attention/gpu/attention_keys.cuh"
+#include "kernels/attention/gpu/rope.cuh"
+#include "kernels/device/gpu/kernel_set.h"
+
+namespace tessera::gpu {
+
+// Shared memory holds the queries, the ring, the slices' scores and then what `Keys` needs.
+template <class Unit, int kSize_, bool kSplit_>
+struct AttentionShape {
+  static constexpr int kSize = kSize_;
+  static constexpr bool kSplit = kSplit_;
+  static constexpr int kRowBytes = 2 * kSize;
+  using Tile = SharedTile<kRowBytes>;
+
+  static constexpr bool kRoomy = Unit::kSharedBytes > 64 << 10;
+  static constexpr int kSlices = kSize == 512                       ? (kSplit || !kRoomy ? 4 : 2)
+                                 : kSize == 256 && kSplit && kRoomy ? 4
+                                                                    : 1;
+  // In one round.
+  static constexpr int kKeys = kSize <= 128 ? 64 : kSize == 256 || kSlices == 2 ? 32 : 16;
+  static constexpr int kBuffers = kSplit ? Unit::kKeyBuffers : 2;
+  static constexpr int kRingRows = kBuffers * kKeys;
+  // Queries that stay in registers only pass through the ring.
+  static constexpr bool kQueriesInRing = kSlices > 1 && !kSplit;
+  static constexpr bool kFitsWide = (kWideQueries + kRingRows) * kRowBytes <= Unit::kSharedBytes;
+  static constexpr int kQueries = kSplit           ? kNarrowQueries
+                                  : kQueriesInRing ? kRingRows
+                                  : kFitsWide      ? kWideQueries
+                                                   : kWideQueries / 2;
+
+  // Of 16 x 16, for each warp.
+  static constexpr int kRowTiles = kSplit || kSize > 128 ? 1 : Unit::kQueryTiles;
+  static constexpr int kKeyTiles = kSplit ? 1 : kKeys / kFragmentRows;
+  static constexpr int kWidthTiles = kSize / kSlices / kFragmentRows;
+  static constexpr int kTeams = (kSplit ? kKeys : kQueries / kRowTiles) / kFragmentRows;
+  static constexpr int kThreads = kTeams * kSlices * kWarp;
+
+  static constexpr int kRingOffset = kQueriesInRing ? 0 : kQueries * kRowBytes;
+  static constexpr int kScoresOffset = kRingOffset + kRingRows * kRowBytes;
+  static constexpr int kSharedBytes =
+      kScoresOffset + (kSlices > 1 ? kThreads * kKeyTiles * sizeof(Sums<float>) : 0);
+};
+
+template <class Unit, class Shape, class Keys>
+class TiledAttention {
+  using Tile = typename Shape::Tile;
+  static constexpr int kSize = Shape::kSize, kSlices = Shape::kSlices, kTeams = Shape::kTeams;
+  static constexpr int kQueries = Shape::kQueries, kKeys = Shape::kKeys, kBuffers = Shape::kBuffers;
+  static constexpr int kRowTiles = Shape::kRowTiles, kKeyTiles = Shape::kKeyTiles,
+                       kWidthTiles = Shape::kWidthTiles;
+  static constexpr int kTurns = Keys::kValuesAreKeys ? 1 : 2;  // In one round.
+  static constexpr bool kSplit = Shape::kSplit;
+
+ public:
+  static constexpr int kThreads = Shape::kThreads;
+  static constexpr int kTileBlocks = Keys::kTileBlocks;
+  static constexpr int kSharedBytes = Shape::kSharedBytes + Keys::kSharedBytes;
+  static_assert(kSharedBytes <= Unit::kSharedBytes);
+
+  GPU_INLINE explicit TiledAttention(const Attention& a)
+      : a_(a),
+        kv_head_(blockIdx.x % a.batch.shape.kv_heads),
+        index_(blockIdx.x / a.batch.shape.kv_heads),
+        tile_(Keys::tile_of(a, index_)) {}
+
+  GPU_INLINE void run() {
+    start_next_kernel();
+    if (tile_.queries <= 0) return await_inputs();
+    if constexpr (kSplit && Keys::kPlanned) {
+      const Keys keys(a_, tile_, index_, kv_head_);
+      if (a_.rotation.qkv.data != nullptr) {
+        start_from_projections(keys);
+      } else {
+        keys.prefetch_first();
+        await_inputs();
+        start(keys);
+      }
+      attend(keys);
+    } else {
+      await_inputs();
+      const Keys keys(a_, tile_, index_, kv_head_);
+      if (kSplit && keys.begin() >= keys.end()) return;
+      start(keys);
+      attend(keys);
+    }
+  }
+
+ private:
+  using Scores = Sums<float>[kRowTiles][kKeyTiles];
+  using Fragment = typename Unit::Fragment;
+
+  GPU_INLINE void attend(const Keys& keys) {
+    if constexpr (kSlices > 1 && !Shape::kQueriesInRing) hold_queries<kBuffers - 1>();
+#pragma unroll
+    for (float& best : best_) best = kNoScore;
+    for (int round = keys.begin(); round < keys.end(); ++round) {
+      Sums<float> scores[kRowTiles][kKeyTiles] = {};
+      score(await_turn(keys, round, false), scores);
+      if constexpr (kSlices > 1) offer(scores);
+      const Tile values = await_turn(keys, round, true);
+      if constexpr (kSlices > 1) add_slices(scores);
+      if (keys.masks(round)) mask(keys, round, scores);
+      soften(scores);
+      weigh(values, scores);
+    }
+#pragma unroll
+    for (float& total : total_) total = Unit::reduce_row(total, Sum{});
+    if constexpr (kSplit)
+      write_partial();
+    else
+      write_output();
+  }
+
+  GPU_INLINE static Tile queries() { return {dynamic_shared()}; }
+  GPU_INLINE static Tile buffer(unsigned round, bool values) {
+    const unsigned turn = kTurns == 1 ? round : 2 * round + values;
+    return {dynamic_shared() + Shape::kRingOffset + turn % kBuffers * kKeys * Shape::kRowBytes};
+  }
+  GPU_INLINE static int own_team() { return warp_id() / kSlices; }
+  GPU_INLINE static int first_column() { return warp_id() % kSlices * (kSize / kSlices); }
+  GPU_INLINE static Tile own_slice(Tile tile) { return {tile.data + 2 * first_column()}; }
+  GPU_INLINE static int first_query(int i) {
+    return kSplit ? 0 : (own_team() * kRowTiles + i) * kFragmentRows;
+  }
+  GPU_INLINE static int first_key(int j) { return (kSplit ? own_team() : j) * kFragmentRows; }
+  GPU_INLINE static int state(int i, int e) { return i * Unit::kLaneRows + Unit::row_slot(e); }
+
+  GPU_INLINE void start(const Keys& keys) {
+    const int chunk = threadIdx.x % Tile::kChunks;
+    for (int query = threadIdx.x / Tile::kChunks; query < kQueries;
+         query += kThreads / Tile::kChunks)
+      copy_async(queries().at(query, chunk),
+                 a_.head(a_.queries, tile_, kv_head_, min(query, tile_.queries - 1)) + 8 * chunk);
+    if constexpr (kSlices > 1) commit_copies();
+    if constexpr (Shape::kQueriesInRing) {
+      hold_queries<0>();
+      __syncthreads();
+    }
+    fill_ring(keys);
+  }
+
+  GPU_INLINE static void fill_ring(const Keys& keys) {
+#pragma unroll
+    for (int turn = 0; turn < kBuffers - 1; ++turn)
+      copy_turn(keys, keys.begin() + turn / kTurns, turn % kTurns);
+  }
+
+  // Earlier steps wrote all pages but the last, so they are copied while the kernel before runs.
+  GPU_INLINE void start_from_projections(const Keys& keys) const {
+    constexpr int kWarps = kThreads / kWarp;
+    const HeadRotor<kSize> rotor(a_.rotation, a_.batch, tile_.span_row);
+    const HeadShape& shape = a_.batch.shape;
+    const int kv_parts = (rotor.end(a_.cache) - shape.heads) / shape.kv_heads;
+    const bool is_last = tile_.end * kPageTokens >= tile_.length;
+    const int count = tile_.queries + (is_last ? kv_parts : 0);
+    const int first_head = a_.head_index(tile_, kv_head_, 0);
+    const auto head_of = [&](int index) {
+      const int part = min(index, count - 1) - tile_.queries;
+      return part < 0 ? first_head + tile_.queries + part
+                      : shape.heads + part * shape.kv_heads + kv_head_;
+    };
+    const bool early = kv_parts > 0 && !is_last;
+    early ? fill_ring(keys) : keys.prefetch_first();
+    await_inputs();
+    auto next = rotor.read(head_of(warp_id()));
+#pragma unroll 1
+    for (int index = warp_id(); index < count; index += kWarps) {
+      const auto head = next;
+      next = rotor.read(head_of(index + kWarps));
+      rotor.finish(head_of(index), head, keys.cache(),
+                   [&](int col) { return queries().at(index, col / 8) + col % 8 * 2; });
+    }
+    if (early) return;
+    __syncthreads();
+    fill_ring(keys);
+  }
+
+  template <int kLaterCopies>
+  GPU_INLINE void hold_queries() {
+    await_copies<kLaterCopies>();
+    __syncthreads();
+#pragma unroll
+    for (int n = 0; n < kWidthTiles; ++n)
+      held_[n] = Unit::load_left(own_slice(queries()), first_query(0), 2 * n);
+  }
+
+  GPU_INLINE static void copy_turn(const Keys& keys, int round, bool values) {
+    if (round < keys.end()) keys.copy(round, values, buffer(round, values));
+    commit_copies();
+  }
+
+  // Also refills the buffer of the turn before, which every warp has now left.
+  GPU_INLINE static Tile await_turn(const Keys& keys, int round, bool values) {
+    if (values && Keys::kValuesAreKeys) {
+      __syncthreads();
+    } else {
+      await_copies<kBuffers - 2>();
+      keys.prepare(values, buffer(round, values));
+      __syncthreads();
+      copy_turn(keys, round + (values + kBuffers - 1) / kTurns, kTurns == 2 && !values);
+    }
+    return buffer(round, values);
+  }
+
+  GPU_INLINE void score(Tile keys, Scores& scores) const {
+#pragma unroll
+    for (int n = 0; n < kWidthTiles; ++n) {
+      Fragment q[kRowTiles];
+#pragma unroll
+      for (int i = 0; i < kRowTiles; ++i) {
+        if constexpr (kSlices > 1)
+          q[i] = held_[n];
+        else
+          q[i] = Unit::load_left(queries(), first_query(i), 2 * n);
+      }
+#pragma unroll
+      for (int j = 0; j < kKeyTiles; ++j) {
+        const auto k = Unit::load_right(own_slice(keys), first_key(j), 2 * n);
+#pragma unroll
+        for (int i = 0; i < kRowTiles; ++i) Unit::multiply(scores[i][j], q[i], k);
+      }
+    }
+  }
+
+  // Four of a lane's sums over one slice, for each `part` up to 2 * kKeyTiles.
+  GPU_INLINE static float4* slice_scores(int warp, int part) {
+    return reinterpret_cast<float4*>(dynamic_shared() + Shape::kScoresOffset) +
+           (warp * 2 * kKeyTiles + part) * kWarp + lane_id();
+  }
+
+  GPU_INLINE static void offer(const Scores& scores) {
+#pragma unroll
+    for (int part = 0; part < 2 * kKeyTiles; ++part) {
+      const float* s = scores[0][part / 2].at + part % 2 * 4;
+      *slice_scores(warp_id(), part) = {s[0], s[1], s[2], s[3]};
+    }
+  }
+
+  // In one order, so that every warp of a team gets the same bits.
+  GPU_INLINE static void add_slices(Scores& scores) {
+#pragma unroll
+    for (int part = 0; part < 2 * kKeyTiles; ++part) {
+      float* s = scores[0][part / 2].at + part % 2 * 4;
+      s[0] = s[1] = s[2] = s[3] = 0;
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const float4 sums = *slice_scores(own_team() * kSlices + slice, part);
+        s[0] += sums.x, s[1] += sums.y, s[2] += sums.z, s[3] += sums.w;
+      }
+    }
+  }
+
+  GPU_INLINE static void mask(const Keys& keys, int round, Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < kRowTiles; ++i) {
+#pragma unroll
+      for (int e = 0; e < kLaneSums; ++e) {
+        const unsigned behind =
+            pinned(keys.last_key(first_query(i) + Unit::row(e)) - round * kKeys - Unit::col(e));
+#pragma unroll
+        for (int j = 0; j < kKeyTiles; ++j)
+          if (behind - first_key(j) >= keys.reach()) scores[i][j].at[e] = -INFINITY;
+      }
+    }
+  }
+
+  // Turns scores into weights relative to each row's best so far, whose own is then exact in f16.
+  GPU_INLINE void soften(Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < kRowTiles; ++i) {
+#pragma unroll
+      for (int slot = 0; slot < Unit::kLaneRows; ++slot) {
+        const auto each = [&](auto& tiles, auto visit) {
+#pragma unroll
+          for (Sums<float>& tile : tiles)
+#pragma unroll
+            for (int e = 0; e < kLaneSums; ++e)
+              if (Unit::row_slot(e) == slot) visit(tile.at[e]);
+        };
+        const int row = i * Unit::kLaneRows + slot;
+        float largest = -INFINITY;
+        each(scores[i], [&](float& s) { largest = fmaxf(largest, s); });
+        largest = Unit::reduce_row(largest, Max{}) * a_.log2_scale;
+        if (largest > best_[row]) {
+          const float kept = fast_exp2(best_[row] - largest);
+          best_[row] = largest;
+          total_[row] *= kept;
+          each(out_[i], [&](float& o) { o *= kept; });
+        }
+        const float best = best_[row];
+        each(scores[i],
+             [&](float& s) { total_[row] += s = fast_exp2(fmaf(s, a_.log2_scale, -best)); });
+      }
+    }
+  }
+
+  GPU_INLINE void weigh(Tile values, const Scores& weights) {
+#pragma unroll
+    for (int j = 0; j < kKeyTiles; ++j) {
+      typename Unit::Fragment p[kRowTiles];
+#pragma unroll
+      for (int i = 0; i < kRowTiles; ++i) p[i] = Unit::left_from(weights[i][j]);
+#pragma unroll
+      for (int n = 0; n < kWidthTiles; ++n) {
+        const auto v = Unit::load_right_transposed(own_slice(values), first_key(j), 2 * n);
+#pragma unroll
+        for (int i = 0; i < kRowTiles; ++i) Unit::multiply(out_[i][n], p[i], v);
+      }
+    }
+  }
+
+  // Through the queries' memory, so that each global store is 16 bytes.
+  GPU_INLINE void write_output() const {
+    if constexpr (Shape::kQueriesInRing) __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kRowTiles; ++i) {
+#pragma unroll
+      for (int e = 0; e < kLaneSums; e += 2) {
+        const int row = first_query(i) + Unit::row(e);
+        const int query = min(row, tile_.queries - 1);
+        const float share =
+            share_of(a_, tile_, kv_head_, query, best_[state(i, e)], total_[state(i, e)]);
+        const float2* turns =
+            warp_id() % kSlices == kSlices - 1 ? turns_of(a_, tile_, query) : nullptr;
+#pragma unroll
+        for (int n = 0; n < kWidthTiles; ++n) {
+          const int turned = n * kFragmentRows + kTurnedColumns - kSize / kSlices;
+          store(own_slice(queries()).at(row, 2 * n + Unit::col(e) / 8) + Unit::col(e) % 8 * 2,
+                finish_pair(out_[i][n].at[e], out_[i][n].at[e + 1], share,
+                            turned >= 0 ? turns : nullptr, turned + Unit::col(e)));
+        }
+      }
+    }
+    __syncthreads();
+    const int chunk = threadIdx.x % Tile::kChunks;
+    for (int query = threadIdx.x / Tile::kChunks; query < tile_.queries;
+         query += kThreads / Tile::kChunks) {
+      store(a_.head(a_.out, tile_, kv_head_, query) + 8 * chunk,
+            load<uint4>(queries().at(query, chunk)));
+      if (chunk == 0) a_.set_unit(tile_, kv_head_, query);
+    }
+  }
+
+  // Merges the teams' results into one for the block.
+  GPU_INLINE void write_partial() const {
+    constexpr int kFloats = partial_floats(kSize);
+    static_assert(sizeof(float) * kTeams * kQueries * kFloats <= Shape::kSharedBytes);
+    const auto share = [](int team, int query) {
+      return reinterpret_cast<float*>(dynamic_shared()) + (team * kQueries + query) * kFloats;
+    };
+    __syncthreads();
+#pragma unroll
+    for (int e = 0; e < kLaneSums; e += 2) {
+      if (Unit::row(e) >= tile_.queries) continue;
+      float* row = share(own_team(), Unit::row(e));
+#pragma unroll
+      for (int n = 0; n < kWidthTiles; ++n)
+        store(row + first_column() + n * kFragmentRows + Unit::col(e),
+              float2{out_[0][n].at[e], out_[0][n].at[e + 1]});
+      if (first_column() + Unit::col(e) == 0)
+        store(row + kSize, float2{best_[state(0, e)], total_[state(0, e)]});
+    }
+    __syncthreads();
+    for (int item = threadIdx.x; item < tile_.queries * kSize / 4; item += kThreads) {
+      const int query = item / (kSize / 4);
+      const int col = item % (kSize / 4) * 4;
+      float best = kNoScore;
+#pragma unroll
+      for (int team = 0; team < kTeams; ++team) best = fmaxf(best, share(team, query)[kSize]);
+      float4 sum{0, 0, 0, 0};
+      float total = 0;
+#pragma unroll
+      for (int team = 0; team < kTeams; ++team) {
+        const float* row = share(team, query);
+        const float kept = fast_exp2(row[kSize] - best);
+        const auto part = load<float4>(row + col);
+        sum = {sum.x + kept * part.x, sum.y + kept * part.y, sum.z + kept * part.z,
+               sum.w + kept * part.w};
+        total += kept * row[kSize + 1];
+      }
+      float* partial = a_.partial(index_, kv_head_, query);
+      store(partial + col, sum);
+      if (col == 0) store(partial + kSize, float2{best, total});
+    }
+  }
+
+  const Attention& a_;
+  const int kv_head_;
+  const int index_;
+  const QueryTile tile_;
+  Fragment held_[kSlices > 1 ? kWidthTiles : 1];
+  Sums<float> out_[kRowTiles][kWidthTiles] = {};
+  float best_[kRowTiles * Unit::kLaneRows];
+  float total_[kRowTiles * Unit::kLaneRows] = {};
+};
+
+template <class Block>
+__global__ void __launch_bounds__(Block::kThreads) tiled_attention_kernel(Attention a) {
+  Block(a).run();
+}
+
+template <class Block>
+void launch_attention(Queue& queue, const Attention& a, int tiles) {
+  const dim3 blocks(tiles * a.batch.shape.kv_heads, Block::kTileBlocks);
+  // Blocks that start early go wherever there is room. If two on each multiprocessor are enough,
+  // leave none for a third.
+  const bool spread = queue.overlap && static_cast<int>(blocks.x) <= 2 * queue.multiprocessors;
+  const int shared_bytes =
+      std::max(Block::kSharedBytes, spread ? queue.shared_bytes / 3 + 1024 : 0);
+  queue.launch(tiled_attention_kernel<Block>, {blocks, Block::kThreads, shared_bytes}, a);
+}
+
+template <class Unit, bool kSplit>
+void attend_tiled(Queue& queue, const Attention& a) {
+  queue.note(kSplit ? "attention/mma-split" : "attention/mma");
+  const int tiles = kSplit ? a.batch.split_count : a.batch.wide_count;
+  with_head_size(a.batch.shape.size, [&](auto size) {
+    using Shape = AttentionShape<Unit, size(), kSplit>;
+    if (is_quantised(a.cache))
+      launch_attention<TiledAttention<Unit, Shape, PagedKeys<Shape, true>>>(queue, a, tiles);
+    else
+      launch_attention<TiledAttention<Unit, Shape, PagedKeys<Shape, false>>>(queue, a, tiles);
+  });
+}
+
+template <class Unit, bool kSplit>
+void attend_selected_tiled(Queue& queue, const Attention& a) {
+  if (!selects_shared_rows(a))
+    return (kSplit ? attend_selected_splits_scalar : attend_selected_scalar)(queue, a);
+  queue.note(kSplit ? "attention/selected-mma-split" : "attention/selected-mma");
+  using Shape = AttentionShape<Unit, 512, kSplit>;
+  launch_attention<TiledAttention<Unit, Shape, ListedKeys<Shape>>>(
+      queue, a, a.token_tiles(Shape::kQueries) * (kSplit ? a.token_splits : 1));
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,72 @@
+// The plan of a step, as the kernels of every vendor read it.
+//
+// The G query heads of a KV head share its keys, so they are packed together: *query* i of a span
+// is head i % G of its token i / G.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/device/types.h"
+
+namespace tessera::gpu {
+
+inline constexpr int kWideQueries = 128;   // In a tile of a prompt chunk.
+inline constexpr int kNarrowQueries = 16;  // In a tile of a span with too few for that.
+
+// Where a token's key and value go.
+struct alignas(16) RowPlace {
+  int32_t position;
+  int32_t page;
+  int32_t span;  // In BatchView::spans.
+};
+
+struct alignas(16) SpanPlace {
+  int32_t row, position, tokens;
+  // Page p of the sequence is BatchView::pages[table + p].
+  int32_t page_table;    // For BatchSpan::pages.
+  int32_t window_table;  // For BatchSpan::window_pages, from the first token's window on.
+  int32_t state;
+  int32_t first_save, end_save;  // In BatchView::saves.
+};
+
+// Some consecutive queries of a span, and the pages that they attend to, for each KV head.
+struct alignas(16) QueryTile {
+  int32_t span_row;       // The row of the span's first token,
+  int32_t span_position;  // and its position.
+  int32_t length;         // Keys from here on are not written.
+  int32_t first_query;
+  int32_t queries;
+  int32_t page_table;  // Where the span's pages start in BatchView::pages.
+  int32_t begin, end;  // Key tiles. In BatchView::narrow: its range of BatchView::splits.
+};
+
+struct BatchView {
+  HeadShape shape;
+  const RowPlace* rows = nullptr;
+  const SpanPlace* spans = nullptr;
+  const StateSave* saves = nullptr;
+  const int32_t* pages = nullptr;
+  int span_count = 0;
+  int longest_span = 0;  // In tokens.
+  // Of the longest sequence. A replayed step keeps the value it was recorded with, so if
+  // longest_span is 1, this is the most that the batch's limits allow.
+  int longest_sequence = 0;
+
+  // Each with all the keys it can see; the longest come first.
+  const QueryTile* wide = nullptr;
+  int wide_count = 0;
+
+  // Too few to fill the card, so their keys are split up and the partial results merged.
+  const QueryTile* narrow = nullptr;
+  int narrow_count = 0;
+  int narrow_queries = 0;  // The most in one tile.
+  // Padded with empty tiles to a count that depends on narrow_count alone, for graphs' sake.
+  const QueryTile* splits = nullptr;
+  int split_count = 0;
+  float* partial = nullptr;  // [split, kv_head, kNarrowQueries, partial_floats]
+  int partial_capacity = 0;  // In splits.
+
+  constexpr int group() const { return shape.heads / shape.kv_heads; }
+};
+
+}  // namespace tessera::gpu

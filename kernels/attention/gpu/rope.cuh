@@ -1,0 +1,167 @@
+// Bias, head norms, RoPE and the cache write, for the heads of one token.
+//
+// A warp takes whole heads, and lane l their pairs l, l + 32 and so on. A lane's angles serve them
+// all. Heads are numbered through q, then k, then v.
+#pragma once
+
+#include "kernels/arch/gpu/intrinsics.cuh"
+#include "kernels/attention/gpu/attention.h"
+
+namespace tessera::gpu {
+
+// Unlike fminf, a comparison lets NaN through.
+GPU_INLINE uint16_t saturated(float x) {
+  constexpr float kHalfMax = 65504;
+  return to_half(fabsf(x) > kHalfMax ? copysignf(kHalfMax, x) : x);
+}
+
+// A group of 32 is one value of every lane or, with adjacent pairs, a pair of 16 lanes.
+inline __device__ __noinline__ void store_quantised(CacheBlock block, int index, float value,
+                                                    float partner, RopePairs pairs) {
+  const bool split = pairs == RopePairs::kSplit;
+  // As integers, magnitudes keep their order and NaN is the largest.
+  const auto magnitude = [](float x) { return bits_as<int>(fabsf(x)); };
+  const auto larger = [](int a, int b) { return max(a, b); };
+  const int of_half =
+      warp_reduce<16>(max(magnitude(value), split ? 0 : magnitude(partner)), larger);
+  const int of_other = shuffle_xor(of_half, 16);
+  const uint16_t scale = saturated(bits_as<float>(max(of_half, split ? of_other : 0)) / 127);
+  const float level = scale != 0 ? rintf(value / from_half(scale)) : 0;
+  *block.codes(index) = static_cast<int8_t>(fminf(fmaxf(level, -127), 127));
+  if (index % 32 == 0) *block.scale(index) = scale;
+}
+
+// Out of line, as exact sines are long.
+inline __device__ __noinline__ float2 turn_by(float angle, float gain) {
+  float sine, cosine;
+  sincosf(angle, &sine, &cosine);
+  return {gain * cosine, gain * sine};
+}
+
+// Its constructor may come before await_inputs().
+template <int kSize>
+class HeadRotor {
+ public:
+  static constexpr int kValues = kSize / kWarp;
+  struct Head {
+    float at[kValues];
+  };
+
+  GPU_INLINE HeadRotor(const Rotation& rotation, const BatchView& batch, int token)
+      : transform_(rotation.transform),
+        projected_(rotation.qkv.row(token)),
+        given_(rotation.qkv.cols / kSize),
+        heads_(batch.shape.heads),
+        kv_heads_(batch.shape.kv_heads),
+        place_(batch.rows[token]) {
+    const int turned = (kSize - transform_.unrotated) / 2;  // Later pairs only share a lane.
+    const bool split = transform_.pairs == RopePairs::kSplit;
+    float frequencies[kValues / 2];
+#pragma unroll
+    for (int i = 0; i < kValues / 2; ++i) {
+      const int pair = i * kWarp + lane_id();
+      const bool turns = pair < turned;
+      columns_[2 * i] = pair + (!split ? pair : turns ? 0 : turned);
+      columns_[2 * i + 1] = pair + (!split ? pair + 1 : turns ? turned : kSize / 2);
+      frequencies[i] = turns ? transform_.frequencies[pair] : 0;
+    }
+    q_weight_ = weight_of(transform_.q_norm);
+    k_weight_ = weight_of(transform_.k_norm);
+    v_weight_ = weight_of(transform_.v_norm);
+#pragma unroll
+    for (int i = 0; i < kValues / 2; ++i)
+      turns_[i] = i * kWarp + lane_id() < turned
+                      ? turn_by(place_.position * frequencies[i], transform_.rope_gain)
+                      : float2{1, 0};
+  }
+
+  // The end of the heads that there is anything to do for.
+  GPU_INLINE int end(const KvLayer& cache) const {
+    return heads_ + (given_ == heads_ ? 0 : cache.values == cache.keys ? 1 : 2) * kv_heads_;
+  }
+
+  GPU_INLINE Head read(int head) const {
+    const int start = (head < given_ ? head : head - kv_heads_) * kSize;
+    Head x;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) x.at[i] = projected_[start + columns_[i]];
+    if (transform_.bias != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) x.at[i] += transform_.bias[start + columns_[i]];
+    }
+    return x;
+  }
+
+  // A query's values go to query_at(column), and the others to the cache.
+  template <class QueryAt>
+  GPU_INLINE void finish(int head, Head x, const KvLayer& cache, QueryAt query_at) const {
+    const bool is_query = head < heads_, is_value = head >= heads_ + kv_heads_;
+    if (is_query)
+      normalise(x, transform_.q_norm, q_weight_);
+    else if (is_value)
+      normalise(x, transform_.v_norm, v_weight_);
+    else
+      normalise(x, transform_.k_norm, k_weight_);
+    if (!is_value) turn(x);
+    if (is_query) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) store(query_at(columns_[i]), saturated(x.at[i]));
+    } else {
+      keep(x, {cache,
+               is_value,
+               {0, kv_heads_, kSize},
+               place_.page,
+               head - heads_ - (is_value ? kv_heads_ : 0)});
+    }
+  }
+
+ private:
+  GPU_INLINE Head weight_of(const Norm& norm) const {
+    Head x;
+#pragma unroll
+    for (int i = 0; i < kValues; ++i)
+      x.at[i] = norm.weight != nullptr ? norm.weight[columns_[i]] : 1;
+    return x;
+  }
+
+  GPU_INLINE static void normalise(Head& x, Norm norm, const Head& weight) {
+    if (norm.weight == nullptr) return;
+    float squares = 0;
+#pragma unroll
+    for (const float value : x.at) squares = fmaf(value, value, squares);
+    const float gain = rsqrtf(warp_reduce(squares, Sum{}) / kSize + norm.eps);
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) x.at[i] = x.at[i] * gain * weight.at[i];
+  }
+
+  GPU_INLINE void turn(Head& x) const {
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) {
+      const float a = x.at[i], b = x.at[i + 1];
+      x.at[i] = fmaf(a, turns_[i / 2].x, -b * turns_[i / 2].y);
+      x.at[i + 1] = fmaf(a, turns_[i / 2].y, b * turns_[i / 2].x);
+    }
+  }
+
+  GPU_INLINE void keep(const Head& x, CacheBlock block) const {
+    const int row = place_.position % kPageTokens * kSize;
+    if (block.quantised) {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i)
+        store_quantised(block, row + columns_[i], x.at[i], x.at[i ^ 1], transform_.pairs);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) *block.halves(row + columns_[i]) = saturated(x.at[i]);
+    }
+  }
+
+  const HeadTransform transform_;
+  const float* const projected_;
+  const int given_, heads_, kv_heads_;
+  const RowPlace place_;
+  int columns_[kValues];
+  float2 turns_[kValues / 2];
+  Head q_weight_, k_weight_, v_weight_;
+};
+
+}  // namespace tessera::gpu

@@ -1,0 +1,466 @@
+// Flash attention on Hopper for heads of 512: over planned pages, or over each token's KeyList.
+//
+// Shapes    queries, out [tokens, heads, 512] f16; groups of any size.
+// Work      64 queries' results fill half of a multiprocessor's registers, so the two products
+//           go to different warpgroups. One scores 64 keys a round and takes the softmax. It hands
+//           its weights, lane to lane, to two that each keep half of the results' width. Producer
+//           warps feed all three through one ring, in stages of 64 rows x 128 columns.
+//           Pages: a pair of blocks shares a tile of 128 queries, and each page is read once for
+//           both. Weights are held back until the next scores are nearly done, so that their
+//           product runs under the next softmax.
+//           Lists: a block takes the heads of one token, and a stage serves both products.
+// Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
+// Roofline  A round is 2,048 cycles of products. Its 128 KB of pages would be twice what L2 can
+//           give one multiprocessor in that time, which is why blocks work in pairs.
+#include <algorithm>
+
+#include "kernels/arch/hopper/cluster.cuh"
+#include "kernels/attention/hopper/attention_parts.cuh"
+#include "kernels/device/cuda/kernels.h"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kSize = 512;
+constexpr int kQueries = 64;
+constexpr int kKeys = kPageTokens;
+constexpr int kQuarters = 4;
+constexpr int kQuarterCols = kSize / kQuarters;
+constexpr int kStages = 9;
+constexpr int kKeySteps = kKeys / 16;
+constexpr int kCopiers = 2 * kWarp;  // Of the queries, and of listed keys.
+
+// The warpgroups: two that weigh values, then these.
+constexpr int kScorer = 2, kProducer = 3;
+constexpr int kThreads = 4 * kWarpgroup;
+
+using Stage = Panels<kKeys, kQuarterCols>;
+
+struct Shared {
+  Panels<kQueries, kSize> queries;
+  Stage stages[kStages];
+  uint4 weights[kKeySteps][kWarpgroup];
+  // For a lane's two rows: what is kept of earlier sums and, after the last round, their shares.
+  float4 factors[kWarpgroup];
+  // A reader skips the others' stages, and could not tell their phases from its own.
+  Barrier full[kScorer + 1][kStages];
+  Barrier empty[kStages];
+  Barrier queries_full, queries_empty, weights_full, weights_empty;
+};
+
+GPU_INLINE Shared& shared() { return *reinterpret_cast<Shared*>(aligned_shared()); }
+GPU_INLINE int group_thread() { return threadIdx.x % kWarpgroup; }
+
+template <bool kPaged>
+struct Job {
+  static constexpr int kBlocks = kPaged ? 2 : 1;
+
+  QueryTile tile;  // Its `begin` and `end` are rounds.
+  int kv_head;
+  int listed = 0;
+
+  template <class Visit>
+  GPU_INLINE static void for_each(const Attention& a, Visit visit) {
+    const int kv_heads = a.batch.shape.kv_heads;
+    const int tiles = kPaged ? a.batch.wide_count : a.token_tiles(kQueries);
+    deal(tiles * kv_heads, blockIdx.x / kBlocks, gridDim.x / kBlocks,
+         [&](int index) GPU_INLINE_LAMBDA {
+           Job job{.kv_head = index % kv_heads};
+           if constexpr (kPaged) {
+             job.tile = a.batch.wide[index / kv_heads];
+           } else {
+             job.tile = token_tile(a.batch, tiles - 1 - index / kv_heads, kQueries);
+             job.listed = KeyList(a, job.tile).count();
+             job.tile.end = max(ceil_div(job.listed, kKeys), 1);
+           }
+           visit(job);
+         });
+  }
+
+  GPU_INLINE static int rank() { return blockIdx.x % kBlocks; }
+
+  // The tile's query in one of this block's rows. Rows past the end repeat the last.
+  GPU_INLINE int query(int row) const { return min(rank() * kQueries + row, tile.queries - 1); }
+  GPU_INLINE bool has(int row) const { return rank() * kQueries + row < tile.queries; }
+  GPU_INLINE int last_key(const Attention& a, int row) const {
+    return kPaged ? a.position(tile, query(row)) : listed - 1;
+  }
+};
+
+// One of a lane's two rows of wgmma's sums.
+GPU_INLINE int lane_row(int half) { return group_thread() / kWarp * 16 + half * 8 + lane_id() / 4; }
+
+// A warpgroup's way round the ring.
+template <bool kPaged>
+class Reader {
+ public:
+  GPU_INLINE explicit Reader(int group) : group_(group) {}
+
+  GPU_INLINE int slot(int ahead) const {
+    return first_ + ahead - (first_ + ahead < kStages ? 0 : kStages);
+  }
+  GPU_INLINE void skip_round() { first_ = slot(kQuarters); }
+
+  GPU_INLINE void await(int slot) {
+    shared().full[group_][slot].wait(phases_ >> slot & 1);
+    phases_ ^= 1 << slot;
+  }
+
+  GPU_INLINE static void release(int slot) {
+    if constexpr (kPaged) {
+      if (lane_id() < 2) arrive_in_block(shared().empty[slot], lane_id());
+    } else {
+      if (lane_id() == 0) shared().empty[slot].arrive();
+    }
+  }
+
+ private:
+  const int group_;
+  int first_ = 0;
+  uint32_t phases_ = 0;
+};
+
+template <bool kPaged>
+GPU_INLINE void produce_queries(const Attention& a) {
+  const int thread = threadIdx.x % kCopiers;
+  uint32_t lap = 0;
+  Job<kPaged>::for_each(a, [&](const Job<kPaged>& job) {
+    const auto head = [&](int row) {
+      return a.head(a.queries, job.tile, job.kv_head, job.query(row));
+    };
+    const uint16_t* own = head(thread);
+#pragma unroll
+    for (int line = 0; line < kSize; line += kPanelCols) prefetch(own + line);
+    shared().queries_empty.wait(lap ^= 1);
+#pragma unroll 1
+    for (int row = thread / kWarp * kWarp + lane_id() / 8, i = 0; i < 8; row += 4, ++i) {
+      const auto* from = reinterpret_cast<const uint16_t*>(
+          __shfl_sync(~0U, reinterpret_cast<uintptr_t>(own), row % kWarp));
+#pragma unroll
+      for (int first = 0; first < kSize / 8; first += 8)
+        copy_async(shared().queries.at(row, lane_id() % 8) + first / 8 * Stage::kPanelBytes,
+                   from + 8 * (first + lane_id() % 8));
+    }
+    shared().queries_full.arrive_after_copies();
+  });
+  await_copies<0>();
+}
+
+// Unwritten keys get masked, whatever their bytes. Values are multiplied by zero instead, so they
+// must be finite: such a page is copied by hand, with zeros.
+GPU_INLINE void produce_page(const AttentionProblem& p, const Job<true>& job, int round,
+                             bool values, Cursor& at) {
+  const Attention& a = p.a;
+  const int page = a.batch.pages[job.tile.page_table + round];
+  const int written = job.tile.length - round * kKeys;
+#pragma unroll 1
+  for (int quarter = 0; quarter < kQuarters; ++quarter, at.advance(kStages)) {
+    Stage& stage = shared().stages[at.slot];
+    Barrier& full = shared().full[values ? quarter % 2 : kScorer][at.slot];
+    shared().empty[at.slot].wait(at.lap ^ 1);
+    if (values && written < kKeys) {
+      constexpr int kChunks = kQuarterCols / 8;
+      const uint16_t* from = CacheBlock(a.cache, true, a.batch.shape, page, job.kv_head)
+                                 .halves(quarter * kQuarterCols);
+#pragma unroll 4
+      for (int key = lane_id() / kChunks; key < kKeys; key += kWarp / kChunks)
+        copy_async(stage.at(key, lane_id() % kChunks), from + key * kSize + lane_id() % kChunks * 8,
+                   key < written);
+      publish_copies();
+      if (lane_id() == 0) full.arrive();
+    } else if (lane_id() == 0) {
+      full.arrive_expecting(sizeof(Stage));
+      copy_box_to_pair(stage.data[job.rank()], values ? p.values : p.keys,
+                       (page * a.batch.shape.kv_heads + job.kv_head) * kPageTokens,
+                       quarter * kQuarterCols + job.rank() * kPanelCols, full);
+    }
+    __syncwarp();
+  }
+  if (!values && a.key_tiles_loaded != nullptr && job.rank() + lane_id() == 0)
+    atomicAdd(a.key_tiles_loaded, 1ULL);
+}
+
+// In the order of their use: a round's values follow the next round's keys.
+GPU_INLINE void produce_pages(const AttentionProblem& p) {
+  Cursor at;
+  Job<true>::for_each(p.a, [&](const Job<true>& job) {
+#pragma unroll 1
+    for (int turn = 2 * job.tile.begin; turn < 2 * job.tile.end + 2; ++turn) {
+      const int round = turn / 2 - turn % 2;
+      if (round >= job.tile.begin && round < job.tile.end)
+        produce_page(p, job, round, turn % 2, at);
+    }
+  });
+}
+
+// Each thread finds one row of a round, and eight lanes at a time copy it.
+GPU_INLINE void produce_lists(const Attention& a) {
+  const int thread = threadIdx.x % kCopiers;
+  Cursor at;
+  Job<false>::for_each(a, [&](const Job<false>& job) {
+    const KeyList list(a, job.tile);
+    for (int first = 0; first < job.tile.end * kKeys; first += kKeys) {
+      const auto own = reinterpret_cast<uintptr_t>(list.halves(first + thread, job.kv_head));
+#pragma unroll 1
+      for (int quarter = 0; quarter < kQuarters; ++quarter, at.advance(kStages)) {
+        shared().empty[at.slot].wait(at.lap ^ 1);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const int key = thread / kWarp * kWarp + 4 * i + lane_id() / 8;
+          const uint16_t* from =
+              reinterpret_cast<const uint16_t*>(__shfl_sync(~0U, own, key % kWarp)) +
+              (quarter * kQuarterCols + lane_id() % 8 * 8);
+          uint8_t* to = shared().stages[at.slot].at(key, lane_id() % 8);
+          copy_async(to, from, first + key < job.listed);
+          copy_async(to + Stage::kPanelBytes, from + kPanelCols, first + key < job.listed);
+        }
+        shared().full[kScorer][at.slot].arrive_after_copies();
+      }
+    }
+  });
+  await_copies<0>();
+}
+
+template <bool kPaged>
+class Scorer {
+ public:
+  GPU_INLINE explicit Scorer(const Attention& a) : a_(a) {}
+
+  GPU_INLINE void run(const Job<kPaged>& job) {
+    const int last_key[] = {job.last_key(a_, lane_row(0)), job.last_key(a_, lane_row(1))};
+    // All queries see these keys.
+    const int first_clear =
+        kPaged ? first_key(job.last_key(a_, kQueries - 1), a_.batch.shape.window) : 0;
+    const int end_clear = job.last_key(a_, 0) + 1;
+    Softmax softmax;
+    shared().queries_full.wait(queries_lap_);
+    queries_lap_ ^= 1;
+    publish_shared();
+
+    for (int round = job.tile.begin; round < job.tile.end; ++round) {
+      const bool last = round + 1 == job.tile.end;
+      float scores[kKeys / 2];
+      score(scores, round > job.tile.begin);
+      if (last && lane_id() == 0) shared().queries_empty.arrive();
+      if ((round + 1) * kKeys > end_clear || round * kKeys < first_clear)
+        Softmax::mask(scores, round * kKeys, last_key, kPaged ? reach(a_.batch.shape) : INT32_MAX);
+      softmax.add(scores, a_.log2_scale);
+      round_weights(scores, weights_);
+      factors_ = {softmax.kept[0], softmax.kept[1]};
+      if (last) {
+        factors_.z = softmax.share(a_, job.tile, job.kv_head, job.query(lane_row(0)), 0);
+        factors_.w = softmax.share(a_, job.tile, job.kv_head, job.query(lane_row(1)), 1);
+      }
+      if (last || !kPaged) hand_over();
+    }
+    if (kPaged) reader_.skip_round();
+  }
+
+ private:
+  GPU_INLINE void score(float (&scores)[kKeys / 2], bool after_first) {
+    const Descriptor q = Descriptor::of(shared().queries.data);
+#pragma unroll
+    for (int quarter = 0; quarter < kQuarters; ++quarter) {
+      reader_.await(reader_.slot(quarter));
+      if (!kPaged) publish_shared();
+      const Descriptor k = Descriptor::of(shared().stages[reader_.slot(quarter)].data);
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < kQuarterCols / 16; ++step)
+        wgmma(scores, q + Stage::offset(quarter * kQuarterCols / 16 + step),
+              k + Stage::offset(step), quarter + step > 0);
+      commit_products();
+      if (kPaged && quarter > 0) {
+        await_products<1>();
+        reader_.release(reader_.slot(quarter - 1));
+      }
+      if (kPaged && quarter == 2 && after_first) hand_over();
+    }
+    await_products<0>();
+    pin(scores);
+    if (kPaged) reader_.release(reader_.slot(kQuarters - 1));
+    reader_.skip_round();
+    if (kPaged && after_first) reader_.skip_round();
+  }
+
+  GPU_INLINE void hand_over() {
+    shared().weights_empty.wait(weights_lap_ ^= 1);
+#pragma unroll
+    for (int step = 0; step < kKeySteps; ++step)
+      shared().weights[step][group_thread()] = weights_[step];
+    shared().factors[group_thread()] = factors_;
+    shared().weights_full.arrive();
+  }
+
+  const Attention& a_;
+  Reader<kPaged> reader_{kScorer};
+  uint32_t queries_lap_ = 0, weights_lap_ = 0;
+  uint4 weights_[kKeySteps];
+  float4 factors_;
+};
+
+// Group g has quarters g and g + 2 of the results.
+template <bool kPaged>
+class Weigher {
+  using Results = float[2][kQuarterCols / 2];
+
+ public:
+  GPU_INLINE Weigher(const Attention& a, int group) : a_(a), group_(group), reader_(group) {}
+
+  GPU_INLINE void run(const Job<kPaged>& job) {
+    Results out = {};
+    float4 factors;
+    if (kPaged) reader_.skip_round();
+    for (int round = job.tile.begin; round < job.tile.end; ++round) {
+      if (kPaged && round + 1 < job.tile.end) reader_.skip_round();
+      uint4 weights[kKeySteps];
+      shared().weights_full.wait(lap_);
+      lap_ ^= 1;
+#pragma unroll
+      for (int step = 0; step < kKeySteps; ++step)
+        weights[step] = shared().weights[step][group_thread()];
+      factors = shared().factors[group_thread()];
+      shared().weights_empty.arrive();
+      if (__any_sync(~0U, factors.x != 1 || factors.y != 1)) {
+#pragma unroll
+        for (int i = 0; i < kQuarterCols; ++i)
+          out[i / 64][i % 64] *= i / 2 % 2 == 0 ? factors.x : factors.y;
+      }
+      weigh(weights, out);
+    }
+    write_row(job, out, 0, factors.z);
+    write_row(job, out, 1, factors.w);
+  }
+
+ private:
+  // Listed rows need no wait: the scorer has read them.
+  GPU_INLINE void weigh(uint4 (&weights)[kKeySteps], Results& out) {
+    pin(out[0]);
+    pin(out[1]);
+    pin(weights);
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      const int slot = reader_.slot(group_ + 2 * part);
+      if (kPaged) reader_.await(slot);
+      const Descriptor v = Descriptor::of(shared().stages[slot].data, Stage::kPanelBytes);
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < kKeySteps; ++step)
+        wgmma<true>(out[part], weights[step], v + step * 16 * kPanelRowBytes);
+      commit_products();
+    }
+    await_products<1>();
+    reader_.release(reader_.slot(group_));
+    await_products<0>();
+    pin(out[0]);
+    pin(out[1]);
+    reader_.release(reader_.slot(group_ + 2));
+    reader_.skip_round();
+  }
+
+  // Neighbouring lanes trade pairs, so that four lanes fill a sector of 32 bytes.
+  GPU_INLINE void write_row(const Job<kPaged>& job, const Results& out, int half,
+                            float share) const {
+    const int query = job.query(lane_row(half));
+    const int quad = lane_id() % 4;
+    const bool odd = quad % 2;
+    const float2* turns = group_ == 1 ? turns_of(a_, job.tile, query) : nullptr;
+    uint16_t* target = settled(a_.head(a_.out, job.tile, job.kv_head, query) +
+                               (group_ * kQuarterCols + odd * 8 + quad / 2 * 4));
+#pragma unroll
+    for (int part = 0; part < 2; ++part) {
+      const auto pair = [&](int chunk) {
+        const int turned = 8 * chunk + kTurnedColumns - kQuarterCols;
+        return finish_pair(out[part][4 * chunk + 2 * half], out[part][4 * chunk + 2 * half + 1],
+                           share, part == 1 && turned >= 0 ? turns : nullptr, turned + 2 * quad);
+      };
+#pragma unroll
+      for (int chunk = 0; chunk < kQuarterCols / 8; chunk += 2) {
+        const uint32_t first = pair(chunk), second = pair(chunk + 1);
+        const uint32_t traded = shuffle_xor(odd ? first : second, 1);
+        store_if(job.has(lane_row(half)),
+                 reinterpret_cast<float2*>(target + 2 * part * kQuarterCols + 8 * chunk),
+                 bits_as<float2>(uint2{odd ? traded : first, odd ? second : traded}));
+      }
+    }
+    if (group_ + quad == 0 && job.has(lane_row(half))) a_.set_unit(job.tile, job.kv_head, query);
+  }
+
+  const Attention& a_;
+  const int group_;
+  Reader<kPaged> reader_;
+  uint32_t lap_ = 0;
+};
+
+template <bool kPaged>
+GPU_INLINE void init_barriers() {
+  constexpr int kGroupWarps = kWarpgroup / kWarp;
+  if (threadIdx.x < kStages) {
+    for (auto& full : shared().full) full[threadIdx.x].init(kPaged ? 1 : kCopiers);
+    shared().empty[threadIdx.x].init(Job<kPaged>::kBlocks * kGroupWarps);
+  }
+  if (threadIdx.x == 0) {
+    shared().queries_full.init(kCopiers);
+    shared().queries_empty.init(kGroupWarps);
+    shared().weights_full.init(kWarpgroup);
+    shared().weights_empty.init(2 * kWarpgroup);
+  }
+  publish_shared();
+  kPaged ? sync_cluster() : __syncthreads();
+}
+
+template <bool kPaged>
+GPU_INLINE void run_block(const AttentionProblem& p) {
+  init_barriers<kPaged>();
+  begin_kernel();
+  const int warp = uniform_warp_id() % 4;
+  const int group = uniform_warp_id() / 4;
+  if (group == kProducer) {
+    shrink_registers<56>();
+    if (warp >= 2)
+      produce_queries<kPaged>(p.a);
+    else if constexpr (!kPaged)
+      produce_lists(p.a);
+    else if (warp == 0)
+      produce_pages(p);
+  } else if (group == kScorer) {
+    shrink_registers<104>();
+    Scorer<kPaged> scorer(p.a);
+    Job<kPaged>::for_each(p.a, [&](const Job<kPaged>& job) GPU_INLINE_LAMBDA { scorer.run(job); });
+  } else {
+    grow_registers<176>();
+    Weigher<kPaged> weigher(p.a, group);
+    Job<kPaged>::for_each(p.a, [&](const Job<kPaged>& job) GPU_INLINE_LAMBDA { weigher.run(job); });
+  }
+  if (kPaged) sync_cluster();  // The other block may still signal this one.
+}
+
+__global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
+    paged_kernel(const __grid_constant__ AttentionProblem p) {
+  run_block<true>(p);
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    listed_kernel(const __grid_constant__ AttentionProblem p) {
+  run_block<false>(p);
+}
+
+}  // namespace
+
+void attend_wide_wgmma_512(Queue& queue, const Attention& a) {
+  queue.note("attention/wgmma");
+  const int pairs =
+      std::min(a.batch.wide_count * a.batch.shape.kv_heads, queue.multiprocessors / 2);
+  queue.launch(paged_kernel, {dim3(2 * pairs), kThreads, sizeof(Shared)},
+               AttentionProblem::of_pages(a));
+}
+
+void attend_selected_wgmma(Queue& queue, const Attention& a) {
+  if (!selects_shared_rows(a)) return attend_selected_mma(queue, a);
+  queue.note("attention/selected-wgmma");
+  const int blocks =
+      std::min(a.token_tiles(kQueries) * a.batch.shape.kv_heads, queue.multiprocessors);
+  queue.launch(listed_kernel, {dim3(blocks), kThreads, sizeof(Shared)}, {.a = a});
+}
+
+}  // namespace tessera::gpu

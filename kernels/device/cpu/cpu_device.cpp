@@ -1,0 +1,195 @@
+#include "kernels/device/cpu/cpu_device.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/device/host.h"
+#include "kernels/device/port.h"
+#include "kernels/moe/cpu/moe.h"
+
+namespace tessera::cpu {
+namespace {
+
+class ClockEvent final : public Event {
+ public:
+  explicit ClockEvent(int64_t& waits) : waits_(&waits) {}
+
+  void record() override { time_ = std::chrono::steady_clock::now(); }
+  bool done() const override { return true; }
+  void wait() const override { ++*waits_; }
+  double seconds_since(const Event& earlier) const override {
+    return std::chrono::duration<double>(time_ - static_cast<const ClockEvent&>(earlier).time_)
+        .count();
+  }
+
+ private:
+  int64_t* waits_;
+  std::chrono::steady_clock::time_point time_;
+};
+
+// The CPU works within its calls, so its thread does the waiting.
+class CpuPort final : public Port {
+ public:
+  explicit CpuPort(Device& device) : device_(device) {}
+
+  void await(const Event& event) override {
+    if (!event.done()) event.wait();
+  }
+  void fetch(void* to, const void* from, size_t bytes) override { device_.upload(to, from, bytes); }
+  void deposit(void* to, const void* from, size_t bytes) override {
+    device_.download(to, from, bytes);
+  }
+  bool connect(const Port& /*peer*/) override { return false; }
+  void push(const Port& /*peer*/, void* /*to*/, const void* /*from*/, size_t /*bytes*/) override {
+    throw std::logic_error("the CPU has no peers");
+  }
+
+ private:
+  Device& device_;
+};
+
+class HostDevice final : public CpuDevice {
+ public:
+  explicit HostDevice(const DeviceOptions& options) : CpuDevice(options) {
+    const int threads = context_.pool.threads();
+    info_ = {.name = "cpu",
+             .description = fmt::format("{} ({}, {} thread{})", Host().processor(),
+                                        kernels_->instructions(), threads, threads == 1 ? "" : "s"),
+             .kernels = options.kernels,
+             .total_memory = Host().total_memory()};
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+  size_t free_memory() const override { return Host().free_memory(); }
+  Trace take_trace() override {
+    return {std::exchange(context_.kernels, {}), context_.key_tiles_loaded.exchange(0),
+            std::exchange(downloads_, 0), std::exchange(waits_, 0)};
+  }
+
+  Buffer allocate(size_t bytes) override { return allocate_lazily(bytes); }
+  Buffer allocate_host(size_t bytes) override { return allocate_lazily(bytes); }
+  std::unique_ptr<Event> create_event(Timing /*timing*/) override {
+    return std::make_unique<ClockEvent>(waits_);
+  }
+  std::unique_ptr<Port> open_port() override { return std::make_unique<CpuPort>(*this); }
+
+  std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
+    if (std::min({shape.heads, shape.kv_heads, shape.size}) <= 0 ||
+        shape.heads % shape.kv_heads != 0 || shape.size % 2 != 0)
+      throw std::runtime_error(
+          fmt::format("cpu has no attention for {} heads of size {} on {} KV heads", shape.heads,
+                      shape.size, shape.kv_heads));
+    return std::make_unique<CpuBatch>(shape, limits);
+  }
+
+  std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override {
+    int rows = 0;
+    for (const HostMatrix& part : parts) rows += part.rows;
+    return load(parts, {rows});
+  }
+
+  std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
+                                     Activation activation) override {
+    if (gate.rows != up.rows)
+      throw std::runtime_error("a gate and its up projection differ in size");
+    return load(std::array{gate, up}, {.rows = gate.rows, .activation = activation});
+  }
+
+  std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override {
+    return load(equal_runs(rows, blocks), {rows.rows, blocks});
+  }
+
+  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int used,
+                                        Activation activation) override {
+    return cpu::load_experts(*this, experts, used, activation);
+  }
+
+  void reserve(int rows) override {
+    kernels_->reserve(rows);
+    reserve_moe(*this, rows);
+  }
+  size_t operand_bytes(int rows, int cols) const override { return sizeof(float) * rows * cols; }
+  size_t workspace_bytes(const WorkspaceQuery& query) const override {
+    return std::visit([](const auto& own) { return workspace_size(own); }, query);
+  }
+
+  // A byte of each cache line, from a few runs at once, keeps as many reads in flight as can be.
+  Ceilings measure_ceilings() override {
+    constexpr size_t kLineBytes = 64;
+    constexpr size_t kRunBytes = size_t{256} << 10;
+    constexpr size_t kTaskBytes = 4 * kRunBytes;
+    constexpr int kTasks = 512;
+    const Buffer memory = allocate(kTasks * kTaskBytes);
+    const auto start_of = [&](int task) {
+      return static_cast<char*>(memory.get()) + task * kTaskBytes;
+    };
+    context_.pool.run(
+        kTasks, [&](int task, int /*thread*/) { std::memset(start_of(task), 1, kTaskBytes); });
+    double least = INFINITY;
+    for (int pass = 0; pass < 5; ++pass) {
+      ClockEvent start(waits_);
+      ClockEvent end(waits_);
+      start.record();
+      context_.pool.run(kTasks, [&](int task, int /*thread*/) {
+        const volatile char* bytes = start_of(task);
+        for (size_t line = 0; line < kRunBytes; line += kLineBytes)
+          for (size_t run = 0; run < kTaskBytes; run += kRunBytes)
+            static_cast<void>(bytes[run + line]);
+      });
+      end.record();
+      least = std::min(least, end.seconds_since(start));
+    }
+    return {.bytes_per_second = kTasks * kTaskBytes / least};
+  }
+
+  void run(const Op& op) override {
+    std::visit([this](const auto& own) { execute(*this, own); }, op);
+  }
+  void upload(void* to, const void* from, size_t bytes) override { copy(to, from, bytes); }
+  void download(void* to, const void* from, size_t bytes) override {
+    ++downloads_;
+    copy(to, from, bytes);
+  }
+  void copy(void* to, const void* from, size_t bytes) override {
+    std::copy_n(static_cast<const std::byte*>(from), bytes, static_cast<std::byte*>(to));
+  }
+  void zero(void* to, size_t bytes) override { std::memset(to, 0, bytes); }
+  void synchronize() override { ++waits_; }
+  void replay(uint64_t /*key*/, const std::function<void()>& ops) override { ops(); }
+
+ private:
+  std::unique_ptr<Matrix> load(std::span<const HostMatrix> parts, Form form) {
+    if (parts.empty()) throw std::runtime_error("a matrix needs at least one part");
+    for (const HostMatrix& part : parts) {
+      require_weights(part);
+      if (part.cols != parts.front().cols)
+        throw std::runtime_error("a matrix's rows must be equally long");
+    }
+    return kernels_->load(parts, form);
+  }
+
+  int64_t downloads_ = 0;
+  int64_t waits_ = 0;
+  DeviceInfo info_;
+};
+
+}  // namespace
+
+CpuDevice::CpuDevice(const DeviceOptions& options)
+    : context_(options.threads > 0 ? options.threads : Host().cores(), options.trace),
+      kernels_(options.kernels == "scalar" ? scalar_kernels(context_) : simd_kernels(context_)) {}
+
+std::vector<std::string> kernel_sets() { return {"simd", "scalar"}; }
+
+std::unique_ptr<Device> open_device(const DeviceOptions& options) {
+  return std::make_unique<HostDevice>(options);
+}
+
+}  // namespace tessera::cpu

@@ -1,0 +1,109 @@
+// Which NVIDIA cards there are, and which kernels each can run.
+#include <fmt/format.h>
+
+#include <cstdlib>
+
+#include "kernels/device/cuda/kernels.h"
+#include "kernels/device/gpu/kernel_set.h"
+#include "kernels/device/gpu_backend.h"
+#include "kernels/device/hip/kernels.h"
+#include "kernels/hyper_connections/gpu/mix.h"
+#include "kernels/linear_attention/gpu/delta.h"
+#include "kernels/moe/cuda/expert_kernels.h"
+#include "kernels/norm/gpu/rowwise.h"
+#include "kernels/sparse_attention/gpu/block_selection.h"
+#include "kernels/sparse_attention/gpu/compressor.h"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kConsumerSharedBytes = 99 << 10;
+
+KernelSet ampere_kernels(const cudaDeviceProp& card) {
+  static constexpr ExpertKernels kExperts{mix_pairwise_mma, 1, grouped_mma, kNarrowTileTokens,
+                                          kWideBundle};
+  static constexpr StreamKernels kMmaStreams{.gated_mix = try_gated_mix_mma};
+  return {.name = "ampere",
+          .few_tokens = kSkinnyTokens,
+          .linear_few = linear_skinny,
+          .linear_many = linear_mma,
+          .attend_wide = attend_wide_mma,
+          .attend_splits = attend_splits_mma,
+          .attend_selected = attend_selected_mma,
+          .attend_selected_splits = attend_selected_splits_mma,
+          .experts = &kExperts,
+          .streams = &kMmaStreams,
+          .compressor = mma_compressor(),
+          .delta = mma_delta(),
+          .blocks = mma_blocks(),
+          .load_f16 = load_mma_f16,
+          .load_int8 = load_mma_int8,
+          .shared_bytes = kConsumerSharedBytes,
+          // Hopper could overlap too, but there this set stands for RTX 30 and 40 cards.
+          .overlap = card.major > 9};
+}
+
+#ifdef TESSERA_HOPPER
+KernelSet hopper_kernels(const cudaDeviceProp& card) {
+  static constexpr ExpertKernels kExperts{mix_pairwise_mma, 0.75F, grouped_wgmma, kWideBundle / 2,
+                                          kWideBundle};
+  return {.name = "hopper",
+          .few_tokens = 16,  // From there on, wgmma wins.
+          .linear_few = linear_skinny,
+          .linear_many = linear_wgmma,
+          .attend_wide = attend_wide_wgmma,
+          .attend_splits = attend_splits_mma,
+          .attend_selected = attend_selected_wgmma,
+          .attend_selected_splits = attend_selected_splits_mma,
+          .experts = &kExperts,
+          .streams = &kHopperStreams,
+          .compressor = wgmma_compressor(),
+          .delta = mma_delta(),
+          .blocks = mma_blocks(),
+          .load_f16 = load_wgmma,
+          .shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin),
+          .overlap = true};
+}
+#endif
+
+}  // namespace
+
+std::string backend_name() { return "cuda"; }
+
+Census census() {
+  // Loading a kernel at its first launch would stall somebody's request.
+  setenv("CUDA_MODULE_LOADING", "EAGER", /*overwrite=*/0);
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return {count, "no NVIDIA GPU was found"};
+  if (status == cudaErrorInsufficientDriver)
+    return {0, fmt::format("no NVIDIA driver for CUDA {} was found", CUDART_VERSION / 1000)};
+  return {0, cudaGetErrorString(status)};
+}
+
+Card describe_card(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "reading the card's properties");
+  int memory_khz = 0;
+  check(cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, index),
+        "reading the card's properties");
+  Card card{.description =
+                fmt::format("{} (sm_{}{})", properties.name, properties.major, properties.minor),
+            .multiprocessors = properties.multiProcessorCount,
+            .rated_bandwidth = 1e3 * memory_khz * properties.memoryBusWidth,
+            .shares_host_memory = properties.integrated != 0};
+  check(cudaSetDevice(index), "selecting the device");
+  if (!has_code_for_current_device()) return card;
+#ifdef TESSERA_HOPPER
+  if (properties.major == 9) card.kernel_sets.push_back(hopper_kernels(properties));
+#endif
+  card.kernel_sets.push_back(ampere_kernels(properties));
+#ifdef TESSERA_TEST_KERNELS
+  card.kernel_sets.push_back(rdna3_kernels());
+  card.kernel_sets.push_back(rdna4_kernels());
+#endif
+  card.kernel_sets.emplace_back();
+  return card;
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,47 @@
+#include "kernels/device/gpu_backend.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "kernels/device/gpu/gpu_device.h"
+#include "kernels/selftest/gpu/self_test.h"
+
+namespace tessera::gpu {
+
+std::vector<std::string> kernel_sets(int index) {
+  const Card card = describe_card(index);
+  if (card.kernel_sets.empty())
+    throw std::runtime_error(fmt::format("this build has no kernels for {}", card.description));
+  std::vector<std::string> names;
+  names.reserve(card.kernel_sets.size());
+  for (const KernelSet& set : card.kernel_sets) names.push_back(set.name);
+  return names;
+}
+
+size_t loaded_bytes(const HostMatrix& shape, int count) {
+  constexpr size_t kPageBytes = size_t{2} << 20;  // Only small allocations share one.
+  Segment segment{.rows = shape.rows,
+                  .col_tiles = ceil_div(shape.cols, kTileCols),
+                  .layout = layout_for(shape.type),
+                  .type = shape.type};
+  measure(segment);
+  const size_t bytes = static_cast<size_t>(count) * segment.strips() * segment.strip_bytes;
+  return 2 * bytes > kPageBytes ? round_up(bytes, kPageBytes) : bytes;
+}
+
+std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
+  const Card card = describe_card(index);
+  const bool invariant = options.kernels == kInvariantKernels;
+  const KernelSet& kernels = *std::ranges::find_if(card.kernel_sets, [&](const KernelSet& set) {
+    // Hopper's product and its mix of streams divide their sums by the number of tokens.
+    return invariant ? set.name != "hopper" : set.name == options.kernels;
+  });
+  auto device = std::make_unique<GpuDevice>(index, card, kernels, options.trace);
+  self_check(*device, kernels);
+  if (invariant) device->make_invariant();
+  return device;
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,247 @@
+#include "kernels/device/gpu/gpu_device.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/attention/gpu/batch.h"
+#include "kernels/device/gpu/port.h"
+#include "kernels/device/gpu/short_copy.h"
+#include "kernels/device/gpu_backend.h"
+#include "kernels/device/host.h"
+#include "kernels/moe/gpu/moe.h"
+#include "kernels/norm/gpu/rowwise.h"
+
+namespace tessera::gpu {
+namespace {
+
+void select(int index) { check(GPU_API(SetDevice)(index), "selecting the device"); }
+
+Owned<Stream> stream_on(int index) {
+  select(index);
+  return create_stream();
+}
+
+MemoryReport measure_memory() {
+  MemoryReport memory;
+  check(GPU_API(MemGetInfo)(&memory.free, &memory.total), "measuring memory");
+  return memory;
+}
+
+}  // namespace
+
+GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool trace)
+    : index_(index),
+      info_{.name = fmt::format("{}:{}", backend_name(), index),
+            .description = card.description,
+            .kernels = kernels.name,
+            .rated_bandwidth = card.rated_bandwidth},
+      stream_(stream_on(index)),
+      uploader_(stream_.get(), waits_) {
+  queue_.stream = stream_.get();
+  queue_.multiprocessors = card.multiprocessors;
+  queue_.shared_bytes = kernels.shared_bytes;
+  queue_.overlap = kernels.overlap;
+  use(kernels);
+  info_.total_memory = measure_memory().total;
+  if (card.shares_host_memory) unified_memory_ = measure_memory();
+  if (trace) {
+    key_tiles_loaded_ = allocate(sizeof(*queue_.key_tiles_loaded));
+    queue_.kernels_run = &kernels_run_;
+    queue_.key_tiles_loaded = static_cast<unsigned long long*>(key_tiles_loaded_.get());
+    zero(queue_.key_tiles_loaded, sizeof(*queue_.key_tiles_loaded));
+  }
+  reserve(1);
+}
+
+void GpuDevice::use(const KernelSet& kernels) { kernels_ = kernels; }
+
+void GpuDevice::make_invariant() {
+  invariant_ = true;
+  kernels_.few_tokens = 0;
+  info_.kernels = kInvariantKernels;
+}
+
+Queue& GpuDevice::queue() {
+  select(index_);
+  return queue_;
+}
+
+size_t GpuDevice::free_memory() const {
+  select(index_);
+  if (!unified_memory_) return measure_memory().free;
+  return allocatable(measure_memory(), *unified_memory_, cpu::Host().free_memory());
+}
+
+Trace GpuDevice::take_trace() {
+  Trace trace{.kernels = std::exchange(kernels_run_, {}), .downloads = downloads_, .waits = waits_};
+  if (key_tiles_loaded_) {
+    download(&trace.key_tiles_loaded, key_tiles_loaded_.get(), sizeof(trace.key_tiles_loaded));
+    zero(key_tiles_loaded_.get(), sizeof(trace.key_tiles_loaded));
+  }
+  synchronize();
+  downloads_ = waits_ = 0;
+  return trace;
+}
+
+Buffer GpuDevice::allocate(size_t bytes) {
+  select(index_);
+  void* memory = nullptr;
+  const Status status = GPU_API(Malloc)(&memory, std::max<size_t>(bytes, 1));
+  if (status == GPU_API(ErrorMemoryAllocation)) {
+    static_cast<void>(GPU_API(GetLastError)());
+    throw std::runtime_error(fmt::format(
+        "{}: out of memory: cannot allocate {} MiB, with {} MiB free; stop other programs that "
+        "use the card, or lower -c, -ub or -np",
+        info_.name, bytes >> 20, free_memory() >> 20));
+  }
+  check(status, "allocating memory");
+  return {memory, [](void* owned) { static_cast<void>(GPU_API(Free)(owned)); }};
+}
+
+Buffer GpuDevice::allocate_host(size_t bytes) {
+  select(index_);
+  return allocate_pinned(std::max<size_t>(bytes, 1));
+}
+
+std::unique_ptr<Event> GpuDevice::create_event(Timing timing) {
+  return std::make_unique<GpuEvent>(queue().stream, timing, waits_);
+}
+
+std::unique_ptr<Port> GpuDevice::open_port() { return port_of(*this, index_); }
+
+std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limits) {
+  return std::make_unique<GpuBatch>(*this, invariant_ ? 0 : queue_.multiprocessors, shape, limits);
+}
+
+void GpuDevice::note_loaded(std::span<const HostMatrix> parts, int cols) {
+  widest_input_ = std::max(widest_input_, cols);
+  if (unified_memory_) std::ranges::for_each(parts, release_pages);
+}
+
+std::unique_ptr<Matrix> GpuDevice::load_matrix(std::span<const HostMatrix> parts) {
+  auto matrix = GpuMatrix::stacked(*this, queue(), parts);
+  note_loaded(parts, parts.front().cols);
+  return matrix;
+}
+
+std::unique_ptr<Matrix> GpuDevice::load_gated(const HostMatrix& gate, const HostMatrix& up,
+                                              Activation activation) {
+  auto matrix = GpuMatrix::gated(*this, queue(), gate, up, activation);
+  note_loaded(std::array{gate, up}, gate.cols);
+  if (matrix->kind() == GpuMatrix::Kind::kGateThenUp)
+    widest_gate_then_up_ = std::max(widest_gate_then_up_, 2 * gate.rows);
+  return matrix;
+}
+
+std::unique_ptr<Matrix> GpuDevice::load_diagonal(const HostMatrix& rows, int blocks) {
+  auto matrix = GpuMatrix::diagonal(*this, queue(), rows, blocks);
+  widest_input_ = std::max(widest_input_, blocks * rows.cols);
+  if (unified_memory_) release_pages(rows);
+  return matrix;
+}
+
+std::unique_ptr<Experts> GpuDevice::load_experts(std::span<const HostExpert> experts, int used,
+                                                 Activation activation) {
+  return gpu::load_experts(*this, experts, used, activation);
+}
+
+size_t GpuDevice::workspace_bytes(const WorkspaceQuery& query) const {
+  return std::visit([](const auto& own) { return workspace_size(own); }, query);
+}
+
+void GpuDevice::reserve(int rows) {
+  synchronize();
+  recordings_.clear();  // They hold the old addresses.
+  scratch_ = allocate(std::max(kLeastScratchBytes, ByteRows::bytes(rows, widest_input_)));
+  queue_.scratch = scratch_.get();
+  gate_then_up_ = allocate(sizeof(float) * rows * widest_gate_then_up_);
+  reserve_moe(*this, rows);
+}
+
+Ceilings GpuDevice::measure_ceilings() {
+  const auto best_rate = [&](const std::function<double(Queue&)>& load) {
+    GpuEvent start(queue().stream, Timing::kOn, waits_);
+    GpuEvent end(queue().stream, Timing::kOn, waits_);
+    double best = 0;
+    for (int run = 0; load && run < 5; ++run) {
+      start.record();
+      const double work = load(queue());
+      end.record();
+      end.wait();
+      best = std::max(best, work / end.seconds_since(start));
+    }
+    return best;
+  };
+  constexpr size_t kBytes = size_t{1} << 30;
+  const Buffer memory = allocate(kBytes);
+  zero(memory.get(), kBytes);
+  const auto read = [&](Queue& on) {
+    read_zeros(on, memory.get(), kBytes);
+    return static_cast<double>(kBytes);
+  };
+  return {best_rate(read), best_rate(kernels_.load_f16), best_rate(kernels_.load_int8)};
+}
+
+void GpuDevice::upload(void* to, const void* from, size_t bytes) {
+  uploader_.upload(queue(), to, from, bytes);
+}
+
+void GpuDevice::download(void* to, const void* from, size_t bytes) {
+  ++downloads_;
+  check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToHost), queue().stream),
+        "copying from the device");
+}
+
+void GpuDevice::download_pinned(void* to, const void* from, size_t bytes) {
+  if (!try_short_copy(queue(), to, from, bytes)) return download(to, from, bytes);
+  ++downloads_;
+}
+
+void GpuDevice::copy(void* to, const void* from, size_t bytes) {
+  if (try_short_copy(queue(), to, from, bytes)) return;
+  check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToDevice), queue().stream),
+        "copying on the device");
+}
+
+void GpuDevice::zero(void* to, size_t bytes) {
+  check(GPU_API(MemsetAsync)(to, 0, bytes, queue().stream), "clearing memory");
+}
+
+void GpuDevice::synchronize() {
+  ++waits_;
+  check(GPU_API(StreamSynchronize)(queue().stream), "running kernels");
+}
+
+void GpuDevice::replay(uint64_t key, const std::function<void()>& ops) {
+  if (!recordings_.contains(key)) {
+    Recording recording;
+    recording.record(queue(), ops);
+    recordings_.emplace(key, std::move(recording));
+  }
+  recordings_.at(key).play(*this);
+}
+
+void GpuDevice::unrecorded(const std::function<void()>& work) {
+  queue_.recording != nullptr ? queue_.recording->insert(work) : work();
+}
+
+void GpuDevice::run(const Op& op) {
+  std::visit([this](const auto& own) { execute(*this, own); }, op);
+}
+
+void GpuDevice::multiply(const Product& product) {
+  const auto kernel =
+      product.x.rows <= kernels_.few_tokens ? kernels_.linear_few : kernels_.linear_many;
+  for (std::span<const Segment> rest = product.segments; !rest.empty();) {
+    const size_t count = std::min(rest.size(), kLaunchSegments);
+    Product some = product;
+    some.segments = rest.first(count);
+    kernel(queue(), some);
+    rest = rest.subspan(count);
+  }
+}
+
+}  // namespace tessera::gpu

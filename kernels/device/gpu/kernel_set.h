@@ -1,0 +1,66 @@
+// The kernels that differ between architectures, and what each vendor's folder must provide.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "kernels/device/gpu/stream.h"
+#include "kernels/gemm/gpu/gemm.h"
+
+namespace tessera::gpu {
+
+struct Attention;
+struct BlockKernels;
+struct CompressorKernels;
+struct DeltaKernels;
+struct ExpertKernels;
+struct StreamKernels;
+
+// Portable attention: for a batch's wide tiles and for its splits, without and with a selection.
+void attend_wide_scalar(Queue& queue, const Attention& attention);
+void attend_splits_scalar(Queue& queue, const Attention& attention);
+void attend_selected_scalar(Queue& queue, const Attention& attention);
+void attend_selected_splits_scalar(Queue& queue, const Attention& attention);
+
+// By default, the portable set.
+struct KernelSet {
+  using Linear = void (*)(Queue&, const Product&);
+  using Attend = void (*)(Queue&, const Attention&);
+  using Load = double (*)(Queue&);  // Keeps the matrix units busy; returns how many operations.
+
+  std::string name = "scalar";
+  int few_tokens = 0;  // The most that go to linear_few.
+  Linear linear_few = linear_scalar;
+  Linear linear_many = linear_scalar;
+  Attend attend_wide = attend_wide_scalar;
+  Attend attend_splits = attend_splits_scalar;
+  // For attention with a selection: a block for each token, or with the keys split.
+  Attend attend_selected = attend_selected_scalar;
+  Attend attend_selected_splits = attend_selected_splits_scalar;
+  // Where one of these is null, its ops use their portable kernels.
+  const ExpertKernels* experts = nullptr;
+  const StreamKernels* streams = nullptr;
+  const CompressorKernels* compressor = nullptr;
+  const DeltaKernels* delta = nullptr;
+  const BlockKernels* blocks = nullptr;
+  Load load_f16 = nullptr;
+  Load load_int8 = nullptr;
+  int shared_bytes = 48 << 10;  // Queue::shared_bytes
+  bool overlap = false;         // Queue::overlap
+};
+
+// Queue::scratch has at least this much, and room for ByteRows of the widest product's input.
+inline constexpr size_t kLeastScratchBytes = size_t{32} << 20;
+
+struct Card {
+  std::string description;
+  int multiprocessors = 0;
+  double rated_bandwidth = 0;  // As in DeviceInfo.
+  bool shares_host_memory = false;
+  std::vector<KernelSet> kernel_sets;  // Best first; empty if this build has no code for the card.
+};
+
+Card describe_card(int index);
+
+}  // namespace tessera::gpu

@@ -1,0 +1,61 @@
+// Kernels that do nothing but one kind of work, to measure what a card can do at best.
+#pragma once
+
+#include "kernels/arch/gpu/fragments.cuh"
+#include "kernels/device/gpu/stream.h"
+
+namespace tessera::gpu {
+
+// Halves between -2 and 2. Zeros would draw less power than real data, and so run faster.
+GPU_INLINE void fill_with_noise(uint8_t* shared, int bytes) {
+  for (int i = threadIdx.x; i < bytes / 4; i += blockDim.x) {
+    const uint32_t bits = (i + 1) * 0x9e3779b9U;
+    store(shared + 4 * i, ((bits ^ bits >> 15) * 0x85ebca6bU & 0x8fff8fff) | 0x30003000);
+  }
+}
+
+inline constexpr int kCeilingRounds = 4096;
+inline constexpr int kCeilingSide = 3;  // A warp multiplies this many fragments by as many.
+
+template <class Unit, class T>
+__global__ void __launch_bounds__(256) matrix_ceiling_kernel(T* sink) {
+  const SharedTile<128> tile{dynamic_shared()};
+  fill_with_noise(tile.data, kFragmentRows * 128);
+  __syncthreads();
+  await_inputs();
+  typename Unit::Fragment left[kCeilingSide], right[kCeilingSide];
+#pragma unroll
+  for (int i = 0; i < kCeilingSide; ++i) {
+    left[i] = Unit::load_left(tile, 0, 2 * i);
+    right[i] = Unit::load_right(tile, 0, 2 * i + 2);
+  }
+  Sums<T> sums[kCeilingSide * kCeilingSide] = {};
+#pragma unroll 1
+  for (int round = 0; round < kCeilingRounds; ++round) {
+#pragma unroll
+    for (int i = 0; i < kCeilingSide * kCeilingSide; ++i) {
+      if constexpr (std::is_same_v<T, float>)
+        Unit::multiply(sums[i], left[i / kCeilingSide], right[i % kCeilingSide]);
+      else
+        Unit::multiply_bytes(sums[i], left[i / kCeilingSide], right[i % kCeilingSide]);
+    }
+  }
+  T total = 0;
+#pragma unroll
+  for (const Sums<T>& tile_sums : sums)
+#pragma unroll
+    for (const T sum : tile_sums.at) total += sum;
+  sink[blockIdx.x * blockDim.x + threadIdx.x] = total;
+}
+
+// A KernelSet::Load: f16 products for float, int8 for int.
+template <class Unit, class T>
+double load_matrix_unit(Queue& queue) {
+  const Grid grid{dim3(2 * queue.multiprocessors), 256, kFragmentRows * 128};
+  queue.launch(matrix_ceiling_kernel<Unit, T>, grid, static_cast<T*>(queue.scratch));
+  const int depth = std::is_same_v<T, float> ? 16 : 32;
+  return 2.0 * kFragmentRows * kFragmentRows * depth * kCeilingSide * kCeilingSide *
+         kCeilingRounds * grid.blocks.x * (grid.threads / kWarp);
+}
+
+}  // namespace tessera::gpu

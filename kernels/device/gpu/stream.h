@@ -1,0 +1,66 @@
+// A stream, and what a kernel's launcher needs to know of the card behind it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <set>
+#include <string>
+#include <type_traits>
+#include <unordered_set>
+
+#include "kernels/device/gpu/runtime.h"
+
+namespace tessera::gpu {
+
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+Owned<Stream> create_stream();  // On the selected device.
+
+struct Grid {
+  // NVIDIA's shared memory and L1 cache are one. A kernel keeps the division of its first launch.
+  enum class Prefer : uint8_t { kShared, kCache };
+
+  dim3 blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+  Prefer prefer = Prefer::kShared;
+};
+
+class Recording;
+
+struct Queue {
+  Stream stream = nullptr;
+  Recording* recording = nullptr;  // That which captures the stream, if any.
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // The most that one block may have.
+  // Whether a kernel may start while the one before it still runs; see await_inputs().
+  bool overlap = false;
+  // If so, the next kernel may not: it expects a copy to be complete from its start.
+  bool just_copied = false;
+
+  // For use within one op. Sized by KernelSet::scratch_bytes.
+  void* scratch = nullptr;
+
+  // Both are null unless the device keeps a Trace.
+  std::set<std::string>* kernels_run = nullptr;
+  unsigned long long* key_tiles_loaded = nullptr;
+
+  void note(const char* kernel) const {
+    if (kernels_run != nullptr) kernels_run->insert(kernel);
+  }
+
+  template <class... Params>
+  void launch(void (*kernel)(Params...), Grid grid, std::type_identity_t<Params>... args) {
+    void* pointers[] = {&args...};
+    launch_erased(reinterpret_cast<const void*>(kernel), grid, pointers);
+  }
+
+ private:
+  void launch_erased(const void* kernel, Grid grid, void** args);
+
+  std::unordered_set<const void*> configured_;
+};
+
+}  // namespace tessera::gpu

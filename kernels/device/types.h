@@ -1,0 +1,220 @@
+// The argument types that ops share. Pointers in these and in the ops are device memory unless they
+// say otherwise.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+
+#include "kernels/quant/tensor_type.h"
+
+namespace tessera {
+
+using Token = int32_t;
+
+// Some consecutive columns of a Tensor.
+struct Slice {
+  const float* data = nullptr;
+  int rows = 0;
+  int cols = 0;
+  int stride = 0;
+
+  constexpr const float* row(int index) const { return data + static_cast<size_t>(index) * stride; }
+};
+
+// Dense row-major f32, one row for each token.
+struct Tensor {
+  float* data = nullptr;
+  int rows = 0;
+  int cols = 0;
+
+  constexpr operator Slice() const { return {data, rows, cols, cols}; }
+};
+
+constexpr Slice columns(Tensor x, int first, int count) {
+  return {x.data + first, x.rows, count, x.cols};
+}
+
+// The input of a product, in a form that only its device knows. Its storage takes
+// Device::operand_bytes(rows, cols) bytes.
+struct Operand {
+  void* data = nullptr;
+  int rows = 0;
+  int cols = 0;
+};
+
+// Weights in a device's own layout.
+class Matrix {
+ public:
+  Matrix(int rows, int cols) : rows_(rows), cols_(cols) {}
+  virtual ~Matrix() = default;
+
+  int rows() const { return rows_; }  // The width of the result.
+  int cols() const { return cols_; }
+  virtual size_t bytes() const = 0;
+
+ private:
+  int rows_, cols_;
+};
+
+// y = weight * x / sqrt(mean(x^2) + eps). Without a weight there is no norm: y = x.
+struct Norm {
+  const float* weight = nullptr;
+  float eps = 0;
+};
+
+// scale * (stream + rms_norm(branch)), as in layers that also norm what they add.
+struct Residual {
+  Tensor stream;
+  Tensor branch;
+  Norm norm;
+  float scale = 1;
+};
+
+// rms_norm(x), left to the product that reads it. That may or may not write it to `room`.
+// If `from` has a branch, x itself is still to come: the product writes it, as add_normed() would.
+struct Normed {
+  Tensor x;
+  Norm norm;
+  Operand room;
+  Residual from;
+};
+
+// f(min(gate, limit)) * clamp(up, -limit, limit)
+struct Activation {
+  enum class Curve : uint8_t { kSilu, kGelu };  // GELU in its tanh form.
+
+  Curve curve = Curve::kSilu;
+  float limit = std::numeric_limits<float>::infinity();
+};
+
+enum class Write : uint8_t { kStore, kAdd };
+
+// Tokens in one page of the cache. A page is also attention's tile of keys.
+inline constexpr int kPageTokens = 64;
+
+struct HeadShape {
+  int heads = 0;
+  int kv_heads = 0;
+  int size = 0;
+  int window = 0;  // A query sees this many keys, its own included; 0: all before it.
+
+  bool operator==(const HeadShape&) const = default;
+};
+
+// The first key that a token sees.
+constexpr int first_key(int position, int window) {
+  return window > 0 && position >= window ? position + 1 - window : 0;
+}
+
+// One layer's cache. Each array is [page, kv_head] blocks. A block is kPageTokens rows of a head:
+// as F16, or as Q8_0, with all of its int8 codes first and then an f16 scale for each 32 of them.
+// Whatever lies past a sequence's length may hold anything, NaN included. `values` may equal
+// `keys`.
+struct KvLayer {
+  void* keys = nullptr;
+  void* values = nullptr;
+  int pages = 0;
+  TensorType key_type = TensorType::F16;
+  TensorType value_type = TensorType::F16;
+};
+
+constexpr int cache_block_bytes(TensorType type, int head_size) {
+  return kPageTokens * (type == TensorType::Q8_0 ? head_size + head_size / 16 : 2 * head_size);
+}
+
+// Compressed keys have one F16 row for each `ratio` tokens, a power of two. A row lies in the page
+// of its last token, and a block has page_rows(ratio) of them.
+constexpr int page_rows(int ratio) { return ratio < kPageTokens ? kPageTokens / ratio : 1; }
+constexpr int page_of_row(int row, int ratio) { return ((row + 1) * ratio - 1) / kPageTokens; }
+constexpr int slot_of_row(int row, int ratio) { return row % page_rows(ratio); }
+
+// The keys that each token attends to by name, found through BatchSpan::pages.
+struct SelectedKeys {
+  KvLayer cache;  // F16, unless `ratio` is 1. Without keys, there is no selection.
+  int ratio = 1;
+  // [token, capacity], of which the first counts[token] are distinct rows that the token can see.
+  // If null, it selects all that it can see: the first (position + 1) / ratio.
+  const int32_t* rows = nullptr;
+  const int32_t* counts = nullptr;
+  int capacity = 0;
+};
+
+inline constexpr int kTurnedColumns = 64;
+
+struct AttentionOptions {
+  float scale = 1;
+  const float* sinks = nullptr;  // [heads]: a score that has no value, and is not scaled.
+  // A token then sees these and its window, in one softmax. Without a window it sees only these;
+  // if there are none, its result is zero.
+  SelectedKeys selected;
+  // [token, kTurnedColumns / 2, (cos, sin)]: the adjacent pairs in the last kTurnedColumns of each
+  // head of the result are turned backwards by these angles.
+  const float* turns = nullptr;
+};
+
+// One layer's share of the blocks that hold sequences' recurrent state.
+struct StateLayer {
+  void* data = nullptr;  // In block 0.
+  size_t stride = 0;     // Bytes from one block to the next.
+};
+
+// States are saved only at multiples of this.
+inline constexpr int kCheckpointTokens = 128;
+
+// The state after `position` tokens is to be written to `block` too.
+struct StateSave {
+  int32_t position = 0;
+  int32_t block = 0;
+};
+
+enum class RopePairs : uint8_t { kAdjacent, kSplit };  // (2i, 2i + 1) or (i, i + size / 2)
+
+// What happens to q, k and v between their projection and attention, in this order.
+struct HeadTransform {
+  const float* bias = nullptr;         // Optional: one value for each column of q, k and v.
+  Norm q_norm, k_norm, v_norm;         // Over each head.
+  const float* frequencies = nullptr;  // Pair i turns by f32(position * frequencies[i]).
+  RopePairs pairs = RopePairs::kSplit;
+  float rope_gain = 1;  // Multiplies the rotated q and k, as YaRN asks.
+  int unrotated = 0;    // So many columns at the end of a head are left out of the pairs.
+};
+
+// Consecutive tokens of one sequence. A step's rows are its spans' tokens, in order.
+struct BatchSpan {
+  int position = 0;  // Of the first token.
+  int tokens = 0;
+  std::span<const int32_t> pages;  // Host memory: the sequence's pages, through its last token.
+  // Those of layers with a window, also indexed from the sequence's start. Entries that lie wholly
+  // before the first token's window may be anything.
+  std::span<const int32_t> window_pages;
+  // The block of state that ops update in place. At position 0 it may hold anything.
+  int state = 0;
+  std::span<const StateSave> saves;  // Rising, after `position` and before the span's end.
+};
+
+struct BatchLimits {
+  int rows = 0;
+  int spans = 0;
+  int context = 0;  // Most tokens in one sequence.
+};
+
+// Pairs of a query tile and a key tile in one layer, for one KV head. Skipped tiles are all others
+// that the step's sequences hold: what a kernel with a mask over a shared cache would walk.
+struct TileCounts {
+  int64_t visited = 0;
+  int64_t skipped = 0;
+};
+
+// A step's positions and page tables, and the key tiles that each tile of queries can see. It is
+// assigned once a step and read by every layer.
+class Batch {
+ public:
+  virtual ~Batch() = default;
+
+  // Ordered with the device's ops, so earlier steps may still be running.
+  virtual TileCounts assign(std::span<const BatchSpan> spans) = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,33 @@
+// How a product of few tokens divides its weights: a block on each multiprocessor takes consecutive
+// strips of one segment, whole, and all take about as many bytes.
+#pragma once
+
+#include "kernels/gemm/gpu/gemm.h"
+
+namespace tessera::gpu {
+
+inline constexpr int kStaticBytes = 2 << 10;  // Of shared memory, with the system's own.
+
+// Shared memory that keeps a second block of the kernel off a multiprocessor. Blocks that start
+// early go wherever there is room, and two on one would leave another idle.
+inline int exclusive_bytes(const Queue& queue) { return queue.shared_bytes / 2 + 1024; }
+
+class BlockShares {
+ public:
+  // Blocks cover the card once or, if one would then have over `most_strips`, a whole number of
+  // times.
+  BlockShares(const Queue& queue, const Product& product, int most_strips);
+
+  int bytes() const { return bytes_; }           // The most for a block, unless a strip is more.
+  int strips(const Segment& segment) const;      // For each block but the segment's last.
+  int all_strips(const Segment& segment) const;  // If it is diagonal, for each y of the grid.
+  int most_strips() const;
+
+ private:
+  int blocks() const;
+
+  const Product& product_;
+  int bytes_ = 0;
+};
+
+}  // namespace tessera::gpu

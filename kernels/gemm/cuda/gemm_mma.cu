@@ -1,0 +1,270 @@
+// The product for many tokens on mma.sync: weights go from memory straight into the A operand.
+//
+// Work      One block for a panel and kTokens tokens, 64 columns at a time. A warp multiplies its
+//           own strips by all of those tokens, so only activations pass through shared memory, and
+//           a lane meets only the scales of the rows that it has read.
+// Numerics  With kBytes, quantised weights meet int8 activations, and each group's exact integer
+//           sum is scaled into f32. Offsets meet each step's mean activation in one f16 product for
+//           every four tiles. Otherwise weights become f16 and meet f16 activations. All shapes
+//           give the same bits.
+// Roofline  Scaling costs 8 FMAs for each mma of 32 columns, or 12 where scales are for 16. That
+//           is the limit on an H100, whose mma takes 6 cycles; under an RTX card's 16 they hide.
+#include "kernels/device/cuda/kernels.h"
+#include "kernels/device/gpu/peak_rates.cuh"
+#include "kernels/gemm/cuda/token_ring.cuh"
+#include "kernels/gemm/gpu/epilogue.cuh"
+#include "kernels/gemm/gpu/grouping.cuh"
+#include "kernels/moe/cuda/expert_kernels.h"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kPanelStrips = kPanelRows / kTileRows;
+constexpr int kBatch = 4;  // Octets that are skipped, or finished, together.
+
+template <bool kBytes_, int kTokens_>
+struct Shape {
+  static constexpr bool kBytes = kBytes_;
+  static constexpr int kTokens = kTokens_;
+  static constexpr int kOctets = kTokens / kOctet;
+  static constexpr int kStrips = kTokens == kWideBundle ? 2 : 1;  // Of each warp.
+  static constexpr int kThreads = kPanelStrips / kStrips * kWarp;
+
+  // Lane 4p + t has row 2p for tokens 2t and 2t + 1 of an octet, and then row 2p + 1.
+  using Sums = float[kStrips][kOctets][4];
+};
+
+// A lane's share of a tile as f16.
+template <class Tile>
+struct HalfWeights {
+  uint4 steps[kTileSteps];
+
+  GPU_INLINE void unpack(const Tile& tile, const Segment& segment) {
+#pragma unroll
+    for (int step = 0; step < kTileSteps; ++step)
+      steps[step] = bits_as<uint4>(weight_fragment(tile, step, segment));
+  }
+
+  struct Tokens {
+    uint4 values[2];
+
+    template <class Stage>
+    GPU_INLINE Tokens(Stage stage, int octet)
+        : values{stage.values(octet, 0), stage.values(octet, 4)} {}
+  };
+
+  GPU_INLINE void multiply(const Tokens& tokens, float (&sums)[4]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      mma_m16n8k16(sums, steps[2 * half], tokens.values[half].x, tokens.values[half].y);
+      mma_m16n8k16(sums, steps[2 * half + 1], tokens.values[half].z, tokens.values[half].w);
+    }
+  }
+};
+
+// A lane's share of a tile as signed bytes, with its rows' scales.
+template <class Tile>
+struct ByteWeights {
+  static constexpr int kParts = 2 / Tile::kScaleSteps;  // Of a group, each with its own scale.
+  // An integer sum that starts from these bits is also the float kBias + sum, with no conversion.
+  static constexpr int kBiasBits = 0x4b400000;
+  static constexpr float kBias = 0x1.8p23F;
+
+  // One term can unbias both parts, at an error of half a unit of the larger scale. That is nothing
+  // where the scales are small multiples of one factor.
+  static constexpr bool kJoint = kParts == 2 && Tile::kSharesFactors;
+
+  uint4 levels[2];             // [group]
+  float scales[2][2][kParts];  // [group, side, part]
+  float unbias[2][2];          // [group, side]
+
+  GPU_INLINE void unpack(const Tile& tile, const Segment& segment) {
+#pragma unroll
+    for (int group = 0; group < 2; ++group) {
+      const int step = 2 * group;
+      levels[group] = {tile.levels(step, 0, segment), tile.levels(step, 1, segment),
+                       tile.levels(step + 1, 0, segment), tile.levels(step + 1, 1, segment)};
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        float* own = scales[group][side];
+#pragma unroll
+        for (int part = 0; part < kParts; ++part)
+          own[part] = __half2float(tile.affine(step + part, side).scale);
+        unbias[group][side] = -kBias * (kJoint ? own[0] + own[kParts - 1] : own[0]);
+      }
+    }
+  }
+
+  struct Tokens {
+    Words<kTileSteps> steps;
+    Words<4> scales;  // [token, group]
+
+    template <class Stage>
+    GPU_INLINE Tokens(Stage stage, int octet)
+        : steps(bits_as<Words<kTileSteps>>(stage.values(octet, 0))),
+          scales(load<Words<4>>(stage.scales(octet * kOctet + lane_id() % 4 * 2))) {}
+  };
+
+  GPU_INLINE void multiply(const Tokens& tokens, float (&sums)[4]) const {
+#pragma unroll
+    for (int group = 0; group < 2; ++group) {
+      int dots[kParts][4];
+#pragma unroll
+      for (int n = 0; n < 4 * kParts; ++n) dots[n / 4][n % 4] = kBiasBits;
+      const uint4 a = levels[group];
+      const uint32_t* b = tokens.steps.at + 2 * group;
+      if constexpr (kParts == 1) {
+        mma_m16n8k32(dots[0], a, b[0], b[1]);
+      } else {
+        mma_m16n8k16(dots[0], a.x, a.y, b[0]);
+        mma_m16n8k16(dots[1], a.z, a.w, b[1]);
+      }
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        float scaled = unbias[group][e / 2];
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          const float dot = bits_as<float>(dots[part][e]);
+          scaled =
+              fmaf(part == 0 || kJoint ? dot : dot - kBias, scales[group][e / 2][part], scaled);
+        }
+        sums[e] = fmaf(scaled, bits_as<float>(tokens.scales.at[e % 2 * 2 + group]), sums[e]);
+      }
+    }
+  }
+};
+
+// Adds the offsets' term of a run of tiles. Lane 4p + t has the scales of the run's tile t, whose
+// steps become its four columns of the A operand.
+template <class S, class Tile>
+GPU_INLINE void add_offsets(const Tile (&own)[S::kStrips], int index, typename S::Sums& sums) {
+  uint4 offsets[S::kStrips];
+#pragma unroll
+  for (int i = 0; i < S::kStrips; ++i) {
+    const auto pair = [&](int step, int side) {
+      const __half2 two =
+          __halves2half2(own[i].affine(step, side).offset, own[i].affine(step + 1, side).offset);
+      return bits_as<uint32_t>(__hmul2(two, __float2half2_rn(kStepCols)));
+    };
+    offsets[i] = {pair(0, 0), pair(0, 1), pair(2, 0), pair(2, 1)};
+  }
+#pragma unroll
+  for (int octet = 0; octet < S::kOctets; ++octet) {
+    const auto means = load<uint2>(TokenRing<S>::means(index, octet * kOctet) + 8 * lane_id());
+#pragma unroll
+    for (int i = 0; i < S::kStrips; ++i) mma_m16n8k16(sums[i][octet], offsets[i], means.x, means.y);
+  }
+}
+
+// Registers hold only the next tile, which would come from memory too late.
+template <class S, class Tile>
+GPU_INLINE void prefetch_tiles(const Segment& segment, const uint8_t* strip, unsigned index) {
+  constexpr int kAhead = 6, kLine = 128, kLanes = kWarp / S::kStrips;
+  const int within = lane_id() % kLanes * kLine;
+  const int offset = Tile::slab_offset(segment, index + kAhead) +
+                     (index + kAhead) % Tile::kSlabTiles * Tile::tile_bytes(segment) + within;
+  if (within < Tile::tile_bytes(segment) + kLine / 2 && offset < segment.strip_bytes)
+    prefetch(strip + (lane_id() / kLanes * segment.strip_bytes + offset));
+}
+
+template <class S, class Tile>
+GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, TokenRing<S> ring,
+                                int tokens, typename S::Sums& sums) {
+  using Weights = std::conditional_t<S::kBytes, ByteWeights<Tile>, HalfWeights<Tile>>;
+  constexpr bool kOffsets = S::kBytes && Tile::kHasOffset;
+  Tile tiles[S::kStrips];
+  Tile own[S::kStrips] = {};  // For add_offsets(). Past the last tile, the means are zeros.
+  const auto fetch = [&](int index) {
+#pragma unroll
+    for (int i = 0; i < S::kStrips; ++i)
+      tiles[i].fetch(segment, strip + i * segment.strip_bytes, index, lane_id());
+  };
+  fetch(0);
+  begin_kernel();
+  ring.template fill<kOffsets>();
+#pragma unroll 1
+  for (unsigned index = 0; index < segment.col_tiles; ++index) {
+    Weights weights[S::kStrips];
+#pragma unroll
+    for (int i = 0; i < S::kStrips; ++i) {
+      tiles[i].expand(segment);
+      weights[i].unpack(tiles[i], segment);
+      if (kOffsets && index % kRunTiles == lane_id() % kRunTiles) own[i] = tiles[i];
+    }
+    const bool last = index + 1 == segment.col_tiles;
+    fetch(last ? index : index + 1);
+    prefetch_tiles<S, Tile>(segment, strip, index);
+    const auto stage = ring.template await<kOffsets>(index);
+#pragma unroll
+    for (int octet = 0; octet < S::kOctets; ++octet) {
+      if (octet > 0 && octet % kBatch == 0 && octet * kOctet >= tokens) break;
+      const typename Weights::Tokens some(stage, octet);
+#pragma unroll
+      for (int i = 0; i < S::kStrips; ++i) weights[i].multiply(some, sums[i][octet]);
+    }
+    if constexpr (kOffsets)
+      if (index % kRunTiles == kRunTiles - 1 || last) add_offsets<S>(own, index, sums);
+  }
+}
+
+template <class S>
+GPU_INLINE void finish(const HalfRows& units, const Segment& segment, const Output& out,
+                       int first_token, int first_strip, const typename S::Sums& sums) {
+  const Place origin{first_token + lane_id() % 4 * 2, first_strip * kTileRows + lane_id() / 4 * 2};
+#pragma unroll
+  for (int first = 0; first < S::kOctets; first += kBatch) {
+    float2 pairs[2 * kBatch * S::kStrips];
+#pragma unroll
+    for (int n = 0; n < 2 * kBatch * S::kStrips; ++n) {
+      const float* own = sums[n % S::kStrips][first + n / S::kStrips / 2] + n / S::kStrips % 2;
+      pairs[n] = {own[0], own[2]};
+    }
+    emit(units, segment, out, pairs, origin, [&](int n) {
+      return Place{(first + n / S::kStrips / 2) * kOctet + n / S::kStrips % 2,
+                   n % S::kStrips * kTileRows};
+    });
+  }
+}
+
+// One kernel has the loops of all layouts, and so a single copy of the long epilogue.
+template <class S>
+__global__ void __launch_bounds__(S::kThreads, 2)
+    mma_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out, Grouping groups) {
+  const Bundle bundle = bundle_at<S::kTokens>(groups, x, blockIdx.x);
+  if (bundle.first == bundle.end) return;
+  const TokenRing<S> ring(x, bytes, groups, bundle, segment.input_tile(blockIdx.y),
+                          segment.col_tiles);
+  const int first_strip = blockIdx.y * kPanelStrips + warp_id() * S::kStrips;
+  const uint8_t* strip = segment.strip(bundle.expert * segment.strips() + first_strip);
+  typename S::Sums sums = {};
+  with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
+    using Tile = typename decltype(tag)::Type;
+    if constexpr (Tile::kQuantised || !S::kBytes)
+      multiply_strips<S, Tile>(segment, strip, ring, bundle.end - bundle.first, sums);
+  });
+  finish<S>(units_of(groups, x, bundle), segment, out, bundle.first, first_strip, sums);
+}
+
+template <class S>
+void launch(Queue& queue, const Product& product, const Grouping& groups, const ByteRows& bytes,
+            const Segment& segment) {
+  const dim3 blocks(count_bundles<S::kTokens>(groups, product.x), segment.panels());
+  queue.launch(mma_kernel<S>, {blocks, S::kThreads, TokenRing<S>::kSharedBytes}, product.x, bytes,
+               segment, product.out, groups);
+}
+
+}  // namespace
+
+void grouped_mma(Queue& queue, const Product& product, const Grouping& groups) {
+  constexpr int kWide = kWideBundle, kNarrow = kNarrowTileTokens;
+  launch_tiles(queue, product, groups,
+               {launch<Shape<false, kNarrow>>, launch<Shape<false, kWide>>,
+                launch<Shape<true, kNarrow>>, launch<Shape<true, kWide>>});
+}
+
+void linear_mma(Queue& queue, const Product& product) { grouped_mma(queue, product, {}); }
+
+double load_mma_f16(Queue& queue) { return load_matrix_unit<Mma, float>(queue); }
+double load_mma_int8(Queue& queue) { return load_matrix_unit<Mma, int>(queue); }
+
+}  // namespace tessera::gpu

@@ -1,0 +1,106 @@
+// The small kernels around a product: quantising its input and finishing its sums.
+#include "kernels/gemm/gpu/epilogue.cuh"
+#include "kernels/norm/gpu/rowwise.h"
+#include "kernels/quant/gpu/tiles.cuh"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kThreads = 128;
+
+__global__ void finish_splits_kernel(HalfRows x, Segment segment, Output out, const float* partial,
+                                     int splits) {
+  begin_kernel();
+  const int rows = segment.panels() * kPanelRows;
+  const Place at{static_cast<int>(blockIdx.x),
+                 2 * static_cast<int>(blockIdx.y * kThreads + threadIdx.x)};
+  if (at.row >= rows) return;
+  float2 sum{0, 0};
+#pragma unroll 4
+  for (int split = 0; split < splits; ++split) {
+    const auto part =
+        load<float2>(partial + (static_cast<size_t>(split) * x.rows + at.token) * rows + at.row);
+    sum = {sum.x + part.x, sum.y + part.y};
+  }
+  emit(x, segment, out, sum, at);
+}
+
+__global__ void gate_then_up_kernel(HalfRows x, Tensor both, Output out) {
+  begin_kernel();
+  const int token = blockIdx.x;
+  const int width = both.cols / 2;
+  const float* gate = both.data + static_cast<size_t>(token) * both.cols;
+  const float unit = x.units[token];
+  const int col = blockIdx.y * kThreads + threadIdx.x;
+  if (col < out.gated.stride)
+    out.gated.row(token)[col] =
+        col < width ? gated_value({gate[col] / unit, gate[width + col] / unit}, unit, out) : 0;
+  if (col == 0) out.gated.units[token] = gated_unit(unit, out.gain);
+}
+
+// One thread for each step of 16 values.
+__global__ void quantise_kernel(HalfRows x, ByteRows out) {
+  begin_kernel();
+  const int token = blockIdx.x;
+  const int step = blockIdx.y * kThreads + threadIdx.x;
+  const bool inside = step * kStepCols < x.stride;
+  const auto pairs = inside ? load<Words<8>>(x.row(token) + step * kStepCols) : Words<8>{};
+  float values[kStepCols];
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < kStepCols; i += 2) {
+    const float2 pair = unpack_halves(pairs.at[i / 2]);
+    values[i] = pair.x;
+    values[i + 1] = pair.y;
+    largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+  }
+  largest = warp_reduce<2>(largest, Max{});
+
+  const float per_scale = largest > 0 ? 127 / largest : 0;
+  Words<4> quads{};
+  float sum = 0;
+  float poison = 0;  // NaN if a value is not finite, which no integer could carry on.
+#pragma unroll
+  for (int i = 0; i < kStepCols; ++i) {
+    const float value = values[quad_column(i / 4, i % 4)];
+    const float level = rintf(value * per_scale);
+    quads.at[i / 4] |= (static_cast<int>(level) & 0xffU) << (i % 4 * 8);
+    sum += level;
+    poison += value * 0;
+  }
+  const float scale = largest / 127 + poison;
+  if (step < out.means_stride())
+    out.means[token * out.means_stride() + step] = to_half(scale * sum / kStepCols);
+  if (!inside) return;
+  store(out.values + static_cast<size_t>(token) * out.stride + step * kStepCols, quads);
+  if (step % 2 == 0) out.scales[(step / kTileSteps * out.rows + token) * 2 + step / 2 % 2] = scale;
+}
+
+Grid over(int tokens, int items) { return {dim3(tokens, ceil_div(items, kThreads)), kThreads}; }
+
+}  // namespace
+
+void normalise_source(Queue& queue, const Product& product) {
+  if (product.source.x.data != nullptr) normalise(queue, product.source, product.x);
+}
+
+void finish_splits(Queue& queue, const Product& product, const Segment& segment,
+                   const float* partial, int splits) {
+  queue.launch(finish_splits_kernel, over(product.x.rows, segment.panels() * kPanelRows / 2),
+               product.x, segment, product.out, partial, splits);
+}
+
+void finish_gate_then_up(Queue& queue, const HalfRows& x, Tensor both, const Output& out) {
+  queue.launch(gate_then_up_kernel, over(x.rows, out.gated.stride), x, both, out);
+}
+
+ByteRows quantise(Queue& queue, const HalfRows& x) {
+  ByteRows out{.values = static_cast<int8_t*>(queue.scratch), .rows = x.rows, .stride = x.stride};
+  const size_t rows = x.rows;
+  out.means = reinterpret_cast<uint16_t*>(out.values + rows * x.stride);
+  out.scales = reinterpret_cast<float*>(out.means + rows * out.means_stride());
+  queue.launch(quantise_kernel, over(x.rows, out.means_stride()), x, out);
+  return out;
+}
+
+}  // namespace tessera::gpu

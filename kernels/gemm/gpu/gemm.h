@@ -1,0 +1,79 @@
+// A product of activations and weights, as the kernels of every vendor take it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/device/gpu/activations.h"
+#include "kernels/device/gpu/stream.h"
+#include "kernels/quant/gpu/matrix.h"
+
+namespace tessera::gpu {
+
+// What becomes of the sums.
+struct Output {
+  enum class Mode : uint8_t {
+    kStore,
+    kAdd,
+    kGated,  // activation(row 2i, row 2i + 1) goes to column i of `gated`.
+  };
+
+  Mode mode = Mode::kStore;
+  float* data = nullptr;
+  int stride = 0;
+  HalfRows gated;
+  float gain = 0;  // GpuMatrix::gain()
+  Activation activation;
+};
+
+inline constexpr size_t kLaunchSegments = 3;
+
+struct Product {
+  HalfRows x;
+  std::span<const Segment> segments;  // At most kLaunchSegments.
+  Output out;
+  // If `source.x` has data, `x` is only room for its norm. See normalise_source().
+  Normed source;
+
+  bool takes_bytes() const {
+    for (const Segment& segment : segments)
+      if (segment.takes_bytes()) return true;
+    return false;
+  }
+};
+
+// Fills `x` if it is still to be computed. A kernel that does not fuse the norm calls this first.
+void normalise_source(Queue& queue, const Product& product);
+
+// Portable: any card, any number of tokens.
+void linear_scalar(Queue& queue, const Product& product);
+
+// Adds up a segment's sums over `splits` ranges of columns, [split, token, panel rows], in order.
+void finish_splits(Queue& queue, const Product& product, const Segment& segment,
+                   const float* partial, int splits);
+
+// Applies Output::Mode::kGated to rows that hold a whole gate and then a whole up projection.
+void finish_gate_then_up(Queue& queue, const HalfRows& x, Tensor both, const Output& out);
+
+// Activations as int8, in the order of tiles.cuh's quads.
+struct ByteRows {
+  static constexpr int kMeansRun = 16;
+
+  int8_t* values = nullptr;   // [row, stride]
+  float* scales = nullptr;    // [tile, row, group of 32]
+  uint16_t* means = nullptr;  // [row, means_stride] f16: of each step's values. Padded with zeros.
+  int rows = 0;
+  int stride = 0;
+
+  constexpr int means_stride() const { return round_up(stride / 16, kMeansRun); }
+
+  static size_t bytes(int rows, int cols) {
+    return static_cast<size_t>(rows) * round_up(cols, 16 * kMeansRun) * 5 / 4;
+  }
+};
+
+// The result is in the queue's scratch memory, and keeps the units of `x`.
+ByteRows quantise(Queue& queue, const HalfRows& x);
+
+}  // namespace tessera::gpu

@@ -1,0 +1,30 @@
+
+#include "kernels/arch/hip/wmma.cuh"
+#include "kernels/device/gpu/peak_rates.cuh"
+#include "kernels/device/hip/kernels.h"
+#include "kernels/gemm/hip/gemm_tiled.cuh"
+#include "kernels/linear_attention/gpu/delta.h"
+#include "kernels/moe/gpu/expert_kernels.h"
+#include "kernels/sparse_attention/gpu/block_selection.h"
+#include "kernels/sparse_attention/gpu/compressor.h"
+
+namespace tessera::gpu {
+
+KernelSet rdna3_kernels() {
+  static const ExpertKernels kExperts{.grouped = grouped_tiled<Rdna3>,
+                                      .narrow_bundle = kNarrowTileTokens,
+                                      .wide_bundle = Rdna3::kProductTokens};
+  return with_rdna3_attention({.name = "rdna3",
+                               .few_tokens = kDotTokens,
+                               .linear_few = linear_rdna_dot,
+                               .linear_many = linear_tiled<Rdna3>,
+                               .experts = &kExperts,
+                               .compressor = rdna3_compressor(),
+                               .delta = rdna3_delta(),
+                               .blocks = rdna3_blocks(),
+                               .load_f16 = load_matrix_unit<Rdna3, float>,
+                               .load_int8 = load_matrix_unit<Rdna3, int>,
+                               .shared_bytes = kRdnaSharedBytes});
+}
+
+}  // namespace tessera::gpu

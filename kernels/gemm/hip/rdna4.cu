@@ -1,0 +1,30 @@
+
+#include "kernels/arch/hip/wmma.cuh"
+#include "kernels/device/gpu/peak_rates.cuh"
+#include "kernels/device/hip/kernels.h"
+#include "kernels/gemm/hip/gemm_tiled.cuh"
+#include "kernels/linear_attention/gpu/delta.h"
+#include "kernels/moe/gpu/expert_kernels.h"
+#include "kernels/sparse_attention/gpu/block_selection.h"
+#include "kernels/sparse_attention/gpu/compressor.h"
+
+namespace tessera::gpu {
+
+KernelSet rdna4_kernels() {
+  static const ExpertKernels kExperts{.grouped = grouped_tiled<Rdna4>,
+                                      .narrow_bundle = kNarrowTileTokens,
+                                      .wide_bundle = Rdna4::kProductTokens};
+  return with_rdna4_attention({.name = "rdna4",
+                               .few_tokens = kDotTokens,
+                               .linear_few = linear_rdna_dot,
+                               .linear_many = linear_tiled<Rdna4>,
+                               .experts = &kExperts,
+                               .compressor = rdna4_compressor(),
+                               .delta = rdna4_delta(),
+                               .blocks = rdna4_blocks(),
+                               .load_f16 = load_matrix_unit<Rdna4, float>,
+                               .load_int8 = load_matrix_unit<Rdna4, int>,
+                               .shared_bytes = kRdnaSharedBytes});
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,353 @@
+// The product for many tokens on Hopper: weights are dequantised in registers, into wgmma's A.
+//
+// Work      One persistent block on each multiprocessor takes jobs of 128 rows x kTokens tokens,
+//           over all columns or, when there are too few jobs, over a range of them. A producer warp
+//           keeps two rings full: packed slabs, and activations by TMA. Each of two warpgroups
+//           dequantises its next round of tiles while the previous ones are multiplied.
+// Numerics  f16 weights and activations, f32 sums; ranges of columns are added in a fixed order.
+// Roofline  At 256 tokens a tile keeps the tensor cores busy for 512 cycles and takes a warp about
+//           80 instructions to dequantise: the bound is the f16 rate, as with unquantised weights.
+#include <algorithm>
+
+#include "kernels/arch/hopper/tma.cuh"
+#include "kernels/arch/hopper/wgmma.cuh"
+#include "kernels/device/cuda/kernels.h"
+#include "kernels/device/gpu/kernel_set.h"
+#include "kernels/gemm/gpu/epilogue.cuh"
+#include "kernels/quant/gpu/tiles.cuh"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kStrips = kPanelRows / kTileRows;  // One for each consumer warp.
+constexpr int kThreads = 3 * kWarpgroup;
+constexpr int kSplitTiles = 4;  // Ranges of columns start on a slab.
+
+constexpr int kMaxStages = 8;
+
+// Tiles between two visits to the rings. Narrow products would otherwise wait on their latency.
+constexpr int round_tiles(int tokens) { return tokens <= 64 ? 4 : 256 / tokens; }
+
+struct Part {
+  Segment segment;
+  int slab_tiles, slab_bytes;  // Of one stage: slabs shorter than a round are copied together.
+  int first_panel;             // Among all parts.
+};
+
+struct Problem {
+  CUtensorMap tokens;
+  HalfRows x;
+  Output out;
+  Part parts[kLaunchSegments];
+  int panels, token_blocks;
+  int splits, split_tiles;
+  float* partial;  // If there are splits: for each part in turn, as finish_splits() takes it.
+  int token_stages, slab_stages;
+  int slab_room;  // For one strip in one stage.
+};
+
+struct Job {
+  const Part& part;
+  int token, panel, split;
+  int begin, end;  // Tiles.
+};
+
+struct alignas(1024) Rings {
+  Ring<kMaxStages> tokens, slabs;
+};
+
+// Shared memory holds the rings' barriers, then the activations' stages, then the slabs'.
+template <int kTokens>
+struct Shared {
+  static constexpr int kBoxBytes = kTokens * kPanelRowBytes;
+  static constexpr int kTokenBytes = round_tiles(kTokens) * kBoxBytes;
+
+  GPU_INLINE static Rings& rings() { return *reinterpret_cast<Rings*>(aligned_shared()); }
+  GPU_INLINE static uint8_t* tokens(int slot) {
+    return aligned_shared() + sizeof(Rings) + slot * kTokenBytes;
+  }
+  GPU_INLINE static uint8_t* slab(const Problem& p, int slot, int strip) {
+    return tokens(p.token_stages) + (slot * kStrips + strip) * p.slab_room;
+  }
+};
+
+// Blocks that run together share their weights.
+template <int kTokens, class Visit>
+GPU_INLINE void for_each_job(const Problem& p, Visit visit) {
+  for (int index = blockIdx.x; index < p.token_blocks * p.panels * p.splits; index += gridDim.x) {
+    const int split = index / p.token_blocks / p.panels;
+    const int panel = index / p.token_blocks % p.panels;
+    const Part& part =
+        p.parts[(panel >= p.parts[1].first_panel) + (panel >= p.parts[2].first_panel)];
+    visit(Job{.part = part,
+              .token = index % p.token_blocks * kTokens,
+              .panel = panel - part.first_panel,
+              .split = split,
+              .begin = split * p.split_tiles,
+              .end = min((split + 1) * p.split_tiles, part.segment.col_tiles)});
+  }
+}
+
+// The job is nearly over, and will add to rows that left the cache long ago.
+template <int kTokens>
+GPU_INLINE void prefetch_output(const Problem& p, const Job& job) {
+  const int row = min(job.panel * kPanelRows + lane_id() % 4 * 32, job.part.segment.rows - 1);
+  for (int token = job.token + lane_id() / 4; token < min(job.token + kTokens, p.x.rows);
+       token += 8)
+    prefetch(p.out.data + static_cast<size_t>(token) * p.out.stride + job.part.segment.first_row +
+             row);
+}
+
+template <int kTokens>
+GPU_INLINE void produce_slabs(const Problem& p) {
+  using S = Shared<kTokens>;
+  Cursor at;
+  for_each_job<kTokens>(p, [&](const Job& job) {
+    const Part& part = job.part;
+    const uint8_t* strip = part.segment.strip(job.panel * kStrips + lane_id() % kStrips);
+    int offset = job.begin / part.slab_tiles * part.slab_bytes;
+    for (int tile = job.begin; tile < job.end; tile += part.slab_tiles, offset += part.slab_bytes) {
+      const int bytes = min(part.segment.strip_bytes - offset, part.slab_bytes);
+      Barrier& full = S::rings().slabs.acquire(at);
+      if (lane_id() == 0) full.arrive_expecting(kStrips * bytes);
+      __syncwarp();
+      if (lane_id() < kStrips)
+        copy_bulk(S::slab(p, at.slot, lane_id()), strip + offset, bytes, full);
+      at.advance(p.slab_stages);
+    }
+    if (p.out.mode == Output::Mode::kAdd && p.splits == 1) prefetch_output<kTokens>(p, job);
+  });
+}
+
+template <int kTokens>
+GPU_INLINE void produce_tokens(const Problem& p) {
+  using S = Shared<kTokens>;
+  Cursor at;
+  for_each_job<kTokens>(p, [&](const Job& job) {
+    const int first = job.part.segment.input_tile(job.panel);
+    for (int tile = first + job.begin; tile < first + job.end;
+         tile += round_tiles(kTokens), at.advance(p.token_stages)) {
+      Barrier& full = S::rings().tokens.acquire(at);
+      full.arrive_expecting(S::kTokenBytes);
+#pragma unroll
+      for (int i = 0; i < round_tiles(kTokens); ++i)
+        copy_box(S::tokens(at.slot) + i * S::kBoxBytes, p.tokens, job.token, (tile + i) * kTileCols,
+                 full);
+    }
+  });
+}
+
+template <int kTokens>
+class Consumer {
+  using S = Shared<kTokens>;
+  using Sums = float[kTokens / 2];
+  static constexpr int kRound = round_tiles(kTokens);
+  using Fragments = uint4[kRound * kTileSteps];
+
+ public:
+  GPU_INLINE Consumer(const Problem& p, int strip) : p_(p), strip_(strip) {}
+
+  GPU_INLINE void run(const Job& job) {
+    Sums sums;
+    Fragments even, odd;
+    for (int tile = job.begin;; tile += 2 * kRound) {
+      dequantise(job, tile, even);
+      multiply(job, tile, even, sums);
+      if (tile + kRound >= job.end) break;
+      dequantise(job, tile + kRound, odd);
+      multiply(job, tile + kRound, odd, sums);
+      if (tile + 2 * kRound >= job.end) break;
+    }
+    await_products<0>();
+    pin(sums);
+    S::rings().tokens.release_by_warp(multiplying_);
+    finish(job, sums);
+  }
+
+ private:
+  // The layout is chosen here and not around the loop: with a loop for each, the assembler would
+  // wait for every product.
+  GPU_INLINE void dequantise(const Job& job, int index, Fragments& fragments) {
+    const int last = job.part.slab_tiles - 1;
+    const int within = index & last;
+    if (within == 0) S::rings().slabs.await(slabs_);
+    with_tile(job.part.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
+      using Tile = typename decltype(tag)::Type;
+      Tile tiles[kRound];
+      const int first = kRound < Tile::kSlabTiles ? index & (Tile::kSlabTiles - kRound) : 0;
+#pragma unroll
+      for (int i = 0; i < kRound; ++i) {
+        // Past the last tile, any finite weights will do: the activations there read as zeros.
+        const bool present = Tile::kSharesFactors || index + i < job.end;
+        tiles[i].read(job.part.segment, S::slab(p_, slabs_.slot, strip_),
+                      present ? first + i : first, lane_id());
+      }
+#pragma unroll
+      for (int step = 0; step < kRound * kTileSteps; ++step)
+        fragments[step] = bits_as<uint4>(
+            weight_fragment(tiles[step / kTileSteps], step % kTileSteps, job.part.segment));
+    });
+    pin(fragments);
+    if (within + kRound > last || index + kRound >= job.end) {
+      S::rings().slabs.release_by_thread(slabs_.slot);
+      slabs_.advance(p_.slab_stages);
+    }
+  }
+
+  // Returns once the round before is done, which frees its fragments and its activations.
+  GPU_INLINE void multiply(const Job& job, int index, const Fragments& fragments, Sums& sums) {
+    S::rings().tokens.await(tokens_);
+    const Descriptor tokens = Descriptor::of(S::tokens(tokens_.slot));
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kRound * kTileSteps; ++step)
+      wgmma(sums, fragments[step],
+            tokens + step / kTileSteps * S::kBoxBytes + step % kTileSteps * kStepCols * 2,
+            step > 0 || index > job.begin);
+    commit_products();
+    await_products<1>();
+    if (index > job.begin) S::rings().tokens.release_by_warp(multiplying_);
+    multiplying_ = tokens_.slot;
+    tokens_.advance(p_.token_stages);
+  }
+
+  GPU_INLINE void finish(const Job& job, const Sums& sums) const {
+    constexpr int kBatch = kTokens / 4 < 16 ? kTokens / 4 : 16;
+    const Segment& segment = job.part.segment;
+    const Place origin{job.token + lane_id() % 4 * 2,
+                       job.panel * kPanelRows + strip_ * kTileRows + lane_id() / 4 * 2};
+    const auto offset = [](int i) { return Place{i / 2 * 8 + i % 2, 0}; };
+    const auto pair = [&](int i) {
+      return float2{sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
+    };
+    if (p_.splits > 1) {
+      const int rows = segment.panels() * kPanelRows;
+      float* start =
+          settled(p_.partial + job.part.first_panel * kPanelRows * p_.splits * p_.x.rows +
+                  (job.split * p_.x.rows + origin.token) * rows + origin.row);
+#pragma unroll
+      for (int i = 0; i < kTokens / 4; ++i)
+        store_if(offset(i).token < p_.x.rows - origin.token,
+                 reinterpret_cast<float2*>(start + offset(i).token * unsigned(rows)), pair(i));
+      return;
+    }
+#pragma unroll
+    for (int first = 0; first < kTokens / 4; first += kBatch) {
+      float2 pairs[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) pairs[i] = pair(first + i);
+      emit(p_.x, segment, p_.out, pairs, origin, [&](int i) { return offset(first + i); });
+    }
+  }
+
+  const Problem& p_;
+  const int strip_;
+  Cursor slabs_, tokens_;
+  int multiplying_ = 0;
+};
+
+template <int kTokens>
+__global__ void __launch_bounds__(kThreads, 1) wgmma_kernel(const __grid_constant__ Problem p) {
+  Shared<kTokens>::rings().tokens.init(kStrips);
+  Shared<kTokens>::rings().slabs.init(kStrips * kWarp);
+  __syncthreads();
+  start_next_kernel();
+
+  const int warp = uniform_warp_id();
+  if (warp >= kStrips) {
+    shrink_registers<40>();
+    if (warp == kStrips) produce_slabs<kTokens>(p);
+    await_inputs();
+    if (warp == kStrips + 1 && lane_id() == 0) produce_tokens<kTokens>(p);
+  } else {
+    grow_registers<232>();
+    await_inputs();
+    Consumer<kTokens> consumer(p, warp);
+    for_each_job<kTokens>(p, [&](const Job& job) GPU_INLINE_LAMBDA { consumer.run(job); });
+  }
+}
+
+struct Tiling {
+  int tokens;
+  int splits;
+};
+
+// The cheapest tiling by a rough count of cycles.
+Tiling choose_tiling(const Queue& queue, int tokens, int panels, int col_tiles) {
+  constexpr int kDequantiseCycles = 400;  // Below this, narrower jobs are no faster.
+  constexpr int kJobCycles = 1000, kCyclesPerToken = 16, kSplitCycles = 5000;
+  Tiling best{};
+  int64_t least = INT64_MAX;
+  for (const int width : {32, 64, 128, 256}) {
+    for (const int splits : {1, 2, 3, 4, 6, 8}) {
+      const size_t partial_bytes = sizeof(float) * splits * tokens * panels * kPanelRows;
+      const int tiles = round_up(ceil_div(col_tiles, splits), splits > 1 ? kSplitTiles : 1);
+      if (splits > 1 && (partial_bytes > kLeastScratchBytes || tiles * (splits - 1) >= col_tiles))
+        continue;
+      const int waves = ceil_div(ceil_div(tokens, width) * panels * splits, queue.multiprocessors);
+      const int job = tiles * std::max(4 * width + 40, kDequantiseCycles) + kJobCycles +
+                      kCyclesPerToken * width;
+      const int64_t cycles =
+          int64_t{waves} * job + (splits > 1 ? kSplitCycles + partial_bytes / 1500 : 0);
+      if (cycles < least) least = cycles, best = {width, splits};
+    }
+  }
+  return best;
+}
+
+// Divides shared memory so that both rings reach about equally far ahead. Returns its size.
+int size_rings(Problem& p, int width) {
+  constexpr int kRoom = kHopperSharedBytes - sizeof(Rings);
+  const int token_bytes = round_tiles(width) * width * kPanelRowBytes;
+  const int slab_bytes = kStrips * p.slab_room;
+  const int slab_rounds = p.parts[0].slab_tiles / round_tiles(width);
+  p.slab_stages = std::clamp(kRoom / (slab_bytes + slab_rounds * token_bytes), 2, kMaxStages);
+  p.token_stages = std::min((kRoom - p.slab_stages * slab_bytes) / token_bytes, kMaxStages);
+  return sizeof(Rings) + p.token_stages * token_bytes + p.slab_stages * slab_bytes;
+}
+
+}  // namespace
+
+void linear_wgmma(Queue& queue, const Product& product) {
+  queue.note("linear/wgmma");
+  normalise_source(queue, product);
+  const HalfRows& x = product.x;
+  Problem p{.x = x, .out = product.out, .partial = static_cast<float*>(queue.scratch)};
+  int panels = 0;
+  for (const Segment& segment : product.segments) panels += segment.panels();
+  const int col_tiles = product.segments.front().col_tiles;
+  const Tiling tiling = choose_tiling(queue, x.rows, panels, col_tiles);
+  const auto [width, splits] = tiling;
+  for (size_t i = 0; i < kLaunchSegments; ++i) {
+    Part& part = p.parts[i];
+    part.first_panel = p.panels;
+    if (i >= product.segments.size()) continue;
+    part.segment = product.segments[i];
+    with_tile(part.segment.layout, [&](auto tag) {
+      using Tile = typename decltype(tag)::Type;
+      part.slab_tiles = std::max(Tile::kSlabTiles, round_tiles(tiling.tokens));
+      part.slab_bytes = Tile::strip_bytes(part.segment, part.slab_tiles);
+    });
+    p.panels += part.segment.panels();
+    p.slab_room = std::max(p.slab_room, part.slab_bytes);
+  }
+
+  p.tokens = map_halves(x.values, x.rows, x.stride, width);
+  p.token_blocks = ceil_div(x.rows, width);
+  p.splits = splits;
+  p.split_tiles = round_up(ceil_div(col_tiles, splits), kSplitTiles);
+  const int shared_bytes = size_rings(p, width);
+
+  const auto kernel = width == 32    ? wgmma_kernel<32>
+                      : width == 64  ? wgmma_kernel<64>
+                      : width == 128 ? wgmma_kernel<128>
+                                     : wgmma_kernel<256>;
+  const int jobs = p.token_blocks * p.panels * splits;
+  queue.launch(kernel, {dim3(std::min(jobs, queue.multiprocessors)), kThreads, shared_bytes}, p);
+  if (splits == 1) return;
+  for (const Part& part : std::span(p.parts, product.segments.size()))
+    finish_splits(queue, product, part.segment,
+                  p.partial + part.first_panel * kPanelRows * splits * x.rows, splits);
+}
+
+}  // namespace tessera::gpu

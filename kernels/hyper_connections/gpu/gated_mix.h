@@ -1,0 +1,53 @@
+// Gated hyper-connections and the n-gram layer on a GPU.
+#pragma once
+
+#include <span>
+
+#include "kernels/attention/gpu/batch_view.h"
+#include "kernels/device/gpu/activations.h"
+#include "kernels/device/gpu/stream.h"
+#include "kernels/hyper_connections/gated_ops.h"
+#include "kernels/quant/gpu/matrix.h"
+
+namespace tessera::gpu {
+
+// The fused kernels keep whole rows of `up` in registers.
+inline constexpr int kHeldRankTiles = 5;
+inline constexpr int kMostHeldRank = kHeldRankTiles * kTileCols;
+
+// One GatedHcMixOp, and its values on the way.
+struct GatedMix {
+  Streams streams;
+  Norm norm;
+  int rank = 0;
+  HalfRows normed;  // n, with one unit for all of a token's streams.
+  Tensor low;       // down n
+  HalfRows opened;  // silu(low / kStreams)
+  HalfRows out;
+
+  // No gate exceeds 1, so the result is at most half as long as n. In half of n's unit it is the
+  // gated sum of n's stored values, times this.
+  static constexpr float kOutUnit = 0.5F;
+  static constexpr float kSumToOut = 1 / (kStreams * kOutUnit);
+
+  constexpr int rows() const { return streams.branch.rows; }
+  constexpr int width() const { return streams.branch.cols; }
+  constexpr float* stream(size_t row, int index) const {
+    return streams.values.data + (row * kStreams + index) * width();
+  }
+  bool can_hold(std::span<const Segment> up) const {
+    return up.size() == 1 && rank <= kMostHeldRank && width() % kTileCols == 0;
+  }
+};
+
+// The portable steps, before, between and after the two products.
+void join_and_normalise(Queue& queue, const GatedMix& mix);
+void open_low(Queue& queue, const GatedMix& mix);  // Also writes the new gates.
+// `logits` are up's product for the rows from `first` on.
+void weigh_streams(Queue& queue, const GatedMix& mix, Tensor logits, int first);
+
+// `factors` is room for kStreams floats a token.
+void add_ngrams(Queue& queue, const Streams& streams, const NgramLayer& layer,
+                const BatchView& batch, float* factors);
+
+}  // namespace tessera::gpu

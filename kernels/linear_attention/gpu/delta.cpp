@@ -1,0 +1,78 @@
+#include "kernels/linear_attention/gpu/delta.h"
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "kernels/device/gpu/gpu_device.h"
+
+namespace tessera::gpu {
+namespace {
+
+// Up to here, one kernel that takes a token at a time is faster than the scan's three.
+constexpr int kMostStepped = 8;
+
+}  // namespace
+
+template <>
+size_t workspace_size(const DeltaNetWorkspace& query) {
+  return DeltaRoom::bytes(query.shape, query.rows);
+}
+
+template <>
+void execute(GpuDevice& device, const DeltaNetOp& op) {
+  const auto& [net, inputs, state, batch, room, out] = op;
+  Queue& queue = device.queue();
+  const DeltaKernels* kernels = device.is_invariant() ? nullptr : device.kernels().delta;
+  const BatchView& view = static_cast<const GpuBatch&>(batch).view();
+  const std::span<const SpanPlace> spans = static_cast<const GpuBatch&>(batch).spans();
+  const int most_stepped = kernels != nullptr ? kMostStepped : std::numeric_limits<int>::max();
+  const Delta delta{net, inputs, state, view.spans, view.saves, most_stepped, HalfRows::of(out)};
+
+  DeltaScan scan{delta, DeltaRoom::of(room, net.shape, out.rows)};
+  int stepped = 0;
+  for (int i = 0; i < view.span_count; ++i) {
+    if (spans[i].tokens <= most_stepped) {
+      stepped = i + 1;
+      continue;
+    }
+    if (scan.span_count == 0) scan.first_span = i;
+    scan.span_count = i + 1 - scan.first_span;
+    scan.most_chunks = std::max(
+        scan.most_chunks, ceil_div(spans[i].position % kDeltaChunk + spans[i].tokens, kDeltaChunk));
+  }
+  if (stepped > 0) step_delta(queue, delta, stepped);
+  if (scan.span_count == 0) return;
+  kernels->scan(queue, scan);
+  finish_delta(queue, delta, view.rows);
+}
+
+// The second step starts within a chunk, from the state that the first left.
+void try_delta(Device& device, const float* noise, Operand out) {
+  constexpr DeltaShape kShape = kDeltaTrialShape;
+  constexpr int kTokens = kDeltaTrialTokens;
+  constexpr float kDecayRates[kShape.value_heads] = {0, -0.01F, -0.1F, -1};
+  const Buffer rates = device.allocate(sizeof(kDecayRates));
+  device.upload(rates.get(), kDecayRates, sizeof(kDecayRates));
+  const DeltaNet net{.shape = kShape,
+                     .conv = noise,
+                     .decay_rate = static_cast<float*>(rates.get()),
+                     .decay_bias = noise,
+                     .norm = {noise, 1e-6F}};
+  const auto first = [&](int cols) { return Slice{noise, kTokens, cols, kShape.conv_width()}; };
+  const DeltaInputs inputs{first(kShape.conv_width()), first(kShape.value_width()),
+                           first(kShape.value_heads), first(kShape.value_heads)};
+
+  const Buffer state = device.allocate(kShape.state_bytes());
+  const Buffer room = device.allocate(device.workspace_bytes(DeltaNetWorkspace{kShape, kTokens}));
+  const std::vector<int32_t> pages(ceil_div(2 * kTokens, kPageTokens));
+  const auto batch = device.create_batch({1, 1, kDeltaHeadSize}, {kTokens, 1, 2 * kTokens});
+  for (const int position : {0, kTokens}) {
+    const BatchSpan span{position, kTokens, pages};
+    batch->assign({&span, 1});
+    device.run(DeltaNetOp{net, inputs, {state.get()}, *batch, room.get(), out});
+  }
+  device.synchronize();
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,83 @@
+// DeltaNetOp on a GPU: the recurrence for short spans, and a scan over chunks for long ones.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/attention/gpu/batch_view.h"
+#include "kernels/device/device.h"
+#include "kernels/device/gpu/activations.h"
+#include "kernels/device/gpu/stream.h"
+#include "kernels/linear_attention/delta_head.h"
+
+namespace tessera::gpu {
+
+// Chunks end where positions are multiples of this, and so at every save.
+inline constexpr int kDeltaChunk = 32;
+static_assert(kCheckpointTokens % kDeltaChunk == 0);
+
+// What all of the op's kernels read.
+struct Delta {
+  DeltaNet net;
+  DeltaInputs inputs;
+  StateLayer state;
+  const SpanPlace* spans = nullptr;
+  const StateSave* saves = nullptr;
+  int most_stepped = 0;  // Spans of more tokens are scanned.
+  HalfRows out;
+};
+
+// What a chunk knows before it has its state, row by row. A chunk's worth of rows before and after
+// each array can be read.
+struct DeltaRoom {
+  static constexpr int kKeyHalves = 2 * kDeltaHeadSize;
+  static constexpr int kMixHalves = 2 * kDeltaChunk;
+  static constexpr size_t kMarginHalves = size_t{kDeltaChunk} * kKeyHalves;
+
+  uint16_t* keys = nullptr;   // [key head, row]: q, then k, of length 1.
+  uint16_t* mixes = nullptr;  // [value head, row]: its row of T, then of P; see delta_prepare.cuh.
+  float* decays = nullptr;    // [value head, row]: since the chunk's start, and until its end.
+
+  static size_t bytes(DeltaShape shape, size_t rows) {
+    return 2 * sizeof(uint16_t) * kMarginHalves +
+           rows * (sizeof(uint16_t) * kKeyHalves * shape.key_heads +
+                   (sizeof(uint16_t) * kMixHalves + 2 * sizeof(float)) * shape.value_heads);
+  }
+
+  static DeltaRoom of(void* room, DeltaShape shape, size_t rows) {
+    uint16_t* keys = static_cast<uint16_t*>(room) + kMarginHalves;
+    uint16_t* mixes = keys + rows * kKeyHalves * shape.key_heads;
+    return {keys, mixes, reinterpret_cast<float*>(mixes + rows * kMixHalves * shape.value_heads)};
+  }
+};
+
+// The spans from the first long one to the last.
+struct DeltaScan : Delta {
+  DeltaRoom room;
+  int first_span = 0, span_count = 0;
+  int most_chunks = 0;  // In one span.
+};
+
+// A scan keeps v, S and its results in this unit, so that f16 holds an outlier of 1e5.
+inline constexpr float kDeltaUnit = 32;
+
+struct DeltaKernels {
+  // Advances the long spans' states, and leaves S^T q in `out`, for a q of length 1.
+  void (*scan)(Queue&, const DeltaScan&);
+};
+
+const DeltaKernels* mma_delta();
+const DeltaKernels* rdna3_delta();
+const DeltaKernels* rdna4_delta();
+
+// The whole op, for the short ones among the first `spans` spans.
+void step_delta(Queue& queue, const Delta& delta, int spans);
+// Norms and gates what a scan left.
+void finish_delta(Queue& queue, const Delta& delta, const RowPlace* rows);
+
+// For the self-check: runs a fixed example on the device's present kernels.
+inline constexpr DeltaShape kDeltaTrialShape{2, 4};
+inline constexpr int kDeltaTrialTokens = 150;
+void try_delta(Device& device, const float* noise, Operand out);
+
+}  // namespace tessera::gpu

@@ -1,0 +1,210 @@
+// The experts take turns: each gathers its rows, runs the dense products and adds to the result.
+#include "kernels/moe/cpu/moe.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "kernels/moe/expert_subset.h"
+
+namespace tessera::cpu {
+namespace {
+
+struct Expert {
+  std::unique_ptr<Matrix> gate_up, down;  // Null if it is on another device.
+};
+
+struct CpuExperts final : Experts {
+  using Experts::Experts;
+
+  size_t bytes() const override {
+    size_t total = 0;
+    for (const Expert& expert : each)
+      if (expert.down) total += expert.gate_up->bytes() + expert.down->bytes();
+    return total;
+  }
+
+  std::vector<Expert> each;
+};
+
+void to_scores(ExpertScore score, std::span<float> logits) {
+  if (score == ExpertScore::kSqrtSoftplus) {
+    for (float& x : logits) x = std::sqrt(std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))));
+    return;
+  }
+  const float largest = std::ranges::max(logits);
+  float total = 0;
+  for (float& x : logits) total += x = std::exp(x - largest);
+  for (float& x : logits) x /= total;
+}
+
+void choose_best(std::span<const float> scores, const float* bias, std::span<int32_t> chosen) {
+  std::array<std::pair<float, int32_t>, kMostExperts> ranks;
+  for (size_t e = 0; e < scores.size(); ++e) {
+    const float key = scores[e] + (bias != nullptr ? bias[e] : 0);
+    ranks[e] = {std::isnan(key) ? -INFINITY : -key, static_cast<int32_t>(e)};
+  }
+  std::partial_sort(ranks.begin(), ranks.begin() + chosen.size(), ranks.begin() + scores.size());
+  for (size_t i = 0; i < chosen.size(); ++i) chosen[i] = ranks[i].second;
+}
+
+void route_row(const Router& router, std::span<float> scores, int row, Routes out) {
+  const size_t used = out.used;
+  const std::span chosen(out.experts + row * used, used);
+  to_scores(router.score, scores);
+  if (router.table != nullptr) {
+    const Token token = router.tokens[row];
+    std::copy_n(router.table + (token < 0 ? router.chosen[~token] : token) * used, used,
+                chosen.begin());
+  } else {
+    choose_best(scores, router.bias, chosen);
+  }
+  float total = kLeastScoreSum;
+  for (const int32_t e : chosen) total += scores[e];
+  const float scale = router.renormalise ? router.scale / total : router.scale;
+  std::ranges::transform(chosen, out.weights + row * used, [&](int32_t e) {
+    return scale * scores[e] * (router.expert_scales != nullptr ? router.expert_scales[e] : 1);
+  });
+}
+
+class CpuMoe {
+ public:
+  explicit CpuMoe(CpuDevice& device) : device_(device), context_(device.context()) {}
+
+  std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
+                                Activation activation) {
+    auto loaded = std::make_unique<CpuExperts>(shape_of(experts, used));
+    for (const HostExpert& expert : experts) {
+      Expert& own = loaded->each.emplace_back();
+      if (!is_held(expert)) continue;
+      own = {device_.load_gated(expert.gate, expert.up, activation),
+             device_.load_matrix({&expert.down, 1})};
+    }
+    largest_ = covering(largest_, loaded->shape());
+    return loaded;
+  }
+
+  void reserve(int rows) {
+    const size_t count = rows;
+    logits_.resize(count * largest_.count);
+    chosen_.resize(count * largest_.used);
+    weights_.resize(chosen_.size());
+    order_.resize(chosen_.size());
+    gathered_.resize(count * largest_.width);
+    hidden_.resize(count * largest_.hidden);
+  }
+
+  void run(const MoeRouteOp& op) {
+    const auto& [x, router, out] = op;
+    context_.ran("experts/route");
+    const Tensor logits{logits_.data(), out.rows, router.matrix->rows()};
+    device_.run(GemmOp{ready(x), *router.matrix, logits});
+    context_.pool.run(out.rows, [&](int row, int /*thread*/) {
+      route_row(router, {row_of(logits, row), row_of(logits, row + 1)}, row, out);
+    });
+  }
+
+  void run(const MoeExpertsOp& op) {
+    const auto& [x, experts, routes, out, write] = op;
+    context_.ran("experts/in-turn");
+    const Tensor input{static_cast<float*>(ready(x).data), routes.rows, out.cols};
+    if (write == Write::kStore) std::fill(out.data, row_of(out, out.rows), 0.0F);
+    for (std::span<const int32_t> rest = by_expert(routes); !rest.empty();) {
+      // A table can give an expert more pairs than there are rows.
+      const int32_t expert = routes.experts[rest.front()];
+      int count = 1;
+      while (count < std::min<int64_t>(routes.rows, std::ssize(rest)) &&
+             routes.experts[rest[count]] == expert)
+        ++count;
+      if (const Expert& own = static_cast<const CpuExperts&>(experts).each[expert]; own.down)
+        add_expert(input, own, routes, rest.first(count), out);
+      rest = rest.subspan(count);
+    }
+  }
+
+  void run(const MoeOp& op) {
+    const auto& [for_router, router, x, experts, out, write] = op;
+    const Routes routes{chosen_.data(), weights_.data(), out.rows, experts.shape().used};
+    run(MoeRouteOp{for_router, router, routes});
+    run(MoeExpertsOp{x.room.data == for_router.room.data ? Normed{.room = x.room} : x, experts,
+                     routes, out, write});
+  }
+
+ private:
+  Operand ready(const Normed& x) {
+    if (x.x.data != nullptr) device_.run(RmsNormOp{x});
+    return x.room;
+  }
+
+  // Pairs of a row and one of its experts, as indices into the routes.
+  std::span<const int32_t> by_expert(Routes routes) {
+    const std::span pairs = std::span(order_).first(static_cast<size_t>(routes.rows) * routes.used);
+    std::iota(pairs.begin(), pairs.end(), 0);
+    std::ranges::sort(pairs, {},
+                      [&](int32_t pair) { return std::pair(routes.experts[pair], pair); });
+    return pairs;
+  }
+
+  void add_expert(Tensor x, const Expert& expert, Routes routes, std::span<const int32_t> pairs,
+                  Tensor out) {
+    const Tensor rows{gathered_.data(), static_cast<int>(pairs.size()), x.cols};
+    in_columns(rows, [&](int i, int first, int end) {
+      const float* from = row_of(x, pairs[i] / routes.used);
+      std::copy(from + first, from + end, row_of(rows, i) + first);
+    });
+    const Operand hidden{hidden_.data(), rows.rows, expert.gate_up->rows()};
+    device_.run(GatedGemmOp{{rows.data, rows.rows, rows.cols}, *expert.gate_up, hidden});
+    device_.run(GemmOp{hidden, *expert.down, rows});
+    in_columns(rows, [&](int i, int first, int end) {
+      const float weight = routes.weights[pairs[i]];
+      const float* from = row_of(rows, i);
+      float* to = row_of(out, pairs[i] / routes.used);
+      for (int col = first; col < end; ++col) to[col] += weight * from[col];
+    });
+  }
+
+  // Calls body(row, first column, end). Threads divide the columns, as two rows may share a token.
+  template <class Body>
+  void in_columns(Tensor x, const Body& body) {
+    constexpr int kTaskFloats = 16384;
+    const int width = 64 * ceil_div(kTaskFloats / 64, x.rows);
+    context_.pool.run(ceil_div(x.cols, width), [&](int task, int /*thread*/) {
+      for (int row = 0; row < x.rows; ++row)
+        body(row, task * width, std::min(x.cols, (task + 1) * width));
+    });
+  }
+
+  Device& device_;
+  Context& context_;
+  ExpertShape largest_;
+  std::vector<float> logits_, weights_, gathered_, hidden_;
+  std::vector<int32_t> chosen_, order_;
+};
+
+}  // namespace
+
+std::unique_ptr<Experts> load_experts(CpuDevice& device, std::span<const HostExpert> experts,
+                                      int used, Activation activation) {
+  return device.state<CpuMoe>().load(experts, used, activation);
+}
+
+void reserve_moe(CpuDevice& device, int rows) { device.state<CpuMoe>().reserve(rows); }
+
+template <>
+void execute(CpuDevice& device, const MoeRouteOp& op) {
+  device.state<CpuMoe>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const MoeExpertsOp& op) {
+  device.state<CpuMoe>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const MoeOp& op) {
+  device.state<CpuMoe>().run(op);
+}
+
+}  // namespace tessera::cpu

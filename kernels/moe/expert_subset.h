@@ -1,0 +1,12 @@
+// A device may hold only some of a layer's experts. Device::load_experts() is then given the others
+// with their types and sizes but no data, and mix() leaves their terms out of its sum. It must not
+// be called where none is held, nor route_and_mix() unless all are.
+#pragma once
+
+#include "kernels/moe/ops.h"
+
+namespace tessera {
+
+inline bool is_held(const HostExpert& expert) { return expert.gate.data != nullptr; }
+
+}  // namespace tessera

@@ -1,0 +1,218 @@
+// The small kernels around a grouped product: scoring and choosing experts, sorting pairs, adding
+// them up.
+#include "kernels/moe/gpu/expert_choice.cuh"
+#include "kernels/norm/gpu/norm.cuh"
+#include "kernels/quant/gpu/tiles.cuh"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kScoreThreads = 256;
+constexpr int kChoiceWarps = 4;
+constexpr int kSortThreads = 1024;
+constexpr int kSortWarps = kSortThreads / kWarp;
+constexpr int kBundleStep = 16;  // Matrix units take tokens in multiples of this.
+constexpr int kAddThreads = 256;
+
+// One block for each pair of rows, and four threads for each step, which read their own inputs.
+// The weights of a row of up to 4,096 are in registers before those are ready.
+template <bool kNormed>
+__global__ void __launch_bounds__(kScoreThreads)
+    score_kernel(Normed source, HalfRows x, Segment router, float* logits) {
+  constexpr int kHeld = 4, kPassCols = kScoreThreads / 4 * kStepCols;
+  const int row = 2 * blockIdx.x;
+  const int lane = row % kTileRows * 2 + threadIdx.x % 4;
+  const int own_col = threadIdx.x / 4 * kStepCols + quad_column(lane, 0);
+  const int cols = kNormed ? source.x.cols : x.stride;
+  const auto* strip = reinterpret_cast<const Words<4>*>(router.strip(row / kTileRows));
+
+  float3 sums{0, 0, 0};  // Of the two rows, and of the input's squares.
+#pragma unroll 1
+  for (int first = 0; first < cols; first += kHeld * kPassCols) {
+    const auto col = [&](int n) { return first + own_col + n / 2 * kPassCols + n % 2 * 8; };
+    const auto read = [&](const float* values, int n, float otherwise) {
+      return values != nullptr && col(n) < cols ? load<float2>(values + col(n))
+                                                : float2{otherwise, otherwise};
+    };
+    Words<4> weights[kHeld];
+    float2 norms[2 * kHeld], values[2 * kHeld];
+#pragma unroll
+    for (int n = 0; n < 2 * kHeld; ++n) {
+      if (n % 2 == 0) weights[n / 2] = strip[min(col(n), cols - 1) / kStepCols * kWarp + lane];
+      norms[n] = read(kNormed ? source.norm.weight : nullptr, n, 1);
+    }
+    begin_kernel();
+#pragma unroll
+    for (int n = 0; n < 2 * kHeld; ++n)
+      values[n] = kNormed ? read(source.x.data, n, 0)
+                          : unpack_halves(col(n) < cols ? load<uint32_t>(x.values + col(n)) : 0);
+#pragma unroll
+    for (int n = 0; n < 2 * kHeld; ++n) {
+      const auto add = [](float& sum, float2 a, float2 b) {
+        sum = fmaf(a.x, b.x, fmaf(a.y, b.y, sum));
+      };
+      const float2 weighted{values[n].x * norms[n].x, values[n].y * norms[n].y};
+      add(sums.x, weighted, unpack_halves(weights[n / 2].at[n % 2 * 2]));
+      add(sums.y, weighted, unpack_halves(weights[n / 2].at[n % 2 * 2 + 1]));
+      add(sums.z, values[n], values[n]);
+    }
+  }
+
+  __shared__ float of_warp[kScoreThreads / kWarp][3];
+  const float unit = kNormed ? 1 : x.units[0];
+  sums = {warp_reduce(sums.x, Sum{}), warp_reduce(sums.y, Sum{}), warp_reduce(sums.z, Sum{})};
+  if (lane_id() < 3)
+    of_warp[warp_id()][lane_id()] = lane_id() == 0 ? sums.x : lane_id() == 1 ? sums.y : sums.z;
+  __syncthreads();
+  if (threadIdx.x >= 2 || row + threadIdx.x >= router.rows) return;
+  float total = 0, squares = 0;
+  for (const auto& share : of_warp) total += share[threadIdx.x], squares += share[2];
+  logits[row + threadIdx.x] = total * (kNormed ? norm_gain(source.norm, squares, cols) : unit);
+}
+
+__global__ void __launch_bounds__(kChoiceWarps* kWarp) choose_kernel(Routing routing) {
+  begin_kernel();
+  const int row = blockIdx.x * kChoiceWarps + warp_id();
+  if (row < routing.routes.rows) Chooser(routing, row).route();
+}
+
+// Adds pairs [first, end) to their experts' counts.
+GPU_INLINE void count_pairs(const int32_t* experts, int first, int end, int* counts) {
+  constexpr int kBatch = 8;
+  for (int pair = first + threadIdx.x; pair < end; pair += kBatch * kSortThreads) {
+    int own[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) own[i] = experts[min(pair + i * kSortThreads, end - 1)];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      if (pair + i * kSortThreads < end) atomicAdd(counts + own[i], 1);
+  }
+}
+
+// The sum of the values of all earlier threads.
+GPU_INLINE int sum_before(int value) {
+  __shared__ int of_warp[kSortWarps];
+  int before = 0;
+#pragma unroll
+  for (int mask = 1; mask < kWarp; mask *= 2) {
+    const int other = shuffle_xor(value, mask);
+    if ((lane_id() & mask) != 0) before += other;
+    value += other;
+  }
+  if (lane_id() == 0) of_warp[warp_id()] = value;
+  __syncthreads();
+  return before + warp_reduce(lane_id() < warp_id() ? of_warp[lane_id()] : 0, Sum{});
+}
+
+// Thread e cuts expert e's places into equal bundles. With the widest first, blocks that take
+// bundles in turn end at about the same time.
+GPU_INLINE void write_bundles(const SortedPairs& sorted, int first, int count) {
+  __shared__ int of_width[kWarp];
+  if (threadIdx.x < kWarp) of_width[threadIdx.x] = 0;
+  __syncthreads();
+  const int even = max(ceil_div(count, max(ceil_div(count, sorted.bundle_tokens), 1)), 1);
+  const int size = min(round_up(even, kBundleStep), sorted.bundle_tokens);
+  const int bundles = ceil_div(count, size);
+  const int width = size / kBundleStep;
+  int index = count > 0 ? atomicAdd(of_width + width, bundles) : 0;
+  __syncthreads();
+  int all = 0;
+  for (int other = 0; other <= sorted.bundle_tokens / kBundleStep; ++other) {
+    all += of_width[other];
+    if (other > width) index += of_width[other];
+  }
+  for (int i = 0; i < bundles; ++i)
+    sorted.bundles[index + i] = {static_cast<int>(threadIdx.x), first + i * size,
+                                 first + min((i + 1) * size, count)};
+  for (int i = all + threadIdx.x; i < sorted.bundle_count; i += kSortThreads)
+    sorted.bundles[i] = {};
+}
+
+// A counting sort. Every block counts all pairs, and then places one for each of its threads.
+__global__ void __launch_bounds__(kSortThreads)
+    sort_kernel(Routing routing, const float* row_units, SortedPairs sorted) {
+  __shared__ int earlier[kSortThreads];
+  __shared__ int later[kSortThreads];
+  const Routes& routes = routing.routes;
+  earlier[threadIdx.x] = later[threadIdx.x] = 0;
+  begin_kernel();
+  if (routing.logits != nullptr && warp_id() < routes.rows) Chooser(routing, warp_id()).route();
+  __syncthreads();
+
+  const int pairs = routes.rows * routes.used;
+  const int first_pair = blockIdx.x * kSortThreads;
+  const int pair = min(first_pair + static_cast<int>(threadIdx.x), pairs - 1);
+  const int expert = routes.experts[pair];
+  const float unit = row_units[pair / routes.used];
+  count_pairs(routes.experts, 0, first_pair, earlier);
+  count_pairs(routes.experts, first_pair, pairs, later);
+  __syncthreads();
+  const int count = earlier[threadIdx.x] + later[threadIdx.x];
+  const int first = sum_before(count);
+  earlier[threadIdx.x] += first;
+  __syncthreads();
+
+  if (first_pair + threadIdx.x < pairs) {
+    const int place = atomicAdd(earlier + expert, 1);
+    sorted.places[pair] = place;
+    sorted.sources[place] = pair / routes.used;
+    sorted.units[place] = unit;
+  }
+  // Pairs whose expert is on another device have the last places, and no bundle.
+  if (blockIdx.x == 0) write_bundles(sorted, first, threadIdx.x == kMostExperts ? 0 : count);
+}
+
+__global__ void __launch_bounds__(kAddThreads)
+    add_up_kernel(const float* results, const int32_t* places, Routes routes, Tensor out,
+                  Write write) {
+  begin_kernel();
+  const size_t row = blockIdx.x;
+  const int col = 4 * (blockIdx.y * kAddThreads + threadIdx.x);
+  if (col >= out.cols) return;
+  float* target = out.data + row * out.cols + col;
+  const float4 before = write == Write::kAdd ? load<float4>(target) : float4{0, 0, 0, 0};
+  float4 sum{0, 0, 0, 0};
+#pragma unroll 4
+  for (int slot = 0; slot < routes.used; ++slot) {
+    const size_t place = places[row * routes.used + slot];
+    const float weight = routes.weights[row * routes.used + slot];
+    const bool held = routes.experts[row * routes.used + slot] != kMostExperts;
+    const auto stored = load<float4>(results + place * out.cols + col);
+    const float4 part = held ? stored : float4{0, 0, 0, 0};
+    sum = {fmaf(weight, part.x, sum.x), fmaf(weight, part.y, sum.y), fmaf(weight, part.z, sum.z),
+           fmaf(weight, part.w, sum.w)};
+  }
+  store(target, float4{before.x + sum.x, before.y + sum.y, before.z + sum.z, before.w + sum.w});
+}
+
+}  // namespace
+
+void score_one_row(Queue& queue, const Normed& source, const HalfRows& x, const Segment& router,
+                   float* logits) {
+  queue.launch(source.x.data != nullptr ? score_kernel<true> : score_kernel<false>,
+               {dim3(ceil_div(router.rows, 2)), kScoreThreads}, source, x, router, logits);
+}
+
+void choose_experts(Queue& queue, const Routing& routing) {
+  queue.launch(choose_kernel,
+               {dim3(ceil_div(routing.routes.rows, kChoiceWarps)), kChoiceWarps * kWarp}, routing);
+}
+
+void sort_pairs(Queue& queue, const Routing& routing, const float* row_units,
+                const SortedPairs& sorted) {
+  static_assert(kMostExperts < kSortThreads && kMostUsedExperts <= kWarp);
+  const Routes& routes = routing.routes;
+  // A lone block has a warp for each of a few rows, and routes them itself.
+  const bool routed_apart = routing.logits != nullptr && routes.rows > kSortWarps;
+  if (routed_apart) choose_experts(queue, routing);
+  queue.launch(sort_kernel, {dim3(ceil_div(routes.rows * routes.used, kSortThreads)), kSortThreads},
+               routed_apart ? Routing{routes} : routing, row_units, sorted);
+}
+
+void add_up_pairs(Queue& queue, const float* results, const int32_t* places, Routes routes,
+                  Tensor out, Write write) {
+  queue.launch(add_up_kernel, {dim3(out.rows, ceil_div(out.cols, 4 * kAddThreads)), kAddThreads},
+               results, places, routes, out, write);
+}
+
+}  // namespace tessera::gpu

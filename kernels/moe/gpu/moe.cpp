@@ -1,0 +1,262 @@
+// Chooses between the two ways of running a mixture, and owns the memory between their kernels.
+#include "kernels/moe/gpu/moe.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/moe/expert_subset.h"
+#include "kernels/moe/gpu/expert_kernels.h"
+#include "kernels/quant/gpu/segments.h"
+
+namespace tessera::gpu {
+namespace {
+
+// Up to this many pairs for each expert, narrow bundles waste less than wide ones save.
+constexpr int kNarrowLoad = 48;
+
+struct GpuExperts final : Experts {
+  using Experts::Experts;
+
+  size_t bytes() const override {
+    size_t total = static_cast<size_t>(down.strips()) * down.strip_bytes;
+    for (const Segment& part : gate_up)
+      total += static_cast<size_t>(part.strips()) * part.strip_bytes;
+    return total * held;
+  }
+  bool interleaved() const { return gate_up.size() == 1; }
+
+  int held = 0;
+  // Unless all are held: each expert's index among those that are, or else kMostExperts.
+  Buffer numbering;
+  std::vector<Segment> gate_up;  // As in a gated GpuMatrix.
+  Segment down;
+  float gain = 0;
+  Activation activation;
+  std::vector<Buffer> storage;
+};
+
+template <class T>
+T* as(const Buffer& buffer) {
+  return static_cast<T*>(buffer.get());
+}
+
+class GpuMoe {
+ public:
+  explicit GpuMoe(GpuDevice& device) : device_(device) {}
+
+  std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
+                                Activation activation) {
+    const ExpertShape shape = shape_of(experts, used);
+    const auto all = [&](HostMatrix HostExpert::* part) {
+      std::vector<HostMatrix> parts;
+      for (const HostExpert& expert : experts)
+        if (is_held(expert)) parts.push_back(expert.*part);
+      return parts;
+    };
+    const auto gates = all(&HostExpert::gate);
+    const auto ups = all(&HostExpert::up);
+    auto loaded = std::make_unique<GpuExperts>(shape);
+    largest_ = covering(largest_, shape);
+    loaded->held = static_cast<int>(gates.size());
+    if (loaded->held == 0) return loaded;
+    if (loaded->held < shape.count) loaded->numbering = load_numbering(experts);
+    if (gates.front().type == ups.front().type) {
+      loaded->gate_up = {load_segment(*loaded, gates, ups)};
+    } else {
+      loaded->gate_up = {load_segment(*loaded, gates, {}), load_segment(*loaded, ups, {})};
+      loaded->gate_up.back().first_row = shape.hidden;
+    }
+    loaded->down = load_segment(*loaded, all(&HostExpert::down), {});
+    loaded->gain = gain_of(device_, device_.queue(), loaded->gate_up, loaded->held);
+    loaded->activation = activation;
+    widest_result_ =
+        std::max({widest_result_, shape.width, loaded->interleaved() ? 0 : 2 * shape.hidden});
+    return loaded;
+  }
+
+  void reserve(int rows) {
+    if (largest_.count == 0) return;
+    const int pairs = rows * largest_.used;
+    const size_t word_for_each = sizeof(float) * pairs;
+    for (Buffer* array : {&chosen_, &weights_, &places_, &sources_, &units_})
+      *array = device_.allocate(word_for_each);
+    logits_ = device_.allocate(sizeof(float) * rows * largest_.count);
+    bundles_ = device_.allocate(sizeof(Bundle) *
+                                most_bundles(pairs, largest_.count, kPortable.narrow_bundle));
+    hidden_ = device_.allocate(HalfRows::bytes(pairs, largest_.hidden));
+    results_ = device_.allocate(word_for_each * widest_result_);
+  }
+
+  void run(const MoeRouteOp& op) {
+    const auto& [x, router, out] = op;
+    device_.queue().note("experts/route");
+    choose_experts(device_.queue(), score(x, router, out));
+  }
+
+  void run(const MoeExpertsOp& op) {
+    const auto& [x, experts, given, out, write] = op;
+    Routes routes = given;
+    if (const Buffer& numbering = static_cast<const GpuExperts&>(experts).numbering) {
+      // Gathering copies words, whatever they mean.
+      device_.run(GatherRowsOp{{as<float>(numbering), experts.shape().count, 1},
+                               routes.experts,
+                               {as<float>(chosen_), routes.rows * routes.used, 1}});
+      routes.experts = as<int32_t>(chosen_);
+    }
+    run_experts(x, experts, {routes}, out, write);
+  }
+
+  void run(const MoeOp& op) {
+    const auto& [for_router, router, x, experts, out, write] = op;
+    const Routes routes{as<int32_t>(chosen_), as<float>(weights_), out.rows, experts.shape().used};
+    // A lone row is normalised sooner by each of its readers than by a kernel of its own.
+    if (out.rows > 1 && x.room.data == for_router.room.data) {
+      const Normed both{.room = ready(x)};
+      run_experts(both, experts, score(both, router, routes), out, write);
+    } else {
+      run_experts(x, experts, score(for_router, router, routes), out, write);
+    }
+  }
+
+ private:
+  static constexpr ExpertKernels kPortable{};
+
+  const ExpertKernels& kernels() const {
+    return device_.kernels().experts != nullptr ? *device_.kernels().experts : kPortable;
+  }
+
+  Buffer load_numbering(std::span<const HostExpert> experts) {
+    std::vector<int32_t> numbers(experts.size());
+    int32_t next = 0;
+    for (size_t i = 0; i < experts.size(); ++i)
+      numbers[i] = is_held(experts[i]) ? next++ : kMostExperts;
+    Buffer loaded = device_.allocate(sizeof(int32_t) * numbers.size());
+    device_.upload(loaded.get(), numbers.data(), sizeof(int32_t) * numbers.size());
+    return loaded;
+  }
+
+  Segment load_segment(GpuExperts& owner, std::span<const HostMatrix> evens,
+                       std::span<const HostMatrix> odds) {
+    const ExpertShape& shape = owner.shape();
+    HostMatrix one = evens.front();
+    if (!odds.empty()) one.rows *= 2;
+    const Segment segment = new_segment(device_, one, owner.held, owner.storage.emplace_back());
+    fill(device_, device_.queue(), evens, odds, segment);
+    const int cols =
+        std::max(shape.width, shape.used * round_up(shape.hidden, 16 * ByteRows::kMeansRun));
+    for (const auto parts : {evens, odds}) device_.note_loaded(parts, cols);
+    return segment;
+  }
+
+  Operand ready(const Normed& x) {
+    if (x.x.data != nullptr) device_.run(RmsNormOp{x});
+    return x.room;
+  }
+
+  Routing score(const Normed& x, const Router& router, Routes routes) {
+    const Tensor logits{as<float>(logits_), routes.rows, router.matrix->rows()};
+    const std::span segments = static_cast<const GpuMatrix&>(*router.matrix).segments();
+    if (routes.rows == 1 && !device_.is_invariant() && segments.size() == 1 &&
+        segments.front().layout == Layout::kF16)
+      score_one_row(device_.queue(), x, HalfRows::of(x.room), segments.front(), logits.data);
+    else
+      device_.run(NormGemmOp{x, *router.matrix, logits});
+    return {routes, logits.data, logits.cols, router};
+  }
+
+  void run_experts(const Normed& x, const Experts& experts, const Routing& routing, Tensor out,
+                   Write write) {
+    const auto& own = static_cast<const GpuExperts&>(experts);
+    const int pairs = out.rows * routing.routes.used;
+    const Output hidden{.mode = Output::Mode::kGated,
+                        .gated = HalfRows::of({hidden_.get(), pairs, own.shape().hidden}),
+                        .gain = own.gain,
+                        .activation = own.activation};
+    if (!is_pairwise(own, routing.routes))
+      return run_grouped(HalfRows::of(ready(x)), own, routing, hidden, out, write);
+    const auto mode = write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore;
+    kernels().pairwise(device_.queue(), {routing,
+                                         x,
+                                         HalfRows::of(x.room),
+                                         own.gate_up.front(),
+                                         own.down,
+                                         hidden,
+                                         {mode, out.data, out.cols}});
+  }
+
+  bool is_pairwise(const GpuExperts& experts, Routes routes) const {
+    if (device_.is_invariant()) return false;
+    const float load =
+        static_cast<float>(routes.rows * routes.used) / static_cast<float>(experts.shape().count);
+    return (routes.rows == 1 || load <= kernels().pairwise_load) && experts.interleaved() &&
+           2 * experts.shape().width <= kPairwiseRowBytes;
+  }
+
+  void run_grouped(const HalfRows& x, const GpuExperts& experts, const Routing& routing,
+                   const Output& hidden, Tensor out, Write write) {
+    Queue& queue = device_.queue();
+    queue.note("experts/grouped");
+    const ExpertShape& shape = experts.shape();
+    const int pairs = hidden.gated.rows;
+    const int tokens =
+        pairs <= kNarrowLoad * shape.count ? kernels().narrow_bundle : kernels().wide_bundle;
+    const SortedPairs sorted{as<Bundle>(bundles_),
+                             most_bundles(pairs, shape.count, tokens),
+                             tokens,
+                             as<int32_t>(places_),
+                             as<int32_t>(sources_),
+                             as<float>(units_)};
+    sort_pairs(queue, routing, x.units, sorted);
+
+    const auto multiply = [&](const HalfRows& input, const int32_t* sources, float* units,
+                              std::span<const Segment> w, const Output& to) {
+      kernels().grouped(queue, {input, w, to},
+                        {sorted.bundles, sorted.bundle_count, tokens, sources, units});
+    };
+    auto* results = as<float>(results_);
+    if (experts.interleaved()) {
+      multiply(x, sorted.sources, sorted.units, experts.gate_up, hidden);
+    } else {
+      const Tensor both{results, pairs, 2 * shape.hidden};
+      multiply(x, sorted.sources, sorted.units, experts.gate_up,
+               {.data = both.data, .stride = both.cols});
+      finish_gate_then_up(queue, {.units = sorted.units, .rows = pairs}, both, hidden);
+    }
+    multiply(hidden.gated, nullptr, hidden.gated.units, {&experts.down, 1},
+             {.data = results, .stride = shape.width});
+    add_up_pairs(queue, results, sorted.places, routing.routes, out, write);
+  }
+
+  GpuDevice& device_;
+  ExpertShape largest_;
+  int widest_result_ = 0;
+  Buffer logits_, chosen_, weights_;
+  Buffer bundles_, places_, sources_, units_;
+  Buffer hidden_, results_;
+};
+
+}  // namespace
+
+std::unique_ptr<Experts> load_experts(GpuDevice& device, std::span<const HostExpert> experts,
+                                      int used, Activation activation) {
+  return device.state<GpuMoe>().load(experts, used, activation);
+}
+
+void reserve_moe(GpuDevice& device, int rows) { device.state<GpuMoe>().reserve(rows); }
+
+template <>
+void execute(GpuDevice& device, const MoeRouteOp& op) {
+  device.state<GpuMoe>().run(op);
+}
+
+template <>
+void execute(GpuDevice& device, const MoeExpertsOp& op) {
+  device.state<GpuMoe>().run(op);
+}
+
+template <>
+void execute(GpuDevice& device, const MoeOp& op) {
+  device.state<GpuMoe>().run(op);
+}
+
+}  // namespace tessera::gpu

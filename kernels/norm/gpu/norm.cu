@@ -1,0 +1,158 @@
+// RMS norm into an Operand, with a block for each row, and the plain conversions. Bound by memory.
+#include <algorithm>
+
+#include "kernels/gemm/gpu/epilogue.cuh"
+#include "kernels/norm/gpu/norm.cuh"
+#include "kernels/norm/gpu/rowwise.h"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kMaxThreads = 512;
+
+Grid row_blocks(int rows, int cols) {
+  return {dim3(rows), std::min(round_up(ceil_div(cols, 4 * RowShare::kHeld), kWarp), kMaxThreads)};
+}
+
+__global__ void __launch_bounds__(kMaxThreads) normalise_kernel(Normed x, HalfRows out) {
+  start_next_kernel();
+  const size_t row = blockIdx.x;
+  RowNorm norm(x.norm, x.x.cols);
+  float* values = x.x.data + row * x.x.cols;
+  float unit;
+  if (x.from.branch.data == nullptr) {
+    await_inputs();
+    unit = norm.apply(values, out.row(row), out.stride);
+  } else {
+    RowSum sum(x.from);
+    await_inputs();
+    sum.add(row, values);
+    unit = norm.apply(sum, out.row(row), out.stride);
+  }
+  if (threadIdx.x == 0) out.units[row] = unit;
+}
+
+__global__ void __launch_bounds__(kMaxThreads) add_normed_kernel(Residual residual, Tensor out) {
+  RowSum sum(residual);
+  begin_kernel();
+  sum.add(blockIdx.x, out.data + static_cast<size_t>(blockIdx.x) * out.cols);
+}
+
+__global__ void __launch_bounds__(kMaxThreads)
+    activate_kernel(Tensor gates, Slice ups, Activation activation, HalfRows out) {
+  begin_kernel();
+  const size_t row = blockIdx.x;
+  const auto one = [&](int col) {
+    const float2 pair = limited(
+        {gates.data[row * gates.cols + col], ups.data[row * ups.stride + col]}, activation.limit);
+    return pair.x * opening(pair.x, activation.curve) * pair.y;
+  };
+  const auto four = [&](int i) {
+    const int col = 4 * (i * blockDim.x + threadIdx.x);
+    return col < gates.cols ? float4{one(col), one(col + 1), one(col + 2), one(col + 3)}
+                            : float4{0, 0, 0, 0};
+  };
+  const float unit = RowNorm({}, gates.cols).apply(four, four, out.row(row), out.stride);
+  if (threadIdx.x == 0) out.units[row] = unit;
+}
+
+// The unit stays, so a row's length remains a bound.
+__global__ void gate_kernel(HalfRows x, Slice gates) {
+  begin_kernel();
+  const int col = 2 * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (col >= x.stride) return;
+  const auto gated = [&](int at) {
+    const float gate = gates.row(blockIdx.x)[min(at, gates.cols - 1)];
+    return from_half(x.row(blockIdx.x)[at]) / (1 + expf(-gate));
+  };
+  store(x.row(blockIdx.x) + col, pack_halves(gated(col), gated(col + 1)));
+}
+
+// An infinite logit must not pass for a large one.
+__global__ void soft_cap_kernel(Tensor x, float cap) {
+  begin_kernel();
+  const int col = blockIdx.y * blockDim.x + threadIdx.x;
+  if (col >= x.cols) return;
+  float& value = x.data[static_cast<size_t>(blockIdx.x) * x.cols + col];
+  value = fmaf(value, 0, cap * tanhf(value / cap));
+}
+
+__global__ void read_kernel(const uint4* memory, size_t count, uint32_t* sink) {
+  await_inputs();
+  uint32_t bits = 0;
+#pragma unroll 4
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    const uint4 words = memory[i];
+    bits |= words.x | words.y | words.z | words.w;
+  }
+  if (bits != 0) *sink = bits;
+}
+
+__global__ void widen_kernel(HalfRows x, Tensor out) {
+  begin_kernel();
+  const size_t row = blockIdx.x;
+  const int first = 4 * blockIdx.y * blockDim.x + threadIdx.x;
+  float values[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    values[i] = x.units[row] * from_half(x.row(row)[min(first + i * kMaxThreads, out.cols - 1)]);
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (first + i * kMaxThreads < out.cols)
+      out.data[row * out.cols + first + i * kMaxThreads] = values[i];
+}
+
+__global__ void gather_kernel(Tensor x, const int32_t* rows, Tensor out) {
+  begin_kernel();
+  const float* from = x.data + static_cast<size_t>(rows[blockIdx.x]) * x.cols;
+  for (int col = threadIdx.x; col < out.cols; col += blockDim.x)
+    out.data[static_cast<size_t>(blockIdx.x) * out.cols + col] = from[col];
+}
+
+}  // namespace
+
+void normalise(Queue& queue, const Normed& x, const HalfRows& out) {
+  queue.launch(normalise_kernel, row_blocks(x.x.rows, out.stride), x, out);
+}
+
+void add_normed(Queue& queue, const Residual& sum, Tensor out) {
+  queue.launch(add_normed_kernel, row_blocks(out.rows, out.cols), sum, out);
+}
+
+void activate(Queue& queue, Tensor gate, Slice up, Activation activation, const HalfRows& out) {
+  queue.launch(activate_kernel, row_blocks(gate.rows, out.stride), gate, up, activation, out);
+}
+
+void gate(Queue& queue, const HalfRows& x, Slice gates) {
+  queue.launch(gate_kernel, {dim3(x.rows, ceil_div(x.stride, 2 * kMaxThreads)), kMaxThreads}, x,
+               gates);
+}
+
+void soft_cap(Queue& queue, Tensor x, float cap) {
+  queue.launch(soft_cap_kernel, {dim3(x.rows, ceil_div(x.cols, kMaxThreads)), kMaxThreads}, x, cap);
+}
+
+void widen(Queue& queue, const HalfRows& x, Tensor out) {
+  queue.launch(widen_kernel, {dim3(out.rows, ceil_div(out.cols, 4 * kMaxThreads)), kMaxThreads}, x,
+               out);
+}
+
+void gather_rows(Queue& queue, Tensor x, const int32_t* rows, Tensor out) {
+  queue.launch(gather_kernel, {dim3(out.rows), kMaxThreads}, x, rows, out);
+}
+
+void read_zeros(Queue& queue, const void* memory, size_t bytes) {
+  queue.launch(read_kernel, {dim3(16 * queue.multiprocessors), 512},
+               static_cast<const uint4*>(memory), bytes / sizeof(uint4),
+               static_cast<uint32_t*>(queue.scratch));
+}
+
+bool has_code_for_current_device() {
+  GPU_API(FuncAttributes) attributes{};
+  const Status status =
+      GPU_API(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(widen_kernel));
+  static_cast<void>(GPU_API(GetLastError)());
+  return status == GPU_API(Success);
+}
+
+}  // namespace tessera::gpu

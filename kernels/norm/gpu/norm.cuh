@@ -1,0 +1,168 @@
+// One block normalises one row into f16: for the norm's own kernel, or ahead of other work.
+#pragma once
+
+#include "kernels/arch/gpu/intrinsics.cuh"
+#include "kernels/device/gpu/activations.h"
+
+namespace tessera::gpu {
+
+GPU_INLINE float norm_gain(Norm norm, float squares, int cols) {
+  return norm.weight != nullptr ? rsqrtf(squares / cols + norm.eps) : 1;
+}
+
+// Thread t of a block has the float4s t, t + blockDim.x and so on of a row.
+class RowShare {
+ public:
+  // Each thread keeps this many in registers. The rest of a wider row is read twice.
+  static constexpr int kHeld = 4;
+
+ protected:
+  GPU_INLINE explicit RowShare(int cols) : cols_(cols) {}
+
+  GPU_INLINE static int column(int i) { return 4 * static_cast<int>(i * blockDim.x + threadIdx.x); }
+  GPU_INLINE bool inside(int i) const { return column(i) < cols_; }
+  GPU_INLINE float4 read(const float* row, int i) const {
+    return inside(i) ? load<float4>(row + column(i)) : float4{0, 0, 0, 0};
+  }
+  GPU_INLINE float4 weight(Norm norm, int i) const {
+    return norm.weight != nullptr ? read(norm.weight, i) : float4{1, 1, 1, 1};
+  }
+  GPU_INLINE float gain(Norm norm, float squares) const { return norm_gain(norm, squares, cols_); }
+
+  GPU_INLINE static float squares(float4 v) {
+    return v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+  }
+  GPU_INLINE static float4 times(float4 a, float4 b) {
+    return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+  }
+
+  // Each Caller has shared memory of its own, so no barrier is needed between two of them.
+  template <class Caller>
+  GPU_INLINE static float2 block_sums(float a, float b) {
+    __shared__ float of_warp[2][kWarp];
+    a = warp_reduce(a, Sum{});
+    b = warp_reduce(b, Sum{});
+    if (lane_id() < 2) of_warp[lane_id()][warp_id()] = lane_id() == 0 ? a : b;
+    __syncthreads();
+    const bool used = lane_id() * kWarp < blockDim.x;
+    return {warp_reduce(used ? of_warp[0][lane_id()] : 0, Sum{}),
+            warp_reduce(used ? of_warp[1][lane_id()] : 0, Sum{})};
+  }
+
+ private:
+  int cols_;
+};
+
+// One row of a Residual. The constructor reads only weights, so it may come before await_inputs().
+class RowSum : public RowShare {
+ public:
+  GPU_INLINE explicit RowSum(const Residual& sum) : RowShare(sum.stream.cols), sum_(sum) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = weight(sum.norm, i);
+  }
+
+  // Also writes the row to `out`.
+  GPU_INLINE void add(size_t row, float* out) {
+    stream_ = sum_.stream.data + row * sum_.stream.cols;
+    branch_ = sum_.branch.data + row * sum_.stream.cols;
+    float4 streams[kHeld];
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const float4 branch = read(branch_, i);
+      streams[i] = read(stream_, i);
+      total += squares(branch);
+      held_[i] = times(branch, held_[i]);
+    }
+    for (int i = kHeld; inside(i); ++i) total += squares(read(branch_, i));
+    gain_ = gain(sum_.norm, block_sums<RowSum>(total, 0).x);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = joined(streams[i], held_[i]);
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i)
+      if (inside(i)) store(out + column(i), held_[i]);
+    for (int i = kHeld; inside(i); ++i) store(out + column(i), rest(i));
+  }
+
+  GPU_INLINE float4 held(int i) const { return held_[i]; }
+  GPU_INLINE float4 rest(int i) const {
+    return joined(read(stream_, i), times(read(branch_, i), weight(sum_.norm, i)));
+  }
+
+ private:
+  GPU_INLINE float4 joined(float4 stream, float4 weighted) const {
+    const auto one = [&](float s, float w) { return sum_.scale * fmaf(w, gain_, s); };
+    return {one(stream.x, weighted.x), one(stream.y, weighted.y), one(stream.z, weighted.z),
+            one(stream.w, weighted.w)};
+  }
+
+  const Residual& sum_;
+  const float* stream_ = nullptr;
+  const float* branch_ = nullptr;
+  float gain_ = 0;
+  float4 held_[kHeld];
+};
+
+// The power of two in which a row of this length is stored; see kLengthBits.
+GPU_INLINE float unit_for(float length) {
+  // The floor keeps the square of a unit within f32, for a row of zeros too.
+  return bits_as<float>(bits_as<uint32_t>(fmaxf(length, 0x1p-20F)) & 0x7f800000) *
+         (2.0F / (1 << kLengthBits));
+}
+
+// The constructor reads only weights. A second row needs a barrier and a new object.
+class RowNorm : public RowShare {
+ public:
+  GPU_INLINE RowNorm(Norm norm, int cols) : RowShare(cols), norm_(norm) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = weight(norm, i);
+  }
+
+  // These fill `out` up to `stride`, and return its unit.
+
+  GPU_INLINE float apply(const float* row, uint16_t* out, int stride) {
+    const auto value = [&](int i) { return read(row, i); };
+    return apply(value, value, out, stride);
+  }
+
+  GPU_INLINE float apply(const RowSum& row, uint16_t* out, int stride) {
+    return apply([&](int i) { return row.held(i); }, [&](int i) { return row.rest(i); }, out,
+                 stride);
+  }
+
+  // held(i) gives the thread's first kHeld float4s and rest(i) the others, zeros past the row's
+  // end.
+  template <class Held, class Rest>
+  GPU_INLINE float apply(Held held, Rest rest, uint16_t* out, int stride) {
+    float plain = 0;
+    float weighted = 0;
+    const auto add = [&](float4 v, float4 w) {
+      plain += squares(v);
+      weighted += squares(times(v, w));
+      return times(v, w);
+    };
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = add(held(i), held_[i]);
+    for (int i = kHeld; inside(i); ++i) add(rest(i), weight(norm_, i));
+    const float2 totals = block_sums<RowNorm>(plain, weighted);
+
+    const float row_gain = gain(norm_, totals.x);
+    const float unit = unit_for(row_gain * sqrtf(totals.y));
+    const float scale = __fdividef(row_gain, unit);
+    const auto write = [&](int i, float4 v) {
+      if (column(i) < stride)
+        store(out + column(i),
+              uint2{pack_halves(v.x * scale, v.y * scale), pack_halves(v.z * scale, v.w * scale)});
+    };
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) write(i, held_[i]);
+    for (int i = kHeld; column(i) < stride; ++i) write(i, times(rest(i), weight(norm_, i)));
+    return unit;
+  }
+
+ private:
+  Norm norm_;
+  float4 held_[kHeld];
+};
+
+}  // namespace tessera::gpu

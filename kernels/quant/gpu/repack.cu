@@ -1,0 +1,219 @@
+// Into and out of the tile layout: repacking a file's rows, and reading rows back.
+#include <algorithm>
+#include <cstdlib>
+
+#include "kernels/quant/gpu/tiles.cuh"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kWarps = 4;
+
+struct Repacking {
+  int first_strip;
+  int zero;         // Levels::zero
+  float max_level;  // In magnitude.
+  WeightBounds* bounds;
+};
+
+float max_level(const Levels& levels) {
+  int largest = 0;
+  for (int code = 0; code < 1 << levels.bits; ++code)
+    largest = std::max(largest, std::abs(level(levels, code)));
+  return static_cast<float>(largest);
+}
+
+GPU_INLINE float bound_of(float weight) { return isfinite(weight) ? fabsf(weight) : 0; }
+
+// Whatever its codes are, since an infinite scale would turn even a level of zero into NaN.
+GPU_INLINE float bound_of(const Group& group, float max_level) {
+  return bound_of(group.d) * max(abs(group.scale[0]), abs(group.scale[1])) * max_level +
+         bound_of(group.dmin) * max(group.min[0], group.min[1]);
+}
+
+// All lanes of the warp must take part. Floats that are not negative sort as their bits do.
+GPU_INLINE void raise_bound(float* bound, float value) {
+  const uint32_t bits = bits_as<uint32_t>(warp_reduce(value, Max{}));
+  auto* const target = reinterpret_cast<uint32_t*>(bound);
+  if (lane_id() == 0 && bits > *static_cast<volatile uint32_t*>(target)) atomicMax(target, bits);
+}
+
+GPU_INLINE float float_at(TensorType type, const uint8_t* row, int col) {
+  if (type == TensorType::F32) return reinterpret_cast<const float*>(row)[col];
+  const uint16_t bits = reinterpret_cast<const uint16_t*>(row)[col];
+  return type == TensorType::F16 ? from_half(bits) : bits_as<float>(uint32_t{bits} << 16);
+}
+
+GPU_INLINE const uint8_t* row_of(const FileRows& from, int row) {
+  if (from.odd_rows == nullptr) return from.rows + row * from.row_bytes;
+  return (row % 2 == 0 ? from.rows : from.odd_rows) + row / 2 * from.row_bytes;
+}
+
+// A lane's share of a tile whose groups are [row, 2].
+template <class Tile>
+GPU_INLINE Tile quantised_tile(const Group* groups, TensorType type, int zero) {
+  Tile tile{};
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+#pragma unroll
+    for (int step = 0; step < kTileSteps; ++step)
+      tile.set(step, side, lane_id(), groups[(lane_id() / 4 * 2 + side) * 2 + step / 2], type,
+               zero);
+  }
+  return tile;
+}
+
+// Both kernels have one warp for each tile. Here, each lane first reads one of the tile's groups.
+__global__ void repack_groups_kernel(FileRows from, Segment to, Repacking job) {
+  __shared__ Group groups[kWarps][kWarp];
+  await_inputs();
+  const int index = blockIdx.y * kWarps + warp_id();
+  const int row = blockIdx.x * kTileRows + lane_id() / 2;
+  const int group = 2 * index + lane_id() % 2;
+  groups[warp_id()][lane_id()] = row < from.count && group * kGroupSize < from.cols
+                                     ? unpack_group(from.type, row_of(from, row), group)
+                                     : Group{};
+  __syncthreads();
+  if (index >= to.col_tiles) return;
+  const float bound = bound_of(groups[warp_id()][lane_id()], job.max_level);
+  raise_bound(&job.bounds->even, row % 2 == 0 ? bound : 0);
+  raise_bound(&job.bounds->odd, row % 2 == 0 ? 0 : bound);
+  with_tile(to.layout, [&](auto tag) {
+    using Tile = typename decltype(tag)::Type;
+    if constexpr (Tile::kQuantised)
+      quantised_tile<Tile>(groups[warp_id()], from.type, job.zero)
+          .write(to, to.strip(job.first_strip + blockIdx.x), index, lane_id());
+  });
+}
+
+__global__ void repack_floats_kernel(FileRows from, Segment to, Repacking job) {
+  await_inputs();
+  const int index = blockIdx.y * kWarps + warp_id();
+  if (index >= to.col_tiles) return;
+  HalfTile tile{};
+  float bounds[2] = {};
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int row = blockIdx.x * kTileRows + lane_id() / 4 * 2 + side;
+    if (row >= from.count) break;
+    const uint8_t* values = row_of(from, row);
+#pragma unroll
+    for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
+      const int col = index * kTileCols + 8 * pair + quad_column(lane_id(), 0);
+      if (col >= from.cols) break;
+      const float first = float_at(from.type, values, col);
+      const float second = float_at(from.type, values, col + 1);
+      tile.steps[pair / 2].at[pair % 2 * 2 + side] = pack_halves(first, second);
+      bounds[side] = fmaxf(bounds[side], fmaxf(bound_of(first), bound_of(second)));
+    }
+  }
+  raise_bound(&job.bounds->even, bounds[0]);
+  raise_bound(&job.bounds->odd, bounds[1]);
+  tile.write(to, to.strip(job.first_strip + blockIdx.x), index, lane_id());
+}
+
+// Calls visit(column, two weights) for one row, spread over the block's threads.
+template <class Visit>
+GPU_INLINE void read_row(const Segment& segment, int row, Visit visit) {
+  const int lane = row % kTileRows / 2 * 4 + threadIdx.x % 4;
+  with_tile(segment.layout, [&](auto tag) {
+    for (int first = 0; first < segment.col_tiles; first += blockDim.x / 4) {
+      const int index = first + threadIdx.x / 4;
+      typename decltype(tag)::Type tile;
+      tile.read(segment, segment.strip(row / kTileRows), min(index, segment.col_tiles - 1), lane);
+      if (index >= segment.col_tiles) break;
+#pragma unroll
+      for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
+        const uint32_t even = tile.halves(pair / 2, 0, pair % 2, segment);
+        const uint32_t odd = tile.halves(pair / 2, 1, pair % 2, segment);
+        visit(index * kTileCols + 8 * pair + quad_column(lane, 0),
+              unpack_halves(row % 2 == 0 ? even : odd));
+      }
+    }
+  });
+}
+
+__global__ void row_lengths_kernel(Segment segment, float* lengths) {
+  await_inputs();
+  float squares = 0;
+  read_row(segment, blockIdx.x, [&](int /*col*/, float2 w) { squares += w.x * w.x + w.y * w.y; });
+  squares = block_reduce(squares, Sum{});
+  if (threadIdx.x == 0) lengths[blockIdx.x] = sqrtf(squares);
+}
+
+__global__ void embed_kernel(Segment table, const Token* tokens, const Token* chosen, float scale,
+                             Tensor out) {
+  begin_kernel();
+  const Token given = tokens[blockIdx.x];
+  const int row = (given < 0 ? chosen[~given] : given) - table.first_row;
+  if (row < 0 || row >= table.rows) return;
+  float* target = out.data + static_cast<size_t>(blockIdx.x) * out.cols;
+  read_row(table, row, [&](int col, float2 weights) {
+    if (col < out.cols) store(target + col, float2{scale * weights.x, scale * weights.y});
+  });
+}
+
+}  // namespace
+
+Layout layout_for(TensorType type) {
+  switch (type) {
+    case TensorType::Q8_0: return Layout::kQ8;
+    case TensorType::Q2_0: return Layout::kQ2;
+    case TensorType::Q4_0: return Layout::kQ4;
+    case TensorType::Q4_1: return Layout::kQ4Min;
+    case TensorType::Q5_0:
+    case TensorType::Q5_1:
+    case TensorType::Q5_K: return Layout::kQ5Min;
+    case TensorType::Q2_K: return Layout::kQ2K;
+    case TensorType::Q3_K: return Layout::kQ3K;
+    case TensorType::Q4_K: return Layout::kQ4K;
+    case TensorType::Q6_K: return Layout::kQ6K;
+    case TensorType::IQ2_XXS: return Layout::kIq2;
+    case TensorType::IQ1_S:
+    case TensorType::IQ1_M:
+    case TensorType::IQ2_XS:
+    case TensorType::IQ2_S: return Layout::kIqOctets;
+    case TensorType::IQ3_XXS:
+    case TensorType::IQ3_S: return Layout::kIq3;
+    case TensorType::ROCmFP2: return Layout::kFp2;
+    case TensorType::ROCmFP3: return Layout::kFp3;
+    case TensorType::ROCmFP4: return Layout::kFp4;
+    case TensorType::FP4_FAST:
+    case TensorType::IQ4_NL:
+    case TensorType::IQ4_XS:
+    case TensorType::MXFP4: return Layout::kTable4;
+    case TensorType::I32:
+    case TensorType::F32:
+    case TensorType::F16:
+    case TensorType::BF16: break;
+  }
+  return Layout::kF16;
+}
+
+void measure(Segment& segment) {
+  with_tile(segment.layout, [&](auto tag) {
+    using Tile = typename decltype(tag)::Type;
+    segment.tile_bytes = Tile::bytes(segment.type);
+    segment.strip_bytes = Tile::strip_bytes(segment, segment.col_tiles);
+  });
+}
+
+void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip,
+            WeightBounds* bounds) {
+  const Levels levels = levels_of(from.type);
+  const Grid grid{dim3(ceil_div(from.count, kTileRows), ceil_div(to.col_tiles, kWarps)),
+                  kWarps * kWarp};
+  queue.launch(is_quantised(from.type) ? repack_groups_kernel : repack_floats_kernel, grid, from,
+               to, Repacking{first_strip, levels.zero, max_level(levels), bounds});
+}
+
+void row_lengths(Queue& queue, const Segment& segment, float* lengths) {
+  queue.launch(row_lengths_kernel, {dim3(segment.rows), 256}, segment, lengths);
+}
+
+void embed(Queue& queue, const Segment& table, const Token* tokens, const Token* chosen,
+           float scale, Tensor out) {
+  queue.launch(embed_kernel, {dim3(out.rows), 256}, table, tokens, chosen, scale, out);
+}
+
+}  // namespace tessera::gpu

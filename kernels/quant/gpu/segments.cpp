@@ -1,0 +1,85 @@
+#include "kernels/quant/gpu/segments.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+
+#include "kernels/quant/blocks.h"
+
+namespace tessera::gpu {
+
+Segment new_segment(Device& device, const HostMatrix& shape, int experts, Buffer& storage) {
+  require_weights(shape);
+  if (shape.cols % 8 != 0)
+    throw std::runtime_error(
+        fmt::format("a GPU needs matrix widths that are multiples of 8, not {}", shape.cols));
+  Segment segment{.rows = shape.rows, .col_tiles = ceil_div(shape.cols, kTileCols)};
+  segment.layout = layout_for(shape.type);
+  segment.type = shape.type;
+  measure(segment);
+  if (levels_of(shape.type).has_table) {
+    std::memcpy(segment.table, levels_of(shape.type).table, sizeof(segment.table));
+    for (uint32_t& levels : segment.table) levels ^= 0x80808080;
+  }
+  const size_t size = static_cast<size_t>(experts) * segment.strips() * segment.strip_bytes;
+  storage = device.allocate(size);
+  segment.data = static_cast<uint8_t*>(storage.get());
+  device.zero(segment.data, size);
+  return segment;
+}
+
+void fill(Device& device, Queue& queue, std::span<const HostMatrix> evens,
+          std::span<const HostMatrix> odds, const Segment& segment, int first_strip) {
+  constexpr size_t kStagingBytes = size_t{64} << 20;
+  const HostMatrix& shape = evens.front();
+  const size_t row_bytes = shape.row_bytes();
+  const int sources = odds.empty() ? 1 : 2;
+  const int fitting = static_cast<int>(kStagingBytes / row_bytes) / kTileRows * kTileRows;
+  const int piece = std::min(shape.rows, std::max(fitting, kTileRows));
+  constexpr size_t kRowsOffset = 256;  // After the bounds, and as aligned as an allocation.
+  const Buffer staging = device.allocate(kRowsOffset + sources * row_bytes * piece);
+  auto* device_bounds = static_cast<WeightBounds*>(staging.get());
+  device.zero(device_bounds, sizeof(WeightBounds));
+  uint8_t* staged = static_cast<uint8_t*>(staging.get()) + kRowsOffset;
+  uint8_t* staged_odd = odds.empty() ? nullptr : staged + row_bytes * piece;
+
+  for (size_t expert = 0; expert < evens.size(); ++expert, first_strip += segment.strips()) {
+    for (int row = 0; row < shape.rows; row += piece) {
+      const int count = std::min(piece, shape.rows - row);
+      device.upload(staged, evens[expert].data + row * row_bytes, count * row_bytes);
+      if (!odds.empty())
+        device.upload(staged_odd, odds[expert].data + row * row_bytes, count * row_bytes);
+      repack(queue, {shape.type, staged, staged_odd, row_bytes, sources * count, shape.cols},
+             segment, first_strip + sources * row / kTileRows, device_bounds);
+    }
+  }
+  WeightBounds bounds;
+  device.download(&bounds, device_bounds, sizeof(bounds));
+  device.synchronize();
+  require_f16_range(shape, odds.empty() ? std::max(bounds.even, bounds.odd) : bounds.even);
+  if (!odds.empty()) require_f16_range(shape, bounds.odd);
+}
+
+float gain_of(Device& device, Queue& queue, std::span<const Segment> segments, int experts) {
+  const int rows = experts * segments.front().panels() * kPanelRows;  // Of each segment.
+  std::vector<float> lengths(segments.size() * rows);
+  const Buffer on_device = device.allocate(lengths.size() * sizeof(float));
+  for (size_t i = 0; i < segments.size(); ++i) {
+    Segment all = segments[i];
+    all.rows = rows;
+    row_lengths(queue, all, static_cast<float*>(on_device.get()) + i * rows);
+  }
+  device.download(lengths.data(), on_device.get(), lengths.size() * sizeof(float));
+  device.synchronize();
+
+  float largest = 0x1p-20F;
+  for (size_t i = 0; i < lengths.size() / 2; ++i)
+    largest = std::max(largest, segments.size() == 1 ? lengths[2 * i] * lengths[2 * i + 1]
+                                                     : lengths[i] * lengths[rows + i]);
+  return std::exp2(std::ceil(std::log2(largest)));
+}
+
+}  // namespace tessera::gpu

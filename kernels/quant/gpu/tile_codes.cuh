@@ -1,0 +1,170 @@
+// The ways in which a lane keeps its 32 codes of a tile. tiles.cuh describes the order.
+//
+// Each reads and writes its planes, takes a quad with set(), and gives one back with codes().
+#pragma once
+
+#include "kernels/arch/gpu/intrinsics.cuh"
+#include "kernels/quant/blocks.h"
+#include "kernels/quant/gpu/matrix.h"
+
+namespace tessera::gpu {
+
+inline constexpr int kTileSteps = 4;
+inline constexpr int kStepCols = 16;
+
+// Byte `index` of a lane's quad is this column of its step.
+GPU_INLINE int quad_column(int lane, int index) { return lane % 4 * 2 + index % 2 * 8 + index / 2; }
+
+// The fields of kBits at bit `place` of both halves of a word, less `zero`. A field becomes part of
+// a mantissa where it lies in its byte: that of 1024 or, higher up, of a smaller power of two.
+template <int kBits>
+GPU_INLINE __half2 fields_as_halves(uint32_t word, int place, int zero) {
+  const int low = place % 8;
+  const uint32_t biased = and_or(word >> (place - low), 0x00010001U * ((1 << kBits) - 1) << low,
+                                 0x00010001U * (0x6400 - 0x400 * low));
+  return minus(bits_as<__half2>(biased), (1024 >> low) + zero);
+}
+
+// The bits of `a` under the mask, and of `b` elsewhere.
+GPU_INLINE uint32_t blend_bits(uint32_t mask, uint32_t a, uint32_t b) {
+#ifdef TESSERA_HIP
+  return (a & mask) | (b & ~mask);
+#else
+  asm("lop3.b32 %0, %0, %1, %2, 0xca;" : "+r"(mask) : "r"(a), "r"(b));
+  return mask;
+#endif
+}
+
+// permute_bytes() by the low four nibbles of any word whose nibbles are all below 8.
+GPU_INLINE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+#ifdef TESSERA_HIP
+  return permute_bytes(low, high, choices & 0xffff);
+#else
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(choices) : "r"(low), "r"(high));
+  return choices;
+#endif
+}
+
+// From a quad of small codes in bytes to the same in nibbles, in the half of a word for `side`.
+GPU_INLINE uint32_t as_nibbles(uint32_t codes, int side) {
+  const uint32_t pairs = codes | codes >> 4;
+  return ((pairs & 0xff) | (pairs >> 8 & 0xff00)) << (16 * side);
+}
+
+// kBits bits of each of a lane's 32 codes. Quad 2 * step + side has one code in each byte.
+template <int kBits>
+struct Plane {
+  static constexpr int kBytes = kWarp * 4 * kBits;
+  static constexpr int kPerWord = 8 / kBits;
+  static constexpr int kVector = kBits < 4 ? kBits : 4;  // Words in one coalesced access.
+  static constexpr uint32_t kMask = 0x01010101U * ((1U << kBits) - 1);
+
+  Words<kVector> vectors[kBits / kVector];
+
+  GPU_INLINE void read(const uint8_t* plane, int lane) {
+#pragma unroll
+    for (int i = 0; i < kBits / kVector; ++i)
+      vectors[i] = reinterpret_cast<const Words<kVector>*>(plane)[i * kWarp + lane];
+  }
+
+  GPU_INLINE void write(uint8_t* plane, int lane) const {
+#pragma unroll
+    for (int i = 0; i < kBits / kVector; ++i)
+      reinterpret_cast<Words<kVector>*>(plane)[i * kWarp + lane] = vectors[i];
+  }
+
+  GPU_INLINE uint32_t& word(int index) { return vectors[index / kVector].at[index % kVector]; }
+  GPU_INLINE uint32_t word(int index) const { return vectors[index / kVector].at[index % kVector]; }
+
+  static constexpr int place(int quad) { return quad % kPerWord * kBits; }
+
+  GPU_INLINE uint32_t get(int quad) const { return word(quad / kPerWord) >> place(quad) & kMask; }
+  GPU_INLINE void set(int quad, uint32_t codes) {
+    word(quad / kPerWord) |= (codes & kMask) << place(quad);
+  }
+};
+
+// Codes of 2, 4 or 8 bits.
+template <int kBits>
+struct OnePlane : Plane<kBits> {
+  GPU_INLINE uint32_t codes(int quad, const Segment& /*segment*/) const { return this->get(quad); }
+};
+
+// Codes of 3, 5 or 6 bits.
+template <int kLow, int kHigh>
+struct TwoPlanes {
+  static constexpr int kBytes = Plane<kLow>::kBytes + Plane<kHigh>::kBytes;
+
+  Plane<kLow> low;
+  Plane<kHigh> high;
+
+  GPU_INLINE void read(const uint8_t* tile, int lane) {
+    low.read(tile, lane);
+    high.read(tile + Plane<kLow>::kBytes, lane);
+  }
+  GPU_INLINE void write(uint8_t* tile, int lane) const {
+    low.write(tile, lane);
+    high.write(tile + Plane<kLow>::kBytes, lane);
+  }
+  GPU_INLINE uint32_t codes(int quad, const Segment& /*segment*/) const {
+    return low.get(quad) | high.get(quad) << kLow;
+  }
+  GPU_INLINE void set(int quad, uint32_t codes) {
+    low.set(quad, codes);
+    high.set(quad, codes >> kLow);
+  }
+};
+
+// Indices into Segment::table. A quad is four adjacent nibbles, which a byte permute can select by.
+struct TablePlane : Plane<4> {
+  GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
+    const uint32_t nibbles = word(quad / 2) >> (quad % 2 * 16);
+    const uint32_t low = permute_bytes(segment.table[0], segment.table[1], nibbles & 0x7777);
+    const uint32_t high = permute_bytes(segment.table[2], segment.table[3], nibbles & 0x7777);
+    return permute_bytes(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
+  }
+  GPU_INLINE void set(int quad, uint32_t codes) { word(quad / 2) |= as_nibbles(codes, quad % 2); }
+};
+
+// One bit of each code, for a table plane: bit `step` of a nibble belongs to that step's word.
+struct SignPlane : Plane<1> {
+  // A step's signs, at bit kBit of each nibble.
+  template <int kBit>
+  GPU_INLINE uint32_t of_step(int step) const {
+    return (step < kBit ? word(0) << (kBit - step) : word(0) >> (step - kBit)) & 0x11111111U
+                                                                                     << kBit;
+  }
+  GPU_INLINE void set(int quad, uint32_t signs) {
+    word(0) |= as_nibbles(signs & kMask, quad % 2) << (quad / 2);
+  }
+};
+
+// Indices into the first half of Segment::table: a two-bit digit, and a sign above it. A word of
+// digits is in nibbles too, with an even step in their low bits and an odd one in their high bits.
+struct SmallTablePlanes {
+  static constexpr int kBytes = Plane<2>::kBytes + SignPlane::kBytes;
+
+  Plane<2> digits;
+  SignPlane signs;
+
+  GPU_INLINE void read(const uint8_t* tile, int lane) {
+    digits.read(tile, lane);
+    signs.read(tile + Plane<2>::kBytes, lane);
+  }
+  GPU_INLINE void write(uint8_t* tile, int lane) const {
+    digits.write(tile, lane);
+    signs.write(tile + Plane<2>::kBytes, lane);
+  }
+  GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
+    const int step = quad / 2;
+    const uint32_t nibbles =
+        and_or(digits.word(step / 2) >> (step % 2 * 2), 0x33333333, signs.of_step<2>(step));
+    return select_bytes(segment.table[0], segment.table[1], nibbles >> (quad % 2 * 16));
+  }
+  GPU_INLINE void set(int quad, uint32_t codes) {
+    digits.word(quad / 4) |= as_nibbles(codes & Plane<2>::kMask, quad % 2) << (quad & 2);
+    signs.set(quad, codes >> 2);
+  }
+};
+
+}  // namespace tessera::gpu

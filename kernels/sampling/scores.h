@@ -1,0 +1,53 @@
+// The arithmetic of SampleRow, shared so that every device draws the same token from a seed.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/device/host_device.h"
+#include "kernels/sampling/ops.h"
+
+namespace tessera {
+
+TESSERA_HOST_DEVICE inline bool adjusts_scores(const SampleRow& row) {
+  return row.allowed != nullptr || row.bias != nullptr || row.last_seen != nullptr ||
+         row.counts != nullptr;
+}
+
+TESSERA_HOST_DEVICE inline float adjusted_score(const SampleRow& row, Token token, float logit) {
+  if (row.allowed != nullptr && (row.allowed[token / 32] >> token % 32 & 1) == 0) return -INFINITY;
+  float score = row.bias != nullptr ? logit + row.bias[token] : logit;
+  if (row.last_seen != nullptr) {
+    const int32_t seen = row.last_seen[token];
+    if (seen > 0 && static_cast<int32_t>(row.draw) - seen < row.repeat_last_n)
+      score = score > 0 ? score / row.repeat_penalty : score * row.repeat_penalty;
+  }
+  const int32_t count = row.counts != nullptr ? row.counts[token] : 0;
+  if (count > 0) score -= row.presence_penalty + static_cast<float>(count) * row.frequency_penalty;
+  return score;
+}
+
+// Makes the winner count towards the penalties of later tokens.
+TESSERA_HOST_DEVICE inline void record_winner(const SampleRow& row, Token token) {
+  if (row.counts != nullptr) ++row.counts[token];
+  if (row.last_seen != nullptr) row.last_seen[token] = static_cast<int32_t>(row.draw) + 1;
+}
+
+// SplitMix64's finaliser.
+TESSERA_HOST_DEVICE inline uint64_t mix_bits(uint64_t x) {
+  x += 0x9e3779b97f4a7c15;
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+// The largest log-probability plus this noise is an exact sample, with no sort or running sum.
+TESSERA_HOST_DEVICE inline float gumbel_noise(uint64_t seed, uint32_t draw, Token token) {
+  const uint64_t counter = uint64_t{draw} << 32 | static_cast<uint32_t>(token);
+  const auto bits = static_cast<uint32_t>(mix_bits(mix_bits(seed) ^ counter) >> 32);
+  // Floats are dense near 0, so the winning tail is taken from there.
+  const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
+  return -logf(-log1pf(-uniform));
+}
+
+}  // namespace tessera

@@ -1,0 +1,297 @@
+#include "kernels/selftest/gpu/self_test.h"
+
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <functional>
+#include <random>
+#include <stdexcept>
+
+#include "kernels/hyper_connections/gpu/mix.h"
+#include "kernels/linear_attention/gpu/delta.h"
+#include "kernels/moe/ops.h"
+#include "kernels/sparse_attention/gpu/block_selection.h"
+#include "kernels/sparse_attention/gpu/compressor.h"
+
+namespace tessera::gpu {
+namespace {
+
+// Of the largest result. Rounding activations to int8 costs about a seventh of this.
+constexpr float kTolerance = 0.03F;
+
+constexpr int kCols = 512;
+constexpr int kShortRows = 160;  // Ends within the second panel.
+constexpr int kTallRows = 4608;  // Enough panels for the largest tiles to be chosen.
+constexpr int kManyTokens = 200;
+constexpr int kCachePages = 5;
+constexpr int kLongContext = 30000;  // Every split then goes round its ring of buffers.
+
+constexpr int kHeadSizes[] = {64, 128, 256, 512};
+constexpr TensorType kCacheTypes[] = {TensorType::F16, TensorType::Q8_0};
+
+// One type for each Layout.
+constexpr TensorType kTypes[] = {TensorType::F16,     TensorType::Q8_0,    TensorType::Q4_0,
+                                 TensorType::Q4_1,    TensorType::Q5_1,    TensorType::IQ4_NL,
+                                 TensorType::Q2_K,    TensorType::Q3_K,    TensorType::Q4_K,
+                                 TensorType::Q6_K,    TensorType::IQ2_XXS, TensorType::IQ3_S,
+                                 TensorType::ROCmFP2, TensorType::ROCmFP3, TensorType::ROCmFP4,
+                                 TensorType::Q2_0,    TensorType::IQ2_XS};
+
+// Random halves of either sign, from 2^exponent to four times that.
+std::vector<uint16_t> random_halves(size_t count, int exponent) {
+  std::minstd_rand random;
+  std::vector<uint16_t> halves(count);
+  for (uint16_t& half : halves) half = (random() & 0x87ff) + ((15 + exponent) << 10);
+  return halves;
+}
+
+std::vector<float> random_floats(size_t count) {
+  std::minstd_rand random;
+  std::vector<float> values(count);
+  for (float& value : values) value = static_cast<float>(random()) * 0x1p-30F - 1;
+  return values;
+}
+
+// Runs ops on both sets of kernels. Its checks throw at the first difference.
+class Trial {
+ public:
+  Trial(GpuDevice& device, const KernelSet& kernels) : device_(device), kernels_(kernels) {}
+
+  void few_tokens() {
+    const int most = kernels_.few_tokens;
+    for (const TensorType type : kTypes) product(type, kShortRows, {1, 2, most / 2, most});
+    gated_product(most);
+  }
+
+  void many_tokens() {
+    for (const TensorType type : kTypes)
+      product(type, kShortRows, {kernels_.few_tokens + 1, kManyTokens});
+    for (const TensorType type : {TensorType::F16, TensorType::Q4_K, TensorType::Q6_K})
+      product(type, kTallRows, {kManyTokens});
+    for (const int rows : {kShortRows, kTallRows})
+      product(TensorType::Q4_K, rows, {kManyTokens}, true);
+    gated_product(kManyTokens);
+  }
+
+  void experts() {
+    for (const TensorType type : kTypes) mixture(type);
+  }
+
+  void wide_attention() {
+    for (const TensorType type : kCacheTypes)
+      for (const int size : kHeadSizes) attention(type, size, 150, 75);
+  }
+
+  void split_attention() {
+    for (const TensorType type : kCacheTypes)
+      for (const int size : kHeadSizes) {
+        attention(type, size, 60, 13);
+        attention(type, size, kLongContext, 1);
+      }
+  }
+
+  void wide_selection() { attention(TensorType::F16, 512, 900, 20, true); }
+  void split_selection() { attention(TensorType::F16, 512, kLongContext, 2, true); }
+
+  void streams() { try_streams(device_, kernels_); }
+  void indexer() { try_indexer(device_, kernels_); }
+  void blocks() { try_blocks(device_, kernels_); }
+
+  void delta() {
+    const float* noise = inputs(kDeltaTrialTokens, kDeltaTrialShape.conv_width()).data;
+    compare_operands("a scan", kDeltaTrialTokens, kDeltaTrialShape.value_width(),
+                     [&](Operand out) { try_delta(device_, noise, out); });
+  }
+
+ private:
+  template <class T>
+  Buffer uploaded(const std::vector<T>& values) {
+    Buffer memory = device_.allocate(values.size() * sizeof(T));
+    device_.upload(memory.get(), values.data(), values.size() * sizeof(T));
+    return memory;
+  }
+
+  // In kTypes every f16 scale is aligned, so small halves make a valid matrix of any of them.
+  HostMatrix weights(TensorType type, int rows, int skip = 0) const {
+    return {type, rows, kCols, reinterpret_cast<const uint8_t*>(weights_.data() + skip)};
+  }
+  Tensor inputs(int rows, int cols) const {
+    return {static_cast<float*>(floats_.get()), rows, cols};
+  }
+  Operand operand(int rows, int cols) const { return {operand_.get(), rows, cols}; }
+
+  void product(TensorType type, int rows, std::initializer_list<int> token_counts,
+               bool precise = false) {
+    HostMatrix host = weights(type, rows);
+    host.precise = precise;
+    const auto matrix = device_.load_matrix({&host, 1});
+    for (const int tokens : token_counts) {
+      device_.run(ToActivationsOp{inputs(tokens, kCols), operand(tokens, kCols)});
+      compare(fmt::format("{} [{} x {}], {} tokens", traits_of(type).name, rows, kCols, tokens),
+              tokens, rows, [&](Tensor out) {
+                device_.run(GemmOp{operand(tokens, kCols), *matrix, out, Write::kAdd});
+              });
+    }
+  }
+
+  void gated_product(int tokens) {
+    const auto matrix = device_.load_gated(weights(TensorType::Q4_0, kShortRows),
+                                           weights(TensorType::Q4_0, kShortRows, kCols + 1), {});
+    device_.run(ToActivationsOp{inputs(tokens, kCols), operand(tokens, kCols)});
+    compare_operands(
+        fmt::format("gated Q4_0, {} tokens", tokens), tokens, kShortRows,
+        [&](Operand out) { device_.run(GatedGemmOp{operand(tokens, kCols), *matrix, out}); });
+  }
+
+  // By pairs, in narrow bundles and in wide ones. The routes are given, so both sets share them.
+  void mixture(TensorType type) {
+    constexpr int kExperts = 3, kUsed = 2, kSize = 256;
+    std::vector<HostExpert> each;
+    const auto part = [&](int index) {
+      return HostMatrix{type, kSize, kSize, weights(type, 0, index * (kCols + 1)).data};
+    };
+    for (int e = 0; e < 3 * kExperts; e += 3) each.push_back({part(e), part(e + 1), part(e + 2)});
+    const auto experts = device_.load_experts(each, kUsed, {});
+    if (type == kTypes[0]) device_.reserve(kManyTokens);
+    std::vector<int32_t> pattern(size_t{kManyTokens} * kUsed);
+    for (size_t i = 0; i < pattern.size(); ++i) pattern[i] = static_cast<int32_t>(i % 7 % kExperts);
+    const Buffer chosen = uploaded(pattern);
+    for (const int tokens : {1, 9, kManyTokens}) {
+      const Routes routes{static_cast<int32_t*>(chosen.get()), inputs(1, 1).data, tokens, kUsed};
+      device_.run(ToActivationsOp{inputs(tokens, kSize), operand(tokens, kSize)});
+      compare(fmt::format("{} experts, {} tokens", traits_of(type).name, tokens), tokens, kSize,
+              [&](Tensor out) {
+                device_.run(MoeExpertsOp{
+                    {.room = operand(tokens, kSize)}, *experts, routes, out, Write::kAdd});
+              });
+    }
+  }
+
+  void attention(TensorType type, int size, int position, int tokens, bool selects = false) {
+    const HeadShape shape{.heads = selects ? 16 : 4,
+                          .kv_heads = selects ? 1 : 2,
+                          .size = size,
+                          .window = selects ? 100 : 0};
+    std::vector<int32_t> pages(ceil_div(position + tokens, kPageTokens));
+    for (size_t i = 0; i < pages.size(); ++i)
+      pages[i] = static_cast<int32_t>(3 * i % (kCachePages - 1));
+    pages.back() =
+        kCachePages - 1;  // The others repeat, but a decoder writes this one as it reads.
+    const BatchSpan span{position, tokens, pages, pages};
+    const auto batch = device_.create_batch(shape, {tokens, 1, position + tokens});
+    batch->assign({&span, 1});
+
+    // As Q8_0, random halves are random codes and small scales.
+    const int cache_halves = kCachePages * shape.kv_heads * cache_block_bytes(type, size) / 2;
+    const Buffer memory =
+        uploaded(random_halves(size_t{2} * cache_halves, is_quantised(type) ? -7 : -1));
+    KvLayer cache{memory.get(), static_cast<uint16_t*>(memory.get()) + cache_halves, kCachePages,
+                  type, type};
+    const Operand queries = operand(tokens, shape.heads * size);
+    const Tensor qkv = inputs(tokens, (shape.heads + 2 * shape.kv_heads) * size);
+    const HeadTransform transform{.frequencies = inputs(1, size / 2).data};
+    AttentionOptions options{0.25F};
+    if (selects) {
+      cache.values = cache.keys;
+      options.selected = {cache, 4};
+    }
+    compare_operands(
+        fmt::format("{} heads of size {}, {} tokens after {}", traits_of(type).name, size, tokens,
+                    position),
+        tokens, queries.cols, [&](Operand out) {
+          device_.run(RopeAttentionOp{qkv, transform, options, *batch, cache, queries, out});
+        });
+  }
+
+  void compare_operands(const std::string& what, int rows, int cols,
+                        const std::function<void(Operand)>& op) {
+    const Buffer memory = device_.allocate(device_.operand_bytes(rows, cols));
+    compare(what, rows, cols, [&](Tensor out) {
+      device_.zero(memory.get(), device_.operand_bytes(rows, cols));
+      op({memory.get(), rows, cols});
+      device_.run(FromActivationsOp{{memory.get(), rows, cols}, out});
+    });
+  }
+
+  // The kernel on trial goes first, so that it cannot profit from what the other left in scratch.
+  void compare(const std::string& what, int rows, int cols, const std::function<void(Tensor)>& op) {
+    const size_t count = static_cast<size_t>(rows) * cols;
+    auto* got = static_cast<float*>(answers_.get());
+    float* expected = got + count;
+    const auto run = [&](const KernelSet& kernels, float* answer) {
+      device_.use(kernels);
+      device_.zero(out_.get(), count * sizeof(float));
+      op({static_cast<float*>(out_.get()), rows, cols});
+      device_.download(answer, out_.get(), count * sizeof(float));
+    };
+    run(kernels_, got);
+    run(KernelSet{}, expected);
+    device_.synchronize();
+
+    float largest = 0;
+    for (size_t i = 0; i < count; ++i) largest = std::max(largest, std::abs(expected[i]));
+    for (size_t i = 0; i < count; ++i)
+      if (!(std::abs(got[i] - expected[i]) < kTolerance * largest))
+        throw std::runtime_error(fmt::format("{}: result [{}][{}] is {:.4g} instead of {:.4g}",
+                                             what, i / cols, i % cols, got[i], expected[i]));
+  }
+
+  static constexpr int kMostInputs = 4 * kManyTokens * kCols;
+  static constexpr size_t kMostResultBytes = sizeof(float) * kManyTokens * kTallRows;
+
+  GpuDevice& device_;
+  const KernelSet& kernels_;
+  std::vector<uint16_t> weights_ = random_halves(size_t{kTallRows} * kCols, -7);
+  Buffer floats_ = uploaded(random_floats(kMostInputs));
+  Buffer operand_ = device_.allocate(device_.operand_bytes(kManyTokens, 2 * kCols));
+  Buffer out_ = device_.allocate(kMostResultBytes);
+  Buffer answers_ = device_.allocate_host(2 * kMostResultBytes);
+};
+
+}  // namespace
+
+void self_check(GpuDevice& device, const KernelSet& kernels) {
+  const KernelSet portable;
+  if (kernels.name == portable.name) return;
+  const auto start = std::chrono::steady_clock::now();
+  device.reserve(kManyTokens);
+  Trial trial(device, kernels);
+  KernelSet kept = kernels;
+
+  const auto judge = [&](const char* name, auto kernel, void (Trial::*check)()) {
+    try {
+      (trial.*check)();
+      device.report(fmt::format("{} {}: passed", kernels.name, name));
+    } catch (const std::runtime_error& error) {
+      device.synchronize();  // Throws again if the card has faulted, as nothing can run then.
+      kept.*kernel = portable.*kernel;
+      device.report(fmt::format("{} {}: FAILED ({})", kernels.name, name, error.what()));
+      spdlog::warn(
+          "{}: the {} kernel for {} failed its self-check, so a slower one is used. Please report "
+          "this with the output of `tessera devices`. {}",
+          device.info().name, kernels.name, name, error.what());
+    }
+  };
+  judge("products of few tokens", &KernelSet::linear_few, &Trial::few_tokens);
+  judge("products of many tokens", &KernelSet::linear_many, &Trial::many_tokens);
+  judge("prompt attention", &KernelSet::attend_wide, &Trial::wide_attention);
+  judge("decode attention", &KernelSet::attend_splits, &Trial::split_attention);
+  judge("prompt attention to selected keys", &KernelSet::attend_selected, &Trial::wide_selection);
+  judge("decode attention to selected keys", &KernelSet::attend_selected_splits,
+        &Trial::split_selection);
+  judge("experts", &KernelSet::experts, &Trial::experts);
+  if (kernels.streams != nullptr) judge("hyper-connections", &KernelSet::streams, &Trial::streams);
+  judge("indexer", &KernelSet::compressor, &Trial::indexer);
+  judge("delta net", &KernelSet::delta, &Trial::delta);
+  judge("selected blocks", &KernelSet::blocks, &Trial::blocks);
+
+  device.use(kept);
+  device.take_trace();
+  const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
+  device.report(fmt::format("took {:.0f} ms", took.count()));
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,156 @@
+// Flash-Next's block selection on the CPU.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <vector>
+
+#include "kernels/device/cpu/cpu_device.h"
+#include "kernels/sparse_attention/block_keys.h"
+
+namespace tessera::cpu {
+namespace {
+
+constexpr float kHalfMax = 65504;
+
+using Head = std::array<float, kPooledKeySize>;
+
+void turn(const BlockIndexer& indexer, int position, Head& head) {
+  for (int i = 0; i < indexer.rotated / 2; ++i) {
+    const ColumnPair pair = column_pair(i, indexer.rotated);
+    const float angle = static_cast<float>(position) * indexer.frequencies[i];
+    const float cos = indexer.rope_gain * std::cos(angle);
+    const float sin = indexer.rope_gain * std::sin(angle);
+    const float a = head[pair.first];
+    const float b = head[pair.second];
+    head[pair.first] = a * cos - b * sin;
+    head[pair.second] = a * sin + b * cos;
+  }
+}
+
+class CpuBlocks {
+ public:
+  explicit CpuBlocks(CpuDevice& device)
+      : device_(device), context_(device.context()), kernels_(device.kernels()) {}
+
+  void run(const PoolKeysOp& op) {
+    const auto& [indexer, raw_keys, batch, state, pooled] = op;
+    const std::span<const PlacedSpan> spans = own(batch).spans();
+    context_.pool.run(static_cast<int>(spans.size()), [&](int task, int /*thread*/) {
+      const PlacedSpan& span = spans[task];
+      const CompressedRows keys(pooled, indexer.ratio, kPooledKeySize, span.pages.data());
+      const std::span<float> sum(open_sum(state, span.state), indexer.size);
+      for (int token = 0; token < span.tokens; ++token) {
+        const int position = span.position + token;
+        if (position % indexer.ratio == 0) std::ranges::fill(sum, 0.0F);
+        std::transform(sum.begin(), sum.end(), raw_keys.row(span.row + token), sum.begin(),
+                       std::plus{});
+        if ((position + 1) % indexer.ratio == 0)
+          store_key(indexer, sum, position + 1 - indexer.ratio, keys[position / indexer.ratio]);
+      }
+    });
+  }
+
+  void run(const SelectBlocksOp& op) {
+    const auto& [indexer, raw_queries, batch, pooled, cache, memory, selected] = op;
+    selected = {};
+    const std::span<const QueryTile> rows = own(batch).rows();
+    if (std::ranges::all_of(rows, [&](const auto& row) { return row.end() <= indexer.capacity(); }))
+      return;
+    const int tokens = raw_queries.rows;
+    const SelectionRoom room(indexer, tokens, memory);
+    context_.pool.run(tokens, [&](int row, int /*thread*/) {
+      Head* query = static_cast<Head*>(room.queries) + static_cast<size_t>(row) * indexer.heads;
+      for (int col = 0; col < indexer.heads * indexer.size; col += indexer.size)
+        *query++ =
+            finished(indexer, raw_queries.row(row) + col, indexer.query_norm, rows[row].position);
+    });
+    device_.run(SelectRowsOp{{.queries = {room.queries, tokens, indexer.heads * kPooledKeySize},
+                              .weights = {ones_.data(), tokens, indexer.heads, 0},
+                              .cache = pooled,
+                              .ratio = indexer.ratio,
+                              .top = indexer.top},
+                             batch,
+                             room.blocks,
+                             room.block_counts});
+    run(ListKeysOp{{room.blocks, room.block_counts, tokens, indexer.top, indexer.ratio},
+                   batch,
+                   room.rows,
+                   room.counts});
+    selected = {cache, 1, room.rows, room.counts, indexer.capacity()};
+  }
+
+  void run(const ListKeysOp& op) {
+    const auto& [chosen, batch, rows, counts] = op;
+    context_.ran("prepare/scalar");
+    context_.pool.run(chosen.tokens, [&](int task, int thread) {
+      const size_t token = task;
+      const int length = own(batch).rows()[token].end();
+      const int whole = length / chosen.ratio;
+      const int entries = chosen.counts != nullptr ? chosen.counts[token] : chosen.width;
+      std::vector<bool>& taken = taken_[thread];
+      taken.assign(whole, false);
+      int32_t* list = rows + token * chosen.capacity();
+      int count = 0;
+      const auto add = [&](int first, int tokens) {
+        std::iota(list + count, list + count + tokens, first);
+        count += tokens;
+      };
+      for (int i = 0; i < std::min(entries, chosen.width); ++i) {
+        const int block = chosen.blocks[token * chosen.width + i];
+        if (block < 0 || block >= whole || taken[block]) continue;
+        taken[block] = true;
+        add(block * chosen.ratio, chosen.ratio);
+      }
+      add(whole * chosen.ratio, length % chosen.ratio);
+      counts[token] = count;
+    });
+  }
+
+ private:
+  // Padded, normed and turned.
+  Head finished(const BlockIndexer& indexer, const float* raw, Norm norm, int position) const {
+    Head head{};
+    const std::span<float> used(head.data(), indexer.size);
+    std::copy_n(raw, used.size(), used.begin());
+    if (norm.weight != nullptr) kernels_.normalise(used, norm, head.data());
+    turn(indexer, position, head);
+    return head;
+  }
+
+  void store_key(const BlockIndexer& indexer, std::span<const float> sum, int position,
+                 uint16_t* out) const {
+    Head key{};
+    std::ranges::transform(sum, key.begin(),
+                           [&](float value) { return value / static_cast<float>(indexer.ratio); });
+    key = finished(indexer, key.data(), indexer.key_norm, position);
+    for (float& value : key) value = std::clamp(value, -kHalfMax, kHalfMax);
+    kernels_.to_f16(key, out);
+  }
+
+  Device& device_;
+  Context& context_;
+  const KernelSet& kernels_;
+  std::vector<float> ones_ = std::vector<float>(kMostIndexHeads, 1);
+  std::vector<std::vector<bool>> taken_ = std::vector<std::vector<bool>>(context_.pool.threads());
+};
+
+}  // namespace
+
+template <>
+void execute(CpuDevice& device, const PoolKeysOp& op) {
+  device.state<CpuBlocks>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const SelectBlocksOp& op) {
+  device.state<CpuBlocks>().run(op);
+}
+
+template <>
+void execute(CpuDevice& device, const ListKeysOp& op) {
+  device.state<CpuBlocks>().run(op);
+}
+
+}  // namespace tessera::cpu

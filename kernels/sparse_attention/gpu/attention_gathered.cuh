@@ -1,0 +1,320 @@
+// Attention to listed rows of the cache, with keys and values of their own. slabs.cuh has `Unit`.
+//
+// Shapes    queries, out [tokens, heads, D] f16; D in {128, 256}; F16 or Q8_0 caches; no window.
+// Work      A warp takes up to 16 query heads of one token and KV head through its list, or through
+//           a split of it, 16 keys a round. Keys and then values go from the cache straight into
+//           fragments, through a ring of registers. Warps never wait for each other, but those of a
+//           block have neighbouring tokens, so L1 serves the rows that they share. One KV head runs
+//           after the other, and lists rise, so that the card sweeps the cache together.
+// Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
+// Roofline  4D bytes for each key and KV head, from L2. 2,051 keys of 2 heads at D = 256 are
+//           4.2 MB: 0.76 us a token at 5.5 TB/s, less what L1 serves.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/arch/gpu/slabs.cuh"
+#include "kernels/attention/gpu/attention.cuh"
+#include "kernels/sparse_attention/gpu/block_selection.h"
+
+namespace tessera::gpu {
+
+// One KV head's rows of a cache, by their *slots*: their numbers among the rows of all blocks.
+template <class Unit, int kSize, bool kQuantised>
+class CacheSlabs {
+ public:
+  struct Slots {
+    unsigned at[Unit::kLaneRows];
+  };
+
+  GPU_INLINE CacheSlabs(const KvLayer& cache, bool values)
+      : data_(static_cast<const uint8_t*>(values ? cache.values : cache.keys)),
+        quantised_(kQuantised && (values ? cache.value_type : cache.key_type) != TensorType::F16) {}
+
+  // A piece of Q8_0 is then two words of codes and their scale.
+  GPU_INLINE Slab fetch(const Slots& slots, int index) const {
+    Slab slab;
+#pragma unroll
+    for (int i = 0; i < kSlabPieces; ++i) {
+      const unsigned slot = slots.at[i % Unit::kLaneRows];
+      const int column = Unit::chunk(i) * kPieceColumns;
+      if (quantised_) {
+        const auto codes = load<uint2>(row(slot) + column + index * kSlabColumns);
+        slab.pieces[i] = {{codes.x, codes.y, scales(slot)[index], 0}};
+      } else {
+        slab.pieces[i] = Unit::load_piece(row(slot) + 2 * column + 2 * index * kSlabColumns);
+      }
+    }
+    return slab;
+  }
+
+  GPU_INLINE Slab as_halves(Slab slab) const {
+    if (!quantised_) return slab;
+#pragma unroll
+    for (Piece& piece : slab.pieces) {
+      const Piece raw = piece;
+      const auto scale = bits_as<__half2>(raw.at[2] * 0x10001);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const __half2 levels = biased_halves(raw.at[i / 2] ^ 0x80808080, i % 2 * 2, i % 2 * 2 + 1);
+        piece.at[i] = bits_as<uint32_t>(__hmul2(minus(levels, 1024 + 128), scale));
+      }
+    }
+    return slab;
+  }
+
+  GPU_INLINE void prefetch_rows(const Slots& slots) const {
+    constexpr int kStep = 64;
+#pragma unroll
+    for (int i = 0; i < kSlabPieces; ++i)
+#pragma unroll
+      for (int first = 0; first < 2 * kSize; first += 4 * kStep)
+        prefetch(row(slots.at[i % Unit::kLaneRows]) +
+                 ((first + Unit::chunk(i) * kStep) >> (quantised_ ? 1 : 0)));
+  }
+
+ private:
+  GPU_INLINE const uint8_t* block(unsigned slot) const {
+    return data_ + size_t{slot / kPageTokens} * cache_block_bytes(TensorType::Q8_0, kSize);
+  }
+  GPU_INLINE const uint8_t* row(unsigned slot) const {
+    return quantised_ ? block(slot) + slot % kPageTokens * kSize : data_ + size_t{slot} * 2 * kSize;
+  }
+  GPU_INLINE const uint16_t* scales(unsigned slot) const {
+    return reinterpret_cast<const uint16_t*>(block(slot) + kPageTokens * kSize) +
+           slot % kPageTokens * (kSize / kSlabColumns);
+  }
+
+  const uint8_t* data_;
+  bool quantised_;
+};
+
+template <class Unit, int kSize, bool kQuantised>
+class GatheredAttention {
+  using Cache = CacheSlabs<Unit, kSize, kQuantised>;
+  using Slots = typename Cache::Slots;
+  static constexpr int kKeys = kFragmentRows;  // In one round.
+  static constexpr int kSlabs = kSize / kSlabColumns;
+  static constexpr int kAhead = std::min(kQuantised ? 2 : Unit::kSlabsAhead, kSlabs);
+  static_assert(kSlabs % kAhead == 0 && kKeys == KeyList::kRun && kGatherLanes == kWarp);
+  static_assert(kMostGatherWarps * gather_warp_bytes(kSize) <= Unit::kSharedBytes);
+
+ public:
+  // `index` counts the splits of all tiles, or else the tiles.
+  GPU_INLINE GatheredAttention(const Attention& a, int index)
+      : a_(a),
+        index_(index),
+        tile_(token_tile(a.batch, index / max(a.token_splits, 1), kNarrowQueries)),
+        pages_(a.batch.pages + a.batch.spans[a.batch.rows[tile_.span_row].span].page_table),
+        keys_(a.options.selected.cache, false),
+        values_(a.options.selected.cache, true) {}
+
+  GPU_INLINE void run() {
+    await_inputs();
+    const KeyList list(a_, tile_);
+    const bool split = a_.token_splits > 0;
+    const int begin = split ? index_ % a_.token_splits * list.split_keys() : 0;
+    end_ = split ? min(begin + list.split_keys(), list.count()) : list.count();
+    if (split && begin >= end_) return;
+#pragma unroll
+    for (float& best : best_) best = kNoScore;
+    if (begin < end_) sweep(begin);
+#pragma unroll
+    for (float& total : total_) total = Unit::reduce_row(total, Sum{});
+    split ? write_partial() : write_output();
+  }
+
+ private:
+  // Each lane reads back only what it wrote.
+  GPU_INLINE static Piece* held_query(int slab, int fragment) {
+    return reinterpret_cast<Piece*>(dynamic_shared() + warp_id() * gather_warp_bytes(kSize)) +
+           (slab * kSlabFragments + fragment) * kWarp + lane_id();
+  }
+
+  GPU_INLINE void hold_queries() const {
+    const auto rows = LaneRows<Unit>::of_left([&](int query) {
+      return a_.head(a_.queries, tile_, blockIdx.y, min(query, tile_.queries - 1));
+    });
+#pragma unroll
+    for (int n = 0; n < kSlabs; ++n) {
+      const Slab slab = rows.slab(n);
+#pragma unroll
+      for (int f = 0; f < kSlabFragments; ++f) *held_query(n, f) = Unit::left_share(slab, f);
+    }
+  }
+
+  // A round's positions. The last key stands in for those past it.
+  GPU_INLINE Slots listed(int first) const {
+    const SelectedKeys& selected = a_.options.selected;
+    Slots positions;
+#pragma unroll
+    for (int i = 0; i < Unit::kLaneRows; ++i) {
+      const int index = min(first + Unit::right_row(i), end_ - 1);
+      positions.at[i] =
+          selected.rows[static_cast<size_t>(tile_.span_row) * selected.capacity + index];
+    }
+    return positions;
+  }
+
+  GPU_INLINE Slots slots_of(Slots positions) const {
+#pragma unroll
+    for (unsigned& at : positions.at)
+      at = (pages_[at / kPageTokens] * a_.batch.shape.kv_heads + blockIdx.y) * kPageTokens +
+           at % kPageTokens;
+    return positions;
+  }
+
+  // A round has a turn for each slab of its keys, then of its values. The next round's follow.
+  GPU_INLINE Slab fetch(int turn, const Slots& now, const Slots& next) const {
+    if (turn < kSlabs) return keys_.fetch(now, turn);
+    if (turn < 2 * kSlabs) return values_.fetch(now, turn - kSlabs);
+    return keys_.fetch(next, turn - 2 * kSlabs);
+  }
+
+  GPU_INLINE void sweep(int begin) {
+    Slots now = listed(begin);
+    Slots coming = listed(begin + kKeys);
+    hold_queries();
+    now = slots_of(now);
+    const Slots second = slots_of(coming);
+    Slab ring[kAhead];
+#pragma unroll
+    for (int turn = 0; turn < kAhead; ++turn) ring[turn] = keys_.fetch(now, turn);
+    if (a_.token_splits > 0) {  // Its rows come from memory, and it has few rounds to hide that in.
+      values_.prefetch_rows(now);
+      keys_.prefetch_rows(second);
+      values_.prefetch_rows(second);
+    }
+#pragma unroll 1
+    for (int first = begin; first < end_; first += kKeys) {
+      asm volatile("" ::: "memory");  // There are no registers to keep the queries in.
+      const Slots next = slots_of(coming);
+      coming = listed(first + 2 * kKeys);
+      Sums<float> scores[kSlabFragments] = {};
+#pragma unroll
+      for (int n = 0; n < kSlabs; ++n) {
+        score(keys_.as_halves(ring[n % kAhead]), n, scores);
+        ring[n % kAhead] = fetch(n + kAhead, now, next);
+      }
+      const auto weights = Unit::left_from(soften(scores, end_ - first));
+#pragma unroll
+      for (int n = 0; n < kSlabs; ++n) {
+        weigh(values_.as_halves(ring[n % kAhead]), weights, out_[n]);
+        ring[n % kAhead] = fetch(kSlabs + n + kAhead, now, next);
+      }
+      now = next;
+    }
+  }
+
+  GPU_INLINE static void score(const Slab& keys, int n, Sums<float> (&scores)[kSlabFragments]) {
+#pragma unroll
+    for (int f = 0; f < kSlabFragments; ++f)
+      Unit::multiply(scores[f], Unit::whole(Unit::load_piece(held_query(n, f))),
+                     Unit::right(keys, f));
+  }
+
+  GPU_INLINE static void weigh(const Slab& values, typename Unit::Fragment weights,
+                               Sums<float> (&out)[kSlabFragments]) {
+#pragma unroll
+    for (int f = 0; f < kSlabFragments; ++f)
+      Unit::multiply(out[f], weights, Unit::transposed(Unit::right(values, f)));
+  }
+
+  // Gives weights relative to each head's best score so far, and rescales what came before.
+  GPU_INLINE Sums<float> soften(const Sums<float> (&scores)[kSlabFragments], int keys) {
+    Sums<float> weights;
+#pragma unroll
+    for (int e = 0; e < kLaneSums; ++e)
+      weights.at[e] =
+          Unit::col(e) < keys ? (scores[0].at[e] + scores[1].at[e]) * a_.log2_scale : -INFINITY;
+#pragma unroll
+    for (int slot = 0; slot < Unit::kLaneRows; ++slot) {
+      const auto each = [slot](Sums<float>& sums, auto visit) {
+#pragma unroll
+        for (int e = 0; e < kLaneSums; ++e)
+          if (Unit::row_slot(e) == slot) visit(sums.at[e]);
+      };
+      float best = best_[slot];
+      each(weights, [&](float score) { best = fmaxf(best, score); });
+      best = Unit::reduce_row(best, Max{});
+      if (best != best_[slot]) {
+        const float kept = fast_exp2(best_[slot] - best);
+        best_[slot] = best;
+        total_[slot] *= kept;
+#pragma unroll
+        for (auto& of_slab : out_)
+#pragma unroll
+          for (Sums<float>& sums : of_slab) each(sums, [&](float& sum) { sum *= kept; });
+      }
+      each(weights, [&](float& weight) { total_[slot] += weight = fast_exp2(weight - best); });
+    }
+    return weights;
+  }
+
+  // Calls write(column, first, second) for each pair of this lane's results for one of its heads.
+  template <class Write>
+  GPU_INLINE void for_each_pair(int slot, Write write) const {
+#pragma unroll
+    for (int n = 0; n < kSlabs; ++n)
+#pragma unroll
+      for (int f = 0; f < kSlabFragments; ++f)
+#pragma unroll
+        for (int e = 0; e < kLaneSums; e += 2)
+          if (Unit::row_slot(e) == slot)
+            write(n * kSlabColumns + Unit::column(f, e), out_[n][f].at[e], out_[n][f].at[e + 1]);
+  }
+
+  GPU_INLINE void write_output() const {
+#pragma unroll
+    for (int slot = 0; slot < Unit::kLaneRows; ++slot) {
+      const int query = Unit::row(2 * slot);
+      if (query >= tile_.queries) continue;
+      const float share = share_of(a_, tile_, blockIdx.y, query, best_[slot], total_[slot]);
+      auto* head = reinterpret_cast<uint32_t*>(
+          __builtin_assume_aligned(a_.head(a_.out, tile_, blockIdx.y, query), sizeof(Piece)));
+      for_each_pair(slot, [&](int column, float x, float y) {
+        head[column / 2] = pack_halves(x * share, y * share);
+      });
+      if (Unit::col(0) == 0) a_.set_unit(tile_, blockIdx.y, query);
+    }
+  }
+
+  GPU_INLINE void write_partial() const {
+#pragma unroll
+    for (int slot = 0; slot < Unit::kLaneRows; ++slot) {
+      const int query = Unit::row(2 * slot);
+      if (query >= tile_.queries) continue;
+      auto* partial = reinterpret_cast<float2*>(
+          __builtin_assume_aligned(a_.partial(index_, blockIdx.y, query), sizeof(Piece)));
+      for_each_pair(slot, [&](int column, float x, float y) { partial[column / 2] = {x, y}; });
+      if (Unit::col(0) == 0) partial[kSize / 2] = {best_[slot], total_[slot]};
+    }
+  }
+
+  const Attention& a_;
+  const int index_;
+  const QueryTile tile_;
+  const int32_t* const pages_;
+  const Cache keys_, values_;
+  int end_ = 0;
+  Sums<float> out_[kSlabs][kSlabFragments] = {};
+  float best_[Unit::kLaneRows];
+  float total_[Unit::kLaneRows] = {};
+};
+
+template <class Unit, int kSize, bool kQuantised>
+__global__ void __launch_bounds__(kMostGatherWarps* kWarp) gathered_kernel(Attention a) {
+  start_next_kernel();
+  const int index = blockIdx.x * (blockDim.x / kWarp) + uniform_warp_id();
+  if (index >= a.token_tiles(kNarrowQueries) * max(a.token_splits, 1)) return await_inputs();
+  GatheredAttention<Unit, kSize, kQuantised>(a, index).run();
+}
+
+template <class Unit>
+GatherKernel gathered_kernel_for(int size, bool quantised) {
+  if (size == 128)
+    return quantised ? gathered_kernel<Unit, 128, true> : gathered_kernel<Unit, 128, false>;
+  return quantised ? gathered_kernel<Unit, 256, true> : gathered_kernel<Unit, 256, false>;
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,146 @@
+// The block indexer's pooled keys and its queries.
+//
+// Work      A warp makes one head, and a lane two pairs of its columns. Pooling has a warp for each
+//           span, which alone reads and writes its state, and one for each `ratio` tokens, for the
+//           blocks that start after a span does.
+// Numerics  A column adds its tokens in order, in f32, wherever the spans are cut.
+// Roofline  Bound by memory: 0.6 KB a token for the keys, and 3 KB for four queries.
+#include "kernels/sparse_attention/block_keys.h"
+#include "kernels/sparse_attention/gpu/block_selection.h"
+#include "kernels/sparse_attention/gpu/rope_pair.cuh"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kPairs = kPooledKeySize / 2 / kWarp;
+
+// A lane's share of a head.
+struct Head {
+  float2 pairs[kPairs] = {};
+};
+
+GPU_INLINE ColumnPair own_pair(const BlockIndexer& indexer, int i) {
+  return column_pair(i * kWarp + lane_id(), indexer.rotated);
+}
+
+GPU_INLINE void add_head(const BlockIndexer& indexer, const float* values, Head& sum) {
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    const ColumnPair pair = own_pair(indexer, i);
+    sum.pairs[i].x += pair.first < indexer.size ? values[pair.first] : 0;
+    sum.pairs[i].y += pair.second < indexer.size ? values[pair.second] : 0;
+  }
+}
+
+// Norms, turns and stores a head. The constructor reads only weights.
+class HeadWriter {
+ public:
+  GPU_INLINE HeadWriter(const BlockIndexer& indexer, Norm norm, int position, uint16_t* out)
+      : indexer_(indexer), norm_(norm), out_(out) {
+    if (norm.weight != nullptr) add_head(indexer, norm.weight, weights_);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (norm.weight == nullptr) weights_.pairs[i] = {1, 1};
+      turns_.pairs[i] = {1, 0};
+      if (!own_pair(indexer, i).turns) continue;
+      const float2 turn = turn_at(position, indexer.frequencies[i * kWarp + lane_id()]);
+      turns_.pairs[i] = {indexer.rope_gain * turn.x, indexer.rope_gain * turn.y};
+    }
+  }
+
+  // The head is `share` of `sum`.
+  GPU_INLINE void write(const Head& sum, float share) const {
+    float squares = 0;
+#pragma unroll
+    for (const float2 pair : sum.pairs)
+      squares = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, squares));
+    const float mean = warp_reduce(squares, Sum{}) * share * share / indexer_.size;
+    const float gain = norm_.weight != nullptr ? share * rsqrtf(mean + norm_.eps) : share;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 normed{sum.pairs[i].x * gain * weights_.pairs[i].x,
+                          sum.pairs[i].y * gain * weights_.pairs[i].y};
+      const uint32_t halves = pack_saturated(turned(normed, turns_.pairs[i]));
+      out_[own_pair(indexer_, i).first] = halves & 0xffff;
+      out_[own_pair(indexer_, i).second] = halves >> 16;
+    }
+  }
+
+ private:
+  const BlockIndexer& indexer_;
+  Norm norm_;
+  uint16_t* out_;
+  Head weights_, turns_;
+};
+
+// Of the raw keys in [begin, end), which start a block.
+GPU_INLINE Head sum_keys(const BlockIndexer& indexer, Slice raw, StateLayer state,
+                         const SpanPlace& span, int begin, int end) {
+  Head sum;
+  if (begin < span.position) add_head(indexer, open_sum(state, span.state), sum);
+#pragma unroll 4
+  for (int position = max(begin, span.position); position < end; ++position)
+    add_head(indexer, raw.row(span.row + position - span.position), sum);
+  return sum;
+}
+
+__global__ void __launch_bounds__(kWarps* kWarp)
+    pool_kernel(BlockIndexer indexer, Slice raw, BatchView batch, StateLayer state,
+                KvLayer pooled) {
+  start_next_kernel();
+  const int ratio = indexer.ratio;
+  const int index = blockIdx.x * kWarps + warp_id();
+  // Every whole block of a span has just one token whose row in the step is a multiple of ratio.
+  const int row = (index - batch.span_count) * ratio;
+  if (row >= raw.rows) return await_inputs();
+  const RowPlace token = batch.rows[max(row, 0)];
+  const SpanPlace span = batch.spans[row < 0 ? index : token.span];
+  const int begin = (row < 0 ? span.position : token.position) & -ratio;
+  const int end = span.position + span.tokens;
+  if ((row < 0 || begin > span.position) && begin + ratio <= end) {
+    const CompressedRows keys(pooled, ratio, kPooledKeySize, batch.pages + span.page_table);
+    const HeadWriter writer(indexer, indexer.key_norm, begin, keys[begin / ratio]);
+    await_inputs();
+    writer.write(sum_keys(indexer, raw, state, span, begin, begin + ratio), 1.0F / ratio);
+  }
+  await_inputs();
+  if (row >= 0 || end % ratio == 0) return;
+  const Head sum = sum_keys(indexer, raw, state, span, end & -ratio, end);
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    open_sum(state, span.state)[own_pair(indexer, i).first] = sum.pairs[i].x;
+    open_sum(state, span.state)[own_pair(indexer, i).second] = sum.pairs[i].y;
+  }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarp)
+    block_queries_kernel(BlockIndexer indexer, Slice raw, const RowPlace* places, HalfRows out) {
+  start_next_kernel();
+  const int head = blockIdx.y * kWarps + warp_id();
+  if (head >= indexer.heads) return await_inputs();
+  const HeadWriter writer(indexer, indexer.query_norm, places[blockIdx.x].position,
+                          out.row(blockIdx.x) + head * kPooledKeySize);
+  await_inputs();
+  Head query;
+  add_head(indexer, raw.row(blockIdx.x) + head * indexer.size, query);
+  writer.write(query, 1);
+}
+
+}  // namespace
+
+void pool_keys(Queue& queue, const BlockIndexer& indexer, Slice raw_keys, const BatchView& batch,
+               StateLayer state, KvLayer pooled) {
+  const int warps = batch.span_count + ceil_div(raw_keys.rows, indexer.ratio);
+  queue.launch(pool_kernel, {dim3(ceil_div(warps, kWarps)), kWarps * kWarp}, indexer, raw_keys,
+               batch, state, pooled);
+}
+
+void turn_queries(Queue& queue, const BlockIndexer& indexer, Slice raw_queries,
+                  const BatchView& batch, const HalfRows& out) {
+  const dim3 blocks(raw_queries.rows, ceil_div(indexer.heads, kWarps));
+  queue.launch(block_queries_kernel, {blocks, kWarps * kWarp}, indexer, raw_queries, batch.rows,
+               out);
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,83 @@
+// A step's turns, and the queries of DeepSeek-V4's attention and indexer.
+//
+// Work      A warp takes 512 columns of a token, in four loads of 128: one head of attention, or
+//           four of the indexer. Either way, the upper 16 lanes hold what is turned.
+// Roofline  Bound by memory: 4 bytes in and 2 out for each value. 64 + 64 heads are 246 KB, or
+//           0.073 us a token at 3.35 TB/s.
+#include "kernels/sparse_attention/gpu/compressor.h"
+#include "kernels/sparse_attention/gpu/rope_pair.cuh"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kLoadCols = 4 * kWarp;
+constexpr int kLoads = kLatentHeadSize / kLoadCols;
+static_assert(kIndexHeadSize == kLoadCols && kTurnedColumns == 2 * kWarp);
+
+__global__ void turns_kernel(const float* frequencies, const RowPlace* places, Tensor out) {
+  begin_kernel();
+  const size_t row = blockIdx.x * kWarps + warp_id();
+  if (row < out.rows)
+    store(out.data + row * kTurnedColumns + 2 * lane_id(),
+          turn_at(places[row].position, frequencies[lane_id()]));
+}
+
+template <bool kIndexer>
+GPU_INLINE void rotate(Slice x, size_t row, int first, float eps, const float* turns,
+                       const HalfRows& out) {
+  const int col = first + 4 * lane_id();
+  const auto inside = [&](int i) { return !kIndexer || first + i * kLoadCols < x.cols; };
+  float4 values[kLoads];
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i)
+    values[i] = load<float4>(x.data + row * x.stride + col + (inside(i) ? i * kLoadCols : 0));
+  const int turned_col = 4 * lane_id() - (kLoadCols - kTurnedColumns);
+  const float4 turn = turned_col >= 0 ? load<float4>(turns + row * kTurnedColumns + turned_col)
+                                      : float4{1, 0, 1, 0};
+  float gain = 1;
+  if (!kIndexer) {
+    float squares = 0;
+#pragma unroll
+    for (const float4 v : values) squares += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+    gain = rsqrtf(warp_reduce(squares, Sum{}) / kLatentHeadSize + eps);
+  }
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    float2 low{values[i].x * gain, values[i].y * gain};
+    float2 high{values[i].z * gain, values[i].w * gain};
+    if (kIndexer || i == kLoads - 1) {
+      low = turned(low, {turn.x, turn.y});
+      high = turned(high, {turn.z, turn.w});
+    }
+    if (inside(i))
+      store(out.row(row) + col + i * kLoadCols, uint2{pack_saturated(low), pack_saturated(high)});
+  }
+  if (col == 0) out.units[row] = 1;
+}
+
+__global__ void __launch_bounds__(kWarps* kWarp)
+    queries_kernel(QueryInputs in, HalfRows queries, HalfRows index_queries, int row_blocks) {
+  const int row = blockIdx.x / row_blocks;
+  const int first = (blockIdx.x % row_blocks * kWarps + warp_id()) * kLatentHeadSize;
+  begin_kernel();
+  if (first < in.heads.cols)
+    rotate<false>(in.heads, row, first, in.eps, in.turns, queries);
+  else if (first - in.heads.cols < in.index_heads.cols)
+    rotate<true>(in.index_heads, row, first - in.heads.cols, 0, in.turns, index_queries);
+}
+
+}  // namespace
+
+void find_turns(Queue& queue, const float* frequencies, const BatchView& batch, Tensor turns) {
+  queue.launch(turns_kernel, {dim3(ceil_div(turns.rows, kWarps)), kWarps * kWarp}, frequencies,
+               batch.rows, turns);
+}
+
+void rotate_queries(Queue& queue, const QueryInputs& in) {
+  const int row_blocks = ceil_div(in.heads.cols + in.index_heads.cols, kWarps * kLatentHeadSize);
+  queue.launch(queries_kernel, {dim3(in.heads.rows * row_blocks), kWarps * kWarp}, in,
+               HalfRows::of(in.queries), HalfRows::of(in.index_queries), row_blocks);
+}
+
+}  // namespace tessera::gpu

@@ -1,0 +1,75 @@
+// Gemma 4's settings and weights, from either format. gemma4_family.cpp says what they mean.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "models/layers/moe.h"
+#include "models/model_shape.h"
+#include "models/step/step.h"
+
+namespace tessera::gemma4 {
+
+inline constexpr Activation kGelu{Activation::Curve::kGelu};
+
+struct AttentionWeights {
+  NormWeight norm;
+  const MatrixWeight* qkv = nullptr;  // Without v where K=V, and only q where the cache is shared.
+  HeadWeights heads;
+  const MatrixWeight* out = nullptr;
+  NormWeight post_norm;
+};
+
+struct ExpertWeights {
+  NormWeight router_norm;  // Its weight is s / sqrt(D).
+  NormWeight norm;
+  Mixture mixture;
+  NormWeight dense_post_norm, post_norm;
+};
+
+struct FeedForwardWeights {
+  NormWeight norm;
+  const MatrixWeight* gate_up = nullptr;
+  const MatrixWeight* down = nullptr;
+  std::optional<ExpertWeights> experts;
+  NormWeight post_norm;
+};
+
+// What a layer does with its own embedding of the token.
+struct InjectionWeights {
+  Carried embeddings;
+  const MatrixWeight* gate = nullptr;
+  const MatrixWeight* out = nullptr;
+  NormWeight post_norm;
+};
+
+struct Layer {
+  AttentionWeights attention;
+  FeedForwardWeights ffn;
+  std::optional<InjectionWeights> injection;
+  float scale = 1;
+};
+
+// The embeddings of all layers lie side by side, each `width` wide.
+struct LayerEmbeddings {
+  int width = 0;
+  const MatrixWeight* table = nullptr;
+  const MatrixWeight* projection = nullptr;
+  NormWeight norm;  // Its eps is D times the model's: N(y / sqrt(D)) without the division.
+  Carried values;
+};
+
+struct Model {
+  ModelShape shape;
+  const MatrixWeight* embedding = nullptr;
+  std::optional<LayerEmbeddings> layer_embeddings;
+  std::vector<Layer> layers;
+  Room expert_sum;
+  NormWeight output_norm;
+  const MatrixWeight* output = nullptr;
+  std::optional<float> logit_cap;
+};
+
+Model read_model(const Settings& settings, WeightSet& weights);
+
+}  // namespace tessera::gemma4

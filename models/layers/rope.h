@@ -1,0 +1,45 @@
+// Rotary position embedding: how fast each pair of a head's dimensions turns.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "models/loading/settings.h"
+#include "models/loading/weight_set.h"
+
+namespace tessera {
+
+struct Rope {
+  std::vector<float> frequencies;  // Radians a token, for each pair.
+  float gain = 1;                  // On the rotated q and k.
+  int context = 0;                 // The longest sequence that they are meant for.
+};
+
+// Some models turn their sliding and their global layers differently.
+enum class RopeLayers : uint8_t { kAll, kSliding, kGlobal };
+
+// With the model's scaling applied: linear, Llama 3's, YaRN, proportional, or GGUF's table of
+// divisors. The flags may replace plain, linear or YaRN scaling that all layers share.
+Rope read_rope(const Settings& settings, WeightSet& weights, int head_size,
+               RopeLayers layers = RopeLayers::kAll);
+
+// For heads of which only the first columns turn: by default, that share of them.
+Rope read_partial_rope(const Settings& settings, int head_size, double share);
+
+// For models whose scaling the flags cannot replace.
+void refuse_rope_flags(const Settings& settings);
+
+// Peng et al., "YaRN": pairs that turn fewer than beta_slow times in the original context are
+// slowed by the whole factor, and those that turn more than beta_fast times not at all.
+struct Yarn {
+  double factor = 1;
+  double original_context = 1;
+  double beta_fast = 32;
+  double beta_slow = 1;
+  bool truncate = true;  // The ramp between them starts and ends at whole pairs.
+};
+
+// For families that read these settings in their own way. `size` dimensions are rotated.
+std::vector<float> yarn_frequencies(int size, double base, const Yarn& yarn);
+
+}  // namespace tessera

@@ -1,0 +1,16 @@
+// How a layer reaches experts that lie on more than one device.
+#pragma once
+
+#include "kernels/moe/ops.h"
+
+namespace tessera {
+
+class SplitMoe {
+ public:
+  virtual ~SplitMoe() = default;
+
+  // As the op, whose experts are this device's. `remote` are the rest of the layer's.
+  virtual void run(const MoeOp& op, const Experts& remote) = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,380 @@
+#include "models/loading/weight_set.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "kernels/device/gpu_backend.h"
+#include "models/layers/host_table.h"
+#include "models/loading/quantiser.h"
+#include "weights/file.h"
+
+namespace tessera {
+namespace {
+
+// Of `count` matrices that each stack `parts`, converted to `type`. A GPU joins neighbours of one
+// type.
+size_t bytes_as(std::optional<TensorType> type, const std::vector<HostMatrix>& parts, int count,
+                bool on_gpu) {
+  std::vector<HostMatrix> runs;
+  for (const HostMatrix& part : parts) {
+    const TensorType own = type.value_or(part.type);
+    if (runs.empty() || runs.back().type != own) runs.push_back({own, 0, part.cols});
+    runs.back().rows += part.rows;
+  }
+  size_t total = 0;
+  for (const HostMatrix& run : runs)
+    total += on_gpu ? gpu::loaded_bytes(run, count) : run.bytes() * count;
+  return total;
+}
+
+void load_matrix(MatrixWeight& matrix, Device& device, Quantiser& quantiser) {
+  std::vector<HostMatrix> parts =
+      matrix.convert ? quantiser.convert(matrix.parts, *matrix.convert) : matrix.parts;
+  for (HostMatrix& part : parts) part.precise = matrix.precise;
+  matrix.loaded = matrix.gated        ? device.load_gated(parts[0], parts[1], *matrix.gated)
+                  : matrix.blocks > 1 ? device.load_diagonal(parts[0], matrix.blocks)
+                                      : device.load_matrix(parts);
+}
+
+template <class T>
+void load_arrays(std::deque<ArrayWeight<T>>& arrays, const Placement& placement,
+                 std::span<const std::unique_ptr<Device>> devices) {
+  for (ArrayWeight<T>& array : arrays) {
+    Device& device = *devices[placement.row_of(array.layer)];
+    const size_t bytes = array.values.size() * sizeof(T);
+    array.loaded = device.allocate(bytes);
+    device.upload(array.loaded.get(), array.values.data(), bytes);
+  }
+}
+
+}  // namespace
+
+WeightSet::WeightSet(const ModelFiles& files, std::optional<TensorType> quantise)
+    : files_(&files), quantise_(quantise) {
+  if (!quantise) return;
+  const auto found = std::ranges::find_if(files.tensors(), is_quantised, &StoredTensor::type);
+  if (found != files.tensors().end())
+    refuse(files.path(),
+           "the model is already quantised (tensor {} is {}), so leave out --quantize",
+           quote(found->name), traits_of(found->type).name);
+}
+
+bool WeightSet::has(const Name& name) const {
+  return files_->find(name.in(files_->format())) != nullptr;
+}
+
+bool WeightSet::has_any(const Name& prefix) const {
+  const std::string& start = prefix.in(files_->format());
+  const auto matches = [&](const StoredTensor& tensor) { return tensor.name.starts_with(start); };
+  return !start.empty() && std::ranges::any_of(files_->tensors(), matches);
+}
+
+const StoredTensor& WeightSet::require(const Name& name) const {
+  const std::string& spelling = name.in(files_->format());
+  const StoredTensor* tensor = files_->find(spelling);
+  if (tensor == nullptr) refuse(files_->path(), "tensor {} is missing", quote(spelling));
+  return *tensor;
+}
+
+int WeightSet::rows_of(const Name& name) const {
+  const std::vector<int64_t>& shape = require(name).shape;
+  return shape.empty() ? 1 : static_cast<int>(shape.front());
+}
+
+bool WeightSet::identical(const Name& a, const Name& b) const {
+  const StoredTensor& first = require(a);
+  const StoredTensor& second = require(b);
+  if (first.data == nullptr) throw NotDownloaded();
+  return first.type == second.type && first.shape == second.shape &&
+         std::memcmp(first.data, second.data, first.bytes) == 0;
+}
+
+const StoredTensor& WeightSet::claim(const Name& name, const std::vector<int64_t>& shape) {
+  const StoredTensor& tensor = require(name);
+  if (tensor.shape != shape)
+    refuse(files_->path(), "tensor {} has the shape {}, but the model's settings call for {}",
+           quote(tensor.name), tensor.shape, shape);
+  if (tensor.data == nullptr) throw NotDownloaded();
+  accounted_for_.insert(&tensor);
+  return tensor;
+}
+
+HostMatrix WeightSet::take(const Name& name, const std::vector<int64_t>& shape) {
+  const StoredTensor& tensor = claim(name, shape);
+  if (tensor.type == TensorType::I32)
+    refuse(files_->path(), "tensor {} holds integers, not weights", quote(tensor.name));
+  const auto rows = static_cast<int>(tensor.elements() / shape.back());
+  return {tensor.type, rows, static_cast<int>(shape.back()), tensor.data};
+}
+
+std::optional<TensorType> WeightSet::quantised_type(int inputs) const {
+  return quantise_ && inputs % traits_of(*quantise_).block_weights == 0 ? quantise_ : std::nullopt;
+}
+
+const MatrixWeight* WeightSet::matrix(int inputs, const std::vector<Part>& stacked) {
+  std::vector<HostMatrix> parts;
+  parts.reserve(stacked.size());
+  for (const Part& part : stacked) parts.push_back(take(part.name, {part.outputs, inputs}));
+  return stack(std::move(parts));
+}
+
+const MatrixWeight* WeightSet::stack(std::vector<HostMatrix> parts) {
+  const std::optional<TensorType> convert = quantised_type(parts.front().cols);
+  return &matrices_.emplace_back(
+      MatrixWeight{.layer = layer_, .parts = std::move(parts), .convert = convert});
+}
+
+const MatrixWeight* WeightSet::gated_matrix(int inputs, const Part& gate, const Part& up,
+                                            Activation activation) {
+  const MatrixWeight* weight = matrix(inputs, {gate, up});
+  matrices_.back().gated = activation;
+  return weight;
+}
+
+const MatrixWeight* WeightSet::diagonal_matrix(int inputs, const Part& part, int blocks) {
+  const MatrixWeight* weight = matrix(inputs, {part});
+  matrices_.back().blocks = blocks;
+  return weight;
+}
+
+const MatrixWeight* WeightSet::precise_matrix(int inputs, const std::vector<Part>& stacked) {
+  const MatrixWeight* weight = matrix(inputs, stacked);
+  matrices_.back().precise = true;
+  return weight;
+}
+
+const MatrixWeight* WeightSet::float_matrix(int inputs, const std::vector<Part>& stacked) {
+  const MatrixWeight* weight = matrix(inputs, stacked);
+  const bool decode = std::ranges::any_of(weight->parts, is_quantised, &HostMatrix::type);
+  matrices_.back().convert = decode ? std::optional(TensorType::F32) : std::nullopt;
+  return weight;
+}
+
+const MatrixWeight* WeightSet::token_matrix(int inputs, const Part& part) {
+  const MatrixWeight* weight = matrix(inputs, {part});
+  if (weight->convert) matrices_.back().convert = TensorType::Q8_0;
+  matrices_.back().by_token = true;
+  return weight;
+}
+
+const MatrixWeight* WeightSet::tied_to(const MatrixWeight& embedding) {
+  MatrixWeight& weight = matrices_.emplace_back(embedding);
+  weight.layer = layer_;
+  weight.tied_to = &embedding;
+  return &weight;
+}
+
+const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int used,
+                                       Activation activation) {
+  return &experts_.emplace_back(ExpertWeight{layer_, std::move(parts), used, activation});
+}
+
+const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int cols,
+                                       const RowRule& rule) {
+  std::vector<HostMatrix> parts;
+  // The table maps its files again, so that the pages of the other weights go with the first
+  // mapping.
+  std::vector<MappedFile> own;
+  std::map<const MappedFile*, const uint8_t*> own_start;
+  for (const Name& name : stacked) {
+    HostMatrix& part = parts.emplace_back(take(name, {rows_of(name), cols}));
+    const MappedFile& file = files_->file_of(require(name));
+    const uint8_t*& start = own_start[&file];
+    if (start == nullptr) start = own.emplace_back(file.map_again()).bytes().data();
+    part.data = start + (part.data - file.bytes().data());
+  }
+  host_tables_.push_back(
+      std::make_shared<HostTable>(layer_, std::move(parts), rule, std::move(own)));
+  return host_tables_.back().get();
+}
+
+std::vector<float> WeightSet::read_array(const Name& name, const std::vector<int64_t>& shape) {
+  const HostMatrix stored = take(name, shape);
+  const size_t cols = stored.cols;
+  std::vector<float> values(stored.rows * cols);
+  for (int row = 0; row < stored.rows; ++row) decode_row(stored, row, &values[row * cols]);
+  return values;
+}
+
+std::vector<float> WeightSet::read_vector(const Part& part) {
+  return read_array(part.name, {part.outputs});
+}
+
+std::vector<int64_t> WeightSet::read_integers(const Part& part) {
+  if (require(part.name).type != TensorType::I32)
+    refuse(files_->path(), "tensor {} must be I64", quote(require(part.name).name));
+  const StoredTensor& tensor = claim(part.name, {part.outputs, 2});  // As pairs of words.
+  std::vector<int64_t> values(part.outputs);
+  std::memcpy(values.data(), tensor.data, tensor.bytes);
+  return values;
+}
+
+const VectorWeight* WeightSet::array(const Name& name, const std::vector<int64_t>& shape) {
+  return learned(read_array(name, shape));
+}
+
+const TableWeight* WeightSet::table(const Name& name, const std::vector<int64_t>& shape,
+                                    int count) {
+  const bool wide = require(name).shape.size() > shape.size();  // I64, as pairs of words.
+  std::vector<int64_t> stored_shape = shape;
+  if (wide) stored_shape.push_back(2);
+  const StoredTensor& tensor = claim(name, stored_shape);
+  if (tensor.type != TensorType::I32)
+    refuse(files_->path(), "tensor {} must be I32, not {}", quote(tensor.name),
+           traits_of(tensor.type).name);
+  const size_t size = wide ? sizeof(int64_t) : sizeof(int32_t);
+  std::vector<int32_t> values(tensor.bytes / size);
+  for (size_t i = 0; i < values.size(); ++i) {
+    int64_t whole = 0;
+    std::memcpy(&whole, tensor.data + i * size, size);
+    values[i] = static_cast<int32_t>(whole);
+    if (const int64_t index = wide ? whole : values[i]; index < 0 || index >= count)
+      refuse(files_->path(), "tensor {} holds the index {}, outside 0 to {}", quote(tensor.name),
+             index, count - 1);
+  }
+  return &tables_.emplace_back(TableWeight{.layer = layer_, .values = std::move(values)});
+}
+
+const VectorWeight* WeightSet::vector(const std::vector<Part>& joined) {
+  std::vector<float> values;
+  for (const Part& part : joined) {
+    const std::vector<float> more = read_vector(part);
+    values.insert(values.end(), more.begin(), more.end());
+  }
+  return learned(std::move(values));
+}
+
+const VectorWeight* WeightSet::learned(std::vector<float> values) {
+  learned_vector_values_ += std::ssize(values);
+  return constant(std::move(values));
+}
+
+const VectorWeight* WeightSet::constant(std::vector<float> values) {
+  return &vectors_.emplace_back(VectorWeight{.layer = layer_, .values = std::move(values)});
+}
+
+void WeightSet::skip(const Name& name) {
+  if (has(name)) accounted_for_.insert(&require(name));
+}
+
+void WeightSet::skip_all(const Name& prefix) {
+  const std::string& start = prefix.in(files_->format());
+  for (const StoredTensor& tensor : files_->tensors())
+    if (!start.empty() && tensor.name.starts_with(start)) accounted_for_.insert(&tensor);
+}
+
+void WeightSet::refuse_leftovers() const {
+  for (const StoredTensor& tensor : files_->tensors())
+    if (!accounted_for_.contains(&tensor))
+      refuse(files_->path(), "tensor {} belongs to a variant of the model that is not supported",
+             quote(tensor.name));
+}
+
+int64_t WeightSet::parameters() const {
+  int64_t total = 0;
+  for (const MatrixWeight& matrix : matrices_)
+    for (const HostMatrix& part : matrix.parts)
+      total += matrix.tied_to == nullptr ? int64_t{part.rows} * part.cols : 0;
+  for (const ExpertWeight& experts : experts_)
+    for (const HostExpert& part : experts.parts) total += int64_t{3} * part.up.rows * part.up.cols;
+  return total + learned_vector_values_;
+}
+
+size_t WeightSet::bytes() const {
+  size_t total = 0;
+  for (const WeightSizes::Layer& layer : sizes().layers)
+    total += layer.bytes + layer.expert_bytes * layer.experts.count;
+  return total;
+}
+
+WeightSizes WeightSet::sizes(bool on_gpu) const {
+  WeightSizes sizes{std::vector<WeightSizes::Layer>(layer_ + 1)};
+  for (const MatrixWeight& matrix : matrices_) {
+    WeightSizes::Layer& layer = sizes.layers[matrix.layer];
+    const size_t bytes = bytes_as(matrix.convert, matrix.parts, 1, on_gpu);
+    (matrix.tied_to != nullptr ? sizes.tied : layer.bytes) += bytes;
+    if (!matrix.by_token) layer.read_bytes += bytes;
+  }
+  for (const ExpertWeight& experts : experts_) {
+    WeightSizes::Layer& layer = sizes.layers[experts.layer];
+    const auto& [gate, up, down] = experts.parts.front();
+    layer.experts = {static_cast<int>(experts.parts.size()), experts.used, gate.cols, gate.rows};
+    const int count = layer.experts.count;
+    layer.expert_bytes = (bytes_as(quantised_type(up.cols), {gate, up}, count, on_gpu) +
+                          bytes_as(quantised_type(down.cols), {down}, count, on_gpu)) /
+                         count;
+  }
+  for (const VectorWeight& vector : vectors_)
+    sizes.layers[vector.layer].bytes += std::span(vector.values).size_bytes();
+  for (const TableWeight& table : tables_)
+    sizes.layers[table.layer].bytes += std::span(table.values).size_bytes();
+  return sizes;
+}
+
+ExpertShape WeightSizes::largest_experts() const {
+  ExpertShape largest;
+  for (const Layer& layer : layers) largest = covering(largest, layer.experts);
+  return largest;
+}
+
+void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
+                     int threads) {
+  Quantiser quantiser(quantise_ ? threads : 1);
+  for (MatrixWeight& matrix : matrices_) {
+    const int row = placement.row_of(matrix.layer);
+    if (matrix.tied_to != nullptr && placement.row_of(matrix.tied_to->layer) == row)
+      matrix.loaded = matrix.tied_to->loaded;
+    else
+      load_matrix(matrix, *devices[row], quantiser);
+  }
+  for (ExpertWeight& experts : experts_) {
+    std::vector<bool> held(experts.parts.size(), false);
+    if (placement.remote_experts(experts.layer) > 0) {
+      held = placement.remote[experts.layer];
+      experts.remote = load(experts, held, *devices.back(), quantiser);
+    }
+    held.flip();
+    experts.loaded = load(experts, held, *devices[placement.row_of(experts.layer)], quantiser);
+  }
+  load_arrays(vectors_, placement, devices);
+  load_arrays(tables_, placement, devices);
+  files_->require_unchanged();
+  forget_files();
+}
+
+// The files may be closed once the weights have loaded. The shapes stay.
+void WeightSet::forget_files() {
+  files_ = nullptr;
+  accounted_for_.clear();
+  for (MatrixWeight& matrix : matrices_)
+    for (HostMatrix& part : matrix.parts) part.data = nullptr;
+  for (ExpertWeight& experts : experts_)
+    for (auto& [gate, up, down] : experts.parts) gate.data = up.data = down.data = nullptr;
+}
+
+// See kernels/moe/expert_subset.h.
+std::unique_ptr<Experts> WeightSet::load(const ExpertWeight& experts, const std::vector<bool>& held,
+                                         Device& device, Quantiser& quantiser) const {
+  std::vector<HostExpert> parts = experts.parts;
+  std::vector<HostMatrix*> places;
+  std::vector<HostMatrix> floats;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    for (HostMatrix* part : {&parts[i].gate, &parts[i].up, &parts[i].down}) {
+      const std::optional<TensorType> type = quantised_type(part->cols);
+      if (!held[i]) *part = {type.value_or(part->type), part->rows, part->cols};
+      if (!held[i] || !type) continue;
+      places.push_back(part);
+      floats.push_back(*part);
+    }
+  }
+  if (quantise_) {
+    const std::vector<HostMatrix> quantised = quantiser.convert(floats, *quantise_);
+    for (size_t i = 0; i < places.size(); ++i) *places[i] = quantised[i];
+  }
+  return device.load_experts(parts, experts.used, experts.activation);
+}
+
+}  // namespace tessera

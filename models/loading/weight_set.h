@@ -1,0 +1,178 @@
+// The weights that a family asks for. Asking checks names and shapes; loading comes later, once the
+// model is known to fit, and the handles keep their addresses throughout.
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "kernels/device/device.h"
+#include "kernels/moe/ops.h"
+#include "models/loading/settings.h"
+#include "models/placement.h"
+#include "weights/model_files.h"
+
+namespace tessera {
+
+class HostTable;
+class Quantiser;
+struct RowRule;
+
+struct MatrixWeight {
+  int layer = 0;
+  std::vector<HostMatrix> parts;  // Stacked, or else the gate and then the up projection.
+  std::optional<Activation> gated;
+  int blocks = 1;                         // On the diagonal.
+  std::optional<TensorType> convert;      // What the parts become as they load.
+  bool by_token = false;                  // It has a row for each token.
+  bool precise = false;                   // HostMatrix::precise
+  const MatrixWeight* tied_to = nullptr;  // An earlier one, which serves if it is on this device.
+  std::shared_ptr<Matrix> loaded;
+};
+
+struct ExpertWeight {
+  int layer = 0;
+  std::vector<HostExpert> parts;
+  int used = 0;
+  Activation activation;
+  std::unique_ptr<Experts> loaded;
+  std::unique_ptr<Experts> remote;  // Those on the second device, if there are any.
+};
+
+template <class T>
+struct ArrayWeight {
+  int layer = 0;
+  std::vector<T> values;
+  Buffer loaded;
+};
+
+using VectorWeight = ArrayWeight<float>;
+using TableWeight = ArrayWeight<int32_t>;
+
+// Where an optional array is on its device.
+template <class T>
+const T* address_of(const ArrayWeight<T>* array) {
+  return array == nullptr ? nullptr : static_cast<const T*>(array->loaded.get());
+}
+
+struct NormWeight {
+  const VectorWeight* weight = nullptr;
+  float eps = 0;
+
+  Norm on_device() const { return {address_of(weight), eps}; }
+};
+
+// A matrix with this many rows, or a vector of this length.
+struct Part {
+  Name name;
+  int64_t outputs = 0;
+};
+
+// One part's share of a stacked product.
+struct Columns {
+  int first = 0;
+  int count = 0;
+
+  Slice of(Tensor x) const { return columns(x, first, count); }
+};
+
+inline HostMatrix some_rows(const HostMatrix& matrix, int first, int count) {
+  return {matrix.type, count, matrix.cols, matrix.data + first * matrix.row_bytes()};
+}
+
+// Bytes, as the files store them or as --quantize leaves them, or else in a GPU's layouts.
+struct WeightSizes {
+  struct Layer {
+    size_t bytes = 0;       // Without its experts.
+    size_t read_bytes = 0;  // Of those, what every token meets.
+    ExpertShape experts;
+    size_t expert_bytes = 0;  // Of each.
+  };
+
+  std::vector<Layer> layers;  // The first has the embedding, and the last the output.
+  size_t tied = 0;            // What the last layer needs again, unless it is with the first.
+
+  ExpertShape largest_experts() const;
+};
+
+class WeightSet {
+ public:
+  // `files` must live until load() has returned. `quantise` is refused unless they hold only
+  // floats.
+  explicit WeightSet(const ModelFiles& files, std::optional<TensorType> quantise = {});
+
+  bool has(const Name& name) const;
+  bool has_any(const Name& prefix) const;
+  const std::vector<int64_t>& shape_of(const Name& name) const { return require(name).shape; }
+  int rows_of(const Name& name) const;
+  bool identical(const Name& a, const Name& b) const;
+
+  // What is asked for from here on goes to the device of this layer.
+  void begin_layer(int layer) { layer_ = layer; }
+  const MatrixWeight* matrix(int inputs, const std::vector<Part>& stacked);
+  const MatrixWeight* stack(std::vector<HostMatrix> parts);  // Of rows from take().
+  const MatrixWeight* gated_matrix(int inputs, const Part& gate, const Part& up,
+                                   Activation activation = {});
+  // For Device::load_diagonal(). `inputs` is the width of one block.
+  const MatrixWeight* diagonal_matrix(int inputs, const Part& part, int blocks);
+  // Where rounding the input to int8 would cost the model too much: see HostMatrix::precise.
+  const MatrixWeight* precise_matrix(int inputs, const std::vector<Part>& stacked);
+  // For results that decide a choice: it holds floats, whatever the file or `quantise` say.
+  const MatrixWeight* float_matrix(int inputs, const std::vector<Part>& stacked);
+  // The embedding or the output, with a row for each token. It is never quantised below Q8_0.
+  const MatrixWeight* token_matrix(int inputs, const Part& part);
+  const MatrixWeight* tied_to(const MatrixWeight& embedding);  // The same, for this layer.
+  const VectorWeight* vector(const std::vector<Part>& joined);
+  const VectorWeight* constant(std::vector<float> values);
+  const VectorWeight* learned(std::vector<float> values);  // The same, but they are parameters.
+  std::vector<float> read_vector(const Part& part);
+  std::vector<int64_t> read_integers(const Part& part);  // Of I64.
+
+  // Shapes are outermost first: the reverse of GGUF's order.
+  const VectorWeight* array(const Name& name, const std::vector<int64_t>& shape);  // As f32.
+  std::vector<float> read_array(const Name& name, const std::vector<int64_t>& shape);
+  // An I32 tensor of indices, each of which must be from 0 to `count` - 1.
+  const TableWeight* table(const Name& name, const std::vector<int64_t>& shape, int count);
+  // A tensor's rows, for experts(). models/layers/moe.h knows their names.
+  HostMatrix take(const Name& name, const std::vector<int64_t>& shape);
+  const ExpertWeight* experts(std::vector<HostExpert> parts, int used, Activation activation);
+  // Stacks tensors of `cols` columns, with any types and numbers of rows, for this layer alone. It
+  // takes no memory, and must be listed in ModelShape::host_tables.
+  const HostTable* host_table(const std::vector<Name>& stacked, int cols, const RowRule& rule);
+
+  // A tensor that nobody asked for would have changed the result, unless it is skipped by name.
+  void skip(const Name& name);
+  void skip_all(const Name& prefix);
+  void refuse_leftovers() const;
+
+  int64_t parameters() const;
+  size_t bytes() const;
+  WeightSizes sizes(bool on_gpu = false) const;
+  // There is a device for each row of `placement`. `threads` is as -t gives them.
+  void load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
+            int threads);
+
+ private:
+  void forget_files();
+  const StoredTensor& require(const Name& name) const;
+  const StoredTensor& claim(const Name& name, const std::vector<int64_t>& shape);
+  std::optional<TensorType> quantised_type(int inputs) const;
+  std::unique_ptr<Experts> load(const ExpertWeight& experts, const std::vector<bool>& held,
+                                Device& device, Quantiser& quantiser) const;
+
+  const ModelFiles* files_;
+  std::optional<TensorType> quantise_;
+  int layer_ = 0;
+  std::deque<MatrixWeight> matrices_;
+  std::deque<ExpertWeight> experts_;
+  std::deque<VectorWeight> vectors_;
+  std::deque<TableWeight> tables_;
+  std::vector<std::shared_ptr<const HostTable>> host_tables_;
+  int64_t learned_vector_values_ = 0;  // Constants are not parameters.
+  std::set<const StoredTensor*> accounted_for_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,225 @@
+// Conversion to GGUF adds 1 to most norms, turns A_log into a rate, and reorders the value heads.
+// Safetensors get the first two here. The order of the heads is an argument of the op.
+#include "models/qwen35/weights.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "models/family.h"
+
+namespace tessera::qwen35 {
+namespace {
+
+// Some trainers repeat the prefix when they save a model.
+std::string find_root(const WeightSet& weights) {
+  std::string root = "model.";
+  while (weights.has_any({"", root + "language_model."})) root += "language_model.";
+  return root;
+}
+
+}  // namespace
+
+// The parts of a stacked matrix, and where each one's result will lie.
+struct Reader::Stack {
+  std::vector<HostMatrix> parts;
+  int width = 0;
+
+  Columns add(const HostMatrix& part) {
+    parts.push_back(part);
+    width += part.rows;
+    return {width - part.rows, part.rows};
+  }
+};
+
+Reader::Reader(const Settings& settings, const Config& config, WeightSet& weights)
+    : settings_(settings),
+      config_(config),
+      weights_(weights),
+      gguf_(settings.format() == FileFormat::kGguf),
+      root_(find_root(weights)) {
+  for (const char* unused :
+       {"model.visual.", "model.language_model.visual.", "visual.", "mtp.", "model.mtp."})
+    weights.skip_all({"", unused});
+  for (const char* unused : {"v.", "mtp."}) weights.skip_all({unused, ""});  // In Ollama's files.
+  for (int layer = config.layers(); layer < config.stored_layers; ++layer)
+    weights.skip_all({fmt::format("blk.{}.", layer), ""});
+}
+
+// Names and shapes.
+
+Name Reader::global(const std::string& gguf, const std::string& safetensors) const {
+  return {gguf, root_ + safetensors};
+}
+
+Name Reader::name(const std::string& gguf, const std::string& safetensors) const {
+  return global(fmt::format("blk.{}.{}", layer_, gguf),
+                fmt::format("layers.{}.{}", layer_, safetensors));
+}
+
+Name Reader::weight(const std::string& gguf, const std::string& safetensors) const {
+  return name(gguf + ".weight", safetensors + ".weight");
+}
+
+// The one that the file has, or else the first, for the message that refuses it.
+Reader::Shape Reader::shape_among(const Name& name, std::initializer_list<Shape> shapes) const {
+  const Shape& stored = weights_.shape_of(name);
+  return std::ranges::count(shapes, stored) > 0 ? stored : *shapes.begin();
+}
+
+NormWeight Reader::norm(const Name& name, int size, int streams) {
+  std::vector<float> values =
+      weights_.read_array(name, shape_among(name, {{int64_t{streams} * size}, {streams, size}}));
+  if (!gguf_)
+    for (float& value : values) value += 1;
+  return {weights_.learned(std::move(values)), config_.eps};
+}
+
+const VectorWeight* Reader::convolution(const Name& name, int channels, int taps) {
+  return weights_.array(name, shape_among(name, {{channels, taps}, {channels, 1, taps}}));
+}
+
+std::vector<HostMatrix> Reader::matrices(int inputs, const std::vector<Part>& parts,
+                                         const Name& merged) {
+  int64_t total = 0;
+  for (const Part& part : parts) total += part.outputs;
+  const bool separate = !weights_.has(merged);
+  const HostMatrix all = separate ? HostMatrix{} : weights_.take(merged, {total, inputs});
+  std::vector<HostMatrix> found;
+  for (int first = 0; const Part& part : parts) {
+    found.push_back(separate ? weights_.take(part.name, {part.outputs, inputs})
+                             : some_rows(all, first, static_cast<int>(part.outputs)));
+    first += found.back().rows;
+  }
+  return found;
+}
+
+// The model.
+
+const MatrixWeight* Reader::embedding() {
+  return weights_.token_matrix(config_.width, {embedding_name(), vocab()});
+}
+
+const MatrixWeight* Reader::output(const MatrixWeight& embedding) {
+  return read_output(settings_, weights_, embedding_name(), embedding, gguf_);
+}
+
+void Reader::begin_layer(int index) {
+  layer_ = index;
+  weights_.begin_layer(index);
+}
+
+SequenceWeights Reader::sequence() {
+  SequenceWeights w;
+  Stack in;
+  if (config_.recurrent[layer_]) {
+    w.between = delta(in);
+    w.out = weights_.matrix(config_.delta.shape.value_width(),
+                            {{weight("ssm_out", "linear_attn.out_proj"), config_.width}});
+  } else {
+    w.between = attention(in);
+    w.out = weights_.matrix(config_.query_width(),
+                            {{weight("attn_output", "self_attn.o_proj"), config_.width}});
+  }
+  // The ops read rows in fours.
+  if (const int rest = in.width % 4; rest > 0) in.add(some_rows(in.parts.front(), 0, 4 - rest));
+  w.in_width = in.width;
+  w.in = weights_.stack(std::move(in.parts));
+  return w;
+}
+
+DeltaWeights Reader::delta(Stack& in) {
+  const DeltaShape shape = config_.delta.shape;
+  const std::vector<HostMatrix> wide =
+      matrices(config_.width,
+               {{weight("attn_qkv", "linear_attn.in_proj_qkv"), shape.conv_width()},
+                {weight("attn_gate", "linear_attn.in_proj_z"), shape.value_width()}},
+               weight("attn_qkv_gate", ""));
+  const std::vector<HostMatrix> narrow =
+      matrices(config_.width,
+               {{weight("ssm_beta", "linear_attn.in_proj_b"), shape.value_heads},
+                {weight("ssm_alpha", "linear_attn.in_proj_a"), shape.value_heads}},
+               weight("ssm_beta_alpha", ""));
+  std::vector<float> rates =
+      weights_.read_vector({name("ssm_a", "linear_attn.A_log"), shape.value_heads});
+  if (!gguf_)
+    for (float& rate : rates) rate = -std::exp(rate);
+  const Name bias =
+      name(weights_.has(name("ssm_dt", "")) ? "ssm_dt" : "ssm_dt.bias", "linear_attn.dt_bias");
+  return {.qkv = in.add(wide[0]),
+          .z = in.add(wide[1]),
+          .alpha = in.add(narrow[1]),
+          .beta = in.add(narrow[0]),
+          .conv = convolution(weight("ssm_conv1d", "linear_attn.conv1d"), shape.conv_width(),
+                              kDeltaTaps),
+          .decay_rate = weights_.learned(std::move(rates)),
+          .decay_bias = weights_.array(bias, {shape.value_heads}),
+          .norm = {weights_.array(weight("ssm_norm", "linear_attn.norm"), {kDeltaHeadSize}),
+                   config_.eps}};  // The one norm that is stored whole in both formats.
+}
+
+AttentionWeights Reader::attention(Stack& in) {
+  const int size = config_.heads.size;
+  const int queries = config_.query_width();
+  const std::vector<HostMatrix> qkv =
+      matrices(config_.width,
+               {{weight("attn_q", "self_attn.q_proj"), int64_t{2} * queries},
+                {weight("attn_k", "self_attn.k_proj"), config_.key_width()},
+                {weight("attn_v", "self_attn.v_proj"), config_.key_width()}},
+               weight("attn_qkv", ""));
+  // Wq has each head's query and then its gate. Here the gates come first, so that rows of one type
+  // stay together, and the queries lie beside the keys.
+  for (const int half : {size, 0})
+    for (int row = half; row < qkv[0].rows; row += 2 * size) in.add(some_rows(qkv[0], row, size));
+  in.add(qkv[1]);
+  in.add(qkv[2]);
+  AttentionWeights w{.gates = {0, queries},
+                     .qkv = {queries, in.width - queries},
+                     .heads = {.q_norm = norm(weight("attn_q_norm", "self_attn.q_norm"), size),
+                               .k_norm = norm(weight("attn_k_norm", "self_attn.k_norm"), size),
+                               .frequencies = weights_.constant(config_.rope.frequencies),
+                               .rope_gain = config_.rope.gain,
+                               .unrotated = size - config_.rotated()}};
+  if (config_.indexer) add_indexer(*config_.indexer, in, w);
+  return w;
+}
+
+void Reader::add_indexer(const BlockIndexer& indexer, Stack& in, AttentionWeights& w) {
+  const auto own = [&](const std::string& gguf, const std::string& safetensors) {
+    return weight("indexer." + gguf, "self_attn.indexer." + safetensors);
+  };
+  const std::vector<HostMatrix> qk =
+      matrices(config_.width,
+               {{own("q_proj", "index_qk_proj"), int64_t{indexer.heads} * indexer.size},
+                {own("k_proj", "index_qk_proj"), indexer.size}},
+               own("", "index_qk_proj"));
+  w.index_queries = in.add(qk[0]);
+  w.index_key = in.add(qk[1]);
+  w.index_query_norm = norm(own("q_norm", "q_layernorm"), indexer.size);
+  w.index_key_norm = norm(own("k_norm", "k_layernorm"), indexer.size);
+}
+
+FeedForwardWeights Reader::feed_forward() {
+  const int width = config_.width;
+  const auto dense = [&](const char* part) {
+    return config_.experts ? weight(fmt::format("ffn_{}_shexp", part),
+                                    fmt::format("mlp.shared_expert.{}_proj", part))
+                           : weight(fmt::format("ffn_{}", part), fmt::format("mlp.{}_proj", part));
+  };
+  FeedForwardWeights w{.gate_up = weights_.gated_matrix(width, {dense("gate"), config_.hidden},
+                                                        {dense("up"), config_.hidden}),
+                       .down = weights_.matrix(config_.hidden, {{dense("down"), width}})};
+  if (!config_.experts) return w;
+  const ExpertShape shape = *config_.experts;
+  const Name gate = weight("ffn_gate_inp_shexp", "mlp.shared_expert_gate");
+  w.shared_gate = weights_.stack({weights_.take(gate, shape_among(gate, {{1, width}, {width}}))});
+  const Name experts{fmt::format("blk.{}", layer_), name("", "mlp.experts").safetensors};
+  w.routed = {
+      {.matrix = weights_.float_matrix(width, {{weight("ffn_gate_inp", "mlp.gate"), shape.count}}),
+       .renormalise = config_.renormalise},
+      read_experts(weights_, experts, shape)};
+  return w;
+}
+
+}  // namespace tessera::qwen35

@@ -1,0 +1,87 @@
+// The tensors of Qwen3.5 and its successors, grouped as the ops take them.
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "models/layers/moe.h"
+#include "models/loading/weight_set.h"
+#include "models/qwen35/config.h"
+#include "models/step/step.h"
+
+namespace tessera::qwen35 {
+
+struct DeltaWeights {
+  Columns qkv, z, alpha, beta;
+  const VectorWeight* conv = nullptr;
+  const VectorWeight* decay_rate = nullptr;
+  const VectorWeight* decay_bias = nullptr;
+  NormWeight norm;
+};
+
+struct AttentionWeights {
+  Columns gates, qkv;
+  HeadWeights heads;
+  Columns index_queries, index_key;  // These and their norms, if the model has an indexer.
+  NormWeight index_query_norm, index_key_norm;
+};
+
+// The sublayer through which tokens see each other.
+struct SequenceWeights {
+  const MatrixWeight* in = nullptr;  // Every projection of its input.
+  int in_width = 0;
+  std::variant<DeltaWeights, AttentionWeights> between;
+  const MatrixWeight* out = nullptr;
+};
+
+struct FeedForwardWeights {
+  const MatrixWeight* gate_up = nullptr;  // With experts, these are the shared one's.
+  const MatrixWeight* down = nullptr;
+  const MatrixWeight* shared_gate = nullptr;
+  std::optional<Mixture> routed;
+};
+
+// Reads what the families have in common, and knows how each format spells and shapes a tensor.
+class Reader {
+ public:
+  Reader(const Settings& settings, const Config& config, WeightSet& weights);
+
+  // In the order of a model.
+  const MatrixWeight* embedding();
+  void begin_layer(int index);
+  SequenceWeights sequence();
+  FeedForwardWeights feed_forward();
+  const MatrixWeight* output(const MatrixWeight& embedding);
+
+  int vocab() const { return weights_.rows_of(embedding_name()); }
+  Name global(const std::string& gguf, const std::string& safetensors) const;
+  Name name(const std::string& gguf, const std::string& safetensors) const;  // In the layer.
+  Name weight(const std::string& gguf, const std::string& safetensors) const;
+
+  NormWeight norm(const Name& name, int size, int streams = 1);
+  const VectorWeight* convolution(const Name& name, int channels, int taps);
+  // Matrices that a file holds each by itself, or one after the other in `merged`.
+  std::vector<HostMatrix> matrices(int inputs, const std::vector<Part>& parts, const Name& merged);
+
+ private:
+  struct Stack;
+  using Shape = std::vector<int64_t>;
+
+  Name embedding_name() const { return global("token_embd.weight", "embed_tokens.weight"); }
+  Shape shape_among(const Name& name, std::initializer_list<Shape> shapes) const;
+  DeltaWeights delta(Stack& in);
+  AttentionWeights attention(Stack& in);
+  void add_indexer(const BlockIndexer& indexer, Stack& in, AttentionWeights& w);
+
+  const Settings& settings_;
+  const Config& config_;
+  WeightSet& weights_;
+  bool gguf_;
+  std::string root_;
+  int layer_ = 0;
+};
+
+}  // namespace tessera::qwen35

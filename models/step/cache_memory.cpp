@@ -1,0 +1,105 @@
+#include "models/step/cache_memory.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace tessera {
+namespace {
+
+constexpr size_t kStateAlignment = 256;
+
+size_t page_bytes(HeadShape heads, TensorType type) {
+  if (const TypeTraits traits = traits_of(type); heads.size % traits.block_weights != 0)
+    throw std::runtime_error(
+        fmt::format("a {} cache needs a head size that is a multiple of {}, and this model's is "
+                    "{}; use -ctk f16 -ctv f16",
+                    traits.name, traits.block_weights, heads.size));
+  return static_cast<size_t>(heads.kv_heads) * cache_block_bytes(type, heads.size);
+}
+
+size_t page_bytes(CompressedShape rows) {
+  return sizeof(uint16_t) * page_rows(rows.ratio) * rows.width;
+}
+
+size_t state_bytes(const LayerShape& layer) {
+  return (layer.state_bytes + kStateAlignment - 1) / kStateAlignment * kStateAlignment;
+}
+
+// One page of the keys and values that a layer owns.
+struct KvPage {
+  bool windowed = false;
+  TensorType key_type = TensorType::F16;
+  TensorType value_type = TensorType::F16;
+  size_t key_bytes = 0;
+  size_t value_bytes = 0;
+};
+
+KvPage kv_page(const ModelShape& shape, const LayerShape& layer, CacheTypes types) {
+  if (!layer.attention || layer.reads_layer) return {};
+  const HeadShape heads = shape.attention[*layer.attention];
+  const bool windowed = heads.window > 0;
+  if (layer.values_are_keys)
+    return {.windowed = windowed, .key_bytes = page_bytes(heads, TensorType::F16)};
+  return {windowed, types.keys, types.values, page_bytes(heads, types.keys),
+          page_bytes(heads, types.values)};
+}
+
+}  // namespace
+
+CacheBytes cache_bytes(const ModelShape& shape, CacheTypes types,
+                       std::optional<LayerRange> layers) {
+  const auto [first, end] = layers.value_or(LayerRange{0, shape.layer_count()});
+  CacheBytes bytes;
+  for (const LayerShape& layer : std::span(shape.layers).first(end).subspan(first)) {
+    const KvPage page = kv_page(shape, layer, types);
+    (page.windowed ? bytes.window_page : bytes.page) += page.key_bytes + page.value_bytes;
+    for (const CompressedShape rows : layer.compressed) bytes.page += page_bytes(rows);
+    bytes.state += state_bytes(layer);
+  }
+  return bytes;
+}
+
+CacheMemory::CacheMemory(Device& device, const ModelShape& shape, LayerRange layers,
+                         CacheTypes types, PoolSizes sizes)
+    : device_(device), layers_(shape.layers.size()) {
+  for (int index = layers.first; index < layers.end; ++index) {
+    const LayerShape& layer = shape.layers[index];
+    if (layer.reads_layer) layers_[index].keys = layers_[*layer.reads_layer].keys;
+    if (layer.owns_keys()) {
+      const KvPage page = kv_page(shape, layer, types);
+      const int pages = page.windowed ? sizes.window_pages : sizes.pages;
+      std::byte* keys = allocate((page.key_bytes + page.value_bytes) * pages);
+      std::byte* values = layer.values_are_keys ? keys : keys + page.key_bytes * pages;
+      layers_[index].keys = {keys, values, pages, page.key_type, page.value_type};
+    }
+    for (const CompressedShape rows : layer.compressed) {
+      std::byte* keys = allocate(page_bytes(rows) * sizes.pages);
+      layers_[index].compressed.push_back({keys, keys, sizes.pages});
+    }
+  }
+  allocate_state(shape, layers, sizes.states);
+}
+
+std::byte* CacheMemory::allocate(size_t bytes) {
+  return static_cast<std::byte*>(buffers_.emplace_back(device_.allocate(bytes)).get());
+}
+
+void CacheMemory::allocate_state(const ModelShape& shape, LayerRange layers, int blocks) {
+  for (int index = layers.first; index < layers.end; ++index)
+    state_stride_ += state_bytes(shape.layers[index]);
+  if (state_stride_ == 0) return;
+  std::byte* next = state_ = allocate(state_stride_ * blocks);
+  for (int index = layers.first; index < layers.end; ++index) {
+    layers_[index].state = {next, state_stride_};
+    next += state_bytes(shape.layers[index]);
+  }
+}
+
+void CacheMemory::copy_state(int to, int from) const {
+  if (state_ != nullptr)
+    device_.copy(state_ + to * state_stride_, state_ + from * state_stride_, state_stride_);
+}
+
+}  // namespace tessera

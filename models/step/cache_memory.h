@@ -1,0 +1,63 @@
+// The device memory behind the cache's pages and blocks, and each layer's share of it.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <vector>
+
+#include "kernels/device/device.h"
+#include "models/model_shape.h"
+#include "models/placement.h"
+
+namespace tessera {
+
+struct CacheTypes {
+  TensorType keys = TensorType::F16;
+  TensorType values = TensorType::F16;
+};
+
+// One unit of each pool, over some layers.
+struct CacheBytes {
+  size_t page = 0;
+  size_t window_page = 0;
+  size_t state = 0;
+};
+
+// By default, of all layers. Throws if the cache's types cannot hold the model's heads.
+CacheBytes cache_bytes(const ModelShape& shape, CacheTypes types = {},
+                       std::optional<LayerRange> layers = {});
+
+struct PoolSizes {
+  int pages = 0;
+  int window_pages = 0;
+  int states = 0;
+};
+
+struct LayerCache {
+  KvLayer keys;
+  std::vector<KvLayer> compressed;
+  StateLayer state;
+};
+
+// That of the layers on one device.
+class CacheMemory {
+ public:
+  CacheMemory(Device& device, const ModelShape& shape, LayerRange layers, CacheTypes types,
+              PoolSizes sizes);
+
+  const LayerCache& layer(int index) const { return layers_[index]; }
+
+  void copy_state(int to, int from) const;  // Enqueued, for every layer.
+
+ private:
+  std::byte* allocate(size_t bytes);
+  void allocate_state(const ModelShape& shape, LayerRange layers, int blocks);
+
+  Device& device_;
+  std::vector<Buffer> buffers_;
+  std::vector<LayerCache> layers_;
+  std::byte* state_ = nullptr;
+  size_t state_stride_ = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,234 @@
+#include "models/step/step.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "models/layers/host_table.h"
+#include "models/step/cache_memory.h"
+#include "models/step/step_batches.h"
+#include "models/step/workspace.h"
+
+namespace tessera {
+namespace {
+
+Tensor tensor_in(const Buffer& buffer, int rows, int cols) {
+  return {static_cast<float*>(buffer.get()), rows, cols};
+}
+
+bool same(Tensor a, Tensor b) { return a.data == b.data && a.rows == b.rows && a.cols == b.cols; }
+
+HeadTransform on_device(const HeadWeights& heads) {
+  return {.bias = address_of(heads.bias),
+          .q_norm = heads.q_norm.on_device(),
+          .k_norm = heads.k_norm.on_device(),
+          .v_norm = heads.v_norm.on_device(),
+          .frequencies = address_of(heads.frequencies),
+          .pairs = heads.pairs,
+          .rope_gain = heads.rope_gain,
+          .unrotated = heads.unrotated};
+}
+
+}  // namespace
+
+Step::Step(Device& device, const ModelShape& shape, const Workspace& workspace,
+           const StepBatches& batches, const CacheMemory& cache, const StepInputs& inputs)
+    : device_(device),
+      shape_(shape),
+      workspace_(workspace),
+      batches_(batches),
+      cache_(cache),
+      inputs_(inputs) {}
+
+// Ops.
+
+Tensor Step::embed(const MatrixWeight& table, float scale) {
+  return embed(table, scale, new_residual(table.loaded->cols()));
+}
+
+Tensor Step::embed(const MatrixWeight& table, float scale, Tensor out) {
+  device().run(EmbedOp{*table.loaded, tokens(), chosen(), scale, out});
+  return out;
+}
+
+Tensor Step::host_rows(const HostTable& table) const {
+  const auto index = std::ranges::find(shape_.host_tables, &table) - shape_.host_tables.begin();
+  if (table.layer() != layer_ || narrowed_) throw std::logic_error("those rows were not gathered");
+  return tensor_in(workspace_.host_rows.at(index), rows(), table.gathered_cols());
+}
+
+Normed Step::rms_norm(Tensor x, const NormWeight& norm) {
+  return {x, norm.on_device(), new_operand(x.rows, x.cols)};
+}
+
+Tensor Step::project(const Normed& x, const MatrixWeight& w) {
+  return project(x, w, tensor_in(workspace_.projection, x.x.rows, w.loaded->rows()));
+}
+
+Tensor Step::project(Tensor x, const MatrixWeight& w) { return project(rms_norm(x, {}), w); }
+
+Tensor Step::project(Operand x, const MatrixWeight& w) {
+  return project(x, w, tensor_in(workspace_.branch, x.rows, w.loaded->rows()));
+}
+
+Tensor Step::project(const Normed& x, const MatrixWeight& w, Tensor out) {
+  // The product would overwrite what it has still to read.
+  if (out.data == pending_.sum.branch.data || out.data == pending_.sum.stream.data) flush();
+  device_.run(NormGemmOp{fused(x), *w.loaded, out});
+  return out;
+}
+
+Tensor Step::project(Tensor x, const MatrixWeight& w, Tensor out) {
+  return project(rms_norm(x, {}), w, out);
+}
+
+Tensor Step::project(Operand x, const MatrixWeight& w, Tensor out) {
+  device().run(GemmOp{x, *w.loaded, out});
+  return out;
+}
+
+void Step::add_projection(Tensor sum, Operand x, const MatrixWeight& w) {
+  device().run(GemmOp{x, *w.loaded, sum, Write::kAdd});
+}
+
+Tensor Step::add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale) {
+  flush();
+  pending_ = {{x, branch, norm.on_device(), scale}, new_residual(x.cols)};
+  return pending_.out;
+}
+
+Tensor Step::add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale, Tensor out) {
+  device().run(AddNormedOp{{x, branch, norm.on_device(), scale}, out});
+  return out;
+}
+
+Operand Step::gated_linear(const Normed& x, const MatrixWeight& w) {
+  const Operand out = new_operand(x.room.rows, w.loaded->rows());
+  device_.run(NormGatedGemmOp{fused(x), *w.loaded, out});
+  return out;
+}
+
+Operand Step::activate(Tensor gate, Slice up, Activation activation) {
+  const Operand out = new_operand(gate.rows, gate.cols);
+  device().run(ActivateOp{gate, up, activation, out});
+  return out;
+}
+
+Operand Step::rotate_and_cache(Slice qkv, const HeadWeights& heads) {
+  const HeadShape shape = shape_.attention[attention_index()];
+  const Operand queries = new_operand(qkv.rows, shape.heads * shape.size);
+  device().run(RopeCacheOp{qkv, on_device(heads), batch(), cache(), queries});
+  return queries;
+}
+
+Operand Step::attention(Operand queries, const AttentionOptions& options) {
+  const Operand out = new_operand(queries.rows, queries.cols);
+  device().run(AttentionOp{queries, options, batch(), cache(), out});
+  return out;
+}
+
+Operand Step::rotate_and_attend(Slice qkv, const HeadWeights& heads,
+                                const AttentionOptions& options) {
+  if (!output_is_needed()) {
+    rotate_and_cache(qkv, heads);
+    return {};
+  }
+  const HeadShape shape = shape_.attention[attention_index()];
+  const Operand queries = new_operand(qkv.rows, shape.heads * shape.size);
+  const Operand out = new_operand(queries.rows, queries.cols);
+  device().run(RopeAttentionOp{qkv, on_device(heads), options, batch(), cache(), queries, out});
+  return out;
+}
+
+Tensor Step::logits(const Normed& x, const MatrixWeight& w) {
+  return project(x, w, tensor_in(workspace_.logits, x.x.rows, w.loaded->rows()));
+}
+
+Tensor Step::soft_cap(Tensor x, float cap) {
+  device().run(SoftCapOp{x, cap});
+  return x;
+}
+
+// The early exit.
+
+Tensor Step::needed_rows(Tensor x) {
+  if (layer_ < inputs_.exit_layer || rows() == inputs_.needed) return x;
+  if (inputs_.needed == 0) return x;
+  for (size_t i = 0; i < workspace_.carried.size(); ++i) {
+    const int cols = shape_.carried_widths[i];
+    device().run(GatherRowsOp{tensor_in(workspace_.carried[i].all, inputs_.rows, cols),
+                              inputs_.needed_rows,
+                              tensor_in(workspace_.carried[i].needed, inputs_.needed, cols)});
+  }
+  return leave_layers(x);
+}
+
+Tensor Step::leave_layers(Tensor x) {
+  if (rows() == inputs_.needed) return x;
+  narrowed_ = true;
+  const Tensor out = new_residual(x.cols);
+  device().run(GatherRowsOp{x, inputs_.needed_rows, out});
+  return out;
+}
+
+// Memory.
+
+Tensor Step::tensor(Room room, int cols) const {
+  return {static_cast<float*>(memory(room)), rows(), cols};
+}
+
+Operand Step::operand(Room room, int cols) const { return {memory(room), rows(), cols}; }
+
+void* Step::memory(Room room) const { return workspace_.rooms.at(room.index).get(); }
+
+Tensor Step::carried(Carried value) const {
+  const auto& [all, needed] = workspace_.carried.at(value.index);
+  return tensor_in(narrowed_ ? needed : all, rows(), shape_.carried_widths[value.index]);
+}
+
+Tensor Step::new_residual(int cols) {
+  const auto& buffers = workspace_.residuals;
+  return tensor_in(buffers[residuals_made_++ % buffers.size()], rows(), cols);
+}
+
+Tensor Step::new_projection(int cols) const {
+  return tensor_in(workspace_.projection, rows(), cols);
+}
+
+Tensor Step::new_branch(int cols) const { return tensor_in(workspace_.branch, rows(), cols); }
+
+Operand Step::new_operand(int rows, int cols) {
+  const auto& buffers = workspace_.operands;
+  return {buffers[operands_made_++ % buffers.size()].get(), rows, cols};
+}
+
+// For ops that are written elsewhere.
+
+Device& Step::device() {
+  flush();
+  return device_;
+}
+
+Normed Step::fused(Normed x) {
+  if (same(x.x, pending_.out)) x.from = std::exchange(pending_, {}).sum;
+  flush();
+  return x;
+}
+
+void Step::flush() {
+  if (pending_.out.data != nullptr) device_.run(AddNormedOp{pending_.sum, pending_.out});
+  pending_ = {};
+}
+
+BatchLimits Step::limits() const { return workspace_.limits; }
+
+const Batch& Step::batch() const {
+  return narrowed_ ? batches_.of_needed_rows(attention_index())
+                   : batches_.of_all_rows(attention_index());
+}
+
+KvLayer Step::cache() const { return cache_.layer(layer_).keys; }
+KvLayer Step::compressed(int index) const { return cache_.layer(layer_).compressed.at(index); }
+StateLayer Step::state() const { return cache_.layer(layer_).state; }
+
+}  // namespace tessera

@@ -1,0 +1,140 @@
+// What a family's layers are written in: the device's ops, over memory that was set aside once.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/device/device.h"
+#include "models/loading/weight_set.h"
+#include "models/model_shape.h"
+
+namespace tessera {
+
+class CacheMemory;
+class SplitMoe;
+class StepBatches;
+struct Workspace;
+
+// A step's inputs, in device memory.
+struct StepInputs {
+  int rows = 0;
+  const Token* tokens = nullptr;  // As EmbedOp takes them, with `chosen`.
+  const Token* chosen = nullptr;
+  int needed = 0;                        // How many rows need logits.
+  const int32_t* needed_rows = nullptr;  // Which, in rising order.
+  const Token* needed_tokens = nullptr;
+  int exit_layer = 0;  // The other rows stop in this layer, unless it is past the last.
+  SplitMoe* remote_experts = nullptr;  // If a second device holds some.
+};
+
+// HeadTransform, in terms of weights that need not be loaded yet.
+struct HeadWeights {
+  const VectorWeight* bias = nullptr;
+  NormWeight q_norm, k_norm, v_norm;
+  const VectorWeight* frequencies = nullptr;
+  RopePairs pairs = RopePairs::kSplit;
+  float rope_gain = 1;
+  int unrotated = 0;
+};
+
+// A Tensor from a method lasts until the next of its kind is made: a projection, a branch or
+// logits. An Operand, or a residual stream, lasts until two more have been made. A value that must
+// last longer is given a Room, through the overloads that take `out`.
+class Step {
+ public:
+  Step(Device& device, const ModelShape& shape, const Workspace& workspace,
+       const StepBatches& batches, const CacheMemory& cache, const StepInputs& inputs);
+
+  Tensor embed(const MatrixWeight& table, float scale = 1);  // Gives a residual stream.
+  Tensor embed(const MatrixWeight& table, float scale, Tensor out);
+  // Each token's rows of the table, side by side. Only its layer may ask, before needed_rows().
+  Tensor host_rows(const HostTable& table) const;
+  Normed rms_norm(Tensor x, const NormWeight& norm);  // Computed by the product that takes it.
+
+  // x w^T
+  Tensor project(const Normed& x, const MatrixWeight& w);
+  Tensor project(Tensor x, const MatrixWeight& w);
+  Tensor project(Operand x, const MatrixWeight& w);  // Gives a branch.
+  Tensor project(const Normed& x, const MatrixWeight& w, Tensor out);
+  Tensor project(Tensor x, const MatrixWeight& w, Tensor out);
+  Tensor project(Operand x, const MatrixWeight& w, Tensor out);
+  void add_projection(Tensor sum, Operand x, const MatrixWeight& w);  // sum += x w^T
+
+  // scale * (x + rms_norm(branch)), as a new residual stream. If the next op is a product that
+  // reads it, that product computes it.
+  Tensor add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale = 1);
+  Tensor add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale, Tensor out);
+
+  Operand gated_linear(const Normed& x, const MatrixWeight& w);
+  Operand activate(Tensor gate, Slice up, Activation activation);
+  Operand rotate_and_cache(Slice qkv, const HeadWeights& heads);  // Gives the queries.
+  Operand attention(Operand queries, const AttentionOptions& options);
+  // Both. It gives nothing unless output_is_needed().
+  Operand rotate_and_attend(Slice qkv, const HeadWeights& heads, const AttentionOptions& options);
+  Tensor logits(const Normed& x, const MatrixWeight& w);
+  Tensor soft_cap(Tensor x, float cap);  // In place.
+
+  // Once the last layer with state has written it, a row matters only if it needs logits. So a
+  // layer may return there if no output is needed, and may pass the residual stream through
+  // needed_rows() once its rows no longer interact. Otherwise that happens after the layer.
+  bool output_is_needed() const { return layer_ < inputs_.exit_layer || inputs_.needed > 0; }
+  Tensor needed_rows(Tensor x);
+
+  // Memory, with a row for each of rows().
+
+  Tensor tensor(Room room, int cols) const;
+  Operand operand(Room room, int cols) const;
+  void* memory(Room room) const;
+  Tensor carried(Carried value) const;
+  Tensor new_residual(int cols);
+  Tensor new_projection(int cols) const;
+  Tensor new_branch(int cols) const;
+  Operand new_operand(int cols) { return new_operand(rows(), cols); }
+  Operand new_operand(int rows, int cols);
+
+  // For ops that are written elsewhere.
+
+  Device& device();  // Every value made so far is then complete, or enqueued.
+  // `x` for an op that takes a Normed, with the sum that is still to come, if x is that sum. The op
+  // must follow at once, and not write to a branch.
+  Normed fused(Normed x);
+  int rows() const { return narrowed_ ? inputs_.needed : inputs_.rows; }
+  BatchLimits limits() const;  // Those that the rooms were sized for.
+  const Token* tokens() const { return narrowed_ ? inputs_.needed_tokens : inputs_.tokens; }
+  const Token* chosen() const { return inputs_.chosen; }
+  SplitMoe* remote_experts() const { return inputs_.remote_experts; }
+  // The current layer's.
+  const Batch& batch() const;
+  KvLayer cache() const;
+  KvLayer compressed(int index) const;  // In the order of LayerShape::compressed.
+  StateLayer state() const;
+
+  // For the runner.
+
+  void enter_layer(int index) { layer_ = index; }
+  Tensor leave_layers(Tensor x);  // Gives the rows that need logits.
+  void flush();                   // Enqueues the sum that is still to come.
+
+ private:
+  // A residual stream that nothing has computed yet.
+  struct Pending {
+    Residual sum;
+    Tensor out;
+  };
+
+  int attention_index() const { return shape_.layers[layer_].attention.value_or(0); }
+
+  Device& device_;
+  const ModelShape& shape_;
+  const Workspace& workspace_;
+  const StepBatches& batches_;
+  const CacheMemory& cache_;
+  StepInputs inputs_;
+  int layer_ = 0;
+  bool narrowed_ = false;
+  Pending pending_;
+  size_t residuals_made_ = 0;
+  size_t operands_made_ = 0;
+};
+
+}  // namespace tessera

@@ -1,0 +1,188 @@
+#include "runtime/load.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <utility>
+
+#include "models/family.h"
+#include "runtime/device_runner.h"
+#include "runtime/memory/sizing.h"
+#include "runtime/placement/device_pool.h"
+#include "runtime/placement/plan.h"
+#include "runtime/placement/routing_counts.h"
+#include "weights/file.h"
+
+namespace tessera {
+namespace {
+
+// A GPU loads kernels and records graphs on first use, which the first request should not pay for.
+void warm_up(Runner& runner, bool only_gpus) {
+  constexpr int kShortPrompt = 40;  // It reaches the prefill kernels, and a CPU's part is brief.
+  const RunnerLimits& limits = runner.limits();
+  const int length = std::min(
+      {limits.step_tokens, limits.context - 1, only_gpus ? limits.step_tokens : kShortPrompt});
+  if (length == 0) return;
+  const std::vector<Token> prompt(length, 0);
+  std::vector<int32_t> pages(length / kPageTokens + 1);
+  std::iota(pages.begin(), pages.end(), 0);
+  const std::span prompt_pages = std::span(pages).first((length - 1) / kPageTokens + 1);
+
+  runner.start(0, {}, {});
+  for (StepSpan span : {StepSpan{.tokens = prompt, .pages = prompt_pages, .sample = true},
+                        StepSpan{.position = length, .pages = pages, .sample = true}}) {
+    span.window_pages = span.pages;
+    runner.launch({&span, 1});
+    runner.collect();
+  }
+}
+
+std::string format_count(int64_t count) {
+  const auto value = static_cast<double>(count);
+  return value >= 1e9 ? fmt::format("{:.2f}B", value / 1e9) : fmt::format("{:.1f}M", value / 1e6);
+}
+
+std::string describe_retention(const DeviceRunner& runner, const RunnerOptions& options) {
+  const RunnerLimits& limits = runner.limits();
+  const Retention& kept = limits.retention;
+  const CacheBytes bytes = cache_bytes(runner.shape(), options.cache_types());
+  const int live_pages = live_window_pages(kept.window, batch_limits(limits));
+  const std::string count =
+      kept.saved_states > 0 ? fmt::format(" ({} checkpoints)", kept.saved_states) : "";
+  return fmt::format("windows and state: {} for the slots and a step, {} for saved prefixes{}",
+                     format_bytes(live_pages * bytes.window_page + limits.slots * bytes.state),
+                     format_bytes((kept.window_pages - live_pages) * bytes.window_page +
+                                  kept.saved_states * bytes.state),
+                     count);
+}
+
+std::string describe_limits(const RunnerLimits& limits) {
+  return fmt::format("{} slots share {} tokens; at most {} in a request and {} in a step",
+                     limits.slots, size_t{kPageTokens} * limits.pages, limits.context,
+                     limits.step_tokens);
+}
+
+std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner& runner,
+                                  const std::vector<std::string>& placement,
+                                  RunnerOptions options) {
+  const ModelSummary& model = loaded.summary;
+  const RunnerLimits& limits = runner.limits();
+  const size_t pool_tokens = size_t{kPageTokens} * limits.pages;
+  const std::string quantised =
+      options.quantise ? fmt::format(" (quantised to {})", traits_of(*options.quantise).name) : "";
+  const bool types_ignored =
+      std::ranges::any_of(runner.shape().layers, &LayerShape::values_are_keys) &&
+      (options.key_type != TensorType::F16 || options.value_type != TensorType::F16);
+  if (types_ignored) options.key_type = options.value_type = TensorType::F16;
+  std::vector<std::string> lines = {
+      fmt::format("model: {}, {} parameters in {} layers, trained for {} tokens", model.family,
+                  format_count(model.parameters), model.layers, model.context),
+  };
+  for (const DeviceInfo& device : loaded.devices)
+    lines.push_back(
+        fmt::format("device: {}, {}, kernels {}", device.name, device.description, device.kernels));
+  for (const std::string& line : placement) lines.push_back("placement: " + line);
+  if (loaded.devices.size() > 1)
+    lines.emplace_back(runner.has_peers() ? "link: peer copies"
+                                          : "link: through the host's memory");
+  size_t working = 0;
+  for (const MemoryBudget& memory : runner.memory()) working += memory.working;
+  lines.push_back(fmt::format("memory: weights {}{}, cache {} ({} keys, {} values), working {}",
+                              format_bytes(model.weight_bytes), quantised,
+                              format_bytes(pool_tokens * model.cache_bytes_per_token),
+                              traits_of(options.key_type).name, traits_of(options.value_type).name,
+                              format_bytes(working)));
+  lines.push_back("limits: " + describe_limits(limits));
+  if (limits.retention.needs_saves()) lines.push_back(describe_retention(runner, options));
+  if (types_ignored)
+    lines.emplace_back("-ctk and -ctv are ignored: this model's cache is always F16");
+  return lines;
+}
+
+// What planning needs to know of a model.
+struct Outline {
+  Outline(const ModelFiles& files, const RunnerOptions& options, Device& ruler)
+      : weights(files, options.quantise),
+        family(read_family(Settings(files, options.rope), weights)),
+        footprint(family->shape(), weights, ruler),
+        counts(read_routing_counts(options.routing_counts, footprint.weights)) {}
+
+  WeightSet weights;
+  std::unique_ptr<Family> family;
+  Footprint footprint;
+  RoutingCounts counts;
+};
+
+}  // namespace
+
+ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options) {
+  WeightSet weights(files, options.quantise);
+  const ModelShape shape = read_family(Settings(files, options.rope), weights)->shape();
+  const CacheBytes bytes = cache_bytes(shape, options.cache_types());
+  return {.family = shape.family,
+          .layers = shape.layer_count(),
+          .width = shape.width,
+          .attention = shape.attention,
+          .vocab = shape.vocab,
+          .context = shape.context,
+          .parameters = weights.parameters(),
+          .weight_bytes = weights.bytes(),
+          .cache_bytes_per_token = bytes.page / kPageTokens,
+          .window_bytes = bytes.window_page * pages_in_window(shape.window()),
+          .state_bytes = bytes.state};
+}
+
+void check_settings(const ModelFiles& files, const RopeFlags& rope) try {
+  summarise_model(files, {.rope = rope});
+} catch (const NotDownloaded&) {
+  return;
+}
+
+LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {
+  return load_model(files, {}, options);
+}
+
+LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
+                       const RunnerOptions& options) try {
+  LoadedModel model{.summary = summarise_model(files, options)};
+  DeviceRack rack(std::move(devices), options);
+  const Outline outline(files, options, rack.first());
+  const Placement placement =
+      plan_placement(outline.footprint, rack.options(), rack.machine(), outline.counts);
+  const std::vector<std::string> placed = describe_placement(outline.footprint, placement);
+  devices = rack.take(placement);
+  for (const auto& device : devices) model.devices.push_back(device->info());
+  auto runner = std::make_unique<DeviceRunner>(files, std::move(devices), placement, options);
+  if (options.warm_up && std::ranges::any_of(runner->memory(), &MemoryBudget::gpu))
+    warm_up(*runner, std::ranges::all_of(runner->memory(), &MemoryBudget::gpu));
+  model.description = describe(model, *runner, placed, options);
+  model.runner = std::move(runner);
+  return model;
+} catch (const std::runtime_error&) {
+  files.require_unchanged();  // If the file has changed, that is the cause to report.
+  throw;
+}
+
+std::vector<std::string> preview_placement(const ModelFiles& files, const RunnerOptions& options,
+                                           const std::vector<size_t>& gpu_memory,
+                                           std::optional<size_t> host_memory) {
+  const std::unique_ptr<Device> cpu = open_device("cpu", {.threads = 1});
+  std::map<std::string, size_t> memory = {{"cpu", host_memory.value_or(cpu->free_memory())}};
+  Machine machine{.free_memory = [&](const std::string& name) { return memory.at(name); },
+                  .speed = [](const std::string& name) { return is_gpu(name) ? kGpuOverCpu : 1; }};
+  for (size_t i = 0; i < gpu_memory.size(); ++i)
+    memory[machine.devices.emplace_back(fmt::format("gpu:{}", i))] = gpu_memory[i];
+  machine.devices.emplace_back("cpu");
+
+  const Outline outline(files, options, *cpu);
+  const Footprint& model = outline.footprint;
+  const Placement placement = plan_placement(model, options, machine, outline.counts);
+  std::vector<size_t> free(placement.rows.size());
+  std::ranges::transform(placement.rows, free.begin(), machine.free_memory,
+                         &Placement::Row::device);
+  std::vector<std::string> lines = describe_placement(model, placement);
+  lines.push_back(describe_limits(model.fit(placement, options, free)));
+  return lines;
+}
+
+}  // namespace tessera

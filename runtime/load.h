@@ -1,0 +1,91 @@
+// Puts a model on its devices, and gives the runner that drives it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/device/device.h"
+#include "models/layers/rope_flags.h"
+#include "models/step/cache_memory.h"
+#include "runtime/runner.h"
+#include "weights/model_files.h"
+
+namespace tessera {
+
+enum class SplitMode : uint8_t { kAuto, kNone, kLayer, kExpert };
+
+// A zero, or an empty device, asks for the default.
+struct RunnerOptions {
+  std::string device;  // --device: one, or several with commas. By default, what the model needs.
+  std::string kernels = "auto";
+  int threads = 0;                          // -t
+  int pool_tokens = 0;                      // -c
+  int slots = 0;                            // -np
+  int step_tokens = 0;                      // -ub
+  TensorType key_type = TensorType::F16;    // -ctk
+  TensorType value_type = TensorType::F16;  // -ctv
+  std::optional<TensorType> quantise;       // --quantize: Q8_0 or Q4_0
+  std::optional<int> saves_per_slot;        // --ctx-checkpoints
+  int saves_mib = 0;                        // --checkpoint-memory
+  int least_saves = 0;                      // Windows and states that there must be room to save.
+  RopeFlags rope;
+  bool warm_up = true;     // False: --no-warmup
+  bool early_exit = true;  // False, for tests: every row passes through every layer.
+
+  SplitMode split = SplitMode::kAuto;  // -sm
+  std::vector<double> shares;          // -ts
+  std::optional<int> gpu_layers;       // -ngl
+  int cpu_expert_layers = 0;           // --n-cpu-moe
+  std::string routing_counts;          // --routing-counts
+  bool staged_copies = false;          // --no-peer-copy
+  bool time_stages = false;            // Fill in StepResult::stages.
+
+  CacheTypes cache_types() const { return {key_type, value_type}; }
+};
+
+struct ModelSummary {
+  std::string family;
+  int layers = 0;
+  int width = 0;
+  std::vector<HeadShape> attention;
+  int vocab = 0;
+  int context = 0;  // The model's own limit.
+  int64_t parameters = 0;
+  size_t weight_bytes = 0;  // As the files store them, or as --quantize leaves them.
+  size_t cache_bytes_per_token = 0;
+  // What each sequence has on top of that.
+  size_t window_bytes = 0;
+  size_t state_bytes = 0;
+};
+
+// Checks the model's settings and shapes as load_model() does, without loading it.
+ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options = {});
+
+// The same checks, as far as they can go before the weights are downloaded.
+void check_settings(const ModelFiles& files, const RopeFlags& rope);
+
+struct LoadedModel {
+  std::unique_ptr<Runner> runner;
+  ModelSummary summary;
+  std::vector<DeviceInfo> devices;
+  std::vector<std::string> description;  // Lines for the start-up log.
+};
+
+// `files` is not needed afterwards. A model that is unsupported or too large is refused with a
+// std::runtime_error of one line.
+LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options = {});
+// The same on devices that are already open, which take the place of the options that name some.
+LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
+                       const RunnerOptions& options);
+
+// Where load_model() would put it, in lines for a user, with so many bytes free on each of some
+// like GPUs and on the host. Throws as load_model() would.
+std::vector<std::string> preview_placement(const ModelFiles& files, const RunnerOptions& options,
+                                           const std::vector<size_t>& gpu_memory,
+                                           std::optional<size_t> host_memory);
+
+}  // namespace tessera

@@ -1,0 +1,88 @@
+#include "runtime/memory/footprint.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "models/step/workspace.h"
+#include "runtime/remote_experts.h"
+#include "runtime/slot_samplers.h"
+
+namespace tessera {
+
+size_t crossing_bytes(const ModelShape& shape, int rows) {
+  return sizeof(float) * rows *
+         std::reduce(shape.carried_widths.begin(), shape.carried_widths.end(),
+                     shape.residual_width);
+}
+
+Footprint::Footprint(const ModelShape& model, WeightSizes sizes, WeightSizes on_gpu, Device& ruler)
+    : shape(model), weights(std::move(sizes)), gpu_weights_(std::move(on_gpu)), ruler_(ruler) {}
+
+RunnerLimits Footprint::fit(const Placement& placement, const RunnerOptions& options,
+                            std::span<const size_t> free) const {
+  RunnerLimits wanted = wanted_limits(shape, options, placement);
+  const RunnerLimits lowered = fit_pool(wanted, shape, options, budgets(placement, wanted, free));
+  wanted.slots = lowered.slots;
+  wanted.step_tokens = lowered.step_tokens;
+  wanted.busy_step_tokens = lowered.busy_step_tokens;
+  return fit_pool(wanted, shape, options, budgets(placement, wanted, free));
+}
+
+std::vector<MemoryBudget> Footprint::budgets(const Placement& placement, const RunnerLimits& limits,
+                                             std::span<const size_t> free) const {
+  std::vector<MemoryBudget> all;
+  for (int row = 0; row < std::ssize(placement.rows); ++row) {
+    const auto& [device, layers] = placement.rows[row];
+    auto own = std::ranges::find(all, device, &MemoryBudget::device);
+    if (own == all.end())
+      own = all.insert(
+          own, {.device = device, .gpu = is_gpu(device), .free = free[row], .layers = layers});
+    else
+      own->layers.reset();
+    own->weights += weights_on(placement, row);
+    own->working += working_on(placement, row, limits);
+  }
+  return all;
+}
+
+size_t Footprint::weights_on(const Placement& placement, int row) const {
+  const WeightSizes& sizes = is_gpu(placement.rows[row].device) ? gpu_weights_ : weights;
+  size_t total = row > 0 && row + 1 == placement.stages() ? sizes.tied : 0;
+  for (int index = 0; index < shape.layer_count(); ++index) {
+    const WeightSizes::Layer& layer = sizes.layers[index];
+    const size_t remote = layer.expert_bytes * placement.remote_experts(index);
+    if (placement.row_of(index) == row)
+      total += layer.bytes + layer.expert_bytes * layer.experts.count - remote;
+    else
+      total += remote;
+  }
+  return total;
+}
+
+size_t Footprint::working_on(const Placement& placement, int row,
+                             const RunnerLimits& limits) const {
+  const int rows = limits.step_tokens;
+  const bool samples = row + 1 == placement.stages();
+  const int logits = samples ? logit_rows(limits, is_gpu(placement.rows[row].device)) : 0;
+  size_t total = samples ? SlotSamplers::bytes(limits.slots, limits.vocab) : 0;
+  if (row < placement.stages())
+    total += Workspace::bytes(ruler_, shape, batch_limits(limits), logits);
+  if (row > 0 && row < placement.stages()) total += crossing_bytes(shape, rows);
+
+  if (placement.splits_experts()) total += RemoteExperts::bytes(weights.largest_experts(), rows);
+  return total + (is_gpu(placement.rows[row].device) ? gpu_scratch(rows) : 0);
+}
+
+// What Device::reserve() takes: a product's input as int8 with its scales, the router's logits, and
+// for every expert that a row uses its place in the sorting, its hidden values and its result.
+size_t Footprint::gpu_scratch(int rows) const {
+  constexpr size_t kSortingWords = 6;
+  const auto [count, used, width, hidden] = weights.largest_experts();
+  const size_t input = std::max(shape.operand_width, used * hidden) * 5 / 4;
+  const size_t pair =
+      sizeof(uint16_t) * hidden + sizeof(float) * (kSortingWords + std::max(width, 2 * hidden));
+  return rows * (input + sizeof(float) * count + pair * used);
+}
+
+}  // namespace tessera

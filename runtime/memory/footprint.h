@@ -1,0 +1,42 @@
+// What a model takes on each device of a placement. Arithmetic only.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "models/loading/weight_set.h"
+#include "runtime/memory/sizing.h"
+
+namespace tessera {
+
+// What goes from one stage to the next.
+size_t crossing_bytes(const ModelShape& shape, int rows);
+
+struct Footprint {
+  // `ruler` only says how large operands are. It and `model` must outlive this.
+  Footprint(const ModelShape& model, WeightSizes sizes, WeightSizes on_gpu, Device& ruler);
+  Footprint(const ModelShape& model, const WeightSet& set, Device& ruler)
+      : Footprint(model, set.sizes(), set.sizes(true), ruler) {}
+
+  // fit_pool(), with the working memory of the slots and the step that it settles on.
+  RunnerLimits fit(const Placement& placement, const RunnerOptions& options,
+                   std::span<const size_t> free) const;
+
+  // One for each row, given the memory that is free there. Rows on one device share one.
+  std::vector<MemoryBudget> budgets(const Placement& placement, const RunnerLimits& limits,
+                                    std::span<const size_t> free) const;
+  size_t weights_on(const Placement& placement, int row) const;
+
+  const ModelShape& shape;
+  WeightSizes weights;
+
+ private:
+  size_t working_on(const Placement& placement, int row, const RunnerLimits& limits) const;
+  size_t gpu_scratch(int rows) const;
+
+  WeightSizes gpu_weights_;
+  Device& ruler_;
+};
+
+}  // namespace tessera

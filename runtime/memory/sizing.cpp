@@ -1,0 +1,264 @@
+#include "runtime/memory/sizing.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
+
+#include "weights/file.h"
+
+namespace tessera {
+namespace {
+
+constexpr int kMostSlots = 1024;
+constexpr int kMostPoolTokens = 1 << 30;
+constexpr int kLeastDefaultPages = 512 / kPageTokens;
+constexpr int kLeastDefaultStep = 512;
+
+// Unless flags ask for more, these take at most one part in so many of the memory for the cache.
+struct Shares {
+  int slots;  // Their own windows and state.
+  int saves;
+};
+constexpr Shares kWindowShares{3, 8};
+constexpr Shares kStateShares{10,
+                              3};  // A save shares nothing with its slot, which needs about three.
+constexpr int kStepShare = 6;      // The window pages that a step writes.
+
+constexpr int kSavesPerSlot = 8;
+constexpr int kLeastSavedStates = 2;
+
+constexpr size_t kMiB = size_t{1} << 20;
+constexpr size_t kGpuHeadroom = 256 * kMiB;  // For graphs, and kernels that load on first use.
+constexpr size_t kLargestCpuPool = 4096 * kMiB;
+
+struct Defaults {
+  int slots;
+  int step_tokens;
+  int busy_step_tokens;
+  int logit_rows;
+  int contexts_per_slot;  // The largest pool worth having. Beyond one, it only keeps prefixes.
+};
+
+constexpr Defaults defaults_for(bool gpu) {
+  return gpu ? Defaults{32, 4096, 1024, 256, 4} : Defaults{8, 512, 128, 64, 1};
+}
+
+void check_range(const char* flag, int value, int most) {
+  if (value < 0 || value > most)
+    throw std::runtime_error(fmt::format("{} must be from 1 to {}, not {}", flag, most, value));
+}
+
+RunnerLimits with_pool(RunnerLimits limits, int tokens) {
+  limits.pages = (tokens + kPageTokens - 1) / kPageTokens;
+  limits.context = std::min(limits.context, tokens);
+  limits.step_tokens = std::max(std::min(limits.step_tokens, tokens), limits.slots);
+  limits.busy_step_tokens = std::clamp(limits.busy_step_tokens, limits.slots, limits.step_tokens);
+  return limits;
+}
+
+// A GPU is ours but for a margin, which a desktop may want. The host's memory is shared.
+size_t default_pool_bytes(size_t room, bool gpu) {
+  return gpu ? room - room / 16 : std::min(room / 2, kLargestCpuPool);
+}
+
+// One device's memory, as the cache sees it.
+struct Account {
+  const MemoryBudget& memory;
+  CacheBytes bytes;
+
+  size_t working() const { return memory.working + (memory.gpu ? kGpuHeadroom : 0); }
+  size_t free_after(size_t cache) const {
+    return memory.free - std::min(memory.free, memory.weights + working() + cache);
+  }
+  size_t retained(const RunnerLimits& limits) const {
+    return limits.retention.window_pages * bytes.window_page +
+           (limits.slots + limits.retention.saved_states) * bytes.state;
+  }
+};
+
+// The least pool, and what comes on top of it. Every device has the same numbers of everything.
+class Sizing {
+ public:
+  Sizing(const RunnerLimits& wanted, const ModelShape& shape, const RunnerOptions& options,
+         const std::vector<MemoryBudget>& memory)
+      : options_(options),
+        limits_(wanted),
+        least_pages_(options.pool_tokens > 0 ? wanted.pages
+                                             : std::min(wanted.pages, kLeastDefaultPages)) {
+    for (const MemoryBudget& own : memory)
+      accounts_.push_back({own, cache_bytes(shape, options.cache_types(), own.layers)});
+    add_retention(shape.window(), cache_bytes(shape, options.cache_types()));
+  }
+
+  std::vector<size_t> missing() const {
+    std::vector<size_t> bytes;
+    for (const Account& own : accounts_) {
+      const size_t needed = own.memory.weights + own.working() + own.retained(limits_) + pool(own);
+      bytes.push_back(needed - std::min(needed, own.memory.free));
+    }
+    return bytes;
+  }
+
+  // With the pool that there is room for, if nothing is missing.
+  RunnerLimits limits() const {
+    if (options_.pool_tokens > 0) return limits_;
+    size_t pages = limits_.pages;
+    for (const Account& own : accounts_) {
+      const size_t room = default_pool_bytes(own.free_after(own.retained(limits_)), own.memory.gpu);
+      if (own.bytes.page > 0) pages = std::min(pages, room / own.bytes.page);
+    }
+    return with_pool(limits_, std::max(static_cast<int>(pages), least_pages_) * kPageTokens);
+  }
+
+  std::string shortage() const {
+    std::vector<std::string> names;
+    size_t weights = 0, working = 0, retained = 0, cache = 0, free = 0;
+    size_t pages_that_fit = least_pages_;
+    for (const Account& own : accounts_) {
+      names.push_back(own.memory.device);
+      weights += own.memory.weights;
+      working += own.working();
+      retained += own.retained(limits_);
+      cache += pool(own);
+      free += own.memory.free;
+      pages_that_fit = std::min(pages_that_fit, own.free_after(own.retained(limits_)) /
+                                                    std::max<size_t>(own.bytes.page, 1));
+    }
+    const std::vector<size_t> lacking = missing();
+    return fmt::format(
+        "the model does not fit on {}: {} is missing (weights {}, working memory {}, {}a cache of "
+        "{} tokens {}; {} is free); {}",
+        fmt::join(names, " and "), format_bytes(std::reduce(lacking.begin(), lacking.end())),
+        format_bytes(weights), format_bytes(working),
+        retained > 0 ? fmt::format("windows and state for -np {} {}, ", limits_.slots,
+                                   format_bytes(retained))
+                     : "",
+        least_pages_ * kPageTokens, format_bytes(cache), format_bytes(free),
+        pages_that_fit > 0 ? fmt::format("about -c {} would fit", pages_that_fit * kPageTokens)
+                           : "try a smaller quantisation, or a lower -ub or -np");
+  }
+
+ private:
+  size_t pool(const Account& own) const { return least_pages_ * own.bytes.page; }
+
+  // How many times every device has so many window pages and states in one part of `share`.
+  size_t fitting(int share, int window_pages, int states) const {
+    size_t count = std::numeric_limits<size_t>::max();
+    for (const Account& own : accounts_) {
+      const size_t room = own.free_after(pool(own)) / (own.memory.gpu ? 1 : 2);
+      const size_t each = window_pages * own.bytes.window_page + states * own.bytes.state;
+      if (each > 0) count = std::min(count, room / share / each);
+    }
+    return count;
+  }
+
+  // How many saves of `each` bytes, if the default share holds `by_default`.
+  int count_saves(size_t each, size_t by_default, int least) const {
+    const bool budgeted = options_.saves_mib > 0;
+    const size_t affordable = budgeted ? options_.saves_mib * kMiB / each : by_default;
+    if (budgeted && std::cmp_less(affordable, least))
+      throw std::runtime_error(
+          fmt::format("--checkpoint-memory must be at least {} for this model, which needs {} "
+                      "checkpoints of {}",
+                      (least * each + kMiB - 1) / kMiB, least, format_bytes(each)));
+    const size_t per_slot =
+        options_.saves_per_slot.value_or(budgeted ? limits_.pages : kSavesPerSlot);
+    const size_t useful = std::min<size_t>(per_slot * limits_.slots, limits_.pages);
+    return std::max(static_cast<int>(std::min(affordable, useful)), least);
+  }
+
+  void add_retention(int window, const CacheBytes& bytes) {
+    const bool has_state = bytes.state > 0;
+    if (window == 0 && !has_state) return;
+    const int pages_each = pages_in_window(std::min(window, limits_.context));
+    const Shares shares = window > 0 ? kWindowShares : kStateShares;
+    if (options_.slots == 0)
+      limits_.slots = static_cast<int>(
+          std::clamp<size_t>(fitting(shares.slots, pages_each, 1), 1, limits_.slots));
+    while (options_.step_tokens == 0 &&
+           limits_.step_tokens / 2 >= std::max(kLeastDefaultStep, limits_.slots) &&
+           fitting(kStepShare, limits_.step_tokens / kPageTokens, 0) == 0)
+      limits_.step_tokens /= 2;
+    limits_.busy_step_tokens = std::min(limits_.busy_step_tokens, limits_.step_tokens);
+
+    const int least = std::max(options_.least_saves, has_state ? kLeastSavedStates : 0);
+    const int saves = count_saves(pages_each * bytes.window_page + bytes.state,
+                                  fitting(shares.saves, pages_each, 1), least);
+    limits_.retention = {.window = window,
+                         .window_pages = live_window_pages(window, batch_limits(limits_)) +
+                                         std::min(saves * pages_each, limits_.pages),
+                         .saved_states = has_state ? saves : 0};
+  }
+
+  const RunnerOptions& options_;
+  RunnerLimits limits_;
+  int least_pages_;
+  std::vector<Account> accounts_;
+};
+
+}  // namespace
+
+RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options, bool gpu) {
+  check_range("-np", options.slots, kMostSlots);
+  check_range("-ub", options.step_tokens, kMostStepTokens);
+  check_range("-c", options.pool_tokens, kMostPoolTokens);
+  const Defaults defaults = defaults_for(gpu);
+  const int step_tokens = options.step_tokens > 0 ? options.step_tokens : defaults.step_tokens;
+  const int slots = options.slots > 0 ? options.slots : std::min(defaults.slots, step_tokens);
+  const auto useful_tokens = static_cast<int>(std::min<int64_t>(
+      int64_t{shape.context} * slots * defaults.contexts_per_slot, kMostPoolTokens));
+  return with_pool({.vocab = shape.vocab,
+                    .context = shape.context,
+                    .slots = slots,
+                    .step_tokens = step_tokens,
+                    .busy_step_tokens = defaults.busy_step_tokens,
+                    .depth = 2},
+                   options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
+}
+
+// A CPU sets the pace of whatever it takes part in. Stages on one GPU share its bandwidth, so
+// nothing is gained by giving each a step.
+RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options,
+                           const Placement& placement) {
+  const std::string& first = placement.rows.front().device;
+  const auto all_devices = [&](auto test) {
+    return std::ranges::all_of(placement.rows, test, &Placement::Row::device);
+  };
+  const bool only_gpus = all_devices([](const std::string& name) { return is_gpu(name); });
+  const bool one_gpu =
+      only_gpus && all_devices([&](const std::string& name) { return name == first; });
+  RunnerLimits limits = wanted_limits(shape, options, only_gpus);
+  limits.depth = placement.stages() + 1;
+  limits.concurrent_steps = one_gpu ? 1 : placement.stages();
+  return limits;
+}
+
+int logit_rows(const RunnerLimits& limits, bool gpu) {
+  return std::clamp(defaults_for(gpu).logit_rows, limits.slots, limits.step_tokens);
+}
+
+RunnerLimits fit_pool(RunnerLimits wanted, const ModelShape& shape, const RunnerOptions& options,
+                      const std::vector<MemoryBudget>& memory) {
+  const Sizing sizing(wanted, shape, options, memory);
+  if (std::ranges::max(sizing.missing()) > 0) throw std::runtime_error(sizing.shortage());
+  return sizing.limits();
+}
+
+std::vector<size_t> missing_bytes(const RunnerLimits& wanted, const ModelShape& shape,
+                                  const RunnerOptions& options,
+                                  const std::vector<MemoryBudget>& memory) {
+  return Sizing(wanted, shape, options, memory).missing();
+}
+
+std::string describe_shortage(const RunnerLimits& wanted, const ModelShape& shape,
+                              const RunnerOptions& options,
+                              const std::vector<MemoryBudget>& memory) {
+  return Sizing(wanted, shape, options, memory).shortage();
+}
+
+}  // namespace tessera

@@ -1,0 +1,56 @@
+// How many slots, step tokens and pages a model gets on its devices. Arithmetic only.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/step/cache_memory.h"
+#include "runtime/load.h"
+#include "runtime/runner.h"
+
+namespace tessera {
+
+inline constexpr int kMostStepTokens = 1 << 16;
+
+inline bool is_gpu(const std::string& device) { return device != "cpu"; }
+inline bool is_gpu(const DeviceInfo& device) { return is_gpu(device.name); }
+
+inline BatchLimits batch_limits(const RunnerLimits& limits) {
+  return {limits.step_tokens, limits.slots, limits.context};
+}
+
+// The limits if memory were no object. fit_pool() can only lower them.
+RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options, bool gpu);
+RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options,
+                           const Placement& placement);
+
+// Rows whose logits are held at once: enough for any step that only decodes.
+int logit_rows(const RunnerLimits& limits, bool gpu);
+
+// Bytes on one device.
+struct MemoryBudget {
+  std::string device;
+  bool gpu = false;
+  size_t free = 0;  // Before anything was loaded.
+  size_t weights = 0;
+  size_t working = 0;                // Everything else but the cache.
+  std::optional<LayerRange> layers;  // Those whose cache it holds; by default all.
+};
+
+// Shrinks a default pool to the memory that is left, and gives windows and state their room, for
+// which it may lower default slots and steps. Throws, saying how much is missing, if what is left
+// is too little for the least defaults, or for what was asked for.
+RunnerLimits fit_pool(RunnerLimits wanted, const ModelShape& shape, const RunnerOptions& options,
+                      const std::vector<MemoryBudget>& memory);
+
+// What each device lacks for fit_pool() to succeed, and the message with which it would fail.
+std::vector<size_t> missing_bytes(const RunnerLimits& wanted, const ModelShape& shape,
+                                  const RunnerOptions& options,
+                                  const std::vector<MemoryBudget>& memory);
+std::string describe_shortage(const RunnerLimits& wanted, const ModelShape& shape,
+                              const RunnerOptions& options,
+                              const std::vector<MemoryBudget>& memory);
+
+}  // namespace tessera

@@ -1,0 +1,88 @@
+#include "runtime/placement/device_pool.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/device/gpu_backend.h"
+#include "kernels/device/host.h"
+
+namespace tessera {
+
+DeviceRack::DeviceRack(std::vector<std::unique_ptr<Device>> open, RunnerOptions options,
+                       Source source)
+    : source_(std::move(source)), options_(std::move(options)), open_(std::move(open)) {
+  if (!open_.empty()) options_.device.clear();
+  for (const auto& device : open_)
+    options_.device += (options_.device.empty() ? "" : ",") + device->info().name;
+  names_ = options_.device.empty() ? source_.names() : split_list(options_.device);
+}
+
+Device& DeviceRack::first() {
+  while (options_.device.empty() && names_.size() > 1 && is_gpu(names_[1]) &&
+         free_memory(names_[0]) == 0)
+    names_.erase(names_.begin());
+  return *find(names_.front());
+}
+
+Machine DeviceRack::machine() {
+  return {names_, [this](const std::string& name) { return free_memory(name); },
+          [this](const std::string& name) { return speed(name); }};
+}
+
+std::vector<std::unique_ptr<Device>> DeviceRack::take(const Placement& placement) {
+  std::vector<std::unique_ptr<Device>> taken;
+  taken.reserve(placement.rows.size());
+  for (const Placement::Row& row : placement.rows) taken.push_back(std::move(find(row.device)));
+  open_.clear();
+  return taken;
+}
+
+std::unique_ptr<Device>& DeviceRack::find(const std::string& name) {
+  const auto found = std::ranges::find_if(
+      open_, [&](const auto& device) { return device && device->info().name == name; });
+  return found != open_.end() ? *found : open_.emplace_back(open(name));
+}
+
+// --kernels is for whichever devices have that set. If none has, the first refuses it.
+std::unique_ptr<Device> DeviceRack::open(const std::string& name) const {
+  const auto has_set = [&](const std::string& device) {
+    return options_.kernels == "auto" ||
+           (is_gpu(device) && options_.kernels == gpu::kInvariantKernels) ||
+           std::ranges::count(kernel_sets(device), options_.kernels) > 0;
+  };
+  const bool for_another = !has_set(name) && (name != names_.front() ||
+                                              (!options_.device.empty() && has_set(names_.back())));
+  const auto cpus = static_cast<int>(std::ranges::count(names_, "cpu"));
+  const int threads = options_.threads == 0 && cpus > 1 ? std::max(cpu::Host().cores() / cpus, 1)
+                                                        : options_.threads;
+  return source_.open(name,
+                      {.kernels = for_another ? "auto" : options_.kernels, .threads = threads});
+}
+
+// A device that nobody named, such as a desktop's small GPU, may well be unusable.
+size_t DeviceRack::free_memory(const std::string& name) {
+  if (const auto known = free_.find(name); known != free_.end()) return known->second;
+  try {
+    return free_[name] = find(name)->free_memory();
+  } catch (const std::runtime_error& error) {
+    if (!options_.device.empty()) throw;
+    spdlog::warn("{} is left out: {}", name, error.what());
+    return free_[name] = 0;
+  }
+}
+
+// A timing would differ from one start to the next, and with it the split and the replies' bits.
+double DeviceRack::speed(const std::string& name) {
+  const auto rated = [this](const std::string& gpu) {
+    return free_memory(gpu) > 0 ? std::max(find(gpu)->info().rated_bandwidth, 1.0) : 1;
+  };
+  if (is_gpu(name)) return rated(name);
+  const auto gpu =
+      std::ranges::find_if(names_, [](const std::string& other) { return is_gpu(other); });
+  return gpu != names_.end() ? rated(*gpu) / kGpuOverCpu : 1;
+}
+
+}  // namespace tessera

@@ -1,0 +1,43 @@
+// Chooses a placement: a function of the model's sizes, the options and the machine's figures.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "runtime/memory/footprint.h"
+
+namespace tessera {
+
+// The flags ask for a placement that cannot be, however much memory there is.
+class FlagError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// Figures are asked for only where they matter, since a real device has to be opened for them.
+struct Machine {
+  std::vector<std::string> devices;  // As device_names().
+  std::function<size_t(const std::string&)> free_memory;
+  std::function<double(const std::string&)> speed;  // Of its memory, relative to the others'.
+};
+
+// A card's memory is about so much faster than a desktop's.
+inline constexpr double kGpuOverCpu = 16;
+
+// [layer][expert]: how often it was chosen. A layer may have no counts.
+using RoutingCounts = std::vector<std::vector<float>>;
+
+// Throws, with one line for a user, if the options cannot be met or the model fits nowhere.
+Placement plan_placement(const Footprint& model, const RunnerOptions& options,
+                         const Machine& machine, const RoutingCounts& counts = {});
+
+// A line for each device.
+std::vector<std::string> describe_placement(const Footprint& model, const Placement& placement);
+
+// The items of a list such as "cuda:0,cpu".
+std::vector<std::string> split_list(const std::string& list);
+
+}  // namespace tessera

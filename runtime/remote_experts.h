@@ -1,0 +1,39 @@
+// Mixtures whose experts lie on two devices. The first routes, and sends the routes with the input.
+// Each then adds up the terms of its own experts, at the same time, and the first adds the two.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/device/link.h"
+#include "kernels/moe/ops.h"
+#include "models/layers/split_moe.h"
+#include "runtime/device_threads.h"
+
+namespace tessera {
+
+// The thread of the first device calls it.
+class RemoteExperts final : public SplitMoe {
+ public:
+  // `most` covers the experts of every layer.
+  RemoteExperts(Device& first, Device& second, DeviceThreads& threads, const ExpertShape& most,
+                int rows, bool staged);
+  static size_t bytes(const ExpertShape& most, int rows);  // On either device.
+
+  void run(const MoeOp& op, const Experts& remote) override;
+
+  bool is_direct() const { return there_.is_direct(); }
+  void close();  // As Link::close().
+
+ private:
+  void mix_on_both(const MoeOp& op, const Experts& remote);
+  void mix_there(const Experts& experts, int rows);
+
+  Device& first_;
+  Device& second_;
+  DeviceThreads& threads_;
+  Buffer outgoing_;            // On the first device.
+  Buffer incoming_, operand_;  // On the second.
+  Link there_, back_;          // Strictly in turn.
+};
+
+}  // namespace tessera

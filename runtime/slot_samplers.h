@@ -1,0 +1,41 @@
+// Each slot's sampling settings, with the state that they keep on the device.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "kernels/device/device.h"
+#include "runtime/runner.h"
+
+namespace tessera {
+
+class SlotSamplers {
+ public:
+  SlotSamplers(Device& device, int slots, int vocab);
+  static size_t bytes(int slots, int vocab);
+
+  // Ordered with the device's ops, so the slot's last sequence may still be in flight.
+  void start(int slot, const Sampling& sampling, KnownTokens known);
+
+  SampleRow sampling_row(int slot, int position) const;  // Chooses the token at `position`.
+  SampleRow scoring_row(int slot, Token known) const;
+
+  void park(int slot, const float* logits);
+  SampleRow unpark(const ParkedSample& sample, float* logits);  // Copies them back.
+
+  // On the device: the last token sampled in each slot.
+  Token* chosen() const { return static_cast<Token*>(chosen_.get()); }
+
+ private:
+  const float* set_bias(int slot, const Sampling& sampling);
+  int32_t* set_counts(int slot, std::span<const Token> generated);
+  int32_t* set_last_seen(int slot, std::span<const Token> tokens);
+
+  Device& device_;
+  size_t vocab_;
+  std::vector<SampleRow> rows_;
+  Buffer chosen_, bias_, counts_, last_seen_, parked_, masks_;
+};
+
+}  // namespace tessera

@@ -1,0 +1,123 @@
+#include "runtime/stage.h"
+
+#include <algorithm>
+
+namespace tessera {
+namespace {
+
+constexpr size_t kInputAlignment = 16;
+
+size_t input_bytes(int rows) {
+  return (2 * sizeof(Token) + sizeof(int32_t) + sizeof(SampleRow)) * rows + 3 * kInputAlignment;
+}
+
+// Appends `items` to `packed`, and gives the address that they will have once it is at `device`.
+template <class Items>
+auto pack(const Items& items, std::vector<std::byte>& packed, const Buffer& device) {
+  const size_t offset = (packed.size() + kInputAlignment - 1) / kInputAlignment * kInputAlignment;
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(items));
+  packed.resize(offset + bytes.size());
+  std::ranges::copy(bytes, packed.data() + offset);
+  return reinterpret_cast<const typename Items::value_type*>(
+      static_cast<const std::byte*>(device.get()) + offset);
+}
+
+}  // namespace
+
+Stage::Stage(Device& device, const Family& family, const Setup& setup)
+    : device_(device),
+      family_(family),
+      shape_(family.shape()),
+      setup_(setup),
+      batches_(device, shape_, setup.layers, setup.most, setup.exit_layer),
+      workspace_(device, shape_, setup.most, is_last() ? setup.logit_rows : 0),
+      input_memory_(device.allocate(input_bytes(setup.most.rows))),
+      recorded_outputs_(setup.most.spans + 1) {}
+
+void Stage::allocate_cache(CacheTypes types, PoolSizes sizes, int threads) {
+  cache_ = std::make_unique<CacheMemory>(device_, shape_, setup_.layers, types, sizes);
+  std::vector<HostRows::Target> targets;
+  for (size_t i = 0; i < shape_.host_tables.size(); ++i) {
+    const HostTable* table = shape_.host_tables[i];
+    if (setup_.layers.contains(table->layer()))
+      targets.push_back({table, workspace_.host_rows[i].get()});
+  }
+  if (!targets.empty())
+    host_rows_ = std::make_unique<HostRows>(device_, targets, setup_.chosen, setup_.most,
+                                            sizes.pages, threads);
+}
+
+// Tokens come first, so that a replayed step finds them at the address it recorded.
+TileCounts Stage::begin(const StepRows& rows, std::span<const SampleRow> sampling) {
+  packed_.clear();
+  inputs_ = {.rows = static_cast<int>(rows.tokens.size()),
+             .tokens = pack(rows.tokens, packed_, input_memory_),
+             .chosen = setup_.chosen,
+             .needed = static_cast<int>(rows.needed.size()),
+             .needed_rows = pack(rows.needed, packed_, input_memory_),
+             .needed_tokens = pack(rows.needed_tokens, packed_, input_memory_),
+             .exit_layer = rows.scores ? shape_.layer_count() : setup_.exit_layer,
+             .remote_experts = setup_.remote_experts};
+  sampling_ = pack(sampling, packed_, input_memory_);
+  device_.upload(input_memory_.get(), packed_.data(), packed_.size());
+  return batches_.assign(rows.spans, rows.needed, inputs_.exit_layer);
+}
+
+const SampleRow* Stage::upload(std::span<const SampleRow> sampling) {
+  device_.upload(input_memory_.get(), sampling.data(), sampling.size_bytes());
+  return static_cast<const SampleRow*>(input_memory_.get());
+}
+
+void Stage::run(const StepRows& rows, const LogitsSink& sink) {
+  if (host_rows_) host_rows_->request(rows);
+  Step step(device_, shape_, workspace_, batches_, *cache_, inputs_);
+  if (rows.only_decodes) {
+    run_decoders(step, sink);
+  } else {
+    const Tensor x = run_layers(step);
+    output_ = x.data;
+    for (int first = 0; is_last() && first < inputs_.needed; first += setup_.logit_rows) {
+      const Tensor tile{x.data + ptrdiff_t{first} * x.cols,
+                        std::min(setup_.logit_rows, inputs_.needed - first), x.cols};
+      sink(family_.logits(step, tile), first);
+    }
+  }
+  for (const auto [to, from] : rows.end_saves) cache_->copy_state(to, from);
+}
+
+void Stage::run_decoders(Step& step, const LogitsSink& sink) {
+  device_.replay(inputs_.rows, [&] {
+    const Tensor x = run_layers(step);
+    recorded_outputs_[inputs_.rows] = x.data;
+    if (is_last()) family_.logits(step, x);
+  });
+  output_ = recorded_outputs_[inputs_.rows];
+  if (is_last()) sink({logits(), inputs_.rows, shape_.vocab}, 0);
+}
+
+// The last stage gives the rows that need logits, if there are any, and another gives all rows.
+Tensor Stage::run_layers(Step& step) const {
+  const auto [first, end] = setup_.layers;
+  Tensor x = first == 0 ? family_.embed(step) : step.new_residual(shape_.residual_width);
+  for (int layer = first; layer < end; ++layer) {
+    if (host_rows_ && layer == host_rows_->first_layer())
+      device_.unrecorded([this] { host_rows_->deliver(); });
+    step.enter_layer(layer);
+    x = family_.layer(step, layer, x);
+    if (!step.output_is_needed()) return {};
+    x = step.needed_rows(x);
+  }
+  if (is_last()) return inputs_.needed > 0 ? step.leave_layers(x) : Tensor{};
+  step.flush();
+  return x;
+}
+
+std::vector<Piece> Stage::crossing(void* residual) const {
+  const size_t column_bytes = sizeof(float) * inputs_.rows;
+  std::vector<Piece> pieces = {{residual, column_bytes * shape_.residual_width}};
+  for (size_t i = 0; i < workspace_.carried.size(); ++i)
+    pieces.push_back({workspace_.carried[i].all.get(), column_bytes * shape_.carried_widths[i]});
+  return pieces;
+}
+
+}  // namespace tessera

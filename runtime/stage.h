@@ -1,0 +1,75 @@
+// A range of layers on one device, with their cache, their state and the memory that a step needs.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernels/device/link.h"
+#include "models/family.h"
+#include "models/step/cache_memory.h"
+#include "models/step/step.h"
+#include "models/step/step_batches.h"
+#include "models/step/workspace.h"
+#include "runtime/host_rows.h"
+#include "runtime/step_rows.h"
+
+namespace tessera {
+
+// Only its device's thread uses a stage. A step is begin(), then run().
+class Stage {
+ public:
+  struct Setup {
+    LayerRange layers;
+    BatchLimits most;
+    int logit_rows = 0;  // Held at once. The last stage has them.
+    int exit_layer = 0;  // Not before the last stage.
+    const Token* chosen = nullptr;
+    SplitMoe* remote_experts = nullptr;
+  };
+
+  // Takes the logits of the needed rows from `first` on.
+  using LogitsSink = std::function<void(Tensor logits, int first)>;
+
+  Stage(Device& device, const Family& family, const Setup& setup);
+  void allocate_cache(CacheTypes types, PoolSizes sizes, int threads);
+
+  Device& device() const { return device_; }
+  const CacheMemory& cache() const { return *cache_; }
+  float* logits() const { return static_cast<float*>(workspace_.logits.get()); }
+
+  TileCounts begin(const StepRows& rows, std::span<const SampleRow> sampling);
+  const SampleRow* upload(std::span<const SampleRow> sampling);  // For a step that only samples.
+  const SampleRow* sampling() const { return sampling_; }
+  void run(const StepRows& rows, const LogitsSink& sink);
+
+  // The residual stream and what is carried beside it: where run() takes them, and leaves them.
+  std::vector<Piece> arriving() const { return crossing(workspace_.residuals.front().get()); }
+  std::vector<Piece> leaving() const { return crossing(output_); }
+
+ private:
+  bool is_last() const { return setup_.layers.end == shape_.layer_count(); }
+  std::vector<Piece> crossing(void* residual) const;
+  Tensor run_layers(Step& step) const;
+  void run_decoders(Step& step, const LogitsSink& sink);
+
+  Device& device_;
+  const Family& family_;
+  const ModelShape& shape_;
+  Setup setup_;
+  StepBatches batches_;
+  Workspace workspace_;
+  Buffer input_memory_;  // One serves all steps, since the device takes them in turn.
+  std::unique_ptr<CacheMemory> cache_;
+  std::unique_ptr<HostRows> host_rows_;  // Null unless one of the layers has a host table.
+
+  std::vector<std::byte> packed_;
+  StepInputs inputs_;
+  const SampleRow* sampling_ = nullptr;
+  float* output_ = nullptr;
+  std::vector<float*> recorded_outputs_;  // By the rows of a replayed step.
+};
+
+}  // namespace tessera

@@ -1,0 +1,59 @@
+// A step's spans, checked and flattened on the host. It refers to nothing of its caller's, so the
+// devices' threads can take it later.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "runtime/runner.h"
+
+namespace tessera {
+
+// The block that holds a slot's state. The saved states come first.
+inline int live_block(const RunnerLimits& limits, int slot) {
+  return limits.retention.saved_states + slot;
+}
+
+// What becomes of one row's logits.
+struct Choice {
+  enum class Kind : uint8_t { kScore, kSample, kPark };
+
+  Kind kind = Kind::kSample;
+  int slot = 0;
+  int position = 0;  // Of the token that is sampled.
+  Token known = 0;   // The token that is scored.
+};
+
+struct StateCopy {
+  int to = 0;
+  int from = 0;
+};
+
+class StepRows {
+ public:
+  // Throws std::logic_error unless the spans are valid. The vectors keep their capacity.
+  void assign(std::span<const StepSpan> step, const RunnerLimits& limits);
+
+  std::vector<BatchSpan> spans;
+  std::vector<Token> tokens;
+  std::vector<int32_t> needed;       // The rows that need logits,
+  std::vector<Token> needed_tokens;  // their tokens,
+  std::vector<Choice> choices;       // and what to do with each.
+  std::vector<StateCopy> end_saves;  // These follow the step. The ops save the other states.
+  bool only_decodes = false;
+  bool scores = false;
+  bool keep_logits = false;
+
+ private:
+  struct Lists {
+    std::vector<int32_t> pages, window_pages;
+    std::vector<StateSave> saves;
+  };
+
+  void add(const StepSpan& span, int block);
+
+  std::vector<Lists> lists_;  // Behind each of `spans`.
+};
+
+}  // namespace tessera

@@ -1,0 +1,40 @@
+// The threads that compute masks.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "scheduler/constraints/grammar_matcher.h"
+
+namespace tessera {
+
+// A thread is added whenever all are busy, so that no mask queues behind a slow one. One thread
+// calls the methods.
+class GuideWorkers {
+ public:
+  explicit GuideWorkers(int most_threads) : most_threads_(most_threads) {}
+  ~GuideWorkers();  // Waits for the work that has begun.
+
+  void post(GuidePtr guide);
+  // Returns at `deadline`, or as soon as some guide has become ready since the last call.
+  void wait(std::chrono::steady_clock::time_point deadline);
+
+ private:
+  void run();
+
+  int most_threads_;
+  std::vector<std::thread> threads_;
+
+  std::mutex mutex_;  // Guards this paragraph.
+  std::condition_variable posted_, finished_;
+  std::deque<GuidePtr> queue_;
+  int unfinished_ = 0;
+  bool news_ = false;
+  bool closing_ = false;
+};
+
+}  // namespace tessera

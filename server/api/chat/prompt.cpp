@@ -1,0 +1,187 @@
+#include "server/api/chat/prompt.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "server/api/chat/history.h"
+#include "server/api/chat/transcript.h"
+#include "text/reply/white_space.h"
+
+namespace tessera {
+namespace {
+
+// Nearest first, and of two as near the higher.
+std::vector<std::string_view> other_efforts(std::string_view effort) {
+  const ptrdiff_t at = std::ranges::find(kEfforts, effort) - kEfforts.begin();
+  std::vector<std::string_view> others;
+  for (ptrdiff_t distance = 1; distance < std::ssize(kEfforts); ++distance)
+    for (const ptrdiff_t i : {at + distance, at - distance})
+      if (0 <= i && i < std::ssize(kEfforts)) others.push_back(kEfforts[i]);
+  return others;
+}
+
+template <class Render>
+std::optional<MarkedText> unless_raised(Render render) {
+  try {
+    return render();
+  } catch (const TemplateRaised&) {
+    return std::nullopt;
+  }
+}
+
+// A conversation's template, tools and variables, for any version of its messages.
+class Renderer {
+ public:
+  // `model` must have a template.
+  Renderer(const Conversation& conversation, const ServedModel& model, std::optional<bool> thinking)
+      : conversation_(conversation),
+        template_(model.chat_template.value()),
+        defaults_(model.defaults),
+        thinking_(thinking) {
+    for (const Tool& tool : conversation.tools) tools_.push_back(tool.definition);
+  }
+
+  // Clients cannot know which levels a template has: Qwen3.8's raises on "high".
+  MarkedText render(const Json& messages) const {
+    const std::string& effort = conversation_.effort;
+    const auto try_at = [&](std::string_view level) {
+      return unless_raised([&] { return render_at(messages, level); });
+    };
+    if (effort.empty()) return render_at(messages, {});
+    if (std::optional<MarkedText> prompt = try_at(effort)) return std::move(*prompt);
+    // If this raises too, the level was not at fault.
+    MarkedText at_default = render_at(messages, {});
+    for (const std::string_view other : other_efforts(effort))
+      if (std::optional<MarkedText> prompt = try_at(other)) return std::move(*prompt);
+    return at_default;
+  }
+
+  std::optional<MarkedText> try_render(const Json& messages) const {
+    return unless_raised([&] { return render(messages); });
+  }
+
+ private:
+  MarkedText render_at(const Json& messages, std::string_view effort) const {
+    Json variables = Json::object();
+    if (const Field given = conversation_.body["chat_template_kwargs"]) variables = given.object();
+    // What is set first stays: the client's variables, then its fields, then the server's.
+    if (thinking_) variables.emplace("enable_thinking", *thinking_);
+    if (!effort.empty()) variables.emplace("reasoning_effort", effort);
+    if (conversation_.answer && conversation_.answer->schema != nullptr)
+      variables.emplace("response_format",
+                        Json(*conversation_.answer->schema));  // DeepSeek shows it.
+    if (defaults_.thinking) variables.emplace("enable_thinking", *defaults_.thinking);
+    const Json usual = parse_object(defaults_.template_variables);
+    variables.insert(usual.begin(), usual.end());
+    return template_.render({.messages = messages,
+                             .tools = tools_.empty() ? nullptr : &tools_,
+                             .kwargs = &variables,
+                             .add_generation_prompt = conversation_.add_generation_prompt});
+  }
+
+  const Conversation& conversation_;
+  const ChatTemplate& template_;
+  const RequestDefaults& defaults_;
+  std::optional<bool> thinking_;
+  Json tools_ = Json::array();
+};
+
+// Agents send system messages within a conversation. Qwen3.8's template raises on those, and some
+// others leave them out in silence.
+bool loses_system_messages(const Renderer& renderer, const Json& given) {
+  constexpr std::string_view kMark = "tessera-late-system";
+  const auto is_system = [](const Json& message) { return is_from(message, "system"); };
+  ptrdiff_t missing = std::count_if(given.begin() + 1, given.end(), is_system);
+  if (missing == 0) return false;
+  Json messages = given;
+  for (size_t i = 1; i < messages.size(); ++i)
+    if (is_system(messages[i])) messages[i]["content"] = kMark;
+  const std::optional<MarkedText> prompt = renderer.try_render(messages);
+  if (!prompt) return true;
+  for (size_t at = 0; missing > 0; --missing, ++at)
+    if (at = prompt->str().find(kMark, at); at == std::string::npos) return true;
+  return false;
+}
+
+// If no repair helps, the error is that of the messages as they were sent.
+MarkedText render_with_repairs(const Renderer& renderer, const Json& given) {
+  try {
+    return renderer.render(given);
+  } catch (const TemplateRaised&) {
+    Json messages = given;
+    for (const HistoryRepair repair : history_repairs()) {
+      Json repaired = repair(messages);
+      if (repaired == messages) continue;
+      messages = std::move(repaired);
+      if (std::optional<MarkedText> prompt = renderer.try_render(messages))
+        return std::move(*prompt);
+    }
+    throw;
+  }
+}
+
+MarkedText render(const Renderer& renderer, const Json& messages) {
+  if (!loses_system_messages(renderer, messages)) return render_with_repairs(renderer, messages);
+  return render_with_repairs(renderer, with_one_system_message(messages));
+}
+
+// Clients that know no field for reasoning write it into the answer, between the model's tags.
+Prefill separate_reasoning(const Prefill& prefill, const ReplySyntax& syntax) {
+  std::string_view text = trim_start(prefill.answer);
+  if (syntax.reasoning_open.empty() || !text.starts_with(syntax.reasoning_open)) return prefill;
+  text = trim_start(text.substr(syntax.reasoning_open.size()));
+  const size_t end = text.find(syntax.reasoning_close);
+  if (end == std::string_view::npos) return {.reasoning = std::string(text), .in_reasoning = true};
+  return {
+      .reasoning = std::string(trim_end(text.substr(0, end))),
+      .answer = std::string(trim_start(text.substr(end + syntax.reasoning_close.size()), "\n"))};
+}
+
+// The reasoning is left out if the template has ended it, or the model has none.
+void append_prefill(const Prefill& prefill, const ReplySyntax& syntax, Prompt& prompt) {
+  MarkedText& text = prompt.text;
+  if (prompt.start == ReplyStart::kUndecided && prefill.has_reasoning()) {
+    text.append(fmt::format("{}\n", syntax.reasoning_open));
+    prompt.start = ReplyStart::kReasoning;
+  }
+  if (prompt.start == ReplyStart::kReasoning) {
+    // Where <think> has a line to itself, so has </think>, and an empty one follows.
+    const bool own_line = text.str().ends_with("<think>\n");
+    text.append(prefill.reasoning, Mark::kClient);
+    prompt.continued = prefill.in_reasoning && !prefill.reasoning.empty();
+    if (prefill.in_reasoning) return;
+    text.append(own_line ? "\n</think>\n\n" : syntax.reasoning_close);
+  }
+  text.append(prefill.answer, Mark::kClient);
+  prompt.start = ReplyStart::kAnswer;
+}
+
+}  // namespace
+
+Prompt write_prompt(const Conversation& conversation, const ServedModel& model) {
+  const std::string& field = conversation.messages_field;
+  if (!model.chat_template)
+    conversation.body[field].refuse(
+        "needs a chat template, which this model lacks; use /v1/completions, or start the server "
+        "with --chat-template-file");
+  if (conversation.messages.empty()) conversation.body[field].refuse("must hold some text");
+  const ReplySyntax& syntax = model.chat_template->reply_syntax();
+  std::optional<Prefill> prefill;
+  if (conversation.prefill) prefill = separate_reasoning(*conversation.prefill, syntax);
+  const Renderer renderer(conversation, model,
+                          prefill ? prefill->has_reasoning() : conversation.thinking);
+  Prompt prompt{};
+  try {
+    prompt.text = render(renderer, conversation.messages);
+  } catch (const TemplateError& error) {
+    throw ApiError(
+        400, fmt::format("The model's chat template refused '{}': {}", field, error.what()), field);
+  }
+  prompt.start = reply_start(syntax, prompt.text.str());
+  if (prefill) append_prefill(*prefill, syntax, prompt);
+  return prompt;
+}
+
+}  // namespace tessera

@@ -1,0 +1,106 @@
+#include "server/api/chat/reasoning_budget.h"
+
+#include <algorithm>
+#include <limits>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "server/api/token_filter.h"
+
+namespace tessera {
+namespace {
+
+constexpr int kUnlimited = std::numeric_limits<int>::max();
+
+class ReasoningBudget final : public Constraint {
+ public:
+  struct Rules {
+    Tokenizer tokenizer;
+    ReplyFormat format;
+    int budget;
+    std::vector<Token> ending;                // Any message, then the closing tag.
+    std::shared_ptr<const Constraint> other;  // Optional: the reply obeys it too.
+  };
+
+  explicit ReasoningBudget(std::shared_ptr<const Rules> rules)
+      : rules_(std::move(rules)),
+        other_(rules_->other ? rules_->other->clone() : nullptr),
+        parser_(rules_->format) {}
+
+  // Only ever asked of one that has accepted nothing.
+  std::unique_ptr<Constraint> clone() const override {
+    return std::make_unique<ReasoningBudget>(rules_);
+  }
+
+  void accept(Token token) override {
+    if (other_) other_->accept(token);
+    if (answering_) return;
+    if (must_end() && token == rules_->ending[forced_]) ++forced_;
+    ++tokens_;
+    const bool was_reasoning = parser_.reasoning();
+    const std::string_view bytes = rules_->tokenizer.bytes(token);
+    parser_.note_token(bytes);
+    const bool spoke = !parser_.push(bytes).empty();
+    answering_ =
+        forced_ == rules_->ending.size() || (!parser_.reasoning() && (was_reasoning || spoke));
+  }
+
+  void allow(std::span<uint32_t> mask) override {
+    if (other_)
+      other_->allow(mask);
+    else
+      std::ranges::fill(mask, ~0U);
+    if (!must_end()) return;
+    // A grammar may first need the rest of a character.
+    const Token next = rules_->ending[forced_];
+    if ((mask[next / 32] >> next % 32 & 1) == 0) return;
+    std::ranges::fill(mask, 0);
+    mask[next / 32] = 1U << next % 32;
+  }
+
+  int free_tokens() const override {
+    const int own = answering_ ? kUnlimited : std::max(rules_->budget - tokens_, 0);
+    return other_ ? std::min(own, other_->free_tokens()) : own;
+  }
+
+ private:
+  bool must_end() const { return !answering_ && parser_.reasoning() && tokens_ >= rules_->budget; }
+
+  std::shared_ptr<const Rules> rules_;
+  std::unique_ptr<Constraint> other_;
+  ReplyParser parser_;
+  int tokens_ = 0;
+  size_t forced_ = 0;  // Of the ending's tokens.
+  bool answering_ = false;
+};
+
+}  // namespace
+
+Field find_reasoning_budget(const Field& body) {
+  for (const char* const name :
+       {"reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"})
+    if (body[name] && body[name].json() != -1) return body[name];
+  const Field thinking = body["thinking"];  // Anthropic's. Other clients make it a flag.
+  return thinking && thinking.json().is_object() ? thinking["budget_tokens"]
+                                                 : body["budget_tokens"];
+}
+
+void limit_reasoning(const Field& body, const ServedModel& model, GenerationRequest& request) {
+  const RequestDefaults& usual = model.defaults;
+  const auto budget =
+      static_cast<int>(find_reasoning_budget(body).integer(-1, kUnlimited, usual.reasoning_budget));
+  if (budget < 0 || request.format.syntax.reasoning_close.empty()) return;
+
+  const Field message = body["reasoning_budget_message"];
+  std::vector<Token> ending = encode_phrase(
+      message, message ? message.text() : usual.reasoning_budget_message, model.tokenizer);
+  for (const Token token : model.tokenizer.encode(request.format.syntax.reasoning_close))
+    ending.push_back(token);
+  Request& work = request.work;
+  work.constraint = std::make_shared<ReasoningBudget>(
+      std::make_shared<ReasoningBudget::Rules>(ReasoningBudget::Rules{
+          model.tokenizer, request.format, budget, std::move(ending), work.constraint}));
+}
+
+}  // namespace tessera

@@ -1,0 +1,30 @@
+// Holds a generation to a JSON schema, or to calls of tools.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "server/api/generation.h"
+#include "server/api/json.h"
+#include "text/grammar/grammar.h"
+
+namespace tessera {
+
+// The JSON that a reply must be.
+struct AnswerFormat {
+  Field source;
+  const Json* schema = nullptr;  // Null: any object.
+};
+
+// `format` has a `type`, and `schema` is where its dialect keeps the schema. Nothing for plain
+// text.
+std::optional<AnswerFormat> read_answer_format(const Field& format, const Field& schema);
+// OpenAI's `response_format`.
+std::optional<AnswerFormat> read_response_format(const Field& body);
+
+// Compiles `rules`, with `answer` as their schema, into the request. A schema that cannot be
+// enforced is blamed on its field: `tools` has one for each of rules.tools.
+void constrain(Request& work, ReplyRules rules, const std::optional<AnswerFormat>& answer,
+               std::span<const Field> tools, const ServedModel& model);
+
+}  // namespace tessera

@@ -1,0 +1,189 @@
+#include "server/api/common_fields.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <random>
+
+#include "server/api/token_filter.h"
+#include "server/limits.h"
+
+namespace tessera {
+namespace {
+
+using Int64 = std::numeric_limits<int64_t>;
+
+// Below this, dividing by the temperature could overflow, and no other token would win anyway.
+constexpr float kGreedyTemperature = 1e-5F;
+constexpr float kMaxBias = 100;
+
+uint64_t random_bits() {
+  std::random_device source;
+  return std::uniform_int_distribution<uint64_t>()(source);
+}
+
+std::optional<uint64_t> read_seed(const Field& field, int64_t fallback) {
+  if (field && field.json().is_number_unsigned()) return field.json().get<uint64_t>();
+  const int64_t seed = field.integer(Int64::min(), Int64::max(), fallback);
+  if (seed == -1) return std::nullopt;  // What llama-server's clients send for "any".
+  return static_cast<uint64_t>(seed);
+}
+
+// llama-server's clients write false to ban a token.
+float read_bias(const Field& field, const Json& value) {
+  if (value.is_boolean() && !value.get<bool>()) return -kMaxBias;
+  if (!value.is_number() || std::abs(value.get<double>()) > kMaxBias)
+    field.refuse(fmt::format("must have numbers from -{0} to {0} as its values, not {1}", kMaxBias,
+                             describe(value)));
+  return value.get<float>();
+}
+
+Token read_biased_token(const Field& field, const std::string& id, int vocab) {
+  Token token = -1;
+  const char* const end = id.data() + id.size();
+  if (std::from_chars(id.data(), end, token).ptr != end || token < 0 || token >= vocab)
+    field.refuse(fmt::format("must have token ids from 0 to {} as its keys, not {}", vocab - 1,
+                             describe(id)));
+  return token;
+}
+
+std::vector<Token> read_biased_tokens(const Field& field, const Json& key, size_t most,
+                                      const ServedModel& model) {
+  if (!key.is_string()) return {read_biased_token(field, dump(key), model.vocab())};
+  try {
+    return model.tokenizer.encode(key.get_ref<const std::string&>(), {.give_up_above = most});
+  } catch (const TextTooLong&) {
+    refuse_too_many_tokens(field);
+  }
+}
+
+// OpenAI's object, or llama-server's array of pairs, where a text stands for each of its tokens.
+std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, const ServedModel& model) {
+  if (!field) return {};
+  std::map<Token, float> biases;
+  if (!field.json().is_array()) {
+    for (const auto& [key, value] : field.object().get_ref<const Json::object_t&>())
+      biases[read_biased_token(field, key, model.vocab())] = read_bias(field, value);
+    return {biases.begin(), biases.end()};
+  }
+  size_t tokens_left = kMaxTokenized;
+  for (const Json& pair : field.json()) {
+    if (!pair.is_array() || pair.size() != 2)
+      field.refuse("must be an object, or an array of pairs of a token and its bias");
+    const float bias = read_bias(field, pair[1]);
+    const std::vector<Token> tokens = read_biased_tokens(field, pair[0], tokens_left, model);
+    tokens_left -= std::min(tokens_left, tokens.size());
+    for (const Token token : tokens) biases[token] = bias;
+  }
+  return {biases.begin(), biases.end()};
+}
+
+// llama-server's penalty has a window, and vLLM's has none. Either one replaces both defaults.
+void read_repeat_penalty(const Field& body, const RequestDefaults& usual, Sampling& sampling) {
+  const Field windowed = body["repeat_penalty"], whole = body["repetition_penalty"];
+  const auto read = [&](const Field& field, double fallback) {
+    return field.number(kRepeatPenalties.least, kRepeatPenalties.most,
+                        windowed || whole ? 1 : static_cast<float>(fallback));
+  };
+  const float in_window = read(windowed, usual.repeat_penalty);
+  const float everywhere = read(whole, usual.repetition_penalty);
+  if (in_window != 1 && everywhere != 1 && in_window != everywhere)
+    whole.refuse("and 'repeat_penalty' differ: send only one of them");
+  const int64_t last_n = body["repeat_last_n"].integer(-1, kWholeSequence, usual.repeat_last_n);
+  sampling.repeat_penalty = in_window != 1 ? in_window : everywhere;
+  if (in_window != 1 && last_n != -1) sampling.repeat_last_n = static_cast<int>(last_n);
+}
+
+Sampling read_sampling(const Field& body, const ServedModel& model) {
+  const auto number = [&body](std::string_view name, Range range, double fallback) {
+    return body[name].number(range.least, range.most, static_cast<float>(fallback));
+  };
+  const RequestDefaults& usual = model.defaults;
+  Sampling sampling{{
+      .temperature = number("temperature", kTemperatures, usual.temperature),
+      .top_k = static_cast<int>(std::clamp<int64_t>(
+          body["top_k"].integer(-1, Int64::max(), usual.top_k), 0, model.vocab())),
+      .top_p = number("top_p", kProbabilities, usual.top_p),
+      .min_p = number("min_p", kProbabilities, usual.min_p),
+      .presence_penalty = number("presence_penalty", kAddedPenalties, usual.presence_penalty),
+      .frequency_penalty = number("frequency_penalty", kAddedPenalties, usual.frequency_penalty),
+  }};
+  sampling.bias = read_logit_bias(body["logit_bias"], model);
+  read_repeat_penalty(body, usual, sampling);
+  if (sampling.temperature < kGreedyTemperature || sampling.top_p == 0) sampling.temperature = 0;
+  return sampling;
+}
+
+std::string read_salt(const Field& field) {
+  if (!field) return {};
+  if (field.text().size() > kMaxSaltBytes)
+    field.refuse(fmt::format("may hold at most {} bytes", kMaxSaltBytes));
+  return field.text();
+}
+
+}  // namespace
+
+Job read_common_fields(const Field& body, const ServedModel& model) {
+  if (body["model"]) body["model"].text();  // Any name will do.
+  refuse_foreign_fields(body);
+
+  Job job{.stream = body["stream"].flag(false)};
+  job.request.stop_strings = read_stop_strings(body["stop"]);
+  job.request.keep_stop_string = body["include_stop_str_in_output"].flag(false);
+  job.request.keep_control_tokens = !body["skip_special_tokens"].flag(true);
+  Request& work = job.request.work;
+  work.choices = static_cast<int>(body["n"].integer(1, kMaxChoicesPerPrompt, 1));
+  work.sampling = read_sampling(body, model);
+  for (const Token token : model.tokenizer.suppressed_tokens())
+    if (token < model.vocab()) work.sampling.bias.emplace_back(token, -INFINITY);
+  const std::optional<uint64_t> seed = read_seed(body["seed"], model.defaults.seed);
+  work.sampling.seed = seed ? *seed : random_bits();
+  work.prompts_share_seeds = seed.has_value();
+  work.constraint = read_token_filter(body, model);
+  work.cache_prompt = body["cache_prompt"].flag(true);
+  work.cache_salt = read_salt(body["cache_salt"]);
+  if (!body["ignore_eos"].flag(false)) work.stop_tokens = model.tokenizer.end_tokens();
+  return job;
+}
+
+Job read_common_fields_for_one(const Field& body, const ServedModel& model) {
+  Job job = read_common_fields(body, model);
+  if (job.request.work.choices > 1) refuse_unsupported(body["n"], "above 1 on this route");
+  return job;
+}
+
+int read_max_tokens(const Field& field, int fallback) {
+  const int64_t tokens = field.integer(-1, Int64::max(), fallback);
+  // -1 is what llama-server's clients send for "any number".
+  return tokens == -1 ? kNoTokenLimit : static_cast<int>(std::min<int64_t>(tokens, kNoTokenLimit));
+}
+
+int read_max_tokens(const Field& field, const ServedModel& model, int routes_own) {
+  return read_max_tokens(field, model.defaults.max_tokens.value_or(routes_own));
+}
+
+std::vector<std::string> read_stop_strings(const Field& field) {
+  if (!field) return {};
+  const auto read = [&field](const Json& stop) {
+    if (!stop.is_string()) field.refuse("must be a string or an array of strings");
+    if (stop.get_ref<const std::string&>().size() > kMaxStopBytes)
+      field.refuse(fmt::format("may hold strings of at most {} bytes", kMaxStopBytes));
+    return stop.get<std::string>();
+  };
+  if (!field.json().is_array()) return {read(field.json())};
+  if (field.size() > kMaxStopStrings)
+    field.refuse(fmt::format("may hold at most {} strings", kMaxStopStrings));
+  std::vector<std::string> stops;
+  for (const Json& stop : field.json()) stops.push_back(read(stop));
+  return stops;
+}
+
+void refuse_too_many_tokens(const Field& field) {
+  field.refuse(fmt::format("may hold at most {} tokens", kMaxTokenized));
+}
+
+}  // namespace tessera

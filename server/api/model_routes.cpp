@@ -1,0 +1,116 @@
+#include "server/api/model_routes.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "server/api/common_fields.h"
+#include "server/limits.h"
+#include "text/streaming.h"
+
+namespace tessera {
+namespace {
+
+// Text if the token is UTF-8 by itself, or else its bytes.
+Json piece(std::string_view bytes) {
+  if (to_valid_utf8(bytes) == bytes) return bytes;
+  return std::vector<uint8_t>(bytes.begin(), bytes.end());
+}
+
+std::vector<Token> encode(const Field& body, const Tokenizer& tokenizer) {
+  const EncodeOptions options{.add_special = body["add_special"].flag(false),
+                              .parse_special = body["parse_special"].flag(true),
+                              .give_up_above = kMaxTokenized};
+  try {
+    return tokenizer.encode(body["content"].text(), options);
+  } catch (const TextTooLong&) {
+    refuse_too_many_tokens(body["content"]);
+  }
+}
+
+Json describe_slot(const SlotStats& slot) {
+  return {{"decoding", slot.decoding},
+          {"prompt_tokens", slot.prompt_tokens},
+          {"position", slot.position},
+          {"generated_tokens", slot.generated_tokens}};
+}
+
+Json describe_defaults(const RequestDefaults& defaults) {
+  const int max_tokens = defaults.max_tokens.value_or(-1);
+  return {{"seed", defaults.seed},
+          {"temperature", defaults.temperature},
+          {"top_k", defaults.top_k},
+          {"top_p", defaults.top_p},
+          {"min_p", defaults.min_p},
+          {"repeat_penalty", defaults.repeat_penalty},
+          {"repeat_last_n", defaults.repeat_last_n},
+          {"repetition_penalty", defaults.repetition_penalty},
+          {"presence_penalty", defaults.presence_penalty},
+          {"frequency_penalty", defaults.frequency_penalty},
+          {"max_tokens", max_tokens},
+          {"n_predict", max_tokens}};
+}
+
+}  // namespace
+
+std::string describe_model(const ServedModel& model) {
+  return dump({{"id", model.name},
+               {"object", "model"},
+               {"created", model.created},
+               {"owned_by", "tessera"},
+               {"max_model_len", model.context()},
+               {"meta", {{"n_ctx", model.context()}, {"n_vocab", model.vocab()}}}});
+}
+
+std::string list_models(const ServedModel& model) {
+  return fmt::format(R"({{"object":"list","data":[{}]}})", describe_model(model));
+}
+
+std::string describe_properties(const ServedModel& model) {
+  return dump({{"default_generation_settings",
+                {{"params", describe_defaults(model.defaults)}, {"n_ctx", model.context()}}},
+               {"total_slots", model.engine.limits().slots},
+               {"model_alias", model.name},
+               {"modalities", {{"vision", false}, {"audio", false}}}});
+}
+
+std::string describe_status(const ServedModel& model) {
+  const RunnerLimits& limits = model.engine.limits();
+  const EngineStats stats = model.engine.stats();
+  Json::array_t slots(limits.slots);
+  for (const SlotStats& slot : stats.slots) slots[slot.slot] = describe_slot(slot);
+  return dump({{"model", model.name},
+               {"context", limits.context},
+               {"slots", slots},
+               {"queued", stats.queued},
+               {"pages", limits.pages},
+               {"pages_used", stats.pages_used},
+               {"pages_cached", stats.pages_cached},
+               {"prompt_tokens_computed", stats.prompt_tokens},
+               {"prompt_tokens_cached", stats.cached_tokens},
+               {"generated_tokens", stats.generated_tokens}});
+}
+
+std::string tokenize(const Field& body, const ServedModel& model) {
+  const bool with_pieces = body["with_pieces"].flag(false);
+  // Written directly: as a tree, millions of pieces would take gigabytes.
+  std::string list;
+  for (const Token token : encode(body, model.tokenizer)) {
+    if (!list.empty()) list += ',';
+    list += with_pieces ? fmt::format(R"({{"id":{},"piece":{}}})", token,
+                                      dump(piece(model.tokenizer.bytes(token))))
+                        : std::to_string(token);
+  }
+  return fmt::format(R"({{"tokens":[{}]}})", list);
+}
+
+std::string detokenize(const Field& body, const ServedModel& model) {
+  const std::vector<Token> tokens = body["tokens"].tokens(model.vocab());
+  size_t bytes = 0;
+  for (const Token token : tokens) bytes += model.tokenizer.bytes(token).size();
+  if (bytes > kMaxDetokenizedBytes)
+    body["tokens"].refuse(fmt::format("may spell at most {} MiB", kMaxDetokenizedBytes >> 20));
+  return dump({{"content", model.tokenizer.decode(tokens)}});
+}
+
+}  // namespace tessera

@@ -1,0 +1,162 @@
+// OpenAI's /v1/responses: the request. Nothing is stored, so each one holds its whole history.
+#include "server/api/openai/responses.h"
+
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "server/api/chat/content.h"
+#include "server/api/chat/conversation.h"
+#include "server/api/chat/transcript.h"
+#include "server/api/common_fields.h"
+
+namespace tessera {
+namespace {
+
+using responses::ClientTools;
+
+constexpr std::string_view kNothingStored =
+    "as nothing is stored: send the whole history in 'input'";
+
+std::string flat_name(const std::string& group, const std::string& name) {
+  return group.empty() || group.ends_with('_') ? group + name : group + "__" + name;
+}
+
+// The function that a call or a choice refers to.
+std::string named_function(const Field& field) {
+  return flat_name(text_or_empty(field["namespace"]), field["name"].text());
+}
+
+// The other types are the work of tools that a provider runs, or are sealed for it alone.
+void read_item(const Field& item, NonText policy, Transcript& transcript) {
+  item.object();
+  const std::string type = item["type"] ? item["type"].text() : "message";
+  const auto call_id = [&] { return text_or_empty(item["call_id"]); };
+  if (type == "message") {
+    const std::string& role = item["role"].one_of({"system", "developer", "user", "assistant"});
+    transcript.add_text(role == "developer" ? "system" : role,
+                        read_content(item["content"], policy));
+  } else if (type == "reasoning") {
+    const std::string full = read_content(item["content"], NonText::kSkipped);
+    transcript.add_reasoning(full.empty() ? read_content(item["summary"], NonText::kSkipped)
+                                          : full);
+  } else if (type == "function_call") {
+    transcript.add_call(call_id(), named_function(item), read_arguments(item["arguments"]));
+  } else if (type == "custom_tool_call") {
+    transcript.add_call(call_id(), named_function(item), {{"input", text_or_empty(item["input"])}});
+  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
+    transcript.add_result(call_id(), read_result(item["output"]));
+  } else if (type == "item_reference") {
+    refuse_unsupported(item["type"], kNothingStored);
+  }
+}
+
+void read_input(const Field& body, Transcript& transcript) {
+  if (const Field instructions = body["instructions"]; instructions && !instructions.text().empty())
+    transcript.add_text("system", instructions.text());
+  const Field input = body["input"];
+  if (input.json().is_string()) return transcript.add_text("user", input.text());
+  if (input.size() == 0) input.refuse("must hold at least one item");
+  for (size_t i = 0; i < input.size(); ++i)
+    read_item(input.at(i), non_text_policy(input, i), transcript);
+}
+
+// An item that the client calls completed has nothing left to continue.
+bool may_be_unfinished(const Field& input) {
+  return input.json().is_array() &&
+         text_or_empty(input.at(input.size() - 1)["status"]) != "completed";
+}
+
+// A custom tool's grammar is shown to the model, and not enforced.
+Tool read_custom_tool(const Field& field) {
+  static const Json kSchema = Json::parse(
+      R"({"type":"object","properties":{"input":{"type":"string"}},"required":["input"]})");
+  Tool tool = read_tool(field, "parameters");
+  tool.parameters = &kSchema;
+  Json& shown = tool.definition["function"]["parameters"] = kSchema;
+  if (const Field grammar = field["format"]["definition"])
+    shown["properties"]["input"]["description"] = "Text in this grammar:\n" + grammar.text();
+  return tool;
+}
+
+// The other types are tools that OpenAI runs, or that only its models know.
+void read_tools(const Field& list, const std::string& group, Conversation& conversation,
+                ClientTools& client_tools) {
+  for (size_t i = 0; list && i < list.size(); ++i) {
+    const Field field = list.at(i);
+    const std::string& type = field["type"].text();
+    if (type == "namespace")
+      read_tools(field["tools"], read_tool(field, "parameters").name, conversation, client_tools);
+    if (type != "function" && type != "custom") continue;
+    Tool tool = type == "custom" ? read_custom_tool(field) : read_tool(field, "parameters");
+    const std::string name = flat_name(group, tool.name);
+    client_tools[name] = {.name = tool.name, .group = group, .custom = type == "custom"};
+    tool.definition["function"]["name"] = tool.name = name;
+    conversation.add_tool(std::move(tool));
+  }
+}
+
+void read_tool_choice(const Field& choice, Conversation& conversation) {
+  if (!choice) return;
+  if (!choice.json().is_object()) return conversation.read_tool_choice(choice);
+  if (choice["type"].one_of({"function", "custom", "allowed_tools"}) != "allowed_tools")
+    return conversation.require_tool(choice, named_function(choice));
+  conversation.read_tool_choice(choice["mode"]);
+  const Field tools = choice["tools"];
+  for (size_t i = 0; i < tools.size(); ++i)
+    if (tools.at(i)["name"]) conversation.allow_tool(tools.at(i), named_function(tools.at(i)));
+  if (conversation.allowed_tools.empty()) tools.refuse("must name at least one function");
+}
+
+void refuse_what_cannot_be_done(const Field& body) {
+  for (const char* const name : {"previous_response_id", "conversation", "prompt"})
+    if (body[name]) refuse_unsupported(body[name], kNothingStored);
+  if (body["response_format"])
+    refuse_unsupported(body["response_format"], "here: use 'text.format'");
+  if (body["background"].flag(false)) refuse_unsupported(body["background"]);
+  if (body["top_logprobs"].integer(0, kMaxTopLogprobs, 0) > 0)
+    refuse_unsupported(body["top_logprobs"], "here: use /v1/chat/completions");
+  const Field include = body["include"];
+  for (size_t i = 0; include && i < include.size(); ++i)
+    if (include.at(i).text() == "message.output_text.logprobs")
+      refuse_unsupported(include.at(i), "here: use /v1/chat/completions");
+}
+
+Json repeated_settings(const Field& body, const RequestDefaults& defaults) {
+  Json settings = Json::parse(R"({
+    "instructions": null, "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true,
+    "reasoning": null, "text": {"format": {"type": "text"}}, "tool_choice": "auto", "tools": []})");
+  settings["temperature"] = defaults.temperature;
+  settings["top_p"] = defaults.top_p;
+  for (auto& [name, value] : settings.get_ref<Json::object_t&>())
+    if (body[name]) value = body[name].json();
+  return settings;
+}
+
+}  // namespace
+
+Job read_response(const Field& body, const ServedModel& model) {
+  Job job = read_common_fields_for_one(body, model);
+  refuse_what_cannot_be_done(body);
+  job.request.work.max_tokens =
+      read_max_tokens(body["max_output_tokens"], read_max_tokens(body["max_tokens"], model));
+
+  Conversation conversation{.body = body, .messages_field = "input"};
+  Transcript transcript(conversation.messages);
+  read_input(body, transcript);
+  ClientTools client_tools;
+  read_tools(body["tools"], "", conversation, client_tools);
+  conversation.parallel_calls = body["parallel_tool_calls"].flag(true);
+  read_tool_choice(body["tool_choice"], conversation);
+  const Field format = body["text"]["format"];
+  conversation.answer = read_answer_format(format, format["schema"]);
+  conversation.read_effort(body["reasoning"]["effort"]);
+  if (may_be_unfinished(body["input"]) && !conversation.dictates_answer())
+    conversation.continue_last_message();
+
+  pose(conversation, model, job.request);
+  job.writer = responses::make_writer(repeated_settings(body, model.defaults),
+                                      std::move(client_tools), model);
+  return job;
+}
+
+}  // namespace tessera

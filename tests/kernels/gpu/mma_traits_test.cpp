@@ -1,0 +1,193 @@
+#include <doctest/doctest.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "kernels/quant/half.h"
+#include "kernels/selftest/gpu/self_test.h"
+#include "tests/kernels/gpu/probes.h"
+#include "tests/kernels/harness.h"
+#include "tests/kernels/inputs.h"
+
+namespace tessera::test {
+namespace {
+
+void for_each_unit(
+    const std::function<void(const TestedUnit&, const gpu::Card&, const gpu::KernelSet&)>& test) {
+  if (!has_gpu()) return;
+  const gpu::Card card = gpu::describe_card(0);
+  for (const TestedUnit& unit : tested_units()) {
+    CAPTURE(unit.set);
+    const auto set = std::ranges::find(card.kernel_sets, unit.set, &gpu::KernelSet::name);
+    if (set != card.kernel_sets.end())
+      test(unit, card, *set);
+    else
+      MESSAGE("SKIPPED: this card cannot run ", unit.set);
+  }
+}
+
+// The halves are integers so small that every result is exact, even as f16.
+Probe random_probe() {
+  Random random(1);
+  Probe probe{};
+  std::memset(probe.results, 0xff, sizeof(probe.results));
+  for (int input = 0; input < Probe::kInputs; ++input) {
+    for (auto& row : probe.inputs[input]) {
+      for (int byte = 0; byte < Probe::kRowBytes; byte += 2) {
+        const uint16_t bits = input < Probe::kLeftBytes
+                                  ? float_to_f16(static_cast<float>(random.below(21) - 10))
+                                  : random.bits();
+        std::memcpy(row + byte, &bits, sizeof(bits));
+      }
+    }
+  }
+  return probe;
+}
+
+double expected(const Probe& probe, int result, int row, int col) {
+  const auto start = [&](Probe::Input input, int index) {
+    return &probe.inputs[input][Probe::kFirstRow + index][size_t{16} * Probe::kFirstChunk];
+  };
+  const auto half = [&](Probe::Input input, int index, size_t k) {
+    return f16_to_float(start(input, index)[2 * k] | start(input, index)[2 * k + 1] << 8);
+  };
+  const auto bytes = [&](int k) {
+    return static_cast<int8_t>(start(Probe::kLeftBytes, row)[k]) *
+           static_cast<int8_t>(start(Probe::kRightBytes, col)[k]);
+  };
+  const auto term = [&](int k) -> double {
+    switch (result) {
+      case Probe::kHalves:
+        return half(Probe::kLeftHalves, row, k) * half(Probe::kRightHalves, col, k);
+      case Probe::kTransposed:
+        return half(Probe::kLeftHalves, row, k) * half(Probe::kRightHalves, k, col);
+      case Probe::kChained:
+        return expected(probe, Probe::kHalves, row, k) * half(Probe::kRightHalves, k, col);
+      case Probe::kBytes: return bytes(k) + bytes(16 + k);
+      case Probe::kFirstChunkBytes: return bytes(k);
+      case Probe::kSecondChunkBytes: return bytes(16 + k);
+      default: return expected(probe, Probe::kHalves, row, k);
+    }
+  };
+  double sum = result == Probe::kChained || result == Probe::kRowTotals ? 0 : Probe::kAddend;
+  for (int k = 0; k < 16; ++k) sum += term(k);
+  return sum;
+}
+
+// A product kernel that loses the last token, for one layout only.
+gpu::KernelSet::Linear sound_linear = nullptr;
+void faulty_linear(gpu::Queue& queue, const gpu::Product& product) {
+  gpu::Product shorter = product;
+  if (product.segments[0].layout == gpu::Layout::kQ3K && product.x.rows > 1) --shorter.x.rows;
+  sound_linear(queue, shorter);
+}
+
+// Runs each of a KernelSet's four kernels, and says which of them were the portable ones.
+std::array<bool, 4> portable_kernels(Device& device) {
+  constexpr int kCols = 256;
+  constexpr int kTokens = 64;
+  Random random(1);
+  const RandomMatrix weights(random, TensorType::Q8_0, kCols, kCols);
+  const HostMatrix host = weights.host();
+  const auto matrix = device.load_matrix({&host, 1});
+  device.reserve(kTokens);
+  const size_t bytes = sizeof(float) * kTokens * kCols;
+  const Buffer zeros = device.allocate(bytes);
+  const Buffer out = device.allocate(bytes);
+  device.zero(zeros.get(), bytes);
+  const auto batch = device.create_batch({4, 1, 64}, {kTokens, 1, kTokens});
+
+  const auto linear = [&](int tokens) {
+    device.run(GemmOp{
+        {zeros.get(), tokens, kCols}, *matrix, {static_cast<float*>(out.get()), tokens, kCols}});
+    return device.take_trace().kernels.contains("linear/scalar");
+  };
+  const auto attention = [&](int tokens) {
+    const int32_t page = 0;
+    const BatchSpan span{0, tokens, {&page, 1}};
+    batch->assign({&span, 1});
+    device.run(AttentionOp{{zeros.get(), tokens, kCols},
+                           {},
+                           *batch,
+                           {zeros.get(), zeros.get(), 1},
+                           {out.get(), tokens, kCols}});
+    return device.take_trace().kernels.contains("attention/scalar");
+  };
+  return {linear(1), linear(kTokens), attention(kTokens), attention(1)};
+}
+
+TEST_SUITE_BEGIN("units");
+
+TEST_CASE("units: loads, products and lane maps, one at a time") {
+  for_each_unit([](const TestedUnit& unit, const gpu::Card& card, const gpu::KernelSet& set) {
+    gpu::GpuDevice device(0, card, set, false);
+    Probe probe = random_probe();
+    const Buffer memory = device.allocate(sizeof(probe));
+    device.upload(memory.get(), &probe, sizeof(probe));
+    device.synchronize();
+    gpu::Queue queue;
+    queue.shared_bytes = set.shared_bytes;
+    unit.probe(queue, static_cast<Probe*>(memory.get()));
+    gpu::check(GPU_API(Memcpy)(&probe, memory.get(), sizeof(probe), GPU_API(MemcpyDeviceToHost)),
+               "probing");
+
+    for (int result = 0; result < Probe::kResults; ++result) {
+      int wrong = 0;
+      for (int row = 0; row < 16; ++row)
+        for (int col = 0; col < 16; ++col)
+          if (!(std::abs(probe.results[result][row][col] - expected(probe, result, row, col)) <
+                0.5))
+            ++wrong;
+      CAPTURE(result);
+      CHECK(wrong == 0);
+    }
+  });
+}
+
+TEST_CASE("self-check: every kernel of every set passes, and leaves no trace") {
+  if (!has_gpu()) return;
+  const std::string name = device_names().front();
+  for (const std::string& set : kernel_sets(name)) {
+    const auto device = open_device(name, {.kernels = set, .trace = true});
+    const std::vector<std::string>& lines = device->info().self_check;
+    fmt::print("self-check of {}: {}\n", set, lines);
+    const auto passed = [](const std::string& line) { return line.ends_with(": passed"); };
+    // The last line is the time taken.
+    CHECK(std::ranges::count_if(lines, passed) == (set == "scalar" ? 0 : std::ssize(lines) - 1));
+    CHECK((set == "scalar" || lines.size() > 6));
+    const Trace trace = device->take_trace();
+    CHECK(trace.kernels.empty());
+    CHECK(trace.key_tiles_loaded == 0);
+  }
+}
+
+TEST_CASE("self-check: a wrong kernel, and no other, gives way to the portable one") {
+  for_each_unit([](const TestedUnit& unit, const gpu::Card& card, const gpu::KernelSet& set) {
+    for (int planted = 0; planted < 4; ++planted) {
+      CAPTURE(planted);
+      gpu::KernelSet wrong = set;
+      if (planted == 0) sound_linear = std::exchange(wrong.linear_few, faulty_linear);
+      if (planted == 1) sound_linear = std::exchange(wrong.linear_many, faulty_linear);
+      if (planted == 2) wrong.attend_wide = unit.wrong_wide;
+      if (planted == 3) wrong.attend_splits = unit.wrong_splits;
+      gpu::GpuDevice device(0, card, wrong, true);
+      gpu::self_check(device, wrong);
+
+      const std::array<bool, 4> portable = portable_kernels(device);
+      for (int kernel = 0; kernel < 4; ++kernel) {
+        const std::string& line = device.info().self_check.at(kernel);
+        CAPTURE(line);
+        CHECK((line.find("FAILED") != std::string::npos) == (kernel == planted));
+        CHECK(portable[kernel] == (kernel == planted));
+      }
+    }
+  });
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace tessera::test

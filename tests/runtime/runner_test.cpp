@@ -1,0 +1,309 @@
+// Properties of the runner, on every device that is here.
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <set>
+
+#include "runtime/load.h"
+#include "tests/models/tiny_model.h"
+
+namespace tessera::test {
+namespace {
+
+using Tokens = std::vector<Token>;
+using Samples = std::vector<SampleResult>;
+
+constexpr int kSlots = 3;
+constexpr int kPagesPerSlot = 6;
+constexpr int kWhole = kPagesPerSlot * kPageTokens;
+
+// Kernels for one row and for many round their operands differently. A wrong row, position or
+// page moves this model's logprobs by about 1.
+constexpr float kRounding = 0.05F;
+
+Tokens random_tokens(int count, unsigned seed) {
+  std::mt19937 random(seed);
+  Tokens tokens(count);
+  for (Token& token : tokens) token = static_cast<Token>(random() % TinyModel::kVocab);
+  return tokens;
+}
+
+template <typename Field>
+std::vector<Field> each(const Samples& samples, Field SampleResult::* field) {
+  std::vector<Field> values;
+  values.reserve(samples.size());
+  for (const SampleResult& sample : samples) values.push_back(sample.*field);
+  return values;
+}
+
+Tokens tokens_of(const Samples& samples) { return each(samples, &SampleResult::token); }
+
+Tokens joined(Tokens first, const Tokens& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+void check_close(std::span<const SampleResult> a, std::span<const SampleResult> b) {
+  REQUIRE(a.size() == b.size());
+  for (size_t i = 0; i < a.size(); ++i) {
+    CHECK(a[i].token == b[i].token);
+    CHECK(std::abs(a[i].logprob - b[i].logprob) < kRounding);
+  }
+}
+
+// Gives each slot its own scattered pages, and drives whole sequences through a runner.
+class Driver {
+ public:
+  explicit Driver(const std::string& device)
+      : runner_(load_model(TinyModel().save(), {.device = device,
+                                                .threads = 2,
+                                                .pool_tokens = kSlots * kWhole,
+                                                .slots = kSlots,
+                                                .step_tokens = kWhole})
+                    .runner),
+        pages_(size_t{kSlots} * kPagesPerSlot) {
+    std::iota(pages_.begin(), pages_.end(), 0);
+    std::ranges::shuffle(pages_, std::mt19937(2));
+  }
+
+  Runner& runner() { return *runner_; }
+
+  StepSpan span(int slot, int position, std::span<const Token> tokens, bool sample) const {
+    const int last = position + std::max(1, static_cast<int>(tokens.size())) - 1;
+    const auto pages =
+        std::span(pages_).subspan(size_t{kPagesPerSlot} * slot, last / kPageTokens + 1);
+    return {slot, position, tokens, pages, {}, sample};
+  }
+
+  StepResult run(const std::vector<StepSpan>& spans) {
+    runner_->launch(spans);
+    return runner_->collect();
+  }
+
+  // The logprob of every token but the first.
+  Samples score(std::span<const Token> text, size_t chunk = kWhole) {
+    runner_->start(0, {}, {});
+    Samples scores;
+    for (size_t at = 0; at + 1 < text.size(); at += chunk) {
+      const size_t count = std::min(chunk, text.size() - 1 - at);
+      StepSpan next = span(0, static_cast<int>(at), text.subspan(at, count), false);
+      next.score = text.subspan(at + 1, count);
+      std::ranges::copy(run({next}).samples, std::back_inserter(scores));
+    }
+    return scores;
+  }
+
+  // With two steps in flight, so that each token can only have come from the device.
+  Samples generate(int slot, const Tokens& prompt, int count, const Sampling& sampling,
+                   const Tokens& generated = {}) {
+    const Tokens known = joined(prompt, generated);
+    runner_->start(slot, sampling, {known, prompt.size()});
+    runner_->launch(std::vector{span(slot, 0, known, true)});
+    Samples reply;
+    for (int i = 0; i < count; ++i) {
+      if (i + 1 < count)
+        runner_->launch(std::vector{span(slot, static_cast<int>(known.size()) + i, {}, true)});
+      reply.push_back(runner_->collect().samples.at(0));
+    }
+    return reply;
+  }
+
+ private:
+  std::unique_ptr<Runner> runner_;
+  std::vector<int32_t> pages_;
+};
+
+template <typename Test>
+void on_each_device(const Test& test) {
+  for (const std::string& device : device_names()) {
+    INFO(device);
+    Driver driver(device);
+    test(driver);
+  }
+}
+
+TEST_CASE("chunking changes a prompt's scores only by rounding") {
+  on_each_device([](Driver& driver) {
+    const Tokens text = random_tokens(330, 1);  // More rows than one tile of logits has.
+    const Samples whole = driver.score(text);
+    CHECK(tokens_of(whole) == Tokens(text.begin() + 1, text.end()));
+    const std::vector<float> logprobs = each(whole, &SampleResult::logprob);
+    CHECK(std::ranges::max(logprobs) - std::ranges::min(logprobs) > 3);
+    for (const size_t chunk : {1, 7, 64, 65, 200}) check_close(driver.score(text, chunk), whole);
+  });
+}
+
+TEST_CASE("tokens fed back on the device get the logprobs that scoring gives them") {
+  on_each_device([](Driver& driver) {
+    const Tokens prompt = random_tokens(50, 2);
+    const Samples reply =
+        driver.generate(2, prompt, 40, {{.temperature = 1, .seed = 5, .logprobs = 0}});
+    const Samples scores = driver.score(joined(prompt, tokens_of(reply)));
+    check_close(reply, std::span(scores).last(reply.size()));
+  });
+}
+
+TEST_CASE("a mixed step gives each span what it would get alone") {
+  on_each_device([](Driver& driver) {
+    const Tokens texts[kSlots] = {random_tokens(70, 3), random_tokens(9, 4), random_tokens(90, 5)};
+    for (int slot = 0; slot < kSlots; ++slot) driver.runner().start(slot, {{.logprobs = 0}}, {});
+
+    const std::span<const Token> longest = texts[2];
+    CHECK(driver.run({driver.span(2, 0, longest.first(30), false)}).samples.empty());
+    StepSpan scored = driver.span(1, 0, texts[1], true);
+    scored.score = std::span(texts[1]).subspan(1);
+    const Samples first = driver
+                              .run({driver.span(2, 30, longest.subspan(30, 59), false), scored,
+                                    driver.span(0, 0, texts[0], true)})
+                              .samples;
+    const Samples second = driver
+                               .run({driver.span(0, 70, {}, true), driver.span(1, 9, {}, true),
+                                     driver.span(2, 89, longest.last(1), true)})
+                               .samples;
+    REQUIRE(first.size() == 10);
+    REQUIRE(second.size() == 3);
+
+    const auto check_ending = [&](const Tokens& text, const Samples& ending) {
+      const Samples alone = driver.score(joined(text, tokens_of(ending)));
+      check_close(ending, std::span(alone).last(ending.size()));
+    };
+    check_close(std::span(first).first(8), driver.score(texts[1]));
+    check_ending(texts[0], {first[9], second[0]});
+    check_ending(texts[1], {first[8], second[1]});
+    check_ending(texts[2], {second[2]});
+  });
+}
+
+TEST_CASE("a request gives the same bits every time, in any slot") {
+  on_each_device([](Driver& driver) {
+    const Tokens prompt = random_tokens(100, 6);
+    const Sampling greedy{{.temperature = 0, .logprobs = 0}};
+    const Samples first = driver.generate(0, prompt, 40, greedy);
+    for (int slot = 0; slot < kSlots; ++slot) {
+      const Samples again = driver.generate(slot, prompt, 40, greedy);
+      CHECK(tokens_of(again) == tokens_of(first));
+      CHECK(each(again, &SampleResult::logprob) == each(first, &SampleResult::logprob));
+    }
+  });
+}
+
+TEST_CASE("pre-emption changes neither a seeded reply nor its penalties") {
+  on_each_device([](Driver& driver) {
+    const Tokens prompt = random_tokens(20, 7);
+    const Sampling no_repeats{{.temperature = 20, .presence_penalty = 1e4, .seed = 9}};
+    const Tokens whole = tokens_of(driver.generate(0, prompt, 100, no_repeats));
+    CHECK(std::set(whole.begin(), whole.end()).size() == whole.size());
+    const Tokens before(whole.begin(), whole.begin() + 80);
+    CHECK(joined(before, tokens_of(driver.generate(1, prompt, 20, no_repeats, before))) == whole);
+    CHECK(tokens_of(driver.generate(0, prompt, 100, no_repeats)) == whole);
+  });
+}
+
+TEST_CASE("the repeat penalty covers the last tokens of prompt and reply, across a pre-emption") {
+  on_each_device([](Driver& driver) {
+    // Tokens 0 to 5 are far ahead, in that order, and each drops out while it is penalised.
+    Sampling sampling{{.temperature = 0, .repeat_penalty = 1e4}};
+    for (Token token = 0; token < 6; ++token) sampling.bias.emplace_back(token, 900 - 100 * token);
+    const Tokens prompt = {0, 9, 1};
+    CHECK(tokens_of(driver.generate(0, prompt, 4, sampling)) == Tokens{2, 3, 4, 5});
+    sampling.repeat_last_n = 3;
+    CHECK(tokens_of(driver.generate(0, prompt, 6, sampling)) == Tokens{2, 0, 3, 1, 2, 0});
+    CHECK(tokens_of(driver.generate(1, prompt, 4, sampling, {2, 0})) == Tokens{3, 1, 2, 0});
+    sampling.repeat_last_n = 0;
+    CHECK(tokens_of(driver.generate(0, prompt, 2, sampling)) == Tokens{0, 0});
+  });
+}
+
+TEST_CASE("a bias holds for its own sequence, and not for the slot's next") {
+  on_each_device([](Driver& driver) {
+    const Tokens prompt = random_tokens(5, 8);
+    const Tokens plain = tokens_of(driver.generate(0, prompt, 4, {{.temperature = 0}}));
+    CHECK(tokens_of(driver.generate(0, prompt, 4, {{.temperature = 1}, {{17, 100}}})) ==
+          Tokens(4, 17));
+    const Sampling banned{{.temperature = 0},
+                          {{plain[0], -std::numeric_limits<float>::infinity()}}};
+    const Samples second_best = driver.generate(0, prompt, 1, banned);
+    const Samples ranked = driver.generate(0, prompt, 1, {{.temperature = 0, .logprobs = 2}});
+    CHECK(ranked[0].token == plain[0]);
+    CHECK(second_best[0].token == ranked[0].top[1].token);
+  });
+}
+
+TEST_CASE("parked logits outlast other steps, and are sampled under their mask") {
+  on_each_device([](Driver& driver) {
+    const Tokens prompt = random_tokens(30, 11);
+    const Sampling greedy{{.temperature = 0, .logprobs = 3}};
+    const SampleResult ranked = driver.generate(0, prompt, 1, greedy).front();
+    const auto all_but = [&](int likeliest) {
+      std::vector<uint32_t> mask(mask_words(TinyModel::kVocab), ~0U);
+      for (const auto [token, logprob] : std::span(ranked.top).first(likeliest))
+        mask[token / 32] &= ~(1U << token % 32);
+      return mask;
+    };
+    std::vector<StepSpan> spans;
+    for (int slot = 0; slot < kSlots; ++slot) {
+      driver.runner().start(slot, greedy, {});
+      spans.push_back(driver.span(slot, 0, prompt, true));
+      spans.back().park = slot != 1;
+    }
+    CHECK(tokens_of(driver.run(spans).samples) == Tokens{ranked.token});
+    driver.run({driver.span(1, 30, {}, true)});
+
+    driver.runner().sample_parked(
+        std::vector<ParkedSample>{{2, 30, all_but(2)}, {0, 30, all_but(1)}});
+    driver.runner().launch(std::vector{driver.span(2, 30, {}, true)});
+    CHECK(tokens_of(driver.runner().collect().samples) ==
+          Tokens{ranked.top[2].token, ranked.top[1].token});
+    const Samples next = driver.runner().collect().samples;
+    check_close(next, driver.generate(0, joined(prompt, {ranked.top[2].token}), 1, greedy));
+  });
+}
+
+TEST_CASE("kept logits are those that were scored or sampled") {
+  on_each_device([](Driver& driver) {
+    const Tokens text = random_tokens(300, 10);  // More rows than have logits at once.
+    StepSpan prompt = driver.span(0, 0, text, true);
+    prompt.score = std::span(text).subspan(1);
+    driver.runner().start(0, {{.logprobs = 0}}, {});
+    for (StepSpan span : {prompt, driver.span(0, 300, {}, true)}) {
+      span.keep_logits = true;
+      const StepResult step = driver.run({span});
+      REQUIRE(step.logits.size() == step.samples.size() * TinyModel::kVocab);
+      std::span<const float> rest = step.logits;
+      for (const SampleResult& sample : step.samples) {
+        double sum = 0;
+        for (const float logit : rest.first(TinyModel::kVocab)) sum += std::exp(logit);
+        CHECK(std::abs(rest[sample.token] - std::log(sum) - sample.logprob) < 1e-4);
+        rest = rest.subspan(TinyModel::kVocab);
+      }
+    }
+    CHECK(driver.run({prompt}).logits.empty());
+  });
+}
+
+TEST_CASE("the last layer does not attend in a step that needs no logits") {
+  on_each_device([](Driver& driver) {
+    const Tokens prompt = random_tokens(200, 9);
+    driver.runner().start(0, {}, {});
+    const TileCounts one_layer = driver.run({driver.span(0, 0, prompt, false)}).tiles;
+    CHECK(one_layer.visited > 0);
+    CHECK(driver.run({driver.span(0, 0, prompt, true)}).tiles.visited == 2 * one_layer.visited);
+  });
+}
+
+TEST_CASE("a step that would reach outside the device's memory is never launched") {
+  Driver driver("cpu");
+  const Tokens unknown = {TinyModel::kVocab};
+  const Tokens pair = {1, 2};
+  StepSpan short_of_pages = driver.span(0, 0, pair, true);
+  short_of_pages.position = kPageTokens - 1;
+  CHECK_THROWS_AS(driver.run({driver.span(0, 0, unknown, true)}), std::logic_error);
+  CHECK_THROWS_AS(driver.run({short_of_pages}), std::logic_error);
+  CHECK_THROWS_AS(driver.runner().collect(), std::logic_error);
+  CHECK(driver.run({driver.span(0, 0, pair, true)}).samples.size() == 1);
+}
+
+}  // namespace
+}  // namespace tessera::test

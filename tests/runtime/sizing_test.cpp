@@ -1,0 +1,107 @@
+// The room that windows and state get beside the pool.
+#include "runtime/memory/sizing.h"
+
+#include <doctest/doctest.h>
+
+#include <stdexcept>
+
+namespace tessera {
+namespace {
+
+constexpr size_t kMiB = size_t{1} << 20;
+constexpr size_t kGiB = size_t{1} << 30;
+
+ModelShape gemma4_31b() {
+  ModelShape shape{
+      .vocab = 262144, .context = 262144, .attention = {{32, 16, 256, 1024}, {32, 4, 512}}};
+  for (int layer = 0; layer < 60; ++layer)
+    shape.layers.push_back({.attention = layer % 6 == 5 ? 1 : 0});
+  return shape;
+}
+
+RunnerLimits fitted(const ModelShape& shape, const RunnerOptions& options, size_t room) {
+  return fit_pool(wanted_limits(shape, options, true), shape, options,
+                  {{.device = "card", .gpu = true, .free = room}});
+}
+
+TEST_CASE("each layer's bytes go to the pool of its rule") {
+  CHECK(cache_bytes(gemma4_31b()).page == size_t{80} * 1024 * kPageTokens);
+  CHECK(cache_bytes(gemma4_31b()).window_page == 50 * kMiB);
+
+  const ModelShape shape{
+      .attention = {{64, 1, 512, 128}},
+      .layers = {
+          {.values_are_keys = true, .compressed = {{4, 512}, {128, 128}}, .state_bytes = 1000},
+          {.reads_layer = 0},
+          {.attention = std::nullopt, .state_bytes = 256}}};
+  const CacheBytes bytes = cache_bytes(shape, {.keys = TensorType::Q8_0});
+  CHECK(bytes.window_page == size_t{kPageTokens} * 1024);
+  CHECK(bytes.page == 16 * 1024 + 256);
+  CHECK(bytes.state == 1024 + 256);
+}
+
+TEST_CASE("by default, windows fit any card and leave it a pool") {
+  const ModelShape shape = gemma4_31b();
+  const CacheBytes bytes = cache_bytes(shape);
+  for (const size_t room : {3 * kGiB, 5 * kGiB, 12 * kGiB, 58 * kGiB}) {
+    CAPTURE(room);
+    const RunnerLimits limits = fitted(shape, {}, room);
+    const size_t windows = limits.retention.window_pages * bytes.window_page;
+    CHECK(windows + limits.pages * bytes.page <= room);
+    CHECK(windows < room * 2 / 3);
+    CHECK(limits.retention.window_pages >= live_window_pages(1024, batch_limits(limits)));
+    CHECK(limits.busy_step_tokens <= limits.step_tokens);
+  }
+  CHECK(fitted(shape, {}, 3 * kGiB).slots == 1);
+  CHECK(fitted(shape, {}, 3 * kGiB).step_tokens == 512);
+  CHECK(fitted(shape, {}, 58 * kGiB).step_tokens == 4096);
+}
+
+TEST_CASE(
+    "-c counts appended tokens, and slots that were asked for get their windows or a refusal") {
+  const RunnerOptions options{.pool_tokens = 8192, .slots = 8, .step_tokens = 1024};
+  const RunnerLimits limits = fitted(gemma4_31b(), options, 12 * kGiB);
+  CHECK(limits.pages * kPageTokens == 8192);
+  CHECK(limits.slots == 8);
+  CHECK(limits.step_tokens == 1024);
+  CHECK_THROWS_WITH_AS(fitted(gemma4_31b(), options, 5 * kGiB),
+                       doctest::Contains("windows and state for -np 8"), std::runtime_error);
+}
+
+TEST_CASE("a model may have no layer that appends") {
+  const ModelShape shape{.vocab = 100,
+                         .context = 4096,
+                         .attention = {{4, 4, 64}},
+                         .layers = {{.attention = std::nullopt, .state_bytes = 150 * kMiB}}};
+  const RunnerLimits limits = fitted(shape, {}, 8 * kGiB);
+  CHECK(limits.context == 4096);
+  CHECK(limits.retention.saved_states == 17);
+  CHECK(limits.slots == 5);
+}
+
+TEST_CASE("checkpoints keep to their share, or to the budget that was given") {
+  ModelShape shape{.vocab = 248320, .context = 262144, .attention = {{24, 4, 256}}};  // The 27B.
+  for (int layer = 1; layer <= 64; ++layer)
+    shape.layers.push_back(layer % 4 == 0
+                               ? LayerShape{}
+                               : LayerShape{.attention = std::nullopt, .state_bytes = 3200 << 10});
+  const size_t room = 6400 * kMiB;  // What its weights leave of a 24 GB card.
+  const auto saves = [&](const RunnerOptions& options) {
+    return fitted(shape, options, room).retention.saved_states;
+  };
+  const RunnerLimits limits = fitted(shape, {}, room);
+  CHECK(limits.slots == 4);
+  CHECK(limits.retention.saved_states == 13);
+  CHECK(limits.pages * kPageTokens > 50000);
+  CHECK(saves({.slots = 1}) == 8);
+  CHECK(saves({.slots = 2, .saves_per_slot = 3}) == 6);
+  CHECK(saves({.slots = 2, .saves_per_slot = 32}) == 13);
+  CHECK(saves({.saves_per_slot = 0}) == 2);
+  CHECK(saves({.slots = 1, .saves_mib = 3149}) == 20);
+  CHECK(saves({.slots = 1, .saves_per_slot = 4, .saves_mib = 3149}) == 4);
+  CHECK_THROWS_WITH(saves({.saves_mib = 299}), doctest::Contains("must be at least 300"));
+  CHECK_THROWS_WITH(saves({.saves_mib = 9000}), doctest::Contains("does not fit"));
+}
+
+}  // namespace
+}  // namespace tessera

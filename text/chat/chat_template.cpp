@@ -1,0 +1,215 @@
+#include "text/chat/chat_template.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "text/chat/built_in_templates.h"
+#include "text/jinja/evaluator.h"
+#include "text/jinja/unknown_names.h"
+#include "text/reply/sample_call.h"
+#include "text/reply/white_space.h"
+#include "text/streaming.h"
+
+namespace tessera {
+namespace {
+
+using jinja::Dict;
+using jinja::List;
+using jinja::Value;
+using nlohmann::json;
+using nlohmann::ordered_json;
+
+// Some templates build a control token around the role: '<|' + role + '|>'. These may complete it.
+constexpr std::string_view kRoles[] = {"system", "developer", "user",   "assistant",
+                                       "tool",   "function",  "ipython"};
+
+Value client_text(std::string_view text) { return Value(MarkedText(to_valid_utf8(text), true)); }
+
+Value client_value(const ordered_json& source, int depth = 0) {
+  const jinja::Level level(depth, jinja::kMaxNesting);
+  if (source.is_string()) return client_text(source.get_ref<const std::string&>());
+  if (source.is_boolean()) return Value(source.get<bool>());
+  if (source.is_binary())
+    return Value::long_integer({source.get_binary().begin(), source.get_binary().end()});
+  if (source.is_number_unsigned() && source.get<uint64_t>() > INT64_MAX)
+    return Value::long_integer(source.dump());
+  if (source.is_number_integer()) return Value(source.get<int64_t>());
+  if (source.is_number_float()) return Value(source.get<double>());
+  if (source.is_array()) {
+    List items;
+    for (const ordered_json& item : source) items.push_back(client_value(item, depth));
+    return Value(std::move(items));
+  }
+  if (!source.is_object()) return Value::none();
+  Dict entries;
+  for (const auto& [key, item] : source.get_ref<const ordered_json::object_t&>())
+    entries.emplace_back(client_text(key), client_value(item, depth));
+  return Value(std::move(entries));
+}
+
+// Clients and templates know a message's reasoning under several names.
+void alias_reasoning(Dict& fields) {
+  for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
+    const Value* found = jinja::find(fields, name);
+    if (found == nullptr) continue;
+    const Value reasoning = *found;
+    if (jinja::find(fields, "thinking") == nullptr)
+      fields.emplace(fields.begin(), "thinking", reasoning);
+    return jinja::assign(fields, Value("reasoning_content"), reasoning);
+  }
+}
+
+// Prepared as transformers does it. Templates cope better with a missing field than a null one.
+Value message_value(const ordered_json& message, const TemplateTags& tags) {
+  if (!message.is_object()) throw TemplateError("a message is not an object");
+  Dict fields = client_value(message).dict();
+  std::erase_if(fields, [](const auto& field) { return field.second.is_absent(); });
+  alias_reasoning(fields);
+  const Value* role = jinja::find(fields, "role");
+  const bool is_result = role != nullptr && *role == Value("tool");
+  for (auto& [key, value] : fields) {
+    if (!value.is(jinja::Kind::String)) continue;
+    if (key.str() == "role" && std::ranges::count(kRoles, value.str()) > 0)
+      value = Value(value.str());
+    else if (is_result)
+      value = Value(tags.quote(value.str()));
+  }
+  return Value(std::move(fields));
+}
+
+Dict variables_of(const Chat& chat, const Tokenizer& tokenizer, const TemplateTags& tags) {
+  List messages;
+  for (const ordered_json& message : chat.messages)
+    messages.push_back(message_value(message, tags));
+  Dict variables{
+      {Value("messages"), Value(std::move(messages))},
+      {Value("tools"), chat.tools != nullptr ? client_value(*chat.tools) : Value::none()},
+      {Value("add_generation_prompt"), Value(chat.add_generation_prompt)},
+  };
+  const auto spelling = [&](std::optional<Token> token) {
+    return token ? Value(to_valid_utf8(tokenizer.bytes(*token))) : Value();
+  };
+  variables.emplace_back("bos_token", spelling(tokenizer.bos()));
+  variables.emplace_back("eos_token", spelling(tokenizer.eos()));
+  if (chat.kwargs != nullptr && !chat.kwargs->is_null()) {
+    const Value kwargs = client_value(*chat.kwargs);
+    variables.insert(variables.end(), kwargs.dict().begin(), kwargs.dict().end());
+  }
+  variables.emplace_back("documents", Value::none());
+  return variables;
+}
+
+std::shared_ptr<const jinja::Program> compile(std::string_view source) {
+  return std::make_shared<jinja::Program>(jinja::parse(source));
+}
+
+// What the template prints between two results of tools. Empty if it shows none.
+std::string between_results(const jinja::Program& program, const Tokenizer& tokenizer) {
+  static const ordered_json kTools = ordered_json::parse(R"([{"type": "function", "function": {
+    "name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}}])");
+  static const ordered_json kMessages = ordered_json::parse(R"([
+    {"role": "user", "content": "q"},
+    {"role": "assistant", "content": "", "tool_calls": [
+      {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}]},
+    {"role": "tool", "tool_call_id": "call00001", "name": "f", "content": "tessera-result"},
+    {"role": "tool", "tool_call_id": "call00001", "name": "f", "content": "tessera-result"}])");
+  constexpr std::string_view kResult = "tessera-result";
+  try {
+    const std::string prompt =
+        jinja::render(program, variables_of({kMessages, &kTools}, tokenizer, {})).str();
+    const size_t first = prompt.find(kResult);
+    if (first == std::string::npos) return {};
+    return prompt.substr(first, prompt.find(kResult, first + 1) - first);
+  } catch (const TemplateError&) {
+    return {};
+  }
+}
+
+// Empty if there is no such string.
+std::string_view string_at(const json& object, std::string_view key) {
+  const auto entry = object.find(key);
+  if (entry == object.end() || !entry->is_string()) return {};
+  return entry->get_ref<const std::string&>();
+}
+
+// tokenizer_config.json may hold a list of templates with names.
+std::string_view named_template(const json& config, std::string_view name) {
+  const auto list = config.find("chat_template");
+  if (list == config.end()) return {};
+  for (const json& entry : *list)
+    if (string_at(entry, "name") == name) return string_at(entry, "template");
+  return {};
+}
+
+}  // namespace
+
+ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
+    : tokenizer_(std::move(tokenizer)),
+      reply_syntax_(recognise_syntax(source)),
+      default_(compile(source)) {
+  tags_.add(reply_syntax_.reasoning_open);  // Some templates leave it to the model.
+  learn_tags(source, *default_);
+  reply_syntax_.calls = confirm_calls(reply_syntax_.calls, *this);
+}
+
+ChatTemplate ChatTemplate::from_text(std::string_view text, const Tokenizer& tokenizer) {
+  if (trim_space(text) == "chatml") return {kChatMlTemplate, tokenizer};
+  if (text.find("{{") == std::string_view::npos && text.find("{%") == std::string_view::npos)
+    throw TemplateError(fmt::format("{:?} is not a Jinja chat template", text.substr(0, 40)));
+  return {text, tokenizer};
+}
+
+std::optional<ChatTemplate> ChatTemplate::from_gguf(const json& metadata,
+                                                    const Tokenizer& tokenizer) {
+  std::string_view source = string_at(metadata, "tokenizer.chat_template");
+  if (source.empty() && string_at(metadata, "general.architecture") == "deepseek4")
+    source = kDeepSeek4Template;
+  return from_sources(source, string_at(metadata, "tokenizer.chat_template.tool_use"), tokenizer);
+}
+
+std::optional<ChatTemplate> ChatTemplate::from_hugging_face(const json& tokenizer_config,
+                                                            std::string_view template_file,
+                                                            const Tokenizer& tokenizer) {
+  for (const auto source : {template_file, string_at(tokenizer_config, "chat_template")})
+    if (!source.empty()) return from_text(source, tokenizer);
+  return from_sources(named_template(tokenizer_config, "default"),
+                      named_template(tokenizer_config, "tool_use"), tokenizer);
+}
+
+std::optional<ChatTemplate> ChatTemplate::from_sources(std::string_view source,
+                                                       std::string_view with_tools,
+                                                       const Tokenizer& tokenizer) {
+  if (source.empty()) return std::nullopt;
+  ChatTemplate result = from_text(source, tokenizer);
+  if (!with_tools.empty()) {
+    result.with_tools_ = compile(with_tools);
+    result.learn_tags(with_tools, *result.with_tools_);
+    result.reply_syntax_.calls = confirm_calls(recognise_syntax(with_tools).calls, result);
+  }
+  return result;
+}
+
+void ChatTemplate::learn_tags(std::string_view source, const jinja::Program& program) {
+  tags_.add(source);
+  tags_.add_delimiters(between_results(program, tokenizer_), tokenizer_);
+}
+
+std::vector<Token> ChatTemplate::encode(const Chat& chat, size_t give_up_above) const {
+  return tokenizer_.encode_chat(render(chat), give_up_above);
+}
+
+MarkedText ChatTemplate::render(const Chat& chat) const {
+  const bool has_tools = chat.tools != nullptr && !chat.tools->is_null();
+  const jinja::Program& program = has_tools && with_tools_ ? *with_tools_ : *default_;
+  return jinja::render(program, variables_of(chat, tokenizer_, tags_));
+}
+
+std::set<std::string> ChatTemplate::unknown_names() const {
+  std::set<std::string> names = jinja::unknown_names(*default_);
+  if (with_tools_) names.merge(jinja::unknown_names(*with_tools_));
+  return names;
+}
+
+}  // namespace tessera

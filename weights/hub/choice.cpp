@@ -1,0 +1,79 @@
+#include "weights/hub/choice.h"
+
+#include <algorithm>
+#include <cctype>
+#include <string_view>
+
+#include "weights/shards.h"
+
+namespace tessera {
+namespace {
+
+std::string lower_case(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+// As a whole word: Q4_K is not in Q4_K_M, nor F16 in BF16.
+bool names_quant(const std::string& file, const std::string& quant) {
+  const std::string name = "/" + lower_case(file) + "/";
+  const std::string word = lower_case(quant);
+  for (size_t at = name.find(word, 1); at != std::string::npos; at = name.find(word, at + 1))
+    if (std::string_view("/-._").find(name[at - 1]) != std::string_view::npos &&
+        std::string_view("/-.").find(name[at + word.size()]) != std::string_view::npos)
+      return true;
+  return false;
+}
+
+// The kinds of draft model for speculative decoding. MTP is last, since it is the one that most
+// often marks whole models too.
+constexpr const char* kDraftKinds[] = {"draft", "dflash", "dspark", "eagle3", "mtp"};
+
+bool is_auxiliary(const std::string& name) {
+  const auto is_prefix = [&](const std::string& kind) { return name.starts_with(kind + "-"); };
+  return name.find("mmproj") != std::string::npos || name.starts_with("imatrix") ||
+         name.ends_with(".imatrix.gguf") || std::ranges::any_of(kDraftKinds, is_prefix);
+}
+
+// A word such as "-MTP-" marks a draft beside its model, but in other repositories every model that
+// has one built in.
+void drop_unless_all(std::vector<std::string>& models, const std::string& word) {
+  const auto has_word = [&](const std::string& file) { return names_quant(file, word); };
+  if (!std::ranges::all_of(models, has_word)) std::erase_if(models, has_word);
+}
+
+// The shortest name has the fewest qualifiers: Q4_K_M rather than UD-Q4_K_M.
+FileChoice best_match(std::vector<std::string> models, const std::string& quant) {
+  std::erase_if(models, [&](const std::string& model) { return !names_quant(model, quant); });
+  if (models.empty()) return {};
+  return {gguf_shards(std::ranges::min(models, {}, &std::string::size))};
+}
+
+}  // namespace
+
+std::vector<std::string> gguf_models(const std::vector<std::string>& files,
+                                     const std::string& quant) {
+  std::vector<std::string> models;
+  for (const std::string& file : files) {
+    const std::string name = lower_case(std::filesystem::path(file).filename());
+    if (name.ends_with(".gguf") && !is_auxiliary(name) && gguf_shards(file).front() == file)
+      models.push_back(file);
+  }
+  for (const char* kind : kDraftKinds)
+    if (!names_quant(quant, kind)) drop_unless_all(models, kind);
+  std::ranges::sort(models);
+  return models;
+}
+
+FileChoice choose_files(const std::vector<std::string>& files, const std::string& quant) {
+  std::vector<std::string> models = gguf_models(files, quant);
+  if (!quant.empty()) return best_match(models, gguf_shards(quant).front());
+  if (FileChoice choice = best_match(models, "Q4_K_M"); !choice.gguf.empty()) return choice;
+  for (const std::string& file : files)
+    if (file == kSafetensorsFile || file == kSafetensorsIndex) return {.safetensors = true};
+  if (FileChoice choice = best_match(models, "Q8_0"); !choice.gguf.empty()) return choice;
+  drop_unless_all(models, "imatrix");  // NAME-imatrix.gguf is a model in some repositories only.
+  return models.empty() ? FileChoice{} : FileChoice{gguf_shards(models.front())};
+}
+
+}  // namespace tessera
