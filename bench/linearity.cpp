@@ -47,7 +47,7 @@ namespace tessera {
 namespace {
 
 constexpr size_t kUsualBytes = 100'000;
-constexpr double kMostGrowth = 30;  // Linear work grows 10 times, and quadratic work 100 times.
+constexpr double kMaxGrowth = 30;  // Linear work grows 10 times, and quadratic work 100 times.
 constexpr double kNoiseMs = 0.5;
 
 // Text that starts with `head`, repeats `unit` and ends with `tail`. A # counts the repeats.
@@ -145,7 +145,7 @@ class Table {
       const Cost large = measure(work, pattern.text(10 * kUsualBytes));
       const double slower = large.ms / std::max(usual.ms, kNoiseMs);
       const double larger = large.bytes / std::max<double>(usual.bytes, kUsualBytes);
-      const bool linear = slower <= kMostGrowth && larger <= kMostGrowth;
+      const bool linear = slower <= kMaxGrowth && larger <= kMaxGrowth;
       faults_ += linear ? 0 : 1;
       fmt::print("| {} | {} | {:.1f} | {:.1f} | {:.1f} | {:.1f} | {:.1f} |{}\n", name, pattern.name,
                  usual.ms, large.ms, slower, large.bytes / 1e6, larger,
@@ -257,7 +257,7 @@ int run(const std::vector<std::string>& models) {
     add_tokenizer(table, style["name"], with_runs(style["tokenizer"]));
   for (const std::filesystem::path path : models)
     add_tokenizer(table, path.stem(), Tokenizer(vocabulary_from_gguf(ModelFiles(path).metadata())));
-  fmt::print("\n{} cases grow more than {} times.\n", table.faults(), kMostGrowth);
+  fmt::print("\n{} cases grow more than {} times.\n", table.faults(), kMaxGrowth);
   return table.faults() == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 

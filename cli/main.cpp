@@ -42,7 +42,7 @@ void add_bench(CLI::App& app, BenchOptions& options) {
                                   [&options] { bench(options); });
   const auto add_list = [&](const char* names, std::vector<int>& list, int least,
                             const char* help) {
-    add(command, names, list, "N,...", help)->check(between(least, kMostTokens));
+    add(command, names, list, "N,...", help)->check(between(least, kMaxTokens));
   };
   add_list("-p,--n-prompt", options.prompt_tokens, 0, "Prompt tokens; 0 skips. Default: 512");
   add_list("-n,--n-gen", options.generated_tokens, 0, "Tokens to generate; 0 skips. Default: 128");
@@ -90,7 +90,7 @@ void add_perplexity(CLI::App& app, PerplexityOptions& options) {
       });
   add(command, "-f,--file", options.file, "PATH", "The text, in UTF-8");
   add(command, "-c,--ctx-size", options.chunk_tokens, "N", "Tokens in each chunk. Default: 512")
-      ->check(between(4, kMostTokens));
+      ->check(between(4, kMaxTokens));
   add(command, "--chunks", options.chunks, "N", "Most chunks to score. Default: all")
       ->check(between(-1, std::numeric_limits<int>::max()));
   add(command, "--kl-divergence-base", options.logits_file, "PATH", "Save the logits in this file");

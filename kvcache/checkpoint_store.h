@@ -13,23 +13,23 @@
 
 namespace tessera {
 
-struct SavePoint {
+struct CheckpointRequest {
   int position = 0;
   bool spare = false;   // It is unlikely to be needed, or another is not far behind.
   bool branch = false;  // Several prompts part after it.
 };
 
-struct Save {
-  SavePoint point;
+struct Checkpoint {
+  CheckpointRequest point;
   Window window;
   std::optional<int> block;  // If the model has state.
   bool starts_turn = false;  // See KvCache::mark_turn().
 };
 
 // It owns the window pages and the blocks, and evicts its saves when they run short.
-class SaveStore {
+class CheckpointStore {
  public:
-  SaveStore(const Retention& retention, int page_tokens);
+  CheckpointStore(const Retention& retention, int page_tokens);
 
   WindowPool& windows() { return windows_; }
   int free_window_pages() const { return windows_.free_pages(); }
@@ -38,12 +38,12 @@ class SaveStore {
 
   // A save that belongs to the caller until it is stored or discarded. Nothing, if all blocks
   // belong to such saves or, for a spare one, to them and the safe ones.
-  std::optional<Save> make(SavePoint point, const Window& live);
-  void store(NodeId node, Save save);
-  void discard(Save& save);
+  std::optional<Checkpoint> make(CheckpointRequest point, const Window& live);
+  void store(NodeId node, Checkpoint checkpoint);
+  void discard(Checkpoint& checkpoint);
 
-  const Save* find(NodeId node) const;
-  Save* find(NodeId node);
+  const Checkpoint* find(NodeId node) const;
+  Checkpoint* find(NodeId node);
   // These do nothing for a node that has no save.
   void renew(NodeId node);   // It is no longer spare, and the last to be evicted.
   void demote(NodeId node);  // It becomes spare.
@@ -53,7 +53,7 @@ class SaveStore {
  private:
   struct Entry {
     NodeId node = 0;
-    Save save;
+    Checkpoint checkpoint;
   };
   using Order = std::list<Entry>;
 

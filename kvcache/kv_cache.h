@@ -21,12 +21,12 @@
 namespace tessera {
 
 // What one sequence holds. Only KvCache changes it.
-struct Lease {
+struct BlockTable {
   std::vector<PageId> pages;  // In the order of their positions.
   int published = 0;          // So many, from the first, are in the tree. They are never written.
   int resumed_at = 0;         // Its hit's position, until it has a save of its own.
   Window window;
-  std::vector<Save> saves;  // Rising. They wait for their pages to be published.
+  std::vector<Checkpoint> checkpoints;  // Rising. They wait for their pages to be published.
 };
 
 // How far the tree follows some tokens. It stays meaningful when the cache changes.
@@ -51,7 +51,7 @@ class KvCache {
   int cached_pages() const { return tree_.idle_pages(); }
   int available_pages() const { return pool_.free_pages() + cached_pages(); }
   int used_pages() const { return pool_.size() - available_pages(); }
-  const SaveStore& saves() const { return saves_; }
+  const CheckpointStore& checkpoints() const { return checkpoints_; }
 
   int pages_for(int length) const { return (length + page_tokens_ - 1) / page_tokens_; }
   // The last position up to `length` at which another sequence could resume.
@@ -64,41 +64,42 @@ class KvCache {
 
   // How many of available_pages() it takes to make room for `length` tokens.
   int cost(const Hit& hit, int length) const;
-  int cost(const Lease& lease, int length) const;
+  int cost(const BlockTable& table, int length) const;
 
-  Lease acquire(Hit hit);
-  void extend(Lease& lease, int length);  // Its cost must be available.
+  BlockTable acquire(Hit hit);
+  void extend(BlockTable& table, int length);  // Its cost must be available.
 
   // Before a step is launched, for a span that ends at `length`: makes room for it in the window,
   // and saves at the rising `points` within it. Gives the states that the step must write.
-  std::vector<StateSave> prepare(Lease& lease, int length, std::span<const SavePoint> points);
+  std::vector<StateCheckpoint> prepare(BlockTable& table, int length,
+                                       std::span<const CheckpointRequest> points);
   // After that step is launched: lets go of the window pages that it has passed.
-  void slide(Lease& lease, int length) { saves_.windows().slide(lease.window, length); }
+  void slide(BlockTable& table, int length) { checkpoints_.windows().slide(table.window, length); }
   // Makes the save at `position`, if there is one, the next to be evicted.
-  void outdate(const Lease& lease, int position);
+  void outdate(const BlockTable& table, int position);
   // The last save up to `position` starts a turn of a chat. Templates drop a turn's reasoning only
   // when the next begins, many tool calls later. Until then, each hit beyond the save renews it.
-  void mark_turn(const Lease& lease, int position);
+  void mark_turn(const BlockTable& table, int position);
 
   // Offers the lease's first tokens to others. Their entries must be written before any step
   // that is launched from now on reads them.
-  void publish(Lease& lease, std::span<const Token> tokens, std::string_view salt = {});
+  void publish(BlockTable& table, std::span<const Token> tokens, std::string_view salt = {});
   // Withdraws all that the lease has published or found, and whatever continues it.
-  void distrust(const Lease& lease);
+  void distrust(const BlockTable& table);
   // For a lease that will launch no more steps: keeps only its appended pages.
-  void stop(Lease& lease);
+  void stop(BlockTable& table);
   // Empties the lease, which no step in flight may use. What it published stays until evicted.
-  void release(Lease& lease);
+  void release(BlockTable& table);
 
  private:
   NodeId node_ending_at(const std::vector<PageId>& pages, int position) const;
-  void supersede(Lease& lease);
+  void supersede(BlockTable& table);
 
   int page_tokens_;
   Retention retention_;
   PagePool pool_;
   PrefixTree tree_;
-  SaveStore saves_;
+  CheckpointStore checkpoints_;
 };
 
 }  // namespace tessera

@@ -8,13 +8,13 @@
 namespace tessera {
 
 struct Retention {
-  int window = 0;        // The longest of any layer; 0 if none has one.
-  int window_pages = 0;  // At least live_window_pages(). Saves use whatever is not live.
-  int saved_states = 0;  // Blocks for saves, besides each slot's own; 0 if no layer has state.
-  int save_interval = kCheckpointTokens;  // A multiple of the page.
+  int window = 0;            // The longest of any layer; 0 if none has one.
+  int window_pages = 0;      // At least live_window_pages(). Saves use whatever is not live.
+  int checkpoint_slots = 0;  // Blocks for saves, besides each slot's own; 0 if no layer has state.
+  int checkpoint_interval = kCheckpointTokens;  // A multiple of the page.
 
   // Whether a sequence can resume only where its window and its state were saved.
-  bool needs_saves() const { return window > 0 || saved_states > 0; }
+  bool needs_checkpoints() const { return window > 0 || checkpoint_slots > 0; }
 };
 
 // The most pages that a token's window touches.

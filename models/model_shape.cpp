@@ -7,18 +7,20 @@
 
 namespace tessera {
 
-Room ModelShape::add_room(RoomSize size) {
-  rooms.push_back(std::move(size));
-  return {static_cast<int>(rooms.size()) - 1};
+WorkspaceId ModelShape::add_workspace(WorkspaceSize size) {
+  extra.push_back(std::move(size));
+  return {static_cast<int>(extra.size()) - 1};
 }
 
-Room ModelShape::add_tensor_room(int cols) {
-  return add_room([cols](Device&, BatchLimits most) { return sizeof(float) * most.rows * cols; });
+WorkspaceId ModelShape::add_tensor_workspace(int cols) {
+  return add_workspace(
+      [cols](Device&, BatchLimits most) { return sizeof(float) * most.rows * cols; });
 }
 
-Room ModelShape::add_operand_room(int cols) {
-  return add_room(
-      [cols](Device& device, BatchLimits most) { return device.operand_bytes(most.rows, cols); });
+WorkspaceId ModelShape::add_activation_workspace(int cols) {
+  return add_workspace([cols](Device& device, BatchLimits most) {
+    return device.activation_bytes(most.rows, cols);
+  });
 }
 
 Carried ModelShape::add_carried(int cols) {

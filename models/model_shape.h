@@ -34,7 +34,7 @@ struct LayerShape {
 
 // Scratch memory of a family's own, which no op touches unless it is told to. What a layer leaves
 // there need not reach the next one.
-struct Room {
+struct WorkspaceId {
   int index = -1;
 };
 
@@ -44,29 +44,29 @@ struct Carried {
 };
 
 // A Room's bytes, for the largest step.
-using RoomSize = std::function<size_t(Device&, BatchLimits)>;
+using WorkspaceSize = std::function<size_t(Device&, BatchLimits)>;
 
 struct ModelShape {
   std::string family;
   int vocab = 0;
   int context = 0;
-  int width = 0;
+  int hidden_size = 0;
   std::vector<HeadShape> attention;  // At least one. Each has a Batch.
   std::vector<LayerShape> layers;
 
   // The most columns that each kind of value in a Step has.
   int residual_width = 0;    // All of its streams, side by side.
   int projection_width = 0;  // Of a Normed or a Tensor.
-  int branch_width = 0;      // A projection of an Operand.
-  int operand_width = 0;
+  int branch_width = 0;      // A projection of an Activations.
+  int activation_width = 0;
 
-  std::vector<RoomSize> rooms;
+  std::vector<WorkspaceSize> extra;
   std::vector<int> carried_widths;
   std::vector<const HostTable*> host_tables;
 
-  Room add_room(RoomSize size);
-  Room add_tensor_room(int cols);
-  Room add_operand_room(int cols);
+  WorkspaceId add_workspace(WorkspaceSize size);
+  WorkspaceId add_tensor_workspace(int cols);
+  WorkspaceId add_activation_workspace(int cols);
   Carried add_carried(int cols);
 
   int layer_count() const { return static_cast<int>(layers.size()); }

@@ -18,7 +18,7 @@ void expect(bool condition, const char* otherwise) {
   if (!condition) throw std::logic_error(otherwise);
 }
 
-bool is_parked(const Choice& choice) { return choice.kind == Choice::Kind::kPark; }
+bool is_deferred(const Choice& choice) { return choice.kind == Choice::Kind::kDefer; }
 
 double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -56,7 +56,7 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
   const Retention& kept = limits_.retention;
   for (const auto& stage : stages_)
     stage->allocate_cache(options.cache_types(),
-                          {limits_.pages, kept.window_pages, kept.saved_states + limits_.slots},
+                          {limits_.pages, kept.window_pages, kept.checkpoint_slots + limits_.slots},
                           options.threads);
 }
 
@@ -75,7 +75,7 @@ DeviceRunner::~DeviceRunner() {
 void DeviceRunner::allocate_working_memory(const Placement& placement,
                                            const RunnerOptions& options) {
   const int rows = limits_.step_tokens;
-  const int flights = 2 * limits_.depth;
+  const int steps_in_flight = 2 * limits_.depth;
   Device& first = *devices_.front();
   Device& last = *devices_[placement.stages() - 1];
   samplers_ = std::make_unique<SlotSamplers>(last, limits_.slots, limits_.vocab);
@@ -91,7 +91,7 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
   for (int i = 0; i + 1 < placement.stages(); ++i) {
     Device& device = *devices_[i];
     const Link::Options onward{crossing_bytes(shape(), rows), 1, options.staged_copies};
-    const Link::Options back{token_bytes, flights, options.staged_copies};
+    const Link::Options back{token_bytes, steps_in_flight, options.staged_copies};
     handoffs_.push_back({std::make_unique<Link>(device, *devices_[i + 1], onward),
                          std::make_unique<Link>(last, device, back), device.allocate(token_bytes)});
     device.zero(handoffs_.back().chosen.get(), token_bytes);
@@ -109,11 +109,11 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
     stages_.push_back(std::make_unique<Stage>(*devices_[i], *family_, setup));
   }
   const Timing timing = options.time_stages ? Timing::kOn : Timing::kOff;
-  flights_.resize(flights);
-  for (Flight& flight : flights_) {
-    flight.samples = last.allocate_host(sizeof(SampleResult) * rows);
+  ring_.resize(steps_in_flight);
+  for (InFlightStep& pending : ring_) {
+    pending.samples = last.allocate_host(sizeof(SampleResult) * rows);
     for (const auto& stage : stages_)
-      flight.legs.push_back(
+      pending.stage_runs.push_back(
           {.began = options.time_stages ? stage->device().create_event(timing) : nullptr,
            .ended = stage->device().create_event(timing)});
   }
@@ -156,111 +156,113 @@ void DeviceRunner::start(int slot, const Sampling& sampling, KnownTokens known) 
 }
 
 void DeviceRunner::restore(int slot, int block) {
-  expect(slot >= 0 && slot < limits_.slots && block >= 0 && block < limits_.retention.saved_states,
-         "there is no such slot or saved state");
+  expect(
+      slot >= 0 && slot < limits_.slots && block >= 0 && block < limits_.retention.checkpoint_slots,
+      "there is no such slot or saved state");
   for (int i = 0; i <= last_stage(); ++i)
-    threads_->post(i, [&cache = stages_[i]->cache(), live = live_block(limits_, slot), block] {
+    threads_->post(i, [&cache = stages_[i]->cache(), live = live_state_slot(limits_, slot), block] {
       cache.copy_state(live, block);
     });
 }
 
 void DeviceRunner::launch(std::span<const StepSpan> spans) {
-  Flight& flight = begin_flight(true);
-  flight.rows.assign(spans, limits_);
+  InFlightStep& pending = begin_step(true);
+  pending.rows.assign(spans, limits_);
   for (const StepSpan& span : spans) {
     if (span.tokens.empty())
-      flight.awaited_steps = std::max(flight.awaited_steps, sampled_by_[span.slot]);
+      pending.awaited_steps = std::max(pending.awaited_steps, sampled_by_[span.slot]);
   }
-  if (flight.rows.keep_logits) flight.logit_count = flight.rows.needed.size() * limits_.vocab;
-  post_early_stages(flight);
-  threads_->post(last_stage(), [this, &flight] { run_last_stage(flight); });
-  end_flight(flight);
+  if (pending.rows.keep_logits) pending.logit_count = pending.rows.needed.size() * limits_.vocab;
+  post_early_stages(pending);
+  threads_->post(last_stage(), [this, &pending] { run_last_stage(pending); });
+  end_step(pending);
 }
 
-void DeviceRunner::sample_parked(std::span<const ParkedSample> samples) {
-  Flight& flight = begin_flight(false);
+void DeviceRunner::sample_deferred(std::span<const DeferredSample> samples) {
+  InFlightStep& pending = begin_step(false);
   expect(!samples.empty() && std::ssize(samples) <= limits_.slots, "no samples, or too many");
-  flight.rows.choices.clear();
+  pending.rows.choices.clear();
   std::vector<std::vector<uint32_t>> masks;
   for (const auto& [slot, position, allowed] : samples) {
     expect(slot >= 0 && slot < limits_.slots && std::ssize(allowed) == mask_words(limits_.vocab),
            "a parked sample has no valid slot or mask");
-    flight.rows.choices.push_back({.slot = slot, .position = position});
+    pending.rows.choices.push_back({.slot = slot, .position = position});
     masks.emplace_back(allowed.begin(), allowed.end());
   }
-  post_early_stages(flight);
-  threads_->post(last_stage(), [this, &flight, masks = std::move(masks)] {
+  post_early_stages(pending);
+  threads_->post(last_stage(), [this, &pending, masks = std::move(masks)] {
     Stage& stage = *stages_.back();
     const Tensor logits{stage.logits(), static_cast<int>(masks.size()), limits_.vocab};
     sampling_.clear();
     for (size_t i = 0; i < masks.size(); ++i) {
-      const Choice& choice = flight.rows.choices[i];
-      sampling_.push_back(samplers_->unpark({choice.slot, choice.position, masks[i]},
+      const Choice& choice = pending.rows.choices[i];
+      sampling_.push_back(samplers_->resume({choice.slot, choice.position, masks[i]},
                                             logits.data + i * logits.cols));
     }
     stage.device().run(
         SampleOp{logits, stage.upload(sampling_), static_cast<SampleResult*>(samples_.get())});
-    end_last_stage(flight);
+    end_last_stage(pending);
   });
-  end_flight(flight);
+  end_step(pending);
 }
 
-DeviceRunner::Flight& DeviceRunner::begin_flight(bool forward) {
-  const auto others = static_cast<int>(launched_ - collected_) - forward_flights_;
-  expect((forward ? forward_flights_ : others) < limits_.depth, "too many steps are in flight");
-  Flight& flight = flights_[launched_ % flights_.size()];
-  flight.forward = forward;
-  flight.awaited_steps = collected_;  // Receiving their tokens cannot block, and frees the links.
-  flight.logit_count = 0;
-  for (Leg& leg : flight.legs) leg.tiles = {};
-  return flight;
+DeviceRunner::InFlightStep& DeviceRunner::begin_step(bool forward) {
+  const auto others = static_cast<int>(launched_ - collected_) - forward_in_flight_;
+  expect((forward ? forward_in_flight_ : others) < limits_.depth, "too many steps are in flight");
+  InFlightStep& pending = ring_[launched_ % ring_.size()];
+  pending.forward = forward;
+  pending.awaited_steps = collected_;  // Receiving their tokens cannot block, and frees the links.
+  pending.logit_count = 0;
+  for (StageRun& stage_run : pending.stage_runs) stage_run.tiles = {};
+  return pending;
 }
 
-void DeviceRunner::post_early_stages(Flight& flight) {
+void DeviceRunner::post_early_stages(InFlightStep& pending) {
   for (int i = 0; i < last_stage(); ++i)
-    threads_->post(i, [this, &flight, i] { run_early_stage(flight, i); });
+    threads_->post(i, [this, &pending, i] { run_early_stage(pending, i); });
 }
 
-void DeviceRunner::end_flight(Flight& flight) {
-  flight.enqueued = threads_->mark();
-  forward_flights_ += flight.forward ? 1 : 0;
+void DeviceRunner::end_step(InFlightStep& pending) {
+  pending.enqueued = threads_->mark();
+  forward_in_flight_ += pending.forward ? 1 : 0;
   ++launched_;
-  for (const Choice& choice : flight.rows.choices)
+  for (const Choice& choice : pending.rows.choices)
     if (choice.kind == Choice::Kind::kSample) sampled_by_[choice.slot] = launched_;
 }
 
 // A GPU that waits for one that has failed may wait for ever, so every device is asked.
-bool DeviceRunner::has_ended(const Flight& flight) const {
+bool DeviceRunner::has_ended(const InFlightStep& pending) const {
   for (size_t i = 0; devices_.size() > 1 && i < origins_.size(); ++i) origins_[i].event->done();
-  return std::ranges::all_of(flight.legs, [](const Leg& leg) { return leg.ended->done(); });
+  return std::ranges::all_of(pending.stage_runs,
+                             [](const StageRun& stage_run) { return stage_run.ended->done(); });
 }
 
 bool DeviceRunner::ready() const {
-  const Flight& flight = flights_[collected_ % flights_.size()];
-  return collected_ < launched_ && threads_->reached(flight.enqueued) && has_ended(flight);
+  const InFlightStep& pending = ring_[collected_ % ring_.size()];
+  return collected_ < launched_ && threads_->reached(pending.enqueued) && has_ended(pending);
 }
 
 StepResult DeviceRunner::collect() {
   expect(collected_ < launched_, "no step is in flight");
-  const Flight& flight = flights_[collected_ % flights_.size()];
-  threads_->wait(flight.enqueued);
-  if (devices_.size() == 1) flight.legs.front().ended->wait();
+  const InFlightStep& pending = ring_[collected_ % ring_.size()];
+  threads_->wait(pending.enqueued);
+  if (devices_.size() == 1) pending.stage_runs.front().ended->wait();
   while (devices_.size() > 1 && !ready()) std::this_thread::sleep_for(kPollInterval);
   ++collected_;
-  forward_flights_ -= flight.forward ? 1 : 0;
+  forward_in_flight_ -= pending.forward ? 1 : 0;
 
-  const auto* logits = static_cast<const float*>(flight.logits.get());
-  StepResult result{.logits = {logits, logits + flight.logit_count}};
-  const auto* samples = static_cast<const SampleResult*>(flight.samples.get());
-  result.samples.reserve(flight.rows.choices.size());
-  for (size_t i = 0; i < flight.rows.choices.size(); ++i)
-    if (!is_parked(flight.rows.choices[i])) result.samples.push_back(samples[i]);
-  for (size_t i = 0; i < flight.legs.size(); ++i) {
-    const auto& [tiles, began, ended] = flight.legs[i];
+  const auto* logits = static_cast<const float*>(pending.logits.get());
+  StepResult result{.logits = {logits, logits + pending.logit_count}};
+  const auto* samples = static_cast<const SampleResult*>(pending.samples.get());
+  result.samples.reserve(pending.rows.choices.size());
+  for (size_t i = 0; i < pending.rows.choices.size(); ++i)
+    if (!is_deferred(pending.rows.choices[i])) result.samples.push_back(samples[i]);
+  for (size_t i = 0; i < pending.stage_runs.size(); ++i) {
+    const auto& [tiles, began, ended] = pending.stage_runs[i];
     const auto& [origin, seconds] = origins_[i];
     result.tiles.visited += tiles.visited;
     result.tiles.skipped += tiles.skipped;
-    if (began && flight.forward)
+    if (began && pending.forward)
       result.stages.push_back(
           {seconds + began->seconds_since(*origin), seconds + ended->seconds_since(*origin)});
   }
@@ -269,64 +271,64 @@ StepResult DeviceRunner::collect() {
 
 // The devices' threads.
 
-void DeviceRunner::run_early_stage(Flight& flight, int index) {
+void DeviceRunner::run_early_stage(InFlightStep& pending, int index) {
   Stage& stage = *stages_[index];
-  Leg& leg = flight.legs[index];
+  StageRun& stage_run = pending.stage_runs[index];
   Handoff& handoff = handoffs_[index];
-  if (flight.forward) leg.tiles = stage.begin(flight.rows, {});
+  if (pending.forward) stage_run.tiles = stage.begin(pending.rows, {});
   const Piece tokens{handoff.chosen.get(), sizeof(Token) * limits_.slots};
-  for (; handoff.steps_returned < flight.awaited_steps; ++handoff.steps_returned)
+  for (; handoff.steps_returned < pending.awaited_steps; ++handoff.steps_returned)
     handoff.back->receive({&tokens, 1});
-  if (flight.forward) {
+  if (pending.forward) {
     if (index > 0) handoffs_[index - 1].onward->receive(stage.arriving());
-    if (leg.began) leg.began->record();
-    stage.run(flight.rows, {});
+    if (stage_run.began) stage_run.began->record();
+    stage.run(pending.rows, {});
   }
-  leg.ended->record();
-  if (flight.forward) handoff.onward->send(stage.leaving());
+  stage_run.ended->record();
+  if (pending.forward) handoff.onward->send(stage.leaving());
 }
 
-void DeviceRunner::run_last_stage(Flight& flight) {
+void DeviceRunner::run_last_stage(InFlightStep& pending) {
   Stage& stage = *stages_.back();
-  Leg& leg = flight.legs.back();
-  if (flight.logit_count > flight.logit_room) {
-    flight.logits = stage.device().allocate_host(sizeof(float) * flight.logit_count);
-    flight.logit_room = flight.logit_count;
+  StageRun& stage_run = pending.stage_runs.back();
+  if (pending.logit_count > pending.logit_capacity) {
+    pending.logits = stage.device().allocate_host(sizeof(float) * pending.logit_count);
+    pending.logit_capacity = pending.logit_count;
   }
   sampling_.clear();
-  for (const auto [kind, slot, position, known] : flight.rows.choices)
+  for (const auto [kind, slot, position, known] : pending.rows.choices)
     sampling_.push_back(kind == Choice::Kind::kScore    ? samplers_->scoring_row(slot, known)
                         : kind == Choice::Kind::kSample ? samplers_->sampling_row(slot, position)
                                                         : SampleRow{});
-  leg.tiles = stage.begin(flight.rows, sampling_);
+  stage_run.tiles = stage.begin(pending.rows, sampling_);
   if (!handoffs_.empty()) handoffs_.back().onward->receive(stage.arriving());
-  if (leg.began) leg.began->record();
-  stage.run(flight.rows, [&](Tensor logits, int first) { sample(flight, logits, first); });
-  end_last_stage(flight);
+  if (stage_run.began) stage_run.began->record();
+  stage.run(pending.rows, [&](Tensor logits, int first) { sample(pending, logits, first); });
+  end_last_stage(pending);
 }
 
 // `logits` are those of the needed rows from `first` on.
-void DeviceRunner::sample(const Flight& flight, Tensor logits, int first) {
+void DeviceRunner::sample(const InFlightStep& pending, Tensor logits, int first) {
   const Stage& stage = *stages_.back();
-  if (flight.rows.keep_logits)
+  if (pending.rows.keep_logits)
     stage.device().download(
-        static_cast<float*>(flight.logits.get()) + ptrdiff_t{first} * logits.cols, logits.data,
+        static_cast<float*>(pending.logits.get()) + ptrdiff_t{first} * logits.cols, logits.data,
         sizeof(float) * logits.rows * logits.cols);
-  const auto choices = std::span(flight.rows.choices).subspan(first, logits.rows);
+  const auto choices = std::span(pending.rows.choices).subspan(first, logits.rows);
   for (size_t i = 0; i < choices.size(); ++i)
-    if (is_parked(choices[i])) samplers_->park(choices[i].slot, logits.data + i * logits.cols);
-  if (!std::ranges::all_of(choices, is_parked))
+    if (is_deferred(choices[i])) samplers_->defer(choices[i].slot, logits.data + i * logits.cols);
+  if (!std::ranges::all_of(choices, is_deferred))
     stage.device().run(SampleOp{logits, stage.sampling() + first,
                                 static_cast<SampleResult*>(samples_.get()) + first});
 }
 
-void DeviceRunner::end_last_stage(Flight& flight) {
+void DeviceRunner::end_last_stage(InFlightStep& pending) {
   const Piece tokens{samplers_->chosen(), sizeof(Token) * limits_.slots};
   for (const Handoff& handoff : handoffs_) handoff.back->send({&tokens, 1});
-  const std::vector<Choice>& choices = flight.rows.choices;
-  if (!std::ranges::all_of(choices, is_parked))
-    to_host_->deposit(flight.samples.get(), samples_.get(), sizeof(SampleResult) * choices.size());
-  flight.legs.back().ended->record();
+  const std::vector<Choice>& choices = pending.rows.choices;
+  if (!std::ranges::all_of(choices, is_deferred))
+    to_host_->deposit(pending.samples.get(), samples_.get(), sizeof(SampleResult) * choices.size());
+  pending.stage_runs.back().ended->record();
 }
 
 }  // namespace tessera

@@ -36,28 +36,28 @@ class DeviceRunner final : public Runner {
   void start(int slot, const Sampling& sampling, KnownTokens known) override;
   void restore(int slot, int block) override;
   void launch(std::span<const StepSpan> spans) override;
-  void sample_parked(std::span<const ParkedSample> samples) override;
+  void sample_deferred(std::span<const DeferredSample> samples) override;
   bool ready() const override;
   StepResult collect() override;
 
  private:
   // One stage's part in a step.
-  struct Leg {
+  struct StageRun {
     TileCounts tiles;
     std::unique_ptr<Event> began;  // Null unless stages are timed.
     std::unique_ptr<Event> ended;
   };
 
   // A step between its launch and collect().
-  struct Flight {
+  struct InFlightStep {
     bool forward = false;
     StepRows rows;               // If it only samples, just the choices.
     uint64_t awaited_steps = 0;  // It reads tokens from so many first steps, or may.
     DeviceThreads::Mark enqueued;
-    std::vector<Leg> legs;
+    std::vector<StageRun> stage_runs;
     Buffer samples;  // Host memory.
     Buffer logits;   // Host memory, which grows to the most that a step has kept.
-    size_t logit_room = 0;
+    size_t logit_capacity = 0;
     size_t logit_count = 0;
   };
 
@@ -80,16 +80,16 @@ class DeviceRunner final : public Runner {
   void close_links();
   int last_stage() const { return static_cast<int>(stages_.size()) - 1; }
 
-  Flight& begin_flight(bool forward);
-  void post_early_stages(Flight& flight);
-  void end_flight(Flight& flight);
-  bool has_ended(const Flight& flight) const;
+  InFlightStep& begin_step(bool forward);
+  void post_early_stages(InFlightStep& pending);
+  void end_step(InFlightStep& pending);
+  bool has_ended(const InFlightStep& pending) const;
 
   // On the devices' threads.
-  void run_early_stage(Flight& flight, int index);
-  void run_last_stage(Flight& flight);
-  void sample(const Flight& flight, Tensor logits, int first);
-  void end_last_stage(Flight& flight);
+  void run_early_stage(InFlightStep& pending, int index);
+  void run_last_stage(InFlightStep& pending);
+  void sample(const InFlightStep& pending, Tensor logits, int first);
+  void end_last_stage(InFlightStep& pending);
 
   std::vector<std::unique_ptr<Device>> devices_;  // First, because they must outlive their memory.
   WeightSet weights_;
@@ -107,11 +107,11 @@ class DeviceRunner final : public Runner {
   std::unique_ptr<Port> to_host_;
   std::vector<Handoff> handoffs_;
 
-  std::vector<Flight> flights_;       // A ring.
+  std::vector<InFlightStep> ring_;    // A ring.
   std::vector<uint64_t> sampled_by_;  // For each slot: so many first steps chose its last token.
   uint64_t launched_ = 0;
   uint64_t collected_ = 0;
-  int forward_flights_ = 0;
+  int forward_in_flight_ = 0;
 
   std::unique_ptr<DeviceThreads> threads_;  // Last, as they use all the rest.
 };

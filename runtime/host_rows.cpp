@@ -9,7 +9,7 @@
 namespace tessera {
 namespace {
 
-constexpr int kMostThreads = 8;
+constexpr int kMaxThreads = 8;
 constexpr size_t kTaskTokens = 4;  // Fewer are not worth waking a thread for.
 
 size_t token_bytes(const HostTable& table) { return sizeof(float) * table.gathered_cols(); }
@@ -25,7 +25,7 @@ HostRows::HostRows(Device& device, const std::vector<Target>& targets, const Tok
       downloaded_(device.create_event(Timing::kOff)),
       fetched_(device.create_event(Timing::kOff)),
       tokens_(static_cast<size_t>(pages) * kPageTokens),
-      pool_(std::min(kMostThreads, threads > 0 ? threads : cpu::Host().cores())) {
+      pool_(std::min(kMaxThreads, threads > 0 ? threads : cpu::Host().cores())) {
   for (const Target& target : targets)
     feeds_.push_back({target, device.allocate_host(token_bytes(*target.table) * most.rows)});
   fetched_->record();

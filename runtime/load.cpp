@@ -48,11 +48,11 @@ std::string describe_retention(const DeviceRunner& runner, const RunnerOptions& 
   const CacheBytes bytes = cache_bytes(runner.shape(), options.cache_types());
   const int live_pages = live_window_pages(kept.window, batch_limits(limits));
   const std::string count =
-      kept.saved_states > 0 ? fmt::format(" ({} checkpoints)", kept.saved_states) : "";
+      kept.checkpoint_slots > 0 ? fmt::format(" ({} checkpoints)", kept.checkpoint_slots) : "";
   return fmt::format("windows and state: {} for the slots and a step, {} for saved prefixes{}",
                      format_bytes(live_pages * bytes.window_page + limits.slots * bytes.state),
                      format_bytes((kept.window_pages - live_pages) * bytes.window_page +
-                                  kept.saved_states * bytes.state),
+                                  kept.checkpoint_slots * bytes.state),
                      count);
 }
 
@@ -93,7 +93,7 @@ std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner&
                               traits_of(options.key_type).name, traits_of(options.value_type).name,
                               format_bytes(working)));
   lines.push_back("limits: " + describe_limits(limits));
-  if (limits.retention.needs_saves()) lines.push_back(describe_retention(runner, options));
+  if (limits.retention.needs_checkpoints()) lines.push_back(describe_retention(runner, options));
   if (types_ignored)
     lines.emplace_back("-ctk and -ctv are ignored: this model's cache is always F16");
   return lines;
@@ -121,7 +121,7 @@ ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& optio
   const CacheBytes bytes = cache_bytes(shape, options.cache_types());
   return {.family = shape.family,
           .layers = shape.layer_count(),
-          .width = shape.width,
+          .hidden_size = shape.hidden_size,
           .attention = shape.attention,
           .vocab = shape.vocab,
           .context = shape.context,
@@ -145,12 +145,12 @@ LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options) {
 LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
                        const RunnerOptions& options) try {
   LoadedModel model{.summary = summarise_model(files, options)};
-  DeviceRack rack(std::move(devices), options);
-  const Outline outline(files, options, rack.first());
+  DevicePool pool(std::move(devices), options);
+  const Outline outline(files, options, pool.first());
   const Placement placement =
-      plan_placement(outline.footprint, rack.options(), rack.machine(), outline.counts);
+      plan_placement(outline.footprint, pool.options(), pool.machine(), outline.counts);
   const std::vector<std::string> placed = describe_placement(outline.footprint, placement);
-  devices = rack.take(placement);
+  devices = pool.take(placement);
   for (const auto& device : devices) model.devices.push_back(device->info());
   auto runner = std::make_unique<DeviceRunner>(files, std::move(devices), placement, options);
   if (options.warm_up && std::ranges::any_of(runner->memory(), &MemoryBudget::gpu))

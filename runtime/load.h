@@ -29,9 +29,9 @@ struct RunnerOptions {
   TensorType key_type = TensorType::F16;    // -ctk
   TensorType value_type = TensorType::F16;  // -ctv
   std::optional<TensorType> quantise;       // --quantize: Q8_0 or Q4_0
-  std::optional<int> saves_per_slot;        // --ctx-checkpoints
-  int saves_mib = 0;                        // --checkpoint-memory
-  int least_saves = 0;                      // Windows and states that there must be room to save.
+  std::optional<int> checkpoints_per_slot;  // --ctx-checkpoints
+  int checkpoint_mib = 0;                   // --checkpoint-memory
+  int min_checkpoints = 0;                  // Windows and states that there must be room to save.
   RopeFlags rope;
   bool warm_up = true;     // False: --no-warmup
   bool early_exit = true;  // False, for tests: every row passes through every layer.
@@ -50,7 +50,7 @@ struct RunnerOptions {
 struct ModelSummary {
   std::string family;
   int layers = 0;
-  int width = 0;
+  int hidden_size = 0;
   std::vector<HeadShape> attention;
   int vocab = 0;
   int context = 0;  // The model's own limit.

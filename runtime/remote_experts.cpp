@@ -5,21 +5,23 @@
 namespace tessera {
 namespace {
 
-size_t row_bytes(const ExpertShape& shape, int rows) { return sizeof(float) * rows * shape.width; }
+size_t row_bytes(const ExpertShape& shape, int rows) {
+  return sizeof(float) * rows * shape.hidden_size;
+}
 
 size_t message_bytes(const ExpertShape& shape, int rows) {
-  return row_bytes(shape, rows) + (sizeof(int32_t) + sizeof(float)) * rows * shape.used;
+  return row_bytes(shape, rows) + (sizeof(int32_t) + sizeof(float)) * rows * shape.top_k;
 }
 
 // The input and its routes, together so that they cross in one copy. The answer replaces the input.
 struct Message {
   Message(const Buffer& memory, const ExpertShape& shape, int rows)
-      : values{static_cast<float*>(memory.get()), rows, shape.width},
+      : values{static_cast<float*>(memory.get()), rows, shape.hidden_size},
         question{memory.get(), message_bytes(shape, rows)},
         answer{memory.get(), row_bytes(shape, rows)} {
-    float* weights = values.data + ptrdiff_t{rows} * shape.width;
-    routes = {reinterpret_cast<int32_t*>(weights + ptrdiff_t{rows} * shape.used), weights, rows,
-              shape.used};
+    float* weights = values.data + ptrdiff_t{rows} * shape.hidden_size;
+    routes = {reinterpret_cast<int32_t*>(weights + ptrdiff_t{rows} * shape.top_k), weights, rows,
+              shape.top_k};
   }
 
   Tensor values;
@@ -36,7 +38,7 @@ RemoteExperts::RemoteExperts(Device& first, Device& second, DeviceThreads& threa
       threads_(threads),
       outgoing_(first.allocate(message_bytes(most, rows))),
       incoming_(second.allocate(message_bytes(most, rows))),
-      operand_(second.allocate(second.operand_bytes(rows, most.width))),
+      activations_(second.allocate(second.activation_bytes(rows, most.hidden_size))),
       there_(first, second,
              {.bytes = message_bytes(most, rows), .staged = staged, .inbox = incoming_}),
       back_(second, first, {.bytes = row_bytes(most, rows), .staged = staged, .inbox = outgoing_}) {
@@ -56,22 +58,22 @@ void RemoteExperts::run(const MoeOp& op, const Experts& remote) {
   const Message message(outgoing_, experts.shape(), out.rows);
   first_.run(MoeRouteOp{for_router, router, message.routes});
   if (x.x.data != nullptr) first_.run(RmsNormOp{x});
-  first_.run(FromActivationsOp{x.room, message.values});
-  first_.unrecorded([this, op, &remote] { mix_on_both(op, remote); });
+  first_.run(FromActivationsOp{x.workspace, message.values});
+  first_.graph_break([this, op, &remote] { run_on_both(op, remote); });
   first_.run(AddNormedOp{{message.values, out}, out});
 }
 
-void RemoteExperts::mix_on_both(const MoeOp& op, const Experts& remote) {
+void RemoteExperts::run_on_both(const MoeOp& op, const Experts& remote) {
   const auto& [for_router, router, x, experts, out, write] = op;
   const Message message(outgoing_, experts.shape(), out.rows);
   there_.send({&message.question, 1});
 
   // Once a GPU has its work, this thread is free for the other device. That saves waking another.
-  const auto there = [this, &remote, rows = out.rows] { mix_there(remote, rows); };
+  const auto there = [this, &remote, rows = out.rows] { run_remote(remote, rows); };
   const bool busy_here = !is_gpu(first_.info());
   if (busy_here) threads_.post(1, there);
   if (experts.bytes() > 0)
-    first_.run(MoeExpertsOp{{.room = x.room}, experts, message.routes, out, write});
+    first_.run(MoeExpertsOp{{.workspace = x.workspace}, experts, message.routes, out, write});
   else if (write == Write::kStore)
     first_.zero(out.data, message.answer.bytes);
   if (!busy_here) there();
@@ -79,9 +81,9 @@ void RemoteExperts::mix_on_both(const MoeOp& op, const Experts& remote) {
   back_.receive({&message.answer, 1});
 }
 
-void RemoteExperts::mix_there(const Experts& experts, int rows) {
+void RemoteExperts::run_remote(const Experts& experts, int rows) {
   const Message message(incoming_, experts.shape(), rows);
-  const Normed x{.x = message.values, .room = {operand_.get(), rows, message.values.cols}};
+  const Normed x{.x = message.values, .workspace = {activations_.get(), rows, message.values.cols}};
   there_.receive({&message.question, 1});
   second_.run(MoeExpertsOp{x, experts, message.routes, message.values, Write::kStore});
   back_.send({&message.answer, 1});

@@ -25,15 +25,15 @@ class RemoteExperts final : public SplitMoe {
   void close();  // As Link::close().
 
  private:
-  void mix_on_both(const MoeOp& op, const Experts& remote);
-  void mix_there(const Experts& experts, int rows);
+  void run_on_both(const MoeOp& op, const Experts& remote);
+  void run_remote(const Experts& experts, int rows);
 
   Device& first_;
   Device& second_;
   DeviceThreads& threads_;
-  Buffer outgoing_;            // On the first device.
-  Buffer incoming_, operand_;  // On the second.
-  Link there_, back_;          // Strictly in turn.
+  Buffer outgoing_;                // On the first device.
+  Buffer incoming_, activations_;  // On the second.
+  Link there_, back_;              // Strictly in turn.
 };
 
 }  // namespace tessera

@@ -32,17 +32,17 @@ struct StepSpan {
   std::span<const Token> score;
   bool sample = false;       // Choose the token that follows the span.
   bool keep_logits = false;  // Fill in StepResult::logits, which is slow.
-  bool park = false;         // With `sample`: leave the choice, and its result, to sample_parked().
+  bool defer = false;  // With `sample`: leave the choice, and its result, to sample_deferred().
   std::span<const int32_t> window_pages;  // As in BatchSpan, if the model has a window.
-  // As in BatchSpan, to blocks below Retention::saved_states. The last may also be at the span's
-  // end, wherever that is.
-  std::span<const StateSave> saves;
+  // As in BatchSpan, to blocks below Retention::checkpoint_slots. The last may also be at the
+  // span's end, wherever that is.
+  std::span<const StateCheckpoint> checkpoints;
 };
 
 constexpr int mask_words(int vocab) { return (vocab + 31) / 32; }
 
 // The choice of a token from the logits that a slot parked last.
-struct ParkedSample {
+struct DeferredSample {
   int slot = 0;
   int position = 0;                   // Of that token.
   std::span<const uint32_t> allowed;  // As in SampleRow.
@@ -71,7 +71,7 @@ struct RunnerLimits {
   // Most tokens in a step while somebody waits for a token: what this device gets through quickly.
   int busy_step_tokens = 0;
   int depth =
-      0;  // Most steps launched and not yet collected. As many may come from sample_parked().
+      0;  // Most steps launched and not yet collected. As many may come from sample_deferred().
   Retention retention;
   // Steps that can run at once, each on a device of its own, unless one reads the other's tokens.
   int concurrent_steps = 1;
@@ -93,7 +93,7 @@ class Runner {
   // At most one span for each slot.
   virtual void launch(std::span<const StepSpan> spans) = 0;
   // Launches a step that only samples.
-  virtual void sample_parked(std::span<const ParkedSample> samples) = 0;
+  virtual void sample_deferred(std::span<const DeferredSample> samples) = 0;
 
   // Of the oldest step in flight: whether it has ended, and its result, waiting if need be.
   virtual bool ready() const = 0;

@@ -12,7 +12,7 @@ SlotSamplers::SlotSamplers(Device& device, int slots, int vocab)
       bias_(device.allocate(sizeof(float) * slots * vocab)),
       counts_(device.allocate(sizeof(int32_t) * slots * vocab)),
       last_seen_(device.allocate(sizeof(int32_t) * slots * vocab)),
-      parked_(device.allocate(sizeof(float) * slots * vocab)),
+      deferred_(device.allocate(sizeof(float) * slots * vocab)),
       masks_(device.allocate(sizeof(uint32_t) * slots * mask_words(vocab))) {
   device.zero(chosen_.get(), sizeof(Token) * slots);
 }
@@ -76,12 +76,13 @@ SampleRow SlotSamplers::scoring_row(int slot, Token known) const {
   return row;
 }
 
-void SlotSamplers::park(int slot, const float* logits) {
-  device_.copy(static_cast<float*>(parked_.get()) + slot * vocab_, logits, vocab_ * sizeof(float));
+void SlotSamplers::defer(int slot, const float* logits) {
+  device_.copy(static_cast<float*>(deferred_.get()) + slot * vocab_, logits,
+               vocab_ * sizeof(float));
 }
 
-SampleRow SlotSamplers::unpark(const ParkedSample& sample, float* logits) {
-  device_.copy(logits, static_cast<const float*>(parked_.get()) + sample.slot * vocab_,
+SampleRow SlotSamplers::resume(const DeferredSample& sample, float* logits) {
+  device_.copy(logits, static_cast<const float*>(deferred_.get()) + sample.slot * vocab_,
                vocab_ * sizeof(float));
   uint32_t* mask = static_cast<uint32_t*>(masks_.get()) + sample.slot * sample.allowed.size();
   device_.upload(mask, sample.allowed.data(), sample.allowed.size_bytes());

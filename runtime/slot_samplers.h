@@ -21,8 +21,8 @@ class SlotSamplers {
   SampleRow sampling_row(int slot, int position) const;  // Chooses the token at `position`.
   SampleRow scoring_row(int slot, Token known) const;
 
-  void park(int slot, const float* logits);
-  SampleRow unpark(const ParkedSample& sample, float* logits);  // Copies them back.
+  void defer(int slot, const float* logits);
+  SampleRow resume(const DeferredSample& sample, float* logits);  // Copies them back.
 
   // On the device: the last token sampled in each slot.
   Token* chosen() const { return static_cast<Token*>(chosen_.get()); }
@@ -35,7 +35,7 @@ class SlotSamplers {
   Device& device_;
   size_t vocab_;
   std::vector<SampleRow> rows_;
-  Buffer chosen_, bias_, counts_, last_seen_, parked_, masks_;
+  Buffer chosen_, bias_, counts_, last_seen_, deferred_, masks_;
 };
 
 }  // namespace tessera

@@ -32,7 +32,7 @@ Stage::Stage(Device& device, const Family& family, const Setup& setup)
       batches_(device, shape_, setup.layers, setup.most, setup.exit_layer),
       workspace_(device, shape_, setup.most, is_last() ? setup.logit_rows : 0),
       input_memory_(device.allocate(input_bytes(setup.most.rows))),
-      recorded_outputs_(setup.most.spans + 1) {}
+      graph_outputs_(setup.most.spans + 1) {}
 
 void Stage::allocate_cache(CacheTypes types, PoolSizes sizes, int threads) {
   cache_ = std::make_unique<CacheMemory>(device_, shape_, setup_.layers, types, sizes);
@@ -82,16 +82,16 @@ void Stage::run(const StepRows& rows, const LogitsSink& sink) {
       sink(family_.logits(step, tile), first);
     }
   }
-  for (const auto [to, from] : rows.end_saves) cache_->copy_state(to, from);
+  for (const auto [to, from] : rows.end_checkpoints) cache_->copy_state(to, from);
 }
 
 void Stage::run_decoders(Step& step, const LogitsSink& sink) {
   device_.replay(inputs_.rows, [&] {
     const Tensor x = run_layers(step);
-    recorded_outputs_[inputs_.rows] = x.data;
+    graph_outputs_[inputs_.rows] = x.data;
     if (is_last()) family_.logits(step, x);
   });
-  output_ = recorded_outputs_[inputs_.rows];
+  output_ = graph_outputs_[inputs_.rows];
   if (is_last()) sink({logits(), inputs_.rows, shape_.vocab}, 0);
 }
 
@@ -101,7 +101,7 @@ Tensor Stage::run_layers(Step& step) const {
   Tensor x = first == 0 ? family_.embed(step) : step.new_residual(shape_.residual_width);
   for (int layer = first; layer < end; ++layer) {
     if (host_rows_ && layer == host_rows_->first_layer())
-      device_.unrecorded([this] { host_rows_->deliver(); });
+      device_.graph_break([this] { host_rows_->deliver(); });
     step.enter_layer(layer);
     x = family_.layer(step, layer, x);
     if (!step.output_is_needed()) return {};

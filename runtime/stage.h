@@ -69,7 +69,7 @@ class Stage {
   StepInputs inputs_;
   const SampleRow* sampling_ = nullptr;
   float* output_ = nullptr;
-  std::vector<float*> recorded_outputs_;  // By the rows of a replayed step.
+  std::vector<float*> graph_outputs_;  // By the rows of a replayed step.
 };
 
 }  // namespace tessera

@@ -26,11 +26,11 @@ void check_cache(const StepSpan& span, const RunnerLimits& limits) {
                               all_below(span.window_pages.subspan(first_page), kept.window_pages)),
          "a span lacks valid window pages");
   int after = span.position;
-  for (const auto [position, block] : span.saves) {
+  for (const auto [position, block] : span.checkpoints) {
     const bool inside = position < end && position % kCheckpointTokens == 0;
-    expect(
-        position > after && (inside || position == end) && block >= 0 && block < kept.saved_states,
-        "a span has an invalid save");
+    expect(position > after && (inside || position == end) && block >= 0 &&
+               block < kept.checkpoint_slots,
+           "a span has an invalid save");
     after = position;
   }
 }
@@ -62,12 +62,12 @@ void StepRows::assign(std::span<const StepSpan> step, const RunnerLimits& limits
   needed.clear();
   needed_tokens.clear();
   choices.clear();
-  end_saves.clear();
+  end_checkpoints.clear();
   scores = false;
   only_decodes = true;
   keep_logits = std::ranges::any_of(step, &StepSpan::keep_logits);
   lists_.resize(limits.slots);
-  for (const StepSpan& span : step) add(span, live_block(limits, span.slot));
+  for (const StepSpan& span : step) add(span, live_state_slot(limits, span.slot));
   for (const int row : needed) needed_tokens.push_back(tokens[row]);
 }
 
@@ -78,12 +78,12 @@ void StepRows::add(const StepSpan& span, int block) {
   Lists& own = lists_[spans.size()];
   own.pages.assign(span.pages.begin(), span.pages.end());
   own.window_pages.assign(span.window_pages.begin(), span.window_pages.end());
-  own.saves.assign(span.saves.begin(), span.saves.end());
-  if (!own.saves.empty() && own.saves.back().position == end) {
-    end_saves.push_back({own.saves.back().block, block});
-    own.saves.pop_back();
+  own.checkpoints.assign(span.checkpoints.begin(), span.checkpoints.end());
+  if (!own.checkpoints.empty() && own.checkpoints.back().position == end) {
+    end_checkpoints.push_back({own.checkpoints.back().block, block});
+    own.checkpoints.pop_back();
   }
-  spans.push_back({span.position, length, own.pages, own.window_pages, block, own.saves});
+  spans.push_back({span.position, length, own.pages, own.window_pages, block, own.checkpoints});
 
   if (span.tokens.empty()) tokens.push_back(~span.slot);
   tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
@@ -93,7 +93,7 @@ void StepRows::add(const StepSpan& span, int block) {
   }
   if (span.sample) {
     needed.push_back(first + length - 1);
-    choices.push_back({span.park ? Choice::Kind::kPark : Choice::Kind::kSample, span.slot, end});
+    choices.push_back({span.defer ? Choice::Kind::kDefer : Choice::Kind::kSample, span.slot, end});
   }
   if (length > 1 || !span.sample) only_decodes = false;
   if (!span.score.empty()) scores = true;

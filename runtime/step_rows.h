@@ -11,13 +11,13 @@
 namespace tessera {
 
 // The block that holds a slot's state. The saved states come first.
-inline int live_block(const RunnerLimits& limits, int slot) {
-  return limits.retention.saved_states + slot;
+inline int live_state_slot(const RunnerLimits& limits, int slot) {
+  return limits.retention.checkpoint_slots + slot;
 }
 
 // What becomes of one row's logits.
 struct Choice {
-  enum class Kind : uint8_t { kScore, kSample, kPark };
+  enum class Kind : uint8_t { kScore, kSample, kDefer };
 
   Kind kind = Kind::kSample;
   int slot = 0;
@@ -37,10 +37,10 @@ class StepRows {
 
   std::vector<BatchSpan> spans;
   std::vector<Token> tokens;
-  std::vector<int32_t> needed;       // The rows that need logits,
-  std::vector<Token> needed_tokens;  // their tokens,
-  std::vector<Choice> choices;       // and what to do with each.
-  std::vector<StateCopy> end_saves;  // These follow the step. The ops save the other states.
+  std::vector<int32_t> needed;             // The rows that need logits,
+  std::vector<Token> needed_tokens;        // their tokens,
+  std::vector<Choice> choices;             // and what to do with each.
+  std::vector<StateCopy> end_checkpoints;  // These follow the step. The ops save the other states.
   bool only_decodes = false;
   bool scores = false;
   bool keep_logits = false;
@@ -48,7 +48,7 @@ class StepRows {
  private:
   struct Lists {
     std::vector<int32_t> pages, window_pages;
-    std::vector<StateSave> saves;
+    std::vector<StateCheckpoint> checkpoints;
   };
 
   void add(const StepSpan& span, int block);

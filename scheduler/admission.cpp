@@ -7,7 +7,7 @@ namespace tessera {
 namespace {
 
 // The first of `sequences`, which are in order of rank, that `rank` outranks.
-auto first_junior(const std::vector<SequencePtr>& sequences, Rank rank) {
+auto first_lower_priority(const std::vector<SequencePtr>& sequences, Rank rank) {
   return std::ranges::upper_bound(sequences, rank, {}, &Sequence::rank);
 }
 
@@ -37,16 +37,18 @@ void Scheduler::admit() {
     const SequencePtr seq = (next++)->second;
     if (awaits_leader(*seq)) continue;
     const std::string& salt = seq->request->cache_salt;
-    const auto seniors = static_cast<int>(first_junior(running_, seq->rank) - running_.cbegin());
+    const auto higher_priority =
+        static_cast<int>(first_lower_priority(running_, seq->rank) - running_.cbegin());
     // A hit is no longer than its match. If even that leaves no budget, the tree is spared a walk.
     if (!cache_.has_grown(seq->matched, seq->reusable(), salt) &&
-        plan_admission(now, {seniors, seq->known() - seq->matched.length}, limits_) ==
+        plan_admission(now, {higher_priority, seq->known() - seq->matched.length}, limits_) ==
             Admission::kNoBudget)
       continue;
     Hit hit = cache_.find(seq->reusable(), salt);
     seq->matched = hit.matched;
     const Admission verdict = plan_admission(
-        now, {seniors, seq->known() - hit.position, cache_.cost(hit, seq->known())}, limits_);
+        now, {higher_priority, seq->known() - hit.position, cache_.cost(hit, seq->known())},
+        limits_);
     if (verdict == Admission::kNoBudget || follow_leader(*seq, hit.position)) continue;
     if (verdict == Admission::kNoPages) return;
     start(seq, std::move(hit));
@@ -75,20 +77,20 @@ bool Scheduler::follow_leader(Sequence& seq, int cached) {
 
 void Scheduler::start(const SequencePtr& seq, Hit hit) {
   queued_.erase(seq->rank);
-  running_.insert(first_junior(running_, seq->rank), seq);
+  running_.insert(first_lower_priority(running_, seq->rank), seq);
   seq->slot = free_slots_.back();
   free_slots_.pop_back();
   seq->position = hit.position;
   seq->decoding = false;
   add_branch(*seq, cache_.resume_point(hit.matched.length));
   if (hit.block) runner_.restore(seq->slot, *hit.block);
-  seq->lease = cache_.acquire(std::move(hit));
-  cache_.extend(seq->lease, seq->known());
+  seq->table = cache_.acquire(std::move(hit));
+  cache_.extend(seq->table, seq->known());
   if (!seq->admitted) {
     seq->admitted = Clock::now();
     seq->cached_tokens = seq->position;
     totals_.cached_tokens += seq->position;
-    if (seq->guide) guides_.push_back(seq->guide);
+    if (seq->matcher) matchers_.push_back(seq->matcher);
   }
   runner_.start(seq->slot, seq->sampling(), {seq->tokens, static_cast<size_t>(seq->prompt_length)});
 }

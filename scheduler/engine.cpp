@@ -91,7 +91,7 @@ class Engine::Loop {
  private:
   void run() {
     try {
-      while (await_work()) turn();
+      while (await_work()) iteration();
     } catch (const std::bad_alloc&) {
       abandon("the engine has failed: out of memory");
     } catch (const std::exception& error) {
@@ -108,7 +108,7 @@ class Engine::Loop {
     return !inbox_.empty();
   }
 
-  void turn() {
+  void iteration() {
     // Read before the inbox, so that whatever raised it is in the scheduler by the time we look.
     const bool cancelled = cancel_signal_->exchange(false);
     const bool stopping = take_inbox();
@@ -122,10 +122,10 @@ class Engine::Loop {
   void advance() {
     const Clock::time_point now = Clock::now();
     const bool patient = now < pace_.busy_until();
-    const Turn turn = scheduler_.advance(patient);
-    if (turn == Turn::kStepEnded) pace_.step_ended();
-    for (GuidePtr& guide : scheduler_.take_guides()) workers_.post(std::move(guide));
-    if (turn == Turn::kAwaitsMask)
+    const Iteration iteration = scheduler_.advance(patient);
+    if (iteration == Iteration::kStepEnded) pace_.step_ended();
+    for (MatcherPtr& matcher : scheduler_.take_matchers()) workers_.post(std::move(matcher));
+    if (iteration == Iteration::kAwaitsMask)
       workers_.wait(patient ? std::min(pace_.busy_until(), now + kLongestWait)
                             : now + kLongestWait);
   }
@@ -186,7 +186,7 @@ class Engine::Loop {
   // Only for the engine's thread.
   Scheduler scheduler_;
   Pace pace_;
-  GuideWorkers workers_{2 * limits_.slots};  // A cancelled choice's mask may outlast its slot.
+  MatcherWorkers workers_{2 * limits_.slots};  // A cancelled choice's mask may outlast its slot.
 
   mutable std::mutex mutex_;  // Guards this paragraph.
   std::condition_variable work_, became_idle_;

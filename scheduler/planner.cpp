@@ -9,14 +9,14 @@ namespace {
 
 constexpr int kRowTile = 128;             // Products cost the same up to a multiple of this.
 constexpr double kDoublingDepth = 24576;  // Attention doubles a token's cost here, on an 8B model.
-constexpr int kMostPassedOver = 3;
-constexpr int kMostSparseSaves = 4;
+constexpr int kMaxPassedOver = 3;
+constexpr int kMaxSparseCheckpoints = 4;
 
 bool has_prompt(const RunningView& seq) { return !seq.decoding && seq.unscheduled > 0; }
 
 bool somebody_waits(const Snapshot& now) {
   return std::ranges::any_of(now.running,
-                             [](const auto& seq) { return seq.decoding || seq.parked; });
+                             [](const auto& seq) { return seq.decoding || seq.deferred; });
 }
 
 // The tokens of one step. While somebody waits for it, they are weighed by their depth.
@@ -34,13 +34,13 @@ class Budget {
   // The size of a prompt's chunk. A chunk that does not end its prompt ends the step.
   int take(const RunningView& seq) {
     const double weight = 1 + seq.position / kDoublingDepth;
-    const int room = (busy_ ? busy_most_ : most_) - tokens_;
-    if (room <= 0 || (busy_ && cost_left_ <= 0)) return 0;
+    const int spare = (busy_ ? busy_most_ : most_) - tokens_;
+    if (spare <= 0 || (busy_ && cost_left_ <= 0)) return 0;
     const int affordable =
-        busy_ ? std::clamp(static_cast<int>(cost_left_ / weight), 1, room) : room;
+        busy_ ? std::clamp(static_cast<int>(cost_left_ / weight), 1, spare) : spare;
     const int chunk = seq.unscheduled <= affordable
                           ? seq.unscheduled
-                          : std::min(aligned(affordable, room), seq.unscheduled);
+                          : std::min(aligned(affordable, spare), seq.unscheduled);
     tokens_ += chunk;
     cost_left_ -= chunk * weight;
     busy_ = true;  // If this prompt has ended, its first token waits for the rest of the step.
@@ -48,10 +48,10 @@ class Budget {
   }
 
  private:
-  // The chunk within `room` that brings the step to the nearest multiple of kRowTile, if any does.
-  int aligned(int chunk, int room) const {
+  // The chunk within `spare` that brings the step to the nearest multiple of kRowTile, if any does.
+  int aligned(int chunk, int spare) const {
     if (tokens_ + chunk < kRowTile) return chunk;
-    const int total = std::min(tokens_ + chunk + kRowTile / 2, tokens_ + room);
+    const int total = std::min(tokens_ + chunk + kRowTile / 2, tokens_ + spare);
     const int rounded = total - total % kRowTile - tokens_;
     return 2 * rounded >= chunk ? rounded : chunk;
   }
@@ -71,8 +71,8 @@ std::vector<int> prompt_order(const Snapshot& now) {
     if (has_prompt(now.running[i])) order.push_back(i);
   }
   if (order.empty()) return order;
-  const bool senior_leads = now.running[order.front()].passed_over >= kMostPassedOver;
-  std::ranges::stable_sort(std::span(order).subspan(senior_leads ? 1 : 0), {}, [&](int i) {
+  const bool first_leads = now.running[order.front()].passed_over >= kMaxPassedOver;
+  std::ranges::stable_sort(std::span(order).subspan(first_leads ? 1 : 0), {}, [&](int i) {
     return std::min(now.running[i].unscheduled, now.running[i].awaited_in);
   });
   return order;
@@ -97,7 +97,7 @@ std::vector<int> next_decoders(const Snapshot& now, int groups) {
 
 bool pages_will_return(const Snapshot& now) {
   return now.pages_returning || std::ranges::any_of(now.running, [](const auto& seq) {
-           return seq.unscheduled == 0 && !seq.parked;
+           return seq.unscheduled == 0 && !seq.deferred;
          });
 }
 
@@ -106,7 +106,7 @@ bool pages_will_return(const Snapshot& now) {
 Admission plan_admission(const Snapshot& now, const Applicant& applicant,
                          const RunnerLimits& limits) {
   int ahead = 0;
-  for (const RunningView& seq : std::span(now.running).first(applicant.seniors)) {
+  for (const RunningView& seq : std::span(now.running).first(applicant.higher_priority)) {
     if (has_prompt(seq) && seq.unscheduled <= applicant.unscheduled) ahead += seq.unscheduled;
   }
   const int budget = somebody_waits(now) ? limits.busy_step_tokens : limits.step_tokens;
@@ -142,16 +142,17 @@ StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
   return plan;
 }
 
-std::vector<SavePoint> plan_saves(const SaveView& seq, int from, int to,
-                                  const Retention& retention) {
-  if (!retention.needs_saves()) return {};
-  const int interval = retention.save_interval;
+std::vector<CheckpointRequest> plan_checkpoints(const CheckpointView& seq, int from, int to,
+                                                const Retention& retention) {
+  if (!retention.needs_checkpoints()) return {};
+  const int interval = retention.checkpoint_interval;
   const auto intervals = static_cast<unsigned>(seq.prompt_length / interval);
-  const int spacing = interval * static_cast<int>(std::bit_ceil(intervals / kMostSparseSaves + 1));
-  const int end_length = kEndSaves * interval;
-  const bool has_state = retention.saved_states > 0;
+  const int spacing =
+      interval * static_cast<int>(std::bit_ceil(intervals / kMaxSparseCheckpoints + 1));
+  const int end_length = kEndCheckpoints * interval;
+  const bool has_state = retention.checkpoint_slots > 0;
 
-  std::vector<SavePoint> points;
+  std::vector<CheckpointRequest> points;
   for (int at = (from / interval + 1) * interval; at <= to; at += interval) {
     const bool in_prompt = at < seq.prompt_length;
     const bool near_end = at >= (in_prompt ? seq.prompt_length : seq.known) - end_length;

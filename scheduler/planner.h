@@ -22,7 +22,7 @@ struct RunningView {
   int passed_over = 0;     // Steps since its prompt last led one.
   // Tokens until a queued sequence can share its prefix.
   int awaited_in = std::numeric_limits<int>::max();
-  bool parked = false;  // It has nothing unscheduled until a mask lets it sample.
+  bool deferred = false;  // It has nothing unscheduled until a mask lets it sample.
   bool in_last_step = false;
   bool scoring = false;  // Every token of its prompt needs logits.
 };
@@ -35,9 +35,9 @@ struct Snapshot {
 
 // A queued sequence, for which there is a slot.
 struct Applicant {
-  int seniors = 0;      // So many of the running outrank it.
-  int unscheduled = 0;  // Tokens that the cache lacks.
-  int pages = 0;        // What all its known tokens take from the available pages.
+  int higher_priority = 0;  // So many of the running outrank it.
+  int unscheduled = 0;      // Tokens that the cache lacks.
+  int pages = 0;            // What all its known tokens take from the available pages.
 };
 
 enum class Admission : uint8_t {
@@ -59,14 +59,14 @@ struct StepPlan {
 };
 
 // A sequence, as far as it decides where others may resume from it.
-struct SaveView {
+struct CheckpointView {
   int prompt_length = 0;
   int known = 0;                  // Its prompt, and what it has generated.
   std::span<const int> branches;  // Where other prompts are known to part from it.
 };
 
 // A prompt and a reply are each saved at so many last multiples of the interval.
-inline constexpr int kEndSaves = 2;
+inline constexpr int kEndCheckpoints = 2;
 // The next turn may lack so many of a prompt's last tokens, such as an open tag of reasoning.
 inline constexpr int kPromptTail = 16;
 
@@ -76,7 +76,7 @@ Admission plan_admission(const Snapshot& now, const Applicant& applicant,
 StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits);
 
 // The saves after `from` and up to `to`.
-std::vector<SavePoint> plan_saves(const SaveView& seq, int from, int to,
-                                  const Retention& retention);
+std::vector<CheckpointRequest> plan_checkpoints(const CheckpointView& seq, int from, int to,
+                                                const Retention& retention);
 
 }  // namespace tessera

@@ -30,20 +30,22 @@ void Scheduler::end_all(Finish finish, const std::string& error) {
   for (const SequencePtr& seq : sequences()) abort(seq, finish, error);
 }
 
-Turn Scheduler::advance(bool patient) {
-  if (idle()) return Turn::kOther;
+Iteration Scheduler::advance(bool patient) {
+  if (idle()) return Iteration::kOther;
   const bool lockstep = in_lockstep();
   // A result that is there goes first: launching may take as long as the step itself.
-  if (!in_flight_.empty() && (lockstep || flights(true) >= limits_.depth || runner_.ready()))
+  if (!in_flight_.empty() &&
+      (lockstep || steps_in_flight(true) >= limits_.depth || runner_.ready()))
     return collect_step();
 
   const bool mask_due = std::ranges::any_of(
-      running_, [](const SequencePtr& seq) { return seq->parked && !seq->has_mask(); });
+      running_, [](const SequencePtr& seq) { return seq->deferred && !seq->has_mask(); });
   const bool hold_back =
-      mask_due && (lockstep ? !others_are_queued() : patient && flights(true) > 0);
-  if (!hold_back && (sample_parked() || launch_step())) return Turn::kOther;
+      mask_due && (lockstep ? !others_are_queued() : patient && steps_in_flight(true) > 0);
+  if (!hold_back && (sample_deferred() || launch_step())) return Iteration::kOther;
   // A mask follows from the token before it, which may have yet to be collected.
-  if (in_flight_.empty() ? mask_due : hold_back && flights(false) == 0) return Turn::kAwaitsMask;
+  if (in_flight_.empty() ? mask_due : hold_back && steps_in_flight(false) == 0)
+    return Iteration::kAwaitsMask;
   return collect_step();
 }
 
@@ -75,10 +77,10 @@ Snapshot Scheduler::snapshot() const {
     RunningView view{.position = seq->position,
                      .unscheduled = seq->unscheduled(),
                      .decoding = seq->decoding && seq->unscheduled() > 0,
-                     .next_pages = cache_.cost(seq->lease, seq->position + 1),
-                     .will_grow = cache_.cost(seq->lease, seq->final_length()) > 0,
+                     .next_pages = cache_.cost(seq->table, seq->position + 1),
+                     .will_grow = cache_.cost(seq->table, seq->final_length()) > 0,
                      .passed_over = seq->passed_over,
-                     .parked = seq->parked,
+                     .deferred = seq->deferred,
                      .in_last_step = seq->last_step + 1 == totals_.steps,
                      .scoring = seq->scoring()};
     if (seq->awaited_position > seq->position) {
@@ -99,8 +101,8 @@ std::vector<SequencePtr> Scheduler::sequences() const {
   return all;
 }
 
-int Scheduler::flights(bool forward) const {
-  return static_cast<int>(std::ranges::count(in_flight_, forward, &Flight::forward));
+int Scheduler::steps_in_flight(bool forward) const {
+  return static_cast<int>(std::ranges::count(in_flight_, forward, &InFlightStep::forward));
 }
 
 // The pace of the device and of masks decides which choices share a step, and that can change
@@ -144,39 +146,39 @@ bool Scheduler::launch_step() {
   }
 
   std::vector<StepSpan> spans;
-  std::vector<std::vector<StateSave>> saves;
-  saves.reserve(plan.spans.size());
-  auto& launched = in_flight_.emplace_back(Flight{.forward = true}).spans;
+  std::vector<std::vector<StateCheckpoint>> checkpoints;
+  checkpoints.reserve(plan.spans.size());
+  auto& launched = in_flight_.emplace_back(InFlightStep{.forward = true}).spans;
   for (const auto [index, tokens] : plan.spans) {
-    saves.push_back(prepare_cache(*running_[index], tokens));
+    checkpoints.push_back(prepare_cache(*running_[index], tokens));
     StepSpan& span = spans.emplace_back(take_span(*running_[index], tokens));
-    span.saves = saves.back();
+    span.checkpoints = checkpoints.back();
     launched.push_back({running_[index], span.position, static_cast<int>(span.score.size()),
-                        span.sample && !span.park});
+                        span.sample && !span.defer});
   }
   runner_.launch(spans);
   ++totals_.steps;
   for (const LaunchedSpan& span : launched) {
     Sequence& seq = *span.seq;
-    cache_.slide(seq.lease, seq.position);
+    cache_.slide(seq.table, seq.position);
     publish(seq);
     if (seq.request->starts_turn && seq.position == seq.prompt_length)
-      cache_.mark_turn(seq.lease, seq.prompt_length - kPromptTail);
+      cache_.mark_turn(seq.table, seq.prompt_length - kPromptTail);
   }
   return true;
 }
 
 // Takes the pages for a sequence's next tokens, and gives the states to be saved among them.
-std::vector<StateSave> Scheduler::prepare_cache(Sequence& seq, int tokens) {
+std::vector<StateCheckpoint> Scheduler::prepare_cache(Sequence& seq, int tokens) {
   const int end = seq.position + tokens;
-  const std::vector<SavePoint> points = plan_saves({seq.prompt_length, seq.known(), seq.branches},
-                                                   seq.position, end, limits_.retention);
-  for (const SavePoint& point : points) {
-    const int passed = point.position - kEndSaves * limits_.retention.save_interval;
-    if (passed >= seq.prompt_length) cache_.outdate(seq.lease, passed);
+  const std::vector<CheckpointRequest> points = plan_checkpoints(
+      {seq.prompt_length, seq.known(), seq.branches}, seq.position, end, limits_.retention);
+  for (const CheckpointRequest& point : points) {
+    const int passed = point.position - kEndCheckpoints * limits_.retention.checkpoint_interval;
+    if (passed >= seq.prompt_length) cache_.outdate(seq.table, passed);
   }
-  cache_.extend(seq.lease, end);
-  return cache_.prepare(seq.lease, end, points);
+  cache_.extend(seq.table, end);
+  return cache_.prepare(seq.table, end, points);
 }
 
 // Moves a sequence on by `tokens`. Its last token always samples, if only to mark the end.
@@ -184,9 +186,9 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens) {
   const int end = seq.position + tokens;
   StepSpan span{.slot = seq.slot,
                 .position = seq.position,
-                .pages = std::span(seq.lease.pages).first(cache_.pages_for(end)),
+                .pages = std::span(seq.table.pages).first(cache_.pages_for(end)),
                 .sample = end >= seq.known(),
-                .window_pages = seq.lease.window.pages};
+                .window_pages = seq.table.window.pages};
   if (end <= seq.known()) span.tokens = std::span(seq.tokens).subspan(seq.position, tokens);
   if (!seq.decoding && seq.scoring() && end > std::ssize(*seq.scores)) {
     span.score = std::span(seq.tokens).subspan(seq.position + 1, tokens - (span.sample ? 1 : 0));
@@ -198,50 +200,50 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens) {
   seq.last_step = totals_.steps;
   ++seq.steps_in_flight;
   if (span.sample) {
-    span.park = seq.parked = seq.guide && seq.guide->needs_mask(end - seq.prompt_length);
-    seq.samples_in_flight += span.park ? 0 : 1;
+    span.defer = seq.deferred = seq.matcher && seq.matcher->needs_mask(end - seq.prompt_length);
+    seq.samples_in_flight += span.defer ? 0 : 1;
     seq.decoding = true;
   }
   return span;
 }
 
 // Launches the samples whose masks are there. False if there are none.
-bool Scheduler::sample_parked() {
-  if (flights(false) >= limits_.depth) return false;
-  Flight flight;
+bool Scheduler::sample_deferred() {
+  if (steps_in_flight(false) >= limits_.depth) return false;
+  InFlightStep pending;
   for (const SequencePtr& seq : running_) {
-    if (!seq->parked || !seq->has_mask()) continue;
-    if (const std::optional<std::string>& error = seq->guide->error()) {
+    if (!seq->deferred || !seq->has_mask()) continue;
+    if (const std::optional<std::string>& error = seq->matcher->error()) {
       fail_request(*seq, "the reply could not be constrained: " + *error);
       return true;
     }
-    flight.spans.push_back({.seq = seq, .sampled = true});
+    pending.spans.push_back({.seq = seq, .sampled = true});
   }
-  if (flight.spans.empty()) return false;
+  if (pending.spans.empty()) return false;
 
-  std::vector<ParkedSample> samples;
-  for (const LaunchedSpan& span : flight.spans) {
+  std::vector<DeferredSample> samples;
+  for (const LaunchedSpan& span : pending.spans) {
     Sequence& seq = *span.seq;
-    samples.push_back({seq.slot, seq.position, seq.guide->mask()});
-    seq.parked = false;
+    samples.push_back({seq.slot, seq.position, seq.matcher->mask()});
+    seq.deferred = false;
     ++seq.samples_in_flight;
     ++seq.steps_in_flight;
   }
-  in_flight_.push_back(std::move(flight));
-  runner_.sample_parked(samples);
+  in_flight_.push_back(std::move(pending));
+  runner_.sample_deferred(samples);
   return true;
 }
 
-Turn Scheduler::collect_step() {
+Iteration Scheduler::collect_step() {
   if (in_flight_.empty()) throw std::logic_error("no request can be scheduled");
   const StepResult result = runner_.collect();
-  const Flight flight = std::move(in_flight_.front());
+  const InFlightStep pending = std::move(in_flight_.front());
   in_flight_.pop_front();
   totals_.tiles.visited += result.tiles.visited;
   totals_.tiles.skipped += result.tiles.skipped;
 
   size_t next = 0;
-  for (const LaunchedSpan& span : flight.spans) {
+  for (const LaunchedSpan& span : pending.spans) {
     const size_t count = span.scored + (span.sampled ? 1 : 0);
     if (next + count > result.samples.size()) throw std::logic_error("a step lacks samples");
     Sequence& seq = *span.seq;
@@ -250,13 +252,13 @@ Turn Scheduler::collect_step() {
     seq.samples_in_flight -= span.sampled ? 1 : 0;
     if (--seq.steps_in_flight == 0 && seq.slot == Sequence::kNoSlot) retire(span.seq);
   }
-  return flight.forward ? Turn::kStepEnded : Turn::kOther;
+  return pending.forward ? Iteration::kStepEnded : Iteration::kOther;
 }
 
 void Scheduler::accept(const LaunchedSpan& span, std::span<const SampleResult> samples) {
   Sequence& seq = *span.seq;
   if (!std::ranges::all_of(samples, &SampleResult::finite)) {
-    cache_.distrust(seq.lease);
+    cache_.distrust(seq.table);
     abort(span.seq, Finish::kError, "the model produced logits that are not finite");
     return;
   }
@@ -286,15 +288,15 @@ void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample) {
     update.outcome = end(seq, Finish::kStop);
   } else if (seq->generated() == seq->max_tokens) {
     update.outcome = end(seq, Finish::kLength);
-  } else if (seq->guide && seq->guide->advance(sample.token)) {
-    guides_.push_back(seq->guide);
+  } else if (seq->matcher && seq->matcher->advance(sample.token)) {
+    matchers_.push_back(seq->matcher);
   }
   outbox_.emplace_back(seq->channel, std::move(update));
 }
 
 // Steps run in order, so a page can be shared once it is launched and its tokens are known here.
 void Scheduler::publish(Sequence& seq) {
-  cache_.publish(seq.lease, std::span(seq.tokens).first(std::min(seq.position, seq.known())),
+  cache_.publish(seq.table, std::span(seq.tokens).first(std::min(seq.position, seq.known())),
                  seq.request->cache_salt);
 }
 
@@ -322,8 +324,8 @@ void Scheduler::fail_request(const Sequence& culprit, const std::string& error) 
 
 // The slot and its window are free at once, and the pages when the sequence's last step retires.
 void Scheduler::vacate(const SequencePtr& seq) {
-  cache_.stop(seq->lease);
-  seq->parked = false;
+  cache_.stop(seq->table);
+  seq->deferred = false;
   free_slots_.push_back(std::exchange(seq->slot, Sequence::kNoSlot));
   std::erase(running_, seq);
   leaving_.push_back(seq);
@@ -332,7 +334,7 @@ void Scheduler::vacate(const SequencePtr& seq) {
 
 void Scheduler::retire(const SequencePtr& seq) {
   std::erase(leaving_, seq);
-  cache_.release(seq->lease);
+  cache_.release(seq->table);
   if (!seq->ended) queued_.emplace(seq->rank, seq);
   may_admit_ = true;
 }

@@ -18,7 +18,7 @@
 namespace tessera {
 
 // What a call of Scheduler::advance() did.
-enum class Turn : uint8_t {
+enum class Iteration : uint8_t {
   kStepEnded,   // It collected a forward pass.
   kAwaitsMask,  // Nothing: call again once a guide is ready, or patience has run out.
   kOther,
@@ -36,9 +36,9 @@ class Scheduler {
   bool idle() const { return queued_.empty() && running_.empty() && in_flight_.empty(); }
   // Launches one step or collects one, unless idle(). Throws if the runner does.
   // `patient` says that the device has work for a while yet, so the next step can wait for masks.
-  Turn advance(bool patient = false);
-  // The guides that have come to need Guide::work() since the last call.
-  std::vector<GuidePtr> take_guides() { return std::exchange(guides_, {}); }
+  Iteration advance(bool patient = false);
+  // The guides that have come to need GrammarMatcher::work() since the last call.
+  std::vector<MatcherPtr> take_matchers() { return std::exchange(matchers_, {}); }
 
   EngineStats stats() const;
   void deliver();  // Sends the Updates that have been made since the last call.
@@ -51,14 +51,14 @@ class Scheduler {
     bool sampled = false;
   };
 
-  struct Flight {
+  struct InFlightStep {
     bool forward = false;  // Or else it only samples.
     std::vector<LaunchedSpan> spans;
   };
 
   Snapshot snapshot() const;
   std::vector<SequencePtr> sequences() const;
-  int flights(bool forward) const;
+  int steps_in_flight(bool forward) const;
   bool in_lockstep() const;
   bool others_are_queued() const;  // Than the senior running request.
 
@@ -68,9 +68,9 @@ class Scheduler {
 
   bool launch_step();
   StepSpan take_span(Sequence& seq, int tokens);
-  std::vector<StateSave> prepare_cache(Sequence& seq, int tokens);
-  bool sample_parked();
-  Turn collect_step();
+  std::vector<StateCheckpoint> prepare_cache(Sequence& seq, int tokens);
+  bool sample_deferred();
+  Iteration collect_step();
   void accept(const LaunchedSpan& span, std::span<const SampleResult> samples);
   void emit(const SequencePtr& seq, const SampleResult& sample);
 
@@ -91,8 +91,8 @@ class Scheduler {
   std::vector<SequencePtr> running_;  // By rank.
   std::vector<SequencePtr> leaving_;
 
-  std::deque<Flight> in_flight_;
-  std::vector<GuidePtr> guides_;
+  std::deque<InFlightStep> in_flight_;
+  std::vector<MatcherPtr> matchers_;
   std::vector<std::pair<std::shared_ptr<Channel>, Update>> outbox_;
   bool may_admit_ = false;  // Something has happened that could let a queued sequence in.
   int64_t tokens_launched_ = 0;

@@ -68,7 +68,7 @@ std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& lim
   seq.channel = std::make_shared<Channel>(
       static_cast<int>(shared->prompts.size()) * shared->choices, std::move(signal));
 
-  const auto origin = std::make_shared<Guide::Origin>();
+  const auto origin = std::make_shared<GrammarMatcher::Origin>();
   origin->constraint = shared->constraint;
 
   std::vector<SequencePtr> sequences;
@@ -79,7 +79,7 @@ std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& lim
     if (shared->score_prompt) seq.scores = std::make_shared<std::vector<SampleResult>>();
     for (int i = 0; i < shared->choices; ++i, ++seq.choice) {
       if (shared->constraint && shared->max_tokens > 0)
-        seq.guide = std::make_shared<Guide>(origin, limits.vocab);
+        seq.matcher = std::make_shared<GrammarMatcher>(origin, limits.vocab);
       sequences.push_back(std::make_shared<Sequence>(seq));
     }
   }

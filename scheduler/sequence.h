@@ -57,17 +57,17 @@ struct Sequence {
   // What has come back.
   TokenHistory tokens;
   std::shared_ptr<std::vector<SampleResult>> scores;  // Of the prompt; its choices share them.
-  GuidePtr guide;                                     // If it has a constraint.
+  MatcherPtr matcher;                                 // If it has a constraint.
   bool ended = false;
 
   // Where it is on the device.
   int slot = kNoSlot;
-  Lease lease;
+  BlockTable table;
   int position = 0;  // Tokens launched or found in the cache.
   int steps_in_flight = 0;
   int samples_in_flight = 0;
   bool decoding = false;  // It has launched its last known token since it got its slot.
-  bool parked = false;    // Its last span's logits have yet to be sampled.
+  bool deferred = false;  // Its last span's logits have yet to be sampled.
   int passed_over = 0;
   int64_t last_step = -1;  // The number of the last forward pass that it was in.
 
@@ -89,7 +89,7 @@ struct Sequence {
   int final_length() const { return prompt_length + (max_tokens > 0 ? max_tokens - 1 : 0); }
   int unscheduled() const;
   bool scoring() const { return scores && std::ssize(*scores) < prompt_length - 1; }
-  bool has_mask() const { return samples_in_flight == 0 && guide->ready(); }
+  bool has_mask() const { return samples_in_flight == 0 && matcher->ready(); }
   // The first tokens, which it may take from the cache: those whose logits it does not need.
   std::span<const Token> reusable() const;
 

@@ -54,7 +54,7 @@ inline constexpr int kSpareSeconds = 2;
 
 inline constexpr int kReadTimeoutSeconds = 30;
 inline constexpr int kWriteTimeoutSeconds = 60;
-inline constexpr int kLeastBytesPerSecond = 1024;  // A slower client uses up those timeouts.
-inline constexpr int kKeepAliveSeconds = 75;  // Longer than clients and proxies keep their own.
+inline constexpr int kMinBytesPerSecond = 1024;  // A slower client uses up those timeouts.
+inline constexpr int kKeepAliveSeconds = 75;     // Longer than clients and proxies keep their own.
 
 }  // namespace tessera

@@ -14,9 +14,9 @@ using nlohmann::json;
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr uint64_t kMostItems = 1 << 24;  // Far above any vocabulary; it bounds our memory.
+constexpr uint64_t kMaxItems = 1 << 24;  // Far above any vocabulary; it bounds our memory.
 constexpr int kDeepestArray = 4;
-constexpr uint32_t kMostDimensions = 4;
+constexpr uint32_t kMaxDimensions = 4;
 
 enum class ValueType : uint32_t {  // NOLINT(performance-enum-size): the width in the file.
   kU8,
@@ -118,7 +118,7 @@ class Parser {
 
   uint64_t count(std::string_view of) {
     const auto items = number<uint64_t>();
-    if (items > std::min<uint64_t>(kMostItems, bytes_left()))
+    if (items > std::min<uint64_t>(kMaxItems, bytes_left()))
       refuse(path(), "the file is truncated or damaged: it claims {} {}", items, of);
     return items;
   }
@@ -156,7 +156,7 @@ class Parser {
   StoredTensor tensor_header() {
     StoredTensor tensor{.name = text()};
     const auto dimensions = number<uint32_t>();
-    if (dimensions > kMostDimensions)
+    if (dimensions > kMaxDimensions)
       refuse(path(), "tensor {} claims {} dimensions", quote(tensor.name), dimensions);
     for (uint32_t i = 0; i < dimensions; ++i) tensor.shape.push_back(number<int64_t>());
     std::ranges::reverse(tensor.shape);
@@ -220,7 +220,7 @@ Header read_header(const FileStart& file, size_t index, size_t shards) {
            claimed_index + 1, claimed_shards);
 
   const uint64_t alignment = integer_or(metadata, "general.alignment", 32, path);
-  if (!std::has_single_bit(alignment) || alignment > kMostItems)
+  if (!std::has_single_bit(alignment) || alignment > kMaxItems)
     refuse(path, "general.alignment is {}, which is not a small power of two", alignment);
   parser.read_tensors(header, alignment);
   return header;

@@ -38,10 +38,10 @@ MappedFile map_weights(const fs::path& path) {
 }
 
 void measure(StoredTensor& tensor, const fs::path& file) {
-  constexpr int64_t kMostElements = int64_t{1} << 48;
+  constexpr int64_t kMaxElements = int64_t{1} << 48;
   int64_t elements = 1;
   for (const int64_t extent : tensor.shape) {
-    if (extent < 1 || extent > std::numeric_limits<int>::max() || extent > kMostElements / elements)
+    if (extent < 1 || extent > std::numeric_limits<int>::max() || extent > kMaxElements / elements)
       refuse(file, "tensor {} has the impossible shape {}", quote(tensor.name), tensor.shape);
     elements *= extent;
   }

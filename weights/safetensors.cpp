@@ -17,10 +17,10 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
-constexpr size_t kMostDimensions = 8;
+constexpr size_t kMaxDimensions = 8;
 
 bool is_list_of_sizes(const json& entry, const char* key) {
-  return entry.contains(key) && entry[key].is_array() && entry[key].size() <= kMostDimensions &&
+  return entry.contains(key) && entry[key].is_array() && entry[key].size() <= kMaxDimensions &&
          std::ranges::all_of(entry[key], &json::is_number_unsigned);
 }
 

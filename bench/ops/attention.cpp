@@ -35,9 +35,9 @@ void attention(OpBench& bench, HeadShape shape, int sequences, int tokens, int l
   const auto batch = device.create_batch(shape, {rows, sequences, length});
   const Buffer qkv = bench.random_floats(static_cast<size_t>(rows) * width);
   const Buffer frequencies = bench.random_floats(shape.size);
-  const Buffer in = device.allocate(device.operand_bytes(rows, shape.heads * shape.size));
-  const Buffer out = device.allocate(device.operand_bytes(rows, shape.heads * shape.size));
-  Operand queries{in.get(), 0, shape.heads * shape.size};
+  const Buffer in = device.allocate(device.activation_bytes(rows, shape.heads * shape.size));
+  const Buffer out = device.allocate(device.activation_bytes(rows, shape.heads * shape.size));
+  Activations queries{in.get(), 0, shape.heads * shape.size};
   const auto fill = [&](KvLayer cache) {
     device.run(RopeCacheOp{Tensor{static_cast<float*>(qkv.get()), queries.rows, width},
                            {.frequencies = static_cast<const float*>(frequencies.get())},
@@ -94,9 +94,9 @@ void selected(OpBench& bench, int tokens, int length) {
   const auto count = static_cast<int>(pages.size());
   const Buffer qkv = bench.random_floats(static_cast<size_t>(tokens) * (kWidth + 2 * kShape.size));
   auto* floats = static_cast<float*>(qkv.get());
-  const Buffer in = device.allocate(device.operand_bytes(tokens, kWidth));
-  const Buffer out = device.allocate(device.operand_bytes(tokens, kWidth));
-  const Operand queries{in.get(), tokens, kWidth};
+  const Buffer in = device.allocate(device.activation_bytes(tokens, kWidth));
+  const Buffer out = device.allocate(device.activation_bytes(tokens, kWidth));
+  const Activations queries{in.get(), tokens, kWidth};
   for (int position = 0; position < length; position += tokens) {
     const BatchSpan span{position, tokens, pages, pages};
     batch->assign({&span, 1});
@@ -119,7 +119,7 @@ void selected(OpBench& bench, int tokens, int length) {
       .scale = 1 / std::sqrt(static_cast<float>(kShape.size)),
       .sinks = floats,
       .selected = {{values.get(), values.get(), count}, kRatio, counts + tokens, counts, kChosen},
-      .turns = floats};
+      .cos_sin = floats};
   bench.report(
       fmt::format("selected d512 64/1, {} of {}", tokens, length),
       {4.0 * tokens * (kShape.window + kChosen) * kWidth, 2.0 * sizeof(uint16_t) * tokens * kWidth},

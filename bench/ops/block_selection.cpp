@@ -82,7 +82,7 @@ class Layer {
     device_.run(
         PoolKeysOp{indexer_, columns(raw_, kIndexCols, kSizes.size), *batch_, state_, pooled});
     device_.run(SelectBlocksOp{indexer_, columns(raw_, 0, kIndexCols), *batch_, pooled, cache,
-                               room_, selected_});
+                               workspace_, selected_});
   }
 
   void attend(size_t copy) {
@@ -175,9 +175,9 @@ class Layer {
   StateLayer state_;
   BlockIndexer indexer_ = kSizes;
   Tensor raw_ = random_rows(kIndexCols + kSizes.size, 0);
-  void* room_ = memory(rows_ * kSizes.room_bytes());
-  Operand queries_{memory(device_.operand_bytes(rows_, kCols)), rows_, kCols};
-  Operand out_{memory(device_.operand_bytes(rows_, kCols)), rows_, kCols};
+  void* workspace_ = memory(rows_ * kSizes.workspace_bytes());
+  Activations queries_{memory(device_.activation_bytes(rows_, kCols)), rows_, kCols};
+  Activations out_{memory(device_.activation_bytes(rows_, kCols)), rows_, kCols};
   std::vector<Caches> copies_;
   SelectedKeys selected_;
 };

@@ -19,9 +19,9 @@ constexpr int kRatio = 4;
 constexpr int kTop = 512;
 constexpr int kLatent = 1024;
 constexpr int kFirstCols =
-    kLatent + kLatentHeadSize + 4 * (kLatentHeadSize + kIndexHeadSize) + kMostIndexHeads;
+    kLatent + kLatentHeadSize + 4 * (kLatentHeadSize + kIndexHeadSize) + kMaxIndexHeads;
 constexpr int kQueryCols = kShape.heads * kLatentHeadSize;
-constexpr int kIndexCols = kMostIndexHeads * kIndexHeadSize;
+constexpr int kIndexCols = kMaxIndexHeads * kIndexHeadSize;
 constexpr float kEps = 1e-6F;
 
 // `tokens` more of each sequence, after `depth`.
@@ -93,13 +93,15 @@ class Step {
     buffers_.push_back(bench_.random_floats(static_cast<size_t>(rows) * cols));
     return {static_cast<float*>(buffers_.back().get()), rows, cols};
   }
-  Operand operand(int cols) { return {memory(device_.operand_bytes(rows_, cols)), rows_, cols}; }
+  Activations operand(int cols) {
+    return {memory(device_.activation_bytes(rows_, cols)), rows_, cols};
+  }
 
   void prepare_keys(int sequences) {
     const Tensor x = random(rows_, kFirstCols);
     const float* constants = random(2 * kRatio, kLatentHeadSize).data;
-    const Tensor turns = random(rows_, kTurnedColumns);
-    device_.run(RopeTableOp{constants, *batch_, turns});
+    const Tensor cos_sin = random(rows_, kRopeColumns);
+    device_.run(RopeTableOp{constants, *batch_, cos_sin});
     const Norm norm{constants, kEps};
     int first = 0;
     const auto next = [&](int cols) {
@@ -114,20 +116,20 @@ class Step {
                   {memory(sequences * compressor.state_bytes()), compressor.state_bytes()},
                   {memory(pages_.size() * compressor.page_bytes())}};
     }
-    weights_ = next(kMostIndexHeads);
+    weights_ = next(kMaxIndexHeads);
     keys_ = {.latent = next(kLatent),
              .latent_norm = norm,
              .normed_latent = operand(kLatent),
              .row = next(kLatentHeadSize),
              .row_norm = norm,
-             .turns = turns.data,
+             .cos_sin = cos_sin.data,
              .window = {memory(pages_.size() * cache_block_bytes(TensorType::F16, kShape.size))},
              .compressions = jobs_};
   }
 
   void prepare_queries() {
     const Tensor x = random(rows_, kQueryCols + kIndexCols);
-    queries_ = {keys_.turns,         columns(x, 0, kQueryCols),          kEps,
+    queries_ = {keys_.cos_sin,       columns(x, 0, kQueryCols),          kEps,
                 operand(kQueryCols), columns(x, kQueryCols, kIndexCols), operand(kIndexCols)};
     chosen_ = static_cast<int32_t*>(memory(sizeof(int32_t) * rows_ * (kTop + 1)));
 

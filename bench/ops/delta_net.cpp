@@ -27,8 +27,8 @@ void bench_step(OpBench& bench, const DeltaNet& net, int sequences, int tokens) 
   const size_t block_bytes = layers * kShape.state_bytes();
   const Buffer states = bench.random_floats(sequences * block_bytes / sizeof(float));
   const Buffer projections = bench.random_floats(layers * rows * kCols);
-  const Buffer room = device.allocate(device.workspace_bytes(DeltaNetWorkspace{kShape, rows}));
-  const Buffer out = device.allocate(device.operand_bytes(rows, kShape.value_width()));
+  const Buffer workspace = device.allocate(device.workspace_bytes(DeltaNetWorkspace{kShape, rows}));
+  const Buffer out = device.allocate(device.activation_bytes(rows, kShape.value_width()));
 
   const std::vector<int32_t> pages((kDepth + tokens) / kPageTokens + 1);
   std::vector<BatchSpan> spans(sequences);
@@ -47,7 +47,7 @@ void bench_step(OpBench& bench, const DeltaNet& net, int sequences, int tokens) 
         const StateLayer state{static_cast<uint8_t*>(states.get()) + layer * kShape.state_bytes(),
                                block_bytes};
         device.run(DeltaNetOp{
-            net, inputs, state, *batch, room.get(), {out.get(), rows, kShape.value_width()}});
+            net, inputs, state, *batch, workspace.get(), {out.get(), rows, kShape.value_width()}});
       });
 }
 

@@ -20,7 +20,7 @@ class Inputs {
   Inputs(OpBench& bench, int tokens)
       : bench_(bench),
         streams_{floats(tokens, kFlat), floats(tokens, kStreams), floats(tokens, kWidth)},
-        room_(bench.device().allocate(
+        workspace_(bench.device().allocate(
             bench.device().workspace_bytes(GatedHcWorkspace{tokens, kWidth, kRank}))) {}
 
   Tensor floats(int rows, int cols) {
@@ -29,14 +29,14 @@ class Inputs {
     return {static_cast<float*>(memory.get()), rows, cols};
   }
 
-  const Streams& streams() const { return streams_; }
-  void* room() const { return room_.get(); }
+  const HyperConnections& streams() const { return streams_; }
+  void* workspace() const { return workspace_.get(); }
 
  private:
   OpBench& bench_;
   std::vector<Buffer> memory_;
-  Streams streams_;
-  Buffer room_;
+  HyperConnections streams_;
+  Buffer workspace_;
 };
 
 void bench_mix(OpBench& bench, TensorType type) {
@@ -50,7 +50,7 @@ void bench_mix(OpBench& bench, TensorType type) {
   for (const int tokens : bench.token_counts()) {
     Inputs in(bench, tokens);
     const Norm norm{in.floats(1, kFlat).data, 1e-6F};
-    const Buffer out = device.allocate(device.operand_bytes(tokens, kWidth));
+    const Buffer out = device.allocate(device.activation_bytes(tokens, kWidth));
     device.reserve(tokens);
     const Work work{2.0 * tokens * kFlat * (2 * kRank + kStreams),
                     (kStreamBytes + 2.0 * kWidth) * tokens + static_cast<double>(weight_bytes)};
@@ -60,7 +60,7 @@ void bench_mix(OpBench& bench, TensorType type) {
         work, copies.size(), tokens <= 64, [&](size_t copy) {
           bench.device().run(GatedHcMixOp{in.streams(),
                                           {norm, copies[copy][0].get(), copies[copy][1].get()},
-                                          in.room(),
+                                          in.workspace(),
                                           {out.get(), tokens, kWidth}});
         });
   }
@@ -89,13 +89,13 @@ void bench_ngrams(OpBench& bench, int tokens) {
                   (kStreamBytes + 4.0 * projected.cols) * tokens};
   bench.report(fmt::format("n-gram layer {}x{}, {} tokens", kStreams, kWidth, tokens), work, 1,
                tokens == 1, [&](size_t /*copy*/) {
-                 bench.device().run(NgramOp{in.streams(), layer, *batch, in.room()});
+                 bench.device().run(NgramOp{in.streams(), layer, *batch, in.workspace()});
                });
 }
 
 }  // namespace
 
-void bench_gated_streams(OpBench& bench) {
+void bench_gated_hyper_connections(OpBench& bench) {
   for (const TensorType type : {TensorType::F16, TensorType::Q8_0}) bench_mix(bench, type);
   for (const int tokens : bench.token_counts()) bench_ngrams(bench, tokens);
 }

@@ -31,9 +31,9 @@ void product(OpBench& bench, const char* name, TensorType type, int rows, int co
   const int width = blocks * cols;
   for (const int tokens : token_counts) {
     const Buffer values = bench.random_floats(static_cast<size_t>(tokens) * std::max(rows, width));
-    const Buffer in = device.allocate(device.operand_bytes(tokens, width));
-    const Buffer out = device.allocate(device.operand_bytes(tokens, rows));
-    const Operand x{in.get(), tokens, width};
+    const Buffer in = device.allocate(device.activation_bytes(tokens, width));
+    const Buffer out = device.allocate(device.activation_bytes(tokens, rows));
+    const Activations x{in.get(), tokens, width};
     auto* floats = static_cast<float*>(values.get());
     device.run(ToActivationsOp{{floats, tokens, width}, x});
     const Work work{2.0 * parts * tokens * rows * cols, static_cast<double>(parts * part.bytes()),
@@ -51,7 +51,7 @@ void product(OpBench& bench, const char* name, TensorType type, int rows, int co
 
 }  // namespace
 
-void bench_products(OpBench& bench) {
+void bench_gemm(OpBench& bench) {
   const std::vector<int> tokens = bench.token_counts();
   product(bench, "qkv", TensorType::Q4_K, kQkvWidth, kWidth, Write::kStore, tokens);
   product(bench, "out", TensorType::Q4_K, kWidth, kWidth, Write::kAdd, tokens);

@@ -27,10 +27,10 @@ class Mix {
         streams_{filled(tokens, kFlat, noise), filled(tokens, kGates, noise),
                  filled(tokens, kWidth, noise)},
         weights_(filled(kGates, kFlat, noise).data),
-        out_{allocate(device.operand_bytes(tokens, kWidth)), tokens, kWidth} {}
+        out_{allocate(device.activation_bytes(tokens, kWidth)), tokens, kWidth} {}
 
   Tensor branch() const { return streams_.branch; }
-  Operand out() const { return out_; }
+  Activations out() const { return out_; }
   void run() const {
     device_.run(HcMixOp{
         streams_, {weights_, weights_, weights_, 1e-6F, 1e-6F, 20}, {weights_, 1e-6F}, out_});
@@ -50,9 +50,9 @@ class Mix {
 
   Device& device_;
   std::vector<Buffer> memory_;
-  Streams streams_;
+  HyperConnections streams_;
   const float* weights_;
-  Operand out_;
+  Activations out_;
 };
 
 // At its cheapest: the streams stay on the host, so only a sublayer's result and input travel.
@@ -78,7 +78,7 @@ void bench_on_host(OpBench& bench, const Mix& on_device, const std::vector<float
 
 }  // namespace
 
-void bench_streams(OpBench& bench) {
+void bench_hyper_connections(OpBench& bench) {
   std::vector<float> noise(size_t{kGates} * kFlat);
   std::normal_distribution<float> normal(0, 0.1F);
   for (float& value : noise) value = normal(bench.random());

@@ -29,10 +29,10 @@ constexpr Model kModels[] = {
 };
 
 std::unique_ptr<Matrix> random_router(OpBench& bench, const ExpertShape& shape) {
-  std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(shape.width)));
-  std::vector<float> values(static_cast<size_t>(shape.count) * shape.width);
+  std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(shape.hidden_size)));
+  std::vector<float> values(static_cast<size_t>(shape.count) * shape.hidden_size);
   for (float& value : values) value = normal(bench.random());
-  const HostMatrix matrix{TensorType::F32, shape.count, shape.width,
+  const HostMatrix matrix{TensorType::F32, shape.count, shape.hidden_size,
                           reinterpret_cast<const uint8_t*>(values.data())};
   return bench.device().load_matrix({&matrix, 1});
 }
@@ -40,12 +40,12 @@ std::unique_ptr<Matrix> random_router(OpBench& bench, const ExpertShape& shape) 
 void bench_model(OpBench& bench, const Model& model) {
   Device& device = bench.device();
   const ExpertShape& shape = model.shape;
-  HostMatrix up{model.gate_up, shape.hidden, shape.width};
-  HostMatrix down{model.down, shape.width, shape.hidden};
+  HostMatrix up{model.gate_up, shape.intermediate_size, shape.hidden_size};
+  HostMatrix down{model.down, shape.hidden_size, shape.intermediate_size};
   const std::vector<uint8_t> bytes = bench.random_weights(std::max(up.bytes(), down.bytes()));
   up.data = down.data = bytes.data();
   const auto experts =
-      device.load_experts(std::vector(shape.count, HostExpert{up, up, down}), shape.used, {});
+      device.load_experts(std::vector(shape.count, HostExpert{up, up, down}), shape.top_k, {});
   const auto matrix = random_router(bench, shape);
   const Router router{.matrix = matrix.get(), .score = model.score};
   device.reserve(std::ranges::max(bench.token_counts()));
@@ -53,27 +53,27 @@ void bench_model(OpBench& bench, const Model& model) {
   for (const int tokens : bench.token_counts()) {
     // Other rows choose other experts, which the cache does not hold.
     const size_t inputs = tokens <= 64 ? 16 : 1;
-    const size_t size = static_cast<size_t>(tokens) * shape.width;
+    const size_t size = static_cast<size_t>(tokens) * shape.hidden_size;
     const Buffer x = bench.random_floats(inputs * size);
-    const Buffer norm = bench.random_floats(shape.width);
+    const Buffer norm = bench.random_floats(shape.hidden_size);
     const Buffer out = bench.random_floats(size);
-    const Buffer room = device.allocate(device.operand_bytes(tokens, shape.width));
+    const Buffer workspace = device.allocate(device.activation_bytes(tokens, shape.hidden_size));
     const double touched =
-        shape.count * (1 - std::pow(1 - static_cast<double>(shape.used) / shape.count, tokens));
-    const Work work{6.0 * tokens * shape.used * shape.width * shape.hidden,
+        shape.count * (1 - std::pow(1 - static_cast<double>(shape.top_k) / shape.count, tokens));
+    const Work work{6.0 * tokens * shape.top_k * shape.hidden_size * shape.intermediate_size,
                     touched * static_cast<double>(2 * up.bytes() + down.bytes()), true};
     bench.report(fmt::format("experts of {} {}, {} tokens", model.name,
                              traits_of(model.gate_up).name, tokens),
                  work, inputs, tokens <= 64, [&](size_t input) {
                    const Normed h{
-                       {static_cast<float*>(x.get()) + input * size, tokens, shape.width},
+                       {static_cast<float*>(x.get()) + input * size, tokens, shape.hidden_size},
                        {static_cast<const float*>(norm.get()), 1e-6F},
-                       {room.get(), tokens, shape.width}};
+                       {workspace.get(), tokens, shape.hidden_size}};
                    device.run(MoeOp{h,
                                     router,
                                     h,
                                     *experts,
-                                    {static_cast<float*>(out.get()), tokens, shape.width},
+                                    {static_cast<float*>(out.get()), tokens, shape.hidden_size},
                                     Write::kAdd});
                  });
   }

@@ -9,11 +9,11 @@
 namespace tessera::op_bench {
 
 OpBench::OpBench(Device& device, const OpBenchOptions& options)
-    : device_(device), options_(options), ceilings_(device.measure_ceilings()) {
+    : device_(device), options_(options), peaks_(device.measure_peak_rates()) {
   fmt::print("{}, {} kernels. Ceilings: {:.0f} GB/s", device_.info().description,
-             device_.info().kernels, ceilings_.bytes_per_second / 1e9);
-  if (ceilings_.f16_flops > 0) fmt::print(", {:.0f} TFLOP/s in f16", ceilings_.f16_flops / 1e12);
-  if (ceilings_.int8_ops > 0) fmt::print(", {:.0f} TOP/s in int8", ceilings_.int8_ops / 1e12);
+             device_.info().kernels, peaks_.bytes_per_second / 1e9);
+  if (peaks_.f16_flops > 0) fmt::print(", {:.0f} TFLOP/s in f16", peaks_.f16_flops / 1e12);
+  if (peaks_.int8_ops > 0) fmt::print(", {:.0f} TOP/s in int8", peaks_.int8_ops / 1e12);
   fmt::print("\n\n| {1:<44} | {2:>9} | {3:>8} | {4:>6} | {5:>10} |\n", "", "op", "µs", "TFLOP/s",
              "GB/s", "of ceiling");
   fmt::print("| {0:-<44} | {0:-<8}: | {0:-<7}: | {0:-<5}: | {0:-<9}: |\n", "");
@@ -66,8 +66,8 @@ void OpBench::report_on(Device& device, const std::string& name, Work work, size
   std::ranges::sort(runs);
   const double seconds = runs[2] / static_cast<double>(calls);
 
-  double least = work.bytes / ceilings_.bytes_per_second;
-  const double peak = std::max(ceilings_.f16_flops, work.int8 ? ceilings_.int8_ops : 0);
+  double least = work.bytes / peaks_.bytes_per_second;
+  const double peak = std::max(peaks_.f16_flops, work.int8 ? peaks_.int8_ops : 0);
   if (peak > 0) least = std::max(least, work.flops / peak);
   fmt::print("| {:<44} | {:>9.1f} | {:>8.1f} | {:>6.0f} | {:>9.0f}% |\n", name, 1e6 * seconds,
              work.flops / seconds / 1e12, work.bytes / seconds / 1e9, 100 * least / seconds);

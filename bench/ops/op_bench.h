@@ -51,20 +51,20 @@ class OpBench {
  private:
   Device& device_;
   const OpBenchOptions& options_;
-  Ceilings ceilings_;
+  PeakRates peaks_;
   std::mt19937 random_;
   std::vector<float> normal_;
   uint64_t replay_key_ = 0;
 };
 
 // The groups of rows that --ops chooses among.
-void bench_products(OpBench& bench);
+void bench_gemm(OpBench& bench);
 void bench_formats(OpBench& bench);
 void bench_attention(OpBench& bench);
 void bench_compressor(OpBench& bench);
 void bench_blocks(OpBench& bench);
-void bench_streams(OpBench& bench);
-void bench_gated_streams(OpBench& bench);
+void bench_hyper_connections(OpBench& bench);
+void bench_gated_hyper_connections(OpBench& bench);
 void bench_experts(OpBench& bench);
 void bench_delta(OpBench& bench);
 void bench_sampling(OpBench& bench);

@@ -73,7 +73,8 @@ RunnerOptions sized_for(const std::vector<Test>& tests, RunnerOptions options, i
       throw std::runtime_error(fmt::format("{} needs {} tokens, but the model's context is {}",
                                            test.name(), test.length(), context));
     options.slots = std::max(options.slots, test.sequences);
-    if (test.depth > 0) options.least_saves = std::max(options.least_saves, 2 * test.sequences);
+    if (test.depth > 0)
+      options.min_checkpoints = std::max(options.min_checkpoints, 2 * test.sequences);
     options.step_tokens = std::max(options.step_tokens, test.step_tokens);
     // With a page to spare for each, as admission wants.
     const int64_t pool = int64_t{test.sequences} * (test.length() + 2 * kPageTokens);

@@ -15,11 +15,16 @@ struct OpGroup {
 };
 
 constexpr OpGroup kGroups[] = {
-    {"products", bench_products},   {"formats", bench_formats},
-    {"attention", bench_attention}, {"compressor", bench_compressor},
-    {"streams", bench_streams},     {"gated-streams", bench_gated_streams},
-    {"experts", bench_experts},     {"delta", bench_delta},
-    {"blocks", bench_blocks},       {"sampling", bench_sampling},
+    {"products", bench_gemm},
+    {"formats", bench_formats},
+    {"attention", bench_attention},
+    {"compressor", bench_compressor},
+    {"streams", bench_hyper_connections},
+    {"gated-streams", bench_gated_hyper_connections},
+    {"experts", bench_experts},
+    {"delta", bench_delta},
+    {"blocks", bench_blocks},
+    {"sampling", bench_sampling},
 };
 
 }  // namespace

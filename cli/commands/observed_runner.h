@@ -32,8 +32,8 @@ class ObservedRunner final : public Runner {
     runner_.start(slot, sampling, known);
   }
   void restore(int slot, int block) override { runner_.restore(slot, block); }
-  void sample_parked(std::span<const ParkedSample> samples) override {
-    runner_.sample_parked(samples);
+  void sample_deferred(std::span<const DeferredSample> samples) override {
+    runner_.sample_deferred(samples);
   }
   bool ready() const override { return runner_.ready(); }
 

@@ -73,7 +73,7 @@ void print_json(const Inspection& model, bool with_tensors) {
                  {"family", summary.family},
                  {"parameters", summary.parameters},
                  {"layers", summary.layers},
-                 {"width", summary.width},
+                 {"width", summary.hidden_size},
                  {"heads", first.heads},
                  {"kv_heads", first.kv_heads},
                  {"head_size", first.size},
@@ -108,7 +108,7 @@ void print_text(const Inspection& model, bool with_tensors) {
   print_fact("format", model.format);
   print_fact("family", summary.family);
   print_fact("parameters", fmt::group_digits(summary.parameters));
-  print_fact("layers", fmt::format("{}, of width {}", summary.layers, summary.width));
+  print_fact("layers", fmt::format("{}, of width {}", summary.layers, summary.hidden_size));
   for (const auto [heads, kv_heads, size, window] : summary.attention)
     print_fact("attention",
                fmt::format("{} heads over {} KV heads, of size {}{}", heads, kv_heads, size,
@@ -146,7 +146,7 @@ Json describe_device(const std::string& name) {
             {"default_kernels", info.kernels},
             {"total_memory", info.total_memory},
             {"free_memory", device->free_memory()},
-            {"self_check", info.self_check}};
+            {"self_check", info.self_test}};
   } catch (const std::runtime_error& error) {
     return {
         {"name", name}, {"description", ""}, {"kernels", Json::array()}, {"error", error.what()}};

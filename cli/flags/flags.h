@@ -11,7 +11,7 @@
 
 namespace tessera::cli {
 
-constexpr int kMostTokens = 1 << 24;
+constexpr int kMaxTokens = 1 << 24;
 
 // --ctx-size can also be given as TESSERA_CTX_SIZE.
 CLI::Option* with_variable(CLI::Option* option);

@@ -153,12 +153,12 @@ void add_rope_flags(CLI::App& command, RopeFlags& rope) {
       ->check(within({1, 1024}));
   add(command, "--yarn-orig-ctx", rope.original_context, "N",
       "The context that YaRN stretches. Default: the model's")
-      ->check(between(0, kMostTokens));
+      ->check(between(0, kMaxTokens));
 }
 
 void add_step_flag(CLI::App& command, RunnerOptions& runner) {
   add(command, "--ubatch-size", runner.step_tokens, "N", "Most tokens in one step")
-      ->check(between(1, kMostStepTokens));
+      ->check(between(1, kMaxStepTokens));
 }
 
 void add_pool_flags(CLI::App& command, RunnerOptions& runner) {
@@ -168,12 +168,12 @@ void add_pool_flags(CLI::App& command, RunnerOptions& runner) {
   add(command, "--parallel", runner.slots, "N", "Slots: sequences that run at once")
       ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
       ->check(between(0, 1024));
-  add(command, "--ctx-checkpoints", runner.saves_per_slot, "N",
+  add(command, "--ctx-checkpoints", runner.checkpoints_per_slot, "N",
       "Most checkpoints of windows and state for each slot. Default: 8")
-      ->check(between(0, kMostTokens));
-  add(command, "--checkpoint-memory", runner.saves_mib, "MiB",
+      ->check(between(0, kMaxTokens));
+  add(command, "--checkpoint-memory", runner.checkpoint_mib, "MiB",
       "Device memory for all checkpoints. Default: a share of what is free")
-      ->check(between(1, kMostTokens));
+      ->check(between(1, kMaxTokens));
 }
 
 }  // namespace tessera::cli

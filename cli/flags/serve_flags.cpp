@@ -9,7 +9,7 @@
 namespace tessera::cli {
 namespace {
 
-constexpr int kMostSeconds = 1'000'000;
+constexpr int kMaxSeconds = 1'000'000;
 
 std::string trimmed(const std::string& item) { return CLI::detail::trim_copy(item); }
 
@@ -25,7 +25,7 @@ void add_idle_flags(CLI::App& command) {
   with_variable(command.add_option("-b,--batch-size", "No effect: see -ub"))
       ->type_name("N")
       ->take_last()
-      ->check(between(1, kMostTokens));
+      ->check(between(1, kMaxTokens));
 }
 
 }  // namespace
@@ -52,10 +52,10 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add(command, "-a,--alias", options.alias, "NAME", "The model's name in the API");
   add(command, "--timeout", options.timeout_seconds, "SECONDS",
       "How long a client may stall. Default: 30 while it sends, 60 while it receives")
-      ->check(between(1, kMostSeconds));
+      ->check(between(1, kMaxSeconds));
   add(command, "--drain-timeout", options.drain_seconds, "SECONDS",
       "How long requests may go on after SIGTERM. Default: 300")
-      ->check(between(0, kMostSeconds));
+      ->check(between(0, kMaxSeconds));
   with_variable(command.add_flag("--no-webui", options.no_page, "Do not serve the page at /"));
   with_variable(
       command.add_flag("--public-metrics", options.public_metrics, "/metrics needs no key"));

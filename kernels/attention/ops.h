@@ -13,17 +13,17 @@ struct RopeCacheOp {
   HeadTransform transform;
   const Batch& batch;
   KvLayer cache;
-  Operand queries;
+  Activations queries;
 };
 
 // Causal softmax(scale q k^T) v, for `queries` from RopeCacheOp.
 struct AttentionOp {
   static constexpr const char* kName = "attention";
-  Operand queries;
+  Activations queries;
   AttentionOptions options;
   const Batch& batch;
   KvLayer cache;
-  Operand out;
+  Activations out;
 };
 
 // Both, in fewer kernels where that is faster. `queries` is only workspace.
@@ -34,8 +34,8 @@ struct RopeAttentionOp {
   AttentionOptions options;
   const Batch& batch;
   KvLayer cache;
-  Operand queries;
-  Operand out;
+  Activations queries;
+  Activations out;
 
   RopeCacheOp rope() const { return {qkv, transform, batch, cache, queries}; }
   AttentionOp attention() const { return {queries, options, batch, cache, out}; }

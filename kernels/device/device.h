@@ -51,7 +51,7 @@ struct DeviceInfo {
   // Of a GPU: its memory's clock times its bus width. It ranks one vendor's cards, and never
   // varies.
   double rated_bandwidth = 0;
-  std::vector<std::string> self_check;  // One line for each kernel checked at start-up.
+  std::vector<std::string> self_test;  // One line for each kernel checked at start-up.
 };
 
 // What really ran, so that a test can tell a fast kernel from its fallback.
@@ -63,7 +63,7 @@ struct Trace {
 };
 
 // The best rates of kernels that do nothing else; 0 where there is no such kernel.
-struct Ceilings {
+struct PeakRates {
   double bytes_per_second = 0;  // Read from memory.
   double f16_flops = 0;
   double int8_ops = 0;  // If the kernel set multiplies many tokens in int8.
@@ -91,15 +91,15 @@ class Device {
                                              Activation activation) = 0;
   // A block-diagonal matrix: run i of `blocks` equal runs of rows reads run i of the input.
   virtual std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) = 0;
-  // One layer's experts, of which each row uses `used`.
-  virtual std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int used,
+  // One layer's experts, of which each row uses `top_k`.
+  virtual std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int top_k,
                                                 Activation activation) = 0;
   // Sizes the scratch memory for the weights loaded so far, and ops of up to `rows` rows. It comes
   // before the first op that reads them.
   virtual void reserve(int rows) = 0;
-  virtual size_t operand_bytes(int rows, int cols) const = 0;  // Grows with both.
+  virtual size_t activation_bytes(int rows, int cols) const = 0;  // Grows with both.
   virtual size_t workspace_bytes(const WorkspaceQuery& query) const = 0;
-  virtual Ceilings measure_ceilings() { return {}; }
+  virtual PeakRates measure_peak_rates() { return {}; }
 
   // The queue.
 
@@ -114,7 +114,7 @@ class Device {
   virtual void replay(uint64_t key, const std::function<void()>& ops) = 0;
   // Calls `work`. A recording keeps it, and calls it at this point of every replay, so it may copy
   // and use ports. What it refers to must last.
-  virtual void unrecorded(const std::function<void()>& work) { work(); }
+  virtual void graph_break(const std::function<void()>& work) { work(); }
 };
 
 // The devices that this build can use here, best first; "cpu" is always last.

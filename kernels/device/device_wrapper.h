@@ -36,18 +36,18 @@ class DeviceWrapper : public Device {
   std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override {
     return device_->load_diagonal(rows, blocks);
   }
-  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int used,
+  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int top_k,
                                         Activation activation) override {
-    return device_->load_experts(experts, used, activation);
+    return device_->load_experts(experts, top_k, activation);
   }
   void reserve(int rows) override { device_->reserve(rows); }
-  size_t operand_bytes(int rows, int cols) const override {
-    return device_->operand_bytes(rows, cols);
+  size_t activation_bytes(int rows, int cols) const override {
+    return device_->activation_bytes(rows, cols);
   }
   size_t workspace_bytes(const WorkspaceQuery& query) const override {
     return device_->workspace_bytes(query);
   }
-  Ceilings measure_ceilings() override { return device_->measure_ceilings(); }
+  PeakRates measure_peak_rates() override { return device_->measure_peak_rates(); }
 
   void run(const Op& op) override { device_->run(op); }
   void upload(void* to, const void* from, size_t bytes) override {
@@ -62,7 +62,7 @@ class DeviceWrapper : public Device {
   void replay(uint64_t key, const std::function<void()>& ops) override {
     device_->replay(key, ops);
   }
-  void unrecorded(const std::function<void()>& work) override { device_->unrecorded(work); }
+  void graph_break(const std::function<void()>& work) override { device_->graph_break(work); }
 
  protected:
   std::unique_ptr<Device> device_;

@@ -37,8 +37,8 @@ constexpr Slice columns(Tensor x, int first, int count) {
 }
 
 // The input of a product, in a form that only its device knows. Its storage takes
-// Device::operand_bytes(rows, cols) bytes.
-struct Operand {
+// Device::activation_bytes(rows, cols) bytes.
+struct Activations {
   void* data = nullptr;
   int rows = 0;
   int cols = 0;
@@ -72,12 +72,12 @@ struct Residual {
   float scale = 1;
 };
 
-// rms_norm(x), left to the product that reads it. That may or may not write it to `room`.
+// rms_norm(x), left to the product that reads it. That may or may not write it to `workspace`.
 // If `from` has a branch, x itself is still to come: the product writes it, as add_normed() would.
 struct Normed {
   Tensor x;
   Norm norm;
-  Operand room;
+  Activations workspace;
   Residual from;
 };
 
@@ -141,7 +141,7 @@ struct SelectedKeys {
   int capacity = 0;
 };
 
-inline constexpr int kTurnedColumns = 64;
+inline constexpr int kRopeColumns = 64;
 
 struct AttentionOptions {
   float scale = 1;
@@ -149,9 +149,9 @@ struct AttentionOptions {
   // A token then sees these and its window, in one softmax. Without a window it sees only these;
   // if there are none, its result is zero.
   SelectedKeys selected;
-  // [token, kTurnedColumns / 2, (cos, sin)]: the adjacent pairs in the last kTurnedColumns of each
+  // [token, kRopeColumns / 2, (cos, sin)]: the adjacent pairs in the last kRopeColumns of each
   // head of the result are turned backwards by these angles.
-  const float* turns = nullptr;
+  const float* cos_sin = nullptr;
 };
 
 // One layer's share of the blocks that hold sequences' recurrent state.
@@ -164,7 +164,7 @@ struct StateLayer {
 inline constexpr int kCheckpointTokens = 128;
 
 // The state after `position` tokens is to be written to `block` too.
-struct StateSave {
+struct StateCheckpoint {
   int32_t position = 0;
   int32_t block = 0;
 };
@@ -191,7 +191,8 @@ struct BatchSpan {
   std::span<const int32_t> window_pages;
   // The block of state that ops update in place. At position 0 it may hold anything.
   int state = 0;
-  std::span<const StateSave> saves;  // Rising, after `position` and before the span's end.
+  std::span<const StateCheckpoint>
+      checkpoints;  // Rising, after `position` and before the span's end.
 };
 
 struct BatchLimits {

@@ -8,7 +8,7 @@ namespace tessera {
 // out = x w^T, or out += x w^T
 struct GemmOp {
   static constexpr const char* kName = "gemm";
-  Operand x;
+  Activations x;
   const Matrix& w;
   Tensor out;
   Write write = Write::kStore;
@@ -18,9 +18,9 @@ struct GemmOp {
 // Device::load_gated()
 struct GatedGemmOp {
   static constexpr const char* kName = "gated gemm";
-  Operand x;
+  Activations x;
   const Matrix& w;
-  Operand out;
+  Activations out;
 };
 
 // RmsNormOp, then a GemmOp that stores. They are fused where that is faster.
@@ -36,7 +36,7 @@ struct NormGatedGemmOp {
   static constexpr const char* kName = "norm, gated gemm";
   Normed x;
   const Matrix& w;
-  Operand out;
+  Activations out;
 };
 
 // out[r] = scale * table[tokens[r]], where a negative token t stands for chosen[~t].

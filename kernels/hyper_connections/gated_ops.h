@@ -21,7 +21,7 @@ struct GatedMixer {
   const Matrix* up = nullptr;    // [kStreams * width, rank]
 };
 
-inline constexpr int kMostNgramHistory = 16;
+inline constexpr int kMaxNgramHistory = 16;
 
 // With g_s = N(key)_s . N(X)_s / sqrt(width), and u_s = sigmoid(sign(g_s) sqrt|g_s|) * value, where
 // |g_s| is at least 1e-6:
@@ -35,7 +35,7 @@ struct NgramLayer {
   int dilation = 0;
   StateLayer state;  // The last history() rows of N(u). It is aligned to a float.
 
-  constexpr int history() const { return (taps - 1) * dilation; }  // Up to kMostNgramHistory.
+  constexpr int history() const { return (taps - 1) * dilation; }  // Up to kMaxNgramHistory.
   constexpr size_t state_bytes(int width) const {
     return sizeof(float) * history() * kStreams * width;
   }
@@ -52,18 +52,18 @@ struct GatedHcWorkspace {
 // Joins the branch, and writes the new gates and the result.
 struct GatedHcMixOp {
   static constexpr const char* kName = "hyper-connection";
-  Streams streams;
+  HyperConnections streams;
   GatedMixer mixer;
-  void* room = nullptr;
-  Operand out;
+  void* workspace = nullptr;
+  Activations out;
 };
 
 // The last mix, whose `down` has only the rows of low. `out` may be the branch.
 struct GatedHcMergeOp {
   static constexpr const char* kName = "hyper-connection";
-  Streams streams;
+  HyperConnections streams;
   GatedMixer mixer;
-  void* room = nullptr;
+  void* workspace = nullptr;
   Tensor out;
 };
 
@@ -72,10 +72,10 @@ struct GatedHcMergeOp {
 // sequence is cut into spans.
 struct NgramOp {
   static constexpr const char* kName = "n-grams";
-  Streams streams;
+  HyperConnections streams;
   NgramLayer layer;
   const Batch& batch;
-  void* room = nullptr;
+  void* workspace = nullptr;
 };
 
 }  // namespace tessera

@@ -14,7 +14,7 @@ inline constexpr int kGates = kMatrixGates + kStreams * kStreams;
 
 // The streams between two mixes. A sublayer leaves its result in `branch`, and the next mix begins
 // by joining it to them:   X_t = post[t] * branch + sum over s of C[s][t] * X_s
-struct Streams {
+struct HyperConnections {
   Tensor values;  // [token, kStreams * width]
   Tensor gates;   // [token, kGates]. Only post and C are kept here.
   Tensor branch;  // [token, width], a multiple of 4.
@@ -37,17 +37,17 @@ struct Mixer {
 // Joins the branch, writes the new gates, and gives out = rms_norm(sum over s of pre[s] * X_s).
 struct HcMixOp {
   static constexpr const char* kName = "hyper-connection";
-  Streams streams;
+  HyperConnections streams;
   Mixer mixer;
   Norm norm;
-  Operand out;
+  Activations out;
 };
 
 // The last mix, whose mixer has only the weights of pre. It has no norm, and writes no gates.
 // `out` may be the branch.
 struct HcMergeOp {
   static constexpr const char* kName = "hyper-connection";
-  Streams streams;
+  HyperConnections streams;
   Mixer mixer;
   Tensor out;
 };

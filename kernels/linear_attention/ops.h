@@ -73,8 +73,8 @@ struct DeltaNetOp {
   DeltaInputs inputs;
   StateLayer state;
   const Batch& batch;
-  void* room = nullptr;
-  Operand out;
+  void* workspace = nullptr;
+  Activations out;
 };
 
 }  // namespace tessera

@@ -1,7 +1,7 @@
 // Mixtures of experts: each row chooses a few of many gated feed-forward networks.
 //
 // Routing stays on the device, and every chosen expert is computed. An op's input is a Normed with
-// no `from`. If its `x` has no data, its `room` already holds the input.
+// no `from`. If its `x` has no data, its `workspace` already holds the input.
 #pragma once
 
 #include <cstddef>
@@ -12,15 +12,15 @@
 
 namespace tessera {
 
-inline constexpr int kMostExperts = 512;
-inline constexpr int kMostUsedExperts = 32;
-inline constexpr float kLeastScoreSum = 1e-20F;  // Added to a sum of scores, which may be zero.
+inline constexpr int kMaxExperts = 512;
+inline constexpr int kMaxTopK = 32;
+inline constexpr float kMinScoreSum = 1e-20F;  // Added to a sum of scores, which may be zero.
 
 struct ExpertShape {
   int count = 0;
-  int used = 0;    // By each row.
-  int width = 0;   // Of the input and the result.
-  int hidden = 0;  // Within one expert.
+  int top_k = 0;              // By each row.
+  int hidden_size = 0;        // Of the input and the result.
+  int intermediate_size = 0;  // Within one expert.
 };
 
 // down activation(gate x, up x). The three may differ in type, but not from expert to expert.
@@ -66,7 +66,7 @@ struct Routes {
   int32_t* experts = nullptr;
   float* weights = nullptr;
   int rows = 0;
-  int used = 0;
+  int top_k = 0;
 };
 
 struct MoeRouteOp {
@@ -98,7 +98,7 @@ struct MoeOp {
 };
 
 // Throws unless the experts are alike, and within the limits above.
-ExpertShape shape_of(std::span<const HostExpert> experts, int used);
+ExpertShape shape_of(std::span<const HostExpert> experts, int top_k);
 
 // The larger of each size.
 ExpertShape covering(const ExpertShape& a, const ExpertShape& b);

@@ -25,13 +25,13 @@ struct ActivateOp {
   Tensor gate;
   Slice up;
   Activation activation;
-  Operand out;
+  Activations out;
 };
 
 // x *= sigmoid(gates), which have a column for each of x's, or one for all.
 struct GateOp {
   static constexpr const char* kName = "gate";
-  Operand x;
+  Activations x;
   Slice gates;
 };
 
@@ -53,12 +53,12 @@ struct GatherRowsOp {
 struct ToActivationsOp {
   static constexpr const char* kName = "to_activations";
   Tensor x;
-  Operand out;
+  Activations out;
 };
 
 struct FromActivationsOp {
   static constexpr const char* kName = "from_activations";
-  Operand x;
+  Activations x;
   Tensor out;
 };
 

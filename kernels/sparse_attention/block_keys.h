@@ -15,7 +15,7 @@ static_assert(kPooledKeySize == kIndexHeadSize);
 // Two columns of a head. The first `rotated / 2` pairs turn, and the others are only neighbours.
 struct ColumnPair {
   int first, second;
-  bool turns;
+  bool cos_sin;
 };
 
 constexpr ColumnPair column_pair(int index, int rotated) {
@@ -28,10 +28,10 @@ TESSERA_HOST_DEVICE inline float* open_sum(StateLayer state, int block) {
 }
 
 // How BlockOps::select() divides its room.
-struct SelectionRoom {
-  SelectionRoom(const BlockIndexer& indexer, size_t tokens, void* room)
-      : queries(room),
-        blocks(static_cast<int32_t*>(room) + tokens * indexer.heads * kPooledKeySize),
+struct SelectionWorkspace {
+  SelectionWorkspace(const BlockIndexer& indexer, size_t tokens, void* workspace)
+      : queries(workspace),
+        blocks(static_cast<int32_t*>(workspace) + tokens * indexer.heads * kPooledKeySize),
         block_counts(blocks + tokens * indexer.top),
         rows(block_counts + tokens),
         counts(rows + tokens * indexer.capacity()) {}

@@ -42,7 +42,7 @@ struct BlockIndexer {
   // The sum of the open block's raw keys.
   static constexpr size_t state_bytes() { return sizeof(float) * kPooledKeySize; }
   // What SelectBlocksOp needs for each row of a step.
-  constexpr size_t room_bytes() const {
+  constexpr size_t workspace_bytes() const {
     return sizeof(float) * heads * kPooledKeySize + sizeof(int32_t) * (top + capacity() + 2);
   }
 };
@@ -82,7 +82,7 @@ struct SelectBlocksOp {
   const Batch& batch;
   KvLayer pooled;
   KvLayer cache;
-  void* room = nullptr;
+  void* workspace = nullptr;
   SelectedKeys& selected;
 };
 

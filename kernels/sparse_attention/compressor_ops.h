@@ -6,7 +6,7 @@
 //   RopeQueriesOp
 //   SelectRowsOp      only with an indexer
 //
-// To *turn* a head is to rotate the adjacent pairs in its last kTurnedColumns.
+// To *turn* a head is to rotate the adjacent pairs in its last kRopeColumns.
 #pragma once
 
 #include <cstddef>
@@ -19,8 +19,8 @@ namespace tessera {
 
 inline constexpr int kLatentHeadSize = 512;  // Of queries, and of the rows that they attend to.
 inline constexpr int kIndexHeadSize = 128;
-inline constexpr int kMostIndexHeads = 64;
-inline constexpr int kMostCompressions = 2;
+inline constexpr int kMaxIndexHeads = 64;
+inline constexpr int kMaxCompressions = 2;
 
 // Pools each block of `ratio` tokens into a row, with a softmax over tokens for each column:
 //   row b = turn(rms_norm(sum of softmax(gate + bias) * value), at position b * ratio)
@@ -32,7 +32,7 @@ struct Compressor {
   bool overlap = false;
   const float* bias = nullptr;  // [position % ratio, input_width()]
   Norm norm;
-  const float* frequencies = nullptr;  // [kTurnedColumns / 2]
+  const float* frequencies = nullptr;  // [kRopeColumns / 2]
 
   constexpr int open_rows() const { return overlap ? 2 : 1; }  // That a token adds to.
   constexpr int input_width() const { return open_rows() * width; }
@@ -52,32 +52,32 @@ struct Compression {
 struct KeyInputs {
   Slice latent;
   Norm latent_norm;
-  Operand normed_latent;  // Receives rms_norm(latent).
+  Activations normed_latent;  // Receives rms_norm(latent).
 
   Slice row;  // kLatentHeadSize wide.
   Norm row_norm;
-  const float* turns = nullptr;
+  const float* cos_sin = nullptr;
   KvLayer window;  // F16. Its keys receive turn(rms_norm(row)), through BatchSpan::window_pages.
 
-  std::span<const Compression> compressions;  // Host memory; up to kMostCompressions.
+  std::span<const Compression> compressions;  // Host memory; up to kMaxCompressions.
 };
 
 // Both slices start on a multiple of four columns, in rows of such a length.
 struct QueryInputs {
-  const float* turns = nullptr;
+  const float* cos_sin = nullptr;
   Slice heads;  // Of kLatentHeadSize each.
   float eps = 0;
-  Operand queries;  // Receives turn(head / sqrt(mean(head^2) + eps)), for AttentionOp.
+  Activations queries;  // Receives turn(head / sqrt(mean(head^2) + eps)), for AttentionOp.
 
-  Slice index_heads;      // Of kIndexHeadSize each. Without an indexer it has no columns.
-  Operand index_queries;  // Receives turn(head), for SelectRowsOp.
+  Slice index_heads;          // Of kIndexHeadSize each. Without an indexer it has no columns.
+  Activations index_queries;  // Receives turn(head), for SelectRowsOp.
 };
 
 // score[b] = sum over heads of weight * relu(query . key[b]), for the rows b that a token sees:
 // the first (position + 1) / ratio. A positive factor would change no choice, so there is none.
 struct Indexer {
-  Operand queries;
-  Slice weights;  // A column for each head, up to kMostIndexHeads.
+  Activations queries;
+  Slice weights;  // A column for each head, up to kMaxIndexHeads.
   KvLayer cache;  // From a Compression of kIndexHeadSize.
   int ratio = 0;
   int top = 0;
@@ -85,13 +85,13 @@ struct Indexer {
 
 // The batches of these ops have one KV head of kLatentHeadSize, and a window.
 
-// Fills `turns`, kTurnedColumns wide, as AttentionOptions::turns: pair i of a token is rotated by
+// Fills `cos_sin`, kRopeColumns wide, as AttentionOptions::turns: pair i of a token is rotated by
 // f32(position * frequencies[i]).
 struct RopeTableOp {
   static constexpr const char* kName = "rope table";
   const float* frequencies = nullptr;
   const Batch& batch;
-  Tensor turns;
+  Tensor cos_sin;
 };
 
 struct CacheKeysOp {

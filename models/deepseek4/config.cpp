@@ -126,20 +126,20 @@ void read_attention(const Settings& settings, Config& config) {
   config.output_rank = read_size(settings, {"attention.output_lora_rank", "o_lora_rank"},
                                  kWidest / config.output_groups, 4);
   config.index_heads =
-      read_size(settings, {"attention.indexer.head_count", "index_n_heads"}, kMostIndexHeads);
+      read_size(settings, {"attention.indexer.head_count", "index_n_heads"}, kMaxIndexHeads);
   config.index_top = read_size(settings, {"attention.indexer.top_k", "index_topk"}, kWidest);
 }
 
 // Only layers with compressed rows use YaRN, and without its gain.
 void read_frequencies(const Settings& settings, Config& config) {
   refuse_rope_flags(settings);
-  require_value(settings, {"rope.dimension_count", "qk_rope_head_dim"}, kTurnedColumns);
+  require_value(settings, {"rope.dimension_count", "qk_rope_head_dim"}, kRopeColumns);
   const auto base = [&](const Name& key, const char* kind, double otherwise) {
     return settings.positive({"", fmt::format("rope_parameters.{}.rope_theta", kind)},
                              settings.positive(key, otherwise));
   };
   config.plain_frequencies =
-      yarn_frequencies(kTurnedColumns, base({"rope.freq_base", "rope_theta"}, "main", 1e4), {});
+      yarn_frequencies(kRopeColumns, base({"rope.freq_base", "rope_theta"}, "main", 1e4), {});
 
   const char* section = settings.has({"", "rope_scaling"}) ? "rope_scaling"
                         : settings.has({"", "rope_parameters.compress"})
@@ -163,22 +163,22 @@ void read_frequencies(const Settings& settings, Config& config) {
   if (const Name gain = key("attn_factor", "attention_factor"); settings.positive(gain, 1) != 1)
     settings.reject(gain, "is not 1, which is not supported");
   config.compressed_frequencies = yarn_frequencies(
-      kTurnedColumns,
+      kRopeColumns,
       base({"attention.compress_rope_freq_base", "compress_rope_theta"}, "compress", 1.6e5), yarn);
 }
 
-void read_mixture(const Settings& settings, Config& config) {
+void read_moe(const Settings& settings, Config& config) {
   require_value(settings, {"expert_gating_func", ""}, kSqrtSoftplusId);
   require_text(settings, {"", "scoring_func"}, "sqrtsoftplus");
   require_text(settings, {"", "hidden_act"}, "silu");
   if (const Name groups{"expert_group_count", ""}; settings.count(groups, 0) > 1)
     settings.reject(groups, "asks for groups of experts, which are not supported");
-  config.experts =
-      read_expert_shape(settings, config.width, {.count = {"expert_count", "n_routed_experts"}});
+  config.experts = read_expert_shape(settings, config.hidden_size,
+                                     {.count = {"expert_count", "n_routed_experts"}});
   const Name shared{"expert_shared_count", "n_shared_experts"};
-  config.shared_hidden = config.experts.hidden;
+  config.shared_hidden = config.experts.intermediate_size;
   if (settings.has(shared))
-    config.shared_hidden *= read_size(settings, shared, kWidest / config.experts.hidden);
+    config.shared_hidden *= read_size(settings, shared, kWidest / config.experts.intermediate_size);
   config.expert_scale =
       static_cast<float>(settings.positive({"expert_weights_scale", "routed_scaling_factor"}, 1.5));
   config.renormalise = settings.flag({"expert_weights_norm", ""}, true);
@@ -194,7 +194,7 @@ void read_mixture(const Settings& settings, Config& config) {
 Config read_config(const Settings& settings, const WeightSet& weights) {
   refuse_other_dialects(settings);
   require_value(settings, {"hyper_connection.count", "hc_mult"}, kStreams);
-  Config config{.width = read_size(settings, {"embedding_length", "hidden_size"}, kWidest, 4),
+  Config config{.hidden_size = read_size(settings, {"embedding_length", "hidden_size"}, kWidest, 4),
                 .context = settings.size({"context_length", "max_position_embeddings"}, 1 << 20),
                 .eps = static_cast<float>(
                     settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}, 1e-6)),
@@ -206,7 +206,7 @@ Config read_config(const Settings& settings, const WeightSet& weights) {
   config.layers = read_layers(settings, count_layers(settings, weights, config.stored_layers));
   read_attention(settings, config);
   read_frequencies(settings, config);
-  read_mixture(settings, config);
+  read_moe(settings, config);
   return config;
 }
 

@@ -16,7 +16,7 @@ struct LayerKind {
 };
 
 struct Config {
-  int width = 0;
+  int hidden_size = 0;
   int context = 0;
   float eps = 0;
   std::vector<LayerKind> layers;

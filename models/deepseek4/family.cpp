@@ -31,17 +31,17 @@ class DeepSeek4 final : public Family {
   // The first mix makes the streams, from this branch.
   Tensor embed(Step& s) const override {
     s.embed(*weights_.embedding, 1, s.carried(branch_));
-    find_turns(s, weights_.plain_frequencies, plain_turns_);
-    find_turns(s, weights_.compressed_frequencies, compressed_turns_);
-    return s.new_residual(kStreams * config_.width);
+    fill_rope_table(s, weights_.plain_frequencies, plain_cos_sin_);
+    fill_rope_table(s, weights_.compressed_frequencies, compressed_cos_sin_);
+    return s.new_residual(kStreams * config_.hidden_size);
   }
 
   Tensor layer(Step& s, int index, Tensor x) const override {
     const Layer& w = weights_.layers[index];
     const Tensor in = s.project(mix(s, x, w.attention_mixer, index == 0), *w.attention.in);
-    const Operand latent = cache_keys(s, in, w.attention);
+    const Activations latent = cache_keys(s, in, w.attention);
     if (!s.output_is_needed()) return x;
-    const Operand heads = attend(s, in, latent, w.attention);
+    const Activations heads = attend(s, in, latent, w.attention);
     s.project(s.project(heads, *w.attention.grouped_out), *w.attention.out, s.carried(branch_));
 
     x = s.needed_rows(x);
@@ -59,14 +59,14 @@ class DeepSeek4 final : public Family {
         .family = "deepseek4",
         .vocab = weights.vocab,
         .context = config.context,
-        .width = config.width,
+        .hidden_size = config.hidden_size,
         .attention = {config.heads},
-        .residual_width = kStreams * config.width,
+        .residual_width = kStreams * config.hidden_size,
         .projection_width = config.query_width() + config.index_heads * kIndexHeadSize,
         .branch_width = config.low_rank_width(),
-        .operand_width =
-            std::max({config.width, config.latent_width, config.query_width(), config.shared_hidden,
-                      config.low_rank_width(), config.index_heads * kIndexHeadSize})};
+        .activation_width = std::max({config.hidden_size, config.latent_width, config.query_width(),
+                                      config.shared_hidden, config.low_rank_width(),
+                                      config.index_heads * kIndexHeadSize})};
     for (const Layer& w : weights.layers) {
       shape.branch_width = std::max(shape.branch_width, w.attention.in_width);
       LayerShape& layer = shape.layers.emplace_back(
@@ -88,28 +88,28 @@ class DeepSeek4 final : public Family {
             .iterations = config_.sinkhorn_iterations};
   }
 
-  Operand mix(Step& s, Tensor x, const MixerWeights& w, bool fresh = false) const {
-    const Streams streams{x, s.carried(gates_), s.carried(branch_), fresh};
-    const Operand h = s.new_operand(config_.width);
+  Activations mix(Step& s, Tensor x, const MixerWeights& w, bool fresh = false) const {
+    const HyperConnections streams{x, s.carried(gates_), s.carried(branch_), fresh};
+    const Activations h = s.new_activations(config_.hidden_size);
     s.device().run(HcMixOp{streams, on_device(w), w.norm.on_device(), h});
     return h;
   }
 
   Tensor merge(Step& s, Tensor x, const MixerWeights& w) const {
-    const Streams streams{x, s.carried(gates_), s.carried(branch_)};
-    const Tensor out = s.new_residual(config_.width);
+    const HyperConnections streams{x, s.carried(gates_), s.carried(branch_)};
+    const Tensor out = s.new_residual(config_.hidden_size);
     s.device().run(HcMergeOp{streams, on_device(w), out});
     return out;
   }
 
   // Attention.
 
-  static void find_turns(Step& s, const VectorWeight* frequencies, Carried turns) {
-    s.device().run(RopeTableOp{address_of(frequencies), s.batch(), s.carried(turns)});
+  static void fill_rope_table(Step& s, const VectorWeight* frequencies, Carried cos_sin) {
+    s.device().run(RopeTableOp{address_of(frequencies), s.batch(), s.carried(cos_sin)});
   }
 
-  const float* turns(const Step& s, const AttentionWeights& w) const {
-    return s.carried(w.compressors.empty() ? plain_turns_ : compressed_turns_).data;
+  const float* cos_sin(const Step& s, const AttentionWeights& w) const {
+    return s.carried(w.compressors.empty() ? plain_cos_sin_ : compressed_cos_sin_).data;
   }
 
   static Compression compression(const Step& s, Tensor in, const AttentionWeights& w, int index) {
@@ -124,40 +124,40 @@ class DeepSeek4 final : public Family {
   }
 
   // Writes all of the layer's state, and gives c.
-  Operand cache_keys(Step& s, Tensor in, const AttentionWeights& w) const {
-    std::array<Compression, kMostCompressions> compressions;
+  Activations cache_keys(Step& s, Tensor in, const AttentionWeights& w) const {
+    std::array<Compression, kMaxCompressions> compressions;
     for (int i = 0; i < std::ssize(w.compressors); ++i) compressions[i] = compression(s, in, w, i);
     const KeyInputs keys{.latent = w.latent.of(in),
                          .latent_norm = w.latent_norm.on_device(),
-                         .normed_latent = s.new_operand(w.latent.count),
+                         .normed_latent = s.new_activations(w.latent.count),
                          .row = w.row.of(in),
                          .row_norm = w.row_norm.on_device(),
-                         .turns = turns(s, w),
+                         .cos_sin = cos_sin(s, w),
                          .window = s.cache(),
                          .compressions = std::span(compressions).first(w.compressors.size())};
     s.device().run(CacheKeysOp{keys, s.batch()});
     return keys.normed_latent;
   }
 
-  Operand attend(Step& s, Tensor in, Operand latent, const AttentionWeights& w) const {
+  Activations attend(Step& s, Tensor in, Activations latent, const AttentionWeights& w) const {
     const Tensor q = s.project(latent, *w.queries, s.new_projection(w.queries->loaded->rows()));
     // The indexer's come first, as attention's result will take their place.
-    const Operand index_queries = s.new_operand(w.index_heads.count);
-    const QueryInputs queries{.turns = turns(s, w),
+    const Activations index_queries = s.new_activations(w.index_heads.count);
+    const QueryInputs queries{.cos_sin = cos_sin(s, w),
                               .heads = w.heads.of(q),
                               .eps = config_.eps,
-                              .queries = s.new_operand(w.heads.count),
+                              .queries = s.new_activations(w.heads.count),
                               .index_heads = w.index_heads.of(q),
                               .index_queries = index_queries};
     s.device().run(RopeQueriesOp{queries});
     return s.attention(queries.queries, {.scale = 1 / std::sqrt(float{kLatentHeadSize}),
                                          .sinks = address_of(w.sinks),
                                          .selected = select(s, in, index_queries, w),
-                                         .turns = queries.turns});
+                                         .cos_sin = queries.cos_sin});
   }
 
   // The compressed rows that each token attends to.
-  SelectedKeys select(Step& s, Tensor in, Operand queries, const AttentionWeights& w) const {
+  SelectedKeys select(Step& s, Tensor in, Activations queries, const AttentionWeights& w) const {
     if (w.compressors.empty()) return {};
     const int ratio = w.compressors.front().shape.ratio;
     if (w.index_heads.count == 0) return {s.compressed(0), ratio};
@@ -171,11 +171,11 @@ class DeepSeek4 final : public Family {
 
   // The experts.
 
-  void feed_forward(Step& s, Operand h, const FeedForwardWeights& w) const {
-    const Operand hidden = s.new_operand(config_.shared_hidden);
+  void feed_forward(Step& s, Activations h, const FeedForwardWeights& w) const {
+    const Activations hidden = s.new_activations(config_.shared_hidden);
     s.device().run(GatedGemmOp{h, *w.shared_gate_up->loaded, hidden});
     const Tensor result = s.project(hidden, *w.shared_down, s.carried(branch_));
-    mix_experts(s, already_normed(h), w.routed, result, Write::kAdd);
+    run_moe(s, already_normed(h), w.routed, result, Write::kAdd);
   }
 
   Config config_;
@@ -183,13 +183,13 @@ class DeepSeek4 final : public Family {
   ModelShape shape_;
 
   // With the streams themselves, these are all that one layer leaves to the next.
-  Carried branch_ = shape_.add_carried(config_.width);
+  Carried branch_ = shape_.add_carried(config_.hidden_size);
   Carried gates_ = shape_.add_carried(kGates);
-  Carried plain_turns_ = shape_.add_carried(kTurnedColumns);
-  Carried compressed_turns_ = shape_.add_carried(kTurnedColumns);
+  Carried plain_cos_sin_ = shape_.add_carried(kRopeColumns);
+  Carried compressed_cos_sin_ = shape_.add_carried(kRopeColumns);
 
-  Room selected_rows_ = shape_.add_tensor_room(config_.index_top);
-  Room selected_counts_ = shape_.add_tensor_room(1);
+  WorkspaceId selected_rows_ = shape_.add_tensor_workspace(config_.index_top);
+  WorkspaceId selected_counts_ = shape_.add_tensor_workspace(1);
 };
 
 }  // namespace

@@ -32,7 +32,7 @@ class Reader {
         either({"token_embd.weight", root_ + "embed_tokens.weight"}, root_ + "embed.weight");
     vocab_ = weights_.rows_of(embedding);
     Weights w{.vocab = vocab_,
-              .embedding = weights_.token_matrix(config_.width, {embedding, vocab_}),
+              .embedding = weights_.token_matrix(config_.hidden_size, {embedding, vocab_}),
               .plain_frequencies = weights_.constant(config_.plain_frequencies),
               .compressed_frequencies = weights_.constant(config_.compressed_frequencies)};
     for (layer_ = 0; layer_ < std::ssize(config_.layers); ++layer_) {
@@ -41,7 +41,7 @@ class Reader {
     }
     w.head_mixer = head_mixer();
     const Name output = either({"output.weight", "head.weight"}, "lm_head.weight");
-    w.output = weights_.token_matrix(config_.width, {output, vocab_});
+    w.output = weights_.token_matrix(config_.hidden_size, {output, vocab_});
 
     // The layers of multi-token prediction.
     weights_.skip_all({"mtp.", root_ + "mtp."});
@@ -67,9 +67,9 @@ class Reader {
 
   template <class NameOf>
   MixerWeights mixer(const NameOf& name_of, int gates, int parts, const Name& norm_name) {
-    return {weights_.array(name_of("fn"), {gates, int64_t{kStreams} * config_.width}),
+    return {weights_.array(name_of("fn"), {gates, int64_t{kStreams} * config_.hidden_size}),
             weights_.array(name_of("base"), {gates}), weights_.array(name_of("scale"), {parts}),
-            norm(norm_name, config_.width)};
+            norm(norm_name, config_.hidden_size)};
   }
 
   MixerWeights layer_mixer(const std::string& sublayer) {
@@ -125,7 +125,7 @@ class Reader {
       w.index_heads = queries.add(weight("indexer.attn_q_b", "attn.indexer.wq_b"),
                                   config_.index_heads * kIndexHeadSize);
     }
-    w.in = weights_.matrix(config_.width, in.parts);
+    w.in = weights_.matrix(config_.hidden_size, in.parts);
     w.in_width = in.width;
     w.queries = weights_.matrix(config_.latent_width, queries.parts);
     w.sinks = weights_.array(name("attn_sinks.weight", "attn.attn_sink"), {config_.heads.heads});
@@ -133,21 +133,21 @@ class Reader {
         config_.query_width() / config_.output_groups,
         {weight("attn_output_a", "attn.wo_a"), config_.low_rank_width()}, config_.output_groups);
     w.out = weights_.matrix(config_.low_rank_width(),
-                            {{weight("attn_output_b", "attn.wo_b"), config_.width}});
+                            {{weight("attn_output_b", "attn.wo_b"), config_.hidden_size}});
     return w;
   }
 
   RouterWeights router() {
     const ExpertShape& experts = config_.experts;
     RouterWeights w{.matrix = weights_.float_matrix(
-                        config_.width, {{weight("ffn_gate_inp", "ffn.gate"), experts.count}}),
+                        config_.hidden_size, {{weight("ffn_gate_inp", "ffn.gate"), experts.count}}),
                     .score = ExpertScore::kSqrtSoftplus,
                     .renormalise = config_.renormalise,
                     .scale = config_.expert_scale};
     const Name bias = name("exp_probs_b.bias", "ffn.gate.bias");
     if (kind().hashed) {
       w.table = weights_.table(name("ffn_gate_tid2eid.weight", "ffn.gate.tid2eid"),
-                               {vocab_, experts.used}, experts.count);
+                               {vocab_, experts.top_k}, experts.count);
       weights_.skip(bias);
     } else if (weights_.has(bias)) {
       w.bias = weights_.array(bias, {experts.count});
@@ -162,10 +162,10 @@ class Reader {
         .routed = {router(),
                    read_experts(weights_, experts, config_.experts, config_.routed_activation)},
         .shared_gate_up = weights_.gated_matrix(
-            config_.width, {weight("ffn_gate_shexp", "ffn.shared_experts.w1"), hidden},
+            config_.hidden_size, {weight("ffn_gate_shexp", "ffn.shared_experts.w1"), hidden},
             {weight("ffn_up_shexp", "ffn.shared_experts.w3"), hidden}, config_.shared_activation),
         .shared_down = weights_.matrix(
-            hidden, {{weight("ffn_down_shexp", "ffn.shared_experts.w2"), config_.width}})};
+            hidden, {{weight("ffn_down_shexp", "ffn.shared_experts.w2"), config_.hidden_size}})};
   }
 
   const Config& config_;

@@ -45,7 +45,7 @@ struct AttentionWeights {
 };
 
 struct FeedForwardWeights {
-  Mixture routed;
+  Moe routed;
   const MatrixWeight* shared_gate_up = nullptr;
   const MatrixWeight* shared_down = nullptr;
 };

@@ -25,10 +25,10 @@ float root(int size) { return std::sqrt(static_cast<float>(size)); }
 // e[layer] = (sqrt(width) T[token][layer] + N((P x)[layer] / sqrt(D))) / sqrt(2)
 void embed_for_layers(Step& s, const LayerEmbeddings& w, Tensor x) {
   const auto row_per_layer = [&](Tensor all) {
-    return Tensor{all.data, all.rows * (all.cols / w.width), w.width};
+    return Tensor{all.data, all.rows * (all.cols / w.hidden_size), w.hidden_size};
   };
   const Tensor e = s.carried(w.values);
-  const Tensor own = s.embed(*w.table, root(w.width), s.new_branch(e.cols));
+  const Tensor own = s.embed(*w.table, root(w.hidden_size), s.new_branch(e.cols));
   const Tensor projected = s.project(x, *w.projection);
   s.add_normed(row_per_layer(own), row_per_layer(projected), w.norm,
                1 / std::numbers::sqrt2_v<float>, row_per_layer(e));
@@ -37,11 +37,10 @@ void embed_for_layers(Step& s, const LayerEmbeddings& w, Tensor x) {
 // N(dense) + N(experts(N(x))), where the router reads N0(x) s / sqrt(D).
 Tensor add_experts(Step& s, const ExpertWeights& w, Tensor x, Tensor dense, Tensor out) {
   const Tensor mixed = s.new_projection(x.cols);
-  mix_experts(s, s.rms_norm(x, w.router_norm), s.rms_norm(x, w.norm), w.mixture, mixed,
-              Write::kStore);
+  run_moe(s, s.rms_norm(x, w.router_norm), s.rms_norm(x, w.norm), w.moe, mixed, Write::kStore);
   const Normed normed = s.rms_norm(dense, w.dense_post_norm);
   s.device().run(RmsNormOp{normed});
-  s.device().run(FromActivationsOp{normed.room, dense});
+  s.device().run(FromActivationsOp{normed.workspace, dense});
   return s.add_normed(dense, mixed, w.post_norm, 1, out);
 }
 
@@ -52,7 +51,7 @@ class Gemma4 final : public Family {
   const ModelShape& shape() const override { return model_.shape; }
 
   Tensor embed(Step& s) const override {
-    const Tensor x = s.embed(*model_.embedding, root(shape().width));
+    const Tensor x = s.embed(*model_.embedding, root(shape().hidden_size));
     if (model_.layer_embeddings) embed_for_layers(s, *model_.layer_embeddings, x);
     return x;
   }
@@ -60,7 +59,7 @@ class Gemma4 final : public Family {
   Tensor layer(Step& s, int index, Tensor x) const override {
     const auto& [attention, ffn, injection, scale] = model_.layers[index];
     const Tensor qkv = s.project(s.rms_norm(x, attention.norm), *attention.qkv);
-    const Operand heads = s.rotate_and_attend(qkv, attention.heads, {.scale = 1});
+    const Activations heads = s.rotate_and_attend(qkv, attention.heads, {.scale = 1});
     if (!s.output_is_needed()) return x;
     const Tensor attended = s.project(heads, *attention.out);
     x = s.needed_rows(s.add_normed(x, attended, attention.post_norm));

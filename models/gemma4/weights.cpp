@@ -23,7 +23,7 @@ class Reader {
         weights_(weights),
         gguf_(settings.format() == FileFormat::kGguf),
         multimodal_(weights.has({"", fmt::format("{}embed_tokens.weight", kMultimodalPrefix)})),
-        width_(settings.size({"embedding_length", "hidden_size"})),
+        hidden_size_(settings.size({"embedding_length", "hidden_size"})),
         layers_(settings.size({"block_count", "num_hidden_layers"})),
         cached_layers_(layers_ - settings.count(shared_layers_key(), 0)),
         eps_(static_cast<float>(
@@ -35,15 +35,15 @@ class Reader {
     const Name embedding = name("token_embd", "embed_tokens");
     shape() = {.family = "gemma4",
                .vocab = weights_.rows_of(embedding),
-               .width = width_,
-               .residual_width = width_,
-               .projection_width = width_,
-               .branch_width = width_,
-               .operand_width = width_};
-    model_.embedding = weights_.token_matrix(width_, {embedding, shape().vocab});
+               .hidden_size = hidden_size_,
+               .residual_width = hidden_size_,
+               .projection_width = hidden_size_,
+               .branch_width = hidden_size_,
+               .activation_width = hidden_size_};
+    model_.embedding = weights_.token_matrix(hidden_size_, {embedding, shape().vocab});
     read_layer_embeddings();
     for (; layer_ < layers_; ++layer_) read_layer();
-    model_.output_norm = norm(name("output_norm", "norm"), width_);
+    model_.output_norm = norm(name("output_norm", "norm"), hidden_size_);
     model_.output = read_output(settings_, weights_, embedding, *model_.embedding, true);
     if (const Name cap{"final_logit_softcapping", "final_logit_softcapping"}; settings_.has(cap))
       model_.logit_cap = static_cast<float>(settings_.positive(cap));
@@ -52,7 +52,9 @@ class Reader {
 
  private:
   static Name shared_layers_key() { return {"attention.shared_kv_layers", "num_kv_shared_layers"}; }
-  static void widen(int& width, int64_t to) { width = std::max(width, static_cast<int>(to)); }
+  static void widen(int& hidden_size, int64_t to) {
+    hidden_size = std::max(hidden_size, static_cast<int>(to));
+  }
 
   ModelShape& shape() { return model_.shape; }
 
@@ -74,7 +76,7 @@ class Reader {
     return {weights_.vector({{name, size}}), eps_};
   }
   NormWeight layer_norm(const char* gguf, const char* safetensors) const {
-    return norm(layer_name(gguf, safetensors), width_);
+    return norm(layer_name(gguf, safetensors), hidden_size_);
   }
 
   void refuse_other_layers() const {
@@ -99,22 +101,22 @@ class Reader {
   void read_layer_embeddings() {
     const Name table = name("per_layer_token_embd", "embed_tokens_per_layer");
     const Name key{"embedding_length_per_layer_input", "hidden_size_per_layer_input"};
-    const int width = settings_.count(key, weights_.has(table) ? 256 : 0);
-    if (width == 0) return;
-    if (int64_t{width} * layers_ > kWidest) settings_.reject(key, "is too large");
-    const int all = width * layers_;
+    const int hidden_size = settings_.count(key, weights_.has(table) ? 256 : 0);
+    if (hidden_size == 0) return;
+    if (int64_t{hidden_size} * layers_ > kWidest) settings_.reject(key, "is too large");
+    const int all = hidden_size * layers_;
     model_.layer_embeddings = {
-        .width = width,
+        .hidden_size = hidden_size,
         .table = weights_.token_matrix(all, {table, shape().vocab}),
         .projection = weights_.precise_matrix(
-            width_, {{name("per_layer_model_proj", "per_layer_model_projection"), all}}),
+            hidden_size_, {{name("per_layer_model_proj", "per_layer_model_projection"), all}}),
         .norm = {weights_.vector(
-                     {{name("per_layer_proj_norm", "per_layer_projection_norm"), width}}),
-                 eps_ * static_cast<float>(width_)},
+                     {{name("per_layer_proj_norm", "per_layer_projection_norm"), hidden_size}}),
+                 eps_ * static_cast<float>(hidden_size_)},
         .values = shape().add_carried(all)};
     widen(shape().projection_width, all);
     widen(shape().branch_width, all);
-    widen(shape().operand_width, width);
+    widen(shape().activation_width, hidden_size);
   }
 
   void read_layer() {
@@ -204,12 +206,12 @@ class Reader {
     } else {
       for (const Name& unused : {k, v, k_norm}) weights_.skip(unused);
     }
-    w.qkv = weights_.precise_matrix(width_, qkv);
-    w.out =
-        weights_.precise_matrix(queries, {{layer_name("attn_output", "self_attn.o_proj"), width_}});
+    w.qkv = weights_.precise_matrix(hidden_size_, qkv);
+    w.out = weights_.precise_matrix(
+        queries, {{layer_name("attn_output", "self_attn.o_proj"), hidden_size_}});
     w.post_norm = layer_norm("post_attention_norm", "post_attention_layernorm");
     widen(shape().projection_width, queries + 2 * keys);
-    widen(shape().operand_width, queries);
+    widen(shape().activation_width, queries);
     return w;
   }
 
@@ -220,52 +222,55 @@ class Reader {
         settings.size({"feed_forward_length", "intermediate_size"}) * (doubled ? 2 : 1);
     FeedForwardWeights w;
     w.norm = layer_norm("ffn_norm", "pre_feedforward_layernorm");
-    w.gate_up = weights_.gated_matrix(width_, {layer_name("ffn_gate", "mlp.gate_proj"), hidden},
-                                      {layer_name("ffn_up", "mlp.up_proj"), hidden}, kGelu);
-    w.down = weights_.precise_matrix(hidden, {{layer_name("ffn_down", "mlp.down_proj"), width_}});
+    w.gate_up =
+        weights_.gated_matrix(hidden_size_, {layer_name("ffn_gate", "mlp.gate_proj"), hidden},
+                              {layer_name("ffn_up", "mlp.up_proj"), hidden}, kGelu);
+    w.down =
+        weights_.precise_matrix(hidden, {{layer_name("ffn_down", "mlp.down_proj"), hidden_size_}});
     w.post_norm = layer_norm("post_ffw_norm", "post_feedforward_layernorm");
     if (settings.flag({"", "enable_moe_block"}, settings.count({"expert_count", ""}, 0) > 0))
-      w.experts = read_mixture(settings);
-    widen(shape().operand_width, hidden);
+      w.experts = read_moe(settings);
+    widen(shape().activation_width, hidden);
     return w;
   }
 
-  ExpertWeights read_mixture(const Settings& settings) {
-    const ExpertShape experts =
-        read_expert_shape(settings, width_, {.used = {"expert_used_count", "top_k_experts"}});
+  ExpertWeights read_moe(const Settings& settings) {
+    const ExpertShape experts = read_expert_shape(
+        settings, hidden_size_, {.top_k = {"expert_used_count", "top_k_experts"}});
     std::vector<float> router_scale =
-        weights_.read_vector({raw_layer_name("ffn_gate_inp.scale", "router.scale"), width_});
-    for (float& scale : router_scale) scale /= std::sqrt(static_cast<float>(width_));
-    if (model_.expert_sum.index < 0) model_.expert_sum = shape().add_tensor_room(width_);
+        weights_.read_vector({raw_layer_name("ffn_gate_inp.scale", "router.scale"), hidden_size_});
+    for (float& scale : router_scale) scale /= std::sqrt(static_cast<float>(hidden_size_));
+    if (model_.expert_sum.index < 0) model_.expert_sum = shape().add_tensor_workspace(hidden_size_);
 
     ExpertWeights w;
     w.router_norm = {weights_.constant(std::move(router_scale)), eps_};
     w.norm = layer_norm("pre_ffw_norm_2", "pre_feedforward_layernorm_2");
-    w.mixture.router.matrix =
-        weights_.float_matrix(width_, {{layer_name("ffn_gate_inp", "router.proj"), experts.count}});
-    w.mixture.router.expert_scales = weights_.vector(
+    w.moe.router.matrix = weights_.float_matrix(
+        hidden_size_, {{layer_name("ffn_gate_inp", "router.proj"), experts.count}});
+    w.moe.router.expert_scales = weights_.vector(
         {{raw_layer_name("ffn_down_exps.scale", "router.per_expert_scale"), experts.count}});
     const Name prefix =
         raw_name(fmt::format("blk.{}", layer_), fmt::format("layers.{}.experts", layer_));
-    w.mixture.experts = read_experts(weights_, prefix, experts, kGelu);
+    w.moe.experts = read_experts(weights_, prefix, experts, kGelu);
     w.dense_post_norm = layer_norm("post_ffw_norm_1", "post_feedforward_layernorm_1");
     w.post_norm = layer_norm("post_ffw_norm_2", "post_feedforward_layernorm_2");
     return w;
   }
 
   InjectionWeights read_injection(const LayerEmbeddings& embeddings) const {
-    const int width = embeddings.width;
-    return {
-        embeddings.values,
-        weights_.precise_matrix(width_, {{layer_name("inp_gate", "per_layer_input_gate"), width}}),
-        weights_.precise_matrix(width, {{layer_name("proj", "per_layer_projection"), width_}}),
-        layer_norm("post_norm", "post_per_layer_input_norm")};
+    const int hidden_size = embeddings.hidden_size;
+    return {embeddings.values,
+            weights_.precise_matrix(
+                hidden_size_, {{layer_name("inp_gate", "per_layer_input_gate"), hidden_size}}),
+            weights_.precise_matrix(hidden_size,
+                                    {{layer_name("proj", "per_layer_projection"), hidden_size_}}),
+            layer_norm("post_norm", "post_per_layer_input_norm")};
   }
 
   const Settings& settings_;
   WeightSet& weights_;
   bool gguf_, multimodal_;
-  int width_, layers_;
+  int hidden_size_, layers_;
   int cached_layers_;  // The first so many have keys of their own.
   float eps_;
   int layer_ = 0;

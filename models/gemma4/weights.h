@@ -23,7 +23,7 @@ struct AttentionWeights {
 struct ExpertWeights {
   NormWeight router_norm;  // Its weight is s / sqrt(D).
   NormWeight norm;
-  Mixture mixture;
+  Moe moe;
   NormWeight dense_post_norm, post_norm;
 };
 
@@ -50,9 +50,9 @@ struct Layer {
   float scale = 1;
 };
 
-// The embeddings of all layers lie side by side, each `width` wide.
+// The embeddings of all layers lie side by side, each `hidden_size` wide.
 struct LayerEmbeddings {
-  int width = 0;
+  int hidden_size = 0;
   const MatrixWeight* table = nullptr;
   const MatrixWeight* projection = nullptr;
   NormWeight norm;  // Its eps is D times the model's: N(y / sqrt(D)) without the division.
@@ -64,7 +64,7 @@ struct Model {
   const MatrixWeight* embedding = nullptr;
   std::optional<LayerEmbeddings> layer_embeddings;
   std::vector<Layer> layers;
-  Room expert_sum;
+  WorkspaceId expert_sum;
   NormWeight output_norm;
   const MatrixWeight* output = nullptr;
   std::optional<float> logit_cap;

@@ -53,20 +53,20 @@ Router on_device(const RouterWeights& w, const Step& s) {
 
 }  // namespace
 
-ExpertShape read_expert_shape(const Settings& settings, int width, const ExpertKeys& keys) {
+ExpertShape read_expert_shape(const Settings& settings, int hidden_size, const ExpertKeys& keys) {
   const Name local{"", "num_local_experts"};  // As transformers saves every family's count.
   const Name& count = settings.has(local) ? local : keys.count;
   const ExpertShape shape{.count = settings.size(count),
-                          .used = settings.size(keys.used),
-                          .width = width,
-                          .hidden = settings.size(keys.hidden)};
+                          .top_k = settings.size(keys.top_k),
+                          .hidden_size = hidden_size,
+                          .intermediate_size = settings.size(keys.intermediate_size)};
   const auto limit = [&](const Name& key, int value, int most) {
     if (value > most)
       settings.reject(key, fmt::format("is {}, and can be at most {}", value, most));
   };
-  limit(count, shape.count, kMostExperts);
-  limit(keys.used, shape.used, std::min(shape.count, kMostUsedExperts));
-  limit(keys.hidden, shape.hidden, 1 << 20);
+  limit(count, shape.count, kMaxExperts);
+  limit(keys.top_k, shape.top_k, std::min(shape.count, kMaxTopK));
+  limit(keys.intermediate_size, shape.intermediate_size, 1 << 20);
   return shape;
 }
 
@@ -75,25 +75,25 @@ const ExpertWeight* read_experts(WeightSet& weights, const Name& prefix, const E
   const auto read = [&](const char* part, int rows, int cols) {
     return read_part(weights, prefix, part, shape.count, rows, cols);
   };
-  const int hidden = shape.hidden;
+  const int intermediate = shape.intermediate_size;
   const bool fused = weights.has(stacked_name(prefix, "gate_up"));
-  const auto gates =
-      fused ? read("gate_up", 2 * hidden, shape.width) : read("gate", hidden, shape.width);
-  const auto ups = fused ? gates : read("up", hidden, shape.width);
-  const auto downs = read("down", shape.width, hidden);
+  const auto gates = fused ? read("gate_up", 2 * intermediate, shape.hidden_size)
+                           : read("gate", intermediate, shape.hidden_size);
+  const auto ups = fused ? gates : read("up", intermediate, shape.hidden_size);
+  const auto downs = read("down", shape.hidden_size, intermediate);
   std::vector<HostExpert> experts(shape.count);
   for (int i = 0; i < shape.count; ++i)
-    experts[i] = {some_rows(gates[i], 0, hidden), some_rows(ups[i], fused ? hidden : 0, hidden),
-                  downs[i]};
-  return weights.experts(std::move(experts), shape.used, activation);
+    experts[i] = {some_rows(gates[i], 0, intermediate),
+                  some_rows(ups[i], fused ? intermediate : 0, intermediate), downs[i]};
+  return weights.experts(std::move(experts), shape.top_k, activation);
 }
 
-void mix_experts(Step& s, const Normed& x, const Mixture& w, Tensor out, Write write) {
-  mix_experts(s, x, x, w, out, write);
+void run_moe(Step& s, const Normed& x, const Moe& w, Tensor out, Write write) {
+  run_moe(s, x, x, w, out, write);
 }
 
-void mix_experts(Step& s, const Normed& for_router, const Normed& x, const Mixture& w, Tensor out,
-                 Write write) {
+void run_moe(Step& s, const Normed& for_router, const Normed& x, const Moe& w, Tensor out,
+             Write write) {
   Device& device = s.device();
   const MoeOp op{for_router, on_device(w.router, s), x, *w.experts->loaded, out, write};
   if (w.experts->remote)

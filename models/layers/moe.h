@@ -20,7 +20,7 @@ struct RouterWeights {
   const TableWeight* table = nullptr;
 };
 
-struct Mixture {
+struct Moe {
   RouterWeights router;
   const ExpertWeight* experts = nullptr;
 };
@@ -28,11 +28,12 @@ struct Mixture {
 // What each format calls the settings of an ExpertShape.
 struct ExpertKeys {
   Name count{"expert_count", "num_experts"};
-  Name used{"expert_used_count", "num_experts_per_tok"};
-  Name hidden{"expert_feed_forward_length", "moe_intermediate_size"};
+  Name top_k{"expert_used_count", "num_experts_per_tok"};
+  Name intermediate_size{"expert_feed_forward_length", "moe_intermediate_size"};
 };
 
-ExpertShape read_expert_shape(const Settings& settings, int width, const ExpertKeys& keys = {});
+ExpertShape read_expert_shape(const Settings& settings, int hidden_size,
+                              const ExpertKeys& keys = {});
 
 // `prefix` is like {"blk.3", "model.layers.3.mlp.experts"}. The experts may be stacked or, in
 // safetensors, have tensors of their own; stacked gates and up projections may be fused.
@@ -40,12 +41,12 @@ const ExpertWeight* read_experts(WeightSet& weights, const Name& prefix, const E
                                  Activation activation = {});
 
 // An input that is already normed.
-inline Normed already_normed(Operand x) { return {.room = x}; }
+inline Normed already_normed(Activations x) { return {.workspace = x}; }
 
 // out = or += the weighted sum of the experts that each row chooses. `out` may be x.x.
-void mix_experts(Step& s, const Normed& x, const Mixture& w, Tensor out, Write write);
+void run_moe(Step& s, const Normed& x, const Moe& w, Tensor out, Write write);
 // The same, where the router has an input of its own.
-void mix_experts(Step& s, const Normed& for_router, const Normed& x, const Mixture& w, Tensor out,
-                 Write write);
+void run_moe(Step& s, const Normed& for_router, const Normed& x, const Moe& w, Tensor out,
+             Write write);
 
 }  // namespace tessera

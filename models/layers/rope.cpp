@@ -134,8 +134,8 @@ class RopeReader {
     const double many = settings_.positive(key("", "high_freq_factor"));
     if (many < few) settings_.reject(key("", "high_freq_factor"), "is below low_freq_factor");
     for (double& frequency : frequencies_) {
-      const double turns = original_context() * frequency / kTurn;
-      slow_down(frequency, factor, turns <= few ? 1 : (many - turns) / (many - few));
+      const double cos_sin = original_context() * frequency / kTurn;
+      slow_down(frequency, factor, cos_sin <= few ? 1 : (many - cos_sin) / (many - few));
     }
   }
 

@@ -35,16 +35,16 @@ struct Layer {
   NormWeight ffn_norm;
   const MatrixWeight* gate_up = nullptr;
   const MatrixWeight* down = nullptr;
-  std::optional<Mixture> mixture;  // In place of those two.
+  std::optional<Moe> moe;  // In place of those two.
 };
 
-HeadShape read_heads(const Settings& settings, int width, const Variant& variant) {
+HeadShape read_heads(const Settings& settings, int hidden_size, const Variant& variant) {
   const Name kv_heads{"attention.head_count_kv", "num_key_value_heads"};
   const Name key_size{"attention.key_length", "head_dim"};
   const Name value_size{"attention.value_length", ""};
   HeadShape shape{.heads = settings.size({"attention.head_count", "num_attention_heads"})};
   shape.kv_heads = settings.size(kv_heads, shape.heads);
-  shape.size = settings.size(key_size, variant.head_size.value_or(width / shape.heads));
+  shape.size = settings.size(key_size, variant.head_size.value_or(hidden_size / shape.heads));
   check_heads(settings, shape, kv_heads, key_size, value_size);
   return shape;
 }
@@ -74,20 +74,20 @@ void refuse_other_layers(const Settings& settings, int layers, int context) {
 // Which layers have experts, and how they choose among them.
 class SparseLayers {
  public:
-  SparseLayers(const Settings& settings, int width)
-      : shape_(read_expert_shape(settings, width)),
+  SparseLayers(const Settings& settings, int hidden_size)
+      : shape_(read_expert_shape(settings, hidden_size)),
         renormalise_(settings.flag({"expert_weights_norm", "norm_topk_prob"},
                                    settings.format() == FileFormat::kGguf)) {}
 
   // A model may keep some layers dense.
-  std::optional<Mixture> read(WeightSet& weights, int index) const {
+  std::optional<Moe> read(WeightSet& weights, int index) const {
     const Name prefix{fmt::format("blk.{}", index), fmt::format("model.layers.{}.mlp", index)};
     if (weights.has({prefix.gguf + ".ffn_up.weight", prefix.safetensors + ".up_proj.weight"}))
       return std::nullopt;
     const Name router{prefix.gguf + ".ffn_gate_inp.weight", prefix.safetensors + ".gate.weight"};
-    return Mixture{{.matrix = weights.float_matrix(shape_.width, {{router, shape_.count}}),
-                    .renormalise = renormalise_},
-                   read_experts(weights, {prefix.gguf, prefix.safetensors + ".experts"}, shape_)};
+    return Moe{{.matrix = weights.float_matrix(shape_.hidden_size, {{router, shape_.count}}),
+                .renormalise = renormalise_},
+               read_experts(weights, {prefix.gguf, prefix.safetensors + ".experts"}, shape_)};
   }
 
  private:
@@ -99,32 +99,32 @@ class Llama final : public Family {
  public:
   Llama(const Settings& settings, WeightSet& weights, const Variant& variant)
       : variant_(variant),
-        width_(settings.size({"embedding_length", "hidden_size"})),
+        hidden_size_(settings.size({"embedding_length", "hidden_size"})),
         ffn_width_(settings.size({"feed_forward_length", "intermediate_size"},
-                                 variant.experts ? std::optional(width_) : std::nullopt)),
-        heads_(read_heads(settings, width_, variant)),
+                                 variant.experts ? std::optional(hidden_size_) : std::nullopt)),
+        heads_(read_heads(settings, hidden_size_, variant)),
         eps_(static_cast<float>(
             settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}))),
         rope_(read_rope(settings, weights, heads_.size)) {
     shape_ = {.family = variant.family,
               .context = rope_.context,
-              .width = width_,
+              .hidden_size = hidden_size_,
               .attention = {heads_},
-              .residual_width = width_,
+              .residual_width = hidden_size_,
               .projection_width = query_width() + 2 * key_width(),
-              .operand_width = std::max({width_, query_width(), ffn_width_})};
+              .activation_width = std::max({hidden_size_, query_width(), ffn_width_})};
     const int layers = settings.size({"block_count", "num_hidden_layers"});
     refuse_other_layers(settings, layers, shape_.context);
     if (variant.experts)
-      sparse_.emplace(settings, width_);
+      sparse_.emplace(settings, hidden_size_);
     else if (const Name experts{"expert_count", ""}; settings.count(experts, 0) > 0)
       settings.reject(experts, "asks for a mixture of experts, which is not supported");
 
     shape_.vocab = weights.rows_of(embedding_name());
-    embedding_ = weights.token_matrix(width_, {embedding_name(), shape_.vocab});
+    embedding_ = weights.token_matrix(hidden_size_, {embedding_name(), shape_.vocab});
     for (int index = 0; index < layers; ++index) layers_.push_back(read_layer(weights, index));
     shape_.layers.resize(layers);
-    output_norm_ = read_norm(weights, {"output_norm.weight", "model.norm.weight"}, width_);
+    output_norm_ = read_norm(weights, {"output_norm.weight", "model.norm.weight"}, hidden_size_);
     output_ = read_output(settings, weights, embedding_name(), *embedding_,
                           settings.format() == FileFormat::kGguf);
   }
@@ -137,14 +137,14 @@ class Llama final : public Family {
     const Layer& w = layers_[index];
     const Tensor qkv = s.project(s.rms_norm(x, w.attention_norm), *w.qkv);
     const float scale = 1 / std::sqrt(static_cast<float>(heads_.size));
-    const Operand heads = s.rotate_and_attend(qkv, w.heads, {scale});
+    const Activations heads = s.rotate_and_attend(qkv, w.heads, {scale});
     if (!s.output_is_needed()) return x;
     s.add_projection(x, heads, *w.attention_out);
 
     x = s.needed_rows(x);
     const Normed h = s.rms_norm(x, w.ffn_norm);
-    if (w.mixture)
-      mix_experts(s, h, *w.mixture, x, Write::kAdd);
+    if (w.moe)
+      run_moe(s, h, *w.moe, x, Write::kAdd);
     else
       s.add_projection(x, s.gated_linear(h, *w.gate_up), *w.down);
     return x;
@@ -177,8 +177,8 @@ class Llama final : public Family {
     weights.skip(name("", "self_attn.rotary_emb", "inv_freq"));
 
     Layer w;
-    w.attention_norm = read_norm(weights, name("attn_norm", "input_layernorm"), width_);
-    w.qkv = weights.matrix(width_, qkv("weight"));
+    w.attention_norm = read_norm(weights, name("attn_norm", "input_layernorm"), hidden_size_);
+    w.qkv = weights.matrix(hidden_size_, qkv("weight"));
     w.heads = {.frequencies = weights.constant(rope_.frequencies),
                .pairs = variant_.pairs,
                .rope_gain = rope_.gain};
@@ -189,18 +189,18 @@ class Llama final : public Family {
       w.heads.k_norm = read_norm(weights, name("attn_k_norm", "self_attn.k_norm"), heads_.size);
     }
     w.attention_out =
-        weights.matrix(query_width(), {{name("attn_output", "self_attn.o_proj"), width_}});
-    w.ffn_norm = read_norm(weights, name("ffn_norm", "post_attention_layernorm"), width_);
-    if (sparse_) w.mixture = sparse_->read(weights, index);
-    if (w.mixture) return w;
-    w.gate_up = weights.gated_matrix(width_, {name("ffn_gate", "mlp.gate_proj"), ffn_width_},
+        weights.matrix(query_width(), {{name("attn_output", "self_attn.o_proj"), hidden_size_}});
+    w.ffn_norm = read_norm(weights, name("ffn_norm", "post_attention_layernorm"), hidden_size_);
+    if (sparse_) w.moe = sparse_->read(weights, index);
+    if (w.moe) return w;
+    w.gate_up = weights.gated_matrix(hidden_size_, {name("ffn_gate", "mlp.gate_proj"), ffn_width_},
                                      {name("ffn_up", "mlp.up_proj"), ffn_width_});
-    w.down = weights.matrix(ffn_width_, {{name("ffn_down", "mlp.down_proj"), width_}});
+    w.down = weights.matrix(ffn_width_, {{name("ffn_down", "mlp.down_proj"), hidden_size_}});
     return w;
   }
 
   Variant variant_;
-  int width_, ffn_width_;
+  int hidden_size_, ffn_width_;
   HeadShape heads_;
   float eps_;
   Rope rope_;

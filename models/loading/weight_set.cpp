@@ -167,9 +167,9 @@ const MatrixWeight* WeightSet::tied_to(const MatrixWeight& embedding) {
   return &weight;
 }
 
-const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int used,
+const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int top_k,
                                        Activation activation) {
-  return &experts_.emplace_back(ExpertWeight{layer_, std::move(parts), used, activation});
+  return &experts_.emplace_back(ExpertWeight{layer_, std::move(parts), top_k, activation});
 }
 
 const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int cols,
@@ -301,7 +301,7 @@ WeightSizes WeightSet::sizes(bool on_gpu) const {
   for (const ExpertWeight& experts : experts_) {
     WeightSizes::Layer& layer = sizes.layers[experts.layer];
     const auto& [gate, up, down] = experts.parts.front();
-    layer.experts = {static_cast<int>(experts.parts.size()), experts.used, gate.cols, gate.rows};
+    layer.experts = {static_cast<int>(experts.parts.size()), experts.top_k, gate.cols, gate.rows};
     const int count = layer.experts.count;
     layer.expert_bytes = (bytes_as(quantised_type(up.cols), {gate, up}, count, on_gpu) +
                           bytes_as(quantised_type(down.cols), {down}, count, on_gpu)) /
@@ -374,7 +374,7 @@ std::unique_ptr<Experts> WeightSet::load(const ExpertWeight& experts, const std:
     const std::vector<HostMatrix> quantised = quantiser.convert(floats, *quantise_);
     for (size_t i = 0; i < places.size(); ++i) *places[i] = quantised[i];
   }
-  return device.load_experts(parts, experts.used, experts.activation);
+  return device.load_experts(parts, experts.top_k, experts.activation);
 }
 
 }  // namespace tessera

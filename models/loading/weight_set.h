@@ -36,7 +36,7 @@ struct MatrixWeight {
 struct ExpertWeight {
   int layer = 0;
   std::vector<HostExpert> parts;
-  int used = 0;
+  int top_k = 0;
   Activation activation;
   std::unique_ptr<Experts> loaded;
   std::unique_ptr<Experts> remote;  // Those on the second device, if there are any.
@@ -138,7 +138,7 @@ class WeightSet {
   const TableWeight* table(const Name& name, const std::vector<int64_t>& shape, int count);
   // A tensor's rows, for experts(). models/layers/moe.h knows their names.
   HostMatrix take(const Name& name, const std::vector<int64_t>& shape);
-  const ExpertWeight* experts(std::vector<HostExpert> parts, int used, Activation activation);
+  const ExpertWeight* experts(std::vector<HostExpert> parts, int top_k, Activation activation);
   // Stacks tensors of `cols` columns, with any types and numbers of rows, for this layer alone. It
   // takes no memory, and must be listed in ModelShape::host_tables.
   const HostTable* host_table(const std::vector<Name>& stacked, int cols, const RowRule& rule);

@@ -14,9 +14,9 @@ namespace tessera::qwen35 {
 namespace {
 
 // Limits that keep every product of sizes within an int.
-constexpr int kMostLayers = 1024;
-constexpr int kMostHeads = 1024;
-constexpr int kMostColumns = 1 << 20;
+constexpr int kMaxLayers = 1024;
+constexpr int kMaxHeads = 1024;
+constexpr int kMaxColumns = 1 << 20;
 
 constexpr int kPublishedRatio = 4;
 constexpr double kRotatedShare = 0.25;
@@ -93,7 +93,7 @@ DeltaNet read_delta(const Settings& settings, Variant variant) {
   const Name key_heads{"ssm.group_count", "linear_num_key_heads"};
   const DeltaShape shape{
       settings.size(key_heads),
-      size_up_to(settings, {"ssm.time_step_rank", "linear_num_value_heads"}, kMostHeads)};
+      size_up_to(settings, {"ssm.time_step_rank", "linear_num_value_heads"}, kMaxHeads)};
   if (shape.value_heads % shape.key_heads != 0)
     settings.reject(key_heads,
                     fmt::format("does not divide the {} value heads", shape.value_heads));
@@ -136,12 +136,11 @@ BlockIndexer read_indexer(const Settings& settings, const Config& config) {
   const Name size{"attention.indexer.key_length", "indexer_head_dim"};
   const Name budget{"attention.indexer.top_k", "indexer_budget"};  // In tokens.
   const int ratio = read_ratio(settings);
-  const int tokens = size_up_to(settings, budget, kMostColumns);
+  const int tokens = size_up_to(settings, budget, kMaxColumns);
   if (tokens % ratio != 0)
     settings.reject(budget, fmt::format("is {}, and not whole blocks of {}", tokens, ratio));
   const BlockIndexer indexer{
-      .heads =
-          size_up_to(settings, {"attention.indexer.head_count", "indexer_n_heads"}, kMostHeads),
+      .heads = size_up_to(settings, {"attention.indexer.head_count", "indexer_n_heads"}, kMaxHeads),
       .size = size_up_to(settings, size, kPooledKeySize),
       .ratio = ratio,
       .top = tokens / ratio,
@@ -170,16 +169,18 @@ NgramConfig read_ngrams(const Settings& settings, const Config& config) {
   NgramConfig ngrams{.layers = read_ngram_layers(settings, config.recurrent)};
   if (ngrams.layers.empty()) return ngrams;
   const Name longest{"ple.ngram_size", "ngram_size"};
-  ngrams.longest = size_up_to(settings, longest, kMostNgramHistory, 3);
+  ngrams.longest = size_up_to(settings, longest, kMaxNgramHistory, 3);
   if (ngrams.longest < 2) settings.reject(longest, "must be at least 2");
   ngrams.heads_each =
-      size_up_to(settings, {"ple.heads_per_ngram", "heads_per_ngram"}, kMostHeads, 8);
+      size_up_to(settings, {"ple.heads_per_ngram", "heads_per_ngram"}, kMaxHeads, 8);
   ngrams.taps = size_up_to(settings, {"ple.conv_kernel", "ple_conv_kernel_size"},
-                           kMostNgramHistory / ngrams.longest + 1, 4);
-  const Name width{"embedding_length_per_layer_input", "ple_embed_dim"};  // Of one head, or of all.
-  ngrams.head_size = is_gguf(settings)
-                         ? size_up_to(settings, width, kMostColumns / ngrams.heads())
-                         : size_up_to(settings, width, kMostColumns, config.width) / ngrams.heads();
+                           kMaxNgramHistory / ngrams.longest + 1, 4);
+  const Name hidden_size{"embedding_length_per_layer_input",
+                         "ple_embed_dim"};  // Of one head, or of all.
+  ngrams.head_size =
+      is_gguf(settings)
+          ? size_up_to(settings, hidden_size, kMaxColumns / ngrams.heads())
+          : size_up_to(settings, hidden_size, kMaxColumns, config.hidden_size) / ngrams.heads();
   const Name boundary{"ple.eos_token_id", "eos_token_id"};
   if (!settings.has(boundary)) settings.reject(boundary, "is missing");
   ngrams.boundary = settings.of_layer(0).count(boundary, 0);  // The first, if there are several.
@@ -188,10 +189,10 @@ NgramConfig read_ngrams(const Settings& settings, const Config& config) {
 
 void read_flash_next(const Settings& settings, Config& config) {
   require_size(settings, {"hyper_connection.count", "hc_count"}, kStreams);
-  if (config.width % 4 != 0)
+  if (config.hidden_size % 4 != 0)
     settings.reject({"embedding_length", "hidden_size"}, "must be a multiple of 4");
   config.mixer_rank =
-      size_up_to(settings, {"hyper_connection.low_rank", "hc_lowrank"}, kMostColumns, 320);
+      size_up_to(settings, {"hyper_connection.low_rank", "hc_lowrank"}, kMaxColumns, 320);
   config.renormalise = settings.flag({"expert_weights_norm", "norm_topk_prob"}, true);
   config.indexer = read_indexer(settings, config);
   config.ngrams = read_ngrams(settings, config);
@@ -201,20 +202,20 @@ void read_flash_next(const Settings& settings, Config& config) {
 
 Config read_config(const Settings& settings, const WeightSet& weights, Variant variant) {
   Config config{
-      .width = size_up_to(settings, {"embedding_length", "hidden_size"}, kMostColumns),
+      .hidden_size = size_up_to(settings, {"embedding_length", "hidden_size"}, kMaxColumns),
       .eps = static_cast<float>(
           settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"})),
-      .stored_layers = size_up_to(settings, {"block_count", "num_hidden_layers"}, kMostLayers),
+      .stored_layers = size_up_to(settings, {"block_count", "num_hidden_layers"}, kMaxLayers),
       .delta = read_delta(settings, variant)};
   config.recurrent =
       read_recurrent(settings, count_layers(settings, weights, config.stored_layers));
   config.heads = read_heads(settings, config.recurrent);
   config.rope = read_partial_rope(settings, config.heads.size, kRotatedShare);
   if (variant == Variant::kDense) {
-    config.hidden = settings.size({"feed_forward_length", "intermediate_size"});
+    config.intermediate_size = settings.size({"feed_forward_length", "intermediate_size"});
   } else {
-    config.experts = read_expert_shape(settings, config.width);
-    config.hidden =
+    config.experts = read_expert_shape(settings, config.hidden_size);
+    config.intermediate_size =
         settings.size({"expert_shared_feed_forward_length", "shared_expert_intermediate_size"});
   }
   if (variant == Variant::kFlashNext) read_flash_next(settings, config);

@@ -28,7 +28,7 @@ struct NgramConfig {
 };
 
 struct Config {
-  int width = 0;
+  int hidden_size = 0;
   float eps = 0;
   std::vector<bool> recurrent;  // For each layer: a delta net, or else attention.
   int stored_layers = 0;        // With those of multi-token prediction, which are not run.
@@ -37,7 +37,7 @@ struct Config {
   HeadShape heads;
   Rope rope;
 
-  int hidden = 0;  // Of the dense network, or of the shared expert.
+  int intermediate_size = 0;  // Of the dense network, or of the shared expert.
   std::optional<ExpertShape> experts;
   bool renormalise = true;
 

@@ -27,12 +27,14 @@ class Qwen35 final : public Family {
     for (int index = 0; index < config_.layers(); ++index) {
       read.begin_layer(index);
       layers_.push_back(
-          {read.norm(read.weight("attn_norm", "input_layernorm"), config_.width), read.sequence(),
-           read.norm(read.weight("post_attention_norm", "post_attention_layernorm"), config_.width),
+          {read.norm(read.weight("attn_norm", "input_layernorm"), config_.hidden_size),
+           read.sequence(),
+           read.norm(read.weight("post_attention_norm", "post_attention_layernorm"),
+                     config_.hidden_size),
            read.feed_forward()});
       sublayers_.add_layer(layers_.back().sequence);
     }
-    output_norm_ = read.norm(read.global("output_norm.weight", "norm.weight"), config_.width);
+    output_norm_ = read.norm(read.global("output_norm.weight", "norm.weight"), config_.hidden_size);
     output_ = read.output(*embedding_);
   }
 
@@ -43,7 +45,7 @@ class Qwen35 final : public Family {
   Tensor layer(Step& s, int index, Tensor x) const override {
     const Layer& w = layers_[index];
     const Tensor in = s.project(s.rms_norm(x, w.sequence_norm), *w.sequence.in);
-    const std::optional<Operand> mixed = sublayers_.mix_tokens(s, in, w.sequence);
+    const std::optional<Activations> mixed = sublayers_.mix_tokens(s, in, w.sequence);
     if (!mixed) return x;
     s.add_projection(x, *mixed, *w.sequence.out);
 

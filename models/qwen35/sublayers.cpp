@@ -8,17 +8,17 @@ namespace tessera::qwen35 {
 ModelShape describe(const std::string& family, const Config& config) {
   return {.family = family,
           .context = config.rope.context,
-          .width = config.width,
+          .hidden_size = config.hidden_size,
           .attention = {config.heads},
-          .residual_width = config.width,
-          .operand_width = std::max({config.width, config.hidden, config.query_width(),
-                                     config.delta.shape.value_width()})};
+          .residual_width = config.hidden_size,
+          .activation_width = std::max({config.hidden_size, config.intermediate_size,
+                                        config.query_width(), config.delta.shape.value_width()})};
 }
 
 Sublayers::Sublayers(const Config& config, ModelShape& shape) : config_(config), shape_(shape) {
-  const size_t for_each_row = config.indexer ? config.indexer->room_bytes() : 0;
-  room_ =
-      shape.add_room([for_each_row, net = config.delta.shape](Device& device, BatchLimits most) {
+  const size_t for_each_row = config.indexer ? config.indexer->workspace_bytes() : 0;
+  workspace_ = shape.add_workspace(
+      [for_each_row, net = config.delta.shape](Device& device, BatchLimits most) {
         return std::max(device.workspace_bytes(DeltaNetWorkspace{net, most.rows}),
                         for_each_row * most.rows);
       });
@@ -36,25 +36,26 @@ LayerShape& Sublayers::add_layer(const SequenceWeights& w) {
   return layer;
 }
 
-std::optional<Operand> Sublayers::mix_tokens(Step& s, Tensor in, const SequenceWeights& w) const {
+std::optional<Activations> Sublayers::mix_tokens(Step& s, Tensor in,
+                                                 const SequenceWeights& w) const {
   return std::visit([&](const auto& own) { return run(s, in, own); }, w.between);
 }
 
-std::optional<Operand> Sublayers::run(Step& s, Tensor in, const DeltaWeights& w) const {
+std::optional<Activations> Sublayers::run(Step& s, Tensor in, const DeltaWeights& w) const {
   DeltaNet net = config_.delta;
   net.conv = address_of(w.conv);
   net.decay_rate = address_of(w.decay_rate);
   net.decay_bias = address_of(w.decay_bias);
   net.norm = w.norm.on_device();
   const DeltaInputs inputs{w.qkv.of(in), w.z.of(in), w.alpha.of(in), w.beta.of(in)};
-  const Operand out = s.new_operand(net.shape.value_width());
-  s.device().run(DeltaNetOp{net, inputs, s.state(), s.batch(), s.memory(room_), out});
+  const Activations out = s.new_activations(net.shape.value_width());
+  s.device().run(DeltaNetOp{net, inputs, s.state(), s.batch(), s.memory(workspace_), out});
   return s.output_is_needed() ? std::optional(out) : std::nullopt;
 }
 
-std::optional<Operand> Sublayers::run(Step& s, Tensor in, const AttentionWeights& w) const {
+std::optional<Activations> Sublayers::run(Step& s, Tensor in, const AttentionWeights& w) const {
   const float scale = 1 / std::sqrt(static_cast<float>(config_.heads.size));
-  const Operand out =
+  const Activations out =
       s.rotate_and_attend(w.qkv.of(in), w.heads, {.scale = scale, .selected = select(s, in, w)});
   if (!s.output_is_needed()) return std::nullopt;
   s.device().run(GateOp{out, w.gates.of(in)});
@@ -74,7 +75,7 @@ SelectedKeys Sublayers::select(Step& s, Tensor in, const AttentionWeights& w) co
   device.run(PoolKeysOp{indexer, w.index_key.of(in), s.batch(), s.state(), pooled});
   if (s.output_is_needed())
     device.run(SelectBlocksOp{indexer, w.index_queries.of(in), s.batch(), pooled, s.cache(),
-                              s.memory(room_), selected});
+                              s.memory(workspace_), selected});
   return selected;
 }
 
@@ -82,21 +83,21 @@ void Sublayers::experts(Step& s, Normed h, const FeedForwardWeights& w, Tensor o
                         Write write) const {
   Device& device = s.device();
   const Tensor gate = s.new_projection(1);
-  const Operand hidden = s.new_operand(config_.hidden);
+  const Activations hidden = s.new_activations(config_.intermediate_size);
   // A lone row is normalised sooner by each of its readers than by a kernel of its own.
   if (h.x.data != nullptr && s.rows() > 1) {
     device.run(RmsNormOp{h});
-    h = already_normed(h.room);
+    h = already_normed(h.workspace);
   }
   if (h.x.data != nullptr) {
     device.run(NormGemmOp{h, *w.shared_gate->loaded, gate});
     device.run(NormGatedGemmOp{h, *w.gate_up->loaded, hidden});
   } else {
-    device.run(GemmOp{h.room, *w.shared_gate->loaded, gate});
-    device.run(GatedGemmOp{h.room, *w.gate_up->loaded, hidden});
+    device.run(GemmOp{h.workspace, *w.shared_gate->loaded, gate});
+    device.run(GatedGemmOp{h.workspace, *w.gate_up->loaded, hidden});
   }
   device.run(GateOp{hidden, gate});
-  mix_experts(s, h, *w.routed, out, write);
+  run_moe(s, h, *w.routed, out, write);
   s.add_projection(out, hidden, *w.down);
 }
 

@@ -28,18 +28,18 @@ class Sublayers {
 
   // From the product of w.in to the input of w.out. If no output is needed, it may only write the
   // layer's state, and then gives nothing.
-  std::optional<Operand> mix_tokens(Step& s, Tensor in, const SequenceWeights& w) const;
+  std::optional<Activations> mix_tokens(Step& s, Tensor in, const SequenceWeights& w) const;
   // out = or += the experts' result. `h` may be already_normed(), and `out` may be h.x.
   void experts(Step& s, Normed h, const FeedForwardWeights& w, Tensor out, Write write) const;
 
  private:
-  std::optional<Operand> run(Step& s, Tensor in, const DeltaWeights& w) const;
-  std::optional<Operand> run(Step& s, Tensor in, const AttentionWeights& w) const;
+  std::optional<Activations> run(Step& s, Tensor in, const DeltaWeights& w) const;
+  std::optional<Activations> run(Step& s, Tensor in, const AttentionWeights& w) const;
   SelectedKeys select(Step& s, Tensor in, const AttentionWeights& w) const;
 
   const Config& config_;
   ModelShape& shape_;
-  Room room_;
+  WorkspaceId workspace_;
 };
 
 }  // namespace tessera::qwen35

@@ -24,12 +24,12 @@ std::string find_root(const WeightSet& weights) {
 // The parts of a stacked matrix, and where each one's result will lie.
 struct Reader::Stack {
   std::vector<HostMatrix> parts;
-  int width = 0;
+  int hidden_size = 0;
 
   Columns add(const HostMatrix& part) {
     parts.push_back(part);
-    width += part.rows;
-    return {width - part.rows, part.rows};
+    hidden_size += part.rows;
+    return {hidden_size - part.rows, part.rows};
   }
 };
 
@@ -98,7 +98,7 @@ std::vector<HostMatrix> Reader::matrices(int inputs, const std::vector<Part>& pa
 // The model.
 
 const MatrixWeight* Reader::embedding() {
-  return weights_.token_matrix(config_.width, {embedding_name(), vocab()});
+  return weights_.token_matrix(config_.hidden_size, {embedding_name(), vocab()});
 }
 
 const MatrixWeight* Reader::output(const MatrixWeight& embedding) {
@@ -116,15 +116,16 @@ SequenceWeights Reader::sequence() {
   if (config_.recurrent[layer_]) {
     w.between = delta(in);
     w.out = weights_.matrix(config_.delta.shape.value_width(),
-                            {{weight("ssm_out", "linear_attn.out_proj"), config_.width}});
+                            {{weight("ssm_out", "linear_attn.out_proj"), config_.hidden_size}});
   } else {
     w.between = attention(in);
     w.out = weights_.matrix(config_.query_width(),
-                            {{weight("attn_output", "self_attn.o_proj"), config_.width}});
+                            {{weight("attn_output", "self_attn.o_proj"), config_.hidden_size}});
   }
   // The ops read rows in fours.
-  if (const int rest = in.width % 4; rest > 0) in.add(some_rows(in.parts.front(), 0, 4 - rest));
-  w.in_width = in.width;
+  if (const int rest = in.hidden_size % 4; rest > 0)
+    in.add(some_rows(in.parts.front(), 0, 4 - rest));
+  w.in_width = in.hidden_size;
   w.in = weights_.stack(std::move(in.parts));
   return w;
 }
@@ -132,12 +133,12 @@ SequenceWeights Reader::sequence() {
 DeltaWeights Reader::delta(Stack& in) {
   const DeltaShape shape = config_.delta.shape;
   const std::vector<HostMatrix> wide =
-      matrices(config_.width,
+      matrices(config_.hidden_size,
                {{weight("attn_qkv", "linear_attn.in_proj_qkv"), shape.conv_width()},
                 {weight("attn_gate", "linear_attn.in_proj_z"), shape.value_width()}},
                weight("attn_qkv_gate", ""));
   const std::vector<HostMatrix> narrow =
-      matrices(config_.width,
+      matrices(config_.hidden_size,
                {{weight("ssm_beta", "linear_attn.in_proj_b"), shape.value_heads},
                 {weight("ssm_alpha", "linear_attn.in_proj_a"), shape.value_heads}},
                weight("ssm_beta_alpha", ""));
@@ -163,7 +164,7 @@ AttentionWeights Reader::attention(Stack& in) {
   const int size = config_.heads.size;
   const int queries = config_.query_width();
   const std::vector<HostMatrix> qkv =
-      matrices(config_.width,
+      matrices(config_.hidden_size,
                {{weight("attn_q", "self_attn.q_proj"), int64_t{2} * queries},
                 {weight("attn_k", "self_attn.k_proj"), config_.key_width()},
                 {weight("attn_v", "self_attn.v_proj"), config_.key_width()}},
@@ -175,7 +176,7 @@ AttentionWeights Reader::attention(Stack& in) {
   in.add(qkv[1]);
   in.add(qkv[2]);
   AttentionWeights w{.gates = {0, queries},
-                     .qkv = {queries, in.width - queries},
+                     .qkv = {queries, in.hidden_size - queries},
                      .heads = {.q_norm = norm(weight("attn_q_norm", "self_attn.q_norm"), size),
                                .k_norm = norm(weight("attn_k_norm", "self_attn.k_norm"), size),
                                .frequencies = weights_.constant(config_.rope.frequencies),
@@ -190,7 +191,7 @@ void Reader::add_indexer(const BlockIndexer& indexer, Stack& in, AttentionWeight
     return weight("indexer." + gguf, "self_attn.indexer." + safetensors);
   };
   const std::vector<HostMatrix> qk =
-      matrices(config_.width,
+      matrices(config_.hidden_size,
                {{own("q_proj", "index_qk_proj"), int64_t{indexer.heads} * indexer.size},
                 {own("k_proj", "index_qk_proj"), indexer.size}},
                own("", "index_qk_proj"));
@@ -201,24 +202,26 @@ void Reader::add_indexer(const BlockIndexer& indexer, Stack& in, AttentionWeight
 }
 
 FeedForwardWeights Reader::feed_forward() {
-  const int width = config_.width;
+  const int hidden_size = config_.hidden_size;
   const auto dense = [&](const char* part) {
     return config_.experts ? weight(fmt::format("ffn_{}_shexp", part),
                                     fmt::format("mlp.shared_expert.{}_proj", part))
                            : weight(fmt::format("ffn_{}", part), fmt::format("mlp.{}_proj", part));
   };
-  FeedForwardWeights w{.gate_up = weights_.gated_matrix(width, {dense("gate"), config_.hidden},
-                                                        {dense("up"), config_.hidden}),
-                       .down = weights_.matrix(config_.hidden, {{dense("down"), width}})};
+  FeedForwardWeights w{
+      .gate_up = weights_.gated_matrix(hidden_size, {dense("gate"), config_.intermediate_size},
+                                       {dense("up"), config_.intermediate_size}),
+      .down = weights_.matrix(config_.intermediate_size, {{dense("down"), hidden_size}})};
   if (!config_.experts) return w;
   const ExpertShape shape = *config_.experts;
   const Name gate = weight("ffn_gate_inp_shexp", "mlp.shared_expert_gate");
-  w.shared_gate = weights_.stack({weights_.take(gate, shape_among(gate, {{1, width}, {width}}))});
+  w.shared_gate =
+      weights_.stack({weights_.take(gate, shape_among(gate, {{1, hidden_size}, {hidden_size}}))});
   const Name experts{fmt::format("blk.{}", layer_), name("", "mlp.experts").safetensors};
-  w.routed = {
-      {.matrix = weights_.float_matrix(width, {{weight("ffn_gate_inp", "mlp.gate"), shape.count}}),
-       .renormalise = config_.renormalise},
-      read_experts(weights_, experts, shape)};
+  w.routed = {{.matrix = weights_.float_matrix(hidden_size,
+                                               {{weight("ffn_gate_inp", "mlp.gate"), shape.count}}),
+               .renormalise = config_.renormalise},
+              read_experts(weights_, experts, shape)};
   return w;
 }
 

@@ -41,7 +41,7 @@ struct FeedForwardWeights {
   const MatrixWeight* gate_up = nullptr;  // With experts, these are the shared one's.
   const MatrixWeight* down = nullptr;
   const MatrixWeight* shared_gate = nullptr;
-  std::optional<Mixture> routed;
+  std::optional<Moe> routed;
 };
 
 // Reads what the families have in common, and knows how each format spells and shapes a tensor.

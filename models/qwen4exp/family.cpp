@@ -77,9 +77,9 @@ class FlashNext final : public Family {
   Tensor layer(Step& s, int index, Tensor x) const override {
     const Layer& w = layers_[index];
     if (w.ngrams) add_ngrams(s, streams(s, x, index == 0), *w.ngrams);
-    const Operand h = mix(s, streams(s, x, index == 0 && !w.ngrams), w.sequence_mixer);
+    const Activations h = mix(s, streams(s, x, index == 0 && !w.ngrams), w.sequence_mixer);
     const Tensor in = s.project(h, *w.sequence.in, s.new_projection(w.sequence.in_width));
-    const std::optional<Operand> mixed = sublayers_.mix_tokens(s, in, w.sequence);
+    const std::optional<Activations> mixed = sublayers_.mix_tokens(s, in, w.sequence);
     if (!mixed) return x;
     s.project(*mixed, *w.sequence.out, s.carried(branch_));
 
@@ -92,7 +92,7 @@ class FlashNext final : public Family {
   Tensor logits(Step& s, Tensor x) const override { return s.logits(s.rms_norm(x, {}), *output_); }
 
  private:
-  int all_streams() const { return kStreams * config_.width; }
+  int all_streams() const { return kStreams * config_.hidden_size; }
 
   // The streams.
 
@@ -105,24 +105,24 @@ class FlashNext final : public Family {
     std::vector<Part> down = {{own("down", "input_mix_weight_down"), config_.mixer_rank}};
     if (gates > 0) down.push_back({own("inject", "block_inject_weight"), gates});
     return {
-        read.norm(own("norm", "hc_norm"), config_.width, kStreams),
+        read.norm(own("norm", "hc_norm"), config_.hidden_size, kStreams),
         weights.stack(read.matrices(all_streams(), down, own("down_inject", ""))),
         weights.matrix(config_.mixer_rank, {{own("up", "input_mix_weight_up"), all_streams()}})};
   }
 
-  Streams streams(const Step& s, Tensor x, bool fresh = false) const {
+  HyperConnections streams(const Step& s, Tensor x, bool fresh = false) const {
     return {x, s.carried(gates_), s.carried(branch_), fresh};
   }
 
-  Operand mix(Step& s, const Streams& x, const MixerWeights& w) const {
-    const Operand h = s.new_operand(config_.width);
-    s.device().run(GatedHcMixOp{x, w.on_device(), s.memory(room_), h});
+  Activations mix(Step& s, const HyperConnections& x, const MixerWeights& w) const {
+    const Activations h = s.new_activations(config_.hidden_size);
+    s.device().run(GatedHcMixOp{x, w.on_device(), s.memory(workspace_), h});
     return h;
   }
 
-  Tensor merge(Step& s, const Streams& x) const {
-    const Tensor out = s.new_residual(config_.width);
-    s.device().run(GatedHcMergeOp{x, head_mixer_.on_device(), s.memory(room_), out});
+  Tensor merge(Step& s, const HyperConnections& x) const {
+    const Tensor out = s.new_residual(config_.hidden_size);
+    s.device().run(GatedHcMergeOp{x, head_mixer_.on_device(), s.memory(workspace_), out});
     return out;
   }
 
@@ -135,16 +135,17 @@ class FlashNext final : public Family {
   NgramWeights read_ngrams(const Settings& settings, Reader& read, WeightSet& weights) {
     const HostTable* table = read_ngram_table(settings, config_.ngrams, read, weights);
     shape_.host_tables.push_back(table);
-    shape_.layers.back().state_bytes += ngram_layer().state_bytes(config_.width);
-    shape_.operand_width = std::max(shape_.operand_width, table->gathered_cols());
-    shape_.projection_width = std::max(shape_.projection_width, all_streams() + config_.width);
+    shape_.layers.back().state_bytes += ngram_layer().state_bytes(config_.hidden_size);
+    shape_.activation_width = std::max(shape_.activation_width, table->gathered_cols());
+    shape_.projection_width =
+        std::max(shape_.projection_width, all_streams() + config_.hidden_size);
     const auto norm = [&](const std::string& name) {
-      return read.norm(read.weight("ple_" + name, "ple." + name), config_.width, kStreams);
+      return read.norm(read.weight("ple_" + name, "ple." + name), config_.hidden_size, kStreams);
     };
     return {table,
             weights.matrix(table->gathered_cols(),
                            {{read.weight("ple_key", "ple.key_proj"), all_streams()},
-                            {read.weight("ple_value", "ple.value_proj"), config_.width}}),
+                            {read.weight("ple_value", "ple.value_proj"), config_.hidden_size}}),
             norm("norm_key"),
             norm("norm_query"),
             norm("norm_conv"),
@@ -152,18 +153,18 @@ class FlashNext final : public Family {
                              config_.ngrams.taps)};
   }
 
-  void add_ngrams(Step& s, const Streams& x, const NgramWeights& w) const {
+  void add_ngrams(Step& s, const HyperConnections& x, const NgramWeights& w) const {
     const Tensor key_value = s.project(s.host_rows(*w.table), *w.key_value);
     NgramLayer layer = ngram_layer();
     layer.key = columns(key_value, 0, all_streams());
-    layer.value = columns(key_value, all_streams(), config_.width);
+    layer.value = columns(key_value, all_streams(), config_.hidden_size);
     layer.key_norm = w.key_norm.on_device();
     layer.query_norm = w.query_norm.on_device();
     layer.convolution_norm = w.convolution_norm.on_device();
     layer.kernel = address_of(w.kernel);
     layer.state = {static_cast<std::byte*>(s.state().data) + config_.delta.shape.state_bytes(),
                    s.state().stride};
-    s.device().run(NgramOp{x, layer, s.batch(), s.memory(room_)});
+    s.device().run(NgramOp{x, layer, s.batch(), s.memory(workspace_)});
   }
 
   Config config_;
@@ -176,12 +177,13 @@ class FlashNext final : public Family {
   const MatrixWeight* output_ = nullptr;
 
   // With the streams themselves, these are all that one layer leaves to the next.
-  Carried branch_ = shape_.add_carried(config_.width);
+  Carried branch_ = shape_.add_carried(config_.hidden_size);
   Carried gates_ = shape_.add_carried(kStreams);
 
-  Room room_ = shape_.add_room(
-      [width = config_.width, rank = config_.mixer_rank](Device& device, BatchLimits most) {
-        return device.workspace_bytes(GatedHcWorkspace{most.rows, width, rank});
+  WorkspaceId workspace_ =
+      shape_.add_workspace([hidden_size = config_.hidden_size, rank = config_.mixer_rank](
+                               Device& device, BatchLimits most) {
+        return device.workspace_bytes(GatedHcWorkspace{most.rows, hidden_size, rank});
       });
 };
 

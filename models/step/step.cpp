@@ -58,7 +58,7 @@ Tensor Step::host_rows(const HostTable& table) const {
 }
 
 Normed Step::rms_norm(Tensor x, const NormWeight& norm) {
-  return {x, norm.on_device(), new_operand(x.rows, x.cols)};
+  return {x, norm.on_device(), new_activations(x.rows, x.cols)};
 }
 
 Tensor Step::project(const Normed& x, const MatrixWeight& w) {
@@ -67,7 +67,7 @@ Tensor Step::project(const Normed& x, const MatrixWeight& w) {
 
 Tensor Step::project(Tensor x, const MatrixWeight& w) { return project(rms_norm(x, {}), w); }
 
-Tensor Step::project(Operand x, const MatrixWeight& w) {
+Tensor Step::project(Activations x, const MatrixWeight& w) {
   return project(x, w, tensor_in(workspace_.branch, x.rows, w.loaded->rows()));
 }
 
@@ -82,12 +82,12 @@ Tensor Step::project(Tensor x, const MatrixWeight& w, Tensor out) {
   return project(rms_norm(x, {}), w, out);
 }
 
-Tensor Step::project(Operand x, const MatrixWeight& w, Tensor out) {
+Tensor Step::project(Activations x, const MatrixWeight& w, Tensor out) {
   device().run(GemmOp{x, *w.loaded, out});
   return out;
 }
 
-void Step::add_projection(Tensor sum, Operand x, const MatrixWeight& w) {
+void Step::add_projection(Tensor sum, Activations x, const MatrixWeight& w) {
   device().run(GemmOp{x, *w.loaded, sum, Write::kAdd});
 }
 
@@ -102,40 +102,40 @@ Tensor Step::add_normed(Tensor x, Tensor branch, const NormWeight& norm, float s
   return out;
 }
 
-Operand Step::gated_linear(const Normed& x, const MatrixWeight& w) {
-  const Operand out = new_operand(x.room.rows, w.loaded->rows());
+Activations Step::gated_linear(const Normed& x, const MatrixWeight& w) {
+  const Activations out = new_activations(x.workspace.rows, w.loaded->rows());
   device_.run(NormGatedGemmOp{fused(x), *w.loaded, out});
   return out;
 }
 
-Operand Step::activate(Tensor gate, Slice up, Activation activation) {
-  const Operand out = new_operand(gate.rows, gate.cols);
+Activations Step::activate(Tensor gate, Slice up, Activation activation) {
+  const Activations out = new_activations(gate.rows, gate.cols);
   device().run(ActivateOp{gate, up, activation, out});
   return out;
 }
 
-Operand Step::rotate_and_cache(Slice qkv, const HeadWeights& heads) {
+Activations Step::rotate_and_cache(Slice qkv, const HeadWeights& heads) {
   const HeadShape shape = shape_.attention[attention_index()];
-  const Operand queries = new_operand(qkv.rows, shape.heads * shape.size);
+  const Activations queries = new_activations(qkv.rows, shape.heads * shape.size);
   device().run(RopeCacheOp{qkv, on_device(heads), batch(), cache(), queries});
   return queries;
 }
 
-Operand Step::attention(Operand queries, const AttentionOptions& options) {
-  const Operand out = new_operand(queries.rows, queries.cols);
+Activations Step::attention(Activations queries, const AttentionOptions& options) {
+  const Activations out = new_activations(queries.rows, queries.cols);
   device().run(AttentionOp{queries, options, batch(), cache(), out});
   return out;
 }
 
-Operand Step::rotate_and_attend(Slice qkv, const HeadWeights& heads,
-                                const AttentionOptions& options) {
+Activations Step::rotate_and_attend(Slice qkv, const HeadWeights& heads,
+                                    const AttentionOptions& options) {
   if (!output_is_needed()) {
     rotate_and_cache(qkv, heads);
     return {};
   }
   const HeadShape shape = shape_.attention[attention_index()];
-  const Operand queries = new_operand(qkv.rows, shape.heads * shape.size);
-  const Operand out = new_operand(queries.rows, queries.cols);
+  const Activations queries = new_activations(qkv.rows, shape.heads * shape.size);
+  const Activations out = new_activations(queries.rows, queries.cols);
   device().run(RopeAttentionOp{qkv, on_device(heads), options, batch(), cache(), queries, out});
   return out;
 }
@@ -173,13 +173,13 @@ Tensor Step::leave_layers(Tensor x) {
 
 // Memory.
 
-Tensor Step::tensor(Room room, int cols) const {
-  return {static_cast<float*>(memory(room)), rows(), cols};
+Tensor Step::tensor(WorkspaceId id, int cols) const {
+  return {static_cast<float*>(memory(id)), rows(), cols};
 }
 
-Operand Step::operand(Room room, int cols) const { return {memory(room), rows(), cols}; }
+Activations Step::activations(WorkspaceId id, int cols) const { return {memory(id), rows(), cols}; }
 
-void* Step::memory(Room room) const { return workspace_.rooms.at(room.index).get(); }
+void* Step::memory(WorkspaceId id) const { return workspace_.extra.at(id.index).get(); }
 
 Tensor Step::carried(Carried value) const {
   const auto& [all, needed] = workspace_.carried.at(value.index);
@@ -197,9 +197,9 @@ Tensor Step::new_projection(int cols) const {
 
 Tensor Step::new_branch(int cols) const { return tensor_in(workspace_.branch, rows(), cols); }
 
-Operand Step::new_operand(int rows, int cols) {
-  const auto& buffers = workspace_.operands;
-  return {buffers[operands_made_++ % buffers.size()].get(), rows, cols};
+Activations Step::new_activations(int rows, int cols) {
+  const auto& buffers = workspace_.activation_buffers;
+  return {buffers[activations_made_++ % buffers.size()].get(), rows, cols};
 }
 
 // For ops that are written elsewhere.

@@ -38,8 +38,8 @@ struct HeadWeights {
 };
 
 // A Tensor from a method lasts until the next of its kind is made: a projection, a branch or
-// logits. An Operand, or a residual stream, lasts until two more have been made. A value that must
-// last longer is given a Room, through the overloads that take `out`.
+// logits. An Activations, or a residual stream, lasts until two more have been made. A value that
+// must last longer is given a Room, through the overloads that take `out`.
 class Step {
  public:
   Step(Device& device, const ModelShape& shape, const Workspace& workspace,
@@ -54,23 +54,24 @@ class Step {
   // x w^T
   Tensor project(const Normed& x, const MatrixWeight& w);
   Tensor project(Tensor x, const MatrixWeight& w);
-  Tensor project(Operand x, const MatrixWeight& w);  // Gives a branch.
+  Tensor project(Activations x, const MatrixWeight& w);  // Gives a branch.
   Tensor project(const Normed& x, const MatrixWeight& w, Tensor out);
   Tensor project(Tensor x, const MatrixWeight& w, Tensor out);
-  Tensor project(Operand x, const MatrixWeight& w, Tensor out);
-  void add_projection(Tensor sum, Operand x, const MatrixWeight& w);  // sum += x w^T
+  Tensor project(Activations x, const MatrixWeight& w, Tensor out);
+  void add_projection(Tensor sum, Activations x, const MatrixWeight& w);  // sum += x w^T
 
   // scale * (x + rms_norm(branch)), as a new residual stream. If the next op is a product that
   // reads it, that product computes it.
   Tensor add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale = 1);
   Tensor add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale, Tensor out);
 
-  Operand gated_linear(const Normed& x, const MatrixWeight& w);
-  Operand activate(Tensor gate, Slice up, Activation activation);
-  Operand rotate_and_cache(Slice qkv, const HeadWeights& heads);  // Gives the queries.
-  Operand attention(Operand queries, const AttentionOptions& options);
+  Activations gated_linear(const Normed& x, const MatrixWeight& w);
+  Activations activate(Tensor gate, Slice up, Activation activation);
+  Activations rotate_and_cache(Slice qkv, const HeadWeights& heads);  // Gives the queries.
+  Activations attention(Activations queries, const AttentionOptions& options);
   // Both. It gives nothing unless output_is_needed().
-  Operand rotate_and_attend(Slice qkv, const HeadWeights& heads, const AttentionOptions& options);
+  Activations rotate_and_attend(Slice qkv, const HeadWeights& heads,
+                                const AttentionOptions& options);
   Tensor logits(const Normed& x, const MatrixWeight& w);
   Tensor soft_cap(Tensor x, float cap);  // In place.
 
@@ -82,15 +83,15 @@ class Step {
 
   // Memory, with a row for each of rows().
 
-  Tensor tensor(Room room, int cols) const;
-  Operand operand(Room room, int cols) const;
-  void* memory(Room room) const;
+  Tensor tensor(WorkspaceId id, int cols) const;
+  Activations activations(WorkspaceId id, int cols) const;
+  void* memory(WorkspaceId id) const;
   Tensor carried(Carried value) const;
   Tensor new_residual(int cols);
   Tensor new_projection(int cols) const;
   Tensor new_branch(int cols) const;
-  Operand new_operand(int cols) { return new_operand(rows(), cols); }
-  Operand new_operand(int rows, int cols);
+  Activations new_activations(int cols) { return new_activations(rows(), cols); }
+  Activations new_activations(int rows, int cols);
 
   // For ops that are written elsewhere.
 
@@ -134,7 +135,7 @@ class Step {
   bool narrowed_ = false;
   Pending pending_;
   size_t residuals_made_ = 0;
-  size_t operands_made_ = 0;
+  size_t activations_made_ = 0;
 };
 
 }  // namespace tessera

@@ -9,12 +9,12 @@ void Workspace::lay_out(Device& device, const ModelShape& shape, int logit_rows,
                         Allocate allocate) {
   const auto tensor = [&](int rows, int cols) { return allocate(sizeof(float) * rows * cols); };
   for (Buffer& residual : residuals) residual = tensor(limits.rows, shape.residual_width);
-  for (Buffer& operand : operands)
-    operand = allocate(device.operand_bytes(limits.rows, shape.operand_width));
+  for (Buffer& buffer : activation_buffers)
+    buffer = allocate(device.activation_bytes(limits.rows, shape.activation_width));
   projection = tensor(limits.rows, shape.projection_width);
   branch = tensor(limits.rows, shape.branch_width);
   logits = tensor(logit_rows, shape.vocab);
-  for (const RoomSize& size : shape.rooms) rooms.push_back(allocate(size(device, limits)));
+  for (const WorkspaceSize& size : shape.extra) extra.push_back(allocate(size(device, limits)));
   for (const int cols : shape.carried_widths)
     carried.push_back({tensor(limits.rows, cols), tensor(limits.spans, cols)});
   for (const HostTable* table : shape.host_tables)

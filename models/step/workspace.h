@@ -20,9 +20,9 @@ struct Workspace {
   };
 
   BatchLimits limits;
-  std::array<Buffer, 2> residuals, operands;
+  std::array<Buffer, 2> residuals, activation_buffers;
   Buffer projection, branch, logits;
-  std::vector<Buffer> rooms;
+  std::vector<Buffer> extra;
   std::vector<CarriedRows> carried;
   std::vector<Buffer> host_rows;  // For each of ModelShape::host_tables.
 

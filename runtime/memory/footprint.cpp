@@ -78,11 +78,12 @@ size_t Footprint::working_on(const Placement& placement, int row,
 // for every expert that a row uses its place in the sorting, its hidden values and its result.
 size_t Footprint::gpu_scratch(int rows) const {
   constexpr size_t kSortingWords = 6;
-  const auto [count, used, width, hidden] = weights.largest_experts();
-  const size_t input = std::max(shape.operand_width, used * hidden) * 5 / 4;
+  const auto [count, top_k, hidden_size, intermediate_size] = weights.largest_experts();
+  const size_t input = std::max(shape.activation_width, top_k * intermediate_size) * 5 / 4;
   const size_t pair =
-      sizeof(uint16_t) * hidden + sizeof(float) * (kSortingWords + std::max(width, 2 * hidden));
-  return rows * (input + sizeof(float) * count + pair * used);
+      sizeof(uint16_t) * intermediate_size +
+      sizeof(float) * (kSortingWords + std::max(hidden_size, 2 * intermediate_size));
+  return rows * (input + sizeof(float) * count + pair * top_k);
 }
 
 }  // namespace tessera

@@ -14,23 +14,23 @@
 namespace tessera {
 namespace {
 
-constexpr int kMostSlots = 1024;
-constexpr int kMostPoolTokens = 1 << 30;
-constexpr int kLeastDefaultPages = 512 / kPageTokens;
-constexpr int kLeastDefaultStep = 512;
+constexpr int kMaxSlots = 1024;
+constexpr int kMaxPoolTokens = 1 << 30;
+constexpr int kMinDefaultPages = 512 / kPageTokens;
+constexpr int kMinDefaultStep = 512;
 
 // Unless flags ask for more, these take at most one part in so many of the memory for the cache.
 struct Shares {
   int slots;  // Their own windows and state.
-  int saves;
+  int checkpoints;
 };
 constexpr Shares kWindowShares{3, 8};
 constexpr Shares kStateShares{10,
                               3};  // A save shares nothing with its slot, which needs about three.
 constexpr int kStepShare = 6;      // The window pages that a step writes.
 
-constexpr int kSavesPerSlot = 8;
-constexpr int kLeastSavedStates = 2;
+constexpr int kCheckpointsPerSlot = 8;
+constexpr int kMinStateCheckpoints = 2;
 
 constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kGpuHeadroom = 256 * kMiB;  // For graphs, and kernels that load on first use.
@@ -62,8 +62,8 @@ RunnerLimits with_pool(RunnerLimits limits, int tokens) {
 }
 
 // A GPU is ours but for a margin, which a desktop may want. The host's memory is shared.
-size_t default_pool_bytes(size_t room, bool gpu) {
-  return gpu ? room - room / 16 : std::min(room / 2, kLargestCpuPool);
+size_t default_pool_bytes(size_t spare, bool gpu) {
+  return gpu ? spare - spare / 16 : std::min(spare / 2, kLargestCpuPool);
 }
 
 // One device's memory, as the cache sees it.
@@ -77,7 +77,7 @@ struct Account {
   }
   size_t retained(const RunnerLimits& limits) const {
     return limits.retention.window_pages * bytes.window_page +
-           (limits.slots + limits.retention.saved_states) * bytes.state;
+           (limits.slots + limits.retention.checkpoint_slots) * bytes.state;
   }
 };
 
@@ -89,7 +89,7 @@ class Sizing {
       : options_(options),
         limits_(wanted),
         least_pages_(options.pool_tokens > 0 ? wanted.pages
-                                             : std::min(wanted.pages, kLeastDefaultPages)) {
+                                             : std::min(wanted.pages, kMinDefaultPages)) {
     for (const MemoryBudget& own : memory)
       accounts_.push_back({own, cache_bytes(shape, options.cache_types(), own.layers)});
     add_retention(shape.window(), cache_bytes(shape, options.cache_types()));
@@ -109,8 +109,9 @@ class Sizing {
     if (options_.pool_tokens > 0) return limits_;
     size_t pages = limits_.pages;
     for (const Account& own : accounts_) {
-      const size_t room = default_pool_bytes(own.free_after(own.retained(limits_)), own.memory.gpu);
-      if (own.bytes.page > 0) pages = std::min(pages, room / own.bytes.page);
+      const size_t spare =
+          default_pool_bytes(own.free_after(own.retained(limits_)), own.memory.gpu);
+      if (own.bytes.page > 0) pages = std::min(pages, spare / own.bytes.page);
     }
     return with_pool(limits_, std::max(static_cast<int>(pages), least_pages_) * kPageTokens);
   }
@@ -150,24 +151,24 @@ class Sizing {
   size_t fitting(int share, int window_pages, int states) const {
     size_t count = std::numeric_limits<size_t>::max();
     for (const Account& own : accounts_) {
-      const size_t room = own.free_after(pool(own)) / (own.memory.gpu ? 1 : 2);
+      const size_t spare = own.free_after(pool(own)) / (own.memory.gpu ? 1 : 2);
       const size_t each = window_pages * own.bytes.window_page + states * own.bytes.state;
-      if (each > 0) count = std::min(count, room / share / each);
+      if (each > 0) count = std::min(count, spare / share / each);
     }
     return count;
   }
 
   // How many saves of `each` bytes, if the default share holds `by_default`.
-  int count_saves(size_t each, size_t by_default, int least) const {
-    const bool budgeted = options_.saves_mib > 0;
-    const size_t affordable = budgeted ? options_.saves_mib * kMiB / each : by_default;
+  int count_checkpoints(size_t each, size_t by_default, int least) const {
+    const bool budgeted = options_.checkpoint_mib > 0;
+    const size_t affordable = budgeted ? options_.checkpoint_mib * kMiB / each : by_default;
     if (budgeted && std::cmp_less(affordable, least))
       throw std::runtime_error(
           fmt::format("--checkpoint-memory must be at least {} for this model, which needs {} "
                       "checkpoints of {}",
                       (least * each + kMiB - 1) / kMiB, least, format_bytes(each)));
     const size_t per_slot =
-        options_.saves_per_slot.value_or(budgeted ? limits_.pages : kSavesPerSlot);
+        options_.checkpoints_per_slot.value_or(budgeted ? limits_.pages : kCheckpointsPerSlot);
     const size_t useful = std::min<size_t>(per_slot * limits_.slots, limits_.pages);
     return std::max(static_cast<int>(std::min(affordable, useful)), least);
   }
@@ -181,18 +182,18 @@ class Sizing {
       limits_.slots = static_cast<int>(
           std::clamp<size_t>(fitting(shares.slots, pages_each, 1), 1, limits_.slots));
     while (options_.step_tokens == 0 &&
-           limits_.step_tokens / 2 >= std::max(kLeastDefaultStep, limits_.slots) &&
+           limits_.step_tokens / 2 >= std::max(kMinDefaultStep, limits_.slots) &&
            fitting(kStepShare, limits_.step_tokens / kPageTokens, 0) == 0)
       limits_.step_tokens /= 2;
     limits_.busy_step_tokens = std::min(limits_.busy_step_tokens, limits_.step_tokens);
 
-    const int least = std::max(options_.least_saves, has_state ? kLeastSavedStates : 0);
-    const int saves = count_saves(pages_each * bytes.window_page + bytes.state,
-                                  fitting(shares.saves, pages_each, 1), least);
+    const int least = std::max(options_.min_checkpoints, has_state ? kMinStateCheckpoints : 0);
+    const int checkpoints = count_checkpoints(pages_each * bytes.window_page + bytes.state,
+                                              fitting(shares.checkpoints, pages_each, 1), least);
     limits_.retention = {.window = window,
                          .window_pages = live_window_pages(window, batch_limits(limits_)) +
-                                         std::min(saves * pages_each, limits_.pages),
-                         .saved_states = has_state ? saves : 0};
+                                         std::min(checkpoints * pages_each, limits_.pages),
+                         .checkpoint_slots = has_state ? checkpoints : 0};
   }
 
   const RunnerOptions& options_;
@@ -204,14 +205,14 @@ class Sizing {
 }  // namespace
 
 RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options, bool gpu) {
-  check_range("-np", options.slots, kMostSlots);
-  check_range("-ub", options.step_tokens, kMostStepTokens);
-  check_range("-c", options.pool_tokens, kMostPoolTokens);
+  check_range("-np", options.slots, kMaxSlots);
+  check_range("-ub", options.step_tokens, kMaxStepTokens);
+  check_range("-c", options.pool_tokens, kMaxPoolTokens);
   const Defaults defaults = defaults_for(gpu);
   const int step_tokens = options.step_tokens > 0 ? options.step_tokens : defaults.step_tokens;
   const int slots = options.slots > 0 ? options.slots : std::min(defaults.slots, step_tokens);
   const auto useful_tokens = static_cast<int>(std::min<int64_t>(
-      int64_t{shape.context} * slots * defaults.contexts_per_slot, kMostPoolTokens));
+      int64_t{shape.context} * slots * defaults.contexts_per_slot, kMaxPoolTokens));
   return with_pool({.vocab = shape.vocab,
                     .context = shape.context,
                     .slots = slots,

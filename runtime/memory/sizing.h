@@ -12,7 +12,7 @@
 
 namespace tessera {
 
-inline constexpr int kMostStepTokens = 1 << 16;
+inline constexpr int kMaxStepTokens = 1 << 16;
 
 inline bool is_gpu(const std::string& device) { return device != "cpu"; }
 inline bool is_gpu(const DeviceInfo& device) { return is_gpu(device.name); }

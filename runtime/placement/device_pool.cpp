@@ -11,7 +11,7 @@
 
 namespace tessera {
 
-DeviceRack::DeviceRack(std::vector<std::unique_ptr<Device>> open, RunnerOptions options,
+DevicePool::DevicePool(std::vector<std::unique_ptr<Device>> open, RunnerOptions options,
                        Source source)
     : source_(std::move(source)), options_(std::move(options)), open_(std::move(open)) {
   if (!open_.empty()) options_.device.clear();
@@ -20,19 +20,19 @@ DeviceRack::DeviceRack(std::vector<std::unique_ptr<Device>> open, RunnerOptions 
   names_ = options_.device.empty() ? source_.names() : split_list(options_.device);
 }
 
-Device& DeviceRack::first() {
+Device& DevicePool::first() {
   while (options_.device.empty() && names_.size() > 1 && is_gpu(names_[1]) &&
          free_memory(names_[0]) == 0)
     names_.erase(names_.begin());
   return *find(names_.front());
 }
 
-Machine DeviceRack::machine() {
+Machine DevicePool::machine() {
   return {names_, [this](const std::string& name) { return free_memory(name); },
           [this](const std::string& name) { return speed(name); }};
 }
 
-std::vector<std::unique_ptr<Device>> DeviceRack::take(const Placement& placement) {
+std::vector<std::unique_ptr<Device>> DevicePool::take(const Placement& placement) {
   std::vector<std::unique_ptr<Device>> taken;
   taken.reserve(placement.rows.size());
   for (const Placement::Row& row : placement.rows) taken.push_back(std::move(find(row.device)));
@@ -40,14 +40,14 @@ std::vector<std::unique_ptr<Device>> DeviceRack::take(const Placement& placement
   return taken;
 }
 
-std::unique_ptr<Device>& DeviceRack::find(const std::string& name) {
+std::unique_ptr<Device>& DevicePool::find(const std::string& name) {
   const auto found = std::ranges::find_if(
       open_, [&](const auto& device) { return device && device->info().name == name; });
   return found != open_.end() ? *found : open_.emplace_back(open(name));
 }
 
 // --kernels is for whichever devices have that set. If none has, the first refuses it.
-std::unique_ptr<Device> DeviceRack::open(const std::string& name) const {
+std::unique_ptr<Device> DevicePool::open(const std::string& name) const {
   const auto has_set = [&](const std::string& device) {
     return options_.kernels == "auto" ||
            (is_gpu(device) && options_.kernels == gpu::kInvariantKernels) ||
@@ -63,7 +63,7 @@ std::unique_ptr<Device> DeviceRack::open(const std::string& name) const {
 }
 
 // A device that nobody named, such as a desktop's small GPU, may well be unusable.
-size_t DeviceRack::free_memory(const std::string& name) {
+size_t DevicePool::free_memory(const std::string& name) {
   if (const auto known = free_.find(name); known != free_.end()) return known->second;
   try {
     return free_[name] = find(name)->free_memory();
@@ -75,7 +75,7 @@ size_t DeviceRack::free_memory(const std::string& name) {
 }
 
 // A timing would differ from one start to the next, and with it the split and the replies' bits.
-double DeviceRack::speed(const std::string& name) {
+double DevicePool::speed(const std::string& name) {
   const auto rated = [this](const std::string& gpu) {
     return free_memory(gpu) > 0 ? std::max(find(gpu)->info().rated_bandwidth, 1.0) : 1;
   };

@@ -11,7 +11,7 @@
 
 namespace tessera {
 
-class DeviceRack {
+class DevicePool {
  public:
   // The machine's devices, which a test may replace.
   struct Source {
@@ -20,7 +20,7 @@ class DeviceRack {
   };
 
   // If any devices are open already, they take the place of those that `options` name.
-  DeviceRack(std::vector<std::unique_ptr<Device>> open, RunnerOptions options,
+  DevicePool(std::vector<std::unique_ptr<Device>> open, RunnerOptions options,
              Source source = {device_names, open_device});
 
   const RunnerOptions& options() const { return options_; }

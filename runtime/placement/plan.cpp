@@ -20,7 +20,7 @@ constexpr double kLikeSpeeds = 1.15;    // Within this, a difference is not wort
 constexpr double kUnequalSpeeds = 1.5;  // Past this, the slower device is best left only experts.
 
 // A split leaves room for these if it can: a useful cache, and a margin for other programs.
-constexpr int kRoomyPoolTokens = 16384;
+constexpr int kAmplePoolTokens = 16384;
 constexpr size_t kMarginShare = 16;
 
 using Names = std::vector<std::string>;
@@ -52,9 +52,9 @@ class Planner {
         continue;
       }
       const std::vector<Splits> kinds = splits_over(names);
-      for (const bool roomy : {true, false})
+      for (const bool with_margin : {true, false})
         for (const Splits& splits : kinds)
-          if (const std::optional<Placement> found = search(splits, roomy)) return *found;
+          if (const std::optional<Placement> found = search(splits, with_margin)) return *found;
     }
     refuse_model();
   }
@@ -188,7 +188,7 @@ class Planner {
   double work_before(int cut) const {
     double work = 0;
     for (const WeightSizes::Layer& layer : std::span(model_.weights.layers).first(cut))
-      work += static_cast<double>(layer.read_bytes + layer.expert_bytes * layer.experts.used);
+      work += static_cast<double>(layer.read_bytes + layer.expert_bytes * layer.experts.top_k);
     return work;
   }
 
@@ -222,11 +222,12 @@ class Planner {
       std::ranges::transform(names, figures.begin(), figure);
       return figures;
     };
-    const auto tries = has_shares() ? std::vector{shares()}
+    const auto tries = has_shares() ? std::vector(1, shares())
                                     : std::vector{each(machine_.speed), each(machine_.free_memory)};
-    for (const bool roomy : {true, false})
+    for (const bool with_margin : {true, false})
       for (const std::vector<double>& parts : tries)
-        if (Placement placement = pipeline(names, parts); fits(placement, roomy)) return placement;
+        if (Placement placement = pipeline(names, parts); fits(placement, with_margin))
+          return placement;
     return std::nullopt;
   }
 
@@ -306,9 +307,9 @@ class Planner {
   }
 
   // The one that fits and is nearest to the best.
-  std::optional<Placement> search(const Splits& splits, bool roomy) {
+  std::optional<Placement> search(const Splits& splits, bool with_margin) {
     const auto lacks = [&](int index, bool first) {
-      const std::vector<size_t> bytes = missing(splits.make(index), roomy);
+      const std::vector<size_t> bytes = missing(splits.make(index), with_margin);
       return (first ? bytes.front() : bytes.back()) > 0;
     };
     const auto indices = std::views::iota(0, splits.count);
@@ -321,7 +322,7 @@ class Planner {
     for (const int index :
          {least <= most ? std::clamp(splits.best, least, most) : most, most + 1}) {
       Placement placement = splits.make(std::clamp(index, 0, splits.count - 1));
-      if (fits(placement, roomy)) return placement;
+      if (fits(placement, with_margin)) return placement;
     }
     return std::nullopt;
   }
@@ -333,20 +334,20 @@ class Planner {
     return model_.budgets(placement, limits, free);
   }
 
-  std::vector<size_t> missing(const Placement& placement, bool roomy) const {
+  std::vector<size_t> missing(const Placement& placement, bool with_margin) const {
     RunnerOptions options = options_;
-    if (roomy && options.pool_tokens == 0)
-      options.pool_tokens = std::min(model_.shape.context, kRoomyPoolTokens);
+    if (with_margin && options.pool_tokens == 0)
+      options.pool_tokens = std::min(model_.shape.context, kAmplePoolTokens);
     const RunnerLimits limits = wanted_limits(model_.shape, options, placement);
     std::vector<MemoryBudget> memory = budgets(placement, limits);
-    for (MemoryBudget& own : memory) own.working += roomy ? own.weights / kMarginShare : 0;
+    for (MemoryBudget& own : memory) own.working += with_margin ? own.weights / kMarginShare : 0;
     return missing_bytes(limits, model_.shape, options, memory);
   }
 
-  bool fits(const Placement& placement, bool roomy) {
-    const std::vector<size_t> bytes = missing(placement, roomy);
+  bool fits(const Placement& placement, bool with_margin) {
+    const std::vector<size_t> bytes = missing(placement, with_margin);
     const size_t total = std::reduce(bytes.begin(), bytes.end());
-    if (!roomy && (nearest_.rows.empty() || total < least_missing_)) {
+    if (!with_margin && (nearest_.rows.empty() || total < least_missing_)) {
       nearest_ = placement;
       least_missing_ = total;
     }

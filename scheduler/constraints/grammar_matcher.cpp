@@ -8,17 +8,17 @@
 
 namespace tessera {
 
-Guide::Guide(std::shared_ptr<Origin> origin, int vocab)
+GrammarMatcher::GrammarMatcher(std::shared_ptr<Origin> origin, int vocab)
     : origin_(std::move(origin)), vocab_(vocab) {}
 
-bool Guide::advance(Token token) {
+bool GrammarMatcher::advance(Token token) {
   pending_.push_back(token);
   if (++generated_ < next_masked_) return false;
   ready_ = false;
   return true;
 }
 
-void Guide::work() {
+void GrammarMatcher::work() {
   try {
     find_mask();
   } catch (const std::exception& error) {
@@ -29,7 +29,7 @@ void Guide::work() {
   ready_ = true;
 }
 
-void Guide::find_mask() {
+void GrammarMatcher::find_mask() {
   if (!constraint_) {
     const std::lock_guard lock(origin_->mutex);
     constraint_ = origin_->constraint->clone();

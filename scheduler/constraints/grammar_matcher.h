@@ -16,7 +16,7 @@ namespace tessera {
 
 // The scheduler and a worker take turns: it is the worker's from when it needs work() until it is
 // ready().
-class Guide {
+class GrammarMatcher {
  public:
   // What a request's choices are cloned from, one at a time.
   struct Origin {
@@ -25,7 +25,7 @@ class Guide {
   };
 
   // It starts out in need of work().
-  Guide(std::shared_ptr<Origin> origin, int vocab);
+  GrammarMatcher(std::shared_ptr<Origin> origin, int vocab);
 
   // True if the next token needs a mask, and so the guide needs work().
   bool advance(Token token);
@@ -51,6 +51,6 @@ class Guide {
   std::atomic<bool> ready_ = false;
 };
 
-using GuidePtr = std::shared_ptr<Guide>;
+using MatcherPtr = std::shared_ptr<GrammarMatcher>;
 
 }  // namespace tessera

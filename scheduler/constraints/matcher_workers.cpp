@@ -5,7 +5,7 @@
 
 namespace tessera {
 
-GuideWorkers::~GuideWorkers() {
+MatcherWorkers::~MatcherWorkers() {
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;
@@ -14,31 +14,31 @@ GuideWorkers::~GuideWorkers() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void GuideWorkers::post(GuidePtr guide) {
+void MatcherWorkers::post(MatcherPtr matcher) {
   std::unique_lock lock(mutex_);
-  queue_.push_back(std::move(guide));
+  queue_.push_back(std::move(matcher));
   const int wanted = std::min(++unfinished_, most_threads_);
   lock.unlock();
   if (std::ssize(threads_) < wanted) threads_.emplace_back([this] { run(); });
   posted_.notify_one();
 }
 
-void GuideWorkers::wait(std::chrono::steady_clock::time_point deadline) {
+void MatcherWorkers::wait(std::chrono::steady_clock::time_point deadline) {
   std::unique_lock lock(mutex_);
   finished_.wait_until(lock, deadline, [&] { return news_; });
   news_ = false;
 }
 
-void GuideWorkers::run() {
+void MatcherWorkers::run() {
   std::unique_lock lock(mutex_);
   while (true) {
     posted_.wait(lock, [&] { return closing_ || !queue_.empty(); });
     if (closing_) return;
-    GuidePtr guide = std::move(queue_.front());
+    MatcherPtr matcher = std::move(queue_.front());
     queue_.pop_front();
     lock.unlock();
-    guide->work();
-    guide.reset();
+    matcher->work();
+    matcher.reset();
     lock.lock();
     --unfinished_;
     news_ = true;

@@ -14,12 +14,12 @@ namespace tessera {
 
 // A thread is added whenever all are busy, so that no mask queues behind a slow one. One thread
 // calls the methods.
-class GuideWorkers {
+class MatcherWorkers {
  public:
-  explicit GuideWorkers(int most_threads) : most_threads_(most_threads) {}
-  ~GuideWorkers();  // Waits for the work that has begun.
+  explicit MatcherWorkers(int most_threads) : most_threads_(most_threads) {}
+  ~MatcherWorkers();  // Waits for the work that has begun.
 
-  void post(GuidePtr guide);
+  void post(MatcherPtr matcher);
   // Returns at `deadline`, or as soon as some guide has become ready since the last call.
   void wait(std::chrono::steady_clock::time_point deadline);
 
@@ -31,7 +31,7 @@ class GuideWorkers {
 
   std::mutex mutex_;  // Guards this paragraph.
   std::condition_variable posted_, finished_;
-  std::deque<GuidePtr> queue_;
+  std::deque<MatcherPtr> queue_;
   int unfinished_ = 0;
   bool news_ = false;
   bool closing_ = false;

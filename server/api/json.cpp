@@ -143,8 +143,8 @@ Json parse(std::string_view text, bool only_arguments) {
 
 // Clients in languages with one kind of number write 2.0 for 2. Saturates.
 std::optional<int64_t> whole_number(const Json& value) {
-  constexpr int64_t kMost = std::numeric_limits<int64_t>::max();
-  if (value.is_number_unsigned()) return std::min<uint64_t>(value.get<uint64_t>(), kMost);
+  constexpr int64_t kMax = std::numeric_limits<int64_t>::max();
+  if (value.is_number_unsigned()) return std::min<uint64_t>(value.get<uint64_t>(), kMax);
   if (value.is_number_integer()) return value.get<int64_t>();
   if (!value.is_number_float()) return std::nullopt;
   const double number = value.get<double>();

@@ -32,7 +32,7 @@ bool Patience::wait(int socket, short events) {
 }
 
 void Patience::earn(size_t bytes) {
-  left_ = std::min(most_, left_ + Seconds(static_cast<double>(bytes) / kLeastBytesPerSecond));
+  left_ = std::min(most_, left_ + Seconds(static_cast<double>(bytes) / kMinBytesPerSecond));
 }
 
 bool Connections::join(int socket) {

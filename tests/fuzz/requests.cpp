@@ -21,7 +21,7 @@ class IdleRunner final : public Runner {
   void start(int /*slot*/, const Sampling& /*sampling*/, KnownTokens /*known*/) override {}
   void restore(int /*slot*/, int /*block*/) override {}
   void launch(std::span<const StepSpan> /*spans*/) override { require(false); }
-  void sample_parked(std::span<const ParkedSample> /*samples*/) override { require(false); }
+  void sample_deferred(std::span<const DeferredSample> /*samples*/) override { require(false); }
   bool ready() const override { return false; }
   StepResult collect() override { return {}; }
 

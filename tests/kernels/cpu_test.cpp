@@ -104,7 +104,7 @@ TEST_CASE("cpu: rounding to int8 does not hide an activation that is not finite"
   x[100] = INFINITY;
   Target target("cpu", {.kernels = "simd"});
   const auto matrix = target.device().load_matrix(std::array{weights.host()});
-  const TestOperand operand(target, 2, 64);
+  const TestActivations operand(target, 2, 64);
   const TestTensor out(target, std::vector<float>(16), 8);
   target.device().run(ToActivationsOp{TestTensor(target, x, 64), operand});
   target.device().run(GemmOp{operand, *matrix, out});
@@ -112,10 +112,10 @@ TEST_CASE("cpu: rounding to int8 does not hide an activation that is not finite"
 }
 
 TEST_CASE("cpu: its one ceiling is memory's, also through a timer") {
-  const Ceilings ceilings = time_ops(open_device("cpu"))->measure_ceilings();
-  CHECK(std::isfinite(ceilings.bytes_per_second));
-  CHECK(ceilings.bytes_per_second > 0);
-  CHECK(ceilings.f16_flops + ceilings.int8_ops == 0);
+  const PeakRates peaks = time_ops(open_device("cpu"))->measure_peak_rates();
+  CHECK(std::isfinite(peaks.bytes_per_second));
+  CHECK(peaks.bytes_per_second > 0);
+  CHECK(peaks.f16_flops + peaks.int8_ops == 0);
 }
 
 TEST_SUITE_END();

@@ -23,7 +23,7 @@ bool is_short(HeadShape shape, int tokens) {
 
 const char* nvidia_few(int tokens) { return tokens == 1 ? "linear/stream" : "linear/skinny"; }
 
-Kernel rdna_linear(int tokens, bool quantised) {
+Kernel rdna_gemm(int tokens, bool quantised) {
   const char* tiled = quantised ? "linear/int8-mma" : "linear/f16-mma";
   return {tokens <= 8 ? "linear/dot" : tiled, quantised ? kInt8 : kF16};
 }
@@ -60,8 +60,8 @@ const Promise& promise_of(bool gpu, const std::string& set) {
          return quantised ? Kernel{"linear/int8-mma", kInt8} : Kernel{"linear/f16-mma", kF16};
        },
        mma_attention},
-      {true, "rdna3", kF16, rdna_linear, mma_attention},
-      {true, "rdna4", kF16, rdna_linear, mma_attention},
+      {true, "rdna3", kF16, rdna_gemm, mma_attention},
+      {true, "rdna4", kF16, rdna_gemm, mma_attention},
   };
   for (const Promise& promise : kPromises)
     if (promise.gpu == gpu && promise.set == set) return promise;
@@ -204,7 +204,7 @@ void parallel_for(int count, const std::function<void(int)>& body) {
   pool.run(count, [&](int index, int /*thread*/) { body(index); });
 }
 
-std::vector<float> TestOperand::read() const {
+std::vector<float> TestActivations::read() const {
   bytes_.read();
   const TestTensor values(target_, operand_.rows, operand_.cols);
   target_.device().run(FromActivationsOp{operand_, values});

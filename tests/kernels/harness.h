@@ -28,7 +28,7 @@ struct Promise {
   bool gpu;
   std::string set;
   Precision operands;
-  Kernel (*linear)(int tokens, bool quantised);  // Whether any part is.
+  Kernel (*gemm)(int tokens, bool quantised);  // Whether any part is.
   std::string (*attention)(HeadShape shape, int tokens);
 };
 
@@ -123,20 +123,20 @@ class TestTensor : public Array<float> {
   int rows_, cols_;
 };
 
-class TestOperand {
+class TestActivations {
  public:
-  TestOperand(Target& target, int rows, int cols)
+  TestActivations(Target& target, int rows, int cols)
       : target_(target),
-        bytes_(target, target.device().operand_bytes(rows, cols)),
+        bytes_(target, target.device().activation_bytes(rows, cols)),
         operand_{bytes_.data(), rows, cols} {}
 
-  operator Operand() const { return operand_; }  // NOLINT(*-explicit-*)
+  operator Activations() const { return operand_; }  // NOLINT(*-explicit-*)
   std::vector<float> read() const;
 
  private:
   Target& target_;
   Array<uint8_t> bytes_;
-  Operand operand_;
+  Activations operand_;
 };
 
 template <class T>

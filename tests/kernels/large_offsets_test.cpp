@@ -59,8 +59,8 @@ TEST_CASE("large offsets: the last pages of the KV cache") {
         for (const auto [position, tokens] : {Chunk{0, kPrompt}, Chunk{kPrompt, 1}}) {
           const TestTensor qkv(
               target, Random(position).normals(static_cast<size_t>(tokens) * kCols), kCols);
-          const TestOperand queries(target, tokens, kShape.heads * kShape.size);
-          const TestOperand out(target, tokens, kShape.heads * kShape.size);
+          const TestActivations queries(target, tokens, kShape.heads * kShape.size);
+          const TestActivations out(target, tokens, kShape.heads * kShape.size);
           batch->assign(std::array{BatchSpan{position, tokens, pages}});
           device.run(RopeAttentionOp{
               qkv, {.frequencies = frequencies.data()}, {0.1F}, *batch, cache, queries, out});
@@ -88,7 +88,8 @@ TEST_CASE("large offsets: the last slot of recurrent state") {
                        .decay_rate = rates.data(),
                        .decay_bias = weights.data(),
                        .norm = {weights.data(), 1e-6F}};
-    const Array<uint8_t> room(target, device.workspace_bytes(DeltaNetWorkspace{kShape, kPrompt}));
+    const Array<uint8_t> workspace(target,
+                                   device.workspace_bytes(DeltaNetWorkspace{kShape, kPrompt}));
     const std::vector<int32_t> pages(pages_for(kPrompt + 1));
     const auto batch = device.create_batch({1, 1, 64}, {kPrompt, 1, kPrompt + 1});
 
@@ -101,9 +102,9 @@ TEST_CASE("large offsets: the last slot of recurrent state") {
         const DeltaInputs inputs{x, columns(x, 0, kShape.value_width()),
                                  columns(x, 0, kShape.value_heads),
                                  columns(x, 4, kShape.value_heads)};
-        const TestOperand out(target, tokens, kShape.value_width());
+        const TestActivations out(target, tokens, kShape.value_width());
         batch->assign(std::array{BatchSpan{position, tokens, pages, {}, far ? kLastSlot : 0}});
-        device.run(DeltaNetOp{net, inputs, {state.get(), kStride}, *batch, room.data(), out});
+        device.run(DeltaNetOp{net, inputs, {state.get(), kStride}, *batch, workspace.data(), out});
         std::ranges::copy(out.read(), std::back_inserter(results));
       }
       if (far) expect_untouched(target, state, 2 * kStride);
@@ -119,7 +120,7 @@ TEST_CASE("large offsets: the last expert") {
   Random random(1);
   const RandomMatrix ends(random, TensorType::Q8_0, kSize, kSize),
       others(random, TensorType::Q8_0, kSize, kSize);
-  std::vector experts(kMostExperts, HostExpert{others.host(), others.host(), others.host()});
+  std::vector experts(kMaxExperts, HostExpert{others.host(), others.host(), others.host()});
   experts.front() = experts.back() = {ends.host(), ends.host(), ends.host()};
   const auto test = [&](Target& target) {
     Device& device = target.device();
@@ -128,16 +129,16 @@ TEST_CASE("large offsets: the last expert") {
       return;
     }
     const auto loaded = device.load_experts(experts, 1, {});
-    for (const int rows : {1, 2 * kMostExperts}) {
+    for (const int rows : {1, 2 * kMaxExperts}) {
       device.reserve(rows);
       const TestTensor x(target, random.activations(rows, kSize), kSize);
-      const TestOperand room(target, rows, kSize);
+      const TestActivations workspace(target, rows, kSize);
       const Array weights(target, std::vector<float>(rows, 1));
       expect_same(target, [&](bool far) {
-        const Array chosen(target, std::vector<int32_t>(rows, far ? kMostExperts - 1 : 0));
+        const Array chosen(target, std::vector<int32_t>(rows, far ? kMaxExperts - 1 : 0));
         const TestTensor out(target, rows, kSize);
-        device.run(
-            MoeExpertsOp{{x, {}, room}, *loaded, {chosen.data(), weights.data(), rows, 1}, out});
+        device.run(MoeExpertsOp{
+            {x, {}, workspace}, *loaded, {chosen.data(), weights.data(), rows, 1}, out});
         return out.read();
       });
     }

@@ -105,7 +105,7 @@ class Layer {
       chosen_{target_, std::vector<Token>{1}};
   TestTensor x_{target_, rows_, kWidth}, qkv_{target_, rows_, kQkv},
       logits_{target_, rows_, kVocab};
-  TestOperand a_{target_, rows_, kWidth}, b_{target_, rows_, kWidth};
+  TestActivations a_{target_, rows_, kWidth}, b_{target_, rows_, kWidth};
 };
 
 void check_replay(uint64_t key, const std::vector<Step>& steps) {
@@ -135,10 +135,10 @@ void check_lazy_sum(Target& target, int rows, TensorType type) {
   const auto results = [&](bool lazy, Norm norm, bool gate) {
     const TestTensor x(target, rows, kWidth);
     const TestTensor out(target, rows, kWidth);
-    const TestOperand room(target, rows, kWidth);
-    const TestOperand hidden(target, rows, kWidth);
+    const TestActivations workspace(target, rows, kWidth);
+    const TestActivations hidden(target, rows, kWidth);
     if (!lazy) device.run(AddNormedOp{sum, x});
-    const Normed normed{x, norm, room, lazy ? sum : Residual{}};
+    const Normed normed{x, norm, workspace, lazy ? sum : Residual{}};
     if (gate) {
       device.run(NormGatedGemmOp{normed, *gated, hidden});
       return std::pair(x.read(), hidden.read());
@@ -156,9 +156,9 @@ void check_lazy_sum(Target& target, int rows, TensorType type) {
   for (const Norm norm : {Norm{outer.data(), 1e-6F}, Norm{}})
     for (const bool gate : {false, true}) {
       const auto [x, product] = results(false, norm, gate);
-      const auto [lazy_x, lazy_product] = results(true, norm, gate);
+      const auto [lazy_x, lazy_gemm] = results(true, norm, gate);
       target.expect_close("sums", lazy_x, kWidth, near(x, 0x1p-20), kF32);
-      target.expect_close("products", lazy_product, kWidth, near(product, 0x1p-8), kF32);
+      target.expect_close("products", lazy_gemm, kWidth, near(product, 0x1p-8), kF32);
     }
 }
 
@@ -185,7 +185,7 @@ TEST_CASE("layer: a replay calls unrecorded work in its place" * doctest::test_s
     for (int replay = 0; replay < 3; ++replay)
       device.replay(0x7e57, [&] {
         double_sum();
-        device.unrecorded([&] { sum.write(std::vector(kCols, next += 1)); });
+        device.graph_break([&] { sum.write(std::vector(kCols, next += 1)); });
         device.run(AddNormedOp{{.stream = term, .branch = sum}, sum});
       });
     target.expect(sum.read() == std::vector<float>(kCols, 2 * (2 * (2 * 1 + 1) + 2) + 3),

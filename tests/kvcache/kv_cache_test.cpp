@@ -13,16 +13,16 @@ namespace {
 using Tokens = std::vector<Token>;
 
 // Computes a whole sequence, from the cache as far as it goes if `reuse`.
-Lease compute(KvCache& cache, const Tokens& tokens, bool reuse = true) {
-  Lease lease = cache.acquire(reuse ? cache.find(tokens) : Hit{});
-  cache.extend(lease, static_cast<int>(tokens.size()));
-  cache.publish(lease, tokens);
-  return lease;
+BlockTable compute(KvCache& cache, const Tokens& tokens, bool reuse = true) {
+  BlockTable table = cache.acquire(reuse ? cache.find(tokens) : Hit{});
+  cache.extend(table, static_cast<int>(tokens.size()));
+  cache.publish(table, tokens);
+  return table;
 }
 
 void remember(KvCache& cache, const Tokens& tokens) {
-  Lease lease = compute(cache, tokens);
-  cache.release(lease);
+  BlockTable table = compute(cache, tokens);
+  cache.release(table);
 }
 
 int found(const KvCache& cache, const Tokens& tokens) { return cache.find(tokens).position; }
@@ -43,11 +43,11 @@ TEST_CASE("a match has grown exactly when find() would go further") {
 
 TEST_CASE("a hit is whole pages, and needs every token before them to match") {
   KvCache cache(8, 2);
-  const Lease lease = compute(cache, {1, 2, 3, 4, 5});
+  const BlockTable table = compute(cache, {1, 2, 3, 4, 5});
   CHECK(found(cache, {1, 2, 3, 4, 5, 6}) == 4);
   CHECK(found(cache, {1, 2, 3, 9}) == 2);
   CHECK(found(cache, {3, 4}) == 0);
-  CHECK(cache.find(Tokens{1, 2}).pages == std::vector{lease.pages[0]});
+  CHECK(cache.find(Tokens{1, 2}).pages == std::vector{table.pages[0]});
   CHECK(cache.cost(cache.find(Tokens{1, 2, 3, 4}), 7) == 2);
 }
 
@@ -63,16 +63,16 @@ TEST_CASE("eviction takes the least recently used, from its end") {
 
 TEST_CASE("held pages are never evicted") {
   KvCache cache(3, 1);
-  Lease lease = compute(cache, {1, 2});
+  BlockTable table = compute(cache, {1, 2});
   for (const Token token : {3, 4, 5}) remember(cache, {token});
   CHECK(found(cache, {1, 2}) == 2);
-  CHECK_THROWS_AS(cache.extend(lease, 4), std::logic_error);
+  CHECK_THROWS_AS(cache.extend(table, 4), std::logic_error);
 }
 
 TEST_CASE("of pages computed twice, one copy stays") {
   KvCache cache(8, 1);
-  Lease first = compute(cache, {1, 2, 3});
-  Lease second = compute(cache, {1, 2, 4}, false);
+  BlockTable first = compute(cache, {1, 2, 3});
+  BlockTable second = compute(cache, {1, 2, 4}, false);
   CHECK(cache.used_pages() == 6);
   cache.release(first);
   cache.release(second);
@@ -83,9 +83,9 @@ TEST_CASE("of pages computed twice, one copy stays") {
 
 TEST_CASE("distrusted pages are not found, and their eviction spares their successors") {
   KvCache cache(4, 1);
-  Lease lease = compute(cache, {1, 2});
-  cache.distrust(lease);
-  cache.release(lease);
+  BlockTable table = compute(cache, {1, 2});
+  cache.distrust(table);
+  cache.release(table);
   CHECK(found(cache, {1, 2}) == 0);
   remember(cache, {1, 2});
   remember(cache, {3, 4});
@@ -94,17 +94,18 @@ TEST_CASE("distrusted pages are not found, and their eviction spares their succe
 
 // Pages of 2 tokens, a window of 4 and saves at multiples of 4.
 constexpr Retention kRetention{
-    .window = 4, .window_pages = 16, .saved_states = 4, .save_interval = 4};
+    .window = 4, .window_pages = 16, .checkpoint_slots = 4, .checkpoint_interval = 4};
 
 // Computes the rest of a sequence in one span, and lets go of it.
-void remember_at(KvCache& cache, const Tokens& tokens, const std::vector<SavePoint>& points) {
+void remember_at(KvCache& cache, const Tokens& tokens,
+                 const std::vector<CheckpointRequest>& points) {
   const auto length = static_cast<int>(tokens.size());
-  Lease lease = cache.acquire(cache.find(tokens));
-  cache.extend(lease, length);
-  cache.prepare(lease, length, points);
-  cache.slide(lease, length);
-  cache.publish(lease, tokens);
-  cache.release(lease);
+  BlockTable table = cache.acquire(cache.find(tokens));
+  cache.extend(table, length);
+  cache.prepare(table, length, points);
+  cache.slide(table, length);
+  cache.publish(table, tokens);
+  cache.release(table);
 }
 
 TEST_CASE("with a window or state, a hit ends at the last save on its way") {
@@ -116,7 +117,8 @@ TEST_CASE("with a window or state, a hit ends at the last save on its way") {
   CHECK(hit.pages.size() == 2);
   CHECK(hit.matched.length == 10);
   CHECK(hit.block != cache.find(Tokens(12, 1)).block);
-  CHECK(cache.saves().free_window_pages() == 12);  // Two for each save, and none between them.
+  CHECK(cache.checkpoints().free_window_pages() ==
+        12);  // Two for each save, and none between them.
 }
 
 TEST_CASE("saves go when they are least recently used, and spare ones leave the newer ones") {
@@ -139,35 +141,35 @@ TEST_CASE("in random histories, every window page and block returns") {
     kept.window_pages = live_window_pages(kept.window, {.rows = 4, .spans = 3, .context = 24}, 2);
     KvCache cache(kPages, 2, kept);
     struct Running {
-      Lease lease;
+      BlockTable table;
       Tokens tokens;
       int position = 0;
     };
     std::vector<Running> running(3);
     for (int event = 0; event < 300; ++event) {
-      auto& [lease, tokens, position] = running[dice() % running.size()];
+      auto& [table, tokens, position] = running[dice() % running.size()];
       if (position + 4 > std::ssize(tokens) || dice() % 10 == 0) {
-        if (dice() % 10 == 0) cache.distrust(lease);
-        cache.release(lease);
+        if (dice() % 10 == 0) cache.distrust(table);
+        cache.release(table);
         tokens.assign(24, 0);
         tokens[dice() % tokens.size()] = 1;
         const Hit hit = dice() % 4 == 0 ? Hit{} : cache.find(std::span(tokens).first(20));
         position = hit.position;
-        lease = cache.acquire(hit);
+        table = cache.acquire(hit);
       }
       const int end = position + 1 + static_cast<int>(dice() % 4);
-      std::vector<SavePoint> points;
+      std::vector<CheckpointRequest> points;
       if (end / 4 > position / 4) points.push_back({end / 4 * 4, dice() % 2 == 0});
-      cache.extend(lease, end);
-      cache.prepare(lease, end, points);
-      cache.slide(lease, position = end);
-      cache.publish(lease, std::span(tokens).first(end - dice() % 2));
+      cache.extend(table, end);
+      cache.prepare(table, end, points);
+      cache.slide(table, position = end);
+      cache.publish(table, std::span(tokens).first(end - dice() % 2));
     }
-    for (Running& sequence : running) cache.release(sequence.lease);
-    Lease everything;
+    for (Running& sequence : running) cache.release(sequence.table);
+    BlockTable everything;
     cache.extend(everything, 2 * kPages);
-    CHECK(cache.saves().free_window_pages() == kept.window_pages);
-    CHECK(cache.saves().free_blocks() == kept.saved_states);
+    CHECK(cache.checkpoints().free_window_pages() == kept.window_pages);
+    CHECK(cache.checkpoints().free_blocks() == kept.checkpoint_slots);
   }
 }
 
@@ -179,13 +181,13 @@ TEST_CASE("in random histories, hits hold their tokens, costs are exact and no p
     const int page_tokens = 1 + seed % 3;
     KvCache cache(kPages, page_tokens);
     std::vector<Tokens> contents(kPages);  // For each page, all tokens through its end.
-    std::vector<Lease> leases(4);
+    std::vector<BlockTable> tables(4);
     for (int event = 0; event < 200; ++event) {
-      Lease& lease = leases[dice() % leases.size()];
-      if (dice() % 30 == 0) cache.distrust(lease);
-      cache.release(lease);
+      BlockTable& table = tables[dice() % tables.size()];
+      if (dice() % 30 == 0) cache.distrust(table);
+      cache.release(table);
       std::set<PageId> held;
-      for (const Lease& other : leases) held.insert(other.pages.begin(), other.pages.end());
+      for (const BlockTable& other : tables) held.insert(other.pages.begin(), other.pages.end());
       REQUIRE(cache.used_pages() == std::ssize(held));
 
       const int length = 1 + static_cast<int>(dice() % (6 * page_tokens));
@@ -194,22 +196,22 @@ TEST_CASE("in random histories, hits hold their tokens, costs are exact and no p
       const Hit hit = dice() % 4 == 0 ? Hit{} : cache.find(tokens);
       const int left = cache.available_pages() - cache.cost(hit, length);
       if (left < 0) continue;
-      lease = cache.acquire(hit);
-      cache.extend(lease, length);
+      table = cache.acquire(hit);
+      cache.extend(table, length);
       REQUIRE(cache.available_pages() == left);
 
-      for (int i = 0; i < std::ssize(lease.pages); ++i) {
+      for (int i = 0; i < std::ssize(table.pages); ++i) {
         const Tokens own(tokens.begin(), tokens.begin() + std::min(length, (i + 1) * page_tokens));
         if (i >= std::ssize(hit.pages)) {
-          REQUIRE(held.insert(lease.pages[i]).second);
-          contents[lease.pages[i]] = own;
+          REQUIRE(held.insert(table.pages[i]).second);
+          contents[table.pages[i]] = own;
         }
-        REQUIRE(contents[lease.pages[i]] == own);
+        REQUIRE(contents[table.pages[i]] == own);
       }
-      cache.publish(lease, tokens);
+      cache.publish(table, tokens);
       REQUIRE(found(cache, tokens) == cache.resume_point(length));
     }
-    for (Lease& lease : leases) cache.release(lease);
+    for (BlockTable& table : tables) cache.release(table);
     CHECK(cache.available_pages() == kPages);
   }
 }

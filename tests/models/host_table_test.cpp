@@ -67,11 +67,11 @@ class Lookup final : public Family {
  private:
   ModelShape shape_{.vocab = kVocab,
                     .context = 1024,
-                    .width = kWidth,
+                    .hidden_size = kWidth,
                     .attention = {{1, 1, 64}},
                     .layers = std::vector<LayerShape>(2),
                     .residual_width = kWidth,
-                    .operand_width = kWidth};
+                    .activation_width = kWidth};
   const MatrixWeight* embedding_;
   const MatrixWeight* output_ = nullptr;
 };
@@ -117,35 +117,35 @@ class Rig {
   const Tokens& text(int slot) const { return slots_[slot].text; }
 
   // With no tokens, the span is the token that the slot sampled last.
-  StepSpan span(int slot, int position, int tokens = 0, bool park = false) const {
+  StepSpan span(int slot, int position, int tokens = 0, bool defer = false) const {
     const Slot& own = slots_[slot];
     const bool sample = tokens == 0 || position + tokens == std::ssize(own.text);
     const auto known =
         tokens > 0 ? std::span(own.text).subspan(position, tokens) : std::span<const Token>();
-    return {slot, position, known, own.pages, {}, sample, true, park};
+    return {slot, position, known, own.pages, {}, sample, true, defer};
   }
 
   void launch(const std::vector<StepSpan>& spans) {
     runner_->launch(spans);
-    Flight& flight = flights_.emplace_back();
+    InFlightStep& pending = ring_.emplace_back();
     for (const StepSpan& span : spans) {
       const int last = span.position + std::max(1, static_cast<int>(span.tokens.size())) - 1;
-      if (span.sample) flight.logits.emplace_back(span.slot, last);
-      if (span.sample && !span.park) flight.samples.push_back(span.slot);
+      if (span.sample) pending.logits.emplace_back(span.slot, last);
+      if (span.sample && !span.defer) pending.samples.push_back(span.slot);
     }
   }
 
-  void sample_parked(int slot, int position, Token only) {
+  void sample_deferred(int slot, int position, Token only) {
     std::vector<uint32_t> mask(mask_words(kVocab));
     mask[only / 32] = 1U << only % 32;
-    runner_->sample_parked(std::array{ParkedSample{slot, position, mask}});
-    flights_.push_back({.samples = {slot}});
+    runner_->sample_deferred(std::array{DeferredSample{slot, position, mask}});
+    ring_.push_back({.samples = {slot}});
   }
 
   void collect(size_t left = 0) {
-    for (; flights_.size() > left; flights_.pop_front()) {
+    for (; ring_.size() > left; ring_.pop_front()) {
       const StepResult result = runner_->collect();
-      const auto& [logits, samples] = flights_.front();
+      const auto& [logits, samples] = ring_.front();
       REQUIRE(result.logits.size() == logits.size() * kVocab);
       for (size_t i = 0; i < logits.size(); ++i)
         check(logits[i].first, logits[i].second, &result.logits[i * kVocab]);
@@ -160,7 +160,7 @@ class Rig {
     std::vector<int32_t> pages;
   };
 
-  struct Flight {
+  struct InFlightStep {
     std::vector<std::pair<int, int>> logits;  // Slots and positions.
     std::vector<int> samples;
   };
@@ -188,7 +188,7 @@ class Rig {
   std::array<Faults, 2> faults_;
   std::unique_ptr<DeviceRunner> runner_;
   std::array<Slot, kSlots> slots_;
-  std::deque<Flight> flights_;
+  std::deque<InFlightStep> ring_;
   uint64_t seed_ = 0;
 };
 
@@ -218,7 +218,7 @@ void run_history(Rig& rig) {
   rig.launch({rig.span(2, kPageTokens, 1), rig.span(0, 67)});
   // Under a grammar.
   rig.launch({rig.span(2, 65, 0, true), rig.span(1, 7)});
-  rig.sample_parked(2, 66, 33);
+  rig.sample_deferred(2, 66, 33);
   rig.collect(2);
   rig.launch({rig.span(2, 66)});
   rig.collect();

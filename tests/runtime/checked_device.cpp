@@ -65,7 +65,7 @@ class Register {
     requires std::is_aggregate_v<Value> || std::is_arithmetic_v<Value> || std::is_enum_v<Value>
   void own(const Value& x) const {
     if constexpr (std::is_aggregate_v<Value>)
-      with_fields(x, [this](const auto&... fields) { check(fields...); });
+      with_fields(x, [this](const auto&... fields) { this->check(fields...); });
   }
 
   std::map<uintptr_t, uintptr_t> ends_;
@@ -170,9 +170,9 @@ class CheckedDevice final : public DeviceWrapper {
   std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override {
     return made_.add(allocating().load_diagonal(rows, blocks));
   }
-  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int used,
+  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int top_k,
                                         Activation activation) override {
-    return made_.add(allocating().load_experts(experts, used, activation));
+    return made_.add(allocating().load_experts(experts, top_k, activation));
   }
   void reserve(int rows) override { allocating().reserve(rows); }
 

@@ -17,14 +17,14 @@ class FullCard final : public DeviceWrapper {
         info_{.name = name, .rated_bandwidth = bandwidth} {}
 
   const DeviceInfo& info() const override { return info_; }
-  Ceilings measure_ceilings() override { throw std::runtime_error("out of memory"); }
+  PeakRates measure_peak_rates() override { throw std::runtime_error("out of memory"); }
 
  private:
   DeviceInfo info_;
 };
 
 // A card with no bandwidth cannot be opened.
-DeviceRack machine_of(const std::vector<double>& cards, const RunnerOptions& options = {}) {
+DevicePool machine_of(const std::vector<double>& cards, const RunnerOptions& options = {}) {
   std::vector<std::string> names(cards.size() + 1, "cpu");
   for (size_t i = 0; i < cards.size(); ++i) names[i] = "cuda:" + std::to_string(i);
   const auto open = [cards](const std::string& name, const DeviceOptions& /*options*/) {
@@ -36,14 +36,14 @@ DeviceRack machine_of(const std::vector<double>& cards, const RunnerOptions& opt
 }
 
 TEST_CASE("devices' speeds come from their ratings, with no probe") {
-  DeviceRack devices = machine_of({960, 320});
+  DevicePool devices = machine_of({960, 320});
   const Machine machine = devices.machine();
   CHECK(machine.speed("cuda:0") == 3 * machine.speed("cuda:1"));
   CHECK(machine.speed("cuda:0") == kGpuOverCpu * machine.speed("cpu"));
 }
 
 TEST_CASE("a first GPU that cannot be opened gives way to the next, but not to the CPU") {
-  DeviceRack devices = machine_of({0, 320});
+  DevicePool devices = machine_of({0, 320});
   CHECK(devices.first().info().name == "cuda:1");
   CHECK(devices.machine().devices == std::vector<std::string>{"cuda:1", "cpu"});
   CHECK_THROWS_WITH(machine_of({0}).first(), "cuda:0 is busy");

@@ -246,13 +246,13 @@ TEST_CASE("parked logits outlast other steps, and are sampled under their mask")
     for (int slot = 0; slot < kSlots; ++slot) {
       driver.runner().start(slot, greedy, {});
       spans.push_back(driver.span(slot, 0, prompt, true));
-      spans.back().park = slot != 1;
+      spans.back().defer = slot != 1;
     }
     CHECK(tokens_of(driver.run(spans).samples) == Tokens{ranked.token});
     driver.run({driver.span(1, 30, {}, true)});
 
-    driver.runner().sample_parked(
-        std::vector<ParkedSample>{{2, 30, all_but(2)}, {0, 30, all_but(1)}});
+    driver.runner().sample_deferred(
+        std::vector<DeferredSample>{{2, 30, all_but(2)}, {0, 30, all_but(1)}});
     driver.runner().launch(std::vector{driver.span(2, 30, {}, true)});
     CHECK(tokens_of(driver.runner().collect().samples) ==
           Tokens{ranked.top[2].token, ranked.top[1].token});

@@ -75,7 +75,7 @@ TEST_CASE("a model may have no layer that appends") {
                          .layers = {{.attention = std::nullopt, .state_bytes = 150 * kMiB}}};
   const RunnerLimits limits = fitted(shape, {}, 8 * kGiB);
   CHECK(limits.context == 4096);
-  CHECK(limits.retention.saved_states == 17);
+  CHECK(limits.retention.checkpoint_slots == 17);
   CHECK(limits.slots == 5);
 }
 
@@ -86,21 +86,22 @@ TEST_CASE("checkpoints keep to their share, or to the budget that was given") {
                                ? LayerShape{}
                                : LayerShape{.attention = std::nullopt, .state_bytes = 3200 << 10});
   const size_t room = 6400 * kMiB;  // What its weights leave of a 24 GB card.
-  const auto saves = [&](const RunnerOptions& options) {
-    return fitted(shape, options, room).retention.saved_states;
+  const auto checkpoints = [&](const RunnerOptions& options) {
+    return fitted(shape, options, room).retention.checkpoint_slots;
   };
   const RunnerLimits limits = fitted(shape, {}, room);
   CHECK(limits.slots == 4);
-  CHECK(limits.retention.saved_states == 13);
+  CHECK(limits.retention.checkpoint_slots == 13);
   CHECK(limits.pages * kPageTokens > 50000);
-  CHECK(saves({.slots = 1}) == 8);
-  CHECK(saves({.slots = 2, .saves_per_slot = 3}) == 6);
-  CHECK(saves({.slots = 2, .saves_per_slot = 32}) == 13);
-  CHECK(saves({.saves_per_slot = 0}) == 2);
-  CHECK(saves({.slots = 1, .saves_mib = 3149}) == 20);
-  CHECK(saves({.slots = 1, .saves_per_slot = 4, .saves_mib = 3149}) == 4);
-  CHECK_THROWS_WITH(saves({.saves_mib = 299}), doctest::Contains("must be at least 300"));
-  CHECK_THROWS_WITH(saves({.saves_mib = 9000}), doctest::Contains("does not fit"));
+  CHECK(checkpoints({.slots = 1}) == 8);
+  CHECK(checkpoints({.slots = 2, .checkpoints_per_slot = 3}) == 6);
+  CHECK(checkpoints({.slots = 2, .checkpoints_per_slot = 32}) == 13);
+  CHECK(checkpoints({.checkpoints_per_slot = 0}) == 2);
+  CHECK(checkpoints({.slots = 1, .checkpoint_mib = 3149}) == 20);
+  CHECK(checkpoints({.slots = 1, .checkpoints_per_slot = 4, .checkpoint_mib = 3149}) == 4);
+  CHECK_THROWS_WITH(checkpoints({.checkpoint_mib = 299}),
+                    doctest::Contains("must be at least 300"));
+  CHECK_THROWS_WITH(checkpoints({.checkpoint_mib = 9000}), doctest::Contains("does not fit"));
 }
 
 }  // namespace

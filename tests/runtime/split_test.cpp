@@ -59,7 +59,7 @@ class Rig {
     }
     for (int at = kPrompt + 4; at < kPrompt + 7; ++at) launch({decoder(0, at)});
     sample_under_mask();
-    resume_from_save();
+    resume_from_checkpoint();
     while (in_flight_ > 0) collect();
     return std::exchange(results_, {});
   }
@@ -68,7 +68,7 @@ class Rig {
     StepSpan span = decoder(slot, position);
     span.tokens = std::span(text_).subspan(slot + position, kChunk);
     span.sample = span.keep_logits = position + kChunk == kPrompt;
-    if (has_state() && slot == 0 && position == kChunk) span.saves = {&kSave, 1};
+    if (has_state() && slot == 0 && position == kChunk) span.checkpoints = {&kCheckpoint, 1};
     return span;
   }
 
@@ -81,9 +81,9 @@ class Rig {
   std::array<Faults, 3> faults;
 
  private:
-  static constexpr StateSave kSave{2 * kChunk, 0};
+  static constexpr StateCheckpoint kCheckpoint{2 * kChunk, 0};
 
-  bool has_state() const { return runner_->limits().retention.saved_states > 0; }
+  bool has_state() const { return runner_->limits().retention.checkpoint_slots > 0; }
 
   StepSpan decoder(int slot, int position) const {
     const auto pages = std::span(pages_).subspan(size_t{kPagesPerSlot} * slot, kPagesPerSlot);
@@ -96,19 +96,19 @@ class Rig {
   }
 
   void sample_under_mask() {
-    StepSpan parked = decoder(1, kPrompt + 4);
-    parked.park = true;
-    launch({parked});
+    StepSpan deferred = decoder(1, kPrompt + 4);
+    deferred.defer = true;
+    launch({deferred});
     const std::vector<uint32_t> odd_tokens(mask_words(TinyModel::kVocab), 0xaaaaaaaa);
     if (in_flight_ >= runner_->limits().depth) collect();
-    runner_->sample_parked(std::array{ParkedSample{1, kPrompt + 5, odd_tokens}});
+    runner_->sample_deferred(std::array{DeferredSample{1, kPrompt + 5, odd_tokens}});
     ++in_flight_;
     launch({decoder(1, kPrompt + 5)});
   }
 
-  void resume_from_save() {
-    if (has_state()) runner_->restore(0, kSave.block);
-    launch({chunk(0, kSave.position), decoder(2, kPrompt + 4)});
+  void resume_from_checkpoint() {
+    if (has_state()) runner_->restore(0, kCheckpoint.block);
+    launch({chunk(0, kCheckpoint.position), decoder(2, kPrompt + 4)});
   }
 
   void collect() {

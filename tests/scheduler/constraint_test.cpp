@@ -18,7 +18,7 @@ Request constrained(Token first, int max_tokens, std::function<void(int)> on_all
   return {.prompts = {counting(first, 10)}, .max_tokens = max_tokens, .constraint = constraint};
 }
 
-bool when_awaited(Turn turn) { return turn == Turn::kAwaitsMask; }
+bool when_awaited(Iteration iteration) { return iteration == Iteration::kAwaitsMask; }
 
 TEST_CASE("each mask is computed while the forward pass that it is for is in flight") {
   Rig rig(kSmallVocabulary);
@@ -58,7 +58,7 @@ TEST_CASE("tokens that a constraint leaves free wait for no mask") {
 TEST_CASE("the others keep two steps in flight while a mask is late") {
   Rig rig(kSmallVocabulary);
   rig.is_patient = [] { return false; };
-  rig.mask_arrives = [](Turn) { return false; };
+  rig.mask_arrives = [](Iteration) { return false; };
   Request request = constrained(0, 20);
   SUBCASE("of a request that arrives with them") {}
   SUBCASE("of a request that was alone, and would wait for all its masks") {
@@ -81,15 +81,15 @@ TEST_CASE("a sequence that awaits a mask can be pre-empted, and cancelled") {
   limits.context = 256;
   limits.pages = 4;
   Rig rig(limits);
-  const Client& senior = rig.submit(counting(100, 10), 240);
-  const Client& junior = rig.submit(constrained(0, 20));
-  rig.advance_until([&] { return junior.replies[0].tokens.size() == 5; });
+  const Client& higher = rig.submit(counting(100, 10), 240);
+  const Client& lower = rig.submit(constrained(0, 20));
+  rig.advance_until([&] { return lower.replies[0].tokens.size() == 5; });
   rig.is_patient = [] { return false; };
-  rig.mask_arrives = [](Turn) { return false; };
-  rig.advance_until([&] { return senior.replies[0].outcome.has_value(); });
+  rig.mask_arrives = [](Iteration) { return false; };
+  rig.advance_until([&] { return higher.replies[0].outcome.has_value(); });
   CHECK(rig.scheduler.stats().preemptions == 1);
   SUBCASE("resumed") { rig.mask_arrives = when_awaited; }
-  SUBCASE("cancelled") { rig.cancel(junior); }
+  SUBCASE("cancelled") { rig.cancel(lower); }
   rig.finish();
 }
 
@@ -123,7 +123,7 @@ TEST_CASE("with cache_prompt false, the steps do not depend on when masks come")
   const Sizes first = std::exchange(rig.runner.history, {});
   Dice dice(1);
   rig.is_patient = [&] { return dice.one_in(2); };
-  rig.mask_arrives = [&](Turn) { return dice.one_in(5); };
+  rig.mask_arrives = [&](Iteration) { return dice.one_in(5); };
   rig.submit(request);
   rig.finish();
   CHECK(rig.runner.history == first);

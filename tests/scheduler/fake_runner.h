@@ -38,11 +38,11 @@ class FakeRunner : public Runner {
     int slot, position, size;
     std::vector<Token> tokens, score;
     std::vector<int32_t> pages, window_pages;
-    std::vector<StateSave> saves;
-    bool sample, park;
+    std::vector<StateCheckpoint> checkpoints;
+    bool sample, defer;
     int owner;  // Counts the calls of start().
   };
-  struct Unparked {
+  struct Resumed {
     int slot, position, owner;
     std::vector<uint32_t> allowed;
   };
@@ -50,7 +50,7 @@ class FakeRunner : public Runner {
   struct Step {
     std::vector<std::pair<int, int>> restores;  // Slots and blocks.
     std::vector<Span> spans;
-    std::vector<Unparked> unparked;
+    std::vector<Resumed> resumed;
   };
 
   std::function<bool()> is_ready = [] { return false; };
@@ -66,9 +66,9 @@ class FakeRunner : public Runner {
         page_tokens_(page_tokens),
         entries_(static_cast<size_t>(limits.pages) * page_tokens),
         window_entries_(static_cast<size_t>(limits.retention.window_pages) * page_tokens),
-        saved_states_(limits.retention.saved_states),
+        checkpoint_slots_(limits.retention.checkpoint_slots),
         live_states_(limits.slots),
-        parked_(limits.slots),
+        deferred_(limits.slots),
         slot_owner_(limits.slots, -1) {}
 
   int in_flight() const { return static_cast<int>(steps_.size()); }
@@ -108,13 +108,13 @@ class FakeRunner : public Runner {
     on_launch();
   }
 
-  void sample_parked(std::span<const ParkedSample> samples) override {
+  void sample_deferred(std::span<const DeferredSample> samples) override {
     expect(!samples.empty() && in_flight() - forward_in_flight() < limits_.depth,
            "no samples, or too many");
     Step& step = steps_.emplace_back();
     for (const auto& [slot, position, allowed] : samples) {
       expect(std::ssize(allowed) == mask_words(limits_.vocab), "a wrong mask");
-      step.unparked.push_back(
+      step.resumed.push_back(
           {slot, position, slot_owner_.at(slot), {allowed.begin(), allowed.end()}});
     }
   }
@@ -129,13 +129,14 @@ class FakeRunner : public Runner {
     on_collect();
     StepResult result{.tiles = {.visited = 2, .skipped = 1}};
     const Step& step = steps_.front();
-    for (const auto& [slot, block] : step.restores) live_states_.at(slot) = saved_states_.at(block);
+    for (const auto& [slot, block] : step.restores)
+      live_states_.at(slot) = checkpoint_slots_.at(block);
     for (const Span& span : step.spans) run(span, result.samples);
-    for (const Unparked& sample : step.unparked) {
-      const Parked parked = std::exchange(parked_.at(sample.slot), {});
-      expect(parked.owner == sample.owner && parked.position == sample.position,
+    for (const Resumed& sample : step.resumed) {
+      const Deferred deferred = std::exchange(deferred_.at(sample.slot), {});
+      expect(deferred.owner == sample.owner && deferred.position == sample.position,
              "nothing was parked");
-      result.samples.push_back(choose(owners_[sample.owner], parked.last, sample.allowed));
+      result.samples.push_back(choose(owners_[sample.owner], deferred.last, sample.allowed));
     }
     steps_.pop_front();
     return result;
@@ -152,7 +153,7 @@ class FakeRunner : public Runner {
     Token chosen = -1;
     int next_position = -1;
   };
-  struct Parked {
+  struct Deferred {
     int owner = -1, position = 0;
     Entry last;
   };
@@ -179,9 +180,9 @@ class FakeRunner : public Runner {
             {span.score.begin(), span.score.end()},
             {span.pages.begin(), span.pages.end()},
             {span.window_pages.begin(), span.window_pages.end()},
-            {span.saves.begin(), span.saves.end()},
+            {span.checkpoints.begin(), span.checkpoints.end()},
             span.sample,
-            span.park,
+            span.defer,
             owner};
   }
 
@@ -212,8 +213,8 @@ class FakeRunner : public Runner {
       for (int i = first_key(span.position, window) / page_tokens_;
            i < std::ssize(span.window_pages); ++i)
         ++users[span.window_pages[i]];
-      for (const StateSave& save : span.saves)
-        expect(blocks.insert(save.block).second, "a block written twice");
+      for (const StateCheckpoint& checkpoint : span.checkpoints)
+        expect(blocks.insert(checkpoint.block).second, "a block written twice");
     }
     for (const Span& span : steps_.back().spans) {
       for (size_t i = span.position / page_tokens_; i < span.window_pages.size(); ++i)
@@ -242,7 +243,7 @@ class FakeRunner : public Runner {
       if (kept.window > 0 && position >= first_key(span.position, kept.window))
         expect(window_entry(span, position) == last.state, "a sequence read another's window");
     }
-    if (kept.saved_states > 0 && span.position > 0)
+    if (kept.checkpoint_slots > 0 && span.position > 0)
       expect(live_states_[span.slot] == last.state, "a sequence read another's state");
     return last;
   }
@@ -258,7 +259,7 @@ class FakeRunner : public Runner {
   void run(const Span& span, std::vector<SampleResult>& samples) {
     Owner& owner = owners_[span.owner];
     Entry last = read_cache(span);
-    auto save = span.saves.begin();
+    auto checkpoint = span.checkpoints.begin();
     for (int i = 0; i < span.size; ++i) {
       const int position = span.position + i;
       const Token token = span.tokens.empty() ? std::exchange(owner.chosen, -1) : span.tokens[i];
@@ -267,17 +268,18 @@ class FakeRunner : public Runner {
       if (token == poison) poison = -1;
       entry(span, position) = last;
       if (limits_.retention.window > 0) window_entry(span, position) = last.state;
-      if (save != span.saves.end() && save->position == position + 1) {
-        expect(save->position % limits_.retention.save_interval == 0, "a save out of step");
-        saved_states_.at((save++)->block) = last.state;
+      if (checkpoint != span.checkpoints.end() && checkpoint->position == position + 1) {
+        expect(checkpoint->position % limits_.retention.checkpoint_interval == 0,
+               "a save out of step");
+        checkpoint_slots_.at((checkpoint++)->block) = last.state;
       }
       if (i < std::ssize(span.score))
         samples.emplace_back(fake_score(last.state, span.score[i])).finite = last.finite;
     }
-    expect(save == span.saves.end(), "a save outside its span");
+    expect(checkpoint == span.checkpoints.end(), "a save outside its span");
     live_states_[span.slot] = last.state;
-    if (span.park)
-      parked_[span.slot] = {span.owner, span.position + span.size, last};
+    if (span.defer)
+      deferred_[span.slot] = {span.owner, span.position + span.size, last};
     else if (span.sample)
       samples.push_back(choose(owner, last, {}));
   }
@@ -285,8 +287,8 @@ class FakeRunner : public Runner {
   RunnerLimits limits_;
   int page_tokens_;
   std::vector<Entry> entries_;
-  std::vector<uint64_t> window_entries_, saved_states_, live_states_;
-  std::vector<Parked> parked_;
+  std::vector<uint64_t> window_entries_, checkpoint_slots_, live_states_;
+  std::vector<Deferred> deferred_;
   std::vector<std::pair<int, int>> restores_;
   std::vector<int> slot_owner_;
   std::vector<Owner> owners_;

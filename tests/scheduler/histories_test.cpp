@@ -51,8 +51,8 @@ Request random_request(Dice& dice, const Rig& rig) {
 // Often with no window page to spare.
 Retention random_retention(Dice& dice, const RunnerLimits& limits, int page_tokens,
                            Scenario scenario) {
-  Retention kept{.saved_states = scenario.state ? dice.between(1, 12) : 0,
-                 .save_interval = page_tokens * dice.between(1, 3)};
+  Retention kept{.checkpoint_slots = scenario.state ? dice.between(1, 12) : 0,
+                 .checkpoint_interval = page_tokens * dice.between(1, 3)};
   if (!scenario.windows) return kept;
   kept.window = dice.between(1, 4 * page_tokens);
   kept.window_pages =
@@ -72,7 +72,7 @@ EngineStats play_history(int seed, Scenario scenario) {
   const int lateness = dice.between(1, 8);
   rig.runner.is_ready = [&] { return dice.one_in(readiness); };
   rig.is_patient = [&] { return dice.one_in(2); };
-  rig.mask_arrives = [&](Turn) { return dice.one_in(lateness); };
+  rig.mask_arrives = [&](Iteration) { return dice.one_in(lateness); };
   for (int event = 0; event < 16; ++event) {
     if (rig.clients.empty() || !dice.one_in(4)) {
       Request request = random_request(dice, rig);

@@ -92,27 +92,27 @@ TEST_CASE("out of pages, the junior is pre-empted unless pages are about to retu
 }
 
 TEST_CASE("a parked sequence keeps steps small, and nobody waits for its pages") {
-  constexpr RunningView kParked{.position = 100, .parked = true};
-  CHECK(spans({{kParked, prompt(9000)}}) == Spans{{1, 512}});
-  CHECK(plan_step({.running = {kDecoderAtPageEnd, kParked}}, kLimits).preempt == 1);
+  constexpr RunningView kDeferred{.position = 100, .deferred = true};
+  CHECK(spans({{kDeferred, prompt(9000)}}) == Spans{{1, 512}});
+  CHECK(plan_step({.running = {kDecoderAtPageEnd, kDeferred}}, kLimits).preempt == 1);
 }
 
 TEST_CASE("saves are at the ends of a prompt and a reply, at branches, and sparse between") {
   using Positions = std::vector<int>;
-  const auto saves = [](const SaveView& seq, int from, int to,
-                        Retention kept = {.saved_states = 9}) {
+  const auto checkpoints = [](const CheckpointView& seq, int from, int to,
+                              Retention kept = {.checkpoint_slots = 9}) {
     Positions positions;
-    for (const SavePoint& point : plan_saves(seq, from, to, kept))
+    for (const CheckpointRequest& point : plan_checkpoints(seq, from, to, kept))
       positions.push_back(point.position);
     return positions;
   };
-  CHECK(saves({7000, 7000}, 0, 7000) == Positions{2048, 4096, 6144, 6784, 6912});
-  CHECK(saves({7000, 7000, Positions{640}}, 0, 2048) == Positions{640, 2048});
-  CHECK(saves({7000, 7000}, 2048, 4095).empty());
-  CHECK(saves({7000, 7039}, 7039, 7040) == Positions{7040});
-  CHECK(saves({200, 1100}, 128, 1100) == Positions{896, 1024});  // After a pre-emption.
-  CHECK(saves({7000, 7000}, 0, 2000, {.window = 256}) == Positions{128, 256});
-  CHECK(saves({7000, 7000}, 0, 7000, {}).empty());
+  CHECK(checkpoints({7000, 7000}, 0, 7000) == Positions{2048, 4096, 6144, 6784, 6912});
+  CHECK(checkpoints({7000, 7000, Positions{640}}, 0, 2048) == Positions{640, 2048});
+  CHECK(checkpoints({7000, 7000}, 2048, 4095).empty());
+  CHECK(checkpoints({7000, 7039}, 7039, 7040) == Positions{7040});
+  CHECK(checkpoints({200, 1100}, 128, 1100) == Positions{896, 1024});  // After a pre-emption.
+  CHECK(checkpoints({7000, 7000}, 0, 2000, {.window = 256}) == Positions{128, 256});
+  CHECK(checkpoints({7000, 7000}, 0, 7000, {}).empty());
 }
 
 TEST_CASE("admission leaves a page for each sequence that will grow") {

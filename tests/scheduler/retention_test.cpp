@@ -11,7 +11,7 @@ void with_each_rule(RunnerLimits limits, const Test& test) {
   for (const Retention kept :
        {Retention{kWindow, pages + 16, 0}, Retention{0, 0, 8}, Retention{kWindow, pages + 16, 8}}) {
     CAPTURE(kept.window);
-    CAPTURE(kept.saved_states);
+    CAPTURE(kept.checkpoint_slots);
     limits.retention = kept;
     Rig rig(limits);
     test(rig);
@@ -76,7 +76,7 @@ TEST_CASE("a prompt that parts from another saves there for the next") {
 
 TEST_CASE("with few blocks, long replies do not push out the ends of their prompts") {
   RunnerLimits limits = kLimits;
-  limits.retention = {.saved_states = 9};
+  limits.retention = {.checkpoint_slots = 9};
   Rig rig(limits);
   for (int i = 0; i < 3; ++i) rig.submit(counting(i * 10000, 1500), 900);
   rig.settle();

@@ -34,10 +34,10 @@ struct Rig {
   FakeRunner runner;
   Scheduler scheduler;
   std::list<Client> clients;
-  std::vector<GuidePtr> guides;  // Whose masks have yet to be computed.
+  std::vector<MatcherPtr> matchers;  // Whose masks have yet to be computed.
   std::function<bool()> is_patient = [] { return true; };
-  // Asked for each of `guides` after each turn.
-  std::function<bool(Turn)> mask_arrives = [](Turn) { return true; };
+  // Asked for each of `matchers` after each turn.
+  std::function<bool(Iteration)> mask_arrives = [](Iteration) { return true; };
 
   explicit Rig(RunnerLimits limits = kLimits, int page_tokens = kPageTokens)
       : runner(limits, page_tokens), scheduler(runner, page_tokens) {}
@@ -72,12 +72,12 @@ struct Rig {
 
   void advance(int turns = 1) {
     for (int i = 0; i < turns; ++i) {
-      const Turn turn = scheduler.advance(is_patient());
-      std::ranges::move(scheduler.take_guides(), std::back_inserter(guides));
-      for (const GuidePtr& guide : guides) {
-        if (mask_arrives(turn)) guide->work();
+      const Iteration iteration = scheduler.advance(is_patient());
+      std::ranges::move(scheduler.take_matchers(), std::back_inserter(matchers));
+      for (const MatcherPtr& matcher : matchers) {
+        if (mask_arrives(iteration)) matcher->work();
       }
-      std::erase_if(guides, [](const GuidePtr& guide) { return guide->ready(); });
+      std::erase_if(matchers, [](const MatcherPtr& matcher) { return matcher->ready(); });
     }
     receive();
   }

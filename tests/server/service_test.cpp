@@ -42,20 +42,20 @@ class ScriptedRunner final : public Runner {
     next_ = known.all.size() - known.prompt_length;
   }
   void launch(std::span<const StepSpan> spans) override {
-    StepResult& result = flights_.emplace_back();
+    StepResult& result = ring_.emplace_back();
     if (!spans.front().sample) return;
     const Token token = script_[std::min(next_++, script_.size() - 1)];
     result.samples.push_back({.token = token, .finite = token != kNotFinite});
   }
   void restore(int /*slot*/, int /*block*/) override { throw std::logic_error("it has no state"); }
-  void sample_parked(std::span<const ParkedSample> /*samples*/) override {
+  void sample_deferred(std::span<const DeferredSample> /*samples*/) override {
     throw std::logic_error("it takes no constraints");
   }
   bool ready() const override { return true; }
   StepResult collect() override {
     stalled.wait(true);
-    StepResult result = std::move(flights_.front());
-    flights_.pop_front();
+    StepResult result = std::move(ring_.front());
+    ring_.pop_front();
     if (!result.samples.empty() && result.samples.front().token == kDeviceFails)
       throw std::runtime_error("the card fell off the bus");
     return result;
@@ -71,7 +71,7 @@ class ScriptedRunner final : public Runner {
                        .depth = 2};
   std::vector<Token> script_;
   size_t next_ = 0;
-  std::deque<StepResult> flights_;
+  std::deque<StepResult> ring_;
 };
 
 class FakeRequest final : public HttpRequest {

@@ -1,4 +1,4 @@
-// NVIDIA's mma.sync, from Ampere on, as a Unit of arch/gpu/fragments.cuh.
+// NVIDIA's mma.sync, from Ampere on, as a MmaTraits of arch/gpu/fragments.cuh.
 #pragma once
 
 #include "kernels/arch/gpu/fragments.cuh"

@@ -1,7 +1,7 @@
 // The vocabulary that kernels on matrix units share between vendors.
 //
-// A `Unit` is one small header for an architecture's instruction. All of its products are 16 x 16:
-// sums[row][col] += left[row] . right[col], over 32 bytes: 16 halves or 32 signed bytes.
+// A `MmaTraits` is one small header for an architecture's instruction. All of its products are 16 x
+// 16: sums[row][col] += left[row] . right[col], over 32 bytes: 16 halves or 32 signed bytes.
 //
 //   Fragment                            A lane's share of 16 rows x 32 bytes.
 //   load_left(tile, row, chunk)         From a SharedTile, starting at a row and a 16-byte chunk.

@@ -210,7 +210,7 @@ GPU_INLINE void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// Under Queue::overlap the next kernel may start once every block of this one has said so. It can
+// Under Stream::overlap the next kernel may start once every block of this one has said so. It can
 // then fetch its weights while this one works.
 GPU_INLINE void start_next_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -219,7 +219,7 @@ GPU_INLINE void start_next_kernel() {
 }
 
 // Waits for the previous kernel to end. Before this, a kernel may only read what no kernel of the
-// step writes, short copies aside (see Queue::just_copied). Every kernel calls it, so that its own
+// step writes, short copies aside (see Stream::just_copied). Every kernel calls it, so that its own
 // end implies the end of all before it.
 GPU_INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900

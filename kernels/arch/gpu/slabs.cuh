@@ -2,7 +2,7 @@
 //
 // A *slab* is 32 halves of 16 rows: two fragments. A lane holds two *pieces* of it, each a chunk of
 // one row. A product does not care in which order its columns come, if both operands agree. A
-// `Unit` of fragments.cuh takes part with these:
+// `MmaTraits` of fragments.cuh takes part with these:
 //
 //   right_row(piece), chunk(piece)   What a lane loads for a right operand. It has pieces of
 //                                    kLaneRows rows; for a left operand, those of its sums.
@@ -31,16 +31,16 @@ struct Slab {
 };
 
 // A lane's rows of a slab, as pointers to their first columns.
-template <class Unit>
+template <class MmaTraits>
 struct LaneRows {
-  const uint16_t* at[Unit::kLaneRows];
+  const uint16_t* at[MmaTraits::kLaneRows];
 
   // `find` gives the address of one of the 16 rows.
   template <class Find>
   GPU_INLINE static LaneRows of_left(Find find) {
     LaneRows rows;
 #pragma unroll
-    for (int i = 0; i < Unit::kLaneRows; ++i) rows.at[i] = find(Unit::row(2 * i));
+    for (int i = 0; i < MmaTraits::kLaneRows; ++i) rows.at[i] = find(MmaTraits::row(2 * i));
     return rows;
   }
 
@@ -48,7 +48,7 @@ struct LaneRows {
   GPU_INLINE static LaneRows of_right(Find find) {
     LaneRows rows;
 #pragma unroll
-    for (int i = 0; i < Unit::kLaneRows; ++i) rows.at[i] = find(Unit::right_row(i));
+    for (int i = 0; i < MmaTraits::kLaneRows; ++i) rows.at[i] = find(MmaTraits::right_row(i));
     return rows;
   }
 
@@ -56,8 +56,9 @@ struct LaneRows {
     Slab slab;
 #pragma unroll
     for (int i = 0; i < kSlabPieces; ++i)
-      slab.pieces[i] = Unit::load_piece(at[i % Unit::kLaneRows] + Unit::chunk(i) * kPieceColumns +
-                                        index * kSlabColumns);
+      slab.pieces[i] =
+          MmaTraits::load_piece(at[i % MmaTraits::kLaneRows] + MmaTraits::chunk(i) * kPieceColumns +
+                                index * kSlabColumns);
     return slab;
   }
 };

@@ -1,8 +1,8 @@
 // AMD's WMMA, on RDNA 3 and RDNA 4, as Units of arch/gpu/fragments.cuh.
 //
-// A Unit's `right` is the instruction's A and its `left` is B, which transposes the result. Lane l
-// then has eight consecutive sums of row l % 16: the first eight in the lower half of the wave and
-// the last eight in the upper. Softmax thus needs one exchange between lanes for each row.
+// A MmaTraits's `right` is the instruction's A and its `left` is B, which transposes the result.
+// Lane l then has eight consecutive sums of row l % 16: the first eight in the lower half of the
+// wave and the last eight in the upper. Softmax thus needs one exchange between lanes for each row.
 #pragma once
 
 #ifdef TESSERA_HIP
@@ -20,7 +20,7 @@ struct Rdna {
   static constexpr int kLaneRows = 1;
   static constexpr int kQueryTiles = 1;
   static constexpr int kKeyBuffers = 2;
-  static constexpr int kProductTokens = 128;  // In a wide block of gemm_tiled.cuh.
+  static constexpr int kGemmTokens = 128;  // In a wide block of gemm_tiled.cuh.
   static constexpr int kSharedBytes = 64 << 10;
 
   static constexpr int row_slot(int /*e*/) { return 0; }

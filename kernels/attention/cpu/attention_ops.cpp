@@ -18,9 +18,9 @@ template <>
 void execute(CpuDevice& device, const AttentionOp& op) {
   const auto& [queries, options, batch, cache, out] = op;
   device.kernels().attention({dense(queries), options, own(batch), cache, dense(out)});
-  if (options.turns == nullptr) return;
+  if (options.cos_sin == nullptr) return;
   device.for_rows(dense(out), [&](int row, int /*thread*/) {
-    turn_back(options.turns + static_cast<size_t>(row) * kTurnedColumns, own(batch).shape().size,
+    undo_rope(options.cos_sin + static_cast<size_t>(row) * kRopeColumns, own(batch).shape().size,
               {row_of(dense(out), row), row_of(dense(out), row + 1)});
   });
 }

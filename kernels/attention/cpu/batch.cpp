@@ -33,21 +33,21 @@ void CpuBatch::check(std::span<const BatchSpan> spans) const {
 
 void CpuBatch::keep(std::span<const BatchSpan> spans) {
   size_t pages = 0;
-  size_t saves = 0;
+  size_t checkpoints = 0;
   for (const BatchSpan& span : spans) {
     pages += span.pages.size() + span.window_pages.size();
-    saves += span.saves.size();
+    checkpoints += span.checkpoints.size();
   }
   pages_.clear();
   pages_.reserve(pages);
-  saves_.clear();
-  saves_.reserve(saves);
+  checkpoints_.clear();
+  checkpoints_.reserve(checkpoints);
   spans_.clear();
   int row = 0;
   for (BatchSpan span : spans) {
     span.pages = copy_into(pages_, span.pages);
     span.window_pages = copy_into(pages_, span.window_pages);
-    span.saves = copy_into(saves_, span.saves);
+    span.checkpoints = copy_into(checkpoints_, span.checkpoints);
     spans_.push_back({span, row});
     row += span.tokens;
   }

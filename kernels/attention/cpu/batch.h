@@ -64,7 +64,7 @@ class CpuBatch final : public Batch {
   HeadShape shape_;
   BatchLimits limits_;
   std::vector<int32_t> pages_;
-  std::vector<StateSave> saves_;
+  std::vector<StateCheckpoint> checkpoints_;
   std::vector<PlacedSpan> spans_;
   std::vector<QueryTile> tiles_, rows_;
 };

@@ -7,22 +7,22 @@ namespace tessera::cpu {
 namespace {
 
 // The cosines of a position's angles, then their sines, both times the gain.
-void fill_turns(const HeadTransform& transform, int position, size_t pairs, float* turns) {
+void fill_cos_sin(const HeadTransform& transform, int position, size_t pairs, float* cos_sin) {
   for (size_t i = 0; i < pairs; ++i) {
     const float angle = static_cast<float>(position) * transform.frequencies[i];
-    turns[i] = std::cos(angle) * transform.rope_gain;
-    turns[pairs + i] = std::sin(angle) * transform.rope_gain;
+    cos_sin[i] = std::cos(angle) * transform.rope_gain;
+    cos_sin[pairs + i] = std::sin(angle) * transform.rope_gain;
   }
 }
 
-void rotate(const float* turns, size_t pairs, RopePairs pairing, float* head) {
+void rotate(const float* cos_sin, size_t pairs, RopePairs pairing, float* head) {
   const size_t step = pairing == RopePairs::kAdjacent ? 2 : 1;
   const size_t partner = pairing == RopePairs::kAdjacent ? 1 : pairs;
   for (size_t i = 0; i < pairs; ++i, head += step) {
     const float a = head[0];
     const float b = head[partner];
-    const float cosine = turns[i];
-    const float sine = turns[pairs + i];
+    const float cosine = cos_sin[i];
+    const float sine = cos_sin[pairs + i];
     head[0] = a * cosine - b * sine;
     head[partner] = a * sine + b * cosine;
   }
@@ -43,9 +43,9 @@ void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int 
   const HeadShape& shape = args.batch.shape();
   const QueryTile& token = args.batch.rows()[row];
   const size_t size = shape.size;
-  float* turns = scratch + size;
+  float* cos_sin = scratch + size;
   const size_t pairs = (size - transform.unrotated) / 2;
-  fill_turns(transform, token.position, pairs, turns);
+  fill_cos_sin(transform, token.position, pairs, cos_sin);
 
   const auto read = [&](int head, Norm norm, float* out) {
     std::copy_n(args.qkv.row(row) + head * size, size, out);
@@ -55,7 +55,7 @@ void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int 
   };
   const auto read_rotated = [&](int head, Norm norm, float* out) {
     read(head, norm, out);
-    rotate(turns, pairs, transform.pairs, out);
+    rotate(cos_sin, pairs, transform.pairs, out);
   };
 
   for (int head = 0; head < shape.heads; ++head)
@@ -72,14 +72,14 @@ void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int 
   }
 }
 
-void turn_back(const float* turns, int head_size, std::span<float> heads) {
+void undo_rope(const float* cos_sin, int head_size, std::span<float> heads) {
   for (size_t end = head_size; end <= heads.size(); end += head_size) {
-    float* columns = &heads[end - kTurnedColumns];
-    for (int i = 0; i < kTurnedColumns; i += 2) {
+    float* columns = &heads[end - kRopeColumns];
+    for (int i = 0; i < kRopeColumns; i += 2) {
       const float a = columns[i];
       const float b = columns[i + 1];
-      columns[i] = a * turns[i] + b * turns[i + 1];
-      columns[i + 1] = b * turns[i] - a * turns[i + 1];
+      columns[i] = a * cos_sin[i] + b * cos_sin[i + 1];
+      columns[i + 1] = b * cos_sin[i] - a * cos_sin[i + 1];
     }
   }
 }

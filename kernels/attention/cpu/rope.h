@@ -17,6 +17,6 @@ void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int 
                           float* scratch);
 
 // AttentionOptions::turns for one token's result.
-void turn_back(const float* turns, int head_size, std::span<float> heads);
+void undo_rope(const float* cos_sin, int head_size, std::span<float> heads);
 
 }  // namespace tessera::cpu

@@ -4,14 +4,14 @@
 
 namespace tessera::gpu {
 
-void attend_wide_mma(Queue& queue, const Attention& a) { attend_tiled<Mma, false>(queue, a); }
-void attend_splits_mma(Queue& queue, const Attention& a) { attend_tiled<Mma, true>(queue, a); }
+void attend_prefill_mma(Stream& stream, const Attention& a) { attend_tiled<Mma, false>(stream, a); }
+void attend_splits_mma(Stream& stream, const Attention& a) { attend_tiled<Mma, true>(stream, a); }
 
-void attend_selected_mma(Queue& queue, const Attention& a) {
-  attend_selected_tiled<Mma, false>(queue, a);
+void attend_selected_mma(Stream& stream, const Attention& a) {
+  attend_selected_tiled<Mma, false>(stream, a);
 }
-void attend_selected_splits_mma(Queue& queue, const Attention& a) {
-  attend_selected_tiled<Mma, true>(queue, a);
+void attend_selected_splits_mma(Stream& stream, const Attention& a) {
+  attend_selected_tiled<Mma, true>(stream, a);
 }
 
 }  // namespace tessera::gpu

@@ -8,27 +8,27 @@
 namespace tessera::gpu {
 namespace {
 
-constexpr int kMostSplitTokens = 16;
-constexpr int kMostTokenSplits = 32;
+constexpr int kMaxSplitTokens = 16;
+constexpr int kMaxTokenSplits = 32;
 
-void attend_selected(Queue& queue, const KernelSet& kernels, Attention a) {
-  if (try_gathered_attention(queue, kernels, a)) return;
-  const int tiles = a.token_tiles(kNarrowQueries);
-  if (a.queries.rows > kMostSplitTokens || tiles > a.batch.partial_capacity)
-    return kernels.attend_selected(queue, a);
-  a.token_splits = std::min(a.batch.partial_capacity / tiles, kMostTokenSplits);
-  kernels.attend_selected_splits(queue, a);
-  merge_splits(queue, a);
+void attend_selected(Stream& stream, const KernelSet& kernels, Attention a) {
+  if (try_gathered_attention(stream, kernels, a)) return;
+  const int tiles = a.token_tiles(kSplitKvQueries);
+  if (a.queries.rows > kMaxSplitTokens || tiles > a.batch.partial_capacity)
+    return kernels.attend_selected(stream, a);
+  a.token_splits = std::min(a.batch.partial_capacity / tiles, kMaxTokenSplits);
+  kernels.attend_selected_splits(stream, a);
+  merge_splits(stream, a);
 }
 
 }  // namespace
 
-void attend(Queue& queue, const KernelSet& kernels, const Attention& a) {
-  if (a.selects()) return attend_selected(queue, kernels, a);
-  if (a.batch.wide_count > 0) kernels.attend_wide(queue, a);
-  if (a.batch.narrow_count > 0) {
-    kernels.attend_splits(queue, a);
-    merge_splits(queue, a);
+void attend(Stream& stream, const KernelSet& kernels, const Attention& a) {
+  if (a.selects()) return attend_selected(stream, kernels, a);
+  if (a.batch.prefill_count > 0) kernels.attend_prefill(stream, a);
+  if (a.batch.split_kv_count > 0) {
+    kernels.attend_splits(stream, a);
+    merge_splits(stream, a);
   }
 }
 

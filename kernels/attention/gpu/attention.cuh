@@ -98,16 +98,16 @@ GPU_INLINE float share_of(const Attention& a, const QueryTile& tile, int kv_head
 }
 
 // A query's angles, or null.
-GPU_INLINE const float2* turns_of(const Attention& a, const QueryTile& tile, int query) {
-  if (a.options.turns == nullptr) return nullptr;
-  return reinterpret_cast<const float2*>(a.options.turns) +
-         static_cast<size_t>(tile.span_row + a.token(tile, query)) * (kTurnedColumns / 2);
+GPU_INLINE const float2* cos_sin_of(const Attention& a, const QueryTile& tile, int query) {
+  if (a.options.cos_sin == nullptr) return nullptr;
+  return reinterpret_cast<const float2*>(a.options.cos_sin) +
+         static_cast<size_t>(tile.span_row + a.token(tile, query)) * (kRopeColumns / 2);
 }
 
 // Two results from an even column on, counted from the first that is turned, as f16.
-GPU_INLINE uint32_t finish_pair(float x, float y, float share, const float2* turns, int column) {
-  if (column < 0 || turns == nullptr) return pack_halves(x * share, y * share);
-  const float2 turn = turns[column / 2];
+GPU_INLINE uint32_t finish_pair(float x, float y, float share, const float2* cos_sin, int column) {
+  if (column < 0 || cos_sin == nullptr) return pack_halves(x * share, y * share);
+  const float2 turn = cos_sin[column / 2];
   return pack_halves((x * turn.x + y * turn.y) * share, (y * turn.x - x * turn.y) * share);
 }
 

@@ -59,14 +59,14 @@ struct Attention {
   }
 
   // Outputs are averages of f16 values, so they need no scaling.
-  constexpr void set_unit(const QueryTile& tile, int kv_head, int query) const {
+  constexpr void set_row_scale(const QueryTile& tile, int kv_head, int query) const {
     if (kv_head == 0 && (tile.first_query + query) % batch.group() == 0)
-      out.units[tile.span_row + token(tile, query)] = 1;
+      out.row_scales[tile.span_row + token(tile, query)] = 1;
   }
 
   constexpr float* partial(int split, int kv_head, int query) const {
     const size_t index =
-        (static_cast<size_t>(split) * batch.shape.kv_heads + kv_head) * kNarrowQueries + query;
+        (static_cast<size_t>(split) * batch.shape.kv_heads + kv_head) * kSplitKvQueries + query;
     return batch.partial + index * partial_floats(batch.shape.size);
   }
 };
@@ -130,14 +130,14 @@ void with_head_size(int size, Visit visit) {
 }
 
 // Turns the splits' partial results into the narrow tiles' outputs.
-void merge_splits(Queue& queue, const Attention& attention);
+void merge_splits(Stream& stream, const Attention& attention);
 
 struct KernelSet;
 
 // Runs the set's kernels that the batch and the options call for.
-void attend(Queue& queue, const KernelSet& kernels, const Attention& attention);
+void attend(Stream& stream, const KernelSet& kernels, const Attention& attention);
 
-void rotate_and_cache(Queue& queue, const Rotation& rotation, const BatchView& batch, KvLayer cache,
-                      const HalfRows& queries);
+void rotate_and_cache(Stream& stream, const Rotation& rotation, const BatchView& batch,
+                      KvLayer cache, const HalfRows& queries);
 
 }  // namespace tessera::gpu

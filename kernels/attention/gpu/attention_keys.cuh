@@ -33,11 +33,11 @@ class PagedKeys {
  public:
   static constexpr bool kPlanned = true;
   static constexpr bool kValuesAreKeys = false;
-  static constexpr int kTileBlocks = Shape::kSplit ? 1 : kWideQueries / Shape::kQueries;
+  static constexpr int kTileBlocks = Shape::kSplit ? 1 : kPrefillQueries / Shape::kQueries;
   static constexpr int kSharedBytes = 0;
 
   GPU_INLINE static QueryTile tile_of(const Attention& a, int index) {
-    QueryTile tile = (Shape::kSplit ? a.batch.splits : a.batch.wide)[index];
+    QueryTile tile = (Shape::kSplit ? a.batch.splits : a.batch.prefill)[index];
     if constexpr (kTileBlocks > 1) {
       tile.first_query += blockIdx.y * Shape::kQueries;
       tile.queries =

@@ -14,7 +14,7 @@ Rotation rotation_of(Slice qkv, const HeadTransform& transform, const KvLayer& c
   return {qkv, transform};
 }
 
-Attention attention_of(const Queue& queue, const AttentionOp& op) {
+Attention attention_of(const Stream& stream, const AttentionOp& op) {
   const auto& [queries, options, batch, cache, out] = op;
   return {.batch = own(batch),
           .queries = HalfRows::of(queries),
@@ -22,37 +22,37 @@ Attention attention_of(const Queue& queue, const AttentionOp& op) {
           .out = HalfRows::of(out),
           .options = options,
           .log2_scale = options.scale * std::numbers::log2e_v<float>,
-          .key_tiles_loaded = queue.key_tiles_loaded};
+          .key_tiles_loaded = stream.key_tiles_loaded};
 }
 
 }  // namespace
 
 template <>
 void execute(GpuDevice& device, const RopeCacheOp& op) {
-  rotate_and_cache(device.queue(), rotation_of(op.qkv, op.transform, op.cache), own(op.batch),
+  rotate_and_cache(device.stream(), rotation_of(op.qkv, op.transform, op.cache), own(op.batch),
                    op.cache, HalfRows::of(op.queries));
 }
 
 template <>
 void execute(GpuDevice& device, const AttentionOp& op) {
-  Queue& queue = device.queue();
-  attend(queue, device.kernels(), attention_of(queue, op));
+  Stream& stream = device.stream();
+  attend(stream, device.kernels(), attention_of(stream, op));
 }
 
 template <>
 void execute(GpuDevice& device, const RopeAttentionOp& op) {
-  constexpr int kMostRows = 8;  // Every split repeats the rotation, which many cannot hide.
-  Queue& queue = device.queue();
-  Attention a = attention_of(queue, op.attention());
-  if (op.qkv.rows > kMostRows || a.batch.longest_span > 1 || a.selects() || device.is_invariant() ||
+  constexpr int kMaxRows = 8;  // Every split repeats the rotation, which many cannot hide.
+  Stream& stream = device.stream();
+  Attention a = attention_of(stream, op.attention());
+  if (op.qkv.rows > kMaxRows || a.batch.longest_span > 1 || a.selects() || device.is_invariant() ||
       device.kernels().attend_splits == attend_splits_scalar) {
     device.run(op.rope());
     device.run(op.attention());
     return;
   }
   a.rotation = rotation_of(op.qkv, op.transform, op.cache);
-  queue.note("rotate/fused");
-  attend(queue, device.kernels(), a);
+  stream.note("rotate/fused");
+  attend(stream, device.kernels(), a);
 }
 
 }  // namespace tessera::gpu

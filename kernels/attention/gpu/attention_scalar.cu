@@ -75,12 +75,12 @@ struct Running {
     const int column = first_column + lane_id() * kValues;
     uint16_t* target = a.head(a.out, tile, kv_head, query) + column;
     const float share = share_of(a, tile, kv_head, query, best, total);
-    const float2* turns = turns_of(a, tile, query);
+    const float2* cos_sin = cos_sin_of(a, tile, query);
 #pragma unroll
     for (int i = 0; i < kValues; i += 2)
-      store(target + i, finish_pair(out[i], out[i + 1], share, turns,
-                                    column + i + kTurnedColumns - a.batch.shape.size));
-    if (column == 0) a.set_unit(tile, kv_head, query);
+      store(target + i, finish_pair(out[i], out[i + 1], share, cos_sin,
+                                    column + i + kRopeColumns - a.batch.shape.size));
+    if (column == 0) a.set_row_scale(tile, kv_head, query);
   }
 };
 
@@ -136,7 +136,7 @@ class Query : public Running<kSize> {
 template <int kSize>
 __global__ void __launch_bounds__(kWarps* kWarp) paged_kernel(Attention a, bool split) {
   begin_kernel();
-  const QueryTile tile = (split ? a.batch.splits : a.batch.wide)[blockIdx.x];
+  const QueryTile tile = (split ? a.batch.splits : a.batch.prefill)[blockIdx.x];
   for (int index = warp_id(); index < tile.queries; index += kWarps) {
     Query<kSize> query(a, tile, index);
     const int position = a.position(tile, index);
@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) paged_kernel(Attention a, bool 
 
 template <int kSize>
 __global__ void __launch_bounds__(kWarps* kWarp) selected_kernel(Attention a, bool split) {
-  static_assert(kWarps == kNarrowQueries);
+  static_assert(kWarps == kSplitKvQueries);
   begin_kernel();
   const QueryTile tile =
       token_tile(a.batch, split ? blockIdx.x / a.token_splits : blockIdx.x, kWarps);
@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(Attention a) {
   __shared__ __align__(16) float of_warp[kWarps][partial_floats(kColumns)];
   const int size = a.batch.shape.size;
   QueryTile tile =
-      a.selects() ? token_tile(a.batch, blockIdx.x, kNarrowQueries) : a.batch.narrow[blockIdx.x];
+      a.selects() ? token_tile(a.batch, blockIdx.x, kSplitKvQueries) : a.batch.split_kv[blockIdx.x];
   const int kv_head = blockIdx.y;
   const int query = blockIdx.z / (size / kColumns);
   const int column = blockIdx.z % (size / kColumns) * kColumns;
@@ -202,41 +202,41 @@ __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(Attention a) {
   running.write_output(a, tile, kv_head, query, column);
 }
 
-void launch(Queue& queue, const Attention& a, int tiles, bool split) {
-  queue.note(a.selects() ? "attention/selected-scalar" : "attention/scalar");
+void launch(Stream& stream, const Attention& a, int tiles, bool split) {
+  stream.note(a.selects() ? "attention/selected-scalar" : "attention/scalar");
   with_head_size(a.batch.shape.size, [&](auto size) {
-    queue.launch(a.selects() ? selected_kernel<size()> : paged_kernel<size()>,
-                 {dim3(tiles, a.batch.shape.kv_heads), kWarps * kWarp}, a, split);
+    stream.launch(a.selects() ? selected_kernel<size()> : paged_kernel<size()>,
+                  {dim3(tiles, a.batch.shape.kv_heads), kWarps * kWarp}, a, split);
   });
 }
 
 }  // namespace
 
-void attend_wide_scalar(Queue& queue, const Attention& a) {
-  launch(queue, a, a.batch.wide_count, false);
+void attend_prefill_scalar(Stream& stream, const Attention& a) {
+  launch(stream, a, a.batch.prefill_count, false);
 }
 
-void attend_splits_scalar(Queue& queue, const Attention& a) {
-  launch(queue, a, a.batch.split_count, true);
+void attend_splits_scalar(Stream& stream, const Attention& a) {
+  launch(stream, a, a.batch.split_count, true);
 }
 
-void attend_selected_scalar(Queue& queue, const Attention& a) {
-  launch(queue, a, a.token_tiles(kNarrowQueries), false);
+void attend_selected_scalar(Stream& stream, const Attention& a) {
+  launch(stream, a, a.token_tiles(kSplitKvQueries), false);
 }
 
-void attend_selected_splits_scalar(Queue& queue, const Attention& a) {
-  launch(queue, a, a.token_tiles(kNarrowQueries) * a.token_splits, true);
+void attend_selected_splits_scalar(Stream& stream, const Attention& a) {
+  launch(stream, a, a.token_tiles(kSplitKvQueries) * a.token_splits, true);
 }
 
-void merge_splits(Queue& queue, const Attention& a) {
+void merge_splits(Stream& stream, const Attention& a) {
   const BatchView& batch = a.batch;
-  const int tiles = a.selects() ? a.token_tiles(kNarrowQueries) : batch.narrow_count;
+  const int tiles = a.selects() ? a.token_tiles(kSplitKvQueries) : batch.split_kv_count;
   const int splits = a.selects() ? a.token_splits : ceil_div(batch.split_count, tiles);
-  const int queries = a.selects() ? std::min(batch.group(), kNarrowQueries) : batch.narrow_queries;
+  const int queries = a.selects() ? std::min(batch.group(), kSplitKvQueries) : batch.narrow_queries;
   const int columns = std::min(batch.shape.size, kMergedColumns);
   const dim3 blocks(tiles, batch.shape.kv_heads, queries * batch.shape.size / columns);
-  queue.launch(columns == kMergedColumns ? merge_kernel<kMergedColumns> : merge_kernel<64>,
-               {blocks, std::min(ceil_div(splits, kMergedAtOnce), kWarps) * kWarp}, a);
+  stream.launch(columns == kMergedColumns ? merge_kernel<kMergedColumns> : merge_kernel<64>,
+                {blocks, std::min(ceil_div(splits, kMergedAtOnce), kWarps) * kWarp}, a);
 }
 
 }  // namespace tessera::gpu

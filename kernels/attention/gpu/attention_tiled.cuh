@@ -1,4 +1,5 @@
-// Flash attention on mma.sync or WMMA. fragments.cuh has `Unit`, and attention_keys.cuh `Keys`.
+// Flash attention on mma.sync or WMMA. fragments.cuh has `MmaTraits`, and attention_keys.cuh
+// `Keys`.
 //
 // Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256, 512}; groups of any size.
 // Work      One block for each query tile and KV head. Wide: its warps share up to 128 queries.
@@ -23,31 +24,32 @@
 namespace tessera::gpu {
 
 // Shared memory holds the queries, the ring, the slices' scores and then what `Keys` needs.
-template <class Unit, int kSize_, bool kSplit_>
+template <class MmaTraits, int kSize_, bool kSplit_>
 struct AttentionShape {
   static constexpr int kSize = kSize_;
   static constexpr bool kSplit = kSplit_;
   static constexpr int kRowBytes = 2 * kSize;
   using Tile = SharedTile<kRowBytes>;
 
-  static constexpr bool kRoomy = Unit::kSharedBytes > 64 << 10;
+  static constexpr bool kRoomy = MmaTraits::kSharedBytes > 64 << 10;
   static constexpr int kSlices = kSize == 512                       ? (kSplit || !kRoomy ? 4 : 2)
                                  : kSize == 256 && kSplit && kRoomy ? 4
                                                                     : 1;
   // In one round.
   static constexpr int kKeys = kSize <= 128 ? 64 : kSize == 256 || kSlices == 2 ? 32 : 16;
-  static constexpr int kBuffers = kSplit ? Unit::kKeyBuffers : 2;
+  static constexpr int kBuffers = kSplit ? MmaTraits::kKeyBuffers : 2;
   static constexpr int kRingRows = kBuffers * kKeys;
   // Queries that stay in registers only pass through the ring.
   static constexpr bool kQueriesInRing = kSlices > 1 && !kSplit;
-  static constexpr bool kFitsWide = (kWideQueries + kRingRows) * kRowBytes <= Unit::kSharedBytes;
-  static constexpr int kQueries = kSplit           ? kNarrowQueries
+  static constexpr bool kFitsWide =
+      (kPrefillQueries + kRingRows) * kRowBytes <= MmaTraits::kSharedBytes;
+  static constexpr int kQueries = kSplit           ? kSplitKvQueries
                                   : kQueriesInRing ? kRingRows
-                                  : kFitsWide      ? kWideQueries
-                                                   : kWideQueries / 2;
+                                  : kFitsWide      ? kPrefillQueries
+                                                   : kPrefillQueries / 2;
 
   // Of 16 x 16, for each warp.
-  static constexpr int kRowTiles = kSplit || kSize > 128 ? 1 : Unit::kQueryTiles;
+  static constexpr int kRowTiles = kSplit || kSize > 128 ? 1 : MmaTraits::kQueryTiles;
   static constexpr int kKeyTiles = kSplit ? 1 : kKeys / kFragmentRows;
   static constexpr int kWidthTiles = kSize / kSlices / kFragmentRows;
   static constexpr int kTeams = (kSplit ? kKeys : kQueries / kRowTiles) / kFragmentRows;
@@ -59,7 +61,7 @@ struct AttentionShape {
       kScoresOffset + (kSlices > 1 ? kThreads * kKeyTiles * sizeof(Sums<float>) : 0);
 };
 
-template <class Unit, class Shape, class Keys>
+template <class MmaTraits, class Shape, class Keys>
 class TiledAttention {
   using Tile = typename Shape::Tile;
   static constexpr int kSize = Shape::kSize, kSlices = Shape::kSlices, kTeams = Shape::kTeams;
@@ -73,7 +75,7 @@ class TiledAttention {
   static constexpr int kThreads = Shape::kThreads;
   static constexpr int kTileBlocks = Keys::kTileBlocks;
   static constexpr int kSharedBytes = Shape::kSharedBytes + Keys::kSharedBytes;
-  static_assert(kSharedBytes <= Unit::kSharedBytes);
+  static_assert(kSharedBytes <= MmaTraits::kSharedBytes);
 
   GPU_INLINE explicit TiledAttention(const Attention& a)
       : a_(a),
@@ -105,7 +107,7 @@ class TiledAttention {
 
  private:
   using Scores = Sums<float>[kRowTiles][kKeyTiles];
-  using Fragment = typename Unit::Fragment;
+  using Fragment = typename MmaTraits::Fragment;
 
   GPU_INLINE void attend(const Keys& keys) {
     if constexpr (kSlices > 1 && !Shape::kQueriesInRing) hold_queries<kBuffers - 1>();
@@ -118,11 +120,11 @@ class TiledAttention {
       const Tile values = await_turn(keys, round, true);
       if constexpr (kSlices > 1) add_slices(scores);
       if (keys.masks(round)) mask(keys, round, scores);
-      soften(scores);
-      weigh(values, scores);
+      online_softmax(scores);
+      accumulate_pv(values, scores);
     }
 #pragma unroll
-    for (float& total : total_) total = Unit::reduce_row(total, Sum{});
+    for (float& total : total_) total = MmaTraits::reduce_row(total, Sum{});
     if constexpr (kSplit)
       write_partial();
     else
@@ -141,7 +143,9 @@ class TiledAttention {
     return kSplit ? 0 : (own_team() * kRowTiles + i) * kFragmentRows;
   }
   GPU_INLINE static int first_key(int j) { return (kSplit ? own_team() : j) * kFragmentRows; }
-  GPU_INLINE static int state(int i, int e) { return i * Unit::kLaneRows + Unit::row_slot(e); }
+  GPU_INLINE static int state(int i, int e) {
+    return i * MmaTraits::kLaneRows + MmaTraits::row_slot(e);
+  }
 
   GPU_INLINE void start(const Keys& keys) {
     const int chunk = threadIdx.x % Tile::kChunks;
@@ -199,7 +203,7 @@ class TiledAttention {
     __syncthreads();
 #pragma unroll
     for (int n = 0; n < kWidthTiles; ++n)
-      held_[n] = Unit::load_left(own_slice(queries()), first_query(0), 2 * n);
+      held_[n] = MmaTraits::load_left(own_slice(queries()), first_query(0), 2 * n);
   }
 
   GPU_INLINE static void copy_turn(const Keys& keys, int round, bool values) {
@@ -229,13 +233,13 @@ class TiledAttention {
         if constexpr (kSlices > 1)
           q[i] = held_[n];
         else
-          q[i] = Unit::load_left(queries(), first_query(i), 2 * n);
+          q[i] = MmaTraits::load_left(queries(), first_query(i), 2 * n);
       }
 #pragma unroll
       for (int j = 0; j < kKeyTiles; ++j) {
-        const auto k = Unit::load_right(own_slice(keys), first_key(j), 2 * n);
+        const auto k = MmaTraits::load_right(own_slice(keys), first_key(j), 2 * n);
 #pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) Unit::multiply(scores[i][j], q[i], k);
+        for (int i = 0; i < kRowTiles; ++i) MmaTraits::multiply(scores[i][j], q[i], k);
       }
     }
   }
@@ -273,8 +277,8 @@ class TiledAttention {
     for (int i = 0; i < kRowTiles; ++i) {
 #pragma unroll
       for (int e = 0; e < kLaneSums; ++e) {
-        const unsigned behind =
-            pinned(keys.last_key(first_query(i) + Unit::row(e)) - round * kKeys - Unit::col(e));
+        const unsigned behind = pinned(keys.last_key(first_query(i) + MmaTraits::row(e)) -
+                                       round * kKeys - MmaTraits::col(e));
 #pragma unroll
         for (int j = 0; j < kKeyTiles; ++j)
           if (behind - first_key(j) >= keys.reach()) scores[i][j].at[e] = -INFINITY;
@@ -283,22 +287,22 @@ class TiledAttention {
   }
 
   // Turns scores into weights relative to each row's best so far, whose own is then exact in f16.
-  GPU_INLINE void soften(Scores& scores) {
+  GPU_INLINE void online_softmax(Scores& scores) {
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
 #pragma unroll
-      for (int slot = 0; slot < Unit::kLaneRows; ++slot) {
+      for (int slot = 0; slot < MmaTraits::kLaneRows; ++slot) {
         const auto each = [&](auto& tiles, auto visit) {
 #pragma unroll
           for (Sums<float>& tile : tiles)
 #pragma unroll
             for (int e = 0; e < kLaneSums; ++e)
-              if (Unit::row_slot(e) == slot) visit(tile.at[e]);
+              if (MmaTraits::row_slot(e) == slot) visit(tile.at[e]);
         };
-        const int row = i * Unit::kLaneRows + slot;
+        const int row = i * MmaTraits::kLaneRows + slot;
         float largest = -INFINITY;
         each(scores[i], [&](float& s) { largest = fmaxf(largest, s); });
-        largest = Unit::reduce_row(largest, Max{}) * a_.log2_scale;
+        largest = MmaTraits::reduce_row(largest, Max{}) * a_.log2_scale;
         if (largest > best_[row]) {
           const float kept = fast_exp2(best_[row] - largest);
           best_[row] = largest;
@@ -312,17 +316,17 @@ class TiledAttention {
     }
   }
 
-  GPU_INLINE void weigh(Tile values, const Scores& weights) {
+  GPU_INLINE void accumulate_pv(Tile values, const Scores& weights) {
 #pragma unroll
     for (int j = 0; j < kKeyTiles; ++j) {
-      typename Unit::Fragment p[kRowTiles];
+      typename MmaTraits::Fragment p[kRowTiles];
 #pragma unroll
-      for (int i = 0; i < kRowTiles; ++i) p[i] = Unit::left_from(weights[i][j]);
+      for (int i = 0; i < kRowTiles; ++i) p[i] = MmaTraits::left_from(weights[i][j]);
 #pragma unroll
       for (int n = 0; n < kWidthTiles; ++n) {
-        const auto v = Unit::load_right_transposed(own_slice(values), first_key(j), 2 * n);
+        const auto v = MmaTraits::load_right_transposed(own_slice(values), first_key(j), 2 * n);
 #pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) Unit::multiply(out_[i][n], p[i], v);
+        for (int i = 0; i < kRowTiles; ++i) MmaTraits::multiply(out_[i][n], p[i], v);
       }
     }
   }
@@ -334,18 +338,19 @@ class TiledAttention {
     for (int i = 0; i < kRowTiles; ++i) {
 #pragma unroll
       for (int e = 0; e < kLaneSums; e += 2) {
-        const int row = first_query(i) + Unit::row(e);
+        const int row = first_query(i) + MmaTraits::row(e);
         const int query = min(row, tile_.queries - 1);
         const float share =
             share_of(a_, tile_, kv_head_, query, best_[state(i, e)], total_[state(i, e)]);
-        const float2* turns =
-            warp_id() % kSlices == kSlices - 1 ? turns_of(a_, tile_, query) : nullptr;
+        const float2* cos_sin =
+            warp_id() % kSlices == kSlices - 1 ? cos_sin_of(a_, tile_, query) : nullptr;
 #pragma unroll
         for (int n = 0; n < kWidthTiles; ++n) {
-          const int turned = n * kFragmentRows + kTurnedColumns - kSize / kSlices;
-          store(own_slice(queries()).at(row, 2 * n + Unit::col(e) / 8) + Unit::col(e) % 8 * 2,
+          const int turned = n * kFragmentRows + kRopeColumns - kSize / kSlices;
+          store(own_slice(queries()).at(row, 2 * n + MmaTraits::col(e) / 8) +
+                    MmaTraits::col(e) % 8 * 2,
                 finish_pair(out_[i][n].at[e], out_[i][n].at[e + 1], share,
-                            turned >= 0 ? turns : nullptr, turned + Unit::col(e)));
+                            turned >= 0 ? cos_sin : nullptr, turned + MmaTraits::col(e)));
         }
       }
     }
@@ -355,7 +360,7 @@ class TiledAttention {
          query += kThreads / Tile::kChunks) {
       store(a_.head(a_.out, tile_, kv_head_, query) + 8 * chunk,
             load<uint4>(queries().at(query, chunk)));
-      if (chunk == 0) a_.set_unit(tile_, kv_head_, query);
+      if (chunk == 0) a_.set_row_scale(tile_, kv_head_, query);
     }
   }
 
@@ -369,13 +374,13 @@ class TiledAttention {
     __syncthreads();
 #pragma unroll
     for (int e = 0; e < kLaneSums; e += 2) {
-      if (Unit::row(e) >= tile_.queries) continue;
-      float* row = share(own_team(), Unit::row(e));
+      if (MmaTraits::row(e) >= tile_.queries) continue;
+      float* row = share(own_team(), MmaTraits::row(e));
 #pragma unroll
       for (int n = 0; n < kWidthTiles; ++n)
-        store(row + first_column() + n * kFragmentRows + Unit::col(e),
+        store(row + first_column() + n * kFragmentRows + MmaTraits::col(e),
               float2{out_[0][n].at[e], out_[0][n].at[e + 1]});
-      if (first_column() + Unit::col(e) == 0)
+      if (first_column() + MmaTraits::col(e) == 0)
         store(row + kSize, float2{best_[state(0, e)], total_[state(0, e)]});
     }
     __syncthreads();
@@ -408,8 +413,8 @@ class TiledAttention {
   const QueryTile tile_;
   Fragment held_[kSlices > 1 ? kWidthTiles : 1];
   Sums<float> out_[kRowTiles][kWidthTiles] = {};
-  float best_[kRowTiles * Unit::kLaneRows];
-  float total_[kRowTiles * Unit::kLaneRows] = {};
+  float best_[kRowTiles * MmaTraits::kLaneRows];
+  float total_[kRowTiles * MmaTraits::kLaneRows] = {};
 };
 
 template <class Block>
@@ -418,37 +423,37 @@ __global__ void __launch_bounds__(Block::kThreads) tiled_attention_kernel(Attent
 }
 
 template <class Block>
-void launch_attention(Queue& queue, const Attention& a, int tiles) {
+void launch_attention(Stream& stream, const Attention& a, int tiles) {
   const dim3 blocks(tiles * a.batch.shape.kv_heads, Block::kTileBlocks);
   // Blocks that start early go wherever there is room. If two on each multiprocessor are enough,
   // leave none for a third.
-  const bool spread = queue.overlap && static_cast<int>(blocks.x) <= 2 * queue.multiprocessors;
+  const bool spread = stream.overlap && static_cast<int>(blocks.x) <= 2 * stream.multiprocessors;
   const int shared_bytes =
-      std::max(Block::kSharedBytes, spread ? queue.shared_bytes / 3 + 1024 : 0);
-  queue.launch(tiled_attention_kernel<Block>, {blocks, Block::kThreads, shared_bytes}, a);
+      std::max(Block::kSharedBytes, spread ? stream.shared_bytes / 3 + 1024 : 0);
+  stream.launch(tiled_attention_kernel<Block>, {blocks, Block::kThreads, shared_bytes}, a);
 }
 
-template <class Unit, bool kSplit>
-void attend_tiled(Queue& queue, const Attention& a) {
-  queue.note(kSplit ? "attention/mma-split" : "attention/mma");
-  const int tiles = kSplit ? a.batch.split_count : a.batch.wide_count;
+template <class MmaTraits, bool kSplit>
+void attend_tiled(Stream& stream, const Attention& a) {
+  stream.note(kSplit ? "attention/mma-split" : "attention/mma");
+  const int tiles = kSplit ? a.batch.split_count : a.batch.prefill_count;
   with_head_size(a.batch.shape.size, [&](auto size) {
-    using Shape = AttentionShape<Unit, size(), kSplit>;
+    using Shape = AttentionShape<MmaTraits, size(), kSplit>;
     if (is_quantised(a.cache))
-      launch_attention<TiledAttention<Unit, Shape, PagedKeys<Shape, true>>>(queue, a, tiles);
+      launch_attention<TiledAttention<MmaTraits, Shape, PagedKeys<Shape, true>>>(stream, a, tiles);
     else
-      launch_attention<TiledAttention<Unit, Shape, PagedKeys<Shape, false>>>(queue, a, tiles);
+      launch_attention<TiledAttention<MmaTraits, Shape, PagedKeys<Shape, false>>>(stream, a, tiles);
   });
 }
 
-template <class Unit, bool kSplit>
-void attend_selected_tiled(Queue& queue, const Attention& a) {
+template <class MmaTraits, bool kSplit>
+void attend_selected_tiled(Stream& stream, const Attention& a) {
   if (!selects_shared_rows(a))
-    return (kSplit ? attend_selected_splits_scalar : attend_selected_scalar)(queue, a);
-  queue.note(kSplit ? "attention/selected-mma-split" : "attention/selected-mma");
-  using Shape = AttentionShape<Unit, 512, kSplit>;
-  launch_attention<TiledAttention<Unit, Shape, ListedKeys<Shape>>>(
-      queue, a, a.token_tiles(Shape::kQueries) * (kSplit ? a.token_splits : 1));
+    return (kSplit ? attend_selected_splits_scalar : attend_selected_scalar)(stream, a);
+  stream.note(kSplit ? "attention/selected-mma-split" : "attention/selected-mma");
+  using Shape = AttentionShape<MmaTraits, 512, kSplit>;
+  launch_attention<TiledAttention<MmaTraits, Shape, ListedKeys<Shape>>>(
+      stream, a, a.token_tiles(Shape::kQueries) * (kSplit ? a.token_splits : 1));
 }
 
 }  // namespace tessera::gpu

@@ -11,7 +11,7 @@ namespace tessera::gpu {
 namespace {
 
 // A span with more queries than this is better off in a wide tile.
-constexpr int kMostNarrowQueries = 2 * kNarrowQueries;
+constexpr int kMaxSplitKvQueries = 2 * kSplitKvQueries;
 
 int key_tiles(const QueryTile& tile) { return tile.end - tile.begin; }
 
@@ -26,17 +26,17 @@ GpuBatch::GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLi
   if (!has_head_size(shape.size))
     throw std::runtime_error(fmt::format(
         "attention on a GPU needs a head size of 64, 128, 256 or 512, not {}", shape.size));
-  const int narrow =
-      limits.spans * ceil_div(std::max(kMostNarrowQueries, view_.group()), kNarrowQueries);
-  const int wide = limits.spans + limits.rows * view_.group() / kWideQueries;
-  const size_t splits = splits_keys_ ? split_count(narrow) : 0;
+  const int split_kv =
+      limits.spans * ceil_div(std::max(kMaxSplitKvQueries, view_.group()), kSplitKvQueries);
+  const int prefill = limits.spans + limits.rows * view_.group() / kPrefillQueries;
+  const size_t splits = splits_keys_ ? split_count(split_kv) : 0;
   const size_t tables = shape.window > 0 ? 2 : 1;
-  plan_capacity_ = sizeof(QueryTile) * (wide + narrow + splits) + sizeof(RowPlace) * limits.rows +
-                   sizeof(SpanPlace) * limits.spans +
-                   sizeof(StateSave) * (limits.spans + limits.rows / kCheckpointTokens) +
+  plan_capacity_ = sizeof(QueryTile) * (prefill + split_kv + splits) +
+                   sizeof(RowPlace) * limits.rows + sizeof(SpanPlace) * limits.spans +
+                   sizeof(StateCheckpoint) * (limits.spans + limits.rows / kCheckpointTokens) +
                    sizeof(int32_t) * tables * limits.spans * ceil_div(limits.context, kPageTokens);
   plan_ = device.allocate(plan_capacity_);
-  partial_ = device.allocate(sizeof(float) * splits * shape.kv_heads * kNarrowQueries *
+  partial_ = device.allocate(sizeof(float) * splits * shape.kv_heads * kSplitKvQueries *
                              partial_floats(shape.size));
   view_.partial_capacity = static_cast<int>(splits);
   view_.partial = static_cast<float*>(partial_.get());
@@ -45,23 +45,23 @@ GpuBatch::GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLi
 TileCounts GpuBatch::assign(std::span<const BatchSpan> spans) {
   rows_.clear();
   spans_.clear();
-  saves_.clear();
+  checkpoints_.clear();
   view_.longest_span = view_.longest_sequence = 0;
   pages_.clear();
-  wide_.clear();
-  narrow_.clear();
+  prefill_.clear();
+  split_kv_.clear();
   for (const BatchSpan& span : spans) add_span(span);
   if (view_.longest_span == 1) view_.longest_sequence = context_;
-  std::ranges::stable_sort(wide_, std::greater{}, key_tiles);
+  std::ranges::stable_sort(prefill_, std::greater{}, key_tiles);
 
   TileCounts counts;
-  for (const auto* tiles : {&wide_, &narrow_})
+  for (const auto* tiles : {&prefill_, &split_kv_})
     for (const QueryTile& tile : *tiles) counts.visited += key_tiles(tile);
   int64_t held = 0;
   for (const BatchSpan& span : spans) held += ceil_div(span.position + span.tokens, kPageTokens);
-  counts.skipped = std::ssize(wide_) * held + std::ssize(narrow_) * held - counts.visited;
+  counts.skipped = std::ssize(prefill_) * held + std::ssize(split_kv_) * held - counts.visited;
 
-  split_narrow_tiles();
+  split_keys();
   upload();
   return counts;
 }
@@ -85,8 +85,8 @@ void GpuBatch::add_span(const BatchSpan& span) {
     return first_key(position, window) / kPageTokens;
   };
   const int length = span.position + span.tokens;
-  const auto first_save = static_cast<int32_t>(saves_.size());
-  saves_.insert(saves_.end(), span.saves.begin(), span.saves.end());
+  const auto first_checkpoint = static_cast<int32_t>(checkpoints_.size());
+  checkpoints_.insert(checkpoints_.end(), span.checkpoints.begin(), span.checkpoints.end());
   const SpanPlace place{
       .row = static_cast<int32_t>(rows_.size()),
       .position = span.position,
@@ -95,17 +95,17 @@ void GpuBatch::add_span(const BatchSpan& span) {
       .window_table =
           window > 0 ? add_table(span.window_pages, first_page(span.position), length) : 0,
       .state = span.state,
-      .first_save = first_save,
-      .end_save = static_cast<int32_t>(saves_.size())};
+      .first_checkpoint = first_checkpoint,
+      .end_checkpoint = static_cast<int32_t>(checkpoints_.size())};
   const int table = window > 0 ? place.window_table : place.page_table;
 
   const int queries = span.tokens * view_.group();
-  const bool narrow = splits_keys_ && (queries <= kMostNarrowQueries || span.tokens == 1);
-  const int tile_queries = narrow ? kNarrowQueries : kWideQueries;
+  const bool split_kv = splits_keys_ && (queries <= kMaxSplitKvQueries || span.tokens == 1);
+  const int tile_queries = split_kv ? kSplitKvQueries : kPrefillQueries;
   const auto position_of = [&](int query) { return span.position + query / view_.group(); };
   for (int first = 0; first < queries; first += tile_queries) {
     const int count = std::min(tile_queries, queries - first);
-    (narrow ? narrow_ : wide_)
+    (split_kv ? split_kv_ : prefill_)
         .push_back({.span_row = place.row,
                     .span_position = span.position,
                     .length = length,
@@ -124,15 +124,15 @@ void GpuBatch::add_span(const BatchSpan& span) {
 }
 
 // Cuts the narrow tiles' keys into runs of about one length.
-void GpuBatch::split_narrow_tiles() {
+void GpuBatch::split_keys() {
   splits_.clear();
-  if (narrow_.empty()) return;
-  const int tiles = static_cast<int>(narrow_.size());
+  if (split_kv_.empty()) return;
+  const int tiles = static_cast<int>(split_kv_.size());
   int total = 0;
-  for (const QueryTile& tile : narrow_) total += key_tiles(tile);
+  for (const QueryTile& tile : split_kv_) total += key_tiles(tile);
   // Rounding up adds less than one run for each tile.
   const int longest = ceil_div(total, split_count(tiles) - tiles + 1);
-  for (QueryTile& tile : narrow_) {
+  for (QueryTile& tile : split_kv_) {
     const int first_split = static_cast<int>(splits_.size());
     const int runs = ceil_div(key_tiles(tile), longest);
     for (int run = 0; run < runs; ++run) {
@@ -156,19 +156,19 @@ void GpuBatch::upload() {
     packed_.insert(packed_.end(), bytes, bytes + items.size() * sizeof(T));
     return target;
   };
-  view_.wide = pack(wide_);
-  view_.narrow = pack(narrow_);
+  view_.prefill = pack(prefill_);
+  view_.split_kv = pack(split_kv_);
   view_.splits = pack(splits_);
   view_.rows = pack(rows_);
   view_.spans = pack(spans_);
-  view_.saves = pack(saves_);
+  view_.checkpoints = pack(checkpoints_);
   view_.pages = pack(pages_);
   view_.span_count = static_cast<int>(spans_.size());
-  view_.wide_count = static_cast<int>(wide_.size());
-  view_.narrow_count = static_cast<int>(narrow_.size());
+  view_.prefill_count = static_cast<int>(prefill_.size());
+  view_.split_kv_count = static_cast<int>(split_kv_.size());
   view_.split_count = static_cast<int>(splits_.size());
   view_.narrow_queries = 0;
-  for (const QueryTile& tile : narrow_)
+  for (const QueryTile& tile : split_kv_)
     view_.narrow_queries = std::max(view_.narrow_queries, tile.queries);
   if (packed_.size() > plan_capacity_) throw std::logic_error("a batch exceeds its limits");
   device_.upload(plan_.get(), packed_.data(), packed_.size());

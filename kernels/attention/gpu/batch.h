@@ -22,7 +22,7 @@ class GpuBatch final : public Batch {
   int split_count(int narrow_tiles) const;
   int add_table(std::span<const int32_t> pages, int first, int length);
   void add_span(const BatchSpan& span);
-  void split_narrow_tiles();
+  void split_keys();
   void upload();
 
   Device& device_;
@@ -35,9 +35,9 @@ class GpuBatch final : public Batch {
 
   std::vector<RowPlace> rows_;
   std::vector<SpanPlace> spans_;
-  std::vector<StateSave> saves_;
+  std::vector<StateCheckpoint> checkpoints_;
   std::vector<int32_t> pages_;
-  std::vector<QueryTile> wide_, narrow_, splits_;
+  std::vector<QueryTile> prefill_, split_kv_, splits_;
   std::vector<uint8_t> packed_;
 };
 

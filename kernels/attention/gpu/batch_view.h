@@ -10,8 +10,8 @@
 
 namespace tessera::gpu {
 
-inline constexpr int kWideQueries = 128;   // In a tile of a prompt chunk.
-inline constexpr int kNarrowQueries = 16;  // In a tile of a span with too few for that.
+inline constexpr int kPrefillQueries = 128;  // In a tile of a prompt chunk.
+inline constexpr int kSplitKvQueries = 16;   // In a tile of a span with too few for that.
 
 // Where a token's key and value go.
 struct alignas(16) RowPlace {
@@ -26,7 +26,7 @@ struct alignas(16) SpanPlace {
   int32_t page_table;    // For BatchSpan::pages.
   int32_t window_table;  // For BatchSpan::window_pages, from the first token's window on.
   int32_t state;
-  int32_t first_save, end_save;  // In BatchView::saves.
+  int32_t first_checkpoint, end_checkpoint;  // In BatchView::saves.
 };
 
 // Some consecutive queries of a span, and the pages that they attend to, for each KV head.
@@ -44,7 +44,7 @@ struct BatchView {
   HeadShape shape;
   const RowPlace* rows = nullptr;
   const SpanPlace* spans = nullptr;
-  const StateSave* saves = nullptr;
+  const StateCheckpoint* checkpoints = nullptr;
   const int32_t* pages = nullptr;
   int span_count = 0;
   int longest_span = 0;  // In tokens.
@@ -53,17 +53,17 @@ struct BatchView {
   int longest_sequence = 0;
 
   // Each with all the keys it can see; the longest come first.
-  const QueryTile* wide = nullptr;
-  int wide_count = 0;
+  const QueryTile* prefill = nullptr;
+  int prefill_count = 0;
 
   // Too few to fill the card, so their keys are split up and the partial results merged.
-  const QueryTile* narrow = nullptr;
-  int narrow_count = 0;
+  const QueryTile* split_kv = nullptr;
+  int split_kv_count = 0;
   int narrow_queries = 0;  // The most in one tile.
-  // Padded with empty tiles to a count that depends on narrow_count alone, for graphs' sake.
+  // Padded with empty tiles to a count that depends on split_kv_count alone, for graphs' sake.
   const QueryTile* splits = nullptr;
   int split_count = 0;
-  float* partial = nullptr;  // [split, kv_head, kNarrowQueries, partial_floats]
+  float* partial = nullptr;  // [split, kv_head, kSplitKvQueries, partial_floats]
   int partial_capacity = 0;  // In splits.
 
   constexpr int group() const { return shape.heads / shape.kv_heads; }

@@ -28,21 +28,21 @@ __global__ void __launch_bounds__(kWarps* kWarp)
       rotor.finish(head, heads[n], cache,
                    [&](int col) { return queries.row(token) + head * kSize + col; });
   }
-  if (first_head == 0 && lane_id() == 0) queries.units[token] = 1;
+  if (first_head == 0 && lane_id() == 0) queries.row_scales[token] = 1;
 }
 
 }  // namespace
 
-void rotate_and_cache(Queue& queue, const Rotation& rotation, const BatchView& batch, KvLayer cache,
-                      const HalfRows& queries) {
+void rotate_and_cache(Stream& stream, const Rotation& rotation, const BatchView& batch,
+                      KvLayer cache, const HalfRows& queries) {
   const int heads = batch.shape.heads + 2 * batch.shape.kv_heads;
   with_head_size(batch.shape.size, [&](auto size) {
     // Few tokens need the shortest path; many need loads in flight, and fewer sines.
     constexpr int kMany = size() <= 128 ? 6 : size() == 256 ? 3 : 2;
     const bool few = queries.rows <= 64;
-    queue.launch(few ? rope_kernel<size(), 1> : rope_kernel<size(), kMany>,
-                 {dim3(queries.rows, ceil_div(heads, kWarps * (few ? 1 : kMany))), kWarps * kWarp},
-                 rotation, batch, cache, queries);
+    stream.launch(few ? rope_kernel<size(), 1> : rope_kernel<size(), kMany>,
+                  {dim3(queries.rows, ceil_div(heads, kWarps * (few ? 1 : kMany))), kWarps * kWarp},
+                  rotation, batch, cache, queries);
   });
 }
 

@@ -60,19 +60,19 @@ class HeadRotor {
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) {
       const int pair = i * kWarp + lane_id();
-      const bool turns = pair < turned;
-      columns_[2 * i] = pair + (!split ? pair : turns ? 0 : turned);
-      columns_[2 * i + 1] = pair + (!split ? pair + 1 : turns ? turned : kSize / 2);
-      frequencies[i] = turns ? transform_.frequencies[pair] : 0;
+      const bool cos_sin = pair < turned;
+      columns_[2 * i] = pair + (!split ? pair : cos_sin ? 0 : turned);
+      columns_[2 * i + 1] = pair + (!split ? pair + 1 : cos_sin ? turned : kSize / 2);
+      frequencies[i] = cos_sin ? transform_.frequencies[pair] : 0;
     }
     q_weight_ = weight_of(transform_.q_norm);
     k_weight_ = weight_of(transform_.k_norm);
     v_weight_ = weight_of(transform_.v_norm);
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i)
-      turns_[i] = i * kWarp + lane_id() < turned
-                      ? turn_by(place_.position * frequencies[i], transform_.rope_gain)
-                      : float2{1, 0};
+      cos_sin_[i] = i * kWarp + lane_id() < turned
+                        ? turn_by(place_.position * frequencies[i], transform_.rope_gain)
+                        : float2{1, 0};
   }
 
   // The end of the heads that there is anything to do for.
@@ -138,8 +138,8 @@ class HeadRotor {
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) {
       const float a = x.at[i], b = x.at[i + 1];
-      x.at[i] = fmaf(a, turns_[i / 2].x, -b * turns_[i / 2].y);
-      x.at[i + 1] = fmaf(a, turns_[i / 2].y, b * turns_[i / 2].x);
+      x.at[i] = fmaf(a, cos_sin_[i / 2].x, -b * cos_sin_[i / 2].y);
+      x.at[i + 1] = fmaf(a, cos_sin_[i / 2].y, b * cos_sin_[i / 2].x);
     }
   }
 
@@ -160,7 +160,7 @@ class HeadRotor {
   const int given_, heads_, kv_heads_;
   const RowPlace place_;
   int columns_[kValues];
-  float2 turns_[kValues / 2];
+  float2 cos_sin_[kValues / 2];
   Head q_weight_, k_weight_, v_weight_;
 };
 

@@ -26,7 +26,7 @@ struct Shared {
   static constexpr int kPages = kSize <= 128 ? 2 : 1;  // In one round.
   static constexpr int kKeys = kPages * kPageTokens;
   static constexpr int kQueryStages = kSize <= 128 ? 2 : 1;
-  using Queries = Panels<kWideQueries, kSize>;
+  using Queries = Panels<kPrefillQueries, kSize>;
   using Keys = Panels<kKeys, kSize>;
 
   Queries queries[kQueryStages];
@@ -38,8 +38,8 @@ struct Shared {
 template <class Visit>
 GPU_INLINE void for_each_job(const BatchView& batch, Visit visit) {
   const int kv_heads = batch.shape.kv_heads;
-  deal(batch.wide_count * kv_heads, blockIdx.x, gridDim.x, [&](int job) GPU_INLINE_LAMBDA {
-    visit(QueryTile(batch.wide[job / kv_heads]), job % kv_heads);
+  deal(batch.prefill_count * kv_heads, blockIdx.x, gridDim.x, [&](int job) GPU_INLINE_LAMBDA {
+    visit(QueryTile(batch.prefill[job / kv_heads]), job % kv_heads);
   });
 }
 
@@ -49,7 +49,7 @@ GPU_INLINE void produce_queries(const Attention& a, Shared<kSize>& shared, const
   constexpr int kChunks = kSize / 8;
   Barrier& full = shared.query_ring.acquire(at);
 #pragma unroll 1
-  for (int query = lane_id() / 4; query < kWideQueries; query += kWarp / 4) {
+  for (int query = lane_id() / 4; query < kPrefillQueries; query += kWarp / 4) {
     const uint16_t* head = a.head(a.queries, tile, kv_head, min(query, tile.queries - 1));
 #pragma unroll
     for (int first = 0; first < kChunks; first += 4)
@@ -221,8 +221,8 @@ class Consumer {
     await_turn();
     start_scores(scores);
     pass_turn();
-    await_products<0>();
-    soften(scores, tile.begin * kPageTokens);
+    wgmma_wait<0>();
+    online_softmax(scores, tile.begin * kPageTokens);
     round_weights(scores, weights);
 
     for (int page = tile.begin + S::kPages; page < tile.end; page += S::kPages) {
@@ -232,8 +232,8 @@ class Consumer {
       rescale(out);
       start_weighing(weights, out);
       pass_turn();
-      await_products<1>();
-      soften(scores, page * kPageTokens);
+      wgmma_wait<1>();
+      online_softmax(scores, page * kPageTokens);
       await_weighing(out);
       round_weights(scores, weights);
     }
@@ -263,11 +263,11 @@ class Consumer {
     const Descriptor q =
         Descriptor::of(shared_.queries[queries_.slot].data) + group() * 64 * kPanelRowBytes;
     const Descriptor k = Descriptor::of(shared_.keys[keys_.slot].data);
-    begin_products();
+    wgmma_begin();
 #pragma unroll
     for (int step = 0; step < kSize / 16; ++step)
       wgmma(scores, q + S::Queries::offset(step), k + S::Keys::offset(step), step > 0);
-    commit_products();
+    wgmma_commit();
   }
 
   GPU_INLINE void start_weighing(uint4 (&weights)[kKeys / 16], float (&out)[kSize / 2]) {
@@ -275,21 +275,21 @@ class Consumer {
     const Descriptor v = Descriptor::of(shared_.values[values_.slot].data, S::Keys::kPanelBytes);
     pin(out);
     pin(weights);
-    begin_products();
+    wgmma_begin();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step)
       wgmma<true>(out, weights[step], v + step * 16 * kPanelRowBytes);
-    commit_products();
+    wgmma_commit();
   }
 
   GPU_INLINE void await_weighing(float (&out)[kSize / 2]) {
-    await_products<0>();
+    wgmma_wait<0>();
     pin(out);
     shared_.value_ring.release_by_warp(values_.slot);
     values_.advance(kKeyStages);
   }
 
-  GPU_INLINE void soften(float (&scores)[kKeys / 2], int first) {
+  GPU_INLINE void online_softmax(float (&scores)[kKeys / 2], int first) {
     pin(scores);
     shared_.key_ring.release_by_warp(keys_.slot);
     keys_.advance(kKeyStages);
@@ -312,13 +312,13 @@ class Consumer {
     for (int half = 0; half < 2; ++half) {
       const int own = min(query(half), tile.queries - 1);
       const float share = softmax_.share(a_, tile, kv_head, own, half);
-      const float2* turns = turns_of(a_, tile, own);
+      const float2* cos_sin = cos_sin_of(a_, tile, own);
 #pragma unroll
       for (int chunk = 0; chunk < kSize / 8; ++chunk)
         store(staging.at(query(half), chunk) + 4 * quad,
               finish_pair(out[4 * chunk + 2 * half], out[4 * chunk + 2 * half + 1], share,
-                          8 * chunk >= kSize - kTurnedColumns ? turns : nullptr,
-                          8 * chunk + 2 * quad + kTurnedColumns - kSize));
+                          8 * chunk >= kSize - kRopeColumns ? cos_sin : nullptr,
+                          8 * chunk + 2 * quad + kRopeColumns - kSize));
     }
     __syncwarp();
 #pragma unroll
@@ -328,7 +328,7 @@ class Consumer {
 #pragma unroll
       for (int first = 0; first < kSize / 8; first += 4)
         store(head + 8 * (first + quad), load<uint4>(staging.at(query(half), first + quad)));
-      if (quad == 0) a_.set_unit(tile, kv_head, query(half));
+      if (quad == 0) a_.set_row_scale(tile, kv_head, query(half));
     }
     shared_.query_ring.release_by_thread(queries_.slot);
     queries_.advance(S::kQueryStages);
@@ -382,22 +382,22 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void attend_wide_wgmma(Queue& queue, const Attention& a) {
+void attend_prefill_wgmma(Stream& stream, const Attention& a) {
   const HeadShape shape = a.batch.shape;
   const bool quantised = is_quantised(a.cache);
   if (a.cache.key_type != a.cache.value_type || (quantised && shape.size == 512))
-    return attend_wide_mma(queue, a);
+    return attend_prefill_mma(stream, a);
   with_head_size(shape.size, [&](auto size) {
     if constexpr (size() < 128) {
-      attend_wide_mma(queue, a);
+      attend_prefill_mma(stream, a);
     } else if constexpr (size() == 512) {
-      attend_wide_wgmma_512(queue, a);
+      attend_prefill_wgmma_512(stream, a);
     } else {
-      queue.note("attention/wgmma");
-      const int blocks = std::min(a.batch.wide_count * shape.kv_heads, queue.multiprocessors);
-      queue.launch(quantised ? attention_kernel<size(), true> : attention_kernel<size(), false>,
-                   {dim3(blocks), kThreads, sizeof(Shared<size()>)},
-                   quantised ? AttentionProblem{.a = a} : AttentionProblem::of_pages(a));
+      stream.note("attention/wgmma");
+      const int blocks = std::min(a.batch.prefill_count * shape.kv_heads, stream.multiprocessors);
+      stream.launch(quantised ? attention_kernel<size(), true> : attention_kernel<size(), false>,
+                    {dim3(blocks), kThreads, sizeof(Shared<size()>)},
+                    quantised ? AttentionProblem{.a = a} : AttentionProblem::of_pages(a));
     }
   });
 }

@@ -62,12 +62,12 @@ struct Job {
   template <class Visit>
   GPU_INLINE static void for_each(const Attention& a, Visit visit) {
     const int kv_heads = a.batch.shape.kv_heads;
-    const int tiles = kPaged ? a.batch.wide_count : a.token_tiles(kQueries);
+    const int tiles = kPaged ? a.batch.prefill_count : a.token_tiles(kQueries);
     deal(tiles * kv_heads, blockIdx.x / kBlocks, gridDim.x / kBlocks,
          [&](int index) GPU_INLINE_LAMBDA {
            Job job{.kv_head = index % kv_heads};
            if constexpr (kPaged) {
-             job.tile = a.batch.wide[index / kv_heads];
+             job.tile = a.batch.prefill[index / kv_heads];
            } else {
              job.tile = token_tile(a.batch, tiles - 1 - index / kv_heads, kQueries);
              job.listed = KeyList(a, job.tile).count();
@@ -264,19 +264,19 @@ class Scorer {
       reader_.await(reader_.slot(quarter));
       if (!kPaged) publish_shared();
       const Descriptor k = Descriptor::of(shared().stages[reader_.slot(quarter)].data);
-      begin_products();
+      wgmma_begin();
 #pragma unroll
       for (int step = 0; step < kQuarterCols / 16; ++step)
         wgmma(scores, q + Stage::offset(quarter * kQuarterCols / 16 + step),
               k + Stage::offset(step), quarter + step > 0);
-      commit_products();
+      wgmma_commit();
       if (kPaged && quarter > 0) {
-        await_products<1>();
+        wgmma_wait<1>();
         reader_.release(reader_.slot(quarter - 1));
       }
       if (kPaged && quarter == 2 && after_first) hand_over();
     }
-    await_products<0>();
+    wgmma_wait<0>();
     pin(scores);
     if (kPaged) reader_.release(reader_.slot(kQuarters - 1));
     reader_.skip_round();
@@ -326,7 +326,7 @@ class Weigher {
         for (int i = 0; i < kQuarterCols; ++i)
           out[i / 64][i % 64] *= i / 2 % 2 == 0 ? factors.x : factors.y;
       }
-      weigh(weights, out);
+      accumulate_pv(weights, out);
     }
     write_row(job, out, 0, factors.z);
     write_row(job, out, 1, factors.w);
@@ -334,7 +334,7 @@ class Weigher {
 
  private:
   // Listed rows need no wait: the scorer has read them.
-  GPU_INLINE void weigh(uint4 (&weights)[kKeySteps], Results& out) {
+  GPU_INLINE void accumulate_pv(uint4 (&weights)[kKeySteps], Results& out) {
     pin(out[0]);
     pin(out[1]);
     pin(weights);
@@ -343,15 +343,15 @@ class Weigher {
       const int slot = reader_.slot(group_ + 2 * part);
       if (kPaged) reader_.await(slot);
       const Descriptor v = Descriptor::of(shared().stages[slot].data, Stage::kPanelBytes);
-      begin_products();
+      wgmma_begin();
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step)
         wgmma<true>(out[part], weights[step], v + step * 16 * kPanelRowBytes);
-      commit_products();
+      wgmma_commit();
     }
-    await_products<1>();
+    wgmma_wait<1>();
     reader_.release(reader_.slot(group_));
-    await_products<0>();
+    wgmma_wait<0>();
     pin(out[0]);
     pin(out[1]);
     reader_.release(reader_.slot(group_ + 2));
@@ -364,15 +364,15 @@ class Weigher {
     const int query = job.query(lane_row(half));
     const int quad = lane_id() % 4;
     const bool odd = quad % 2;
-    const float2* turns = group_ == 1 ? turns_of(a_, job.tile, query) : nullptr;
+    const float2* cos_sin = group_ == 1 ? cos_sin_of(a_, job.tile, query) : nullptr;
     uint16_t* target = settled(a_.head(a_.out, job.tile, job.kv_head, query) +
                                (group_ * kQuarterCols + odd * 8 + quad / 2 * 4));
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       const auto pair = [&](int chunk) {
-        const int turned = 8 * chunk + kTurnedColumns - kQuarterCols;
+        const int turned = 8 * chunk + kRopeColumns - kQuarterCols;
         return finish_pair(out[part][4 * chunk + 2 * half], out[part][4 * chunk + 2 * half + 1],
-                           share, part == 1 && turned >= 0 ? turns : nullptr, turned + 2 * quad);
+                           share, part == 1 && turned >= 0 ? cos_sin : nullptr, turned + 2 * quad);
       };
 #pragma unroll
       for (int chunk = 0; chunk < kQuarterCols / 8; chunk += 2) {
@@ -383,7 +383,8 @@ class Weigher {
                  bits_as<float2>(uint2{odd ? traded : first, odd ? second : traded}));
       }
     }
-    if (group_ + quad == 0 && job.has(lane_row(half))) a_.set_unit(job.tile, job.kv_head, query);
+    if (group_ + quad == 0 && job.has(lane_row(half)))
+      a_.set_row_scale(job.tile, job.kv_head, query);
   }
 
   const Attention& a_;
@@ -447,20 +448,20 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void attend_wide_wgmma_512(Queue& queue, const Attention& a) {
-  queue.note("attention/wgmma");
+void attend_prefill_wgmma_512(Stream& stream, const Attention& a) {
+  stream.note("attention/wgmma");
   const int pairs =
-      std::min(a.batch.wide_count * a.batch.shape.kv_heads, queue.multiprocessors / 2);
-  queue.launch(paged_kernel, {dim3(2 * pairs), kThreads, sizeof(Shared)},
-               AttentionProblem::of_pages(a));
+      std::min(a.batch.prefill_count * a.batch.shape.kv_heads, stream.multiprocessors / 2);
+  stream.launch(paged_kernel, {dim3(2 * pairs), kThreads, sizeof(Shared)},
+                AttentionProblem::of_pages(a));
 }
 
-void attend_selected_wgmma(Queue& queue, const Attention& a) {
-  if (!selects_shared_rows(a)) return attend_selected_mma(queue, a);
-  queue.note("attention/selected-wgmma");
+void attend_selected_wgmma(Stream& stream, const Attention& a) {
+  if (!selects_shared_rows(a)) return attend_selected_mma(stream, a);
+  stream.note("attention/selected-wgmma");
   const int blocks =
-      std::min(a.token_tiles(kQueries) * a.batch.shape.kv_heads, queue.multiprocessors);
-  queue.launch(listed_kernel, {dim3(blocks), kThreads, sizeof(Shared)}, {.a = a});
+      std::min(a.token_tiles(kQueries) * a.batch.shape.kv_heads, stream.multiprocessors);
+  stream.launch(listed_kernel, {dim3(blocks), kThreads, sizeof(Shared)}, {.a = a});
 }
 
 }  // namespace tessera::gpu

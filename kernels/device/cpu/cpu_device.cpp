@@ -106,22 +106,22 @@ class HostDevice final : public CpuDevice {
     return load(equal_runs(rows, blocks), {rows.rows, blocks});
   }
 
-  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int used,
+  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int top_k,
                                         Activation activation) override {
-    return cpu::load_experts(*this, experts, used, activation);
+    return cpu::load_experts(*this, experts, top_k, activation);
   }
 
   void reserve(int rows) override {
     kernels_->reserve(rows);
     reserve_moe(*this, rows);
   }
-  size_t operand_bytes(int rows, int cols) const override { return sizeof(float) * rows * cols; }
+  size_t activation_bytes(int rows, int cols) const override { return sizeof(float) * rows * cols; }
   size_t workspace_bytes(const WorkspaceQuery& query) const override {
     return std::visit([](const auto& own) { return workspace_size(own); }, query);
   }
 
   // A byte of each cache line, from a few runs at once, keeps as many reads in flight as can be.
-  Ceilings measure_ceilings() override {
+  PeakRates measure_peak_rates() override {
     constexpr size_t kLineBytes = 64;
     constexpr size_t kRunBytes = size_t{256} << 10;
     constexpr size_t kTaskBytes = 4 * kRunBytes;

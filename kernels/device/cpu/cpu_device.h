@@ -52,7 +52,7 @@ void execute(CpuDevice& device, const AnyOp& op);
 template <class Query>
 size_t workspace_size(const Query& query);
 
-inline Tensor dense(Operand x) { return {static_cast<float*>(x.data), x.rows, x.cols}; }
+inline Tensor dense(Activations x) { return {static_cast<float*>(x.data), x.rows, x.cols}; }
 
 inline const CpuMatrix& own(const Matrix& matrix) { return static_cast<const CpuMatrix&>(matrix); }
 inline const CpuBatch& own(const Batch& batch) { return static_cast<const CpuBatch&>(batch); }

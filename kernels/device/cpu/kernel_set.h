@@ -1,4 +1,5 @@
-// The ops that have a scalar and a SIMD version. On the CPU an Operand is dense f32, like a Tensor.
+// The ops that have a scalar and a SIMD version. On the CPU an Activations is dense f32, like a
+// Tensor.
 #pragma once
 
 #include <algorithm>
@@ -110,7 +111,7 @@ class KernelSet {
 
   virtual std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, Form form) = 0;
   virtual void reserve(int rows) = 0;
-  virtual void linear(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) = 0;
+  virtual void gemm(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) = 0;
   virtual void attention(const AttentionArgs& args) = 0;
 
   // Steps of other ops, on one vector. Any thread may call them. `out` may be `x`.

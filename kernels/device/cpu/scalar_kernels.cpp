@@ -55,7 +55,7 @@ class ScalarKernels final : public KernelSet {
 
   void reserve(int /*rows*/) override {}
 
-  void linear(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) override {
+  void gemm(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) override {
     context_.ran("linear/scalar");
     scratch_.reserve(context_.pool.threads(), size_t{2} * x.cols);
     constexpr int kRun = 16;  // Threads then write to different cache lines.

@@ -35,7 +35,7 @@ class SimdKernels final : public KernelSet {
 
   void reserve(int rows) override { linear_.reserve(rows, widest_); }
 
-  void linear(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) override {
+  void gemm(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) override {
     linear_.run(x, static_cast<const PackedMatrix&>(w), out, epilogue);
   }
 
@@ -107,7 +107,7 @@ class SimdKernels final : public KernelSet {
 
  private:
   Context& context_;
-  Linear linear_;
+  GemmKernel linear_;
   Attention attention_;
   std::unique_ptr<KernelSet> scalar_;  // For what does not fill a vector.
   int widest_ = 0;

@@ -20,19 +20,19 @@ namespace {
 constexpr int kConsumerSharedBytes = 99 << 10;
 
 KernelSet ampere_kernels(const cudaDeviceProp& card) {
-  static constexpr ExpertKernels kExperts{mix_pairwise_mma, 1, grouped_mma, kNarrowTileTokens,
-                                          kWideBundle};
-  static constexpr StreamKernels kMmaStreams{.gated_mix = try_gated_mix_mma};
+  static constexpr ExpertKernels kExperts{moe_pairwise_mma, 1, grouped_mma, kNarrowTileTokens,
+                                          kLargeExpertTile};
+  static constexpr HcKernels kMmaHcKernels{.gated_mix = try_gated_mix_mma};
   return {.name = "ampere",
-          .few_tokens = kSkinnyTokens,
-          .linear_few = linear_skinny,
-          .linear_many = linear_mma,
-          .attend_wide = attend_wide_mma,
+          .few_tokens = kSmallBatchTokens,
+          .gemm_small_batch = small_batch_gemm_mma,
+          .gemm_large_batch = gemm_mma,
+          .attend_prefill = attend_prefill_mma,
           .attend_splits = attend_splits_mma,
           .attend_selected = attend_selected_mma,
           .attend_selected_splits = attend_selected_splits_mma,
           .experts = &kExperts,
-          .streams = &kMmaStreams,
+          .streams = &kMmaHcKernels,
           .compressor = mma_compressor(),
           .delta = mma_delta(),
           .blocks = mma_blocks(),
@@ -45,18 +45,18 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
 
 #ifdef TESSERA_HOPPER
 KernelSet hopper_kernels(const cudaDeviceProp& card) {
-  static constexpr ExpertKernels kExperts{mix_pairwise_mma, 0.75F, grouped_wgmma, kWideBundle / 2,
-                                          kWideBundle};
+  static constexpr ExpertKernels kExperts{moe_pairwise_mma, 0.75F, grouped_wgmma,
+                                          kLargeExpertTile / 2, kLargeExpertTile};
   return {.name = "hopper",
           .few_tokens = 16,  // From there on, wgmma wins.
-          .linear_few = linear_skinny,
-          .linear_many = linear_wgmma,
-          .attend_wide = attend_wide_wgmma,
+          .gemm_small_batch = small_batch_gemm_mma,
+          .gemm_large_batch = gemm_wgmma,
+          .attend_prefill = attend_prefill_wgmma,
           .attend_splits = attend_splits_mma,
           .attend_selected = attend_selected_wgmma,
           .attend_selected_splits = attend_selected_splits_mma,
           .experts = &kExperts,
-          .streams = &kHopperStreams,
+          .streams = &kHopperHcKernels,
           .compressor = wgmma_compressor(),
           .delta = mma_delta(),
           .blocks = mma_blocks(),

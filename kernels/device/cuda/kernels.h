@@ -8,23 +8,23 @@ namespace tessera::gpu {
 struct Attention;
 
 // Ampere and later, in 99 KB of shared memory.
-inline constexpr int kSkinnyTokens = 32;
+inline constexpr int kSmallBatchTokens = 32;
 
-bool try_linear_stream(Queue& queue, const Product& product);  // For one token, if that fits.
-void linear_skinny(Queue& queue, const Product& product);
-void linear_mma(Queue& queue, const Product& product);
-void attend_wide_mma(Queue& queue, const Attention& attention);
-void attend_splits_mma(Queue& queue, const Attention& attention);
-void attend_selected_mma(Queue& queue, const Attention& attention);
-void attend_selected_splits_mma(Queue& queue, const Attention& attention);
-double load_mma_f16(Queue& queue);
-double load_mma_int8(Queue& queue);
+bool try_gemv(Stream& stream, const Gemm& gemm);  // For one token, if that fits.
+void small_batch_gemm_mma(Stream& stream, const Gemm& gemm);
+void gemm_mma(Stream& stream, const Gemm& gemm);
+void attend_prefill_mma(Stream& stream, const Attention& attention);
+void attend_splits_mma(Stream& stream, const Attention& attention);
+void attend_selected_mma(Stream& stream, const Attention& attention);
+void attend_selected_splits_mma(Stream& stream, const Attention& attention);
+double load_mma_f16(Stream& stream);
+double load_mma_int8(Stream& stream);
 
 // Hopper.
-void linear_wgmma(Queue& queue, const Product& product);
-void attend_wide_wgmma(Queue& queue, const Attention& attention);
-void attend_wide_wgmma_512(Queue& queue, const Attention& attention);
-void attend_selected_wgmma(Queue& queue, const Attention& attention);
-double load_wgmma(Queue& queue);
+void gemm_wgmma(Stream& stream, const Gemm& gemm);
+void attend_prefill_wgmma(Stream& stream, const Attention& attention);
+void attend_prefill_wgmma_512(Stream& stream, const Attention& attention);
+void attend_selected_wgmma(Stream& stream, const Attention& attention);
+double load_wgmma(Stream& stream);
 
 }  // namespace tessera::gpu

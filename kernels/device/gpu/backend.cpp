@@ -39,7 +39,7 @@ std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
     return invariant ? set.name != "hopper" : set.name == options.kernels;
   });
   auto device = std::make_unique<GpuDevice>(index, card, kernels, options.trace);
-  self_check(*device, kernels);
+  self_test(*device, kernels);
   if (invariant) device->make_invariant();
   return device;
 }

@@ -19,7 +19,7 @@ namespace {
 
 void select(int index) { check(GPU_API(SetDevice)(index), "selecting the device"); }
 
-Owned<Stream> stream_on(int index) {
+Owned<StreamHandle> stream_on(int index) {
   select(index);
   return create_stream();
 }
@@ -38,20 +38,20 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
             .description = card.description,
             .kernels = kernels.name,
             .rated_bandwidth = card.rated_bandwidth},
-      stream_(stream_on(index)),
-      uploader_(stream_.get(), waits_) {
-  queue_.stream = stream_.get();
-  queue_.multiprocessors = card.multiprocessors;
-  queue_.shared_bytes = kernels.shared_bytes;
-  queue_.overlap = kernels.overlap;
+      handle_(stream_on(index)),
+      uploader_(handle_.get(), waits_) {
+  stream_.handle = handle_.get();
+  stream_.multiprocessors = card.multiprocessors;
+  stream_.shared_bytes = kernels.shared_bytes;
+  stream_.overlap = kernels.overlap;
   use(kernels);
   info_.total_memory = measure_memory().total;
   if (card.shares_host_memory) unified_memory_ = measure_memory();
   if (trace) {
-    key_tiles_loaded_ = allocate(sizeof(*queue_.key_tiles_loaded));
-    queue_.kernels_run = &kernels_run_;
-    queue_.key_tiles_loaded = static_cast<unsigned long long*>(key_tiles_loaded_.get());
-    zero(queue_.key_tiles_loaded, sizeof(*queue_.key_tiles_loaded));
+    key_tiles_loaded_ = allocate(sizeof(*stream_.key_tiles_loaded));
+    stream_.kernels_run = &kernels_run_;
+    stream_.key_tiles_loaded = static_cast<unsigned long long*>(key_tiles_loaded_.get());
+    zero(stream_.key_tiles_loaded, sizeof(*stream_.key_tiles_loaded));
   }
   reserve(1);
 }
@@ -64,9 +64,9 @@ void GpuDevice::make_invariant() {
   info_.kernels = kInvariantKernels;
 }
 
-Queue& GpuDevice::queue() {
+Stream& GpuDevice::stream() {
   select(index_);
-  return queue_;
+  return stream_;
 }
 
 size_t GpuDevice::free_memory() const {
@@ -107,13 +107,13 @@ Buffer GpuDevice::allocate_host(size_t bytes) {
 }
 
 std::unique_ptr<Event> GpuDevice::create_event(Timing timing) {
-  return std::make_unique<GpuEvent>(queue().stream, timing, waits_);
+  return std::make_unique<GpuEvent>(stream().handle, timing, waits_);
 }
 
 std::unique_ptr<Port> GpuDevice::open_port() { return port_of(*this, index_); }
 
 std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limits) {
-  return std::make_unique<GpuBatch>(*this, invariant_ ? 0 : queue_.multiprocessors, shape, limits);
+  return std::make_unique<GpuBatch>(*this, invariant_ ? 0 : stream_.multiprocessors, shape, limits);
 }
 
 void GpuDevice::note_loaded(std::span<const HostMatrix> parts, int cols) {
@@ -122,14 +122,14 @@ void GpuDevice::note_loaded(std::span<const HostMatrix> parts, int cols) {
 }
 
 std::unique_ptr<Matrix> GpuDevice::load_matrix(std::span<const HostMatrix> parts) {
-  auto matrix = GpuMatrix::stacked(*this, queue(), parts);
+  auto matrix = GpuMatrix::stacked(*this, stream(), parts);
   note_loaded(parts, parts.front().cols);
   return matrix;
 }
 
 std::unique_ptr<Matrix> GpuDevice::load_gated(const HostMatrix& gate, const HostMatrix& up,
                                               Activation activation) {
-  auto matrix = GpuMatrix::gated(*this, queue(), gate, up, activation);
+  auto matrix = GpuMatrix::gated(*this, stream(), gate, up, activation);
   note_loaded(std::array{gate, up}, gate.cols);
   if (matrix->kind() == GpuMatrix::Kind::kGateThenUp)
     widest_gate_then_up_ = std::max(widest_gate_then_up_, 2 * gate.rows);
@@ -137,15 +137,15 @@ std::unique_ptr<Matrix> GpuDevice::load_gated(const HostMatrix& gate, const Host
 }
 
 std::unique_ptr<Matrix> GpuDevice::load_diagonal(const HostMatrix& rows, int blocks) {
-  auto matrix = GpuMatrix::diagonal(*this, queue(), rows, blocks);
+  auto matrix = GpuMatrix::diagonal(*this, stream(), rows, blocks);
   widest_input_ = std::max(widest_input_, blocks * rows.cols);
   if (unified_memory_) release_pages(rows);
   return matrix;
 }
 
-std::unique_ptr<Experts> GpuDevice::load_experts(std::span<const HostExpert> experts, int used,
+std::unique_ptr<Experts> GpuDevice::load_experts(std::span<const HostExpert> experts, int top_k,
                                                  Activation activation) {
-  return gpu::load_experts(*this, experts, used, activation);
+  return gpu::load_experts(*this, experts, top_k, activation);
 }
 
 size_t GpuDevice::workspace_bytes(const WorkspaceQuery& query) const {
@@ -154,21 +154,21 @@ size_t GpuDevice::workspace_bytes(const WorkspaceQuery& query) const {
 
 void GpuDevice::reserve(int rows) {
   synchronize();
-  recordings_.clear();  // They hold the old addresses.
-  scratch_ = allocate(std::max(kLeastScratchBytes, ByteRows::bytes(rows, widest_input_)));
-  queue_.scratch = scratch_.get();
+  graphs_.clear();  // They hold the old addresses.
+  scratch_ = allocate(std::max(kMinScratchBytes, ByteRows::bytes(rows, widest_input_)));
+  stream_.scratch = scratch_.get();
   gate_then_up_ = allocate(sizeof(float) * rows * widest_gate_then_up_);
   reserve_moe(*this, rows);
 }
 
-Ceilings GpuDevice::measure_ceilings() {
-  const auto best_rate = [&](const std::function<double(Queue&)>& load) {
-    GpuEvent start(queue().stream, Timing::kOn, waits_);
-    GpuEvent end(queue().stream, Timing::kOn, waits_);
+PeakRates GpuDevice::measure_peak_rates() {
+  const auto best_rate = [&](const std::function<double(Stream&)>& load) {
+    GpuEvent start(stream().handle, Timing::kOn, waits_);
+    GpuEvent end(stream().handle, Timing::kOn, waits_);
     double best = 0;
     for (int run = 0; load && run < 5; ++run) {
       start.record();
-      const double work = load(queue());
+      const double work = load(stream());
       end.record();
       end.wait();
       best = std::max(best, work / end.seconds_since(start));
@@ -178,7 +178,7 @@ Ceilings GpuDevice::measure_ceilings() {
   constexpr size_t kBytes = size_t{1} << 30;
   const Buffer memory = allocate(kBytes);
   zero(memory.get(), kBytes);
-  const auto read = [&](Queue& on) {
+  const auto read = [&](Stream& on) {
     read_zeros(on, memory.get(), kBytes);
     return static_cast<double>(kBytes);
   };
@@ -186,60 +186,60 @@ Ceilings GpuDevice::measure_ceilings() {
 }
 
 void GpuDevice::upload(void* to, const void* from, size_t bytes) {
-  uploader_.upload(queue(), to, from, bytes);
+  uploader_.upload(stream(), to, from, bytes);
 }
 
 void GpuDevice::download(void* to, const void* from, size_t bytes) {
   ++downloads_;
-  check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToHost), queue().stream),
+  check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToHost), stream().handle),
         "copying from the device");
 }
 
 void GpuDevice::download_pinned(void* to, const void* from, size_t bytes) {
-  if (!try_short_copy(queue(), to, from, bytes)) return download(to, from, bytes);
+  if (!try_short_copy(stream(), to, from, bytes)) return download(to, from, bytes);
   ++downloads_;
 }
 
 void GpuDevice::copy(void* to, const void* from, size_t bytes) {
-  if (try_short_copy(queue(), to, from, bytes)) return;
-  check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToDevice), queue().stream),
+  if (try_short_copy(stream(), to, from, bytes)) return;
+  check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToDevice), stream().handle),
         "copying on the device");
 }
 
 void GpuDevice::zero(void* to, size_t bytes) {
-  check(GPU_API(MemsetAsync)(to, 0, bytes, queue().stream), "clearing memory");
+  check(GPU_API(MemsetAsync)(to, 0, bytes, stream().handle), "clearing memory");
 }
 
 void GpuDevice::synchronize() {
   ++waits_;
-  check(GPU_API(StreamSynchronize)(queue().stream), "running kernels");
+  check(GPU_API(StreamSynchronize)(stream().handle), "running kernels");
 }
 
 void GpuDevice::replay(uint64_t key, const std::function<void()>& ops) {
-  if (!recordings_.contains(key)) {
-    Recording recording;
-    recording.record(queue(), ops);
-    recordings_.emplace(key, std::move(recording));
+  if (!graphs_.contains(key)) {
+    Graph graph;
+    graph.record(stream(), ops);
+    graphs_.emplace(key, std::move(graph));
   }
-  recordings_.at(key).play(*this);
+  graphs_.at(key).play(*this);
 }
 
-void GpuDevice::unrecorded(const std::function<void()>& work) {
-  queue_.recording != nullptr ? queue_.recording->insert(work) : work();
+void GpuDevice::graph_break(const std::function<void()>& work) {
+  stream_.capturing != nullptr ? stream_.capturing->insert(work) : work();
 }
 
 void GpuDevice::run(const Op& op) {
   std::visit([this](const auto& own) { execute(*this, own); }, op);
 }
 
-void GpuDevice::multiply(const Product& product) {
+void GpuDevice::multiply(const Gemm& gemm) {
   const auto kernel =
-      product.x.rows <= kernels_.few_tokens ? kernels_.linear_few : kernels_.linear_many;
-  for (std::span<const Segment> rest = product.segments; !rest.empty();) {
+      gemm.x.rows <= kernels_.few_tokens ? kernels_.gemm_small_batch : kernels_.gemm_large_batch;
+  for (std::span<const Segment> rest = gemm.segments; !rest.empty();) {
     const size_t count = std::min(rest.size(), kLaunchSegments);
-    Product some = product;
+    Gemm some = gemm;
     some.segments = rest.first(count);
-    kernel(queue(), some);
+    kernel(stream(), some);
     rest = rest.subspan(count);
   }
 }

@@ -24,16 +24,16 @@ class GpuDevice final : public Device {
 
   // For the check at start-up, which tries kernels and keeps those that pass.
   void use(const KernelSet& kernels);
-  void report(std::string line) { info_.self_check.push_back(std::move(line)); }
+  void report(std::string line) { info_.self_test.push_back(std::move(line)); }
 
   // From now on, a few tokens go through the kernels for many.
   void make_invariant();
   bool is_invariant() const { return invariant_; }
 
   // For the ops' folders, and the port.
-  Queue& queue();  // Makes this the calling thread's device first.
+  Stream& stream();  // Makes this the calling thread's device first.
   const KernelSet& kernels() const { return kernels_; }
-  void multiply(const Product& product);
+  void multiply(const Gemm& gemm);
   template <class State>
   State& state() {
     return states_.get<State>(*this);
@@ -57,12 +57,12 @@ class GpuDevice final : public Device {
   std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
                                      Activation activation) override;
   std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override;
-  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int used,
+  std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int top_k,
                                         Activation activation) override;
   void reserve(int rows) override;
-  size_t operand_bytes(int rows, int cols) const override { return HalfRows::bytes(rows, cols); }
+  size_t activation_bytes(int rows, int cols) const override { return HalfRows::bytes(rows, cols); }
   size_t workspace_bytes(const WorkspaceQuery& query) const override;
-  Ceilings measure_ceilings() override;
+  PeakRates measure_peak_rates() override;
 
   void run(const Op& op) override;
   void upload(void* to, const void* from, size_t bytes) override;
@@ -71,7 +71,7 @@ class GpuDevice final : public Device {
   void zero(void* to, size_t bytes) override;
   void synchronize() override;
   void replay(uint64_t key, const std::function<void()>& ops) override;
-  void unrecorded(const std::function<void()>& work) override;
+  void graph_break(const std::function<void()>& work) override;
 
  private:
   int index_;
@@ -79,11 +79,11 @@ class GpuDevice final : public Device {
   std::optional<MemoryReport> unified_memory_;  // At the start, if the card shares the host's.
   KernelSet kernels_;
   bool invariant_ = false;
-  Owned<Stream> stream_;
-  Queue queue_;
+  Owned<StreamHandle> handle_;
+  Stream stream_;
   std::atomic<int64_t> waits_ = 0;
   Uploader uploader_;
-  std::unordered_map<uint64_t, Recording> recordings_;
+  std::unordered_map<uint64_t, Graph> graphs_;
 
   int widest_input_ = 0;
   int widest_gate_then_up_ = 0;

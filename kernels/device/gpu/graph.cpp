@@ -9,7 +9,7 @@ namespace {
 
 constexpr const char* kDoing = "recording a graph";
 
-Status end_capture(Stream stream, Owned<GPU_API(Graph_t)>& graph) {
+Status end_capture(StreamHandle stream, Owned<GPU_API(Graph_t)>& graph) {
   GPU_API(Graph_t) captured = nullptr;
   const Status status = GPU_API(StreamEndCapture)(stream, &captured);
   if (captured != nullptr)
@@ -20,14 +20,14 @@ Status end_capture(Stream stream, Owned<GPU_API(Graph_t)>& graph) {
 }  // namespace
 
 // On a stream of its own: other threads use the queue's events, which HIP forbids during a capture.
-void Recording::record(Queue& queue, const std::function<void()>& ops) {
-  const Owned<Stream> recorder = create_stream();
+void Graph::record(Stream& stream, const std::function<void()>& ops) {
+  const Owned<StreamHandle> recorder = create_stream();
   recorder_ = recorder.get();
   begin_graph();
-  queue.recording = this;
-  const auto restore = [&queue, usual = std::exchange(queue.stream, recorder_)] {
-    queue.stream = usual;
-    queue.recording = nullptr;
+  stream.capturing = this;
+  const auto restore = [&stream, usual = std::exchange(stream.handle, recorder_)] {
+    stream.handle = usual;
+    stream.capturing = nullptr;
   };
   try {
     ops();
@@ -41,25 +41,25 @@ void Recording::record(Queue& queue, const std::function<void()>& ops) {
   end_graph();
 }
 
-void Recording::insert(const std::function<void()>& work) {
+void Graph::insert(const std::function<void()>& work) {
   end_graph();
   parts_.back().then = work;
   begin_graph();
 }
 
 // The work in between may select another device.
-void Recording::play(GpuDevice& device) const {
+void Graph::play(GpuDevice& device) const {
   for (const auto& [graph, then] : parts_) {
-    check(GPU_API(GraphLaunch)(graph.get(), device.queue().stream), "replaying a graph");
+    check(GPU_API(GraphLaunch)(graph.get(), device.stream().handle), "replaying a graph");
     if (then) then();
   }
 }
 
-void Recording::begin_graph() {
+void Graph::begin_graph() {
   check(GPU_API(StreamBeginCapture)(recorder_, GPU_API(StreamCaptureModeThreadLocal)), kDoing);
 }
 
-void Recording::end_graph() {
+void Graph::end_graph() {
   Owned<GPU_API(Graph_t)> graph;
   check(end_capture(recorder_, graph), kDoing);
   GPU_API(GraphExec_t) runnable = nullptr;

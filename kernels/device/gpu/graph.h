@@ -10,10 +10,10 @@ namespace tessera::gpu {
 
 class GpuDevice;
 
-class Recording {
+class Graph {
  public:
-  // `ops` enqueue on `queue`, but nothing runs yet.
-  void record(Queue& queue, const std::function<void()>& ops);
+  // `ops` enqueue on `stream`, but nothing runs yet.
+  void record(Stream& stream, const std::function<void()>& ops);
   // For `ops` to call: the graph ends here, and the next follows `work`.
   void insert(const std::function<void()>& work);
 
@@ -28,7 +28,7 @@ class Recording {
   void begin_graph();
   void end_graph();
 
-  Stream recorder_ = nullptr;  // Within record().
+  StreamHandle recorder_ = nullptr;  // Within record().
   std::vector<Part> parts_;
 };
 

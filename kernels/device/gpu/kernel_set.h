@@ -15,43 +15,43 @@ struct BlockKernels;
 struct CompressorKernels;
 struct DeltaKernels;
 struct ExpertKernels;
-struct StreamKernels;
+struct HcKernels;
 
 // Portable attention: for a batch's wide tiles and for its splits, without and with a selection.
-void attend_wide_scalar(Queue& queue, const Attention& attention);
-void attend_splits_scalar(Queue& queue, const Attention& attention);
-void attend_selected_scalar(Queue& queue, const Attention& attention);
-void attend_selected_splits_scalar(Queue& queue, const Attention& attention);
+void attend_prefill_scalar(Stream& stream, const Attention& attention);
+void attend_splits_scalar(Stream& stream, const Attention& attention);
+void attend_selected_scalar(Stream& stream, const Attention& attention);
+void attend_selected_splits_scalar(Stream& stream, const Attention& attention);
 
 // By default, the portable set.
 struct KernelSet {
-  using Linear = void (*)(Queue&, const Product&);
-  using Attend = void (*)(Queue&, const Attention&);
-  using Load = double (*)(Queue&);  // Keeps the matrix units busy; returns how many operations.
+  using GemmKernel = void (*)(Stream&, const Gemm&);
+  using Attend = void (*)(Stream&, const Attention&);
+  using Load = double (*)(Stream&);  // Keeps the matrix units busy; returns how many operations.
 
   std::string name = "scalar";
-  int few_tokens = 0;  // The most that go to linear_few.
-  Linear linear_few = linear_scalar;
-  Linear linear_many = linear_scalar;
-  Attend attend_wide = attend_wide_scalar;
+  int few_tokens = 0;  // The most that go to gemm_small_batch.
+  GemmKernel gemm_small_batch = gemm_scalar;
+  GemmKernel gemm_large_batch = gemm_scalar;
+  Attend attend_prefill = attend_prefill_scalar;
   Attend attend_splits = attend_splits_scalar;
   // For attention with a selection: a block for each token, or with the keys split.
   Attend attend_selected = attend_selected_scalar;
   Attend attend_selected_splits = attend_selected_splits_scalar;
   // Where one of these is null, its ops use their portable kernels.
   const ExpertKernels* experts = nullptr;
-  const StreamKernels* streams = nullptr;
+  const HcKernels* streams = nullptr;
   const CompressorKernels* compressor = nullptr;
   const DeltaKernels* delta = nullptr;
   const BlockKernels* blocks = nullptr;
   Load load_f16 = nullptr;
   Load load_int8 = nullptr;
-  int shared_bytes = 48 << 10;  // Queue::shared_bytes
-  bool overlap = false;         // Queue::overlap
+  int shared_bytes = 48 << 10;  // Stream::shared_bytes
+  bool overlap = false;         // Stream::overlap
 };
 
-// Queue::scratch has at least this much, and room for ByteRows of the widest product's input.
-inline constexpr size_t kLeastScratchBytes = size_t{32} << 20;
+// Stream::scratch has at least this much, and room for ByteRows of the widest product's input.
+inline constexpr size_t kMinScratchBytes = size_t{32} << 20;
 
 struct Card {
   std::string description;

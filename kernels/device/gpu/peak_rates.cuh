@@ -17,17 +17,17 @@ GPU_INLINE void fill_with_noise(uint8_t* shared, int bytes) {
 inline constexpr int kCeilingRounds = 4096;
 inline constexpr int kCeilingSide = 3;  // A warp multiplies this many fragments by as many.
 
-template <class Unit, class T>
+template <class MmaTraits, class T>
 __global__ void __launch_bounds__(256) matrix_ceiling_kernel(T* sink) {
   const SharedTile<128> tile{dynamic_shared()};
   fill_with_noise(tile.data, kFragmentRows * 128);
   __syncthreads();
   await_inputs();
-  typename Unit::Fragment left[kCeilingSide], right[kCeilingSide];
+  typename MmaTraits::Fragment left[kCeilingSide], right[kCeilingSide];
 #pragma unroll
   for (int i = 0; i < kCeilingSide; ++i) {
-    left[i] = Unit::load_left(tile, 0, 2 * i);
-    right[i] = Unit::load_right(tile, 0, 2 * i + 2);
+    left[i] = MmaTraits::load_left(tile, 0, 2 * i);
+    right[i] = MmaTraits::load_right(tile, 0, 2 * i + 2);
   }
   Sums<T> sums[kCeilingSide * kCeilingSide] = {};
 #pragma unroll 1
@@ -35,9 +35,9 @@ __global__ void __launch_bounds__(256) matrix_ceiling_kernel(T* sink) {
 #pragma unroll
     for (int i = 0; i < kCeilingSide * kCeilingSide; ++i) {
       if constexpr (std::is_same_v<T, float>)
-        Unit::multiply(sums[i], left[i / kCeilingSide], right[i % kCeilingSide]);
+        MmaTraits::multiply(sums[i], left[i / kCeilingSide], right[i % kCeilingSide]);
       else
-        Unit::multiply_bytes(sums[i], left[i / kCeilingSide], right[i % kCeilingSide]);
+        MmaTraits::multiply_bytes(sums[i], left[i / kCeilingSide], right[i % kCeilingSide]);
     }
   }
   T total = 0;
@@ -49,10 +49,10 @@ __global__ void __launch_bounds__(256) matrix_ceiling_kernel(T* sink) {
 }
 
 // A KernelSet::Load: f16 products for float, int8 for int.
-template <class Unit, class T>
-double load_matrix_unit(Queue& queue) {
-  const Grid grid{dim3(2 * queue.multiprocessors), 256, kFragmentRows * 128};
-  queue.launch(matrix_ceiling_kernel<Unit, T>, grid, static_cast<T*>(queue.scratch));
+template <class MmaTraits, class T>
+double load_matrix_unit(Stream& stream) {
+  const Grid grid{dim3(2 * stream.multiprocessors), 256, kFragmentRows * 128};
+  stream.launch(matrix_ceiling_kernel<MmaTraits, T>, grid, static_cast<T*>(stream.scratch));
   const int depth = std::is_same_v<T, float> ? 16 : 32;
   return 2.0 * kFragmentRows * kFragmentRows * depth * kCeilingSide * kCeilingSide *
          kCeilingRounds * grid.blocks.x * (grid.threads / kWarp);

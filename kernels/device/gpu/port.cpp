@@ -12,11 +12,11 @@ class GpuPort final : public Port {
   // Unlike recording, waiting is allowed on another card's event. The CPU's are always done.
   void await(const Event& event) override {
     if (const auto* on_gpu = dynamic_cast<const GpuEvent*>(&event))
-      check(GPU_API(StreamWaitEvent)(stream(), on_gpu->handle(), 0), "ordering two devices");
+      check(GPU_API(StreamWaitEvent)(stream_handle(), on_gpu->handle(), 0), "ordering two devices");
   }
 
   void fetch(void* to, const void* from, size_t bytes) override {
-    fetch_pinned(device_.queue(), to, from, bytes);
+    fetch_pinned(device_.stream(), to, from, bytes);
   }
 
   void deposit(void* to, const void* from, size_t bytes) override {
@@ -37,14 +37,14 @@ class GpuPort final : public Port {
   }
 
   void push(const Port& peer, void* to, const void* from, size_t bytes) override {
-    if (try_short_copy(device_.queue(), to, from, bytes)) return;
+    if (try_short_copy(device_.stream(), to, from, bytes)) return;
     const int target = static_cast<const GpuPort&>(peer).index_;
-    check(GPU_API(MemcpyPeerAsync)(to, target, from, index_, bytes, stream()),
+    check(GPU_API(MemcpyPeerAsync)(to, target, from, index_, bytes, stream_handle()),
           "copying to the other device");
   }
 
  private:
-  Stream stream() const { return device_.queue().stream; }
+  StreamHandle stream_handle() const { return device_.stream().handle; }
 
   GpuDevice& device_;
   int index_;

@@ -11,7 +11,7 @@
 
 namespace tessera::gpu {
 
-using Stream = GPU_API(Stream_t);
+using StreamHandle = GPU_API(Stream_t);
 using Status = GPU_API(Error_t);
 
 // Throws unless `status` is success. `doing` completes "GPU error while ...".

@@ -8,6 +8,6 @@
 namespace tessera::gpu {
 
 // Either end may be pinned memory or a connected peer's. False if the copy is left to the runtime.
-bool try_short_copy(Queue& queue, void* to, const void* from, size_t bytes);
+bool try_short_copy(Stream& stream, void* to, const void* from, size_t bytes);
 
 }  // namespace tessera::gpu

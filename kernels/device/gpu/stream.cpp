@@ -11,22 +11,22 @@ void check(Status status, const char* doing) {
                            GPU_API(GetErrorString)(status));
 }
 
-Owned<Stream> create_stream() {
-  Stream stream = nullptr;
-  check(GPU_API(StreamCreateWithFlags)(&stream, GPU_API(StreamNonBlocking)), "creating a stream");
-  return {stream, [](Stream owned) { static_cast<void>(GPU_API(StreamDestroy)(owned)); }};
+Owned<StreamHandle> create_stream() {
+  StreamHandle handle = nullptr;
+  check(GPU_API(StreamCreateWithFlags)(&handle, GPU_API(StreamNonBlocking)), "creating a stream");
+  return {handle, [](StreamHandle owned) { static_cast<void>(GPU_API(StreamDestroy)(owned)); }};
 }
 
 #ifdef TESSERA_HIP
 
-void Queue::launch_erased(const void* kernel, Grid grid, void** args) {
-  check(hipLaunchKernel(kernel, grid.blocks, dim3(grid.threads), args, grid.shared_bytes, stream),
+void Stream::launch_erased(const void* kernel, Grid grid, void** args) {
+  check(hipLaunchKernel(kernel, grid.blocks, dim3(grid.threads), args, grid.shared_bytes, handle),
         "launching a kernel");
 }
 
 #else
 
-void Queue::launch_erased(const void* kernel, Grid grid, void** args) {
+void Stream::launch_erased(const void* kernel, Grid grid, void** args) {
   if (grid.shared_bytes > shared_bytes)
     throw std::runtime_error("a kernel asks for more shared memory than its set allows");
   if (configured_.insert(kernel).second) {
@@ -54,7 +54,7 @@ void Queue::launch_erased(const void* kernel, Grid grid, void** args) {
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-                                  .stream = stream,
+                                  .stream = handle,
                                   .attrs = &early,
                                   .numAttrs = overlap && !just_copied ? 1U : 0U};
   just_copied = false;

@@ -16,7 +16,7 @@ namespace tessera::gpu {
 template <class Handle>
 using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
 
-Owned<Stream> create_stream();  // On the selected device.
+Owned<StreamHandle> create_stream();  // On the selected device.
 
 struct Grid {
   // NVIDIA's shared memory and L1 cache are one. A kernel keeps the division of its first launch.
@@ -28,11 +28,11 @@ struct Grid {
   Prefer prefer = Prefer::kShared;
 };
 
-class Recording;
+class Graph;
 
-struct Queue {
-  Stream stream = nullptr;
-  Recording* recording = nullptr;  // That which captures the stream, if any.
+struct Stream {
+  StreamHandle handle = nullptr;
+  Graph* capturing = nullptr;  // That which captures the stream, if any.
   int multiprocessors = 0;
   int shared_bytes = 0;  // The most that one block may have.
   // Whether a kernel may start while the one before it still runs; see await_inputs().

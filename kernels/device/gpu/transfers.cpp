@@ -8,7 +8,7 @@
 
 namespace tessera::gpu {
 
-GpuEvent::GpuEvent(Stream stream, Timing timing, std::atomic<int64_t>& waits)
+GpuEvent::GpuEvent(StreamHandle stream, Timing timing, std::atomic<int64_t>& waits)
     : stream_(stream), waits_(waits) {
   const unsigned flags = timing == Timing::kOn ? 0 : GPU_API(EventDisableTiming);
   check(GPU_API(EventCreateWithFlags)(&event_, flags), "creating an event");
@@ -49,18 +49,18 @@ Buffer allocate_pinned(size_t bytes) {
 #endif
 }
 
-void fetch_pinned(Queue& queue, void* to, const void* from, size_t bytes) {
-  if (try_short_copy(queue, to, from, bytes)) return;
-  check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyHostToDevice), queue.stream),
+void fetch_pinned(Stream& stream, void* to, const void* from, size_t bytes) {
+  if (try_short_copy(stream, to, from, bytes)) return;
+  check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyHostToDevice), stream.handle),
         "copying to the device");
 }
 
-Uploader::Uploader(Stream stream, std::atomic<int64_t>& waits) {
+Uploader::Uploader(StreamHandle stream, std::atomic<int64_t>& waits) {
   for (Block& block : blocks_)
     block = {allocate_pinned(kBlockBytes), std::make_unique<GpuEvent>(stream, Timing::kOff, waits)};
 }
 
-void Uploader::upload(Queue& queue, void* to, const void* from, size_t bytes) {
+void Uploader::upload(Stream& stream, void* to, const void* from, size_t bytes) {
   for (size_t done = 0; done < bytes;) {
     const size_t piece = std::min(bytes - done, kBlockBytes);
     if (used_ + piece > kBlockBytes) {
@@ -71,7 +71,7 @@ void Uploader::upload(Queue& queue, void* to, const void* from, size_t bytes) {
     }
     uint8_t* staged = static_cast<uint8_t*>(blocks_[current_].memory.get()) + used_;
     std::memcpy(staged, static_cast<const uint8_t*>(from) + done, piece);
-    fetch_pinned(queue, static_cast<uint8_t*>(to) + done, staged, piece);
+    fetch_pinned(stream, static_cast<uint8_t*>(to) + done, staged, piece);
     used_ += round_up<size_t>(piece, 256);
     done += piece;
   }

@@ -15,7 +15,7 @@ namespace tessera::gpu {
 class GpuEvent final : public Event {
  public:
   // Any thread's wait() is counted.
-  GpuEvent(Stream stream, Timing timing, std::atomic<int64_t>& waits);
+  GpuEvent(StreamHandle stream, Timing timing, std::atomic<int64_t>& waits);
   GpuEvent(const GpuEvent&) = delete;
   GpuEvent& operator=(const GpuEvent&) = delete;
   ~GpuEvent() override;
@@ -28,20 +28,20 @@ class GpuEvent final : public Event {
   GPU_API(Event_t) handle() const { return event_; }
 
  private:
-  Stream stream_;
+  StreamHandle stream_;
   std::atomic<int64_t>& waits_;
   GPU_API(Event_t) event_ = nullptr;
 };
 
 Buffer allocate_pinned(size_t bytes);
-void fetch_pinned(Queue& queue, void* to, const void* from, size_t bytes);
+void fetch_pinned(Stream& stream, void* to, const void* from, size_t bytes);
 
 // Copies go through a ring of pinned blocks. The host waits only if it laps the device.
 class Uploader {
  public:
-  Uploader(Stream stream, std::atomic<int64_t>& waits);
+  Uploader(StreamHandle stream, std::atomic<int64_t>& waits);
 
-  void upload(Queue& queue, void* to, const void* from, size_t bytes);
+  void upload(Stream& stream, void* to, const void* from, size_t bytes);
 
  private:
   static constexpr size_t kBlockBytes = size_t{4} << 20;

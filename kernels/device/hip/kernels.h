@@ -9,7 +9,7 @@ inline constexpr int kRdnaSharedBytes = 64 << 10;
 // Up to here a matrix instruction would be mostly padding, so dot products do the work.
 inline constexpr int kDotTokens = 8;
 
-void linear_rdna_dot(Queue& queue, const Product& product);
+void gemm_rdna_dot(Stream& stream, const Gemm& gemm);
 
 // Add to a set the attention kernels of its generation.
 KernelSet with_rdna3_attention(KernelSet set);

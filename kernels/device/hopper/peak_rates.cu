@@ -21,12 +21,12 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1) ceiling_kernel(float* sink)
   for (int i = 0; i < kColumns / 2; ++i) sums[i] = 0;
 #pragma unroll 1
   for (int round = 0; round < kCeilingRounds; ++round) {
-    begin_products();
+    wgmma_begin();
 #pragma unroll
     for (int step = 0; step < 4; ++step)
       wgmma(sums, a, Descriptor::of(aligned_shared()) + 32 * step);
-    commit_products();
-    await_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
   }
   float total = 0;
 #pragma unroll
@@ -36,10 +36,10 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1) ceiling_kernel(float* sink)
 
 }  // namespace
 
-double load_wgmma(Queue& queue) {
-  queue.launch(ceiling_kernel, {dim3(queue.multiprocessors), 2 * kWarpgroup, kBytes},
-               static_cast<float*>(queue.scratch));
-  return 2.0 * 128 * kColumns * kPanelCols * kCeilingRounds * queue.multiprocessors;
+double load_wgmma(Stream& stream) {
+  stream.launch(ceiling_kernel, {dim3(stream.multiprocessors), 2 * kWarpgroup, kBytes},
+                static_cast<float*>(stream.scratch));
+  return 2.0 * 128 * kColumns * kPanelCols * kCeilingRounds * stream.multiprocessors;
 }
 
 }  // namespace tessera::gpu

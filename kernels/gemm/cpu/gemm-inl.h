@@ -1,9 +1,9 @@
-// linear() and gated_linear(). A task is a tile of tokens against a run of strips.
-#if defined(TESSERA_LINEAR_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef TESSERA_LINEAR_INL_H
-#undef TESSERA_LINEAR_INL_H
+// gemm() and gated_linear(). A task is a tile of tokens against a run of strips.
+#if defined(TESSERA_GEMM_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TESSERA_GEMM_INL_H
+#undef TESSERA_GEMM_INL_H
 #else
-#define TESSERA_LINEAR_INL_H
+#define TESSERA_GEMM_INL_H
 #endif
 
 #include <algorithm>
@@ -51,9 +51,9 @@ HWY_INLINE Floats activate(Activation activation, Floats gate, Floats up) {
   return hn::Mul(hn::Div(gate, hn::Add(hn::Set(kF32, 1), decay)), up);
 }
 
-class Linear {
+class GemmKernel {
  public:
-  explicit Linear(Context& context) : context_(context) {}
+  explicit GemmKernel(Context& context) : context_(context) {}
 
   void reserve(int rows, int cols) {
     const size_t groups = static_cast<size_t>(rows) * (cols / kGroupSize);

@@ -6,26 +6,26 @@ namespace tessera::cpu {
 template <>
 void execute(CpuDevice& device, const GemmOp& op) {
   const auto& [x, w, out, write] = op;
-  device.kernels().linear(dense(x), own(w), out,
-                          write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore);
+  device.kernels().gemm(dense(x), own(w), out,
+                        write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore);
 }
 
 template <>
 void execute(CpuDevice& device, const GatedGemmOp& op) {
   const auto& [x, w, out] = op;
-  device.kernels().linear(dense(x), own(w), dense(out), Epilogue::kGate);
+  device.kernels().gemm(dense(x), own(w), dense(out), Epilogue::kGate);
 }
 
 template <>
 void execute(CpuDevice& device, const NormGemmOp& op) {
   device.run(RmsNormOp{op.x});
-  device.run(GemmOp{op.x.room, op.w, op.out});
+  device.run(GemmOp{op.x.workspace, op.w, op.out});
 }
 
 template <>
 void execute(CpuDevice& device, const NormGatedGemmOp& op) {
   device.run(RmsNormOp{op.x});
-  device.run(GatedGemmOp{op.x.room, op.w, op.out});
+  device.run(GatedGemmOp{op.x.workspace, op.w, op.out});
 }
 
 template <>

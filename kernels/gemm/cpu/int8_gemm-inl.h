@@ -6,11 +6,11 @@
 //           f32 and in the order of the columns. A token's result does not depend on its batch.
 // Roofline  On AVX2, 20 vector operations for 256 products of 4-bit weights and 34 for 8-bit ones.
 //           One token is bound by memory.
-#if defined(TESSERA_INT8_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef TESSERA_INT8_PRODUCT_INL_H
-#undef TESSERA_INT8_PRODUCT_INL_H
+#if defined(TESSERA_INT8_GEMM_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TESSERA_INT8_GEMM_INL_H
+#undef TESSERA_INT8_GEMM_INL_H
 #else
-#define TESSERA_INT8_PRODUCT_INL_H
+#define TESSERA_INT8_GEMM_INL_H
 #endif
 
 #include <hwy/cache_control.h>
@@ -104,15 +104,15 @@ class WeightGroup {
 
  private:
   static constexpr Levels kLevels = levels_of(kType);
-  static constexpr int kLeast = kLevels.has_table ? std::ranges::min(kLevels.table) : -kLevels.zero;
+  static constexpr int kMin = kLevels.has_table ? std::ranges::min(kLevels.table) : -kLevels.zero;
   static constexpr int kRange =
-      kLevels.has_table ? std::ranges::max(kLevels.table) - kLeast : (1 << kLevels.bits) - 1;
+      kLevels.has_table ? std::ranges::max(kLevels.table) - kMin : (1 << kLevels.bits) - 1;
   // Without a dot instruction, pairs of products are summed in 16 bits: this many pairs fit.
   static constexpr size_t kPairs = 32767 / (2 * 127 * kRange);
   // If none does, |w| multiplies x with w's sign.
   static constexpr bool kBySign = !kSignedDot && !kMixedDot && kPairs == 0;
   // The factors in registers are level + kZero.
-  static constexpr int kZero = kSignedDot || kBySign ? 0 : -kLeast;
+  static constexpr int kZero = kSignedDot || kBySign ? 0 : -kMin;
   static constexpr size_t kParts = kLayout.halves ? 2 : 1;
 
   template <int kWidth = 8, int kLow = 0>

@@ -4,13 +4,12 @@
 
 namespace tessera::gpu {
 
-BlockShares::BlockShares(const Queue& queue, const Product& product, int most_strips)
-    : product_(product) {
+BlockShares::BlockShares(const Stream& stream, const Gemm& gemm, int most_strips) : product_(gemm) {
   for (int waves = 1; waves == 1 || this->most_strips() > most_strips; ++waves) {
     int enough = 0;  // Becomes the fewest bytes that leave no more blocks than that.
     for (int step = 1 << 26; step > 0; step /= 2) {
       bytes_ = enough + step - 1;
-      if (blocks() > waves * queue.multiprocessors) enough += step;
+      if (blocks() > waves * stream.multiprocessors) enough += step;
     }
     bytes_ = enough;
   }

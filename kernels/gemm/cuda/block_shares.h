@@ -10,13 +10,13 @@ inline constexpr int kStaticBytes = 2 << 10;  // Of shared memory, with the syst
 
 // Shared memory that keeps a second block of the kernel off a multiprocessor. Blocks that start
 // early go wherever there is room, and two on one would leave another idle.
-inline int exclusive_bytes(const Queue& queue) { return queue.shared_bytes / 2 + 1024; }
+inline int exclusive_bytes(const Stream& stream) { return stream.shared_bytes / 2 + 1024; }
 
 class BlockShares {
  public:
   // Blocks cover the card once or, if one would then have over `most_strips`, a whole number of
   // times.
-  BlockShares(const Queue& queue, const Product& product, int most_strips);
+  BlockShares(const Stream& stream, const Gemm& gemm, int most_strips);
 
   int bytes() const { return bytes_; }           // The most for a block, unless a strip is more.
   int strips(const Segment& segment) const;      // For each block but the segment's last.
@@ -26,7 +26,7 @@ class BlockShares {
  private:
   int blocks() const;
 
-  const Product& product_;
+  const Gemm& product_;
   int bytes_ = 0;
 };
 

@@ -27,7 +27,7 @@ struct Shape {
   static constexpr bool kBytes = kBytes_;
   static constexpr int kTokens = kTokens_;
   static constexpr int kOctets = kTokens / kOctet;
-  static constexpr int kStrips = kTokens == kWideBundle ? 2 : 1;  // Of each warp.
+  static constexpr int kStrips = kTokens == kLargeExpertTile ? 2 : 1;  // Of each warp.
   static constexpr int kThreads = kPanelStrips / kStrips * kWarp;
 
   // Lane 4p + t has row 2p for tokens 2t and 2t + 1 of an octet, and then row 2p + 1.
@@ -208,7 +208,7 @@ GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, To
 }
 
 template <class S>
-GPU_INLINE void finish(const HalfRows& units, const Segment& segment, const Output& out,
+GPU_INLINE void finish(const HalfRows& row_scales, const Segment& segment, const Output& out,
                        int first_token, int first_strip, const typename S::Sums& sums) {
   const Place origin{first_token + lane_id() % 4 * 2, first_strip * kTileRows + lane_id() / 4 * 2};
 #pragma unroll
@@ -219,7 +219,7 @@ GPU_INLINE void finish(const HalfRows& units, const Segment& segment, const Outp
       const float* own = sums[n % S::kStrips][first + n / S::kStrips / 2] + n / S::kStrips % 2;
       pairs[n] = {own[0], own[2]};
     }
-    emit(units, segment, out, pairs, origin, [&](int n) {
+    emit(row_scales, segment, out, pairs, origin, [&](int n) {
       return Place{(first + n / S::kStrips / 2) * kOctet + n / S::kStrips % 2,
                    n % S::kStrips * kTileRows};
     });
@@ -230,41 +230,41 @@ GPU_INLINE void finish(const HalfRows& units, const Segment& segment, const Outp
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, 2)
     mma_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out, Grouping groups) {
-  const Bundle bundle = bundle_at<S::kTokens>(groups, x, blockIdx.x);
-  if (bundle.first == bundle.end) return;
-  const TokenRing<S> ring(x, bytes, groups, bundle, segment.input_tile(blockIdx.y),
+  const ExpertTile expert_tile = expert_tile_at<S::kTokens>(groups, x, blockIdx.x);
+  if (expert_tile.first == expert_tile.end) return;
+  const TokenRing<S> ring(x, bytes, groups, expert_tile, segment.input_tile(blockIdx.y),
                           segment.col_tiles);
   const int first_strip = blockIdx.y * kPanelStrips + warp_id() * S::kStrips;
-  const uint8_t* strip = segment.strip(bundle.expert * segment.strips() + first_strip);
+  const uint8_t* strip = segment.strip(expert_tile.expert * segment.strips() + first_strip);
   typename S::Sums sums = {};
   with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
     using Tile = typename decltype(tag)::Type;
     if constexpr (Tile::kQuantised || !S::kBytes)
-      multiply_strips<S, Tile>(segment, strip, ring, bundle.end - bundle.first, sums);
+      multiply_strips<S, Tile>(segment, strip, ring, expert_tile.end - expert_tile.first, sums);
   });
-  finish<S>(units_of(groups, x, bundle), segment, out, bundle.first, first_strip, sums);
+  finish<S>(units_of(groups, x, expert_tile), segment, out, expert_tile.first, first_strip, sums);
 }
 
 template <class S>
-void launch(Queue& queue, const Product& product, const Grouping& groups, const ByteRows& bytes,
+void launch(Stream& stream, const Gemm& gemm, const Grouping& groups, const ByteRows& bytes,
             const Segment& segment) {
-  const dim3 blocks(count_bundles<S::kTokens>(groups, product.x), segment.panels());
-  queue.launch(mma_kernel<S>, {blocks, S::kThreads, TokenRing<S>::kSharedBytes}, product.x, bytes,
-               segment, product.out, groups);
+  const dim3 blocks(count_expert_tiles<S::kTokens>(groups, gemm.x), segment.panels());
+  stream.launch(mma_kernel<S>, {blocks, S::kThreads, TokenRing<S>::kSharedBytes}, gemm.x, bytes,
+                segment, gemm.out, groups);
 }
 
 }  // namespace
 
-void grouped_mma(Queue& queue, const Product& product, const Grouping& groups) {
-  constexpr int kWide = kWideBundle, kNarrow = kNarrowTileTokens;
-  launch_tiles(queue, product, groups,
+void grouped_mma(Stream& stream, const Gemm& gemm, const Grouping& groups) {
+  constexpr int kWide = kLargeExpertTile, kNarrow = kNarrowTileTokens;
+  launch_tiles(stream, gemm, groups,
                {launch<Shape<false, kNarrow>>, launch<Shape<false, kWide>>,
                 launch<Shape<true, kNarrow>>, launch<Shape<true, kWide>>});
 }
 
-void linear_mma(Queue& queue, const Product& product) { grouped_mma(queue, product, {}); }
+void gemm_mma(Stream& stream, const Gemm& gemm) { grouped_mma(stream, gemm, {}); }
 
-double load_mma_f16(Queue& queue) { return load_matrix_unit<Mma, float>(queue); }
-double load_mma_int8(Queue& queue) { return load_matrix_unit<Mma, int>(queue); }
+double load_mma_f16(Stream& stream) { return load_matrix_unit<Mma, float>(stream); }
+double load_mma_int8(Stream& stream) { return load_matrix_unit<Mma, int>(stream); }
 
 }  // namespace tessera::gpu

@@ -254,7 +254,7 @@ class Block {
 };
 
 template <int kOctets>
-__global__ void __launch_bounds__(kThreads) skinny_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kThreads) small_batch_kernel(const __grid_constant__ Problem p) {
   __shared__ Ring<kStages> ring;
   Block<kOctets>(p, ring).run();
 }
@@ -275,27 +275,27 @@ Stage stage_of(const Segment& segment, int tiles, int strips, int tokens) {
 
 }  // namespace
 
-void linear_skinny(Queue& queue, const Product& product) {
-  if (try_linear_stream(queue, product)) return;
-  queue.note("linear/skinny");
-  normalise_source(queue, product);
-  const int tokens = product.x.rows;
+void small_batch_gemm_mma(Stream& stream, const Gemm& gemm) {
+  if (try_gemv(stream, gemm)) return;
+  stream.note("linear/skinny");
+  normalise_source(stream, gemm);
+  const int tokens = gemm.x.rows;
   const auto fits = [&](const Segment& segment, int tiles, int strips) {
     return kStages * stage_of(segment, tiles, strips, tokens).bytes <=
-           queue.shared_bytes - kStaticBytes;
+           stream.shared_bytes - kStaticBytes;
   };
   int most_strips = kConsumers;
-  for (const Segment& segment : product.segments)
+  for (const Segment& segment : gemm.segments)
     while (!fits(segment, 1, most_strips)) --most_strips;
-  const BlockShares shares(queue, product, most_strips);
+  const BlockShares shares(stream, gemm, most_strips);
 
-  Problem p{.in_bulk = queue.overlap, .x = product.x, .out = product.out};
+  Problem p{.in_bulk = stream.overlap, .x = gemm.x, .out = gemm.out};
   int blocks = 0;
-  int shared_bytes = exclusive_bytes(queue);  // Also enough for the sums.
+  int shared_bytes = exclusive_bytes(stream);  // Also enough for the sums.
   for (size_t i = 0; i < kLaunchSegments; ++i) {
     if (i > 0) p.first_blocks[i - 1] = blocks;
-    if (i >= product.segments.size()) continue;
-    const Segment& segment = product.segments[i];
+    if (i >= gemm.segments.size()) continue;
+    const Segment& segment = gemm.segments[i];
     const int strips = shares.strips(segment);
     const int warps = strips == 1 ? 2 * kLargestTeam : std::min(kConsumers / strips, kLargestTeam);
     int tiles = std::min(warps * kWarpTiles, segment.col_tiles);
@@ -306,10 +306,10 @@ void linear_skinny(Queue& queue, const Product& product) {
     shared_bytes = std::max(shared_bytes, kStages * stage.bytes);
     blocks += ceil_div(shares.all_strips(segment), strips);
   }
-  const auto kernel = tokens <= 8    ? skinny_kernel<1>
-                      : tokens <= 16 ? skinny_kernel<2>
-                                     : skinny_kernel<4>;
-  queue.launch(kernel, {dim3(blocks, product.segments.front().blocks), kThreads, shared_bytes}, p);
+  const auto kernel = tokens <= 8    ? small_batch_kernel<1>
+                      : tokens <= 16 ? small_batch_kernel<2>
+                                     : small_batch_kernel<4>;
+  stream.launch(kernel, {dim3(blocks, gemm.segments.front().blocks), kThreads, shared_bytes}, p);
 }
 
 }  // namespace tessera::gpu

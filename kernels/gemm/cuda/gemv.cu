@@ -22,7 +22,7 @@ namespace {
 // Without the copy engine, more warps are no faster anyway.
 constexpr int kLargeShareBytes = 128 << 10;
 constexpr int kSmallWarps = 16, kLargeWarps = 24;
-constexpr int kMostStrips = 128;  // In a block. The sums of more would crowd out the rings.
+constexpr int kMaxStrips = 128;  // In a block. The sums of more would crowd out the rings.
 
 struct Part {
   Segment segment;
@@ -42,8 +42,7 @@ struct Problem {
   Normed source;
 };
 
-__global__ void __launch_bounds__(kRunWarps* kWarp)
-    stream_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kRunWarps* kWarp) gemv_kernel(const __grid_constant__ Problem p) {
   __shared__ TokenScale scale;
   const int block = blockIdx.x;
   const Part& part = p.parts[(block >= p.first_blocks[0]) + (block >= p.first_blocks[1])];
@@ -71,7 +70,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
                            p.out.mode == Output::Mode::kAdd, dynamic_shared() + p.results_offset);
   if (!normed && threadIdx.x == 0) {
     scale.factor = 1;
-    copy_word_async(&scale.unit, p.x.units, true);
+    copy_word_async(&scale.row_scale, p.x.row_scales, true);
   }
   __syncthreads();
   if (normed && (warp + 1) * kWarp == blockDim.x) scale = token.scale(p.source);
@@ -80,46 +79,46 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
 
 #pragma unroll 1
   for (int pair = threadIdx.x; pair < strips * kStripPairs; pair += blockDim.x) {
-    const auto [factor, unit] = scale;
+    const auto [factor, row_scale] = scale;
     const float2 total = part.plan.total(team, pair);
     const float2 sum{total.x * factor, total.y * factor};
     if (p.out.mode == Output::Mode::kGated)
-      store_gated(p.out, 0, first_strip * kStripPairs + pair, sum, unit);
+      store_gated(p.out, 0, first_strip * kStripPairs + pair, sum, row_scale);
     else
-      results.finish(pair, {sum.x * unit, sum.y * unit});
+      results.finish(pair, {sum.x * row_scale, sum.y * row_scale});
   }
 }
 
 }  // namespace
 
-bool try_linear_stream(Queue& queue, const Product& product) {
-  if (product.x.rows > 1) return false;
-  const int most_bytes = queue.shared_bytes - kStaticBytes;
-  const BlockShares shares(queue, product, kMostStrips);
+bool try_gemv(Stream& stream, const Gemm& gemm) {
+  if (gemm.x.rows > 1) return false;
+  const int most_bytes = stream.shared_bytes - kStaticBytes;
+  const BlockShares shares(stream, gemm, kMaxStrips);
 
-  Problem p{.x = product.x, .out = product.out, .source = product.source};
+  Problem p{.x = gemm.x, .out = gemm.out, .source = gemm.source};
   const bool large = shares.bytes() > kLargeShareBytes;
   // A router may follow, which runs slower if it starts while attention still does.
-  p.starts_next_late = !large && product.out.mode == Output::Mode::kAdd;
-  p.results_offset = StagedToken::bytes(product.segments.front().col_tiles * kTileCols);
+  p.starts_next_late = !large && gemm.out.mode == Output::Mode::kAdd;
+  p.results_offset = StagedToken::bytes(gemm.segments.front().col_tiles * kTileCols);
   p.team_offset = p.results_offset + ResultRows::bytes(shares.most_strips());
-  const int warps = large && queue.overlap ? kLargeWarps : kSmallWarps;
+  const int warps = large && stream.overlap ? kLargeWarps : kSmallWarps;
   int blocks = 0;
-  int shared_bytes = exclusive_bytes(queue);
+  int shared_bytes = exclusive_bytes(stream);
   for (size_t i = 0; i < kLaunchSegments; ++i) {
     if (i > 0) p.first_blocks[i - 1] = blocks;
-    if (i >= product.segments.size()) continue;
-    const Segment& segment = product.segments[i];
+    if (i >= gemm.segments.size()) continue;
+    const Segment& segment = gemm.segments[i];
     const RunPlan plan =
-        RunPlan::of(queue, segment, shares.strips(segment), warps, most_bytes - p.team_offset);
+        RunPlan::of(stream, segment, shares.strips(segment), warps, most_bytes - p.team_offset);
     if (plan.warps == 0) return false;
     p.parts[i] = {segment, plan, blocks, shares.all_strips(segment)};
     shared_bytes = std::max(shared_bytes, p.team_offset + plan.team_bytes());
     blocks += ceil_div(p.parts[i].strips, plan.strips);
   }
-  queue.note("linear/stream");
-  queue.launch(stream_kernel,
-               {dim3(blocks, product.segments.front().blocks), warps * kWarp, shared_bytes}, p);
+  stream.note("linear/stream");
+  stream.launch(gemv_kernel,
+                {dim3(blocks, gemm.segments.front().blocks), warps * kWarp, shared_bytes}, p);
   return true;
 }
 

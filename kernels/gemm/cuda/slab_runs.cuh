@@ -39,8 +39,9 @@ struct RunPlan {
   bool in_bulk = false;  // Whether the copy engine fills the rings, which keeps no warp waiting.
 
   // With as many of `warps` as have room for their rings; none if there is no room.
-  static RunPlan of(const Queue& queue, const Segment& segment, int strips, int warps, int room) {
-    RunPlan plan{.strips = strips, .in_bulk = queue.overlap};
+  static RunPlan of(const Stream& stream, const Segment& segment, int strips, int warps,
+                    int workspace) {
+    RunPlan plan{.strips = strips, .in_bulk = stream.overlap};
     with_tile(segment.layout, [&](auto tag) {
       using Tile = typename decltype(tag)::Type;
       plan.slab_bytes = Tile::slab_bytes(segment);
@@ -55,7 +56,7 @@ struct RunPlan {
       for (const int line : {kSharedLineBytes, kChunkBytes}) {
         plan.skew_mask = line - kChunkBytes;
         plan.ring_bytes = round_up(held_bytes + plan.skew_mask, line);
-        if (plan.team_bytes() <= room) return plan;
+        if (plan.team_bytes() <= workspace) return plan;
       }
     }
     return {};
@@ -123,14 +124,14 @@ class SlabRun {
  private:
   GPU_INLINE bool in_bulk() const { return kHasBulkCopies && plan_.in_bulk; }
 
-  // Starts to copy the next slab. kMostBytes is 0 where the layout is not known.
-  template <int kMostBytes>
+  // Starts to copy the next slab. kMaxBytes is 0 where the layout is not known.
+  template <int kMaxBytes>
   GPU_INLINE void request(int slot, uint8_t* to, int bytes) {
     constexpr int kPass = kWarp * kChunkBytes;
     const int own = lane_id() * kChunkBytes;
     if (!in_bulk()) {
-#pragma unroll(kMostBytes > 0 ? kMostBytes / kPass + 1 : 1)
-      for (int at = 0; at < (kMostBytes > 0 ? kMostBytes : bytes); at += kPass)
+#pragma unroll(kMaxBytes > 0 ? kMaxBytes / kPass + 1 : 1)
+      for (int at = 0; at < (kMaxBytes > 0 ? kMaxBytes : bytes); at += kPass)
         if (own < bytes - at) copy_async(to + own + at, next_ + own + at);
     } else if (lane_id() == 0) {
       full_[slot].arrive_expecting(bytes);
@@ -164,14 +165,14 @@ class SlabRun {
       const int slot = static_cast<unsigned>(turn) % kRingSlabs;
       uint8_t* slab = ring_ + slot * slab_bytes;
       const uint4 groups = token.groups<kTiles>(tile);
-      const float unit = token.unit(tile);
+      const float row_scale = token.row_scale(tile);
       await(turn);
       const float2 part =
           raw_sums<Tile>(segment_, slab, kWhole ? kTiles : min(tiles - tile, kTiles), groups);
-      sum = {fmaf(unit, part.x, sum.x), fmaf(unit, part.y, sum.y)};
+      sum = {fmaf(row_scale, part.x, sum.x), fmaf(row_scale, part.y, sum.y)};
       __syncwarp();
       if (turn + kRingSlabs < count_)
-        request<Tile::kMostSlabBytes>(slot, slab, kWhole ? slab_bytes : next_bytes());
+        request<Tile::kMaxSlabBytes>(slot, slab, kWhole ? slab_bytes : next_bytes());
       commit_copies();
       tile += kTiles;
       if (turn + 1 < count_ && tile < tiles) continue;

@@ -14,15 +14,15 @@ namespace tessera::gpu {
 inline constexpr int kChunkCols = kChunkBytes / 2;
 inline constexpr int kWindowCols = kWarp * kChunkCols;
 
-// What turns a sum of staged values into one in `unit`, the unit of the whole row.
+// What turns a sum of staged values into one in `row_scale`, the unit of the whole row.
 struct TokenScale {
-  float factor, unit;
+  float factor, row_scale;
 };
 
 class StagedToken {
   struct Window {
     uint8_t values[2 * kWindowCols];
-    float unit, squares, weighted_squares, padding;
+    float row_scale, squares, weighted_squares, padding;
   };
 
  public:
@@ -94,8 +94,8 @@ class StagedToken {
       weighted_squares += windows_[window].weighted_squares;
     }
     const float gain = norm_gain(x.norm, warp_reduce(squares, Sum{}), x.x.cols);
-    const float unit = unit_for(gain * sqrtf(warp_reduce(weighted_squares, Sum{})));
-    return {__fdividef(gain, unit), unit};
+    const float row_scale = row_scale_for(gain * sqrtf(warp_reduce(weighted_squares, Sum{})));
+    return {__fdividef(gain, row_scale), row_scale};
   }
 
   // The B operand for kTiles tiles from `tile` on, with one group in each column, and their unit.
@@ -105,7 +105,9 @@ class StagedToken {
     return load_matrices(
         rows(tile / kWindowTiles).at(first + lane_id() % (2 * kTiles), lane_id() / 8));
   }
-  GPU_INLINE float unit(unsigned tile) const { return windows_[tile / kWindowTiles].unit; }
+  GPU_INLINE float row_scale(unsigned tile) const {
+    return windows_[tile / kWindowTiles].row_scale;
+  }
 
  private:
   static constexpr int kWindowTiles = kWindowCols / kTileCols;
@@ -148,9 +150,9 @@ class StagedToken {
     return {windows_[window].values};
   }
 
-  GPU_INLINE void put(unsigned chunk, uint4 halves, float unit) const {
+  GPU_INLINE void put(unsigned chunk, uint4 halves, float row_scale) const {
     store(rows(chunk / kWarp).at(lane_id() / 4, lane_id() % 4), halves);
-    windows_[chunk / kWarp].unit = unit;
+    windows_[chunk / kWarp].row_scale = row_scale;
   }
 
   GPU_INLINE void put_weighted(unsigned chunk, Chunk x, const Chunk& weight) const {
@@ -159,10 +161,10 @@ class StagedToken {
     for (int i = 0; i < kChunkCols; ++i) x.at[i] *= weight.at[i];
     const float weighted_squares = warp_reduce(x.squares(), Sum{});
     // The bound need only hold, so the quick root will do.
-    const float unit = unit_for(weighted_squares * rsqrtf(weighted_squares));
-    const float scale = __fdividef(1, unit);
+    const float row_scale = row_scale_for(weighted_squares * rsqrtf(weighted_squares));
+    const float scale = __fdividef(1, row_scale);
     const auto pair = [&](int i) { return pack_halves(x.at[i] * scale, x.at[i + 1] * scale); };
-    put(chunk, {pair(0), pair(2), pair(4), pair(6)}, unit);
+    put(chunk, {pair(0), pair(2), pair(4), pair(6)}, row_scale);
     windows_[chunk / kWarp].squares = squares;
     windows_[chunk / kWarp].weighted_squares = weighted_squares;
   }

@@ -41,10 +41,10 @@ class TokenRing {
   };
 
   GPU_INLINE TokenRing(const HalfRows& x, const ByteRows& bytes, const Grouping& groups,
-                       const Bundle& bundle, int first_tile, int tiles)
+                       const ExpertTile& expert_tile, int first_tile, int tiles)
       : x_(x), bytes_(bytes), first_tile_(first_tile), tiles_(tiles) {
     const auto source = [&](int token) {
-      return groups.source(min(bundle.first + token, bundle.end - 1));
+      return groups.source(min(expert_tile.first + token, expert_tile.end - 1));
     };
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)

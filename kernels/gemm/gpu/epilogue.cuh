@@ -13,8 +13,8 @@ struct Place {
 };
 
 // |activation(g, u)| <= |g| |u| <= |x|^2 * gain, so in this unit no result exceeds 2^kLengthBits.
-GPU_INLINE float gated_unit(float x_unit, float gain) {
-  return x_unit * x_unit * (gain * (1 << kLengthBits));
+GPU_INLINE float gated_scale(float x_scale, float gain) {
+  return x_scale * x_scale * (gain * (1 << kLengthBits));
 }
 
 // Both curves are the gate times a sigmoid. This is the sigmoid.
@@ -32,23 +32,23 @@ GPU_INLINE float2 limited(float2 sums, float limit) {
           fabsf(sums.y) > limit ? copysignf(limit, sums.y) : sums.y};
 }
 
-// From a gate and an up sum in the input's unit to their result in gated_unit().
-GPU_INLINE uint16_t gated_value(float2 sums, float x_unit, const Output& out) {
-  sums = limited(sums, __fdividef(out.activation.limit, x_unit));
-  return to_half(sums.x * opening(sums.x * x_unit, out.activation.curve) *
+// From a gate and an up sum in the input's unit to their result in gated_scale().
+GPU_INLINE uint16_t gated_value(float2 sums, float x_scale, const Output& out) {
+  sums = limited(sums, __fdividef(out.activation.limit, x_scale));
+  return to_half(sums.x * opening(sums.x * x_scale, out.activation.curve) *
                  (sums.y * __fdividef(1.0F / (1 << kLengthBits), out.gain)));
 }
 
-GPU_INLINE void store_gated(const Output& out, int token, int col, float2 sums, float x_unit) {
-  out.gated.row(token)[col] = gated_value(sums, x_unit, out);
-  if (col == 0) out.gated.units[token] = gated_unit(x_unit, out.gain);
+GPU_INLINE void store_gated(const Output& out, int token, int col, float2 sums, float x_scale) {
+  out.gated.row(token)[col] = gated_value(sums, x_scale, out);
+  if (col == 0) out.gated.row_scales[token] = gated_scale(x_scale, out.gain);
 }
 
 // Finishes kCount pairs of sums, ignoring padding. Pair i lies offset(i) from `origin`; constant
 // offsets cost next to no address arithmetic. All loads come before the stores, and so overlap.
 template <int kCount, class Offset>
 GPU_INLINE void emit_in_units(int all_tokens, const Segment& segment, const Output& out,
-                              const float2 (&sums)[kCount], const float (&units)[kCount],
+                              const float2 (&sums)[kCount], const float (&row_scales)[kCount],
                               Place origin, Offset offset) {
   const int tokens = all_tokens - origin.token;
   if (out.mode == Output::Mode::kGated) {
@@ -57,12 +57,13 @@ GPU_INLINE void emit_in_units(int all_tokens, const Segment& segment, const Outp
     for (int i = 0; i < kCount; ++i)
       store_if(offset(i).token < tokens,
                start + offset(i).token * unsigned(out.gated.stride) + offset(i).row / 2,
-               gated_value(sums[i], units[i], out));
+               gated_value(sums[i], row_scales[i], out));
     if (origin.row != 0) return;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       if (offset(i).row == 0 && offset(i).token < tokens)
-        (out.gated.units + origin.token)[offset(i).token] = gated_unit(units[i], out.gain);
+        (out.gated.row_scales + origin.token)[offset(i).token] =
+            gated_scale(row_scales[i], out.gain);
     return;
   }
 
@@ -82,13 +83,14 @@ GPU_INLINE void emit_in_units(int all_tokens, const Segment& segment, const Outp
       before[i] = adding && exists(i, 0) ? load<float2>(address(i)) : float2{0, 0};
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      store_if(exists(i, 0), reinterpret_cast<float2*>(address(i)),
-               float2{before[i].x + sums[i].x * units[i], before[i].y + sums[i].y * units[i]});
+      store_if(
+          exists(i, 0), reinterpret_cast<float2*>(address(i)),
+          float2{before[i].x + sums[i].x * row_scales[i], before[i].y + sums[i].y * row_scales[i]});
   } else {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
       float* target = address(i / 2) + i % 2;
-      const float value = (i % 2 == 0 ? sums[i / 2].x : sums[i / 2].y) * units[i / 2];
+      const float value = (i % 2 == 0 ? sums[i / 2].x : sums[i / 2].y) * row_scales[i / 2];
       if (exists(i / 2, i % 2)) *target = adding ? *target + value : value;
     }
   }
@@ -98,12 +100,12 @@ GPU_INLINE void emit_in_units(int all_tokens, const Segment& segment, const Outp
 template <int kCount, class Offset>
 GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& out,
                      const float2 (&sums)[kCount], Place origin, Offset offset) {
-  const float* own_units = settled(x.units + origin.token);
-  float units[kCount];
+  const float* own_scales = settled(x.row_scales + origin.token);
+  float row_scales[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
-    units[i] = offset(i).token < x.rows - origin.token ? own_units[offset(i).token] : 0;
-  emit_in_units(x.rows, segment, out, sums, units, origin, offset);
+    row_scales[i] = offset(i).token < x.rows - origin.token ? own_scales[offset(i).token] : 0;
+  emit_in_units(x.rows, segment, out, sums, row_scales, origin, offset);
 }
 
 GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& out, float2 sum,

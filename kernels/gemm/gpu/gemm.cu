@@ -30,12 +30,14 @@ __global__ void gate_then_up_kernel(HalfRows x, Tensor both, Output out) {
   const int token = blockIdx.x;
   const int width = both.cols / 2;
   const float* gate = both.data + static_cast<size_t>(token) * both.cols;
-  const float unit = x.units[token];
+  const float row_scale = x.row_scales[token];
   const int col = blockIdx.y * kThreads + threadIdx.x;
   if (col < out.gated.stride)
     out.gated.row(token)[col] =
-        col < width ? gated_value({gate[col] / unit, gate[width + col] / unit}, unit, out) : 0;
-  if (col == 0) out.gated.units[token] = gated_unit(unit, out.gain);
+        col < width
+            ? gated_value({gate[col] / row_scale, gate[width + col] / row_scale}, row_scale, out)
+            : 0;
+  if (col == 0) out.gated.row_scales[token] = gated_scale(row_scale, out.gain);
 }
 
 // One thread for each step of 16 values.
@@ -80,26 +82,26 @@ Grid over(int tokens, int items) { return {dim3(tokens, ceil_div(items, kThreads
 
 }  // namespace
 
-void normalise_source(Queue& queue, const Product& product) {
-  if (product.source.x.data != nullptr) normalise(queue, product.source, product.x);
+void normalise_source(Stream& stream, const Gemm& gemm) {
+  if (gemm.source.x.data != nullptr) normalise(stream, gemm.source, gemm.x);
 }
 
-void finish_splits(Queue& queue, const Product& product, const Segment& segment,
-                   const float* partial, int splits) {
-  queue.launch(finish_splits_kernel, over(product.x.rows, segment.panels() * kPanelRows / 2),
-               product.x, segment, product.out, partial, splits);
+void finish_splits(Stream& stream, const Gemm& gemm, const Segment& segment, const float* partial,
+                   int splits) {
+  stream.launch(finish_splits_kernel, over(gemm.x.rows, segment.panels() * kPanelRows / 2), gemm.x,
+                segment, gemm.out, partial, splits);
 }
 
-void finish_gate_then_up(Queue& queue, const HalfRows& x, Tensor both, const Output& out) {
-  queue.launch(gate_then_up_kernel, over(x.rows, out.gated.stride), x, both, out);
+void finish_gate_then_up(Stream& stream, const HalfRows& x, Tensor both, const Output& out) {
+  stream.launch(gate_then_up_kernel, over(x.rows, out.gated.stride), x, both, out);
 }
 
-ByteRows quantise(Queue& queue, const HalfRows& x) {
-  ByteRows out{.values = static_cast<int8_t*>(queue.scratch), .rows = x.rows, .stride = x.stride};
+ByteRows quantise(Stream& stream, const HalfRows& x) {
+  ByteRows out{.values = static_cast<int8_t*>(stream.scratch), .rows = x.rows, .stride = x.stride};
   const size_t rows = x.rows;
   out.means = reinterpret_cast<uint16_t*>(out.values + rows * x.stride);
   out.scales = reinterpret_cast<float*>(out.means + rows * out.means_stride());
-  queue.launch(quantise_kernel, over(x.rows, out.means_stride()), x, out);
+  stream.launch(quantise_kernel, over(x.rows, out.means_stride()), x, out);
   return out;
 }
 

@@ -29,7 +29,7 @@ struct Output {
 
 inline constexpr size_t kLaunchSegments = 3;
 
-struct Product {
+struct Gemm {
   HalfRows x;
   std::span<const Segment> segments;  // At most kLaunchSegments.
   Output out;
@@ -44,17 +44,17 @@ struct Product {
 };
 
 // Fills `x` if it is still to be computed. A kernel that does not fuse the norm calls this first.
-void normalise_source(Queue& queue, const Product& product);
+void normalise_source(Stream& stream, const Gemm& gemm);
 
 // Portable: any card, any number of tokens.
-void linear_scalar(Queue& queue, const Product& product);
+void gemm_scalar(Stream& stream, const Gemm& gemm);
 
 // Adds up a segment's sums over `splits` ranges of columns, [split, token, panel rows], in order.
-void finish_splits(Queue& queue, const Product& product, const Segment& segment,
-                   const float* partial, int splits);
+void finish_splits(Stream& stream, const Gemm& gemm, const Segment& segment, const float* partial,
+                   int splits);
 
 // Applies Output::Mode::kGated to rows that hold a whole gate and then a whole up projection.
-void finish_gate_then_up(Queue& queue, const HalfRows& x, Tensor both, const Output& out);
+void finish_gate_then_up(Stream& stream, const HalfRows& x, Tensor both, const Output& out);
 
 // Activations as int8, in the order of tiles.cuh's quads.
 struct ByteRows {
@@ -74,6 +74,6 @@ struct ByteRows {
 };
 
 // The result is in the queue's scratch memory, and keeps the units of `x`.
-ByteRows quantise(Queue& queue, const HalfRows& x);
+ByteRows quantise(Stream& stream, const HalfRows& x);
 
 }  // namespace tessera::gpu

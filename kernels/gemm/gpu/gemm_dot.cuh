@@ -1,13 +1,13 @@
 // The product for a few tokens on dot-product instructions, with int8 activations. It suits cards
-// whose matrix instruction would be mostly padding. `Unit::dot4(a, b, c)` adds the products of four
-// signed bytes to c.
+// whose matrix instruction would be mostly padding. `MmaTraits::dot4(a, b, c)` adds the products of
+// four signed bytes to c.
 #pragma once
 
 #include "kernels/gemm/gpu/gemm_strip.cuh"
 
 namespace tessera::gpu {
 
-template <class Unit, class Tile, int kTokens>
+template <class MmaTraits, class Tile, int kTokens>
 __global__ void __launch_bounds__(kStripWarps* kWarp)
     dot_strip_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out) {
   multiply_strip<Tile, kTokens>(x, segment, out, {}, [&](const Tile& tile, int index, int token) {
@@ -28,8 +28,8 @@ __global__ void __launch_bounds__(kStripWarps* kWarp)
 
 #pragma unroll
         for (int step = first; step < first + Tile::kScaleSteps; ++step) {
-          dot = Unit::dot4(tile.levels(step, side, segment),
-                           load<uint32_t>(quads + step * kStepCols), dot);
+          dot = MmaTraits::dot4(tile.levels(step, side, segment),
+                                load<uint32_t>(quads + step * kStepCols), dot);
         }
         const Affine weight = tile.affine(first, side);
         sums[side] += __half2float(weight.scale) * (first < 2 ? scales.x : scales.y) * dot;
@@ -41,29 +41,28 @@ __global__ void __launch_bounds__(kStripWarps* kWarp)
   });
 }
 
-template <class Unit, int kTokens>
-void launch_dot(Queue& queue, const Product& product, const ByteRows& bytes,
-                const Segment& segment) {
-  const Grid grid = strip_grid<kTokens>(product.x, segment);
+template <class MmaTraits, int kTokens>
+void launch_dot(Stream& stream, const Gemm& gemm, const ByteRows& bytes, const Segment& segment) {
+  const Grid grid = strip_grid<kTokens>(gemm.x, segment);
   with_tile(segment.layout, [&](auto tag) {
     using Tile = typename decltype(tag)::Type;
     if constexpr (Tile::kQuantised)
-      queue.launch(dot_strip_kernel<Unit, Tile, kTokens>, grid, product.x, bytes, segment,
-                   product.out);
+      stream.launch(dot_strip_kernel<MmaTraits, Tile, kTokens>, grid, gemm.x, bytes, segment,
+                    gemm.out);
     else
-      queue.launch(float_strip_kernel<Tile, kTokens>, grid, product.x, segment, product.out, {});
+      stream.launch(float_strip_kernel<Tile, kTokens>, grid, gemm.x, segment, gemm.out, {});
   });
 }
 
-template <class Unit>
-void linear_dot(Queue& queue, const Product& product) {
-  if (product.segments.front().precise) return linear_scalar(queue, product);
-  queue.note("linear/dot");
-  normalise_source(queue, product);
-  const ByteRows bytes = product.takes_bytes() ? quantise(queue, product.x) : ByteRows{};
-  for (const Segment& segment : product.segments)
-    (product.x.rows == 1 ? launch_dot<Unit, 1> : launch_dot<Unit, 4>)(queue, product, bytes,
-                                                                      segment);
+template <class MmaTraits>
+void gemm_dot(Stream& stream, const Gemm& gemm) {
+  if (gemm.segments.front().precise) return gemm_scalar(stream, gemm);
+  stream.note("linear/dot");
+  normalise_source(stream, gemm);
+  const ByteRows bytes = gemm.takes_bytes() ? quantise(stream, gemm.x) : ByteRows{};
+  for (const Segment& segment : gemm.segments)
+    (gemm.x.rows == 1 ? launch_dot<MmaTraits, 1> : launch_dot<MmaTraits, 4>)(stream, gemm, bytes,
+                                                                             segment);
 }
 
 }  // namespace tessera::gpu

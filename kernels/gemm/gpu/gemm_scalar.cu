@@ -6,26 +6,24 @@ namespace tessera::gpu {
 namespace {
 
 template <int kTokens>
-void multiply(Queue& queue, const Product& product, const Grouping& groups,
-              const Segment& segment) {
+void multiply(Stream& stream, const Gemm& gemm, const Grouping& groups, const Segment& segment) {
   with_tile(segment.layout, [&](auto tag) {
-    queue.launch(float_strip_kernel<typename decltype(tag)::Type, kTokens>,
-                 strip_grid<kTokens>(product.x, segment, groups), product.x, segment, product.out,
-                 groups);
+    stream.launch(float_strip_kernel<typename decltype(tag)::Type, kTokens>,
+                  strip_grid<kTokens>(gemm.x, segment, groups), gemm.x, segment, gemm.out, groups);
   });
 }
 
 }  // namespace
 
-void grouped_scalar(Queue& queue, const Product& product, const Grouping& groups) {
-  queue.note("linear/scalar");
-  normalise_source(queue, product);
-  for (const Segment& segment : product.segments)
-    (product.x.rows == 1 && groups.bundles == nullptr
+void grouped_scalar(Stream& stream, const Gemm& gemm, const Grouping& groups) {
+  stream.note("linear/scalar");
+  normalise_source(stream, gemm);
+  for (const Segment& segment : gemm.segments)
+    (gemm.x.rows == 1 && groups.expert_tiles == nullptr
          ? multiply<1>
-         : multiply<kScalarTokens>)(queue, product, groups, segment);
+         : multiply<kScalarTokens>)(stream, gemm, groups, segment);
 }
 
-void linear_scalar(Queue& queue, const Product& product) { grouped_scalar(queue, product, {}); }
+void gemm_scalar(Stream& stream, const Gemm& gemm) { grouped_scalar(stream, gemm, {}); }
 
 }  // namespace tessera::gpu

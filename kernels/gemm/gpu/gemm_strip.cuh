@@ -15,7 +15,7 @@ inline constexpr int kStripWarps = 8;
 
 template <int kTokens>
 Grid strip_grid(const HalfRows& x, const Segment& segment, const Grouping& groups = {}) {
-  return {dim3(count_bundles<kTokens>(groups, x), segment.strips()), kStripWarps * kWarp};
+  return {dim3(count_expert_tiles<kTokens>(groups, x), segment.strips()), kStripWarps * kWarp};
 }
 
 // dot(tile, index, token) gives a lane's share of two rows' sums over a tile, which meets
@@ -27,9 +27,9 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
   __shared__ float shares[kStripWarps][kTokens * kPairs][2];
   begin_kernel();
 
-  const Bundle bundle = bundle_at<kTokens>(groups, x, blockIdx.x);
-  if (bundle.first == bundle.end) return;
-  const uint8_t* strip = segment.strip(bundle.expert * segment.strips() + blockIdx.y);
+  const ExpertTile expert_tile = expert_tile_at<kTokens>(groups, x, blockIdx.x);
+  if (expert_tile.first == expert_tile.end) return;
+  const uint8_t* strip = segment.strip(expert_tile.expert * segment.strips() + blockIdx.y);
   const int first_tile = segment.input_tile(blockIdx.y / (kPanelRows / kTileRows));
   float2 sums[kTokens] = {};
   // AMD's compiler cannot unroll a loop of unknown length around a codebook's shuffles.
@@ -40,8 +40,8 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
     tile.read(segment, strip, index, lane_id());
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      const float2 part =
-          dot(tile, first_tile + index, groups.source(min(bundle.first + i, bundle.end - 1)));
+      const float2 part = dot(tile, first_tile + index,
+                              groups.source(min(expert_tile.first + i, expert_tile.end - 1)));
       sums[i] = {sums[i].x + part.x, sums[i].y + part.y};
     }
   }
@@ -59,9 +59,9 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
   if (item >= kTokens * kPairs) return;
   float2 total{0, 0};
   for (const auto& share : shares) total = {total.x + share[item][0], total.y + share[item][1]};
-  emit(
-      units_of(groups, x, bundle), segment, out, total,
-      {bundle.first + item / kPairs, static_cast<int>(blockIdx.y) * kTileRows + item % kPairs * 2});
+  emit(units_of(groups, x, expert_tile), segment, out, total,
+       {expert_tile.first + item / kPairs,
+        static_cast<int>(blockIdx.y) * kTileRows + item % kPairs * 2});
 }
 
 // A lane's share of two rows' sums over a tile, in f32 from f16 weights and activations.

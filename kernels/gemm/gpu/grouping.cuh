@@ -8,43 +8,46 @@
 namespace tessera::gpu {
 
 template <int kTokens>
-int count_bundles(const Grouping& groups, const HalfRows& x) {
-  return groups.bundles != nullptr ? groups.count : ceil_div(x.rows, kTokens);
+int count_expert_tiles(const Grouping& groups, const HalfRows& x) {
+  return groups.expert_tiles != nullptr ? groups.count : ceil_div(x.rows, kTokens);
 }
 
 // A dense product is that of a lone expert. In a grouped one this waits for the kernel before.
 template <int kTokens>
-GPU_INLINE Bundle bundle_at(const Grouping& groups, const HalfRows& x, int index) {
-  if (groups.bundles == nullptr) return {0, index * kTokens, min((index + 1) * kTokens, x.rows)};
+GPU_INLINE ExpertTile expert_tile_at(const Grouping& groups, const HalfRows& x, int index) {
+  if (groups.expert_tiles == nullptr)
+    return {0, index * kTokens, min((index + 1) * kTokens, x.rows)};
   await_inputs();
-  return groups.bundles[index];
+  return groups.expert_tiles[index];
 }
 
 // What emit() needs to know of the input.
-GPU_INLINE HalfRows units_of(const Grouping& groups, const HalfRows& x, const Bundle& bundle) {
-  return {.units = groups.bundles != nullptr ? groups.units : x.units, .rows = bundle.end};
+GPU_INLINE HalfRows units_of(const Grouping& groups, const HalfRows& x,
+                             const ExpertTile& expert_tile) {
+  return {.row_scales = groups.expert_tiles != nullptr ? groups.row_scales : x.row_scales,
+          .rows = expert_tile.end};
 }
 
 // A vendor's kernels for tiles of tokens, in f16 and in int8.
 struct TileLaunchers {
-  using Launch = void (*)(Queue&, const Product&, const Grouping&, const ByteRows&, const Segment&);
+  using Launch = void (*)(Stream&, const Gemm&, const Grouping&, const ByteRows&, const Segment&);
 
   Launch narrow_halves, wide_halves, narrow_bytes, wide_bytes;
 };
 
-inline void launch_tiles(Queue& queue, const Product& product, const Grouping& groups,
+inline void launch_tiles(Stream& stream, const Gemm& gemm, const Grouping& groups,
                          const TileLaunchers& kernels) {
-  queue.note(product.takes_bytes() ? "linear/int8-mma" : "linear/f16-mma");
-  normalise_source(queue, product);
-  const ByteRows bytes = product.takes_bytes() ? quantise(queue, product.x) : ByteRows{};
-  for (const Segment& segment : product.segments) {
+  stream.note(gemm.takes_bytes() ? "linear/int8-mma" : "linear/f16-mma");
+  normalise_source(stream, gemm);
+  const ByteRows bytes = gemm.takes_bytes() ? quantise(stream, gemm.x) : ByteRows{};
+  for (const Segment& segment : gemm.segments) {
     // Narrow tiles unpack each weight more often, but they fill the card.
-    const bool fills = 2 * segment.panels() * (product.x.rows / 96) > queue.multiprocessors;
-    const bool wide = groups.bundles != nullptr ? groups.tokens > kNarrowTileTokens : fills;
+    const bool fills = 2 * segment.panels() * (gemm.x.rows / 96) > stream.multiprocessors;
+    const bool wide = groups.expert_tiles != nullptr ? groups.tokens > kNarrowTileTokens : fills;
     const auto launch = segment.takes_bytes()
                             ? (wide ? kernels.wide_bytes : kernels.narrow_bytes)
                             : (wide ? kernels.wide_halves : kernels.narrow_halves);
-    launch(queue, product, groups, bytes, segment);
+    launch(stream, gemm, groups, bytes, segment);
   }
 }
 

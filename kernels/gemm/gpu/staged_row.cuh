@@ -19,7 +19,7 @@ class StagedRow : RowShare {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) held_[i] = read(row_, i);
     if (normed_) return;
-    unit_ = x.units[row];
+    row_scale_ = x.row_scales[row];
     for (int col = 8 * threadIdx.x; col < x.stride; col += 8 * blockDim.x)
       copy_async(values() + col, x.row(row) + col);
     commit_copies();
@@ -30,11 +30,11 @@ class StagedRow : RowShare {
   // Returns the row's unit.
   GPU_INLINE float finish() {
     if (normed_)
-      unit_ = norm_.apply([&](int i) { return held_[i]; }, [&](int i) { return read(row_, i); },
-                          values(), stride_);
+      row_scale_ = norm_.apply([&](int i) { return held_[i]; },
+                               [&](int i) { return read(row_, i); }, values(), stride_);
     await_copies<0>();
     __syncthreads();
-    return unit_;
+    return row_scale_;
   }
 
  private:
@@ -43,7 +43,7 @@ class StagedRow : RowShare {
   const float* row_;
   RowNorm norm_;
   float4 held_[kHeld];
-  float unit_ = 0;
+  float row_scale_ = 0;
 };
 
 }  // namespace tessera::gpu

@@ -4,6 +4,6 @@
 
 namespace tessera::gpu {
 
-void linear_rdna_dot(Queue& queue, const Product& product) { linear_dot<Rdna>(queue, product); }
+void gemm_rdna_dot(Stream& stream, const Gemm& gemm) { gemm_dot<Rdna>(stream, gemm); }
 
 }  // namespace tessera::gpu

@@ -20,7 +20,7 @@ namespace tessera::gpu {
 inline constexpr int kTiledThreads = kPanelRows / kTileRows * kWarp;
 
 // One warp's share of a block's results.
-template <class Unit, int kTokens>
+template <class MmaTraits, int kTokens>
 struct TiledSums {
   static constexpr int kRowFragments = 2;
   static constexpr int kTokenFragments = kTokens / 2 / kFragmentRows;
@@ -30,7 +30,7 @@ struct TiledSums {
   }
   GPU_INLINE static int token(int j) { return warp_id() % 2 * (kTokens / 2) + j * kFragmentRows; }
 
-  GPU_INLINE void finish(const HalfRows& units, const Segment& segment, const Output& out,
+  GPU_INLINE void finish(const HalfRows& row_scales, const Segment& segment, const Output& out,
                          int first_token) const {
     constexpr int kPairs = kLaneSums / 2;
 #pragma unroll
@@ -39,12 +39,12 @@ struct TiledSums {
 #pragma unroll
       for (int n = 0; n < kRowFragments * kPairs; ++n)
         pairs[n] = {of[n / kPairs][j].at[n % kPairs * 2], of[n / kPairs][j].at[n % kPairs * 2 + 1]};
-      const Place origin{first_token + token(j) + Unit::row(0),
-                         static_cast<int>(blockIdx.y) * kPanelRows + row(0) + Unit::col(0)};
-      emit(units, segment, out, pairs, origin, [](int n) {
+      const Place origin{first_token + token(j) + MmaTraits::row(0),
+                         static_cast<int>(blockIdx.y) * kPanelRows + row(0) + MmaTraits::col(0)};
+      emit(row_scales, segment, out, pairs, origin, [](int n) {
         const int e = n % kPairs * 2;
-        return Place{Unit::row(e) - Unit::row(0),
-                     n / kPairs * kFragmentRows + Unit::col(e) - Unit::col(0)};
+        return Place{MmaTraits::row(e) - MmaTraits::row(0),
+                     n / kPairs * kFragmentRows + MmaTraits::col(e) - MmaTraits::col(0)};
       });
     }
   }
@@ -61,9 +61,9 @@ struct TiledSources {
 
   GPU_INLINE static int token(int pass) { return pass * kPassTokens + threadIdx.x / kChunks; }
 
-  GPU_INLINE TiledSources(const Grouping& groups, const Bundle& bundle) {
+  GPU_INLINE TiledSources(const Grouping& groups, const ExpertTile& expert_tile) {
     const auto source = [&](int offset) {
-      return groups.source(min(bundle.first + offset, bundle.end - 1));
+      return groups.source(min(expert_tile.first + offset, expert_tile.end - 1));
     };
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) of_values[pass] = source(token(pass));
@@ -74,8 +74,8 @@ struct TiledSources {
   uint32_t of_scales;
 };
 
-template <class Unit, class Tile, bool kBytes, int kTokens>
-class TiledProduct {
+template <class MmaTraits, class Tile, bool kBytes, int kTokens>
+class TiledGemm {
  public:
   static constexpr int kRowBytes = kBytes ? kTileCols : 2 * kTileCols;
   static constexpr int kRowScales = kTileSteps / Tile::kScaleSteps;
@@ -88,11 +88,11 @@ class TiledProduct {
   static constexpr int kSharedBytes =
       2 * kStageBytes + (kHasRuns ? (kPanelRows + kTokens) * kRunRowBytes : 0);
 
-  using Results = TiledSums<Unit, kTokens>;
+  using Results = TiledSums<MmaTraits, kTokens>;
   using Sources = TiledSources<kBytes, kTokens>;
 
-  GPU_INLINE TiledProduct(const HalfRows& x, const ByteRows& bytes, const Segment& segment,
-                          const Sources& sources, Results& sums)
+  GPU_INLINE TiledGemm(const HalfRows& x, const ByteRows& bytes, const Segment& segment,
+                       const Sources& sources, Results& sums)
       : x_(x), bytes_(bytes), segment_(segment), sources_(sources), sums_(sums) {}
 
   // `first_tile` is of the input.
@@ -126,7 +126,7 @@ class TiledProduct {
   }
 
  private:
-  using Fragment = typename Unit::Fragment;
+  using Fragment = typename MmaTraits::Fragment;
 
   static constexpr int kRunTiles = ByteRows::kMeansRun / kTileSteps;
   static constexpr int kRowFragments = Results::kRowFragments;
@@ -254,12 +254,12 @@ class TiledProduct {
       Fragment right[kRowFragments];
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i)
-        right[i] = Unit::load_right(from_row(rows, Results::row(i)), 0, chunk);
+        right[i] = MmaTraits::load_right(from_row(rows, Results::row(i)), 0, chunk);
 #pragma unroll
       for (int j = 0; j < kTokenFragments; ++j) {
-        const Fragment left = Unit::load_left(from_row(tokens, Results::token(j)), 0, chunk);
+        const Fragment left = MmaTraits::load_left(from_row(tokens, Results::token(j)), 0, chunk);
 #pragma unroll
-        for (int i = 0; i < kRowFragments; ++i) Unit::multiply(sums_.of[i][j], left, right[i]);
+        for (int i = 0; i < kRowFragments; ++i) MmaTraits::multiply(sums_.of[i][j], left, right[i]);
       }
     }
   }
@@ -270,7 +270,7 @@ class TiledProduct {
       Fragment weights[kRowFragments];
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i)
-        weights[i] = Unit::load_right(from_row(from.weights, Results::row(i)), 0, 2 * group);
+        weights[i] = MmaTraits::load_right(from_row(from.weights, Results::row(i)), 0, 2 * group);
 #pragma unroll
       for (int part = 0; part < kRowScales / 2; ++part) multiply_part(from, group, part, weights);
     }
@@ -284,23 +284,23 @@ class TiledProduct {
 #pragma unroll
     for (int n = 0; n < kRowFragments * kLaneSums; n += 2) {
       const int i = n / kLaneSums, e = n % kLaneSums;
-      const auto two = load<float4>(scales + Results::row(i) + Unit::col(e));
+      const auto two = load<float4>(scales + Results::row(i) + MmaTraits::col(e));
       of_row[i][e] = {two.x, two.y};
       of_row[i][e + 1] = {two.z, two.w};
     }
 #pragma unroll
     for (int j = 0; j < kTokenFragments; ++j) {
       const Fragment tokens =
-          Unit::load_left(from_row(from.tokens, Results::token(j)), 0, 2 * group);
+          MmaTraits::load_left(from_row(from.tokens, Results::token(j)), 0, 2 * group);
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i) {
         Sums<int> dots;
 #pragma unroll
         for (int& dot : dots.at) dot = kBiasBits;
         if constexpr (Tile::kScaleSteps == 2)
-          Unit::multiply_bytes(dots, tokens, weights[i]);
+          MmaTraits::multiply_bytes(dots, tokens, weights[i]);
         else
-          Unit::multiply_chunk(dots, tokens, weights[i], part);
+          MmaTraits::multiply_chunk(dots, tokens, weights[i], part);
         add_scaled(dots, of_row[i], from.token_scales + 2 * Results::token(j) + group,
                    sums_.of[i][j]);
       }
@@ -313,7 +313,7 @@ class TiledProduct {
     for (int e = 0; e < kLaneSums; ++e) {
       // An f16 scale times kBias is exact, so this FMA gives scale * dot with one rounding.
       const float scaled = fmaf(bits_as<float>(dots.at[e]), of_row[e].x, of_row[e].y);
-      sums.at[e] = fmaf(scaled, of_token[2 * Unit::row(e)], sums.at[e]);
+      sums.at[e] = fmaf(scaled, of_token[2 * MmaTraits::row(e)], sums.at[e]);
     }
 #pragma unroll
     for (float& sum : sums.at) sum = pinned(sum);
@@ -333,49 +333,49 @@ class TiledProduct {
 #define TILED_BOUNDS(blocks) __launch_bounds__(kTiledThreads, blocks)
 #endif
 
-template <class Unit, bool kBytes, int kTokens>
+template <class MmaTraits, bool kBytes, int kTokens>
 __global__ void TILED_BOUNDS(kTokens == kNarrowTileTokens ? 3 : 2)
     tiled_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out, Grouping groups) {
-  const Bundle bundle = bundle_at<kTokens>(groups, x, blockIdx.x);
-  if (bundle.first == bundle.end) return;
-  const TiledSources<kBytes, kTokens> sources(groups, bundle);
-  const uint8_t* strip = segment.strip(bundle.expert * segment.strips() +
+  const ExpertTile expert_tile = expert_tile_at<kTokens>(groups, x, blockIdx.x);
+  if (expert_tile.first == expert_tile.end) return;
+  const TiledSources<kBytes, kTokens> sources(groups, expert_tile);
+  const uint8_t* strip = segment.strip(expert_tile.expert * segment.strips() +
                                        blockIdx.y * (kPanelRows / kTileRows) + warp_id());
   const int first_tile = segment.input_tile(blockIdx.y);
-  TiledSums<Unit, kTokens> sums;
+  TiledSums<MmaTraits, kTokens> sums;
   with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
     using Tile = typename decltype(tag)::Type;
     if constexpr (Tile::kQuantised || !kBytes)
-      TiledProduct<Unit, Tile, kBytes, kTokens>(x, bytes, segment, sources, sums)
+      TiledGemm<MmaTraits, Tile, kBytes, kTokens>(x, bytes, segment, sources, sums)
           .compute(strip, first_tile);
   });
-  sums.finish(units_of(groups, x, bundle), segment, out, bundle.first);
+  sums.finish(units_of(groups, x, expert_tile), segment, out, expert_tile.first);
 }
 
-template <class Unit, bool kBytes, int kTokens>
-void launch_tiled(Queue& queue, const Product& product, const Grouping& groups,
-                  const ByteRows& bytes, const Segment& segment) {
+template <class MmaTraits, bool kBytes, int kTokens>
+void launch_tiled(Stream& stream, const Gemm& gemm, const Grouping& groups, const ByteRows& bytes,
+                  const Segment& segment) {
   const int shared_bytes = with_tile(segment.layout, [&](auto tag) {
-    using Block = TiledProduct<Unit, typename decltype(tag)::Type, kBytes, kTokens>;
-    static_assert(Block::kSharedBytes <= Unit::kSharedBytes);
+    using Block = TiledGemm<MmaTraits, typename decltype(tag)::Type, kBytes, kTokens>;
+    static_assert(Block::kSharedBytes <= MmaTraits::kSharedBytes);
     return Block::kSharedBytes;
   });
-  const dim3 blocks(count_bundles<kTokens>(groups, product.x), segment.panels());
-  queue.launch(tiled_kernel<Unit, kBytes, kTokens>, {blocks, kTiledThreads, shared_bytes},
-               product.x, bytes, segment, product.out, groups);
+  const dim3 blocks(count_expert_tiles<kTokens>(groups, gemm.x), segment.panels());
+  stream.launch(tiled_kernel<MmaTraits, kBytes, kTokens>, {blocks, kTiledThreads, shared_bytes},
+                gemm.x, bytes, segment, gemm.out, groups);
 }
 
-template <class Unit>
-void grouped_tiled(Queue& queue, const Product& product, const Grouping& groups) {
-  constexpr int kWide = Unit::kProductTokens, kNarrow = kNarrowTileTokens;
-  launch_tiles(queue, product, groups,
-               {launch_tiled<Unit, false, kNarrow>, launch_tiled<Unit, false, kWide>,
-                launch_tiled<Unit, true, kNarrow>, launch_tiled<Unit, true, kWide>});
+template <class MmaTraits>
+void grouped_tiled(Stream& stream, const Gemm& gemm, const Grouping& groups) {
+  constexpr int kWide = MmaTraits::kGemmTokens, kNarrow = kNarrowTileTokens;
+  launch_tiles(stream, gemm, groups,
+               {launch_tiled<MmaTraits, false, kNarrow>, launch_tiled<MmaTraits, false, kWide>,
+                launch_tiled<MmaTraits, true, kNarrow>, launch_tiled<MmaTraits, true, kWide>});
 }
 
-template <class Unit>
-void linear_tiled(Queue& queue, const Product& product) {
-  grouped_tiled<Unit>(queue, product, {});
+template <class MmaTraits>
+void gemm_tiled(Stream& stream, const Gemm& gemm) {
+  grouped_tiled<MmaTraits>(stream, gemm, {});
 }
 
 }  // namespace tessera::gpu

@@ -12,12 +12,12 @@ namespace tessera::gpu {
 
 KernelSet rdna3_kernels() {
   static const ExpertKernels kExperts{.grouped = grouped_tiled<Rdna3>,
-                                      .narrow_bundle = kNarrowTileTokens,
-                                      .wide_bundle = Rdna3::kProductTokens};
+                                      .small_tile_tokens = kNarrowTileTokens,
+                                      .large_tile_tokens = Rdna3::kGemmTokens};
   return with_rdna3_attention({.name = "rdna3",
                                .few_tokens = kDotTokens,
-                               .linear_few = linear_rdna_dot,
-                               .linear_many = linear_tiled<Rdna3>,
+                               .gemm_small_batch = gemm_rdna_dot,
+                               .gemm_large_batch = gemm_tiled<Rdna3>,
                                .experts = &kExperts,
                                .compressor = rdna3_compressor(),
                                .delta = rdna3_delta(),

@@ -12,12 +12,12 @@ namespace tessera::gpu {
 
 KernelSet rdna4_kernels() {
   static const ExpertKernels kExperts{.grouped = grouped_tiled<Rdna4>,
-                                      .narrow_bundle = kNarrowTileTokens,
-                                      .wide_bundle = Rdna4::kProductTokens};
+                                      .small_tile_tokens = kNarrowTileTokens,
+                                      .large_tile_tokens = Rdna4::kGemmTokens};
   return with_rdna4_attention({.name = "rdna4",
                                .few_tokens = kDotTokens,
-                               .linear_few = linear_rdna_dot,
-                               .linear_many = linear_tiled<Rdna4>,
+                               .gemm_small_batch = gemm_rdna_dot,
+                               .gemm_large_batch = gemm_tiled<Rdna4>,
                                .experts = &kExperts,
                                .compressor = rdna4_compressor(),
                                .delta = rdna4_delta(),

@@ -158,7 +158,7 @@ class Consumer {
       multiply(job, tile + kRound, odd, sums);
       if (tile + 2 * kRound >= job.end) break;
     }
-    await_products<0>();
+    wgmma_wait<0>();
     pin(sums);
     S::rings().tokens.release_by_warp(multiplying_);
     finish(job, sums);
@@ -198,14 +198,14 @@ class Consumer {
   GPU_INLINE void multiply(const Job& job, int index, const Fragments& fragments, Sums& sums) {
     S::rings().tokens.await(tokens_);
     const Descriptor tokens = Descriptor::of(S::tokens(tokens_.slot));
-    begin_products();
+    wgmma_begin();
 #pragma unroll
     for (int step = 0; step < kRound * kTileSteps; ++step)
       wgmma(sums, fragments[step],
             tokens + step / kTileSteps * S::kBoxBytes + step % kTileSteps * kStepCols * 2,
             step > 0 || index > job.begin);
-    commit_products();
-    await_products<1>();
+    wgmma_commit();
+    wgmma_wait<1>();
     if (index > job.begin) S::rings().tokens.release_by_warp(multiplying_);
     multiplying_ = tokens_.slot;
     tokens_.advance(p_.token_stages);
@@ -273,7 +273,7 @@ struct Tiling {
 };
 
 // The cheapest tiling by a rough count of cycles.
-Tiling choose_tiling(const Queue& queue, int tokens, int panels, int col_tiles) {
+Tiling choose_tiling(const Stream& stream, int tokens, int panels, int col_tiles) {
   constexpr int kDequantiseCycles = 400;  // Below this, narrower jobs are no faster.
   constexpr int kJobCycles = 1000, kCyclesPerToken = 16, kSplitCycles = 5000;
   Tiling best{};
@@ -282,9 +282,9 @@ Tiling choose_tiling(const Queue& queue, int tokens, int panels, int col_tiles) 
     for (const int splits : {1, 2, 3, 4, 6, 8}) {
       const size_t partial_bytes = sizeof(float) * splits * tokens * panels * kPanelRows;
       const int tiles = round_up(ceil_div(col_tiles, splits), splits > 1 ? kSplitTiles : 1);
-      if (splits > 1 && (partial_bytes > kLeastScratchBytes || tiles * (splits - 1) >= col_tiles))
+      if (splits > 1 && (partial_bytes > kMinScratchBytes || tiles * (splits - 1) >= col_tiles))
         continue;
-      const int waves = ceil_div(ceil_div(tokens, width) * panels * splits, queue.multiprocessors);
+      const int waves = ceil_div(ceil_div(tokens, width) * panels * splits, stream.multiprocessors);
       const int job = tiles * std::max(4 * width + 40, kDequantiseCycles) + kJobCycles +
                       kCyclesPerToken * width;
       const int64_t cycles =
@@ -308,21 +308,21 @@ int size_rings(Problem& p, int width) {
 
 }  // namespace
 
-void linear_wgmma(Queue& queue, const Product& product) {
-  queue.note("linear/wgmma");
-  normalise_source(queue, product);
-  const HalfRows& x = product.x;
-  Problem p{.x = x, .out = product.out, .partial = static_cast<float*>(queue.scratch)};
+void gemm_wgmma(Stream& stream, const Gemm& gemm) {
+  stream.note("linear/wgmma");
+  normalise_source(stream, gemm);
+  const HalfRows& x = gemm.x;
+  Problem p{.x = x, .out = gemm.out, .partial = static_cast<float*>(stream.scratch)};
   int panels = 0;
-  for (const Segment& segment : product.segments) panels += segment.panels();
-  const int col_tiles = product.segments.front().col_tiles;
-  const Tiling tiling = choose_tiling(queue, x.rows, panels, col_tiles);
+  for (const Segment& segment : gemm.segments) panels += segment.panels();
+  const int col_tiles = gemm.segments.front().col_tiles;
+  const Tiling tiling = choose_tiling(stream, x.rows, panels, col_tiles);
   const auto [width, splits] = tiling;
   for (size_t i = 0; i < kLaunchSegments; ++i) {
     Part& part = p.parts[i];
     part.first_panel = p.panels;
-    if (i >= product.segments.size()) continue;
-    part.segment = product.segments[i];
+    if (i >= gemm.segments.size()) continue;
+    part.segment = gemm.segments[i];
     with_tile(part.segment.layout, [&](auto tag) {
       using Tile = typename decltype(tag)::Type;
       part.slab_tiles = std::max(Tile::kSlabTiles, round_tiles(tiling.tokens));
@@ -343,10 +343,10 @@ void linear_wgmma(Queue& queue, const Product& product) {
                       : width == 128 ? wgmma_kernel<128>
                                      : wgmma_kernel<256>;
   const int jobs = p.token_blocks * p.panels * splits;
-  queue.launch(kernel, {dim3(std::min(jobs, queue.multiprocessors)), kThreads, shared_bytes}, p);
+  stream.launch(kernel, {dim3(std::min(jobs, stream.multiprocessors)), kThreads, shared_bytes}, p);
   if (splits == 1) return;
-  for (const Part& part : std::span(p.parts, product.segments.size()))
-    finish_splits(queue, product, part.segment,
+  for (const Part& part : std::span(p.parts, gemm.segments.size()))
+    finish_splits(stream, gemm, part.segment,
                   p.partial + part.first_panel * kPanelRows * splits * x.rows, splits);
 }
 

@@ -13,7 +13,7 @@ float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 Norm of_stream(Norm norm, size_t start) { return {norm.weight + start, norm.eps}; }
 
 // Gives the joined stream.
-std::span<float> join(const Streams& streams, int row, int stream) {
+std::span<float> join(const HyperConnections& streams, int row, int stream) {
   const size_t width = streams.branch.cols;
   const float* branch = row_of(streams.branch, row);
   const std::span x(row_of(streams.values, row) + stream * width, width);
@@ -29,7 +29,7 @@ std::span<float> join(const Streams& streams, int row, int stream) {
 // Hands out a room's memory.
 class Tensors {
  public:
-  Tensors(void* room, int rows) : next_(static_cast<float*>(room)), rows_(rows) {}
+  Tensors(void* workspace, int rows) : next_(static_cast<float*>(workspace)), rows_(rows) {}
 
   Tensor take(int cols) {
     const Tensor taken{next_, rows_, cols};
@@ -66,7 +66,7 @@ class Convolution {
   }
 
   void keep_states() const {
-    for (const auto [position, block] : span_.saves)
+    for (const auto [position, block] : span_.checkpoints)
       keep(position - layer_.history(), position, block);
     const int end = span_.position + span_.tokens;
     keep(std::max(span_.position, end - layer_.history()), end, span_.state);
@@ -100,10 +100,10 @@ class CpuGatedHc {
   explicit CpuGatedHc(CpuDevice& device) : context_(device.context()), kernels_(device.kernels()) {}
 
   void run(const GatedHcMergeOp& op) {
-    const auto& [streams, mixer, room, out] = op;
+    const auto& [streams, mixer, workspace, out] = op;
     context_.ran("gated_streams/cpu");
     const size_t width = out.cols;
-    Tensors tensors(room, out.rows);
+    Tensors tensors(workspace, out.rows);
     const Tensor normed = tensors.take(streams.values.cols);
     const Tensor logits = tensors.take(streams.values.cols);
     const Tensor low = tensors.take(mixer.down->rows());
@@ -129,10 +129,10 @@ class CpuGatedHc {
   }
 
   void run(const NgramOp& op) {
-    const auto& [streams, layer, batch, room] = op;
+    const auto& [streams, layer, batch, workspace] = op;
     context_.ran("ngrams/cpu");
     const size_t width = streams.branch.cols;
-    const Tensor inputs = Tensors(room, streams.values.rows).take(streams.values.cols);
+    const Tensor inputs = Tensors(workspace, streams.values.rows).take(streams.values.cols);
     scratch_.reserve(context_.pool.threads(), width);
     for_streams(inputs.rows, [&](int row, int stream, int thread) {
       add_gated_value(join(streams, row, stream), layer, row, stream * width,
@@ -160,7 +160,7 @@ class CpuGatedHc {
   }
 
   void multiply(Tensor x, const Matrix& w, Tensor out) {
-    kernels_.linear(x, static_cast<const CpuMatrix&>(w), out, Epilogue::kStore);
+    kernels_.gemm(x, static_cast<const CpuMatrix&>(w), out, Epilogue::kStore);
   }
 
   static void open(const float* low, size_t count, std::span<float> opened, float* gates) {
@@ -203,7 +203,7 @@ size_t workspace_size(const GatedHcWorkspace& query) {
 
 template <>
 void execute(CpuDevice& device, const GatedHcMixOp& op) {
-  device.run(GatedHcMergeOp{op.streams, op.mixer, op.room, dense(op.out)});
+  device.run(GatedHcMergeOp{op.streams, op.mixer, op.workspace, dense(op.out)});
 }
 
 template <>

@@ -20,7 +20,7 @@ float dot(const float* a, const float* b, int count) {
   return std::accumulate(sums.begin(), sums.end(), 0.0F);
 }
 
-void join_branch(const Streams& streams, int row) {
+void join_branch(const HyperConnections& streams, int row) {
   const size_t width = streams.branch.cols;
   const float* branch = row_of(streams.branch, row);
   const float* gates = row_of(streams.gates, row);
@@ -86,7 +86,7 @@ class CpuHyperConnections {
  private:
   // Joins the branch and finds the first `gates` logits, four to a task so that one token is
   // spread over the threads.
-  void project(const Streams& streams, const Mixer& mixer, int gates) {
+  void project(const HyperConnections& streams, const Mixer& mixer, int gates) {
     context_.ran("streams/cpu");
     const Tensor x = streams.values;
     logits_.reserve(x.rows, kGates);

@@ -16,11 +16,11 @@
 namespace tessera::gpu {
 namespace {
 
-constexpr int kMostTokens = 32;
+constexpr int kMaxTokens = 32;
 
 constexpr int kWarpTiles = 4;
 constexpr int kWarpCols = kWarpTiles * kTileCols;
-constexpr int kMostWarps = 12;
+constexpr int kMaxWarps = 12;
 constexpr int kDownTokens = 16;
 constexpr int kWarpBytes = kDownTokens * 2 * kWarpCols;
 
@@ -29,7 +29,7 @@ constexpr int kUpThreads = kStreams * kWarp;
 
 // What `down` leaves for one token and stream.
 struct alignas(16) Share {
-  float low[kMostHeldRank + kStreams];
+  float low[kMaxHeldRank + kStreams];
   // Only for a lone token.
   float gate;     // Of the join. `up` overwrites the original.
   float gain;     // Of the norm.
@@ -63,10 +63,10 @@ struct DownStrip {
 };
 
 // Lanes 4g to 4g + 3 hold 32 of the warp's columns, as column g of the B operand of their steps.
-__global__ void __launch_bounds__(kMostWarps* kWarp)
+__global__ void __launch_bounds__(kMaxWarps* kWarp)
     join_down_kernel(const __grid_constant__ Problem p) {
   enum { kSquares = kTileRows, kWeighted, kValues };
-  __shared__ float of_warp[kMostWarps][kValues];
+  __shared__ float of_warp[kMaxWarps][kValues];
   const GatedMix& mix = p.mix;
   const int stream = blockIdx.y;
   start_next_kernel();
@@ -93,8 +93,8 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   }
   squares = warp_reduce(squares, Sum{});
   weighted = warp_reduce(weighted, Sum{});
-  const float unit = unit_for(sqrtf(weighted));
-  const float scale = __fdividef(1, unit);
+  const float row_scale = row_scale_for(sqrtf(weighted));
+  const float scale = __fdividef(1, row_scale);
   uint32_t halves[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) halves[i] = pack_halves(values[i].x * scale, values[i].y * scale);
@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
     const float sum = warp_reduce<4>(
         sums[0][2 * side] + sums[0][2 * side + 1] + (sums[1][2 * side] + sums[1][2 * side + 1]),
         Sum{});
-    if (lane_id() % 4 == 0) of_warp[warp_id()][lane_id() / 2 + side] = sum * unit;
+    if (lane_id() % 4 == 0) of_warp[warp_id()][lane_id() / 2 + side] = sum * row_scale;
   }
   if (lane_id() < 2) of_warp[warp_id()][kSquares + lane_id()] = lane_id() == 0 ? squares : weighted;
   __syncthreads();
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
   float total = 0;
   squares = 0;
 #pragma unroll
-  for (int warp = 0; warp < kMostWarps; ++warp) {
+  for (int warp = 0; warp < kMaxWarps; ++warp) {
     if (warp * kWarp >= blockDim.x) continue;
     total += of_warp[warp][threadIdx.x];
     squares += of_warp[warp][kSquares];
@@ -136,8 +136,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
 
 // The grid's z is a run of kDownTokens. Each warp's shared memory takes its columns of them, and
 // then its sums.
-__global__ void __launch_bounds__(kMostWarps* kWarp)
-    down_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(kMaxWarps* kWarp) down_kernel(const __grid_constant__ Problem p) {
   const GatedMix& mix = p.mix;
   const int first = blockIdx.z * kDownTokens;
   const int tokens = min(kDownTokens, mix.rows() - first);
@@ -168,10 +167,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp)
 
   for (int i = threadIdx.x; i < tokens * kTileRows; i += blockDim.x) {
     const int token = first + i / kTileRows;
-    const float unit = mix.normed.units[token];
+    const float row_scale = mix.normed.row_scales[token];
     float total = 0;
     for (int warp = 0; warp * kWarp < blockDim.x; ++warp) total += sums_of(warp)[i];
-    own.write(p.shares[token * kStreams + blockIdx.y], i % kTileRows, total * unit);
+    own.write(p.shares[token * kStreams + blockIdx.y], i % kTileRows, total * row_scale);
   }
 }
 
@@ -191,12 +190,12 @@ GPU_INLINE float open_token(const Share* shares, int rank, uint32_t* opened) {
     values[i] = {opened_value(col < rank ? low.x : 0), opened_value(col + 1 < rank ? low.y : 0)};
     squares += values[i].x * values[i].x + values[i].y * values[i].y;
   }
-  const float unit = unit_for(sqrtf(warp_reduce(squares, Sum{})));
-  const float scale = __fdividef(1, unit);
+  const float row_scale = row_scale_for(sqrtf(warp_reduce(squares, Sum{})));
+  const float scale = __fdividef(1, row_scale);
 #pragma unroll
   for (int i = 0; i < kHeldRankTiles; ++i)
     opened[i * kWarp + lane_id()] = pack_halves(values[i].x * scale, values[i].y * scale);
-  return unit;
+  return row_scale;
 }
 
 // A lone token's join, for one column. Gives n in its unit.
@@ -211,20 +210,20 @@ GPU_INLINE void join_column(const Problem& p, int col, float (&normed)[kStreams]
     normed[s] = x[s] * p.shares[s].gain * mix.norm.weight[s * mix.width() + col];
     squares += p.shares[s].squares;
   }
-  const float unit = unit_for(sqrtf(squares));
+  const float row_scale = row_scale_for(sqrtf(squares));
 #pragma unroll
   for (int s = 0; s < kStreams; ++s) {
     mix.stream(0, s)[col] = x[s];
-    normed[s] = __fdividef(normed[s], unit);
+    normed[s] = __fdividef(normed[s], row_scale);
   }
-  if (col == 0) mix.out.units[0] = unit * GatedMix::kOutUnit;
+  if (col == 0) mix.out.row_scales[0] = row_scale * GatedMix::kOutScale;
 }
 
 // The grid's y is a run of kUpTokens. A thread finishes one column of one token. Those of the first
 // token are in the last warp, so that for a lone token they do not wait for the one that opens it.
 __global__ void __launch_bounds__(kUpThreads) up_kernel(const __grid_constant__ Problem p) {
-  __shared__ __align__(16) uint32_t opened[kUpTokens][(kMostHeldRank + 8) / 2];
-  __shared__ float units[kUpTokens];
+  __shared__ __align__(16) uint32_t opened[kUpTokens][(kMaxHeldRank + 8) / 2];
+  __shared__ float row_scales[kUpTokens];
   __shared__ float logits[kStreams][kUpTokens][kTileRows];
   const GatedMix& mix = p.mix;
   const int first = blockIdx.y * kUpTokens;
@@ -251,8 +250,8 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const __grid_constant__ 
     float inject = 0;
 #pragma unroll
     for (int s = 0; s < kStreams; ++s) inject += injects ? shares[s].low[mix.rank + lane_id()] : 0;
-    const float unit = open_token(shares, mix.rank, opened[token]);
-    if (lane_id() == 0) units[token] = unit;
+    const float row_scale = open_token(shares, mix.rank, opened[token]);
+    if (lane_id() == 0) row_scales[token] = row_scale;
     if (injects)
       mix.streams.gates.data[(first + token) * kStreams + lane_id()] = injection_gate(inject);
   }
@@ -275,33 +274,33 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const __grid_constant__ 
   float sum = 0;
 #pragma unroll
   for (int s = 0; s < kStreams; ++s)
-    sum += fast_sigmoid(logits[s][own][threadIdx.x % kTileRows] * units[own]) * normed[s];
+    sum += fast_sigmoid(logits[s][own][threadIdx.x % kTileRows] * row_scales[own]) * normed[s];
   mix.out.row(first + own)[col] = to_half(sum * GatedMix::kSumToOut);
 }
 
 }  // namespace
 
-bool try_gated_mix_mma(Queue& queue, const GatedMix& mix, std::span<const Segment> down,
+bool try_gated_mix_mma(Stream& stream, const GatedMix& mix, std::span<const Segment> down,
                        std::span<const Segment> up) {
   const int warps = ceil_div(mix.width(), kWarpCols);
-  if (mix.rows() > kMostTokens || warps > kMostWarps || down.size() > 2 || !mix.can_hold(up))
+  if (mix.rows() > kMaxTokens || warps > kMaxWarps || down.size() > 2 || !mix.can_hold(up))
     return false;
-  queue.note("gated_streams/mma");
+  stream.note("gated_streams/mma");
   const Problem p{.mix = mix,
                   .down = {down.front(), down.back()},
                   .first_strips = ceil_div(down.front().rows, kTileRows),
                   .up = up.front(),
-                  .shares = static_cast<Share*>(queue.scratch)};
+                  .shares = static_cast<Share*>(stream.scratch)};
   const int strips = p.first_strips + (down.size() > 1 ? ceil_div(down[1].rows, kTileRows) : 0);
   const dim3 blocks(strips, kStreams, ceil_div(mix.rows(), kDownTokens));
   if (mix.rows() == 1) {
-    queue.launch(join_down_kernel, {blocks, warps * kWarp}, p);
+    stream.launch(join_down_kernel, {blocks, warps * kWarp}, p);
   } else {
-    join_and_normalise(queue, mix);
-    queue.launch(down_kernel, {blocks, warps * kWarp, warps * kWarpBytes}, p);
+    join_and_normalise(stream, mix);
+    stream.launch(down_kernel, {blocks, warps * kWarp, warps * kWarpBytes}, p);
   }
-  queue.launch(up_kernel,
-               {dim3(mix.width() / kTileRows, ceil_div(mix.rows(), kUpTokens)), kUpThreads}, p);
+  stream.launch(up_kernel,
+                {dim3(mix.width() / kTileRows, ceil_div(mix.rows(), kUpTokens)), kUpThreads}, p);
   return true;
 }
 

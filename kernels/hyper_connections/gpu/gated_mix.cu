@@ -25,7 +25,7 @@ GPU_INLINE float4 weighted(const GatedMix& mix, float4 x, int stream, int col) {
 // Gives the weighted values, and adds up their squares: plain in sums[s], weighted after those.
 GPU_INLINE void join_columns(const GatedMix& mix, size_t row, int col, float4 (&x)[kStreams],
                              float (&sums)[2 * kStreams]) {
-  const Streams& streams = mix.streams;
+  const HyperConnections& streams = mix.streams;
   const auto branch = load<float4>(streams.branch.data + row * mix.width() + col);
 #pragma unroll
   for (int s = 0; s < kStreams; ++s)
@@ -67,10 +67,10 @@ __global__ void __launch_bounds__(kJoinThreads, kWide ? 1 : 2) gated_join_kernel
     sums[s] = rsqrtf(__fdividef(sums[s], mix.width()) + mix.norm.eps);
     length += sums[s] * sums[s] * sums[kStreams + s];
   }
-  const float unit = unit_for(sqrtf(length));
+  const float row_scale = row_scale_for(sqrtf(length));
   uint16_t* normed = mix.normed.row(row);
   const auto write = [&](int s, int col, float4 v) {
-    const float scale = __fdividef(sums[s], unit);
+    const float scale = __fdividef(sums[s], row_scale);
     store(normed + s * mix.width() + col,
           uint2{pack_halves(v.x * scale, v.y * scale), pack_halves(v.z * scale, v.w * scale)});
   };
@@ -86,8 +86,8 @@ __global__ void __launch_bounds__(kJoinThreads, kWide ? 1 : 2) gated_join_kernel
   if (const int col = kStreams * mix.width() + own; col < mix.normed.stride)
     store(normed + col, uint2{0, 0});
   if (threadIdx.x != 0) return;
-  mix.normed.units[row] = unit;
-  mix.out.units[row] = unit * GatedMix::kOutUnit;
+  mix.normed.row_scales[row] = row_scale;
+  mix.out.row_scales[row] = row_scale * GatedMix::kOutScale;
 }
 
 // A block for each token.
@@ -100,11 +100,11 @@ __global__ void __launch_bounds__(kThreads) open_low_kernel(GatedMix mix) {
 #pragma unroll 4
   for (int col = threadIdx.x; col < mix.rank; col += kThreads) total[0] += value(col) * value(col);
   block_totals(total);
-  const float unit = unit_for(sqrtf(total[0]));
+  const float row_scale = row_scale_for(sqrtf(total[0]));
 #pragma unroll 4
   for (int col = threadIdx.x; col < mix.opened.stride; col += kThreads)
-    mix.opened.row(row)[col] = to_half(__fdividef(value(col), unit));
-  if (threadIdx.x == 0) mix.opened.units[row] = unit;
+    mix.opened.row(row)[col] = to_half(__fdividef(value(col), row_scale));
+  if (threadIdx.x == 0) mix.opened.row_scales[row] = row_scale;
   if (mix.rank + threadIdx.x < mix.low.cols)
     mix.streams.gates.data[row * kStreams + threadIdx.x] =
         injection_gate(low[mix.rank + threadIdx.x]);
@@ -135,21 +135,21 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void join_and_normalise(Queue& queue, const GatedMix& mix) {
+void join_and_normalise(Stream& stream, const GatedMix& mix) {
   const int threads = std::min(kJoinThreads, round_up(mix.width() / 4, kWarp));
-  queue.launch(mix.width() > 4 * threads ? gated_join_kernel<true> : gated_join_kernel<false>,
-               {dim3(mix.rows()), threads}, mix);
+  stream.launch(mix.width() > 4 * threads ? gated_join_kernel<true> : gated_join_kernel<false>,
+                {dim3(mix.rows()), threads}, mix);
 }
 
-void open_low(Queue& queue, const GatedMix& mix) {
-  queue.launch(open_low_kernel, {dim3(mix.rows()), kThreads}, mix);
+void open_low(Stream& stream, const GatedMix& mix) {
+  stream.launch(open_low_kernel, {dim3(mix.rows()), kThreads}, mix);
 }
 
-void weigh_streams(Queue& queue, const GatedMix& mix, Tensor logits, int first) {
-  queue.note("gated_streams/portable");
-  queue.launch(weigh_streams_kernel,
-               {dim3(logits.rows, ceil_div(mix.out.stride, 4 * kThreads)), kThreads}, mix, logits,
-               first);
+void weigh_streams(Stream& stream, const GatedMix& mix, Tensor logits, int first) {
+  stream.note("gated_streams/portable");
+  stream.launch(weigh_streams_kernel,
+                {dim3(logits.rows, ceil_div(mix.out.stride, 4 * kThreads)), kThreads}, mix, logits,
+                first);
 }
 
 }  // namespace tessera::gpu

@@ -13,11 +13,11 @@ namespace tessera::gpu {
 
 // The fused kernels keep whole rows of `up` in registers.
 inline constexpr int kHeldRankTiles = 5;
-inline constexpr int kMostHeldRank = kHeldRankTiles * kTileCols;
+inline constexpr int kMaxHeldRank = kHeldRankTiles * kTileCols;
 
 // One GatedHcMixOp, and its values on the way.
 struct GatedMix {
-  Streams streams;
+  HyperConnections streams;
   Norm norm;
   int rank = 0;
   HalfRows normed;  // n, with one unit for all of a token's streams.
@@ -27,8 +27,8 @@ struct GatedMix {
 
   // No gate exceeds 1, so the result is at most half as long as n. In half of n's unit it is the
   // gated sum of n's stored values, times this.
-  static constexpr float kOutUnit = 0.5F;
-  static constexpr float kSumToOut = 1 / (kStreams * kOutUnit);
+  static constexpr float kOutScale = 0.5F;
+  static constexpr float kSumToOut = 1 / (kStreams * kOutScale);
 
   constexpr int rows() const { return streams.branch.rows; }
   constexpr int width() const { return streams.branch.cols; }
@@ -36,18 +36,18 @@ struct GatedMix {
     return streams.values.data + (row * kStreams + index) * width();
   }
   bool can_hold(std::span<const Segment> up) const {
-    return up.size() == 1 && rank <= kMostHeldRank && width() % kTileCols == 0;
+    return up.size() == 1 && rank <= kMaxHeldRank && width() % kTileCols == 0;
   }
 };
 
 // The portable steps, before, between and after the two products.
-void join_and_normalise(Queue& queue, const GatedMix& mix);
-void open_low(Queue& queue, const GatedMix& mix);  // Also writes the new gates.
+void join_and_normalise(Stream& stream, const GatedMix& mix);
+void open_low(Stream& stream, const GatedMix& mix);  // Also writes the new gates.
 // `logits` are up's product for the rows from `first` on.
-void weigh_streams(Queue& queue, const GatedMix& mix, Tensor logits, int first);
+void weigh_streams(Stream& stream, const GatedMix& mix, Tensor logits, int first);
 
 // `factors` is room for kStreams floats a token.
-void add_ngrams(Queue& queue, const Streams& streams, const NgramLayer& layer,
+void add_ngrams(Stream& stream, const HyperConnections& streams, const NgramLayer& layer,
                 const BatchView& batch, float* factors);
 
 }  // namespace tessera::gpu

@@ -12,8 +12,8 @@ namespace {
 constexpr int kLogitRows = 512;
 
 // Offsets in the room.
-struct RoomLayout {
-  RoomLayout(int rows, int width, int rank)
+struct WorkspaceLayout {
+  WorkspaceLayout(int rows, int width, int rank)
       : normed(take(HalfRows::bytes(rows, kStreams * width))),
         low(take(sizeof(float) * rows * (rank + kStreams))),
         opened(take(HalfRows::bytes(rows, rank))),
@@ -27,8 +27,8 @@ struct RoomLayout {
 };
 
 template <class T = void>
-T* at(void* room, size_t offset) {
-  return reinterpret_cast<T*>(static_cast<uint8_t*>(room) + offset);
+T* at(void* workspace, size_t offset) {
+  return reinterpret_cast<T*>(static_cast<uint8_t*>(workspace) + offset);
 }
 
 std::span<const Segment> segments_of(const Matrix* matrix) {
@@ -40,12 +40,13 @@ void multiply(GpuDevice& device, const HalfRows& x, std::span<const Segment> mat
 }
 
 void weigh_in_pieces(GpuDevice& device, const GatedMix& mix, std::span<const Segment> up,
-                     float* room) {
+                     float* workspace) {
   const HalfRows& all = mix.opened;
   for (int first = 0; first < mix.rows(); first += kLogitRows) {
-    const Tensor logits{room, std::min(kLogitRows, mix.rows() - first), mix.streams.values.cols};
-    multiply(device, {all.units + first, all.row(first), logits.rows, all.stride}, up, logits);
-    weigh_streams(device.queue(), mix, logits, first);
+    const Tensor logits{workspace, std::min(kLogitRows, mix.rows() - first),
+                        mix.streams.values.cols};
+    multiply(device, {all.row_scales + first, all.row(first), logits.rows, all.stride}, up, logits);
+    weigh_streams(device.stream(), mix, logits, first);
   }
 }
 
@@ -53,49 +54,48 @@ void weigh_in_pieces(GpuDevice& device, const GatedMix& mix, std::span<const Seg
 
 template <>
 size_t workspace_size(const GatedHcWorkspace& query) {
-  return RoomLayout(query.rows, query.width, query.rank).bytes;
+  return WorkspaceLayout(query.rows, query.width, query.rank).bytes;
 }
 
 template <>
 void execute(GpuDevice& device, const GatedHcMixOp& op) {
-  const auto& [streams, mixer, room, out] = op;
+  const auto& [streams, mixer, workspace, out] = op;
   const int rank = mixer.up->cols();
-  const RoomLayout layout(out.rows, out.cols, rank);
+  const WorkspaceLayout layout(out.rows, out.cols, rank);
   const GatedMix mix{
       .streams = streams,
       .norm = mixer.norm,
       .rank = rank,
-      .normed = HalfRows::of({at(room, layout.normed), out.rows, streams.values.cols}),
-      .low = {at<float>(room, layout.low), out.rows, mixer.down->rows()},
-      .opened = HalfRows::of({at(room, layout.opened), out.rows, rank}),
+      .normed = HalfRows::of({at(workspace, layout.normed), out.rows, streams.values.cols}),
+      .low = {at<float>(workspace, layout.low), out.rows, mixer.down->rows()},
+      .opened = HalfRows::of({at(workspace, layout.opened), out.rows, rank}),
       .out = HalfRows::of(out)};
   const auto down = segments_of(mixer.down);
   const auto up = segments_of(mixer.up);
-  Queue& queue = device.queue();
-  const StreamKernels* chosen = device.kernels().streams;
-  const StreamKernels fast =
-      chosen != nullptr && !device.is_invariant() ? *chosen : StreamKernels{};
-  if (fast.gated_mix != nullptr && fast.gated_mix(queue, mix, down, up)) return;
-  join_and_normalise(queue, mix);
+  Stream& stream = device.stream();
+  const HcKernels* chosen = device.kernels().streams;
+  const HcKernels fast = chosen != nullptr && !device.is_invariant() ? *chosen : HcKernels{};
+  if (fast.gated_mix != nullptr && fast.gated_mix(stream, mix, down, up)) return;
+  join_and_normalise(stream, mix);
   multiply(device, mix.normed, down, mix.low);
-  open_low(queue, mix);
-  if (fast.weigh != nullptr && fast.weigh(queue, mix, up)) return;
-  weigh_in_pieces(device, mix, up, at<float>(room, layout.logits));
+  open_low(stream, mix);
+  if (fast.weigh != nullptr && fast.weigh(stream, mix, up)) return;
+  weigh_in_pieces(device, mix, up, at<float>(workspace, layout.logits));
 }
 
 template <>
 void execute(GpuDevice& device, const GatedHcMergeOp& op) {
-  const auto& [streams, mixer, room, out] = op;
-  const RoomLayout layout(out.rows, out.cols, mixer.up->cols());
-  const Operand merged{at(room, layout.merged), out.rows, out.cols};
-  device.run(GatedHcMixOp{streams, mixer, room, merged});
+  const auto& [streams, mixer, workspace, out] = op;
+  const WorkspaceLayout layout(out.rows, out.cols, mixer.up->cols());
+  const Activations merged{at(workspace, layout.merged), out.rows, out.cols};
+  device.run(GatedHcMixOp{streams, mixer, workspace, merged});
   device.run(FromActivationsOp{merged, out});
 }
 
 template <>
 void execute(GpuDevice& device, const NgramOp& op) {
-  const auto& [streams, layer, batch, room] = op;
-  add_ngrams(device.queue(), streams, layer, own(batch), static_cast<float*>(room));
+  const auto& [streams, layer, batch, workspace] = op;
+  add_ngrams(device.stream(), streams, layer, own(batch), static_cast<float*>(workspace));
 }
 
 }  // namespace tessera::gpu

@@ -136,10 +136,10 @@ __global__ void __launch_bounds__(kThreads, 2) weigh_kernel(Mix mix) {
 #pragma unroll
   for (int i = 0; i < RowShare::kHeld; ++i) held[i] = row_share(mix, row, i);
   pre.find(mix, row);
-  const float unit = norm.apply([&](int i) { return held[i].weighed(pre.at); },
-                                [&](int i) { return row_share(mix, row, i).weighed(pre.at); },
-                                mix.normed.row(row), mix.normed.stride);
-  if (threadIdx.x == 0) mix.normed.units[row] = unit;
+  const float row_scale = norm.apply([&](int i) { return held[i].weighed(pre.at); },
+                                     [&](int i) { return row_share(mix, row, i).weighed(pre.at); },
+                                     mix.normed.row(row), mix.normed.stride);
+  if (threadIdx.x == 0) mix.normed.row_scales[row] = row_scale;
 }
 
 __global__ void __launch_bounds__(kThreads) gates_kernel(Mix mix) {
@@ -160,25 +160,25 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(Mix mix) {
 
 }  // namespace
 
-void find_gates(Queue& queue, const Mix& mix) {
-  queue.launch(gates_kernel, {dim3(ceil_div(mix.rows(), kWarps)), kThreads}, mix);
+void find_gates(Stream& stream, const Mix& mix) {
+  stream.launch(gates_kernel, {dim3(ceil_div(mix.rows(), kWarps)), kThreads}, mix);
 }
 
-void run_mix(Queue& queue, const Mix& mix) {
+void run_mix(Stream& stream, const Mix& mix) {
   if (mix.rows() <= kFewTokens) {
-    queue.note("streams/few");
-    queue.launch(join_few_kernel, {dim3(mix.slices(), mix.rows()), kThreads}, mix);
+    stream.note("streams/few");
+    stream.launch(join_few_kernel, {dim3(mix.slices(), mix.rows()), kThreads}, mix);
   } else {
-    queue.note("streams/many");
+    stream.note("streams/many");
     const int blocks_each =
-        std::clamp(2 * queue.multiprocessors / mix.slices(), 1, ceil_div(mix.rows(), kWarpTokens));
-    queue.launch(join_many_kernel, {dim3(mix.slices(), blocks_each), kThreads}, mix);
+        std::clamp(2 * stream.multiprocessors / mix.slices(), 1, ceil_div(mix.rows(), kWarpTokens));
+    stream.launch(join_many_kernel, {dim3(mix.slices(), blocks_each), kThreads}, mix);
   }
   if (mix.merges())
-    queue.launch(merge_kernel, {dim3(mix.rows(), ceil_div(mix.width(), 4 * kThreads)), kThreads},
-                 mix);
+    stream.launch(merge_kernel, {dim3(mix.rows(), ceil_div(mix.width(), 4 * kThreads)), kThreads},
+                  mix);
   else
-    queue.launch(weigh_kernel, {dim3(ceil_div(mix.rows(), kWarps) + mix.rows()), kThreads}, mix);
+    stream.launch(weigh_kernel, {dim3(ceil_div(mix.rows(), kWarps) + mix.rows()), kThreads}, mix);
 }
 
 }  // namespace tessera::gpu

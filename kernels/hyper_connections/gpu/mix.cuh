@@ -62,7 +62,7 @@ struct TokenSlice {
   float gate = 0;  // Lane l has gate l.
 
   GPU_INLINE void fetch(const Mix& mix, int slice, size_t row) {
-    const Streams& streams = mix.streams;
+    const HyperConnections& streams = mix.streams;
     x = {mix.stream(row, 0), mix.width(), slice_column(slice), !streams.fresh};
     if (slice_column(slice) < mix.width())
       branch = load<float4>(streams.branch.data + row * mix.width() + slice_column(slice));

@@ -16,7 +16,7 @@ struct Segment;
 
 // One HcMixOp or HcMergeOp, on as many tokens as have room for their partial sums.
 struct Mix {
-  Streams streams;
+  HyperConnections streams;
   Mixer mixer;
   Norm norm;
   HalfRows normed;  // The result of a mix,
@@ -41,29 +41,29 @@ struct Mix {
   }
 };
 
-void run_mix(Queue& queue, const Mix& mix);     // Portable.
-void find_gates(Queue& queue, const Mix& mix);  // Only the next join's, from the partial sums.
+void run_mix(Stream& stream, const Mix& mix);     // Portable.
+void find_gates(Stream& stream, const Mix& mix);  // Only the next join's, from the partial sums.
 
-struct StreamKernels {
-  void (*mix)(Queue&, const Mix&) = run_mix;
+struct HcKernels {
+  void (*mix)(Stream&, const Mix&) = run_mix;
   // These return whether they took the work: a whole gated mix, or its up product and its mean.
-  bool (*gated_mix)(Queue&, const GatedMix&, std::span<const Segment> down,
+  bool (*gated_mix)(Stream&, const GatedMix&, std::span<const Segment> down,
                     std::span<const Segment> up) = nullptr;
-  bool (*weigh)(Queue&, const GatedMix&, std::span<const Segment> up) = nullptr;
+  bool (*weigh)(Stream&, const GatedMix&, std::span<const Segment> up) = nullptr;
 };
 
-bool try_gated_mix_mma(Queue& queue, const GatedMix& mix, std::span<const Segment> down,
+bool try_gated_mix_mma(Stream& stream, const GatedMix& mix, std::span<const Segment> down,
                        std::span<const Segment> up);
-bool try_weigh_wgmma(Queue& queue, const GatedMix& mix, std::span<const Segment> up);
+bool try_weigh_wgmma(Stream& stream, const GatedMix& mix, std::span<const Segment> up);
 
 // Hopper mixes tokens of this width in one pass. With fewer of them, L2 spares the portable kernels
 // much of their second.
 inline constexpr int kOnePassWidth = 4096;
 inline constexpr int kOnePassTokens = 2048;
 
-extern const StreamKernels kHopperStreams;
+extern const HcKernels kHopperHcKernels;
 
-// For the self-check. Throws if the set's StreamKernels differ from the portable ones.
-void try_streams(GpuDevice& device, const KernelSet& kernels);
+// For the self-check. Throws if the set's HcKernels differ from the portable ones.
+void test_hyper_connections(GpuDevice& device, const KernelSet& kernels);
 
 }  // namespace tessera::gpu

@@ -14,19 +14,19 @@ Mix some_rows(Mix mix, int first, int count) {
   for (Tensor* x : {&mix.streams.values, &mix.streams.gates, &mix.streams.branch, &mix.merged})
     *x = some_rows(*x, first, count);
   if (!mix.merges())
-    mix.normed = {mix.normed.units + first, mix.normed.row(first), count, mix.normed.stride};
+    mix.normed = {mix.normed.row_scales + first, mix.normed.row(first), count, mix.normed.stride};
   return mix;
 }
 
 void run_in_pieces(GpuDevice& device, Mix mix) {
-  Queue& queue = device.queue();
-  mix.partials = static_cast<float*>(queue.scratch);
+  Stream& stream = device.stream();
+  mix.partials = static_cast<float*>(stream.scratch);
   const auto most =
-      static_cast<int>(kLeastScratchBytes / (sizeof(float) * Mix::kPartialFloats * mix.slices()));
-  const StreamKernels* fast = device.kernels().streams;
+      static_cast<int>(kMinScratchBytes / (sizeof(float) * Mix::kPartialFloats * mix.slices()));
+  const HcKernels* fast = device.kernels().streams;
   for (int first = 0; first < mix.rows(); first += most)
     (fast != nullptr ? fast->mix : run_mix)(
-        queue, some_rows(mix, first, std::min(most, mix.rows() - first)));
+        stream, some_rows(mix, first, std::min(most, mix.rows() - first)));
 }
 
 }  // namespace

@@ -14,11 +14,11 @@ constexpr int kGateThreads = 512;
 constexpr int kThreads = 256;
 
 struct Problem {
-  Streams streams;
+  HyperConnections streams;
   NgramLayer layer;
   const RowPlace* rows;
   const SpanPlace* spans;
-  const StateSave* saves;
+  const StateCheckpoint* checkpoints;
   float* factors;  // [token, kStreams]
 
   constexpr int width() const { return streams.branch.cols; }
@@ -120,9 +120,9 @@ __global__ void __launch_bounds__(kThreads) ngram_state_kernel(Problem p) {
   if (!Channel::exists(p)) return;
   const SpanPlace span = p.spans[blockIdx.x];
   const Channel channel(p, span);
-  for (int i = span.first_save; i < span.end_save; ++i) {
-    const StateSave save = p.saves[i];
-    channel.keep(save.position - p.layer.history(), save.position, save.block);
+  for (int i = span.first_checkpoint; i < span.end_checkpoint; ++i) {
+    const StateCheckpoint checkpoint = p.checkpoints[i];
+    channel.keep(checkpoint.position - p.layer.history(), checkpoint.position, checkpoint.block);
   }
   const int end = span.position + span.tokens;
   channel.keep(max(span.position, end - p.layer.history()), end, span.state);
@@ -130,15 +130,15 @@ __global__ void __launch_bounds__(kThreads) ngram_state_kernel(Problem p) {
 
 }  // namespace
 
-void add_ngrams(Queue& queue, const Streams& streams, const NgramLayer& layer,
+void add_ngrams(Stream& stream, const HyperConnections& streams, const NgramLayer& layer,
                 const BatchView& batch, float* factors) {
-  queue.note("ngrams/portable");
-  const Problem p{streams, layer, batch.rows, batch.spans, batch.saves, factors};
+  stream.note("ngrams/portable");
+  const Problem p{streams, layer, batch.rows, batch.spans, batch.checkpoints, factors};
   const int rows = streams.values.rows;
   const int ranges = ceil_div(p.width(), kThreads);
-  queue.launch(ngram_gate_kernel, {dim3(rows * kStreams), kGateThreads}, p);
-  queue.launch(ngram_convolution_kernel, {dim3(rows, kStreams, ranges), kThreads}, p);
-  queue.launch(ngram_state_kernel, {dim3(batch.span_count, kStreams, ranges), kThreads}, p);
+  stream.launch(ngram_gate_kernel, {dim3(rows * kStreams), kGateThreads}, p);
+  stream.launch(ngram_convolution_kernel, {dim3(rows, kStreams, ranges), kThreads}, p);
+  stream.launch(ngram_state_kernel, {dim3(batch.span_count, kStreams, ranges), kThreads}, p);
 }
 
 }  // namespace tessera::gpu

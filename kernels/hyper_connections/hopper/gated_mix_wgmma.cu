@@ -25,7 +25,7 @@ constexpr int kSums = kTokens / 2;
 
 struct Problem {
   CUtensorMap opened, normed;
-  const float* units;  // Of the opened tokens.
+  const float* row_scales;  // Of the opened tokens.
   Segment up;
   HalfRows out;
 };
@@ -87,13 +87,13 @@ class Warpgroup {
   GPU_INLINE void multiply(float (&sums)[kSums]) {
     const Descriptor opened = Descriptor::of(shared_.opened);
     pin(weights_.steps);
-    begin_products();
+    wgmma_begin();
 #pragma unroll
     for (int step = 0; step < weights_.kSteps; ++step)
       wgmma(sums, weights_.steps[step],
             opened + step / kTileSteps * kBoxBytes + step % kTileSteps * kStepCols * 2, step > 0);
-    commit_products();
-    await_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
     pin(sums);
     pin(weights_.steps);
   }
@@ -163,7 +163,8 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, 1)
   }
   for (int stream = 0; stream < kStreams; ++stream) group.fetch_normed(group.first_job(), stream);
   if (threadIdx.x < kTokens)
-    shared.slopes[threadIdx.x] = kMinusLog2E * p.units[min(first + threadIdx.x, p.out.rows - 1)];
+    shared.slopes[threadIdx.x] =
+        kMinusLog2E * p.row_scales[min(first + threadIdx.x, p.out.rows - 1)];
   __syncthreads();
   shared.opened_full.wait(0);
   uint32_t lap = 0;
@@ -173,10 +174,10 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, 1)
 }
 
 // Among how many blocks to divide the jobs of a run of tokens. Starting one costs about half a job.
-int choose_splits(const Queue& queue, int runs, int jobs) {
+int choose_splits(const Stream& stream, int runs, int jobs) {
   const auto cost = [&](int splits) {
     const int each = ceil_div(jobs, splits);
-    return ceil_div(runs * splits, queue.multiprocessors) * (1 + each + ceil_div(each, kGroups));
+    return ceil_div(runs * splits, stream.multiprocessors) * (1 + each + ceil_div(each, kGroups));
   };
   int best = 1;
   for (int splits = 2; splits <= jobs; ++splits)
@@ -186,18 +187,18 @@ int choose_splits(const Queue& queue, int runs, int jobs) {
 
 }  // namespace
 
-bool try_weigh_wgmma(Queue& queue, const GatedMix& mix, std::span<const Segment> up) {
+bool try_weigh_wgmma(Stream& stream, const GatedMix& mix, std::span<const Segment> up) {
   if (!mix.can_hold(up)) return false;
-  queue.note("gated_streams/wgmma");
+  stream.note("gated_streams/wgmma");
   const Problem p{.opened = map_halves(mix.opened.values, mix.rows(), mix.opened.stride, kTokens),
                   .normed = map_halves(mix.normed.values, mix.rows(), mix.normed.stride, kTokens),
-                  .units = mix.opened.units,
+                  .row_scales = mix.opened.row_scales,
                   .up = up.front(),
                   .out = mix.out};
   const int runs = ceil_div(mix.rows(), kTokens);
-  const dim3 blocks(runs, choose_splits(queue, runs, mix.width() / kPanelCols));
-  queue.launch(p.up.layout == Layout::kF16 ? weigh_kernel<true> : weigh_kernel<false>,
-               {blocks, kGroups * kWarpgroup, sizeof(Shared)}, p);
+  const dim3 blocks(runs, choose_splits(stream, runs, mix.width() / kPanelCols));
+  stream.launch(p.up.layout == Layout::kF16 ? weigh_kernel<true> : weigh_kernel<false>,
+                {blocks, kGroups * kWarpgroup, sizeof(Shared)}, p);
   return true;
 }
 

@@ -100,12 +100,13 @@ GPU_INLINE void write_normed(const Mix& mix, int slice, int first,
   team.lengths.full.wait(lap);
   const float4 squares = team.lengths.total(0);
   const float gain = rsqrtf(squares.x / kWidth + mix.norm.eps);
-  const float unit = unit_for(gain * sqrtf(squares.y));
+  const float row_scale = row_scale_for(gain * sqrtf(squares.y));
   const int own_row = first + lane_id() / kBlocks;
-  if (slice + lane_id() % kBlocks == 0 && own_row < mix.rows()) mix.normed.units[own_row] = unit;
+  if (slice + lane_id() % kBlocks == 0 && own_row < mix.rows())
+    mix.normed.row_scales[own_row] = row_scale;
 #pragma unroll
   for (int i = 0; i < kWarpTokens; ++i) {
-    const float4 h = scaled(from_token(__fdividef(gain, unit), i, 0), weighted[i]);
+    const float4 h = scaled(from_token(__fdividef(gain, row_scale), i, 0), weighted[i]);
     if (first + i < mix.rows())
       store(mix.normed.row(first + i) + slice_column(slice),
             uint2{pack_halves(h.x, h.y), pack_halves(h.z, h.w)});
@@ -167,19 +168,19 @@ int clusters_at_once() {
   return clusters;
 }
 
-void run_cluster_mix(Queue& queue, const Mix& mix) {
+void run_cluster_mix(Stream& stream, const Mix& mix) {
   static const int kClusters = clusters_at_once();
   if (mix.width() != kWidth || mix.rows() < kOnePassTokens || mix.merges() ||
       mix.norm.weight == nullptr || kClusters == 0)
-    return run_mix(queue, mix);
-  queue.note("streams/cluster");
+    return run_mix(stream, mix);
+  stream.note("streams/cluster");
   const int clusters = std::min(kClusters, ceil_div(mix.rows(), kClusterTokens));
-  queue.launch(mix_kernel, {dim3(kBlocks, clusters), kThreads, sizeof(Shared)}, mix);
-  find_gates(queue, mix);
+  stream.launch(mix_kernel, {dim3(kBlocks, clusters), kThreads, sizeof(Shared)}, mix);
+  find_gates(stream, mix);
 }
 
 }  // namespace
 
-const StreamKernels kHopperStreams{run_cluster_mix, try_gated_mix_mma, try_weigh_wgmma};
+const HcKernels kHopperHcKernels{run_cluster_mix, try_gated_mix_mma, try_weigh_wgmma};
 
 }  // namespace tessera::gpu

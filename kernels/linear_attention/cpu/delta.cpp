@@ -62,7 +62,7 @@ class CpuDelta {
   }
 
   void run(const DeltaNetOp& op) {
-    const auto& [net, inputs, state, batch, room, out] = op;
+    const auto& [net, inputs, state, batch, workspace, out] = op;
     context_.ran(steps_.name);
     const std::span<const PlacedSpan> spans = static_cast<const CpuBatch&>(batch).spans();
     const int heads = net.shape.value_heads;
@@ -82,14 +82,14 @@ class CpuDelta {
   void run_span(const Task& task, StateLayer layer, const PlacedSpan& span) const {
     DeltaHead& state = delta_head(layer, span.state, task.head);
     if (span.position == 0) std::memset(&state, 0, sizeof(state));
-    auto save = span.saves.begin();
+    auto checkpoint = span.checkpoints.begin();
     for (int done = 0; done < span.tokens;) {
       const int count =
           std::min(span.tokens - done, kRunTokens - (span.position + done) % kRunTokens);
       run_rows(task, state, span.row + done, count);
       done += count;
-      if (save != span.saves.end() && save->position == span.position + done)
-        delta_head(layer, (save++)->block, task.head) = state;
+      if (checkpoint != span.checkpoints.end() && checkpoint->position == span.position + done)
+        delta_head(layer, (checkpoint++)->block, task.head) = state;
     }
   }
 

@@ -10,26 +10,27 @@ namespace tessera::gpu {
 namespace {
 
 // Up to here, one kernel that takes a token at a time is faster than the scan's three.
-constexpr int kMostStepped = 8;
+constexpr int kMaxStepped = 8;
 
 }  // namespace
 
 template <>
 size_t workspace_size(const DeltaNetWorkspace& query) {
-  return DeltaRoom::bytes(query.shape, query.rows);
+  return DeltaWorkspace::bytes(query.shape, query.rows);
 }
 
 template <>
 void execute(GpuDevice& device, const DeltaNetOp& op) {
-  const auto& [net, inputs, state, batch, room, out] = op;
-  Queue& queue = device.queue();
+  const auto& [net, inputs, state, batch, workspace, out] = op;
+  Stream& stream = device.stream();
   const DeltaKernels* kernels = device.is_invariant() ? nullptr : device.kernels().delta;
   const BatchView& view = static_cast<const GpuBatch&>(batch).view();
   const std::span<const SpanPlace> spans = static_cast<const GpuBatch&>(batch).spans();
-  const int most_stepped = kernels != nullptr ? kMostStepped : std::numeric_limits<int>::max();
-  const Delta delta{net, inputs, state, view.spans, view.saves, most_stepped, HalfRows::of(out)};
+  const int most_stepped = kernels != nullptr ? kMaxStepped : std::numeric_limits<int>::max();
+  const Delta delta{net,          inputs,           state, view.spans, view.checkpoints,
+                    most_stepped, HalfRows::of(out)};
 
-  DeltaScan scan{delta, DeltaRoom::of(room, net.shape, out.rows)};
+  DeltaScan scan{delta, DeltaWorkspace::of(workspace, net.shape, out.rows)};
   int stepped = 0;
   for (int i = 0; i < view.span_count; ++i) {
     if (spans[i].tokens <= most_stepped) {
@@ -41,16 +42,16 @@ void execute(GpuDevice& device, const DeltaNetOp& op) {
     scan.most_chunks = std::max(
         scan.most_chunks, ceil_div(spans[i].position % kDeltaChunk + spans[i].tokens, kDeltaChunk));
   }
-  if (stepped > 0) step_delta(queue, delta, stepped);
+  if (stepped > 0) step_delta(stream, delta, stepped);
   if (scan.span_count == 0) return;
-  kernels->scan(queue, scan);
-  finish_delta(queue, delta, view.rows);
+  kernels->scan(stream, scan);
+  finish_delta(stream, delta, view.rows);
 }
 
 // The second step starts within a chunk, from the state that the first left.
-void try_delta(Device& device, const float* noise, Operand out) {
-  constexpr DeltaShape kShape = kDeltaTrialShape;
-  constexpr int kTokens = kDeltaTrialTokens;
+void test_delta_net(Device& device, const float* noise, Activations out) {
+  constexpr DeltaShape kShape = kDeltaTestShape;
+  constexpr int kTokens = kDeltaTestTokens;
   constexpr float kDecayRates[kShape.value_heads] = {0, -0.01F, -0.1F, -1};
   const Buffer rates = device.allocate(sizeof(kDecayRates));
   device.upload(rates.get(), kDecayRates, sizeof(kDecayRates));
@@ -64,13 +65,14 @@ void try_delta(Device& device, const float* noise, Operand out) {
                            first(kShape.value_heads), first(kShape.value_heads)};
 
   const Buffer state = device.allocate(kShape.state_bytes());
-  const Buffer room = device.allocate(device.workspace_bytes(DeltaNetWorkspace{kShape, kTokens}));
+  const Buffer workspace =
+      device.allocate(device.workspace_bytes(DeltaNetWorkspace{kShape, kTokens}));
   const std::vector<int32_t> pages(ceil_div(2 * kTokens, kPageTokens));
   const auto batch = device.create_batch({1, 1, kDeltaHeadSize}, {kTokens, 1, 2 * kTokens});
   for (const int position : {0, kTokens}) {
     const BatchSpan span{position, kTokens, pages};
     batch->assign({&span, 1});
-    device.run(DeltaNetOp{net, inputs, {state.get()}, *batch, room.get(), out});
+    device.run(DeltaNetOp{net, inputs, {state.get()}, *batch, workspace.get(), out});
   }
   device.synchronize();
 }

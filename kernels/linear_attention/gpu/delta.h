@@ -22,14 +22,14 @@ struct Delta {
   DeltaInputs inputs;
   StateLayer state;
   const SpanPlace* spans = nullptr;
-  const StateSave* saves = nullptr;
+  const StateCheckpoint* checkpoints = nullptr;
   int most_stepped = 0;  // Spans of more tokens are scanned.
   HalfRows out;
 };
 
 // What a chunk knows before it has its state, row by row. A chunk's worth of rows before and after
 // each array can be read.
-struct DeltaRoom {
+struct DeltaWorkspace {
   static constexpr int kKeyHalves = 2 * kDeltaHeadSize;
   static constexpr int kMixHalves = 2 * kDeltaChunk;
   static constexpr size_t kMarginHalves = size_t{kDeltaChunk} * kKeyHalves;
@@ -44,8 +44,8 @@ struct DeltaRoom {
                    (sizeof(uint16_t) * kMixHalves + 2 * sizeof(float)) * shape.value_heads);
   }
 
-  static DeltaRoom of(void* room, DeltaShape shape, size_t rows) {
-    uint16_t* keys = static_cast<uint16_t*>(room) + kMarginHalves;
+  static DeltaWorkspace of(void* workspace, DeltaShape shape, size_t rows) {
+    uint16_t* keys = static_cast<uint16_t*>(workspace) + kMarginHalves;
     uint16_t* mixes = keys + rows * kKeyHalves * shape.key_heads;
     return {keys, mixes, reinterpret_cast<float*>(mixes + rows * kMixHalves * shape.value_heads)};
   }
@@ -53,17 +53,17 @@ struct DeltaRoom {
 
 // The spans from the first long one to the last.
 struct DeltaScan : Delta {
-  DeltaRoom room;
+  DeltaWorkspace workspace;
   int first_span = 0, span_count = 0;
   int most_chunks = 0;  // In one span.
 };
 
 // A scan keeps v, S and its results in this unit, so that f16 holds an outlier of 1e5.
-inline constexpr float kDeltaUnit = 32;
+inline constexpr float kDeltaScale = 32;
 
 struct DeltaKernels {
   // Advances the long spans' states, and leaves S^T q in `out`, for a q of length 1.
-  void (*scan)(Queue&, const DeltaScan&);
+  void (*scan)(Stream&, const DeltaScan&);
 };
 
 const DeltaKernels* mma_delta();
@@ -71,13 +71,13 @@ const DeltaKernels* rdna3_delta();
 const DeltaKernels* rdna4_delta();
 
 // The whole op, for the short ones among the first `spans` spans.
-void step_delta(Queue& queue, const Delta& delta, int spans);
+void step_delta(Stream& stream, const Delta& delta, int spans);
 // Norms and gates what a scan left.
-void finish_delta(Queue& queue, const Delta& delta, const RowPlace* rows);
+void finish_delta(Stream& stream, const Delta& delta, const RowPlace* rows);
 
 // For the self-check: runs a fixed example on the device's present kernels.
-inline constexpr DeltaShape kDeltaTrialShape{2, 4};
-inline constexpr int kDeltaTrialTokens = 150;
-void try_delta(Device& device, const float* noise, Operand out);
+inline constexpr DeltaShape kDeltaTestShape{2, 4};
+inline constexpr int kDeltaTestTokens = 150;
+void test_delta_net(Device& device, const float* noise, Activations out);
 
 }  // namespace tessera::gpu

@@ -37,12 +37,12 @@ struct TokenTile {
   GPU_INLINE uint8_t* half(int row, int col) const { return at(row, 0) + col * sizeof(uint16_t); }
 };
 
-using KeyTile = TokenTile<DeltaRoom::kKeyHalves>;  // q, then k.
+using KeyTile = TokenTile<DeltaWorkspace::kKeyHalves>;  // q, then k.
 
 // Where 16 columns of q or k start in a KeyTile.
 constexpr int key_chunk(int part, int tile) { return 2 * (part * kKeyTiles + tile); }
 
-template <class Unit>
+template <class MmaTraits>
 class Preparation {
  public:
   static constexpr int kWarps = 2 * kTokenTiles * kTokenTiles;
@@ -60,7 +60,7 @@ class Preparation {
         key_head_(blockIdx.x % p.net.shape.key_heads) {}
 
   // Blocks for each key head. Each takes as many of its value heads as it has warps.
-  static constexpr int turns(DeltaShape shape) { return ceil_div(shape.group(), kWarps); }
+  static constexpr int cos_sin(DeltaShape shape) { return ceil_div(shape.group(), kWarps); }
 
   GPU_INLINE void run() const {
     const DeltaShape shape = p_.net.shape;
@@ -112,7 +112,8 @@ class Preparation {
     const int first = warp_id() / 2 * kWarpTokens;
     const int col = part() * kSize + 4 * lane_id();
     const bool first_turn = static_cast<int>(blockIdx.x) == key_head_;
-    uint16_t* out = p_.room.keys + (first_row(key_head_) + first) * DeltaRoom::kKeyHalves + col;
+    uint16_t* out =
+        p_.workspace.keys + (first_row(key_head_) + first) * DeltaWorkspace::kKeyHalves + col;
 #pragma unroll
     for (int i = 0; i < kWarpTokens; ++i) {
       float x[4];
@@ -127,7 +128,8 @@ class Preparation {
                          pack_halves(gain * x[2], gain * x[3])};
       store(KeyTile{shared().keys}.half(first + i, col), halves);
       store_if(first_turn && span_.has(first_token_ + first + i),
-               reinterpret_cast<float2*>(out + i * DeltaRoom::kKeyHalves), bits_as<float2>(halves));
+               reinterpret_cast<float2*>(out + i * DeltaWorkspace::kKeyHalves),
+               bits_as<float2>(halves));
     }
   }
 
@@ -138,17 +140,17 @@ class Preparation {
     Sums<float> sums{};
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i)
-      Unit::multiply(sums, Unit::load_left(keys, row, key_chunk(part(), i)),
-                     Unit::load_right(keys, col, key_chunk(kDeltaKey, i)));
+      MmaTraits::multiply(sums, MmaTraits::load_left(keys, row, key_chunk(part(), i)),
+                          MmaTraits::load_right(keys, col, key_chunk(kDeltaKey, i)));
 #pragma unroll
     for (int e = 0; e < kLaneSums; e += 2)
-      store(&shared().products[part()][row + Unit::row(e)][col + Unit::col(e)],
+      store(&shared().products[part()][row + MmaTraits::row(e)][col + MmaTraits::col(e)],
             float2{sums.at[e], sums.at[e + 1]});
   }
 
   GPU_INLINE void invert(int head) const {
     const int s = lane_id();
-    uint16_t* out = p_.room.mixes + first_row(head) * DeltaRoom::kMixHalves + s;
+    uint16_t* out = p_.workspace.mixes + first_row(head) * DeltaWorkspace::kMixHalves + s;
     float solved[kChunk];
     float since_start = 1;
     float since_own = 0;  // D[t][s]
@@ -167,12 +169,12 @@ class Preparation {
       if (t <= s) since_start *= decay;
       since_own = t == s ? 1 : since_own * decay;
       const bool wanted = span_.has(first_token_ + t);
-      uint16_t* row = out + t * DeltaRoom::kMixHalves;
+      uint16_t* row = out + t * DeltaWorkspace::kMixHalves;
       store_if(wanted, row, to_half(since_own * solved[t]));
       store_if(wanted, row + kChunk, to_half(since_own * shared().products[kDeltaQuery][t][s]));
     }
     if (span_.has(first_token_ + s))
-      store(p_.room.decays + 2 * (first_row(head) + s), float2{since_start, since_own});
+      store(p_.workspace.decays + 2 * (first_row(head) + s), float2{since_start, since_own});
   }
 
   const DeltaScan& p_;
@@ -180,14 +182,14 @@ class Preparation {
   int first_token_, key_head_;
 };
 
-template <class Unit>
-__global__ void __launch_bounds__(Preparation<Unit>::kWarps* kWarp, 3)
+template <class MmaTraits>
+__global__ void __launch_bounds__(Preparation<MmaTraits>::kWarps* kWarp, 3)
     delta_prepare_kernel(DeltaScan p) {
   start_next_kernel();
   const Chunks span{p.spans[p.first_span + blockIdx.z]};
   if (span.tokens <= p.most_stepped || static_cast<int>(blockIdx.y) >= span.count())
     return await_inputs();
-  Preparation<Unit>(p, span).run();
+  Preparation<MmaTraits>(p, span).run();
 }
 
 }  // namespace tessera::gpu::delta

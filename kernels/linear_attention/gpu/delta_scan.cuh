@@ -23,7 +23,7 @@ inline constexpr int kTeamThreads = kBlockValues / kFragmentRows * kWarp;
 
 // A row is a token's values, or its rows of T and P.
 using NarrowTile = TokenTile<kBlockValues>;
-static_assert(DeltaRoom::kMixHalves == kBlockValues);
+static_assert(DeltaWorkspace::kMixHalves == kBlockValues);
 
 // Tokens outside the span are zeros here.
 struct Stage {
@@ -33,9 +33,9 @@ struct Stage {
   float until_end[kChunk];
 };
 
-template <class Unit>
+template <class MmaTraits>
 struct ScanShared {
-  static constexpr int kStages = (Unit::kSharedBytes - 4 * NarrowTile::kBytes) / sizeof(Stage);
+  static constexpr int kStages = (MmaTraits::kSharedBytes - 4 * NarrowTile::kBytes) / sizeof(Stage);
 
   Stage stages[kStages];
   uint8_t value_tiles[2][NarrowTile::kBytes];
@@ -51,7 +51,7 @@ GPU_INLINE int own_head() { return blockIdx.x / (kSize / kBlockValues); }
 GPU_INLINE int first_value() { return blockIdx.x % (kSize / kBlockValues) * kBlockValues; }
 
 // The warps that move data.
-template <class Unit>
+template <class MmaTraits>
 class Carrier {
  public:
   GPU_INLINE Carrier(const DeltaScan& p, const Chunks& span)
@@ -79,7 +79,7 @@ class Carrier {
   }
 
  private:
-  using Shared = ScanShared<Unit>;
+  using Shared = ScanShared<MmaTraits>;
   static constexpr int kAhead = Shared::kStages - 1;
   static constexpr int kWarpTokens = kChunk * kWarp / kTeamThreads;
 
@@ -107,13 +107,15 @@ class Carrier {
     if (chunk < span_.count()) {
       Stage& stage = Shared::stage(chunk);
       const int first = span_.first_token(chunk);
-      const DeltaRoom& room = p_.room;
-      copy_tile(KeyTile{stage.keys}, room.keys + (key_row_ + first) * room.kKeyHalves, first);
-      copy_tile(NarrowTile{stage.mixes}, room.mixes + (value_row_ + first) * room.kMixHalves,
+      const DeltaWorkspace& workspace = p_.workspace;
+      copy_tile(KeyTile{stage.keys}, workspace.keys + (key_row_ + first) * workspace.kKeyHalves,
                 first);
+      copy_tile(NarrowTile{stage.mixes},
+                workspace.mixes + (value_row_ + first) * workspace.kMixHalves, first);
       if (const int row = thread() / 2; row < kChunk)
         copy_word_async((thread() % 2 == 0 ? stage.since_start : stage.until_end) + row,
-                        room.decays + 2 * (value_row_ + first) + thread(), span_.has(first + row));
+                        workspace.decays + 2 * (value_row_ + first) + thread(),
+                        span_.has(first + row));
     }
     commit_copies();
   }
@@ -131,8 +133,8 @@ class Carrier {
 #pragma unroll
     for (int i = 0; i < kWarpTokens; ++i)
       store(Shared::values(chunk).half(own_token() + i, 2 * lane_id()),
-            pack_halves(convolution_.result(i, 0) / kDeltaUnit,
-                        convolution_.result(i, 1) / kDeltaUnit));
+            pack_halves(convolution_.result(i, 0) / kDeltaScale,
+                        convolution_.result(i, 1) / kDeltaScale));
   }
 
   GPU_INLINE void carry_out(int chunk) const {
@@ -151,21 +153,21 @@ class Carrier {
 };
 
 // One of the warps that multiply.
-template <class Unit>
+template <class MmaTraits>
 class Scanner {
  public:
   GPU_INLINE void read(const DeltaHead& head) {
     for_each_pair([&](int tile, int e, int offset) {
       const float2 pair = load<float2>(head.memory + offset);
-      memory_[tile].at[e] = pair.x / kDeltaUnit;
-      memory_[tile].at[e + 1] = pair.y / kDeltaUnit;
+      memory_[tile].at[e] = pair.x / kDeltaScale;
+      memory_[tile].at[e + 1] = pair.y / kDeltaScale;
     });
   }
 
   GPU_INLINE void write(DeltaHead& head) const {
     for_each_pair([&](int tile, int e, int offset) {
       store(head.memory + offset,
-            float2{memory_[tile].at[e] * kDeltaUnit, memory_[tile].at[e + 1] * kDeltaUnit});
+            float2{memory_[tile].at[e] * kDeltaScale, memory_[tile].at[e + 1] * kDeltaScale});
     });
   }
 
@@ -178,7 +180,7 @@ class Scanner {
     errors.transpose(Shared::values(chunk));
 #pragma unroll
     for (int i = 0; i < kKeyTiles; ++i) {
-      const Fragment memory = Unit::left_from(memory_[i]);
+      const Fragment memory = MmaTraits::left_from(memory_[i]);
       recalled.add(memory, keys, key_chunk(kDeltaKey, i));
       answers.add(memory, keys, key_chunk(kDeltaQuery, i));
     }
@@ -195,8 +197,8 @@ class Scanner {
   }
 
  private:
-  using Shared = ScanShared<Unit>;
-  using Fragment = typename Unit::Fragment;
+  using Shared = ScanShared<MmaTraits>;
+  using Fragment = typename MmaTraits::Fragment;
 
   // This warp's values, for each token of a chunk.
   struct Tokens {
@@ -205,17 +207,18 @@ class Scanner {
     GPU_INLINE void add(const Fragment& left, KeyTile tile, int chunk) {
 #pragma unroll
       for (int t = 0; t < kTokenTiles; ++t)
-        Unit::multiply(at[t], left, Unit::load_right(tile, t * kFragmentRows, chunk));
+        MmaTraits::multiply(at[t], left, MmaTraits::load_right(tile, t * kFragmentRows, chunk));
     }
 
     // Adds x, mixed by the lower triangle that starts at `chunk`.
     GPU_INLINE void add_causal(const Tokens& x, NarrowTile tile, int chunk) {
 #pragma unroll
       for (int s = 0; s < kTokenTiles; ++s) {
-        const Fragment left = Unit::left_from(x.at[s]);
+        const Fragment left = MmaTraits::left_from(x.at[s]);
 #pragma unroll
         for (int t = s; t < kTokenTiles; ++t)
-          Unit::multiply(at[t], left, Unit::load_right(tile, t * kFragmentRows, chunk + 2 * s));
+          MmaTraits::multiply(at[t], left,
+                              MmaTraits::load_right(tile, t * kFragmentRows, chunk + 2 * s));
       }
     }
 
@@ -223,11 +226,12 @@ class Scanner {
     GPU_INLINE void transpose(NarrowTile tile) {
       Sums<float> identity;
 #pragma unroll
-      for (int e = 0; e < kLaneSums; ++e) identity.at[e] = Unit::row(e) == Unit::col(e) ? 1 : 0;
+      for (int e = 0; e < kLaneSums; ++e)
+        identity.at[e] = MmaTraits::row(e) == MmaTraits::col(e) ? 1 : 0;
 #pragma unroll
       for (int t = 0; t < kTokenTiles; ++t)
-        Unit::multiply(at[t], Unit::left_from(identity),
-                       Unit::load_right(tile, t * kFragmentRows, 2 * warp_id()));
+        MmaTraits::multiply(at[t], MmaTraits::left_from(identity),
+                            MmaTraits::load_right(tile, t * kFragmentRows, 2 * warp_id()));
     }
 
     GPU_INLINE void put(NarrowTile tile) const {
@@ -235,9 +239,9 @@ class Scanner {
       for (int e = 0; e < kLaneSums; ++e) {
 #pragma unroll
         for (int t = 0; t < kTokenTiles; ++t)
-          store(
-              tile.half(t * kFragmentRows + Unit::col(e), warp_id() * kFragmentRows + Unit::row(e)),
-              to_half(at[t].at[e]));
+          store(tile.half(t * kFragmentRows + MmaTraits::col(e),
+                          warp_id() * kFragmentRows + MmaTraits::row(e)),
+                to_half(at[t].at[e]));
       }
     }
   };
@@ -249,7 +253,7 @@ class Scanner {
     for (int tile = 0; tile < kTokenTiles; ++tile) {
 #pragma unroll
       for (int e = 0; e < kLaneSums; e += 2) {
-        const float2 pair = load<float2>(factors + tile * kFragmentRows + Unit::col(e));
+        const float2 pair = load<float2>(factors + tile * kFragmentRows + MmaTraits::col(e));
         visit(tile, e, pair.x);
         visit(tile, e + 1, pair.y);
       }
@@ -261,24 +265,24 @@ class Scanner {
   GPU_INLINE static void for_each_pair(Visit visit) {
 #pragma unroll
     for (int e = 0; e < kLaneSums; e += 2) {
-      const int value = first_value() + warp_id() * kFragmentRows + Unit::row(e);
+      const int value = first_value() + warp_id() * kFragmentRows + MmaTraits::row(e);
 #pragma unroll
       for (int tile = 0; tile < kKeyTiles; ++tile)
-        visit(tile, e, value * kSize + Unit::col(e) + tile * kFragmentRows);
+        visit(tile, e, value * kSize + MmaTraits::col(e) + tile * kFragmentRows);
     }
   }
 
   GPU_INLINE void remember(float decay, const Tokens& updates, KeyTile keys) {
 #pragma unroll
     for (int t = 0; t < kTokenTiles; ++t) {
-      const Fragment left = Unit::left_from(updates.at[t]);
+      const Fragment left = MmaTraits::left_from(updates.at[t]);
 #pragma unroll
       for (int i = 0; i < kKeyTiles; ++i) {
 #pragma unroll
         for (float& sum : memory_[i].at) sum *= t == 0 ? decay : 1;
-        Unit::multiply(
+        MmaTraits::multiply(
             memory_[i], left,
-            Unit::load_right_transposed(keys, t * kFragmentRows, key_chunk(kDeltaKey, i)));
+            MmaTraits::load_right_transposed(keys, t * kFragmentRows, key_chunk(kDeltaKey, i)));
       }
     }
   }
@@ -292,29 +296,30 @@ GPU_INLINE void keep_tails(const DeltaScan& p, const Chunks& span) {
   const int col = first_value() + threadIdx.x % kBlockValues;
   if (part >= kDeltaParts) return;
   const ConvInputs<1> inputs(p, span, own_head(), part, col);
-  for (int i = span.first_save; i <= span.end_save; ++i) {
-    const StateSave save =
-        i < span.end_save ? p.saves[i] : StateSave{span.position + span.tokens, span.state};
+  for (int i = span.first_checkpoint; i <= span.end_checkpoint; ++i) {
+    const StateCheckpoint checkpoint =
+        i < span.end_checkpoint ? p.checkpoints[i]
+                                : StateCheckpoint{span.position + span.tokens, span.state};
     float tail[kDeltaTail];
 #pragma unroll
     for (int j = 0; j < kDeltaTail; ++j)
-      tail[j] = inputs[save.position - span.position - kDeltaTail + j].at[0];
+      tail[j] = inputs[checkpoint.position - span.position - kDeltaTail + j].at[0];
 #pragma unroll
     for (int j = 0; j < kDeltaTail; ++j)
-      delta_head(p.state, save.block, own_head()).tails[part][j][col] = tail[j];
+      delta_head(p.state, checkpoint.block, own_head()).tails[part][j][col] = tail[j];
   }
 }
 
-template <class Unit>
+template <class MmaTraits>
 __global__ void __launch_bounds__(2 * kTeamThreads, 1) delta_scan_kernel(DeltaScan p) {
   start_next_kernel();
   const Chunks span{p.spans[p.first_span + blockIdx.y]};
   if (span.tokens <= p.most_stepped) return await_inputs();
   const bool carries = threadIdx.x >= kTeamThreads;
-  Carrier<Unit> carrier(p, span);
-  Scanner<Unit> scanner;
+  Carrier<MmaTraits> carrier(p, span);
+  Scanner<MmaTraits> scanner;
   if (!carries && span.position > 0) scanner.read(delta_head(p.state, span.state, own_head()));
-  int save = span.first_save;
+  int checkpoint = span.first_checkpoint;
   await_inputs();
 
   if (carries) carrier.begin();
@@ -324,12 +329,13 @@ __global__ void __launch_bounds__(2 * kTeamThreads, 1) delta_scan_kernel(DeltaSc
     } else if (chunk == span.count()) {
       scanner.write(delta_head(p.state, span.state, own_head()));
     } else if (chunk >= 0) {
-      const StateSave next = save < span.end_save ? p.saves[save] : StateSave{};
+      const StateCheckpoint next =
+          checkpoint < span.end_checkpoint ? p.checkpoints[checkpoint] : StateCheckpoint{};
       const int first = span.first_token(chunk);
       scanner.advance(chunk, min(span.tokens - first, kChunk) - 1);
       if (next.position == span.position + first + kChunk) {
         scanner.write(delta_head(p.state, next.block, own_head()));
-        ++save;
+        ++checkpoint;
       }
     }
     __syncthreads();
@@ -337,21 +343,21 @@ __global__ void __launch_bounds__(2 * kTeamThreads, 1) delta_scan_kernel(DeltaSc
   keep_tails(p, span);
 }
 
-template <class Unit>
-void scan(Queue& queue, const DeltaScan& p) {
-  using Prepare = Preparation<Unit>;
-  static_assert(std::max(sizeof(typename Prepare::Shared), sizeof(ScanShared<Unit>)) <=
-                Unit::kSharedBytes);
+template <class MmaTraits>
+void scan(Stream& stream, const DeltaScan& p) {
+  using Prepare = Preparation<MmaTraits>;
+  static_assert(std::max(sizeof(typename Prepare::Shared), sizeof(ScanShared<MmaTraits>)) <=
+                MmaTraits::kSharedBytes);
   const DeltaShape shape = p.net.shape;
-  queue.note("delta/chunked");
-  queue.launch(delta_prepare_kernel<Unit>,
-               {dim3(shape.key_heads * Prepare::turns(shape), p.most_chunks, p.span_count),
-                Prepare::kWarps * kWarp, sizeof(typename Prepare::Shared)},
-               p);
-  queue.launch(delta_scan_kernel<Unit>,
-               {dim3(shape.value_width() / kBlockValues, p.span_count), 2 * kTeamThreads,
-                sizeof(ScanShared<Unit>)},
-               p);
+  stream.note("delta/chunked");
+  stream.launch(delta_prepare_kernel<MmaTraits>,
+                {dim3(shape.key_heads * Prepare::cos_sin(shape), p.most_chunks, p.span_count),
+                 Prepare::kWarps * kWarp, sizeof(typename Prepare::Shared)},
+                p);
+  stream.launch(delta_scan_kernel<MmaTraits>,
+                {dim3(shape.value_width() / kBlockValues, p.span_count), 2 * kTeamThreads,
+                 sizeof(ScanShared<MmaTraits>)},
+                p);
 }
 
 }  // namespace tessera::gpu::delta

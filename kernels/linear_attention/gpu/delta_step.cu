@@ -161,7 +161,7 @@ GPU_INLINE float top_gate(const Delta& p, int row) {
 }
 
 // Of the length of a row whose gates are all 1.
-GPU_INLINE float length_bound(const DeltaNet& net) {
+GPU_INLINE float l2_norm_bound(const DeltaNet& net) {
   const float4 w = load<float4>(net.norm.weight + 4 * lane_id());
   const float top = fmaxf(largest(w), largest({-w.x, -w.y, -w.z, -w.w}));
   return warp_reduce(top, Max{}) * sqrtf(static_cast<float>(net.shape.value_width()));
@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p) {
   if (convolves)
     taps.read(p.net.conv + column * kDeltaTaps, before.tails[part][0] + col, span.position == 0);
   const float2 weights = load<float2>(p.net.norm.weight + col);
-  const float bound = length_bound(p.net);
+  const float bound = l2_norm_bound(p.net);
   const float decay_rate = p.net.decay_rate[head];
   const float decay_bias = p.net.decay_bias[head];
   const auto keep = [&](int block) {
@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p) {
   };
   await_inputs();
 
-  int save = span.first_save;
+  int checkpoint = span.first_checkpoint;
   for (int token = 0; token < span.tokens; ++token) {
     const int row = span.row + token;
     const auto x = load<float2>((convolves ? p.inputs.qkv.row(row) : p.inputs.z.row(row)) + column);
@@ -215,19 +215,20 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p) {
     const float top = shared.top_gates[lane_id() % kWarps];
     memory.update(shared, p.net.norm.eps);
     if (token + 1 == span.tokens) keep(span.state);
-    if (save < span.end_save && p.saves[save].position == span.position + token + 1)
-      keep(p.saves[save++].block);
+    if (checkpoint < span.end_checkpoint &&
+        p.checkpoints[checkpoint].position == span.position + token + 1)
+      keep(p.checkpoints[checkpoint++].block);
     memory.answer(shared, p.net.norm.eps);
     __syncthreads();
 
     if (convolves) continue;
-    const float unit = unit_for(bound * warp_reduce<kWarps>(top, Max{}));
+    const float row_scale = row_scale_for(bound * warp_reduce<kWarps>(top, Max{}));
     const float gain = gain_of(p.net, load<float4>(shared.answer + 4 * lane_id()));
     const auto one = [&](int i, float weight, float z) {
-      return __fdividef(shared.answer[col + i] * gain * weight * gate_of(p.net, z), unit);
+      return __fdividef(shared.answer[col + i] * gain * weight * gate_of(p.net, z), row_scale);
     };
     store(p.out.row(row) + column, pack_halves(one(0, weights.x, x.x), one(1, weights.y, x.y)));
-    if (column == 0) p.out.units[row] = unit;
+    if (column == 0) p.out.row_scales[row] = row_scale;
   }
 }
 
@@ -252,8 +253,8 @@ __global__ void __launch_bounds__(kFinishThreads)
   const auto gated = [&](const Four& four) -> float4 {
     const float2 low = unpack_halves(four.answer.x);
     const float2 high = unpack_halves(four.answer.y);
-    const float4 a{low.x * kDeltaUnit, low.y * kDeltaUnit, high.x * kDeltaUnit,
-                   high.y * kDeltaUnit};
+    const float4 a{low.x * kDeltaScale, low.y * kDeltaScale, high.x * kDeltaScale,
+                   high.y * kDeltaScale};
     const float gain = gain_of(p.net, a);
     const auto one = [&](float weighted, float z) { return weighted * gain * gate_of(p.net, z); };
     return {one(a.x * w.x, four.z.x), one(a.y * w.y, four.z.y), one(a.z * w.z, four.z.z),
@@ -262,26 +263,26 @@ __global__ void __launch_bounds__(kFinishThreads)
   Four held[RowShare::kHeld];
 #pragma unroll
   for (int i = 0; i < RowShare::kHeld; ++i) held[i] = fetch(i);
-  const float unit =
+  const float row_scale =
       RowNorm({}, p.out.stride)
           .apply([&](int i) { return gated(held[i]); }, [&](int i) { return gated(fetch(i)); },
                  p.out.row(row), p.out.stride);
-  if (threadIdx.x == 0) p.out.units[row] = unit;
+  if (threadIdx.x == 0) p.out.row_scales[row] = row_scale;
 }
 
 }  // namespace
 }  // namespace delta
 
-void step_delta(Queue& queue, const Delta& delta, int spans) {
-  queue.note("delta/recurrent");
-  queue.launch(delta::delta_step_kernel,
-               {dim3(delta.net.shape.value_heads, spans), delta::kThreads}, delta);
+void step_delta(Stream& stream, const Delta& delta, int spans) {
+  stream.note("delta/recurrent");
+  stream.launch(delta::delta_step_kernel,
+                {dim3(delta.net.shape.value_heads, spans), delta::kThreads}, delta);
 }
 
-void finish_delta(Queue& queue, const Delta& delta, const RowPlace* rows) {
+void finish_delta(Stream& stream, const Delta& delta, const RowPlace* rows) {
   const int threads = std::min(ceil_div(delta.net.shape.value_heads, RowShare::kHeld) * kWarp,
                                delta::kFinishThreads);
-  queue.launch(delta::delta_finish_kernel, {dim3(delta.out.rows), threads}, delta, rows);
+  stream.launch(delta::delta_finish_kernel, {dim3(delta.out.rows), threads}, delta, rows);
 }
 
 }  // namespace tessera::gpu

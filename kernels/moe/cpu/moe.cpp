@@ -41,7 +41,7 @@ void to_scores(ExpertScore score, std::span<float> logits) {
 }
 
 void choose_best(std::span<const float> scores, const float* bias, std::span<int32_t> chosen) {
-  std::array<std::pair<float, int32_t>, kMostExperts> ranks;
+  std::array<std::pair<float, int32_t>, kMaxExperts> ranks;
   for (size_t e = 0; e < scores.size(); ++e) {
     const float key = scores[e] + (bias != nullptr ? bias[e] : 0);
     ranks[e] = {std::isnan(key) ? -INFINITY : -key, static_cast<int32_t>(e)};
@@ -51,20 +51,20 @@ void choose_best(std::span<const float> scores, const float* bias, std::span<int
 }
 
 void route_row(const Router& router, std::span<float> scores, int row, Routes out) {
-  const size_t used = out.used;
-  const std::span chosen(out.experts + row * used, used);
+  const size_t top_k = out.top_k;
+  const std::span chosen(out.experts + row * top_k, top_k);
   to_scores(router.score, scores);
   if (router.table != nullptr) {
     const Token token = router.tokens[row];
-    std::copy_n(router.table + (token < 0 ? router.chosen[~token] : token) * used, used,
+    std::copy_n(router.table + (token < 0 ? router.chosen[~token] : token) * top_k, top_k,
                 chosen.begin());
   } else {
     choose_best(scores, router.bias, chosen);
   }
-  float total = kLeastScoreSum;
+  float total = kMinScoreSum;
   for (const int32_t e : chosen) total += scores[e];
   const float scale = router.renormalise ? router.scale / total : router.scale;
-  std::ranges::transform(chosen, out.weights + row * used, [&](int32_t e) {
+  std::ranges::transform(chosen, out.weights + row * top_k, [&](int32_t e) {
     return scale * scores[e] * (router.expert_scales != nullptr ? router.expert_scales[e] : 1);
   });
 }
@@ -73,9 +73,9 @@ class CpuMoe {
  public:
   explicit CpuMoe(CpuDevice& device) : device_(device), context_(device.context()) {}
 
-  std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
+  std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int top_k,
                                 Activation activation) {
-    auto loaded = std::make_unique<CpuExperts>(shape_of(experts, used));
+    auto loaded = std::make_unique<CpuExperts>(shape_of(experts, top_k));
     for (const HostExpert& expert : experts) {
       Expert& own = loaded->each.emplace_back();
       if (!is_held(expert)) continue;
@@ -89,11 +89,11 @@ class CpuMoe {
   void reserve(int rows) {
     const size_t count = rows;
     logits_.resize(count * largest_.count);
-    chosen_.resize(count * largest_.used);
+    chosen_.resize(count * largest_.top_k);
     weights_.resize(chosen_.size());
     order_.resize(chosen_.size());
-    gathered_.resize(count * largest_.width);
-    hidden_.resize(count * largest_.hidden);
+    gathered_.resize(count * largest_.hidden_size);
+    hidden_.resize(count * largest_.intermediate_size);
   }
 
   void run(const MoeRouteOp& op) {
@@ -126,21 +126,23 @@ class CpuMoe {
 
   void run(const MoeOp& op) {
     const auto& [for_router, router, x, experts, out, write] = op;
-    const Routes routes{chosen_.data(), weights_.data(), out.rows, experts.shape().used};
+    const Routes routes{chosen_.data(), weights_.data(), out.rows, experts.shape().top_k};
     run(MoeRouteOp{for_router, router, routes});
-    run(MoeExpertsOp{x.room.data == for_router.room.data ? Normed{.room = x.room} : x, experts,
-                     routes, out, write});
+    run(MoeExpertsOp{
+        x.workspace.data == for_router.workspace.data ? Normed{.workspace = x.workspace} : x,
+        experts, routes, out, write});
   }
 
  private:
-  Operand ready(const Normed& x) {
+  Activations ready(const Normed& x) {
     if (x.x.data != nullptr) device_.run(RmsNormOp{x});
-    return x.room;
+    return x.workspace;
   }
 
   // Pairs of a row and one of its experts, as indices into the routes.
   std::span<const int32_t> by_expert(Routes routes) {
-    const std::span pairs = std::span(order_).first(static_cast<size_t>(routes.rows) * routes.used);
+    const std::span pairs =
+        std::span(order_).first(static_cast<size_t>(routes.rows) * routes.top_k);
     std::iota(pairs.begin(), pairs.end(), 0);
     std::ranges::sort(pairs, {},
                       [&](int32_t pair) { return std::pair(routes.experts[pair], pair); });
@@ -151,16 +153,16 @@ class CpuMoe {
                   Tensor out) {
     const Tensor rows{gathered_.data(), static_cast<int>(pairs.size()), x.cols};
     in_columns(rows, [&](int i, int first, int end) {
-      const float* from = row_of(x, pairs[i] / routes.used);
+      const float* from = row_of(x, pairs[i] / routes.top_k);
       std::copy(from + first, from + end, row_of(rows, i) + first);
     });
-    const Operand hidden{hidden_.data(), rows.rows, expert.gate_up->rows()};
+    const Activations hidden{hidden_.data(), rows.rows, expert.gate_up->rows()};
     device_.run(GatedGemmOp{{rows.data, rows.rows, rows.cols}, *expert.gate_up, hidden});
     device_.run(GemmOp{hidden, *expert.down, rows});
     in_columns(rows, [&](int i, int first, int end) {
       const float weight = routes.weights[pairs[i]];
       const float* from = row_of(rows, i);
-      float* to = row_of(out, pairs[i] / routes.used);
+      float* to = row_of(out, pairs[i] / routes.top_k);
       for (int col = first; col < end; ++col) to[col] += weight * from[col];
     });
   }
@@ -186,8 +188,8 @@ class CpuMoe {
 }  // namespace
 
 std::unique_ptr<Experts> load_experts(CpuDevice& device, std::span<const HostExpert> experts,
-                                      int used, Activation activation) {
-  return device.state<CpuMoe>().load(experts, used, activation);
+                                      int top_k, Activation activation) {
+  return device.state<CpuMoe>().load(experts, top_k, activation);
 }
 
 void reserve_moe(CpuDevice& device, int rows) { device.state<CpuMoe>().reserve(rows); }

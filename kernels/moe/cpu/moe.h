@@ -10,7 +10,7 @@ namespace tessera::cpu {
 
 // As Device::load_experts(), and the MoE's part of Device::reserve().
 std::unique_ptr<Experts> load_experts(CpuDevice& device, std::span<const HostExpert> experts,
-                                      int used, Activation activation);
+                                      int top_k, Activation activation);
 void reserve_moe(CpuDevice& device, int rows);
 
 }  // namespace tessera::cpu

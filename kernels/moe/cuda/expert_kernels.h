@@ -5,10 +5,10 @@
 
 namespace tessera::gpu {
 
-inline constexpr int kWideBundle = 128;
+inline constexpr int kLargeExpertTile = 128;
 
-void mix_pairwise_mma(Queue& queue, const Pairwise& mixture);
-void grouped_mma(Queue& queue, const Product& product, const Grouping& groups);
-void grouped_wgmma(Queue& queue, const Product& product, const Grouping& groups);
+void moe_pairwise_mma(Stream& stream, const Pairwise& moe);
+void grouped_mma(Stream& stream, const Gemm& gemm, const Grouping& groups);
+void grouped_wgmma(Stream& stream, const Gemm& gemm, const Grouping& groups);
 
 }  // namespace tessera::gpu

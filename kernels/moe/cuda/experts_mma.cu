@@ -17,7 +17,7 @@
 namespace tessera::gpu {
 namespace {
 
-constexpr int kMostSlots = 16;  // Experts of one row. With more, the portable kernels take over.
+constexpr int kMaxSlots = 16;  // Experts of one row. With more, the portable kernels take over.
 
 // The grid is (strips, slot, row). Shared memory has the token and then the team's part.
 __global__ void __launch_bounds__(kRunWarps* kWarp)
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
   __shared__ TokenScale scale;
   const Segment& segment = p.gate_up;
   const Routes& routes = p.routing.routes;
-  const int row = blockIdx.z, slot = blockIdx.y, pair = row * routes.used + slot;
+  const int row = blockIdx.z, slot = blockIdx.y, pair = row * routes.top_k + slot;
   const int warp = uniform_warp_id();
   // The last warp is the likeliest to have no other work.
   const bool chooses = (warp + 1) * kWarp == blockDim.x;
@@ -51,13 +51,13 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
 
   const int first_strip = blockIdx.x * plan.strips;
   // An expert may be on another device.
-  const int strips = expert == kMostExperts ? 0 : min(segment.strips() - first_strip, plan.strips);
+  const int strips = expert == kMaxExperts ? 0 : min(segment.strips() - first_strip, plan.strips);
   uint8_t* team = dynamic_shared() + StagedToken::bytes(p.x.stride);
   SlabRun run(plan, segment, segment.strip(expert * segment.strips() + first_strip), strips, team,
               warp);
   if (chooses) {
-    if (!routed && blockIdx.x + 1 == gridDim.x && slot + 1 == routes.used) chooser.store(own);
-    scale = normed ? token.scale(p.source) : TokenScale{1, p.x.units[row]};
+    if (!routed && blockIdx.x + 1 == gridDim.x && slot + 1 == routes.top_k) chooser.store(own);
+    scale = normed ? token.scale(p.source) : TokenScale{1, p.x.row_scales[row]};
   }
   run.multiply(token);
   start_next_kernel();
@@ -67,24 +67,24 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
   for (int at = threadIdx.x; at < strips * kStripPairs; at += blockDim.x) {
     const float2 total = plan.total(team, at);
     store_gated(p.hidden, pair, first_strip * kStripPairs + at,
-                {total.x * scale.factor, total.y * scale.factor}, scale.unit);
+                {total.x * scale.factor, total.y * scale.factor}, scale.row_scale);
   }
 }
 
 // The grid is (strips, row). Shared memory has the old results, then each slot's token and team.
 __global__ void __launch_bounds__(kRunWarps* kWarp)
     pairwise_down_kernel(const __grid_constant__ Pairwise p, const __grid_constant__ RunPlan plan) {
-  __shared__ float factors[kMostSlots];
-  __shared__ bool is_held[kMostSlots];
+  __shared__ float factors[kMaxSlots];
+  __shared__ bool is_held[kMaxSlots];
   const Segment& segment = p.down;
   const Routes& routes = p.routing.routes;
   const HalfRows& hidden = p.hidden.gated;
   const int warp = uniform_warp_id();
   const int slot = warp / plan.warps, member = warp % plan.warps;
-  const int pair = blockIdx.y * routes.used + slot;
+  const int pair = blockIdx.y * routes.top_k + slot;
   await_inputs();
   const int expert = routes.experts[pair];
-  const bool held = expert != kMostExperts;
+  const bool held = expert != kMaxExperts;
   const int first_strip = blockIdx.x * plan.strips, first_row = first_strip * kTileRows;
   const int rows = min(segment.rows - first_row, plan.strips * kTileRows);
   const int strips = ceil_div(rows, kTileRows);
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
     return dynamic_shared() + ResultRows::bytes(plan.strips) + token_bytes +
            index * (token_bytes + plan.team_bytes());
   };
-  const float factor = routes.weights[pair] * hidden.units[pair];
+  const float factor = routes.weights[pair] * hidden.row_scales[pair];
   const ResultRows results(p.out.data + static_cast<size_t>(blockIdx.y) * p.out.stride + first_row,
                            rows, p.out.mode == Output::Mode::kAdd, dynamic_shared());
   const StagedToken token(team(slot) - token_bytes);
@@ -108,65 +108,67 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
   ResultRows::await();
 
   // Sixteen lanes have the slots of one pair of rows.
-  const int own_slot = threadIdx.x % kMostSlots;
+  const int own_slot = threadIdx.x % kMaxSlots;
 #pragma unroll 1
-  for (int at = threadIdx.x / kMostSlots; at < strips * kStripPairs;
-       at += blockDim.x / kMostSlots) {
-    const bool counts = own_slot < routes.used && is_held[own_slot];
+  for (int at = threadIdx.x / kMaxSlots; at < strips * kStripPairs; at += blockDim.x / kMaxSlots) {
+    const bool counts = own_slot < routes.top_k && is_held[own_slot];
     const float weight = counts ? factors[own_slot] : 0;
     const float2 total = counts ? plan.total(team(own_slot), at) : float2{0, 0};
-    const float2 sum{warp_reduce<kMostSlots>(weight * total.x, Sum{}),
-                     warp_reduce<kMostSlots>(weight * total.y, Sum{})};
+    const float2 sum{warp_reduce<kMaxSlots>(weight * total.x, Sum{}),
+                     warp_reduce<kMaxSlots>(weight * total.y, Sum{})};
     if (own_slot == 0) results.finish(at, sum);
   }
 }
 
 // So that one row's blocks cover the card once, and more rows' are short enough to share it evenly.
-int block_strips(const Queue& queue, int strips, int products, int rows) {
-  constexpr int kMostWaves = 6, kShortStrips = 32;
-  const int blocks = queue.multiprocessors * std::min(rows, kMostWaves);
+int block_strips(const Stream& stream, int strips, int products, int rows) {
+  constexpr int kMaxWaves = 6, kShortStrips = 32;
+  const int blocks = stream.multiprocessors * std::min(rows, kMaxWaves);
   const int each = ceil_div(strips, std::max(blocks / (products * rows), 1));
   return rows == 1 ? each : std::min(each, kShortStrips);
 }
 
 }  // namespace
 
-void mix_pairwise_mma(Queue& queue, const Pairwise& p) {
+void moe_pairwise_mma(Stream& stream, const Pairwise& p) {
   const Routes& routes = p.routing.routes;
   // A lone row's block has a multiprocessor to itself. Hopper has room for two of the others.
   const bool lone = routes.rows == 1;
   const int warps = lone ? kRunWarps : kRunWarps / 2;
-  const int most_bytes = queue.shared_bytes - kStaticBytes;
-  const int room = lone || !queue.overlap ? most_bytes : queue.shared_bytes / 2 - kStaticBytes;
-  const int least_bytes = lone ? exclusive_bytes(queue) : 0;
+  const int most_bytes = stream.shared_bytes - kStaticBytes;
+  const int workspace =
+      lone || !stream.overlap ? most_bytes : stream.shared_bytes / 2 - kStaticBytes;
+  const int least_bytes = lone ? exclusive_bytes(stream) : 0;
   const auto plan = [&](const Segment& segment, int strips, int teams, int fixed_bytes) {
     const auto within = [&](int bytes) {
-      return RunPlan::of(queue, segment, strips, warps / teams, (bytes - fixed_bytes) / teams);
+      return RunPlan::of(stream, segment, strips, warps / teams, (bytes - fixed_bytes) / teams);
     };
-    const RunPlan wanted = within(room);
+    const RunPlan wanted = within(workspace);
     return wanted.warps > 0 ? wanted : within(most_bytes);
   };
 
   const int token_bytes = StagedToken::bytes(p.x.stride);
-  const RunPlan up = plan(
-      p.gate_up, block_strips(queue, p.gate_up.strips(), routes.used, routes.rows), 1, token_bytes);
+  const RunPlan up =
+      plan(p.gate_up, block_strips(stream, p.gate_up.strips(), routes.top_k, routes.rows), 1,
+           token_bytes);
   const int strips = ceil_div(p.down.rows, kTileRows);
-  const int each = block_strips(queue, strips, 1, routes.rows);
+  const int each = block_strips(stream, strips, 1, routes.rows);
   const int fixed_bytes =
-      ResultRows::bytes(each) + routes.used * StagedToken::bytes(p.hidden.gated.stride);
-  const RunPlan down = plan(p.down, each, routes.used, fixed_bytes);
-  if (routes.used > kMostSlots || up.warps == 0 || down.warps == 0)
-    return mix_pairwise_scalar(queue, p);
+      ResultRows::bytes(each) + routes.top_k * StagedToken::bytes(p.hidden.gated.stride);
+  const RunPlan down = plan(p.down, each, routes.top_k, fixed_bytes);
+  if (routes.top_k > kMaxSlots || up.warps == 0 || down.warps == 0)
+    return moe_pairwise_scalar(stream, p);
 
-  queue.note("experts/pairwise-mma");
-  queue.launch(pairwise_up_kernel,
-               {dim3(ceil_div(p.gate_up.strips(), up.strips), routes.used, routes.rows),
-                warps * kWarp, std::max(token_bytes + up.team_bytes(), least_bytes)},
-               p, up);
-  queue.launch(pairwise_down_kernel,
-               {dim3(ceil_div(strips, down.strips), routes.rows), routes.used * down.warps * kWarp,
-                std::max(fixed_bytes + routes.used * down.team_bytes(), least_bytes)},
-               p, down);
+  stream.note("experts/pairwise-mma");
+  stream.launch(pairwise_up_kernel,
+                {dim3(ceil_div(p.gate_up.strips(), up.strips), routes.top_k, routes.rows),
+                 warps * kWarp, std::max(token_bytes + up.team_bytes(), least_bytes)},
+                p, up);
+  stream.launch(
+      pairwise_down_kernel,
+      {dim3(ceil_div(strips, down.strips), routes.rows), routes.top_k * down.warps * kWarp,
+       std::max(fixed_bytes + routes.top_k * down.team_bytes(), least_bytes)},
+      p, down);
 }
 
 }  // namespace tessera::gpu

@@ -14,27 +14,27 @@ class Chooser {
         row_(row),
         logits_(routing.logits + static_cast<size_t>(row) * routing.count) {}
 
-  GPU_INLINE void route() { store(choose(routing_.routes.used)); }
+  GPU_INLINE void route() { store(choose(routing_.routes.top_k)); }
 
   // Lane i gets the row's expert i, for i below `slots`.
   GPU_INLINE int choose(int slots) {
     return routing_.count <= 4 * kWarp   ? choose_among<4>(slots)
            : routing_.count <= 8 * kWarp ? choose_among<8>(slots)
-                                         : choose_among<kMostExperts / kWarp>(slots);
+                                         : choose_among<kMaxExperts / kWarp>(slots);
   }
 
   // Writes the routes, from what choose() gave for all slots.
   GPU_INLINE void store(int expert) const {
     const Routes& routes = routing_.routes;
-    const bool used = lane_id() < routes.used;
+    const bool top_k = lane_id() < routes.top_k;
     const float logit = logits_[expert];
-    const float own = !used ? 0 : is_softmax() ? softmax(logit) : root_of_softplus(logit);
+    const float own = !top_k ? 0 : is_softmax() ? softmax(logit) : root_of_softplus(logit);
     float weight = router_.scale * own;
     if (router_.expert_scales != nullptr) weight *= router_.expert_scales[expert];
-    if (router_.renormalise) weight /= warp_reduce(own, Sum{}) + kLeastScoreSum;
-    if (!used) return;
-    routes.experts[row_ * routes.used + lane_id()] = expert;
-    routes.weights[row_ * routes.used + lane_id()] = weight;
+    if (router_.renormalise) weight /= warp_reduce(own, Sum{}) + kMinScoreSum;
+    if (!top_k) return;
+    routes.experts[row_ * routes.top_k + lane_id()] = expert;
+    routes.weights[row_ * routes.top_k + lane_id()] = weight;
   }
 
  private:
@@ -89,7 +89,7 @@ class Chooser {
   GPU_INLINE int look_up() const {
     const Token given = router_.tokens[row_];
     const size_t token = given < 0 ? router_.chosen[~given] : given;
-    return router_.table[token * routing_.routes.used + min(lane_id(), routing_.routes.used - 1)];
+    return router_.table[token * routing_.routes.top_k + min(lane_id(), routing_.routes.top_k - 1)];
   }
 
   // A lane has the experts lane, lane + 32 and so on.

@@ -28,18 +28,18 @@ struct Pairwise {
   Output out;
 };
 
-void mix_pairwise_scalar(Queue& queue, const Pairwise& mixture);
-void grouped_scalar(Queue& queue, const Product& product, const Grouping& groups);
+void moe_pairwise_scalar(Stream& stream, const Pairwise& moe);
+void grouped_scalar(Stream& stream, const Gemm& gemm, const Grouping& groups);
 
 // By default, the portable set.
 struct ExpertKernels {
-  void (*pairwise)(Queue&, const Pairwise&) = mix_pairwise_scalar;
+  void (*pairwise)(Stream&, const Pairwise&) = moe_pairwise_scalar;
   // With more pairs than this for each expert, too many weights would be read twice.
   float pairwise_load = 1;
-  void (*grouped)(Queue&, const Product&, const Grouping&) = grouped_scalar;
+  void (*grouped)(Stream&, const Gemm&, const Grouping&) = grouped_scalar;
   // The values of Grouping::tokens that `grouped` takes.
-  int narrow_bundle = kScalarTokens;
-  int wide_bundle = kScalarTokens;
+  int small_tile_tokens = kScalarTokens;
+  int large_tile_tokens = kScalarTokens;
 };
 
 // The most bytes of one input row that ExpertKernels::pairwise takes.
@@ -47,30 +47,30 @@ inline constexpr int kPairwiseRowBytes = 32 << 10;
 
 // Where sort_pairs() writes.
 struct SortedPairs {
-  Bundle* bundles = nullptr;
-  int bundle_count = 0;  // most_bundles()
-  int bundle_tokens = 0;
+  ExpertTile* expert_tiles = nullptr;
+  int expert_tile_count = 0;  // max_expert_tiles()
+  int expert_tile_tokens = 0;
   int32_t* places = nullptr;  // [pair]
   int32_t* sources = nullptr;
-  float* units = nullptr;
+  float* row_scales = nullptr;
 };
 
-constexpr int most_bundles(int pairs, int experts, int bundle_tokens) {
-  return (pairs < experts ? pairs : experts) + pairs / bundle_tokens;
+constexpr int max_expert_tiles(int pairs, int experts, int expert_tile_tokens) {
+  return (pairs < experts ? pairs : experts) + pairs / expert_tile_tokens;
 }
 
 // expert_routing.cu
 
 // The router's product for one row and f16 weights, spread over many blocks. `source` and `x` are
 // as in Pairwise.
-void score_one_row(Queue& queue, const Normed& source, const HalfRows& x, const Segment& router,
+void score_one_row(Stream& stream, const Normed& source, const HalfRows& x, const Segment& router,
                    float* logits);
-void choose_experts(Queue& queue, const Routing& routing);
+void choose_experts(Stream& stream, const Routing& routing);
 // The order within an expert varies from run to run. No result depends on it.
-void sort_pairs(Queue& queue, const Routing& routing, const float* row_units,
+void sort_pairs(Stream& stream, const Routing& routing, const float* row_units,
                 const SortedPairs& sorted);
 // `results` has a row for each place.
-void add_up_pairs(Queue& queue, const float* results, const int32_t* places, Routes routes,
+void add_up_pairs(Stream& stream, const float* results, const int32_t* places, Routes routes,
                   Tensor out, Write write);
 
 }  // namespace tessera::gpu

@@ -71,12 +71,12 @@ GPU_INLINE void add_slab(const Segment& segment, const uint8_t* strip, int slab,
 
 GPU_INLINE int expert_of_block(const Routing& routing, int row, int slot) {
   __shared__ int expert;
-  if (routing.logits == nullptr) return routing.routes.experts[row * routing.routes.used + slot];
+  if (routing.logits == nullptr) return routing.routes.experts[row * routing.routes.top_k + slot];
   if (warp_id() == 0) {
     Chooser chooser(routing, row);
     const int own = chooser.choose(slot + 1);
     if (lane_id() == slot) expert = own;
-    if (blockIdx.x == 0 && slot + 1 == routing.routes.used) chooser.store(own);
+    if (blockIdx.x == 0 && slot + 1 == routing.routes.top_k) chooser.store(own);
   }
   __syncthreads();
   return expert;
@@ -92,10 +92,10 @@ __global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise
   start_next_kernel();
   StagedRow token(p.source, p.x, row);
   const int expert = expert_of_block(p.routing, row, blockIdx.y);
-  if (expert == kMostExperts) return;  // It is on another device.
+  if (expert == kMaxExperts) return;  // It is on another device.
   const uint8_t* strip =
       segment.strip(expert * segment.strips() + first_strip + warp_id() / splits);
-  const float unit = token.finish();
+  const float row_scale = token.finish();
 
   float sums[2] = {};
   with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
@@ -111,7 +111,7 @@ __global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise
   if (own_strip * splits >= kUpWarps) return;
   const int pair = row * gridDim.y + blockIdx.y;
   store_gated(p.hidden, pair, first_strip * kRowPairs + threadIdx.x,
-              warp_sums.total(own_strip * splits, splits, threadIdx.x % kRowPairs), unit);
+              warp_sums.total(own_strip * splits, splits, threadIdx.x % kRowPairs), row_scale);
 }
 
 // The grid is (strip, row).
@@ -121,7 +121,7 @@ __global__ void PAIRWISE_BOUNDS(kDownWarps, 1) pairwise_down_kernel(Pairwise p) 
   const Routes& routes = p.routing.routes;
   const HalfRows& hidden = p.hidden.gated;
   const int warps = blockDim.x / kWarp;
-  const int first_pair = blockIdx.y * routes.used;
+  const int first_pair = blockIdx.y * routes.top_k;
   begin_kernel();
   const int out_row = blockIdx.x * kTileRows + 2 * threadIdx.x;
   const bool finishes = threadIdx.x < kRowPairs && out_row < segment.rows;
@@ -134,10 +134,10 @@ __global__ void PAIRWISE_BOUNDS(kDownWarps, 1) pairwise_down_kernel(Pairwise p) 
     using Tile = typename decltype(tag)::Type;
     const unsigned slabs = ceil_div(segment.col_tiles, Tile::kSlabTiles);
 #pragma unroll 1
-    for (unsigned item = warp_id(); item < routes.used * slabs; item += warps) {
+    for (unsigned item = warp_id(); item < routes.top_k * slabs; item += warps) {
       const int pair = first_pair + item / slabs;
-      if (routes.experts[pair] == kMostExperts) continue;
-      const float factor = routes.weights[pair] * hidden.units[pair];
+      if (routes.experts[pair] == kMaxExperts) continue;
+      const float factor = routes.weights[pair] * hidden.row_scales[pair];
       const uint8_t* strip = segment.strip(routes.experts[pair] * segment.strips() + blockIdx.x);
       float sums[2] = {};
       add_slab<Tile>(segment, strip, item % slabs, hidden.row(pair), sums);
@@ -155,20 +155,21 @@ __global__ void PAIRWISE_BOUNDS(kDownWarps, 1) pairwise_down_kernel(Pairwise p) 
 
 }  // namespace
 
-void mix_pairwise_scalar(Queue& queue, const Pairwise& p) {
-  queue.note("experts/pairwise-scalar");
+void moe_pairwise_scalar(Stream& stream, const Pairwise& p) {
+  stream.note("experts/pairwise-scalar");
   const Routes& routes = p.routing.routes;
   const int panels = p.gate_up.panels();
   int splits = kUpWarps;
   while (splits > 1 &&
-         splits * panels * routes.rows * routes.used > kUpBlocks * queue.multiprocessors)
+         splits * panels * routes.rows * routes.top_k > kUpBlocks * stream.multiprocessors)
     splits /= 2;
-  queue.launch(pairwise_up_kernel,
-               {dim3(splits * panels, routes.used, routes.rows), kUpWarps * kWarp, 2 * p.x.stride},
-               p, splits);
+  stream.launch(
+      pairwise_up_kernel,
+      {dim3(splits * panels, routes.top_k, routes.rows), kUpWarps * kWarp, 2 * p.x.stride}, p,
+      splits);
   const int strips = ceil_div(p.down.rows, kTileRows);
-  const int warps = strips * routes.rows <= queue.multiprocessors ? kDownWarps : kDownWarps / 2;
-  queue.launch(pairwise_down_kernel, {dim3(strips, routes.rows), warps * kWarp}, p);
+  const int warps = strips * routes.rows <= stream.multiprocessors ? kDownWarps : kDownWarps / 2;
+  stream.launch(pairwise_down_kernel, {dim3(strips, routes.rows), warps * kWarp}, p);
 }
 
 }  // namespace tessera::gpu

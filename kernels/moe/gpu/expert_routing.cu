@@ -11,7 +11,7 @@ constexpr int kScoreThreads = 256;
 constexpr int kChoiceWarps = 4;
 constexpr int kSortThreads = 1024;
 constexpr int kSortWarps = kSortThreads / kWarp;
-constexpr int kBundleStep = 16;  // Matrix units take tokens in multiples of this.
+constexpr int kExpertTileStep = 16;  // Matrix units take tokens in multiples of this.
 constexpr int kAddThreads = 256;
 
 // One block for each pair of rows, and four threads for each step, which read their own inputs.
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kScoreThreads)
   }
 
   __shared__ float of_warp[kScoreThreads / kWarp][3];
-  const float unit = kNormed ? 1 : x.units[0];
+  const float row_scale = kNormed ? 1 : x.row_scales[0];
   sums = {warp_reduce(sums.x, Sum{}), warp_reduce(sums.y, Sum{}), warp_reduce(sums.z, Sum{})};
   if (lane_id() < 3)
     of_warp[warp_id()][lane_id()] = lane_id() == 0 ? sums.x : lane_id() == 1 ? sums.y : sums.z;
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kScoreThreads)
   if (threadIdx.x >= 2 || row + threadIdx.x >= router.rows) return;
   float total = 0, squares = 0;
   for (const auto& share : of_warp) total += share[threadIdx.x], squares += share[2];
-  logits[row + threadIdx.x] = total * (kNormed ? norm_gain(source.norm, squares, cols) : unit);
+  logits[row + threadIdx.x] = total * (kNormed ? norm_gain(source.norm, squares, cols) : row_scale);
 }
 
 __global__ void __launch_bounds__(kChoiceWarps* kWarp) choose_kernel(Routing routing) {
@@ -106,26 +106,26 @@ GPU_INLINE int sum_before(int value) {
 
 // Thread e cuts expert e's places into equal bundles. With the widest first, blocks that take
 // bundles in turn end at about the same time.
-GPU_INLINE void write_bundles(const SortedPairs& sorted, int first, int count) {
+GPU_INLINE void write_expert_tiles(const SortedPairs& sorted, int first, int count) {
   __shared__ int of_width[kWarp];
   if (threadIdx.x < kWarp) of_width[threadIdx.x] = 0;
   __syncthreads();
-  const int even = max(ceil_div(count, max(ceil_div(count, sorted.bundle_tokens), 1)), 1);
-  const int size = min(round_up(even, kBundleStep), sorted.bundle_tokens);
-  const int bundles = ceil_div(count, size);
-  const int width = size / kBundleStep;
-  int index = count > 0 ? atomicAdd(of_width + width, bundles) : 0;
+  const int even = max(ceil_div(count, max(ceil_div(count, sorted.expert_tile_tokens), 1)), 1);
+  const int size = min(round_up(even, kExpertTileStep), sorted.expert_tile_tokens);
+  const int expert_tiles = ceil_div(count, size);
+  const int width = size / kExpertTileStep;
+  int index = count > 0 ? atomicAdd(of_width + width, expert_tiles) : 0;
   __syncthreads();
   int all = 0;
-  for (int other = 0; other <= sorted.bundle_tokens / kBundleStep; ++other) {
+  for (int other = 0; other <= sorted.expert_tile_tokens / kExpertTileStep; ++other) {
     all += of_width[other];
     if (other > width) index += of_width[other];
   }
-  for (int i = 0; i < bundles; ++i)
-    sorted.bundles[index + i] = {static_cast<int>(threadIdx.x), first + i * size,
-                                 first + min((i + 1) * size, count)};
-  for (int i = all + threadIdx.x; i < sorted.bundle_count; i += kSortThreads)
-    sorted.bundles[i] = {};
+  for (int i = 0; i < expert_tiles; ++i)
+    sorted.expert_tiles[index + i] = {static_cast<int>(threadIdx.x), first + i * size,
+                                      first + min((i + 1) * size, count)};
+  for (int i = all + threadIdx.x; i < sorted.expert_tile_count; i += kSortThreads)
+    sorted.expert_tiles[i] = {};
 }
 
 // A counting sort. Every block counts all pairs, and then places one for each of its threads.
@@ -139,11 +139,11 @@ __global__ void __launch_bounds__(kSortThreads)
   if (routing.logits != nullptr && warp_id() < routes.rows) Chooser(routing, warp_id()).route();
   __syncthreads();
 
-  const int pairs = routes.rows * routes.used;
+  const int pairs = routes.rows * routes.top_k;
   const int first_pair = blockIdx.x * kSortThreads;
   const int pair = min(first_pair + static_cast<int>(threadIdx.x), pairs - 1);
   const int expert = routes.experts[pair];
-  const float unit = row_units[pair / routes.used];
+  const float row_scale = row_units[pair / routes.top_k];
   count_pairs(routes.experts, 0, first_pair, earlier);
   count_pairs(routes.experts, first_pair, pairs, later);
   __syncthreads();
@@ -155,11 +155,11 @@ __global__ void __launch_bounds__(kSortThreads)
   if (first_pair + threadIdx.x < pairs) {
     const int place = atomicAdd(earlier + expert, 1);
     sorted.places[pair] = place;
-    sorted.sources[place] = pair / routes.used;
-    sorted.units[place] = unit;
+    sorted.sources[place] = pair / routes.top_k;
+    sorted.row_scales[place] = row_scale;
   }
   // Pairs whose expert is on another device have the last places, and no bundle.
-  if (blockIdx.x == 0) write_bundles(sorted, first, threadIdx.x == kMostExperts ? 0 : count);
+  if (blockIdx.x == 0) write_expert_tiles(sorted, first, threadIdx.x == kMaxExperts ? 0 : count);
 }
 
 __global__ void __launch_bounds__(kAddThreads)
@@ -173,10 +173,10 @@ __global__ void __launch_bounds__(kAddThreads)
   const float4 before = write == Write::kAdd ? load<float4>(target) : float4{0, 0, 0, 0};
   float4 sum{0, 0, 0, 0};
 #pragma unroll 4
-  for (int slot = 0; slot < routes.used; ++slot) {
-    const size_t place = places[row * routes.used + slot];
-    const float weight = routes.weights[row * routes.used + slot];
-    const bool held = routes.experts[row * routes.used + slot] != kMostExperts;
+  for (int slot = 0; slot < routes.top_k; ++slot) {
+    const size_t place = places[row * routes.top_k + slot];
+    const float weight = routes.weights[row * routes.top_k + slot];
+    const bool held = routes.experts[row * routes.top_k + slot] != kMaxExperts;
     const auto stored = load<float4>(results + place * out.cols + col);
     const float4 part = held ? stored : float4{0, 0, 0, 0};
     sum = {fmaf(weight, part.x, sum.x), fmaf(weight, part.y, sum.y), fmaf(weight, part.z, sum.z),
@@ -187,32 +187,33 @@ __global__ void __launch_bounds__(kAddThreads)
 
 }  // namespace
 
-void score_one_row(Queue& queue, const Normed& source, const HalfRows& x, const Segment& router,
+void score_one_row(Stream& stream, const Normed& source, const HalfRows& x, const Segment& router,
                    float* logits) {
-  queue.launch(source.x.data != nullptr ? score_kernel<true> : score_kernel<false>,
-               {dim3(ceil_div(router.rows, 2)), kScoreThreads}, source, x, router, logits);
+  stream.launch(source.x.data != nullptr ? score_kernel<true> : score_kernel<false>,
+                {dim3(ceil_div(router.rows, 2)), kScoreThreads}, source, x, router, logits);
 }
 
-void choose_experts(Queue& queue, const Routing& routing) {
-  queue.launch(choose_kernel,
-               {dim3(ceil_div(routing.routes.rows, kChoiceWarps)), kChoiceWarps * kWarp}, routing);
+void choose_experts(Stream& stream, const Routing& routing) {
+  stream.launch(choose_kernel,
+                {dim3(ceil_div(routing.routes.rows, kChoiceWarps)), kChoiceWarps * kWarp}, routing);
 }
 
-void sort_pairs(Queue& queue, const Routing& routing, const float* row_units,
+void sort_pairs(Stream& stream, const Routing& routing, const float* row_units,
                 const SortedPairs& sorted) {
-  static_assert(kMostExperts < kSortThreads && kMostUsedExperts <= kWarp);
+  static_assert(kMaxExperts < kSortThreads && kMaxTopK <= kWarp);
   const Routes& routes = routing.routes;
   // A lone block has a warp for each of a few rows, and routes them itself.
   const bool routed_apart = routing.logits != nullptr && routes.rows > kSortWarps;
-  if (routed_apart) choose_experts(queue, routing);
-  queue.launch(sort_kernel, {dim3(ceil_div(routes.rows * routes.used, kSortThreads)), kSortThreads},
-               routed_apart ? Routing{routes} : routing, row_units, sorted);
+  if (routed_apart) choose_experts(stream, routing);
+  stream.launch(sort_kernel,
+                {dim3(ceil_div(routes.rows * routes.top_k, kSortThreads)), kSortThreads},
+                routed_apart ? Routing{routes} : routing, row_units, sorted);
 }
 
-void add_up_pairs(Queue& queue, const float* results, const int32_t* places, Routes routes,
+void add_up_pairs(Stream& stream, const float* results, const int32_t* places, Routes routes,
                   Tensor out, Write write) {
-  queue.launch(add_up_kernel, {dim3(out.rows, ceil_div(out.cols, 4 * kAddThreads)), kAddThreads},
-               results, places, routes, out, write);
+  stream.launch(add_up_kernel, {dim3(out.rows, ceil_div(out.cols, 4 * kAddThreads)), kAddThreads},
+                results, places, routes, out, write);
 }
 
 }  // namespace tessera::gpu

@@ -26,7 +26,7 @@ struct GpuExperts final : Experts {
   bool interleaved() const { return gate_up.size() == 1; }
 
   int held = 0;
-  // Unless all are held: each expert's index among those that are, or else kMostExperts.
+  // Unless all are held: each expert's index among those that are, or else kMaxExperts.
   Buffer numbering;
   std::vector<Segment> gate_up;  // As in a gated GpuMatrix.
   Segment down;
@@ -44,9 +44,9 @@ class GpuMoe {
  public:
   explicit GpuMoe(GpuDevice& device) : device_(device) {}
 
-  std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int used,
+  std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int top_k,
                                 Activation activation) {
-    const ExpertShape shape = shape_of(experts, used);
+    const ExpertShape shape = shape_of(experts, top_k);
     const auto all = [&](HostMatrix HostExpert::* part) {
       std::vector<HostMatrix> parts;
       for (const HostExpert& expert : experts)
@@ -64,33 +64,33 @@ class GpuMoe {
       loaded->gate_up = {load_segment(*loaded, gates, ups)};
     } else {
       loaded->gate_up = {load_segment(*loaded, gates, {}), load_segment(*loaded, ups, {})};
-      loaded->gate_up.back().first_row = shape.hidden;
+      loaded->gate_up.back().first_row = shape.intermediate_size;
     }
     loaded->down = load_segment(*loaded, all(&HostExpert::down), {});
-    loaded->gain = gain_of(device_, device_.queue(), loaded->gate_up, loaded->held);
+    loaded->gain = gain_of(device_, device_.stream(), loaded->gate_up, loaded->held);
     loaded->activation = activation;
-    widest_result_ =
-        std::max({widest_result_, shape.width, loaded->interleaved() ? 0 : 2 * shape.hidden});
+    widest_result_ = std::max({widest_result_, shape.hidden_size,
+                               loaded->interleaved() ? 0 : 2 * shape.intermediate_size});
     return loaded;
   }
 
   void reserve(int rows) {
     if (largest_.count == 0) return;
-    const int pairs = rows * largest_.used;
+    const int pairs = rows * largest_.top_k;
     const size_t word_for_each = sizeof(float) * pairs;
-    for (Buffer* array : {&chosen_, &weights_, &places_, &sources_, &units_})
+    for (Buffer* array : {&chosen_, &weights_, &places_, &sources_, &row_scales_})
       *array = device_.allocate(word_for_each);
     logits_ = device_.allocate(sizeof(float) * rows * largest_.count);
-    bundles_ = device_.allocate(sizeof(Bundle) *
-                                most_bundles(pairs, largest_.count, kPortable.narrow_bundle));
-    hidden_ = device_.allocate(HalfRows::bytes(pairs, largest_.hidden));
+    expert_tiles_ = device_.allocate(
+        sizeof(ExpertTile) * max_expert_tiles(pairs, largest_.count, kPortable.small_tile_tokens));
+    hidden_ = device_.allocate(HalfRows::bytes(pairs, largest_.intermediate_size));
     results_ = device_.allocate(word_for_each * widest_result_);
   }
 
   void run(const MoeRouteOp& op) {
     const auto& [x, router, out] = op;
-    device_.queue().note("experts/route");
-    choose_experts(device_.queue(), score(x, router, out));
+    device_.stream().note("experts/route");
+    choose_experts(device_.stream(), score(x, router, out));
   }
 
   void run(const MoeExpertsOp& op) {
@@ -100,7 +100,7 @@ class GpuMoe {
       // Gathering copies words, whatever they mean.
       device_.run(GatherRowsOp{{as<float>(numbering), experts.shape().count, 1},
                                routes.experts,
-                               {as<float>(chosen_), routes.rows * routes.used, 1}});
+                               {as<float>(chosen_), routes.rows * routes.top_k, 1}});
       routes.experts = as<int32_t>(chosen_);
     }
     run_experts(x, experts, {routes}, out, write);
@@ -108,10 +108,10 @@ class GpuMoe {
 
   void run(const MoeOp& op) {
     const auto& [for_router, router, x, experts, out, write] = op;
-    const Routes routes{as<int32_t>(chosen_), as<float>(weights_), out.rows, experts.shape().used};
+    const Routes routes{as<int32_t>(chosen_), as<float>(weights_), out.rows, experts.shape().top_k};
     // A lone row is normalised sooner by each of its readers than by a kernel of its own.
-    if (out.rows > 1 && x.room.data == for_router.room.data) {
-      const Normed both{.room = ready(x)};
+    if (out.rows > 1 && x.workspace.data == for_router.workspace.data) {
+      const Normed both{.workspace = ready(x)};
       run_experts(both, experts, score(both, router, routes), out, write);
     } else {
       run_experts(x, experts, score(for_router, router, routes), out, write);
@@ -129,7 +129,7 @@ class GpuMoe {
     std::vector<int32_t> numbers(experts.size());
     int32_t next = 0;
     for (size_t i = 0; i < experts.size(); ++i)
-      numbers[i] = is_held(experts[i]) ? next++ : kMostExperts;
+      numbers[i] = is_held(experts[i]) ? next++ : kMaxExperts;
     Buffer loaded = device_.allocate(sizeof(int32_t) * numbers.size());
     device_.upload(loaded.get(), numbers.data(), sizeof(int32_t) * numbers.size());
     return loaded;
@@ -141,16 +141,16 @@ class GpuMoe {
     HostMatrix one = evens.front();
     if (!odds.empty()) one.rows *= 2;
     const Segment segment = new_segment(device_, one, owner.held, owner.storage.emplace_back());
-    fill(device_, device_.queue(), evens, odds, segment);
-    const int cols =
-        std::max(shape.width, shape.used * round_up(shape.hidden, 16 * ByteRows::kMeansRun));
+    fill(device_, device_.stream(), evens, odds, segment);
+    const int cols = std::max(shape.hidden_size, shape.top_k * round_up(shape.intermediate_size,
+                                                                        16 * ByteRows::kMeansRun));
     for (const auto parts : {evens, odds}) device_.note_loaded(parts, cols);
     return segment;
   }
 
-  Operand ready(const Normed& x) {
+  Activations ready(const Normed& x) {
     if (x.x.data != nullptr) device_.run(RmsNormOp{x});
-    return x.room;
+    return x.workspace;
   }
 
   Routing score(const Normed& x, const Router& router, Routes routes) {
@@ -158,7 +158,7 @@ class GpuMoe {
     const std::span segments = static_cast<const GpuMatrix&>(*router.matrix).segments();
     if (routes.rows == 1 && !device_.is_invariant() && segments.size() == 1 &&
         segments.front().layout == Layout::kF16)
-      score_one_row(device_.queue(), x, HalfRows::of(x.room), segments.front(), logits.data);
+      score_one_row(device_.stream(), x, HalfRows::of(x.workspace), segments.front(), logits.data);
     else
       device_.run(NormGemmOp{x, *router.matrix, logits});
     return {routes, logits.data, logits.cols, router};
@@ -167,79 +167,81 @@ class GpuMoe {
   void run_experts(const Normed& x, const Experts& experts, const Routing& routing, Tensor out,
                    Write write) {
     const auto& own = static_cast<const GpuExperts&>(experts);
-    const int pairs = out.rows * routing.routes.used;
-    const Output hidden{.mode = Output::Mode::kGated,
-                        .gated = HalfRows::of({hidden_.get(), pairs, own.shape().hidden}),
-                        .gain = own.gain,
-                        .activation = own.activation};
+    const int pairs = out.rows * routing.routes.top_k;
+    const Output hidden{
+        .mode = Output::Mode::kGated,
+        .gated = HalfRows::of({hidden_.get(), pairs, own.shape().intermediate_size}),
+        .gain = own.gain,
+        .activation = own.activation};
     if (!is_pairwise(own, routing.routes))
       return run_grouped(HalfRows::of(ready(x)), own, routing, hidden, out, write);
     const auto mode = write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore;
-    kernels().pairwise(device_.queue(), {routing,
-                                         x,
-                                         HalfRows::of(x.room),
-                                         own.gate_up.front(),
-                                         own.down,
-                                         hidden,
-                                         {mode, out.data, out.cols}});
+    kernels().pairwise(device_.stream(), {routing,
+                                          x,
+                                          HalfRows::of(x.workspace),
+                                          own.gate_up.front(),
+                                          own.down,
+                                          hidden,
+                                          {mode, out.data, out.cols}});
   }
 
   bool is_pairwise(const GpuExperts& experts, Routes routes) const {
     if (device_.is_invariant()) return false;
     const float load =
-        static_cast<float>(routes.rows * routes.used) / static_cast<float>(experts.shape().count);
+        static_cast<float>(routes.rows * routes.top_k) / static_cast<float>(experts.shape().count);
     return (routes.rows == 1 || load <= kernels().pairwise_load) && experts.interleaved() &&
-           2 * experts.shape().width <= kPairwiseRowBytes;
+           2 * experts.shape().hidden_size <= kPairwiseRowBytes;
   }
 
   void run_grouped(const HalfRows& x, const GpuExperts& experts, const Routing& routing,
                    const Output& hidden, Tensor out, Write write) {
-    Queue& queue = device_.queue();
-    queue.note("experts/grouped");
+    Stream& stream = device_.stream();
+    stream.note("experts/grouped");
     const ExpertShape& shape = experts.shape();
     const int pairs = hidden.gated.rows;
-    const int tokens =
-        pairs <= kNarrowLoad * shape.count ? kernels().narrow_bundle : kernels().wide_bundle;
-    const SortedPairs sorted{as<Bundle>(bundles_),
-                             most_bundles(pairs, shape.count, tokens),
+    const int tokens = pairs <= kNarrowLoad * shape.count ? kernels().small_tile_tokens
+                                                          : kernels().large_tile_tokens;
+    const SortedPairs sorted{as<ExpertTile>(expert_tiles_),
+                             max_expert_tiles(pairs, shape.count, tokens),
                              tokens,
                              as<int32_t>(places_),
                              as<int32_t>(sources_),
-                             as<float>(units_)};
-    sort_pairs(queue, routing, x.units, sorted);
+                             as<float>(row_scales_)};
+    sort_pairs(stream, routing, x.row_scales, sorted);
 
-    const auto multiply = [&](const HalfRows& input, const int32_t* sources, float* units,
+    const auto multiply = [&](const HalfRows& input, const int32_t* sources, float* row_scales,
                               std::span<const Segment> w, const Output& to) {
-      kernels().grouped(queue, {input, w, to},
-                        {sorted.bundles, sorted.bundle_count, tokens, sources, units});
+      kernels().grouped(
+          stream, {input, w, to},
+          {sorted.expert_tiles, sorted.expert_tile_count, tokens, sources, row_scales});
     };
     auto* results = as<float>(results_);
     if (experts.interleaved()) {
-      multiply(x, sorted.sources, sorted.units, experts.gate_up, hidden);
+      multiply(x, sorted.sources, sorted.row_scales, experts.gate_up, hidden);
     } else {
-      const Tensor both{results, pairs, 2 * shape.hidden};
-      multiply(x, sorted.sources, sorted.units, experts.gate_up,
+      const Tensor both{results, pairs, 2 * shape.intermediate_size};
+      multiply(x, sorted.sources, sorted.row_scales, experts.gate_up,
                {.data = both.data, .stride = both.cols});
-      finish_gate_then_up(queue, {.units = sorted.units, .rows = pairs}, both, hidden);
+      finish_gate_then_up(stream, {.row_scales = sorted.row_scales, .rows = pairs}, both, hidden);
     }
-    multiply(hidden.gated, nullptr, hidden.gated.units, {&experts.down, 1},
-             {.data = results, .stride = shape.width});
-    add_up_pairs(queue, results, sorted.places, routing.routes, out, write);
+    multiply(hidden.gated, nullptr, hidden.gated.row_scales, {&experts.down, 1},
+             {.data = results, .stride = shape.hidden_size});
+    add_up_pairs(stream, results, sorted.places, routing.routes, out, write);
   }
 
   GpuDevice& device_;
   ExpertShape largest_;
   int widest_result_ = 0;
   Buffer logits_, chosen_, weights_;
-  Buffer bundles_, places_, sources_, units_;
+  Buffer expert_tiles_, places_, sources_, row_scales_;
   Buffer hidden_, results_;
 };
 
 }  // namespace
 
 std::unique_ptr<Experts> load_experts(GpuDevice& device, std::span<const HostExpert> experts,
-                                      int used, Activation activation) {
-  return device.state<GpuMoe>().load(experts, used, activation);
+                                      int top_k, Activation activation) {
+  return device.state<GpuMoe>().load(experts, top_k, activation);
 }
 
 void reserve_moe(GpuDevice& device, int rows) { device.state<GpuMoe>().reserve(rows); }

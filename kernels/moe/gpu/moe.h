@@ -10,7 +10,7 @@ namespace tessera::gpu {
 
 // As Device::load_experts(), and the MoE's part of Device::reserve().
 std::unique_ptr<Experts> load_experts(GpuDevice& device, std::span<const HostExpert> experts,
-                                      int used, Activation activation);
+                                      int top_k, Activation activation);
 void reserve_moe(GpuDevice& device, int rows);
 
 }  // namespace tessera::gpu

@@ -23,7 +23,7 @@ constexpr int kStrips = 16;  // One for each consumer warp.
 constexpr int kProducerWarps = kWarpgroup / kWarp;
 constexpr int kThreads = (kStrips + kProducerWarps) * kWarp;
 constexpr int kMaxStages = 16;
-constexpr int kHalfBundle = kWideBundle / 2;
+constexpr int kHalfExpertTile = kLargeExpertTile / 2;
 
 struct Problem {
   HalfRows x;
@@ -51,12 +51,12 @@ struct alignas(1024) Rings {
 
 // Tiles between two visits to the rings. Narrow bundles leave registers for two, and would
 // otherwise wait on the latency of a visit.
-constexpr int round_tiles(int tokens) { return kWideBundle / tokens; }
+constexpr int round_tiles(int tokens) { return kLargeExpertTile / tokens; }
 
 // Shared memory holds the rings' barriers, then the tokens' stages, then the slabs'.
 class Shared {
  public:
-  static constexpr int kTokenBytes = kWideBundle * kPanelRowBytes;
+  static constexpr int kTokenBytes = kLargeExpertTile * kPanelRowBytes;
 
   // The shuffle keeps the address in a register. Otherwise each use would read a special one.
   GPU_INLINE explicit Shared(const Problem& p)
@@ -84,9 +84,9 @@ GPU_INLINE void for_each_job(const Problem& p, Visit visit) {
   for (unsigned round = 0;; ++round) {
     const unsigned job = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (job / p.bands >= p.groups.count) return;
-    const Bundle bundle = p.groups.bundles[job / p.bands];
-    if (bundle.first == bundle.end) return;
-    visit(bundle, job % p.bands * kStrips);
+    const ExpertTile expert_tile = p.groups.expert_tiles[job / p.bands];
+    if (expert_tile.first == expert_tile.end) return;
+    visit(expert_tile, job % p.bands * kStrips);
   }
 }
 
@@ -95,17 +95,18 @@ class Producer {
  public:
   GPU_INLINE explicit Producer(const Problem& p) : p_(p) {}
 
-  GPU_INLINE void run(const Bundle& bundle, int first_strip) {
-    const int tokens = bundle.end - bundle.first - thread() / kChunks;
+  GPU_INLINE void run(const ExpertTile& expert_tile, int first_strip) {
+    const int tokens = expert_tile.end - expert_tile.first - thread() / kChunks;
     uint32_t chunks[kPasses];  // Where this thread's share of each of its tokens starts.
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      const int place = min(bundle.first + i * kPassTokens + thread() / kChunks, bundle.end - 1);
+      const int place =
+          min(expert_tile.first + i * kPassTokens + thread() / kChunks, expert_tile.end - 1);
       chunks[i] = p_.groups.source(place) * (p_.x.stride / 8U) + thread() % kChunks;
     }
     // Past the last strip, any weights will do.
     const int strips = p_.segment.strips();
-    const int strip = bundle.expert * strips + min(first_strip + own_strip(), strips - 1);
+    const int strip = expert_tile.expert * strips + min(first_strip + own_strip(), strips - 1);
     for (int tile = 0, offset = 0; tile < p_.segment.col_tiles; tile += round_tiles(kTokens)) {
       if ((tile & (p_.slab_tiles - 1)) == 0) {
         copy_slabs(strip, offset);
@@ -171,12 +172,13 @@ class Consumer {
  public:
   GPU_INLINE Consumer(const Problem& p, int strip) : p_(p), strip_(strip) {}
 
-  GPU_INLINE void run(const Bundle& bundle, int first_strip) {
-    const int tokens = __shfl_sync(0xffffffff, bundle.end - bundle.first, 0);
-    Units units;
+  GPU_INLINE void run(const ExpertTile& expert_tile, int first_strip) {
+    const int tokens = __shfl_sync(0xffffffff, expert_tile.end - expert_tile.first, 0);
+    Units row_scales;
 #pragma unroll
     for (int i = 0; i < kTokens / kWarp; ++i)
-      units[i] = p_.groups.units[min(bundle.first + i * kWarp + lane_id(), bundle.end - 1)];
+      row_scales[i] =
+          p_.groups.row_scales[min(expert_tile.first + i * kWarp + lane_id(), expert_tile.end - 1)];
     Sums sums;
     with_tile(p_.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
 #pragma unroll 1
@@ -187,7 +189,7 @@ class Consumer {
       }
     });
     if (first_strip + strip_ < p_.segment.strips())
-      finish(sums, units, {bundle.first, (first_strip + strip_) * kTileRows}, tokens);
+      finish(sums, row_scales, {expert_tile.first, (first_strip + strip_) * kTileRows}, tokens);
   }
 
  private:
@@ -223,32 +225,33 @@ class Consumer {
     tokens_.advance(p_.token_stages);
   }
 
-  // With the narrowest instruction from kLeast to kMost that covers the tokens.
-  template <int kLeast, int kMost>
+  // With the narrowest instruction from kMin to kMax that covers the tokens.
+  template <int kMin, int kMax>
   GPU_INLINE void multiply_within(const Fragments& fragments, int tokens, bool add, Sums& sums) {
-    if constexpr (kLeast < kMost) {
-      constexpr int kMiddle = (kLeast + kMost) / 32 * 16;
+    if constexpr (kMin < kMax) {
+      constexpr int kMiddle = (kMin + kMax) / 32 * 16;
       if (tokens <= kMiddle)
-        multiply_within<kLeast, kMiddle>(fragments, tokens, add, sums);
+        multiply_within<kMin, kMiddle>(fragments, tokens, add, sums);
       else
-        multiply_within<kMiddle + 16, kMost>(fragments, tokens, add, sums);
+        multiply_within<kMiddle + 16, kMax>(fragments, tokens, add, sums);
     } else {
-      auto& used = reinterpret_cast<float(&)[kMost / 2]>(sums);
+      auto& top_k = reinterpret_cast<float(&)[kMax / 2]>(sums);
       const Descriptor box = Descriptor::of(shared_.tokens(tokens_.slot));
-      begin_products();
+      wgmma_begin();
 #pragma unroll
       for (int step = 0; step < kRound * kTileSteps; ++step)
         wgmma(
-            used, fragments[step],
+            top_k, fragments[step],
             box + step / kTileSteps * kTokens * kPanelRowBytes + step % kTileSteps * kStepCols * 2,
             add || step > 0);
-      commit_products();
-      await_products<0>();
-      pin(used);
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin(top_k);
     }
   }
 
-  GPU_INLINE void finish(const Sums& sums, const Units& units, Place corner, int tokens) const {
+  GPU_INLINE void finish(const Sums& sums, const Units& row_scales, Place corner,
+                         int tokens) const {
     constexpr int kBatch = 4;  // Of 16 tokens.
     const Place origin{corner.token + lane_id() % 4 * 2, corner.row + lane_id() / 4 * 2};
     const auto offset = [](int i) { return Place{i / 2 * 8 + i % 2, 0}; };
@@ -256,15 +259,15 @@ class Consumer {
     for (int first = 0; first < kTokens / 4; first += kBatch) {
       if (offset(first).token >= tokens) break;
       float2 pairs[kBatch];
-      float own_units[kBatch];
+      float own_scales[kBatch];
 #pragma unroll
       for (int i = first; i < first + kBatch; ++i) {
         const int token = offset(i).token;
         pairs[i - first] = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
-        own_units[i - first] =
-            __shfl_sync(0xffffffff, units[token / kWarp], token % kWarp + lane_id() % 4 * 2);
+        own_scales[i - first] =
+            __shfl_sync(0xffffffff, row_scales[token / kWarp], token % kWarp + lane_id() % 4 * 2);
       }
-      emit_in_units(corner.token + tokens, p_.segment, p_.out, pairs, own_units, origin,
+      emit_in_units(corner.token + tokens, p_.segment, p_.out, pairs, own_scales, origin,
                     [&](int i) { return offset(first + i); });
     }
   }
@@ -285,15 +288,15 @@ __global__ void __launch_bounds__(kThreads, 1) experts_kernel(const __grid_const
   if (warp >= kStrips) {
     shrink_registers<32>();
     Producer<kTokens> producer(p);
-    for_each_job(
-        p, [&](const Bundle& bundle, int strip) GPU_INLINE_LAMBDA { producer.run(bundle, strip); });
+    for_each_job(p, [&](const ExpertTile& expert_tile, int strip)
+                        GPU_INLINE_LAMBDA { producer.run(expert_tile, strip); });
     commit_copies();
     await_copies<0>();
   } else {
     grow_registers<112>();
     Consumer<kTokens> consumer(p, warp);
-    for_each_job(
-        p, [&](const Bundle& bundle, int strip) GPU_INLINE_LAMBDA { consumer.run(bundle, strip); });
+    for_each_job(p, [&](const ExpertTile& expert_tile, int strip)
+                        GPU_INLINE_LAMBDA { consumer.run(expert_tile, strip); });
   }
 }
 
@@ -312,12 +315,12 @@ int size_rings(Problem& p) {
 
 }  // namespace
 
-void grouped_wgmma(Queue& queue, const Product& product, const Grouping& groups) {
-  queue.note("linear/grouped-wgmma");
-  for (const Segment& segment : product.segments) {
-    Problem p{.x = product.x,
+void grouped_wgmma(Stream& stream, const Gemm& gemm, const Grouping& groups) {
+  stream.note("linear/grouped-wgmma");
+  for (const Segment& segment : gemm.segments) {
+    Problem p{.x = gemm.x,
               .segment = segment,
-              .out = product.out,
+              .out = gemm.out,
               .groups = groups,
               .bands = ceil_div(segment.strips(), kStrips)};
     with_tile(segment.layout, [&](auto tag) {
@@ -326,10 +329,10 @@ void grouped_wgmma(Queue& queue, const Product& product, const Grouping& groups)
       p.slab_bytes = Tile::strip_bytes(segment, p.slab_tiles);
     });
     const int shared_bytes = size_rings(p);
-    const int blocks = std::min(p.groups.count * p.bands, queue.multiprocessors);
-    queue.launch(
-        groups.tokens == kWideBundle ? experts_kernel<kWideBundle> : experts_kernel<kHalfBundle>,
-        {dim3(blocks), kThreads, shared_bytes}, p);
+    const int blocks = std::min(p.groups.count * p.bands, stream.multiprocessors);
+    stream.launch(groups.tokens == kLargeExpertTile ? experts_kernel<kLargeExpertTile>
+                                                    : experts_kernel<kHalfExpertTile>,
+                  {dim3(blocks), kThreads, shared_bytes}, p);
   }
 }
 

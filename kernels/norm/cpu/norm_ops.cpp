@@ -64,12 +64,12 @@ void execute(CpuDevice& device, const GatherRowsOp& op) {
 
 template <>
 void execute(CpuDevice& device, const ToActivationsOp& op) {
-  device.copy(op.out.data, op.x.data, device.operand_bytes(op.x.rows, op.x.cols));
+  device.copy(op.out.data, op.x.data, device.activation_bytes(op.x.rows, op.x.cols));
 }
 
 template <>
 void execute(CpuDevice& device, const FromActivationsOp& op) {
-  device.copy(op.out.data, op.x.data, device.operand_bytes(op.x.rows, op.x.cols));
+  device.copy(op.out.data, op.x.data, device.activation_bytes(op.x.rows, op.x.cols));
 }
 
 }  // namespace tessera::cpu

@@ -1,4 +1,5 @@
-// RMS norm into an Operand, with a block for each row, and the plain conversions. Bound by memory.
+// RMS norm into an Activations, with a block for each row, and the plain conversions. Bound by
+// memory.
 #include <algorithm>
 
 #include "kernels/gemm/gpu/epilogue.cuh"
@@ -19,17 +20,17 @@ __global__ void __launch_bounds__(kMaxThreads) normalise_kernel(Normed x, HalfRo
   const size_t row = blockIdx.x;
   RowNorm norm(x.norm, x.x.cols);
   float* values = x.x.data + row * x.x.cols;
-  float unit;
+  float row_scale;
   if (x.from.branch.data == nullptr) {
     await_inputs();
-    unit = norm.apply(values, out.row(row), out.stride);
+    row_scale = norm.apply(values, out.row(row), out.stride);
   } else {
     RowSum sum(x.from);
     await_inputs();
     sum.add(row, values);
-    unit = norm.apply(sum, out.row(row), out.stride);
+    row_scale = norm.apply(sum, out.row(row), out.stride);
   }
-  if (threadIdx.x == 0) out.units[row] = unit;
+  if (threadIdx.x == 0) out.row_scales[row] = row_scale;
 }
 
 __global__ void __launch_bounds__(kMaxThreads) add_normed_kernel(Residual residual, Tensor out) {
@@ -52,8 +53,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     return col < gates.cols ? float4{one(col), one(col + 1), one(col + 2), one(col + 3)}
                             : float4{0, 0, 0, 0};
   };
-  const float unit = RowNorm({}, gates.cols).apply(four, four, out.row(row), out.stride);
-  if (threadIdx.x == 0) out.units[row] = unit;
+  const float row_scale = RowNorm({}, gates.cols).apply(four, four, out.row(row), out.stride);
+  if (threadIdx.x == 0) out.row_scales[row] = row_scale;
 }
 
 // The unit stays, so a row's length remains a bound.
@@ -95,7 +96,8 @@ __global__ void widen_kernel(HalfRows x, Tensor out) {
   float values[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    values[i] = x.units[row] * from_half(x.row(row)[min(first + i * kMaxThreads, out.cols - 1)]);
+    values[i] =
+        x.row_scales[row] * from_half(x.row(row)[min(first + i * kMaxThreads, out.cols - 1)]);
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     if (first + i * kMaxThreads < out.cols)
@@ -111,40 +113,41 @@ __global__ void gather_kernel(Tensor x, const int32_t* rows, Tensor out) {
 
 }  // namespace
 
-void normalise(Queue& queue, const Normed& x, const HalfRows& out) {
-  queue.launch(normalise_kernel, row_blocks(x.x.rows, out.stride), x, out);
+void normalise(Stream& stream, const Normed& x, const HalfRows& out) {
+  stream.launch(normalise_kernel, row_blocks(x.x.rows, out.stride), x, out);
 }
 
-void add_normed(Queue& queue, const Residual& sum, Tensor out) {
-  queue.launch(add_normed_kernel, row_blocks(out.rows, out.cols), sum, out);
+void add_normed(Stream& stream, const Residual& sum, Tensor out) {
+  stream.launch(add_normed_kernel, row_blocks(out.rows, out.cols), sum, out);
 }
 
-void activate(Queue& queue, Tensor gate, Slice up, Activation activation, const HalfRows& out) {
-  queue.launch(activate_kernel, row_blocks(gate.rows, out.stride), gate, up, activation, out);
+void activate(Stream& stream, Tensor gate, Slice up, Activation activation, const HalfRows& out) {
+  stream.launch(activate_kernel, row_blocks(gate.rows, out.stride), gate, up, activation, out);
 }
 
-void gate(Queue& queue, const HalfRows& x, Slice gates) {
-  queue.launch(gate_kernel, {dim3(x.rows, ceil_div(x.stride, 2 * kMaxThreads)), kMaxThreads}, x,
-               gates);
+void gate(Stream& stream, const HalfRows& x, Slice gates) {
+  stream.launch(gate_kernel, {dim3(x.rows, ceil_div(x.stride, 2 * kMaxThreads)), kMaxThreads}, x,
+                gates);
 }
 
-void soft_cap(Queue& queue, Tensor x, float cap) {
-  queue.launch(soft_cap_kernel, {dim3(x.rows, ceil_div(x.cols, kMaxThreads)), kMaxThreads}, x, cap);
+void soft_cap(Stream& stream, Tensor x, float cap) {
+  stream.launch(soft_cap_kernel, {dim3(x.rows, ceil_div(x.cols, kMaxThreads)), kMaxThreads}, x,
+                cap);
 }
 
-void widen(Queue& queue, const HalfRows& x, Tensor out) {
-  queue.launch(widen_kernel, {dim3(out.rows, ceil_div(out.cols, 4 * kMaxThreads)), kMaxThreads}, x,
-               out);
+void widen(Stream& stream, const HalfRows& x, Tensor out) {
+  stream.launch(widen_kernel, {dim3(out.rows, ceil_div(out.cols, 4 * kMaxThreads)), kMaxThreads}, x,
+                out);
 }
 
-void gather_rows(Queue& queue, Tensor x, const int32_t* rows, Tensor out) {
-  queue.launch(gather_kernel, {dim3(out.rows), kMaxThreads}, x, rows, out);
+void gather_rows(Stream& stream, Tensor x, const int32_t* rows, Tensor out) {
+  stream.launch(gather_kernel, {dim3(out.rows), kMaxThreads}, x, rows, out);
 }
 
-void read_zeros(Queue& queue, const void* memory, size_t bytes) {
-  queue.launch(read_kernel, {dim3(16 * queue.multiprocessors), 512},
-               static_cast<const uint4*>(memory), bytes / sizeof(uint4),
-               static_cast<uint32_t*>(queue.scratch));
+void read_zeros(Stream& stream, const void* memory, size_t bytes) {
+  stream.launch(read_kernel, {dim3(16 * stream.multiprocessors), 512},
+                static_cast<const uint4*>(memory), bytes / sizeof(uint4),
+                static_cast<uint32_t*>(stream.scratch));
 }
 
 bool has_code_for_current_device() {

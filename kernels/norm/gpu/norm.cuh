@@ -104,7 +104,7 @@ class RowSum : public RowShare {
 };
 
 // The power of two in which a row of this length is stored; see kLengthBits.
-GPU_INLINE float unit_for(float length) {
+GPU_INLINE float row_scale_for(float length) {
   // The floor keeps the square of a unit within f32, for a row of zeros too.
   return bits_as<float>(bits_as<uint32_t>(fmaxf(length, 0x1p-20F)) & 0x7f800000) *
          (2.0F / (1 << kLengthBits));
@@ -147,8 +147,8 @@ class RowNorm : public RowShare {
     const float2 totals = block_sums<RowNorm>(plain, weighted);
 
     const float row_gain = gain(norm_, totals.x);
-    const float unit = unit_for(row_gain * sqrtf(totals.y));
-    const float scale = __fdividef(row_gain, unit);
+    const float row_scale = row_scale_for(row_gain * sqrtf(totals.y));
+    const float scale = __fdividef(row_gain, row_scale);
     const auto write = [&](int i, float4 v) {
       if (column(i) < stride)
         store(out + column(i),
@@ -157,7 +157,7 @@ class RowNorm : public RowShare {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) write(i, held_[i]);
     for (int i = kHeld; column(i) < stride; ++i) write(i, times(rest(i), weight(norm_, i)));
-    return unit;
+    return row_scale;
   }
 
  private:

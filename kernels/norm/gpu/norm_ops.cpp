@@ -6,32 +6,32 @@ namespace tessera::gpu {
 
 template <>
 void execute(GpuDevice& device, const RmsNormOp& op) {
-  normalise(device.queue(), op.x, HalfRows::of(op.x.room));
+  normalise(device.stream(), op.x, HalfRows::of(op.x.workspace));
 }
 
 template <>
 void execute(GpuDevice& device, const AddNormedOp& op) {
-  add_normed(device.queue(), op.sum, op.out);
+  add_normed(device.stream(), op.sum, op.out);
 }
 
 template <>
 void execute(GpuDevice& device, const ActivateOp& op) {
-  activate(device.queue(), op.gate, op.up, op.activation, HalfRows::of(op.out));
+  activate(device.stream(), op.gate, op.up, op.activation, HalfRows::of(op.out));
 }
 
 template <>
 void execute(GpuDevice& device, const GateOp& op) {
-  gate(device.queue(), HalfRows::of(op.x), op.gates);
+  gate(device.stream(), HalfRows::of(op.x), op.gates);
 }
 
 template <>
 void execute(GpuDevice& device, const SoftCapOp& op) {
-  soft_cap(device.queue(), op.x, op.cap);
+  soft_cap(device.stream(), op.x, op.cap);
 }
 
 template <>
 void execute(GpuDevice& device, const GatherRowsOp& op) {
-  gather_rows(device.queue(), op.x, op.rows, op.out);
+  gather_rows(device.stream(), op.x, op.rows, op.out);
 }
 
 template <>
@@ -41,7 +41,7 @@ void execute(GpuDevice& device, const ToActivationsOp& op) {
 
 template <>
 void execute(GpuDevice& device, const FromActivationsOp& op) {
-  widen(device.queue(), HalfRows::of(op.x), op.out);
+  widen(device.stream(), HalfRows::of(op.x), op.out);
 }
 
 }  // namespace tessera::gpu

@@ -7,16 +7,16 @@
 
 namespace tessera::gpu {
 
-void normalise(Queue& queue, const Normed& x, const HalfRows& out);
-void add_normed(Queue& queue, const Residual& sum, Tensor out);
-void activate(Queue& queue, Tensor gate, Slice up, Activation activation, const HalfRows& out);
-void gate(Queue& queue, const HalfRows& x, Slice gates);
-void soft_cap(Queue& queue, Tensor x, float cap);
-void widen(Queue& queue, const HalfRows& x, Tensor out);
-void gather_rows(Queue& queue, Tensor x, const int32_t* rows, Tensor out);
+void normalise(Stream& stream, const Normed& x, const HalfRows& out);
+void add_normed(Stream& stream, const Residual& sum, Tensor out);
+void activate(Stream& stream, Tensor gate, Slice up, Activation activation, const HalfRows& out);
+void gate(Stream& stream, const HalfRows& x, Slice gates);
+void soft_cap(Stream& stream, Tensor x, float cap);
+void widen(Stream& stream, const HalfRows& x, Tensor out);
+void gather_rows(Stream& stream, Tensor x, const int32_t* rows, Tensor out);
 
 // Only reads, to measure the memory.
-void read_zeros(Queue& queue, const void* memory, size_t bytes);
+void read_zeros(Stream& stream, const void* memory, size_t bytes);
 
 // Whether these kernels, and so all portable ones, were compiled for the selected card.
 bool has_code_for_current_device();

@@ -27,7 +27,7 @@ void require_f16_range(const HostMatrix& matrix, float bound) {
                     too_small ? "small" : "large"));
 }
 
-std::unique_ptr<GpuMatrix> GpuMatrix::stacked(Device& device, Queue& queue,
+std::unique_ptr<GpuMatrix> GpuMatrix::stacked(Device& device, Stream& stream,
                                               std::span<const HostMatrix> parts) {
   const bool precise = parts.front().precise;
   int total = 0;
@@ -44,7 +44,7 @@ std::unique_ptr<GpuMatrix> GpuMatrix::stacked(Device& device, Queue& queue,
     matrix->segments_.back().precise = precise;
     int strip = 0;
     for (const HostMatrix& part : parts.first(count)) {
-      fill(device, queue, {&part, 1}, {}, matrix->segments_.back(), strip);
+      fill(device, stream, {&part, 1}, {}, matrix->segments_.back(), strip);
       strip += part.rows / kTileRows;
     }
     parts = parts.subspan(count);
@@ -52,27 +52,27 @@ std::unique_ptr<GpuMatrix> GpuMatrix::stacked(Device& device, Queue& queue,
   return matrix;
 }
 
-std::unique_ptr<GpuMatrix> GpuMatrix::gated(Device& device, Queue& queue, const HostMatrix& gate,
+std::unique_ptr<GpuMatrix> GpuMatrix::gated(Device& device, Stream& stream, const HostMatrix& gate,
                                             const HostMatrix& up, Activation activation) {
   auto matrix = std::make_unique<GpuMatrix>(gate.rows, gate.cols);
   matrix->activation_ = activation;
   if (gate.type == up.type) {
     matrix->kind_ = Kind::kInterleaved;
     matrix->add_segment(device, gate.type, 2 * gate.rows);
-    fill(device, queue, {&gate, 1}, {&up, 1}, matrix->segments_.back(), 0);
+    fill(device, stream, {&gate, 1}, {&up, 1}, matrix->segments_.back(), 0);
   } else {
     matrix->kind_ = Kind::kGateThenUp;
     for (const HostMatrix& part : {gate, up}) {
       matrix->add_segment(device, part.type, part.rows);
-      fill(device, queue, {&part, 1}, {}, matrix->segments_.back(), 0);
+      fill(device, stream, {&part, 1}, {}, matrix->segments_.back(), 0);
     }
   }
-  matrix->measure_gain(device, queue);
+  matrix->measure_gain(device, stream);
   return matrix;
 }
 
-std::unique_ptr<GpuMatrix> GpuMatrix::diagonal(Device& device, Queue& queue, const HostMatrix& rows,
-                                               int blocks) {
+std::unique_ptr<GpuMatrix> GpuMatrix::diagonal(Device& device, Stream& stream,
+                                               const HostMatrix& rows, int blocks) {
   // No kernel then takes more tiles at once than are left of a block.
   constexpr int kSlabCols = 4 * kTileCols;
   if (rows.cols % kSlabCols != 0)
@@ -88,7 +88,7 @@ std::unique_ptr<GpuMatrix> GpuMatrix::diagonal(Device& device, Queue& queue, con
     Segment& segment = matrix->segments_.back();
     segment.blocks = blocks / static_cast<int>(parts.size());
     segment.first_tile = segment.first_row / part.rows * segment.col_tiles;
-    fill(device, queue, {&part, 1}, {}, segment, 0);
+    fill(device, stream, {&part, 1}, {}, segment, 0);
   }
   return matrix;
 }
@@ -106,8 +106,8 @@ void GpuMatrix::add_segment(Device& device, TensorType type, int rows) {
   segments_.push_back(segment);
 }
 
-void GpuMatrix::measure_gain(Device& device, Queue& queue) {
-  gain_ = gain_of(device, queue, segments_, 1);
+void GpuMatrix::measure_gain(Device& device, Stream& stream) {
+  gain_ = gain_of(device, stream, segments_, 1);
 }
 
 }  // namespace tessera::gpu

@@ -75,11 +75,11 @@ class GpuMatrix final : public Matrix {
     kDiagonal,     // cols() is the width of a block.
   };
 
-  static std::unique_ptr<GpuMatrix> stacked(Device& device, Queue& queue,
+  static std::unique_ptr<GpuMatrix> stacked(Device& device, Stream& stream,
                                             std::span<const HostMatrix> parts);
-  static std::unique_ptr<GpuMatrix> gated(Device& device, Queue& queue, const HostMatrix& gate,
+  static std::unique_ptr<GpuMatrix> gated(Device& device, Stream& stream, const HostMatrix& gate,
                                           const HostMatrix& up, Activation activation);
-  static std::unique_ptr<GpuMatrix> diagonal(Device& device, Queue& queue, const HostMatrix& rows,
+  static std::unique_ptr<GpuMatrix> diagonal(Device& device, Stream& stream, const HostMatrix& rows,
                                              int blocks);
 
   using Matrix::Matrix;
@@ -93,7 +93,7 @@ class GpuMatrix final : public Matrix {
 
  private:
   void add_segment(Device& device, TensorType type, int rows);
-  void measure_gain(Device& device, Queue& queue);
+  void measure_gain(Device& device, Stream& stream);
 
   Kind kind_ = Kind::kPlain;
   std::vector<Segment> segments_;
@@ -129,10 +129,10 @@ struct WeightBounds {
 };
 
 // Raises `bounds`, which is on the device, to cover these rows.
-void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip,
+void repack(Stream& stream, const FileRows& from, const Segment& to, int first_strip,
             WeightBounds* bounds);
-void row_lengths(Queue& queue, const Segment& segment, float* lengths);
-void embed(Queue& queue, const Segment& table, const Token* tokens, const Token* chosen,
+void row_l2_norms(Stream& stream, const Segment& segment, float* lengths);
+void embed(Stream& stream, const Segment& table, const Token* tokens, const Token* chosen,
            float scale, Tensor out);
 
 }  // namespace tessera::gpu

@@ -133,7 +133,7 @@ GPU_INLINE void read_row(const Segment& segment, int row, Visit visit) {
   });
 }
 
-__global__ void row_lengths_kernel(Segment segment, float* lengths) {
+__global__ void row_l2_norms_kernel(Segment segment, float* lengths) {
   await_inputs();
   float squares = 0;
   read_row(segment, blockIdx.x, [&](int /*col*/, float2 w) { squares += w.x * w.x + w.y * w.y; });
@@ -198,22 +198,22 @@ void measure(Segment& segment) {
   });
 }
 
-void repack(Queue& queue, const FileRows& from, const Segment& to, int first_strip,
+void repack(Stream& stream, const FileRows& from, const Segment& to, int first_strip,
             WeightBounds* bounds) {
   const Levels levels = levels_of(from.type);
   const Grid grid{dim3(ceil_div(from.count, kTileRows), ceil_div(to.col_tiles, kWarps)),
                   kWarps * kWarp};
-  queue.launch(is_quantised(from.type) ? repack_groups_kernel : repack_floats_kernel, grid, from,
-               to, Repacking{first_strip, levels.zero, max_level(levels), bounds});
+  stream.launch(is_quantised(from.type) ? repack_groups_kernel : repack_floats_kernel, grid, from,
+                to, Repacking{first_strip, levels.zero, max_level(levels), bounds});
 }
 
-void row_lengths(Queue& queue, const Segment& segment, float* lengths) {
-  queue.launch(row_lengths_kernel, {dim3(segment.rows), 256}, segment, lengths);
+void row_l2_norms(Stream& stream, const Segment& segment, float* lengths) {
+  stream.launch(row_l2_norms_kernel, {dim3(segment.rows), 256}, segment, lengths);
 }
 
-void embed(Queue& queue, const Segment& table, const Token* tokens, const Token* chosen,
+void embed(Stream& stream, const Segment& table, const Token* tokens, const Token* chosen,
            float scale, Tensor out) {
-  queue.launch(embed_kernel, {dim3(out.rows), 256}, table, tokens, chosen, scale, out);
+  stream.launch(embed_kernel, {dim3(out.rows), 256}, table, tokens, chosen, scale, out);
 }
 
 }  // namespace tessera::gpu

@@ -31,7 +31,7 @@ Segment new_segment(Device& device, const HostMatrix& shape, int experts, Buffer
   return segment;
 }
 
-void fill(Device& device, Queue& queue, std::span<const HostMatrix> evens,
+void fill(Device& device, Stream& stream, std::span<const HostMatrix> evens,
           std::span<const HostMatrix> odds, const Segment& segment, int first_strip) {
   constexpr size_t kStagingBytes = size_t{64} << 20;
   const HostMatrix& shape = evens.front();
@@ -52,7 +52,7 @@ void fill(Device& device, Queue& queue, std::span<const HostMatrix> evens,
       device.upload(staged, evens[expert].data + row * row_bytes, count * row_bytes);
       if (!odds.empty())
         device.upload(staged_odd, odds[expert].data + row * row_bytes, count * row_bytes);
-      repack(queue, {shape.type, staged, staged_odd, row_bytes, sources * count, shape.cols},
+      repack(stream, {shape.type, staged, staged_odd, row_bytes, sources * count, shape.cols},
              segment, first_strip + sources * row / kTileRows, device_bounds);
     }
   }
@@ -63,14 +63,14 @@ void fill(Device& device, Queue& queue, std::span<const HostMatrix> evens,
   if (!odds.empty()) require_f16_range(shape, bounds.odd);
 }
 
-float gain_of(Device& device, Queue& queue, std::span<const Segment> segments, int experts) {
+float gain_of(Device& device, Stream& stream, std::span<const Segment> segments, int experts) {
   const int rows = experts * segments.front().panels() * kPanelRows;  // Of each segment.
   std::vector<float> lengths(segments.size() * rows);
   const Buffer on_device = device.allocate(lengths.size() * sizeof(float));
   for (size_t i = 0; i < segments.size(); ++i) {
     Segment all = segments[i];
     all.rows = rows;
-    row_lengths(queue, all, static_cast<float*>(on_device.get()) + i * rows);
+    row_l2_norms(stream, all, static_cast<float*>(on_device.get()) + i * rows);
   }
   device.download(lengths.data(), on_device.get(), lengths.size() * sizeof(float));
   device.synchronize();

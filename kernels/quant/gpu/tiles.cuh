@@ -27,7 +27,7 @@ concept SizedByType = requires { Part::bytes(TensorType{}); };
 template <int kTile, int kHeader, int kTiles, bool kVaries = false>
 struct Slabs {
   static constexpr int kSlabTiles = kTiles;
-  static constexpr int kMostSlabBytes = kHeader + kTiles * kTile;
+  static constexpr int kMaxSlabBytes = kHeader + kTiles * kTile;
   static constexpr bool kSharesFactors = kHeader > 0;
 
   static constexpr int tile_bytes(const Segment& segment) {
@@ -209,7 +209,7 @@ struct HalfTile : Slabs<kTileRows * kTileCols * 2, 0, 1> {
 
   Words<4> steps[kTileSteps];
 
-  static constexpr int bytes(TensorType /*type*/) { return kMostSlabBytes; }
+  static constexpr int bytes(TensorType /*type*/) { return kMaxSlabBytes; }
 
   GPU_INLINE void read(const Segment& segment, const uint8_t* strip, int tile, int lane) {
 #pragma unroll

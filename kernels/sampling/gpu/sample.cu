@@ -29,8 +29,8 @@ struct Part {
 };
 
 struct Survey {
-  Part parts[kMostParts];
-  float cell_bests[kMostParts][kSampleThreads];
+  Part parts[kMaxParts];
+  float cell_bests[kMaxParts][kSampleThreads];
 };
 
 GPU_INLINE bool draws(const SampleRow& row) { return row.forced < 0 && row.temperature != 0; }
@@ -135,7 +135,7 @@ class Sieve {
   GPU_INLINE void keep_cells(Passes passes) {
     const int last = part_count(logits_.count) - 1;
 #pragma unroll
-    for (int part = 0; part < kMostParts; ++part)
+    for (int part = 0; part < kMaxParts; ++part)
       if (!passes(survey_.cell_bests[min(part, last)][threadIdx.x])) logits_.cells &= ~(1U << part);
   }
 
@@ -228,16 +228,16 @@ __global__ void __launch_bounds__(kSampleThreads)
 
 }  // namespace
 
-void sample(Queue& queue, Tensor logits, const SampleRow* rows, SampleResult* results) {
-  constexpr int kMostRows = kLeastScratchBytes / sizeof(Survey);
-  auto* surveys = static_cast<Survey*>(queue.scratch);
-  for (int first = 0; first < logits.rows; first += kMostRows) {
+void sample(Stream& stream, Tensor logits, const SampleRow* rows, SampleResult* results) {
+  constexpr int kMaxRows = kMinScratchBytes / sizeof(Survey);
+  auto* surveys = static_cast<Survey*>(stream.scratch);
+  for (int first = 0; first < logits.rows; first += kMaxRows) {
     const Tensor some{logits.data + static_cast<size_t>(first) * logits.cols,
-                      std::min(logits.rows - first, kMostRows), logits.cols};
-    queue.launch(survey_kernel, {dim3(some.rows, part_count(some.cols)), kSampleThreads}, some,
-                 rows + first, surveys);
-    queue.launch(sample_kernel, {dim3(some.rows), kSampleThreads}, some, rows + first, surveys,
-                 results + first);
+                      std::min(logits.rows - first, kMaxRows), logits.cols};
+    stream.launch(survey_kernel, {dim3(some.rows, part_count(some.cols)), kSampleThreads}, some,
+                  rows + first, surveys);
+    stream.launch(sample_kernel, {dim3(some.rows), kSampleThreads}, some, rows + first, surveys,
+                  results + first);
   }
 }
 

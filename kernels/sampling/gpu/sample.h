@@ -6,6 +6,6 @@
 
 namespace tessera::gpu {
 
-void sample(Queue& queue, Tensor logits, const SampleRow* rows, SampleResult* results);
+void sample(Stream& stream, Tensor logits, const SampleRow* rows, SampleResult* results);
 
 }  // namespace tessera::gpu

@@ -12,10 +12,10 @@
 namespace tessera::gpu {
 
 inline constexpr int kSampleThreads = 1024;
-inline constexpr int kMostParts = 16;
+inline constexpr int kMaxParts = 16;
 
 constexpr int part_tokens(int vocab) {
-  return ceil_div(vocab, kMostParts * kSampleThreads) * kSampleThreads;
+  return ceil_div(vocab, kMaxParts * kSampleThreads) * kSampleThreads;
 }
 constexpr int part_count(int vocab) { return ceil_div(vocab, part_tokens(vocab)); }
 

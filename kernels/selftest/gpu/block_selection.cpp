@@ -17,17 +17,17 @@ namespace {
 
 // Without norms and turns, small integers make every score exact, so the choices must be the same.
 constexpr BlockIndexer kIndexer{
-    .heads = kMostScoredHeads, .size = kPooledKeySize, .ratio = 4, .top = 12};
+    .heads = kMaxScoredHeads, .size = kPooledKeySize, .ratio = 4, .top = 12};
 constexpr int kPages = 6;
 constexpr int kLength = kPages * kPageTokens;
 constexpr int kManyTokens = 260;  // Too many to be split.
 constexpr int kHeads = 12;
-constexpr int kMostCols = kHeads * 256;
+constexpr int kMaxCols = kHeads * 256;
 constexpr float kTolerance = 0.01F;  // Of the largest result.
 
-class BlockTrial {
+class BlockSelfTest {
  public:
-  BlockTrial(GpuDevice& device, const KernelSet& kernels) : device_(device), kernels_(kernels) {
+  BlockSelfTest(GpuDevice& device, const KernelSet& kernels) : device_(device), kernels_(kernels) {
     std::iota(pages_.rbegin(), pages_.rend(), 0);
   }
 
@@ -38,18 +38,18 @@ class BlockTrial {
     const auto* integers = static_cast<const float*>(integers_.get());
     const int cols = kHeads * size;
     const KvLayer cache{keys_.get(), values_.get(), kPages, type, type};
-    const Operand queries{queries_.get(), tokens, cols};
-    const Operand out{out_.get(), tokens, cols};
+    const Activations queries{queries_.get(), tokens, cols};
+    const Activations out{out_.get(), tokens, cols};
     device_.run(RopeCacheOp{
         {integers, tokens, cols, kStride}, {.frequencies = integers}, *batch, cache, queries});
 
     const auto answer = [&](const KernelSet& set) {
       device_.use(set);
-      device_.zero(out.data, device_.operand_bytes(tokens, cols));
+      device_.zero(out.data, device_.activation_bytes(tokens, cols));
       const Slice raw{integers, tokens, kIndexer.heads * kIndexer.size, kStride};
       SelectedKeys selected;
-      device_.run(
-          SelectBlocksOp{kIndexer, raw, *batch, {pooled_.get()}, cache, room_.get(), selected});
+      device_.run(SelectBlocksOp{
+          kIndexer, raw, *batch, {pooled_.get()}, cache, workspace_.get(), selected});
       device_.run(AttentionOp{queries, {.scale = 0.02F, .selected = selected}, *batch, cache, out});
       device_.run(FromActivationsOp{out, {static_cast<float*>(floats_.get()), tokens, cols}});
       std::vector<float> values(static_cast<size_t>(tokens) * cols);
@@ -87,24 +87,24 @@ class BlockTrial {
   const KernelSet& kernels_;
   std::minstd_rand random_;
   std::vector<int32_t> pages_ = std::vector<int32_t>(kPages);
-  Buffer integers_ = drawn(kManyTokens * kStride + kMostCols, [this] { return integer(); });
+  Buffer integers_ = drawn(kManyTokens * kStride + kMaxCols, [this] { return integer(); });
   Buffer pooled_ = drawn(kPages * kIndexer.page_bytes() / sizeof(uint16_t),
                          [this] { return float_to_f16(integer()); });
   Buffer keys_ = drawn(kCacheHalves, [this] { return small_half(); });
   Buffer values_ = drawn(kCacheHalves, [this] { return small_half(); });
-  Buffer room_ = device_.allocate(kManyTokens * kIndexer.room_bytes());
-  Buffer queries_ = device_.allocate(device_.operand_bytes(kManyTokens, kMostCols));
-  Buffer out_ = device_.allocate(device_.operand_bytes(kManyTokens, kMostCols));
-  Buffer floats_ = device_.allocate(sizeof(float) * kManyTokens * kMostCols);
+  Buffer workspace_ = device_.allocate(kManyTokens * kIndexer.workspace_bytes());
+  Buffer queries_ = device_.allocate(device_.activation_bytes(kManyTokens, kMaxCols));
+  Buffer out_ = device_.allocate(device_.activation_bytes(kManyTokens, kMaxCols));
+  Buffer floats_ = device_.allocate(sizeof(float) * kManyTokens * kMaxCols);
 };
 
 }  // namespace
 
-void try_blocks(GpuDevice& device, const KernelSet& kernels) {
-  BlockTrial trial(device, kernels);
+void test_block_selection(GpuDevice& device, const KernelSet& kernels) {
+  BlockSelfTest test(device, kernels);
   for (const TensorType type : {TensorType::F16, TensorType::Q8_0})
-    for (const int size : {128, 256}) trial.run(1, size, type);
-  trial.run(kManyTokens, 256, TensorType::Q8_0);
+    for (const int size : {128, 256}) test.run(1, size, type);
+  test.run(kManyTokens, 256, TensorType::Q8_0);
 }
 
 }  // namespace tessera::gpu

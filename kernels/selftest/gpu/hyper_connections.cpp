@@ -1,4 +1,4 @@
-// The start-up check of StreamKernels against the portable kernels.
+// The start-up check of HcKernels against the portable kernels.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -19,9 +19,9 @@ constexpr float kTolerance = 0.01F;  // Of the largest result.
 constexpr int kNoise = 100'003;      // A prime, so that no two rows are alike.
 constexpr int kComparedRows = 150;   // The last ones.
 
-class Trial {
+class SelfTest {
  public:
-  Trial(GpuDevice& device, const KernelSet& kernels) : device_(device), kernels_(kernels) {
+  SelfTest(GpuDevice& device, const KernelSet& kernels) : device_(device), kernels_(kernels) {
     std::minstd_rand random;
     for (float& value : noise_) value = static_cast<float>(random()) * 0x1p-30F - 1;
   }
@@ -31,7 +31,7 @@ class Trial {
     const Tensor scale = filled(1, 3);
     const std::vector<float> small(3, 0.02F);
     device_.upload(scale.data, small.data(), sizeof(float) * small.size());
-    compare("a mix", rows, width, kGates, [&](const Streams& streams, Operand out) {
+    compare("a mix", rows, width, kGates, [&](const HyperConnections& streams, Activations out) {
       device_.run(HcMixOp{streams,
                           {weights.data, weights.data, scale.data, 1e-6F, 1e-6F, 3},
                           {weights.data, 1e-6F},
@@ -52,16 +52,17 @@ class Trial {
     const auto down = device_.load_matrix({&parts[0], 1});
     const auto up = device_.load_matrix({&parts[1], 1});
     const GatedMixer mixer{{filled(1, kStreams * kWidth).data, 1e-6F}, down.get(), up.get()};
-    void* room = allocate(device_.workspace_bytes(GatedHcWorkspace{kComparedRows, kWidth, kRank}));
+    void* workspace =
+        allocate(device_.workspace_bytes(GatedHcWorkspace{kComparedRows, kWidth, kRank}));
     for (const int rows : {1, 19, kComparedRows})
       compare(fmt::format("a gated {} mix", traits_of(type).name), rows, kWidth, kStreams,
-              [&](const Streams& streams, Operand out) {
-                device_.run(GatedHcMixOp{streams, mixer, room, out});
+              [&](const HyperConnections& streams, Activations out) {
+                device_.run(GatedHcMixOp{streams, mixer, workspace, out});
               });
   }
 
  private:
-  using Op = std::function<void(const Streams&, Operand)>;
+  using Op = std::function<void(const HyperConnections&, Activations)>;
 
   void* allocate(size_t bytes) { return memory_.emplace_back(device_.allocate(bytes)).get(); }
 
@@ -80,11 +81,11 @@ class Trial {
   }
 
   // Of a second mix, which shows what the first left in the streams and the gates.
-  std::vector<float> result(const KernelSet& kernels, const Streams& streams, Operand out,
-                            const Op& op) {
+  std::vector<float> result(const KernelSet& kernels, const HyperConnections& streams,
+                            Activations out, const Op& op) {
     device_.use(kernels);
     for (const Tensor x : {streams.values, streams.gates, streams.branch}) fill(x);
-    device_.zero(out.data, device_.operand_bytes(out.rows, out.cols));
+    device_.zero(out.data, device_.activation_bytes(out.rows, out.cols));
     op(streams, out);
     op(streams, out);
     device_.run(FromActivationsOp{out, streams.branch});
@@ -97,8 +98,9 @@ class Trial {
 
   // The kernels on trial go first, so that they cannot profit from what the others left behind.
   void compare(const std::string& what, int rows, int width, int gates, const Op& op) {
-    const Streams streams{empty(rows, kStreams * width), empty(rows, gates), empty(rows, width)};
-    const Operand out{allocate(device_.operand_bytes(rows, width)), rows, width};
+    const HyperConnections streams{empty(rows, kStreams * width), empty(rows, gates),
+                                   empty(rows, width)};
+    const Activations out{allocate(device_.activation_bytes(rows, width)), rows, width};
     const std::vector<float> got = result({.streams = kernels_.streams}, streams, out, op);
     const std::vector<float> expected = result({}, streams, out, op);
     float largest = 0;
@@ -117,10 +119,10 @@ class Trial {
 
 }  // namespace
 
-void try_streams(GpuDevice& device, const KernelSet& kernels) {
-  Trial trial(device, kernels);
-  if (kernels.streams->mix != run_mix) trial.mix(kOnePassTokens, kOnePassWidth);
-  for (const TensorType type : {TensorType::F16, TensorType::Q8_0}) trial.gated_mix(type);
+void test_hyper_connections(GpuDevice& device, const KernelSet& kernels) {
+  SelfTest test(device, kernels);
+  if (kernels.streams->mix != run_mix) test.mix(kOnePassTokens, kOnePassWidth);
+  for (const TensorType type : {TensorType::F16, TensorType::Q8_0}) test.gated_mix(type);
 }
 
 }  // namespace tessera::gpu

@@ -56,14 +56,14 @@ std::vector<float> random_floats(size_t count) {
 }
 
 // Runs ops on both sets of kernels. Its checks throw at the first difference.
-class Trial {
+class SelfTest {
  public:
-  Trial(GpuDevice& device, const KernelSet& kernels) : device_(device), kernels_(kernels) {}
+  SelfTest(GpuDevice& device, const KernelSet& kernels) : device_(device), kernels_(kernels) {}
 
   void few_tokens() {
     const int most = kernels_.few_tokens;
     for (const TensorType type : kTypes) product(type, kShortRows, {1, 2, most / 2, most});
-    gated_product(most);
+    gated_gemm(most);
   }
 
   void many_tokens() {
@@ -73,11 +73,11 @@ class Trial {
       product(type, kTallRows, {kManyTokens});
     for (const int rows : {kShortRows, kTallRows})
       product(TensorType::Q4_K, rows, {kManyTokens}, true);
-    gated_product(kManyTokens);
+    gated_gemm(kManyTokens);
   }
 
   void experts() {
-    for (const TensorType type : kTypes) mixture(type);
+    for (const TensorType type : kTypes) moe(type);
   }
 
   void wide_attention() {
@@ -96,14 +96,14 @@ class Trial {
   void wide_selection() { attention(TensorType::F16, 512, 900, 20, true); }
   void split_selection() { attention(TensorType::F16, 512, kLongContext, 2, true); }
 
-  void streams() { try_streams(device_, kernels_); }
-  void indexer() { try_indexer(device_, kernels_); }
-  void blocks() { try_blocks(device_, kernels_); }
+  void streams() { test_hyper_connections(device_, kernels_); }
+  void indexer() { test_indexer(device_, kernels_); }
+  void blocks() { test_block_selection(device_, kernels_); }
 
   void delta() {
-    const float* noise = inputs(kDeltaTrialTokens, kDeltaTrialShape.conv_width()).data;
-    compare_operands("a scan", kDeltaTrialTokens, kDeltaTrialShape.value_width(),
-                     [&](Operand out) { try_delta(device_, noise, out); });
+    const float* noise = inputs(kDeltaTestTokens, kDeltaTestShape.conv_width()).data;
+    compare_operands("a scan", kDeltaTestTokens, kDeltaTestShape.value_width(),
+                     [&](Activations out) { test_delta_net(device_, noise, out); });
   }
 
  private:
@@ -121,7 +121,7 @@ class Trial {
   Tensor inputs(int rows, int cols) const {
     return {static_cast<float*>(floats_.get()), rows, cols};
   }
-  Operand operand(int rows, int cols) const { return {operand_.get(), rows, cols}; }
+  Activations operand(int rows, int cols) const { return {operand_.get(), rows, cols}; }
 
   void product(TensorType type, int rows, std::initializer_list<int> token_counts,
                bool precise = false) {
@@ -137,17 +137,17 @@ class Trial {
     }
   }
 
-  void gated_product(int tokens) {
+  void gated_gemm(int tokens) {
     const auto matrix = device_.load_gated(weights(TensorType::Q4_0, kShortRows),
                                            weights(TensorType::Q4_0, kShortRows, kCols + 1), {});
     device_.run(ToActivationsOp{inputs(tokens, kCols), operand(tokens, kCols)});
     compare_operands(
         fmt::format("gated Q4_0, {} tokens", tokens), tokens, kShortRows,
-        [&](Operand out) { device_.run(GatedGemmOp{operand(tokens, kCols), *matrix, out}); });
+        [&](Activations out) { device_.run(GatedGemmOp{operand(tokens, kCols), *matrix, out}); });
   }
 
   // By pairs, in narrow bundles and in wide ones. The routes are given, so both sets share them.
-  void mixture(TensorType type) {
+  void moe(TensorType type) {
     constexpr int kExperts = 3, kUsed = 2, kSize = 256;
     std::vector<HostExpert> each;
     const auto part = [&](int index) {
@@ -165,7 +165,7 @@ class Trial {
       compare(fmt::format("{} experts, {} tokens", traits_of(type).name, tokens), tokens, kSize,
               [&](Tensor out) {
                 device_.run(MoeExpertsOp{
-                    {.room = operand(tokens, kSize)}, *experts, routes, out, Write::kAdd});
+                    {.workspace = operand(tokens, kSize)}, *experts, routes, out, Write::kAdd});
               });
     }
   }
@@ -190,7 +190,7 @@ class Trial {
         uploaded(random_halves(size_t{2} * cache_halves, is_quantised(type) ? -7 : -1));
     KvLayer cache{memory.get(), static_cast<uint16_t*>(memory.get()) + cache_halves, kCachePages,
                   type, type};
-    const Operand queries = operand(tokens, shape.heads * size);
+    const Activations queries = operand(tokens, shape.heads * size);
     const Tensor qkv = inputs(tokens, (shape.heads + 2 * shape.kv_heads) * size);
     const HeadTransform transform{.frequencies = inputs(1, size / 2).data};
     AttentionOptions options{0.25F};
@@ -201,16 +201,16 @@ class Trial {
     compare_operands(
         fmt::format("{} heads of size {}, {} tokens after {}", traits_of(type).name, size, tokens,
                     position),
-        tokens, queries.cols, [&](Operand out) {
+        tokens, queries.cols, [&](Activations out) {
           device_.run(RopeAttentionOp{qkv, transform, options, *batch, cache, queries, out});
         });
   }
 
   void compare_operands(const std::string& what, int rows, int cols,
-                        const std::function<void(Operand)>& op) {
-    const Buffer memory = device_.allocate(device_.operand_bytes(rows, cols));
+                        const std::function<void(Activations)>& op) {
+    const Buffer memory = device_.allocate(device_.activation_bytes(rows, cols));
     compare(what, rows, cols, [&](Tensor out) {
-      device_.zero(memory.get(), device_.operand_bytes(rows, cols));
+      device_.zero(memory.get(), device_.activation_bytes(rows, cols));
       op({memory.get(), rows, cols});
       device_.run(FromActivationsOp{{memory.get(), rows, cols}, out});
     });
@@ -239,31 +239,31 @@ class Trial {
                                              what, i / cols, i % cols, got[i], expected[i]));
   }
 
-  static constexpr int kMostInputs = 4 * kManyTokens * kCols;
-  static constexpr size_t kMostResultBytes = sizeof(float) * kManyTokens * kTallRows;
+  static constexpr int kMaxInputs = 4 * kManyTokens * kCols;
+  static constexpr size_t kMaxResultBytes = sizeof(float) * kManyTokens * kTallRows;
 
   GpuDevice& device_;
   const KernelSet& kernels_;
   std::vector<uint16_t> weights_ = random_halves(size_t{kTallRows} * kCols, -7);
-  Buffer floats_ = uploaded(random_floats(kMostInputs));
-  Buffer operand_ = device_.allocate(device_.operand_bytes(kManyTokens, 2 * kCols));
-  Buffer out_ = device_.allocate(kMostResultBytes);
-  Buffer answers_ = device_.allocate_host(2 * kMostResultBytes);
+  Buffer floats_ = uploaded(random_floats(kMaxInputs));
+  Buffer operand_ = device_.allocate(device_.activation_bytes(kManyTokens, 2 * kCols));
+  Buffer out_ = device_.allocate(kMaxResultBytes);
+  Buffer answers_ = device_.allocate_host(2 * kMaxResultBytes);
 };
 
 }  // namespace
 
-void self_check(GpuDevice& device, const KernelSet& kernels) {
+void self_test(GpuDevice& device, const KernelSet& kernels) {
   const KernelSet portable;
   if (kernels.name == portable.name) return;
   const auto start = std::chrono::steady_clock::now();
   device.reserve(kManyTokens);
-  Trial trial(device, kernels);
+  SelfTest test(device, kernels);
   KernelSet kept = kernels;
 
-  const auto judge = [&](const char* name, auto kernel, void (Trial::*check)()) {
+  const auto judge = [&](const char* name, auto kernel, void (SelfTest::*check)()) {
     try {
-      (trial.*check)();
+      (test.*check)();
       device.report(fmt::format("{} {}: passed", kernels.name, name));
     } catch (const std::runtime_error& error) {
       device.synchronize();  // Throws again if the card has faulted, as nothing can run then.
@@ -275,18 +275,20 @@ void self_check(GpuDevice& device, const KernelSet& kernels) {
           device.info().name, kernels.name, name, error.what());
     }
   };
-  judge("products of few tokens", &KernelSet::linear_few, &Trial::few_tokens);
-  judge("products of many tokens", &KernelSet::linear_many, &Trial::many_tokens);
-  judge("prompt attention", &KernelSet::attend_wide, &Trial::wide_attention);
-  judge("decode attention", &KernelSet::attend_splits, &Trial::split_attention);
-  judge("prompt attention to selected keys", &KernelSet::attend_selected, &Trial::wide_selection);
+  judge("products of few tokens", &KernelSet::gemm_small_batch, &SelfTest::few_tokens);
+  judge("products of many tokens", &KernelSet::gemm_large_batch, &SelfTest::many_tokens);
+  judge("prompt attention", &KernelSet::attend_prefill, &SelfTest::wide_attention);
+  judge("decode attention", &KernelSet::attend_splits, &SelfTest::split_attention);
+  judge("prompt attention to selected keys", &KernelSet::attend_selected,
+        &SelfTest::wide_selection);
   judge("decode attention to selected keys", &KernelSet::attend_selected_splits,
-        &Trial::split_selection);
-  judge("experts", &KernelSet::experts, &Trial::experts);
-  if (kernels.streams != nullptr) judge("hyper-connections", &KernelSet::streams, &Trial::streams);
-  judge("indexer", &KernelSet::compressor, &Trial::indexer);
-  judge("delta net", &KernelSet::delta, &Trial::delta);
-  judge("selected blocks", &KernelSet::blocks, &Trial::blocks);
+        &SelfTest::split_selection);
+  judge("experts", &KernelSet::experts, &SelfTest::experts);
+  if (kernels.streams != nullptr)
+    judge("hyper-connections", &KernelSet::streams, &SelfTest::streams);
+  judge("indexer", &KernelSet::compressor, &SelfTest::indexer);
+  judge("delta net", &KernelSet::delta, &SelfTest::delta);
+  judge("selected blocks", &KernelSet::blocks, &SelfTest::blocks);
 
   device.use(kept);
   device.take_trace();

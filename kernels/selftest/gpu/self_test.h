@@ -6,7 +6,7 @@
 namespace tessera::gpu {
 
 // Leaves a new `device` using those of `kernels` that pass, and portable ones in place of the rest,
-// each with a warning. The outcomes go to DeviceInfo::self_check.
-void self_check(GpuDevice& device, const KernelSet& kernels);
+// each with a warning. The outcomes go to DeviceInfo::self_test.
+void self_test(GpuDevice& device, const KernelSet& kernels);
 
 }  // namespace tessera::gpu

@@ -16,7 +16,7 @@ constexpr float kHalfMax = 65504;
 
 using Head = std::array<float, kPooledKeySize>;
 
-void turn(const BlockIndexer& indexer, int position, Head& head) {
+void apply_rope(const BlockIndexer& indexer, int position, Head& head) {
   for (int i = 0; i < indexer.rotated / 2; ++i) {
     const ColumnPair pair = column_pair(i, indexer.rotated);
     const float angle = static_cast<float>(position) * indexer.frequencies[i];
@@ -59,26 +59,28 @@ class CpuBlocks {
     if (std::ranges::all_of(rows, [&](const auto& row) { return row.end() <= indexer.capacity(); }))
       return;
     const int tokens = raw_queries.rows;
-    const SelectionRoom room(indexer, tokens, memory);
+    const SelectionWorkspace workspace(indexer, tokens, memory);
     context_.pool.run(tokens, [&](int row, int /*thread*/) {
-      Head* query = static_cast<Head*>(room.queries) + static_cast<size_t>(row) * indexer.heads;
+      Head* query =
+          static_cast<Head*>(workspace.queries) + static_cast<size_t>(row) * indexer.heads;
       for (int col = 0; col < indexer.heads * indexer.size; col += indexer.size)
         *query++ =
             finished(indexer, raw_queries.row(row) + col, indexer.query_norm, rows[row].position);
     });
-    device_.run(SelectRowsOp{{.queries = {room.queries, tokens, indexer.heads * kPooledKeySize},
-                              .weights = {ones_.data(), tokens, indexer.heads, 0},
-                              .cache = pooled,
-                              .ratio = indexer.ratio,
-                              .top = indexer.top},
-                             batch,
-                             room.blocks,
-                             room.block_counts});
-    run(ListKeysOp{{room.blocks, room.block_counts, tokens, indexer.top, indexer.ratio},
+    device_.run(
+        SelectRowsOp{{.queries = {workspace.queries, tokens, indexer.heads * kPooledKeySize},
+                      .weights = {ones_.data(), tokens, indexer.heads, 0},
+                      .cache = pooled,
+                      .ratio = indexer.ratio,
+                      .top = indexer.top},
+                     batch,
+                     workspace.blocks,
+                     workspace.block_counts});
+    run(ListKeysOp{{workspace.blocks, workspace.block_counts, tokens, indexer.top, indexer.ratio},
                    batch,
-                   room.rows,
-                   room.counts});
-    selected = {cache, 1, room.rows, room.counts, indexer.capacity()};
+                   workspace.rows,
+                   workspace.counts});
+    selected = {cache, 1, workspace.rows, workspace.counts, indexer.capacity()};
   }
 
   void run(const ListKeysOp& op) {
@@ -115,7 +117,7 @@ class CpuBlocks {
     const std::span<float> used(head.data(), indexer.size);
     std::copy_n(raw, used.size(), used.begin());
     if (norm.weight != nullptr) kernels_.normalise(used, norm, head.data());
-    turn(indexer, position, head);
+    apply_rope(indexer, position, head);
     return head;
   }
 
@@ -132,7 +134,7 @@ class CpuBlocks {
   Device& device_;
   Context& context_;
   const KernelSet& kernels_;
-  std::vector<float> ones_ = std::vector<float>(kMostIndexHeads, 1);
+  std::vector<float> ones_ = std::vector<float>(kMaxIndexHeads, 1);
   std::vector<std::vector<bool>> taken_ = std::vector<std::vector<bool>>(context_.pool.threads());
 };
 

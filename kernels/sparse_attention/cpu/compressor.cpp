@@ -24,36 +24,36 @@ std::span<const float> values_of(Slice x, int row) {
   return {x.data + static_cast<size_t>(row) * x.stride, static_cast<size_t>(x.cols)};
 }
 
-std::span<float> values_of(Operand x, int row) {
+std::span<float> values_of(Activations x, int row) {
   return {row_of({static_cast<float*>(x.data), x.rows, x.cols}, row), static_cast<size_t>(x.cols)};
 }
 
-const float* turns_of(const float* turns, int row) {
-  return turns + static_cast<size_t>(row) * kTurnedColumns;
+const float* cos_sin_of(const float* cos_sin, int row) {
+  return cos_sin + static_cast<size_t>(row) * kRopeColumns;
 }
 
-void fill_turns(const float* frequencies, int position, float* turns) {
-  for (int column = 0; column < kTurnedColumns; column += 2) {
+void fill_cos_sin(const float* frequencies, int position, float* cos_sin) {
+  for (int column = 0; column < kRopeColumns; column += 2) {
     const float angle = static_cast<float>(position) * frequencies[column / 2];
-    turns[column] = std::cos(angle);
-    turns[column + 1] = std::sin(angle);
+    cos_sin[column] = std::cos(angle);
+    cos_sin[column + 1] = std::sin(angle);
   }
 }
 
-void turn(std::span<float> head, const float* turns) {
-  const std::span<float> tail = head.last(kTurnedColumns);
-  for (int i = 0; i < kTurnedColumns; i += 2) {
+void apply_rope(std::span<float> head, const float* cos_sin) {
+  const std::span<float> tail = head.last(kRopeColumns);
+  for (int i = 0; i < kRopeColumns; i += 2) {
     const float a = tail[i];
     const float b = tail[i + 1];
-    tail[i] = a * turns[i] - b * turns[i + 1];
-    tail[i + 1] = a * turns[i + 1] + b * turns[i];
+    tail[i] = a * cos_sin[i] - b * cos_sin[i + 1];
+    tail[i + 1] = a * cos_sin[i + 1] + b * cos_sin[i];
   }
 }
 
 void score_keys_scalar(const IndexQuery& query, std::span<const uint16_t* const> keys,
                        float* scores) {
   for (const uint16_t* key : keys) {
-    std::array<float, kMostIndexHeads> dots{};
+    std::array<float, kMaxIndexHeads> dots{};
     for (int i = 0; i < kIndexHeadSize; ++i) {
       const float value = f16_to_float(key[i]);
       for (int head = 0; head < query.heads; ++head) dots[head] += query.columns[i][head] * value;
@@ -94,9 +94,9 @@ class CpuCompressor {
       : context_(device.context()), kernels_(device.kernels()), simd_(device.uses_simd()) {}
 
   void run(const RopeTableOp& op) {
-    const auto& [frequencies, batch, turns] = op;
-    context_.pool.run(turns.rows, [&](int row, int /*thread*/) {
-      fill_turns(frequencies, own(batch).rows()[row].position, row_of(turns, row));
+    const auto& [frequencies, batch, cos_sin] = op;
+    context_.pool.run(cos_sin.rows, [&](int row, int /*thread*/) {
+      fill_cos_sin(frequencies, own(batch).rows()[row].position, row_of(cos_sin, row));
     });
   }
 
@@ -114,18 +114,18 @@ class CpuCompressor {
 
   void run(const RopeQueriesOp& op) {
     context_.pool.run(op.inputs.heads.rows, [&](int row, int /*thread*/) {
-      const float* turns = turns_of(op.inputs.turns, row);
+      const float* cos_sin = cos_sin_of(op.inputs.cos_sin, row);
       for (int col = 0; col < op.inputs.heads.cols; col += kLatentHeadSize) {
         const auto head = values_of(op.inputs.queries, row).subspan(col, kLatentHeadSize);
         kernels_.normalise(values_of(op.inputs.heads, row).subspan(col, kLatentHeadSize),
                            {ones_.data(), op.inputs.eps}, head.data());
-        turn(head, turns);
+        apply_rope(head, cos_sin);
       }
       if (op.inputs.index_heads.cols == 0) return;
       const std::span<float> heads = values_of(op.inputs.index_queries, row);
       std::ranges::copy(values_of(op.inputs.index_heads, row), heads.begin());
       for (size_t col = 0; col < heads.size(); col += kIndexHeadSize)
-        turn(heads.subspan(col, kIndexHeadSize), turns);
+        apply_rope(heads.subspan(col, kIndexHeadSize), cos_sin);
     });
   }
 
@@ -146,11 +146,11 @@ class CpuCompressor {
       std::memmove(out, x.data(), x.size_bytes());
   }
 
-  void store_row(std::span<const float> x, Norm norm, const float* turns, uint16_t* out) const {
-    Head room;
-    const std::span<float> row(room.data(), x.size());
+  void store_row(std::span<const float> x, Norm norm, const float* cos_sin, uint16_t* out) const {
+    Head workspace;
+    const std::span<float> row(workspace.data(), x.size());
     normalise(x, norm, row.data());
-    turn(row, turns);
+    apply_rope(row, cos_sin);
     for (float& value : row) value = std::clamp(value, -kHalfMax, kHalfMax);
     kernels_.to_f16(row, out);
   }
@@ -159,16 +159,17 @@ class CpuCompressor {
     normalise(values_of(inputs.latent, token.row), inputs.latent_norm,
               values_of(inputs.normed_latent, token.row).data());
     const size_t page = token.span->window_pages[token.position / kPageTokens];
-    store_row(values_of(inputs.row, token.row), inputs.row_norm, turns_of(inputs.turns, token.row),
+    store_row(values_of(inputs.row, token.row), inputs.row_norm,
+              cos_sin_of(inputs.cos_sin, token.row),
               static_cast<uint16_t*>(inputs.window.keys) +
                   (page * kPageTokens + token.position % kPageTokens) * kLatentHeadSize);
   }
 
   void compress(const Compression& job, const PlacedSpan& span) const {
-    auto save = span.saves.begin();
+    auto checkpoint = span.checkpoints.begin();
     for (int token = 0; token < span.tokens; ++token) {
-      if (save != span.saves.end() && save->position == span.position + token)
-        std::memcpy(state_slot(job, save++->block, 0), state_slot(job, span.state, 0),
+      if (checkpoint != span.checkpoints.end() && checkpoint->position == span.position + token)
+        std::memcpy(state_slot(job, checkpoint++->block, 0), state_slot(job, span.state, 0),
                     job.compressor.state_bytes());
       for (int slot = 0; slot < job.compressor.open_rows(); ++slot) pool(job, span, token, slot);
     }
@@ -192,10 +193,10 @@ class CpuCompressor {
 
     Head means;
     std::ranges::transform(columns, means.begin(), &RunningSoftmax::mean);
-    std::array<float, kTurnedColumns> turns;
-    fill_turns(compressor.frequencies, row * compressor.ratio, turns.data());
+    std::array<float, kRopeColumns> cos_sin;
+    fill_cos_sin(compressor.frequencies, row * compressor.ratio, cos_sin.data());
     const CompressedRows rows(job.cache, compressor.ratio, compressor.width, span.pages.data());
-    store_row({means.data(), columns.size()}, compressor.norm, turns.data(), rows[row]);
+    store_row({means.data(), columns.size()}, compressor.norm, cos_sin.data(), rows[row]);
   }
 
   void select_group(const Indexer& indexer, std::span<const QueryTile> tokens, int32_t* rows,

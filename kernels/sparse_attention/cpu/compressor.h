@@ -12,8 +12,8 @@ namespace tessera::cpu {
 // One token's indexer heads, side by side. Those past the last are zero.
 struct IndexQuery {
   int heads = 0;
-  float weights[kMostIndexHeads] = {};
-  float columns[kIndexHeadSize][kMostIndexHeads] = {};
+  float weights[kMaxIndexHeads] = {};
+  float columns[kIndexHeadSize][kMaxIndexHeads] = {};
 };
 
 // Gives a score for each F16 key.

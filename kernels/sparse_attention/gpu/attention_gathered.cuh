@@ -1,4 +1,5 @@
-// Attention to listed rows of the cache, with keys and values of their own. slabs.cuh has `Unit`.
+// Attention to listed rows of the cache, with keys and values of their own. slabs.cuh has
+// `MmaTraits`.
 //
 // Shapes    queries, out [tokens, heads, D] f16; D in {128, 256}; F16 or Q8_0 caches; no window.
 // Work      A warp takes up to 16 query heads of one token and KV head through its list, or through
@@ -20,11 +21,11 @@
 namespace tessera::gpu {
 
 // One KV head's rows of a cache, by their *slots*: their numbers among the rows of all blocks.
-template <class Unit, int kSize, bool kQuantised>
+template <class MmaTraits, int kSize, bool kQuantised>
 class CacheSlabs {
  public:
   struct Slots {
-    unsigned at[Unit::kLaneRows];
+    unsigned at[MmaTraits::kLaneRows];
   };
 
   GPU_INLINE CacheSlabs(const KvLayer& cache, bool values)
@@ -36,13 +37,13 @@ class CacheSlabs {
     Slab slab;
 #pragma unroll
     for (int i = 0; i < kSlabPieces; ++i) {
-      const unsigned slot = slots.at[i % Unit::kLaneRows];
-      const int column = Unit::chunk(i) * kPieceColumns;
+      const unsigned slot = slots.at[i % MmaTraits::kLaneRows];
+      const int column = MmaTraits::chunk(i) * kPieceColumns;
       if (quantised_) {
         const auto codes = load<uint2>(row(slot) + column + index * kSlabColumns);
         slab.pieces[i] = {{codes.x, codes.y, scales(slot)[index], 0}};
       } else {
-        slab.pieces[i] = Unit::load_piece(row(slot) + 2 * column + 2 * index * kSlabColumns);
+        slab.pieces[i] = MmaTraits::load_piece(row(slot) + 2 * column + 2 * index * kSlabColumns);
       }
     }
     return slab;
@@ -69,8 +70,8 @@ class CacheSlabs {
     for (int i = 0; i < kSlabPieces; ++i)
 #pragma unroll
       for (int first = 0; first < 2 * kSize; first += 4 * kStep)
-        prefetch(row(slots.at[i % Unit::kLaneRows]) +
-                 ((first + Unit::chunk(i) * kStep) >> (quantised_ ? 1 : 0)));
+        prefetch(row(slots.at[i % MmaTraits::kLaneRows]) +
+                 ((first + MmaTraits::chunk(i) * kStep) >> (quantised_ ? 1 : 0)));
   }
 
  private:
@@ -89,22 +90,22 @@ class CacheSlabs {
   bool quantised_;
 };
 
-template <class Unit, int kSize, bool kQuantised>
+template <class MmaTraits, int kSize, bool kQuantised>
 class GatheredAttention {
-  using Cache = CacheSlabs<Unit, kSize, kQuantised>;
+  using Cache = CacheSlabs<MmaTraits, kSize, kQuantised>;
   using Slots = typename Cache::Slots;
   static constexpr int kKeys = kFragmentRows;  // In one round.
   static constexpr int kSlabs = kSize / kSlabColumns;
-  static constexpr int kAhead = std::min(kQuantised ? 2 : Unit::kSlabsAhead, kSlabs);
+  static constexpr int kAhead = std::min(kQuantised ? 2 : MmaTraits::kSlabsAhead, kSlabs);
   static_assert(kSlabs % kAhead == 0 && kKeys == KeyList::kRun && kGatherLanes == kWarp);
-  static_assert(kMostGatherWarps * gather_warp_bytes(kSize) <= Unit::kSharedBytes);
+  static_assert(kMaxGatherWarps * gather_warp_bytes(kSize) <= MmaTraits::kSharedBytes);
 
  public:
   // `index` counts the splits of all tiles, or else the tiles.
   GPU_INLINE GatheredAttention(const Attention& a, int index)
       : a_(a),
         index_(index),
-        tile_(token_tile(a.batch, index / max(a.token_splits, 1), kNarrowQueries)),
+        tile_(token_tile(a.batch, index / max(a.token_splits, 1), kSplitKvQueries)),
         pages_(a.batch.pages + a.batch.spans[a.batch.rows[tile_.span_row].span].page_table),
         keys_(a.options.selected.cache, false),
         values_(a.options.selected.cache, true) {}
@@ -120,7 +121,7 @@ class GatheredAttention {
     for (float& best : best_) best = kNoScore;
     if (begin < end_) sweep(begin);
 #pragma unroll
-    for (float& total : total_) total = Unit::reduce_row(total, Sum{});
+    for (float& total : total_) total = MmaTraits::reduce_row(total, Sum{});
     split ? write_partial() : write_output();
   }
 
@@ -132,14 +133,14 @@ class GatheredAttention {
   }
 
   GPU_INLINE void hold_queries() const {
-    const auto rows = LaneRows<Unit>::of_left([&](int query) {
+    const auto rows = LaneRows<MmaTraits>::of_left([&](int query) {
       return a_.head(a_.queries, tile_, blockIdx.y, min(query, tile_.queries - 1));
     });
 #pragma unroll
     for (int n = 0; n < kSlabs; ++n) {
       const Slab slab = rows.slab(n);
 #pragma unroll
-      for (int f = 0; f < kSlabFragments; ++f) *held_query(n, f) = Unit::left_share(slab, f);
+      for (int f = 0; f < kSlabFragments; ++f) *held_query(n, f) = MmaTraits::left_share(slab, f);
     }
   }
 
@@ -148,8 +149,8 @@ class GatheredAttention {
     const SelectedKeys& selected = a_.options.selected;
     Slots positions;
 #pragma unroll
-    for (int i = 0; i < Unit::kLaneRows; ++i) {
-      const int index = min(first + Unit::right_row(i), end_ - 1);
+    for (int i = 0; i < MmaTraits::kLaneRows; ++i) {
+      const int index = min(first + MmaTraits::right_row(i), end_ - 1);
       positions.at[i] =
           selected.rows[static_cast<size_t>(tile_.span_row) * selected.capacity + index];
     }
@@ -196,10 +197,10 @@ class GatheredAttention {
         score(keys_.as_halves(ring[n % kAhead]), n, scores);
         ring[n % kAhead] = fetch(n + kAhead, now, next);
       }
-      const auto weights = Unit::left_from(soften(scores, end_ - first));
+      const auto weights = MmaTraits::left_from(online_softmax(scores, end_ - first));
 #pragma unroll
       for (int n = 0; n < kSlabs; ++n) {
-        weigh(values_.as_halves(ring[n % kAhead]), weights, out_[n]);
+        accumulate_pv(values_.as_halves(ring[n % kAhead]), weights, out_[n]);
         ring[n % kAhead] = fetch(kSlabs + n + kAhead, now, next);
       }
       now = next;
@@ -209,34 +210,34 @@ class GatheredAttention {
   GPU_INLINE static void score(const Slab& keys, int n, Sums<float> (&scores)[kSlabFragments]) {
 #pragma unroll
     for (int f = 0; f < kSlabFragments; ++f)
-      Unit::multiply(scores[f], Unit::whole(Unit::load_piece(held_query(n, f))),
-                     Unit::right(keys, f));
+      MmaTraits::multiply(scores[f], MmaTraits::whole(MmaTraits::load_piece(held_query(n, f))),
+                          MmaTraits::right(keys, f));
   }
 
-  GPU_INLINE static void weigh(const Slab& values, typename Unit::Fragment weights,
-                               Sums<float> (&out)[kSlabFragments]) {
+  GPU_INLINE static void accumulate_pv(const Slab& values, typename MmaTraits::Fragment weights,
+                                       Sums<float> (&out)[kSlabFragments]) {
 #pragma unroll
     for (int f = 0; f < kSlabFragments; ++f)
-      Unit::multiply(out[f], weights, Unit::transposed(Unit::right(values, f)));
+      MmaTraits::multiply(out[f], weights, MmaTraits::transposed(MmaTraits::right(values, f)));
   }
 
   // Gives weights relative to each head's best score so far, and rescales what came before.
-  GPU_INLINE Sums<float> soften(const Sums<float> (&scores)[kSlabFragments], int keys) {
+  GPU_INLINE Sums<float> online_softmax(const Sums<float> (&scores)[kSlabFragments], int keys) {
     Sums<float> weights;
 #pragma unroll
     for (int e = 0; e < kLaneSums; ++e)
-      weights.at[e] =
-          Unit::col(e) < keys ? (scores[0].at[e] + scores[1].at[e]) * a_.log2_scale : -INFINITY;
+      weights.at[e] = MmaTraits::col(e) < keys ? (scores[0].at[e] + scores[1].at[e]) * a_.log2_scale
+                                               : -INFINITY;
 #pragma unroll
-    for (int slot = 0; slot < Unit::kLaneRows; ++slot) {
+    for (int slot = 0; slot < MmaTraits::kLaneRows; ++slot) {
       const auto each = [slot](Sums<float>& sums, auto visit) {
 #pragma unroll
         for (int e = 0; e < kLaneSums; ++e)
-          if (Unit::row_slot(e) == slot) visit(sums.at[e]);
+          if (MmaTraits::row_slot(e) == slot) visit(sums.at[e]);
       };
       float best = best_[slot];
       each(weights, [&](float score) { best = fmaxf(best, score); });
-      best = Unit::reduce_row(best, Max{});
+      best = MmaTraits::reduce_row(best, Max{});
       if (best != best_[slot]) {
         const float kept = fast_exp2(best_[slot] - best);
         best_[slot] = best;
@@ -260,14 +261,15 @@ class GatheredAttention {
       for (int f = 0; f < kSlabFragments; ++f)
 #pragma unroll
         for (int e = 0; e < kLaneSums; e += 2)
-          if (Unit::row_slot(e) == slot)
-            write(n * kSlabColumns + Unit::column(f, e), out_[n][f].at[e], out_[n][f].at[e + 1]);
+          if (MmaTraits::row_slot(e) == slot)
+            write(n * kSlabColumns + MmaTraits::column(f, e), out_[n][f].at[e],
+                  out_[n][f].at[e + 1]);
   }
 
   GPU_INLINE void write_output() const {
 #pragma unroll
-    for (int slot = 0; slot < Unit::kLaneRows; ++slot) {
-      const int query = Unit::row(2 * slot);
+    for (int slot = 0; slot < MmaTraits::kLaneRows; ++slot) {
+      const int query = MmaTraits::row(2 * slot);
       if (query >= tile_.queries) continue;
       const float share = share_of(a_, tile_, blockIdx.y, query, best_[slot], total_[slot]);
       auto* head = reinterpret_cast<uint32_t*>(
@@ -275,19 +277,19 @@ class GatheredAttention {
       for_each_pair(slot, [&](int column, float x, float y) {
         head[column / 2] = pack_halves(x * share, y * share);
       });
-      if (Unit::col(0) == 0) a_.set_unit(tile_, blockIdx.y, query);
+      if (MmaTraits::col(0) == 0) a_.set_row_scale(tile_, blockIdx.y, query);
     }
   }
 
   GPU_INLINE void write_partial() const {
 #pragma unroll
-    for (int slot = 0; slot < Unit::kLaneRows; ++slot) {
-      const int query = Unit::row(2 * slot);
+    for (int slot = 0; slot < MmaTraits::kLaneRows; ++slot) {
+      const int query = MmaTraits::row(2 * slot);
       if (query >= tile_.queries) continue;
       auto* partial = reinterpret_cast<float2*>(
           __builtin_assume_aligned(a_.partial(index_, blockIdx.y, query), sizeof(Piece)));
       for_each_pair(slot, [&](int column, float x, float y) { partial[column / 2] = {x, y}; });
-      if (Unit::col(0) == 0) partial[kSize / 2] = {best_[slot], total_[slot]};
+      if (MmaTraits::col(0) == 0) partial[kSize / 2] = {best_[slot], total_[slot]};
     }
   }
 
@@ -298,23 +300,24 @@ class GatheredAttention {
   const Cache keys_, values_;
   int end_ = 0;
   Sums<float> out_[kSlabs][kSlabFragments] = {};
-  float best_[Unit::kLaneRows];
-  float total_[Unit::kLaneRows] = {};
+  float best_[MmaTraits::kLaneRows];
+  float total_[MmaTraits::kLaneRows] = {};
 };
 
-template <class Unit, int kSize, bool kQuantised>
-__global__ void __launch_bounds__(kMostGatherWarps* kWarp) gathered_kernel(Attention a) {
+template <class MmaTraits, int kSize, bool kQuantised>
+__global__ void __launch_bounds__(kMaxGatherWarps* kWarp) gathered_kernel(Attention a) {
   start_next_kernel();
   const int index = blockIdx.x * (blockDim.x / kWarp) + uniform_warp_id();
-  if (index >= a.token_tiles(kNarrowQueries) * max(a.token_splits, 1)) return await_inputs();
-  GatheredAttention<Unit, kSize, kQuantised>(a, index).run();
+  if (index >= a.token_tiles(kSplitKvQueries) * max(a.token_splits, 1)) return await_inputs();
+  GatheredAttention<MmaTraits, kSize, kQuantised>(a, index).run();
 }
 
-template <class Unit>
+template <class MmaTraits>
 GatherKernel gathered_kernel_for(int size, bool quantised) {
   if (size == 128)
-    return quantised ? gathered_kernel<Unit, 128, true> : gathered_kernel<Unit, 128, false>;
-  return quantised ? gathered_kernel<Unit, 256, true> : gathered_kernel<Unit, 256, false>;
+    return quantised ? gathered_kernel<MmaTraits, 128, true>
+                     : gathered_kernel<MmaTraits, 128, false>;
+  return quantised ? gathered_kernel<MmaTraits, 256, true> : gathered_kernel<MmaTraits, 256, false>;
 }
 
 }  // namespace tessera::gpu

@@ -42,10 +42,10 @@ class HeadWriter {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       if (norm.weight == nullptr) weights_.pairs[i] = {1, 1};
-      turns_.pairs[i] = {1, 0};
-      if (!own_pair(indexer, i).turns) continue;
+      cos_sin_.pairs[i] = {1, 0};
+      if (!own_pair(indexer, i).cos_sin) continue;
       const float2 turn = turn_at(position, indexer.frequencies[i * kWarp + lane_id()]);
-      turns_.pairs[i] = {indexer.rope_gain * turn.x, indexer.rope_gain * turn.y};
+      cos_sin_.pairs[i] = {indexer.rope_gain * turn.x, indexer.rope_gain * turn.y};
     }
   }
 
@@ -61,7 +61,7 @@ class HeadWriter {
     for (int i = 0; i < kPairs; ++i) {
       const float2 normed{sum.pairs[i].x * gain * weights_.pairs[i].x,
                           sum.pairs[i].y * gain * weights_.pairs[i].y};
-      const uint32_t halves = pack_saturated(turned(normed, turns_.pairs[i]));
+      const uint32_t halves = pack_saturated(turned(normed, cos_sin_.pairs[i]));
       out_[own_pair(indexer_, i).first] = halves & 0xffff;
       out_[own_pair(indexer_, i).second] = halves >> 16;
     }
@@ -71,7 +71,7 @@ class HeadWriter {
   const BlockIndexer& indexer_;
   Norm norm_;
   uint16_t* out_;
-  Head weights_, turns_;
+  Head weights_, cos_sin_;
 };
 
 // Of the raw keys in [begin, end), which start a block.
@@ -129,18 +129,18 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 
 }  // namespace
 
-void pool_keys(Queue& queue, const BlockIndexer& indexer, Slice raw_keys, const BatchView& batch,
+void pool_keys(Stream& stream, const BlockIndexer& indexer, Slice raw_keys, const BatchView& batch,
                StateLayer state, KvLayer pooled) {
   const int warps = batch.span_count + ceil_div(raw_keys.rows, indexer.ratio);
-  queue.launch(pool_kernel, {dim3(ceil_div(warps, kWarps)), kWarps * kWarp}, indexer, raw_keys,
-               batch, state, pooled);
+  stream.launch(pool_kernel, {dim3(ceil_div(warps, kWarps)), kWarps * kWarp}, indexer, raw_keys,
+                batch, state, pooled);
 }
 
-void turn_queries(Queue& queue, const BlockIndexer& indexer, Slice raw_queries,
+void rope_queries(Stream& stream, const BlockIndexer& indexer, Slice raw_queries,
                   const BatchView& batch, const HalfRows& out) {
   const dim3 blocks(raw_queries.rows, ceil_div(indexer.heads, kWarps));
-  queue.launch(block_queries_kernel, {blocks, kWarps * kWarp}, indexer, raw_queries, batch.rows,
-               out);
+  stream.launch(block_queries_kernel, {blocks, kWarps * kWarp}, indexer, raw_queries, batch.rows,
+                out);
 }
 
 }  // namespace tessera::gpu

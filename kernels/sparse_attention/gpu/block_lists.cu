@@ -83,13 +83,13 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void prepare_lists(Queue& queue, const ChosenBlocks& chosen, const BatchView& batch, int32_t* rows,
-                   int32_t* counts) {
+void prepare_lists(Stream& stream, const ChosenBlocks& chosen, const BatchView& batch,
+                   int32_t* rows, int32_t* counts) {
   const int bytes = static_cast<int>(sizeof(int32_t)) * chosen.width;
-  const bool staged = kStaticBytes + bytes <= queue.shared_bytes;
-  queue.note(staged ? "prepare/shared" : "prepare/global");
-  queue.launch(prepare_kernel, {dim3(chosen.tokens), kThreads, staged ? bytes : 0}, chosen,
-               batch.rows, staged, rows, counts);
+  const bool staged = kStaticBytes + bytes <= stream.shared_bytes;
+  stream.note(staged ? "prepare/shared" : "prepare/global");
+  stream.launch(prepare_kernel, {dim3(chosen.tokens), kThreads, staged ? bytes : 0}, chosen,
+                batch.rows, staged, rows, counts);
 }
 
 }  // namespace tessera::gpu

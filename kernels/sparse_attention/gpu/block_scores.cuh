@@ -1,5 +1,5 @@
 // The block indexer's scores on matrix units: the sum over up to four heads of relu(query . key).
-// See slabs.cuh for `Unit`.
+// See slabs.cuh for `MmaTraits`.
 //
 // Shapes    queries [token, heads <= 4, 128] f16; keys [page, slot, 128] f16
 // Work      A warp holds a run of up to 16 tokens of one span in registers, each head as the rows
@@ -20,36 +20,36 @@ namespace tessera::gpu {
 inline constexpr int kScoringWarps = 4;
 inline constexpr int kPooledSlabs = kPooledKeySize / kSlabColumns;
 
-template <class Unit>
+template <class MmaTraits>
 class RunQueries {
  public:
   GPU_INLINE RunQueries(const Scoring& s, const indexer::Run& run) : heads_(s.weights.cols) {
-    const auto rows = LaneRows<Unit>::of_left(
+    const auto rows = LaneRows<MmaTraits>::of_left(
         [&](int token) { return s.queries.row(run.first + min(token, run.tokens - 1)); });
 #pragma unroll
-    for (int head = 0; head < kMostScoredHeads; ++head)
+    for (int head = 0; head < kMaxScoredHeads; ++head)
 #pragma unroll
       for (int n = 0; n < kPooledSlabs; ++n) {
         const Slab slab = rows.slab(min(head, heads_ - 1) * kPooledSlabs + n);
 #pragma unroll
-        for (int f = 0; f < kSlabFragments; ++f) held_[head][n][f] = Unit::left_share(slab, f);
+        for (int f = 0; f < kSlabFragments; ++f) held_[head][n][f] = MmaTraits::left_share(slab, f);
       }
   }
 
   GPU_INLINE Sums<float> score(const Slab (&keys)[kPooledSlabs]) const {
-    Sums<float> dots[kMostScoredHeads] = {};
+    Sums<float> dots[kMaxScoredHeads] = {};
 #pragma unroll
     for (int n = 0; n < kPooledSlabs; ++n)
 #pragma unroll
       for (int f = 0; f < kSlabFragments; ++f) {
-        const auto right = Unit::right(keys[n], f);
+        const auto right = MmaTraits::right(keys[n], f);
 #pragma unroll
-        for (int head = 0; head < kMostScoredHeads; ++head)
-          Unit::multiply(dots[head], Unit::whole(held_[head][n][f]), right);
+        for (int head = 0; head < kMaxScoredHeads; ++head)
+          MmaTraits::multiply(dots[head], MmaTraits::whole(held_[head][n][f]), right);
       }
     Sums<float> scores = {};
 #pragma unroll
-    for (int head = 0; head < kMostScoredHeads; ++head)
+    for (int head = 0; head < kMaxScoredHeads; ++head)
 #pragma unroll
       for (int e = 0; e < kLaneSums; ++e)
         scores.at[e] += head < heads_ ? fmaxf(dots[head].at[e], 0) : 0;
@@ -58,11 +58,11 @@ class RunQueries {
 
  private:
   int heads_;
-  Piece held_[kMostScoredHeads][kPooledSlabs][kSlabFragments];
+  Piece held_[kMaxScoredHeads][kPooledSlabs][kSlabFragments];
 };
 
 // Each of the `runs` has `shares` warps, which take its tiles of keys in turn.
-template <class Unit>
+template <class MmaTraits>
 __global__ void __launch_bounds__(kScoringWarps* kWarp)
     block_scores_kernel(Scoring s, int run_length, int runs, int shares) {
   start_next_kernel();
@@ -71,15 +71,15 @@ __global__ void __launch_bounds__(kScoringWarps* kWarp)
   int first = warp / runs * kFragmentRows;
   if (warp >= runs * shares || first >= run.keys) return await_inputs();
   const auto find_keys = [&] {
-    return LaneRows<Unit>::of_right([&](int key) { return run.key(first + key); });
+    return LaneRows<MmaTraits>::of_right([&](int key) { return run.key(first + key); });
   };
-  LaneRows<Unit> rows = find_keys();
+  LaneRows<MmaTraits> rows = find_keys();
 #pragma unroll
   for (int i = 0; i < kSlabPieces; ++i)
-    prefetch(rows.at[i % Unit::kLaneRows] + Unit::chunk(i) * kSlabColumns);
+    prefetch(rows.at[i % MmaTraits::kLaneRows] + MmaTraits::chunk(i) * kSlabColumns);
   await_inputs();
 
-  const RunQueries<Unit> queries(s, run);
+  const RunQueries<MmaTraits> queries(s, run);
   while (first < run.keys) {
     Slab keys[kPooledSlabs];
 #pragma unroll
@@ -90,26 +90,26 @@ __global__ void __launch_bounds__(kScoringWarps* kWarp)
     const Sums<float> scores = queries.score(keys);
 #pragma unroll
     for (int e = 0; e < kLaneSums; e += 2)
-      if (Unit::row(e) < run.tokens)
-        store(out + Unit::row(e) * s.out.stride + Unit::col(e),
+      if (MmaTraits::row(e) < run.tokens)
+        store(out + MmaTraits::row(e) * s.out.stride + MmaTraits::col(e),
               float2{scores.at[e], scores.at[e + 1]});
   }
 }
 
-template <class Unit>
-void score_blocks(Queue& queue, const Scoring& s) {
+template <class MmaTraits>
+void score_blocks(Stream& stream, const Scoring& s) {
   constexpr int kResidentWarps = 8;
-  constexpr int kLeastShares = 32;  // For one deep sequence among many shallow ones.
+  constexpr int kMinShares = 32;  // For one deep sequence among many shallow ones.
   const bool chunks = s.batch.longest_span > 1;
   const int length = chunks ? kFragmentRows : 1;
   const int regular = ceil_div(s.out.rows(), length);
   const int runs = regular + (chunks ? s.batch.span_count : 0);
-  const int wanted = kResidentWarps * queue.multiprocessors / regular;
-  const int shares = std::min(s.out.stride / kFragmentRows, std::max(wanted, kLeastShares));
-  queue.note("index/blocks-mma");
-  queue.launch(block_scores_kernel<Unit>,
-               {dim3(ceil_div(runs * shares, kScoringWarps)), kScoringWarps * kWarp}, s, length,
-               runs, shares);
+  const int wanted = kResidentWarps * stream.multiprocessors / regular;
+  const int shares = std::min(s.out.stride / kFragmentRows, std::max(wanted, kMinShares));
+  stream.note("index/blocks-mma");
+  stream.launch(block_scores_kernel<MmaTraits>,
+                {dim3(ceil_div(runs * shares, kScoringWarps)), kScoringWarps * kWarp}, s, length,
+                runs, shares);
 }
 
 }  // namespace tessera::gpu

@@ -9,7 +9,7 @@ namespace tessera::gpu {
 template <>
 void execute(GpuDevice& device, const PoolKeysOp& op) {
   const auto& [indexer, raw_keys, batch, state, pooled] = op;
-  pool_keys(device.queue(), indexer, raw_keys, own(batch), state, pooled);
+  pool_keys(device.stream(), indexer, raw_keys, own(batch), state, pooled);
 }
 
 template <>
@@ -17,30 +17,31 @@ void execute(GpuDevice& device, const SelectBlocksOp& op) {
   const auto& [indexer, raw_queries, batch, pooled, cache, memory, selected] = op;
   selected = {};
   if (own(batch).longest_sequence <= indexer.capacity() && !device.is_invariant()) return;
-  Queue& queue = device.queue();
+  Stream& stream = device.stream();
   const int tokens = raw_queries.rows;
-  const SelectionRoom room(indexer, tokens, memory);
-  const HalfRows queries{.values = static_cast<uint16_t*>(room.queries),
+  const SelectionWorkspace workspace(indexer, tokens, memory);
+  const HalfRows queries{.values = static_cast<uint16_t*>(workspace.queries),
                          .rows = tokens,
                          .stride = indexer.heads * kPooledKeySize};
-  turn_queries(queue, indexer, raw_queries, own(batch), queries);
+  rope_queries(stream, indexer, raw_queries, own(batch), queries);
   const BlockKernels* kernels = device.kernels().blocks;
-  const bool fast = kernels != nullptr && indexer.heads <= kMostScoredHeads;
-  choose_rows(queue, fast ? kernels->score : score_scalar,
+  const bool fast = kernels != nullptr && indexer.heads <= kMaxScoredHeads;
+  choose_rows(stream, fast ? kernels->score : score_scalar,
               {own(batch), queries, Slice{.cols = indexer.heads}, pooled,
                Scores{.ratio = indexer.ratio, .top = indexer.top}},
-              room.blocks, room.block_counts);
-  device.run(ListKeysOp{{room.blocks, room.block_counts, tokens, indexer.top, indexer.ratio},
-                        batch,
-                        room.rows,
-                        room.counts});
-  selected = {cache, 1, room.rows, room.counts, indexer.capacity()};
+              workspace.blocks, workspace.block_counts);
+  device.run(
+      ListKeysOp{{workspace.blocks, workspace.block_counts, tokens, indexer.top, indexer.ratio},
+                 batch,
+                 workspace.rows,
+                 workspace.counts});
+  selected = {cache, 1, workspace.rows, workspace.counts, indexer.capacity()};
 }
 
 template <>
 void execute(GpuDevice& device, const ListKeysOp& op) {
   const auto& [chosen, batch, rows, counts] = op;
-  prepare_lists(device.queue(), chosen, own(batch), rows, counts);
+  prepare_lists(device.stream(), chosen, own(batch), rows, counts);
 }
 
 }  // namespace tessera::gpu

@@ -26,36 +26,36 @@ Buffer uploaded(Device& device, const std::vector<T>& values) {
 
 template <>
 void execute(GpuDevice& device, const RopeTableOp& op) {
-  const auto& [frequencies, batch, turns] = op;
-  find_turns(device.queue(), frequencies, own(batch), turns);
+  const auto& [frequencies, batch, cos_sin] = op;
+  fill_rope_table(device.stream(), frequencies, own(batch), cos_sin);
 }
 
 template <>
 void execute(GpuDevice& device, const CacheKeysOp& op) {
   const auto& [inputs, batch] = op;
-  cache_keys(device.queue(), inputs, own(batch));
+  cache_keys(device.stream(), inputs, own(batch));
 }
 
 template <>
 void execute(GpuDevice& device, const RopeQueriesOp& op) {
-  rotate_queries(device.queue(), op.inputs);
+  rotate_queries(device.stream(), op.inputs);
 }
 
 template <>
 void execute(GpuDevice& device, const SelectRowsOp& op) {
   const auto& [indexer, batch, rows, counts] = op;
   const CompressorKernels* kernels = device.kernels().compressor;
-  choose_rows(device.queue(), kernels != nullptr ? kernels->score : score_scalar,
+  choose_rows(device.stream(), kernels != nullptr ? kernels->score : score_scalar,
               {own(batch), HalfRows::of(indexer.queries), indexer.weights, indexer.cache,
                Scores{.ratio = indexer.ratio, .top = indexer.top}},
               rows, counts);
 }
 
 // Small integers make every score exact, so the choices must be the same.
-void try_indexer(GpuDevice& device, const KernelSet& kernels) {
+void test_indexer(GpuDevice& device, const KernelSet& kernels) {
   constexpr int kRatio = 4, kPages = 40, kTop = 300, kTokens = 9;
   constexpr int kLength = kPages * kPageTokens;
-  constexpr int kCols = kMostIndexHeads * kIndexHeadSize;
+  constexpr int kCols = kMaxIndexHeads * kIndexHeadSize;
   std::vector<float> values(size_t{kPages} * page_rows(kRatio) * kIndexHeadSize);
   std::minstd_rand random;
   for (float& value : values) value = static_cast<float>(random() % 5) - 2;
@@ -66,7 +66,7 @@ void try_indexer(GpuDevice& device, const KernelSet& kernels) {
 
   const Buffer floats = uploaded(device, values);
   const Buffer keys = uploaded(device, halves);
-  const Buffer queries = device.allocate(device.operand_bytes(kTokens, kCols));
+  const Buffer queries = device.allocate(device.activation_bytes(kTokens, kCols));
   const Buffer results = device.allocate(sizeof(int32_t) * kTokens * (kTop + 1));
   const auto batch = device.create_batch({1, 1, kIndexHeadSize}, {kTokens, 1, kLength});
   for (const int tokens : {1, kTokens}) {
@@ -74,7 +74,7 @@ void try_indexer(GpuDevice& device, const KernelSet& kernels) {
     batch->assign({&span, 1});
     const Tensor x{static_cast<float*>(floats.get()), tokens, kCols};
     const Indexer indexer{
-        {queries.get(), tokens, kCols}, columns(x, 1, kMostIndexHeads), {keys.get()}, kRatio, kTop};
+        {queries.get(), tokens, kCols}, columns(x, 1, kMaxIndexHeads), {keys.get()}, kRatio, kTop};
     device.run(ToActivationsOp{x, indexer.queries});
     const auto choice = [&](const KernelSet& set) {
       auto* counts = static_cast<int32_t*>(results.get());
@@ -86,8 +86,8 @@ void try_indexer(GpuDevice& device, const KernelSet& kernels) {
       return rows;
     };
     // First, so that it cannot profit from what the other left in scratch.
-    const std::vector<int32_t> on_trial = choice(kernels);
-    if (on_trial != choice(KernelSet{}))
+    const std::vector<int32_t> under_test = choice(kernels);
+    if (under_test != choice(KernelSet{}))
       throw std::runtime_error(fmt::format("{} tokens chose the wrong rows", tokens));
   }
 }

@@ -41,7 +41,7 @@ struct Scoring {
 };
 
 struct CompressorKernels {
-  void (*score)(Queue&, const Scoring&);
+  void (*score)(Stream&, const Scoring&);
 };
 
 const CompressorKernels* mma_compressor();
@@ -49,14 +49,15 @@ const CompressorKernels* wgmma_compressor();
 const CompressorKernels* rdna3_compressor();
 const CompressorKernels* rdna4_compressor();
 
-void find_turns(Queue& queue, const float* frequencies, const BatchView& batch, Tensor turns);
-void cache_keys(Queue& queue, const KeyInputs& inputs, const BatchView& batch);
-void rotate_queries(Queue& queue, const QueryInputs& inputs);
-void score_scalar(Queue& queue, const Scoring& scoring);
-void choose_top(Queue& queue, const Scores& scores, const BatchView& batch, int32_t* rows,
+void fill_rope_table(Stream& stream, const float* frequencies, const BatchView& batch,
+                     Tensor cos_sin);
+void cache_keys(Stream& stream, const KeyInputs& inputs, const BatchView& batch);
+void rotate_queries(Stream& stream, const QueryInputs& inputs);
+void score_scalar(Stream& stream, const Scoring& scoring);
+void choose_top(Stream& stream, const Scores& scores, const BatchView& batch, int32_t* rows,
                 int32_t* counts);
 
 // For the self-check. Throws if these kernels choose other rows than the portable ones.
-void try_indexer(GpuDevice& device, const KernelSet& kernels);
+void test_indexer(GpuDevice& device, const KernelSet& kernels);
 
 }  // namespace tessera::gpu

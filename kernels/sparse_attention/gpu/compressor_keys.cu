@@ -17,8 +17,8 @@ namespace {
 constexpr int kThreads = kLatentHeadSize / 2;
 
 struct Compressions {
-  Compression at[kMostCompressions];
-  int end_block[kMostCompressions];
+  Compression at[kMaxCompressions];
+  int end_block[kMaxCompressions];
 };
 
 struct Columns {
@@ -39,14 +39,14 @@ class RowWriter {
   }
 
   GPU_INLINE bool inside() const { return own_column() < width_; }
-  GPU_INLINE bool turns() const { return inside() && turned_pair() >= 0; }
-  GPU_INLINE int turned_pair() const { return (own_column() - width_ + kTurnedColumns) / 2; }
+  GPU_INLINE bool cos_sin() const { return inside() && turned_pair() >= 0; }
+  GPU_INLINE int turned_pair() const { return (own_column() - width_ + kRopeColumns) / 2; }
 
   GPU_INLINE void write(float2 pair, float2 turn) const {
     const float squares = block_reduce(inside() ? fmaf(pair.x, pair.x, pair.y * pair.y) : 0, Sum{});
     const float gain = norm_.weight != nullptr ? rsqrtf(squares / width_ + norm_.eps) : 1;
     pair = {pair.x * gain * weights_.x, pair.y * gain * weights_.y};
-    if (inside()) store(out_ + own_column(), pack_saturated(turns() ? turned(pair, turn) : pair));
+    if (inside()) store(out_ + own_column(), pack_saturated(cos_sin() ? turned(pair, turn) : pair));
   }
 
  private:
@@ -98,7 +98,7 @@ GPU_INLINE void finish(const Compression& job, const BatchView& batch, const Spa
                             batch.pages + span.page_table);
   const RowWriter writer(compressor.norm, compressor.width, rows[row]);
   float2 turn{};
-  if (writer.turns())
+  if (writer.cos_sin())
     turn = turn_at(row * compressor.ratio, compressor.frequencies[writer.turned_pair()]);
   await_inputs();
   Columns columns;
@@ -110,11 +110,12 @@ GPU_INLINE void finish(const Compression& job, const BatchView& batch, const Spa
 GPU_INLINE void keep_state(const Compression& job, const BatchView& batch, const SpanPlace& span,
                            int slot) {
   if (own_column() >= job.compressor.width) return;
-  for (int i = span.first_save; i <= span.end_save; ++i) {
-    const StateSave save =
-        i < span.end_save ? batch.saves[i] : StateSave{span.position + span.tokens, span.state};
-    const int row = open_row(job.compressor, slot, save.position);
-    *own_state(job, save.block, row) = pool(job, span, row, save.position);
+  for (int i = span.first_checkpoint; i <= span.end_checkpoint; ++i) {
+    const StateCheckpoint checkpoint =
+        i < span.end_checkpoint ? batch.checkpoints[i]
+                                : StateCheckpoint{span.position + span.tokens, span.state};
+    const int row = open_row(job.compressor, slot, checkpoint.position);
+    *own_state(job, checkpoint.block, row) = pool(job, span, row, checkpoint.position);
   }
 }
 
@@ -140,8 +141,8 @@ GPU_INLINE void cache_window_row(const KeyInputs& in, RowPlace place, size_t tok
                          static_cast<uint16_t*>(in.window.keys) + row * kLatentHeadSize);
   await_inputs();
   float2 turn{};
-  if (writer.turns())
-    turn = load<float2>(in.turns + token * kTurnedColumns + 2 * writer.turned_pair());
+  if (writer.cos_sin())
+    turn = load<float2>(in.cos_sin + token * kRopeColumns + 2 * writer.turned_pair());
   writer.write(load_pair(in.row.data + token * in.row.stride), turn);
 }
 
@@ -153,13 +154,13 @@ GPU_INLINE void norm_latent(const KeyInputs& in, size_t token, const HalfRows& o
     const float* from = in.latent.data + token * in.latent.stride + col;
     return col < in.latent.cols ? float4{from[0], from[1], from[2], from[3]} : float4{0, 0, 0, 0};
   };
-  const float unit = norm.apply(four, four, out.row(token), out.stride);
-  if (threadIdx.x == 0) out.units[token] = unit;
+  const float row_scale = norm.apply(four, four, out.row(token), out.stride);
+  if (threadIdx.x == 0) out.row_scales[token] = row_scale;
 }
 
 __global__ void __launch_bounds__(kThreads)
     keys_kernel(KeyInputs in, Compressions jobs, BatchView batch, HalfRows latent) {
-  static_assert(kMostCompressions == 2);
+  static_assert(kMaxCompressions == 2);
   start_next_kernel();
   const int block = blockIdx.x;
   const int plain = block - jobs.end_block[1];
@@ -176,18 +177,18 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void cache_keys(Queue& queue, const KeyInputs& in, const BatchView& batch) {
+void cache_keys(Stream& stream, const KeyInputs& in, const BatchView& batch) {
   Compressions jobs{};
   int blocks = 0;
-  for (size_t i = 0; i < kMostCompressions; ++i) {
+  for (size_t i = 0; i < kMaxCompressions; ++i) {
     if (i < in.compressions.size()) {
       const Compressor& compressor = (jobs.at[i] = in.compressions[i]).compressor;
       blocks += batch.span_count * compressor.open_rows() + ceil_div(in.row.rows, compressor.ratio);
     }
     jobs.end_block[i] = blocks;
   }
-  queue.launch(keys_kernel, {dim3(blocks + 2 * in.row.rows), kThreads}, in, jobs, batch,
-               HalfRows::of(in.normed_latent));
+  stream.launch(keys_kernel, {dim3(blocks + 2 * in.row.rows), kThreads}, in, jobs, batch,
+                HalfRows::of(in.normed_latent));
 }
 
 }  // namespace tessera::gpu

@@ -13,18 +13,18 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kLoadCols = 4 * kWarp;
 constexpr int kLoads = kLatentHeadSize / kLoadCols;
-static_assert(kIndexHeadSize == kLoadCols && kTurnedColumns == 2 * kWarp);
+static_assert(kIndexHeadSize == kLoadCols && kRopeColumns == 2 * kWarp);
 
-__global__ void turns_kernel(const float* frequencies, const RowPlace* places, Tensor out) {
+__global__ void rope_table_kernel(const float* frequencies, const RowPlace* places, Tensor out) {
   begin_kernel();
   const size_t row = blockIdx.x * kWarps + warp_id();
   if (row < out.rows)
-    store(out.data + row * kTurnedColumns + 2 * lane_id(),
+    store(out.data + row * kRopeColumns + 2 * lane_id(),
           turn_at(places[row].position, frequencies[lane_id()]));
 }
 
 template <bool kIndexer>
-GPU_INLINE void rotate(Slice x, size_t row, int first, float eps, const float* turns,
+GPU_INLINE void rotate(Slice x, size_t row, int first, float eps, const float* cos_sin,
                        const HalfRows& out) {
   const int col = first + 4 * lane_id();
   const auto inside = [&](int i) { return !kIndexer || first + i * kLoadCols < x.cols; };
@@ -32,8 +32,8 @@ GPU_INLINE void rotate(Slice x, size_t row, int first, float eps, const float* t
 #pragma unroll
   for (int i = 0; i < kLoads; ++i)
     values[i] = load<float4>(x.data + row * x.stride + col + (inside(i) ? i * kLoadCols : 0));
-  const int turned_col = 4 * lane_id() - (kLoadCols - kTurnedColumns);
-  const float4 turn = turned_col >= 0 ? load<float4>(turns + row * kTurnedColumns + turned_col)
+  const int turned_col = 4 * lane_id() - (kLoadCols - kRopeColumns);
+  const float4 turn = turned_col >= 0 ? load<float4>(cos_sin + row * kRopeColumns + turned_col)
                                       : float4{1, 0, 1, 0};
   float gain = 1;
   if (!kIndexer) {
@@ -53,7 +53,7 @@ GPU_INLINE void rotate(Slice x, size_t row, int first, float eps, const float* t
     if (inside(i))
       store(out.row(row) + col + i * kLoadCols, uint2{pack_saturated(low), pack_saturated(high)});
   }
-  if (col == 0) out.units[row] = 1;
+  if (col == 0) out.row_scales[row] = 1;
 }
 
 __global__ void __launch_bounds__(kWarps* kWarp)
@@ -62,22 +62,23 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int first = (blockIdx.x % row_blocks * kWarps + warp_id()) * kLatentHeadSize;
   begin_kernel();
   if (first < in.heads.cols)
-    rotate<false>(in.heads, row, first, in.eps, in.turns, queries);
+    rotate<false>(in.heads, row, first, in.eps, in.cos_sin, queries);
   else if (first - in.heads.cols < in.index_heads.cols)
-    rotate<true>(in.index_heads, row, first - in.heads.cols, 0, in.turns, index_queries);
+    rotate<true>(in.index_heads, row, first - in.heads.cols, 0, in.cos_sin, index_queries);
 }
 
 }  // namespace
 
-void find_turns(Queue& queue, const float* frequencies, const BatchView& batch, Tensor turns) {
-  queue.launch(turns_kernel, {dim3(ceil_div(turns.rows, kWarps)), kWarps * kWarp}, frequencies,
-               batch.rows, turns);
+void fill_rope_table(Stream& stream, const float* frequencies, const BatchView& batch,
+                     Tensor cos_sin) {
+  stream.launch(rope_table_kernel, {dim3(ceil_div(cos_sin.rows, kWarps)), kWarps * kWarp},
+                frequencies, batch.rows, cos_sin);
 }
 
-void rotate_queries(Queue& queue, const QueryInputs& in) {
+void rotate_queries(Stream& stream, const QueryInputs& in) {
   const int row_blocks = ceil_div(in.heads.cols + in.index_heads.cols, kWarps * kLatentHeadSize);
-  queue.launch(queries_kernel, {dim3(in.heads.rows * row_blocks), kWarps * kWarp}, in,
-               HalfRows::of(in.queries), HalfRows::of(in.index_queries), row_blocks);
+  stream.launch(queries_kernel, {dim3(in.heads.rows * row_blocks), kWarps * kWarp}, in,
+                HalfRows::of(in.queries), HalfRows::of(in.index_queries), row_blocks);
 }
 
 }  // namespace tessera::gpu

@@ -10,13 +10,13 @@ namespace tessera::gpu {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kMostKeyBlocks = 64;
+constexpr int kMaxKeyBlocks = 64;
 
 using HalfHead = Words<kIndexHeadSize / 2>;
 
 __global__ void __launch_bounds__(kThreads) index_scalar_kernel(Scoring s) {
-  __shared__ float2 queries[kMostIndexHeads][kIndexHeadSize / 2];
-  __shared__ float weights[kMostIndexHeads];
+  __shared__ float2 queries[kMaxIndexHeads][kIndexHeadSize / 2];
+  __shared__ float weights[kMaxIndexHeads];
   begin_kernel();
   const size_t token = s.out.first_row + blockIdx.x;
   const RowPlace place = s.batch.rows[token];
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads) index_scalar_kernel(Scoring s) {
     for (int head = 0; head < s.weights.cols; ++head)
       queries[head][threadIdx.x] = unpack_halves(
           load<uint32_t>(s.queries.row(token) + head * kIndexHeadSize + 2 * threadIdx.x));
-  static_assert(kMostIndexHeads <= kThreads);
+  static_assert(kMaxIndexHeads <= kThreads);
   if (const int head = threadIdx.x; head < s.weights.cols)
     weights[head] = s.weights.data != nullptr ? s.weights.row(token)[head] : 1;
   __syncthreads();
@@ -52,10 +52,10 @@ __global__ void __launch_bounds__(kThreads) index_scalar_kernel(Scoring s) {
 
 }  // namespace
 
-void score_scalar(Queue& queue, const Scoring& s) {
-  queue.note("index/scalar");
-  const dim3 blocks(s.out.rows(), std::min(s.out.stride / kThreads, kMostKeyBlocks));
-  queue.launch(index_scalar_kernel, {blocks, kThreads}, s);
+void score_scalar(Stream& stream, const Scoring& s) {
+  stream.note("index/scalar");
+  const dim3 blocks(s.out.rows(), std::min(s.out.stride / kThreads, kMaxKeyBlocks));
+  stream.launch(index_scalar_kernel, {blocks, kThreads}, s);
 }
 
 }  // namespace tessera::gpu

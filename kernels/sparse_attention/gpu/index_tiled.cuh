@@ -17,7 +17,7 @@
 
 namespace tessera::gpu::indexer {
 
-inline constexpr int kStageRows = kMostIndexHeads;  // Keys, or one token's heads.
+inline constexpr int kStageRows = kMaxIndexHeads;  // Keys, or one token's heads.
 inline constexpr int kThreads = kStageRows / kFragmentRows * kWarp;
 inline constexpr int kRowBytes = 2 * kIndexHeadSize;
 inline constexpr int kRowChunks = kRowBytes / kChunkBytes;
@@ -27,19 +27,20 @@ inline constexpr int kStageBytes = kStageRows * kRowBytes;
 inline constexpr int kSharedBytes = kStages * (kStageBytes + sizeof(float) * kStageRows);
 
 // Adds 16 heads to a lane's share of its keys' scores.
-template <class Unit>
-GPU_INLINE void add_heads(const float* dots, const float* weights, float (&totals)[Unit::kLaneRows],
-                          float zero = 0) {
+template <class MmaTraits>
+GPU_INLINE void add_heads(const float* dots, const float* weights,
+                          float (&totals)[MmaTraits::kLaneRows], float zero = 0) {
 #pragma unroll
   for (int e = 0; e < kLaneSums; ++e)
-    totals[Unit::row_slot(e)] = fmaf(weights[e], fmaxf(dots[e], zero), totals[Unit::row_slot(e)]);
+    totals[MmaTraits::row_slot(e)] =
+        fmaf(weights[e], fmaxf(dots[e], zero), totals[MmaTraits::row_slot(e)]);
 }
 
-template <class Unit>
+template <class MmaTraits>
 GPU_INLINE void load_weights(const float* of_heads, float* weights) {
 #pragma unroll
   for (int e = 0; e < kLaneSums; e += 2) {
-    const float2 pair = load<float2>(of_heads + Unit::col(e));
+    const float2 pair = load<float2>(of_heads + MmaTraits::col(e));
     weights[e] = pair.x;
     weights[e + 1] = pair.y;
   }
@@ -48,29 +49,29 @@ GPU_INLINE void load_weights(const float* of_heads, float* weights) {
 // A Scorer multiplies one token with the keys that a warp holds. Hopper has another.
 template <class U, int kKeyTiles>
 struct FragmentScorer {
-  using Unit = U;
+  using MmaTraits = U;
   using Tile = SharedTile<kRowBytes>;
   static constexpr int kTiles = kKeyTiles;
 
   GPU_INLINE static uint8_t* shared() { return dynamic_shared(); }
   GPU_INLINE static void publish() {}
 
-  GPU_INLINE static void score(const typename Unit::Fragment (&keys)[kTiles][kSteps], Tile queries,
-                               const float* of_heads, int heads,
-                               float (&totals)[kTiles][Unit::kLaneRows]) {
+  GPU_INLINE static void score(const typename MmaTraits::Fragment (&keys)[kTiles][kSteps],
+                               Tile queries, const float* of_heads, int heads,
+                               float (&totals)[kTiles][MmaTraits::kLaneRows]) {
 #pragma unroll 1
     for (int head = 0; head < heads; head += kFragmentRows) {
       Sums<float> dots[kTiles] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const auto right = Unit::load_right(queries, head, 2 * step);
+        const auto right = MmaTraits::load_right(queries, head, 2 * step);
 #pragma unroll
-        for (int t = 0; t < kTiles; ++t) Unit::multiply(dots[t], keys[t][step], right);
+        for (int t = 0; t < kTiles; ++t) MmaTraits::multiply(dots[t], keys[t][step], right);
       }
       float weights[kLaneSums];
-      load_weights<Unit>(of_heads + head, weights);
+      load_weights<MmaTraits>(of_heads + head, weights);
 #pragma unroll
-      for (int t = 0; t < kTiles; ++t) add_heads<Unit>(dots[t].at, weights, totals[t]);
+      for (int t = 0; t < kTiles; ++t) add_heads<MmaTraits>(dots[t].at, weights, totals[t]);
     }
   }
 };
@@ -197,34 +198,34 @@ class Feed {
 
 template <class Scorer>
 GPU_INLINE void score_keys(const Scoring& s, const Run& run, int first_key) {
-  using Unit = typename Scorer::Unit;
+  using MmaTraits = typename Scorer::MmaTraits;
   constexpr int kTiles = Scorer::kTiles;
   const Feed<Scorer> feed(s, run, first_key);
   const int own_key = warp_id() * kFragmentRows;
-  typename Unit::Fragment keys[kTiles][kSteps];
+  typename MmaTraits::Fragment keys[kTiles][kSteps];
 #pragma unroll
   for (int t = 0; t < kTiles; ++t) {
     feed.advance_to_keys(t);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
-      keys[t][step] = Unit::load_left(feed.tile(t), own_key, 2 * step);
+      keys[t][step] = MmaTraits::load_left(feed.tile(t), own_key, 2 * step);
   }
 
   float* out = s.out.of(run.first) + first_key + own_key;
   for (int stage = kTiles; stage < kTiles + run.tokens; ++stage, out += s.out.stride) {
     feed.advance_to_token(stage);
-    float totals[kTiles][Unit::kLaneRows] = {};
+    float totals[kTiles][MmaTraits::kLaneRows] = {};
     Scorer::score(keys, feed.tile(stage), feed.weights(stage), s.weights.cols, totals);
 #pragma unroll
     for (auto& of_tile : totals)
 #pragma unroll
-      for (float& total : of_tile) total = Unit::reduce_row(total, Sum{});
-    if (Unit::col(0) != 0) continue;
+      for (float& total : of_tile) total = MmaTraits::reduce_row(total, Sum{});
+    if (MmaTraits::col(0) != 0) continue;
 #pragma unroll
     for (int t = 0; t < kTiles; ++t)
 #pragma unroll
-      for (int slot = 0; slot < Unit::kLaneRows; ++slot)
-        out[t * kStageRows + Unit::row(2 * slot)] = totals[t][slot];
+      for (int slot = 0; slot < MmaTraits::kLaneRows; ++slot)
+        out[t * kStageRows + MmaTraits::row(2 * slot)] = totals[t][slot];
   }
   __syncthreads();
 }
@@ -232,7 +233,7 @@ GPU_INLINE void score_keys(const Scoring& s, const Run& run, int first_key) {
 template <class Scorer>
 __global__ void __launch_bounds__(kThreads) index_kernel(Scoring s, int run_length) {
   constexpr int kKeys = Scorer::kTiles * kStageRows;
-  static_assert(kScorePadding % kKeys == 0 && kSharedBytes <= Scorer::Unit::kSharedBytes);
+  static_assert(kScorePadding % kKeys == 0 && kSharedBytes <= Scorer::MmaTraits::kSharedBytes);
   start_next_kernel();
   const Run run = find_run(s, run_length, blockIdx.y);
   int first_key = blockIdx.x * kKeys;
@@ -245,32 +246,33 @@ __global__ void __launch_bounds__(kThreads) index_kernel(Scoring s, int run_leng
 
 // For steps with a longer span. Runs are as long as still gives every multiprocessor a few.
 template <class Scorer>
-void score_chunks(Queue& queue, const Scoring& s, const char* name) {
+void score_chunks(Stream& stream, const Scoring& s, const char* name) {
   constexpr int kShortestRun = 4;
   constexpr int kLongestRun = 32;
   const int key_blocks = s.out.stride / (Scorer::kTiles * kStageRows);
-  const int length = std::clamp(s.out.rows() * key_blocks / (6 * queue.multiprocessors),
+  const int length = std::clamp(s.out.rows() * key_blocks / (6 * stream.multiprocessors),
                                 kShortestRun, kLongestRun);
   const dim3 blocks(key_blocks, ceil_div(s.out.rows(), length) + s.batch.span_count);
-  queue.note(name);
-  queue.launch(index_kernel<Scorer>, {blocks, kThreads, kSharedBytes}, s, length);
+  stream.note(name);
+  stream.launch(index_kernel<Scorer>, {blocks, kThreads, kSharedBytes}, s, length);
 }
 
 // For one-token spans, whose depths a recording cannot know.
-template <class Unit>
-void score_tokens(Queue& queue, const Scoring& s) {
-  constexpr int kLeastBlocks = 32;  // For one deep sequence among many shallow ones.
-  const int wanted = std::max(4 * queue.multiprocessors / s.out.rows(), kLeastBlocks);
+template <class MmaTraits>
+void score_tokens(Stream& stream, const Scoring& s) {
+  constexpr int kMinBlocks = 32;  // For one deep sequence among many shallow ones.
+  const int wanted = std::max(4 * stream.multiprocessors / s.out.rows(), kMinBlocks);
   const dim3 blocks(std::min(s.out.stride / kStageRows, wanted), s.out.rows());
-  queue.note("index/mma-split");
-  queue.launch(index_kernel<FragmentScorer<Unit, 1>>, {blocks, kThreads, kSharedBytes}, s, 1);
+  stream.note("index/mma-split");
+  stream.launch(index_kernel<FragmentScorer<MmaTraits, 1>>, {blocks, kThreads, kSharedBytes}, s, 1);
 }
 
-template <class Unit>
-void score_tiled(Queue& queue, const Scoring& s) {
-  constexpr int kTiles = 512 / (kSteps * sizeof(typename Unit::Fragment));  // In 128 registers.
-  if (s.batch.longest_span == 1) return score_tokens<Unit>(queue, s);
-  score_chunks<FragmentScorer<Unit, kTiles>>(queue, s, "index/mma");
+template <class MmaTraits>
+void score_tiled(Stream& stream, const Scoring& s) {
+  constexpr int kTiles =
+      512 / (kSteps * sizeof(typename MmaTraits::Fragment));  // In 128 registers.
+  if (s.batch.longest_span == 1) return score_tokens<MmaTraits>(stream, s);
+  score_chunks<FragmentScorer<MmaTraits, kTiles>>(stream, s, "index/mma");
 }
 
 }  // namespace tessera::gpu::indexer

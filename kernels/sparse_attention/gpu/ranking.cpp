@@ -10,21 +10,21 @@
 namespace tessera::gpu {
 
 // Works in groups of tokens whose scores fit the scratch, which also keeps most of them in L2.
-void choose_rows(Queue& queue, void (*score)(Queue&, const Scoring&), Scoring scoring,
+void choose_rows(Stream& stream, void (*score)(Stream&, const Scoring&), Scoring scoring,
                  int32_t* rows, int32_t* counts) {
   Scores& scores = scoring.out;
   const int tokens = scoring.queries.rows;
   const int keys = scoring.batch.longest_sequence / scores.ratio;
-  scores.data = static_cast<float*>(queue.scratch);
+  scores.data = static_cast<float*>(stream.scratch);
   scores.stride = round_up(std::max(keys, 1), kScorePadding);
-  const int room = static_cast<int>(kLeastScratchBytes / sizeof(float)) / scores.stride;
-  if (room == 0) throw std::runtime_error(fmt::format("an indexer cannot rank {} keys", keys));
-  const int group = ceil_div(tokens, ceil_div(tokens, room));
+  const int workspace = static_cast<int>(kMinScratchBytes / sizeof(float)) / scores.stride;
+  if (workspace == 0) throw std::runtime_error(fmt::format("an indexer cannot rank {} keys", keys));
+  const int group = ceil_div(tokens, ceil_div(tokens, workspace));
   for (int first = 0; first < tokens; first += group) {
     scores.first_row = first;
     scores.end_row = std::min(first + group, tokens);
-    if (keys > scores.top) score(queue, scoring);
-    choose_top(queue, scores, scoring.batch, rows, counts);
+    if (keys > scores.top) score(stream, scoring);
+    choose_top(stream, scores, scoring.batch, rows, counts);
   }
 }
 

@@ -9,7 +9,7 @@ namespace tessera::gpu {
 
 // Of `scoring.out`, only the ratio and the top are read. Weights without data are all 1, to the
 // kernels that SelectBlocksOp uses.
-void choose_rows(Queue& queue, void (*score)(Queue&, const Scoring&), Scoring scoring,
+void choose_rows(Stream& stream, void (*score)(Stream&, const Scoring&), Scoring scoring,
                  int32_t* rows, int32_t* counts);
 
 }  // namespace tessera::gpu

@@ -18,8 +18,8 @@ GPU_INLINE float2 turned(float2 pair, float2 turn) {
 
 // Unlike fminf, a comparison lets NaN through.
 GPU_INLINE uint32_t pack_saturated(float2 pair) {
-  constexpr float kMost = 65504;
-  const auto one = [](float x) { return fabsf(x) > kMost ? copysignf(kMost, x) : x; };
+  constexpr float kMax = 65504;
+  const auto one = [](float x) { return fabsf(x) > kMax ? copysignf(kMax, x) : x; };
   return pack_halves(one(pair.x), one(pair.y));
 }
 

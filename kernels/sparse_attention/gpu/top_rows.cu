@@ -20,7 +20,7 @@ constexpr int kThreads = 512;
 constexpr int kHeld = 16;
 constexpr int kTile = kThreads * kHeld;
 constexpr int kShortlist = 512;
-constexpr int kLeastShortlists = 2;  // That save any time.
+constexpr int kMinShortlists = 2;  // That save any time.
 constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kOwnBins = kBins / kThreads;
@@ -58,7 +58,7 @@ struct Candidates {
 };
 
 GPU_INLINE int shortlists_for(int keys) {
-  return keys >= kLeastShortlists * kTile ? keys / kTile : 0;
+  return keys >= kMinShortlists * kTile ? keys / kTile : 0;
 }
 
 // The winners are all before `place`, and the first `ties` at it.
@@ -194,16 +194,16 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 }  // namespace
 
-void choose_top(Queue& queue, const Scores& scores, const BatchView& batch, int32_t* rows,
+void choose_top(Stream& stream, const Scores& scores, const BatchView& batch, int32_t* rows,
                 int32_t* counts) {
   const int blocks_each =
-      std::min(scores.stride / kTile, 2 * queue.multiprocessors / scores.rows());
-  const bool shortlisted = blocks_each >= kLeastShortlists && scores.top <= kShortlist;
+      std::min(scores.stride / kTile, 2 * stream.multiprocessors / scores.rows());
+  const bool shortlisted = blocks_each >= kMinShortlists && scores.top <= kShortlist;
   if (shortlisted)
-    queue.launch(shortlist_kernel, {dim3(scores.rows(), blocks_each), kThreads}, scores,
-                 batch.rows);
-  queue.launch(top_rows_kernel, {dim3(scores.rows()), kThreads}, scores, batch.rows, shortlisted,
-               rows, counts);
+    stream.launch(shortlist_kernel, {dim3(scores.rows(), blocks_each), kThreads}, scores,
+                  batch.rows);
+  stream.launch(top_rows_kernel, {dim3(scores.rows()), kThreads}, scores, batch.rows, shortlisted,
+                rows, counts);
 }
 
 }  // namespace tessera::gpu

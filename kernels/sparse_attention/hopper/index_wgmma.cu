@@ -11,7 +11,7 @@ namespace tessera::gpu::indexer {
 namespace {
 
 struct WarpgroupScorer {
-  using Unit = Mma;  // Whose keys and sums lie as wgmma's do.
+  using MmaTraits = Mma;  // Whose keys and sums lie as wgmma's do.
   static constexpr int kTiles = 4;
   static constexpr int kHeadTiles = kStageRows / kFragmentRows;
   static constexpr int kPanelChunks = kPanelRowBytes / kChunkBytes;
@@ -31,44 +31,44 @@ struct WarpgroupScorer {
 
   GPU_INLINE static void score(const uint4 (&keys)[kTiles][kSteps], Tile queries,
                                const float* of_heads, int /*heads*/,
-                               float (&totals)[kTiles][Unit::kLaneRows]) {
+                               float (&totals)[kTiles][MmaTraits::kLaneRows]) {
     const Descriptor heads = Descriptor::of(queries.data);
     float dots[2][kHeadTiles * kLaneSums];
     const auto start = [&](int t) GPU_INLINE_LAMBDA {
-      begin_products();
+      wgmma_begin();
 #pragma unroll
       for (int chunk = 0; chunk < kRowChunks; chunk += 2)
         wgmma(dots[t % 2], keys[t][chunk / 2],
               heads + (chunk / kPanelChunks * kPanelBytes + chunk % kPanelChunks * kChunkBytes),
               chunk > 0);
-      commit_products();
+      wgmma_commit();
     };
     start(0);
     float weights[kHeadTiles][kLaneSums];
 #pragma unroll
     for (int i = 0; i < kHeadTiles; ++i)
-      load_weights<Unit>(of_heads + i * kFragmentRows, weights[i]);
+      load_weights<MmaTraits>(of_heads + i * kFragmentRows, weights[i]);
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
       if (t + 1 < kTiles) {
         start(t + 1);
-        await_products<1>();
+        wgmma_wait<1>();
       } else {
-        await_products<0>();
+        wgmma_wait<0>();
       }
       pin(dots[t % 2]);
       // ptxas 13.0 merges equal instructions on a register, though a wgmma writes it between them.
       const float zero = t < 2 ? 0.0F : -0.0F;
 #pragma unroll
       for (int i = 0; i < kHeadTiles; ++i)
-        add_heads<Unit>(dots[t % 2] + i * kLaneSums, weights[i], totals[t], zero);
+        add_heads<MmaTraits>(dots[t % 2] + i * kLaneSums, weights[i], totals[t], zero);
     }
   }
 };
 
-void score_wgmma(Queue& queue, const Scoring& s) {
-  if (s.batch.longest_span == 1) return mma_compressor()->score(queue, s);
-  score_chunks<WarpgroupScorer>(queue, s, "index/wgmma");
+void score_wgmma(Stream& stream, const Scoring& s) {
+  if (s.batch.longest_span == 1) return mma_compressor()->score(stream, s);
+  score_chunks<WarpgroupScorer>(stream, s, "index/wgmma");
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ std::string selected_kernel(const Promise& promise, HeadShape shape, const Atten
   if (promise.set == "scalar") return "attention/selected-scalar";
   const Selection selection = setup.selection.value_or(Selection{});
   if ((shape.size == 128 || shape.size == 256) && shape.window == 0 && selection.ratio == 1 &&
-      selection.capacity > 0 && !setup.turns)
+      selection.capacity > 0 && !setup.cos_sin)
     return rows <= 256 ? "attention/gathered-mma-split" : "attention/gathered-mma";
   if (shape.size != 512 || !setup.values_are_keys) return "attention/selected-scalar";
   if (rows <= 16) return "attention/selected-mma-split";
@@ -68,9 +68,9 @@ Attention::Attention(HeadShape shape, const std::vector<Chunk>& chunks, Attentio
     for (Row& row : rows_) select(row);
   for (int head = 0; setup_.sinks && head < shape.heads; ++head)
     sinks_.push_back(3 + 4 * random_.normal());
-  while (setup_.turns && turns_.size() < rows_.size() * kTurnedColumns) {
+  while (setup_.cos_sin && cos_sin_.size() < rows_.size() * kRopeColumns) {
     const float angle = random_.between(-3, 3);
-    turns_.insert(turns_.end(), {std::cos(angle), std::sin(angle)});
+    cos_sin_.insert(cos_sin_.end(), {std::cos(angle), std::sin(angle)});
   }
 }
 
@@ -195,7 +195,7 @@ std::string Attention::name() const {
     name +=
         fmt::format(", ratio {}, lists of {}", setup_.selection->ratio, setup_.selection->capacity);
   name += fmt::format("{}{}{}{}, {} spans:", setup_.values_are_keys ? ", values are keys" : "",
-                      setup_.sinks ? ", sinks" : "", setup_.turns ? ", turns" : "",
+                      setup_.sinks ? ", sinks" : "", setup_.cos_sin ? ", turns" : "",
                       setup_.replayed ? ", replayed" : "", chunks_.size());
   for (const Chunk& chunk : std::span(chunks_).first(std::min<size_t>(chunks_.size(), 8)))
     name += fmt::format(" {}+{}", chunk.position, chunk.tokens);
@@ -226,7 +226,7 @@ Query Attention::query_of(size_t row, int head) const {
   Query query{.q = {&qkv_[row * qkv_cols() + head * size_], size_},
               .scale = setup_.sharpness / std::sqrt(static_cast<float>(size_)),
               .sink = setup_.sinks ? sinks_[head] : -HUGE_VAL,
-              .turns = setup_.turns ? &turns_[row * kTurnedColumns] : nullptr,
+              .cos_sin = setup_.cos_sin ? &cos_sin_[row * kRopeColumns] : nullptr,
               .types = setup_.types};
   const int kv_head = head / group();
   const int first = shape_.window > 0 ? std::max(0, position - shape_.window + 1) : 0;
@@ -240,13 +240,13 @@ Query Attention::query_of(size_t row, int head) const {
 void Attention::run(Target& target, const std::vector<Expected>& expected) const {
   Device& device = target.device();
   const TestTensor qkv(target, qkv_, qkv_cols());
-  const Array no_turn(target, std::vector<float>(size_ / 2));
+  const Array no_rotation(target, std::vector<float>(size_ / 2));
   const Array keys(target, dense_.past_keys.bytes());
   const Array values(target, dense_.past_values.bytes());
   const Array selected_keys(target, compressed_.past_keys.bytes());
   const Array selected_values(target, compressed_.past_values.bytes());
   const Array sinks(target, sinks_);
-  const Array turns(target, turns_);
+  const Array cos_sin(target, cos_sin_);
   const Array lists(target, lists_);
   const Array counts(target, std::vector<int32_t>(counts_.size()));
   const bool same = setup_.values_are_keys;
@@ -254,7 +254,7 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
                       setup_.types.values};
   AttentionOptions options{.scale = setup_.sharpness / std::sqrt(static_cast<float>(size_)),
                            .sinks = sinks.data(),
-                           .turns = turns.data()};
+                           .cos_sin = cos_sin.data()};
   if (setup_.selection)
     options.selected = {
         {selected_keys.data(), (same ? selected_keys : selected_values).data(), appended_.pages},
@@ -262,8 +262,8 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
         lists.data(),
         counts.data(),
         setup_.selection->capacity};
-  const TestOperand queries(target, appended_.limits.rows, q_cols());
-  const TestOperand out(target, appended_.limits.rows, q_cols());
+  const TestActivations queries(target, appended_.limits.rows, q_cols());
+  const TestActivations out(target, appended_.limits.rows, q_cols());
   const auto batch = device.create_batch(shape_, appended_.limits);
   const auto attend = [&] { device.run(AttentionOp{queries, options, *batch, cache, out}); };
 
@@ -271,7 +271,7 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
   if (setup_.replayed) record(target, *batch, ++replay_key, attend);
   if (!counts_.empty()) counts.write(counts_);
   const TileCounts tiles = batch->assign(spans_);
-  const HeadTransform transform{.frequencies = no_turn.data()};
+  const HeadTransform transform{.frequencies = no_rotation.data()};
   if (setup_.replayed) {
     device.run(RopeCacheOp{qkv, transform, *batch, cache, queries});
     device.replay(replay_key, attend);

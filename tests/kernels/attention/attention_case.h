@@ -27,7 +27,7 @@ struct AttentionSetup {
   std::optional<double> largest_error;
   bool values_are_keys = false;
   bool sinks = false;
-  bool turns = false;
+  bool cos_sin = false;
   std::optional<Selection> selection;
   bool replayed = false;  // From a recording of a step at other positions.
 };
@@ -90,7 +90,7 @@ class Attention {
   std::vector<std::vector<int32_t>> tables_;
   std::vector<BatchSpan> spans_;
   std::vector<Row> rows_;
-  std::vector<float> qkv_, sinks_, turns_;
+  std::vector<float> qkv_, sinks_, cos_sin_;
   std::vector<int32_t> lists_, counts_;
   size_t checked_rows_ = 0;
 };

@@ -34,9 +34,9 @@ std::vector<Weight> softmax(const Query& query) {
   return weights;
 }
 
-void turn_back(const float* turns, std::span<double> means, std::span<double> errors) {
+void undo_rope(const float* cos_sin, std::span<double> means, std::span<double> errors) {
   for (size_t i = 0; i < means.size(); i += 2) {
-    const double angle = -std::atan2(double{turns[i + 1]}, double{turns[i]});
+    const double angle = -std::atan2(double{cos_sin[i + 1]}, double{cos_sin[i]});
     const double a = means[i];
     const double b = means[i + 1];
     means[i] = a * std::cos(angle) - b * std::sin(angle);
@@ -63,9 +63,9 @@ void solve_attention(const Query& query, size_t first, std::span<Expected> out) 
     }
   }
   for (size_t i = 0; i < out.size(); ++i) errors[i] += total_error * std::abs(means[i]);
-  if (query.turns != nullptr)
-    turn_back(query.turns, std::span(means).last(kTurnedColumns),
-              std::span(errors).last(kTurnedColumns));
+  if (query.cos_sin != nullptr)
+    undo_rope(query.cos_sin, std::span(means).last(kRopeColumns),
+              std::span(errors).last(kRopeColumns));
   const double f32 = 0x1p-24 * (32 + std::sqrt(weights.size()));
   for (size_t i = 0; i < out.size(); ++i)
     out[i] = {first + i, means[i], {f32 * errors[i] + 0x1p-20, 0x1p-11 * errors[i] + 0x1p-18}};

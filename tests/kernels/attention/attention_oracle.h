@@ -19,7 +19,7 @@ struct Query {
   std::vector<SeenKey> keys;
   double scale = 1;
   double sink = -HUGE_VAL;
-  const float* turns = nullptr;
+  const float* cos_sin = nullptr;
   CacheTypes types;
 };
 

@@ -64,7 +64,7 @@ class Rotary {
       const auto [key_type, value_type] = options_.types;
       const Array keys(target, empty_cache(key_type).bytes());
       const Array values(target, empty_cache(value_type).bytes());
-      const TestOperand queries(target, paging_.limits.rows, shape_.heads * shape_.size);
+      const TestActivations queries(target, paging_.limits.rows, shape_.heads * shape_.size);
       const auto batch = target.device().create_batch(shape_, paging_.limits);
       batch->assign(paging_.spans);
       void* value_data = (options_.form == Form::kQkShared ? keys : values).data();
@@ -102,8 +102,8 @@ class Rotary {
             const KvLayer cache{keys.data(),
                                 (options_.form == Form::kQkShared ? keys : values).data(),
                                 paging_.pages, options_.types.keys, options_.types.values};
-            const TestOperand queries(target, paging_.limits.rows, shape_.heads * shape_.size);
-            const TestOperand out(target, paging_.limits.rows, shape_.heads * shape_.size);
+            const TestActivations queries(target, paging_.limits.rows, shape_.heads * shape_.size);
+            const TestActivations out(target, paging_.limits.rows, shape_.heads * shape_.size);
             batch->assign(paging_.spans);
             if (fused) {
               device.run(

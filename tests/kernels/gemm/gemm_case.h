@@ -94,9 +94,9 @@ struct Part {
   int rows;
 };
 
-class Product {
+class Gemm {
  public:
-  Product(const std::vector<Part>& parts, int cols, Op op = Op::kStore)
+  Gemm(const std::vector<Part>& parts, int cols, Op op = Op::kStore)
       : cols_(cols), op_(op), random_(cols + parts[0].rows) {
     name_ = std::array{"linear", "linear, adding,", "gated_linear"}[static_cast<size_t>(op)];
     matrices_.reserve(parts.size());
@@ -107,7 +107,7 @@ class Product {
     }
   }
 
-  Product& with(Activation activation) {
+  Gemm& with(Activation activation) {
     activation_ = activation;
     name_ += fmt::format(", {} limited to {}",
                          activation.curve == Activation::Curve::kGelu ? "GELU" : "SiLU",
@@ -115,14 +115,14 @@ class Product {
     return *this;
   }
 
-  Product& precisely() {
+  Gemm& precisely() {
     for (HostMatrix& part : parts_) part.precise = true;
     name_ += ", precise";
     return *this;
   }
 
   // Makes the one part block-diagonal.
-  Product& in_blocks(int blocks) {
+  Gemm& in_blocks(int blocks) {
     blocks_ = blocks;
     cols_ *= blocks;
     name_ += fmt::format(" in {} blocks", blocks);
@@ -141,7 +141,7 @@ class Product {
           const auto matrix = load(target, std::ranges::max(token_counts));
           for (const Problem& problem : problems) {
             const TestTensor x(target, problem.x, cols_);
-            const TestOperand operand(target, problem.tokens, cols_);
+            const TestActivations operand(target, problem.tokens, cols_);
             target.device().run(ToActivationsOp{x, operand});
             run(target, *matrix, operand, problem);
           }
@@ -179,8 +179,9 @@ class Product {
       const Array norm_weight(target, weight);
       for (const Problem& problem : problems) {
         const TestTensor x(target, problem.x, cols_);
-        const TestOperand room(target, problem.tokens, cols_);
-        run(target, *matrix, room, problem, Normed{x, {norm_weight.data(), kNormEps}, room});
+        const TestActivations workspace(target, problem.tokens, cols_);
+        run(target, *matrix, workspace, problem,
+            Normed{x, {norm_weight.data(), kNormEps}, workspace});
         target.expect(same_bits(x.read(), problem.x), "the input was overwritten");
       }
     });
@@ -209,10 +210,10 @@ class Product {
         const TestTensor first(target, stream, cols_);
         const TestTensor second(target, branch, cols_);
         const TestTensor sum(target, tokens, cols_);
-        const TestOperand room(target, tokens, cols_);
+        const TestActivations workspace(target, tokens, cols_);
         const Residual from{first, second, {of_branch.data(), kNormEps}, kScale};
-        run(target, *load(target, tokens), room, problem,
-            Normed{sum, {own.data(), kNormEps}, room, from});
+        run(target, *load(target, tokens), workspace, problem,
+            Normed{sum, {own.data(), kNormEps}, workspace, from});
         target.expect_close("sums", sum.read(), cols_, sums, kF32);
         target.expect(same_bits(first.read(), stream) && same_bits(second.read(), branch),
                       "an input was overwritten");
@@ -221,7 +222,7 @@ class Product {
   }
 
   // On what an earlier op left in `x`. Returns the result of a gated product.
-  std::unique_ptr<TestOperand> check_on(Target& target, const TestOperand& x) {
+  std::unique_ptr<TestActivations> check_on(Target& target, const TestActivations& x) {
     const Problem problem = solve(x.read());
     return run(target, *load(target, problem.tokens), x, problem);
   }
@@ -301,18 +302,18 @@ class Product {
     return matrix;
   }
 
-  std::unique_ptr<TestOperand> run(Target& target, const Matrix& matrix, Operand x,
-                                   const Problem& problem,
-                                   std::optional<Normed> normed = {}) const {
+  std::unique_ptr<TestActivations> run(Target& target, const Matrix& matrix, Activations x,
+                                       const Problem& problem,
+                                       std::optional<Normed> normed = {}) const {
     target.begin(fmt::format("{}, {} tokens", name_, problem.tokens));
     const bool quantised = std::ranges::any_of(parts_, is_quantised, &HostMatrix::type);
     const bool precise = target.promise().gpu && parts_[0].precise;
-    auto [kernel, precision] = target.promise().linear(problem.tokens, quantised && !precise);
+    auto [kernel, precision] = target.promise().gemm(problem.tokens, quantised && !precise);
     if (precise && kernel == "linear/dot") kernel = "linear/scalar";
     if (exact_) precision = target.promise().operands;
-    std::unique_ptr<TestOperand> gated;
+    std::unique_ptr<TestActivations> gated;
     if (op_ == Op::kGated) {
-      gated = std::make_unique<TestOperand>(target, problem.tokens, rows_);
+      gated = std::make_unique<TestActivations>(target, problem.tokens, rows_);
       if (normed)
         target.device().run(NormGatedGemmOp{*normed, matrix, *gated});
       else

@@ -14,113 +14,110 @@ constexpr int kTokenCounts[] = {1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65, 
 constexpr Activation kGelu{.curve = Activation::Curve::kGelu};
 
 TEST_CASE("linear: each kernel once" * doctest::test_suite("quick")) {
-  for (const TypeTraits& traits : kTensorTypes)
-    Product({{traits.type, 40}}, 256).check({1, 4, 5, 33});
-  Product({{Q4_K, 130}, {Q6_K, 20}}, 1280, Op::kAdd).check({1, 3, 9, 17, 32, 65, 130, 257});
-  Product({{Q4_K, 64}, {Q4_K, 64}}, 256, Op::kGated).check({2, 40});
-  Product({{Q5_0, 32}, {Q8_0, 32}}, 96, Op::kGated).check({2, 40});
-  Product({{Q4_K, 130}, {Q6_K, 20}}, 1280).check_normed({1, 2, 3, 5, 40});
-  Product({{Q8_0, 64}, {Q8_0, 64}}, 576, Op::kGated).check_normed({1, 2, 3, 5, 40});
-  Product({{Q8_0, 64}, {Q8_0, 64}}, 576, Op::kGated).with(kGelu).check_summed({1, 2, 40});
-  Product({{Q8_0, 256}}, 256).in_blocks(2).check({1, 4, 40});
+  for (const TypeTraits& traits : kTensorTypes) Gemm({{traits.type, 40}}, 256).check({1, 4, 5, 33});
+  Gemm({{Q4_K, 130}, {Q6_K, 20}}, 1280, Op::kAdd).check({1, 3, 9, 17, 32, 65, 130, 257});
+  Gemm({{Q4_K, 64}, {Q4_K, 64}}, 256, Op::kGated).check({2, 40});
+  Gemm({{Q5_0, 32}, {Q8_0, 32}}, 96, Op::kGated).check({2, 40});
+  Gemm({{Q4_K, 130}, {Q6_K, 20}}, 1280).check_normed({1, 2, 3, 5, 40});
+  Gemm({{Q8_0, 64}, {Q8_0, 64}}, 576, Op::kGated).check_normed({1, 2, 3, 5, 40});
+  Gemm({{Q8_0, 64}, {Q8_0, 64}}, 576, Op::kGated).with(kGelu).check_summed({1, 2, 40});
+  Gemm({{Q8_0, 256}}, 256).in_blocks(2).check({1, 4, 40});
 }
 
 TEST_SUITE_BEGIN("linear");
 
 TEST_CASE("linear: every type") {
   for (const TypeTraits& traits : kTensorTypes)
-    Product({{traits.type, 139}}, 768).check({1, 3, 4, 7, 16, 32, 33, 129});
+    Gemm({{traits.type, 139}}, 768).check({1, 3, 4, 7, 16, 32, 33, 129});
 }
 
 TEST_CASE("linear: int8 products add no error of their own") {
   for (const TypeTraits& traits : kTensorTypes)
-    Product({{traits.type, 24}}, 4096).check_exactly({1, 9, 40});
+    Gemm({{traits.type, 24}}, 4096).check_exactly({1, 9, 40});
 }
 
 TEST_CASE("linear: a precise matrix meets f16 activations on a GPU") {
   for (const TypeTraits& traits : kTensorTypes)
-    Product({{traits.type, 139}}, 768).precisely().check({1, 7, 129}, Where::kGpus);
-  Product({{Q4_K, 4608}, {Q8_0, 4608}}, 256).precisely().check_normed({1, 200});
+    Gemm({{traits.type, 139}}, 768).precisely().check({1, 7, 129}, Where::kGpus);
+  Gemm({{Q4_K, 4608}, {Q8_0, 4608}}, 256).precisely().check_normed({1, 200});
 }
 
 TEST_CASE("linear: every type in wide tiles, on GPUs") {
   for (const TypeTraits& traits : kTensorTypes) {
     const int cols = traits.block_weights == 256 ? 512 : 320;
-    Product({{traits.type, 1030}}, cols).check({801}, Where::kGpus);
-    Product({{traits.type, 1030}}, cols).precisely().check({801}, Where::kGpus);
+    Gemm({{traits.type, 1030}}, cols).check({801}, Where::kGpus);
+    Gemm({{traits.type, 1030}}, cols).precisely().check({801}, Where::kGpus);
   }
 }
 
 TEST_CASE("linear: few tokens with several strips in a block, on GPUs") {
   for (const TypeTraits& traits : kTensorTypes)
-    Product({{traits.type, 6400}}, 768).check({2, 16, 32}, Where::kGpus);
-  Product({{Q4_K, 4096}, {Q8_0, 1000}, {Q6_K, 1030}}, 1280).check({5, 9, 31}, Where::kGpus);
-  Product({{F16, 30'000}, {F16, 30'000}}, 96, Op::kGated).check({8, 17}, Where::kGpus);
-  Product({{Q8_0, 8192}}, 512, Op::kAdd).in_blocks(8).check({3, 12, 32}, Where::kGpus);
-  Product({{Q5_0, 40}}, 16'416).check({2, 16, 32}, Where::kGpus);  // Round the ring several times.
+    Gemm({{traits.type, 6400}}, 768).check({2, 16, 32}, Where::kGpus);
+  Gemm({{Q4_K, 4096}, {Q8_0, 1000}, {Q6_K, 1030}}, 1280).check({5, 9, 31}, Where::kGpus);
+  Gemm({{F16, 30'000}, {F16, 30'000}}, 96, Op::kGated).check({8, 17}, Where::kGpus);
+  Gemm({{Q8_0, 8192}}, 512, Op::kAdd).in_blocks(8).check({3, 12, 32}, Where::kGpus);
+  Gemm({{Q5_0, 40}}, 16'416).check({2, 16, 32}, Where::kGpus);  // Round the ring several times.
 }
 
 TEST_CASE("linear: every count of tokens") {
-  Product({{Q4_K, 150}}, 512).check(kTokenCounts);
-  Product({{Q6_K, 129}}, 256).check(kTokenCounts);
-  Product({{Q8_0, 77}}, 576).check(kTokenCounts);
-  Product({{F16, 50}}, 96).check(kTokenCounts);
+  Gemm({{Q4_K, 150}}, 512).check(kTokenCounts);
+  Gemm({{Q6_K, 129}}, 256).check(kTokenCounts);
+  Gemm({{Q8_0, 77}}, 576).check(kTokenCounts);
+  Gemm({{F16, 50}}, 96).check(kTokenCounts);
 }
 
 TEST_CASE("linear: awkward shapes") {
   for (const TypeTraits& traits : kTensorTypes)
     for (const int cols : {32, 96, 576, 896})
       if (cols % traits.block_weights == 0)
-        Product({{traits.type, 13 + cols / 32}}, cols).check({1, 4, 17, 65});
+        Gemm({{traits.type, 13 + cols / 32}}, cols).check({1, 4, 17, 65});
   for (const int rows : {1, 7, 8, 9, 17, 127, 128, 257, 1001})
-    Product({{Q4_K, rows}}, 256).check({1, 3, 9, 65});
-  Product({{Q4_K, 24}}, 12288).check({1, 17, 65});
+    Gemm({{Q4_K, rows}}, 256).check({1, 3, 9, 65});
+  Gemm({{Q4_K, 24}}, 12288).check({1, 17, 65});
 }
 
 TEST_CASE("linear: float weights of any width, on the CPU") {
   for (const int cols : {1, 7, 100}) {
-    Product({{F32, 5}, {BF16, 33}}, cols).check({1, 31}, Where::kCpu);
-    Product({{F16, 43}, {F16, 43}}, cols, Op::kGated).check({1, 31}, Where::kCpu);
+    Gemm({{F32, 5}, {BF16, 33}}, cols).check({1, 31}, Where::kCpu);
+    Gemm({{F16, 43}, {F16, 43}}, cols, Op::kGated).check({1, 31}, Where::kCpu);
   }
 }
 
 TEST_CASE("linear: stacked parts") {
-  Product({{Q4_K, 256}, {Q4_K, 64}, {Q6_K, 64}}, 512).check({1, 4, 8, 32, 33, 300});
-  Product({{Q5_0, 192}, {Q5_0, 64}, {Q8_0, 64}}, 576).check({1, 17, 129});
-  Product({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256).check({1, 3, 9, 65});
+  Gemm({{Q4_K, 256}, {Q4_K, 64}, {Q6_K, 64}}, 512).check({1, 4, 8, 32, 33, 300});
+  Gemm({{Q5_0, 192}, {Q5_0, 64}, {Q8_0, 64}}, 576).check({1, 17, 129});
+  Gemm({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256).check({1, 3, 9, 65});
 }
 
 TEST_CASE("linear: adding") {
-  Product({{Q4_K, 131}}, 256, Op::kAdd).check(kTokenCounts);
-  Product({{Q6_K, 40}}, 4096, Op::kAdd).check({1, 32, 64});
-  Product({{BF16, 21}, {Q5_1, 70}}, 896, Op::kAdd).check({1, 9, 65});
+  Gemm({{Q4_K, 131}}, 256, Op::kAdd).check(kTokenCounts);
+  Gemm({{Q6_K, 40}}, 4096, Op::kAdd).check({1, 32, 64});
+  Gemm({{BF16, 21}, {Q5_1, 70}}, 896, Op::kAdd).check({1, 9, 65});
 }
 
 TEST_CASE("linear: gated") {
   for (const TypeTraits& traits : kTensorTypes)
-    Product({{traits.type, 96}, {traits.type, 96}}, 256, Op::kGated).check({1, 4, 17, 65});
-  Product({{Q4_K, 160}, {Q4_K, 160}}, 256, Op::kGated).check(kTokenCounts);
+    Gemm({{traits.type, 96}, {traits.type, 96}}, 256, Op::kGated).check({1, 4, 17, 65});
+  Gemm({{Q4_K, 160}, {Q4_K, 160}}, 256, Op::kGated).check(kTokenCounts);
 }
 
 TEST_CASE("linear: each activation") {
   constexpr Activation kLimited{.limit = 1.5F};
   constexpr Activation kBoth{Activation::Curve::kGelu, 0.5F};
   for (const Activation activation : {kGelu, kLimited, kBoth}) {
-    Product({{Q4_K, 160}, {Q4_K, 160}}, 512, Op::kGated)
-        .with(activation)
-        .check({1, 4, 17, 65, 300});
-    Product({{F16, 40}, {F16, 40}}, 96, Op::kGated).with(activation).check({1, 9, 65});
-    Product({{Q4_0, 96}, {Q8_0, 96}}, 576, Op::kGated).with(activation).check_normed({1, 9, 65});
+    Gemm({{Q4_K, 160}, {Q4_K, 160}}, 512, Op::kGated).with(activation).check({1, 4, 17, 65, 300});
+    Gemm({{F16, 40}, {F16, 40}}, 96, Op::kGated).with(activation).check({1, 9, 65});
+    Gemm({{Q4_0, 96}, {Q8_0, 96}}, 576, Op::kGated).with(activation).check_normed({1, 9, 65});
   }
 }
 
 TEST_CASE("linear: block-diagonal") {
   for (const TensorType type : {Q8_0, Q4_K, IQ2_XXS, F16}) {
-    Product({{type, 384}}, 512).in_blocks(3).check({1, 4, 9, 17, 40, 130});
-    Product({{type, 64}}, 1024).in_blocks(2).check({1, 4, 17, 130});
+    Gemm({{type, 384}}, 512).in_blocks(3).check({1, 4, 9, 17, 40, 130});
+    Gemm({{type, 64}}, 1024).in_blocks(2).check({1, 4, 17, 130});
   }
-  Product({{Q5_1, 1024}}, 256, Op::kAdd).in_blocks(4).check({1, 3, 32, 300});
-  Product({{Q8_0, 35}}, 256).in_blocks(7).check_normed({1, 3, 40});
+  Gemm({{Q5_1, 1024}}, 256, Op::kAdd).in_blocks(4).check({1, 3, 32, 300});
+  Gemm({{Q8_0, 35}}, 256).in_blocks(7).check_normed({1, 3, 40});
 }
 
 TEST_CASE("linear: matrices that make no product are refused") {
@@ -138,9 +135,9 @@ TEST_CASE("linear: matrices that make no product are refused") {
 }
 
 TEST_CASE("linear: gate and up of different types") {
-  Product({{Q4_K, 160}, {Q6_K, 160}}, 512, Op::kGated).check({1, 3, 9, 32, 33, 129});
-  Product({{IQ4_XS, 32}, {Q5_K, 32}}, 256, Op::kGated).check({1, 17, 65});
-  Product({{Q8_0, 96}, {F16, 96}}, 576, Op::kGated).check({1, 17, 65});
+  Gemm({{Q4_K, 160}, {Q6_K, 160}}, 512, Op::kGated).check({1, 3, 9, 32, 33, 129});
+  Gemm({{IQ4_XS, 32}, {Q5_K, 32}}, 256, Op::kGated).check({1, 17, 65});
+  Gemm({{Q8_0, 96}, {F16, 96}}, 576, Op::kGated).check({1, 17, 65});
 }
 
 TEST_CASE("linear: outliers of 1e5") {
@@ -153,14 +150,14 @@ TEST_CASE("linear: outliers of 1e5") {
     std::vector<float> norm_weight = random.normals(kCols);
     norm_weight[77] = 1e5F;
     for (const TensorType type : {Q4_K, Q8_0, BF16}) {
-      Product plain({{type, 70}}, kCols);
-      Product gated({{type, 256}, {type, 256}}, kCols, Op::kGated);
-      Product down({{type, 70}}, 256, Op::kAdd);
+      Gemm plain({{type, 70}}, kCols);
+      Gemm gated({{type, 256}, {type, 256}}, kCols, Op::kGated);
+      Gemm down({{type, 70}}, 256, Op::kAdd);
       for_each_target("outliers", [&](Target& target) {
         const TestTensor input(target, x, kCols);
         const Array weight(target, norm_weight);
         for (const bool normalise : {false, true}) {
-          const TestOperand operand(target, tokens, kCols);
+          const TestActivations operand(target, tokens, kCols);
           if (normalise)
             target.device().run(RmsNormOp{{input, {weight.data(), 1e-6F}, operand}});
           else
@@ -177,34 +174,33 @@ TEST_CASE("linear: with its norm") {
   for (const Outliers outliers : {Outliers::kNone, Outliers::kInInputs, Outliers::kInNorm})
     for (const int cols : {96, 576, 4096, 8192}) {
       const TensorType type = cols % 256 == 0 ? Q4_K : Q5_0;
-      Product({{type, 70}, {Q8_0, 19}}, cols).check_normed({1, 2, 3, 5, 40}, outliers);
-      Product({{type, 32}, {type, 32}}, cols, Op::kGated).check_normed({1, 2, 3, 5, 40}, outliers);
+      Gemm({{type, 70}, {Q8_0, 19}}, cols).check_normed({1, 2, 3, 5, 40}, outliers);
+      Gemm({{type, 32}, {type, 32}}, cols, Op::kGated).check_normed({1, 2, 3, 5, 40}, outliers);
     }
-  Product({{BF16, 50}}, 896).check_normed({1, 2, 3, 4, 5, 40});
-  Product({{Q4_K, 32}, {Q6_K, 32}}, 512, Op::kGated).check_normed({1, 2, 3, 4, 5, 40});
-  Product({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256)
+  Gemm({{BF16, 50}}, 896).check_normed({1, 2, 3, 4, 5, 40});
+  Gemm({{Q4_K, 32}, {Q6_K, 32}}, 512, Op::kGated).check_normed({1, 2, 3, 4, 5, 40});
+  Gemm({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256)
       .check_normed({1, 2, 3, 4, 5, 40});
 }
 
 TEST_CASE("linear: with the sum before its norm") {
   for (const int cols : {96, 2560, 8192, 8448, 16640}) {
     const TensorType type = cols % 256 == 0 ? Q4_K : Q5_0;
-    Product({{type, 40}, {Q8_0, 19}}, cols).check_summed({1, 3, 40});
-    Product({{type, 32}, {type, 32}}, cols, Op::kGated).with(kGelu).check_summed({1, 3, 40});
+    Gemm({{type, 40}, {Q8_0, 19}}, cols).check_summed({1, 3, 40});
+    Gemm({{type, 32}, {type, 32}}, cols, Op::kGated).with(kGelu).check_summed({1, 3, 40});
   }
-  Product({{Q4_K, 32}, {Q6_K, 32}}, 512, Op::kGated).check_summed({1, 3, 40});
+  Gemm({{Q4_K, 32}, {Q6_K, 32}}, 512, Op::kGated).check_summed({1, 3, 40});
   // More parts than one launch takes.
-  Product({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256)
-      .check_summed({1, 3, 40});
+  Gemm({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256).check_summed({1, 3, 40});
 }
 
 TEST_CASE("linear: rows of zeros") {
   for (const int tokens : {1, 40}) {
-    Product gated({{Q4_K, 32}, {Q4_K, 32}}, 256, Op::kGated);
-    Product down({{Q8_0, 9}}, 32);
+    Gemm gated({{Q4_K, 32}, {Q4_K, 32}}, 256, Op::kGated);
+    Gemm down({{Q8_0, 9}}, 32);
     for_each_target("zeros", [&](Target& target) {
       const TestTensor zeros(target, std::vector<float>(size_t{256} * tokens), 256);
-      const TestOperand x(target, tokens, 256);
+      const TestActivations x(target, tokens, 256);
       target.device().run(ToActivationsOp{zeros, x});
       down.check_on(target, *gated.check_on(target, x));
     });
@@ -240,7 +236,7 @@ void check_scale_bytes(TensorType type, int least, int most, Where where) {
         [&](Target& target) {
           const auto matrix = target.device().load_matrix({&host, 1});
           const TestTensor input(target, x, kCols);
-          const TestOperand operand(target, static_cast<int>(tokens), kCols);
+          const TestActivations operand(target, static_cast<int>(tokens), kCols);
           const TestTensor out(target, static_cast<int>(tokens), rows);
           target.device().reserve(kCols);
           target.device().run(ToActivationsOp{input, operand});
@@ -275,17 +271,17 @@ TEST_CASE("linear: weights stay near their file's size") {
 
 TEST_CASE("linear: full size, on GPUs") {
   if (!has_gpu()) return;
-  Product({{Q4_K, 4096}}, 4096).check({1, 3, 4, 32, 512, 2048}, Where::kGpus);
-  Product({{Q6_K, 4096}}, 4096, Op::kAdd).check({1, 32, 512}, Where::kGpus);
-  Product({{Q8_0, 4096}}, 4096).check({1, 512}, Where::kGpus);
-  Product({{Q4_K, 4096}, {Q4_K, 4096}}, 4096, Op::kGated).check({1, 4, 32, 512}, Where::kGpus);
-  Product({{IQ2_XXS, 2048}, {IQ2_XXS, 2048}}, 4096, Op::kGated).check({1, 512}, Where::kGpus);
-  Product({{Q8_0, 8192}}, 4096).in_blocks(8).check({1, 8, 300}, Where::kGpus);
-  Product({{BF16, 49153}}, 576).check({1, 40}, Where::kGpus);
+  Gemm({{Q4_K, 4096}}, 4096).check({1, 3, 4, 32, 512, 2048}, Where::kGpus);
+  Gemm({{Q6_K, 4096}}, 4096, Op::kAdd).check({1, 32, 512}, Where::kGpus);
+  Gemm({{Q8_0, 4096}}, 4096).check({1, 512}, Where::kGpus);
+  Gemm({{Q4_K, 4096}, {Q4_K, 4096}}, 4096, Op::kGated).check({1, 4, 32, 512}, Where::kGpus);
+  Gemm({{IQ2_XXS, 2048}, {IQ2_XXS, 2048}}, 4096, Op::kGated).check({1, 512}, Where::kGpus);
+  Gemm({{Q8_0, 8192}}, 4096).in_blocks(8).check({1, 8, 300}, Where::kGpus);
+  Gemm({{BF16, 49153}}, 576).check({1, 40}, Where::kGpus);
   // More strips than one block on each of 132 multiprocessors may have.
-  Product({{Q4_0, 300000}}, 64).check({1}, Where::kGpus);
+  Gemm({{Q4_0, 300000}}, 64).check({1}, Where::kGpus);
   // A warp's run is longer than its ring, and crosses the short slabs that end each strip.
-  Product({{Q4_0, 40001}, {Q8_0, 9000}}, 704, Op::kAdd).check({1}, Where::kGpus);
+  Gemm({{Q4_0, 40001}, {Q8_0, 9000}}, 704, Op::kAdd).check({1}, Where::kGpus);
 }
 
 TEST_SUITE_END();

@@ -16,10 +16,10 @@ namespace tessera::test {
 namespace {
 
 void for_each_unit(
-    const std::function<void(const TestedUnit&, const gpu::Card&, const gpu::KernelSet&)>& test) {
+    const std::function<void(const TestedMma&, const gpu::Card&, const gpu::KernelSet&)>& test) {
   if (!has_gpu()) return;
   const gpu::Card card = gpu::describe_card(0);
-  for (const TestedUnit& unit : tested_units()) {
+  for (const TestedMma& unit : tested_units()) {
     CAPTURE(unit.set);
     const auto set = std::ranges::find(card.kernel_sets, unit.set, &gpu::KernelSet::name);
     if (set != card.kernel_sets.end())
@@ -78,11 +78,11 @@ double expected(const Probe& probe, int result, int row, int col) {
 }
 
 // A product kernel that loses the last token, for one layout only.
-gpu::KernelSet::Linear sound_linear = nullptr;
-void faulty_linear(gpu::Queue& queue, const gpu::Product& product) {
-  gpu::Product shorter = product;
+gpu::KernelSet::GemmKernel sound_gemm = nullptr;
+void faulty_gemm(gpu::Stream& stream, const gpu::Gemm& product) {
+  gpu::Gemm shorter = product;
   if (product.segments[0].layout == gpu::Layout::kQ3K && product.x.rows > 1) --shorter.x.rows;
-  sound_linear(queue, shorter);
+  sound_gemm(stream, shorter);
 }
 
 // Runs each of a KernelSet's four kernels, and says which of them were the portable ones.
@@ -100,7 +100,7 @@ std::array<bool, 4> portable_kernels(Device& device) {
   device.zero(zeros.get(), bytes);
   const auto batch = device.create_batch({4, 1, 64}, {kTokens, 1, kTokens});
 
-  const auto linear = [&](int tokens) {
+  const auto gemm = [&](int tokens) {
     device.run(GemmOp{
         {zeros.get(), tokens, kCols}, *matrix, {static_cast<float*>(out.get()), tokens, kCols}});
     return device.take_trace().kernels.contains("linear/scalar");
@@ -116,21 +116,21 @@ std::array<bool, 4> portable_kernels(Device& device) {
                            {out.get(), tokens, kCols}});
     return device.take_trace().kernels.contains("attention/scalar");
   };
-  return {linear(1), linear(kTokens), attention(kTokens), attention(1)};
+  return {gemm(1), gemm(kTokens), attention(kTokens), attention(1)};
 }
 
 TEST_SUITE_BEGIN("units");
 
 TEST_CASE("units: loads, products and lane maps, one at a time") {
-  for_each_unit([](const TestedUnit& unit, const gpu::Card& card, const gpu::KernelSet& set) {
+  for_each_unit([](const TestedMma& unit, const gpu::Card& card, const gpu::KernelSet& set) {
     gpu::GpuDevice device(0, card, set, false);
     Probe probe = random_probe();
     const Buffer memory = device.allocate(sizeof(probe));
     device.upload(memory.get(), &probe, sizeof(probe));
     device.synchronize();
-    gpu::Queue queue;
-    queue.shared_bytes = set.shared_bytes;
-    unit.probe(queue, static_cast<Probe*>(memory.get()));
+    gpu::Stream stream;
+    stream.shared_bytes = set.shared_bytes;
+    unit.probe(stream, static_cast<Probe*>(memory.get()));
     gpu::check(GPU_API(Memcpy)(&probe, memory.get(), sizeof(probe), GPU_API(MemcpyDeviceToHost)),
                "probing");
 
@@ -152,7 +152,7 @@ TEST_CASE("self-check: every kernel of every set passes, and leaves no trace") {
   const std::string name = device_names().front();
   for (const std::string& set : kernel_sets(name)) {
     const auto device = open_device(name, {.kernels = set, .trace = true});
-    const std::vector<std::string>& lines = device->info().self_check;
+    const std::vector<std::string>& lines = device->info().self_test;
     fmt::print("self-check of {}: {}\n", set, lines);
     const auto passed = [](const std::string& line) { return line.ends_with(": passed"); };
     // The last line is the time taken.
@@ -165,20 +165,20 @@ TEST_CASE("self-check: every kernel of every set passes, and leaves no trace") {
 }
 
 TEST_CASE("self-check: a wrong kernel, and no other, gives way to the portable one") {
-  for_each_unit([](const TestedUnit& unit, const gpu::Card& card, const gpu::KernelSet& set) {
+  for_each_unit([](const TestedMma& unit, const gpu::Card& card, const gpu::KernelSet& set) {
     for (int planted = 0; planted < 4; ++planted) {
       CAPTURE(planted);
       gpu::KernelSet wrong = set;
-      if (planted == 0) sound_linear = std::exchange(wrong.linear_few, faulty_linear);
-      if (planted == 1) sound_linear = std::exchange(wrong.linear_many, faulty_linear);
-      if (planted == 2) wrong.attend_wide = unit.wrong_wide;
+      if (planted == 0) sound_gemm = std::exchange(wrong.gemm_small_batch, faulty_gemm);
+      if (planted == 1) sound_gemm = std::exchange(wrong.gemm_large_batch, faulty_gemm);
+      if (planted == 2) wrong.attend_prefill = unit.wrong_prefill;
       if (planted == 3) wrong.attend_splits = unit.wrong_splits;
       gpu::GpuDevice device(0, card, wrong, true);
-      gpu::self_check(device, wrong);
+      gpu::self_test(device, wrong);
 
       const std::array<bool, 4> portable = portable_kernels(device);
       for (int kernel = 0; kernel < 4; ++kernel) {
-        const std::string& line = device.info().self_check.at(kernel);
+        const std::string& line = device.info().self_test.at(kernel);
         CAPTURE(line);
         CHECK((line.find("FAILED") != std::string::npos) == (kernel == planted));
         CHECK(portable[kernel] == (kernel == planted));

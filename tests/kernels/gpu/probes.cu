@@ -20,7 +20,7 @@ GPU_INLINE Sums<T> addends() {
   return sums;
 }
 
-template <class Unit>
+template <class MmaTraits>
 __global__ void __launch_bounds__(kWarp) probe_kernel(Probe* probe) {
   using Tile = SharedTile<Probe::kRowBytes>;
   const auto tile = [](int input) {
@@ -34,27 +34,27 @@ __global__ void __launch_bounds__(kWarp) probe_kernel(Probe* probe) {
 
   constexpr int kRow = Probe::kFirstRow;
   constexpr int kChunk = Probe::kFirstChunk;
-  const auto left = Unit::load_left(tile(Probe::kLeftHalves), kRow, kChunk);
-  const auto right = Unit::load_right(tile(Probe::kRightHalves), kRow, kChunk);
-  const auto columns = Unit::load_right_transposed(tile(Probe::kRightHalves), kRow, kChunk);
-  const auto left_bytes = Unit::load_left(tile(Probe::kLeftBytes), kRow, kChunk);
-  const auto right_bytes = Unit::load_right(tile(Probe::kRightBytes), kRow, kChunk);
+  const auto left = MmaTraits::load_left(tile(Probe::kLeftHalves), kRow, kChunk);
+  const auto right = MmaTraits::load_right(tile(Probe::kRightHalves), kRow, kChunk);
+  const auto columns = MmaTraits::load_right_transposed(tile(Probe::kRightHalves), kRow, kChunk);
+  const auto left_bytes = MmaTraits::load_left(tile(Probe::kLeftBytes), kRow, kChunk);
+  const auto right_bytes = MmaTraits::load_right(tile(Probe::kRightBytes), kRow, kChunk);
 
   Sums<float> halves = addends<float>(), transposed = halves, chained = {};
   Sums<int> bytes = addends<int>(), first = bytes, second = bytes;
-  Unit::multiply(halves, left, right);
-  Unit::multiply(transposed, left, columns);
-  Unit::multiply(chained, Unit::left_from(halves), columns);
-  Unit::multiply_bytes(bytes, left_bytes, right_bytes);
-  Unit::multiply_chunk(first, left_bytes, right_bytes, 0);
-  Unit::multiply_chunk(second, left_bytes, right_bytes, 1);
-  float totals[Unit::kLaneRows] = {};
-  for (int e = 0; e < kLaneSums; ++e) totals[Unit::row_slot(e)] += halves.at[e];
-  for (float& total : totals) total = Unit::reduce_row(total, Sum{});
+  MmaTraits::multiply(halves, left, right);
+  MmaTraits::multiply(transposed, left, columns);
+  MmaTraits::multiply(chained, MmaTraits::left_from(halves), columns);
+  MmaTraits::multiply_bytes(bytes, left_bytes, right_bytes);
+  MmaTraits::multiply_chunk(first, left_bytes, right_bytes, 0);
+  MmaTraits::multiply_chunk(second, left_bytes, right_bytes, 1);
+  float totals[MmaTraits::kLaneRows] = {};
+  for (int e = 0; e < kLaneSums; ++e) totals[MmaTraits::row_slot(e)] += halves.at[e];
+  for (float& total : totals) total = MmaTraits::reduce_row(total, Sum{});
 
   for (int e = 0; e < kLaneSums; ++e) {
     const auto put = [&](Probe::Result result, float value) {
-      probe->results[result][Unit::row(e)][Unit::col(e)] = value;
+      probe->results[result][MmaTraits::row(e)][MmaTraits::col(e)] = value;
     };
     put(Probe::kHalves, halves.at[e]);
     put(Probe::kTransposed, transposed.at[e]);
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kWarp) probe_kernel(Probe* probe) {
     put(Probe::kBytes, bytes.at[e]);
     put(Probe::kFirstChunkBytes, first.at[e]);
     put(Probe::kSecondChunkBytes, second.at[e]);
-    put(Probe::kRowTotals, totals[Unit::row_slot(e)]);
+    put(Probe::kRowTotals, totals[MmaTraits::row_slot(e)]);
   }
 }
 
@@ -73,28 +73,28 @@ struct TwoRowsSwapped : Tile {
   }
 };
 
-template <class Unit>
-struct WrongLanes : Unit {
+template <class MmaTraits>
+struct WrongLanes : MmaTraits {
   template <class Tile>
-  GPU_INLINE static typename Unit::Fragment load_right(Tile tile, int row, int chunk) {
-    return Unit::load_right(TwoRowsSwapped<Tile>{tile}, row, chunk);
+  GPU_INLINE static typename MmaTraits::Fragment load_right(Tile tile, int row, int chunk) {
+    return MmaTraits::load_right(TwoRowsSwapped<Tile>{tile}, row, chunk);
   }
 };
 
-template <class Unit>
-void run_probe(Queue& queue, Probe* probe) {
-  queue.launch(probe_kernel<Unit>, {dim3(1), kWarp, sizeof(probe->inputs)}, probe);
+template <class MmaTraits>
+void run_probe(Stream& stream, Probe* probe) {
+  stream.launch(probe_kernel<MmaTraits>, {dim3(1), kWarp, sizeof(probe->inputs)}, probe);
 }
 
-template <class Unit>
-TestedUnit tested(const char* set) {
-  return {set, run_probe<Unit>, attend_tiled<WrongLanes<Unit>, false>,
-          attend_tiled<WrongLanes<Unit>, true>};
+template <class MmaTraits>
+TestedMma tested(const char* set) {
+  return {set, run_probe<MmaTraits>, attend_tiled<WrongLanes<MmaTraits>, false>,
+          attend_tiled<WrongLanes<MmaTraits>, true>};
 }
 
 }  // namespace
 
-std::vector<TestedUnit> tested_units() {
+std::vector<TestedMma> tested_units() {
   return {
 #ifndef TESSERA_HIP
       tested<Mma>("ampere"),

@@ -9,7 +9,7 @@
 
 namespace tessera::test {
 
-// Each of a Unit's operations by itself, on operands that start within a larger tile.
+// Each of a MmaTraits's operations by itself, on operands that start within a larger tile.
 struct Probe {
   static constexpr int kRows = 32, kRowBytes = 128;
   static constexpr int kFirstRow = 16, kFirstChunk = 6;
@@ -31,14 +31,14 @@ struct Probe {
   float results[kResults][16][16];
 };
 
-struct TestedUnit {
+struct TestedMma {
   std::string set;
-  void (*probe)(gpu::Queue& queue, Probe* on_device);
-  // Attention on the same Unit, but with two rows of `right` in each other's lanes.
-  gpu::KernelSet::Attend wrong_wide, wrong_splits;
+  void (*probe)(gpu::Stream& stream, Probe* on_device);
+  // Attention on the same MmaTraits, but with two rows of `right` in each other's lanes.
+  gpu::KernelSet::Attend wrong_prefill, wrong_splits;
 };
 
 // Those of this build, whether or not the card can run them.
-std::vector<TestedUnit> tested_units();
+std::vector<TestedMma> tested_units();
 
 }  // namespace tessera::test

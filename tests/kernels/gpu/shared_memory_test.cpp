@@ -17,7 +17,7 @@ TEST_CASE("listed keys: no kernel is chosen that shared memory cannot hold" *
   const std::string name = device_names().front();
   Target target(name, {.kernels = kernel_sets(name).front(), .trace = true});
   if (target.promise().set == "scalar") return;
-  int& shared_bytes = static_cast<gpu::GpuDevice&>(target.device()).queue().shared_bytes;
+  int& shared_bytes = static_cast<gpu::GpuDevice&>(target.device()).stream().shared_bytes;
   for (const int kilobytes : {20, 8, 4}) {
     shared_bytes = kilobytes << 10;
     target.begin(fmt::format("{} KB", kilobytes));

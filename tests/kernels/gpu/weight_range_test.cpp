@@ -113,7 +113,7 @@ TEST_CASE("weight range: a gate and an up projection count apart, and experts to
     return [&](Device& device) {
       std::vector<HostExpert> experts(4, {plain.host(), plain.host(), plain.host()});
       experts[2].down = down.host();
-      device.experts().load(experts, 2, {});
+      device.load_experts(experts, 2, {});
     };
   };
   check_load("accepted", experts_with(tiny));

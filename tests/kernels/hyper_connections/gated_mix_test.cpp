@@ -19,7 +19,7 @@ struct DeviceStreams {
         all{values, gates, branch, in.fresh} {}
 
   TestTensor values, gates, branch;
-  Streams all;
+  HyperConnections all;
 };
 
 struct Case {
@@ -112,26 +112,26 @@ struct DeviceMix {
             std::span<const HostMatrix>(std::array{in.down.host(), in.inject.host()})
                 .first(down_parts))),
         up(target.device().load_matrix(std::array{in.up.host()})),
-        room(target, device.workspace_bytes(
-                         GatedHcWorkspace{in.shape.rows, in.shape.width, in.shape.rank})),
+        workspace(target, device.workspace_bytes(
+                              GatedHcWorkspace{in.shape.rows, in.shape.width, in.shape.rank})),
         out(target, in.shape.rows, in.shape.width) {
     target.device().reserve(in.shape.rows);
   }
 
   GatedMixer mixer() const { return {{norm.data(), kEps}, down.get(), up.get()}; }
-  void mix() const { device.run(GatedHcMixOp{streams.all, mixer(), room.data(), out}); }
+  void mix() const { device.run(GatedHcMixOp{streams.all, mixer(), workspace.data(), out}); }
 
   Device& device;
   DeviceStreams streams;
   Array<float> norm;
   std::unique_ptr<Matrix> down, up;
-  Array<uint8_t> room;
-  TestOperand out;
+  Array<uint8_t> workspace;
+  TestActivations out;
 };
 
 Kernel kernel_for(const Promise& promise, const Case& shape) {
   const Precision products =
-      std::max(promise.operands, promise.linear(shape.rows, is_quantised(shape.type)).precision);
+      std::max(promise.operands, promise.gemm(shape.rows, is_quantised(shape.type)).precision);
   if (!promise.gpu) return {"gated_streams/cpu", products};
   const bool fits = shape.width % 64 == 0 && shape.rank <= 320;
   if (fits && shape.rows <= 32 && shape.width <= 3072 &&
@@ -153,11 +153,11 @@ void check_mix(Case shape, Where where = Where::kEverywhere) {
                         kF32);
     target.expect_close("gates", mixed.streams.gates.read(), 4, oracle.gates, precision);
     target.expect_close("result", mixed.out.read(), shape.width, oracle.result, precision);
-    mixed.room.read();
+    mixed.workspace.read();
 
     const DeviceMix last(target, in, 1);
     last.device.run(
-        GatedHcMergeOp{last.streams.all, last.mixer(), last.room.data(), last.streams.branch});
+        GatedHcMergeOp{last.streams.all, last.mixer(), last.workspace.data(), last.streams.branch});
     target.expect_close("merged", last.streams.branch.read(), shape.width, oracle.result,
                         precision);
   };

@@ -155,7 +155,7 @@ struct OnDevice {
     return all;
   }
 
-  Streams streams() const { return {values, gates, branch, in.shape.fresh}; }
+  HyperConnections streams() const { return {values, gates, branch, in.shape.fresh}; }
   Mixer mixer() const {
     return {projection.data(), base.data(), scale.data(), kNormEps, kGateEps, in.shape.iterations};
   }
@@ -166,7 +166,7 @@ struct OnDevice {
   const Inputs& in;
   TestTensor values, gates, branch;
   Array<float> projection, base, scale, norm;
-  TestOperand out;
+  TestActivations out;
 };
 
 void check_mix(Case shape, Where where = Where::kEverywhere) {

@@ -86,7 +86,7 @@ struct Piece {
   int position = 0;
   int tokens = 0;
   int block = 0;
-  std::vector<StateSave> saves;
+  std::vector<StateCheckpoint> checkpoints;
 };
 using Steps = std::vector<std::vector<Piece>>;
 
@@ -125,8 +125,8 @@ class NgramRun {
     const std::vector<int32_t> pages(pages_for(kContext));
     std::vector<BatchSpan> spans;
     std::vector<int> rows;
-    for (const auto& [sequence, position, tokens, block, saves] : pieces) {
-      spans.push_back({position, tokens, pages, {}, block, saves});
+    for (const auto& [sequence, position, tokens, block, checkpoints] : pieces) {
+      spans.push_back({position, tokens, pages, {}, block, checkpoints});
       for (int i = 0; i < tokens; ++i) rows.push_back(in_.first_row(sequence) + position + i);
     }
     batch_->assign(spans);
@@ -144,8 +144,8 @@ class NgramRun {
     const TestTensor gates(target_, rows_of(all.gates, 4, rows), 4);
     const TestTensor branch(target_, rows_of(all.branch, width, rows), width);
     const TestTensor projected(target_, rows_of(in_.projected, in_.cols(), rows), in_.cols());
-    const Array<uint8_t> room(target_, target_.device().workspace_bytes(GatedHcWorkspace{
-                                           static_cast<int>(rows.size()), width, 1}));
+    const Array<uint8_t> workspace(target_, target_.device().workspace_bytes(GatedHcWorkspace{
+                                                static_cast<int>(rows.size()), width, 1}));
     const NgramLayer layer{.key = columns(projected, NgramInputs::kLead, flat),
                            .value = columns(projected, NgramInputs::kLead + flat, width),
                            .key_norm = {norms_[0].data(), kEps},
@@ -155,9 +155,10 @@ class NgramRun {
                            .taps = in_.taps,
                            .dilation = in_.dilation,
                            .state = {states_.data(), stride_}};
-    target_.device().run(NgramOp{{values, gates, branch, all.fresh}, layer, *batch_, room.data()});
+    target_.device().run(
+        NgramOp{{values, gates, branch, all.fresh}, layer, *batch_, workspace.data()});
     target_.expect(gates.read() == std::vector<float>(4 * rows.size()), "the gates are not zero");
-    room.read();
+    workspace.read();
     return values.read();
   }
 

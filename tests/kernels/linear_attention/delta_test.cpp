@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kSize = kDeltaHeadSize;
 constexpr float kEps = 1e-6F;
-constexpr int kMostStepped = 8;  // Longer spans go to the matrix units.
+constexpr int kMaxStepped = 8;  // Longer spans go to the matrix units.
 
 using Head = std::array<double, kSize>;
 using Heads = DeltaNet::Heads;
@@ -29,7 +29,7 @@ double squares(const Head& x) { return std::inner_product(x.begin(), x.end(), x.
 // Some tokens of a sequence, on a block of state.
 struct Piece {
   int sequence, position, tokens, block;
-  std::vector<StateSave> saves;
+  std::vector<StateCheckpoint> checkpoints;
 };
 using Step = std::vector<Piece>;
 
@@ -175,8 +175,8 @@ class Layer {
     if (!promise.gpu) return {"delta/" + promise.set};
     std::set<std::string> names;
     for (const Piece& piece : step)
-      names.insert(promise.set != "scalar" && piece.tokens > kMostStepped ? "delta/chunked"
-                                                                          : "delta/recurrent");
+      names.insert(promise.set != "scalar" && piece.tokens > kMaxStepped ? "delta/chunked"
+                                                                         : "delta/recurrent");
     return names;
   }
 
@@ -202,16 +202,17 @@ class Layer {
     for (const Step& step : steps) {
       std::vector<BatchSpan> spans;
       std::vector<float> values;
-      for (const auto& [sequence, position, tokens, block, saves] : step) {
-        spans.push_back({position, tokens, pages, {}, block, saves});
+      for (const auto& [sequence, position, tokens, block, checkpoints] : step) {
+        spans.push_back({position, tokens, pages, {}, block, checkpoints});
         const auto first = rows_[sequence].begin() + position * cols_;
         values.insert(values.end(), first, first + tokens * cols_);
       }
       const int rows = static_cast<int>(values.size()) / cols_;
       const int width = net.shape.value_width();
       const TestTensor x(target, values, cols_);
-      const TestOperand out(target, rows, width);
-      const Array<uint8_t> room(target, device.workspace_bytes(DeltaNetWorkspace{net.shape, rows}));
+      const TestActivations out(target, rows, width);
+      const Array<uint8_t> workspace(target,
+                                     device.workspace_bytes(DeltaNetWorkspace{net.shape, rows}));
       target.begin(fmt::format("{}, {} spans, the first of {} tokens after {}", name, spans.size(),
                                spans[0].tokens, spans[0].position));
       batch->assign(spans);
@@ -221,12 +222,12 @@ class Layer {
            columns(x, beta_, net.shape.value_heads)},
           {blocks.data() + kGap, stride},
           *batch,
-          room.data(),
+          workspace.data(),
           out});
       target.expect_kernels("delta", kernels_for(target.promise(), step));
       target.expect_close("results", out.read(), width, expected(step, answers),
                           target.promise().operands);
-      if (room.data() != nullptr) room.read();
+      if (workspace.data() != nullptr) workspace.read();
     }
     const std::vector<uint8_t> after = blocks.read();
     for (size_t start = 0; start < after.size(); start += stride)

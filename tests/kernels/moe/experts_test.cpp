@@ -53,7 +53,7 @@ double activated(double gate, double up, Activation activation) {
 enum class Spread : uint8_t {
   kEven,
   kSteps,      // Expert e has about e times as many pairs as expert 1, so expert 0 has none.
-  kOneExpert,  // Every row names it `used` times.
+  kOneExpert,  // Every row names it `top_k` times.
 };
 
 struct Trial {
@@ -68,7 +68,10 @@ struct Trial {
 class Layer {
  public:
   Layer(ExpertShape shape, std::array<TensorType, 3> types, Activation activation = {})
-      : shape_(shape), types_(types), activation_(activation), random_(shape.hidden + shape.count) {
+      : shape_(shape),
+        types_(types),
+        activation_(activation),
+        random_(shape.intermediate_size + shape.count) {
     matrices_.reserve(size_t{3} * shape.count);
     const auto add = [&](int part, int rows, int cols) {
       const HostMatrix host = matrices_.emplace_back(random_, types[part], rows, cols).host();
@@ -76,19 +79,20 @@ class Layer {
       return host;
     };
     for (int e = 0; e < shape.count; ++e)
-      experts_.push_back({add(0, shape.hidden, shape.width), add(1, shape.hidden, shape.width),
-                          add(2, shape.width, shape.hidden)});
-    for (int col = 0; col < shape.width; ++col) norm_.push_back(random_.between(0.5F, 1.5F));
+      experts_.push_back({add(0, shape.intermediate_size, shape.hidden_size),
+                          add(1, shape.intermediate_size, shape.hidden_size),
+                          add(2, shape.hidden_size, shape.intermediate_size)});
+    for (int col = 0; col < shape.hidden_size; ++col) norm_.push_back(random_.between(0.5F, 1.5F));
   }
 
   std::string name() const {
-    return fmt::format("{} of {} experts, {} x {}, {} {} {}", shape_.used, shape_.count,
-                       shape_.hidden, shape_.width, traits_of(types_[0]).name,
+    return fmt::format("{} of {} experts, {} x {}, {} {} {}", shape_.top_k, shape_.count,
+                       shape_.intermediate_size, shape_.hidden_size, traits_of(types_[0]).name,
                        traits_of(types_[1]).name, traits_of(types_[2]).name);
   }
 
   std::unique_ptr<Experts> load(Target& target, int rows) const {
-    auto loaded = target.device().load_experts(experts_, shape_.used, activation_);
+    auto loaded = target.device().load_experts(experts_, shape_.top_k, activation_);
     target.device().reserve(rows);
     return loaded;
   }
@@ -119,11 +123,11 @@ class Layer {
   }
 
   Problem pose(const Trial& trial) {
-    Problem problem{trial, random_.activations(trial.rows, shape_.width)};
+    Problem problem{trial, random_.activations(trial.rows, shape_.hidden_size)};
     problem.before = random_.normals(problem.x.size(), trial.write == Write::kAdd ? 0.1F : 0);
     problem.expected.resize(problem.x.size());
     if (trial.outlier != 0) problem.x[5] = trial.outlier;
-    for (int pair = 0; pair < trial.rows * shape_.used; ++pair) {
+    for (int pair = 0; pair < trial.rows * shape_.top_k; ++pair) {
       problem.routes.experts.push_back(draw_expert(trial.spread));
       problem.routes.weights.push_back(random_.between(0.25F, 1));
     }
@@ -134,8 +138,8 @@ class Layer {
   // Errors are independent, and in proportion to what a result would be if the hidden values had
   // random signs: about three roundings' worth, of which seven standard deviations are allowed.
   void solve(Problem& problem, size_t row) const {
-    const size_t width = shape_.width;
-    const size_t hidden = shape_.hidden;
+    const size_t width = shape_.hidden_size;
+    const size_t hidden = shape_.intermediate_size;
     std::vector<double> x(&problem.x[row * width], &problem.x[row * width] + width);
     if (problem.trial.normed) {
       const double gain = 1 / std::sqrt(mean_square<double>(x) + kNormEps);
@@ -143,11 +147,11 @@ class Layer {
     }
     std::vector<double> sums(width);
     std::vector<double> squares(width);
-    for (size_t pair = row * shape_.used; pair < (row + 1) * shape_.used; ++pair) {
+    for (size_t pair = row * shape_.top_k; pair < (row + 1) * shape_.top_k; ++pair) {
       const std::vector<float>* parts = &values_[size_t{3} * problem.routes.experts[pair]];
       const double weight = problem.routes.weights[pair];
       double same = 0;  // An expert that is named twice makes the same errors twice.
-      for (size_t other = row * shape_.used; other < (row + 1) * shape_.used; ++other)
+      for (size_t other = row * shape_.top_k; other < (row + 1) * shape_.top_k; ++other)
         if (problem.routes.experts[other] == problem.routes.experts[pair])
           same += problem.routes.weights[other];
       const std::vector<double> gate = times(parts[0], x);
@@ -159,7 +163,7 @@ class Layer {
       const std::vector<double> y = times(parts[2], h);
       for (size_t i = 0; i < width; ++i) {
         sums[i] += weight * y[i];
-        squares[i] += weight * same * size * shape_.hidden *
+        squares[i] += weight * same * size * shape_.intermediate_size *
                       mean_square(std::span(parts[2]).subspan(i * hidden, hidden));
       }
     }
@@ -175,18 +179,19 @@ class Layer {
 
   bool is_pairwise(const Promise& promise, int rows) const {
     const int most_pairs = promise.set == "hopper" ? shape_.count * 3 / 4 : shape_.count;
-    return promise.gpu && types_[0] == types_[1] && (rows == 1 || rows * shape_.used <= most_pairs);
+    return promise.gpu && types_[0] == types_[1] &&
+           (rows == 1 || rows * shape_.top_k <= most_pairs);
   }
 
   // Returns the precision of the kernels that should have run.
   Precision expect_kernels(Target& target, int rows) const {
     const Promise& promise = target.promise();
     if (is_pairwise(promise, rows)) {
-      const bool mma = (promise.set == "hopper" || promise.set == "ampere") && shape_.used <= 16;
+      const bool mma = (promise.set == "hopper" || promise.set == "ampere") && shape_.top_k <= 16;
       target.expect_kernels("experts", {mma ? "experts/pairwise-mma" : "experts/pairwise-scalar"});
       return kF16;
     }
-    Kernel product = promise.linear(1000, std::ranges::any_of(types_, is_quantised));
+    Kernel product = promise.gemm(1000, std::ranges::any_of(types_, is_quantised));
     if (promise.set == "hopper") product.name = "linear/grouped-wgmma";
     const Trace trace = target.device().take_trace();
     const std::set<std::string> kernels{promise.gpu ? "experts/grouped" : "experts/in-turn",
@@ -198,28 +203,28 @@ class Layer {
 
   void run(Target& target, const Experts& experts, const Problem& problem) const {
     const Trial& trial = problem.trial;
-    const TestTensor x(target, problem.x, shape_.width);
-    const TestOperand room(target, trial.rows, shape_.width);
+    const TestTensor x(target, problem.x, shape_.hidden_size);
+    const TestActivations workspace(target, trial.rows, shape_.hidden_size);
     const Array<float> norm(target, norm_);
     const Array<int32_t> chosen(target, problem.routes.experts);
     const Array<float> weights(target, problem.routes.weights);
-    if (!trial.normed) target.device().run(ToActivationsOp{x, room});
-    const Normed input =
-        trial.normed ? Normed{x, {norm.data(), kNormEps}, room} : Normed{.room = room};
+    if (!trial.normed) target.device().run(ToActivationsOp{x, workspace});
+    const Normed input = trial.normed ? Normed{x, {norm.data(), kNormEps}, workspace}
+                                      : Normed{.workspace = workspace};
 
     std::array<std::vector<float>, 2> results;
     for (std::vector<float>& result : results) {
-      const TestTensor out(target, trial.rows, shape_.width);
+      const TestTensor out(target, trial.rows, shape_.hidden_size);
       if (trial.write == Write::kAdd) out.write(problem.before);
       target.begin(fmt::format("{}, {} rows", name(), trial.rows));
       target.device().run(MoeExpertsOp{input,
                                        experts,
-                                       {chosen.data(), weights.data(), trial.rows, shape_.used},
+                                       {chosen.data(), weights.data(), trial.rows, shape_.top_k},
                                        out,
                                        trial.write});
       const Precision precision = expect_kernels(target, trial.rows);
       result = out.read();
-      target.expect_close("the mixture", result, shape_.width, problem.expected, precision);
+      target.expect_close("the mixture", result, shape_.hidden_size, problem.expected, precision);
     }
     target.expect(same_bits(results[0], results[1]), "a second run gave other bits");
   }
@@ -298,23 +303,24 @@ TEST_CASE("routing and mixing at once equals both in turn" * doctest::test_suite
   for_each_target(layer.name(), [&](Target& target) {
     Random random(1);
     Device& device = target.device();
-    const RandomMatrix stored(random, F16, kShape.count, kShape.width);
+    const RandomMatrix stored(random, F16, kShape.count, kShape.hidden_size);
     const auto matrix = device.load_matrix(std::array{stored.host()});
     const auto experts = layer.load(target, 70);
     const Router router{.matrix = matrix.get()};
-    const Array<float> norms(target, random.normals(size_t{2} * kShape.width));
+    const Array<float> norms(target, random.normals(size_t{2} * kShape.hidden_size));
     for (const int rows : {1, 3, 32, 70}) {
       for (const bool shared : {true, false}) {
-        const size_t size = static_cast<size_t>(rows) * kShape.width;
-        const TestTensor x(target, rows, kShape.width);
-        const TestOperand room(target, rows, kShape.width);
-        const TestOperand other_room(target, rows, kShape.width);
-        const Normed input{x, {norms.data(), kNormEps}, room};
+        const size_t size = static_cast<size_t>(rows) * kShape.hidden_size;
+        const TestTensor x(target, rows, kShape.hidden_size);
+        const TestActivations workspace(target, rows, kShape.hidden_size);
+        const TestActivations other_workspace(target, rows, kShape.hidden_size);
+        const Normed input{x, {norms.data(), kNormEps}, workspace};
         const Normed for_router =
-            shared ? input : Normed{x, {norms.data() + kShape.width, kNormEps}, other_room};
-        const Array<int32_t> chosen(target, static_cast<size_t>(rows) * kShape.used);
-        const Array<float> weights(target, static_cast<size_t>(rows) * kShape.used);
-        const Routes routes{chosen.data(), weights.data(), rows, kShape.used};
+            shared ? input
+                   : Normed{x, {norms.data() + kShape.hidden_size, kNormEps}, other_workspace};
+        const Array<int32_t> chosen(target, static_cast<size_t>(rows) * kShape.top_k);
+        const Array<float> weights(target, static_cast<size_t>(rows) * kShape.top_k);
+        const Routes routes{chosen.data(), weights.data(), rows, kShape.top_k};
 
         // The second replay runs the first one's recording on rows that choose other experts.
         for (int replay = 0; replay < 2; ++replay) {
@@ -333,7 +339,7 @@ TEST_CASE("routing and mixing at once equals both in turn" * doctest::test_suite
           device.replay(2 * rows + (shared ? 1 : 0), [&] {
             device.run(MoeOp{for_router, router, input, *experts, x, Write::kAdd});
           });
-          target.expect_close("the mixture", x.read(), kShape.width, expected, kF32);
+          target.expect_close("the mixture", x.read(), kShape.hidden_size, expected, kF32);
         }
       }
     }

@@ -15,7 +15,7 @@ namespace {
 constexpr int kVocab = 50;
 
 struct Rules {
-  int count, used;
+  int count, top_k;
   ExpertScore score = ExpertScore::kSoftmax;
   bool renormalise = true;
   float scale = 1;
@@ -34,7 +34,7 @@ class Choices {
       if (rules.bias) bias_.push_back(static_cast<float>(random_.below(3) - 1) / 4);
       if (rules.expert_scales) expert_scales_.push_back(random_.between(0.5F, 2));
     }
-    for (int i = 0; rules.table && i < kVocab * rules.used; ++i)
+    for (int i = 0; rules.table && i < kVocab * rules.top_k; ++i)
       table_.push_back(random_.below(rules.count));
     for (int row = 0; row < rows; ++row) {
       chosen_.push_back(random_.below(kVocab));
@@ -55,24 +55,24 @@ class Choices {
     const auto matrix =
         device.load_matrix(std::array{HostMatrix{TensorType::F32, rules_.count, width(), bytes}});
     const HostMatrix any{TensorType::F32, 8, 8, bytes};
-    device.load_experts(std::vector(rules_.count, HostExpert{any, any, any}), rules_.used, {});
+    device.load_experts(std::vector(rules_.count, HostExpert{any, any, any}), rules_.top_k, {});
     device.reserve(rows_);
 
     const TestTensor x(target, logits_, width());
-    const TestOperand room(target, rows_, width());
+    const TestActivations workspace(target, rows_, width());
     const Array<float> bias(target, bias_);
     const Array<float> expert_scales(target, expert_scales_);
     const Array<int32_t> table(target, table_);
     const Array<Token> tokens(target, tokens_);
     const Array<Token> chosen(target, chosen_);
-    const Array<int32_t> experts(target, static_cast<size_t>(rows_) * rules_.used);
-    const Array<float> weights(target, static_cast<size_t>(rows_) * rules_.used);
-    device.run(ToActivationsOp{x, room});
+    const Array<int32_t> experts(target, static_cast<size_t>(rows_) * rules_.top_k);
+    const Array<float> weights(target, static_cast<size_t>(rows_) * rules_.top_k);
+    device.run(ToActivationsOp{x, workspace});
     device.run(
-        MoeRouteOp{{.room = room},
+        MoeRouteOp{{.workspace = workspace},
                    {matrix.get(), rules_.score, rules_.renormalise, rules_.scale, bias.data(),
                     expert_scales.data(), table.data(), tokens.data(), chosen.data()},
-                   {experts.data(), weights.data(), rows_, rules_.used}});
+                   {experts.data(), weights.data(), rows_, rules_.top_k}});
     return {experts.read(), weights.read()};
   }
 
@@ -80,11 +80,11 @@ class Choices {
     std::vector<int32_t> experts;
     std::vector<Expected> weights;
     for (int row = 0; row < rows_; ++row) solve(row, experts, weights);
-    for_each_target(fmt::format("{} of {}, {} rows", rules_.used, rules_.count, rows_),
+    for_each_target(fmt::format("{} of {}, {} rows", rules_.top_k, rules_.count, rows_),
                     [&](Target& target) {
                       const auto got = run(target);
                       target.expect(got.first == experts, "other experts were chosen");
-                      target.expect_close("weights", got.second, rules_.used, weights, kF32);
+                      target.expect_close("weights", got.second, rules_.top_k, weights, kF32);
                     });
   }
 
@@ -105,7 +105,7 @@ class Choices {
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(
         order, {}, [&](int e) { return std::pair(-scores[e] - (rules_.bias ? bias_[e] : 0), e); });
-    order.resize(rules_.used);
+    order.resize(rules_.top_k);
     const size_t token = tokens_[row] < 0 ? chosen_[~tokens_[row]] : tokens_[row];
     if (rules_.table) std::copy_n(&table_[token * order.size()], order.size(), order.begin());
 
@@ -129,17 +129,17 @@ class Choices {
 
 TEST_CASE("softmax routing takes the best, the lowest on a tie" * doctest::test_suite("experts")) {
   for (const Rules& rules : {Rules{128, 8}, Rules{512, 10}, Rules{5, 5}, Rules{40, 32},
-                             Rules{.count = 60, .used = 4, .renormalise = false},
-                             Rules{.count = 16, .used = 4, .bias = true},
-                             Rules{.count = 128, .used = 8, .expert_scales = true}})
+                             Rules{.count = 60, .top_k = 4, .renormalise = false},
+                             Rules{.count = 16, .top_k = 4, .bias = true},
+                             Rules{.count = 128, .top_k = 8, .expert_scales = true}})
     for (const int rows : {1, 37}) Choices(rules, rows).check();
 }
 
 TEST_CASE("a bias or a table chooses, and only scores weigh" * doctest::test_suite("experts")) {
   constexpr ExpertScore kScore = ExpertScore::kSqrtSoftplus;
   for (const Rules& rules : {Rules{256, 6, kScore, true, 1.5F, true},
-                             Rules{.count = 256, .used = 6, .score = kScore, .table = true},
-                             Rules{.count = 4, .used = 3, .score = kScore, .table = true}})
+                             Rules{.count = 256, .top_k = 6, .score = kScore, .table = true},
+                             Rules{.count = 4, .top_k = 3, .score = kScore, .table = true}})
     for (const int rows : {1, 37}) Choices(rules, rows).check();
 }
 

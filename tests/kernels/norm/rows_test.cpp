@@ -60,14 +60,14 @@ void check_operands(int rows, int cols) {
   for_each_target(fmt::format("{} x {}", rows, cols), [&](Target& target) {
     const TestTensor input(target, x, cols);
     const Array norm_weight(target, weight);
-    const TestOperand copy(target, rows, cols);
-    const TestOperand norm(target, rows, cols);
+    const TestActivations copy(target, rows, cols);
+    const TestActivations norm(target, rows, cols);
     target.device().run(ToActivationsOp{input, copy});
     target.device().run(RmsNormOp{{input, {norm_weight.data(), kEps}, norm}});
     target.expect_close("to_operand outputs", copy.read(), cols, copied, target.promise().operands);
     target.expect_close("rms_norm outputs", norm.read(), cols, normalised,
                         target.promise().operands);
-    const TestOperand plain(target, rows, cols);
+    const TestActivations plain(target, rows, cols);
     target.device().run(RmsNormOp{{input, {}, plain}});
     target.expect_close("outputs of a norm without a weight", plain.read(), cols, copied,
                         target.promise().operands);
@@ -133,7 +133,7 @@ void check_activate(int rows, int cols, Activation activation) {
       [&](Target& target) {
         const TestTensor gates(target, gate, cols);
         const TestTensor ups(target, wide, 3 * cols);
-        const TestOperand out(target, rows, cols);
+        const TestActivations out(target, rows, cols);
         target.device().run(ActivateOp{gates, columns(ups, cols, cols), activation, out});
         target.expect_close("products", out.read(), cols, expected, target.promise().operands);
       });
@@ -148,7 +148,7 @@ void check_gate(int rows, int cols, int gate_cols) {
   for_each_target(fmt::format("{} x {}, {} gates", rows, cols, gate_cols), [&](Target& target) {
     const TestTensor input(target, values, cols);
     const TestTensor gates(target, wide, gate_cols + 2);
-    const TestOperand x(target, rows, cols);
+    const TestActivations x(target, rows, cols);
     target.device().run(ToActivationsOp{input, x});
     const std::vector<float> before = x.read();
     std::vector<Expected> expected = as_operand({before.begin(), before.end()}, cols, 0x1p-20);

@@ -241,13 +241,18 @@ class Choice {
     const LoadedWeights loaded(target, weights_);
     const Array keys(target, keys_);
     const TestTensor queries(target, queries_, cols_);
-    const Array<int32_t> room(target, tokens_.size() * loaded.indexer.room_bytes() / 4);
+    const Array<int32_t> workspace(target, tokens_.size() * loaded.indexer.workspace_bytes() / 4);
     const auto batch = device.create_batch(kShape, paging_.limits);
     device.reserve(paging_.limits.rows);
     SelectedKeys selected;
     const auto select = [&] {
-      device.run(SelectBlocksOp{
-          loaded.indexer, queries, *batch, {keys.data()}, {keys.data()}, room.data(), selected});
+      device.run(SelectBlocksOp{loaded.indexer,
+                                queries,
+                                *batch,
+                                {keys.data()},
+                                {keys.data()},
+                                workspace.data(),
+                                selected});
     };
     static uint64_t replay_key = 0xb10c'0000;
     if (setup_.replayed) {
@@ -265,10 +270,10 @@ class Choice {
     }
     target.expect(selected.cache.keys != nullptr, "there is no selection");
     if (selected.cache.keys == nullptr) return;
-    const std::vector<int32_t> memory = room.read();
+    const std::vector<int32_t> memory = workspace.read();
     for (size_t row = 0; row < tokens_.size(); ++row) {
-      const int count = memory[selected.counts - room.data() + row];
-      const int32_t* rows = &memory[selected.rows - room.data() + row * selected.capacity];
+      const int count = memory[selected.counts - workspace.data() + row];
+      const int32_t* rows = &memory[selected.rows - workspace.data() + row * selected.capacity];
       target.expect(
           count >= 0 && count <= selected.capacity && is_right(tokens_[row], {rows, rows + count}),
           fmt::format("token {} chose the wrong rows", row));

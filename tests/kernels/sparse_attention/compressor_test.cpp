@@ -23,7 +23,7 @@ constexpr uint16_t kUnwritten = 0xffff;
 using Row = std::vector<double>;
 
 std::vector<float> frequencies() {
-  std::vector<float> values(kTurnedColumns / 2);
+  std::vector<float> values(kRopeColumns / 2);
   for (size_t i = 0; i < values.size(); ++i)
     values[i] = std::pow(160000.0F, -static_cast<float>(i) / 32);
   return values;
@@ -38,7 +38,7 @@ Row normed(Row x, const float* weight) {
 }
 
 Row turned(Row x, int position) {
-  double* pair = &x[x.size() - kTurnedColumns];
+  double* pair = &x[x.size() - kRopeColumns];
   for (const float frequency : frequencies()) {
     const double angle = static_cast<float>(position) * frequency;
     const double first = pair[0] * std::cos(angle) - pair[1] * std::sin(angle);
@@ -83,8 +83,8 @@ void check_queries(int heads, int index_heads, const std::vector<Chunk>& chunks)
   std::vector<Expected> queries;
   std::vector<Expected> index_queries;
   for (size_t row = 0; row < positions.size(); ++row) {
-    Row ones(kTurnedColumns);
-    for (int i = 0; i < kTurnedColumns; i += 2) ones[i] = 1;
+    Row ones(kRopeColumns);
+    for (int i = 0; i < kRopeColumns; i += 2) ones[i] = 1;
     append(angles, angles.size(), turned(ones, positions[row]));
     const float* from = &x[row * cols + 4];
     for (int head = 0; head < heads; ++head, from += kLatentHeadSize)
@@ -99,14 +99,14 @@ void check_queries(int heads, int index_heads, const std::vector<Chunk>& chunks)
     const auto batch = t.device().create_batch({heads, 1, kLatentHeadSize}, paging.limits);
     batch->assign(paging.spans);
     const Array<float> rates(t, frequencies());
-    const TestTensor turns(t, rows, kTurnedColumns);
+    const TestTensor cos_sin(t, rows, kRopeColumns);
     const TestTensor input(t, x, cols);
-    const TestOperand out(t, rows, width);
-    const TestOperand index_out(t, rows, index_width);
-    t.device().run(RopeTableOp{rates.data(), *batch, turns});
-    t.device().run(RopeQueriesOp{{turns.data(), columns(input, 4, width), kEps, out,
+    const TestActivations out(t, rows, width);
+    const TestActivations index_out(t, rows, index_width);
+    t.device().run(RopeTableOp{rates.data(), *batch, cos_sin});
+    t.device().run(RopeQueriesOp{{cos_sin.data(), columns(input, 4, width), kEps, out,
                                   columns(input, 4 + width, index_width), index_out}});
-    t.expect_close("turns", turns.read(), kTurnedColumns, angles, kF32);
+    t.expect_close("turns", cos_sin.read(), kRopeColumns, angles, kF32);
     t.expect_close("queries", out.read(), width, queries, t.promise().operands);
     if (index_heads > 0)
       t.expect_close("the indexer's queries", index_out.read(), index_width, index_queries,
@@ -117,7 +117,7 @@ void check_queries(int heads, int index_heads, const std::vector<Chunk>& chunks)
 // Some tokens of a sequence in a step.
 struct Piece {
   int sequence, position, tokens, state;
-  std::vector<StateSave> saves;
+  std::vector<StateCheckpoint> checkpoints;
 };
 using Steps = std::vector<std::vector<Piece>>;
 
@@ -229,7 +229,7 @@ class Layer {
   struct Memory {
     Array<float> rates, bias, weight;
     Array<uint8_t> state;
-    TestTensor x, turns;
+    TestTensor x, cos_sin;
     Array<uint8_t> latent;
     std::list<Array<uint16_t>> caches;
   };
@@ -239,10 +239,10 @@ class Layer {
     Memory memory{{target, frequencies()},
                   {target, bias_},
                   {target, weight_},
-                  {target, kStates * kMostCompressions * kStateBytes},
+                  {target, kStates * kMaxCompressions * kStateBytes},
                   {target, most, cols_},
-                  {target, most, kTurnedColumns},
-                  {target, target.device().operand_bytes(most, latent_)},
+                  {target, most, kRopeColumns},
+                  {target, target.device().activation_bytes(most, latent_)},
                   {}};
     for (const Compressor& compressor : compressors_)
       memory.caches.emplace_back(target, pool_pages() * compressor.page_bytes() / 2);
@@ -254,9 +254,9 @@ class Layer {
     for (const std::vector<Piece>& step : steps) {
       std::vector<BatchSpan> spans;
       std::vector<float> x;
-      for (const auto& [sequence, position, tokens, state, saves] : step) {
+      for (const auto& [sequence, position, tokens, state, checkpoints] : step) {
         spans.push_back({position, tokens, table(pages_, sequence), table(window_pages_, sequence),
-                         state, saves});
+                         state, checkpoints});
         x.insert(x.end(), input(sequence, position), input(sequence, position + tokens));
       }
       const auto rows = static_cast<int>(x.size()) / cols_;
@@ -285,17 +285,17 @@ class Layer {
                       columns(x, starts_[i], c.input_width()),
                       columns(x, starts_[i] + c.input_width(), c.input_width()),
                       {memory.state.data() + i * compressors_.front().state_bytes(),
-                       kMostCompressions * kStateBytes},
+                       kMaxCompressions * kStateBytes},
                       {.keys = cache++->data()}});
     }
     device.run(
-        RopeTableOp{memory.rates.data(), batch, {memory.turns.data(), rows, kTurnedColumns}});
+        RopeTableOp{memory.rates.data(), batch, {memory.cos_sin.data(), rows, kRopeColumns}});
     device.run(CacheKeysOp{{.latent = columns(x, 0, latent_),
                             .latent_norm = {memory.weight.data(), kEps},
                             .normed_latent = {memory.latent.data(), rows, latent_},
                             .row = columns(x, latent_, kLatentHeadSize),
                             .row_norm = {memory.weight.data() + 1, kEps},
-                            .turns = memory.turns.data(),
+                            .cos_sin = memory.cos_sin.data(),
                             .window = {.keys = cache->data()},
                             .compressions = jobs},
                            batch});

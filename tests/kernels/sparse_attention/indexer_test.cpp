@@ -132,19 +132,19 @@ class Choice {
     Device& device = target.device();
     device.reserve(rows_);  // Forgets the recordings of other runs.
     const auto batch = device.create_batch(kShape, limits_);
-    std::vector<float> still(static_cast<size_t>(rows_) * kTurnedColumns);
+    std::vector<float> still(static_cast<size_t>(rows_) * kRopeColumns);
     for (size_t i = 0; i < still.size(); i += 2) still[i] = 1;
-    const Array<float> turns(target, still);
+    const Array<float> cos_sin(target, still);
     const TestTensor x(target, queries_, query_cols());
     const TestTensor weights(target, weights_, options_.heads + 1);
-    const TestOperand unused(target, rows_, kLatentHeadSize);
-    const TestOperand queries(target, rows_, options_.heads * kIndexHeadSize);
+    const TestActivations unused(target, rows_, kLatentHeadSize);
+    const TestActivations queries(target, rows_, options_.heads * kIndexHeadSize);
     const Array<uint16_t> keys(target, keys_);
     const Array<int32_t> rows(target, static_cast<size_t>(rows_) * options_.top);
     const Array<int32_t> counts(target, rows_);
     const auto ops = [&] {
       device.run(
-          RopeQueriesOp{{turns.data(), columns(x, 0, kLatentHeadSize), 1, unused,
+          RopeQueriesOp{{cos_sin.data(), columns(x, 0, kLatentHeadSize), 1, unused,
                          columns(x, kLatentHeadSize, options_.heads * kIndexHeadSize), queries}});
       device.run(SelectRowsOp{
           {queries, columns(weights, 1, options_.heads), {keys.data()}, kRatio, options_.top},

@@ -96,15 +96,15 @@ std::vector<float> ListedAttention::run(Target& target) const {
   const Array lists(target, lists_);
   const Array<int32_t> rows(target, lists_.size());
   const Array<int32_t> counts(target, tokens);
-  const Array no_turn(target, std::vector<float>(shape_.size / 2));
+  const Array no_rotation(target, std::vector<float>(shape_.size / 2));
   const TestTensor raw(target, queries_, cols());
-  const TestOperand queries(target, tokens, cols());
-  const TestOperand out(target, tokens, cols());
+  const TestActivations queries(target, tokens, cols());
+  const TestActivations out(target, tokens, cols());
   const KvLayer cache{keys.data(), values.data(), paging_.pages, types_.keys, types_.values};
   const auto batch = device.create_batch(shape_, paging_.limits);
   device.reserve(tokens);
   batch->assign(paging_.spans);
-  device.run(RopeCacheOp{raw, {.frequencies = no_turn.data()}, *batch, cache, queries});
+  device.run(RopeCacheOp{raw, {.frequencies = no_rotation.data()}, *batch, cache, queries});
   device.run(
       ListKeysOp{{lists.data(), nullptr, tokens, width_}, *batch, rows.data(), counts.data()});
   device.run(
@@ -134,7 +134,7 @@ void ListedAttention::check(Target& target, const std::string& kernel) const {
   const std::vector<float> got = run(target);
   target.expect_close("outputs", got, cols(), expected_, target.promise().operands);
   const double found = error(got);
-  target.expect(found < kMostError, fmt::format("the normalised error is {:.2g}", found));
+  target.expect(found < kMaxError, fmt::format("the normalised error is {:.2g}", found));
   target.expect_kernels("attention", {kernel});
 }
 

@@ -22,7 +22,7 @@ std::vector<int32_t> cleaned(std::span<const int32_t> blocks, int ratio, int len
 
 class ListedAttention {
  public:
-  static constexpr double kMostError = 1e-6;
+  static constexpr double kMaxError = 1e-6;
 
   // The rows of the step take the kinds of list in turn.
   ListedAttention(HeadShape shape, const std::vector<Chunk>& chunks, int width,

@@ -102,12 +102,12 @@ TEST_CASE("listed keys: results in a scrambled order fail") {
   const ListedAttention attention(kShape, {{300, 5}}, 100);
   for_each_target("scrambled", [&](Target& target) {
     const std::vector<float> got = attention.run(target);
-    target.expect(attention.error(got) < ListedAttention::kMostError, "wrong as it came");
+    target.expect(attention.error(got) < ListedAttention::kMaxError, "wrong as it came");
     // Two columns, pairs, chunks, fragments, heads or tokens that have changed places.
     for (const int distance : {1, 2, 8, 16, kShape.size, kShape.heads * kShape.size}) {
       std::vector<float> scrambled = got;
       std::swap_ranges(scrambled.data(), &scrambled[distance], &scrambled[distance]);
-      target.expect(attention.error(scrambled) > ListedAttention::kMostError,
+      target.expect(attention.error(scrambled) > ListedAttention::kMaxError,
                     fmt::format("a swap over {} goes unnoticed", distance));
     }
   });

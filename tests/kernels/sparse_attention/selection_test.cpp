@@ -15,7 +15,7 @@ AttentionSetup like_deepseek(const Selection& selection, bool replayed = false) 
   return {.sharpness = 1,
           .values_are_keys = true,
           .sinks = true,
-          .turns = true,
+          .cos_sin = true,
           .selection = selection,
           .replayed = replayed};
 }
@@ -106,7 +106,7 @@ TEST_CASE("selection: sinks without a selection") {
 }
 
 TEST_CASE("selection: turns without a selection") {
-  const AttentionSetup setup = {.values_are_keys = true, .sinks = true, .turns = true};
+  const AttentionSetup setup = {.values_are_keys = true, .sinks = true, .cos_sin = true};
   for (const int heads : {4, 64})
     Attention({heads, 1, 512, kWindow}, {{300, 1}, {0, 1}, {190, 11}}, setup).check();
 }
