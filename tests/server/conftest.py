@@ -58,7 +58,7 @@ class Puppet:
     def says(self, name):
         """Fields under which the reply is REPLIES[name]: the penalty then lets it end."""
         bias = {self.model.vocab.index(REPLIES[name]): 100, self.model.eos: 50}
-        return {"logit_bias": bias, "repeat_penalty": 100, "temperature": 0}
+        return {"logit_bias": bias, "repeat_penalty": 100, "repeat_last_n": 1, "temperature": 0}
 
     def post(self, path, status=200, **body):
         response = self.http.post(path, json=body)

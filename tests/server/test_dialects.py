@@ -204,7 +204,13 @@ def test_refusals_name_the_field(puppet):
 
 def test_llama_servers_spellings_are_understood(puppet):
     a, end = ord("a"), puppet.model.eos
-    fields = {"messages": [ASK], "temperature": 0, "function_call": "none", "repeat_penalty": 100}
+    fields = {
+        "messages": [ASK],
+        "temperature": 0,
+        "function_call": "none",
+        "repeat_penalty": 100,
+        "repeat_last_n": 1,
+    }
     for bias in ([[a, 100], [end, 50]], [["a", 100], ["b", False], [end, 50]]):
         reply = puppet.post(CHAT, **fields, max_tokens=-1, logit_bias=bias)
         assert reply["choices"][0]["message"]["content"] == "a"

@@ -38,7 +38,12 @@ def start_chat(synth_model, start_server, tmp_path):
 
         def ask(messages, reply, **fields):
             bias = {model.vocab.index(reply): 100, model.eos: 50}  # The penalty then lets it end.
-            steering = {"logit_bias": bias, "repeat_penalty": 100, "temperature": 0}
+            steering = {
+                "logit_bias": bias,
+                "repeat_penalty": 100,
+                "repeat_last_n": 1,
+                "temperature": 0,
+            }
             body = {"messages": messages, "tools": TOOLS, **steering, **fields}
             response = server.post("/v1/chat/completions", body)
             usage = response["usage"]
