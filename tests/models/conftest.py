@@ -1,9 +1,10 @@
-"""SmolLM2 in its several forms. To use the options, name this folder: pytest tests/models ..."""
+"""The fixtures of the model tests. To use the options, name this folder: pytest tests/models ..."""
 
 from pathlib import Path
 
 import pytest
 from cut_smollm2 import cut_smollm2
+from logprobs import score
 from model_io import convert_to_gguf
 
 
@@ -20,6 +21,33 @@ def pytest_addoption(parser):
         metavar="PATH",
         help="a folder from cut_smollm2.py (default: cut the hub's model)",
     )
+
+
+@pytest.fixture(params=[True, False], ids=["with-choices", "without-choices"])
+def chooses(request):
+    """Whether the model's choices of experts and keys depend on its activations. If they do not,
+    there is no near tie to tip, and no token has an excuse."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def scalar_scores():
+    """What the scalar kernels have computed so far, as they are slow."""
+    return {}
+
+
+@pytest.fixture
+def reference(start_server, scalar_scores):
+    """reference(model, device, tokens) is the Scores of that device's scalar kernels."""
+
+    def compute(model, device, tokens):
+        key = (model, device, *tokens)
+        if key not in scalar_scores:
+            flags = ("--device", device, "--kernels", "scalar", "-c", len(tokens) + 64, "-np", 1)
+            scalar_scores[key] = score(start_server(model, *flags), tokens)
+        return scalar_scores[key]
+
+    return compute
 
 
 @pytest.fixture(scope="session")

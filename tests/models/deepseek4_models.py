@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from model_io import Tensors, write_safetensors
 from tiny_models import write_tokenizer
 
 from bench.synth import build_model, tensor_bytes
-from bench.synth.model import Tensor
+from bench.synth.model import Model, Tensor
+from bench.synth.presets import TINY_DEEPSEEK4
 
 TINY = "tiny-deepseek4"
 DIALECTS = ("tiny-deepseek4-mxfp4", "tiny-deepseek4-q2", "tiny-deepseek4-rocmfp")
@@ -51,6 +53,18 @@ Decoder = Callable[[Tensor, bytes], np.ndarray]
 
 def decode_plain(tensor: Tensor, data: bytes) -> np.ndarray:
     return np.frombuffer(data, {"F32": "<f4", "F16": "<f2", "I32": "<i4"}[tensor.format.name])
+
+
+def without_choices(model: Model) -> None:
+    """The indexer keeps every key of 1,024 tokens, and a bias decides the experts."""
+    model.hparams |= {"attention.indexer.top_k": 256}
+    experts = TINY_DEEPSEEK4.experts
+    model.tensors = [
+        replace(t, values=lambda _: 100 * np.arange(experts, dtype="<f4"))
+        if t.name.endswith("exp_probs_b.bias")
+        else t
+        for t in model.tensors
+    ]
 
 
 def hub_tensors(preset: str, decode: Decoder) -> Tensors:

@@ -13,7 +13,7 @@ import byte_scaled
 import gguf
 import numpy as np
 from deepseek4_models import DIALECTS, TINY, decode_plain, hub_config, hub_tensors, write_folder
-from make_model_goldens import load, record, save
+from make_model_goldens import load, record, record_ties, save
 
 from bench.synth import build_model
 from bench.synth.model import Tensor
@@ -29,7 +29,7 @@ def decode(tensor: Tensor, data: bytes) -> np.ndarray:
     return np.asarray(gguf.dequantize(blocks, gguf.GGMLQuantizationType[name]))
 
 
-def record_preset(preset: str, prompt_tokens: int, reply_tokens: int) -> None:
+def record_preset(preset: str, prompt_tokens: int, reply_tokens: int, operands: list[str]) -> None:
     config = hub_config(preset)
     with tempfile.TemporaryDirectory() as folder:
         model = load(write_folder(Path(folder), config, hub_tensors(preset, decode)))
@@ -39,11 +39,11 @@ def record_preset(preset: str, prompt_tokens: int, reply_tokens: int) -> None:
             for layer, limit in zip(model.model.layers, limits, strict=True):
                 layer.mlp.shared_experts.limit = limit
         prompt = np.random.RandomState(1).randint(config["vocab_size"], size=prompt_tokens)
-        save(preset, record(model, prompt.tolist(), reply_tokens))
+        save(preset, record_ties(model, record(model, prompt.tolist(), reply_tokens), operands))
 
 
 if __name__ == "__main__":
     # Each reply completes a block of 128 tokens.
-    record_preset(TINY, 610, 48)
+    record_preset(TINY, 610, 48, ["f16"])
     for dialect in DIALECTS:
-        record_preset(dialect, 244, 24)
+        record_preset(dialect, 244, 24, ["f16", "int8"])

@@ -3,7 +3,7 @@
 usage: PYTHONPATH=. python tests/models/make_model_goldens.py     (needs torch and transformers)
 
 A golden holds a prompt and its greedy reply. For every token but the first it has the token's own
-logprob, then the logprobs of the likeliest tokens in that place.
+logprob, then the logprobs of the likeliest tokens in that place, whose ids are in "top".
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from logprobs import GOLDENS, SMOLLM2, TOP
+from logprobs import GOLDENS, LISTED, SMOLLM2, TOP, golden_scores
 from tiny_gemma4 import TINY_GEMMAS, write_tiny_gemma
 from tiny_models import TINY_MODELS, VOCAB, write_tiny_model
 
@@ -25,6 +25,11 @@ QUESTION = (
     "winds the clockwork that turns the lens, and writes the weather in his log. In 1902 a storm "
     "cut him off for nineteen days. Write a story about how he kept the light burning."
 )
+
+# Two scores are nearly tied if they differ by less than this many standard deviations of their row:
+# about four times what operands of that type change the difference by.
+MARGINS = {"f16": 0.01, "int8": 0.1}
+TIPPED_RUNS = 24
 
 
 def load(path: str | Path) -> Any:
@@ -41,15 +46,61 @@ def record(model: Any, prompt: list[int], count: int) -> dict[str, Any]:
         output = model(torch.tensor([step]), past_key_values=cache, use_cache=True)
         step, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
         reply += step
+    return {"transformers": transformers.__version__, **score(model, prompt, reply, TOP)}
+
+
+@torch.no_grad()
+def score(model: Any, prompt: list[int], reply: list[int], listed: int) -> dict[str, Any]:
     tokens = torch.tensor(prompt + reply)
     logprobs = model(tokens[None, :-1]).logits[0].double().log_softmax(-1)
-    table = torch.hstack([logprobs.gather(1, tokens[1:, None]), logprobs.topk(TOP).values])
+    top = logprobs.argsort(descending=True)[:, :listed]
+    table = logprobs.gather(1, torch.hstack([tokens[1:, None], top]))
     return {
-        "transformers": transformers.__version__,
         "prompt": prompt,
         "reply": reply,
+        "top": top.tolist(),
         "logprobs": table.round(decimals=4).tolist(),
     }
+
+
+class TippedTies(torch.overrides.TorchFunctionMode):
+    """Makes every top-k choose as if each score were half a margin higher or lower.
+
+    Runs 2n and 2n + 1 move the scores in opposite ways, so half of such pairs tip a given tie.
+    """
+
+    def __init__(self, margin: float, run: int) -> None:
+        super().__init__()
+        self.step = (-1) ** run * margin / 2
+        self.random = np.random.RandomState(run // 2)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in (torch.topk, torch.Tensor.topk):
+            return func(*args, **(kwargs or {}))
+        scores, count = args
+        # Rounding moves a softmax's logits by like amounts, and not its probabilities.
+        is_softmax = torch.allclose(scores.sum(-1), torch.tensor(1.0))
+        logits = (scores.log() if is_softmax else scores).numpy()
+        deviation = np.ma.masked_invalid(logits).std(-1, keepdims=True).filled(0)
+        moved = logits + self.step * deviation * self.random.choice([-1, 1], logits.shape)
+        chosen = torch.from_numpy(moved).topk(count).indices
+        return torch.return_types.topk((scores.gather(-1, chosen), chosen))
+
+
+def record_ties(model: Any, golden: dict[str, Any], operands: list[str]) -> dict[str, Any]:
+    """Adds the furthest that near ties move each token's logprobs, in hundredths."""
+    expected = golden_scores(golden)
+
+    def movement(margin: float, run: int) -> np.ndarray:
+        with TippedTies(margin, run):
+            moved = golden_scores(score(model, golden["prompt"], golden["reply"], LISTED))
+        return moved.errors(expected).mean(axis=1)
+
+    tipped = {}
+    for name in operands:
+        furthest = np.max([movement(MARGINS[name], run) for run in range(TIPPED_RUNS)], axis=0)
+        tipped[name] = np.rint(100 * furthest).astype(int).tolist()
+    return golden | {"tipped": tipped}
 
 
 def save(name: str, golden: dict[str, Any]) -> None:
@@ -78,7 +129,9 @@ def record_smollm2() -> None:
     model, tokenizer = load(SMOLLM2), transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     chat = [{"role": "user", "content": QUESTION}]
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    save("smollm2", record(model, tokenizer.encode(text), 64))
+    golden = record(model, tokenizer.encode(text), 64)
+    used = sorted(set(golden["prompt"]).union(*golden["top"]))
+    save("smollm2", golden | {"names": {token: tokenizer.decode([token]) for token in used}})
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 from deepseek4_models import write_folder
-from make_model_goldens import load, record, save
-from qwen35_models import MODELS, describe, hub_config, hub_tensors
+from make_model_goldens import load, record, record_ties, save
+from qwen35_models import FLASH_NEXT, MODELS, describe, hub_config, hub_tensors
 
 from bench.synth.tokenizer import BOS_ID
 
@@ -26,7 +26,10 @@ def record_model(name: str) -> None:
     prompt[5::7] = BOS_ID  # No n-gram reaches back past it.
     with tempfile.TemporaryDirectory() as folder:
         loaded = load(write_folder(Path(folder), hub_config(model), hub_tensors(model)))
-        save(name, record(loaded, prompt.tolist(), REPLY_TOKENS))
+        golden = record(loaded, prompt.tolist(), REPLY_TOKENS)
+        if "expert_count" in model.hparams:
+            golden = record_ties(loaded, golden, ["f16", "int8"] if name == FLASH_NEXT else ["f16"])
+        save(name, golden)
 
 
 if __name__ == "__main__":

@@ -3,88 +3,30 @@
 import json
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from deepseek4_models import DIALECTS, TINY, decode_plain, hub_config, hub_tensors, write_folder
-from logprobs import TOP, decode, read_golden, score, scores_of
+from deepseek4_models import (
+    DIALECTS,
+    TINY,
+    decode_plain,
+    hub_config,
+    hub_tensors,
+    without_choices,
+    write_folder,
+)
+from logprobs import continue_from, decode
+from near_ties import (
+    FLOATS,
+    QUANTISED,
+    check_against_cold_runs,
+    check_golden,
+    random_tokens,
+    run_at_once,
+)
 
-from bench.synth import build_model, token_bytes, write_gguf
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """Rounding may tip a token's choice of an expert or a row. That moves its logprobs a long way,
-    and those of a few neighbours too, so a tenth of the tokens and three more may stray."""
-
-    median: float
-    stray: float
-
-    def check(self, what, actual, expected):
-        assert actual.shape == expected.shape
-        errors = np.abs(actual - expected).mean(axis=1)
-        median, strays = np.median(errors), np.sum(errors > self.stray)
-        report = f"{what}: median error {median:.5f}, and {strays} of {len(errors)} stray"
-        print(report)
-        assert median <= self.median and strays <= len(errors) // 10 + 3, f"{report}; {self}"
-
-
-FLOATS = Agreement(median=0.005, stray=0.02)
-# Products with quantised weights may round their other operand to 8 bits.
-QUANTISED = Agreement(median=0.07, stray=0.2)
-
-IDS = {
-    text.decode() if text.isascii() else f"bytes:\\x{text.hex()}": token
-    for token, text in enumerate(token_bytes(build_model(TINY).vocab))
-}
-
-
-def random_tokens(seed, count):
-    return np.random.RandomState(seed).randint(len(IDS), size=count).tolist()
-
-
-def continue_from_cache(server, prompt, count):
-    """The greedy reply, and how many of the prompt's tokens came from the cache."""
-    body = {"prompt": prompt, "temperature": 0, "logprobs": TOP, "max_tokens": count}
-    response = server.post("/v1/completions", {**body, "ignore_eos": True})
-    return scores_of(response), response["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def check_golden(server, name, agreement):
-    golden = read_golden(name)
-    tokens, expected = golden["prompt"] + golden["reply"], np.array(golden["logprobs"])
-    agreement.check("as a prompt", score(server, tokens).table, expected)
-
-    # After a near tie that went the other way, decoding goes on from the golden's choice.
-    decoded = []
-    while left := len(golden["reply"]) - len(decoded):
-        reply, _ = continue_from_cache(server, tokens[:-left], left)
-        for chosen, row, wanted in zip(reply.names, reply.table, tokens[-left:], strict=True):
-            decoded.append(row)
-            if IDS[chosen] != wanted:
-                break
-    agreement.check("decoded", np.array(decoded), expected[-len(decoded) :])
-
-
-def check_against_cold_runs(server, target, prompts, replies):
-    """Each reply has its own median, so that a bad one cannot hide among good ones. Strays are
-    counted over all of them, as one tipped choice can move a whole window of a short reply."""
-    colds = []
-    for prompt, reply in zip(prompts, replies, strict=True):
-        tokens = prompt + [IDS[name] for name in reply.names]
-        colds.append(score(server, tokens).table[-len(reply.names) :])
-        errors = np.abs(reply.table - colds[-1]).mean(axis=1)
-        assert np.median(errors) <= FLOATS.median, f"after {len(prompt)} tokens"
-        if str(target) == "cpu-scalar":  # These kernels treat a token alike in any step.
-            assert not errors.any(), f"after {len(prompt)} tokens"
-    FLOATS.check("all replies", np.vstack([reply.table for reply in replies]), np.vstack(colds))
-
-
-def run_at_once(server, prompts, count):
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        return list(pool.map(lambda prompt: decode(server, prompt, count), prompts))
+from bench.synth import build_model, write_gguf
 
 
 @pytest.mark.parametrize("chunk", [1, 127, 256, 512])
@@ -257,25 +199,30 @@ def test_a_quantised_cache_changes_nothing(targets, synth_model, start_server):
     check_golden(server, TINY, FLOATS)
 
 
-def test_many_slots_at_once(target, synth_model, start_server):
-    server = start_server(synth_model(TINY), *target.flags, "-np", 8, "-ub", 101)
+@pytest.fixture
+def model(chooses, synth_model, edited_model):
+    return synth_model(TINY) if chooses else edited_model({}, without_choices)
+
+
+def test_many_slots_at_once(target, model, chooses, start_server):
+    server = start_server(model, *target.flags, "-np", 8, "-ub", 101)
     prompts = [random_tokens(length, length) for length in (1, 3, 66, 110, 127, 128, 241, 367)]
-    check_against_cold_runs(server, target, prompts, run_at_once(server, prompts, 40))
+    check_against_cold_runs(server, target, prompts, run_at_once(server, prompts, 40), chooses)
 
 
-def test_prefix_reuse(target, synth_model, start_server):
-    server = start_server(synth_model(TINY), *target.flags)
+def test_prefix_reuse(target, model, chooses, start_server):
+    server = start_server(model, *target.flags)
     text = random_tokens(1, 530)
-    continue_from_cache(server, text, 1)
+    continue_from(server, text, 1)
     prompts = [text, text[:513], text[:450] + random_tokens(2, 9), text + random_tokens(3, 90)]
-    replies, cached = zip(*(continue_from_cache(server, p, 40) for p in prompts), strict=True)
+    replies, cached = zip(*(continue_from(server, p, 40) for p in prompts), strict=True)
     assert all(got >= least for got, least in zip(cached, (512, 512, 384, 512), strict=True))
-    check_against_cold_runs(server, target, prompts, replies)
+    check_against_cold_runs(server, target, prompts, replies, chooses)
 
 
-def test_preemption(target, synth_model, start_server):
-    server = start_server(synth_model(TINY), *target.flags, "-np", 4, "-c", 832)
+def test_preemption(target, model, chooses, start_server):
+    server = start_server(model, *target.flags, "-np", 4, "-c", 832)
     prompts = [random_tokens(length, length) for length in (90, 101, 115, 126)]
     replies = run_at_once(server, prompts, 260)
     assert re.search(r"^tessera_preemptions_total [1-9]", server.get("/metrics"), re.M)
-    check_against_cold_runs(server, target, prompts, replies)
+    check_against_cold_runs(server, target, prompts, replies, chooses)

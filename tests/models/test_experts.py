@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from logprobs import check_golden, read_golden, score
+from logprobs import check_golden, golden_scores, read_golden, score
 from model_io import read_safetensors, stack_experts, write_safetensors
 from tiny_models import write_tiny_model
 
@@ -43,12 +43,12 @@ def test_quantised_as_they_load(folder, targets, start_server):
     golden = read_golden(NAME)
     tokens = golden["prompt"] + golden["reply"]
     exact, fast = (
-        score(start_server(folder, *flags, "--quantize", "q8_0"), tokens).table
+        score(start_server(folder, *flags, "--quantize", "q8_0"), tokens)
         for flags in (("--device", "cpu", "--kernels", "scalar"), targets[0].flags)
     )
     # Medians, as a few tokens then choose other experts.
-    assert 0.002 < np.median(np.abs(exact - golden["logprobs"])) < 0.05
-    assert np.median(np.abs(fast - exact)) < 0.05
+    assert 0.002 < np.median(exact.errors(golden_scores(golden))) < 0.05
+    assert np.median(fast.errors(exact)) < 0.05
 
 
 @pytest.mark.parametrize(

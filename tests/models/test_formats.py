@@ -73,9 +73,9 @@ def test_a_model_with_a_codebook_agrees_with_the_plain_kernels(fmt, target, star
 def check_agreement(packed, plain, target, start_server):
     prompt = np.random.RandomState(1).randint(512, size=80).tolist()
     reference = start_server(plain, "--device", "cpu", "--kernels", "scalar", "-c", 256, "-t", 1)
-    expected = score(reference, prompt).table
-    assert expected[:, 0].std() > 1, "the weights hardly matter"
+    expected = score(reference, prompt)
+    assert expected.table[:, 0].std() > 1, "the weights hardly matter"
     for step in (128, 1):
         server = start_server(packed, *target.flags, "-c", 256, "-ub", step, "-t", 1)
-        INT8_OPERANDS.check(f"in steps of {step}", score(server, prompt).table, expected)
+        INT8_OPERANDS.check(f"in steps of {step}", score(server, prompt), expected)
         assert "warn" not in server.log.read_text(), "a kernel failed its check at start-up"

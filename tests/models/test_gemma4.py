@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from logprobs import TOP, Tolerance, check_golden, read_golden, score
+from logprobs import Tolerance, check_golden, continue_from, golden_scores, read_golden, score
 from test_quantisation import Q8_0_CACHE
 from tiny_gemma4 import TINY_GEMMAS, write_tiny_gemma, write_tiny_gemma_gguf
 
@@ -32,26 +32,18 @@ def test_a_quantised_cache(target, start_server, tmp_path):
     server = start_server(model, *target.flags, "-ctk", "q8_0", "-ctv", "q8_0")
     golden = read_golden(name)
     scored = score(server, golden["prompt"] + golden["reply"])
-    Q8_0_CACHE.check("as a prompt", scored.table, np.array(golden["logprobs"]))
-
-
-def next_token(server, prompt, cache_prompt):
-    """The logprobs of the likeliest next tokens, and how much of the prompt was not computed."""
-    body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": TOP}
-    reply = server.post("/v1/completions", {**body, "cache_prompt": cache_prompt})
-    top = sorted(reply["choices"][0]["logprobs"]["top_logprobs"][0].values(), reverse=True)
-    return np.array([top[:TOP]]), reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    Q8_0_CACHE.check("as a prompt", scored, golden_scores(golden))
 
 
 @pytest.mark.parametrize("name", ["gemma4-e4b", "gemma4-12b"])
 def test_a_conversation_longer_than_the_window_is_reused(name, target, start_server, tmp_path):
     server = start_server(write_tiny_gemma(name, tmp_path / name), *target.flags)
     talk = np.random.RandomState(2).randint(256, size=600).tolist()
-    next_token(server, talk[:300], cache_prompt=True)
+    continue_from(server, talk[:300], 1)
     # The next turn, that turn again, and one that edits the end of the first.
     turns = [(talk[:450], 256), (talk[:450], 384), (talk[:280] + talk[500:], 256)]
-    replies = [next_token(server, prompt, cache_prompt=True) for prompt, _ in turns]
+    replies = [continue_from(server, prompt, 1) for prompt, _ in turns]
     for (prompt, least), (reused, cached) in zip(turns, replies, strict=True):
-        fresh, none = next_token(server, prompt, cache_prompt=False)
+        fresh, none = continue_from(server, prompt, 1, cache_prompt=False)
         assert cached >= least and none == 0
         SAME_KEYS.check(f"after {cached} cached tokens", reused, fresh)

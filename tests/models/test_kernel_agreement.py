@@ -1,15 +1,14 @@
 """Fast kernels against plain ones, on models that tiny random ones cannot stand for."""
 
-import functools
 import json
 
 import cut_smollm2
 import numpy as np
 import pytest
-from logprobs import Tolerance, decode, score
+from logprobs import CPU_TOKENS, Tolerance, decode, ids_by_name, score
 from model_io import convert_to_gguf
 
-from bench.synth import build_model, token_bytes
+from bench.synth import build_model
 
 # Each family's preset at its published width, and how many of its layers to keep.
 FULL_WIDTH = [
@@ -28,22 +27,8 @@ INT8_OPERANDS = Tolerance(mean=0.05, worst=0.5)
 INT8_WITH_OUTLIERS = Tolerance(mean=0.08, worst=0.6)
 
 
-@functools.cache
-def ids_by_name(vocab):
-    def name(text):
-        return text.decode() if text.isascii() else f"bytes:\\x{text.hex()}"
-
-    return {name(text): token for token, text in enumerate(token_bytes(vocab))}
-
-
-@pytest.fixture(scope="module")
-def plain_scores():
-    """What the plain kernels have computed so far, as they are slow."""
-    return {}
-
-
 @pytest.fixture
-def check_agreement(start_server, plain_scores):
+def check_agreement(start_server, reference):
     """The target decodes, and then scores its own reply. The scalar kernels of `plain_device` score
     the same tokens, so a near tie cannot send the two down different paths."""
 
@@ -54,19 +39,17 @@ def check_agreement(start_server, plain_scores):
         tokens = prompt + [ids_by_name(vocab)[name] for name in reply.names]
         scored = score(server, tokens)
 
-        key = (model, plain_device, *tokens)
-        if key not in plain_scores:
-            plain = start_server(model, "--device", plain_device, "--kernels", "scalar", *room)
-            plain_scores[key] = score(plain, tokens).table
-        expected = plain_scores[key]
-
-        tolerance.check("as a prompt", scored.table, expected)
-        tolerance.check("decoded", reply.table, expected[-DECODED:])
+        expected = reference(model, plain_device, tokens)
+        tolerance.check("as a prompt", scored, expected)
+        tolerance.check("decoded", reply, expected[-DECODED:])
+        if plain_device != "cpu":
+            on_cpu = reference(model, "cpu", prompt[:CPU_TOKENS])
+            tolerance.check("against the CPU", scored[: len(on_cpu)], on_cpu)
         for again in repeats:
             assert again.names == reply.names
             assert np.array_equal(again.table, reply.table), "greedy runs differ in their bits"
         if target.kernels != "scalar":
-            assert not np.array_equal(scored.table, expected), "the plain kernels stood in"
+            assert not np.array_equal(scored.table, expected.table), "the plain kernels stood in"
         assert "warn" not in server.log.read_text(), "a kernel failed its check at start-up"
 
     return check

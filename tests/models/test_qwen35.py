@@ -8,6 +8,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from deepseek4_models import write_folder
+from logprobs import continue_from
+from near_ties import (
+    FLOATS,
+    QUANTISED,
+    check_against_cold_runs,
+    check_golden,
+    random_tokens,
+    run_at_once,
+)
 from qwen35_models import (
     DEEP,
     FLASH_NEXT,
@@ -18,16 +27,7 @@ from qwen35_models import (
     hub_tensors,
     values_of,
 )
-from test_deepseek4 import (
-    FLOATS,
-    QUANTISED,
-    check_against_cold_runs,
-    check_golden,
-    continue_from_cache,
-    random_tokens,
-    refusal_of,
-    run_at_once,
-)
+from test_deepseek4 import refusal_of
 
 from bench.synth import build_model, write_gguf
 
@@ -218,20 +218,26 @@ def test_other_files_are_refused_by_name(keys, words, gguf, tessera):
     assert re.search(words, refusal_of(tessera, gguf(FLASH_NEXT, keys)))
 
 
-def test_many_slots_at_once(target, gguf, start_server):
-    server = start_server(gguf(DEEP), *target.flags, "-np", 8, "-ub", 101)
+@pytest.fixture
+def model(chooses, gguf):
+    take_all = {"attention.indexer.top_k": 512, "expert_used_count": 16}
+    return gguf(DEEP, {} if chooses else take_all)
+
+
+def test_many_slots_at_once(target, model, chooses, start_server):
+    server = start_server(model, *target.flags, "-np", 8, "-ub", 101)
     prompts = [random_tokens(length, length) for length in (1, 2, 66, 110, 127, 128, 241)]
-    check_against_cold_runs(server, target, prompts, run_at_once(server, prompts, 24))
+    check_against_cold_runs(server, target, prompts, run_at_once(server, prompts, 24), chooses)
 
 
-def test_prefix_reuse(target, gguf, start_server):
-    server = start_server(gguf(DEEP), *target.flags)
+def test_prefix_reuse(target, model, chooses, start_server):
+    server = start_server(model, *target.flags)
     text = random_tokens(1, 400)
-    continue_from_cache(server, text, 1)
+    continue_from(server, text, 1)
     prompts = [text[:385], text[:300] + random_tokens(2, 9), text + random_tokens(3, 20)]
-    replies, cached = zip(*(continue_from_cache(server, p, 24) for p in prompts), strict=True)
+    replies, cached = zip(*(continue_from(server, p, 24) for p in prompts), strict=True)
     assert cached == (384, 256, 384)
-    check_against_cold_runs(server, target, prompts, replies)
+    check_against_cold_runs(server, target, prompts, replies, chooses)
 
 
 def test_the_preset_has_the_published_files_types():
