@@ -22,7 +22,7 @@ constexpr int kIndexCols = kSizes.heads * kSizes.size;
 // in a trained model. With random weights there is none.
 constexpr float kAlike = 0.99F;
 
-// `tokens` more of each sequence, after `depth`.
+// One layer's inputs for a step that adds `tokens` to each sequence, after `depth`.
 class Layer {
  public:
   Layer(OpBench& bench, Device& device, int sequences, int tokens, int depth)

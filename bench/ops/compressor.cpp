@@ -24,7 +24,7 @@ constexpr int kQueryCols = kShape.heads * kLatentHeadSize;
 constexpr int kIndexCols = kMaxIndexHeads * kIndexHeadSize;
 constexpr float kEps = 1e-6F;
 
-// `tokens` more of each sequence, after `depth`.
+// A step that adds `tokens` to each sequence, after `depth`.
 class Step {
  public:
   Step(OpBench& bench, int sequences, int tokens, int depth)
@@ -93,7 +93,7 @@ class Step {
     buffers_.push_back(bench_.random_floats(static_cast<size_t>(rows) * cols));
     return {static_cast<float*>(buffers_.back().get()), rows, cols};
   }
-  Activations operand(int cols) {
+  Activations activations(int cols) {
     return {memory(device_.activation_bytes(rows_, cols)), rows_, cols};
   }
 
@@ -119,7 +119,7 @@ class Step {
     weights_ = next(kMaxIndexHeads);
     keys_ = {.latent = next(kLatent),
              .latent_norm = norm,
-             .normed_latent = operand(kLatent),
+             .normed_latent = activations(kLatent),
              .row = next(kLatentHeadSize),
              .row_norm = norm,
              .cos_sin = cos_sin.data,
@@ -129,8 +129,9 @@ class Step {
 
   void prepare_queries() {
     const Tensor x = random(rows_, kQueryCols + kIndexCols);
-    queries_ = {keys_.cos_sin,       columns(x, 0, kQueryCols),          kEps,
-                operand(kQueryCols), columns(x, kQueryCols, kIndexCols), operand(kIndexCols)};
+    queries_ = {
+        keys_.cos_sin,           columns(x, 0, kQueryCols),          kEps,
+        activations(kQueryCols), columns(x, kQueryCols, kIndexCols), activations(kIndexCols)};
     chosen_ = static_cast<int32_t*>(memory(sizeof(int32_t) * rows_ * (kTop + 1)));
 
     const size_t bytes = pages_.size() * jobs_.back().compressor.page_bytes();

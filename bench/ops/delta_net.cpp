@@ -1,4 +1,4 @@
-// One gated delta net of Qwen3.8, between its two products.
+// One gated delta net of Qwen3.8, between its two GEMMs.
 #include <fmt/format.h>
 
 #include "bench/ops/op_bench.h"

@@ -1,4 +1,4 @@
-// A gated mix and the n-gram layer, at Flash-Next's size.
+// A gated hyper-connection mix and the n-gram layer, at Flash-Next's size.
 #include <fmt/format.h>
 
 #include <array>
@@ -14,7 +14,7 @@ constexpr int kFlat = kStreams * kWidth;
 constexpr int kRank = 320;
 constexpr double kStreamBytes = 4.0 * (2 * kFlat + kWidth);  // Of a token's join.
 
-// Streams and a room, for one op after another, as in a model.
+// Residual streams and a workspace, for one op after another, as in a model.
 class Inputs {
  public:
   Inputs(OpBench& bench, int tokens)

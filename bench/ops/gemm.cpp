@@ -1,4 +1,4 @@
-// bench-ops' dense products, at the shapes of Qwen3-8B, and DeepSeek-V4's block-diagonal one.
+// bench-ops' dense GEMMs, at the shapes of Qwen3-8B, and DeepSeek-V4's block-diagonal one.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -13,9 +13,9 @@ constexpr int kWidth = 4096;
 constexpr int kFfnWidth = 12288;
 constexpr int kQkvWidth = 6144;
 
-// `write` is empty for the gated product. With several `blocks`, `cols` is the width of each.
-void product(OpBench& bench, const char* name, TensorType type, int rows, int cols,
-             std::optional<Write> write, const std::vector<int>& token_counts, int blocks = 1) {
+// `write` is empty for the gated GEMM. With several `blocks`, `cols` is the width of each.
+void gemm(OpBench& bench, const char* name, TensorType type, int rows, int cols,
+          std::optional<Write> write, const std::vector<int>& token_counts, int blocks = 1) {
   Device& device = bench.device();
   HostMatrix part{type, rows, cols};
   const std::vector<uint8_t> bytes = bench.random_weights(part.bytes());
@@ -53,21 +53,21 @@ void product(OpBench& bench, const char* name, TensorType type, int rows, int co
 
 void bench_gemm(OpBench& bench) {
   const std::vector<int> tokens = bench.token_counts();
-  product(bench, "qkv", TensorType::Q4_K, kQkvWidth, kWidth, Write::kStore, tokens);
-  product(bench, "out", TensorType::Q4_K, kWidth, kWidth, Write::kAdd, tokens);
+  gemm(bench, "qkv", TensorType::Q4_K, kQkvWidth, kWidth, Write::kStore, tokens);
+  gemm(bench, "out", TensorType::Q4_K, kWidth, kWidth, Write::kAdd, tokens);
   for (const TensorType type : {TensorType::Q4_K, TensorType::Q8_0})
-    product(bench, "gate, up", type, kFfnWidth, kWidth, std::nullopt, tokens);
+    gemm(bench, "gate, up", type, kFfnWidth, kWidth, std::nullopt, tokens);
   for (const TensorType type :
        {TensorType::Q4_K, TensorType::Q6_K, TensorType::Q8_0, TensorType::F16})
-    product(bench, "down", type, kWidth, kFfnWidth, Write::kAdd, tokens);
-  product(bench, "8 blocks,", TensorType::Q8_0, 2 * kWidth, kWidth, Write::kStore, tokens, 8);
+    gemm(bench, "down", type, kWidth, kFfnWidth, Write::kAdd, tokens);
+  gemm(bench, "8 blocks,", TensorType::Q8_0, 2 * kWidth, kWidth, Write::kStore, tokens, 8);
 }
 
 void bench_formats(OpBench& bench) {
   using enum TensorType;
   for (const TensorType type :
        {IQ1_S, IQ2_XXS, IQ2_S, Q2_0, Q2_K, IQ3_XXS, IQ3_S, MXFP4, ROCmFP2, ROCmFP3, ROCmFP4})
-    product(bench, "gate, up", type, kFfnWidth, kWidth, std::nullopt, bench.token_counts());
+    gemm(bench, "gate, up", type, kFfnWidth, kWidth, std::nullopt, bench.token_counts());
 }
 
 }  // namespace tessera::op_bench

@@ -55,7 +55,8 @@ class Mix {
   Activations out_;
 };
 
-// At its cheapest: the streams stay on the host, so only a sublayer's result and input travel.
+// The mix on the host, at its cheapest: the streams stay on the host, so only a sublayer's result
+// and input travel.
 void bench_on_host(OpBench& bench, const Mix& on_device, const std::vector<float>& noise) {
   Device& device = bench.device();
   const Tensor branch = on_device.branch();

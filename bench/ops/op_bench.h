@@ -1,4 +1,4 @@
-// Times one op after another, and prints each beside what the device can do at best.
+// Times one op after another, and prints each beside the device's peak rates.
 #pragma once
 
 #include <cstdint>
@@ -39,7 +39,8 @@ class OpBench {
   std::vector<uint8_t> random_weights(size_t size);  // With every f16 field finite and below 2.
   Buffer random_floats(size_t count);
 
-  // The median of five runs over all copies. Short ops are replayed, as in a decode step.
+  // The median of five runs over all copies. Short ops are replayed from a graph, as in a decode
+  // step.
   void report(const std::string& name, Work work, size_t copies, bool replayed,
               const std::function<void(size_t)>& op) {
     report_on(device_, name, work, copies, replayed, op);

@@ -26,7 +26,8 @@ struct AttentionOp {
   Activations out;
 };
 
-// Both, in fewer kernels where that is faster. `queries` is only workspace.
+// RopeCacheOp and then AttentionOp, in fewer kernels where that is faster. `queries` is only
+// workspace.
 struct RopeAttentionOp {
   static constexpr const char* kName = "rope, attention";
   Slice qkv;

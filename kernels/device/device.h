@@ -1,4 +1,4 @@
-// A processor with its memory and one ordered queue of work.
+// A processor with its memory and one ordered stream of work.
 //
 // Ops are enqueued: they neither allocate nor wait. One thread at a time uses a device. Failures
 // are thrown as std::runtime_error, with a message fit to show a user.
@@ -23,10 +23,10 @@ class Port;
 // Memory that frees itself, aligned to 256 bytes. It must not outlive its device.
 using Buffer = std::shared_ptr<void>;
 
-// On a GPU, work that follows a timed event waits longer.
+// On a GPU, work that follows a timed event starts later.
 enum class Timing : uint8_t { kOff, kOn };
 
-// A point in a device's queue.
+// A point in a device's stream.
 class Event {
  public:
   virtual ~Event() = default;
@@ -48,7 +48,7 @@ struct DeviceInfo {
   std::string description;  // "NVIDIA H100 80GB HBM3 (sm_90)"
   std::string kernels;      // The set in use, never "auto".
   size_t total_memory = 0;
-  // Of a GPU: its memory's clock times its bus width. It ranks one vendor's cards, and never
+  // For a GPU, its memory's clock times its bus width. It ranks one vendor's cards, and never
   // varies.
   double rated_bandwidth = 0;
   std::vector<std::string> self_test;  // One line for each kernel checked at start-up.
@@ -59,14 +59,14 @@ struct Trace {
   std::set<std::string> kernels;  // "linear/wgmma", "attention/scalar"
   int64_t key_tiles_loaded = 0;   // Counted inside the attention kernels, over all KV heads.
   int64_t downloads = 0;
-  int64_t waits = 0;  // Of the host, for the queue.
+  int64_t waits = 0;  // Times that the host waited for the stream.
 };
 
 // The best rates of kernels that do nothing else; 0 where there is no such kernel.
 struct PeakRates {
   double bytes_per_second = 0;  // Read from memory.
   double f16_flops = 0;
-  double int8_ops = 0;  // If the kernel set multiplies many tokens in int8.
+  double int8_ops = 0;  // If the kernel set's large-batch GEMM is in int8.
 };
 
 class Device {
@@ -75,7 +75,7 @@ class Device {
 
   virtual const DeviceInfo& info() const = 0;
   virtual size_t free_memory() const = 0;
-  virtual Trace take_trace() = 0;  // Waits for the queue.
+  virtual Trace take_trace() = 0;  // Waits for the stream.
 
   // Setting up. These may allocate and wait.
 
@@ -101,7 +101,7 @@ class Device {
   virtual size_t workspace_bytes(const WorkspaceQuery& query) const = 0;
   virtual PeakRates measure_peak_rates() { return {}; }
 
-  // The queue.
+  // Work on the stream.
 
   virtual void run(const Op& op) = 0;
   virtual void upload(void* to, const void* from, size_t bytes) = 0;  // `from` is free at once.
@@ -109,11 +109,12 @@ class Device {
   virtual void copy(void* to, const void* from, size_t bytes) = 0;  // Within the device.
   virtual void zero(void* to, size_t bytes) = 0;
   virtual void synchronize() = 0;
-  // Runs `ops`, or a recording of an earlier call with the same key. Calls that share a key must
-  // enqueue the same ops with the same arguments, on batches of one-token spans, and copy nothing.
+  // Runs `ops`, or replays the graph captured from an earlier call with the same key. Calls that
+  // share a key must enqueue the same ops with the same arguments, on batches of one-token spans,
+  // and copy nothing.
   virtual void replay(uint64_t key, const std::function<void()>& ops) = 0;
-  // Calls `work`. A recording keeps it, and calls it at this point of every replay, so it may copy
-  // and use ports. What it refers to must last.
+  // Calls `work`. Under capture, the graph breaks here: it keeps `work` and calls it at this point
+  // of every replay, so it may copy and use ports. What it refers to must outlive the graph.
   virtual void graph_break(const std::function<void()>& work) { work(); }
 };
 

@@ -1,3 +1,4 @@
+// The annotation for code that is compiled for both the host and a GPU.
 #pragma once
 
 #ifdef __HIP__

@@ -60,7 +60,7 @@ class Link {
   bool paced_by_caller_;
   std::vector<Mailbox> mailboxes_;  // A ring.
 
-  std::mutex mutex_;  // Guards this paragraph.
+  std::mutex mutex_;  // Guards the members below.
   std::condition_variable changed_;
   uint64_t sent_ = 0;
   uint64_t received_ = 0;

@@ -16,13 +16,13 @@ struct OpTime {
   double seconds = 0;
 };
 
-// Every op runs between two events, and replay() never uses a recording. So a step is slower here
-// than on the device itself, and an op shorter than its own launch seems longer than it is.
+// Every op runs between two events, and replay() never uses a graph. So a step is slower here than
+// on the device itself, and an op shorter than its own launch seems longer than it is.
 class TimedDevice : public DeviceWrapper {
  public:
   using DeviceWrapper::DeviceWrapper;
 
-  // The ops since the last call, slowest first. Waits for the queue.
+  // The ops since the last call, slowest first. Waits for the stream.
   virtual std::vector<OpTime> take_times() = 0;
 };
 

@@ -36,7 +36,7 @@ constexpr Slice columns(Tensor x, int first, int count) {
   return {x.data + first, x.rows, count, x.cols};
 }
 
-// The input of a product, in a form that only its device knows. Its storage takes
+// The input of a GEMM, in a layout that only its device knows. Its storage takes
 // Device::activation_bytes(rows, cols) bytes.
 struct Activations {
   void* data = nullptr;
@@ -58,13 +58,14 @@ class Matrix {
   int rows_, cols_;
 };
 
-// y = weight * x / sqrt(mean(x^2) + eps). Without a weight there is no norm: y = x.
+// RMSNorm: y = weight * x / sqrt(mean(x^2) + eps). Without a weight there is no norm: y = x.
 struct Norm {
   const float* weight = nullptr;
   float eps = 0;
 };
 
-// scale * (stream + rms_norm(branch)), as in layers that also norm what they add.
+// A residual add with a post-norm: scale * (stream + rms_norm(branch)), as in layers that also norm
+// what they add.
 struct Residual {
   Tensor stream;
   Tensor branch;
@@ -72,8 +73,9 @@ struct Residual {
   float scale = 1;
 };
 
-// rms_norm(x), left to the product that reads it. That may or may not write it to `workspace`.
-// If `from` has a branch, x itself is still to come: the product writes it, as add_normed() would.
+// A deferred RMSNorm of x. The GEMM that consumes it either fuses the norm or first writes the
+// normalised rows to `workspace`. If `from` has a branch, x is not computed yet: the GEMM also
+// writes it, as AddNormedOp would.
 struct Normed {
   Tensor x;
   Norm norm;
@@ -81,7 +83,7 @@ struct Normed {
   Residual from;
 };
 
-// f(min(gate, limit)) * clamp(up, -limit, limit)
+// A gated activation: f(min(gate, limit)) * clamp(up, -limit, limit)
 struct Activation {
   enum class Curve : uint8_t { kSilu, kGelu };  // GELU in its tanh form.
 
@@ -91,14 +93,14 @@ struct Activation {
 
 enum class Write : uint8_t { kStore, kAdd };
 
-// Tokens in one page of the cache. A page is also attention's tile of keys.
+// Tokens in one page of the KV cache. A page is also attention's tile of keys.
 inline constexpr int kPageTokens = 64;
 
 struct HeadShape {
   int heads = 0;
   int kv_heads = 0;
   int size = 0;
-  int window = 0;  // A query sees this many keys, its own included; 0: all before it.
+  int window = 0;  // Sliding window: the keys that a query sees, its own included; 0: all.
 
   bool operator==(const HeadShape&) const = default;
 };
@@ -108,9 +110,9 @@ constexpr int first_key(int position, int window) {
   return window > 0 && position >= window ? position + 1 - window : 0;
 }
 
-// One layer's cache. Each array is [page, kv_head] blocks. A block is kPageTokens rows of a head:
-// as F16, or as Q8_0, with all of its int8 codes first and then an f16 scale for each 32 of them.
-// Whatever lies past a sequence's length may hold anything, NaN included. `values` may equal
+// One layer's KV cache. Each array is [page, kv_head] blocks. A block is kPageTokens rows of a
+// head: as F16, or as Q8_0, with all of its int8 codes first and then an f16 scale for each 32 of
+// them. Whatever lies past a sequence's length may hold anything, NaN included. `values` may equal
 // `keys`.
 struct KvLayer {
   void* keys = nullptr;
@@ -130,7 +132,7 @@ constexpr int page_rows(int ratio) { return ratio < kPageTokens ? kPageTokens / 
 constexpr int page_of_row(int row, int ratio) { return ((row + 1) * ratio - 1) / kPageTokens; }
 constexpr int slot_of_row(int row, int ratio) { return row % page_rows(ratio); }
 
-// The keys that each token attends to by name, found through BatchSpan::pages.
+// Sparse attention: the keys that each token selects by index, found through BatchSpan::pages.
 struct SelectedKeys {
   KvLayer cache;  // F16, unless `ratio` is 1. Without keys, there is no selection.
   int ratio = 1;
@@ -145,25 +147,25 @@ inline constexpr int kRopeColumns = 64;
 
 struct AttentionOptions {
   float scale = 1;
-  const float* sinks = nullptr;  // [heads]: a score that has no value, and is not scaled.
-  // A token then sees these and its window, in one softmax. Without a window it sees only these;
-  // if there are none, its result is zero.
+  const float* sinks = nullptr;  // [heads]: attention sinks, unscaled scores with no value.
+  // With a selection, a token sees these keys and its window, in one softmax. Without a window it
+  // sees only these; if there are none, its result is zero.
   SelectedKeys selected;
-  // [token, kRopeColumns / 2, (cos, sin)]: the adjacent pairs in the last kRopeColumns of each
-  // head of the result are turned backwards by these angles.
+  // [token, kRopeColumns / 2, (cos, sin)]: the adjacent pairs in the last kRopeColumns of each head
+  // of the result are rotated back by these angles (inverse RoPE).
   const float* cos_sin = nullptr;
 };
 
-// One layer's share of the blocks that hold sequences' recurrent state.
+// One layer's share of the state slots that hold sequences' recurrent state.
 struct StateLayer {
-  void* data = nullptr;  // In block 0.
-  size_t stride = 0;     // Bytes from one block to the next.
+  void* data = nullptr;  // In slot 0.
+  size_t stride = 0;     // Bytes from one slot to the next.
 };
 
-// States are saved only at multiples of this.
+// Recurrent state is checkpointed only at multiples of this.
 inline constexpr int kCheckpointTokens = 128;
 
-// The state after `position` tokens is to be written to `block` too.
+// Asks that the state after `position` tokens also be written to the state slot `block`.
 struct StateCheckpoint {
   int32_t position = 0;
   int32_t block = 0;
@@ -175,24 +177,24 @@ enum class RopePairs : uint8_t { kAdjacent, kSplit };  // (2i, 2i + 1) or (i, i 
 struct HeadTransform {
   const float* bias = nullptr;         // Optional: one value for each column of q, k and v.
   Norm q_norm, k_norm, v_norm;         // Over each head.
-  const float* frequencies = nullptr;  // Pair i turns by f32(position * frequencies[i]).
+  const float* frequencies = nullptr;  // RoPE rotates pair i by f32(position * frequencies[i]).
   RopePairs pairs = RopePairs::kSplit;
   float rope_gain = 1;  // Multiplies the rotated q and k, as YaRN asks.
-  int unrotated = 0;    // So many columns at the end of a head are left out of the pairs.
+  int unrotated = 0;    // Columns at the end of a head that RoPE leaves alone.
 };
 
 // Consecutive tokens of one sequence. A step's rows are its spans' tokens, in order.
 struct BatchSpan {
   int position = 0;  // Of the first token.
   int tokens = 0;
-  std::span<const int32_t> pages;  // Host memory: the sequence's pages, through its last token.
-  // Those of layers with a window, also indexed from the sequence's start. Entries that lie wholly
-  // before the first token's window may be anything.
+  std::span<const int32_t> pages;  // Host memory: the block table, through the span's last token.
+  // The block table of sliding-window layers, also indexed from the sequence's start. Entries that
+  // lie wholly before the first token's window may be anything.
   std::span<const int32_t> window_pages;
-  // The block of state that ops update in place. At position 0 it may hold anything.
+  // The state slot that ops update in place. At position 0 it may hold anything.
   int state = 0;
   std::span<const StateCheckpoint>
-      checkpoints;  // Rising, after `position` and before the span's end.
+      checkpoints;  // Ascending, after `position` and before the span's end.
 };
 
 struct BatchLimits {
@@ -208,7 +210,7 @@ struct TileCounts {
   int64_t skipped = 0;
 };
 
-// A step's positions and page tables, and the key tiles that each tile of queries can see. It is
+// A step's positions and block tables, and the key tiles that each tile of queries can see. It is
 // assigned once a step and read by every layer.
 class Batch {
  public:

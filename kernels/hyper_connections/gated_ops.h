@@ -1,6 +1,6 @@
 // Flash-Next's residual streams: gated hyper-connections, and the n-gram layer that adds to them.
 //
-// They are Streams whose gates are [token, kStreams], and whose branch is joined as
+// They are HyperConnections whose gates are [token, kStreams], and whose branch is joined as
 //   X_s += gates[s] * branch
 // N is a Norm over each stream alone. Its weight has kStreams * width values.
 #pragma once

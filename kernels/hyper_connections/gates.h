@@ -1,4 +1,4 @@
-// The arithmetic of the streams' gates, for the CPU and for GPUs.
+// The arithmetic of hyper-connections' gates, for the CPU and for GPUs.
 #pragma once
 
 #include <cmath>
@@ -8,7 +8,8 @@
 
 namespace tessera {
 
-// What turns the projection of a token's streams into that of their normalised form.
+// The RMSNorm factor that converts the projection of a token's streams to that of the normalised
+// streams.
 TESSERA_HOST_DEVICE inline float stream_gain(const Mixer& mixer, float squares, int width) {
   return 1 / sqrtf(squares / static_cast<float>(kStreams * width) + mixer.norm_eps);
 }
@@ -33,8 +34,8 @@ TESSERA_HOST_DEVICE inline float signed_root(float g) {
   return fabsf(g) > 0 ? copysignf(sqrtf(fmaxf(fabsf(g), 1e-6F)), g) : g;
 }
 
-// C, from its logits. Every index is a constant once the loops are unrolled, so it stays in
-// registers.
+// The stream-mixing matrix C, by Sinkhorn iteration from its logits. Every index is a constant once
+// the loops are unrolled, so it stays in registers.
 struct StreamMatrix {
   float at[kStreams * kStreams];
 

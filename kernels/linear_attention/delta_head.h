@@ -9,12 +9,13 @@
 
 namespace tessera {
 
-// A head's three convolutions, in the order of DeltaInputs::qkv.
+// A head's three causal convolutions, in the order of DeltaInputs::qkv.
 enum DeltaPart : uint8_t { kDeltaQuery, kDeltaKey, kDeltaValue, kDeltaParts };
 
 inline constexpr int kDeltaTail = kDeltaTaps - 1;
 
-// Value heads that share a key head each keep its tails, so that none depends on another.
+// Value heads that share a key head each keep a copy of its convolution state (the *tails*), so
+// that none depends on another.
 struct DeltaHead {
   float memory[kDeltaHeadSize * kDeltaHeadSize];         // S, in a device's own order.
   float tails[kDeltaParts][kDeltaTail][kDeltaHeadSize];  // The last inputs, the oldest first.

@@ -1,5 +1,4 @@
-// The gated delta net of Qwen3.5 and later, between its two products. For each token and value
-// head:
+// The gated delta net of Qwen3.5 and later, between its two GEMMs. For each token and value head:
 //
 //   q, k, v = silu(conv(qkv))                      causal, over kDeltaTaps tokens, for each column
 //   k = k / sqrt(sum(k^2) + eps),  and q likewise, / sqrt(kDeltaHeadSize)

@@ -1,4 +1,4 @@
-// Mixtures of experts: each row chooses a few of many gated feed-forward networks.
+// Mixture of experts (MoE): each row chooses a few of many gated feed-forward networks.
 //
 // Routing stays on the device, and every chosen expert is computed. An op's input is a Normed with
 // no `from`. If its `x` has no data, its `workspace` already holds the input.
@@ -18,7 +18,7 @@ inline constexpr float kMinScoreSum = 1e-20F;  // Added to a sum of scores, whic
 
 struct ExpertShape {
   int count = 0;
-  int top_k = 0;              // By each row.
+  int top_k = 0;              // Experts that each row uses.
   int hidden_size = 0;        // Of the input and the result.
   int intermediate_size = 0;  // Within one expert.
 };
@@ -56,12 +56,12 @@ struct Router {
   float scale = 1;
   const float* bias = nullptr;           // Optional [count].
   const float* expert_scales = nullptr;  // Optional [count].
-  const int32_t* table = nullptr;        // Optional [vocab, used]. A row may repeat an expert.
+  const int32_t* table = nullptr;        // Optional [vocab, top_k]. A row may repeat an expert.
   const Token* tokens = nullptr;         // With `table`: as EmbedOp takes them.
   const Token* chosen = nullptr;
 };
 
-// Both arrays are [rows, used].
+// Both arrays are [rows, top_k].
 struct Routes {
   int32_t* experts = nullptr;
   float* weights = nullptr;
@@ -86,7 +86,8 @@ struct MoeExpertsOp {
   Write write = Write::kStore;
 };
 
-// Both, in fewer kernels where that is faster. The two inputs are the same if their workspaces are.
+// MoeRouteOp and then MoeExpertsOp, in fewer kernels where that is faster. The two inputs are the
+// same if their workspaces are.
 struct MoeOp {
   static constexpr const char* kName = "moe";
   Normed for_router;

@@ -7,7 +7,7 @@
 
 namespace tessera {
 
-// Computes x.room, and x.x if that is still to come.
+// Computes x.workspace, and x.x too if x.from has a branch.
 struct RmsNormOp {
   static constexpr const char* kName = "rms_norm";
   Normed x;

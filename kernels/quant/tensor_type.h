@@ -67,7 +67,7 @@ inline constexpr TypeTraits kTensorTypes[] = {
     {TensorType::IQ1_S, "IQ1_S", 256, 50},    {TensorType::IQ1_M, "IQ1_M", 256, 56},
 };
 
-// For tables of indices, which no product takes.
+// For tables of indices, which no GEMM takes.
 inline constexpr TypeTraits kIndexType{TensorType::I32, "I32", 1, 4};
 
 // Empty if tessera does not support the id.

@@ -41,7 +41,8 @@ TESSERA_HOST_DEVICE inline uint64_t mix_bits(uint64_t x) {
   return x ^ (x >> 31);
 }
 
-// The largest log-probability plus this noise is an exact sample, with no sort or running sum.
+// The Gumbel-max trick: the largest log-probability plus this noise is an exact sample, with no
+// sort or running sum.
 TESSERA_HOST_DEVICE inline float gumbel_noise(uint64_t seed, uint32_t draw, Token token) {
   const uint64_t counter = uint64_t{draw} << 32 | static_cast<uint32_t>(token);
   const auto bits = static_cast<uint32_t>(mix_bits(mix_bits(seed) ^ counter) >> 32);

@@ -9,13 +9,14 @@
 
 namespace tessera {
 
-// The scores and the choice of the best are those of CompressorOps, with every weight 1.
+// The scores and the choice of the best are those of SelectRowsOp, with every weight 1.
 static_assert(kPooledKeySize == kIndexHeadSize);
 
-// Two columns of a head. The first `rotated / 2` pairs turn, and the others are only neighbours.
+// Two columns of a head. The first `rotated / 2` pairs get RoPE, and the others are only
+// neighbours.
 struct ColumnPair {
   int first, second;
-  bool cos_sin;
+  bool rotates;
 };
 
 constexpr ColumnPair column_pair(int index, int rotated) {
@@ -27,7 +28,7 @@ TESSERA_HOST_DEVICE inline float* open_sum(StateLayer state, int block) {
   return reinterpret_cast<float*>(static_cast<uint8_t*>(state.data) + block * state.stride);
 }
 
-// How BlockOps::select() divides its room.
+// How SelectBlocksOp divides its workspace.
 struct SelectionWorkspace {
   SelectionWorkspace(const BlockIndexer& indexer, size_t tokens, void* workspace)
       : queries(workspace),

@@ -19,9 +19,9 @@ namespace tessera {
 // The width of a compressed row. Smaller heads are padded to it with zeros.
 inline constexpr int kPooledKeySize = 128;
 
-// To *turn* a head is to rotate its pairs (i, i + rotated / 2) by f32(position * frequencies[i]).
-//   key[b]   = turn(rms_norm(mean of block b's raw keys), at position b * ratio)
-//   query    = turn(rms_norm(raw query))
+// rope() rotates a head's pairs (i, i + rotated / 2) by f32(position * frequencies[i]).
+//   key[b]   = rope(rms_norm(mean of block b's raw keys), at position b * ratio)
+//   query    = rope(rms_norm(raw query))
 //   score[b] = sum over heads of relu(query . key[b]), for the (position + 1) / ratio whole blocks
 // A token attends to its `top` best blocks, the lowest of those that tie, and to its open block.
 struct BlockIndexer {
@@ -32,7 +32,7 @@ struct BlockIndexer {
   Norm query_norm, key_norm;
   const float* frequencies = nullptr;
   int rotated = 0;      // Even, and at most `size`.
-  float rope_gain = 1;  // Multiplies the turned columns.
+  float rope_gain = 1;  // Multiplies the rotated columns.
 
   // The most tokens in a selection. A sequence no longer than this is selected whole.
   constexpr int capacity() const { return (top + 1) * ratio - 1; }
@@ -47,7 +47,7 @@ struct BlockIndexer {
   }
 };
 
-// Blocks as somebody chose them: [token, width], of which the first counts[token] are read, or all
+// Chosen blocks, from any source: [token, width], of which the first counts[token] are read, or all
 // if there are no counts. An entry is *invalid* unless it is a whole block that its token can see.
 struct ChosenBlocks {
   const int32_t* blocks = nullptr;

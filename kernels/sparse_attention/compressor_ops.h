@@ -6,7 +6,7 @@
 //   RopeQueriesOp
 //   SelectRowsOp      only with an indexer
 //
-// To *turn* a head is to rotate the adjacent pairs in its last kRopeColumns.
+// Below, rope() rotates the adjacent pairs in a head's last kRopeColumns.
 #pragma once
 
 #include <cstddef>
@@ -23,7 +23,7 @@ inline constexpr int kMaxIndexHeads = 64;
 inline constexpr int kMaxCompressions = 2;
 
 // Pools each block of `ratio` tokens into a row, with a softmax over tokens for each column:
-//   row b = turn(rms_norm(sum of softmax(gate + bias) * value), at position b * ratio)
+//   row b = rope(rms_norm(sum of softmax(gate + bias) * value), at position b * ratio)
 // With overlap, inputs are twice as wide as a row, and row b pools the first halves of block b - 1,
 // if there is one, with the second halves of block b.
 struct Compressor {
@@ -34,7 +34,7 @@ struct Compressor {
   Norm norm;
   const float* frequencies = nullptr;  // [kRopeColumns / 2]
 
-  constexpr int open_rows() const { return overlap ? 2 : 1; }  // That a token adds to.
+  constexpr int open_rows() const { return overlap ? 2 : 1; }  // Rows that a token adds to.
   constexpr int input_width() const { return open_rows() * width; }
   constexpr size_t page_bytes() const { return sizeof(uint16_t) * page_rows(ratio) * width; }
   // An unfinished row is a running softmax: three floats for each column.
@@ -57,7 +57,7 @@ struct KeyInputs {
   Slice row;  // kLatentHeadSize wide.
   Norm row_norm;
   const float* cos_sin = nullptr;
-  KvLayer window;  // F16. Its keys receive turn(rms_norm(row)), through BatchSpan::window_pages.
+  KvLayer window;  // F16. Its keys receive rope(rms_norm(row)), through BatchSpan::window_pages.
 
   std::span<const Compression> compressions;  // Host memory; up to kMaxCompressions.
 };
@@ -67,10 +67,10 @@ struct QueryInputs {
   const float* cos_sin = nullptr;
   Slice heads;  // Of kLatentHeadSize each.
   float eps = 0;
-  Activations queries;  // Receives turn(head / sqrt(mean(head^2) + eps)), for AttentionOp.
+  Activations queries;  // Receives rope(head / sqrt(mean(head^2) + eps)), for AttentionOp.
 
   Slice index_heads;          // Of kIndexHeadSize each. Without an indexer it has no columns.
-  Activations index_queries;  // Receives turn(head), for SelectRowsOp.
+  Activations index_queries;  // Receives rope(head), for SelectRowsOp.
 };
 
 // score[b] = sum over heads of weight * relu(query . key[b]), for the rows b that a token sees:
@@ -85,7 +85,7 @@ struct Indexer {
 
 // The batches of these ops have one KV head of kLatentHeadSize, and a window.
 
-// Fills `cos_sin`, kRopeColumns wide, as AttentionOptions::turns: pair i of a token is rotated by
+// Fills `cos_sin`, kRopeColumns wide, as AttentionOptions::cos_sin: pair i of a token is rotated by
 // f32(position * frequencies[i]).
 struct RopeTableOp {
   static constexpr const char* kName = "rope table";

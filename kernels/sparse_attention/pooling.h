@@ -12,7 +12,8 @@
 
 namespace tessera {
 
-// One column of an unfinished row. Tokens are added one by one, so it does not matter when.
+// The online softmax of one column of an unfinished row. Tokens are added one by one, so it does
+// not matter how a sequence is cut into spans.
 struct RunningSoftmax {
   float top = std::numeric_limits<float>::lowest();
   float total = 0;

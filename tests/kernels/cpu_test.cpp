@@ -104,14 +104,14 @@ TEST_CASE("cpu: rounding to int8 does not hide an activation that is not finite"
   x[100] = INFINITY;
   Target target("cpu", {.kernels = "simd"});
   const auto matrix = target.device().load_matrix(std::array{weights.host()});
-  const TestActivations operand(target, 2, 64);
+  const TestActivations activations(target, 2, 64);
   const TestTensor out(target, std::vector<float>(16), 8);
-  target.device().run(ToActivationsOp{TestTensor(target, x, 64), operand});
-  target.device().run(GemmOp{operand, *matrix, out});
+  target.device().run(ToActivationsOp{TestTensor(target, x, 64), activations});
+  target.device().run(GemmOp{activations, *matrix, out});
   CHECK(std::ranges::none_of(out.read(), [](float value) { return std::isfinite(value); }));
 }
 
-TEST_CASE("cpu: its one ceiling is memory's, also through a timer") {
+TEST_CASE("cpu: its one peak rate is memory's, also through a timer") {
   const PeakRates peaks = time_ops(open_device("cpu"))->measure_peak_rates();
   CHECK(std::isfinite(peaks.bytes_per_second));
   CHECK(peaks.bytes_per_second > 0);

@@ -206,8 +206,8 @@ void parallel_for(int count, const std::function<void(int)>& body) {
 
 std::vector<float> TestActivations::read() const {
   bytes_.read();
-  const TestTensor values(target_, operand_.rows, operand_.cols);
-  target_.device().run(FromActivationsOp{operand_, values});
+  const TestTensor values(target_, activations_.rows, activations_.cols);
+  target_.device().run(FromActivationsOp{activations_, values});
   return values.read();
 }
 

@@ -27,7 +27,7 @@ struct Kernel {
 struct Promise {
   bool gpu;
   std::string set;
-  Precision operands;
+  Precision activation_precision;
   Kernel (*gemm)(int tokens, bool quantised);  // Whether any part is.
   std::string (*attention)(HeadShape shape, int tokens);
 };
@@ -128,15 +128,15 @@ class TestActivations {
   TestActivations(Target& target, int rows, int cols)
       : target_(target),
         bytes_(target, target.device().activation_bytes(rows, cols)),
-        operand_{bytes_.data(), rows, cols} {}
+        activations_{bytes_.data(), rows, cols} {}
 
-  operator Activations() const { return operand_; }  // NOLINT(*-explicit-*)
+  operator Activations() const { return activations_; }  // NOLINT(*-explicit-*)
   std::vector<float> read() const;
 
  private:
   Target& target_;
   Array<uint8_t> bytes_;
-  Activations operand_;
+  Activations activations_;
 };
 
 template <class T>

@@ -117,7 +117,7 @@ void check_replay(uint64_t key, const std::vector<Step>& steps) {
   });
 }
 
-// Both products behind a norm whose input is still a sum give what they give after add_normed().
+// Both GEMMs, behind a norm with a deferred residual add, give what they give after AddNormedOp.
 void check_lazy_sum(Target& target, int rows, TensorType type) {
   Device& device = target.device();
   Random random(rows);
@@ -162,7 +162,7 @@ void check_lazy_sum(Target& target, int rows, TensorType type) {
     }
 }
 
-// Three sequences that decode, or that bring a chunk.
+// Three sequences that decode, or that prefill a chunk.
 std::vector<float> mixed_run(Target& target) {
   std::vector<float> history = Layer(target, 3).run({{{3000, 1}, {5, 1}, {700, 1}}});
   const std::vector<float> more = Layer(target, 150).run({{{2000, 1}, {100, 146}, {700, 3}}});
@@ -170,11 +170,11 @@ std::vector<float> mixed_run(Target& target) {
   return history;
 }
 
-TEST_CASE("layer: a replay" * doctest::test_suite("quick")) {
+TEST_CASE("layer: a graph replay" * doctest::test_suite("quick")) {
   check_replay(1, {{{3, 1}}, {{64, 1}}, {{300, 1}}});
 }
 
-TEST_CASE("layer: a replay calls unrecorded work in its place" * doctest::test_suite("quick")) {
+TEST_CASE("layer: a replay runs a graph break's work in its place" * doctest::test_suite("quick")) {
   for_each_target("three replays", [](Target& target) {
     constexpr int kCols = 64;
     Device& device = target.device();
@@ -193,7 +193,7 @@ TEST_CASE("layer: a replay calls unrecorded work in its place" * doctest::test_s
   });
 }
 
-TEST_CASE("layer: a product computes the sum that it reads" * doctest::test_suite("quick")) {
+TEST_CASE("layer: a GEMM computes a deferred residual add" * doctest::test_suite("quick")) {
   for (const int rows : {1, 3, 40})
     for (const TensorType type : {TensorType::Q4_K, TensorType::F16})
       for_each_target(std::to_string(rows) + " rows of " + std::string(traits_of(type).name),
@@ -202,7 +202,7 @@ TEST_CASE("layer: a product computes the sum that it reads" * doctest::test_suit
 
 TEST_SUITE_BEGIN("layer");
 
-TEST_CASE("layer: replays follow changing batches") {
+TEST_CASE("layer: graph replays follow changing batches") {
   check_replay(2, {{{0, 1}}, {{63, 1}}, {{64, 1}}, {{kContext - 1, 1}}, {{1, 1}}});
   check_replay(3, {{{0, 1}, {1, 1}, {2, 1}},
                    {{700, 1}, {64, 1}, {2, 1}},

@@ -1,4 +1,4 @@
-// The instruction sets that SIMD kernels are compiled for. It comes before Highway's headers.
+// The instruction sets that SIMD kernels are compiled for. Include this before Highway's headers.
 #pragma once
 
 #define HWY_DISABLED_TARGETS                                                                 \

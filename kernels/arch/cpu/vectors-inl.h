@@ -1,4 +1,4 @@
-// What the SIMD kernels share. Like every -inl.h here, it is compiled once for each target.
+// Helpers that the SIMD kernels share. Like every -inl.h here, it is compiled once for each target.
 #if defined(TESSERA_VECTORS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TESSERA_VECTORS_INL_H
 #undef TESSERA_VECTORS_INL_H
@@ -58,7 +58,7 @@ HWY_INLINE Floats exp_or_zero(Floats x) {
 }
 
 // sums[m][v] += a[m * a_row + k * a_step] * b(k, v), for k below `depth`: the core of every f32
-// product, with a scalar of one operand against vectors of the other.
+// GEMM, with a scalar of one operand against vectors of the other.
 template <size_t kRows, size_t kVectors, class LoadB>
 HWY_INLINE void accumulate(const float* a, size_t a_row, size_t a_step, const LoadB& b,
                            size_t depth, Floats (&sums)[kRows][kVectors]) {

@@ -1,21 +1,21 @@
-// Barriers in shared memory, and the copies that the copy engine makes alone.
+// mbarriers in shared memory, and the bulk copies (cp.async.bulk) that signal them.
 #pragma once
 
 #include "kernels/arch/gpu/intrinsics.cuh"
 
 namespace tessera::gpu {
 
-// Whether the code that is being compiled may use the copy engine.
+// Whether the target being compiled has bulk copies (TMA).
 #if __CUDA_ARCH__ == 900
 constexpr bool kHasBulkCopies = true;
 #else
 constexpr bool kHasBulkCopies = false;
 #endif
 
-// Lets the copy engine and wgmma see this thread's ordinary writes to shared memory.
+// Makes this thread's ordinary writes to shared memory visible to TMA and wgmma.
 GPU_INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A phase ends when all its arrivals, and all the bytes that they announced, have come.
+// An mbarrier. A phase ends when all its arrivals, and all the bytes that they announced, are in.
 class Barrier {
  public:
   GPU_INLINE void init(int arrivals) {

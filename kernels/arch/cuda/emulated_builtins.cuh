@@ -33,7 +33,8 @@ GPU_INLINE bool halves_agree(const Words<kCount>& operand) {
   return __all_sync(kWholeWave, difference == 0);
 }
 
-// One copy serves all call sites, which keeps the build short.
+// The emulated WMMA. It is out of line so that one copy serves all call sites and the build is
+// short.
 template <class Lanes, int kCount, class T>
 __device__ __noinline__ Sums<T> wmma(Words<kCount> a, Words<kCount> b, Sums<T> c) {
 #pragma unroll
@@ -47,7 +48,8 @@ __device__ __noinline__ Sums<T> wmma(Words<kCount> a, Words<kCount> b, Sums<T> c
     for (int reg = 0; reg < kLaneSums; ++reg)
       c.at[reg] = add_products(element(a, Lanes::result_row(lane_id(), reg)), column, c.at[reg]);
   }
-  // The hardware's result is then undefined. These bits are NaN, or a sum far out of range.
+  // If the half-waves disagree, the hardware's result is undefined. These bits are NaN, or a sum
+  // far out of range.
   if (Lanes::kRepeated && !(halves_agree(a) && halves_agree(b))) {
 #pragma unroll
     for (T& sum : c.at) sum = bits_as<T>(0x7fffffff);

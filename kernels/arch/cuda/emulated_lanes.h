@@ -7,7 +7,7 @@
 
 namespace tessera::gpu::amd {
 
-// Lanes 16 to 31 must repeat the operands of lanes 0 to 15.
+// RDNA 3: lanes 16 to 31 must repeat the operands of lanes 0 to 15.
 template <int kElementBytes>
 struct Gfx11Lanes {
   static constexpr int kPerRegister = 4 / kElementBytes;
@@ -18,7 +18,7 @@ struct Gfx11Lanes {
   static constexpr int result_row(int lane, int reg) { return 2 * reg + lane / 16; }
 };
 
-// The two halves of the wave take turns, two registers at a time.
+// RDNA 4: k alternates between the two halves of the wave, two registers at a time.
 template <int kElementBytes>
 struct Gfx12Lanes {
   static constexpr int kPerRegister = 4 / kElementBytes;

@@ -1,4 +1,4 @@
-// NVIDIA's mma.sync, from Ampere on, as a MmaTraits of arch/gpu/fragments.cuh.
+// NVIDIA's mma.sync, from Ampere on, as an MmaTraits (see arch/gpu/fragments.cuh).
 #pragma once
 
 #include "kernels/arch/gpu/fragments.cuh"
@@ -46,7 +46,7 @@ GPU_INLINE void mma_m16n8k16(int* d, uint32_t a0, uint32_t a1, uint32_t b) {
       : "r"(a0), "r"(a1), "r"(b));
 }
 
-// A 16 x 16 product is two instructions, one for each 8 columns.
+// A 16 x 16 MMA is two instructions, one for each 8 columns.
 struct Mma {
   using Fragment = uint4;
 

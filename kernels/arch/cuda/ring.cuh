@@ -1,11 +1,11 @@
-// The ring of buffers through which producer warps feed others.
+// A ring of shared-memory buffers, through which producer warps feed consumer warps.
 #pragma once
 
 #include "kernels/arch/cuda/bulk_copy.cuh"
 
 namespace tessera::gpu {
 
-// How far a producer or a reader has come round a ring.
+// A producer's or consumer's position in a Ring: its slot, and the phase parity.
 struct Cursor {
   int slot = 0;
   uint32_t lap = 0;
@@ -21,7 +21,7 @@ struct Ring {
   Barrier full[kStages];
   Barrier empty[kStages];
 
-  // By all threads of the block, before a block barrier.
+  // All threads of the block call this, before a block barrier.
   GPU_INLINE void init(int readers, int writers = 1) {
     if (threadIdx.x >= kStages) return;
     full[threadIdx.x].init(writers);
@@ -37,12 +37,13 @@ struct Ring {
 
   GPU_INLINE void await(Cursor at) { full[at.slot].wait(at.lap); }
 
-  // A reader is a warp: after its wgmma is done, or else after __syncwarp().
+  // Frees a slot for a whole warp. Call it after the warp's wgmma is done, or else after
+  // __syncwarp().
   GPU_INLINE void release_by_warp(int slot) {
     if (lane_id() == 0) empty[slot].arrive();
   }
 
-  // Or each thread answers for its own loads.
+  // Frees a slot for one thread, in a ring whose readers are single threads.
   GPU_INLINE void release_by_thread(int slot) { empty[slot].arrive(); }
 };
 

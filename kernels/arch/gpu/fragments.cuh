@@ -1,13 +1,13 @@
-// The vocabulary that kernels on matrix units share between vendors.
+// MMA fragments: the interface that tensor-core and WMMA kernels share between vendors.
 //
-// A `MmaTraits` is one small header for an architecture's instruction. All of its products are 16 x
-// 16: sums[row][col] += left[row] . right[col], over 32 bytes: 16 halves or 32 signed bytes.
+// An `MmaTraits` class wraps one architecture's matrix instruction. Every MMA is 16 x 16:
+// sums[row][col] += left[row] . right[col], over 32 bytes: 16 halves or 32 signed bytes.
 //
 //   Fragment                            A lane's share of 16 rows x 32 bytes.
 //   load_left(tile, row, chunk)         From a SharedTile, starting at a row and a 16-byte chunk.
 //   load_right(tile, row, chunk)
 //   load_right_transposed(tile, row, chunk)   Halves: the tile's columns become right's rows.
-//   left_from(sums)                     Sums rounded to f16, as the next product's left.
+//   left_from(sums)                     Sums rounded to f16, as the next MMA's left operand.
 //   multiply(sums, left, right)         Halves into Sums<float>.
 //   multiply_bytes(sums, left, right)   Signed bytes into Sums<int>.
 //   multiply_chunk(sums, left, right, chunk)  The same over one of the two chunks.
@@ -33,19 +33,19 @@ struct Sums {
   T at[kLaneSums];
 };
 
-// Rows in shared memory, their chunks permuted so that one chunk of eight rows covers all banks.
+// Rows in shared memory, with chunks swizzled so that one chunk of eight rows covers all banks.
 template <int kRowBytes>
 struct SharedTile {
   static constexpr int kChunks = kRowBytes / kChunkBytes;
 
   uint8_t* data;
 
-  GPU_INLINE static int twist(int row) {
+  GPU_INLINE static int swizzle(int row) {
     return kChunks >= 8 ? row & 7 : kChunks == 4 ? row >> 1 & 3 : row >> 2 & 1;
   }
 
   GPU_INLINE uint8_t* at(int row, int chunk) const {
-    return data + row * kRowBytes + (chunk ^ twist(row)) * kChunkBytes;
+    return data + row * kRowBytes + (chunk ^ swizzle(row)) * kChunkBytes;
   }
 };
 

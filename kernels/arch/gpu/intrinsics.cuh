@@ -23,7 +23,7 @@ inline constexpr int kWarp = 32;
 GPU_INLINE int lane_id() { return threadIdx.x % kWarp; }
 GPU_INLINE int warp_id() { return threadIdx.x / kWarp; }
 
-// A value that all lanes have, such that the compiler knows it of all that follows from it.
+// Tells the compiler that `value`, and so all that derives from it, is warp-uniform.
 // Not for portable kernels: on a 64-lane card it is the first warp's for both.
 GPU_INLINE int uniform(int value) {
 #ifdef TESSERA_HIP
@@ -71,7 +71,7 @@ GPU_INLINE __half2 minus(__half2 pair, float value) {
   return __hsub2(pair, __float2half2_rn(value));
 }
 
-// Asynchronous copies are slower where source and target lie differently in such lines.
+// Asynchronous copies are slower where source and target lie differently in lines of this size.
 inline constexpr int kSharedLineBytes = 128;
 
 GPU_INLINE uint8_t* dynamic_shared() {
@@ -95,7 +95,7 @@ GPU_INLINE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices)
   return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
 }
 
-// These read even if not `valid`: behind branches, each load would wait for the one before.
+// These copies read even if not `valid`: behind branches, each load would wait for the one before.
 GPU_INLINE void copy_async(void* shared, const void* global, bool valid = true) {
   using Vector = uint32_t __attribute__((ext_vector_type(4)));
   store(shared, load<Vector>(global) & (valid ? ~0U : 0U));
@@ -167,7 +167,7 @@ GPU_INLINE void copy_word_async(void* shared, const void* global, bool valid) {
                : "memory");
 }
 
-// Closes a group of this thread's copies.
+// Commits this thread's copy_async() calls so far as one group.
 GPU_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's groups but the newest kPending.
@@ -176,7 +176,7 @@ GPU_INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Under an `if`, the compiler would branch around all the work for each value in turn.
+// A predicated store. Under an `if`, the compiler would branch around the work for each value.
 GPU_INLINE void store_if(bool wanted, uint16_t* global, uint16_t value) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b16 [%1], %2; }" ::"r"(int{wanted}),
@@ -210,8 +210,8 @@ GPU_INLINE void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-// Under Stream::overlap the next kernel may start once every block of this one has said so. It can
-// then fetch its weights while this one works.
+// Programmatic dependent launch: under Stream::overlap, the next kernel may start once every block
+// of this one has called this. It can then prefetch its weights while this one works.
 GPU_INLINE void start_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -234,7 +234,7 @@ GPU_INLINE __half2 biased_halves(uint32_t word, int low, int high) {
   return bits_as<__half2>(permute_bytes(word, 0x64646464, 0x4040 | high << 8 | low));
 }
 
-// For kernels with nothing to fetch ahead.
+// The prologue of a kernel that has nothing to prefetch.
 GPU_INLINE void begin_kernel() {
   start_next_kernel();
   await_inputs();
@@ -254,7 +254,7 @@ struct Max {
   }
 };
 
-// Over each aligned run of kLanes lanes; all of them get the result.
+// Reduces over each aligned run of kLanes lanes; all of them get the result.
 template <int kLanes = kWarp, class T, class Op>
 GPU_INLINE T warp_reduce(T value, Op op) {
 #pragma unroll
@@ -262,7 +262,8 @@ GPU_INLINE T warp_reduce(T value, Op op) {
   return value;
 }
 
-// Over the whole block, in a fixed order. Zero must be the identity of `op` on these values.
+// Reduces over the whole block, in a fixed order. Zero must be the identity of `op` on these
+// values.
 template <class T, class Op>
 GPU_INLINE T block_reduce(T value, Op op) {
   __shared__ T of_warp[kWarp];

@@ -1,4 +1,4 @@
-// Sums over the threads before this one, and over all.
+// Exclusive prefix sums over a warp or a block: over the threads before this one, and over all.
 #pragma once
 
 #include "kernels/arch/gpu/intrinsics.cuh"
@@ -22,7 +22,7 @@ GPU_INLINE Prefix<T> warp_prefix(T value) {
   return prefix;
 }
 
-// Two calls need a barrier between them.
+// Two calls share their shared memory, so they need a block barrier between them.
 template <int kThreads>
 GPU_INLINE Prefix<int> block_prefix(int value) {
   __shared__ int of_warp[kThreads / kWarp];

@@ -1,8 +1,8 @@
 // Matrix fragments that come straight from rows in global memory, 16 bytes a load.
 //
 // A *slab* is 32 halves of 16 rows: two fragments. A lane holds two *pieces* of it, each a chunk of
-// one row. A product does not care in which order its columns come, if both operands agree. A
-// `MmaTraits` of fragments.cuh takes part with these:
+// one row. An MMA does not care in which order its columns come, if both operands agree. An
+// `MmaTraits` (see fragments.cuh) supports slabs with these members:
 //
 //   right_row(piece), chunk(piece)   What a lane loads for a right operand. It has pieces of
 //                                    kLaneRows rows; for a left operand, those of its sums.
@@ -10,8 +10,8 @@
 //   right(slab, index)               One of the slab's two fragments.
 //   left_share(slab, index)          The same as a left operand, less what other lanes repeat,
 //   whole(share)                     and with it.
-//   transposed(right)                By a product with the identity, which is exact.
-//   column(index, e)                 The slab's column of sum e, in a product with such a fragment.
+//   transposed(right)                By an MMA with the identity, which is exact.
+//   column(index, e)                 The slab's column of sum e, in an MMA with such a fragment.
 //   kSlabsAhead                      How many slabs attention keeps in flight.
 #pragma once
 

@@ -20,7 +20,7 @@ namespace tessera::gpu::amd {
 template <class T, int kCount>
 using Vector = T __attribute__((ext_vector_type(kCount)));
 
-// The compiler would split a structure's load.
+// One 128-bit load. Given a struct, the compiler would split it.
 GPU_INLINE Words<4> load_b128(const void* address) {
   return bits_as<Words<4>>(load<Vector<uint32_t, 4>>(address));
 }
@@ -44,8 +44,8 @@ GPU_INLINE int dot4([[maybe_unused]] uint32_t a, [[maybe_unused]] uint32_t b,
 #endif
 }
 
-// v_wmma_f32_16x16x16_f16 and, with both operands signed, v_wmma_i32_16x16x16_iu8: a b + c.
-// Unless each stays in its place, the compiler does all of a tile's loads first, and spills them.
+// v_wmma_f32_16x16x16_f16 and, with both operands signed, v_wmma_i32_16x16x16_iu8: a b + c. Without
+// the scheduling barriers, the compiler does all of a tile's loads first, and spills them.
 
 #ifdef TESSERA_GFX11
 

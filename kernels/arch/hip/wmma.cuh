@@ -1,8 +1,8 @@
-// AMD's WMMA, on RDNA 3 and RDNA 4, as Units of arch/gpu/fragments.cuh.
+// AMD's WMMA, on RDNA 3 and RDNA 4, as MmaTraits (see arch/gpu/fragments.cuh).
 //
-// A MmaTraits's `right` is the instruction's A and its `left` is B, which transposes the result.
-// Lane l then has eight consecutive sums of row l % 16: the first eight in the lower half of the
-// wave and the last eight in the upper. Softmax thus needs one exchange between lanes for each row.
+// The `right` operand is the instruction's A and `left` is B, which transposes the result. Lane l
+// then has eight consecutive sums of row l % 16: the first eight in the lower half of the wave and
+// the last eight in the upper. Softmax thus needs one exchange between lanes for each row.
 #pragma once
 
 #ifdef TESSERA_HIP
@@ -20,7 +20,7 @@ struct Rdna {
   static constexpr int kLaneRows = 1;
   static constexpr int kQueryTiles = 1;
   static constexpr int kKeyBuffers = 2;
-  static constexpr int kGemmTokens = 128;  // In a wide block of gemm_tiled.cuh.
+  static constexpr int kGemmTokens = 128;  // In a large tile of gemm_tiled.cuh.
   static constexpr int kSharedBytes = 64 << 10;
 
   static constexpr int row_slot(int /*e*/) { return 0; }
@@ -42,8 +42,9 @@ struct Rdna {
              pack_halves(s.at[4], s.at[5]), pack_halves(s.at[6], s.at[7])}};
   }
 
-  // tile.at(row + down, chunk + across), where a fragment starts at `row` and `chunk`. Said thus,
-  // the part that differs between lanes takes few registers, and the rest is a constant offset.
+  // tile.at(row + down, chunk + across), where a fragment starts at `row` and `chunk`. In this
+  // form, the part that differs between lanes takes few registers, and the rest is a constant
+  // offset.
   template <class Tile>
   GPU_INLINE static const uint8_t* at(Tile tile, int row, int down, int chunk, int across) {
     return tile.at(down, chunk % 8 + across) + (row * Tile::kChunks + chunk / 8 * 8) * kChunkBytes;
@@ -53,7 +54,7 @@ struct Rdna {
   template <class Tile>
   GPU_INLINE static Chunk load_column(Tile tile, int row, int chunk, int col) {
     const auto half = [&](int i) -> uint32_t {
-      const int swapped = Tile::twist(i) % 2;  // Whether the second chunk lies before the first.
+      const int swapped = Tile::swizzle(i) % 2;  // Whether the second chunk lies before the first.
       return load<uint16_t>(at(tile, row, i, chunk, swapped) + (2 * col ^ swapped * kChunkBytes));
     };
     return {{half(0) | half(1) << 16, half(2) | half(3) << 16, half(4) | half(5) << 16,
@@ -110,7 +111,7 @@ struct Rdna3 : Rdna {
   }
 
  private:
-  // The instruction deals A's rows to the halves of the wave in turn. Loading them in this order
+  // The instruction alternates A's rows between the halves of the wave. Loading them in this order
   // gives each half eight consecutive ones.
   GPU_INLINE static int right_row() { return lane_id() % 2 * 8 + lane_id() % 16 / 2; }
 

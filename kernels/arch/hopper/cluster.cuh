@@ -1,4 +1,4 @@
-// Clusters: blocks that run side by side, and can signal and fill each other's shared memory.
+// Thread block clusters: co-scheduled blocks that can signal and fill each other's shared memory.
 #pragma once
 
 #include "kernels/arch/hopper/tma.cuh"
@@ -30,7 +30,7 @@ GPU_INLINE void send_to_block(float4* shared, float4 value, Barrier& done, int r
       : "memory");
 }
 
-// copy_box(), read once and written to both blocks of a pair.
+// A multicast copy_box(): read once, and written to both blocks of a pair.
 GPU_INLINE void copy_box_to_pair(void* shared, const CUtensorMap& map, int row, int col,
                                  Barrier& done) {
   asm volatile(

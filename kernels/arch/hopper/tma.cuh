@@ -1,4 +1,4 @@
-// Boxes of a matrix, by Hopper's copy engine (TMA).
+// Tensor maps, and copies of a matrix's boxes by Hopper's Tensor Memory Accelerator (TMA).
 #pragma once
 
 #include <cuda.h>

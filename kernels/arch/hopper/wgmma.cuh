@@ -1,4 +1,4 @@
-// Hopper's warpgroup products: 64 x N x 16, f16 into f32, running beside the issuing threads.
+// Hopper's warpgroup MMA (wgmma): 64 x N x 16, f16 into f32, asynchronous.
 //
 // Warp w of the group has rows 16w and on. Of each 8 columns j, lane 4g + t has d[4j] and d[4j + 1]
 // (row g, columns 2t and 2t + 1), and d[4j + 2] and d[4j + 3] (the same of row g + 8).
@@ -26,7 +26,7 @@ struct Descriptor {
   }
 };
 
-// Comes before a batch of products, after the last write to their registers.
+// Comes before a batch of wgmmas, after the last write to their registers.
 GPU_INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 GPU_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

@@ -1,4 +1,5 @@
-// The multiples of 16 up to 128 that wgmma.cuh lacks, for products that fit their tokens closely.
+// wgmma for the multiples of 16 up to 128 that wgmma.cuh lacks, so that a GEMM's N can fit its
+// token count closely.
 #pragma once
 
 #include "kernels/arch/hopper/wgmma.cuh"

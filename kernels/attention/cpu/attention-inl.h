@@ -1,5 +1,5 @@
-// Shares a step's attention among the threads. A lone token's keys are split into ranges, so that
-// one long sequence with few KV heads still keeps every core busy.
+// Divides a step's attention among the CPU's threads. A one-token span's keys are split into ranges
+// (split-KV), so that one long sequence with few KV heads still keeps every core busy.
 #if defined(TESSERA_ATTENTION_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TESSERA_ATTENTION_INL_H
 #undef TESSERA_ATTENTION_INL_H
@@ -62,7 +62,7 @@ class Attention {
     return std::clamp(ceil_div(KeyTiles(args, tile, 0).count(), kMinRangeTiles), 1, kMaxRanges);
   }
 
-  // A task with all of its token's keys gathers them in its thread's partial. Those come first.
+  // An unsplit task accumulates in its thread's own Partial. Those come first in `partials_`.
   void plan(const AttentionArgs& args) {
     const HeadShape& shape = args.batch.shape();
     tasks_.clear();

@@ -9,7 +9,7 @@ namespace {
 
 int pages_of(const BatchSpan& span) { return QueryTile{0, span.position, span.tokens}.end_page(); }
 
-// `store` must have room, so that its earlier views stay good.
+// `store` must have the capacity reserved, so that earlier views of it stay valid.
 template <class T>
 std::span<const T> copy_into(std::vector<T>& store, std::span<const T> items) {
   store.insert(store.end(), items.begin(), items.end());

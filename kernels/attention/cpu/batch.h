@@ -16,7 +16,7 @@ inline constexpr int kTileQueries = 64;
 
 // A span whose arrays belong to the batch.
 struct PlacedSpan : BatchSpan {
-  int row = 0;  // Of its first token.
+  int row = 0;  // The row of its first token.
 };
 
 // Consecutive tokens of one sequence.
@@ -27,7 +27,7 @@ struct QueryTile {
   int window = 0;
   const PlacedSpan* span = nullptr;
 
-  // Its tokens see the keys in [begin(), end()), on the pages in [first_page(), end_page()).
+  // The tile's tokens see the keys in [begin(), end()), on the pages in [first_page(), end_page()).
   int begin() const { return first_key(position, window); }
   int end() const { return position + tokens; }
   int first_page() const { return begin() / kPageTokens; }

@@ -33,8 +33,8 @@ struct CodeReader {
 
 constexpr size_t reader_floats(size_t head_size) { return kPageTokens * head_size / kGroupSize; }
 
-// Calls visit(reader), which is good for `count` values and starts at the block's value `first`.
-// `scratch` has reader_floats().
+// Calls visit(reader), which is valid for `count` values and starts at the block's value `first`.
+// `scratch` holds reader_floats() floats.
 template <class Visit>
 HWY_INLINE void with_reader(CacheBlock block, size_t first, size_t count, float* scratch,
                             const Visit& visit) {

@@ -22,7 +22,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace tessera::cpu::HWY_NAMESPACE {
 
-// What one KV head's queries have gathered from some keys: a view of floats().
+// The running softmax and output of one KV head's queries over some keys. It views floats() floats.
 class Partial {
  public:
   static size_t floats(size_t heads, size_t size) { return heads * (size + 2); }
@@ -35,10 +35,10 @@ class Partial {
     std::fill_n(&total(0), heads_, 1.0F);
   }
 
-  // Before any keys.
+  // Call this before adding any keys.
   void add_sink(size_t head, float score) const { peak(head) = score; }
 
-  // `scratch` has reader_floats().
+  // `scratch` holds reader_floats() floats.
   void add_keys(const float* queries, float scale, const KeyTile& tile, float* scratch) const {
     const size_t keys = tile.keys;
     const size_t start = tile.first_slot * size_;
@@ -82,7 +82,8 @@ class Partial {
   float& peak(size_t head) const { return data_[heads_ * size_ + head]; }
   float& total(size_t head) const { return data_[heads_ * (size_ + 1) + head]; }
 
-  // Also fetches the values, whose later order of use defeats the hardware's prefetcher.
+  // Computes q k^T. Also prefetches the values, whose later order of use defeats the hardware's
+  // prefetcher.
   template <size_t kHeads, class Reader>
   HWY_FLATTEN void score(const float* queries, Reader keys, const KeyTile& tile,
                          float (&scores)[kHeads][kPageTokens]) const {
@@ -105,7 +106,8 @@ class Partial {
     });
   }
 
-  // Turns scores into weights, and returns the factor for earlier keys.
+  // One online softmax update: turns scores into weights, and returns the factor that rescales
+  // earlier keys.
   float softmax(size_t head, float scale, size_t keys, float* weights) const {
     for (size_t key = 0; key < keys; ++key) weights[key] *= scale;
     std::fill(weights + keys, weights + kPageTokens, -INFINITY);

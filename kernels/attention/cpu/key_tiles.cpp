@@ -39,7 +39,7 @@ KeyTile KeyTiles::load(int index, Context& context, float* scratch) const {
   const int count = std::min(kPageTokens, selected_ - first);
   const CacheBlock keys = gather(cache.keys, first, count, scratch);
   scratch += scratch_floats(args_.batch.shape().size) / 2;
-  // They pass for the sequence's first keys, all of which the token sees.
+  // Selected rows are presented as the sequence's first keys, so the causal mask hides none.
   return {.page = {keys,
                    cache.values == cache.keys ? keys : gather(cache.values, first, count, scratch)},
           .keys = count};

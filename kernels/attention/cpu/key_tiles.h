@@ -41,7 +41,7 @@ struct KeyTile {
   int end_for(int token) const { return std::clamp(token + 1 - position, 0, keys); }
 };
 
-// For one KV head: the visible pages, then the selected rows.
+// The key tiles of one query tile and KV head: the visible pages, then the selected rows.
 class KeyTiles {
  public:
   static size_t scratch_floats(size_t head_size) { return kPageTokens * head_size; }

@@ -65,7 +65,7 @@ class TileAttention {
     HWY_ALIGN int32_t positions[kWidth];
     HWY_ALIGN float peaks[kWidth];
     HWY_ALIGN float totals[kWidth];
-    HWY_ALIGN float decays[kWidth];  // What the tile did to the weights of earlier keys.
+    HWY_ALIGN float decays[kWidth];  // This tile's rescaling of earlier keys' weights.
     float* queries;                  // [size][kWidth], times the scale.
     float* results;                  // [size][kWidth]
     int first;
@@ -124,7 +124,7 @@ class TileAttention {
     }
   }
 
-  // Hides those of some keys that are in a query's future or behind its window.
+  // Masks the keys in [begin, end) that are in a query's future or behind its sliding window.
   static void mask(Block& block, size_t lane, const KeyTile& seen, size_t begin, size_t end) {
     const hn::ScalableTag<int32_t> ints;
     const auto positions = hn::Load(ints, block.positions + lane);

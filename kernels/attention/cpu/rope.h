@@ -1,3 +1,4 @@
+// RoPE and the KV cache write on the CPU.
 #pragma once
 
 #include "kernels/device/cpu/kernel_set.h"
@@ -16,7 +17,7 @@ struct RotaryArgs {
 void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int row,
                           float* scratch);
 
-// AttentionOptions::turns for one token's result.
+// The inverse RoPE of AttentionOptions::cos_sin, on one token's output.
 void undo_rope(const float* cos_sin, int head_size, std::span<float> heads);
 
 }  // namespace tessera::cpu

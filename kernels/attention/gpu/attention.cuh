@@ -1,4 +1,4 @@
-// What all attention kernels share: a token's list of keys, and a result's last steps.
+// What all attention kernels share: a token's list of keys, and the output's epilogue.
 #pragma once
 
 #include "kernels/arch/gpu/intrinsics.cuh"
@@ -6,7 +6,7 @@
 
 namespace tessera::gpu {
 
-// With a selection, a tile is up to `queries` heads of one token, and has no plan.
+// With a selection, a tile is up to `queries` heads of one token, and is not planned on the host.
 GPU_INLINE QueryTile token_tile(const BatchView& batch, int index, int queries) {
   const int token_tiles = ceil_div(batch.group(), queries);
   const int first = index % token_tiles * queries;
@@ -16,7 +16,8 @@ GPU_INLINE QueryTile token_tile(const BatchView& batch, int index, int queries) 
           .queries = min(batch.group() - first, queries)};
 }
 
-// The keys of one token: its window, then its selection. It reads what the step has written.
+// The keys of one token: its window, then its selection. It reads what the step's kernels write, so
+// it must follow await_inputs().
 class KeyList {
  public:
   static constexpr int kRun = 16;  // Splits start at multiples of this.
@@ -84,31 +85,35 @@ GPU_INLINE void expand_codes(Words<4> codes, __half scale, uint8_t* first, uint8
   store(second, halves[1]);
 }
 
-// A key is hidden from a query unless it is less than this far behind it, as an unsigned number.
+// The sliding window's size. A query sees a key only if it is less than this far behind, as an
+// unsigned number.
 GPU_INLINE unsigned reach(const HeadShape& shape) {
   return shape.window > 0 ? shape.window : INT32_MAX;
 }
 
-// What turns a query's weighted sum into its result, given its best score and its sum of weights.
-GPU_INLINE float share_of(const Attention& a, const QueryTile& tile, int kv_head, int query,
-                          float best, float total) {
+// The softmax normaliser of a query, given its largest score and its sum of weights. It counts the
+// sink.
+GPU_INLINE float softmax_normaliser(const Attention& a, const QueryTile& tile, int kv_head,
+                                    int query, float best, float total) {
   if (a.options.sinks != nullptr)
     total += fast_exp2(a.options.sinks[a.head_index(tile, kv_head, query)] * 1.442695041F - best);
   return total == 0 ? 0 : 1 / total;
 }
 
-// A query's angles, or null.
+// A query's row of AttentionOptions::cos_sin, or null.
 GPU_INLINE const float2* cos_sin_of(const Attention& a, const QueryTile& tile, int query) {
   if (a.options.cos_sin == nullptr) return nullptr;
   return reinterpret_cast<const float2*>(a.options.cos_sin) +
          static_cast<size_t>(tile.span_row + a.token(tile, query)) * (kRopeColumns / 2);
 }
 
-// Two results from an even column on, counted from the first that is turned, as f16.
+// Normalises two outputs, undoes their RoPE and packs them as f16. `column` is even, and counts
+// from the first rotated column.
 GPU_INLINE uint32_t finish_pair(float x, float y, float share, const float2* cos_sin, int column) {
   if (column < 0 || cos_sin == nullptr) return pack_halves(x * share, y * share);
-  const float2 turn = cos_sin[column / 2];
-  return pack_halves((x * turn.x + y * turn.y) * share, (y * turn.x - x * turn.y) * share);
+  const float2 rotation = cos_sin[column / 2];
+  return pack_halves((x * rotation.x + y * rotation.y) * share,
+                     (y * rotation.x - x * rotation.y) * share);
 }
 
 }  // namespace tessera::gpu

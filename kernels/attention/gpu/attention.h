@@ -30,8 +30,9 @@ struct Attention {
   AttentionOptions options;
   float log2_scale = 0;  // The scale of the scores, times log2(e).
   unsigned long long* key_tiles_loaded = nullptr;
-  int token_splits = 0;  // With a selection and few tokens: the splits of each narrow tile.
-  // If it has data, every span is one token, and the matrix units' split kernel does this first.
+  int token_splits = 0;  // With a selection and few tokens: splits of each split-KV tile.
+  // Fused RoPE. If it has data, every span is one token, and the MMA split-KV kernel does
+  // RopeCacheOp's work first.
   Rotation rotation;
 
   constexpr bool selects() const { return options.selected.cache.keys != nullptr; }
@@ -129,7 +130,7 @@ void with_head_size(int size, Visit visit) {
   return visit(std::integral_constant<int, 512>{});
 }
 
-// Turns the splits' partial results into the narrow tiles' outputs.
+// Merges the splits' partial results into the split-KV tiles' outputs.
 void merge_splits(Stream& stream, const Attention& attention);
 
 struct KernelSet;

@@ -1,8 +1,8 @@
-// The two ways in which attention_tiled.cuh's blocks come by their keys, `Shape::kKeys` a round.
+// The two key loaders of attention_tiled.cuh, paged and listed. A round is `Shape::kKeys` keys.
 //
 //   kPlanned                  Whether the keys are known before await_inputs().
-//   tile_of(a, index)         The block's queries, which always are.
-//   begin(), end()            Its rounds.
+//   tile_of(a, index)         The block's queries, which are always known by then.
+//   begin(), end()            The block's rounds.
 //   copy(round, values, to)   Starts the copies; prepare() follows once a thread's are done.
 //   masks(round)              Whether some key of the round is hidden from some query.
 //   last_key(query), reach()  A query sees `reach` keys, up to that one.
@@ -70,7 +70,8 @@ class PagedKeys {
   GPU_INLINE unsigned reach() const { return gpu::reach(a_.batch.shape); }
   GPU_INLINE bool masks(int round) const { return round < first_clear_ || round >= end_clear_; }
 
-  // Sixteen codes and their scale go where their halves will be, so prepare() needs no barrier.
+  // With Q8_0, sixteen codes and their scale go where their halves will be, so prepare() needs no
+  // barrier.
   GPU_INLINE void copy(int round, bool values, Tile to) const {
     const CacheBlock from = block(static_cast<unsigned>(round) / kPageRounds, values);
     const int start = static_cast<unsigned>(round) % kPageRounds * kKeys * Shape::kSize;

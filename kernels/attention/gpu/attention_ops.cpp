@@ -41,7 +41,7 @@ void execute(GpuDevice& device, const AttentionOp& op) {
 
 template <>
 void execute(GpuDevice& device, const RopeAttentionOp& op) {
-  constexpr int kMaxRows = 8;  // Every split repeats the rotation, which many cannot hide.
+  constexpr int kMaxRows = 8;  // Every split repeats the RoPE, which is too costly for more rows.
   Stream& stream = device.stream();
   Attention a = attention_of(stream, op.attention());
   if (op.qkv.rows > kMaxRows || a.batch.longest_span > 1 || a.selects() || device.is_invariant() ||

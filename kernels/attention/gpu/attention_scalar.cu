@@ -10,8 +10,8 @@ namespace tessera::gpu {
 namespace {
 
 constexpr int kWarps = 16;
-constexpr int kMergedColumns = 128;  // The most for one block of the merge.
-constexpr int kMergedAtOnce = 9;     // By one warp.
+constexpr int kMergedColumns = 128;  // The most for one block of merge_kernel.
+constexpr int kMergedAtOnce = 9;     // Partial results that one warp loads together.
 
 // One query's running result, over kColumns of its head. Lane l has columns kValues * l and on.
 template <int kColumns>
@@ -74,7 +74,7 @@ struct Running {
                                int first_column = 0) const {
     const int column = first_column + lane_id() * kValues;
     uint16_t* target = a.head(a.out, tile, kv_head, query) + column;
-    const float share = share_of(a, tile, kv_head, query, best, total);
+    const float share = softmax_normaliser(a, tile, kv_head, query, best, total);
     const float2* cos_sin = cos_sin_of(a, tile, query);
 #pragma unroll
     for (int i = 0; i < kValues; i += 2)
@@ -103,7 +103,7 @@ GPU_INLINE void read_share(const CacheBlock& block, int slot, float (&values)[kV
     values[i] = from_half(*block.scale(index)) * block.codes(index)[i];
 }
 
-// One query, on its way through keys.
+// One query's online softmax over its keys.
 template <int kSize>
 class Query : public Running<kSize> {
  public:
@@ -173,7 +173,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) selected_kernel(Attention a, bo
   query.write(a, tile, warp_id(), split);
 }
 
-// One block for kColumns of each query. Its warps take the splits in turn.
+// Merges split-KV partial results: one block for kColumns of each query, with the splits
+// interleaved over its warps.
 template <int kColumns>
 __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(Attention a) {
   __shared__ __align__(16) float of_warp[kWarps][partial_floats(kColumns)];
@@ -232,7 +233,8 @@ void merge_splits(Stream& stream, const Attention& a) {
   const BatchView& batch = a.batch;
   const int tiles = a.selects() ? a.token_tiles(kSplitKvQueries) : batch.split_kv_count;
   const int splits = a.selects() ? a.token_splits : ceil_div(batch.split_count, tiles);
-  const int queries = a.selects() ? std::min(batch.group(), kSplitKvQueries) : batch.narrow_queries;
+  const int queries =
+      a.selects() ? std::min(batch.group(), kSplitKvQueries) : batch.split_kv_queries;
   const int columns = std::min(batch.shape.size, kMergedColumns);
   const dim3 blocks(tiles, batch.shape.kv_heads, queries * batch.shape.size / columns);
   stream.launch(columns == kMergedColumns ? merge_kernel<kMergedColumns> : merge_kernel<64>,

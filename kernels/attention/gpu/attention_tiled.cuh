@@ -2,17 +2,17 @@
 // `Keys`.
 //
 // Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256, 512}; groups of any size.
-// Work      One block for each query tile and KV head. Wide: its warps share up to 128 queries.
-//           Split: they share each round's keys for up to 16 queries. Keys and values take turns
-//           through a ring of buffers. With Attention::rotation a split makes its own queries, and
-//           the last one caches the token.
+// Work      One block for each query tile and KV head. Prefill: its warps share up to 128 queries.
+//           Split-KV: they share each round's keys for up to 16 queries. Keys and values alternate
+//           in a ring of buffers. With Attention::rotation a split applies RoPE to its own queries,
+//           and the last one caches the token.
 //           At D = 512 no warp can hold a result, so a *team* of warps cuts the head into slices.
 //           Each keeps its slice of the queries and of the result in registers, and they add up
 //           their scores through shared memory, at a barrier that the ring needs anyway.
-//           A split does so at D = 256 too, where its two warps would be slow to get through.
+//           A split does so at D = 256 too, where its two warps would be too slow.
 // Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
-// Roofline  4D bytes and 4DQ FLOP for each key: bound by the matrix unit when wide, by memory when
-//           split. 32k keys of 8 heads at D = 128 are 134 MB: at least 44 us at 3.03 TB/s.
+// Roofline  4D bytes and 4DQ FLOP for each key: compute-bound in prefill, memory-bound in split-KV.
+//           32k keys of 8 heads at D = 128 are 134 MB: at least 44 us at 3.03 TB/s.
 #pragma once
 
 #include <algorithm>
@@ -31,24 +31,24 @@ struct AttentionShape {
   static constexpr int kRowBytes = 2 * kSize;
   using Tile = SharedTile<kRowBytes>;
 
-  static constexpr bool kRoomy = MmaTraits::kSharedBytes > 64 << 10;
-  static constexpr int kSlices = kSize == 512                       ? (kSplit || !kRoomy ? 4 : 2)
-                                 : kSize == 256 && kSplit && kRoomy ? 4
-                                                                    : 1;
-  // In one round.
+  static constexpr bool kLargeShared = MmaTraits::kSharedBytes > 64 << 10;
+  static constexpr int kSlices = kSize == 512 ? (kSplit || !kLargeShared ? 4 : 2)
+                                 : kSize == 256 && kSplit && kLargeShared ? 4
+                                                                          : 1;
+  // Keys in one round.
   static constexpr int kKeys = kSize <= 128 ? 64 : kSize == 256 || kSlices == 2 ? 32 : 16;
   static constexpr int kBuffers = kSplit ? MmaTraits::kKeyBuffers : 2;
   static constexpr int kRingRows = kBuffers * kKeys;
   // Queries that stay in registers only pass through the ring.
   static constexpr bool kQueriesInRing = kSlices > 1 && !kSplit;
-  static constexpr bool kFitsWide =
+  static constexpr bool kFitsPrefillTile =
       (kPrefillQueries + kRingRows) * kRowBytes <= MmaTraits::kSharedBytes;
-  static constexpr int kQueries = kSplit           ? kSplitKvQueries
-                                  : kQueriesInRing ? kRingRows
-                                  : kFitsWide      ? kPrefillQueries
-                                                   : kPrefillQueries / 2;
+  static constexpr int kQueries = kSplit             ? kSplitKvQueries
+                                  : kQueriesInRing   ? kRingRows
+                                  : kFitsPrefillTile ? kPrefillQueries
+                                                     : kPrefillQueries / 2;
 
-  // Of 16 x 16, for each warp.
+  // Fragments of 16 x 16 for each warp.
   static constexpr int kRowTiles = kSplit || kSize > 128 ? 1 : MmaTraits::kQueryTiles;
   static constexpr int kKeyTiles = kSplit ? 1 : kKeys / kFragmentRows;
   static constexpr int kWidthTiles = kSize / kSlices / kFragmentRows;
@@ -68,7 +68,7 @@ class TiledAttention {
   static constexpr int kQueries = Shape::kQueries, kKeys = Shape::kKeys, kBuffers = Shape::kBuffers;
   static constexpr int kRowTiles = Shape::kRowTiles, kKeyTiles = Shape::kKeyTiles,
                        kWidthTiles = Shape::kWidthTiles;
-  static constexpr int kTurns = Keys::kValuesAreKeys ? 1 : 2;  // In one round.
+  static constexpr int kRoundBuffers = Keys::kValuesAreKeys ? 1 : 2;  // Ring buffers in one round.
   static constexpr bool kSplit = Shape::kSplit;
 
  public:
@@ -115,9 +115,9 @@ class TiledAttention {
     for (float& best : best_) best = kNoScore;
     for (int round = keys.begin(); round < keys.end(); ++round) {
       Sums<float> scores[kRowTiles][kKeyTiles] = {};
-      score(await_turn(keys, round, false), scores);
+      score(await_stage(keys, round, false), scores);
       if constexpr (kSlices > 1) offer(scores);
-      const Tile values = await_turn(keys, round, true);
+      const Tile values = await_stage(keys, round, true);
       if constexpr (kSlices > 1) add_slices(scores);
       if (keys.masks(round)) mask(keys, round, scores);
       online_softmax(scores);
@@ -133,8 +133,8 @@ class TiledAttention {
 
   GPU_INLINE static Tile queries() { return {dynamic_shared()}; }
   GPU_INLINE static Tile buffer(unsigned round, bool values) {
-    const unsigned turn = kTurns == 1 ? round : 2 * round + values;
-    return {dynamic_shared() + Shape::kRingOffset + turn % kBuffers * kKeys * Shape::kRowBytes};
+    const unsigned stage = kRoundBuffers == 1 ? round : 2 * round + values;
+    return {dynamic_shared() + Shape::kRingOffset + stage % kBuffers * kKeys * Shape::kRowBytes};
   }
   GPU_INLINE static int own_team() { return warp_id() / kSlices; }
   GPU_INLINE static int first_column() { return warp_id() % kSlices * (kSize / kSlices); }
@@ -163,8 +163,8 @@ class TiledAttention {
 
   GPU_INLINE static void fill_ring(const Keys& keys) {
 #pragma unroll
-    for (int turn = 0; turn < kBuffers - 1; ++turn)
-      copy_turn(keys, keys.begin() + turn / kTurns, turn % kTurns);
+    for (int stage = 0; stage < kBuffers - 1; ++stage)
+      copy_stage(keys, keys.begin() + stage / kRoundBuffers, stage % kRoundBuffers);
   }
 
   // Earlier steps wrote all pages but the last, so they are copied while the kernel before runs.
@@ -206,20 +206,22 @@ class TiledAttention {
       held_[n] = MmaTraits::load_left(own_slice(queries()), first_query(0), 2 * n);
   }
 
-  GPU_INLINE static void copy_turn(const Keys& keys, int round, bool values) {
+  GPU_INLINE static void copy_stage(const Keys& keys, int round, bool values) {
     if (round < keys.end()) keys.copy(round, values, buffer(round, values));
     commit_copies();
   }
 
-  // Also refills the buffer of the turn before, which every warp has now left.
-  GPU_INLINE static Tile await_turn(const Keys& keys, int round, bool values) {
+  // Waits for a round's keys or values. Also refills the previous buffer, which every warp has now
+  // left.
+  GPU_INLINE static Tile await_stage(const Keys& keys, int round, bool values) {
     if (values && Keys::kValuesAreKeys) {
       __syncthreads();
     } else {
       await_copies<kBuffers - 2>();
       keys.prepare(values, buffer(round, values));
       __syncthreads();
-      copy_turn(keys, round + (values + kBuffers - 1) / kTurns, kTurns == 2 && !values);
+      copy_stage(keys, round + (values + kBuffers - 1) / kRoundBuffers,
+                 kRoundBuffers == 2 && !values);
     }
     return buffer(round, values);
   }
@@ -258,7 +260,7 @@ class TiledAttention {
     }
   }
 
-  // In one order, so that every warp of a team gets the same bits.
+  // Sums the slices' scores in a fixed order, so that every warp of a team gets the same bits.
   GPU_INLINE static void add_slices(Scores& scores) {
 #pragma unroll
     for (int part = 0; part < 2 * kKeyTiles; ++part) {
@@ -286,7 +288,8 @@ class TiledAttention {
     }
   }
 
-  // Turns scores into weights relative to each row's best so far, whose own is then exact in f16.
+  // Turns scores into weights relative to each row's running maximum, whose own weight is then
+  // exact in f16.
   GPU_INLINE void online_softmax(Scores& scores) {
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
@@ -331,7 +334,7 @@ class TiledAttention {
     }
   }
 
-  // Through the queries' memory, so that each global store is 16 bytes.
+  // Stages the output in the queries' memory, so that each global store is 16 bytes.
   GPU_INLINE void write_output() const {
     if constexpr (Shape::kQueriesInRing) __syncthreads();
 #pragma unroll
@@ -341,16 +344,16 @@ class TiledAttention {
         const int row = first_query(i) + MmaTraits::row(e);
         const int query = min(row, tile_.queries - 1);
         const float share =
-            share_of(a_, tile_, kv_head_, query, best_[state(i, e)], total_[state(i, e)]);
+            softmax_normaliser(a_, tile_, kv_head_, query, best_[state(i, e)], total_[state(i, e)]);
         const float2* cos_sin =
             warp_id() % kSlices == kSlices - 1 ? cos_sin_of(a_, tile_, query) : nullptr;
 #pragma unroll
         for (int n = 0; n < kWidthTiles; ++n) {
-          const int turned = n * kFragmentRows + kRopeColumns - kSize / kSlices;
+          const int rotated = n * kFragmentRows + kRopeColumns - kSize / kSlices;
           store(own_slice(queries()).at(row, 2 * n + MmaTraits::col(e) / 8) +
                     MmaTraits::col(e) % 8 * 2,
                 finish_pair(out_[i][n].at[e], out_[i][n].at[e + 1], share,
-                            turned >= 0 ? cos_sin : nullptr, turned + MmaTraits::col(e)));
+                            rotated >= 0 ? cos_sin : nullptr, rotated + MmaTraits::col(e)));
         }
       }
     }
@@ -425,8 +428,8 @@ __global__ void __launch_bounds__(Block::kThreads) tiled_attention_kernel(Attent
 template <class Block>
 void launch_attention(Stream& stream, const Attention& a, int tiles) {
   const dim3 blocks(tiles * a.batch.shape.kv_heads, Block::kTileBlocks);
-  // Blocks that start early go wherever there is room. If two on each multiprocessor are enough,
-  // leave none for a third.
+  // Blocks that launch early go to any multiprocessor with free resources. If two on each are
+  // enough, ask for so much shared memory that a third cannot fit.
   const bool spread = stream.overlap && static_cast<int>(blocks.x) <= 2 * stream.multiprocessors;
   const int shared_bytes =
       std::max(Block::kSharedBytes, spread ? stream.shared_bytes / 3 + 1024 : 0);

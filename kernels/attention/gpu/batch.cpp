@@ -10,7 +10,7 @@
 namespace tessera::gpu {
 namespace {
 
-// A span with more queries than this is better off in a wide tile.
+// A span with more queries than this is faster in a prefill tile.
 constexpr int kMaxSplitKvQueries = 2 * kSplitKvQueries;
 
 int key_tiles(const QueryTile& tile) { return tile.end - tile.begin; }
@@ -66,11 +66,12 @@ TileCounts GpuBatch::assign(std::span<const BatchSpan> spans) {
   return counts;
 }
 
-int GpuBatch::split_count(int narrow_tiles) const {
-  return narrow_tiles == 0 ? 0 : blocks_wanted_ + 3 * (narrow_tiles - 1);
+int GpuBatch::split_count(int split_kv_tiles) const {
+  return split_kv_tiles == 0 ? 0 : blocks_wanted_ + 3 * (split_kv_tiles - 1);
 }
 
-// Gives the offset by which pages from `first` on are found.
+// Appends a block table's pages from `first` on. Returns the offset in `pages_` that page 0 would
+// have.
 int GpuBatch::add_table(std::span<const int32_t> pages, int first, int length) {
   const int table = static_cast<int>(pages_.size()) - first;
   if (!pages.empty())
@@ -123,7 +124,7 @@ void GpuBatch::add_span(const BatchSpan& span) {
   view_.longest_sequence = std::max(view_.longest_sequence, length);
 }
 
-// Cuts the narrow tiles' keys into runs of about one length.
+// Cuts the split-KV tiles' keys into splits of about equal length.
 void GpuBatch::split_keys() {
   splits_.clear();
   if (split_kv_.empty()) return;
@@ -146,7 +147,8 @@ void GpuBatch::split_keys() {
   splits_.resize(split_count(tiles), QueryTile{});
 }
 
-// One copy carries it all. The page tables go last: of one-token spans, only they vary in size.
+// Uploads the plan in one copy. The block tables go last: with one-token spans, only they vary in
+// size.
 void GpuBatch::upload() {
   packed_.clear();
   const auto pack = [&]<class T>(const std::vector<T>& items) {
@@ -167,9 +169,9 @@ void GpuBatch::upload() {
   view_.prefill_count = static_cast<int>(prefill_.size());
   view_.split_kv_count = static_cast<int>(split_kv_.size());
   view_.split_count = static_cast<int>(splits_.size());
-  view_.narrow_queries = 0;
+  view_.split_kv_queries = 0;
   for (const QueryTile& tile : split_kv_)
-    view_.narrow_queries = std::max(view_.narrow_queries, tile.queries);
+    view_.split_kv_queries = std::max(view_.split_kv_queries, tile.queries);
   if (packed_.size() > plan_capacity_) throw std::logic_error("a batch exceeds its limits");
   device_.upload(plan_.get(), packed_.data(), packed_.size());
 }

@@ -11,7 +11,7 @@ namespace tessera::gpu {
 
 class GpuBatch final : public Batch {
  public:
-  // A short span's keys are split over so many multiprocessors; with 0, nothing is ever split.
+  // A short span's keys are split over `multiprocessors`; with 0, nothing is ever split.
   GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLimits limits);
 
   TileCounts assign(std::span<const BatchSpan> spans) override;
@@ -19,7 +19,7 @@ class GpuBatch final : public Batch {
   std::span<const SpanPlace> spans() const { return spans_; }  // In host memory.
 
  private:
-  int split_count(int narrow_tiles) const;
+  int split_count(int split_kv_tiles) const;
   int add_table(std::span<const int32_t> pages, int first, int length);
   void add_span(const BatchSpan& span);
   void split_keys();

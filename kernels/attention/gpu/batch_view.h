@@ -10,8 +10,8 @@
 
 namespace tessera::gpu {
 
-inline constexpr int kPrefillQueries = 128;  // In a tile of a prompt chunk.
-inline constexpr int kSplitKvQueries = 16;   // In a tile of a span with too few for that.
+inline constexpr int kPrefillQueries = 128;  // In a prefill tile.
+inline constexpr int kSplitKvQueries = 16;   // In a split-KV tile, for a span too short for that.
 
 // Where a token's key and value go.
 struct alignas(16) RowPlace {
@@ -26,7 +26,7 @@ struct alignas(16) SpanPlace {
   int32_t page_table;    // For BatchSpan::pages.
   int32_t window_table;  // For BatchSpan::window_pages, from the first token's window on.
   int32_t state;
-  int32_t first_checkpoint, end_checkpoint;  // In BatchView::saves.
+  int32_t first_checkpoint, end_checkpoint;  // In BatchView::checkpoints.
 };
 
 // Some consecutive queries of a span, and the pages that they attend to, for each KV head.
@@ -37,7 +37,7 @@ struct alignas(16) QueryTile {
   int32_t first_query;
   int32_t queries;
   int32_t page_table;  // Where the span's pages start in BatchView::pages.
-  int32_t begin, end;  // Key tiles. In BatchView::narrow: its range of BatchView::splits.
+  int32_t begin, end;  // Key tiles. In BatchView::split_kv: its range of BatchView::splits.
 };
 
 struct BatchView {
@@ -48,19 +48,21 @@ struct BatchView {
   const int32_t* pages = nullptr;
   int span_count = 0;
   int longest_span = 0;  // In tokens.
-  // Of the longest sequence. A replayed step keeps the value it was recorded with, so if
-  // longest_span is 1, this is the most that the batch's limits allow.
+  // In tokens. A replayed graph keeps the value that it was captured with, so if longest_span is 1,
+  // this is the most that the batch's limits allow.
   int longest_sequence = 0;
 
-  // Each with all the keys it can see; the longest come first.
+  // Prefill tiles, each with all the keys that it can see; the longest come first.
   const QueryTile* prefill = nullptr;
   int prefill_count = 0;
 
-  // Too few to fill the card, so their keys are split up and the partial results merged.
+  // Split-KV tiles. They are too few to fill the card, so their keys are split and the partial
+  // results merged.
   const QueryTile* split_kv = nullptr;
   int split_kv_count = 0;
-  int narrow_queries = 0;  // The most in one tile.
-  // Padded with empty tiles to a count that depends on split_kv_count alone, for graphs' sake.
+  int split_kv_queries = 0;  // The most in one split-KV tile.
+  // The splits, padded with empty tiles to a count that depends on split_kv_count alone, so that a
+  // graph can be replayed.
   const QueryTile* splits = nullptr;
   int split_count = 0;
   float* partial = nullptr;  // [split, kv_head, kSplitKvQueries, partial_floats]

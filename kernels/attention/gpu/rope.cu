@@ -1,4 +1,4 @@
-// Device::rotate_and_cache(), in one pass over q, k and v.
+// RopeCacheOp, in one pass over q, k and v.
 //
 // Roofline  Bound by memory: 4 bytes in and 2 out for each value.
 #include "kernels/attention/gpu/attention.h"

@@ -9,13 +9,14 @@
 
 namespace tessera::gpu {
 
-// Unlike fminf, a comparison lets NaN through.
+// Converts to f16, saturating. Unlike fminf, a comparison lets NaN through.
 GPU_INLINE uint16_t saturated(float x) {
   constexpr float kHalfMax = 65504;
   return to_half(fabsf(x) > kHalfMax ? copysignf(kHalfMax, x) : x);
 }
 
-// A group of 32 is one value of every lane or, with adjacent pairs, a pair of 16 lanes.
+// Stores one value in a Q8_0 cache. A group of 32 is one value from every lane or, with adjacent
+// pairs, a pair from each of 16 lanes.
 inline __device__ __noinline__ void store_quantised(CacheBlock block, int index, float value,
                                                     float partner, RopePairs pairs) {
   const bool split = pairs == RopePairs::kSplit;
@@ -31,14 +32,14 @@ inline __device__ __noinline__ void store_quantised(CacheBlock block, int index,
   if (index % 32 == 0) *block.scale(index) = scale;
 }
 
-// Out of line, as exact sines are long.
-inline __device__ __noinline__ float2 turn_by(float angle, float gain) {
+// gain * (cos, sin). Out of line, as the code for exact sines is long.
+inline __device__ __noinline__ float2 scaled_cos_sin(float angle, float gain) {
   float sine, cosine;
   sincosf(angle, &sine, &cosine);
   return {gain * cosine, gain * sine};
 }
 
-// Its constructor may come before await_inputs().
+// Applies a HeadTransform to one token's heads. It may be constructed before await_inputs().
 template <int kSize>
 class HeadRotor {
  public:
@@ -54,28 +55,28 @@ class HeadRotor {
         heads_(batch.shape.heads),
         kv_heads_(batch.shape.kv_heads),
         place_(batch.rows[token]) {
-    const int turned = (kSize - transform_.unrotated) / 2;  // Later pairs only share a lane.
+    const int rotated = (kSize - transform_.unrotated) / 2;  // Later pairs are not rotated.
     const bool split = transform_.pairs == RopePairs::kSplit;
     float frequencies[kValues / 2];
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) {
       const int pair = i * kWarp + lane_id();
-      const bool cos_sin = pair < turned;
-      columns_[2 * i] = pair + (!split ? pair : cos_sin ? 0 : turned);
-      columns_[2 * i + 1] = pair + (!split ? pair + 1 : cos_sin ? turned : kSize / 2);
-      frequencies[i] = cos_sin ? transform_.frequencies[pair] : 0;
+      const bool rotates = pair < rotated;
+      columns_[2 * i] = pair + (!split ? pair : rotates ? 0 : rotated);
+      columns_[2 * i + 1] = pair + (!split ? pair + 1 : rotates ? rotated : kSize / 2);
+      frequencies[i] = rotates ? transform_.frequencies[pair] : 0;
     }
     q_weight_ = weight_of(transform_.q_norm);
     k_weight_ = weight_of(transform_.k_norm);
     v_weight_ = weight_of(transform_.v_norm);
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i)
-      cos_sin_[i] = i * kWarp + lane_id() < turned
-                        ? turn_by(place_.position * frequencies[i], transform_.rope_gain)
+      cos_sin_[i] = i * kWarp + lane_id() < rotated
+                        ? scaled_cos_sin(place_.position * frequencies[i], transform_.rope_gain)
                         : float2{1, 0};
   }
 
-  // The end of the heads that there is anything to do for.
+  // One past the last head that needs any work.
   GPU_INLINE int end(const KvLayer& cache) const {
     return heads_ + (given_ == heads_ ? 0 : cache.values == cache.keys ? 1 : 2) * kv_heads_;
   }
@@ -102,7 +103,7 @@ class HeadRotor {
       normalise(x, transform_.v_norm, v_weight_);
     else
       normalise(x, transform_.k_norm, k_weight_);
-    if (!is_value) turn(x);
+    if (!is_value) apply_rope(x);
     if (is_query) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) store(query_at(columns_[i]), saturated(x.at[i]));
@@ -134,7 +135,7 @@ class HeadRotor {
     for (int i = 0; i < kValues; ++i) x.at[i] = x.at[i] * gain * weight.at[i];
   }
 
-  GPU_INLINE void turn(Head& x) const {
+  GPU_INLINE void apply_rope(Head& x) const {
 #pragma unroll
     for (int i = 0; i < kValues; i += 2) {
       const float a = x.at[i], b = x.at[i + 1];

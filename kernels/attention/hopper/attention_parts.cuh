@@ -29,11 +29,12 @@ struct Panels {
   GPU_INLINE uint8_t* at(int row, int chunk) {
     return SharedTile<kPanelRowBytes>{data[chunk / 8]}.at(row, chunk % 8);
   }
-  // From the start to step `step` of 16 columns.
+  // The byte offset of MMA step `step`, of 16 columns each.
   static constexpr int offset(int step) { return step / 4 * kPanelBytes + step % 4 * 32; }
 };
 
-// Jobs are dealt to the workers forwards and backwards in turn, which evens out their lengths.
+// Assigns jobs to workers in zigzag order, forwards and then backwards, which evens out their
+// loads.
 template <class Visit>
 GPU_INLINE void deal(int jobs, int worker, int workers, Visit visit) {
   for (int round = 0;; ++round) {
@@ -51,11 +52,11 @@ GPU_INLINE void publish_copies() {
   __syncwarp();
 }
 
-// The running softmax of a lane's two rows of wgmma's sums.
+// The online softmax of a lane's two rows of wgmma's accumulators.
 struct Softmax {
   float best[2] = {kNoScore, kNoScore};
   float total[2] = {};
-  float kept[2];  // What the last add() has left of all before it.
+  float kept[2];  // The last add()'s rescaling of all that came before it.
 
   // Hides the keys that are `reach` or more behind each row's last, or ahead of it.
   template <int kScores>
@@ -68,7 +69,7 @@ struct Softmax {
     }
   }
 
-  // Turns scores into weights relative to each row's best so far.
+  // Turns scores into weights relative to each row's running maximum.
   template <int kScores>
   GPU_INLINE void add(float (&scores)[kScores], float log2_scale) {
 #pragma unroll
@@ -91,11 +92,12 @@ struct Softmax {
 
   GPU_INLINE float share(const Attention& a, const QueryTile& tile, int kv_head, int query,
                          int half) const {
-    return share_of(a, tile, kv_head, query, best[half], warp_reduce<4>(total[half], Sum{}));
+    return softmax_normaliser(a, tile, kv_head, query, best[half],
+                              warp_reduce<4>(total[half], Sum{}));
   }
 };
 
-// From sums to the next product's A.
+// Rounds the softmax weights to f16, as the A operand of the PV GEMM.
 template <int kSteps>
 GPU_INLINE void round_weights(const float (&scores)[8 * kSteps], uint4 (&weights)[kSteps]) {
 #pragma unroll

@@ -1,14 +1,14 @@
-// Paged flash attention on Hopper, for the wide tiles of prompt chunks.
+// Paged flash attention on Hopper, for prefill tiles.
 //
 // Shapes    queries, out [tokens, heads, D] f16; D in {128, 256}; any number of heads in a group.
 // Layout    k, v [page, kv_head, 64, D] f16 or Q8_0. Slots past the length may hold NaN.
 // Work      One persistent block on each multiprocessor takes (query tile, KV head) jobs, longest
 //           first. Producer warps fetch the planned pages by TMA, and the next job's queries. Two
-//           warpgroups of 64 queries take turns on the tensor cores, so that one's softmax runs
-//           under the other's products; each also scores the next keys while it weighs the last.
-//           A Q8_0 cache goes through the producers' registers instead, and lands as f16.
+//           warpgroups of 64 queries ping-pong on the tensor cores, so that one's softmax runs
+//           under the other's GEMMs; each also overlaps the next QK with the last PV. A Q8_0 cache
+//           goes through the producers' registers instead, and lands as f16.
 // Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
-// Roofline  128 queries x 128 keys are 2,048 cycles of products and 1,024 of exponentials.
+// Roofline  128 queries x 128 keys are 2,048 cycles of MMAs and 1,024 of exponentials.
 #include <algorithm>
 
 #include "kernels/attention/hopper/attention_parts.cuh"
@@ -230,20 +230,20 @@ class Consumer {
       await_turn();
       start_scores(scores);
       rescale(out);
-      start_weighing(weights, out);
+      start_pv(weights, out);
       pass_turn();
       wgmma_wait<1>();
       online_softmax(scores, page * kPageTokens);
-      await_weighing(out);
+      await_pv(out);
       round_weights(scores, weights);
     }
     rescale(out);
-    start_weighing(weights, out);
-    await_weighing(out);
+    start_pv(weights, out);
+    await_pv(out);
     write_output(tile, kv_head, out);
   }
 
-  // Takes up the turn that the other group has passed last.
+  // Consumes the other warpgroup's last ping-pong signal.
   GPU_INLINE void finish() const {
     if (group() == 0) await_turn();
   }
@@ -270,7 +270,7 @@ class Consumer {
     wgmma_commit();
   }
 
-  GPU_INLINE void start_weighing(uint4 (&weights)[kKeys / 16], float (&out)[kSize / 2]) {
+  GPU_INLINE void start_pv(uint4 (&weights)[kKeys / 16], float (&out)[kSize / 2]) {
     shared_.value_ring.await(values_);
     const Descriptor v = Descriptor::of(shared_.values[values_.slot].data, S::Keys::kPanelBytes);
     pin(out);
@@ -282,7 +282,7 @@ class Consumer {
     wgmma_commit();
   }
 
-  GPU_INLINE void await_weighing(float (&out)[kSize / 2]) {
+  GPU_INLINE void await_pv(float (&out)[kSize / 2]) {
     wgmma_wait<0>();
     pin(out);
     shared_.value_ring.release_by_warp(values_.slot);
@@ -304,7 +304,7 @@ class Consumer {
     for (int i = 0; i < kSize / 2; ++i) out[i] *= softmax_.kept[i / 2 % 2];
   }
 
-  // Through the warp's own rows of the queries, so that each global store is 16 bytes.
+  // Stages the output in the warp's own rows of the queries, so that each global store is 16 bytes.
   GPU_INLINE void write_output(const QueryTile& tile, int kv_head, const float (&out)[kSize / 2]) {
     auto& staging = shared_.queries[queries_.slot];
     const int quad = lane_id() % 4;

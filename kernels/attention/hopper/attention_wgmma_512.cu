@@ -1,17 +1,17 @@
 // Flash attention on Hopper for heads of 512: over planned pages, or over each token's KeyList.
 //
 // Shapes    queries, out [tokens, heads, 512] f16; groups of any size.
-// Work      64 queries' results fill half of a multiprocessor's registers, so the two products
-//           go to different warpgroups. One scores 64 keys a round and takes the softmax. It hands
-//           its weights, lane to lane, to two that each keep half of the results' width. Producer
-//           warps feed all three through one ring, in stages of 64 rows x 128 columns.
+// Work      64 queries' results fill half of a multiprocessor's registers, so QK and PV go to
+//           different warpgroups. One scores 64 keys a round and takes the softmax. It hands its
+//           weights, lane to lane, to two that each keep half of the results' width. Producer warps
+//           feed all three through one ring, in stages of 64 rows x 128 columns.
 //           Pages: a pair of blocks shares a tile of 128 queries, and each page is read once for
-//           both. Weights are held back until the next scores are nearly done, so that their
-//           product runs under the next softmax.
-//           Lists: a block takes the heads of one token, and a stage serves both products.
+//           both. Weights are held back until the next scores are nearly done, so that their PV
+//           runs under the next softmax.
+//           Lists: a block takes the heads of one token, and a stage serves both GEMMs.
 // Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
-// Roofline  A round is 2,048 cycles of products. Its 128 KB of pages would be twice what L2 can
-//           give one multiprocessor in that time, which is why blocks work in pairs.
+// Roofline  A round is 2,048 cycles of MMAs. Its 128 KB of pages would be twice what L2 can give
+//           one multiprocessor in that time, which is why blocks work in pairs.
 #include <algorithm>
 
 #include "kernels/arch/hopper/cluster.cuh"
@@ -28,9 +28,9 @@ constexpr int kQuarters = 4;
 constexpr int kQuarterCols = kSize / kQuarters;
 constexpr int kStages = 9;
 constexpr int kKeySteps = kKeys / 16;
-constexpr int kCopiers = 2 * kWarp;  // Of the queries, and of listed keys.
+constexpr int kCopiers = 2 * kWarp;  // Threads that copy the queries, and as many for listed keys.
 
-// The warpgroups: two that weigh values, then these.
+// Warpgroups 0 and 1 accumulate PV. These are the other two.
 constexpr int kScorer = 2, kProducer = 3;
 constexpr int kThreads = 4 * kWarpgroup;
 
@@ -40,9 +40,11 @@ struct Shared {
   Panels<kQueries, kSize> queries;
   Stage stages[kStages];
   uint4 weights[kKeySteps][kWarpgroup];
-  // For a lane's two rows: what is kept of earlier sums and, after the last round, their shares.
+  // For a lane's two rows: the rescaling of earlier sums and, after the last round, the softmax
+  // normalisers.
   float4 factors[kWarpgroup];
-  // A reader skips the others' stages, and could not tell their phases from its own.
+  // Each reader has its own `full` barriers: it skips the others' stages, and could not tell their
+  // phases from its own.
   Barrier full[kScorer + 1][kStages];
   Barrier empty[kStages];
   Barrier queries_full, queries_empty, weights_full, weights_empty;
@@ -90,7 +92,7 @@ struct Job {
 // One of a lane's two rows of wgmma's sums.
 GPU_INLINE int lane_row(int half) { return group_thread() / kWarp * 16 + half * 8 + lane_id() / 4; }
 
-// A warpgroup's way round the ring.
+// One warpgroup's position in the ring.
 template <bool kPaged>
 class Reader {
  public:
@@ -180,15 +182,15 @@ GPU_INLINE void produce_page(const AttentionProblem& p, const Job<true>& job, in
     atomicAdd(a.key_tiles_loaded, 1ULL);
 }
 
-// In the order of their use: a round's values follow the next round's keys.
+// Loads pages in the order of their use: a round's values follow the next round's keys.
 GPU_INLINE void produce_pages(const AttentionProblem& p) {
   Cursor at;
   Job<true>::for_each(p.a, [&](const Job<true>& job) {
 #pragma unroll 1
-    for (int turn = 2 * job.tile.begin; turn < 2 * job.tile.end + 2; ++turn) {
-      const int round = turn / 2 - turn % 2;
+    for (int load_index = 2 * job.tile.begin; load_index < 2 * job.tile.end + 2; ++load_index) {
+      const int round = load_index / 2 - load_index % 2;
       if (round >= job.tile.begin && round < job.tile.end)
-        produce_page(p, job, round, turn % 2, at);
+        produce_page(p, job, round, load_index % 2, at);
     }
   });
 }
@@ -299,13 +301,13 @@ class Scorer {
   float4 factors_;
 };
 
-// Group g has quarters g and g + 2 of the results.
+// A warpgroup that accumulates PV. Group g has quarters g and g + 2 of the output.
 template <bool kPaged>
-class Weigher {
+class PvAccumulator {
   using Results = float[2][kQuarterCols / 2];
 
  public:
-  GPU_INLINE Weigher(const Attention& a, int group) : a_(a), group_(group), reader_(group) {}
+  GPU_INLINE PvAccumulator(const Attention& a, int group) : a_(a), group_(group), reader_(group) {}
 
   GPU_INLINE void run(const Job<kPaged>& job) {
     Results out = {};
@@ -370,9 +372,10 @@ class Weigher {
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       const auto pair = [&](int chunk) {
-        const int turned = 8 * chunk + kRopeColumns - kQuarterCols;
+        const int rotated = 8 * chunk + kRopeColumns - kQuarterCols;
         return finish_pair(out[part][4 * chunk + 2 * half], out[part][4 * chunk + 2 * half + 1],
-                           share, part == 1 && turned >= 0 ? cos_sin : nullptr, turned + 2 * quad);
+                           share, part == 1 && rotated >= 0 ? cos_sin : nullptr,
+                           rotated + 2 * quad);
       };
 #pragma unroll
       for (int chunk = 0; chunk < kQuarterCols / 8; chunk += 2) {
@@ -430,8 +433,9 @@ GPU_INLINE void run_block(const AttentionProblem& p) {
     Job<kPaged>::for_each(p.a, [&](const Job<kPaged>& job) GPU_INLINE_LAMBDA { scorer.run(job); });
   } else {
     grow_registers<176>();
-    Weigher<kPaged> weigher(p.a, group);
-    Job<kPaged>::for_each(p.a, [&](const Job<kPaged>& job) GPU_INLINE_LAMBDA { weigher.run(job); });
+    PvAccumulator<kPaged> accumulator(p.a, group);
+    Job<kPaged>::for_each(p.a,
+                          [&](const Job<kPaged>& job) GPU_INLINE_LAMBDA { accumulator.run(job); });
   }
   if (kPaged) sync_cluster();  // The other block may still signal this one.
 }

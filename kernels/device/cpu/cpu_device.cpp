@@ -34,7 +34,7 @@ class ClockEvent final : public Event {
   std::chrono::steady_clock::time_point time_;
 };
 
-// The CPU works within its calls, so its thread does the waiting.
+// CPU ops are synchronous, so the calling thread itself waits for an event.
 class CpuPort final : public Port {
  public:
   explicit CpuPort(Device& device) : device_(device) {}
@@ -120,7 +120,8 @@ class HostDevice final : public CpuDevice {
     return std::visit([](const auto& own) { return workspace_size(own); }, query);
   }
 
-  // A byte of each cache line, from a few runs at once, keeps as many reads in flight as can be.
+  // Reading a byte of each cache line, from a few runs at once, keeps as many reads in flight as
+  // can be.
   PeakRates measure_peak_rates() override {
     constexpr size_t kLineBytes = 64;
     constexpr size_t kRunBytes = size_t{256} << 10;

@@ -1,4 +1,4 @@
-// The CPU as a Device. Its queue is always empty: an op has finished when its call returns.
+// The CPU as a Device. It is synchronous: an op has finished when its call returns.
 #pragma once
 
 #include <algorithm>

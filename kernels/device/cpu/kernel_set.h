@@ -1,4 +1,4 @@
-// The ops that have a scalar and a SIMD version. On the CPU an Activations is dense f32, like a
+// The ops that have a scalar and a SIMD version. On the CPU Activations are dense f32, like a
 // Tensor.
 #pragma once
 
@@ -23,13 +23,14 @@ inline float* row_of(Tensor x, int row) { return x.data + static_cast<size_t>(ro
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// Both curves are the gate times a sigmoid.
+// SiLU and GELU are both the gate times a sigmoid.
 inline float activated(Activation activation, float gate, float up) {
   constexpr float kGeluSlope = 1.595769122F;  // 2 sqrt(2 / pi)
   gate = std::min(gate, activation.limit);
   const bool gelu = activation.curve == Activation::Curve::kGelu;
-  const float opening = gelu ? kGeluSlope * gate * (1 + 0.044715F * gate * gate) : gate;
-  return gate / (1 + std::exp(-opening)) * std::clamp(up, -activation.limit, activation.limit);
+  const float sigmoid_input = gelu ? kGeluSlope * gate * (1 + 0.044715F * gate * gate) : gate;
+  return gate / (1 + std::exp(-sigmoid_input)) *
+         std::clamp(up, -activation.limit, activation.limit);
 }
 
 // What the kernels of one device share.
@@ -69,13 +70,14 @@ class Scratch {
   size_t stride_ = 0;
 };
 
-// What becomes of a product. With kGate, a matrix's two parts are the gate and the up projection.
+// What a GEMM does with its result. With kGate, a matrix's two parts are the gate and the up
+// projection.
 enum class Epilogue : uint8_t { kStore, kAdd, kGate };
 
-// How a matrix's parts make a product.
+// How a matrix's parts combine in a GEMM.
 struct Form {
   int rows = 0;           // The width of the result.
-  int blocks = 1;         // If more, they are the parts, and part i reads run i of the input.
+  int blocks = 1;         // If above 1, block-diagonal: part i reads run i of the input.
   Activation activation;  // For Epilogue::kGate.
 };
 
@@ -97,7 +99,7 @@ class CpuMatrix : public Matrix {
 
 struct AttentionArgs {
   Tensor queries;
-  const AttentionOptions& options;  // Its turns are left to the caller.
+  const AttentionOptions& options;  // Its `cos_sin` is left to the caller.
   const CpuBatch& batch;
   KvLayer cache;
   Tensor out;
@@ -118,9 +120,10 @@ class KernelSet {
   virtual void normalise(std::span<const float> x, Norm norm, float* out) const = 0;
   virtual void soft_cap(std::span<float> x, float cap) const = 0;
   virtual void to_f16(std::span<const float> x, uint16_t* out) const = 0;
-  // Of one group. Returns its scale, which is NaN if a value is.
+  // Quantises one group. Returns its scale, which is NaN if a value is.
   virtual uint16_t to_q8(const float* x, int8_t* codes) const = 0;
-  virtual double sum_exp(std::span<const float> x, float shift) const = 0;  // Of x - shift <= 0.
+  // Sums exp(x - shift), for x <= shift.
+  virtual double sum_exp(std::span<const float> x, float shift) const = 0;
 };
 
 std::unique_ptr<KernelSet> scalar_kernels(Context& context);

@@ -110,7 +110,7 @@ class ScalarKernels final : public KernelSet {
   }
 
  private:
-  // One query's softmax over the keys so far.
+  // One query's online softmax over the keys so far.
   struct Softmax {
     float peak;
     float total = 1;

@@ -19,10 +19,7 @@ namespace tessera::cpu::HWY_NAMESPACE {
 class SimdKernels final : public KernelSet {
  public:
   explicit SimdKernels(Context& context)
-      : context_(context),
-        linear_(context),
-        attention_(context),
-        scalar_(scalar_kernels(context)) {}
+      : context_(context), gemm_(context), attention_(context), scalar_(scalar_kernels(context)) {}
 
   std::string instructions() const override {
     return HWY_TARGET == HWY_AVX3_DL ? "AVX-512" : hwy::TargetName(HWY_TARGET);
@@ -33,10 +30,10 @@ class SimdKernels final : public KernelSet {
     return std::make_unique<PackedMatrix>(parts, form, kLanes, context_.pool);
   }
 
-  void reserve(int rows) override { linear_.reserve(rows, widest_); }
+  void reserve(int rows) override { gemm_.reserve(rows, widest_); }
 
   void gemm(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) override {
-    linear_.run(x, static_cast<const PackedMatrix&>(w), out, epilogue);
+    gemm_.run(x, static_cast<const PackedMatrix&>(w), out, epilogue);
   }
 
   void attention(const AttentionArgs& args) override {
@@ -107,7 +104,7 @@ class SimdKernels final : public KernelSet {
 
  private:
   Context& context_;
-  GemmKernel linear_;
+  GemmKernel gemm_;
   Attention attention_;
   std::unique_ptr<KernelSet> scalar_;  // For what does not fill a vector.
   int widest_ = 0;

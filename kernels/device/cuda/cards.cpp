@@ -20,11 +20,11 @@ namespace {
 constexpr int kConsumerSharedBytes = 99 << 10;
 
 KernelSet ampere_kernels(const cudaDeviceProp& card) {
-  static constexpr ExpertKernels kExperts{moe_pairwise_mma, 1, grouped_mma, kNarrowTileTokens,
+  static constexpr ExpertKernels kExperts{moe_pairwise_mma, 1, grouped_mma, kSmallTileTokens,
                                           kLargeExpertTile};
   static constexpr HcKernels kMmaHcKernels{.gated_mix = try_gated_mix_mma};
   return {.name = "ampere",
-          .few_tokens = kSmallBatchTokens,
+          .small_batch_tokens = kSmallBatchTokens,
           .gemm_small_batch = small_batch_gemm_mma,
           .gemm_large_batch = gemm_mma,
           .attend_prefill = attend_prefill_mma,
@@ -32,14 +32,15 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
           .attend_selected = attend_selected_mma,
           .attend_selected_splits = attend_selected_splits_mma,
           .experts = &kExperts,
-          .streams = &kMmaHcKernels,
+          .hyper_connections = &kMmaHcKernels,
           .compressor = mma_compressor(),
           .delta = mma_delta(),
           .blocks = mma_blocks(),
           .load_f16 = load_mma_f16,
           .load_int8 = load_mma_int8,
           .shared_bytes = kConsumerSharedBytes,
-          // Hopper could overlap too, but there this set stands for RTX 30 and 40 cards.
+          // Hopper has programmatic dependent launch too, but there this set stands for RTX 30 and
+          // 40 cards.
           .overlap = card.major > 9};
 }
 
@@ -48,7 +49,7 @@ KernelSet hopper_kernels(const cudaDeviceProp& card) {
   static constexpr ExpertKernels kExperts{moe_pairwise_mma, 0.75F, grouped_wgmma,
                                           kLargeExpertTile / 2, kLargeExpertTile};
   return {.name = "hopper",
-          .few_tokens = 16,  // From there on, wgmma wins.
+          .small_batch_tokens = 16,  // From there on, wgmma wins.
           .gemm_small_batch = small_batch_gemm_mma,
           .gemm_large_batch = gemm_wgmma,
           .attend_prefill = attend_prefill_wgmma,
@@ -56,7 +57,7 @@ KernelSet hopper_kernels(const cudaDeviceProp& card) {
           .attend_selected = attend_selected_wgmma,
           .attend_selected_splits = attend_selected_splits_mma,
           .experts = &kExperts,
-          .streams = &kHopperHcKernels,
+          .hyper_connections = &kHopperHcKernels,
           .compressor = wgmma_compressor(),
           .delta = mma_delta(),
           .blocks = mma_blocks(),

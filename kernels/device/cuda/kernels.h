@@ -1,4 +1,4 @@
-// The kernels for NVIDIA's matrix units.
+// Launchers of the kernels for NVIDIA's tensor cores.
 #pragma once
 
 #include "kernels/gemm/gpu/gemm.h"

@@ -1,4 +1,4 @@
-// An Activations on a GPU: f16 rows, each with a power-of-two unit that keeps outliers in range.
+// Activations on a GPU: f16 rows, each with a power-of-two scale that keeps outliers in range.
 #pragma once
 
 #include <cstddef>
@@ -11,12 +11,12 @@ namespace tessera::gpu {
 
 inline constexpr int kTileCols = 64;
 
-// rms_norm() and to_operand() choose the unit that puts a stored row's length just below
-// 2^kLengthBits. That bounds every product with the row, so gated_linear() can choose its result's
-// unit before it has computed any of it.
-inline constexpr int kLengthBits = 15;
+// RmsNormOp and ToActivationsOp choose the row scale that puts a stored row's L2 norm just below
+// 2^kL2NormBits. That bounds every dot product with the row, so GatedGemmOp can choose its output's
+// scale before it has computed any of it.
+inline constexpr int kL2NormBits = 15;
 
-// Element (row, col) is units[row] * values[row * stride + col]. Rows are padded with zeros.
+// Element (row, col) is row_scales[row] * values[row * stride + col]. Rows are padded with zeros.
 struct HalfRows {
   float* row_scales = nullptr;
   uint16_t* values = nullptr;
@@ -27,11 +27,11 @@ struct HalfRows {
     return scales_bytes(rows) + sizeof(uint16_t) * rows * round_up(cols, kTileCols);
   }
 
-  static HalfRows of(Activations operand) {
-    auto* start = static_cast<uint8_t*>(operand.data);
+  static HalfRows of(Activations x) {
+    auto* start = static_cast<uint8_t*>(x.data);
     return {reinterpret_cast<float*>(start),
-            reinterpret_cast<uint16_t*>(start + scales_bytes(operand.rows)), operand.rows,
-            round_up(operand.cols, kTileCols)};
+            reinterpret_cast<uint16_t*>(start + scales_bytes(x.rows)), x.rows,
+            round_up(x.cols, kTileCols)};
   }
 
   constexpr uint16_t* row(int index) const { return values + static_cast<size_t>(index) * stride; }

@@ -21,7 +21,7 @@ std::vector<std::string> kernel_sets(int index) {
 }
 
 size_t loaded_bytes(const HostMatrix& shape, int count) {
-  constexpr size_t kPageBytes = size_t{2} << 20;  // Only small allocations share one.
+  constexpr size_t kPageBytes = size_t{2} << 20;  // Only small allocations share a page.
   Segment segment{.rows = shape.rows,
                   .col_tiles = ceil_div(shape.cols, kTileCols),
                   .layout = layout_for(shape.type),
@@ -35,7 +35,8 @@ std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
   const Card card = describe_card(index);
   const bool invariant = options.kernels == kInvariantKernels;
   const KernelSet& kernels = *std::ranges::find_if(card.kernel_sets, [&](const KernelSet& set) {
-    // Hopper's product and its mix of streams divide their sums by the number of tokens.
+    // Hopper's GEMM and hyper-connection mix split their sums in a way that depends on the token
+    // count.
     return invariant ? set.name != "hopper" : set.name == options.kernels;
   });
   auto device = std::make_unique<GpuDevice>(index, card, kernels, options.trace);

@@ -60,7 +60,7 @@ void GpuDevice::use(const KernelSet& kernels) { kernels_ = kernels; }
 
 void GpuDevice::make_invariant() {
   invariant_ = true;
-  kernels_.few_tokens = 0;
+  kernels_.small_batch_tokens = 0;
   info_.kernels = kInvariantKernels;
 }
 
@@ -154,7 +154,7 @@ size_t GpuDevice::workspace_bytes(const WorkspaceQuery& query) const {
 
 void GpuDevice::reserve(int rows) {
   synchronize();
-  graphs_.clear();  // They hold the old addresses.
+  graphs_.clear();  // Graphs hold the old addresses.
   scratch_ = allocate(std::max(kMinScratchBytes, ByteRows::bytes(rows, widest_input_)));
   stream_.scratch = scratch_.get();
   gate_then_up_ = allocate(sizeof(float) * rows * widest_gate_then_up_);
@@ -218,10 +218,10 @@ void GpuDevice::synchronize() {
 void GpuDevice::replay(uint64_t key, const std::function<void()>& ops) {
   if (!graphs_.contains(key)) {
     Graph graph;
-    graph.record(stream(), ops);
+    graph.capture(stream(), ops);
     graphs_.emplace(key, std::move(graph));
   }
-  graphs_.at(key).play(*this);
+  graphs_.at(key).replay(*this);
 }
 
 void GpuDevice::graph_break(const std::function<void()>& work) {
@@ -233,8 +233,8 @@ void GpuDevice::run(const Op& op) {
 }
 
 void GpuDevice::multiply(const Gemm& gemm) {
-  const auto kernel =
-      gemm.x.rows <= kernels_.few_tokens ? kernels_.gemm_small_batch : kernels_.gemm_large_batch;
+  const auto kernel = gemm.x.rows <= kernels_.small_batch_tokens ? kernels_.gemm_small_batch
+                                                                 : kernels_.gemm_large_batch;
   for (std::span<const Segment> rest = gemm.segments; !rest.empty();) {
     const size_t count = std::min(rest.size(), kLaunchSegments);
     Gemm some = gemm;

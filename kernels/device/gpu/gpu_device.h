@@ -1,4 +1,4 @@
-// A Device on a GPU of either vendor: it owns the memory and the queue.
+// A Device on a GPU of either vendor: it owns the memory and the stream.
 #pragma once
 
 #include <atomic>
@@ -22,11 +22,11 @@ class GpuDevice final : public Device {
  public:
   GpuDevice(int index, const Card& card, const KernelSet& kernels, bool trace);
 
-  // For the check at start-up, which tries kernels and keeps those that pass.
+  // For the self-test at start-up, which tries kernels and keeps those that pass.
   void use(const KernelSet& kernels);
   void report(std::string line) { info_.self_test.push_back(std::move(line)); }
 
-  // From now on, a few tokens go through the kernels for many.
+  // Makes results batch-invariant: from now on, small batches use the large-batch kernels too.
   void make_invariant();
   bool is_invariant() const { return invariant_; }
 
@@ -41,7 +41,7 @@ class GpuDevice final : public Device {
   // Holds the two results of a gated GEMM whose gate and up rows are not interleaved.
   float* gate_then_up() const { return static_cast<float*>(gate_then_up_.get()); }
   void download_pinned(void* to, const void* from, size_t bytes);
-  // After `parts` were loaded for products that quantise up to `cols` values for each token.
+  // Call this after loading `parts` for GEMMs that quantise up to `cols` values for each token.
   void note_loaded(std::span<const HostMatrix> parts, int cols);
 
   const DeviceInfo& info() const override { return info_; }
@@ -76,7 +76,8 @@ class GpuDevice final : public Device {
  private:
   int index_;
   DeviceInfo info_;
-  std::optional<MemoryReport> unified_memory_;  // At the start, if the card shares the host's.
+  // At start-up, if the card shares the host's memory.
+  std::optional<MemoryReport> unified_memory_;
   KernelSet kernels_;
   bool invariant_ = false;
   Owned<StreamHandle> handle_;

@@ -19,13 +19,14 @@ Status end_capture(StreamHandle stream, Owned<GPU_API(Graph_t)>& graph) {
 
 }  // namespace
 
-// On a stream of its own: other threads use the queue's events, which HIP forbids during a capture.
-void Graph::record(Stream& stream, const std::function<void()>& ops) {
-  const Owned<StreamHandle> recorder = create_stream();
-  recorder_ = recorder.get();
+// Captures on a stream of its own: other threads use the main stream's events, which HIP forbids
+// during a capture.
+void Graph::capture(Stream& stream, const std::function<void()>& ops) {
+  const Owned<StreamHandle> capture_stream = create_stream();
+  capture_handle_ = capture_stream.get();
   begin_graph();
   stream.capturing = this;
-  const auto restore = [&stream, usual = std::exchange(stream.handle, recorder_)] {
+  const auto restore = [&stream, usual = std::exchange(stream.handle, capture_handle_)] {
     stream.handle = usual;
     stream.capturing = nullptr;
   };
@@ -34,7 +35,7 @@ void Graph::record(Stream& stream, const std::function<void()>& ops) {
   } catch (...) {
     restore();
     Owned<GPU_API(Graph_t)> unfinished;
-    static_cast<void>(end_capture(recorder_, unfinished));
+    static_cast<void>(end_capture(capture_handle_, unfinished));
     throw;
   }
   restore();
@@ -47,8 +48,9 @@ void Graph::insert(const std::function<void()>& work) {
   begin_graph();
 }
 
-// The work in between may select another device.
-void Graph::play(GpuDevice& device) const {
+// The host's work between two graphs may select another device, so each launch selects this one
+// again.
+void Graph::replay(GpuDevice& device) const {
   for (const auto& [graph, then] : parts_) {
     check(GPU_API(GraphLaunch)(graph.get(), device.stream().handle), "replaying a graph");
     if (then) then();
@@ -56,12 +58,13 @@ void Graph::play(GpuDevice& device) const {
 }
 
 void Graph::begin_graph() {
-  check(GPU_API(StreamBeginCapture)(recorder_, GPU_API(StreamCaptureModeThreadLocal)), kDoing);
+  check(GPU_API(StreamBeginCapture)(capture_handle_, GPU_API(StreamCaptureModeThreadLocal)),
+        kDoing);
 }
 
 void Graph::end_graph() {
   Owned<GPU_API(Graph_t)> graph;
-  check(end_capture(recorder_, graph), kDoing);
+  check(end_capture(capture_handle_, graph), kDoing);
   GPU_API(GraphExec_t) runnable = nullptr;
   check(GPU_API(GraphInstantiateWithFlags)(&runnable, graph.get(), 0), kDoing);
   parts_.push_back(

@@ -12,12 +12,12 @@ class GpuDevice;
 
 class Graph {
  public:
-  // `ops` enqueue on `stream`, but nothing runs yet.
-  void record(Stream& stream, const std::function<void()>& ops);
-  // For `ops` to call: the graph ends here, and the next follows `work`.
+  // Captures what `ops` enqueues on `stream`. Nothing runs yet.
+  void capture(Stream& stream, const std::function<void()>& ops);
+  // A graph break, for `ops` to call: the current graph ends here, and the next one follows `work`.
   void insert(const std::function<void()>& work);
 
-  void play(GpuDevice& device) const;
+  void replay(GpuDevice& device) const;
 
  private:
   struct Part {
@@ -28,7 +28,7 @@ class Graph {
   void begin_graph();
   void end_graph();
 
-  StreamHandle recorder_ = nullptr;  // Within record().
+  StreamHandle capture_handle_ = nullptr;  // Within capture().
   std::vector<Part> parts_;
 };
 

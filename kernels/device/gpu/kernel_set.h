@@ -17,7 +17,7 @@ struct DeltaKernels;
 struct ExpertKernels;
 struct HcKernels;
 
-// Portable attention: for a batch's wide tiles and for its splits, without and with a selection.
+// Portable attention: for a batch's prefill tiles and for its splits, without and with a selection.
 void attend_prefill_scalar(Stream& stream, const Attention& attention);
 void attend_splits_scalar(Stream& stream, const Attention& attention);
 void attend_selected_scalar(Stream& stream, const Attention& attention);
@@ -30,7 +30,7 @@ struct KernelSet {
   using Load = double (*)(Stream&);  // Keeps the matrix units busy; returns how many operations.
 
   std::string name = "scalar";
-  int few_tokens = 0;  // The most that go to gemm_small_batch.
+  int small_batch_tokens = 0;  // The most that go to gemm_small_batch.
   GemmKernel gemm_small_batch = gemm_scalar;
   GemmKernel gemm_large_batch = gemm_scalar;
   Attend attend_prefill = attend_prefill_scalar;
@@ -40,7 +40,7 @@ struct KernelSet {
   Attend attend_selected_splits = attend_selected_splits_scalar;
   // Where one of these is null, its ops use their portable kernels.
   const ExpertKernels* experts = nullptr;
-  const HcKernels* streams = nullptr;
+  const HcKernels* hyper_connections = nullptr;
   const CompressorKernels* compressor = nullptr;
   const DeltaKernels* delta = nullptr;
   const BlockKernels* blocks = nullptr;
@@ -50,7 +50,7 @@ struct KernelSet {
   bool overlap = false;         // Stream::overlap
 };
 
-// Stream::scratch has at least this much, and room for ByteRows of the widest product's input.
+// Stream::scratch has at least this much, and enough for ByteRows of the widest GEMM's input.
 inline constexpr size_t kMinScratchBytes = size_t{32} << 20;
 
 struct Card {

@@ -1,4 +1,4 @@
-// Kernels that do nothing but one kind of work, to measure what a card can do at best.
+// Kernels that do nothing but one kind of work, to measure a card's peak rates.
 #pragma once
 
 #include "kernels/arch/gpu/fragments.cuh"
@@ -14,8 +14,8 @@ GPU_INLINE void fill_with_noise(uint8_t* shared, int bytes) {
   }
 }
 
-inline constexpr int kCeilingRounds = 4096;
-inline constexpr int kCeilingSide = 3;  // A warp multiplies this many fragments by as many.
+inline constexpr int kPeakRounds = 4096;
+inline constexpr int kPeakSide = 3;  // A warp multiplies this many fragments by as many.
 
 template <class MmaTraits, class T>
 __global__ void __launch_bounds__(256) matrix_ceiling_kernel(T* sink) {
@@ -23,21 +23,21 @@ __global__ void __launch_bounds__(256) matrix_ceiling_kernel(T* sink) {
   fill_with_noise(tile.data, kFragmentRows * 128);
   __syncthreads();
   await_inputs();
-  typename MmaTraits::Fragment left[kCeilingSide], right[kCeilingSide];
+  typename MmaTraits::Fragment left[kPeakSide], right[kPeakSide];
 #pragma unroll
-  for (int i = 0; i < kCeilingSide; ++i) {
+  for (int i = 0; i < kPeakSide; ++i) {
     left[i] = MmaTraits::load_left(tile, 0, 2 * i);
     right[i] = MmaTraits::load_right(tile, 0, 2 * i + 2);
   }
-  Sums<T> sums[kCeilingSide * kCeilingSide] = {};
+  Sums<T> sums[kPeakSide * kPeakSide] = {};
 #pragma unroll 1
-  for (int round = 0; round < kCeilingRounds; ++round) {
+  for (int round = 0; round < kPeakRounds; ++round) {
 #pragma unroll
-    for (int i = 0; i < kCeilingSide * kCeilingSide; ++i) {
+    for (int i = 0; i < kPeakSide * kPeakSide; ++i) {
       if constexpr (std::is_same_v<T, float>)
-        MmaTraits::multiply(sums[i], left[i / kCeilingSide], right[i % kCeilingSide]);
+        MmaTraits::multiply(sums[i], left[i / kPeakSide], right[i % kPeakSide]);
       else
-        MmaTraits::multiply_bytes(sums[i], left[i / kCeilingSide], right[i % kCeilingSide]);
+        MmaTraits::multiply_bytes(sums[i], left[i / kPeakSide], right[i % kPeakSide]);
     }
   }
   T total = 0;
@@ -48,14 +48,14 @@ __global__ void __launch_bounds__(256) matrix_ceiling_kernel(T* sink) {
   sink[blockIdx.x * blockDim.x + threadIdx.x] = total;
 }
 
-// A KernelSet::Load: f16 products for float, int8 for int.
+// A KernelSet::Load: f16 MMAs for float, int8 for int.
 template <class MmaTraits, class T>
-double load_matrix_unit(Stream& stream) {
+double load_mma_peak(Stream& stream) {
   const Grid grid{dim3(2 * stream.multiprocessors), 256, kFragmentRows * 128};
   stream.launch(matrix_ceiling_kernel<MmaTraits, T>, grid, static_cast<T*>(stream.scratch));
   const int depth = std::is_same_v<T, float> ? 16 : 32;
-  return 2.0 * kFragmentRows * kFragmentRows * depth * kCeilingSide * kCeilingSide *
-         kCeilingRounds * grid.blocks.x * (grid.threads / kWarp);
+  return 2.0 * kFragmentRows * kFragmentRows * depth * kPeakSide * kPeakSide * kPeakRounds *
+         grid.blocks.x * (grid.threads / kWarp);
 }
 
 }  // namespace tessera::gpu

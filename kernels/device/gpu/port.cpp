@@ -9,7 +9,8 @@ class GpuPort final : public Port {
  public:
   GpuPort(GpuDevice& device, int index) : device_(device), index_(index) {}
 
-  // Unlike recording, waiting is allowed on another card's event. The CPU's are always done.
+  // A stream may wait for another card's event, though it may not record one. CPU events are always
+  // done.
   void await(const Event& event) override {
     if (const auto* on_gpu = dynamic_cast<const GpuEvent*>(&event))
       check(GPU_API(StreamWaitEvent)(stream_handle(), on_gpu->handle(), 0), "ordering two devices");

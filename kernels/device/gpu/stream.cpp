@@ -30,7 +30,7 @@ void Stream::launch_erased(const void* kernel, Grid grid, void** args) {
   if (grid.shared_bytes > shared_bytes)
     throw std::runtime_error("a kernel asks for more shared memory than its set allows");
   if (configured_.insert(kernel).second) {
-    // The setting is the kernel's, not the queue's, and several sets may share a kernel.
+    // The setting is the kernel's, not the stream's, and several sets may share a kernel.
     int device = 0;
     int most = 0;
     check(cudaGetDevice(&device), "configuring a kernel");

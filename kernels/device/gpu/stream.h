@@ -32,15 +32,17 @@ class Graph;
 
 struct Stream {
   StreamHandle handle = nullptr;
-  Graph* capturing = nullptr;  // That which captures the stream, if any.
+  Graph* capturing = nullptr;  // The graph that is capturing the stream, if any.
   int multiprocessors = 0;
   int shared_bytes = 0;  // The most that one block may have.
-  // Whether a kernel may start while the one before it still runs; see await_inputs().
+  // Programmatic dependent launch: whether a kernel may start while the one before it still runs;
+  // see await_inputs().
   bool overlap = false;
-  // If so, the next kernel may not: it expects a copy to be complete from its start.
+  // After a short copy the next kernel may not start early: it expects a copy to be complete from
+  // its start.
   bool just_copied = false;
 
-  // For use within one op. Sized by KernelSet::scratch_bytes.
+  // For use within one op. GpuDevice::reserve() sizes it; see kMinScratchBytes.
   void* scratch = nullptr;
 
   // Both are null unless the device keeps a Trace.

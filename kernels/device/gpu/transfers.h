@@ -1,4 +1,4 @@
-// Events, and uploads that do not make the host wait for the queue.
+// Events, and uploads that do not make the host wait for the stream.
 #pragma once
 
 #include <array>
@@ -14,7 +14,7 @@ namespace tessera::gpu {
 
 class GpuEvent final : public Event {
  public:
-  // Any thread's wait() is counted.
+  // `waits` counts the calls of wait(), from any thread.
   GpuEvent(StreamHandle stream, Timing timing, std::atomic<int64_t>& waits);
   GpuEvent(const GpuEvent&) = delete;
   GpuEvent& operator=(const GpuEvent&) = delete;

@@ -1,4 +1,4 @@
-// Nothing but wgmma, to measure what the tensor cores can do at best.
+// Nothing but wgmma, to measure the tensor cores' peak rate.
 #include "kernels/arch/hopper/tma.cuh"
 #include "kernels/arch/hopper/wgmma.cuh"
 #include "kernels/device/cuda/kernels.h"
@@ -10,7 +10,7 @@ namespace {
 constexpr int kColumns = 256;
 constexpr int kBytes = kColumns * kPanelRowBytes;
 
-__global__ void __launch_bounds__(2 * kWarpgroup, 1) ceiling_kernel(float* sink) {
+__global__ void __launch_bounds__(2 * kWarpgroup, 1) peak_rate_kernel(float* sink) {
   fill_with_noise(aligned_shared(), kBytes);
   publish_shared();
   __syncthreads();
@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1) ceiling_kernel(float* sink)
 #pragma unroll
   for (int i = 0; i < kColumns / 2; ++i) sums[i] = 0;
 #pragma unroll 1
-  for (int round = 0; round < kCeilingRounds; ++round) {
+  for (int round = 0; round < kPeakRounds; ++round) {
     wgmma_begin();
 #pragma unroll
     for (int step = 0; step < 4; ++step)
@@ -37,9 +37,9 @@ __global__ void __launch_bounds__(2 * kWarpgroup, 1) ceiling_kernel(float* sink)
 }  // namespace
 
 double load_wgmma(Stream& stream) {
-  stream.launch(ceiling_kernel, {dim3(stream.multiprocessors), 2 * kWarpgroup, kBytes},
+  stream.launch(peak_rate_kernel, {dim3(stream.multiprocessors), 2 * kWarpgroup, kBytes},
                 static_cast<float*>(stream.scratch));
-  return 2.0 * 128 * kColumns * kPanelCols * kCeilingRounds * stream.multiprocessors;
+  return 2.0 * 128 * kColumns * kPanelCols * kPeakRounds * stream.multiprocessors;
 }
 
 }  // namespace tessera::gpu

@@ -1,4 +1,4 @@
-// gemm() and gated_linear(). A task is a tile of tokens against a run of strips.
+// The SIMD GEMM, plain and gated. A task is a tile of tokens against a run of strips.
 #if defined(TESSERA_GEMM_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TESSERA_GEMM_INL_H
 #undef TESSERA_GEMM_INL_H
@@ -35,19 +35,19 @@ HWY_NOINLINE HWY_FLATTEN void float_strip(const uint8_t* packed, Slice x, float*
   }
 }
 
-// Both curves are the gate times a sigmoid. Unlike Min(), comparisons let NaN through.
+// SiLU and GELU are both the gate times a sigmoid. Unlike Min(), comparisons let NaN through.
 HWY_INLINE Floats activate(Activation activation, Floats gate, Floats up) {
   const Floats limit = hn::Set(kF32, activation.limit);
   gate = hn::IfThenElse(hn::Gt(gate, limit), limit, gate);
   up = hn::IfThenElse(hn::Gt(hn::Abs(up), limit), hn::CopySign(limit, up), up);
-  Floats opening = gate;
+  Floats sigmoid_input = gate;
   if (activation.curve == Activation::Curve::kGelu) {
     constexpr float kSlope = 1.595769122F;  // 2 sqrt(2 / pi)
-    opening = hn::Mul(gate, hn::MulAdd(hn::Mul(gate, gate), hn::Set(kF32, kSlope * 0.044715F),
-                                       hn::Set(kF32, kSlope)));
+    sigmoid_input = hn::Mul(gate, hn::MulAdd(hn::Mul(gate, gate), hn::Set(kF32, kSlope * 0.044715F),
+                                             hn::Set(kF32, kSlope)));
   }
   const Floats most = hn::Set(kF32, 80);
-  const Floats decay = hn::Exp(kF32, hn::Clamp(hn::Neg(opening), hn::Neg(most), most));
+  const Floats decay = hn::Exp(kF32, hn::Clamp(hn::Neg(sigmoid_input), hn::Neg(most), most));
   return hn::Mul(hn::Div(gate, hn::Add(hn::Set(kF32, 1), decay)), up);
 }
 

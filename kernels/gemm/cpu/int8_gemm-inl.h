@@ -1,4 +1,4 @@
-// Quantised weights times activations rounded to int8 in groups of 32.
+// The int8 GEMM: quantised weights times activations rounded to int8 in groups of 32.
 //
 // Work      One group of a panel is unpacked into eight registers and stays there while the tile's
 //           tokens stream past. Within a group the sum is exact, in integers.
@@ -31,7 +31,7 @@ inline constexpr hn::ScalableTag<int32_t> kI32;
 using Bytes = hn::Vec<decltype(kU8)>;
 using Ints = hn::Vec<decltype(kI32)>;
 
-// Which sums of four byte products the target has an instruction for.
+// Which 4-byte dot product instruction the target has: signed by signed, or unsigned by signed.
 inline constexpr bool kSignedDot = HWY_ARCH_ARM != 0;
 inline constexpr bool kMixedDot = HWY_ARCH_X86 != 0 && HWY_TARGET <= HWY_AVX3_DL;
 
@@ -109,7 +109,7 @@ class WeightGroup {
       kLevels.has_table ? std::ranges::max(kLevels.table) - kMin : (1 << kLevels.bits) - 1;
   // Without a dot instruction, pairs of products are summed in 16 bits: this many pairs fit.
   static constexpr size_t kPairs = 32767 / (2 * 127 * kRange);
-  // If none does, |w| multiplies x with w's sign.
+  // If not even one pair fits, |w| multiplies x with w's sign.
   static constexpr bool kBySign = !kSignedDot && !kMixedDot && kPairs == 0;
   // The factors in registers are level + kZero.
   static constexpr int kZero = kSignedDot || kBySign ? 0 : -kMin;

@@ -1,4 +1,4 @@
-// Weights as the SIMD products read them: a vector's lanes are different rows, so no sum crosses
+// Weights as the SIMD GEMMs read them: a vector's lanes are different rows, so no sum crosses
 // lanes. Nothing is requantised.
 //
 // A part is padded with zeros to strips of kStripRows rows, and a strip is a few panels.
@@ -9,7 +9,7 @@
 //            Unpacked, vector v of a group has codes 4v to 4v + 3 of each row. They are stored in
 //            planes of 8, 4, 2 and 1 bits, the widest holding the lowest bits. A plane of w bits is
 //            w vectors, and has v's share in its vector v % w, from bit v / w * w of each byte.
-// Codebooks  The codes stay indices, and the product gathers their entries:
+// Codebooks  The codes stay indices, and the GEMM gathers their entries:
 //              block  d[lane], words[lane] of the groups' 4-bit scales, words[lane] of the indices'
 //                     high bits, then its groups
 //              group  vectors of the indices' low bytes, and a 1-bit plane of signs
@@ -79,7 +79,7 @@ struct BlockLayout {
   bool fp8 = false;      // The scale bytes are the file's E4M3 ones, and there is no d.
   size_t entries = 0;    // Of a codebook, in a group.
   size_t high_bits = 0;  // Of an index.
-  TensorType d_type = TensorType::F16;  // One that holds d / d_factor exactly. dmin is f16.
+  TensorType d_type = TensorType::F16;  // A type that holds d / d_factor exactly. dmin is f16.
   float d_factor = 1;
   size_t d_bytes = 0;
   size_t scale_bytes = 0;

@@ -1,10 +1,10 @@
-// The product for many tokens on mma.sync: weights go from memory straight into the A operand.
+// The large-batch GEMM on mma.sync: weights go from memory straight into the A operand.
 //
 // Work      One block for a panel and kTokens tokens, 64 columns at a time. A warp multiplies its
 //           own strips by all of those tokens, so only activations pass through shared memory, and
 //           a lane meets only the scales of the rows that it has read.
 // Numerics  With kBytes, quantised weights meet int8 activations, and each group's exact integer
-//           sum is scaled into f32. Offsets meet each step's mean activation in one f16 product for
+//           sum is scaled into f32. Offsets meet each step's mean activation in one f16 MMA for
 //           every four tiles. Otherwise weights become f16 and meet f16 activations. All shapes
 //           give the same bits.
 // Roofline  Scaling costs 8 FMAs for each mma of 32 columns, or 12 where scales are for 16. That
@@ -20,7 +20,7 @@ namespace tessera::gpu {
 namespace {
 
 constexpr int kPanelStrips = kPanelRows / kTileRows;
-constexpr int kBatch = 4;  // Octets that are skipped, or finished, together.
+constexpr int kBatch = 4;  // Octets (8 tokens) that are skipped, or finished, together.
 
 template <bool kBytes_, int kTokens_>
 struct Shape {
@@ -70,8 +70,8 @@ struct ByteWeights {
   static constexpr int kBiasBits = 0x4b400000;
   static constexpr float kBias = 0x1.8p23F;
 
-  // One term can unbias both parts, at an error of half a unit of the larger scale. That is nothing
-  // where the scales are small multiples of one factor.
+  // One term can unbias both parts, at an error of half of the larger scale. That is nothing where
+  // the scales are small multiples of one factor.
   static constexpr bool kJoint = kParts == 2 && Tile::kSharesFactors;
 
   uint4 levels[2];             // [group]
@@ -156,7 +156,8 @@ GPU_INLINE void add_offsets(const Tile (&own)[S::kStrips], int index, typename S
   }
 }
 
-// Registers hold only the next tile, which would come from memory too late.
+// Prefetches later tiles into L2: registers hold only the next, which would come from memory too
+// late.
 template <class S, class Tile>
 GPU_INLINE void prefetch_tiles(const Segment& segment, const uint8_t* strip, unsigned index) {
   constexpr int kAhead = 6, kLine = 128, kLanes = kWarp / S::kStrips;
@@ -242,7 +243,8 @@ __global__ void __launch_bounds__(S::kThreads, 2)
     if constexpr (Tile::kQuantised || !S::kBytes)
       multiply_strips<S, Tile>(segment, strip, ring, expert_tile.end - expert_tile.first, sums);
   });
-  finish<S>(units_of(groups, x, expert_tile), segment, out, expert_tile.first, first_strip, sums);
+  finish<S>(row_scales_of(groups, x, expert_tile), segment, out, expert_tile.first, first_strip,
+            sums);
 }
 
 template <class S>
@@ -256,15 +258,15 @@ void launch(Stream& stream, const Gemm& gemm, const Grouping& groups, const Byte
 }  // namespace
 
 void grouped_mma(Stream& stream, const Gemm& gemm, const Grouping& groups) {
-  constexpr int kWide = kLargeExpertTile, kNarrow = kNarrowTileTokens;
+  constexpr int kLarge = kLargeExpertTile, kSmall = kSmallTileTokens;
   launch_tiles(stream, gemm, groups,
-               {launch<Shape<false, kNarrow>>, launch<Shape<false, kWide>>,
-                launch<Shape<true, kNarrow>>, launch<Shape<true, kWide>>});
+               {launch<Shape<false, kSmall>>, launch<Shape<false, kLarge>>,
+                launch<Shape<true, kSmall>>, launch<Shape<true, kLarge>>});
 }
 
 void gemm_mma(Stream& stream, const Gemm& gemm) { grouped_mma(stream, gemm, {}); }
 
-double load_mma_f16(Stream& stream) { return load_matrix_unit<Mma, float>(stream); }
-double load_mma_int8(Stream& stream) { return load_matrix_unit<Mma, int>(stream); }
+double load_mma_f16(Stream& stream) { return load_mma_peak<Mma, float>(stream); }
+double load_mma_int8(Stream& stream) { return load_mma_peak<Mma, int>(stream); }
 
 }  // namespace tessera::gpu

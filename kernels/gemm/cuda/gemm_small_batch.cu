@@ -1,9 +1,10 @@
-// The product for 2 to 32 tokens: weights are dequantised in registers, into mma.sync's A operand.
+// The small-batch GEMM, for 2 to 32 tokens: weights are dequantised in registers, into mma.sync's A
+// operand.
 //
 // Work      One block on each multiprocessor has an equal share of the strips, so it reads the
 //           tokens once. Producer warps pass ranges of columns through a ring: some the weights,
 //           from before the kernel has its input, and the others the tokens. Each strip has a
-//           *team* of warps, which deal out its tiles.
+//           *team* of warps, which divide up its tiles.
 //           The grid's y is the block of a diagonal matrix.
 // Numerics  f16 weights and activations, f32 sums, added in a fixed order.
 // Roofline  Bound by memory. At 3 TB/s a Q4_K tile arrives every 44 cycles of a multiprocessor,
@@ -26,7 +27,7 @@ constexpr int kProducers = 4;
 constexpr int kConsumers = 24;
 constexpr int kThreads = (kProducers + kConsumers) * kWarp;
 constexpr int kLargestTeam = 8;  // Unless a block has one strip. Larger ones take long to add up.
-constexpr int kWarpTiles = 2;    // Of each stage, if there is room.
+constexpr int kWarpTiles = 2;    // Tiles of each stage for a warp, if they fit.
 constexpr int kTileRowBytes = 2 * kTileCols;  // Of one token.
 constexpr int kPassBytes = kWarp * kChunkBytes;
 
@@ -49,7 +50,7 @@ struct Part {
 
 struct Problem {
   int first_blocks[kLaunchSegments - 1];  // Of the later parts.
-  bool in_bulk;                           // Whether the copy engine fills the ring.
+  bool in_bulk;                           // Whether bulk copies (TMA) fill the ring.
   Part parts[kLaunchSegments];
   HalfRows x;
   Output out;
@@ -68,7 +69,7 @@ struct Rows {
       copy_bulk(to + lane_id() * to_stride, from + lane_id() * from_stride, bytes, full);
   }
 
-  // Both are unrolled, since a copy holds on to its address register for a long time.
+  // Both copy loops are unrolled, since a copy holds on to its address register for a long time.
   GPU_INLINE void copy_long(uint8_t* to, int bytes) const {
     constexpr int kRunBytes = 5 * kPassBytes;
 #pragma unroll 1
@@ -145,17 +146,18 @@ class Block {
             stage_.token_bytes};
   }
 
-  // Half of the producers take turns at the strips, and half at the tokens.
+  // Half of the producers copy the strips and half the tokens, with rows interleaved among each
+  // half.
   GPU_INLINE void produce(int producer) const {
-    constexpr int kTurns = kProducers / 2;
-    const bool tokens = producer >= kTurns;
-    const int turn = producer % kTurns;
+    constexpr int kHalfProducers = kProducers / 2;
+    const bool tokens = producer >= kHalfProducers;
+    const int member = producer % kHalfProducers;
     Rows rows = all_rows(tokens);
-    const int offset = (tokens ? tokens_offset() : 0) + turn * rows.to_stride;
-    rows.from += turn * rows.from_stride;
-    rows.count = ceil_div(rows.count - turn, kTurns);
-    rows.from_stride *= kTurns;
-    rows.to_stride *= kTurns;
+    const int offset = (tokens ? tokens_offset() : 0) + member * rows.to_stride;
+    rows.from += member * rows.from_stride;
+    rows.count = ceil_div(rows.count - member, kHalfProducers);
+    rows.from_stride *= kHalfProducers;
+    rows.to_stride *= kHalfProducers;
     if (tokens) await_inputs();
 
     Cursor at;
@@ -259,7 +261,7 @@ __global__ void __launch_bounds__(kThreads) small_batch_kernel(const __grid_cons
   Block<kOctets>(p, ring).run();
 }
 
-// Of at least `tiles`.
+// The layout of a stage of at least `tiles` tiles.
 Stage stage_of(const Segment& segment, int tiles, int strips, int tokens) {
   return with_tile(segment.layout, [&](auto tag) {
     using Tile = typename decltype(tag)::Type;
@@ -284,10 +286,10 @@ void small_batch_gemm_mma(Stream& stream, const Gemm& gemm) {
     return kStages * stage_of(segment, tiles, strips, tokens).bytes <=
            stream.shared_bytes - kStaticBytes;
   };
-  int most_strips = kConsumers;
+  int max_strips = kConsumers;
   for (const Segment& segment : gemm.segments)
-    while (!fits(segment, 1, most_strips)) --most_strips;
-  const BlockShares shares(stream, gemm, most_strips);
+    while (!fits(segment, 1, max_strips)) --max_strips;
+  const BlockShares shares(stream, gemm, max_strips);
 
   Problem p{.in_bulk = stream.overlap, .x = gemm.x, .out = gemm.out};
   int blocks = 0;

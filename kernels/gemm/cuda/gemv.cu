@@ -1,4 +1,4 @@
-// The product for one token, which is most of a lone decode step.
+// GEMV: the GEMM for one token, which is most of a decode step at batch size 1.
 //
 // Work      One block on each multiprocessor stages the token, normalising it if asked, and streams
 //           an equal share of the weights' bytes past it. The rings fill before the kernel waits
@@ -19,7 +19,7 @@ namespace tessera::gpu {
 namespace {
 
 // With a small share of the weights, a block leaves half of the registers to the kernels around it.
-// Without the copy engine, more warps are no faster anyway.
+// Without bulk copies, more warps are no faster anyway.
 constexpr int kLargeShareBytes = 128 << 10;
 constexpr int kSmallWarps = 16, kLargeWarps = 24;
 constexpr int kMaxStrips = 128;  // In a block. The sums of more would crowd out the rings.
@@ -93,15 +93,15 @@ __global__ void __launch_bounds__(kRunWarps* kWarp) gemv_kernel(const __grid_con
 
 bool try_gemv(Stream& stream, const Gemm& gemm) {
   if (gemm.x.rows > 1) return false;
-  const int most_bytes = stream.shared_bytes - kStaticBytes;
+  const int max_bytes = stream.shared_bytes - kStaticBytes;
   const BlockShares shares(stream, gemm, kMaxStrips);
 
   Problem p{.x = gemm.x, .out = gemm.out, .source = gemm.source};
   const bool large = shares.bytes() > kLargeShareBytes;
-  // A router may follow, which runs slower if it starts while attention still does.
+  // An MoE router may follow, which runs slower if it launches while attention is still running.
   p.starts_next_late = !large && gemm.out.mode == Output::Mode::kAdd;
   p.results_offset = StagedToken::bytes(gemm.segments.front().col_tiles * kTileCols);
-  p.team_offset = p.results_offset + ResultRows::bytes(shares.most_strips());
+  p.team_offset = p.results_offset + ResultRows::bytes(shares.max_strips());
   const int warps = large && stream.overlap ? kLargeWarps : kSmallWarps;
   int blocks = 0;
   int shared_bytes = exclusive_bytes(stream);
@@ -110,7 +110,7 @@ bool try_gemv(Stream& stream, const Gemm& gemm) {
     if (i >= gemm.segments.size()) continue;
     const Segment& segment = gemm.segments[i];
     const RunPlan plan =
-        RunPlan::of(stream, segment, shares.strips(segment), warps, most_bytes - p.team_offset);
+        RunPlan::of(stream, segment, shares.strips(segment), warps, max_bytes - p.team_offset);
     if (plan.warps == 0) return false;
     p.parts[i] = {segment, plan, blocks, shares.all_strips(segment)};
     shared_bytes = std::max(shared_bytes, p.team_offset + plan.team_bytes());

@@ -1,4 +1,4 @@
-// The sums of one token with a slab's raw codes, for the kernels that dequantise nothing.
+// The dot products of one token with a slab's raw codes, for the kernels that dequantise nothing.
 //
 // One token would leave seven of mma.sync's eight columns idle, so each column takes one group of
 // the slab, and is zero for the other tiles. Lane 4p + t gets columns 2t and 2t + 1, which are the

@@ -6,14 +6,14 @@
 
 namespace tessera::gpu {
 
-// Their old values arrive in shared memory while the block multiplies.
+// The rows' old values arrive in shared memory while the block multiplies.
 class ResultRows {
  public:
   static constexpr int bytes(int strips) {
     return round_up<int>(strips * kTileRows * sizeof(float), kSharedLineBytes);
   }
 
-  // After await_inputs().
+  // Construct this after await_inputs().
   GPU_INLINE ResultRows(float* rows, int count, bool adds, uint8_t* memory)
       : rows_(rows), count_(count), adds_(adds), before_(reinterpret_cast<float*>(memory)) {
 #pragma unroll 1

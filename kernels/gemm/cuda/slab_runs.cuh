@@ -1,4 +1,4 @@
-// How the warps of a block stream some consecutive strips past one token.
+// The GEMV's inner loop: how the warps of a block stream some consecutive strips past one token.
 //
 // The strips' slabs are cut into equal *runs*, one for each warp of a *team*. A warp takes its run
 // through a ring of its own, with no barrier, and leaves a partial sum for each strip that it has
@@ -18,7 +18,7 @@ inline constexpr int kRunWarps = 32;  // The most in a block.
 inline constexpr int kRingSlabs = 2;  // More would only delay the token, which queues behind them.
 inline constexpr int kStripPairs = kTileRows / 2;
 
-// For numbers below 2^20. A true division takes some twenty instructions.
+// Division by a reciprocal, for numbers below 2^20. A true division takes some twenty instructions.
 struct Divisor {
   int value = 1;
   float inverse = 1;
@@ -35,12 +35,12 @@ struct RunPlan {
   int strips = 0;  // The most for one team.
   int warps = 0;   // Those of a team that have a run.
   int ring_bytes = 0;
-  int skew_mask = 0;     // If there is room, a ring starts as far into a line as its source does.
-  bool in_bulk = false;  // Whether the copy engine fills the rings, which keeps no warp waiting.
+  int skew_mask = 0;     // If it fits, a ring starts as far into a line as its source does.
+  bool in_bulk = false;  // Whether bulk copies fill the rings, which keeps no warp waiting.
 
-  // With as many of `warps` as have room for their rings; none if there is no room.
+  // Plans for as many of `warps` as have rings that fit in `shared_bytes`, which may be none.
   static RunPlan of(const Stream& stream, const Segment& segment, int strips, int warps,
-                    int workspace) {
+                    int shared_bytes) {
     RunPlan plan{.strips = strips, .in_bulk = stream.overlap};
     with_tile(segment.layout, [&](auto tag) {
       using Tile = typename decltype(tag)::Type;
@@ -56,7 +56,7 @@ struct RunPlan {
       for (const int line : {kSharedLineBytes, kChunkBytes}) {
         plan.skew_mask = line - kChunkBytes;
         plan.ring_bytes = round_up(held_bytes + plan.skew_mask, line);
-        if (plan.team_bytes() <= workspace) return plan;
+        if (plan.team_bytes() <= shared_bytes) return plan;
       }
     }
     return {};
@@ -68,7 +68,8 @@ struct RunPlan {
   }
   constexpr int team_bytes() const { return sums_bytes() + warps * ring_bytes; }
 
-  // Of a pair of rows, counted through the team's strips, after a barrier. In a fixed order.
+  // The sum for a pair of rows, counted through the team's strips, added in a fixed order. Call it
+  // after a block barrier.
   GPU_INLINE float2 total(const uint8_t* team, unsigned pair) const {
     const int first_slab = pair / kStripPairs * strip_slabs.value;
     const int last = run_slabs.divide(first_slab + strip_slabs.value - 1);
@@ -140,8 +141,8 @@ class SlabRun {
     next_ += bytes;
   }
 
-  GPU_INLINE void await(unsigned turn) const {
-    if (in_bulk()) return full_[turn % kRingSlabs].wait(turn / kRingSlabs % 2);
+  GPU_INLINE void await(unsigned step) const {
+    if (in_bulk()) return full_[step % kRingSlabs].wait(step / kRingSlabs % 2);
     await_copies<kRingSlabs - 1>();
     __syncwarp();
   }
@@ -161,21 +162,21 @@ class SlabRun {
     float2 sum{0, 0};
     int tile = slab_ * kTiles;
 #pragma unroll 1
-    for (int turn = 0; turn < count_; ++turn) {
-      const int slot = static_cast<unsigned>(turn) % kRingSlabs;
+    for (int step = 0; step < count_; ++step) {
+      const int slot = static_cast<unsigned>(step) % kRingSlabs;
       uint8_t* slab = ring_ + slot * slab_bytes;
       const uint4 groups = token.groups<kTiles>(tile);
       const float row_scale = token.row_scale(tile);
-      await(turn);
+      await(step);
       const float2 part =
           raw_sums<Tile>(segment_, slab, kWhole ? kTiles : min(tiles - tile, kTiles), groups);
       sum = {fmaf(row_scale, part.x, sum.x), fmaf(row_scale, part.y, sum.y)};
       __syncwarp();
-      if (turn + kRingSlabs < count_)
+      if (step + kRingSlabs < count_)
         request<Tile::kMaxSlabBytes>(slot, slab, kWhole ? slab_bytes : next_bytes());
       commit_copies();
       tile += kTiles;
-      if (turn + 1 < count_ && tile < tiles) continue;
+      if (step + 1 < count_ && tile < tiles) continue;
       sums_[lane_id() / 4] = {warp_reduce<4>(sum.x, Sum{}), warp_reduce<4>(sum.y, Sum{})};
       sums_ += kStripPairs;
       sum = {0, 0};

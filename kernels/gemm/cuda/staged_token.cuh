@@ -1,8 +1,8 @@
 // One token in a block's shared memory, as raw_sums() takes it.
 //
-// Every warp of the block runs this code on the way to its first product, so it is kept short. A
-// thread takes a *chunk* of 8 columns, and a warp a *window* of 256. Each window has a unit of its
-// own and the norm's gain is applied to the sums, so no warp waits for the row's length.
+// Every warp of the block runs this code on the way to its first MMA, so it is kept short. A thread
+// takes a *chunk* of 8 columns, and a warp a *window* of 256. Each window has a scale of its own
+// and the norm's gain is applied to the sums, so no warp waits for the row's L2 norm.
 #pragma once
 
 #include "kernels/arch/cuda/mma.cuh"
@@ -14,7 +14,7 @@ namespace tessera::gpu {
 inline constexpr int kChunkCols = kChunkBytes / 2;
 inline constexpr int kWindowCols = kWarp * kChunkCols;
 
-// What turns a sum of staged values into one in `row_scale`, the unit of the whole row.
+// `factor` converts a sum of staged values to `row_scale`, the scale of the whole row.
 struct TokenScale {
   float factor, row_scale;
 };
@@ -32,8 +32,8 @@ class StagedToken {
 
   GPU_INLINE explicit StagedToken(uint8_t* memory) : windows_(reinterpret_cast<Window*>(memory)) {}
 
-  // These two are called by `threads` threads, of which this is number `thread`. They wait for the
-  // kernel before, and need a barrier after them.
+  // Called by `threads` threads, of which this is number `thread`. Like normalise(), it waits for
+  // the previous kernel and needs a barrier after it.
 
   GPU_INLINE void copy(const uint16_t* row, int cols, int thread, int threads) const {
     await_inputs();
@@ -50,7 +50,8 @@ class StagedToken {
     }
   }
 
-  // Of several blocks with the same row, only one `keeps` what was still to come of x.x.
+  // Stages the RMSNorm of a row. If x.x is still to be computed from its residual, only one of the
+  // blocks that share the row `keeps` it, by writing it back.
   GPU_INLINE void normalise(const Normed& x, size_t row, bool keeps) const {
     const int cols = x.x.cols;
     float* values = x.x.data + row * cols;
@@ -85,7 +86,7 @@ class StagedToken {
     }
   }
 
-  // By a whole warp, after normalise() and its barrier.
+  // A whole warp calls this, after normalise() and its barrier.
   GPU_INLINE TokenScale scale(const Normed& x) const {
     float squares = 0, weighted_squares = 0;
 #pragma unroll 1
@@ -98,7 +99,7 @@ class StagedToken {
     return {__fdividef(gain, row_scale), row_scale};
   }
 
-  // The B operand for kTiles tiles from `tile` on, with one group in each column, and their unit.
+  // The B operand for kTiles tiles from `tile` on, with one group in each column, and their scale.
   template <int kTiles>
   GPU_INLINE uint4 groups(unsigned tile) const {
     const unsigned first = kTiles == kWindowTiles ? 0 : tile % kWindowTiles * 2;
@@ -160,7 +161,7 @@ class StagedToken {
 #pragma unroll
     for (int i = 0; i < kChunkCols; ++i) x.at[i] *= weight.at[i];
     const float weighted_squares = warp_reduce(x.squares(), Sum{});
-    // The bound need only hold, so the quick root will do.
+    // The scale is only a bound, so an approximate square root will do.
     const float row_scale = row_scale_for(weighted_squares * rsqrtf(weighted_squares));
     const float scale = __fdividef(1, row_scale);
     const auto pair = [&](int i) { return pack_halves(x.at[i] * scale, x.at[i + 1] * scale); };

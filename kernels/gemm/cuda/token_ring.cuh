@@ -58,7 +58,7 @@ class TokenRing {
     for (int index = 0; index < kStages - 1; ++index) copy<kMeans>(index, index);
   }
 
-  // Also refills the stage before, which every warp has now left.
+  // Waits for a tile. Also refills the previous stage, which every warp has now left.
   template <bool kMeans>
   GPU_INLINE Stage await(int index) {
     await_copies<kStages - 2>();
@@ -68,7 +68,7 @@ class TokenRing {
     return stage(slot_);
   }
 
-  // Of the run that holds a tile, with one column for each step.
+  // The step means of the run that holds tile `index`, with one column for each step.
   GPU_INLINE static uint8_t* means(unsigned index, int token) {
     return stage(kStages).data + index / kRunTiles % 2 * kMeansBytes + token * kMeansRowBytes;
   }

@@ -1,4 +1,4 @@
-// The end of every product: from sums to stored, added or gated results.
+// The GEMM epilogue: from accumulators to stored, added or gated results.
 #pragma once
 
 #include "kernels/arch/gpu/intrinsics.cuh"
@@ -12,13 +12,13 @@ struct Place {
   int row;
 };
 
-// |activation(g, u)| <= |g| |u| <= |x|^2 * gain, so in this unit no result exceeds 2^kLengthBits.
+// |activation(g, u)| <= |g| |u| <= |x|^2 * gain, so at this scale no result exceeds 2^kL2NormBits.
 GPU_INLINE float gated_scale(float x_scale, float gain) {
-  return x_scale * x_scale * (gain * (1 << kLengthBits));
+  return x_scale * x_scale * (gain * (1 << kL2NormBits));
 }
 
-// Both curves are the gate times a sigmoid. This is the sigmoid.
-GPU_INLINE float opening(float gate, Activation::Curve curve) {
+// SiLU and GELU are both the gate times a sigmoid. This is the sigmoid.
+GPU_INLINE float gate_sigmoid(float gate, Activation::Curve curve) {
   constexpr float kSilu = -1.442695041F;
   constexpr float kGelu = kSilu * 1.595769122F;  // 2 sqrt(2 / pi)
   const bool gelu = curve == Activation::Curve::kGelu;
@@ -26,17 +26,17 @@ GPU_INLINE float opening(float gate, Activation::Curve curve) {
   return __fdividef(1, 1 + fast_exp2(gate * slope));
 }
 
-// Unlike fminf, comparisons let NaN through.
+// Applies Activation::limit to (gate, up). Unlike fminf, comparisons let NaN through.
 GPU_INLINE float2 limited(float2 sums, float limit) {
   return {sums.x > limit ? limit : sums.x,
           fabsf(sums.y) > limit ? copysignf(limit, sums.y) : sums.y};
 }
 
-// From a gate and an up sum in the input's unit to their result in gated_scale().
+// From a gate and an up sum in the input's scale to their result in gated_scale().
 GPU_INLINE uint16_t gated_value(float2 sums, float x_scale, const Output& out) {
   sums = limited(sums, __fdividef(out.activation.limit, x_scale));
-  return to_half(sums.x * opening(sums.x * x_scale, out.activation.curve) *
-                 (sums.y * __fdividef(1.0F / (1 << kLengthBits), out.gain)));
+  return to_half(sums.x * gate_sigmoid(sums.x * x_scale, out.activation.curve) *
+                 (sums.y * __fdividef(1.0F / (1 << kL2NormBits), out.gain)));
 }
 
 GPU_INLINE void store_gated(const Output& out, int token, int col, float2 sums, float x_scale) {
@@ -47,9 +47,9 @@ GPU_INLINE void store_gated(const Output& out, int token, int col, float2 sums, 
 // Finishes kCount pairs of sums, ignoring padding. Pair i lies offset(i) from `origin`; constant
 // offsets cost next to no address arithmetic. All loads come before the stores, and so overlap.
 template <int kCount, class Offset>
-GPU_INLINE void emit_in_units(int all_tokens, const Segment& segment, const Output& out,
-                              const float2 (&sums)[kCount], const float (&row_scales)[kCount],
-                              Place origin, Offset offset) {
+GPU_INLINE void emit_scaled(int all_tokens, const Segment& segment, const Output& out,
+                            const float2 (&sums)[kCount], const float (&row_scales)[kCount],
+                            Place origin, Offset offset) {
   const int tokens = all_tokens - origin.token;
   if (out.mode == Output::Mode::kGated) {
     uint16_t* start = settled(out.gated.row(origin.token) + origin.row / 2);
@@ -96,7 +96,7 @@ GPU_INLINE void emit_in_units(int all_tokens, const Segment& segment, const Outp
   }
 }
 
-// The same, in the units of the product's input.
+// The same, with the row scales of the GEMM's input.
 template <int kCount, class Offset>
 GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& out,
                      const float2 (&sums)[kCount], Place origin, Offset offset) {
@@ -105,7 +105,7 @@ GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& ou
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
     row_scales[i] = offset(i).token < x.rows - origin.token ? own_scales[offset(i).token] : 0;
-  emit_in_units(x.rows, segment, out, sums, row_scales, origin, offset);
+  emit_scaled(x.rows, segment, out, sums, row_scales, origin, offset);
 }
 
 GPU_INLINE void emit(const HalfRows& x, const Segment& segment, const Output& out, float2 sum,

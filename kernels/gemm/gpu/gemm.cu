@@ -1,4 +1,4 @@
-// The small kernels around a product: quantising its input and finishing its sums.
+// The small kernels around a GEMM: quantising its input and finishing its sums.
 #include "kernels/gemm/gpu/epilogue.cuh"
 #include "kernels/norm/gpu/rowwise.h"
 #include "kernels/quant/gpu/tiles.cuh"

@@ -1,4 +1,4 @@
-// A product of activations and weights, as the kernels of every vendor take it.
+// A GEMM of activations and weights, as the kernels of every vendor take it.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 
 namespace tessera::gpu {
 
-// What becomes of the sums.
+// The GEMM's epilogue: what becomes of the sums.
 struct Output {
   enum class Mode : uint8_t {
     kStore,
@@ -33,7 +33,7 @@ struct Gemm {
   HalfRows x;
   std::span<const Segment> segments;  // At most kLaunchSegments.
   Output out;
-  // If `source.x` has data, `x` is only room for its norm. See normalise_source().
+  // If `source.x` has data, `x` is only workspace for its deferred RMSNorm. See normalise_source().
   Normed source;
 
   bool takes_bytes() const {
@@ -49,7 +49,8 @@ void normalise_source(Stream& stream, const Gemm& gemm);
 // Portable: any card, any number of tokens.
 void gemm_scalar(Stream& stream, const Gemm& gemm);
 
-// Adds up a segment's sums over `splits` ranges of columns, [split, token, panel rows], in order.
+// The split-K reduction. Adds up a segment's sums over `splits` ranges of columns, [split, token,
+// panel rows], in order.
 void finish_splits(Stream& stream, const Gemm& gemm, const Segment& segment, const float* partial,
                    int splits);
 
@@ -73,7 +74,8 @@ struct ByteRows {
   }
 };
 
-// The result is in the queue's scratch memory, and keeps the units of `x`.
+// Quantises `x` to int8. The result is in the stream's scratch memory, and keeps the row scales of
+// `x`.
 ByteRows quantise(Stream& stream, const HalfRows& x);
 
 }  // namespace tessera::gpu

@@ -1,6 +1,6 @@
-// The product for a few tokens on dot-product instructions, with int8 activations. It suits cards
-// whose matrix instruction would be mostly padding. `MmaTraits::dot4(a, b, c)` adds the products of
-// four signed bytes to c.
+// The small-batch GEMM on dot-product instructions, with int8 activations. It suits cards whose
+// matrix instruction would be mostly padding. `MmaTraits::dot4(a, b, c)` adds the products of four
+// signed bytes to c.
 #pragma once
 
 #include "kernels/gemm/gpu/gemm_strip.cuh"

@@ -1,4 +1,4 @@
-// The portable product, which every faster one must agree with.
+// The portable GEMM, which every faster one must agree with.
 #include "kernels/gemm/gpu/gemm_strip.cuh"
 #include "kernels/moe/gpu/expert_kernels.h"
 

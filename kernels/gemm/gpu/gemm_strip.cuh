@@ -1,4 +1,4 @@
-// The frame of the products that use no matrix unit.
+// The common skeleton of the GEMMs that use no matrix unit.
 //
 // Work      One block for each strip and kTokens tokens. Its warps take the strip's tiles in turn,
 //           straight from global memory, and their sums are added in a fixed order.
@@ -59,7 +59,7 @@ GPU_INLINE void multiply_strip(const HalfRows& x, const Segment& segment, const 
   if (item >= kTokens * kPairs) return;
   float2 total{0, 0};
   for (const auto& share : shares) total = {total.x + share[item][0], total.y + share[item][1]};
-  emit(units_of(groups, x, expert_tile), segment, out, total,
+  emit(row_scales_of(groups, x, expert_tile), segment, out, total,
        {expert_tile.first + item / kPairs,
         static_cast<int>(blockIdx.y) * kTileRows + item % kPairs * 2});
 }

@@ -1,4 +1,4 @@
-// How a dense kernel, whose blocks each take a run of tokens, serves a grouped product too.
+// How a dense kernel, whose blocks each take a run of tokens, serves a grouped GEMM (MoE) too.
 #pragma once
 
 #include "kernels/arch/gpu/intrinsics.cuh"
@@ -12,7 +12,7 @@ int count_expert_tiles(const Grouping& groups, const HalfRows& x) {
   return groups.expert_tiles != nullptr ? groups.count : ceil_div(x.rows, kTokens);
 }
 
-// A dense product is that of a lone expert. In a grouped one this waits for the kernel before.
+// A dense GEMM counts as one expert's. In a grouped GEMM this waits for the previous kernel.
 template <int kTokens>
 GPU_INLINE ExpertTile expert_tile_at(const Grouping& groups, const HalfRows& x, int index) {
   if (groups.expert_tiles == nullptr)
@@ -22,8 +22,8 @@ GPU_INLINE ExpertTile expert_tile_at(const Grouping& groups, const HalfRows& x, 
 }
 
 // What emit() needs to know of the input.
-GPU_INLINE HalfRows units_of(const Grouping& groups, const HalfRows& x,
-                             const ExpertTile& expert_tile) {
+GPU_INLINE HalfRows row_scales_of(const Grouping& groups, const HalfRows& x,
+                                  const ExpertTile& expert_tile) {
   return {.row_scales = groups.expert_tiles != nullptr ? groups.row_scales : x.row_scales,
           .rows = expert_tile.end};
 }
@@ -32,7 +32,7 @@ GPU_INLINE HalfRows units_of(const Grouping& groups, const HalfRows& x,
 struct TileLaunchers {
   using Launch = void (*)(Stream&, const Gemm&, const Grouping&, const ByteRows&, const Segment&);
 
-  Launch narrow_halves, wide_halves, narrow_bytes, wide_bytes;
+  Launch small_halves, large_halves, small_bytes, large_bytes;
 };
 
 inline void launch_tiles(Stream& stream, const Gemm& gemm, const Grouping& groups,
@@ -41,12 +41,12 @@ inline void launch_tiles(Stream& stream, const Gemm& gemm, const Grouping& group
   normalise_source(stream, gemm);
   const ByteRows bytes = gemm.takes_bytes() ? quantise(stream, gemm.x) : ByteRows{};
   for (const Segment& segment : gemm.segments) {
-    // Narrow tiles unpack each weight more often, but they fill the card.
+    // Small tiles unpack each weight more often, but they fill the card.
     const bool fills = 2 * segment.panels() * (gemm.x.rows / 96) > stream.multiprocessors;
-    const bool wide = groups.expert_tiles != nullptr ? groups.tokens > kNarrowTileTokens : fills;
+    const bool large = groups.expert_tiles != nullptr ? groups.tokens > kSmallTileTokens : fills;
     const auto launch = segment.takes_bytes()
-                            ? (wide ? kernels.wide_bytes : kernels.narrow_bytes)
-                            : (wide ? kernels.wide_halves : kernels.narrow_halves);
+                            ? (large ? kernels.large_bytes : kernels.small_bytes)
+                            : (large ? kernels.large_halves : kernels.small_halves);
     launch(stream, gemm, groups, bytes, segment);
   }
 }

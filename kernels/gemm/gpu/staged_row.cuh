@@ -1,12 +1,12 @@
-// One row of a product's input, on its way to the start of a block's dynamic shared memory.
+// One row of a GEMM's input, on its way to the start of a block's dynamic shared memory.
 #pragma once
 
 #include "kernels/norm/gpu/norm.cuh"
 
 namespace tessera::gpu {
 
-// The constructor waits for the kernel before and asks for the row. If `source.x` has no data, the
-// input is `x`.
+// The constructor waits for the previous kernel and starts to load the row. If `source.x` has no
+// data, the input is `x`.
 class StagedRow : RowShare {
  public:
   GPU_INLINE StagedRow(const Normed& source, const HalfRows& x, size_t row)
@@ -27,7 +27,7 @@ class StagedRow : RowShare {
 
   GPU_INLINE static uint16_t* values() { return reinterpret_cast<uint16_t*>(dynamic_shared()); }
 
-  // Returns the row's unit.
+  // Returns the row's scale.
   GPU_INLINE float finish() {
     if (normed_)
       row_scale_ = norm_.apply([&](int i) { return held_[i]; },

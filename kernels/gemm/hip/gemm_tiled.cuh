@@ -1,11 +1,11 @@
-// The product for many tokens on WMMA, whose operands only shared memory can put in order.
+// The large-batch GEMM on WMMA, whose operands only shared memory can put in order.
 //
 // Work      One block for 128 rows and kTokens tokens, 64 columns at a time, double-buffered. Each
 //           warp unpacks one strip's next tile into shared memory while activations arrive by
 //           asynchronous copy, then multiplies 32 rows by half of the tokens. One kernel has the
 //           loops of all layouts, and so a single copy of the long epilogue.
 // Numerics  With kBytes, quantised weights meet int8 activations, and each group's exact integer
-//           sum is scaled into f32. Offsets meet each step's mean activation in one f16 product for
+//           sum is scaled into f32. Offsets meet each step's mean activation in one f16 MMA for
 //           every four tiles. Otherwise weights become f16 and meet f16 activations.
 // Roofline  Scaling costs two FMAs for each sum of 32 products, or of 16 in Q6_K.
 #pragma once
@@ -185,7 +185,7 @@ class TiledGemm {
     commit_copies();
   }
 
-  // The same rows from a multiple of 16 on, which leaves the twist as it is. Addresses are then a
+  // The same rows from a multiple of 16 on, which leaves the swizzle as it is. Addresses are then a
   // lane's own part and a constant.
   template <int kSize>
   GPU_INLINE static SharedTile<kSize> from_row(SharedTile<kSize> tile, int row) {
@@ -197,8 +197,8 @@ class TiledGemm {
   GPU_INLINE static uint8_t* place(SharedTile<kSize> tile, unsigned side, unsigned offset,
                                    unsigned own_offset) {
     const unsigned even = threadIdx.x / 4 * 2;
-    const unsigned own = even * kSize + tile.twist(even) * kChunkBytes + own_offset;
-    return tile.data + side * kSize + (own ^ offset ^ tile.twist(side) * kChunkBytes);
+    const unsigned own = even * kSize + tile.swizzle(even) * kChunkBytes + own_offset;
+    return tile.data + side * kSize + (own ^ offset ^ tile.swizzle(side) * kChunkBytes);
   }
 
   GPU_INLINE void unpack(Tile& tile, unsigned index) const {
@@ -334,7 +334,7 @@ class TiledGemm {
 #endif
 
 template <class MmaTraits, bool kBytes, int kTokens>
-__global__ void TILED_BOUNDS(kTokens == kNarrowTileTokens ? 3 : 2)
+__global__ void TILED_BOUNDS(kTokens == kSmallTileTokens ? 3 : 2)
     tiled_kernel(HalfRows x, ByteRows bytes, Segment segment, Output out, Grouping groups) {
   const ExpertTile expert_tile = expert_tile_at<kTokens>(groups, x, blockIdx.x);
   if (expert_tile.first == expert_tile.end) return;
@@ -349,7 +349,7 @@ __global__ void TILED_BOUNDS(kTokens == kNarrowTileTokens ? 3 : 2)
       TiledGemm<MmaTraits, Tile, kBytes, kTokens>(x, bytes, segment, sources, sums)
           .compute(strip, first_tile);
   });
-  sums.finish(units_of(groups, x, expert_tile), segment, out, expert_tile.first);
+  sums.finish(row_scales_of(groups, x, expert_tile), segment, out, expert_tile.first);
 }
 
 template <class MmaTraits, bool kBytes, int kTokens>
@@ -367,10 +367,10 @@ void launch_tiled(Stream& stream, const Gemm& gemm, const Grouping& groups, cons
 
 template <class MmaTraits>
 void grouped_tiled(Stream& stream, const Gemm& gemm, const Grouping& groups) {
-  constexpr int kWide = MmaTraits::kGemmTokens, kNarrow = kNarrowTileTokens;
+  constexpr int kLarge = MmaTraits::kGemmTokens, kSmall = kSmallTileTokens;
   launch_tiles(stream, gemm, groups,
-               {launch_tiled<MmaTraits, false, kNarrow>, launch_tiled<MmaTraits, false, kWide>,
-                launch_tiled<MmaTraits, true, kNarrow>, launch_tiled<MmaTraits, true, kWide>});
+               {launch_tiled<MmaTraits, false, kSmall>, launch_tiled<MmaTraits, false, kLarge>,
+                launch_tiled<MmaTraits, true, kSmall>, launch_tiled<MmaTraits, true, kLarge>});
 }
 
 template <class MmaTraits>

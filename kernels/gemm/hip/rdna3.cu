@@ -12,18 +12,18 @@ namespace tessera::gpu {
 
 KernelSet rdna3_kernels() {
   static const ExpertKernels kExperts{.grouped = grouped_tiled<Rdna3>,
-                                      .small_tile_tokens = kNarrowTileTokens,
+                                      .small_tile_tokens = kSmallTileTokens,
                                       .large_tile_tokens = Rdna3::kGemmTokens};
   return with_rdna3_attention({.name = "rdna3",
-                               .few_tokens = kDotTokens,
+                               .small_batch_tokens = kDotTokens,
                                .gemm_small_batch = gemm_rdna_dot,
                                .gemm_large_batch = gemm_tiled<Rdna3>,
                                .experts = &kExperts,
                                .compressor = rdna3_compressor(),
                                .delta = rdna3_delta(),
                                .blocks = rdna3_blocks(),
-                               .load_f16 = load_matrix_unit<Rdna3, float>,
-                               .load_int8 = load_matrix_unit<Rdna3, int>,
+                               .load_f16 = load_mma_peak<Rdna3, float>,
+                               .load_int8 = load_mma_peak<Rdna3, int>,
                                .shared_bytes = kRdnaSharedBytes});
 }
 

@@ -12,18 +12,18 @@ namespace tessera::gpu {
 
 KernelSet rdna4_kernels() {
   static const ExpertKernels kExperts{.grouped = grouped_tiled<Rdna4>,
-                                      .small_tile_tokens = kNarrowTileTokens,
+                                      .small_tile_tokens = kSmallTileTokens,
                                       .large_tile_tokens = Rdna4::kGemmTokens};
   return with_rdna4_attention({.name = "rdna4",
-                               .few_tokens = kDotTokens,
+                               .small_batch_tokens = kDotTokens,
                                .gemm_small_batch = gemm_rdna_dot,
                                .gemm_large_batch = gemm_tiled<Rdna4>,
                                .experts = &kExperts,
                                .compressor = rdna4_compressor(),
                                .delta = rdna4_delta(),
                                .blocks = rdna4_blocks(),
-                               .load_f16 = load_matrix_unit<Rdna4, float>,
-                               .load_int8 = load_matrix_unit<Rdna4, int>,
+                               .load_f16 = load_mma_peak<Rdna4, float>,
+                               .load_int8 = load_mma_peak<Rdna4, int>,
                                .shared_bytes = kRdnaSharedBytes});
 }
 

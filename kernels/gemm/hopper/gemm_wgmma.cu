@@ -1,9 +1,9 @@
-// The product for many tokens on Hopper: weights are dequantised in registers, into wgmma's A.
+// The large-batch GEMM on Hopper: weights are dequantised in registers, into wgmma's A.
 //
 // Work      One persistent block on each multiprocessor takes jobs of 128 rows x kTokens tokens,
-//           over all columns or, when there are too few jobs, over a range of them. A producer warp
-//           keeps two rings full: packed slabs, and activations by TMA. Each of two warpgroups
-//           dequantises its next round of tiles while the previous ones are multiplied.
+//           over all columns or, when there are too few jobs, over a range of them (split-K). A
+//           producer warp keeps two rings full: packed slabs, and activations by TMA. Each of two
+//           warpgroups dequantises its next round of tiles while the previous ones are multiplied.
 // Numerics  f16 weights and activations, f32 sums; ranges of columns are added in a fixed order.
 // Roofline  At 256 tokens a tile keeps the tensor cores busy for 512 cycles and takes a warp about
 //           80 instructions to dequantise: the bound is the f16 rate, as with unquantised weights.
@@ -25,7 +25,7 @@ constexpr int kSplitTiles = 4;  // Ranges of columns start on a slab.
 
 constexpr int kMaxStages = 8;
 
-// Tiles between two visits to the rings. Narrow products would otherwise wait on their latency.
+// Tiles between two visits to the rings. Jobs of few tokens would otherwise wait on their latency.
 constexpr int round_tiles(int tokens) { return tokens <= 64 ? 4 : 256 / tokens; }
 
 struct Part {
@@ -43,7 +43,7 @@ struct Problem {
   int splits, split_tiles;
   float* partial;  // If there are splits: for each part in turn, as finish_splits() takes it.
   int token_stages, slab_stages;
-  int slab_room;  // For one strip in one stage.
+  int slab_capacity;  // For one strip in one stage.
 };
 
 struct Job {
@@ -67,11 +67,12 @@ struct Shared {
     return aligned_shared() + sizeof(Rings) + slot * kTokenBytes;
   }
   GPU_INLINE static uint8_t* slab(const Problem& p, int slot, int strip) {
-    return tokens(p.token_stages) + (slot * kStrips + strip) * p.slab_room;
+    return tokens(p.token_stages) + (slot * kStrips + strip) * p.slab_capacity;
   }
 };
 
-// Blocks that run together share their weights.
+// Calls visit(job) for this block's jobs, in an order in which concurrent blocks share their
+// weights.
 template <int kTokens, class Visit>
 GPU_INLINE void for_each_job(const Problem& p, Visit visit) {
   for (int index = blockIdx.x; index < p.token_blocks * p.panels * p.splits; index += gridDim.x) {
@@ -88,7 +89,7 @@ GPU_INLINE void for_each_job(const Problem& p, Visit visit) {
   }
 }
 
-// The job is nearly over, and will add to rows that left the cache long ago.
+// Prefetches the output: the job is nearly over, and will add to rows that left L2 long ago.
 template <int kTokens>
 GPU_INLINE void prefetch_output(const Problem& p, const Job& job) {
   const int row = min(job.panel * kPanelRows + lane_id() % 4 * 32, job.part.segment.rows - 1);
@@ -166,7 +167,7 @@ class Consumer {
 
  private:
   // The layout is chosen here and not around the loop: with a loop for each, the assembler would
-  // wait for every product.
+  // wait for every wgmma.
   GPU_INLINE void dequantise(const Job& job, int index, Fragments& fragments) {
     const int last = job.part.slab_tiles - 1;
     const int within = index & last;
@@ -274,7 +275,7 @@ struct Tiling {
 
 // The cheapest tiling by a rough count of cycles.
 Tiling choose_tiling(const Stream& stream, int tokens, int panels, int col_tiles) {
-  constexpr int kDequantiseCycles = 400;  // Below this, narrower jobs are no faster.
+  constexpr int kDequantiseCycles = 400;  // Below this, jobs of fewer tokens are no faster.
   constexpr int kJobCycles = 1000, kCyclesPerToken = 16, kSplitCycles = 5000;
   Tiling best{};
   int64_t least = INT64_MAX;
@@ -297,12 +298,12 @@ Tiling choose_tiling(const Stream& stream, int tokens, int panels, int col_tiles
 
 // Divides shared memory so that both rings reach about equally far ahead. Returns its size.
 int size_rings(Problem& p, int width) {
-  constexpr int kRoom = kHopperSharedBytes - sizeof(Rings);
+  constexpr int kAvailable = kHopperSharedBytes - sizeof(Rings);
   const int token_bytes = round_tiles(width) * width * kPanelRowBytes;
-  const int slab_bytes = kStrips * p.slab_room;
+  const int slab_bytes = kStrips * p.slab_capacity;
   const int slab_rounds = p.parts[0].slab_tiles / round_tiles(width);
-  p.slab_stages = std::clamp(kRoom / (slab_bytes + slab_rounds * token_bytes), 2, kMaxStages);
-  p.token_stages = std::min((kRoom - p.slab_stages * slab_bytes) / token_bytes, kMaxStages);
+  p.slab_stages = std::clamp(kAvailable / (slab_bytes + slab_rounds * token_bytes), 2, kMaxStages);
+  p.token_stages = std::min((kAvailable - p.slab_stages * slab_bytes) / token_bytes, kMaxStages);
   return sizeof(Rings) + p.token_stages * token_bytes + p.slab_stages * slab_bytes;
 }
 
@@ -329,7 +330,7 @@ void gemm_wgmma(Stream& stream, const Gemm& gemm) {
       part.slab_bytes = Tile::strip_bytes(part.segment, part.slab_tiles);
     });
     p.panels += part.segment.panels();
-    p.slab_room = std::max(p.slab_room, part.slab_bytes);
+    p.slab_capacity = std::max(p.slab_capacity, part.slab_bytes);
   }
 
   p.tokens = map_halves(x.values, x.rows, x.stride, width);

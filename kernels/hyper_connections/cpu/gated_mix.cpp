@@ -1,4 +1,5 @@
-// The products are most of the work, so plain loops around them serve both kernel sets.
+// Gated hyper-connections and the n-gram layer on the CPU. The GEMMs are most of the work, so plain
+// loops around them serve both kernel sets.
 #include <algorithm>
 #include <cmath>
 
@@ -12,7 +13,7 @@ float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
 
 Norm of_stream(Norm norm, size_t start) { return {norm.weight + start, norm.eps}; }
 
-// Gives the joined stream.
+// Joins the branch to one residual stream, and returns that stream.
 std::span<float> join(const HyperConnections& streams, int row, int stream) {
   const size_t width = streams.branch.cols;
   const float* branch = row_of(streams.branch, row);
@@ -26,7 +27,7 @@ std::span<float> join(const HyperConnections& streams, int row, int stream) {
   return x;
 }
 
-// Hands out a room's memory.
+// Divides a workspace into tensors.
 class Tensors {
  public:
   Tensors(void* workspace, int rows) : next_(static_cast<float*>(workspace)), rows_(rows) {}
@@ -42,7 +43,8 @@ class Tensors {
   int rows_;
 };
 
-// One stream of one span, through the convolution. Position p is row p % history of the state.
+// One residual stream of one span, through the convolution. Position p is row p % history of the
+// state.
 class Convolution {
  public:
   Convolution(const NgramLayer& layer, const PlacedSpan& span, Tensor inputs, int stream)
@@ -107,16 +109,16 @@ class CpuGatedHc {
     const Tensor normed = tensors.take(streams.values.cols);
     const Tensor logits = tensors.take(streams.values.cols);
     const Tensor low = tensors.take(mixer.down->rows());
-    const Tensor opened = tensors.take(mixer.up->cols());
+    const Tensor low_act = tensors.take(mixer.up->cols());
     for_streams(out.rows, [&](int row, int stream, int /*thread*/) {
       kernels_.normalise(join(streams, row, stream), of_stream(mixer.norm, stream * width),
                          row_of(normed, row) + stream * width);
     });
     multiply(normed, *mixer.down, low);
     for (int row = 0; row < out.rows; ++row)
-      open(row_of(low, row), low.cols, {row_of(opened, row), row_of(opened, row + 1)},
-           row_of(streams.gates, row));
-    multiply(opened, *mixer.up, logits);
+      activate_low(row_of(low, row), low.cols, {row_of(low_act, row), row_of(low_act, row + 1)},
+                   row_of(streams.gates, row));
+    multiply(low_act, *mixer.up, logits);
     // A quarter of the columns to a task, so that one token is spread over the threads.
     for_streams(out.rows, [&](int row, int quarter, int /*thread*/) {
       for (size_t col = quarter * width / kStreams; col < (quarter + 1) * width / kStreams; ++col) {
@@ -163,13 +165,13 @@ class CpuGatedHc {
     kernels_.gemm(x, static_cast<const CpuMatrix&>(w), out, Epilogue::kStore);
   }
 
-  static void open(const float* low, size_t count, std::span<float> opened, float* gates) {
+  static void activate_low(const float* low, size_t count, std::span<float> low_act, float* gates) {
     for (size_t i = 0; i < count; ++i) {
       const float value = low[i] / kStreams;
-      if (i < opened.size())
-        opened[i] = value * sigmoid(value);
+      if (i < low_act.size())
+        low_act[i] = value * sigmoid(value);
       else
-        gates[i - opened.size()] = 2 * sigmoid(value);
+        gates[i - low_act.size()] = 2 * sigmoid(value);
     }
   }
 

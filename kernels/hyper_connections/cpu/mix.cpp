@@ -1,4 +1,5 @@
-// Beside a layer's products this is little work, so plain loops serve both kernel sets.
+// Hyper-connections on the CPU. Beside a layer's GEMMs this is little work, so plain loops serve
+// both kernel sets.
 #include <algorithm>
 #include <array>
 #include <numeric>
@@ -12,7 +13,7 @@ namespace {
 // A fixed count that the compiler turns into vectors. Every width is a multiple of it.
 constexpr int kRun = 4;
 
-// `count` is that of all four streams.
+// `count` covers all four residual streams.
 float dot(const float* a, const float* b, int count) {
   std::array<float, size_t{kStreams} * kRun> sums{};
   for (int first = 0; first < count; first += sums.size())

@@ -1,4 +1,5 @@
-// A gated mix of a few tokens: one kernel for each product, with all the rest fused in.
+// A gated hyper-connection mix of a few tokens: one kernel for each GEMM, with all the rest fused
+// in.
 //
 // Shapes    down [rank + 4, 4 x width], up [4 x width, rank]; width <= 3,072, rank <= 320
 // Work      A block of `down` takes one strip and one stream, so 324 rows make 84 blocks. A block
@@ -68,7 +69,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   enum { kSquares = kTileRows, kWeighted, kValues };
   __shared__ float of_warp[kMaxWarps][kValues];
   const GatedMix& mix = p.mix;
-  const int stream = blockIdx.y;
+  const int hc_stream = blockIdx.y;
   start_next_kernel();
   const DownStrip own(p);
   const int col = warp_id() * kWarpCols + lane_id() / 4 * 32 + lane_id() % 4 * 2;
@@ -77,14 +78,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
   };
   float2 values[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) values[i] = read(mix.norm.weight + stream * mix.width(), i);
+  for (int i = 0; i < 4; ++i) values[i] = read(mix.norm.weight + hc_stream * mix.width(), i);
   await_inputs();
 
-  const float gate = mix.streams.fresh ? 1 : mix.streams.gates.data[stream];
+  const float gate = mix.streams.fresh ? 1 : mix.streams.gates.data[hc_stream];
   float squares = 0, weighted = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float2 old = read(mix.stream(0, stream), i, !mix.streams.fresh);
+    const float2 old = read(mix.residual(0, hc_stream), i, !mix.streams.fresh);
     const float2 branch = read(mix.streams.branch.data, i);
     const float2 x{fmaf(gate, branch.x, old.x), fmaf(gate, branch.y, old.y)};
     values[i] = {values[i].x * x.x, values[i].y * x.y};
@@ -126,7 +127,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
     squares += of_warp[warp][kSquares];
   }
   const float gain = rsqrtf(__fdividef(squares, mix.width()) + mix.norm.eps);
-  Share& share = p.shares[stream];
+  Share& share = p.shares[hc_stream];
   if (threadIdx.x < kTileRows) own.write(share, threadIdx.x, total * gain);
   if (threadIdx.x != kWeighted || blockIdx.x != 0) return;
   share.gate = gate;
@@ -174,8 +175,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) down_kernel(const __grid_con
   }
 }
 
-// By a warp: writes silu(low / kStreams), padded with zeros, and gives its unit.
-GPU_INLINE float open_token(const Share* shares, int rank, uint32_t* opened) {
+// One warp writes silu(low / kStreams), padded with zeros, and gives its row scale.
+GPU_INLINE float activate_token(const Share* shares, int rank, uint32_t* low_act) {
   float2 values[kHeldRankTiles];
   float squares = 0;
 #pragma unroll
@@ -187,18 +188,19 @@ GPU_INLINE float open_token(const Share* shares, int rank, uint32_t* opened) {
       const auto share = load<float2>(shares[s].low + col);
       low = {low.x + share.x, low.y + share.y};
     }
-    values[i] = {opened_value(col < rank ? low.x : 0), opened_value(col + 1 < rank ? low.y : 0)};
+    values[i] = {low_activation(col < rank ? low.x : 0),
+                 low_activation(col + 1 < rank ? low.y : 0)};
     squares += values[i].x * values[i].x + values[i].y * values[i].y;
   }
   const float row_scale = row_scale_for(sqrtf(warp_reduce(squares, Sum{})));
   const float scale = __fdividef(1, row_scale);
 #pragma unroll
   for (int i = 0; i < kHeldRankTiles; ++i)
-    opened[i * kWarp + lane_id()] = pack_halves(values[i].x * scale, values[i].y * scale);
+    low_act[i * kWarp + lane_id()] = pack_halves(values[i].x * scale, values[i].y * scale);
   return row_scale;
 }
 
-// A lone token's join, for one column. Gives n in its unit.
+// A lone token's join, for one column. Gives n divided by its row scale.
 GPU_INLINE void join_column(const Problem& p, int col, float (&normed)[kStreams]) {
   const GatedMix& mix = p.mix;
   const float branch = mix.streams.branch.data[col];
@@ -206,23 +208,24 @@ GPU_INLINE void join_column(const Problem& p, int col, float (&normed)[kStreams]
   float squares = 0;
 #pragma unroll
   for (int s = 0; s < kStreams; ++s) {
-    x[s] = fmaf(p.shares[s].gate, branch, mix.streams.fresh ? 0 : mix.stream(0, s)[col]);
+    x[s] = fmaf(p.shares[s].gate, branch, mix.streams.fresh ? 0 : mix.residual(0, s)[col]);
     normed[s] = x[s] * p.shares[s].gain * mix.norm.weight[s * mix.width() + col];
     squares += p.shares[s].squares;
   }
   const float row_scale = row_scale_for(sqrtf(squares));
 #pragma unroll
   for (int s = 0; s < kStreams; ++s) {
-    mix.stream(0, s)[col] = x[s];
+    mix.residual(0, s)[col] = x[s];
     normed[s] = __fdividef(normed[s], row_scale);
   }
   if (col == 0) mix.out.row_scales[0] = row_scale * GatedMix::kOutScale;
 }
 
 // The grid's y is a run of kUpTokens. A thread finishes one column of one token. Those of the first
-// token are in the last warp, so that for a lone token they do not wait for the one that opens it.
+// token are in the last warp, so that for a lone token they do not wait for the warp that computes
+// its SiLU.
 __global__ void __launch_bounds__(kUpThreads) up_kernel(const __grid_constant__ Problem p) {
-  __shared__ __align__(16) uint32_t opened[kUpTokens][(kMaxHeldRank + 8) / 2];
+  __shared__ __align__(16) uint32_t low_act[kUpTokens][(kMaxHeldRank + 8) / 2];
   __shared__ float row_scales[kUpTokens];
   __shared__ float logits[kStreams][kUpTokens][kTileRows];
   const GatedMix& mix = p.mix;
@@ -250,7 +253,7 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const __grid_constant__ 
     float inject = 0;
 #pragma unroll
     for (int s = 0; s < kStreams; ++s) inject += injects ? shares[s].low[mix.rank + lane_id()] : 0;
-    const float row_scale = open_token(shares, mix.rank, opened[token]);
+    const float row_scale = activate_token(shares, mix.rank, low_act[token]);
     if (lane_id() == 0) row_scales[token] = row_scale;
     if (injects)
       mix.streams.gates.data[(first + token) * kStreams + lane_id()] = injection_gate(inject);
@@ -260,7 +263,7 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const __grid_constant__ 
   float sums[2][4] = {};
 #pragma unroll
   for (int step = 0; step < weights.kSteps; step += 2) {
-    const uint4 b = load_matrices(&opened[lane_id() % 8][step * 8 + lane_id() / 8 * 4]);
+    const uint4 b = load_matrices(&low_act[lane_id() % 8][step * 8 + lane_id() / 8 * 4]);
     mma_m16n8k16(sums[0], weights.steps[step], b.x, b.y);
     mma_m16n8k16(sums[1], weights.steps[step + 1], b.z, b.w);
   }

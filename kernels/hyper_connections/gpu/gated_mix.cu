@@ -1,8 +1,8 @@
-// A gated mix around its two products: the portable kernels.
+// The portable kernels of a gated hyper-connection mix, around its two GEMMs.
 //
 // Work      The join has a block for each token, and a thread for the same four columns of every
 //           stream. Those stay in registers until the norms are known.
-// Numerics  The streams are f32. n is rounded to f16 once, for both the product and the mean.
+// Numerics  The streams are f32. n is rounded to f16 once, for both the GEMM and the mean.
 // Roofline  The join reads and writes 4 f32 streams, reads the branch and writes n: 44 bytes for
 //           each column, or 37 ns a token at a width of 2,560 and 3 TB/s.
 #include <algorithm>
@@ -18,8 +18,8 @@ constexpr int kThreads = 128;
 GPU_INLINE float4 times(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 GPU_INLINE float squares(float4 v) { return v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w; }
 
-GPU_INLINE float4 weighted(const GatedMix& mix, float4 x, int stream, int col) {
-  return times(x, load<float4>(mix.norm.weight + stream * mix.width() + col));
+GPU_INLINE float4 weighted(const GatedMix& mix, float4 x, int hc_stream, int col) {
+  return times(x, load<float4>(mix.norm.weight + hc_stream * mix.width() + col));
 }
 
 // Gives the weighted values, and adds up their squares: plain in sums[s], weighted after those.
@@ -29,7 +29,7 @@ GPU_INLINE void join_columns(const GatedMix& mix, size_t row, int col, float4 (&
   const auto branch = load<float4>(streams.branch.data + row * mix.width() + col);
 #pragma unroll
   for (int s = 0; s < kStreams; ++s)
-    x[s] = streams.fresh ? float4{0, 0, 0, 0} : load<float4>(mix.stream(row, s) + col);
+    x[s] = streams.fresh ? float4{0, 0, 0, 0} : load<float4>(mix.residual(row, s) + col);
   const float4 all =
       streams.fresh ? float4{1, 1, 1, 1} : load<float4>(streams.gates.data + row * kStreams);
   const float gates[] = {all.x, all.y, all.z, all.w};
@@ -37,7 +37,7 @@ GPU_INLINE void join_columns(const GatedMix& mix, size_t row, int col, float4 (&
   for (int s = 0; s < kStreams; ++s) {
     x[s] = {fmaf(gates[s], branch.x, x[s].x), fmaf(gates[s], branch.y, x[s].y),
             fmaf(gates[s], branch.z, x[s].z), fmaf(gates[s], branch.w, x[s].w)};
-    store(mix.stream(row, s) + col, x[s]);
+    store(mix.residual(row, s) + col, x[s]);
     sums[s] += squares(x[s]);
   }
 #pragma unroll
@@ -61,13 +61,13 @@ __global__ void __launch_bounds__(kJoinThreads, kWide ? 1 : 2) gated_join_kernel
   if (own < mix.width()) join_columns(mix, row, own, held, sums);
   block_totals(sums);
 
-  float length = 0;
+  float l2_squared = 0;
 #pragma unroll
   for (int s = 0; s < kStreams; ++s) {
     sums[s] = rsqrtf(__fdividef(sums[s], mix.width()) + mix.norm.eps);
-    length += sums[s] * sums[s] * sums[kStreams + s];
+    l2_squared += sums[s] * sums[s] * sums[kStreams + s];
   }
-  const float row_scale = row_scale_for(sqrtf(length));
+  const float row_scale = row_scale_for(sqrtf(l2_squared));
   uint16_t* normed = mix.normed.row(row);
   const auto write = [&](int s, int col, float4 v) {
     const float scale = __fdividef(sums[s], row_scale);
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kJoinThreads, kWide ? 1 : 2) gated_join_kernel
   for (int col = own + stride; kWide && col < mix.width(); col += stride) {
 #pragma unroll
     for (int s = 0; s < kStreams; ++s)
-      write(s, col, weighted(mix, load<float4>(mix.stream(row, s) + col), s, col));
+      write(s, col, weighted(mix, load<float4>(mix.residual(row, s) + col), s, col));
   }
   if (const int col = kStreams * mix.width() + own; col < mix.normed.stride)
     store(normed + col, uint2{0, 0});
@@ -91,20 +91,20 @@ __global__ void __launch_bounds__(kJoinThreads, kWide ? 1 : 2) gated_join_kernel
 }
 
 // A block for each token.
-__global__ void __launch_bounds__(kThreads) open_low_kernel(GatedMix mix) {
+__global__ void __launch_bounds__(kThreads) activate_low_kernel(GatedMix mix) {
   const size_t row = blockIdx.x;
   const float* low = mix.low.data + row * mix.low.cols;
   begin_kernel();
-  const auto value = [&](int col) { return col < mix.rank ? opened_value(low[col]) : 0; };
+  const auto value = [&](int col) { return col < mix.rank ? low_activation(low[col]) : 0; };
   float total[] = {0};
 #pragma unroll 4
   for (int col = threadIdx.x; col < mix.rank; col += kThreads) total[0] += value(col) * value(col);
   block_totals(total);
   const float row_scale = row_scale_for(sqrtf(total[0]));
 #pragma unroll 4
-  for (int col = threadIdx.x; col < mix.opened.stride; col += kThreads)
-    mix.opened.row(row)[col] = to_half(__fdividef(value(col), row_scale));
-  if (threadIdx.x == 0) mix.opened.row_scales[row] = row_scale;
+  for (int col = threadIdx.x; col < mix.low_act.stride; col += kThreads)
+    mix.low_act.row(row)[col] = to_half(__fdividef(value(col), row_scale));
+  if (threadIdx.x == 0) mix.low_act.row_scales[row] = row_scale;
   if (mix.rank + threadIdx.x < mix.low.cols)
     mix.streams.gates.data[row * kStreams + threadIdx.x] =
         injection_gate(low[mix.rank + threadIdx.x]);
@@ -141,8 +141,8 @@ void join_and_normalise(Stream& stream, const GatedMix& mix) {
                 {dim3(mix.rows()), threads}, mix);
 }
 
-void open_low(Stream& stream, const GatedMix& mix) {
-  stream.launch(open_low_kernel, {dim3(mix.rows()), kThreads}, mix);
+void activate_low(Stream& stream, const GatedMix& mix) {
+  stream.launch(activate_low_kernel, {dim3(mix.rows()), kThreads}, mix);
 }
 
 void weigh_streams(Stream& stream, const GatedMix& mix, Tensor logits, int first) {

@@ -1,4 +1,4 @@
-// What the kernels of gated streams share.
+// What the kernels of gated hyper-connections share.
 #pragma once
 
 #include "kernels/arch/gpu/intrinsics.cuh"
@@ -13,8 +13,8 @@ inline constexpr float kMinusLog2E = -1.442695041F;
 GPU_INLINE float sigmoid_of_scaled(float scaled) { return __fdividef(1, 1 + fast_exp2(scaled)); }
 GPU_INLINE float fast_sigmoid(float x) { return sigmoid_of_scaled(kMinusLog2E * x); }
 
-// From down's products.
-GPU_INLINE float opened_value(float low) { return low / kStreams * fast_sigmoid(low / kStreams); }
+// These two take results of the `down` GEMM.
+GPU_INLINE float low_activation(float low) { return low / kStreams * fast_sigmoid(low / kStreams); }
 GPU_INLINE float injection_gate(float inject) { return 2 * fast_sigmoid(inject / kStreams); }
 
 // Totals over the block, in a fixed order. A kernel may call it once.

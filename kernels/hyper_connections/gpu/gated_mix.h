@@ -15,24 +15,24 @@ namespace tessera::gpu {
 inline constexpr int kHeldRankTiles = 5;
 inline constexpr int kMaxHeldRank = kHeldRankTiles * kTileCols;
 
-// One GatedHcMixOp, and its values on the way.
+// One GatedHcMixOp, and its intermediate values.
 struct GatedMix {
   HyperConnections streams;
   Norm norm;
   int rank = 0;
-  HalfRows normed;  // n, with one unit for all of a token's streams.
-  Tensor low;       // down n
-  HalfRows opened;  // silu(low / kStreams)
+  HalfRows normed;   // n, with one row scale for all of a token's streams.
+  Tensor low;        // down n
+  HalfRows low_act;  // silu(low / kStreams)
   HalfRows out;
 
-  // No gate exceeds 1, so the result is at most half as long as n. In half of n's unit it is the
-  // gated sum of n's stored values, times this.
+  // No gate exceeds 1, so the result's L2 norm is at most half of n's. At half of n's row scale it
+  // is the gated sum of n's stored values, times this.
   static constexpr float kOutScale = 0.5F;
   static constexpr float kSumToOut = 1 / (kStreams * kOutScale);
 
   constexpr int rows() const { return streams.branch.rows; }
   constexpr int width() const { return streams.branch.cols; }
-  constexpr float* stream(size_t row, int index) const {
+  constexpr float* residual(size_t row, int index) const {
     return streams.values.data + (row * kStreams + index) * width();
   }
   bool can_hold(std::span<const Segment> up) const {
@@ -40,14 +40,14 @@ struct GatedMix {
   }
 };
 
-// The portable steps, before, between and after the two products.
+// The portable steps, before, between and after the two GEMMs.
 void join_and_normalise(Stream& stream, const GatedMix& mix);
-void open_low(Stream& stream, const GatedMix& mix);  // Also writes the new gates.
-// `logits` are up's product for the rows from `first` on.
+void activate_low(Stream& stream, const GatedMix& mix);  // Also writes the new gates.
+// `logits` are the `up` GEMM's result for the rows from `first` on.
 void weigh_streams(Stream& stream, const GatedMix& mix, Tensor logits, int first);
 
-// `factors` is room for kStreams floats a token.
-void add_ngrams(Stream& stream, const HyperConnections& streams, const NgramLayer& layer,
+// `factors` is workspace for kStreams floats a token.
+void add_ngrams(Stream& stream, const HyperConnections& hc, const NgramLayer& layer,
                 const BatchView& batch, float* factors);
 
 }  // namespace tessera::gpu

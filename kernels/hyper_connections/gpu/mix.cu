@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads) join_few_kernel(Mix mix) {
   if (lane_id() == 0) mix.partial(blockIdx.y, blockIdx.x)[kSquares] = squares;
 }
 
-// The blocks of one slice stay on the card, and their warps take the tokens in turn.
+// Persistent blocks for each slice, with the tokens interleaved over their warps.
 __global__ void __launch_bounds__(kThreads, 2) join_many_kernel(Mix mix) {
   __shared__ SliceWeights weights;
   start_next_kernel();
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads, 2) join_many_kernel(Mix mix) {
   }
 }
 
-// By one warp, whose lane l sums and keeps gate l.
+// Computes the next join's gates. One warp runs it, whose lane l sums and keeps gate l.
 GPU_INLINE void write_gates(const Mix& mix, size_t row) {
   const GateLogit logit_of(mix.mixer, min(lane_id(), kGates - 1));
   await_inputs();
@@ -89,7 +89,7 @@ GPU_INLINE void write_gates(const Mix& mix, size_t row) {
     mix.streams.gates.data[row * kGates + lane_id()] = gate;
 }
 
-// Each warp finds them for itself. The constructor reads only weights.
+// A token's `pre` gates, which each warp computes for itself. The constructor reads only weights.
 struct PreGates {
   GateLogit logit_of;  // Lane l works out gate l % 4.
   float at[kStreams];
@@ -117,7 +117,7 @@ struct PreGates {
 };
 
 GPU_INLINE Columns row_share(const Mix& mix, size_t row, int i) {
-  return {mix.stream(row, 0), mix.width(), 4 * static_cast<int>(i * kThreads + threadIdx.x)};
+  return {mix.residual(row, 0), mix.width(), 4 * static_cast<int>(i * kThreads + threadIdx.x)};
 }
 
 // The first blocks write gates. The others start from the last token, which L2 may still hold.

@@ -7,8 +7,8 @@
 
 namespace tessera::gpu {
 
-inline constexpr int kWarpTokens = 4;    // That share each load of a weight.
-inline constexpr int kSquares = kGates;  // Where they are among the partial sums.
+inline constexpr int kWarpTokens = 4;    // Tokens that share each load of a weight.
+inline constexpr int kSquares = kGates;  // The index of the sum of squares among the partial sums.
 
 GPU_INLINE float from_lane(float value, int lane) { return shuffle_xor(value, lane_id() ^ lane); }
 
@@ -63,7 +63,7 @@ struct TokenSlice {
 
   GPU_INLINE void fetch(const Mix& mix, int slice, size_t row) {
     const HyperConnections& streams = mix.streams;
-    x = {mix.stream(row, 0), mix.width(), slice_column(slice), !streams.fresh};
+    x = {mix.residual(row, 0), mix.width(), slice_column(slice), !streams.fresh};
     if (slice_column(slice) < mix.width())
       branch = load<float4>(streams.branch.data + row * mix.width() + slice_column(slice));
     gate = lane_id() < kMatrixGates ? 1 : 0;
@@ -86,12 +86,12 @@ struct TokenSlice {
   GPU_INLINE void write(const Mix& mix, int slice, size_t row) const {
     if (slice_column(slice) >= mix.width()) return;
 #pragma unroll
-    for (int t = 0; t < kStreams; ++t) store(mix.stream(row, t) + slice_column(slice), x.at[t]);
+    for (int t = 0; t < kStreams; ++t) store(mix.residual(row, t) + slice_column(slice), x.at[t]);
   }
 };
 
-// Each run of kLanes / kCount lanes gets the warp's sum of one value, in order. Each round halves
-// what a lane still has.
+// A reduce-scatter: each run of kLanes / kCount lanes gets the warp's sum of one value, in order.
+// Each round halves what a lane still has.
 template <int kCount, int kLanes = kWarp>
 GPU_INLINE float deal_sums(const float (&values)[kCount]) {
   if constexpr (kCount == 1) {
@@ -144,7 +144,7 @@ GPU_INLINE void prefetch_slice(const Mix& mix, int slice, int row) {
   const int col = slice * Mix::kSliceCols + lane_id() % kLines * kLineCols;
   if (row >= mix.rows() || col >= mix.width() || s > kStreams) return;
   const float* branch = mix.streams.branch.data + static_cast<size_t>(row) * mix.width();
-  prefetch((s < kStreams ? mix.stream(row, s) : branch) + col);
+  prefetch((s < kStreams ? mix.residual(row, s) : branch) + col);
 }
 
 GPU_INLINE void fetch_tokens(const Mix& mix, int slice, int first,
@@ -169,7 +169,7 @@ GPU_INLINE float join_tokens(const Mix& mix, int slice, int first,
   return own;
 }
 
-// By `warps` warps, of which this is number `warp`.
+// Copies a slice's weights to shared memory. `warps` warps call it, of which this is number `warp`.
 GPU_INLINE void stage_weights(const Mix& mix, int slice, int warp, int warps,
                               SliceWeights& weights) {
 #pragma unroll 3

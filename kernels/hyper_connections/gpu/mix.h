@@ -14,7 +14,7 @@ struct GatedMix;
 struct KernelSet;
 struct Segment;
 
-// One HcMixOp or HcMergeOp, on as many tokens as have room for their partial sums.
+// One HcMixOp or HcMergeOp, on as many tokens as the scratch can hold partial sums for.
 struct Mix {
   HyperConnections streams;
   Mixer mixer;
@@ -33,7 +33,7 @@ struct Mix {
   constexpr bool merges() const { return merged.data != nullptr; }
   constexpr int gates() const { return merges() ? kStreams : kGates; }
 
-  constexpr float* stream(size_t row, int index) const {
+  constexpr float* residual(size_t row, int index) const {
     return streams.values.data + (row * kStreams + index) * width();
   }
   constexpr float* partial(size_t row, int slice) const {
@@ -46,7 +46,7 @@ void find_gates(Stream& stream, const Mix& mix);  // Only the next join's, from 
 
 struct HcKernels {
   void (*mix)(Stream&, const Mix&) = run_mix;
-  // These return whether they took the work: a whole gated mix, or its up product and its mean.
+  // These return whether they took the work: a whole gated mix, or its `up` GEMM and its mean.
   bool (*gated_mix)(Stream&, const GatedMix&, std::span<const Segment> down,
                     std::span<const Segment> up) = nullptr;
   bool (*weigh)(Stream&, const GatedMix&, std::span<const Segment> up) = nullptr;
@@ -57,13 +57,13 @@ bool try_gated_mix_mma(Stream& stream, const GatedMix& mix, std::span<const Segm
 bool try_weigh_wgmma(Stream& stream, const GatedMix& mix, std::span<const Segment> up);
 
 // Hopper mixes tokens of this width in one pass. With fewer of them, L2 spares the portable kernels
-// much of their second.
+// much of their second pass.
 inline constexpr int kOnePassWidth = 4096;
 inline constexpr int kOnePassTokens = 2048;
 
 extern const HcKernels kHopperHcKernels;
 
-// For the self-check. Throws if the set's HcKernels differ from the portable ones.
+// For the self-test. Throws if the set's HcKernels differ from the portable ones.
 void test_hyper_connections(GpuDevice& device, const KernelSet& kernels);
 
 }  // namespace tessera::gpu

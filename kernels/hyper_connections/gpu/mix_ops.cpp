@@ -23,7 +23,7 @@ void run_in_pieces(GpuDevice& device, Mix mix) {
   mix.partials = static_cast<float*>(stream.scratch);
   const auto most =
       static_cast<int>(kMinScratchBytes / (sizeof(float) * Mix::kPartialFloats * mix.slices()));
-  const HcKernels* fast = device.kernels().streams;
+  const HcKernels* fast = device.kernels().hyper_connections;
   for (int first = 0; first < mix.rows(); first += most)
     (fast != nullptr ? fast->mix : run_mix)(
         stream, some_rows(mix, first, std::min(most, mix.rows() - first)));

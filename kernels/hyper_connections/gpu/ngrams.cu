@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kThreads) ngram_convolution_kernel(Problem p) 
   *x = fmaf(sum, fast_sigmoid(sum), before);
 }
 
-// The grid's x is the span. A save may need the old state, so saves come first.
+// The grid's x is the span. A checkpoint may need the old state, so checkpoints come first.
 __global__ void __launch_bounds__(kThreads) ngram_state_kernel(Problem p) {
   begin_kernel();
   if (!Channel::exists(p)) return;
@@ -130,11 +130,11 @@ __global__ void __launch_bounds__(kThreads) ngram_state_kernel(Problem p) {
 
 }  // namespace
 
-void add_ngrams(Stream& stream, const HyperConnections& streams, const NgramLayer& layer,
+void add_ngrams(Stream& stream, const HyperConnections& hc, const NgramLayer& layer,
                 const BatchView& batch, float* factors) {
   stream.note("ngrams/portable");
-  const Problem p{streams, layer, batch.rows, batch.spans, batch.checkpoints, factors};
-  const int rows = streams.values.rows;
+  const Problem p{hc, layer, batch.rows, batch.spans, batch.checkpoints, factors};
+  const int rows = hc.values.rows;
   const int ranges = ceil_div(p.width(), kThreads);
   stream.launch(ngram_gate_kernel, {dim3(rows * kStreams), kGateThreads}, p);
   stream.launch(ngram_convolution_kernel, {dim3(rows, kStreams, ranges), kThreads}, p);

@@ -1,10 +1,10 @@
-// The up product of a gated mix on Hopper, with the gated mean as its epilogue.
+// The `up` GEMM of a gated hyper-connection mix on Hopper, with the gated mean as its epilogue.
 //
-// Shapes    opened [token, rank <= 320] f16; up [4 x width, rank]; n [token, 4 x width] f16
-// Work      A block keeps 128 opened tokens in shared memory. Each of its two warpgroups takes 64
-//           columns of the result at a time, stream after stream, so the gates never leave its
+// Shapes    low_act [token, rank <= 320] f16; up [4 x width, rank]; n [token, 4 x width] f16
+// Work      A block keeps 128 tokens of low_act in shared memory. Each of its two warpgroups takes
+//           64 columns of the result at a time, stream after stream, so the gates never leave its
 //           registers. n comes by TMA, a job ahead, and the next stream's weights come straight
-//           from L2 under the epilogue. One warpgroup's products run under the other's epilogue.
+//           from L2 under the epilogue. One warpgroup's MMAs run under the other's epilogue.
 // Numerics  f16 operands, f32 sums, gates and mean.
 // Roofline  At a width of 2,560: 6.6 MFLOP and 25 KB of memory a token, or 9 ns. L2 also delivers
 //           the weights for every 128 tokens, which makes 76 KB, or 14 ns at 5.5 TB/s.
@@ -24,17 +24,17 @@ constexpr int kBoxBytes = kTokens * kPanelRowBytes;
 constexpr int kSums = kTokens / 2;
 
 struct Problem {
-  CUtensorMap opened, normed;
-  const float* row_scales;  // Of the opened tokens.
+  CUtensorMap low_act, normed;
+  const float* row_scales;  // Of low_act.
   Segment up;
   HalfRows out;
 };
 
 struct alignas(1024) Shared {
-  uint8_t opened[kHeldRankTiles][kBoxBytes];
+  uint8_t low_act[kHeldRankTiles][kBoxBytes];
   uint8_t normed[kGroups][kStreams][kBoxBytes];
   float slopes[kTokens];  // From a sum to the argument of sigmoid_of_scaled().
-  Barrier opened_full;
+  Barrier low_act_full;
   Barrier normed_full[kGroups][kStreams];
 };
 
@@ -49,49 +49,49 @@ class Warpgroup {
   GPU_INLINE static int next(int job) { return job + kGroups * gridDim.y; }
   GPU_INLINE bool exists(int job) const { return job * kPanelCols < p_.out.stride; }
 
-  GPU_INLINE void fetch_weights(int job, int stream) {
+  GPU_INLINE void fetch_weights(int job, int hc_stream) {
     const int last = p_.out.stride - kPanelCols;
     const int strip =
-        (stream * p_.out.stride + min(job * kPanelCols, last)) / kTileRows + warp_id() % 4;
+        (hc_stream * p_.out.stride + min(job * kPanelCols, last)) / kTileRows + warp_id() % 4;
     if constexpr (kHalves)
       weights_.template read_as<HalfTile>(p_.up, strip, 0);
     else
       weights_.read(p_.up, strip, 0);
   }
 
-  GPU_INLINE void fetch_normed(int job, int stream) const {
+  GPU_INLINE void fetch_normed(int job, int hc_stream) const {
     if (threadIdx.x % kWarpgroup != 0 || !exists(job)) return;
-    Barrier& full = shared_.normed_full[index_][stream];
+    Barrier& full = shared_.normed_full[index_][hc_stream];
     full.arrive_expecting(kBoxBytes);
-    copy_box(shared_.normed[index_][stream], p_.normed, blockIdx.x * kTokens,
-             stream * p_.out.stride + job * kPanelCols, full);
+    copy_box(shared_.normed[index_][hc_stream], p_.normed, blockIdx.x * kTokens,
+             hc_stream * p_.out.stride + job * kPanelCols, full);
   }
 
   GPU_INLINE void run(int job, uint32_t lap) {
     float total[kSums] = {};
 #pragma unroll 1
-    for (int stream = 0; stream < kStreams; ++stream) {
+    for (int hc_stream = 0; hc_stream < kStreams; ++hc_stream) {
       float sums[kSums];
       multiply(sums);
-      const bool more = stream + 1 < kStreams || !exists(next(job));
-      fetch_weights(more ? job : next(job), more ? min(stream + 1, kStreams - 1) : 0);
-      shared_.normed_full[index_][stream].wait(lap);
-      weigh(sums, {shared_.normed[index_][stream]}, total);
+      const bool more = hc_stream + 1 < kStreams || !exists(next(job));
+      fetch_weights(more ? job : next(job), more ? min(hc_stream + 1, kStreams - 1) : 0);
+      shared_.normed_full[index_][hc_stream].wait(lap);
+      weigh(sums, {shared_.normed[index_][hc_stream]}, total);
       asm volatile("bar.sync %0, %1;" ::"r"(1 + index_), "n"(kWarpgroup) : "memory");
-      fetch_normed(next(job), stream);
+      fetch_normed(next(job), hc_stream);
     }
     write(job, total);
   }
 
  private:
   GPU_INLINE void multiply(float (&sums)[kSums]) {
-    const Descriptor opened = Descriptor::of(shared_.opened);
+    const Descriptor low_act = Descriptor::of(shared_.low_act);
     pin(weights_.steps);
     wgmma_begin();
 #pragma unroll
     for (int step = 0; step < weights_.kSteps; ++step)
       wgmma(sums, weights_.steps[step],
-            opened + step / kTileSteps * kBoxBytes + step % kTileSteps * kStepCols * 2, step > 0);
+            low_act + step / kTileSteps * kBoxBytes + step % kTileSteps * kStepCols * 2, step > 0);
     wgmma_commit();
     wgmma_wait<0>();
     pin(sums);
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, 1)
     weigh_kernel(const __grid_constant__ Problem p) {
   Shared& shared = *reinterpret_cast<Shared*>(aligned_shared());
   if (threadIdx.x == 0) {
-    shared.opened_full.init(1);
+    shared.low_act_full.init(1);
     for (auto& barriers : shared.normed_full)
       for (Barrier& full : barriers) full.init(1);
     publish_shared();
@@ -157,16 +157,17 @@ __global__ void __launch_bounds__(kGroups* kWarpgroup, 1)
 
   const int first = blockIdx.x * kTokens;
   if (threadIdx.x == 0) {
-    shared.opened_full.arrive_expecting(sizeof(shared.opened));
+    shared.low_act_full.arrive_expecting(sizeof(shared.low_act));
     for (int i = 0; i < kHeldRankTiles; ++i)
-      copy_box(shared.opened[i], p.opened, first, i * kPanelCols, shared.opened_full);
+      copy_box(shared.low_act[i], p.low_act, first, i * kPanelCols, shared.low_act_full);
   }
-  for (int stream = 0; stream < kStreams; ++stream) group.fetch_normed(group.first_job(), stream);
+  for (int hc_stream = 0; hc_stream < kStreams; ++hc_stream)
+    group.fetch_normed(group.first_job(), hc_stream);
   if (threadIdx.x < kTokens)
     shared.slopes[threadIdx.x] =
         kMinusLog2E * p.row_scales[min(first + threadIdx.x, p.out.rows - 1)];
   __syncthreads();
-  shared.opened_full.wait(0);
+  shared.low_act_full.wait(0);
   uint32_t lap = 0;
 #pragma unroll 1
   for (int job = group.first_job(); group.exists(job); job = group.next(job), lap ^= 1)
@@ -190,11 +191,12 @@ int choose_splits(const Stream& stream, int runs, int jobs) {
 bool try_weigh_wgmma(Stream& stream, const GatedMix& mix, std::span<const Segment> up) {
   if (!mix.can_hold(up)) return false;
   stream.note("gated_streams/wgmma");
-  const Problem p{.opened = map_halves(mix.opened.values, mix.rows(), mix.opened.stride, kTokens),
-                  .normed = map_halves(mix.normed.values, mix.rows(), mix.normed.stride, kTokens),
-                  .row_scales = mix.opened.row_scales,
-                  .up = up.front(),
-                  .out = mix.out};
+  const Problem p{
+      .low_act = map_halves(mix.low_act.values, mix.rows(), mix.low_act.stride, kTokens),
+      .normed = map_halves(mix.normed.values, mix.rows(), mix.normed.stride, kTokens),
+      .row_scales = mix.low_act.row_scales,
+      .up = up.front(),
+      .out = mix.out};
   const int runs = ceil_div(mix.rows(), kTokens);
   const dim3 blocks(runs, choose_splits(stream, runs, mix.width() / kPanelCols));
   stream.launch(p.up.layout == Layout::kF16 ? weigh_kernel<true> : weigh_kernel<false>,

@@ -29,8 +29,8 @@ constexpr int kPrefetchedTokens = 2;       // All four would crowd L2.
 constexpr int kStaggerNanoseconds = 3000;  // Teams that start together stay in step.
 static_assert(kRoundGates == kBlocks);
 
-// Sums over a team's slices. Lanes 8i to 8i + 7 give, and are given, those of token i. A team uses
-// two of these in turn, so nobody sends again before everybody has read.
+// Sums over a team's slices. Lanes 8i to 8i + 7 give, and are given, those of token i. A team
+// alternates between two of these, so nobody sends again before everybody has read.
 template <int kParts>
 struct Exchange {
   float4 shares[kParts][kWarpTokens][kSlices];
@@ -55,8 +55,8 @@ struct Exchange {
 };
 
 struct Team {
-  Exchange<2> gates;    // The first four projections, and the squares.
-  Exchange<1> lengths;  // Squares before and after the norm's weights.
+  Exchange<2> gates;  // The first four projections, and the squares.
+  Exchange<1> norms;  // Squares before and after the norm's weights.
 };
 
 struct Shared {
@@ -68,7 +68,7 @@ GPU_INLINE float from_token(float value, int token, int lane) {
   return __shfl_sync(~0U, value, token * kBlocks + lane);
 }
 
-// Gives the streams' weighed sum, times the norm's weights, and sends its squares to the team.
+// Gives the streams' weighted sum, times the norm's weights, and sends its squares to the team.
 GPU_INLINE void weigh(const Mix& mix, int slice, const TokenSlice (&tokens)[kWarpTokens],
                       Team& team, uint32_t lap, float4 (&weighted)[kWarpTokens]) {
   const int own_gate = lane_id() % kStreams;
@@ -92,13 +92,13 @@ GPU_INLINE void weigh(const Mix& mix, int slice, const TokenSlice (&tokens)[kWar
     before[i] = add_dot(0, h, h);
     after[i] = add_dot(0, weighted[i], weighted[i]);
   }
-  team.lengths.send(slice, {{deal_sums(before), deal_sums(after)}});
+  team.norms.send(slice, {{deal_sums(before), deal_sums(after)}});
 }
 
 GPU_INLINE void write_normed(const Mix& mix, int slice, int first,
                              const float4 (&weighted)[kWarpTokens], Team& team, uint32_t lap) {
-  team.lengths.full.wait(lap);
-  const float4 squares = team.lengths.total(0);
+  team.norms.full.wait(lap);
+  const float4 squares = team.norms.total(0);
   const float gain = rsqrtf(squares.x / kWidth + mix.norm.eps);
   const float row_scale = row_scale_for(gain * sqrtf(squares.y));
   const int own_row = first + lane_id() / kBlocks;
@@ -124,7 +124,7 @@ __global__ void __cluster_dims__(kBlocks) __launch_bounds__(kThreads, 1) mix_ker
   Team& team = shared.teams[team_index];
   if (slice % kBlockSlices + lane_id() == 0) {
     team.gates.full.init(1);
-    team.lengths.full.init(1);
+    team.norms.full.init(1);
   }
   start_next_kernel();
   stage_weights(mix, slice, team_index, kTeams, weights);

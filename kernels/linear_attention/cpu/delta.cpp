@@ -11,7 +11,7 @@ namespace tessera::cpu {
 namespace {
 
 constexpr int kSize = kDeltaHeadSize;
-constexpr int kRunTokens = 8;  // A run ends at every multiple of this, and so at every save.
+constexpr int kRunTokens = 8;  // A run ends at every multiple of this, and so at every checkpoint.
 static_assert(kCheckpointTokens % kRunTokens == 0);
 
 float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }

@@ -78,8 +78,8 @@ void advance(float* memory, std::span<const DeltaToken> tokens) {
 void gate(DeltaNet::Gate gate, const float* z, float* out) {
   for (size_t col = 0; col < kDeltaHeadSize; col += kLanes) {
     const Floats x = hn::LoadU(kF32, z + col);
-    const Floats opening = gate == DeltaNet::Gate::kSilu ? hn::Mul(x, sigmoid(x)) : sigmoid(x);
-    hn::StoreU(hn::Mul(opening, hn::LoadU(kF32, out + col)), kF32, out + col);
+    const Floats factor = gate == DeltaNet::Gate::kSilu ? hn::Mul(x, sigmoid(x)) : sigmoid(x);
+    hn::StoreU(hn::Mul(factor, hn::LoadU(kF32, out + col)), kF32, out + col);
   }
 }
 

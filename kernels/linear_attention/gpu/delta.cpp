@@ -9,7 +9,7 @@
 namespace tessera::gpu {
 namespace {
 
-// Up to here, one kernel that takes a token at a time is faster than the scan's three.
+// For spans up to this long, the one recurrent kernel is faster than the chunked scan's three.
 constexpr int kMaxStepped = 8;
 
 }  // namespace
@@ -26,21 +26,21 @@ void execute(GpuDevice& device, const DeltaNetOp& op) {
   const DeltaKernels* kernels = device.is_invariant() ? nullptr : device.kernels().delta;
   const BatchView& view = static_cast<const GpuBatch&>(batch).view();
   const std::span<const SpanPlace> spans = static_cast<const GpuBatch&>(batch).spans();
-  const int most_stepped = kernels != nullptr ? kMaxStepped : std::numeric_limits<int>::max();
-  const Delta delta{net,          inputs,           state, view.spans, view.checkpoints,
-                    most_stepped, HalfRows::of(out)};
+  const int max_stepped = kernels != nullptr ? kMaxStepped : std::numeric_limits<int>::max();
+  const Delta delta{net,         inputs,           state, view.spans, view.checkpoints,
+                    max_stepped, HalfRows::of(out)};
 
   DeltaScan scan{delta, DeltaWorkspace::of(workspace, net.shape, out.rows)};
   int stepped = 0;
   for (int i = 0; i < view.span_count; ++i) {
-    if (spans[i].tokens <= most_stepped) {
+    if (spans[i].tokens <= max_stepped) {
       stepped = i + 1;
       continue;
     }
     if (scan.span_count == 0) scan.first_span = i;
     scan.span_count = i + 1 - scan.first_span;
-    scan.most_chunks = std::max(
-        scan.most_chunks, ceil_div(spans[i].position % kDeltaChunk + spans[i].tokens, kDeltaChunk));
+    scan.max_chunks = std::max(
+        scan.max_chunks, ceil_div(spans[i].position % kDeltaChunk + spans[i].tokens, kDeltaChunk));
   }
   if (stepped > 0) step_delta(stream, delta, stepped);
   if (scan.span_count == 0) return;

@@ -44,7 +44,7 @@ class ConvInputs {
     return first_ + static_cast<ptrdiff_t>(token) * stride_;
   }
 
-  // Tokens that are out of reach give those of another.
+  // A token outside the span and its tail gives the nearest token's columns.
   GPU_INLINE Columns<kCols> operator[](int token) const {
     const float* from =
         token < 0 ? tail_ + max(token + kDeltaTail, 0) * kSize : address(min(token, tokens_ - 1));
@@ -64,7 +64,7 @@ class ConvInputs {
 template <int kCols, int kTokens>
 class Convolution {
  public:
-  // Reads only weights.
+  // The constructor reads only weights.
   GPU_INLINE Convolution(const Delta& p, const SpanPlace& span, int head, int part, int col)
       : inputs_(p, span, head, part, col) {
     const float* weights = p.net.conv + (conv_column(p.net, head, part) + col) * kDeltaTaps;
@@ -87,7 +87,7 @@ class Convolution {
     }
   }
 
-  // Of the token that comes so many after the first one fetched.
+  // The output for the token that comes `token` after the first one fetched.
   GPU_INLINE float result(int token, int col) const {
     float sum = 0;
 #pragma unroll

@@ -12,7 +12,7 @@
 
 namespace tessera::gpu {
 
-// Chunks end where positions are multiples of this, and so at every save.
+// Chunks end where positions are multiples of this, and so at every checkpoint.
 inline constexpr int kDeltaChunk = 32;
 static_assert(kCheckpointTokens % kDeltaChunk == 0);
 
@@ -23,18 +23,18 @@ struct Delta {
   StateLayer state;
   const SpanPlace* spans = nullptr;
   const StateCheckpoint* checkpoints = nullptr;
-  int most_stepped = 0;  // Spans of more tokens are scanned.
+  int max_stepped = 0;  // Spans of more tokens are scanned.
   HalfRows out;
 };
 
-// What a chunk knows before it has its state, row by row. A chunk's worth of rows before and after
-// each array can be read.
+// What delta_prepare.cuh computes for each chunk without its state, row by row. A chunk's worth of
+// rows before and after each array can be read.
 struct DeltaWorkspace {
   static constexpr int kKeyHalves = 2 * kDeltaHeadSize;
   static constexpr int kMixHalves = 2 * kDeltaChunk;
   static constexpr size_t kMarginHalves = size_t{kDeltaChunk} * kKeyHalves;
 
-  uint16_t* keys = nullptr;   // [key head, row]: q, then k, of length 1.
+  uint16_t* keys = nullptr;   // [key head, row]: q, then k, L2-normalised.
   uint16_t* mixes = nullptr;  // [value head, row]: its row of T, then of P; see delta_prepare.cuh.
   float* decays = nullptr;    // [value head, row]: since the chunk's start, and until its end.
 
@@ -55,14 +55,14 @@ struct DeltaWorkspace {
 struct DeltaScan : Delta {
   DeltaWorkspace workspace;
   int first_span = 0, span_count = 0;
-  int most_chunks = 0;  // In one span.
+  int max_chunks = 0;  // In one span.
 };
 
-// A scan keeps v, S and its results in this unit, so that f16 holds an outlier of 1e5.
+// A scan keeps v, S and its results divided by this, so that f16 holds an outlier of 1e5.
 inline constexpr float kDeltaScale = 32;
 
 struct DeltaKernels {
-  // Advances the long spans' states, and leaves S^T q in `out`, for a q of length 1.
+  // Advances the long spans' states, and leaves S^T q in `out`, for an L2-normalised q.
   void (*scan)(Stream&, const DeltaScan&);
 };
 
@@ -75,7 +75,7 @@ void step_delta(Stream& stream, const Delta& delta, int spans);
 // Norms and gates what a scan left.
 void finish_delta(Stream& stream, const Delta& delta, const RowPlace* rows);
 
-// For the self-check: runs a fixed example on the device's present kernels.
+// For the self-test: runs a fixed example on the device's present kernels.
 inline constexpr DeltaShape kDeltaTestShape{2, 4};
 inline constexpr int kDeltaTestTokens = 150;
 void test_delta_net(Device& device, const float* noise, Activations out);

@@ -30,7 +30,7 @@ struct TokenTile {
 
   uint8_t* data;
 
-  GPU_INLINE static int twist(int /*row*/) { return 0; }
+  GPU_INLINE static int swizzle(int /*row*/) { return 0; }
   GPU_INLINE uint8_t* at(int row, int chunk) const {
     return data + (row * kChunks + chunk) * kChunkBytes;
   }
@@ -59,8 +59,8 @@ class Preparation {
         first_token_(span.first_token(blockIdx.y)),
         key_head_(blockIdx.x % p.net.shape.key_heads) {}
 
-  // Blocks for each key head. Each takes as many of its value heads as it has warps.
-  static constexpr int cos_sin(DeltaShape shape) { return ceil_div(shape.group(), kWarps); }
+  // How many blocks each key head has. Each takes as many of its value heads as it has warps.
+  static constexpr int key_head_blocks(DeltaShape shape) { return ceil_div(shape.group(), kWarps); }
 
   GPU_INLINE void run() const {
     const DeltaShape shape = p_.net.shape;
@@ -85,19 +85,19 @@ class Preparation {
   GPU_INLINE static Shared& shared() { return *reinterpret_cast<Shared*>(dynamic_shared()); }
   GPU_INLINE static int part() { return warp_id() % 2; }
 
-  // Of those that read this block's key head.
+  // Value head number `member` among those that read this block's key head.
   GPU_INLINE int value_head(int member) const {
     const DeltaShape shape = p_.net.shape;
     return p_.net.heads == DeltaNet::Heads::kTiled ? member * shape.key_heads + key_head_
                                                    : key_head_ * shape.group() + member;
   }
 
-  // In the room's arrays.
+  // The chunk's first row in the workspace's arrays.
   GPU_INLINE ptrdiff_t first_row(int head) const {
     return static_cast<ptrdiff_t>(head) * p_.out.rows + span_.row + first_token_;
   }
 
-  // Of this lane's token. One outside the span changes nothing.
+  // The rates of this lane's token. One outside the span changes nothing.
   GPU_INLINE DeltaRates rates_of(int head) const {
     const int token = first_token_ + lane_id();
     if (!span_.has(token)) return {};
@@ -111,7 +111,7 @@ class Preparation {
   GPU_INLINE void normalise(const Convolution<4, kWarpTokens>& convolution) const {
     const int first = warp_id() / 2 * kWarpTokens;
     const int col = part() * kSize + 4 * lane_id();
-    const bool first_turn = static_cast<int>(blockIdx.x) == key_head_;
+    const bool first_block = static_cast<int>(blockIdx.x) == key_head_;
     uint16_t* out =
         p_.workspace.keys + (first_row(key_head_) + first) * DeltaWorkspace::kKeyHalves + col;
 #pragma unroll
@@ -127,7 +127,7 @@ class Preparation {
       const uint2 halves{pack_halves(gain * x[0], gain * x[1]),
                          pack_halves(gain * x[2], gain * x[3])};
       store(KeyTile{shared().keys}.half(first + i, col), halves);
-      store_if(first_turn && span_.has(first_token_ + first + i),
+      store_if(first_block && span_.has(first_token_ + first + i),
                reinterpret_cast<float2*>(out + i * DeltaWorkspace::kKeyHalves),
                bits_as<float2>(halves));
     }
@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(Preparation<MmaTraits>::kWarps* kWarp, 3)
     delta_prepare_kernel(DeltaScan p) {
   start_next_kernel();
   const Chunks span{p.spans[p.first_span + blockIdx.z]};
-  if (span.tokens <= p.most_stepped || static_cast<int>(blockIdx.y) >= span.count())
+  if (span.tokens <= p.max_stepped || static_cast<int>(blockIdx.y) >= span.count())
     return await_inputs();
   Preparation<MmaTraits>(p, span).run();
 }

@@ -4,12 +4,12 @@
 //           its end:
 //             U = T (V - a K S),   O = a Q S + P U,   S = a[last] S + K^T (b U)
 // Work      A block for each span and half of a value head. Everything is transposed, so that a
-//           warp has 16 values' rows of S, and each product's sums are the next one's left operand:
-//           the four warps that multiply exchange nothing. Four more bring in the chunks to come,
-//           convolve v and carry out the results. There is one barrier for each chunk.
+//           warp has 16 values' rows of S, and each MMA's sums are the next one's left operand: the
+//           four warps that multiply exchange nothing. Four more bring in the chunks to come,
+//           convolve v and store the results. There is one barrier for each chunk.
 // Numerics  S stays in f32, and is rounded to f16 only to be read.
-// Roofline  A warp's chunk is 56 products, each with 512 bytes from shared memory. That bounds a
-//           block at about 1,200 cycles a chunk, or 45 us for 2,048 tokens.
+// Roofline  A warp's chunk is 56 MMAs, each with 512 bytes from shared memory. That bounds a block
+//           at about 1,200 cycles a chunk, or 45 us for 2,048 tokens.
 #pragma once
 
 #include <algorithm>
@@ -50,7 +50,7 @@ struct ScanShared {
 GPU_INLINE int own_head() { return blockIdx.x / (kSize / kBlockValues); }
 GPU_INLINE int first_value() { return blockIdx.x % (kSize / kBlockValues) * kBlockValues; }
 
-// The warps that move data.
+// The producer warps, which move data.
 template <class MmaTraits>
 class Carrier {
  public:
@@ -67,7 +67,7 @@ class Carrier {
     for (int chunk = 0; chunk < kAhead - 1; ++chunk) copy(chunk);
   }
 
-  // While the others multiply `chunk`.
+  // Loads later chunks and stores the previous one, while the other warps multiply `chunk`.
   GPU_INLINE void work_beside(int chunk) {
     copy(chunk + kAhead);
     if (chunk + 1 < span_.count()) {
@@ -120,7 +120,7 @@ class Carrier {
     commit_copies();
   }
 
-  // A chunk takes less time than a read from memory, so later ones are called into L2.
+  // A chunk takes less time than a read from memory, so later ones are prefetched into L2.
   GPU_INLINE void fetch_values(int chunk) {
     constexpr int kPrefetched = 3;
     convolution_.fetch(span_.first_token(chunk) + own_token());
@@ -149,7 +149,7 @@ class Carrier {
   const DeltaScan& p_;
   const Chunks& span_;
   Convolution<2, kWarpTokens> convolution_;
-  ptrdiff_t key_row_, value_row_;  // Of the span's first token, in the room's arrays.
+  ptrdiff_t key_row_, value_row_;  // Of the span's first token, in the workspace's arrays.
 };
 
 // One of the warps that multiply.
@@ -222,7 +222,7 @@ class Scanner {
       }
     }
 
-    // A product with the identity turns the tile's rows into columns.
+    // An MMA with the identity transposes the tile.
     GPU_INLINE void transpose(NarrowTile tile) {
       Sums<float> identity;
 #pragma unroll
@@ -290,7 +290,8 @@ class Scanner {
   Sums<float> memory_[kKeyTiles] = {};
 };
 
-// This block's columns of the tails. The span's own go last, as a save may need what they replace.
+// Writes this block's columns of the convolution state. The span's own go last, as a checkpoint may
+// need what they replace.
 GPU_INLINE void keep_tails(const DeltaScan& p, const Chunks& span) {
   const int part = threadIdx.x / kBlockValues;
   const int col = first_value() + threadIdx.x % kBlockValues;
@@ -314,7 +315,7 @@ template <class MmaTraits>
 __global__ void __launch_bounds__(2 * kTeamThreads, 1) delta_scan_kernel(DeltaScan p) {
   start_next_kernel();
   const Chunks span{p.spans[p.first_span + blockIdx.y]};
-  if (span.tokens <= p.most_stepped) return await_inputs();
+  if (span.tokens <= p.max_stepped) return await_inputs();
   const bool carries = threadIdx.x >= kTeamThreads;
   Carrier<MmaTraits> carrier(p, span);
   Scanner<MmaTraits> scanner;
@@ -350,10 +351,11 @@ void scan(Stream& stream, const DeltaScan& p) {
                 MmaTraits::kSharedBytes);
   const DeltaShape shape = p.net.shape;
   stream.note("delta/chunked");
-  stream.launch(delta_prepare_kernel<MmaTraits>,
-                {dim3(shape.key_heads * Prepare::cos_sin(shape), p.most_chunks, p.span_count),
-                 Prepare::kWarps * kWarp, sizeof(typename Prepare::Shared)},
-                p);
+  stream.launch(
+      delta_prepare_kernel<MmaTraits>,
+      {dim3(shape.key_heads * Prepare::key_head_blocks(shape), p.max_chunks, p.span_count),
+       Prepare::kWarps * kWarp, sizeof(typename Prepare::Shared)},
+      p);
   stream.launch(delta_scan_kernel<MmaTraits>,
                 {dim3(shape.value_width() / kBlockValues, p.span_count), 2 * kTeamThreads,
                  sizeof(ScanShared<MmaTraits>)},

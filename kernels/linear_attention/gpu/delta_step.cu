@@ -4,8 +4,8 @@
 //           projection still runs. Eight lanes share a value's row. Around the update, a thread
 //           also has two columns of q, k, v or z.
 // Layout    S is [value][key].
-// Numerics  f32 throughout. A row's unit comes from a bound that every block can find alone: no
-//           normed head is longer than sqrt(size), and no gate is above max(z, 1).
+// Numerics  f32 throughout. A row's scale comes from a bound that every block can find alone: no
+//           normed head has an L2 norm above sqrt(size), and no gate is above max(z, 1).
 // Roofline  A token reads and writes each head's 69 KB: 6.7 MB for 48 heads, or 2.2 us at 3 TB/s.
 #include <algorithm>
 
@@ -31,7 +31,7 @@ GPU_INLINE float gate_of(const DeltaNet& net, float z) {
   return times_sigmoid(net.gate == DeltaNet::Gate::kSilu ? z : 1, z);
 }
 
-// What norms S^T q, for a q of length 1, of which a warp has four columns in each lane.
+// The RMSNorm gain of S^T q, for an L2-normalised q. A warp has four of its columns in each lane.
 GPU_INLINE float gain_of(const DeltaNet& net, float4 answer) {
   return rsqrtf(warp_reduce(dot(answer, answer), Sum{}) / kSize + net.norm.eps * kSize);
 }
@@ -144,7 +144,7 @@ class Memory {
   float4 at_[kRows][kQuads];
 };
 
-// No gate of this warp's share of a row is larger.
+// An upper bound on the gates in this warp's share of a row.
 GPU_INLINE float top_gate(const Delta& p, int row) {
   constexpr int kAtOnce = 6;
   float top = 1;
@@ -160,7 +160,7 @@ GPU_INLINE float top_gate(const Delta& p, int row) {
   return warp_reduce(top, Max{});
 }
 
-// Of the length of a row whose gates are all 1.
+// Bounds the L2 norm of an output row whose gates are all 1.
 GPU_INLINE float l2_norm_bound(const DeltaNet& net) {
   const float4 w = load<float4>(net.norm.weight + 4 * lane_id());
   const float top = fmaxf(largest(w), largest({-w.x, -w.y, -w.z, -w.w}));
@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p) {
   __shared__ Shared shared;
   start_next_kernel();
   const SpanPlace span = p.spans[blockIdx.y];
-  if (span.tokens > p.most_stepped) return await_inputs();
+  if (span.tokens > p.max_stepped) return await_inputs();
   const int head = blockIdx.x;
   const int part = threadIdx.x / kPartThreads;
   const int col = threadIdx.x % kPartThreads * 2;
@@ -237,7 +237,7 @@ __global__ void __launch_bounds__(kFinishThreads)
     delta_finish_kernel(Delta p, const RowPlace* rows) {
   const int row = blockIdx.x;
   const float4 w = load<float4>(p.net.norm.weight + 4 * lane_id());
-  const bool scanned = p.spans[rows[row].span].tokens > p.most_stepped;
+  const bool scanned = p.spans[rows[row].span].tokens > p.max_stepped;
   begin_kernel();
   if (!scanned) return;
 

@@ -1,4 +1,5 @@
-// The experts take turns: each gathers its rows, runs the dense products and adds to the result.
+// MoE on the CPU, one expert after another: each gathers its rows, runs the dense GEMMs and adds to
+// the result.
 #include "kernels/moe/cpu/moe.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// What the CPU device itself calls of its MoE.
+// The MoE's entry points for the CPU device.
 #pragma once
 
 #include <memory>

@@ -1,4 +1,4 @@
-// The kernels for experts on NVIDIA's matrix units.
+// The MoE kernels for NVIDIA's tensor cores.
 #pragma once
 
 #include "kernels/moe/gpu/expert_kernels.h"

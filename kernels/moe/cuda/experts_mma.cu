@@ -1,4 +1,4 @@
-// A mixture of experts for a few rows, in two kernels: every pair is a product of one token.
+// MoE for a few rows, in two kernels: every pair of a row and an expert is a GEMV.
 //
 // Work      Up: a block routes its row, normalises it and streams some strips of one pair's gate
 //           and up rows past it. Down: a block has some strips of a row's result, and a team of
@@ -120,11 +120,12 @@ __global__ void __launch_bounds__(kRunWarps* kWarp)
   }
 }
 
-// So that one row's blocks cover the card once, and more rows' are short enough to share it evenly.
-int block_strips(const Stream& stream, int strips, int products, int rows) {
+// Strips for each block, such that one row's blocks make one wave, and those of more rows are short
+// enough to balance.
+int block_strips(const Stream& stream, int strips, int gemvs, int rows) {
   constexpr int kMaxWaves = 6, kShortStrips = 32;
   const int blocks = stream.multiprocessors * std::min(rows, kMaxWaves);
-  const int each = ceil_div(strips, std::max(blocks / (products * rows), 1));
+  const int each = ceil_div(strips, std::max(blocks / (gemvs * rows), 1));
   return rows == 1 ? each : std::min(each, kShortStrips);
 }
 
@@ -132,19 +133,19 @@ int block_strips(const Stream& stream, int strips, int products, int rows) {
 
 void moe_pairwise_mma(Stream& stream, const Pairwise& p) {
   const Routes& routes = p.routing.routes;
-  // A lone row's block has a multiprocessor to itself. Hopper has room for two of the others.
+  // A lone row's block has a multiprocessor to itself. Hopper can hold two of the others.
   const bool lone = routes.rows == 1;
   const int warps = lone ? kRunWarps : kRunWarps / 2;
-  const int most_bytes = stream.shared_bytes - kStaticBytes;
-  const int workspace =
-      lone || !stream.overlap ? most_bytes : stream.shared_bytes / 2 - kStaticBytes;
-  const int least_bytes = lone ? exclusive_bytes(stream) : 0;
+  const int max_bytes = stream.shared_bytes - kStaticBytes;
+  const int wanted_bytes =
+      lone || !stream.overlap ? max_bytes : stream.shared_bytes / 2 - kStaticBytes;
+  const int min_bytes = lone ? exclusive_bytes(stream) : 0;
   const auto plan = [&](const Segment& segment, int strips, int teams, int fixed_bytes) {
     const auto within = [&](int bytes) {
       return RunPlan::of(stream, segment, strips, warps / teams, (bytes - fixed_bytes) / teams);
     };
-    const RunPlan wanted = within(workspace);
-    return wanted.warps > 0 ? wanted : within(most_bytes);
+    const RunPlan wanted = within(wanted_bytes);
+    return wanted.warps > 0 ? wanted : within(max_bytes);
   };
 
   const int token_bytes = StagedToken::bytes(p.x.stride);
@@ -162,12 +163,12 @@ void moe_pairwise_mma(Stream& stream, const Pairwise& p) {
   stream.note("experts/pairwise-mma");
   stream.launch(pairwise_up_kernel,
                 {dim3(ceil_div(p.gate_up.strips(), up.strips), routes.top_k, routes.rows),
-                 warps * kWarp, std::max(token_bytes + up.team_bytes(), least_bytes)},
+                 warps * kWarp, std::max(token_bytes + up.team_bytes(), min_bytes)},
                 p, up);
   stream.launch(
       pairwise_down_kernel,
       {dim3(ceil_div(strips, down.strips), routes.rows), routes.top_k * down.warps * kWarp,
-       std::max(fixed_bytes + routes.top_k * down.team_bytes(), least_bytes)},
+       std::max(fixed_bytes + routes.top_k * down.team_bytes(), min_bytes)},
       p, down);
 }
 

@@ -1,4 +1,4 @@
-// One warp routes one row: for the routing kernel, or ahead of other work.
+// MoE top-k routing, with one warp for a row: for the routing kernel, or ahead of other work.
 #pragma once
 
 #include "kernels/arch/gpu/intrinsics.cuh"
@@ -26,13 +26,13 @@ class Chooser {
   // Writes the routes, from what choose() gave for all slots.
   GPU_INLINE void store(int expert) const {
     const Routes& routes = routing_.routes;
-    const bool top_k = lane_id() < routes.top_k;
+    const bool has_expert = lane_id() < routes.top_k;
     const float logit = logits_[expert];
-    const float own = !top_k ? 0 : is_softmax() ? softmax(logit) : root_of_softplus(logit);
+    const float own = !has_expert ? 0 : is_softmax() ? softmax(logit) : root_of_softplus(logit);
     float weight = router_.scale * own;
     if (router_.expert_scales != nullptr) weight *= router_.expert_scales[expert];
     if (router_.renormalise) weight /= warp_reduce(own, Sum{}) + kMinScoreSum;
-    if (!top_k) return;
+    if (!has_expert) return;
     routes.experts[row_ * routes.top_k + lane_id()] = expert;
     routes.weights[row_ * routes.top_k + lane_id()] = weight;
   }
@@ -63,8 +63,8 @@ class Chooser {
     return softplus * rsqrtf(fmaxf(softplus, 0x1p-126F));
   }
 
-  // For x from 0 to 1, as 2 atanh(x / (2 + x)). The library's has branches, which would make a
-  // lane's scores wait for each other.
+  // log1p(x) for x from 0 to 1, as 2 atanh(x / (2 + x)). The library's has branches, which would
+  // make a lane's scores wait for each other.
   GPU_INLINE static float log_of_one_plus(float x) {
     const float z = __fdividef(x, 2 + x);
     float series = 0;

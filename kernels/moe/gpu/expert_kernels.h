@@ -1,5 +1,4 @@
-// The kernels of a mixture of experts. A *pair* is a row and one of its experts, counted as Routes
-// lists them.
+// The MoE kernels of a GPU. A *pair* is a row and one of its experts, counted as Routes lists them.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +17,7 @@ struct Routing {
   Router router;
 };
 
-// All of a mixture for a few rows, whose pairs each read their own expert.
+// The arguments of a whole MoE layer for a few rows, in which each pair reads its own expert.
 struct Pairwise {
   Routing routing;
   Normed source;  // If `source.x` has no data, the input is `x`.
@@ -61,13 +60,14 @@ constexpr int max_expert_tiles(int pairs, int experts, int expert_tile_tokens) {
 
 // expert_routing.cu
 
-// The router's product for one row and f16 weights, spread over many blocks. `source` and `x` are
-// as in Pairwise.
+// The router's GEMV for one row and f16 weights, spread over many blocks. `source` and `x` are as
+// in Pairwise.
 void score_one_row(Stream& stream, const Normed& source, const HalfRows& x, const Segment& router,
                    float* logits);
 void choose_experts(Stream& stream, const Routing& routing);
-// The order within an expert varies from run to run. No result depends on it.
-void sort_pairs(Stream& stream, const Routing& routing, const float* row_units,
+// Sorts the pairs by expert. The order within an expert varies from run to run. No result depends
+// on it.
+void sort_pairs(Stream& stream, const Routing& routing, const float* input_scales,
                 const SortedPairs& sorted);
 // `results` has a row for each place.
 void add_up_pairs(Stream& stream, const float* results, const int32_t* places, Routes routes,

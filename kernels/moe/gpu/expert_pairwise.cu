@@ -1,5 +1,5 @@
-// The portable mixture for a few rows, in two kernels: every pair is a product of one token. AMD's
-// sets use it too: their memory is the limit.
+// The portable MoE for a few rows, in two kernels: every pair is a GEMV. AMD's sets use it too:
+// they are bound by memory.
 //
 // Work      Up: a block routes its row, normalises it and takes a few strips of one pair's gate and
 //           up rows. Down: a block takes one strip of the result, over all of its row's experts.

@@ -1,5 +1,5 @@
-// The small kernels around a grouped product: scoring and choosing experts, sorting pairs, adding
-// them up.
+// The small kernels around a grouped GEMM: scoring and choosing experts, sorting pairs, adding them
+// up.
 #include "kernels/moe/gpu/expert_choice.cuh"
 #include "kernels/norm/gpu/norm.cuh"
 #include "kernels/quant/gpu/tiles.cuh"
@@ -104,8 +104,8 @@ GPU_INLINE int sum_before(int value) {
   return before + warp_reduce(lane_id() < warp_id() ? of_warp[lane_id()] : 0, Sum{});
 }
 
-// Thread e cuts expert e's places into equal bundles. With the widest first, blocks that take
-// bundles in turn end at about the same time.
+// Thread e cuts expert e's places into equal expert tiles. With the largest first, blocks that take
+// tiles round-robin end at about the same time.
 GPU_INLINE void write_expert_tiles(const SortedPairs& sorted, int first, int count) {
   __shared__ int of_width[kWarp];
   if (threadIdx.x < kWarp) of_width[threadIdx.x] = 0;
@@ -130,7 +130,7 @@ GPU_INLINE void write_expert_tiles(const SortedPairs& sorted, int first, int cou
 
 // A counting sort. Every block counts all pairs, and then places one for each of its threads.
 __global__ void __launch_bounds__(kSortThreads)
-    sort_kernel(Routing routing, const float* row_units, SortedPairs sorted) {
+    sort_kernel(Routing routing, const float* input_scales, SortedPairs sorted) {
   __shared__ int earlier[kSortThreads];
   __shared__ int later[kSortThreads];
   const Routes& routes = routing.routes;
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kSortThreads)
   const int first_pair = blockIdx.x * kSortThreads;
   const int pair = min(first_pair + static_cast<int>(threadIdx.x), pairs - 1);
   const int expert = routes.experts[pair];
-  const float row_scale = row_units[pair / routes.top_k];
+  const float row_scale = input_scales[pair / routes.top_k];
   count_pairs(routes.experts, 0, first_pair, earlier);
   count_pairs(routes.experts, first_pair, pairs, later);
   __syncthreads();
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kSortThreads)
     sorted.sources[place] = pair / routes.top_k;
     sorted.row_scales[place] = row_scale;
   }
-  // Pairs whose expert is on another device have the last places, and no bundle.
+  // Pairs whose expert is on another device have the last places, and no expert tile.
   if (blockIdx.x == 0) write_expert_tiles(sorted, first, threadIdx.x == kMaxExperts ? 0 : count);
 }
 
@@ -198,7 +198,7 @@ void choose_experts(Stream& stream, const Routing& routing) {
                 {dim3(ceil_div(routing.routes.rows, kChoiceWarps)), kChoiceWarps * kWarp}, routing);
 }
 
-void sort_pairs(Stream& stream, const Routing& routing, const float* row_units,
+void sort_pairs(Stream& stream, const Routing& routing, const float* input_scales,
                 const SortedPairs& sorted) {
   static_assert(kMaxExperts < kSortThreads && kMaxTopK <= kWarp);
   const Routes& routes = routing.routes;
@@ -207,7 +207,7 @@ void sort_pairs(Stream& stream, const Routing& routing, const float* row_units,
   if (routed_apart) choose_experts(stream, routing);
   stream.launch(sort_kernel,
                 {dim3(ceil_div(routes.rows * routes.top_k, kSortThreads)), kSortThreads},
-                routed_apart ? Routing{routes} : routing, row_units, sorted);
+                routed_apart ? Routing{routes} : routing, input_scales, sorted);
 }
 
 void add_up_pairs(Stream& stream, const float* results, const int32_t* places, Routes routes,

@@ -1,4 +1,5 @@
-// Chooses between the two ways of running a mixture, and owns the memory between their kernels.
+// MoE on a GPU: chooses between pairwise GEMVs and grouped GEMMs, and owns the memory between their
+// kernels.
 #include "kernels/moe/gpu/moe.h"
 
 #include <algorithm>
@@ -11,8 +12,8 @@
 namespace tessera::gpu {
 namespace {
 
-// Up to this many pairs for each expert, narrow bundles waste less than wide ones save.
-constexpr int kNarrowLoad = 48;
+// Up to this many pairs for each expert, small expert tiles are faster than large ones.
+constexpr int kSmallTileLoad = 48;
 
 struct GpuExperts final : Experts {
   using Experts::Experts;
@@ -199,8 +200,8 @@ class GpuMoe {
     stream.note("experts/grouped");
     const ExpertShape& shape = experts.shape();
     const int pairs = hidden.gated.rows;
-    const int tokens = pairs <= kNarrowLoad * shape.count ? kernels().small_tile_tokens
-                                                          : kernels().large_tile_tokens;
+    const int tokens = pairs <= kSmallTileLoad * shape.count ? kernels().small_tile_tokens
+                                                             : kernels().large_tile_tokens;
     const SortedPairs sorted{as<ExpertTile>(expert_tiles_),
                              max_expert_tiles(pairs, shape.count, tokens),
                              tokens,

@@ -1,4 +1,4 @@
-// What a GPU device itself calls of its MoE.
+// The MoE's entry points for a GPU device.
 #pragma once
 
 #include <memory>

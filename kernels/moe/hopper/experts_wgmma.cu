@@ -1,12 +1,13 @@
-// The grouped product on Hopper: each bundle of tokens meets its own expert's weights.
+// The grouped GEMM on Hopper: each expert tile of tokens meets its own expert's weights.
 //
-// Work      One persistent block on each multiprocessor takes jobs of 256 rows x one bundle, which
-//           is as wide as its tokens need: 16 to 128. A warpgroup of producers gathers the tokens
-//           and copies packed slabs. Four more each dequantise a round of tiles and then multiply
-//           it; one's product hides the others' dequantising.
+// Work      One persistent block on each multiprocessor takes jobs of 256 rows x one expert tile,
+//           which is as wide as its tokens need: 16 to 128. A warpgroup of producers gathers the
+//           tokens and copies packed slabs. Four more each dequantise a round of tiles and then
+//           multiply it; one's MMAs hide the others' dequantising.
 // Numerics  f16 weights and activations, f32 sums.
-// Roofline  A tile takes 2 cycles of a tensor core for each token, and 120 to 180 instructions: up
-//           to 100 tokens an expert, the bound is dequantising or memory, and then the f16 rate.
+// Roofline  A weight tile takes 2 cycles of a tensor core for each token, and 120 to 180
+//           instructions: up to 100 tokens an expert, the bound is dequantising or memory, and then
+//           the f16 rate.
 #include <algorithm>
 
 #include "kernels/arch/gpu/fragments.cuh"
@@ -49,8 +50,8 @@ struct alignas(1024) Rings {
   }
 };
 
-// Tiles between two visits to the rings. Narrow bundles leave registers for two, and would
-// otherwise wait on the latency of a visit.
+// Weight tiles between two visits to the rings. Small expert tiles leave registers for two, and
+// would otherwise wait on the latency of a visit.
 constexpr int round_tiles(int tokens) { return kLargeExpertTile / tokens; }
 
 // Shared memory holds the rings' barriers, then the tokens' stages, then the slabs'.
@@ -77,8 +78,8 @@ class Shared {
   uint8_t* const start_;
 };
 
-// Calls visit(bundle, first strip). Rounds go forwards and backwards over the blocks, which evens
-// out the bundles' falling widths.
+// Calls visit(expert tile, first strip). Rounds go forwards and backwards over the blocks, which
+// evens out the tiles' falling sizes.
 template <class Visit>
 GPU_INLINE void for_each_job(const Problem& p, Visit visit) {
   for (unsigned round = 0;; ++round) {
@@ -136,8 +137,8 @@ class Producer {
     slabs_.advance(p_.slab_stages);
   }
 
-  // Rows past the bundle's end keep what they held: nobody reads their sums. A tile past the last
-  // one is zeros.
+  // Rows past the expert tile's end keep what they held: nobody reads their sums. A tile of columns
+  // past the last one is zeros.
   GPU_INLINE void copy_tokens(const uint32_t (&chunks)[kPasses], int tokens, int tile) {
     Barrier& full = shared_.rings().tokens.acquire(tokens_);
     uint8_t* to = SharedTile<kPanelRowBytes>{shared_.tokens(tokens_.slot)}.at(thread() / kChunks,
@@ -167,14 +168,14 @@ class Consumer {
   static constexpr int kRound = round_tiles(kTokens);
   using Sums = float[kTokens / 2];
   using Fragments = uint4[kRound * kTileSteps];
-  using Units = float[kTokens / kWarp];
+  using RowScales = float[kTokens / kWarp];
 
  public:
   GPU_INLINE Consumer(const Problem& p, int strip) : p_(p), strip_(strip) {}
 
   GPU_INLINE void run(const ExpertTile& expert_tile, int first_strip) {
     const int tokens = __shfl_sync(0xffffffff, expert_tile.end - expert_tile.first, 0);
-    Units row_scales;
+    RowScales row_scales;
 #pragma unroll
     for (int i = 0; i < kTokens / kWarp; ++i)
       row_scales[i] =
@@ -235,22 +236,22 @@ class Consumer {
       else
         multiply_within<kMiddle + 16, kMax>(fragments, tokens, add, sums);
     } else {
-      auto& top_k = reinterpret_cast<float(&)[kMax / 2]>(sums);
+      auto& used = reinterpret_cast<float(&)[kMax / 2]>(sums);
       const Descriptor box = Descriptor::of(shared_.tokens(tokens_.slot));
       wgmma_begin();
 #pragma unroll
       for (int step = 0; step < kRound * kTileSteps; ++step)
         wgmma(
-            top_k, fragments[step],
+            used, fragments[step],
             box + step / kTileSteps * kTokens * kPanelRowBytes + step % kTileSteps * kStepCols * 2,
             add || step > 0);
       wgmma_commit();
       wgmma_wait<0>();
-      pin(top_k);
+      pin(used);
     }
   }
 
-  GPU_INLINE void finish(const Sums& sums, const Units& row_scales, Place corner,
+  GPU_INLINE void finish(const Sums& sums, const RowScales& row_scales, Place corner,
                          int tokens) const {
     constexpr int kBatch = 4;  // Of 16 tokens.
     const Place origin{corner.token + lane_id() % 4 * 2, corner.row + lane_id() / 4 * 2};
@@ -267,8 +268,8 @@ class Consumer {
         own_scales[i - first] =
             __shfl_sync(0xffffffff, row_scales[token / kWarp], token % kWarp + lane_id() % 4 * 2);
       }
-      emit_in_units(corner.token + tokens, p_.segment, p_.out, pairs, own_scales, origin,
-                    [&](int i) { return offset(first + i); });
+      emit_scaled(corner.token + tokens, p_.segment, p_.out, pairs, own_scales, origin,
+                  [&](int i) { return offset(first + i); });
     }
   }
 
@@ -302,14 +303,14 @@ __global__ void __launch_bounds__(kThreads, 1) experts_kernel(const __grid_const
 
 // Divides shared memory so that both rings reach about equally far ahead. Returns its size.
 int size_rings(Problem& p) {
-  constexpr int kRoom = kHopperSharedBytes - sizeof(Rings);
+  constexpr int kAvailable = kHopperSharedBytes - sizeof(Rings);
   const int slab_bytes = kStrips * p.slab_bytes;
   const int slab_rounds = p.slab_tiles / round_tiles(p.groups.tokens);
   const int token_bytes = slab_rounds * Shared::kTokenBytes;
-  p.slab_stages = std::max((kRoom + token_bytes / 2) / (slab_bytes + token_bytes), 2);
-  p.token_stages = (kRoom - p.slab_stages * slab_bytes) / Shared::kTokenBytes;
+  p.slab_stages = std::max((kAvailable + token_bytes / 2) / (slab_bytes + token_bytes), 2);
+  p.token_stages = (kAvailable - p.slab_stages * slab_bytes) / Shared::kTokenBytes;
   p.slabs_offset = sizeof(Rings) + p.token_stages * Shared::kTokenBytes;
-  static_assert(kRoom / Shared::kTokenBytes < kMaxStages);
+  static_assert(kAvailable / Shared::kTokenBytes < kMaxStages);
   return p.slabs_offset + p.slab_stages * slab_bytes;
 }
 

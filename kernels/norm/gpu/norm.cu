@@ -1,5 +1,4 @@
-// RMS norm into an Activations, with a block for each row, and the plain conversions. Bound by
-// memory.
+// RMSNorm into Activations, with a block for each row, and the plain conversions. Bound by memory.
 #include <algorithm>
 
 #include "kernels/gemm/gpu/epilogue.cuh"
@@ -46,7 +45,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const auto one = [&](int col) {
     const float2 pair = limited(
         {gates.data[row * gates.cols + col], ups.data[row * ups.stride + col]}, activation.limit);
-    return pair.x * opening(pair.x, activation.curve) * pair.y;
+    return pair.x * gate_sigmoid(pair.x, activation.curve) * pair.y;
   };
   const auto four = [&](int i) {
     const int col = 4 * (i * blockDim.x + threadIdx.x);
@@ -57,7 +56,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (threadIdx.x == 0) out.row_scales[row] = row_scale;
 }
 
-// The unit stays, so a row's length remains a bound.
+// The row scale is unchanged: a sigmoid only shrinks the row, so its bound still holds.
 __global__ void gate_kernel(HalfRows x, Slice gates) {
   begin_kernel();
   const int col = 2 * (blockIdx.y * blockDim.x + threadIdx.x);

@@ -103,11 +103,11 @@ class RowSum : public RowShare {
   float4 held_[kHeld];
 };
 
-// The power of two in which a row of this length is stored; see kLengthBits.
-GPU_INLINE float row_scale_for(float length) {
-  // The floor keeps the square of a unit within f32, for a row of zeros too.
-  return bits_as<float>(bits_as<uint32_t>(fmaxf(length, 0x1p-20F)) & 0x7f800000) *
-         (2.0F / (1 << kLengthBits));
+// The power-of-two scale at which a row of this L2 norm is stored; see kL2NormBits.
+GPU_INLINE float row_scale_for(float l2_norm) {
+  // The floor keeps the square of a scale within f32, for a row of zeros too.
+  return bits_as<float>(bits_as<uint32_t>(fmaxf(l2_norm, 0x1p-20F)) & 0x7f800000) *
+         (2.0F / (1 << kL2NormBits));
 }
 
 // The constructor reads only weights. A second row needs a barrier and a new object.
@@ -118,7 +118,7 @@ class RowNorm : public RowShare {
     for (int i = 0; i < kHeld; ++i) held_[i] = weight(norm, i);
   }
 
-  // These fill `out` up to `stride`, and return its unit.
+  // These fill `out` up to `stride`, and return its row scale.
 
   GPU_INLINE float apply(const float* row, uint16_t* out, int stride) {
     const auto value = [&](int i) { return read(row, i); };

@@ -15,7 +15,7 @@ void soft_cap(Stream& stream, Tensor x, float cap);
 void widen(Stream& stream, const HalfRows& x, Tensor out);
 void gather_rows(Stream& stream, Tensor x, const int32_t* rows, Tensor out);
 
-// Only reads, to measure the memory.
+// Only reads, to measure memory bandwidth.
 void read_zeros(Stream& stream, const void* memory, size_t bytes);
 
 // Whether these kernels, and so all portable ones, were compiled for the selected card.

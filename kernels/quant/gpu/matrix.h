@@ -87,7 +87,7 @@ class GpuMatrix final : public Matrix {
   size_t bytes() const override;
   Kind kind() const { return kind_; }
   std::span<const Segment> segments() const { return segments_; }
-  // A power of two, at least the largest |gate row| * |up row|.
+  // If gated: a power of two, at least the largest |gate row| * |up row|, in L2 norms.
   float gain() const { return gain_; }
   Activation activation() const { return activation_; }
 
@@ -131,7 +131,7 @@ struct WeightBounds {
 // Raises `bounds`, which is on the device, to cover these rows.
 void repack(Stream& stream, const FileRows& from, const Segment& to, int first_strip,
             WeightBounds* bounds);
-void row_l2_norms(Stream& stream, const Segment& segment, float* lengths);
+void row_l2_norms(Stream& stream, const Segment& segment, float* l2_norms);
 void embed(Stream& stream, const Segment& table, const Token* tokens, const Token* chosen,
            float scale, Tensor out);
 

@@ -25,7 +25,8 @@ float max_level(const Levels& levels) {
 
 GPU_INLINE float bound_of(float weight) { return isfinite(weight) ? fabsf(weight) : 0; }
 
-// Whatever its codes are, since an infinite scale would turn even a level of zero into NaN.
+// Bounds a group's weights whatever its codes are, since an infinite scale would turn even a level
+// of zero into NaN.
 GPU_INLINE float bound_of(const Group& group, float max_level) {
   return bound_of(group.d) * max(abs(group.scale[0]), abs(group.scale[1])) * max_level +
          bound_of(group.dmin) * max(group.min[0], group.min[1]);
@@ -133,12 +134,12 @@ GPU_INLINE void read_row(const Segment& segment, int row, Visit visit) {
   });
 }
 
-__global__ void row_l2_norms_kernel(Segment segment, float* lengths) {
+__global__ void row_l2_norms_kernel(Segment segment, float* l2_norms) {
   await_inputs();
   float squares = 0;
   read_row(segment, blockIdx.x, [&](int /*col*/, float2 w) { squares += w.x * w.x + w.y * w.y; });
   squares = block_reduce(squares, Sum{});
-  if (threadIdx.x == 0) lengths[blockIdx.x] = sqrtf(squares);
+  if (threadIdx.x == 0) l2_norms[blockIdx.x] = sqrtf(squares);
 }
 
 __global__ void embed_kernel(Segment table, const Token* tokens, const Token* chosen, float scale,
@@ -207,8 +208,8 @@ void repack(Stream& stream, const FileRows& from, const Segment& to, int first_s
                 to, Repacking{first_strip, levels.zero, max_level(levels), bounds});
 }
 
-void row_l2_norms(Stream& stream, const Segment& segment, float* lengths) {
-  stream.launch(row_l2_norms_kernel, {dim3(segment.rows), 256}, segment, lengths);
+void row_l2_norms(Stream& stream, const Segment& segment, float* l2_norms) {
+  stream.launch(row_l2_norms_kernel, {dim3(segment.rows), 256}, segment, l2_norms);
 }
 
 void embed(Stream& stream, const Segment& table, const Token* tokens, const Token* chosen,

@@ -65,20 +65,20 @@ void fill(Device& device, Stream& stream, std::span<const HostMatrix> evens,
 
 float gain_of(Device& device, Stream& stream, std::span<const Segment> segments, int experts) {
   const int rows = experts * segments.front().panels() * kPanelRows;  // Of each segment.
-  std::vector<float> lengths(segments.size() * rows);
-  const Buffer on_device = device.allocate(lengths.size() * sizeof(float));
+  std::vector<float> l2_norms(segments.size() * rows);
+  const Buffer on_device = device.allocate(l2_norms.size() * sizeof(float));
   for (size_t i = 0; i < segments.size(); ++i) {
     Segment all = segments[i];
     all.rows = rows;
     row_l2_norms(stream, all, static_cast<float*>(on_device.get()) + i * rows);
   }
-  device.download(lengths.data(), on_device.get(), lengths.size() * sizeof(float));
+  device.download(l2_norms.data(), on_device.get(), l2_norms.size() * sizeof(float));
   device.synchronize();
 
   float largest = 0x1p-20F;
-  for (size_t i = 0; i < lengths.size() / 2; ++i)
-    largest = std::max(largest, segments.size() == 1 ? lengths[2 * i] * lengths[2 * i + 1]
-                                                     : lengths[i] * lengths[rows + i]);
+  for (size_t i = 0; i < l2_norms.size() / 2; ++i)
+    largest = std::max(largest, segments.size() == 1 ? l2_norms[2 * i] * l2_norms[2 * i + 1]
+                                                     : l2_norms[i] * l2_norms[rows + i]);
   return std::exp2(std::ceil(std::log2(largest)));
 }
 

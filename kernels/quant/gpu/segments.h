@@ -7,7 +7,7 @@
 
 namespace tessera::gpu {
 
-// Zeros, of the type and size of `shape`, in memory that `storage` receives.
+// Makes a segment of zeros, of the type and size of `shape`, in memory that `storage` receives.
 Segment new_segment(Device& device, const HostMatrix& shape, int experts, Buffer& storage);
 
 // Uploads each expert's `evens`, alternating with its `odds` if there are any, and repacks them.

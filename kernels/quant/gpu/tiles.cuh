@@ -174,7 +174,7 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
     }
   }
 
-  // Adds the product of a step's weights with some values, from that of its raw codes and their
+  // Adds the dot product of a step's weights with some values, from that of its raw codes and their
   // total.
   GPU_INLINE float add_scaled(float sum, int step, int side, float raw, float total) const {
     const Affine a = affine(step, side);

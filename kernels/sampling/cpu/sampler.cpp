@@ -12,7 +12,7 @@ namespace {
 
 constexpr float kMaxGumbelNoise = 23;  // -log(2^-33), rounded up.
 
-// The least score that top_p keeps of `kept`, which it reorders.
+// The lowest score that top_p keeps of `kept`, which it reorders.
 float nucleus_cut(std::span<float> kept, float best, const SampleRow& row) {
   const auto weight = [&](float score) { return std::exp((score - best) / row.temperature); };
   double total = 0;
@@ -31,8 +31,8 @@ float nucleus_cut(std::span<float> kept, float best, const SampleRow& row) {
   return floor;
 }
 
-// The least score that top_k, top_p and min_p keep.
-float least_kept(std::span<const float> scores, float best, const SampleRow& row, float* scratch) {
+// The lowest score that top_k, top_p and min_p keep.
+float lowest_kept(std::span<const float> scores, float best, const SampleRow& row, float* scratch) {
   float cut = -INFINITY;
   if (row.top_k > 0 && std::cmp_less(row.top_k, scores.size())) {
     std::partial_sort_copy(scores.begin(), scores.end(), scratch, scratch + row.top_k,
@@ -61,7 +61,7 @@ Token choose(std::span<const float> logits, const SampleRow& row, float* scratch
   }
   if (row.temperature <= 0 || !std::isfinite(best)) return winner;
 
-  const float cut = least_kept(scores, best, row, scratch + vocab);
+  const float cut = lowest_kept(scores, best, row, scratch + vocab);
   float record = gumbel_noise(row.seed, row.draw, winner);
   for (Token token = 0; token < vocab; ++token) {
     if (scores[token] < cut) continue;

@@ -60,10 +60,10 @@ struct Distribution {
     return block_reduce(total, Sum{});
   }
 
-  GPU_INLINE Candidate draw(const Logits& logits, float least_exponent = -INFINITY) const {
+  GPU_INLINE Candidate draw(const Logits& logits, float min_exponent = -INFINITY) const {
     const Candidate own = logits.own_best([&](Token token, float logit) {
       const float score = adjusted_score(row, token, logit);
-      return score < cut || exponent(score) < least_exponent ? -INFINITY : noisy(token, score);
+      return score < cut || exponent(score) < min_exponent ? -INFINITY : noisy(token, score);
     });
     return block_reduce(own, Max{});
   }
@@ -111,7 +111,7 @@ class Sieve {
   // `total` is the mass of all tokens, unless there is a top_k.
   GPU_INLINE Candidate draw(float total) {
     const SampleRow& row = scores_.row;
-    const float least_exponent = row.min_p > 0 ? logf(row.min_p) : -INFINITY;
+    const float min_exponent = row.min_p > 0 ? logf(row.min_p) : -INFINITY;
     keep_cells([&](float score) {
       own_best_ = fmaxf(own_best_, score);
       return score >= scores_.cut;
@@ -125,9 +125,9 @@ class Sieve {
       });
     }
     keep_cells([&](float score) {
-      return score >= scores_.cut && scores_.exponent(score) >= least_exponent;
+      return score >= scores_.cut && scores_.exponent(score) >= min_exponent;
     });
-    return scores_.draw(logits_, least_exponent);
+    return scores_.draw(logits_, min_exponent);
   }
 
  private:

@@ -1,4 +1,4 @@
-// The self-check of BlockKernels.
+// The self-test of BlockKernels.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -15,7 +15,7 @@
 namespace tessera::gpu {
 namespace {
 
-// Without norms and turns, small integers make every score exact, so the choices must be the same.
+// Without norms and RoPE, small integers make every score exact, so the choices must be the same.
 constexpr BlockIndexer kIndexer{
     .heads = kMaxScoredHeads, .size = kPooledKeySize, .ratio = 4, .top = 12};
 constexpr int kPages = 6;
@@ -57,7 +57,8 @@ class BlockSelfTest {
       device_.synchronize();
       return values;
     };
-    // First, so that it cannot profit from what the other left in scratch.
+    // The kernels under test go first, so that they cannot profit from what the portable ones left
+    // in scratch.
     const std::vector<float> got = answer(kernels_);
     const std::vector<float> expected = answer(KernelSet{});
     const float most = kTolerance * std::ranges::max(expected);

@@ -1,4 +1,4 @@
-// The start-up check of HcKernels against the portable kernels.
+// The start-up self-test of HcKernels against the portable kernels.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -80,7 +80,7 @@ class SelfTest {
     return x;
   }
 
-  // Of a second mix, which shows what the first left in the streams and the gates.
+  // The result of a second mix, which shows what the first left in the streams and the gates.
   std::vector<float> result(const KernelSet& kernels, const HyperConnections& streams,
                             Activations out, const Op& op) {
     device_.use(kernels);
@@ -96,12 +96,13 @@ class SelfTest {
     return values;
   }
 
-  // The kernels on trial go first, so that they cannot profit from what the others left behind.
+  // The kernels under test go first, so that they cannot profit from what the others left behind.
   void compare(const std::string& what, int rows, int width, int gates, const Op& op) {
     const HyperConnections streams{empty(rows, kStreams * width), empty(rows, gates),
                                    empty(rows, width)};
     const Activations out{allocate(device_.activation_bytes(rows, width)), rows, width};
-    const std::vector<float> got = result({.streams = kernels_.streams}, streams, out, op);
+    const std::vector<float> got =
+        result({.hyper_connections = kernels_.hyper_connections}, streams, out, op);
     const std::vector<float> expected = result({}, streams, out, op);
     float largest = 0;
     for (const float value : expected) largest = std::max(largest, std::abs(value));
@@ -121,7 +122,7 @@ class SelfTest {
 
 void test_hyper_connections(GpuDevice& device, const KernelSet& kernels) {
   SelfTest test(device, kernels);
-  if (kernels.streams->mix != run_mix) test.mix(kOnePassTokens, kOnePassWidth);
+  if (kernels.hyper_connections->mix != run_mix) test.mix(kOnePassTokens, kOnePassWidth);
   for (const TensorType type : {TensorType::F16, TensorType::Q8_0}) test.gated_mix(type);
 }
 

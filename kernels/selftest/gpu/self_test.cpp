@@ -19,7 +19,7 @@
 namespace tessera::gpu {
 namespace {
 
-// Of the largest result. Rounding activations to int8 costs about a seventh of this.
+// As a fraction of the largest result. Rounding activations to int8 costs about a seventh of this.
 constexpr float kTolerance = 0.03F;
 
 constexpr int kCols = 512;
@@ -60,19 +60,19 @@ class SelfTest {
  public:
   SelfTest(GpuDevice& device, const KernelSet& kernels) : device_(device), kernels_(kernels) {}
 
-  void few_tokens() {
-    const int most = kernels_.few_tokens;
-    for (const TensorType type : kTypes) product(type, kShortRows, {1, 2, most / 2, most});
+  void small_batch() {
+    const int most = kernels_.small_batch_tokens;
+    for (const TensorType type : kTypes) gemm(type, kShortRows, {1, 2, most / 2, most});
     gated_gemm(most);
   }
 
-  void many_tokens() {
+  void large_batch() {
     for (const TensorType type : kTypes)
-      product(type, kShortRows, {kernels_.few_tokens + 1, kManyTokens});
+      gemm(type, kShortRows, {kernels_.small_batch_tokens + 1, kManyTokens});
     for (const TensorType type : {TensorType::F16, TensorType::Q4_K, TensorType::Q6_K})
-      product(type, kTallRows, {kManyTokens});
+      gemm(type, kTallRows, {kManyTokens});
     for (const int rows : {kShortRows, kTallRows})
-      product(TensorType::Q4_K, rows, {kManyTokens}, true);
+      gemm(TensorType::Q4_K, rows, {kManyTokens}, true);
     gated_gemm(kManyTokens);
   }
 
@@ -80,7 +80,7 @@ class SelfTest {
     for (const TensorType type : kTypes) moe(type);
   }
 
-  void wide_attention() {
+  void prefill_attention() {
     for (const TensorType type : kCacheTypes)
       for (const int size : kHeadSizes) attention(type, size, 150, 75);
   }
@@ -93,17 +93,17 @@ class SelfTest {
       }
   }
 
-  void wide_selection() { attention(TensorType::F16, 512, 900, 20, true); }
+  void prefill_selection() { attention(TensorType::F16, 512, 900, 20, true); }
   void split_selection() { attention(TensorType::F16, 512, kLongContext, 2, true); }
 
-  void streams() { test_hyper_connections(device_, kernels_); }
+  void hyper_connections() { test_hyper_connections(device_, kernels_); }
   void indexer() { test_indexer(device_, kernels_); }
   void blocks() { test_block_selection(device_, kernels_); }
 
   void delta() {
     const float* noise = inputs(kDeltaTestTokens, kDeltaTestShape.conv_width()).data;
-    compare_operands("a scan", kDeltaTestTokens, kDeltaTestShape.value_width(),
-                     [&](Activations out) { test_delta_net(device_, noise, out); });
+    compare_activations("a scan", kDeltaTestTokens, kDeltaTestShape.value_width(),
+                        [&](Activations out) { test_delta_net(device_, noise, out); });
   }
 
  private:
@@ -121,18 +121,18 @@ class SelfTest {
   Tensor inputs(int rows, int cols) const {
     return {static_cast<float*>(floats_.get()), rows, cols};
   }
-  Activations operand(int rows, int cols) const { return {operand_.get(), rows, cols}; }
+  Activations activations(int rows, int cols) const { return {activations_.get(), rows, cols}; }
 
-  void product(TensorType type, int rows, std::initializer_list<int> token_counts,
-               bool precise = false) {
+  void gemm(TensorType type, int rows, std::initializer_list<int> token_counts,
+            bool precise = false) {
     HostMatrix host = weights(type, rows);
     host.precise = precise;
     const auto matrix = device_.load_matrix({&host, 1});
     for (const int tokens : token_counts) {
-      device_.run(ToActivationsOp{inputs(tokens, kCols), operand(tokens, kCols)});
+      device_.run(ToActivationsOp{inputs(tokens, kCols), activations(tokens, kCols)});
       compare(fmt::format("{} [{} x {}], {} tokens", traits_of(type).name, rows, kCols, tokens),
               tokens, rows, [&](Tensor out) {
-                device_.run(GemmOp{operand(tokens, kCols), *matrix, out, Write::kAdd});
+                device_.run(GemmOp{activations(tokens, kCols), *matrix, out, Write::kAdd});
               });
     }
   }
@@ -140,32 +140,34 @@ class SelfTest {
   void gated_gemm(int tokens) {
     const auto matrix = device_.load_gated(weights(TensorType::Q4_0, kShortRows),
                                            weights(TensorType::Q4_0, kShortRows, kCols + 1), {});
-    device_.run(ToActivationsOp{inputs(tokens, kCols), operand(tokens, kCols)});
-    compare_operands(
-        fmt::format("gated Q4_0, {} tokens", tokens), tokens, kShortRows,
-        [&](Activations out) { device_.run(GatedGemmOp{operand(tokens, kCols), *matrix, out}); });
+    device_.run(ToActivationsOp{inputs(tokens, kCols), activations(tokens, kCols)});
+    compare_activations(fmt::format("gated Q4_0, {} tokens", tokens), tokens, kShortRows,
+                        [&](Activations out) {
+                          device_.run(GatedGemmOp{activations(tokens, kCols), *matrix, out});
+                        });
   }
 
-  // By pairs, in narrow bundles and in wide ones. The routes are given, so both sets share them.
+  // Covers the pairwise kernels, and small and large expert tiles. The routes are given, so both
+  // sets share them.
   void moe(TensorType type) {
-    constexpr int kExperts = 3, kUsed = 2, kSize = 256;
+    constexpr int kExperts = 3, kTopK = 2, kSize = 256;
     std::vector<HostExpert> each;
     const auto part = [&](int index) {
       return HostMatrix{type, kSize, kSize, weights(type, 0, index * (kCols + 1)).data};
     };
     for (int e = 0; e < 3 * kExperts; e += 3) each.push_back({part(e), part(e + 1), part(e + 2)});
-    const auto experts = device_.load_experts(each, kUsed, {});
+    const auto experts = device_.load_experts(each, kTopK, {});
     if (type == kTypes[0]) device_.reserve(kManyTokens);
-    std::vector<int32_t> pattern(size_t{kManyTokens} * kUsed);
+    std::vector<int32_t> pattern(size_t{kManyTokens} * kTopK);
     for (size_t i = 0; i < pattern.size(); ++i) pattern[i] = static_cast<int32_t>(i % 7 % kExperts);
     const Buffer chosen = uploaded(pattern);
     for (const int tokens : {1, 9, kManyTokens}) {
-      const Routes routes{static_cast<int32_t*>(chosen.get()), inputs(1, 1).data, tokens, kUsed};
-      device_.run(ToActivationsOp{inputs(tokens, kSize), operand(tokens, kSize)});
+      const Routes routes{static_cast<int32_t*>(chosen.get()), inputs(1, 1).data, tokens, kTopK};
+      device_.run(ToActivationsOp{inputs(tokens, kSize), activations(tokens, kSize)});
       compare(fmt::format("{} experts, {} tokens", traits_of(type).name, tokens), tokens, kSize,
               [&](Tensor out) {
                 device_.run(MoeExpertsOp{
-                    {.workspace = operand(tokens, kSize)}, *experts, routes, out, Write::kAdd});
+                    {.workspace = activations(tokens, kSize)}, *experts, routes, out, Write::kAdd});
               });
     }
   }
@@ -178,8 +180,7 @@ class SelfTest {
     std::vector<int32_t> pages(ceil_div(position + tokens, kPageTokens));
     for (size_t i = 0; i < pages.size(); ++i)
       pages[i] = static_cast<int32_t>(3 * i % (kCachePages - 1));
-    pages.back() =
-        kCachePages - 1;  // The others repeat, but a decoder writes this one as it reads.
+    pages.back() = kCachePages - 1;  // The others repeat, but decode writes this one as it reads.
     const BatchSpan span{position, tokens, pages, pages};
     const auto batch = device_.create_batch(shape, {tokens, 1, position + tokens});
     batch->assign({&span, 1});
@@ -190,7 +191,7 @@ class SelfTest {
         uploaded(random_halves(size_t{2} * cache_halves, is_quantised(type) ? -7 : -1));
     KvLayer cache{memory.get(), static_cast<uint16_t*>(memory.get()) + cache_halves, kCachePages,
                   type, type};
-    const Activations queries = operand(tokens, shape.heads * size);
+    const Activations queries = activations(tokens, shape.heads * size);
     const Tensor qkv = inputs(tokens, (shape.heads + 2 * shape.kv_heads) * size);
     const HeadTransform transform{.frequencies = inputs(1, size / 2).data};
     AttentionOptions options{0.25F};
@@ -198,7 +199,7 @@ class SelfTest {
       cache.values = cache.keys;
       options.selected = {cache, 4};
     }
-    compare_operands(
+    compare_activations(
         fmt::format("{} heads of size {}, {} tokens after {}", traits_of(type).name, size, tokens,
                     position),
         tokens, queries.cols, [&](Activations out) {
@@ -206,8 +207,8 @@ class SelfTest {
         });
   }
 
-  void compare_operands(const std::string& what, int rows, int cols,
-                        const std::function<void(Activations)>& op) {
+  void compare_activations(const std::string& what, int rows, int cols,
+                           const std::function<void(Activations)>& op) {
     const Buffer memory = device_.allocate(device_.activation_bytes(rows, cols));
     compare(what, rows, cols, [&](Tensor out) {
       device_.zero(memory.get(), device_.activation_bytes(rows, cols));
@@ -216,7 +217,7 @@ class SelfTest {
     });
   }
 
-  // The kernel on trial goes first, so that it cannot profit from what the other left in scratch.
+  // The kernel under test goes first, so that it cannot profit from what the other left in scratch.
   void compare(const std::string& what, int rows, int cols, const std::function<void(Tensor)>& op) {
     const size_t count = static_cast<size_t>(rows) * cols;
     auto* got = static_cast<float*>(answers_.get());
@@ -246,7 +247,7 @@ class SelfTest {
   const KernelSet& kernels_;
   std::vector<uint16_t> weights_ = random_halves(size_t{kTallRows} * kCols, -7);
   Buffer floats_ = uploaded(random_floats(kMaxInputs));
-  Buffer operand_ = device_.allocate(device_.activation_bytes(kManyTokens, 2 * kCols));
+  Buffer activations_ = device_.allocate(device_.activation_bytes(kManyTokens, 2 * kCols));
   Buffer out_ = device_.allocate(kMaxResultBytes);
   Buffer answers_ = device_.allocate_host(2 * kMaxResultBytes);
 };
@@ -275,17 +276,17 @@ void self_test(GpuDevice& device, const KernelSet& kernels) {
           device.info().name, kernels.name, name, error.what());
     }
   };
-  judge("products of few tokens", &KernelSet::gemm_small_batch, &SelfTest::few_tokens);
-  judge("products of many tokens", &KernelSet::gemm_large_batch, &SelfTest::many_tokens);
-  judge("prompt attention", &KernelSet::attend_prefill, &SelfTest::wide_attention);
+  judge("products of few tokens", &KernelSet::gemm_small_batch, &SelfTest::small_batch);
+  judge("products of many tokens", &KernelSet::gemm_large_batch, &SelfTest::large_batch);
+  judge("prompt attention", &KernelSet::attend_prefill, &SelfTest::prefill_attention);
   judge("decode attention", &KernelSet::attend_splits, &SelfTest::split_attention);
   judge("prompt attention to selected keys", &KernelSet::attend_selected,
-        &SelfTest::wide_selection);
+        &SelfTest::prefill_selection);
   judge("decode attention to selected keys", &KernelSet::attend_selected_splits,
         &SelfTest::split_selection);
   judge("experts", &KernelSet::experts, &SelfTest::experts);
-  if (kernels.streams != nullptr)
-    judge("hyper-connections", &KernelSet::streams, &SelfTest::streams);
+  if (kernels.hyper_connections != nullptr)
+    judge("hyper-connections", &KernelSet::hyper_connections, &SelfTest::hyper_connections);
   judge("indexer", &KernelSet::compressor, &SelfTest::indexer);
   judge("delta net", &KernelSet::delta, &SelfTest::delta);
   judge("selected blocks", &KernelSet::blocks, &SelfTest::blocks);

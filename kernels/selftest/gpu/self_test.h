@@ -1,4 +1,4 @@
-// The check at start-up: matrix kernels must agree with the portable ones on the actual card.
+// The self-test at start-up: matrix kernels must agree with the portable ones on the actual card.
 #pragma once
 
 #include "kernels/device/gpu/gpu_device.h"

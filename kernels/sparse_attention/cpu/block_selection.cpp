@@ -111,7 +111,7 @@ class CpuBlocks {
   }
 
  private:
-  // Padded, normed and turned.
+  // A head after padding, RMSNorm and RoPE.
   Head finished(const BlockIndexer& indexer, const float* raw, Norm norm, int position) const {
     Head head{};
     const std::span<float> used(head.data(), indexer.size);

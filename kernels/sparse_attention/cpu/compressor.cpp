@@ -15,7 +15,7 @@ namespace tessera::cpu {
 namespace {
 
 constexpr float kHalfMax = 65504;
-constexpr int kGroupTokens = 32;  // Whose scores are held at once.
+constexpr int kGroupTokens = 32;  // Tokens whose scores are held at once.
 constexpr int kTaskKeys = 256;
 
 using Head = std::array<float, kLatentHeadSize>;
@@ -74,7 +74,7 @@ IndexQuery index_query(const Indexer& indexer, int row) {
   return query;
 }
 
-// `ranks` is room for one of each score.
+// Chooses the top-k rows. `ranks` is workspace, as long as `scores`.
 void choose_top(std::span<const float> scores, std::span<uint32_t> ranks, std::span<int32_t> rows) {
   std::ranges::transform(scores, ranks.begin(), score_rank);
   const std::span<uint32_t> best = ranks.first(rows.size());
@@ -147,8 +147,8 @@ class CpuCompressor {
   }
 
   void store_row(std::span<const float> x, Norm norm, const float* cos_sin, uint16_t* out) const {
-    Head workspace;
-    const std::span<float> row(workspace.data(), x.size());
+    Head buffer;
+    const std::span<float> row(buffer.data(), x.size());
     normalise(x, norm, row.data());
     apply_rope(row, cos_sin);
     for (float& value : row) value = std::clamp(value, -kHalfMax, kHalfMax);

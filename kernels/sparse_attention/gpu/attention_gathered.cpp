@@ -19,8 +19,8 @@ bool can_gather(const Stream& stream, const Attention& a) {
          gather_warp_bytes(shape.size) <= stream.shared_bytes;
 }
 
-// The batch has room for a few tokens' partial results, and the scratch for many.
-void find_room_for_splits(const Stream& stream, BatchView& batch) {
+// The batch's buffer holds a few tokens' partial results. For more, use the stream's scratch.
+void use_scratch_for_splits(const Stream& stream, BatchView& batch) {
   const size_t split_bytes =
       sizeof(float) * batch.shape.kv_heads * kSplitKvQueries * partial_floats(batch.shape.size);
   const auto capacity = static_cast<int>(kMinScratchBytes / split_bytes);
@@ -30,7 +30,7 @@ void find_room_for_splits(const Stream& stream, BatchView& batch) {
   batch.partial_capacity = capacity;
 }
 
-// As many as fill the card once, or 0 to leave the lists whole.
+// The splits of each token's list: as many as fill the card once, or 0 to leave the lists whole.
 int token_splits(const Stream& stream, const Attention& a) {
   if (a.queries.rows > kMaxSplitTokens) return 0;
   const int tiles = a.token_tiles(kSplitKvQueries);
@@ -43,7 +43,7 @@ int token_splits(const Stream& stream, const Attention& a) {
 
 bool try_gathered_attention(Stream& stream, const KernelSet& kernels, Attention a) {
   if (kernels.blocks == nullptr || !can_gather(stream, a)) return false;
-  find_room_for_splits(stream, a.batch);
+  use_scratch_for_splits(stream, a.batch);
   a.token_splits = token_splits(stream, a);
   const HeadShape shape = a.batch.shape;
   const int warps = a.token_tiles(kSplitKvQueries) * std::max(a.token_splits, 1);

@@ -165,11 +165,11 @@ class GatheredAttention {
     return positions;
   }
 
-  // A round has a turn for each slab of its keys, then of its values. The next round's follow.
-  GPU_INLINE Slab fetch(int turn, const Slots& now, const Slots& next) const {
-    if (turn < kSlabs) return keys_.fetch(now, turn);
-    if (turn < 2 * kSlabs) return values_.fetch(now, turn - kSlabs);
-    return keys_.fetch(next, turn - 2 * kSlabs);
+  // A round has a load for each slab of its keys, then of its values. The next round's follow.
+  GPU_INLINE Slab fetch(int load_index, const Slots& now, const Slots& next) const {
+    if (load_index < kSlabs) return keys_.fetch(now, load_index);
+    if (load_index < 2 * kSlabs) return values_.fetch(now, load_index - kSlabs);
+    return keys_.fetch(next, load_index - 2 * kSlabs);
   }
 
   GPU_INLINE void sweep(int begin) {
@@ -180,8 +180,9 @@ class GatheredAttention {
     const Slots second = slots_of(coming);
     Slab ring[kAhead];
 #pragma unroll
-    for (int turn = 0; turn < kAhead; ++turn) ring[turn] = keys_.fetch(now, turn);
-    if (a_.token_splits > 0) {  // Its rows come from memory, and it has few rounds to hide that in.
+    for (int load_index = 0; load_index < kAhead; ++load_index)
+      ring[load_index] = keys_.fetch(now, load_index);
+    if (a_.token_splits > 0) {  // A split's rows come from memory, with few rounds to hide that in.
       values_.prefetch_rows(now);
       keys_.prefetch_rows(second);
       values_.prefetch_rows(second);
@@ -271,7 +272,8 @@ class GatheredAttention {
     for (int slot = 0; slot < MmaTraits::kLaneRows; ++slot) {
       const int query = MmaTraits::row(2 * slot);
       if (query >= tile_.queries) continue;
-      const float share = share_of(a_, tile_, blockIdx.y, query, best_[slot], total_[slot]);
+      const float share =
+          softmax_normaliser(a_, tile_, blockIdx.y, query, best_[slot], total_[slot]);
       auto* head = reinterpret_cast<uint32_t*>(
           __builtin_assume_aligned(a_.head(a_.out, tile_, blockIdx.y, query), sizeof(Piece)));
       for_each_pair(slot, [&](int column, float x, float y) {

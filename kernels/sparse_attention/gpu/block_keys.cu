@@ -33,7 +33,7 @@ GPU_INLINE void add_head(const BlockIndexer& indexer, const float* values, Head&
   }
 }
 
-// Norms, turns and stores a head. The constructor reads only weights.
+// Applies RMSNorm and RoPE to a head, and stores it. The constructor reads only weights.
 class HeadWriter {
  public:
   GPU_INLINE HeadWriter(const BlockIndexer& indexer, Norm norm, int position, uint16_t* out)
@@ -43,9 +43,9 @@ class HeadWriter {
     for (int i = 0; i < kPairs; ++i) {
       if (norm.weight == nullptr) weights_.pairs[i] = {1, 1};
       cos_sin_.pairs[i] = {1, 0};
-      if (!own_pair(indexer, i).cos_sin) continue;
-      const float2 turn = turn_at(position, indexer.frequencies[i * kWarp + lane_id()]);
-      cos_sin_.pairs[i] = {indexer.rope_gain * turn.x, indexer.rope_gain * turn.y};
+      if (!own_pair(indexer, i).rotates) continue;
+      const float2 rotation = cos_sin_at(position, indexer.frequencies[i * kWarp + lane_id()]);
+      cos_sin_.pairs[i] = {indexer.rope_gain * rotation.x, indexer.rope_gain * rotation.y};
     }
   }
 
@@ -61,7 +61,7 @@ class HeadWriter {
     for (int i = 0; i < kPairs; ++i) {
       const float2 normed{sum.pairs[i].x * gain * weights_.pairs[i].x,
                           sum.pairs[i].y * gain * weights_.pairs[i].y};
-      const uint32_t halves = pack_saturated(turned(normed, cos_sin_.pairs[i]));
+      const uint32_t halves = pack_saturated(rotated(normed, cos_sin_.pairs[i]));
       out_[own_pair(indexer_, i).first] = halves & 0xffff;
       out_[own_pair(indexer_, i).second] = halves >> 16;
     }
@@ -74,7 +74,7 @@ class HeadWriter {
   Head weights_, cos_sin_;
 };
 
-// Of the raw keys in [begin, end), which start a block.
+// The sum of the raw keys in [begin, end), which start a block.
 GPU_INLINE Head sum_keys(const BlockIndexer& indexer, Slice raw, StateLayer state,
                          const SpanPlace& span, int begin, int end) {
   Head sum;

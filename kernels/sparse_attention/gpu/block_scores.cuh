@@ -3,7 +3,7 @@
 //
 // Shapes    queries [token, heads <= 4, 128] f16; keys [page, slot, 128] f16
 // Work      A warp holds a run of up to 16 tokens of one span in registers, each head as the rows
-//           of a product of its own, so the heads' sum stays within a lane. Keys come straight from
+//           of an MMA of its own, so the heads' sum stays within a lane. Keys come straight from
 //           the cache, 16 at a time. Neighbouring warps have the same keys, if there are many runs.
 // Roofline  1,024 FLOP and a score of 4 bytes for each token and key. One token is bound by its
 //           keys' 256 bytes each.

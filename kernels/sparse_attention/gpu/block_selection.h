@@ -38,7 +38,7 @@ void prepare_lists(Stream& stream, const ChosenBlocks& chosen, const BatchView& 
 // Runs attention with a selection, unless the set, the shape or the shared memory rules that out.
 bool try_gathered_attention(Stream& stream, const KernelSet& kernels, Attention attention);
 
-// For the self-check. Throws if these kernels choose or attend otherwise than the portable ones.
+// For the self-test. Throws if these kernels choose or attend otherwise than the portable ones.
 void test_block_selection(GpuDevice& device, const KernelSet& kernels);
 
 }  // namespace tessera::gpu

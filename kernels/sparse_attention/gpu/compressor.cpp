@@ -85,7 +85,8 @@ void test_indexer(GpuDevice& device, const KernelSet& kernels) {
       device.synchronize();
       return rows;
     };
-    // First, so that it cannot profit from what the other left in scratch.
+    // The kernels under test go first, so that they cannot profit from what the portable ones left
+    // in scratch.
     const std::vector<int32_t> under_test = choice(kernels);
     if (under_test != choice(KernelSet{}))
       throw std::runtime_error(fmt::format("{} tokens chose the wrong rows", tokens));

@@ -1,5 +1,5 @@
-// DeepSeek-V4's ops on a GPU: the portable kernels, and the one that each architecture has its own
-// of.
+// DeepSeek-V4's ops on a GPU: the portable kernels, and the indexer's scoring, which differs
+// between architectures.
 #pragma once
 
 #include <cstdint>
@@ -57,7 +57,7 @@ void score_scalar(Stream& stream, const Scoring& scoring);
 void choose_top(Stream& stream, const Scores& scores, const BatchView& batch, int32_t* rows,
                 int32_t* counts);
 
-// For the self-check. Throws if these kernels choose other rows than the portable ones.
+// For the self-test. Throws if these kernels choose other rows than the portable ones.
 void test_indexer(GpuDevice& device, const KernelSet& kernels);
 
 }  // namespace tessera::gpu

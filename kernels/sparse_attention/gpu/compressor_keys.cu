@@ -30,7 +30,7 @@ GPU_INLINE int own_column() { return 2 * threadIdx.x; }
 // A slice's rows need not be aligned.
 GPU_INLINE float2 load_pair(const float* row) { return {row[own_column()], row[own_column() + 1]}; }
 
-// Norms, turns and stores a row. The constructor reads only weights.
+// Applies RMSNorm and RoPE to a row, and stores it. The constructor reads only weights.
 class RowWriter {
  public:
   GPU_INLINE RowWriter(Norm norm, int width, uint16_t* out)
@@ -39,14 +39,15 @@ class RowWriter {
   }
 
   GPU_INLINE bool inside() const { return own_column() < width_; }
-  GPU_INLINE bool cos_sin() const { return inside() && turned_pair() >= 0; }
-  GPU_INLINE int turned_pair() const { return (own_column() - width_ + kRopeColumns) / 2; }
+  GPU_INLINE bool rotates() const { return inside() && rope_pair() >= 0; }
+  GPU_INLINE int rope_pair() const { return (own_column() - width_ + kRopeColumns) / 2; }
 
-  GPU_INLINE void write(float2 pair, float2 turn) const {
+  GPU_INLINE void write(float2 pair, float2 rotation) const {
     const float squares = block_reduce(inside() ? fmaf(pair.x, pair.x, pair.y * pair.y) : 0, Sum{});
     const float gain = norm_.weight != nullptr ? rsqrtf(squares / width_ + norm_.eps) : 1;
     pair = {pair.x * gain * weights_.x, pair.y * gain * weights_.y};
-    if (inside()) store(out_ + own_column(), pack_saturated(cos_sin() ? turned(pair, turn) : pair));
+    if (inside())
+      store(out_ + own_column(), pack_saturated(rotates() ? rotated(pair, rotation) : pair));
   }
 
  private:
@@ -97,16 +98,16 @@ GPU_INLINE void finish(const Compression& job, const BatchView& batch, const Spa
   const CompressedRows rows(job.cache, compressor.ratio, compressor.width,
                             batch.pages + span.page_table);
   const RowWriter writer(compressor.norm, compressor.width, rows[row]);
-  float2 turn{};
-  if (writer.cos_sin())
-    turn = turn_at(row * compressor.ratio, compressor.frequencies[writer.turned_pair()]);
+  float2 rotation{};
+  if (writer.rotates())
+    rotation = cos_sin_at(row * compressor.ratio, compressor.frequencies[writer.rope_pair()]);
   await_inputs();
   Columns columns;
   if (writer.inside()) columns = pool(job, span, row, row_end(compressor, row));
-  writer.write({columns.first.mean(), columns.second.mean()}, turn);
+  writer.write({columns.first.mean(), columns.second.mean()}, rotation);
 }
 
-// The span's own state goes last, as the saves may need what it held.
+// The span's own state goes last, as the checkpoints may need what it held.
 GPU_INLINE void keep_state(const Compression& job, const BatchView& batch, const SpanPlace& span,
                            int slot) {
   if (own_column() >= job.compressor.width) return;
@@ -140,10 +141,10 @@ GPU_INLINE void cache_window_row(const KeyInputs& in, RowPlace place, size_t tok
   const RowWriter writer(in.row_norm, kLatentHeadSize,
                          static_cast<uint16_t*>(in.window.keys) + row * kLatentHeadSize);
   await_inputs();
-  float2 turn{};
-  if (writer.cos_sin())
-    turn = load<float2>(in.cos_sin + token * kRopeColumns + 2 * writer.turned_pair());
-  writer.write(load_pair(in.row.data + token * in.row.stride), turn);
+  float2 rotation{};
+  if (writer.rotates())
+    rotation = load<float2>(in.cos_sin + token * kRopeColumns + 2 * writer.rope_pair());
+  writer.write(load_pair(in.row.data + token * in.row.stride), rotation);
 }
 
 GPU_INLINE void norm_latent(const KeyInputs& in, size_t token, const HalfRows& out) {

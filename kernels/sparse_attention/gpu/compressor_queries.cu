@@ -1,7 +1,7 @@
-// A step's turns, and the queries of DeepSeek-V4's attention and indexer.
+// A step's RoPE table, and the queries of DeepSeek-V4's attention and indexer.
 //
 // Work      A warp takes 512 columns of a token, in four loads of 128: one head of attention, or
-//           four of the indexer. Either way, the upper 16 lanes hold what is turned.
+//           four of the indexer. Either way, the upper 16 lanes hold the columns that get RoPE.
 // Roofline  Bound by memory: 4 bytes in and 2 out for each value. 64 + 64 heads are 246 KB, or
 //           0.073 us a token at 3.35 TB/s.
 #include "kernels/sparse_attention/gpu/compressor.h"
@@ -20,7 +20,7 @@ __global__ void rope_table_kernel(const float* frequencies, const RowPlace* plac
   const size_t row = blockIdx.x * kWarps + warp_id();
   if (row < out.rows)
     store(out.data + row * kRopeColumns + 2 * lane_id(),
-          turn_at(places[row].position, frequencies[lane_id()]));
+          cos_sin_at(places[row].position, frequencies[lane_id()]));
 }
 
 template <bool kIndexer>
@@ -32,9 +32,9 @@ GPU_INLINE void rotate(Slice x, size_t row, int first, float eps, const float* c
 #pragma unroll
   for (int i = 0; i < kLoads; ++i)
     values[i] = load<float4>(x.data + row * x.stride + col + (inside(i) ? i * kLoadCols : 0));
-  const int turned_col = 4 * lane_id() - (kLoadCols - kRopeColumns);
-  const float4 turn = turned_col >= 0 ? load<float4>(cos_sin + row * kRopeColumns + turned_col)
-                                      : float4{1, 0, 1, 0};
+  const int rope_col = 4 * lane_id() - (kLoadCols - kRopeColumns);
+  const float4 rotation =
+      rope_col >= 0 ? load<float4>(cos_sin + row * kRopeColumns + rope_col) : float4{1, 0, 1, 0};
   float gain = 1;
   if (!kIndexer) {
     float squares = 0;
@@ -47,8 +47,8 @@ GPU_INLINE void rotate(Slice x, size_t row, int first, float eps, const float* c
     float2 low{values[i].x * gain, values[i].y * gain};
     float2 high{values[i].z * gain, values[i].w * gain};
     if (kIndexer || i == kLoads - 1) {
-      low = turned(low, {turn.x, turn.y});
-      high = turned(high, {turn.z, turn.w});
+      low = rotated(low, {rotation.x, rotation.y});
+      high = rotated(high, {rotation.z, rotation.w});
     }
     if (inside(i))
       store(out.row(row) + col + i * kLoadCols, uint2{pack_saturated(low), pack_saturated(high)});

@@ -17,9 +17,10 @@ void choose_rows(Stream& stream, void (*score)(Stream&, const Scoring&), Scoring
   const int keys = scoring.batch.longest_sequence / scores.ratio;
   scores.data = static_cast<float*>(stream.scratch);
   scores.stride = round_up(std::max(keys, 1), kScorePadding);
-  const int workspace = static_cast<int>(kMinScratchBytes / sizeof(float)) / scores.stride;
-  if (workspace == 0) throw std::runtime_error(fmt::format("an indexer cannot rank {} keys", keys));
-  const int group = ceil_div(tokens, ceil_div(tokens, workspace));
+  const int max_tokens = static_cast<int>(kMinScratchBytes / sizeof(float)) / scores.stride;
+  if (max_tokens == 0)
+    throw std::runtime_error(fmt::format("an indexer cannot rank {} keys", keys));
+  const int group = ceil_div(tokens, ceil_div(tokens, max_tokens));
   for (int first = 0; first < tokens; first += group) {
     scores.first_row = first;
     scores.end_row = std::min(first + group, tokens);

@@ -1,4 +1,4 @@
-// Turning a pair of columns, for DeepSeek-V4's kernels.
+// RoPE on a pair of columns, for DeepSeek-V4's kernels.
 #pragma once
 
 #include "kernels/arch/gpu/intrinsics.cuh"
@@ -6,14 +6,15 @@
 namespace tessera::gpu {
 
 // (cos, sin)
-GPU_INLINE float2 turn_at(int position, float frequency) {
-  float2 turn;
-  sincosf(position * frequency, &turn.y, &turn.x);
-  return turn;
+GPU_INLINE float2 cos_sin_at(int position, float frequency) {
+  float2 rotation;
+  sincosf(position * frequency, &rotation.y, &rotation.x);
+  return rotation;
 }
 
-GPU_INLINE float2 turned(float2 pair, float2 turn) {
-  return {fmaf(pair.x, turn.x, -pair.y * turn.y), fmaf(pair.x, turn.y, pair.y * turn.x)};
+GPU_INLINE float2 rotated(float2 pair, float2 rotation) {
+  return {fmaf(pair.x, rotation.x, -pair.y * rotation.y),
+          fmaf(pair.x, rotation.y, pair.y * rotation.x)};
 }
 
 // Unlike fminf, a comparison lets NaN through.

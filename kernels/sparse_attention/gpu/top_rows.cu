@@ -1,4 +1,4 @@
-// Each token's rows of the highest scores, exactly, in rising order.
+// Top-k by radix select: each token's rows of the highest scores, exactly, in rising order.
 //
 // Work      One block for each token. Three histograms of 11 bits find the score at the cut, and a
 //           scan then puts those above it, and the lowest of those at it, in their places. A thread
@@ -20,13 +20,14 @@ constexpr int kThreads = 512;
 constexpr int kHeld = 16;
 constexpr int kTile = kThreads * kHeld;
 constexpr int kShortlist = 512;
-constexpr int kMinShortlists = 2;  // That save any time.
+constexpr int kMinShortlists = 2;  // Fewer would save no time.
 constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kOwnBins = kBins / kThreads;
 static_assert(kScorePadding % kHeld == 0);
 
-// The lower, the better. What a token cannot see ties for last, and has the highest rows.
+// Scores as ranks: the lower, the better. What a token cannot see ties for last, and has the
+// highest rows.
 using Places = Words<kHeld>;
 
 // One token's scores, of which the first `shortlists` tiles have been overwritten with kShortlist
@@ -140,7 +141,7 @@ class Ranking {
     return places;
   }
 
-  // Of the places that agree with `prefix` in the `known` bits.
+  // Makes a histogram of the places that agree with `prefix` in the `known` bits.
   GPU_INLINE void count_digits(uint32_t* bins, int shift, uint32_t known, uint32_t prefix) const {
     for (int tile = 0; own_first(tile) < candidates_.count(); tile += kTile) {
       const Places places = places_in(tile);

@@ -15,7 +15,7 @@ struct WmmaSlabs : MmaTraits {
   static constexpr bool kRepeats = std::is_same_v<MmaTraits, Rdna3>;
   static constexpr int kSlabsAhead = 4;
 
-  // RDNA 3 deals A's rows to the halves of the wave in turn.
+  // RDNA 3 alternates A's rows between the halves of the wave.
   GPU_INLINE static int right_row(int /*piece*/) {
     return kRepeats ? lane_id() % 2 * 8 + lane_id() % 16 / 2 : lane_id() % 16;
   }

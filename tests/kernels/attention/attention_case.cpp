@@ -20,7 +20,7 @@ std::string selected_kernel(const Promise& promise, HeadShape shape, const Atten
   if (promise.set == "scalar") return "attention/selected-scalar";
   const Selection selection = setup.selection.value_or(Selection{});
   if ((shape.size == 128 || shape.size == 256) && shape.window == 0 && selection.ratio == 1 &&
-      selection.capacity > 0 && !setup.cos_sin)
+      selection.capacity > 0 && !setup.inverse_rope)
     return rows <= 256 ? "attention/gathered-mma-split" : "attention/gathered-mma";
   if (shape.size != 512 || !setup.values_are_keys) return "attention/selected-scalar";
   if (rows <= 16) return "attention/selected-mma-split";
@@ -68,7 +68,7 @@ Attention::Attention(HeadShape shape, const std::vector<Chunk>& chunks, Attentio
     for (Row& row : rows_) select(row);
   for (int head = 0; setup_.sinks && head < shape.heads; ++head)
     sinks_.push_back(3 + 4 * random_.normal());
-  while (setup_.cos_sin && cos_sin_.size() < rows_.size() * kRopeColumns) {
+  while (setup_.inverse_rope && cos_sin_.size() < rows_.size() * kRopeColumns) {
     const float angle = random_.between(-3, 3);
     cos_sin_.insert(cos_sin_.end(), {std::cos(angle), std::sin(angle)});
   }
@@ -92,7 +92,7 @@ int Attention::qkv_cols() const {
   return q_cols() + (setup_.values_are_keys ? 1 : 2) * shape_.kv_heads * shape_.size;
 }
 
-// Those on pages that the chunk does not need.
+// The tokens on pages that the chunk does not need.
 int Attention::skipped_tokens(const Chunk& chunk) const {
   const int first = reads_pages() ? first_key(chunk.position, shape_.window) : chunk.position;
   return first - first % kPageTokens;
@@ -195,7 +195,7 @@ std::string Attention::name() const {
     name +=
         fmt::format(", ratio {}, lists of {}", setup_.selection->ratio, setup_.selection->capacity);
   name += fmt::format("{}{}{}{}, {} spans:", setup_.values_are_keys ? ", values are keys" : "",
-                      setup_.sinks ? ", sinks" : "", setup_.cos_sin ? ", turns" : "",
+                      setup_.sinks ? ", sinks" : "", setup_.inverse_rope ? ", turns" : "",
                       setup_.replayed ? ", replayed" : "", chunks_.size());
   for (const Chunk& chunk : std::span(chunks_).first(std::min<size_t>(chunks_.size(), 8)))
     name += fmt::format(" {}+{}", chunk.position, chunk.tokens);
@@ -226,7 +226,7 @@ Query Attention::query_of(size_t row, int head) const {
   Query query{.q = {&qkv_[row * qkv_cols() + head * size_], size_},
               .scale = setup_.sharpness / std::sqrt(static_cast<float>(size_)),
               .sink = setup_.sinks ? sinks_[head] : -HUGE_VAL,
-              .cos_sin = setup_.cos_sin ? &cos_sin_[row * kRopeColumns] : nullptr,
+              .cos_sin = setup_.inverse_rope ? &cos_sin_[row * kRopeColumns] : nullptr,
               .types = setup_.types};
   const int kv_head = head / group();
   const int first = shape_.window > 0 ? std::max(0, position - shape_.window + 1) : 0;
@@ -268,7 +268,7 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
   const auto attend = [&] { device.run(AttentionOp{queries, options, *batch, cache, out}); };
 
   static uint64_t replay_key = 0xa77e'0000;
-  if (setup_.replayed) record(target, *batch, ++replay_key, attend);
+  if (setup_.replayed) capture(target, *batch, ++replay_key, attend);
   if (!counts_.empty()) counts.write(counts_);
   const TileCounts tiles = batch->assign(spans_);
   const HeadTransform transform{.frequencies = no_rotation.data()};
@@ -281,7 +281,7 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
 
   const std::vector<float> got = out.read();
   target.expect_close("outputs", std::span(got).first(checked_rows_ * q_cols()), q_cols(), expected,
-                      target.promise().operands);
+                      target.promise().activation_precision);
   const Trace trace = target.expect_kernels("attention", promised(target.promise()));
   if (setup_.selection || setup_.replayed) return;
   target.expect(trace.key_tiles_loaded == tiles.visited * shape_.kv_heads,
@@ -290,9 +290,9 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
   check_plan(target, tiles);
 }
 
-// Has `ops` recorded while every sequence is at its first token, on the unused page 0.
-void Attention::record(Target& target, Batch& batch, uint64_t key,
-                       const std::function<void()>& ops) const {
+// Captures `ops` in a graph while every sequence is at its first token, on the unused page 0.
+void Attention::capture(Target& target, Batch& batch, uint64_t key,
+                        const std::function<void()>& ops) const {
   const std::vector<int32_t> table = {0};
   batch.assign(std::vector(spans_.size(), BatchSpan{0, 1, table, table}));
   for (int run = 0; run < 2; ++run) target.device().replay(key, ops);

@@ -27,9 +27,9 @@ struct AttentionSetup {
   std::optional<double> largest_error;
   bool values_are_keys = false;
   bool sinks = false;
-  bool cos_sin = false;
+  bool inverse_rope = false;
   std::optional<Selection> selection;
-  bool replayed = false;  // From a recording of a step at other positions.
+  bool replayed = false;  // From a graph captured on a step at other positions.
 };
 
 class Attention {
@@ -75,7 +75,7 @@ class Attention {
   std::vector<Expected> solve() const;
   Query query_of(size_t row, int head) const;
   void run(Target& target, const std::vector<Expected>& expected) const;
-  void record(Target& target, Batch& batch, uint64_t key, const std::function<void()>& ops) const;
+  void capture(Target& target, Batch& batch, uint64_t key, const std::function<void()>& ops) const;
   std::set<std::string> promised(const Promise& promise) const;
   void check_plan(Target& target, TileCounts counts) const;
 

@@ -75,7 +75,7 @@ class Rotary {
                       {keys.data(), value_data, paging_.pages, key_type, value_type},
                       queries});
       target.expect_close("queries", queries.read(), shape_.heads * shape_.size, queries_,
-                          target.promise().operands);
+                          target.promise().activation_precision);
       check_cache(target, "keys", key_type, keys.read(), keys_);
       check_cache(target, "values", value_type, values.read(), values_);
     });
@@ -225,7 +225,7 @@ class Rotary {
   std::vector<Expected> queries_, keys_, values_;
 };
 
-TEST_CASE("rotary: each kernel once" * doctest::test_suite("quick")) {
+TEST_CASE("rope: each kernel once" * doctest::test_suite("quick")) {
   Rotary({4, 2, 128}, {{62, 4}, {0, 1}}, {RopePairs::kSplit, true, true, true}).check();
   Rotary({3, 1, 64}, {{62, 4}, {0, 1}}, {RopePairs::kAdjacent}).check();
   Rotary({2, 1, 256}, {{62, 4}, {0, 1}}, {}).check();
@@ -233,12 +233,12 @@ TEST_CASE("rotary: each kernel once" * doctest::test_suite("quick")) {
     Rotary({4, 2, 128}, {{62, 4}, {0, 1}}, {.pairs = pairs, .types = kQuantisedCaches[0]}).check();
 }
 
-TEST_CASE("rotary: normed values and short rows" * doctest::test_suite("quick")) {
+TEST_CASE("rope: normed values and short rows" * doctest::test_suite("quick")) {
   for (const Form form : {Form::kQkv, Form::kQk, Form::kQkShared, Form::kQ})
     Rotary({4, 2, 512}, {{62, 4}, {0, 1}}, {.k_norm = true, .v_norm = true, .form = form}).check();
 }
 
-TEST_CASE("rotary: every form of row" * doctest::test_suite("rotary")) {
+TEST_CASE("rope: every form of row" * doctest::test_suite("rope")) {
   for (const Form form : {Form::kQkv, Form::kQk, Form::kQkShared, Form::kQ})
     for (const HeadShape shape :
          {HeadShape{9, 3, 64}, HeadShape{8, 2, 128}, HeadShape{8, 4, 256}, HeadShape{16, 1, 512}})
@@ -252,7 +252,7 @@ TEST_CASE("rotary: every form of row" * doctest::test_suite("rotary")) {
       }
 }
 
-TEST_CASE("rotary: a Q8_0 cache" * doctest::test_suite("rotary")) {
+TEST_CASE("rope: a Q8_0 cache" * doctest::test_suite("rope")) {
   for (const CacheTypes types : kQuantisedCaches)
     for (const RopePairs pairs : {RopePairs::kSplit, RopePairs::kAdjacent})
       for (const HeadShape shape :
@@ -262,12 +262,12 @@ TEST_CASE("rotary: a Q8_0 cache" * doctest::test_suite("rotary")) {
       }
 }
 
-TEST_CASE("rotary: Q8_0 keys with a subnormal scale, or none" * doctest::test_suite("rotary")) {
+TEST_CASE("rope: Q8_0 keys with a subnormal scale, or none" * doctest::test_suite("rope")) {
   for (const float gain : {1e-4F, 1e-7F, 0.0F})
     Rotary({2, 1, 128}, {{62, 9}}, {.gain = gain, .types = kQuantisedCaches[0]}).check();
 }
 
-TEST_CASE("rotary: every option" * doctest::test_suite("rotary")) {
+TEST_CASE("rope: every option" * doctest::test_suite("rope")) {
   for (const HeadShape shape : {HeadShape{9, 3, 64}, HeadShape{8, 2, 128}, HeadShape{6, 2, 256}})
     for (int bits = 0; bits < 32; ++bits) {
       const auto on = [&](int bit) { return (bits >> bit & 1) != 0; };
@@ -278,7 +278,7 @@ TEST_CASE("rotary: every option" * doctest::test_suite("rotary")) {
     }
 }
 
-TEST_CASE("rotary: only the first columns turn" * doctest::test_suite("rotary")) {
+TEST_CASE("rope: RoPE on only the first columns" * doctest::test_suite("rope")) {
   for (const RopePairs pairs : {RopePairs::kSplit, RopePairs::kAdjacent}) {
     for (const CacheTypes types : {CacheTypes{}, kQuantisedCaches[0]})
       Rotary({6, 2, 256}, {{60, 7}, {127, 1}},
@@ -288,7 +288,7 @@ TEST_CASE("rotary: only the first columns turn" * doctest::test_suite("rotary"))
   }
 }
 
-TEST_CASE("rotary: decoding in one op gives the bits of two" * doctest::test_suite("rotary")) {
+TEST_CASE("rope: decoding in one op gives the bits of two" * doctest::test_suite("rope")) {
   const std::vector<Chunk> chunks = {{0, 1}, {63, 1}, {64, 1}, {700, 1}};
   for (const HeadShape shape :
        {HeadShape{9, 3, 64}, HeadShape{20, 1, 128}, HeadShape{12, 2, 256}, HeadShape{16, 1, 512}})
@@ -301,7 +301,7 @@ TEST_CASE("rotary: decoding in one op gives the bits of two" * doctest::test_sui
   Rotary({12, 2, 256}, chunks, {.q_norm = true, .unrotated = 192}).check_fused();
 }
 
-TEST_CASE("rotary: far positions, long chunks and many heads" * doctest::test_suite("rotary")) {
+TEST_CASE("rope: far positions, long chunks and many heads" * doctest::test_suite("rope")) {
   Rotary({2, 1, 64}, {{131'000, 70}}, {}).check();
   Rotary({7, 1, 128}, {{5, 513}, {900, 1}}, {RopePairs::kAdjacent, true}).check();
   Rotary({64, 8, 128}, {{63, 2}}, {RopePairs::kSplit, false, true, true}).check();

@@ -95,7 +95,7 @@ TEST_CASE("windows: heads of 512 in caches of mixed types") {
     Attention({8, 2, 512}, {{300, 1}, {50, 30}}, {.types = types}).check();
 }
 
-TEST_CASE("windows: replays") {
+TEST_CASE("windows: graph replays") {
   const std::vector<Chunk> chunks = {{1300, 1}, {5, 1}, {163, 1}};
   Attention({4, 2, 256, 100}, chunks, {.replayed = true}).check();
   Attention({16, 1, 512}, chunks, {.replayed = true}).check();

@@ -1,4 +1,4 @@
-// A product with random weights, and its float64 oracle.
+// A GEMM with random weights, and its float64 oracle.
 #pragma once
 
 #include <fmt/format.h>
@@ -11,7 +11,7 @@
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 
-namespace tessera::test::products {
+namespace tessera::test::gemms {
 
 inline constexpr size_t kGroup = 32;
 
@@ -141,9 +141,9 @@ class Gemm {
           const auto matrix = load(target, std::ranges::max(token_counts));
           for (const Problem& problem : problems) {
             const TestTensor x(target, problem.x, cols_);
-            const TestActivations operand(target, problem.tokens, cols_);
-            target.device().run(ToActivationsOp{x, operand});
-            run(target, *matrix, operand, problem);
+            const TestActivations activations(target, problem.tokens, cols_);
+            target.device().run(ToActivationsOp{x, activations});
+            run(target, *matrix, activations, problem);
           }
         },
         where);
@@ -158,7 +158,7 @@ class Gemm {
     check(std::span(token_counts), where);
   }
 
-  // With the norm left to the product.
+  // With the RMSNorm deferred to the GEMM.
   void check_normed(std::initializer_list<int> token_counts, Outliers outliers = Outliers::kNone) {
     name_ = "normed " + name_ +
             std::array{"", ", outlying inputs", ", outlying norm"}[static_cast<size_t>(outliers)];
@@ -187,7 +187,7 @@ class Gemm {
     });
   }
 
-  // With a sandwich norm's sum left to the product too, which must also write it.
+  // With a sandwich norm's residual add deferred to the GEMM too, which must also write it.
   void check_summed(std::initializer_list<int> token_counts) {
     constexpr float kScale = 0.75F;
     name_ = "summed and normed " + name_;
@@ -221,7 +221,7 @@ class Gemm {
     }
   }
 
-  // On what an earlier op left in `x`. Returns the result of a gated product.
+  // On what an earlier op left in `x`. Returns the result of a gated GEMM.
   std::unique_ptr<TestActivations> check_on(Target& target, const TestActivations& x) {
     const Problem problem = solve(x.read());
     return run(target, *load(target, problem.tokens), x, problem);
@@ -252,7 +252,7 @@ class Gemm {
     return values;
   }
 
-  // A large product is sampled: in each of its columns, a few tokens from all over the batch.
+  // A large GEMM is sampled: in each of its columns, a few tokens from all over the batch.
   Problem solve(std::vector<float> x, double gain_error = 0) {
     const int tokens = static_cast<int>(x.size()) / cols_;
     Problem problem{tokens, std::move(x)};
@@ -310,7 +310,7 @@ class Gemm {
     const bool precise = target.promise().gpu && parts_[0].precise;
     auto [kernel, precision] = target.promise().gemm(problem.tokens, quantised && !precise);
     if (precise && kernel == "linear/dot") kernel = "linear/scalar";
-    if (exact_) precision = target.promise().operands;
+    if (exact_) precision = target.promise().activation_precision;
     std::unique_ptr<TestActivations> gated;
     if (op_ == Op::kGated) {
       gated = std::make_unique<TestActivations>(target, problem.tokens, rows_);
@@ -344,4 +344,4 @@ class Gemm {
   std::vector<HostMatrix> parts_;
 };
 
-}  // namespace tessera::test::products
+}  // namespace tessera::test::gemms

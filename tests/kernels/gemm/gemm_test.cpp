@@ -5,7 +5,7 @@
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 
-namespace tessera::test::products {
+namespace tessera::test::gemms {
 namespace {
 
 using enum TensorType;
@@ -13,7 +13,7 @@ using enum TensorType;
 constexpr int kTokenCounts[] = {1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65, 127, 129, 300, 513};
 constexpr Activation kGelu{.curve = Activation::Curve::kGelu};
 
-TEST_CASE("linear: each kernel once" * doctest::test_suite("quick")) {
+TEST_CASE("gemm: each kernel once" * doctest::test_suite("quick")) {
   for (const TypeTraits& traits : kTensorTypes) Gemm({{traits.type, 40}}, 256).check({1, 4, 5, 33});
   Gemm({{Q4_K, 130}, {Q6_K, 20}}, 1280, Op::kAdd).check({1, 3, 9, 17, 32, 65, 130, 257});
   Gemm({{Q4_K, 64}, {Q4_K, 64}}, 256, Op::kGated).check({2, 40});
@@ -24,25 +24,25 @@ TEST_CASE("linear: each kernel once" * doctest::test_suite("quick")) {
   Gemm({{Q8_0, 256}}, 256).in_blocks(2).check({1, 4, 40});
 }
 
-TEST_SUITE_BEGIN("linear");
+TEST_SUITE_BEGIN("gemm");
 
-TEST_CASE("linear: every type") {
+TEST_CASE("gemm: every type") {
   for (const TypeTraits& traits : kTensorTypes)
     Gemm({{traits.type, 139}}, 768).check({1, 3, 4, 7, 16, 32, 33, 129});
 }
 
-TEST_CASE("linear: int8 products add no error of their own") {
+TEST_CASE("gemm: int8 GEMMs add no error of their own") {
   for (const TypeTraits& traits : kTensorTypes)
     Gemm({{traits.type, 24}}, 4096).check_exactly({1, 9, 40});
 }
 
-TEST_CASE("linear: a precise matrix meets f16 activations on a GPU") {
+TEST_CASE("gemm: a precise matrix meets f16 activations on a GPU") {
   for (const TypeTraits& traits : kTensorTypes)
     Gemm({{traits.type, 139}}, 768).precisely().check({1, 7, 129}, Where::kGpus);
   Gemm({{Q4_K, 4608}, {Q8_0, 4608}}, 256).precisely().check_normed({1, 200});
 }
 
-TEST_CASE("linear: every type in wide tiles, on GPUs") {
+TEST_CASE("gemm: every type in large tiles, on GPUs") {
   for (const TypeTraits& traits : kTensorTypes) {
     const int cols = traits.block_weights == 256 ? 512 : 320;
     Gemm({{traits.type, 1030}}, cols).check({801}, Where::kGpus);
@@ -50,7 +50,7 @@ TEST_CASE("linear: every type in wide tiles, on GPUs") {
   }
 }
 
-TEST_CASE("linear: few tokens with several strips in a block, on GPUs") {
+TEST_CASE("gemm: small batches with several strips in a block, on GPUs") {
   for (const TypeTraits& traits : kTensorTypes)
     Gemm({{traits.type, 6400}}, 768).check({2, 16, 32}, Where::kGpus);
   Gemm({{Q4_K, 4096}, {Q8_0, 1000}, {Q6_K, 1030}}, 1280).check({5, 9, 31}, Where::kGpus);
@@ -59,14 +59,14 @@ TEST_CASE("linear: few tokens with several strips in a block, on GPUs") {
   Gemm({{Q5_0, 40}}, 16'416).check({2, 16, 32}, Where::kGpus);  // Round the ring several times.
 }
 
-TEST_CASE("linear: every count of tokens") {
+TEST_CASE("gemm: every count of tokens") {
   Gemm({{Q4_K, 150}}, 512).check(kTokenCounts);
   Gemm({{Q6_K, 129}}, 256).check(kTokenCounts);
   Gemm({{Q8_0, 77}}, 576).check(kTokenCounts);
   Gemm({{F16, 50}}, 96).check(kTokenCounts);
 }
 
-TEST_CASE("linear: awkward shapes") {
+TEST_CASE("gemm: awkward shapes") {
   for (const TypeTraits& traits : kTensorTypes)
     for (const int cols : {32, 96, 576, 896})
       if (cols % traits.block_weights == 0)
@@ -76,32 +76,32 @@ TEST_CASE("linear: awkward shapes") {
   Gemm({{Q4_K, 24}}, 12288).check({1, 17, 65});
 }
 
-TEST_CASE("linear: float weights of any width, on the CPU") {
+TEST_CASE("gemm: float weights of any width, on the CPU") {
   for (const int cols : {1, 7, 100}) {
     Gemm({{F32, 5}, {BF16, 33}}, cols).check({1, 31}, Where::kCpu);
     Gemm({{F16, 43}, {F16, 43}}, cols, Op::kGated).check({1, 31}, Where::kCpu);
   }
 }
 
-TEST_CASE("linear: stacked parts") {
+TEST_CASE("gemm: stacked parts") {
   Gemm({{Q4_K, 256}, {Q4_K, 64}, {Q6_K, 64}}, 512).check({1, 4, 8, 32, 33, 300});
   Gemm({{Q5_0, 192}, {Q5_0, 64}, {Q8_0, 64}}, 576).check({1, 17, 129});
   Gemm({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256).check({1, 3, 9, 65});
 }
 
-TEST_CASE("linear: adding") {
+TEST_CASE("gemm: adding") {
   Gemm({{Q4_K, 131}}, 256, Op::kAdd).check(kTokenCounts);
   Gemm({{Q6_K, 40}}, 4096, Op::kAdd).check({1, 32, 64});
   Gemm({{BF16, 21}, {Q5_1, 70}}, 896, Op::kAdd).check({1, 9, 65});
 }
 
-TEST_CASE("linear: gated") {
+TEST_CASE("gemm: gated") {
   for (const TypeTraits& traits : kTensorTypes)
     Gemm({{traits.type, 96}, {traits.type, 96}}, 256, Op::kGated).check({1, 4, 17, 65});
   Gemm({{Q4_K, 160}, {Q4_K, 160}}, 256, Op::kGated).check(kTokenCounts);
 }
 
-TEST_CASE("linear: each activation") {
+TEST_CASE("gemm: each activation") {
   constexpr Activation kLimited{.limit = 1.5F};
   constexpr Activation kBoth{Activation::Curve::kGelu, 0.5F};
   for (const Activation activation : {kGelu, kLimited, kBoth}) {
@@ -111,7 +111,7 @@ TEST_CASE("linear: each activation") {
   }
 }
 
-TEST_CASE("linear: block-diagonal") {
+TEST_CASE("gemm: block-diagonal") {
   for (const TensorType type : {Q8_0, Q4_K, IQ2_XXS, F16}) {
     Gemm({{type, 384}}, 512).in_blocks(3).check({1, 4, 9, 17, 40, 130});
     Gemm({{type, 64}}, 1024).in_blocks(2).check({1, 4, 17, 130});
@@ -120,7 +120,7 @@ TEST_CASE("linear: block-diagonal") {
   Gemm({{Q8_0, 35}}, 256).in_blocks(7).check_normed({1, 3, 40});
 }
 
-TEST_CASE("linear: matrices that make no product are refused") {
+TEST_CASE("gemm: matrices that make no GEMM are refused") {
   const std::vector<uint8_t> bytes(size_t{4} * 32 * 256);
   const HostMatrix indices{I32, 32, 256, bytes.data()};
   const HostMatrix weights{F32, 32, 256, bytes.data()};
@@ -134,13 +134,13 @@ TEST_CASE("linear: matrices that make no product are refused") {
   });
 }
 
-TEST_CASE("linear: gate and up of different types") {
+TEST_CASE("gemm: gate and up of different types") {
   Gemm({{Q4_K, 160}, {Q6_K, 160}}, 512, Op::kGated).check({1, 3, 9, 32, 33, 129});
   Gemm({{IQ4_XS, 32}, {Q5_K, 32}}, 256, Op::kGated).check({1, 17, 65});
   Gemm({{Q8_0, 96}, {F16, 96}}, 576, Op::kGated).check({1, 17, 65});
 }
 
-TEST_CASE("linear: outliers of 1e5") {
+TEST_CASE("gemm: outliers of 1e5") {
   constexpr int kCols = 512;
   for (const int tokens : {1, 4, 9, 70}) {
     Random random(tokens);
@@ -157,20 +157,20 @@ TEST_CASE("linear: outliers of 1e5") {
         const TestTensor input(target, x, kCols);
         const Array weight(target, norm_weight);
         for (const bool normalise : {false, true}) {
-          const TestActivations operand(target, tokens, kCols);
+          const TestActivations activations(target, tokens, kCols);
           if (normalise)
-            target.device().run(RmsNormOp{{input, {weight.data(), 1e-6F}, operand}});
+            target.device().run(RmsNormOp{{input, {weight.data(), 1e-6F}, activations}});
           else
-            target.device().run(ToActivationsOp{input, operand});
-          plain.check_on(target, operand);
-          down.check_on(target, *gated.check_on(target, operand));
+            target.device().run(ToActivationsOp{input, activations});
+          plain.check_on(target, activations);
+          down.check_on(target, *gated.check_on(target, activations));
         }
       });
     }
   }
 }
 
-TEST_CASE("linear: with its norm") {
+TEST_CASE("gemm: with its norm") {
   for (const Outliers outliers : {Outliers::kNone, Outliers::kInInputs, Outliers::kInNorm})
     for (const int cols : {96, 576, 4096, 8192}) {
       const TensorType type = cols % 256 == 0 ? Q4_K : Q5_0;
@@ -183,7 +183,7 @@ TEST_CASE("linear: with its norm") {
       .check_normed({1, 2, 3, 4, 5, 40});
 }
 
-TEST_CASE("linear: with the sum before its norm") {
+TEST_CASE("gemm: with the residual add before its norm") {
   for (const int cols : {96, 2560, 8192, 8448, 16640}) {
     const TensorType type = cols % 256 == 0 ? Q4_K : Q5_0;
     Gemm({{type, 40}, {Q8_0, 19}}, cols).check_summed({1, 3, 40});
@@ -194,7 +194,7 @@ TEST_CASE("linear: with the sum before its norm") {
   Gemm({{Q8_0, 5}, {BF16, 19}, {IQ4_XS, 131}, {Q2_K, 1}, {F32, 9}}, 256).check_summed({1, 3, 40});
 }
 
-TEST_CASE("linear: rows of zeros") {
+TEST_CASE("gemm: rows of zeros") {
   for (const int tokens : {1, 40}) {
     Gemm gated({{Q4_K, 32}, {Q4_K, 32}}, 256, Op::kGated);
     Gemm down({{Q8_0, 9}}, 32);
@@ -236,18 +236,18 @@ void check_scale_bytes(TensorType type, int least, int most, Where where) {
         [&](Target& target) {
           const auto matrix = target.device().load_matrix({&host, 1});
           const TestTensor input(target, x, kCols);
-          const TestActivations operand(target, static_cast<int>(tokens), kCols);
+          const TestActivations activations(target, static_cast<int>(tokens), kCols);
           const TestTensor out(target, static_cast<int>(tokens), rows);
           target.device().reserve(kCols);
-          target.device().run(ToActivationsOp{input, operand});
-          target.device().run(GemmOp{operand, *matrix, out});
+          target.device().run(ToActivationsOp{input, activations});
+          target.device().run(GemmOp{activations, *matrix, out});
           target.expect_close("weights", out.read(), rows, expected, kF32);
         },
         where);
   }
 }
 
-TEST_CASE("linear: one-byte scales keep their range") {
+TEST_CASE("gemm: one-byte scales keep their range") {
   for (const TensorType type : {ROCmFP2, ROCmFP3, ROCmFP4, FP4_FAST})
     check_scale_bytes(type, 0, 255, Where::kEverywhere);
   check_scale_bytes(MXFP4, 16, 240, Where::kCpu);
@@ -255,7 +255,7 @@ TEST_CASE("linear: one-byte scales keep their range") {
   check_scale_bytes(MXFP4, 104, 140, Where::kEverywhere);
 }
 
-TEST_CASE("linear: weights stay near their file's size") {
+TEST_CASE("gemm: weights stay near their file's size") {
   Random random(1);
   for (const TypeTraits& traits : kTensorTypes) {
     const RandomMatrix matrix(random, traits.type, 256, 1024);
@@ -269,7 +269,7 @@ TEST_CASE("linear: weights stay near their file's size") {
   }
 }
 
-TEST_CASE("linear: full size, on GPUs") {
+TEST_CASE("gemm: full size, on GPUs") {
   if (!has_gpu()) return;
   Gemm({{Q4_K, 4096}}, 4096).check({1, 3, 4, 32, 512, 2048}, Where::kGpus);
   Gemm({{Q6_K, 4096}}, 4096, Op::kAdd).check({1, 32, 512}, Where::kGpus);
@@ -287,4 +287,4 @@ TEST_CASE("linear: full size, on GPUs") {
 TEST_SUITE_END();
 
 }  // namespace
-}  // namespace tessera::test::products
+}  // namespace tessera::test::gemms

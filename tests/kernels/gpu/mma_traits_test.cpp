@@ -15,17 +15,17 @@
 namespace tessera::test {
 namespace {
 
-void for_each_unit(
+void for_each_mma(
     const std::function<void(const TestedMma&, const gpu::Card&, const gpu::KernelSet&)>& test) {
   if (!has_gpu()) return;
   const gpu::Card card = gpu::describe_card(0);
-  for (const TestedMma& unit : tested_units()) {
-    CAPTURE(unit.set);
-    const auto set = std::ranges::find(card.kernel_sets, unit.set, &gpu::KernelSet::name);
+  for (const TestedMma& mma : tested_mmas()) {
+    CAPTURE(mma.set);
+    const auto set = std::ranges::find(card.kernel_sets, mma.set, &gpu::KernelSet::name);
     if (set != card.kernel_sets.end())
-      test(unit, card, *set);
+      test(mma, card, *set);
     else
-      MESSAGE("SKIPPED: this card cannot run ", unit.set);
+      MESSAGE("SKIPPED: this card cannot run ", mma.set);
   }
 }
 
@@ -77,11 +77,11 @@ double expected(const Probe& probe, int result, int row, int col) {
   return sum;
 }
 
-// A product kernel that loses the last token, for one layout only.
+// A GEMM kernel that loses the last token, for one layout only.
 gpu::KernelSet::GemmKernel sound_gemm = nullptr;
-void faulty_gemm(gpu::Stream& stream, const gpu::Gemm& product) {
-  gpu::Gemm shorter = product;
-  if (product.segments[0].layout == gpu::Layout::kQ3K && product.x.rows > 1) --shorter.x.rows;
+void faulty_gemm(gpu::Stream& stream, const gpu::Gemm& gemm) {
+  gpu::Gemm shorter = gemm;
+  if (gemm.segments[0].layout == gpu::Layout::kQ3K && gemm.x.rows > 1) --shorter.x.rows;
   sound_gemm(stream, shorter);
 }
 
@@ -119,10 +119,10 @@ std::array<bool, 4> portable_kernels(Device& device) {
   return {gemm(1), gemm(kTokens), attention(kTokens), attention(1)};
 }
 
-TEST_SUITE_BEGIN("units");
+TEST_SUITE_BEGIN("mma");
 
-TEST_CASE("units: loads, products and lane maps, one at a time") {
-  for_each_unit([](const TestedMma& unit, const gpu::Card& card, const gpu::KernelSet& set) {
+TEST_CASE("MMA traits: loads, MMAs and lane maps, one at a time") {
+  for_each_mma([](const TestedMma& mma, const gpu::Card& card, const gpu::KernelSet& set) {
     gpu::GpuDevice device(0, card, set, false);
     Probe probe = random_probe();
     const Buffer memory = device.allocate(sizeof(probe));
@@ -130,7 +130,7 @@ TEST_CASE("units: loads, products and lane maps, one at a time") {
     device.synchronize();
     gpu::Stream stream;
     stream.shared_bytes = set.shared_bytes;
-    unit.probe(stream, static_cast<Probe*>(memory.get()));
+    mma.probe(stream, static_cast<Probe*>(memory.get()));
     gpu::check(GPU_API(Memcpy)(&probe, memory.get(), sizeof(probe), GPU_API(MemcpyDeviceToHost)),
                "probing");
 
@@ -147,7 +147,7 @@ TEST_CASE("units: loads, products and lane maps, one at a time") {
   });
 }
 
-TEST_CASE("self-check: every kernel of every set passes, and leaves no trace") {
+TEST_CASE("self-test: every kernel of every set passes, and leaves no trace") {
   if (!has_gpu()) return;
   const std::string name = device_names().front();
   for (const std::string& set : kernel_sets(name)) {
@@ -164,15 +164,15 @@ TEST_CASE("self-check: every kernel of every set passes, and leaves no trace") {
   }
 }
 
-TEST_CASE("self-check: a wrong kernel, and no other, gives way to the portable one") {
-  for_each_unit([](const TestedMma& unit, const gpu::Card& card, const gpu::KernelSet& set) {
+TEST_CASE("self-test: a wrong kernel, and no other, gives way to the portable one") {
+  for_each_mma([](const TestedMma& mma, const gpu::Card& card, const gpu::KernelSet& set) {
     for (int planted = 0; planted < 4; ++planted) {
       CAPTURE(planted);
       gpu::KernelSet wrong = set;
       if (planted == 0) sound_gemm = std::exchange(wrong.gemm_small_batch, faulty_gemm);
       if (planted == 1) sound_gemm = std::exchange(wrong.gemm_large_batch, faulty_gemm);
-      if (planted == 2) wrong.attend_prefill = unit.wrong_prefill;
-      if (planted == 3) wrong.attend_splits = unit.wrong_splits;
+      if (planted == 2) wrong.attend_prefill = mma.wrong_prefill;
+      if (planted == 3) wrong.attend_splits = mma.wrong_splits;
       gpu::GpuDevice device(0, card, wrong, true);
       gpu::self_test(device, wrong);
 

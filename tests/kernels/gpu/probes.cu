@@ -94,7 +94,7 @@ TestedMma tested(const char* set) {
 
 }  // namespace
 
-std::vector<TestedMma> tested_units() {
+std::vector<TestedMma> tested_mmas() {
   return {
 #ifndef TESSERA_HIP
       tested<Mma>("ampere"),

@@ -1,4 +1,4 @@
-// Device code for the tests of the Units and of the self-check.
+// Device code for the tests of the MmaTraits and of the self-test.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace tessera::test {
 
-// Each of a MmaTraits's operations by itself, on operands that start within a larger tile.
+// Each operation of an MmaTraits by itself, on operands that start within a larger tile.
 struct Probe {
   static constexpr int kRows = 32, kRowBytes = 128;
   static constexpr int kFirstRow = 16, kFirstChunk = 6;
@@ -38,7 +38,7 @@ struct TestedMma {
   gpu::KernelSet::Attend wrong_prefill, wrong_splits;
 };
 
-// Those of this build, whether or not the card can run them.
-std::vector<TestedMma> tested_units();
+// The MmaTraits of this build, whether or not the card can run them.
+std::vector<TestedMma> tested_mmas();
 
 }  // namespace tessera::test

@@ -8,7 +8,7 @@
 namespace tessera::test {
 namespace {
 
-// A launch throws if it asks for more than the queue allows.
+// A launch throws if it asks for more than the stream allows.
 TEST_CASE("listed keys: no kernel is chosen that shared memory cannot hold" *
           doctest::test_suite("listed")) {
   if (!has_gpu()) return;

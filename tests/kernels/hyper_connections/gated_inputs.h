@@ -1,4 +1,5 @@
-// What the tests of gated streams share: their inputs, and the first steps of their oracles.
+// What the tests of gated hyper-connections share: their inputs, and the first steps of their
+// oracles.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +29,7 @@ inline Doubles normed(Doubles x, const std::vector<float>& weight) {
   return x;
 }
 
-// Streams before a join. Row 1 has outliers and row 2 is zero.
+// Residual streams before a join. Row 1 has outliers and row 2 is zero.
 struct HostStreams {
   HostStreams(Random& random, int rows, int width, bool fresh)
       : rows(rows),

@@ -130,15 +130,15 @@ struct DeviceMix {
 };
 
 Kernel kernel_for(const Promise& promise, const Case& shape) {
-  const Precision products =
-      std::max(promise.operands, promise.gemm(shape.rows, is_quantised(shape.type)).precision);
-  if (!promise.gpu) return {"gated_streams/cpu", products};
+  const Precision gemm_precision = std::max(
+      promise.activation_precision, promise.gemm(shape.rows, is_quantised(shape.type)).precision);
+  if (!promise.gpu) return {"gated_streams/cpu", gemm_precision};
   const bool fits = shape.width % 64 == 0 && shape.rank <= 320;
   if (fits && shape.rows <= 32 && shape.width <= 3072 &&
       (promise.set == "hopper" || promise.set == "ampere"))
     return {"gated_streams/mma", kF16};
   return {fits && promise.set == "hopper" ? "gated_streams/wgmma" : "gated_streams/portable",
-          products};
+          gemm_precision};
 }
 
 void check_mix(Case shape, Where where = Where::kEverywhere) {
@@ -168,7 +168,7 @@ void check_mix(Case shape, Where where = Where::kEverywhere) {
 
 }  // namespace
 
-TEST_CASE("gated streams are mixed" * doctest::test_suite("quick")) {
+TEST_CASE("gated hyper-connections are mixed" * doctest::test_suite("quick")) {
   for (const int rows : {1, 3, 35}) check_mix({rows, 64, 32});
 }
 

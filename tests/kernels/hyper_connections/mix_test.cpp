@@ -186,7 +186,7 @@ void check_mix(Case shape, Where where = Where::kEverywhere) {
     target.expect_close("streams", mixed.values.read(), flat, oracle.values, kF32);
     target.expect_close("gates", gates, kGates, oracle.gates, kF32);
     target.expect_close("normed", mixed.out.read(), shape.width, oracle.normed,
-                        target.promise().operands);
+                        target.promise().activation_precision);
 
     const OnDevice last(target, in, kStreams);
     target.device().run(HcMergeOp{last.streams(), last.mixer(), last.branch});
@@ -198,7 +198,7 @@ void check_mix(Case shape, Where where = Where::kEverywhere) {
 
 }  // namespace
 
-TEST_CASE("streams are mixed" * doctest::test_suite("quick")) {
+TEST_CASE("residual streams are mixed" * doctest::test_suite("quick")) {
   check_mix({3, 132});
   check_mix({19, 132});
 }
@@ -219,7 +219,7 @@ TEST_SUITE("streams") {
     for (const int iterations : {1, 2}) check_mix({5, 64, false, iterations});
   }
 
-  TEST_CASE("a mix of more tokens than have room for their partial sums") {
+  TEST_CASE("a mix of more tokens than the scratch holds partial sums for") {
     if (has_gpu()) check_mix({.rows = (1 << 18) + 21, .width = 4, .iterations = 1}, Where::kGpus);
   }
 

@@ -80,7 +80,7 @@ std::vector<Expected> ngram_oracle(const NgramInputs& in) {
   return expected;
 }
 
-// Some tokens of a sequence, whose state is in a block.
+// Some tokens of a sequence, whose state is in slot `block`.
 struct Piece {
   int sequence = 0;
   int position = 0;
@@ -198,8 +198,10 @@ TEST_SUITE("n-grams") {
     check_ngrams({{3}, 64, 4, 3, true}, {{{0, 0, 1}}, {{0, 1, 2}}});
   }
 
-  TEST_CASE("the n-gram layer carries its state over ragged steps, and resumes from its saves") {
-    // The first save needs rows of the old state. Sequence 1 is redone from both of its saves.
+  TEST_CASE(
+      "the n-gram layer carries its state over ragged steps, and resumes from its checkpoints") {
+    // The first checkpoint needs rows of the old state. Sequence 1 is redone from both of its
+    // checkpoints.
     const Steps steps = {{{0, 0, 1, 4}, {1, 0, 125, 0}},
                          {{2, 0, 2, 5}, {1, 125, 140, 0, {{128, 1}, {256, 2}}}, {0, 1, 4, 4}},
                          {{0, 5, 1, 4}, {1, 265, 1, 0}, {2, 2, 1, 5}},

@@ -26,7 +26,7 @@ using Gate = DeltaNet::Gate;
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double squares(const Head& x) { return std::inner_product(x.begin(), x.end(), x.begin(), 0.0); }
 
-// Some tokens of a sequence, on a block of state.
+// Some tokens of a sequence, on the state slot `block`.
 struct Piece {
   int sequence, position, tokens, block;
   std::vector<StateCheckpoint> checkpoints;
@@ -66,7 +66,8 @@ class Layer {
           change(position, col - starts[part], rows[position * cols_ + col]);
   }
 
-  // Each sequence on a block of its own. Sequence i takes sizes[(step + i) % count] tokens a step.
+  // Each sequence on a state slot of its own. Sequence i takes sizes[(step + i) % count] tokens a
+  // step.
   std::vector<Step> cut(const std::vector<int>& sizes) const {
     std::vector<Step> steps;
     for (int i = 0; i < std::ssize(lengths_); ++i) {
@@ -117,7 +118,7 @@ class Layer {
     const auto [key_heads, heads] = net_.shape;
     const int key_head = net_.heads == Heads::kTiled ? head % key_heads : head * key_heads / heads;
     std::vector<Head> memory(kSize);  // [value][key]
-    Head largest{};                   // Of each of its rows' lengths, lately.
+    Head largest{};                   // The recent maximum of each row's L2 norm.
     for (int t = 0; t < std::ssize(rows) / cols_; ++t) {
       const float* row = &rows[static_cast<size_t>(t) * cols_];
       const Head q = convolved(rows, t, key_head * kSize);
@@ -192,7 +193,7 @@ class Layer {
                        weights[1].data(),
                        weights[2].data(),
                        {weights[3].data(), kEps}};
-    constexpr size_t kGap = 16;  // Another layer's share of each block.
+    constexpr size_t kGap = 16;  // Another layer's share of each state slot.
     const size_t stride = kGap + net.shape.state_bytes();
     const Array<uint8_t> blocks(target, kBlocks * stride);
     const int context = std::ranges::max(lengths_);
@@ -226,7 +227,7 @@ class Layer {
           out});
       target.expect_kernels("delta", kernels_for(target.promise(), step));
       target.expect_close("results", out.read(), width, expected(step, answers),
-                          target.promise().operands);
+                          target.promise().activation_precision);
       if (workspace.data() != nullptr) workspace.read();
     }
     const std::vector<uint8_t> after = blocks.read();
@@ -264,9 +265,9 @@ TEST_CASE("delta: published and unusual numbers of heads" * doctest::test_suite(
   }
 }
 
-TEST_CASE("delta: resuming from saves" * doctest::test_suite("delta")) {
+TEST_CASE("delta: resuming from checkpoints" * doctest::test_suite("delta")) {
   const Layer layer({{1, 2}}, {400});
-  // A save's tails lie in its span, or partly before it, in a long span or a short one.
+  // A checkpoint's tails lie in its span, or partly before it, in a long span or a short one.
   const std::vector<Step> steps = {
       {{0, 0, 127, 0}},
       {{0, 127, 256, 0, {{128, 1}, {256, 2}}}},

@@ -56,7 +56,7 @@ enum class Spread : uint8_t {
   kOneExpert,  // Every row names it `top_k` times.
 };
 
-struct Trial {
+struct Case {
   int rows;
   Spread spread = Spread::kEven;
   Write write = Write::kStore;
@@ -97,12 +97,12 @@ class Layer {
     return loaded;
   }
 
-  void check(const std::vector<Trial>& trials, Where where = Where::kEverywhere) {
+  void check(const std::vector<Case>& cases, Where where = Where::kEverywhere) {
     std::vector<Problem> problems;
-    problems.reserve(trials.size());
-    for (const Trial& trial : trials) problems.push_back(pose(trial));
+    problems.reserve(cases.size());
+    for (const Case& setup : cases) problems.push_back(pose(setup));
     const auto test = [&](Target& target) {
-      const auto experts = load(target, std::ranges::max(trials, {}, &Trial::rows).rows);
+      const auto experts = load(target, std::ranges::max(cases, {}, &Case::rows).rows);
       for (const Problem& problem : problems) run(target, *experts, problem);
     };
     for_each_target(name(), test, where);
@@ -110,7 +110,7 @@ class Layer {
 
  private:
   struct Problem {
-    Trial trial;
+    Case setup;
     std::vector<float> x, before;
     HostRoutes routes;
     std::vector<Expected> expected;
@@ -122,16 +122,16 @@ class Layer {
     return 1 + std::max(random_.below(shape_.count - 1), random_.below(shape_.count - 1));
   }
 
-  Problem pose(const Trial& trial) {
-    Problem problem{trial, random_.activations(trial.rows, shape_.hidden_size)};
-    problem.before = random_.normals(problem.x.size(), trial.write == Write::kAdd ? 0.1F : 0);
+  Problem pose(const Case& setup) {
+    Problem problem{setup, random_.activations(setup.rows, shape_.hidden_size)};
+    problem.before = random_.normals(problem.x.size(), setup.write == Write::kAdd ? 0.1F : 0);
     problem.expected.resize(problem.x.size());
-    if (trial.outlier != 0) problem.x[5] = trial.outlier;
-    for (int pair = 0; pair < trial.rows * shape_.top_k; ++pair) {
-      problem.routes.experts.push_back(draw_expert(trial.spread));
+    if (setup.outlier != 0) problem.x[5] = setup.outlier;
+    for (int pair = 0; pair < setup.rows * shape_.top_k; ++pair) {
+      problem.routes.experts.push_back(draw_expert(setup.spread));
       problem.routes.weights.push_back(random_.between(0.25F, 1));
     }
-    parallel_for(trial.rows, [&](int row) { solve(problem, row); });
+    parallel_for(setup.rows, [&](int row) { solve(problem, row); });
     return problem;
   }
 
@@ -141,7 +141,7 @@ class Layer {
     const size_t width = shape_.hidden_size;
     const size_t hidden = shape_.intermediate_size;
     std::vector<double> x(&problem.x[row * width], &problem.x[row * width] + width);
-    if (problem.trial.normed) {
+    if (problem.setup.normed) {
       const double gain = 1 / std::sqrt(mean_square<double>(x) + kNormEps);
       for (size_t i = 0; i < width; ++i) x[i] *= gain * norm_[i];
     }
@@ -178,9 +178,8 @@ class Layer {
   }
 
   bool is_pairwise(const Promise& promise, int rows) const {
-    const int most_pairs = promise.set == "hopper" ? shape_.count * 3 / 4 : shape_.count;
-    return promise.gpu && types_[0] == types_[1] &&
-           (rows == 1 || rows * shape_.top_k <= most_pairs);
+    const int max_pairs = promise.set == "hopper" ? shape_.count * 3 / 4 : shape_.count;
+    return promise.gpu && types_[0] == types_[1] && (rows == 1 || rows * shape_.top_k <= max_pairs);
   }
 
   // Returns the precision of the kernels that should have run.
@@ -191,38 +190,38 @@ class Layer {
       target.expect_kernels("experts", {mma ? "experts/pairwise-mma" : "experts/pairwise-scalar"});
       return kF16;
     }
-    Kernel product = promise.gemm(1000, std::ranges::any_of(types_, is_quantised));
-    if (promise.set == "hopper") product.name = "linear/grouped-wgmma";
+    Kernel gemm = promise.gemm(1000, std::ranges::any_of(types_, is_quantised));
+    if (promise.set == "hopper") gemm.name = "linear/grouped-wgmma";
     const Trace trace = target.device().take_trace();
     const std::set<std::string> kernels{promise.gpu ? "experts/grouped" : "experts/in-turn",
-                                        product.name};
+                                        gemm.name};
     target.expect(trace.kernels == kernels, fmt::format("ran {}", trace.kernels));
     target.expect(trace.downloads == 0 && trace.waits == 0, "the host took part");
-    return product.precision;
+    return gemm.precision;
   }
 
   void run(Target& target, const Experts& experts, const Problem& problem) const {
-    const Trial& trial = problem.trial;
+    const Case& setup = problem.setup;
     const TestTensor x(target, problem.x, shape_.hidden_size);
-    const TestActivations workspace(target, trial.rows, shape_.hidden_size);
+    const TestActivations workspace(target, setup.rows, shape_.hidden_size);
     const Array<float> norm(target, norm_);
     const Array<int32_t> chosen(target, problem.routes.experts);
     const Array<float> weights(target, problem.routes.weights);
-    if (!trial.normed) target.device().run(ToActivationsOp{x, workspace});
-    const Normed input = trial.normed ? Normed{x, {norm.data(), kNormEps}, workspace}
+    if (!setup.normed) target.device().run(ToActivationsOp{x, workspace});
+    const Normed input = setup.normed ? Normed{x, {norm.data(), kNormEps}, workspace}
                                       : Normed{.workspace = workspace};
 
     std::array<std::vector<float>, 2> results;
     for (std::vector<float>& result : results) {
-      const TestTensor out(target, trial.rows, shape_.hidden_size);
-      if (trial.write == Write::kAdd) out.write(problem.before);
-      target.begin(fmt::format("{}, {} rows", name(), trial.rows));
+      const TestTensor out(target, setup.rows, shape_.hidden_size);
+      if (setup.write == Write::kAdd) out.write(problem.before);
+      target.begin(fmt::format("{}, {} rows", name(), setup.rows));
       target.device().run(MoeExpertsOp{input,
                                        experts,
-                                       {chosen.data(), weights.data(), trial.rows, shape_.top_k},
+                                       {chosen.data(), weights.data(), setup.rows, shape_.top_k},
                                        out,
-                                       trial.write});
-      const Precision precision = expect_kernels(target, trial.rows);
+                                       setup.write});
+      const Precision precision = expect_kernels(target, setup.rows);
       result = out.read();
       target.expect_close("the mixture", result, shape_.hidden_size, problem.expected, precision);
     }
@@ -250,17 +249,17 @@ TEST_CASE("experts of every type match float64" * doctest::test_suite("experts")
 }
 
 TEST_CASE("experts of published widths match float64" * doctest::test_suite("experts")) {
-  const std::vector<Trial> trials{{1, Spread::kEven, Write::kAdd, true},
-                                  {2, Spread::kEven, Write::kStore, true},
-                                  {33, Spread::kSteps, Write::kAdd, true}};
-  Layer({16, 4, 128, 64}, {Q8_0, Q8_0, Q8_0}).check(trials);
-  Layer({8, 3, 128, 32}, {F16, F16, F16}).check(trials);
-  Layer({512, 10, 64, 32}, {Q4_0, Q4_0, Q4_0}).check(trials);
-  Layer({64, 20, 64, 32}, {Q4_0, Q4_0, Q4_0}).check(trials);
-  Layer({24, 8, 2048, 768}, {Q4_K, Q4_K, Q6_K}).check(trials, Where::kGpus);
-  Layer({12, 10, 2560, 640}, {Q2_0, Q2_0, Q2_0}).check(trials, Where::kGpus);
-  Layer({6, 3, 2816, 704}, {Q4_K, Q4_K, Q5_1}).check(trials, Where::kGpus);
-  Layer({4, 2, 4096, 2048}, {IQ2_XXS, IQ2_XXS, Q2_K}).check(trials, Where::kGpus);
+  const std::vector<Case> cases{{1, Spread::kEven, Write::kAdd, true},
+                                {2, Spread::kEven, Write::kStore, true},
+                                {33, Spread::kSteps, Write::kAdd, true}};
+  Layer({16, 4, 128, 64}, {Q8_0, Q8_0, Q8_0}).check(cases);
+  Layer({8, 3, 128, 32}, {F16, F16, F16}).check(cases);
+  Layer({512, 10, 64, 32}, {Q4_0, Q4_0, Q4_0}).check(cases);
+  Layer({64, 20, 64, 32}, {Q4_0, Q4_0, Q4_0}).check(cases);
+  Layer({24, 8, 2048, 768}, {Q4_K, Q4_K, Q6_K}).check(cases, Where::kGpus);
+  Layer({12, 10, 2560, 640}, {Q2_0, Q2_0, Q2_0}).check(cases, Where::kGpus);
+  Layer({6, 3, 2816, 704}, {Q4_K, Q4_K, Q5_1}).check(cases, Where::kGpus);
+  Layer({4, 2, 4096, 2048}, {IQ2_XXS, IQ2_XXS, Q2_K}).check(cases, Where::kGpus);
 }
 
 // Each block then has several strips, as it has for one row on a small card.
@@ -280,11 +279,11 @@ TEST_CASE("experts may have any share of the rows" * doctest::test_suite("expert
 }
 
 TEST_CASE("experts take every activation, and two types" * doctest::test_suite("experts")) {
-  const std::vector<Trial> trials{{1, Spread::kEven, Write::kStore, true},
-                                  {20, Spread::kEven, Write::kAdd, true}};
+  const std::vector<Case> cases{{1, Spread::kEven, Write::kStore, true},
+                                {20, Spread::kEven, Write::kAdd, true}};
   for (const Activation activation : {Activation{Activation::Curve::kGelu}, {.limit = 0.5F}}) {
-    Layer({4, 2, 256, 96}, {F16, F16, F16}, activation).check(trials);
-    Layer({4, 2, 256, 96}, {Q4_K, Q5_0, Q8_0}, activation).check(trials);
+    Layer({4, 2, 256, 96}, {F16, F16, F16}, activation).check(cases);
+    Layer({4, 2, 256, 96}, {Q4_K, Q5_0, Q8_0}, activation).check(cases);
   }
 }
 
@@ -293,11 +292,11 @@ TEST_CASE("an outlier overflows no expert" * doctest::test_suite("experts")) {
       .check({{.rows = 1, .outlier = 1e5F}, {.rows = 20, .outlier = 1e5F}});
 }
 
-TEST_CASE("a small mixture" * doctest::test_suite("quick")) {
+TEST_CASE("a small MoE" * doctest::test_suite("quick")) {
   Layer({4, 2, 256, 96}, {Q4_K, Q4_K, Q8_0}).check({{1}, {17}, {100}});
 }
 
-TEST_CASE("routing and mixing at once equals both in turn" * doctest::test_suite("experts")) {
+TEST_CASE("MoeOp equals routing and then experts" * doctest::test_suite("experts")) {
   constexpr ExpertShape kShape{24, 4, 256, 64};
   const Layer layer(kShape, {Q4_K, Q4_K, Q8_0});
   for_each_target(layer.name(), [&](Target& target) {
@@ -322,18 +321,18 @@ TEST_CASE("routing and mixing at once equals both in turn" * doctest::test_suite
         const Array<float> weights(target, static_cast<size_t>(rows) * kShape.top_k);
         const Routes routes{chosen.data(), weights.data(), rows, kShape.top_k};
 
-        // The second replay runs the first one's recording on rows that choose other experts.
+        // The second replay runs the first one's graph on rows that choose other experts.
         for (int replay = 0; replay < 2; ++replay) {
           target.begin(fmt::format("{} rows, replay {}", rows, replay));
           const std::vector<float> values = random.normals(size);
           x.write(values);
           device.run(MoeRouteOp{for_router, router, routes});
           device.run(MoeExpertsOp{input, *experts, routes, x, Write::kAdd});
-          const std::vector<float> in_turn = x.read();
+          const std::vector<float> separately = x.read();
           std::vector<Expected> expected(size);
           // The norm may add its squares in another order, and round a few values the other way.
-          const double tolerance = 2e-3 * std::sqrt(mean_square<float>(in_turn));
-          for (size_t i = 0; i < size; ++i) expected[i] = {i, in_turn[i], {tolerance}};
+          const double tolerance = 2e-3 * std::sqrt(mean_square<float>(separately));
+          for (size_t i = 0; i < size; ++i) expected[i] = {i, separately[i], {tolerance}};
 
           x.write(values);
           device.replay(2 * rows + (shared ? 1 : 0), [&] {

@@ -13,8 +13,9 @@
 namespace tessera::test {
 namespace {
 
-// An f16 operand has a scale for each row, so it underflows relative to the row's peak.
-std::vector<Expected> as_operand(const std::vector<double>& values, size_t cols, double f32_error) {
+// f16 activations have a scale for each row, so they underflow relative to the row's peak.
+std::vector<Expected> as_activations(const std::vector<double>& values, size_t cols,
+                                     double f32_error) {
   std::vector<Expected> expected;
   for (size_t first = 0; first < values.size(); first += cols) {
     double peak = 0;
@@ -43,7 +44,7 @@ std::vector<double> rms_norm(const std::vector<float>& x, const std::vector<floa
 }
 
 // Row 1 has an outlier, row 2 is smaller than eps and row 3 is zero.
-void check_operands(int rows, int cols) {
+void check_activations(int rows, int cols) {
   constexpr float kEps = 1e-5F;
   Random random(rows + cols);
   std::vector<float> x = random.activations(rows, cols);
@@ -55,8 +56,9 @@ void check_operands(int rows, int cols) {
       x[3 * cols + i] = 0;
     }
   }
-  const auto copied = as_operand({x.begin(), x.end()}, cols, 0);
-  const auto normalised = as_operand(rms_norm(x, weight, kEps), cols, 0x1p-24 * (16 + cols / 8.0));
+  const auto copied = as_activations({x.begin(), x.end()}, cols, 0);
+  const auto normalised =
+      as_activations(rms_norm(x, weight, kEps), cols, 0x1p-24 * (16 + cols / 8.0));
   for_each_target(fmt::format("{} x {}", rows, cols), [&](Target& target) {
     const TestTensor input(target, x, cols);
     const Array norm_weight(target, weight);
@@ -64,13 +66,14 @@ void check_operands(int rows, int cols) {
     const TestActivations norm(target, rows, cols);
     target.device().run(ToActivationsOp{input, copy});
     target.device().run(RmsNormOp{{input, {norm_weight.data(), kEps}, norm}});
-    target.expect_close("to_operand outputs", copy.read(), cols, copied, target.promise().operands);
+    target.expect_close("to_operand outputs", copy.read(), cols, copied,
+                        target.promise().activation_precision);
     target.expect_close("rms_norm outputs", norm.read(), cols, normalised,
-                        target.promise().operands);
+                        target.promise().activation_precision);
     const TestActivations plain(target, rows, cols);
     target.device().run(RmsNormOp{{input, {}, plain}});
     target.expect_close("outputs of a norm without a weight", plain.read(), cols, copied,
-                        target.promise().operands);
+                        target.promise().activation_precision);
     target.expect(same_bits(input.read(), x), "the input changed");
   });
 }
@@ -124,7 +127,7 @@ void check_activate(int rows, int cols, Activation activation) {
     products.push_back(curve_at(activation.curve, std::min<double>(gate[i], limit)) * up);
     slack.push_back(0x1p-20 * std::abs(gate[i] * up));
   }
-  std::vector<Expected> expected = as_operand(products, cols, 0x1p-20);
+  std::vector<Expected> expected = as_activations(products, cols, 0x1p-20);
   for (Expected& e : expected)
     for (double& tolerance : e.tolerance) tolerance += slack[e.index];
   for_each_target(
@@ -135,7 +138,8 @@ void check_activate(int rows, int cols, Activation activation) {
         const TestTensor ups(target, wide, 3 * cols);
         const TestActivations out(target, rows, cols);
         target.device().run(ActivateOp{gates, columns(ups, cols, cols), activation, out});
-        target.expect_close("products", out.read(), cols, expected, target.promise().operands);
+        target.expect_close("products", out.read(), cols, expected,
+                            target.promise().activation_precision);
       });
 }
 
@@ -151,12 +155,12 @@ void check_gate(int rows, int cols, int gate_cols) {
     const TestActivations x(target, rows, cols);
     target.device().run(ToActivationsOp{input, x});
     const std::vector<float> before = x.read();
-    std::vector<Expected> expected = as_operand({before.begin(), before.end()}, cols, 0x1p-20);
+    std::vector<Expected> expected = as_activations({before.begin(), before.end()}, cols, 0x1p-20);
     for (Expected& e : expected)
       e.value /= 1 + std::exp(-double{
                          wide[e.index / cols * (gate_cols + 2) + 1 + e.index % cols % gate_cols]});
     target.device().run(GateOp{x, columns(gates, 1, gate_cols)});
-    target.expect_close("gated", x.read(), cols, expected, target.promise().operands);
+    target.expect_close("gated", x.read(), cols, expected, target.promise().activation_precision);
   });
 }
 
@@ -186,23 +190,24 @@ void check_embed(TensorType type, int vocab, int cols) {
                           kScale * double{value},
                           {0x1p-22 * kScale * peak, 0x1p-9 * kScale * peak}});
   }
-  for_each_target(
-      fmt::format("{}[{} x {}]", traits_of(type).name, vocab, cols), [&](Target& target) {
-        const auto matrix = target.device().load_matrix({&host, 1});
-        const Array ids(target, tokens);
-        const Array fed_back(target, chosen);
-        const TestTensor out(target, static_cast<int>(tokens.size()), cols);
-        target.device().run(EmbedOp{*matrix, ids.data(), fed_back.data(), kScale, out});
-        target.expect_close("embeddings", out.read(), cols, expected, target.promise().operands);
-      });
+  for_each_target(fmt::format("{}[{} x {}]", traits_of(type).name, vocab, cols),
+                  [&](Target& target) {
+                    const auto matrix = target.device().load_matrix({&host, 1});
+                    const Array ids(target, tokens);
+                    const Array fed_back(target, chosen);
+                    const TestTensor out(target, static_cast<int>(tokens.size()), cols);
+                    target.device().run(EmbedOp{*matrix, ids.data(), fed_back.data(), kScale, out});
+                    target.expect_close("embeddings", out.read(), cols, expected,
+                                        target.promise().activation_precision);
+                  });
 }
 
 TEST_SUITE_BEGIN("quick");
 
-TEST_CASE("rows: operands and rms_norm") {
-  for (const int cols : {32, 96, 576, 896, 4096, 12288}) check_operands(5, cols);
-  check_operands(1, 4096);
-  check_operands(130, 256);
+TEST_CASE("rows: activations and rms_norm") {
+  for (const int cols : {32, 96, 576, 896, 4096, 12288}) check_activations(5, cols);
+  check_activations(1, 4096);
+  check_activations(130, 256);
 }
 
 TEST_CASE("rows: add_normed") {
@@ -285,17 +290,17 @@ TEST_CASE("device: memory and events") {
 }
 
 TEST_CASE("device: copies of any size and place, there and back") {
-  constexpr size_t kRoom = 300'000;
+  constexpr size_t kCapacity = 300'000;
   Random random(1);
-  std::vector<uint8_t> bytes(kRoom);
+  std::vector<uint8_t> bytes(kCapacity);
   for (uint8_t& byte : bytes) byte = random.below(256);
   for (const size_t offset : {0, 4, 7})
     for (const size_t size : {4, 1001, 1028, 128 << 10, 200'000})
       for_each_target(fmt::format("{} bytes at {}", size, offset), [&](Target& target) {
         Device& device = target.device();
         const auto port = device.open_port();
-        const Buffer host = device.allocate_host(kRoom);
-        const std::vector<uint8_t> zeros(kRoom);
+        const Buffer host = device.allocate_host(kCapacity);
+        const std::vector<uint8_t> zeros(kCapacity);
         const Array first(target, zeros);
         const Array second(target, zeros);
         const Array third(target, zeros);

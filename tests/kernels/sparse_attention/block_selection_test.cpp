@@ -160,7 +160,7 @@ void check_pooling(const BlockIndexer& indexer, const std::vector<Chunk>& chunks
 }
 
 struct ChoiceSetup {
-  bool replayed = false;  // From a recording of a step at position 0.
+  bool replayed = false;  // From a graph captured on a step at position 0.
   bool tied = false;      // Every score is zero.
 };
 
@@ -328,7 +328,7 @@ TEST_CASE("blocks: there is no selection just while every key would stay") {
     for (const int tokens : {1, 9}) Choice(kPublished, {{length - tokens, tokens}, {5, 1}}).check();
 }
 
-TEST_CASE("blocks: a step that was recorded while sequences were short still selects") {
+TEST_CASE("blocks: a graph captured while sequences were short still selects") {
   Choice(kPublished, {{3000, 1}, {2, 1}, {2051, 1}}, {.replayed = true}).check();
 }
 

@@ -1,4 +1,4 @@
-// Turns, queries, the window's rows and compressed rows, against their formulas in float64.
+// RoPE tables, queries, the window's rows and compressed rows, against their formulas in float64.
 #include "kernels/sparse_attention/compressor_ops.h"
 
 #include <doctest/doctest.h>
@@ -37,7 +37,7 @@ Row normed(Row x, const float* weight) {
   return x;
 }
 
-Row turned(Row x, int position) {
+Row rotated(Row x, int position) {
   double* pair = &x[x.size() - kRopeColumns];
   for (const float frequency : frequencies()) {
     const double angle = static_cast<float>(position) * frequency;
@@ -85,14 +85,14 @@ void check_queries(int heads, int index_heads, const std::vector<Chunk>& chunks)
   for (size_t row = 0; row < positions.size(); ++row) {
     Row ones(kRopeColumns);
     for (int i = 0; i < kRopeColumns; i += 2) ones[i] = 1;
-    append(angles, angles.size(), turned(ones, positions[row]));
+    append(angles, angles.size(), rotated(ones, positions[row]));
     const float* from = &x[row * cols + 4];
     for (int head = 0; head < heads; ++head, from += kLatentHeadSize)
       append(queries, queries.size(),
-             turned(normed({from, from + kLatentHeadSize}, nullptr), positions[row]));
+             rotated(normed({from, from + kLatentHeadSize}, nullptr), positions[row]));
     for (int head = 0; head < index_heads; ++head, from += kIndexHeadSize)
       append(index_queries, index_queries.size(),
-             turned({from, from + kIndexHeadSize}, positions[row]));
+             rotated({from, from + kIndexHeadSize}, positions[row]));
   }
 
   for_each_target(fmt::format("{} + {} heads, {} rows", heads, index_heads, rows), [&](Target& t) {
@@ -107,10 +107,10 @@ void check_queries(int heads, int index_heads, const std::vector<Chunk>& chunks)
     t.device().run(RopeQueriesOp{{cos_sin.data(), columns(input, 4, width), kEps, out,
                                   columns(input, 4 + width, index_width), index_out}});
     t.expect_close("turns", cos_sin.read(), kRopeColumns, angles, kF32);
-    t.expect_close("queries", out.read(), width, queries, t.promise().operands);
+    t.expect_close("queries", out.read(), width, queries, t.promise().activation_precision);
     if (index_heads > 0)
       t.expect_close("the indexer's queries", index_out.read(), index_width, index_queries,
-                     t.promise().operands);
+                     t.promise().activation_precision);
   });
 }
 
@@ -175,7 +175,7 @@ class Layer {
   using Caches = std::vector<std::vector<uint16_t>>;  // The window's is last.
 
   static constexpr int kStates = 6;
-  static constexpr size_t kStateBytes = 32 << 10;  // For each compressor, in each block.
+  static constexpr size_t kStateBytes = 32 << 10;  // For each compressor, in each state slot.
 
   int longest() const { return std::ranges::max(lengths_); }
   int pool_pages() const { return static_cast<int>(lengths_.size()) * pages_for(longest()); }
@@ -191,7 +191,7 @@ class Layer {
       const float* row = input(sequence, position) + latent_;
       const size_t page = table(window_pages_, sequence)[position / kPageTokens];
       append(expected_.back(), (page * kPageTokens + position % kPageTokens) * kLatentHeadSize,
-             turned(normed({row, row + kLatentHeadSize}, &weight_[1]), position));
+             rotated(normed({row, row + kLatentHeadSize}, &weight_[1]), position));
     }
     for (size_t i = 0; i < compressors_.size(); ++i) {
       const int ratio = compressors_[i].ratio;
@@ -199,7 +199,7 @@ class Layer {
         const size_t page = table(pages_, sequence)[page_of_row(row, ratio)];
         append(expected_[i],
                (page * page_rows(ratio) + slot_of_row(row, ratio)) * compressors_[i].width,
-               turned(normed(pooled(i, sequence, row), &weight_[2 + i]), row * ratio));
+               rotated(normed(pooled(i, sequence, row), &weight_[2 + i]), row * ratio));
       }
     }
   }
@@ -249,7 +249,7 @@ class Layer {
     memory.caches.emplace_back(target, pool_pages() * size_t{kPageTokens} * kLatentHeadSize);
     const auto batch =
         target.device().create_batch(kShape, {most, static_cast<int>(lengths_.size()), longest()});
-    target.device().reserve(most);  // Forgets the recordings of other runs.
+    target.device().reserve(most);  // Drops the graphs of other runs.
 
     for (const std::vector<Piece>& step : steps) {
       std::vector<BatchSpan> spans;
@@ -308,7 +308,8 @@ class Layer {
     const auto rows = static_cast<int>(x.size()) / cols_;
     const TestTensor values(target, rows, latent_);
     target.device().run(FromActivationsOp{{memory.latent.data(), rows, latent_}, values});
-    target.expect_close("latents", values.read(), latent_, expected, target.promise().operands);
+    target.expect_close("latents", values.read(), latent_, expected,
+                        target.promise().activation_precision);
   }
 
   std::vector<Compressor> compressors_;
@@ -351,7 +352,7 @@ TEST_CASE("compressor: other ratios, and gates far apart" * doctest::test_suite(
   layer.check({layer.in_chunks(100), layer.in_chunks(3), layer.in_chunks(1)});
 }
 
-TEST_CASE("compressor: resuming from a save" * doctest::test_suite("compressor")) {
+TEST_CASE("compressor: resuming from a checkpoint" * doctest::test_suite("compressor")) {
   for (const auto& compressors : {with_indexer(), heavy()}) {
     const Layer layer(compressors, {400});
     const auto resuming = [](int position, int block) -> Steps {

@@ -130,7 +130,7 @@ class Choice {
 
   void run(Target& target) const {
     Device& device = target.device();
-    device.reserve(rows_);  // Forgets the recordings of other runs.
+    device.reserve(rows_);  // Drops the graphs of other runs.
     const auto batch = device.create_batch(kShape, limits_);
     std::vector<float> still(static_cast<size_t>(rows_) * kRopeColumns);
     for (size_t i = 0; i < still.size(); i += 2) still[i] = 1;
@@ -245,7 +245,7 @@ TEST_CASE("indexer: deep tokens, whose keys are shortlisted" * doctest::test_sui
     check({2, 512, values}, {{65'533, 4}, {131'071, 1}, {300'001, 1}});
 }
 
-TEST_CASE("indexer: a recording serves every depth" * doctest::test_suite("indexer")) {
+TEST_CASE("indexer: one graph serves every context length" * doctest::test_suite("indexer")) {
   Choice(
       {},
       {{{2, 1}, {66, 1}, {0, 1}}, {{67, 1}, {255, 1}, {1, 1}}, {{90'000, 1}, {259, 1}, {5000, 1}}})
@@ -257,9 +257,9 @@ TEST_CASE("indexer: more scores than the scratch holds" * doctest::test_suite("i
   check({.heads = 4, .top = 512, .judged = 5}, {{100, 30}, {(1 << 20) - 41, 41}, {9000, 3}},
         Where::kGpus);
   check({.heads = 64, .top = 512, .judged = 97}, {{30'000, 1100}}, Where::kGpus);
-  std::vector<Chunk> decoders(35, {3000, 1});
-  decoders[33].position = (1 << 20) - 1;
-  check({.heads = 4, .top = 512}, decoders, Where::kGpus);
+  std::vector<Chunk> decode_chunks(35, {3000, 1});
+  decode_chunks[33].position = (1 << 20) - 1;
+  check({.heads = 4, .top = 512}, decode_chunks, Where::kGpus);
 }
 
 }  // namespace

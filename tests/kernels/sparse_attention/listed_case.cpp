@@ -132,7 +132,7 @@ double ListedAttention::error(std::span<const float> got) const {
 
 void ListedAttention::check(Target& target, const std::string& kernel) const {
   const std::vector<float> got = run(target);
-  target.expect_close("outputs", got, cols(), expected_, target.promise().operands);
+  target.expect_close("outputs", got, cols(), expected_, target.promise().activation_precision);
   const double found = error(got);
   target.expect(found < kMaxError, fmt::format("the normalised error is {:.2g}", found));
   target.expect_kernels("attention", {kernel});

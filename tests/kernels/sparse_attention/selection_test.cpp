@@ -1,4 +1,4 @@
-// Attention with selected keys, sinks and turns.
+// Attention with selected keys, sinks and inverse RoPE.
 #include <doctest/doctest.h>
 
 #include "tests/kernels/attention/attention_case.h"
@@ -15,13 +15,13 @@ AttentionSetup like_deepseek(const Selection& selection, bool replayed = false) 
   return {.sharpness = 1,
           .values_are_keys = true,
           .sinks = true,
-          .cos_sin = true,
+          .inverse_rope = true,
           .selection = selection,
           .replayed = replayed};
 }
 
 // The first can see more than 512 rows, and the others lie around the ends of rows and windows.
-std::vector<Chunk> decoders(int ratio) {
+std::vector<Chunk> decode_chunks(int ratio) {
   return {{600 * ratio, 1},    {70 * ratio, 1}, {0, 1},   {65 * ratio - 2, 1},
           {64 * ratio - 1, 1}, {66 * ratio, 1}, {127, 1}, {128, 1}};
 }
@@ -41,7 +41,8 @@ TEST_CASE("selection: one-token steps") {
     for (const int window : {0, kWindow})
       for (const int ratio : {1, 4, 128})
         for (const Selection& selection : {lists(ratio), all(ratio)})
-          Attention({heads, 1, 512, window}, decoders(ratio), like_deepseek(selection)).check();
+          Attention({heads, 1, 512, window}, decode_chunks(ratio), like_deepseek(selection))
+              .check();
 }
 
 TEST_CASE("selection: chunks") {
@@ -65,7 +66,7 @@ TEST_CASE("selection: keys and values that differ") {
     for (const int ratio : {1, 4})
       for (const Selection& selection : {lists(ratio), all(ratio)}) {
         const AttentionSetup setup = {.sinks = window > 0, .selection = selection};
-        Attention({6, 2, 256, window}, decoders(ratio), setup).check();
+        Attention({6, 2, 256, window}, decode_chunks(ratio), setup).check();
         Attention({6, 2, 256, window}, {{530 * ratio, 12}, {0, 7}}, setup).check();
       }
   Attention({6, 2, 256}, {{600, 5}, {0, 260}},
@@ -88,14 +89,14 @@ TEST_CASE("selection: a token without keys gives zero") {
       }
 }
 
-TEST_CASE("selection: replays") {
+TEST_CASE("selection: graph replays") {
   for (const int heads : {4, 64}) {
-    Attention({heads, 1, 512, kWindow}, decoders(4), like_deepseek(lists(4), true)).check();
-    Attention({heads, 1, 512, kWindow}, decoders(128), like_deepseek(all(128), true)).check();
+    Attention({heads, 1, 512, kWindow}, decode_chunks(4), like_deepseek(lists(4), true)).check();
+    Attention({heads, 1, 512, kWindow}, decode_chunks(128), like_deepseek(all(128), true)).check();
   }
   Attention({4, 1, 512, kWindow}, std::vector<Chunk>(20, {300, 1}), like_deepseek(lists(4), true))
       .check();
-  Attention({6, 2, 256}, decoders(1), {.selection = lists(1), .replayed = true}).check();
+  Attention({6, 2, 256}, decode_chunks(1), {.selection = lists(1), .replayed = true}).check();
 }
 
 TEST_CASE("selection: sinks without a selection") {
@@ -105,8 +106,8 @@ TEST_CASE("selection: sinks without a selection") {
           .check();
 }
 
-TEST_CASE("selection: turns without a selection") {
-  const AttentionSetup setup = {.values_are_keys = true, .sinks = true, .cos_sin = true};
+TEST_CASE("selection: inverse RoPE without a selection") {
+  const AttentionSetup setup = {.values_are_keys = true, .sinks = true, .inverse_rope = true};
   for (const int heads : {4, 64})
     Attention({heads, 1, 512, kWindow}, {{300, 1}, {0, 1}, {190, 11}}, setup).check();
 }
