@@ -161,8 +161,8 @@ void run(const std::vector<std::string>& arguments) {
   }
 }
 
-// A closed one's number would go to the next file or socket, and the log with it. Writing to a
-// closed standard output still fails, so that lost results are reported.
+// A closed descriptor's number would go to the next file or socket, and the log with it. Writing to
+// a closed standard output still fails, so that lost results are reported.
 void reserve_standard_descriptors() {
   for (const int descriptor : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
     if (fcntl(descriptor, F_GETFD) < 0)

@@ -26,7 +26,7 @@ struct ModelSource {
 // The device that --device asks for, in tessera's spelling or llama.cpp's, or else the best one.
 // A build for a GPU never falls back to the CPU: that is an error.
 std::string choose_device(std::string asked);
-// The same for RunnerOptions::device: there may be two, and none leaves the choice to the planner.
+// The same for RunnerOptions::device, which is a list. An empty one leaves the choice to placement.
 void choose_devices(RunnerOptions& options);
 
 // A user's text file. One in another encoding is refused.

@@ -7,40 +7,42 @@
 namespace tessera {
 
 CheckpointStore::CheckpointStore(const Retention& retention, int page_tokens)
-    : blocks_(retention.checkpoint_slots),
+    : state_slots_(retention.checkpoint_slots),
       windows_(retention.window, retention.window_pages, page_tokens),
-      free_blocks_(retention.checkpoint_slots) {
-  std::iota(free_blocks_.rbegin(), free_blocks_.rend(), 0);
+      free_state_slots_(retention.checkpoint_slots) {
+  std::iota(free_state_slots_.rbegin(), free_state_slots_.rend(), 0);
 }
 
-void CheckpointStore::make_room(int window_pages) {
+void CheckpointStore::reclaim_window_pages(int window_pages) {
   while (windows_.free_pages() < window_pages && !order_.empty()) evict(order_.front().node);
 }
 
-// The newest saves that are not spare are safe, in about seven eighths of the blocks.
-CheckpointStore::Order::iterator CheckpointStore::first_unsafe() {
+// The first checkpoint that a spare one may evict. The newest that are not spare are protected, in
+// about seven eighths of the state slots.
+CheckpointStore::Order::iterator CheckpointStore::first_unprotected() {
   const auto is_spare = [](const Entry& entry) { return entry.checkpoint.point.spare; };
   const size_t wanted = order_.size() - std::ranges::count_if(order_, is_spare);
-  const size_t safe = blocks_ - (blocks_ + 4) / 8;
-  return wanted > safe ? order_.begin() : std::ranges::find_if(order_, is_spare);
+  const size_t most_protected = state_slots_ - (state_slots_ + 4) / 8;
+  return wanted > most_protected ? order_.begin() : std::ranges::find_if(order_, is_spare);
 }
 
 std::optional<Checkpoint> CheckpointStore::make(CheckpointRequest point, const Window& live) {
-  std::optional<int> block;
-  if (blocks_ > 0) {
-    if (free_blocks_.empty()) {
-      auto victim = first_unsafe();
+  std::optional<int> state_slot;
+  if (state_slots_ > 0) {
+    if (free_state_slots_.empty()) {
+      auto victim = first_unprotected();
       if (victim == order_.end() && !point.spare) victim = order_.begin();
       if (victim != order_.end()) evict(victim->node);
     }
-    if (free_blocks_.empty()) return std::nullopt;
-    block = free_blocks_.back();
-    free_blocks_.pop_back();
+    if (free_state_slots_.empty()) return std::nullopt;
+    state_slot = free_state_slots_.back();
+    free_state_slots_.pop_back();
   }
-  return Checkpoint{point, windows_.share(live, point.position), block};
+  return Checkpoint{point, windows_.share(live, point.position), state_slot};
 }
 
-// Spare saves enter half-way, so that no number of them pushes out the newer half.
+// Spare checkpoints enter half-way down the eviction order, so that no number of them pushes out
+// the newer half.
 void CheckpointStore::store(NodeId node, Checkpoint checkpoint) {
   const CheckpointRequest point = checkpoint.point;
   if (Checkpoint* known = find(node)) {
@@ -55,8 +57,8 @@ void CheckpointStore::store(NodeId node, Checkpoint checkpoint) {
 
 void CheckpointStore::discard(Checkpoint& checkpoint) {
   windows_.release(checkpoint.window);
-  if (const std::optional<int> block = std::exchange(checkpoint.block, {}))
-    free_blocks_.push_back(*block);
+  if (const std::optional<int> state_slot = std::exchange(checkpoint.state_slot, {}))
+    free_state_slots_.push_back(*state_slot);
 }
 
 const Checkpoint* CheckpointStore::find(NodeId node) const {

@@ -1,4 +1,5 @@
-// Saves: the window and the state from which a sequence can resume after a node of the prefix tree.
+// Checkpoints: the sliding-window KV and recurrent state from which a sequence can resume after a
+// node of the prefix tree.
 #pragma once
 
 #include <iterator>
@@ -15,38 +16,40 @@ namespace tessera {
 
 struct CheckpointRequest {
   int position = 0;
-  bool spare = false;   // It is unlikely to be needed, or another is not far behind.
-  bool branch = false;  // Several prompts part after it.
+  bool spare = false;   // Low priority: unlikely to be needed, or close to another.
+  bool branch = false;  // Several prompts diverge after it.
 };
 
 struct Checkpoint {
   CheckpointRequest point;
   Window window;
-  std::optional<int> block;  // If the model has state.
-  bool starts_turn = false;  // See KvCache::mark_turn().
+  std::optional<int> state_slot;  // If the model has recurrent state.
+  bool starts_turn = false;       // See KvCache::mark_turn().
 };
 
-// It owns the window pages and the blocks, and evicts its saves when they run short.
+// Owns the window pages and the checkpoints' state slots, and evicts checkpoints when either runs
+// short.
 class CheckpointStore {
  public:
   CheckpointStore(const Retention& retention, int page_tokens);
 
   WindowPool& windows() { return windows_; }
   int free_window_pages() const { return windows_.free_pages(); }
-  int free_blocks() const { return static_cast<int>(free_blocks_.size()); }
-  void make_room(int window_pages);
+  int free_state_slots() const { return static_cast<int>(free_state_slots_.size()); }
+  void reclaim_window_pages(int window_pages);
 
-  // A save that belongs to the caller until it is stored or discarded. Nothing, if all blocks
-  // belong to such saves or, for a spare one, to them and the safe ones.
+  // A checkpoint that the caller owns until it is stored or discarded. Empty if unstored
+  // checkpoints hold every state slot or, for a spare checkpoint, if they and the protected ones
+  // do.
   std::optional<Checkpoint> make(CheckpointRequest point, const Window& live);
   void store(NodeId node, Checkpoint checkpoint);
   void discard(Checkpoint& checkpoint);
 
   const Checkpoint* find(NodeId node) const;
   Checkpoint* find(NodeId node);
-  // These do nothing for a node that has no save.
-  void renew(NodeId node);   // It is no longer spare, and the last to be evicted.
-  void demote(NodeId node);  // It becomes spare.
+  // These do nothing for a node that has no checkpoint.
+  void renew(NodeId node);   // Makes it no longer spare, and the last to be evicted.
+  void demote(NodeId node);  // Makes it spare.
   void evict_first(NodeId node);
   void evict(NodeId node);
 
@@ -58,13 +61,13 @@ class CheckpointStore {
   using Order = std::list<Entry>;
 
   Order::iterator half_way() { return std::next(order_.begin(), std::ssize(order_) / 2); }
-  Order::iterator first_unsafe();
+  Order::iterator first_unprotected();
   void move_before(Order::iterator place, NodeId node, bool spare);
 
-  size_t blocks_;
+  size_t state_slots_;
   WindowPool windows_;
-  std::vector<int> free_blocks_;
-  Order order_;  // The next to be evicted first.
+  std::vector<int> free_state_slots_;
+  Order order_;  // Eviction order: the next victim is first.
   std::unordered_map<NodeId, Order::iterator> entries_;
 };
 

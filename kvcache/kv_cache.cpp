@@ -34,7 +34,7 @@ Hit KvCache::find(std::span<const Token> tokens, std::string_view salt) const {
       hit.position = hit.matched.length;
     } else if (const Checkpoint* checkpoint = checkpoints_.find(tree_.id_of(page))) {
       hit.position = hit.matched.length;
-      hit.block = checkpoint->block;
+      hit.state_slot = checkpoint->state_slot;
       if (checkpoint->starts_turn) hit.turn = tree_.id_of(page);
     }
   }
@@ -88,17 +88,17 @@ void KvCache::extend(BlockTable& table, int length) {
 
 std::vector<StateCheckpoint> KvCache::prepare(BlockTable& table, int length,
                                               std::span<const CheckpointRequest> points) {
-  checkpoints_.make_room(checkpoints_.windows().cost(table.window, length));
+  checkpoints_.reclaim_window_pages(checkpoints_.windows().cost(table.window, length));
   checkpoints_.windows().extend(table.window, length);
 
   std::vector<StateCheckpoint> states;
   const auto earlier = std::ssize(table.checkpoints);
-  // If blocks are short, the last saves are worth most.
+  // If state slots are short, the last checkpoints are worth most.
   for (auto point = points.rbegin(); point != points.rend(); ++point) {
     std::optional<Checkpoint> checkpoint = checkpoints_.make(*point, table.window);
     if (!checkpoint) continue;
-    if (const auto block = checkpoint->block)
-      states.insert(states.begin(), {point->position, *block});
+    if (const auto state_slot = checkpoint->state_slot)
+      states.insert(states.begin(), {point->position, *state_slot});
     table.checkpoints.insert(table.checkpoints.begin() + earlier, std::move(*checkpoint));
   }
   return states;
@@ -122,7 +122,7 @@ void KvCache::mark_turn(const BlockTable& table, int position) {
   }
 }
 
-// A conversation that has a later save needs only those that start a turn or a branch.
+// Once a conversation has a later checkpoint, it needs only those that start a turn or a branch.
 void KvCache::supersede(BlockTable& table) {
   for (int at = std::exchange(table.resumed_at, 0); at > 0; at -= retention_.checkpoint_interval) {
     const NodeId node = node_ending_at(table.pages, at);
@@ -144,7 +144,7 @@ void KvCache::publish(BlockTable& table, std::span<const Token> tokens, std::str
   while (!table.checkpoints.empty() &&
          table.checkpoints.front().point.position <= std::ssize(tokens)) {
     Checkpoint& checkpoint = table.checkpoints.front();
-    if (checkpoint.block && !checkpoint.point.spare) supersede(table);
+    if (checkpoint.state_slot && !checkpoint.point.spare) supersede(table);
     const NodeId node = node_ending_at(table.pages, checkpoint.point.position);
     checkpoints_.store(node, std::move(checkpoint));
     table.checkpoints.erase(table.checkpoints.begin());

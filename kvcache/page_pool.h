@@ -1,4 +1,4 @@
-// Which pages of the cache are free, and how many sequences hold each of the others.
+// Which pages of the KV cache are free, and a reference count for each of the others.
 #pragma once
 
 #include <cstdint>

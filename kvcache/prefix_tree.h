@@ -1,4 +1,5 @@
-// Finds full pages by the tokens that lead to them, and orders the idle ones for eviction.
+// The prefix cache's index: finds full pages by their token prefix, and keeps idle ones in LRU
+// order.
 #pragma once
 
 #include <cstdint>
@@ -17,11 +18,11 @@ namespace tessera {
 
 using NodeId = uint64_t;  // Never reused; the root's is 0.
 
-// A node is one page of tokens after its parent's. Sequences that computed it separately each
-// have a copy, and the last copy to be let go stays, idle. A page names its node; kNoPage names
-// the root. The root's children also have a salt, so that each salt has a tree of its own.
+// A node is one page of tokens after its parent's. Sequences that computed it separately each have
+// a copy, and the last copy to be released stays, idle. A page names its node; kNoPage names the
+// root. The root's children also have a salt, so that each salt has a tree of its own.
 //
-// Whoever holds a node holds its parent, and lets go of the child first. So the node that has been
+// Whoever holds a node holds its parent, and releases the child first. So the node that has been
 // idle longest is always a leaf.
 class PrefixTree {
  public:
@@ -39,7 +40,7 @@ class PrefixTree {
   // find() no longer leads to this page's node, nor to any below it.
   void hide(PageId page);
 
-  // For a page that has lost its last holder. False if it leaves the tree, being a spare copy.
+  // For a page that has lost its last holder. False if it leaves the tree, being a duplicate.
   bool set_idle(PageId page);
   void set_held(PageId page);  // For an idle page.
   // Removes the page that has been idle longest.

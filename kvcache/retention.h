@@ -1,4 +1,5 @@
-// What a model keeps besides its appended pages, and how much room there is for it.
+// What a model caches besides full-attention KV pages (sliding windows and recurrent state), and
+// the size of those pools.
 #pragma once
 
 #include <algorithm>
@@ -8,12 +9,12 @@
 namespace tessera {
 
 struct Retention {
-  int window = 0;            // The longest of any layer; 0 if none has one.
-  int window_pages = 0;      // At least live_window_pages(). Saves use whatever is not live.
-  int checkpoint_slots = 0;  // Blocks for saves, besides each slot's own; 0 if no layer has state.
-  int checkpoint_interval = kCheckpointTokens;  // A multiple of the page.
+  int window = 0;            // The longest sliding window of any layer; 0 if none.
+  int window_pages = 0;      // At least live_window_pages(). Checkpoints use the rest.
+  int checkpoint_slots = 0;  // State slots for checkpoints; 0 if no layer has recurrent state.
+  int checkpoint_interval = kCheckpointTokens;  // A multiple of the page size.
 
-  // Whether a sequence can resume only where its window and its state were saved.
+  // Whether a sequence can resume only at a checkpoint of its window and its state.
   bool needs_checkpoints() const { return window > 0 || checkpoint_slots > 0; }
 };
 

@@ -1,4 +1,4 @@
-// The pages of layers that keep only a window of keys.
+// The KV pages of sliding-window layers.
 #pragma once
 
 #include <vector>
@@ -7,14 +7,14 @@
 
 namespace tessera {
 
-// A hold on consecutive pages of one sequence.
+// References to consecutive window pages of one sequence.
 struct Window {
   std::vector<PageId> pages;  // Indexed from the sequence's start.
-  int first = 0;              // Those before it are no longer held.
+  int first = 0;              // Pages before this index have been released.
 };
 
 // A page is free as soon as nobody holds it. Steps run in order, so a step that has been launched
-// needs no hold: whatever overwrites its pages comes after it.
+// needs no reference: whatever overwrites its pages comes after it.
 class WindowPool {
  public:
   // With a `window` of 0, every Window stays empty.
@@ -24,9 +24,9 @@ class WindowPool {
   int free_pages() const { return pool_.free_pages(); }
   int cost(const Window& window, int length) const;
 
-  void extend(Window& window, int length);   // Its cost must be free.
-  void slide(Window& window, int position);  // Lets go of what this token no longer sees.
-  // Another hold on the keys that the token at `position` finds before it.
+  void extend(Window& window, int length);   // cost() pages must be free.
+  void slide(Window& window, int position);  // Releases pages outside this token's window.
+  // New references to the pages of the keys that precede `position` in its window.
   Window share(const Window& window, int position);
   void release(Window& window);
 

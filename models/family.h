@@ -44,8 +44,7 @@ std::unique_ptr<Family> read_deepseek4(const Settings& settings, WeightSet& weig
 void check_heads(const Settings& settings, const HeadShape& shape, const Name& kv_heads,
                  const Name& key_size, const Name& value_size);
 
-// The matrix that gives the logits. Tied embeddings are loaded once, also from files that store
-// them twice.
+// The LM head. Tied embeddings are loaded once, also from files that store them twice.
 const MatrixWeight* read_output(const Settings& settings, WeightSet& weights,
                                 const Name& embedding_name, const MatrixWeight& embedding,
                                 bool tied_by_default);

@@ -8,8 +8,8 @@
 namespace tessera {
 
 WorkspaceId ModelShape::add_workspace(WorkspaceSize size) {
-  extra.push_back(std::move(size));
-  return {static_cast<int>(extra.size()) - 1};
+  family_buffers.push_back(std::move(size));
+  return {static_cast<int>(family_buffers.size()) - 1};
 }
 
 WorkspaceId ModelShape::add_tensor_workspace(int cols) {

@@ -1,4 +1,4 @@
-// What a family declares, so that the runner can set memory aside: its state and its values.
+// What a family declares, so that the runner can allocate its KV cache, state and workspace.
 #pragma once
 
 #include <cstddef>
@@ -23,27 +23,28 @@ struct CompressedShape {
 struct LayerShape {
   // An index into ModelShape::attention. If that has a window, only the window's keys are kept.
   std::optional<int> attention = 0;
-  std::optional<int> reads_layer;  // An earlier layer, whose keys and values serve this one too.
+  std::optional<int> reads_layer;  // An earlier layer, whose KV cache this one shares.
   bool values_are_keys = false;    // There is then one array, and it is always F16.
   std::vector<CompressedShape> compressed;
-  size_t state_bytes = 0;  // Of each sequence: state that is updated in place, and checkpointed.
+  size_t state_bytes = 0;  // Recurrent state for each sequence: updated in place, and checkpointed.
 
   bool owns_keys() const { return attention && !reads_layer; }
   bool has_state() const { return owns_keys() || !compressed.empty() || state_bytes > 0; }
 };
 
-// Scratch memory of a family's own, which no op touches unless it is told to. What a layer leaves
+// A family's own workspace buffer, which no op touches unless it is told to. What a layer leaves
 // there need not reach the next one.
 struct WorkspaceId {
   int index = -1;
 };
 
-// A Tensor that goes through the layers beside the residual stream, and loses the same rows.
+// A Tensor that goes through the layers beside the residual stream, and drops the same rows at the
+// early exit.
 struct Carried {
   int index = -1;
 };
 
-// A Room's bytes, for the largest step.
+// A workspace buffer's bytes, for the largest step.
 using WorkspaceSize = std::function<size_t(Device&, BatchLimits)>;
 
 struct ModelShape {
@@ -55,12 +56,12 @@ struct ModelShape {
   std::vector<LayerShape> layers;
 
   // The most columns that each kind of value in a Step has.
-  int residual_width = 0;    // All of its streams, side by side.
-  int projection_width = 0;  // Of a Normed or a Tensor.
-  int branch_width = 0;      // A projection of an Activations.
+  int residual_width = 0;    // With hyper-connections, all streams side by side.
+  int projection_width = 0;  // A GEMM's output, from a Normed or a Tensor.
+  int branch_width = 0;      // A GEMM's output, from Activations.
   int activation_width = 0;
 
-  std::vector<WorkspaceSize> extra;
+  std::vector<WorkspaceSize> family_buffers;
   std::vector<int> carried_widths;
   std::vector<const HostTable*> host_tables;
 

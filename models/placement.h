@@ -1,4 +1,4 @@
-// Which device holds which layers, with their cache, and which experts.
+// Which device holds which layers, with their KV cache, and which experts.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,8 @@ struct Placement {
     LayerRange layers;  // None, if it holds only experts.
   };
 
-  std::vector<Row> rows;  // The stages in order, or the two devices that share the experts.
+  // The pipeline's stages in order, or the two devices that share the experts.
+  std::vector<Row> rows;
   // [layer][expert]: whether it is on the second device. Empty unless the first has every layer.
   std::vector<std::vector<bool>> remote;
 

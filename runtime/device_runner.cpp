@@ -75,7 +75,7 @@ DeviceRunner::~DeviceRunner() {
 void DeviceRunner::allocate_working_memory(const Placement& placement,
                                            const RunnerOptions& options) {
   const int rows = limits_.step_tokens;
-  const int steps_in_flight = 2 * limits_.depth;
+  const int max_in_flight = 2 * limits_.depth;
   Device& first = *devices_.front();
   Device& last = *devices_[placement.stages() - 1];
   samplers_ = std::make_unique<SlotSamplers>(last, limits_.slots, limits_.vocab);
@@ -91,7 +91,7 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
   for (int i = 0; i + 1 < placement.stages(); ++i) {
     Device& device = *devices_[i];
     const Link::Options onward{crossing_bytes(shape(), rows), 1, options.staged_copies};
-    const Link::Options back{token_bytes, steps_in_flight, options.staged_copies};
+    const Link::Options back{token_bytes, max_in_flight, options.staged_copies};
     handoffs_.push_back({std::make_unique<Link>(device, *devices_[i + 1], onward),
                          std::make_unique<Link>(last, device, back), device.allocate(token_bytes)});
     device.zero(handoffs_.back().chosen.get(), token_bytes);
@@ -109,17 +109,18 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
     stages_.push_back(std::make_unique<Stage>(*devices_[i], *family_, setup));
   }
   const Timing timing = options.time_stages ? Timing::kOn : Timing::kOff;
-  ring_.resize(steps_in_flight);
-  for (InFlightStep& pending : ring_) {
-    pending.samples = last.allocate_host(sizeof(SampleResult) * rows);
+  in_flight_.resize(max_in_flight);
+  for (InFlightStep& step : in_flight_) {
+    step.samples = last.allocate_host(sizeof(SampleResult) * rows);
     for (const auto& stage : stages_)
-      pending.stage_runs.push_back(
+      step.stage_runs.push_back(
           {.began = options.time_stages ? stage->device().create_event(timing) : nullptr,
            .ended = stage->device().create_event(timing)});
   }
 }
 
-// The footprint is an estimate, and other programs may have taken memory meanwhile.
+// Replaces the footprint's estimate of working memory with what is in use, if that is more. Other
+// programs may also have taken memory meanwhile.
 void DeviceRunner::recount_memory(const RunnerOptions& options) {
   bool grown = false;
   for (MemoryBudget& memory : memory_) {
@@ -155,114 +156,114 @@ void DeviceRunner::start(int slot, const Sampling& sampling, KnownTokens known) 
   });
 }
 
-void DeviceRunner::restore(int slot, int block) {
-  expect(
-      slot >= 0 && slot < limits_.slots && block >= 0 && block < limits_.retention.checkpoint_slots,
-      "there is no such slot or saved state");
+void DeviceRunner::restore(int slot, int checkpoint_slot) {
+  expect(slot >= 0 && slot < limits_.slots && checkpoint_slot >= 0 &&
+             checkpoint_slot < limits_.retention.checkpoint_slots,
+         "there is no such slot or saved state");
   for (int i = 0; i <= last_stage(); ++i)
-    threads_->post(i, [&cache = stages_[i]->cache(), live = live_state_slot(limits_, slot), block] {
-      cache.copy_state(live, block);
-    });
+    threads_->post(i, [&cache = stages_[i]->cache(), live = live_state_slot(limits_, slot),
+                       checkpoint_slot] { cache.copy_state(live, checkpoint_slot); });
 }
 
 void DeviceRunner::launch(std::span<const StepSpan> spans) {
-  InFlightStep& pending = begin_step(true);
-  pending.rows.assign(spans, limits_);
+  InFlightStep& step = begin_step(true);
+  step.rows.assign(spans, limits_);
   for (const StepSpan& span : spans) {
     if (span.tokens.empty())
-      pending.awaited_steps = std::max(pending.awaited_steps, sampled_by_[span.slot]);
+      step.awaited_steps = std::max(step.awaited_steps, sampled_by_[span.slot]);
   }
-  if (pending.rows.keep_logits) pending.logit_count = pending.rows.needed.size() * limits_.vocab;
-  post_early_stages(pending);
-  threads_->post(last_stage(), [this, &pending] { run_last_stage(pending); });
-  end_step(pending);
+  if (step.rows.keep_logits) step.logit_count = step.rows.needed.size() * limits_.vocab;
+  post_early_stages(step);
+  threads_->post(last_stage(), [this, &step] { run_last_stage(step); });
+  end_step(step);
 }
 
 void DeviceRunner::sample_deferred(std::span<const DeferredSample> samples) {
-  InFlightStep& pending = begin_step(false);
+  InFlightStep& step = begin_step(false);
   expect(!samples.empty() && std::ssize(samples) <= limits_.slots, "no samples, or too many");
-  pending.rows.choices.clear();
+  step.rows.choices.clear();
   std::vector<std::vector<uint32_t>> masks;
   for (const auto& [slot, position, allowed] : samples) {
     expect(slot >= 0 && slot < limits_.slots && std::ssize(allowed) == mask_words(limits_.vocab),
            "a parked sample has no valid slot or mask");
-    pending.rows.choices.push_back({.slot = slot, .position = position});
+    step.rows.choices.push_back({.slot = slot, .position = position});
     masks.emplace_back(allowed.begin(), allowed.end());
   }
-  post_early_stages(pending);
-  threads_->post(last_stage(), [this, &pending, masks = std::move(masks)] {
+  post_early_stages(step);
+  threads_->post(last_stage(), [this, &step, masks = std::move(masks)] {
     Stage& stage = *stages_.back();
     const Tensor logits{stage.logits(), static_cast<int>(masks.size()), limits_.vocab};
     sampling_.clear();
     for (size_t i = 0; i < masks.size(); ++i) {
-      const Choice& choice = pending.rows.choices[i];
+      const Choice& choice = step.rows.choices[i];
       sampling_.push_back(samplers_->resume({choice.slot, choice.position, masks[i]},
                                             logits.data + i * logits.cols));
     }
     stage.device().run(
         SampleOp{logits, stage.upload(sampling_), static_cast<SampleResult*>(samples_.get())});
-    end_last_stage(pending);
+    end_last_stage(step);
   });
-  end_step(pending);
+  end_step(step);
 }
 
 DeviceRunner::InFlightStep& DeviceRunner::begin_step(bool forward) {
   const auto others = static_cast<int>(launched_ - collected_) - forward_in_flight_;
   expect((forward ? forward_in_flight_ : others) < limits_.depth, "too many steps are in flight");
-  InFlightStep& pending = ring_[launched_ % ring_.size()];
-  pending.forward = forward;
-  pending.awaited_steps = collected_;  // Receiving their tokens cannot block, and frees the links.
-  pending.logit_count = 0;
-  for (StageRun& stage_run : pending.stage_runs) stage_run.tiles = {};
-  return pending;
+  InFlightStep& step = in_flight_[launched_ % in_flight_.size()];
+  step.forward = forward;
+  // Collected steps have finished, so receiving their tokens cannot block. It frees the back links.
+  step.awaited_steps = collected_;
+  step.logit_count = 0;
+  for (StageRun& stage_run : step.stage_runs) stage_run.tiles = {};
+  return step;
 }
 
-void DeviceRunner::post_early_stages(InFlightStep& pending) {
+void DeviceRunner::post_early_stages(InFlightStep& step) {
   for (int i = 0; i < last_stage(); ++i)
-    threads_->post(i, [this, &pending, i] { run_early_stage(pending, i); });
+    threads_->post(i, [this, &step, i] { run_early_stage(step, i); });
 }
 
-void DeviceRunner::end_step(InFlightStep& pending) {
-  pending.enqueued = threads_->mark();
-  forward_in_flight_ += pending.forward ? 1 : 0;
+void DeviceRunner::end_step(InFlightStep& step) {
+  step.enqueued = threads_->mark();
+  forward_in_flight_ += step.forward ? 1 : 0;
   ++launched_;
-  for (const Choice& choice : pending.rows.choices)
+  for (const Choice& choice : step.rows.choices)
     if (choice.kind == Choice::Kind::kSample) sampled_by_[choice.slot] = launched_;
 }
 
 // A GPU that waits for one that has failed may wait for ever, so every device is asked.
-bool DeviceRunner::has_ended(const InFlightStep& pending) const {
+bool DeviceRunner::has_ended(const InFlightStep& step) const {
   for (size_t i = 0; devices_.size() > 1 && i < origins_.size(); ++i) origins_[i].event->done();
-  return std::ranges::all_of(pending.stage_runs,
+  return std::ranges::all_of(step.stage_runs,
                              [](const StageRun& stage_run) { return stage_run.ended->done(); });
 }
 
 bool DeviceRunner::ready() const {
-  const InFlightStep& pending = ring_[collected_ % ring_.size()];
-  return collected_ < launched_ && threads_->reached(pending.enqueued) && has_ended(pending);
+  const InFlightStep& step = in_flight_[collected_ % in_flight_.size()];
+  return collected_ < launched_ && threads_->reached(step.enqueued) && has_ended(step);
 }
 
 StepResult DeviceRunner::collect() {
   expect(collected_ < launched_, "no step is in flight");
-  const InFlightStep& pending = ring_[collected_ % ring_.size()];
-  threads_->wait(pending.enqueued);
-  if (devices_.size() == 1) pending.stage_runs.front().ended->wait();
+  const InFlightStep& step = in_flight_[collected_ % in_flight_.size()];
+  threads_->wait(step.enqueued);
+  if (devices_.size() == 1) step.stage_runs.front().ended->wait();
   while (devices_.size() > 1 && !ready()) std::this_thread::sleep_for(kPollInterval);
   ++collected_;
-  forward_in_flight_ -= pending.forward ? 1 : 0;
+  forward_in_flight_ -= step.forward ? 1 : 0;
 
-  const auto* logits = static_cast<const float*>(pending.logits.get());
-  StepResult result{.logits = {logits, logits + pending.logit_count}};
-  const auto* samples = static_cast<const SampleResult*>(pending.samples.get());
-  result.samples.reserve(pending.rows.choices.size());
-  for (size_t i = 0; i < pending.rows.choices.size(); ++i)
-    if (!is_deferred(pending.rows.choices[i])) result.samples.push_back(samples[i]);
-  for (size_t i = 0; i < pending.stage_runs.size(); ++i) {
-    const auto& [tiles, began, ended] = pending.stage_runs[i];
+  const auto* logits = static_cast<const float*>(step.logits.get());
+  StepResult result{.logits = {logits, logits + step.logit_count}};
+  const auto* samples = static_cast<const SampleResult*>(step.samples.get());
+  result.samples.reserve(step.rows.choices.size());
+  for (size_t i = 0; i < step.rows.choices.size(); ++i)
+    if (!is_deferred(step.rows.choices[i])) result.samples.push_back(samples[i]);
+  for (size_t i = 0; i < step.stage_runs.size(); ++i) {
+    const auto& [tiles, began, ended] = step.stage_runs[i];
     const auto& [origin, seconds] = origins_[i];
     result.tiles.visited += tiles.visited;
     result.tiles.skipped += tiles.skipped;
-    if (began && pending.forward)
+    if (began && step.forward)
       result.stages.push_back(
           {seconds + began->seconds_since(*origin), seconds + ended->seconds_since(*origin)});
   }
@@ -271,50 +272,49 @@ StepResult DeviceRunner::collect() {
 
 // The devices' threads.
 
-void DeviceRunner::run_early_stage(InFlightStep& pending, int index) {
+void DeviceRunner::run_early_stage(InFlightStep& step, int index) {
   Stage& stage = *stages_[index];
-  StageRun& stage_run = pending.stage_runs[index];
+  StageRun& stage_run = step.stage_runs[index];
   Handoff& handoff = handoffs_[index];
-  if (pending.forward) stage_run.tiles = stage.begin(pending.rows, {});
+  if (step.forward) stage_run.tiles = stage.begin(step.rows, {});
   const Piece tokens{handoff.chosen.get(), sizeof(Token) * limits_.slots};
-  for (; handoff.steps_returned < pending.awaited_steps; ++handoff.steps_returned)
+  for (; handoff.steps_returned < step.awaited_steps; ++handoff.steps_returned)
     handoff.back->receive({&tokens, 1});
-  if (pending.forward) {
+  if (step.forward) {
     if (index > 0) handoffs_[index - 1].onward->receive(stage.arriving());
     if (stage_run.began) stage_run.began->record();
-    stage.run(pending.rows, {});
+    stage.run(step.rows, {});
   }
   stage_run.ended->record();
-  if (pending.forward) handoff.onward->send(stage.leaving());
+  if (step.forward) handoff.onward->send(stage.leaving());
 }
 
-void DeviceRunner::run_last_stage(InFlightStep& pending) {
+void DeviceRunner::run_last_stage(InFlightStep& step) {
   Stage& stage = *stages_.back();
-  StageRun& stage_run = pending.stage_runs.back();
-  if (pending.logit_count > pending.logit_capacity) {
-    pending.logits = stage.device().allocate_host(sizeof(float) * pending.logit_count);
-    pending.logit_capacity = pending.logit_count;
+  StageRun& stage_run = step.stage_runs.back();
+  if (step.logit_count > step.logit_capacity) {
+    step.logits = stage.device().allocate_host(sizeof(float) * step.logit_count);
+    step.logit_capacity = step.logit_count;
   }
   sampling_.clear();
-  for (const auto [kind, slot, position, known] : pending.rows.choices)
+  for (const auto [kind, slot, position, known] : step.rows.choices)
     sampling_.push_back(kind == Choice::Kind::kScore    ? samplers_->scoring_row(slot, known)
                         : kind == Choice::Kind::kSample ? samplers_->sampling_row(slot, position)
                                                         : SampleRow{});
-  stage_run.tiles = stage.begin(pending.rows, sampling_);
+  stage_run.tiles = stage.begin(step.rows, sampling_);
   if (!handoffs_.empty()) handoffs_.back().onward->receive(stage.arriving());
   if (stage_run.began) stage_run.began->record();
-  stage.run(pending.rows, [&](Tensor logits, int first) { sample(pending, logits, first); });
-  end_last_stage(pending);
+  stage.run(step.rows, [&](Tensor logits, int first) { sample(step, logits, first); });
+  end_last_stage(step);
 }
 
 // `logits` are those of the needed rows from `first` on.
-void DeviceRunner::sample(const InFlightStep& pending, Tensor logits, int first) {
+void DeviceRunner::sample(const InFlightStep& step, Tensor logits, int first) {
   const Stage& stage = *stages_.back();
-  if (pending.rows.keep_logits)
-    stage.device().download(
-        static_cast<float*>(pending.logits.get()) + ptrdiff_t{first} * logits.cols, logits.data,
-        sizeof(float) * logits.rows * logits.cols);
-  const auto choices = std::span(pending.rows.choices).subspan(first, logits.rows);
+  if (step.rows.keep_logits)
+    stage.device().download(static_cast<float*>(step.logits.get()) + ptrdiff_t{first} * logits.cols,
+                            logits.data, sizeof(float) * logits.rows * logits.cols);
+  const auto choices = std::span(step.rows.choices).subspan(first, logits.rows);
   for (size_t i = 0; i < choices.size(); ++i)
     if (is_deferred(choices[i])) samplers_->defer(choices[i].slot, logits.data + i * logits.cols);
   if (!std::ranges::all_of(choices, is_deferred))
@@ -322,13 +322,13 @@ void DeviceRunner::sample(const InFlightStep& pending, Tensor logits, int first)
                                 static_cast<SampleResult*>(samples_.get()) + first});
 }
 
-void DeviceRunner::end_last_stage(InFlightStep& pending) {
+void DeviceRunner::end_last_stage(InFlightStep& step) {
   const Piece tokens{samplers_->chosen(), sizeof(Token) * limits_.slots};
   for (const Handoff& handoff : handoffs_) handoff.back->send({&tokens, 1});
-  const std::vector<Choice>& choices = pending.rows.choices;
+  const std::vector<Choice>& choices = step.rows.choices;
   if (!std::ranges::all_of(choices, is_deferred))
-    to_host_->deposit(pending.samples.get(), samples_.get(), sizeof(SampleResult) * choices.size());
-  pending.stage_runs.back().ended->record();
+    to_host_->deposit(step.samples.get(), samples_.get(), sizeof(SampleResult) * choices.size());
+  step.stage_runs.back().ended->record();
 }
 
 }  // namespace tessera

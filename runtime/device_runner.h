@@ -1,5 +1,5 @@
-// The Runner over any number of Devices: it owns the model's memory, and takes steps through its
-// stages.
+// The Runner over any number of Devices: it owns the model's memory, and runs each step through the
+// pipeline's stages.
 #pragma once
 
 #include <chrono>
@@ -30,11 +30,11 @@ class DeviceRunner final : public Runner {
 
   const std::vector<MemoryBudget>& memory() const { return memory_; }
   const ModelShape& shape() const { return family_->shape(); }
-  bool has_peers() const;  // Whether data goes straight from each device to the next.
+  bool has_peers() const;  // Whether each device copies to the next peer to peer.
 
   const RunnerLimits& limits() const override { return limits_; }
   void start(int slot, const Sampling& sampling, KnownTokens known) override;
-  void restore(int slot, int block) override;
+  void restore(int slot, int checkpoint_slot) override;
   void launch(std::span<const StepSpan> spans) override;
   void sample_deferred(std::span<const DeferredSample> samples) override;
   bool ready() const override;
@@ -51,25 +51,25 @@ class DeviceRunner final : public Runner {
   // A step between its launch and collect().
   struct InFlightStep {
     bool forward = false;
-    StepRows rows;               // If it only samples, just the choices.
-    uint64_t awaited_steps = 0;  // It reads tokens from so many first steps, or may.
+    StepRows rows;               // If the step only samples, just `choices` is set.
+    uint64_t awaited_steps = 0;  // It may read tokens that this many first steps sampled.
     DeviceThreads::Mark enqueued;
     std::vector<StageRun> stage_runs;
     Buffer samples;  // Host memory.
-    Buffer logits;   // Host memory, which grows to the most that a step has kept.
+    Buffer logits;   // Host memory, which grows to the most logits that a step has kept.
     size_t logit_capacity = 0;
     size_t logit_count = 0;
   };
 
-  // What joins a stage to the rest, unless it is the last. After every step, the last stage sends
-  // it the token that each slot chose last.
+  // The links of a stage other than the last: `onward` to the next stage, and `back` from the last,
+  // which after every step sends each slot's last sampled token.
   struct Handoff {
     std::unique_ptr<Link> onward, back;
     Buffer chosen;
     uint64_t steps_returned = 0;
   };
 
-  // When a device's queue was at an event.
+  // An event on a device's stream and its time on the host's clock, to convert StageRuns' times.
   struct Origin {
     std::unique_ptr<Event> event;
     double seconds = 0;
@@ -81,15 +81,15 @@ class DeviceRunner final : public Runner {
   int last_stage() const { return static_cast<int>(stages_.size()) - 1; }
 
   InFlightStep& begin_step(bool forward);
-  void post_early_stages(InFlightStep& pending);
-  void end_step(InFlightStep& pending);
-  bool has_ended(const InFlightStep& pending) const;
+  void post_early_stages(InFlightStep& step);
+  void end_step(InFlightStep& step);
+  bool has_ended(const InFlightStep& step) const;
 
   // On the devices' threads.
-  void run_early_stage(InFlightStep& pending, int index);
-  void run_last_stage(InFlightStep& pending);
-  void sample(const InFlightStep& pending, Tensor logits, int first);
-  void end_last_stage(InFlightStep& pending);
+  void run_early_stage(InFlightStep& step, int index);
+  void run_last_stage(InFlightStep& step);
+  void sample(const InFlightStep& step, Tensor logits, int first);
+  void end_last_stage(InFlightStep& step);
 
   std::vector<std::unique_ptr<Device>> devices_;  // First, because they must outlive their memory.
   WeightSet weights_;
@@ -100,15 +100,15 @@ class DeviceRunner final : public Runner {
 
   std::vector<std::unique_ptr<Stage>> stages_;
   std::unique_ptr<RemoteExperts> remote_experts_;
-  // The last stage's.
+  // On the last stage's device.
   std::unique_ptr<SlotSamplers> samplers_;
   std::vector<SampleRow> sampling_;
   Buffer samples_;
   std::unique_ptr<Port> to_host_;
   std::vector<Handoff> handoffs_;
 
-  std::vector<InFlightStep> ring_;    // A ring.
-  std::vector<uint64_t> sampled_by_;  // For each slot: so many first steps chose its last token.
+  std::vector<InFlightStep> in_flight_;  // A ring buffer, indexed by the step's number.
+  std::vector<uint64_t> sampled_by_;     // For each slot: launched_ just after its last sample.
   uint64_t launched_ = 0;
   uint64_t collected_ = 0;
   int forward_in_flight_ = 0;

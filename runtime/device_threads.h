@@ -1,4 +1,5 @@
-// A thread for each device. A CPU computes within its calls, so only this lets two work at once.
+// A thread for each device. A CPU device computes within its calls, so only threads let it overlap
+// with another device.
 #pragma once
 
 #include <condition_variable>
@@ -15,7 +16,7 @@ namespace tessera {
 class DeviceThreads {
  public:
   using Job = std::function<void()>;
-  using Mark = std::vector<uint64_t>;  // A number of jobs for each thread.
+  using Mark = std::vector<uint64_t>;  // A count of posted jobs for each thread.
 
   // With no threads, jobs run within post(). Otherwise the first job that throws stops them all,
   // and `interrupt` must then wake any job that waits for another. It is also called at the end.
@@ -45,7 +46,7 @@ class DeviceThreads {
 
   Job interrupt_;
 
-  mutable std::mutex mutex_;  // Guards this paragraph.
+  mutable std::mutex mutex_;  // Guards the members down to the next blank line.
   mutable std::condition_variable progress_;
   std::vector<Lane> lanes_;
   std::exception_ptr failure_;

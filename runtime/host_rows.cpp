@@ -62,7 +62,7 @@ void HostRows::deliver() {
   gather(pending_);
   for (const Feed& feed : feeds_) feed.target.table->require_unchanged();
 
-  // An upload of this size would wait for the step before.
+  // A Device::upload() of this size would wait for the previous step.
   for (const auto& [target, staging] : feeds_)
     port_->fetch(target.rows, staging.get(), token_bytes(*target.table) * step_->tokens.size());
   fetched_->record();

@@ -1,4 +1,4 @@
-// Brings a step's rows of the host tables to the device that runs their layers.
+// Gathers a step's rows of the host tables, and copies them to the device that runs their layers.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +14,8 @@
 
 namespace tessera {
 
-// Tokens are kept by page, as keys are. Whichever way a sequence came by its pages, a prefix hit or
-// a pre-emption too, they give the tokens before a span.
+// Token ids are stored by KV cache page. So a sequence's block table gives the tokens before a
+// span, even after a prefix hit or a pre-emption.
 class HostRows {
  public:
   struct Target {
@@ -27,10 +27,10 @@ class HostRows {
   HostRows(Device& device, const std::vector<Target>& targets, const Token* chosen,
            BatchLimits most, int pages, int threads);
 
-  // Before a step's layers. It must last until deliver().
+  // Call before a step's layers. `step` must last until deliver().
   void request(const StepRows& step);
-  // Before the first layer that has a table, so that the device has those before it to work on. If
-  // a token was still on the device, this waits for all that the queue held at request().
+  // Call before the first layer that has a table, so that the gather overlaps the layers before it.
+  // If a token was still on the device, this waits for all that the stream held at request().
   void deliver();
   int first_layer() const;
 

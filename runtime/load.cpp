@@ -16,7 +16,7 @@
 namespace tessera {
 namespace {
 
-// A GPU loads kernels and records graphs on first use, which the first request should not pay for.
+// A GPU loads kernels and captures graphs on first use, which the first request should not pay for.
 void warm_up(Runner& runner, bool only_gpus) {
   constexpr int kShortPrompt = 40;  // It reaches the prefill kernels, and a CPU's part is brief.
   const RunnerLimits& limits = runner.limits();
@@ -99,7 +99,7 @@ std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner&
   return lines;
 }
 
-// What planning needs to know of a model.
+// What placement needs to know of a model, before any weight is loaded.
 struct Outline {
   Outline(const ModelFiles& files, const RunnerOptions& options, Device& ruler)
       : weights(files, options.quantise),

@@ -31,7 +31,7 @@ struct RunnerOptions {
   std::optional<TensorType> quantise;       // --quantize: Q8_0 or Q4_0
   std::optional<int> checkpoints_per_slot;  // --ctx-checkpoints
   int checkpoint_mib = 0;                   // --checkpoint-memory
-  int min_checkpoints = 0;                  // Windows and states that there must be room to save.
+  int min_checkpoints = 0;  // The fewest checkpoints that memory must be set aside for.
   RopeFlags rope;
   bool warm_up = true;     // False: --no-warmup
   bool early_exit = true;  // False, for tests: every row passes through every layer.
@@ -57,7 +57,7 @@ struct ModelSummary {
   int64_t parameters = 0;
   size_t weight_bytes = 0;  // As the files store them, or as --quantize leaves them.
   size_t cache_bytes_per_token = 0;
-  // What each sequence has on top of that.
+  // What each sequence takes besides, for sliding windows and recurrent state.
   size_t window_bytes = 0;
   size_t state_bytes = 0;
 };
@@ -82,8 +82,8 @@ LoadedModel load_model(const ModelFiles& files, const RunnerOptions& options = {
 LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
                        const RunnerOptions& options);
 
-// Where load_model() would put it, in lines for a user, with so many bytes free on each of some
-// like GPUs and on the host. Throws as load_model() would.
+// Where load_model() would put the model, in lines for a user, given the free bytes on each of some
+// identical GPUs and on the host. Throws as load_model() would.
 std::vector<std::string> preview_placement(const ModelFiles& files, const RunnerOptions& options,
                                            const std::vector<size_t>& gpu_memory,
                                            std::optional<size_t> host_memory);

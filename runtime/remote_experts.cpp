@@ -68,7 +68,8 @@ void RemoteExperts::run_on_both(const MoeOp& op, const Experts& remote) {
   const Message message(outgoing_, experts.shape(), out.rows);
   there_.send({&message.question, 1});
 
-  // Once a GPU has its work, this thread is free for the other device. That saves waking another.
+  // Once a GPU's work is enqueued, this thread can drive the other device, which saves waking its
+  // thread.
   const auto there = [this, &remote, rows = out.rows] { run_remote(remote, rows); };
   const bool busy_here = !is_gpu(first_.info());
   if (busy_here) threads_.post(1, there);

@@ -1,5 +1,6 @@
-// Mixtures whose experts lie on two devices. The first routes, and sends the routes with the input.
-// Each then adds up the terms of its own experts, at the same time, and the first adds the two.
+// MoE layers whose experts lie on two devices. The first runs the router, and sends the routes with
+// the input. Both then sum their own experts' outputs at the same time, and the first adds the two
+// sums.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +12,7 @@
 
 namespace tessera {
 
-// The thread of the first device calls it.
+// Called on the first device's thread.
 class RemoteExperts final : public SplitMoe {
  public:
   // `most` covers the experts of every layer.
@@ -33,7 +34,7 @@ class RemoteExperts final : public SplitMoe {
   DeviceThreads& threads_;
   Buffer outgoing_;                // On the first device.
   Buffer incoming_, activations_;  // On the second.
-  Link there_, back_;              // Strictly in turn.
+  Link there_, back_;              // Used strictly alternately.
 };
 
 }  // namespace tessera

@@ -32,16 +32,16 @@ struct StepSpan {
   std::span<const Token> score;
   bool sample = false;       // Choose the token that follows the span.
   bool keep_logits = false;  // Fill in StepResult::logits, which is slow.
-  bool defer = false;  // With `sample`: leave the choice, and its result, to sample_deferred().
-  std::span<const int32_t> window_pages;  // As in BatchSpan, if the model has a window.
-  // As in BatchSpan, to blocks below Retention::checkpoint_slots. The last may also be at the
-  // span's end, wherever that is.
+  bool defer = false;  // With `sample`: keep the logits, and leave sampling to sample_deferred().
+  std::span<const int32_t> window_pages;  // As in BatchSpan, with sliding-window layers.
+  // As in BatchSpan, into state slots below Retention::checkpoint_slots. The last may also be at
+  // the span's end, wherever that is.
   std::span<const StateCheckpoint> checkpoints;
 };
 
 constexpr int mask_words(int vocab) { return (vocab + 31) / 32; }
 
-// The choice of a token from the logits that a slot parked last.
+// A token to sample, under a mask, from the logits that a slot last deferred.
 struct DeferredSample {
   int slot = 0;
   int position = 0;                   // Of that token.
@@ -55,7 +55,7 @@ struct StageTime {
 };
 
 struct StepResult {
-  // For each span in turn: one entry for each scored token, then one if it sampled.
+  // For each span in order: one entry for each scored token, then one if it sampled.
   std::vector<SampleResult> samples;
   TileCounts tiles;               // Summed over layers.
   std::vector<float> logits;      // [sample, vocab], if any span asked for them.
@@ -64,14 +64,14 @@ struct StepResult {
 
 struct RunnerLimits {
   int vocab = 0;
-  int context = 0;  // Most tokens in one sequence: the model's limit or the pool's.
+  int context = 0;  // Most tokens in one sequence: the model's limit or the KV cache's.
   int pages = 0;
   int slots = 0;
   int step_tokens = 0;  // Most tokens in one step; at least `slots`.
-  // Most tokens in a step while somebody waits for a token: what this device gets through quickly.
+  // Most tokens in a step while a sequence waits for a token, which bounds inter-token latency.
   int busy_step_tokens = 0;
-  int depth =
-      0;  // Most steps launched and not yet collected. As many may come from sample_deferred().
+  // Most steps launched and not yet collected. As many may come from sample_deferred().
+  int depth = 0;
   Retention retention;
   // Steps that can run at once, each on a device of its own, unless one reads the other's tokens.
   int concurrent_steps = 1;
@@ -87,8 +87,8 @@ class Runner {
   // Gives a slot to a sequence, from the next launch on.
   virtual void start(int slot, const Sampling& sampling, KnownTokens known) = 0;
 
-  // Gives a slot the state that an earlier step saved. Later steps may overwrite `block`.
-  virtual void restore(int slot, int block) = 0;
+  // Copies a checkpoint's state into a slot. Later steps may overwrite `checkpoint_slot`.
+  virtual void restore(int slot, int checkpoint_slot) = 0;
 
   // At most one span for each slot.
   virtual void launch(std::span<const StepSpan> spans) = 0;

@@ -63,7 +63,7 @@ int32_t* SlotSamplers::set_last_seen(int slot, std::span<const Token> tokens) {
   return on_device;
 }
 
-// The noise depends on the position alone, so pre-emption does not change a seeded reply.
+// The random draw depends only on the seed and position, so pre-emption does not change a reply.
 SampleRow SlotSamplers::sampling_row(int slot, int position) const {
   SampleRow row = rows_[slot];
   row.draw = position;

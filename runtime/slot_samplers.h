@@ -15,14 +15,14 @@ class SlotSamplers {
   SlotSamplers(Device& device, int slots, int vocab);
   static size_t bytes(int slots, int vocab);
 
-  // Ordered with the device's ops, so the slot's last sequence may still be in flight.
+  // Ordered with the device's ops, so the slot's previous sequence may still be in flight.
   void start(int slot, const Sampling& sampling, KnownTokens known);
 
   SampleRow sampling_row(int slot, int position) const;  // Chooses the token at `position`.
   SampleRow scoring_row(int slot, Token known) const;
 
   void defer(int slot, const float* logits);
-  SampleRow resume(const DeferredSample& sample, float* logits);  // Copies them back.
+  SampleRow resume(const DeferredSample& sample, float* logits);  // Restores the deferred logits.
 
   // On the device: the last token sampled in each slot.
   Token* chosen() const { return static_cast<Token*>(chosen_.get()); }

@@ -47,7 +47,7 @@ void Stage::allocate_cache(CacheTypes types, PoolSizes sizes, int threads) {
                                             sizes.pages, threads);
 }
 
-// Tokens come first, so that a replayed step finds them at the address it recorded.
+// Tokens are packed first, so that a replayed graph finds them at the address it captured.
 TileCounts Stage::begin(const StepRows& rows, std::span<const SampleRow> sampling) {
   packed_.clear();
   inputs_ = {.rows = static_cast<int>(rows.tokens.size()),
@@ -72,7 +72,7 @@ void Stage::run(const StepRows& rows, const LogitsSink& sink) {
   if (host_rows_) host_rows_->request(rows);
   Step step(device_, shape_, workspace_, batches_, *cache_, inputs_);
   if (rows.only_decodes) {
-    run_decoders(step, sink);
+    run_decode_graph(step, sink);
   } else {
     const Tensor x = run_layers(step);
     output_ = x.data;
@@ -85,7 +85,7 @@ void Stage::run(const StepRows& rows, const LogitsSink& sink) {
   for (const auto [to, from] : rows.end_checkpoints) cache_->copy_state(to, from);
 }
 
-void Stage::run_decoders(Step& step, const LogitsSink& sink) {
+void Stage::run_decode_graph(Step& step, const LogitsSink& sink) {
   device_.replay(inputs_.rows, [&] {
     const Tensor x = run_layers(step);
     graph_outputs_[inputs_.rows] = x.data;
@@ -95,7 +95,7 @@ void Stage::run_decoders(Step& step, const LogitsSink& sink) {
   if (is_last()) sink({logits(), inputs_.rows, shape_.vocab}, 0);
 }
 
-// The last stage gives the rows that need logits, if there are any, and another gives all rows.
+// The last stage returns the rows that need logits, if any. Other stages return all rows.
 Tensor Stage::run_layers(Step& step) const {
   const auto [first, end] = setup_.layers;
   Tensor x = first == 0 ? family_.embed(step) : step.new_residual(shape_.residual_width);

@@ -1,4 +1,4 @@
-// A range of layers on one device, with their cache, their state and the memory that a step needs.
+// A pipeline stage: a range of layers on one device, with their KV cache, state and workspace.
 #pragma once
 
 #include <cstddef>
@@ -24,8 +24,8 @@ class Stage {
   struct Setup {
     LayerRange layers;
     BatchLimits most;
-    int logit_rows = 0;  // Held at once. The last stage has them.
-    int exit_layer = 0;  // Not before the last stage.
+    int logit_rows = 0;  // Rows of logits held at once, by the last stage.
+    int exit_layer = 0;  // See StepInputs. It must not lie before the last stage.
     const Token* chosen = nullptr;
     SplitMoe* remote_experts = nullptr;
   };
@@ -45,7 +45,7 @@ class Stage {
   const SampleRow* sampling() const { return sampling_; }
   void run(const StepRows& rows, const LogitsSink& sink);
 
-  // The residual stream and what is carried beside it: where run() takes them, and leaves them.
+  // The residual stream and the carried tensors: where run() reads them, and where it leaves them.
   std::vector<Piece> arriving() const { return crossing(workspace_.residuals.front().get()); }
   std::vector<Piece> leaving() const { return crossing(output_); }
 
@@ -53,7 +53,7 @@ class Stage {
   bool is_last() const { return setup_.layers.end == shape_.layer_count(); }
   std::vector<Piece> crossing(void* residual) const;
   Tensor run_layers(Step& step) const;
-  void run_decoders(Step& step, const LogitsSink& sink);
+  void run_decode_graph(Step& step, const LogitsSink& sink);
 
   Device& device_;
   const Family& family_;
@@ -61,7 +61,7 @@ class Stage {
   Setup setup_;
   StepBatches batches_;
   Workspace workspace_;
-  Buffer input_memory_;  // One serves all steps, since the device takes them in turn.
+  Buffer input_memory_;  // One buffer serves all steps, since the device runs them in order.
   std::unique_ptr<CacheMemory> cache_;
   std::unique_ptr<HostRows> host_rows_;  // Null unless one of the layers has a host table.
 
@@ -69,7 +69,7 @@ class Stage {
   StepInputs inputs_;
   const SampleRow* sampling_ = nullptr;
   float* output_ = nullptr;
-  std::vector<float*> graph_outputs_;  // By the rows of a replayed step.
+  std::vector<float*> graph_outputs_;  // Where each captured graph leaves its output, by row count.
 };
 
 }  // namespace tessera

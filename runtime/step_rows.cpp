@@ -26,10 +26,10 @@ void check_cache(const StepSpan& span, const RunnerLimits& limits) {
                               all_below(span.window_pages.subspan(first_page), kept.window_pages)),
          "a span lacks valid window pages");
   int after = span.position;
-  for (const auto [position, block] : span.checkpoints) {
+  for (const auto [position, state_slot] : span.checkpoints) {
     const bool inside = position < end && position % kCheckpointTokens == 0;
-    expect(position > after && (inside || position == end) && block >= 0 &&
-               block < kept.checkpoint_slots,
+    expect(position > after && (inside || position == end) && state_slot >= 0 &&
+               state_slot < kept.checkpoint_slots,
            "a span has an invalid save");
     after = position;
   }
@@ -71,7 +71,7 @@ void StepRows::assign(std::span<const StepSpan> step, const RunnerLimits& limits
   for (const int row : needed) needed_tokens.push_back(tokens[row]);
 }
 
-void StepRows::add(const StepSpan& span, int block) {
+void StepRows::add(const StepSpan& span, int state_slot) {
   const auto first = static_cast<int>(tokens.size());
   const int length = length_of(span);
   const int end = span.position + length;
@@ -80,10 +80,11 @@ void StepRows::add(const StepSpan& span, int block) {
   own.window_pages.assign(span.window_pages.begin(), span.window_pages.end());
   own.checkpoints.assign(span.checkpoints.begin(), span.checkpoints.end());
   if (!own.checkpoints.empty() && own.checkpoints.back().position == end) {
-    end_checkpoints.push_back({own.checkpoints.back().block, block});
+    end_checkpoints.push_back({own.checkpoints.back().block, state_slot});
     own.checkpoints.pop_back();
   }
-  spans.push_back({span.position, length, own.pages, own.window_pages, block, own.checkpoints});
+  spans.push_back(
+      {span.position, length, own.pages, own.window_pages, state_slot, own.checkpoints});
 
   if (span.tokens.empty()) tokens.push_back(~span.slot);
   tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());

@@ -10,7 +10,7 @@
 
 namespace tessera {
 
-// The block that holds a slot's state. The saved states come first.
+// The state slot of the sequence in `slot`. The checkpoints' state slots come first.
 inline int live_state_slot(const RunnerLimits& limits, int slot) {
   return limits.retention.checkpoint_slots + slot;
 }
@@ -37,10 +37,11 @@ class StepRows {
 
   std::vector<BatchSpan> spans;
   std::vector<Token> tokens;
-  std::vector<int32_t> needed;             // The rows that need logits,
-  std::vector<Token> needed_tokens;        // their tokens,
-  std::vector<Choice> choices;             // and what to do with each.
-  std::vector<StateCopy> end_checkpoints;  // These follow the step. The ops save the other states.
+  std::vector<int32_t> needed;       // The rows that need logits,
+  std::vector<Token> needed_tokens;  // their tokens,
+  std::vector<Choice> choices;       // and what to do with each.
+  // Copied after the step. Ops write the other checkpoints.
+  std::vector<StateCopy> end_checkpoints;
   bool only_decodes = false;
   bool scores = false;
   bool keep_logits = false;
@@ -51,9 +52,9 @@ class StepRows {
     std::vector<StateCheckpoint> checkpoints;
   };
 
-  void add(const StepSpan& span, int block);
+  void add(const StepSpan& span, int state_slot);
 
-  std::vector<Lists> lists_;  // Behind each of `spans`.
+  std::vector<Lists> lists_;  // The storage that each of `spans` points into.
 };
 
 }  // namespace tessera

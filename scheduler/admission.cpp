@@ -1,4 +1,4 @@
-// How the Scheduler gives slots to queued sequences.
+// Admission: how the Scheduler gives slots to queued sequences.
 #include <algorithm>
 
 #include "scheduler/scheduler.h"
@@ -11,7 +11,8 @@ auto first_lower_priority(const std::vector<SequencePtr>& sequences, Rank rank) 
   return std::ranges::upper_bound(sequences, rank, {}, &Sequence::rank);
 }
 
-// Whether a queued sequence still waits for its leader. If so, the leader is told to hurry.
+// Whether a queued sequence still waits for its leader to prefill their shared prefix. If so, that
+// position is recorded in the leader, so that the planner favours it.
 bool awaits_leader(const Sequence& seq) {
   const SequencePtr leader = seq.leader.lock();
   if (!leader || leader->slot == Sequence::kNoSlot || leader->position >= seq.leader_position) {
@@ -39,7 +40,7 @@ void Scheduler::admit() {
     const std::string& salt = seq->request->cache_salt;
     const auto higher_priority =
         static_cast<int>(first_lower_priority(running_, seq->rank) - running_.cbegin());
-    // A hit is no longer than its match. If even that leaves no budget, the tree is spared a walk.
+    // A hit is no longer than its match. If even that leaves no token budget, skip the tree lookup.
     if (!cache_.has_grown(seq->matched, seq->reusable(), salt) &&
         plan_admission(now, {higher_priority, seq->known() - seq->matched.length}, limits_) ==
             Admission::kNoBudget)
@@ -56,7 +57,8 @@ void Scheduler::admit() {
   }
 }
 
-// Keeps a sequence queued if a running one is about to compute more of it than is `cached`.
+// Keeps a sequence queued if a running one, its leader, is about to prefill more of their shared
+// prefix than is `cached`.
 bool Scheduler::follow_leader(Sequence& seq, int cached) {
   seq.leader.reset();
   seq.leader_position = cached;
@@ -83,7 +85,7 @@ void Scheduler::start(const SequencePtr& seq, Hit hit) {
   seq->position = hit.position;
   seq->decoding = false;
   add_branch(*seq, cache_.resume_point(hit.matched.length));
-  if (hit.block) runner_.restore(seq->slot, *hit.block);
+  if (hit.state_slot) runner_.restore(seq->slot, *hit.state_slot);
   seq->table = cache_.acquire(std::move(hit));
   cache_.extend(seq->table, seq->known());
   if (!seq->admitted) {

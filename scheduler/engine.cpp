@@ -16,10 +16,10 @@
 namespace tessera {
 namespace {
 
-// Between two looks at the inbox and the device, while only a mask is awaited.
+// The polling interval for the inbox and the device, while the engine waits only for a mask.
 constexpr std::chrono::microseconds kLongestWait{500};
 
-// How long the device stays busy with the step that follows the one that has just ended.
+// Estimates, from the last two steps, until when the device is busy with the step now running.
 class Pace {
  public:
   void step_ended() {
@@ -91,7 +91,7 @@ class Engine::Loop {
  private:
   void run() {
     try {
-      while (await_work()) iteration();
+      while (await_work()) run_iteration();
     } catch (const std::bad_alloc&) {
       abandon("the engine has failed: out of memory");
     } catch (const std::exception& error) {
@@ -99,7 +99,7 @@ class Engine::Loop {
     }
   }
 
-  // False when it is time to leave.
+  // False when the engine's thread should exit.
   bool await_work() {
     if (!scheduler_.idle()) return true;
     std::unique_lock lock(mutex_);
@@ -108,8 +108,8 @@ class Engine::Loop {
     return !inbox_.empty();
   }
 
-  void iteration() {
-    // Read before the inbox, so that whatever raised it is in the scheduler by the time we look.
+  void run_iteration() {
+    // Read before the inbox, so that the request that raised it is in the scheduler when we look.
     const bool cancelled = cancel_signal_->exchange(false);
     const bool stopping = take_inbox();
     if (cancelled) scheduler_.drop_cancelled();
@@ -188,7 +188,7 @@ class Engine::Loop {
   Pace pace_;
   MatcherWorkers workers_{2 * limits_.slots};  // A cancelled choice's mask may outlast its slot.
 
-  mutable std::mutex mutex_;  // Guards this paragraph.
+  mutable std::mutex mutex_;  // Guards the members down to the next blank line.
   std::condition_variable work_, became_idle_;
   std::vector<SequencePtr> inbox_;
   std::vector<std::weak_ptr<Channel>> channels_;

@@ -48,17 +48,17 @@ struct SlotStats {
 struct EngineStats {
   // Totals.
   int64_t steps = 0;
-  int64_t prompt_tokens = 0;  // Computed, which counts what a pre-empted choice computes again.
-  int64_t cached_tokens = 0;  // Prompt tokens taken from the cache.
+  int64_t prompt_tokens = 0;  // Prefilled, including recomputation after a pre-emption.
+  int64_t cached_tokens = 0;  // Prompt tokens taken from the prefix cache.
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   TileCounts tiles;
 
-  // The present. `running` and `queued` count choices.
+  // Gauges. `running` and `queued` count choices.
   int running = 0;
   int queued = 0;
-  int pages_used = 0;            // By running choices.
-  int pages_cached = 0;          // Kept only for reuse. The rest of limits().pages is free.
+  int pages_used = 0;    // By running choices.
+  int pages_cached = 0;  // Kept only by the prefix cache. The rest of limits().pages is free.
   std::vector<SlotStats> slots;  // Those in use.
 };
 

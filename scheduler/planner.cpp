@@ -7,31 +7,33 @@
 namespace tessera {
 namespace {
 
-constexpr int kRowTile = 128;             // Products cost the same up to a multiple of this.
-constexpr double kDoublingDepth = 24576;  // Attention doubles a token's cost here, on an 8B model.
+constexpr int kRowTile = 128;  // A GEMM costs the same up to a multiple of this many rows.
+// The context length at which attention doubles a token's cost, on an 8B model.
+constexpr double kDoublingDepth = 24576;
 constexpr int kMaxPassedOver = 3;
 constexpr int kMaxSparseCheckpoints = 4;
 
-bool has_prompt(const RunningView& seq) { return !seq.decoding && seq.unscheduled > 0; }
+bool needs_prefill(const RunningView& seq) { return !seq.decoding && seq.unscheduled > 0; }
 
-bool somebody_waits(const Snapshot& now) {
+bool token_is_awaited(const Snapshot& now) {
   return std::ranges::any_of(now.running,
                              [](const auto& seq) { return seq.decoding || seq.deferred; });
 }
 
-// The tokens of one step. While somebody waits for it, they are weighed by their depth.
+// The token budget of one step. While a sequence waits for its next token, the budget is smaller,
+// and prefill tokens are weighted by their position.
 class Budget {
  public:
-  Budget(const RunnerLimits& limits, int decoders, bool busy)
-      : tokens_(decoders), busy_(busy), most_(limits.step_tokens) {
-    // Prompts move on even when decoders alone fill the busy budget.
-    const int for_prompts =
-        std::max({limits.busy_step_tokens - decoders, limits.busy_step_tokens / 4, 1});
-    busy_most_ = std::min(decoders + for_prompts, most_);
-    cost_left_ = for_prompts;
+  Budget(const RunnerLimits& limits, int decodes, bool busy)
+      : tokens_(decodes), busy_(busy), most_(limits.step_tokens) {
+    // Prefill advances even when decodes alone fill the busy budget.
+    const int for_prefill =
+        std::max({limits.busy_step_tokens - decodes, limits.busy_step_tokens / 4, 1});
+    busy_most_ = std::min(decodes + for_prefill, most_);
+    cost_left_ = for_prefill;
   }
 
-  // The size of a prompt's chunk. A chunk that does not end its prompt ends the step.
+  // The size of a sequence's prefill chunk. A chunk that does not end its prompt ends the step.
   int take(const RunningView& seq) {
     const double weight = 1 + seq.position / kDoublingDepth;
     const int spare = (busy_ ? busy_most_ : most_) - tokens_;
@@ -63,12 +65,12 @@ class Budget {
   double cost_left_;
 };
 
-// Prompts in the order they are served: whichever somebody can use soonest, except that the senior
-// one regularly leads.
-std::vector<int> prompt_order(const Snapshot& now) {
+// The order of prefill: fewest tokens first, to the prompt's end or to a prefix that another
+// sequence awaits. The one of highest priority regularly goes first, so that it cannot starve.
+std::vector<int> prefill_order(const Snapshot& now) {
   std::vector<int> order;
   for (int i = 0; i < std::ssize(now.running); ++i) {
-    if (has_prompt(now.running[i])) order.push_back(i);
+    if (needs_prefill(now.running[i])) order.push_back(i);
   }
   if (order.empty()) return order;
   const bool first_leads = now.running[order.front()].passed_over >= kMaxPassedOver;
@@ -78,21 +80,21 @@ std::vector<int> prompt_order(const Snapshot& now) {
   return order;
 }
 
-// The decoders of the next step. Where steps can run at once, the decoders form as many groups, and
-// whatever does not wait for the last step's tokens goes first.
-std::vector<int> next_decoders(const Snapshot& now, int groups) {
-  std::vector<int> decoders;
+// The sequences that decode in the next step. When pipeline stages can run steps at once, they form
+// as many micro-batches, and whatever does not wait for the last step's tokens goes first.
+std::vector<int> next_decodes(const Snapshot& now, int groups) {
+  std::vector<int> decodes;
   for (int i = 0; i < std::ssize(now.running); ++i) {
-    if (now.running[i].decoding) decoders.push_back(i);
+    if (now.running[i].decoding) decodes.push_back(i);
   }
-  if (groups == 1) return decoders;
-  const size_t group_size = (decoders.size() + groups - 1) / groups;
+  if (groups == 1) return decodes;
+  const size_t group_size = (decodes.size() + groups - 1) / groups;
   const bool others_can_go = std::ranges::any_of(now.running, [](const RunningView& seq) {
-    return has_prompt(seq) || (seq.decoding && !seq.in_last_step);
+    return needs_prefill(seq) || (seq.decoding && !seq.in_last_step);
   });
-  if (others_can_go) std::erase_if(decoders, [&](int i) { return now.running[i].in_last_step; });
-  decoders.resize(std::min(decoders.size(), group_size));
-  return decoders;
+  if (others_can_go) std::erase_if(decodes, [&](int i) { return now.running[i].in_last_step; });
+  decodes.resize(std::min(decodes.size(), group_size));
+  return decodes;
 }
 
 bool pages_will_return(const Snapshot& now) {
@@ -107,12 +109,12 @@ Admission plan_admission(const Snapshot& now, const Applicant& applicant,
                          const RunnerLimits& limits) {
   int ahead = 0;
   for (const RunningView& seq : std::span(now.running).first(applicant.higher_priority)) {
-    if (has_prompt(seq) && seq.unscheduled <= applicant.unscheduled) ahead += seq.unscheduled;
+    if (needs_prefill(seq) && seq.unscheduled <= applicant.unscheduled) ahead += seq.unscheduled;
   }
-  const int budget = somebody_waits(now) ? limits.busy_step_tokens : limits.step_tokens;
+  const int budget = token_is_awaited(now) ? limits.busy_step_tokens : limits.step_tokens;
   if (ahead > 0 && ahead >= budget) return Admission::kNoBudget;
 
-  // Without a page to spare for each of these, admitting one would soon pre-empt one.
+  // Without a spare page for each growing sequence, an admission would soon cause a pre-emption.
   const auto growing = std::ranges::count_if(now.running, &RunningView::will_grow);
   return applicant.pages + growing <= now.available_pages ? Admission::kAdmit : Admission::kNoPages;
 }
@@ -120,7 +122,7 @@ Admission plan_admission(const Snapshot& now, const Applicant& applicant,
 StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
   StepPlan plan;
   int pages = now.available_pages;
-  for (const int i : next_decoders(now, limits.concurrent_steps)) {
+  for (const int i : next_decodes(now, limits.concurrent_steps)) {
     const RunningView& seq = now.running[i];
     if (seq.next_pages <= pages) {
       pages -= seq.next_pages;
@@ -130,8 +132,8 @@ StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
     }
   }
 
-  Budget budget(limits, static_cast<int>(plan.spans.size()), somebody_waits(now));
-  const std::vector<int> order = prompt_order(now);
+  Budget budget(limits, static_cast<int>(plan.spans.size()), token_is_awaited(now));
+  const std::vector<int> order = prefill_order(now);
   for (const int i : order) {
     // A step that scores a prompt has no early exit, so other prompts keep out of it.
     if (now.running[i].scoring != now.running[order.front()].scoring) continue;
@@ -156,9 +158,10 @@ std::vector<CheckpointRequest> plan_checkpoints(const CheckpointView& seq, int f
   for (int at = (from / interval + 1) * interval; at <= to; at += interval) {
     const bool in_prompt = at < seq.prompt_length;
     const bool near_end = at >= (in_prompt ? seq.prompt_length : seq.known) - end_length;
-    // Until the window slides, a save without state holds no page that the next one does not.
+    // Until the window slides, a stateless checkpoint holds no page that the next one does not.
     const bool costless = !has_state && at <= retention.window;
-    // Without this one, a next turn reads the whole conversation; without a reply's, only that.
+    // Without the prompt's last checkpoint, the next turn prefills the whole conversation. Without
+    // a reply's, it prefills only that reply.
     const bool last = in_prompt && at + interval > seq.prompt_length - kPromptTail;
     const bool branch = std::ranges::count(seq.branches, at) > 0;
     if ((has_state ? last : near_end) || branch)

@@ -16,34 +16,34 @@ namespace tessera {
 struct RunningView {
   int position = 0;        // Tokens launched or found in the cache.
   int unscheduled = 0;     // Tokens that could be launched now; 0 once its last step is in flight.
-  bool decoding = false;   // Its one unscheduled token is one that it sampled.
+  bool decoding = false;   // Past prefill: its one unscheduled token is one that it sampled.
   int next_pages = 0;      // Pages that decoding this token takes.
   bool will_grow = false;  // It may need another page before it ends.
-  int passed_over = 0;     // Steps since its prompt last led one.
+  int passed_over = 0;     // Steps since it was last the first prefill of a step.
   // Tokens until a queued sequence can share its prefix.
   int awaited_in = std::numeric_limits<int>::max();
-  bool deferred = false;  // It has nothing unscheduled until a mask lets it sample.
+  bool deferred = false;  // Its sampling is deferred: nothing is unscheduled until its mask comes.
   bool in_last_step = false;
   bool scoring = false;  // Every token of its prompt needs logits.
 };
 
 struct Snapshot {
-  std::vector<RunningView> running;  // By rank: the senior first.
+  std::vector<RunningView> running;  // By rank: the highest priority first.
   int available_pages = 0;
   bool pages_returning = false;  // A sequence has left, and its last step is still in flight.
 };
 
-// A queued sequence, for which there is a slot.
+// A queued sequence, for which there is a free slot.
 struct Applicant {
-  int higher_priority = 0;  // So many of the running outrank it.
-  int unscheduled = 0;      // Tokens that the cache lacks.
+  int higher_priority = 0;  // How many running sequences outrank it.
+  int unscheduled = 0;      // Tokens that the prefix cache lacks.
   int pages = 0;            // What all its known tokens take from the available pages.
 };
 
 enum class Admission : uint8_t {
   kAdmit,
-  kNoBudget,  // It would only sit in its slot. Juniors may pass it.
-  kNoPages,   // Juniors wait too, or it might never fit.
+  kNoBudget,  // No token budget: it would idle in its slot. Lower priorities may pass it.
+  kNoPages,   // Lower priorities wait too, or it might never fit.
 };
 
 struct PlannedSpan {
@@ -54,20 +54,20 @@ struct PlannedSpan {
 // Either a step or a pre-emption, after which the caller plans again. With neither, the caller
 // waits for a step in flight.
 struct StepPlan {
-  std::vector<PlannedSpan> spans;  // Decoders, then the leading prompt, then other prompts.
+  std::vector<PlannedSpan> spans;  // Decodes, then prefill chunks in the order served.
   std::optional<int> preempt;
 };
 
-// A sequence, as far as it decides where others may resume from it.
+// What plan_checkpoints() needs to know of a sequence.
 struct CheckpointView {
   int prompt_length = 0;
   int known = 0;                  // Its prompt, and what it has generated.
-  std::span<const int> branches;  // Where other prompts are known to part from it.
+  std::span<const int> branches;  // Where other prompts are known to diverge from it.
 };
 
-// A prompt and a reply are each saved at so many last multiples of the interval.
+// A prompt and a reply are each checkpointed at this many final multiples of the interval.
 inline constexpr int kEndCheckpoints = 2;
-// The next turn may lack so many of a prompt's last tokens, such as an open tag of reasoning.
+// The next chat turn may drop this many of a prompt's last tokens, such as an open reasoning tag.
 inline constexpr int kPromptTail = 16;
 
 Admission plan_admission(const Snapshot& now, const Applicant& applicant,
@@ -75,7 +75,7 @@ Admission plan_admission(const Snapshot& now, const Applicant& applicant,
 
 StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits);
 
-// The saves after `from` and up to `to`.
+// The checkpoints to take after position `from` and up to `to`.
 std::vector<CheckpointRequest> plan_checkpoints(const CheckpointView& seq, int from, int to,
                                                 const Retention& retention);
 

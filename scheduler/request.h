@@ -27,10 +27,10 @@ struct Request {
   int max_tokens = std::numeric_limits<int>::max();
   std::vector<Token> stop_tokens;
   std::shared_ptr<const Constraint> constraint;  // Optional. Each choice follows a clone.
-  bool starts_turn = false;   // It is a chat that ends with the user's words, not a tool's result.
+  bool starts_turn = false;   // A chat that ends with a user's message, not a tool's result.
   bool score_prompt = false;  // Report the prompts' logprobs. Needs sampling.logprobs >= 0.
-  bool cache_prompt = true;   // False: compute every prompt token, whatever the cache holds.
-  std::string cache_salt;     // Requests share work only if their salts are equal.
+  bool cache_prompt = true;   // False: prefill every token, whatever the prefix cache holds.
+  std::string cache_salt;     // Requests share cached prefixes only if their salts are equal.
 };
 
 enum class Finish : uint8_t {
@@ -43,11 +43,11 @@ enum class Finish : uint8_t {
 // How a choice ended.
 struct Outcome {
   Finish finish = Finish::kStop;
-  std::string error;              // With kError; fit to show a user, and up to any colon to log.
-  int cached_tokens = 0;          // Of the prompt: taken from the cache, and not computed.
-  int generated_tokens = 0;       // A stop token counts.
-  double queue_seconds = 0;       // From submit() until it first had a slot,
-  double prompt_seconds = 0;      // from then until its first token,
+  std::string error;          // With kError. A user may see all of it; a log, only up to any colon.
+  int cached_tokens = 0;      // Prompt tokens taken from the prefix cache, and not prefilled.
+  int generated_tokens = 0;   // A stop token counts.
+  double queue_seconds = 0;   // From submit() until it first had a slot,
+  double prompt_seconds = 0;  // from then until its first token,
   double generation_seconds = 0;  // and from then until its end.
 };
 
@@ -58,7 +58,7 @@ struct Beginning {
   int cached_tokens = 0;
 };
 
-// News of one choice. Its fields apply in this order.
+// What has happened to one choice. Its fields apply in this order.
 struct Update {
   int choice = 0;
   Clock::time_point time;  // At which the engine had the token.

@@ -33,18 +33,18 @@ void Scheduler::end_all(Finish finish, const std::string& error) {
 Iteration Scheduler::advance(bool patient) {
   if (idle()) return Iteration::kOther;
   const bool lockstep = in_lockstep();
-  // A result that is there goes first: launching may take as long as the step itself.
+  // Collect a finished step first: launching may take as long as the step itself.
   if (!in_flight_.empty() &&
-      (lockstep || steps_in_flight(true) >= limits_.depth || runner_.ready()))
+      (lockstep || forward_steps_in_flight() >= limits_.depth || runner_.ready()))
     return collect_step();
 
   const bool mask_due = std::ranges::any_of(
       running_, [](const SequencePtr& seq) { return seq->deferred && !seq->has_mask(); });
   const bool hold_back =
-      mask_due && (lockstep ? !others_are_queued() : patient && steps_in_flight(true) > 0);
+      mask_due && (lockstep ? !others_are_queued() : patient && forward_steps_in_flight() > 0);
   if (!hold_back && (sample_deferred() || launch_step())) return Iteration::kOther;
   // A mask follows from the token before it, which may have yet to be collected.
-  if (in_flight_.empty() ? mask_due : hold_back && steps_in_flight(false) == 0)
+  if (in_flight_.empty() ? mask_due : hold_back && sampling_steps_in_flight() == 0)
     return Iteration::kAwaitsMask;
   return collect_step();
 }
@@ -91,7 +91,7 @@ Snapshot Scheduler::snapshot() const {
   return now;
 }
 
-// All that have not ended.
+// All sequences that have not ended.
 std::vector<SequencePtr> Scheduler::sequences() const {
   std::vector<SequencePtr> all = running_;
   for (const auto& [rank, seq] : queued_) all.push_back(seq);
@@ -101,12 +101,17 @@ std::vector<SequencePtr> Scheduler::sequences() const {
   return all;
 }
 
-int Scheduler::steps_in_flight(bool forward) const {
-  return static_cast<int>(std::ranges::count(in_flight_, forward, &InFlightStep::forward));
+int Scheduler::forward_steps_in_flight() const {
+  return static_cast<int>(std::ranges::count_if(in_flight_, &InFlightStep::forward));
 }
 
-// The pace of the device and of masks decides which choices share a step, and that can change
-// their last bits. So a request with several, alone and promised the same bits, waits for both.
+int Scheduler::sampling_steps_in_flight() const {
+  return static_cast<int>(in_flight_.size()) - forward_steps_in_flight();
+}
+
+// The timing of the device and of masks decides which choices share a batch, and that can change
+// their logits' last bits. So a request with several choices that runs alone without the prefix
+// cache, and is thus promised reproducible results, waits for each step and each mask.
 bool Scheduler::in_lockstep() const {
   if (running_.empty()) return false;
   const Sequence& first = *running_.front();
@@ -168,7 +173,7 @@ bool Scheduler::launch_step() {
   return true;
 }
 
-// Takes the pages for a sequence's next tokens, and gives the states to be saved among them.
+// Allocates the pages for a sequence's next tokens, and returns the state checkpoints among them.
 std::vector<StateCheckpoint> Scheduler::prepare_cache(Sequence& seq, int tokens) {
   const int end = seq.position + tokens;
   const std::vector<CheckpointRequest> points = plan_checkpoints(
@@ -181,7 +186,7 @@ std::vector<StateCheckpoint> Scheduler::prepare_cache(Sequence& seq, int tokens)
   return cache_.prepare(seq.table, end, points);
 }
 
-// Moves a sequence on by `tokens`. Its last token always samples, if only to mark the end.
+// Advances a sequence by `tokens`. Its last known token always samples, if only to mark the end.
 StepSpan Scheduler::take_span(Sequence& seq, int tokens) {
   const int end = seq.position + tokens;
   StepSpan span{.slot = seq.slot,
@@ -207,29 +212,29 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens) {
   return span;
 }
 
-// Launches the samples whose masks are there. False if there are none.
+// Launches the deferred samples whose masks are ready. False if there are none.
 bool Scheduler::sample_deferred() {
-  if (steps_in_flight(false) >= limits_.depth) return false;
-  InFlightStep pending;
+  if (sampling_steps_in_flight() >= limits_.depth) return false;
+  InFlightStep step;
   for (const SequencePtr& seq : running_) {
     if (!seq->deferred || !seq->has_mask()) continue;
     if (const std::optional<std::string>& error = seq->matcher->error()) {
       fail_request(*seq, "the reply could not be constrained: " + *error);
       return true;
     }
-    pending.spans.push_back({.seq = seq, .sampled = true});
+    step.spans.push_back({.seq = seq, .sampled = true});
   }
-  if (pending.spans.empty()) return false;
+  if (step.spans.empty()) return false;
 
   std::vector<DeferredSample> samples;
-  for (const LaunchedSpan& span : pending.spans) {
+  for (const LaunchedSpan& span : step.spans) {
     Sequence& seq = *span.seq;
     samples.push_back({seq.slot, seq.position, seq.matcher->mask()});
     seq.deferred = false;
     ++seq.samples_in_flight;
     ++seq.steps_in_flight;
   }
-  in_flight_.push_back(std::move(pending));
+  in_flight_.push_back(std::move(step));
   runner_.sample_deferred(samples);
   return true;
 }
@@ -237,13 +242,13 @@ bool Scheduler::sample_deferred() {
 Iteration Scheduler::collect_step() {
   if (in_flight_.empty()) throw std::logic_error("no request can be scheduled");
   const StepResult result = runner_.collect();
-  const InFlightStep pending = std::move(in_flight_.front());
+  const InFlightStep step = std::move(in_flight_.front());
   in_flight_.pop_front();
   totals_.tiles.visited += result.tiles.visited;
   totals_.tiles.skipped += result.tiles.skipped;
 
   size_t next = 0;
-  for (const LaunchedSpan& span : pending.spans) {
+  for (const LaunchedSpan& span : step.spans) {
     const size_t count = span.scored + (span.sampled ? 1 : 0);
     if (next + count > result.samples.size()) throw std::logic_error("a step lacks samples");
     Sequence& seq = *span.seq;
@@ -252,7 +257,7 @@ Iteration Scheduler::collect_step() {
     seq.samples_in_flight -= span.sampled ? 1 : 0;
     if (--seq.steps_in_flight == 0 && seq.slot == Sequence::kNoSlot) retire(span.seq);
   }
-  return pending.forward ? Iteration::kStepEnded : Iteration::kOther;
+  return step.forward ? Iteration::kStepEnded : Iteration::kOther;
 }
 
 void Scheduler::accept(const LaunchedSpan& span, std::span<const SampleResult> samples) {
@@ -300,7 +305,7 @@ void Scheduler::publish(Sequence& seq) {
                  seq.request->cache_salt);
 }
 
-// Leaving.
+// Ending and pre-empting sequences.
 
 Outcome Scheduler::end(const SequencePtr& seq, Finish finish) {
   seq->ended = true;

@@ -1,4 +1,4 @@
-// Carries out the planner's decisions: it owns the slots, the cache and the steps in flight.
+// Carries out the planner's decisions: it owns the slots, the KV cache and the steps in flight.
 // It has no thread or lock, so a test can replay any history. docs/scheduler.md has its invariants.
 #pragma once
 
@@ -20,7 +20,7 @@ namespace tessera {
 // What a call of Scheduler::advance() did.
 enum class Iteration : uint8_t {
   kStepEnded,   // It collected a forward pass.
-  kAwaitsMask,  // Nothing: call again once a guide is ready, or patience has run out.
+  kAwaitsMask,  // Nothing: call again once a grammar matcher is ready, or `patient` is false.
   kOther,
 };
 
@@ -37,7 +37,7 @@ class Scheduler {
   // Launches one step or collects one, unless idle(). Throws if the runner does.
   // `patient` says that the device has work for a while yet, so the next step can wait for masks.
   Iteration advance(bool patient = false);
-  // The guides that have come to need GrammarMatcher::work() since the last call.
+  // The matchers that have come to need GrammarMatcher::work() since the last call.
   std::vector<MatcherPtr> take_matchers() { return std::exchange(matchers_, {}); }
 
   EngineStats stats() const;
@@ -52,15 +52,16 @@ class Scheduler {
   };
 
   struct InFlightStep {
-    bool forward = false;  // Or else it only samples.
+    bool forward = false;  // Otherwise the step only samples deferred tokens.
     std::vector<LaunchedSpan> spans;
   };
 
   Snapshot snapshot() const;
   std::vector<SequencePtr> sequences() const;
-  int steps_in_flight(bool forward) const;
+  int forward_steps_in_flight() const;
+  int sampling_steps_in_flight() const;
   bool in_lockstep() const;
-  bool others_are_queued() const;  // Than the senior running request.
+  bool others_are_queued() const;  // Of a request other than the first running one.
 
   void admit();
   bool follow_leader(Sequence& seq, int cached);

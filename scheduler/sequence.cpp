@@ -11,7 +11,7 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// What passes here cannot make the runner throw, which would end every other request too.
+// A request that passes cannot make the runner throw, which would end every other request too.
 void validate(const Request& request, const RunnerLimits& limits) {
   const auto in_vocabulary = [&](Token token) { return token >= 0 && token < limits.vocab; };
   const Sampling& sampling = request.sampling;

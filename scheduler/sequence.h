@@ -36,9 +36,9 @@ class TokenHistory {
   std::vector<Token> own_;
 };
 
-// Seniority, fixed on arrival: the lower goes first.
+// Priority, fixed on arrival: the lower rank goes first.
 struct Rank {
-  int64_t due = 0;  // Tokens launched before it arrived, plus those of its prompt not in the cache.
+  int64_t due = 0;  // Tokens launched before it arrived, plus its uncached prompt tokens.
   int64_t serial = 0;
   auto operator<=>(const Rank&) const = default;
 };
@@ -46,7 +46,7 @@ struct Rank {
 struct Sequence {
   static constexpr int kNoSlot = -1;
 
-  // What was asked.
+  // The request.
   std::shared_ptr<const Request> request;
   std::shared_ptr<Channel> channel;
   int choice = 0;
@@ -54,29 +54,30 @@ struct Sequence {
   int max_tokens = 0;  // Cut to fit the context.
   Rank rank;
 
-  // What has come back.
+  // The results so far.
   TokenHistory tokens;
   std::shared_ptr<std::vector<SampleResult>> scores;  // Of the prompt; its choices share them.
   MatcherPtr matcher;                                 // If it has a constraint.
   bool ended = false;
 
-  // Where it is on the device.
+  // Its progress on the device.
   int slot = kNoSlot;
   BlockTable table;
   int position = 0;  // Tokens launched or found in the cache.
   int steps_in_flight = 0;
   int samples_in_flight = 0;
-  bool decoding = false;  // It has launched its last known token since it got its slot.
+  bool decoding = false;  // Past prefill: it has launched its last known token in this slot.
   bool deferred = false;  // Its last span's logits have yet to be sampled.
   int passed_over = 0;
   int64_t last_step = -1;  // The number of the last forward pass that it was in.
 
-  Match matched;  // While queued: how much of it the prefix tree had when last asked.
-  // While queued: it stays so until this running sequence reaches this position.
+  Match matched;  // While queued: its match in the prefix tree at the last lookup.
+  // It stays queued until `leader`, which is prefilling their shared prefix, reaches
+  // `leader_position`.
   std::weak_ptr<Sequence> leader;
   int leader_position = 0;
-  int awaited_position = 0;   // While running: the nearest such position of its followers.
-  std::vector<int> branches;  // Positions at which other prompts part from it.
+  int awaited_position = 0;   // While running: its followers' nearest leader_position.
+  std::vector<int> branches;  // Positions at which other prompts diverge from it.
 
   // For its Outcome.
   int cached_tokens = 0;
@@ -90,7 +91,7 @@ struct Sequence {
   int unscheduled() const;
   bool scoring() const { return scores && std::ssize(*scores) < prompt_length - 1; }
   bool has_mask() const { return samples_in_flight == 0 && matcher->ready(); }
-  // The first tokens, which it may take from the cache: those whose logits it does not need.
+  // The leading tokens that may come from the prefix cache: those whose logits are not needed.
   std::span<const Token> reusable() const;
 
   Sampling sampling() const;

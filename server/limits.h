@@ -36,19 +36,19 @@ inline constexpr size_t kMaxSaltBytes = 1024;
 inline constexpr size_t kMaxTokenized = size_t{1} << 22;  // Of a text that is no prompt.
 inline constexpr size_t kMaxDetokenizedBytes = size_t{64} << 20;
 
-// Running or waiting.
+// Requests and choices that run or wait.
 inline constexpr int kMaxGenerations = 1024;
 inline constexpr size_t kMaxOpenChoices = size_t{1} << 16;
 
-// Of all the requests in progress, not counting the first kSmallBodyBytes of each.
+// Body bytes of all the requests in progress, not counting the first kSmallBodyBytes of each.
 inline constexpr size_t kMaxHeldBodyBytes = size_t{1} << 30;
 inline constexpr size_t kSmallBodyBytes = size_t{64} << 10;
-// Reading a request takes tens of times its size in memory, so large ones take turns.
+// Parsing a request takes tens of times its size in memory, so only a few large ones parse at once.
 inline constexpr size_t kLargeBodyBytes = size_t{1} << 20;
 inline constexpr size_t kMaxLargeReadings = 8;
 
 inline constexpr size_t kMaxConnections = 4096;
-// Beyond those, for one GET or one refusal each: /health answers however full the server is.
+// Beyond kMaxConnections, for one GET or one refusal each, so that /health always answers.
 inline constexpr size_t kSpareConnections = 256;
 inline constexpr int kSpareSeconds = 2;
 

@@ -17,7 +17,7 @@ namespace {
 
 constexpr std::string_view kNoRoute = "other";
 
-// Of a route.
+// Flags of a route.
 enum Trait : uint8_t {
   kAnthropic = 1,  // Its errors are in that dialect.
   kKeyless = 2,

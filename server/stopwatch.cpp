@@ -22,7 +22,7 @@ void Stopwatch::note(const Update& update, int prompt) {
   }
 
   metrics_.count_first_token(*update.beginning, update.time - arrival_);
-  if (read_prompts_.insert(prompt).second) prompts_read_ = update.time;
+  if (prefilled_prompts_.insert(prompt).second) prefill_ended_ = update.time;
   if (!beginning_) {
     beginning_ = update.beginning;
     first_token_ = update.time;
@@ -34,7 +34,7 @@ Timings Stopwatch::timings() const {
   if (!beginning_) return {};
   return {.first_token_ms = ms(first_token_ - arrival_),
           .queue_ms = ms(beginning_->admitted - beginning_->submitted),
-          .prompt_ms = ms(prompts_read_ - beginning_->admitted),
+          .prompt_ms = ms(prefill_ended_ - beginning_->admitted),
           .generation_ms = ms(last_token_ - first_token_),
           .later_tokens = later_tokens_};
 }

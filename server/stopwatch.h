@@ -15,9 +15,9 @@ namespace tessera {
 struct Timings {
   double first_token_ms = 0;  // From the request's arrival.
   double queue_ms = 0;        // Until it first had a slot,
-  double prompt_ms = 0;       // from then until each of its prompts had given a token,
+  double prompt_ms = 0;       // from then until each of its prompts had been prefilled,
   double generation_ms = 0;   // and from its first token to its last.
-  int64_t later_tokens = 0;   // What that time made: all but each choice's first.
+  int64_t later_tokens = 0;   // Decoded in that time: all but each choice's first.
 };
 
 inline double per_second(int64_t tokens, double ms) {
@@ -38,9 +38,9 @@ class Stopwatch {
   Metrics& metrics_;
   Clock::time_point arrival_ = Clock::now();
   std::optional<Beginning> beginning_;  // The earliest.
-  Clock::time_point first_token_, prompts_read_, last_token_;
+  Clock::time_point first_token_, prefill_ended_, last_token_;
   int64_t later_tokens_ = 0;
-  std::set<int> read_prompts_;
+  std::set<int> prefilled_prompts_;
   std::map<int, Clock::time_point> last_tokens_;  // By choice.
 };
 

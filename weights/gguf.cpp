@@ -169,12 +169,12 @@ class Parser {
     return tensor;
   }
 
-  // Three formats have this id. Only the room before the next tensor tells them apart.
-  void refuse_other_type_42(const StoredTensor& tensor, uint64_t room, uint64_t alignment) const {
+  // Three formats have type id 42. Only the gap before the next tensor tells them apart.
+  void refuse_other_type_42(const StoredTensor& tensor, uint64_t gap, uint64_t alignment) const {
     double weights = 1;  // The shape is not yet checked, and could overflow an integer.
     for (const int64_t extent : tensor.shape) weights *= static_cast<double>(extent);
     const auto spare = [&](int block_weights, int block_bytes) {
-      return static_cast<double>(room) - weights / block_weights * block_bytes;
+      return static_cast<double>(gap) - weights / block_weights * block_bytes;
     };
     const auto padding = static_cast<double>(alignment);
     constexpr TypeTraits kOurs = traits_of(TensorType::Q2_0);

@@ -1,4 +1,4 @@
-// The hot kernels one at a time, beside what the device can do at best.
+// `tessera bench-ops`: times the hot kernels one at a time, against the device's peak rates.
 #include <algorithm>
 
 #include "bench/ops/op_bench.h"

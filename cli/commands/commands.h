@@ -23,7 +23,7 @@ struct ServeOptions {
   std::string alias;
   std::string chat_template_file;
   DefaultFlags defaults;
-  int timeout_seconds = 0;  // The usual ones.
+  int timeout_seconds = 0;  // 0: the default read and write timeouts.
   int drain_seconds = 300;
   bool lock_memory = false;
   bool no_page = false;
@@ -46,7 +46,7 @@ struct BenchOptions {
 
 struct BenchOpsOptions {
   RunnerOptions runner;
-  std::vector<int> tokens;          // Of the products. Empty: a few that suit the device.
+  std::vector<int> tokens;          // Rows of each GEMM. Empty: a few that suit the device.
   std::vector<std::string> groups;  // Of op_groups(). Empty: all.
 };
 

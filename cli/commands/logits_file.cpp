@@ -18,7 +18,7 @@ constexpr float kLargestCode = 65535;
 
 size_t codes_in_row(size_t vocab) { return vocab + vocab % 2; }
 
-// What turns logits into logprobs.
+// Subtracting this turns logits into logprobs.
 double log_sum_exp(std::span<const float> logits) {
   const float largest = std::ranges::max(logits);
   double sum = 0;

@@ -1,9 +1,9 @@
 // A model's predictions over a text, in the format of llama-perplexity's --kl-divergence-base:
 //
-//   "_logits_", then as int32 the tokens in a chunk, the vocabulary, the chunks and all their
-//   tokens for each scored token: f32 step, f32 least, and a uint16 for each token of the
-//   vocabulary, padded to an even count. A logprob is least + step * code, and none lies over 16
-//   below the largest.
+//   "_logits_", then as int32: the tokens in a chunk, the vocabulary size, the number of chunks,
+//   and all their tokens. Then for each scored token: f32 step, f32 least, and a uint16 code for
+//   each token of the vocabulary, padded to an even count. A logprob is least + step * code, and
+//   none lies over 16 below the largest.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@
 
 namespace tessera::cli {
 
-// Chunks that are read apart. The second half of each is scored.
+// Chunks that are prefilled separately. The second half of each is scored.
 struct Corpus {
   int chunk_tokens = 0;
   std::vector<Token> tokens;

@@ -31,7 +31,7 @@ class ObservedRunner final : public Runner {
   void start(int slot, const Sampling& sampling, KnownTokens known) override {
     runner_.start(slot, sampling, known);
   }
-  void restore(int slot, int block) override { runner_.restore(slot, block); }
+  void restore(int slot, int checkpoint_slot) override { runner_.restore(slot, checkpoint_slot); }
   void sample_deferred(std::span<const DeferredSample> samples) override {
     runner_.sample_deferred(samples);
   }

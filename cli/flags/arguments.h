@@ -7,12 +7,12 @@
 
 namespace tessera::cli {
 
-// In reverse, as CLI11 takes them, and with flags such as -ctk in their long forms: it cannot have
-// those beside -c. Throws FlagError for an unknown one.
+// The arguments in reverse, as CLI11 takes them, and with flags such as -ctk in their long forms:
+// CLI11 cannot have those beside -c. Throws FlagError for an unknown one.
 std::vector<std::string> respell(const std::vector<std::string>& arguments);
 std::string_view brief_spelling(std::string_view long_form);  // Empty if respell() knows none.
 
-// Takes from the TESSERA_ variables the blanks that a file of them leaves, such as CR.
+// Trims the TESSERA_ variables of the whitespace that an env file leaves, such as CR.
 void trim_variables();
 
 // The complaint about `extras`, which were among `arguments`. It never shows a mistyped key.

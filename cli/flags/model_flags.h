@@ -1,4 +1,4 @@
-// The flags that subcommands share: which model, on which devices, with how much room.
+// The flags that subcommands share: which model, on which devices, with how large a KV cache.
 #pragma once
 
 #include <CLI/CLI.hpp>
@@ -13,7 +13,7 @@ namespace tessera::cli {
 CLI::App& add_command(CLI::App& app, const char* name, const char* help, ModelSource& model,
                       const std::function<void()>& run);
 
-void add_device_flags(CLI::App& command, RunnerOptions& runner);  // With the next two.
+void add_device_flags(CLI::App& command, RunnerOptions& runner);  // Includes the next two groups.
 void add_cache_flags(CLI::App& command, RunnerOptions& runner);
 void add_placement_flags(CLI::App& command, RunnerOptions& runner);
 void add_quantize_flag(CLI::App& command, RunnerOptions& runner);

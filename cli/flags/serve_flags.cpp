@@ -13,7 +13,7 @@ constexpr int kMaxSeconds = 1'000'000;
 
 std::string trimmed(const std::string& item) { return CLI::detail::trim_copy(item); }
 
-// So that a command line for llama-server runs as it is.
+// Flags that change nothing, so that a command line for llama-server runs as it is.
 void add_idle_flags(CLI::App& command) {
   for (const char* const name : {"--jinja", "--kv-unified", "--metrics", "--cont-batching",
                                  "--no-context-shift", "--no-mmproj"})

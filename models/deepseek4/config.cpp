@@ -1,5 +1,5 @@
-// The dialects name their keys alike, and differ in which they leave out. A key that one of them
-// does without has V4-Flash's value as its default.
+// The GGUF dialects name their keys alike, and differ in which they leave out. A key that one of
+// them does without has V4-Flash's value as its default.
 #include "models/deepseek4/config.h"
 
 #include <bit>
@@ -19,7 +19,7 @@ constexpr int kHeavyRatio = 128;
 constexpr int kSqrtSoftplusId = 4;
 constexpr int kWidest = 1 << 20;
 
-// For what the kernels are compiled for.
+// For settings that the kernels are compiled for.
 void require_value(const Settings& settings, const Name& key, int supported) {
   if (const int value = settings.count(key, supported); value != supported)
     settings.reject(key, fmt::format("is {}, and only {} is supported", value, supported));
@@ -99,8 +99,9 @@ std::vector<LayerKind> read_layers(const Settings& settings, size_t count) {
                     fmt::format("describes {} of the {} layers", layers.size(), count));
   layers.resize(count);
 
-  const Name mixtures{"", "mlp_layer_types"};
-  const auto named = settings.has(mixtures) ? settings.texts(mixtures) : std::vector<std::string>{};
+  const Name mlp_types{"", "mlp_layer_types"};
+  const auto named =
+      settings.has(mlp_types) ? settings.texts(mlp_types) : std::vector<std::string>{};
   const size_t hashed = settings.count({"hash_layer_count", "num_hash_layers"}, 3);
   for (size_t i = 0; i < count; ++i)
     layers[i].hashed = i < named.size() ? named[i] == "hash_moe" : i < hashed;
@@ -130,7 +131,7 @@ void read_attention(const Settings& settings, Config& config) {
   config.index_top = read_size(settings, {"attention.indexer.top_k", "index_topk"}, kWidest);
 }
 
-// Only layers with compressed rows use YaRN, and without its gain.
+// Only layers with compressed rows use YaRN, and without its attention factor.
 void read_frequencies(const Settings& settings, Config& config) {
   refuse_rope_flags(settings);
   require_value(settings, {"rope.dimension_count", "qk_rope_head_dim"}, kRopeColumns);

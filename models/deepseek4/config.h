@@ -12,7 +12,7 @@ namespace tessera::deepseek4 {
 struct LayerKind {
   int ratio = 0;         // Tokens for each compressed row; 0 if the layer has only its window.
   bool indexed = false;  // Its rows overlap, and an indexer chooses among them.
-  bool hashed = false;   // Its experts are chosen by a table of tokens.
+  bool hashed = false;   // Its experts are chosen by token id, from a table (hash routing).
 };
 
 struct Config {
@@ -20,7 +20,7 @@ struct Config {
   int context = 0;
   float eps = 0;
   std::vector<LayerKind> layers;
-  int stored_layers = 0;  // With those of multi-token prediction, which are not run.
+  int stored_layers = 0;  // Including the layers of multi-token prediction, which are not run.
 
   int sinkhorn_iterations = 0;
   float gate_eps = 0;
@@ -31,7 +31,7 @@ struct Config {
   int output_rank = 0;  // Of one group.
   int index_heads = 0;
   int index_top = 0;
-  std::vector<float> plain_frequencies;       // For layers that have only their window,
+  std::vector<float> plain_frequencies;       // RoPE, for layers that have only their window,
   std::vector<float> compressed_frequencies;  // and for everything in the others.
 
   ExpertShape experts;

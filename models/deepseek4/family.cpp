@@ -1,10 +1,10 @@
-// DeepSeek-V4. Four residual streams are mixed into each sublayer's input h, and its result is
-// joined to them, as kernels/hyper_connections/ops.h describes. With N for RMSNorm, and N0 for that
-// without weights:
+// DeepSeek-V4. Hyper-connections mix four residual streams into each sublayer's input h, and add
+// its result to them, as kernels/hyper_connections/ops.h describes. With N for RMSNorm, and N0 for
+// that without weights:
 //
-//   attention   c = N(Wqa h);  q = turn(N0(Wqb c)) for each head;  row = turn(N(Wkv h))
-//               o = turn back(softmax(q . rows / sqrt(d), sink) rows);  result = Wob Woa o
-//   experts     result = shared(h) + the sum of weight_e * expert_e(h) over the chosen
+//   attention   c = N(Wqa h);  q = rope(N0(Wqb c)) for each head;  row = rope(N(Wkv h))
+//               o = inverse rope(softmax(q . rows / sqrt(d), sink) rows);  result = Wob Woa o
+//   MoE         result = shared(h) + the sum of weight_e * expert_e(h) over the top k
 //
 // The rows are both keys and values: those of the window, and one compressed row for each block of
 // 4 or 128 tokens. Among blocks of 4, an indexer chooses. Woa is block-diagonal.
@@ -28,7 +28,7 @@ class DeepSeek4 final : public Family {
 
   const ModelShape& shape() const override { return shape_; }
 
-  // The first mix makes the streams, from this branch.
+  // The first layer's mix() initialises the residual streams from the embedding, in `branch_`.
   Tensor embed(Step& s) const override {
     s.embed(*weights_.embedding, 1, s.carried(branch_));
     fill_rope_table(s, weights_.plain_frequencies, plain_cos_sin_);
@@ -77,7 +77,7 @@ class DeepSeek4 final : public Family {
     return shape;
   }
 
-  // The streams.
+  // Hyper-connections.
 
   Mixer on_device(const MixerWeights& w) const {
     return {.projection = address_of(w.projection),
@@ -123,7 +123,7 @@ class DeepSeek4 final : public Family {
     return work;
   }
 
-  // Writes all of the layer's state, and gives c.
+  // Writes all of the layer's KV cache and state, and returns the query latent c.
   Activations cache_keys(Step& s, Tensor in, const AttentionWeights& w) const {
     std::array<Compression, kMaxCompressions> compressions;
     for (int i = 0; i < std::ssize(w.compressors); ++i) compressions[i] = compression(s, in, w, i);
@@ -141,7 +141,7 @@ class DeepSeek4 final : public Family {
 
   Activations attend(Step& s, Tensor in, Activations latent, const AttentionWeights& w) const {
     const Tensor q = s.project(latent, *w.queries, s.new_projection(w.queries->loaded->rows()));
-    // The indexer's come first, as attention's result will take their place.
+    // The indexer's queries are allocated first, as attention's result will reuse their buffer.
     const Activations index_queries = s.new_activations(w.index_heads.count);
     const QueryInputs queries{.cos_sin = cos_sin(s, w),
                               .heads = w.heads.of(q),
@@ -169,7 +169,7 @@ class DeepSeek4 final : public Family {
     return {s.compressed(0), ratio, rows, counts, indexer.top};
   }
 
-  // The experts.
+  // MoE.
 
   void feed_forward(Step& s, Activations h, const FeedForwardWeights& w) const {
     const Activations hidden = s.new_activations(config_.shared_hidden);
@@ -182,7 +182,7 @@ class DeepSeek4 final : public Family {
   Weights weights_;
   ModelShape shape_;
 
-  // With the streams themselves, these are all that one layer leaves to the next.
+  // With the residual streams, these are all that one layer passes to the next.
   Carried branch_ = shape_.add_carried(config_.hidden_size);
   Carried gates_ = shape_.add_carried(kGates);
   Carried plain_cos_sin_ = shape_.add_carried(kRopeColumns);

@@ -8,7 +8,7 @@
 namespace tessera::deepseek4 {
 namespace {
 
-// The parts of a stacked matrix, and where each one's result will lie.
+// The parts of a stacked matrix, and the columns of each in the GEMM's output.
 struct Stack {
   std::vector<Part> parts;
   int width = 0;

@@ -30,7 +30,7 @@ struct AttentionWeights {
   const MatrixWeight* in = nullptr;  // Every projection of the layer's input.
   Columns latent, row, index_weights;
   NormWeight latent_norm, row_norm;
-  // None, that of the rows that are attended to, or that and the indexer's.
+  // None, the one for attention's keys, or that one and the indexer's.
   std::vector<CompressorWeights> compressors;
   const VectorWeight* frequencies = nullptr;
 

@@ -1,4 +1,4 @@
-// Gemma 4's text model. With N for RMSNorm, N0 for one without a weight and D for the width:
+// Gemma 4's text model. With N for RMSNorm, N0 for one without a weight and D for the hidden size:
 //
 //   x = sqrt(D) E[token]
 //   h = N(x);  x += N(Wo attention(rope N(Wq h), rope N(Wk h), N0(Wv h)))   scores are not scaled
@@ -7,8 +7,8 @@
 //              x *= the layer's scale
 //   logits = cap tanh(E N(x) / cap)
 //
-// Most layers see a window of keys, and every sixth sees them all. In larger models those have no
-// Wv, and take Wk h for it. In E4B the last layers have no keys, and read an earlier layer's.
+// Most layers have a sliding window, and every sixth is global. In larger models the global ones
+// have no Wv, and use Wk h as values. In E4B the last layers share an earlier layer's KV cache.
 #include <cmath>
 #include <numbers>
 #include <utility>
@@ -22,7 +22,7 @@ namespace {
 
 float root(int size) { return std::sqrt(static_cast<float>(size)); }
 
-// e[layer] = (sqrt(width) T[token][layer] + N((P x)[layer] / sqrt(D))) / sqrt(2)
+// e[layer] = (sqrt(d) T[token][layer] + N((P x)[layer] / sqrt(D))) / sqrt(2), d wide
 void embed_for_layers(Step& s, const LayerEmbeddings& w, Tensor x) {
   const auto row_per_layer = [&](Tensor all) {
     return Tensor{all.data, all.rows * (all.cols / w.hidden_size), w.hidden_size};

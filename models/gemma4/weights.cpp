@@ -52,9 +52,7 @@ class Reader {
 
  private:
   static Name shared_layers_key() { return {"attention.shared_kv_layers", "num_kv_shared_layers"}; }
-  static void widen(int& hidden_size, int64_t to) {
-    hidden_size = std::max(hidden_size, static_cast<int>(to));
-  }
+  static void widen(int& width, int64_t to) { width = std::max(width, static_cast<int>(to)); }
 
   ModelShape& shape() { return model_.shape; }
 
@@ -161,7 +159,7 @@ class Reader {
     return heads;
   }
 
-  // A layer without keys reads those of the last layer of its kind that has them.
+  // A layer without a KV cache of its own shares that of the last layer of its kind that has one.
   void declare_attention(const HeadShape& heads) {
     std::vector<HeadShape>& kinds = shape().attention;
     if (std::ranges::count(kinds, heads) == 0) kinds.push_back(heads);
@@ -271,7 +269,7 @@ class Reader {
   WeightSet& weights_;
   bool gguf_, multimodal_;
   int hidden_size_, layers_;
-  int cached_layers_;  // The first so many have keys of their own.
+  int cached_layers_;  // This many first layers have their own KV cache.
   float eps_;
   int layer_ = 0;
   Model model_;

@@ -1,4 +1,4 @@
-// Gemma 4's settings and weights, from either format. gemma4_family.cpp says what they mean.
+// Gemma 4's settings and weights, from either format. family.cpp says what they mean.
 #pragma once
 
 #include <optional>
@@ -14,7 +14,7 @@ inline constexpr Activation kGelu{Activation::Curve::kGelu};
 
 struct AttentionWeights {
   NormWeight norm;
-  const MatrixWeight* qkv = nullptr;  // Without v where K=V, and only q where the cache is shared.
+  const MatrixWeight* qkv = nullptr;  // No v where K=V; only q where the KV cache is shared.
   HeadWeights heads;
   const MatrixWeight* out = nullptr;
   NormWeight post_norm;
@@ -35,7 +35,7 @@ struct FeedForwardWeights {
   NormWeight post_norm;
 };
 
-// What a layer does with its own embedding of the token.
+// What a layer does with its per-layer embedding of the token.
 struct InjectionWeights {
   Carried embeddings;
   const MatrixWeight* gate = nullptr;
@@ -50,7 +50,7 @@ struct Layer {
   float scale = 1;
 };
 
-// The embeddings of all layers lie side by side, each `hidden_size` wide.
+// Per-layer embeddings. Those of all layers lie side by side, each `hidden_size` wide.
 struct LayerEmbeddings {
   int hidden_size = 0;
   const MatrixWeight* table = nullptr;

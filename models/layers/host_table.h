@@ -18,7 +18,7 @@ inline constexpr Token kBeforeStart = -1;
 // Which rows a token reads.
 struct RowRule {
   int rows = 0;    // For each token.
-  int tokens = 1;  // That they depend on: its own, and those just before it.
+  int tokens = 1;  // How many tokens the rows depend on: this one, and those just before it.
   // recent[i] lies i places before the token, or is kBeforeStart. Every row must be in the table.
   std::function<void(std::span<const Token> recent, std::span<int64_t> rows)> find;
 };

@@ -16,7 +16,7 @@ Name stacked_name(const Name& prefix, const char* part) {
           fmt::format("{}.{}_proj", prefix.safetensors, part)};
 }
 
-// DeepSeek's, after the first Llama's.
+// DeepSeek's names for an expert's matrices, which follow the first Llama's.
 const char* numbered_name(std::string_view part) {
   return part == "gate" ? "w1" : part == "down" ? "w2" : "w3";
 }

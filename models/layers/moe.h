@@ -1,4 +1,4 @@
-// A layer's routed experts, for any family. A shared expert is the family's own dense network.
+// A layer's routed experts (MoE), for any family. A shared expert is the family's own dense FFN.
 #pragma once
 
 #include "kernels/moe/ops.h"

@@ -9,7 +9,7 @@
 namespace tessera {
 namespace {
 
-constexpr double kTurn = 2 * std::numbers::pi;
+constexpr double kTwoPi = 2 * std::numbers::pi;
 constexpr double kLongestContext = 1 << 28;
 
 // A `share` of 0 or less keeps the frequency, and 1 or more divides it by the whole factor.
@@ -127,15 +127,15 @@ class RopeReader {
               0);
   }
 
-  // By the turns that a pair makes within the original context.
+  // Scales each pair by how many rotations it makes within the original context.
   void scale_as_llama3() {
     const double factor = settings_.positive(key("", "factor"));
     const double few = settings_.positive(key("", "low_freq_factor"));
     const double many = settings_.positive(key("", "high_freq_factor"));
     if (many < few) settings_.reject(key("", "high_freq_factor"), "is below low_freq_factor");
     for (double& frequency : frequencies_) {
-      const double cos_sin = original_context() * frequency / kTurn;
-      slow_down(frequency, factor, cos_sin <= few ? 1 : (many - cos_sin) / (many - few));
+      const double rotations = original_context() * frequency / kTwoPi;
+      slow_down(frequency, factor, rotations <= few ? 1 : (many - rotations) / (many - few));
     }
   }
 
@@ -183,11 +183,11 @@ class RopeReader {
 }  // namespace
 
 std::vector<float> yarn_frequencies(int size, double base, const Yarn& yarn) {
-  const auto pair_that_turns = [&](double times) {
-    return size * std::log(yarn.original_context / (times * kTurn)) / (2 * std::log(base));
+  const auto pair_that_rotates = [&](double times) {
+    return size * std::log(yarn.original_context / (times * kTwoPi)) / (2 * std::log(base));
   };
-  double first = pair_that_turns(yarn.beta_fast);
-  double last = pair_that_turns(yarn.beta_slow);
+  double first = pair_that_rotates(yarn.beta_fast);
+  double last = pair_that_rotates(yarn.beta_slow);
   first = std::max(yarn.truncate ? std::floor(first) : first, 0.0);
   last = std::min(yarn.truncate ? std::ceil(last) : last, size - 1.0);
   std::vector<float> frequencies(size / 2);

@@ -1,4 +1,4 @@
-// Rotary position embedding: how fast each pair of a head's dimensions turns.
+// RoPE: the frequency at which each pair of a head's dimensions rotates.
 #pragma once
 
 #include <cstdint>
@@ -11,11 +11,11 @@ namespace tessera {
 
 struct Rope {
   std::vector<float> frequencies;  // Radians a token, for each pair.
-  float gain = 1;                  // On the rotated q and k.
+  float gain = 1;                  // Scales the rotated q and k: YaRN's attention factor.
   int context = 0;                 // The longest sequence that they are meant for.
 };
 
-// Some models turn their sliding and their global layers differently.
+// Some models have different RoPE settings for their sliding-window and global layers.
 enum class RopeLayers : uint8_t { kAll, kSliding, kGlobal };
 
 // With the model's scaling applied: linear, Llama 3's, YaRN, proportional, or GGUF's table of
@@ -23,14 +23,14 @@ enum class RopeLayers : uint8_t { kAll, kSliding, kGlobal };
 Rope read_rope(const Settings& settings, WeightSet& weights, int head_size,
                RopeLayers layers = RopeLayers::kAll);
 
-// For heads of which only the first columns turn: by default, that share of them.
+// Partial RoPE: only a head's first columns rotate, by default `share` of them.
 Rope read_partial_rope(const Settings& settings, int head_size, double share);
 
 // For models whose scaling the flags cannot replace.
 void refuse_rope_flags(const Settings& settings);
 
-// Peng et al., "YaRN": pairs that turn fewer than beta_slow times in the original context are
-// slowed by the whole factor, and those that turn more than beta_fast times not at all.
+// Peng et al., "YaRN": pairs that rotate fewer than beta_slow times in the original context are
+// slowed by the whole factor, and those that rotate more than beta_fast times not at all.
 struct Yarn {
   double factor = 1;
   double original_context = 1;

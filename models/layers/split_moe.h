@@ -9,7 +9,7 @@ class SplitMoe {
  public:
   virtual ~SplitMoe() = default;
 
-  // As the op, whose experts are this device's. `remote` are the rest of the layer's.
+  // Runs `op`, whose experts are this device's, together with `remote`, the rest of the layer's.
   virtual void run(const MoeOp& op, const Experts& remote) = 0;
 };
 

@@ -3,8 +3,8 @@
 //   h = N(x);  x += Wo attention(rope(Wq h), rope(Wk h), Wv h)
 //   h = N(x);  x += Wdown (silu(Wgate h) * Wup h)
 //
-// Qwen2 adds a bias to q, k and v. Qwen3 norms each head of q and k before it is rotated, and
-// Qwen3-MoE also has a mixture of experts in place of the second line's one network.
+// Qwen2 adds a bias to q, k and v. Qwen3 norms each head of q and k before RoPE, and Qwen3-MoE also
+// has an MoE in place of the second line's dense FFN.
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -24,7 +24,7 @@ struct Variant {
   bool qkv_bias = false;  // Always there. In the other families it is optional.
   bool head_norms = false;
   bool experts = false;
-  std::optional<int> head_size;  // If the settings give none; otherwise width / heads.
+  std::optional<int> head_size;  // If the settings give none; otherwise hidden_size / heads.
 };
 
 struct Layer {
@@ -35,7 +35,7 @@ struct Layer {
   NormWeight ffn_norm;
   const MatrixWeight* gate_up = nullptr;
   const MatrixWeight* down = nullptr;
-  std::optional<Moe> moe;  // In place of those two.
+  std::optional<Moe> moe;  // In place of gate_up and down.
 };
 
 HeadShape read_heads(const Settings& settings, int hidden_size, const Variant& variant) {
@@ -71,7 +71,7 @@ void refuse_other_layers(const Settings& settings, int layers, int context) {
     settings.reject(window, fmt::format("is {}, and sliding windows are not supported", tokens));
 }
 
-// Which layers have experts, and how they choose among them.
+// Which layers are MoE layers, and how they route.
 class SparseLayers {
  public:
   SparseLayers(const Settings& settings, int hidden_size)

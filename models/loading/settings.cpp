@@ -14,7 +14,7 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int kLargestSize = 1 << 28;  // Leaves room to add and round sizes in an int.
+constexpr int kLargestSize = 1 << 28;  // Leaves headroom to add and round sizes in an int.
 
 const json* member(const json& object, std::string_view key) {
   const auto found = object.find(key);

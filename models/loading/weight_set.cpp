@@ -14,8 +14,8 @@
 namespace tessera {
 namespace {
 
-// Of `count` matrices that each stack `parts`, converted to `type`. A GPU joins neighbours of one
-// type.
+// The bytes of `count` matrices that each stack `parts`, converted to `type`. A GPU joins
+// neighbouring parts of one type.
 size_t bytes_as(std::optional<TensorType> type, const std::vector<HostMatrix>& parts, int count,
                 bool on_gpu) {
   std::vector<HostMatrix> runs;
@@ -175,8 +175,8 @@ const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int top_k,
 const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int cols,
                                        const RowRule& rule) {
   std::vector<HostMatrix> parts;
-  // The table maps its files again, so that the pages of the other weights go with the first
-  // mapping.
+  // The table maps its files again, so that closing the first mapping frees the other weights'
+  // pages.
   std::vector<MappedFile> own;
   std::map<const MappedFile*, const uint8_t*> own_start;
   for (const Name& name : stacked) {

@@ -25,11 +25,11 @@ struct MatrixWeight {
   int layer = 0;
   std::vector<HostMatrix> parts;  // Stacked, or else the gate and then the up projection.
   std::optional<Activation> gated;
-  int blocks = 1;                         // On the diagonal.
+  int blocks = 1;                         // More than one for a block-diagonal matrix.
   std::optional<TensorType> convert;      // What the parts become as they load.
   bool by_token = false;                  // It has a row for each token.
   bool precise = false;                   // HostMatrix::precise
-  const MatrixWeight* tied_to = nullptr;  // An earlier one, which serves if it is on this device.
+  const MatrixWeight* tied_to = nullptr;  // Shared instead of loaded, if it is on the same device.
   std::shared_ptr<Matrix> loaded;
 };
 
@@ -71,7 +71,7 @@ struct Part {
   int64_t outputs = 0;
 };
 
-// One part's share of a stacked product.
+// One part's columns in the output of a stacked matrix's GEMM.
 struct Columns {
   int first = 0;
   int count = 0;
@@ -87,13 +87,13 @@ inline HostMatrix some_rows(const HostMatrix& matrix, int first, int count) {
 struct WeightSizes {
   struct Layer {
     size_t bytes = 0;       // Without its experts.
-    size_t read_bytes = 0;  // Of those, what every token meets.
+    size_t read_bytes = 0;  // Of those, what every token reads.
     ExpertShape experts;
     size_t expert_bytes = 0;  // Of each.
   };
 
   std::vector<Layer> layers;  // The first has the embedding, and the last the output.
-  size_t tied = 0;            // What the last layer needs again, unless it is with the first.
+  size_t tied = 0;  // Tied embeddings, which the last layer loads again on another device.
 
   ExpertShape largest_experts() const;
 };
@@ -120,14 +120,17 @@ class WeightSet {
   const MatrixWeight* diagonal_matrix(int inputs, const Part& part, int blocks);
   // Where rounding the input to int8 would cost the model too much: see HostMatrix::precise.
   const MatrixWeight* precise_matrix(int inputs, const std::vector<Part>& stacked);
-  // For results that decide a choice: it holds floats, whatever the file or `quantise` say.
+  // For routers, whose results decide a choice: it holds floats, whatever the file or `quantise`
+  // say.
   const MatrixWeight* float_matrix(int inputs, const std::vector<Part>& stacked);
-  // The embedding or the output, with a row for each token. It is never quantised below Q8_0.
+  // The embedding or the LM head, with a row for each token. It is never quantised below Q8_0.
   const MatrixWeight* token_matrix(int inputs, const Part& part);
-  const MatrixWeight* tied_to(const MatrixWeight& embedding);  // The same, for this layer.
+  // The embedding as this layer's LM head.
+  const MatrixWeight* tied_to(const MatrixWeight& embedding);
   const VectorWeight* vector(const std::vector<Part>& joined);
   const VectorWeight* constant(std::vector<float> values);
-  const VectorWeight* learned(std::vector<float> values);  // The same, but they are parameters.
+  // As constant(), but counted as parameters.
+  const VectorWeight* learned(std::vector<float> values);
   std::vector<float> read_vector(const Part& part);
   std::vector<int64_t> read_integers(const Part& part);  // Of I64.
 
@@ -143,7 +146,8 @@ class WeightSet {
   // takes no memory, and must be listed in ModelShape::host_tables.
   const HostTable* host_table(const std::vector<Name>& stacked, int cols, const RowRule& rule);
 
-  // A tensor that nobody asked for would have changed the result, unless it is skipped by name.
+  // A tensor that nobody asked for might change the result, so it is refused unless skipped by
+  // name.
   void skip(const Name& name);
   void skip_all(const Name& prefix);
   void refuse_leftovers() const;

@@ -73,7 +73,7 @@ std::vector<bool> read_recurrent(const Settings& settings, int layers) {
   return recurrent;
 }
 
-// No GGUF key records it.
+// The activation of DeltaNet's output gate. No GGUF key records it.
 DeltaNet::Gate read_delta_gate(const Settings& settings, Variant variant) {
   const Name activation{"", "hidden_act"};
   if (const std::string name = settings.text(activation, "silu"); name != "silu" && name != "swish")
@@ -104,7 +104,7 @@ DeltaNet read_delta(const Settings& settings, Variant variant) {
           .gate = read_delta_gate(settings, variant)};
 }
 
-// GGUF may list a count for each layer, with 0 for the delta nets.
+// GGUF may list a head count for each layer, with 0 for the DeltaNet layers.
 HeadShape read_heads(const Settings& model, const std::vector<bool>& recurrent) {
   const auto first = std::find(recurrent.begin(), recurrent.end(), false) - recurrent.begin();
   const Settings settings = model.of_layer(static_cast<int>(first % std::ssize(recurrent)));
@@ -175,12 +175,12 @@ NgramConfig read_ngrams(const Settings& settings, const Config& config) {
       size_up_to(settings, {"ple.heads_per_ngram", "heads_per_ngram"}, kMaxHeads, 8);
   ngrams.taps = size_up_to(settings, {"ple.conv_kernel", "ple_conv_kernel_size"},
                            kMaxNgramHistory / ngrams.longest + 1, 4);
-  const Name hidden_size{"embedding_length_per_layer_input",
-                         "ple_embed_dim"};  // Of one head, or of all.
+  // The size of one head in GGUF, and of all in config.json.
+  const Name embed_size{"embedding_length_per_layer_input", "ple_embed_dim"};
   ngrams.head_size =
       is_gguf(settings)
-          ? size_up_to(settings, hidden_size, kMaxColumns / ngrams.heads())
-          : size_up_to(settings, hidden_size, kMaxColumns, config.hidden_size) / ngrams.heads();
+          ? size_up_to(settings, embed_size, kMaxColumns / ngrams.heads())
+          : size_up_to(settings, embed_size, kMaxColumns, config.hidden_size) / ngrams.heads();
   const Name boundary{"ple.eos_token_id", "eos_token_id"};
   if (!settings.has(boundary)) settings.reject(boundary, "is missing");
   ngrams.boundary = settings.of_layer(0).count(boundary, 0);  // The first, if there are several.

@@ -30,14 +30,14 @@ struct NgramConfig {
 struct Config {
   int hidden_size = 0;
   float eps = 0;
-  std::vector<bool> recurrent;  // For each layer: a delta net, or else attention.
-  int stored_layers = 0;        // With those of multi-token prediction, which are not run.
+  std::vector<bool> recurrent;  // For each layer: Gated DeltaNet, or else attention.
+  int stored_layers = 0;  // Including the layers of multi-token prediction, which are not run.
 
   DeltaNet delta;  // Without its weights, as is the indexer.
   HeadShape heads;
   Rope rope;
 
-  int intermediate_size = 0;  // Of the dense network, or of the shared expert.
+  int intermediate_size = 0;  // Of the dense FFN, or of the shared expert.
   std::optional<ExpertShape> experts;
   bool renormalise = true;
 

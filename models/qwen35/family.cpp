@@ -1,4 +1,4 @@
-// Qwen3.5, 3.6 and 3.8, with the sublayers of qwen35_sublayers.h. With N for RMSNorm:
+// Qwen3.5, 3.6 and 3.8, with the sublayers of sublayers.h. With N for RMSNorm:
 //
 //   x += delta_net(N(x)), or in every fourth layer attention(N(x))
 //   h = N(x);  x += Wdown (silu(Wgate h) * Wup h), or experts(h)

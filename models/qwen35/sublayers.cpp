@@ -62,7 +62,7 @@ std::optional<Activations> Sublayers::run(Step& s, Tensor in, const AttentionWei
   return out;
 }
 
-// Writes the indexer's keys, and chooses by them if the output is needed.
+// Writes the indexer's pooled keys, and selects blocks by them if the output is needed.
 SelectedKeys Sublayers::select(Step& s, Tensor in, const AttentionWeights& w) const {
   if (!config_.indexer) return {};
   BlockIndexer indexer = *config_.indexer;
@@ -84,7 +84,7 @@ void Sublayers::experts(Step& s, Normed h, const FeedForwardWeights& w, Tensor o
   Device& device = s.device();
   const Tensor gate = s.new_projection(1);
   const Activations hidden = s.new_activations(config_.intermediate_size);
-  // A lone row is normalised sooner by each of its readers than by a kernel of its own.
+  // For a single row, fusing RMSNorm into each GEMM is faster than a kernel of its own.
   if (h.x.data != nullptr && s.rows() > 1) {
     device.run(RmsNormOp{h});
     h = already_normed(h.workspace);

@@ -21,15 +21,15 @@ std::string find_root(const WeightSet& weights) {
 
 }  // namespace
 
-// The parts of a stacked matrix, and where each one's result will lie.
+// The parts of a stacked matrix, and the columns of each in the GEMM's output.
 struct Reader::Stack {
   std::vector<HostMatrix> parts;
-  int hidden_size = 0;
+  int width = 0;
 
   Columns add(const HostMatrix& part) {
     parts.push_back(part);
-    hidden_size += part.rows;
-    return {hidden_size - part.rows, part.rows};
+    width += part.rows;
+    return {width - part.rows, part.rows};
   }
 };
 
@@ -62,7 +62,7 @@ Name Reader::weight(const std::string& gguf, const std::string& safetensors) con
   return name(gguf + ".weight", safetensors + ".weight");
 }
 
-// The one that the file has, or else the first, for the message that refuses it.
+// The shape that the file has, or else the first, for the message that refuses it.
 Reader::Shape Reader::shape_among(const Name& name, std::initializer_list<Shape> shapes) const {
   const Shape& stored = weights_.shape_of(name);
   return std::ranges::count(shapes, stored) > 0 ? stored : *shapes.begin();
@@ -122,10 +122,9 @@ SequenceWeights Reader::sequence() {
     w.out = weights_.matrix(config_.query_width(),
                             {{weight("attn_output", "self_attn.o_proj"), config_.hidden_size}});
   }
-  // The ops read rows in fours.
-  if (const int rest = in.hidden_size % 4; rest > 0)
-    in.add(some_rows(in.parts.front(), 0, 4 - rest));
-  w.in_width = in.hidden_size;
+  // The ops read rows four values at a time, so pad the GEMM's output to a multiple of 4.
+  if (const int rest = in.width % 4; rest > 0) in.add(some_rows(in.parts.front(), 0, 4 - rest));
+  w.in_width = in.width;
   w.in = weights_.stack(std::move(in.parts));
   return w;
 }
@@ -157,7 +156,7 @@ DeltaWeights Reader::delta(Stack& in) {
           .decay_rate = weights_.learned(std::move(rates)),
           .decay_bias = weights_.array(bias, {shape.value_heads}),
           .norm = {weights_.array(weight("ssm_norm", "linear_attn.norm"), {kDeltaHeadSize}),
-                   config_.eps}};  // The one norm that is stored whole in both formats.
+                   config_.eps}};  // The one norm that both formats store with no offset of 1.
 }
 
 AttentionWeights Reader::attention(Stack& in) {
@@ -176,7 +175,7 @@ AttentionWeights Reader::attention(Stack& in) {
   in.add(qkv[1]);
   in.add(qkv[2]);
   AttentionWeights w{.gates = {0, queries},
-                     .qkv = {queries, in.hidden_size - queries},
+                     .qkv = {queries, in.width - queries},
                      .heads = {.q_norm = norm(weight("attn_q_norm", "self_attn.q_norm"), size),
                                .k_norm = norm(weight("attn_k_norm", "self_attn.k_norm"), size),
                                .frequencies = weights_.constant(config_.rope.frequencies),

@@ -29,7 +29,7 @@ struct AttentionWeights {
   NormWeight index_query_norm, index_key_norm;
 };
 
-// The sublayer through which tokens see each other.
+// The token-mixing sublayer: DeltaNet or attention.
 struct SequenceWeights {
   const MatrixWeight* in = nullptr;  // Every projection of its input.
   int in_width = 0;
@@ -38,7 +38,7 @@ struct SequenceWeights {
 };
 
 struct FeedForwardWeights {
-  const MatrixWeight* gate_up = nullptr;  // With experts, these are the shared one's.
+  const MatrixWeight* gate_up = nullptr;  // In an MoE layer, these are the shared expert's.
   const MatrixWeight* down = nullptr;
   const MatrixWeight* shared_gate = nullptr;
   std::optional<Moe> routed;
@@ -49,7 +49,7 @@ class Reader {
  public:
   Reader(const Settings& settings, const Config& config, WeightSet& weights);
 
-  // In the order of a model.
+  // Called in the order of the model's layers.
   const MatrixWeight* embedding();
   void begin_layer(int index);
   SequenceWeights sequence();

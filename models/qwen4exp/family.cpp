@@ -1,12 +1,12 @@
-// Qwen3.8-Flash-Next. Four residual streams X are mixed into each sublayer's input, and its result
-// is joined to them, as kernels/hyper_connections/gated_ops.h describes. The sublayers are
-// qwen35_sublayers.h's:
+// Qwen3.8-Flash-Next. Gated hyper-connections mix four residual streams X into each sublayer's
+// input, and add its result to them, as kernels/hyper_connections/gated_ops.h describes. The
+// sublayers are those of models/qwen35/sublayers.h:
 //
 //   in one layer, first:  e = the token's rows of the n-gram table;  X += ngrams(Wkey e, Wvalue e)
 //   delta_net(mix(X)), or in every fourth layer attention(mix(X)) over the indexer's choice
 //   experts(mix(X))
 //
-// A last mix goes straight into the output. There are no other norms.
+// A last mix goes straight into the LM head. There are no other norms.
 #include <algorithm>
 
 #include "kernels/hyper_connections/gated_ops.h"
@@ -68,7 +68,7 @@ class FlashNext final : public Family {
 
   const ModelShape& shape() const override { return shape_; }
 
-  // The first layer makes the streams, from this branch.
+  // The first layer initialises the residual streams from the embedding, in `branch_`.
   Tensor embed(Step& s) const override {
     s.embed(*embedding_, 1, s.carried(branch_));
     return s.new_residual(all_streams());
@@ -94,7 +94,7 @@ class FlashNext final : public Family {
  private:
   int all_streams() const { return kStreams * config_.hidden_size; }
 
-  // The streams.
+  // Hyper-connections.
 
   MixerWeights read_mixer(Reader& read, WeightSet& weights, const Name& stem,
                           int gates = kStreams) const {
@@ -126,7 +126,7 @@ class FlashNext final : public Family {
     return out;
   }
 
-  // The n-grams. Their state follows that of the layer's delta net.
+  // N-gram embeddings. Their state lies after that of the layer's DeltaNet.
 
   NgramLayer ngram_layer() const {
     return {.taps = config_.ngrams.taps, .dilation = config_.ngrams.longest};
@@ -176,7 +176,7 @@ class FlashNext final : public Family {
   MixerWeights head_mixer_;
   const MatrixWeight* output_ = nullptr;
 
-  // With the streams themselves, these are all that one layer leaves to the next.
+  // With the residual streams, these are all that one layer passes to the next.
   Carried branch_ = shape_.add_carried(config_.hidden_size);
   Carried gates_ = shape_.add_carried(kStreams);
 

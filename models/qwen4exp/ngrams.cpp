@@ -61,7 +61,8 @@ class TableReader {
   }
   Name whole() const { return {"per_layer_token_embd.weight", own("ngram_embedding.weight")}; }
 
-  // Settings in GGUF, and tensors in safetensors. They are too wide for floats.
+  // The hash's constants: settings in GGUF, and tensors in safetensors. They are too wide for
+  // floats.
   std::vector<int64_t> integers(const Name& name, int count) {
     if (settings_.format() != FileFormat::kGguf)
       return weights_.read_integers({{"", own(name.safetensors)}, count});

@@ -10,7 +10,7 @@
 
 namespace tessera::qwen35 {
 
-// That of the reader's layer. A file holds it whole, in shards, or as a tensor for each head.
+// The table of the reader's layer. A file holds it whole, in shards, or as a tensor for each head.
 const HostTable* read_ngram_table(const Settings& settings, const NgramConfig& config,
                                   const Reader& reader, WeightSet& weights);
 

@@ -86,11 +86,11 @@ std::byte* CacheMemory::allocate(size_t bytes) {
   return static_cast<std::byte*>(buffers_.emplace_back(device_.allocate(bytes)).get());
 }
 
-void CacheMemory::allocate_state(const ModelShape& shape, LayerRange layers, int blocks) {
+void CacheMemory::allocate_state(const ModelShape& shape, LayerRange layers, int state_slots) {
   for (int index = layers.first; index < layers.end; ++index)
     state_stride_ += state_bytes(shape.layers[index]);
   if (state_stride_ == 0) return;
-  std::byte* next = state_ = allocate(state_stride_ * blocks);
+  std::byte* next = state_ = allocate(state_stride_ * state_slots);
   for (int index = layers.first; index < layers.end; ++index) {
     layers_[index].state = {next, state_stride_};
     next += state_bytes(shape.layers[index]);

@@ -1,4 +1,4 @@
-// The device memory behind the cache's pages and blocks, and each layer's share of it.
+// The device memory behind the KV cache's pages and the state slots, and each layer's share of it.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,7 @@ struct CacheTypes {
   TensorType values = TensorType::F16;
 };
 
-// One unit of each pool, over some layers.
+// The bytes of one page, one window page and one state slot, summed over some layers.
 struct CacheBytes {
   size_t page = 0;
   size_t window_page = 0;
@@ -39,7 +39,7 @@ struct LayerCache {
   StateLayer state;
 };
 
-// That of the layers on one device.
+// The KV cache and recurrent state of the layers on one device.
 class CacheMemory {
  public:
   CacheMemory(Device& device, const ModelShape& shape, LayerRange layers, CacheTypes types,
@@ -47,11 +47,11 @@ class CacheMemory {
 
   const LayerCache& layer(int index) const { return layers_[index]; }
 
-  void copy_state(int to, int from) const;  // Enqueued, for every layer.
+  void copy_state(int to, int from) const;  // Between state slots, for every layer. Enqueued.
 
  private:
   std::byte* allocate(size_t bytes);
-  void allocate_state(const ModelShape& shape, LayerRange layers, int blocks);
+  void allocate_state(const ModelShape& shape, LayerRange layers, int state_slots);
 
   Device& device_;
   std::vector<Buffer> buffers_;

@@ -72,7 +72,7 @@ Tensor Step::project(Activations x, const MatrixWeight& w) {
 }
 
 Tensor Step::project(const Normed& x, const MatrixWeight& w, Tensor out) {
-  // The product would overwrite what it has still to read.
+  // A GEMM that fused the deferred sum would overwrite its own input.
   if (out.data == pending_.sum.branch.data || out.data == pending_.sum.stream.data) flush();
   device_.run(NormGemmOp{fused(x), *w.loaded, out});
   return out;
@@ -179,7 +179,7 @@ Tensor Step::tensor(WorkspaceId id, int cols) const {
 
 Activations Step::activations(WorkspaceId id, int cols) const { return {memory(id), rows(), cols}; }
 
-void* Step::memory(WorkspaceId id) const { return workspace_.extra.at(id.index).get(); }
+void* Step::memory(WorkspaceId id) const { return workspace_.family_buffers.at(id.index).get(); }
 
 Tensor Step::carried(Carried value) const {
   const auto& [all, needed] = workspace_.carried.at(value.index);
@@ -202,7 +202,7 @@ Activations Step::new_activations(int rows, int cols) {
   return {buffers[activations_made_++ % buffers.size()].get(), rows, cols};
 }
 
-// For ops that are written elsewhere.
+// For layers that run ops themselves.
 
 Device& Step::device() {
   flush();

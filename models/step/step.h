@@ -1,4 +1,4 @@
-// What a family's layers are written in: the device's ops, over memory that was set aside once.
+// What a family's layers are written in: the device's ops, over a workspace that is allocated once.
 #pragma once
 
 #include <cstddef>
@@ -23,7 +23,7 @@ struct StepInputs {
   int needed = 0;                        // How many rows need logits.
   const int32_t* needed_rows = nullptr;  // Which, in rising order.
   const Token* needed_tokens = nullptr;
-  int exit_layer = 0;  // The other rows stop in this layer, unless it is past the last.
+  int exit_layer = 0;  // The early exit: other rows stop in this layer, unless it is past the last.
   SplitMoe* remote_experts = nullptr;  // If a second device holds some.
 };
 
@@ -38,8 +38,8 @@ struct HeadWeights {
 };
 
 // A Tensor from a method lasts until the next of its kind is made: a projection, a branch or
-// logits. An Activations, or a residual stream, lasts until two more have been made. A value that
-// must last longer is given a Room, through the overloads that take `out`.
+// logits. Activations, and residual streams, last until two more have been made. A value that must
+// last longer is given a workspace buffer, through the overloads that take `out`.
 class Step {
  public:
   Step(Device& device, const ModelShape& shape, const Workspace& workspace,
@@ -49,7 +49,7 @@ class Step {
   Tensor embed(const MatrixWeight& table, float scale, Tensor out);
   // Each token's rows of the table, side by side. Only its layer may ask, before needed_rows().
   Tensor host_rows(const HostTable& table) const;
-  Normed rms_norm(Tensor x, const NormWeight& norm);  // Computed by the product that takes it.
+  Normed rms_norm(Tensor x, const NormWeight& norm);  // Deferred to the GEMM that consumes it.
 
   // x w^T
   Tensor project(const Normed& x, const MatrixWeight& w);
@@ -60,28 +60,29 @@ class Step {
   Tensor project(Activations x, const MatrixWeight& w, Tensor out);
   void add_projection(Tensor sum, Activations x, const MatrixWeight& w);  // sum += x w^T
 
-  // scale * (x + rms_norm(branch)), as a new residual stream. If the next op is a product that
-  // reads it, that product computes it.
+  // scale * (x + rms_norm(branch)), as a new residual stream. The sum is deferred: if the next op
+  // is a GEMM that reads it, it is fused into that GEMM.
   Tensor add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale = 1);
   Tensor add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale, Tensor out);
 
   Activations gated_linear(const Normed& x, const MatrixWeight& w);
   Activations activate(Tensor gate, Slice up, Activation activation);
-  Activations rotate_and_cache(Slice qkv, const HeadWeights& heads);  // Gives the queries.
+  Activations rotate_and_cache(Slice qkv, const HeadWeights& heads);  // RoPE. Returns the queries.
   Activations attention(Activations queries, const AttentionOptions& options);
-  // Both. It gives nothing unless output_is_needed().
+  // rotate_and_cache(), then attention(). It returns nothing unless output_is_needed().
   Activations rotate_and_attend(Slice qkv, const HeadWeights& heads,
                                 const AttentionOptions& options);
   Tensor logits(const Normed& x, const MatrixWeight& w);
   Tensor soft_cap(Tensor x, float cap);  // In place.
 
-  // Once the last layer with state has written it, a row matters only if it needs logits. So a
-  // layer may return there if no output is needed, and may pass the residual stream through
-  // needed_rows() once its rows no longer interact. Otherwise that happens after the layer.
+  // The early exit. Once the last layer with a KV cache or state has written it, a row matters only
+  // if it needs logits. So a layer may return there if no output is needed, and may pass the
+  // residual stream through needed_rows() once its rows no longer interact. Otherwise that happens
+  // after the layer.
   bool output_is_needed() const { return layer_ < inputs_.exit_layer || inputs_.needed > 0; }
   Tensor needed_rows(Tensor x);
 
-  // Memory, with a row for each of rows().
+  // Workspace memory, with a row for each of rows().
 
   Tensor tensor(WorkspaceId id, int cols) const;
   Activations activations(WorkspaceId id, int cols) const;
@@ -93,14 +94,14 @@ class Step {
   Activations new_activations(int cols) { return new_activations(rows(), cols); }
   Activations new_activations(int rows, int cols);
 
-  // For ops that are written elsewhere.
+  // For layers that run ops themselves.
 
   Device& device();  // Every value made so far is then complete, or enqueued.
-  // `x` for an op that takes a Normed, with the sum that is still to come, if x is that sum. The op
-  // must follow at once, and not write to a branch.
+  // `x` for an op that takes a Normed, with add_normed()'s deferred sum fused in if x is that sum.
+  // The op must follow at once, and not write to a branch.
   Normed fused(Normed x);
   int rows() const { return narrowed_ ? inputs_.needed : inputs_.rows; }
-  BatchLimits limits() const;  // Those that the rooms were sized for.
+  BatchLimits limits() const;  // Those that the workspace was sized for.
   const Token* tokens() const { return narrowed_ ? inputs_.needed_tokens : inputs_.tokens; }
   const Token* chosen() const { return inputs_.chosen; }
   SplitMoe* remote_experts() const { return inputs_.remote_experts; }
@@ -114,7 +115,7 @@ class Step {
 
   void enter_layer(int index) { layer_ = index; }
   Tensor leave_layers(Tensor x);  // Gives the rows that need logits.
-  void flush();                   // Enqueues the sum that is still to come.
+  void flush();                   // Enqueues add_normed()'s deferred sum.
 
  private:
   // A residual stream that nothing has computed yet.

@@ -1,4 +1,5 @@
-// A step's Batches: one for each shape of attention, and others for the rows that pass the exit.
+// A step's Batches: one for each attention shape, and another for the rows that pass the early
+// exit.
 #pragma once
 
 #include <cstdint>
@@ -18,8 +19,8 @@ class StepBatches {
   StepBatches(Device& device, const ModelShape& shape, LayerRange layers, BatchLimits most,
               int exit_layer);
 
-  // Gives the tiles of its layers. `exit_layer` is the one above, or else past the last layer.
-  // If any layer follows it, each of the `needed` rows ends a span.
+  // Returns the attention tile counts of its layers. `exit_layer` is the constructor's, or else
+  // past the last layer. If any layer follows it, each of the `needed` rows ends a span.
   TileCounts assign(std::span<const BatchSpan> spans, std::span<const int32_t> needed,
                     int exit_layer);
 

@@ -14,7 +14,8 @@ void Workspace::lay_out(Device& device, const ModelShape& shape, int logit_rows,
   projection = tensor(limits.rows, shape.projection_width);
   branch = tensor(limits.rows, shape.branch_width);
   logits = tensor(logit_rows, shape.vocab);
-  for (const WorkspaceSize& size : shape.extra) extra.push_back(allocate(size(device, limits)));
+  for (const WorkspaceSize& size : shape.family_buffers)
+    family_buffers.push_back(allocate(size(device, limits)));
   for (const int cols : shape.carried_widths)
     carried.push_back({tensor(limits.rows, cols), tensor(limits.spans, cols)});
   for (const HostTable* table : shape.host_tables)

@@ -1,4 +1,4 @@
-// The memory in which a step's values live. It is set aside once.
+// The device memory for a step's activations. It is allocated once.
 #pragma once
 
 #include <array>
@@ -22,7 +22,7 @@ struct Workspace {
   BatchLimits limits;
   std::array<Buffer, 2> residuals, activation_buffers;
   Buffer projection, branch, logits;
-  std::vector<Buffer> extra;
+  std::vector<Buffer> family_buffers;
   std::vector<CarriedRows> carried;
   std::vector<Buffer> host_rows;  // For each of ModelShape::host_tables.
 

@@ -74,8 +74,8 @@ size_t Footprint::working_on(const Placement& placement, int row,
   return total + (is_gpu(placement.rows[row].device) ? gpu_scratch(rows) : 0);
 }
 
-// What Device::reserve() takes: a product's input as int8 with its scales, the router's logits, and
-// for every expert that a row uses its place in the sorting, its hidden values and its result.
+// What Device::reserve() takes: a GEMM's input as int8 with its scales, the MoE router's logits,
+// and for each (token, expert) pair its place in the sort, its intermediate values and its result.
 size_t Footprint::gpu_scratch(int rows) const {
   constexpr size_t kSortingWords = 6;
   const auto [count, top_k, hidden_size, intermediate_size] = weights.largest_experts();

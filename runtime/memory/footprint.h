@@ -1,4 +1,4 @@
-// What a model takes on each device of a placement. Arithmetic only.
+// The memory that a model takes on each device of a placement. Arithmetic only.
 #pragma once
 
 #include <cstddef>
@@ -10,11 +10,12 @@
 
 namespace tessera {
 
-// What goes from one stage to the next.
+// The activations that one pipeline stage sends to the next.
 size_t crossing_bytes(const ModelShape& shape, int rows);
 
 struct Footprint {
-  // `ruler` only says how large operands are. It and `model` must outlive this.
+  // `ruler` is only asked for the sizes of activations and workspaces. It and `model` must outlive
+  // this.
   Footprint(const ModelShape& model, WeightSizes sizes, WeightSizes on_gpu, Device& ruler);
   Footprint(const ModelShape& model, const WeightSet& set, Device& ruler)
       : Footprint(model, set.sizes(), set.sizes(true), ruler) {}
@@ -23,7 +24,7 @@ struct Footprint {
   RunnerLimits fit(const Placement& placement, const RunnerOptions& options,
                    std::span<const size_t> free) const;
 
-  // One for each row, given the memory that is free there. Rows on one device share one.
+  // A budget for each device, given the free memory of each row. Rows on one device share a budget.
   std::vector<MemoryBudget> budgets(const Placement& placement, const RunnerLimits& limits,
                                     std::span<const size_t> free) const;
   size_t weights_on(const Placement& placement, int row) const;

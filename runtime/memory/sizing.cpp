@@ -19,15 +19,15 @@ constexpr int kMaxPoolTokens = 1 << 30;
 constexpr int kMinDefaultPages = 512 / kPageTokens;
 constexpr int kMinDefaultStep = 512;
 
-// Unless flags ask for more, these take at most one part in so many of the memory for the cache.
+// Divisors: unless flags ask for more, each use takes at most 1/n of the cache's memory.
 struct Shares {
-  int slots;  // Their own windows and state.
+  int slots;  // The running sequences' windows and recurrent state.
   int checkpoints;
 };
 constexpr Shares kWindowShares{3, 8};
-constexpr Shares kStateShares{10,
-                              3};  // A save shares nothing with its slot, which needs about three.
-constexpr int kStepShare = 6;      // The window pages that a step writes.
+// A checkpoint shares no state with its slot, which needs about three checkpoints.
+constexpr Shares kStateShares{10, 3};
+constexpr int kStepShare = 6;  // The window pages that a step writes.
 
 constexpr int kCheckpointsPerSlot = 8;
 constexpr int kMinStateCheckpoints = 2;
@@ -41,7 +41,7 @@ struct Defaults {
   int step_tokens;
   int busy_step_tokens;
   int logit_rows;
-  int contexts_per_slot;  // The largest pool worth having. Beyond one, it only keeps prefixes.
+  int contexts_per_slot;  // The largest useful KV cache. Beyond one, it only caches prefixes.
 };
 
 constexpr Defaults defaults_for(bool gpu) {
@@ -61,7 +61,7 @@ RunnerLimits with_pool(RunnerLimits limits, int tokens) {
   return limits;
 }
 
-// A GPU is ours but for a margin, which a desktop may want. The host's memory is shared.
+// The KV cache takes all spare VRAM but a margin, which a desktop may want. Host memory is shared.
 size_t default_pool_bytes(size_t spare, bool gpu) {
   return gpu ? spare - spare / 16 : std::min(spare / 2, kLargestCpuPool);
 }
@@ -81,7 +81,8 @@ struct Account {
   }
 };
 
-// The least pool, and what comes on top of it. Every device has the same numbers of everything.
+// Sizes the smallest KV cache, and the windows, state and checkpoints on top of it. Every device
+// has the same number of each.
 class Sizing {
  public:
   Sizing(const RunnerLimits& wanted, const ModelShape& shape, const RunnerOptions& options,
@@ -104,7 +105,7 @@ class Sizing {
     return bytes;
   }
 
-  // With the pool that there is room for, if nothing is missing.
+  // The limits with the largest KV cache that fits. Nothing may be missing().
   RunnerLimits limits() const {
     if (options_.pool_tokens > 0) return limits_;
     size_t pages = limits_.pages;
@@ -147,7 +148,8 @@ class Sizing {
  private:
   size_t pool(const Account& own) const { return least_pages_ * own.bytes.page; }
 
-  // How many times every device has so many window pages and states in one part of `share`.
+  // How many times this many window pages and states fit in 1/`share` of every device's spare
+  // memory.
   size_t fitting(int share, int window_pages, int states) const {
     size_t count = std::numeric_limits<size_t>::max();
     for (const Account& own : accounts_) {
@@ -158,7 +160,7 @@ class Sizing {
     return count;
   }
 
-  // How many saves of `each` bytes, if the default share holds `by_default`.
+  // How many checkpoints of `each` bytes to keep, if the default share holds `by_default`.
   int count_checkpoints(size_t each, size_t by_default, int least) const {
     const bool budgeted = options_.checkpoint_mib > 0;
     const size_t affordable = budgeted ? options_.checkpoint_mib * kMiB / each : by_default;
@@ -222,8 +224,8 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
                    options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
 }
 
-// A CPU sets the pace of whatever it takes part in. Stages on one GPU share its bandwidth, so
-// nothing is gained by giving each a step.
+// With a CPU among the devices, the CPU's defaults apply. Stages on one GPU share its bandwidth, so
+// nothing is gained by running their steps at once.
 RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options,
                            const Placement& placement) {
   const std::string& first = placement.rows.front().device;

@@ -1,4 +1,4 @@
-// How many slots, step tokens and pages a model gets on its devices. Arithmetic only.
+// How many slots, tokens a step and KV cache pages a model gets on its devices. Arithmetic only.
 #pragma once
 
 #include <cstddef>
@@ -21,7 +21,7 @@ inline BatchLimits batch_limits(const RunnerLimits& limits) {
   return {limits.step_tokens, limits.slots, limits.context};
 }
 
-// The limits if memory were no object. fit_pool() can only lower them.
+// The limits with unlimited memory. fit_pool() can only lower them.
 RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options, bool gpu);
 RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options,
                            const Placement& placement);
@@ -35,13 +35,13 @@ struct MemoryBudget {
   bool gpu = false;
   size_t free = 0;  // Before anything was loaded.
   size_t weights = 0;
-  size_t working = 0;                // Everything else but the cache.
-  std::optional<LayerRange> layers;  // Those whose cache it holds; by default all.
+  size_t working = 0;                // Everything else but the KV cache.
+  std::optional<LayerRange> layers;  // The layers whose KV cache it holds; by default all.
 };
 
-// Shrinks a default pool to the memory that is left, and gives windows and state their room, for
-// which it may lower default slots and steps. Throws, saying how much is missing, if what is left
-// is too little for the least defaults, or for what was asked for.
+// Shrinks a default KV cache to the memory that is left, and sizes the pools of sliding windows and
+// recurrent state, for which it may lower the default slots and step size. Throws, saying how much
+// is missing, if what is left is too little for the smallest defaults, or for what was asked for.
 RunnerLimits fit_pool(RunnerLimits wanted, const ModelShape& shape, const RunnerOptions& options,
                       const std::vector<MemoryBudget>& memory);
 

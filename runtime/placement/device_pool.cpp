@@ -46,7 +46,7 @@ std::unique_ptr<Device>& DevicePool::find(const std::string& name) {
   return found != open_.end() ? *found : open_.emplace_back(open(name));
 }
 
-// --kernels is for whichever devices have that set. If none has, the first refuses it.
+// --kernels applies to the devices that have that kernel set. If none has, the first refuses it.
 std::unique_ptr<Device> DevicePool::open(const std::string& name) const {
   const auto has_set = [&](const std::string& device) {
     return options_.kernels == "auto" ||
@@ -74,7 +74,8 @@ size_t DevicePool::free_memory(const std::string& name) {
   }
 }
 
-// A timing would differ from one start to the next, and with it the split and the replies' bits.
+// Rated memory bandwidth. A measurement would vary between starts, and with it the split and the
+// logits' last bits.
 double DevicePool::speed(const std::string& name) {
   const auto rated = [this](const std::string& gpu) {
     return free_memory(gpu) > 0 ? std::max(find(gpu)->info().rated_bandwidth, 1.0) : 1;

@@ -1,4 +1,4 @@
-// This machine's devices, each opened when planning first asks about it.
+// This machine's devices, each opened when placement first asks about it.
 #pragma once
 
 #include <functional>
@@ -24,11 +24,12 @@ class DevicePool {
              Source source = {device_names, open_device});
 
   const RunnerOptions& options() const { return options_; }
-  // Unless devices were named, it passes over a GPU that cannot be opened if there is another.
+  // The first device. Unless devices were named, it skips a GPU that cannot be opened, if there is
+  // another.
   Device& first();
   Machine machine();
 
-  // One for each row. The others are closed.
+  // A device for each row of `placement`. The others are closed.
   std::vector<std::unique_ptr<Device>> take(const Placement& placement);
 
  private:

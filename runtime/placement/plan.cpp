@@ -19,16 +19,16 @@ namespace {
 constexpr double kLikeSpeeds = 1.15;    // Within this, a difference is not worth an uneven split.
 constexpr double kUnequalSpeeds = 1.5;  // Past this, the slower device is best left only experts.
 
-// A split leaves room for these if it can: a useful cache, and a margin for other programs.
+// A split leaves memory for these if it can: a useful KV cache, and a margin for other programs.
 constexpr int kAmplePoolTokens = 16384;
 constexpr size_t kMarginShare = 16;
 
 using Names = std::vector<std::string>;
 
-// Splits of one kind, in the order of a growing share for the first device.
+// Two-device splits of one kind (layers or experts), by a growing share for the first device.
 struct Splits {
   int count = 0;
-  int best = 0;  // If memory were no object.
+  int best = 0;  // The best index with unlimited memory.
   std::function<Placement(int)> make;
 };
 
@@ -151,7 +151,7 @@ class Planner {
     return kinds;
   }
 
-  // Those of -ts that are not zero.
+  // The shares of -ts that are not zero.
   std::vector<double> shares() const {
     std::vector<double> positive = options_.shares;
     std::erase(positive, 0.0);
@@ -171,8 +171,8 @@ class Planner {
 
   Placement whole_on(const std::string& device) const { return {{{device, {0, layers_}}}}; }
 
-  // Where a later stage may begin: no layer reads a cache on another device, and the early exit is
-  // in the last stage.
+  // The layers at which a later stage may begin: no layer reads a KV cache on another device, and
+  // the early exit is in the last stage.
   std::vector<int> cuts() const {
     std::vector<int> valid;
     int earliest_read = layers_;
@@ -184,7 +184,7 @@ class Planner {
     return valid;
   }
 
-  // The bytes that one token reads in the first layers.
+  // The bytes of weights that one token reads in the layers before `cut`.
   double work_before(int cut) const {
     double work = 0;
     for (const WeightSizes::Layer& layer : std::span(model_.weights.layers).first(cut))
@@ -198,7 +198,7 @@ class Planner {
       throw std::runtime_error("this model's layers cannot be split between two devices");
     const double all = work_before(layers_);
     auto best = std::ranges::min_element(valid, {}, [&](int cut) {
-      if (options_.gpu_layers && layers_on_cpu())  // At most so many, if that is possible.
+      if (options_.gpu_layers && layers_on_cpu())  // At most -ngl layers, if possible.
         return cut <= *options_.gpu_layers ? -cut : static_cast<double>(cut);
       if (has_shares()) return std::abs(cut - first_share * layers_);
       const double done = work_before(cut) / all;
@@ -231,7 +231,7 @@ class Planner {
     return std::nullopt;
   }
 
-  // If the model has too few places to be cut at, the last devices are left out.
+  // Splits the layers in proportion to `parts`. With too few cuts(), the last devices are left out.
   Placement pipeline(const Names& names, std::span<const double> parts) const {
     const std::vector<int> valid = cuts();
     const size_t stages = std::min(names.size(), valid.size() + 1);
@@ -252,13 +252,13 @@ class Planner {
   }
 
   struct RankedExpert {
-    double load = 0;  // Its share of its layer's choices.
+    double load = 0;  // Its share of the tokens routed in its layer.
     int rank = 0;     // Within its layer.
     int layer = 0;
     int index = 0;
   };
 
-  // The most used first. Among equals, the layers take turns.
+  // The most used experts first. Ties are interleaved across layers.
   std::vector<RankedExpert> ranked_experts() const {
     std::vector<RankedExpert> all;
     for (int layer = 0; layer < layers_; ++layer) {
@@ -284,7 +284,7 @@ class Planner {
     return placement;
   }
 
-  // -ts shares the experts themselves. Otherwise it is their load that is shared.
+  // With -ts, the share is of the number of experts. Otherwise it is of their load.
   Splits by_experts(const Names& names, double first_share) const {
     const std::vector<RankedExpert> ranked = ranked_experts();
     const auto count = static_cast<int>(ranked.size());
@@ -306,7 +306,7 @@ class Planner {
     return {1, 0, [this, names, remote](int) { return with_remote(names, remote); }};
   }
 
-  // The one that fits and is nearest to the best.
+  // The split that fits and is nearest to the best.
   std::optional<Placement> search(const Splits& splits, bool with_margin) {
     const auto lacks = [&](int index, bool first) {
       const std::vector<size_t> bytes = missing(splits.make(index), with_margin);
@@ -371,7 +371,7 @@ class Planner {
   const RoutingCounts& counts_;
   int layers_;
   bool has_experts_;
-  Placement nearest_;  // Of those that did not fit.
+  Placement nearest_;  // Of the placements that did not fit, the one that lacked least.
   size_t least_missing_ = 0;
 };
 

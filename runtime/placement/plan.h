@@ -1,4 +1,5 @@
-// Chooses a placement: a function of the model's sizes, the options and the machine's figures.
+// Chooses a placement: a function of the model's sizes, the options and the devices' memory and
+// speed.
 #pragma once
 
 #include <cstddef>
@@ -11,20 +12,20 @@
 
 namespace tessera {
 
-// The flags ask for a placement that cannot be, however much memory there is.
+// The flags ask for a placement that is impossible, however much memory there is.
 class FlagError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-// Figures are asked for only where they matter, since a real device has to be opened for them.
+// Memory and speed are queried only when needed, since that opens a real device.
 struct Machine {
   std::vector<std::string> devices;  // As device_names().
   std::function<size_t(const std::string&)> free_memory;
-  std::function<double(const std::string&)> speed;  // Of its memory, relative to the others'.
+  std::function<double(const std::string&)> speed;  // Relative memory bandwidth.
 };
 
-// A card's memory is about so much faster than a desktop's.
+// The rough ratio of a GPU's memory bandwidth to a desktop CPU's.
 inline constexpr double kGpuOverCpu = 16;
 
 // [layer][expert]: how often it was chosen. A layer may have no counts.

@@ -9,15 +9,15 @@
 
 namespace tessera {
 
-// One choice's progress. Calls may be slow, so they are made off the engine's thread, one at a
-// time.
+// One choice's position in the constraint. Calls may be slow, so they are made off the engine's
+// thread, one at a time.
 class Constraint {
  public:
   virtual ~Constraint() = default;
 
   virtual std::unique_ptr<Constraint> clone() const = 0;
   virtual void accept(Token token) = 0;
-  // Writes every word of a mask as SampleRow::allowed takes it. It allows at least one token.
+  // Writes every word of a token mask, as in SampleRow::allowed. It allows at least one token.
   virtual void allow(std::span<uint32_t> mask) = 0;
   // How many of the next tokens may be anything. Those are sampled without waiting for a mask.
   virtual int free_tokens() const { return 0; }

@@ -14,20 +14,20 @@
 
 namespace tessera {
 
-// The scheduler and a worker take turns: it is the worker's from when it needs work() until it is
-// ready().
+// The scheduler and a worker alternate: a matcher is the worker's from when it needs work() until
+// it is ready().
 class GrammarMatcher {
  public:
-  // What a request's choices are cloned from, one at a time.
+  // The constraint that a request's choices clone, one at a time.
   struct Origin {
     std::shared_ptr<const Constraint> constraint;
     std::mutex mutex;
   };
 
-  // It starts out in need of work().
+  // A new matcher needs work().
   GrammarMatcher(std::shared_ptr<Origin> origin, int vocab);
 
-  // True if the next token needs a mask, and so the guide needs work().
+  // True if the next token needs a mask, and so the matcher needs work().
   bool advance(Token token);
   void work();  // Does not throw what the constraint throws.
   bool ready() const { return ready_; }

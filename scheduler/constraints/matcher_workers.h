@@ -1,4 +1,4 @@
-// The threads that compute masks.
+// The threads that compute grammar matchers' token masks.
 #pragma once
 
 #include <chrono>
@@ -20,7 +20,7 @@ class MatcherWorkers {
   ~MatcherWorkers();  // Waits for the work that has begun.
 
   void post(MatcherPtr matcher);
-  // Returns at `deadline`, or as soon as some guide has become ready since the last call.
+  // Returns at `deadline`, or as soon as some matcher has become ready since the last call.
   void wait(std::chrono::steady_clock::time_point deadline);
 
  private:
@@ -29,7 +29,7 @@ class MatcherWorkers {
   int most_threads_;
   std::vector<std::thread> threads_;
 
-  std::mutex mutex_;  // Guards this paragraph.
+  std::mutex mutex_;  // Guards the members down to the next blank line.
   std::condition_variable posted_, finished_;
   std::deque<MatcherPtr> queue_;
   int unfinished_ = 0;

@@ -9,7 +9,7 @@
 namespace tessera {
 namespace {
 
-// Digests are all of one length, so comparing them does not tell a key's.
+// Digests are all of one length, so comparing them does not reveal a key's length.
 std::string digest(const std::string& key) {
   std::string bytes(SHA256_DIGEST_LENGTH, '\0');
   SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(),

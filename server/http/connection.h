@@ -43,7 +43,7 @@ class Patience {
   bool exhausted_ = false;
 };
 
-// All that are open. Thread-safe.
+// All open connections. Thread-safe.
 class Connections {
  public:
   explicit Connections(const ConnectionLimits& limits) : limits_(limits) {}
@@ -54,7 +54,7 @@ class Connections {
  private:
   friend class Connection;
 
-  bool join(int socket);  // Whether it is a spare. The oldest of those makes way for it.
+  bool join(int socket);  // Returns whether it is a spare, which may displace the oldest spare.
   void leave(int socket);
   void shut_all(int how);
 
@@ -66,7 +66,7 @@ class Connections {
   std::atomic<bool> closing_ = false;
 };
 
-// It owns its socket. One thread uses it.
+// A client's connection, which owns its socket. One thread uses it.
 class Connection {
  public:
   Connection(Connections& all, int socket);
@@ -77,7 +77,7 @@ class Connection {
   bool await_request();  // False if none is to come.
   void take_no_more() { last_request_ = true; }
 
-  // As the system's: the bytes moved, 0 at the end of the input, or -1.
+  // As recv() and send(): the bytes moved, 0 at the end of the input, or -1.
   ssize_t read(std::span<char> into);
   ssize_t write(std::string_view bytes);
 

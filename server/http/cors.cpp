@@ -23,7 +23,7 @@ bool is_origin(std::string_view text) {
   return !authority.empty() && authority.find_first_of("/*?# ") == std::string_view::npos;
 }
 
-// As a browser would send it.
+// An origin as a browser would send it.
 std::string canonical(std::string_view text) {
   std::string origin = lower_case(text);
   if (origin.ends_with('/')) origin.pop_back();

@@ -31,6 +31,6 @@ ApiError host_refused(const std::string& host);  // It says how to allow that ho
 std::string lower_case(std::string_view text);
 // Of "NAME" or "NAME:PORT": in lower case, and without a final dot. IPv6 keeps its brackets.
 std::string host_name(std::string_view authority);
-bool is_loopback(std::string_view address);  // `address` is in digits.
+bool is_loopback(std::string_view address);  // `address` is numeric.
 
 }  // namespace tessera

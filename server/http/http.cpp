@@ -29,7 +29,7 @@ struct Exchange {
   std::optional<HttpResponse> refusal;  // The handler's. httplib drops it if a body was too large.
 };
 
-// The one that this thread serves. httplib has no way to hand it to a handler.
+// The exchange that this thread serves. httplib has no way to hand it to a handler.
 thread_local Exchange* this_exchange = nullptr;
 
 void prepare(httplib::Request& request) {
@@ -153,14 +153,14 @@ class Incoming final : public HttpRequest {
     if (request_.is_multipart_form_data())
       throw ApiError(415, "The request's body must be JSON, not a multipart form.");
     std::string body;
-    bool room = true;
+    bool fits = true;
     const auto append = [&](const char* data, size_t size) {
       body.append(data, size);
-      room = body.size() <= kSmallBodyBytes || hold(size);
-      return room && body.size() <= kMaxBodyBytes;
+      fits = body.size() <= kSmallBodyBytes || hold(size);
+      return fits && body.size() <= kMaxBodyBytes;
     };
     if (reader_ == nullptr || (*reader_)(append)) return body;
-    if (!room) throw ApiError(429, "Too many large requests are in progress.", "", "queue_full");
+    if (!fits) throw ApiError(429, "Too many large requests are in progress.", "", "queue_full");
     if (this_exchange->connection.server_closing()) throw shutting_down();
     if (this_exchange->connection.timed_out()) throw too_slow();
     if (response_.status == 413 || body.size() > kMaxBodyBytes) throw body_too_large();
@@ -265,7 +265,7 @@ class HttpServer::Listener {
     server_.new_task_queue = [] { return new ThreadPerConnection; };
     server_.set_tcp_nodelay(true);
     server_.set_payload_max_length(kMaxBodyBytes);
-    server_.set_keep_alive_timeout(kKeepAliveSeconds);  // These two only word a header.
+    server_.set_keep_alive_timeout(kKeepAliveSeconds);  // These two only set the Keep-Alive header.
     server_.set_keep_alive_max_count(1000);
     // httplib's default, SO_REUSEPORT, would let a second server share the port in silence.
     server_.set_socket_options([](socket_t socket) {
@@ -298,7 +298,7 @@ class HttpServer::Listener {
            response);
       return Routing::Handled;
     });
-    // httplib says so after every error, but would go on reading.
+    // httplib sends "Connection: close" after every error, but would go on reading.
     server_.set_post_routing_handler([](const httplib::Request&, httplib::Response& response) {
       if (response.get_header_value("Connection") == "close")
         this_exchange->connection.take_no_more();

@@ -47,7 +47,7 @@ class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
 
-  // Called once, before any request. The address is in digits.
+  // Called once, before any request. The address is numeric.
   virtual void on_listening(const std::string& address) = 0;
   virtual HttpResponse handle(HttpRequest& request) = 0;
   // For what is refused before it is a request.

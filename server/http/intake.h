@@ -11,7 +11,8 @@ namespace tessera {
 // Thread-safe.
 class Intake {
  public:
-  // One request's, for as long as it lives. Both methods throw ApiError if there is no room.
+  // One request's place in the queue, for as long as it lives. Both methods throw ApiError if the
+  // queue is full.
   class Place {
    public:
     explicit Place(Intake& intake);
@@ -27,7 +28,7 @@ class Intake {
   };
 
   bool draining() const;
-  // Gives no more places. True once all are back, or false at `deadline`.
+  // Refuses new requests. True once all others have ended, or false at `deadline`.
   bool drain(std::chrono::steady_clock::time_point deadline);
 
  private:

@@ -12,7 +12,7 @@ namespace {
 
 using Tokens = std::vector<Token>;
 
-// Computes a whole sequence, from the cache as far as it goes if `reuse`.
+// Computes a whole sequence, starting from its prefix hit if `reuse`.
 BlockTable compute(KvCache& cache, const Tokens& tokens, bool reuse = true) {
   BlockTable table = cache.acquire(reuse ? cache.find(tokens) : Hit{});
   cache.extend(table, static_cast<int>(tokens.size()));
@@ -92,11 +92,11 @@ TEST_CASE("distrusted pages are not found, and their eviction spares their succe
   CHECK(found(cache, {1, 2}) == 2);
 }
 
-// Pages of 2 tokens, a window of 4 and saves at multiples of 4.
+// Pages of 2 tokens, a window of 4 and checkpoints at multiples of 4.
 constexpr Retention kRetention{
     .window = 4, .window_pages = 16, .checkpoint_slots = 4, .checkpoint_interval = 4};
 
-// Computes the rest of a sequence in one span, and lets go of it.
+// Computes the rest of a sequence in one span, and releases it.
 void remember_at(KvCache& cache, const Tokens& tokens,
                  const std::vector<CheckpointRequest>& points) {
   const auto length = static_cast<int>(tokens.size());
@@ -108,7 +108,7 @@ void remember_at(KvCache& cache, const Tokens& tokens,
   cache.release(table);
 }
 
-TEST_CASE("with a window or state, a hit ends at the last save on its way") {
+TEST_CASE("with a window or state, a hit ends at the last checkpoint on its path") {
   KvCache cache(16, 2, kRetention);
   remember_at(cache, Tokens(14, 1), {{4}, {12}});
   CHECK(found(cache, Tokens(14, 1)) == 12);
@@ -116,12 +116,12 @@ TEST_CASE("with a window or state, a hit ends at the last save on its way") {
   CHECK(hit.position == 4);
   CHECK(hit.pages.size() == 2);
   CHECK(hit.matched.length == 10);
-  CHECK(hit.block != cache.find(Tokens(12, 1)).block);
+  CHECK(hit.state_slot != cache.find(Tokens(12, 1)).state_slot);
   CHECK(cache.checkpoints().free_window_pages() ==
-        12);  // Two for each save, and none between them.
+        12);  // Two for each checkpoint, and none between them.
 }
 
-TEST_CASE("saves go when they are least recently used, and spare ones leave the newer ones") {
+TEST_CASE("checkpoints are evicted in LRU order, and spare ones do not displace newer ones") {
   KvCache cache(64, 2, kRetention);
   for (const Token token : {1, 2, 3, 4}) remember_at(cache, Tokens(4, token), {{4}});
   remember_at(cache, Tokens(5, 1), {});
@@ -132,7 +132,7 @@ TEST_CASE("saves go when they are least recently used, and spare ones leave the 
   CHECK(found(cache, Tokens(4, 14)) == 4);
 }
 
-TEST_CASE("in random histories, every window page and block returns") {
+TEST_CASE("in random histories, every window page and state slot is freed") {
   constexpr int kPages = 40;
   for (int seed = 0; seed < 100; ++seed) {
     CAPTURE(seed);
@@ -169,7 +169,7 @@ TEST_CASE("in random histories, every window page and block returns") {
     BlockTable everything;
     cache.extend(everything, 2 * kPages);
     CHECK(cache.checkpoints().free_window_pages() == kept.window_pages);
-    CHECK(cache.checkpoints().free_blocks() == kept.checkpoint_slots);
+    CHECK(cache.checkpoints().free_state_slots() == kept.checkpoint_slots);
   }
 }
 

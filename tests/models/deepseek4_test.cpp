@@ -45,7 +45,8 @@ void check_steps(const ModelFiles& files, const std::string& name, const std::st
     CHECK(layers.downloads == 0);
     CHECK(layers.waits == 0);
   }
-  // The others copy their sampled tokens, after the last layer. A decode step is recorded once.
+  // The others copy their sampled tokens, after the last layer. A decode step is captured as a
+  // graph once.
   for (const int count : {140, 1, 1}) {
     const Trace sampled = step(count, true);
     CHECK(sampled.downloads == 1);

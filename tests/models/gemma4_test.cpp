@@ -14,7 +14,7 @@ namespace {
 using doctest::Contains;
 using nlohmann::json;
 
-TEST_CASE("gemma4: a layer without keys reads the last cache of its kind") {
+TEST_CASE("gemma4: a layer without a KV cache shares the last one of its kind") {
   const TinyGemma model;
   const ModelFiles files = model.save();
   WeightSet weights(files);
@@ -79,7 +79,7 @@ std::pair<std::vector<float>, int64_t> logits_and_tiles(const std::string& devic
   return {last.logits, tiles + last.tiles.visited};
 }
 
-TEST_CASE("gemma4: stopping prompts after the last layer with a cache changes no logit") {
+TEST_CASE("gemma4: prefill's early exit after the last layer with a KV cache changes no logit") {
   for (const std::string& device : device_names()) {
     CAPTURE(device);
     const auto [whole, all_tiles] = logits_and_tiles(device, false);
@@ -87,7 +87,7 @@ TEST_CASE("gemma4: stopping prompts after the last layer with a cache changes no
     CHECK(fewer_tiles < all_tiles);
     REQUIRE(whole.size() == size_t{2} * TinyModel::kVocab);
     REQUIRE(early.size() == whole.size());
-    // Few rows take other kernels than many, and a GPU's round their operands to f16.
+    // Small batches take other kernels than large ones, and a GPU's round their activations to f16.
     const float rounding = device == "cpu" ? 1e-3F : 0.1F;
     CHECK(std::ranges::equal(early, whole,
                              [&](float a, float b) { return std::abs(a - b) < rounding; }));

@@ -127,11 +127,11 @@ class Rig {
 
   void launch(const std::vector<StepSpan>& spans) {
     runner_->launch(spans);
-    InFlightStep& pending = ring_.emplace_back();
+    InFlightStep& step = in_flight_.emplace_back();
     for (const StepSpan& span : spans) {
       const int last = span.position + std::max(1, static_cast<int>(span.tokens.size())) - 1;
-      if (span.sample) pending.logits.emplace_back(span.slot, last);
-      if (span.sample && !span.defer) pending.samples.push_back(span.slot);
+      if (span.sample) step.logits.emplace_back(span.slot, last);
+      if (span.sample && !span.defer) step.samples.push_back(span.slot);
     }
   }
 
@@ -139,13 +139,13 @@ class Rig {
     std::vector<uint32_t> mask(mask_words(kVocab));
     mask[only / 32] = 1U << only % 32;
     runner_->sample_deferred(std::array{DeferredSample{slot, position, mask}});
-    ring_.push_back({.samples = {slot}});
+    in_flight_.push_back({.samples = {slot}});
   }
 
   void collect(size_t left = 0) {
-    for (; ring_.size() > left; ring_.pop_front()) {
+    for (; in_flight_.size() > left; in_flight_.pop_front()) {
       const StepResult result = runner_->collect();
-      const auto& [logits, samples] = ring_.front();
+      const auto& [logits, samples] = in_flight_.front();
       REQUIRE(result.logits.size() == logits.size() * kVocab);
       for (size_t i = 0; i < logits.size(); ++i)
         check(logits[i].first, logits[i].second, &result.logits[i * kVocab]);
@@ -188,7 +188,7 @@ class Rig {
   std::array<Faults, 2> faults_;
   std::unique_ptr<DeviceRunner> runner_;
   std::array<Slot, kSlots> slots_;
-  std::deque<InFlightStep> ring_;
+  std::deque<InFlightStep> in_flight_;
   uint64_t seed_ = 0;
 };
 
@@ -204,14 +204,14 @@ void run_history(Rig& rig) {
   rig.start(1, {7}, {0});
   rig.launch({rig.span(0, 0, 60)});
   rig.launch({rig.span(1, 0, 1), rig.span(0, 60, 1)});
-  // Replayed steps over a page's edge, each launched before its tokens are known.
+  // Decode steps replayed as graphs over a page's edge, each launched before its tokens are known.
   for (int i = 0; i < 6; ++i) {
     rig.collect(1);
     rig.launch({rig.span(0, 61 + i), rig.span(1, 1 + i)});
   }
   rig.collect();
 
-  // A prefix hit on a page that ends in sampled tokens, beside a decoder.
+  // A prefix hit on a page that ends in sampled tokens, beside a decoding sequence.
   Tokens branch(rig.text(0).begin(), rig.text(0).begin() + kPageTokens);
   branch.push_back(199);
   rig.start(2, branch, {5, 7});
@@ -224,7 +224,8 @@ void run_history(Rig& rig) {
   rig.collect();
   CHECK(rig.text(2).at(66) == 33);
 
-  // A pre-empted sequence resumes in another slot, and a stranger takes its own and a used page.
+  // A pre-empted sequence resumes in another slot, and a new one takes its old slot and a used
+  // page.
   rig.start(1, rig.text(0), {5, 2});
   rig.start(0, {3, 4}, {7});
   rig.launch({rig.span(1, 68, 1), rig.span(0, 0, 2)});

@@ -5,7 +5,7 @@
 
 namespace tessera::test {
 
-// Like E4B: sliding and global layers in turn, of which the last two have no keys.
+// Like E4B: alternating sliding-window and global layers. The last two share earlier KV caches.
 struct TinyGemma : TinyModel {
   static constexpr int kLayers = 6;
   static constexpr int kPerLayer = 32;

@@ -24,7 +24,7 @@ struct TinyModel {
   std::map<std::string, std::vector<int>> shapes = {{"model.embed_tokens.weight", {kVocab, kWidth}},
                                                     {"model.norm.weight", {kWidth}},
                                                     {"lm_head.weight", {kVocab, kWidth}}};
-  std::map<std::string, std::vector<int>> tables;  // I64 matrices, of zeros and ones in turn.
+  std::map<std::string, std::vector<int>> tables;  // I64 matrices, of alternating zeros and ones.
   ScratchFolder folder;
 
   TinyModel() {

@@ -216,7 +216,7 @@ class CheckedDevice final : public DeviceWrapper {
     return *device_;
   }
 
-  // A GPU's delay is in its queue, so that the thread runs ahead of it.
+  // A GPU's delay is in its stream, so that the thread runs ahead of it.
   template <class... Arguments>
   Device& late(const Arguments&... arguments) {
     if (faults_.slow && info().name == "cpu")

@@ -199,7 +199,7 @@ TEST_CASE("flags for RoPE that would do nothing, or the wrong thing, are refused
         Contains("in its own way"));
 }
 
-TEST_CASE("the default pool takes most of a GPU, and little of the host") {
+TEST_CASE("the default KV cache takes most of a GPU, and little of the host") {
   const size_t page_bytes = cache_bytes_per_token(qwen3_8b()) * kPageTokens;
   CHECK(page_bytes == size_t{144} * 1024 * kPageTokens);
   const RunnerLimits gpu = limits_for({}, true, 24 * kGiB);

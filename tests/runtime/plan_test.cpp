@@ -89,7 +89,7 @@ TEST_CASE("plan: one device if the model fits, then two GPUs, then the CPU") {
   CHECK(scene.outline() == "a=22 cpu=18 0");
 }
 
-TEST_CASE("plan: a GPU needs room for its own layouts") {
+TEST_CASE("plan: a GPU needs memory for its own weight layouts") {
   Scene scene;
   scene.devices = {{"a", {41, 9}}, {"cpu", {41, 1}}};
   CHECK(scene.outline({.device = "a"}) == "a=40 0");
@@ -98,7 +98,7 @@ TEST_CASE("plan: a GPU needs room for its own layouts") {
   CHECK(scene.outline({.device = "cpu"}) == "cpu=40 0");
 }
 
-TEST_CASE("plan: the pool gets the working memory that a lowered step does not need") {
+TEST_CASE("plan: the KV cache gets the working memory that a lowered step does not need") {
   const ModelShape shape{.vocab = 1000,
                          .context = 1 << 20,
                          .attention = {{32, 32, 512, 1024}, {32, 4, 512}},
@@ -162,7 +162,7 @@ TEST_CASE("plan: a much slower device gets only experts, and the least used") {
   CHECK(spilled.remote_experts(0) == 5);
 }
 
-TEST_CASE("plan: no cut parts a layer from the cache that it reads") {
+TEST_CASE("plan: no cut separates a layer from the KV cache that it reads") {
   Scene scene;
   for (int layer = 24; layer < kLayers; ++layer)
     scene.shape.layers[layer].reads_layer = layer % 2 == 0 ? 22 : 23;

@@ -19,7 +19,7 @@ constexpr int kSlots = 3;
 constexpr int kPagesPerSlot = 6;
 constexpr int kWhole = kPagesPerSlot * kPageTokens;
 
-// Kernels for one row and for many round their operands differently. A wrong row, position or
+// Kernels for one row and for many round their activations differently. A wrong row, position or
 // page moves this model's logprobs by about 1.
 constexpr float kRounding = 0.05F;
 
@@ -231,7 +231,7 @@ TEST_CASE("a bias holds for its own sequence, and not for the slot's next") {
   });
 }
 
-TEST_CASE("parked logits outlast other steps, and are sampled under their mask") {
+TEST_CASE("deferred logits outlast other steps, and are sampled under their mask") {
   on_each_device([](Driver& driver) {
     const Tokens prompt = random_tokens(30, 11);
     const Sampling greedy{{.temperature = 0, .logprobs = 3}};

@@ -1,4 +1,4 @@
-// The room that windows and state get beside the pool.
+// The memory that sliding windows and recurrent state get beside the KV cache.
 #include "runtime/memory/sizing.h"
 
 #include <doctest/doctest.h>
@@ -19,12 +19,12 @@ ModelShape gemma4_31b() {
   return shape;
 }
 
-RunnerLimits fitted(const ModelShape& shape, const RunnerOptions& options, size_t room) {
+RunnerLimits fitted(const ModelShape& shape, const RunnerOptions& options, size_t free) {
   return fit_pool(wanted_limits(shape, options, true), shape, options,
-                  {{.device = "card", .gpu = true, .free = room}});
+                  {{.device = "card", .gpu = true, .free = free}});
 }
 
-TEST_CASE("each layer's bytes go to the pool of its rule") {
+TEST_CASE("each layer's bytes go to the pool for its kind of cache") {
   CHECK(cache_bytes(gemma4_31b()).page == size_t{80} * 1024 * kPageTokens);
   CHECK(cache_bytes(gemma4_31b()).window_page == 50 * kMiB);
 
@@ -40,15 +40,15 @@ TEST_CASE("each layer's bytes go to the pool of its rule") {
   CHECK(bytes.state == 1024 + 256);
 }
 
-TEST_CASE("by default, windows fit any card and leave it a pool") {
+TEST_CASE("by default, windows fit any card and leave memory for the KV cache") {
   const ModelShape shape = gemma4_31b();
   const CacheBytes bytes = cache_bytes(shape);
-  for (const size_t room : {3 * kGiB, 5 * kGiB, 12 * kGiB, 58 * kGiB}) {
-    CAPTURE(room);
-    const RunnerLimits limits = fitted(shape, {}, room);
+  for (const size_t free : {3 * kGiB, 5 * kGiB, 12 * kGiB, 58 * kGiB}) {
+    CAPTURE(free);
+    const RunnerLimits limits = fitted(shape, {}, free);
     const size_t windows = limits.retention.window_pages * bytes.window_page;
-    CHECK(windows + limits.pages * bytes.page <= room);
-    CHECK(windows < room * 2 / 3);
+    CHECK(windows + limits.pages * bytes.page <= free);
+    CHECK(windows < free * 2 / 3);
     CHECK(limits.retention.window_pages >= live_window_pages(1024, batch_limits(limits)));
     CHECK(limits.busy_step_tokens <= limits.step_tokens);
   }
@@ -68,7 +68,7 @@ TEST_CASE(
                        doctest::Contains("windows and state for -np 8"), std::runtime_error);
 }
 
-TEST_CASE("a model may have no layer that appends") {
+TEST_CASE("a model may have no full-attention layer") {
   const ModelShape shape{.vocab = 100,
                          .context = 4096,
                          .attention = {{4, 4, 64}},
@@ -85,11 +85,11 @@ TEST_CASE("checkpoints keep to their share, or to the budget that was given") {
     shape.layers.push_back(layer % 4 == 0
                                ? LayerShape{}
                                : LayerShape{.attention = std::nullopt, .state_bytes = 3200 << 10});
-  const size_t room = 6400 * kMiB;  // What its weights leave of a 24 GB card.
+  const size_t free = 6400 * kMiB;  // What its weights leave of a 24 GB card.
   const auto checkpoints = [&](const RunnerOptions& options) {
-    return fitted(shape, options, room).retention.checkpoint_slots;
+    return fitted(shape, options, free).retention.checkpoint_slots;
   };
-  const RunnerLimits limits = fitted(shape, {}, room);
+  const RunnerLimits limits = fitted(shape, {}, free);
   CHECK(limits.slots == 4);
   CHECK(limits.retention.checkpoint_slots == 13);
   CHECK(limits.pages * kPageTokens > 50000);

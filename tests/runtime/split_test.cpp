@@ -1,4 +1,4 @@
-// A model on two devices, each of which refuses what belongs to the other.
+// A model split over devices, each of which refuses what belongs to another.
 #include <doctest/doctest.h>
 
 #include <algorithm>
@@ -54,10 +54,10 @@ class Rig {
     for (int slot = 0; slot < kSlots; ++slot)
       for (int at = 0; at < kPrompt; at += kChunk) launch({chunk(slot, at)});
     for (int at = kPrompt; at < kPrompt + 4; ++at) {
-      launch({decoder(0, at), decoder(2, at)});
-      launch({decoder(1, at)});
+      launch({decode(0, at), decode(2, at)});
+      launch({decode(1, at)});
     }
-    for (int at = kPrompt + 4; at < kPrompt + 7; ++at) launch({decoder(0, at)});
+    for (int at = kPrompt + 4; at < kPrompt + 7; ++at) launch({decode(0, at)});
     sample_under_mask();
     resume_from_checkpoint();
     while (in_flight_ > 0) collect();
@@ -65,7 +65,7 @@ class Rig {
   }
 
   StepSpan chunk(int slot, int position) const {
-    StepSpan span = decoder(slot, position);
+    StepSpan span = decode(slot, position);
     span.tokens = std::span(text_).subspan(slot + position, kChunk);
     span.sample = span.keep_logits = position + kChunk == kPrompt;
     if (has_state() && slot == 0 && position == kChunk) span.checkpoints = {&kCheckpoint, 1};
@@ -85,7 +85,7 @@ class Rig {
 
   bool has_state() const { return runner_->limits().retention.checkpoint_slots > 0; }
 
-  StepSpan decoder(int slot, int position) const {
+  StepSpan decode(int slot, int position) const {
     const auto pages = std::span(pages_).subspan(size_t{kPagesPerSlot} * slot, kPagesPerSlot);
     return {.slot = slot,
             .position = position,
@@ -96,19 +96,19 @@ class Rig {
   }
 
   void sample_under_mask() {
-    StepSpan deferred = decoder(1, kPrompt + 4);
+    StepSpan deferred = decode(1, kPrompt + 4);
     deferred.defer = true;
     launch({deferred});
     const std::vector<uint32_t> odd_tokens(mask_words(TinyModel::kVocab), 0xaaaaaaaa);
     if (in_flight_ >= runner_->limits().depth) collect();
     runner_->sample_deferred(std::array{DeferredSample{1, kPrompt + 5, odd_tokens}});
     ++in_flight_;
-    launch({decoder(1, kPrompt + 5)});
+    launch({decode(1, kPrompt + 5)});
   }
 
   void resume_from_checkpoint() {
     if (has_state()) runner_->restore(0, kCheckpoint.block);
-    launch({chunk(0, kCheckpoint.position), decoder(2, kPrompt + 4)});
+    launch({chunk(0, kCheckpoint.position), decode(2, kPrompt + 4)});
   }
 
   void collect() {
@@ -156,11 +156,13 @@ void check_split(const TinyModel& model, SplitMode mode) {
 
 TEST_CASE("split: tied embeddings serve both ends") { check_split(TiedLlama(), SplitMode::kLayer); }
 
-TEST_CASE("split: Gemma's shared caches, carried values and early exit") {
+TEST_CASE("split: Gemma's shared KV caches, carried values and early exit") {
   check_split(TinyGemma(), SplitMode::kLayer);
 }
 
-TEST_CASE("split: DeepSeek's streams and state") { check_split(TinyDeepSeek(), SplitMode::kLayer); }
+TEST_CASE("split: DeepSeek's hyper-connections and state") {
+  check_split(TinyDeepSeek(), SplitMode::kLayer);
+}
 
 TEST_CASE("split: three stages give one device's bits, whichever is slow") {
   const ModelFiles files = TinyDeepSeek().save();

@@ -1,4 +1,4 @@
-// How steps and masks interleave.
+// How steps and grammar masks interleave.
 #include <string>
 
 #include "tests/scheduler/rig.h"
@@ -32,7 +32,7 @@ TEST_CASE("each mask is computed while the forward pass that it is for is in fli
   rig.finish();
 }
 
-TEST_CASE("a sequence whose masks come within a step misses no turn") {
+TEST_CASE("a sequence whose masks come within a step misses no step") {
   Rig rig(kSmallVocabulary);
   rig.mask_arrives = when_awaited;
   rig.submit(counting(100, 10), 20);

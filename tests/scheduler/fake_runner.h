@@ -1,4 +1,4 @@
-// A Runner whose model is a hash. A cache entry, a window's entry and a block of state are each the
+// A Runner whose model is a hash. A KV cache entry, a window's entry and a state slot are each the
 // hash of a token and all before it, so a sequence that reads one other than its own is caught at
 // once. A breach of the Runner's contract or of the cache's invariants throws std::logic_error.
 #pragma once
@@ -46,9 +46,9 @@ class FakeRunner : public Runner {
     int slot, position, owner;
     std::vector<uint32_t> allowed;
   };
-  // Like a device's queue, it runs nothing until it must.
+  // Like a device's stream, it runs nothing until it must.
   struct Step {
-    std::vector<std::pair<int, int>> restores;  // Slots and blocks.
+    std::vector<std::pair<int, int>> restores;  // Slots, and the checkpoints' state slots.
     std::vector<Span> spans;
     std::vector<Resumed> resumed;
   };
@@ -84,8 +84,8 @@ class FakeRunner : public Runner {
     owners_.push_back({.seed = sampling.seed, .generated = known.all.size() - known.prompt_length});
   }
 
-  void restore(int slot, int block) override {
-    restores_.emplace_back(slot, block);
+  void restore(int slot, int checkpoint_slot) override {
+    restores_.emplace_back(slot, checkpoint_slot);
     ++restores;
   }
 
@@ -129,8 +129,8 @@ class FakeRunner : public Runner {
     on_collect();
     StepResult result{.tiles = {.visited = 2, .skipped = 1}};
     const Step& step = steps_.front();
-    for (const auto& [slot, block] : step.restores)
-      live_states_.at(slot) = checkpoint_slots_.at(block);
+    for (const auto& [slot, checkpoint_slot] : step.restores)
+      live_states_.at(slot) = checkpoint_slots_.at(checkpoint_slot);
     for (const Span& span : step.spans) run(span, result.samples);
     for (const Resumed& sample : step.resumed) {
       const Deferred deferred = std::exchange(deferred_.at(sample.slot), {});
@@ -204,17 +204,18 @@ class FakeRunner : public Runner {
     }
   }
 
-  // The spans of a step run at once, so none may write a window page or a block that another uses.
+  // The spans of a step run at once, so none may write a window page or a state slot that another
+  // uses.
   void check_spans_are_independent() const {
     const int window = limits_.retention.window;
     std::map<int32_t, int> users;
-    std::set<int32_t> blocks;
+    std::set<int32_t> written;
     for (const Span& span : steps_.back().spans) {
       for (int i = first_key(span.position, window) / page_tokens_;
            i < std::ssize(span.window_pages); ++i)
         ++users[span.window_pages[i]];
       for (const StateCheckpoint& checkpoint : span.checkpoints)
-        expect(blocks.insert(checkpoint.block).second, "a block written twice");
+        expect(written.insert(checkpoint.block).second, "a block written twice");
     }
     for (const Span& span : steps_.back().spans) {
       for (size_t i = span.position / page_tokens_; i < span.window_pages.size(); ++i)

@@ -96,9 +96,9 @@ EngineStats play_history(int seed, Scenario scenario) {
 TEST_CASE("in random histories, every choice gets what it would get alone") {
   Scenario scenario;
   int histories = 100;
-  SUBCASE("appending") { histories = 400; }
-  SUBCASE("with windows") { scenario = {.windows = true}; }
-  SUBCASE("with state") { scenario = {.state = true}; }
+  SUBCASE("with full attention only") { histories = 400; }
+  SUBCASE("with sliding windows") { scenario = {.windows = true}; }
+  SUBCASE("with recurrent state") { scenario = {.state = true}; }
   SUBCASE("with windows and state") { scenario = {.windows = true, .state = true}; }
   SUBCASE("with those and constraints") { scenario = {true, true, true}; }
   EngineStats seen;

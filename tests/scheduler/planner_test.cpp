@@ -10,8 +10,8 @@ namespace {
 using Spans = std::vector<std::pair<int, int>>;
 
 constexpr RunnerLimits kLimits{.step_tokens = 2048, .busy_step_tokens = 512};
-constexpr RunningView kDecoder{.position = 100, .unscheduled = 1, .decoding = true};
-constexpr RunningView kDecoderAtPageEnd{
+constexpr RunningView kDecode{.position = 100, .unscheduled = 1, .decoding = true};
+constexpr RunningView kDecodeAtPageEnd{
     .position = 128, .unscheduled = 1, .decoding = true, .next_pages = 1, .will_grow = true};
 
 RunningView prompt(int unscheduled, int position = 0) {
@@ -26,64 +26,64 @@ Spans spans(const Snapshot& now, const RunnerLimits& limits = kLimits) {
   return result;
 }
 
-TEST_CASE("the budget is large when nobody waits, at any depth") {
+TEST_CASE("the budget is large when no sequence waits for a token, at any context length") {
   CHECK(spans({{prompt(9000)}}) == Spans{{0, 2048}});
   CHECK(spans({{prompt(9000, 30000)}}) == Spans{{0, 2048}});
   CHECK(spans({{prompt(1999)}}) == Spans{{0, 1999}});
 }
 
-TEST_CASE("a prompt that is scored shares its step with decoders, but not with other prompts") {
+TEST_CASE("a prompt that is scored shares its step with decodes, but not with other prefills") {
   RunningView scored = prompt(50);
   scored.scoring = true;
-  CHECK(spans({{kDecoder, scored, prompt(60), scored}}) == Spans{{0, 1}, {1, 50}, {3, 50}});
+  CHECK(spans({{kDecode, scored, prompt(60), scored}}) == Spans{{0, 1}, {1, 50}, {3, 50}});
   CHECK(spans({{prompt(40), scored, prompt(60)}}) == Spans{{0, 40}, {2, 60}});
 }
 
 TEST_CASE("on two stages, a step holds nothing that waits for the step before it, if it can") {
   RunnerLimits limits = kLimits;
   limits.concurrent_steps = 2;
-  RunningView recent = kDecoder;
+  RunningView recent = kDecode;
   recent.in_last_step = true;
   CHECK(spans({{recent, recent, recent}}, limits) == Spans{{0, 1}, {1, 1}});
-  CHECK(spans({{recent, recent, kDecoder}}, limits) == Spans{{2, 1}});
-  CHECK(spans({{kDecoder, kDecoder, recent}}, limits) == Spans{{0, 1}, {1, 1}});
+  CHECK(spans({{recent, recent, kDecode}}, limits) == Spans{{2, 1}});
+  CHECK(spans({{kDecode, kDecode, recent}}, limits) == Spans{{0, 1}, {1, 1}});
   CHECK(spans({{recent}}, limits) == Spans{{0, 1}});
   CHECK(spans({{recent, prompt(9000)}}, limits) == Spans{{1, 512}});
-  CHECK(spans({{kDecoder, prompt(9000)}}, limits) == Spans{{0, 1}, {1, 511}});
+  CHECK(spans({{kDecode, prompt(9000)}}, limits) == Spans{{0, 1}, {1, 511}});
 }
 
-TEST_CASE("decoders go first, and prompts fill the step to a multiple of 128") {
-  CHECK(spans({{prompt(9000), kDecoder, kDecoder}}) == Spans{{1, 1}, {2, 1}, {0, 510}});
-  CHECK(spans({{kDecoder, prompt(9000, 1024)}}) == Spans{{0, 1}, {1, 511}});
-  CHECK(spans({{kDecoder, prompt(400)}}) == Spans{{0, 1}, {1, 400}});
+TEST_CASE("decodes go first, and prefill fills the step to a multiple of 128") {
+  CHECK(spans({{prompt(9000), kDecode, kDecode}}) == Spans{{1, 1}, {2, 1}, {0, 510}});
+  CHECK(spans({{kDecode, prompt(9000, 1024)}}) == Spans{{0, 1}, {1, 511}});
+  CHECK(spans({{kDecode, prompt(400)}}) == Spans{{0, 1}, {1, 400}});
 }
 
-TEST_CASE("beside a decoder, chunks shrink with depth but never to nothing") {
-  CHECK(spans({{kDecoder, prompt(9000, 24576)}}) == Spans{{0, 1}, {1, 255}});
-  CHECK(spans({{kDecoder, prompt(9000, 3 * 24576)}}) == Spans{{0, 1}, {1, 127}});
-  CHECK(spans({{kDecoder, prompt(9000, 1 << 30)}}) == Spans{{0, 1}, {1, 1}});
+TEST_CASE("beside a decode, prefill chunks shrink with context length but never to nothing") {
+  CHECK(spans({{kDecode, prompt(9000, 24576)}}) == Spans{{0, 1}, {1, 255}});
+  CHECK(spans({{kDecode, prompt(9000, 3 * 24576)}}) == Spans{{0, 1}, {1, 127}});
+  CHECK(spans({{kDecode, prompt(9000, 1 << 30)}}) == Spans{{0, 1}, {1, 1}});
 }
 
-TEST_CASE("a prompt moves on when decoders alone fill the busy budget") {
-  Snapshot now{std::vector(40, kDecoder)};
+TEST_CASE("prefill advances when decodes alone fill the busy budget") {
+  Snapshot now{std::vector(40, kDecode)};
   now.running.push_back(prompt(100));
   CHECK(spans(now, {.step_tokens = 512, .busy_step_tokens = 32}).back() == std::pair(40, 8));
 }
 
-TEST_CASE("the shortest prompt leads, and its step stays small") {
+TEST_CASE("the shortest prompt is prefilled first, and its step stays small") {
   CHECK(spans({{prompt(9000), prompt(20)}}) == Spans{{1, 20}, {0, 492}});
   CHECK(spans({{prompt(9000), prompt(700)}}) == Spans{{1, 700}});
 }
 
-TEST_CASE("a long prompt leads when it has been passed over, or when a short one awaits it") {
+TEST_CASE("a long prompt goes first when it has been passed over, or when a short one awaits it") {
   Snapshot now{{prompt(9000), prompt(700)}};
   SUBCASE("passed over") { now.running[0].passed_over = 3; }
   SUBCASE("awaited") { now.running[0].awaited_in = 64; }
   CHECK(spans(now) == Spans{{0, 2048}});
 }
 
-TEST_CASE("out of pages, the junior is pre-empted unless pages are about to return") {
-  Snapshot now{.running = {kDecoderAtPageEnd, kDecoderAtPageEnd, kDecoder}, .available_pages = 1};
+TEST_CASE("out of pages, the lowest priority is pre-empted unless pages are about to return") {
+  Snapshot now{.running = {kDecodeAtPageEnd, kDecodeAtPageEnd, kDecode}, .available_pages = 1};
   CHECK(plan_step(now, kLimits).preempt == 2);
   SUBCASE("from one that has left") { now.pages_returning = true; }
   SUBCASE("from one in its last step") { now.running.push_back(prompt(0)); }
@@ -91,13 +91,13 @@ TEST_CASE("out of pages, the junior is pre-empted unless pages are about to retu
   CHECK(spans(now) == Spans{{0, 1}, {2, 1}});
 }
 
-TEST_CASE("a parked sequence keeps steps small, and nobody waits for its pages") {
+TEST_CASE("a sequence with a deferred sample keeps steps small, and nobody waits for its pages") {
   constexpr RunningView kDeferred{.position = 100, .deferred = true};
   CHECK(spans({{kDeferred, prompt(9000)}}) == Spans{{1, 512}});
-  CHECK(plan_step({.running = {kDecoderAtPageEnd, kDeferred}}, kLimits).preempt == 1);
+  CHECK(plan_step({.running = {kDecodeAtPageEnd, kDeferred}}, kLimits).preempt == 1);
 }
 
-TEST_CASE("saves are at the ends of a prompt and a reply, at branches, and sparse between") {
+TEST_CASE("checkpoints are at the ends of a prompt and a reply, at branches, and sparse between") {
   using Positions = std::vector<int>;
   const auto checkpoints = [](const CheckpointView& seq, int from, int to,
                               Retention kept = {.checkpoint_slots = 9}) {
@@ -116,12 +116,12 @@ TEST_CASE("saves are at the ends of a prompt and a reply, at branches, and spars
 }
 
 TEST_CASE("admission leaves a page for each sequence that will grow") {
-  const Snapshot now{.running = {kDecoderAtPageEnd, kDecoder}, .available_pages = 5};
+  const Snapshot now{.running = {kDecodeAtPageEnd, kDecode}, .available_pages = 5};
   CHECK(plan_admission(now, {2, 256, 4}, kLimits) == Admission::kAdmit);
   CHECK(plan_admission(now, {2, 320, 5}, kLimits) == Admission::kNoPages);
 }
 
-TEST_CASE("a prompt waits outside only for seniors that are no longer than itself") {
+TEST_CASE("a prompt stays queued only behind higher-priority prompts that are no longer than it") {
   const Snapshot now{.running = {prompt(5000)}, .available_pages = 1000};
   CHECK(plan_admission(now, {1, 6000, 94}, kLimits) == Admission::kNoBudget);
   CHECK(plan_admission(now, {0, 6000, 94}, kLimits) == Admission::kAdmit);

@@ -1,4 +1,4 @@
-// Where sequences resume when the model has a window, state or both.
+// Where sequences resume when the model has a sliding window, recurrent state or both.
 #include "tests/scheduler/rig.h"
 
 namespace tessera::testing {
@@ -30,7 +30,7 @@ int cached_for(Rig& rig, const std::vector<Token>& prompt) {
   return client.outcome().cached_tokens;
 }
 
-TEST_CASE("saving cuts no chunk") {
+TEST_CASE("checkpoints do not split a prefill chunk") {
   with_each_rule(kLimits, [](Rig& rig) {
     rig.submit(counting(0, 5000), 1);
     rig.settle();
@@ -65,7 +65,7 @@ TEST_CASE("simultaneous prompts compute a common prefix once, wherever it ends")
   });
 }
 
-TEST_CASE("a prompt that parts from another saves there for the next") {
+TEST_CASE("a prompt that diverges from another leaves a checkpoint there for the next") {
   with_each_rule(kLimits, [](Rig& rig) {
     const auto asking = [](Token first) { return joined(counting(0, 2700), counting(first, 900)); };
     CHECK(cached_for(rig, asking(10000)) == 0);
@@ -74,7 +74,7 @@ TEST_CASE("a prompt that parts from another saves there for the next") {
   });
 }
 
-TEST_CASE("with few blocks, long replies do not push out the ends of their prompts") {
+TEST_CASE("with few state slots, long replies do not push out the ends of their prompts") {
   RunnerLimits limits = kLimits;
   limits.retention = {.checkpoint_slots = 9};
   Rig rig(limits);
@@ -85,7 +85,7 @@ TEST_CASE("with few blocks, long replies do not push out the ends of their promp
   rig.finish();
 }
 
-TEST_CASE("the start of a turn outlasts its tool calls, even if the prompt's tail is rewritten") {
+TEST_CASE("a turn's first checkpoint outlasts its tool calls, even if the prompt's tail changes") {
   for (const int length : {1500, 1409}) {
     with_each_rule(kLimits, [&](Rig& rig) {
       std::vector<Token> chat = counting(0, length);
@@ -101,7 +101,7 @@ TEST_CASE("the start of a turn outlasts its tool calls, even if the prompt's tai
   }
 }
 
-TEST_CASE("a pre-empted choice resumes from a save near its end") {
+TEST_CASE("a pre-empted choice resumes from a checkpoint near its end") {
   RunnerLimits limits = kLimits;
   limits.context = 2048;
   limits.pages = 32;

@@ -36,7 +36,7 @@ struct Rig {
   std::list<Client> clients;
   std::vector<MatcherPtr> matchers;  // Whose masks have yet to be computed.
   std::function<bool()> is_patient = [] { return true; };
-  // Asked for each of `matchers` after each turn.
+  // Asked for each of `matchers` after each iteration.
   std::function<bool(Iteration)> mask_arrives = [](Iteration) { return true; };
 
   explicit Rig(RunnerLimits limits = kLimits, int page_tokens = kPageTokens)
@@ -70,8 +70,8 @@ struct Rig {
     }
   }
 
-  void advance(int turns = 1) {
-    for (int i = 0; i < turns; ++i) {
+  void advance(int iterations = 1) {
+    for (int i = 0; i < iterations; ++i) {
       const Iteration iteration = scheduler.advance(is_patient());
       std::ranges::move(scheduler.take_matchers(), std::back_inserter(matchers));
       for (const MatcherPtr& matcher : matchers) {
@@ -83,8 +83,8 @@ struct Rig {
   }
 
   void advance_until(const std::function<bool()>& done) {
-    for (int turns = 0; !done(); ++turns) {
-      if (turns == 100000) throw std::logic_error("no progress");
+    for (int iterations = 0; !done(); ++iterations) {
+      if (iterations == 100000) throw std::logic_error("no progress");
       advance();
     }
   }

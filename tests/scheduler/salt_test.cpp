@@ -10,12 +10,12 @@ Request salted(const std::string& salt) {
   return {.prompts = {counting(0, kLength)}, .max_tokens = 2, .cache_salt = salt};
 }
 
-TEST_CASE("a prefix serves only its own salt, under every rule") {
+TEST_CASE("a prefix serves only its own salt, for every kind of cache") {
   RunnerLimits limits = kLimits;
   const int pages = live_window_pages(512, {limits.step_tokens, limits.slots, limits.context});
-  SUBCASE("appending") {}
-  SUBCASE("a window") { limits.retention = {512, pages + 128, 0}; }
-  SUBCASE("state") { limits.retention = {0, 0, 32}; }
+  SUBCASE("full attention") {}
+  SUBCASE("a sliding window") { limits.retention = {512, pages + 128, 0}; }
+  SUBCASE("recurrent state") { limits.retention = {0, 0, 32}; }
   Rig rig(limits);
   for (const int expected : {0, 2944}) {
     for (const char* const salt : {"", "north", "north "}) {

@@ -56,7 +56,7 @@ TEST_CASE("a long prefix is computed once") {
   CHECK(rig.scheduler.stats().cached_tokens == 5 * 6400);
 }
 
-TEST_CASE("the cache serves a running request's tokens, unless a request must compute them") {
+TEST_CASE("the prefix cache serves a running request's tokens, unless they must be computed") {
   Rig rig;
   const Client& first = rig.submit(counting(0, 100), 1000);
   rig.advance_until([&] { return first.replies[0].tokens.size() == 100; });
@@ -116,7 +116,7 @@ TEST_CASE("a long prompt finishes in an endless flood of short ones") {
   CHECK(large.answered());
 }
 
-TEST_CASE("a pre-empted choice resumes from the cache") {
+TEST_CASE("a pre-empted choice resumes from the prefix cache") {
   RunnerLimits limits = kLimits;
   limits.context = 2048;
   limits.pages = 32;

@@ -49,7 +49,8 @@ GatheredKeys gather_api_keys(const ServeOptions& options) {
     if (const char* const value = std::getenv(name)) add(name, value, read);
   };
 
-  // CLI11 takes an empty variable for an unset one, so the flags' own are looked at again.
+  // CLI11 takes an empty variable for an unset one, so the flags' own variables are read again
+  // here.
   for (const std::string& list : options.api_keys) add("--api-key", list, read_list);
   if (options.api_keys.empty()) {
     add_variable("TESSERA_API_KEY", read_list);

@@ -90,7 +90,7 @@ class BackgroundLog::Sink final : public spdlog::sinks::base_sink<std::mutex> {
     return line;
   }
 
-  // Whether the thread was idle.
+  // Returns whether the writer thread was idle.
   bool enqueue(std::string line) {
     const std::scoped_lock lock(queue_mutex_);
     queue_.push_back(std::move(line));

@@ -99,7 +99,8 @@ void lock_memory() {
 }
 
 void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seconds period) {
-  constexpr std::chrono::seconds kLastWords{1};  // For the errors of what is cut short.
+  // To send the errors of requests that are cut short.
+  constexpr std::chrono::seconds kLastWords{1};
   spdlog::info("finishing the requests in progress, for up to {} s; a second signal stops at once",
                period.count());
   const Clock::time_point deadline = Clock::now() + period;
