@@ -253,7 +253,8 @@ TEST_CASE("where there is no Q4_K_M, Q8_0 is taken, or else the first model") {
 TEST_CASE("no kind of draft model is taken for its model, or offered") {
   const std::string model = "a-model-with-a-long-name-MXFP4.gguf";
   for (const std::string kind : {"mtp", "dspark", "DFlash", "eagle3", "draft"}) {
-    for (const std::string& draft : {kind + "-m", "m-" + kind, kind + "/m"}) {
+    for (const std::string& draft :
+         {kind + "-m", kind + "_m", "m-" + kind, "m_" + kind + "_a", kind + "/m"}) {
       CAPTURE(draft);
       const Names files = {draft + "-MXFP4.gguf", draft + "-Q4_K_M.gguf", model};
       CHECK(choose_files(files, "MXFP4").gguf == Names{model});

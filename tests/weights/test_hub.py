@@ -5,6 +5,7 @@ import json
 import os
 import re
 import resource
+import shutil
 import signal
 import socket
 import struct
@@ -301,10 +302,67 @@ def test_the_cache_serves_when_a_newer_copy_cannot_be_had(hub, client, gguf, fau
     assert "using the cached copy" in client.log
 
 
+def forget_listings(client):
+    """The cache is then as huggingface_hub, or an earlier tessera, leaves it."""
+    shutil.rmtree(client.cache / FOLDER / ".tessera")
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+@pytest.mark.parametrize("host", ["hub", "storage"])
+def test_another_quantisation_does_not_stand_in(hub, client, gguf, host, foreign):
+    hub.files["model-IQ1_S.gguf"] = gguf("smallest")
+    client.fetch(f"{REPO}:IQ1_S")
+    if foreign:
+        forget_listings(client)
+    hub.failures[host] = [(429, {"Retry-After": 3})]
+    assert client.fetch().name == FILE
+
+
+def test_a_listing_disproves_a_guess(hub, client, gguf):
+    hub.files["model-IQ1_S.gguf"] = gguf("smallest")
+    path = client.fetch(f"{REPO}:IQ1_S")
+    forget_listings(client)
+    assert client.fetch(REPO, "--offline") == path
+    hub.tamper = lambda data: data[::-1]
+    assert "checksum" in client.refusal()
+    assert "not in the cache" in client.refusal(REPO, "--offline")
+
+
+def test_a_cached_draft_does_not_stand_in(hub, client, gguf):
+    hub.files = {"m-MTP-Q8_0.gguf": gguf("draft"), "m-Q8_0.gguf": gguf("model")}
+    draft = client.fetch(REPO, "--hf-file", "m-MTP-Q8_0.gguf")
+    for name in (REPO, f"{REPO}:Q8_0"):
+        assert "not in the cache" in client.refusal(name, "--offline")
+    assert client.fetch(f"{REPO}:MTP-Q8_0", "--offline") == draft
+
+
+def test_the_last_choice_serves_when_a_better_one_cannot_be_had(hub, client, gguf):
+    better, hub.files = hub.files, {"model-Q8_0.gguf": gguf("larger")}
+    path = client.fetch()
+    hub.commit, hub.files, hub.tamper = "d" * 40, hub.files | better, lambda data: data[::-1]
+    assert client.fetch() == path
+
+
+@pytest.mark.parametrize("saved", [None, "{", '{"version": 2, "files": []}'])
+def test_a_cache_without_a_readable_listing_serves(hub, client, saved):
+    path = client.fetch()
+    listing = client.cache / FOLDER / ".tessera" / f"{hub.commit}.json"
+    assert json.loads(listing.read_text()) == {"version": 1, "files": [FILE]}
+    if saved is None:
+        forget_listings(client)
+    else:
+        listing.write_text(saved)
+    assert client.fetch(REPO, "--offline") == path
+    hub.commit, hub.files[FILE] = "d" * 40, hub.files[FILE] + bytes(32)
+    hub.tamper = lambda data: data[::-1]
+    assert client.fetch() == path
+
+
 def test_half_a_download_does_not_hide_a_complete_copy(hub, client, gguf):
     hub.files = {"model-Q8_0.gguf": gguf("larger")}
     path = client.fetch()
     (path.parent / "model-Q4_K_M-00001-of-00002.gguf").write_bytes(gguf("first", 0, 2))
+    forget_listings(client)
     assert client.fetch(HF_HUB_OFFLINE=1) == path
 
 

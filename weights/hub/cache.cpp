@@ -12,6 +12,7 @@
 #include <array>
 #include <cerrno>
 #include <memory>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
 #include <system_error>
@@ -23,6 +24,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr int kListingVersion = 1;
 constexpr size_t kSha1Digits = 40;
 constexpr size_t kSha256Digits = 64;
 constexpr const char* kHowToMove =
@@ -188,10 +190,36 @@ std::vector<fs::path> RepoCache::snapshots(const std::string& revision) const {
 void RepoCache::set_ref(const std::string& revision, const std::string& commit) const {
   const fs::path file = ref(revision);
   if (revision == commit || commit_in(file) == commit) return;  // A full cache may be read-only.
-  const fs::path draft = locks_ / fmt::format("ref.{}", getpid());
-  OpenFile(draft).write(0, commit);
+  replace(file, commit);
+}
+
+void RepoCache::replace(const fs::path& file, std::string_view contents) const {
+  const fs::path draft = locks_ / fmt::format("draft.{}", getpid());
+  fs::remove(draft);
+  OpenFile(draft).write(0, contents);
   make_folders(file.parent_path());
   fs::rename(draft, file);
+}
+
+fs::path RepoCache::listing_file(const std::string& commit) const {
+  return root_ / ".tessera" / (commit + ".json");
+}
+
+std::optional<std::vector<std::string>> RepoCache::listing(const std::string& commit) const try {
+  const auto saved = nlohmann::json::parse(read_text(listing_file(commit)));
+  if (saved.at("version") != kListingVersion) return std::nullopt;
+  return saved.at("files").get<std::vector<std::string>>();
+} catch (const std::exception&) {
+  return std::nullopt;
+}
+
+void RepoCache::save_listing(const std::string& commit, const std::vector<std::string>& files) const
+    try {
+  if (!fs::exists(snapshot(commit)) || listing(commit) == files) return;
+  replace(listing_file(commit),
+          nlohmann::json{{"version", kListingVersion}, {"files", files}}.dump());
+} catch (const std::runtime_error& error) {
+  spdlog::debug("the hub's listing is not saved: {}", error.what());
 }
 
 fs::path RepoCache::link_to(const std::string& commit, const RemoteFile& file) const {

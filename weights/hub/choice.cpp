@@ -14,15 +14,18 @@ std::string lower_case(std::string text) {
   return text;
 }
 
-// As a whole word: Q4_K is not in Q4_K_M, nor F16 in BF16.
-bool names_quant(const std::string& file, const std::string& quant) {
+bool has_word(const std::string& file, const std::string& word, std::string_view endings = "/-._") {
   const std::string name = "/" + lower_case(file) + "/";
-  const std::string word = lower_case(quant);
   for (size_t at = name.find(word, 1); at != std::string::npos; at = name.find(word, at + 1))
     if (std::string_view("/-._").find(name[at - 1]) != std::string_view::npos &&
-        std::string_view("/-.").find(name[at + word.size()]) != std::string_view::npos)
+        endings.find(name[at + word.size()]) != std::string_view::npos)
       return true;
   return false;
+}
+
+// As a whole word: Q4_K is not in Q4_K_M, nor F16 in BF16.
+bool names_quant(const std::string& file, const std::string& quant) {
+  return has_word(file, lower_case(quant), "/-.");
 }
 
 // The kinds of draft model for speculative decoding. MTP is last, since it is the one that most
@@ -30,7 +33,9 @@ bool names_quant(const std::string& file, const std::string& quant) {
 constexpr const char* kDraftKinds[] = {"draft", "dflash", "dspark", "eagle3", "mtp"};
 
 bool is_auxiliary(const std::string& name) {
-  const auto is_prefix = [&](const std::string& kind) { return name.starts_with(kind + "-"); };
+  const auto is_prefix = [&](const std::string& kind) {
+    return name.starts_with(kind + "-") || name.starts_with(kind + "_");
+  };
   return name.find("mmproj") != std::string::npos || name.starts_with("imatrix") ||
          name.ends_with(".imatrix.gguf") || std::ranges::any_of(kDraftKinds, is_prefix);
 }
@@ -38,8 +43,8 @@ bool is_auxiliary(const std::string& name) {
 // A word such as "-MTP-" marks a draft beside its model, but in other repositories every model that
 // has one built in.
 void drop_unless_all(std::vector<std::string>& models, const std::string& word) {
-  const auto has_word = [&](const std::string& file) { return names_quant(file, word); };
-  if (!std::ranges::all_of(models, has_word)) std::erase_if(models, has_word);
+  const auto is_marked = [&](const std::string& file) { return has_word(file, word); };
+  if (!std::ranges::all_of(models, is_marked)) std::erase_if(models, is_marked);
 }
 
 // The shortest name has the fewest qualifiers: Q4_K_M rather than UD-Q4_K_M.
@@ -60,7 +65,7 @@ std::vector<std::string> gguf_models(const std::vector<std::string>& files,
       models.push_back(file);
   }
   for (const char* kind : kDraftKinds)
-    if (!names_quant(quant, kind)) drop_unless_all(models, kind);
+    if (!has_word(quant, kind)) drop_unless_all(models, kind);
   std::ranges::sort(models);
   return models;
 }

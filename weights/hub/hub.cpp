@@ -62,36 +62,62 @@ std::vector<std::string> weights_in(const fs::path& snapshot, bool single_file) 
                      : safetensors_shards(snapshot / kSafetensorsIndex);
 }
 
-std::optional<fs::path> find_in_snapshot(const fs::path& snapshot, const std::string& quant) {
+bool has_all(const fs::path& snapshot, const std::vector<std::string>& files) {
+  return std::ranges::all_of(files,
+                             [&](const std::string& file) { return fs::exists(snapshot / file); });
+}
+
+// Less the shards of an incomplete model.
+std::vector<std::string> files_in(const fs::path& snapshot) {
   std::vector<std::string> files;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(snapshot))
     if (entry.is_regular_file()) files.push_back(entry.path().lexically_relative(snapshot));
-  const auto has = [&](const std::string& file) { return fs::exists(snapshot / file); };
-  std::erase_if(
-      files, [&](const std::string& file) { return !std::ranges::all_of(gguf_shards(file), has); });
-  const FileChoice choice = choose_files(files, quant);
-  if (!choice.gguf.empty()) return snapshot / choice.gguf.front();
-  if (choice.safetensors && has("config.json") &&
-      std::ranges::all_of(weights_in(snapshot, has(kSafetensorsFile)), has))
+  std::erase_if(files,
+                [&](const std::string& file) { return !has_all(snapshot, gguf_shards(file)); });
+  return files;
+}
+
+std::optional<fs::path> find_in_snapshot(const fs::path& snapshot, const FileChoice& choice) {
+  if (!choice.gguf.empty() && has_all(snapshot, choice.gguf)) return snapshot / choice.gguf.front();
+  const bool single_file = fs::exists(snapshot / kSafetensorsFile);
+  if (choice.safetensors &&
+      has_all(snapshot, {"config.json", single_file ? kSafetensorsFile : kSafetensorsIndex}) &&
+      has_all(snapshot, weights_in(snapshot, single_file)))
     return snapshot;
   return std::nullopt;
 }
 
-// A cache, and the complete copy of the model in it, if there is one.
-std::pair<RepoCache, std::optional<fs::path>> choose_cache(const std::vector<fs::path>& folders,
-                                                           const ModelName& name) {
+// A complete copy of the model.
+struct CachedCopy {
+  RepoCache cache;
+  fs::path path;
+  bool guessed;  // Chosen among the cached files alone: the hub may have a better match.
+};
+
+// A snapshot's model is the one that its saved listing chooses. Failing that, it is `current`, the
+// choice from the hub's listing of today.
+std::optional<CachedCopy> find_copy(const std::vector<fs::path>& folders, const ModelName& name,
+                                    const FileChoice* current = nullptr) {
   for (const fs::path& folder : folders) {
     const RepoCache cache(folder, name.repo);
-    for (const fs::path& snapshot : cache.snapshots(name.revision))
-      if (std::optional<fs::path> copy = find_in_snapshot(snapshot, name.quant))
-        return {cache, copy};
+    for (const fs::path& snapshot : cache.snapshots(name.revision)) {
+      const auto listing = cache.listing(snapshot.filename());
+      const bool guessed = !listing && current == nullptr;
+      const FileChoice choice = guessed   ? choose_files(files_in(snapshot), name.quant)
+                                : listing ? choose_files(*listing, name.quant)
+                                          : *current;
+      if (const std::optional<fs::path> path = find_in_snapshot(snapshot, choice))
+        return CachedCopy{cache, *path, guessed};
+    }
   }
-  return {RepoCache(folders.front(), name.repo), std::nullopt};
+  return std::nullopt;
 }
 
-FileChoice require_choice(const Listing& listing, const ModelName& name) {
-  const auto paths = std::views::keys(listing.files);
-  const std::vector<std::string> files(paths.begin(), paths.end());
+Patience patience_with(const std::optional<CachedCopy>& copy) {
+  return copy && !copy->guessed ? Patience::kShort : Patience::kLong;
+}
+
+FileChoice require_choice(const std::vector<std::string>& files, const ModelName& name) {
   FileChoice choice = choose_files(files, name.quant);
   if (choice.safetensors || !choice.gguf.empty()) return choice;
   const std::vector<std::string> models = gguf_models(files);
@@ -105,16 +131,15 @@ FileChoice require_choice(const Listing& listing, const ModelName& name) {
 class Download {
  public:
   Download(const ModelName& name, const Remote& remote, const RepoCache& cache,
-           const ProgressCallback& progress)
+           const Listing& listing, const ProgressCallback& progress)
       : name_(name),
         remote_(remote),
         cache_(cache),
         progress_(progress),
-        listing_(remote.list(name.revision)),
+        listing_(listing),
         snapshot_(cache.snapshot(listing_.commit)) {}
 
-  fs::path run(const ModelCheck& check) const {
-    const FileChoice choice = require_choice(listing_, name_);
+  fs::path run(const FileChoice& choice, const ModelCheck& check) const {
     const std::vector<std::string> weights = choice.safetensors ? fetch_side_files() : choice.gguf;
     const auto is_cached = [&](const std::string& path) {
       return cache_.has(listing_.commit, listed(path));
@@ -167,7 +192,7 @@ class Download {
   const Remote& remote_;
   const RepoCache& cache_;
   const ProgressCallback& progress_;
-  Listing listing_;
+  const Listing& listing_;
   fs::path snapshot_;
 };
 
@@ -199,19 +224,29 @@ HubSettings HubSettings::from_environment() {
 fs::path fetch_model(const HubModel& model, const HubSettings& settings, const ModelCheck& check,
                      const ProgressCallback& progress) {
   const ModelName name = parse_name(model);
-  const auto [cache, copy] = choose_cache(settings.caches, name);
+  std::optional<CachedCopy> copy = find_copy(settings.caches, name);
   if (settings.offline) {
-    if (copy) return *copy;
+    if (copy) return copy->path;
     refuse(model.name, "not in the cache at {}, and --offline or HF_HUB_OFFLINE is set",
            settings.caches.front().string());
   }
   try {
-    const Remote remote(settings, name.repo, copy ? Patience::kShort : Patience::kLong);
-    return Download(name, remote, cache, progress).run(check);
+    const Listing listing = Remote(settings, name.repo, patience_with(copy)).list(name.revision);
+    const auto paths = std::views::keys(listing.files);
+    const std::vector<std::string> files(paths.begin(), paths.end());
+    const FileChoice choice = require_choice(files, name);
+    if (copy) copy->cache.save_listing(listing.commit, files);  // It may disprove a guess.
+    copy = find_copy(settings.caches, name, &choice);
+
+    const RepoCache cache = copy ? copy->cache : RepoCache(settings.caches.front(), name.repo);
+    const Remote remote(settings, name.repo, patience_with(copy));
+    fs::path path = Download(name, remote, cache, listing, progress).run(choice, check);
+    cache.save_listing(listing.commit, files);
+    return path;
   } catch (const std::runtime_error& error) {
     if (!copy) throw;
-    spdlog::warn("{}; using the cached copy at {}", error.what(), copy->string());
-    return *copy;
+    spdlog::warn("{}; using the cached copy at {}", error.what(), copy->path.string());
+    return copy->path;
   }
 }
 
