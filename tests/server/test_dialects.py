@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from tests.server.conftest import asking
+
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 ASK = {"role": "user", "content": "Hi"}
 SCHEMA = {"type": "object", "properties": {"room": {"type": "string"}}}
@@ -20,7 +22,7 @@ SHOWS_ALL = """{{ raise_exception({'messages': messages, 'tools': tools,
     'thinking': enable_thinking | default(none)} | tojson) }}"""
 LIKE_QWEN_3_8 = """{% set effort = reasoning_effort | default('xhigh') %}
 {% if effort not in ['low', 'medium', 'xhigh'] %}{{ raise_exception('No ' + effort) }}{% endif %}
-{{ {'low': '1', 'medium': '22', 'xhigh': '333'}[effort] }}"""
+{{ {'low': '1', 'medium': '22', 'xhigh': '333'}[effort] }}{{ messages[0].content }}"""
 
 
 def refusal(puppet, path, **fields):
@@ -124,6 +126,7 @@ def test_thinking_follows_each_dialects_default(with_template):
         (CHAT, {"reasoning_effort": "none", **on}, True),
         (RESPONSES, {}, None),
         (MESSAGES, {}, False),
+        (MESSAGES, {"output_config": {"effort": "high"}}, False),
     ]:
         assert seen_by_template(puppet, path, **fields)["thinking"] is thinking
 
@@ -256,12 +259,79 @@ def test_cors_is_off_unless_origins_are_listed(start_puppet):
 def test_fields_of_another_dialect_are_not_dropped(with_template):
     puppet = with_template("{{ messages[0].content }}")
     assert "input_schema" in refusal(puppet, MESSAGES, tools=[LAMP])["message"]
-    as_in_chat = {"type": "json_object"}
-    assert "text.format" in refusal(puppet, RESPONSES, response_format=as_in_chat)["message"]
     reply = puppet.post(RESPONSES, input="Hi", max_tokens=3, ignore_eos=True)
     assert reply["usage"]["output_tokens"] == 3
     nothing = [{"role": "user", "content": []}]
     assert "some text" in refusal(puppet, MESSAGES, messages=nothing)["message"]
+
+
+def test_every_spelling_of_thinking_works_on_every_route(with_template):
+    puppet = with_template(SHOWS_ALL)
+    for path in REQUESTS:
+        for fields, thinking in [
+            ({"reasoning_effort": "high"}, True),
+            ({"reasoning": {"effort": "high"}}, True),
+            ({"reasoning": {"effort": "none"}}, False),
+            ({"thinking": {"type": "enabled"}}, True),
+            ({"thinking": {"type": "disabled"}, "reasoning_effort": "high"}, False),
+            ({"thinking": False}, False),
+        ]:
+            assert seen_by_template(puppet, path, **fields)["thinking"] is thinking
+
+
+def test_every_spelling_of_a_limit_or_a_format_works_on_every_route(with_template):
+    puppet = with_template("{{ messages[0].content }}")
+    flat = {"type": "json_schema", "schema": {"const": 7}}
+    steering = {"logit_bias": {ord("a"): 100}, "temperature": 0, "max_tokens": 4}
+    for path, text_of in {
+        "/v1/completions": lambda reply: reply["choices"][0]["text"],
+        CHAT: lambda reply: reply["choices"][0]["message"]["content"] or "",
+        RESPONSES: lambda reply: "".join(item["content"][0]["text"] for item in reply["output"]),
+        MESSAGES: lambda reply: "".join(block["text"] for block in reply["content"]),
+    }.items():
+        for fields, text in [
+            ({}, "aaaa"),
+            ({"max_completion_tokens": 2}, "aa"),
+            ({"max_output_tokens": 2}, "aa"),
+            ({"stop": "aa", "stop_sequences": ["b"]}, ""),
+            ({"stop": "b", "stop_sequences": ["aa"]}, ""),
+            ({"response_format": flat}, "7"),
+            ({"text": {"format": flat}}, "7"),
+            ({"output_config": {"format": flat}}, "7"),
+        ]:
+            reply = puppet.post(path, **asking(path, "Hi") | steering | fields)
+            assert text_of(reply).strip() == text, (path, fields)
+
+
+def test_what_a_route_cannot_honour_is_refused(puppet):
+    two_formats = {"type": "json_object"}, {"type": "json_schema", "schema": SCHEMA}
+    for paths, name, fields in [
+        ([RESPONSES, MESSAGES], "logprobs", {"logprobs": True}),
+        ([RESPONSES, MESSAGES, "/v1/completions"], "top_logprobs", {"top_logprobs": 2}),
+        ([CHAT, RESPONSES, "/v1/completions"], "system", {"system": "Be brief."}),
+        ([CHAT, MESSAGES, "/v1/completions"], "instructions", {"instructions": "Be brief."}),
+        (["/v1/completions"], "tools", {"tools": [LAMP]}),
+        (REQUESTS, "echo", {"echo": True}),
+        (REQUESTS, "suffix", {"suffix": "a"}),
+        (REQUESTS, "best_of", {"best_of": 2}),
+        (REQUESTS, "functions", {"functions": [LAMP["function"]]}),
+        (
+            REQUESTS,
+            "output_format",
+            dict(zip(("response_format", "output_format"), two_formats, strict=True)),
+        ),
+    ]:
+        for path in paths:
+            error = puppet.post(path, 400, **asking(path, "Hi", **fields))["error"]
+            assert error["message"].startswith(f"'{name}' ")
+
+
+def test_parallel_tool_calls_holds_on_messages(puppet):
+    body = REQUESTS[MESSAGES] | puppet.says("calls") | {"max_tokens": 9}
+    tools = [{"name": "set_lamp", "input_schema": SCHEMA}]
+    for parallel, count in [(True, 2), (False, 1)]:
+        reply = puppet.post(MESSAGES, **body, tools=tools, parallel_tool_calls=parallel)
+        assert [block["type"] for block in reply["content"]].count("tool_use") == count
 
 
 def test_tools_that_cannot_be_called_may_have_any_name(with_template):

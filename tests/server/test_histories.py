@@ -151,6 +151,11 @@ REPAIRS = {
         [SYSTEM, ONE, calling("a"), result("a", "A")],
         "s0;u1;a!;uA;",
     ),
+    "only a result": (
+        "loop.first and m.content.startswith('<tool_response>')",
+        [say("user", "<tool_response>1</tool_response>")],
+        "u;u<tool_response>1</tool_response>;",
+    ),
     "no system role": ("m.role == 'system'", [SYSTEM, ONE], "u0\n1;"),
 }
 
@@ -160,6 +165,85 @@ def test_a_history_is_rewritten_until_the_template_takes_it(
     with_template, condition, history, text
 ):
     assert_prompt(with_template(refusing(condition)), CHAT, history, text)
+
+
+# Like Gemma 4's, it shows only the results that follow calls, and fails on an id that is unknown.
+RESULTS_UNDER_CALLS = """
+{%- set last = namespace(calls=none) -%}
+{%- for m in messages -%}
+  {%- if m.role != 'tool' -%}
+    {%- set last.calls = m.tool_calls -%}
+    {{- m.role[0] ~ m.content -}}
+    {%- for c in m.tool_calls or [] %}!{{ c.function.name }}{% endfor %};
+  {%- elif last.calls -%}
+    {%- set call = last.calls | selectattr('id', 'eq', m.tool_call_id) | first -%}
+    {{- call.function.name + '=' + m.content }};
+  {%- endif -%}
+{%- endfor -%}"""
+
+
+def test_every_result_reaches_a_template_that_shows_them_under_calls(with_template):
+    puppet = with_template(RESULTS_UNDER_CALLS)
+    calls = [{"id": name, "function": {"name": name}} for name in "fg"]
+    both, only = (say("assistant", None, tool_calls=some) for some in (calls, calls[:1]))
+    f, g, said = result("f", "F"), result("g", "G"), say("assistant", "x")
+    legacy = say("assistant", None, function_call={"name": "f", "arguments": "{}"})
+    for history, text in [
+        ([both, g, f, TWO, TWO], "a!f!g;g=G;f=F;u2;u2;"),
+        ([both, say("tool", "F"), say("tool", "G")], "a!f!g;f=F;g=G;"),
+        ([both, result("other", "G"), f], "a!f!g;g=G;f=F;"),
+        ([only, TWO, f], "a!f;f=F;u2;"),
+        ([both, f, SYSTEM, g], "a!f!g;f=F;g=G;u0;"),
+        ([only, said, f], "ax!f;f=F;"),
+        ([only, TWO, said, f], "a!f;u2;ax;a!f;f=F;"),
+        ([only, f, g], "a!f;f=F;a!unknown;unknown=G;"),
+        ([result("f", "1")], "a!unknown;unknown=1;"),
+        ([legacy, say("function", "F", name="f")], "a!f;f=F;"),
+        ([said, {"role": "user"}], "ax;u;"),
+    ]:
+        assert_prompt(puppet, CHAT, [ONE, *history], "u1;" + text)
+
+
+@pytest.mark.parametrize(
+    ("shown", "text"),
+    [
+        ("true", "s0;u1;a;tA;"),
+        ("m.role != 'system'", "u0\n1;a;tA;"),
+        ("m.role != 'tool'", "s0;u1;a;uA;"),
+        ("m.role in ['user', 'assistant']", "u0\n1;a;uA;"),
+        ("loop.last", "usystem: 0\nuser: 1\nassistant: \ntool: A;"),
+    ],
+)
+def test_no_message_is_left_out(with_template, shown, text):
+    puppet = with_template(
+        "{% for m in messages %}{{ m.role[0] ~ m.content ~ ';' if " + shown + " }}{% endfor %}"
+    )
+    assert_prompt(puppet, CHAT, [SYSTEM, ONE, calling("a"), result("a", "A")], text)
+
+
+def test_a_template_that_shows_no_text_is_named(with_template):
+    error = with_template("{{ messages | length }}").post(CHAT, 400, messages=[ASK])["error"]
+    assert "leaves their text out" in error["message"]
+
+
+def test_a_text_that_the_template_rewrites_is_not_taken_for_lost(with_template):
+    puppet = with_template("{% for m in messages %}{{ m.content | upper | tojson }}{% endfor %}")
+    assert_prompt(puppet, CHAT, [say("system", "a"), say("user", 'b"')], '"A""B\\""')
+
+
+def test_a_call_that_the_client_ran_keeps_its_result(with_template):
+    puppet = with_template(SHOWS_ALL)
+    for name, key, answer, output, text in [
+        ("local_shell", "action", "function_call_output", "ok", "ok"),
+        ("apply_patch", "operation", "apply_patch_call_output", "ok", "ok"),
+        ("computer", "action", "computer_call_output", IMAGE, NOTE),
+    ]:
+        call = {"type": f"{name}_call", "call_id": "c", key: {"a": 1}}
+        asked, answered = seen(
+            puppet, RESPONSES, call, {"type": answer, "call_id": "c", "output": output}
+        )
+        assert asked["tool_calls"][0]["function"] == {"name": name, "arguments": {"a": 1}}
+        assert answered == result("c", text)
 
 
 OPENING = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
@@ -202,8 +286,10 @@ def test_a_continued_reply_holds_only_what_is_new(puppet):
 def test_a_request_can_ask_for_a_new_turn_or_need_one(puppet):
     history = [ASK, say("assistant", "It is")]
     text = OPENING + "It is<|im_end|>\n<|im_start|>assistant\n"
-    assert_prompt(puppet, CHAT, history, text, continue_final_message=False)
-    assert_prompt(puppet, CHAT, history, text, add_generation_prompt=True)
+    for path in (CHAT, RESPONSES, MESSAGES):
+        for fields in ({"continue_final_message": False}, {"add_generation_prompt": True}):
+            assert_prompt(puppet, path, history, text, thinking={"type": "enabled"}, **fields)
+        puppet.post(path, 400, **body_of(path, [ASK]), max_tokens=1, continue_final_message=True)
     assert_prompt(puppet, RESPONSES, [ASK, history[1] | {"status": "completed"}], text)
     fields = {"messages": history, "max_tokens": 1, "response_format": {"type": "json_object"}}
     new_turn = puppet.post(CHAT, **fields, continue_final_message=False)["usage"]["prompt_tokens"]

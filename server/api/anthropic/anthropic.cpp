@@ -7,8 +7,8 @@
 
 #include "server/api/chat/content.h"
 #include "server/api/chat/conversation.h"
+#include "server/api/chat/options.h"
 #include "server/api/chat/transcript.h"
-#include "server/api/common_fields.h"
 
 namespace tessera::anthropic {
 namespace {
@@ -87,19 +87,14 @@ void read_tools(const Field& body, Conversation& conversation) {
 }
 
 Conversation read_conversation(const Field& body) {
-  refuse_any_of(body, {"mcp_servers", "container"});
-  Conversation conversation{.body = body};
+  refuse_any_of(body, {"instructions"});
+  Conversation conversation{.body = body, .thinking = false};
   Transcript transcript(conversation.messages);
   read_system(body["system"], transcript);
   read_messages(body["messages"], transcript);
   read_tools(body, conversation);
-
-  const Field output = body["output_config"];
-  const Field format = output["format"] ? output["format"] : body["output_format"];
-  conversation.answer = read_answer_format(format, format["schema"]);
-  conversation.thinking = body["thinking"] && body["thinking"]["type"].text() != "disabled";
-  if (*conversation.thinking) conversation.read_effort(output["effort"]);
-  conversation.continue_last_message();
+  read_options(conversation);
+  read_continuation(conversation, /*by_default=*/true);
   return conversation;
 }
 
@@ -108,8 +103,8 @@ Conversation read_conversation(const Field& body) {
 Job read_message(const Field& body, const ServedModel& model) {
   Job job = read_common_fields_for_one(body, model);
   body["max_tokens"].json();  // It is required.
-  job.request.work.max_tokens = read_max_tokens(body["max_tokens"]);
-  job.request.stop_strings = read_stop_strings(body["stop_sequences"]);
+  refuse_logprobs(body);
+  read_limits(body, model, job.request);
   pose(read_conversation(body), model, job.request);
   job.writer = make_writer(model);
   return job;

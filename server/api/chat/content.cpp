@@ -27,7 +27,8 @@ bool is_instruction(const Json& item) {
 }
 
 bool holds_result(const Json& item) {
-  if (is_from(item, "tool") || type_of(item).ends_with("_output")) return true;
+  if (is_from(item, "tool") || is_from(item, "function") || type_of(item).ends_with("_output"))
+    return true;
   const auto blocks = item.find("content");
   return blocks != item.end() && std::any_of(blocks->begin(), blocks->end(), [](const Json& block) {
            return type_of(block) == "tool_result";
@@ -76,6 +77,7 @@ std::string read_part(const Field& part, NonText policy) {
 
 std::string read_content(const Field& content, NonText policy) {
   if (!content || content.json().is_string()) return text_or_empty(content);
+  if (!type_of(content.json()).empty()) return read_part(content, policy);
   if (!content.json().is_array()) content.refuse("must be a string or an array of content parts");
   std::string text;
   for (size_t i = 0; i < content.size(); ++i) add_line(text, read_part(content.at(i), policy));

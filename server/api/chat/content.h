@@ -18,7 +18,7 @@ NonText non_text_policy(const Field& history, size_t index);
 
 std::string text_or_empty(const Field& field);
 std::string read_part(const Field& part, NonText policy);
-// Nothing, a string, or parts joined by newlines.
+// Nothing, a string, one part, or parts joined by newlines.
 std::string read_content(const Field& content, NonText policy);
 // The same, or any other JSON as its text.
 std::string read_result(const Field& content);

@@ -8,16 +8,38 @@
 #include <string>
 #include <utility>
 
+#include "server/api/chat/results.h"
 #include "server/api/chat/transcript.h"
+#include "text/reply/white_space.h"
 
 namespace tessera {
 namespace {
+
+// Joins the system messages at the start, and gives the later ones to the user. Agents send those,
+// and Qwen3.8's template raises on them.
+Json keep_one_system_message(Json messages) {
+  Json rewritten = Json::array();
+  Transcript transcript(rewritten);
+  auto next = messages.begin();
+  for (; next != messages.end() && is_from(*next, "system"); ++next) transcript.add_message(*next);
+  for (; next != messages.end(); ++next) {
+    if (is_from(*next, "system")) (*next)["role"] = "user";
+    rewritten.push_back(std::move(*next));
+  }
+  return rewritten;
+}
+
+// Some clients write a tool's result into a message of the user's, and Qwen's templates know it.
+bool is_question(const Json& message) {
+  return is_from(message, "user") && !trim_start(message["content"].get_ref<const std::string&>())
+                                          .starts_with("<tool_response>");
+}
 
 // Qwen3.5 wants a question, and Mistral wants it first. A shortened history may have none.
 Json start_with_user(Json messages) {
   const auto first = std::find_if(messages.begin(), messages.end(),
                                   [](const Json& message) { return !is_from(message, "system"); });
-  if (first == messages.end() || !is_from(*first, "user"))
+  if (first == messages.end() || !is_question(*first))
     messages.insert(first, Json{{"role", "user"}, {"content", ""}});
   return messages;
 }
@@ -88,30 +110,38 @@ Json give_to_user(Json messages, std::string_view role) {
   return join_neighbours(std::move(messages));
 }
 
-constexpr HistoryRepair kRepairs[] = {
-    start_with_user,
-    join_neighbours,
-    renumber_calls,
-    split_parallel_calls,
-    finish_interrupted_turns,
-    [](Json messages) { return give_to_user(std::move(messages), "tool"); },
-    [](Json messages) { return give_to_user(std::move(messages), "system"); },
+// Each is applied on top of those before it.
+constexpr Json (*kRepairs[])(Json) = {
+    keep_one_system_message, start_with_user,      join_neighbours,
+    pair_results_with_calls,
+    join_neighbours,  // A result that moved may have stood between two messages of one role.
+    renumber_calls,          split_parallel_calls, finish_interrupted_turns,
 };
 
 }  // namespace
 
-Json with_one_system_message(const Json& messages) {
-  Json rewritten = Json::array();
-  Transcript transcript(rewritten);
-  auto next = messages.begin();
-  for (; next != messages.end() && is_from(*next, "system"); ++next) transcript.add_message(*next);
-  for (; next != messages.end(); ++next) {
-    rewritten.push_back(*next);
-    if (is_from(*next, "system")) rewritten.back()["role"] = "user";
+bool offer_repairs(const Json& messages, const std::function<bool(const Json&)>& accept) {
+  Json latest = messages;
+  const auto offer = [&](const Json& repaired) { return repaired != latest && accept(repaired); };
+  for (const auto repair : kRepairs) {
+    Json repaired = repair(latest);
+    if (offer(repaired)) return true;
+    latest = std::move(repaired);
   }
-  return rewritten;
+  // A template that lacks one of these roles may well have the other.
+  if (offer(give_to_user(latest, "system"))) return true;
+  Json without_results = give_to_user(latest, "tool");
+  if (without_results == latest) return false;
+  latest = std::move(without_results);
+  return accept(latest) || offer(give_to_user(latest, "system"));
 }
 
-std::span<const HistoryRepair> history_repairs() { return kRepairs; }
+Json as_one_message(const Json& messages) {
+  std::string lines;
+  for (const Json& message : messages)
+    add_line(lines, fmt::format("{}: {}", message["role"].get<std::string>(),
+                                message["content"].get<std::string>()));
+  return Json::array({{{"role", "user"}, {"content", std::move(lines)}}});
+}
 
 }  // namespace tessera

@@ -2,18 +2,17 @@
 // refusal would end the conversation for good.
 #pragma once
 
-#include <span>
+#include <functional>
 
 #include "server/api/json.h"
 
 namespace tessera {
 
-// Joins the system messages at the start, and gives the later ones to the user.
-Json with_one_system_message(const Json& messages);
+// Offers `accept` one rewriting of the messages after another, the mildest first, until it returns
+// true. False if it never does.
+bool offer_repairs(const Json& messages, const std::function<bool(const Json&)>& accept);
 
-// For a template that raises. They are applied one on top of another, the mildest first, until it
-// no longer does.
-using HistoryRepair = Json (*)(Json messages);
-std::span<const HistoryRepair> history_repairs();
+// The last resort: one message of the user's that quotes them all.
+Json as_one_message(const Json& messages);
 
 }  // namespace tessera

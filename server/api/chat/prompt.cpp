@@ -3,10 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <exception>
 #include <utility>
 
 #include "server/api/chat/history.h"
-#include "server/api/chat/transcript.h"
+#include "server/api/chat/lost_text.h"
 #include "text/reply/white_space.h"
 
 namespace tessera {
@@ -22,11 +23,11 @@ std::vector<std::string_view> other_efforts(std::string_view effort) {
   return others;
 }
 
-template <class Render>
-std::optional<MarkedText> unless_raised(Render render) {
+template <class Error, class Render>
+std::optional<MarkedText> unless_thrown(Render render) {
   try {
     return render();
-  } catch (const TemplateRaised&) {
+  } catch (const Error&) {
     return std::nullopt;
   }
 }
@@ -47,7 +48,7 @@ class Renderer {
   MarkedText render(const Json& messages) const {
     const std::string& effort = conversation_.effort;
     const auto try_at = [&](std::string_view level) {
-      return unless_raised([&] { return render_at(messages, level); });
+      return unless_thrown<TemplateRaised>([&] { return render_at(messages, level); });
     };
     if (effort.empty()) return render_at(messages, {});
     if (std::optional<MarkedText> prompt = try_at(effort)) return std::move(*prompt);
@@ -59,7 +60,7 @@ class Renderer {
   }
 
   std::optional<MarkedText> try_render(const Json& messages) const {
-    return unless_raised([&] { return render(messages); });
+    return unless_thrown<TemplateError>([&] { return render(messages); });
   }
 
  private:
@@ -88,43 +89,31 @@ class Renderer {
   Json tools_ = Json::array();
 };
 
-// Agents send system messages within a conversation. Qwen3.8's template raises on those, and some
-// others leave them out in silence.
-bool loses_system_messages(const Renderer& renderer, const Json& given) {
-  constexpr std::string_view kMark = "tessera-late-system";
-  const auto is_system = [](const Json& message) { return is_from(message, "system"); };
-  ptrdiff_t missing = std::count_if(given.begin() + 1, given.end(), is_system);
-  if (missing == 0) return false;
-  Json messages = given;
-  for (size_t i = 1; i < messages.size(); ++i)
-    if (is_system(messages[i])) messages[i]["content"] = kMark;
-  const std::optional<MarkedText> prompt = renderer.try_render(messages);
-  if (!prompt) return true;
-  for (size_t at = 0; missing > 0; --missing, ++at)
-    if (at = prompt->str().find(kMark, at); at == std::string::npos) return true;
-  return false;
+bool shows_all(const Renderer& renderer, const MarkedText& prompt, const Json& messages) {
+  if (plainly_shows_all(prompt, messages)) return true;
+  // A template that fails on a label has read the text.
+  const std::optional<MarkedText> labelled = renderer.try_render(with_labels(messages));
+  return !labelled || shows_all_labels(labelled->str(), messages);
 }
 
-// If no repair helps, the error is that of the messages as they were sent.
-MarkedText render_with_repairs(const Renderer& renderer, const Json& given) {
-  try {
-    return renderer.render(given);
-  } catch (const TemplateRaised&) {
-    Json messages = given;
-    for (const HistoryRepair repair : history_repairs()) {
-      Json repaired = repair(messages);
-      if (repaired == messages) continue;
-      messages = std::move(repaired);
-      if (std::optional<MarkedText> prompt = renderer.try_render(messages))
-        return std::move(*prompt);
+// A prompt that holds every message. If the template fails on every version of them, the error is
+// that of the messages as they were sent.
+MarkedText render(const Renderer& renderer, const Json& given) {
+  std::optional<MarkedText> prompt;  // The latest, even if it lacks a message.
+  std::exception_ptr first_error;
+  const auto accept = [&](const Json& messages) {
+    try {
+      return shows_all(renderer, prompt.emplace(renderer.render(messages)), messages);
+    } catch (const TemplateError&) {
+      if (!first_error) first_error = std::current_exception();
+      return false;
     }
-    throw;
-  }
-}
-
-MarkedText render(const Renderer& renderer, const Json& messages) {
-  if (!loses_system_messages(renderer, messages)) return render_with_repairs(renderer, messages);
-  return render_with_repairs(renderer, with_one_system_message(messages));
+  };
+  const bool complete =
+      accept(given) || offer_repairs(given, accept) || (prompt && accept(as_one_message(given)));
+  if (!prompt) std::rethrow_exception(first_error);
+  if (!complete) throw TemplateError("it leaves their text out of the prompt");
+  return std::move(*prompt);
 }
 
 // Clients that know no field for reasoning write it into the answer, between the model's tags.

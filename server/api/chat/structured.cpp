@@ -23,9 +23,7 @@ class GrammarConstraint final : public Constraint {
   Matcher matcher_;
 };
 
-}  // namespace
-
-std::optional<AnswerFormat> read_answer_format(const Field& format, const Field& schema) {
+std::optional<AnswerFormat> read_format(const Field& format, const Field& schema) {
   if (!format) return std::nullopt;
   const std::string& type = format["type"].one_of({"text", "json_object", "json_schema"});
   if (type == "text") return std::nullopt;
@@ -33,11 +31,22 @@ std::optional<AnswerFormat> read_answer_format(const Field& format, const Field&
   return AnswerFormat{format, any_object ? nullptr : &schema.object()};
 }
 
-std::optional<AnswerFormat> read_response_format(const Field& body) {
-  const Field format = body["response_format"];
+}  // namespace
+
+std::optional<AnswerFormat> read_answer_format(const Field& body) {
+  const Field in_chat = body["response_format"];
   // llama-server's clients leave out the wrapper.
-  return read_answer_format(format,
-                            format["schema"] ? format["schema"] : format["json_schema"]["schema"]);
+  std::optional<AnswerFormat> answer = read_format(
+      in_chat, in_chat["schema"] ? in_chat["schema"] : in_chat["json_schema"]["schema"]);
+  for (const Field& format :
+       {body["text"]["format"], body["output_config"]["format"], body["output_format"]}) {
+    std::optional<AnswerFormat> other = read_format(format, format["schema"]);
+    if (!other) continue;
+    if (answer && answer->source.json() != format.json())
+      format.refuse("is a second format for the answer: send only one");
+    answer = std::move(other);
+  }
+  return answer;
 }
 
 void constrain(Request& work, ReplyRules rules, const std::optional<AnswerFormat>& answer,

@@ -16,11 +16,8 @@ struct AnswerFormat {
   const Json* schema = nullptr;  // Null: any object.
 };
 
-// `format` has a `type`, and `schema` is where its dialect keeps the schema. Nothing for plain
-// text.
-std::optional<AnswerFormat> read_answer_format(const Field& format, const Field& schema);
-// OpenAI's `response_format`.
-std::optional<AnswerFormat> read_response_format(const Field& body);
+// From `response_format`, or any other dialect's field for it. Nothing for plain text.
+std::optional<AnswerFormat> read_answer_format(const Field& body);
 
 // Compiles `rules`, with `answer` as their schema, into the request. A schema that cannot be
 // enforced is blamed on its field: `tools` has one for each of rules.tools.

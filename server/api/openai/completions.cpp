@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "server/api/chat/options.h"
 #include "server/api/chat/reasoning_budget.h"
 #include "server/api/chat/structured.h"
 #include "server/api/common_fields.h"
@@ -221,15 +222,18 @@ Job read_completion(const Field& body, const ServedModel& model) {
     refuse_unsupported(body["best_of"], "above 'n'");
   if (const Field budget = find_reasoning_budget(body))
     refuse_unsupported(budget, "here: use /v1/chat/completions");
-  work.max_tokens = read_max_tokens(body["max_completion_tokens"],
-                                    read_max_tokens(body["max_tokens"], model, kDefaultMaxTokens));
+  refuse_any_of(body,
+                {"tools", "system", "instructions", "reasoning_effort", "chat_template_kwargs"});
+  read_limits(body, model, job.request, kDefaultMaxTokens);
   work.sampling.logprobs = static_cast<int>(body["logprobs"].integer(0, kMaxTopLogprobs, -1));
+  if (body["top_logprobs"].integer(0, kMaxTopLogprobs, 0) > std::max(work.sampling.logprobs, 0))
+    refuse_unsupported(body["top_logprobs"], "here: give the number as 'logprobs'");
 
   job.request.prompt_field = "prompt";
   const Suffix suffix = read_suffix(body, model);
   if (suffix && !body["ignore_eos"].flag(false))
     std::ranges::copy(model.infill->stop_tokens(), std::back_inserter(work.stop_tokens));
-  if (const auto answer = read_response_format(body)) constrain(work, {}, answer, {}, model);
+  if (const auto answer = read_answer_format(body)) constrain(work, {}, answer, {}, model);
   std::vector<Prompt> prompts = read_prompts(body, suffix, work.choices, model);
   for (const Prompt& prompt : prompts) work.prompts.push_back(prompt.tokens);
   if (body["echo"].flag(false)) {

@@ -6,8 +6,8 @@
 
 #include "server/api/chat/content.h"
 #include "server/api/chat/conversation.h"
+#include "server/api/chat/options.h"
 #include "server/api/chat/transcript.h"
-#include "server/api/common_fields.h"
 
 namespace tessera {
 namespace {
@@ -43,7 +43,13 @@ void read_item(const Field& item, NonText policy, Transcript& transcript) {
     transcript.add_call(call_id(), named_function(item), read_arguments(item["arguments"]));
   } else if (type == "custom_tool_call") {
     transcript.add_call(call_id(), named_function(item), {{"input", text_or_empty(item["input"])}});
-  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
+  } else if (type.ends_with("_call") && item["call_id"]) {
+    // One of OpenAI's own tools that the client runs, such as local_shell.
+    transcript.add_call(call_id(), type.substr(0, type.rfind('_')),
+                        read_arguments(item[item["operation"] ? "operation" : "action"]));
+  } else if (type == "computer_call_output") {
+    transcript.add_result(call_id(), read_content(item["output"], NonText::kNoted));
+  } else if (type.ends_with("_output") && (item["call_id"] || item["output"])) {
     transcript.add_result(call_id(), read_result(item["output"]));
   } else if (type == "item_reference") {
     refuse_unsupported(item["type"], kNothingStored);
@@ -110,15 +116,8 @@ void read_tool_choice(const Field& choice, Conversation& conversation) {
 void refuse_what_cannot_be_done(const Field& body) {
   for (const char* const name : {"previous_response_id", "conversation", "prompt"})
     if (body[name]) refuse_unsupported(body[name], kNothingStored);
-  if (body["response_format"])
-    refuse_unsupported(body["response_format"], "here: use 'text.format'");
-  if (body["background"].flag(false)) refuse_unsupported(body["background"]);
-  if (body["top_logprobs"].integer(0, kMaxTopLogprobs, 0) > 0)
-    refuse_unsupported(body["top_logprobs"], "here: use /v1/chat/completions");
-  const Field include = body["include"];
-  for (size_t i = 0; include && i < include.size(); ++i)
-    if (include.at(i).text() == "message.output_text.logprobs")
-      refuse_unsupported(include.at(i), "here: use /v1/chat/completions");
+  refuse_any_of(body, {"system"});
+  refuse_logprobs(body);
 }
 
 Json repeated_settings(const Field& body, const RequestDefaults& defaults) {
@@ -137,21 +136,17 @@ Json repeated_settings(const Field& body, const RequestDefaults& defaults) {
 Job read_response(const Field& body, const ServedModel& model) {
   Job job = read_common_fields_for_one(body, model);
   refuse_what_cannot_be_done(body);
-  job.request.work.max_tokens =
-      read_max_tokens(body["max_output_tokens"], read_max_tokens(body["max_tokens"], model));
+  read_limits(body, model, job.request);
 
   Conversation conversation{.body = body, .messages_field = "input"};
   Transcript transcript(conversation.messages);
   read_input(body, transcript);
   ClientTools client_tools;
   read_tools(body["tools"], "", conversation, client_tools);
-  conversation.parallel_calls = body["parallel_tool_calls"].flag(true);
   read_tool_choice(body["tool_choice"], conversation);
-  const Field format = body["text"]["format"];
-  conversation.answer = read_answer_format(format, format["schema"]);
-  conversation.read_effort(body["reasoning"]["effort"]);
-  if (may_be_unfinished(body["input"]) && !conversation.dictates_answer())
-    conversation.continue_last_message();
+  read_options(conversation);
+  read_continuation(conversation,
+                    may_be_unfinished(body["input"]) && !conversation.dictates_answer());
 
   pose(conversation, model, job.request);
   job.writer = responses::make_writer(repeated_settings(body, model.defaults),
