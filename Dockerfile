@@ -1,4 +1,4 @@
-# docker build --target cuda|rocm|cpu -t tessera .    See docs/docker.md.
+# docker build --target cuda|rocm|cpu -t tessera .    See docs/guide/docker.md.
 
 ARG BASE=docker.io/library/debian:13.1-slim
 ARG CUDA_BASE=docker.io/nvidia/cuda:13.0.1-devel-ubuntu24.04

@@ -1,4 +1,4 @@
-# A thin front to CMake, which also installs what is missing. See docs/development.md.
+# A thin front to CMake, which also installs what is missing. See docs/internals/development.md.
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # Not `?=`: conda sets BUILD and PREFIX in the environment.

@@ -1,6 +1,6 @@
 """Draw the scoreboard's rates, as multiples of llama.cpp's, as an SVG.
 
-python -m bench.chart SCOREBOARD.json > docs/speed.svg
+python -m bench.chart SCOREBOARD.json > docs/guide/speed.svg
 """
 
 from __future__ import annotations

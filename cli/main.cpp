@@ -68,10 +68,10 @@ void add_bench(CLI::App& app, BenchOptions& options) {
 
 void add_bench_ops(CLI::App& app, BenchOpsOptions& options) {
   CLI::App& command =
-      *app.add_subcommand("bench-ops", "Measure each hot kernel against the device's ceilings");
+      *app.add_subcommand("bench-ops", "Measure each hot kernel against the device's peak rates");
   add(command, "--ops", options.groups, "NAME,...", "Groups of ops to measure. Default: all")
       ->check(CLI::IsMember(op_groups()));
-  add(command, "--tokens", options.tokens, "N,...", "Tokens in each product")
+  add(command, "--tokens", options.tokens, "N,...", "Tokens in each GEMM")
       ->check(between(1, 1 << 16));
   add_device_flags(command, options.runner);
   command.callback([&command, &options] {

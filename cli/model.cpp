@@ -90,7 +90,6 @@ void choose_devices(RunnerOptions& options) {
     if (name.empty()) throw FlagError(fmt::format("--device {} lacks a name", quote(asked)));
     names.push_back(choose_device(name));
   }
-  if (names.size() > 2) throw FlagError("--device takes at most two devices");
   if (names.empty()) default_device();  // Throws if there is none.
   options.device = lower_case(asked) == "auto" ? "" : fmt::to_string(fmt::join(names, ","));
 }

@@ -1,4 +1,4 @@
-# docker compose -f deploy/compose.yaml --profile cuda|rocm|cpu up    See docs/docker.md.
+# docker compose -f deploy/compose.yaml --profile cuda|rocm|cpu up    See docs/guide/docker.md.
 name: tessera
 
 x-server: &server

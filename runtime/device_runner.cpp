@@ -159,7 +159,7 @@ void DeviceRunner::start(int slot, const Sampling& sampling, KnownTokens known) 
 void DeviceRunner::restore(int slot, int checkpoint_slot) {
   expect(slot >= 0 && slot < limits_.slots && checkpoint_slot >= 0 &&
              checkpoint_slot < limits_.retention.checkpoint_slots,
-         "there is no such slot or saved state");
+         "there is no such slot or checkpoint");
   for (int i = 0; i <= last_stage(); ++i)
     threads_->post(i, [&cache = stages_[i]->cache(), live = live_state_slot(limits_, slot),
                        checkpoint_slot] { cache.copy_state(live, checkpoint_slot); });
@@ -185,7 +185,7 @@ void DeviceRunner::sample_deferred(std::span<const DeferredSample> samples) {
   std::vector<std::vector<uint32_t>> masks;
   for (const auto& [slot, position, allowed] : samples) {
     expect(slot >= 0 && slot < limits_.slots && std::ssize(allowed) == mask_words(limits_.vocab),
-           "a parked sample has no valid slot or mask");
+           "a deferred sample has no valid slot or mask");
     step.rows.choices.push_back({.slot = slot, .position = position});
     masks.emplace_back(allowed.begin(), allowed.end());
   }

@@ -30,7 +30,7 @@ void check_cache(const StepSpan& span, const RunnerLimits& limits) {
     const bool inside = position < end && position % kCheckpointTokens == 0;
     expect(position > after && (inside || position == end) && state_slot >= 0 &&
                state_slot < kept.checkpoint_slots,
-           "a span has an invalid save");
+           "a span has an invalid checkpoint");
     after = position;
   }
 }
@@ -80,7 +80,7 @@ void StepRows::add(const StepSpan& span, int state_slot) {
   own.window_pages.assign(span.window_pages.begin(), span.window_pages.end());
   own.checkpoints.assign(span.checkpoints.begin(), span.checkpoints.end());
   if (!own.checkpoints.empty() && own.checkpoints.back().position == end) {
-    end_checkpoints.push_back({own.checkpoints.back().block, state_slot});
+    end_checkpoints.push_back({own.checkpoints.back().state_slot, state_slot});
     own.checkpoints.pop_back();
   }
   spans.push_back(

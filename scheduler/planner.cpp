@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <span>
 
 namespace tessera {
@@ -89,11 +90,16 @@ std::vector<int> next_decodes(const Snapshot& now, int groups) {
   }
   if (groups == 1) return decodes;
   const size_t group_size = (decodes.size() + groups - 1) / groups;
-  const bool others_can_go = std::ranges::any_of(now.running, [](const RunningView& seq) {
-    return needs_prefill(seq) || (seq.decoding && !seq.in_last_step);
+  // A sequence in one of the last steps still waits for its token, and would stall the pipeline.
+  const auto in_pipeline = [groups](const RunningView& seq) { return seq.idle_steps + 1 < groups; };
+  const bool others_can_go = std::ranges::any_of(now.running, [&](const RunningView& seq) {
+    return needs_prefill(seq) || (seq.decoding && !in_pipeline(seq));
   });
-  if (others_can_go) std::erase_if(decodes, [&](int i) { return now.running[i].in_last_step; });
+  if (others_can_go) std::erase_if(decodes, [&](int i) { return in_pipeline(now.running[i]); });
+  std::ranges::stable_sort(decodes, std::greater{},
+                           [&](int i) { return now.running[i].idle_steps; });
   decodes.resize(std::min(decodes.size(), group_size));
+  std::ranges::sort(decodes);
   return decodes;
 }
 

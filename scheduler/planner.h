@@ -1,5 +1,5 @@
 // The scheduling policy, as pure functions of a snapshot: no clock, lock, cache or device.
-// docs/scheduler.md gives the reasons.
+// docs/internals/scheduler.md gives the reasons.
 #pragma once
 
 #include <limits>
@@ -23,7 +23,8 @@ struct RunningView {
   // Tokens until a queued sequence can share its prefix.
   int awaited_in = std::numeric_limits<int>::max();
   bool deferred = false;  // Its sampling is deferred: nothing is unscheduled until its mask comes.
-  bool in_last_step = false;
+  // Steps launched since its own last one.
+  int64_t idle_steps = std::numeric_limits<int>::max();
   bool scoring = false;  // Every token of its prompt needs logits.
 };
 

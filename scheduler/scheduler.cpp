@@ -81,7 +81,7 @@ Snapshot Scheduler::snapshot() const {
                      .will_grow = cache_.cost(seq->table, seq->final_length()) > 0,
                      .passed_over = seq->passed_over,
                      .deferred = seq->deferred,
-                     .in_last_step = seq->last_step + 1 == totals_.steps,
+                     .idle_steps = totals_.steps - 1 - seq->last_step,
                      .scoring = seq->scoring()};
     if (seq->awaited_position > seq->position) {
       view.awaited_in = seq->awaited_position - seq->position;

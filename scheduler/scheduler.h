@@ -1,5 +1,6 @@
 // Carries out the planner's decisions: it owns the slots, the KV cache and the steps in flight.
-// It has no thread or lock, so a test can replay any history. docs/scheduler.md has its invariants.
+// It has no thread or lock, so a test can replay any history. docs/internals/scheduler.md has its
+// invariants.
 #pragma once
 
 #include <deque>

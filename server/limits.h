@@ -1,4 +1,5 @@
-// The limits on what a client may send. docs/api.md and docs/operating.md state each of them.
+// The limits on what a client may send.
+// docs/guide/api.md and docs/guide/operating.md state each of them.
 #pragma once
 
 #include <cstddef>

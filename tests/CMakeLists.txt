@@ -22,7 +22,9 @@ foreach(folder kernels kvcache weights models runtime scheduler text server)
   add_test(NAME ${folder} COMMAND test_${folder} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
 target_link_libraries(test_models PRIVATE tessera_runtime)  # A family is tested by running it.
-target_sources(test_server PRIVATE runtime/checked_device.cpp)
+foreach(program test_models test_server)
+  target_sources(${program} PRIVATE runtime/checked_device.cpp)
+endforeach()
 
 if(NOT TESSERA_BACKEND STREQUAL cpu)
   file(GLOB sources CONFIGURE_DEPENDS kernels/gpu/*.cpp kernels/gpu/*.cu)

@@ -41,7 +41,7 @@ class Inputs {
 
 void bench_mix(OpBench& bench, TensorType type) {
   Device& device = bench.device();
-  const std::vector<uint8_t> bytes = bench.random_weights(size_t{2} * kFlat * (kRank + kStreams));
+  const std::vector<uint8_t> bytes = bench.random_weights({type, kRank + kStreams, kFlat});
   const HostMatrix down{type, kRank + kStreams, kFlat, bytes.data()};
   const HostMatrix up{type, kFlat, kRank, bytes.data()};
   const size_t weight_bytes = down.bytes() + up.bytes();

@@ -18,7 +18,7 @@ void gemm(OpBench& bench, const char* name, TensorType type, int rows, int cols,
           std::optional<Write> write, const std::vector<int>& token_counts, int blocks = 1) {
   Device& device = bench.device();
   HostMatrix part{type, rows, cols};
-  const std::vector<uint8_t> bytes = bench.random_weights(part.bytes());
+  const std::vector<uint8_t> bytes = bench.random_weights(part);
   part.data = bytes.data();
   const int parts = write ? 1 : 2;
   std::vector<std::unique_ptr<Matrix>> copies(kUncachedBytes / (parts * part.bytes()) + 1);

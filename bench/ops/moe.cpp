@@ -42,8 +42,10 @@ void bench_model(OpBench& bench, const Model& model) {
   const ExpertShape& shape = model.shape;
   HostMatrix up{model.gate_up, shape.intermediate_size, shape.hidden_size};
   HostMatrix down{model.down, shape.hidden_size, shape.intermediate_size};
-  const std::vector<uint8_t> bytes = bench.random_weights(std::max(up.bytes(), down.bytes()));
-  up.data = down.data = bytes.data();
+  const std::vector<uint8_t> up_bytes = bench.random_weights(up),
+                             down_bytes = bench.random_weights(down);
+  up.data = up_bytes.data();
+  down.data = down_bytes.data();
   const auto experts =
       device.load_experts(std::vector(shape.count, HostExpert{up, up, down}), shape.top_k, {});
   const auto matrix = random_router(bench, shape);

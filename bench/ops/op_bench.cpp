@@ -24,13 +24,18 @@ std::vector<int> OpBench::token_counts() const {
   return on_gpu() ? std::vector{1, 32, 512, 2048} : std::vector{1, 64};
 }
 
-std::vector<uint8_t> OpBench::random_weights(size_t size) {
+std::vector<uint8_t> OpBench::random_weights(const HostMatrix& shape) {
+  const size_t size = shape.bytes();
   std::vector<uint8_t> bytes(size);
   for (size_t i = 0; i + 1 < size; i += 2) {
     const auto bits = random_();
     bytes[i] = bits;
     bytes[i + 1] = bits >> 8 & 0xbf;
   }
+  // An MXFP4 block starts with its exponent, which a GPU needs within f16's range.
+  constexpr size_t kMxfp4BlockBytes = 17;
+  for (size_t i = 0; shape.type == TensorType::MXFP4 && i < size; i += kMxfp4BlockBytes)
+    bytes[i] = 120 + bytes[i] % 8;
   return bytes;
 }
 

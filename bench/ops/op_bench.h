@@ -36,7 +36,7 @@ class OpBench {
   std::vector<int> token_counts() const;
 
   std::mt19937& random() { return random_; }
-  std::vector<uint8_t> random_weights(size_t size);  // With every f16 field finite and below 2.
+  std::vector<uint8_t> random_weights(const HostMatrix& shape);  // All scales are below 2.
   Buffer random_floats(size_t count);
 
   // The median of five runs over all copies. Short ops are replayed from a graph, as in a decode

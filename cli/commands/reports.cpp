@@ -167,7 +167,7 @@ void print_device(const Json& device) {
                                      format_bytes(device["total_memory"])));
   print_fact("  kernels", fmt::format("{} (auto is {})", fmt::join(list("kernels"), ", "),
                                       text("default_kernels")));
-  for (const std::string& line : list("self_check")) print_fact("  self-check", line);
+  for (const std::string& line : list("self_check")) print_fact("  self-test", line);
 }
 
 }  // namespace

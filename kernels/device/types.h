@@ -165,10 +165,10 @@ struct StateLayer {
 // Recurrent state is checkpointed only at multiples of this.
 inline constexpr int kCheckpointTokens = 128;
 
-// Asks that the state after `position` tokens also be written to the state slot `block`.
+// Asks that the state after `position` tokens also be written to `state_slot`.
 struct StateCheckpoint {
   int32_t position = 0;
-  int32_t block = 0;
+  int32_t state_slot = 0;
 };
 
 enum class RopePairs : uint8_t { kAdjacent, kSplit };  // (2i, 2i + 1) or (i, i + size / 2)

@@ -36,10 +36,8 @@ std::vector<MemoryBudget> Footprint::budgets(const Placement& placement, const R
     const auto& [device, layers] = placement.rows[row];
     auto own = std::ranges::find(all, device, &MemoryBudget::device);
     if (own == all.end())
-      own = all.insert(
-          own, {.device = device, .gpu = is_gpu(device), .free = free[row], .layers = layers});
-    else
-      own->layers.reset();
+      own = all.insert(own, {.device = device, .gpu = is_gpu(device), .free = free[row]});
+    own->layers.push_back(layers);
     own->weights += weights_on(placement, row);
     own->working += working_on(placement, row, limits);
   }

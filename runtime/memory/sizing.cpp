@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <limits>
 #include <numeric>
+#include <set>
+#include <span>
 #include <stdexcept>
 #include <utility>
 
@@ -66,6 +68,16 @@ size_t default_pool_bytes(size_t spare, bool gpu) {
   return gpu ? spare - spare / 16 : std::min(spare / 2, kLargestCpuPool);
 }
 
+CacheBytes cache_bytes_on(const MemoryBudget& device, const ModelShape& shape, CacheTypes types) {
+  if (device.layers.empty()) return cache_bytes(shape, types);
+  CacheBytes total;
+  for (const LayerRange layers : device.layers) {
+    const auto [page, window_page, state] = cache_bytes(shape, types, layers);
+    total = {total.page + page, total.window_page + window_page, total.state + state};
+  }
+  return total;
+}
+
 // One device's memory, as the cache sees it.
 struct Account {
   const MemoryBudget& memory;
@@ -92,7 +104,7 @@ class Sizing {
         least_pages_(options.pool_tokens > 0 ? wanted.pages
                                              : std::min(wanted.pages, kMinDefaultPages)) {
     for (const MemoryBudget& own : memory)
-      accounts_.push_back({own, cache_bytes(shape, options.cache_types(), own.layers)});
+      accounts_.push_back({own, cache_bytes_on(own, shape, options.cache_types())});
     add_retention(shape.window(), cache_bytes(shape, options.cache_types()));
   }
 
@@ -228,16 +240,13 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
 // nothing is gained by running their steps at once.
 RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options,
                            const Placement& placement) {
-  const std::string& first = placement.rows.front().device;
-  const auto all_devices = [&](auto test) {
-    return std::ranges::all_of(placement.rows, test, &Placement::Row::device);
-  };
-  const bool only_gpus = all_devices([](const std::string& name) { return is_gpu(name); });
-  const bool one_gpu =
-      only_gpus && all_devices([&](const std::string& name) { return name == first; });
-  RunnerLimits limits = wanted_limits(shape, options, only_gpus);
+  const auto on_gpu = [](const Placement::Row& row) { return is_gpu(row.device); };
+  RunnerLimits limits = wanted_limits(shape, options, std::ranges::all_of(placement.rows, on_gpu));
   limits.depth = placement.stages() + 1;
-  limits.concurrent_steps = one_gpu ? 1 : placement.stages();
+  std::set<std::string> gpus;
+  limits.concurrent_steps = 0;
+  for (const Placement::Row& row : std::span(placement.rows).first(placement.stages()))
+    if (!on_gpu(row) || gpus.insert(row.device).second) ++limits.concurrent_steps;
   return limits;
 }
 

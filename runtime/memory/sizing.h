@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,8 +34,8 @@ struct MemoryBudget {
   bool gpu = false;
   size_t free = 0;  // Before anything was loaded.
   size_t weights = 0;
-  size_t working = 0;                // Everything else but the KV cache.
-  std::optional<LayerRange> layers;  // The layers whose KV cache it holds; by default all.
+  size_t working = 0;              // Everything else but the KV cache.
+  std::vector<LayerRange> layers;  // The layers whose KV cache it holds; if empty, all.
 };
 
 // Shrinks a default KV cache to the memory that is left, and sizes the pools of sliding windows and

@@ -53,8 +53,9 @@ std::unique_ptr<Device> DevicePool::open(const std::string& name) const {
            (is_gpu(device) && options_.kernels == gpu::kInvariantKernels) ||
            std::ranges::count(kernel_sets(device), options_.kernels) > 0;
   };
-  const bool for_another = !has_set(name) && (name != names_.front() ||
-                                              (!options_.device.empty() && has_set(names_.back())));
+  const bool for_another =
+      !has_set(name) && (name != names_.front() ||
+                         (!options_.device.empty() && std::ranges::any_of(names_, has_set)));
   const auto cpus = static_cast<int>(std::ranges::count(names_, "cpu"));
   const int threads = options_.threads == 0 && cpus > 1 ? std::max(cpu::Host().cores() / cpus, 1)
                                                         : options_.threads;

@@ -93,9 +93,9 @@ class Planner {
       for (size_t i = 0; i < options_.shares.size(); ++i) {
         if (options_.shares[i] == 0) continue;
         if (i >= names.size())
-          throw FlagError(
-              fmt::format("-ts gives {} shares, but the devices are only {}; see --device",
-                          options_.shares.size(), fmt::join(names, ", ")));
+          throw FlagError(fmt::format(
+              "-ts gives {} shares, but the only {} {}; see --device", options_.shares.size(),
+              names.size() == 1 ? "device is" : "devices are", fmt::join(names, ", ")));
         sharing.push_back(names[i]);
       }
       if (!named || names.size() <= options_.shares.size()) return {sharing};

@@ -19,7 +19,7 @@ class IdleRunner final : public Runner {
 
   const RunnerLimits& limits() const override { return limits_; }
   void start(int /*slot*/, const Sampling& /*sampling*/, KnownTokens /*known*/) override {}
-  void restore(int /*slot*/, int /*block*/) override {}
+  void restore(int /*slot*/, int /*checkpoint_slot*/) override {}
   void launch(std::span<const StepSpan> /*spans*/) override { require(false); }
   void sample_deferred(std::span<const DeferredSample> /*samples*/) override { require(false); }
   bool ready() const override { return false; }

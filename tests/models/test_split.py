@@ -91,5 +91,5 @@ def test_bench_shows_each_stage_of_each_step(run, synth_model, device_pair):
     assert prefill["device"] == device_pair and len(prefill["timeline"]) == 3
     first, second = device_pair.split(",")
     groups = 1 if first == second != "cpu" else 2
-    assert len(decoded["timeline"]) == 4 * groups
+    assert len(decoded["timeline"]) == 1 + 3 * groups  # The one-token prompts share a step.
     assert all(len(stages) == 2 for stages in prefill["timeline"])

@@ -107,7 +107,7 @@ class Rig {
   }
 
   void resume_from_checkpoint() {
-    if (has_state()) runner_->restore(0, kCheckpoint.block);
+    if (has_state()) runner_->restore(0, kCheckpoint.state_slot);
     launch({chunk(0, kCheckpoint.position), decode(2, kPrompt + 4)});
   }
 

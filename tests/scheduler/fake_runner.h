@@ -215,7 +215,7 @@ class FakeRunner : public Runner {
            i < std::ssize(span.window_pages); ++i)
         ++users[span.window_pages[i]];
       for (const StateCheckpoint& checkpoint : span.checkpoints)
-        expect(written.insert(checkpoint.block).second, "a block written twice");
+        expect(written.insert(checkpoint.state_slot).second, "a block written twice");
     }
     for (const Span& span : steps_.back().spans) {
       for (size_t i = span.position / page_tokens_; i < span.window_pages.size(); ++i)
@@ -272,7 +272,7 @@ class FakeRunner : public Runner {
       if (checkpoint != span.checkpoints.end() && checkpoint->position == position + 1) {
         expect(checkpoint->position % limits_.retention.checkpoint_interval == 0,
                "a save out of step");
-        checkpoint_slots_.at((checkpoint++)->block) = last.state;
+        checkpoint_slots_.at((checkpoint++)->state_slot) = last.state;
       }
       if (i < std::ssize(span.score))
         samples.emplace_back(fake_score(last.state, span.score[i])).finite = last.finite;

@@ -14,12 +14,12 @@ RunnerLimits random_limits(Dice& dice, int page_tokens) {
   RunnerLimits limits{.vocab = dice.between(2, 12),
                       .pages = dice.between(2, 24),
                       .slots = dice.between(1, 6),
-                      .depth = dice.between(1, 3)};
+                      .depth = dice.between(1, 4)};
   const int pool = limits.pages * page_tokens;
   limits.context = dice.one_in(3) ? dice.between(2, pool) : pool;
   limits.step_tokens = limits.slots + dice.between(0, 24);
   limits.busy_step_tokens = dice.between(1, limits.step_tokens);
-  limits.concurrent_steps = limits.depth == 3 ? 2 : 1;
+  limits.concurrent_steps = std::max(limits.depth - 1, 1);
   return limits;
 }
 

@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <utility>
 
 namespace tessera {
@@ -32,6 +33,24 @@ TEST_CASE("the budget is large when no sequence waits for a token, at any contex
   CHECK(spans({{prompt(1999)}}) == Spans{{0, 1999}});
 }
 
+TEST_CASE("on any number of stages, decoding sequences take even turns") {
+  RunnerLimits limits = kLimits;
+  for (limits.concurrent_steps = 2; limits.concurrent_steps <= 4; ++limits.concurrent_steps)
+    for (int count = 1; count <= 9; ++count) {
+      Snapshot now{std::vector(count, kDecode)};
+      std::vector<int> tokens(count);
+      for (int step = 0; step < 60; ++step) {
+        const Spans planned = spans(now, limits);
+        for (RunningView& seq : now.running) ++seq.idle_steps;
+        for (const auto& [sequence, size] : planned) {
+          now.running[sequence].idle_steps = 0;
+          tokens[sequence] += size;
+        }
+      }
+      CHECK(std::ranges::min(tokens) >= 60 / limits.concurrent_steps);
+    }
+}
+
 TEST_CASE("a prompt that is scored shares its step with decodes, but not with other prefills") {
   RunningView scored = prompt(50);
   scored.scoring = true;
@@ -43,7 +62,7 @@ TEST_CASE("on two stages, a step holds nothing that waits for the step before it
   RunnerLimits limits = kLimits;
   limits.concurrent_steps = 2;
   RunningView recent = kDecode;
-  recent.in_last_step = true;
+  recent.idle_steps = 0;
   CHECK(spans({{recent, recent, recent}}, limits) == Spans{{0, 1}, {1, 1}});
   CHECK(spans({{recent, recent, kDecode}}, limits) == Spans{{2, 1}});
   CHECK(spans({{kDecode, kDecode, recent}}, limits) == Spans{{0, 1}, {1, 1}});

@@ -47,7 +47,9 @@ class ScriptedRunner final : public Runner {
     const Token token = script_[std::min(next_++, script_.size() - 1)];
     result.samples.push_back({.token = token, .finite = token != kNotFinite});
   }
-  void restore(int /*slot*/, int /*block*/) override { throw std::logic_error("it has no state"); }
+  void restore(int /*slot*/, int /*checkpoint_slot*/) override {
+    throw std::logic_error("it has no state");
+  }
   void sample_deferred(std::span<const DeferredSample> /*samples*/) override {
     throw std::logic_error("it takes no constraints");
   }
@@ -277,7 +279,7 @@ TEST_CASE("a waiting message has pings, which are events") {
   f.runner.stalled = true;
   std::vector<std::string> sent;
   f.call("/v1/messages",
-         R"({"messages":[{"role":"user","content":"a"}],"max_tokens":4,"stream":true})")
+         R"({"messages":[{"role":"user","content":""}],"max_tokens":4,"stream":true})")
       .stream([&](std::string_view bytes) {
         sent.emplace_back(bytes);
         f.runner.stalled = sent.size() < 2;

@@ -122,7 +122,7 @@ def test_a_requests_variables_win_over_the_servers(start_puppet, tmp_path, flags
     template = tmp_path / "template.jinja"
     template.write_text(  # Its prompt is short only if it sees what the message says.
         "{% set seen = enable_thinking ~ '/' ~ reasoning_effort ~ '/' ~ x %}"
-        "{{ '<think>' if seen == messages[0].content else seen }}"
+        "{{ '<think>' if seen == messages[0].content else seen }}{{ messages[0].content }}"
     )
     variables = '{"enable_thinking": true, "reasoning_effort": "low", "x": "kept"}'
     puppet = start_puppet(
@@ -132,4 +132,4 @@ def test_a_requests_variables_win_over_the_servers(start_puppet, tmp_path, flags
     def prompt_tokens(text):
         return puppet.post(ROUTES[1], **asking(ROUTES[1], text, **fields))["usage"]["prompt_tokens"]
 
-    assert prompt_tokens(seen) < prompt_tokens("something else")
+    assert prompt_tokens(seen) < prompt_tokens(seen[:-1])

@@ -227,7 +227,8 @@ def test_the_dashboard_and_the_manual_name_real_metrics(puppet):
     for query in queries:
         names = set(re.findall(r"[\w:]+(?=\{)|(?:tessera_|vllm:)\w+", query))
         assert names and names <= exported, query
-    documented = re.findall(r"`((?:tessera_|vllm:)\w+)`", (root / "docs/operating.md").read_text())
+    manual = (root / "docs/guide/operating.md").read_text()
+    documented = re.findall(r"`((?:tessera_|vllm:)\w+)`", manual)
     assert set(documented) == {re.sub("_(bucket|sum|count)$", "", name) for name in exported}
 
 

@@ -1,4 +1,4 @@
-"""Two replicas behind smg, a cache-aware router, started as docs/scaling.md says."""
+"""Two replicas behind smg, a cache-aware router, started as docs/guide/scaling.md says."""
 
 import json
 import random
@@ -16,7 +16,7 @@ import pytest
 from bench.serving import HOST, free_port, wait_until_healthy
 from tests.server.conftest import ROUTES, asking, eventually
 
-MANUAL = Path(__file__).parents[2] / "docs/scaling.md"
+MANUAL = Path(__file__).parents[2] / "docs/guide/scaling.md"
 NAME, KEY = "lamp", "k"
 CLIENTS = 8
 

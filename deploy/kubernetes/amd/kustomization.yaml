@@ -1,4 +1,4 @@
-# One GPU for each replica, from AMD's device plugin. See docs/scaling.md.
+# One GPU for each replica, from AMD's device plugin. See docs/guide/scaling.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]

@@ -1,4 +1,4 @@
-# Replicas without a GPU. See docs/scaling.md.
+# Replicas without a GPU. See docs/guide/scaling.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -50,18 +50,17 @@ GPU_INLINE int dot4([[maybe_unused]] uint32_t a, [[maybe_unused]] uint32_t b,
 #ifdef TESSERA_GFX11
 
 GPU_INLINE Sums<float> wmma_f16_gfx11(Words<8> a, Words<8> b, Sums<float> c) {
-  using Activations = Vector<_Float16, 16>;
+  using Operand = Vector<_Float16, 16>;
   __builtin_amdgcn_sched_barrier(0);
   return bits_as<Sums<float>>(pinned(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32(
-      bits_as<Activations>(a), bits_as<Activations>(b), bits_as<Vector<float, 8>>(c))));
+      bits_as<Operand>(a), bits_as<Operand>(b), bits_as<Vector<float, 8>>(c))));
 }
 
 GPU_INLINE Sums<int> wmma_i8_gfx11(Words<4> a, Words<4> b, Sums<int> c) {
-  using Activations = Vector<int, 4>;
+  using Operand = Vector<int, 4>;
   __builtin_amdgcn_sched_barrier(0);
   return bits_as<Sums<int>>(pinned(__builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(
-      true, bits_as<Activations>(a), true, bits_as<Activations>(b), bits_as<Vector<int, 8>>(c),
-      false)));
+      true, bits_as<Operand>(a), true, bits_as<Operand>(b), bits_as<Vector<int, 8>>(c), false)));
 }
 
 #else
@@ -74,18 +73,17 @@ GPU_INLINE Sums<int> wmma_i8_gfx11(Words<4>, Words<4>, Sums<int>) { __builtin_tr
 #ifdef TESSERA_GFX12
 
 GPU_INLINE Sums<float> wmma_f16_gfx12(Words<4> a, Words<4> b, Sums<float> c) {
-  using Activations = Vector<_Float16, 8>;
+  using Operand = Vector<_Float16, 8>;
   __builtin_amdgcn_sched_barrier(0);
   return bits_as<Sums<float>>(pinned(__builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(
-      bits_as<Activations>(a), bits_as<Activations>(b), bits_as<Vector<float, 8>>(c))));
+      bits_as<Operand>(a), bits_as<Operand>(b), bits_as<Vector<float, 8>>(c))));
 }
 
 GPU_INLINE Sums<int> wmma_i8_gfx12(Words<2> a, Words<2> b, Sums<int> c) {
-  using Activations = Vector<int, 2>;
+  using Operand = Vector<int, 2>;
   __builtin_amdgcn_sched_barrier(0);
   return bits_as<Sums<int>>(pinned(__builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(
-      true, bits_as<Activations>(a), true, bits_as<Activations>(b), bits_as<Vector<int, 8>>(c),
-      false)));
+      true, bits_as<Operand>(a), true, bits_as<Operand>(b), bits_as<Vector<int, 8>>(c), false)));
 }
 
 #else

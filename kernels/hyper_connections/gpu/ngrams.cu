@@ -122,7 +122,8 @@ __global__ void __launch_bounds__(kThreads) ngram_state_kernel(Problem p) {
   const Channel channel(p, span);
   for (int i = span.first_checkpoint; i < span.end_checkpoint; ++i) {
     const StateCheckpoint checkpoint = p.checkpoints[i];
-    channel.keep(checkpoint.position - p.layer.history(), checkpoint.position, checkpoint.block);
+    channel.keep(checkpoint.position - p.layer.history(), checkpoint.position,
+                 checkpoint.state_slot);
   }
   const int end = span.position + span.tokens;
   channel.keep(max(span.position, end - p.layer.history()), end, span.state);

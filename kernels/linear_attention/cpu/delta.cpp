@@ -89,7 +89,7 @@ class CpuDelta {
       run_rows(task, state, span.row + done, count);
       done += count;
       if (checkpoint != span.checkpoints.end() && checkpoint->position == span.position + done)
-        delta_head(layer, (checkpoint++)->block, task.head) = state;
+        delta_head(layer, (checkpoint++)->state_slot, task.head) = state;
     }
   }
 

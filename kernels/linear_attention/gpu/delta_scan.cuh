@@ -307,7 +307,7 @@ GPU_INLINE void keep_tails(const DeltaScan& p, const Chunks& span) {
       tail[j] = inputs[checkpoint.position - span.position - kDeltaTail + j].at[0];
 #pragma unroll
     for (int j = 0; j < kDeltaTail; ++j)
-      delta_head(p.state, checkpoint.block, own_head()).tails[part][j][col] = tail[j];
+      delta_head(p.state, checkpoint.state_slot, own_head()).tails[part][j][col] = tail[j];
   }
 }
 
@@ -335,7 +335,7 @@ __global__ void __launch_bounds__(2 * kTeamThreads, 1) delta_scan_kernel(DeltaSc
       const int first = span.first_token(chunk);
       scanner.advance(chunk, min(span.tokens - first, kChunk) - 1);
       if (next.position == span.position + first + kChunk) {
-        scanner.write(delta_head(p.state, next.block, own_head()));
+        scanner.write(delta_head(p.state, next.state_slot, own_head()));
         ++checkpoint;
       }
     }

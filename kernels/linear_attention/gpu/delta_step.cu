@@ -217,7 +217,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p) {
     if (token + 1 == span.tokens) keep(span.state);
     if (checkpoint < span.end_checkpoint &&
         p.checkpoints[checkpoint].position == span.position + token + 1)
-      keep(p.checkpoints[checkpoint++].block);
+      keep(p.checkpoints[checkpoint++].state_slot);
     memory.answer(shared, p.net.norm.eps);
     __syncthreads();
 

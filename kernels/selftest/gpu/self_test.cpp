@@ -271,16 +271,16 @@ void self_test(GpuDevice& device, const KernelSet& kernels) {
       kept.*kernel = portable.*kernel;
       device.report(fmt::format("{} {}: FAILED ({})", kernels.name, name, error.what()));
       spdlog::warn(
-          "{}: the {} kernel for {} failed its self-check, so a slower one is used. Please report "
+          "{}: the {} kernel for {} failed its self-test, so a slower one is used. Please report "
           "this with the output of `tessera devices`. {}",
           device.info().name, kernels.name, name, error.what());
     }
   };
-  judge("products of few tokens", &KernelSet::gemm_small_batch, &SelfTest::small_batch);
-  judge("products of many tokens", &KernelSet::gemm_large_batch, &SelfTest::large_batch);
-  judge("prompt attention", &KernelSet::attend_prefill, &SelfTest::prefill_attention);
+  judge("small-batch GEMM", &KernelSet::gemm_small_batch, &SelfTest::small_batch);
+  judge("large-batch GEMM", &KernelSet::gemm_large_batch, &SelfTest::large_batch);
+  judge("prefill attention", &KernelSet::attend_prefill, &SelfTest::prefill_attention);
   judge("decode attention", &KernelSet::attend_splits, &SelfTest::split_attention);
-  judge("prompt attention to selected keys", &KernelSet::attend_selected,
+  judge("prefill attention to selected keys", &KernelSet::attend_selected,
         &SelfTest::prefill_selection);
   judge("decode attention to selected keys", &KernelSet::attend_selected_splits,
         &SelfTest::split_selection);

@@ -169,7 +169,7 @@ class CpuCompressor {
     auto checkpoint = span.checkpoints.begin();
     for (int token = 0; token < span.tokens; ++token) {
       if (checkpoint != span.checkpoints.end() && checkpoint->position == span.position + token)
-        std::memcpy(state_slot(job, checkpoint++->block, 0), state_slot(job, span.state, 0),
+        std::memcpy(state_slot(job, checkpoint++->state_slot, 0), state_slot(job, span.state, 0),
                     job.compressor.state_bytes());
       for (int slot = 0; slot < job.compressor.open_rows(); ++slot) pool(job, span, token, slot);
     }

@@ -116,7 +116,7 @@ GPU_INLINE void keep_state(const Compression& job, const BatchView& batch, const
         i < span.end_checkpoint ? batch.checkpoints[i]
                                 : StateCheckpoint{span.position + span.tokens, span.state};
     const int row = open_row(job.compressor, slot, checkpoint.position);
-    *own_state(job, checkpoint.block, row) = pool(job, span, row, checkpoint.position);
+    *own_state(job, checkpoint.state_slot, row) = pool(job, span, row, checkpoint.position);
   }
 }
 

@@ -153,7 +153,7 @@ TEST_CASE("self-test: every kernel of every set passes, and leaves no trace") {
   for (const std::string& set : kernel_sets(name)) {
     const auto device = open_device(name, {.kernels = set, .trace = true});
     const std::vector<std::string>& lines = device->info().self_test;
-    fmt::print("self-check of {}: {}\n", set, lines);
+    fmt::print("self-test of {}: {}\n", set, lines);
     const auto passed = [](const std::string& line) { return line.ends_with(": passed"); };
     // The last line is the time taken.
     CHECK(std::ranges::count_if(lines, passed) == (set == "scalar" ? 0 : std::ssize(lines) - 1));
