@@ -172,6 +172,14 @@ TEST_CASE("calls may end a reply whose reasoning is open") {
   CHECK(parse(format, "a " + now + "</think>" + now) == Parts{thought("a " + now), called});
   for (const std::string& musing : {"a " + now + " no", "a " + now.substr(0, 30), now + " <tool_"})
     CHECK(parse(format, musing) == Parts{thought(musing)});
+
+  const auto cut_off = [&](const std::string& reply) {
+    return parse_in_pieces(format, reply, 1, 1, /*cut_off=*/true);
+  };
+  CHECK(cut_off("a\n<tool_call>\n<function=f>\n<parameter=s>\nb c") ==
+        Parts{thought("a"), unfinished("f", R"({"s":"b c)")});
+  CHECK(cut_off("a\n" + now + "\n<tool_call>\n<func") == Parts{thought("a"), called});
+  CHECK(cut_off("a <tool_call> is") == Parts{thought("a <tool_call> is")});
 }
 
 TEST_CASE("without markup nothing is held back") {
@@ -197,7 +205,8 @@ TEST_CASE("every syntax gives the same call") {
 TEST_CASE("a string comes out while it is written") {
   for (const auto& [syntax, text] : kSamples) {
     ReplyParser parser(format_of(*syntax));
-    CHECK(parser.push(text.substr(0, text.find("é"))) == Parts{unfinished("f", R"({"s":" a\n\")")});
+    CHECK(parser.push(text.substr(0, text.find("é") + 2)) ==
+          Parts{unfinished("f", R"({"s":" a\n\"é)")});
     CHECK(parser.push("word") == Parts{unfinished("", "word")});
   }
 }
@@ -224,6 +233,10 @@ TEST_CASE("a model that stops within the arguments has not made a call") {
   for (const auto& [syntax, text] : kSamples)
     for (const char* const end : {"é", "-3", "list", "1.5"})
       CHECK(is_one_unfinished_call(parse(*syntax, text.substr(0, text.find(end) + 2))));
+  for (const std::string end : {R"("argu)", R"("arguments": )", R"("arguments": "{\"s\": \"a)",
+                                R"("arguments": "{\"s\": }"}</tool_call>)"})
+    CHECK(parse(kQwenJsonCalls, R"(<tool_call>{"name": "f", )" + end) ==
+          Parts{unfinished("f", "{")});
 }
 
 TEST_CASE("prose about calls is text, and does not spoil a call after it") {
@@ -243,6 +256,29 @@ TEST_CASE("prose about calls is text, and does not spoil a call after it") {
   CHECK(parse(kGemmaCalls, "call: me {now}") == Parts{said("call: me {now}")});
 }
 
+TEST_CASE("a call without its trigger is an example unless it ends as calls do") {
+  for (const auto& [syntax, text] : kSamples) {
+    if (syntax->trigger.empty()) continue;
+    const std::string unopened(trim_space(without(text, syntax->trigger)));
+    const std::string bare(trim_space(without(unopened, syntax->terminator)));
+    const std::string open = bare.substr(0, bare.find("é"));
+    const ReplyPart expected = call("f", kArguments);
+    for (const std::string& prose :
+         {bare + "\nShall I?", fmt::format("So:\n{0}\n{0}\nShall I?", bare), "Write " + bare,
+          "~~~\n" + unopened + "\n~~~", "```\n" + unopened + "\n```", open + "\nAnd so on."}) {
+      CHECK(parse(*syntax, prose) == Parts{said(prose)});
+      CHECK(parse(*syntax, fmt::format("{}\n{}", prose, text)) == Parts{said(prose), expected});
+    }
+    CHECK(parse(*syntax, fmt::format("{0}\n{0}\n", bare)) == Parts{expected, expected});
+    CHECK(parse(*syntax, "The ` key.\n" + unopened) == Parts{said("The ` key."), expected});
+    CHECK(is_one_unfinished_call(parse_in_pieces(format_of(*syntax), open, 1, 1, true)));
+    if (syntax->form == ArgumentForm::kTagged)
+      CHECK(parse(*syntax, "So." + unopened) == Parts{said("So."), expected});
+  }
+  const std::string form = "Example:\n{\"name\": \"f\", \"arguments\": {\"s\": <yours>}}\nFill in.";
+  CHECK(parse(kQwenJsonCalls, form) == Parts{said(form)});
+}
+
 TEST_CASE("a call may lack its opening tag, its closing tag, or both") {
   const ReplyPart expected = call("f", kArguments);
   for (const auto& [syntax, text] : kSamples) {
@@ -255,8 +291,9 @@ TEST_CASE("a call may lack its opening tag, its closing tag, or both") {
     }
     CHECK(parse(*syntax, std::string(trim_end(unclosed)) + "\nDone.") ==
           Parts{expected, said("\nDone.")});
-    if (syntax->form == ArgumentForm::kTagged)
-      CHECK(parse(*syntax, without(text, syntax->closing)) == Parts{expected});
+    if (syntax->form != ArgumentForm::kTagged) continue;
+    CHECK(parse(*syntax, without(text, syntax->closing)) == Parts{expected});
+    CHECK(parse(*syntax, without(unclosed, syntax->closing)) == Parts{expected});
   }
 }
 
@@ -265,10 +302,50 @@ TEST_CASE("any argument may lack its end tag") {
     if (syntax->form != ArgumentForm::kTagged) continue;
     const std::string_view tag = trim_space(syntax->tags.after_value);
     const size_t size = tag.size() + (syntax == &kQwenXmlCalls ? 1 : 0);
-    for (size_t at = text.find(tag); at != std::string::npos; at = text.find(tag, at + 1))
-      CHECK(parse(*syntax, std::string(text).erase(at, size)) == Parts{call("f", kArguments)});
+    const ReplyPart expected = call("f", kArguments);
+    for (size_t at = text.find(tag); at != std::string::npos; at = text.find(tag, at + 1)) {
+      const std::string slip = std::string(text).erase(at, size);
+      CHECK(parse(*syntax, slip) == Parts{expected});
+      CHECK(parse(*syntax, fmt::format("{0}\nAnd:\n{0}", slip)) ==
+            Parts{expected, said("\nAnd:"), expected});
+    }
   }
+  CHECK(parse_xml("<parameter=s>\na\n<parameter=unlisted>\n1\n</parameter>\n") ==
+        Parts{call("f", R"({"s":"a","unlisted":1})")});
+  CHECK(parse_xml("<parameter=s>\na") == Parts{call("f", R"({"s":"a"})")});
+  CHECK(parse_xml("<parameter=s>\n<s>a</s>\n") == Parts{call("f", R"({"s":"<s>a</s>"})")});
   CHECK(parse_xml("<parameter=s>a<parameter=n>1") == Parts{call("f", R"({"s":"a","n":1})")});
+}
+
+TEST_CASE("a misspelt tag is no part of a value") {
+  for (const std::string tag : {"</s>", "</param>", "</parameter", "</parameter >"})
+    for (const std::string& value : {"<parameter=s>\na\n" + tag, "<parameter=s>a" + tag}) {
+      CHECK(parse_xml(value + "\n") == Parts{call("f", R"({"s":"a"})")});
+      CHECK(parse_xml(value + "\n<parameter=n>\n1\n</parameter>\n") ==
+            Parts{call("f", R"({"s":"a","n":1})")});
+    }
+  for (const std::string end : {"</parameter>\n", ""})
+    CHECK(parse_xml("<parameter name=\"s\">\na\n" + end + "<parameter name='n'>1</parameter>") ==
+          Parts{call("f", R"({"s":"a","n":1})")});
+  const std::string& dsml = kSamples[4].second;
+  const std::string_view tag = trim_space(kDsmlCalls.tags.after_value);
+  for (size_t at = dsml.find(tag); at != std::string::npos; at = dsml.find(tag, at + 1))
+    CHECK(parse(kDsmlCalls, std::string(dsml).replace(at, tag.size(), "</parameter>")) ==
+          Parts{call("f", kArguments)});
+}
+
+TEST_CASE("a Gemma string that a plain quote closes does not run on") {
+  const std::string slip = R"(<|tool_call>call:f{s:<|"|>a"}<tool_call|>)";
+  const ReplyPart expected = call("f", R"({"s":"a"})");
+  CHECK(parse(kGemmaCalls, slip + slip) == Parts{expected, expected});
+  for (const char* const arguments :
+       {R"({s:<|"|>a",word:"b<|"|>})", R"({s:<|"|>a", word: "b<|"|>})", R"({s:<|"|>say "a"})",
+        R"({s:<|"|>a}<tool_call|><|tool_call>call:f{s:"b<|"|>})"})
+    CHECK(is_one_unfinished_call(parse_gemma(arguments)));
+  for (const std::string text : {R"({s:"a",word:"b"})", R"('"' {s: "a", word: "b"})", R"(",k:")",
+                                 R"(a"}<tool_call|>)", "<tool_call|> or <|tool_call>"})
+    CHECK(parse_gemma(fmt::format("{{s:{0}{1}{0}}}", kGemmaQuote, text)) ==
+          Parts{call("f", Json{{"s", text}}.dump())});
 }
 
 TEST_CASE("slips in quotes, commas and line breaks are repaired") {
@@ -287,7 +364,12 @@ TEST_CASE("slips in quotes, commas and line breaks are repaired") {
               "<｜DSML｜invoke name='f'><｜DSML｜parameter name='s'>a\n'b'</｜DSML｜parameter>"
               "<｜DSML｜parameter name=list string='false'>[True, None]</｜DSML｜parameter>"
               "</｜DSML｜invoke>") == expected);
+  CHECK(parse_xml("<parameter=s>\r\na\r\nb\r\n</parameter>\r\n") ==
+        Parts{call("f", R"({"s":"a\r\nb"})")});
+  CHECK(parse_xml("<parameter=s>\na\r\n</parameter>\n") == Parts{call("f", R"({"s":"a\r"})")});
   CHECK(parse_json(R"({"s": "\d+"})") == Parts{call("f", R"({"s":"\\d+"})")});
+  CHECK(parse_json(R"*({"s": "import re\nre.match(\"\d+\.\")\n"})*") ==
+        Parts{call("f", R"*({"s":"import re\nre.match(\"\\d+\\.\")\n"})*")});
   CHECK(parse_json(R"({"s": "\u00e9\ud83e\uddec\ud83c\u0041\/"})") ==
         Parts{call("f", "{\"s\":\"é🧬\uFFFDA/\"}")});
   for (const char* const braces : {R"({"n": 1)", R"({"n": 1}})"})
@@ -298,18 +380,23 @@ TEST_CASE("a slip that has two meanings leaves the call unfinished, and ends the
   for (const char* const slip :
        {R"({"s": "say "hi" now"})", R"({"s": "C:\dir\new"})", R"({"s": "a"}, "n": 1})",
         R"({"s": "a"}}, "n": 1)", R"({"s": "a"}, "type": "b")", R"({"s": bare})", R"({"n": 1 2})",
-        R"({"s": "a})"}) {
+        R"({"s": "a})", R"({"s": "cp 'C:\data' D:\new"})", R"({"s": "'\d\n'"})"}) {
     CHECK(is_one_unfinished_call(parse_json(slip + ("}</tool_call>" + kNow))));
     CHECK(is_one_unfinished_call(parse_gemma(slip)));
   }
   for (const char* const slip :
-       {"<parameter=s>\na\n<parameter=unlisted>\n1\n</parameter>\n",
+       {"<parameter=s>\na</parameter>\nn>\n1\n</parameter>\n",
+        "<parameter=s>\na</parameter>\n1\n</parameter>\n",
+        "<parameter=s>\na </parameter> <n>\n1\n</parameter>\n",
+        "<parameter=s>\na\n</s>\n<n>\n1\n</n>\n", "<parameter=s>\na\n</value>\n",
+        "<parameter=s>\na\n<parameter>\n", "<parameter=s>\na\n<parameter=n>1\n</parameter>\n",
+        "<parameter=s>\na<parameter=n>\n1\n</parameter>\n",
+        "<parameter=s>\n<parameter name=\"x\">1</parameter>\n",
         "<parameter=s>\na\n  <parameter=n>1</parameter>\n", "<parameter=s>a</parameter>and",
         "<parameter=s>\na\n</parameter>\n1\n</parameter>\n",
         "<parameter=s>\na\n</parameter>\n</parameter>\n",
         "<parameter=s>a</parameter>and <parameter=n>1</parameter>",
-        "<parameter=s>\na\n</function>\n</tool_call>\nAnd:\n<tool_call>\n<function=f>\n"
-        "<parameter=n>\n1\n</parameter>\n"})
+        "<parameter=s>\na\n<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n"})
     CHECK(is_one_unfinished_call(parse_xml(slip)));
 }
 
@@ -340,7 +427,8 @@ TEST_CASE("a call to an unknown tool is passed on, unless tools are restricted")
   for (auto [syntax, text] : kSamples) {
     text.replace(text.find('f', syntax->before_calls.size() + syntax->before_name.size()), 1, "g");
     ReplyFormat format = format_of(*syntax);
-    CHECK(parse(format, text) == Parts{call("g", kArguments)});
+    CHECK(parse(format, text) ==
+          Parts{syntax->trigger.empty() ? said(text) : call("g", kArguments)});
     format.unknown_tools = false;
     CHECK(parse(format, text) == Parts{said(text)});
   }
@@ -366,6 +454,8 @@ TEST_CASE("JSON calls are read as models really write them") {
   };
   CHECK(read(R"({"arguments": {"n": 1}, "name": "f"})") == Parts{call("f", R"({"n":1})")});
   CHECK(read(R"({"name": "f", "arguments": "{\"n\": 1}"})") == Parts{call("f", R"({"n":1})")});
+  CHECK(read(R"({{"name": "f", "arguments": {"n": 1}}})") == Parts{call("f", R"({"n":1})")});
+  CHECK(read("\n```json\n{\"name\": \"now\"}\n```\n") == Parts{call("now", "{}")});
   CHECK(read(R"({"name": "now"})") == Parts{call("now", "{}")});
   CHECK(read(R"({"name": "f", "arguments": {"s": "</tool_call>"}})") ==
         Parts{call("f", R"({"s":"</tool_call>"})")});
@@ -377,7 +467,9 @@ TEST_CASE("bare JSON is a call only if it starts the answer") {
   CHECK(parse(kLlamaCalls, now) == Parts{called});
   CHECK(parse(kLlamaCalls, fmt::format("{0}; {0} So.", now)) ==
         Parts{called, called, said(" So.")});
-  for (const std::string& text : {"Like\n" + now, std::string(R"({"name": "now"})"),
+  const std::string unknown = R"({"name": "Ann", "parameters": {}})";
+  CHECK(parse(kLlamaCalls, now + "; " + unknown) == Parts{called, call("Ann", "{}")});
+  for (const std::string& text : {unknown, "Like\n" + now, std::string(R"({"name": "now"})"),
                                   std::string(R"({"name": "Ann", "age": 3})")})
     CHECK(parse(kLlamaCalls, text) == Parts{said(text)});
 }
@@ -408,7 +500,11 @@ TEST_CASE("an XML argument may hold its own tags") {
         "</parameter>", "</parameter></parameter> <", "</parameter>\n</function>\n<b>",
         "Call "
         "so:\n<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>",
-        "<tool_call> holds `<parameter=k>`."}) {
+        "<tool_call> holds `<parameter=k>`.", "use <parameter=n> here", "use <parameter=n>",
+        "use </parameter></function></tool_call> here", "a\n</s>", "</param>\n</b>",
+        "</parameter> ends what <parameter=n> starts", "a\n<parameter=n>\n1\n</parameter>\nb",
+        "a\n<parameter=k>\n1\n</parameter>", "<parameter name=\"n\">1</parameter>",
+        "a\n</function>\n</tool_call>", "a</function></tool_call> ends <parameter=k> too"}) {
     const std::string open =
         "<tool_call>\n<function=f>\n<parameter=s>\n" + file + "\n</parameter>\n";
     const std::string close = "</function>\n</tool_call>";
@@ -478,6 +574,7 @@ TEST_CASE("spliced and damaged replies parse the same wherever they are cut") {
                                       format.syntax.reasoning_open,
                                       format.syntax.reasoning_close,
                                       syntax->trigger,
+                                      std::string_view(sample).substr(syntax->trigger.size()),
                                       " \n",
                                       "a<"};
     std::string reply;

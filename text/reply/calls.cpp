@@ -20,6 +20,8 @@ std::string read_whole_arguments(Cursor& in) {
   return json;
 }
 
+bool sees_object_in_string(Cursor in) { return StringReader::open(in) && in.sees("{"); }
+
 }  // namespace
 
 CallReader::CallReader(Cursor& in, const CallSyntax& syntax, const CallOptions& options)
@@ -41,8 +43,20 @@ CallReader::CallReader(Cursor& in, const CallSyntax& syntax, const CallOptions& 
   require(tagged_->can_start(in));
 }
 
-// The name and the arguments are members of one object, which models write in more than one way.
+// Qwen2.5's template shows a call in double braces. A call that has its trigger and its name when
+// the reply stops is unfinished, and no prose.
 void CallReader::read_json_head(Cursor& in, const CallOptions& options) {
+  if (options.after_trigger) in.accept("{");
+  try {
+    read_members(in, options);
+  } catch (const Malformed&) {
+    require(options.after_trigger && !name_.empty() && in.only_space_is_left());
+    in_one_piece_ = true;
+  }
+}
+
+// The name and the arguments are members of one object, which models write in more than one way.
+void CallReader::read_members(Cursor& in, const CallOptions& options) {
   bool has_arguments = false;
   do {
     const std::string key = read_key(in, /*exact=*/false);
@@ -52,6 +66,9 @@ void CallReader::read_json_head(Cursor& in, const CallOptions& options) {
       skip_label(in, key);
     } else if (!name_.empty() && in.sees("{")) {
       return begin_object(in, options.exact);
+    } else if (!name_.empty() && sees_object_in_string(in)) {
+      in_one_piece_ = true;
+      return;
     } else {
       first_piece_ = read_whole_arguments(in);
       first_piece_.pop_back();
@@ -84,7 +101,7 @@ void CallReader::begin_object(Cursor& in, bool exact) {
   Cursor ahead = in;
   ahead.expect("{");
   if (!ahead.sees("}")) read_key(ahead, exact);
-  object_.emplace(exact).step(in);
+  object_.emplace(exact, parameters_).step(in);
 }
 
 std::string CallReader::step(Cursor& in) {
@@ -92,6 +109,11 @@ std::string CallReader::step(Cursor& in) {
     const std::string piece = tagged_->step(in);
     done_ = tagged_->done();
     return done_ ? "}" : piece;
+  }
+  if (in_one_piece_) {
+    const std::string json = read_whole_arguments(in);
+    in_one_piece_ = false;
+    return json.substr(1, json.size() - 2);
   }
   if (object_ && !object_->done()) {
     const std::string piece = object_->step(in);

@@ -35,6 +35,7 @@ class CallReader {
 
  private:
   void read_json_head(Cursor& in, const CallOptions& options);
+  void read_members(Cursor& in, const CallOptions& options);
   void set_name(std::string name, const CallOptions& options);
   void skip_label(Cursor& in, const std::string& key) const;
   void begin_object(Cursor& in, bool exact);
@@ -44,7 +45,9 @@ class CallReader {
   const nlohmann::ordered_json* parameters_;  // The tool's schema.
   std::string name_;
   std::string first_piece_ = "{";
-  std::optional<JsonReader> object_;  // One of these, unless `first_piece_` has all the arguments.
+  // At most one of these three holds. With none, the arguments have been read.
+  bool in_one_piece_ = false;
+  std::optional<JsonReader> object_;
   std::optional<TaggedReader> tagged_;
   bool done_ = false;
 };

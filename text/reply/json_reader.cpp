@@ -44,6 +44,14 @@ std::optional<std::string> accept_unicode_escape(Cursor& in) {
   return text.get<std::string>();
 }
 
+// After a backslash: whether a regular expression would have it, as in "\d+" or "\.".
+bool is_regex_escape(Cursor in) {
+  const auto c = static_cast<unsigned char>(in.take());
+  if (std::ispunct(c) != 0) return true;
+  return "dswDSW"sv.find(static_cast<char>(c)) != std::string_view::npos &&
+         std::isalnum(static_cast<unsigned char>(in.peek())) == 0;
+}
+
 // Templates print the scalars of earlier calls as Python does, and models follow them.
 std::string read_scalar(Cursor& in) {
   in.skip_space();
@@ -77,22 +85,35 @@ std::string_view unquoted(std::string_view text) {
   return text;
 }
 
-std::optional<StringReader> StringReader::open(Cursor& in) {
+std::optional<StringReader> StringReader::open(Cursor& in, const Json* parameters) {
   for (const auto& [open, close] : kQuotes)
-    if (in.accept(open)) return StringReader(close);
+    if (in.accept(open)) return StringReader(close, parameters);
   return std::nullopt;
 }
 
 std::string StringReader::step(Cursor& in) {
-  done_ = in.accept_here(closing_quote_);
+  const bool gemma = closing_quote_ == kGemmaQuote;
+  done_ = gemma ? gemma_.accept_end(in) : in.accept_here(closing_quote_);
   if (done_) return {};
-  if (in.peek() == '\\' && closing_quote_ != kGemmaQuote) return read_escape(in);
+  if (gemma) return gemma_.read_text(in);
+  std::string text = in.peek() == '\\' ? read_escape(in) : read_text(in);
+  for (const char c : text) {
+    if (c == inner_quote_)
+      inner_quote_ = 0;
+    else if (inner_quote_ == 0 && (c == '"' || c == '\''))
+      inner_quote_ = c;
+  }
+  return text;
+}
+
+std::string StringReader::read_text(Cursor& in) const {
   std::string text(1, in.take());
   return text += in.take_run(std::string{'\\', closing_quote_.front()});
 }
 
 // A backslash that escapes nothing, as in "\d+", is the text's own. Then another that does, as in
-// "C:\dir\new", could mean either.
+// "C:\dir\new", could mean either. Only code is clear: it has its line breaks and tabs outside its
+// string literals, and its regular expressions inside them.
 std::string StringReader::read_escape(Cursor& in) {
   constexpr std::string_view kLetters = "bfnrt\\";
   constexpr std::string_view kMeanings = "\b\f\n\r\t\\";
@@ -103,8 +124,11 @@ std::string StringReader::read_escape(Cursor& in) {
     if (kLetters.find(in.peek()) != std::string_view::npos)
       text = std::string{kMeanings[kLetters.find(in.take())]};
   }
+  const bool as_code =
+      inner_quote_ == 0 ? text == "\n" || text == "\t" : !text && is_regex_escape(in);
+  escapes_as_code_ = escapes_as_code_ && as_code;
   (text ? has_escape_ : has_bare_backslash_) = true;
-  require(!has_escape_ || !has_bare_backslash_);
+  require(!has_escape_ || !has_bare_backslash_ || escapes_as_code_);
   return text.value_or("\\");
 }
 
@@ -120,7 +144,7 @@ std::string JsonReader::step(Cursor& in) {
 }
 
 std::string JsonReader::begin_value(Cursor& in) {
-  string_ = StringReader::open(in);
+  string_ = StringReader::open(in, exact_ ? nullptr : parameters_);
   if (string_) {
     next_ = Next::kString;
     return "\"";

@@ -5,11 +5,13 @@
 #pragma once
 
 #include <cstdint>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "text/reply/cursor.h"
+#include "text/reply/gemma_string.h"
 
 namespace tessera::reply {
 
@@ -18,17 +20,24 @@ std::string_view unquoted(std::string_view text);
 
 class StringReader {
  public:
-  static std::optional<StringReader> open(Cursor& in);  // Nothing unless a quote is next.
+  // Nothing unless a quote is next. `parameters` is as for GemmaString.
+  static std::optional<StringReader> open(Cursor& in,
+                                          const nlohmann::ordered_json* parameters = nullptr);
 
   std::string step(Cursor& in);  // The next piece of its text, unescaped.
   bool done() const { return done_; }
 
  private:
-  explicit StringReader(std::string_view closing_quote) : closing_quote_(closing_quote) {}
+  StringReader(std::string_view closing_quote, const nlohmann::ordered_json* parameters)
+      : closing_quote_(closing_quote), gemma_(parameters) {}
 
+  std::string read_text(Cursor& in) const;
   std::string read_escape(Cursor& in);
 
   std::string_view closing_quote_;
+  GemmaString gemma_;
+  char inner_quote_ = 0;  // Of a string literal that is open in the text, if that is code.
+  bool escapes_as_code_ = true;
   bool has_escape_ = false;
   bool has_bare_backslash_ = false;
   bool done_ = false;
@@ -37,7 +46,9 @@ class StringReader {
 class JsonReader {
  public:
   // `exact` if a grammar has made the text, so that quotes within a bare key are its own.
-  explicit JsonReader(bool exact) : exact_(exact) {}
+  // `parameters` is the tool's schema, if the value is a call's arguments.
+  explicit JsonReader(bool exact, const nlohmann::ordered_json* parameters = nullptr)
+      : exact_(exact), parameters_(parameters) {}
 
   std::string step(Cursor& in);  // The next piece of JSON, perhaps empty. No escape is split.
   bool done() const { return next_ == Next::kSeparator && closers_.empty(); }
@@ -52,6 +63,7 @@ class JsonReader {
   std::string close();
 
   bool exact_;
+  const nlohmann::ordered_json* parameters_;
   Next next_ = Next::kValue;
   std::string closers_;  // Of the open arrays and objects.
   std::optional<StringReader> string_;

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "text/reply/white_space.h"
-
 namespace tessera {
 namespace {
 
@@ -14,20 +12,20 @@ using reply::Cursor;
 constexpr size_t kNowhere = std::string_view::npos;
 constexpr size_t kShortHold = 256;  // So much held text is read again for every token.
 constexpr int kMaxFalseStarts = 32;
+constexpr std::string_view kFence = "```";
 
 bool may_start_with(std::string_view text, std::string_view tag) {
   return !tag.empty() && (text.starts_with(tag) || tag.starts_with(text));
 }
 
-// Nothing unless all of `text` is complete calls.
-std::vector<ReplyPart> only_calls(std::string_view text, ReplyFormat format, bool cut_off) {
+// Whether all of `text` is calls. They have to be complete, unless the last is cut off.
+bool is_only_calls(std::string_view text, ReplyFormat format, bool cut_off) {
   format.start = ReplyStart::kAnswer;
   format.parallel_calls = true;
   ReplyParser parser(std::move(format));
   std::vector<ReplyPart> parts = parser.push(text);
   for (ReplyPart& part : parser.finish(cut_off)) append_part(parts, std::move(part));
-  if (parser.within_call() || !std::ranges::all_of(parts, &ReplyPart::begins_call)) parts.clear();
-  return parts;
+  return !parser.ended() && std::ranges::all_of(parts, &ReplyPart::begins_call);
 }
 
 }  // namespace
@@ -60,6 +58,12 @@ std::vector<ReplyPart> ReplyParser::finish(bool cut_off) {
   finished_ = true;
   cut_off_ = cut_off;
   return advance();
+}
+
+bool ReplyParser::ends_with_call() const {
+  if (state_ == State::kArguments) return true;
+  return held().size() <= kShortHold &&
+         (state_ == State::kCallStart || (calls_ > 0 && !text_begun_ && !ended()));
 }
 
 // Reading a long undecided text anew for each token would take quadratic time.
@@ -136,13 +140,9 @@ bool ReplyParser::read_call_in_reasoning() {
   const std::string_view trigger = format_.syntax.calls->trigger;
   size_t at = held().find(trigger);
   for (int tries = 0; at != kNowhere && tries < kMaxFalseStarts; ++tries) {
-    std::vector<ReplyPart> calls = only_calls(held().substr(at), format_, cut_off_);
-    if (!calls.empty()) {
+    if (is_only_calls(held().substr(at), format_, cut_off_)) {
       release(Kind::kReasoning, certain_before(at, {}));
-      if (!format_.parallel_calls) calls.resize(1);
-      parts_.insert(parts_.end(), calls.begin(), calls.end());
-      calls_ = static_cast<int>(calls.size());
-      return enter(State::kEnded);
+      return enter(State::kText);
     }
     at = held().find(trigger, at + 1);
   }
@@ -167,15 +167,17 @@ bool ReplyParser::read_text() {
          enter(State::kCallStart);
 }
 
-// Where a call may start: at its trigger or, if the model has left that out, on a new line.
+// Where a call may start: at its trigger or, if the model has left that out, at its opening. An
+// opening that is no tag is common in prose, so it has to start a line.
 size_t ReplyParser::find_call() const {
   const CallSyntax& syntax = *format_.syntax.calls;
   const std::string_view text = held();
   const size_t first = text_begun_ ? kNowhere : text.find_first_not_of(kSpace);
+  const bool is_tag = syntax.form == ArgumentForm::kTagged;
   for (size_t at = 0; at < text.size(); ++at) {
     const bool starts_line = at == first || (at > 0 && text[at - 1] == '\n');
     if (may_start_with(text.substr(at), syntax.trigger) ||
-        (starts_line && may_start_with(text.substr(at), syntax.opening)))
+        ((starts_line || is_tag) && may_start_with(text.substr(at), syntax.opening)))
       return at;
   }
   return kNowhere;
@@ -184,39 +186,91 @@ size_t ReplyParser::find_call() const {
 // The held text starts with the white space before the call, which is text if the call turns out to
 // be.
 bool ReplyParser::begin_call() {
+  const std::string_view trigger = format_.syntax.calls->trigger;
   Cursor in = cursor();
   try {
-    const reply::CallReader& call = call_.emplace(read_head(in));
+    const bool triggered = in.accept(trigger) || after_trigger_;
+    const reply::CallReader call = read_head(in, triggered);
+    const size_t head_size = place_of(in);
+    const bool confirmed = triggered || trigger.empty() || confirm_untriggered(in, call);
     parts_.push_back({Kind::kCall, call.first_piece(), call.name(), /*unfinished=*/true});
+    call_ = call;
+    consumed_ += head_size;
+    after_trigger_ = !trigger.empty();
+    ++calls_;
+    return enter(confirmed ? State::kArguments : State::kEnded);
   } catch (const reply::Malformed&) {
     // What was read is not searched again, which keeps the work linear.
-    const size_t read = certain_before(held().size() - in.rest().size(), {});
-    release(Kind::kText, std::max(read, held().find_first_not_of(kSpace) + 1));
+    size_t size = std::max(certain_before(place_of(in), {}), held_space().size() + 1);
+    while (size < held().size() && (held()[size] & 0xC0) == 0x80) ++size;  // A whole character.
+    release(Kind::kText, size);
     return enter(State::kText);
   }
-  drop_before(in);
-  ++calls_;
-  return enter(State::kArguments);
 }
 
-// The less a text looks like a call, the more it takes to be one. Without its trigger it has to
-// name a known tool, and not be quoted as code.
-reply::CallReader ReplyParser::read_head(Cursor& in) {
+// The less a text looks like a call, the more it takes to be one. Without a trigger it has to name
+// a known tool, unless it follows a call, and not be quoted as code.
+reply::CallReader ReplyParser::read_head(Cursor& in, bool triggered) const {
   const CallSyntax* syntax = format_.syntax.calls;
-  const bool triggered = in.accept(syntax->trigger) || after_trigger_;
-  const bool announced = triggered || syntax->trigger.empty();
-  reply::require(announced || (!format_.enforced && !code_.inside()));
-  if (const CallSyntax* const other = sibling(*syntax);
-      other != nullptr && triggered && !format_.enforced && in.sees(other->opening))
-    syntax = other;
-  reply::CallReader call(
-      in, *syntax,
-      {.tools = *format_.tools,
-       .after_trigger = triggered,
-       .any_name = format_.unknown_tools && !format_.enforced && announced && !code_.inside(),
-       .exact = format_.enforced});
-  after_trigger_ = triggered;
-  return call;
+  reply::require(triggered || syntax->trigger.empty() || (!format_.enforced && !in_code()));
+  if (triggered && !format_.enforced) {
+    if (in.accept(kFence)) in.word(" \r\n{<");  // The name of a language.
+    if (const CallSyntax* const other = sibling(*syntax);
+        other != nullptr && in.sees(other->opening))
+      syntax = other;
+  }
+  return {in,
+          *syntax,
+          {.tools = *format_.tools,
+           .after_trigger = triggered,
+           .any_name = (triggered || calls_ > 0) && may_be_unknown_tool(),
+           .exact = format_.enforced}};
+}
+
+// Calls without a trigger are an example, and so malformed, unless they are complete and the
+// terminator follows. If they start a line, a further trigger or the reply's end will do. False if
+// the reply is cut off before that shows.
+bool ReplyParser::confirm_untriggered(Cursor& in, reply::CallReader call) const {
+  const CallSyntax& syntax = *format_.syntax.calls;
+  const bool starts_line = !text_begun_ || held_space().find('\n') != kNowhere;
+  try {
+    skip_arguments(in, call);
+    while (in.sees(syntax.opening)) {
+      call = {in, syntax, {.tools = *format_.tools, .any_name = may_be_unknown_tool()}};
+      skip_arguments(in, call);
+    }
+    Cursor next = in;
+    reply::require(next.sees(syntax.terminator) ||
+                   (starts_line && (next.accept(syntax.trigger) ? next.sees(syntax.opening)
+                                                                : next.only_space_is_left())));
+    return true;
+  } catch (const reply::Undecided&) {
+    if (!finished_) throw;
+    return false;
+  }
+}
+
+// An example that is left open must not swallow a real call, so it is malformed at a trigger.
+void ReplyParser::skip_arguments(Cursor& in, reply::CallReader& call) const {
+  const std::string_view trigger = format_.syntax.calls->trigger;
+  while (!call.done()) {
+    const size_t from = place_of(in) - std::min(place_of(in), trigger.size());
+    call.step(in);
+    if (const size_t at = held().substr(0, place_of(in)).find(trigger, from); at != kNowhere) {
+      in = cursor(at);
+      throw reply::Malformed();
+    }
+  }
+}
+
+bool ReplyParser::may_be_unknown_tool() const {
+  return format_.unknown_tools && !format_.enforced && !in_code();
+}
+
+bool ReplyParser::in_code() const {
+  reply::CodeSpans code = code_;
+  code.read(held_space());
+  return code.inside();
 }
 
 bool ReplyParser::read_arguments() {
@@ -239,7 +293,9 @@ bool ReplyParser::read_arguments() {
 bool ReplyParser::leave_call() {
   Cursor in = cursor();
   if (in.only_space_is_left()) return false;
-  if (!in.accept(format_.syntax.calls->terminator)) return enter(State::kText);
+  const bool fenced = after_trigger_ && in.accept(kFence);
+  if (!in.accept(format_.syntax.calls->terminator) && !(fenced && in.only_space_is_left()))
+    return enter(State::kText);
   drop_before(in);
   after_trigger_ = false;
   return true;

@@ -13,6 +13,7 @@
 #include "text/reply/calls.h"
 #include "text/reply/code_spans.h"
 #include "text/reply/syntax.h"
+#include "text/reply/white_space.h"
 
 namespace tessera {
 
@@ -48,7 +49,8 @@ struct ReplyFormat {
 
 // The parts add up to the same however the reply is cut. A call comes out in pieces from when its
 // arguments start, and what is malformed before that is text. If it is cut off or malformed later,
-// it stays unfinished and is the last part. White space around the reasoning, before a call and
+// it stays unfinished and is the last part. One that lacks its trigger is held until what follows
+// shows that it is no example. White space around the reasoning, before a call and
 // after the last is dropped.
 class ReplyParser {
  public:
@@ -67,6 +69,8 @@ class ReplyParser {
   }
   bool ended() const { return state_ == State::kEnded; }  // By its only call, or a malformed one.
   bool within_call() const { return call_.has_value(); }
+  // Whether the reply so far ends with a call, or with what may be the start of one.
+  bool ends_with_call() const;
   int calls() const { return calls_; }  // That have begun.
 
  private:
@@ -100,11 +104,17 @@ class ReplyParser {
   size_t find_close() const;
   size_t find_call() const;
   size_t certain_before(size_t found, std::string_view tag) const;
-  reply::CallReader read_head(reply::Cursor& in);
+  reply::CallReader read_head(reply::Cursor& in, bool triggered) const;
+  bool confirm_untriggered(reply::Cursor& in, reply::CallReader call) const;
+  void skip_arguments(reply::Cursor& in, reply::CallReader& call) const;
+  bool may_be_unknown_tool() const;
+  bool in_code() const;
   void settle_cut_off();
 
   std::string_view held() const { return std::string_view(buffer_).substr(consumed_); }
-  reply::Cursor cursor() const { return {held(), finished_ && !cut_off_}; }
+  std::string_view held_space() const { return held().substr(0, held().find_first_not_of(kSpace)); }
+  reply::Cursor cursor(size_t at = 0) const { return {held().substr(at), finished_ && !cut_off_}; }
+  size_t place_of(const reply::Cursor& in) const { return held().size() - in.rest().size(); }
   void drop_before(const reply::Cursor& in) { consumed_ = buffer_.size() - in.rest().size(); }
   void release(ReplyPart::Kind kind, size_t size);
   bool enter(State state);
@@ -120,7 +130,7 @@ class ReplyParser {
   size_t undecided_ = 0;  // How much was held after the last reading.
   std::optional<size_t> close_at_;
   bool text_begun_ = false;     // Since the start, or the last call.
-  bool after_trigger_ = false;  // And before its terminator.
+  bool after_trigger_ = false;  // And before its terminator. A missing trigger may be implied.
   reply::CodeSpans code_;
   std::optional<reply::CallReader> call_;
   int calls_ = 0;

@@ -1,6 +1,6 @@
 #include "text/reply/tagged_reader.h"
 
-#include <utility>
+#include <algorithm>
 
 #include "text/reply/json_reader.h"
 
@@ -8,7 +8,13 @@ namespace tessera::reply {
 namespace {
 
 constexpr std::string_view kStringAttribute = " string=";  // DSML's.
-constexpr size_t kTellingBytes = 256;  // So much of a value is asked whether it is a string.
+constexpr std::string_view kNameAttribute = "name=";
+constexpr std::string_view kStem = "param";  // What is left of a misspelt end tag.
+constexpr std::string_view kNameEnds = " \t\r\n<>";
+constexpr size_t kTellingBytes = 256;   // So much of a value is asked whether it is a string.
+constexpr int kMaxArgumentsAhead = 32;  // Keeps the work linear where no value has its end tag.
+
+bool contains(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
 }  // namespace
 
@@ -24,13 +30,25 @@ std::string TaggedReader::step(Cursor& in) {
   return {};
 }
 
+// Whether the tool has that argument and the call lacks it.
+bool TaggedReader::awaits(const std::string& key) const {
+  return !keys_.contains(key) && ArgumentType(*parameters_, key).listed();
+}
+
+// A start tag as far as its name goes.
+std::string_view TaggedReader::element() const {
+  const std::string_view before_key = syntax_->tags.before_key;
+  return before_key.substr(0, before_key.find_first_of("= "));
+}
+
 std::optional<TaggedReader::StartTag> TaggedReader::accept_start_tag(Cursor& in) const {
   const ArgumentTags& tags = syntax_->tags;
   Cursor ahead = in;
-  if (!ahead.accept(tags.before_key.substr(0, tags.before_key.find('"')))) return std::nullopt;
+  const bool usual = ahead.accept(tags.before_key.substr(0, tags.before_key.find('"')));
+  if (!usual && (exact_ || !ahead.accept(element()) || !ahead.accept(kNameAttribute)))
+    return std::nullopt;
   std::string_view key = ahead.word("<>\n");
   if (!ahead.accept_here(">")) return std::nullopt;
-  in = ahead;
 
   StartTag tag;
   const bool has_attributes = tags.before_string != tags.before_json;
@@ -41,26 +59,60 @@ std::optional<TaggedReader::StartTag> TaggedReader::accept_start_tag(Cursor& in)
     key = key.substr(0, at);
   }
   tag.key = exact_ && !has_attributes ? key : unquoted(trim_space(key));
+  if (!usual && !awaits(tag.key)) return std::nullopt;  // XML files have such elements too.
+  in = ahead;
   return tag;
 }
 
-// Either of the tags that close a call may be missing, or both if another call follows.
-bool TaggedReader::ends_call(Cursor in) const {
-  const bool closed = in.accept(syntax_->closing);
-  return in.sees(syntax_->terminator) || in.sees(syntax_->trigger) || in.sees(syntax_->opening) ||
-         (closed && in.only_space_is_left());
+// As what is left of a start tag does, such as "count>" or "<count>".
+bool TaggedReader::names_argument(Cursor in) const {
+  in.skip_space();
+  const std::string_view word = in.word(">\n");
+  return std::ranges::count(word, ' ') <= 1 &&
+         awaits(std::string(unquoted(word.substr(word.find_last_of("<= ") + 1))));
 }
 
-// The same, with no text after it.
-bool TaggedReader::ends_calls(Cursor in) const {
+// After a start tag: a value on lines of its own, or one that ends on this line. Otherwise the tag
+// may be one that the text only mentions.
+bool TaggedReader::value_follows(Cursor in) const {
+  const std::string_view end_tag = trim_space(syntax_->tags.after_value);
+  const std::string_view line = trim_space(in.word("\n"));
+  return line.empty() ? !(in.accept_here("\n") && in.accept_here(end_tag))
+                      : contains(line, end_tag);
+}
+
+// After a complete argument, the tags that close a call may be missing.
+bool TaggedReader::ends_call(Cursor in) const {
+  in.accept(syntax_->closing);
+  return in.sees(syntax_->terminator) || in.sees(syntax_->trigger) || in.sees(syntax_->opening) ||
+         in.only_space_is_left();
+}
+
+// Within a value it takes both of those tags, or one in its usual place with no text after it.
+bool TaggedReader::closes_call(Cursor in, bool placed_as_tag) const {
   const bool closed = in.accept(syntax_->closing);
-  return (in.accept(syntax_->terminator) || closed) &&
-         (in.only_space_is_left() || in.sees(syntax_->trigger) || in.sees(syntax_->opening));
+  const bool terminated = in.accept(syntax_->terminator);
+  return (closed && terminated) || ((closed || terminated) && placed_as_tag && ends_call(in));
+}
+
+// Whether the reply goes on to an end tag that no later argument needs. That one is then the open
+// value's, which has not slipped but holds markup.
+bool TaggedReader::spare_end_tag_follows(Cursor in, bool within_call) const {
+  for (int starts = 0, ends = 0; starts < kMaxArgumentsAhead; in.take()) {
+    in.take_run("<");
+    if (in.at_end()) break;
+    if (in.sees(syntax_->opening)) within_call = true;
+    if (within_call && in.sees(element())) ++starts;
+    if (in.sees(trim_space(syntax_->tags.after_value)) && ++ends > starts) return true;
+  }
+  return false;
 }
 
 std::string TaggedReader::begin_value(Cursor& in, const StartTag& tag) {
-  const bool on_own_lines = syntax_->tags.before_string.ends_with('\n') && in.accept_here("\n");
-  value_ = Value{ArgumentType(*parameters_, tag.key), tag.form, on_own_lines};
+  const bool has_lines = syntax_->tags.before_string.ends_with('\n');
+  const bool crlf = has_lines && !exact_ && in.accept_here("\r\n");
+  const bool on_own_lines = crlf || (has_lines && in.accept_here("\n"));
+  value_ = Value{tag.key, ArgumentType(*parameters_, tag.key), tag.form, on_own_lines, crlf};
   std::string json = keys_.empty() ? "\"" : ",\"";
   keys_.insert(tag.key);
   return json + escaped(tag.key) + (tag.form == Form::kString ? "\":\"" : "\":");
@@ -68,73 +120,125 @@ std::string TaggedReader::begin_value(Cursor& in, const StartTag& tag) {
 
 // A value lies between its tags exactly, but for a line break that belongs to either.
 std::string TaggedReader::continue_value(Cursor& in, Value& value) {
-  if (in.peek() != '<' && in.peek() != '\n') return add(in.take_run("<\n"), value);
-  const std::string_view line_break = in.accept_here("\n") ? "\n" : "";
+  std::string_view line_break = value.crlf && in.accept_here("\r\n") ? "\r\n" : "";
+  if (line_break.empty() && in.accept_here("\n")) line_break = "\n";
+  if (line_break.empty() && in.peek() != '<') {
+    const std::string first(1, in.take());
+    return add(first + std::string(in.take_run("<\r\n")), value);
+  }
   if (in.peek() != '<') return add(line_break, value);
 
-  const bool placed_as_tag = !line_break.empty() || !value.on_own_lines;
   const std::string_view end_tag = syntax_->tags.after_value;
-  if (Cursor after = in; after.accept(trim_space(end_tag))) {
-    if (exact_ || ends_at_end_tag(after, placed_as_tag, value)) {
-      in = after;
-      const std::string json = end_tag.starts_with('\n') ? "" : add(line_break, value);
-      return json + end_value(value);
-    }
-  } else if (!exact_ && lacks_end_tag(in, placed_as_tag || value.empty, value)) {
+  Cursor after = in;
+  const bool at_end_tag = after.accept(trim_space(end_tag));
+  const bool placed_as_tag = !line_break.empty() || !value.on_own_lines;
+  if (at_end_tag ? exact_ || ends_at_end_tag(after, placed_as_tag, value)
+                 : !exact_ && ends_at_misspelt_tag(after, value)) {
+    in = after;
+    const std::string json = end_tag.starts_with('\n') ? "" : add(line_break, value);
+    return json + end_value(value);
+  }
+  if (exact_ || at_end_tag) return add(std::string(line_break) + in.take(), value);
+
+  Cursor tag = in;
+  tag.take();
+  const std::string_view name = tag.word(kNameEnds);
+  const bool opens_element = in.sees(element());
+  if (lacks_end_tag(in, !line_break.empty(), value)) {
+    require(!ends_in_stray_tag(value));
     return end_value(value);
   }
+  value.opened.emplace(name);
+  if (opens_element) ++value.open_elements;
   return add(std::string(line_break) + in.take(), value);
 }
 
 // An end tag is the value's own, as in an XML file, unless an argument or the call's end follows.
-// One that is placed as a tag and closes nothing in the value is not, so only prose after the call
-// may follow it. Anything else may be an argument that lacks its start tag.
+// One that closes nothing in the value and is written as an argument's is not, so only prose after
+// the call may follow it. Anything else may be an argument whose start tag is missing or damaged.
 bool TaggedReader::ends_at_end_tag(Cursor after, bool placed_as_tag, Value& value) const {
-  if (value.open_tags == 0 && (ends_call(after) || accept_start_tag(after))) return true;
-  if (placed_as_tag && !value.has_element) {
-    require(after.accept(syntax_->closing) && !after.sees("<"));
+  const bool closes_nothing = value.open_elements == 0;
+  if (value.open_arguments == 0 && (placed_as_tag || closes_nothing)) {
+    if (Cursor next = after; accept_start_tag(next)) return true;
+    if (ends_call(after) && (placed_as_tag || !spare_end_tag_follows(after, /*within_call=*/false)))
+      return true;
+  }
+  const bool attached = !value.text.empty() && !is_space(value.text.back());
+  if (closes_nothing &&
+      (placed_as_tag || (attached && after.peek() == '\n') || names_argument(after))) {
+    require(placed_as_tag && after.accept(syntax_->closing) && !after.sees("<"));
     return true;
   }
-  if (value.open_tags > 0) --value.open_tags;
+  if (value.open_arguments > 0) --value.open_arguments;
+  if (value.open_elements > 0) --value.open_elements;
   value.has_markup = value.has_end_tag = true;
   return false;
 }
 
-// It does if the calls end here, or an argument starts that the tool has and the call lacks.
-bool TaggedReader::lacks_end_tag(Cursor at, bool placed_as_tag, Value& value) const {
-  const std::string_view before_key = syntax_->tags.before_key;
-  if (at.sees(before_key.substr(0, before_key.find_first_of("= ")))) value.has_element = true;
-  const bool may_end = placed_as_tag && !value.has_markup;
-  if (const std::optional<StartTag> tag = accept_start_tag(at)) {
-    const bool awaited = !keys_.contains(tag->key) && ArgumentType(*parameters_, tag->key).listed();
-    if (may_end && awaited) return true;
-    if (placed_as_tag || awaited || value.has_end_tag) ++value.open_tags;
+// Such as "</param>", "</parameter" or the key's "</path>".
+bool TaggedReader::ends_at_misspelt_tag(Cursor& in, Value& value) const {
+  if (value.has_markup || !in.accept_here("</")) return false;
+  const std::string_view name = in.word(kNameEnds);
+  if ((name != value.key && !contains(name, kStem)) || value.opened.contains(name)) return false;
+  in.accept(">");
+  Cursor next = in;
+  const bool argument_follows = accept_start_tag(next).has_value();
+  if (!argument_follows && !ends_call(in))
+    require(!names_argument(in));
+  else if (!spare_end_tag_follows(in, argument_follows))
+    return true;
+  value.has_markup = true;
+  return false;
+}
+
+// It does if the call closes here or a new argument starts, and the end tag never comes.
+bool TaggedReader::lacks_end_tag(Cursor at, bool after_line_break, Value& value) const {
+  const bool placed_as_tag = after_line_break || !value.on_own_lines || value.text.empty();
+  Cursor after = at;
+  if (const std::optional<StartTag> tag = accept_start_tag(after)) {
+    const bool has_value = !value.on_own_lines || value_follows(after);
+    const bool is_new = awaits(tag->key) || (after_line_break && !keys_.contains(tag->key));
+    if (!value.has_markup && placed_as_tag && has_value && is_new &&
+        !spare_end_tag_follows(at, /*within_call=*/true))
+      return true;
+    if (placed_as_tag || (has_value && (is_new || value.has_end_tag))) ++value.open_arguments;
     value.has_markup = true;
     return false;
   }
-  if (may_end && ends_calls(at)) return true;
+  if (!value.has_markup && closes_call(at, placed_as_tag) &&
+      !spare_end_tag_follows(at, /*within_call=*/false))
+    return true;
   if (at.sees(syntax_->trigger) || at.sees(syntax_->opening) || at.sees(syntax_->closing) ||
       at.sees(syntax_->terminator))
     value.has_markup = true;
   return false;
 }
 
+// Where the end tag is missing, that one may have been meant for it.
+bool TaggedReader::ends_in_stray_tag(const Value& value) {
+  const std::string_view text = trim_end(value.text);
+  const std::string_view word = text.substr(text.find_last_of(kSpace) + 1);
+  const size_t at = word.rfind("</");
+  if (at == word.npos) return contains(word, kStem) && word.find_first_of("<>") != word.npos;
+  const std::string_view name = word.substr(at + 2);
+  return !value.opened.contains(name.substr(0, name.find('>')));
+}
+
 std::string TaggedReader::add(std::string_view text, Value& value) {
-  value.empty = false;
+  const bool may_tell = value.form == Form::kBySchema && value.text.size() < kTellingBytes;
+  value.text += text;
   if (value.form == Form::kString) return escaped(text);
-  const bool may_tell = value.form == Form::kBySchema && value.held.size() < kTellingBytes;
-  value.held += text;
-  if (!may_tell || !value.type.is_string(std::string_view(value.held).substr(0, kTellingBytes)))
+  if (!may_tell || !value.type.is_string(std::string_view(value.text).substr(0, kTellingBytes)))
     return {};
   value.form = Form::kString;
-  return '"' + escaped(std::exchange(value.held, {}));
+  return '"' + escaped(value.text);
 }
 
 std::string TaggedReader::end_value(const Value& value) {
   std::optional<std::string> json;
   if (value.form == Form::kString) json = "\"";
-  if (value.form == Form::kJson) json = repair_json(value.held);
-  if (!json) json = value.type.to_json(value.held);
+  if (value.form == Form::kJson) json = repair_json(value.text);
+  if (!json) json = value.type.to_json(value.text);
   value_.reset();
   return *json;
 }

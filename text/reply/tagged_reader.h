@@ -2,7 +2,7 @@
 // being written.
 //
 // Values are not escaped, so a tag within one is either its text or a sign that the model has left
-// out the value's end tag. Where both are likely the value stays open, and the call unfinished.
+// out or misspelt the value's end tag. Where both are likely the call stays unfinished.
 #pragma once
 
 #include <cstdint>
@@ -38,26 +38,35 @@ class TaggedReader {
   };
 
   struct Value {
+    std::string key;
     ArgumentType type;
     Form form;
     bool on_own_lines;
-    std::string held;  // Its text, unless that is known to be a string.
-    bool empty = true;
-    bool has_markup = false;   // Then further tags are no slips.
-    bool has_element = false;  // One that is named like an argument's, as in an XML file.
+    bool crlf;  // Its start tag's line ends so.
+    std::string text;
+    std::set<std::string, std::less<>> opened;  // The names of the start tags in it.
+    bool has_markup = false;                    // A call's. Then further tags are no slips.
     bool has_end_tag = false;
-    int open_tags = 0;
+    int open_elements = 0;   // That are named like an argument's, as in an XML file.
+    int open_arguments = 0;  // Those of them that may be the call's own.
   };
 
+  bool awaits(const std::string& key) const;
+  std::string_view element() const;
   std::optional<StartTag> accept_start_tag(Cursor& in) const;
+  bool names_argument(Cursor in) const;
+  bool value_follows(Cursor in) const;
   bool ends_call(Cursor in) const;
-  bool ends_calls(Cursor in) const;
+  bool closes_call(Cursor in, bool placed_as_tag) const;
+  bool spare_end_tag_follows(Cursor in, bool within_call) const;
 
   std::string begin_value(Cursor& in, const StartTag& tag);
   std::string continue_value(Cursor& in, Value& value);
   bool ends_at_end_tag(Cursor after, bool placed_as_tag, Value& value) const;
-  bool lacks_end_tag(Cursor at, bool placed_as_tag, Value& value) const;
+  bool ends_at_misspelt_tag(Cursor& in, Value& value) const;
+  bool lacks_end_tag(Cursor at, bool after_line_break, Value& value) const;
   std::string end_value(const Value& value);
+  static bool ends_in_stray_tag(const Value& value);
   static std::string add(std::string_view text, Value& value);
 
   const CallSyntax* syntax_;
