@@ -13,10 +13,13 @@ from tests.server.test_clients import ASK, chat, client_of, message, respond, va
 LONG = 123456789012345678901234567890
 START = '<tool_call>\n{"name": "write", "arguments": {"input": "one'
 END = "}}\n</tool_call>"
+XML_END = "\n</parameter>\n</function>\n</tool_call>"
 SCRIPTS = {  # Each piece is one token.
     "pieces": [START, '\\n\\"two', f'\\u00e9", "n": {LONG}', END],
     "malformed": [START, '" and "two"', END],
     "abandoned": [START],
+    "unclosed": ["So. ", "<tool_call>", "\n<function=write>\n<parameter=input>\n", "a b", XML_END],
+    "mention": ["So. ", "<tool_call>", " is a tag.", "More.", "Done."],
 }
 ARGUMENTS = {"input": 'one\n"twoé', "n": LONG}
 OBJECT = {"type": "object"}
@@ -26,7 +29,9 @@ OBJECT = {"type": "object"}
 def model(synth_model, tmp_path_factory):
     pieces = dict.fromkeys(piece for script in SCRIPTS.values() for piece in script)
     path = tmp_path_factory.mktemp("calls") / "scripted.gguf"
-    return ModelFile(synth_model("tiny-llama")).with_markup(path, [*MARKUP, *pieces])
+    return ModelFile(synth_model("tiny-llama")).with_markup(
+        path, [*dict.fromkeys([*MARKUP, *pieces])]
+    )
 
 
 @pytest.fixture
@@ -119,6 +124,26 @@ def test_unfinished_call_is_never_closed_in_any_dialect(gpt, claude, model, scri
     assert [block.input for block in whole.content] == [{}]
     assert whole.stop_reason == events[-2].delta.stop_reason == "max_tokens"
     assert "content_block_stop" not in [event.type for event in events]
+
+
+def test_call_that_ends_open_reasoning_outlasts_a_budget(start_server, model, tmp_path):
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ messages[-1].content }}<think>{# </think> <tool_call><function= #}")
+    flags = "--device", "cpu", "-t", 1, "-c", 4096, "--chat-template-file", template
+    url = start_server(model.path, *flags, "--reasoning-budget", 2).url
+
+    def reply(script, **fields):
+        with client_of(openai, openai.OpenAI, url + "/v1") as gpt:
+            fields |= saying(model, script) | in_chat("write")
+            (choice,) = gpt.chat.completions.create(**fields).choices
+        said = choice.message
+        calls = [call.function.arguments for call in said.tool_calls or []]
+        return said.reasoning_content, said.content, calls, choice.finish_reason
+
+    assert reply("unclosed") == ("So.", None, ['{"input":"a b"}'], "tool_calls")
+    assert reply("unclosed", max_tokens=4) == ("So.", None, ['{"input":"a b'], "length")
+    reasoning, answer, calls, _ = reply("mention", max_tokens=6)
+    assert (reasoning, answer, calls) == ("So. <tool_call> is a tag.", "More.Done.", [])
 
 
 def test_logprobs_that_would_not_fit_are_refused_only_if_the_client_asks_for_so_many(gpt, model):

@@ -154,6 +154,12 @@ def test_a_thinking_budget_closes_the_reasoning(with_template):
     assert thinking(puppet, thinking_budget_tokens=2, reasoning_budget_message="!")[0] == "QQ!"
 
 
+def test_a_thinking_budget_holds_though_the_closing_tag_is_banned(with_template):
+    puppet = with_template(THINKER)
+    for ban in {"allowed_token_ids": letters(puppet, "Q")}, {"bad_words": ["</think>"]}:
+        assert thinking(puppet, thinking_budget_tokens=5, **ban) == ("Q" * 5, "Q" * 6)
+
+
 def test_a_thinking_budget_counts_from_an_opening_that_the_model_writes(puppet):
     opening, q = puppet.model.vocab.index("<think>"), *letters(puppet, "Q")
     assert thinking(puppet, thinking_budget_tokens=3) == ("", "Q" * 12)
@@ -169,6 +175,9 @@ def test_the_servers_budget_gives_way_to_a_requests_and_suits_a_schema(start_pup
     template.write_text(THINKER)
     puppet = start_puppet("--chat-template-file", template, "--reasoning-budget", 3)
     assert thinking(puppet) == ("QQQ", "Q" * 8)
+    for name in ("reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"):
+        assert thinking(puppet, **{name: -1})[0] == "QQQ"
+    assert thinking(puppet, thinking={"budget_tokens": -1}, budget_tokens=-1)[0] == "QQQ"
     assert thinking(puppet, thinking_budget_tokens=4)[0] == "QQQQ"
     schema = {"type": "json_schema", "schema": {"const": "done"}}
     reasoning, answer = thinking(puppet, response_format=schema, max_tokens=40)

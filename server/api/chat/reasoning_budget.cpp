@@ -13,6 +13,14 @@ namespace {
 
 constexpr int kUnlimited = std::numeric_limits<int>::max();
 
+// Reads the reasoning as if it were the answer.
+ReplyFormat format_of_calls(ReplyFormat format) {
+  format.syntax = {.calls = format.calls_in_reasoning ? format.syntax.calls : nullptr};
+  format.start = ReplyStart::kAnswer;
+  format.parallel_calls = format.calls_after_text = true;
+  return format;
+}
+
 class ReasoningBudget final : public Constraint {
  public:
   struct Rules {
@@ -26,7 +34,8 @@ class ReasoningBudget final : public Constraint {
   explicit ReasoningBudget(std::shared_ptr<const Rules> rules)
       : rules_(std::move(rules)),
         other_(rules_->other ? rules_->other->clone() : nullptr),
-        parser_(rules_->format) {}
+        parser_(rules_->format),
+        calls_(format_of_calls(rules_->format)) {}
 
   // Only ever asked of one that has accepted nothing.
   std::unique_ptr<Constraint> clone() const override {
@@ -37,11 +46,12 @@ class ReasoningBudget final : public Constraint {
     if (other_) other_->accept(token);
     if (answering_) return;
     if (must_end() && token == rules_->ending[forced_]) ++forced_;
-    ++tokens_;
     const bool was_reasoning = parser_.reasoning();
     const std::string_view bytes = rules_->tokenizer.bytes(token);
     parser_.note_token(bytes);
     const bool spoke = !parser_.push(bytes).empty();
+    follow_calls(bytes);
+    ++tokens_;
     answering_ =
         forced_ == rules_->ending.size() || (!parser_.reasoning() && (was_reasoning || spoke));
   }
@@ -52,9 +62,9 @@ class ReasoningBudget final : public Constraint {
     else
       std::ranges::fill(mask, ~0U);
     if (!must_end()) return;
-    // A grammar may first need the rest of a character.
+    // A grammar may first need the rest of a character. A list of tokens or words gives way.
     const Token next = rules_->ending[forced_];
-    if ((mask[next / 32] >> next % 32 & 1) == 0) return;
+    if (rules_->format.enforced && (mask[next / 32] >> next % 32 & 1) == 0) return;
     std::ranges::fill(mask, 0);
     mask[next / 32] = 1U << next % 32;
   }
@@ -65,25 +75,41 @@ class ReasoningBudget final : public Constraint {
   }
 
  private:
-  bool must_end() const { return !answering_ && parser_.reasoning() && tokens_ >= rules_->budget; }
+  bool used_up() const { return tokens_ >= rules_->budget; }
+  bool must_end() const { return !answering_ && parser_.reasoning() && used_up() && !calling_; }
+
+  // A model may go from its reasoning straight to its calls, which the closing tag would break or
+  // turn into reasoning. So the tag waits for calls that began within the budget, until text
+  // follows.
+  void follow_calls(std::string_view bytes) {
+    const bool only_calls = std::ranges::all_of(calls_.push(bytes), [](const ReplyPart& part) {
+      return part.kind == ReplyPart::Kind::kCall;
+    });
+    calling_ = calls_.ends_with_call() && (!used_up() || (calling_ && only_calls));
+    if (calls_.ended()) calls_ = ReplyParser(format_of_calls(rules_->format));
+  }
 
   std::shared_ptr<const Rules> rules_;
   std::unique_ptr<Constraint> other_;
   ReplyParser parser_;
+  ReplyParser calls_;
   int tokens_ = 0;
   size_t forced_ = 0;  // Of the ending's tokens.
+  bool calling_ = false;
   bool answering_ = false;
 };
 
 }  // namespace
 
 Field find_reasoning_budget(const Field& body) {
-  for (const char* const name :
-       {"reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"})
-    if (body[name] && body[name].json() != -1) return body[name];
   const Field thinking = body["thinking"];  // Anthropic's. Other clients make it a flag.
-  return thinking && thinking.json().is_object() ? thinking["budget_tokens"]
-                                                 : body["budget_tokens"];
+  const Field& parent = thinking && thinking.json().is_object() ? thinking : body;
+  for (const Field& field :
+       {body["reasoning_budget_tokens"], body["thinking_budget_tokens"],
+        body["thinking_token_budget"], parent["budget_tokens"], body["budget_tokens"]})
+    if (field && field.json() != -1) return field;
+  static const Json nothing = Json::object();
+  return Field::of(nothing)["budget_tokens"];
 }
 
 void limit_reasoning(const Field& body, const ServedModel& model, GenerationRequest& request) {

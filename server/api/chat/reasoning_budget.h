@@ -6,7 +6,8 @@
 
 namespace tessera {
 
-// The field that holds the request's budget, under any server's name for it. It may be absent.
+// The field that holds the request's budget, under any server's name for it. It may be absent,
+// and is if it says -1: as in llama-server, that asks for the server's budget.
 Field find_reasoning_budget(const Field& body);
 
 // Adds the request's or the server's budget to `request`, which has its format and any other
