@@ -427,8 +427,7 @@ TEST_CASE("a call to an unknown tool is passed on, unless tools are restricted")
   for (auto [syntax, text] : kSamples) {
     text.replace(text.find('f', syntax->before_calls.size() + syntax->before_name.size()), 1, "g");
     ReplyFormat format = format_of(*syntax);
-    CHECK(parse(format, text) ==
-          Parts{syntax->trigger.empty() ? said(text) : call("g", kArguments)});
+    CHECK(parse(format, text) == Parts{call("g", kArguments)});
     format.unknown_tools = false;
     CHECK(parse(format, text) == Parts{said(text)});
   }
@@ -469,7 +468,7 @@ TEST_CASE("bare JSON is a call only if it starts the answer") {
         Parts{called, called, said(" So.")});
   const std::string unknown = R"({"name": "Ann", "parameters": {}})";
   CHECK(parse(kLlamaCalls, now + "; " + unknown) == Parts{called, call("Ann", "{}")});
-  for (const std::string& text : {unknown, "Like\n" + now, std::string(R"({"name": "now"})"),
+  for (const std::string& text : {"Like\n" + now, std::string(R"({"name": "now"})"),
                                   std::string(R"({"name": "Ann", "age": 3})")})
     CHECK(parse(kLlamaCalls, text) == Parts{said(text)});
 }

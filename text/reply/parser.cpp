@@ -208,8 +208,8 @@ bool ReplyParser::begin_call() {
   }
 }
 
-// The less a text looks like a call, the more it takes to be one. Without a trigger it has to name
-// a known tool, unless it follows a call, and not be quoted as code.
+// The less a text looks like a call, the more it takes to be one. Without its trigger it has to
+// name a known tool, unless it follows a call, and not be quoted as code.
 reply::CallReader ReplyParser::read_head(Cursor& in, bool triggered) const {
   const CallSyntax* syntax = format_.syntax.calls;
   reply::require(triggered || syntax->trigger.empty() || (!format_.enforced && !in_code()));
@@ -219,12 +219,13 @@ reply::CallReader ReplyParser::read_head(Cursor& in, bool triggered) const {
         other != nullptr && in.sees(other->opening))
       syntax = other;
   }
-  return {in,
-          *syntax,
-          {.tools = *format_.tools,
-           .after_trigger = triggered,
-           .any_name = (triggered || calls_ > 0) && may_be_unknown_tool(),
-           .exact = format_.enforced}};
+  return {
+      in,
+      *syntax,
+      {.tools = *format_.tools,
+       .after_trigger = triggered,
+       .any_name = (triggered || syntax->trigger.empty() || calls_ > 0) && may_be_unknown_tool(),
+       .exact = format_.enforced}};
 }
 
 // Calls without a trigger are an example, and so malformed, unless they are complete and the
