@@ -24,10 +24,10 @@ struct KnownTokens {
 // Consecutive tokens of the sequence in one slot.
 struct StepSpan {
   int slot = 0;
-  int position = 0;
+  int position = 0;  // Of the first token, if no unverified draft is accepted.
   // Empty for one token that is still on the device: the last one sampled in this slot.
   std::span<const Token> tokens;
-  std::span<const int32_t> pages;  // The sequence's pages, through the span's last token.
+  std::span<const int32_t> pages;  // The block table, as far as the span could reach.
   // Known tokens to score: score[i] follows tokens[i]. It leaves out the last token if `sample`.
   std::span<const Token> score;
   bool sample = false;       // Choose the token that follows the span.
@@ -37,6 +37,12 @@ struct StepSpan {
   // As in BatchSpan, into state slots below Retention::checkpoint_slots. The last may also be at
   // the span's end, wherever that is.
   std::span<const StateCheckpoint> checkpoints;
+  // Rows after a decoded token, which the runner fills with draft tokens. It accepts each draft
+  // that equals the sample before it, up to the first that does not.
+  int drafts = 0;
+  // The sequence's drafts in steps not yet collected. The runner adds those it accepts to
+  // `position`.
+  int unverified = 0;
 };
 
 constexpr int mask_words(int vocab) { return (vocab + 31) / 32; }
@@ -55,8 +61,10 @@ struct StageTime {
 };
 
 struct StepResult {
-  // For each span in order: one entry for each scored token, then one if it sampled.
+  // For each span in order: one entry for each scored token, one if it sampled, and one for each
+  // accepted draft.
   std::vector<SampleResult> samples;
+  std::vector<int> accepted;      // For each span with drafts: how many were accepted.
   TileCounts tiles;               // Summed over layers.
   std::vector<float> logits;      // [sample, vocab], if any span asked for them.
   std::vector<StageTime> stages;  // With RunnerOptions::time_stages.
@@ -75,6 +83,9 @@ struct RunnerLimits {
   Retention retention;
   // Steps that can run at once, each on a device of its own, unless one reads the other's tokens.
   int concurrent_steps = 1;
+  // Most drafts in a span. The window pool must hold `depth` times as many more tokens for each
+  // slot.
+  int max_drafts = 0;
 };
 
 // One thread at a time uses a runner. No argument has to outlive its call.

@@ -44,6 +44,7 @@ void check(std::span<const StepSpan> spans, const RunnerLimits& limits) {
     rows += length_of(span);
     expect(span.slot >= 0 && span.slot < limits.slots, "a span has no valid slot");
     expect(span.position >= 0 && end <= limits.context, "a span lies outside the context");
+    expect(span.drafts == 0 && span.unverified == 0, "a span has more drafts than the limit");
     check_cache(span, limits);
     expect(all_below(span.tokens, limits.vocab) && all_below(span.score, limits.vocab),
            "a token is outside the vocabulary");

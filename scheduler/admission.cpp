@@ -15,10 +15,10 @@ auto first_lower_priority(const std::vector<SequencePtr>& sequences, Rank rank) 
 // position is recorded in the leader, so that the planner favours it.
 bool awaits_leader(const Sequence& seq) {
   const SequencePtr leader = seq.leader.lock();
-  if (!leader || leader->slot == Sequence::kNoSlot || leader->position >= seq.leader_position) {
+  if (!leader || leader->slot == Sequence::kNoSlot || leader->committed >= seq.leader_position) {
     return false;
   }
-  if (leader->awaited_position <= leader->position ||
+  if (leader->awaited_position <= leader->committed ||
       leader->awaited_position > seq.leader_position) {
     leader->awaited_position = seq.leader_position;
   }
@@ -26,7 +26,7 @@ bool awaits_leader(const Sequence& seq) {
 }
 
 void add_branch(Sequence& seq, int position) {
-  if (position > seq.position && std::ranges::count(seq.branches, position) == 0)
+  if (position > seq.committed && std::ranges::count(seq.branches, position) == 0)
     seq.branches.push_back(position);
 }
 
@@ -68,7 +68,7 @@ bool Scheduler::follow_leader(Sequence& seq, int cached) {
     const auto mine = seq.reusable();
     const auto common = std::ranges::mismatch(mine, other->tokens).in1 - mine.begin();
     const int shared = cache_.resume_point(static_cast<int>(common));
-    if (shared > std::max(seq.leader_position, other->position)) {
+    if (shared > std::max(seq.leader_position, other->committed)) {
       seq.leader = other;
       seq.leader_position = shared;
     }
@@ -82,7 +82,7 @@ void Scheduler::start(const SequencePtr& seq, Hit hit) {
   running_.insert(first_lower_priority(running_, seq->rank), seq);
   seq->slot = free_slots_.back();
   free_slots_.pop_back();
-  seq->position = hit.position;
+  seq->committed = hit.position;
   seq->decoding = false;
   add_branch(*seq, cache_.resume_point(hit.matched.length));
   if (hit.state_slot) runner_.restore(seq->slot, *hit.state_slot);
@@ -90,8 +90,8 @@ void Scheduler::start(const SequencePtr& seq, Hit hit) {
   cache_.extend(seq->table, seq->known());
   if (!seq->admitted) {
     seq->admitted = Clock::now();
-    seq->cached_tokens = seq->position;
-    totals_.cached_tokens += seq->position;
+    seq->cached_tokens = seq->committed;
+    totals_.cached_tokens += seq->committed;
     if (seq->matcher) matchers_.push_back(seq->matcher);
   }
   runner_.start(seq->slot, seq->sampling(), {seq->tokens, static_cast<size_t>(seq->prompt_length)});

@@ -109,6 +109,22 @@ bool pages_will_return(const Snapshot& now) {
          });
 }
 
+// Adds drafts to the decodes in `spans`, by rank, and returns their number. They take only pages
+// that every decode has left, and leave half of the busy budget to prefill.
+int add_drafts(const Snapshot& now, std::span<PlannedSpan> spans, int pages,
+               const RunnerLimits& limits) {
+  const int rows = std::max(limits.busy_step_tokens / 2 - static_cast<int>(spans.size()), 0);
+  int added = 0;
+  for (PlannedSpan& span : spans) {
+    const RunningView& seq = now.running[span.sequence];
+    if (seq.draft_pages > pages) continue;
+    pages -= seq.draft_pages;
+    span.drafts = std::min(seq.drafts, rows - added);
+    added += span.drafts;
+  }
+  return added;
+}
+
 }  // namespace
 
 Admission plan_admission(const Snapshot& now, const Applicant& applicant,
@@ -138,7 +154,8 @@ StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
     }
   }
 
-  Budget budget(limits, static_cast<int>(plan.spans.size()), token_is_awaited(now));
+  const int drafts = add_drafts(now, plan.spans, pages, limits);
+  Budget budget(limits, static_cast<int>(plan.spans.size()) + drafts, token_is_awaited(now));
   const std::vector<int> order = prefill_order(now);
   for (const int i : order) {
     // A step that scores a prompt has no early exit, so other prompts keep out of it.

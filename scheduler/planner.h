@@ -14,8 +14,8 @@ namespace tessera {
 
 // A sequence that has a slot. It holds pages for all its known tokens, so only decoding takes more.
 struct RunningView {
-  int position = 0;        // Tokens launched or found in the cache.
-  int unscheduled = 0;     // Tokens that could be launched now; 0 once its last step is in flight.
+  int position = 0;        // Its committed length.
+  int unscheduled = 0;     // Tokens that could be launched now; 0 while it waits for a step.
   bool decoding = false;   // Past prefill: its one unscheduled token is one that it sampled.
   int next_pages = 0;      // Pages that decoding this token takes.
   bool will_grow = false;  // It may need another page before it ends.
@@ -26,6 +26,8 @@ struct RunningView {
   // Steps launched since its own last one.
   int64_t idle_steps = std::numeric_limits<int>::max();
   bool scoring = false;  // Every token of its prompt needs logits.
+  int drafts = 0;        // The most that may follow its decoded token,
+  int draft_pages = 0;   // and the pages that they take beyond next_pages.
 };
 
 struct Snapshot {
@@ -50,6 +52,7 @@ enum class Admission : uint8_t {
 struct PlannedSpan {
   int sequence = 0;  // An index into Snapshot::running.
   int tokens = 0;
+  int drafts = 0;  // Rows after its tokens.
 };
 
 // Either a step or a pre-emption, after which the caller plans again. With neither, the caller

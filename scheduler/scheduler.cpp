@@ -61,7 +61,7 @@ EngineStats Scheduler::stats() const {
     stats.slots.push_back({.slot = seq->slot,
                            .decoding = seq->decoding,
                            .prompt_tokens = seq->prompt_length,
-                           .position = seq->position,
+                           .position = seq->committed,
                            .generated_tokens = seq->generated()});
   return stats;
 }
@@ -74,17 +74,24 @@ Snapshot Scheduler::snapshot() const {
   Snapshot now{.available_pages = cache_.available_pages(), .pages_returning = !leaving_.empty()};
   now.running.reserve(running_.size());
   for (const SequencePtr& seq : running_) {
-    RunningView view{.position = seq->position,
-                     .unscheduled = seq->unscheduled(),
-                     .decoding = seq->decoding && seq->unscheduled() > 0,
-                     .next_pages = cache_.cost(seq->table, seq->position + 1),
+    const int unscheduled = seq->unscheduled(limits_.retention);
+    const int drafts = std::min(seq->draft_capacity(limits_.retention), limits_.max_drafts);
+    const auto pages_for = [&](int rows) {
+      return cache_.cost(seq->table, seq->scheduled() + rows);
+    };
+    RunningView view{.position = seq->committed,
+                     .unscheduled = unscheduled,
+                     .decoding = seq->decoding && unscheduled > 0,
+                     .next_pages = pages_for(1),
                      .will_grow = cache_.cost(seq->table, seq->final_length()) > 0,
                      .passed_over = seq->passed_over,
                      .deferred = seq->deferred,
                      .idle_steps = totals_.steps - 1 - seq->last_step,
-                     .scoring = seq->scoring()};
-    if (seq->awaited_position > seq->position) {
-      view.awaited_in = seq->awaited_position - seq->position;
+                     .scoring = seq->scoring(),
+                     .drafts = drafts,
+                     .draft_pages = pages_for(1 + drafts) - pages_for(1)};
+    if (seq->awaited_position > seq->committed) {
+      view.awaited_in = seq->awaited_position - seq->committed;
     }
     now.running.push_back(view);
   }
@@ -154,30 +161,30 @@ bool Scheduler::launch_step() {
   std::vector<std::vector<StateCheckpoint>> checkpoints;
   checkpoints.reserve(plan.spans.size());
   auto& launched = in_flight_.emplace_back(InFlightStep{.forward = true}).spans;
-  for (const auto [index, tokens] : plan.spans) {
-    checkpoints.push_back(prepare_cache(*running_[index], tokens));
-    StepSpan& span = spans.emplace_back(take_span(*running_[index], tokens));
+  for (const auto [index, tokens, drafts] : plan.spans) {
+    checkpoints.push_back(prepare_cache(*running_[index], tokens + drafts));
+    StepSpan& span = spans.emplace_back(take_span(*running_[index], tokens, drafts));
     span.checkpoints = checkpoints.back();
     launched.push_back({running_[index], span.position, static_cast<int>(span.score.size()),
-                        span.sample && !span.defer});
+                        span.sample && !span.defer, drafts});
   }
   runner_.launch(spans);
   ++totals_.steps;
   for (const LaunchedSpan& span : launched) {
     Sequence& seq = *span.seq;
-    cache_.slide(seq.table, seq.position);
+    cache_.slide(seq.table, seq.committed);
     publish(seq);
-    if (seq.request->starts_turn && seq.position == seq.prompt_length)
+    if (seq.request->starts_turn && seq.committed == seq.prompt_length)
       cache_.mark_turn(seq.table, seq.prompt_length - kPromptTail);
   }
   return true;
 }
 
-// Allocates the pages for a sequence's next tokens, and returns the state checkpoints among them.
-std::vector<StateCheckpoint> Scheduler::prepare_cache(Sequence& seq, int tokens) {
-  const int end = seq.position + tokens;
+// Allocates the pages for a sequence's next rows, and returns the state checkpoints among them.
+std::vector<StateCheckpoint> Scheduler::prepare_cache(Sequence& seq, int rows) {
+  const int end = seq.scheduled() + rows;
   const std::vector<CheckpointRequest> points = plan_checkpoints(
-      {seq.prompt_length, seq.known(), seq.branches}, seq.position, end, limits_.retention);
+      {seq.prompt_length, seq.known(), seq.branches}, seq.committed, end, limits_.retention);
   for (const CheckpointRequest& point : points) {
     const int passed = point.position - kEndCheckpoints * limits_.retention.checkpoint_interval;
     if (passed >= seq.prompt_length) cache_.outdate(seq.table, passed);
@@ -187,21 +194,25 @@ std::vector<StateCheckpoint> Scheduler::prepare_cache(Sequence& seq, int tokens)
 }
 
 // Advances a sequence by `tokens`. Its last known token always samples, if only to mark the end.
-StepSpan Scheduler::take_span(Sequence& seq, int tokens) {
-  const int end = seq.position + tokens;
+StepSpan Scheduler::take_span(Sequence& seq, int tokens, int drafts) {
+  const int end = seq.committed + tokens;
+  const int pages = cache_.pages_for(seq.scheduled() + tokens + drafts);
   StepSpan span{.slot = seq.slot,
-                .position = seq.position,
-                .pages = std::span(seq.table.pages).first(cache_.pages_for(end)),
+                .position = seq.committed,
+                .pages = std::span(seq.table.pages).first(pages),
                 .sample = end >= seq.known(),
-                .window_pages = seq.table.window.pages};
-  if (end <= seq.known()) span.tokens = std::span(seq.tokens).subspan(seq.position, tokens);
+                .window_pages = seq.table.window.pages,
+                .drafts = drafts,
+                .unverified = seq.unverified};
+  if (end <= seq.known()) span.tokens = std::span(seq.tokens).subspan(seq.committed, tokens);
   if (!seq.decoding && seq.scoring() && end > std::ssize(*seq.scores)) {
-    span.score = std::span(seq.tokens).subspan(seq.position + 1, tokens - (span.sample ? 1 : 0));
+    span.score = std::span(seq.tokens).subspan(seq.committed + 1, tokens - (span.sample ? 1 : 0));
   }
 
   tokens_launched_ += tokens;
   if (!seq.decoding) totals_.prompt_tokens += tokens;
-  seq.position = end;
+  seq.committed = end;
+  seq.unverified += drafts;
   seq.last_step = totals_.steps;
   ++seq.steps_in_flight;
   if (span.sample) {
@@ -229,7 +240,7 @@ bool Scheduler::sample_deferred() {
   std::vector<DeferredSample> samples;
   for (const LaunchedSpan& span : step.spans) {
     Sequence& seq = *span.seq;
-    samples.push_back({seq.slot, seq.position, seq.matcher->mask()});
+    samples.push_back({seq.slot, seq.committed, seq.matcher->mask()});
     seq.deferred = false;
     ++seq.samples_in_flight;
     ++seq.steps_in_flight;
@@ -248,10 +259,14 @@ Iteration Scheduler::collect_step() {
   totals_.tiles.skipped += result.tiles.skipped;
 
   size_t next = 0;
+  size_t verified = 0;
   for (const LaunchedSpan& span : step.spans) {
-    const size_t count = span.scored + (span.sampled ? 1 : 0);
+    const int accepted = span.drafts > 0 ? result.accepted.at(verified++) : 0;
+    const size_t count = span.scored + (span.sampled ? 1 : 0) + accepted;
     if (next + count > result.samples.size()) throw std::logic_error("a step lacks samples");
     Sequence& seq = *span.seq;
+    seq.unverified -= span.drafts;
+    seq.committed += accepted;
     if (!seq.ended) accept(span, std::span(result.samples).subspan(next, count));
     next += count;
     seq.samples_in_flight -= span.sampled ? 1 : 0;
@@ -272,7 +287,9 @@ void Scheduler::accept(const LaunchedSpan& span, std::span<const SampleResult> s
     if (span.position + i == std::ssize(*seq.scores)) seq.scores->push_back(samples[i]);
     may_admit_ = true;
   }
-  if (span.sampled) emit(span.seq, samples.back());
+  for (const SampleResult& sample : samples.subspan(span.scored)) {
+    if (!seq.ended) emit(span.seq, sample);
+  }
 }
 
 void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample) {
@@ -301,7 +318,7 @@ void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample) {
 
 // Steps run in order, so a page can be shared once it is launched and its tokens are known here.
 void Scheduler::publish(Sequence& seq) {
-  cache_.publish(seq.table, std::span(seq.tokens).first(std::min(seq.position, seq.known())),
+  cache_.publish(seq.table, std::span(seq.tokens).first(std::min(seq.committed, seq.known())),
                  seq.request->cache_salt);
 }
 

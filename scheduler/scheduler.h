@@ -50,6 +50,7 @@ class Scheduler {
     int position = 0;
     int scored = 0;
     bool sampled = false;
+    int drafts = 0;
   };
 
   struct InFlightStep {
@@ -69,8 +70,8 @@ class Scheduler {
   void start(const SequencePtr& seq, Hit hit);
 
   bool launch_step();
-  StepSpan take_span(Sequence& seq, int tokens);
-  std::vector<StateCheckpoint> prepare_cache(Sequence& seq, int tokens);
+  StepSpan take_span(Sequence& seq, int tokens, int drafts);
+  std::vector<StateCheckpoint> prepare_cache(Sequence& seq, int rows);
   bool sample_deferred();
   Iteration collect_step();
   void accept(const LaunchedSpan& span, std::span<const SampleResult> samples);

@@ -35,8 +35,22 @@ double seconds(Clock::time_point from, Clock::time_point to) {
 
 }  // namespace
 
-int Sequence::unscheduled() const {
-  return std::min(known() + samples_in_flight, final_length()) - position;
+// The length that drafts may not pass. A checkpoint must be written at a position that the host
+// knows, so they stop short of the next one.
+int Sequence::draft_horizon(const Retention& retention) const {
+  if (!retention.needs_checkpoints()) return final_length();
+  const int interval = retention.checkpoint_interval;
+  return std::min(final_length(), (committed / interval + 1) * interval - 1);
+}
+
+int Sequence::unscheduled(const Retention& retention) const {
+  if (unverified > 0 && scheduled() >= draft_horizon(retention)) return 0;
+  return std::min(known() + samples_in_flight, final_length()) - committed;
+}
+
+// A grammar's mask serves one row, so a constrained sequence has no drafts.
+int Sequence::draft_capacity(const Retention& retention) const {
+  return decoding && !matcher ? std::max(draft_horizon(retention) - scheduled() - 1, 0) : 0;
 }
 
 std::span<const Token> Sequence::reusable() const {

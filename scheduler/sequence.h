@@ -63,7 +63,8 @@ struct Sequence {
   // Its progress on the device.
   int slot = kNoSlot;
   BlockTable table;
-  int position = 0;  // Tokens launched or found in the cache.
+  int committed = 0;   // Tokens found in the cache or launched, drafts only once accepted.
+  int unverified = 0;  // Drafts in flight.
   int steps_in_flight = 0;
   int samples_in_flight = 0;
   bool decoding = false;  // Past prefill: it has launched its last known token in this slot.
@@ -88,7 +89,12 @@ struct Sequence {
   int generated() const { return known() - prompt_length; }
   // Tokens that it passes to the model if no stop token comes. The last one generated is not one.
   int final_length() const { return prompt_length + (max_tokens > 0 ? max_tokens - 1 : 0); }
-  int unscheduled() const;
+  // Its length if every draft is accepted. Pages are reserved for this length; the prefix tree,
+  // the window and checkpoints follow the committed one.
+  int scheduled() const { return committed + unverified; }
+  // Tokens that it could launch now, and drafts that could follow a decoded one.
+  int unscheduled(const Retention& retention) const;
+  int draft_capacity(const Retention& retention) const;
   bool scoring() const { return scores && std::ssize(*scores) < prompt_length - 1; }
   bool has_mask() const { return samples_in_flight == 0 && matcher->ready(); }
   // The leading tokens that may come from the prefix cache: those whose logits are not needed.
@@ -96,6 +102,9 @@ struct Sequence {
 
   Sampling sampling() const;
   Outcome outcome(Finish finish) const;
+
+ private:
+  int draft_horizon(const Retention& retention) const;
 };
 
 using SequencePtr = std::shared_ptr<Sequence>;

@@ -35,7 +35,7 @@ inline SampleResult fake_sample(uint64_t state, uint64_t seed, size_t generated,
 class FakeRunner : public Runner {
  public:
   struct Span {
-    int slot, position, size;
+    int slot, position, size, drafts, unverified;  // `size` leaves out the drafts.
     std::vector<Token> tokens, score;
     std::vector<int32_t> pages, window_pages;
     std::vector<StateCheckpoint> checkpoints;
@@ -56,10 +56,13 @@ class FakeRunner : public Runner {
   std::function<bool()> is_ready = [] { return false; };
   std::function<void()> on_launch = [] {};
   std::function<void()> on_collect = [] {};
+  std::function<bool()> draft_is_right = [] { return true; };
   Token poison = -1;  // The next time that this token is computed, its entry is NaN.
-  std::vector<std::vector<int>> history;  // The sizes of each step's spans.
+  std::vector<std::vector<int>> history;  // The rows of each step's spans.
   int device_tokens = 0;                  // Spans whose token had not reached the host.
   int restores = 0;
+  int accepted = 0, rejected = 0;  // Drafts.
+  int device_positions = 0;        // Spans whose position the host did not know.
 
   FakeRunner(RunnerLimits limits, int page_tokens)
       : limits_(limits),
@@ -98,8 +101,9 @@ class FakeRunner : public Runner {
     for (const StepSpan& span : spans) {
       step.spans.push_back(copy(span));
       expect(slots.insert(span.slot).second, "two spans in one slot");
-      tokens += sizes.emplace_back(step.spans.back().size);
+      tokens += sizes.emplace_back(step.spans.back().size + span.drafts);
       device_tokens += span.tokens.empty() ? 1 : 0;
+      device_positions += span.unverified > 0 ? 1 : 0;
     }
     expect(tokens <= limits_.step_tokens, "a step beyond the budget");
     steps_.push_back(std::move(step));
@@ -131,11 +135,11 @@ class FakeRunner : public Runner {
     const Step& step = steps_.front();
     for (const auto& [slot, checkpoint_slot] : step.restores)
       live_states_.at(slot) = checkpoint_slots_.at(checkpoint_slot);
-    for (const Span& span : step.spans) run(span, result.samples);
+    for (const Span& span : step.spans) run(span, result);
     for (const Resumed& sample : step.resumed) {
       const Deferred deferred = std::exchange(deferred_.at(sample.slot), {});
       expect(deferred.owner == sample.owner && deferred.position == sample.position,
-             "nothing was parked");
+             "nothing was deferred");
       result.samples.push_back(choose(owners_[sample.owner], deferred.last, sample.allowed));
     }
     steps_.pop_front();
@@ -151,7 +155,7 @@ class FakeRunner : public Runner {
     uint64_t seed = 0;
     size_t generated = 0;
     Token chosen = -1;
-    int next_position = -1;
+    int length = -1;  // As the device knows it.
   };
   struct Deferred {
     int owner = -1, position = 0;
@@ -164,11 +168,12 @@ class FakeRunner : public Runner {
 
   Span copy(const StepSpan& span) {
     const int size = std::max(1, static_cast<int>(span.tokens.size()));
-    const int end = span.position + size;
-    const int owner = slot_owner_.at(span.slot);
-    int& next = owners_.at(owner).next_position;
-    expect(next < 0 || next == span.position, "a gap between spans");
-    next = end;
+    const int end = span.position + span.unverified + size + span.drafts;
+    expect(span.drafts <= limits_.max_drafts, "too many drafts");
+    expect(span.drafts == 0 || (size == 1 && span.sample && !span.defer),
+           "drafts outside a decode");
+    expect(span.drafts + span.unverified == 0 || span.checkpoints.empty(),
+           "a checkpoint at an unknown position");
     expect(end <= limits_.context, "a span beyond the context");
     expect(std::ssize(span.pages) == (end + page_tokens_ - 1) / page_tokens_, "a wrong page count");
     expect(span.score.empty() || std::ssize(span.score) == size - (span.sample ? 1 : 0),
@@ -176,6 +181,8 @@ class FakeRunner : public Runner {
     return {span.slot,
             span.position,
             size,
+            span.drafts,
+            span.unverified,
             {span.tokens.begin(), span.tokens.end()},
             {span.score.begin(), span.score.end()},
             {span.pages.begin(), span.pages.end()},
@@ -183,7 +190,7 @@ class FakeRunner : public Runner {
             {span.checkpoints.begin(), span.checkpoints.end()},
             span.sample,
             span.defer,
-            owner};
+            slot_owner_.at(span.slot)};
   }
 
   // No other sequence uses, in any step in flight, a page that the newest step writes.
@@ -215,7 +222,7 @@ class FakeRunner : public Runner {
            i < std::ssize(span.window_pages); ++i)
         ++users[span.window_pages[i]];
       for (const StateCheckpoint& checkpoint : span.checkpoints)
-        expect(written.insert(checkpoint.state_slot).second, "a block written twice");
+        expect(written.insert(checkpoint.state_slot).second, "a state slot written twice");
     }
     for (const Span& span : steps_.back().spans) {
       for (size_t i = span.position / page_tokens_; i < span.window_pages.size(); ++i)
@@ -224,7 +231,7 @@ class FakeRunner : public Runner {
   }
 
   Entry& entry(const Span& span, int position) {
-    return entries_.at(span.pages[position / page_tokens_] * page_tokens_ +
+    return entries_.at(span.pages.at(position / page_tokens_) * page_tokens_ +
                        position % page_tokens_);
   }
 
@@ -257,8 +264,37 @@ class FakeRunner : public Runner {
     return sample;
   }
 
-  void run(const Span& span, std::vector<SampleResult>& samples) {
+  void write(const Span& span, int position, const Entry& written) {
+    entry(span, position) = written;
+    if (limits_.retention.window > 0) window_entry(span, position) = written.state;
+  }
+
+  // Runs the drafts that follow `last`, and returns the last accepted entry. From the first wrong
+  // draft on, the rows write NaN.
+  Entry verify(const Span& span, Entry last, StepResult& result) {
     Owner& owner = owners_[span.owner];
+    const int end = owner.length + span.drafts;
+    int& count = result.accepted.emplace_back();
+    for (; count < span.drafts && draft_is_right(); ++count) {
+      last = {last.state, chain(last.state, owner.chosen), last.finite};
+      write(span, owner.length++, last);
+      result.samples.push_back(choose(owner, last, {}));
+    }
+    for (int position = owner.length; position < end; ++position)
+      write(span, position, {.finite = false});
+    accepted += count;
+    rejected += span.drafts - count;
+    return last;
+  }
+
+  void run(Span span, StepResult& result) {
+    Owner& owner = owners_[span.owner];
+    if (owner.length >= 0) {
+      expect(owner.length >= span.position && owner.length <= span.position + span.unverified,
+             "a gap between spans");
+      span.position = owner.length;
+    }
+    owner.length = span.position + span.size;
     Entry last = read_cache(span);
     auto checkpoint = span.checkpoints.begin();
     for (int i = 0; i < span.size; ++i) {
@@ -267,22 +303,22 @@ class FakeRunner : public Runner {
       expect(token >= 0, "no token was sampled in this slot");
       last = {last.state, chain(last.state, token), last.finite && token != poison};
       if (token == poison) poison = -1;
-      entry(span, position) = last;
-      if (limits_.retention.window > 0) window_entry(span, position) = last.state;
+      write(span, position, last);
       if (checkpoint != span.checkpoints.end() && checkpoint->position == position + 1) {
         expect(checkpoint->position % limits_.retention.checkpoint_interval == 0,
-               "a save out of step");
+               "a checkpoint out of step");
         checkpoint_slots_.at((checkpoint++)->state_slot) = last.state;
       }
       if (i < std::ssize(span.score))
-        samples.emplace_back(fake_score(last.state, span.score[i])).finite = last.finite;
+        result.samples.emplace_back(fake_score(last.state, span.score[i])).finite = last.finite;
     }
-    expect(checkpoint == span.checkpoints.end(), "a save outside its span");
-    live_states_[span.slot] = last.state;
+    expect(checkpoint == span.checkpoints.end(), "a checkpoint outside its span");
     if (span.defer)
       deferred_[span.slot] = {span.owner, span.position + span.size, last};
     else if (span.sample)
-      samples.push_back(choose(owner, last, {}));
+      result.samples.push_back(choose(owner, last, {}));
+    if (span.drafts > 0) last = verify(span, last, result);
+    live_states_[span.slot] = last.state;
   }
 
   RunnerLimits limits_;

@@ -1,4 +1,4 @@
-// Seeded random histories of arrivals, cancellations and timing.
+// Seeded random histories of arrivals, cancellations, timing and the acceptance of drafts.
 #include "tests/scheduler/rig.h"
 
 namespace tessera::testing {
@@ -8,6 +8,13 @@ struct Scenario {
   bool windows = false;
   bool state = false;
   bool constraints = false;
+  bool drafts = false;
+};
+
+// What some histories reached.
+struct Coverage {
+  int64_t preemptions = 0, cached_tokens = 0;
+  int accepted = 0, rejected = 0, device_positions = 0;
 };
 
 RunnerLimits random_limits(Dice& dice, int page_tokens) {
@@ -56,21 +63,23 @@ Retention random_retention(Dice& dice, const RunnerLimits& limits, int page_toke
   if (!scenario.windows) return kept;
   kept.window = dice.between(1, 4 * page_tokens);
   kept.window_pages =
-      live_window_pages(kept.window, {limits.step_tokens, limits.slots, limits.context},
-                        page_tokens) +
+      live_window_pages(kept.window + limits.depth * limits.max_drafts,
+                        {limits.step_tokens, limits.slots, limits.context}, page_tokens) +
       (dice.one_in(2) ? 0 : dice.between(1, 20));
   return kept;
 }
 
-EngineStats play_history(int seed, Scenario scenario) {
+void play_history(int seed, Scenario scenario, Coverage& seen) {
   Dice dice(seed);
   const int page_tokens = dice.between(1, 8);
   RunnerLimits limits = random_limits(dice, page_tokens);
+  if (scenario.drafts) limits.max_drafts = dice.between(1, 5);
   limits.retention = random_retention(dice, limits, page_tokens, scenario);
   Rig rig(limits, page_tokens);
   const int readiness = dice.between(1, 6);
   const int lateness = dice.between(1, 8);
   rig.runner.is_ready = [&] { return dice.one_in(readiness); };
+  rig.runner.draft_is_right = [&] { return !dice.one_in(1 + seed % 5); };
   rig.is_patient = [&] { return dice.one_in(2); };
   rig.mask_arrives = [&](Iteration) { return dice.one_in(lateness); };
   for (int event = 0; event < 16; ++event) {
@@ -90,7 +99,11 @@ EngineStats play_history(int seed, Scenario scenario) {
     if (dice.one_in(2)) rig.advance(dice.between(1, 40));
   }
   rig.finish();
-  return rig.scheduler.stats();
+  seen.preemptions += rig.scheduler.stats().preemptions;
+  seen.cached_tokens += rig.scheduler.stats().cached_tokens;
+  seen.accepted += rig.runner.accepted;
+  seen.rejected += rig.runner.rejected;
+  seen.device_positions += rig.runner.device_positions;
 }
 
 TEST_CASE("in random histories, every choice gets what it would get alone") {
@@ -101,16 +114,19 @@ TEST_CASE("in random histories, every choice gets what it would get alone") {
   SUBCASE("with recurrent state") { scenario = {.state = true}; }
   SUBCASE("with windows and state") { scenario = {.windows = true, .state = true}; }
   SUBCASE("with those and constraints") { scenario = {true, true, true}; }
-  EngineStats seen;
+  SUBCASE("with drafts") { scenario = {.drafts = true}; }
+  SUBCASE("with drafts and windows") { scenario = {.windows = true, .drafts = true}; }
+  SUBCASE("with everything") { scenario = {true, true, true, true}; }
+  Coverage seen;
   for (int seed = 0; seed < histories; ++seed) {
     CAPTURE(seed);
-    const EngineStats stats = play_history(seed, scenario);
-    seen.preemptions += stats.preemptions;
-    seen.cached_tokens += stats.cached_tokens;
+    play_history(seed, scenario, seen);
   }
   // The histories reach what they are meant to test.
   CHECK(seen.preemptions > histories * 5 / 2);
   CHECK(seen.cached_tokens > histories * 25);
+  if (scenario.drafts)
+    CHECK(std::min({seen.accepted, seen.rejected, seen.device_positions}) > histories * 5);
 }
 
 }  // namespace

@@ -21,8 +21,8 @@ RunningView prompt(int unscheduled, int position = 0) {
 
 Spans spans(const Snapshot& now, const RunnerLimits& limits = kLimits) {
   Spans result;
-  for (const auto [sequence, tokens] : plan_step(now, limits).spans) {
-    result.emplace_back(sequence, tokens);
+  for (const auto [sequence, tokens, drafts] : plan_step(now, limits).spans) {
+    result.emplace_back(sequence, tokens + drafts);
   }
   return result;
 }
@@ -49,6 +49,17 @@ TEST_CASE("on any number of stages, decoding sequences take even turns") {
       }
       CHECK(std::ranges::min(tokens) >= 60 / limits.concurrent_steps);
     }
+}
+
+TEST_CASE("drafts take only the pages and rows that decodes and prefill can spare") {
+  RunningView drafting = kDecode;
+  drafting.drafts = 3;
+  drafting.draft_pages = 1;
+  CHECK(spans({{drafting, drafting}, 2}) == Spans{{0, 4}, {1, 4}});
+  CHECK(spans({{drafting, drafting}, 1}) == Spans{{0, 4}, {1, 1}});
+  CHECK(spans({{drafting, kDecodeAtPageEnd}, 1}) == Spans{{0, 1}, {1, 1}});
+  CHECK(spans({{drafting, drafting, prompt(100)}, 2},
+              {.step_tokens = 64, .busy_step_tokens = 12}) == Spans{{0, 4}, {1, 2}, {2, 6}});
 }
 
 TEST_CASE("a prompt that is scored shares its step with decodes, but not with other prefills") {
