@@ -35,6 +35,19 @@ void warm_up(Runner& runner, bool only_gpus) {
     runner.launch({&span, 1});
     runner.collect();
   }
+  if (!only_gpus) return;
+
+  // Each number of decoding sequences has a graph. Their results are unused, so they share a page.
+  StepSpan decode{
+      .tokens = std::span(prompt).first(1), .pages = std::span(pages).first(1), .sample = true};
+  decode.window_pages = decode.pages;
+  std::vector<StepSpan> spans = {decode};
+  while (++decode.slot < limits.slots) {
+    runner.start(decode.slot, {}, {});
+    spans.push_back(decode);
+    runner.launch(spans);
+    runner.collect();
+  }
 }
 
 std::string format_count(int64_t count) {

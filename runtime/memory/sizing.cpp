@@ -35,7 +35,10 @@ constexpr int kCheckpointsPerSlot = 8;
 constexpr int kMinStateCheckpoints = 2;
 
 constexpr size_t kMiB = size_t{1} << 20;
-constexpr size_t kGpuHeadroom = 256 * kMiB;  // For graphs, and kernels that load on first use.
+// VRAM for kernels that load on first use, and for a decode graph for each slot.
+constexpr size_t kKernelBytes = 128 * kMiB;
+constexpr size_t kGraphBytes = 4 * kMiB;
+constexpr size_t kMinGpuHeadroom = 256 * kMiB;
 constexpr size_t kLargestCpuPool = 4096 * kMiB;
 
 struct Defaults {
@@ -82,8 +85,12 @@ CacheBytes cache_bytes_on(const MemoryBudget& device, const ModelShape& shape, C
 struct Account {
   const MemoryBudget& memory;
   CacheBytes bytes;
+  int slots = 0;
 
-  size_t working() const { return memory.working + (memory.gpu ? kGpuHeadroom : 0); }
+  size_t working() const {
+    const size_t headroom = std::max(kMinGpuHeadroom, kKernelBytes + slots * kGraphBytes);
+    return memory.working + (memory.gpu ? headroom : 0);
+  }
   size_t free_after(size_t cache) const {
     return memory.free - std::min(memory.free, memory.weights + working() + cache);
   }
@@ -104,7 +111,7 @@ class Sizing {
         least_pages_(options.pool_tokens > 0 ? wanted.pages
                                              : std::min(wanted.pages, kMinDefaultPages)) {
     for (const MemoryBudget& own : memory)
-      accounts_.push_back({own, cache_bytes_on(own, shape, options.cache_types())});
+      accounts_.push_back({own, cache_bytes_on(own, shape, options.cache_types()), wanted.slots});
     add_retention(shape.window(), cache_bytes(shape, options.cache_types()));
   }
 

@@ -282,7 +282,20 @@ def test_bench_ops_sets_each_kernel_against_the_ceiling(run, targets):
     shown = output(run("bench-ops", "--tokens", 1, "-ctk", "q8_0"))
     bytes_peak, flops_peak = map(float, re.search(r"(\d+) GB/s, (\d+) TFLOP/s", shown).groups())
     rows = re.findall(r"^\| (\w+).*\| +([\d.]+) \| +(\d+) \| +(\d+)% \|$", shown, re.MULTILINE)
-    assert {row[0] for row in rows} == {"qkv", "out", "gate", "down", "attention"}
+    gemms = {"qkv", "out", "gate", "down", "8", "experts"}
+    attention = {
+        "attention",
+        "selected",
+        "select",
+        "pool",
+        "compressors",
+        "rotate",
+        "indexer",
+        "all",
+    }
+    layers = {"delta", "gated", "n", "hyper"}
+    sampling = {"greedy", "temperature", "top_p", "top_k", "the"}
+    assert {row[0] for row in rows} == gemms | attention | layers | sampling
     for _, flops, rate, share in rows:  # Against whichever ceiling is nearer, after rounding.
         nearer = max(float(flops) / flops_peak, float(rate) / bytes_peak)
         assert float(share) == pytest.approx(100 * nearer, abs=1)

@@ -57,6 +57,16 @@ TEST_CASE("by default, windows fit any card and leave memory for the KV cache") 
   CHECK(fitted(shape, {}, 58 * kGiB).step_tokens == 4096);
 }
 
+TEST_CASE("the KV cache leaves VRAM for each slot's decode graph") {
+  const ModelShape shape{
+      .context = 32768, .attention = {{32, 8, 128}}, .layers = std::vector<LayerShape>(36)};
+  const auto cache_with = [&](int slots) {
+    return fitted(shape, {.slots = slots}, 2 * kGiB).pages * cache_bytes(shape).page;
+  };
+  CHECK(cache_with(32) > kGiB);
+  CHECK(cache_with(256) + 256 * (4 * kMiB) < 2 * kGiB);
+}
+
 TEST_CASE(
     "-c counts appended tokens, and slots that were asked for get their windows or a refusal") {
   const RunnerOptions options{.pool_tokens = 8192, .slots = 8, .step_tokens = 1024};
