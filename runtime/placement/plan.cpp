@@ -205,7 +205,7 @@ class Planner {
       return std::max(done / first_share, (1 - done) / (1 - first_share));
     });
     if (layers_on_cpu() || has_shares()) {
-      valid = {*best};
+      valid = std::vector<int>(1, *best);
       best = valid.begin();
     }
     return {static_cast<int>(valid.size()), static_cast<int>(best - valid.begin()),

@@ -99,7 +99,7 @@ Json read_arguments(const Field& arguments) {
     if (std::optional<Json> parsed = parse_arguments(value.get_ref<const std::string&>()))
       value = std::move(*parsed);
   if (value.is_object()) return value;
-  if (value.is_null() || value == "") return Json::object();
+  if (value.is_null() || value == Json("")) return Json::object();
   return {{"invalid_arguments", std::move(value)}};
 }
 

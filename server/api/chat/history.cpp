@@ -97,8 +97,9 @@ Json finish_interrupted_turns(Json messages) {
   for (Json& message : messages) {
     if (calling && is_from(message, "user")) finished.push_back(unsaid);
     calling = is_from(message, "tool") || message.contains("tool_calls");
-    const bool silent = !calling && is_from(message, "assistant") && message["content"] == "";
-    finished.push_back(silent ? unsaid : std::move(message));
+    const bool silent = !calling && is_from(message, "assistant") && message["content"] == Json("");
+    if (silent) message = unsaid;
+    finished.push_back(std::move(message));
   }
   return finished;
 }

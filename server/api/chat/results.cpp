@@ -18,7 +18,7 @@ Json id_answered_by(const Json& result) { return result.value("tool_call_id", Js
 class Pairing {
  public:
   // A message, and those after it up to the assistant's next.
-  void add_turn(Json::iterator first, Json::iterator last) {
+  void add_turn(Json::iterator first, const Json::iterator& last) {
     Json calls = Json::array();
     if (is_from(*first, "assistant")) {
       calls = first->value("tool_calls", calls);
