@@ -14,9 +14,11 @@ if(TESSERA_SANITIZE MATCHES fuzzer)
   return()
 endif()
 
-# In tests, only the kernels run for long enough to repay the optimiser's time. For the rest, most
-# of the compiler's time would go on the same few headers.
+# In tests, only the kernels and the parsers run for long enough to repay the optimiser's time. For
+# the rest, most of the compiler's time would go on the same few headers.
 target_compile_options(tessera_kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+file(GLOB parsers CONFIGURE_DEPENDS text/jinja/*.cpp text/reply/*.cpp text/tokenizer/*.cpp)
+set_source_files_properties(${parsers} PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 target_precompile_headers(tessera_text PRIVATE
   <algorithm> <chrono> <condition_variable> <filesystem> <fmt/format.h> <fmt/ranges.h> <functional>
   <nlohmann/json.hpp> <random> <set> <span> <thread>)

@@ -273,8 +273,8 @@ TEST_CASE("unique items may be listed in any way, and equal values count as one"
 }
 
 TEST_CASE("hundreds of unique items can all be written, in any order") {
-  std::vector<std::string> values;
-  for (int i = 0; i < 300; ++i) values.push_back(fmt::format(R"("zone/{}")", i));
+  std::vector<std::string> values(300);
+  for (int i = 0; i < 300; ++i) values[i] = fmt::format(R"("zone/{}")", i);
   const Matcher matcher = for_schema(
       fmt::format(R"({{"uniqueItems": true, "items": {{"enum": [{}]}}, "minItems": 300}})",
                   fmt::join(values, ",")));

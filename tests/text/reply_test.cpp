@@ -497,8 +497,7 @@ TEST_CASE("an XML argument may hold its own tags") {
   for (const std::string file :
        {"<a>\n  <parameter name=\"x\">1</parameter>\n  <parameter>2</parameter>\n</a>",
         "</parameter>", "</parameter></parameter> <", "</parameter>\n</function>\n<b>",
-        "Call "
-        "so:\n<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>",
+        "So:\n<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>",
         "<tool_call> holds `<parameter=k>`.", "use <parameter=n> here", "use <parameter=n>",
         "use </parameter></function></tool_call> here", "a\n</s>", "</param>\n</b>",
         "</parameter> ends what <parameter=n> starts", "a\n<parameter=n>\n1\n</parameter>\nb",

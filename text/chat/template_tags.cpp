@@ -34,19 +34,20 @@ void TemplateTags::add_delimiters(std::string_view text, const Tokenizer& tokeni
 
 MarkedText TemplateTags::quote(std::string_view result) const {
   MarkedText quoted;
-  const char* done = result.data();
+  size_t done = 0;
   for_each_tag(result, [&](std::string_view tag) {
     const auto known = tags_.find(tag);
     if (known == tags_.end()) return;
-    quoted.append({done, tag.data()}, Mark::kClient);
-    done = tag.data() + tag.size();
+    const size_t at = tag.data() - result.data();
+    quoted.append(result.substr(done, at - done), Mark::kClient);
+    done = at + tag.size();
     if (known->second == Quoting::kEscaped) {
       quoted.append(tag.starts_with('<') ? "&lt;" : "&#91;", Mark::kClient);
       tag.remove_prefix(1);
     }
     quoted.append(tag, Mark::kLiteral);
   });
-  quoted.append({done, result.data() + result.size()}, Mark::kClient);
+  quoted.append(result.substr(done), Mark::kClient);
   return quoted;
 }
 
