@@ -8,6 +8,8 @@ from tiny_models import write_tiny_model
 from tests.acceptance.modelfile import ModelFile
 from tests.server.conftest import ROUTES, asking
 
+CPU = ("--device", "cpu")
+
 # A field, its flag, a value that changes the reply, and the value without the flag.
 SAMPLING = [
     ("temperature", "--temp", 0.1, 0.8),
@@ -54,7 +56,7 @@ def test_a_gguf_files_settings_come_after_flags_and_fields(start_server, synth_m
     model = synth_model("tiny-llama")
     advice = {"temp": 0.6, "top_k": 5, "top_p": 7.0, "penalty_repeat": 1.5, "penalty_last_n": 3}
     advised = ModelFile(model).with_markup(tmp_path / "advised.gguf", (), mirostat=2, **advice)
-    plain, server = start_server(model), start_server(advised.path, "--top-k", 3)
+    plain, server = start_server(model, *CPU), start_server(advised.path, *CPU, "--top-k", 3)
     assert in_force(server).startswith(
         "temperature 0.6 (model), top_k 3 (flag), top_p 0.95, min_p 0.05, "
         "repeat_penalty 1.5 (model), repeat_last_n 3 (model)"
@@ -77,9 +79,10 @@ def test_a_gguf_files_settings_come_after_flags_and_fields(start_server, synth_m
 )
 def test_a_folders_generation_config_gives_defaults(start_server, tmp_path, config, flags, same):
     folder = write_tiny_model("qwen3", tmp_path / "model")
-    plain = start_server(folder)
+    plain = start_server(folder, *CPU)
     (folder / "generation_config.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    assert sample_at(start_server(folder, *flags)) == sample_at(plain, **same) != sample_at(plain)
+    advised = start_server(folder, *CPU, *flags)
+    assert sample_at(advised) == sample_at(plain, **same) != sample_at(plain)
 
 
 def test_a_request_can_have_another_seed_or_a_random_one(start_puppet):
