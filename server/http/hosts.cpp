@@ -32,6 +32,7 @@ bool is_private_name(const std::string& name) {
 }
 
 bool is_address(const std::string& name) {
+  if (name.find('\0') != std::string::npos) return false;  // inet_pton would stop there.
   in_addr address{};
   return name.starts_with('[') || inet_pton(AF_INET, name.c_str(), &address) == 1;
 }

@@ -117,11 +117,11 @@ def replies() -> Seeds:
 TARGETS: dict[str, tuple[Callable[[], Seeds], str]] = {
     "gguf": (gguf, "weights/gguf.cpp"),
     "safetensors": (safetensors, "weights/safetensors.cpp"),
-    "tokenizer": (tokenizer, "text/[vtp]*"),
+    "tokenizer": (tokenizer, "text/tokenizer/*"),
     "jinja": (jinja, "text/jinja/*"),
     "grammar": (grammar, "text/grammar/*"),
-    "access": (access, "server/[hk][oe]*.cpp"),
-    "requests": (requests, "server/*.cpp"),
+    "access": (access, "server/http/*.cpp"),
+    "requests": (requests, "server/api/**/*.cpp"),
     "replies": (replies, "text/reply/*"),
 }
 
