@@ -78,23 +78,25 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
   const int max_in_flight = 2 * limits_.depth;
   Device& first = *devices_.front();
   Device& last = *devices_[placement.stages() - 1];
-  samplers_ = std::make_unique<SlotSamplers>(last, limits_.slots, limits_.vocab);
+  samplers_ = std::make_unique<SlotSamplers>(last, limits_);
+  if (limits_.max_drafts > 0) drafter_ = options.drafter;
   samples_ = last.allocate(sizeof(SampleResult) * rows);
   last.zero(samples_.get(), sizeof(SampleResult) * rows);
   to_host_ = last.open_port();
   sampled_by_.resize(limits_.slots);
+  pages_seen_.resize(limits_.slots);
   if (placement.splits_experts())
     remote_experts_ = std::make_unique<RemoteExperts>(first, *devices_.back(), *threads_,
                                                       weights_.sizes().largest_experts(), rows,
                                                       options.staged_copies);
-  const size_t token_bytes = sizeof(Token) * limits_.slots;
+  const size_t token_bytes = PendingTokens::bytes(limits_);
   for (int i = 0; i + 1 < placement.stages(); ++i) {
     Device& device = *devices_[i];
     const Link::Options onward{crossing_bytes(shape(), rows), 1, options.staged_copies};
     const Link::Options back{token_bytes, max_in_flight, options.staged_copies};
     handoffs_.push_back({std::make_unique<Link>(device, *devices_[i + 1], onward),
                          std::make_unique<Link>(last, device, back), device.allocate(token_bytes)});
-    device.zero(handoffs_.back().chosen.get(), token_bytes);
+    device.zero(handoffs_.back().pending.get(), token_bytes);
   }
 
   for (int i = 0; i < placement.stages(); ++i) {
@@ -104,7 +106,8 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
         .most = batch_limits(limits_),
         .logit_rows = logit_rows(limits_, is_gpu(last.info())),
         .exit_layer = options.early_exit ? shape().last_layer_with_state() : shape().layer_count(),
-        .chosen = samples ? samplers_->chosen() : static_cast<Token*>(handoffs_[i].chosen.get()),
+        .pending =
+            samples ? samplers_->pending() : PendingTokens(limits_, handoffs_[i].pending.get()),
         .remote_experts = remote_experts_.get()};
     stages_.push_back(std::make_unique<Stage>(*devices_[i], *family_, setup));
   }
@@ -150,9 +153,12 @@ bool DeviceRunner::has_peers() const {
 // The caller's thread.
 
 void DeviceRunner::start(int slot, const Sampling& sampling, KnownTokens known) {
-  threads_->post(last_stage(), [this, slot, sampling, prompt_length = known.prompt_length,
-                                tokens = std::vector<Token>(known.all.begin(), known.all.end())] {
-    samplers_->start(slot, sampling, {tokens, prompt_length});
+  pages_seen_.at(slot) = 0;
+  const auto tokens = std::make_shared<std::vector<Token>>(known.all.begin(), known.all.end());
+  for (int i = 0; i <= last_stage(); ++i)
+    threads_->post(i, [&stage = *stages_[i], slot, tokens] { stage.start(slot, *tokens); });
+  threads_->post(last_stage(), [this, slot, sampling, tokens, prompt = known.prompt_length] {
+    samplers_->start(slot, sampling, {*tokens, prompt});
   });
 }
 
@@ -167,9 +173,9 @@ void DeviceRunner::restore(int slot, int checkpoint_slot) {
 
 void DeviceRunner::launch(std::span<const StepSpan> spans) {
   InFlightStep& step = begin_step(true);
-  step.rows.assign(spans, limits_);
+  step.rows.assign(spans, limits_, pages_seen_);
   for (const StepSpan& span : spans) {
-    if (span.tokens.empty())
+    if (span.tokens.empty() || span.drafts > 0)
       step.awaited_steps = std::max(step.awaited_steps, sampled_by_[span.slot]);
   }
   if (step.rows.keep_logits) step.logit_count = step.rows.needed.size() * limits_.vocab;
@@ -228,7 +234,7 @@ void DeviceRunner::end_step(InFlightStep& step) {
   forward_in_flight_ += step.forward ? 1 : 0;
   ++launched_;
   for (const Choice& choice : step.rows.choices)
-    if (choice.kind == Choice::Kind::kSample) sampled_by_[choice.slot] = launched_;
+    if (choice.samples()) sampled_by_[choice.slot] = launched_;
 }
 
 // A GPU that waits for one that has failed may wait for ever, so every device is asked.
@@ -256,8 +262,13 @@ StepResult DeviceRunner::collect() {
   StepResult result{.logits = {logits, logits + step.logit_count}};
   const auto* samples = static_cast<const SampleResult*>(step.samples.get());
   result.samples.reserve(step.rows.choices.size());
-  for (size_t i = 0; i < step.rows.choices.size(); ++i)
-    if (!is_deferred(step.rows.choices[i])) result.samples.push_back(samples[i]);
+  for (size_t i = 0; i < step.rows.choices.size(); ++i) {
+    const Choice& choice = step.rows.choices[i];
+    if (choice.drafts == 1) result.accepted.push_back(0);
+    if (is_deferred(choice) || (choice.drafts > 0 && samples[i].rejected)) continue;
+    if (choice.drafts > 0) ++result.accepted.back();
+    result.samples.push_back(samples[i]);
+  }
   for (size_t i = 0; i < step.stage_runs.size(); ++i) {
     const auto& [tiles, began, ended] = step.stage_runs[i];
     const auto& [origin, seconds] = origins_[i];
@@ -276,14 +287,14 @@ void DeviceRunner::run_early_stage(InFlightStep& step, int index) {
   Stage& stage = *stages_[index];
   StageRun& stage_run = step.stage_runs[index];
   Handoff& handoff = handoffs_[index];
-  if (step.forward) stage_run.tiles = stage.begin(step.rows, {});
-  const Piece tokens{handoff.chosen.get(), sizeof(Token) * limits_.slots};
+  const Piece tokens{handoff.pending.get(), PendingTokens::bytes(limits_)};
   for (; handoff.steps_returned < step.awaited_steps; ++handoff.steps_returned)
     handoff.back->receive({&tokens, 1});
   if (step.forward) {
+    stage.begin(step.rows, {});
     if (index > 0) handoffs_[index - 1].onward->receive(stage.arriving());
     if (stage_run.began) stage_run.began->record();
-    stage.run(step.rows, {});
+    stage_run.tiles = stage.run(step.rows, {});
   }
   stage_run.ended->record();
   if (step.forward) handoff.onward->send(stage.leaving());
@@ -297,15 +308,26 @@ void DeviceRunner::run_last_stage(InFlightStep& step) {
     step.logit_capacity = step.logit_count;
   }
   sampling_.clear();
-  for (const auto [kind, slot, position, known] : step.rows.choices)
-    sampling_.push_back(kind == Choice::Kind::kScore    ? samplers_->scoring_row(slot, known)
-                        : kind == Choice::Kind::kSample ? samplers_->sampling_row(slot, position)
-                                                        : SampleRow{});
-  stage_run.tiles = stage.begin(step.rows, sampling_);
+  for (const Choice& choice : step.rows.choices) sampling_.push_back(sample_row(choice));
+  stage.begin(step.rows, sampling_);
   if (!handoffs_.empty()) handoffs_.back().onward->receive(stage.arriving());
   if (stage_run.began) stage_run.began->record();
-  stage.run(step.rows, [&](Tensor logits, int first) { sample(step, logits, first); });
+  stage_run.tiles =
+      stage.run(step.rows, [&](Tensor logits, int first) { sample(step, logits, first); });
+  if (step.rows.verifies)
+    stage.device().run(VerifyOp{stage.sampling(), static_cast<SampleResult*>(samples_.get()),
+                                static_cast<int>(sampling_.size())});
   end_last_stage(step);
+}
+
+SampleRow DeviceRunner::sample_row(const Choice& choice) const {
+  switch (choice.kind) {
+    case Choice::Kind::kScore: return samplers_->scoring_row(choice.slot, choice.known);
+    case Choice::Kind::kSample: return samplers_->sampling_row(choice.slot, choice.position);
+    case Choice::Kind::kVerify: return samplers_->verifying_row(choice.slot, choice.drafts);
+    case Choice::Kind::kDefer: break;
+  }
+  return {};
 }
 
 // `logits` are those of the needed rows from `first` on.
@@ -322,8 +344,16 @@ void DeviceRunner::sample(const InFlightStep& step, Tensor logits, int first) {
                                 static_cast<SampleResult*>(samples_.get()) + first});
 }
 
+void DeviceRunner::propose_drafts(const InFlightStep& step) {
+  std::vector<int> slots;
+  for (const Choice& choice : step.rows.choices)
+    if (choice.samples() && choice.drafts == 0) slots.push_back(choice.slot);
+  if (!slots.empty()) drafter_->propose(stages_.back()->device(), slots, samplers_->pending());
+}
+
 void DeviceRunner::end_last_stage(InFlightStep& step) {
-  const Piece tokens{samplers_->chosen(), sizeof(Token) * limits_.slots};
+  if (drafter_) propose_drafts(step);
+  const Piece tokens{samplers_->pending().data(), samplers_->pending().bytes()};
   for (const Handoff& handoff : handoffs_) handoff.back->send({&tokens, 1});
   const std::vector<Choice>& choices = step.rows.choices;
   if (!std::ranges::all_of(choices, is_deferred))

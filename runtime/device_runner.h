@@ -62,10 +62,10 @@ class DeviceRunner final : public Runner {
   };
 
   // The links of a stage other than the last: `onward` to the next stage, and `back` from the last,
-  // which after every step sends each slot's last sampled token.
+  // which after every step sends the pending tokens.
   struct Handoff {
     std::unique_ptr<Link> onward, back;
-    Buffer chosen;
+    Buffer pending;
     uint64_t steps_returned = 0;
   };
 
@@ -88,7 +88,9 @@ class DeviceRunner final : public Runner {
   // On the devices' threads.
   void run_early_stage(InFlightStep& step, int index);
   void run_last_stage(InFlightStep& step);
+  SampleRow sample_row(const Choice& choice) const;
   void sample(const InFlightStep& step, Tensor logits, int first);
+  void propose_drafts(const InFlightStep& step);
   void end_last_stage(InFlightStep& step);
 
   std::vector<std::unique_ptr<Device>> devices_;  // First, because they must outlive their memory.
@@ -102,6 +104,7 @@ class DeviceRunner final : public Runner {
   std::unique_ptr<RemoteExperts> remote_experts_;
   // On the last stage's device.
   std::unique_ptr<SlotSamplers> samplers_;
+  std::shared_ptr<Drafter> drafter_;  // Null unless spans may have drafts.
   std::vector<SampleRow> sampling_;
   Buffer samples_;
   std::unique_ptr<Port> to_host_;
@@ -109,6 +112,7 @@ class DeviceRunner final : public Runner {
 
   std::vector<InFlightStep> in_flight_;  // A ring buffer, indexed by the step's number.
   std::vector<uint64_t> sampled_by_;     // For each slot: launched_ just after its last sample.
+  std::vector<int> pages_seen_;          // For each slot: see StepRows::assign().
   uint64_t launched_ = 0;
   uint64_t collected_ = 0;
   int forward_in_flight_ = 0;

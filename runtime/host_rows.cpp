@@ -14,17 +14,19 @@ constexpr size_t kTaskTokens = 4;  // Fewer are not worth waking a thread for.
 
 size_t token_bytes(const HostTable& table) { return sizeof(float) * table.gathered_cols(); }
 
+bool is_pending(Token token) { return token < 0; }
+
 }  // namespace
 
-HostRows::HostRows(Device& device, const std::vector<Target>& targets, const Token* chosen,
-                   BatchLimits most, int pages, int threads)
+HostRows::HostRows(Device& device, const std::vector<Target>& targets, const PendingTokens& pending,
+                   BatchLimits most, int threads)
     : port_(device.open_port()),
-      chosen_(chosen),
-      chosen_bytes_(sizeof(Token) * most.spans),
-      chosen_on_host_(device.allocate_host(chosen_bytes_)),
+      host_memory_(device.allocate_host(pending.bytes())),
+      on_device_(pending),
+      on_host_(pending.copy_at(host_memory_.get())),
       downloaded_(device.create_event(Timing::kOff)),
       fetched_(device.create_event(Timing::kOff)),
-      tokens_(static_cast<size_t>(pages) * kPageTokens),
+      tokens_(most.spans),
       pool_(std::min(kMaxThreads, threads > 0 ? threads : cpu::Host().cores())) {
   for (const Target& target : targets)
     feeds_.push_back({target, device.allocate_host(token_bytes(*target.table) * most.rows)});
@@ -36,30 +38,22 @@ int HostRows::first_layer() const {
       feeds_ | std::views::transform([](const Feed& feed) { return feed.target.table->layer(); }));
 }
 
+void HostRows::start(int slot, std::span<const Token> known) {
+  tokens_[slot].assign(known.begin(), known.end());
+}
+
 void HostRows::request(const StepRows& step) {
   step_ = &step;
-  known_.clear();
-  pending_.clear();
-  int row = 0;
-  for (const BatchSpan& span : step.spans) {
-    for (int position = span.position; position < span.position + span.tokens; ++position, ++row) {
-      token_at(span, position) = step.tokens[row];
-      (step.tokens[row] < 0 ? pending_ : known_).push_back({&span, row, position});
-    }
-  }
-  if (pending_.empty()) return;
-  port_->deposit(chosen_on_host_.get(), chosen_, chosen_bytes_);
+  if (std::ranges::none_of(step.tokens, is_pending)) return;
+  port_->deposit(on_host_.data(), on_device_.data(), on_device_.bytes());
   downloaded_->record();
 }
 
 void HostRows::deliver() {
   fetched_->wait();
-  gather(known_);
-  if (!pending_.empty()) downloaded_->wait();
-  for (const Place& place : pending_)
-    token_at(*place.span, place.position) =
-        static_cast<const Token*>(chosen_on_host_.get())[~step_->tokens[place.row]];
-  gather(pending_);
+  gather_spans(false);
+  if (std::ranges::any_of(step_->tokens, is_pending)) downloaded_->wait();
+  gather_spans(true);
   for (const Feed& feed : feeds_) feed.target.table->require_unchanged();
 
   // A Device::upload() of this size would wait for the previous step.
@@ -68,9 +62,26 @@ void HostRows::deliver() {
   fetched_->record();
 }
 
-Token& HostRows::token_at(const BatchSpan& span, int position) {
-  const size_t page = span.pages[position / kPageTokens];
-  return tokens_[page * kPageTokens + position % kPageTokens];
+// Gathers the rows of the spans that have pending tokens, or else of the others.
+void HostRows::gather_spans(bool pending) {
+  places_.clear();
+  int row = 0;
+  for (const BatchSpan& span : step_->spans) {
+    const int end = row + span.tokens;
+    if (is_pending(step_->tokens[end - 1]) == pending) {
+      const int slot = span.slot.value_or(0);
+      int position = span.unverified > 0 ? *on_host_.position(slot) : span.position;
+      std::vector<Token>& own = tokens_[slot];
+      own.resize(std::max<size_t>(own.size(), position + span.tokens));
+      for (; row < end; ++row, ++position) {
+        const Token token = step_->tokens[row];
+        own[position] = is_pending(token) ? on_host_.data()[~token] : token;
+        places_.push_back({slot, row, position});
+      }
+    }
+    row = end;
+  }
+  gather(places_);
 }
 
 void HostRows::gather(std::span<const Place> places) {
@@ -96,9 +107,9 @@ void HostRows::find_rows(const HostTable& table, std::span<const Place> places) 
   std::vector<Token> recent(rule.tokens);
   rows_.resize(places.size() * rule.rows);
   for (size_t i = 0; i < places.size(); ++i) {
-    const auto [span, row, position] = places[i];
+    const auto [slot, row, position] = places[i];
     for (int back = 0; back < rule.tokens; ++back)
-      recent[back] = back <= position ? token_at(*span, position - back) : kBeforeStart;
+      recent[back] = back <= position ? tokens_[slot][position - back] : kBeforeStart;
     rule.find(recent, std::span(rows_).subspan(i * rule.rows, rule.rows));
   }
   if (std::ranges::any_of(rows_, [&](int64_t row) { return row < 0 || row >= table.rows(); }))

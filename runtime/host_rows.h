@@ -10,12 +10,11 @@
 #include "kernels/device/port.h"
 #include "kernels/device/thread_pool.h"
 #include "models/layers/host_table.h"
+#include "runtime/pending_tokens.h"
 #include "runtime/step_rows.h"
 
 namespace tessera {
 
-// Token ids are stored by KV cache page. So a sequence's block table gives the tokens before a
-// span, even after a prefix hit or a pre-emption.
 class HostRows {
  public:
   struct Target {
@@ -23,9 +22,12 @@ class HostRows {
     void* rows = nullptr;  // On the device.
   };
 
-  // `chosen` is on the device, with a token for each of most.spans slots. `threads` is as -t.
-  HostRows(Device& device, const std::vector<Target>& targets, const Token* chosen,
-           BatchLimits most, int pages, int threads);
+  // `threads` is as -t.
+  HostRows(Device& device, const std::vector<Target>& targets, const PendingTokens& pending,
+           BatchLimits most, int threads);
+
+  // A row depends on the tokens before it, which a prefix hit never passes to a step.
+  void start(int slot, std::span<const Token> known);
 
   // Call before a step's layers. `step` must last until deliver().
   void request(const StepRows& step);
@@ -42,24 +44,23 @@ class HostRows {
 
   // A row of the step.
   struct Place {
-    const BatchSpan* span = nullptr;
+    int slot = 0;
     int row = 0;
     int position = 0;
   };
 
-  Token& token_at(const BatchSpan& span, int position);
+  void gather_spans(bool pending);
   void gather(std::span<const Place> places);
   void find_rows(const HostTable& table, std::span<const Place> places);
 
   std::unique_ptr<Port> port_;
   std::vector<Feed> feeds_;
-  const Token* chosen_;
-  size_t chosen_bytes_;
-  Buffer chosen_on_host_;
+  Buffer host_memory_;
+  PendingTokens on_device_, on_host_;
   std::unique_ptr<Event> downloaded_, fetched_;
-  std::vector<Token> tokens_;  // [page, kPageTokens]
+  std::vector<std::vector<Token>> tokens_;  // [slot, position]
   const StepRows* step_ = nullptr;
-  std::vector<Place> known_, pending_;
+  std::vector<Place> places_;
   std::vector<int64_t> rows_;
   cpu::ThreadPool pool_;
 };

@@ -59,7 +59,7 @@ std::string describe_retention(const DeviceRunner& runner, const RunnerOptions& 
   const RunnerLimits& limits = runner.limits();
   const Retention& kept = limits.retention;
   const CacheBytes bytes = cache_bytes(runner.shape(), options.cache_types());
-  const int live_pages = live_window_pages(kept.window, batch_limits(limits));
+  const int live_pages = live_window_pages(kept.window, limits);
   const std::string count =
       kept.checkpoint_slots > 0 ? fmt::format(" ({} checkpoints)", kept.checkpoint_slots) : "";
   return fmt::format("windows and state: {} for the slots and a step, {} for saved prefixes{}",

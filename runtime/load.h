@@ -12,6 +12,7 @@
 #include "models/layers/rope_flags.h"
 #include "models/step/cache_memory.h"
 #include "runtime/runner.h"
+#include "runtime/speculative/drafter.h"
 #include "weights/model_files.h"
 
 namespace tessera {
@@ -33,8 +34,9 @@ struct RunnerOptions {
   int checkpoint_mib = 0;                   // --checkpoint-memory
   int min_checkpoints = 0;  // The fewest checkpoints that memory must be set aside for.
   RopeFlags rope;
-  bool warm_up = true;     // False: --no-warmup
-  bool early_exit = true;  // False, for tests: every row passes through every layer.
+  std::shared_ptr<Drafter> drafter;  // Unused if the model has recurrent state.
+  bool warm_up = true;               // False: --no-warmup
+  bool early_exit = true;            // False, for tests: every row passes through every layer.
 
   SplitMode split = SplitMode::kAuto;  // -sm
   std::vector<double> shares;          // -ts

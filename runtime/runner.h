@@ -27,13 +27,15 @@ struct StepSpan {
   int position = 0;  // Of the first token, if no unverified draft is accepted.
   // Empty for one token that is still on the device: the last one sampled in this slot.
   std::span<const Token> tokens;
-  std::span<const int32_t> pages;  // The block table, as far as the span could reach.
+  // The block table, as far as the span could reach. Until the slot's next start(), the entries
+  // that a span has reached must not change: the runner reads only the later ones.
+  std::span<const int32_t> pages;
   // Known tokens to score: score[i] follows tokens[i]. It leaves out the last token if `sample`.
   std::span<const Token> score;
   bool sample = false;       // Choose the token that follows the span.
   bool keep_logits = false;  // Fill in StepResult::logits, which is slow.
   bool defer = false;  // With `sample`: keep the logits, and leave sampling to sample_deferred().
-  std::span<const int32_t> window_pages;  // As in BatchSpan, with sliding-window layers.
+  std::span<const int32_t> window_pages;  // The same, with sliding-window layers.
   // As in BatchSpan, into state slots below Retention::checkpoint_slots. The last may also be at
   // the span's end, wherever that is.
   std::span<const StateCheckpoint> checkpoints;

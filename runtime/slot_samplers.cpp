@@ -4,23 +4,24 @@
 
 namespace tessera {
 
-SlotSamplers::SlotSamplers(Device& device, int slots, int vocab)
+SlotSamplers::SlotSamplers(Device& device, const RunnerLimits& limits)
     : device_(device),
-      vocab_(vocab),
-      rows_(slots),
-      chosen_(device.allocate(sizeof(Token) * slots)),
-      bias_(device.allocate(sizeof(float) * slots * vocab)),
-      counts_(device.allocate(sizeof(int32_t) * slots * vocab)),
-      last_seen_(device.allocate(sizeof(int32_t) * slots * vocab)),
-      deferred_(device.allocate(sizeof(float) * slots * vocab)),
-      masks_(device.allocate(sizeof(uint32_t) * slots * mask_words(vocab))) {
-  device.zero(chosen_.get(), sizeof(Token) * slots);
+      vocab_(limits.vocab),
+      rows_(limits.slots),
+      pending_memory_(device.allocate(PendingTokens::bytes(limits))),
+      bias_(device.allocate(sizeof(float) * limits.slots * vocab_)),
+      counts_(device.allocate(sizeof(int32_t) * limits.slots * vocab_)),
+      last_seen_(device.allocate(sizeof(int32_t) * limits.slots * vocab_)),
+      deferred_(device.allocate(sizeof(float) * limits.slots * vocab_)),
+      masks_(device.allocate(sizeof(uint32_t) * limits.slots * mask_words(limits.vocab))),
+      pending_(limits, pending_memory_.get()) {
+  device.zero(pending_.data(), pending_.bytes());
 }
 
-size_t SlotSamplers::bytes(int slots, int vocab) {
-  return (sizeof(Token) + 2 * (sizeof(float) + sizeof(int32_t)) * vocab +
-          sizeof(uint32_t) * mask_words(vocab)) *
-         slots;
+size_t SlotSamplers::bytes(const RunnerLimits& limits) {
+  const size_t each = 2 * (sizeof(float) + sizeof(int32_t)) * limits.vocab +
+                      sizeof(uint32_t) * mask_words(limits.vocab);
+  return PendingTokens::bytes(limits) + each * limits.slots;
 }
 
 void SlotSamplers::start(int slot, const Sampling& sampling, KnownTokens known) {
@@ -32,7 +33,8 @@ void SlotSamplers::start(int slot, const Sampling& sampling, KnownTokens known) 
   if (!sampling.bias.empty()) row.bias = set_bias(slot, sampling);
   if (counted) row.counts = set_counts(slot, known.all.subspan(known.prompt_length));
   if (repeats_matter) row.last_seen = set_last_seen(slot, known.all);
-  row.chosen = chosen() + slot;
+  row.chosen = pending_.tokens(slot);
+  row.position = pending_.position(slot);
 }
 
 const float* SlotSamplers::set_bias(int slot, const Sampling& sampling) {
@@ -67,6 +69,12 @@ int32_t* SlotSamplers::set_last_seen(int slot, std::span<const Token> tokens) {
 SampleRow SlotSamplers::sampling_row(int slot, int position) const {
   SampleRow row = rows_[slot];
   row.draw = position;
+  return row;
+}
+
+SampleRow SlotSamplers::verifying_row(int slot, int drafts) const {
+  SampleRow row = rows_[slot];
+  row.drafts = drafts;
   return row;
 }
 

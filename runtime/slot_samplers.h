@@ -6,26 +6,27 @@
 #include <vector>
 
 #include "kernels/device/device.h"
+#include "runtime/pending_tokens.h"
 #include "runtime/runner.h"
 
 namespace tessera {
 
 class SlotSamplers {
  public:
-  SlotSamplers(Device& device, int slots, int vocab);
-  static size_t bytes(int slots, int vocab);
+  SlotSamplers(Device& device, const RunnerLimits& limits);
+  static size_t bytes(const RunnerLimits& limits);
 
   // Ordered with the device's ops, so the slot's previous sequence may still be in flight.
   void start(int slot, const Sampling& sampling, KnownTokens known);
 
   SampleRow sampling_row(int slot, int position) const;  // Chooses the token at `position`.
+  SampleRow verifying_row(int slot, int drafts) const;   // See SampleRow::drafts.
   SampleRow scoring_row(int slot, Token known) const;
 
   void defer(int slot, const float* logits);
   SampleRow resume(const DeferredSample& sample, float* logits);  // Restores the deferred logits.
 
-  // On the device: the last token sampled in each slot.
-  Token* chosen() const { return static_cast<Token*>(chosen_.get()); }
+  const PendingTokens& pending() const { return pending_; }
 
  private:
   const float* set_bias(int slot, const Sampling& sampling);
@@ -35,7 +36,8 @@ class SlotSamplers {
   Device& device_;
   size_t vocab_;
   std::vector<SampleRow> rows_;
-  Buffer chosen_, bias_, counts_, last_seen_, deferred_, masks_;
+  Buffer pending_memory_, bias_, counts_, last_seen_, deferred_, masks_;
+  PendingTokens pending_;
 };
 
 }  // namespace tessera

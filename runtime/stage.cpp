@@ -29,7 +29,7 @@ Stage::Stage(Device& device, const Family& family, const Setup& setup)
       family_(family),
       shape_(family.shape()),
       setup_(setup),
-      batches_(device, shape_, setup.layers, setup.most, setup.exit_layer),
+      batches_(device, shape_, setup.layers, setup.most),
       workspace_(device, shape_, setup.most, is_last() ? setup.logit_rows : 0),
       input_memory_(device.allocate(input_bytes(setup.most.rows))),
       graph_outputs_(setup.most.spans + 1) {}
@@ -43,24 +43,30 @@ void Stage::allocate_cache(CacheTypes types, PoolSizes sizes, int threads) {
       targets.push_back({table, workspace_.host_rows[i].get()});
   }
   if (!targets.empty())
-    host_rows_ = std::make_unique<HostRows>(device_, targets, setup_.chosen, setup_.most,
-                                            sizes.pages, threads);
+    host_rows_ = std::make_unique<HostRows>(device_, targets, setup_.pending, setup_.most, threads);
+}
+
+void Stage::start(int slot, std::span<const Token> known) {
+  if (host_rows_) host_rows_->start(slot, known);
 }
 
 // Tokens are packed first, so that a replayed graph finds them at the address it captured.
-TileCounts Stage::begin(const StepRows& rows, std::span<const SampleRow> sampling) {
+void Stage::begin(const StepRows& rows, std::span<const SampleRow> sampling) {
   packed_.clear();
   inputs_ = {.rows = static_cast<int>(rows.tokens.size()),
              .tokens = pack(rows.tokens, packed_, input_memory_),
-             .chosen = setup_.chosen,
+             .chosen = setup_.pending.data(),
              .needed = static_cast<int>(rows.needed.size()),
              .needed_rows = pack(rows.needed, packed_, input_memory_),
              .needed_tokens = pack(rows.needed_tokens, packed_, input_memory_),
-             .exit_layer = rows.scores ? shape_.layer_count() : setup_.exit_layer,
+             .exit_layer = rows.scores || rows.verifies ? shape_.layer_count() : setup_.exit_layer,
              .remote_experts = setup_.remote_experts};
   sampling_ = pack(sampling, packed_, input_memory_);
   device_.upload(input_memory_.get(), packed_.data(), packed_.size());
-  return batches_.assign(rows.spans, rows.needed, inputs_.exit_layer);
+  spans_ = rows.spans;
+  for (BatchSpan& span : spans_)
+    if (span.unverified > 0) span.device_position = setup_.pending.position(span.slot.value_or(0));
+  batches_.assign(spans_, rows.needed, inputs_.exit_layer);
 }
 
 const SampleRow* Stage::upload(std::span<const SampleRow> sampling) {
@@ -68,7 +74,7 @@ const SampleRow* Stage::upload(std::span<const SampleRow> sampling) {
   return static_cast<const SampleRow*>(input_memory_.get());
 }
 
-void Stage::run(const StepRows& rows, const LogitsSink& sink) {
+TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
   if (host_rows_) host_rows_->request(rows);
   Step step(device_, shape_, workspace_, batches_, *cache_, inputs_);
   if (rows.only_decodes) {
@@ -83,6 +89,7 @@ void Stage::run(const StepRows& rows, const LogitsSink& sink) {
     }
   }
   for (const auto [to, from] : rows.end_checkpoints) cache_->copy_state(to, from);
+  return batches_.tiles();
 }
 
 void Stage::run_decode_graph(Step& step, const LogitsSink& sink) {

@@ -26,7 +26,7 @@ class Stage {
     BatchLimits most;
     int logit_rows = 0;  // Rows of logits held at once, by the last stage.
     int exit_layer = 0;  // See StepInputs. It must not lie before the last stage.
-    const Token* chosen = nullptr;
+    PendingTokens pending;
     SplitMoe* remote_experts = nullptr;
   };
 
@@ -40,10 +40,12 @@ class Stage {
   const CacheMemory& cache() const { return *cache_; }
   float* logits() const { return static_cast<float*>(workspace_.logits.get()); }
 
-  TileCounts begin(const StepRows& rows, std::span<const SampleRow> sampling);
+  void start(int slot, std::span<const Token> known);
+  // Setup::pending must hold what the step reads.
+  void begin(const StepRows& rows, std::span<const SampleRow> sampling);
   const SampleRow* upload(std::span<const SampleRow> sampling);  // For a step that only samples.
   const SampleRow* sampling() const { return sampling_; }
-  void run(const StepRows& rows, const LogitsSink& sink);
+  TileCounts run(const StepRows& rows, const LogitsSink& sink);
 
   // The residual stream and the carried tensors: where run() reads them, and where it leaves them.
   std::vector<Piece> arriving() const { return crossing(workspace_.residuals.front().get()); }
@@ -66,6 +68,7 @@ class Stage {
   std::unique_ptr<HostRows> host_rows_;  // Null unless one of the layers has a host table.
 
   std::vector<std::byte> packed_;
+  std::vector<BatchSpan> spans_;
   StepInputs inputs_;
   const SampleRow* sampling_ = nullptr;
   float* output_ = nullptr;

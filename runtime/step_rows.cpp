@@ -3,10 +3,23 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "runtime/pending_tokens.h"
+
 namespace tessera {
 namespace {
 
-int length_of(const StepSpan& span) { return std::max(1, static_cast<int>(span.tokens.size())); }
+int length_of(const StepSpan& span) {
+  return std::max(1, static_cast<int>(span.tokens.size())) + span.drafts;
+}
+
+int max_length(const StepSpan& span) { return span.position + span.unverified + length_of(span); }
+bool is_speculative(const StepSpan& span) { return span.drafts > 0 || span.unverified > 0; }
+
+// The entries of a block table from `first` on that the span can reach.
+std::span<const int32_t> reached(std::span<const int32_t> table, int first, const StepSpan& span) {
+  const int end = pages_for(max_length(span));
+  return first < end ? table.first(end).subspan(first) : table.first(0);
+}
 
 void expect(bool condition, const char* otherwise) {
   if (!condition) throw std::logic_error(otherwise);
@@ -16,14 +29,16 @@ bool all_below(std::span<const int32_t> ids, int end) {
   return std::ranges::all_of(ids, [end](int32_t id) { return id >= 0 && id < end; });
 }
 
-void check_cache(const StepSpan& span, const RunnerLimits& limits) {
+void check_cache(const StepSpan& span, const RunnerLimits& limits, int pages_seen) {
   const Retention& kept = limits.retention;
   const int end = span.position + length_of(span);
-  expect(std::ssize(span.pages) * kPageTokens >= end && all_below(span.pages, limits.pages),
-         "a span lacks valid pages");
-  const int first_page = first_key(span.position, kept.window) / kPageTokens;
-  expect(kept.window == 0 || (std::ssize(span.window_pages) * kPageTokens >= end &&
-                              all_below(span.window_pages.subspan(first_page), kept.window_pages)),
+  const auto is_valid = [&](std::span<const int32_t> table, int first, int pool) {
+    return std::ssize(table) >= pages_for(max_length(span)) &&
+           all_below(reached(table, first, span), pool);
+  };
+  expect(is_valid(span.pages, pages_seen, limits.pages), "a span lacks valid pages");
+  const int in_window = std::max(first_key(span.position, kept.window) / kPageTokens, pages_seen);
+  expect(kept.window == 0 || is_valid(span.window_pages, in_window, kept.window_pages),
          "a span lacks valid window pages");
   int after = span.position;
   for (const auto [position, state_slot] : span.checkpoints) {
@@ -36,16 +51,21 @@ void check_cache(const StepSpan& span, const RunnerLimits& limits) {
 }
 
 // Kernels trust their indices, so a caller's mistake must stop here.
-void check(std::span<const StepSpan> spans, const RunnerLimits& limits) {
+void check(std::span<const StepSpan> spans, const RunnerLimits& limits,
+           std::span<const int> pages_seen) {
   expect(!spans.empty() && std::ssize(spans) <= limits.slots, "a step has no spans or too many");
   int rows = 0;
   for (const StepSpan& span : spans) {
-    const int end = span.position + length_of(span);
     rows += length_of(span);
     expect(span.slot >= 0 && span.slot < limits.slots, "a span has no valid slot");
-    expect(span.position >= 0 && end <= limits.context, "a span lies outside the context");
-    expect(span.drafts == 0 && span.unverified == 0, "a span has more drafts than the limit");
-    check_cache(span, limits);
+    expect(span.position >= 0 && max_length(span) <= limits.context,
+           "a span lies outside the context");
+    expect(span.drafts >= 0 && span.drafts <= limits.max_drafts && span.unverified >= 0,
+           "a span has more drafts than the limit");
+    expect(!is_speculative(span) || (span.tokens.size() <= 1 && span.score.empty() && span.sample &&
+                                     !span.defer && span.checkpoints.empty()),
+           "drafts must follow one decoded token");
+    check_cache(span, limits, pages_seen[span.slot]);
     expect(all_below(span.tokens, limits.vocab) && all_below(span.score, limits.vocab),
            "a token is outside the vocabulary");
     expect(std::ssize(span.score) + (span.sample ? 1 : 0) <= length_of(span),
@@ -56,49 +76,73 @@ void check(std::span<const StepSpan> spans, const RunnerLimits& limits) {
 
 }  // namespace
 
-void StepRows::assign(std::span<const StepSpan> step, const RunnerLimits& limits) {
-  check(step, limits);
+void StepRows::assign(std::span<const StepSpan> step, const RunnerLimits& limits,
+                      std::span<int> pages_seen) {
+  check(step, limits, pages_seen);
   spans.clear();
   tokens.clear();
   needed.clear();
   needed_tokens.clear();
   choices.clear();
   end_checkpoints.clear();
-  scores = false;
-  only_decodes = true;
+  scores = std::ranges::any_of(step, [](const StepSpan& span) { return !span.score.empty(); });
+  verifies = std::ranges::any_of(step, is_speculative);
+  only_decodes = std::ranges::all_of(
+      step, [](const StepSpan& span) { return length_of(span) == 1 && span.sample; });
   keep_logits = std::ranges::any_of(step, &StepSpan::keep_logits);
   lists_.resize(limits.slots);
-  for (const StepSpan& span : step) add(span, live_state_slot(limits, span.slot));
+  for (const StepSpan& span : step) {
+    add_span(span, live_state_slot(limits, span.slot), pages_seen[span.slot]);
+    add_rows(span, limits);
+  }
   for (const int row : needed) needed_tokens.push_back(tokens[row]);
 }
 
-void StepRows::add(const StepSpan& span, int state_slot) {
-  const auto first = static_cast<int>(tokens.size());
-  const int length = length_of(span);
-  const int end = span.position + length;
+void StepRows::add_span(const StepSpan& span, int state_slot, int& pages_seen) {
   Lists& own = lists_[spans.size()];
-  own.pages.assign(span.pages.begin(), span.pages.end());
-  own.window_pages.assign(span.window_pages.begin(), span.window_pages.end());
+  const auto keep_new = [&](std::span<const int32_t> table, std::vector<int32_t>& kept) {
+    if (!table.empty()) table = reached(table, pages_seen, span);
+    kept.assign(table.begin(), table.end());
+  };
+  keep_new(span.pages, own.pages);
+  keep_new(span.window_pages, own.window_pages);
   own.checkpoints.assign(span.checkpoints.begin(), span.checkpoints.end());
-  if (!own.checkpoints.empty() && own.checkpoints.back().position == end) {
+  if (!own.checkpoints.empty() && own.checkpoints.back().position == max_length(span)) {
     end_checkpoints.push_back({own.checkpoints.back().state_slot, state_slot});
     own.checkpoints.pop_back();
   }
-  spans.push_back(
-      {span.position, length, own.pages, own.window_pages, state_slot, own.checkpoints});
+  spans.push_back({.position = span.position,
+                   .tokens = length_of(span),
+                   .pages = own.pages,
+                   .window_pages = own.window_pages,
+                   .state = state_slot,
+                   .checkpoints = own.checkpoints,
+                   .slot = span.slot,
+                   .first_page = pages_seen,
+                   .unverified = span.unverified});
+  pages_seen += static_cast<int>(own.pages.size());
+}
 
-  if (span.tokens.empty()) tokens.push_back(~span.slot);
+void StepRows::add_rows(const StepSpan& span, const RunnerLimits& limits) {
+  using enum Choice::Kind;
+  const auto first = static_cast<int>(tokens.size());
+  const int length = length_of(span);
   tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
-  for (int i = 0; i < std::ssize(span.score); ++i) {
-    needed.push_back(first + i);
-    choices.push_back({.kind = Choice::Kind::kScore, .slot = span.slot, .known = span.score[i]});
+  for (auto row = static_cast<int>(span.tokens.size()); row < length; ++row)
+    tokens.push_back(PendingTokens::name(limits, span.slot, row));
+
+  const auto need = [&](int row, const Choice& choice) {
+    needed.push_back(first + row);
+    choices.push_back(choice);
+  };
+  for (int row = 0; row < std::ssize(span.score); ++row)
+    need(row, {.kind = kScore, .slot = span.slot, .known = span.score[row]});
+  if (is_speculative(span)) {
+    for (int row = 0; row < length; ++row)
+      need(row, {.kind = kVerify, .slot = span.slot, .drafts = row});
+  } else if (span.sample) {
+    need(length - 1, {span.defer ? kDefer : kSample, span.slot, span.position + length});
   }
-  if (span.sample) {
-    needed.push_back(first + length - 1);
-    choices.push_back({span.defer ? Choice::Kind::kDefer : Choice::Kind::kSample, span.slot, end});
-  }
-  if (length > 1 || !span.sample) only_decodes = false;
-  if (!span.score.empty()) scores = true;
 }
 
 }  // namespace tessera

@@ -17,12 +17,15 @@ inline int live_state_slot(const RunnerLimits& limits, int slot) {
 
 // What becomes of one row's logits.
 struct Choice {
-  enum class Kind : uint8_t { kScore, kSample, kDefer };
+  enum class Kind : uint8_t { kScore, kSample, kDefer, kVerify };
 
   Kind kind = Kind::kSample;
   int slot = 0;
   int position = 0;  // Of the token that is sampled.
   Token known = 0;   // The token that is scored.
+  int drafts = 0;    // To verify: the drafts up to and including this row.
+
+  bool samples() const { return kind == Kind::kSample || kind == Kind::kVerify; }
 };
 
 struct StateCopy {
@@ -33,9 +36,11 @@ struct StateCopy {
 class StepRows {
  public:
   // Throws std::logic_error unless the spans are valid. The vectors keep their capacity.
-  void assign(std::span<const StepSpan> step, const RunnerLimits& limits);
+  // `pages_seen` counts the entries of each slot's block table that earlier steps had.
+  void assign(std::span<const StepSpan> step, const RunnerLimits& limits,
+              std::span<int> pages_seen);
 
-  std::vector<BatchSpan> spans;
+  std::vector<BatchSpan> spans;  // Without their device_position, which is each stage's own.
   std::vector<Token> tokens;
   std::vector<int32_t> needed;       // The rows that need logits,
   std::vector<Token> needed_tokens;  // their tokens,
@@ -44,6 +49,7 @@ class StepRows {
   std::vector<StateCopy> end_checkpoints;
   bool only_decodes = false;
   bool scores = false;
+  bool verifies = false;
   bool keep_logits = false;
 
  private:
@@ -52,7 +58,8 @@ class StepRows {
     std::vector<StateCheckpoint> checkpoints;
   };
 
-  void add(const StepSpan& span, int state_slot);
+  void add_span(const StepSpan& span, int state_slot, int& pages_seen);
+  void add_rows(const StepSpan& span, const RunnerLimits& limits);
 
   std::vector<Lists> lists_;  // The storage that each of `spans` points into.
 };

@@ -17,7 +17,7 @@ size_t page_bytes(HeadShape shape, TensorType type) {
 // The last `tokens` of each sequence's `length`, in shuffled pages.
 void attention(OpBench& bench, HeadShape shape, int sequences, int tokens, int length) {
   Device& device = bench.device();
-  const int pages_each = (length + kPageTokens - 1) / kPageTokens;
+  const int pages_each = pages_for(length);
   std::vector<int32_t> pages(static_cast<size_t>(sequences) * pages_each);
   std::iota(pages.begin(), pages.end(), 0);
   std::ranges::shuffle(pages, bench.random());

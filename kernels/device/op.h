@@ -30,7 +30,7 @@ using Op = std::variant<
     MoeRouteOp, MoeExpertsOp, MoeOp,
     DeltaNetOp,
     HcMixOp, HcMergeOp, GatedHcMixOp, GatedHcMergeOp, NgramOp,
-    SampleOp>;
+    SampleOp, VerifyOp>;
 // clang-format on
 
 // The shapes from which a back end sizes the workspace of an op that needs one.

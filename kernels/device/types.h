@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <span>
 
 #include "kernels/quant/tensor_type.h"
@@ -95,6 +96,8 @@ enum class Write : uint8_t { kStore, kAdd };
 
 // Tokens in one page of the KV cache. A page is also attention's tile of keys.
 inline constexpr int kPageTokens = 64;
+
+constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
 struct HeadShape {
   int heads = 0;
@@ -187,20 +190,32 @@ struct HeadTransform {
 struct BatchSpan {
   int position = 0;  // Of the first token.
   int tokens = 0;
-  std::span<const int32_t> pages;  // Host memory: the block table, through the span's last token.
-  // The block table of sliding-window layers, also indexed from the sequence's start. Entries that
-  // lie wholly before the first token's window may be anything.
+  // Host memory: the block table from `first_page` on, through the span's last token.
+  std::span<const int32_t> pages;
+  // The same for sliding-window layers. Entries that lie wholly before the first token's window may
+  // be anything.
   std::span<const int32_t> window_pages;
   // The state slot that ops update in place. At position 0 it may hold anything.
   int state = 0;
-  std::span<const StateCheckpoint>
-      checkpoints;  // Ascending, after `position` and before the span's end.
+  // Ascending, after `position` and before the span's end.
+  std::span<const StateCheckpoint> checkpoints;
+  // A Batch keeps each slot's block tables, so the entries before `first_page` are those that the
+  // slot's earlier spans gave. By default, the slot is the span's index.
+  std::optional<int> slot;
+  int first_page = 0;
+  // Optional: the true position, which is up to `unverified` past `position`. The block tables must
+  // then reach as much further.
+  const int32_t* device_position = nullptr;
+  int unverified = 0;
+
+  constexpr int max_length() const { return position + unverified + tokens; }
 };
 
 struct BatchLimits {
   int rows = 0;
   int spans = 0;
   int context = 0;  // Most tokens in one sequence.
+  int drafts = 0;   // Most tokens after the first in a span with a device_position.
 };
 
 // Pairs of a query tile and a key tile in one layer, for one KV head. Skipped tiles are all others
@@ -210,8 +225,8 @@ struct TileCounts {
   int64_t skipped = 0;
 };
 
-// A step's positions and block tables, and the key tiles that each tile of queries can see. It is
-// assigned once a step and read by every layer.
+// A step's positions, its sequences' block tables, and the key tiles that each tile of queries can
+// see. It is assigned once a step and read by every layer.
 class Batch {
  public:
   virtual ~Batch() = default;

@@ -42,7 +42,12 @@ struct SampleRow : SamplingParams {
   int32_t* counts = nullptr;          // Optional [vocab]; the winner's is incremented.
   // Optional [vocab]: 1 + each token's latest position, or 0. The winner's is updated.
   int32_t* last_seen = nullptr;
-  Token* chosen = nullptr;  // Optional; receives the winner, for a later EmbedOp.
+  Token* chosen = nullptr;      // Optional; receives the winner, for a later EmbedOp.
+  int32_t* position = nullptr;  // Optional; receives `draw`.
+  // If not negative, the row follows *chosen, which is at *position, and so many of the drafts that
+  // lie after it. They give `draw` and count towards the penalties. Only VerifyOp then writes to
+  // the sequence's state.
+  int drafts = -1;
 };
 
 struct TokenLogprob {
@@ -53,7 +58,8 @@ struct TokenLogprob {
 // Logprobs are those of the model's own distribution, before bias, penalties and temperature.
 struct SampleResult {
   Token token = 0;
-  bool finite = true;  // False if a logit was NaN or infinite; the token is then 0.
+  bool finite = true;     // False if a logit was NaN or infinite; the token is then 0.
+  bool rejected = false;  // By VerifyOp.
   float logprob = 0;
   TokenLogprob top[kMaxTopLogprobs];  // Likeliest first, the lowest id on a tie.
 };
@@ -64,6 +70,16 @@ struct SampleOp {
   Tensor logits;
   const SampleRow* rows = nullptr;
   SampleResult* results = nullptr;
+};
+
+// Follows SampleOp. A sequence's rows are consecutive, with 0, 1, 2... drafts. A row is rejected
+// unless each of its drafts equals the sample before it. The others' winners are recorded, in
+// order.
+struct VerifyOp {
+  static constexpr const char* kName = "verify";
+  const SampleRow* rows = nullptr;
+  SampleResult* results = nullptr;
+  int count = 0;
 };
 
 }  // namespace tessera

@@ -14,23 +14,55 @@ TESSERA_HOST_DEVICE inline bool adjusts_scores(const SampleRow& row) {
          row.counts != nullptr;
 }
 
+// `row` with its true `draw`.
+TESSERA_HOST_DEVICE inline SampleRow resolved(SampleRow row) {
+  if (row.drafts >= 0) row.draw = *row.position + 1 + row.drafts;
+  return row;
+}
+
 TESSERA_HOST_DEVICE inline float adjusted_score(const SampleRow& row, Token token, float logit) {
   if (row.allowed != nullptr && (row.allowed[token / 32] >> token % 32 & 1) == 0) return -INFINITY;
   float score = row.bias != nullptr ? logit + row.bias[token] : logit;
-  if (row.last_seen != nullptr) {
-    const int32_t seen = row.last_seen[token];
-    if (seen > 0 && static_cast<int32_t>(row.draw) - seen < row.repeat_last_n)
-      score = score > 0 ? score / row.repeat_penalty : score * row.repeat_penalty;
+  if (row.last_seen == nullptr && row.counts == nullptr) return score;
+  const auto draw = static_cast<int32_t>(row.draw);
+  int32_t seen = row.last_seen != nullptr ? row.last_seen[token] : 0;
+  int32_t count = row.counts != nullptr ? row.counts[token] : 0;
+  TESSERA_NO_UNROLL
+  for (int i = 1; i <= row.drafts; ++i) {
+    if (row.chosen[i] != token) continue;
+    seen = draw - row.drafts + i;
+    ++count;
   }
-  const int32_t count = row.counts != nullptr ? row.counts[token] : 0;
+  if (row.last_seen != nullptr && seen > 0 && draw - seen < row.repeat_last_n)
+    score = score > 0 ? score / row.repeat_penalty : score * row.repeat_penalty;
   if (count > 0) score -= row.presence_penalty + static_cast<float>(count) * row.frequency_penalty;
   return score;
 }
 
-// Makes the winner count towards the penalties of later tokens.
-TESSERA_HOST_DEVICE inline void record_winner(const SampleRow& row, Token token) {
+// Makes the winner the sequence's last token, which counts towards the penalties of later ones.
+TESSERA_HOST_DEVICE inline void record_winner(const SampleRow& row, Token token, bool finite) {
+  if (row.chosen != nullptr) *row.chosen = token;
+  if (row.position != nullptr) *row.position = static_cast<int32_t>(row.draw);
+  if (!finite) return;
   if (row.counts != nullptr) ++row.counts[token];
   if (row.last_seen != nullptr) row.last_seen[token] = static_cast<int32_t>(row.draw) + 1;
+}
+
+TESSERA_HOST_DEVICE inline bool records_at_once(const SampleRow& row) {
+  return row.forced < 0 && row.drafts < 0;
+}
+
+// VerifyOp for the sequence whose rows start at `first`, if one does.
+TESSERA_HOST_DEVICE inline void verify_drafts(const VerifyOp& op, int first) {
+  SampleResult* results = op.results + first;
+  for (int i = 0; first + i < op.count && op.rows[first + i].drafts == i; ++i) {
+    SampleRow row = op.rows[first + i];
+    results[i].rejected = i > 0 && (results[i - 1].rejected || !results[i - 1].finite ||
+                                    results[i - 1].token != row.chosen[i]);
+    if (results[i].rejected) continue;
+    row.draw = *row.position + 1;
+    record_winner(row, results[i].token, results[i].finite);
+  }
 }
 
 // SplitMix64's finaliser.

@@ -32,7 +32,7 @@ HeadTransform on_device(const HeadWeights& heads) {
 }  // namespace
 
 Step::Step(Device& device, const ModelShape& shape, const Workspace& workspace,
-           const StepBatches& batches, const CacheMemory& cache, const StepInputs& inputs)
+           StepBatches& batches, const CacheMemory& cache, const StepInputs& inputs)
     : device_(device),
       shape_(shape),
       workspace_(workspace),
@@ -166,6 +166,7 @@ Tensor Step::needed_rows(Tensor x) {
 Tensor Step::leave_layers(Tensor x) {
   if (rows() == inputs_.needed) return x;
   narrowed_ = true;
+  batches_.keep_needed();
   const Tensor out = new_residual(x.cols);
   device().run(GatherRowsOp{x, inputs_.needed_rows, out});
   return out;
@@ -222,10 +223,7 @@ void Step::flush() {
 
 BatchLimits Step::limits() const { return workspace_.limits; }
 
-const Batch& Step::batch() const {
-  return narrowed_ ? batches_.of_needed_rows(attention_index())
-                   : batches_.of_all_rows(attention_index());
-}
+const Batch& Step::batch() const { return batches_.of(attention_index()); }
 
 KvLayer Step::cache() const { return cache_.layer(layer_).keys; }
 KvLayer Step::compressed(int index) const { return cache_.layer(layer_).compressed.at(index); }

@@ -42,8 +42,8 @@ struct HeadWeights {
 // last longer is given a workspace buffer, through the overloads that take `out`.
 class Step {
  public:
-  Step(Device& device, const ModelShape& shape, const Workspace& workspace,
-       const StepBatches& batches, const CacheMemory& cache, const StepInputs& inputs);
+  Step(Device& device, const ModelShape& shape, const Workspace& workspace, StepBatches& batches,
+       const CacheMemory& cache, const StepInputs& inputs);
 
   Tensor embed(const MatrixWeight& table, float scale = 1);  // Gives a residual stream.
   Tensor embed(const MatrixWeight& table, float scale, Tensor out);
@@ -129,7 +129,7 @@ class Step {
   Device& device_;
   const ModelShape& shape_;
   const Workspace& workspace_;
-  const StepBatches& batches_;
+  StepBatches& batches_;
   const CacheMemory& cache_;
   StepInputs inputs_;
   int layer_ = 0;

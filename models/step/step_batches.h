@@ -1,5 +1,4 @@
-// A step's Batches: one for each attention shape, and another for the rows that pass the early
-// exit.
+// A step's Batches, one for each attention shape. At the early exit they drop the rows that stop.
 #pragma once
 
 #include <cstdint>
@@ -15,28 +14,25 @@ namespace tessera {
 
 class StepBatches {
  public:
-  // After `exit_layer`, only the rows that need logits go on.
-  StepBatches(Device& device, const ModelShape& shape, LayerRange layers, BatchLimits most,
-              int exit_layer);
+  StepBatches(Device& device, const ModelShape& shape, LayerRange layers, BatchLimits most);
 
-  // Returns the attention tile counts of its layers. `exit_layer` is the constructor's, or else
-  // past the last layer. If any layer follows it, each of the `needed` rows ends a span.
-  TileCounts assign(std::span<const BatchSpan> spans, std::span<const int32_t> needed,
-                    int exit_layer);
+  // After `exit_layer`, only the `needed` rows go on. If any layer follows it, each of them ends a
+  // span. Every span names its slot.
+  void assign(std::span<const BatchSpan> spans, std::span<const int32_t> needed, int exit_layer);
+  void keep_needed();  // At the exit.
 
-  const Batch& of_all_rows(int attention) const { return *all_[attention]; }
-  const Batch& of_needed_rows(int attention) const { return *needed_.at(attention); }
+  const Batch& of(int attention) const { return *batches_[attention]; }
+  TileCounts tiles() const { return tiles_; }  // Of the step's attention, over its layers.
 
  private:
-  void keep_needed(std::span<const BatchSpan> spans, std::span<const int32_t> needed);
-  TileCounts assign_layers(const std::vector<std::unique_ptr<Batch>>& batches,
-                           std::span<const BatchSpan> spans, int attending_from,
-                           int attending_to) const;
+  void assign_layers(std::span<const BatchSpan> spans, LayerRange attending);
 
   const ModelShape& shape_;
   LayerRange layers_;
-  std::vector<std::unique_ptr<Batch>> all_, needed_;
-  std::vector<BatchSpan> needed_spans_;
+  std::vector<std::unique_ptr<Batch>> batches_;
+  std::vector<BatchSpan> needed_spans_;  // Empty unless some layer sees only those.
+  int exit_layer_ = 0;
+  TileCounts tiles_;
 };
 
 }  // namespace tessera

@@ -63,7 +63,7 @@ size_t Footprint::working_on(const Placement& placement, int row,
   const int rows = limits.step_tokens;
   const bool samples = row + 1 == placement.stages();
   const int logits = samples ? logit_rows(limits, is_gpu(placement.rows[row].device)) : 0;
-  size_t total = samples ? SlotSamplers::bytes(limits.slots, limits.vocab) : 0;
+  size_t total = samples ? SlotSamplers::bytes(limits) : 0;
   if (row < placement.stages())
     total += Workspace::bytes(ruler_, shape, batch_limits(limits), logits);
   if (row > 0 && row < placement.stages()) total += crossing_bytes(shape, rows);

@@ -59,7 +59,7 @@ void check_range(const char* flag, int value, int most) {
 }
 
 RunnerLimits with_pool(RunnerLimits limits, int tokens) {
-  limits.pages = (tokens + kPageTokens - 1) / kPageTokens;
+  limits.pages = pages_for(tokens);
   limits.context = std::min(limits.context, tokens);
   limits.step_tokens = std::max(std::min(limits.step_tokens, tokens), limits.slots);
   limits.busy_step_tokens = std::clamp(limits.busy_step_tokens, limits.slots, limits.step_tokens);
@@ -212,7 +212,7 @@ class Sizing {
     const int checkpoints = count_checkpoints(pages_each * bytes.window_page + bytes.state,
                                               fitting(shares.checkpoints, pages_each, 1), least);
     limits_.retention = {.window = window,
-                         .window_pages = live_window_pages(window, batch_limits(limits_)) +
+                         .window_pages = live_window_pages(window, limits_) +
                                          std::min(checkpoints * pages_each, limits_.pages),
                          .checkpoint_slots = has_state ? checkpoints : 0};
   }
@@ -234,12 +234,15 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
   const int slots = options.slots > 0 ? options.slots : std::min(defaults.slots, step_tokens);
   const auto useful_tokens = static_cast<int>(std::min<int64_t>(
       int64_t{shape.context} * slots * defaults.contexts_per_slot, kMaxPoolTokens));
+  // Recurrent state cannot be rewound past a rejected draft.
+  const bool drafts = options.drafter && cache_bytes(shape).state == 0;
   return with_pool({.vocab = shape.vocab,
                     .context = shape.context,
                     .slots = slots,
                     .step_tokens = step_tokens,
                     .busy_step_tokens = defaults.busy_step_tokens,
-                    .depth = 2},
+                    .depth = 2,
+                    .max_drafts = drafts ? options.drafter->max_drafts() : 0},
                    options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
 }
 

@@ -17,7 +17,13 @@ inline bool is_gpu(const std::string& device) { return device != "cpu"; }
 inline bool is_gpu(const DeviceInfo& device) { return is_gpu(device.name); }
 
 inline BatchLimits batch_limits(const RunnerLimits& limits) {
-  return {limits.step_tokens, limits.slots, limits.context};
+  return {limits.step_tokens, limits.slots, limits.context, limits.max_drafts};
+}
+
+// The window pages that running sequences can hold, with their drafts in flight.
+inline int live_window_pages(int window, const RunnerLimits& limits) {
+  const int drafts = window > 0 ? limits.depth * limits.max_drafts : 0;
+  return live_window_pages(window + drafts, batch_limits(limits));
 }
 
 // The limits with unlimited memory. fit_pool() can only lower them.

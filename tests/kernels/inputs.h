@@ -43,8 +43,6 @@ class RandomMatrix {
   std::vector<uint8_t> bytes_;
 };
 
-constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
-
 // The new tokens of one sequence.
 struct Chunk {
   int position;

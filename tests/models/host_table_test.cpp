@@ -110,7 +110,7 @@ class Rig {
   }
 
   void start(int slot, Tokens text, std::vector<int32_t> pages) {
-    runner_->start(slot, {{.temperature = 10, .seed = ++seed_}}, {});
+    runner_->start(slot, {{.temperature = 10, .seed = ++seed_}}, {text, text.size()});
     slots_[slot] = {std::move(text), std::move(pages)};
   }
 

@@ -1,60 +1,42 @@
 #include "kernels/attention/cpu/batch.h"
 
 #include <functional>
-#include <stdexcept>
-#include <utility>
+
+#include "kernels/attention/spans.h"
 
 namespace tessera::cpu {
 namespace {
 
-int pages_of(const BatchSpan& span) { return QueryTile{0, span.position, span.tokens}.end_page(); }
-
-// `store` must have the capacity reserved, so that earlier views of it stay valid.
-template <class T>
-std::span<const T> copy_into(std::vector<T>& store, std::span<const T> items) {
-  store.insert(store.end(), items.begin(), items.end());
-  return std::span(store).last(items.size());
+std::span<const int32_t> extend(std::vector<int32_t>& table, int first,
+                                std::span<const int32_t> pages) {
+  table.resize(std::max(table.size(), first + pages.size()));
+  std::ranges::copy(pages, table.begin() + first);
+  return table;
 }
 
 }  // namespace
 
-void CpuBatch::check(std::span<const BatchSpan> spans) const {
-  int rows = 0;
-  for (const BatchSpan& span : spans) {
-    rows += span.tokens;
-    if (span.position + span.tokens > limits_.context)
-      throw std::runtime_error("a span ends past its batch's context");
-    if (std::cmp_less((shape_.window > 0 ? span.window_pages : span.pages).size(), pages_of(span)))
-      throw std::runtime_error("a span has too few pages");
-  }
-  if (rows > limits_.rows || std::cmp_greater(spans.size(), limits_.spans))
-    throw std::runtime_error("a step is larger than its batch");
-}
-
 void CpuBatch::keep(std::span<const BatchSpan> spans) {
-  size_t pages = 0;
-  size_t checkpoints = 0;
-  for (const BatchSpan& span : spans) {
-    pages += span.pages.size() + span.window_pages.size();
-    checkpoints += span.checkpoints.size();
-  }
-  pages_.clear();
-  pages_.reserve(pages);
   checkpoints_.clear();
-  checkpoints_.reserve(checkpoints);
+  for (const BatchSpan& span : spans)
+    checkpoints_.insert(checkpoints_.end(), span.checkpoints.begin(), span.checkpoints.end());
+  std::span<const StateCheckpoint> checkpoints = checkpoints_;
   spans_.clear();
   int row = 0;
   for (BatchSpan span : spans) {
-    span.pages = copy_into(pages_, span.pages);
-    span.window_pages = copy_into(pages_, span.window_pages);
-    span.checkpoints = copy_into(checkpoints_, span.checkpoints);
+    BlockTables& tables = tables_[span.slot.value_or(spans_.size())];
+    span.pages = extend(tables.pages, span.first_page, span.pages);
+    span.window_pages = extend(tables.window_pages, span.first_page, span.window_pages);
+    span.checkpoints = checkpoints.first(span.checkpoints.size());
+    checkpoints = checkpoints.subspan(span.checkpoints.size());
+    if (span.device_position != nullptr) span.position = *span.device_position;
     spans_.push_back({span, row});
     row += span.tokens;
   }
 }
 
 TileCounts CpuBatch::assign(std::span<const BatchSpan> spans) {
-  check(spans);
+  check_spans(spans, shape_, limits_);
   keep(spans);
   tiles_.clear();
   rows_.clear();
@@ -66,7 +48,7 @@ TileCounts CpuBatch::assign(std::span<const BatchSpan> spans) {
       if (token % tile_tokens == 0)
         tiles_.emplace_back(rows_.back()).tokens = std::min(tile_tokens, span.tokens - token);
     }
-    all_pages += pages_of(span);
+    all_pages += pages_for(span.position + span.tokens);
   }
   std::ranges::sort(tiles_, std::greater(), [](const QueryTile& tile) {
     return int64_t{tile.end() - tile.begin()} * tile.tokens;

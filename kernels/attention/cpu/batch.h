@@ -14,7 +14,7 @@ namespace tessera::cpu {
 // A tile has up to this many pairs of a token and a query head, or else one token.
 inline constexpr int kTileQueries = 64;
 
-// A span whose arrays belong to the batch.
+// A span at its true position, with whole block tables. Its arrays belong to the batch.
 struct PlacedSpan : BatchSpan {
   int row = 0;  // The row of its first token.
 };
@@ -31,7 +31,7 @@ struct QueryTile {
   int begin() const { return first_key(position, window); }
   int end() const { return position + tokens; }
   int first_page() const { return begin() / kPageTokens; }
-  int end_page() const { return (end() + kPageTokens - 1) / kPageTokens; }
+  int end_page() const { return pages_for(end()); }
   int visible_pages() const { return end_page() - first_page(); }
   int first_slot(int page) const { return std::max(0, begin() - page * kPageTokens); }
   int end_slot(int page) const { return std::min(kPageTokens, end() - page * kPageTokens); }
@@ -39,7 +39,8 @@ struct QueryTile {
 
 class CpuBatch final : public Batch {
  public:
-  CpuBatch(HeadShape shape, BatchLimits limits) : shape_(shape), limits_(limits) {}
+  CpuBatch(HeadShape shape, BatchLimits limits)
+      : shape_(shape), limits_(limits), tables_(limits.spans) {}
 
   TileCounts assign(std::span<const BatchSpan> spans) override;
 
@@ -58,12 +59,15 @@ class CpuBatch final : public Batch {
   }
 
  private:
-  void check(std::span<const BatchSpan> spans) const;
+  struct BlockTables {
+    std::vector<int32_t> pages, window_pages;
+  };
+
   void keep(std::span<const BatchSpan> spans);
 
   HeadShape shape_;
   BatchLimits limits_;
-  std::vector<int32_t> pages_;
+  std::vector<BlockTables> tables_;  // For each slot.
   std::vector<StateCheckpoint> checkpoints_;
   std::vector<PlacedSpan> spans_;
   std::vector<QueryTile> tiles_, rows_;

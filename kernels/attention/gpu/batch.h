@@ -1,18 +1,22 @@
-// Plans a step's attention on the host, so that no kernel ever meets a masked tile.
+// Plans a step's attention, so that no kernel ever meets a masked tile. The host plans prefill
+// tiles. A kernel plans the rest, whose positions the host need not know.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "kernels/attention/gpu/batch_view.h"
+#include "kernels/attention/gpu/plan.h"
 #include "kernels/device/device.h"
 
 namespace tessera::gpu {
 
+class GpuDevice;
+
 class GpuBatch final : public Batch {
  public:
   // A short span's keys are split over `multiprocessors`; with 0, nothing is ever split.
-  GpuBatch(Device& device, int multiprocessors, HeadShape shape, BatchLimits limits);
+  GpuBatch(GpuDevice& device, int multiprocessors, HeadShape shape, BatchLimits limits);
 
   TileCounts assign(std::span<const BatchSpan> spans) override;
   const BatchView& view() const { return view_; }
@@ -20,24 +24,24 @@ class GpuBatch final : public Batch {
 
  private:
   int split_count(int split_kv_tiles) const;
-  int add_table(std::span<const int32_t> pages, int first, int length);
+  int extend_table(const BatchSpan& span, std::span<const int32_t> pages, int table);
   void add_span(const BatchSpan& span);
-  void split_keys();
+  void add_prefill_tiles(const SpanPlace& span);
   void upload();
 
-  Device& device_;
-  int context_;
+  GpuDevice& device_;
+  BatchLimits limits_;
   bool splits_keys_;
   int blocks_wanted_;  // For each KV head, to keep the memory system busy.
-  size_t plan_capacity_;
-  Buffer plan_, partial_;
+  Buffer tables_, uploaded_, rows_, split_kv_, splits_, partial_;
   BatchView view_;
+  StepPlan plan_;
 
-  std::vector<RowPlace> rows_;
   std::vector<SpanPlace> spans_;
+  std::vector<SpanSource> sources_;
   std::vector<StateCheckpoint> checkpoints_;
-  std::vector<int32_t> pages_;
-  std::vector<QueryTile> prefill_, split_kv_, splits_;
+  std::vector<QueryTile> prefill_;
+  int64_t visited_ = 0;
   std::vector<uint8_t> packed_;
 };
 

@@ -24,7 +24,7 @@ struct alignas(16) SpanPlace {
   int32_t row, position, tokens;
   // Page p of the sequence is BatchView::pages[table + p].
   int32_t page_table;    // For BatchSpan::pages.
-  int32_t window_table;  // For BatchSpan::window_pages, from the first token's window on.
+  int32_t window_table;  // For BatchSpan::window_pages.
   int32_t state;
   int32_t first_checkpoint, end_checkpoint;  // In BatchView::checkpoints.
 };
@@ -56,8 +56,8 @@ struct BatchView {
   const QueryTile* prefill = nullptr;
   int prefill_count = 0;
 
-  // Split-KV tiles. They are too few to fill the card, so their keys are split and the partial
-  // results merged.
+  // Split-KV tiles, each of one row. They are too few to fill the card, so their keys are split and
+  // the partial results merged.
   const QueryTile* split_kv = nullptr;
   int split_kv_count = 0;
   int split_kv_queries = 0;  // The most in one split-KV tile.
@@ -69,6 +69,17 @@ struct BatchView {
   int partial_capacity = 0;  // In splits.
 
   constexpr int group() const { return shape.heads / shape.kv_heads; }
+  // The split-KV tiles of one row.
+  constexpr int row_tiles() const { return (group() + kSplitKvQueries - 1) / kSplitKvQueries; }
+  constexpr int table_of(const SpanPlace& span) const {
+    return shape.window > 0 ? span.window_table : span.page_table;
+  }
+  constexpr int first_page(int position) const {
+    return first_key(position, shape.window) / kPageTokens;
+  }
+  constexpr int pages_seen(int position) const {
+    return position / kPageTokens + 1 - first_page(position);
+  }
 };
 
 }  // namespace tessera::gpu

@@ -38,8 +38,8 @@ struct Stream {
   // Programmatic dependent launch: whether a kernel may start while the one before it still runs;
   // see await_inputs().
   bool overlap = false;
-  // After a short copy the next kernel may not start early: it expects a copy to be complete from
-  // its start.
+  // After a short copy or a step's plan the next kernel may not start early: it expects these to be
+  // complete from its start.
   bool just_copied = false;
 
   // For use within one op. GpuDevice::reserve() sizes it; see kMinScratchBytes.

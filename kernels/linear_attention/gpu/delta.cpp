@@ -67,7 +67,7 @@ void test_delta_net(Device& device, const float* noise, Activations out) {
   const Buffer state = device.allocate(kShape.state_bytes());
   const Buffer workspace =
       device.allocate(device.workspace_bytes(DeltaNetWorkspace{kShape, kTokens}));
-  const std::vector<int32_t> pages(ceil_div(2 * kTokens, kPageTokens));
+  const std::vector<int32_t> pages(pages_for(2 * kTokens));
   const auto batch = device.create_batch({1, 1, kDeltaHeadSize}, {kTokens, 1, 2 * kTokens});
   for (const int position : {0, kTokens}) {
     const BatchSpan span{position, kTokens, pages};

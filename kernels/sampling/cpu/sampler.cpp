@@ -109,9 +109,8 @@ SampleResult sample_row(const KernelSet& kernels, std::span<const float> logits,
   if (result.finite) {
     result.token = row.forced >= 0 ? row.forced : choose(logits, row, scratch);
     if (row.logprobs >= 0) add_logprobs(kernels, logits, row.logprobs, result);
-    if (row.forced < 0) record_winner(row, result.token);
   }
-  if (row.chosen != nullptr && row.forced < 0) *row.chosen = result.token;
+  if (records_at_once(row)) record_winner(row, result.token, result.finite);
   return result;
 }
 
@@ -123,8 +122,13 @@ void execute(CpuDevice& device, const SampleOp& op) {
   device.scratch().reserve(device.context().pool.threads(), size_t{2} * logits.cols);
   device.for_rows(logits, [&](int row, int thread) {
     results[row] = sample_row(device.kernels(), {row_of(logits, row), row_of(logits, row + 1)},
-                              rows[row], device.scratch().of(thread));
+                              resolved(rows[row]), device.scratch().of(thread));
   });
+}
+
+template <>
+void execute(CpuDevice& /*device*/, const VerifyOp& op) {
+  for (int row = 0; row < op.count; ++row) verify_drafts(op, row);
 }
 
 }  // namespace tessera::cpu

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kSampleThreads)
     survey_kernel(Tensor all, const SampleRow* rows, Survey* surveys) {
   begin_kernel();
   const Logits logits = Logits::of(all, blockIdx.x, 1U << blockIdx.y);
-  const SampleRow row = rows[blockIdx.x];
+  const SampleRow row = resolved(rows[blockIdx.x]);
   Survey& survey = surveys[blockIdx.x];
 
   float poison = 0;  // NaN once a logit is not finite.
@@ -206,7 +206,7 @@ __global__ void __launch_bounds__(kSampleThreads)
   begin_kernel();
   const int parts = part_count(all.cols);
   const Logits logits = Logits::of(all, blockIdx.x, (1U << parts) - 1);
-  const SampleRow row = rows[blockIdx.x];
+  const SampleRow row = resolved(rows[blockIdx.x]);
   const Survey& survey = surveys[blockIdx.x];
   const Part part = lane_id() < parts ? survey.parts[lane_id()] : Part{.finite = true};
   SampleResult& result = results[blockIdx.x];
@@ -220,13 +220,21 @@ __global__ void __launch_bounds__(kSampleThreads)
     result.token = token;
     result.finite = finite;
     result.logprob = 0;
-    if (row.forced < 0 && row.chosen != nullptr) *row.chosen = token;
-    if (row.forced < 0 && finite) record_winner(row, token);
+    if (records_at_once(row)) record_winner(row, token, finite);
   }
   if (finite && row.logprobs >= 0) report_logprobs(logits, row.logprobs, token, part, result);
 }
 
+__global__ void verify_kernel(VerifyOp op) {
+  begin_kernel();
+  verify_drafts(op, blockIdx.x * blockDim.x + threadIdx.x);
+}
+
 }  // namespace
+
+void verify(Stream& stream, const VerifyOp& op) {
+  stream.launch(verify_kernel, {dim3(ceil_div(op.count, kWarp)), kWarp}, op);
+}
 
 void sample(Stream& stream, Tensor logits, const SampleRow* rows, SampleResult* results) {
   constexpr int kMaxRows = kMinScratchBytes / sizeof(Survey);

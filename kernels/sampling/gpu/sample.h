@@ -7,5 +7,6 @@
 namespace tessera::gpu {
 
 void sample(Stream& stream, Tensor logits, const SampleRow* rows, SampleResult* results);
+void verify(Stream& stream, const VerifyOp& op);
 
 }  // namespace tessera::gpu

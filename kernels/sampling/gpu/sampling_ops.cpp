@@ -1,4 +1,4 @@
-// SampleOp on a GPU.
+// The sampling ops on a GPU.
 #include "kernels/device/gpu/gpu_device.h"
 #include "kernels/sampling/gpu/sample.h"
 
@@ -7,6 +7,11 @@ namespace tessera::gpu {
 template <>
 void execute(GpuDevice& device, const SampleOp& op) {
   sample(device.stream(), op.logits, op.rows, op.results);
+}
+
+template <>
+void execute(GpuDevice& device, const VerifyOp& op) {
+  verify(device.stream(), op);
 }
 
 }  // namespace tessera::gpu

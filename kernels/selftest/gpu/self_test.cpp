@@ -177,7 +177,7 @@ class SelfTest {
                           .kv_heads = selects ? 1 : 2,
                           .size = size,
                           .window = selects ? 100 : 0};
-    std::vector<int32_t> pages(ceil_div(position + tokens, kPageTokens));
+    std::vector<int32_t> pages(pages_for(position + tokens));
     for (size_t i = 0; i < pages.size(); ++i)
       pages[i] = static_cast<int32_t>(3 * i % (kCachePages - 1));
     pages.back() = kCachePages - 1;  // The others repeat, but decode writes this one as it reads.

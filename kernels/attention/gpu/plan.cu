@@ -1,0 +1,98 @@
+// Finds each row's position and page, and cuts the split-KV tiles' keys into splits.
+//
+// Work      One block, once a step: a thread for each row, then for each tile, then for each split.
+#include "kernels/arch/gpu/prefix.cuh"
+#include "kernels/attention/gpu/plan.h"
+
+namespace tessera::gpu {
+namespace {
+
+constexpr int kThreads = 1024;
+
+// The last index below `count` whose start is at most `value`. The starts rise from 0.
+template <class Start>
+GPU_INLINE int index_holding(int value, int count, Start start) {
+  int low = 0;
+  while (count > 1) {
+    if (start(low + count / 2) <= value) low += count / 2;
+    count -= count / 2;
+  }
+  return low;
+}
+
+// Returns the key tiles that the row's split-KV tiles see.
+GPU_INLINE int place_row(const BatchView& batch, const StepPlan& plan, int row) {
+  const int index = index_holding(row, batch.span_count, [&](int i) { return plan.spans[i].row; });
+  SpanPlace& span = plan.spans[index];
+  const SpanSource source = plan.sources[index];
+  const int token = row - span.row;
+  const int position = (source.position != nullptr ? *source.position : span.position) + token;
+  if (source.position != nullptr && token == 0) span.position = position;
+  const int table = batch.table_of(span);
+  plan.rows[row] = {position, batch.pages[table + position / kPageTokens], index};
+  if (source.first_tile < 0) return 0;
+
+  for (int i = 0; i < batch.row_tiles(); ++i)
+    plan.split_kv[source.first_tile + token * batch.row_tiles() + i] = {
+        .span_row = row,
+        .span_position = position,
+        .length = position + 1,
+        .first_query = i * kSplitKvQueries,
+        .queries = min(batch.group() - i * kSplitKvQueries, int{kSplitKvQueries}),
+        .page_table = table};
+  return batch.row_tiles() * batch.pages_seen(position);
+}
+
+// Gives each split-KV tile its range of splits, of up to `longest` key tiles. Returns their number.
+GPU_INLINE int number_splits(const BatchView& batch, const StepPlan& plan, int longest) {
+  int total = 0;
+  for (int first = 0; first < batch.split_kv_count; first += kThreads) {
+    const int index = first + threadIdx.x;
+    const bool present = index < batch.split_kv_count;
+    const int splits =
+        present ? ceil_div(batch.pages_seen(plan.split_kv[index].span_position), longest) : 0;
+    const Prefix<int> prefix = block_prefix<kThreads>(splits);
+    if (present) {
+      plan.split_kv[index].begin = total + prefix.before;
+      plan.split_kv[index].end = total + prefix.before + splits;
+    }
+    total += prefix.total;
+    __syncthreads();
+  }
+  return total;
+}
+
+GPU_INLINE QueryTile split_at(const BatchView& batch, const StepPlan& plan, int index) {
+  QueryTile tile = plan.split_kv[index_holding(index, batch.split_kv_count,
+                                               [&](int i) { return plan.split_kv[i].begin; })];
+  const int own = index - tile.begin, splits = tile.end - tile.begin;
+  const int first = batch.first_page(tile.span_position);
+  const int pages = batch.pages_seen(tile.span_position);
+  tile.begin = first + pages * own / splits;
+  tile.end = first + pages * (own + 1) / splits;
+  return tile;
+}
+
+__global__ void __launch_bounds__(kThreads) plan_kernel(BatchView batch, StepPlan plan) {
+  begin_kernel();
+  int key_tiles = 0;
+  for (int row = threadIdx.x; row < plan.row_count; row += kThreads)
+    key_tiles += place_row(batch, plan, row);
+  if (batch.split_kv_count == 0) return;
+  key_tiles = block_reduce(key_tiles, Sum{});
+  // Rounding up adds less than one split for each tile.
+  const int splits =
+      number_splits(batch, plan, ceil_div(key_tiles, batch.split_count - batch.split_kv_count + 1));
+  for (int index = threadIdx.x; index < batch.split_count; index += kThreads)
+    plan.splits[index] = index < splits ? split_at(batch, plan, index) : QueryTile{};
+}
+
+}  // namespace
+
+void plan_step(Stream& stream, const BatchView& batch, const StepPlan& plan) {
+  stream.just_copied = false;  // This kernel reads nothing early.
+  stream.launch(plan_kernel, {dim3(1), kThreads}, batch, plan);
+  stream.just_copied = true;
+}
+
+}  // namespace tessera::gpu

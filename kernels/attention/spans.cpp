@@ -1,0 +1,22 @@
+#include "kernels/attention/spans.h"
+
+#include <stdexcept>
+
+namespace tessera {
+
+void check_spans(std::span<const BatchSpan> spans, HeadShape shape, BatchLimits limits) {
+  int rows = 0;
+  for (const BatchSpan& span : spans) {
+    rows += span.tokens;
+    if (span.max_length() > limits.context)
+      throw std::runtime_error("a span ends past its batch's context");
+    const auto given = std::ssize(shape.window > 0 ? span.window_pages : span.pages);
+    if (span.first_page + given < pages_for(span.max_length()))
+      throw std::runtime_error("a span has too few pages");
+    if (span.slot >= limits.spans) throw std::runtime_error("a span's slot is not in its batch");
+  }
+  if (rows > limits.rows || std::ssize(spans) > limits.spans)
+    throw std::runtime_error("a step is larger than its batch");
+}
+
+}  // namespace tessera
