@@ -20,9 +20,13 @@ constexpr Setting kSettings[] = {
     {"greedy", {}},
     {"temperature 1", {.temperature = 1}},
     {"top_p 0.95", {.temperature = 1, .top_p = 0.95F}},
+    {"top_p 0.5", {.temperature = 1, .top_p = 0.5F}},
+    {"min_p 0.05", {.temperature = 1, .min_p = 0.05F}},
+    {"top_k 1000, top_p 0.95", {.temperature = 1, .top_k = 1000, .top_p = 0.95F}},
     {"top_k 20, top_p 0.95", {.temperature = 0.6F, .top_k = 20, .top_p = 0.95F}},
     {"the defaults", {.temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F}},
     {"greedy, 5 logprobs", {.logprobs = 5}},
+    {"greedy, 20 logprobs", {.logprobs = 20}},
 };
 
 // As in language, a token's probability falls with a power of its rank.
@@ -35,28 +39,47 @@ std::vector<float> zipf_logits(std::mt19937& random) {
   return logits;
 }
 
+// As a model with random weights gives them: top_p keeps most of the vocabulary.
+std::vector<float> flat_logits(std::mt19937& random) {
+  std::vector<float> logits(kVocab);
+  std::normal_distribution<float> normal;
+  for (float& logit : logits) logit = normal(random);
+  return logits;
+}
+
+void bench_rows(OpBench& bench, int rows, bool flat) {
+  Device& device = bench.device();
+  const size_t row_bytes = sizeof(float) * kVocab;
+  const Buffer memory = device.allocate(rows * row_bytes);
+  const Tensor logits{static_cast<float*>(memory.get()), rows, kVocab};
+  // Each call has other seeds, as the time of top_p depends on what is drawn.
+  constexpr int kCalls = 16;
+  std::vector<SampleRow> seeded(static_cast<size_t>(kCalls) * rows);
+  const Buffer settings = device.allocate(sizeof(SampleRow) * seeded.size());
+  const Buffer results = device.allocate(sizeof(SampleResult) * rows);
+  for (const auto& [name, params] : kSettings) {
+    const std::vector<float> row = (flat ? flat_logits : zipf_logits)(bench.random());
+    for (ptrdiff_t i = 0; i < rows; ++i)
+      device.upload(logits.data + i * kVocab, row.data(), row_bytes);
+    for (SampleRow& setting : seeded) {
+      setting = {params};
+      setting.seed = bench.random()();
+    }
+    device.upload(settings.get(), seeded.data(), sizeof(SampleRow) * seeded.size());
+    bench.report(fmt::format("{}, {} x {}{}", name, rows, kVocab, flat ? ", flat" : ""),
+                 {.bytes = static_cast<double>(rows * row_bytes)}, kCalls, true, [&](size_t call) {
+                   const auto* own =
+                       static_cast<const SampleRow*>(settings.get()) + call % kCalls * rows;
+                   device.run(SampleOp{logits, own, static_cast<SampleResult*>(results.get())});
+                 });
+  }
+}
+
 }  // namespace
 
 void bench_sampling(OpBench& bench) {
-  Device& device = bench.device();
-  for (const int rows : {1, 32}) {
-    const size_t row_bytes = sizeof(float) * kVocab;
-    const Buffer memory = device.allocate(rows * row_bytes);
-    const Tensor logits{static_cast<float*>(memory.get()), rows, kVocab};
-    const Buffer settings = device.allocate(sizeof(SampleRow) * rows);
-    const Buffer results = device.allocate(sizeof(SampleResult) * rows);
-    for (const auto& [name, params] : kSettings) {
-      for (ptrdiff_t i = 0; i < rows; ++i)
-        device.upload(logits.data + i * kVocab, zipf_logits(bench.random()).data(), row_bytes);
-      device.upload(settings.get(), std::vector(rows, SampleRow{params}).data(),
-                    sizeof(SampleRow) * rows);
-      bench.report(fmt::format("{}, {} x {}", name, rows, kVocab),
-                   {.bytes = static_cast<double>(rows * row_bytes)}, 4, true, [&](size_t) {
-                     device.run(SampleOp{logits, static_cast<const SampleRow*>(settings.get()),
-                                         static_cast<SampleResult*>(results.get())});
-                   });
-    }
-  }
+  for (const int rows : {1, 32, 128})
+    for (const bool flat : {false, true}) bench_rows(bench, rows, flat);
 }
 
 }  // namespace tessera::op_bench

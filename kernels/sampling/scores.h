@@ -73,14 +73,18 @@ TESSERA_HOST_DEVICE inline uint64_t mix_bits(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+// In (0, 1).
+TESSERA_HOST_DEVICE inline float uniform_noise(uint64_t seed, uint32_t draw, Token token) {
+  const uint64_t counter = uint64_t{draw} << 32 | static_cast<uint32_t>(token);
+  const auto bits = static_cast<uint32_t>(mix_bits(mix_bits(seed) ^ counter) >> 32);
+  return fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
+}
+
 // The Gumbel-max trick: the largest log-probability plus this noise is an exact sample, with no
 // sort or running sum.
 TESSERA_HOST_DEVICE inline float gumbel_noise(uint64_t seed, uint32_t draw, Token token) {
-  const uint64_t counter = uint64_t{draw} << 32 | static_cast<uint32_t>(token);
-  const auto bits = static_cast<uint32_t>(mix_bits(mix_bits(seed) ^ counter) >> 32);
   // Floats are dense near 0, so the winning tail is taken from there.
-  const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
-  return -logf(-log1pf(-uniform));
+  return -logf(-log1pf(-uniform_noise(seed, draw, token)));
 }
 
 }  // namespace tessera

@@ -1,73 +1,64 @@
 // Sampling and logprobs, as SampleRow defines them.
 //
-// Work      A block for each part of a row surveys it. A block for each row then combines the
-//           parts, which is all that it takes without a filter. top_k, top_p and min_p go back to
-//           the logits, but only to the cells whose best score can pass.
-// Numerics  Histograms add integers, so the order of their atomics does not matter.
+// Work      A block for each part of a row surveys it, which is all the work on the whole row. A
+//           block for each row then combines the parts, and goes back only to the few cells that
+//           can matter: see top_k.cuh and top_p.cuh.
+// Numerics  Atomics add integers, so their order does not matter. No sum depends on other rows.
 #include <algorithm>
 
 #include "kernels/device/gpu/kernel_set.h"
 #include "kernels/sampling/gpu/sample.h"
-#include "kernels/sampling/gpu/sample_logits.cuh"
-#include "kernels/sampling/scores.h"
+#include "kernels/sampling/gpu/top_k.cuh"
+#include "kernels/sampling/gpu/top_p.cuh"
 
 namespace tessera::gpu {
 namespace {
 
 constexpr int kWholeCell = 16;  // Loads in flight, where little is done with each.
-constexpr float kTotalMass = 0x1p31F;
-// gumbel_noise() spans less than this, so a token that far behind the best cannot win.
-constexpr float kHopeless = -26;
 
-// Masses are relative to the part's own best. Only what a row needs is filled in.
-struct Part {
-  Candidate likeliest;  // By its logit.
-  Candidate best;       // By its score.
-  Candidate drawn;      // If there is no filter.
-  float logit_mass, score_mass;
-  bool finite;
+struct PartDraw {
+  Candidate winner;
+  float cell_bound;  // Of the noisy scores.
+  float cell_mass;
 };
 
-struct Survey {
-  Part parts[kMaxParts];
-  float cell_bests[kMaxParts][kSampleThreads];
-};
-
-GPU_INLINE bool draws(const SampleRow& row) { return row.forced < 0 && row.temperature != 0; }
-GPU_INLINE bool has_top_k(const SampleRow& row, int vocab) {
-  return row.top_k > 0 && row.top_k < vocab;
+// gumbel_noise() is at most -log(uniform_noise()), which is far cheaper, and close to it for a
+// likely winner. So a thread nearly always needs the true noise of only one token.
+GPU_INLINE PartDraw draw_in_part(const Logits& logits, const Distribution& scores) {
+  const SampleRow& row = scores.row;
+  float first = -INFINITY, second = -INFINITY, leading_score = 0, mass = 0;
+  Token leader = -1;
+  logits.each([&](Token token, float logit) {
+    const float score = adjusted_score(row, token, logit);
+    if (score < scores.cut) return;
+    mass += scores.mass(score);
+    const float bound = scores.exponent(score) - __logf(uniform_noise(row.seed, row.draw, token));
+    second = fmaxf(second, fminf(first, bound));
+    if (bound > first) first = bound, leader = token, leading_score = score;
+  });
+  const Candidate own = leader >= 0 ? candidate(scores.noisy(leader, leading_score), leader) : 0;
+  const Candidate likely = block_reduce(own, Max{});
+  const bool unsure = second >= score_of(likely) - kNoisySlack;
+  return {block_reduce(unsure ? scores.own_draw(logits) : own, Max{}), first, mass};
 }
-GPU_INLINE bool has_filter(const SampleRow& row, int vocab) {
-  return has_top_k(row, vocab) || row.top_p < 1 || row.min_p > 0;
+
+GPU_INLINE void write_histogram(const Logits& logits, const Distribution& scores, float total,
+                                int* mass_through) {
+  __shared__ int bins[kMassBins];
+  const bool has_bin = threadIdx.x < kMassBins;
+  if (has_bin) bins[threadIdx.x] = 0;
+  __syncthreads();
+  const float scale = kHistogramMass / total;
+  logits.each([&](Token token, float logit) {
+    const float score = adjusted_score(scores.row, token, logit);
+    const float weight = scores.mass(score) * scale + 0.5F;
+    if (weight >= 1) atomicAdd(&bins[scores.mass_bin(score)], static_cast<int>(weight));
+  });
+  __syncthreads();
+  const int own = has_bin ? bins[threadIdx.x] : 0;
+  const int before = block_prefix<kSampleThreads>(own).before;
+  if (has_bin) mass_through[threadIdx.x] = before + own;
 }
-
-// A row's scores at its temperature, relative to `best`, of which those below `cut` are out.
-struct Distribution {
-  const SampleRow& row;
-  float best;
-  float cut = best + kHopeless * row.temperature;
-
-  GPU_INLINE float exponent(float score) const { return (score - best) / row.temperature; }
-  GPU_INLINE float mass(float score) const { return score >= cut ? __expf(exponent(score)) : 0; }
-  GPU_INLINE float noisy(Token token, float score) const {
-    return exponent(score) + gumbel_noise(row.seed, row.draw, token);
-  }
-
-  GPU_INLINE float total_mass(const Logits& logits) const {
-    float total = 0;
-    logits.each(
-        [&](Token token, float logit) { total += mass(adjusted_score(row, token, logit)); });
-    return block_reduce(total, Sum{});
-  }
-
-  GPU_INLINE Candidate draw(const Logits& logits, float min_exponent = -INFINITY) const {
-    const Candidate own = logits.own_best([&](Token token, float logit) {
-      const float score = adjusted_score(row, token, logit);
-      return score < cut || exponent(score) < min_exponent ? -INFINITY : noisy(token, score);
-    });
-    return block_reduce(own, Max{});
-  }
-};
 
 // The grid is (row, part).
 __global__ void __launch_bounds__(kSampleThreads)
@@ -85,6 +76,7 @@ __global__ void __launch_bounds__(kSampleThreads)
   Part part{.finite = __syncthreads_and(poison == 0) != 0};
   part.best = part.likeliest = block_reduce(own, Max{});
   if (row.logprobs >= 0) {
+    survey.best_logits[blockIdx.y][threadIdx.x] = score_of(own);
     float total = 0;
     logits.each([&](Token, float logit) { total += expf(logit - score_of(part.likeliest)); });
     part.logit_mass = block_reduce(total, Sum{});
@@ -93,73 +85,31 @@ __global__ void __launch_bounds__(kSampleThreads)
     own = logits.own_best([&](Token id, float logit) { return adjusted_score(row, id, logit); });
     part.best = block_reduce(own, Max{});
   }
-  survey.cell_bests[blockIdx.y][threadIdx.x] = score_of(own);
-  if (draws(row) && part.best != 0) {
-    const Distribution scores{row, score_of(part.best)};
-    if (!has_filter(row, all.cols)) part.drawn = scores.draw(logits);
-    if (row.top_p < 1 && !has_top_k(row, all.cols)) part.score_mass = scores.total_mass(logits);
+  survey.best_scores[blockIdx.y][threadIdx.x] = score_of(own);
+  if (draws(row) && !has_top_k(row, all.cols) && part.best != 0) {
+    Distribution scores{row, score_of(part.best)};
+    if (row.top_p >= 1) scores.apply_min_p();  // The row's cut can only be higher than the part's.
+    const PartDraw draw = draw_in_part(logits, scores);
+    survey.draw_bounds[blockIdx.y][threadIdx.x] = draw.cell_bound;
+    part.drawn = draw.winner;
+    if (row.top_p < 1) {
+      part.score_mass = block_reduce(draw.cell_mass, Sum{});
+      write_histogram(logits, scores, part.score_mass, survey.mass_through[blockIdx.y]);
+    }
   }
   if (threadIdx.x == 0) survey.parts[blockIdx.y] = part;
 }
 
-// Applies a row's filters, dropping cells as the cut rises.
-class Sieve {
- public:
-  GPU_INLINE Sieve(const Logits& logits, const Survey& survey, const Distribution& scores)
-      : logits_(logits), survey_(survey), scores_(scores) {}
-
-  // `total` is the mass of all tokens, unless there is a top_k.
-  GPU_INLINE Candidate draw(float total) {
-    const SampleRow& row = scores_.row;
-    const float min_exponent = row.min_p > 0 ? logf(row.min_p) : -INFINITY;
-    keep_cells([&](float score) {
-      own_best_ = fmaxf(own_best_, score);
-      return score >= scores_.cut;
-    });
-    const bool top_k = has_top_k(row, logits_.count);
-    if (top_k) raise_cut(row.top_k, [&](float score) -> uint32_t { return score >= scores_.cut; });
-    if (row.top_p < 1) {
-      const float scale = kTotalMass / (top_k ? scores_.total_mass(logits_) : total);
-      raise_cut(static_cast<uint32_t>(fmaxf(row.top_p * kTotalMass, 1)), [&](float score) {
-        return static_cast<uint32_t>(scores_.mass(score) * scale + 0.5F);
-      });
-    }
-    keep_cells([&](float score) {
-      return score >= scores_.cut && scores_.exponent(score) >= min_exponent;
-    });
-    return scores_.draw(logits_, min_exponent);
-  }
-
- private:
-  template <class Passes>
-  GPU_INLINE void keep_cells(Passes passes) {
-    const int last = part_count(logits_.count) - 1;
-#pragma unroll
-    for (int part = 0; part < kMaxParts; ++part)
-      if (!passes(survey_.cell_bests[min(part, last)][threadIdx.x])) logits_.cells &= ~(1U << part);
-  }
-
-  // The threads' bests are only some of the tokens, so their cut is no higher than the true one.
-  template <class Weigh>
-  GPU_INLINE void raise_cut(uint32_t wanted, Weigh weigh) {
-    const auto raise = [&](auto offer) {
-      scores_.cut = fmaxf(scores_.cut, find_cut(wanted, offer));
-    };
-    raise([&](auto add) { add(own_best_, weigh(own_best_)); });
-    keep_cells([&](float score) { return score >= scores_.cut; });
-    raise([&](auto add) {
-      logits_.each([&](Token token, float logit) {
-        const float score = adjusted_score(scores_.row, token, logit);
-        add(score, weigh(score));
-      });
-    });
-  }
-
-  Logits logits_;
-  const Survey& survey_;
-  Distribution scores_;
-  float own_best_ = -INFINITY;
-};
+// On AMD's cards, a whole SampleRow would leave too few scalar registers.
+GPU_INLINE SampleRow in_vector_registers(SampleRow row) {
+  row.seed = pinned(row.seed);
+  row.draw = pinned(row.draw);
+  row.repeat_penalty = pinned(row.repeat_penalty);
+  row.repeat_last_n = pinned(row.repeat_last_n);
+  row.presence_penalty = pinned(row.presence_penalty);
+  row.frequency_penalty = pinned(row.frequency_penalty);
+  return row;
+}
 
 // Lane i of each warp has part i, or an empty one.
 GPU_INLINE Token choose(const Logits& logits, const SampleRow& row, const Survey& survey,
@@ -167,38 +117,22 @@ GPU_INLINE Token choose(const Logits& logits, const SampleRow& row, const Survey
   const Candidate best = warp_reduce(part.best, Max{});
   if (best == 0) return 0;  // Every token is banned.
   if (!draws(row) || score_of(best) == INFINITY) return token_of(best);
-  const Distribution scores{row, score_of(best)};
-  if (has_filter(row, logits.count)) {
-    const float total = warp_reduce(part.score_mass * scores.mass(score_of(part.best)), Sum{});
-    const Candidate drawn = Sieve(logits, survey, scores).draw(total);
-    return token_of(drawn != 0 ? drawn : best);
-  }
-  const Token token = part.drawn != 0 ? token_of(part.drawn) : token_of(best);
-  const float score = adjusted_score(row, token, logits.data[token]);
-  return token_of(warp_reduce(candidate(scores.noisy(token, score), token), Max{}));
+  if (!has_top_k(row, logits.count)) return TopPSampler(logits, row, survey, part, best).draw();
+  const Candidate drawn = TopKSampler(logits, survey, {row, score_of(best)}).draw();
+  return token_of(drawn != 0 ? drawn : best);
 }
 
-GPU_INLINE void report_logprobs(const Logits& logits, int alternatives, Token chosen,
-                                const Part& part, SampleResult& result) {
+GPU_INLINE void report_logprobs(const Logits& logits, const Survey& survey, int alternatives,
+                                Token chosen, const Part& part, SampleResult& result) {
   const float best = score_of(warp_reduce(part.likeliest, Max{}));
-  const float log_total =
-      logf(warp_reduce(part.logit_mass * expf(score_of(part.likeliest) - best), Sum{}));
+  // Lanes may round this sum differently, and any of them may report a token.
+  const float total = warp_reduce(part.logit_mass * expf(score_of(part.likeliest) - best), Sum{});
+  const float log_total = warp_reduce(logf(total), Max{});
   if (threadIdx.x == 0) result.logprob = logits.data[chosen] - best - log_total;
   if (alternatives == 0) return;
-  Candidate own = logits.own_best<kWholeCell>([](Token /*token*/, float logit) { return logit; });
-  for (int i = 0; i < min(alternatives, logits.count); ++i) {
-    const Candidate next = block_reduce(own, Max{});
-    if (threadIdx.x == 0) result.top[i] = {token_of(next), score_of(next) - best - log_total};
-    // All threads look for the runner-up among its owner's tokens.
-    const int owner = token_of(next) % kSampleThreads;
-    Candidate runner_up = 0;
-    for (Token token = owner + threadIdx.x * kSampleThreads; token < logits.count;
-         token += kSampleThreads * kSampleThreads)
-      if (const Candidate other = candidate(logits.data[token], token); other < next)
-        runner_up = Max{}(runner_up, other);
-    runner_up = block_reduce(runner_up, Max{});
-    if (threadIdx.x == owner) own = runner_up;
-  }
+  find_likeliest(logits, survey, min(alternatives, kMaxTopLogprobs), [&](int rank, Candidate c) {
+    result.top[rank] = {token_of(c), score_of(c) - best - log_total};
+  });
 }
 
 __global__ void __launch_bounds__(kSampleThreads)
@@ -206,7 +140,7 @@ __global__ void __launch_bounds__(kSampleThreads)
   begin_kernel();
   const int parts = part_count(all.cols);
   const Logits logits = Logits::of(all, blockIdx.x, (1U << parts) - 1);
-  const SampleRow row = resolved(rows[blockIdx.x]);
+  const SampleRow row = in_vector_registers(resolved(rows[blockIdx.x]));
   const Survey& survey = surveys[blockIdx.x];
   const Part part = lane_id() < parts ? survey.parts[lane_id()] : Part{.finite = true};
   SampleResult& result = results[blockIdx.x];
@@ -222,7 +156,8 @@ __global__ void __launch_bounds__(kSampleThreads)
     result.logprob = 0;
     if (records_at_once(row)) record_winner(row, token, finite);
   }
-  if (finite && row.logprobs >= 0) report_logprobs(logits, row.logprobs, token, part, result);
+  if (finite && row.logprobs >= 0)
+    report_logprobs(logits, survey, row.logprobs, token, part, result);
 }
 
 __global__ void verify_kernel(VerifyOp op) {
@@ -238,6 +173,7 @@ void verify(Stream& stream, const VerifyOp& op) {
 
 void sample(Stream& stream, Tensor logits, const SampleRow* rows, SampleResult* results) {
   constexpr int kMaxRows = kMinScratchBytes / sizeof(Survey);
+  static_assert(kMaxRows >= 128, "a full batch should take one pair of launches");
   auto* surveys = static_cast<Survey*>(stream.scratch);
   for (int first = 0; first < logits.rows; first += kMaxRows) {
     const Tensor some{logits.data + static_cast<size_t>(first) * logits.cols,

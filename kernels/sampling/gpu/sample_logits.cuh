@@ -5,7 +5,6 @@
 #pragma once
 
 #include "kernels/arch/gpu/intrinsics.cuh"
-#include "kernels/arch/gpu/prefix.cuh"
 #include "kernels/device/gpu/runtime.h"
 #include "kernels/device/types.h"
 
@@ -29,6 +28,8 @@ GPU_INLINE float score_of(uint32_t rank) {
   return bits_as<float>(rank >> 31 ? rank & 0x7fffffff : ~rank);
 }
 
+GPU_INLINE float next_above(float score) { return score_of(rank_of(score) + 1); }
+
 // A score and its token, ordered by score and then by lowest id. 0 is none.
 using Candidate = unsigned long long;
 
@@ -40,6 +41,9 @@ GPU_INLINE float score_of(Candidate c) {
   return c != 0 ? score_of(static_cast<uint32_t>(c >> 32)) : -INFINITY;
 }
 
+// A value for each cell of a row.
+using CellValues = float[kMaxParts][kSampleThreads];
+
 struct Logits {
   const float* data;
   int count;
@@ -47,6 +51,25 @@ struct Logits {
 
   GPU_INLINE static Logits of(Tensor all, size_t row, uint32_t cells) {
     return {all.data + row * all.cols, all.cols, cells};
+  }
+
+  // Without the cells for whose part passes(part) is false.
+  template <class Passes>
+  GPU_INLINE Logits where(Passes passes) const {
+    constexpr int kBatch = 4;  // More loads in flight would spill.
+    const int last = part_count(count) - 1;
+    uint32_t passed = 0;
+#pragma unroll 1
+    for (int first = 0; first <= last; first += kBatch) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        passed |= uint32_t{passes(min(first + i, last))} << (first + i);
+    }
+    return {data, count, cells & passed};
+  }
+
+  GPU_INLINE Logits reaching(const CellValues& bests, float cut) const {
+    return where([&](int part) { return bests[part][threadIdx.x] >= cut; });
   }
 
   // Calls visit(token, logit) for this thread's cells, in order of id, with kBatch loads in flight.
@@ -82,50 +105,5 @@ struct Logits {
     return winner >= 0 ? candidate(best, winner) : 0;
   }
 };
-
-inline constexpr int kDigitBits = 8, kBins = 1 << kDigitBits;
-
-// By one warp: how many of the first bins weigh less than `wanted` together, and their weight.
-GPU_INLINE uint2 bins_short_of(uint32_t wanted, const uint32_t* bins) {
-  const auto own = load<Words<kBins / kWarp>>(bins + lane_id() * (kBins / kWarp));
-  uint32_t sum = 0;
-#pragma unroll
-  for (const uint32_t bin : own.at) sum += bin;
-  uint32_t running = warp_prefix(sum).before, count = 0, weight = 0;
-#pragma unroll
-  for (const uint32_t bin : own.at) {
-    running += bin;
-    if (running < wanted) ++count, weight += bin;
-  }
-  return {warp_reduce(count, Sum{}), warp_reduce(weight, Sum{})};
-}
-
-// The highest score such that those at or above it weigh at least `wanted`; -infinity if none. Each
-// thread's offer(add) calls add(score, weight). It selects by radix, with no sort.
-template <class Offer>
-GPU_INLINE float find_cut(uint32_t wanted, Offer offer) {
-  __shared__ __align__(16) uint32_t bins[kBins];  // From the highest digit down.
-  __shared__ uint2 passed;
-  uint32_t digits = 0;
-#pragma unroll 1
-  for (int shift = 32 - kDigitBits; shift >= 0; shift -= kDigitBits) {
-    if (threadIdx.x < kBins) bins[threadIdx.x] = 0;
-    __syncthreads();
-    offer([&](float score, uint32_t weight) {
-      const uint32_t own = rank_of(score) >> shift;
-      if (weight != 0 && own >> kDigitBits == digits) atomicAdd(&bins[~own % kBins], weight);
-    });
-    __syncthreads();
-    if (warp_id() == 0) {
-      const uint2 found = bins_short_of(wanted, bins);
-      if (lane_id() == 0) passed = found;
-    }
-    __syncthreads();
-    if (passed.x == kBins) return -INFINITY;
-    wanted -= passed.y;
-    digits = digits << kDigitBits | (kBins - 1 - passed.x);
-  }
-  return score_of(digits);
-}
 
 }  // namespace tessera::gpu

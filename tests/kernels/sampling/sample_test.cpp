@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <numeric>
 #include <utility>
 
@@ -263,11 +264,128 @@ void add_mask(Random& random, int odds, Row& row) {
   if (!row.bias.empty()) row.bias.back() = 0;
 }
 
+// A sequence with drafts. Row i is what it would sample without any, had it been given the first i.
+struct Drafted {
+  static constexpr int kPosition = 50;
+
+  // Draft `wrong` is not the sample before it, and all the others are. Every row has the same
+  // logits, so that only the penalties keep a draft from winning again.
+  Drafted(Random& random, const SamplingParams& filter, int vocab, int drafts, int wrong) {
+    Row row{{filter}, random.normals(vocab, 2)};
+    row.settings.seed = random.bits();
+    row.settings.draw = kPosition + 1;
+    row.settings.logprobs = 2;
+    add_adjustments(random, row);
+    row.settings.repeat_penalty = 1.5F;
+    row.settings.repeat_last_n = 2;
+    rows.push_back(row);
+    for (int i = 1; i <= drafts; ++i) {
+      tokens.push_back((Answer(row).winners[0] + (i == wrong ? 1 : 0)) % vocab);
+      ++row.counts[tokens.back()];
+      row.last_seen[tokens.back()] = ++row.settings.draw;
+      rows.push_back(row);
+    }
+  }
+
+  std::vector<Row> rows;
+  std::vector<Token> tokens = {0};  // The last token, and then the drafts.
+};
+
+// What a sequence keeps on a device.
+struct SequenceState {
+  SequenceState(Target& target, const Drafted& sequence)
+      : bias(target, sequence.rows[0].bias),
+        counts(target, sequence.rows[0].counts),
+        seen(target, sequence.rows[0].last_seen),
+        tokens(target, sequence.tokens),
+        position(target, std::vector<int32_t>{Drafted::kPosition}) {}
+
+  // It must be the sequence's first state, with `winners` recorded.
+  void expect(Target& target, const Drafted& sequence,
+              std::span<const SampleResult> winners) const {
+    Row row = sequence.rows[0];
+    std::vector<Token> expected = sequence.tokens;
+    int last = Drafted::kPosition;
+    for (const SampleResult& winner : winners) {
+      expected[0] = winner.token;
+      ++last;
+      if (!winner.finite) continue;
+      ++row.counts.at(winner.token);
+      row.last_seen.at(winner.token) = last + 1;
+    }
+    const std::string after = fmt::format(" after {} winners", winners.size());
+    target.expect(tokens.read() == expected, "wrong tokens" + after);
+    target.expect(position.read()[0] == last, "wrong position" + after);
+    target.expect(counts.read() == row.counts, "wrong counts" + after);
+    target.expect(seen.read() == row.last_seen, "wrong last_seen" + after);
+  }
+
+  Array<float> bias;
+  Array<int32_t> counts, seen;
+  Array<Token> tokens;
+  Array<int32_t> position;
+};
+
+void check_drafts(const std::vector<Drafted>& sequences) {
+  const int vocab = static_cast<int>(sequences[0].rows[0].logits.size());
+  std::vector<float> all_logits;
+  std::vector<Answer> answers;
+  for (const Drafted& sequence : sequences)
+    for (const Row& row : sequence.rows) {
+      all_logits.insert(all_logits.end(), row.logits.begin(), row.logits.end());
+      answers.emplace_back(row);
+    }
+  const int count = static_cast<int>(answers.size());
+  for_each_target(fmt::format("{} drafted rows of {}", count, vocab), [&](Target& target) {
+    std::deque<SequenceState> states;
+    std::vector<SampleRow> settings;
+    for (const Drafted& sequence : sequences) {
+      const SequenceState& state = states.emplace_back(target, sequence);
+      for (int i = 0; i < std::ssize(sequence.rows); ++i) {
+        SampleRow& s = settings.emplace_back(sequence.rows[i].settings);
+        s.draw = 0;  // The device knows it.
+        s.drafts = i;
+        s.bias = state.bias.data();
+        s.counts = state.counts.data();
+        s.last_seen = state.seen.data();
+        s.chosen = state.tokens.data();
+        s.position = state.position.data();
+      }
+    }
+    const TestTensor logits(target, all_logits, vocab);
+    const Array rows(target, settings);
+    const Array<SampleResult> results(target, count);
+    target.device().run(SampleOp{logits, rows.data(), results.data()});
+    for (size_t i = 0; i < sequences.size(); ++i) states[i].expect(target, sequences[i], {});
+
+    target.device().run(VerifyOp{rows.data(), results.data(), count});
+    const std::vector<SampleResult> got = results.read();
+    size_t r = 0;
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      const auto& [own_rows, tokens] = sequences[i];
+      const std::span own = std::span(got).subspan(r, own_rows.size());
+      size_t accepted = 1;
+      while (accepted < own.size() && own[accepted - 1].finite &&
+             own[accepted - 1].token == tokens[accepted])
+        ++accepted;
+      for (size_t j = 0; j < own.size(); ++j, ++r) {
+        const std::string complaint = complaint_about(own_rows[j], answers[r], own[j]);
+        target.expect(complaint.empty(),
+                      fmt::format("row {} ({}) {}", r, describe(own_rows[j]), complaint));
+        target.expect(own[j].rejected == (j >= accepted),
+                      fmt::format("row {}: rejected is {}", r, own[j].rejected));
+      }
+      states[i].expect(target, sequences[i], own.first(accepted));
+    }
+  });
+}
+
 TEST_CASE("sample: each kernel once" * doctest::test_suite("quick")) {
   std::vector<Row> rows = mixed_rows(2500, 2);
   Random random(1);
   add_mask(random, 3, rows[29]);
-  check({rows[0], rows[1], rows[14], rows[15], rows[29]});
+  check({rows[0], rows[1], rows[14], rows[10], rows[15], rows[29]});
+  check_drafts({Drafted(random, kFilters[14], 2500, 2, 2)});
 }
 
 TEST_SUITE_BEGIN("sample");
@@ -323,6 +441,42 @@ TEST_CASE("sample: ties, bans, forced tokens and logits that are not finite") {
         rows.emplace_back(plain).logits[std::isnan(bad) ? vocab - 1 : random.below(vocab)] = bad;
     }
     check(rows);
+  }
+}
+
+TEST_CASE("sample: flat logits, with cuts that keep thousands of tokens") {
+  for (const int vocab : {20'000, 262'144}) {
+    Random random(vocab);
+    std::vector<Row> rows;
+    for (const float spread : {1e-3F, 1.0F})
+      for (const SamplingParams& filter : {
+               SamplingParams{.temperature = 1, .top_p = 0.95F},
+               SamplingParams{.temperature = 1, .top_p = 0.3F},
+               SamplingParams{.temperature = 1, .top_p = 0.01F},
+               SamplingParams{.temperature = 1, .top_p = 0.5F, .min_p = 0.1F},
+               SamplingParams{.temperature = 1, .top_k = 96, .top_p = 0.9F},
+               SamplingParams{.temperature = 1, .top_k = 1000, .top_p = 0.9F},
+               SamplingParams{.temperature = 1, .top_k = 17'000, .top_p = 0.5F},
+           })
+        rows.emplace_back(Row{{filter}, random.normals(vocab, spread)}).settings.seed =
+            random.bits();
+    check(rows);
+  }
+}
+
+TEST_CASE("sample: drafts count as the sequence's tokens, and stand up to the first wrong one") {
+  for (const int vocab : {512, 20'000}) {
+    Random random(vocab);
+    std::vector<Drafted> sequences;
+    for (const SamplingParams& filter : {kFilters[0], kFilters[1], kFilters[9], kFilters[14]}) {
+      sequences.emplace_back(random, filter, vocab, 0, 0);
+      for (const int wrong : {0, 1, 2, 4}) sequences.emplace_back(random, filter, vocab, 4, wrong);
+    }
+    // A row that is not finite gives token 0, which must not pass for a draft.
+    Drafted& broken = sequences.emplace_back(random, kFilters[0], vocab, 2, 0);
+    for (Row& row : std::span(broken.rows).subspan(1)) row.logits[3] = NAN;
+    broken.tokens[2] = 0;
+    check_drafts(sequences);
   }
 }
 
