@@ -6,9 +6,10 @@
 
 namespace tessera {
 
-KvCache::KvCache(int pages, int page_tokens, const Retention& retention)
+KvCache::KvCache(int pages, int page_tokens, const Retention& retention, bool prompts_reuse_replies)
     : page_tokens_(page_tokens),
       retention_(retention),
+      prompts_reuse_replies_(prompts_reuse_replies),
       pool_(pages),
       tree_(pages),
       checkpoints_(retention, page_tokens) {}
@@ -22,29 +23,50 @@ NodeId KvCache::node_ending_at(const std::vector<PageId>& pages, int position) c
   return tree_.id_of(position == 0 ? kNoPage : pages[position / page_tokens_ - 1]);
 }
 
-Hit KvCache::find(std::span<const Token> tokens, std::string_view salt) const {
-  Hit hit;
-  PageId page = kNoPage;
-  while (hit.matched.length + page_tokens_ <= std::ssize(tokens)) {
-    page = tree_.find(page, tokens.subspan(hit.matched.length, page_tokens_), salt);
-    if (page == kNoPage) break;
-    hit.pages.push_back(page);
-    hit.matched = {hit.matched.length + page_tokens_, tree_.id_of(page)};
-    if (!retention_.needs_checkpoints()) {
-      hit.position = hit.matched.length;
-    } else if (const Checkpoint* checkpoint = checkpoints_.find(tree_.id_of(page))) {
-      hit.position = hit.matched.length;
-      hit.state_slot = checkpoint->state_slot;
-      if (checkpoint->starts_turn) hit.turn = tree_.id_of(page);
-    }
-  }
-  hit.pages.resize(hit.position / page_tokens_);
-  return hit;
+PageKey KvCache::key_at(int position, std::span<const Token> tokens, Provenance from) const {
+  return {tokens.subspan(position, page_tokens_), from.salt,
+          std::clamp(position + page_tokens_ - from.prompt_length, 0, page_tokens_)};
 }
 
-bool KvCache::has_grown(Match match, std::span<const Token> tokens, std::string_view salt) const {
-  return match.length + page_tokens_ <= std::ssize(tokens) &&
-         tree_.has_child(match.node, tokens.subspan(match.length, page_tokens_), salt);
+std::vector<PageId> KvCache::next_pages(Match match, std::span<const Token> tokens,
+                                        Provenance from) const {
+  if (match.length + page_tokens_ > std::ssize(tokens)) return {};
+  const PageKey key = key_at(match.length, tokens, from);
+  return tree_.find(match.node, key, key.decoded > 0 || !prompts_reuse_replies_);
+}
+
+void KvCache::advance(Hit& hit, PageId page) const {
+  hit.pages.push_back(page);
+  hit.matched = {hit.matched.length + page_tokens_, tree_.id_of(page)};
+  if (!retention_.needs_checkpoints()) {
+    hit.position = hit.matched.length;
+  } else if (const Checkpoint* checkpoint = checkpoints_.find(tree_.id_of(page))) {
+    hit.position = hit.matched.length;
+    hit.state_slot = checkpoint->state_slot;
+    if (checkpoint->starts_turn) hit.turn = tree_.id_of(page);
+  }
+}
+
+// The same tokens can lie on several paths, if one was prefilled where another was decoded.
+Hit KvCache::find(std::span<const Token> tokens, Provenance from) const {
+  const auto reach = [](const Hit& hit) { return std::pair(hit.position, hit.matched.length); };
+  Hit best;
+  for (std::vector<Hit> paths(1); !paths.empty();) {
+    const std::vector<PageId> pages = next_pages(paths.back().matched, tokens, from);
+    Hit hit = std::move(paths.back());
+    paths.pop_back();
+    for (size_t i = pages.size(); i > 1; --i) advance(paths.emplace_back(hit), pages[i - 1]);
+    if (!pages.empty())
+      advance(paths.emplace_back(std::move(hit)), pages.front());
+    else if (reach(hit) > reach(best))
+      best = std::move(hit);
+  }
+  best.pages.resize(best.position / page_tokens_);
+  return best;
+}
+
+bool KvCache::has_grown(Match match, std::span<const Token> tokens, Provenance from) const {
+  return !next_pages(match, tokens, from).empty();
 }
 
 int KvCache::cost(const Hit& hit, int length) const {
@@ -133,12 +155,12 @@ void KvCache::supersede(BlockTable& table) {
   }
 }
 
-void KvCache::publish(BlockTable& table, std::span<const Token> tokens, std::string_view salt) {
+void KvCache::publish(BlockTable& table, std::span<const Token> tokens, Provenance from) {
   for (; table.published < std::ssize(tokens) / page_tokens_; ++table.published) {
     const int i = table.published;
     const PageId parent = i == 0 ? kNoPage : table.pages[i - 1];
     const PageId spare =
-        tree_.insert(parent, tokens.subspan(i * page_tokens_, page_tokens_), salt, table.pages[i]);
+        tree_.insert(parent, key_at(i * page_tokens_, tokens, from), table.pages[i]);
     if (spare != kNoPage) pool_.recycle(spare);
   }
   while (!table.checkpoints.empty() &&

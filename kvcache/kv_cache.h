@@ -7,6 +7,7 @@
 // Under the last two, a sequence can resume only at a checkpoint, its own or another's.
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -29,6 +30,12 @@ struct BlockTable {
   std::vector<Checkpoint> checkpoints;  // By position. Stored once their pages are published.
 };
 
+// Besides its tokens, what decides which pages a sequence can share.
+struct Provenance {
+  std::string_view salt;
+  int prompt_length = std::numeric_limits<int>::max();  // Decode writes the tokens after these.
+};
+
 // How far some tokens match the prefix tree. It stays meaningful when the cache changes.
 struct Match {
   int length = 0;
@@ -47,7 +54,10 @@ struct Hit {
 
 class KvCache {
  public:
-  KvCache(int pages, int page_tokens, const Retention& retention = {});
+  // A reply hits only pages that decode wrote, from the same position on. A prompt hits those that
+  // prefill wrote, and failing that, if `prompts_reuse_replies`, any with its tokens.
+  KvCache(int pages, int page_tokens, const Retention& retention = {},
+          bool prompts_reuse_replies = true);
 
   int cached_pages() const { return tree_.idle_pages(); }
   int available_pages() const { return pool_.free_pages() + cached_pages(); }
@@ -58,10 +68,10 @@ class KvCache {
   // The last position up to `length` at which another sequence could resume.
   int resume_point(int length) const;
 
-  // The longest prefix hit among the pages that were published with the same `salt`.
-  Hit find(std::span<const Token> tokens, std::string_view salt = {}) const;
+  // The longest prefix hit among the pages that were published with the same salt.
+  Hit find(std::span<const Token> tokens, Provenance from = {}) const;
   // Whether find() would now go past its earlier match of these tokens. It takes one lookup.
-  bool has_grown(Match match, std::span<const Token> tokens, std::string_view salt = {}) const;
+  bool has_grown(Match match, std::span<const Token> tokens, Provenance from = {}) const;
 
   // How many of available_pages() it takes to hold `length` tokens.
   int cost(const Hit& hit, int length) const;
@@ -85,7 +95,7 @@ class KvCache {
 
   // Adds the full pages of `tokens` to the prefix tree. Their KV entries must be written before any
   // step that is launched from now on reads them.
-  void publish(BlockTable& table, std::span<const Token> tokens, std::string_view salt = {});
+  void publish(BlockTable& table, std::span<const Token> tokens, Provenance from = {});
   // Withdraws from the prefix tree all that the sequence published or hit, and whatever continues
   // it.
   void distrust(const BlockTable& table);
@@ -95,11 +105,15 @@ class KvCache {
   void release(BlockTable& table);
 
  private:
+  PageKey key_at(int position, std::span<const Token> tokens, Provenance from) const;
+  std::vector<PageId> next_pages(Match match, std::span<const Token> tokens, Provenance from) const;
+  void advance(Hit& hit, PageId page) const;
   NodeId node_ending_at(const std::vector<PageId>& pages, int position) const;
   void supersede(BlockTable& table);
 
   int page_tokens_;
   Retention retention_;
+  bool prompts_reuse_replies_;
   PagePool pool_;
   PrefixTree tree_;
   CheckpointStore checkpoints_;

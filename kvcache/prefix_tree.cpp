@@ -1,39 +1,43 @@
 #include "kvcache/prefix_tree.h"
 
 #include <algorithm>
+#include <compare>
 #include <utility>
 
 namespace tessera {
 
 bool PrefixTree::Edge::operator<(const Edge& other) const {
   if (parent != other.parent) return parent < other.parent;
-  if (salt != other.salt) return salt < other.salt;
-  return std::ranges::lexicographical_compare(tokens, other.tokens);
+  if (key.salt != other.key.salt) return key.salt < other.key.salt;
+  const auto order = std::lexicographical_compare_three_way(
+      key.tokens.begin(), key.tokens.end(), other.key.tokens.begin(), other.key.tokens.end());
+  return std::is_eq(order) ? key.decoded < other.key.decoded : std::is_lt(order);
 }
 
-PageId PrefixTree::find(PageId parent, std::span<const Token> tokens, std::string_view salt) const {
-  const auto edge = edges_.find({id_of(parent), tokens, parent == kNoPage ? salt : ""});
-  return edge == edges_.end() ? kNoPage : edge->second->copies.front();
+std::vector<PageId> PrefixTree::find(NodeId parent, PageKey key, bool exact) const {
+  if (parent != 0) key.salt = {};
+  auto edge = edges_.lower_bound({parent, key});
+  if (!exact) key.decoded = static_cast<int>(key.tokens.size());
+  std::vector<PageId> pages;
+  for (; edge != edges_.end() && !(Edge{parent, key} < edge->first); ++edge)
+    pages.push_back(edge->second->copies.front());
+  return pages;
 }
 
-bool PrefixTree::has_child(NodeId parent, std::span<const Token> tokens,
-                           std::string_view salt) const {
-  return edges_.contains({parent, tokens, parent == 0 ? salt : ""});
-}
-
-PageId PrefixTree::insert(PageId parent, std::span<const Token> tokens, std::string_view salt,
-                          PageId page) {
-  const PageId twin = find(parent, tokens, salt);
-  if (twin == kNoPage) {
+PageId PrefixTree::insert(PageId parent, PageKey key, PageId page) {
+  const std::vector<PageId> twins = find(id_of(parent), key, true);
+  if (twins.empty()) {
     const auto node = held_.insert(held_.end(), {++last_id_,
                                                  id_of(parent),
-                                                 {tokens.begin(), tokens.end()},
-                                                 std::string(parent == kNoPage ? salt : ""),
+                                                 {key.tokens.begin(), key.tokens.end()},
+                                                 std::string(parent == kNoPage ? key.salt : ""),
+                                                 key.decoded,
                                                  {page}});
-    edges_.emplace(Edge{node->parent, node->tokens, node->salt}, node);
+    edges_.emplace(edge_to(*node), node);
     node_of_[page] = node;
     return kNoPage;
   }
+  const PageId twin = twins.front();
   const NodeRef node = node_of_[page] = node_of_[twin];
   if (!node->idle) {
     node->copies.push_back(page);
@@ -45,7 +49,7 @@ PageId PrefixTree::insert(PageId parent, std::span<const Token> tokens, std::str
 
 void PrefixTree::hide(PageId page) {
   const NodeRef node = node_of_[page];
-  const auto edge = edges_.find({node->parent, node->tokens, node->salt});
+  const auto edge = edges_.find(edge_to(*node));
   // If it was hidden before, a new node may have taken its edge.
   if (edge != edges_.end() && edge->second->id == node->id) edges_.erase(edge);
 }

@@ -18,6 +18,13 @@ namespace tessera {
 
 using NodeId = uint64_t;  // Never reused; the root's is 0.
 
+// What names a page among its parent's children.
+struct PageKey {
+  std::span<const Token> tokens;
+  std::string_view salt;
+  int decoded = 0;  // How many of its last tokens decode wrote, whose bits differ from prefill's.
+};
+
 // A node is one page of tokens after its parent's. Sequences that computed it separately each have
 // a copy, and the last copy to be released stays, idle. A page names its node; kNoPage names the
 // root. The root's children also have a salt, so that each salt has a tree of its own.
@@ -32,11 +39,11 @@ class PrefixTree {
 
   NodeId id_of(PageId page) const { return page == kNoPage ? 0 : node_of_[page]->id; }
 
-  // A page that has `tokens` after `parent`, or kNoPage.
-  PageId find(PageId parent, std::span<const Token> tokens, std::string_view salt) const;
-  bool has_child(NodeId parent, std::span<const Token> tokens, std::string_view salt) const;
+  // A page of each node that has `key` after `parent`. Unless `exact`, decode may have written more
+  // of it; those with the least come first.
+  std::vector<PageId> find(NodeId parent, PageKey key, bool exact) const;
   // Adds a held page. Returns the idle copy that it replaces, or kNoPage.
-  PageId insert(PageId parent, std::span<const Token> tokens, std::string_view salt, PageId page);
+  PageId insert(PageId parent, PageKey key, PageId page);
   // find() no longer leads to this page's node, nor to any below it.
   void hide(PageId page);
 
@@ -52,6 +59,7 @@ class PrefixTree {
     NodeId parent = 0;
     std::vector<Token> tokens;
     std::string salt;
+    int decoded = 0;
     std::vector<PageId> copies;
     bool idle = false;
   };
@@ -60,10 +68,13 @@ class PrefixTree {
   // Tokens are compared, not hashed: no collision can hand out another prompt's pages.
   struct Edge {
     NodeId parent = 0;
-    std::span<const Token> tokens;
-    std::string_view salt;
+    PageKey key;
     bool operator<(const Edge& other) const;
   };
+
+  static Edge edge_to(const Node& node) {
+    return {node.parent, {node.tokens, node.salt, node.decoded}};
+  }
 
   std::list<Node> held_;
   std::list<Node> idle_;  // Longest idle first.

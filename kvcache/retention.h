@@ -28,7 +28,8 @@ constexpr int live_window_pages(int window, BatchLimits most, int page_tokens = 
   if (window == 0) return 0;
   const int whole_context = (most.context + page_tokens - 1) / page_tokens;
   const int each = std::min(pages_in_window(window, page_tokens) + 1, whole_context);
-  return most.spans * each + (each < whole_context ? most.rows / page_tokens : 0);
+  return most.spans * each +
+         (each < whole_context ? most.rows / page_tokens + most.decode_rows / page_tokens : 0);
 }
 
 }  // namespace tessera

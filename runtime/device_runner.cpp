@@ -7,6 +7,8 @@
 #include <thread>
 #include <utility>
 
+#include "runtime/decode_buckets.h"
+
 namespace tessera {
 namespace {
 
@@ -53,11 +55,15 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
     origin.seconds = seconds_now();
   }
   recount_memory(options);
+  // On a CPU, idle rows would cost as much as real ones.
+  pads_ = needs_padding(limits_.slots) &&
+          (options.pad_on_cpu || std::ranges::all_of(memory_, &MemoryBudget::gpu));
+  const int idle = pads_ ? 1 : 0;
   const Retention& kept = limits_.retention;
+  const PoolSizes sizes{limits_.pages + idle, kept.window_pages + idle,
+                        kept.checkpoint_slots + limits_.slots + idle};
   for (const auto& stage : stages_)
-    stage->allocate_cache(options.cache_types(),
-                          {limits_.pages, kept.window_pages, kept.checkpoint_slots + limits_.slots},
-                          options.threads);
+    stage->allocate_cache(options.cache_types(), sizes, options.threads);
 }
 
 // Steps in flight still use the memory that is about to be freed.
@@ -75,7 +81,7 @@ DeviceRunner::~DeviceRunner() {
 void DeviceRunner::allocate_working_memory(const Placement& placement,
                                            const RunnerOptions& options) {
   const int rows = limits_.step_tokens;
-  const int max_in_flight = 2 * limits_.depth;
+  const int max_in_flight = (kMaxPasses + 1) * limits_.depth;
   Device& first = *devices_.front();
   Device& last = *devices_[placement.stages() - 1];
   samplers_ = std::make_unique<SlotSamplers>(last, limits_);
@@ -84,7 +90,7 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
   last.zero(samples_.get(), sizeof(SampleResult) * rows);
   to_host_ = last.open_port();
   sampled_by_.resize(limits_.slots);
-  pages_seen_.resize(limits_.slots);
+  pages_seen_.resize(batch_limits(limits_).spans);
   if (placement.splits_experts())
     remote_experts_ = std::make_unique<RemoteExperts>(first, *devices_.back(), *threads_,
                                                       weights_.sizes().largest_experts(), rows,
@@ -113,10 +119,10 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
   }
   const Timing timing = options.time_stages ? Timing::kOn : Timing::kOff;
   in_flight_.resize(max_in_flight);
-  for (InFlightStep& step : in_flight_) {
-    step.samples = last.allocate_host(sizeof(SampleResult) * rows);
+  for (Pass& pass : in_flight_) {
+    pass.samples = last.allocate_host(sizeof(SampleResult) * rows);
     for (const auto& stage : stages_)
-      step.stage_runs.push_back(
+      pass.stage_runs.push_back(
           {.began = options.time_stages ? stage->device().create_event(timing) : nullptr,
            .ended = stage->device().create_event(timing)});
   }
@@ -172,152 +178,171 @@ void DeviceRunner::restore(int slot, int checkpoint_slot) {
 }
 
 void DeviceRunner::launch(std::span<const StepSpan> spans) {
-  InFlightStep& step = begin_step(true);
-  step.rows.assign(spans, limits_, pages_seen_);
-  for (const StepSpan& span : spans) {
-    if (span.tokens.empty() || span.drafts > 0)
-      step.awaited_steps = std::max(step.awaited_steps, sampled_by_[span.slot]);
+  expect(forward_in_flight_ < limits_.depth, "too many steps are in flight");
+  const bool keep_logits = std::ranges::any_of(spans, &StepSpan::keep_logits);
+  for (const std::span<const StepSpan> own : split_into_passes(spans, limits_, pages_seen_)) {
+    Pass& pass = begin_pass(true, &own.back() == &spans.back());
+    pass.rows.assign(own, limits_, pages_seen_, pads_);
+    for (const StepSpan& span : own) {
+      if (span.tokens.empty() || span.drafts > 0)
+        pass.awaited_passes = std::max(pass.awaited_passes, sampled_by_[span.slot]);
+    }
+    if (keep_logits) pass.logit_count = pass.rows.choices.size() * limits_.vocab;
+    post_early_stages(pass);
+    threads_->post(last_stage(), [this, &pass] { run_last_stage(pass); });
+    end_pass(pass);
   }
-  if (step.rows.keep_logits) step.logit_count = step.rows.needed.size() * limits_.vocab;
-  post_early_stages(step);
-  threads_->post(last_stage(), [this, &step] { run_last_stage(step); });
-  end_step(step);
+  ++forward_in_flight_;
 }
 
 void DeviceRunner::sample_deferred(std::span<const DeferredSample> samples) {
-  InFlightStep& step = begin_step(false);
+  expect(sampling_in_flight_ < limits_.depth, "too many steps are in flight");
   expect(!samples.empty() && std::ssize(samples) <= limits_.slots, "no samples, or too many");
-  step.rows.choices.clear();
+  Pass& pass = begin_pass(false, true);
+  pass.rows.choices.clear();
   std::vector<std::vector<uint32_t>> masks;
   for (const auto& [slot, position, allowed] : samples) {
     expect(slot >= 0 && slot < limits_.slots && std::ssize(allowed) == mask_words(limits_.vocab),
            "a deferred sample has no valid slot or mask");
-    step.rows.choices.push_back({.slot = slot, .position = position});
+    pass.rows.choices.push_back({.slot = slot, .position = position});
     masks.emplace_back(allowed.begin(), allowed.end());
   }
-  post_early_stages(step);
-  threads_->post(last_stage(), [this, &step, masks = std::move(masks)] {
+  post_early_stages(pass);
+  threads_->post(last_stage(), [this, &pass, masks = std::move(masks)] {
     Stage& stage = *stages_.back();
     const Tensor logits{stage.logits(), static_cast<int>(masks.size()), limits_.vocab};
     sampling_.clear();
     for (size_t i = 0; i < masks.size(); ++i) {
-      const Choice& choice = step.rows.choices[i];
+      const Choice& choice = pass.rows.choices[i];
       sampling_.push_back(samplers_->resume({choice.slot, choice.position, masks[i]},
                                             logits.data + i * logits.cols));
     }
     stage.device().run(
         SampleOp{logits, stage.upload(sampling_), static_cast<SampleResult*>(samples_.get())});
-    end_last_stage(step);
+    end_last_stage(pass);
   });
-  end_step(step);
+  end_pass(pass);
+  ++sampling_in_flight_;
 }
 
-DeviceRunner::InFlightStep& DeviceRunner::begin_step(bool forward) {
-  const auto others = static_cast<int>(launched_ - collected_) - forward_in_flight_;
-  expect((forward ? forward_in_flight_ : others) < limits_.depth, "too many steps are in flight");
-  InFlightStep& step = in_flight_[launched_ % in_flight_.size()];
-  step.forward = forward;
-  // Collected steps have finished, so receiving their tokens cannot block. It frees the back links.
-  step.awaited_steps = collected_;
-  step.logit_count = 0;
-  for (StageRun& stage_run : step.stage_runs) stage_run.tiles = {};
-  return step;
+DeviceRunner::Pass& DeviceRunner::begin_pass(bool forward, bool ends_step) {
+  Pass& pass = in_flight_[launched_ % in_flight_.size()];
+  pass.forward = forward;
+  pass.ends_step = ends_step;
+  // Collected passes have ended, so receiving their tokens cannot block. It frees the back links.
+  pass.awaited_passes = collected_;
+  pass.logit_count = 0;
+  for (StageRun& stage_run : pass.stage_runs) stage_run.tiles = {};
+  return pass;
 }
 
-void DeviceRunner::post_early_stages(InFlightStep& step) {
+void DeviceRunner::post_early_stages(Pass& pass) {
   for (int i = 0; i < last_stage(); ++i)
-    threads_->post(i, [this, &step, i] { run_early_stage(step, i); });
+    threads_->post(i, [this, &pass, i] { run_early_stage(pass, i); });
 }
 
-void DeviceRunner::end_step(InFlightStep& step) {
-  step.enqueued = threads_->mark();
-  forward_in_flight_ += step.forward ? 1 : 0;
+void DeviceRunner::end_pass(Pass& pass) {
+  pass.enqueued = threads_->mark();
   ++launched_;
-  for (const Choice& choice : step.rows.choices)
+  for (const Choice& choice : pass.rows.choices)
     if (choice.samples()) sampled_by_[choice.slot] = launched_;
 }
 
+const DeviceRunner::Pass& DeviceRunner::end_of_oldest_step() const {
+  uint64_t number = collected_;
+  while (number + 1 < launched_ && !in_flight(number).ends_step) ++number;
+  return in_flight(number);
+}
+
 // A GPU that waits for one that has failed may wait for ever, so every device is asked.
-bool DeviceRunner::has_ended(const InFlightStep& step) const {
+bool DeviceRunner::has_ended(const Pass& pass) const {
   for (size_t i = 0; devices_.size() > 1 && i < origins_.size(); ++i) origins_[i].event->done();
-  return std::ranges::all_of(step.stage_runs,
+  return std::ranges::all_of(pass.stage_runs,
                              [](const StageRun& stage_run) { return stage_run.ended->done(); });
 }
 
 bool DeviceRunner::ready() const {
-  const InFlightStep& step = in_flight_[collected_ % in_flight_.size()];
-  return collected_ < launched_ && threads_->reached(step.enqueued) && has_ended(step);
+  const Pass& last = end_of_oldest_step();
+  return collected_ < launched_ && threads_->reached(last.enqueued) && has_ended(last);
 }
 
 StepResult DeviceRunner::collect() {
   expect(collected_ < launched_, "no step is in flight");
-  const InFlightStep& step = in_flight_[collected_ % in_flight_.size()];
-  threads_->wait(step.enqueued);
-  if (devices_.size() == 1) step.stage_runs.front().ended->wait();
+  const Pass& last = end_of_oldest_step();
+  threads_->wait(last.enqueued);
+  if (devices_.size() == 1) last.stage_runs.front().ended->wait();
   while (devices_.size() > 1 && !ready()) std::this_thread::sleep_for(kPollInterval);
-  ++collected_;
-  forward_in_flight_ -= step.forward ? 1 : 0;
+  --(last.forward ? forward_in_flight_ : sampling_in_flight_);
 
-  const auto* logits = static_cast<const float*>(step.logits.get());
-  StepResult result{.logits = {logits, logits + step.logit_count}};
-  const auto* samples = static_cast<const SampleResult*>(step.samples.get());
-  result.samples.reserve(step.rows.choices.size());
-  for (size_t i = 0; i < step.rows.choices.size(); ++i) {
-    const Choice& choice = step.rows.choices[i];
+  StepResult result;
+  for (const Pass* pass = nullptr; pass != &last;) {
+    pass = &in_flight(collected_++);
+    add_results(*pass, result);
+  }
+  return result;
+}
+
+void DeviceRunner::add_results(const Pass& pass, StepResult& result) const {
+  const auto* logits = static_cast<const float*>(pass.logits.get());
+  result.logits.insert(result.logits.end(), logits, logits + pass.logit_count);
+  const auto* samples = static_cast<const SampleResult*>(pass.samples.get());
+  result.samples.reserve(result.samples.size() + pass.rows.choices.size());
+  for (size_t i = 0; i < pass.rows.choices.size(); ++i) {
+    const Choice& choice = pass.rows.choices[i];
     if (choice.drafts == 1) result.accepted.push_back(0);
     if (is_deferred(choice) || (choice.drafts > 0 && samples[i].rejected)) continue;
     if (choice.drafts > 0) ++result.accepted.back();
     result.samples.push_back(samples[i]);
   }
-  for (size_t i = 0; i < step.stage_runs.size(); ++i) {
-    const auto& [tiles, began, ended] = step.stage_runs[i];
+  for (size_t i = 0; i < pass.stage_runs.size(); ++i) {
+    const auto& [tiles, began, ended] = pass.stage_runs[i];
     const auto& [origin, seconds] = origins_[i];
     result.tiles.visited += tiles.visited;
     result.tiles.skipped += tiles.skipped;
-    if (began && step.forward)
-      result.stages.push_back(
-          {seconds + began->seconds_since(*origin), seconds + ended->seconds_since(*origin)});
+    if (!began || !pass.forward) continue;
+    if (i == result.stages.size())
+      result.stages.push_back({seconds + began->seconds_since(*origin)});
+    result.stages[i].ended = seconds + ended->seconds_since(*origin);
   }
-  return result;
 }
 
 // The devices' threads.
 
-void DeviceRunner::run_early_stage(InFlightStep& step, int index) {
+void DeviceRunner::run_early_stage(Pass& pass, int index) {
   Stage& stage = *stages_[index];
-  StageRun& stage_run = step.stage_runs[index];
+  StageRun& stage_run = pass.stage_runs[index];
   Handoff& handoff = handoffs_[index];
   const Piece tokens{handoff.pending.get(), PendingTokens::bytes(limits_)};
-  for (; handoff.steps_returned < step.awaited_steps; ++handoff.steps_returned)
+  for (; handoff.passes_returned < pass.awaited_passes; ++handoff.passes_returned)
     handoff.back->receive({&tokens, 1});
-  if (step.forward) {
-    stage.begin(step.rows, {});
+  if (pass.forward) {
+    stage.begin(pass.rows, {});
     if (index > 0) handoffs_[index - 1].onward->receive(stage.arriving());
     if (stage_run.began) stage_run.began->record();
-    stage_run.tiles = stage.run(step.rows, {});
+    stage_run.tiles = stage.run(pass.rows, {});
   }
   stage_run.ended->record();
-  if (step.forward) handoff.onward->send(stage.leaving());
+  if (pass.forward) handoff.onward->send(stage.leaving());
 }
 
-void DeviceRunner::run_last_stage(InFlightStep& step) {
+void DeviceRunner::run_last_stage(Pass& pass) {
   Stage& stage = *stages_.back();
-  StageRun& stage_run = step.stage_runs.back();
-  if (step.logit_count > step.logit_capacity) {
-    step.logits = stage.device().allocate_host(sizeof(float) * step.logit_count);
-    step.logit_capacity = step.logit_count;
+  StageRun& stage_run = pass.stage_runs.back();
+  if (pass.logit_count > pass.logit_capacity) {
+    pass.logits = stage.device().allocate_host(sizeof(float) * pass.logit_count);
+    pass.logit_capacity = pass.logit_count;
   }
   sampling_.clear();
-  for (const Choice& choice : step.rows.choices) sampling_.push_back(sample_row(choice));
-  stage.begin(step.rows, sampling_);
+  for (const Choice& choice : pass.rows.choices) sampling_.push_back(sample_row(choice));
+  stage.begin(pass.rows, sampling_);
   if (!handoffs_.empty()) handoffs_.back().onward->receive(stage.arriving());
   if (stage_run.began) stage_run.began->record();
   stage_run.tiles =
-      stage.run(step.rows, [&](Tensor logits, int first) { sample(step, logits, first); });
-  if (step.rows.verifies)
+      stage.run(pass.rows, [&](Tensor logits, int first) { sample(pass, logits, first); });
+  if (pass.rows.verifies)
     stage.device().run(VerifyOp{stage.sampling(), static_cast<SampleResult*>(samples_.get()),
                                 static_cast<int>(sampling_.size())});
-  end_last_stage(step);
+  end_last_stage(pass);
 }
 
 SampleRow DeviceRunner::sample_row(const Choice& choice) const {
@@ -331,12 +356,12 @@ SampleRow DeviceRunner::sample_row(const Choice& choice) const {
 }
 
 // `logits` are those of the needed rows from `first` on.
-void DeviceRunner::sample(const InFlightStep& step, Tensor logits, int first) {
+void DeviceRunner::sample(const Pass& pass, Tensor logits, int first) {
   const Stage& stage = *stages_.back();
-  if (step.rows.keep_logits)
-    stage.device().download(static_cast<float*>(step.logits.get()) + ptrdiff_t{first} * logits.cols,
+  if (pass.logit_count > 0)
+    stage.device().download(static_cast<float*>(pass.logits.get()) + ptrdiff_t{first} * logits.cols,
                             logits.data, sizeof(float) * logits.rows * logits.cols);
-  const auto choices = std::span(step.rows.choices).subspan(first, logits.rows);
+  const auto choices = std::span(pass.rows.choices).subspan(first, logits.rows);
   for (size_t i = 0; i < choices.size(); ++i)
     if (is_deferred(choices[i])) samplers_->defer(choices[i].slot, logits.data + i * logits.cols);
   if (!std::ranges::all_of(choices, is_deferred))
@@ -344,21 +369,21 @@ void DeviceRunner::sample(const InFlightStep& step, Tensor logits, int first) {
                                 static_cast<SampleResult*>(samples_.get()) + first});
 }
 
-void DeviceRunner::propose_drafts(const InFlightStep& step) {
+void DeviceRunner::propose_drafts(const Pass& pass) {
   std::vector<int> slots;
-  for (const Choice& choice : step.rows.choices)
+  for (const Choice& choice : pass.rows.choices)
     if (choice.samples() && choice.drafts == 0) slots.push_back(choice.slot);
   if (!slots.empty()) drafter_->propose(stages_.back()->device(), slots, samplers_->pending());
 }
 
-void DeviceRunner::end_last_stage(InFlightStep& step) {
-  if (drafter_) propose_drafts(step);
+void DeviceRunner::end_last_stage(Pass& pass) {
+  if (drafter_) propose_drafts(pass);
   const Piece tokens{samplers_->pending().data(), samplers_->pending().bytes()};
   for (const Handoff& handoff : handoffs_) handoff.back->send({&tokens, 1});
-  const std::vector<Choice>& choices = step.rows.choices;
+  const std::vector<Choice>& choices = pass.rows.choices;
   if (!std::ranges::all_of(choices, is_deferred))
-    to_host_->deposit(step.samples.get(), samples_.get(), sizeof(SampleResult) * choices.size());
-  step.stage_runs.back().ended->record();
+    to_host_->deposit(pass.samples.get(), samples_.get(), sizeof(SampleResult) * choices.size());
+  pass.stage_runs.back().ended->record();
 }
 
 }  // namespace tessera

@@ -1,5 +1,5 @@
-// The Runner over any number of Devices: it owns the model's memory, and runs each step through the
-// pipeline's stages.
+// The Runner over any number of Devices: it owns the model's memory, and runs each step's forward
+// passes through the pipeline's stages.
 #pragma once
 
 #include <chrono>
@@ -41,32 +41,33 @@ class DeviceRunner final : public Runner {
   StepResult collect() override;
 
  private:
-  // One stage's part in a step.
+  // One stage's part in a pass.
   struct StageRun {
     TileCounts tiles;
     std::unique_ptr<Event> began;  // Null unless stages are timed.
     std::unique_ptr<Event> ended;
   };
 
-  // A step between its launch and collect().
-  struct InFlightStep {
+  // A forward pass, or a step that only samples, between its launch and collect().
+  struct Pass {
     bool forward = false;
-    StepRows rows;               // If the step only samples, just `choices` is set.
-    uint64_t awaited_steps = 0;  // It may read tokens that this many first steps sampled.
+    bool ends_step = false;
+    StepRows rows;                // If it only samples, just `choices` is set.
+    uint64_t awaited_passes = 0;  // It may read tokens that this many first passes sampled.
     DeviceThreads::Mark enqueued;
     std::vector<StageRun> stage_runs;
     Buffer samples;  // Host memory.
-    Buffer logits;   // Host memory, which grows to the most logits that a step has kept.
+    Buffer logits;   // Host memory, which grows to the most logits that a pass has kept.
     size_t logit_capacity = 0;
-    size_t logit_count = 0;
+    size_t logit_count = 0;  // 0 unless they are kept.
   };
 
   // The links of a stage other than the last: `onward` to the next stage, and `back` from the last,
-  // which after every step sends the pending tokens.
+  // which after every pass sends the pending tokens.
   struct Handoff {
     std::unique_ptr<Link> onward, back;
     Buffer pending;
-    uint64_t steps_returned = 0;
+    uint64_t passes_returned = 0;
   };
 
   // An event on a device's stream and its time on the host's clock, to convert StageRuns' times.
@@ -80,23 +81,27 @@ class DeviceRunner final : public Runner {
   void close_links();
   int last_stage() const { return static_cast<int>(stages_.size()) - 1; }
 
-  InFlightStep& begin_step(bool forward);
-  void post_early_stages(InFlightStep& step);
-  void end_step(InFlightStep& step);
-  bool has_ended(const InFlightStep& step) const;
+  Pass& begin_pass(bool forward, bool ends_step);
+  void post_early_stages(Pass& pass);
+  void end_pass(Pass& pass);
+  const Pass& in_flight(uint64_t number) const { return in_flight_[number % in_flight_.size()]; }
+  const Pass& end_of_oldest_step() const;
+  bool has_ended(const Pass& pass) const;
+  void add_results(const Pass& pass, StepResult& result) const;
 
   // On the devices' threads.
-  void run_early_stage(InFlightStep& step, int index);
-  void run_last_stage(InFlightStep& step);
+  void run_early_stage(Pass& pass, int index);
+  void run_last_stage(Pass& pass);
   SampleRow sample_row(const Choice& choice) const;
-  void sample(const InFlightStep& step, Tensor logits, int first);
-  void propose_drafts(const InFlightStep& step);
-  void end_last_stage(InFlightStep& step);
+  void sample(const Pass& pass, Tensor logits, int first);
+  void propose_drafts(const Pass& pass);
+  void end_last_stage(Pass& pass);
 
   std::vector<std::unique_ptr<Device>> devices_;  // First, because they must outlive their memory.
   WeightSet weights_;
   std::unique_ptr<Family> family_;
   RunnerLimits limits_;
+  bool pads_ = false;  // Decode passes are padded to their buckets.
   std::vector<MemoryBudget> memory_;
   std::vector<Origin> origins_;
 
@@ -110,12 +115,13 @@ class DeviceRunner final : public Runner {
   std::unique_ptr<Port> to_host_;
   std::vector<Handoff> handoffs_;
 
-  std::vector<InFlightStep> in_flight_;  // A ring buffer, indexed by the step's number.
-  std::vector<uint64_t> sampled_by_;     // For each slot: launched_ just after its last sample.
-  std::vector<int> pages_seen_;          // For each slot: see StepRows::assign().
-  uint64_t launched_ = 0;
+  std::vector<Pass> in_flight_;       // A ring buffer, indexed by the pass's number.
+  std::vector<uint64_t> sampled_by_;  // For each slot: launched_ just after its last sample.
+  std::vector<int> pages_seen_;       // For each slot: see split_into_passes().
+  uint64_t launched_ = 0;             // Passes.
   uint64_t collected_ = 0;
-  int forward_in_flight_ = 0;
+  int forward_in_flight_ = 0;  // Steps.
+  int sampling_in_flight_ = 0;
 
   std::unique_ptr<DeviceThreads> threads_;  // Last, as they use all the rest.
 };

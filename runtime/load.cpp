@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "models/family.h"
+#include "runtime/decode_buckets.h"
 #include "runtime/device_runner.h"
 #include "runtime/memory/sizing.h"
 #include "runtime/placement/device_pool.h"
@@ -24,27 +25,25 @@ void warm_up(Runner& runner, bool only_gpus) {
       {limits.step_tokens, limits.context - 1, only_gpus ? limits.step_tokens : kShortPrompt});
   if (length == 0) return;
   const std::vector<Token> prompt(length, 0);
-  std::vector<int32_t> pages(length / kPageTokens + 1);
+  std::vector<int32_t> pages(pages_for(length));
   std::iota(pages.begin(), pages.end(), 0);
-  const std::span prompt_pages = std::span(pages).first((length - 1) / kPageTokens + 1);
 
   runner.start(0, {}, {});
-  for (StepSpan span : {StepSpan{.tokens = prompt, .pages = prompt_pages, .sample = true},
-                        StepSpan{.position = length, .pages = pages, .sample = true}}) {
-    span.window_pages = span.pages;
-    runner.launch({&span, 1});
-    runner.collect();
-  }
-  if (!only_gpus) return;
+  StepSpan span{.tokens = prompt, .pages = pages, .sample = true};
+  span.window_pages = span.pages;
+  runner.launch({&span, 1});
+  runner.collect();
 
-  // Each number of decoding sequences has a graph. Their results are unused, so they share a page.
-  StepSpan decode{
-      .tokens = std::span(prompt).first(1), .pages = std::span(pages).first(1), .sample = true};
-  decode.window_pages = decode.pages;
-  std::vector<StepSpan> spans = {decode};
-  while (++decode.slot < limits.slots) {
-    runner.start(decode.slot, {}, {});
-    spans.push_back(decode);
+  // Each bucket has a graph. The results are unused, so the sequences share a page.
+  span.tokens = span.tokens.first(1);
+  span.phase = Phase::kDecode;
+  std::vector<StepSpan> spans;
+  for (const int rows : decode_buckets(limits.slots)) {
+    if (!only_gpus && rows > kMaxOffloadedBucket) break;
+    for (; span.slot < rows; ++span.slot) {
+      runner.start(span.slot, {}, {});
+      spans.push_back(span);
+    }
     runner.launch(spans);
     runner.collect();
   }

@@ -34,9 +34,11 @@ struct RunnerOptions {
   int checkpoint_mib = 0;                   // --checkpoint-memory
   int min_checkpoints = 0;  // The fewest checkpoints that memory must be set aside for.
   RopeFlags rope;
-  std::shared_ptr<Drafter> drafter;  // Unused if the model has recurrent state.
-  bool warm_up = true;               // False: --no-warmup
-  bool early_exit = true;            // False, for tests: every row passes through every layer.
+  std::shared_ptr<Drafter> drafter;   // Unused if the model has recurrent state.
+  bool warm_up = true;                // False: --no-warmup
+  bool prompts_reuse_replies = true;  // False: --kernels invariant
+  bool pad_on_cpu = false;            // True, for tests: decode passes are padded as on GPUs.
+  bool early_exit = true;             // False, for tests: every row passes through every layer.
 
   SplitMode split = SplitMode::kAuto;  // -sm
   std::vector<double> shares;          // -ts

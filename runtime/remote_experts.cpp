@@ -53,24 +53,24 @@ void RemoteExperts::close() {
   back_.close();
 }
 
-void RemoteExperts::run(const MoeOp& op, const Experts& remote) {
+void RemoteExperts::run(const MoeOp& op, const Experts& remote, Phase phase) {
   const auto& [for_router, router, x, experts, out, write] = op;
   const Message message(outgoing_, experts.shape(), out.rows);
   first_.run(MoeRouteOp{for_router, router, message.routes});
   if (x.x.data != nullptr) first_.run(RmsNormOp{x});
   first_.run(FromActivationsOp{x.workspace, message.values});
-  first_.graph_break([this, op, &remote] { run_on_both(op, remote); });
+  first_.graph_break([this, op, &remote, phase] { run_on_both(op, remote, phase); });
   first_.run(AddNormedOp{{message.values, out}, out});
 }
 
-void RemoteExperts::run_on_both(const MoeOp& op, const Experts& remote) {
+void RemoteExperts::run_on_both(const MoeOp& op, const Experts& remote, Phase phase) {
   const auto& [for_router, router, x, experts, out, write] = op;
   const Message message(outgoing_, experts.shape(), out.rows);
   there_.send({&message.question, 1});
 
   // Once a GPU's work is enqueued, this thread can drive the other device, which saves waking its
   // thread.
-  const auto there = [this, &remote, rows = out.rows] { run_remote(remote, rows); };
+  const auto there = [this, &remote, rows = out.rows, phase] { run_remote(remote, rows, phase); };
   const bool busy_here = !is_gpu(first_.info());
   if (busy_here) threads_.post(1, there);
   if (experts.bytes() > 0)
@@ -82,10 +82,11 @@ void RemoteExperts::run_on_both(const MoeOp& op, const Experts& remote) {
   back_.receive({&message.answer, 1});
 }
 
-void RemoteExperts::run_remote(const Experts& experts, int rows) {
+void RemoteExperts::run_remote(const Experts& experts, int rows, Phase phase) {
   const Message message(incoming_, experts.shape(), rows);
   const Normed x{.x = message.values, .workspace = {activations_.get(), rows, message.values.cols}};
   there_.receive({&message.question, 1});
+  second_.set_phase(phase);
   second_.run(MoeExpertsOp{x, experts, message.routes, message.values, Write::kStore});
   back_.send({&message.answer, 1});
 }

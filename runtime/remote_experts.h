@@ -20,14 +20,14 @@ class RemoteExperts final : public SplitMoe {
                 int rows, bool staged);
   static size_t bytes(const ExpertShape& most, int rows);  // On either device.
 
-  void run(const MoeOp& op, const Experts& remote) override;
+  void run(const MoeOp& op, const Experts& remote, Phase phase) override;
 
   bool is_direct() const { return there_.is_direct(); }
   void close();  // As Link::close().
 
  private:
-  void run_on_both(const MoeOp& op, const Experts& remote);
-  void run_remote(const Experts& experts, int rows);
+  void run_on_both(const MoeOp& op, const Experts& remote, Phase phase);
+  void run_remote(const Experts& experts, int rows, Phase phase);
 
   Device& first_;
   Device& second_;

@@ -1,6 +1,7 @@
 // What the scheduler sees of a model: steps go in, and their tokens come out in the same order.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -45,6 +46,11 @@ struct StepSpan {
   // The sequence's drafts in steps not yet collected. The runner adds those it accepts to
   // `position`.
   int unverified = 0;
+  // Decode for generated tokens, even when they are known and replayed after a pre-emption.
+  Phase phase = Phase::kPrefill;
+  // Of a prompt that is scored, whether or not this chunk has scores. It has no early exit, and its
+  // logits are computed as prefill. Other spans' are computed as decode.
+  bool scoring = false;
 };
 
 constexpr int mask_words(int vocab) { return (vocab + 31) / 32; }
@@ -77,8 +83,8 @@ struct RunnerLimits {
   int context = 0;  // Most tokens in one sequence: the model's limit or the KV cache's.
   int pages = 0;
   int slots = 0;
-  int step_tokens = 0;  // Most tokens in one step; at least `slots`.
-  // Most tokens in a step while a sequence waits for a token, which bounds inter-token latency.
+  int step_tokens = 0;  // Most tokens in one pass; at least `slots` and `chunk_alignment`.
+  // Most prompt tokens in a step while a sequence waits for a token. It bounds inter-token latency.
   int busy_step_tokens = 0;
   // Most steps launched and not yet collected. As many may come from sample_deferred().
   int depth = 0;
@@ -88,6 +94,14 @@ struct RunnerLimits {
   // Most drafts in a span. The window pool must hold `depth` times as many more tokens for each
   // slot.
   int max_drafts = 0;
+  int chunk_alignment = kChunkAlignment;  // Prefill chunks start at its multiples, as pages do.
+  bool prompts_reuse_replies = true;      // Whether a prompt may hit pages that decode wrote.
+
+  // Most rows in a step's decode spans: all slots' tokens and drafts, and some to replay tokens.
+  int decode_rows() const {
+    constexpr int kReplayRows = 16;
+    return std::min(slots * (1 + max_drafts) + kReplayRows, step_tokens);
+  }
 };
 
 // One thread at a time uses a runner. No argument has to outlive its call.
@@ -103,7 +117,8 @@ class Runner {
   // Copies a checkpoint's state into a slot. Later steps may overwrite `checkpoint_slot`.
   virtual void restore(int slot, int checkpoint_slot) = 0;
 
-  // At most one span for each slot.
+  // At most one span for each slot: first those that decode, then those that prefill, then those
+  // that are scoring. Each of these groups is one forward pass.
   virtual void launch(std::span<const StepSpan> spans) = 0;
   // Launches a step that only samples.
   virtual void sample_deferred(std::span<const DeferredSample> samples) = 0;

@@ -59,17 +59,21 @@ void Stage::begin(const StepRows& rows, std::span<const SampleRow> sampling) {
              .needed = static_cast<int>(rows.needed.size()),
              .needed_rows = pack(rows.needed, packed_, input_memory_),
              .needed_tokens = pack(rows.needed_tokens, packed_, input_memory_),
-             .exit_layer = rows.scores || rows.verifies ? shape_.layer_count() : setup_.exit_layer,
+             .exit_layer = rows.scoring || rows.verifies ? shape_.layer_count() : setup_.exit_layer,
+             .phase = rows.phase,
+             .exit_phase = rows.scoring ? Phase::kPrefill : Phase::kDecode,
              .remote_experts = setup_.remote_experts};
   sampling_ = pack(sampling, packed_, input_memory_);
   device_.upload(input_memory_.get(), packed_.data(), packed_.size());
   spans_ = rows.spans;
   for (BatchSpan& span : spans_)
     if (span.unverified > 0) span.device_position = setup_.pending.position(span.slot.value_or(0));
-  batches_.assign(spans_, rows.needed, inputs_.exit_layer);
+  device_.set_phase(rows.phase);
+  batches_.assign(spans_, rows.phase, rows.needed, inputs_.exit_layer);
 }
 
 const SampleRow* Stage::upload(std::span<const SampleRow> sampling) {
+  device_.set_phase(Phase::kDecode);
   device_.upload(input_memory_.get(), sampling.data(), sampling.size_bytes());
   return static_cast<const SampleRow*>(input_memory_.get());
 }
@@ -77,8 +81,9 @@ const SampleRow* Stage::upload(std::span<const SampleRow> sampling) {
 TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
   if (host_rows_) host_rows_->request(rows);
   Step step(device_, shape_, workspace_, batches_, *cache_, inputs_);
-  if (rows.only_decodes) {
-    run_decode_graph(step, sink);
+  if (rows.has_graph) {
+    run_decode_graph(step);
+    if (is_last()) sink({logits(), static_cast<int>(rows.choices.size()), shape_.vocab}, 0);
   } else {
     const Tensor x = run_layers(step);
     output_ = x.data;
@@ -92,14 +97,13 @@ TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
   return batches_.tiles();
 }
 
-void Stage::run_decode_graph(Step& step, const LogitsSink& sink) {
+void Stage::run_decode_graph(Step& step) {
   device_.replay(inputs_.rows, [&] {
     const Tensor x = run_layers(step);
     graph_outputs_[inputs_.rows] = x.data;
     if (is_last()) family_.logits(step, x);
   });
   output_ = graph_outputs_[inputs_.rows];
-  if (is_last()) sink({logits(), inputs_.rows, shape_.vocab}, 0);
 }
 
 // The last stage returns the rows that need logits, if any. Other stages return all rows.

@@ -18,7 +18,7 @@
 
 namespace tessera {
 
-// Only its device's thread uses a stage. A step is begin(), then run().
+// Only its device's thread uses a stage. A forward pass is begin(), then run().
 class Stage {
  public:
   struct Setup {
@@ -55,7 +55,7 @@ class Stage {
   bool is_last() const { return setup_.layers.end == shape_.layer_count(); }
   std::vector<Piece> crossing(void* residual) const;
   Tensor run_layers(Step& step) const;
-  void run_decode_graph(Step& step, const LogitsSink& sink);
+  void run_decode_graph(Step& step);
 
   Device& device_;
   const Family& family_;

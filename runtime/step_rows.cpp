@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "runtime/decode_buckets.h"
 #include "runtime/pending_tokens.h"
 
 namespace tessera {
@@ -14,6 +15,8 @@ int length_of(const StepSpan& span) {
 
 int max_length(const StepSpan& span) { return span.position + span.unverified + length_of(span); }
 bool is_speculative(const StepSpan& span) { return span.drafts > 0 || span.unverified > 0; }
+bool decodes(const StepSpan& span) { return span.phase == Phase::kDecode; }
+int pass_of(const StepSpan& span) { return decodes(span) ? 0 : span.scoring ? 2 : 1; }
 
 // The entries of a block table from `first` on that the span can reach.
 std::span<const int32_t> reached(std::span<const int32_t> table, int first, const StepSpan& span) {
@@ -53,7 +56,6 @@ void check_cache(const StepSpan& span, const RunnerLimits& limits, int pages_see
 // Kernels trust their indices, so a caller's mistake must stop here.
 void check(std::span<const StepSpan> spans, const RunnerLimits& limits,
            std::span<const int> pages_seen) {
-  expect(!spans.empty() && std::ssize(spans) <= limits.slots, "a step has no spans or too many");
   int rows = 0;
   for (const StepSpan& span : spans) {
     rows += length_of(span);
@@ -65,36 +67,56 @@ void check(std::span<const StepSpan> spans, const RunnerLimits& limits,
     expect(!is_speculative(span) || (span.tokens.size() <= 1 && span.score.empty() && span.sample &&
                                      !span.defer && span.checkpoints.empty()),
            "drafts must follow one decoded token");
+    expect(decodes(span) || (!span.tokens.empty() && !is_speculative(span)),
+           "a sampled or draft token is not decoded");
+    expect(span.scoring ? !decodes(span) : span.score.empty(), "only a scoring prefill has scores");
     check_cache(span, limits, pages_seen[span.slot]);
     expect(all_below(span.tokens, limits.vocab) && all_below(span.score, limits.vocab),
            "a token is outside the vocabulary");
     expect(std::ssize(span.score) + (span.sample ? 1 : 0) <= length_of(span),
            "a span has more results than tokens");
   }
-  expect(rows <= limits.step_tokens, "a step has too many tokens");
+  expect(rows <= (decodes(spans.front()) ? limits.decode_rows() : limits.step_tokens),
+         "a pass has too many tokens");
 }
 
 }  // namespace
 
-void StepRows::assign(std::span<const StepSpan> step, const RunnerLimits& limits,
-                      std::span<int> pages_seen) {
-  check(step, limits, pages_seen);
+std::vector<std::span<const StepSpan>> split_into_passes(std::span<const StepSpan> step,
+                                                         const RunnerLimits& limits,
+                                                         std::span<const int> pages_seen) {
+  expect(!step.empty() && std::ssize(step) <= limits.slots, "a step has no spans or too many");
+  expect(std::ranges::is_sorted(step, {}, pass_of), "a step's spans are out of order");
+  std::vector<std::span<const StepSpan>> passes;
+  for (int pass = 0; pass < kMaxPasses; ++pass) {
+    const auto spans = std::ranges::equal_range(step, pass, {}, pass_of);
+    if (!spans.empty()) check(passes.emplace_back(spans), limits, pages_seen);
+  }
+  return passes;
+}
+
+void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits,
+                      std::span<int> pages_seen, bool pad) {
   spans.clear();
   tokens.clear();
   needed.clear();
   needed_tokens.clear();
   choices.clear();
   end_checkpoints.clear();
-  scores = std::ranges::any_of(step, [](const StepSpan& span) { return !span.score.empty(); });
-  verifies = std::ranges::any_of(step, is_speculative);
-  only_decodes = std::ranges::all_of(
-      step, [](const StepSpan& span) { return length_of(span) == 1 && span.sample; });
-  keep_logits = std::ranges::any_of(step, &StepSpan::keep_logits);
+  phase = pass.front().phase;
+  scoring = pass.front().scoring;
+  verifies = std::ranges::any_of(pass, is_speculative);
   lists_.resize(limits.slots);
-  for (const StepSpan& span : step) {
+  for (const StepSpan& span : pass) {
     add_span(span, live_state_slot(limits, span.slot), pages_seen[span.slot]);
     add_rows(span, limits);
   }
+  const int bucket = decode_bucket(static_cast<int>(pass.size()), limits.slots);
+  const bool fills = pad || (std::ssize(pass) == bucket && bucket <= kMaxOffloadedBucket);
+  has_graph = fills && std::ranges::all_of(pass, [](const StepSpan& span) {
+                return decodes(span) && length_of(span) == 1 && span.sample;
+              });
+  while (has_graph && std::ssize(spans) < bucket) add_idle_row(limits, pages_seen[limits.slots]);
   for (const int row : needed) needed_tokens.push_back(tokens[row]);
 }
 
@@ -121,6 +143,16 @@ void StepRows::add_span(const StepSpan& span, int state_slot, int& pages_seen) {
                    .first_page = pages_seen,
                    .unverified = span.unverified});
   pages_seen += static_cast<int>(own.pages.size());
+}
+
+// At position 0 a row reads no earlier key or state, so all idle rows can share their memory.
+void StepRows::add_idle_row(const RunnerLimits& limits, int& pages_seen) {
+  add_span({.slot = limits.slots,
+            .pages = {&limits.pages, 1},
+            .window_pages = {&limits.retention.window_pages, 1}},
+           live_state_slot(limits, limits.slots), pages_seen);
+  needed.push_back(static_cast<int32_t>(tokens.size()));
+  tokens.push_back(0);
 }
 
 void StepRows::add_rows(const StepSpan& span, const RunnerLimits& limits) {

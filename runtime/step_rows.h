@@ -1,5 +1,5 @@
-// A step's spans, checked and flattened on the host. It refers to nothing of its caller's, so the
-// devices' threads can take it later.
+// The spans of one forward pass, flattened on the host. It refers to nothing of its caller's, so
+// the devices' threads can take it later.
 #pragma once
 
 #include <cstdint>
@@ -33,24 +33,32 @@ struct StateCopy {
   int from = 0;
 };
 
+inline constexpr int kMaxPasses = 3;  // In one step.
+
+// Divides a step into its forward passes. Throws std::logic_error unless the spans are valid.
+// `pages_seen` counts the entries of each slot's block table that earlier passes had.
+std::vector<std::span<const StepSpan>> split_into_passes(std::span<const StepSpan> step,
+                                                         const RunnerLimits& limits,
+                                                         std::span<const int> pages_seen);
+
 class StepRows {
  public:
-  // Throws std::logic_error unless the spans are valid. The vectors keep their capacity.
-  // `pages_seen` counts the entries of each slot's block table that earlier steps had.
-  void assign(std::span<const StepSpan> step, const RunnerLimits& limits,
-              std::span<int> pages_seen);
+  // The vectors keep their capacity. With `pad`, a pass that could replay a graph is filled to its
+  // bucket with idle rows. They use the slot, the pages and the state slot just past the limits.
+  void assign(std::span<const StepSpan> pass, const RunnerLimits& limits, std::span<int> pages_seen,
+              bool pad);
 
+  Phase phase = Phase::kPrefill;
   std::vector<BatchSpan> spans;  // Without their device_position, which is each stage's own.
   std::vector<Token> tokens;
   std::vector<int32_t> needed;       // The rows that need logits,
   std::vector<Token> needed_tokens;  // their tokens,
-  std::vector<Choice> choices;       // and what to do with each.
+  std::vector<Choice> choices;       // and what to do with each that is not idle.
   // Copied after the step. Ops write the other checkpoints.
   std::vector<StateCopy> end_checkpoints;
-  bool only_decodes = false;
-  bool scores = false;
+  bool has_graph = false;  // Every span is one decoded token that samples, and they fill a bucket.
+  bool scoring = false;
   bool verifies = false;
-  bool keep_logits = false;
 
  private:
   struct Lists {
@@ -60,6 +68,7 @@ class StepRows {
 
   void add_span(const StepSpan& span, int state_slot, int& pages_seen);
   void add_rows(const StepSpan& span, const RunnerLimits& limits);
+  void add_idle_row(const RunnerLimits& limits, int& pages_seen);
 
   std::vector<Lists> lists_;  // The storage that each of `spans` points into.
 };

@@ -37,15 +37,14 @@ void Scheduler::admit() {
   for (auto next = queued_.begin(); next != queued_.end() && !free_slots_.empty();) {
     const SequencePtr seq = (next++)->second;
     if (awaits_leader(*seq)) continue;
-    const std::string& salt = seq->request->cache_salt;
     const auto higher_priority =
         static_cast<int>(first_lower_priority(running_, seq->rank) - running_.cbegin());
     // A hit is no longer than its match. If even that leaves no token budget, skip the tree lookup.
-    if (!cache_.has_grown(seq->matched, seq->reusable(), salt) &&
+    if (!cache_.has_grown(seq->matched, seq->reusable(), seq->provenance()) &&
         plan_admission(now, {higher_priority, seq->known() - seq->matched.length}, limits_) ==
             Admission::kNoBudget)
       continue;
-    Hit hit = cache_.find(seq->reusable(), salt);
+    Hit hit = cache_.find(seq->reusable(), seq->provenance());
     seq->matched = hit.matched;
     const Admission verdict = plan_admission(
         now, {higher_priority, seq->known() - hit.position, cache_.cost(hit, seq->known())},
@@ -66,8 +65,10 @@ bool Scheduler::follow_leader(Sequence& seq, int cached) {
     if (seq.scoring() && other->scores == seq.scores) return true;
     if (other->decoding || other->request->cache_salt != seq.request->cache_salt) continue;
     const auto mine = seq.reusable();
-    const auto common = std::ranges::mismatch(mine, other->tokens).in1 - mine.begin();
-    const int shared = cache_.resume_point(static_cast<int>(common));
+    const auto common =
+        static_cast<int>(std::ranges::mismatch(mine, other->tokens).in1 - mine.begin());
+    const int shared =
+        cache_.resume_point(std::min({common, seq.prompt_length, other->prompt_length}));
     if (shared > std::max(seq.leader_position, other->committed)) {
       seq.leader = other;
       seq.leader_position = shared;

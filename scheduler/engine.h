@@ -48,7 +48,7 @@ struct SlotStats {
 struct EngineStats {
   // Totals.
   int64_t steps = 0;
-  int64_t prompt_tokens = 0;  // Prefilled, including recomputation after a pre-emption.
+  int64_t prompt_tokens = 0;  // Prefilled, or computed again after a pre-emption.
   int64_t cached_tokens = 0;  // Prompt tokens taken from the prefix cache.
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <functional>
 #include <span>
 
@@ -14,25 +15,27 @@ constexpr double kDoublingDepth = 24576;
 constexpr int kMaxPassedOver = 3;
 constexpr int kMaxSparseCheckpoints = 4;
 
-bool needs_prefill(const RunningView& seq) { return !seq.decoding && seq.unscheduled > 0; }
-
-bool token_is_awaited(const Snapshot& now) {
-  return std::ranges::any_of(now.running,
-                             [](const auto& seq) { return seq.decoding || seq.deferred; });
+bool needs_prefill(const RunningView& seq) {
+  return !seq.decoding && !seq.replaying && seq.unscheduled > 0;
 }
 
-// The token budget of one step. While a sequence waits for its next token, the budget is smaller,
-// and prefill tokens are weighted by their position.
+bool token_is_awaited(const Snapshot& now) {
+  return std::ranges::any_of(
+      now.running, [](const auto& seq) { return seq.decoding || seq.replaying || seq.deferred; });
+}
+
+// The token budget of a step's prefill pass. While a sequence waits for its next token, the budget
+// is smaller, and tokens are weighted by their position.
 class Budget {
  public:
+  // Decodes take whole quarters of the busy budget, since passes of round sizes are the fastest,
+  // and they leave at least one.
   Budget(const RunnerLimits& limits, int decodes, bool busy)
-      : tokens_(decodes), busy_(busy), most_(limits.step_tokens) {
-    // Prefill advances even when decodes alone fill the busy budget.
-    const int for_prefill =
-        std::max({limits.busy_step_tokens - decodes, limits.busy_step_tokens / 4, 1});
-    busy_most_ = std::min(decodes + for_prefill, most_);
-    cost_left_ = for_prefill;
-  }
+      : alignment_(limits.chunk_alignment),
+        busy_(busy),
+        most_(limits.step_tokens),
+        busy_most_(std::max(limits.busy_step_tokens, alignment_)),
+        cost_left_(busy_most_ * (1 - std::min(std::floor(4.0 * decodes / busy_most_), 3.0) / 4)) {}
 
   // The size of a sequence's prefill chunk. A chunk that does not end its prompt ends the step.
   int take(const RunningView& seq) {
@@ -43,7 +46,7 @@ class Budget {
         busy_ ? std::clamp(static_cast<int>(cost_left_ / weight), 1, spare) : spare;
     const int chunk = seq.unscheduled <= affordable
                           ? seq.unscheduled
-                          : std::min(aligned(affordable, spare), seq.unscheduled);
+                          : std::min(aligned(fill_tiles(affordable, spare)), seq.unscheduled);
     tokens_ += chunk;
     cost_left_ -= chunk * weight;
     busy_ = true;  // If this prompt has ended, its first token waits for the rest of the step.
@@ -51,15 +54,21 @@ class Budget {
   }
 
  private:
-  // The chunk within `spare` that brings the step to the nearest multiple of kRowTile, if any does.
-  int aligned(int chunk, int spare) const {
-    if (tokens_ + chunk < kRowTile) return chunk;
+  // The chunk within `spare` that brings the pass to the nearest multiple of kRowTile, if any does.
+  int fill_tiles(int chunk, int spare) const {
+    if (tokens_ + chunk < kRowTile * 3 / 4) return chunk;
     const int total = std::min(tokens_ + chunk + kRowTile / 2, tokens_ + spare);
     const int rounded = total - total % kRowTile - tokens_;
     return 2 * rounded >= chunk ? rounded : chunk;
   }
 
-  int tokens_;
+  // The next chunk must start at a multiple of the alignment. A step's first is never empty.
+  int aligned(int chunk) const {
+    return std::max(chunk - chunk % alignment_, tokens_ == 0 ? alignment_ : 0);
+  }
+
+  int alignment_;
+  int tokens_ = 0;
   bool busy_;
   int most_;
   int busy_most_;
@@ -125,6 +134,17 @@ int add_drafts(const Snapshot& now, std::span<PlannedSpan> spans, int pages,
   return added;
 }
 
+// Gives up to `rows` rows of the decode pass to replays, by rank, and returns how many they took.
+int add_replays(const Snapshot& now, std::vector<PlannedSpan>& spans, int rows) {
+  int added = 0;
+  for (int i = 0; i < std::ssize(now.running) && added < rows; ++i) {
+    if (!now.running[i].replaying) continue;
+    spans.push_back({i, std::min(now.running[i].unscheduled, rows - added)});
+    added += spans.back().tokens;
+  }
+  return added;
+}
+
 }  // namespace
 
 Admission plan_admission(const Snapshot& now, const Applicant& applicant,
@@ -154,11 +174,12 @@ StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
     }
   }
 
-  const int drafts = add_drafts(now, plan.spans, pages, limits);
-  Budget budget(limits, static_cast<int>(plan.spans.size()) + drafts, token_is_awaited(now));
+  int decodes = static_cast<int>(plan.spans.size()) + add_drafts(now, plan.spans, pages, limits);
+  decodes += add_replays(now, plan.spans, limits.decode_rows() - decodes);
+  Budget budget(limits, decodes, token_is_awaited(now));
   const std::vector<int> order = prefill_order(now);
   for (const int i : order) {
-    // A step that scores a prompt has no early exit, so other prompts keep out of it.
+    // Scored prompts take a pass of their own, so sharing a step with others saves nothing.
     if (now.running[i].scoring != now.running[order.front()].scoring) continue;
     const int chunk = budget.take(now.running[i]);
     if (chunk > 0) plan.spans.push_back({i, chunk});

@@ -25,9 +25,11 @@ struct RunningView {
   bool deferred = false;  // Its sampling is deferred: nothing is unscheduled until its mask comes.
   // Steps launched since its own last one.
   int64_t idle_steps = std::numeric_limits<int>::max();
-  bool scoring = false;  // Every token of its prompt needs logits.
+  bool scoring = false;  // Its prompt is scored.
   int drafts = 0;        // The most that may follow its decoded token,
   int draft_pages = 0;   // and the pages that they take beyond next_pages.
+  // After a pre-emption: its unscheduled tokens are ones that it generated, to be decoded again.
+  bool replaying = false;
 };
 
 struct Snapshot {
@@ -58,7 +60,7 @@ struct PlannedSpan {
 // Either a step or a pre-emption, after which the caller plans again. With neither, the caller
 // waits for a step in flight.
 struct StepPlan {
-  std::vector<PlannedSpan> spans;  // Decodes, then prefill chunks in the order served.
+  std::vector<PlannedSpan> spans;  // Decodes, replays, then prefill chunks in the order served.
   std::optional<int> preempt;
 };
 

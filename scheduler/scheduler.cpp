@@ -8,12 +8,12 @@ namespace tessera {
 Scheduler::Scheduler(Runner& runner, int page_tokens)
     : runner_(runner),
       limits_(runner.limits()),
-      cache_(limits_.pages, page_tokens, limits_.retention) {
+      cache_(limits_.pages, page_tokens, limits_.retention, limits_.prompts_reuse_replies) {
   for (int slot = limits_.slots - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
 
 void Scheduler::add(const SequencePtr& seq) {
-  const Hit hit = cache_.find(seq->reusable(), seq->request->cache_salt);
+  const Hit hit = cache_.find(seq->reusable(), seq->provenance());
   seq->matched = hit.matched;
   seq->rank = {tokens_launched_ + seq->known() - hit.position, arrivals_++};
   queued_.emplace(seq->rank, seq);
@@ -32,16 +32,13 @@ void Scheduler::end_all(Finish finish, const std::string& error) {
 
 Iteration Scheduler::advance(bool patient) {
   if (idle()) return Iteration::kOther;
-  const bool lockstep = in_lockstep();
   // Collect a finished step first: launching may take as long as the step itself.
-  if (!in_flight_.empty() &&
-      (lockstep || forward_steps_in_flight() >= limits_.depth || runner_.ready()))
+  if (!in_flight_.empty() && (forward_steps_in_flight() >= limits_.depth || runner_.ready()))
     return collect_step();
 
   const bool mask_due = std::ranges::any_of(
       running_, [](const SequencePtr& seq) { return seq->deferred && !seq->has_mask(); });
-  const bool hold_back =
-      mask_due && (lockstep ? !others_are_queued() : patient && forward_steps_in_flight() > 0);
+  const bool hold_back = mask_due && patient && forward_steps_in_flight() > 0;
   if (!hold_back && (sample_deferred() || launch_step())) return Iteration::kOther;
   // A mask follows from the token before it, which may have yet to be collected.
   if (in_flight_.empty() ? mask_due : hold_back && sampling_steps_in_flight() == 0)
@@ -87,9 +84,10 @@ Snapshot Scheduler::snapshot() const {
                      .passed_over = seq->passed_over,
                      .deferred = seq->deferred,
                      .idle_steps = totals_.steps - 1 - seq->last_step,
-                     .scoring = seq->scoring(),
+                     .scoring = seq->scores != nullptr,
                      .drafts = drafts,
-                     .draft_pages = pages_for(1 + drafts) - pages_for(1)};
+                     .draft_pages = pages_for(1 + drafts) - pages_for(1),
+                     .replaying = !seq->decoding && seq->phase() == Phase::kDecode};
     if (seq->awaited_position > seq->committed) {
       view.awaited_in = seq->awaited_position - seq->committed;
     }
@@ -116,23 +114,6 @@ int Scheduler::sampling_steps_in_flight() const {
   return static_cast<int>(in_flight_.size()) - forward_steps_in_flight();
 }
 
-// The timing of the device and of masks decides which choices share a batch, and that can change
-// their logits' last bits. So a request with several choices that runs alone without the prefix
-// cache, and is thus promised reproducible results, waits for each step and each mask.
-bool Scheduler::in_lockstep() const {
-  if (running_.empty()) return false;
-  const Sequence& first = *running_.front();
-  return !first.request->cache_prompt && first.channel->choices() > 1 &&
-         std::ranges::all_of(running_,
-                             [&](const SequencePtr& seq) { return seq->request == first.request; });
-}
-
-bool Scheduler::others_are_queued() const {
-  return std::ranges::any_of(queued_, [&](const auto& entry) {
-    return entry.second->request != running_.front()->request;
-  });
-}
-
 // Steps.
 
 // False if nothing can run until a step in flight retires.
@@ -140,18 +121,17 @@ bool Scheduler::launch_step() {
   StepPlan plan;
   while (true) {
     if (std::exchange(may_admit_, false)) admit();
-    RunnerLimits limits = limits_;
-    if (in_lockstep()) limits.concurrent_steps = 1;
-    plan = plan_step(snapshot(), limits);
+    plan = plan_step(snapshot(), limits_);
     if (!plan.preempt) break;
     ++totals_.preemptions;
     vacate(SequencePtr(running_[*plan.preempt]));
   }
   if (plan.spans.empty()) return false;
 
-  for (const SequencePtr& seq : running_) seq->passed_over += seq->decoding ? 0 : 1;
+  const auto prefills = [](const SequencePtr& seq) { return seq->phase() == Phase::kPrefill; };
+  for (const SequencePtr& seq : running_) seq->passed_over += prefills(seq) ? 1 : 0;
   const auto lead = std::ranges::find_if(
-      plan.spans, [&](const PlannedSpan& span) { return !running_[span.sequence]->decoding; });
+      plan.spans, [&](const PlannedSpan& span) { return prefills(running_[span.sequence]); });
   if (lead != plan.spans.end()) {
     running_[lead->sequence]->passed_over = 0;
     may_admit_ = true;
@@ -203,9 +183,11 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens, int drafts) {
                 .sample = end >= seq.known(),
                 .window_pages = seq.table.window.pages,
                 .drafts = drafts,
-                .unverified = seq.unverified};
+                .unverified = seq.unverified,
+                .phase = seq.phase(),
+                .scoring = seq.scores && seq.phase() == Phase::kPrefill};
   if (end <= seq.known()) span.tokens = std::span(seq.tokens).subspan(seq.committed, tokens);
-  if (!seq.decoding && seq.scoring() && end > std::ssize(*seq.scores)) {
+  if (span.scoring && seq.scoring() && end > std::ssize(*seq.scores)) {
     span.score = std::span(seq.tokens).subspan(seq.committed + 1, tokens - (span.sample ? 1 : 0));
   }
 
@@ -319,7 +301,7 @@ void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample) {
 // Steps run in order, so a page can be shared once it is launched and its tokens are known here.
 void Scheduler::publish(Sequence& seq) {
   cache_.publish(seq.table, std::span(seq.tokens).first(std::min(seq.committed, seq.known())),
-                 seq.request->cache_salt);
+                 seq.provenance());
 }
 
 // Ending and pre-empting sequences.

@@ -62,8 +62,6 @@ class Scheduler {
   std::vector<SequencePtr> sequences() const;
   int forward_steps_in_flight() const;
   int sampling_steps_in_flight() const;
-  bool in_lockstep() const;
-  bool others_are_queued() const;  // Of a request other than the first running one.
 
   void admit();
   bool follow_leader(Sequence& seq, int cached);

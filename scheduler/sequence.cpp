@@ -44,6 +44,7 @@ int Sequence::draft_horizon(const Retention& retention) const {
 }
 
 int Sequence::unscheduled(const Retention& retention) const {
+  if (phase() == Phase::kPrefill) return prompt_length - committed;
   if (unverified > 0 && scheduled() >= draft_horizon(retention)) return 0;
   return std::min(known() + samples_in_flight, final_length()) - committed;
 }

@@ -67,7 +67,7 @@ struct Sequence {
   int unverified = 0;  // Drafts in flight.
   int steps_in_flight = 0;
   int samples_in_flight = 0;
-  bool decoding = false;  // Past prefill: it has launched its last known token in this slot.
+  bool decoding = false;  // It has launched its last known token in this slot.
   bool deferred = false;  // Its last span's logits have yet to be sampled.
   int passed_over = 0;
   int64_t last_step = -1;  // The number of the last forward pass that it was in.
@@ -92,7 +92,9 @@ struct Sequence {
   // Its length if every draft is accepted. Pages are reserved for this length; the prefix tree,
   // the window and checkpoints follow the committed one.
   int scheduled() const { return committed + unverified; }
-  // Tokens that it could launch now, and drafts that could follow a decoded one.
+  Phase phase() const { return committed < prompt_length ? Phase::kPrefill : Phase::kDecode; }
+  Provenance provenance() const { return {request->cache_salt, prompt_length}; }
+  // Tokens of that phase that it could launch now, and drafts that could follow a decoded one.
   int unscheduled(const Retention& retention) const;
   int draft_capacity(const Retention& retention) const;
   bool scoring() const { return scores && std::ssize(*scores) < prompt_length - 1; }

@@ -28,7 +28,7 @@ void add_engine(const Engine& engine, std::vector<prometheus::MetricFamily>& fam
   add(counter, "tessera_prompt_tokens_cached_total", stats.cached_tokens,
       "Prompt tokens taken from the cache.");
   add(counter, "tessera_generated_tokens_total", stats.generated_tokens, "Tokens generated.");
-  add(counter, "tessera_steps_total", stats.steps, "Forward passes.");
+  add(counter, "tessera_steps_total", stats.steps, "Steps of the scheduler.");
   add(counter, "tessera_preemptions_total", stats.preemptions,
       "Sequences that gave up their slot because the pool was full.");
   add(counter, "tessera_attention_tiles_visited_total", stats.tiles.visited,

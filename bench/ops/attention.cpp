@@ -48,6 +48,7 @@ void attention(OpBench& bench, HeadShape shape, int sequences, int tokens, int l
 
   std::vector<Buffer> arrays;
   std::vector<KvLayer> caches(kUncachedBytes / (key_bytes + value_bytes) + 1);
+  device.set_phase(Phase::kPrefill);
   batch->assign(spans);
   queries.rows = rows;
   for (KvLayer& cache : caches) {
@@ -58,6 +59,7 @@ void attention(OpBench& bench, HeadShape shape, int sequences, int tokens, int l
                   bench.runner().key_type, bench.runner().value_type});
   }
   for (BatchSpan& span : spans) span = {length - tokens, tokens, span.pages, span.pages};
+  device.set_phase(tokens == 1 ? Phase::kDecode : Phase::kPrefill);
   batch->assign(spans);
   queries.rows = sequences * tokens;
   fill(caches.front());
@@ -97,6 +99,7 @@ void selected(OpBench& bench, int tokens, int length) {
   const Buffer in = device.allocate(device.activation_bytes(tokens, kWidth));
   const Buffer out = device.allocate(device.activation_bytes(tokens, kWidth));
   const Activations queries{in.get(), tokens, kWidth};
+  device.set_phase(tokens == 1 ? Phase::kDecode : Phase::kPrefill);
   for (int position = 0; position < length; position += tokens) {
     const BatchSpan span{position, tokens, pages, pages};
     batch->assign({&span, 1});

@@ -3,9 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
-#include "bench/ops/op_bench.h"
+#include "bench/ops/paged_step.h"
 #include "kernels/quant/half.h"
 #include "kernels/sparse_attention/block_ops.h"
 
@@ -22,27 +21,12 @@ constexpr int kIndexCols = kSizes.heads * kSizes.size;
 // in a trained model. With random weights there is none.
 constexpr float kAlike = 0.99F;
 
-// One layer's inputs for a step that adds `tokens` to each sequence, after `depth`.
-class Layer {
+// One layer's inputs.
+class Layer : PagedStep {
  public:
   Layer(OpBench& bench, Device& device, int sequences, int tokens, int depth)
-      : bench_(bench),
-        device_(device),
-        rows_(sequences * tokens),
-        tokens_(tokens),
-        depth_(depth),
-        name_(fmt::format("{} x {} after {}", sequences, tokens, depth)),
-        pages_(static_cast<size_t>(sequences) * ((depth + tokens - 1) / kPageTokens + 1)),
-        batch_(device_.create_batch(kShape, {rows_, sequences, kContext})),
+      : PagedStep(bench, device, kShape, kContext, sequences, tokens, depth),
         state_{memory(sequences * BlockIndexer::state_bytes()), BlockIndexer::state_bytes()} {
-    std::iota(pages_.begin(), pages_.end(), 0);
-    std::ranges::shuffle(pages_, bench.random());
-    std::vector<BatchSpan> spans(sequences);
-    const size_t each = pages_.size() / sequences;
-    for (int i = 0; i < sequences; ++i)
-      spans[i] = {depth, tokens, std::span(pages_).subspan(i * each, each), {}, i};
-    device_.reserve(rows_);
-    batch_->assign(spans);
     indexer_.query_norm = indexer_.key_norm = {uploaded(std::vector<float>(kSizes.size, 1)), 1e-6F};
     indexer_.frequencies = uploaded(std::vector<float>(kShape.size / 2, 1e-4F));
     add_caches();
@@ -117,12 +101,6 @@ class Layer {
     return static_cast<size_t>(kShape.kv_heads) * cache_block_bytes(type, kShape.size);
   }
 
-  void* memory(size_t bytes) {
-    void* start = buffers_.emplace_back(device_.allocate(bytes)).get();
-    device_.zero(start, bytes);
-    return start;
-  }
-
   template <class T>
   T* uploaded(const std::vector<T>& values) {
     void* start = memory(values.size() * sizeof(T));
@@ -165,19 +143,12 @@ class Layer {
               {array(kSizes.page_bytes())}};
   }
 
-  OpBench& bench_;
-  Device& device_;
-  int rows_, tokens_, depth_;
-  std::string name_;
-  std::vector<int32_t> pages_;
-  std::unique_ptr<Batch> batch_;
-  std::vector<Buffer> buffers_;
   StateLayer state_;
   BlockIndexer indexer_ = kSizes;
   Tensor raw_ = random_rows(kIndexCols + kSizes.size, 0);
   void* workspace_ = memory(rows_ * kSizes.workspace_bytes());
-  Activations queries_{memory(device_.activation_bytes(rows_, kCols)), rows_, kCols};
-  Activations out_{memory(device_.activation_bytes(rows_, kCols)), rows_, kCols};
+  Activations queries_ = activations(kCols);
+  Activations out_ = activations(kCols);
   std::vector<Caches> copies_;
   SelectedKeys selected_;
 };

@@ -3,10 +3,9 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <utility>
 
-#include "bench/ops/op_bench.h"
+#include "bench/ops/paged_step.h"
 #include "kernels/quant/half.h"
 #include "kernels/sparse_attention/compressor_ops.h"
 
@@ -24,28 +23,10 @@ constexpr int kQueryCols = kShape.heads * kLatentHeadSize;
 constexpr int kIndexCols = kMaxIndexHeads * kIndexHeadSize;
 constexpr float kEps = 1e-6F;
 
-// A step that adds `tokens` to each sequence, after `depth`.
-class Step {
+class Step : PagedStep {
  public:
   Step(OpBench& bench, int sequences, int tokens, int depth)
-      : bench_(bench),
-        device_(bench.device()),
-        rows_(sequences * tokens),
-        tokens_(tokens),
-        depth_(depth),
-        name_(fmt::format("{} x {} after {}", sequences, tokens, depth)),
-        pages_(static_cast<size_t>(sequences) * ((depth + tokens - 1) / kPageTokens + 1)),
-        batch_(device_.create_batch(kShape, {rows_, sequences, kContext})) {
-    std::iota(pages_.begin(), pages_.end(), 0);
-    std::ranges::shuffle(pages_, bench.random());
-    std::vector<BatchSpan> spans(sequences);
-    const size_t each = pages_.size() / sequences;
-    for (int i = 0; i < sequences; ++i) {
-      const auto pages = std::span(pages_).subspan(i * each, each);
-      spans[i] = {depth, tokens, pages, pages, i};
-    }
-    device_.reserve(rows_);
-    batch_->assign(spans);
+      : PagedStep(bench, bench.device(), kShape, kContext, sequences, tokens, depth) {
     prepare_keys(sequences);
     prepare_queries();
   }
@@ -84,17 +65,9 @@ class Step {
   }
 
  private:
-  void* memory(size_t bytes) {
-    void* start = buffers_.emplace_back(device_.allocate(bytes)).get();
-    device_.zero(start, bytes);
-    return start;
-  }
   Tensor random(int rows, int cols) {
     buffers_.push_back(bench_.random_floats(static_cast<size_t>(rows) * cols));
     return {static_cast<float*>(buffers_.back().get()), rows, cols};
-  }
-  Activations activations(int cols) {
-    return {memory(device_.activation_bytes(rows_, cols)), rows_, cols};
   }
 
   void prepare_keys(int sequences) {
@@ -143,13 +116,6 @@ class Step {
       device_.upload(cache.keys = memory(bytes), keys.data(), bytes);
   }
 
-  OpBench& bench_;
-  Device& device_;
-  int rows_, tokens_, depth_;
-  std::string name_;
-  std::vector<int32_t> pages_;
-  std::unique_ptr<Batch> batch_;
-  std::vector<Buffer> buffers_;
   std::array<Compression, 2> jobs_;
   KeyInputs keys_;
   QueryInputs queries_;

@@ -35,6 +35,7 @@ void bench_step(OpBench& bench, const DeltaNet& net, int sequences, int tokens) 
   for (int i = 0; i < sequences; ++i) spans[i] = {kDepth, tokens, pages, {}, i};
   const auto batch =
       device.create_batch({1, 1, kDeltaHeadSize}, {rows, sequences, kDepth + tokens});
+  device.set_phase(tokens == 1 ? Phase::kDecode : Phase::kPrefill);
   batch->assign(spans);
   bench.report(
       fmt::format("delta net, {} x {} tokens", sequences, tokens), work, layers, tokens == 1,
@@ -66,7 +67,7 @@ void bench_delta(OpBench& bench) {
                      .norm = {weights, 1e-6F}};
   for (const int tokens : bench.token_counts()) bench_step(bench, net, 1, tokens);
   if (!bench.on_gpu()) return;
-  bench_step(bench, net, 32, 1);
+  for (const int sequences : {2, 8, 32}) bench_step(bench, net, sequences, 1);
   bench_step(bench, net, 8, 256);
 }
 

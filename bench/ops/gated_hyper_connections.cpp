@@ -52,12 +52,14 @@ void bench_mix(OpBench& bench, TensorType type) {
     const Norm norm{in.floats(1, kFlat).data, 1e-6F};
     const Buffer out = device.allocate(device.activation_bytes(tokens, kWidth));
     device.reserve(tokens);
+    const bool decodes = tokens <= kMaxDecodeRows;
+    device.set_phase(phase_for(tokens));
     const Work work{2.0 * tokens * kFlat * (2 * kRank + kStreams),
                     (kStreamBytes + 2.0 * kWidth) * tokens + static_cast<double>(weight_bytes)};
     bench.report(
         fmt::format("gated mix {}x{} {}, {} tokens", kStreams, kWidth, traits_of(type).name,
                     tokens),
-        work, copies.size(), tokens <= 64, [&](size_t copy) {
+        work, copies.size(), decodes, [&](size_t copy) {
           bench.device().run(GatedHcMixOp{in.streams(),
                                           {norm, copies[copy][0].get(), copies[copy][1].get()},
                                           in.workspace(),
@@ -84,6 +86,7 @@ void bench_ngrams(OpBench& bench, int tokens) {
   const std::vector<int32_t> pages(length / kPageTokens + 1);
   const BatchSpan span{kPageTokens, tokens, pages};
   const auto batch = bench.device().create_batch({1, 1, 64}, {tokens, 1, length});
+  bench.device().set_phase(tokens == 1 ? Phase::kDecode : Phase::kPrefill);
   batch->assign({&span, 1});
   const Work work{2.0 * tokens * kFlat * (kTaps + 4),
                   (kStreamBytes + 4.0 * projected.cols) * tokens};

@@ -35,12 +35,13 @@ void gemm(OpBench& bench, const char* name, TensorType type, int rows, int cols,
     const Buffer out = device.allocate(device.activation_bytes(tokens, rows));
     const Activations x{in.get(), tokens, width};
     auto* floats = static_cast<float*>(values.get());
+    device.set_phase(phase_for(tokens));
     device.run(ToActivationsOp{{floats, tokens, width}, x});
     const Work work{2.0 * parts * tokens * rows * cols, static_cast<double>(parts * part.bytes()),
                     is_quantised(type)};
     bench.report(fmt::format("{} {}x{} {}, {} tokens", name, parts * rows, cols,
                              traits_of(type).name, tokens),
-                 work, copies.size(), tokens <= 64, [&](size_t copy) {
+                 work, copies.size(), tokens <= kMaxDecodeRows, [&](size_t copy) {
                    if (write)
                      device.run(GemmOp{x, *copies[copy], {floats, tokens, rows}, *write});
                    else

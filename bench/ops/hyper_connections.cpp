@@ -89,8 +89,10 @@ void bench_hyper_connections(OpBench& bench) {
     while (static_cast<double>(copies.size()) * work.bytes < kUncachedBytes)
       copies.emplace_back(bench.device(), tokens, noise);
     bench.device().reserve(tokens);
+    const bool decodes = tokens <= kMaxDecodeRows;
+    bench.device().set_phase(phase_for(tokens));
     bench.report(fmt::format("hyper-connection {}x{}, {} tokens", kStreams, kWidth, tokens), work,
-                 copies.size(), tokens <= 64, [&](size_t copy) { copies[copy].run(); });
+                 copies.size(), decodes, [&](size_t copy) { copies[copy].run(); });
     if (bench.on_gpu()) bench_on_host(bench, copies.front(), noise);
   }
 }

@@ -53,8 +53,9 @@ void bench_model(OpBench& bench, const Model& model) {
   device.reserve(std::ranges::max(bench.token_counts()));
 
   for (const int tokens : bench.token_counts()) {
+    device.set_phase(phase_for(tokens));
     // Other rows choose other experts, which the cache does not hold.
-    const size_t inputs = tokens <= 64 ? 16 : 1;
+    const size_t inputs = tokens <= kMaxDecodeRows ? 16 : 1;
     const size_t size = static_cast<size_t>(tokens) * shape.hidden_size;
     const Buffer x = bench.random_floats(inputs * size);
     const Buffer norm = bench.random_floats(shape.hidden_size);
@@ -66,7 +67,7 @@ void bench_model(OpBench& bench, const Model& model) {
                     touched * static_cast<double>(2 * up.bytes() + down.bytes()), true};
     bench.report(fmt::format("experts of {} {}, {} tokens", model.name,
                              traits_of(model.gate_up).name, tokens),
-                 work, inputs, tokens <= 64, [&](size_t input) {
+                 work, inputs, tokens <= kMaxDecodeRows, [&](size_t input) {
                    const Normed h{
                        {static_cast<float*>(x.get()) + input * size, tokens, shape.hidden_size},
                        {static_cast<const float*>(norm.get()), 1e-6F},

@@ -15,6 +15,13 @@ namespace tessera::op_bench {
 // An op takes its inputs in turn from copies that add up to this, so that no cache holds them.
 inline constexpr size_t kUncachedBytes = size_t{200} << 20;
 
+// An op that does not attend is timed as decode up to so many tokens, and else as prefill.
+inline constexpr int kMaxDecodeRows = 128;
+
+inline Phase phase_for(int tokens) {
+  return tokens <= kMaxDecodeRows ? Phase::kDecode : Phase::kPrefill;
+}
+
 struct Work {
   double flops = 0;
   double bytes = 0;   // That must come from memory.

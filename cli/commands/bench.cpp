@@ -94,7 +94,7 @@ class Bench {
                 {.step_tokens = test.step_tokens, .on_step = [this](const StepResult& step) {
                    if (!step.stages.empty()) timeline_.push_back(step.stages);
                  }}) {
-    if (test_.step_tokens == 0) test_.step_tokens = runner.limits().step_tokens;
+    test_.step_tokens = runner_.limits().step_tokens;
     for (int i = 0; i < test.sequences; ++i) histories_.push_back(with_random({}, test.depth));
   }
 

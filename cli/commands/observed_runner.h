@@ -23,7 +23,8 @@ class ObservedRunner final : public Runner {
       : runner_(runner), options_(std::move(options)), limits_(runner.limits()) {
     if (options_.step_tokens > 0)
       limits_.step_tokens =
-          std::min(limits_.step_tokens, std::max(options_.step_tokens, limits_.slots));
+          std::min(limits_.step_tokens,
+                   std::max({options_.step_tokens, limits_.slots, limits_.chunk_alignment}));
     limits_.busy_step_tokens = std::min(limits_.busy_step_tokens, limits_.step_tokens);
   }
 

@@ -127,7 +127,11 @@ void add_device_flags(CLI::App& command, RunnerOptions& runner) {
   add(command, "--device", runner.device, "NAME,...",
       "cpu, cuda:0, ..., or several. Default: the first GPU, if the model fits");
   add(command, "--kernels", runner.kernels, "NAME",
-      "auto, a set that `tessera devices` lists, or on a GPU invariant");
+      "auto, a set that `tessera devices` lists, or invariant")
+      ->transform([&runner](const std::string& value) {
+        runner.prompts_reuse_replies = value != "invariant";
+        return runner.prompts_reuse_replies ? value : "auto";
+      });
   add(command, "-t,--threads", runner.threads, "N", "CPU threads. Default: one for each core")
       ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
       ->check(between(0, 1024));
@@ -157,7 +161,7 @@ void add_rope_flags(CLI::App& command, RopeFlags& rope) {
 }
 
 void add_step_flag(CLI::App& command, RunnerOptions& runner) {
-  add(command, "--ubatch-size", runner.step_tokens, "N", "Most tokens in one step")
+  add(command, "--ubatch-size", runner.step_tokens, "N", "Most tokens in one forward pass")
       ->check(between(1, kMaxStepTokens));
 }
 

@@ -42,8 +42,7 @@ std::unique_ptr<Device> open_device(const std::string& name, const DeviceOptions
   const std::vector<std::string> sets = kernel_sets(name);
   DeviceOptions resolved = options;
   if (resolved.kernels == "auto") resolved.kernels = sets.front();
-  const bool invariant = name != "cpu" && resolved.kernels == gpu::kInvariantKernels;
-  if (!invariant && std::ranges::find(sets, resolved.kernels) == sets.end())
+  if (std::ranges::find(sets, resolved.kernels) == sets.end())
     throw std::runtime_error(fmt::format("{} cannot run the kernels '{}'; it has: auto, {}", name,
                                          resolved.kernels, fmt::join(sets, ", ")));
   return name == "cpu" ? cpu::open_device(resolved) : gpu::open_device(gpu_index(name), resolved);

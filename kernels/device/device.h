@@ -56,7 +56,7 @@ struct DeviceInfo {
 
 // What really ran, so that a test can tell a fast kernel from its fallback.
 struct Trace {
-  std::set<std::string> kernels;  // "linear/wgmma", "attention/scalar"
+  std::set<std::string> kernels;  // "gemm/wgmma", "attention/scalar"
   int64_t key_tiles_loaded = 0;   // Counted inside the attention kernels, over all KV heads.
   int64_t downloads = 0;
   int64_t waits = 0;  // Times that the host waited for the stream.
@@ -103,6 +103,7 @@ class Device {
 
   // Work on the stream.
 
+  virtual void set_phase(Phase phase) = 0;  // Of the rows of all later ops. At first, prefill.
   virtual void run(const Op& op) = 0;
   virtual void upload(void* to, const void* from, size_t bytes) = 0;  // `from` is free at once.
   virtual void download(void* to, const void* from, size_t bytes) = 0;

@@ -49,6 +49,7 @@ class DeviceWrapper : public Device {
   }
   PeakRates measure_peak_rates() override { return device_->measure_peak_rates(); }
 
+  void set_phase(Phase phase) override { device_->set_phase(phase); }
   void run(const Op& op) override { device_->run(op); }
   void upload(void* to, const void* from, size_t bytes) override {
     device_->upload(to, from, bytes);

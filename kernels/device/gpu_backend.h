@@ -15,11 +15,6 @@ struct Census {
   std::string why_none;
 };
 
-// A value of DeviceOptions::kernels that every GPU takes beside its sets. It is batch-invariant:
-// all tokens go through the same kernels, so a token's bits do not depend on what else is in its
-// step.
-inline constexpr const char* kInvariantKernels = "invariant";
-
 std::string backend_name();  // "cuda" or "hip"
 Census census();
 std::vector<std::string> kernel_sets(int index);

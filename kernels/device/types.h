@@ -14,6 +14,10 @@ namespace tessera {
 
 using Token = int32_t;
 
+// Prompt tokens are prefilled; generated and draft tokens are decoded. The phase selects an op's
+// arithmetic. Within a phase, a row's bits depend on nothing but its own sequence.
+enum class Phase : uint8_t { kPrefill, kDecode };
+
 // Some consecutive columns of a Tensor.
 struct Slice {
   const float* data = nullptr;
@@ -144,6 +148,9 @@ struct SelectedKeys {
   const int32_t* rows = nullptr;
   const int32_t* counts = nullptr;
   int capacity = 0;
+  // In prefill, a token before this position selects every key that it sees in the layer's own
+  // cache, whose values are not its keys. It gets the bits of attention without a selection.
+  int dense_length = 0;
 };
 
 inline constexpr int kRopeColumns = 64;
@@ -164,6 +171,9 @@ struct StateLayer {
   void* data = nullptr;  // In slot 0.
   size_t stride = 0;     // Bytes from one slot to the next.
 };
+
+// For its bits to be those of any other chunking, a prefill chunk must start at a multiple of this.
+inline constexpr int kChunkAlignment = 32;
 
 // Recurrent state is checkpointed only at multiples of this.
 inline constexpr int kCheckpointTokens = 128;
@@ -203,8 +213,8 @@ struct BatchSpan {
   // slot's earlier spans gave. By default, the slot is the span's index.
   std::optional<int> slot;
   int first_page = 0;
-  // Optional: the true position, which is up to `unverified` past `position`. The block tables must
-  // then reach as much further.
+  // Optional, in decode: the true position, which is up to `unverified` past `position`. The block
+  // tables must then reach as much further.
   const int32_t* device_position = nullptr;
   int unverified = 0;
 
@@ -214,8 +224,8 @@ struct BatchSpan {
 struct BatchLimits {
   int rows = 0;
   int spans = 0;
-  int context = 0;  // Most tokens in one sequence.
-  int drafts = 0;   // Most tokens after the first in a span with a device_position.
+  int context = 0;      // Most tokens in one sequence.
+  int decode_rows = 0;  // Most rows in the decode phase, if that is more than `spans`.
 };
 
 // Pairs of a query tile and a key tile in one layer, for one KV head. Skipped tiles are all others
@@ -231,7 +241,7 @@ class Batch {
  public:
   virtual ~Batch() = default;
 
-  // Ordered with the device's ops, so earlier steps may still be running.
+  // Plans for the device's phase. Ordered with its ops, so earlier steps may still be running.
   virtual TileCounts assign(std::span<const BatchSpan> spans) = 0;
 };
 

@@ -20,7 +20,9 @@ struct GateLogit {
 
   TESSERA_HOST_DEVICE GateLogit(const Mixer& mixer, int gate)
       : scale(mixer.scale[gate < kMatrixGates ? gate / kStreams : 2]), base(mixer.base[gate]) {}
-  TESSERA_HOST_DEVICE float operator()(float projected) const { return scale * projected + base; }
+  TESSERA_HOST_DEVICE float operator()(float projected) const {
+    return fmaf(scale, projected, base);
+  }
 };
 
 TESSERA_HOST_DEVICE inline float pre_gate(const Mixer& mixer, float logit) {

@@ -72,9 +72,9 @@ struct PoolKeysOp {
 };
 
 // Chooses each token's rows of the layer's `cache`, in rising order. `selected`, on the host, is
-// set at once to where they will lie in `workspace`, which is aligned like a Buffer. If no step on
-// this batch, replayed or not, can leave a key out, nothing runs and it is set to no selection:
-// dense attention is then the same, and faster.
+// set at once to where they will lie in `workspace`, which is aligned like a Buffer. A GPU prefills
+// the tokens that keep every key with dense attention, which is faster. If a prefill pass has no
+// others, nothing need run, and it may be set to no selection.
 struct SelectBlocksOp {
   static constexpr const char* kName = "indexer";
   BlockIndexer indexer;

@@ -97,7 +97,7 @@ void run_moe(Step& s, const Normed& for_router, const Normed& x, const Moe& w, T
   Device& device = s.device();
   const MoeOp op{for_router, on_device(w.router, s), x, *w.experts->loaded, out, write};
   if (w.experts->remote)
-    s.remote_experts()->run(op, *w.experts->remote);
+    s.remote_experts()->run(op, *w.experts->remote, s.phase());
   else
     device.run(op);
 }

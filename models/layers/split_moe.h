@@ -10,7 +10,7 @@ class SplitMoe {
   virtual ~SplitMoe() = default;
 
   // Runs `op`, whose experts are this device's, together with `remote`, the rest of the layer's.
-  virtual void run(const MoeOp& op, const Experts& remote) = 0;
+  virtual void run(const MoeOp& op, const Experts& remote, Phase phase) = 0;
 };
 
 }  // namespace tessera

@@ -84,8 +84,9 @@ void Sublayers::experts(Step& s, Normed h, const FeedForwardWeights& w, Tensor o
   Device& device = s.device();
   const Tensor gate = s.new_projection(1);
   const Activations hidden = s.new_activations(config_.intermediate_size);
-  // For a single row, fusing RMSNorm into each GEMM is faster than a kernel of its own.
-  if (h.x.data != nullptr && s.rows() > 1) {
+  // Only a lone row's norm is fused into each GEMM. In decode the router reads h before its norm.
+  const Normed for_router = h;
+  if (h.x.data != nullptr && (s.rows() > 1 || s.phase() == Phase::kPrefill)) {
     device.run(RmsNormOp{h});
     h = already_normed(h.workspace);
   }
@@ -97,7 +98,7 @@ void Sublayers::experts(Step& s, Normed h, const FeedForwardWeights& w, Tensor o
     device.run(GatedGemmOp{h.workspace, *w.gate_up->loaded, hidden});
   }
   device.run(GateOp{hidden, gate});
-  run_moe(s, h, *w.routed, out, write);
+  run_moe(s, s.phase() == Phase::kDecode ? for_router : h, h, *w.routed, out, write);
   s.add_projection(out, hidden, *w.down);
 }
 

@@ -152,8 +152,9 @@ Tensor Step::soft_cap(Tensor x, float cap) {
 // The early exit.
 
 Tensor Step::needed_rows(Tensor x) {
-  if (layer_ < inputs_.exit_layer || rows() == inputs_.needed) return x;
-  if (inputs_.needed == 0) return x;
+  if (layer_ < inputs_.exit_layer || inputs_.needed == 0) return x;
+  take_exit();
+  if (rows() == inputs_.needed) return x;
   for (size_t i = 0; i < workspace_.carried.size(); ++i) {
     const int cols = shape_.carried_widths[i];
     device().run(GatherRowsOp{tensor_in(workspace_.carried[i].all, inputs_.rows, cols),
@@ -164,12 +165,19 @@ Tensor Step::needed_rows(Tensor x) {
 }
 
 Tensor Step::leave_layers(Tensor x) {
+  take_exit();
   if (rows() == inputs_.needed) return x;
   narrowed_ = true;
-  batches_.keep_needed();
   const Tensor out = new_residual(x.cols);
   device().run(GatherRowsOp{x, inputs_.needed_rows, out});
   return out;
+}
+
+void Step::take_exit() {
+  if (std::exchange(exited_, true)) return;
+  // A deferred sum belongs to the earlier phase, so no later GEMM may fuse it.
+  if (inputs_.exit_phase != inputs_.phase) device().set_phase(inputs_.exit_phase);
+  batches_.keep_needed();
 }
 
 // Memory.

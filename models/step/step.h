@@ -24,6 +24,8 @@ struct StepInputs {
   const int32_t* needed_rows = nullptr;  // Which, in rising order.
   const Token* needed_tokens = nullptr;
   int exit_layer = 0;  // The early exit: other rows stop in this layer, unless it is past the last.
+  Phase phase = Phase::kPrefill;
+  Phase exit_phase = Phase::kDecode;   // Of the needed rows, from the exit to their logits.
   SplitMoe* remote_experts = nullptr;  // If a second device holds some.
 };
 
@@ -78,7 +80,7 @@ class Step {
   // The early exit. Once the last layer with a KV cache or state has written it, a row matters only
   // if it needs logits. So a layer may return there if no output is needed, and may pass the
   // residual stream through needed_rows() once its rows no longer interact. Otherwise that happens
-  // after the layer.
+  // after the layer. The phase changes there, even if every row is needed.
   bool output_is_needed() const { return layer_ < inputs_.exit_layer || inputs_.needed > 0; }
   Tensor needed_rows(Tensor x);
 
@@ -101,6 +103,7 @@ class Step {
   // The op must follow at once, and not write to a branch.
   Normed fused(Normed x);
   int rows() const { return narrowed_ ? inputs_.needed : inputs_.rows; }
+  Phase phase() const { return exited_ ? inputs_.exit_phase : inputs_.phase; }
   BatchLimits limits() const;  // Those that the workspace was sized for.
   const Token* tokens() const { return narrowed_ ? inputs_.needed_tokens : inputs_.tokens; }
   const Token* chosen() const { return inputs_.chosen; }
@@ -125,6 +128,7 @@ class Step {
   };
 
   int attention_index() const { return shape_.layers[layer_].attention.value_or(0); }
+  void take_exit();
 
   Device& device_;
   const ModelShape& shape_;
@@ -133,7 +137,8 @@ class Step {
   const CacheMemory& cache_;
   StepInputs inputs_;
   int layer_ = 0;
-  bool narrowed_ = false;
+  bool exited_ = false;
+  bool narrowed_ = false;  // Some rows stopped at the exit.
   Pending pending_;
   size_t residuals_made_ = 0;
   size_t activations_made_ = 0;

@@ -11,8 +11,8 @@ StepBatches::StepBatches(Device& device, const ModelShape& shape, LayerRange lay
     batches_.push_back(device.create_batch(heads, most));
 }
 
-void StepBatches::assign(std::span<const BatchSpan> spans, std::span<const int32_t> needed,
-                         int exit_layer) {
+void StepBatches::assign(std::span<const BatchSpan> spans, Phase phase,
+                         std::span<const int32_t> needed, int exit_layer) {
   const auto [first, end] = layers_;
   exit_layer_ = exit_layer;
   tiles_ = {};
@@ -27,7 +27,8 @@ void StepBatches::assign(std::span<const BatchSpan> spans, std::span<const int32
                                .slot = span.slot,
                                .first_page = pages_for(span.position + span.tokens)});
   }
-  if (std::ssize(needed) == rows || exit_layer + 1 >= end) needed_spans_.clear();
+  const bool same_plan = phase == Phase::kDecode && std::ssize(needed) == rows;
+  if (same_plan || exit_layer + 1 >= end) needed_spans_.clear();
   const int last = needed.empty() ? exit_layer : needed_spans_.empty() ? end : exit_layer + 1;
   assign_layers(spans, {first, std::min(last, end)});
 }

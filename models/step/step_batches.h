@@ -17,9 +17,10 @@ class StepBatches {
   StepBatches(Device& device, const ModelShape& shape, LayerRange layers, BatchLimits most);
 
   // After `exit_layer`, only the `needed` rows go on. If any layer follows it, each of them ends a
-  // span. Every span names its slot.
-  void assign(std::span<const BatchSpan> spans, std::span<const int32_t> needed, int exit_layer);
-  void keep_needed();  // At the exit.
+  // span, and they attend as decode. Every span names its slot. The device must be in `phase`.
+  void assign(std::span<const BatchSpan> spans, Phase phase, std::span<const int32_t> needed,
+              int exit_layer);
+  void keep_needed();  // At the exit, once the device is in the decode phase.
 
   const Batch& of(int attention) const { return *batches_[attention]; }
   TileCounts tiles() const { return tiles_; }  // Of the step's attention, over its layers.

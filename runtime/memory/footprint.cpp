@@ -69,7 +69,21 @@ size_t Footprint::working_on(const Placement& placement, int row,
   if (row > 0 && row < placement.stages()) total += crossing_bytes(shape, rows);
 
   if (placement.splits_experts()) total += RemoteExperts::bytes(weights.largest_experts(), rows);
-  return total + (is_gpu(placement.rows[row].device) ? gpu_scratch(rows) : 0);
+  if (!is_gpu(placement.rows[row].device)) return total;
+  return total + gpu_scratch(rows) + (row < placement.stages() ? gpu_kv_splits(limits) : 0);
+}
+
+// What a GPU's Batches take at most, on any card: each decoded row's partial results of split-KV
+// attention.
+size_t Footprint::gpu_kv_splits(const RunnerLimits& limits) const {
+  constexpr int kMaxSplits = 144, kMaxBlocks = 384, kStateFloats = 4;
+  size_t floats = 0;
+  for (const HeadShape& heads : shape.attention) {
+    const int pages = pages_for(heads.window > 0 ? heads.window + kPageTokens : limits.context);
+    const size_t splits = std::min({kMaxSplits, kMaxBlocks / heads.kv_heads, pages});
+    floats += splits * heads.heads * (heads.size + kStateFloats);
+  }
+  return sizeof(float) * floats * limits.decode_rows();
 }
 
 // What Device::reserve() takes: a GEMM's input as int8 with its scales, the MoE router's logits,

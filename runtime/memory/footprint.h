@@ -35,6 +35,7 @@ struct Footprint {
  private:
   size_t working_on(const Placement& placement, int row, const RunnerLimits& limits) const;
   size_t gpu_scratch(int rows) const;
+  size_t gpu_kv_splits(const RunnerLimits& limits) const;
 
   WeightSizes gpu_weights_;
   Device& ruler_;

@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "runtime/decode_buckets.h"
 #include "weights/file.h"
 
 namespace tessera {
@@ -35,7 +36,7 @@ constexpr int kCheckpointsPerSlot = 8;
 constexpr int kMinStateCheckpoints = 2;
 
 constexpr size_t kMiB = size_t{1} << 20;
-// VRAM for kernels that load on first use, and for a decode graph for each slot.
+// VRAM for kernels that load on first use and the idle rows' page, and for each decode graph.
 constexpr size_t kKernelBytes = 128 * kMiB;
 constexpr size_t kGraphBytes = 4 * kMiB;
 constexpr size_t kMinGpuHeadroom = 256 * kMiB;
@@ -61,7 +62,8 @@ void check_range(const char* flag, int value, int most) {
 RunnerLimits with_pool(RunnerLimits limits, int tokens) {
   limits.pages = pages_for(tokens);
   limits.context = std::min(limits.context, tokens);
-  limits.step_tokens = std::max(std::min(limits.step_tokens, tokens), limits.slots);
+  limits.step_tokens =
+      std::max({std::min(limits.step_tokens, tokens), limits.slots, limits.chunk_alignment});
   limits.busy_step_tokens = std::clamp(limits.busy_step_tokens, limits.slots, limits.step_tokens);
   return limits;
 }
@@ -85,18 +87,19 @@ CacheBytes cache_bytes_on(const MemoryBudget& device, const ModelShape& shape, C
 struct Account {
   const MemoryBudget& memory;
   CacheBytes bytes;
-  int slots = 0;
+  size_t graphs = 0;
 
   size_t working() const {
-    const size_t headroom = std::max(kMinGpuHeadroom, kKernelBytes + slots * kGraphBytes);
+    const size_t headroom = std::max(kMinGpuHeadroom, kKernelBytes + graphs * kGraphBytes);
     return memory.working + (memory.gpu ? headroom : 0);
   }
   size_t free_after(size_t cache) const {
     return memory.free - std::min(memory.free, memory.weights + working() + cache);
   }
   size_t retained(const RunnerLimits& limits) const {
-    return limits.retention.window_pages * bytes.window_page +
-           (limits.slots + limits.retention.checkpoint_slots) * bytes.state;
+    const int idle = memory.gpu && needs_padding(limits.slots) ? 1 : 0;
+    return (limits.retention.window_pages + idle) * bytes.window_page +
+           (limits.slots + limits.retention.checkpoint_slots + idle) * bytes.state;
   }
 };
 
@@ -111,7 +114,8 @@ class Sizing {
         least_pages_(options.pool_tokens > 0 ? wanted.pages
                                              : std::min(wanted.pages, kMinDefaultPages)) {
     for (const MemoryBudget& own : memory)
-      accounts_.push_back({own, cache_bytes_on(own, shape, options.cache_types()), wanted.slots});
+      accounts_.push_back({own, cache_bytes_on(own, shape, options.cache_types()),
+                           decode_buckets(wanted.slots).size()});
     add_retention(shape.window(), cache_bytes(shape, options.cache_types()));
   }
 
@@ -242,7 +246,8 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
                     .step_tokens = step_tokens,
                     .busy_step_tokens = defaults.busy_step_tokens,
                     .depth = 2,
-                    .max_drafts = drafts ? options.drafter->max_drafts() : 0},
+                    .max_drafts = drafts ? options.drafter->max_drafts() : 0,
+                    .prompts_reuse_replies = options.prompts_reuse_replies},
                    options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
 }
 

@@ -16,14 +16,16 @@ inline constexpr int kMaxStepTokens = 1 << 16;
 inline bool is_gpu(const std::string& device) { return device != "cpu"; }
 inline bool is_gpu(const DeviceInfo& device) { return is_gpu(device.name); }
 
+// The idle rows that pad a decode pass have a slot of their own, after the others.
 inline BatchLimits batch_limits(const RunnerLimits& limits) {
-  return {limits.step_tokens, limits.slots, limits.context, limits.max_drafts};
+  return {limits.step_tokens, limits.slots + 1, limits.context, limits.decode_rows()};
 }
 
 // The window pages that running sequences can hold, with their drafts in flight.
 inline int live_window_pages(int window, const RunnerLimits& limits) {
   const int drafts = window > 0 ? limits.depth * limits.max_drafts : 0;
-  return live_window_pages(window + drafts, batch_limits(limits));
+  return live_window_pages(window + drafts, BatchLimits{limits.step_tokens, limits.slots,
+                                                        limits.context, limits.decode_rows()});
 }
 
 // The limits with unlimited memory. fit_pool() can only lower them.

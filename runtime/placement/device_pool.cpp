@@ -6,7 +6,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "kernels/device/gpu_backend.h"
 #include "kernels/device/host.h"
 
 namespace tessera {
@@ -50,7 +49,6 @@ std::unique_ptr<Device>& DevicePool::find(const std::string& name) {
 std::unique_ptr<Device> DevicePool::open(const std::string& name) const {
   const auto has_set = [&](const std::string& device) {
     return options_.kernels == "auto" ||
-           (is_gpu(device) && options_.kernels == gpu::kInvariantKernels) ||
            std::ranges::count(kernel_sets(device), options_.kernels) > 0;
   };
   const bool for_another =

@@ -13,7 +13,4 @@ def command(request, tessera, device_pair):
     if request.config.option.server:
         pytest.skip("needs tessera's own flags")
     flags = "-m {model} --port {port} -c {ctx} -np {slots} -ts 1,1"
-    if "oversubscribed" in request.function.__name__ and device_pair != "cpu,cpu":
-        # Only these promise the same choice of experts under load as alone.
-        flags += " --kernels invariant"
     return f"{shlex.quote(str(tessera))} serve {flags} --device {device_pair} -sm {request.param}"

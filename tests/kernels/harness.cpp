@@ -17,47 +17,53 @@
 namespace tessera::test {
 namespace {
 
-bool is_short(HeadShape shape, int tokens) {
-  return tokens == 1 || tokens * (shape.heads / shape.kv_heads) <= 32;
+Kernel nvidia_decode(int tokens, const char* split_k) {
+  return tokens <= 8 ? Kernel{"gemm/gemv", kF16, split_k} : Kernel{split_k, kF16};
 }
 
-const char* nvidia_few(int tokens) { return tokens == 1 ? "linear/stream" : "linear/skinny"; }
-
-Kernel rdna_gemm(int tokens, bool quantised) {
-  const char* tiled = quantised ? "linear/int8-mma" : "linear/f16-mma";
-  return {tokens <= 8 ? "linear/dot" : tiled, quantised ? kInt8 : kF16};
+Kernel tiled_gemm(bool quantised) {
+  return quantised ? Kernel{"gemm/int8-mma", kInt8} : Kernel{"gemm/f16-mma", kF16};
 }
 
-std::string mma_attention(HeadShape shape, int tokens) {
-  return is_short(shape, tokens) ? "attention/mma-split" : "attention/mma";
+Kernel rdna_gemm(Phase phase, int /*tokens*/, bool quantised) {
+  if (phase == Phase::kPrefill) return tiled_gemm(quantised);
+  return {"gemm/dot", quantised ? kInt8 : kF16};
 }
+
+std::string mma_attention(Phase phase, HeadShape /*shape*/) {
+  return phase == Phase::kDecode ? "attention/mma-split" : "attention/mma";
+}
+
+std::string scalar_attention(Phase /*phase*/, HeadShape /*shape*/) { return "attention/scalar"; }
 
 const Promise& promise_of(bool gpu, const std::string& set) {
   static const Promise kPromises[] = {
-      {false, "scalar", kF32, [](int, bool) { return Kernel{"linear/scalar", kF32}; },
-       [](HeadShape, int) -> std::string { return "attention/scalar"; }},
+      {false, "scalar", kF32, [](Phase, int, bool) { return Kernel{"gemm/scalar", kF32}; },
+       scalar_attention},
       {false, "simd", kF32,
-       [](int, bool quantised) {
-         return quantised ? Kernel{"linear/simd-int8", kInt8} : Kernel{"linear/simd-f32", kF32};
+       [](Phase, int, bool quantised) {
+         return quantised ? Kernel{"gemm/simd-int8", kInt8} : Kernel{"gemm/simd-f32", kF32};
        },
-       [](HeadShape shape, int tokens) -> std::string {
+       [](Phase phase, HeadShape shape) -> std::string {
          if (shape.size % 4 != 0) return "attention/scalar";
-         return tokens == 1 ? "attention/simd-split" : "attention/simd";
+         return phase == Phase::kDecode ? "attention/simd-split" : "attention/simd";
        }},
-      {true, "scalar", kF16, [](int, bool) { return Kernel{"linear/scalar", kF16}; },
-       [](HeadShape, int) -> std::string { return "attention/scalar"; }},
+      {true, "scalar", kF16, [](Phase, int, bool) { return Kernel{"gemm/scalar", kF16}; },
+       scalar_attention},
       {true, "hopper", kF16,
-       [](int tokens, bool) {
-         return Kernel{tokens <= 16 ? nvidia_few(tokens) : "linear/wgmma", kF16};
+       [](Phase phase, int tokens, bool) {
+         if (phase == Phase::kPrefill) return Kernel{"gemm/wgmma", kF16};
+         return nvidia_decode(tokens, "gemm/split-k-wgmma");
        },
-       [](HeadShape shape, int tokens) -> std::string {
-         if (is_short(shape, tokens)) return "attention/mma-split";
-         return shape.size >= 128 ? "attention/wgmma" : "attention/mma";
+       [](Phase phase, HeadShape shape) -> std::string {
+         if (phase == Phase::kPrefill && shape.size >= (shape.window > 0 ? 256 : 128))
+           return "attention/wgmma";
+         return mma_attention(phase, shape);
        }},
       {true, "ampere", kF16,
-       [](int tokens, bool quantised) {
-         if (tokens <= 32) return Kernel{nvidia_few(tokens), kF16};
-         return quantised ? Kernel{"linear/int8-mma", kInt8} : Kernel{"linear/f16-mma", kF16};
+       [](Phase phase, int tokens, bool quantised) {
+         if (phase == Phase::kPrefill) return tiled_gemm(quantised);
+         return nvidia_decode(tokens, "gemm/split-k-mma");
        },
        mma_attention},
       {true, "rdna3", kF16, rdna_gemm, mma_attention},
@@ -105,7 +111,13 @@ Target::Target(const std::string& device, const DeviceOptions& options)
     : device_(open_device(device, options)),
       promise_(&promise_of(device != "cpu", options.kernels)) {}
 
+void Target::set_phase(Phase phase) {
+  phase_ = phase;
+  device_->set_phase(phase);
+}
+
 void Target::begin(const std::string& inputs) {
+  set_phase(Phase::kPrefill);
   inputs_ = inputs;
   device_->take_trace();
 }

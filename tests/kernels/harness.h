@@ -15,12 +15,18 @@
 
 namespace tessera::test {
 
+inline constexpr std::array kPhases = {Phase::kPrefill, Phase::kDecode};
+
+inline const char* name_of(Phase phase) { return phase == Phase::kDecode ? "decode" : "prefill"; }
+
 // The coarsest rounding in a kernel. kInt8 is for activations in groups of 32, and allows kF16 too.
 enum Precision : uint8_t { kF32, kF16, kInt8 };
 
 struct Kernel {
   std::string name;  // In the Trace.
   Precision precision;
+  // The kernel that may run instead, for several tokens and a large matrix.
+  std::string if_large;
 };
 
 // What a kernel set promises.
@@ -28,8 +34,8 @@ struct Promise {
   bool gpu;
   std::string set;
   Precision activation_precision;
-  Kernel (*gemm)(int tokens, bool quantised);  // Whether any part is.
-  std::string (*attention)(HeadShape shape, int tokens);
+  Kernel (*gemm)(Phase phase, int tokens, bool quantised);  // Whether any part is.
+  std::string (*attention)(Phase phase, HeadShape shape);
 };
 
 // A right answer, and how far from it each Precision may land.
@@ -47,7 +53,14 @@ class Target {
   Device& device() const { return *device_; }
   const Promise& promise() const { return *promise_; }
 
-  // Names the inputs for the failures that follow, and empties the trace.
+  Phase phase() const { return phase_; }
+  void set_phase(Phase phase);
+  // The phases in which the target has GEMMs of its own. The CPU's serve both.
+  std::span<const Phase> gemm_phases() const {
+    return std::span(kPhases).first(promise_->gpu ? 2 : 1);
+  }
+
+  // Names the inputs for the failures that follow, empties the trace, and goes back to prefill.
   void begin(const std::string& inputs);
   // Prints only a test case's first few failures.
   void expect(bool passed, const std::string& complaint);
@@ -65,6 +78,7 @@ class Target {
  private:
   std::unique_ptr<Device> device_;
   const Promise* promise_;
+  Phase phase_ = Phase::kPrefill;
   Buffer staging_;
   size_t staging_bytes_ = 0;
   std::string inputs_;

@@ -132,6 +132,7 @@ Paging::Paging(Random& random, HeadShape shape, const std::vector<Chunk>& chunks
     pages += pages_for(chunk.end());
     limits = {limits.rows + chunk.tokens, limits.spans + 1, std::max(limits.context, chunk.end())};
   }
+  limits.decode_rows = std::min(limits.rows, 320);
   pages += 3 + pages / 4;
   order_ = random.permutation(pages);
   // Page 0 is unused: it is where a padded page table would lead.

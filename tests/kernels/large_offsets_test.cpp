@@ -61,6 +61,7 @@ TEST_CASE("large offsets: the last pages of the KV cache") {
               target, Random(position).normals(static_cast<size_t>(tokens) * kCols), kCols);
           const TestActivations queries(target, tokens, kShape.heads * kShape.size);
           const TestActivations out(target, tokens, kShape.heads * kShape.size);
+          target.set_phase(tokens == 1 ? Phase::kDecode : Phase::kPrefill);
           batch->assign(std::array{BatchSpan{position, tokens, pages}});
           device.run(RopeAttentionOp{
               qkv, {.frequencies = frequencies.data()}, {0.1F}, *batch, cache, queries, out});
@@ -103,6 +104,7 @@ TEST_CASE("large offsets: the last slot of recurrent state") {
                                  columns(x, 0, kShape.value_heads),
                                  columns(x, 4, kShape.value_heads)};
         const TestActivations out(target, tokens, kShape.value_width());
+        target.set_phase(tokens == 1 ? Phase::kDecode : Phase::kPrefill);
         batch->assign(std::array{BatchSpan{position, tokens, pages, {}, far ? kLastSlot : 0}});
         device.run(DeltaNetOp{net, inputs, {state.get(), kStride}, *batch, workspace.data(), out});
         std::ranges::copy(out.read(), std::back_inserter(results));
@@ -129,7 +131,10 @@ TEST_CASE("large offsets: the last expert") {
       return;
     }
     const auto loaded = device.load_experts(experts, 1, {});
-    for (const int rows : {1, 2 * kMaxExperts}) {
+    using enum Phase;
+    for (const auto& step : {std::pair(kDecode, 1), {kDecode, 200}, {kPrefill, 2 * kMaxExperts}}) {
+      const int rows = step.second;
+      target.set_phase(step.first);
       device.reserve(rows);
       const TestTensor x(target, random.activations(rows, kSize), kSize);
       const TestActivations workspace(target, rows, kSize);

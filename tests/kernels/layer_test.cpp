@@ -35,6 +35,7 @@ class Layer {
     for (const Step& step : steps) {
       const Paging paging(random_, kShape, step);
       REQUIRE(paging.pages <= kPages);
+      target_.set_phase(std::ssize(step) == rows_ ? Phase::kDecode : Phase::kPrefill);
       batch_->assign(paging.spans);
       std::vector<Token> tokens = {~0};
       while (std::ssize(tokens) < rows_) tokens.push_back(random_.below(kVocab));
@@ -197,7 +198,12 @@ TEST_CASE("layer: a GEMM computes a deferred residual add" * doctest::test_suite
   for (const int rows : {1, 3, 40})
     for (const TensorType type : {TensorType::Q4_K, TensorType::F16})
       for_each_target(std::to_string(rows) + " rows of " + std::string(traits_of(type).name),
-                      [&](Target& target) { check_lazy_sum(target, rows, type); });
+                      [&](Target& target) {
+                        for (const Phase phase : target.gemm_phases()) {
+                          target.set_phase(phase);
+                          check_lazy_sum(target, rows, type);
+                        }
+                      });
 }
 
 TEST_SUITE_BEGIN("layer");

@@ -51,6 +51,17 @@ TEST_CASE("a hit is whole pages, and needs every token before them to match") {
   CHECK(cache.cost(cache.find(Tokens{1, 2, 3, 4}), 7) == 2);
 }
 
+TEST_CASE("a short prefilled branch does not hide a longer one that decode wrote") {
+  KvCache cache(16, 2);
+  const Tokens chat = {1, 2, 3, 4, 5, 6, 7, 8};
+  BlockTable reply = cache.acquire({});
+  cache.extend(reply, 8);
+  cache.publish(reply, chat, {.prompt_length = 2});
+  const BlockTable prompt = compute(cache, {1, 2, 3, 4}, false);
+  CHECK(found(cache, chat) == 8);
+  CHECK(cache.find(Tokens{1, 2, 3, 4, 9, 9}).pages.back() == prompt.pages[1]);
+}
+
 TEST_CASE("eviction takes the least recently used, from its end") {
   KvCache cache(4, 1);
   remember(cache, {1, 2});

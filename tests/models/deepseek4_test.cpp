@@ -28,7 +28,8 @@ void check_steps(const ModelFiles& files, const std::string& name, const std::st
                         .tokens = std::span(tokens).first(count),
                         .pages = pages,
                         .sample = sample,
-                        .window_pages = pages};
+                        .window_pages = pages,
+                        .phase = count == 1 ? Phase::kDecode : Phase::kPrefill};
     position += count;
     device.take_trace();
     model.runner->launch({&span, 1});

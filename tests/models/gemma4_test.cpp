@@ -87,14 +87,14 @@ TEST_CASE("gemma4: prefill's early exit after the last layer with a KV cache cha
     CHECK(fewer_tiles < all_tiles);
     REQUIRE(whole.size() == size_t{2} * TinyModel::kVocab);
     REQUIRE(early.size() == whole.size());
-    // Small batches take other kernels than large ones, and a GPU's round their activations to f16.
+    // After the exit rows are decoded, and a GPU's kernels round their activations to f16.
     const float rounding = device == "cpu" ? 1e-3F : 0.1F;
     CHECK(std::ranges::equal(early, whole,
                              [&](float a, float b) { return std::abs(a - b) < rounding; }));
   }
 }
 
-TEST_CASE("gemma4: where a row's sums do not depend on its neighbours, that changes no bit") {
+TEST_CASE("gemma4: where both phases have the same arithmetic, that changes no bit") {
   CHECK(logits_and_tiles("cpu", true, "scalar").first ==
         logits_and_tiles("cpu", false, "scalar").first);
 }

@@ -122,7 +122,9 @@ class Rig {
     const bool sample = tokens == 0 || position + tokens == std::ssize(own.text);
     const auto known =
         tokens > 0 ? std::span(own.text).subspan(position, tokens) : std::span<const Token>();
-    return {slot, position, known, own.pages, {}, sample, true, defer};
+    StepSpan result{slot, position, known, own.pages, {}, sample, true, defer};
+    result.phase = tokens == 0 ? Phase::kDecode : Phase::kPrefill;
+    return result;
   }
 
   void launch(const std::vector<StepSpan>& spans) {
@@ -215,7 +217,7 @@ void run_history(Rig& rig) {
   Tokens branch(rig.text(0).begin(), rig.text(0).begin() + kPageTokens);
   branch.push_back(199);
   rig.start(2, branch, {5, 7});
-  rig.launch({rig.span(2, kPageTokens, 1), rig.span(0, 67)});
+  rig.launch({rig.span(0, 67), rig.span(2, kPageTokens, 1)});
   // Under a grammar.
   rig.launch({rig.span(2, 65, 0, true), rig.span(1, 7)});
   rig.sample_deferred(2, 66, 33);

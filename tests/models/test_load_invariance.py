@@ -1,58 +1,81 @@
-"""What other requests, pre-emption and the cache may do to a greedy reply."""
+"""Other requests, pre-emption, -ub, the prefix cache and a layer split change no bit of a reply."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from deepseek4_models import without_choices
-from logprobs import continue_from, decode
+from logprobs import TINY_VOCAB, continue_from, decode, ids_by_name, score
 
-from bench.synth import build_model, write_gguf
+TOKENS = 135  # A reply takes two or three more pages, and admission keeps only one for it.
+# With -ub 50, two prompts end in a chunk of one token. One is a single token.
+LENGTHS = [1, 33, 60, 61, 62, 63, 64, 65, 125, 126, 190, 257]
+PROMPTS = [np.random.RandomState(n).randint(3, 256, size=n).tolist() for n in LENGTHS]
+# More sequences run at once than the largest exact bucket holds, and their replies overflow.
+CROWDED = ("-c", 1536, "-np", len(PROMPTS), "-ub", 50)
 
-TOKENS = 250
-CROWDED = ("-c", 1024, "-np", 4)  # Any three requests overflow the pool.
-PROMPTS = np.random.RandomState(1).randint(3, 256, size=(6, 200)).tolist()
-
-
-def differences_under_load(server):
-    """For each token, how far its logprobs are from those alone, until the replies part."""
-    with ThreadPoolExecutor(len(PROMPTS)) as pool:
-        replies = list(pool.map(lambda prompt: continue_from(server, prompt, TOKENS)[0], PROMPTS))
-    assert re.search(r"^tessera_preemptions_total [1-9]", server.get("/metrics"), re.M)
-    differences = []
-    for prompt, reply in zip(PROMPTS, replies, strict=True):
-        alone = decode(server, prompt, TOKENS)
-        parted = np.flatnonzero(np.array(alone.names) != reply.names)
-        compared = parted[0] + 1 if parted.size else TOKENS
-        differences += reply.errors(alone).max(axis=1)[:compared].tolist()
-    return np.array(differences)
-
-
-@pytest.mark.parametrize(
-    "preset",
-    [
-        "tiny-deepseek4",
-        "tiny-deepseek4-q2",
-        "tiny-qwen3moe",
-        "tiny-gemma4",
-        "tiny-quants",
-        "tiny-qwen35",
-        "tiny-qwen4exp",
-    ],
-)
-def test_invariant_kernels_change_no_bit(preset, targets, synth_model, start_server):
-    if targets[0].device == "cpu":
-        pytest.skip("needs a GPU")
-    server = start_server(synth_model(preset), "--kernels", "invariant", *CROWDED)
-    assert differences_under_load(server).max() == 0
+FAMILIES = [
+    "tiny-llama",
+    "tiny-qwen3moe",
+    "tiny-gemma4",
+    "tiny-qwen35",
+    "tiny-qwen35moe",
+    "tiny-qwen4exp",
+]
+CASES = [
+    *((preset, cache) for preset in FAMILIES for cache in ("f16", "q8_0")),
+    ("tiny-quants", "f16"),
+    ("tiny-gemma4-12b", "f16"),
+    ("tiny-deepseek4", "f16"),  # Its cache is always f16.
+    ("tiny-deepseek4-q2", "f16"),
+]
 
 
-def test_without_choices_every_token_stays_within_rounding(target, tmp_path, start_server):
-    """With all rows and fixed experts there is no tie to tip, so one stray token is a fault."""
-    model = build_model("tiny-deepseek4")
-    without_choices(model)
-    write_gguf(model, 1, tmp_path / "model.gguf")
-    server = start_server(tmp_path / "model.gguf", *target.flags, *CROWDED)
-    differences = differences_under_load(server)
-    assert differences.size > 2 * TOKENS and differences.max() < 0.02
+def replies(server, cache_prompt):
+    """One request for all prompts, so that they arrive together however fast the server is."""
+    body = {"prompt": PROMPTS, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+    response = server.post("/v1/completions", {**body, "logprobs": 3, "cache_prompt": cache_prompt})
+    return [choice["logprobs"] for choice in response["choices"]]
+
+
+def preemptions(server):
+    return int(re.search(r"^tessera_preemptions_total (\d+)", server.get("/metrics"), re.M)[1])
+
+
+@pytest.mark.parametrize(("preset", "cache"), CASES)
+def test_a_reply_has_the_same_bits_however_it_is_batched(
+    preset, cache, target, synth_model, start_server
+):
+    if target.kernels == "scalar" and (preset, cache) != CASES[0]:
+        pytest.skip("the scalar kernels are slow")
+    model = synth_model(preset)
+    flags = ("--kernels", target.kernels, "-ctk", cache, "-ctv", cache, "-t", 1)
+    whole = ("--device", target.device)
+    split = ("--device", f"{target.device},{target.device}", "-sm", "layer", "-ts", "1,1")
+
+    idle = start_server(model, *flags, *whole, "-c", 2048, "-np", 1)
+    alone, scores = replies(idle, cache_prompt=False), score(idle, PROMPTS[-1])
+    hit, cached = continue_from(idle, PROMPTS[-1], 8)
+    assert cached > 0 and hit == decode(idle, PROMPTS[-1], 8)
+
+    # To start few servers, each family is split with one of its cache types.
+    crowded = start_server(model, *flags, *(split if cache == "f16" else whole), *CROWDED)
+    # Without the cache, a pre-empted sequence replays all that it has generated.
+    assert replies(crowded, cache_prompt=False) == alone
+    replayed = preemptions(crowded)
+    with ThreadPoolExecutor(1) as pool:
+        scored = pool.submit(score, crowded, PROMPTS[-1])
+        assert replies(crowded, cache_prompt=True) == alone
+        assert scored.result() == scores
+    assert preemptions(crowded) > replayed > 0
+
+
+@pytest.mark.parametrize("preset", ["tiny-llama", "tiny-qwen35"])
+def test_invariant_keeps_the_bits_of_a_second_turn(preset, targets, synth_model, start_server):
+    flags = ("--device", targets[0].device, "--kernels", "invariant", "-c", 2048, "-np", 1)
+    server = start_server(synth_model(preset), *flags)
+    first, _ = continue_from(server, PROMPTS[-2], 100)
+    chat = PROMPTS[-2] + [ids_by_name(TINY_VOCAB)[name] for name in first.names] + PROMPTS[1]
+    reply, cached = continue_from(server, chat, 8)
+    assert cached == 128  # Of the first prompt, and nothing that was decoded.
+    assert reply == decode(server, chat, 8)

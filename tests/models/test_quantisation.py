@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from logprobs import Tolerance, decode, golden_scores, read_golden, score
+from logprobs import Tolerance, decode, decode_golden, golden_scores, read_golden, score
 from model_io import convert_to_gguf
 from tiny_models import write_tiny_model
 
@@ -27,9 +27,8 @@ def test_q8_0_cache(name, keys, values, size, target, start_server, tmp_path):
     tokens = golden["prompt"] + golden["reply"]
     scored = score(server, tokens)
     Q8_0_CACHE.check("as a prompt", scored, golden_scores(golden))
-    # A step of one token takes the kernels that decode.
-    stepwise = start_server(model, *flags, "-ctk", keys, "-ctv", values, "-ub", 1)
-    Q8_0_CACHE.check("by tokens", score(stepwise, tokens), golden_scores(golden))
+    decoded = decode_golden(server, golden, cache_prompt=False)
+    Q8_0_CACHE.check("decoded", decoded, golden_scores(golden)[-len(decoded) :])
     plain = score(start_server(model, *flags), tokens)
     assert not np.array_equal(scored.table, plain.table), "an f16 cache stood in"
 

@@ -224,7 +224,8 @@ TEST_CASE("whatever is asked for, a step holds one token for each slot and respe
         CHECK(limits.slots <= limits.busy_step_tokens);
         CHECK(limits.busy_step_tokens <= limits.step_tokens);
         CHECK(limits.context <= limits.pages * kPageTokens);
-        if (step > 0) CHECK(limits.step_tokens <= std::max(step, slots));
+        if (step > 0) CHECK(limits.step_tokens <= std::max({step, slots, kChunkAlignment}));
+        CHECK(limits.step_tokens >= kChunkAlignment);
         if (pool > 0) CHECK(limits.context == std::min(pool, 40960));
       }
 }

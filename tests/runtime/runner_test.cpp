@@ -1,5 +1,6 @@
 // Properties of the runner, on every device that is here.
 #include <doctest/doctest.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <limits>
@@ -7,6 +8,8 @@
 #include <set>
 
 #include "runtime/load.h"
+#include "tests/models/tiny_deepseek4.h"
+#include "tests/models/tiny_gemma4.h"
 #include "tests/models/tiny_model.h"
 
 namespace tessera::test {
@@ -19,7 +22,7 @@ constexpr int kSlots = 3;
 constexpr int kPagesPerSlot = 6;
 constexpr int kWhole = kPagesPerSlot * kPageTokens;
 
-// Kernels for one row and for many round their activations differently. A wrong row, position or
+// Prefill and decode round their activations differently. A wrong row, position or
 // page moves this model's logprobs by about 1.
 constexpr float kRounding = 0.05F;
 
@@ -53,6 +56,11 @@ void check_close(std::span<const SampleResult> a, std::span<const SampleResult> 
   }
 }
 
+void check_same(const Samples& a, const Samples& b) {
+  CHECK(tokens_of(a) == tokens_of(b));
+  CHECK(each(a, &SampleResult::logprob) == each(b, &SampleResult::logprob));
+}
+
 // Gives each slot its own scattered pages, and drives whole sequences through a runner.
 class Driver {
  public:
@@ -74,7 +82,12 @@ class Driver {
     const int last = position + std::max(1, static_cast<int>(tokens.size())) - 1;
     const auto pages =
         std::span(pages_).subspan(size_t{kPagesPerSlot} * slot, last / kPageTokens + 1);
-    return {slot, position, tokens, pages, {}, sample};
+    return {.slot = slot,
+            .position = position,
+            .tokens = tokens,
+            .pages = pages,
+            .sample = sample,
+            .phase = tokens.empty() ? Phase::kDecode : Phase::kPrefill};
   }
 
   StepResult run(const std::vector<StepSpan>& spans) {
@@ -90,6 +103,7 @@ class Driver {
       const size_t count = std::min(chunk, text.size() - 1 - at);
       StepSpan next = span(0, static_cast<int>(at), text.subspan(at, count), false);
       next.score = text.subspan(at + 1, count);
+      next.scoring = true;
       std::ranges::copy(run({next}).samples, std::back_inserter(scores));
     }
     return scores;
@@ -100,7 +114,16 @@ class Driver {
                    const Tokens& generated = {}) {
     const Tokens known = joined(prompt, generated);
     runner_->start(slot, sampling, {known, prompt.size()});
-    runner_->launch(std::vector{span(slot, 0, known, true)});
+    StepSpan next = span(slot, 0, prompt, generated.empty());
+    for (std::span<const Token> rest = generated; !rest.empty();
+         rest = rest.subspan(next.tokens.size())) {
+      run({next});
+      const size_t rows = std::min<size_t>(rest.size(), runner_->limits().decode_rows());
+      next = span(slot, static_cast<int>(known.size() - rest.size()), rest.first(rows),
+                  rows == rest.size());
+      next.phase = Phase::kDecode;
+    }
+    runner_->launch({&next, 1});
     Samples reply;
     for (int i = 0; i < count; ++i) {
       if (i + 1 < count)
@@ -124,14 +147,16 @@ void on_each_device(const Test& test) {
   }
 }
 
-TEST_CASE("chunking changes a prompt's scores only by rounding") {
+TEST_CASE(
+    "chunking changes no bit of a prompt's scores, or only by rounding if it is not aligned") {
   on_each_device([](Driver& driver) {
-    const Tokens text = random_tokens(330, 1);  // More rows than one tile of logits has.
+    const Tokens text = random_tokens(322, 1);  // Several tiles of logits, and one row more.
     const Samples whole = driver.score(text);
     CHECK(tokens_of(whole) == Tokens(text.begin() + 1, text.end()));
     const std::vector<float> logprobs = each(whole, &SampleResult::logprob);
     CHECK(std::ranges::max(logprobs) - std::ranges::min(logprobs) > 3);
-    for (const size_t chunk : {1, 7, 64, 65, 200}) check_close(driver.score(text, chunk), whole);
+    for (const size_t chunk : {32, 64, 160, 288}) check_same(driver.score(text, chunk), whole);
+    for (const size_t chunk : {1, 7, 65, 200}) check_close(driver.score(text, chunk), whole);
   });
 }
 
@@ -147,33 +172,91 @@ TEST_CASE("tokens fed back on the device get the logprobs that scoring gives the
 
 TEST_CASE("a mixed step gives each span what it would get alone") {
   on_each_device([](Driver& driver) {
-    const Tokens texts[kSlots] = {random_tokens(70, 3), random_tokens(9, 4), random_tokens(90, 5)};
-    for (int slot = 0; slot < kSlots; ++slot) driver.runner().start(slot, {{.logprobs = 0}}, {});
+    const Tokens texts[kSlots] = {random_tokens(70, 3), random_tokens(9, 4), random_tokens(97, 5)};
+    const Sampling sampling{{.logprobs = 0}};
+    for (int slot = 0; slot < kSlots; ++slot) driver.runner().start(slot, sampling, {});
 
     const std::span<const Token> longest = texts[2];
-    CHECK(driver.run({driver.span(2, 0, longest.first(30), false)}).samples.empty());
+    const Samples first =
+        driver.run({driver.span(2, 0, longest.first(32), false), driver.span(0, 0, texts[0], true)})
+            .samples;
     StepSpan scored = driver.span(1, 0, texts[1], true);
     scored.score = std::span(texts[1]).subspan(1);
-    const Samples first = driver
-                              .run({driver.span(2, 30, longest.subspan(30, 59), false), scored,
-                                    driver.span(0, 0, texts[0], true)})
-                              .samples;
+    scored.scoring = true;
     const Samples second = driver
-                               .run({driver.span(0, 70, {}, true), driver.span(1, 9, {}, true),
-                                     driver.span(2, 89, longest.last(1), true)})
+                               .run({driver.span(0, 70, {}, true),
+                                     driver.span(2, 32, longest.subspan(32, 64), false), scored})
                                .samples;
-    REQUIRE(first.size() == 10);
-    REQUIRE(second.size() == 3);
+    const Samples third = driver
+                              .run({driver.span(1, 9, {}, true), driver.span(0, 71, {}, true),
+                                    driver.span(2, 96, longest.last(1), true)})
+                              .samples;
+    REQUIRE(first.size() == 1);
+    REQUIRE(second.size() == 10);
+    REQUIRE(third.size() == 3);
 
-    const auto check_ending = [&](const Tokens& text, const Samples& ending) {
-      const Samples alone = driver.score(joined(text, tokens_of(ending)));
-      check_close(ending, std::span(alone).last(ending.size()));
-    };
-    check_close(std::span(first).first(8), driver.score(texts[1]));
-    check_ending(texts[0], {first[9], second[0]});
-    check_ending(texts[1], {first[8], second[1]});
-    check_ending(texts[2], {second[2]});
+    check_same({first[0], second[0], third[1]}, driver.generate(0, texts[0], 3, sampling));
+    check_same({second.begin() + 1, second.end()},
+               driver.score(joined(texts[1], {second.back().token})));
+    check_same({third[0]}, driver.generate(0, texts[1], 1, sampling, {second.back().token}));
+    check_same({third[2]}, driver.generate(0, texts[2], 1, sampling));
   });
+}
+
+// The logits as 12 of 16 slots decode a few tokens, `count` in a step, and then as all do.
+std::vector<float> logits_after_decoding(const ModelFiles& files, RunnerOptions options,
+                                         int count) {
+  options.threads = 1;
+  options.slots = 16;
+  options.pool_tokens = options.slots * kPageTokens;
+  const auto runner = load_model(files, options).runner;
+  const Tokens text = random_tokens(40, 12);
+  std::vector<int32_t> pages(options.slots);
+  std::iota(pages.begin(), pages.end(), 0);
+  std::vector<StepSpan> spans;
+  for (int slot = 0; slot < options.slots; ++slot) {
+    runner->start(slot, {}, {});
+    const auto own = std::span(pages).subspan(slot, 1);
+    spans.push_back({.slot = slot,
+                     .tokens = std::span(text).subspan(slot, 5),
+                     .pages = own,
+                     .sample = true,
+                     .keep_logits = true,
+                     .window_pages = own});
+  }
+  std::vector<float> logits;
+  const auto run = [&](std::span<StepSpan> step) {
+    runner->launch(step);
+    std::ranges::copy(runner->collect().logits, std::back_inserter(logits));
+    for (StepSpan& span : step) {
+      span.position += std::max(static_cast<int>(span.tokens.size()), 1);
+      span.tokens = {};
+      span.phase = Phase::kDecode;
+    }
+  };
+  run(spans);
+  constexpr int kDecoding = 12;
+  for (int step = 0; step < 3; ++step)
+    for (int first = 0; first < kDecoding; first += count)
+      run(std::span(spans).subspan(first, count));
+  run(spans);
+  return logits;
+}
+
+TEST_CASE("the idle rows that pad a decode pass change nothing, in it or in other slots") {
+  const auto check = [](const ModelFiles& files) {
+    for (const std::string& device : device_names()) {
+      for (const std::string& devices : {device, fmt::format("{0},{0}", device)}) {
+        CAPTURE(devices);
+        RunnerOptions options{.device = devices, .pad_on_cpu = true};
+        if (devices != device) options.shares = {1, 1};
+        CHECK((logits_after_decoding(files, options, 12) ==
+               logits_after_decoding(files, options, 4)));
+      }
+    }
+  };
+  check(TinyGemma().save());
+  check(TinyDeepSeek().save());
 }
 
 TEST_CASE("a request gives the same bits every time, in any slot") {
@@ -182,9 +265,7 @@ TEST_CASE("a request gives the same bits every time, in any slot") {
     const Sampling greedy{{.temperature = 0, .logprobs = 0}};
     const Samples first = driver.generate(0, prompt, 40, greedy);
     for (int slot = 0; slot < kSlots; ++slot) {
-      const Samples again = driver.generate(slot, prompt, 40, greedy);
-      CHECK(tokens_of(again) == tokens_of(first));
-      CHECK(each(again, &SampleResult::logprob) == each(first, &SampleResult::logprob));
+      check_same(driver.generate(slot, prompt, 40, greedy), first);
     }
   });
 }
@@ -192,12 +273,15 @@ TEST_CASE("a request gives the same bits every time, in any slot") {
 TEST_CASE("pre-emption changes neither a seeded reply nor its penalties") {
   on_each_device([](Driver& driver) {
     const Tokens prompt = random_tokens(20, 7);
-    const Sampling no_repeats{{.temperature = 20, .presence_penalty = 1e4, .seed = 9}};
-    const Tokens whole = tokens_of(driver.generate(0, prompt, 100, no_repeats));
-    CHECK(std::set(whole.begin(), whole.end()).size() == whole.size());
-    const Tokens before(whole.begin(), whole.begin() + 80);
-    CHECK(joined(before, tokens_of(driver.generate(1, prompt, 20, no_repeats, before))) == whole);
-    CHECK(tokens_of(driver.generate(0, prompt, 100, no_repeats)) == whole);
+    const Sampling no_repeats{
+        {.temperature = 20, .presence_penalty = 1e4, .seed = 9, .logprobs = 0}};
+    const Samples whole = driver.generate(0, prompt, 100, no_repeats);
+    const Tokens tokens = tokens_of(whole);
+    CHECK(std::set(tokens.begin(), tokens.end()).size() == tokens.size());
+    const Tokens before(tokens.begin(), tokens.begin() + 80);
+    check_same(driver.generate(1, prompt, 20, no_repeats, before),
+               {whole.begin() + 80, whole.end()});
+    check_same(driver.generate(0, prompt, 100, no_repeats), whole);
   });
 }
 
@@ -257,7 +341,7 @@ TEST_CASE("deferred logits outlast other steps, and are sampled under their mask
     CHECK(tokens_of(driver.runner().collect().samples) ==
           Tokens{ranked.top[2].token, ranked.top[1].token});
     const Samples next = driver.runner().collect().samples;
-    check_close(next, driver.generate(0, joined(prompt, {ranked.top[2].token}), 1, greedy));
+    check_same(next, driver.generate(0, prompt, 1, greedy, {ranked.top[2].token}));
   });
 }
 
@@ -266,6 +350,7 @@ TEST_CASE("kept logits are those that were scored or sampled") {
     const Tokens text = random_tokens(300, 10);  // More rows than have logits at once.
     StepSpan prompt = driver.span(0, 0, text, true);
     prompt.score = std::span(text).subspan(1);
+    prompt.scoring = true;
     driver.runner().start(0, {{.logprobs = 0}}, {});
     for (StepSpan span : {prompt, driver.span(0, 300, {}, true)}) {
       span.keep_logits = true;
@@ -301,6 +386,8 @@ TEST_CASE("a step that would reach outside the device's memory is never launched
   short_of_pages.position = kPageTokens - 1;
   CHECK_THROWS_AS(driver.run({driver.span(0, 0, unknown, true)}), std::logic_error);
   CHECK_THROWS_AS(driver.run({short_of_pages}), std::logic_error);
+  CHECK_THROWS_AS(driver.run({driver.span(0, 0, pair, true), driver.span(1, 0, {}, true)}),
+                  std::logic_error);
   CHECK_THROWS_AS(driver.runner().collect(), std::logic_error);
   CHECK(driver.run({driver.span(0, 0, pair, true)}).samples.size() == 1);
 }

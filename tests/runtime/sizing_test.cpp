@@ -5,6 +5,8 @@
 
 #include <stdexcept>
 
+#include "runtime/decode_buckets.h"
+
 namespace tessera {
 namespace {
 
@@ -49,7 +51,7 @@ TEST_CASE("by default, windows fit any card and leave memory for the KV cache") 
     const size_t windows = limits.retention.window_pages * bytes.window_page;
     CHECK(windows + limits.pages * bytes.page <= free);
     CHECK(windows < free * 2 / 3);
-    CHECK(limits.retention.window_pages >= live_window_pages(1024, batch_limits(limits)));
+    CHECK(limits.retention.window_pages >= live_window_pages(1024, limits));
     CHECK(limits.busy_step_tokens <= limits.step_tokens);
   }
   CHECK(fitted(shape, {}, 3 * kGiB).slots == 1);
@@ -57,14 +59,22 @@ TEST_CASE("by default, windows fit any card and leave memory for the KV cache") 
   CHECK(fitted(shape, {}, 58 * kGiB).step_tokens == 4096);
 }
 
-TEST_CASE("the KV cache leaves VRAM for each slot's decode graph") {
+TEST_CASE("the KV cache leaves VRAM for each bucket's decode graph") {
   const ModelShape shape{
       .context = 32768, .attention = {{32, 8, 128}}, .layers = std::vector<LayerShape>(36)};
   const auto cache_with = [&](int slots) {
     return fitted(shape, {.slots = slots}, 2 * kGiB).pages * cache_bytes(shape).page;
   };
   CHECK(cache_with(32) > kGiB);
-  CHECK(cache_with(256) + 256 * (4 * kMiB) < 2 * kGiB);
+  CHECK(cache_with(256) == cache_with(32));
+  CHECK(cache_with(1024) < cache_with(32));
+  CHECK(cache_with(1024) + decode_buckets(1024).size() * (4 * kMiB) < 2 * kGiB);
+}
+
+TEST_CASE("buckets are exact for a few rows, then coarser, and end at the slots") {
+  CHECK(decode_buckets(3) == std::vector{1, 2, 3});
+  CHECK(decode_buckets(100) ==
+        std::vector{1, 2, 3, 4, 5, 6, 7, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 100});
 }
 
 TEST_CASE(

@@ -66,6 +66,7 @@ class Rig {
 
   StepSpan chunk(int slot, int position) const {
     StepSpan span = decode(slot, position);
+    span.phase = Phase::kPrefill;
     span.tokens = std::span(text_).subspan(slot + position, kChunk);
     span.sample = span.keep_logits = position + kChunk == kPrompt;
     if (has_state() && slot == 0 && position == kChunk) span.checkpoints = {&kCheckpoint, 1};
@@ -92,7 +93,8 @@ class Rig {
             .pages = pages,
             .sample = true,
             .keep_logits = true,
-            .window_pages = pages};
+            .window_pages = pages,
+            .phase = Phase::kDecode};
   }
 
   void sample_under_mask() {
@@ -108,7 +110,7 @@ class Rig {
 
   void resume_from_checkpoint() {
     if (has_state()) runner_->restore(0, kCheckpoint.state_slot);
-    launch({chunk(0, kCheckpoint.position), decode(2, kPrompt + 4)});
+    launch({decode(2, kPrompt + 4), chunk(0, kCheckpoint.position)});
   }
 
   void collect() {

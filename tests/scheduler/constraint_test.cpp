@@ -61,7 +61,7 @@ TEST_CASE("the others keep two steps in flight while a mask is late") {
   rig.mask_arrives = [](Iteration) { return false; };
   Request request = constrained(0, 20);
   SUBCASE("of a request that arrives with them") {}
-  SUBCASE("of a request that was alone, and would wait for all its masks") {
+  SUBCASE("of a request that was alone") {
     request.choices = 2;
     request.cache_prompt = false;
   }
@@ -110,23 +110,6 @@ TEST_CASE("a constraint that throws ends its own request") {
   }
   rig.clients.pop_back();
   rig.finish();
-}
-
-TEST_CASE("with cache_prompt false, the steps do not depend on when masks come") {
-  Request request = constrained(0, 30);
-  request.choices = 6;
-  request.cache_prompt = false;
-  request.stop_tokens = counting(0, 50);
-  Rig rig(kSmallVocabulary);
-  rig.submit(request);
-  rig.finish();
-  const Sizes first = std::exchange(rig.runner.history, {});
-  Dice dice(1);
-  rig.is_patient = [&] { return dice.one_in(2); };
-  rig.mask_arrives = [&](Iteration) { return dice.one_in(5); };
-  rig.submit(request);
-  rig.finish();
-  CHECK(rig.runner.history == first);
 }
 
 }  // namespace

@@ -94,9 +94,11 @@ void check_drafts_change_nothing(const ModelFiles& files, RunnerOptions options)
 }
 
 TEST_CASE("drafts save steps, and change no token and no logprob") {
-  for (const char* devices : {"cpu", "cpu,cpu"}) {
+  std::vector<std::string> machines = device_names();
+  machines.emplace_back("cpu,cpu");
+  for (const std::string& devices : machines) {
     CAPTURE(devices);
-    const RunnerOptions options{.device = devices, .kernels = "scalar"};
+    const RunnerOptions options{.device = devices};
     check_drafts_change_nothing(TinyModel().save(), options);
     check_drafts_change_nothing(TinyGemma().save(), options);
   }

@@ -84,7 +84,9 @@ class FakeRunner : public Runner {
 
   void start(int slot, const Sampling& sampling, KnownTokens known) override {
     slot_owner_.at(slot) = static_cast<int>(owners_.size());
-    owners_.push_back({.seed = sampling.seed, .generated = known.all.size() - known.prompt_length});
+    owners_.push_back({.seed = sampling.seed,
+                       .prompt_length = static_cast<int>(known.prompt_length),
+                       .generated = known.all.size() - known.prompt_length});
   }
 
   void restore(int slot, int checkpoint_slot) override {
@@ -96,16 +98,23 @@ class FakeRunner : public Runner {
     expect(!spans.empty() && forward_in_flight() < limits_.depth, "an empty step, or too many");
     Step step{.restores = std::exchange(restores_, {})};
     std::set<int> slots;
-    int tokens = 0;
+    std::map<Phase, int> rows;
     auto& sizes = history.emplace_back();
     for (const StepSpan& span : spans) {
       step.spans.push_back(copy(span));
       expect(slots.insert(span.slot).second, "two spans in one slot");
-      tokens += sizes.emplace_back(step.spans.back().size + span.drafts);
+      check_phase(span, step.spans.back().size);
+      rows[span.phase] += sizes.emplace_back(step.spans.back().size + span.drafts);
       device_tokens += span.tokens.empty() ? 1 : 0;
       device_positions += span.unverified > 0 ? 1 : 0;
     }
-    expect(tokens <= limits_.step_tokens, "a step beyond the budget");
+    expect(rows[Phase::kPrefill] <= limits_.step_tokens &&
+               rows[Phase::kDecode] <= limits_.decode_rows(),
+           "a pass beyond the budget");
+    const auto pass_of = [](const StepSpan& span) {
+      return std::pair(span.phase == Phase::kPrefill, span.scoring);
+    };
+    expect(std::ranges::is_sorted(spans, {}, pass_of), "passes out of order");
     steps_.push_back(std::move(step));
     check_writes_are_private();
     check_spans_are_independent();
@@ -150,9 +159,11 @@ class FakeRunner : public Runner {
   struct Entry {
     uint64_t before = 0, state = 0;
     bool finite = true;
+    bool decoded = false;
   };
   struct Owner {
     uint64_t seed = 0;
+    int prompt_length = 0;
     size_t generated = 0;
     Token chosen = -1;
     int length = -1;  // As the device knows it.
@@ -191,6 +202,17 @@ class FakeRunner : public Runner {
             span.sample,
             span.defer,
             slot_owner_.at(span.slot)};
+  }
+
+  void check_phase(const StepSpan& span, int size) const {
+    const int prompt_length = owners_.at(slot_owner_.at(span.slot)).prompt_length;
+    if (span.phase == Phase::kDecode) {
+      expect(span.position >= prompt_length && !span.scoring, "a prompt's token decoded");
+    } else {
+      expect(span.position + size <= prompt_length, "a generated token prefilled");
+      expect(span.position % limits_.chunk_alignment == 0, "a chunk out of alignment");
+    }
+    expect(span.scoring || span.score.empty(), "scores outside a scoring pass");
   }
 
   // No other sequence uses, in any step in flight, a page that the newest step writes.
@@ -243,10 +265,14 @@ class FakeRunner : public Runner {
   // Reads all that the span's first token sees, and gives the entry before it.
   Entry read_cache(const Span& span) {
     const Retention& kept = limits_.retention;
+    const int prompt_length = owners_[span.owner].prompt_length;
     Entry last{.state = 1};
     for (int position = 0; position < span.position; ++position) {
       const Entry& cached = entry(span, position);
       expect(cached.before == last.state, "a sequence read another's entry");
+      expect(position < prompt_length ? !cached.decoded || limits_.prompts_reuse_replies
+                                      : cached.decoded,
+             "a sequence read an entry of the other phase");
       last = {cached.before, cached.state, last.finite && cached.finite};
       if (kept.window > 0 && position >= first_key(span.position, kept.window))
         expect(window_entry(span, position) == last.state, "a sequence read another's window");
@@ -266,6 +292,7 @@ class FakeRunner : public Runner {
 
   void write(const Span& span, int position, const Entry& written) {
     entry(span, position) = written;
+    entry(span, position).decoded = position >= owners_[span.owner].prompt_length;
     if (limits_.retention.window > 0) window_entry(span, position) = written.state;
   }
 

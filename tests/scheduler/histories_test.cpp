@@ -1,4 +1,6 @@
 // Seeded random histories of arrivals, cancellations, timing and the acceptance of drafts.
+#include <numeric>
+
 #include "tests/scheduler/rig.h"
 
 namespace tessera::testing {
@@ -24,7 +26,9 @@ RunnerLimits random_limits(Dice& dice, int page_tokens) {
                       .depth = dice.between(1, 4)};
   const int pool = limits.pages * page_tokens;
   limits.context = dice.one_in(3) ? dice.between(2, pool) : pool;
-  limits.step_tokens = limits.slots + dice.between(0, 24);
+  limits.chunk_alignment = std::gcd(page_tokens, dice.between(1, 8));
+  limits.prompts_reuse_replies = !dice.one_in(3);
+  limits.step_tokens = std::max(limits.slots + dice.between(0, 24), limits.chunk_alignment);
   limits.busy_step_tokens = dice.between(1, limits.step_tokens);
   limits.concurrent_steps = std::max(limits.depth - 1, 1);
   return limits;
@@ -64,7 +68,8 @@ Retention random_retention(Dice& dice, const RunnerLimits& limits, int page_toke
   kept.window = dice.between(1, 4 * page_tokens);
   kept.window_pages =
       live_window_pages(kept.window + limits.depth * limits.max_drafts,
-                        {limits.step_tokens, limits.slots, limits.context}, page_tokens) +
+                        {limits.step_tokens, limits.slots, limits.context, limits.decode_rows()},
+                        page_tokens) +
       (dice.one_in(2) ? 0 : dice.between(1, 20));
   return kept;
 }

@@ -59,7 +59,8 @@ TEST_CASE("drafts take only the pages and rows that decodes and prefill can spar
   CHECK(spans({{drafting, drafting}, 1}) == Spans{{0, 4}, {1, 1}});
   CHECK(spans({{drafting, kDecodeAtPageEnd}, 1}) == Spans{{0, 1}, {1, 1}});
   CHECK(spans({{drafting, drafting, prompt(100)}, 2},
-              {.step_tokens = 64, .busy_step_tokens = 12}) == Spans{{0, 4}, {1, 2}, {2, 6}});
+              {.step_tokens = 64, .busy_step_tokens = 12, .chunk_alignment = 1}) ==
+        Spans{{0, 4}, {1, 2}, {2, 6}});
 }
 
 TEST_CASE("a prompt that is scored shares its step with decodes, but not with other prefills") {
@@ -79,29 +80,59 @@ TEST_CASE("on two stages, a step holds nothing that waits for the step before it
   CHECK(spans({{kDecode, kDecode, recent}}, limits) == Spans{{0, 1}, {1, 1}});
   CHECK(spans({{recent}}, limits) == Spans{{0, 1}});
   CHECK(spans({{recent, prompt(9000)}}, limits) == Spans{{1, 512}});
-  CHECK(spans({{kDecode, prompt(9000)}}, limits) == Spans{{0, 1}, {1, 511}});
+  CHECK(spans({{kDecode, prompt(9000)}}, limits) == Spans{{0, 1}, {1, 512}});
 }
 
-TEST_CASE("decodes go first, and prefill fills the step to a multiple of 128") {
-  CHECK(spans({{prompt(9000), kDecode, kDecode}}) == Spans{{1, 1}, {2, 1}, {0, 510}});
-  CHECK(spans({{kDecode, prompt(9000, 1024)}}) == Spans{{0, 1}, {1, 511}});
+TEST_CASE("decodes go first, and prefill fills its own pass to a multiple of 128") {
+  CHECK(spans({{prompt(9000), kDecode, kDecode}}) == Spans{{1, 1}, {2, 1}, {0, 512}});
+  CHECK(spans({{kDecode, prompt(9000, 1024)}}) == Spans{{0, 1}, {1, 512}});
   CHECK(spans({{kDecode, prompt(400)}}) == Spans{{0, 1}, {1, 400}});
 }
 
 TEST_CASE("beside a decode, prefill chunks shrink with context length but never to nothing") {
-  CHECK(spans({{kDecode, prompt(9000, 24576)}}) == Spans{{0, 1}, {1, 255}});
-  CHECK(spans({{kDecode, prompt(9000, 3 * 24576)}}) == Spans{{0, 1}, {1, 127}});
-  CHECK(spans({{kDecode, prompt(9000, 1 << 30)}}) == Spans{{0, 1}, {1, 1}});
+  CHECK(spans({{kDecode, prompt(9000, 24576)}}) == Spans{{0, 1}, {1, 256}});
+  CHECK(spans({{kDecode, prompt(9000, 3 * 24576)}}) == Spans{{0, 1}, {1, 128}});
+  CHECK(spans({{kDecode, prompt(9000, 1 << 30)}}) == Spans{{0, 1}, {1, 32}});
+}
+
+TEST_CASE("decodes take whole quarters of the busy budget") {
+  const auto chunk_beside = [](int decodes) {
+    Snapshot now{std::vector(decodes, kDecode)};
+    now.running.push_back(prompt(9000));
+    return spans(now).back().second;
+  };
+  CHECK(chunk_beside(127) == 512);
+  CHECK(chunk_beside(128) == 384);
+  CHECK(chunk_beside(600) == 128);
 }
 
 TEST_CASE("prefill advances when decodes alone fill the busy budget") {
   Snapshot now{std::vector(40, kDecode)};
   now.running.push_back(prompt(100));
-  CHECK(spans(now, {.step_tokens = 512, .busy_step_tokens = 32}).back() == std::pair(40, 8));
+  CHECK(spans(now, {.step_tokens = 512, .busy_step_tokens = 32}).back() == std::pair(40, 32));
+}
+
+TEST_CASE("a chunk that does not end its prompt is a multiple of the alignment") {
+  constexpr RunnerLimits kOdd{.step_tokens = 75, .busy_step_tokens = 20};
+  CHECK(spans({{prompt(75)}}, kOdd) == Spans{{0, 75}});
+  CHECK(spans({{prompt(76)}}, kOdd) == Spans{{0, 64}});
+  CHECK(spans({{kDecode, prompt(76)}}, kOdd) == Spans{{0, 1}, {1, 32}});
+  CHECK(spans({{prompt(5), prompt(76)}}, kOdd) == Spans{{0, 5}});
+}
+
+TEST_CASE("replays share the rows that decodes leave, by rank, and keep prefill small") {
+  RunnerLimits limits = kLimits;
+  limits.slots = 4;
+  const auto replay = [](int tokens) {
+    return RunningView{.unscheduled = tokens, .replaying = true};
+  };
+  CHECK(spans({{replay(5), kDecode, replay(90), replay(1)}}, limits) ==
+        Spans{{1, 1}, {0, 5}, {2, 14}});
+  CHECK(spans({{prompt(9000), replay(90)}}, limits) == Spans{{1, 20}, {0, 512}});
 }
 
 TEST_CASE("the shortest prompt is prefilled first, and its step stays small") {
-  CHECK(spans({{prompt(9000), prompt(20)}}) == Spans{{1, 20}, {0, 492}});
+  CHECK(spans({{prompt(9000), prompt(20)}}) == Spans{{1, 20}, {0, 480}});
   CHECK(spans({{prompt(9000), prompt(700)}}) == Spans{{1, 700}});
 }
 

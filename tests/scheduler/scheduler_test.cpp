@@ -136,7 +136,8 @@ TEST_CASE("a prompt that is pre-empted while being scored gets each score once")
            .slots = 2,
            .step_tokens = 2,
            .busy_step_tokens = 2,
-           .depth = 2},
+           .depth = 2,
+           .chunk_alignment = 1},
           4);
   rig.submit(counting(0, 4), 40);
   const Client& scored = rig.submit({.prompts = {counting(100, 50)},
@@ -178,18 +179,32 @@ TEST_CASE("non-finite logits end one request, and its pages are not used again")
   rig.finish();
 }
 
-TEST_CASE("with cache_prompt false, the steps depend on neither the cache nor the device's pace") {
-  Request request{.prompts = {counting(0, 3000)}, .choices = 6, .cache_prompt = false};
-  request.stop_tokens = counting(0, 5000);
-  Rig rig;
-  Dice dice(1);
-  rig.submit(request);
+TEST_CASE("if prompts may not reuse replies, a next turn hits only what prefill wrote") {
+  RunnerLimits limits = kLimits;
+  limits.prompts_reuse_replies = false;
+  Rig rig(limits);
+  std::vector<Token> chat = counting(0, 100);
+  const Client& first = rig.submit(chat, 100);
+  rig.settle();
+  for (const Token token : first.replies[0].tokens) chat.push_back(token);
+  for (const int cached : {64, 192}) {
+    const Client& next = rig.submit(chat, 1);
+    rig.settle();
+    CHECK(next.outcome().cached_tokens == cached);
+  }
   rig.finish();
-  const Sizes first = std::exchange(rig.runner.history, {});
-  rig.runner.is_ready = [&] { return dice.one_in(2); };
-  rig.submit(request);
+}
+
+TEST_CASE("a pre-empted reply is replayed as decode, several tokens at a time") {
+  RunnerLimits limits = kLimits;
+  limits.context = 256;
+  limits.pages = 4;
+  Rig rig(limits);
+  for (const Token first : {0, 1000})
+    rig.submit({.prompts = {counting(first, 10)}, .max_tokens = 200, .cache_prompt = false});
   rig.finish();
-  CHECK(rig.runner.history == first);
+  CHECK(rig.scheduler.stats().preemptions == 1);
+  CHECK(std::ranges::count(rig.runner.history, std::vector{limits.decode_rows()}) == 5);
 }
 
 }  // namespace

@@ -66,4 +66,29 @@ GPU_INLINE void copy_bulk(void* shared, const void* global, int bytes, Barrier& 
       : "memory");
 }
 
+// An L2 policy for bytes that a step reads once. Without it they push out the kernels' code and
+// parameters, which every launch then fetches from memory. Do not give it to cp.async: CUDA 13.0
+// assembles that into an illegal instruction where a part of the address is uniform.
+GPU_INLINE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// copy_bulk() under that policy.
+GPU_INLINE void stream_bulk(void* shared, const void* global, int bytes, Barrier& done) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(done.address()), "l"(evict_first())
+      : "memory");
+}
+
+// Brings bytes into L2. Unlike with prefetch(), they must exist.
+GPU_INLINE void prefetch_bulk(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global),
+               "r"(bytes), "l"(evict_first())
+               : "memory");
+}
+
 }  // namespace tessera::gpu

@@ -37,6 +37,9 @@ struct Ring {
 
   GPU_INLINE void await(Cursor at) { full[at.slot].wait(at.lap); }
 
+  // A bulk copy can overtake loads that are still under way, so a reader may only free a slot once
+  // it has used what it loaded.
+
   // Frees a slot for a whole warp. Call it after the warp's wgmma is done, or else after
   // __syncwarp().
   GPU_INLINE void release_by_warp(int slot) {

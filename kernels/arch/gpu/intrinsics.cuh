@@ -123,6 +123,7 @@ GPU_INLINE T pinned(T value) {
   return value;
 }
 
+GPU_INLINE void sync_first_threads(int /*all*/) { __syncthreads(); }
 GPU_INLINE void prefetch(const void* /*global*/) {}
 GPU_INLINE void start_next_kernel() {}
 GPU_INLINE void await_inputs() {}
@@ -203,6 +204,11 @@ GPU_INLINE T* settled(T* global) {
 template <class T>
 GPU_INLINE T pinned(T value) {
   return value;
+}
+
+// A barrier for the first whole warps of a block. AMD's cards have one only for all of them.
+GPU_INLINE void sync_first_threads(int count) {
+  asm volatile("bar.sync 15, %0;" ::"r"(count) : "memory");
 }
 
 // Brings a line into L2. It reads nothing, so it may come before await_inputs().

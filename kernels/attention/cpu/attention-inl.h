@@ -1,4 +1,4 @@
-// Divides a step's attention among the CPU's threads. A one-token span's keys are split into ranges
+// Divides a step's attention among the CPU's threads. A decoded token's keys are split into ranges
 // (split-KV), so that one long sequence with few KV heads still keeps every core busy.
 #if defined(TESSERA_ATTENTION_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TESSERA_ATTENTION_INL_H
@@ -51,14 +51,16 @@ class Attention {
     size_t partial = 0;
   };
 
-  static bool has_queries_in_lanes(const AttentionArgs& args, const QueryTile& tile) {
+  bool decodes() const { return context_.phase == Phase::kDecode; }
+
+  bool has_queries_in_lanes(const AttentionArgs& args) const {
     const int group = args.batch.group();
-    return tile.span->tokens > 1 && group <= kTileQueries &&
+    return !decodes() && group <= kTileQueries &&
            (!selects(args.options) || group >= kMinLaneQueries);
   }
 
-  static int ranges_of(const AttentionArgs& args, const QueryTile& tile) {
-    if (tile.span->tokens > 1) return 1;
+  int ranges_of(const AttentionArgs& args, const QueryTile& tile) const {
+    if (!decodes()) return 1;
     return std::clamp(ceil_div(KeyTiles(args, tile, 0).count(), kMinRangeTiles), 1, kMaxRanges);
   }
 
@@ -68,8 +70,8 @@ class Attention {
     tasks_.clear();
     merges_.clear();
     size_t partials = context_.pool.threads();
+    const bool in_lanes = has_queries_in_lanes(args);
     for (const QueryTile& tile : query_tiles(args)) {
-      const bool in_lanes = has_queries_in_lanes(args, tile);
       if (selects(args.options))
         context_.ran("attention/selected-simd");
       else

@@ -40,7 +40,7 @@ TileCounts CpuBatch::assign(std::span<const BatchSpan> spans) {
   keep(spans);
   tiles_.clear();
   rows_.clear();
-  const int tile_tokens = std::max(1, kTileQueries / group());
+  const int tile_tokens = phase_ == Phase::kDecode ? 1 : std::max(1, kTileQueries / group());
   int64_t all_pages = 0;
   for (const PlacedSpan& span : spans_) {
     for (int token = 0; token < span.tokens; ++token) {

@@ -39,8 +39,9 @@ struct QueryTile {
 
 class CpuBatch final : public Batch {
  public:
-  CpuBatch(HeadShape shape, BatchLimits limits)
-      : shape_(shape), limits_(limits), tables_(limits.spans) {}
+  // `phase` is the device's, which changes from pass to pass.
+  CpuBatch(HeadShape shape, BatchLimits limits, const Phase& phase)
+      : phase_(phase), shape_(shape), limits_(limits), tables_(limits.spans) {}
 
   TileCounts assign(std::span<const BatchSpan> spans) override;
 
@@ -65,6 +66,7 @@ class CpuBatch final : public Batch {
 
   void keep(std::span<const BatchSpan> spans);
 
+  const Phase& phase_;
   HeadShape shape_;
   BatchLimits limits_;
   std::vector<BlockTables> tables_;  // For each slot.

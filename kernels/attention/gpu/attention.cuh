@@ -21,6 +21,7 @@ GPU_INLINE QueryTile token_tile(const BatchView& batch, int index, int queries) 
 class KeyList {
  public:
   static constexpr int kRun = 16;  // Splits start at multiples of this.
+  static_assert(kMinSplitKeys % kRun == 0);
 
   struct Row {
     CacheBlock block;
@@ -39,7 +40,7 @@ class KeyList {
 
   // The keys in each split. A short list leaves the last splits empty.
   GPU_INLINE int split_keys() const {
-    return max(round_up(ceil_div(count_, a_.token_splits), kRun), 2 * kRun);
+    return max(round_up(ceil_div(count_, a_.token_splits), kRun), int{kMinSplitKeys});
   }
 
   GPU_INLINE Row find(int index, bool values, int kv_head) const {

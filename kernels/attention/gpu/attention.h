@@ -16,6 +16,9 @@ namespace tessera::gpu {
 // A partial result: the unnormalised output, the largest score (base 2) and the sum of weights.
 constexpr int partial_floats(int head_size) { return head_size + 4; }
 
+// A list of selected keys is not split finer than this.
+inline constexpr int kMinSplitKeys = 32;
+
 // What RopeCacheOp makes queries, keys and values from.
 struct Rotation {
   Slice qkv;
@@ -30,7 +33,7 @@ struct Attention {
   AttentionOptions options;
   float log2_scale = 0;  // The scale of the scores, times log2(e).
   unsigned long long* key_tiles_loaded = nullptr;
-  int token_splits = 0;  // With a selection and few tokens: splits of each split-KV tile.
+  int token_splits = 0;  // With a selection, in decode: splits of each split-KV tile.
   // Fused RoPE. If it has data, every span is one token, and the MMA split-KV kernel does
   // RopeCacheOp's work first.
   Rotation rotation;
@@ -67,7 +70,8 @@ struct Attention {
 
   constexpr float* partial(int split, int kv_head, int query) const {
     const size_t index =
-        (static_cast<size_t>(split) * batch.shape.kv_heads + kv_head) * kSplitKvQueries + query;
+        (static_cast<size_t>(split) * batch.shape.kv_heads + kv_head) * batch.split_kv_queries +
+        query;
     return batch.partial + index * partial_floats(batch.shape.size);
   }
 };

@@ -44,7 +44,7 @@ void execute(GpuDevice& device, const RopeAttentionOp& op) {
   constexpr int kMaxRows = 8;  // Every split repeats the RoPE, which is too costly for more rows.
   Stream& stream = device.stream();
   Attention a = attention_of(stream, op.attention());
-  if (op.qkv.rows > kMaxRows || a.batch.longest_span > 1 || a.selects() || device.is_invariant() ||
+  if (op.qkv.rows > kMaxRows || a.batch.longest_span > 1 || a.selects() || !stream.decodes() ||
       device.kernels().attend_splits == attend_splits_scalar) {
     device.run(op.rope());
     device.run(op.attention());

@@ -32,19 +32,18 @@ struct Running {
     best = new_best;
   }
 
-  // Adds partial_at(i) for i = first, first + step and so on, up to `end`. Several are read at
+  // Adds partial_at(i) for i from `first` up to `end`. Several are read at
   // once, as the time goes into waiting for them.
   template <class PartialAt>
-  GPU_INLINE void add_partials(int first, int end, int step, int column, int size,
-                               PartialAt partial_at) {
+  GPU_INLINE void add_partials(int first, int end, int column, int size, PartialAt partial_at) {
 #pragma unroll 1
-    for (; first < end; first += kMergedAtOnce * step) {
+    for (; first < end; first += kMergedAtOnce) {
       Words<kValues> values[kMergedAtOnce];
       float2 states[kMergedAtOnce];
       float new_best = best;
 #pragma unroll
       for (int n = 0; n < kMergedAtOnce; ++n) {
-        const float* partial = partial_at(min(first + n * step, end - 1));
+        const float* partial = partial_at(min(first + n, end - 1));
         values[n] = load<Words<kValues>>(partial + column + lane_id() * kValues);
         states[n] = load<float2>(partial + size);
         new_best = fmaxf(new_best, states[n].x);
@@ -56,7 +55,7 @@ struct Running {
       for (float& value : out) value *= kept;
 #pragma unroll
       for (int n = 0; n < kMergedAtOnce; ++n) {
-        const float share = first + n * step < end ? fast_exp2(states[n].x - best) : 0;
+        const float share = first + n < end ? fast_exp2(states[n].x - best) : 0;
         total += share * states[n].y;
 #pragma unroll
         for (int i = 0; i < kValues; ++i) out[i] += share * bits_as<float>(values[n].at[i]);
@@ -121,9 +120,10 @@ class Query : public Running<kSize> {
     this->add(row, warp_reduce(score, Sum{}) * scale_, 1);
   }
 
-  GPU_INLINE void write(const Attention& a, const QueryTile& tile, int query, bool split) const {
-    if (split)
-      this->write_partial(a.partial(blockIdx.x, blockIdx.y, query));
+  // To a split's partial result or, if that is negative, to the output.
+  GPU_INLINE void write(const Attention& a, const QueryTile& tile, int query, int split) const {
+    if (split >= 0)
+      this->write_partial(a.partial(split, blockIdx.y, query));
     else
       this->write_output(a, tile, blockIdx.y, query);
   }
@@ -134,9 +134,7 @@ class Query : public Running<kSize> {
 };
 
 template <int kSize>
-__global__ void __launch_bounds__(kWarps* kWarp) paged_kernel(Attention a, bool split) {
-  begin_kernel();
-  const QueryTile tile = (split ? a.batch.splits : a.batch.prefill)[blockIdx.x];
+GPU_INLINE void attend_pages(const Attention& a, const QueryTile& tile, int split) {
   for (int index = warp_id(); index < tile.queries; index += kWarps) {
     Query<kSize> query(a, tile, index);
     const int position = a.position(tile, index);
@@ -156,12 +154,22 @@ __global__ void __launch_bounds__(kWarps* kWarp) paged_kernel(Attention a, bool 
 }
 
 template <int kSize>
+__global__ void __launch_bounds__(kWarps* kWarp) paged_kernel(Attention a, bool split) {
+  begin_kernel();
+  for (int index = blockIdx.x;; index += gridDim.x) {
+    const QueryTile tile = (split ? a.batch.splits : a.batch.prefill)[index];
+    attend_pages<kSize>(a, tile, split ? index : -1);
+    if (!split || tile.queries == 0) return;
+  }
+}
+
+template <int kSize>
 __global__ void __launch_bounds__(kWarps* kWarp) selected_kernel(Attention a, bool split) {
   static_assert(kWarps == kSplitKvQueries);
   begin_kernel();
   const QueryTile tile =
       token_tile(a.batch, split ? blockIdx.x / a.token_splits : blockIdx.x, kWarps);
-  if (warp_id() >= tile.queries) return;
+  if (warp_id() >= tile.queries || tile.span_position < a.options.selected.dense_length) return;
   const KeyList list(a, tile);
   const int begin = split ? blockIdx.x % a.token_splits * list.split_keys() : 0;
   const int end = split ? min(begin + list.split_keys(), list.count()) : list.count();
@@ -170,14 +178,14 @@ __global__ void __launch_bounds__(kWarps* kWarp) selected_kernel(Attention a, bo
     const KeyList::Row key = list.find(index, false, blockIdx.y);
     query.attend(key.block, list.find(index, true, blockIdx.y).block, key.slot);
   }
-  query.write(a, tile, warp_id(), split);
+  query.write(a, tile, warp_id(), split ? static_cast<int>(blockIdx.x) : -1);
 }
 
-// Merges split-KV partial results: one block for kColumns of each query, with the splits
-// interleaved over its warps.
+// Merges split-KV partial results: one block for kColumns of each query. Its warps merge groups of
+// splits, and the first then merges the groups, so the order does not depend on how many there are.
 template <int kColumns>
 __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(Attention a) {
-  __shared__ __align__(16) float of_warp[kWarps][partial_floats(kColumns)];
+  __shared__ __align__(16) float of_group[kMaxKvSplits / kMergedAtOnce][partial_floats(kColumns)];
   const int size = a.batch.shape.size;
   QueryTile tile =
       a.selects() ? token_tile(a.batch, blockIdx.x, kSplitKvQueries) : a.batch.split_kv[blockIdx.x];
@@ -193,13 +201,21 @@ __global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(Attention a) {
     tile.end = tile.begin + ceil_div(list.count(), list.split_keys());
   }
 
+  const int groups = ceil_div(tile.end - tile.begin, kMergedAtOnce);
   Running<kColumns> running;
-  running.add_partials(tile.begin + warp_id(), tile.end, warps, column, size,
-                       [&](int split) { return a.partial(split, kv_head, query); });
-  running.write_partial(of_warp[warp_id()]);
+  for (int group = warp_id(); group < groups; group += warps) {
+    const int first = tile.begin + group * kMergedAtOnce;
+    running = {};
+    running.add_partials(first, min(first + kMergedAtOnce, tile.end), column, size,
+                         [&](int split) { return a.partial(split, kv_head, query); });
+    if (groups > 1) running.write_partial(of_group[group]);
+  }
   __syncthreads();
   if (warp_id() != 0) return;
-  running.add_partials(1, warps, 1, 0, kColumns, [&](int warp) { return of_warp[warp]; });
+  if (groups > 1) {
+    running = {};
+    running.add_partials(0, groups, 0, kColumns, [&](int group) { return of_group[group]; });
+  }
   running.write_output(a, tile, kv_head, query, column);
 }
 
@@ -218,7 +234,7 @@ void attend_prefill_scalar(Stream& stream, const Attention& a) {
 }
 
 void attend_splits_scalar(Stream& stream, const Attention& a) {
-  launch(stream, a, a.batch.split_count, true);
+  launch(stream, a, a.batch.split_blocks, true);
 }
 
 void attend_selected_scalar(Stream& stream, const Attention& a) {
@@ -232,13 +248,15 @@ void attend_selected_splits_scalar(Stream& stream, const Attention& a) {
 void merge_splits(Stream& stream, const Attention& a) {
   const BatchView& batch = a.batch;
   const int tiles = a.selects() ? a.token_tiles(kSplitKvQueries) : batch.split_kv_count;
-  const int splits = a.selects() ? a.token_splits : ceil_div(batch.split_count, tiles);
-  const int queries =
-      a.selects() ? std::min(batch.group(), kSplitKvQueries) : batch.split_kv_queries;
+  const int splits = a.selects() ? a.token_splits : batch.max_splits;
+  const int queries = batch.split_kv_queries;
   const int columns = std::min(batch.shape.size, kMergedColumns);
   const dim3 blocks(tiles, batch.shape.kv_heads, queries * batch.shape.size / columns);
+  // Many rows fill the card with a warp for each block.
+  const int spare = 16 * stream.multiprocessors / static_cast<int>(blocks.x * blocks.y * blocks.z);
+  const int warps = std::clamp(spare, 1, ceil_div(splits, kMergedAtOnce));
   stream.launch(columns == kMergedColumns ? merge_kernel<kMergedColumns> : merge_kernel<64>,
-                {blocks, std::min(ceil_div(splits, kMergedAtOnce), kWarps) * kWarp}, a);
+                {blocks, warps * kWarp}, a);
 }
 
 }  // namespace tessera::gpu

@@ -74,18 +74,21 @@ class TiledAttention {
  public:
   static constexpr int kThreads = Shape::kThreads;
   static constexpr int kTileBlocks = Keys::kTileBlocks;
+  // AMD's cards lack the registers for that loop, and get a block for every possible split.
+  static constexpr bool kTakesSplitsInTurn = kSplit && Keys::kPlanned && Shape::kLargeShared;
   static constexpr int kSharedBytes = Shape::kSharedBytes + Keys::kSharedBytes;
   static_assert(kSharedBytes <= MmaTraits::kSharedBytes);
 
-  GPU_INLINE explicit TiledAttention(const Attention& a)
+  GPU_INLINE TiledAttention(const Attention& a, int index)
       : a_(a),
         kv_head_(blockIdx.x % a.batch.shape.kv_heads),
-        index_(blockIdx.x / a.batch.shape.kv_heads),
+        index_(index),
         tile_(Keys::tile_of(a, index_)) {}
 
+  GPU_INLINE bool is_empty() const { return tile_.queries <= 0; }
+
   GPU_INLINE void run() {
-    start_next_kernel();
-    if (tile_.queries <= 0) return await_inputs();
+    if (is_empty()) return await_inputs();
     if constexpr (kSplit && Keys::kPlanned) {
       const Keys keys(a_, tile_, index_, kv_head_);
       if (a_.rotation.qkv.data != nullptr) {
@@ -422,7 +425,14 @@ class TiledAttention {
 
 template <class Block>
 __global__ void __launch_bounds__(Block::kThreads) tiled_attention_kernel(Attention a) {
-  Block(a).run();
+  start_next_kernel();
+  for (int index = blockIdx.x / a.batch.shape.kv_heads;; index += a.batch.split_blocks) {
+    Block block(a, index);
+    block.run();
+    if (!Block::kTakesSplitsInTurn || block.is_empty() || a.batch.has_block_for_each_split())
+      return;
+    __syncthreads();
+  }
 }
 
 template <class Block>
@@ -439,13 +449,14 @@ void launch_attention(Stream& stream, const Attention& a, int tiles) {
 template <class MmaTraits, bool kSplit>
 void attend_tiled(Stream& stream, const Attention& a) {
   stream.note(kSplit ? "attention/mma-split" : "attention/mma");
-  const int tiles = kSplit ? a.batch.split_count : a.batch.prefill_count;
   with_head_size(a.batch.shape.size, [&](auto size) {
     using Shape = AttentionShape<MmaTraits, size(), kSplit>;
-    if (is_quantised(a.cache))
-      launch_attention<TiledAttention<MmaTraits, Shape, PagedKeys<Shape, true>>>(stream, a, tiles);
-    else
-      launch_attention<TiledAttention<MmaTraits, Shape, PagedKeys<Shape, false>>>(stream, a, tiles);
+    using Plain = TiledAttention<MmaTraits, Shape, PagedKeys<Shape, false>>;
+    using Quantised = TiledAttention<MmaTraits, Shape, PagedKeys<Shape, true>>;
+    const int splits = Plain::kTakesSplitsInTurn ? a.batch.split_blocks : a.batch.possible_splits();
+    const int tiles = kSplit ? splits : a.batch.prefill_count;
+    (is_quantised(a.cache) ? launch_attention<Quantised> : launch_attention<Plain>)(stream, a,
+                                                                                    tiles);
   });
 }
 

@@ -12,9 +12,6 @@
 namespace tessera::gpu {
 namespace {
 
-// A span with more queries than this is faster in a prefill tile.
-constexpr int kMaxSplitKvQueries = 2 * kSplitKvQueries;
-
 int key_tiles(const QueryTile& tile) { return tile.end - tile.begin; }
 
 template <class T>
@@ -25,28 +22,34 @@ T* allocate_array(Device& device, size_t count, Buffer& owner) {
 
 }  // namespace
 
-GpuBatch::GpuBatch(GpuDevice& device, int multiprocessors, HeadShape shape, BatchLimits limits)
+GpuBatch::GpuBatch(GpuDevice& device, HeadShape shape, BatchLimits limits)
     : device_(device),
       limits_(limits),
-      splits_keys_(multiprocessors > 0),
-      blocks_wanted_(std::max(2 * multiprocessors / shape.kv_heads, 1)),
+      max_blocks_(ceil_div(12 * device.stream().multiprocessors, shape.kv_heads)),
       view_{.shape = shape} {
   if (!has_head_size(shape.size))
     throw std::runtime_error(fmt::format(
         "attention on a GPU needs a head size of 64, 128, 256 or 512, not {}", shape.size));
-  const int span_rows = std::max(kMaxSplitKvQueries / view_.group(), 1 + limits.drafts);
-  const int split_kv = std::min(limits.spans * span_rows, limits.rows) * view_.row_tiles();
+  const int split_kv = std::max(limits.spans, limits.decode_rows) * view_.row_tiles();
   const int prefill = limits.spans + limits.rows * view_.group() / kPrefillQueries;
-  const size_t splits = splits_keys_ ? split_count(split_kv) : 0;
+  // One row should put two blocks on each multiprocessor, or one if that already takes many splits.
+  const int multiprocessors = device.stream().multiprocessors;
+  const int longest = shape.window > 0 ? shape.window + kPageTokens : limits.context;
+  view_.max_splits = std::clamp(2 * multiprocessors / shape.kv_heads, 1,
+                                std::min({multiprocessors, kMaxKvSplits, pages_for(longest)}));
+  // Longer splits suit wide batches, if a lone row still has enough of them.
+  view_.min_split_pages = shape.size <= 128 ? 2 : 1;
+  view_.split_kv_queries = std::min(view_.group(), kSplitKvQueries);
+  const size_t splits = static_cast<size_t>(split_kv) * view_.max_splits;
   const size_t tables = size_t{shape.window > 0 ? 2U : 1U} * limits.spans;
   view_.pages = allocate_array<int32_t>(device, tables * pages_for(limits.context), tables_);
   view_.rows = plan_.rows = allocate_array<RowPlace>(device, limits.rows, rows_);
   view_.split_kv = plan_.split_kv = allocate_array<QueryTile>(device, split_kv, split_kv_);
-  view_.splits = plan_.splits = allocate_array<QueryTile>(device, splits, splits_);
+  view_.splits = plan_.splits =
+      allocate_array<QueryTile>(device, splits + std::max(max_blocks_, view_.max_splits), splits_);
   view_.partial = allocate_array<float>(
-      device, splits * shape.kv_heads * kSplitKvQueries * partial_floats(shape.size), partial_);
-  view_.partial_capacity = static_cast<int>(splits);
-  view_.split_kv_queries = std::min(view_.group(), kSplitKvQueries);
+      device, splits * shape.kv_heads * view_.split_kv_queries * partial_floats(shape.size),
+      partial_);
   uploaded_ = device.allocate(
       sizeof(QueryTile) * prefill + (sizeof(SpanPlace) + sizeof(SpanSource)) * limits.spans +
       sizeof(StateCheckpoint) * (limits.spans + limits.rows / kCheckpointTokens));
@@ -65,15 +68,11 @@ TileCounts GpuBatch::assign(std::span<const BatchSpan> spans) {
     add_span(span);
     held += pages_for(span.position + span.tokens);
   }
-  if (view_.longest_span == 1) view_.longest_sequence = limits_.context;
+  if (device_.stream().decodes()) view_.longest_sequence = limits_.context;
   std::ranges::stable_sort(prefill_, std::greater{}, key_tiles);
   upload();
   plan_step(device_.stream(), view_, plan_);
   return {visited_, (view_.prefill_count + view_.split_kv_count) * held - visited_};
-}
-
-int GpuBatch::split_count(int split_kv_tiles) const {
-  return split_kv_tiles == 0 ? 0 : blocks_wanted_ + 3 * (split_kv_tiles - 1);
 }
 
 // Writes a span's new entries to block table number `table`. Returns where that table starts.
@@ -105,8 +104,7 @@ void GpuBatch::add_span(const BatchSpan& span) {
   view_.longest_span = std::max(view_.longest_span, span.tokens);
   view_.longest_sequence = std::max(view_.longest_sequence, span.max_length());
 
-  const bool split_kv = splits_keys_ && (span.tokens * view_.group() <= kMaxSplitKvQueries ||
-                                         span.tokens == 1 || span.device_position != nullptr);
+  const bool split_kv = device_.stream().decodes();
   sources_.push_back({span.device_position, split_kv ? view_.split_kv_count : -1});
   if (!split_kv) return add_prefill_tiles(spans_.back());
   view_.split_kv_count += span.tokens * view_.row_tiles();
@@ -141,12 +139,13 @@ void GpuBatch::upload() {
     return target;
   };
   view_.prefill = pack(prefill_);
+  view_.host_prefill = prefill_.data();
   view_.spans = plan_.spans = pack(spans_);
   plan_.sources = pack(sources_);
   view_.checkpoints = pack(checkpoints_);
   view_.span_count = static_cast<int>(spans_.size());
   view_.prefill_count = static_cast<int>(prefill_.size());
-  view_.split_count = split_count(view_.split_kv_count);
+  view_.split_blocks = std::min(view_.possible_splits(), std::max(max_blocks_, view_.max_splits));
   device_.upload(uploaded_.get(), packed_.data(), packed_.size());
 }
 

@@ -15,15 +15,13 @@ class GpuDevice;
 
 class GpuBatch final : public Batch {
  public:
-  // A short span's keys are split over `multiprocessors`; with 0, nothing is ever split.
-  GpuBatch(GpuDevice& device, int multiprocessors, HeadShape shape, BatchLimits limits);
+  GpuBatch(GpuDevice& device, HeadShape shape, BatchLimits limits);
 
   TileCounts assign(std::span<const BatchSpan> spans) override;
   const BatchView& view() const { return view_; }
   std::span<const SpanPlace> spans() const { return spans_; }  // In host memory.
 
  private:
-  int split_count(int split_kv_tiles) const;
   int extend_table(const BatchSpan& span, std::span<const int32_t> pages, int table);
   void add_span(const BatchSpan& span);
   void add_prefill_tiles(const SpanPlace& span);
@@ -31,8 +29,7 @@ class GpuBatch final : public Batch {
 
   GpuDevice& device_;
   BatchLimits limits_;
-  bool splits_keys_;
-  int blocks_wanted_;  // For each KV head, to keep the memory system busy.
+  int max_blocks_;  // Of split-KV attention, for each KV head.
   Buffer tables_, uploaded_, rows_, split_kv_, splits_, partial_;
   BatchView view_;
   StepPlan plan_;

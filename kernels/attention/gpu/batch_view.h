@@ -11,7 +11,8 @@
 namespace tessera::gpu {
 
 inline constexpr int kPrefillQueries = 128;  // In a prefill tile.
-inline constexpr int kSplitKvQueries = 16;   // In a split-KV tile, for a span too short for that.
+inline constexpr int kSplitKvQueries = 16;   // In a split-KV tile, for decode.
+inline constexpr int kMaxKvSplits = 144;     // Of one tile.
 
 // Where a token's key and value go.
 struct alignas(16) RowPlace {
@@ -48,12 +49,13 @@ struct BatchView {
   const int32_t* pages = nullptr;
   int span_count = 0;
   int longest_span = 0;  // In tokens.
-  // In tokens. A replayed graph keeps the value that it was captured with, so if longest_span is 1,
+  // In tokens. A replayed graph keeps the value that it was captured with, so in decode
   // this is the most that the batch's limits allow.
   int longest_sequence = 0;
 
   // Prefill tiles, each with all the keys that it can see; the longest come first.
   const QueryTile* prefill = nullptr;
+  const QueryTile* host_prefill = nullptr;  // The same in host memory.
   int prefill_count = 0;
 
   // Split-KV tiles, each of one row. They are too few to fill the card, so their keys are split and
@@ -61,12 +63,14 @@ struct BatchView {
   const QueryTile* split_kv = nullptr;
   int split_kv_count = 0;
   int split_kv_queries = 0;  // The most in one split-KV tile.
-  // The splits, padded with empty tiles to a count that depends on split_kv_count alone, so that a
-  // graph can be replayed.
+  // The splits, and then empty tiles up to possible_splits() + split_blocks. Block b takes every
+  // split_blocks-th from b on, up to an empty one, so the grid depends on split_kv_count alone and
+  // a graph can be replayed.
   const QueryTile* splits = nullptr;
-  int split_count = 0;
-  float* partial = nullptr;  // [split, kv_head, kSplitKvQueries, partial_floats]
-  int partial_capacity = 0;  // In splits.
+  int split_blocks = 0;  // For each KV head.
+  int max_splits = 0;    // Of one tile.
+  int min_split_pages = 1;
+  float* partial = nullptr;  // [split, kv_head, split_kv_queries, partial_floats]
 
   constexpr int group() const { return shape.heads / shape.kv_heads; }
   // The split-KV tiles of one row.
@@ -80,6 +84,15 @@ struct BatchView {
   constexpr int pages_seen(int position) const {
     return position / kPageTokens + 1 - first_page(position);
   }
+  // A row's keys are split as if it were alone, so that its neighbours cannot change its bits.
+  constexpr int splits_at(int position) const {
+    const int pages = pages_seen(position);
+    const int each = (pages + max_splits - 1) / max_splits;
+    const int longest = each > min_split_pages ? each : min_split_pages;
+    return (pages + longest - 1) / longest;
+  }
+  constexpr int possible_splits() const { return split_kv_count * max_splits; }
+  constexpr bool has_block_for_each_split() const { return split_blocks >= possible_splits(); }
 };
 
 }  // namespace tessera::gpu

@@ -20,8 +20,7 @@ GPU_INLINE int index_holding(int value, int count, Start start) {
   return low;
 }
 
-// Returns the key tiles that the row's split-KV tiles see.
-GPU_INLINE int place_row(const BatchView& batch, const StepPlan& plan, int row) {
+GPU_INLINE void place_row(const BatchView& batch, const StepPlan& plan, int row) {
   const int index = index_holding(row, batch.span_count, [&](int i) { return plan.spans[i].row; });
   SpanPlace& span = plan.spans[index];
   const SpanSource source = plan.sources[index];
@@ -30,7 +29,7 @@ GPU_INLINE int place_row(const BatchView& batch, const StepPlan& plan, int row) 
   if (source.position != nullptr && token == 0) span.position = position;
   const int table = batch.table_of(span);
   plan.rows[row] = {position, batch.pages[table + position / kPageTokens], index};
-  if (source.first_tile < 0) return 0;
+  if (source.first_tile < 0) return;
 
   for (int i = 0; i < batch.row_tiles(); ++i)
     plan.split_kv[source.first_tile + token * batch.row_tiles() + i] = {
@@ -40,17 +39,15 @@ GPU_INLINE int place_row(const BatchView& batch, const StepPlan& plan, int row) 
         .first_query = i * kSplitKvQueries,
         .queries = min(batch.group() - i * kSplitKvQueries, int{kSplitKvQueries}),
         .page_table = table};
-  return batch.row_tiles() * batch.pages_seen(position);
 }
 
-// Gives each split-KV tile its range of splits, of up to `longest` key tiles. Returns their number.
-GPU_INLINE int number_splits(const BatchView& batch, const StepPlan& plan, int longest) {
+// Gives each split-KV tile its range of splits. Returns their number.
+GPU_INLINE int number_splits(const BatchView& batch, const StepPlan& plan) {
   int total = 0;
   for (int first = 0; first < batch.split_kv_count; first += kThreads) {
     const int index = first + threadIdx.x;
     const bool present = index < batch.split_kv_count;
-    const int splits =
-        present ? ceil_div(batch.pages_seen(plan.split_kv[index].span_position), longest) : 0;
+    const int splits = present ? batch.splits_at(plan.split_kv[index].span_position) : 0;
     const Prefix<int> prefix = block_prefix<kThreads>(splits);
     if (present) {
       plan.split_kv[index].begin = total + prefix.before;
@@ -75,15 +72,12 @@ GPU_INLINE QueryTile split_at(const BatchView& batch, const StepPlan& plan, int 
 
 __global__ void __launch_bounds__(kThreads) plan_kernel(BatchView batch, StepPlan plan) {
   begin_kernel();
-  int key_tiles = 0;
-  for (int row = threadIdx.x; row < plan.row_count; row += kThreads)
-    key_tiles += place_row(batch, plan, row);
+  for (int row = threadIdx.x; row < plan.row_count; row += kThreads) place_row(batch, plan, row);
   if (batch.split_kv_count == 0) return;
-  key_tiles = block_reduce(key_tiles, Sum{});
-  // Rounding up adds less than one split for each tile.
-  const int splits =
-      number_splits(batch, plan, ceil_div(key_tiles, batch.split_count - batch.split_kv_count + 1));
-  for (int index = threadIdx.x; index < batch.split_count; index += kThreads)
+  __syncthreads();
+  const int splits = number_splits(batch, plan);
+  for (int index = threadIdx.x; index < batch.possible_splits() + batch.split_blocks;
+       index += kThreads)
     plan.splits[index] = index < splits ? split_at(batch, plan, index) : QueryTile{};
 }
 

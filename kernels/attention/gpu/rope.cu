@@ -39,7 +39,7 @@ void rotate_and_cache(Stream& stream, const Rotation& rotation, const BatchView&
   with_head_size(batch.shape.size, [&](auto size) {
     // Few tokens need the shortest path; many need loads in flight, and fewer sines.
     constexpr int kMany = size() <= 128 ? 6 : size() == 256 ? 3 : 2;
-    const bool few = queries.rows <= 64;
+    const bool few = queries.rows <= 128;
     stream.launch(few ? rope_kernel<size(), 1> : rope_kernel<size(), kMany>,
                   {dim3(queries.rows, ceil_div(heads, kWarps * (few ? 1 : kMany))), kWarps * kWarp},
                   rotation, batch, cache, queries);

@@ -385,7 +385,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 void attend_prefill_wgmma(Stream& stream, const Attention& a) {
   const HeadShape shape = a.batch.shape;
   const bool quantised = is_quantised(a.cache);
-  if (a.cache.key_type != a.cache.value_type || (quantised && shape.size == 512))
+  // A round at a size of 128 is two pages, which under a window would pair up differently from one
+  // chunking to another.
+  if (a.cache.key_type != a.cache.value_type || (quantised && shape.size == 512) ||
+      (shape.size == 128 && shape.window > 0))
     return attend_prefill_mma(stream, a);
   with_head_size(shape.size, [&](auto size) {
     if constexpr (size() < 128) {

@@ -86,7 +86,7 @@ class HostDevice final : public CpuDevice {
       throw std::runtime_error(
           fmt::format("cpu has no attention for {} heads of size {} on {} KV heads", shape.heads,
                       shape.size, shape.kv_heads));
-    return std::make_unique<CpuBatch>(shape, limits);
+    return std::make_unique<CpuBatch>(shape, limits, context_.phase);
   }
 
   std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override {

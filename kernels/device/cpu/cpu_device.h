@@ -15,6 +15,8 @@ namespace tessera::cpu {
 // What the ops' folders use of the CPU device.
 class CpuDevice : public Device {
  public:
+  void set_phase(Phase phase) override { context_.phase = phase; }
+
   Context& context() { return context_; }
   KernelSet& kernels() { return *kernels_; }
   bool uses_simd() const { return info().kernels != "scalar"; }

@@ -45,6 +45,7 @@ struct Context {
   }
 
   ThreadPool pool;
+  Phase phase = Phase::kPrefill;
   bool tracing;
   std::set<std::string> kernels;
   std::atomic<int64_t> key_tiles_loaded = 0;

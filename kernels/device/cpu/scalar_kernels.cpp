@@ -56,7 +56,7 @@ class ScalarKernels final : public KernelSet {
   void reserve(int /*rows*/) override {}
 
   void gemm(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) override {
-    context_.ran("linear/scalar");
+    context_.ran("gemm/scalar");
     scratch_.reserve(context_.pool.threads(), size_t{2} * x.cols);
     constexpr int kRun = 16;  // Threads then write to different cache lines.
     context_.pool.run(ceil_div(w.rows(), kRun), [&](int run, int thread) {

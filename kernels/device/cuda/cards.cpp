@@ -20,13 +20,12 @@ namespace {
 constexpr int kConsumerSharedBytes = 99 << 10;
 
 KernelSet ampere_kernels(const cudaDeviceProp& card) {
-  static constexpr ExpertKernels kExperts{moe_pairwise_mma, 1, grouped_mma, kSmallTileTokens,
-                                          kLargeExpertTile};
+  static constexpr ExpertKernels kExperts{moe_pairwise_mma, expert_split_tiles, grouped_mma,
+                                          kSmallTileTokens, kLargeExpertTile};
   static constexpr HcKernels kMmaHcKernels{.gated_mix = try_gated_mix_mma};
   return {.name = "ampere",
-          .small_batch_tokens = kSmallBatchTokens,
-          .gemm_small_batch = small_batch_gemm_mma,
-          .gemm_large_batch = gemm_mma,
+          .gemm_decode = gemm_decode_mma,
+          .gemm_prefill = gemm_mma,
           .attend_prefill = attend_prefill_mma,
           .attend_splits = attend_splits_mma,
           .attend_selected = attend_selected_mma,
@@ -46,12 +45,11 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
 
 #ifdef TESSERA_HOPPER
 KernelSet hopper_kernels(const cudaDeviceProp& card) {
-  static constexpr ExpertKernels kExperts{moe_pairwise_mma, 0.75F, grouped_wgmma,
+  static constexpr ExpertKernels kExperts{moe_pairwise_mma, expert_split_tiles, grouped_wgmma,
                                           kLargeExpertTile / 2, kLargeExpertTile};
   return {.name = "hopper",
-          .small_batch_tokens = 16,  // From there on, wgmma wins.
-          .gemm_small_batch = small_batch_gemm_mma,
-          .gemm_large_batch = gemm_wgmma,
+          .gemm_decode = gemm_decode_wgmma,
+          .gemm_prefill = gemm_wgmma,
           .attend_prefill = attend_prefill_wgmma,
           .attend_splits = attend_splits_mma,
           .attend_selected = attend_selected_wgmma,

@@ -8,10 +8,7 @@ namespace tessera::gpu {
 struct Attention;
 
 // Ampere and later, in 99 KB of shared memory.
-inline constexpr int kSmallBatchTokens = 32;
-
-bool try_gemv(Stream& stream, const Gemm& gemm);  // For one token, if that fits.
-void small_batch_gemm_mma(Stream& stream, const Gemm& gemm);
+void gemm_decode_mma(Stream& stream, const Gemm& gemm);
 void gemm_mma(Stream& stream, const Gemm& gemm);
 void attend_prefill_mma(Stream& stream, const Attention& attention);
 void attend_splits_mma(Stream& stream, const Attention& attention);
@@ -21,6 +18,7 @@ double load_mma_f16(Stream& stream);
 double load_mma_int8(Stream& stream);
 
 // Hopper.
+void gemm_decode_wgmma(Stream& stream, const Gemm& gemm);
 void gemm_wgmma(Stream& stream, const Gemm& gemm);
 void attend_prefill_wgmma(Stream& stream, const Attention& attention);
 void attend_prefill_wgmma_512(Stream& stream, const Attention& attention);

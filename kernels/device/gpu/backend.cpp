@@ -33,15 +33,10 @@ size_t loaded_bytes(const HostMatrix& shape, int count) {
 
 std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
   const Card card = describe_card(index);
-  const bool invariant = options.kernels == kInvariantKernels;
-  const KernelSet& kernels = *std::ranges::find_if(card.kernel_sets, [&](const KernelSet& set) {
-    // Hopper's GEMM and hyper-connection mix split their sums in a way that depends on the token
-    // count.
-    return invariant ? set.name != "hopper" : set.name == options.kernels;
-  });
+  const KernelSet& kernels =
+      *std::ranges::find(card.kernel_sets, options.kernels, &KernelSet::name);
   auto device = std::make_unique<GpuDevice>(index, card, kernels, options.trace);
   self_test(*device, kernels);
-  if (invariant) device->make_invariant();
   return device;
 }
 

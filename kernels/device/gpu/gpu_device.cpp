@@ -58,12 +58,6 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
 
 void GpuDevice::use(const KernelSet& kernels) { kernels_ = kernels; }
 
-void GpuDevice::make_invariant() {
-  invariant_ = true;
-  kernels_.small_batch_tokens = 0;
-  info_.kernels = kInvariantKernels;
-}
-
 Stream& GpuDevice::stream() {
   select(index_);
   return stream_;
@@ -113,7 +107,7 @@ std::unique_ptr<Event> GpuDevice::create_event(Timing timing) {
 std::unique_ptr<Port> GpuDevice::open_port() { return port_of(*this, index_); }
 
 std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limits) {
-  return std::make_unique<GpuBatch>(*this, invariant_ ? 0 : stream_.multiprocessors, shape, limits);
+  return std::make_unique<GpuBatch>(*this, shape, limits);
 }
 
 void GpuDevice::note_loaded(std::span<const HostMatrix> parts, int cols) {
@@ -233,12 +227,12 @@ void GpuDevice::run(const Op& op) {
 }
 
 void GpuDevice::multiply(const Gemm& gemm) {
-  const auto kernel = gemm.x.rows <= kernels_.small_batch_tokens ? kernels_.gemm_small_batch
-                                                                 : kernels_.gemm_large_batch;
+  const auto kernel = stream_.decodes() ? kernels_.gemm_decode : kernels_.gemm_prefill;
   for (std::span<const Segment> rest = gemm.segments; !rest.empty();) {
     const size_t count = std::min(rest.size(), kLaunchSegments);
     Gemm some = gemm;
     some.segments = rest.first(count);
+    if (count < rest.size()) some.next = {};
     kernel(stream(), some);
     rest = rest.subspan(count);
   }

@@ -26,10 +26,6 @@ class GpuDevice final : public Device {
   void use(const KernelSet& kernels);
   void report(std::string line) { info_.self_test.push_back(std::move(line)); }
 
-  // Makes results batch-invariant: from now on, small batches use the large-batch kernels too.
-  void make_invariant();
-  bool is_invariant() const { return invariant_; }
-
   // For the ops' folders, and the port.
   Stream& stream();  // Makes this the calling thread's device first.
   const KernelSet& kernels() const { return kernels_; }
@@ -64,6 +60,7 @@ class GpuDevice final : public Device {
   size_t workspace_bytes(const WorkspaceQuery& query) const override;
   PeakRates measure_peak_rates() override;
 
+  void set_phase(Phase phase) override { stream_.phase = phase; }
   void run(const Op& op) override;
   void upload(void* to, const void* from, size_t bytes) override;
   void download(void* to, const void* from, size_t bytes) override;
@@ -79,7 +76,6 @@ class GpuDevice final : public Device {
   // At start-up, if the card shares the host's memory.
   std::optional<MemoryReport> unified_memory_;
   KernelSet kernels_;
-  bool invariant_ = false;
   Owned<StreamHandle> handle_;
   Stream stream_;
   std::atomic<int64_t> waits_ = 0;

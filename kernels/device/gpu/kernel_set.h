@@ -30,9 +30,8 @@ struct KernelSet {
   using Load = double (*)(Stream&);  // Keeps the matrix units busy; returns how many operations.
 
   std::string name = "scalar";
-  int small_batch_tokens = 0;  // The most that go to gemm_small_batch.
-  GemmKernel gemm_small_batch = gemm_scalar;
-  GemmKernel gemm_large_batch = gemm_scalar;
+  GemmKernel gemm_decode = gemm_scalar;
+  GemmKernel gemm_prefill = gemm_scalar;
   Attend attend_prefill = attend_prefill_scalar;
   Attend attend_splits = attend_splits_scalar;
   // For attention with a selection: a block for each token, or with the keys split.

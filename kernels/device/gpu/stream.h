@@ -10,6 +10,7 @@
 #include <unordered_set>
 
 #include "kernels/device/gpu/runtime.h"
+#include "kernels/device/types.h"
 
 namespace tessera::gpu {
 
@@ -33,6 +34,7 @@ class Graph;
 struct Stream {
   StreamHandle handle = nullptr;
   Graph* capturing = nullptr;  // The graph that is capturing the stream, if any.
+  Phase phase = Phase::kPrefill;
   int multiprocessors = 0;
   int shared_bytes = 0;  // The most that one block may have.
   // Programmatic dependent launch: whether a kernel may start while the one before it still runs;
@@ -48,6 +50,8 @@ struct Stream {
   // Both are null unless the device keeps a Trace.
   std::set<std::string>* kernels_run = nullptr;
   unsigned long long* key_tiles_loaded = nullptr;
+
+  bool decodes() const { return phase == Phase::kDecode; }
 
   void note(const char* kernel) const {
     if (kernels_run != nullptr) kernels_run->insert(kernel);

@@ -65,7 +65,7 @@ class GemmKernel {
   void run(Tensor x, const PackedMatrix& w, Tensor out, Epilogue epilogue) {
     const int tiles = ceil_div(x.rows, kTileTokens);
     if (tiles == 0) return;
-    context_.ran(w.has_quantised() ? "linear/simd-int8" : "linear/simd-f32");
+    context_.ran(w.has_quantised() ? "gemm/simd-int8" : "gemm/simd-f32");
     if (w.has_quantised()) {
       reserve(x.rows, x.cols);
       context_.pool.run(tiles,

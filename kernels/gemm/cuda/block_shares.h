@@ -1,33 +1,26 @@
-// How a GEMV or small-batch GEMM divides its weights: a block on each multiprocessor takes
-// consecutive strips of one segment, whole, and all take about as many bytes.
+// How a decode GEMM divides its weights: a block on each multiprocessor takes consecutive strips of
+// one segment, and all take about as many bytes.
 #pragma once
 
 #include "kernels/gemm/gpu/gemm.h"
 
 namespace tessera::gpu {
 
-inline constexpr int kStaticBytes = 2 << 10;  // Of shared memory, with the system's own.
-
-// Shared memory that keeps a second block of the kernel off a multiprocessor. Blocks that launch
-// early go wherever they fit, and two on one would leave another idle.
-inline int exclusive_bytes(const Stream& stream) { return stream.shared_bytes / 2 + 1024; }
-
 class BlockShares {
  public:
-  // Makes one wave of blocks or, if a block would then have over `max_strips`, a whole number of
-  // waves.
-  BlockShares(const Stream& stream, const Gemm& gemm, int max_strips);
+  // Makes one wave of blocks if it can. Each range of strips has `copies` blocks, and is a multiple
+  // of `quantum` strips.
+  BlockShares(const Stream& stream, const Gemm& gemm, int copies = 1, int quantum = 1);
 
-  int bytes() const { return bytes_; }           // The most for a block, unless a strip is more.
-  int strips(const Segment& segment) const;      // For each block but the segment's last.
-  int all_strips(const Segment& segment) const;  // If it is diagonal, for each y of the grid.
-  int max_strips() const;
+  int strips(const Segment& segment) const;  // In each range but the segment's last.
+  int ranges(const Segment& segment) const;  // If it is diagonal, in each of its blocks.
 
  private:
   int blocks() const;
 
   const Gemm& gemm_;
-  int bytes_ = 0;
+  int copies_, quantum_;
+  int bytes_ = 0;  // The most for a range, unless `quantum_` strips are more.
 };
 
 }  // namespace tessera::gpu

@@ -1,4 +1,4 @@
-// The large-batch GEMM on mma.sync: weights go from memory straight into the A operand.
+// The prefill GEMM on mma.sync: weights go from memory straight into the A operand.
 //
 // Work      One block for a panel and kTokens tokens, 64 columns at a time. A warp multiplies its
 //           own strips by all of those tokens, so only activations pass through shared memory, and
@@ -39,10 +39,10 @@ template <class Tile>
 struct HalfWeights {
   uint4 steps[kTileSteps];
 
-  GPU_INLINE void unpack(const Tile& tile, const Segment& segment) {
+  GPU_INLINE void unpack(const Tile& tile, const Segment& segment, const BoostWords& boost) {
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step)
-      steps[step] = bits_as<uint4>(weight_fragment(tile, step, segment));
+      steps[step] = bits_as<uint4>(tile.boosted_fragment(step, segment, boost));
   }
 
   struct Tokens {
@@ -78,7 +78,7 @@ struct ByteWeights {
   float scales[2][2][kParts];  // [group, side, part]
   float unbias[2][2];          // [group, side]
 
-  GPU_INLINE void unpack(const Tile& tile, const Segment& segment) {
+  GPU_INLINE void unpack(const Tile& tile, const Segment& segment, const BoostWords& /*boost*/) {
 #pragma unroll
     for (int group = 0; group < 2; ++group) {
       const int step = 2 * group;
@@ -170,9 +170,10 @@ GPU_INLINE void prefetch_tiles(const Segment& segment, const uint8_t* strip, uns
 
 template <class S, class Tile>
 GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, TokenRing<S> ring,
-                                int tokens, typename S::Sums& sums) {
+                                int tokens, int split_tiles, typename S::Sums& sums) {
   using Weights = std::conditional_t<S::kBytes, ByteWeights<Tile>, HalfWeights<Tile>>;
   constexpr bool kOffsets = S::kBytes && Tile::kHasOffset;
+  const BoostWords boost = S::kBytes ? BoostWords{} : BoostWords::of(segment.boost);
   Tile tiles[S::kStrips];
   Tile own[S::kStrips] = {};  // For add_offsets(). Past the last tile, the means are zeros.
   const auto fetch = [&](int index) {
@@ -180,6 +181,9 @@ GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, To
     for (int i = 0; i < S::kStrips; ++i)
       tiles[i].fetch(segment, strip + i * segment.strip_bytes, index, lane_id());
   };
+  constexpr bool kSplits = !S::kBytes && S::kTokens == kSmallTileTokens;
+  typename S::Sums total = {};
+  unsigned split_end = split_tiles;
   fetch(0);
   begin_kernel();
   ring.template fill<kOffsets>();
@@ -189,7 +193,7 @@ GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, To
 #pragma unroll
     for (int i = 0; i < S::kStrips; ++i) {
       tiles[i].expand(segment);
-      weights[i].unpack(tiles[i], segment);
+      weights[i].unpack(tiles[i], segment, boost);
       if (kOffsets && index % kRunTiles == lane_id() % kRunTiles) own[i] = tiles[i];
     }
     const bool last = index + 1 == segment.col_tiles;
@@ -205,12 +209,22 @@ GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, To
     }
     if constexpr (kOffsets)
       if (index % kRunTiles == kRunTiles - 1 || last) add_offsets<S>(own, index, sums);
+    if (kSplits && (index + 1 == split_end || last)) {
+      split_end += split_tiles;
+#pragma unroll
+      for (int i = 0; i < 4 * S::kOctets; ++i) {
+        float& sum = sums[0][i / 4][i % 4];
+        total[0][i / 4][i % 4] += sum;
+        sum = last ? total[0][i / 4][i % 4] : 0;
+      }
+    }
   }
 }
 
 template <class S>
 GPU_INLINE void finish(const HalfRows& row_scales, const Segment& segment, const Output& out,
                        int first_token, int first_strip, const typename S::Sums& sums) {
+  const float unit = S::kBytes ? 1 : segment.boost.unit;
   const Place origin{first_token + lane_id() % 4 * 2, first_strip * kTileRows + lane_id() / 4 * 2};
 #pragma unroll
   for (int first = 0; first < S::kOctets; first += kBatch) {
@@ -218,7 +232,7 @@ GPU_INLINE void finish(const HalfRows& row_scales, const Segment& segment, const
 #pragma unroll
     for (int n = 0; n < 2 * kBatch * S::kStrips; ++n) {
       const float* own = sums[n % S::kStrips][first + n / S::kStrips / 2] + n / S::kStrips % 2;
-      pairs[n] = {own[0], own[2]};
+      pairs[n] = {unit * own[0], unit * own[2]};
     }
     emit(row_scales, segment, out, pairs, origin, [&](int n) {
       return Place{(first + n / S::kStrips / 2) * kOctet + n / S::kStrips % 2,
@@ -241,7 +255,8 @@ __global__ void __launch_bounds__(S::kThreads, 2)
   with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
     using Tile = typename decltype(tag)::Type;
     if constexpr (Tile::kQuantised || !S::kBytes)
-      multiply_strips<S, Tile>(segment, strip, ring, expert_tile.end - expert_tile.first, sums);
+      multiply_strips<S, Tile>(segment, strip, ring, expert_tile.end - expert_tile.first,
+                               groups.split_tiles, sums);
   });
   finish<S>(row_scales_of(groups, x, expert_tile), segment, out, expert_tile.first, first_strip,
             sums);

@@ -83,15 +83,15 @@ GPU_INLINE void emit_scaled(int all_tokens, const Segment& segment, const Output
       before[i] = adding && exists(i, 0) ? load<float2>(address(i)) : float2{0, 0};
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
-      store_if(
-          exists(i, 0), reinterpret_cast<float2*>(address(i)),
-          float2{before[i].x + sums[i].x * row_scales[i], before[i].y + sums[i].y * row_scales[i]});
+      store_if(exists(i, 0), reinterpret_cast<float2*>(address(i)),
+               float2{fmaf(sums[i].x, row_scales[i], before[i].x),
+                      fmaf(sums[i].y, row_scales[i], before[i].y)});
   } else {
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) {
       float* target = address(i / 2) + i % 2;
-      const float value = (i % 2 == 0 ? sums[i / 2].x : sums[i / 2].y) * row_scales[i / 2];
-      if (exists(i / 2, i % 2)) *target = adding ? *target + value : value;
+      const float sum = i % 2 == 0 ? sums[i / 2].x : sums[i / 2].y;
+      if (exists(i / 2, i % 2)) *target = fmaf(sum, row_scales[i / 2], adding ? *target : 0);
     }
   }
 }

@@ -8,23 +8,6 @@ namespace {
 
 constexpr int kThreads = 128;
 
-__global__ void finish_splits_kernel(HalfRows x, Segment segment, Output out, const float* partial,
-                                     int splits) {
-  begin_kernel();
-  const int rows = segment.panels() * kPanelRows;
-  const Place at{static_cast<int>(blockIdx.x),
-                 2 * static_cast<int>(blockIdx.y * kThreads + threadIdx.x)};
-  if (at.row >= rows) return;
-  float2 sum{0, 0};
-#pragma unroll 4
-  for (int split = 0; split < splits; ++split) {
-    const auto part =
-        load<float2>(partial + (static_cast<size_t>(split) * x.rows + at.token) * rows + at.row);
-    sum = {sum.x + part.x, sum.y + part.y};
-  }
-  emit(x, segment, out, sum, at);
-}
-
 __global__ void gate_then_up_kernel(HalfRows x, Tensor both, Output out) {
   begin_kernel();
   const int token = blockIdx.x;
@@ -84,12 +67,6 @@ Grid over(int tokens, int items) { return {dim3(tokens, ceil_div(items, kThreads
 
 void normalise_source(Stream& stream, const Gemm& gemm) {
   if (gemm.source.x.data != nullptr) normalise(stream, gemm.source, gemm.x);
-}
-
-void finish_splits(Stream& stream, const Gemm& gemm, const Segment& segment, const float* partial,
-                   int splits) {
-  stream.launch(finish_splits_kernel, over(gemm.x.rows, segment.panels() * kPanelRows / 2), gemm.x,
-                segment, gemm.out, partial, splits);
 }
 
 void finish_gate_then_up(Stream& stream, const HalfRows& x, Tensor both, const Output& out) {

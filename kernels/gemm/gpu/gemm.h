@@ -35,7 +35,13 @@ struct Gemm {
   Output out;
   // If `source.x` has data, `x` is only workspace for its deferred RMSNorm. See normalise_source().
   Normed source;
+  MatrixHead next;  // Of the matrix that will probably be multiplied next, if that is known.
 
+  int strips() const {
+    int total = 0;
+    for (const Segment& segment : segments) total += segment.strips();
+    return total;
+  }
   bool takes_bytes() const {
     for (const Segment& segment : segments)
       if (segment.takes_bytes()) return true;
@@ -48,11 +54,6 @@ void normalise_source(Stream& stream, const Gemm& gemm);
 
 // Portable: any card, any number of tokens.
 void gemm_scalar(Stream& stream, const Gemm& gemm);
-
-// The split-K reduction. Adds up a segment's sums over `splits` ranges of columns, [split, token,
-// panel rows], in order.
-void finish_splits(Stream& stream, const Gemm& gemm, const Segment& segment, const float* partial,
-                   int splits);
 
 // Applies Output::Mode::kGated to rows that hold a whole gate and then a whole up projection.
 void finish_gate_then_up(Stream& stream, const HalfRows& x, Tensor both, const Output& out);

@@ -1,6 +1,11 @@
-// The small-batch GEMM on dot-product instructions, with int8 activations. It suits cards whose
-// matrix instruction would be mostly padding. `MmaTraits::dot4(a, b, c)` adds the products of four
-// signed bytes to c.
+// The decode GEMM on dot-product instructions, with int8 activations. `MmaTraits::dot4(a, b, c)`
+// adds the products of four signed bytes to c.
+//
+// Work      As in gemm_strip.cuh, with 1, 4 or 8 tokens for each pass over the weights. The blocks
+//           of one strip run side by side, so later passes find it in the cache.
+// Numerics  Each lane scales its own integer sums, which a matrix instruction cannot reproduce. So
+//           this kernel serves every width.
+// Roofline  Bound by memory for a few tokens. Beyond them, time grows with their number.
 #pragma once
 
 #include "kernels/gemm/gpu/gemm_strip.cuh"
@@ -32,9 +37,10 @@ __global__ void __launch_bounds__(kStripWarps* kWarp)
                                 load<uint32_t>(quads + step * kStepCols), dot);
         }
         const Affine weight = tile.affine(first, side);
-        sums[side] += __half2float(weight.scale) * (first < 2 ? scales.x : scales.y) * dot;
+        const float scale = __half2float(weight.scale) * (first < 2 ? scales.x : scales.y);
+        sums[side] = fmaf(scale, static_cast<float>(dot), sums[side]);
         if (Tile::kHasOffset && own_step / Tile::kScaleSteps == first / Tile::kScaleSteps)
-          sums[side] += __half2float(weight.offset) * total;
+          sums[side] = fmaf(__half2float(weight.offset), total, sums[side]);
       }
     }
     return float2{sums[0], sums[1]};
@@ -57,12 +63,13 @@ void launch_dot(Stream& stream, const Gemm& gemm, const ByteRows& bytes, const S
 template <class MmaTraits>
 void gemm_dot(Stream& stream, const Gemm& gemm) {
   if (gemm.segments.front().precise) return gemm_scalar(stream, gemm);
-  stream.note("linear/dot");
+  stream.note("gemm/dot");
   normalise_source(stream, gemm);
   const ByteRows bytes = gemm.takes_bytes() ? quantise(stream, gemm.x) : ByteRows{};
-  for (const Segment& segment : gemm.segments)
-    (gemm.x.rows == 1 ? launch_dot<MmaTraits, 1> : launch_dot<MmaTraits, 4>)(stream, gemm, bytes,
-                                                                             segment);
+  const auto launch = gemm.x.rows == 1   ? launch_dot<MmaTraits, 1>
+                      : gemm.x.rows <= 4 ? launch_dot<MmaTraits, 4>
+                                         : launch_dot<MmaTraits, 8>;
+  for (const Segment& segment : gemm.segments) launch(stream, gemm, bytes, segment);
 }
 
 }  // namespace tessera::gpu

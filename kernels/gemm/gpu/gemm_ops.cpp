@@ -1,4 +1,7 @@
 // The GEMM ops on a GPU: which of them fuse their norm and their activation.
+#include <memory>
+#include <utility>
+
 #include "kernels/device/gpu/gpu_device.h"
 
 namespace tessera::gpu {
@@ -15,19 +18,34 @@ Output gated_output(const Matrix& w, Activations out) {
           .activation = own(w).activation()};
 }
 
+struct MatrixOrder {
+  explicit MatrixOrder(GpuDevice& /*device*/) {}
+  std::weak_ptr<MatrixLink> last;
+};
+
+void multiply(GpuDevice& device, Activations x, const Matrix& w, const Output& out,
+              const Normed& source = {}) {
+  Gemm gemm{HalfRows::of(x), own(w).segments(), out, source};
+  const std::shared_ptr<MatrixLink>& link = own(w).link();
+  link->head = {gemm.segments.front(), gemm.strips()};
+  if (const auto before = std::exchange(device.state<MatrixOrder>().last, link).lock())
+    before->next = link;
+  if (const auto next = link->next.lock()) gemm.next = next->head;
+  device.multiply(gemm);
+}
+
 }  // namespace
 
 template <>
 void execute(GpuDevice& device, const GemmOp& op) {
-  device.multiply({HalfRows::of(op.x), own(op.w).segments(), plain_output(op.out, op.write)});
+  multiply(device, op.x, op.w, plain_output(op.out, op.write));
 }
 
 template <>
 void execute(GpuDevice& device, const GatedGemmOp& op) {
   const auto& [x, w, out] = op;
   const Output gated = gated_output(w, out);
-  if (own(w).kind() == GpuMatrix::Kind::kInterleaved)
-    return device.multiply({HalfRows::of(x), own(w).segments(), gated});
+  if (own(w).kind() == GpuMatrix::Kind::kInterleaved) return multiply(device, x, w, gated);
   const Tensor both{device.gate_then_up(), x.rows, 2 * w.rows()};
   device.run(GemmOp{x, w, both});
   finish_gate_then_up(device.stream(), HalfRows::of(x), both, gated);
@@ -37,8 +55,7 @@ template <>
 void execute(GpuDevice& device, const NormGemmOp& op) {
   const auto& [x, w, out] = op;
   if (own(w).kind() != GpuMatrix::Kind::kDiagonal)
-    return device.multiply(
-        {HalfRows::of(x.workspace), own(w).segments(), plain_output(out, Write::kStore), x});
+    return multiply(device, x.workspace, w, plain_output(out, Write::kStore), x);
   device.run(RmsNormOp{x});
   device.run(GemmOp{x.workspace, w, out});
 }
@@ -47,7 +64,7 @@ template <>
 void execute(GpuDevice& device, const NormGatedGemmOp& op) {
   const auto& [x, w, out] = op;
   if (own(w).kind() == GpuMatrix::Kind::kInterleaved)
-    return device.multiply({HalfRows::of(x.workspace), own(w).segments(), gated_output(w, out), x});
+    return multiply(device, x.workspace, w, gated_output(w, out), x);
   device.run(RmsNormOp{x});
   device.run(GatedGemmOp{x.workspace, w, out});
 }

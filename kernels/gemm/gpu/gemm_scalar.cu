@@ -16,7 +16,7 @@ void multiply(Stream& stream, const Gemm& gemm, const Grouping& groups, const Se
 }  // namespace
 
 void grouped_scalar(Stream& stream, const Gemm& gemm, const Grouping& groups) {
-  stream.note("linear/scalar");
+  stream.note("gemm/scalar");
   normalise_source(stream, gemm);
   for (const Segment& segment : gemm.segments)
     (gemm.x.rows == 1 && groups.expert_tiles == nullptr

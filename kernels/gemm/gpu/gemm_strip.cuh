@@ -2,6 +2,8 @@
 //
 // Work      One block for each strip and kTokens tokens. Its warps take the strip's tiles in turn,
 //           straight from global memory, and their sums are added in a fixed order.
+// Numerics  That order is the same for every kTokens, and each FMA is written out, so that no
+//           instantiation can round differently: a token's bits do not depend on the batch.
 // Roofline  Every weight is read once for kTokens tokens: bound by memory for a few tokens.
 #pragma once
 
@@ -74,8 +76,8 @@ GPU_INLINE float2 float_dot(const Tile& tile, const Segment& segment, const uint
         unpack_halves(load<uint32_t>(values + quad_column(lane_id(), 0) + 8 * pair));
     const float2 even = unpack_halves(tile.halves(pair / 2, 0, pair % 2, segment));
     const float2 odd = unpack_halves(tile.halves(pair / 2, 1, pair % 2, segment));
-    sum.x += even.x * value.x + even.y * value.y;
-    sum.y += odd.x * value.x + odd.y * value.y;
+    sum.x = fmaf(even.y, value.y, fmaf(even.x, value.x, sum.x));
+    sum.y = fmaf(odd.y, value.y, fmaf(odd.x, value.x, sum.y));
   }
   return sum;
 }

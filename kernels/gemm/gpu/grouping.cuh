@@ -37,7 +37,7 @@ struct TileLaunchers {
 
 inline void launch_tiles(Stream& stream, const Gemm& gemm, const Grouping& groups,
                          const TileLaunchers& kernels) {
-  stream.note(gemm.takes_bytes() ? "linear/int8-mma" : "linear/f16-mma");
+  stream.note(gemm.takes_bytes() ? "gemm/int8-mma" : "gemm/f16-mma");
   normalise_source(stream, gemm);
   const ByteRows bytes = gemm.takes_bytes() ? quantise(stream, gemm.x) : ByteRows{};
   for (const Segment& segment : gemm.segments) {

@@ -25,6 +25,8 @@ struct Grouping {
   int tokens = 0;                            // The most in one tile.
   const int32_t* sources = nullptr;          // [place]: a row of the input. Null: the place itself.
   float* row_scales = nullptr;               // [place]: that row's.
+  // In decode, with tiles of kSmallTileTokens: the tiles of columns in each split. See split_k.h.
+  int split_tiles = 0;
 
   constexpr int source(int place) const { return sources != nullptr ? sources[place] : place; }
 };

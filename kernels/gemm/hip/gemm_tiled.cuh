@@ -1,4 +1,4 @@
-// The large-batch GEMM on WMMA, whose operands only shared memory can put in order.
+// The prefill GEMM on WMMA, whose operands only shared memory can put in order.
 //
 // Work      One block for 128 rows and kTokens tokens, 64 columns at a time, double-buffered. Each
 //           warp unpacks one strip's next tile into shared memory while activations arrive by
@@ -6,7 +6,8 @@
 //           loops of all layouts, and so a single copy of the long epilogue.
 // Numerics  With kBytes, quantised weights meet int8 activations, and each group's exact integer
 //           sum is scaled into f32. Offsets meet each step's mean activation in one f16 MMA for
-//           every four tiles. Otherwise weights become f16 and meet f16 activations.
+//           every four tiles. Otherwise weights become f16 and meet f16 activations. A sum runs
+//           through the columns in order, whatever kTokens is and wherever its token lies.
 // Roofline  Scaling costs two FMAs for each sum of 32 products, or of 16 in Q6_K.
 #pragma once
 

@@ -15,9 +15,8 @@ KernelSet rdna3_kernels() {
                                       .small_tile_tokens = kSmallTileTokens,
                                       .large_tile_tokens = Rdna3::kGemmTokens};
   return with_rdna3_attention({.name = "rdna3",
-                               .small_batch_tokens = kDotTokens,
-                               .gemm_small_batch = gemm_rdna_dot,
-                               .gemm_large_batch = gemm_tiled<Rdna3>,
+                               .gemm_decode = gemm_rdna_dot,
+                               .gemm_prefill = gemm_tiled<Rdna3>,
                                .experts = &kExperts,
                                .compressor = rdna3_compressor(),
                                .delta = rdna3_delta(),

@@ -15,9 +15,8 @@ KernelSet rdna4_kernels() {
                                       .small_tile_tokens = kSmallTileTokens,
                                       .large_tile_tokens = Rdna4::kGemmTokens};
   return with_rdna4_attention({.name = "rdna4",
-                               .small_batch_tokens = kDotTokens,
-                               .gemm_small_batch = gemm_rdna_dot,
-                               .gemm_large_batch = gemm_tiled<Rdna4>,
+                               .gemm_decode = gemm_rdna_dot,
+                               .gemm_prefill = gemm_tiled<Rdna4>,
                                .experts = &kExperts,
                                .compressor = rdna4_compressor(),
                                .delta = rdna4_delta(),

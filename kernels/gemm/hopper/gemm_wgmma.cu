@@ -1,10 +1,10 @@
-// The large-batch GEMM on Hopper: weights are dequantised in registers, into wgmma's A.
+// The prefill GEMM on Hopper: weights are dequantised in registers, into wgmma's A.
 //
-// Work      One persistent block on each multiprocessor takes jobs of 128 rows x kTokens tokens,
-//           over all columns or, when there are too few jobs, over a range of them (split-K). A
-//           producer warp keeps two rings full: packed slabs, and activations by TMA. Each of two
+// Work      One persistent block on each multiprocessor takes jobs of 128 rows x kTokens tokens.
+//           A producer warp keeps two rings full: packed slabs, and activations by TMA. Each of two
 //           warpgroups dequantises its next round of tiles while the previous ones are multiplied.
-// Numerics  f16 weights and activations, f32 sums; ranges of columns are added in a fixed order.
+// Numerics  f16 weights and activations, f32 sums. There is no split-K, so all shapes give the same
+//           bits.
 // Roofline  At 256 tokens a tile keeps the tensor cores busy for 512 cycles and takes a warp about
 //           80 instructions to dequantise: the bound is the f16 rate, as with unquantised weights.
 #include <algorithm>
@@ -12,7 +12,6 @@
 #include "kernels/arch/hopper/tma.cuh"
 #include "kernels/arch/hopper/wgmma.cuh"
 #include "kernels/device/cuda/kernels.h"
-#include "kernels/device/gpu/kernel_set.h"
 #include "kernels/gemm/gpu/epilogue.cuh"
 #include "kernels/quant/gpu/tiles.cuh"
 
@@ -21,8 +20,6 @@ namespace {
 
 constexpr int kStrips = kPanelRows / kTileRows;  // One for each consumer warp.
 constexpr int kThreads = 3 * kWarpgroup;
-constexpr int kSplitTiles = 4;  // Ranges of columns start on a slab.
-
 constexpr int kMaxStages = 8;
 
 // Tiles between two visits to the rings. Jobs of few tokens would otherwise wait on their latency.
@@ -40,16 +37,14 @@ struct Problem {
   Output out;
   Part parts[kLaunchSegments];
   int panels, token_blocks;
-  int splits, split_tiles;
-  float* partial;  // If there are splits: for each part in turn, as finish_splits() takes it.
   int token_stages, slab_stages;
   int slab_capacity;  // For one strip in one stage.
 };
 
 struct Job {
   const Part& part;
-  int token, panel, split;
-  int begin, end;  // Tiles.
+  int token, panel;
+  int tiles;
 };
 
 struct alignas(1024) Rings {
@@ -75,17 +70,14 @@ struct Shared {
 // weights.
 template <int kTokens, class Visit>
 GPU_INLINE void for_each_job(const Problem& p, Visit visit) {
-  for (int index = blockIdx.x; index < p.token_blocks * p.panels * p.splits; index += gridDim.x) {
-    const int split = index / p.token_blocks / p.panels;
-    const int panel = index / p.token_blocks % p.panels;
+  for (int index = blockIdx.x; index < p.token_blocks * p.panels; index += gridDim.x) {
+    const int panel = index / p.token_blocks;
     const Part& part =
         p.parts[(panel >= p.parts[1].first_panel) + (panel >= p.parts[2].first_panel)];
     visit(Job{.part = part,
               .token = index % p.token_blocks * kTokens,
               .panel = panel - part.first_panel,
-              .split = split,
-              .begin = split * p.split_tiles,
-              .end = min((split + 1) * p.split_tiles, part.segment.col_tiles)});
+              .tiles = part.segment.col_tiles});
   }
 }
 
@@ -106,8 +98,8 @@ GPU_INLINE void produce_slabs(const Problem& p) {
   for_each_job<kTokens>(p, [&](const Job& job) {
     const Part& part = job.part;
     const uint8_t* strip = part.segment.strip(job.panel * kStrips + lane_id() % kStrips);
-    int offset = job.begin / part.slab_tiles * part.slab_bytes;
-    for (int tile = job.begin; tile < job.end; tile += part.slab_tiles, offset += part.slab_bytes) {
+    int offset = 0;
+    for (int tile = 0; tile < job.tiles; tile += part.slab_tiles, offset += part.slab_bytes) {
       const int bytes = min(part.segment.strip_bytes - offset, part.slab_bytes);
       Barrier& full = S::rings().slabs.acquire(at);
       if (lane_id() == 0) full.arrive_expecting(kStrips * bytes);
@@ -116,7 +108,7 @@ GPU_INLINE void produce_slabs(const Problem& p) {
         copy_bulk(S::slab(p, at.slot, lane_id()), strip + offset, bytes, full);
       at.advance(p.slab_stages);
     }
-    if (p.out.mode == Output::Mode::kAdd && p.splits == 1) prefetch_output<kTokens>(p, job);
+    if (p.out.mode == Output::Mode::kAdd) prefetch_output<kTokens>(p, job);
   });
 }
 
@@ -126,7 +118,7 @@ GPU_INLINE void produce_tokens(const Problem& p) {
   Cursor at;
   for_each_job<kTokens>(p, [&](const Job& job) {
     const int first = job.part.segment.input_tile(job.panel);
-    for (int tile = first + job.begin; tile < first + job.end;
+    for (int tile = first; tile < first + job.tiles;
          tile += round_tiles(kTokens), at.advance(p.token_stages)) {
       Barrier& full = S::rings().tokens.acquire(at);
       full.arrive_expecting(S::kTokenBytes);
@@ -151,13 +143,13 @@ class Consumer {
   GPU_INLINE void run(const Job& job) {
     Sums sums;
     Fragments even, odd;
-    for (int tile = job.begin;; tile += 2 * kRound) {
+    for (int tile = 0;; tile += 2 * kRound) {
       dequantise(job, tile, even);
       multiply(job, tile, even, sums);
-      if (tile + kRound >= job.end) break;
+      if (tile + kRound >= job.tiles) break;
       dequantise(job, tile + kRound, odd);
       multiply(job, tile + kRound, odd, sums);
-      if (tile + 2 * kRound >= job.end) break;
+      if (tile + 2 * kRound >= job.tiles) break;
     }
     wgmma_wait<0>();
     pin(sums);
@@ -169,9 +161,7 @@ class Consumer {
   // The layout is chosen here and not around the loop: with a loop for each, the assembler would
   // wait for every wgmma.
   GPU_INLINE void dequantise(const Job& job, int index, Fragments& fragments) {
-    const int last = job.part.slab_tiles - 1;
-    const int within = index & last;
-    if (within == 0) S::rings().slabs.await(slabs_);
+    if ((index & (job.part.slab_tiles - 1)) == 0) S::rings().slabs.await(slabs_);
     with_tile(job.part.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
       using Tile = typename decltype(tag)::Type;
       Tile tiles[kRound];
@@ -179,7 +169,7 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < kRound; ++i) {
         // Past the last tile, any finite weights will do: the activations there read as zeros.
-        const bool present = Tile::kSharesFactors || index + i < job.end;
+        const bool present = Tile::kSharesFactors || index + i < job.tiles;
         tiles[i].read(job.part.segment, S::slab(p_, slabs_.slot, strip_),
                       present ? first + i : first, lane_id());
       }
@@ -189,10 +179,6 @@ class Consumer {
             weight_fragment(tiles[step / kTileSteps], step % kTileSteps, job.part.segment));
     });
     pin(fragments);
-    if (within + kRound > last || index + kRound >= job.end) {
-      S::rings().slabs.release_by_thread(slabs_.slot);
-      slabs_.advance(p_.slab_stages);
-    }
   }
 
   // Returns once the round before is done, which frees its fragments and its activations.
@@ -204,10 +190,15 @@ class Consumer {
     for (int step = 0; step < kRound * kTileSteps; ++step)
       wgmma(sums, fragments[step],
             tokens + step / kTileSteps * S::kBoxBytes + step % kTileSteps * kStepCols * 2,
-            step > 0 || index > job.begin);
+            step > 0 || index > 0);
     wgmma_commit();
+    // Only now have the loads of f16 weights surely ended, as nothing else has used them.
+    if (((index + kRound) & (job.part.slab_tiles - 1)) == 0 || index + kRound >= job.tiles) {
+      S::rings().slabs.release_by_thread(slabs_.slot);
+      slabs_.advance(p_.slab_stages);
+    }
     wgmma_wait<1>();
-    if (index > job.begin) S::rings().tokens.release_by_warp(multiplying_);
+    if (index > 0) S::rings().tokens.release_by_warp(multiplying_);
     multiplying_ = tokens_.slot;
     tokens_.advance(p_.token_stages);
   }
@@ -221,17 +212,6 @@ class Consumer {
     const auto pair = [&](int i) {
       return float2{sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
     };
-    if (p_.splits > 1) {
-      const int rows = segment.panels() * kPanelRows;
-      float* start =
-          settled(p_.partial + job.part.first_panel * kPanelRows * p_.splits * p_.x.rows +
-                  (job.split * p_.x.rows + origin.token) * rows + origin.row);
-#pragma unroll
-      for (int i = 0; i < kTokens / 4; ++i)
-        store_if(offset(i).token < p_.x.rows - origin.token,
-                 reinterpret_cast<float2*>(start + offset(i).token * unsigned(rows)), pair(i));
-      return;
-    }
 #pragma unroll
     for (int first = 0; first < kTokens / 4; first += kBatch) {
       float2 pairs[kBatch];
@@ -268,32 +248,15 @@ __global__ void __launch_bounds__(kThreads, 1) wgmma_kernel(const __grid_constan
   }
 }
 
-struct Tiling {
-  int tokens;
-  int splits;
-};
-
-// The cheapest tiling by a rough count of cycles.
-Tiling choose_tiling(const Stream& stream, int tokens, int panels, int col_tiles) {
+// The tokens in a job: the cheapest by a rough count of cycles.
+int choose_width(const Stream& stream, int tokens, int panels, int col_tiles) {
   constexpr int kDequantiseCycles = 400;  // Below this, jobs of fewer tokens are no faster.
-  constexpr int kJobCycles = 1000, kCyclesPerToken = 16, kSplitCycles = 5000;
-  Tiling best{};
-  int64_t least = INT64_MAX;
-  for (const int width : {32, 64, 128, 256}) {
-    for (const int splits : {1, 2, 3, 4, 6, 8}) {
-      const size_t partial_bytes = sizeof(float) * splits * tokens * panels * kPanelRows;
-      const int tiles = round_up(ceil_div(col_tiles, splits), splits > 1 ? kSplitTiles : 1);
-      if (splits > 1 && (partial_bytes > kMinScratchBytes || tiles * (splits - 1) >= col_tiles))
-        continue;
-      const int waves = ceil_div(ceil_div(tokens, width) * panels * splits, stream.multiprocessors);
-      const int job = tiles * std::max(4 * width + 40, kDequantiseCycles) + kJobCycles +
-                      kCyclesPerToken * width;
-      const int64_t cycles =
-          int64_t{waves} * job + (splits > 1 ? kSplitCycles + partial_bytes / 1500 : 0);
-      if (cycles < least) least = cycles, best = {width, splits};
-    }
-  }
-  return best;
+  constexpr int kJobCycles = 1000, kCyclesPerToken = 16;
+  return std::ranges::min({64, 128, 256}, {}, [&](int width) {
+    const int64_t waves = ceil_div(ceil_div(tokens, width) * panels, stream.multiprocessors);
+    return waves * (col_tiles * std::max(4 * width + 40, kDequantiseCycles) + kJobCycles +
+                    kCyclesPerToken * width);
+  });
 }
 
 // Divides shared memory so that both rings reach about equally far ahead. Returns its size.
@@ -310,15 +273,14 @@ int size_rings(Problem& p, int width) {
 }  // namespace
 
 void gemm_wgmma(Stream& stream, const Gemm& gemm) {
-  stream.note("linear/wgmma");
+  stream.note("gemm/wgmma");
   normalise_source(stream, gemm);
   const HalfRows& x = gemm.x;
-  Problem p{.x = x, .out = gemm.out, .partial = static_cast<float*>(stream.scratch)};
+  Problem p{.x = x, .out = gemm.out};
   int panels = 0;
   for (const Segment& segment : gemm.segments) panels += segment.panels();
   const int col_tiles = gemm.segments.front().col_tiles;
-  const Tiling tiling = choose_tiling(stream, x.rows, panels, col_tiles);
-  const auto [width, splits] = tiling;
+  const int width = choose_width(stream, x.rows, panels, col_tiles);
   for (size_t i = 0; i < kLaunchSegments; ++i) {
     Part& part = p.parts[i];
     part.first_panel = p.panels;
@@ -326,7 +288,7 @@ void gemm_wgmma(Stream& stream, const Gemm& gemm) {
     part.segment = gemm.segments[i];
     with_tile(part.segment.layout, [&](auto tag) {
       using Tile = typename decltype(tag)::Type;
-      part.slab_tiles = std::max(Tile::kSlabTiles, round_tiles(tiling.tokens));
+      part.slab_tiles = std::max(Tile::kSlabTiles, round_tiles(width));
       part.slab_bytes = Tile::strip_bytes(part.segment, part.slab_tiles);
     });
     p.panels += part.segment.panels();
@@ -335,20 +297,13 @@ void gemm_wgmma(Stream& stream, const Gemm& gemm) {
 
   p.tokens = map_halves(x.values, x.rows, x.stride, width);
   p.token_blocks = ceil_div(x.rows, width);
-  p.splits = splits;
-  p.split_tiles = round_up(ceil_div(col_tiles, splits), kSplitTiles);
   const int shared_bytes = size_rings(p, width);
 
-  const auto kernel = width == 32    ? wgmma_kernel<32>
-                      : width == 64  ? wgmma_kernel<64>
+  const auto kernel = width == 64    ? wgmma_kernel<64>
                       : width == 128 ? wgmma_kernel<128>
                                      : wgmma_kernel<256>;
-  const int jobs = p.token_blocks * p.panels * splits;
+  const int jobs = p.token_blocks * p.panels;
   stream.launch(kernel, {dim3(std::min(jobs, stream.multiprocessors)), kThreads, shared_bytes}, p);
-  if (splits == 1) return;
-  for (const Part& part : std::span(p.parts, gemm.segments.size()))
-    finish_splits(stream, gemm, part.segment,
-                  p.partial + part.first_panel * kPanelRows * splits * x.rows, splits);
 }
 
 }  // namespace tessera::gpu

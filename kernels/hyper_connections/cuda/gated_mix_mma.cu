@@ -1,23 +1,25 @@
-// A gated hyper-connection mix of a few tokens: one kernel for each GEMM, with all the rest fused
-// in.
+// A gated hyper-connection mix in decode: one kernel for each GEMM, with all the rest fused in.
 //
 // Shapes    down [rank + 4, 4 x width], up [4 x width, rank]; width <= 3,072, rank <= 320
 // Work      A block of `down` takes one strip and one stream, so 324 rows make 84 blocks. A block
 //           of `up` takes 16 columns of the result, with a warp for each stream. Both hold all
 //           their weights in registers before they wait for their inputs.
-// Method    A lone token needs no kernel for its join. Each block of `down` joins and normalises
-//           its stream for itself, and `up` does so again for its columns and writes them.
-// Numerics  f16 operands, f32 sums, added in a fixed order.
+// Method    A lone token needs no kernel for its join: each block of `down` joins its stream for
+//           itself. For more tokens, a kernel does that once. Either way `up` joins again for its
+//           columns, and writes them.
+// Numerics  f16 operands with a scale for each 256 columns, and f32 sums. The norm's gain comes
+//           last. Both kernels for `down` add in one order, so a token has the same bits in either.
 // Roofline  13 MB of f16 weights at a width of 2,560: 4.4 us at 3 TB/s.
+#include <stdexcept>
+
 #include "kernels/arch/cuda/mma.cuh"
+#include "kernels/device/gpu/kernel_set.h"
 #include "kernels/gemm/cuda/held_weights.cuh"
 #include "kernels/hyper_connections/gpu/gated_mix.cuh"
 #include "kernels/hyper_connections/gpu/mix.h"
 
 namespace tessera::gpu {
 namespace {
-
-constexpr int kMaxTokens = 32;
 
 constexpr int kWarpTiles = 4;
 constexpr int kWarpCols = kWarpTiles * kTileCols;
@@ -31,10 +33,10 @@ constexpr int kUpThreads = kStreams * kWarp;
 // What `down` leaves for one token and stream.
 struct alignas(16) Share {
   float low[kMaxHeldRank + kStreams];
-  // Only for a lone token.
-  float gate;     // Of the join. `up` overwrites the original.
-  float gain;     // Of the norm.
-  float squares;  // Of n.
+  float gate;               // Of the join. `up` overwrites the original.
+  float gain;               // Of the norm.
+  float squares;            // Of n.
+  float scales[kMaxWarps];  // Of each warp's columns. Not for a lone token.
 };
 
 struct Problem {
@@ -63,43 +65,90 @@ struct DownStrip {
   HeldWeights<kWarpTiles> weights;
 };
 
-// Lanes 4g to 4g + 3 hold 32 of the warp's columns, as column g of the B operand of their steps.
+// A warp's columns of one token's stream, joined and times the norm's weights. Lanes 4g to 4g + 3
+// hold 32 of them. Two kernels must agree on this, so it leaves the compiler nothing to contract.
+class JoinedColumns {
+ public:
+  static constexpr int kPairs = 4;
+
+  // Reads only weights.
+  GPU_INLINE explicit JoinedColumns(const GatedMix& mix) : mix_(mix) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i)
+      values_[i] = read(mix.norm.weight + own_stream() * mix.width(), i);
+  }
+
+  GPU_INLINE static int own_stream() { return blockIdx.y; }
+  GPU_INLINE static int column(int i) {
+    return warp_id() * kWarpCols + lane_id() / 4 * 32 + lane_id() % 4 * 2 + 8 * i;
+  }
+
+  GPU_INLINE void join(size_t row) {
+    const HyperConnections& streams = mix_.streams;
+    gate_ = streams.fresh ? 1 : streams.gates.data[row * kStreams + own_stream()];
+    float plain = 0, weighted = 0;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 old = read(mix_.residual(row, own_stream()), i, !streams.fresh);
+      const float2 branch = read(streams.branch.data + row * mix_.width(), i);
+      const float2 x{fmaf(gate_, branch.x, old.x), fmaf(gate_, branch.y, old.y)};
+      values_[i] = {values_[i].x * x.x, values_[i].y * x.y};
+      plain = fmaf(x.y, x.y, fmaf(x.x, x.x, plain));
+      weighted = fmaf(values_[i].y, values_[i].y, fmaf(values_[i].x, values_[i].x, weighted));
+    }
+    const float2 squares{warp_reduce(plain, Sum{}), warp_reduce(weighted, Sum{})};
+    if (lane_id() == 0) *squares_of(warp_id()) = squares;
+    scale_ = row_scale_for(sqrtf(squares.y));
+  }
+
+  GPU_INLINE float scale() const { return scale_; }
+  GPU_INLINE uint32_t halves(int i) const {
+    const float factor = __fdividef(1, scale_);
+    return pack_halves(values_[i].x * factor, values_[i].y * factor);
+  }
+
+  // After a barrier. Gives the norm's gain, and fills in `share` for `up` if it `writes`.
+  GPU_INLINE float finish(Share& share, bool writes) const {
+    float2 squares{0, 0};
+#pragma unroll
+    for (int warp = 0; warp < kMaxWarps; ++warp)
+      if (warp * kWarp < blockDim.x)
+        squares = {squares.x + squares_of(warp)->x, squares.y + squares_of(warp)->y};
+    const float gain = rsqrtf(__fadd_rn(__fdividef(squares.x, mix_.width()), mix_.norm.eps));
+    if (writes) {
+      share.gate = gate_;
+      share.gain = gain;
+      share.squares = squares.y * gain * gain;
+    }
+    return gain;
+  }
+
+ private:
+  GPU_INLINE static float2* squares_of(int warp) {
+    __shared__ float2 of_warp[kMaxWarps];
+    return of_warp + warp;
+  }
+
+  GPU_INLINE float2 read(const float* row, int i, bool wanted = true) const {
+    return wanted && column(0) < mix_.width() ? load<float2>(row + column(i)) : float2{0, 0};
+  }
+
+  const GatedMix& mix_;
+  float2 values_[kPairs];
+  float gate_ = 0, scale_ = 0;
+};
+
+// For a lone token. Lanes 4g to 4g + 3 give column g of the B operand of steps 2g and 2g + 1.
 __global__ void __launch_bounds__(kMaxWarps* kWarp)
     join_down_kernel(const __grid_constant__ Problem p) {
-  enum { kSquares = kTileRows, kWeighted, kValues };
-  __shared__ float of_warp[kMaxWarps][kValues];
-  const GatedMix& mix = p.mix;
-  const int hc_stream = blockIdx.y;
+  __shared__ float of_warp[kMaxWarps][kTileRows];
   start_next_kernel();
   const DownStrip own(p);
-  const int col = warp_id() * kWarpCols + lane_id() / 4 * 32 + lane_id() % 4 * 2;
-  const auto read = [&](const float* row, int i, bool wanted = true) {
-    return wanted && col < mix.width() ? load<float2>(row + col + 8 * i) : float2{0, 0};
-  };
-  float2 values[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) values[i] = read(mix.norm.weight + hc_stream * mix.width(), i);
+  JoinedColumns x(p.mix);
   await_inputs();
 
-  const float gate = mix.streams.fresh ? 1 : mix.streams.gates.data[hc_stream];
-  float squares = 0, weighted = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 old = read(mix.residual(0, hc_stream), i, !mix.streams.fresh);
-    const float2 branch = read(mix.streams.branch.data, i);
-    const float2 x{fmaf(gate, branch.x, old.x), fmaf(gate, branch.y, old.y)};
-    values[i] = {values[i].x * x.x, values[i].y * x.y};
-    squares += x.x * x.x + x.y * x.y;
-    weighted += values[i].x * values[i].x + values[i].y * values[i].y;
-  }
-  squares = warp_reduce(squares, Sum{});
-  weighted = warp_reduce(weighted, Sum{});
-  const float row_scale = row_scale_for(sqrtf(weighted));
-  const float scale = __fdividef(1, row_scale);
-  uint32_t halves[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) halves[i] = pack_halves(values[i].x * scale, values[i].y * scale);
-
+  x.join(0);
+  const uint32_t halves[] = {x.halves(0), x.halves(1), x.halves(2), x.halves(3)};
   float sums[2][4] = {};
 #pragma unroll
   for (int step = 0; step < own.weights.kSteps; ++step) {
@@ -112,27 +161,55 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp)
     const float sum = warp_reduce<4>(
         sums[0][2 * side] + sums[0][2 * side + 1] + (sums[1][2 * side] + sums[1][2 * side + 1]),
         Sum{});
-    if (lane_id() % 4 == 0) of_warp[warp_id()][lane_id() / 2 + side] = sum * row_scale;
+    if (lane_id() % 4 == 0) of_warp[warp_id()][lane_id() / 2 + side] = sum * x.scale();
   }
-  if (lane_id() < 2) of_warp[warp_id()][kSquares + lane_id()] = lane_id() == 0 ? squares : weighted;
   __syncthreads();
 
-  if (threadIdx.x >= kValues) return;
+  if (threadIdx.x >= kTileRows) return;
   float total = 0;
-  squares = 0;
 #pragma unroll
-  for (int warp = 0; warp < kMaxWarps; ++warp) {
-    if (warp * kWarp >= blockDim.x) continue;
-    total += of_warp[warp][threadIdx.x];
-    squares += of_warp[warp][kSquares];
-  }
-  const float gain = rsqrtf(__fdividef(squares, mix.width()) + mix.norm.eps);
-  Share& share = p.shares[hc_stream];
-  if (threadIdx.x < kTileRows) own.write(share, threadIdx.x, total * gain);
-  if (threadIdx.x != kWeighted || blockIdx.x != 0) return;
-  share.gate = gate;
-  share.gain = gain;
-  share.squares = total * gain * gain;
+  for (int warp = 0; warp < kMaxWarps; ++warp)
+    if (warp * kWarp < blockDim.x) total += of_warp[warp][threadIdx.x];
+  Share& share = p.shares[x.own_stream()];
+  own.write(share, threadIdx.x, total * x.finish(share, blockIdx.x + threadIdx.x == 0));
+}
+
+// A block for each token and stream. It leaves the operand of down_kernel in `normed`.
+__global__ void __launch_bounds__(kMaxWarps* kWarp) join_kernel(const __grid_constant__ Problem p) {
+  const GatedMix& mix = p.mix;
+  start_next_kernel();
+  JoinedColumns x(mix);
+  await_inputs();
+
+  x.join(blockIdx.x);
+  uint16_t* out = mix.normed.row(blockIdx.x) + x.own_stream() * mix.width();
+#pragma unroll
+  for (int i = 0; i < x.kPairs; ++i)
+    if (x.column(0) < mix.width()) store(out + x.column(i), x.halves(i));
+  Share& share = p.shares[blockIdx.x * kStreams + x.own_stream()];
+  if (lane_id() == 0) share.scales[warp_id()] = x.scale();
+  __syncthreads();
+  if (threadIdx.x == 0) x.finish(share, true);
+}
+
+// A warp's sums in the order of join_down_kernel: each step alone, and then a tree.
+GPU_INLINE Sums<float> multiply_steps(const HeldWeights<kWarpTiles>& weights,
+                                      SharedTile<2 * kWarpCols> tile) {
+  static_assert(HeldWeights<kWarpTiles>::kSteps == 16);
+  const auto add = [](Sums<float> a, const Sums<float>& b) GPU_INLINE_LAMBDA {
+#pragma unroll
+    for (int e = 0; e < kLaneSums; ++e) a.at[e] += b.at[e];
+    return a;
+  };
+  const auto one = [&](int step) GPU_INLINE_LAMBDA {
+    Sums<float> sums{};
+    Mma::multiply(sums, weights.steps[step], Mma::load_right(tile, 0, 2 * step));
+    return sums;
+  };
+  const auto four = [&](int first) GPU_INLINE_LAMBDA {
+    return add(add(one(first), one(first + 2)), add(one(first + 1), one(first + 3)));
+  };
+  return add(add(four(0), four(8)), add(four(4), four(12)));
 }
 
 // The grid's z is a run of kDownTokens. Each warp's shared memory takes its columns of them, and
@@ -156,10 +233,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) down_kernel(const __grid_con
   commit_copies();
   await_copies<0>();
   __syncwarp();
-  Sums<float> sums{};
-#pragma unroll
-  for (int step = 0; step < own.weights.kSteps; ++step)
-    Mma::multiply(sums, own.weights.steps[step], Mma::load_right(tile, 0, 2 * step));
+  const Sums<float> sums = multiply_steps(own.weights, tile);
   __syncwarp();
 #pragma unroll
   for (int e = 0; e < kLaneSums; ++e)
@@ -167,11 +241,12 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp) down_kernel(const __grid_con
   __syncthreads();
 
   for (int i = threadIdx.x; i < tokens * kTileRows; i += blockDim.x) {
-    const int token = first + i / kTileRows;
-    const float row_scale = mix.normed.row_scales[token];
+    Share& share = p.shares[(first + i / kTileRows) * kStreams + blockIdx.y];
     float total = 0;
-    for (int warp = 0; warp * kWarp < blockDim.x; ++warp) total += sums_of(warp)[i];
-    own.write(p.shares[token * kStreams + blockIdx.y], i % kTileRows, total * row_scale);
+#pragma unroll
+    for (int warp = 0; warp < kMaxWarps; ++warp)
+      if (warp * kWarp < blockDim.x) total += __fmul_rn(sums_of(warp)[i], share.scales[warp]);
+    own.write(share, i % kTileRows, total * share.gain);
   }
 }
 
@@ -200,25 +275,26 @@ GPU_INLINE float activate_token(const Share* shares, int rank, uint32_t* low_act
   return row_scale;
 }
 
-// A lone token's join, for one column. Gives n divided by its row scale.
-GPU_INLINE void join_column(const Problem& p, int col, float (&normed)[kStreams]) {
+// A token's join, for one column. Gives n divided by its row scale.
+GPU_INLINE void join_column(const Problem& p, size_t row, int col, float (&normed)[kStreams]) {
   const GatedMix& mix = p.mix;
-  const float branch = mix.streams.branch.data[col];
+  const Share* shares = p.shares + row * kStreams;
+  const float branch = mix.streams.branch.data[row * mix.width() + col];
   float x[kStreams];
   float squares = 0;
 #pragma unroll
   for (int s = 0; s < kStreams; ++s) {
-    x[s] = fmaf(p.shares[s].gate, branch, mix.streams.fresh ? 0 : mix.residual(0, s)[col]);
-    normed[s] = x[s] * p.shares[s].gain * mix.norm.weight[s * mix.width() + col];
-    squares += p.shares[s].squares;
+    x[s] = fmaf(shares[s].gate, branch, mix.streams.fresh ? 0 : mix.residual(row, s)[col]);
+    normed[s] = x[s] * shares[s].gain * mix.norm.weight[s * mix.width() + col];
+    squares += shares[s].squares;
   }
   const float row_scale = row_scale_for(sqrtf(squares));
 #pragma unroll
   for (int s = 0; s < kStreams; ++s) {
-    mix.residual(0, s)[col] = x[s];
+    mix.residual(row, s)[col] = x[s];
     normed[s] = __fdividef(normed[s], row_scale);
   }
-  if (col == 0) mix.out.row_scales[0] = row_scale * GatedMix::kOutScale;
+  if (col == 0) mix.out.row_scales[row] = row_scale * GatedMix::kOutScale;
 }
 
 // The grid's y is a run of kUpTokens. A thread finishes one column of one token. Those of the first
@@ -239,13 +315,7 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const __grid_constant__ 
   await_inputs();
 
   float normed[kStreams] = {};
-  if (own < tokens && mix.rows() == 1) {
-    join_column(p, col, normed);
-  } else if (own < tokens) {
-#pragma unroll
-    for (int s = 0; s < kStreams; ++s)
-      normed[s] = from_half(mix.normed.row(first + own)[s * mix.width() + col]);
-  }
+  if (own < tokens) join_column(p, first + own, col, normed);
 #pragma unroll 1
   for (int token = warp_id(); token < tokens; token += kStreams) {
     const Share* shares = p.shares + (first + token) * kStreams;
@@ -286,8 +356,9 @@ __global__ void __launch_bounds__(kUpThreads) up_kernel(const __grid_constant__ 
 bool try_gated_mix_mma(Stream& stream, const GatedMix& mix, std::span<const Segment> down,
                        std::span<const Segment> up) {
   const int warps = ceil_div(mix.width(), kWarpCols);
-  if (mix.rows() > kMaxTokens || warps > kMaxWarps || down.size() > 2 || !mix.can_hold(up))
-    return false;
+  if (!stream.decodes() || warps > kMaxWarps || down.size() > 2 || !mix.can_hold(up)) return false;
+  if (sizeof(Share) * kStreams * mix.rows() > kMinScratchBytes)
+    throw std::runtime_error("a decode pass has too many rows for a gated hyper-connection");
   stream.note("gated_streams/mma");
   const Problem p{.mix = mix,
                   .down = {down.front(), down.back()},
@@ -299,7 +370,7 @@ bool try_gated_mix_mma(Stream& stream, const GatedMix& mix, std::span<const Segm
   if (mix.rows() == 1) {
     stream.launch(join_down_kernel, {blocks, warps * kWarp}, p);
   } else {
-    join_and_normalise(stream, mix);
+    stream.launch(join_kernel, {dim3(mix.rows(), kStreams), warps * kWarp}, p);
     stream.launch(down_kernel, {blocks, warps * kWarp, warps * kWarpBytes}, p);
   }
   stream.launch(up_kernel,

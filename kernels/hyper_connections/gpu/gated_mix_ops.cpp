@@ -75,7 +75,7 @@ void execute(GpuDevice& device, const GatedHcMixOp& op) {
   const auto up = segments_of(mixer.up);
   Stream& stream = device.stream();
   const HcKernels* chosen = device.kernels().hyper_connections;
-  const HcKernels fast = chosen != nullptr && !device.is_invariant() ? *chosen : HcKernels{};
+  const HcKernels fast = chosen != nullptr ? *chosen : HcKernels{};
   if (fast.gated_mix != nullptr && fast.gated_mix(stream, mix, down, up)) return;
   join_and_normalise(stream, mix);
   multiply(device, mix.normed, down, mix.low);

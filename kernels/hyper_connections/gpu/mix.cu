@@ -5,7 +5,8 @@
 //           A block has a slice of 128 columns, whose 48 KB of weights it reads once.
 //           The second has a block for each token, which weighs the streams and norms their sum.
 //           Beside those, a warp for each token runs Sinkhorn, which only the next mix waits for.
-// Numerics  f32 throughout; slices are summed in a fixed order.
+// Numerics  f32 throughout. Both joins and Hopper's cluster kernel add in one order, so the row
+//           count may choose among them.
 // Roofline  At width 4096 the first moves 144 KB a token and the second 72 KB: 0.07 us at 3 TB/s,
 //           less what L2 keeps between them. The projection's 0.8 MFLOP take a fifth of that
 //           without matrix units, which would have to split both operands to be as exact.
@@ -105,7 +106,7 @@ struct PreGates {
       squares += mix.partial(row, slice)[kSquares];
     }
 #pragma unroll
-    for (int mask = kStreams; mask < kWarp; mask *= 2) {
+    for (int mask = kWarp / 2; mask >= kStreams; mask /= 2) {
       sum += shuffle_xor(sum, mask);
       squares += shuffle_xor(squares, mask);
     }
@@ -120,32 +121,95 @@ GPU_INLINE Columns row_share(const Mix& mix, size_t row, int i) {
   return {mix.residual(row, 0), mix.width(), 4 * static_cast<int>(i * kThreads + threadIdx.x)};
 }
 
-// The first blocks write gates. The others start from the last token, which L2 may still hold.
+// RMSNorm of a token's weighted streams. A warp has every eighth slice, and the squares are added
+// as a cluster must: over each slice first. The constructor reads only weights.
+class SlicedNorm {
+ public:
+  static constexpr int kHeld = 4;  // Slices in a warp's registers. Any more are read twice.
+
+  GPU_INLINE explicit SlicedNorm(const Mix& mix) : mix_(mix) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = weight(i);
+  }
+
+  GPU_INLINE void apply(int row, const Columns (&x)[kHeld], const PreGates& pre) {
+    const auto rest = [&](int i) { return row_share(mix_, row, i).weighed(pre.at); };
+    float squares[2 * kHeld] = {};  // Before the norm's weights, then after.
+    const auto add = [&](int i, float4 h, float4 by) {
+      const float4 weighted = times(h, by);
+      squares[i] = add_dot(squares[i], h, h);
+      squares[kHeld + i] = add_dot(squares[kHeld + i], weighted, weighted);
+      return weighted;
+    };
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held_[i] = add(i, x[i].weighed(pre.at), held_[i]);
+    for (int i = kHeld; column(i) < mix_.width(); ++i) add(0, rest(i), weight(i));
+    const float2 totals = over_slices(squares);
+
+    const float gain = norm_gain(mix_.norm, totals.x, mix_.width());
+    const float row_scale = row_scale_for(gain * sqrtf(totals.y));
+    const auto write = [&](int i, float4 weighted) {
+      const float4 h = scaled(__fdividef(gain, row_scale), weighted);
+      if (column(i) < mix_.normed.stride)
+        store(mix_.normed.row(row) + column(i),
+              uint2{pack_halves(h.x, h.y), pack_halves(h.z, h.w)});
+    };
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) write(i, held_[i]);
+    for (int i = kHeld; column(i) < mix_.normed.stride; ++i) write(i, times(rest(i), weight(i)));
+    if (threadIdx.x == 0) mix_.normed.row_scales[row] = row_scale;
+  }
+
+ private:
+  GPU_INLINE static int column(int i) { return slice_column(i * kWarps + warp_id()); }
+  GPU_INLINE static float4 times(float4 a, float4 b) {
+    return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+  }
+
+  GPU_INLINE float4 weight(int i) const {
+    if (mix_.norm.weight == nullptr || column(i) >= mix_.width()) return {1, 1, 1, 1};
+    return load<float4>(mix_.norm.weight + column(i));
+  }
+
+  GPU_INLINE static float2 over_slices(const float (&squares)[2 * kHeld]) {
+    constexpr int kLanesEach = kWarp / (2 * kHeld);
+    __shared__ float of_slice[2 * kHeld][kWarps];
+    const float own = deal_sums(squares);
+    if (lane_id() % kLanesEach == 0) of_slice[lane_id() / kLanesEach][warp_id()] = own;
+    __syncthreads();
+    float before = 0;
+    float after = 0;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      before += of_slice[i][lane_id() % kWarps];
+      after += of_slice[kHeld + i][lane_id() % kWarps];
+    }
+    return {warp_reduce<kWarps>(before, Sum{}), warp_reduce<kWarps>(after, Sum{})};
+  }
+
+  const Mix& mix_;
+  float4 held_[kHeld];
+};
+
+constexpr int gate_blocks(const Mix& mix) { return ceil_div(mix.rows(), kWarps); }
+
+// The first blocks write gates. Any others start from the last token, which L2 may still hold.
 __global__ void __launch_bounds__(kThreads, 2) weigh_kernel(Mix mix) {
   start_next_kernel();
-  const int row = gridDim.x - 1 - blockIdx.x;
-  if (row >= mix.rows()) {
+  if (static_cast<int>(blockIdx.x) < gate_blocks(mix)) {
     const int token = blockIdx.x * kWarps + warp_id();
     if (token < mix.rows()) write_gates(mix, token);
     return;
   }
-  RowNorm norm(mix.norm, mix.width());
+  const int row = gridDim.x - 1 - blockIdx.x;
+  SlicedNorm norm(mix);
   PreGates pre(mix);
   await_inputs();
-  Columns held[RowShare::kHeld];
+  Columns held[SlicedNorm::kHeld];
 #pragma unroll
-  for (int i = 0; i < RowShare::kHeld; ++i) held[i] = row_share(mix, row, i);
+  for (int i = 0; i < SlicedNorm::kHeld; ++i) held[i] = row_share(mix, row, i);
   pre.find(mix, row);
-  const float row_scale = norm.apply([&](int i) { return held[i].weighed(pre.at); },
-                                     [&](int i) { return row_share(mix, row, i).weighed(pre.at); },
-                                     mix.normed.row(row), mix.normed.stride);
-  if (threadIdx.x == 0) mix.normed.row_scales[row] = row_scale;
-}
-
-__global__ void __launch_bounds__(kThreads) gates_kernel(Mix mix) {
-  start_next_kernel();
-  const int token = blockIdx.x * kWarps + warp_id();
-  token < mix.rows() ? write_gates(mix, token) : await_inputs();
+  norm.apply(row, held, pre);
 }
 
 __global__ void __launch_bounds__(kThreads) merge_kernel(Mix mix) {
@@ -161,7 +225,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(Mix mix) {
 }  // namespace
 
 void find_gates(Stream& stream, const Mix& mix) {
-  stream.launch(gates_kernel, {dim3(ceil_div(mix.rows(), kWarps)), kThreads}, mix);
+  stream.launch(weigh_kernel, {dim3(gate_blocks(mix)), kThreads}, mix);
 }
 
 void run_mix(Stream& stream, const Mix& mix) {
@@ -178,7 +242,7 @@ void run_mix(Stream& stream, const Mix& mix) {
     stream.launch(merge_kernel, {dim3(mix.rows(), ceil_div(mix.width(), 4 * kThreads)), kThreads},
                   mix);
   else
-    stream.launch(weigh_kernel, {dim3(ceil_div(mix.rows(), kWarps) + mix.rows()), kThreads}, mix);
+    stream.launch(weigh_kernel, {dim3(gate_blocks(mix) + mix.rows()), kThreads}, mix);
 }
 
 }  // namespace tessera::gpu

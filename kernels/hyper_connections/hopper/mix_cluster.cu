@@ -6,7 +6,7 @@
 //           in registers while the team exchanges its sums: for the gates that weigh the streams,
 //           and then for the norm. Teams do not wait for each other, so one's loads run under
 //           another's arithmetic.
-// Numerics  f32 throughout; slices are summed in a fixed order.
+// Numerics  f32 throughout; every sum is in the order of gpu/mix.cu, whose bits it gives.
 // Roofline  152 KB a token, against the portable kernels' 216: 0.05 us at 3 TB/s. On the 120
 //           multiprocessors that an H100 gives to clusters, its arithmetic takes about as long.
 #include <algorithm>

@@ -1,18 +1,11 @@
 #include "kernels/linear_attention/gpu/delta.h"
 
 #include <algorithm>
-#include <limits>
 #include <vector>
 
 #include "kernels/device/gpu/gpu_device.h"
 
 namespace tessera::gpu {
-namespace {
-
-// For spans up to this long, the one recurrent kernel is faster than the chunked scan's three.
-constexpr int kMaxStepped = 8;
-
-}  // namespace
 
 template <>
 size_t workspace_size(const DeltaNetWorkspace& query) {
@@ -23,29 +16,17 @@ template <>
 void execute(GpuDevice& device, const DeltaNetOp& op) {
   const auto& [net, inputs, state, batch, workspace, out] = op;
   Stream& stream = device.stream();
-  const DeltaKernels* kernels = device.is_invariant() ? nullptr : device.kernels().delta;
+  const DeltaKernels* kernels = device.kernels().delta;
   const BatchView& view = static_cast<const GpuBatch&>(batch).view();
-  const std::span<const SpanPlace> spans = static_cast<const GpuBatch&>(batch).spans();
-  const int max_stepped = kernels != nullptr ? kMaxStepped : std::numeric_limits<int>::max();
-  const Delta delta{net,         inputs,           state, view.spans, view.checkpoints,
-                    max_stepped, HalfRows::of(out)};
+  const Delta delta{net, inputs, state, view.spans, view.checkpoints, HalfRows::of(out)};
+  if (kernels == nullptr || stream.decodes()) return step_delta(stream, delta, view.span_count);
 
-  DeltaScan scan{delta, DeltaWorkspace::of(workspace, net.shape, out.rows)};
-  int stepped = 0;
-  for (int i = 0; i < view.span_count; ++i) {
-    if (spans[i].tokens <= max_stepped) {
-      stepped = i + 1;
-      continue;
-    }
-    if (scan.span_count == 0) scan.first_span = i;
-    scan.span_count = i + 1 - scan.first_span;
-    scan.max_chunks = std::max(
-        scan.max_chunks, ceil_div(spans[i].position % kDeltaChunk + spans[i].tokens, kDeltaChunk));
-  }
-  if (stepped > 0) step_delta(stream, delta, stepped);
-  if (scan.span_count == 0) return;
+  DeltaScan scan{delta, DeltaWorkspace::of(workspace, net.shape, out.rows), view.span_count};
+  for (const SpanPlace& span : static_cast<const GpuBatch&>(batch).spans())
+    scan.max_chunks =
+        std::max(scan.max_chunks, ceil_div(span.position % kDeltaChunk + span.tokens, kDeltaChunk));
   kernels->scan(stream, scan);
-  finish_delta(stream, delta, view.rows);
+  finish_delta(stream, delta);
 }
 
 // The second step starts within a chunk, from the state that the first left.
@@ -69,6 +50,7 @@ void test_delta_net(Device& device, const float* noise, Activations out) {
       device.allocate(device.workspace_bytes(DeltaNetWorkspace{kShape, kTokens}));
   const std::vector<int32_t> pages(pages_for(2 * kTokens));
   const auto batch = device.create_batch({1, 1, kDeltaHeadSize}, {kTokens, 1, 2 * kTokens});
+  device.set_phase(Phase::kPrefill);
   for (const int position : {0, kTokens}) {
     const BatchSpan span{position, kTokens, pages};
     batch->assign({&span, 1});

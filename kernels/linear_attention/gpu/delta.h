@@ -1,4 +1,4 @@
-// DeltaNetOp on a GPU: the recurrence for short spans, and a scan over chunks for long ones.
+// DeltaNetOp on a GPU: the recurrence in decode, and a scan over chunks in prefill.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +14,7 @@ namespace tessera::gpu {
 
 // Chunks end where positions are multiples of this, and so at every checkpoint.
 inline constexpr int kDeltaChunk = 32;
-static_assert(kCheckpointTokens % kDeltaChunk == 0);
+static_assert(kCheckpointTokens % kDeltaChunk == 0 && kChunkAlignment % kDeltaChunk == 0);
 
 // What all of the op's kernels read.
 struct Delta {
@@ -23,7 +23,6 @@ struct Delta {
   StateLayer state;
   const SpanPlace* spans = nullptr;
   const StateCheckpoint* checkpoints = nullptr;
-  int max_stepped = 0;  // Spans of more tokens are scanned.
   HalfRows out;
 };
 
@@ -51,10 +50,9 @@ struct DeltaWorkspace {
   }
 };
 
-// The spans from the first long one to the last.
 struct DeltaScan : Delta {
   DeltaWorkspace workspace;
-  int first_span = 0, span_count = 0;
+  int span_count = 0;
   int max_chunks = 0;  // In one span.
 };
 
@@ -62,7 +60,7 @@ struct DeltaScan : Delta {
 inline constexpr float kDeltaScale = 32;
 
 struct DeltaKernels {
-  // Advances the long spans' states, and leaves S^T q in `out`, for an L2-normalised q.
+  // Advances the spans' states, and leaves S^T q in `out`, for an L2-normalised q.
   void (*scan)(Stream&, const DeltaScan&);
 };
 
@@ -70,12 +68,13 @@ const DeltaKernels* mma_delta();
 const DeltaKernels* rdna3_delta();
 const DeltaKernels* rdna4_delta();
 
-// The whole op, for the short ones among the first `spans` spans.
+// The whole op, a token at a time.
 void step_delta(Stream& stream, const Delta& delta, int spans);
 // Norms and gates what a scan left.
-void finish_delta(Stream& stream, const Delta& delta, const RowPlace* rows);
+void finish_delta(Stream& stream, const Delta& delta);
 
-// For the self-test: runs a fixed example on the device's present kernels.
+// For the self-test: runs a fixed example on the device's present kernels, in prefill.
+// The portable set answers with the recurrence, which every set decodes with.
 inline constexpr DeltaShape kDeltaTestShape{2, 4};
 inline constexpr int kDeltaTestTokens = 150;
 void test_delta_net(Device& device, const float* noise, Activations out);

@@ -186,9 +186,8 @@ template <class MmaTraits>
 __global__ void __launch_bounds__(Preparation<MmaTraits>::kWarps* kWarp, 3)
     delta_prepare_kernel(DeltaScan p) {
   start_next_kernel();
-  const Chunks span{p.spans[p.first_span + blockIdx.z]};
-  if (span.tokens <= p.max_stepped || static_cast<int>(blockIdx.y) >= span.count())
-    return await_inputs();
+  const Chunks span{p.spans[blockIdx.z]};
+  if (static_cast<int>(blockIdx.y) >= span.count()) return await_inputs();
   Preparation<MmaTraits>(p, span).run();
 }
 

@@ -314,8 +314,7 @@ GPU_INLINE void keep_tails(const DeltaScan& p, const Chunks& span) {
 template <class MmaTraits>
 __global__ void __launch_bounds__(2 * kTeamThreads, 1) delta_scan_kernel(DeltaScan p) {
   start_next_kernel();
-  const Chunks span{p.spans[p.first_span + blockIdx.y]};
-  if (span.tokens <= p.max_stepped) return await_inputs();
+  const Chunks span{p.spans[blockIdx.y]};
   const bool carries = threadIdx.x >= kTeamThreads;
   Carrier<MmaTraits> carrier(p, span);
   Scanner<MmaTraits> scanner;

@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kPartThreads = kSize / 2;
 constexpr int kThreads = (kDeltaParts + 1) * kPartThreads;
-constexpr int kFinishThreads = 512;
+constexpr int kFinishThreads = RowShare::kMaxThreads;
 constexpr int kWarps = kThreads / kWarp;
 
 GPU_INLINE float dot(float4 a, float4 b, float sum = 0) {
@@ -171,7 +171,6 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p) {
   __shared__ Shared shared;
   start_next_kernel();
   const SpanPlace span = p.spans[blockIdx.y];
-  if (span.tokens > p.max_stepped) return await_inputs();
   const int head = blockIdx.x;
   const int part = threadIdx.x / kPartThreads;
   const int col = threadIdx.x % kPartThreads * 2;
@@ -197,6 +196,8 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p) {
   await_inputs();
 
   int checkpoint = span.first_checkpoint;
+  // With one copy of the body, a token rounds alike at every place in a span.
+#pragma unroll 1
   for (int token = 0; token < span.tokens; ++token) {
     const int row = span.row + token;
     const auto x = load<float2>((convolves ? p.inputs.qkv.row(row) : p.inputs.z.row(row)) + column);
@@ -233,13 +234,10 @@ __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p) {
 }
 
 // A block for each row, in place. A warp has whole heads.
-__global__ void __launch_bounds__(kFinishThreads)
-    delta_finish_kernel(Delta p, const RowPlace* rows) {
+__global__ void __launch_bounds__(kFinishThreads) delta_finish_kernel(Delta p) {
   const int row = blockIdx.x;
   const float4 w = load<float4>(p.net.norm.weight + 4 * lane_id());
-  const bool scanned = p.spans[rows[row].span].tokens > p.max_stepped;
   begin_kernel();
-  if (!scanned) return;
 
   struct Four {
     uint2 answer;
@@ -279,10 +277,10 @@ void step_delta(Stream& stream, const Delta& delta, int spans) {
                 {dim3(delta.net.shape.value_heads, spans), delta::kThreads}, delta);
 }
 
-void finish_delta(Stream& stream, const Delta& delta, const RowPlace* rows) {
+void finish_delta(Stream& stream, const Delta& delta) {
   const int threads = std::min(ceil_div(delta.net.shape.value_heads, RowShare::kHeld) * kWarp,
                                delta::kFinishThreads);
-  stream.launch(delta::delta_finish_kernel, {dim3(delta.out.rows), threads}, delta, rows);
+  stream.launch(delta::delta_finish_kernel, {dim3(delta.out.rows), threads}, delta);
 }
 
 }  // namespace tessera::gpu

@@ -17,32 +17,38 @@ struct Routing {
   Router router;
 };
 
-// The arguments of a whole MoE layer for a few rows, in which each pair reads its own expert.
+// The arguments of a whole MoE layer in decode, where each pair reads its own expert.
 struct Pairwise {
   Routing routing;
-  Normed source;  // If `source.x` has no data, the input is `x`.
   HalfRows x;
   Segment gate_up, down;  // As in a Grouping.
   Output hidden;          // Gated, with a row for each pair.
   Output out;
+  // Only with ExpertKernels::split_tiles:
+  Segment up;           // If it has data, `gate_up` has only the gate.
+  int split_tiles = 0;  // Of gate and up.
 };
 
-void moe_pairwise_scalar(Stream& stream, const Pairwise& moe);
+bool moe_pairwise_scalar(Stream& stream, const Pairwise& moe);
 void grouped_scalar(Stream& stream, const Gemm& gemm, const Grouping& groups);
 
 // By default, the portable set.
 struct ExpertKernels {
-  void (*pairwise)(Stream&, const Pairwise&) = moe_pairwise_scalar;
-  // With more pairs than this for each expert, too many weights would be read twice.
-  float pairwise_load = 1;
+  // False if the experts are too wide for it, which only one with `split_tiles` may say.
+  bool (*pairwise)(Stream&, const Pairwise&) = moe_pairwise_scalar;
+  // How decode splits the columns of a GEMM of so many strips. If this is given, `grouped` can give
+  // the bits that `pairwise` does, so decode uses it for rows that share many experts.
+  int (*split_tiles)(const Stream&, const Segment&, int strips) = nullptr;
   void (*grouped)(Stream&, const Gemm&, const Grouping&) = grouped_scalar;
   // The values of Grouping::tokens that `grouped` takes.
   int small_tile_tokens = kScalarTokens;
   int large_tile_tokens = kScalarTokens;
 };
 
-// The most bytes of one input row that ExpertKernels::pairwise takes.
+// The most bytes of one input row that ExpertKernels::pairwise takes, and the most experts of a row
+// with `split_tiles`.
 inline constexpr int kPairwiseRowBytes = 32 << 10;
+inline constexpr int kPairwiseSlots = 12;
 
 // Where sort_pairs() writes.
 struct SortedPairs {
@@ -60,10 +66,11 @@ constexpr int max_expert_tiles(int pairs, int experts, int expert_tile_tokens) {
 
 // expert_routing.cu
 
-// The router's GEMV for one row and f16 weights, spread over many blocks. `source` and `x` are as
-// in Pairwise.
-void score_one_row(Stream& stream, const Normed& source, const HalfRows& x, const Segment& router,
-                   float* logits);
+// The router's GEMV in decode, for f16 weights: many small blocks, whose sums do not depend on the
+// other rows. If `source.x` has no data, the input is `x`. Further blocks normalise `for_experts`,
+// if its `x` has data.
+void score_rows(Stream& stream, const Normed& source, const HalfRows& x, const Segment& router,
+                Tensor logits, const Normed& for_experts);
 void choose_experts(Stream& stream, const Routing& routing);
 // Sorts the pairs by expert. The order within an expert varies from run to run. No result depends
 // on it.

@@ -1,15 +1,15 @@
-// The portable MoE for a few rows, in two kernels: every pair is a GEMV. AMD's sets use it too:
+// The portable MoE for decode, in two kernels: every pair is a GEMV. AMD's sets use it too:
 // they are bound by memory.
 //
-// Work      Up: a block routes its row, normalises it and takes a few strips of one pair's gate and
+// Work      Up: a block routes its row and takes a few strips of one pair's gate and
 //           up rows. Down: a block takes one strip of the result, over all of its row's experts.
 //           In both, warps take slabs straight from global memory.
-// Numerics  f16 activations, f32 sums, added in a fixed order.
+// Numerics  f16 activations, f32 sums, added in a fixed order. The warps divide the columns as is
+//           best for one row, whatever the batch.
 // Roofline  Bound by memory, and by the wait for the choice of experts, before which no weight can
 //           be fetched.
 #include "kernels/gemm/gpu/epilogue.cuh"
 #include "kernels/gemm/gpu/gemm_strip.cuh"
-#include "kernels/gemm/gpu/staged_row.cuh"
 #include "kernels/moe/gpu/expert_choice.cuh"
 #include "kernels/quant/gpu/tiles.cuh"
 
@@ -89,20 +89,25 @@ __global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise
   const int row = blockIdx.z;
   const int first_strip = blockIdx.x * (kUpWarps / splits);
   const int split = warp_id() % splits;
-  start_next_kernel();
-  StagedRow token(p.source, p.x, row);
+  begin_kernel();
+  auto* token = reinterpret_cast<uint16_t*>(dynamic_shared());
+  for (int col = 8 * threadIdx.x; col < p.x.stride; col += 8 * blockDim.x)
+    copy_async(token + col, p.x.row(row) + col);
+  commit_copies();
+  const float row_scale = p.x.row_scales[row];
   const int expert = expert_of_block(p.routing, row, blockIdx.y);
+  await_copies<0>();
   if (expert == kMaxExperts) return;  // It is on another device.
   const uint8_t* strip =
       segment.strip(expert * segment.strips() + first_strip + warp_id() / splits);
-  const float row_scale = token.finish();
+  __syncthreads();
 
   float sums[2] = {};
   with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
     using Tile = typename decltype(tag)::Type;
 #pragma unroll 1
     for (int slab = split; slab * Tile::kSlabTiles < segment.col_tiles; slab += splits)
-      add_slab<Tile>(segment, strip, slab, StagedRow::values(), sums);
+      add_slab<Tile>(segment, strip, slab, token, sums);
   });
 
   warp_sums.put(sums);
@@ -155,21 +160,21 @@ __global__ void PAIRWISE_BOUNDS(kDownWarps, 1) pairwise_down_kernel(Pairwise p) 
 
 }  // namespace
 
-void moe_pairwise_scalar(Stream& stream, const Pairwise& p) {
+bool moe_pairwise_scalar(Stream& stream, const Pairwise& p) {
   stream.note("experts/pairwise-scalar");
   const Routes& routes = p.routing.routes;
   const int panels = p.gate_up.panels();
   int splits = kUpWarps;
-  while (splits > 1 &&
-         splits * panels * routes.rows * routes.top_k > kUpBlocks * stream.multiprocessors)
+  while (splits > 1 && splits * panels * routes.top_k > kUpBlocks * stream.multiprocessors)
     splits /= 2;
   stream.launch(
       pairwise_up_kernel,
       {dim3(splits * panels, routes.top_k, routes.rows), kUpWarps * kWarp, 2 * p.x.stride}, p,
       splits);
   const int strips = ceil_div(p.down.rows, kTileRows);
-  const int warps = strips * routes.rows <= stream.multiprocessors ? kDownWarps : kDownWarps / 2;
+  const int warps = strips <= stream.multiprocessors ? kDownWarps : kDownWarps / 2;
   stream.launch(pairwise_down_kernel, {dim3(strips, routes.rows), warps * kWarp}, p);
+  return true;
 }
 
 }  // namespace tessera::gpu

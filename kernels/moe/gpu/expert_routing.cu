@@ -1,74 +1,14 @@
-// The small kernels around a grouped GEMM: scoring and choosing experts, sorting pairs, adding them
-// up.
+// The small kernels around a grouped GEMM: choosing experts, sorting pairs, adding them up.
 #include "kernels/moe/gpu/expert_choice.cuh"
-#include "kernels/norm/gpu/norm.cuh"
-#include "kernels/quant/gpu/tiles.cuh"
 
 namespace tessera::gpu {
 namespace {
 
-constexpr int kScoreThreads = 256;
 constexpr int kChoiceWarps = 4;
 constexpr int kSortThreads = 1024;
 constexpr int kSortWarps = kSortThreads / kWarp;
 constexpr int kExpertTileStep = 16;  // Matrix units take tokens in multiples of this.
-constexpr int kAddThreads = 256;
-
-// One block for each pair of rows, and four threads for each step, which read their own inputs.
-// The weights of a row of up to 4,096 are in registers before those are ready.
-template <bool kNormed>
-__global__ void __launch_bounds__(kScoreThreads)
-    score_kernel(Normed source, HalfRows x, Segment router, float* logits) {
-  constexpr int kHeld = 4, kPassCols = kScoreThreads / 4 * kStepCols;
-  const int row = 2 * blockIdx.x;
-  const int lane = row % kTileRows * 2 + threadIdx.x % 4;
-  const int own_col = threadIdx.x / 4 * kStepCols + quad_column(lane, 0);
-  const int cols = kNormed ? source.x.cols : x.stride;
-  const auto* strip = reinterpret_cast<const Words<4>*>(router.strip(row / kTileRows));
-
-  float3 sums{0, 0, 0};  // Of the two rows, and of the input's squares.
-#pragma unroll 1
-  for (int first = 0; first < cols; first += kHeld * kPassCols) {
-    const auto col = [&](int n) { return first + own_col + n / 2 * kPassCols + n % 2 * 8; };
-    const auto read = [&](const float* values, int n, float otherwise) {
-      return values != nullptr && col(n) < cols ? load<float2>(values + col(n))
-                                                : float2{otherwise, otherwise};
-    };
-    Words<4> weights[kHeld];
-    float2 norms[2 * kHeld], values[2 * kHeld];
-#pragma unroll
-    for (int n = 0; n < 2 * kHeld; ++n) {
-      if (n % 2 == 0) weights[n / 2] = strip[min(col(n), cols - 1) / kStepCols * kWarp + lane];
-      norms[n] = read(kNormed ? source.norm.weight : nullptr, n, 1);
-    }
-    begin_kernel();
-#pragma unroll
-    for (int n = 0; n < 2 * kHeld; ++n)
-      values[n] = kNormed ? read(source.x.data, n, 0)
-                          : unpack_halves(col(n) < cols ? load<uint32_t>(x.values + col(n)) : 0);
-#pragma unroll
-    for (int n = 0; n < 2 * kHeld; ++n) {
-      const auto add = [](float& sum, float2 a, float2 b) {
-        sum = fmaf(a.x, b.x, fmaf(a.y, b.y, sum));
-      };
-      const float2 weighted{values[n].x * norms[n].x, values[n].y * norms[n].y};
-      add(sums.x, weighted, unpack_halves(weights[n / 2].at[n % 2 * 2]));
-      add(sums.y, weighted, unpack_halves(weights[n / 2].at[n % 2 * 2 + 1]));
-      add(sums.z, values[n], values[n]);
-    }
-  }
-
-  __shared__ float of_warp[kScoreThreads / kWarp][3];
-  const float row_scale = kNormed ? 1 : x.row_scales[0];
-  sums = {warp_reduce(sums.x, Sum{}), warp_reduce(sums.y, Sum{}), warp_reduce(sums.z, Sum{})};
-  if (lane_id() < 3)
-    of_warp[warp_id()][lane_id()] = lane_id() == 0 ? sums.x : lane_id() == 1 ? sums.y : sums.z;
-  __syncthreads();
-  if (threadIdx.x >= 2 || row + threadIdx.x >= router.rows) return;
-  float total = 0, squares = 0;
-  for (const auto& share : of_warp) total += share[threadIdx.x], squares += share[2];
-  logits[row + threadIdx.x] = total * (kNormed ? norm_gain(source.norm, squares, cols) : row_scale);
-}
+constexpr int kAddThreads = 128;
 
 __global__ void __launch_bounds__(kChoiceWarps* kWarp) choose_kernel(Routing routing) {
   begin_kernel();
@@ -172,7 +112,7 @@ __global__ void __launch_bounds__(kAddThreads)
   float* target = out.data + row * out.cols + col;
   const float4 before = write == Write::kAdd ? load<float4>(target) : float4{0, 0, 0, 0};
   float4 sum{0, 0, 0, 0};
-#pragma unroll 4
+#pragma unroll 8
   for (int slot = 0; slot < routes.top_k; ++slot) {
     const size_t place = places[row * routes.top_k + slot];
     const float weight = routes.weights[row * routes.top_k + slot];
@@ -186,12 +126,6 @@ __global__ void __launch_bounds__(kAddThreads)
 }
 
 }  // namespace
-
-void score_one_row(Stream& stream, const Normed& source, const HalfRows& x, const Segment& router,
-                   float* logits) {
-  stream.launch(source.x.data != nullptr ? score_kernel<true> : score_kernel<false>,
-                {dim3(ceil_div(router.rows, 2)), kScoreThreads}, source, x, router, logits);
-}
 
 void choose_experts(Stream& stream, const Routing& routing) {
   stream.launch(choose_kernel,

@@ -104,19 +104,13 @@ class GpuMoe {
                                {as<float>(chosen_), routes.rows * routes.top_k, 1}});
       routes.experts = as<int32_t>(chosen_);
     }
-    run_experts(x, experts, {routes}, out, write);
+    run_experts(ready(x), experts, {routes}, out, write);
   }
 
   void run(const MoeOp& op) {
     const auto& [for_router, router, x, experts, out, write] = op;
     const Routes routes{as<int32_t>(chosen_), as<float>(weights_), out.rows, experts.shape().top_k};
-    // A lone row is normalised sooner by each of its readers than by a kernel of its own.
-    if (out.rows > 1 && x.workspace.data == for_router.workspace.data) {
-      const Normed both{.workspace = ready(x)};
-      run_experts(both, experts, score(both, router, routes), out, write);
-    } else {
-      run_experts(x, experts, score(for_router, router, routes), out, write);
-    }
+    run_experts(x.workspace, experts, score(for_router, router, routes, x), out, write);
   }
 
  private:
@@ -141,7 +135,7 @@ class GpuMoe {
     const ExpertShape& shape = owner.shape();
     HostMatrix one = evens.front();
     if (!odds.empty()) one.rows *= 2;
-    const Segment segment = new_segment(device_, one, owner.held, owner.storage.emplace_back());
+    Segment segment = new_segment(device_, one, owner.held, owner.storage.emplace_back());
     fill(device_, device_.stream(), evens, odds, segment);
     const int cols = std::max(shape.hidden_size, shape.top_k * round_up(shape.intermediate_size,
                                                                         16 * ByteRows::kMeansRun));
@@ -154,18 +148,22 @@ class GpuMoe {
     return x.workspace;
   }
 
-  Routing score(const Normed& x, const Router& router, Routes routes) {
+  // Also normalises `for_experts`.
+  Routing score(const Normed& x, const Router& router, Routes routes,
+                const Normed& for_experts = {}) {
     const Tensor logits{as<float>(logits_), routes.rows, router.matrix->rows()};
-    const std::span segments = static_cast<const GpuMatrix&>(*router.matrix).segments();
-    if (routes.rows == 1 && !device_.is_invariant() && segments.size() == 1 &&
-        segments.front().layout == Layout::kF16)
-      score_one_row(device_.stream(), x, HalfRows::of(x.workspace), segments.front(), logits.data);
-    else
-      device_.run(NormGemmOp{x, *router.matrix, logits});
+    const std::span segments = own(*router.matrix).segments();
+    Stream& stream = device_.stream();
+    if (stream.decodes() && segments.size() == 1 && segments.front().layout == Layout::kF16) {
+      score_rows(stream, x, HalfRows::of(x.workspace), segments.front(), logits, for_experts);
+    } else {
+      device_.run(GemmOp{ready(x), *router.matrix, logits});
+      if (for_experts.workspace.data != x.workspace.data) ready(for_experts);
+    }
     return {routes, logits.data, logits.cols, router};
   }
 
-  void run_experts(const Normed& x, const Experts& experts, const Routing& routing, Tensor out,
+  void run_experts(Activations x, const Experts& experts, const Routing& routing, Tensor out,
                    Write write) {
     const auto& own = static_cast<const GpuExperts&>(experts);
     const int pairs = out.rows * routing.routes.top_k;
@@ -174,24 +172,45 @@ class GpuMoe {
         .gated = HalfRows::of({hidden_.get(), pairs, own.shape().intermediate_size}),
         .gain = own.gain,
         .activation = own.activation};
-    if (!is_pairwise(own, routing.routes))
-      return run_grouped(HalfRows::of(ready(x)), own, routing, hidden, out, write);
-    const auto mode = write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore;
-    kernels().pairwise(device_.stream(), {routing,
-                                          x,
-                                          HalfRows::of(x.workspace),
-                                          own.gate_up.front(),
-                                          own.down,
-                                          hidden,
-                                          {mode, out.data, out.cols}});
+    const HalfRows input = HalfRows::of(x);
+    if (!is_pairwise(own, routing.routes) || !try_pairwise(input, own, routing, hidden, out, write))
+      run_grouped(input, own, routing, hidden, out, write);
   }
 
+  bool groups_decode() const {
+    return device_.stream().decodes() && kernels().split_tiles != nullptr;
+  }
+
+  int split_tiles(const GpuExperts& experts) const {
+    if (!groups_decode()) return 0;
+    const ExpertShape& shape = experts.shape();
+    return kernels().split_tiles(device_.stream(), experts.gate_up.front(),
+                                 shape.top_k * 2 * shape.intermediate_size / kTileRows);
+  }
+
+  // The rows may choose only between kernels that give the same bits.
   bool is_pairwise(const GpuExperts& experts, Routes routes) const {
-    if (device_.is_invariant()) return false;
-    const float load =
-        static_cast<float>(routes.rows * routes.top_k) / static_cast<float>(experts.shape().count);
-    return (routes.rows == 1 || load <= kernels().pairwise_load) && experts.interleaved() &&
-           2 * experts.shape().hidden_size <= kPairwiseRowBytes;
+    const ExpertShape& shape = experts.shape();
+    if (!device_.stream().decodes() || 2 * shape.hidden_size > kPairwiseRowBytes) return false;
+    if (!groups_decode()) return experts.interleaved();
+    // With more pairs than this for each expert, too many weights would be read twice.
+    constexpr float kMaxLoad = 0.5F;
+    return routes.top_k <= kPairwiseSlots &&
+           (routes.rows == 1 || routes.rows * routes.top_k <= kMaxLoad * shape.count);
+  }
+
+  bool try_pairwise(const HalfRows& x, const GpuExperts& experts, const Routing& routing,
+                    const Output& hidden, Tensor out, Write write) {
+    const auto mode = write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore;
+    return kernels().pairwise(device_.stream(),
+                              {.routing = routing,
+                               .x = x,
+                               .gate_up = experts.gate_up.front(),
+                               .down = experts.down,
+                               .hidden = hidden,
+                               .out = {mode, out.data, out.cols},
+                               .up = experts.interleaved() ? Segment{} : experts.gate_up.back(),
+                               .split_tiles = split_tiles(experts)});
   }
 
   void run_grouped(const HalfRows& x, const GpuExperts& experts, const Routing& routing,
@@ -200,8 +219,9 @@ class GpuMoe {
     stream.note("experts/grouped");
     const ExpertShape& shape = experts.shape();
     const int pairs = hidden.gated.rows;
-    const int tokens = pairs <= kSmallTileLoad * shape.count ? kernels().small_tile_tokens
-                                                             : kernels().large_tile_tokens;
+    const int tokens = groups_decode()                         ? kSmallTileTokens
+                       : pairs <= kSmallTileLoad * shape.count ? kernels().small_tile_tokens
+                                                               : kernels().large_tile_tokens;
     const SortedPairs sorted{as<ExpertTile>(expert_tiles_),
                              max_expert_tiles(pairs, shape.count, tokens),
                              tokens,
@@ -211,22 +231,23 @@ class GpuMoe {
     sort_pairs(stream, routing, x.row_scales, sorted);
 
     const auto multiply = [&](const HalfRows& input, const int32_t* sources, float* row_scales,
-                              std::span<const Segment> w, const Output& to) {
+                              std::vector<Segment> w, const Output& to, int split) {
+      for (Segment& segment : w) segment.precise = groups_decode();
       kernels().grouped(
           stream, {input, w, to},
-          {sorted.expert_tiles, sorted.expert_tile_count, tokens, sources, row_scales});
+          {sorted.expert_tiles, sorted.expert_tile_count, tokens, sources, row_scales, split});
     };
     auto* results = as<float>(results_);
     if (experts.interleaved()) {
-      multiply(x, sorted.sources, sorted.row_scales, experts.gate_up, hidden);
+      multiply(x, sorted.sources, sorted.row_scales, experts.gate_up, hidden, split_tiles(experts));
     } else {
       const Tensor both{results, pairs, 2 * shape.intermediate_size};
       multiply(x, sorted.sources, sorted.row_scales, experts.gate_up,
-               {.data = both.data, .stride = both.cols});
+               {.data = both.data, .stride = both.cols}, split_tiles(experts));
       finish_gate_then_up(stream, {.row_scales = sorted.row_scales, .rows = pairs}, both, hidden);
     }
-    multiply(hidden.gated, nullptr, hidden.gated.row_scales, {&experts.down, 1},
-             {.data = results, .stride = shape.hidden_size});
+    multiply(hidden.gated, nullptr, hidden.gated.row_scales, {experts.down},
+             {.data = results, .stride = shape.hidden_size}, 0);
     add_up_pairs(stream, results, sorted.places, routing.routes, out, write);
   }
 

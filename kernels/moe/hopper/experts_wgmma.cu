@@ -52,7 +52,7 @@ struct alignas(1024) Rings {
 
 // Weight tiles between two visits to the rings. Small expert tiles leave registers for two, and
 // would otherwise wait on the latency of a visit.
-constexpr int round_tiles(int tokens) { return kLargeExpertTile / tokens; }
+constexpr int round_tiles(int tokens) { return tokens == kLargeExpertTile ? 1 : 2; }
 
 // Shared memory holds the rings' barriers, then the tokens' stages, then the slabs'.
 class Shared {
@@ -126,14 +126,15 @@ class Producer {
   GPU_INLINE static int thread() { return threadIdx.x % kWarpgroup; }
   GPU_INLINE static int own_strip() { return thread() / kWarp * kWarpStrips + lane_id(); }
 
+  // With small expert tiles, most experts have only one.
   GPU_INLINE void copy_slabs(int strip, int offset) {
     const int bytes = min(p_.segment.strip_bytes - offset, p_.slab_bytes);
     Barrier& full = shared_.rings().slabs.acquire(slabs_);
     if (lane_id() == 0) full.arrive_expecting(kWarpStrips * bytes);
     __syncwarp();
     if (lane_id() < kWarpStrips)
-      copy_bulk(shared_.slab(slabs_.slot, own_strip()), p_.segment.strip(strip) + offset, bytes,
-                full);
+      (kTokens < kLargeExpertTile ? stream_bulk : copy_bulk)(
+          shared_.slab(slabs_.slot, own_strip()), p_.segment.strip(strip) + offset, bytes, full);
     slabs_.advance(p_.slab_stages);
   }
 
@@ -180,22 +181,39 @@ class Consumer {
     for (int i = 0; i < kTokens / kWarp; ++i)
       row_scales[i] =
           p_.groups.row_scales[min(expert_tile.first + i * kWarp + lane_id(), expert_tile.end - 1)];
-    Sums sums;
-    with_tile(p_.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
+    // Only decode splits the columns, and only its tiles leave registers for a second set of sums.
+    constexpr bool kSplits = kTokens == kSmallTileTokens;
+    const int tiles = p_.segment.col_tiles;
+    const int split = kSplits && p_.groups.split_tiles > 0 ? p_.groups.split_tiles : tiles;
+    Sums sums, total = {};
+    int first = 0;
 #pragma unroll 1
-      for (int index = 0; index < p_.segment.col_tiles; index += kRound) {
-        Fragments fragments;
-        dequantise<typename decltype(tag)::Type>(index, fragments);
-        multiply(fragments, tokens, index > 0, sums);
-      }
-    });
+    do {
+      const int end = min(first + split, tiles);
+      with_tile(p_.segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
+#pragma unroll 1
+        for (int index = first; index < end; index += kRound) {
+          Fragments fragments;
+          const bool last = dequantise<typename decltype(tag)::Type>(index, fragments);
+          multiply(fragments, tokens, index > first, sums);
+          if (!last) continue;
+          shared_.rings().slabs.release_by_warp(slabs_.slot);
+          slabs_.advance(p_.slab_stages);
+        }
+      });
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i) total[i] += sums[i];
+      first = end;
+    } while (kSplits && first < tiles);
     if (first_strip + strip_ < p_.segment.strips())
-      finish(sums, row_scales, {expert_tile.first, (first_strip + strip_) * kTileRows}, tokens);
+      finish(kSplits ? total : sums, row_scales,
+             {expert_tile.first, (first_strip + strip_) * kTileRows}, tokens);
   }
 
  private:
+  // Returns whether that was the last round of its slabs.
   template <class Tile>
-  GPU_INLINE void dequantise(unsigned index, Fragments& fragments) {
+  GPU_INLINE bool dequantise(unsigned index, Fragments& fragments) {
     constexpr unsigned kStageTiles = Tile::kSlabTiles < kRound ? kRound : Tile::kSlabTiles;
     const unsigned within = index % kStageTiles;
     if (within == 0) shared_.rings().slabs.await(slabs_);
@@ -209,14 +227,10 @@ class Consumer {
     }
 #pragma unroll
     for (int step = 0; step < kRound * kTileSteps; ++step)
-      fragments[step] =
-          bits_as<uint4>(weight_fragment(tiles[step / kTileSteps], step % kTileSteps, p_.segment));
+      fragments[step] = bits_as<uint4>(
+          tiles[step / kTileSteps].boosted_fragment(step % kTileSteps, p_.segment, boost_));
     pin(fragments);
-    if (within + kRound == kStageTiles || index + kRound >= p_.segment.col_tiles) {
-      __syncwarp();
-      shared_.rings().slabs.release_by_warp(slabs_.slot);
-      slabs_.advance(p_.slab_stages);
-    }
+    return within + kRound == kStageTiles || index + kRound >= p_.segment.col_tiles;
   }
 
   GPU_INLINE void multiply(const Fragments& fragments, int tokens, bool add, Sums& sums) {
@@ -254,6 +268,7 @@ class Consumer {
   GPU_INLINE void finish(const Sums& sums, const RowScales& row_scales, Place corner,
                          int tokens) const {
     constexpr int kBatch = 4;  // Of 16 tokens.
+    const float unit = p_.segment.boost.unit;
     const Place origin{corner.token + lane_id() % 4 * 2, corner.row + lane_id() / 4 * 2};
     const auto offset = [](int i) { return Place{i / 2 * 8 + i % 2, 0}; };
 #pragma unroll
@@ -264,7 +279,7 @@ class Consumer {
 #pragma unroll
       for (int i = first; i < first + kBatch; ++i) {
         const int token = offset(i).token;
-        pairs[i - first] = {sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
+        pairs[i - first] = {unit * sums[i / 2 * 4 + i % 2], unit * sums[i / 2 * 4 + i % 2 + 2]};
         own_scales[i - first] =
             __shfl_sync(0xffffffff, row_scales[token / kWarp], token % kWarp + lane_id() % 4 * 2);
       }
@@ -275,6 +290,7 @@ class Consumer {
 
   const Problem& p_;
   const Shared shared_{p_};
+  const BoostWords boost_ = BoostWords::of(p_.segment.boost);
   const int strip_;
   Cursor slabs_, tokens_;
 };
@@ -317,7 +333,7 @@ int size_rings(Problem& p) {
 }  // namespace
 
 void grouped_wgmma(Stream& stream, const Gemm& gemm, const Grouping& groups) {
-  stream.note("linear/grouped-wgmma");
+  stream.note("gemm/grouped-wgmma");
   for (const Segment& segment : gemm.segments) {
     Problem p{.x = gemm.x,
               .segment = segment,
@@ -331,8 +347,9 @@ void grouped_wgmma(Stream& stream, const Gemm& gemm, const Grouping& groups) {
     });
     const int shared_bytes = size_rings(p);
     const int blocks = std::min(p.groups.count * p.bands, stream.multiprocessors);
-    stream.launch(groups.tokens == kLargeExpertTile ? experts_kernel<kLargeExpertTile>
-                                                    : experts_kernel<kHalfExpertTile>,
+    stream.launch(groups.tokens == kLargeExpertTile  ? experts_kernel<kLargeExpertTile>
+                  : groups.tokens == kHalfExpertTile ? experts_kernel<kHalfExpertTile>
+                                                     : experts_kernel<kSmallTileTokens>,
                   {dim3(blocks), kThreads, shared_bytes}, p);
   }
 }

@@ -1,6 +1,4 @@
 // RMSNorm into Activations, with a block for each row, and the plain conversions. Bound by memory.
-#include <algorithm>
-
 #include "kernels/gemm/gpu/epilogue.cuh"
 #include "kernels/norm/gpu/norm.cuh"
 #include "kernels/norm/gpu/rowwise.h"
@@ -8,34 +6,22 @@
 namespace tessera::gpu {
 namespace {
 
-constexpr int kMaxThreads = 512;
+constexpr int kMaxThreads = RowShare::kMaxThreads;
 
-Grid row_blocks(int rows, int cols) {
-  return {dim3(rows), std::min(round_up(ceil_div(cols, 4 * RowShare::kHeld), kWarp), kMaxThreads)};
-}
+Grid row_blocks(int rows, int cols) { return {dim3(rows), RowShare::threads_for(cols)}; }
 
 __global__ void __launch_bounds__(kMaxThreads) normalise_kernel(Normed x, HalfRows out) {
   start_next_kernel();
   const size_t row = blockIdx.x;
-  RowNorm norm(x.norm, x.x.cols);
-  float* values = x.x.data + row * x.x.cols;
-  float row_scale;
-  if (x.from.branch.data == nullptr) {
-    await_inputs();
-    row_scale = norm.apply(values, out.row(row), out.stride);
-  } else {
-    RowSum sum(x.from);
-    await_inputs();
-    sum.add(row, values);
-    row_scale = norm.apply(sum, out.row(row), out.stride);
-  }
+  const float row_scale = normalise_row(x, row, true, out.row(row), out.stride, blockDim.x);
   if (threadIdx.x == 0) out.row_scales[row] = row_scale;
 }
 
 __global__ void __launch_bounds__(kMaxThreads) add_normed_kernel(Residual residual, Tensor out) {
-  RowSum sum(residual);
+  RowSum sum(residual, blockDim.x, out.cols);
   begin_kernel();
-  sum.add(blockIdx.x, out.data + static_cast<size_t>(blockIdx.x) * out.cols);
+  sum.load(residual.stream.data + static_cast<size_t>(blockIdx.x) * out.cols);
+  sum.add_branch(blockIdx.x, out.data + static_cast<size_t>(blockIdx.x) * out.cols);
 }
 
 __global__ void __launch_bounds__(kMaxThreads)

@@ -2,11 +2,25 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 #include "kernels/quant/gpu/segments.h"
+#include "kernels/quant/half.h"
 
 namespace tessera::gpu {
+
+void Boost::cover(float scale) {
+  constexpr int kSubnormalBits = 24, kLargestExponent = 15;
+  largest_scale = std::max({largest_scale, scale, 0x1p-24F});
+  const int bits = std::clamp(kLargestExponent - 1 - std::ilogb(largest_scale), 0, kSubnormalBits);
+  const auto power = [](int exponent) { return float_to_f16(std::ldexp(1.0F, exponent)); };
+  first = power(bits / 2);
+  second = power(bits - bits / 2);
+  offset = power(bits - kSubnormalBits);
+  unit = std::ldexp(1.0F, kSubnormalBits - bits);
+}
 
 void require_f16_range(const HostMatrix& matrix, float bound) {
   constexpr float kMaxF16 = 65504;

@@ -36,6 +36,17 @@ enum class Layout : uint8_t {
   kFp4
 };
 
+// Codes that are read as subnormal halves count 2^-24 each, so their scales are boosted by as much
+// of 2^24 as f16 has room for. The weights then come out divided by `unit`. All are powers of two.
+struct Boost {
+  uint16_t first = 0x3c00, second = 0x3c00;  // As f16. Their product multiplies the scales,
+  uint16_t offset = 0x3c00;                  // and this the offsets.
+  float unit = 1;
+  float largest_scale = 0;  // So far.
+
+  void cover(float scale);
+};
+
 // Consecutive rows of a matrix that share a layout.
 struct Segment {
   uint8_t* data = nullptr;
@@ -52,6 +63,7 @@ struct Segment {
   // and the tile of the input at which the first one starts.
   int blocks = 1;
   int first_tile = 0;
+  Boost boost;
 
   // Whether a kernel that can may round the input to int8.
   constexpr bool takes_bytes() const { return layout != Layout::kF16 && !precise; }
@@ -64,6 +76,19 @@ struct Segment {
   constexpr uint8_t* strip(int index) const {
     return data + static_cast<size_t>(index) * strip_bytes;
   }
+};
+
+// As much of a matrix as a kernel needs to prefetch its first weights.
+struct MatrixHead {
+  Segment first;
+  int strips = 0;  // Of all its segments.
+};
+
+// Every pass goes through the matrices in one order, so each remembers the one that last followed
+// it.
+struct MatrixLink {
+  MatrixHead head;
+  std::weak_ptr<MatrixLink> next;
 };
 
 class GpuMatrix final : public Matrix {
@@ -90,6 +115,7 @@ class GpuMatrix final : public Matrix {
   // If gated: a power of two, at least the largest |gate row| * |up row|, in L2 norms.
   float gain() const { return gain_; }
   Activation activation() const { return activation_; }
+  const std::shared_ptr<MatrixLink>& link() const { return link_; }
 
  private:
   void add_segment(Device& device, TensorType type, int rows);
@@ -100,6 +126,7 @@ class GpuMatrix final : public Matrix {
   std::vector<Buffer> storage_;
   float gain_ = 0;
   Activation activation_;
+  std::shared_ptr<MatrixLink> link_ = std::make_shared<MatrixLink>();
 };
 
 // Tiles hold weights and scales as f16. Throws if they cannot stand for a matrix of this type whose
@@ -126,6 +153,7 @@ struct FileRows {
 // infinity or a NaN, that is left out: it fails only the requests that meet it, as on the CPU.
 struct WeightBounds {
   float even = 0, odd = 0;
+  float scale = 0;  // Of any group or f16 factor of one, if the layout takes a Boost.
 };
 
 // Raises `bounds`, which is on the device, to cover these rows.

@@ -11,8 +11,9 @@ constexpr int kWarps = 4;
 
 struct Repacking {
   int first_strip;
-  int zero;         // Levels::zero
-  float max_level;  // In magnitude.
+  int zero;          // Levels::zero
+  float max_level;   // In magnitude.
+  int min_multiple;  // Of the file's d, in the factor that a tile stores.
   WeightBounds* bounds;
 };
 
@@ -79,8 +80,11 @@ __global__ void repack_groups_kernel(FileRows from, Segment to, Repacking job) {
   const float bound = bound_of(groups[warp_id()][lane_id()], job.max_level);
   raise_bound(&job.bounds->even, row % 2 == 0 ? bound : 0);
   raise_bound(&job.bounds->odd, row % 2 == 0 ? 0 : bound);
+  const Group& own = groups[warp_id()][lane_id()];
+  const int multiple = max(max(abs(own.scale[0]), abs(own.scale[1])), job.min_multiple);
   with_tile(to.layout, [&](auto tag) {
     using Tile = typename decltype(tag)::Type;
+    if (Tile::kBoosts) raise_bound(&job.bounds->scale, bound_of(own.d) * multiple);
     if constexpr (Tile::kQuantised)
       quantised_tile<Tile>(groups[warp_id()], from.type, job.zero)
           .write(to, to.strip(job.first_strip + blockIdx.x), index, lane_id());
@@ -202,10 +206,13 @@ void measure(Segment& segment) {
 void repack(Stream& stream, const FileRows& from, const Segment& to, int first_strip,
             WeightBounds* bounds) {
   const Levels levels = levels_of(from.type);
+  const bool has_codebook =
+      with_tile(to.layout, [](auto tag) { return decltype(tag)::Type::kHasCodebook; });
   const Grid grid{dim3(ceil_div(from.count, kTileRows), ceil_div(to.col_tiles, kWarps)),
                   kWarps * kWarp};
-  stream.launch(is_quantised(from.type) ? repack_groups_kernel : repack_floats_kernel, grid, from,
-                to, Repacking{first_strip, levels.zero, max_level(levels), bounds});
+  stream.launch(
+      is_quantised(from.type) ? repack_groups_kernel : repack_floats_kernel, grid, from, to,
+      Repacking{first_strip, levels.zero, max_level(levels), has_codebook ? 8 : 1, bounds});
 }
 
 void row_l2_norms(Stream& stream, const Segment& segment, float* l2_norms) {

@@ -32,7 +32,7 @@ Segment new_segment(Device& device, const HostMatrix& shape, int experts, Buffer
 }
 
 void fill(Device& device, Stream& stream, std::span<const HostMatrix> evens,
-          std::span<const HostMatrix> odds, const Segment& segment, int first_strip) {
+          std::span<const HostMatrix> odds, Segment& segment, int first_strip) {
   constexpr size_t kStagingBytes = size_t{64} << 20;
   const HostMatrix& shape = evens.front();
   const size_t row_bytes = shape.row_bytes();
@@ -61,6 +61,7 @@ void fill(Device& device, Stream& stream, std::span<const HostMatrix> evens,
   device.synchronize();
   require_f16_range(shape, odds.empty() ? std::max(bounds.even, bounds.odd) : bounds.even);
   if (!odds.empty()) require_f16_range(shape, bounds.odd);
+  segment.boost.cover(bounds.scale);
 }
 
 float gain_of(Device& device, Stream& stream, std::span<const Segment> segments, int experts) {

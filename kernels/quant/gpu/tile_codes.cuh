@@ -15,15 +15,16 @@ inline constexpr int kStepCols = 16;
 // Byte `index` of a lane's quad is this column of its step.
 GPU_INLINE int quad_column(int lane, int index) { return lane % 4 * 2 + index % 2 * 8 + index / 2; }
 
-// The fields of kBits at bit `place` of both halves of a word, less `zero`. A field becomes part of
-// a mantissa where it lies in its byte: that of 1024 or, higher up, of a smaller power of two.
+// The fields of kBits at bit `place` of both halves of a word, plus field_bias(). A field becomes
+// part of a mantissa where it lies in its byte: that of 1024 or, higher up, of a smaller power of
+// two.
 template <int kBits>
-GPU_INLINE __half2 fields_as_halves(uint32_t word, int place, int zero) {
+GPU_INLINE __half2 biased_fields(uint32_t word, int place) {
   const int low = place % 8;
-  const uint32_t biased = and_or(word >> (place - low), 0x00010001U * ((1 << kBits) - 1) << low,
-                                 0x00010001U * (0x6400 - 0x400 * low));
-  return minus(bits_as<__half2>(biased), (1024 >> low) + zero);
+  return bits_as<__half2>(and_or(word >> (place - low), 0x00010001U * ((1 << kBits) - 1) << low,
+                                 0x00010001U * (0x6400 - 0x400 * low)));
 }
+constexpr int field_bias(int place) { return 1024 >> place % 8; }
 
 // The bits of `a` under the mask, and of `b` elsewhere.
 GPU_INLINE uint32_t blend_bits(uint32_t mask, uint32_t a, uint32_t b) {

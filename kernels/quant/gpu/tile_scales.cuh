@@ -1,5 +1,6 @@
 // The schemes of a tile's scales. Each has, for a pair of rows, an Own in the tile and kShared
-// words in the slab; affine() gives (scale, offset), which hold for kSteps steps.
+// words in the slab. factors() gives a side's (scale, offset) or, without offsets, both sides'
+// scales. They hold for kSteps steps.
 #pragma once
 
 #include "kernels/quant/blocks.h"
@@ -11,10 +12,50 @@ struct Affine {
   __half scale, offset;
 };
 
-GPU_INLINE Affine as_affine(__half2 pair) { return {__low2half(pair), __high2half(pair)}; }
-GPU_INLINE Affine side_of(__half2 scales, int side) {
-  return {side == 0 ? __low2half(scales) : __high2half(scales), __half{}};
-}
+// Leaves the factors as the file has them.
+struct Unboosted {
+  GPU_INLINE __half2 sides(__half2 scales) const { return scales; }
+  GPU_INLINE __half2 scale_of(__half2 pair, int /*side*/) const { return pair; }
+  GPU_INLINE __half2 offset_of(__half2 pair) const { return pair; }
+  GPU_INLINE __half2 integers(__half2 biased, float bias) const { return minus(biased, bias); }
+};
+
+// A Boost in registers, as pairs of halves. A kernel makes it once, outside its loops.
+struct BoostWords {
+  uint32_t first_twice, second_twice, first_one, second_one, one_offset;
+
+  GPU_INLINE static BoostWords of(const Boost& boost) {
+    constexpr uint32_t kOne = 0x3c00;
+    // Without the shuffles, the assembler would build the words again for every use.
+    const auto word = [](uint32_t low, uint32_t high) { return shuffle_xor(low | high << 16, 1); };
+    return {word(boost.first, boost.first), word(boost.second, boost.second),
+            word(boost.first, kOne), word(boost.second, kOne), word(kOne, boost.offset)};
+  }
+};
+
+// Applies a Boost, for codes that lie `places[side]` bits up in a subnormal half.
+struct Boosted {
+  BoostWords words;
+  int places[2];
+
+  GPU_INLINE __half2 sides(__half2 scales) const {
+    return times(times(scales, words.first_twice),
+                 words.second_twice - lowered(0) - (lowered(1) << 16));
+  }
+  // These three take a scale and an offset. The last also removes their bias, and is exact where
+  // boosting a small factor of the offset would round it.
+  GPU_INLINE __half2 scale_of(__half2 pair, int side) const {
+    return times(times(pair, words.first_one), words.second_one - lowered(side));
+  }
+  GPU_INLINE __half2 offset_of(__half2 pair) const { return times(pair, words.one_offset); }
+  GPU_INLINE __half2 integers(__half2 biased, float bias) const {
+    return __hfma2(biased, bits_as<__half2>(words.one_offset), offset_of(__float2half2_rn(-bias)));
+  }
+
+ private:
+  GPU_INLINE static __half2 times(__half2 a, uint32_t b) { return __hmul2(a, bits_as<__half2>(b)); }
+  GPU_INLINE uint32_t lowered(int side) const { return places[side] << 10; }  // In the exponent.
+};
 
 // Q2_0: an f16 scale for a tile's row.
 struct RowScales {
@@ -22,8 +63,9 @@ struct RowScales {
   static constexpr int kShared = 0, kSteps = 2;
   static constexpr bool kHasOffset = false;
 
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t*, int, int side) {
-    return side_of(bits_as<__half2>(own[0]), side);
+  template <class Gain>
+  GPU_INLINE static __half2 factors(const uint32_t* own, const uint32_t*, int, int, Gain gain) {
+    return gain.sides(bits_as<__half2>(own[0]));
   }
   GPU_INLINE static void set(uint32_t* own, uint32_t*, int, int side, const Group& g, int) {
     own[0] |= uint32_t{to_half(g.d)} << (16 * side);
@@ -36,8 +78,10 @@ struct HalfScales {
   static constexpr int kShared = 0, kSteps = 2;
   static constexpr bool kHasOffset = false;
 
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t*, int step, int side) {
-    return side_of(bits_as<__half2>(own[step / 2]), side);
+  template <class Gain>
+  GPU_INLINE static __half2 factors(const uint32_t* own, const uint32_t*, int step, int,
+                                    Gain gain) {
+    return gain.sides(bits_as<__half2>(own[step / 2]));
   }
   GPU_INLINE static void set(uint32_t* own, uint32_t*, int step, int side, const Group& g, int) {
     own[step / 2] |= uint32_t{to_half(g.d * g.scale[0])} << (16 * side);
@@ -50,8 +94,10 @@ struct HalfScalesAndOffsets {
   static constexpr int kShared = 0, kSteps = 2;
   static constexpr bool kHasOffset = true;
 
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t*, int step, int side) {
-    return as_affine(bits_as<__half2>(own[step / 2 * 2 + side]));
+  template <class Gain>
+  GPU_INLINE static __half2 factors(const uint32_t* own, const uint32_t*, int step, int side,
+                                    Gain gain) {
+    return gain.offset_of(gain.scale_of(bits_as<__half2>(own[step / 2 * 2 + side]), side));
   }
   GPU_INLINE static void set(uint32_t* own, uint32_t*, int step, int side, const Group& g,
                              int zero) {
@@ -66,9 +112,11 @@ struct ByteScalesAndMins {
   static constexpr int kShared = 2, kSteps = 2;
   static constexpr bool kHasOffset = true;
 
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t* shared, int step, int side) {
-    const __half2 small = minus(biased_halves(own[step / 2], 2 * side, 2 * side + 1), 1024);
-    return as_affine(__hmul2(small, bits_as<__half2>(shared[side])));
+  template <class Gain>
+  GPU_INLINE static __half2 factors(const uint32_t* own, const uint32_t* shared, int step, int side,
+                                    Gain gain) {
+    const __half2 small = gain.integers(biased_halves(own[step / 2], 2 * side, 2 * side + 1), 1024);
+    return __hmul2(small, gain.scale_of(bits_as<__half2>(shared[side]), side));
   }
   GPU_INLINE static void set(uint32_t* own, uint32_t* shared, int step, int side, const Group& g,
                              int) {
@@ -83,10 +131,12 @@ struct SignedByteScales {
   static constexpr int kShared = 1, kSteps = 1;
   static constexpr bool kHasOffset = false;
 
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t* shared, int step, int side) {
+  template <class Gain>
+  GPU_INLINE static __half2 factors(const uint32_t* own, const uint32_t* shared, int step, int,
+                                    Gain gain) {
     const int first = step % 2 * 2;
     const __half2 small = minus(biased_halves(own[step / 2], first, first + 1), 1024 + 128);
-    return side_of(__hmul2(small, bits_as<__half2>(shared[0])), side);
+    return __hmul2(small, gain.sides(bits_as<__half2>(shared[0])));
   }
   GPU_INLINE static void set(uint32_t* own, uint32_t* shared, int step, int side, const Group& g,
                              int) {
@@ -101,9 +151,12 @@ struct NibbleScalesAndMins {
   static constexpr int kShared = 2, kSteps = 1;
   static constexpr bool kHasOffset = true;
 
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t* shared, int step, int side) {
-    return as_affine(
-        __hmul2(fields_as_halves<4>(own[side], 4 * step, 0), bits_as<__half2>(shared[side])));
+  template <class Gain>
+  GPU_INLINE static __half2 factors(const uint32_t* own, const uint32_t* shared, int step, int side,
+                                    Gain gain) {
+    const __half2 small =
+        gain.integers(biased_fields<4>(own[side], 4 * step), field_bias(4 * step));
+    return __hmul2(small, gain.scale_of(bits_as<__half2>(shared[side]), side));
   }
   GPU_INLINE static void set(uint32_t* own, uint32_t* shared, int step, int side, const Group& g,
                              int) {
@@ -122,12 +175,14 @@ struct OddNibbleScales {
   static constexpr int kShared = 1, kSteps = 2;
   static constexpr bool kHasOffset = false;
 
-  GPU_INLINE static Affine affine(const uint16_t* own, const uint32_t* shared, int step, int side) {
+  template <class Gain>
+  GPU_INLINE static __half2 factors(const uint16_t* own, const uint32_t* shared, int step, int,
+                                    Gain gain) {
     // The last bit of the mantissa of 2048 counts twos.
     const uint32_t biased = and_or(permute_bytes(own[0], 0, 0x4140) >> (step / 2 * 4), 0x000f000f,
                                    0x00010001U * (0x6800 - 0x400 * kShift));
     const __half2 odd = minus(bits_as<__half2>(biased), 2047.0F / (1 << kShift));
-    return side_of(__hmul2(odd, bits_as<__half2>(shared[0])), side);
+    return __hmul2(odd, gain.sides(bits_as<__half2>(shared[0])));
   }
   GPU_INLINE static void set(uint16_t* own, uint32_t* shared, int step, int side, const Group& g,
                              int) {
@@ -149,8 +204,10 @@ struct OddNibblePlanes {
     return (type == TensorType::IQ1_S ? 1 : 2) * kPlaneBytes;
   }
 
-  GPU_INLINE static Affine affine(const uint16_t* own, const uint32_t* shared, int step, int side) {
-    return Plane::affine(own + step % 2, shared, step, side);
+  template <class Gain>
+  GPU_INLINE static __half2 factors(const uint16_t* own, const uint32_t* shared, int step, int side,
+                                    Gain gain) {
+    return Plane::factors(own + step % 2, shared, step, side, gain);
   }
   GPU_INLINE static void set(uint16_t* own, uint32_t* shared, int step, int side, const Group& g,
                              int zero) {
@@ -165,9 +222,11 @@ struct Fp8Scales {
   static constexpr int kShared = 0, kSteps = 1;
   static constexpr bool kHasOffset = false;
 
-  GPU_INLINE static Affine affine(const uint32_t* own, const uint32_t*, int step, int side) {
+  template <class Gain>
+  GPU_INLINE static __half2 factors(const uint32_t* own, const uint32_t*, int step, int,
+                                    Gain gain) {
     const uint32_t small = own[step / 2] << (step % 2 * 7) & 0x3f803f80;
-    return side_of(__hmul2(bits_as<__half2>(small), __float2half2_rn(128)), side);
+    return gain.sides(__hmul2(bits_as<__half2>(small), __float2half2_rn(128)));
   }
   GPU_INLINE static void set(uint32_t* own, uint32_t*, int step, int side, const Group& g, int) {
     own[step / 2] |= formats::fp8_byte(g.scale[step % 2]) << (16 * side + 7 - step % 2 * 7);

@@ -59,8 +59,9 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
   static constexpr int kFieldBits = std::is_same_v<Codes, OnePlane<4>>   ? 4
                                     : std::is_same_v<Codes, OnePlane<2>> ? 2
                                                                          : 0;
-  // Steps whose raw codes may meet in one sum. Those of 2 bits differ by a factor.
-  static constexpr int kRawSteps = kFieldBits == 2 ? 1 : kScaleSteps;
+  // One-byte scales span more binades than a Boost would keep exact.
+  static constexpr bool kBoosts =
+      !std::is_same_v<Codes, TablePlane> && !std::is_same_v<Scales, Fp8Scales>;
   using Own = typename Scales::Own;
   using Shared = Words<Scales::kShared ? Scales::kShared : 1>;
 
@@ -99,7 +100,7 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
     if constexpr (kHasCodebook) planes.expand(segment.type);
   }
 
-  // Enough for affine() and add_scaled().
+  // Enough for affine().
   GPU_INLINE void read_scales(const Segment& segment, const uint8_t* strip, int tile, int lane) {
     const uint8_t* start = strip + this->tile_offset(segment, tile);
     const uint8_t* scales = start + code_bytes(segment.type);
@@ -148,7 +149,9 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
   }
 
   GPU_INLINE Affine affine(int step, int side) const {
-    return Scales::affine(own.at, shared.at, step, side);
+    const __half2 f = Scales::factors(own.at, shared.at, step, side, Unboosted{});
+    if constexpr (kHasOffset) return {__low2half(f), __high2half(f)};
+    return {side == 0 ? __low2half(f) : __high2half(f), __half{}};
   }
 
   // A quad's code - zero, as signed bytes.
@@ -174,21 +177,41 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
     }
   }
 
-  // Adds the dot product of a step's weights with some values, from that of its raw codes and their
-  // total.
-  GPU_INLINE float add_scaled(float sum, int step, int side, float raw, float total) const {
-    const Affine a = affine(step, side);
-    const float dot = raw * static_cast<float>(1 << (24 - (2 * step + side) * kFieldBits % 8));
-    sum = fmaf(__half2float(a.scale), kZero != 0 ? fmaf(-kZero, total, dot) : dot, sum);
-    return kHasOffset ? fmaf(__half2float(a.offset), total, sum) : sum;
+  // A step's weights over Boost::unit, as an A operand: a mask and one FMA for each two weights,
+  // where halves() also has to subtract a bias.
+  GPU_INLINE Words<4> boosted_fragment(int step, const Segment& segment,
+                                       const BoostWords& boost) const {
+    if constexpr (!kBoosts)
+      return {{halves(step, 0, 0, segment), halves(step, 1, 0, segment),
+               halves(step, 0, 1, segment), halves(step, 1, 1, segment)}};
+    else
+      return scale_raw(raw_fragment(step, segment), step, boost);
+  }
+
+  GPU_INLINE Words<4> scale_raw(Words<4> weights, int step, const BoostWords& boost) const {
+    const Boosted gain{boost, {2 * step * kFieldBits % 8, (2 * step + 1) * kFieldBits % 8}};
+    const auto zero = [&](int side) { return -kZero * 0x1p-24F * (1 << gain.places[side]); };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const __half2 f = Scales::factors(own.at, shared.at, step, i % 2, gain);
+      const __half2 offsets = kHasOffset ? f : __hmul2(f, __floats2half2_rn(zero(0), zero(1)));
+      const auto both = [](__half2 pair, bool high) {
+        return high ? __high2half2(pair) : __low2half2(pair);
+      };
+      weights.at[i] = bits_as<uint32_t>(__hfma2(bits_as<__half2>(weights.at[i]),
+                                                both(f, !kHasOffset && i % 2 == 1),
+                                                both(offsets, kHasOffset || i % 2 == 1)));
+    }
+    return weights;
   }
 
   // Two f16 weights: columns 2t and 2t + 1 of the step, plus 8 * `upper`.
   GPU_INLINE uint32_t halves(int step, int side, int upper, const Segment& segment) const {
     __half2 level;
     if constexpr (kFieldBits > 0) {
-      level = fields_as_halves<kFieldBits>(planes.word(2 * step / Codes::kPerWord),
-                                           Codes::place(2 * step + side) + 8 * upper, kZero);
+      const int place = Codes::place(2 * step + side) + 8 * upper;
+      level = minus(biased_fields<kFieldBits>(planes.word(2 * step / Codes::kPerWord), place),
+                    field_bias(place) + kZero);
     } else {
       const uint32_t codes = planes.codes(2 * step + side, segment);
       level = minus(biased_halves(codes, upper, upper + 2), 1024 + kZero);
@@ -204,8 +227,8 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
 struct HalfTile : Slabs<kTileRows * kTileCols * 2, 0, 1> {
   static constexpr bool kQuantised = false;
   static constexpr bool kHasOffset = false;
-  static constexpr bool kHasCodebook = false;
-  static constexpr int kScaleSteps = 2, kRawSteps = 2;
+  static constexpr bool kHasCodebook = false, kBoosts = false;
+  static constexpr int kScaleSteps = 2;
 
   Words<4> steps[kTileSteps];
 
@@ -232,7 +255,8 @@ struct HalfTile : Slabs<kTileRows * kTileCols * 2, 0, 1> {
           steps[step];
   }
 
-  GPU_INLINE Words<4> raw_fragment(int step, const Segment& /*segment*/) const {
+  GPU_INLINE Words<4> boosted_fragment(int step, const Segment& /*segment*/,
+                                       const BoostWords& /*boost*/) const {
     return steps[step];
   }
 

@@ -20,7 +20,7 @@ constexpr BlockIndexer kIndexer{
     .heads = kMaxScoredHeads, .size = kPooledKeySize, .ratio = 4, .top = 12};
 constexpr int kPages = 6;
 constexpr int kLength = kPages * kPageTokens;
-constexpr int kManyTokens = 260;  // Too many to be split.
+constexpr int kManyTokens = 260;
 constexpr int kHeads = 12;
 constexpr int kMaxCols = kHeads * 256;
 constexpr float kTolerance = 0.01F;  // Of the largest result.
@@ -31,9 +31,10 @@ class BlockSelfTest {
     std::iota(pages_.rbegin(), pages_.rend(), 0);
   }
 
-  void run(int tokens, int size, TensorType type) {
+  void run(Phase phase, int tokens, int size, TensorType type) {
     const auto batch = device_.create_batch({kHeads, 1, size}, {tokens, 1, kLength});
     const BatchSpan span{kLength - tokens, tokens, pages_};
+    device_.set_phase(phase);
     batch->assign({&span, 1});
     const auto* integers = static_cast<const float*>(integers_.get());
     const int cols = kHeads * size;
@@ -61,6 +62,7 @@ class BlockSelfTest {
     // in scratch.
     const std::vector<float> got = answer(kernels_);
     const std::vector<float> expected = answer(KernelSet{});
+    device_.set_phase(Phase::kPrefill);
     const float most = kTolerance * std::ranges::max(expected);
     if (!std::ranges::equal(got, expected,
                             [&](float a, float b) { return std::abs(a - b) < most; }))
@@ -104,8 +106,8 @@ class BlockSelfTest {
 void test_block_selection(GpuDevice& device, const KernelSet& kernels) {
   BlockSelfTest test(device, kernels);
   for (const TensorType type : {TensorType::F16, TensorType::Q8_0})
-    for (const int size : {128, 256}) test.run(1, size, type);
-  test.run(kManyTokens, 256, TensorType::Q8_0);
+    for (const int size : {128, 256}) test.run(Phase::kDecode, 1, size, type);
+  test.run(Phase::kPrefill, kManyTokens, 256, TensorType::Q8_0);
 }
 
 }  // namespace tessera::gpu

@@ -6,6 +6,7 @@
 #include <functional>
 #include <random>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "kernels/device/gpu/gpu_device.h"
@@ -31,12 +32,13 @@ class SelfTest {
     const Tensor scale = filled(1, 3);
     const std::vector<float> small(3, 0.02F);
     device_.upload(scale.data, small.data(), sizeof(float) * small.size());
-    compare("a mix", rows, width, kGates, [&](const HyperConnections& streams, Activations out) {
-      device_.run(HcMixOp{streams,
-                          {weights.data, weights.data, scale.data, 1e-6F, 1e-6F, 3},
-                          {weights.data, 1e-6F},
-                          out});
-    });
+    compare("a mix", Phase::kPrefill, rows, width, kGates,
+            [&](const HyperConnections& streams, Activations out) {
+              device_.run(HcMixOp{streams,
+                                  {weights.data, weights.data, scale.data, 1e-6F, 1e-6F, 3},
+                                  {weights.data, 1e-6F},
+                                  out});
+            });
   }
 
   void gated_mix(TensorType type) {
@@ -54,8 +56,9 @@ class SelfTest {
     const GatedMixer mixer{{filled(1, kStreams * kWidth).data, 1e-6F}, down.get(), up.get()};
     void* workspace =
         allocate(device_.workspace_bytes(GatedHcWorkspace{kComparedRows, kWidth, kRank}));
-    for (const int rows : {1, 19, kComparedRows})
-      compare(fmt::format("a gated {} mix", traits_of(type).name), rows, kWidth, kStreams,
+    for (const auto& [phase, rows] : {std::pair(Phase::kDecode, 1), std::pair(Phase::kDecode, 19),
+                                      std::pair(Phase::kPrefill, kComparedRows)})
+      compare(fmt::format("a gated {} mix", traits_of(type).name), phase, rows, kWidth, kStreams,
               [&](const HyperConnections& streams, Activations out) {
                 device_.run(GatedHcMixOp{streams, mixer, workspace, out});
               });
@@ -97,13 +100,15 @@ class SelfTest {
   }
 
   // The kernels under test go first, so that they cannot profit from what the others left behind.
-  void compare(const std::string& what, int rows, int width, int gates, const Op& op) {
+  void compare(const std::string& what, Phase phase, int rows, int width, int gates, const Op& op) {
     const HyperConnections streams{empty(rows, kStreams * width), empty(rows, gates),
                                    empty(rows, width)};
     const Activations out{allocate(device_.activation_bytes(rows, width)), rows, width};
+    device_.set_phase(phase);
     const std::vector<float> got =
         result({.hyper_connections = kernels_.hyper_connections}, streams, out, op);
     const std::vector<float> expected = result({}, streams, out, op);
+    device_.set_phase(Phase::kPrefill);
     float largest = 0;
     for (const float value : expected) largest = std::max(largest, std::abs(value));
     for (size_t i = 0; i < got.size(); ++i)

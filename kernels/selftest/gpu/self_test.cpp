@@ -60,15 +60,13 @@ class SelfTest {
  public:
   SelfTest(GpuDevice& device, const KernelSet& kernels) : device_(device), kernels_(kernels) {}
 
-  void small_batch() {
-    const int most = kernels_.small_batch_tokens;
-    for (const TensorType type : kTypes) gemm(type, kShortRows, {1, 2, most / 2, most});
-    gated_gemm(most);
+  void decode_gemm() {
+    for (const TensorType type : kTypes) gemm(type, kShortRows, {1, 5, 13, 29, 61, kManyTokens});
+    for (const int tokens : {2, 29}) gated_gemm(tokens);
   }
 
-  void large_batch() {
-    for (const TensorType type : kTypes)
-      gemm(type, kShortRows, {kernels_.small_batch_tokens + 1, kManyTokens});
+  void prefill_gemm() {
+    for (const TensorType type : kTypes) gemm(type, kShortRows, {9, kManyTokens});
     for (const TensorType type : {TensorType::F16, TensorType::Q4_K, TensorType::Q6_K})
       gemm(type, kTallRows, {kManyTokens});
     for (const int rows : {kShortRows, kTallRows})
@@ -88,7 +86,7 @@ class SelfTest {
   void split_attention() {
     for (const TensorType type : kCacheTypes)
       for (const int size : kHeadSizes) {
-        attention(type, size, 60, 13);
+        attention(type, size, 60, 5);
         attention(type, size, kLongContext, 1);
       }
   }
@@ -147,7 +145,7 @@ class SelfTest {
                         });
   }
 
-  // Covers the pairwise kernels, and small and large expert tiles. The routes are given, so both
+  // Covers both phases, with few tokens and with many. The routes are given, so both
   // sets share them.
   void moe(TensorType type) {
     constexpr int kExperts = 3, kTopK = 2, kSize = 256;
@@ -161,7 +159,11 @@ class SelfTest {
     std::vector<int32_t> pattern(size_t{kManyTokens} * kTopK);
     for (size_t i = 0; i < pattern.size(); ++i) pattern[i] = static_cast<int32_t>(i % 7 % kExperts);
     const Buffer chosen = uploaded(pattern);
-    for (const int tokens : {1, 9, kManyTokens}) {
+    using enum Phase;
+    for (const auto& step :
+         {std::pair(kDecode, 1), {kDecode, 19}, {kPrefill, 9}, {kPrefill, kManyTokens}}) {
+      const int tokens = step.second;
+      device_.set_phase(step.first);
       const Routes routes{static_cast<int32_t*>(chosen.get()), inputs(1, 1).data, tokens, kTopK};
       device_.run(ToActivationsOp{inputs(tokens, kSize), activations(tokens, kSize)});
       compare(fmt::format("{} experts, {} tokens", traits_of(type).name, tokens), tokens, kSize,
@@ -182,7 +184,7 @@ class SelfTest {
       pages[i] = static_cast<int32_t>(3 * i % (kCachePages - 1));
     pages.back() = kCachePages - 1;  // The others repeat, but decode writes this one as it reads.
     const BatchSpan span{position, tokens, pages, pages};
-    const auto batch = device_.create_batch(shape, {tokens, 1, position + tokens});
+    const auto batch = device_.create_batch(shape, {tokens, 1, position + tokens, tokens});
     batch->assign({&span, 1});
 
     // As Q8_0, random halves are random codes and small scales.
@@ -262,8 +264,10 @@ void self_test(GpuDevice& device, const KernelSet& kernels) {
   SelfTest test(device, kernels);
   KernelSet kept = kernels;
 
-  const auto judge = [&](const char* name, auto kernel, void (SelfTest::*check)()) {
+  const auto judge = [&](const char* name, auto kernel, void (SelfTest::*check)(),
+                         Phase phase = Phase::kPrefill) {
     try {
+      device.set_phase(phase);
       (test.*check)();
       device.report(fmt::format("{} {}: passed", kernels.name, name));
     } catch (const std::runtime_error& error) {
@@ -276,14 +280,14 @@ void self_test(GpuDevice& device, const KernelSet& kernels) {
           device.info().name, kernels.name, name, error.what());
     }
   };
-  judge("small-batch GEMM", &KernelSet::gemm_small_batch, &SelfTest::small_batch);
-  judge("large-batch GEMM", &KernelSet::gemm_large_batch, &SelfTest::large_batch);
+  judge("decode GEMM", &KernelSet::gemm_decode, &SelfTest::decode_gemm, Phase::kDecode);
+  judge("prefill GEMM", &KernelSet::gemm_prefill, &SelfTest::prefill_gemm);
   judge("prefill attention", &KernelSet::attend_prefill, &SelfTest::prefill_attention);
-  judge("decode attention", &KernelSet::attend_splits, &SelfTest::split_attention);
+  judge("decode attention", &KernelSet::attend_splits, &SelfTest::split_attention, Phase::kDecode);
   judge("prefill attention to selected keys", &KernelSet::attend_selected,
         &SelfTest::prefill_selection);
   judge("decode attention to selected keys", &KernelSet::attend_selected_splits,
-        &SelfTest::split_selection);
+        &SelfTest::split_selection, Phase::kDecode);
   judge("experts", &KernelSet::experts, &SelfTest::experts);
   if (kernels.hyper_connections != nullptr)
     judge("hyper-connections", &KernelSet::hyper_connections, &SelfTest::hyper_connections);
@@ -291,6 +295,7 @@ void self_test(GpuDevice& device, const KernelSet& kernels) {
   judge("delta net", &KernelSet::delta, &SelfTest::delta);
   judge("selected blocks", &KernelSet::blocks, &SelfTest::blocks);
 
+  device.set_phase(Phase::kPrefill);
   device.use(kept);
   device.take_trace();
   const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;

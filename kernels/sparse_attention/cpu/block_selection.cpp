@@ -54,10 +54,7 @@ class CpuBlocks {
 
   void run(const SelectBlocksOp& op) {
     const auto& [indexer, raw_queries, batch, pooled, cache, memory, selected] = op;
-    selected = {};
     const std::span<const QueryTile> rows = own(batch).rows();
-    if (std::ranges::all_of(rows, [&](const auto& row) { return row.end() <= indexer.capacity(); }))
-      return;
     const int tokens = raw_queries.rows;
     const SelectionWorkspace workspace(indexer, tokens, memory);
     context_.pool.run(tokens, [&](int row, int /*thread*/) {

@@ -112,6 +112,7 @@ class GatheredAttention {
 
   GPU_INLINE void run() {
     await_inputs();
+    if (tile_.span_position < a_.options.selected.dense_length) return;
     const KeyList list(a_, tile_);
     const bool split = a_.token_splits > 0;
     const int begin = split ? index_ % a_.token_splits * list.split_keys() : 0;

@@ -16,8 +16,10 @@ template <>
 void execute(GpuDevice& device, const SelectBlocksOp& op) {
   const auto& [indexer, raw_queries, batch, pooled, cache, memory, selected] = op;
   selected = {};
-  if (own(batch).longest_sequence <= indexer.capacity() && !device.is_invariant()) return;
   Stream& stream = device.stream();
+  // A graph is replayed at any depth, so in decode every token selects.
+  const int dense_length = stream.decodes() ? 0 : indexer.capacity();
+  if (own(batch).longest_sequence <= dense_length) return;
   const int tokens = raw_queries.rows;
   const SelectionWorkspace workspace(indexer, tokens, memory);
   const HalfRows queries{.values = static_cast<uint16_t*>(workspace.queries),
@@ -35,7 +37,7 @@ void execute(GpuDevice& device, const SelectBlocksOp& op) {
                  batch,
                  workspace.rows,
                  workspace.counts});
-  selected = {cache, 1, workspace.rows, workspace.counts, indexer.capacity()};
+  selected = {cache, 1, workspace.rows, workspace.counts, indexer.capacity(), dense_length};
 }
 
 template <>

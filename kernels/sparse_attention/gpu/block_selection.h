@@ -35,8 +35,10 @@ void rope_queries(Stream& stream, const BlockIndexer& indexer, Slice raw_queries
 void prepare_lists(Stream& stream, const ChosenBlocks& chosen, const BatchView& batch,
                    int32_t* rows, int32_t* counts);
 
-// Runs attention with a selection, unless the set, the shape or the shared memory rules that out.
-bool try_gathered_attention(Stream& stream, const KernelSet& kernels, Attention attention);
+// Whether the set, the shape and the shared memory allow gathered attention.
+bool can_gather(const Stream& stream, const KernelSet& kernels, const Attention& attention);
+// With Attention::token_splits, it leaves partial results to be merged.
+void attend_gathered(Stream& stream, const KernelSet& kernels, const Attention& attention);
 
 // For the self-test. Throws if these kernels choose or attend otherwise than the portable ones.
 void test_block_selection(GpuDevice& device, const KernelSet& kernels);

@@ -68,9 +68,11 @@ void test_indexer(GpuDevice& device, const KernelSet& kernels) {
   const Buffer keys = uploaded(device, halves);
   const Buffer queries = device.allocate(device.activation_bytes(kTokens, kCols));
   const Buffer results = device.allocate(sizeof(int32_t) * kTokens * (kTop + 1));
-  const auto batch = device.create_batch({1, 1, kIndexHeadSize}, {kTokens, 1, kLength});
-  for (const int tokens : {1, kTokens}) {
+  const auto batch = device.create_batch({1, 1, kIndexHeadSize}, {kTokens, 1, kLength, kTokens});
+  for (const Phase phase : {Phase::kDecode, Phase::kPrefill}) {
+    const int tokens = phase == Phase::kDecode ? 2 : kTokens;
     const BatchSpan span{kLength - tokens, tokens, pages};
+    device.set_phase(phase);
     batch->assign({&span, 1});
     const Tensor x{static_cast<float*>(floats.get()), tokens, kCols};
     const Indexer indexer{
@@ -88,7 +90,9 @@ void test_indexer(GpuDevice& device, const KernelSet& kernels) {
     // The kernels under test go first, so that they cannot profit from what the portable ones left
     // in scratch.
     const std::vector<int32_t> under_test = choice(kernels);
-    if (under_test != choice(KernelSet{}))
+    const std::vector<int32_t> expected = choice(KernelSet{});
+    device.set_phase(Phase::kPrefill);
+    if (under_test != expected)
       throw std::runtime_error(fmt::format("{} tokens chose the wrong rows", tokens));
   }
 }

@@ -3,8 +3,8 @@
 // Shapes    queries [token, heads <= 64, 128] f16; keys [page, slot, 128] f16
 // Work      A block holds up to 256 keys in registers, as the MMAs' rows, and a run of one span's
 //           tokens streams past them. A token's heads are the columns, so their sum stays within
-//           the lanes of a row. Tiles of 64 keys and then tokens come through one ring. In a step
-//           of one-token spans a block takes 64 keys, to spread them over the card.
+//           the lanes of a row. Tiles of 64 keys and then tokens come through one ring. In decode
+//           a block takes one token and 64 keys, to spread them over the card.
 // Roofline  16,384 FLOP for each token and key. 16 KB of queries for each 256 keys come from L2:
 //           2.3 TB/s at 600 TFLOP/s. One token is bound by its keys' 256 bytes each.
 #pragma once
@@ -244,8 +244,7 @@ __global__ void __launch_bounds__(kThreads) index_kernel(Scoring s, int run_leng
     score_keys<Scorer>(s, run, first_key);
 }
 
-// For steps with a span of several tokens. Runs are as long as still gives every multiprocessor a
-// few.
+// For prefill. Runs are as long as still gives every multiprocessor a few.
 template <class Scorer>
 void score_chunks(Stream& stream, const Scoring& s, const char* name) {
   constexpr int kShortestRun = 4;
@@ -258,7 +257,7 @@ void score_chunks(Stream& stream, const Scoring& s, const char* name) {
   stream.launch(index_kernel<Scorer>, {blocks, kThreads, kSharedBytes}, s, length);
 }
 
-// For one-token spans, whose context lengths a captured graph cannot know.
+// For decode, whose context lengths a captured graph cannot know.
 template <class MmaTraits>
 void score_tokens(Stream& stream, const Scoring& s) {
   constexpr int kMinBlocks = 32;  // For one deep sequence among many shallow ones.
@@ -272,7 +271,7 @@ template <class MmaTraits>
 void score_tiled(Stream& stream, const Scoring& s) {
   constexpr int kTiles =
       512 / (kSteps * sizeof(typename MmaTraits::Fragment));  // In 128 registers.
-  if (s.batch.longest_span == 1) return score_tokens<MmaTraits>(stream, s);
+  if (stream.decodes()) return score_tokens<MmaTraits>(stream, s);
   score_chunks<FragmentScorer<MmaTraits, kTiles>>(stream, s, "index/mma");
 }
 

@@ -67,7 +67,7 @@ struct WarpgroupScorer {
 };
 
 void score_wgmma(Stream& stream, const Scoring& s) {
-  if (s.batch.longest_span == 1) return mma_compressor()->score(stream, s);
+  if (stream.decodes()) return mma_compressor()->score(stream, s);
   score_chunks<WarpgroupScorer>(stream, s, "index/wgmma");
 }
 

@@ -15,15 +15,15 @@ namespace {
 constexpr int32_t kNowhere = 0x3fff'ff00;
 
 std::string selected_kernel(const Promise& promise, HeadShape shape, const AttentionSetup& setup,
-                            int rows) {
+                            Phase phase) {
   if (promise.set == "simd") return "attention/selected-simd";
   if (promise.set == "scalar") return "attention/selected-scalar";
   const Selection selection = setup.selection.value_or(Selection{});
   if ((shape.size == 128 || shape.size == 256) && shape.window == 0 && selection.ratio == 1 &&
       selection.capacity > 0 && !setup.inverse_rope)
-    return rows <= 256 ? "attention/gathered-mma-split" : "attention/gathered-mma";
+    return phase == Phase::kDecode ? "attention/gathered-mma-split" : "attention/gathered-mma";
   if (shape.size != 512 || !setup.values_are_keys) return "attention/selected-scalar";
-  if (rows <= 16) return "attention/selected-mma-split";
+  if (phase == Phase::kDecode) return "attention/selected-mma-split";
   return promise.set == "hopper" ? "attention/selected-wgmma" : "attention/selected-mma";
 }
 
@@ -84,7 +84,25 @@ Attention& Attention::spoil_from(size_t row) {
 
 void Attention::check(Where where) const {
   const std::vector<Expected> expected = solve();
-  for_each_target(name(), [&](Target& target) { run(target, expected); }, where);
+  for_each_target(
+      name(),
+      [&](Target& target) {
+        for (const Phase phase : kPhases) {
+          if (!runs_in(phase, target.promise())) continue;
+          target.begin(fmt::format("{}, in {}", name(), name_of(phase)));
+          target.set_phase(phase);
+          run(target, expected);
+        }
+      },
+      where);
+}
+
+// Only decode is replayed. It has no long chunks, and the CPU's scalar kernel serves both phases.
+bool Attention::runs_in(Phase phase, const Promise& promise) const {
+  constexpr int kMaxDecodeRows = 256;
+  if (setup_.replayed || phase == Phase::kPrefill)
+    return setup_.replayed == (phase == Phase::kDecode);
+  return appended_.limits.rows <= kMaxDecodeRows && (promise.gpu || promise.set != "scalar");
 }
 
 int Attention::qkv_cols() const {
@@ -282,7 +300,8 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
   const std::vector<float> got = out.read();
   target.expect_close("outputs", std::span(got).first(checked_rows_ * q_cols()), q_cols(), expected,
                       target.promise().activation_precision);
-  const Trace trace = target.expect_kernels("attention", promised(target.promise()));
+  const Trace trace =
+      target.expect_kernels("attention", {promised(target.promise(), target.phase())});
   if (setup_.selection || setup_.replayed) return;
   target.expect(trace.key_tiles_loaded == tiles.visited * shape_.kv_heads,
                 fmt::format("loaded {} key tiles, but planned {} for each KV head",
@@ -298,17 +317,13 @@ void Attention::capture(Target& target, Batch& batch, uint64_t key,
   for (int run = 0; run < 2; ++run) target.device().replay(key, ops);
 }
 
-std::set<std::string> Attention::promised(const Promise& promise) const {
-  if (setup_.selection) return {selected_kernel(promise, shape_, setup_, appended_.limits.rows)};
-  std::set<std::string> kernels;
-  for (const Chunk& chunk : chunks_) {
-    const std::string kernel = promise.attention(shape_, chunk.tokens);
-    // wgmma expands a Q8_0 cache only if both arrays are, and not at a size of 512.
-    const bool too_quantised = setup_.types.quantised() &&
-                               (setup_.types.keys != setup_.types.values || shape_.size == 512);
-    kernels.insert(kernel == "attention/wgmma" && too_quantised ? "attention/mma" : kernel);
-  }
-  return kernels;
+std::string Attention::promised(const Promise& promise, Phase phase) const {
+  if (setup_.selection) return selected_kernel(promise, shape_, setup_, phase);
+  const std::string kernel = promise.attention(phase, shape_);
+  // wgmma expands a Q8_0 cache only if both arrays are, and not at a size of 512.
+  const bool too_quantised =
+      setup_.types.quantised() && (setup_.types.keys != setup_.types.values || shape_.size == 512);
+  return kernel == "attention/wgmma" && too_quantised ? "attention/mma" : kernel;
 }
 
 // Bounds the plan without knowing the kernel's tile of queries. A span that starts a page later
@@ -318,7 +333,8 @@ std::set<std::string> Attention::promised(const Promise& promise) const {
 void Attention::check_plan(Target& target, TileCounts counts) const {
   const auto probe = target.device().create_batch(
       {shape_.heads, shape_.kv_heads, shape_.size},
-      {appended_.limits.rows, 1, appended_.limits.context + kPageTokens});
+      {appended_.limits.rows, 1, appended_.limits.context + kPageTokens,
+       appended_.limits.decode_rows});
   const auto visited_alone = [&](int position, int tokens) {
     const std::vector<int32_t> pages(pages_for(position + tokens));
     return probe->assign(std::array{BatchSpan{position, tokens, pages}}).visited;

@@ -76,7 +76,8 @@ class Attention {
   Query query_of(size_t row, int head) const;
   void run(Target& target, const std::vector<Expected>& expected) const;
   void capture(Target& target, Batch& batch, uint64_t key, const std::function<void()>& ops) const;
-  std::set<std::string> promised(const Promise& promise) const;
+  bool runs_in(Phase phase, const Promise& promise) const;
+  std::string promised(const Promise& promise, Phase phase) const;
   void check_plan(Target& target, TileCounts counts) const;
 
   HeadShape shape_;

@@ -88,6 +88,7 @@ class Rotary {
                     cols_, options_.types.name()),
         [&](Target& target) {
           Device& device = target.device();
+          target.set_phase(Phase::kDecode);
           const Inputs in(target, *this);
           const auto batch = device.create_batch(shape_, paging_.limits);
           const auto run = [&](bool fused) {

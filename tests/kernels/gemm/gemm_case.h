@@ -98,7 +98,7 @@ class Gemm {
  public:
   Gemm(const std::vector<Part>& parts, int cols, Op op = Op::kStore)
       : cols_(cols), op_(op), random_(cols + parts[0].rows) {
-    name_ = std::array{"linear", "linear, adding,", "gated_linear"}[static_cast<size_t>(op)];
+    name_ = std::array{"GEMM", "GEMM, adding,", "gated GEMM"}[static_cast<size_t>(op)];
     matrices_.reserve(parts.size());
     for (const Part& part : parts) {
       parts_.push_back(matrices_.emplace_back(random_, part.type, part.rows, cols).host());
@@ -305,11 +305,23 @@ class Gemm {
   std::unique_ptr<TestActivations> run(Target& target, const Matrix& matrix, Activations x,
                                        const Problem& problem,
                                        std::optional<Normed> normed = {}) const {
-    target.begin(fmt::format("{}, {} tokens", name_, problem.tokens));
+    std::unique_ptr<TestActivations> gated;
+    for (const Phase phase : target.gemm_phases()) {
+      target.begin(fmt::format("{}, {} tokens in {}", name_, problem.tokens, name_of(phase)));
+      target.set_phase(phase);
+      gated = run_once(target, matrix, x, problem, normed);
+    }
+    return gated;
+  }
+
+  std::unique_ptr<TestActivations> run_once(Target& target, const Matrix& matrix, Activations x,
+                                            const Problem& problem,
+                                            std::optional<Normed> normed) const {
     const bool quantised = std::ranges::any_of(parts_, is_quantised, &HostMatrix::type);
     const bool precise = target.promise().gpu && parts_[0].precise;
-    auto [kernel, precision] = target.promise().gemm(problem.tokens, quantised && !precise);
-    if (precise && kernel == "linear/dot") kernel = "linear/scalar";
+    auto [kernel, precision, if_large] =
+        target.promise().gemm(target.phase(), problem.tokens, quantised && !precise);
+    if (precise && kernel == "gemm/dot") kernel = "gemm/scalar";
     if (exact_) precision = target.promise().activation_precision;
     std::unique_ptr<TestActivations> gated;
     if (op_ == Op::kGated) {
@@ -328,7 +340,13 @@ class Gemm {
         target.device().run(GemmOp{x, matrix, out, op_ == Op::kAdd ? Write::kAdd : Write::kStore});
       target.expect_close("outputs", out.read(), rows_, problem.expected, precision);
     }
-    target.expect_kernels("linear", {kernel});
+    const bool large = 2 * problem.tokens * cols_ >= 48 << 10 || rows_ >= 8192;
+    if (if_large.empty() || problem.tokens == 1 || !large) {
+      target.expect_kernels("gemm", {kernel});
+    } else {
+      const std::set<std::string> ran = target.device().take_trace().kernels;
+      target.expect(ran.contains(kernel) != ran.contains(if_large), "another kernel ran");
+    }
     return gated;
   }
 

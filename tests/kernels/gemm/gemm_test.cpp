@@ -237,11 +237,14 @@ void check_scale_bytes(TensorType type, int least, int most, Where where) {
           const auto matrix = target.device().load_matrix({&host, 1});
           const TestTensor input(target, x, kCols);
           const TestActivations activations(target, static_cast<int>(tokens), kCols);
-          const TestTensor out(target, static_cast<int>(tokens), rows);
           target.device().reserve(kCols);
           target.device().run(ToActivationsOp{input, activations});
-          target.device().run(GemmOp{activations, *matrix, out});
-          target.expect_close("weights", out.read(), rows, expected, kF32);
+          for (const Phase phase : target.gemm_phases()) {
+            const TestTensor out(target, static_cast<int>(tokens), rows);
+            target.set_phase(phase);
+            target.device().run(GemmOp{activations, *matrix, out});
+            target.expect_close("weights", out.read(), rows, expected, kF32);
+          }
         },
         where);
   }
@@ -278,7 +281,7 @@ TEST_CASE("gemm: full size, on GPUs") {
   Gemm({{IQ2_XXS, 2048}, {IQ2_XXS, 2048}}, 4096, Op::kGated).check({1, 512}, Where::kGpus);
   Gemm({{Q8_0, 8192}}, 4096).in_blocks(8).check({1, 8, 300}, Where::kGpus);
   Gemm({{BF16, 49153}}, 576).check({1, 40}, Where::kGpus);
-  // More strips than one block on each of 132 multiprocessors may have.
+  // Each warp has many strips.
   Gemm({{Q4_0, 300000}}, 64).check({1}, Where::kGpus);
   // A warp's run is longer than its ring, and crosses the short slabs that end each strip.
   Gemm({{Q4_0, 40001}, {Q8_0, 9000}}, 704, Op::kAdd).check({1}, Where::kGpus);

@@ -100,12 +100,17 @@ std::array<bool, 4> portable_kernels(Device& device) {
   device.zero(zeros.get(), bytes);
   const auto batch = device.create_batch({4, 1, 64}, {kTokens, 1, kTokens});
 
+  const auto set_phase = [&](int tokens) {
+    device.set_phase(tokens == 1 ? Phase::kDecode : Phase::kPrefill);
+  };
   const auto gemm = [&](int tokens) {
+    set_phase(tokens);
     device.run(GemmOp{
         {zeros.get(), tokens, kCols}, *matrix, {static_cast<float*>(out.get()), tokens, kCols}});
-    return device.take_trace().kernels.contains("linear/scalar");
+    return device.take_trace().kernels.contains("gemm/scalar");
   };
   const auto attention = [&](int tokens) {
+    set_phase(tokens);
     const int32_t page = 0;
     const BatchSpan span{0, tokens, {&page, 1}};
     batch->assign({&span, 1});
@@ -169,8 +174,8 @@ TEST_CASE("self-test: a wrong kernel, and no other, gives way to the portable on
     for (int planted = 0; planted < 4; ++planted) {
       CAPTURE(planted);
       gpu::KernelSet wrong = set;
-      if (planted == 0) sound_gemm = std::exchange(wrong.gemm_small_batch, faulty_gemm);
-      if (planted == 1) sound_gemm = std::exchange(wrong.gemm_large_batch, faulty_gemm);
+      if (planted == 0) sound_gemm = std::exchange(wrong.gemm_decode, faulty_gemm);
+      if (planted == 1) sound_gemm = std::exchange(wrong.gemm_prefill, faulty_gemm);
       if (planted == 2) wrong.attend_prefill = mma.wrong_prefill;
       if (planted == 3) wrong.attend_splits = mma.wrong_splits;
       gpu::GpuDevice device(0, card, wrong, true);

@@ -23,6 +23,7 @@ TEST_CASE("listed keys: no kernel is chosen that shared memory cannot hold" *
     target.begin(fmt::format("{} KB", kilobytes));
     const bool gathers = kilobytes >= 8;
     many.check(target, gathers ? "attention/gathered-mma" : "attention/selected-scalar");
+    target.set_phase(Phase::kDecode);
     few.check(target, gathers ? "attention/gathered-mma-split" : "attention/selected-scalar");
     few.run(target);
     target.expect_kernels("prepare", {kilobytes > 8 ? "prepare/shared" : "prepare/global"});

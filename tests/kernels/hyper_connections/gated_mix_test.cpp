@@ -5,11 +5,14 @@
 #include "kernels/hyper_connections/gated_ops.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/hyper_connections/gated_inputs.h"
+#include "tests/kernels/hyper_connections/some_rows.h"
 
 namespace tessera::test::gated {
 namespace {
 
 using enum TensorType;
+
+constexpr int kMaxDecodeRows = 1024;
 
 struct DeviceStreams {
   DeviceStreams(Target& target, const HostStreams& in)
@@ -129,12 +132,13 @@ struct DeviceMix {
   TestActivations out;
 };
 
-Kernel kernel_for(const Promise& promise, const Case& shape) {
-  const Precision gemm_precision = std::max(
-      promise.activation_precision, promise.gemm(shape.rows, is_quantised(shape.type)).precision);
+Kernel kernel_for(const Promise& promise, Phase phase, const Case& shape) {
+  const Precision gemm_precision =
+      std::max(promise.activation_precision,
+               promise.gemm(phase, shape.rows, is_quantised(shape.type)).precision);
   if (!promise.gpu) return {"gated_streams/cpu", gemm_precision};
   const bool fits = shape.width % 64 == 0 && shape.rank <= 320;
-  if (fits && shape.rows <= 32 && shape.width <= 3072 &&
+  if (fits && phase == Phase::kDecode && shape.width <= 3072 &&
       (promise.set == "hopper" || promise.set == "ampere"))
     return {"gated_streams/mma", kF16};
   return {fits && promise.set == "hopper" ? "gated_streams/wgmma" : "gated_streams/portable",
@@ -144,11 +148,12 @@ Kernel kernel_for(const Promise& promise, const Case& shape) {
 void check_mix(Case shape, Where where = Where::kEverywhere) {
   const MixInputs in(shape);
   const MixOracle oracle(in);
-  const auto check = [&](Target& target) {
-    const auto [kernel, precision] = kernel_for(target.promise(), shape);
+  const auto check_phase = [&](Target& target) {
+    const Kernel kernel = kernel_for(target.promise(), target.phase(), shape);
+    const Precision precision = kernel.precision;
     const DeviceMix mixed(target, in);
     mixed.mix();
-    target.expect_kernels("gated_streams", {kernel});
+    target.expect_kernels("gated_streams", {kernel.name});
     target.expect_close("streams", mixed.streams.values.read(), 4 * shape.width, oracle.values,
                         kF32);
     target.expect_close("gates", mixed.streams.gates.read(), 4, oracle.gates, precision);
@@ -158,12 +163,49 @@ void check_mix(Case shape, Where where = Where::kEverywhere) {
     const DeviceMix last(target, in, 1);
     last.device.run(
         GatedHcMergeOp{last.streams.all, last.mixer(), last.workspace.data(), last.streams.branch});
+    target.expect_kernels("gated_streams", {kernel.name});
     target.expect_close("merged", last.streams.branch.read(), shape.width, oracle.result,
                         precision);
+  };
+  const auto check = [&](Target& target) {
+    for (const Phase phase : kPhases) {
+      if (phase == Phase::kDecode && shape.rows > kMaxDecodeRows) continue;
+      target.set_phase(phase);
+      check_phase(target);
+    }
   };
   for_each_target(fmt::format("{} x {}, rank {}, {}{}", shape.rows, shape.width, shape.rank,
                               traits_of(shape.type).name, shape.fresh ? ", fresh" : ""),
                   check, where);
+}
+
+std::vector<std::vector<float>> results_of(Target& target, const MixInputs& in) {
+  const DeviceMix mixed(target, in);
+  mixed.mix();
+  return {mixed.streams.values.read(), mixed.streams.gates.read(), mixed.out.read()};
+}
+
+void check_bits(Case shape, Where where = Where::kEverywhere) {
+  const MixInputs in(shape);
+  const auto check = [&](Target& target) {
+    for (const Phase phase : kPhases) {
+      target.set_phase(phase);
+      const auto whole = results_of(target, in);
+      for (const RowRange range : {RowRange{0, 1}, {1, 1}, {shape.rows - 1, 1}, {5, 2}, {3, 34}}) {
+        MixInputs some(shape);
+        some.shape.rows = some.streams.rows = range.count;
+        for (auto* rows : {&some.streams.values, &some.streams.gates, &some.streams.branch})
+          *rows = range.of(*rows, shape.rows);
+        const auto part = results_of(target, some);
+        for (size_t i = 0; i < part.size(); ++i)
+          target.expect(same_bits(part[i], range.of(whole[i], shape.rows)),
+                        fmt::format("result {} of {} rows from {} differs in {}", i, range.count,
+                                    range.first, phase == Phase::kDecode ? "decode" : "prefill"));
+      }
+    }
+  };
+  for_each_target(fmt::format("{} x {}, rank {}", shape.rows, shape.width, shape.rank), check,
+                  where);
 }
 
 }  // namespace
@@ -200,6 +242,13 @@ TEST_SUITE("gated streams") {
     }
   }
 
+  TEST_CASE("a gated mix gives a row the same bits at any width and offset") {
+    check_bits({131, 320, 96});
+    check_bits({40, 192, 320, Q8_0, BF16});
+    check_bits({40, 64, 352});
+    if (has_gpu()) check_bits({600, 2560, 320, Q8_0, BF16}, Where::kGpus);
+  }
+
   TEST_CASE("fresh gated streams are copies of the branch") {
     for (const int rows : {1, 5, 37}) check_mix({rows, 128, 32, F16, F16, true});
   }
@@ -208,6 +257,7 @@ TEST_SUITE("gated streams") {
     for (const int rows : {1, 12, 40}) {
       const MixInputs in({rows, 512, 320});
       for_each_target(fmt::format("{} rows", rows), [&](Target& target) {
+        target.set_phase(Phase::kDecode);
         const DeviceMix eager(target, in);
         const DeviceMix replayed(target, in);
         for (int i = 0; i < 6; ++i) eager.mix();

@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "tests/kernels/harness.h"
+#include "tests/kernels/hyper_connections/some_rows.h"
 #include "tests/kernels/inputs.h"
 
 namespace tessera::test {
@@ -196,6 +197,38 @@ void check_mix(Case shape, Where where = Where::kEverywhere) {
                   check, where);
 }
 
+// All that a mix and a merge write. The gates that are not kept stay as they were.
+std::vector<std::vector<float>> results_of(Target& target, const Inputs& in) {
+  const OnDevice mixed(target, in);
+  mixed.mix(target.device());
+  const OnDevice last(target, in, kStreams);
+  target.device().run(HcMergeOp{last.streams(), last.mixer(), last.branch});
+  return {mixed.values.read(), mixed.gates.read(), mixed.out.read(), last.branch.read()};
+}
+
+// The phases share their arithmetic, so both must give the bits of one wide prefill.
+void check_bits(Case shape, Where where = Where::kEverywhere) {
+  const Inputs in(shape);
+  const auto check = [&](Target& target) {
+    const auto whole = results_of(target, in);
+    for (const RowRange range : {RowRange{0, 1}, {shape.rows - 1, 1}, {1, 16}, {3, 34}}) {
+      Inputs some = in;
+      some.shape.rows = range.count;
+      for (auto* rows : {&some.values, &some.gates, &some.branch})
+        *rows = range.of(*rows, shape.rows);
+      for (const Phase phase : kPhases) {
+        target.set_phase(phase);
+        const auto part = results_of(target, some);
+        for (size_t i = 0; i < part.size(); ++i)
+          target.expect(
+              same_bits(part[i], range.of(whole[i], shape.rows)),
+              fmt::format("result {} of {} rows from {} differs", i, range.count, range.first));
+      }
+    }
+  };
+  for_each_target(fmt::format("{} x {}", shape.rows, shape.width), check, where);
+}
+
 }  // namespace
 
 TEST_CASE("residual streams are mixed" * doctest::test_suite("quick")) {
@@ -208,6 +241,11 @@ TEST_SUITE("streams") {
     for (const int width : {4, 128, 200, 4096, 7168})
       for (const int rows : {1, 16, 17, 39}) check_mix({rows, width});
     for (const int rows : {301, 2051}) check_mix({rows, 4096}, Where::kGpus);
+  }
+
+  TEST_CASE("a mix gives a row the same bits at any width and offset") {
+    for (const int width : {200, 4096, 7168}) check_bits({41, width});
+    if (has_gpu()) check_bits({2051, 4096}, Where::kGpus);
   }
 
   TEST_CASE("fresh streams are copies of the branch") {
@@ -228,6 +266,7 @@ TEST_SUITE("streams") {
       const Inputs in({rows, 4096});
       for_each_target(fmt::format("{} rows", rows), [&](Target& target) {
         Device& device = target.device();
+        target.set_phase(Phase::kDecode);
         const OnDevice eager(target, in);
         const OnDevice replayed(target, in);
         for (int i = 0; i < 6; ++i) eager.mix(device);

@@ -101,7 +101,8 @@ class NgramRun {
         stride_(NgramLayer{.taps = in.taps, .dilation = in.dilation}.state_bytes(in.streams.width) +
                 sizeof(float)),
         states_(target, kBlocks * stride_),
-        batch_(target.device().create_batch({1, 1, 64}, {in.streams.rows, kBlocks, kContext})),
+        batch_(target.device().create_batch({1, 1, 64},
+                                            {in.streams.rows, kBlocks, kContext, in.streams.rows})),
         result_(in.streams.values.size(), std::numeric_limits<float>::quiet_NaN()) {}
 
   std::vector<float> run(const Steps& steps) {
@@ -181,7 +182,11 @@ void check_ngrams(const NgramInputs& in, const Steps& steps) {
     const std::vector<float> at_once = NgramRun(target, in).run(whole);
     target.expect_kernels("ngrams", {target.promise().gpu ? "ngrams/portable" : "ngrams/cpu"});
     target.expect_close("streams", at_once, 4 * in.streams.width, expected, kF32);
-    target.expect(same_bits(at_once, NgramRun(target, in).run(steps)), "the cuts change the bits");
+    for (const Phase phase : kPhases) {
+      target.set_phase(phase);
+      target.expect(same_bits(at_once, NgramRun(target, in).run(steps)),
+                    "the cuts change the bits");
+    }
   };
   for_each_target(
       fmt::format("width {}, {} taps, dilation {}", in.streams.width, in.taps, in.dilation), check);

@@ -7,7 +7,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <numeric>
+#include <utility>
 
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
@@ -17,7 +19,6 @@ namespace {
 
 constexpr int kSize = kDeltaHeadSize;
 constexpr float kEps = 1e-6F;
-constexpr int kMaxStepped = 8;  // Longer spans go to the matrix units.
 
 using Head = std::array<double, kSize>;
 using Heads = DeltaNet::Heads;
@@ -81,15 +82,26 @@ class Layer {
     return steps;
   }
 
+  // In each phase, and with the steps' phases in turn.
   void check(const std::string& name, const std::vector<std::vector<Step>>& histories) const {
-    std::vector<std::vector<Answer>> answers(lengths_.size());
-    const int heads = net_.shape.value_heads;
-    for (size_t i = 0; i < answers.size(); ++i) {
-      answers[i].resize(static_cast<size_t>(lengths_[i]) * heads);
-      parallel_for(heads, [&](int head) { recur(rows_[i], head, answers[i]); });
-    }
+    const auto answers = solve();
     for_each_target(name, [&](Target& target) {
-      for (const std::vector<Step>& steps : histories) run(target, name, steps, answers);
+      for (const std::vector<Step>& steps : histories) {
+        for (const Phase phase : kPhases) run(target, name, steps, answers, {&phase, 1});
+        if (steps.size() > 1) run(target, name, steps, answers, kPhases);
+      }
+    });
+  }
+
+  // The first history must have every token.
+  void check_bits(Phase phase, const std::vector<std::vector<Step>>& histories) const {
+    const auto answers = solve();
+    for_each_target("bits", [&](Target& target) {
+      const Results first = run(target, "bits", histories.front(), answers, {&phase, 1});
+      for (size_t i = 1; i < histories.size(); ++i)
+        for (const auto& [token, row] : run(target, "bits", histories[i], answers, {&phase, 1}))
+          target.expect(same_bits(row, first.at(token)),
+                        fmt::format("position {} differs in history {}", token.second, i));
     });
   }
 
@@ -102,6 +114,18 @@ class Layer {
   struct Answer {
     Head values, scale;
   };
+
+  using Results = std::map<std::pair<int, int>, std::vector<float>>;  // By sequence and position.
+
+  std::vector<std::vector<Answer>> solve() const {
+    std::vector<std::vector<Answer>> answers(lengths_.size());
+    const int heads = net_.shape.value_heads;
+    for (size_t i = 0; i < answers.size(); ++i) {
+      answers[i].resize(static_cast<size_t>(lengths_[i]) * heads);
+      parallel_for(heads, [&](int head) { recur(rows_[i], head, answers[i]); });
+    }
+    return answers;
+  }
 
   Head convolved(const std::vector<float>& rows, int position, int first_col) const {
     Head head{};
@@ -172,17 +196,16 @@ class Layer {
     return all;
   }
 
-  static std::set<std::string> kernels_for(const Promise& promise, const Step& step) {
-    if (!promise.gpu) return {"delta/" + promise.set};
-    std::set<std::string> names;
-    for (const Piece& piece : step)
-      names.insert(promise.set != "scalar" && piece.tokens > kMaxStepped ? "delta/chunked"
-                                                                         : "delta/recurrent");
-    return names;
+  static std::string kernel_for(const Promise& promise, Phase phase) {
+    if (!promise.gpu) return "delta/" + promise.set;
+    return promise.set != "scalar" && phase == Phase::kPrefill ? "delta/chunked"
+                                                               : "delta/recurrent";
   }
 
-  void run(Target& target, const std::string& name, const std::vector<Step>& steps,
-           const std::vector<std::vector<Answer>>& answers) const {
+  // The steps take `phases` in turn.
+  Results run(Target& target, const std::string& name, const std::vector<Step>& steps,
+              const std::vector<std::vector<Answer>>& answers,
+              std::span<const Phase> phases) const {
     Device& device = target.device();
     const Array<float> weights[] = {
         {target, conv}, {target, decay_rate}, {target, decay_bias}, {target, norm}};
@@ -198,8 +221,11 @@ class Layer {
     const Array<uint8_t> blocks(target, kBlocks * stride);
     const int context = std::ranges::max(lengths_);
     const std::vector<int32_t> pages(pages_for(context));
-    const auto batch = device.create_batch({1, 1, 64}, {kBlocks * context, kBlocks, context});
+    const int most = std::reduce(lengths_.begin(), lengths_.end());
+    const auto batch = device.create_batch({1, 1, 64}, {most, kBlocks, context, most});
 
+    Results results;
+    size_t done = 0;
     for (const Step& step : steps) {
       std::vector<BatchSpan> spans;
       std::vector<float> values;
@@ -216,6 +242,7 @@ class Layer {
                                      device.workspace_bytes(DeltaNetWorkspace{net.shape, rows}));
       target.begin(fmt::format("{}, {} spans, the first of {} tokens after {}", name, spans.size(),
                                spans[0].tokens, spans[0].position));
+      target.set_phase(phases[done++ % phases.size()]);
       batch->assign(spans);
       device.run(DeltaNetOp{
           net,
@@ -225,15 +252,21 @@ class Layer {
           *batch,
           workspace.data(),
           out});
-      target.expect_kernels("delta", kernels_for(target.promise(), step));
-      target.expect_close("results", out.read(), width, expected(step, answers),
+      target.expect_kernels("delta", {kernel_for(target.promise(), target.phase())});
+      const std::vector<float> got = out.read();
+      target.expect_close("results", got, width, expected(step, answers),
                           target.promise().activation_precision);
       if (workspace.data() != nullptr) workspace.read();
+      auto row = got.begin();
+      for (const Piece& piece : step)
+        for (int token = 0; token < piece.tokens; ++token, row += width)
+          results[{piece.sequence, piece.position + token}].assign(row, row + width);
     }
     const std::vector<uint8_t> after = blocks.read();
     for (size_t start = 0; start < after.size(); start += stride)
       target.expect(std::count(&after[start], &after[start + kGap], 0xff) == kGap,
                     "wrote to another layer's state");
+    return results;
   }
 
   DeltaNet net_;
@@ -255,6 +288,17 @@ TEST_CASE("delta: any cuts of ragged batches give the same results" *
     layer.check(fmt::format("{} value heads", net.shape.value_heads),
                 {layer.cut({512}), layer.cut({64, 1, 31, 9, 2, 8, 33}), layer.cut({30, 1, 1, 1})});
   }
+}
+
+TEST_CASE("delta: a token's bits depend only on its sequence and phase" *
+          doctest::test_suite("delta")) {
+  const Layer layer({{2, 4}}, {161, 70, 1, 33});
+  const std::vector<Step> alone = {
+      {{0, 0, 160, 0, {{128, 1}}}}, {{0, 128, 32, 1}}, {{0, 160, 1, 1}}};
+  layer.check_bits(Phase::kPrefill,
+                   {layer.cut({512}), layer.cut({32}), layer.cut({64, 32, 96}), alone});
+  layer.check_bits(Phase::kDecode,
+                   {layer.cut({1}), layer.cut({512}), layer.cut({3, 1, 9, 40}), alone});
 }
 
 TEST_CASE("delta: published and unusual numbers of heads" * doctest::test_suite("delta")) {

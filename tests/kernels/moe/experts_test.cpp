@@ -103,7 +103,8 @@ class Layer {
     for (const Case& setup : cases) problems.push_back(pose(setup));
     const auto test = [&](Target& target) {
       const auto experts = load(target, std::ranges::max(cases, {}, &Case::rows).rows);
-      for (const Problem& problem : problems) run(target, *experts, problem);
+      for (const Problem& problem : problems)
+        for (const Phase phase : target.gemm_phases()) run(target, *experts, problem, phase);
     };
     for_each_target(name(), test, where);
   }
@@ -177,21 +178,27 @@ class Layer {
     }
   }
 
-  bool is_pairwise(const Promise& promise, int rows) const {
-    const int max_pairs = promise.set == "hopper" ? shape_.count * 3 / 4 : shape_.count;
-    return promise.gpu && types_[0] == types_[1] && (rows == 1 || rows * shape_.top_k <= max_pairs);
+  static bool is_nvidia(const Promise& promise) {
+    return promise.set == "hopper" || promise.set == "ampere";
+  }
+
+  bool is_pairwise(const Target& target, int rows) const {
+    if (!target.promise().gpu || target.phase() == Phase::kPrefill) return false;
+    if (!is_nvidia(target.promise())) return types_[0] == types_[1];
+    return shape_.top_k <= 12 && (rows == 1 || rows * shape_.top_k <= shape_.count / 2);
   }
 
   // Returns the precision of the kernels that should have run.
   Precision expect_kernels(Target& target, int rows) const {
     const Promise& promise = target.promise();
-    if (is_pairwise(promise, rows)) {
-      const bool mma = (promise.set == "hopper" || promise.set == "ampere") && shape_.top_k <= 16;
-      target.expect_kernels("experts", {mma ? "experts/pairwise-mma" : "experts/pairwise-scalar"});
+    if (is_pairwise(target, rows)) {
+      target.expect_kernels(
+          "experts", {is_nvidia(promise) ? "experts/pairwise-mma" : "experts/pairwise-scalar"});
       return kF16;
     }
-    Kernel gemm = promise.gemm(1000, std::ranges::any_of(types_, is_quantised));
-    if (promise.set == "hopper") gemm.name = "linear/grouped-wgmma";
+    Kernel gemm = promise.gemm(Phase::kPrefill, rows, std::ranges::any_of(types_, is_quantised));
+    if (is_nvidia(promise) && target.phase() == Phase::kDecode) gemm = {"gemm/f16-mma", kF16};
+    if (promise.set == "hopper") gemm.name = "gemm/grouped-wgmma";
     const Trace trace = target.device().take_trace();
     const std::set<std::string> kernels{promise.gpu ? "experts/grouped" : "experts/in-turn",
                                         gemm.name};
@@ -200,7 +207,7 @@ class Layer {
     return gemm.precision;
   }
 
-  void run(Target& target, const Experts& experts, const Problem& problem) const {
+  void run(Target& target, const Experts& experts, const Problem& problem, Phase phase) const {
     const Case& setup = problem.setup;
     const TestTensor x(target, problem.x, shape_.hidden_size);
     const TestActivations workspace(target, setup.rows, shape_.hidden_size);
@@ -215,7 +222,8 @@ class Layer {
     for (std::vector<float>& result : results) {
       const TestTensor out(target, setup.rows, shape_.hidden_size);
       if (setup.write == Write::kAdd) out.write(problem.before);
-      target.begin(fmt::format("{}, {} rows", name(), setup.rows));
+      target.begin(fmt::format("{}, {} rows in {}", name(), setup.rows, name_of(phase)));
+      target.set_phase(phase);
       target.device().run(MoeExpertsOp{input,
                                        experts,
                                        {chosen.data(), weights.data(), setup.rows, shape_.top_k},
@@ -263,9 +271,10 @@ TEST_CASE("experts of published widths match float64" * doctest::test_suite("exp
 }
 
 // Each block then has several strips, as it has for one row on a small card.
-TEST_CASE("many pairs stay with the pairwise kernels" * doctest::test_suite("experts")) {
+TEST_CASE("a few rows of many experts match float64" * doctest::test_suite("experts")) {
   Layer({96, 8, 2048, 256}, {Q4_K, Q4_K, Q6_K})
-      .check({{9, Spread::kEven, Write::kAdd, true}}, Where::kGpus);
+      .check({{3, Spread::kEven, Write::kAdd, true}, {9, Spread::kEven, Write::kAdd, true}},
+             Where::kGpus);
 }
 
 TEST_CASE("experts may have any share of the rows" * doctest::test_suite("experts")) {
@@ -324,21 +333,18 @@ TEST_CASE("MoeOp equals routing and then experts" * doctest::test_suite("experts
         // The second replay runs the first one's graph on rows that choose other experts.
         for (int replay = 0; replay < 2; ++replay) {
           target.begin(fmt::format("{} rows, replay {}", rows, replay));
+          target.set_phase(Phase::kDecode);
           const std::vector<float> values = random.normals(size);
           x.write(values);
           device.run(MoeRouteOp{for_router, router, routes});
           device.run(MoeExpertsOp{input, *experts, routes, x, Write::kAdd});
           const std::vector<float> separately = x.read();
-          std::vector<Expected> expected(size);
-          // The norm may add its squares in another order, and round a few values the other way.
-          const double tolerance = 2e-3 * std::sqrt(mean_square<float>(separately));
-          for (size_t i = 0; i < size; ++i) expected[i] = {i, separately[i], {tolerance}};
 
           x.write(values);
           device.replay(2 * rows + (shared ? 1 : 0), [&] {
             device.run(MoeOp{for_router, router, input, *experts, x, Write::kAdd});
           });
-          target.expect_close("the mixture", x.read(), kShape.hidden_size, expected, kF32);
+          target.expect(same_bits(x.read(), separately), "one op differs from the two");
         }
       }
     }

@@ -97,8 +97,11 @@ class Pooling {
     target.expect_close("keys", got, kPooledKeySize, expected_, kF16);
     target.expect(whole.size() - std::ranges::count(whole, 0xffff) == expected_.size(),
                   "wrote rows of no whole block");
-    for (const int most : {1, 3, 23})
-      target.expect(run(target, most) == whole, fmt::format("spans of {} differ", most));
+    for (const Phase phase : kPhases) {
+      target.set_phase(phase);
+      for (const int most : {1, 3, 23})
+        target.expect(run(target, most) == whole, fmt::format("spans of {} differ", most));
+    }
   }
 
  private:
@@ -120,7 +123,9 @@ class Pooling {
     const Array<uint16_t> pooled(target, pooled_halves(loaded.indexer, paging_));
     const Array<uint8_t> state(target, raw_.size() * BlockIndexer::state_bytes());
     const TestTensor input(target, paging_.limits.rows, size);
-    const auto batch = target.device().create_batch(kShape, paging_.limits);
+    BatchLimits limits = paging_.limits;
+    limits.decode_rows = limits.rows;
+    const auto batch = target.device().create_batch(kShape, limits);
     for (int done = 0;; done += most) {
       std::vector<BatchSpan> spans;
       std::vector<float> rows;
@@ -160,7 +165,7 @@ void check_pooling(const BlockIndexer& indexer, const std::vector<Chunk>& chunks
 }
 
 struct ChoiceSetup {
-  bool replayed = false;  // From a graph captured on a step at position 0.
+  bool replayed = false;  // In decode, from a graph captured on a step at position 0.
   bool tied = false;      // Every score is zero.
 };
 
@@ -190,7 +195,13 @@ class Choice {
     for_each_target(
         fmt::format("{} heads of {}, top {}, {} tokens of up to {}", sizes.heads, sizes.size,
                     sizes.top, tokens_.size(), paging_.limits.context),
-        [&](Target& target) { run(target); }, where);
+        [&](Target& target) {
+          for (const Phase phase : kPhases) {
+            target.set_phase(phase);
+            run(target);
+          }
+        },
+        where);
   }
 
  private:
@@ -242,7 +253,9 @@ class Choice {
     const Array keys(target, keys_);
     const TestTensor queries(target, queries_, cols_);
     const Array<int32_t> workspace(target, tokens_.size() * loaded.indexer.workspace_bytes() / 4);
-    const auto batch = device.create_batch(kShape, paging_.limits);
+    BatchLimits limits = paging_.limits;
+    limits.decode_rows = limits.rows;
+    const auto batch = device.create_batch(kShape, limits);
     device.reserve(paging_.limits.rows);
     SelectedKeys selected;
     const auto select = [&] {
@@ -255,21 +268,26 @@ class Choice {
                                 selected});
     };
     static uint64_t replay_key = 0xb10c'0000;
-    if (setup_.replayed) {
+    const bool decodes = target.phase() == Phase::kDecode;
+    if (decodes && setup_.replayed) {
       const std::vector<int32_t> table = {0};
       batch->assign(std::vector(tokens_.size(), BatchSpan{0, 1, table}));
       device.replay(++replay_key, select);
     }
     batch->assign(paging_.spans);
-    setup_.replayed ? device.replay(replay_key, select) : select();
+    decodes&& setup_.replayed ? device.replay(replay_key, select) : select();
 
-    if (paging_.limits.context <= loaded.indexer.capacity()) {
+    const bool keeps_all = limits.context <= loaded.indexer.capacity();
+    const bool has_dense_rows = target.promise().gpu && !decodes;
+    if (keeps_all && has_dense_rows) {
       target.expect(selected.cache.keys == nullptr, "selected although every key stays");
       target.expect_kernels("index", {});
       return;
     }
     target.expect(selected.cache.keys != nullptr, "there is no selection");
     if (selected.cache.keys == nullptr) return;
+    target.expect(selected.dense_length == (has_dense_rows ? selected.capacity : 0),
+                  "the wrong tokens are left to dense attention");
     const std::vector<int32_t> memory = workspace.read();
     for (size_t row = 0; row < tokens_.size(); ++row) {
       const int count = memory[selected.counts - workspace.data() + row];
@@ -278,7 +296,9 @@ class Choice {
           count >= 0 && count <= selected.capacity && is_right(tokens_[row], {rows, rows + count}),
           fmt::format("token {} chose the wrong rows", row));
     }
-    target.expect_kernels("index", {promised(target.promise().set)});
+    std::set<std::string> kernels;
+    if (!keeps_all) kernels.insert(promised(target.promise().set));
+    target.expect_kernels("index", kernels);
   }
 
   std::string promised(const std::string& set) const {
@@ -323,7 +343,7 @@ TEST_CASE("blocks: of blocks that tie, the lowest win") {
   Choice(kTiny, {{300, 17}}, {.tied = true}).check();
 }
 
-TEST_CASE("blocks: there is no selection just while every key would stay") {
+TEST_CASE("blocks: a GPU prefills without a selection just while every key would stay") {
   for (const int length : {2051, 2052})
     for (const int tokens : {1, 9}) Choice(kPublished, {{length - tokens, tokens}, {5, 1}}).check();
 }

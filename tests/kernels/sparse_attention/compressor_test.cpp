@@ -164,8 +164,11 @@ class Layer {
       expect_cache(target, "window's rows", first.back(), kLatentHeadSize, expected_.back());
       for (size_t i = 0; i < compressors_.size(); ++i)
         expect_cache(target, "compressed rows", first[i], compressors_[i].width, expected_[i]);
-      for (size_t way = 1; way < ways.size(); ++way)
-        target.expect(run(target, ways[way]) == first, fmt::format("way {} differs", way));
+      for (const Phase phase : kPhases) {
+        target.set_phase(phase);
+        for (size_t way = phase == Phase::kPrefill ? 1 : 0; way < ways.size(); ++way)
+          target.expect(run(target, ways[way]) == first, fmt::format("way {} differs", way));
+      }
     };
     for_each_target(fmt::format("{} columns, {} tokens first", cols_, lengths_.front()), test,
                     where);
@@ -247,8 +250,8 @@ class Layer {
     for (const Compressor& compressor : compressors_)
       memory.caches.emplace_back(target, pool_pages() * compressor.page_bytes() / 2);
     memory.caches.emplace_back(target, pool_pages() * size_t{kPageTokens} * kLatentHeadSize);
-    const auto batch =
-        target.device().create_batch(kShape, {most, static_cast<int>(lengths_.size()), longest()});
+    const auto batch = target.device().create_batch(
+        kShape, {most, static_cast<int>(lengths_.size()), longest(), most});
     target.device().reserve(most);  // Drops the graphs of other runs.
 
     for (const std::vector<Piece>& step : steps) {
@@ -263,7 +266,8 @@ class Layer {
       batch->assign(spans);
       memory.x.write(x);
       const auto ops = [&] { enqueue(target.device(), memory, *batch, rows); };
-      rows == std::ssize(spans) ? target.device().replay(rows, ops) : ops();
+      const bool replayed = target.phase() == Phase::kDecode && rows == std::ssize(spans);
+      replayed ? target.device().replay(rows, ops) : ops();
       if (&step == &steps.front()) check_latent(target, memory, x);
     }
     memory.state.read();

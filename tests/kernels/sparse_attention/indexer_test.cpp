@@ -30,22 +30,22 @@ struct Options {
   int judged = 1;  // The oracle scores one token in this many.
 };
 
-std::string kernel_for(const Promise& promise, bool one_token_spans) {
+std::string kernel_for(const Promise& promise, Phase phase) {
   if (promise.set == "scalar" || promise.set == "simd") return "index/" + promise.set;
-  if (one_token_spans) return "index/mma-split";
+  if (phase == Phase::kDecode) return "index/mma-split";
   return promise.set == "hopper" ? "index/wgmma" : "index/mma";
 }
 
 class Choice {
  public:
-  // The steps have equally many rows and spans. Those of one-token spans are replayed.
+  // The steps have equally many rows and spans. In decode, one-token spans are replayed.
   Choice(Options options, std::vector<std::vector<Chunk>> steps)
       : options_(options), steps_(std::move(steps)), random_(options.heads + options.top) {
     std::vector<int> lengths(steps_.front().size());
     for (const auto& step : steps_)
       for (size_t i = 0; i < step.size(); ++i) lengths[i] = std::max(lengths[i], step[i].end());
     for (const Chunk& chunk : steps_.front()) rows_ += chunk.tokens;
-    limits_ = {rows_, static_cast<int>(lengths.size()), std::ranges::max(lengths)};
+    limits_ = {rows_, static_cast<int>(lengths.size()), std::ranges::max(lengths), rows_};
     fill_cache(lengths);
     queries_.resize(static_cast<size_t>(rows_) * query_cols());
     std::ranges::generate(queries_, [&] { return draw(); });
@@ -59,7 +59,13 @@ class Choice {
     for_each_target(
         fmt::format("top {} of {} heads, {} rows to {}", options_.top, options_.heads, rows_,
                     limits_.context),
-        [&](Target& target) { run(target); }, where);
+        [&](Target& target) {
+          for (const Phase phase : kPhases) {
+            target.set_phase(phase);
+            run(target);
+          }
+        },
+        where);
   }
 
  private:
@@ -153,7 +159,7 @@ class Choice {
           counts.data()});
     };
 
-    const bool replayed = rows_ == limits_.spans;
+    const bool replayed = target.phase() == Phase::kDecode && rows_ == limits_.spans;
     for (size_t step = 0; step < steps_.size(); ++step) {
       std::vector<BatchSpan> spans;
       for (const Chunk& chunk : steps_[step])
@@ -172,7 +178,7 @@ class Choice {
     }
     std::set<std::string> kernels;
     if (limits_.context / kRatio > options_.top)
-      kernels.insert(kernel_for(target.promise(), replayed));
+      kernels.insert(kernel_for(target.promise(), target.phase()));
     target.expect_kernels("index", kernels);
   }
 

@@ -101,7 +101,9 @@ std::vector<float> ListedAttention::run(Target& target) const {
   const TestActivations queries(target, tokens, cols());
   const TestActivations out(target, tokens, cols());
   const KvLayer cache{keys.data(), values.data(), paging_.pages, types_.keys, types_.values};
-  const auto batch = device.create_batch(shape_, paging_.limits);
+  BatchLimits limits = paging_.limits;
+  limits.decode_rows = tokens;
+  const auto batch = device.create_batch(shape_, limits);
   device.reserve(tokens);
   batch->assign(paging_.spans);
   device.run(RopeCacheOp{raw, {.frequencies = no_rotation.data()}, *batch, cache, queries});
@@ -145,8 +147,13 @@ void ListedAttention::check(Where where) const {
       shape_.kv_heads, shape_.size, types_.name(), tokens, width_, paging_.limits.context);
   const auto on = [&](Target& target) {
     const std::string& set = target.promise().set;
-    if (set == "scalar" || set == "simd") return check(target, "attention/selected-" + set);
-    check(target, tokens <= 256 ? "attention/gathered-mma-split" : "attention/gathered-mma");
+    const bool portable = set == "scalar" || set == "simd";
+    for (const Phase phase : kPhases) {
+      target.set_phase(phase);
+      const char* gathered =
+          phase == Phase::kDecode ? "attention/gathered-mma-split" : "attention/gathered-mma";
+      check(target, portable ? "attention/selected-" + set : gathered);
+    }
   };
   for_each_target(name, on, where);
 }

@@ -32,7 +32,7 @@ class ListedAttention {
   // The worst token's normalised mean squared error, against float64.
   double error(std::span<const float> got) const;
   void check(Target& target, const std::string& kernel) const;
-  void check(Where where = Where::kEverywhere) const;
+  void check(Where where = Where::kEverywhere) const;  // In each phase.
 
  private:
   struct Entry {

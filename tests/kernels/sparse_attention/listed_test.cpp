@@ -72,7 +72,7 @@ TEST_CASE("listed keys: groups of 4, 8 and 12 heads on 32k and 64k keys") {
       ListedAttention({group, 1, 256}, {{keys - 5, 5}}, kFullWidth).check();
 }
 
-TEST_CASE("listed keys: prefill on 32k and 64k keys, on GPUs") {
+TEST_CASE("listed keys: many tokens on 32k and 64k keys, on GPUs") {
   if (!has_gpu()) return;
   for (const int keys : {32'768, 65'536})
     for (const int group : {4, 8, 12})
