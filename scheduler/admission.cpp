@@ -6,6 +6,9 @@
 namespace tessera {
 namespace {
 
+// Admission looks no further down the queue, so that a step's cost does not grow with it.
+constexpr int kMaxRefusals = 32;
+
 // The first of `sequences`, which are in order of rank, that `rank` outranks.
 auto first_lower_priority(const std::vector<SequencePtr>& sequences, Rank rank) {
   return std::ranges::upper_bound(sequences, rank, {}, &Sequence::rank);
@@ -32,28 +35,66 @@ void add_branch(Sequence& seq, int position) {
 
 }  // namespace
 
+// Ranks and queues a sequence, if there is one.
+void Scheduler::enqueue(const SequencePtr& seq) {
+  if (!seq) return;
+  const Hit hit = cache_.find(seq->reusable(), seq->provenance());
+  seq->matched = hit.matched;
+  seq->rank = {tokens_launched_ + seq->known() - hit.position, arrivals_++};
+  queued_.emplace(seq->rank, seq);
+  may_admit_ = true;
+}
+
 void Scheduler::admit() {
   Snapshot now = snapshot();
-  for (auto next = queued_.begin(); next != queued_.end() && !free_slots_.empty();) {
-    const SequencePtr seq = (next++)->second;
-    if (awaits_leader(*seq)) continue;
-    const auto higher_priority =
-        static_cast<int>(first_lower_priority(running_, seq->rank) - running_.cbegin());
-    // A hit is no longer than its match. If even that leaves no token budget, skip the tree lookup.
-    if (!cache_.has_grown(seq->matched, seq->reusable(), seq->provenance()) &&
-        plan_admission(now, {higher_priority, seq->known() - seq->matched.length}, limits_) ==
-            Admission::kNoBudget)
+  const Sequence* blocked = nullptr;  // The first that waits for pages.
+  int refusals = 0;
+  for (auto next = queued_.begin();
+       next != queued_.end() && !free_slots_.empty() && refusals < kMaxRefusals;) {
+    const SequencePtr seq = next->second;
+    const Admission verdict = consider(seq, now, blocked);
+    if (verdict != Admission::kAdmit) {
+      if (verdict == Admission::kNoPages && blocked == nullptr) blocked = seq.get();
+      ++refusals;
+      ++next;
       continue;
-    Hit hit = cache_.find(seq->reusable(), seq->provenance());
-    seq->matched = hit.matched;
-    const Admission verdict = plan_admission(
-        now, {higher_priority, seq->known() - hit.position, cache_.cost(hit, seq->known())},
-        limits_);
-    if (verdict == Admission::kNoBudget || follow_leader(*seq, hit.position)) continue;
-    if (verdict == Admission::kNoPages) return;
-    start(seq, std::move(hit));
+    }
+    // Its request's next choice may have been queued before those that were refused.
     now = snapshot();
+    blocked = nullptr;
+    refusals = 0;
+    next = queued_.begin();
   }
+}
+
+// Starts a queued sequence if it may.
+Admission Scheduler::consider(const SequencePtr& seq, const Snapshot& now,
+                              const Sequence* blocked) {
+  if (awaits_leader(*seq)) return Admission::kNoBudget;
+  const auto outranking = [&](const Sequence& own) {
+    return static_cast<int>(first_lower_priority(running_, own.rank) - running_.cbegin());
+  };
+  const int pages = cache_.pages_for(seq->known());
+  if (blocked != nullptr &&
+      !may_pass(now, outranking(*blocked), cache_.pages_for(blocked->known()) + pages, limits_))
+    return Admission::kNoPages;
+  // A hit is no longer than its match. If even that is refused, skip the tree lookup.
+  if (!cache_.has_grown(seq->matched, seq->reusable(), seq->provenance())) {
+    const Applicant at_best{outranking(*seq), seq->known() - seq->matched.length,
+                            pages - cache_.pages_for(seq->matched.length)};
+    const Admission verdict = plan_admission(now, at_best, limits_);
+    if (verdict == Admission::kNoBudget || (verdict == Admission::kNoPages && blocked != nullptr))
+      return verdict;
+  }
+  Hit hit = cache_.find(seq->reusable(), seq->provenance());
+  seq->matched = hit.matched;
+  const Admission verdict = plan_admission(
+      now, {outranking(*seq), seq->known() - hit.position, cache_.cost(hit, seq->known())},
+      limits_);
+  if (verdict == Admission::kNoBudget || follow_leader(*seq, hit.position))
+    return Admission::kNoBudget;
+  if (verdict == Admission::kAdmit) start(seq, std::move(hit));
+  return verdict;
 }
 
 // Keeps a sequence queued if a running one, its leader, is about to prefill more of their shared
@@ -94,6 +135,7 @@ void Scheduler::start(const SequencePtr& seq, Hit hit) {
     seq->cached_tokens = seq->committed;
     totals_.cached_tokens += seq->committed;
     if (seq->matcher) matchers_.push_back(seq->matcher);
+    enqueue(backlog_.leave(*seq));
   }
   runner_.start(seq->slot, seq->sampling(), {seq->tokens, static_cast<size_t>(seq->prompt_length)});
 }

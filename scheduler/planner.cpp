@@ -161,6 +161,13 @@ Admission plan_admission(const Snapshot& now, const Applicant& applicant,
   return applicant.pages + growing <= now.available_pages ? Admission::kAdmit : Admission::kNoPages;
 }
 
+bool may_pass(const Snapshot& now, int higher_priority, int pages, const RunnerLimits& limits) {
+  // As in plan_admission(), each sequence needs a spare page.
+  for (const RunningView& seq : std::span(now.running).subspan(higher_priority))
+    pages += seq.pages + 1;
+  return pages + 1 <= limits.pages;
+}
+
 StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
   StepPlan plan;
   int pages = now.available_pages;

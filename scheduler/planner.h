@@ -30,6 +30,7 @@ struct RunningView {
   int draft_pages = 0;   // and the pages that they take beyond next_pages.
   // After a pre-emption: its unscheduled tokens are ones that it generated, to be decoded again.
   bool replaying = false;
+  int pages = 0;  // That it holds.
 };
 
 struct Snapshot {
@@ -48,7 +49,7 @@ struct Applicant {
 enum class Admission : uint8_t {
   kAdmit,
   kNoBudget,  // No token budget: it would idle in its slot. Lower priorities may pass it.
-  kNoPages,   // Lower priorities wait too, or it might never fit.
+  kNoPages,   // Lower priorities pass it only as may_pass() allows.
 };
 
 struct PlannedSpan {
@@ -78,6 +79,11 @@ inline constexpr int kPromptTail = 16;
 
 Admission plan_admission(const Snapshot& now, const Applicant& applicant,
                          const RunnerLimits& limits);
+
+// Whether a sequence may be admitted before one of higher priority that waits for pages, and which
+// `higher_priority` running sequences outrank. Their prompts take `pages` together. It may if the
+// other would still fit once those have ended, so it cannot starve.
+bool may_pass(const Snapshot& now, int higher_priority, int pages, const RunnerLimits& limits);
 
 StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits);
 

@@ -13,11 +13,7 @@ Scheduler::Scheduler(Runner& runner, int page_tokens)
 }
 
 void Scheduler::add(const SequencePtr& seq) {
-  const Hit hit = cache_.find(seq->reusable(), seq->provenance());
-  seq->matched = hit.matched;
-  seq->rank = {tokens_launched_ + seq->known() - hit.position, arrivals_++};
-  queued_.emplace(seq->rank, seq);
-  may_admit_ = true;
+  if (!backlog_.hold(seq)) enqueue(seq);
 }
 
 void Scheduler::drop_cancelled() {
@@ -49,7 +45,7 @@ Iteration Scheduler::advance(bool patient) {
 EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
   stats.running = static_cast<int>(running_.size());
-  stats.queued = static_cast<int>(queued_.size());
+  stats.queued = static_cast<int>(queued_.size()) + backlog_.size();
   for (const SequencePtr& seq : leaving_) stats.queued += seq->ended ? 0 : 1;
   stats.pages_used = cache_.used_pages();
   stats.pages_cached = cache_.cached_pages();
@@ -87,7 +83,8 @@ Snapshot Scheduler::snapshot() const {
                      .scoring = seq->scores != nullptr,
                      .drafts = drafts,
                      .draft_pages = pages_for(1 + drafts) - pages_for(1),
-                     .replaying = !seq->decoding && seq->phase() == Phase::kDecode};
+                     .replaying = !seq->decoding && seq->phase() == Phase::kDecode,
+                     .pages = static_cast<int>(seq->table.pages.size())};
     if (seq->awaited_position > seq->committed) {
       view.awaited_in = seq->awaited_position - seq->committed;
     }
@@ -100,6 +97,7 @@ Snapshot Scheduler::snapshot() const {
 std::vector<SequencePtr> Scheduler::sequences() const {
   std::vector<SequencePtr> all = running_;
   for (const auto& [rank, seq] : queued_) all.push_back(seq);
+  backlog_.append_to(all);
   for (const SequencePtr& seq : leaving_) {
     if (!seq->ended) all.push_back(seq);
   }
@@ -309,6 +307,7 @@ void Scheduler::publish(Sequence& seq) {
 Outcome Scheduler::end(const SequencePtr& seq, Finish finish) {
   seq->ended = true;
   queued_.erase(seq->rank);
+  if (!seq->admitted) enqueue(backlog_.leave(*seq));
   if (seq->slot != Sequence::kNoSlot) vacate(seq);
   may_admit_ = true;
   return seq->outcome(finish);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "kvcache/kv_cache.h"
+#include "scheduler/backlog.h"
 #include "scheduler/engine.h"
 #include "scheduler/planner.h"
 #include "scheduler/sequence.h"
@@ -63,7 +64,9 @@ class Scheduler {
   int forward_steps_in_flight() const;
   int sampling_steps_in_flight() const;
 
+  void enqueue(const SequencePtr& seq);
   void admit();
+  Admission consider(const SequencePtr& seq, const Snapshot& now, const Sequence* blocked);
   bool follow_leader(Sequence& seq, int cached);
   void start(const SequencePtr& seq, Hit hit);
 
@@ -87,7 +90,8 @@ class Scheduler {
   KvCache cache_;
   std::vector<int> free_slots_;
 
-  // A sequence is in one of these three. Those leaving have no slot, but steps in flight.
+  // A sequence is in one of these four. Those leaving have no slot, but steps in flight.
+  Backlog backlog_;
   std::map<Rank, SequencePtr> queued_;
   std::vector<SequencePtr> running_;  // By rank.
   std::vector<SequencePtr> leaving_;
@@ -97,7 +101,7 @@ class Scheduler {
   std::vector<std::pair<std::shared_ptr<Channel>, Update>> outbox_;
   bool may_admit_ = false;  // Something has happened that could let a queued sequence in.
   int64_t tokens_launched_ = 0;
-  int64_t arrivals_ = 0;
+  int64_t arrivals_ = 0;  // In the queue.
   EngineStats totals_;
 };
 

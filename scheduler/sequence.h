@@ -36,10 +36,10 @@ class TokenHistory {
   std::vector<Token> own_;
 };
 
-// Priority, fixed on arrival: the lower rank goes first.
+// Priority, fixed when it is first queued: the lower rank goes first.
 struct Rank {
-  int64_t due = 0;  // Tokens launched before it arrived, plus its uncached prompt tokens.
-  int64_t serial = 0;
+  int64_t due = 0;  // Tokens launched before that, plus its uncached prompt tokens.
+  int64_t serial = -1;
   auto operator<=>(const Rank&) const = default;
 };
 

@@ -182,6 +182,14 @@ TEST_CASE("admission leaves a page for each sequence that will grow") {
   CHECK(plan_admission(now, {2, 320, 5}, kLimits) == Admission::kNoPages);
 }
 
+TEST_CASE("one that waits for pages is passed only within what it will leave of the pool") {
+  const Snapshot now{.running = {{.pages = 60}, {.pages = 9}}};
+  constexpr RunnerLimits kPool{.pages = 100};
+  CHECK(may_pass(now, 1, 89, kPool));
+  CHECK_FALSE(may_pass(now, 1, 90, kPool));
+  CHECK(may_pass(now, 2, 99, kPool));
+}
+
 TEST_CASE("a prompt stays queued only behind higher-priority prompts that are no longer than it") {
   const Snapshot now{.running = {prompt(5000)}, .available_pages = 1000};
   CHECK(plan_admission(now, {1, 6000, 94}, kLimits) == Admission::kNoBudget);

@@ -116,6 +116,51 @@ TEST_CASE("a long prompt finishes in an endless flood of short ones") {
   CHECK(large.answered());
 }
 
+TEST_CASE("a request takes turns with one of many choices or prompts") {
+  Request many{.prompts = {counting(0, 100)}, .max_tokens = 100};
+  SUBCASE("choices") { many.choices = 128; }
+  SUBCASE("prompts") {
+    for (int i = 1; i < 128; ++i) many.prompts.push_back(counting(100 * i, 100));
+  }
+  Rig rig;
+  rig.submit(many);
+  CHECK(rig.scheduler.stats().queued == 128);
+  rig.advance(500);
+  const size_t before = rig.runner.history.size();
+  const Client& small = rig.submit(counting(90000, 2), 2);
+  rig.advance_until([&] { return small.answered(); });
+  CHECK(rig.runner.history.size() - before <= 110);  // Until the running choices have ended.
+  rig.finish();
+}
+
+TEST_CASE("choices that are cancelled before their turn are neither counted nor run") {
+  Rig rig;
+  const Client& client = rig.submit({.prompts = {counting(0, 10)}, .choices = 4, .max_tokens = 3});
+  for (const int choice : {1, 3, 0}) rig.cancel(client, choice);
+  CHECK(rig.scheduler.stats().queued == 1);
+  rig.finish();
+  CHECK(rig.scheduler.stats().generated_tokens == 3);
+}
+
+TEST_CASE("requests that fit pass one that waits for pages, without starving it") {
+  RunnerLimits limits = kLimits;
+  limits.context = 8192;
+  limits.pages = 128;
+  Rig rig(limits);
+  const Client& running = rig.submit(counting(0, 4000), 3000);
+  rig.advance_until([&] { return running.answered(); });
+  const Client& large = rig.submit(counting(10000, 6000), 1);
+  int passed = 0;
+  for (Token next = 20000; !running.replies[0].outcome; ++next, ++passed) {
+    const Client& small = rig.submit(counting(next, 300), 40);
+    rig.advance_until([&] { return small.replies[0].outcome.has_value(); });
+  }
+  CHECK(passed > 60);  // After 20 of them, their rank alone no longer lets them pass.
+  rig.advance(30);
+  CHECK(large.answered());
+  rig.finish();
+}
+
 TEST_CASE("a pre-empted choice resumes from the prefix cache") {
   RunnerLimits limits = kLimits;
   limits.context = 2048;
