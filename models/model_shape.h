@@ -27,6 +27,7 @@ struct LayerShape {
   bool values_are_keys = false;    // There is then one array, and it is always F16.
   std::vector<CompressedShape> compressed;
   size_t state_bytes = 0;  // Recurrent state for each sequence: updated in place, and checkpointed.
+  size_t log_bytes = 0;    // For each draft in a span: see StateLayer::log.
 
   bool owns_keys() const { return attention && !reads_layer; }
   bool has_state() const { return owns_keys() || !compressed.empty() || state_bytes > 0; }

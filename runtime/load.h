@@ -13,6 +13,7 @@
 #include "models/step/cache_memory.h"
 #include "runtime/runner.h"
 #include "runtime/speculative/drafter.h"
+#include "runtime/speculative/options.h"
 #include "weights/model_files.h"
 
 namespace tessera {
@@ -34,6 +35,7 @@ struct RunnerOptions {
   int checkpoint_mib = 0;                   // --checkpoint-memory
   int min_checkpoints = 0;  // The fewest checkpoints that memory must be set aside for.
   RopeFlags rope;
+  SpeculationOptions speculation;
   std::shared_ptr<Drafter> drafter;   // Unused if the model has recurrent state.
   bool warm_up = true;                // False: --no-warmup
   bool prompts_reuse_replies = true;  // False: --kernels invariant

@@ -51,6 +51,9 @@ struct StepSpan {
   // Of a prompt that is scored, whether or not this chunk has scores. It has no early exit, and its
   // logits are computed as prefill. Other spans' are computed as decode.
   bool scoring = false;
+  // If not empty, the drafts come from this guess at the tokens after `position`, and not from the
+  // drafter. It has `unverified` + `drafts` of them.
+  std::span<const Token> guess;
 };
 
 constexpr int mask_words(int vocab) { return (vocab + 31) / 32; }
@@ -72,9 +75,12 @@ struct StepResult {
   // For each span in order: one entry for each scored token, one if it sampled, and one for each
   // accepted draft.
   std::vector<SampleResult> samples;
-  std::vector<int> accepted;      // For each span with drafts: how many were accepted.
-  TileCounts tiles;               // Summed over layers.
-  std::vector<float> logits;      // [sample, vocab], if any span asked for them.
+  std::vector<int> accepted;  // For each span with drafts: how many were accepted.
+  TileCounts tiles;           // Summed over layers.
+  std::vector<float> logits;  // [sample, vocab], if any span asked for them.
+  // Likewise [draft, vocab], of the drafter: every span's first draft, then the second ones, and so
+  // on.
+  std::vector<float> draft_logits;
   std::vector<StageTime> stages;  // With RunnerOptions::time_stages.
 };
 

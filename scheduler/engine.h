@@ -1,6 +1,7 @@
 // Runs requests on a model, on a thread of its own. Every method here is thread-safe.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -53,6 +54,8 @@ struct EngineStats {
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   TileCounts tiles;
+  // Draft tokens that were verified, and accepted, by their place in a span.
+  std::array<int64_t, kMaxDrafts> drafted{}, accepted{};
 
   // Gauges. `running` and `queued` count choices.
   int running = 0;

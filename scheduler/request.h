@@ -26,6 +26,7 @@ struct Request {
   // For each choice; may be 0. A choice also ends when it fills the context with its prompt.
   int max_tokens = std::numeric_limits<int>::max();
   std::vector<Token> stop_tokens;
+  std::vector<Token> prediction;  // What the reply may resemble: a text to look up drafts in.
   std::shared_ptr<const Constraint> constraint;  // Optional. Each choice follows a clone.
   bool starts_turn = false;   // A chat that ends with a user's message, not a tool's result.
   bool score_prompt = false;  // Report the prompts' logprobs. Needs sampling.logprobs >= 0.
@@ -46,6 +47,8 @@ struct Outcome {
   std::string error;          // With kError. A user may see all of it; a log, only up to any colon.
   int cached_tokens = 0;      // Prompt tokens taken from the prefix cache, and not prefilled.
   int generated_tokens = 0;   // A stop token counts.
+  int drafted_tokens = 0;     // Drafts that were verified,
+  int accepted_tokens = 0;    // and those of them that are in the reply.
   double queue_seconds = 0;   // From submit() until it first had a slot,
   double prompt_seconds = 0;  // from then until its first token,
   double generation_seconds = 0;  // and from then until its end.

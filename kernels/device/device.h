@@ -111,8 +111,8 @@ class Device {
   virtual void zero(void* to, size_t bytes) = 0;
   virtual void synchronize() = 0;
   // Runs `ops`, or replays the graph captured from an earlier call with the same key. Calls that
-  // share a key must enqueue the same ops with the same arguments, on batches of one-token spans,
-  // and copy nothing.
+  // share a key must enqueue the same ops with the same arguments, and copy nothing. Their batches
+  // decode the same number of rows: either always in one-token spans, or always with a longer one.
   virtual void replay(uint64_t key, const std::function<void()>& ops) = 0;
   // Calls `work`. Under capture, the graph breaks here: it keeps `work` and calls it at this point
   // of every replay, so it may copy and use ports. What it refers to must outlive the graph.

@@ -16,6 +16,7 @@
 #include "kernels/sampling/ops.h"
 #include "kernels/sparse_attention/block_ops.h"
 #include "kernels/sparse_attention/compressor_ops.h"
+#include "kernels/speculative/ops.h"
 
 namespace tessera {
 
@@ -30,7 +31,8 @@ using Op = std::variant<
     MoeRouteOp, MoeExpertsOp, MoeOp,
     DeltaNetOp,
     HcMixOp, HcMergeOp, GatedHcMixOp, GatedHcMergeOp, NgramOp,
-    SampleOp, VerifyOp>;
+    SampleOp, VerifyOp,
+    PlaceDraftsOp, KeepHiddenOp, MtpInputOp>;
 // clang-format on
 
 // The shapes from which a back end sizes the workspace of an op that needs one.

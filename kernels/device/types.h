@@ -166,10 +166,15 @@ struct AttentionOptions {
   const float* cos_sin = nullptr;
 };
 
+inline constexpr int kMaxDrafts = 15;  // In one span.
+
 // One layer's share of the state slots that hold sequences' recurrent state.
 struct StateLayer {
   void* data = nullptr;  // In slot 0.
   size_t stride = 0;     // Bytes from one slot to the next.
+  // Where an op logs what it needs of a span's drafts, by BatchSpan::slot. See BatchSpan::drafts.
+  void* log = nullptr;
+  size_t log_stride = 0;
 };
 
 // For its bits to be those of any other chunking, a prefill chunk must start at a multiple of this.
@@ -213,10 +218,16 @@ struct BatchSpan {
   // slot's earlier spans gave. By default, the slot is the span's index.
   std::optional<int> slot;
   int first_page = 0;
-  // Optional, in decode: the true position, which is up to `unverified` past `position`. The block
-  // tables must then reach as much further.
+  // Optional, in decode: the true position is *device_position + device_offset, which is up to
+  // `unverified` past `position`. The block tables must then reach as much further.
   const int32_t* device_position = nullptr;
   int unverified = 0;
+  int device_offset = 0;
+  // In decode: all tokens but the first may be drafts. Recurrent state cannot be rewound, so ops
+  // leave it as it stands before the drafts, and log them. Such a span has no checkpoints.
+  int drafts = 0;
+  // If the slot's last span had drafts: how many were accepted. Ops apply those to the state first.
+  const int32_t* accepted = nullptr;
 
   constexpr int max_length() const { return position + unverified + tokens; }
 };

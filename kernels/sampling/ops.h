@@ -48,6 +48,8 @@ struct SampleRow : SamplingParams {
   // lie after it. They give `draw` and count towards the penalties. Only VerifyOp then writes to
   // the sequence's state.
   int drafts = -1;
+  bool proposes = false;        // With `drafts`: the winner is the next draft, and goes after them.
+  int32_t* accepted = nullptr;  // Optional; receives from VerifyOp how many drafts stood.
 };
 
 struct TokenLogprob {

@@ -48,8 +48,10 @@ TESSERA_HOST_DEVICE inline void record_winner(const SampleRow& row, Token token,
   if (row.last_seen != nullptr) row.last_seen[token] = static_cast<int32_t>(row.draw) + 1;
 }
 
-TESSERA_HOST_DEVICE inline bool records_at_once(const SampleRow& row) {
-  return row.forced < 0 && row.drafts < 0;
+// What SampleOp writes to the sequence's state.
+TESSERA_HOST_DEVICE inline void record_sample(const SampleRow& row, Token token, bool finite) {
+  if (row.proposes) row.chosen[row.drafts + 1] = token;
+  if (row.forced < 0 && row.drafts < 0) record_winner(row, token, finite);
 }
 
 // VerifyOp for the sequence whose rows start at `first`, if one does.
@@ -62,6 +64,7 @@ TESSERA_HOST_DEVICE inline void verify_drafts(const VerifyOp& op, int first) {
     if (results[i].rejected) continue;
     row.draw = *row.position + 1;
     record_winner(row, results[i].token, results[i].finite);
+    if (row.accepted != nullptr) *row.accepted = i;
   }
 }
 

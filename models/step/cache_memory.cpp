@@ -57,6 +57,7 @@ CacheBytes cache_bytes(const ModelShape& shape, CacheTypes types,
     (page.windowed ? bytes.window_page : bytes.page) += page.key_bytes + page.value_bytes;
     for (const CompressedShape rows : layer.compressed) bytes.page += page_bytes(rows);
     bytes.state += state_bytes(layer);
+    bytes.draft_log += layer.log_bytes;
   }
   return bytes;
 }
@@ -80,6 +81,7 @@ CacheMemory::CacheMemory(Device& device, const ModelShape& shape, LayerRange lay
     }
   }
   allocate_state(shape, layers, sizes.states);
+  allocate_logs(shape, layers, sizes);
 }
 
 std::byte* CacheMemory::allocate(size_t bytes) {
@@ -94,6 +96,14 @@ void CacheMemory::allocate_state(const ModelShape& shape, LayerRange layers, int
   for (int index = layers.first; index < layers.end; ++index) {
     layers_[index].state = {next, state_stride_};
     next += state_bytes(shape.layers[index]);
+  }
+}
+
+void CacheMemory::allocate_logs(const ModelShape& shape, LayerRange layers, PoolSizes sizes) {
+  for (int index = layers.first; index < layers.end; ++index) {
+    StateLayer& state = layers_[index].state;
+    state.log_stride = shape.layers[index].log_bytes * sizes.drafts;
+    if (state.log_stride > 0) state.log = allocate(state.log_stride * sizes.logs);
   }
 }
 

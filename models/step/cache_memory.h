@@ -16,11 +16,13 @@ struct CacheTypes {
   TensorType values = TensorType::F16;
 };
 
-// The bytes of one page, one window page and one state slot, summed over some layers.
+// The bytes of one page, one window page, one state slot and the log of one draft, summed over some
+// layers.
 struct CacheBytes {
   size_t page = 0;
   size_t window_page = 0;
   size_t state = 0;
+  size_t draft_log = 0;
 };
 
 // By default, of all layers. Throws if the cache's types cannot hold the model's heads.
@@ -31,6 +33,8 @@ struct PoolSizes {
   int pages = 0;
   int window_pages = 0;
   int states = 0;
+  int logs = 0;    // One for each slot,
+  int drafts = 0;  // of so many drafts.
 };
 
 struct LayerCache {
@@ -52,6 +56,7 @@ class CacheMemory {
  private:
   std::byte* allocate(size_t bytes);
   void allocate_state(const ModelShape& shape, LayerRange layers, int state_slots);
+  void allocate_logs(const ModelShape& shape, LayerRange layers, PoolSizes sizes);
 
   Device& device_;
   std::vector<Buffer> buffers_;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "kernels/device/types.h"
 
@@ -21,6 +22,8 @@ class Constraint {
   virtual void allow(std::span<uint32_t> mask) = 0;
   // How many of the next tokens may be anything. Those are sampled without waiting for a mask.
   virtual int free_tokens() const { return 0; }
+  // Up to `most` tokens that spell text which must come next. Other spellings may be allowed too.
+  virtual std::vector<Token> forced(int /*most*/) { return {}; }
 };
 
 }  // namespace tessera

@@ -110,7 +110,7 @@ SampleResult sample_row(const KernelSet& kernels, std::span<const float> logits,
     result.token = row.forced >= 0 ? row.forced : choose(logits, row, scratch);
     if (row.logprobs >= 0) add_logprobs(kernels, logits, row.logprobs, result);
   }
-  if (records_at_once(row)) record_winner(row, result.token, result.finite);
+  record_sample(row, result.token, result.finite);
   return result;
 }
 

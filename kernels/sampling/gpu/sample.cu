@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kSampleThreads)
     result.token = token;
     result.finite = finite;
     result.logprob = 0;
-    if (records_at_once(row)) record_winner(row, token, finite);
+    record_sample(row, token, finite);
   }
   if (finite && row.logprobs >= 0)
     report_logprobs(logits, survey, row.logprobs, token, part, result);

@@ -1,0 +1,22 @@
+// What the CPU's and the GPU's speculative ops share.
+#pragma once
+
+#include "kernels/device/host_device.h"
+#include "kernels/speculative/ops.h"
+
+namespace tessera {
+
+TESSERA_HOST_DEVICE inline float* kept_hidden(StateLayer state, int slot, int position, int width) {
+  void* start = static_cast<uint8_t*>(state.data) + slot * state.stride;
+  return static_cast<float*>(start) + static_cast<size_t>(position % kKeptHidden) * width;
+}
+
+// Whether KeepHiddenOp keeps `position` of a span that ends at `end`.
+constexpr bool stays_hidden(int position, int end) { return end - position < kKeptHidden; }
+
+TESSERA_HOST_DEVICE inline void place_draft(const Guess& guess, int index) {
+  if (index < guess.count)
+    guess.drafts[index] = guess.text[*guess.position - guess.first_position + index];
+}
+
+}  // namespace tessera

@@ -1,0 +1,28 @@
+// Which drafters speculative decoding uses, and how long their drafts may be.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+namespace tessera {
+
+class ModelFiles;
+
+enum class DrafterKind : uint8_t { kMtp, kModel };
+
+// By default there is no speculation.
+struct SpeculationOptions {
+  bool lookup = false;  // In the prompt, the reply so far and the request's prediction.
+  // Draft with `files`, or else with an MTP head in the model's own files, if they hold one.
+  bool neural = false;
+  std::optional<DrafterKind> required;      // Loading fails unless there is a drafter of this kind.
+  std::shared_ptr<const ModelFiles> files;  // -md: an MTP head or a draft model.
+
+  // --spec-draft-n-min: shorter drafts are dropped. If it equals max_drafts, the length is fixed.
+  int min_drafts = 0;
+  std::optional<int> max_drafts;  // --spec-draft-n-max, up to kMaxDrafts. 0 turns speculation off.
+  float min_probability = 0;      // --spec-draft-p-min: of a draft being accepted, as estimated.
+};
+
+}  // namespace tessera
