@@ -23,6 +23,13 @@ class Family {
   virtual Tensor embed(Step& s) const = 0;
   virtual Tensor layer(Step& s, int index, Tensor x) const = 0;
   virtual Tensor logits(Step& s, Tensor x) const = 0;
+
+  // This model's multi-token prediction head, as a model that drafts for it. Null if the files that
+  // `weights` now reads hold none. It must not outlive this.
+  virtual std::unique_ptr<Family> read_mtp_head(const Settings& /*settings*/,
+                                                WeightSet& /*weights*/) const {
+    return nullptr;
+  }
 };
 
 // Reads the settings and asks `weights` for every tensor, or refuses the model by name.

@@ -35,7 +35,7 @@ int ModelShape::last_layer_with_state() const {
 }
 
 int ModelShape::window() const {
-  int longest = 0;
+  int longest = drafter != nullptr ? drafter->window() : 0;
   for (const LayerShape& layer : layers) {
     if (layer.attention) longest = std::max(longest, attention[*layer.attention].window);
   }

@@ -66,6 +66,11 @@ struct ModelShape {
   std::vector<int> carried_widths;
   std::vector<const HostTable*> host_tables;
 
+  // A model that drafts for this one. It runs beside the last layer, and its cache is in the same
+  // pages and state slots.
+  const ModelShape* drafter = nullptr;
+  bool reads_hidden = false;  // Of a drafter: see Step::target_hidden().
+
   WorkspaceId add_workspace(WorkspaceSize size);
   WorkspaceId add_tensor_workspace(int cols);
   WorkspaceId add_activation_workspace(int cols);
@@ -74,7 +79,7 @@ struct ModelShape {
   int layer_count() const { return static_cast<int>(layers.size()); }
   // Past this layer, a row matters only if it needs logits.
   int last_layer_with_state() const;
-  int window() const;  // The longest of any layer; 0 if none has one.
+  int window() const;  // The longest of any layer, the drafter's too; 0 if none has one.
 };
 
 }  // namespace tessera

@@ -21,6 +21,8 @@ void expect(bool condition, const char* otherwise) {
 }
 
 bool is_deferred(const Choice& choice) { return choice.kind == Choice::Kind::kDefer; }
+bool is_deferred_draft(const Choice& choice) { return is_deferred(choice) && choice.drafts > 0; }
+bool is_verified(const Choice& choice) { return choice.kind == Choice::Kind::kVerify; }
 
 double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -33,10 +35,8 @@ double seconds_now() {
 DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<Device>> devices,
                            const Placement& placement, const RunnerOptions& options,
                            FamilyReader read)
-    : devices_(std::move(devices)),
-      weights_(files, options.quantise),
-      family_(read(Settings(files, options.rope), weights_)) {
-  const Footprint footprint(shape(), weights_, *devices_.front());
+    : devices_(std::move(devices)), model_(files, options, read) {
+  const Footprint footprint(shape(), model_.weights, *devices_.front());
   std::vector<size_t> free(devices_.size());
   std::ranges::transform(devices_, free.begin(), &Device::free_memory);
   limits_ = footprint.fit(placement, options, free);
@@ -45,7 +45,7 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
   threads_ = std::make_unique<DeviceThreads>(devices_.size() > 1 ? devices_.size() : 0,
                                              [this] { close_links(); });
   allocate_working_memory(placement, options);
-  weights_.load(placement, devices_, options.threads);
+  model_.weights.load(placement, devices_, options.threads);
   for (const auto& device : devices_) device->reserve(limits_.step_tokens);
   for (const auto& device : devices_) {
     device->synchronize();
@@ -55,15 +55,18 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
     origin.seconds = seconds_now();
   }
   recount_memory(options);
+  limits_.drafting.step_cost = model_.draft_step_cost();
   // On a CPU, idle rows would cost as much as real ones.
-  pads_ = needs_padding(limits_.slots) &&
+  pads_ = needs_padding(limits_) &&
           (options.pad_on_cpu || std::ranges::all_of(memory_, &MemoryBudget::gpu));
   const int idle = pads_ ? 1 : 0;
   const Retention& kept = limits_.retention;
   const PoolSizes sizes{limits_.pages + idle, kept.window_pages + idle,
-                        kept.checkpoint_slots + limits_.slots + idle};
+                        kept.checkpoint_slots + limits_.slots + idle, limits_.slots,
+                        limits_.max_drafts};
   for (const auto& stage : stages_)
     stage->allocate_cache(options.cache_types(), sizes, options.threads);
+  if (drafter_) drafter_->allocate_cache(options.cache_types(), sizes, limits_.slots);
 }
 
 // Steps in flight still use the memory that is about to be freed.
@@ -81,20 +84,19 @@ DeviceRunner::~DeviceRunner() {
 void DeviceRunner::allocate_working_memory(const Placement& placement,
                                            const RunnerOptions& options) {
   const int rows = limits_.step_tokens;
-  const int max_in_flight = (kMaxPasses + 1) * limits_.depth;
+  const int max_in_flight = (kMaxPasses + 2) * limits_.depth;  // With drafting and sampling.
   Device& first = *devices_.front();
   Device& last = *devices_[placement.stages() - 1];
   samplers_ = std::make_unique<SlotSamplers>(last, limits_);
-  if (limits_.max_drafts > 0) drafter_ = options.drafter;
   samples_ = last.allocate(sizeof(SampleResult) * rows);
   last.zero(samples_.get(), sizeof(SampleResult) * rows);
   to_host_ = last.open_port();
   sampled_by_.resize(limits_.slots);
-  pages_seen_.resize(batch_limits(limits_).spans);
+  histories_.resize(batch_limits(limits_).spans);
   if (placement.splits_experts())
     remote_experts_ = std::make_unique<RemoteExperts>(first, *devices_.back(), *threads_,
-                                                      weights_.sizes().largest_experts(), rows,
-                                                      options.staged_copies);
+                                                      model_.weights.sizes().largest_experts(),
+                                                      rows, options.staged_copies);
   const size_t token_bytes = PendingTokens::bytes(limits_);
   for (int i = 0; i + 1 < placement.stages(); ++i) {
     Device& device = *devices_[i];
@@ -114,13 +116,17 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
         .exit_layer = options.early_exit ? shape().last_layer_with_state() : shape().layer_count(),
         .pending =
             samples ? samplers_->pending() : PendingTokens(limits_, handoffs_[i].pending.get()),
-        .remote_experts = remote_experts_.get()};
-    stages_.push_back(std::make_unique<Stage>(*devices_[i], *family_, setup));
+        .remote_experts = remote_experts_.get(),
+        .guessed_tokens = limits_.slots * (limits_.depth + 1) * limits_.max_drafts};
+    stages_.push_back(std::make_unique<Stage>(*devices_[i], *model_.family, shape(), setup));
+    if (samples && model_.drafter)
+      drafter_ = std::make_unique<Drafter>(*model_.drafter, *shape().drafter, *stages_[i], setup);
   }
   const Timing timing = options.time_stages ? Timing::kOn : Timing::kOff;
   in_flight_.resize(max_in_flight);
   for (Pass& pass : in_flight_) {
     pass.samples = last.allocate_host(sizeof(SampleResult) * rows);
+    pass.pending = last.allocate_host(token_bytes);
     for (const auto& stage : stages_)
       pass.stage_runs.push_back(
           {.began = options.time_stages ? stage->device().create_event(timing) : nullptr,
@@ -159,7 +165,7 @@ bool DeviceRunner::has_peers() const {
 // The caller's thread.
 
 void DeviceRunner::start(int slot, const Sampling& sampling, KnownTokens known) {
-  pages_seen_.at(slot) = 0;
+  histories_.at(slot) = {};
   const auto tokens = std::make_shared<std::vector<Token>>(known.all.begin(), known.all.end());
   for (int i = 0; i <= last_stage(); ++i)
     threads_->post(i, [&stage = *stages_[i], slot, tokens] { stage.start(slot, *tokens); });
@@ -172,63 +178,71 @@ void DeviceRunner::restore(int slot, int checkpoint_slot) {
   expect(slot >= 0 && slot < limits_.slots && checkpoint_slot >= 0 &&
              checkpoint_slot < limits_.retention.checkpoint_slots,
          "there is no such slot or checkpoint");
-  for (int i = 0; i <= last_stage(); ++i)
-    threads_->post(i, [&cache = stages_[i]->cache(), live = live_state_slot(limits_, slot),
-                       checkpoint_slot] { cache.copy_state(live, checkpoint_slot); });
+  const auto restore_on = [&](int thread, const Stage& stage) {
+    threads_->post(thread, [&cache = stage.cache(), live = live_state_slot(limits_, slot),
+                            checkpoint_slot] { cache.copy_state(live, checkpoint_slot); });
+  };
+  for (int i = 0; i <= last_stage(); ++i) restore_on(i, *stages_[i]);
+  if (drafter_) restore_on(last_stage(), drafter_->stage());
 }
 
 void DeviceRunner::launch(std::span<const StepSpan> spans) {
   expect(forward_in_flight_ < limits_.depth, "too many steps are in flight");
   const bool keep_logits = std::ranges::any_of(spans, &StepSpan::keep_logits);
-  for (const std::span<const StepSpan> own : split_into_passes(spans, limits_, pages_seen_)) {
-    Pass& pass = begin_pass(true, &own.back() == &spans.back());
-    pass.rows.assign(own, limits_, pages_seen_, pads_);
+  for (const std::span<const StepSpan> own : split_into_passes(spans, limits_, histories_)) {
+    if (std::ranges::any_of(own, &StepSpan::neural_drafts)) launch_drafts(own, keep_logits);
+    Pass& pass = begin_pass(Pass::Kind::kForward, &own.back() == &spans.back());
+    pass.rows.assign(own, limits_, histories_, pads_);
     for (const StepSpan& span : own) {
       if (span.tokens.empty() || span.drafts > 0)
         pass.awaited_passes = std::max(pass.awaited_passes, sampled_by_[span.slot]);
     }
     if (keep_logits) pass.logit_count = pass.rows.choices.size() * limits_.vocab;
-    post_early_stages(pass);
-    threads_->post(last_stage(), [this, &pass] { run_last_stage(pass); });
-    end_pass(pass);
+    post(pass, [this, &pass] { run_last_stage(pass); });
   }
   ++forward_in_flight_;
 }
 
+void DeviceRunner::launch_drafts(std::span<const StepSpan> spans, bool keep_logits) {
+  Pass& pass = begin_pass(Pass::Kind::kDraft, false);
+  drafter_->plan(spans, limits_, histories_, pads_, pass.drafts);
+  for (const StepRows& step : pass.drafts.steps)
+    pass.logit_count += keep_logits ? step.choices.size() * limits_.vocab : 0;
+  post(pass, [this, &pass] { run_drafter(pass); });
+  for (const Choice& choice : pass.drafts.steps.front().choices)
+    sampled_by_[choice.slot] = launched_;
+}
+
 void DeviceRunner::sample_deferred(std::span<const DeferredSample> samples) {
   expect(sampling_in_flight_ < limits_.depth, "too many steps are in flight");
-  expect(!samples.empty() && std::ssize(samples) <= limits_.slots, "no samples, or too many");
-  Pass& pass = begin_pass(false, true);
-  pass.rows.choices.clear();
-  std::vector<std::vector<uint32_t>> masks;
-  for (const auto& [slot, position, allowed] : samples) {
-    expect(slot >= 0 && slot < limits_.slots && std::ssize(allowed) == mask_words(limits_.vocab),
+  Pass& pass = begin_pass(Pass::Kind::kSample, true);
+  const int words = mask_words(limits_.vocab);
+  std::vector<uint32_t> masks;
+  for (const auto& [slot, position, allowed, buffer] : samples) {
+    const auto rows = static_cast<int>(allowed.size() / words);
+    expect(slot >= 0 && slot < limits_.slots && allowed.size() % words == 0 && rows > 0 &&
+               rows <= (buffer ? 1 + std::min(kMaxDeferredDrafts, limits_.max_drafts) : 1),
            "a deferred sample has no valid slot or mask");
-    pass.rows.choices.push_back({.slot = slot, .position = position});
-    masks.emplace_back(allowed.begin(), allowed.end());
+    for (int row = 0; row < rows; ++row)
+      pass.rows.choices.push_back({.kind = buffer ? Choice::Kind::kVerify : Choice::Kind::kSample,
+                                   .slot = slot,
+                                   .position = position,
+                                   .drafts = row,
+                                   .draft_buffer = buffer.value_or(0)});
+    masks.insert(masks.end(), allowed.begin(), allowed.end());
   }
-  post_early_stages(pass);
-  threads_->post(last_stage(), [this, &pass, masks = std::move(masks)] {
-    Stage& stage = *stages_.back();
-    const Tensor logits{stage.logits(), static_cast<int>(masks.size()), limits_.vocab};
-    sampling_.clear();
-    for (size_t i = 0; i < masks.size(); ++i) {
-      const Choice& choice = pass.rows.choices[i];
-      sampling_.push_back(samplers_->resume({choice.slot, choice.position, masks[i]},
-                                            logits.data + i * logits.cols));
-    }
-    stage.device().run(
-        SampleOp{logits, stage.upload(sampling_), static_cast<SampleResult*>(samples_.get())});
-    end_last_stage(pass);
-  });
-  end_pass(pass);
+  expect(!samples.empty() && std::ssize(pass.rows.choices) <= limits_.verify_rows(),
+         "no samples, or too many");
+  post(pass, [this, &pass, masks = std::move(masks)] { sample_masked(pass, masks); });
   ++sampling_in_flight_;
 }
 
-DeviceRunner::Pass& DeviceRunner::begin_pass(bool forward, bool ends_step) {
+DeviceRunner::Pass& DeviceRunner::begin_pass(Pass::Kind kind, bool ends_step) {
   Pass& pass = in_flight_[launched_ % in_flight_.size()];
-  pass.forward = forward;
+  pass.kind = kind;
   pass.ends_step = ends_step;
+  pass.launched_at = seconds_now();
+  pass.rows.choices.clear();
   // Collected passes have ended, so receiving their tokens cannot block. It frees the back links.
   pass.awaited_passes = collected_;
   pass.logit_count = 0;
@@ -236,12 +250,13 @@ DeviceRunner::Pass& DeviceRunner::begin_pass(bool forward, bool ends_step) {
   return pass;
 }
 
-void DeviceRunner::post_early_stages(Pass& pass) {
+void DeviceRunner::post(Pass& pass, std::function<void()> last_stage_work) {
   for (int i = 0; i < last_stage(); ++i)
     threads_->post(i, [this, &pass, i] { run_early_stage(pass, i); });
-}
-
-void DeviceRunner::end_pass(Pass& pass) {
+  threads_->post(last_stage(), [this, &pass, work = std::move(last_stage_work)] {
+    work();
+    end_last_stage(pass);
+  });
   pass.enqueued = threads_->mark();
   ++launched_;
   for (const Choice& choice : pass.rows.choices)
@@ -272,9 +287,11 @@ StepResult DeviceRunner::collect() {
   threads_->wait(last.enqueued);
   if (devices_.size() == 1) last.stage_runs.front().ended->wait();
   while (devices_.size() > 1 && !ready()) std::this_thread::sleep_for(kPollInterval);
-  --(last.forward ? forward_in_flight_ : sampling_in_flight_);
+  --(last.kind == Pass::Kind::kForward ? forward_in_flight_ : sampling_in_flight_);
 
-  StepResult result;
+  const double began = std::max(last_end_, in_flight(collected_).launched_at);
+  last_end_ = seconds_now();
+  StepResult result{.seconds = last_end_ - began};
   for (const Pass* pass = nullptr; pass != &last;) {
     pass = &in_flight(collected_++);
     add_results(*pass, result);
@@ -284,13 +301,18 @@ StepResult DeviceRunner::collect() {
 
 void DeviceRunner::add_results(const Pass& pass, StepResult& result) const {
   const auto* logits = static_cast<const float*>(pass.logits.get());
-  result.logits.insert(result.logits.end(), logits, logits + pass.logit_count);
+  auto& kept = pass.kind == Pass::Kind::kDraft ? result.draft_logits : result.logits;
+  kept.insert(kept.end(), logits, logits + pass.logit_count);
+  const PendingTokens pending(limits_, pass.pending.get());
   const auto* samples = static_cast<const SampleResult*>(pass.samples.get());
   result.samples.reserve(result.samples.size() + pass.rows.choices.size());
   for (size_t i = 0; i < pass.rows.choices.size(); ++i) {
     const Choice& choice = pass.rows.choices[i];
+    if (is_deferred_draft(choice))
+      result.deferred_drafts.push_back(pending.tokens(choice.slot)[choice.drafts]);
+    if (is_deferred(choice)) continue;
     if (choice.drafts == 1) result.accepted.push_back(0);
-    if (is_deferred(choice) || (choice.drafts > 0 && samples[i].rejected)) continue;
+    if (choice.drafts > 0 && samples[i].rejected) continue;
     if (choice.drafts > 0) ++result.accepted.back();
     result.samples.push_back(samples[i]);
   }
@@ -299,7 +321,7 @@ void DeviceRunner::add_results(const Pass& pass, StepResult& result) const {
     const auto& [origin, seconds] = origins_[i];
     result.tiles.visited += tiles.visited;
     result.tiles.skipped += tiles.skipped;
-    if (!began || !pass.forward) continue;
+    if (!began || pass.kind != Pass::Kind::kForward) continue;
     if (i == result.stages.size())
       result.stages.push_back({seconds + began->seconds_since(*origin)});
     result.stages[i].ended = seconds + ended->seconds_since(*origin);
@@ -315,74 +337,97 @@ void DeviceRunner::run_early_stage(Pass& pass, int index) {
   const Piece tokens{handoff.pending.get(), PendingTokens::bytes(limits_)};
   for (; handoff.passes_returned < pass.awaited_passes; ++handoff.passes_returned)
     handoff.back->receive({&tokens, 1});
-  if (pass.forward) {
+  const bool forward = pass.kind == Pass::Kind::kForward;
+  if (forward) {
     stage.begin(pass.rows, {});
     if (index > 0) handoffs_[index - 1].onward->receive(stage.arriving());
     if (stage_run.began) stage_run.began->record();
     stage_run.tiles = stage.run(pass.rows, {});
   }
   stage_run.ended->record();
-  if (pass.forward) handoff.onward->send(stage.leaving());
+  if (forward) handoff.onward->send(stage.leaving());
+}
+
+float* DeviceRunner::Pass::reserve_logits(Device& device) {
+  if (logit_count > logit_capacity) {
+    logits = device.allocate_host(sizeof(float) * logit_count);
+    logit_capacity = logit_count;
+  }
+  return logit_count > 0 ? static_cast<float*>(logits.get()) : nullptr;
 }
 
 void DeviceRunner::run_last_stage(Pass& pass) {
   Stage& stage = *stages_.back();
   StageRun& stage_run = pass.stage_runs.back();
-  if (pass.logit_count > pass.logit_capacity) {
-    pass.logits = stage.device().allocate_host(sizeof(float) * pass.logit_count);
-    pass.logit_capacity = pass.logit_count;
-  }
-  sampling_.clear();
-  for (const Choice& choice : pass.rows.choices) sampling_.push_back(sample_row(choice));
-  stage.begin(pass.rows, sampling_);
+  if (drafter_) drafter_->remember_pending();
+  begin_sampling(stage, pass.rows);
   if (!handoffs_.empty()) handoffs_.back().onward->receive(stage.arriving());
   if (stage_run.began) stage_run.began->record();
-  stage_run.tiles =
-      stage.run(pass.rows, [&](Tensor logits, int first) { sample(pass, logits, first); });
-  if (pass.rows.verifies)
-    stage.device().run(VerifyOp{stage.sampling(), static_cast<SampleResult*>(samples_.get()),
-                                static_cast<int>(sampling_.size())});
-  end_last_stage(pass);
+  stage_run.tiles = run_sampling(stage, pass.rows, pass.reserve_logits(stage.device()));
+  if (std::ranges::any_of(pass.rows.choices, is_verified)) verify(stage);
+  if (drafter_) drafter_->follow(pass.rows, stage.hidden());
 }
 
-SampleRow DeviceRunner::sample_row(const Choice& choice) const {
-  switch (choice.kind) {
-    case Choice::Kind::kScore: return samplers_->scoring_row(choice.slot, choice.known);
-    case Choice::Kind::kSample: return samplers_->sampling_row(choice.slot, choice.position);
-    case Choice::Kind::kVerify: return samplers_->verifying_row(choice.slot, choice.drafts);
-    case Choice::Kind::kDefer: break;
+void DeviceRunner::run_drafter(Pass& pass) {
+  Stage& stage = drafter_->stage();
+  float* kept_logits = pass.reserve_logits(stage.device());
+  for (const auto [to, from] : pass.drafts.copies) stage.cache().copy_state(to, from);
+  for (const StepRows& step : pass.drafts.steps) {
+    begin_sampling(stage, step);
+    run_sampling(stage, step, kept_logits);
+    if (kept_logits != nullptr) kept_logits += step.choices.size() * limits_.vocab;
   }
-  return {};
 }
 
-// `logits` are those of the needed rows from `first` on.
-void DeviceRunner::sample(const Pass& pass, Tensor logits, int first) {
-  const Stage& stage = *stages_.back();
-  if (pass.logit_count > 0)
-    stage.device().download(static_cast<float*>(pass.logits.get()) + ptrdiff_t{first} * logits.cols,
-                            logits.data, sizeof(float) * logits.rows * logits.cols);
-  const auto choices = std::span(pass.rows.choices).subspan(first, logits.rows);
+void DeviceRunner::sample_masked(Pass& pass, std::span<const uint32_t> masks) {
+  Stage& stage = *stages_.back();
+  const std::vector<Choice>& choices = pass.rows.choices;
+  const Tensor logits{stage.logits(), static_cast<int>(choices.size()), limits_.vocab};
+  const size_t words = mask_words(limits_.vocab);
+  sampling_.clear();
   for (size_t i = 0; i < choices.size(); ++i)
-    if (is_deferred(choices[i])) samplers_->defer(choices[i].slot, logits.data + i * logits.cols);
-  if (!std::ranges::all_of(choices, is_deferred))
-    stage.device().run(SampleOp{logits, stage.sampling() + first,
-                                static_cast<SampleResult*>(samples_.get()) + first});
+    sampling_.push_back(samplers_->resume(choices[i], masks.subspan(i * words, words),
+                                          logits.data + i * logits.cols));
+  stage.upload(sampling_);
+  stage.device().run(
+      SampleOp{logits, stage.sampling(), static_cast<SampleResult*>(samples_.get())});
+  if (std::ranges::any_of(choices, is_verified)) verify(stage);
 }
 
-void DeviceRunner::propose_drafts(const Pass& pass) {
-  std::vector<int> slots;
-  for (const Choice& choice : pass.rows.choices)
-    if (choice.samples() && choice.drafts == 0) slots.push_back(choice.slot);
-  if (!slots.empty()) drafter_->propose(stages_.back()->device(), slots, samplers_->pending());
+void DeviceRunner::begin_sampling(Stage& stage, const StepRows& rows) {
+  sampling_.clear();
+  for (const Choice& choice : rows.choices) sampling_.push_back(samplers_->row(choice));
+  stage.begin(rows, sampling_);
+}
+
+TileCounts DeviceRunner::run_sampling(Stage& stage, const StepRows& rows, float* kept_logits) {
+  return stage.run(rows, [&](Tensor logits, int first) {
+    if (kept_logits != nullptr)
+      stage.device().download(kept_logits + ptrdiff_t{first} * logits.cols, logits.data,
+                              sizeof(float) * logits.rows * logits.cols);
+    const auto choices = std::span(rows.choices).subspan(first, logits.rows);
+    for (size_t i = 0; i < choices.size(); ++i)
+      if (is_deferred(choices[i])) samplers_->defer(choices[i], logits.data + i * logits.cols);
+    if (!std::ranges::all_of(choices, is_deferred))
+      stage.device().run(SampleOp{logits, stage.sampling() + first,
+                                  static_cast<SampleResult*>(samples_.get()) + first});
+  });
+}
+
+void DeviceRunner::verify(const Stage& stage) {
+  stage.device().run(VerifyOp{stage.sampling(), static_cast<SampleResult*>(samples_.get()),
+                              static_cast<int>(sampling_.size())});
 }
 
 void DeviceRunner::end_last_stage(Pass& pass) {
-  if (drafter_) propose_drafts(pass);
   const Piece tokens{samplers_->pending().data(), samplers_->pending().bytes()};
   for (const Handoff& handoff : handoffs_) handoff.back->send({&tokens, 1});
   const std::vector<Choice>& choices = pass.rows.choices;
   if (!std::ranges::all_of(choices, is_deferred))
     to_host_->deposit(pass.samples.get(), samples_.get(), sizeof(SampleResult) * choices.size());
+  if (std::ranges::any_of(choices, is_deferred_draft))
+    to_host_->deposit(pass.pending.get(), samplers_->pending().data(),
+                      samplers_->pending().bytes());
   pass.stage_runs.back().ended->record();
 }
 

@@ -12,13 +12,13 @@
 #include "kernels/device/link.h"
 #include "runtime/device_threads.h"
 #include "runtime/memory/footprint.h"
+#include "runtime/model.h"
 #include "runtime/remote_experts.h"
 #include "runtime/slot_samplers.h"
+#include "runtime/speculative/drafter.h"
 #include "runtime/stage.h"
 
 namespace tessera {
-
-using FamilyReader = decltype(&read_family);
 
 class DeviceRunner final : public Runner {
  public:
@@ -29,7 +29,7 @@ class DeviceRunner final : public Runner {
   ~DeviceRunner() override;
 
   const std::vector<MemoryBudget>& memory() const { return memory_; }
-  const ModelShape& shape() const { return family_->shape(); }
+  const ModelShape& shape() const { return model_.shape; }
   bool has_peers() const;  // Whether each device copies to the next peer to peer.
 
   const RunnerLimits& limits() const override { return limits_; }
@@ -48,18 +48,25 @@ class DeviceRunner final : public Runner {
     std::unique_ptr<Event> ended;
   };
 
-  // A forward pass, or a step that only samples, between its launch and collect().
+  // Work between its launch and collect(). Only a forward pass runs on the earlier stages.
   struct Pass {
-    bool forward = false;
+    enum class Kind : uint8_t { kForward, kDraft, kSample };
+
+    Kind kind = Kind::kForward;
     bool ends_step = false;
-    StepRows rows;                // If it only samples, just `choices` is set.
+    double launched_at = 0;
+    StepRows rows;  // Unless it is a forward pass, just `choices` is set.
+    Drafter::Plan drafts;
     uint64_t awaited_passes = 0;  // It may read tokens that this many first passes sampled.
     DeviceThreads::Mark enqueued;
     std::vector<StageRun> stage_runs;
     Buffer samples;  // Host memory.
+    Buffer pending;  // Host memory, for the drafts of deferred samples.
     Buffer logits;   // Host memory, which grows to the most logits that a pass has kept.
     size_t logit_capacity = 0;
     size_t logit_count = 0;  // 0 unless they are kept.
+
+    float* reserve_logits(Device& device);  // Null unless they are kept.
   };
 
   // The links of a stage other than the last: `onward` to the next stage, and `back` from the last,
@@ -81,9 +88,9 @@ class DeviceRunner final : public Runner {
   void close_links();
   int last_stage() const { return static_cast<int>(stages_.size()) - 1; }
 
-  Pass& begin_pass(bool forward, bool ends_step);
-  void post_early_stages(Pass& pass);
-  void end_pass(Pass& pass);
+  void launch_drafts(std::span<const StepSpan> spans, bool keep_logits);
+  Pass& begin_pass(Pass::Kind kind, bool ends_step);
+  void post(Pass& pass, std::function<void()> last_stage_work);
   const Pass& in_flight(uint64_t number) const { return in_flight_[number % in_flight_.size()]; }
   const Pass& end_of_oldest_step() const;
   bool has_ended(const Pass& pass) const;
@@ -92,14 +99,15 @@ class DeviceRunner final : public Runner {
   // On the devices' threads.
   void run_early_stage(Pass& pass, int index);
   void run_last_stage(Pass& pass);
-  SampleRow sample_row(const Choice& choice) const;
-  void sample(const Pass& pass, Tensor logits, int first);
-  void propose_drafts(const Pass& pass);
+  void run_drafter(Pass& pass);
+  void sample_masked(Pass& pass, std::span<const uint32_t> masks);
+  void begin_sampling(Stage& stage, const StepRows& rows);
+  TileCounts run_sampling(Stage& stage, const StepRows& rows, float* kept_logits);
+  void verify(const Stage& stage);
   void end_last_stage(Pass& pass);
 
   std::vector<std::unique_ptr<Device>> devices_;  // First, because they must outlive their memory.
-  WeightSet weights_;
-  std::unique_ptr<Family> family_;
+  Model model_;
   RunnerLimits limits_;
   bool pads_ = false;  // Decode passes are padded to their buckets.
   std::vector<MemoryBudget> memory_;
@@ -109,7 +117,7 @@ class DeviceRunner final : public Runner {
   std::unique_ptr<RemoteExperts> remote_experts_;
   // On the last stage's device.
   std::unique_ptr<SlotSamplers> samplers_;
-  std::shared_ptr<Drafter> drafter_;  // Null unless spans may have drafts.
+  std::unique_ptr<Drafter> drafter_;  // Null unless the model has one.
   std::vector<SampleRow> sampling_;
   Buffer samples_;
   std::unique_ptr<Port> to_host_;
@@ -117,9 +125,10 @@ class DeviceRunner final : public Runner {
 
   std::vector<Pass> in_flight_;       // A ring buffer, indexed by the pass's number.
   std::vector<uint64_t> sampled_by_;  // For each slot: launched_ just after its last sample.
-  std::vector<int> pages_seen_;       // For each slot: see split_into_passes().
-  uint64_t launched_ = 0;             // Passes.
+  std::vector<SlotHistory> histories_;
+  uint64_t launched_ = 0;  // Passes.
   uint64_t collected_ = 0;
+  double last_end_ = 0;        // Of a step, as collect() saw it.
   int forward_in_flight_ = 0;  // Steps.
   int sampling_in_flight_ = 0;
 

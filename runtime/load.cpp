@@ -1,53 +1,22 @@
 #include "runtime/load.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include "models/family.h"
-#include "runtime/decode_buckets.h"
 #include "runtime/device_runner.h"
 #include "runtime/memory/sizing.h"
 #include "runtime/placement/device_pool.h"
 #include "runtime/placement/plan.h"
 #include "runtime/placement/routing_counts.h"
+#include "runtime/warm_up.h"
 #include "weights/file.h"
 
 namespace tessera {
 namespace {
-
-// A GPU loads kernels and captures graphs on first use, which the first request should not pay for.
-void warm_up(Runner& runner, bool only_gpus) {
-  constexpr int kShortPrompt = 40;  // It reaches the prefill kernels, and a CPU's part is brief.
-  const RunnerLimits& limits = runner.limits();
-  const int length = std::min(
-      {limits.step_tokens, limits.context - 1, only_gpus ? limits.step_tokens : kShortPrompt});
-  if (length == 0) return;
-  const std::vector<Token> prompt(length, 0);
-  std::vector<int32_t> pages(pages_for(length));
-  std::iota(pages.begin(), pages.end(), 0);
-
-  runner.start(0, {}, {});
-  StepSpan span{.tokens = prompt, .pages = pages, .sample = true};
-  span.window_pages = span.pages;
-  runner.launch({&span, 1});
-  runner.collect();
-
-  // Each bucket has a graph. The results are unused, so the sequences share a page.
-  span.tokens = span.tokens.first(1);
-  span.phase = Phase::kDecode;
-  std::vector<StepSpan> spans;
-  for (const int rows : decode_buckets(limits.slots)) {
-    if (!only_gpus && rows > kMaxOffloadedBucket) break;
-    for (; span.slot < rows; ++span.slot) {
-      runner.start(span.slot, {}, {});
-      spans.push_back(span);
-    }
-    runner.launch(spans);
-    runner.collect();
-  }
-}
 
 std::string format_count(int64_t count) {
   const auto value = static_cast<double>(count);
@@ -62,7 +31,9 @@ std::string describe_retention(const DeviceRunner& runner, const RunnerOptions& 
   const std::string count =
       kept.checkpoint_slots > 0 ? fmt::format(" ({} checkpoints)", kept.checkpoint_slots) : "";
   return fmt::format("windows and state: {} for the slots and a step, {} for saved prefixes{}",
-                     format_bytes(live_pages * bytes.window_page + limits.slots * bytes.state),
+                     format_bytes(live_pages * bytes.window_page +
+                                  limits.slots * (bytes.state + bytes.draft_state +
+                                                  limits.max_drafts * bytes.draft_log)),
                      format_bytes((kept.window_pages - live_pages) * bytes.window_page +
                                   kept.checkpoint_slots * bytes.state),
                      count);
@@ -74,12 +45,24 @@ std::string describe_limits(const RunnerLimits& limits) {
                      limits.step_tokens);
 }
 
+std::string describe_speculation(const DeviceRunner& runner, size_t drafter_bytes) {
+  const RunnerLimits& limits = runner.limits();
+  std::vector<std::string> sources;
+  if (limits.drafting.lookup) sources.emplace_back("lookup");
+  if (const ModelShape* drafter = runner.shape().drafter)
+    sources.push_back(fmt::format("{} ({})",
+                                  drafter->reads_hidden ? "an MTP head" : "a draft model",
+                                  format_bytes(drafter_bytes)));
+  return fmt::format("speculation: {}, with {} {} drafts", fmt::join(sources, " and "),
+                     limits.drafting.min_drafts >= limits.max_drafts ? "always" : "up to",
+                     limits.max_drafts);
+}
+
 std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner& runner,
                                   const std::vector<std::string>& placement,
                                   RunnerOptions options) {
   const ModelSummary& model = loaded.summary;
   const RunnerLimits& limits = runner.limits();
-  const size_t pool_tokens = size_t{kPageTokens} * limits.pages;
   const std::string quantised =
       options.quantise ? fmt::format(" (quantised to {})", traits_of(*options.quantise).name) : "";
   const bool types_ignored =
@@ -99,11 +82,11 @@ std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner&
                                           : "link: through the host's memory");
   size_t working = 0;
   for (const MemoryBudget& memory : runner.memory()) working += memory.working;
-  lines.push_back(fmt::format("memory: weights {}{}, cache {} ({} keys, {} values), working {}",
-                              format_bytes(model.weight_bytes), quantised,
-                              format_bytes(pool_tokens * model.cache_bytes_per_token),
-                              traits_of(options.key_type).name, traits_of(options.value_type).name,
-                              format_bytes(working)));
+  lines.push_back(fmt::format(
+      "memory: weights {}{}, cache {} ({} keys, {} values), working {}",
+      format_bytes(model.weight_bytes), quantised,
+      format_bytes(limits.pages * cache_bytes(runner.shape(), options.cache_types()).page),
+      traits_of(options.key_type).name, traits_of(options.value_type).name, format_bytes(working)));
   lines.push_back("limits: " + describe_limits(limits));
   if (limits.retention.needs_checkpoints()) lines.push_back(describe_retention(runner, options));
   if (types_ignored)
@@ -114,13 +97,11 @@ std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner&
 // What placement needs to know of a model, before any weight is loaded.
 struct Outline {
   Outline(const ModelFiles& files, const RunnerOptions& options, Device& ruler)
-      : weights(files, options.quantise),
-        family(read_family(Settings(files, options.rope), weights)),
-        footprint(family->shape(), weights, ruler),
+      : model(files, options),
+        footprint(model.shape, model.weights, ruler),
         counts(read_routing_counts(options.routing_counts, footprint.weights)) {}
 
-  WeightSet weights;
-  std::unique_ptr<Family> family;
+  Model model;
   Footprint footprint;
   RoutingCounts counts;
 };
@@ -168,6 +149,9 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
   if (options.warm_up && std::ranges::any_of(runner->memory(), &MemoryBudget::gpu))
     warm_up(*runner, std::ranges::all_of(runner->memory(), &MemoryBudget::gpu));
   model.description = describe(model, *runner, placed, options);
+  if (runner->limits().max_drafts > 0)
+    model.description.push_back(
+        describe_speculation(*runner, outline.model.weights.bytes() - model.summary.weight_bytes));
   model.runner = std::move(runner);
   return model;
 } catch (const std::runtime_error&) {

@@ -12,7 +12,6 @@
 #include "models/layers/rope_flags.h"
 #include "models/step/cache_memory.h"
 #include "runtime/runner.h"
-#include "runtime/speculative/drafter.h"
 #include "runtime/speculative/options.h"
 #include "weights/model_files.h"
 
@@ -36,7 +35,6 @@ struct RunnerOptions {
   int min_checkpoints = 0;  // The fewest checkpoints that memory must be set aside for.
   RopeFlags rope;
   SpeculationOptions speculation;
-  std::shared_ptr<Drafter> drafter;   // Unused if the model has recurrent state.
   bool warm_up = true;                // False: --no-warmup
   bool prompts_reuse_replies = true;  // False: --kernels invariant
   bool pad_on_cpu = false;            // True, for tests: decode passes are padded as on GPUs.

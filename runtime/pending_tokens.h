@@ -1,5 +1,6 @@
 // What each slot's next span starts from: the token that it sampled last, the drafts after that,
-// and that token's position. It stays on the device, so a step can be launched before it is known.
+// that token's position, and how many of its last drafts were accepted. It stays on the device, so
+// a step can be launched before it is known.
 #pragma once
 
 #include <cstddef>
@@ -28,11 +29,12 @@ class PendingTokens {
     return copy;
   }
 
-  size_t bytes() const { return sizeof(int32_t) * slots_ * (each_ + 1); }
+  size_t bytes() const { return sizeof(int32_t) * slots_ * (each_ + 2); }
   Token* data() const { return words_; }
   Token* tokens(int slot) const { return words_ + slot * each_; }
   Token* drafts(int slot) const { return tokens(slot) + 1; }
   int32_t* position(int slot) const { return words_ + slots_ * each_ + slot; }
+  int32_t* accepted(int slot) const { return position(slot) + slots_; }
 
  private:
   ptrdiff_t slots_ = 0;

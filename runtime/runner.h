@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -54,15 +55,24 @@ struct StepSpan {
   // If not empty, the drafts come from this guess at the tokens after `position`, and not from the
   // drafter. It has `unverified` + `drafts` of them.
   std::span<const Token> guess;
+  int draft_buffer = 0;  // With `defer` and drafts: where the drafts' logits wait.
+
+  int neural_drafts() const { return guess.empty() ? drafts : 0; }
 };
+
+// Deferred drafts need a row of logits each, so only a few sequences can have them at once.
+inline constexpr int kDraftBuffers = 4;
+inline constexpr int kMaxDeferredDrafts = 7;
 
 constexpr int mask_words(int vocab) { return (vocab + 31) / 32; }
 
 // A token to sample, under a mask, from the logits that a slot last deferred.
 struct DeferredSample {
   int slot = 0;
-  int position = 0;                   // Of that token.
-  std::span<const uint32_t> allowed;  // As in SampleRow.
+  int position = 0;  // Of that token.
+  // As in SampleRow. A further mask follows for each of the first drafts that are to be verified.
+  std::span<const uint32_t> allowed;
+  std::optional<int> draft_buffer;  // That of the span, if it had drafts.
 };
 
 // When a stage's device began and ended a step, in seconds on the steady clock.
@@ -75,13 +85,26 @@ struct StepResult {
   // For each span in order: one entry for each scored token, one if it sampled, and one for each
   // accepted draft.
   std::vector<SampleResult> samples;
-  std::vector<int> accepted;  // For each span with drafts: how many were accepted.
+  std::vector<int> accepted;           // For each span whose drafts were verified: how many stood.
+  std::vector<Token> deferred_drafts;  // Of each span that deferred its sampling, in order.
+  double seconds = 0;         // From its launch, or the end of the step before, to its own end.
   TileCounts tiles;           // Summed over layers.
   std::vector<float> logits;  // [sample, vocab], if any span asked for them.
   // Likewise [draft, vocab], of the drafter: every span's first draft, then the second ones, and so
   // on.
   std::vector<float> draft_logits;
   std::vector<StageTime> stages;  // With RunnerOptions::time_stages.
+};
+
+// Where drafts come from, and what they are first thought to cost.
+struct Drafting {
+  bool lookup = false;
+  bool neural = false;  // The runner has a drafter.
+  int min_drafts = 0;   // These two are as in SpeculationOptions.
+  float min_probability = 0;
+  // As shares of a step of one token: a further row in it, and each of the drafter's steps.
+  float row_cost = 0;
+  float step_cost = 0;
 };
 
 struct RunnerLimits {
@@ -102,11 +125,17 @@ struct RunnerLimits {
   int max_drafts = 0;
   int chunk_alignment = kChunkAlignment;  // Prefill chunks start at its multiples, as pages do.
   bool prompts_reuse_replies = true;      // Whether a prompt may hit pages that decode wrote.
+  Drafting drafting;
 
-  // Most rows in a step's decode spans: all slots' tokens and drafts, and some to replay tokens.
+  // Most rows in a decode pass of sampled tokens and their drafts.
+  int verify_rows() const {
+    constexpr int kDraftRows = 32;  // Each takes memory, and in wider passes few drafts pay.
+    return std::min(slots + std::min(slots * max_drafts, kDraftRows), step_tokens);
+  }
+  // Most rows in any decode pass, which has some to spare for replayed tokens.
   int decode_rows() const {
     constexpr int kReplayRows = 16;
-    return std::min(slots * (1 + max_drafts) + kReplayRows, step_tokens);
+    return std::max(verify_rows(), std::min(slots + kReplayRows, step_tokens));
   }
 };
 

@@ -3,6 +3,13 @@
 #include <algorithm>
 
 namespace tessera {
+namespace {
+
+size_t deferred_rows(const RunnerLimits& limits) {
+  return limits.slots + (limits.max_drafts > 0 ? kDraftBuffers * kMaxDeferredDrafts : 0);
+}
+
+}  // namespace
 
 SlotSamplers::SlotSamplers(Device& device, const RunnerLimits& limits)
     : device_(device),
@@ -12,16 +19,17 @@ SlotSamplers::SlotSamplers(Device& device, const RunnerLimits& limits)
       bias_(device.allocate(sizeof(float) * limits.slots * vocab_)),
       counts_(device.allocate(sizeof(int32_t) * limits.slots * vocab_)),
       last_seen_(device.allocate(sizeof(int32_t) * limits.slots * vocab_)),
-      deferred_(device.allocate(sizeof(float) * limits.slots * vocab_)),
-      masks_(device.allocate(sizeof(uint32_t) * limits.slots * mask_words(limits.vocab))),
+      deferred_(device.allocate(sizeof(float) * deferred_rows(limits) * vocab_)),
+      masks_(device.allocate(sizeof(uint32_t) * deferred_rows(limits) * mask_words(limits.vocab))),
       pending_(limits, pending_memory_.get()) {
   device.zero(pending_.data(), pending_.bytes());
 }
 
 size_t SlotSamplers::bytes(const RunnerLimits& limits) {
-  const size_t each = 2 * (sizeof(float) + sizeof(int32_t)) * limits.vocab +
-                      sizeof(uint32_t) * mask_words(limits.vocab);
-  return PendingTokens::bytes(limits) + each * limits.slots;
+  const size_t slot = (sizeof(float) + 2 * sizeof(int32_t)) * limits.vocab;
+  const size_t deferred =
+      sizeof(float) * limits.vocab + sizeof(uint32_t) * mask_words(limits.vocab);
+  return PendingTokens::bytes(limits) + slot * limits.slots + deferred * deferred_rows(limits);
 }
 
 void SlotSamplers::start(int slot, const Sampling& sampling, KnownTokens known) {
@@ -35,6 +43,7 @@ void SlotSamplers::start(int slot, const Sampling& sampling, KnownTokens known) 
   if (repeats_matter) row.last_seen = set_last_seen(slot, known.all);
   row.chosen = pending_.tokens(slot);
   row.position = pending_.position(slot);
+  row.accepted = pending_.accepted(slot);
 }
 
 const float* SlotSamplers::set_bias(int slot, const Sampling& sampling) {
@@ -66,37 +75,44 @@ int32_t* SlotSamplers::set_last_seen(int slot, std::span<const Token> tokens) {
 }
 
 // The random draw depends only on the seed and position, so pre-emption does not change a reply.
-SampleRow SlotSamplers::sampling_row(int slot, int position) const {
-  SampleRow row = rows_[slot];
-  row.draw = position;
+// A drafter gets the same noise, and so tends to draw the same token.
+SampleRow SlotSamplers::row(const Choice& choice) const {
+  SampleRow row = rows_[choice.slot];
+  switch (choice.kind) {
+    case Choice::Kind::kDefer: return {};
+    case Choice::Kind::kScore:
+      row = {{.logprobs = std::max(row.logprobs, 0)}};
+      row.forced = choice.known;
+      break;
+    case Choice::Kind::kSample: row.draw = choice.position; break;
+    case Choice::Kind::kPropose:
+      row.proposes = true;
+      row.logprobs = -1;
+      [[fallthrough]];
+    case Choice::Kind::kVerify: row.drafts = choice.drafts;
+  }
   return row;
 }
 
-SampleRow SlotSamplers::verifying_row(int slot, int drafts) const {
-  SampleRow row = rows_[slot];
-  row.drafts = drafts;
-  return row;
+size_t SlotSamplers::deferred_row(const Choice& choice) const {
+  if (choice.drafts == 0) return choice.slot;
+  return rows_.size() + (choice.draft_buffer * kMaxDeferredDrafts + choice.drafts - 1);
 }
 
-SampleRow SlotSamplers::scoring_row(int slot, Token known) const {
-  SampleRow row{{.logprobs = std::max(rows_[slot].logprobs, 0)}};
-  row.forced = known;
-  return row;
-}
-
-void SlotSamplers::defer(int slot, const float* logits) {
-  device_.copy(static_cast<float*>(deferred_.get()) + slot * vocab_, logits,
+void SlotSamplers::defer(const Choice& choice, const float* logits) {
+  device_.copy(static_cast<float*>(deferred_.get()) + deferred_row(choice) * vocab_, logits,
                vocab_ * sizeof(float));
 }
 
-SampleRow SlotSamplers::resume(const DeferredSample& sample, float* logits) {
-  device_.copy(logits, static_cast<const float*>(deferred_.get()) + sample.slot * vocab_,
+SampleRow SlotSamplers::resume(const Choice& choice, std::span<const uint32_t> allowed,
+                               float* logits) {
+  device_.copy(logits, static_cast<const float*>(deferred_.get()) + deferred_row(choice) * vocab_,
                vocab_ * sizeof(float));
-  uint32_t* mask = static_cast<uint32_t*>(masks_.get()) + sample.slot * sample.allowed.size();
-  device_.upload(mask, sample.allowed.data(), sample.allowed.size_bytes());
-  SampleRow row = sampling_row(sample.slot, sample.position);
-  row.allowed = mask;
-  return row;
+  uint32_t* mask = static_cast<uint32_t*>(masks_.get()) + deferred_row(choice) * allowed.size();
+  device_.upload(mask, allowed.data(), allowed.size_bytes());
+  SampleRow masked = row(choice);
+  masked.allowed = mask;
+  return masked;
 }
 
 }  // namespace tessera

@@ -7,7 +7,7 @@
 
 #include "kernels/device/device.h"
 #include "runtime/pending_tokens.h"
-#include "runtime/runner.h"
+#include "runtime/step_rows.h"
 
 namespace tessera {
 
@@ -19,16 +19,16 @@ class SlotSamplers {
   // Ordered with the device's ops, so the slot's previous sequence may still be in flight.
   void start(int slot, const Sampling& sampling, KnownTokens known);
 
-  SampleRow sampling_row(int slot, int position) const;  // Chooses the token at `position`.
-  SampleRow verifying_row(int slot, int drafts) const;   // See SampleRow::drafts.
-  SampleRow scoring_row(int slot, Token known) const;
+  SampleRow row(const Choice& choice) const;
 
-  void defer(int slot, const float* logits);
-  SampleRow resume(const DeferredSample& sample, float* logits);  // Restores the deferred logits.
+  void defer(const Choice& choice, const float* logits);
+  // Restores the deferred logits.
+  SampleRow resume(const Choice& choice, std::span<const uint32_t> allowed, float* logits);
 
   const PendingTokens& pending() const { return pending_; }
 
  private:
+  size_t deferred_row(const Choice& choice) const;
   const float* set_bias(int slot, const Sampling& sampling);
   int32_t* set_counts(int slot, std::span<const Token> generated);
   int32_t* set_last_seen(int slot, std::span<const Token> tokens);

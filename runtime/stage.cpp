@@ -7,8 +7,10 @@ namespace {
 
 constexpr size_t kInputAlignment = 16;
 
-size_t input_bytes(int rows) {
-  return (2 * sizeof(Token) + sizeof(int32_t) + sizeof(SampleRow)) * rows + 3 * kInputAlignment;
+size_t input_bytes(const Stage::Setup& setup) {
+  return (2 * sizeof(Token) + sizeof(int32_t) + sizeof(SampleRow)) * setup.most.rows +
+         sizeof(Guess) * setup.most.spans + sizeof(Token) * setup.guessed_tokens +
+         5 * kInputAlignment;
 }
 
 // Appends `items` to `packed`, and gives the address that they will have once it is at `device`.
@@ -24,15 +26,17 @@ auto pack(const Items& items, std::vector<std::byte>& packed, const Buffer& devi
 
 }  // namespace
 
-Stage::Stage(Device& device, const Family& family, const Setup& setup)
+Stage::Stage(Device& device, const Family& family, const ModelShape& shape, const Setup& setup,
+             const Stage* target)
     : device_(device),
       family_(family),
-      shape_(family.shape()),
+      shape_(shape),
       setup_(setup),
-      batches_(device, shape_, setup.layers, setup.most),
-      workspace_(device, shape_, setup.most, is_last() ? setup.logit_rows : 0),
-      input_memory_(device.allocate(input_bytes(setup.most.rows))),
-      graph_outputs_(setup.most.spans + 1) {}
+      drafts_(target != nullptr),
+      batches_(device, shape, setup.layers, setup.most, drafts_ ? &target->batches_ : nullptr),
+      workspace_(device, shape, setup.most, is_last() ? setup.logit_rows : 0,
+                 drafts_ ? &target->workspace_ : nullptr),
+      input_memory_(device.allocate(input_bytes(setup))) {}
 
 void Stage::allocate_cache(CacheTypes types, PoolSizes sizes, int threads) {
   cache_ = std::make_unique<CacheMemory>(device_, shape_, setup_.layers, types, sizes);
@@ -50,40 +54,73 @@ void Stage::start(int slot, std::span<const Token> known) {
   if (host_rows_) host_rows_->start(slot, known);
 }
 
-// Tokens are packed first, so that a replayed graph finds them at the address it captured.
 void Stage::begin(const StepRows& rows, std::span<const SampleRow> sampling) {
+  upload_inputs(rows, rows.needed, sampling, setup_.pending);
+  assign_batches(rows, rows.needed, setup_.pending);
+}
+
+void Stage::follow(const StepRows& rows, const PendingTokens& pending, Tensor hidden) {
+  upload_inputs(rows, {}, {}, pending);
+  inputs_.exit_layer = setup_.exit_layer;
+  inputs_.target_hidden = hidden;
+  assign_batches(rows, {}, pending);
+  run(rows, {});
+}
+
+// Tokens are packed first, so that a replayed graph finds them at the address it captured.
+void Stage::upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
+                          std::span<const SampleRow> sampling, const PendingTokens& pending) {
+  const bool keeps_hidden = shape_.drafter != nullptr && shape_.drafter->reads_hidden;
+  const bool all_go_on = rows.scoring || rows.verifies || (keeps_hidden && needed.empty());
   packed_.clear();
   inputs_ = {.rows = static_cast<int>(rows.tokens.size()),
              .tokens = pack(rows.tokens, packed_, input_memory_),
-             .chosen = setup_.pending.data(),
-             .needed = static_cast<int>(rows.needed.size()),
-             .needed_rows = pack(rows.needed, packed_, input_memory_),
+             .chosen = pending.data(),
+             .needed = static_cast<int>(needed.size()),
+             .needed_rows = pack(needed, packed_, input_memory_),
              .needed_tokens = pack(rows.needed_tokens, packed_, input_memory_),
-             .exit_layer = rows.scoring || rows.verifies ? shape_.layer_count() : setup_.exit_layer,
+             .exit_layer = all_go_on ? shape_.layer_count() : setup_.exit_layer,
              .phase = rows.phase,
              .exit_phase = rows.scoring ? Phase::kPrefill : Phase::kDecode,
-             .remote_experts = setup_.remote_experts};
+             .remote_experts = setup_.remote_experts,
+             .keeps_hidden = keeps_hidden};
   sampling_ = pack(sampling, packed_, input_memory_);
+  const Token* guessed = pack(rows.guessed, packed_, input_memory_);
+  std::vector<Guess> guesses;
+  guesses.reserve(rows.guesses.size());
+  for (const auto [slot, position, start, drafts] : rows.guesses)
+    guesses.push_back(
+        {pending.position(slot), position, guessed + start, drafts, pending.drafts(slot)});
+  const PlaceDraftsOp place{pack(guesses, packed_, input_memory_),
+                            static_cast<int>(guesses.size())};
   device_.upload(input_memory_.get(), packed_.data(), packed_.size());
-  spans_ = rows.spans;
-  for (BatchSpan& span : spans_)
-    if (span.unverified > 0) span.device_position = setup_.pending.position(span.slot.value_or(0));
-  device_.set_phase(rows.phase);
-  batches_.assign(spans_, rows.phase, rows.needed, inputs_.exit_layer);
+  if (place.count > 0) device_.run(place);
 }
 
-const SampleRow* Stage::upload(std::span<const SampleRow> sampling) {
+void Stage::assign_batches(const StepRows& rows, std::span<const int32_t> needed,
+                           const PendingTokens& pending) {
+  spans_ = rows.spans;
+  for (BatchSpan& span : spans_)
+    if (span.unverified > 0) span.device_position = pending.position(span.slot.value_or(0));
+  for (const int i : rows.after_drafts)
+    spans_[i].accepted = pending.accepted(spans_[i].slot.value_or(0));
+  device_.set_phase(rows.phase);
+  batches_.assign(spans_, rows.phase, needed, inputs_.exit_layer);
+}
+
+void Stage::upload(std::span<const SampleRow> sampling) {
   device_.set_phase(Phase::kDecode);
   device_.upload(input_memory_.get(), sampling.data(), sampling.size_bytes());
-  return static_cast<const SampleRow*>(input_memory_.get());
+  sampling_ = static_cast<const SampleRow*>(input_memory_.get());
 }
 
 TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
   if (host_rows_) host_rows_->request(rows);
   Step step(device_, shape_, workspace_, batches_, *cache_, inputs_);
   if (rows.has_graph) {
-    run_decode_graph(step);
-    if (is_last()) sink({logits(), static_cast<int>(rows.choices.size()), shape_.vocab}, 0);
+    run_decode_graph(step, rows.has_drafts);
+    if (is_last() && inputs_.needed > 0)
+      sink({logits(), static_cast<int>(rows.choices.size()), shape_.vocab}, 0);
   } else {
     const Tensor x = run_layers(step);
     output_ = x.data;
@@ -97,17 +134,20 @@ TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
   return batches_.tiles();
 }
 
-void Stage::run_decode_graph(Step& step) {
-  device_.replay(inputs_.rows, [&] {
-    const Tensor x = run_layers(step);
-    graph_outputs_[inputs_.rows] = x.data;
-    if (is_last()) family_.logits(step, x);
+void Stage::run_decode_graph(Step& step, bool has_drafts) {
+  const bool has_logits = is_last() && inputs_.needed > 0;
+  uint64_t key = inputs_.rows;
+  for (const bool trait : {has_drafts, drafts_, has_logits}) key = 2 * key + (trait ? 1 : 0);
+  device_.replay(key, [&] {
+    const Tensor x = graph_outputs_[key] = run_layers(step);
+    if (has_logits) family_.logits(step, x);
   });
-  output_ = graph_outputs_[inputs_.rows];
+  hidden_ = graph_outputs_[key];
+  output_ = hidden_.data;
 }
 
 // The last stage returns the rows that need logits, if any. Other stages return all rows.
-Tensor Stage::run_layers(Step& step) const {
+Tensor Stage::run_layers(Step& step) {
   const auto [first, end] = setup_.layers;
   Tensor x = first == 0 ? family_.embed(step) : step.new_residual(shape_.residual_width);
   for (int layer = first; layer < end; ++layer) {
@@ -118,6 +158,7 @@ Tensor Stage::run_layers(Step& step) const {
     if (!step.output_is_needed()) return {};
     x = step.needed_rows(x);
   }
+  hidden_ = step.all_rows(x);
   if (is_last()) return inputs_.needed > 0 ? step.leave_layers(x) : Tensor{};
   step.flush();
   return x;

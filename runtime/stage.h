@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <vector>
@@ -28,12 +29,15 @@ class Stage {
     int exit_layer = 0;  // See StepInputs. It must not lie before the last stage.
     PendingTokens pending;
     SplitMoe* remote_experts = nullptr;
+    int guessed_tokens = 0;  // Most in one pass.
   };
 
   // Takes the logits of the needed rows from `first` on.
   using LogitsSink = std::function<void(Tensor logits, int first)>;
 
-  Stage(Device& device, const Family& family, const Setup& setup);
+  // A drafter's stage shares working memory with its `target`, the model's last stage.
+  Stage(Device& device, const Family& family, const ModelShape& shape, const Setup& setup,
+        const Stage* target = nullptr);
   void allocate_cache(CacheTypes types, PoolSizes sizes, int threads);
 
   Device& device() const { return device_; }
@@ -43,9 +47,14 @@ class Stage {
   void start(int slot, std::span<const Token> known);
   // Setup::pending must hold what the step reads.
   void begin(const StepRows& rows, std::span<const SampleRow> sampling);
-  const SampleRow* upload(std::span<const SampleRow> sampling);  // For a step that only samples.
+  void upload(std::span<const SampleRow> sampling);  // For a step that only samples.
   const SampleRow* sampling() const { return sampling_; }
   TileCounts run(const StepRows& rows, const LogitsSink& sink);
+  // All rows after the last layer, if the shape's drafter reads them.
+  Tensor hidden() const { return hidden_; }
+  // A drafter's whole pass over its target's rows, which only fills its cache. `pending` is as it
+  // stood before them.
+  void follow(const StepRows& rows, const PendingTokens& pending, Tensor hidden);
 
   // The residual stream and the carried tensors: where run() reads them, and where it leaves them.
   std::vector<Piece> arriving() const { return crossing(workspace_.residuals.front().get()); }
@@ -54,13 +63,18 @@ class Stage {
  private:
   bool is_last() const { return setup_.layers.end == shape_.layer_count(); }
   std::vector<Piece> crossing(void* residual) const;
-  Tensor run_layers(Step& step) const;
-  void run_decode_graph(Step& step);
+  void upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
+                     std::span<const SampleRow> sampling, const PendingTokens& pending);
+  void assign_batches(const StepRows& rows, std::span<const int32_t> needed,
+                      const PendingTokens& pending);
+  Tensor run_layers(Step& step);
+  void run_decode_graph(Step& step, bool has_drafts);
 
   Device& device_;
   const Family& family_;
   const ModelShape& shape_;
   Setup setup_;
+  bool drafts_;  // It is a drafter's.
   StepBatches batches_;
   Workspace workspace_;
   Buffer input_memory_;  // One buffer serves all steps, since the device runs them in order.
@@ -72,7 +86,8 @@ class Stage {
   StepInputs inputs_;
   const SampleRow* sampling_ = nullptr;
   float* output_ = nullptr;
-  std::vector<float*> graph_outputs_;  // Where each captured graph leaves its output, by row count.
+  Tensor hidden_;
+  std::map<uint64_t, Tensor> graph_outputs_;  // Where each captured graph leaves its output.
 };
 
 }  // namespace tessera

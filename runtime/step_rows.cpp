@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "runtime/decode_buckets.h"
 #include "runtime/pending_tokens.h"
@@ -53,24 +54,36 @@ void check_cache(const StepSpan& span, const RunnerLimits& limits, int pages_see
   }
 }
 
+void check_drafts(const StepSpan& span, const RunnerLimits& limits) {
+  expect(span.drafts >= 0 && span.drafts <= limits.max_drafts && span.unverified >= 0 &&
+             span.unverified <= limits.depth * limits.max_drafts,
+         "a span has more drafts than the limit");
+  expect(!is_speculative(span) || (span.tokens.size() <= 1 && span.score.empty() && span.sample &&
+                                   span.checkpoints.empty()),
+         "drafts must follow one decoded token");
+  expect(span.guess.empty() ? span.drafts == 0 || limits.drafting.neural
+                            : std::ssize(span.guess) == span.unverified + span.drafts &&
+                                  all_below(span.guess, limits.vocab),
+         "drafts have neither a drafter nor a valid guess");
+  expect(!span.defer || (span.drafts <= kMaxDeferredDrafts && span.draft_buffer >= 0 &&
+                         span.draft_buffer < kDraftBuffers),
+         "deferred drafts do not fit a buffer");
+}
+
 // Kernels trust their indices, so a caller's mistake must stop here.
 void check(std::span<const StepSpan> spans, const RunnerLimits& limits,
-           std::span<const int> pages_seen) {
+           std::span<const SlotHistory> slots) {
   int rows = 0;
   for (const StepSpan& span : spans) {
     rows += length_of(span);
     expect(span.slot >= 0 && span.slot < limits.slots, "a span has no valid slot");
     expect(span.position >= 0 && max_length(span) <= limits.context,
            "a span lies outside the context");
-    expect(span.drafts >= 0 && span.drafts <= limits.max_drafts && span.unverified >= 0,
-           "a span has more drafts than the limit");
-    expect(!is_speculative(span) || (span.tokens.size() <= 1 && span.score.empty() && span.sample &&
-                                     !span.defer && span.checkpoints.empty()),
-           "drafts must follow one decoded token");
+    check_drafts(span, limits);
     expect(decodes(span) || (!span.tokens.empty() && !is_speculative(span)),
            "a sampled or draft token is not decoded");
     expect(span.scoring ? !decodes(span) : span.score.empty(), "only a scoring prefill has scores");
-    check_cache(span, limits, pages_seen[span.slot]);
+    check_cache(span, limits, slots[span.slot].pages);
     expect(all_below(span.tokens, limits.vocab) && all_below(span.score, limits.vocab),
            "a token is outside the vocabulary");
     expect(std::ssize(span.score) + (span.sample ? 1 : 0) <= length_of(span),
@@ -84,21 +97,24 @@ void check(std::span<const StepSpan> spans, const RunnerLimits& limits,
 
 std::vector<std::span<const StepSpan>> split_into_passes(std::span<const StepSpan> step,
                                                          const RunnerLimits& limits,
-                                                         std::span<const int> pages_seen) {
+                                                         std::span<const SlotHistory> slots) {
   expect(!step.empty() && std::ssize(step) <= limits.slots, "a step has no spans or too many");
   expect(std::ranges::is_sorted(step, {}, pass_of), "a step's spans are out of order");
   std::vector<std::span<const StepSpan>> passes;
   for (int pass = 0; pass < kMaxPasses; ++pass) {
     const auto spans = std::ranges::equal_range(step, pass, {}, pass_of);
-    if (!spans.empty()) check(passes.emplace_back(spans), limits, pages_seen);
+    if (!spans.empty()) check(passes.emplace_back(spans), limits, slots);
   }
   return passes;
 }
 
 void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits,
-                      std::span<int> pages_seen, bool pad) {
+                      std::span<SlotHistory> slots, bool pad) {
   spans.clear();
+  after_drafts.clear();
   tokens.clear();
+  guesses.clear();
+  guessed.clear();
   needed.clear();
   needed_tokens.clear();
   choices.clear();
@@ -106,24 +122,53 @@ void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits
   phase = pass.front().phase;
   scoring = pass.front().scoring;
   verifies = std::ranges::any_of(pass, is_speculative);
-  lists_.resize(limits.slots);
+  has_drafts = std::ranges::any_of(pass, &StepSpan::drafts);
+  lists_.resize(limits.slots + 1);
   for (const StepSpan& span : pass) {
-    add_span(span, live_state_slot(limits, span.slot), pages_seen[span.slot]);
+    add_span(span, live_state_slot(limits, span.slot), slots[span.slot]);
     add_rows(span, limits);
   }
-  const int bucket = decode_bucket(static_cast<int>(pass.size()), limits.slots);
-  const bool fills = pad || (std::ssize(pass) == bucket && bucket <= kMaxOffloadedBucket);
+  const Buckets buckets(limits, has_drafts);
+  const auto rows = static_cast<int>(tokens.size());
+  const int idle = buckets.holding(rows) - rows;
+  const bool fills = pad ? idle >= 0 && (!has_drafts || idle <= limits.context)
+                         : idle == 0 && rows <= buckets.most_offloaded();
   has_graph = fills && std::ranges::all_of(pass, [](const StepSpan& span) {
-                return decodes(span) && length_of(span) == 1 && span.sample;
+                return decodes(span) && span.tokens.size() <= 1 && span.sample;
               });
-  while (has_graph && std::ssize(spans) < bucket) add_idle_row(limits, pages_seen[limits.slots]);
+  // With drafts, there may be more idle rows than a batch has spans to spare.
+  const int each = has_drafts ? idle : 1;
+  for (int added = 0; has_graph && added < idle; added += each)
+    add_idle_span(each, limits, slots[limits.slots]);
   for (const int row : needed) needed_tokens.push_back(tokens[row]);
 }
 
-void StepRows::add_span(const StepSpan& span, int state_slot, int& pages_seen) {
+void StepRows::assign_draft_step(std::span<const StepSpan> pass, int depth,
+                                 const RunnerLimits& limits, std::span<SlotHistory> slots,
+                                 bool pad) {
+  std::vector<StepSpan> drafting;
+  for (StepSpan span : pass) {
+    if (span.neural_drafts() <= depth) continue;
+    span.position += depth;
+    span.drafts = 0;
+    span.defer = false;
+    drafting.push_back(span);
+  }
+  assign(drafting, limits, slots, pad);
+  for (size_t i = 0; i < drafting.size(); ++i) {
+    const int slot = drafting[i].slot;
+    spans[i].device_offset = depth;
+    tokens[i] = needed_tokens[i] = PendingTokens::name(limits, slot, depth);
+    choices[i] = {.kind = Choice::Kind::kPropose, .slot = slot, .drafts = depth};
+  }
+}
+
+void StepRows::add_span(const StepSpan& span, int state_slot, SlotHistory& history) {
+  if (std::exchange(history.drafted, span.drafts > 0))
+    after_drafts.push_back(static_cast<int>(spans.size()));
   Lists& own = lists_[spans.size()];
   const auto keep_new = [&](std::span<const int32_t> table, std::vector<int32_t>& kept) {
-    if (!table.empty()) table = reached(table, pages_seen, span);
+    if (!table.empty()) table = reached(table, history.pages, span);
     kept.assign(table.begin(), table.end());
   };
   keep_new(span.pages, own.pages);
@@ -140,19 +185,24 @@ void StepRows::add_span(const StepSpan& span, int state_slot, int& pages_seen) {
                    .state = state_slot,
                    .checkpoints = own.checkpoints,
                    .slot = span.slot,
-                   .first_page = pages_seen,
-                   .unverified = span.unverified});
-  pages_seen += static_cast<int>(own.pages.size());
+                   .first_page = history.pages,
+                   .unverified = span.unverified,
+                   .drafts = span.drafts});
+  history.pages += static_cast<int>(own.pages.size());
 }
 
-// At position 0 a row reads no earlier key or state, so all idle rows can share their memory.
-void StepRows::add_idle_row(const RunnerLimits& limits, int& pages_seen) {
+// From position 0 a span reads no earlier key or state, so all idle ones can share their memory.
+void StepRows::add_idle_span(int rows, const RunnerLimits& limits, SlotHistory& history) {
+  const std::vector<Token> zeros(rows);
   add_span({.slot = limits.slots,
+            .tokens = zeros,
             .pages = {&limits.pages, 1},
             .window_pages = {&limits.retention.window_pages, 1}},
-           live_state_slot(limits, limits.slots), pages_seen);
-  needed.push_back(static_cast<int32_t>(tokens.size()));
-  tokens.push_back(0);
+           live_state_slot(limits, limits.slots), history);
+  for (const Token token : zeros) {
+    needed.push_back(static_cast<int32_t>(tokens.size()));
+    tokens.push_back(token);
+  }
 }
 
 void StepRows::add_rows(const StepSpan& span, const RunnerLimits& limits) {
@@ -162,6 +212,10 @@ void StepRows::add_rows(const StepSpan& span, const RunnerLimits& limits) {
   tokens.insert(tokens.end(), span.tokens.begin(), span.tokens.end());
   for (auto row = static_cast<int>(span.tokens.size()); row < length; ++row)
     tokens.push_back(PendingTokens::name(limits, span.slot, row));
+  if (!span.guess.empty()) {
+    guesses.push_back({span.slot, span.position, static_cast<int>(guessed.size()), span.drafts});
+    guessed.insert(guessed.end(), span.guess.begin(), span.guess.end());
+  }
 
   const auto need = [&](int row, const Choice& choice) {
     needed.push_back(first + row);
@@ -171,7 +225,10 @@ void StepRows::add_rows(const StepSpan& span, const RunnerLimits& limits) {
     need(row, {.kind = kScore, .slot = span.slot, .known = span.score[row]});
   if (is_speculative(span)) {
     for (int row = 0; row < length; ++row)
-      need(row, {.kind = kVerify, .slot = span.slot, .drafts = row});
+      need(row, {.kind = span.defer ? kDefer : kVerify,
+                 .slot = span.slot,
+                 .drafts = row,
+                 .draft_buffer = span.draft_buffer});
   } else if (span.sample) {
     need(length - 1, {span.defer ? kDefer : kSample, span.slot, span.position + length});
   }

@@ -17,13 +17,14 @@ inline int live_state_slot(const RunnerLimits& limits, int slot) {
 
 // What becomes of one row's logits.
 struct Choice {
-  enum class Kind : uint8_t { kScore, kSample, kDefer, kVerify };
+  enum class Kind : uint8_t { kScore, kSample, kDefer, kVerify, kPropose };
 
   Kind kind = Kind::kSample;
   int slot = 0;
-  int position = 0;  // Of the token that is sampled.
-  Token known = 0;   // The token that is scored.
-  int drafts = 0;    // To verify: the drafts up to and including this row.
+  int position = 0;      // Of the token that is sampled.
+  Token known = 0;       // The token that is scored.
+  int drafts = 0;        // Those up to and including this row.
+  int draft_buffer = 0;  // See StepSpan.
 
   bool samples() const { return kind == Kind::kSample || kind == Kind::kVerify; }
 };
@@ -33,32 +34,53 @@ struct StateCopy {
   int from = 0;
 };
 
-inline constexpr int kMaxPasses = 3;  // In one step.
+// What a slot's earlier passes have left on the devices.
+struct SlotHistory {
+  int pages = 0;         // Entries of its block table.
+  bool drafted = false;  // Its last span had drafts.
+};
+
+// A span's drafts, as the host guessed them: see StepSpan::guess.
+struct HostGuess {
+  int slot = 0;
+  int position = 0;
+  int start = 0;  // In StepRows::guessed.
+  int drafts = 0;
+};
+
+inline constexpr int kMaxPasses = 3;  // Forward passes in one step.
 
 // Divides a step into its forward passes. Throws std::logic_error unless the spans are valid.
-// `pages_seen` counts the entries of each slot's block table that earlier passes had.
 std::vector<std::span<const StepSpan>> split_into_passes(std::span<const StepSpan> step,
                                                          const RunnerLimits& limits,
-                                                         std::span<const int> pages_seen);
+                                                         std::span<const SlotHistory> slots);
 
 class StepRows {
  public:
   // The vectors keep their capacity. With `pad`, a pass that could replay a graph is filled to its
   // bucket with idle rows. They use the slot, the pages and the state slot just past the limits.
-  void assign(std::span<const StepSpan> pass, const RunnerLimits& limits, std::span<int> pages_seen,
-              bool pad);
+  void assign(std::span<const StepSpan> pass, const RunnerLimits& limits,
+              std::span<SlotHistory> slots, bool pad);
+  // The drafter's step that proposes draft number `depth`, from 0, for the spans that have one.
+  void assign_draft_step(std::span<const StepSpan> pass, int depth, const RunnerLimits& limits,
+                         std::span<SlotHistory> slots, bool pad);
 
   Phase phase = Phase::kPrefill;
-  std::vector<BatchSpan> spans;  // Without their device_position, which is each stage's own.
+  std::vector<BatchSpan>
+      spans;  // Without their pointers to device memory, which are each stage's own.
+  std::vector<int> after_drafts;  // Those of them whose slot's last span had drafts.
   std::vector<Token> tokens;
+  std::vector<HostGuess> guesses;
+  std::vector<Token> guessed;
   std::vector<int32_t> needed;       // The rows that need logits,
   std::vector<Token> needed_tokens;  // their tokens,
   std::vector<Choice> choices;       // and what to do with each that is not idle.
   // Copied after the step. Ops write the other checkpoints.
   std::vector<StateCopy> end_checkpoints;
-  bool has_graph = false;  // Every span is one decoded token that samples, and they fill a bucket.
+  bool has_graph = false;  // Each span samples after one decoded token, and the rows fill a bucket.
   bool scoring = false;
   bool verifies = false;
+  bool has_drafts = false;
 
  private:
   struct Lists {
@@ -66,9 +88,9 @@ class StepRows {
     std::vector<StateCheckpoint> checkpoints;
   };
 
-  void add_span(const StepSpan& span, int state_slot, int& pages_seen);
+  void add_span(const StepSpan& span, int state_slot, SlotHistory& history);
   void add_rows(const StepSpan& span, const RunnerLimits& limits);
-  void add_idle_row(const RunnerLimits& limits, int& pages_seen);
+  void add_idle_span(int rows, const RunnerLimits& limits, SlotHistory& history);
 
   std::vector<Lists> lists_;  // The storage that each of `spans` points into.
 };

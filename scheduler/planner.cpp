@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <functional>
+#include <numeric>
 #include <span>
 
 namespace tessera {
@@ -118,20 +119,22 @@ bool pages_will_return(const Snapshot& now) {
          });
 }
 
-// Adds drafts to the decodes in `spans`, by rank, and returns their number. They take only pages
-// that every decode has left, and leave half of the busy budget to prefill.
-int add_drafts(const Snapshot& now, std::span<PlannedSpan> spans, int pages,
+// Adds up to `rows` drafts to the decodes in `spans`, and returns their number. They take only
+// pages that every decode has left, by rank, and leave half of the busy budget to prefill.
+int add_drafts(const Snapshot& now, std::span<PlannedSpan> spans, int pages, int rows,
                const RunnerLimits& limits) {
-  const int rows = std::max(limits.busy_step_tokens / 2 - static_cast<int>(spans.size()), 0);
-  int added = 0;
-  for (PlannedSpan& span : spans) {
-    const RunningView& seq = now.running[span.sequence];
-    if (seq.draft_pages > pages) continue;
+  rows = std::min(rows, limits.busy_step_tokens / 2 - static_cast<int>(spans.size()));
+  if (rows <= 0 || limits.max_drafts == 0) return 0;
+  std::vector<DraftOffer> offers(spans.size());
+  for (int i = 0, buffers = now.draft_buffers; i < std::ssize(spans); ++i) {
+    const RunningView& seq = now.running[spans[i].sequence];
+    if (seq.draft_pages > pages || (seq.defers_drafts && buffers-- <= 0)) continue;
     pages -= seq.draft_pages;
-    span.drafts = std::min(seq.drafts, rows - added);
-    added += span.drafts;
+    offers[i] = seq.drafts;
   }
-  return added;
+  const std::vector<int> drafts = plan_drafts(offers, rows, now.draft_cost, limits).drafts;
+  for (size_t i = 0; i < spans.size(); ++i) spans[i].drafts = drafts[i];
+  return std::reduce(drafts.begin(), drafts.end());
 }
 
 // Gives up to `rows` rows of the decode pass to replays, by rank, and returns how many they took.
@@ -181,8 +184,10 @@ StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
     }
   }
 
-  int decodes = static_cast<int>(plan.spans.size()) + add_drafts(now, plan.spans, pages, limits);
-  decodes += add_replays(now, plan.spans, limits.decode_rows() - decodes);
+  const auto sampled = static_cast<int>(plan.spans.size());
+  int decodes = sampled + add_replays(now, plan.spans, limits.decode_rows() - sampled);
+  decodes += add_drafts(now, std::span(plan.spans).first(sampled), pages,
+                        limits.verify_rows() - decodes, limits);
   Budget budget(limits, decodes, token_is_awaited(now));
   const std::vector<int> order = prefill_order(now);
   for (const int i : order) {

@@ -9,6 +9,7 @@
 
 #include "kvcache/checkpoint_store.h"
 #include "runtime/runner.h"
+#include "scheduler/speculation/draft_planner.h"
 
 namespace tessera {
 
@@ -25,9 +26,10 @@ struct RunningView {
   bool deferred = false;  // Its sampling is deferred: nothing is unscheduled until its mask comes.
   // Steps launched since its own last one.
   int64_t idle_steps = std::numeric_limits<int>::max();
-  bool scoring = false;  // Its prompt is scored.
-  int drafts = 0;        // The most that may follow its decoded token,
-  int draft_pages = 0;   // and the pages that they take beyond next_pages.
+  bool scoring = false;        // Its prompt is scored.
+  DraftOffer drafts;           // Those that may follow its decoded token,
+  int draft_pages = 0;         // the pages that they take beyond next_pages,
+  bool defers_drafts = false;  // and whether they take a buffer while they wait for masks.
   // After a pre-emption: its unscheduled tokens are ones that it generated, to be decoded again.
   bool replaying = false;
   int pages = 0;  // That it holds.
@@ -37,6 +39,8 @@ struct Snapshot {
   std::vector<RunningView> running;  // By rank: the highest priority first.
   int available_pages = 0;
   bool pages_returning = false;  // A sequence has left, and its last step is still in flight.
+  int draft_buffers = 0;         // Those that are free.
+  DraftCost draft_cost;
 };
 
 // A queued sequence, for which there is a free slot.

@@ -4,11 +4,25 @@
 #include <stdexcept>
 
 namespace tessera {
+namespace {
+
+std::optional<TimedStep> timed_step(std::span<const StepSpan> spans) {
+  TimedStep step{.sequences = static_cast<int>(spans.size())};
+  for (const StepSpan& span : spans) {
+    if (span.phase == Phase::kPrefill || span.tokens.size() > 1) return std::nullopt;
+    step.drafts += span.drafts;
+    step.drafter_steps = std::max(step.drafter_steps, span.neural_drafts());
+  }
+  return step;
+}
+
+}  // namespace
 
 Scheduler::Scheduler(Runner& runner, int page_tokens)
     : runner_(runner),
       limits_(runner.limits()),
-      cache_(limits_.pages, page_tokens, limits_.retention, limits_.prompts_reuse_replies) {
+      cache_(limits_.pages, page_tokens, limits_.retention, limits_.prompts_reuse_replies),
+      speculator_(limits_) {
   for (int slot = limits_.slots - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
 
@@ -32,8 +46,8 @@ Iteration Scheduler::advance(bool patient) {
   if (!in_flight_.empty() && (forward_steps_in_flight() >= limits_.depth || runner_.ready()))
     return collect_step();
 
-  const bool mask_due = std::ranges::any_of(
-      running_, [](const SequencePtr& seq) { return seq->deferred && !seq->has_mask(); });
+  match_drafts();
+  const bool mask_due = std::ranges::any_of(running_, &Sequence::awaits_masks);
   const bool hold_back = mask_due && patient && forward_steps_in_flight() > 0;
   if (!hold_back && (sample_deferred() || launch_step())) return Iteration::kOther;
   // A mask follows from the token before it, which may have yet to be collected.
@@ -68,21 +82,15 @@ Snapshot Scheduler::snapshot() const {
   now.running.reserve(running_.size());
   for (const SequencePtr& seq : running_) {
     const int unscheduled = seq->unscheduled(limits_.retention);
-    const int drafts = std::min(seq->draft_capacity(limits_.retention), limits_.max_drafts);
-    const auto pages_for = [&](int rows) {
-      return cache_.cost(seq->table, seq->scheduled() + rows);
-    };
     RunningView view{.position = seq->committed,
                      .unscheduled = unscheduled,
                      .decoding = seq->decoding && unscheduled > 0,
-                     .next_pages = pages_for(1),
+                     .next_pages = cache_.cost(seq->table, seq->scheduled() + 1),
                      .will_grow = cache_.cost(seq->table, seq->final_length()) > 0,
                      .passed_over = seq->passed_over,
-                     .deferred = seq->deferred,
+                     .deferred = seq->deferred.has_value(),
                      .idle_steps = totals_.steps - 1 - seq->last_step,
                      .scoring = seq->scores != nullptr,
-                     .drafts = drafts,
-                     .draft_pages = pages_for(1 + drafts) - pages_for(1),
                      .replaying = !seq->decoding && seq->phase() == Phase::kDecode,
                      .pages = static_cast<int>(seq->table.pages.size())};
     if (seq->awaited_position > seq->committed) {
@@ -119,7 +127,9 @@ bool Scheduler::launch_step() {
   StepPlan plan;
   while (true) {
     if (std::exchange(may_admit_, false)) admit();
-    plan = plan_step(snapshot(), limits_);
+    Snapshot now = snapshot();
+    offer_drafts(now);
+    plan = plan_step(now, limits_);
     if (!plan.preempt) break;
     ++totals_.preemptions;
     vacate(SequencePtr(running_[*plan.preempt]));
@@ -138,17 +148,24 @@ bool Scheduler::launch_step() {
   std::vector<StepSpan> spans;
   std::vector<std::vector<StateCheckpoint>> checkpoints;
   checkpoints.reserve(plan.spans.size());
-  auto& launched = in_flight_.emplace_back(InFlightStep{.forward = true}).spans;
+  InFlightStep& step = in_flight_.emplace_back(InFlightStep{.forward = true});
   for (const auto [index, tokens, drafts] : plan.spans) {
-    checkpoints.push_back(prepare_cache(*running_[index], tokens + drafts));
-    StepSpan& span = spans.emplace_back(take_span(*running_[index], tokens, drafts));
+    Sequence& seq = *running_[index];
+    checkpoints.push_back(prepare_cache(seq, tokens + drafts));
+    StepSpan& span = spans.emplace_back(take_span(seq, tokens, drafts));
     span.checkpoints = checkpoints.back();
-    launched.push_back({running_[index], span.position, static_cast<int>(span.score.size()),
-                        span.sample && !span.defer, drafts});
+    step.spans.push_back({.seq = running_[index],
+                          .position = span.position,
+                          .scored = static_cast<int>(span.score.size()),
+                          .sampled = span.sample && !span.defer,
+                          .drafts = span.defer ? 0 : drafts,
+                          .neural = seq.drafts.neural,
+                          .deferred_drafts = span.defer ? drafts : 0});
   }
+  step.timed = timed_step(spans);
   runner_.launch(spans);
   ++totals_.steps;
-  for (const LaunchedSpan& span : launched) {
+  for (const LaunchedSpan& span : step.spans) {
     Sequence& seq = *span.seq;
     cache_.slide(seq.table, seq.committed);
     publish(seq);
@@ -156,6 +173,24 @@ bool Scheduler::launch_step() {
       cache_.mark_turn(seq.table, seq.prompt_length - kPromptTail);
   }
   return true;
+}
+
+void Scheduler::offer_drafts(Snapshot& now) {
+  const auto decodes =
+      static_cast<int>(std::ranges::count(now.running, true, &RunningView::decoding));
+  if (limits_.max_drafts == 0 || decodes == 0) return;
+  now.draft_buffers = static_cast<int>(free_draft_buffers().size());
+  now.draft_cost =
+      speculator_.costs().cost((decodes + limits_.concurrent_steps - 1) / limits_.concurrent_steps);
+  for (size_t i = 0; i < running_.size(); ++i) {
+    Sequence& seq = *running_[i];
+    RunningView& view = now.running[i];
+    if (!view.decoding) continue;
+    view.drafts = speculator_.offer(seq, decodes);
+    view.draft_pages =
+        cache_.cost(seq.table, seq.scheduled() + 1 + view.drafts.count) - view.next_pages;
+    view.defers_drafts = view.drafts.count > 0 && seq.needs_mask(view.drafts.count);
+  }
 }
 
 // Allocates the pages for a sequence's next rows, and returns the state checkpoints among them.
@@ -189,6 +224,10 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens, int drafts) {
     span.score = std::span(seq.tokens).subspan(seq.committed + 1, tokens - (span.sample ? 1 : 0));
   }
 
+  if (drafts > 0 && !seq.drafts.neural)
+    span.guess = std::span(seq.drafts.guess).first(seq.unverified + drafts);
+  if (span.sample && seq.needs_mask(tokens - 1 + drafts)) defer(seq, span);
+
   tokens_launched_ += tokens;
   if (!seq.decoding) totals_.prompt_tokens += tokens;
   seq.committed = end;
@@ -196,50 +235,25 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens, int drafts) {
   seq.last_step = totals_.steps;
   ++seq.steps_in_flight;
   if (span.sample) {
-    span.defer = seq.deferred = seq.matcher && seq.matcher->needs_mask(end - seq.prompt_length);
     seq.samples_in_flight += span.defer ? 0 : 1;
     seq.decoding = true;
   }
   return span;
 }
 
-// Launches the deferred samples whose masks are ready. False if there are none.
-bool Scheduler::sample_deferred() {
-  if (sampling_steps_in_flight() >= limits_.depth) return false;
-  InFlightStep step;
-  for (const SequencePtr& seq : running_) {
-    if (!seq->deferred || !seq->has_mask()) continue;
-    if (const std::optional<std::string>& error = seq->matcher->error()) {
-      fail_request(*seq, "the reply could not be constrained: " + *error);
-      return true;
-    }
-    step.spans.push_back({.seq = seq, .sampled = true});
-  }
-  if (step.spans.empty()) return false;
-
-  std::vector<DeferredSample> samples;
-  for (const LaunchedSpan& span : step.spans) {
-    Sequence& seq = *span.seq;
-    samples.push_back({seq.slot, seq.committed, seq.matcher->mask()});
-    seq.deferred = false;
-    ++seq.samples_in_flight;
-    ++seq.steps_in_flight;
-  }
-  in_flight_.push_back(std::move(step));
-  runner_.sample_deferred(samples);
-  return true;
-}
-
 Iteration Scheduler::collect_step() {
   if (in_flight_.empty()) throw std::logic_error("no request can be scheduled");
   const StepResult result = runner_.collect();
-  const InFlightStep step = std::move(in_flight_.front());
+  InFlightStep step = std::move(in_flight_.front());
   in_flight_.pop_front();
   totals_.tiles.visited += result.tiles.visited;
   totals_.tiles.skipped += result.tiles.skipped;
+  if (step.timed) step.timed->seconds = result.seconds;
+  if (step.forward) speculator_.costs().add(step.timed);
 
   size_t next = 0;
   size_t verified = 0;
+  std::span<const Token> deferred_drafts = result.deferred_drafts;
   for (const LaunchedSpan& span : step.spans) {
     const int accepted = span.drafts > 0 ? result.accepted.at(verified++) : 0;
     const size_t count = span.scored + (span.sampled ? 1 : 0) + accepted;
@@ -247,6 +261,9 @@ Iteration Scheduler::collect_step() {
     Sequence& seq = *span.seq;
     seq.unverified -= span.drafts;
     seq.committed += accepted;
+    if (span.deferred_drafts > 0 && seq.deferred) seq.deferred->arrive(deferred_drafts);
+    deferred_drafts = deferred_drafts.subspan(span.deferred_drafts);
+    if (span.sampled && !seq.ended) count_drafts(span, accepted);
     if (!seq.ended) accept(span, std::span(result.samples).subspan(next, count));
     next += count;
     seq.samples_in_flight -= span.sampled ? 1 : 0;
@@ -267,12 +284,20 @@ void Scheduler::accept(const LaunchedSpan& span, std::span<const SampleResult> s
     if (span.position + i == std::ssize(*seq.scores)) seq.scores->push_back(samples[i]);
     may_admit_ = true;
   }
-  for (const SampleResult& sample : samples.subspan(span.scored)) {
-    if (!seq.ended) emit(span.seq, sample);
+  for (size_t i = span.scored; i < samples.size() && !seq.ended; ++i)
+    emit(span.seq, samples[i], i + 1 < samples.size());
+}
+
+void Scheduler::count_drafts(const LaunchedSpan& span, int accepted) {
+  speculator_.observe(*span.seq, span.neural ? span.drafts : 0, accepted);
+  span.seq->drafted_tokens += span.drafts;
+  for (int i = 0; i < span.drafts; ++i) {
+    ++totals_.drafted.at(i);
+    if (i < accepted) ++totals_.accepted.at(i);
   }
 }
 
-void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample) {
+void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample, bool was_drafted) {
   Update update{.choice = seq->choice, .time = Clock::now()};
   if (!seq->first_token) {
     seq->first_token = update.time;
@@ -282,6 +307,8 @@ void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample) {
   if (seq->max_tokens > 0) {
     update.token = sample;
     seq->tokens.push_back(sample.token);
+    if (seq->drafts.lookup) seq->drafts.lookup->add(sample.token);
+    seq->accepted_tokens += was_drafted ? 1 : 0;
     ++totals_.generated_tokens;
     publish(*seq);
   }
@@ -328,7 +355,8 @@ void Scheduler::fail_request(const Sequence& culprit, const std::string& error) 
 // The slot and its window are free at once, and the pages when the sequence's last step retires.
 void Scheduler::vacate(const SequencePtr& seq) {
   cache_.stop(seq->table);
-  seq->deferred = false;
+  if (seq->deferred) seq->unverified -= seq->deferred->drafts;
+  seq->deferred.reset();
   free_slots_.push_back(std::exchange(seq->slot, Sequence::kNoSlot));
   std::erase(running_, seq);
   leaving_.push_back(seq);

@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -51,12 +52,15 @@ class Scheduler {
     int position = 0;
     int scored = 0;
     bool sampled = false;
-    int drafts = 0;
+    int drafts = 0;       // Those that this step verifies.
+    bool neural = false;  // They are the drafter's.
+    int deferred_drafts = 0;
   };
 
   struct InFlightStep {
     bool forward = false;  // Otherwise the step only samples deferred tokens.
     std::vector<LaunchedSpan> spans;
+    std::optional<TimedStep> timed;
   };
 
   Snapshot snapshot() const;
@@ -71,12 +75,18 @@ class Scheduler {
   void start(const SequencePtr& seq, Hit hit);
 
   bool launch_step();
+  void offer_drafts(Snapshot& now);
   StepSpan take_span(Sequence& seq, int tokens, int drafts);
   std::vector<StateCheckpoint> prepare_cache(Sequence& seq, int rows);
-  bool sample_deferred();
   Iteration collect_step();
   void accept(const LaunchedSpan& span, std::span<const SampleResult> samples);
-  void emit(const SequencePtr& seq, const SampleResult& sample);
+  void count_drafts(const LaunchedSpan& span, int accepted);
+  void emit(const SequencePtr& seq, const SampleResult& sample, bool was_drafted);
+
+  void defer(Sequence& seq, StepSpan& span);
+  std::vector<int> free_draft_buffers() const;
+  void match_drafts();
+  bool sample_deferred();
 
   void publish(Sequence& seq);
   Outcome end(const SequencePtr& seq, Finish finish);
@@ -88,6 +98,7 @@ class Scheduler {
   Runner& runner_;
   const RunnerLimits limits_;
   KvCache cache_;
+  Speculator speculator_;
   std::vector<int> free_slots_;
 
   // A sequence is in one of these four. Those leaving have no slot, but steps in flight.

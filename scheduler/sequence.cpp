@@ -21,6 +21,8 @@ void validate(const Request& request, const RunnerLimits& limits) {
   require(sampling.logprobs >= 0 || !request.score_prompt, "scoring a prompt needs logprobs");
   require(std::ranges::all_of(sampling.bias, in_vocabulary, &std::pair<Token, float>::first),
           "a biased token is outside the vocabulary");
+  require(std::ranges::all_of(request.prediction, in_vocabulary),
+          "a predicted token is outside the vocabulary");
   for (const auto& prompt : request.prompts) {
     require(!prompt.empty(), "a prompt is empty");
     require(std::ssize(prompt) + std::min(request.max_tokens, 1) <= limits.context,
@@ -49,9 +51,12 @@ int Sequence::unscheduled(const Retention& retention) const {
   return std::min(known() + samples_in_flight, final_length()) - committed;
 }
 
-// A grammar's mask serves one row, so a constrained sequence has no drafts.
 int Sequence::draft_capacity(const Retention& retention) const {
-  return decoding && !matcher ? std::max(draft_horizon(retention) - scheduled() - 1, 0) : 0;
+  return decoding ? std::max(draft_horizon(retention) - scheduled() - 1, 0) : 0;
+}
+
+bool Sequence::needs_mask(int more_rows) const {
+  return matcher && matcher->needs_mask(scheduled() + 1 + more_rows - prompt_length);
 }
 
 std::span<const Token> Sequence::reusable() const {
@@ -70,6 +75,8 @@ Outcome Sequence::outcome(Finish finish) const {
   return {.finish = finish,
           .cached_tokens = cached_tokens,
           .generated_tokens = generated(),
+          .drafted_tokens = drafted_tokens,
+          .accepted_tokens = accepted_tokens,
           .queue_seconds = seconds(submitted, admitted.value_or(now)),
           .prompt_seconds = seconds(admitted.value_or(now), first_token.value_or(now)),
           .generation_seconds = seconds(first_token.value_or(now), now)};
@@ -86,6 +93,7 @@ std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& lim
   const auto origin = std::make_shared<GrammarMatcher::Origin>();
   origin->constraint = shared->constraint;
 
+  const int max_forced = limits.drafting.lookup && limits.max_drafts > 0 ? kMaxDrafts : 0;
   std::vector<SequencePtr> sequences;
   for (const auto& prompt : shared->prompts) {
     seq.tokens = TokenHistory(prompt);
@@ -94,7 +102,7 @@ std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& lim
     if (shared->score_prompt) seq.scores = std::make_shared<std::vector<SampleResult>>();
     for (int i = 0; i < shared->choices; ++i, ++seq.choice) {
       if (shared->constraint && shared->max_tokens > 0)
-        seq.matcher = std::make_shared<GrammarMatcher>(origin, limits.vocab);
+        seq.matcher = std::make_shared<GrammarMatcher>(origin, limits.vocab, max_forced);
       sequences.push_back(std::make_shared<Sequence>(seq));
     }
   }

@@ -12,6 +12,7 @@
 #include "scheduler/channel.h"
 #include "scheduler/constraints/grammar_matcher.h"
 #include "scheduler/request.h"
+#include "scheduler/speculation/speculator.h"
 
 namespace tessera {
 
@@ -43,6 +44,23 @@ struct Rank {
   auto operator<=>(const Rank&) const = default;
 };
 
+// A span whose logits have yet to be sampled.
+struct Deferral {
+  enum class Drafts : uint8_t { kOnDevice, kArrived, kMatched };
+
+  int drafts = 0;
+  bool neural = false;
+  int buffer = 0;  // See StepSpan::draft_buffer.
+  // The drafts come with the span's step, and then go to the grammar matcher.
+  Drafts stage = Drafts::kMatched;
+  std::vector<Token> tokens;
+
+  void arrive(std::span<const Token> first) {
+    tokens.assign(first.begin(), first.begin() + drafts);
+    stage = Drafts::kArrived;
+  }
+};
+
 struct Sequence {
   static constexpr int kNoSlot = -1;
 
@@ -59,6 +77,7 @@ struct Sequence {
   std::shared_ptr<std::vector<SampleResult>> scores;  // Of the prompt; its choices share them.
   MatcherPtr matcher;                                 // If it has a constraint.
   bool ended = false;
+  DraftState drafts;
 
   // Its progress on the device.
   int slot = kNoSlot;
@@ -67,8 +86,8 @@ struct Sequence {
   int unverified = 0;  // Drafts in flight.
   int steps_in_flight = 0;
   int samples_in_flight = 0;
-  bool decoding = false;  // It has launched its last known token in this slot.
-  bool deferred = false;  // Its last span's logits have yet to be sampled.
+  bool decoding = false;             // It has launched its last known token in this slot.
+  std::optional<Deferral> deferred;  // Its last span.
   int passed_over = 0;
   int64_t last_step = -1;  // The number of the last forward pass that it was in.
 
@@ -82,6 +101,8 @@ struct Sequence {
 
   // For its Outcome.
   int cached_tokens = 0;
+  int drafted_tokens = 0;
+  int accepted_tokens = 0;
   Clock::time_point submitted;
   std::optional<Clock::time_point> admitted, first_token;
 
@@ -98,7 +119,16 @@ struct Sequence {
   int unscheduled(const Retention& retention) const;
   int draft_capacity(const Retention& retention) const;
   bool scoring() const { return scores && std::ssize(*scores) < prompt_length - 1; }
-  bool has_mask() const { return samples_in_flight == 0 && matcher->ready(); }
+  // Whether its next span, with so many rows after the first, may have to wait for a mask.
+  bool needs_mask(int more_rows) const;
+  bool matcher_is_current() const { return samples_in_flight == 0 && matcher->ready(); }
+  bool has_masks() const {
+    return deferred && deferred->stage == Deferral::Drafts::kMatched && matcher_is_current();
+  }
+  // Whether only the grammar matcher keeps its deferred span from being sampled.
+  bool awaits_masks() const {
+    return deferred && deferred->stage != Deferral::Drafts::kOnDevice && !has_masks();
+  }
   // The leading tokens that may come from the prefix cache: those whose logits are not needed.
   std::span<const Token> reusable() const;
 

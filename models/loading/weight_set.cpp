@@ -53,13 +53,34 @@ void load_arrays(std::deque<ArrayWeight<T>>& arrays, const Placement& placement,
 }  // namespace
 
 WeightSet::WeightSet(const ModelFiles& files, std::optional<TensorType> quantise)
-    : files_(&files), quantise_(quantise) {
-  if (!quantise) return;
-  const auto found = std::ranges::find_if(files.tensors(), is_quantised, &StoredTensor::type);
-  if (found != files.tensors().end())
-    refuse(files.path(),
+    : files_(&files), model_files_(&files), quantise_(quantise) {
+  refuse_quantised();
+}
+
+void WeightSet::refuse_quantised() const {
+  if (!quantise_) return;
+  const auto found = std::ranges::find_if(files_->tensors(), is_quantised, &StoredTensor::type);
+  if (found != files_->tensors().end())
+    refuse(files_->path(),
            "the model is already quantised (tensor {} is {}), so leave out --quantize",
            quote(found->name), traits_of(found->type).name);
+}
+
+void WeightSet::begin_drafter(const ModelFiles& files) {
+  files_ = &files;
+  drafts_ = true;
+  refuse_quantised();
+}
+
+// Vocabularies differ only in the unused tokens that pad them, so any rows will do for those.
+void WeightSet::resize_drafter_vocabulary(int vocab) {
+  for (MatrixWeight& matrix : matrices_) {
+    if (!matrix.drafts || !matrix.by_token) continue;
+    const HostMatrix table = matrix.parts.front();
+    matrix.parts = {some_rows(table, 0, std::min(vocab, table.rows))};
+    if (const int missing = vocab - table.rows; missing > 0)
+      matrix.parts.push_back(some_rows(table, table.rows - missing, missing));
+  }
 }
 
 bool WeightSet::has(const Name& name) const {
@@ -123,8 +144,8 @@ const MatrixWeight* WeightSet::matrix(int inputs, const std::vector<Part>& stack
 
 const MatrixWeight* WeightSet::stack(std::vector<HostMatrix> parts) {
   const std::optional<TensorType> convert = quantised_type(parts.front().cols);
-  return &matrices_.emplace_back(
-      MatrixWeight{.layer = layer_, .parts = std::move(parts), .convert = convert});
+  return &matrices_.emplace_back(MatrixWeight{
+      .layer = layer_, .parts = std::move(parts), .convert = convert, .drafts = drafts_});
 }
 
 const MatrixWeight* WeightSet::gated_matrix(int inputs, const Part& gate, const Part& up,
@@ -164,12 +185,13 @@ const MatrixWeight* WeightSet::tied_to(const MatrixWeight& embedding) {
   MatrixWeight& weight = matrices_.emplace_back(embedding);
   weight.layer = layer_;
   weight.tied_to = &embedding;
+  weight.drafts = drafts_;
   return &weight;
 }
 
 const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int top_k,
                                        Activation activation) {
-  return &experts_.emplace_back(ExpertWeight{layer_, std::move(parts), top_k, activation});
+  return &experts_.emplace_back(ExpertWeight{layer_, std::move(parts), top_k, activation, drafts_});
 }
 
 const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int cols,
@@ -290,22 +312,41 @@ size_t WeightSet::bytes() const {
   return total;
 }
 
+size_t WeightSet::bytes_per_token(bool drafter) const {
+  size_t total = 0;
+  for (const MatrixWeight& matrix : matrices_)
+    if (matrix.drafts == drafter && !matrix.by_token)
+      total += bytes_as(matrix.convert, matrix.parts, 1, false);
+  for (const ExpertWeight& experts : experts_)
+    if (experts.drafts == drafter) total += experts.top_k * expert_bytes(experts, false);
+  return total;
+}
+
+size_t WeightSet::expert_bytes(const ExpertWeight& experts, bool on_gpu) const {
+  const auto& [gate, up, down] = experts.parts.front();
+  const auto count = static_cast<int>(experts.parts.size());
+  return (bytes_as(quantised_type(up.cols), {gate, up}, count, on_gpu) +
+          bytes_as(quantised_type(down.cols), {down}, count, on_gpu)) /
+         count;
+}
+
 WeightSizes WeightSet::sizes(bool on_gpu) const {
   WeightSizes sizes{std::vector<WeightSizes::Layer>(layer_ + 1)};
   for (const MatrixWeight& matrix : matrices_) {
     WeightSizes::Layer& layer = sizes.layers[matrix.layer];
     const size_t bytes = bytes_as(matrix.convert, matrix.parts, 1, on_gpu);
     (matrix.tied_to != nullptr ? sizes.tied : layer.bytes) += bytes;
-    if (!matrix.by_token) layer.read_bytes += bytes;
+    if (!matrix.by_token && !matrix.drafts) layer.read_bytes += bytes;
   }
   for (const ExpertWeight& experts : experts_) {
     WeightSizes::Layer& layer = sizes.layers[experts.layer];
-    const auto& [gate, up, down] = experts.parts.front();
+    if (experts.drafts) {
+      layer.bytes += experts.parts.size() * expert_bytes(experts, on_gpu);
+      continue;
+    }
+    const HostMatrix& gate = experts.parts.front().gate;
     layer.experts = {static_cast<int>(experts.parts.size()), experts.top_k, gate.cols, gate.rows};
-    const int count = layer.experts.count;
-    layer.expert_bytes = (bytes_as(quantised_type(up.cols), {gate, up}, count, on_gpu) +
-                          bytes_as(quantised_type(down.cols), {down}, count, on_gpu)) /
-                         count;
+    layer.expert_bytes = expert_bytes(experts, on_gpu);
   }
   for (const VectorWeight& vector : vectors_)
     sizes.layers[vector.layer].bytes += std::span(vector.values).size_bytes();
@@ -332,7 +373,7 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
   }
   for (ExpertWeight& experts : experts_) {
     std::vector<bool> held(experts.parts.size(), false);
-    if (placement.remote_experts(experts.layer) > 0) {
+    if (!experts.drafts && placement.remote_experts(experts.layer) > 0) {
       held = placement.remote[experts.layer];
       experts.remote = load(experts, held, *devices.back(), quantiser);
     }
@@ -341,13 +382,14 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
   }
   load_arrays(vectors_, placement, devices);
   load_arrays(tables_, placement, devices);
+  model_files_->require_unchanged();
   files_->require_unchanged();
   forget_files();
 }
 
 // The files may be closed once the weights have loaded. The shapes stay.
 void WeightSet::forget_files() {
-  files_ = nullptr;
+  files_ = model_files_ = nullptr;
   accounted_for_.clear();
   for (MatrixWeight& matrix : matrices_)
     for (HostMatrix& part : matrix.parts) part.data = nullptr;

@@ -30,6 +30,7 @@ struct MatrixWeight {
   bool by_token = false;                  // It has a row for each token.
   bool precise = false;                   // HostMatrix::precise
   const MatrixWeight* tied_to = nullptr;  // Shared instead of loaded, if it is on the same device.
+  bool drafts = false;                    // It is the drafter's.
   std::shared_ptr<Matrix> loaded;
 };
 
@@ -38,6 +39,7 @@ struct ExpertWeight {
   std::vector<HostExpert> parts;
   int top_k = 0;
   Activation activation;
+  bool drafts = false;  // They are the drafter's, and stay together.
   std::unique_ptr<Experts> loaded;
   std::unique_ptr<Experts> remote;  // Those on the second device, if there are any.
 };
@@ -111,7 +113,11 @@ class WeightSet {
   bool identical(const Name& a, const Name& b) const;
 
   // What is asked for from here on goes to the device of this layer.
-  void begin_layer(int layer) { layer_ = layer; }
+  void begin_layer(int layer) { layer_ = drafts_ ? layer_ : layer; }
+  // From here on, a drafter is read from `files`, and all of it goes with the present layer.
+  void begin_drafter(const ModelFiles& files);
+  // Cuts or pads the drafter's embedding and LM head to its target's vocabulary.
+  void resize_drafter_vocabulary(int vocab);
   const MatrixWeight* matrix(int inputs, const std::vector<Part>& stacked);
   const MatrixWeight* stack(std::vector<HostMatrix> parts);  // Of rows from take().
   const MatrixWeight* gated_matrix(int inputs, const Part& gate, const Part& up,
@@ -154,22 +160,28 @@ class WeightSet {
 
   int64_t parameters() const;
   size_t bytes() const;
+  // What a token reads of the model's layers, or of the drafter's.
+  size_t bytes_per_token(bool drafter) const;
   WeightSizes sizes(bool on_gpu = false) const;
   // There is a device for each row of `placement`. `threads` is as -t gives them.
   void load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
             int threads);
 
  private:
+  void refuse_quantised() const;
   void forget_files();
   const StoredTensor& require(const Name& name) const;
   const StoredTensor& claim(const Name& name, const std::vector<int64_t>& shape);
   std::optional<TensorType> quantised_type(int inputs) const;
+  size_t expert_bytes(const ExpertWeight& experts, bool on_gpu) const;  // Of each.
   std::unique_ptr<Experts> load(const ExpertWeight& experts, const std::vector<bool>& held,
                                 Device& device, Quantiser& quantiser) const;
 
-  const ModelFiles* files_;
+  const ModelFiles* files_;  // Those being read: the model's, or then the drafter's.
+  const ModelFiles* model_files_;
   std::optional<TensorType> quantise_;
   int layer_ = 0;
+  bool drafts_ = false;
   std::deque<MatrixWeight> matrices_;
   std::deque<ExpertWeight> experts_;
   std::deque<VectorWeight> vectors_;

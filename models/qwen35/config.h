@@ -31,7 +31,7 @@ struct Config {
   int hidden_size = 0;
   float eps = 0;
   std::vector<bool> recurrent;  // For each layer: Gated DeltaNet, or else attention.
-  int stored_layers = 0;  // Including the layers of multi-token prediction, which are not run.
+  int stored_layers = 0;        // Including the layers of multi-token prediction, which only draft.
 
   DeltaNet delta;  // Without its weights, as is the indexer.
   HeadShape heads;

@@ -1,19 +1,10 @@
-// Qwen3.5, 3.6 and 3.8, with the sublayers of sublayers.h. With N for RMSNorm:
-//
-//   x += delta_net(N(x)), or in every fourth layer attention(N(x))
-//   h = N(x);  x += Wdown (silu(Wgate h) * Wup h), or experts(h)
+// Qwen3.5, 3.6 and 3.8: the layers of layer.h, between an embedding and a norm.
 #include "models/family.h"
-#include "models/qwen35/sublayers.h"
+#include "models/qwen35/layer.h"
+#include "models/qwen35/mtp.h"
 
 namespace tessera::qwen35 {
 namespace {
-
-struct Layer {
-  NormWeight sequence_norm;
-  SequenceWeights sequence;
-  NormWeight ffn_norm;
-  FeedForwardWeights ffn;
-};
 
 class Qwen35 final : public Family {
  public:
@@ -26,13 +17,7 @@ class Qwen35 final : public Family {
     embedding_ = read.embedding();
     for (int index = 0; index < config_.layers(); ++index) {
       read.begin_layer(index);
-      layers_.push_back(
-          {read.norm(read.weight("attn_norm", "input_layernorm"), config_.hidden_size),
-           read.sequence(),
-           read.norm(read.weight("post_attention_norm", "post_attention_layernorm"),
-                     config_.hidden_size),
-           read.feed_forward()});
-      sublayers_.add_layer(layers_.back().sequence);
+      sublayers_.add_layer(layers_.emplace_back(read, config_).sequence);
     }
     output_norm_ = read.norm(read.global("output_norm.weight", "norm.weight"), config_.hidden_size);
     output_ = read.output(*embedding_);
@@ -43,23 +28,16 @@ class Qwen35 final : public Family {
   Tensor embed(Step& s) const override { return s.embed(*embedding_); }
 
   Tensor layer(Step& s, int index, Tensor x) const override {
-    const Layer& w = layers_[index];
-    const Tensor in = s.project(s.rms_norm(x, w.sequence_norm), *w.sequence.in);
-    const std::optional<Activations> mixed = sublayers_.mix_tokens(s, in, w.sequence);
-    if (!mixed) return x;
-    s.add_projection(x, *mixed, *w.sequence.out);
-
-    x = s.needed_rows(x);
-    const Normed h = s.rms_norm(x, w.ffn_norm);
-    if (w.ffn.routed)
-      sublayers_.experts(s, h, w.ffn, x, Write::kAdd);
-    else
-      s.add_projection(x, s.gated_linear(h, *w.ffn.gate_up), *w.ffn.down);
-    return x;
+    return layers_[index].run(s, sublayers_, x);
   }
 
   Tensor logits(Step& s, Tensor x) const override {
     return s.logits(s.rms_norm(x, output_norm_), *output_);
+  }
+
+  std::unique_ptr<Family> read_mtp_head(const Settings& settings,
+                                        WeightSet& weights) const override {
+    return read_mtp(settings, weights, {config_, shape_, *embedding_, output_norm_, *output_});
   }
 
  private:

@@ -38,7 +38,8 @@ Reader::Reader(const Settings& settings, const Config& config, WeightSet& weight
       config_(config),
       weights_(weights),
       gguf_(settings.format() == FileFormat::kGguf),
-      root_(find_root(weights)) {
+      root_(find_root(weights)),
+      mtp_root_(weights.has_any({"", "model.mtp."}) ? "model.mtp." : "mtp.") {
   for (const char* unused :
        {"model.visual.", "model.language_model.visual.", "visual.", "mtp.", "model.mtp."})
     weights.skip_all({"", unused});
@@ -54,8 +55,11 @@ Name Reader::global(const std::string& gguf, const std::string& safetensors) con
 }
 
 Name Reader::name(const std::string& gguf, const std::string& safetensors) const {
-  return global(fmt::format("blk.{}.{}", layer_, gguf),
-                fmt::format("layers.{}.{}", layer_, safetensors));
+  return {layer_.gguf + "." + gguf, layer_.safetensors + "." + safetensors};
+}
+
+Name Reader::mtp_weight(const std::string& gguf, const std::string& safetensors) const {
+  return {weight("nextn." + gguf, "").gguf, mtp_root_ + safetensors + ".weight"};
 }
 
 Name Reader::weight(const std::string& gguf, const std::string& safetensors) const {
@@ -106,14 +110,20 @@ const MatrixWeight* Reader::output(const MatrixWeight& embedding) {
 }
 
 void Reader::begin_layer(int index) {
-  layer_ = index;
+  layer_ = global(fmt::format("blk.{}", index), fmt::format("layers.{}", index));
+  recurrent_ = config_.recurrent[index];
   weights_.begin_layer(index);
+}
+
+void Reader::begin_mtp_layer() {
+  layer_ = {fmt::format("blk.{}", config_.layers()), mtp_root_ + "layers.0"};
+  recurrent_ = false;
 }
 
 SequenceWeights Reader::sequence() {
   SequenceWeights w;
   Stack in;
-  if (config_.recurrent[layer_]) {
+  if (recurrent_) {
     w.between = delta(in);
     w.out = weights_.matrix(config_.delta.shape.value_width(),
                             {{weight("ssm_out", "linear_attn.out_proj"), config_.hidden_size}});
@@ -216,7 +226,7 @@ FeedForwardWeights Reader::feed_forward() {
   const Name gate = weight("ffn_gate_inp_shexp", "mlp.shared_expert_gate");
   w.shared_gate =
       weights_.stack({weights_.take(gate, shape_among(gate, {{1, hidden_size}, {hidden_size}}))});
-  const Name experts{fmt::format("blk.{}", layer_), name("", "mlp.experts").safetensors};
+  const Name experts{layer_.gguf, name("", "mlp.experts").safetensors};
   w.routed = {{.matrix = weights_.float_matrix(hidden_size,
                                                {{weight("ffn_gate_inp", "mlp.gate"), shape.count}}),
                .renormalise = config_.renormalise},

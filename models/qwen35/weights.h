@@ -52,13 +52,16 @@ class Reader {
   // Called in the order of the model's layers.
   const MatrixWeight* embedding();
   void begin_layer(int index);
+  // In place of begin_layer(): the names that follow are those of the MTP head's layer.
+  void begin_mtp_layer();
   SequenceWeights sequence();
   FeedForwardWeights feed_forward();
   const MatrixWeight* output(const MatrixWeight& embedding);
 
   int vocab() const { return weights_.rows_of(embedding_name()); }
   Name global(const std::string& gguf, const std::string& safetensors) const;
-  Name name(const std::string& gguf, const std::string& safetensors) const;  // In the layer.
+  Name name(const std::string& gguf, const std::string& safetensors) const;        // In the layer.
+  Name mtp_weight(const std::string& gguf, const std::string& safetensors) const;  // Around it.
   Name weight(const std::string& gguf, const std::string& safetensors) const;
 
   NormWeight norm(const Name& name, int size, int streams = 1);
@@ -81,7 +84,9 @@ class Reader {
   WeightSet& weights_;
   bool gguf_;
   std::string root_;
-  int layer_ = 0;
+  std::string mtp_root_;
+  Name layer_;  // The start of its names.
+  bool recurrent_ = false;
 };
 
 }  // namespace tessera::qwen35

@@ -48,6 +48,15 @@ KvPage kv_page(const ModelShape& shape, const LayerShape& layer, CacheTypes type
 
 }  // namespace
 
+CacheBytes& CacheBytes::operator+=(const CacheBytes& other) {
+  return *this = {page + other.page, window_page + other.window_page, state + other.state,
+                  draft_log + other.draft_log, draft_state + other.draft_state};
+}
+
+bool drafts_on_copy(const ModelShape& drafter) {
+  return !drafter.reads_hidden && std::ranges::any_of(drafter.layers, &LayerShape::state_bytes);
+}
+
 CacheBytes cache_bytes(const ModelShape& shape, CacheTypes types,
                        std::optional<LayerRange> layers) {
   const auto [first, end] = layers.value_or(LayerRange{0, shape.layer_count()});
@@ -59,7 +68,10 @@ CacheBytes cache_bytes(const ModelShape& shape, CacheTypes types,
     bytes.state += state_bytes(layer);
     bytes.draft_log += layer.log_bytes;
   }
-  return bytes;
+  if (shape.drafter == nullptr || first == end || end < shape.layer_count()) return bytes;
+  const CacheBytes drafter = cache_bytes(*shape.drafter, types);
+  bytes.draft_state = drafts_on_copy(*shape.drafter) ? drafter.state : 0;
+  return bytes += drafter;
 }
 
 CacheMemory::CacheMemory(Device& device, const ModelShape& shape, LayerRange layers,

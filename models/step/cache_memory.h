@@ -23,9 +23,16 @@ struct CacheBytes {
   size_t window_page = 0;
   size_t state = 0;
   size_t draft_log = 0;
+  size_t draft_state = 0;  // Of the drafter: see drafts_on_copy().
+
+  CacheBytes& operator+=(const CacheBytes& other);
 };
 
-// By default, of all layers. Throws if the cache's types cannot hold the model's heads.
+// Drafting would advance a draft model's recurrent state, so it runs on a copy for each slot.
+bool drafts_on_copy(const ModelShape& drafter);
+
+// By default, of all layers. The last comes with the drafter's. Throws if the cache's types cannot
+// hold the model's heads.
 CacheBytes cache_bytes(const ModelShape& shape, CacheTypes types = {},
                        std::optional<LayerRange> layers = {});
 

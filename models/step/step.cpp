@@ -38,7 +38,8 @@ Step::Step(Device& device, const ModelShape& shape, const Workspace& workspace,
       workspace_(workspace),
       batches_(batches),
       cache_(cache),
-      inputs_(inputs) {}
+      inputs_(inputs),
+      residuals_made_(inputs.target_hidden.data == workspace.residuals.front().get() ? 1 : 0) {}
 
 // Ops.
 
@@ -162,6 +163,18 @@ Tensor Step::needed_rows(Tensor x) {
                               tensor_in(workspace_.carried[i].needed, inputs_.needed, cols)});
   }
   return leave_layers(x);
+}
+
+// The needed rows get the same bits as without a drafter, so they take the exit all the same.
+Tensor Step::needed_rows(Tensor x, const std::function<void(Tensor)>& finish) {
+  const bool all_alike = rows() == inputs_.needed && inputs_.phase == inputs_.exit_phase;
+  if (!inputs_.keeps_hidden || layer_ < inputs_.exit_layer || all_alike) return needed_rows(x);
+  const Tensor needed{new_residual(x.cols).data, inputs_.needed, x.cols};
+  device().run(GatherRowsOp{x, inputs_.needed_rows, needed});
+  finish(finished_ = x);
+  take_exit();
+  narrowed_ = true;
+  return needed;
 }
 
 Tensor Step::leave_layers(Tensor x) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 
 #include "kernels/device/device.h"
 #include "models/loading/weight_set.h"
@@ -27,6 +28,8 @@ struct StepInputs {
   Phase phase = Phase::kPrefill;
   Phase exit_phase = Phase::kDecode;   // Of the needed rows, from the exit to their logits.
   SplitMoe* remote_experts = nullptr;  // If a second device holds some.
+  bool keeps_hidden = false;           // A drafter reads every row after the last layer.
+  Tensor target_hidden;                // For that drafter: those rows.
 };
 
 // HeadTransform, in terms of weights that need not be loaded yet.
@@ -83,6 +86,9 @@ class Step {
   // after the layer. The phase changes there, even if every row is needed.
   bool output_is_needed() const { return layer_ < inputs_.exit_layer || inputs_.needed > 0; }
   Tensor needed_rows(Tensor x);
+  // The same, in a family whose drafter reads hidden states. For its sake, finish(x) may also be
+  // called: it runs the rest of the last layer on all rows, in place.
+  Tensor needed_rows(Tensor x, const std::function<void(Tensor)>& finish);
 
   // Workspace memory, with a row for each of rows().
 
@@ -107,6 +113,9 @@ class Step {
   BatchLimits limits() const;  // Those that the workspace was sized for.
   const Token* tokens() const { return narrowed_ ? inputs_.needed_tokens : inputs_.tokens; }
   const Token* chosen() const { return inputs_.chosen; }
+  // For a drafter that follows its target's pass: the target's last residual stream, which lasts
+  // until the second that this step makes. Empty while it drafts.
+  Tensor target_hidden() const { return inputs_.target_hidden; }
   SplitMoe* remote_experts() const { return inputs_.remote_experts; }
   // The current layer's.
   const Batch& batch() const;
@@ -118,7 +127,9 @@ class Step {
 
   void enter_layer(int index) { layer_ = index; }
   Tensor leave_layers(Tensor x);  // Gives the rows that need logits.
-  void flush();                   // Enqueues add_normed()'s deferred sum.
+  // Every row after the last layer, which returned `x`. It needs StepInputs::keeps_hidden.
+  Tensor all_rows(Tensor x) const { return finished_.data != nullptr ? finished_ : x; }
+  void flush();  // Enqueues add_normed()'s deferred sum.
 
  private:
   // A residual stream that nothing has computed yet.
@@ -139,8 +150,9 @@ class Step {
   int layer_ = 0;
   bool exited_ = false;
   bool narrowed_ = false;  // Some rows stopped at the exit.
+  Tensor finished_;        // All rows, if they were finished for a drafter.
   Pending pending_;
-  size_t residuals_made_ = 0;
+  size_t residuals_made_;
   size_t activations_made_ = 0;
 };
 

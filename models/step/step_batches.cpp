@@ -5,10 +5,17 @@
 namespace tessera {
 
 StepBatches::StepBatches(Device& device, const ModelShape& shape, LayerRange layers,
-                         BatchLimits most)
+                         BatchLimits most, const StepBatches* target)
     : shape_(shape), layers_(layers) {
-  for (const HeadShape heads : shape.attention)
-    batches_.push_back(device.create_batch(heads, most));
+  for (const HeadShape heads : shape.attention) {
+    const std::shared_ptr<Batch> shared = target != nullptr ? target->find(heads) : nullptr;
+    batches_.push_back(shared ? shared : device.create_batch(heads, most));
+  }
+}
+
+std::shared_ptr<Batch> StepBatches::find(HeadShape heads) const {
+  const auto found = std::ranges::find(shape_.attention, heads);
+  return found == shape_.attention.end() ? nullptr : batches_[found - shape_.attention.begin()];
 }
 
 void StepBatches::assign(std::span<const BatchSpan> spans, Phase phase,

@@ -14,7 +14,9 @@ namespace tessera {
 
 class StepBatches {
  public:
-  StepBatches(Device& device, const ModelShape& shape, LayerRange layers, BatchLimits most);
+  // A drafter shares its `target`'s Batch for each attention shape that they both have.
+  StepBatches(Device& device, const ModelShape& shape, LayerRange layers, BatchLimits most,
+              const StepBatches* target = nullptr);
 
   // After `exit_layer`, only the `needed` rows go on. If any layer follows it, each of them ends a
   // span, and they attend as decode. Every span names its slot. The device must be in `phase`.
@@ -26,11 +28,12 @@ class StepBatches {
   TileCounts tiles() const { return tiles_; }  // Of the step's attention, over its layers.
 
  private:
+  std::shared_ptr<Batch> find(HeadShape heads) const;
   void assign_layers(std::span<const BatchSpan> spans, LayerRange attending);
 
   const ModelShape& shape_;
   LayerRange layers_;
-  std::vector<std::unique_ptr<Batch>> batches_;
+  std::vector<std::shared_ptr<Batch>> batches_;
   std::vector<BatchSpan> needed_spans_;  // Empty unless some layer sees only those.
   int exit_layer_ = 0;
   TileCounts tiles_;

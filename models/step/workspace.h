@@ -11,8 +11,11 @@
 namespace tessera {
 
 struct Workspace {
-  // For steps within `most`, whose logits are taken `logit_rows` at a time.
-  Workspace(Device& device, const ModelShape& shape, BatchLimits most, int logit_rows);
+  // For steps within `most`, whose logits are taken `logit_rows` at a time. A drafter never runs
+  // while its target does, so it shares each of the `target`'s buffers that is large enough.
+  Workspace(Device& device, const ModelShape& shape, BatchLimits most, int logit_rows,
+            const Workspace* target = nullptr);
+  // With logits, also of the shape's drafter.
   static size_t bytes(Device& device, const ModelShape& shape, BatchLimits most, int logit_rows);
 
   struct CarriedRows {
@@ -27,10 +30,18 @@ struct Workspace {
   std::vector<Buffer> host_rows;  // For each of ModelShape::host_tables.
 
  private:
-  Workspace() = default;
+  struct Allocation {
+    size_t bytes = 0;
+    Buffer memory;
+  };
+
+  explicit Workspace(BatchLimits most) : limits(most) {}
 
   template <class Allocate>
-  void lay_out(Device& device, const ModelShape& shape, int logit_rows, Allocate allocate);
+  void lay_out(Device& device, const ModelShape& shape, int logit_rows, const Workspace* target,
+               Allocate allocate_new);
+
+  std::vector<Allocation> allocations_;
 };
 
 }  // namespace tessera

@@ -1,6 +1,7 @@
 #include "runtime/memory/footprint.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
@@ -77,8 +78,13 @@ size_t Footprint::working_on(const Placement& placement, int row,
 // attention.
 size_t Footprint::gpu_kv_splits(const RunnerLimits& limits) const {
   constexpr int kMaxSplits = 144, kMaxBlocks = 384, kStateFloats = 4;
+  std::vector<HeadShape> batches = shape.attention;
+  if (shape.drafter != nullptr)
+    std::ranges::copy_if(shape.drafter->attention, std::back_inserter(batches), [&](HeadShape own) {
+      return std::ranges::count(shape.attention, own) == 0;
+    });
   size_t floats = 0;
-  for (const HeadShape& heads : shape.attention) {
+  for (const HeadShape& heads : batches) {
     const int pages = pages_for(heads.window > 0 ? heads.window + kPageTokens : limits.context);
     const size_t splits = std::min({kMaxSplits, kMaxBlocks / heads.kv_heads, pages});
     floats += splits * heads.heads * (heads.size + kStateFloats);

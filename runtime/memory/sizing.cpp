@@ -48,10 +48,11 @@ struct Defaults {
   int busy_step_tokens;
   int logit_rows;
   int contexts_per_slot;  // The largest useful KV cache. Beyond one, it only caches prefixes.
+  float row_cost;         // See Drafting.
 };
 
 constexpr Defaults defaults_for(bool gpu) {
-  return gpu ? Defaults{32, 4096, 1024, 256, 4} : Defaults{8, 512, 128, 64, 1};
+  return gpu ? Defaults{32, 4096, 1024, 256, 4, 0.05F} : Defaults{8, 512, 128, 64, 1, 0.25F};
 }
 
 void check_range(const char* flag, int value, int most) {
@@ -76,11 +77,24 @@ size_t default_pool_bytes(size_t spare, bool gpu) {
 CacheBytes cache_bytes_on(const MemoryBudget& device, const ModelShape& shape, CacheTypes types) {
   if (device.layers.empty()) return cache_bytes(shape, types);
   CacheBytes total;
-  for (const LayerRange layers : device.layers) {
-    const auto [page, window_page, state] = cache_bytes(shape, types, layers);
-    total = {total.page + page, total.window_page + window_page, total.state + state};
-  }
+  for (const LayerRange layers : device.layers) total += cache_bytes(shape, types, layers);
   return total;
+}
+
+// A drafter has graphs to follow each pass and to draft, which are as much smaller as it is.
+size_t count_graphs(const RunnerLimits& limits, const ModelShape& shape) {
+  const size_t plain = Buckets(limits, false).all().size();
+  const size_t own = plain + Buckets(limits, true).all().size();
+  const int draft_layers = shape.drafter != nullptr ? shape.drafter->layer_count() : 0;
+  return own + (own + plain) * draft_layers / shape.layer_count();
+}
+
+int max_drafts(const ModelShape& shape, const SpeculationOptions& options) {
+  constexpr int kLoggedDrafts = 7;  // With recurrent state, each takes memory in every slot.
+  if (!options.lookup && shape.drafter == nullptr) return 0;
+  const int by_default = cache_bytes(shape).draft_log > 0 ? kLoggedDrafts : kMaxDrafts;
+  return std::min(options.max_drafts.value_or(std::max(by_default, options.min_drafts)),
+                  kMaxDrafts);
 }
 
 // One device's memory, as the cache sees it.
@@ -97,9 +111,10 @@ struct Account {
     return memory.free - std::min(memory.free, memory.weights + working() + cache);
   }
   size_t retained(const RunnerLimits& limits) const {
-    const int idle = memory.gpu && needs_padding(limits.slots) ? 1 : 0;
+    const int idle = memory.gpu && needs_padding(limits) ? 1 : 0;
     return (limits.retention.window_pages + idle) * bytes.window_page +
-           (limits.slots + limits.retention.checkpoint_slots + idle) * bytes.state;
+           (limits.slots + limits.retention.checkpoint_slots + idle) * bytes.state +
+           limits.slots * (limits.max_drafts * bytes.draft_log + bytes.draft_state);
   }
 };
 
@@ -114,8 +129,8 @@ class Sizing {
         least_pages_(options.pool_tokens > 0 ? wanted.pages
                                              : std::min(wanted.pages, kMinDefaultPages)) {
     for (const MemoryBudget& own : memory)
-      accounts_.push_back({own, cache_bytes_on(own, shape, options.cache_types()),
-                           decode_buckets(wanted.slots).size()});
+      accounts_.push_back(
+          {own, cache_bytes_on(own, shape, options.cache_types()), count_graphs(wanted, shape)});
     add_retention(shape.window(), cache_bytes(shape, options.cache_types()));
   }
 
@@ -238,16 +253,20 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
   const int slots = options.slots > 0 ? options.slots : std::min(defaults.slots, step_tokens);
   const auto useful_tokens = static_cast<int>(std::min<int64_t>(
       int64_t{shape.context} * slots * defaults.contexts_per_slot, kMaxPoolTokens));
-  // Recurrent state cannot be rewound past a rejected draft.
-  const bool drafts = options.drafter && cache_bytes(shape).state == 0;
+  const SpeculationOptions& speculation = options.speculation;
   return with_pool({.vocab = shape.vocab,
                     .context = shape.context,
                     .slots = slots,
                     .step_tokens = step_tokens,
                     .busy_step_tokens = defaults.busy_step_tokens,
                     .depth = 2,
-                    .max_drafts = drafts ? options.drafter->max_drafts() : 0,
-                    .prompts_reuse_replies = options.prompts_reuse_replies},
+                    .max_drafts = max_drafts(shape, speculation),
+                    .prompts_reuse_replies = options.prompts_reuse_replies,
+                    .drafting = {.lookup = speculation.lookup,
+                                 .neural = shape.drafter != nullptr,
+                                 .min_drafts = speculation.min_drafts,
+                                 .min_probability = speculation.min_probability,
+                                 .row_cost = defaults.row_cost}},
                    options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
 }
 
@@ -266,7 +285,7 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
 }
 
 int logit_rows(const RunnerLimits& limits, bool gpu) {
-  return std::clamp(defaults_for(gpu).logit_rows, limits.slots, limits.step_tokens);
+  return std::clamp(defaults_for(gpu).logit_rows, limits.verify_rows(), limits.step_tokens);
 }
 
 RunnerLimits fit_pool(RunnerLimits wanted, const ModelShape& shape, const RunnerOptions& options,

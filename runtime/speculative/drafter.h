@@ -1,24 +1,44 @@
-// The source of draft tokens for speculative decoding.
+// Runs an MTP head or a draft model beside the model's last stage.
+//
+// It *follows* each of the model's passes, so that its cache holds the same tokens. Before a pass
+// with drafts it takes a step for each, on rows that the pass then overwrites.
 #pragma once
 
 #include <span>
+#include <vector>
 
-#include "kernels/device/device.h"
-#include "runtime/pending_tokens.h"
+#include "runtime/stage.h"
 
 namespace tessera {
 
+// Only its device's thread uses it, but for plan().
 class Drafter {
  public:
-  virtual ~Drafter() = default;
+  Drafter(const Family& family, const ModelShape& shape, const Stage& target, Stage::Setup setup);
+  // `sizes` are the model's, which has `slots`.
+  void allocate_cache(CacheTypes types, PoolSizes sizes, int slots);
 
-  virtual int max_drafts() const = 0;
+  struct Plan {
+    std::vector<StateCopy> copies;  // See drafts_on_copy().
+    std::vector<StepRows> steps;
+  };
 
-  // Follows each step's sampling, on the device that samples. Enqueues max_drafts() guesses for
-  // each of `slots`, into `pending`. A wrong guess costs only time, but it must be in the
-  // vocabulary.
-  virtual void propose(Device& device, std::span<const int> slots,
-                       const PendingTokens& pending) = 0;
+  // The steps that make the drafts of a decode pass. `slots` are as that pass will find them.
+  void plan(std::span<const StepSpan> pass, const RunnerLimits& limits,
+            std::vector<SlotHistory> slots, bool pad, Plan& plan) const;
+
+  Stage& stage() { return stage_; }
+
+  // Before and after each pass of the model, whose sampling changes the pending tokens.
+  void remember_pending();
+  void follow(const StepRows& rows, Tensor hidden);
+
+ private:
+  bool on_copy_;
+  int first_copy_ = 0;  // A state slot.
+  PendingTokens pending_;
+  Buffer remembered_;
+  Stage stage_;
 };
 
 }  // namespace tessera

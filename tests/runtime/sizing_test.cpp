@@ -68,13 +68,16 @@ TEST_CASE("the KV cache leaves VRAM for each bucket's decode graph") {
   CHECK(cache_with(32) > kGiB);
   CHECK(cache_with(256) == cache_with(32));
   CHECK(cache_with(1024) < cache_with(32));
-  CHECK(cache_with(1024) + decode_buckets(1024).size() * (4 * kMiB) < 2 * kGiB);
+  CHECK(cache_with(1024) + Buckets({.slots = 1024}, false).all().size() * (4 * kMiB) < 2 * kGiB);
 }
 
 TEST_CASE("buckets are exact for a few rows, then coarser, and end at the slots") {
-  CHECK(decode_buckets(3) == std::vector{1, 2, 3});
-  CHECK(decode_buckets(100) ==
+  CHECK(Buckets({.slots = 3}, false).all() == std::vector{1, 2, 3});
+  CHECK(Buckets({.slots = 100}, false).all() ==
         std::vector{1, 2, 3, 4, 5, 6, 7, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 100});
+  CHECK(Buckets({.slots = 8, .step_tokens = 512, .max_drafts = 7}, true).all() ==
+        std::vector{2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40});
+  CHECK(Buckets({.slots = 8, .step_tokens = 512}, true).all().empty());
 }
 
 TEST_CASE(

@@ -4,12 +4,14 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <functional>
 #include <map>
 #include <optional>
 #include <set>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "kernels/sampling/scores.h"
@@ -41,10 +43,13 @@ class FakeRunner : public Runner {
     std::vector<StateCheckpoint> checkpoints;
     bool sample, defer;
     int owner;  // Counts the calls of start().
+    std::vector<Token> guess;
+    int draft_buffer;
   };
   struct Resumed {
     int slot, position, owner;
     std::vector<uint32_t> allowed;
+    std::optional<int> draft_buffer;
   };
   // Like a device's stream, it runs nothing until it must.
   struct Step {
@@ -62,6 +67,7 @@ class FakeRunner : public Runner {
   int device_tokens = 0;                  // Spans whose token had not reached the host.
   int restores = 0;
   int accepted = 0, rejected = 0;  // Drafts.
+  int guessed = 0, masked = 0;     // Accepted drafts that came from the host, and that had masks.
   int device_positions = 0;        // Spans whose position the host did not know.
 
   FakeRunner(RunnerLimits limits, int page_tokens)
@@ -125,11 +131,14 @@ class FakeRunner : public Runner {
     expect(!samples.empty() && in_flight() - forward_in_flight() < limits_.depth,
            "no samples, or too many");
     Step& step = steps_.emplace_back();
-    for (const auto& [slot, position, allowed] : samples) {
-      expect(std::ssize(allowed) == mask_words(limits_.vocab), "a wrong mask");
+    size_t rows = 0;
+    for (const auto& [slot, position, allowed, buffer] : samples) {
+      expect(!allowed.empty() && allowed.size() % mask_words(limits_.vocab) == 0, "a wrong mask");
+      rows += allowed.size() / mask_words(limits_.vocab);
       step.resumed.push_back(
-          {slot, position, slot_owner_.at(slot), {allowed.begin(), allowed.end()}});
+          {slot, position, slot_owner_.at(slot), {allowed.begin(), allowed.end()}, buffer});
     }
+    expect(std::cmp_less_equal(rows, limits_.verify_rows()), "too many deferred rows");
   }
 
   bool ready() const override {
@@ -149,7 +158,13 @@ class FakeRunner : public Runner {
       const Deferred deferred = std::exchange(deferred_.at(sample.slot), {});
       expect(deferred.owner == sample.owner && deferred.position == sample.position,
              "nothing was deferred");
-      result.samples.push_back(choose(owners_[sample.owner], deferred.last, sample.allowed));
+      expect(sample.draft_buffer.has_value() == (deferred.rows.size() > 1), "a lost draft buffer");
+      expect(!sample.draft_buffer || buffer_owners_.at(*sample.draft_buffer) == sample.owner,
+             "a draft buffer was overwritten");
+      const size_t rows = sample.allowed.size() / mask_words(limits_.vocab);
+      expect(rows <= deferred.rows.size(), "more masks than rows");
+      masked += verify(sample.slot, owners_[sample.owner], std::span(deferred.rows).first(rows),
+                       sample.allowed, result);
     }
     steps_.pop_front();
     return result;
@@ -168,9 +183,14 @@ class FakeRunner : public Runner {
     Token chosen = -1;
     int length = -1;  // As the device knows it.
   };
+  // A span's last token, or a draft after it.
+  struct Row {
+    Token token = 0;
+    Entry entry;
+  };
   struct Deferred {
     int owner = -1, position = 0;
-    Entry last;
+    std::vector<Row> rows;
   };
 
   static void expect(bool condition, const char* breach) {
@@ -181,8 +201,12 @@ class FakeRunner : public Runner {
     const int size = std::max(1, static_cast<int>(span.tokens.size()));
     const int end = span.position + span.unverified + size + span.drafts;
     expect(span.drafts <= limits_.max_drafts, "too many drafts");
-    expect(span.drafts == 0 || (size == 1 && span.sample && !span.defer),
-           "drafts outside a decode");
+    expect(span.drafts == 0 || (size == 1 && span.sample), "drafts outside a decode");
+    expect(span.guess.empty() ? span.drafts == 0 || limits_.drafting.neural
+                              : std::ssize(span.guess) == span.unverified + span.drafts,
+           "drafts without a source");
+    expect(span.unverified <= limits_.depth * limits_.max_drafts, "too many drafts in flight");
+    expect(!span.defer || span.drafts <= kMaxDeferredDrafts, "too many deferred drafts");
     expect(span.drafts + span.unverified == 0 || span.checkpoints.empty(),
            "a checkpoint at an unknown position");
     expect(end <= limits_.context, "a span beyond the context");
@@ -201,7 +225,9 @@ class FakeRunner : public Runner {
             {span.checkpoints.begin(), span.checkpoints.end()},
             span.sample,
             span.defer,
-            slot_owner_.at(span.slot)};
+            slot_owner_.at(span.slot),
+            {span.guess.begin(), span.guess.end()},
+            span.draft_buffer};
   }
 
   void check_phase(const StepSpan& span, int size) const {
@@ -296,22 +322,39 @@ class FakeRunner : public Runner {
     if (limits_.retention.window > 0) window_entry(span, position) = written.state;
   }
 
-  // Runs the drafts that follow `last`, and returns the last accepted entry. From the first wrong
-  // draft on, the rows write NaN.
-  Entry verify(const Span& span, Entry last, StepResult& result) {
-    Owner& owner = owners_[span.owner];
-    const int end = owner.length + span.drafts;
-    int& count = result.accepted.emplace_back();
-    for (; count < span.drafts && draft_is_right(); ++count) {
-      last = {last.state, chain(last.state, owner.chosen), last.finite};
-      write(span, owner.length++, last);
-      result.samples.push_back(choose(owner, last, {}));
+  // Runs the drafts that follow `last`. The drafter knows of no mask.
+  std::vector<Row> run_drafts(const Span& span, Entry last) {
+    const Owner& owner = owners_[span.owner];
+    std::vector<Row> rows = {{.entry = last}};
+    for (int i = 0; i < span.drafts; ++i) {
+      const Token right =
+          fake_sample(last.state, owner.seed, owner.generated + i, limits_.vocab).token;
+      const Token draft = !span.guess.empty() ? span.guess[i]
+                          : draft_is_right()  ? right
+                                              : (right + 1) % limits_.vocab;
+      last = {last.state, chain(last.state, draft), last.finite};
+      write(span, owner.length + i, last);
+      rows.push_back({draft, last});
     }
-    for (int position = owner.length; position < end; ++position)
-      write(span, position, {.finite = false});
-    accepted += count;
-    rejected += span.drafts - count;
-    return last;
+    return rows;
+  }
+
+  // Samples the rows up to the first wrong draft, and returns how many drafts stood.
+  int verify(int slot, Owner& owner, std::span<const Row> rows, std::span<const uint32_t> masks,
+             StepResult& result) {
+    const size_t words = masks.size() / rows.size();
+    size_t count = 0;
+    do {
+      result.samples.push_back(
+          choose(owner, rows[count].entry, masks.subspan(count * words, words)));
+      live_states_[slot] = rows[count].entry.state;
+    } while (++count < rows.size() && rows[count].token == owner.chosen);
+    const int stood = static_cast<int>(count) - 1;
+    owner.length += stood;
+    if (rows.size() > 1) result.accepted.push_back(stood);
+    accepted += stood;
+    rejected += static_cast<int>(rows.size() - count);
+    return stood;
   }
 
   void run(Span span, StepResult& result) {
@@ -319,6 +362,8 @@ class FakeRunner : public Runner {
     if (owner.length >= 0) {
       expect(owner.length >= span.position && owner.length <= span.position + span.unverified,
              "a gap between spans");
+      if (!span.guess.empty())
+        span.guess.erase(span.guess.begin(), span.guess.begin() + (owner.length - span.position));
       span.position = owner.length;
     }
     owner.length = span.position + span.size;
@@ -340,12 +385,16 @@ class FakeRunner : public Runner {
         result.samples.emplace_back(fake_score(last.state, span.score[i])).finite = last.finite;
     }
     expect(checkpoint == span.checkpoints.end(), "a checkpoint outside its span");
-    if (span.defer)
-      deferred_[span.slot] = {span.owner, span.position + span.size, last};
-    else if (span.sample)
-      result.samples.push_back(choose(owner, last, {}));
-    if (span.drafts > 0) last = verify(span, last, result);
     live_states_[span.slot] = last.state;
+    const std::vector<Row> rows = run_drafts(span, last);
+    if (span.defer) {
+      deferred_[span.slot] = {span.owner, span.position + span.size, rows};
+      if (span.drafts > 0) buffer_owners_.at(span.draft_buffer) = span.owner;
+      for (const Row& row : std::span(rows).subspan(1)) result.deferred_drafts.push_back(row.token);
+    } else if (span.sample) {
+      const int stood = verify(span.slot, owner, rows, {}, result);
+      guessed += span.guess.empty() ? 0 : stood;
+    }
   }
 
   RunnerLimits limits_;
@@ -353,6 +402,7 @@ class FakeRunner : public Runner {
   std::vector<Entry> entries_;
   std::vector<uint64_t> window_entries_, checkpoint_slots_, live_states_;
   std::vector<Deferred> deferred_;
+  std::array<int, kDraftBuffers> buffer_owners_{};
   std::vector<std::pair<int, int>> restores_;
   std::vector<int> slot_owner_;
   std::vector<Owner> owners_;

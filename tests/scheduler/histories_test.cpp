@@ -16,7 +16,7 @@ struct Scenario {
 // What some histories reached.
 struct Coverage {
   int64_t preemptions = 0, cached_tokens = 0;
-  int accepted = 0, rejected = 0, device_positions = 0;
+  int accepted = 0, rejected = 0, device_positions = 0, guessed = 0, masked = 0;
 };
 
 RunnerLimits random_limits(Dice& dice, int page_tokens) {
@@ -78,7 +78,13 @@ void play_history(int seed, Scenario scenario, Coverage& seen) {
   Dice dice(seed);
   const int page_tokens = dice.between(1, 8);
   RunnerLimits limits = random_limits(dice, page_tokens);
-  if (scenario.drafts) limits.max_drafts = dice.between(1, 5);
+  if (scenario.drafts) {
+    limits.max_drafts = dice.between(1, 9);
+    limits.drafting = {.lookup = seed % 3 != 0,
+                       .neural = seed % 3 != 1,
+                       .min_drafts = dice.one_in(2) ? limits.max_drafts : 0,
+                       .row_cost = 0.05F};
+  }
   limits.retention = random_retention(dice, limits, page_tokens, scenario);
   Rig rig(limits, page_tokens);
   const int readiness = dice.between(1, 6);
@@ -95,6 +101,10 @@ void play_history(int seed, Scenario scenario, Coverage& seen) {
         constraint->free_run = dice.one_in(2) ? 0 : dice.between(1, 6);
         request.constraint = constraint;
       }
+      if (scenario.drafts && dice.one_in(2)) {
+        request.prediction = expected_reply(request, 0, limits).tokens;
+        for (Token& token : request.prediction) token = dice.one_in(8) ? 0 : token;
+      }
       rig.submit(request);
     } else {
       const int last = static_cast<int>(rig.clients.size()) - 1;
@@ -109,6 +119,8 @@ void play_history(int seed, Scenario scenario, Coverage& seen) {
   seen.accepted += rig.runner.accepted;
   seen.rejected += rig.runner.rejected;
   seen.device_positions += rig.runner.device_positions;
+  seen.guessed += rig.runner.guessed;
+  seen.masked += rig.runner.masked;
 }
 
 TEST_CASE("in random histories, every choice gets what it would get alone") {
@@ -132,6 +144,8 @@ TEST_CASE("in random histories, every choice gets what it would get alone") {
   CHECK(seen.cached_tokens > histories * 25);
   if (scenario.drafts)
     CHECK(std::min({seen.accepted, seen.rejected, seen.device_positions}) > histories * 5);
+  if (scenario.drafts) CHECK(seen.guessed > histories);
+  if (scenario.drafts && scenario.constraints) CHECK(seen.masked > histories);
 }
 
 }  // namespace

@@ -52,15 +52,16 @@ TEST_CASE("on any number of stages, decoding sequences take even turns") {
 }
 
 TEST_CASE("drafts take only the pages and rows that decodes and prefill can spare") {
+  RunnerLimits limits{
+      .slots = 3, .step_tokens = 64, .busy_step_tokens = 64, .max_drafts = 3, .chunk_alignment = 1};
   RunningView drafting = kDecode;
-  drafting.drafts = 3;
+  drafting.drafts = {.count = 3, .survival = {1, 1, 1}};
   drafting.draft_pages = 1;
-  CHECK(spans({{drafting, drafting}, 2}) == Spans{{0, 4}, {1, 4}});
-  CHECK(spans({{drafting, drafting}, 1}) == Spans{{0, 4}, {1, 1}});
-  CHECK(spans({{drafting, kDecodeAtPageEnd}, 1}) == Spans{{0, 1}, {1, 1}});
-  CHECK(spans({{drafting, drafting, prompt(100)}, 2},
-              {.step_tokens = 64, .busy_step_tokens = 12, .chunk_alignment = 1}) ==
-        Spans{{0, 4}, {1, 2}, {2, 6}});
+  CHECK(spans({{drafting, drafting}, 2}, limits) == Spans{{0, 4}, {1, 4}});
+  CHECK(spans({{drafting, drafting}, 1}, limits) == Spans{{0, 4}, {1, 1}});
+  CHECK(spans({{drafting, kDecodeAtPageEnd}, 1}, limits) == Spans{{0, 1}, {1, 1}});
+  limits.busy_step_tokens = 12;
+  CHECK(spans({{drafting, drafting, prompt(100)}, 2}, limits) == Spans{{0, 4}, {1, 2}, {2, 6}});
 }
 
 TEST_CASE("a prompt that is scored shares its step with decodes, but not with other prefills") {
