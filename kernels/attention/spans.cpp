@@ -3,8 +3,21 @@
 #include <stdexcept>
 
 namespace tessera {
+namespace {
 
-void check_spans(std::span<const BatchSpan> spans, HeadShape shape, BatchLimits limits) {
+void check_drafts(const BatchSpan& span, Phase phase) {
+  if (phase != Phase::kDecode && (span.drafts != 0 || span.accepted != nullptr))
+    throw std::runtime_error("a prefill span has drafts or follows them");
+  if (span.drafts == 0) return;
+  if (span.drafts < 0 || span.drafts >= span.tokens || span.drafts > kMaxDrafts)
+    throw std::runtime_error("a span's number of drafts is out of range");
+  if (!span.checkpoints.empty()) throw std::runtime_error("a span has both drafts and checkpoints");
+}
+
+}  // namespace
+
+void check_spans(std::span<const BatchSpan> spans, HeadShape shape, BatchLimits limits,
+                 Phase phase) {
   int rows = 0;
   for (const BatchSpan& span : spans) {
     rows += span.tokens;
@@ -14,6 +27,7 @@ void check_spans(std::span<const BatchSpan> spans, HeadShape shape, BatchLimits 
     if (span.first_page + given < pages_for(span.max_length()))
       throw std::runtime_error("a span has too few pages");
     if (span.slot >= limits.spans) throw std::runtime_error("a span's slot is not in its batch");
+    check_drafts(span, phase);
   }
   if (rows > limits.rows || std::ssize(spans) > limits.spans)
     throw std::runtime_error("a step is larger than its batch");

@@ -7,7 +7,9 @@
 
 namespace tessera {
 
-// Throws unless the spans are within the limits, and their block tables long enough.
-void check_spans(std::span<const BatchSpan> spans, HeadShape shape, BatchLimits limits);
+// Throws unless the spans are within the limits, their block tables long enough, and their drafts
+// as BatchSpan describes.
+void check_spans(std::span<const BatchSpan> spans, HeadShape shape, BatchLimits limits,
+                 Phase phase);
 
 }  // namespace tessera

@@ -24,19 +24,20 @@ void CpuBatch::keep(std::span<const BatchSpan> spans) {
   spans_.clear();
   int row = 0;
   for (BatchSpan span : spans) {
-    BlockTables& tables = tables_[span.slot.value_or(spans_.size())];
+    const int slot = span.slot.value_or(spans_.size());
+    BlockTables& tables = tables_[slot];
     span.pages = extend(tables.pages, span.first_page, span.pages);
     span.window_pages = extend(tables.window_pages, span.first_page, span.window_pages);
     span.checkpoints = checkpoints.first(span.checkpoints.size());
     checkpoints = checkpoints.subspan(span.checkpoints.size());
-    if (span.device_position != nullptr) span.position = *span.device_position;
-    spans_.push_back({span, row});
+    if (span.device_position != nullptr) span.position = *span.device_position + span.device_offset;
+    spans_.push_back({span, row, slot, span.accepted != nullptr ? *span.accepted : 0});
     row += span.tokens;
   }
 }
 
 TileCounts CpuBatch::assign(std::span<const BatchSpan> spans) {
-  check_spans(spans, shape_, limits_);
+  check_spans(spans, shape_, limits_, phase_);
   keep(spans);
   tiles_.clear();
   rows_.clear();

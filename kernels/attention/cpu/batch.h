@@ -16,7 +16,9 @@ inline constexpr int kTileQueries = 64;
 
 // A span at its true position, with whole block tables. Its arrays belong to the batch.
 struct PlacedSpan : BatchSpan {
-  int row = 0;  // The row of its first token.
+  int row = 0;              // The row of its first token.
+  int log_slot = 0;         // BatchSpan::slot, or its default.
+  int accepted_drafts = 0;  // What BatchSpan::accepted held.
 };
 
 // Consecutive tokens of one sequence.

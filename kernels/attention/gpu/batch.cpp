@@ -56,7 +56,7 @@ GpuBatch::GpuBatch(GpuDevice& device, HeadShape shape, BatchLimits limits)
 }
 
 TileCounts GpuBatch::assign(std::span<const BatchSpan> spans) {
-  check_spans(spans, view_.shape, limits_);
+  check_spans(spans, view_.shape, limits_, device_.stream().phase);
   spans_.clear();
   sources_.clear();
   checkpoints_.clear();
@@ -68,7 +68,10 @@ TileCounts GpuBatch::assign(std::span<const BatchSpan> spans) {
     add_span(span);
     held += pages_for(span.position + span.tokens);
   }
-  if (device_.stream().decodes()) view_.longest_sequence = limits_.context;
+  if (device_.stream().decodes()) {
+    view_.longest_sequence = limits_.context;
+    if (view_.longest_span > 1) pad_ragged_spans();
+  }
   std::ranges::stable_sort(prefill_, std::greater{}, key_tiles);
   upload();
   plan_step(device_.stream(), view_, plan_);
@@ -99,13 +102,16 @@ void GpuBatch::add_span(const BatchSpan& span) {
            view_.shape.window > 0 ? extend_table(span, span.window_pages, limits_.spans + slot) : 0,
        .state = span.state,
        .first_checkpoint = first_checkpoint,
-       .end_checkpoint = static_cast<int32_t>(checkpoints_.size())});
+       .end_checkpoint = static_cast<int32_t>(checkpoints_.size()),
+       .log_slot = slot,
+       .drafts = span.drafts});
   plan_.row_count += span.tokens;
   view_.longest_span = std::max(view_.longest_span, span.tokens);
   view_.longest_sequence = std::max(view_.longest_sequence, span.max_length());
 
   const bool split_kv = device_.stream().decodes();
-  sources_.push_back({span.device_position, split_kv ? view_.split_kv_count : -1});
+  sources_.push_back({span.device_position, span.accepted, span.device_offset,
+                      split_kv ? view_.split_kv_count : -1});
   if (!split_kv) return add_prefill_tiles(spans_.back());
   view_.split_kv_count += span.tokens * view_.row_tiles();
   for (int token = 0; token < span.tokens; ++token)
@@ -129,7 +135,15 @@ void GpuBatch::add_prefill_tiles(const SpanPlace& span) {
   }
 }
 
-// One copy. With one-token spans, every address depends on their number alone, as a graph needs.
+// Makes the view depend on the number of rows alone. The empty spans start after the last row, so
+// no row is placed in one.
+void GpuBatch::pad_ragged_spans() {
+  view_.longest_span = plan_.row_count;
+  spans_.resize(std::min(plan_.row_count, limits_.spans), {.row = plan_.row_count});
+  sources_.resize(spans_.size());
+}
+
+// One copy. In decode, every address depends on the number of spans alone, as a graph needs.
 void GpuBatch::upload() {
   packed_.clear();
   const auto pack = [&]<class T>(const std::vector<T>& items) {

@@ -25,6 +25,7 @@ class GpuBatch final : public Batch {
   int extend_table(const BatchSpan& span, std::span<const int32_t> pages, int table);
   void add_span(const BatchSpan& span);
   void add_prefill_tiles(const SpanPlace& span);
+  void pad_ragged_spans();
   void upload();
 
   GpuDevice& device_;

@@ -28,6 +28,9 @@ struct alignas(16) SpanPlace {
   int32_t window_table;  // For BatchSpan::window_pages.
   int32_t state;
   int32_t first_checkpoint, end_checkpoint;  // In BatchView::checkpoints.
+  int32_t log_slot;                          // BatchSpan::slot
+  int32_t drafts;
+  int32_t accepted_drafts;  // What BatchSpan::accepted held.
 };
 
 // Some consecutive queries of a span, and the pages that they attend to, for each KV head.
@@ -47,6 +50,8 @@ struct BatchView {
   const SpanPlace* spans = nullptr;
   const StateCheckpoint* checkpoints = nullptr;
   const int32_t* pages = nullptr;
+  // A replayed graph cannot know how a ragged decode batch divides its rows. So such a batch ends
+  // with spans of no tokens, which kernels must skip, and `longest_span` is only a bound.
   int span_count = 0;
   int longest_span = 0;  // In tokens.
   // In tokens. A replayed graph keeps the value that it was captured with, so in decode

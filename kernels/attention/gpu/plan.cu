@@ -25,7 +25,10 @@ GPU_INLINE void place_row(const BatchView& batch, const StepPlan& plan, int row)
   SpanPlace& span = plan.spans[index];
   const SpanSource source = plan.sources[index];
   const int token = row - span.row;
-  const int position = (source.position != nullptr ? *source.position : span.position) + token;
+  const int accepted = source.accepted != nullptr ? *source.accepted : 0;
+  const int position =
+      (source.position != nullptr ? *source.position + source.offset : span.position) + token;
+  if (token == 0) span.accepted_drafts = accepted;
   if (source.position != nullptr && token == 0) span.position = position;
   const int table = batch.table_of(span);
   plan.rows[row] = {position, batch.pages[table + position / kPageTokens], index};

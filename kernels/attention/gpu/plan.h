@@ -10,10 +10,13 @@ namespace tessera::gpu {
 
 struct alignas(16) SpanSource {
   const int32_t* position;  // BatchSpan::device_position
+  const int32_t* accepted;  // BatchSpan::accepted
+  int32_t offset;           // BatchSpan::device_offset
   int32_t first_tile;       // In BatchView::split_kv; -1 if the span has prefill tiles.
 };
 
-// The arrays of a BatchView that plan_step() writes. Of `spans`, it writes only the positions.
+// The arrays of a BatchView that plan_step() writes. Of `spans`, it writes only the positions and
+// the accepted drafts.
 struct StepPlan {
   const SpanSource* sources = nullptr;
   SpanPlace* spans = nullptr;
