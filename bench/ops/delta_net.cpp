@@ -1,8 +1,11 @@
 // One gated delta net of Qwen3.8, between its two GEMMs.
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <optional>
+
 #include "bench/ops/op_bench.h"
-#include "kernels/linear_attention/ops.h"
+#include "kernels/linear_attention/delta_head.h"
 
 namespace tessera::op_bench {
 namespace {
@@ -19,7 +22,9 @@ Work work_of(int sequences, int rows) {
       rows * (4.0 * kCols + 2.0 * kShape.value_width()) + 2.0 * sequences * kShape.state_bytes()};
 }
 
-void bench_step(OpBench& bench, const DeltaNet& net, int sequences, int tokens) {
+// With `accepted`, the spans are a token and its drafts, and so many of the last ones are replayed.
+void bench_step(OpBench& bench, const DeltaNet& net, int sequences, int tokens,
+                std::optional<int32_t> accepted = std::nullopt) {
   Device& device = bench.device();
   const int rows = sequences * tokens;
   const Work work = work_of(sequences, rows);
@@ -30,23 +35,38 @@ void bench_step(OpBench& bench, const DeltaNet& net, int sequences, int tokens) 
   const Buffer workspace = device.allocate(device.workspace_bytes(DeltaNetWorkspace{kShape, rows}));
   const Buffer out = device.allocate(device.activation_bytes(rows, kShape.value_width()));
 
+  const int drafts = accepted ? tokens - 1 : 0;
+  const size_t log_bytes = std::max(drafts, 1) * delta_log_bytes(kShape);
+  const Buffer logs = bench.random_floats(layers * sequences * log_bytes / sizeof(float));
+  const Buffer verdict = device.allocate(sizeof(int32_t));
+  if (accepted) device.upload(verdict.get(), &*accepted, sizeof(int32_t));
+  const bool decodes = tokens == 1 || accepted;
+
   const std::vector<int32_t> pages((kDepth + tokens) / kPageTokens + 1);
   std::vector<BatchSpan> spans(sequences);
-  for (int i = 0; i < sequences; ++i) spans[i] = {kDepth, tokens, pages, {}, i};
-  const auto batch =
-      device.create_batch({1, 1, kDeltaHeadSize}, {rows, sequences, kDepth + tokens});
-  device.set_phase(tokens == 1 ? Phase::kDecode : Phase::kPrefill);
+  for (int i = 0; i < sequences; ++i)
+    spans[i] = {.position = kDepth,
+                .tokens = tokens,
+                .pages = pages,
+                .state = i,
+                .drafts = drafts,
+                .accepted = accepted ? static_cast<const int32_t*>(verdict.get()) : nullptr};
+  const auto batch = device.create_batch({1, 1, kDeltaHeadSize},
+                                         {rows, sequences, kDepth + tokens, decodes ? rows : 0});
+  device.set_phase(decodes ? Phase::kDecode : Phase::kPrefill);
   batch->assign(spans);
   bench.report(
-      fmt::format("delta net, {} x {} tokens", sequences, tokens), work, layers, tokens == 1,
-      [&](size_t layer) {
+      fmt::format("delta net, {} x {} tokens{}", sequences, tokens,
+                  accepted ? fmt::format(", {} replayed", *accepted) : ""),
+      work, layers, decodes, [&](size_t layer) {
         const Tensor x{static_cast<float*>(projections.get()) + layer * rows * kCols, rows, kCols};
         const DeltaInputs inputs{columns(x, 0, kShape.conv_width()),
                                  columns(x, kShape.conv_width(), kShape.value_width()),
                                  columns(x, kAlpha, kShape.value_heads),
                                  columns(x, kAlpha + kShape.value_heads, kShape.value_heads)};
         const StateLayer state{static_cast<uint8_t*>(states.get()) + layer * kShape.state_bytes(),
-                               block_bytes};
+                               block_bytes, static_cast<uint8_t*>(logs.get()) + layer * log_bytes,
+                               layers * log_bytes};
         device.run(DeltaNetOp{
             net, inputs, state, *batch, workspace.get(), {out.get(), rows, kShape.value_width()}});
       });
@@ -68,6 +88,9 @@ void bench_delta(OpBench& bench) {
   for (const int tokens : bench.token_counts()) bench_step(bench, net, 1, tokens);
   if (!bench.on_gpu()) return;
   for (const int sequences : {2, 8, 32}) bench_step(bench, net, sequences, 1);
+  for (const int tokens : {4, 8})
+    for (const int accepted : {0, 2}) bench_step(bench, net, 1, tokens, accepted);
+  bench_step(bench, net, 8, 4, 2);
   bench_step(bench, net, 8, 256);
 }
 

@@ -6,6 +6,7 @@
 
 #include "kernels/device/host_device.h"
 #include "kernels/linear_attention/ops.h"
+#include "kernels/speculative/draft_log.h"
 
 namespace tessera {
 
@@ -23,8 +24,7 @@ struct DeltaHead {
 static_assert(sizeof(DeltaHead) == DeltaShape{1, 1}.state_bytes());
 
 TESSERA_HOST_DEVICE inline DeltaHead& delta_head(StateLayer state, int block, int head) {
-  void* start = static_cast<uint8_t*>(state.data) + block * state.stride;
-  return static_cast<DeltaHead*>(start)[head];
+  return static_cast<DeltaHead*>(state_in(state, block))[head];
 }
 
 // Where a value head's part starts in qkv.
@@ -45,6 +45,22 @@ TESSERA_HOST_DEVICE inline DeltaRates delta_rates(float decay_rate, float biased
   const float softplus = fmaxf(biased_alpha, 0) + log1pf(expf(-fabsf(biased_alpha)));
   const float exponent = decay_rate * softplus;
   return {exponent < kNegligible ? 0 : expf(exponent), 1 / (1 + expf(-beta))};
+}
+
+// What one token gives a head. The log has one for each draft, to replay if it is accepted. Like
+// the tails, it is each value head's own.
+struct DeltaRow {
+  float inputs[kDeltaParts][kDeltaHeadSize];  // Before the convolution.
+  DeltaRates rates;
+};
+
+// For each draft.
+constexpr size_t delta_log_bytes(DeltaShape shape) { return sizeof(DeltaRow) * shape.value_heads; }
+
+template <class Span>
+TESSERA_HOST_DEVICE DeltaRow& logged_row(StateLayer state, DeltaShape shape, const Span& span,
+                                         int draft, int head) {
+  return static_cast<DeltaRow*>(log_entry(state, span, draft, delta_log_bytes(shape)))[head];
 }
 
 }  // namespace tessera

@@ -24,10 +24,6 @@ constexpr ColumnPair column_pair(int index, int rotated) {
   return {2 * index, 2 * index + 1, false};
 }
 
-TESSERA_HOST_DEVICE inline float* open_sum(StateLayer state, int block) {
-  return reinterpret_cast<float*>(static_cast<uint8_t*>(state.data) + block * state.stride);
-}
-
 // How SelectBlocksOp divides its workspace.
 struct SelectionWorkspace {
   SelectionWorkspace(const BlockIndexer& indexer, size_t tokens, void* workspace)

@@ -49,9 +49,10 @@ constexpr int open_row(const Compressor& compressor, int slot, int position) {
   return compressor.overlap && row % 2 != slot ? row + 1 : row;
 }
 
-TESSERA_HOST_DEVICE inline RunningSoftmax* state_slot(const Compression& job, int block, int slot) {
-  void* start = static_cast<uint8_t*>(job.state.data) + block * job.state.stride;
-  return static_cast<RunningSoftmax*>(start) + static_cast<size_t>(slot) * job.compressor.width;
+// A slot of a state or of its snapshot.
+TESSERA_HOST_DEVICE inline RunningSoftmax* open_columns(const Compressor& compressor, void* state,
+                                                        int slot) {
+  return static_cast<RunningSoftmax*>(state) + static_cast<size_t>(slot) * compressor.width;
 }
 
 // One sequence's rows in a compressed cache. It divides once, which is slow on a GPU.

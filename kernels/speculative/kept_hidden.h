@@ -2,13 +2,14 @@
 #pragma once
 
 #include "kernels/device/host_device.h"
+#include "kernels/speculative/draft_log.h"
 #include "kernels/speculative/ops.h"
 
 namespace tessera {
 
 TESSERA_HOST_DEVICE inline float* kept_hidden(StateLayer state, int slot, int position, int width) {
-  void* start = static_cast<uint8_t*>(state.data) + slot * state.stride;
-  return static_cast<float*>(start) + static_cast<size_t>(position % kKeptHidden) * width;
+  return static_cast<float*>(state_in(state, slot)) +
+         static_cast<size_t>(position % kKeptHidden) * width;
 }
 
 // Whether KeepHiddenOp keeps `position` of a span that ends at `end`.

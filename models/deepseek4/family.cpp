@@ -12,6 +12,7 @@
 #include <array>
 #include <cmath>
 
+#include "kernels/speculative/draft_log.h"
 #include "models/deepseek4/weights.h"
 #include "models/family.h"
 #include "models/step/step.h"
@@ -69,8 +70,10 @@ class DeepSeek4 final : public Family {
                                       config.index_heads * kIndexHeadSize})};
     for (const Layer& w : weights.layers) {
       shape.branch_width = std::max(shape.branch_width, w.attention.in_width);
-      LayerShape& layer = shape.layers.emplace_back(
-          LayerShape{.values_are_keys = true, .state_bytes = w.attention.state_bytes});
+      LayerShape& layer =
+          shape.layers.emplace_back(LayerShape{.values_are_keys = true,
+                                               .state_bytes = w.attention.state_bytes,
+                                               .log_bytes = w.attention.state_bytes});
       for (const CompressorWeights& compressor : w.attention.compressors)
         layer.compressed.push_back({compressor.shape.ratio, compressor.shape.width});
     }
@@ -114,12 +117,13 @@ class DeepSeek4 final : public Family {
 
   static Compression compression(const Step& s, Tensor in, const AttentionWeights& w, int index) {
     const CompressorWeights& own = w.compressors[index];
-    Compression work{own.shape, own.values.of(in), own.gates.of(in), s.state(),
-                     s.compressed(index)};
+    // A draft's log is a snapshot of the state.
+    const StateLayer state =
+        state_from(s.state(), own.state_offset, own.state_offset, w.state_bytes);
+    Compression work{own.shape, own.values.of(in), own.gates.of(in), state, s.compressed(index)};
     work.compressor.bias = address_of(own.bias);
     work.compressor.norm = own.norm.on_device();
     work.compressor.frequencies = address_of(w.frequencies);
-    work.state.data = static_cast<std::byte*>(work.state.data) + own.state_offset;
     return work;
   }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/linear_attention/delta_head.h"
+
 namespace tessera::qwen35 {
 
 ModelShape describe(const std::string& family, const Config& config) {
@@ -28,10 +30,13 @@ LayerShape& Sublayers::add_layer(const SequenceWeights& w) {
   shape_.projection_width = std::max(shape_.projection_width, w.in_width);
   LayerShape& layer = shape_.layers.emplace_back();
   if (std::holds_alternative<DeltaWeights>(w.between)) {
-    layer = {.attention = std::nullopt, .state_bytes = config_.delta.shape.state_bytes()};
+    layer = {.attention = std::nullopt,
+             .state_bytes = config_.delta.shape.state_bytes(),
+             .log_bytes = delta_log_bytes(config_.delta.shape)};
   } else if (config_.indexer) {
     layer = {.compressed = {{config_.indexer->ratio, kPooledKeySize}},
-             .state_bytes = BlockIndexer::state_bytes()};
+             .state_bytes = BlockIndexer::state_bytes(),
+             .log_bytes = BlockIndexer::state_bytes()};
   }
   return layer;
 }

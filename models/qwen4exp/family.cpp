@@ -10,6 +10,8 @@
 #include <algorithm>
 
 #include "kernels/hyper_connections/gated_ops.h"
+#include "kernels/hyper_connections/ngram_history.h"
+#include "kernels/linear_attention/delta_head.h"
 #include "models/family.h"
 #include "models/qwen35/sublayers.h"
 #include "models/qwen4exp/ngrams.h"
@@ -126,7 +128,7 @@ class FlashNext final : public Family {
     return out;
   }
 
-  // N-gram embeddings. Their state lies after that of the layer's DeltaNet.
+  // N-gram embeddings. Their state and log lie after those of the layer's DeltaNet.
 
   NgramLayer ngram_layer() const {
     return {.taps = config_.ngrams.taps, .dilation = config_.ngrams.longest};
@@ -136,6 +138,7 @@ class FlashNext final : public Family {
     const HostTable* table = read_ngram_table(settings, config_.ngrams, read, weights);
     shape_.host_tables.push_back(table);
     shape_.layers.back().state_bytes += ngram_layer().state_bytes(config_.hidden_size);
+    shape_.layers.back().log_bytes += ngram_log_bytes(config_.hidden_size);
     shape_.activation_width = std::max(shape_.activation_width, table->gathered_cols());
     shape_.projection_width =
         std::max(shape_.projection_width, all_streams() + config_.hidden_size);
@@ -162,8 +165,9 @@ class FlashNext final : public Family {
     layer.query_norm = w.query_norm.on_device();
     layer.convolution_norm = w.convolution_norm.on_device();
     layer.kernel = address_of(w.kernel);
-    layer.state = {static_cast<std::byte*>(s.state().data) + config_.delta.shape.state_bytes(),
-                   s.state().stride};
+    const size_t delta_log = delta_log_bytes(config_.delta.shape);
+    layer.state = state_from(s.state(), config_.delta.shape.state_bytes(), delta_log,
+                             delta_log + ngram_log_bytes(config_.hidden_size));
     s.device().run(NgramOp{x, layer, s.batch(), s.memory(workspace_)});
   }
 

@@ -5,6 +5,7 @@
 
 #include "kernels/device/cpu/cpu_device.h"
 #include "kernels/hyper_connections/gates.h"
+#include "kernels/hyper_connections/ngram_history.h"
 
 namespace tessera::cpu {
 namespace {
@@ -43,8 +44,7 @@ class Tensors {
   int rows_;
 };
 
-// One residual stream of one span, through the convolution. Position p is row p % history of the
-// state.
+// One residual stream of one span, through the convolution.
 class Convolution {
  public:
   Convolution(const NgramLayer& layer, const PlacedSpan& span, Tensor inputs, int stream)
@@ -70,25 +70,23 @@ class Convolution {
   void keep_states() const {
     for (const auto [position, block] : span_.checkpoints)
       keep(position - layer_.history(), position, block);
-    const int end = span_.position + span_.tokens;
-    keep(std::max(span_.position, end - layer_.history()), end, span_.state);
+    const int end = span_.position + certain_tokens(span_);
+    keep(std::max(span_.position - span_.accepted_drafts, end - layer_.history()), end,
+         span_.state);
+    for (int draft = 0; draft < span_.drafts; ++draft)
+      std::copy_n(input(end + draft), width_, logged_ngram(layer_, span_, draft) + start_);
   }
 
  private:
-  float* kept(int block, int position) const {
-    auto* state = static_cast<std::byte*>(layer_.state.data) + block * layer_.state.stride;
-    return reinterpret_cast<float*>(state) + width_ * kStreams * (position % layer_.history()) +
-           start_;
-  }
-
   const float* input(int position) const {
-    return position < span_.position
-               ? kept(span_.state, position)
-               : row_of(inputs_, span_.row + position - span_.position) + start_;
+    return start_ + (position < span_.position
+                         ? earlier_ngram(layer_, span_, position)
+                         : row_of(inputs_, span_.row + position - span_.position));
   }
 
   void keep(int begin, int end, int block) const {
-    for (int at = begin; at < end; ++at) std::copy_n(input(at), width_, kept(block, at));
+    for (int at = begin; at < end; ++at)
+      std::copy_n(input(at), width_, kept_ngram(layer_, block, at) + start_);
   }
 
   const NgramLayer& layer_;

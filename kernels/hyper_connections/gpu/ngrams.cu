@@ -6,6 +6,7 @@
 // Roofline  Bound by memory, with about six passes over the streams, once in the whole model.
 #include "kernels/hyper_connections/gates.h"
 #include "kernels/hyper_connections/gpu/gated_mix.cuh"
+#include "kernels/hyper_connections/ngram_history.h"
 
 namespace tessera::gpu {
 namespace {
@@ -74,24 +75,19 @@ class Channel {
   GPU_INLINE int index() const { return blockIdx.y * p_.width() + col(); }
 
   GPU_INLINE float input(int position) const {
-    if (position < span_.position) return position < 0 ? 0 : *kept(span_.state, position);
+    if (position < span_.position)
+      return position < 0 ? 0 : earlier_ngram(p_.layer, span_, position)[index()];
     const int row = span_.row + position - span_.position;
     return p_.factors[row * kStreams + blockIdx.y] * p_.layer.value.row(row)[col()] *
            p_.layer.convolution_norm.weight[index()];
   }
 
   GPU_INLINE void keep(int begin, int end, int block) const {
-    for (int at = begin; at < end; ++at) *kept(block, at) = input(at);
+    for (int at = begin; at < end; ++at) kept_ngram(p_.layer, block, at)[index()] = input(at);
   }
 
  private:
   GPU_INLINE static int col() { return blockIdx.z * kThreads + threadIdx.x; }
-
-  GPU_INLINE float* kept(int block, int position) const {
-    auto* state = static_cast<uint8_t*>(p_.layer.state.data) + block * p_.layer.state.stride;
-    return reinterpret_cast<float*>(state) + position % p_.layer.history() * kStreams * p_.width() +
-           index();
-  }
 
   const Problem& p_;
   const SpanPlace span_;
@@ -114,7 +110,8 @@ __global__ void __launch_bounds__(kThreads) ngram_convolution_kernel(Problem p) 
   *x = fmaf(sum, fast_sigmoid(sum), before);
 }
 
-// The grid's x is the span. A checkpoint may need the old state, so checkpoints come first.
+// The grid's x is the span. A checkpoint may need the old state, and the state the old log, so they
+// are written in that order.
 __global__ void __launch_bounds__(kThreads) ngram_state_kernel(Problem p) {
   begin_kernel();
   if (!Channel::exists(p)) return;
@@ -125,8 +122,10 @@ __global__ void __launch_bounds__(kThreads) ngram_state_kernel(Problem p) {
     channel.keep(checkpoint.position - p.layer.history(), checkpoint.position,
                  checkpoint.state_slot);
   }
-  const int end = span.position + span.tokens;
-  channel.keep(max(span.position, end - p.layer.history()), end, span.state);
+  const int end = span.position + certain_tokens(span);
+  channel.keep(max(span.position - span.accepted_drafts, end - p.layer.history()), end, span.state);
+  for (int draft = 0; draft < span.drafts; ++draft)
+    logged_ngram(p.layer, span, draft)[channel.index()] = channel.input(end + draft);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <vector>
 
 #include "kernels/device/cpu/cpu_device.h"
 
@@ -66,8 +67,16 @@ class CpuDelta {
     context_.ran(steps_.name);
     const std::span<const PlacedSpan> spans = static_cast<const CpuBatch&>(batch).spans();
     const int heads = net.shape.value_heads;
-    context_.pool.run(static_cast<int>(spans.size()) * heads, [&](int task, int /*thread*/) {
-      run_span({net, inputs, dense(out), task % heads}, state, spans[task / heads]);
+    if (state.log != nullptr) copies_.resize(context_.pool.threads());
+    context_.pool.run(static_cast<int>(spans.size()) * heads, [&](int task, int thread) {
+      const Task own{net, inputs, dense(out), state, spans[task / heads], task % heads};
+      DeltaHead& head = delta_head(state, own.span.state, own.head);
+      if (own.span.position == 0) std::memset(&head, 0, sizeof(head));
+      replay_accepted(own, head);
+      run_tokens(own, head, 0, certain_tokens(own.span));
+      if (own.span.drafts == 0) return;
+      copies_[thread] = head;
+      run_tokens(own, copies_[thread], certain_tokens(own.span), own.span.tokens);
     });
   }
 
@@ -76,26 +85,42 @@ class CpuDelta {
     const DeltaNet& net;
     const DeltaInputs& inputs;
     Tensor out;
+    StateLayer layer;
+    const PlacedSpan& span;
     int head;
+
+    DeltaRow& logged(int draft) const { return logged_row(layer, net.shape, span, draft, head); }
   };
 
-  void run_span(const Task& task, StateLayer layer, const PlacedSpan& span) const {
-    DeltaHead& state = delta_head(layer, span.state, task.head);
-    if (span.position == 0) std::memset(&state, 0, sizeof(state));
+  void replay_accepted(const Task& task, DeltaHead& state) const {
+    std::array<DeltaToken, kMaxDrafts> tokens;
+    std::array<float, kSize> unused;
+    const int count = task.span.accepted_drafts;
+    for (int i = 0; i < count; ++i) prepare(task, state, task.logged(i), unused.data(), tokens[i]);
+    if (count > 0) steps_.advance(state.memory, std::span(tokens).first(count));
+  }
+
+  void run_tokens(const Task& task, DeltaHead& state, int begin, int end) const {
+    const PlacedSpan& span = task.span;
     auto checkpoint = span.checkpoints.begin();
-    for (int done = 0; done < span.tokens;) {
-      const int count =
-          std::min(span.tokens - done, kRunTokens - (span.position + done) % kRunTokens);
-      run_rows(task, state, span.row + done, count);
+    for (int done = begin; done < end;) {
+      const int count = std::min(end - done, kRunTokens - (span.position + done) % kRunTokens);
+      run_together(task, state, done, count);
       done += count;
       if (checkpoint != span.checkpoints.end() && checkpoint->position == span.position + done)
-        delta_head(layer, (checkpoint++)->state_slot, task.head) = state;
+        delta_head(task.layer, (checkpoint++)->state_slot, task.head) = state;
     }
   }
 
-  void run_rows(const Task& task, DeltaHead& state, int first_row, int count) const {
+  void run_together(const Task& task, DeltaHead& state, int first, int count) const {
+    const int first_row = task.span.row + first;
     std::array<DeltaToken, kRunTokens> tokens;
-    for (int i = 0; i < count; ++i) prepare(task, state, first_row + i, tokens[i]);
+    for (int i = 0; i < count; ++i) {
+      const DeltaRow inputs = inputs_of(task, first_row + i);
+      if (const int draft = first + i - certain_tokens(task.span); draft >= 0)
+        task.logged(draft) = inputs;
+      prepare(task, state, inputs, row_of(task.out, first_row + i) + task.head * kSize, tokens[i]);
+    }
     steps_.advance(state.memory, std::span(tokens).first(count));
     for (int i = 0; i < count; ++i) {
       float* out = tokens[i].out;
@@ -104,26 +129,36 @@ class CpuDelta {
     }
   }
 
-  void prepare(const Task& task, DeltaHead& state, int row, DeltaToken& token) const {
-    const auto& [net, inputs, out, head] = task;
+  static DeltaRow inputs_of(const Task& task, int row) {
+    const auto& [net, inputs, out, layer, span, head] = task;
+    DeltaRow own;
+    for (int part = 0; part < kDeltaParts; ++part)
+      std::copy_n(inputs.qkv.row(row) + conv_column(net, head, part), kSize, own.inputs[part]);
+    own.rates =
+        delta_rates(net.decay_rate[head], inputs.alpha.row(row)[head] + net.decay_bias[head],
+                    inputs.beta.row(row)[head]);
+    return own;
+  }
+
+  void prepare(const Task& task, DeltaHead& state, const DeltaRow& from, float* out,
+               DeltaToken& token) const {
+    const DeltaNet& net = task.net;
     for (int part = 0; part < kDeltaParts; ++part) {
-      const int column = conv_column(net, head, part);
       float* result = token.parts[part];
-      steps_.convolve(net.conv + column * kDeltaTaps, inputs.qkv.row(row) + column,
+      steps_.convolve(net.conv + conv_column(net, task.head, part) * kDeltaTaps, from.inputs[part],
                       state.tails[part], result);
       if (part != kDeltaValue)
         kernels_.normalise({result, kSize}, {gains_[part].data(), net.norm.eps / kSize}, result);
     }
-    token.rates =
-        delta_rates(net.decay_rate[head], inputs.alpha.row(row)[head] + net.decay_bias[head],
-                    inputs.beta.row(row)[head]);
-    token.out = row_of(out, row) + head * kSize;
+    token.rates = from.rates;
+    token.out = out;
   }
 
   Context& context_;
   const KernelSet& kernels_;
   DeltaSteps steps_;
   std::array<float, kSize> gains_[2] = {};  // Weights that make an RMS norm that of q, or of k.
+  std::vector<DeltaHead> copies_;           // For each thread: the state that drafts advance.
 };
 
 }  // namespace

@@ -1,11 +1,14 @@
 // The gated delta net a token at a time, and the gated norm that ends a scan.
 //
-// Work      A block for each span and value head keeps S in registers, and loads it while the
-//           projection still runs. Eight lanes share a value's row. Around the update, a thread
-//           also has two columns of q, k, v or z.
+// Work      A block for each span and value head keeps S in registers. It loads S, and replays the
+//           accepted drafts, while the projection still runs. It then takes up to eight tokens at a
+//           time through three stages, so that they share each wait for memory and each barrier:
+//           the convolution, where a thread has two columns of q, k, v or z; the recurrence, where
+//           eight lanes share a value's row of S; and the gated norm, where a warp has a token.
 // Layout    S is [value][key].
 // Numerics  f32 throughout. A row's scale comes from a bound that every block can find alone: no
 //           normed head has an L2 norm above sqrt(size), and no gate is above max(z, 1).
+//           Every sum of products that reaches S is an explicit fmaf, so a replay rounds alike.
 // Roofline  A token reads and writes each head's 69 KB: 6.7 MB for 48 heads, or 2.2 us at 3 TB/s.
 #include <algorithm>
 
@@ -19,7 +22,9 @@ namespace {
 constexpr int kPartThreads = kSize / 2;
 constexpr int kThreads = (kDeltaParts + 1) * kPartThreads;
 constexpr int kFinishThreads = RowShare::kMaxThreads;
-constexpr int kWarps = kThreads / kWarp;
+constexpr int kTileTokens = kThreads / kWarp;
+constexpr int kRowLanes = 8;
+constexpr int kGatePart = kDeltaParts;
 
 GPU_INLINE float dot(float4 a, float4 b, float sum = 0) {
   return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum))));
@@ -31,46 +36,48 @@ GPU_INLINE float gate_of(const DeltaNet& net, float z) {
   return times_sigmoid(net.gate == DeltaNet::Gate::kSilu ? z : 1, z);
 }
 
-// The RMSNorm gain of S^T q, for an L2-normalised q. A warp has four of its columns in each lane.
-GPU_INLINE float gain_of(const DeltaNet& net, float4 answer) {
-  return rsqrtf(warp_reduce(dot(answer, answer), Sum{}) / kSize + net.norm.eps * kSize);
+GPU_INLINE float squares_of(float4 x) { return warp_reduce(dot(x, x), Sum{}); }
+
+// The RMSNorm gain of S^T q, given |q|^2. A warp has four of its columns in each lane.
+GPU_INLINE float gain_of(const DeltaNet& net, float4 answer, float query_squares = 1) {
+  return rsqrtf(fmaf(net.norm.eps * kSize, query_squares, squares_of(answer) / kSize));
 }
 
-// The convolution of two columns.
-class Taps {
- public:
-  GPU_INLINE void read(const float* weights, const float* tail, bool fresh) {
-    weights_[0] = load<float4>(weights);
-    weights_[1] = load<float4>(weights + kDeltaTaps);
-#pragma unroll
-    for (int i = 0; i < kDeltaTail; ++i)
-      tail_[i] = fresh ? float2{0, 0} : load<float2>(tail + i * kSize);
-  }
+// One token on its way through the stages. Its v is replaced by S^T q.
+struct alignas(16) Staged {
+  float parts[kDeltaParts + 1][kSize];
+  float top_gates[kThreads / kRowLanes];
+  float2 rates;  // A DeltaRates.
+};
 
-  GPU_INLINE void write(float* tail) const {
+// The convolution of two columns.
+struct Taps {
+  GPU_INLINE void write_tail(float* to) const {
 #pragma unroll
-    for (int i = 0; i < kDeltaTail; ++i) store(tail + i * kSize, tail_[i]);
+    for (int i = 0; i < kDeltaTail; ++i) store(to + i * kSize, tail[i]);
   }
 
   GPU_INLINE float2 next(float2 x) {
-    const float2 a = tail_[0], b = tail_[1], c = tail_[2];
-    const float first = dot(weights_[0], {a.x, b.x, c.x, x.x});
-    const float second = dot(weights_[1], {a.y, b.y, c.y, x.y});
-    tail_[0] = b, tail_[1] = c, tail_[2] = x;
+    const float2 a = tail[0], b = tail[1], c = tail[2];
+    const float first = dot(weights[0], {a.x, b.x, c.x, x.x});
+    const float second = dot(weights[1], {a.y, b.y, c.y, x.y});
+    tail[0] = b, tail[1] = c, tail[2] = x;
     return {times_sigmoid(first, first), times_sigmoid(second, second)};
   }
 
- private:
-  float4 weights_[2];
-  float2 tail_[kDeltaTail];
+  float4 weights[2];
+  float2 tail[kDeltaTail];
 };
 
+// Besides the tokens, it holds what would otherwise take registers from the recurrence.
 struct Shared {
-  alignas(16) float parts[kDeltaParts][kSize];
-  alignas(16) float answer[kSize];
-  Taps taps[kDeltaParts][kPartThreads];  // Each is one thread's.
-  float top_gates[kWarps];
-  float decay, strength;
+  Staged tokens[kTileTokens];
+  SpanPlace span;
+  const float* inputs[kDeltaParts + 1];  // The head's columns of the span's first row.
+  float4 conv[2][kDeltaParts * kPartThreads];
+  float tails[kDeltaParts][kDeltaTail][kSize];
+  float4 norm[kWarp];
+  float norm_bound, decay_rate, decay_bias;
 };
 
 // This thread's share of S.
@@ -86,32 +93,39 @@ class Memory {
     for_each([&](int row, int i) { store(head.memory + offset(row, i), at_[row][i]); });
   }
 
-  GPU_INLINE void update(const Shared& shared, float eps) {
+  GPU_INLINE void update(const Staged& token, float eps) {
+    const float* key_of = token.parts[kDeltaKey];
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i)
+      squares = dot(load<float4>(key_of + key(i)), load<float4>(key_of + key(i)), squares);
     float updates[kRows];
-    const float gain = recall(shared.parts[kDeltaKey], eps, updates);
-    const float decay = shared.decay;
+    recall(key_of, updates);
+    const float gain = rsqrtf(warp_reduce<kRowLanes>(squares, Sum{}) + eps);
+    const auto rates = load<DeltaRates>(&token.rates);
+    const float decay = rates.decay;
 #pragma unroll
     for (int row = 0; row < kRows; ++row)
-      updates[row] =
-          gain * shared.strength * (shared.parts[kDeltaValue][value(row)] - decay * updates[row]);
+      updates[row] = gain * rates.strength *
+                     fmaf(-decay * gain, updates[row], token.parts[kDeltaValue][value(row)]);
     for_each([&](int row, int i) {
-      const float4 k = load<float4>(shared.parts[kDeltaKey] + key(i));
+      const float4 k = load<float4>(key_of + key(i));
       const auto one = [&](float s, float of_key) { return fmaf(of_key, updates[row], decay * s); };
       float4& s = at_[row][i];
       s = {one(s.x, k.x), one(s.y, k.y), one(s.z, k.z), one(s.w, k.w)};
     });
   }
 
-  GPU_INLINE void answer(Shared& shared, float eps) const {
+  // Only the lanes of this row read these values, and their sum shows that they have.
+  GPU_INLINE void answer(Staged& token) const {
     float found[kRows];
-    recall(shared.parts[kDeltaQuery], eps, found);
+    recall(token.parts[kDeltaQuery], found);
 #pragma unroll
     for (int row = 0; row < kRows; ++row)
-      if (threadIdx.x % kRowLanes == 0) shared.answer[value(row)] = found[row];
+      if (threadIdx.x % kRowLanes == 0) token.parts[kDeltaValue][value(row)] = found[row];
   }
 
  private:
-  static constexpr int kRowLanes = 8;
   static constexpr int kRows = kSize * kRowLanes / kThreads;
   static constexpr int kQuads = kSize / 4 / kRowLanes;
 
@@ -127,38 +141,62 @@ class Memory {
     for (int i = 0; i < kQuads * kRows; ++i) visit(i % kRows, i / kRows);
   }
 
-  // found = S^T x / |x|. Returns 1 / |x|.
-  GPU_INLINE float recall(const float* x, float eps, float (&found)[kRows]) const {
-    float squares = 0;
+  // found = S^T x
+  GPU_INLINE void recall(const float* x, float (&found)[kRows]) const {
     for_each([&](int row, int i) {
-      const float4 four = load<float4>(x + key(i));
-      if (row == 0) squares = dot(four, four, squares);
-      found[row] = dot(at_[row][i], four, i == 0 ? 0 : found[row]);
+      found[row] = dot(at_[row][i], load<float4>(x + key(i)), i == 0 ? 0 : found[row]);
     });
-    const float gain = rsqrtf(warp_reduce<kRowLanes>(squares, Sum{}) + eps);
 #pragma unroll
-    for (float& sum : found) sum = gain * warp_reduce<kRowLanes>(sum, Sum{});
-    return gain;
+    for (float& sum : found) sum = warp_reduce<kRowLanes>(sum, Sum{});
   }
 
   float4 at_[kRows][kQuads];
 };
 
-// An upper bound on the gates in this warp's share of a row.
-GPU_INLINE float top_gate(const Delta& p, int row) {
-  constexpr int kAtOnce = 6;
-  float top = 1;
-  if (p.net.gate == DeltaNet::Gate::kSigmoid) return top;
-  const Slice z = p.inputs.z;
+// Finds an upper bound on the gates in this thread's share of a row, in steps between which other
+// work can hide the loads.
+class TopGate {
+ public:
+  GPU_INLINE TopGate(const Delta& p, int row)
+      : z_(p.inputs.z.row(row) + 4 * threadIdx.x),
+        left_(p.net.gate == DeltaNet::Gate::kSilu ? p.inputs.z.cols - 4 * threadIdx.x : 0) {
+    fetch();
+  }
+
+  GPU_INLINE void step() {
+    take();
+    fetch();
+  }
+
+  GPU_INLINE float finish() {
 #pragma unroll 1
-  for (int first = 4 * threadIdx.x; first < z.cols; first += 4 * kAtOnce * kThreads) {
+    while (left_ > 0) step();
+    take();
+    return top_;
+  }
+
+ private:
+  static constexpr int kAtOnce = 3;  // Twice this covers 48 heads.
+  static constexpr int kStride = 4 * kThreads;
+
+  GPU_INLINE void fetch() {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i)
-      top =
-          fmaxf(top, largest(load<float4>(z.row(row) + min(first + 4 * i * kThreads, z.cols - 4))));
+      if (i * kStride < left_) ahead_[i] = load<float4>(z_ + i * kStride);
+    z_ += kAtOnce * kStride;
+    left_ -= kAtOnce * kStride;
   }
-  return warp_reduce(top, Max{});
-}
+
+  GPU_INLINE void take() {
+#pragma unroll
+    for (const float4 z : ahead_) top_ = fmaxf(top_, largest(z));
+  }
+
+  const float* z_;
+  int left_;
+  float top_ = 1;
+  float4 ahead_[kAtOnce] = {};
+};
 
 // Bounds the L2 norm of an output row whose gates are all 1.
 GPU_INLINE float l2_norm_bound(const DeltaNet& net) {
@@ -167,70 +205,203 @@ GPU_INLINE float l2_norm_bound(const DeltaNet& net) {
   return warp_reduce(top, Max{}) * sqrtf(static_cast<float>(net.shape.value_width()));
 }
 
+// A block's work on its span and head. Tokens count from the span's first.
+class HeadStep {
+ public:
+  // Only this block writes this state and this log in a step, so it need not wait to read them.
+  GPU_INLINE HeadStep(const Delta& p, Shared& shared) : p_(p), span_(shared.span), shared_(shared) {
+    const SpanPlace span = span_;
+    const bool fresh = span.position == 0;
+    if (span.accepted_drafts > 0) prefetch_log();
+    memory_.read(state(span.state), fresh);
+    if (convolves()) {
+      const int column = conv_column(p.net, head(), part());
+      if (col() == 0) shared.inputs[part()] = p.inputs.qkv.row(span.row) + column;
+      const float* weights = p.net.conv + (column + col()) * kDeltaTaps;
+      const float* tail = tail_in(span.state);
+      Taps taps{{load<float4>(weights), load<float4>(weights + kDeltaTaps)}};
+#pragma unroll
+      for (int i = 0; i < kDeltaTail; ++i)
+        taps.tail[i] = fresh ? float2{0, 0} : load<float2>(tail + i * kSize);
+      shared.conv[0][threadIdx.x] = taps.weights[0];
+      shared.conv[1][threadIdx.x] = taps.weights[1];
+      taps.write_tail(shared_tail());
+    } else {
+      const float4 norm = load<float4>(p.net.norm.weight + 4 * lane_id());
+      const float decay_rate = p.net.decay_rate[head()], decay_bias = p.net.decay_bias[head()];
+      const float bound = l2_norm_bound(p.net);
+      if (col() / 2 < kWarp) shared.norm[lane_id()] = norm;
+      if (col() != 0) return;
+      shared.inputs[kGatePart] = p.inputs.z.row(span.row) + head() * kSize;
+      shared.norm_bound = bound;
+      shared.decay_rate = decay_rate;
+      shared.decay_bias = decay_bias;
+    }
+  }
+
+  GPU_INLINE void replay_accepted() {
+#pragma unroll 1
+    for (int first = 0; first < span_.accepted_drafts; first += kTileTokens) {
+      const int count = min(span_.accepted_drafts - first, kTileTokens);
+      if (convolves()) {
+        fetch(logged(first).inputs[part()] + col(), delta_log_bytes(p_.net.shape) / sizeof(float),
+              count);
+        convolve(count, [](int, float2, const Taps&) {});
+      } else if (const int i = col() / 2; i < count) {
+        store(&shared_.tokens[i].rates, logged(first + i).rates);
+      }
+      __syncthreads();
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) memory_.update(shared_.tokens[i], p_.net.norm.eps);
+      __syncthreads();
+    }
+  }
+
+  // With one copy of each stage, a token rounds alike at every place in a span.
+  GPU_INLINE void run() {
+    int checkpoint = span_.first_checkpoint;
+#pragma unroll 1
+    for (int first = 0;;) {
+      const int stop = checkpoint < span_.end_checkpoint
+                           ? p_.checkpoints[checkpoint].position - span_.position
+                           : span_.tokens;
+      const int count = min(stop - first, kTileTokens);
+      prepare(first, count);
+      __syncthreads();
+      recur(first, count);
+      __syncthreads();
+      if (warp_id() < count) finish(shared_.tokens[warp_id()], span_.row + first + warp_id());
+      first += count;
+      if (first == stop && checkpoint < span_.end_checkpoint)
+        keep_checkpoint(p_.checkpoints[checkpoint++].state_slot);
+      if (first == span_.tokens) return;
+      __syncthreads();
+    }
+  }
+
+ private:
+  GPU_INLINE static int head() { return blockIdx.x; }
+  GPU_INLINE static int part() { return threadIdx.x / kPartThreads; }
+  GPU_INLINE static int col() { return threadIdx.x % kPartThreads * 2; }
+  GPU_INLINE static bool convolves() { return part() != kGatePart; }
+
+  GPU_INLINE DeltaHead& state(int slot) const { return delta_head(p_.state, slot, head()); }
+  GPU_INLINE float* tail_in(int slot) const { return state(slot).tails[part()][0] + col(); }
+  GPU_INLINE float* shared_tail() const { return shared_.tails[part()][0] + col(); }
+  GPU_INLINE float* staged(int i) const { return shared_.tokens[i].parts[part()] + col(); }
+  GPU_INLINE DeltaRow& logged(int draft) const {
+    return logged_row(p_.state, p_.net.shape, span_, draft, head());
+  }
+
+  GPU_INLINE void prefetch_log() const {
+    const int offset = min(lane_id() * 128, int{sizeof(DeltaRow)} - 1);
+    if (warp_id() < span_.accepted_drafts)
+      prefetch(reinterpret_cast<const char*>(&logged(warp_id())) + offset);
+  }
+
+  GPU_INLINE Taps own_taps() const {
+    Taps taps{{shared_.conv[0][threadIdx.x], shared_.conv[1][threadIdx.x]}};
+#pragma unroll
+    for (int i = 0; i < kDeltaTail; ++i) taps.tail[i] = load<float2>(shared_tail() + i * kSize);
+    return taps;
+  }
+
+  // Starts to stage this thread's columns of `count` rows.
+  GPU_INLINE void fetch(const float* from, int stride, int count) const {
+#pragma unroll 1
+    for (int i = 0; i < count; ++i, from += stride) {
+      copy_word_async(staged(i), from, true);
+      copy_word_async(staged(i) + 1, from + 1, true);
+    }
+    commit_copies();
+  }
+
+  // In place. Calls after(i, its input, the taps after it) for each token.
+  template <class After>
+  GPU_INLINE void convolve(int count, After after) const {
+    Taps taps = own_taps();
+    await_copies<0>();
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      const float2 x = load<float2>(staged(i));
+      store(staged(i), taps.next(x));
+      after(i, x, taps);
+    }
+    taps.write_tail(shared_tail());
+  }
+
+  GPU_INLINE void prepare(int first, int count) const {
+    const DeltaInputs& in = p_.inputs;
+    const int stride = convolves() ? in.qkv.stride : in.z.stride;
+    fetch(shared_.inputs[part()] + static_cast<size_t>(first) * stride + col(), stride, count);
+    const int first_draft = certain_tokens(span_) - first;
+    if (convolves())
+      return convolve(count, [&](int i, float2 x, const Taps& taps) {
+        if (i + 1 == first_draft) taps.write_tail(tail_in(span_.state));
+        if (i >= first_draft) store(logged(i - first_draft).inputs[part()] + col(), x);
+      });
+    if (const int i = col() / 2; i < count) {
+      const int row = span_.row + first + i;
+      const float alpha = in.alpha.row(row)[head()], beta = in.beta.row(row)[head()];
+      const DeltaRates rates = delta_rates(shared_.decay_rate, alpha + shared_.decay_bias, beta);
+      store(&shared_.tokens[i].rates, rates);
+      if (i >= first_draft) logged(i - first_draft).rates = rates;
+    }
+    await_copies<0>();
+  }
+
+  GPU_INLINE void recur(int first, int count) {
+#pragma unroll 1
+    for (int i = 0; i < count; ++i) {
+      Staged& token = shared_.tokens[i];
+      TopGate top_gate(p_, span_.row + first + i);
+      memory_.update(token, p_.net.norm.eps);
+      top_gate.step();
+      if (first + i + 1 == certain_tokens(span_)) memory_.write(state(span_.state));
+      memory_.answer(token);
+      const float top = warp_reduce<kRowLanes>(top_gate.finish(), Max{});
+      if (threadIdx.x % kRowLanes == 0) token.top_gates[threadIdx.x / kRowLanes] = top;
+    }
+  }
+
+  GPU_INLINE void finish(const Staged& token, int row) const {
+    static_assert(kThreads / kRowLanes == kWarp);
+    const auto own = [&](int of) { return load<float4>(token.parts[of] + 4 * lane_id()); };
+    const float4 a = own(kDeltaValue), z = own(kGatePart), w = shared_.norm[lane_id()];
+    const float top = warp_reduce(token.top_gates[lane_id()], Max{});
+    const float gain = gain_of(p_.net, a, squares_of(own(kDeltaQuery)) + p_.net.norm.eps);
+    const float row_scale = row_scale_for(shared_.norm_bound * top);
+    const auto one = [&](float answer, float weight, float gate) {
+      return __fdividef(answer * gain * weight * gate_of(p_.net, gate), row_scale);
+    };
+    store(p_.out.row(row) + head() * kSize + 4 * lane_id(),
+          uint2{pack_halves(one(a.x, w.x, z.x), one(a.y, w.y, z.y)),
+                pack_halves(one(a.z, w.z, z.z), one(a.w, w.w, z.w))});
+    if (head() == 0 && lane_id() == 0) p_.out.row_scales[row] = row_scale;
+  }
+
+  GPU_INLINE void keep_checkpoint(int slot) const {
+    memory_.write(state(slot));
+    if (convolves()) own_taps().write_tail(tail_in(slot));
+  }
+
+  const Delta& p_;
+  const SpanPlace& span_;
+  Shared& shared_;
+  Memory memory_;
+};
+
 __global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p) {
   __shared__ Shared shared;
   start_next_kernel();
-  const SpanPlace span = p.spans[blockIdx.y];
-  const int head = blockIdx.x;
-  const int part = threadIdx.x / kPartThreads;
-  const int col = threadIdx.x % kPartThreads * 2;
-  const bool convolves = part < kDeltaParts;
-  const int column = col + (convolves ? conv_column(p.net, head, part) : head * kSize);
-
-  // Only this block writes this state in a step, so it need not wait.
-  const DeltaHead& before = delta_head(p.state, span.state, head);
-  Memory memory;
-  memory.read(before, span.position == 0);
-  Taps& taps = shared.taps[min(part, kDeltaParts - 1)][col / 2];
-  if (convolves)
-    taps.read(p.net.conv + column * kDeltaTaps, before.tails[part][0] + col, span.position == 0);
-  const float2 weights = load<float2>(p.net.norm.weight + col);
-  const float bound = l2_norm_bound(p.net);
-  const float decay_rate = p.net.decay_rate[head];
-  const float decay_bias = p.net.decay_bias[head];
-  const auto keep = [&](int block) {
-    DeltaHead& after = delta_head(p.state, block, head);
-    memory.write(after);
-    if (convolves) taps.write(after.tails[part][0] + col);
-  };
+  if (threadIdx.x == 0) shared.span = p.spans[blockIdx.y];
+  __syncthreads();
+  if (shared.span.tokens == 0) return;  // The first span's blocks wait for the kernel before.
+  HeadStep step(p, shared);
+  step.replay_accepted();
+  __syncthreads();
   await_inputs();
-
-  int checkpoint = span.first_checkpoint;
-  // With one copy of the body, a token rounds alike at every place in a span.
-#pragma unroll 1
-  for (int token = 0; token < span.tokens; ++token) {
-    const int row = span.row + token;
-    const auto x = load<float2>((convolves ? p.inputs.qkv.row(row) : p.inputs.z.row(row)) + column);
-    const float alpha = p.inputs.alpha.row(row)[head];
-    const float beta = p.inputs.beta.row(row)[head];
-    shared.top_gates[warp_id()] = top_gate(p, row);
-    if (convolves) {
-      store(shared.parts[part] + col, taps.next(x));
-    } else if (col == 0) {
-      const DeltaRates rates = delta_rates(decay_rate, alpha + decay_bias, beta);
-      shared.decay = rates.decay;
-      shared.strength = rates.strength;
-    }
-    __syncthreads();
-
-    const float top = shared.top_gates[lane_id() % kWarps];
-    memory.update(shared, p.net.norm.eps);
-    if (token + 1 == span.tokens) keep(span.state);
-    if (checkpoint < span.end_checkpoint &&
-        p.checkpoints[checkpoint].position == span.position + token + 1)
-      keep(p.checkpoints[checkpoint++].state_slot);
-    memory.answer(shared, p.net.norm.eps);
-    __syncthreads();
-
-    if (convolves) continue;
-    const float row_scale = row_scale_for(bound * warp_reduce<kWarps>(top, Max{}));
-    const float gain = gain_of(p.net, load<float4>(shared.answer + 4 * lane_id()));
-    const auto one = [&](int i, float weight, float z) {
-      return __fdividef(shared.answer[col + i] * gain * weight * gate_of(p.net, z), row_scale);
-    };
-    store(p.out.row(row) + column, pack_halves(one(0, weights.x, x.x), one(1, weights.y, x.y)));
-    if (column == 0) p.out.row_scales[row] = row_scale;
-  }
+  step.run();
 }
 
 // A block for each row, in place. A warp has whole heads.

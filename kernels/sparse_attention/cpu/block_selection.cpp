@@ -8,6 +8,7 @@
 
 #include "kernels/device/cpu/cpu_device.h"
 #include "kernels/sparse_attention/block_keys.h"
+#include "kernels/speculative/draft_log.h"
 
 namespace tessera::cpu {
 namespace {
@@ -40,9 +41,11 @@ class CpuBlocks {
     context_.pool.run(static_cast<int>(spans.size()), [&](int task, int /*thread*/) {
       const PlacedSpan& span = spans[task];
       const CompressedRows keys(pooled, indexer.ratio, kPooledKeySize, span.pages.data());
-      const std::span<float> sum(open_sum(state, span.state), indexer.size);
       for (int token = 0; token < span.tokens; ++token) {
         const int position = span.position + token;
+        const std::span sum(
+            static_cast<float*>(state_to_update(state, span, token, BlockIndexer::state_bytes())),
+            indexer.size);
         if (position % indexer.ratio == 0) std::ranges::fill(sum, 0.0F);
         std::transform(sum.begin(), sum.end(), raw_keys.row(span.row + token), sum.begin(),
                        std::plus{});

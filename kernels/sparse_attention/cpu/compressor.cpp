@@ -10,6 +10,7 @@
 
 #include "kernels/device/cpu/cpu_device.h"
 #include "kernels/sparse_attention/pooling.h"
+#include "kernels/speculative/draft_log.h"
 
 namespace tessera::cpu {
 namespace {
@@ -166,21 +167,25 @@ class CpuCompressor {
   }
 
   void compress(const Compression& job, const PlacedSpan& span) const {
+    const size_t bytes = job.compressor.state_bytes();
     auto checkpoint = span.checkpoints.begin();
     for (int token = 0; token < span.tokens; ++token) {
+      void* state = state_to_update(job.state, span, token, bytes);
       if (checkpoint != span.checkpoints.end() && checkpoint->position == span.position + token)
-        std::memcpy(state_slot(job, checkpoint++->state_slot, 0), state_slot(job, span.state, 0),
-                    job.compressor.state_bytes());
-      for (int slot = 0; slot < job.compressor.open_rows(); ++slot) pool(job, span, token, slot);
+        std::memcpy(state_in(job.state, checkpoint++->state_slot), state, bytes);
+      for (int slot = 0; slot < job.compressor.open_rows(); ++slot)
+        pool(job, span, token, state, slot);
     }
   }
 
   // Adds a token to the row in one slot of the state, and stores the row if that finishes it.
-  void pool(const Compression& job, const PlacedSpan& span, int token, int slot) const {
+  void pool(const Compression& job, const PlacedSpan& span, int token, void* state,
+            int slot) const {
     const Compressor& compressor = job.compressor;
     const int position = span.position + token;
     const int row = open_row(compressor, slot, position);
-    const std::span<RunningSoftmax> columns(state_slot(job, span.state, slot), compressor.width);
+    const std::span<RunningSoftmax> columns(open_columns(compressor, state, slot),
+                                            compressor.width);
     if (position == row_begin(compressor, row)) std::ranges::fill(columns, RunningSoftmax{});
 
     const int first = input_column(compressor, row, position);

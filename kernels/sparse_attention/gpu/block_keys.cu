@@ -1,13 +1,14 @@
 // The block indexer's pooled keys and its queries.
 //
 // Work      A warp makes one head, and a lane two pairs of its columns. Pooling has a warp for each
-//           span, which alone reads and writes its state, and one for each `ratio` tokens, for the
-//           blocks that start after a span does.
+//           span, which alone reads and writes its state and log, and one for each `ratio` tokens,
+//           for the blocks that start after a span does.
 // Numerics  A column adds its tokens in order, in f32, wherever the spans are cut.
 // Roofline  Bound by memory: 0.6 KB a token for the keys, and 3 KB for four queries.
 #include "kernels/sparse_attention/block_keys.h"
 #include "kernels/sparse_attention/gpu/block_selection.h"
 #include "kernels/sparse_attention/gpu/rope_pair.cuh"
+#include "kernels/speculative/draft_log.h"
 
 namespace tessera::gpu {
 namespace {
@@ -74,15 +75,36 @@ class HeadWriter {
   Head weights_, cos_sin_;
 };
 
-// The sum of the raw keys in [begin, end), which start a block.
+// The open block's sum after the span's first `tokens`.
+GPU_INLINE float* open_sum(StateLayer state, const SpanPlace& span, int tokens) {
+  return static_cast<float*>(state_after(state, span, tokens, BlockIndexer::state_bytes()));
+}
+
+// The sum of the raw keys in [begin, end), which start a block. What comes before the span's
+// token `done` is read from the state.
 GPU_INLINE Head sum_keys(const BlockIndexer& indexer, Slice raw, StateLayer state,
-                         const SpanPlace& span, int begin, int end) {
+                         const SpanPlace& span, int done, int begin, int end) {
   Head sum;
-  if (begin < span.position) add_head(indexer, open_sum(state, span.state), sum);
+  if (begin < span.position + done) add_head(indexer, open_sum(state, span, done), sum);
 #pragma unroll 4
-  for (int position = max(begin, span.position); position < end; ++position)
+  for (int position = max(begin, span.position + done); position < end; ++position)
     add_head(indexer, raw.row(span.row + position - span.position), sum);
   return sum;
+}
+
+// Writes the state, and a snapshot for each draft.
+GPU_INLINE void keep_open_sums(const BlockIndexer& indexer, Slice raw, StateLayer state,
+                               const SpanPlace& span) {
+  for (int done = 0, tokens = certain_tokens(span); done < span.tokens; done = tokens++) {
+    const int end = span.position + tokens;
+    const Head sum = sum_keys(indexer, raw, state, span, done, end & -indexer.ratio, end);
+    float* out = open_sum(state, span, tokens);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      out[own_pair(indexer, i).first] = sum.pairs[i].x;
+      out[own_pair(indexer, i).second] = sum.pairs[i].y;
+    }
+  }
 }
 
 __global__ void __launch_bounds__(kWarps* kWarp)
@@ -102,16 +124,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     const CompressedRows keys(pooled, ratio, kPooledKeySize, batch.pages + span.page_table);
     const HeadWriter writer(indexer, indexer.key_norm, begin, keys[begin / ratio]);
     await_inputs();
-    writer.write(sum_keys(indexer, raw, state, span, begin, begin + ratio), 1.0F / ratio);
+    writer.write(sum_keys(indexer, raw, state, span, 0, begin, begin + ratio), 1.0F / ratio);
   }
   await_inputs();
-  if (row >= 0 || end % ratio == 0) return;
-  const Head sum = sum_keys(indexer, raw, state, span, end & -ratio, end);
-#pragma unroll
-  for (int i = 0; i < kPairs; ++i) {
-    open_sum(state, span.state)[own_pair(indexer, i).first] = sum.pairs[i].x;
-    open_sum(state, span.state)[own_pair(indexer, i).second] = sum.pairs[i].y;
-  }
+  if (row < 0) keep_open_sums(indexer, raw, state, span);
 }
 
 __global__ void __launch_bounds__(kWarps* kWarp)

@@ -10,6 +10,7 @@
 #include "kernels/sparse_attention/gpu/compressor.h"
 #include "kernels/sparse_attention/gpu/rope_pair.cuh"
 #include "kernels/sparse_attention/pooling.h"
+#include "kernels/speculative/draft_log.h"
 
 namespace tessera::gpu {
 namespace {
@@ -57,19 +58,26 @@ class RowWriter {
   float2 weights_{1, 1};
 };
 
-GPU_INLINE Columns* own_state(const Compression& job, int block, int row) {
-  return reinterpret_cast<Columns*>(state_slot(job, block, job.compressor.overlap ? row % 2 : 0)) +
-         threadIdx.x;
+GPU_INLINE Columns& own_columns(const Compressor& compressor, void* state, int row) {
+  RunningSoftmax* slot = open_columns(compressor, state, compressor.overlap ? row % 2 : 0);
+  return reinterpret_cast<Columns*>(slot)[threadIdx.x];
 }
 
-// This thread's columns of a row, with the tokens before `end`.
-GPU_INLINE Columns pool(const Compression& job, const SpanPlace& span, int row, int end) {
+// What earlier spans added to this thread's columns of a row.
+GPU_INLINE Columns carried(const Compression& job, const SpanPlace& span, int row) {
+  const Compressor& compressor = job.compressor;
+  if (row_begin(compressor, row) >= span.position) return {};
+  return own_columns(compressor, state_after(job.state, span, 0, compressor.state_bytes()), row);
+}
+
+// Adds the tokens in [from, end) to this thread's columns of a row, which may start among them.
+GPU_INLINE Columns pool(const Compression& job, const SpanPlace& span, int row, Columns columns,
+                        int from, int end) {
   constexpr int kAhead = 4;  // Tokens whose loads are in flight together.
   const Compressor& compressor = job.compressor;
   const int begin = row_begin(compressor, row);
-  Columns columns;
-  if (begin < span.position) columns = *own_state(job, span.state, row);
-  for (int first = max(begin, span.position); first < end; first += kAhead) {
+  if (begin >= from) columns = {};
+  for (int first = max(begin, from); first < end; first += kAhead) {
     float2 values[kAhead], gates[kAhead], biases[kAhead];
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
@@ -103,21 +111,28 @@ GPU_INLINE void finish(const Compression& job, const BatchView& batch, const Spa
     rotation = cos_sin_at(row * compressor.ratio, compressor.frequencies[writer.rope_pair()]);
   await_inputs();
   Columns columns;
-  if (writer.inside()) columns = pool(job, span, row, row_end(compressor, row));
+  if (writer.inside())
+    columns =
+        pool(job, span, row, carried(job, span, row), span.position, row_end(compressor, row));
   writer.write({columns.first.mean(), columns.second.mean()}, rotation);
 }
 
-// The span's own state goes last, as the checkpoints may need what it held.
+// Writes the checkpoints, the span's own state, and a snapshot for each draft.
 GPU_INLINE void keep_state(const Compression& job, const BatchView& batch, const SpanPlace& span,
                            int slot) {
-  if (own_column() >= job.compressor.width) return;
-  for (int i = span.first_checkpoint; i <= span.end_checkpoint; ++i) {
-    const StateCheckpoint checkpoint =
-        i < span.end_checkpoint ? batch.checkpoints[i]
-                                : StateCheckpoint{span.position + span.tokens, span.state};
-    const int row = open_row(job.compressor, slot, checkpoint.position);
-    *own_state(job, checkpoint.state_slot, row) = pool(job, span, row, checkpoint.position);
-  }
+  const Compressor& compressor = job.compressor;
+  if (own_column() >= compressor.width) return;
+  Columns columns = carried(job, span, open_row(compressor, slot, span.position));
+  int done = span.position;
+  const auto keep = [&](int end, void* state) {
+    const int row = open_row(compressor, slot, end);
+    own_columns(compressor, state, row) = columns = pool(job, span, row, columns, done, end);
+    done = end;
+  };
+  for (int i = span.first_checkpoint; i < span.end_checkpoint; ++i)
+    keep(batch.checkpoints[i].position, state_in(job.state, batch.checkpoints[i].state_slot));
+  for (int tokens = certain_tokens(span); tokens <= span.tokens; ++tokens)
+    keep(span.position + tokens, state_after(job.state, span, tokens, compressor.state_bytes()));
 }
 
 GPU_INLINE void compress(const Compression& job, const BatchView& batch, int block) {
@@ -133,7 +148,7 @@ GPU_INLINE void compress(const Compression& job, const BatchView& batch, int blo
   if (mine && row_end(compressor, row) <= span.position + span.tokens)
     finish(job, batch, span, row);
   await_inputs();
-  if (inner < 0) keep_state(job, batch, span, block % slots);
+  if (inner < 0 && span.tokens > 0) keep_state(job, batch, span, block % slots);
 }
 
 GPU_INLINE void cache_window_row(const KeyInputs& in, RowPlace place, size_t token) {

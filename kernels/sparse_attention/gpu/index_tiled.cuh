@@ -92,7 +92,7 @@ GPU_INLINE Run find_run(const Scoring& s, int length, int index) {
   const int first =
       index < regular ? index * length : s.batch.spans[index - regular].row - s.out.first_row;
   const bool exists = index < regular || (first > 0 && first < s.out.rows() && first % length != 0);
-  const int row = s.out.first_row + first;
+  const int row = min(s.out.first_row + first, s.out.end_row - 1);  // An empty span has no row.
   const RowPlace place = s.batch.rows[row];
   const SpanPlace span = s.batch.spans[place.span];
   const int tokens = min(length - first % length, min(s.out.end_row, span.row + span.tokens) - row);

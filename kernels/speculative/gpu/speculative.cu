@@ -18,7 +18,7 @@ GPU_INLINE void normalise_row(const float* x, int width, Norm norm, float* out) 
   for (int col = threadIdx.x; col < width; col += kThreads) squares = fmaf(x[col], x[col], squares);
   const float gain = rsqrtf(block_reduce(squares, Sum{}) / width + norm.eps);
   for (int col = threadIdx.x; col < width; col += kThreads)
-    out[col] = x[col] * gain * norm.weight[col];
+    out[col] = norm.weight != nullptr ? x[col] * gain * norm.weight[col] : x[col];
 }
 
 __global__ void place_drafts_kernel(const Guess* guesses) {
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) mtp_input_kernel(MtpInput p) {
 }  // namespace
 
 void place_drafts(Stream& stream, const PlaceDraftsOp& op) {
-  stream.launch(place_drafts_kernel, {dim3(op.count), kWarp}, op.guesses);
+  if (op.count > 0) stream.launch(place_drafts_kernel, {dim3(op.count), kWarp}, op.guesses);
 }
 
 void keep_hidden(Stream& stream, const KeepHiddenOp& op, const BatchView& batch) {

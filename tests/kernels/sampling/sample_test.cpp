@@ -298,7 +298,21 @@ struct SequenceState {
         counts(target, sequence.rows[0].counts),
         seen(target, sequence.rows[0].last_seen),
         tokens(target, sequence.tokens),
-        position(target, std::vector<int32_t>{Drafted::kPosition}) {}
+        position(target, std::vector<int32_t>{Drafted::kPosition}),
+        accepted(target, 1) {}
+
+  SampleRow row(const Drafted& sequence, int drafts) const {
+    SampleRow s = sequence.rows[drafts].settings;
+    s.draw = 0;  // The device knows it.
+    s.drafts = drafts;
+    s.bias = bias.data();
+    s.counts = counts.data();
+    s.last_seen = seen.data();
+    s.chosen = tokens.data();
+    s.position = position.data();
+    s.accepted = accepted.data();
+    return s;
+  }
 
   // It must be the sequence's first state, with `winners` recorded.
   void expect(Target& target, const Drafted& sequence,
@@ -316,6 +330,8 @@ struct SequenceState {
     const std::string after = fmt::format(" after {} winners", winners.size());
     target.expect(tokens.read() == expected, "wrong tokens" + after);
     target.expect(position.read()[0] == last, "wrong position" + after);
+    // Without winners it keeps its poison, which is -1.
+    target.expect(accepted.read()[0] == std::ssize(winners) - 1, "wrong accepted" + after);
     target.expect(counts.read() == row.counts, "wrong counts" + after);
     target.expect(seen.read() == row.last_seen, "wrong last_seen" + after);
   }
@@ -323,7 +339,7 @@ struct SequenceState {
   Array<float> bias;
   Array<int32_t> counts, seen;
   Array<Token> tokens;
-  Array<int32_t> position;
+  Array<int32_t> position, accepted;
 };
 
 void check_drafts(const std::vector<Drafted>& sequences) {
@@ -341,16 +357,8 @@ void check_drafts(const std::vector<Drafted>& sequences) {
     std::vector<SampleRow> settings;
     for (const Drafted& sequence : sequences) {
       const SequenceState& state = states.emplace_back(target, sequence);
-      for (int i = 0; i < std::ssize(sequence.rows); ++i) {
-        SampleRow& s = settings.emplace_back(sequence.rows[i].settings);
-        s.draw = 0;  // The device knows it.
-        s.drafts = i;
-        s.bias = state.bias.data();
-        s.counts = state.counts.data();
-        s.last_seen = state.seen.data();
-        s.chosen = state.tokens.data();
-        s.position = state.position.data();
-      }
+      for (int i = 0; i < std::ssize(sequence.rows); ++i)
+        settings.push_back(state.row(sequence, i));
     }
     const TestTensor logits(target, all_logits, vocab);
     const Array rows(target, settings);
@@ -477,6 +485,31 @@ TEST_CASE("sample: drafts count as the sequence's tokens, and stand up to the fi
     for (Row& row : std::span(broken.rows).subspan(1)) row.logits[3] = NAN;
     broken.tokens[2] = 0;
     check_drafts(sequences);
+  }
+}
+
+TEST_CASE("sample: a row that proposes appends its winner to the drafts, and records nothing") {
+  constexpr int kVocab = 512, kDrafts = 4;
+  Random random(kVocab);
+  for (const SamplingParams& filter : {kFilters[0], kFilters[9]}) {
+    const Drafted sequence(random, filter, kVocab, kDrafts, 0);
+    for_each_target("proposals", [&](Target& target) {
+      const SequenceState state(target, sequence);
+      std::vector<Token> tokens(1 + kDrafts, -1);
+      tokens[0] = sequence.tokens[0];
+      state.tokens.write(tokens);
+      for (int i = 0; i < kDrafts; ++i) {
+        SampleRow settings = state.row(sequence, i);
+        settings.proposes = true;
+        const TestTensor logits(target, sequence.rows[i].logits, kVocab);
+        const Array rows(target, std::vector{settings});
+        const Array<SampleResult> results(target, 1);
+        target.device().run(SampleOp{logits, rows.data(), results.data()});
+        tokens[i + 1] = sequence.tokens[i + 1];
+        target.expect(state.tokens.read() == tokens, fmt::format("wrong tokens after draft {}", i));
+      }
+      state.expect(target, sequence, {});
+    });
   }
 }
 
