@@ -163,8 +163,10 @@ class Parser {
     const auto id = number<uint32_t>();
     const std::optional<TypeTraits> traits = find_type(id);
     if (!traits)
-      refuse(path(), "tensor {} has the unsupported type {}", quote(tensor.name),
-             unsupported_type_name(id));
+      refuse(path(),
+             "tensor {} has the unsupported type {}; download another quantisation, such as Q4_K_M "
+             "or IQ4_XS",
+             quote(tensor.name), unsupported_type_name(id));
     tensor.type = traits->type;
     return tensor;
   }

@@ -33,6 +33,7 @@ TEXTS = [
 UNSEEN = ["Ω≈ç ЖЖ\x7f the", "   a" + " " * 21 + "b" * 9]
 
 CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
+SUFFIX = CONTRACTIONS.removesuffix("|") + "?"
 SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 LEAD = r"[^\r\n\p{L}\p{N}]?"
 UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -46,6 +47,26 @@ SPLITS = {
         f"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"
         + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
         + SPACES
+    ],
+    "gpt-4o": [
+        f"{LEAD}{UPPER}*{LOWER}+{SUFFIX}|{LEAD}{UPPER}+{LOWER}*{SUFFIX}"
+        + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
+        + SPACES
+    ],
+    "minicpm5": [
+        r"\p{N}{1,3}",
+        CONTRACTIONS + LEAD + r"\p{L}+|\p{N}+| ?[^\s\p{L}\p{N}]+[\r\n]*" + SPACES,
+    ],
+    "laguna": [
+        r"[^\n]+|\n+",
+        CONTRACTIONS + LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + SPACES,
+    ],
+    "deepseek-coder": [
+        r"[\r\n]",
+        r"\s?\p{L}+",
+        r"\s?\p{P}+",
+        "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+",
+        r"\p{N}",
     ],
     "deepseek-v3": [
         r"\p{N}{1,3}",
@@ -77,7 +98,8 @@ def byte_level(name: str) -> Tokenizer:
     tokenizer.pre_tokenizer = pre.ByteLevel(add_prefix_space=False, use_regex=False)
     # SmolLM2 lacks some bytes, and drops them.
     alphabet = [] if name == "smollm" else pre.ByteLevel.alphabet()
-    train(tokenizer, alphabet, ["Ġunmergeable"], ignore_merges=name in ("llama-bpe", "tekken"))
+    whole_words = name in ("llama-bpe", "tekken", "minicpm5")
+    train(tokenizer, alphabet, ["Ġunmergeable"], ignore_merges=whole_words)
     tokenizer.pre_tokenizer = pre.Sequence([*splits, *digits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
