@@ -21,6 +21,7 @@
 #include "cli/flags/flags.h"
 #include "cli/flags/model_flags.h"
 #include "cli/flags/serve_flags.h"
+#include "cli/flags/speculation_flags.h"
 #include "runtime/placement/plan.h"
 
 namespace tessera::cli {
@@ -119,6 +120,7 @@ void add_inspect(CLI::App& app, InspectOptions& options) {
   add_placement_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
   add_rope_flags(command, options.runner.rope);
+  add_speculation_flags(command, options.speculation);
   with_variable(command.add_flag("--json", options.json, "Print JSON"));
 }
 

@@ -41,10 +41,7 @@ Vocabulary read_vocabulary(const ModelFiles& files) {
 
 ModelFiles ModelSource::open(const RopeFlags& rope) const {
   if (hub.name.empty()) return ModelFiles(path);
-  HubSettings settings = HubSettings::from_environment();
-  if (!hub_token.empty()) settings.token = hub_token;
-  if (offline) settings.offline = true;
-  return ModelFiles(fetch_model(hub, settings, [&](const ModelFiles& files) {
+  return ModelFiles(fetch_model(hub, hub_settings(), [&](const ModelFiles& files) {
     check_settings(files, rope);
     read_tokenizer(files);
   }));
@@ -54,6 +51,13 @@ std::string ModelSource::name() const {
   if (!hub.name.empty()) return hub.name;
   const std::filesystem::path full = std::filesystem::absolute(path).lexically_normal();
   return (full.has_filename() ? full : full.parent_path()).filename();
+}
+
+HubSettings ModelSource::hub_settings() const {
+  HubSettings settings = HubSettings::from_environment();
+  if (!hub_token.empty()) settings.token = hub_token;
+  if (offline) settings.offline = true;
+  return settings;
 }
 
 std::string choose_device(std::string asked) {

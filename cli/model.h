@@ -21,6 +21,7 @@ struct ModelSource {
   // Downloads what is missing, unless the model would be refused even with these flags.
   ModelFiles open(const RopeFlags& rope = {}) const;
   std::string name() const;
+  HubSettings hub_settings() const;
 };
 
 // The device that --device asks for, in tessera's spelling or llama.cpp's, or else the best one.

@@ -7,6 +7,7 @@
 
 #include "cli/commands/serve/request_defaults.h"
 #include "cli/model.h"
+#include "cli/speculation.h"
 #include "runtime/load.h"
 
 namespace tessera::cli {
@@ -14,6 +15,7 @@ namespace tessera::cli {
 struct ServeOptions {
   ModelSource model;
   RunnerOptions runner;
+  SpeculationFlags speculation;
   std::string host = "127.0.0.1";
   int port = 8080;
   std::vector<std::string> api_keys;  // Each is a list, as it was typed.
@@ -63,6 +65,7 @@ struct PerplexityOptions {
 struct InspectOptions {
   ModelSource model;
   RunnerOptions runner;
+  SpeculationFlags speculation;
   std::vector<double> gpu_memory;  // In GiB. With either of these, the placement is shown.
   std::optional<double> host_memory;
   bool tensors = false;

@@ -33,23 +33,32 @@ std::vector<TypeShare> shares_by_type(const ModelFiles& files) {
   return shares;
 }
 
-std::vector<std::string> preview(const ModelFiles& files, const InspectOptions& options) {
-  if (options.gpu_memory.empty() && !options.host_memory) return {};
+// It fetches and checks the drafter even with no placement to show, so that `serve` finds it later.
+std::vector<std::string> preview(const ModelFiles& files, const InspectOptions& options,
+                                 const SpeculationOptions& speculation) {
   const auto bytes = [](double gibibytes) { return static_cast<size_t>(gibibytes * (1 << 30)); };
   std::vector<size_t> gpus(options.gpu_memory.size());
   std::ranges::transform(options.gpu_memory, gpus.begin(), bytes);
-  return preview_placement(
-      files, options.runner, gpus,
-      options.host_memory ? std::optional(bytes(*options.host_memory)) : std::nullopt);
+  const auto host = options.host_memory ? std::optional(bytes(*options.host_memory)) : std::nullopt;
+  RunnerOptions served = options.runner;
+  served.speculation = speculation;
+  std::vector<std::string> lines;
+  load_with_drafter(options.speculation, options.model, files, served,
+                    [&](const RunnerOptions& runner) {
+                      if (host || !gpus.empty())
+                        lines = preview_placement(files, runner, gpus, host);
+                    });
+  return lines;
 }
 
 struct Inspection {
-  Inspection(const ModelFiles& model_files, const InspectOptions& options)
+  Inspection(const ModelFiles& model_files, const InspectOptions& options,
+             const SpeculationOptions& speculation)
       : files(model_files),
         format(files.format() == FileFormat::kGguf ? "gguf" : "safetensors"),
         summary(summarise_model(files, options.runner)),
         shares(shares_by_type(files)),
-        placement(preview(files, options)) {
+        placement(preview(files, options, speculation)) {
     try {
       chat_template = read_chat_template(files, read_tokenizer(files)) ? "yes" : "none";
     } catch (const TemplateError& error) {
@@ -173,8 +182,10 @@ void print_device(const Json& device) {
 }  // namespace
 
 void inspect(const InspectOptions& options) {
+  const SpeculationOptions speculation = settle_speculation(options.speculation);
   const ModelFiles files = options.model.open(options.runner.rope);
-  (options.json ? print_json : print_text)(Inspection(files, options), options.tensors);
+  (options.json ? print_json : print_text)(Inspection(files, options, speculation),
+                                           options.tensors);
 }
 
 void devices(const DevicesOptions& options) {

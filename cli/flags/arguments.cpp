@@ -20,23 +20,53 @@ struct Spelling {
 };
 
 constexpr Spelling kSingleDash[] = {
-    {"-hf", "--hf-repo"},       {"-np", "--parallel"},
-    {"-ub", "--ubatch-size"},   {"-dev", "--device"},
-    {"-ctk", "--cache-type-k"}, {"-ctv", "--cache-type-v"},
-    {"-fa", "--flash-attn"},    {"-kvu", "--kv-unified"},
-    {"-ngl", "--n-gpu-layers"}, {"-cb", "--cont-batching"},
-    {"-sm", "--split-mode"},    {"-ts", "--tensor-split"},
-    {"-ncmoe", "--n-cpu-moe"},  {"-cmoe", "--cpu-moe"},
-    {"-to", "--timeout"},       {"-ctxcp", "--ctx-checkpoints"},
-    {"-rea", "--reasoning"},    {"-hff", "--hf-file"},
+    {"-hf", "--hf-repo"},
+    {"-np", "--parallel"},
+    {"-ub", "--ubatch-size"},
+    {"-dev", "--device"},
+    {"-ctk", "--cache-type-k"},
+    {"-ctv", "--cache-type-v"},
+    {"-fa", "--flash-attn"},
+    {"-kvu", "--kv-unified"},
+    {"-ngl", "--n-gpu-layers"},
+    {"-cb", "--cont-batching"},
+    {"-sm", "--split-mode"},
+    {"-ts", "--tensor-split"},
+    {"-ncmoe", "--n-cpu-moe"},
+    {"-cmoe", "--cpu-moe"},
+    {"-to", "--timeout"},
+    {"-ctxcp", "--ctx-checkpoints"},
+    {"-rea", "--reasoning"},
+    {"-hff", "--hf-file"},
     {"-hft", "--hf-token"},
+    {"-md", "--model-draft"},
+    {"-hfd", "--hf-repo-draft"},
+    {"-hfrd", "--hf-repo-draft"},
+    {"-ngld", "--spec-draft-ngl"},
+    {"-devd", "--spec-draft-device"},
+    {"-ctkd", "--spec-draft-type-k"},
+    {"-ctvd", "--spec-draft-type-v"},
+    {"-td", "--spec-draft-threads"},
+    {"-tbd", "--spec-draft-threads-batch"},
+    {"-otd", "--spec-draft-override-tensor"},
+    {"-cmoed", "--spec-draft-cpu-moe"},
+    {"-ncmoed", "--spec-draft-n-cpu-moe"},
+    {"-cd", "--ctx-size-draft"},
 };
 
 // llama.cpp's other names, which --help leaves out.
 constexpr Spelling kSynonyms[] = {{"--temperature", "--temp"},
                                   {"--predict", "--n-predict"},
                                   {"--gpu-layers", "--n-gpu-layers"},
-                                  {"--no-ui", "--no-webui"}};
+                                  {"--no-ui", "--no-webui"},
+                                  {"--spec-draft-model", "--model-draft"},
+                                  {"--spec-draft-hf", "--hf-repo-draft"},
+                                  {"--draft", "--spec-draft-n-max"},
+                                  {"--draft-n", "--spec-draft-n-max"},
+                                  {"--draft-max", "--spec-draft-n-max"},
+                                  {"--draft-min", "--spec-draft-n-min"},
+                                  {"--draft-n-min", "--spec-draft-n-min"},
+                                  {"--draft-p-min", "--spec-draft-p-min"}};
 
 std::string name_of(const std::string& argument) { return argument.substr(0, argument.find('=')); }
 

@@ -5,6 +5,7 @@
 #include "cli/flags/default_flags.h"
 #include "cli/flags/flags.h"
 #include "cli/flags/model_flags.h"
+#include "cli/flags/speculation_flags.h"
 
 namespace tessera::cli {
 namespace {
@@ -69,6 +70,7 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add_device_flags(command, options.runner);
   add_quantize_flag(command, options.runner);
   add_rope_flags(command, options.runner.rope);
+  add_speculation_flags(command, options.speculation);
   add_default_flags(command, options.defaults);
   add_idle_flags(command);
 }

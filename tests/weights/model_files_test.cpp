@@ -268,6 +268,19 @@ TEST_CASE("no kind of draft model is taken for its model, or offered") {
   CHECK(gguf_models({"m-MTP-Q8_0.gguf", "m-DFlash-Q8_0.gguf"}) == Names{"m-MTP-Q8_0.gguf"});
 }
 
+TEST_CASE("the MTP head is the one beside the model, of its type or else quantised") {
+  const Names files = {"m-Q4_0.gguf",     "m-MTP-Q8_0.gguf", "mtp-m-BF16.gguf", "mtp-m-Q4_0.gguf",
+                       "mtp-m-Q8_0.gguf", "mtp-m.json",      "b/MTP_b-F16.gguf"};
+  CHECK(choose_mtp_head(files, "q4_0").gguf == Names{"mtp-m-Q4_0.gguf"});
+  CHECK(choose_mtp_head(files, "Q4_K_M").gguf == Names{"mtp-m-Q8_0.gguf"});
+  CHECK(choose_mtp_head(files, "", "elsewhere").gguf == Names{"mtp-m-Q8_0.gguf"});
+  CHECK(choose_mtp_head(files, "Q8_0", "b").gguf == Names{"b/MTP_b-F16.gguf"});
+  CHECK(choose_mtp_head({files[2], files[3]}, "").gguf == Names{files[3]});
+  CHECK(choose_mtp_head(files, "mtp-m-BF16.gguf").gguf == Names{"mtp-m-BF16.gguf"});
+  CHECK(choose_mtp_head(files, "m-Q4_0.gguf").gguf.empty());
+  CHECK(choose_mtp_head({files[0], files[1]}, "Q8_0").gguf.empty());
+}
+
 TEST_CASE("a draft head is not taken for its model") {
   const Names files = {"m-MTP-Q4K-Q8_0-F32.gguf", "m-Q4KExperts-F16HC-Q8_0-chat-v2.gguf"};
   CHECK(choose_files(files, "Q8_0").gguf == Names{files[1]});

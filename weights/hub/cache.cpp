@@ -168,6 +168,12 @@ fs::path RepoCache::ref(const std::string& revision) const {
   return root_ / "refs" / revision;
 }
 
+std::optional<std::string> RepoCache::commit_of(const fs::path& file) const {
+  const fs::path within = file.lexically_relative(root_ / "snapshots");
+  if (within.empty() || !is_hash(*within.begin())) return std::nullopt;
+  return *within.begin();
+}
+
 std::vector<fs::path> RepoCache::snapshots(const std::string& revision) const {
   const std::string commit = is_hash(revision) ? revision : commit_in(ref(revision));
   std::error_code none_yet;

@@ -35,6 +35,7 @@ class RepoCache {
   RepoCache(const std::filesystem::path& cache, const std::string& repo);
 
   std::filesystem::path snapshot(const std::string& commit) const;
+  std::optional<std::string> commit_of(const std::filesystem::path& file) const;  // In a snapshot.
   // The revision's snapshot. For main, the older ones follow, newest first.
   std::vector<std::filesystem::path> snapshots(const std::string& revision) const;
   void set_ref(const std::string& revision, const std::string& commit) const;

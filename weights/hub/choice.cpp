@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <string_view>
+#include <tuple>
 
 #include "weights/shards.h"
 
@@ -32,10 +33,18 @@ bool names_quant(const std::string& file, const std::string& quant) {
 // often marks whole models too.
 constexpr const char* kDraftKinds[] = {"draft", "dflash", "dspark", "eagle3", "mtp"};
 
+bool has_prefix(const std::string& name, const std::string& kind) {
+  return name.starts_with(kind + "-") || name.starts_with(kind + "_");
+}
+
+// In lower case. Empty unless it is a GGUF file, and the first of its shards.
+std::string gguf_name(const std::string& file) {
+  const std::string name = lower_case(std::filesystem::path(file).filename());
+  return name.ends_with(".gguf") && gguf_shards(file).front() == file ? name : "";
+}
+
 bool is_auxiliary(const std::string& name) {
-  const auto is_prefix = [&](const std::string& kind) {
-    return name.starts_with(kind + "-") || name.starts_with(kind + "_");
-  };
+  const auto is_prefix = [&](const std::string& kind) { return has_prefix(name, kind); };
   return name.find("mmproj") != std::string::npos || name.starts_with("imatrix") ||
          name.ends_with(".imatrix.gguf") || std::ranges::any_of(kDraftKinds, is_prefix);
 }
@@ -59,15 +68,29 @@ FileChoice best_match(std::vector<std::string> models, const std::string& quant)
 std::vector<std::string> gguf_models(const std::vector<std::string>& files,
                                      const std::string& quant) {
   std::vector<std::string> models;
-  for (const std::string& file : files) {
-    const std::string name = lower_case(std::filesystem::path(file).filename());
-    if (name.ends_with(".gguf") && !is_auxiliary(name) && gguf_shards(file).front() == file)
+  for (const std::string& file : files)
+    if (const std::string name = gguf_name(file); !name.empty() && !is_auxiliary(name))
       models.push_back(file);
-  }
   for (const char* kind : kDraftKinds)
     if (!has_word(quant, kind)) drop_unless_all(models, kind);
   std::ranges::sort(models);
   return models;
+}
+
+FileChoice choose_mtp_head(const std::vector<std::string>& files, const std::string& quant,
+                           const std::string& folder) {
+  std::vector<std::string> heads = files;
+  std::erase_if(heads, [](const std::string& file) { return !has_prefix(gguf_name(file), "mtp"); });
+  if (const std::string name = gguf_name(gguf_shards(quant).front()); !name.empty())
+    return has_prefix(name, "mtp") ? best_match(heads, gguf_shards(quant).front()) : FileChoice{};
+  if (heads.empty()) return {};
+  const auto distance = [&](const std::string& file) {
+    return std::tuple(std::filesystem::path(file).parent_path() != folder,
+                      quant.empty() || !names_quant(file, quant), !names_quant(file, "Q8_0"),
+                      has_word(file, "bf16") || has_word(file, "f16") || has_word(file, "f32"),
+                      file);
+  };
+  return {gguf_shards(std::ranges::min(heads, {}, distance))};
 }
 
 FileChoice choose_files(const std::vector<std::string>& files, const std::string& quant) {

@@ -37,6 +37,12 @@ fs::path path_variable(const char* name, const fs::path& otherwise) {
 
 struct ModelName {
   std::string repo, quant, revision;
+  bool prefer_mtp_head = false;
+
+  FileChoice choose(const std::vector<std::string>& files) const {
+    FileChoice head = prefer_mtp_head ? choose_mtp_head(files, quant) : FileChoice{};
+    return head.gguf.empty() ? choose_files(files, quant) : head;
+  }
 };
 
 ModelName parse_name(const HubModel& model) {
@@ -53,7 +59,7 @@ ModelName parse_name(const HubModel& model) {
                     quote(name)));
   const std::string quant = colon == std::string::npos ? "" : name.substr(colon + 1);
   return {repo, model.file.empty() ? quant : model.file,
-          model.revision.empty() ? kMainBranch : model.revision};
+          model.revision.empty() ? kMainBranch : model.revision, model.prefer_mtp_head};
 }
 
 // The shards of a safetensors snapshot, whose index, if it needs one, must be there already.
@@ -103,8 +109,8 @@ std::optional<CachedCopy> find_copy(const std::vector<fs::path>& folders, const 
     for (const fs::path& snapshot : cache.snapshots(name.revision)) {
       const auto listing = cache.listing(snapshot.filename());
       const bool guessed = !listing && current == nullptr;
-      const FileChoice choice = guessed   ? choose_files(files_in(snapshot), name.quant)
-                                : listing ? choose_files(*listing, name.quant)
+      const FileChoice choice = guessed   ? name.choose(files_in(snapshot))
+                                : listing ? name.choose(*listing)
                                           : *current;
       if (const std::optional<fs::path> path = find_in_snapshot(snapshot, choice))
         return CachedCopy{cache, *path, guessed};
@@ -118,7 +124,7 @@ Patience patience_with(const std::optional<CachedCopy>& copy) {
 }
 
 FileChoice require_choice(const std::vector<std::string>& files, const ModelName& name) {
-  FileChoice choice = choose_files(files, name.quant);
+  FileChoice choice = name.choose(files);
   if (choice.safetensors || !choice.gguf.empty()) return choice;
   const std::vector<std::string> models = gguf_models(files);
   if (models.empty())
@@ -248,6 +254,28 @@ fs::path fetch_model(const HubModel& model, const HubSettings& settings, const M
     spdlog::warn("{}; using the cached copy at {}", error.what(), copy->path.string());
     return copy->path;
   }
+}
+
+std::optional<fs::path> fetch_mtp_head(const HubModel& model, const fs::path& fetched,
+                                       const HubSettings& settings, const ModelCheck& check,
+                                       const ProgressCallback& progress) {
+  ModelName name = parse_name({.name = model.name});
+  if (name.quant.ends_with(".gguf")) name.quant.clear();  // That names the model, not a head.
+  for (const fs::path& folder : settings.caches) {
+    const RepoCache cache(folder, name.repo);
+    const std::optional<std::string> commit = cache.commit_of(fetched);
+    if (!commit) continue;
+    const fs::path snapshot = cache.snapshot(*commit);
+    const FileChoice choice =
+        choose_mtp_head(cache.listing(*commit).value_or(files_in(snapshot)), name.quant,
+                        fetched.lexically_relative(snapshot).parent_path());
+    if (std::optional<fs::path> path = find_in_snapshot(snapshot, choice)) return path;
+    if (choice.gguf.empty() || settings.offline) break;
+    name.revision = *commit;
+    const Remote remote(settings, name.repo, Patience::kShort);
+    return Download(name, remote, cache, remote.list(*commit), progress).run(choice, check);
+  }
+  return std::nullopt;
 }
 
 }  // namespace tessera

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,9 +39,10 @@ using ProgressCallback = std::function<void(const DownloadProgress&)>;
 ProgressCallback progress_bar();
 
 struct HubModel {
-  std::string name;      // "owner/name" or "owner/name:QUANT"
-  std::string file;      // A GGUF file, in place of QUANT.
-  std::string revision;  // A branch, a tag or a commit. Empty for main.
+  std::string name;              // "owner/name" or "owner/name:QUANT"
+  std::string file;              // A GGUF file, in place of QUANT.
+  std::string revision;          // A branch, a tag or a commit. Empty for main.
+  bool prefer_mtp_head = false;  // To the model itself, if the repository has one.
 };
 
 // Throws to refuse a model before its weights are downloaded. It sees the metadata, the side files
@@ -52,5 +54,11 @@ using ModelCheck = std::function<void(const ModelFiles&)>;
 std::filesystem::path fetch_model(const HubModel& model, const HubSettings& settings,
                                   const ModelCheck& check,
                                   const ProgressCallback& progress = progress_bar());
+
+// The same for the MTP head that the model's commit has beside it, if there is one. `fetched` is
+// what fetch_model() gave. Offline, only a head that is in the cache counts.
+std::optional<std::filesystem::path> fetch_mtp_head(
+    const HubModel& model, const std::filesystem::path& fetched, const HubSettings& settings,
+    const ModelCheck& check, const ProgressCallback& progress = progress_bar());
 
 }  // namespace tessera

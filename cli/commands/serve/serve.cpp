@@ -49,11 +49,18 @@ class StopSignal {
   static inline sem_t arrived_;
 };
 
+LoadedModel load(const ModelFiles& files, const ServeOptions& options) {
+  LoadedModel loaded;
+  load_with_drafter(options.speculation, options.model, files, options.runner,
+                    [&](const RunnerOptions& runner) { loaded = load_model(files, runner); });
+  return loaded;
+}
+
 struct Backend {
   Backend(const ModelFiles& files, const ServeOptions& options)
       : tokenizer(read_tokenizer(files)),
         chat_template(choose_template(files, options.chat_template_file, tokenizer)),
-        loaded(load_model(files, options.runner)),
+        loaded(load(files, options)),
         engine(*loaded.runner),
         served{.name = options.alias.empty() ? options.model.name() : options.alias,
                .engine = engine,
@@ -120,6 +127,7 @@ void serve(ServeOptions options) {
   const BackgroundLog log;
   const GatheredKeys gathered = gather_api_keys(options);
   choose_devices(options.runner);
+  options.runner.speculation = settle_speculation(options.speculation);
 
   std::optional<Backend> backend;  // Outlives the connections.
   Service service({.keys = ApiKeys(gathered.keys),
