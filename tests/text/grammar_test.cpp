@@ -538,6 +538,60 @@ TEST_CASE("what cannot be enforced is refused by its keyword") {
   refuses(R"({"allOf": [)" + repeated(R"({"anyOf": [{}, {}]},)", 40) + "{}]}", "anyOf");
 }
 
+std::string forced_after(Matcher matcher, std::string_view text, int most = 100) {
+  for (const Token token : tokenizer().encode(text)) matcher.accept(token);
+  return tokenizer().decode(matcher.forced(most));
+}
+
+TEST_CASE("forced text runs to the next choice, in the tokenizer's spelling") {
+  const Matcher lamp = for_schema(R"({"type": "object", "additionalProperties": false,
+      "required": ["abc é"], "properties": {"abc é": {"enum": ["aa東", "aa杯", "Z"]}}})");
+  CHECK(forced_after(lamp, "") == "{");
+  CHECK(forced_after(lamp, "{") == "");  // White space may come.
+  CHECK(forced_after(lamp, R"({")") == R"(abc é":)");
+  CHECK(forced_after(lamp, R"({"abc é":"Z)") == "\"");
+  CHECK(forced_after(lamp, R"({"abc é":"a)") == "a");  // The two characters share two bytes.
+  CHECK(forced_after(lamp, R"({"abc é":"Z"})") == "");
+
+  Matcher constant = for_schema(R"({"const": "aZ1 aa"})");
+  const std::vector<Token> spelled = tokenizer().encode(R"("aZ1 aa")");
+  CHECK(constant.forced(100) == spelled);
+  CHECK(constant.forced(2) == std::vector(spelled.begin(), spelled.begin() + 2));
+  CHECK(constant.forced(0).empty());
+  CHECK(for_schema(R"({"const": ")" + repeated("ab", 5000) + R"("})").forced(15).size() == 15);
+}
+
+TEST_CASE("a call's markup is forced, with its control tokens") {
+  ReplyRules rules = calling(kGemmaCalls);
+  rules.tools.pop_back();
+  Matcher matcher = compile(rules);
+  matcher.accept(tokenizer().encode("<|tool_call>").front());
+  CHECK(matcher.forced(100) == tokenizer().encode("call:lamp{"));
+  for (const Token token : tokenizer().encode("call:lamp{r")) matcher.accept(token);
+  CHECK(matcher.forced(100) == tokenizer().encode("oom:<|\"|>"));
+}
+
+TEST_CASE("forced tokens are allowed in turn, wherever a reply stands") {
+  std::mt19937 random(1);
+  for (const CallSyntax* calls : kCallSyntaxes) {
+    size_t forced = 0;
+    for (int reply = 0; reply < 4; ++reply) {
+      Matcher matcher = compile(calling(*calls));
+      for (int step = 0; step < 150; ++step) {
+        Matcher ahead = matcher;
+        for (const Token token : matcher.forced(4)) {
+          REQUIRE(std::ranges::binary_search(allowed(ahead), token));
+          ahead.accept(token);
+          ++forced;
+        }
+        const std::vector<Token> tokens = allowed(matcher);
+        matcher.accept(tokens[random() % tokens.size()]);
+      }
+    }
+    CHECK(forced > 0);
+  }
+}
+
 TEST_CASE("only a strict tool's schema is refused") {
   const Json unique = Json::parse(R"({"properties": {"a": {"uniqueItems": true}}})");
   ReplyRules rules = calling(kLlamaCalls);

@@ -147,6 +147,19 @@ TEST_CASE("a text far over the limit is given up, and one that fits never is") {
   }
 }
 
+TEST_CASE("a text that continues another gets no space in front") {
+  for (const json& style : styles()) {
+    CAPTURE(style["name"]);
+    const Tokenizer tokenizer = from_json(style["tokenizer"]);
+    for (const std::string text : {"Hello world", " the leading"}) {
+      std::string bytes;
+      for (const Token token : tokenizer.encode(text, {.continues = true}))
+        bytes += tokenizer.bytes(token);
+      CHECK(bytes == text);
+    }
+  }
+}
+
 TEST_CASE("BOS is added once") {
   const Tokenizer tokenizer = load("llama-bpe");
   const Tokens expected = tokenizer.encode("<s>Hello");

@@ -1,5 +1,6 @@
 #include "text/grammar/grammar.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -146,6 +147,10 @@ void Matcher::accept(Token token) {
 }
 
 void Matcher::allow(std::span<uint32_t> mask) { masks_->write(position_, mask); }
+
+std::vector<Token> Matcher::forced(int most) {
+  return masks_->forced(position_, std::max(most, 0));
+}
 
 GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer)
     : tokens_(std::make_shared<grammar::TokenIndex>(tokenizer)) {}

@@ -72,6 +72,10 @@ class Matcher {
   // where the syntax has them. At least one token is allowed.
   void allow(std::span<uint32_t> mask);
 
+  // Up to `most` tokens that spell what must come next, as the tokenizer would. Each is allowed
+  // after those before it. End tokens are left out.
+  std::vector<Token> forced(int most);
+
  private:
   friend class GrammarCompiler;
   Matcher(std::shared_ptr<grammar::Masks> masks, int32_t root);

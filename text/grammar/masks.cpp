@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <string>
 #include <utility>
 
 namespace tessera::grammar {
@@ -26,6 +27,8 @@ Masks::Masks(std::shared_ptr<const TokenIndex> tokens, Rules rules)
 Masks::Position Masks::hold(Stacks::Id id) {
   if (id == Stacks::kNone) return nullptr;
   auto position = std::make_shared<Stacks::Id>(id);
+  if (held_.size() == held_.capacity())  // Each draft token leaves one behind.
+    std::erase_if(held_, [](const auto& held) { return held.expired(); });
   held_.push_back(position);
   return position;
 }
@@ -68,6 +71,26 @@ void Masks::write(const Position& position, std::span<uint32_t> mask) {
   if (known.empty()) known = compute(state);
   const size_t words = std::min(known.size(), mask.size());
   std::fill(std::copy_n(known.begin(), words, mask.begin()), mask.end(), 0);
+}
+
+std::vector<Token> Masks::forced(const Position& position, size_t most) {
+  constexpr size_t kAmpleTokenBytes = 16;
+  const std::scoped_lock lock(mutex_);
+  std::vector<Token> tokens;
+  for (State state = recognizer_.state_of(*position); tokens.size() < most;) {
+    std::string text;
+    while (const std::optional<uint8_t> byte = recognizer_.only_byte(state)) {
+      if (text.size() > (most - tokens.size()) * kAmpleTokenBytes) break;
+      text += static_cast<char>(*byte);
+      state = recognizer_.next(state, *byte);
+    }
+    const std::optional<Token> control = recognizer_.only_control(state);
+    if (!tokens_->spell(text, tokens) || !control) break;
+    tokens.push_back(*control);
+    state = recognizer_.next_by_control(state, *control);
+  }
+  tokens.resize(std::min(tokens.size(), most));
+  return tokens;
 }
 
 Mask Masks::compute(State state) {

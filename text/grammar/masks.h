@@ -28,6 +28,7 @@ class Masks {
   // Null if the token is not allowed.
   Position after(const Position& position, Token token);
   void write(const Position& position, std::span<uint32_t> mask);
+  std::vector<Token> forced(const Position& position, size_t most);  // See Matcher.
 
  private:
   using State = Recognizer::State;

@@ -64,6 +64,28 @@ std::vector<Token> Recognizer::expected_controls(State state) const {
   return tokens;
 }
 
+std::optional<uint8_t> Recognizer::only_byte(State state) const {
+  ByteSet bytes;
+  for (const Top& top : tops(state)) {
+    if (rules_[top.rule].kind != Rule::Kind::kBytes) return std::nullopt;
+    bytes |= rules_.bytes_of(top.rule);
+    if (bytes.count() > 1) return std::nullopt;
+  }
+  for (size_t byte = 0; byte < kBytes; ++byte)
+    if (bytes[byte]) return byte;
+  return std::nullopt;
+}
+
+std::optional<Token> Recognizer::only_control(State state) const {
+  std::optional<Token> token;
+  for (const Top& top : tops(state)) {
+    const Rule& rule = rules_[top.rule];
+    if (rule.kind != Rule::Kind::kControl || (token && *token != rule.value)) return std::nullopt;
+    token = rule.value;
+  }
+  return token;
+}
+
 bool Recognizer::may_end(State state) const {
   return std::ranges::count(tops(state), Rules::kEnd, &Top::rule) > 0;
 }

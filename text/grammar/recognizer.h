@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -32,6 +33,9 @@ class Recognizer {
   State next_by_control(State state, Token token);
   std::vector<Token> expected_controls(State state) const;
   bool may_end(State state) const;
+  // The byte, or the control token, that is all that may come next.
+  std::optional<uint8_t> only_byte(State state) const;
+  std::optional<Token> only_control(State state) const;
 
   size_t size() const { return positions_.size(); }
   // Frees all but these positions, which get new ids.

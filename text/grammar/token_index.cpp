@@ -101,6 +101,16 @@ TokenIndex::TokenIndex(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {
   others_ = build_trie(std::move(groups.back()));
 }
 
+bool TokenIndex::spell(std::string_view text, std::vector<Token>& tokens) const {
+  if (text.empty()) return true;
+  for (const Token token : tokenizer_.encode(text, {.parse_special = false, .continues = true})) {
+    if (!is_text(token) || !text.starts_with(tokenizer_.bytes(token))) break;
+    text.remove_prefix(tokenizer_.bytes(token).size());
+    tokens.push_back(token);
+  }
+  return text.empty();
+}
+
 bool TokenIndex::is_text(Token token) const {
   return !tokenizer_.bytes(token).empty() && !tokenizer_.is_control(token) &&
          !tokenizer_.ends_generation(token) && !is_suppressed(tokenizer_, token);

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "text/grammar/char_set.h"
@@ -44,6 +45,9 @@ class TokenIndex {
   const Tokenizer& tokenizer() const { return tokenizer_; }
   // Whether a token is text that a reply may hold.
   bool is_text(Token token) const;
+  // Appends the text tokens that the tokenizer makes of `text`, for as long as they keep its bytes:
+  // it normalises, and replaces a part of a character. True if they keep all.
+  bool spell(std::string_view text, std::vector<Token>& tokens) const;
   // The bytes that are tokens by themselves. With these a model can finish whatever it has begun.
   const ByteSet& alphabet() const { return alphabet_; }
   const std::vector<ControlToken>& control_tokens() const { return control_tokens_; }

@@ -151,14 +151,16 @@ class Tokenizer::Pipeline {
     return token >= 0 && token < std::ssize(pieces_) ? pieces_[token] : unused;
   }
 
-  std::vector<Token> encode(const MarkedText& text, size_t give_up_above) const {
+  std::vector<Token> encode(const MarkedText& text, size_t give_up_above,
+                            bool continues = false) const {
     std::vector<Token> tokens;
     size_t covered = 0;  // Counted this late because normalising and stripping can shrink a text.
     cut_at_added(raw_tokens_, text, tokens, [&](size_t raw_begin, size_t raw_end) {
-      const MarkedText stretch = normalize(text.slice(raw_begin, raw_end));
+      const MarkedText stretch =
+          normalize(text.slice(raw_begin, raw_end), continues && raw_begin == 0);
       cut_at_added(normalized_tokens_, stretch, tokens, [&](size_t begin, size_t end) {
         const std::string plain =
-            spaced(stretch.str().substr(begin, end - begin), raw_begin + begin == 0);
+            spaced(stretch.str().substr(begin, end - begin), raw_begin + begin == 0, continues);
         covered += bpe_.covered_bytes(plain);
         if (covered / bpe_.longest_token() > give_up_above) throw TextTooLong();
         splitter_.split(plain, [&](std::string_view word) {
@@ -185,10 +187,10 @@ class Tokenizer::Pipeline {
     }
   }
 
-  MarkedText normalize(const MarkedText& text) const {
+  MarkedText normalize(const MarkedText& text, bool continues = false) const {
     // A prefix that is always added is a normaliser's work; the others are a pre-tokenizer's.
     const bool prefix = vocabulary_.space_prefix == SpacePrefix::Always;
-    MarkedText normal(std::string(prefix ? kSpaceMark : ""));
+    MarkedText normal(std::string(prefix && !continues ? kSpaceMark : ""));
     const auto append = [&](std::string_view bytes, Mark mark) {
       const std::string composed = vocabulary_.nfc ? to_nfc(bytes) : std::string(bytes);
       normal.append(prefix ? mark_spaces(composed) : composed, mark);
@@ -202,8 +204,9 @@ class Tokenizer::Pipeline {
     return normal;
   }
 
-  std::string spaced(std::string text, bool first) const {
+  std::string spaced(std::string text, bool first, bool continues) const {
     if (sentence_piece()) text = mark_spaces(text);
+    if (first && continues) return text;
     const std::string_view space = sentence_piece() ? kSpaceMark : " ";
     const SpacePrefix rule = vocabulary_.space_prefix;
     if ((rule == SpacePrefix::IfMissing || (rule == SpacePrefix::FirstIfMissing && first)) &&
@@ -224,8 +227,9 @@ Tokenizer::Tokenizer(Vocabulary vocabulary)
     : pipeline_(std::make_shared<Pipeline>(std::move(vocabulary))) {}
 
 std::vector<Token> Tokenizer::encode(std::string_view text, EncodeOptions options) const {
-  std::vector<Token> tokens = pipeline_->encode(
-      MarkedText(to_valid_utf8(text), !options.parse_special), options.give_up_above);
+  std::vector<Token> tokens =
+      pipeline_->encode(MarkedText(to_valid_utf8(text), !options.parse_special),
+                        options.give_up_above, options.continues);
   if (!options.add_special) return tokens;
 
   const Vocabulary& vocabulary = pipeline_->vocabulary();

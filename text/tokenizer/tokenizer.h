@@ -24,6 +24,8 @@ struct EncodeOptions {
   bool add_special = false;
   // Whether a control token's spelling is that token, or ordinary text.
   bool parse_special = true;
+  // The text follows other text, so a SentencePiece model puts no space in front.
+  bool continues = false;
   // Throw TextTooLong, and spare the rest of the work, once the text is known to have more tokens.
   size_t give_up_above = SIZE_MAX;
 };
