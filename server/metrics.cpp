@@ -7,12 +7,24 @@
 #include <prometheus/text_serializer.h>
 
 #include <chrono>
+#include <span>
 #include <vector>
 
 namespace tessera {
 namespace {
 
 using prometheus::MetricType;
+
+prometheus::MetricFamily by_position(const char* name, std::span<const int64_t> counts,
+                                     const char* help) {
+  prometheus::MetricFamily family{name, help, MetricType::Counter, {}};
+  for (const int64_t count : counts) {
+    prometheus::ClientMetric& sample = family.metric.emplace_back();
+    sample.label = {{"position", std::to_string(family.metric.size())}};
+    sample.counter.value = static_cast<double>(count);
+  }
+  return family;
+}
 
 // The engine keeps its own figures, so they are read at each scrape.
 void add_engine(const Engine& engine, std::vector<prometheus::MetricFamily>& families) {
@@ -35,6 +47,10 @@ void add_engine(const Engine& engine, std::vector<prometheus::MetricFamily>& fam
       "Pairs of a query tile and a key tile that attention computed, over all layers.");
   add(counter, "tessera_attention_tiles_skipped_total", stats.tiles.skipped,
       "Fully masked pairs of tiles that attention never loaded, over all layers.");
+  families.push_back(by_position("tessera_draft_tokens_total", stats.drafted,
+                                 "Draft tokens that were verified, by their position in a draft."));
+  families.push_back(by_position("tessera_draft_tokens_accepted_total", stats.accepted,
+                                 "Draft tokens that were accepted, by their position in a draft."));
 
   const MetricType gauge = MetricType::Gauge;
   add(gauge, "tessera_slots", engine.limits().slots, "Sequences that can run at once.");

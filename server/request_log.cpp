@@ -12,14 +12,19 @@ namespace {
 
 constexpr size_t kMaxQuotedBytes = 200;
 
+std::string draft_fields(const Usage& usage) {
+  if (usage.drafted_tokens == 0) return {};
+  return fmt::format(" drafted={} accepted={}", usage.drafted_tokens, usage.accepted_tokens);
+}
+
 std::string generation_fields(const Generation& generation) {
   const Usage usage = generation.usage();
   return fmt::format(
       " finish={} prompt={} cached={} generated={} queue_ms={:.1f} first_token_ms={:.1f}"
-      " prompt_per_second={:.1f} generated_per_second={:.1f}",
+      " prompt_per_second={:.1f} generated_per_second={:.1f}{}",
       generation.result(), usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens,
       usage.timings.queue_ms, usage.timings.first_token_ms, usage.prompt_per_second(),
-      usage.generated_per_second());
+      usage.generated_per_second(), draft_fields(usage));
 }
 
 }  // namespace

@@ -82,7 +82,8 @@ Generation::Generation(const ServedModel& model, GenerationRequest request, Stop
       format_(request.format),
       choices_per_prompt_(request.work.choices),
       logprobs_(request.work.sampling.logprobs >= 0),
-      usage_{.prompt_tokens = count_tokens(request.work.prompts)},
+      usage_{.prompt_tokens = count_tokens(request.work.prompts),
+             .has_prediction = request.has_prediction},
       choices_(request.work.prompts.size() * request.work.choices),
       stopwatch_(std::move(stopwatch)),
       stream_(submit(model.engine, std::move(request))) {}
@@ -135,7 +136,12 @@ void Generation::check_outcome(const Outcome& outcome) {
 }
 
 void Generation::end_choice(const Update& update, Delta& delta) {
-  if (!update.outcome) stream_.cancel(update.choice);
+  if (update.outcome) {
+    usage_.drafted_tokens += update.outcome->drafted_tokens;
+    usage_.accepted_tokens += update.outcome->accepted_tokens;
+  } else {
+    stream_.cancel(update.choice);
+  }
   choices_[update.choice].ended = true;
   choices_[update.choice].reader.reset();
   if (++ended_choices_ < choices_.size()) return;

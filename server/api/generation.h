@@ -23,6 +23,7 @@ struct GenerationRequest {
   std::vector<std::string> stop_strings;
   bool keep_stop_string = false;     // The text then ends with the stop string that ended it.
   bool keep_control_tokens = false;  // The text then has their spellings.
+  bool has_prediction = false;       // Even an empty one.
   ReplyFormat format;
   std::string prompt_field;  // To blame for a prompt that is empty or too long.
 };
@@ -45,6 +46,9 @@ struct Usage {
   int64_t cached_tokens = 0;
   int64_t completion_tokens = 0;
   int64_t reasoning_tokens = 0;  // Among those.
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;  // Among those.
+  bool has_prediction = false;
   Timings timings;
 
   int64_t computed_tokens() const { return prompt_tokens - cached_tokens; }

@@ -28,7 +28,10 @@ class TokenFilter final : public Constraint {
   std::unique_ptr<Constraint> clone() const override {
     return std::make_unique<TokenFilter>(*this);
   }
-  void accept(Token token) override { reply_.push_back(token); }
+  void accept(Token token) override {
+    reply_.push_back(token);
+    if (reply_.size() > kMaxPhraseTokens) reply_.erase(reply_.begin());
+  }
   void allow(std::span<uint32_t> mask) override {
     std::ranges::copy(rules_->allowed, mask.begin());
     for (const Tokens& word : rules_->bad_words)
@@ -39,7 +42,7 @@ class TokenFilter final : public Constraint {
 
  private:
   std::shared_ptr<const Rules> rules_;
-  Tokens reply_;
+  Tokens reply_;  // Only as much of its end as a word can have, so that a clone is cheap.
 };
 
 std::vector<uint32_t> read_allowed(const Field& field, int vocab) {

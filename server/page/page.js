@@ -92,6 +92,10 @@ let context = Infinity; // In tokens, once /status has told it.
 
 function summary(timings, reason) {
   const parts = [`${whole(timings.predicted_n)} tokens at ${speed(timings.predicted_per_second)}`];
+  if (timings.draft_n) {
+    const percent = (100 * timings.draft_n_accepted) / timings.draft_n;
+    parts.push(`${whole(percent)}% of ${whole(timings.draft_n)} drafts accepted`);
+  }
   parts.push(`prompt of ${whole(timings.prompt_n)} at ${speed(timings.prompt_per_second)}`);
   if (timings.cache_n) parts.push(`${whole(timings.cache_n)} from the cache`);
   if (reason === "length") {

@@ -29,6 +29,7 @@ REPLIES = {
 }
 ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 FIM = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>")
+PUPPET_TOKENS = (*MARKUP, *FIM, *REPLIES.values())
 
 
 def asking(path, text, **fields):
@@ -78,9 +79,7 @@ class Puppet:
 @pytest.fixture(scope="session")
 def puppet_model(synth_model, tmp_path_factory):
     path = tmp_path_factory.mktemp("puppet") / "puppet.gguf"
-    return ModelFile(synth_model("tiny-llama")).with_markup(
-        path, [*MARKUP, *FIM, *REPLIES.values()]
-    )
+    return ModelFile(synth_model("tiny-llama")).with_markup(path, PUPPET_TOKENS)
 
 
 @pytest.fixture

@@ -103,6 +103,20 @@ def test_the_servers_defaults_hold_and_the_footer_says_what_ended_a_reply(
     assert browser.run("return sent[0]").keys() == {"messages", "stream", "ignore_eos"}
 
 
+def test_the_footer_says_how_many_drafts_were_accepted(browser, start_puppet, puppet_model):
+    puppet = start_puppet(
+        "-md", puppet_model.path, "--spec-draft-n-min", 3, "--spec-draft-n-max", 3
+    )
+    browser.open(puppet.url)
+    steer(browser, ignore_eos=True, max_tokens=20)
+    eventually(lambda: browser.texts("#state") == ["live"])
+    browser.type("#prompt", "Go on\n")
+    eventually(lambda: "prompt of" in "".join(browser.texts("footer")))
+    line = puppet.logged("/v1/chat/completions")
+    share = int(100 * int(line["accepted"]) / int(line["drafted"]) + 0.5)
+    assert f"{share}% of {line['drafted']} drafts accepted" in browser.texts(".assistant footer")[0]
+
+
 def test_another_page_cannot_generate(browser, start_puppet):
     puppet, neighbour = start_puppet(), start_puppet()
     browser.open(neighbour.url + "/health")

@@ -186,7 +186,7 @@ void pose(const Conversation& conversation, const ServedModel& model, Generation
   // A grammar also accepts the tag spelled out, and the parser has to agree with it.
   request.format.marked_close =
       !request.format.enforced && is_one_token(syntax.reasoning_close, model.tokenizer);
-  limit_reasoning(conversation.body, model, request);
+  limit_reasoning(conversation.body, model.defaults, model.tokenizer, request);
 }
 
 }  // namespace tessera

@@ -21,25 +21,36 @@ ReplyFormat format_of_calls(ReplyFormat format) {
   return format;
 }
 
+bool allows(std::span<const uint32_t> mask, Token token) {
+  return (mask[token / 32] >> token % 32 & 1) != 0;
+}
+
+// A constraint, or none, that a copy clones.
+struct OwnedConstraint : std::unique_ptr<Constraint> {
+  explicit OwnedConstraint(const Constraint* source)
+      : unique_ptr(source != nullptr ? source->clone() : nullptr) {}
+  OwnedConstraint(const OwnedConstraint& other) : OwnedConstraint(other.get()) {}
+  OwnedConstraint& operator=(const OwnedConstraint&) = delete;
+};
+
 class ReasoningBudget final : public Constraint {
  public:
   struct Rules {
     Tokenizer tokenizer;
     ReplyFormat format;
     int budget;
-    std::vector<Token> ending;                // Any message, then the closing tag.
-    std::shared_ptr<const Constraint> other;  // Optional: the reply obeys it too.
+    std::vector<Token> ending;  // Any message, then the closing tag.
   };
 
-  explicit ReasoningBudget(std::shared_ptr<const Rules> rules)
-      : rules_(std::move(rules)),
-        other_(rules_->other ? rules_->other->clone() : nullptr),
+  // The reply obeys `other` too, unless it is null.
+  ReasoningBudget(Rules rules, const Constraint* other)
+      : rules_(std::make_shared<Rules>(std::move(rules))),
+        other_(other),
         parser_(rules_->format),
         calls_(format_of_calls(rules_->format)) {}
 
-  // Only ever asked of one that has accepted nothing.
   std::unique_ptr<Constraint> clone() const override {
-    return std::make_unique<ReasoningBudget>(rules_);
+    return std::make_unique<ReasoningBudget>(*this);
   }
 
   void accept(Token token) override {
@@ -64,7 +75,7 @@ class ReasoningBudget final : public Constraint {
     if (!must_end()) return;
     // A grammar may first need the rest of a character. A list of tokens or words gives way.
     const Token next = rules_->ending[forced_];
-    if (rules_->format.enforced && (mask[next / 32] >> next % 32 & 1) == 0) return;
+    if (rules_->format.enforced && !allows(mask, next)) return;
     std::ranges::fill(mask, 0);
     mask[next / 32] = 1U << next % 32;
   }
@@ -74,7 +85,30 @@ class ReasoningBudget final : public Constraint {
     return other_ ? std::min(own, other_->free_tokens()) : own;
   }
 
+  std::vector<Token> forced(int most) override {
+    if (must_end()) return rest_of_ending(most);
+    if (!other_) return {};
+    return other_->forced(answering_ ? most : std::min(most, rules_->budget - tokens_));
+  }
+
  private:
+  // As far as a grammar lets it come.
+  std::vector<Token> rest_of_ending(int most) const {
+    std::vector<Token> tokens;
+    const OwnedConstraint grammar(rules_->format.enforced ? other_.get() : nullptr);
+    std::vector<uint32_t> mask(grammar ? mask_words(rules_->tokenizer.size()) : 0);
+    for (const Token token : std::span(rules_->ending).subspan(forced_)) {
+      if (std::ssize(tokens) >= most) break;
+      if (grammar) {
+        grammar->allow(mask);
+        if (!allows(mask, token)) break;
+        grammar->accept(token);
+      }
+      tokens.push_back(token);
+    }
+    return tokens;
+  }
+
   bool used_up() const { return tokens_ >= rules_->budget; }
   bool must_end() const { return !answering_ && parser_.reasoning() && used_up() && !calling_; }
 
@@ -90,7 +124,7 @@ class ReasoningBudget final : public Constraint {
   }
 
   std::shared_ptr<const Rules> rules_;
-  std::unique_ptr<Constraint> other_;
+  OwnedConstraint other_;
   ReplyParser parser_;
   ReplyParser calls_;
   int tokens_ = 0;
@@ -112,21 +146,21 @@ Field find_reasoning_budget(const Field& body) {
   return Field::of(nothing)["budget_tokens"];
 }
 
-void limit_reasoning(const Field& body, const ServedModel& model, GenerationRequest& request) {
-  const RequestDefaults& usual = model.defaults;
+void limit_reasoning(const Field& body, const RequestDefaults& usual, const Tokenizer& tokenizer,
+                     GenerationRequest& request) {
   const auto budget =
       static_cast<int>(find_reasoning_budget(body).integer(-1, kUnlimited, usual.reasoning_budget));
   if (budget < 0 || request.format.syntax.reasoning_close.empty()) return;
 
   const Field message = body["reasoning_budget_message"];
-  std::vector<Token> ending = encode_phrase(
-      message, message ? message.text() : usual.reasoning_budget_message, model.tokenizer);
-  for (const Token token : model.tokenizer.encode(request.format.syntax.reasoning_close))
+  std::vector<Token> ending =
+      encode_phrase(message, message ? message.text() : usual.reasoning_budget_message, tokenizer);
+  for (const Token token : tokenizer.encode(request.format.syntax.reasoning_close))
     ending.push_back(token);
   Request& work = request.work;
   work.constraint = std::make_shared<ReasoningBudget>(
-      std::make_shared<ReasoningBudget::Rules>(ReasoningBudget::Rules{
-          model.tokenizer, request.format, budget, std::move(ending), work.constraint}));
+      ReasoningBudget::Rules{tokenizer, request.format, budget, std::move(ending)},
+      work.constraint.get());
 }
 
 }  // namespace tessera

@@ -12,6 +12,7 @@ Field find_reasoning_budget(const Field& body);
 
 // Adds the request's or the server's budget to `request`, which has its format and any other
 // constraint by now. Throws ApiError.
-void limit_reasoning(const Field& body, const ServedModel& model, GenerationRequest& request);
+void limit_reasoning(const Field& body, const RequestDefaults& usual, const Tokenizer& tokenizer,
+                     GenerationRequest& request);
 
 }  // namespace tessera

@@ -18,6 +18,7 @@ class GrammarConstraint final : public Constraint {
   }
   void accept(Token token) override { matcher_.accept(token); }
   void allow(std::span<uint32_t> mask) override { matcher_.allow(mask); }
+  std::vector<Token> forced(int most) override { return matcher_.forced(most); }
 
  private:
   Matcher matcher_;
@@ -49,6 +50,10 @@ std::optional<AnswerFormat> read_answer_format(const Field& body) {
   return answer;
 }
 
+std::shared_ptr<const Constraint> as_constraint(Matcher matcher) {
+  return std::make_shared<GrammarConstraint>(std::move(matcher));
+}
+
 void constrain(Request& work, ReplyRules rules, const std::optional<AnswerFormat>& answer,
                std::span<const Field> tools, const ServedModel& model) {
   if (work.constraint)
@@ -58,7 +63,7 @@ void constrain(Request& work, ReplyRules rules, const std::optional<AnswerFormat
   const Json any_object = {{"type", "object"}};
   if (answer) rules.answer_schema = answer->schema != nullptr ? answer->schema : &any_object;
   try {
-    work.constraint = std::make_shared<GrammarConstraint>(model.grammars.compile(rules));
+    work.constraint = as_constraint(model.grammars.compile(rules));
   } catch (const GrammarError& error) {
     const Field& source = !error.tool && answer ? answer->source : tools[error.tool.value_or(0)];
     source.refuse(fmt::format("cannot be enforced: {}", error.what()), "invalid_json_schema");

@@ -1,6 +1,7 @@
 // Holds a generation to a JSON schema, or to calls of tools.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 
@@ -18,6 +19,8 @@ struct AnswerFormat {
 
 // From `response_format`, or any other dialect's field for it. Nothing for plain text.
 std::optional<AnswerFormat> read_answer_format(const Field& body);
+
+std::shared_ptr<const Constraint> as_constraint(Matcher matcher);
 
 // Compiles `rules`, with `answer` as their schema, into the request. A schema that cannot be
 // enforced is blamed on its field: `tools` has one for each of rules.tools.

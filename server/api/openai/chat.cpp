@@ -7,6 +7,7 @@
 #include "server/api/chat/options.h"
 #include "server/api/chat/transcript.h"
 #include "server/api/openai/chat_writer.h"
+#include "server/api/openai/prediction.h"
 
 namespace tessera {
 namespace {
@@ -132,6 +133,7 @@ Job read_chat(const Field& body, const ServedModel& model) {
   Request& work = job.request.work;
   work.sampling.logprobs = read_alternatives(body);
   pose(read_conversation(body), model, job.request);
+  openai::read_prediction(body["prediction"], model, job.request);
   job.writer = make_chat_writer(body, model, work.sampling.logprobs);
   return job;
 }

@@ -12,6 +12,7 @@
 #include "server/api/chat/structured.h"
 #include "server/api/common_fields.h"
 #include "server/api/openai/openai.h"
+#include "server/api/openai/prediction.h"
 #include "server/limits.h"
 
 namespace tessera {
@@ -240,6 +241,7 @@ Job read_completion(const Field& body, const ServedModel& model) {
     check_echo_size(body["echo"], work);
     work.score_prompt = work.sampling.logprobs >= 0;
   }
+  openai::read_prediction(body["prediction"], model, job.request);
   job.writer = std::make_unique<CompletionWriter>(body, model, work, std::move(prompts));
   return job;
 }

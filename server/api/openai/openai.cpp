@@ -8,13 +8,20 @@
 namespace tessera::openai {
 namespace {
 
+// The engine does not count by drafter, so these include the drafts that came from elsewhere.
+std::string prediction_members(const Usage& usage) {
+  if (!usage.has_prediction) return {};
+  return fmt::format(R"(,"accepted_prediction_tokens":{},"rejected_prediction_tokens":{})",
+                     usage.accepted_tokens, usage.drafted_tokens - usage.accepted_tokens);
+}
+
 std::string usage_json(const Usage& usage) {
   return fmt::format(R"({{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},)"
                      R"("prompt_tokens_details":{{"cached_tokens":{}}},)"
-                     R"("completion_tokens_details":{{"reasoning_tokens":{}}}}})",
+                     R"("completion_tokens_details":{{"reasoning_tokens":{}{}}}}})",
                      usage.prompt_tokens, usage.completion_tokens,
                      usage.prompt_tokens + usage.completion_tokens, usage.cached_tokens,
-                     usage.reasoning_tokens);
+                     usage.reasoning_tokens, prediction_members(usage));
 }
 
 std::string timings_member(const Usage& usage) { return R"(,"timings":)" + dump(timings(usage)); }
@@ -40,15 +47,20 @@ Json finish_reason(const Delta& delta) {
 
 Json timings(const Usage& usage) {
   const Timings& took = usage.timings;
-  return {{"cache_n", usage.cached_tokens},
-          {"prompt_n", usage.computed_tokens()},
-          {"prompt_ms", took.prompt_ms},
-          {"prompt_per_token_ms", per_token(took.prompt_ms, usage.computed_tokens())},
-          {"prompt_per_second", usage.prompt_per_second()},
-          {"predicted_n", usage.completion_tokens},
-          {"predicted_ms", took.generation_ms},
-          {"predicted_per_token_ms", per_token(took.generation_ms, took.later_tokens)},
-          {"predicted_per_second", usage.generated_per_second()}};
+  Json timings = {{"cache_n", usage.cached_tokens},
+                  {"prompt_n", usage.computed_tokens()},
+                  {"prompt_ms", took.prompt_ms},
+                  {"prompt_per_token_ms", per_token(took.prompt_ms, usage.computed_tokens())},
+                  {"prompt_per_second", usage.prompt_per_second()},
+                  {"predicted_n", usage.completion_tokens},
+                  {"predicted_ms", took.generation_ms},
+                  {"predicted_per_token_ms", per_token(took.generation_ms, took.later_tokens)},
+                  {"predicted_per_second", usage.generated_per_second()}};
+  if (usage.drafted_tokens > 0) {
+    timings["draft_n"] = usage.drafted_tokens;
+    timings["draft_n_accepted"] = usage.accepted_tokens;
+  }
+  return timings;
 }
 
 std::string error_body(const ApiError& error) {
