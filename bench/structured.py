@@ -13,6 +13,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 if not __package__:  # Run as a plain script.
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -39,7 +40,7 @@ def schema_for(tokens: int) -> dict[str, object]:
 def decode_rates(port: int, tokens: int, constrained: list[bool]) -> list[float]:
     """Tokens a second of requests that run together, each from its first token to its last."""
     wrapper = {"name": "shelf", "schema": schema_for(tokens)}
-    fields = {"response_format": {"type": "json_schema", "json_schema": wrapper}}
+    fields: dict[str, Any] = {"response_format": {"type": "json_schema", "json_schema": wrapper}}
 
     def rate(with_schema: bool) -> float:
         reply = complete(
@@ -85,7 +86,7 @@ def main() -> None:
 
     pool = args.clients * (PROMPT_TOKENS + args.tokens + 128)
     words = [args.tessera, "serve", "-m", "{model}", "--port", "{port}"]
-    words += ["-np", str(args.clients), "-c", str(pool), *args.flags]
+    words += ["-np", str(args.clients), "-c", str(pool), "--spec-type", "none", *args.flags]
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "server.log"

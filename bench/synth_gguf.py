@@ -14,7 +14,7 @@ from pathlib import Path
 if not __package__:  # Run as a plain script.
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench.synth import PRESETS, build_model, write_gguf
+from bench.synth import PRESETS, build_model, mtp_head_of, write_gguf
 
 
 def list_presets() -> None:
@@ -34,6 +34,7 @@ def main() -> int:
     parser.add_argument("out", nargs="?", metavar="OUT.gguf", type=Path)
     parser.add_argument("--seed", type=int, default=1, metavar="N", help="default: 1")
     parser.add_argument("--layers", type=int, metavar="N", help="keep only the first N layers")
+    parser.add_argument("--mtp", action="store_true", help="write only the MTP head, for -md")
     parser.add_argument("--list", action="store_true", help="list the presets and exit")
     args = parser.parse_args()
     if args.list:
@@ -44,7 +45,8 @@ def main() -> int:
 
     start = time.monotonic()
     try:
-        size = write_gguf(build_model(args.preset, args.layers), args.seed, args.out)
+        model = build_model(args.preset, args.layers)
+        size = write_gguf(mtp_head_of(model) if args.mtp else model, args.seed, args.out)
     except (OSError, ValueError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 1

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
 from . import formats as f
-from .architectures import LOGIT_STD, Architecture, Mixture
+from .architectures import Architecture, Mixture
 from .formats import Format
 from .model import Model
 from .rng import Stream
@@ -30,6 +30,13 @@ class Qwen35(Architecture):
     key_heads: int
     value_heads: int
     attention_interval: int = 4
+    mtp: bool = False
+
+    def populate(self, model: Model) -> None:
+        super().populate(model)
+        if self.mtp:
+            model.hparams |= {"block_count": model.layers + 1, "nextn_predict_layers": 1}
+            self._add_mtp_head(model, f"blk.{model.layers}")
 
     def is_recurrent(self, layer: int) -> bool:
         return (layer + 1) % self.attention_interval != 0
@@ -61,6 +68,16 @@ class Qwen35(Architecture):
 
     def add_feed_forward(self, model: Model, blk: str) -> None:
         self.add_ffn(model, blk)
+
+    def _add_mtp_head(self, model: Model, blk: str) -> None:
+        model.norm(f"{blk}.nextn.enorm", self.width)
+        model.norm(f"{blk}.nextn.hnorm", self.width)
+        model.matrix(f"{blk}.nextn.eh_proj", 2 * self.width, self.width)
+        model.norm(f"{blk}.attn_norm", self.width)
+        self.add_attention(model, blk, qk_norm=True, gated=True)
+        model.norm(f"{blk}.post_attention_norm", self.width)
+        self.add_feed_forward(model, blk)
+        model.norm(f"{blk}.nextn.shared_head_norm", self.width, self.logit_std)
 
     def _add_delta_net(self, model: Model, blk: str) -> None:
         values = self.value_heads * self.state_size
@@ -149,7 +166,7 @@ class Qwen4Exp(Qwen35Moe):
     def add_globals(self, model: Model) -> None:
         model.matrix("token_embd", self.width, self.vocab, std=self.embedding_std)
         model.matrix("output", self.width, self.vocab, quiet_rows=NON_TEXT_IDS)
-        self._add_mixer(model, "output_hc", LOGIT_STD)
+        self._add_mixer(model, "output_hc", self.logit_std)
         rows = -(-sum(self._head_rows()) // 128) * 128
         model.matrix("per_layer_token_embd", self.ngram_head_size, rows, std=1.0)
 
@@ -185,6 +202,14 @@ class Qwen4Exp(Qwen35Moe):
         model.matrix(f"{blk}.ple_conv1d", self.conv_kernel, outputs)
         for name in ("key", "query", "conv"):
             model.norm(f"{blk}.ple_norm_{name}", outputs)
+
+
+def mtp_head_of(model: Model) -> Model:
+    """As in llama.cpp's mtp-*.gguf: all the metadata, the head, and what is outside the layers."""
+    if "nextn_predict_layers" not in model.hparams:
+        raise ValueError(f"{model.name} has no MTP head")
+    layers = tuple(f"blk.{layer}." for layer in range(model.layers))
+    return replace(model, tensors=[t for t in model.tensors if not t.name.startswith(layers)])
 
 
 def _deal(names: list[str], counts: dict[Format, int]) -> dict[str, Format]:
