@@ -17,6 +17,7 @@ FLASH_NEXT = "tiny-qwen4exp"
 # Layers follow an indexer's, RoPE is scaled, and the number of value heads is odd.
 DEEP = "tiny-qwen4exp-deep"
 MODELS = ("tiny-qwen35", "tiny-qwen35moe", FLASH_NEXT, DEEP)
+MTP_MODELS = ("tiny-qwen35-mtp", "tiny-qwen35moe-mtp")
 
 MODEL_TYPES = {"qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe", "qwen4exp": "qwen4_exp"}
 NGRAMS = "model.layers.1.ple.ple_embedding."
@@ -53,11 +54,15 @@ RENAMES = {
     r"ffn_(\w+)": r"mlp.\1_proj",
     r"ple_(key|value)": r"ple.\1_proj",
     r"ple_(norm|conv1d)": r"ple.\1",
+    r"layers\.0\.nextn\.eh_proj": "fc",
+    r"layers\.0\.nextn\.enorm": "pre_fc_norm_embedding",
+    r"layers\.0\.nextn\.hnorm": "pre_fc_norm_hidden",
+    r"layers\.0\.nextn\.shared_head_norm": "norm",
 }
 
 # config.json's keys, and GGUF's.
 KEYS = {
-    "num_hidden_layers": "block_count",
+    "mtp_num_hidden_layers": "nextn_predict_layers",
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -80,6 +85,10 @@ KEYS = {
 
 
 def describe(name: str) -> Model:
+    if name == "tiny-qwen35moe-mtp":  # With all experts, there is no near tie for rounding to tip.
+        model = build_model(name)
+        model.hparams["expert_used_count"] = model.hparams["expert_count"]
+        return model
     if name != DEEP:
         return build_model(name)
     architecture = replace(
@@ -141,6 +150,7 @@ def hub_tensors(model: Model) -> Tensors:
     for tensor in model.tensors:
         name = tensor.name
         values = undo_conversion(name, group_value_heads(name, values_of(tensor), keys))
+        name = name.replace(f"blk.{model.layers}.", "mtp.layers.0.")
         for pattern, replacement in RENAMES.items():
             name = re.sub(pattern, replacement, name)
         tensors[name] = values.astype("<f4")
@@ -168,6 +178,7 @@ def hub_config(model: Model) -> dict[str, Any]:
     config = {
         "model_type": MODEL_TYPES[model.arch] + "_text",
         "vocab_size": model.vocab,
+        "num_hidden_layers": model.layers,
         **{own: keys[key] for own, key in KEYS.items() if key in keys},
         "layer_types": [
             "linear_attention"
@@ -198,4 +209,4 @@ def as_published(config: dict[str, Any], tensors: Tensors) -> tuple[dict[str, An
             renamed[name.replace(".weight", f".shard_{i}.weight")] = shard
     unused = dict.fromkeys(("model.visual.pos_embed.weight", "mtp.fc.weight"), np.ones((4, 4)))
     outer = {"model_type": config["model_type"].removesuffix("_text"), "text_config": config}
-    return outer | {"vocab_size": config["vocab_size"]}, renamed | unused
+    return outer | {"vocab_size": config["vocab_size"]}, unused | renamed
