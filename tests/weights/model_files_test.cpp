@@ -140,7 +140,8 @@ TEST_CASE("each fault in a GGUF file is named") {
       {gguf({key("k", kArray, array(kU32, uint64_t{1} << 60, ""))}, {}), "items in an array"},
       {gguf({key("k", kArray, nested)}, {}), "too deeply"},
       {gguf({key("general.alignment", kU32, bytes_of(0))}, {}), "general.alignment"},
-      {gguf({}, {tensor("t", {256}, 34, 0)}, data), "unsupported type TQ1_0"},
+      {gguf({}, {tensor("t", {256}, 34, 0)}, data),
+       "unsupported type TQ1_0 (34); download another"},
       {gguf({}, {tensor("t", {32}, 105, 0)}, data), "unsupported type ROCmFP3_MIX (105)"},
       {gguf({}, {tensor("t", {32}, 106, 0)}, data), "unsupported type ROCmFP2_MIX (106)"},
       {gguf({}, {tensor("t\n", {256}, 999, 0)}, data), "unsupported type 999"},
@@ -265,6 +266,19 @@ TEST_CASE("no kind of draft model is taken for its model, or offered") {
     CHECK(choose_files({kind + "-m-Q8_0.gguf"}, "").gguf.empty());
   }
   CHECK(gguf_models({"m-MTP-Q8_0.gguf", "m-DFlash-Q8_0.gguf"}) == Names{"m-MTP-Q8_0.gguf"});
+}
+
+TEST_CASE("the MTP head is the one beside the model, of its type or else quantised") {
+  const Names files = {"m-Q4_0.gguf",     "m-MTP-Q8_0.gguf", "mtp-m-BF16.gguf", "mtp-m-Q4_0.gguf",
+                       "mtp-m-Q8_0.gguf", "mtp-m.json",      "b/MTP_b-F16.gguf"};
+  CHECK(choose_mtp_head(files, "q4_0").gguf == Names{"mtp-m-Q4_0.gguf"});
+  CHECK(choose_mtp_head(files, "Q4_K_M").gguf == Names{"mtp-m-Q8_0.gguf"});
+  CHECK(choose_mtp_head(files, "", "elsewhere").gguf == Names{"mtp-m-Q8_0.gguf"});
+  CHECK(choose_mtp_head(files, "Q8_0", "b").gguf == Names{"b/MTP_b-F16.gguf"});
+  CHECK(choose_mtp_head({files[2], files[3]}, "").gguf == Names{files[3]});
+  CHECK(choose_mtp_head(files, "mtp-m-BF16.gguf").gguf == Names{"mtp-m-BF16.gguf"});
+  CHECK(choose_mtp_head(files, "m-Q4_0.gguf").gguf.empty());
+  CHECK(choose_mtp_head({files[0], files[1]}, "Q8_0").gguf.empty());
 }
 
 TEST_CASE("a draft head is not taken for its model") {
