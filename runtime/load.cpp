@@ -1,7 +1,5 @@
 #include "runtime/load.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <map>
 #include <utility>
@@ -10,8 +8,7 @@
 #include "runtime/device_runner.h"
 #include "runtime/memory/sizing.h"
 #include "runtime/placement/device_pool.h"
-#include "runtime/placement/plan.h"
-#include "runtime/placement/routing_counts.h"
+#include "runtime/placement/outline.h"
 #include "runtime/warm_up.h"
 #include "weights/file.h"
 
@@ -43,19 +40,6 @@ std::string describe_limits(const RunnerLimits& limits) {
   return fmt::format("{} slots share {} tokens; at most {} in a request and {} in a step",
                      limits.slots, size_t{kPageTokens} * limits.pages, limits.context,
                      limits.step_tokens);
-}
-
-std::string describe_speculation(const DeviceRunner& runner, size_t drafter_bytes) {
-  const RunnerLimits& limits = runner.limits();
-  std::vector<std::string> sources;
-  if (limits.drafting.lookup) sources.emplace_back("lookup");
-  if (const ModelShape* drafter = runner.shape().drafter)
-    sources.push_back(fmt::format("{} ({})",
-                                  drafter->reads_hidden ? "an MTP head" : "a draft model",
-                                  format_bytes(drafter_bytes)));
-  return fmt::format("speculation: {}, with {} {} drafts", fmt::join(sources, " and "),
-                     limits.drafting.min_drafts >= limits.max_drafts ? "always" : "up to",
-                     limits.max_drafts);
 }
 
 std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner& runner,
@@ -94,18 +78,6 @@ std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner&
   return lines;
 }
 
-// What placement needs to know of a model, before any weight is loaded.
-struct Outline {
-  Outline(const ModelFiles& files, const RunnerOptions& options, Device& ruler)
-      : model(files, options),
-        footprint(model.shape, model.weights, ruler),
-        counts(read_routing_counts(options.routing_counts, footprint.weights)) {}
-
-  Model model;
-  Footprint footprint;
-  RoutingCounts counts;
-};
-
 }  // namespace
 
 ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options) {
@@ -139,19 +111,19 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
                        const RunnerOptions& options) try {
   LoadedModel model{.summary = summarise_model(files, options)};
   DevicePool pool(std::move(devices), options);
-  const Outline outline(files, options, pool.first());
-  const Placement placement =
-      plan_placement(outline.footprint, pool.options(), pool.machine(), outline.counts);
-  const std::vector<std::string> placed = describe_placement(outline.footprint, placement);
-  devices = pool.take(placement);
+  Device& ruler = pool.first();
+  const Outline outline = outline_model(files, pool.options(), ruler, pool.machine());
+  devices = pool.take(outline.placement);
   for (const auto& device : devices) model.devices.push_back(device->info());
-  auto runner = std::make_unique<DeviceRunner>(files, std::move(devices), placement, options);
+  RunnerOptions settled = options;
+  settled.speculation = outline.speculation;
+  auto runner =
+      std::make_unique<DeviceRunner>(files, std::move(devices), outline.placement, settled);
   if (options.warm_up && std::ranges::any_of(runner->memory(), &MemoryBudget::gpu))
     warm_up(*runner, std::ranges::all_of(runner->memory(), &MemoryBudget::gpu));
-  model.description = describe(model, *runner, placed, options);
-  if (runner->limits().max_drafts > 0)
-    model.description.push_back(
-        describe_speculation(*runner, outline.model.weights.bytes() - model.summary.weight_bytes));
+  model.description = describe(model, *runner, outline.placed, options);
+  if (!outline.speculating.empty())
+    model.description.push_back("speculation: " + outline.speculating);
   model.runner = std::move(runner);
   return model;
 } catch (const std::runtime_error&) {
@@ -170,14 +142,9 @@ std::vector<std::string> preview_placement(const ModelFiles& files, const Runner
     memory[machine.devices.emplace_back(fmt::format("gpu:{}", i))] = gpu_memory[i];
   machine.devices.emplace_back("cpu");
 
-  const Outline outline(files, options, *cpu);
-  const Footprint& model = outline.footprint;
-  const Placement placement = plan_placement(model, options, machine, outline.counts);
-  std::vector<size_t> free(placement.rows.size());
-  std::ranges::transform(placement.rows, free.begin(), machine.free_memory,
-                         &Placement::Row::device);
-  std::vector<std::string> lines = describe_placement(model, placement);
-  lines.push_back(describe_limits(model.fit(placement, options, free)));
+  const Outline outline = outline_model(files, options, *cpu, machine);
+  std::vector<std::string> lines = outline.placed;
+  lines.push_back(describe_limits(outline.limits));
   return lines;
 }
 

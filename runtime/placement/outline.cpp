@@ -1,0 +1,78 @@
+#include "runtime/placement/outline.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "runtime/model.h"
+#include "runtime/placement/routing_counts.h"
+#include "weights/file.h"
+
+namespace tessera {
+namespace {
+
+std::string describe_speculation(const ModelShape& shape, const RunnerLimits& limits) {
+  if (limits.max_drafts == 0) return {};
+  std::vector<std::string> sources;
+  if (limits.drafting.lookup) sources.emplace_back("lookup");
+  if (shape.drafter != nullptr)
+    sources.emplace_back(shape.drafter->reads_hidden ? "an MTP head" : "a draft model");
+  return fmt::format("{}, with {} {} drafts", fmt::join(sources, " and "),
+                     limits.drafting.min_drafts >= limits.max_drafts ? "always" : "up to",
+                     limits.max_drafts);
+}
+
+Outline outline_exactly(const ModelFiles& files, const RunnerOptions& options, Device& ruler,
+                        const Machine& machine) {
+  const Model model(files, options);
+  const Footprint footprint(model.shape, model.weights, ruler);
+  const Placement placement = plan_placement(
+      footprint, options, machine, read_routing_counts(options.routing_counts, footprint.weights));
+  std::vector<size_t> free(placement.rows.size());
+  std::ranges::transform(placement.rows, free.begin(), machine.free_memory,
+                         &Placement::Row::device);
+  const RunnerLimits limits = footprint.fit(placement, options, free);
+  return {options.speculation, placement, limits, describe_placement(footprint, placement),
+          describe_speculation(model.shape, limits)};
+}
+
+bool spills(const Outline& outline) {
+  const auto on_gpu = [](const Placement::Row& row) { return is_gpu(row.device); };
+  return std::ranges::any_of(outline.placement.rows, on_gpu) &&
+         !std::ranges::all_of(outline.placement.rows, on_gpu);
+}
+
+// The same options with one drafter fewer, unless the user has asked for those that are left.
+std::optional<RunnerOptions> with_less_speculation(RunnerOptions options) {
+  SpeculationOptions& own = options.speculation;
+  if (own.files || own.required || !(own.neural || own.lookup)) return std::nullopt;
+  (own.neural ? own.neural : own.lookup) = false;
+  return options;
+}
+
+Outline because(Outline outline, const std::string& reason) {
+  outline.speculating = fmt::format("{}, since with more {}",
+                                    outline.limits.max_drafts > 0 ? "only lookup" : "off", reason);
+  return outline;
+}
+
+}  // namespace
+
+Outline outline_model(const ModelFiles& files, const RunnerOptions& options, Device& ruler,
+                      const Machine& machine) {
+  const std::optional<RunnerOptions> less = with_less_speculation(options);
+  Outline outline;
+  try {
+    outline = outline_exactly(files, options, ruler, machine);
+  } catch (const std::runtime_error& error) {
+    if (!less) throw;
+    return because(outline_model(files, *less, ruler, machine),
+                   fmt::format("the start fails: {}", error.what()));
+  }
+  if (!less || !spills(outline)) return outline;
+  const Outline leaner = outline_model(files, *less, ruler, machine);
+  return spills(leaner) ? outline : because(leaner, "the model would not fit in VRAM");
+}
+
+}  // namespace tessera
