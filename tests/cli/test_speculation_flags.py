@@ -1,5 +1,6 @@
 """The flags of speculative decoding, as `inspect` reads them. It shares them with `serve`."""
 
+import json
 import os
 import subprocess
 from dataclasses import replace
@@ -121,3 +122,18 @@ def test_a_drafter_needs_the_models_tokenizer(inspect, model, drafter, tmp_path)
 def test_other_kinds_of_drafter_are_refused_by_name(inspect, drafter, architecture, kind):
     log = inspect("-md", drafter(arch=architecture), status=1)
     assert kind in log and "MTP head" in log and "lookup" in log
+
+
+def test_the_placement_counts_the_drafter_that_serve_would_load(tessera, synth_model):
+    def placement(preset, *flags):
+        command = [tessera, "inspect", "-m", synth_model(preset), "--json", "--gpu-memory", "2"]
+        return json.loads(subprocess.check_output([*command, *flags], timeout=300))["placement"][0]
+
+    plain = placement("tiny-qwen35")
+    assert placement("tiny-qwen35-mtp", "--spec-type", "none") == plain
+    assert placement("tiny-qwen35-mtp") != plain
+    assert placement("tiny-qwen35", "-md", synth_model("tiny-qwen35", seed=2)) != plain
+
+
+def test_draft_mtp_needs_a_head(inspect):
+    assert "no MTP head" in inspect("--spec-type", "draft-mtp", "--gpu-memory", 2, status=1)

@@ -1,11 +1,13 @@
 """Speculative decoding changes no reply, and what it did is reported."""
 
 import json
+from pathlib import Path
 
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
+from bench.synth import build_model, mtp_head_of, write_gguf
 from tests.acceptance.harness import conform, events
 from tests.acceptance.modelfile import ModelFile
 from tests.server.conftest import PUPPET_TOKENS, ROUTES, asking
@@ -219,3 +221,30 @@ def test_an_explicit_list_turns_lookup_off_unless_spec_default_adds_it(start_pup
         prediction = {"type": "content", "content": text}
         reply = chat(puppet, temperature=0, max_tokens=60, prediction=prediction)
         assert (drafts(reply)[1] > 10) == hits
+
+
+@pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-qwen35moe"])
+def test_an_mtp_head_drafts_from_the_models_file_or_from_its_own(
+    start_server, synth_model, tmp_path, preset
+):
+    head = tmp_path / "mtp.gguf"
+    write_gguf(mtp_head_of(build_model(f"{preset}-mtp")), 1, head)
+    # Noise that outweighs the logits makes even a random head agree at times.
+    body = {"prompt": "Go.", "max_tokens": 70, "ignore_eos": True, "logprobs": 2, "seed": 5}
+    body |= {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0}
+
+    def reply(name, *flags):
+        server = start_server(synth_model(name), "--device", "cpu", "-t", 1, "-c", 256, *flags)
+        return server.post(COMPLETIONS, body)
+
+    plain = reply(f"{preset}-mtp", *OFF)
+    within = reply(f"{preset}-mtp", "--spec-type", "draft-mtp", *FIXED)
+    beside = reply(preset, "--spec-type", "draft-mtp", "-md", head, *FIXED)
+    assert within["choices"] == beside["choices"] == plain["choices"]
+    assert drafts(within) == drafts(beside) and drafts(within)[1] > 0
+
+
+def test_a_drafters_file_is_closed_once_it_is_loaded(launch, other_model):
+    process = Path("/proc", str(launch("-md", other_model).process.pid))
+    assert other_model not in (process / "maps").read_text()
+    assert other_model not in {str(link.resolve()) for link in (process / "fd").iterdir()}

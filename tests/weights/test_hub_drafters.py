@@ -6,7 +6,7 @@ import pytest
 from mock_hub import REPO, MockHub
 from test_hub import Client
 
-from bench.synth import build_model, write_gguf
+from bench.synth import build_model, mtp_head_of, write_gguf
 
 MODEL, HEAD = "model-Q4_K_M.gguf", "mtp-model-Q8_0.gguf"
 UNUSED = "MTP head is not used"
@@ -14,15 +14,12 @@ UNUSED = "MTP head is not used"
 
 @pytest.fixture(scope="module")
 def contents(tmp_path_factory):
-    """contents(preset, seed, head, changes) is a file. Its head, if any, has but one tensor."""
+    """contents(preset, seed, head, changes) is a file: a model, or only its MTP head."""
     path = tmp_path_factory.mktemp("drafters") / "out.gguf"
 
-    def make(preset="tiny-qwen35", seed=1, head=None, **changes):
-        model = replace(build_model(preset), **changes)
-        if head:
-            tensor = replace(model.tensors[-1], name=f"blk.{model.layers}.nextn.eh_proj.weight")
-            model.tensors = [*(model.tensors if head == "within" else []), tensor]
-        write_gguf(model, seed, path)
+    def make(preset="tiny-qwen35", seed=1, head=False, **changes):
+        model = mtp_head_of(build_model(f"{preset}-mtp")) if head else build_model(preset)
+        write_gguf(replace(model, **changes), seed, path)
         return path.read_bytes()
 
     return make
@@ -31,7 +28,7 @@ def contents(tmp_path_factory):
 @pytest.fixture
 def hub(contents):
     hub = MockHub()
-    hub.files = {MODEL: contents(), HEAD: contents(head="alone")}
+    hub.files = {MODEL: contents(), HEAD: contents(head=True)}
     yield hub
     hub.close()
 
@@ -61,9 +58,9 @@ def test_no_head_comes_that_the_flags_rule_out(client, hub, flags):
     assert downloaded(hub) == [MODEL]
 
 
-@pytest.mark.parametrize("model", [{"preset": "tiny-qwen3"}, {"preset": "tiny-qwen4exp"}], ids=str)
-def test_no_head_comes_for_a_family_that_cannot_draft_with_it(client, hub, contents, model):
-    hub.files[MODEL] = contents(**model)
+@pytest.mark.parametrize("preset", ["tiny-qwen3", "tiny-qwen4exp", "tiny-qwen35-mtp"])
+def test_no_head_comes_for_a_model_that_cannot_use_one_or_has_one(client, hub, contents, preset):
+    hub.files[MODEL] = contents(preset)
     client.fetch()
     assert not any(HEAD in request.path for request in hub.seen)
 
@@ -80,22 +77,34 @@ def test_a_head_that_is_not_at_hand_stops_no_start(client, hub):
 
 
 def test_another_models_head_is_not_downloaded(client, hub, contents):
-    hub.files[HEAD] = contents(head="alone", vocab=2 * build_model("tiny-qwen35").vocab)
+    hub.files[HEAD] = contents(head=True, vocab=2 * build_model("tiny-qwen35").vocab)
     client.fetch()
     assert downloaded(hub) == [MODEL]
     assert UNUSED in client.log and "needs the model's tokenizer" in client.log
     assert "needs the model's tokenizer" in client.refusal(REPO, "--spec-type", "draft-mtp")
 
 
-def test_a_server_starts_without_a_head_that_does_not_load(client, hub, start_server, monkeypatch):
-    for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN", "LLAMA_CACHE"):
+@pytest.mark.parametrize("suits", [True, False])
+def test_a_server_drafts_with_the_head_or_starts_without(
+    hub, contents, start_server, monkeypatch, tmp_path, suits
+):
+    if not suits:
+        hub.files[HEAD] = contents("tiny-qwen35moe", head=True)
+    for name in (
+        "HF_HUB_CACHE",
+        "HUGGINGFACE_HUB_CACHE",
+        "HF_HUB_OFFLINE",
+        "HF_TOKEN",
+        "LLAMA_CACHE",
+    ):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_HOME", str(client.home))
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     server = start_server(None, "-hf", REPO, "--device", "cpu", "-t", 1, "-c", 256)
     assert downloaded(hub) == [MODEL, HEAD]
-    assert server.post("/v1/completions", {"prompt": "a", "max_tokens": 2})["choices"]
-    assert UNUSED in server.log.read_text()
+    assert server.post("/v1/completions", {"prompt": "a", "max_tokens": 8})["choices"]
+    log = server.log.read_text()
+    assert ("lookup and an MTP head" in log, UNUSED in log) == (suits, not suits)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +119,7 @@ def test_a_server_starts_without_a_head_that_does_not_load(client, hub, start_se
 )
 def test_hfd_takes_a_head_unless_a_model_is_asked_for(client, hub, contents, flags, drafter):
     hub.files["small-Q4_0.gguf"] = contents(seed=2)
-    hub.files["mtp-model-Q4_0.gguf"] = contents(seed=2, head="alone")
+    hub.files["mtp-model-Q4_0.gguf"] = contents(seed=2, head=True)
     client.fetch(REPO, *flags)
     client.fetch(REPO, *flags, "--offline")
     assert downloaded(hub) == [MODEL, drafter]
