@@ -13,7 +13,8 @@ void Scheduler::defer(Sequence& seq, StepSpan& span) {
     return;
   }
   span.draft_buffer = free_draft_buffers().at(0);
-  seq.deferred = {span.drafts, seq.drafts.neural, span.draft_buffer, Deferral::Drafts::kOnDevice};
+  seq.deferred = {span.drafts, span.neural_drafts(), span.draft_buffer,
+                  Deferral::Drafts::kOnDevice};
 }
 
 std::vector<int> Scheduler::free_draft_buffers() const {
@@ -64,7 +65,7 @@ bool Scheduler::sample_deferred() {
     samples.push_back({seq->slot, seq->committed, masks.first(size_t{1U + drafts} * words),
                        deferred.drafts > 0 ? std::optional(deferred.buffer) : std::nullopt});
     step.spans.push_back(
-        {.seq = seq, .sampled = true, .drafts = drafts, .neural = deferred.neural});
+        {.seq = seq, .sampled = true, .drafts = drafts, .proposed = deferred.proposed});
     seq->unverified -= deferred.drafts - drafts;
     ++seq->samples_in_flight;
     ++seq->steps_in_flight;

@@ -159,7 +159,7 @@ bool Scheduler::launch_step() {
                           .scored = static_cast<int>(span.score.size()),
                           .sampled = span.sample && !span.defer,
                           .drafts = span.defer ? 0 : drafts,
-                          .neural = seq.drafts.neural,
+                          .proposed = span.neural_drafts(),
                           .deferred_drafts = span.defer ? drafts : 0});
   }
   step.timed = timed_step(spans);
@@ -289,7 +289,7 @@ void Scheduler::accept(const LaunchedSpan& span, std::span<const SampleResult> s
 }
 
 void Scheduler::count_drafts(const LaunchedSpan& span, int accepted) {
-  speculator_.observe(*span.seq, span.neural ? span.drafts : 0, accepted);
+  speculator_.observe(*span.seq, span.proposed, accepted);
   span.seq->drafted_tokens += span.drafts;
   for (int i = 0; i < span.drafts; ++i) {
     ++totals_.drafted.at(i);

@@ -52,8 +52,8 @@ class Scheduler {
     int position = 0;
     int scored = 0;
     bool sampled = false;
-    int drafts = 0;       // Those that this step verifies.
-    bool neural = false;  // They are the drafter's.
+    int drafts = 0;    // Those that this step verifies.
+    int proposed = 0;  // By the drafter, with any that a grammar ruled out.
     int deferred_drafts = 0;
   };
 

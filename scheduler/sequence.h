@@ -49,8 +49,8 @@ struct Deferral {
   enum class Drafts : uint8_t { kOnDevice, kArrived, kMatched };
 
   int drafts = 0;
-  bool neural = false;
-  int buffer = 0;  // See StepSpan::draft_buffer.
+  int proposed = 0;  // By the drafter.
+  int buffer = 0;    // See StepSpan::draft_buffer.
   // The drafts come with the span's step, and then go to the grammar matcher.
   Drafts stage = Drafts::kMatched;
   std::vector<Token> tokens;
