@@ -47,20 +47,29 @@ TESSERA_HOST_DEVICE inline DeltaRates delta_rates(float decay_rate, float biased
   return {exponent < kNegligible ? 0 : expf(exponent), 1 / (1 + expf(-beta))};
 }
 
-// What one token gives a head. The log has one for each draft, to replay if it is accepted. Like
-// the tails, it is each value head's own.
+// What one token gives a head.
 struct DeltaRow {
   float inputs[kDeltaParts][kDeltaHeadSize];  // Before the convolution.
   DeltaRates rates;
 };
 
+// What a value head logs of a draft. The CPU replays `row`. A GPU needs its inputs only for the
+// tails, as it also keeps the draft's whole effect: S = decay S + key updates^T.
+struct alignas(16) DeltaDraft {
+  float key[kDeltaHeadSize];
+  float updates[kDeltaHeadSize];
+  DeltaRow row;
+};
+
 // For each draft.
-constexpr size_t delta_log_bytes(DeltaShape shape) { return sizeof(DeltaRow) * shape.value_heads; }
+constexpr size_t delta_log_bytes(DeltaShape shape) {
+  return sizeof(DeltaDraft) * shape.value_heads;
+}
 
 template <class Span>
-TESSERA_HOST_DEVICE DeltaRow& logged_row(StateLayer state, DeltaShape shape, const Span& span,
-                                         int draft, int head) {
-  return static_cast<DeltaRow*>(log_entry(state, span, draft, delta_log_bytes(shape)))[head];
+TESSERA_HOST_DEVICE DeltaDraft& logged_draft(StateLayer state, DeltaShape shape, const Span& span,
+                                             int draft, int head) {
+  return static_cast<DeltaDraft*>(log_entry(state, span, draft, delta_log_bytes(shape)))[head];
 }
 
 }  // namespace tessera

@@ -89,7 +89,9 @@ class CpuDelta {
     const PlacedSpan& span;
     int head;
 
-    DeltaRow& logged(int draft) const { return logged_row(layer, net.shape, span, draft, head); }
+    DeltaRow& logged(int draft) const {
+      return logged_draft(layer, net.shape, span, draft, head).row;
+    }
   };
 
   void replay_accepted(const Task& task, DeltaHead& state) const {

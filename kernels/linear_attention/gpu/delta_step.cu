@@ -8,7 +8,6 @@
 // Layout    S is [value][key].
 // Numerics  f32 throughout. A row's scale comes from a bound that every block can find alone: no
 //           normed head has an L2 norm above sqrt(size), and no gate is above max(z, 1).
-//           Every sum of products that reaches S is an explicit fmaf, so a replay rounds alike.
 // Roofline  A token reads and writes each head's 69 KB: 6.7 MB for 48 heads, or 2.2 us at 3 TB/s.
 #include <algorithm>
 
@@ -46,6 +45,7 @@ GPU_INLINE float gain_of(const DeltaNet& net, float4 answer, float query_squares
 // One token on its way through the stages. Its v is replaced by S^T q.
 struct alignas(16) Staged {
   float parts[kDeltaParts + 1][kSize];
+  float updates[kSize];
   float top_gates[kThreads / kRowLanes];
   float2 rates;  // A DeltaRates.
 };
@@ -93,7 +93,7 @@ class Memory {
     for_each([&](int row, int i) { store(head.memory + offset(row, i), at_[row][i]); });
   }
 
-  GPU_INLINE void update(const Staged& token, float eps) {
+  GPU_INLINE void update(Staged& token, float eps) {
     const float* key_of = token.parts[kDeltaKey];
     float squares = 0;
 #pragma unroll
@@ -108,21 +108,22 @@ class Memory {
     for (int row = 0; row < kRows; ++row)
       updates[row] = gain * rates.strength *
                      fmaf(-decay * gain, updates[row], token.parts[kDeltaValue][value(row)]);
-    for_each([&](int row, int i) {
-      const float4 k = load<float4>(key_of + key(i));
-      const auto one = [&](float s, float of_key) { return fmaf(of_key, updates[row], decay * s); };
-      float4& s = at_[row][i];
-      s = {one(s.x, k.x), one(s.y, k.y), one(s.z, k.z), one(s.w, k.w)};
-    });
+    apply(key_of, decay, updates);
+    write_values(token.updates, updates);
+  }
+
+  GPU_INLINE void replay(const Staged& draft) {
+    float updates[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) updates[row] = draft.updates[value(row)];
+    apply(draft.parts[kDeltaKey], load<DeltaRates>(&draft.rates).decay, updates);
   }
 
   // Only the lanes of this row read these values, and their sum shows that they have.
   GPU_INLINE void answer(Staged& token) const {
     float found[kRows];
     recall(token.parts[kDeltaQuery], found);
-#pragma unroll
-    for (int row = 0; row < kRows; ++row)
-      if (threadIdx.x % kRowLanes == 0) token.parts[kDeltaValue][value(row)] = found[row];
+    write_values(token.parts[kDeltaValue], found);
   }
 
  private:
@@ -139,6 +140,22 @@ class Memory {
   GPU_INLINE static void for_each(Visit visit) {
 #pragma unroll
     for (int i = 0; i < kQuads * kRows; ++i) visit(i % kRows, i / kRows);
+  }
+
+  GPU_INLINE static void write_values(float* to, const float (&own)[kRows]) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row)
+      if (threadIdx.x % kRowLanes == 0) to[value(row)] = own[row];
+  }
+
+  // The explicit fmaf leaves the compiler no choice, so a replay rounds alike.
+  GPU_INLINE void apply(const float* key_of, float decay, const float (&updates)[kRows]) {
+    for_each([&](int row, int i) {
+      const float4 k = load<float4>(key_of + key(i));
+      const auto one = [&](float s, float of_key) { return fmaf(of_key, updates[row], decay * s); };
+      float4& s = at_[row][i];
+      s = {one(s.x, k.x), one(s.y, k.y), one(s.z, k.z), one(s.w, k.w)};
+    });
   }
 
   // found = S^T x
@@ -218,11 +235,10 @@ class HeadStep {
       const int column = conv_column(p.net, head(), part());
       if (col() == 0) shared.inputs[part()] = p.inputs.qkv.row(span.row) + column;
       const float* weights = p.net.conv + (column + col()) * kDeltaTaps;
-      const float* tail = tail_in(span.state);
       Taps taps{{load<float4>(weights), load<float4>(weights + kDeltaTaps)}};
 #pragma unroll
       for (int i = 0; i < kDeltaTail; ++i)
-        taps.tail[i] = fresh ? float2{0, 0} : load<float2>(tail + i * kSize);
+        taps.tail[i] = fresh ? float2{0, 0} : load<float2>(earlier_input(i));
       shared.conv[0][threadIdx.x] = taps.weights[0];
       shared.conv[1][threadIdx.x] = taps.weights[1];
       taps.write_tail(shared_tail());
@@ -243,16 +259,10 @@ class HeadStep {
 #pragma unroll 1
     for (int first = 0; first < span_.accepted_drafts; first += kTileTokens) {
       const int count = min(span_.accepted_drafts - first, kTileTokens);
-      if (convolves()) {
-        fetch(logged(first).inputs[part()] + col(), delta_log_bytes(p_.net.shape) / sizeof(float),
-              count);
-        convolve(count, [](int, float2, const Taps&) {});
-      } else if (const int i = col() / 2; i < count) {
-        store(&shared_.tokens[i].rates, logged(first + i).rates);
-      }
+      if (warp_id() < count) stage_effect(logged(first + warp_id()), shared_.tokens[warp_id()]);
       __syncthreads();
 #pragma unroll 1
-      for (int i = 0; i < count; ++i) memory_.update(shared_.tokens[i], p_.net.norm.eps);
+      for (int i = 0; i < count; ++i) memory_.replay(shared_.tokens[i]);
       __syncthreads();
     }
   }
@@ -270,7 +280,12 @@ class HeadStep {
       __syncthreads();
       recur(first, count);
       __syncthreads();
-      if (warp_id() < count) finish(shared_.tokens[warp_id()], span_.row + first + warp_id());
+      if (warp_id() < count) {
+        const Staged& token = shared_.tokens[warp_id()];
+        finish(token, span_.row + first + warp_id());
+        if (const int draft = first + warp_id() - certain_tokens(span_); draft >= 0)
+          log_effect(token, logged(draft));
+      }
       first += count;
       if (first == stop && checkpoint < span_.end_checkpoint)
         keep_checkpoint(p_.checkpoints[checkpoint++].state_slot);
@@ -289,12 +304,19 @@ class HeadStep {
   GPU_INLINE float* tail_in(int slot) const { return state(slot).tails[part()][0] + col(); }
   GPU_INLINE float* shared_tail() const { return shared_.tails[part()][0] + col(); }
   GPU_INLINE float* staged(int i) const { return shared_.tokens[i].parts[part()] + col(); }
-  GPU_INLINE DeltaRow& logged(int draft) const {
-    return logged_row(p_.state, p_.net.shape, span_, draft, head());
+  GPU_INLINE DeltaDraft& logged(int draft) const {
+    return logged_draft(p_.state, p_.net.shape, span_, draft, head());
+  }
+
+  // Entry i of the tail, once the accepted drafts have joined it.
+  GPU_INLINE const float* earlier_input(int i) const {
+    const int index = i + span_.accepted_drafts;
+    return index < kDeltaTail ? tail_in(span_.state) + index * kSize
+                              : logged(index - kDeltaTail).row.inputs[part()] + col();
   }
 
   GPU_INLINE void prefetch_log() const {
-    const int offset = min(lane_id() * 128, int{sizeof(DeltaRow)} - 1);
+    const int offset = min(lane_id() * 128, int{sizeof(DeltaDraft)} - 1);
     if (warp_id() < span_.accepted_drafts)
       prefetch(reinterpret_cast<const char*>(&logged(warp_id())) + offset);
   }
@@ -316,16 +338,17 @@ class HeadStep {
     commit_copies();
   }
 
-  // In place. Calls after(i, its input, the taps after it) for each token.
-  template <class After>
-  GPU_INLINE void convolve(int count, After after) const {
+  // In place. It also keeps the tail before the drafts, and logs their inputs.
+  GPU_INLINE void convolve(int first, int count) const {
+    const int first_draft = certain_tokens(span_) - first;
     Taps taps = own_taps();
     await_copies<0>();
 #pragma unroll 1
     for (int i = 0; i < count; ++i) {
       const float2 x = load<float2>(staged(i));
       store(staged(i), taps.next(x));
-      after(i, x, taps);
+      if (i + 1 == first_draft) taps.write_tail(tail_in(span_.state));
+      if (i >= first_draft) store(logged(i - first_draft).row.inputs[part()] + col(), x);
     }
     taps.write_tail(shared_tail());
   }
@@ -334,18 +357,12 @@ class HeadStep {
     const DeltaInputs& in = p_.inputs;
     const int stride = convolves() ? in.qkv.stride : in.z.stride;
     fetch(shared_.inputs[part()] + static_cast<size_t>(first) * stride + col(), stride, count);
-    const int first_draft = certain_tokens(span_) - first;
-    if (convolves())
-      return convolve(count, [&](int i, float2 x, const Taps& taps) {
-        if (i + 1 == first_draft) taps.write_tail(tail_in(span_.state));
-        if (i >= first_draft) store(logged(i - first_draft).inputs[part()] + col(), x);
-      });
+    if (convolves()) return convolve(first, count);
     if (const int i = col() / 2; i < count) {
       const int row = span_.row + first + i;
       const float alpha = in.alpha.row(row)[head()], beta = in.beta.row(row)[head()];
-      const DeltaRates rates = delta_rates(shared_.decay_rate, alpha + shared_.decay_bias, beta);
-      store(&shared_.tokens[i].rates, rates);
-      if (i >= first_draft) logged(i - first_draft).rates = rates;
+      store(&shared_.tokens[i].rates,
+            delta_rates(shared_.decay_rate, alpha + shared_.decay_bias, beta));
     }
     await_copies<0>();
   }
@@ -378,6 +395,24 @@ class HeadStep {
           uint2{pack_halves(one(a.x, w.x, z.x), one(a.y, w.y, z.y)),
                 pack_halves(one(a.z, w.z, z.z), one(a.w, w.w, z.w))});
     if (head() == 0 && lane_id() == 0) p_.out.row_scales[row] = row_scale;
+  }
+
+  // A warp copies a head's worth of floats.
+  GPU_INLINE static void copy_head(float* to, const float* from) {
+    store(to + 4 * lane_id(), load<float4>(from + 4 * lane_id()));
+  }
+
+  GPU_INLINE static void log_effect(const Staged& token, DeltaDraft& draft) {
+    copy_head(draft.key, token.parts[kDeltaKey]);
+    copy_head(draft.updates, token.updates);
+    if (lane_id() == 0) store(&draft.row.rates, token.rates);
+  }
+
+  GPU_INLINE static void stage_effect(const DeltaDraft& draft, Staged& token) {
+    const auto rates = load<float2>(&draft.row.rates);
+    copy_head(token.parts[kDeltaKey], draft.key);
+    copy_head(token.updates, draft.updates);
+    if (lane_id() == 0) token.rates = rates;
   }
 
   GPU_INLINE void keep_checkpoint(int slot) const {
