@@ -86,6 +86,7 @@ class Decoder {
                      fmt::format("position {} is not finite", position));
     }
     std::vector<Sequence> sequences;
+    sequences.reserve(kSequences);
     for (int slot = 0; slot < kSequences; ++slot) sequences.push_back({.slot = slot});
     for (int round = 0; !sequences.empty(); ++round) {
       run_round(sequences, round % 5 != 0);

@@ -142,6 +142,7 @@ TEST_CASE("speculative: a guess's drafts follow the position on the device") {
     const Array on_device(target, text), known(target, positions);
     const Array<Token> drafts(target, expected.size());
     std::vector<Guess> guesses;
+    guesses.reserve(kGuesses);
     for (int count = 0; count < kGuesses; ++count)
       guesses.push_back({known.data() + count, 100 * count, on_device.data() + count, count,
                          drafts.data() + count * kStride});
