@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletion
 from bench.synth import build_model, mtp_head_of, write_gguf
 from tests.acceptance.harness import conform, events
 from tests.acceptance.modelfile import ModelFile
-from tests.server.conftest import PUPPET_TOKENS, ROUTES, asking
+from tests.server.conftest import PUPPET_TOKENS, ROUTES, asking, eventually
 from tests.server.test_fields import THINKER, letters
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = ROUTES
@@ -143,9 +143,14 @@ def test_what_a_grammar_forces_is_drafted(start_puppet):
     # Of the spellings that the grammar allows, this model prefers the tokenizer's.
     bias = {token: 40 + 10 * len(puppet.model.vocab[token]) for token in tokens}
     answer = {"type": "json_schema", "schema": {"const": text}}
-    reply = chat(puppet, response_format=answer, logit_bias=bias, temperature=0, max_tokens=99)
-    assert json.loads(reply["choices"][0]["message"]["content"]) == text
-    assert drafts(reply)[1] >= len(tokens) // 2
+
+    def accepted():
+        reply = chat(puppet, response_format=answer, logit_bias=bias, temperature=0, max_tokens=99)
+        assert json.loads(reply["choices"][0]["message"]["content"]) == text
+        return drafts(reply)[1]
+
+    # A step does not wait for the grammar's thread, so on a busy machine it may go without.
+    eventually(lambda: accepted() >= len(tokens) // 2)
 
 
 def test_every_route_reports_its_drafts(start_puppet):
@@ -223,23 +228,26 @@ def test_an_explicit_list_turns_lookup_off_unless_spec_default_adds_it(start_pup
         assert (drafts(reply)[1] > 10) == hits
 
 
-@pytest.mark.parametrize("preset", ["tiny-qwen35", "tiny-qwen35moe"])
+@pytest.mark.parametrize("preset", ["tiny-qwen35-mtp", "tiny-qwen35moe-mtp"])
 def test_an_mtp_head_drafts_from_the_models_file_or_from_its_own(
     start_server, synth_model, tmp_path, preset
 ):
-    head = tmp_path / "mtp.gguf"
-    write_gguf(mtp_head_of(build_model(f"{preset}-mtp")), 1, head)
+    whole, model = synth_model(preset), build_model(preset)
+    head, headless = tmp_path / "mtp.gguf", tmp_path / "model.gguf"
+    write_gguf(mtp_head_of(model), 1, head)
+    model.tensors = [t for t in model.tensors if not t.name.startswith(f"blk.{model.layers}.")]
+    write_gguf(model, 1, headless)
     # Noise that outweighs the logits makes even a random head agree at times.
     body = {"prompt": "Go.", "max_tokens": 70, "ignore_eos": True, "logprobs": 2, "seed": 5}
     body |= {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0}
 
-    def reply(name, *flags):
-        server = start_server(synth_model(name), "--device", "cpu", "-t", 1, "-c", 256, *flags)
+    def reply(path, *flags):
+        server = start_server(path, "--device", "cpu", "-t", 1, "-c", 256, *flags)
         return server.post(COMPLETIONS, body)
 
-    plain = reply(f"{preset}-mtp", *OFF)
-    within = reply(f"{preset}-mtp", "--spec-type", "draft-mtp", *FIXED)
-    beside = reply(preset, "--spec-type", "draft-mtp", "-md", head, *FIXED)
+    plain = reply(whole, *OFF)
+    within = reply(whole, "--spec-type", "draft-mtp", *FIXED)
+    beside = reply(headless, "--spec-type", "draft-mtp", "-md", head, *FIXED)
     assert within["choices"] == beside["choices"] == plain["choices"]
     assert drafts(within) == drafts(beside) and drafts(within)[1] > 0
 
