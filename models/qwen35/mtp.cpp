@@ -1,5 +1,7 @@
 #include "models/qwen35/mtp.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "models/qwen35/layer.h"
@@ -8,6 +10,18 @@ namespace tessera::qwen35 {
 namespace {
 
 Name joining_matrix(const Reader& read) { return read.mtp_weight("eh_proj", "fc"); }
+
+// A file of its own has the settings of the model that the head was trained with.
+void check_same_model(const Settings& settings, const Config& model) {
+  const auto require = [&](const Name& key, int wanted) {
+    if (const int own = settings.count(key, wanted); own != wanted)
+      settings.reject(key, fmt::format("is {}, and the model's is {}: this MTP head belongs to "
+                                       "another model",
+                                       own, wanted));
+  };
+  require({"embedding_length", "hidden_size"}, model.hidden_size);
+  require({"expert_count", "num_experts"}, model.experts ? model.experts->count : 0);
+}
 
 class MtpHead final : public Family {
  public:
@@ -82,6 +96,7 @@ std::unique_ptr<Family> read_mtp(const Settings& settings, WeightSet& weights,
   Reader read(settings, target.config, weights);
   read.begin_mtp_layer();
   if (!weights.has(joining_matrix(read))) return nullptr;
+  check_same_model(settings, target.config);
   return std::make_unique<MtpHead>(read, weights, target);
 }
 

@@ -10,12 +10,14 @@ import subprocess
 from dataclasses import dataclass, field
 
 import numpy as np
-from logprobs import ROUNDING, TINY_VOCAB
+from logprobs import TINY_VOCAB, Tolerance
 
 DRAFTS = 3
 SAMPLING = {"temperature": 5, "seed": 1}
 COMPARED = slice(0, TINY_VOCAB, 64)
 PAGE_TOKENS = 64
+# A wrong hidden state at just one position of the long prompt moves some logit by 0.08 or more.
+ROUNDING = Tolerance(mean=0.005, worst=0.03)
 
 
 def count_accepted(drafts, following):

@@ -224,13 +224,13 @@ def head_with(**settings):
 @pytest.mark.parametrize(
     ("model", "head", "words"),
     [
-        ("tiny-qwen35", head_with(width=256), "width of 256.* 128"),
+        ("tiny-qwen35", head_with(width=256), "embedding_length is 256.* 128"),
         ("tiny-qwen35", head_with(vocab=1024), "1024 tokens.* 512"),
         ("tiny-qwen35", head_with(layers=8), "of 4 layers"),
         ("tiny-qwen35", head_with(ffn=256), "ffn_gate.*256"),
-        ("tiny-qwen35", mtp_head_of(build_model(MOE)), "qwen35moe.*qwen35"),
-        ("tiny-qwen3", head_with(), "qwen35.*qwen3"),
-        ("tiny-qwen4exp", head_with(), "qwen35.*qwen4exp"),
+        ("tiny-qwen35", mtp_head_of(build_model(MOE)), "expert_count is 16.* 0"),
+        ("tiny-qwen3", head_with(), "no MTP head for this qwen3 model"),
+        ("tiny-qwen4exp", head_with(), "no MTP head for this qwen4exp model"),
     ],
     ids=["width", "vocabulary", "depth", "feed-forward", "experts", "family", "flash-next"],
 )
