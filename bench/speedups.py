@@ -21,7 +21,7 @@ from bench.synth import token_bytes
 # A reply is sampled, as greedy ones loop. Without filters, the higher the temperature, the more
 # the noise that the drafter and the model share decides for both.
 UNFILTERED = {"top_k": 0, "top_p": 1, "min_p": 0}
-# For qwen3.8-27b-mtp-q4_k_m: about three drafts in four are accepted, and none.
+# For qwen3.8-27b-mtp-q4_k_m: about three drafts in four are accepted, and almost none.
 ACCEPTING = {"temperature": 0.75, **UNFILTERED}
 REJECTING = {"temperature": 0.1, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
