@@ -66,8 +66,8 @@ void bench_gemm(OpBench& bench) {
 
 void bench_formats(OpBench& bench) {
   using enum TensorType;
-  for (const TensorType type :
-       {IQ1_S, IQ2_XXS, IQ2_S, Q2_0, Q2_K, IQ3_XXS, IQ3_S, MXFP4, ROCmFP2, ROCmFP3, ROCmFP4})
+  for (const TensorType type : {IQ1_S, IQ2_XXS, IQ2_S, Q2_0, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS,
+                                Q4_K, MXFP4, ROCmFP2, ROCmFP3, ROCmFP4})
     gemm(bench, "gate, up", type, kFfnWidth, kWidth, std::nullopt, bench.token_counts());
 }
 

@@ -23,7 +23,7 @@ enum class Layout : uint8_t {
   kQ4,
   kQ4Min,
   kQ5Min,
-  kTable4,
+  kIq4,
   kQ2K,
   kQ3K,
   kQ4K,
@@ -33,7 +33,8 @@ enum class Layout : uint8_t {
   kIq3,
   kFp2,
   kFp3,
-  kFp4
+  kFp4,
+  kMxfp4
 };
 
 // Codes that are read as subnormal halves count 2^-24 each, so their scales are boosted by as much
@@ -58,7 +59,7 @@ struct Segment {
   TensorType type = TensorType::F16;  // The file's.
   uint16_t tile_bytes = 0;  // Some layouts leave out the planes that a type has no use for.
   bool precise = false;     // HostMatrix::precise
-  uint32_t table[4] = {};   // If the type has a table: sixteen levels, each plus 128.
+  uint32_t table[4] = {};   // If the type has a table of levels: see set_table().
   // In a block-diagonal matrix: the segment's blocks, which are whole panels if there are several,
   // and the tile of the input at which the first one starts.
   int blocks = 1;

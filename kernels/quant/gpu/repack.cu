@@ -184,9 +184,9 @@ Layout layout_for(TensorType type) {
     case TensorType::ROCmFP3: return Layout::kFp3;
     case TensorType::ROCmFP4: return Layout::kFp4;
     case TensorType::FP4_FAST:
+    case TensorType::MXFP4: return Layout::kMxfp4;
     case TensorType::IQ4_NL:
-    case TensorType::IQ4_XS:
-    case TensorType::MXFP4: return Layout::kTable4;
+    case TensorType::IQ4_XS: return Layout::kIq4;
     case TensorType::I32:
     case TensorType::F32:
     case TensorType::F16:

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <stdexcept>
@@ -10,6 +11,27 @@
 #include "kernels/quant/blocks.h"
 
 namespace tessera::gpu {
+namespace {
+
+// A byte for each code: with three bits its level plus 128, and with four its level's magnitude.
+// Four-bit floats have, in place of their negative levels, the high bytes of the others as f16.
+void set_table(Segment& segment, const Levels& levels) {
+  constexpr int kPositive = 8;
+  const bool floats = segment.layout == Layout::kFp4 || segment.layout == Layout::kMxfp4;
+  std::array<uint8_t, sizeof(segment.table)> bytes{};
+  for (int code = 0; code < 1 << levels.bits; ++code) {
+    const int magnitude = std::abs(level(levels, code));
+    if (levels.bits < 4)
+      bytes[code] = level(levels, code) + 128;
+    else if (floats && code >= kPositive)
+      bytes[code] = float_to_f16(static_cast<float>(magnitude)) >> 8;
+    else
+      bytes[code] = magnitude;
+  }
+  std::memcpy(segment.table, bytes.data(), bytes.size());
+}
+
+}  // namespace
 
 Segment new_segment(Device& device, const HostMatrix& shape, int experts, Buffer& storage) {
   require_weights(shape);
@@ -20,10 +42,7 @@ Segment new_segment(Device& device, const HostMatrix& shape, int experts, Buffer
   segment.layout = layout_for(shape.type);
   segment.type = shape.type;
   measure(segment);
-  if (levels_of(shape.type).has_table) {
-    std::memcpy(segment.table, levels_of(shape.type).table, sizeof(segment.table));
-    for (uint32_t& levels : segment.table) levels ^= 0x80808080;
-  }
+  if (const Levels levels = levels_of(shape.type); levels.has_table) set_table(segment, levels);
   const size_t size = static_cast<size_t>(experts) * segment.strips() * segment.strip_bytes;
   storage = device.allocate(size);
   segment.data = static_cast<uint8_t*>(storage.get());

@@ -27,6 +27,15 @@ GPU_INLINE uint32_t byte_of(uint32_t word, int index) {
   return permute_bytes(word, 0, 0x4440 | index);
 }
 
+// The number whose two bytes are byte `index` of each word. Those of `high` must be below 128.
+GPU_INLINE uint32_t join_bytes(uint32_t low, uint32_t high, int index) {
+#ifdef TESSERA_HIP
+  return permute_bytes(low, high, 0x40 + 0x11 * index) & 0xffff;
+#else
+  return select_bytes(low, high, 0xcc40 + 0x11 * index);
+#endif
+}
+
 // With the lane that differs in `lane_bit`: the lower lane ends up with the even fields of both
 // words and the upper lane with the odd ones, each in the order of the lanes.
 template <int kFieldBits>
@@ -144,28 +153,33 @@ struct OctetPlanes {
 };
 
 // IQ3_S and IQ3_XXS, whose indices have no ninth bit. Each quad has one index, of one of the two
-// entries of four weights that the lane and its neighbour share.
+// entries of four weights that the lane and its neighbour share. A digit is the index of a
+// magnitude in Segment::table.
 struct Iq3Planes {
-  static constexpr int kNinthBitsAt = Plane<2>::kBytes + SignPlane::kBytes;
+  static constexpr int kNinthBitsAt = Plane<2>::kBytes + Plane<1>::kBytes;
   static constexpr int kBytes = kNinthBitsAt + kWarp;
   static constexpr int bytes(TensorType type) {
     return type == TensorType::IQ3_S ? kBytes : kNinthBitsAt;
   }
 
   Plane<2> low_bytes;
-  SignPlane signs;
+  Plane<1> sign_bits;
+  // Those of word w of `low_bytes` are bit w of each byte. Four lanes share a word of the tile.
   uint32_t ninth_bits;
-  TablePlane expanded;
+  Plane<4> digits;
 
   GPU_INLINE void read(const uint8_t* tile, int lane, TensorType type) {
     low_bytes.read(tile, lane);
-    signs.read(tile + Plane<2>::kBytes, lane);
-    ninth_bits = tile[bytes(type) - kWarp + lane];  // If there are none, expand() ignores this.
+    sign_bits.read(tile + Plane<2>::kBytes, lane);
+    // If there are none, expand() ignores these.
+    ninth_bits = load<uint32_t>(tile + (bytes(type) - kWarp + (lane & ~3))) >> (lane % 4U * 2);
   }
   GPU_INLINE void write(uint8_t* tile, int lane, TensorType type) const {
     low_bytes.write(tile, lane);
-    signs.write(tile + Plane<2>::kBytes, lane);
-    if (type == TensorType::IQ3_S) tile[kNinthBitsAt + lane] = ninth_bits;
+    sign_bits.write(tile + Plane<2>::kBytes, lane);
+    const uint32_t of_four_lanes = warp_reduce<4>(ninth_bits << (lane % 4 * 2), Sum{});
+    if (type == TensorType::IQ3_S && lane % 4 == 0)
+      store(tile + kNinthBitsAt + lane, of_four_lanes);
   }
 
   GPU_INLINE void expand(TensorType type) {
@@ -173,24 +187,29 @@ struct Iq3Planes {
     const uint16_t* codebook =
         large ? lanewise_codebook<TensorType::IQ3_S>() : lanewise_codebook<TensorType::IQ3_XXS>();
     const auto index = [&](int quad) {
-      return and_or(ninth_bits << (8 - quad), large ? 0x100 : 0,
-                    byte_of(low_bytes.word(quad / 4), quad % 4));
+      const uint32_t high_bytes = ninth_bits >> (quad / 4) & (large ? Plane<1>::kMask : 0);
+      return join_bytes(low_bytes.word(quad / 4), high_bytes, quad % 4);
     };
 #pragma unroll
-    for (int step = 0; step < kTileSteps; ++step) {
-      const uint32_t entries = look_up(codebook, index(2 * step), index(2 * step + 1));
-      expanded.word(step) = trade_fields<4>(entries, 1) | signs.of_step<3>(step);
-    }
+    for (int step = 0; step < kTileSteps; ++step)
+      digits.word(step) =
+          trade_fields<4>(look_up(codebook, index(2 * step), index(2 * step + 1)), 1);
   }
 
+  GPU_INLINE uint32_t magnitudes(int quad, const Segment& segment) const {
+    return select_bytes(segment.table[0], segment.table[1],
+                        digits.word(quad / 2) >> (quad % 2 * 16));
+  }
+  GPU_INLINE uint32_t signs(int quad) const { return sign_bits.word(0) << (7 - quad) & kTopBits; }
+
   GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
-    return expanded.codes(quad, segment);
+    return biased_levels(magnitudes(quad, segment), signs(quad));
   }
   GPU_INLINE void set(int quad, uint32_t codes, int lane, const Group& group, TensorType /*type*/) {
     const uint32_t index = group.entries[quad / 2 % 2 * 4 + lane % 2 * 2 + lane / 2 % 2];
     low_bytes.word(quad / 4) |= (index & 0xff) << (quad % 4 * 8);
-    ninth_bits |= index >> 8 << quad;
-    signs.set(quad, codes >> 3);
+    ninth_bits |= index >> 8 << (quad % 4 * 8 + quad / 4);
+    sign_bits.set(quad, codes >> 3);
   }
 };
 

@@ -11,6 +11,7 @@ namespace tessera::gpu {
 
 inline constexpr int kTileSteps = 4;
 inline constexpr int kStepCols = 16;
+inline constexpr uint32_t kTopBits = 0x80808080;  // Of a word's bytes.
 
 // Byte `index` of a lane's quad is this column of its step.
 GPU_INLINE int quad_column(int lane, int index) { return lane % 4 * 2 + index % 2 * 8 + index / 2; }
@@ -36,7 +37,8 @@ GPU_INLINE uint32_t blend_bits(uint32_t mask, uint32_t a, uint32_t b) {
 #endif
 }
 
-// permute_bytes() by the low four nibbles of any word whose nibbles are all below 8.
+// permute_bytes() by the low four nibbles of any word. They must be below 8, except on NVIDIA's
+// cards, where the fourth bit asks for the top bit of the selected byte, eight times over.
 GPU_INLINE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t choices) {
 #ifdef TESSERA_HIP
   return permute_bytes(low, high, choices & 0xffff);
@@ -46,10 +48,21 @@ GPU_INLINE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t choices) 
 #endif
 }
 
+// Signed levels plus 128, from their magnitudes and their signs, which are the bytes' top bits.
+GPU_INLINE uint32_t biased_levels(uint32_t magnitudes, uint32_t signs) {
+  const uint32_t ones = signs >> 7;
+  return (magnitudes ^ (kTopBits - ones)) + ones;
+}
+
 // From a quad of small codes in bytes to the same in nibbles, in the half of a word for `side`.
 GPU_INLINE uint32_t as_nibbles(uint32_t codes, int side) {
   const uint32_t pairs = codes | codes >> 4;
   return ((pairs & 0xff) | (pairs >> 8 & 0xff00)) << (16 * side);
+}
+
+// Moves bit `step` of each nibble to bit 2.
+GPU_INLINE uint32_t third_bits(uint32_t word, int step) {
+  return step < 2 ? word << (2 - step) : word >> (step - 2);
 }
 
 // kBits bits of each of a lane's 32 codes. Quad 2 * step + side has one code in each byte.
@@ -88,10 +101,45 @@ struct Plane {
 // Codes of 2, 4 or 8 bits.
 template <int kBits>
 struct OnePlane : Plane<kBits> {
+  static constexpr int kFieldBits = kBits < 8 ? kBits : 0;
+
+  // The word in whose bytes a step's codes lie, at place().
+  GPU_INLINE uint32_t fields(int step) const { return this->word(2 * step / this->kPerWord); }
   GPU_INLINE uint32_t codes(int quad, const Segment& /*segment*/) const { return this->get(quad); }
 };
 
-// Codes of 3, 5 or 6 bits.
+// Codes of 3 bits. Both planes are in nibbles, so that one blend puts a whole step together. A word
+// of low bits serves two steps, and the word of high bits all four.
+struct ThreeBitPlanes {
+  static constexpr int kBytes = Plane<2>::kBytes + Plane<1>::kBytes;
+  static constexpr int kFieldBits = 3;
+
+  Plane<2> low;
+  Plane<1> high;
+
+  GPU_INLINE void read(const uint8_t* tile, int lane) {
+    low.read(tile, lane);
+    high.read(tile + Plane<2>::kBytes, lane);
+  }
+  GPU_INLINE void write(uint8_t* tile, int lane) const {
+    low.write(tile, lane);
+    high.write(tile + Plane<2>::kBytes, lane);
+  }
+  static constexpr int place(int quad) { return quad % 2 * 4; }
+  GPU_INLINE uint32_t fields(int step) const {
+    return blend_bits(0x33333333, low.word(step / 2) >> (step % 2 * 2),
+                      third_bits(high.word(0), step));
+  }
+  GPU_INLINE uint32_t codes(int quad, const Segment& /*segment*/) const {
+    return fields(quad / 2) >> place(quad) & 0x07070707;
+  }
+  GPU_INLINE void set(int quad, uint32_t codes) {
+    low.word(quad / 4) |= (codes & Plane<2>::kMask) << (place(quad) + (quad & 2));
+    high.word(0) |= (codes >> 2 & Plane<1>::kMask) << (place(quad) + quad / 2);
+  }
+};
+
+// Codes of 5 or 6 bits.
 template <int kLow, int kHigh>
 struct TwoPlanes {
   static constexpr int kBytes = Plane<kLow>::kBytes + Plane<kHigh>::kBytes;
@@ -116,25 +164,52 @@ struct TwoPlanes {
   }
 };
 
-// Indices into Segment::table. A quad is four adjacent nibbles, which a byte permute can select by.
-struct TablePlane : Plane<4> {
+// IQ4's indices into Segment::table, of which the first eight stand for negative levels. A quad is
+// four adjacent nibbles, which a byte permute can select by.
+struct Iq4Plane : Plane<4> {
   GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
+    const uint32_t* table = segment.table;
     const uint32_t nibbles = word(quad / 2) >> (quad % 2 * 16);
-    const uint32_t low = permute_bytes(segment.table[0], segment.table[1], nibbles & 0x7777);
-    const uint32_t high = permute_bytes(segment.table[2], segment.table[3], nibbles & 0x7777);
+#ifdef TESSERA_HIP
+    const uint32_t low = permute_bytes(kTopBits - table[0], kTopBits - table[1], nibbles & 0x7777);
+    const uint32_t high = permute_bytes(kTopBits + table[2], kTopBits + table[3], nibbles & 0x7777);
     return permute_bytes(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
+#else
+    // Magnitudes are below 128, so each lookup gives zero for an index in the other half.
+    return kTopBits - select_bytes(table[0], table[1], nibbles) +
+           select_bytes(table[2], table[3], nibbles ^ 0x8888);
+#endif
   }
   GPU_INLINE void set(int quad, uint32_t codes) { word(quad / 2) |= as_nibbles(codes, quad % 2); }
 };
 
+// Four-bit floats. A quad's indices into Segment::table are the low bits of four adjacent nibbles.
+// Its signs are the spare bits of the four bytes: side 0 has the top ones.
+struct Fp4Plane : Plane<4> {
+  GPU_INLINE uint32_t indices(int quad) const {
+    return (word(quad / 2) & 0x77777777) >> (quad % 2 * 16);
+  }
+  GPU_INLINE uint32_t shifted_signs(int quad) const { return word(quad / 2) << (quad % 2 * 4); }
+
+  GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
+    return biased_levels(select_bytes(segment.table[0], segment.table[1], indices(quad)),
+                         shifted_signs(quad) & kTopBits);
+  }
+  // Two levels as halves, whose low bytes are all zero.
+  GPU_INLINE __half2 levels(int quad, int upper, const Segment& segment) const {
+    const uint32_t bytes = and_or(shifted_signs(quad), kTopBits,
+                                  select_bytes(segment.table[2], segment.table[3], indices(quad)));
+    return bits_as<__half2>(upper ? bytes & 0xff00ff00 : permute_bytes(bytes, 0, 0x2404));
+  }
+  GPU_INLINE void set(int quad, uint32_t codes) {
+    word(quad / 2) |= as_nibbles(codes & 0x07070707, quad % 2) | (codes & 0x08080808)
+                                                                     << (4 - quad % 2 * 4);
+  }
+};
+
 // One bit of each code, for a table plane: bit `step` of a nibble belongs to that step's word.
 struct SignPlane : Plane<1> {
-  // A step's signs, at bit kBit of each nibble.
-  template <int kBit>
-  GPU_INLINE uint32_t of_step(int step) const {
-    return (step < kBit ? word(0) << (kBit - step) : word(0) >> (step - kBit)) & 0x11111111U
-                                                                                     << kBit;
-  }
+  GPU_INLINE uint32_t of_step(int step) const { return third_bits(word(0), step) & 0x44444444; }
   GPU_INLINE void set(int quad, uint32_t signs) {
     word(0) |= as_nibbles(signs & kMask, quad % 2) << (quad / 2);
   }
@@ -159,7 +234,7 @@ struct SmallTablePlanes {
   GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
     const int step = quad / 2;
     const uint32_t nibbles =
-        and_or(digits.word(step / 2) >> (step % 2 * 2), 0x33333333, signs.of_step<2>(step));
+        and_or(digits.word(step / 2) >> (step % 2 * 2), 0x33333333, signs.of_step(step));
     return select_bytes(segment.table[0], segment.table[1], nibbles >> (quad % 2 * 16));
   }
   GPU_INLINE void set(int quad, uint32_t codes) {

@@ -23,6 +23,15 @@ namespace tessera::gpu {
 template <class Part>
 concept SizedByType = requires { Part::bytes(TensorType{}); };
 
+// The width of codes that are used where they lie in their bytes; else 0.
+template <class Codes>
+constexpr int field_bits() {
+  if constexpr (requires { Codes::kFieldBits; })
+    return Codes::kFieldBits;
+  else
+    return 0;
+}
+
 // Where the tiles of a strip begin. If their size varies, kTile is the largest.
 template <int kTile, int kHeader, int kTiles, bool kVaries = false>
 struct Slabs {
@@ -55,13 +64,11 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
   static constexpr bool kHasOffset = Scales::kHasOffset;
   static constexpr int kScaleSteps = Scales::kSteps;
   static constexpr bool kHasCodebook = requires(Codes codes) { codes.expand(TensorType{}); };
-  // The width of codes that are used where they lie in their bytes; else 0.
-  static constexpr int kFieldBits = std::is_same_v<Codes, OnePlane<4>>   ? 4
-                                    : std::is_same_v<Codes, OnePlane<2>> ? 2
-                                                                         : 0;
+  static constexpr int kFieldBits = field_bits<Codes>();
+  static constexpr bool kHasSigns = requires(Codes codes) { codes.signs(0); };
   // One-byte scales span more binades than a Boost would keep exact.
   static constexpr bool kBoosts =
-      !std::is_same_v<Codes, TablePlane> && !std::is_same_v<Scales, Fp8Scales>;
+      !std::is_same_v<Codes, Fp4Plane> && !std::is_same_v<Scales, Fp8Scales>;
   using Own = typename Scales::Own;
   using Shared = Words<Scales::kShared ? Scales::kShared : 1>;
 
@@ -160,13 +167,28 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
     return kZero == 0 ? codes : (codes + 0x01010101U * (128 - kZero)) ^ 0x80808080U;
   }
 
-  // A step's codes as an A operand of subnormal halves, which takes nothing but masks.
+  GPU_INLINE static constexpr int field_place(int step, int side) {
+    if constexpr (kFieldBits > 0)
+      return Codes::place(2 * step + side);
+    else
+      return 0;
+  }
+
+  // A step's codes, or with kHasSigns its levels, as an A operand of subnormal halves. That takes
+  // one mask or permute for each two.
   GPU_INLINE Words<4> raw_fragment(int step, const Segment& segment) const {
     if constexpr (kFieldBits > 0) {
+      const uint32_t fields = planes.fields(step);
       const auto pair = [&](int side, int upper) {
-        constexpr uint32_t kMask = Codes::kMask & 0x00ff00ff;
-        return planes.word(2 * step / Codes::kPerWord) >> (8 * upper) &
-               kMask << Codes::place(2 * step + side);
+        constexpr uint32_t kMask = 0x00010001U * ((1 << kFieldBits) - 1);
+        return fields >> (8 * upper) & kMask << field_place(step, side);
+      };
+      return {{pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)}};
+    } else if constexpr (kHasSigns) {
+      const auto pair = [&](int side, int upper) {
+        const int quad = 2 * step + side;
+        return permute_bytes(planes.magnitudes(quad, segment), planes.signs(quad),
+                             upper ? 0x7351 : 0x6240);
       };
       return {{pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)}};
     } else {
@@ -189,7 +211,7 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
   }
 
   GPU_INLINE Words<4> scale_raw(Words<4> weights, int step, const BoostWords& boost) const {
-    const Boosted gain{boost, {2 * step * kFieldBits % 8, (2 * step + 1) * kFieldBits % 8}};
+    const Boosted gain{boost, {field_place(step, 0), field_place(step, 1)}};
     const auto zero = [&](int side) { return -kZero * 0x1p-24F * (1 << gain.places[side]); };
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -198,9 +220,11 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
       const auto both = [](__half2 pair, bool high) {
         return high ? __high2half2(pair) : __low2half2(pair);
       };
-      weights.at[i] = bits_as<uint32_t>(__hfma2(bits_as<__half2>(weights.at[i]),
-                                                both(f, !kHasOffset && i % 2 == 1),
-                                                both(offsets, kHasOffset || i % 2 == 1)));
+      const __half2 raw = bits_as<__half2>(weights.at[i]);
+      const __half2 scales = both(f, !kHasOffset && i % 2 == 1);
+      weights.at[i] = bits_as<uint32_t>(
+          kHasSigns ? __hmul2(raw, scales)
+                    : __hfma2(raw, scales, both(offsets, kHasOffset || i % 2 == 1)));
     }
     return weights;
   }
@@ -209,9 +233,11 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
   GPU_INLINE uint32_t halves(int step, int side, int upper, const Segment& segment) const {
     __half2 level;
     if constexpr (kFieldBits > 0) {
-      const int place = Codes::place(2 * step + side) + 8 * upper;
-      level = minus(biased_fields<kFieldBits>(planes.word(2 * step / Codes::kPerWord), place),
-                    field_bias(place) + kZero);
+      const int place = field_place(step, side) + 8 * upper;
+      level =
+          minus(biased_fields<kFieldBits>(planes.fields(step), place), field_bias(place) + kZero);
+    } else if constexpr (std::is_same_v<Codes, Fp4Plane>) {
+      level = planes.levels(2 * step + side, upper, segment);
     } else {
       const uint32_t codes = planes.codes(2 * step + side, segment);
       level = minus(biased_halves(codes, upper, upper + 2), 1024 + kZero);
@@ -291,9 +317,9 @@ __host__ __device__ __forceinline__ auto with_tile(Layout layout, Visit visit) {
       return visit(TileTag<QuantisedTile<OnePlane<4>, HalfScalesAndOffsets, 0>>{});
     case Layout::kQ5Min:
       return visit(TileTag<QuantisedTile<TwoPlanes<4, 1>, HalfScalesAndOffsets, 0>>{});
-    case Layout::kTable4: return visit(TileTag<QuantisedTile<TablePlane, HalfScales, 128>>{});
+    case Layout::kIq4: return visit(TileTag<QuantisedTile<Iq4Plane, HalfScales, 128>>{});
     case Layout::kQ2K: return visit(TileTag<QuantisedTile<OnePlane<2>, NibbleScalesAndMins, 0>>{});
-    case Layout::kQ3K: return visit(TileTag<QuantisedTile<TwoPlanes<2, 1>, SignedByteScales, 4>>{});
+    case Layout::kQ3K: return visit(TileTag<QuantisedTile<ThreeBitPlanes, SignedByteScales, 4>>{});
     case Layout::kQ4K: return visit(TileTag<QuantisedTile<OnePlane<4>, ByteScalesAndMins, 0>>{});
     case Layout::kQ6K:
       return visit(TileTag<QuantisedTile<TwoPlanes<4, 2>, SignedByteScales, 32>>{});
@@ -303,7 +329,8 @@ __host__ __device__ __forceinline__ auto with_tile(Layout layout, Visit visit) {
     case Layout::kIq3: return visit(TileTag<QuantisedTile<Iq3Planes, OddNibbleScales<2>, 128>>{});
     case Layout::kFp2: return visit(TileTag<QuantisedTile<OnePlane<2>, Fp8Scales, 1>>{});
     case Layout::kFp3: return visit(TileTag<QuantisedTile<SmallTablePlanes, Fp8Scales, 128>>{});
-    case Layout::kFp4: return visit(TileTag<QuantisedTile<TablePlane, Fp8Scales, 128>>{});
+    case Layout::kFp4: return visit(TileTag<QuantisedTile<Fp4Plane, Fp8Scales, 128>>{});
+    case Layout::kMxfp4: return visit(TileTag<QuantisedTile<Fp4Plane, HalfScales, 128>>{});
     case Layout::kF16: break;
   }
   return visit(TileTag<HalfTile>{});

@@ -38,7 +38,7 @@ constexpr TensorType kTypes[] = {TensorType::F16,     TensorType::Q8_0,    Tenso
                                  TensorType::Q2_K,    TensorType::Q3_K,    TensorType::Q4_K,
                                  TensorType::Q6_K,    TensorType::IQ2_XXS, TensorType::IQ3_S,
                                  TensorType::ROCmFP2, TensorType::ROCmFP3, TensorType::ROCmFP4,
-                                 TensorType::Q2_0,    TensorType::IQ2_XS};
+                                 TensorType::Q2_0,    TensorType::IQ2_XS,  TensorType::FP4_FAST};
 
 // Random halves of either sign, from 2^exponent to four times that.
 std::vector<uint16_t> random_halves(size_t count, int exponent) {
