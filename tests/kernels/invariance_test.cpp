@@ -149,6 +149,7 @@ TEST_CASE("invariance: GEMMs") {
     if (traits.type != I32)
       check_gemms({traits.type, traits.type, traits.type}, 1280, 768, Where::kGpus);
   check_gemms({Q5_0, Q8_0, F16}, 576, 1568, Where::kGpus);
+  check_gemms({IQ3_XXS, IQ4_XS, Q3_K}, 512, 4096, Where::kGpus);
   check_gemms({Q4_K, Q4_K, Q6_K}, 4096, 12288, Where::kGpus);
 }
 

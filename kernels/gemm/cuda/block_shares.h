@@ -1,5 +1,5 @@
 // How a decode GEMM divides its weights: a block on each multiprocessor takes consecutive strips of
-// one segment, and all take about as many bytes.
+// one segment, and all take about as long.
 #pragma once
 
 #include "kernels/gemm/gpu/gemm.h"
@@ -20,7 +20,7 @@ class BlockShares {
 
   const Gemm& gemm_;
   int copies_, quantum_;
-  int bytes_ = 0;  // The most for a range, unless `quantum_` strips are more.
+  int cost_ = 0;  // The most for a range, unless `quantum_` strips are more.
 };
 
 }  // namespace tessera::gpu

@@ -105,6 +105,8 @@ class Block {
       row_scales[0] =
           normalise_row(p_.source, 0, blockIdx.x == 0, reinterpret_cast<uint16_t*>(tokens_.row(0)),
                         tokens_.cols, p_.norm_threads);
+    // For finish_gate_then_up().
+    if (blockIdx.x == 0 && threadIdx.x == 0) p_.x.row_scales[0] = row_scales[0];
     __syncthreads();
     await_inputs();
   }

@@ -34,6 +34,15 @@ void multiply(GpuDevice& device, Activations x, const Matrix& w, const Output& o
   device.multiply(gemm);
 }
 
+void multiply_gated(GpuDevice& device, Activations x, const Matrix& w, Activations out,
+                    const Normed& source = {}) {
+  const Output gated = gated_output(w, out);
+  if (own(w).kind() == GpuMatrix::Kind::kInterleaved) return multiply(device, x, w, gated, source);
+  const Tensor both{device.gate_then_up(), x.rows, 2 * w.rows()};
+  multiply(device, x, w, plain_output(both, Write::kStore), source);
+  finish_gate_then_up(device.stream(), HalfRows::of(x), both, gated);
+}
+
 }  // namespace
 
 template <>
@@ -43,12 +52,7 @@ void execute(GpuDevice& device, const GemmOp& op) {
 
 template <>
 void execute(GpuDevice& device, const GatedGemmOp& op) {
-  const auto& [x, w, out] = op;
-  const Output gated = gated_output(w, out);
-  if (own(w).kind() == GpuMatrix::Kind::kInterleaved) return multiply(device, x, w, gated);
-  const Tensor both{device.gate_then_up(), x.rows, 2 * w.rows()};
-  device.run(GemmOp{x, w, both});
-  finish_gate_then_up(device.stream(), HalfRows::of(x), both, gated);
+  multiply_gated(device, op.x, op.w, op.out);
 }
 
 template <>
@@ -62,11 +66,7 @@ void execute(GpuDevice& device, const NormGemmOp& op) {
 
 template <>
 void execute(GpuDevice& device, const NormGatedGemmOp& op) {
-  const auto& [x, w, out] = op;
-  if (own(w).kind() == GpuMatrix::Kind::kInterleaved)
-    return multiply(device, x.workspace, w, gated_output(w, out), x);
-  device.run(RmsNormOp{x});
-  device.run(GatedGemmOp{x.workspace, w, out});
+  multiply_gated(device, op.x.workspace, op.w, op.out, op.x);
 }
 
 template <>

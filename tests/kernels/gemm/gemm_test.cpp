@@ -138,6 +138,8 @@ TEST_CASE("gemm: gate and up of different types") {
   Gemm({{Q4_K, 160}, {Q6_K, 160}}, 512, Op::kGated).check({1, 3, 9, 32, 33, 129});
   Gemm({{IQ4_XS, 32}, {Q5_K, 32}}, 256, Op::kGated).check({1, 17, 65});
   Gemm({{Q8_0, 96}, {F16, 96}}, 576, Op::kGated).check({1, 17, 65});
+  // Blocks take fewer strips of the type that is slower to dequantise.
+  Gemm({{IQ3_S, 4096}, {Q3_K, 4096}}, 256, Op::kGated).check({1, 3, 17});
 }
 
 TEST_CASE("gemm: outliers of 1e5") {
