@@ -108,37 +108,6 @@ struct OnePlane : Plane<kBits> {
   GPU_INLINE uint32_t codes(int quad, const Segment& /*segment*/) const { return this->get(quad); }
 };
 
-// Codes of 3 bits. Both planes are in nibbles, so that one blend puts a whole step together. A word
-// of low bits serves two steps, and the word of high bits all four.
-struct ThreeBitPlanes {
-  static constexpr int kBytes = Plane<2>::kBytes + Plane<1>::kBytes;
-  static constexpr int kFieldBits = 3;
-
-  Plane<2> low;
-  Plane<1> high;
-
-  GPU_INLINE void read(const uint8_t* tile, int lane) {
-    low.read(tile, lane);
-    high.read(tile + Plane<2>::kBytes, lane);
-  }
-  GPU_INLINE void write(uint8_t* tile, int lane) const {
-    low.write(tile, lane);
-    high.write(tile + Plane<2>::kBytes, lane);
-  }
-  static constexpr int place(int quad) { return quad % 2 * 4; }
-  GPU_INLINE uint32_t fields(int step) const {
-    return blend_bits(0x33333333, low.word(step / 2) >> (step % 2 * 2),
-                      third_bits(high.word(0), step));
-  }
-  GPU_INLINE uint32_t codes(int quad, const Segment& /*segment*/) const {
-    return fields(quad / 2) >> place(quad) & 0x07070707;
-  }
-  GPU_INLINE void set(int quad, uint32_t codes) {
-    low.word(quad / 4) |= (codes & Plane<2>::kMask) << (place(quad) + (quad & 2));
-    high.word(0) |= (codes >> 2 & Plane<1>::kMask) << (place(quad) + quad / 2);
-  }
-};
-
 // Codes of 5 or 6 bits.
 template <int kLow, int kHigh>
 struct TwoPlanes {
@@ -161,6 +130,25 @@ struct TwoPlanes {
   GPU_INLINE void set(int quad, uint32_t codes) {
     low.set(quad, codes);
     high.set(quad, codes >> kLow);
+  }
+};
+
+// Codes of 3 bits. Both planes are in nibbles, so that one blend puts a whole step together. A word
+// of low bits serves two steps, and the word of high bits all four.
+struct ThreeBitPlanes : TwoPlanes<2, 1> {
+  static constexpr int kFieldBits = 3;
+
+  static constexpr int place(int quad) { return quad % 2 * 4; }
+  GPU_INLINE uint32_t fields(int step) const {
+    return blend_bits(0x33333333, low.word(step / 2) >> (step % 2 * 2),
+                      third_bits(high.word(0), step));
+  }
+  GPU_INLINE uint32_t codes(int quad, const Segment& /*segment*/) const {
+    return fields(quad / 2) >> place(quad) & 0x07070707;
+  }
+  GPU_INLINE void set(int quad, uint32_t codes) {
+    low.word(quad / 4) |= (codes & Plane<2>::kMask) << (place(quad) + (quad & 2));
+    high.word(0) |= (codes >> 2 & Plane<1>::kMask) << (place(quad) + quad / 2);
   }
 };
 
