@@ -37,6 +37,9 @@ if(NOT TESSERA_BACKEND STREQUAL cpu)
   endif()
 endif()
 
+add_executable(print_drafts print_drafts.cpp)  # For tests/models/test_mtp.py.
+target_link_libraries(print_drafts PRIVATE tessera_runtime)
+
 add_executable(linearity EXCLUDE_FROM_ALL ../bench/linearity.cpp)
 target_link_libraries(linearity PRIVATE tessera_server)
 

@@ -33,7 +33,9 @@ struct NgramLayer {
   const float* kernel = nullptr;  // [kStreams * width, taps]
   int taps = 0;
   int dilation = 0;
-  StateLayer state;  // The last history() rows of N(u). It is aligned to a float.
+  // The last history() rows of N(u), aligned to a float. A draft takes ngram_log_bytes() of the
+  // log.
+  StateLayer state;
 
   constexpr int history() const { return (taps - 1) * dilation; }  // Up to kMaxNgramHistory.
   constexpr size_t state_bytes(int width) const {

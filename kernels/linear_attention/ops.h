@@ -66,6 +66,7 @@ struct DeltaNetWorkspace {
 // Advances each span's state, writes its checkpoints, and gives `out`, value_width() wide. Nothing
 // else may write that state after the batch's assign(). It starts on a multiple of 16 bytes, as do
 // the weights and `workspace`, which holds nothing between calls. The batch may have any HeadShape.
+// A draft takes delta_log_bytes() of the log, which is aligned like the state.
 struct DeltaNetOp {
   static constexpr const char* kName = "delta net";
   DeltaNet net;

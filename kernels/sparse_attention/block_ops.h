@@ -39,7 +39,7 @@ struct BlockIndexer {
   constexpr size_t page_bytes() const {
     return sizeof(uint16_t) * page_rows(ratio) * kPooledKeySize;
   }
-  // The sum of the open block's raw keys.
+  // The sum of the open block's raw keys. A draft takes as much of the log.
   static constexpr size_t state_bytes() { return sizeof(float) * kPooledKeySize; }
   // What SelectBlocksOp needs for each row of a step.
   constexpr size_t workspace_bytes() const {

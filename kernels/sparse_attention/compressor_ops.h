@@ -37,7 +37,8 @@ struct Compressor {
   constexpr int open_rows() const { return overlap ? 2 : 1; }  // Rows that a token adds to.
   constexpr int input_width() const { return open_rows() * width; }
   constexpr size_t page_bytes() const { return sizeof(uint16_t) * page_rows(ratio) * width; }
-  // An unfinished row is a running softmax: three floats for each column.
+  // An unfinished row is a running softmax: three floats for each column. A draft takes as much of
+  // the log.
   constexpr size_t state_bytes() const { return 3 * sizeof(float) * open_rows() * width; }
 };
 

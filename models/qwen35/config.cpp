@@ -41,13 +41,13 @@ void require_size(const Settings& settings, const Name& key, int only) {
 
 // GGUF counts the blocks of multi-token prediction, also those that another file holds.
 int count_layers(const Settings& settings, const WeightSet& weights, int stored) {
-  const Name key{"nextn_predict_layers", ""};
-  const int drafts = settings.count(key, 0);
-  if (drafts >= stored) settings.reject(key, "leaves no layer: this file is only a draft head");
+  const int drafts = settings.count({"nextn_predict_layers", ""}, 0);
   const auto has = [&](int layer, const char* rest) {
     return weights.has_any({fmt::format("blk.{}.{}", layer, rest), ""});
   };
   int layers = stored - drafts;
+  if (layers <= 0 || (!has(0, "") && has(layers, "nextn.")))
+    refuse(settings.path(), "this is only an MTP head: give it with -md, and its model with -m");
   while (layers < stored && has(layers, "") && !has(layers, "nextn.")) ++layers;
   return layers;
 }
