@@ -89,6 +89,7 @@ void load_with_drafter(const SpeculationFlags& flags, const ModelSource& source,
     return load(options);
   }
 
+  speculation.files_by_default = true;
   std::string fault;
   try {
     speculation.files = open_sibling_head(source, model, check);

@@ -70,6 +70,8 @@ struct Update {
   // Likewise, with score_prompt: entry i scores prompt token i + 1.
   std::shared_ptr<const std::vector<SampleResult>> prompt_scores;
   std::optional<SampleResult> token;
+  // As in Outcome, up to this token: a reader that stops early sees no Outcome.
+  int drafted_tokens = 0, accepted_tokens = 0;
   std::optional<Outcome> outcome;  // In each choice's last Update, and only there.
 };
 

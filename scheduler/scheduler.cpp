@@ -309,6 +309,8 @@ void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample, bool wa
     seq->tokens.push_back(sample.token);
     if (seq->drafts.lookup) seq->drafts.lookup->add(sample.token);
     seq->accepted_tokens += was_drafted ? 1 : 0;
+    update.drafted_tokens = seq->drafted_tokens;
+    update.accepted_tokens = seq->accepted_tokens;
     ++totals_.generated_tokens;
     publish(*seq);
   }

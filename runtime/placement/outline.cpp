@@ -46,7 +46,8 @@ bool spills(const Outline& outline) {
 // The same options with one drafter fewer, unless the user has asked for those that are left.
 std::optional<RunnerOptions> with_less_speculation(RunnerOptions options) {
   SpeculationOptions& own = options.speculation;
-  if (own.files || own.required || !(own.neural || own.lookup)) return std::nullopt;
+  const bool named = own.files && !own.files_by_default;
+  if (named || own.required || !(own.neural || own.lookup)) return std::nullopt;
   (own.neural ? own.neural : own.lookup) = false;
   return options;
 }

@@ -18,6 +18,7 @@ struct SpeculationOptions {
   bool neural = false;
   std::optional<DrafterKind> required;      // Loading fails unless there is a drafter of this kind.
   std::shared_ptr<const ModelFiles> files;  // -md: an MTP head or a draft model.
+  bool files_by_default = false;            // No flag named them, so they may be left out.
 
   // --spec-draft-n-min: shorter drafts are dropped. If it equals max_drafts, the length is fixed.
   int min_drafts = 0;

@@ -136,12 +136,9 @@ void Generation::check_outcome(const Outcome& outcome) {
 }
 
 void Generation::end_choice(const Update& update, Delta& delta) {
-  if (update.outcome) {
-    usage_.drafted_tokens += update.outcome->drafted_tokens;
-    usage_.accepted_tokens += update.outcome->accepted_tokens;
-  } else {
-    stream_.cancel(update.choice);
-  }
+  usage_.drafted_tokens += update.drafted_tokens;
+  usage_.accepted_tokens += update.accepted_tokens;
+  if (!update.outcome) stream_.cancel(update.choice);
   choices_[update.choice].ended = true;
   choices_[update.choice].reader.reset();
   if (++ended_choices_ < choices_.size()) return;

@@ -104,7 +104,7 @@ def test_a_server_drafts_with_the_head_or_starts_without(
     assert downloaded(hub) == [MODEL, HEAD]
     assert server.post("/v1/completions", {"prompt": "a", "max_tokens": 8})["choices"]
     log = server.log.read_text()
-    assert ("lookup and an MTP head" in log, UNUSED in log) == (suits, not suits)
+    assert ("lookup and an MTP head" in log, "only lookup, since" in log) == (suits, not suits)
 
 
 @pytest.mark.parametrize(
