@@ -27,7 +27,7 @@ REJECTING = {"temperature": 0.1, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 PROMPT_TOKENS = 32
 REPLY_TOKENS = 256
-BISECTIONS = 7
+MAX_TRIALS = 16
 TOLERANCE = 0.03  # Of the tokens a round.
 
 
@@ -87,9 +87,12 @@ def tuned(
     worst: float,
     best: float,
 ) -> Trial:
-    """Bisects a setting, on a logarithmic scale, until a round yields `wanted` tokens."""
+    """Bisects a setting, on a logarithmic scale, until a round yields `wanted` tokens.
+
+    The yield is noisy, so each trial draws a new load, and the interval keeps some width.
+    """
     trials = []
-    for _ in range(BISECTIONS):
+    for _ in range(MAX_TRIALS):
         value = math.sqrt(worst * best)
         load = load_at(value)
         run = load(port)
@@ -97,17 +100,25 @@ def tuned(
         trials.append(Trial(name, load, run, {setting: value}, on_target))
         if on_target:
             break
-        worst, best = (value, best) if run.tokens_a_round < wanted else (worst, value)
+        if run.tokens_a_round < wanted:
+            worst = math.sqrt(worst * value)
+        else:
+            best = math.sqrt(best * value)
     return min(trials, key=lambda trial: abs(trial.run.tokens_a_round - wanted))
 
 
 def mtp(port: int) -> list[Trial]:
-    prompt = random_tokens(PROMPT_TOKENS)
+    """English and code keep to a vocabulary's first tokens, and some other languages do not."""
 
-    def load_at(temperature: float) -> Load:
-        return one_user(prompt, REPLY_TOKENS, temperature=temperature, **UNFILTERED)
+    def trial(name: str, **fields: Any) -> Trial:
+        def load_at(temperature: float) -> Load:
+            prompt = random_tokens(PROMPT_TOKENS)
+            return one_user(prompt, REPLY_TOKENS, temperature=temperature, **UNFILTERED, **fields)
 
-    return [tuned(port, "simulated_mtp", 2.8, "temperature", load_at, worst=0.4, best=2)]
+        return tuned(port, name, 2.8, "temperature", load_at, worst=0.4, best=1)
+
+    frequent = dict.fromkeys(stable_words(), 100)
+    return [trial("simulated_mtp", logit_bias=frequent), trial("simulated_mtp_any_token")]
 
 
 def stable_words() -> dict[int, str]:
@@ -122,14 +133,13 @@ def lookup(port: int) -> list[Trial]:
     fields = {"temperature": 2, "logit_bias": dict.fromkeys(words, 100), **UNFILTERED}
     reply = [f" {word}" for word in seeded(port, prompt, tokens, **fields).text.split()]
     others = random.choices(list(words.values()), k=tokens)
-    order = random.sample(range(tokens), tokens)
 
     def load_at(share: float) -> Load:
-        replaced = set(order[: round(share * tokens)])
+        replaced = set(random.sample(range(tokens), round(share * tokens)))
         text = "".join(others[i] if i in replaced else word for i, word in enumerate(reply))
         return one_user(prompt, tokens, prediction={"type": "content", "content": text}, **fields)
 
-    return [tuned(port, "simulated_lookup", 4, "replaced", load_at, worst=0.4, best=0.01)]
+    return [tuned(port, "simulated_lookup", 4, "replaced", load_at, worst=0.3, best=0.08)]
 
 
 def rejected(port: int) -> list[Trial]:

@@ -207,7 +207,7 @@ void DeviceRunner::launch_drafts(std::span<const StepSpan> spans, bool keep_logi
   Pass& pass = begin_pass(Pass::Kind::kDraft, false);
   drafter_->plan(spans, limits_, histories_, pads_, pass.drafts);
   for (const StepRows& step : pass.drafts.steps)
-    pass.logit_count += keep_logits ? step.choices.size() * limits_.vocab : 0;
+    pass.logit_count += keep_logits ? step.choices.size() * step.vocab : 0;
   post(pass, [this, &pass] { run_drafter(pass); });
   for (const Choice& choice : pass.drafts.steps.front().choices)
     sampled_by_[choice.slot] = launched_;
@@ -375,7 +375,7 @@ void DeviceRunner::run_drafter(Pass& pass) {
   for (const StepRows& step : pass.drafts.steps) {
     begin_sampling(stage, step);
     run_sampling(stage, step, kept_logits);
-    if (kept_logits != nullptr) kept_logits += step.choices.size() * limits_.vocab;
+    if (kept_logits != nullptr) kept_logits += step.choices.size() * step.vocab;
   }
 }
 

@@ -55,7 +55,8 @@ struct StepSpan {
   // If not empty, the drafts come from this guess at the tokens after `position`, and not from the
   // drafter. It has `unverified` + `drafts` of them.
   std::span<const Token> guess;
-  int draft_buffer = 0;  // With `defer` and drafts: where the drafts' logits wait.
+  int draft_buffer = 0;          // With `defer` and drafts: where the drafts' logits wait.
+  bool frequent_drafts = false;  // The drafter need consider only Drafting::frequent_tokens.
 
   int neural_drafts() const { return guess.empty() ? drafts : 0; }
 };
@@ -100,8 +101,9 @@ struct StepResult {
 struct Drafting {
   bool lookup = false;
   bool neural = false;  // The runner has a drafter.
-  int min_drafts = 0;   // These two are as in SpeculationOptions.
+  int min_drafts = 0;   // This and the next are as in SpeculationOptions.
   float min_probability = 0;
+  int frequent_tokens = 0;  // Likewise, or 0 if they would be most of the vocabulary.
   // As shares of a step of one token: a further row in it, and each of the drafter's steps.
   float row_cost = 0;
   float step_cost = 0;

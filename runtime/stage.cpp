@@ -83,6 +83,7 @@ void Stage::upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
              .phase = rows.phase,
              .exit_phase = rows.scoring ? Phase::kPrefill : Phase::kDecode,
              .remote_experts = setup_.remote_experts,
+             .vocab = rows.vocab,
              .keeps_hidden = keeps_hidden};
   sampling_ = pack(sampling, packed_, input_memory_);
   const Token* guessed = pack(rows.guessed, packed_, input_memory_);
@@ -120,7 +121,7 @@ TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
   if (rows.has_graph) {
     run_decode_graph(step, rows.has_drafts);
     if (is_last() && inputs_.needed > 0)
-      sink({logits(), static_cast<int>(rows.choices.size()), shape_.vocab}, 0);
+      sink({logits(), static_cast<int>(rows.choices.size()), rows.vocab}, 0);
   } else {
     const Tensor x = run_layers(step);
     output_ = x.data;
@@ -137,7 +138,8 @@ TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
 void Stage::run_decode_graph(Step& step, bool has_drafts) {
   const bool has_logits = is_last() && inputs_.needed > 0;
   uint64_t key = inputs_.rows;
-  for (const bool trait : {has_drafts, drafts_, has_logits}) key = 2 * key + (trait ? 1 : 0);
+  for (const bool trait : {has_drafts, drafts_, has_logits, inputs_.vocab < shape_.vocab})
+    key = 2 * key + (trait ? 1 : 0);
   device_.replay(key, [&] {
     const Tensor x = graph_outputs_[key] = run_layers(step);
     if (has_logits) family_.logits(step, x);

@@ -120,6 +120,7 @@ void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits
   choices.clear();
   end_checkpoints.clear();
   phase = pass.front().phase;
+  vocab = limits.vocab;
   scoring = pass.front().scoring;
   verifies = std::ranges::any_of(pass, is_speculative);
   has_drafts = std::ranges::any_of(pass, &StepSpan::drafts);
@@ -155,6 +156,9 @@ void StepRows::assign_draft_step(std::span<const StepSpan> pass, int depth,
     drafting.push_back(span);
   }
   assign(drafting, limits, slots, pad);
+  if (limits.drafting.frequent_tokens > 0 &&
+      std::ranges::all_of(drafting, &StepSpan::frequent_drafts))
+    vocab = limits.drafting.frequent_tokens;
   for (size_t i = 0; i < drafting.size(); ++i) {
     const int slot = drafting[i].slot;
     spans[i].device_offset = depth;

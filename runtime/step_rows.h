@@ -75,6 +75,7 @@ class StepRows {
   std::vector<int32_t> needed;       // The rows that need logits,
   std::vector<Token> needed_tokens;  // their tokens,
   std::vector<Choice> choices;       // and what to do with each that is not idle.
+  int vocab = 0;                     // The tokens that they choose among.
   // Copied after the step. Ops write the other checkpoints.
   std::vector<StateCopy> end_checkpoints;
   bool has_graph = false;  // Each span samples after one decoded token, and the rows fill a bucket.

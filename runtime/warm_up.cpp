@@ -27,12 +27,13 @@ class WarmUp {
   }
 
   // As many sequences as possible have drafts, so that the drafter meets each of its own buckets.
-  void verify(int rows) {
+  void verify(int rows, bool frequent_drafts) {
     const RunnerLimits& limits = runner_.limits();
     std::vector<StepSpan> spans = decode(std::min(rows / 2, limits.slots));
     const auto count = static_cast<int>(spans.size());
     for (StepSpan& span : spans) {
       span.position = 1;
+      span.frequent_drafts = frequent_drafts;
       span.drafts = (rows + span.slot) / count - 1;
       if (!limits.drafting.neural) span.guess = std::span(zeros_).first(span.drafts);
     }
@@ -79,7 +80,10 @@ void warm_up(Runner& runner, bool only_gpus) {
   };
   for (const int rows : captured(false)) steps.decode(rows);
   if (limits.context < 2 + limits.max_drafts) return;
-  for (const int rows : captured(true)) steps.verify(rows);
+  for (const int rows : captured(true)) {
+    steps.verify(rows, false);
+    if (limits.drafting.frequent_tokens > 0) steps.verify(rows, true);
+  }
 }
 
 }  // namespace tessera

@@ -218,7 +218,8 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens, int drafts) {
                 .drafts = drafts,
                 .unverified = seq.unverified,
                 .phase = seq.phase(),
-                .scoring = seq.scores && seq.phase() == Phase::kPrefill};
+                .scoring = seq.scores && seq.phase() == Phase::kPrefill,
+                .frequent_drafts = seq.drafts.keeps_to_frequent()};
   if (end <= seq.known()) span.tokens = std::span(seq.tokens).subspan(seq.committed, tokens);
   if (span.scoring && seq.scoring() && end > std::ssize(*seq.scores)) {
     span.score = std::span(seq.tokens).subspan(seq.committed + 1, tokens - (span.sample ? 1 : 0));
@@ -307,7 +308,7 @@ void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample, bool wa
   if (seq->max_tokens > 0) {
     update.token = sample;
     seq->tokens.push_back(sample.token);
-    if (seq->drafts.lookup) seq->drafts.lookup->add(sample.token);
+    speculator_.add_token(*seq, sample.token);
     seq->accepted_tokens += was_drafted ? 1 : 0;
     update.drafted_tokens = seq->drafted_tokens;
     update.accepted_tokens = seq->accepted_tokens;

@@ -5,7 +5,7 @@
 
 namespace tessera {
 
-// out = x w^T, or out += x w^T
+// out = x w^T, or out += x w^T. `out` may stop short, at a multiple of 128 within w's first part.
 struct GemmOp {
   static constexpr const char* kName = "gemm";
   Activations x;

@@ -142,7 +142,7 @@ Activations Step::rotate_and_attend(Slice qkv, const HeadWeights& heads,
 }
 
 Tensor Step::logits(const Normed& x, const MatrixWeight& w) {
-  return project(x, w, tensor_in(workspace_.logits, x.x.rows, w.loaded->rows()));
+  return project(x, w, tensor_in(workspace_.logits, x.x.rows, inputs_.vocab));
 }
 
 Tensor Step::soft_cap(Tensor x, float cap) {

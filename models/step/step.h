@@ -28,6 +28,7 @@ struct StepInputs {
   Phase phase = Phase::kPrefill;
   Phase exit_phase = Phase::kDecode;   // Of the needed rows, from the exit to their logits.
   SplitMoe* remote_experts = nullptr;  // If a second device holds some.
+  int vocab = 0;                       // Logits are computed for so many first tokens.
   bool keeps_hidden = false;           // A drafter reads every row after the last layer.
   Tensor target_hidden;                // For that drafter: those rows.
 };

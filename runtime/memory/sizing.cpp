@@ -86,14 +86,14 @@ size_t count_graphs(const RunnerLimits& limits, const ModelShape& shape) {
   const size_t plain = Buckets(limits, false).all().size();
   const size_t own = plain + Buckets(limits, true).all().size();
   const int draft_layers = shape.drafter != nullptr ? shape.drafter->layer_count() : 0;
-  return own + (own + plain) * draft_layers / shape.layer_count();
+  return own + (own + 2 * plain) * draft_layers / shape.layer_count();
 }
 
 int max_drafts(const ModelShape& shape, const SpeculationOptions& options) {
   constexpr int kLoggedDrafts = 7;  // With recurrent state, each takes memory in every slot.
   if (!options.lookup && shape.drafter == nullptr) return 0;
   const int by_default = cache_bytes(shape).draft_log > 0 ? kLoggedDrafts : kMaxDrafts;
-  return std::min(options.max_drafts.value_or(std::max(by_default, options.min_drafts)),
+  return std::min(options.max_drafts.value_or(std::max(by_default, options.min_drafts + 1)),
                   kMaxDrafts);
 }
 
@@ -254,6 +254,8 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
   const auto useful_tokens = static_cast<int>(std::min<int64_t>(
       int64_t{shape.context} * slots * defaults.contexts_per_slot, kMaxPoolTokens));
   const SpeculationOptions& speculation = options.speculation;
+  const bool shortlist =
+      shape.drafter != nullptr && 3 * speculation.frequent_tokens <= 2 * shape.vocab;
   return with_pool({.vocab = shape.vocab,
                     .context = shape.context,
                     .slots = slots,
@@ -266,6 +268,7 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
                                  .neural = shape.drafter != nullptr,
                                  .min_drafts = speculation.min_drafts,
                                  .min_probability = speculation.min_probability,
+                                 .frequent_tokens = shortlist ? speculation.frequent_tokens : 0,
                                  .row_cost = defaults.row_cost}},
                    options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
 }

@@ -24,6 +24,10 @@ struct SpeculationOptions {
   int min_drafts = 0;
   std::optional<int> max_drafts;  // --spec-draft-n-max, up to kMaxDrafts. 0 turns speculation off.
   float min_probability = 0;      // --spec-draft-p-min: of a draft being accepted, as estimated.
+  // The LM head is most of a drafter's time, and BPE gives frequent tokens low ids. So while a
+  // reply keeps to this many first tokens, a multiple of 128, the drafter computes only their
+  // logits.
+  int frequent_tokens = 96 << 10;
 };
 
 }  // namespace tessera

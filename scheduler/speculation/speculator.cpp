@@ -90,6 +90,11 @@ DraftOffer Speculator::from_drafter(const Sequence& seq, int most) const {
   return offer;
 }
 
+void Speculator::add_token(Sequence& seq, Token token) const {
+  if (seq.drafts.lookup) seq.drafts.lookup->add(token);
+  seq.drafts.rare_tokens.add(token >= limits_.drafting.frequent_tokens);
+}
+
 void Speculator::observe(Sequence& seq, int drafts, int accepted) {
   const int tried = std::min(drafts, accepted + 1);
   if (tried > 0) typical_.add(accepted > 0);

@@ -16,8 +16,12 @@ struct Sequence;
 struct DraftState {
   std::optional<Lookup> lookup;             // From its first offer on.
   std::array<Rate, kMaxDrafts> acceptance;  // Of the drafter's drafts, if those before stand.
+  Rate rare_tokens;                         // In the reply: those past Drafting::frequent_tokens.
   std::vector<Token> guess;                 // Behind its latest offer, as StepSpan::guess.
   bool neural = false;                      // That offer was the drafter's.
+
+  // Every rare token ends a round, which soon outweighs the time that leaving them out saves.
+  bool keeps_to_frequent() const { return rare_tokens.estimate(0) < 0.05F; }
 };
 
 class Speculator {
@@ -28,6 +32,7 @@ class Speculator {
   DraftOffer offer(Sequence& seq, int decodes) const;
   // What became of a span that sampled. `drafts` counts only the drafter's.
   void observe(Sequence& seq, int drafts, int accepted);
+  void add_token(Sequence& seq, Token token) const;  // To its reply.
 
   CostModel& costs() { return costs_; }
 

@@ -159,6 +159,24 @@ TEST_CASE("a model that drafts for itself has every draft accepted") {
   check_drafts_for_itself(TinyQwen35());
 }
 
+TEST_CASE("a drafter leaves out rare tokens, but only for replies that do") {
+  const auto files = std::make_shared<ModelFiles>(TinyModel().save());
+  const SpeculationOptions options{.neural = true, .files = files, .frequent_tokens = 128};
+  for (const bool rare : {false, true}) {
+    std::vector<Request> all = requests(1);
+    for (Request& request : all)
+      for (Token token = 128; token < TinyModel::kVocab; ++token)
+        request.sampling.bias.emplace_back(token, rare ? 100 : -100);
+    for (const std::string& devices : device_names()) {
+      const Outputs drafted =
+          generate(*files, {.device = devices, .speculation = fixed(3, options)}, all);
+      check_same(drafted, generate(*files, {.device = devices}, all));
+      // A reply's first drafts come before it has shown its kind.
+      CHECK(drafted.drafted - drafted.accepted <= (rare ? 3 * 2 * 3 : 0));
+    }
+  }
+}
+
 TEST_CASE("a draft model may keep windows or state that its target does not, and pad its tokens") {
   const ModelFiles files = TinyModel().save();
   const auto check = [&](TinyModel& drafter, int vocab) {

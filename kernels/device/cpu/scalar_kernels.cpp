@@ -59,8 +59,8 @@ class ScalarKernels final : public KernelSet {
     context_.ran("gemm/scalar");
     scratch_.reserve(context_.pool.threads(), size_t{2} * x.cols);
     constexpr int kRun = 16;  // Threads then write to different cache lines.
-    context_.pool.run(ceil_div(w.rows(), kRun), [&](int run, int thread) {
-      for (int row = run * kRun; row < std::min(w.rows(), (run + 1) * kRun); ++row)
+    context_.pool.run(ceil_div(out.cols, kRun), [&](int run, int thread) {
+      for (int row = run * kRun; row < std::min(out.cols, (run + 1) * kRun); ++row)
         multiply_row(x, w, row, out, epilogue, scratch_.of(thread));
     });
   }

@@ -71,7 +71,8 @@ class GemmKernel {
       context_.pool.run(tiles,
                         [&](int tile, int /*thread*/) HWY_ATTR { quantise(tile_of(x, tile)); });
     }
-    const int strips = static_cast<int>(w.strips().size()) / (epilogue == Epilogue::kGate ? 2 : 1);
+    const auto all = static_cast<int>(w.strips().size()) / (epilogue == Epilogue::kGate ? 2 : 1);
+    const int strips = out.cols < w.rows() ? out.cols / kStripRows : all;
     const int runs = std::min(strips, ceil_div(kTasksPerThread * context_.pool.threads(), tiles));
     context_.pool.run(tiles * runs, [&](int task, int /*thread*/) HWY_ATTR {
       const Tile tile = tile_of(x, task / runs);

@@ -26,6 +26,11 @@ struct MatrixOrder {
 void multiply(GpuDevice& device, Activations x, const Matrix& w, const Output& out,
               const Normed& source = {}) {
   Gemm gemm{HalfRows::of(x), own(w).segments(), out, source};
+  Segment first = gemm.segments.front();
+  if (out.mode != Output::Mode::kGated && out.stride < w.rows()) {
+    first.rows = out.stride;
+    gemm.segments = {&first, 1};
+  }
   const std::shared_ptr<MatrixLink>& link = own(w).link();
   link->head = {gemm.segments.front(), gemm.strips()};
   if (const auto before = std::exchange(device.state<MatrixOrder>().last, link).lock())

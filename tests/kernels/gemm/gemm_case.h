@@ -121,6 +121,14 @@ class Gemm {
     return *this;
   }
 
+  // The output stops short of the matrix's last rows.
+  Gemm& only_first(int rows) {
+    skipped_rows_ = rows_ - rows;
+    rows_ = rows;
+    name_ += fmt::format(", only the first {} rows", rows);
+    return *this;
+  }
+
   // Makes the one part block-diagonal.
   Gemm& in_blocks(int blocks) {
     blocks_ = blocks;
@@ -296,7 +304,7 @@ class Gemm {
     auto matrix = op_ == Op::kGated ? device.load_gated(parts_[0], parts_[1], activation_)
                   : blocks_ > 1     ? device.load_diagonal(parts_[0], blocks_)
                                     : device.load_matrix(parts_);
-    target.expect(matrix->rows() == rows_ && matrix->cols() * blocks_ == cols_,
+    target.expect(matrix->rows() == rows_ + skipped_rows_ && matrix->cols() * blocks_ == cols_,
                   "the matrix has another shape");
     device.reserve(tokens);
     return matrix;
@@ -351,6 +359,7 @@ class Gemm {
   }
 
   int rows_ = 0;
+  int skipped_rows_ = 0;
   int cols_;
   Op op_;
   int blocks_ = 1;

@@ -31,6 +31,11 @@ TEST_CASE("gemm: every type") {
     Gemm({{traits.type, 139}}, 768).check({1, 3, 4, 7, 16, 32, 33, 129});
 }
 
+TEST_CASE("gemm: an output that stops short") {
+  Gemm({{Q6_K, 700}, {Q4_K, 20}}, 512).only_first(256).check({1, 5, 33, 130});
+  Gemm({{Q8_0, 700}}, 512).only_first(384).check_normed({1, 3, 9});
+}
+
 TEST_CASE("gemm: int8 GEMMs add no error of their own") {
   for (const TypeTraits& traits : kTensorTypes)
     Gemm({{traits.type, 24}}, 4096).check_exactly({1, 9, 40});
