@@ -57,9 +57,8 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
   recount_memory(options);
   limits_.drafting.step_cost = model_.draft_step_cost();
   // On a CPU, idle rows would cost as much as real ones.
-  pads_ = needs_padding(limits_) &&
-          (options.pad_on_cpu || std::ranges::all_of(memory_, &MemoryBudget::gpu));
-  const int idle = pads_ ? 1 : 0;
+  pads_ = options.pad_on_cpu || std::ranges::all_of(memory_, &MemoryBudget::gpu);
+  const int idle = pads_ && needs_padding(limits_) ? 1 : 0;
   const Retention& kept = limits_.retention;
   const PoolSizes sizes{limits_.pages + idle, kept.window_pages + idle,
                         kept.checkpoint_slots + limits_.slots + idle, limits_.slots,
@@ -311,7 +310,8 @@ void DeviceRunner::add_results(const Pass& pass, StepResult& result) const {
     if (is_deferred_draft(choice))
       result.deferred_drafts.push_back(pending.tokens(choice.slot)[choice.drafts]);
     if (is_deferred(choice)) continue;
-    if (choice.drafts == 1) result.accepted.push_back(0);
+    const bool first_draft = choice.drafts == 1;
+    if (first_draft) result.accepted.push_back(0);
     if (choice.drafts > 0 && samples[i].rejected) continue;
     if (choice.drafts > 0) ++result.accepted.back();
     result.samples.push_back(samples[i]);

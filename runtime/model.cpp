@@ -11,8 +11,9 @@ constexpr int kMaxVocabularyPadding = 128;
 
 // The file of an MTP head has its model's settings, but none of its layers.
 bool is_only_a_head(const WeightSet& weights) {
-  return !weights.has_any({"blk.0.", "model.layers."}) &&
-         !weights.has_any({"", "model.language_model."}) && weights.has_any({"blk.", "mtp."});
+  const Name layers{"blk.0.", "model.layers."}, multimodal_layers{"", "model.language_model."};
+  const Name head{"blk.", "mtp."};
+  return weights.has_any(head) && !weights.has_any(layers) && !weights.has_any(multimodal_layers);
 }
 
 }  // namespace

@@ -32,10 +32,10 @@ Stage::Stage(Device& device, const Family& family, const ModelShape& shape, cons
       family_(family),
       shape_(shape),
       setup_(setup),
-      drafts_(target != nullptr),
-      batches_(device, shape, setup.layers, setup.most, drafts_ ? &target->batches_ : nullptr),
+      is_drafter_(target != nullptr),
+      batches_(device, shape, setup.layers, setup.most, is_drafter_ ? &target->batches_ : nullptr),
       workspace_(device, shape, setup.most, is_last() ? setup.logit_rows : 0,
-                 drafts_ ? &target->workspace_ : nullptr),
+                 is_drafter_ ? &target->workspace_ : nullptr),
       input_memory_(device.allocate(input_bytes(setup))) {}
 
 void Stage::allocate_cache(CacheTypes types, PoolSizes sizes, int threads) {
@@ -138,7 +138,7 @@ TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
 void Stage::run_decode_graph(Step& step, bool has_drafts) {
   const bool has_logits = is_last() && inputs_.needed > 0;
   uint64_t key = inputs_.rows;
-  for (const bool trait : {has_drafts, drafts_, has_logits, inputs_.vocab < shape_.vocab})
+  for (const bool trait : {has_drafts, is_drafter_, has_logits, inputs_.vocab < shape_.vocab})
     key = 2 * key + (trait ? 1 : 0);
   device_.replay(key, [&] {
     const Tensor x = graph_outputs_[key] = run_layers(step);

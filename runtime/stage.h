@@ -74,7 +74,7 @@ class Stage {
   const Family& family_;
   const ModelShape& shape_;
   Setup setup_;
-  bool drafts_;  // It is a drafter's.
+  bool is_drafter_;
   StepBatches batches_;
   Workspace workspace_;
   Buffer input_memory_;  // One buffer serves all steps, since the device runs them in order.

@@ -80,7 +80,7 @@ class StepRows {
   std::vector<StateCopy> end_checkpoints;
   bool has_graph = false;  // Each span samples after one decoded token, and the rows fill a bucket.
   bool scoring = false;
-  bool verifies = false;
+  bool verifies = false;  // Some span has drafts, or follows unverified ones: no row exits early.
   bool has_drafts = false;
 
  private:

@@ -29,7 +29,7 @@ class WarmUp {
   // As many sequences as possible have drafts, so that the drafter meets each of its own buckets.
   void verify(int rows, bool frequent_drafts) {
     const RunnerLimits& limits = runner_.limits();
-    std::vector<StepSpan> spans = decode(std::min(rows / 2, limits.slots));
+    std::vector<StepSpan> spans = decode(std::min((rows + 1) / 2, limits.slots));
     const auto count = static_cast<int>(spans.size());
     for (StepSpan& span : spans) {
       span.position = 1;

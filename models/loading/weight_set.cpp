@@ -68,14 +68,14 @@ void WeightSet::refuse_quantised() const {
 
 void WeightSet::begin_drafter(const ModelFiles& files) {
   files_ = &files;
-  drafts_ = true;
+  reads_drafter_ = true;
   refuse_quantised();
 }
 
 // Vocabularies differ only in the unused tokens that pad them, so any rows will do for those.
 void WeightSet::resize_drafter_vocabulary(int vocab) {
   for (MatrixWeight& matrix : matrices_) {
-    if (!matrix.drafts || !matrix.by_token) continue;
+    if (!matrix.of_drafter || !matrix.by_token) continue;
     const HostMatrix table = matrix.parts.front();
     matrix.parts = {some_rows(table, 0, std::min(vocab, table.rows))};
     if (const int missing = vocab - table.rows; missing > 0)
@@ -144,8 +144,10 @@ const MatrixWeight* WeightSet::matrix(int inputs, const std::vector<Part>& stack
 
 const MatrixWeight* WeightSet::stack(std::vector<HostMatrix> parts) {
   const std::optional<TensorType> convert = quantised_type(parts.front().cols);
-  return &matrices_.emplace_back(MatrixWeight{
-      .layer = layer_, .parts = std::move(parts), .convert = convert, .drafts = drafts_});
+  return &matrices_.emplace_back(MatrixWeight{.layer = layer_,
+                                              .parts = std::move(parts),
+                                              .convert = convert,
+                                              .of_drafter = reads_drafter_});
 }
 
 const MatrixWeight* WeightSet::gated_matrix(int inputs, const Part& gate, const Part& up,
@@ -185,13 +187,14 @@ const MatrixWeight* WeightSet::tied_to(const MatrixWeight& embedding) {
   MatrixWeight& weight = matrices_.emplace_back(embedding);
   weight.layer = layer_;
   weight.tied_to = &embedding;
-  weight.drafts = drafts_;
+  weight.of_drafter = reads_drafter_;
   return &weight;
 }
 
 const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int top_k,
                                        Activation activation) {
-  return &experts_.emplace_back(ExpertWeight{layer_, std::move(parts), top_k, activation, drafts_});
+  return &experts_.emplace_back(
+      ExpertWeight{layer_, std::move(parts), top_k, activation, reads_drafter_});
 }
 
 const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int cols,
@@ -315,10 +318,10 @@ size_t WeightSet::bytes() const {
 size_t WeightSet::bytes_per_token(bool drafter) const {
   size_t total = 0;
   for (const MatrixWeight& matrix : matrices_)
-    if (matrix.drafts == drafter && !matrix.by_token)
+    if (matrix.of_drafter == drafter && !matrix.by_token)
       total += bytes_as(matrix.convert, matrix.parts, 1, false);
   for (const ExpertWeight& experts : experts_)
-    if (experts.drafts == drafter) total += experts.top_k * expert_bytes(experts, false);
+    if (experts.of_drafter == drafter) total += experts.top_k * expert_bytes(experts, false);
   return total;
 }
 
@@ -336,11 +339,11 @@ WeightSizes WeightSet::sizes(bool on_gpu) const {
     WeightSizes::Layer& layer = sizes.layers[matrix.layer];
     const size_t bytes = bytes_as(matrix.convert, matrix.parts, 1, on_gpu);
     (matrix.tied_to != nullptr ? sizes.tied : layer.bytes) += bytes;
-    if (!matrix.by_token && !matrix.drafts) layer.read_bytes += bytes;
+    if (!matrix.by_token && !matrix.of_drafter) layer.read_bytes += bytes;
   }
   for (const ExpertWeight& experts : experts_) {
     WeightSizes::Layer& layer = sizes.layers[experts.layer];
-    if (experts.drafts) {
+    if (experts.of_drafter) {
       layer.bytes += experts.parts.size() * expert_bytes(experts, on_gpu);
       continue;
     }
@@ -373,7 +376,7 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
   }
   for (ExpertWeight& experts : experts_) {
     std::vector<bool> held(experts.parts.size(), false);
-    if (!experts.drafts && placement.remote_experts(experts.layer) > 0) {
+    if (!experts.of_drafter && placement.remote_experts(experts.layer) > 0) {
       held = placement.remote[experts.layer];
       experts.remote = load(experts, held, *devices.back(), quantiser);
     }

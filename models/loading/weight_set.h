@@ -30,7 +30,7 @@ struct MatrixWeight {
   bool by_token = false;                  // It has a row for each token.
   bool precise = false;                   // HostMatrix::precise
   const MatrixWeight* tied_to = nullptr;  // Shared instead of loaded, if it is on the same device.
-  bool drafts = false;                    // It is the drafter's.
+  bool of_drafter = false;
   std::shared_ptr<Matrix> loaded;
 };
 
@@ -39,7 +39,7 @@ struct ExpertWeight {
   std::vector<HostExpert> parts;
   int top_k = 0;
   Activation activation;
-  bool drafts = false;  // They are the drafter's, and stay together.
+  bool of_drafter = false;  // They then stay together.
   std::unique_ptr<Experts> loaded;
   std::unique_ptr<Experts> remote;  // Those on the second device, if there are any.
 };
@@ -113,7 +113,7 @@ class WeightSet {
   bool identical(const Name& a, const Name& b) const;
 
   // What is asked for from here on goes to the device of this layer.
-  void begin_layer(int layer) { layer_ = drafts_ ? layer_ : layer; }
+  void begin_layer(int layer) { layer_ = reads_drafter_ ? layer_ : layer; }
   // From here on, a drafter is read from `files`, and all of it goes with the present layer.
   void begin_drafter(const ModelFiles& files);
   // Cuts or pads the drafter's embedding and LM head to its target's vocabulary.
@@ -181,7 +181,7 @@ class WeightSet {
   const ModelFiles* model_files_;
   std::optional<TensorType> quantise_;
   int layer_ = 0;
-  bool drafts_ = false;
+  bool reads_drafter_ = false;
   std::deque<MatrixWeight> matrices_;
   std::deque<ExpertWeight> experts_;
   std::deque<VectorWeight> vectors_;

@@ -52,7 +52,7 @@ struct Defaults {
 };
 
 constexpr Defaults defaults_for(bool gpu) {
-  return gpu ? Defaults{32, 4096, 1024, 256, 4, 0.05F} : Defaults{8, 512, 128, 64, 1, 0.25F};
+  return gpu ? Defaults{32, 4096, 1024, 128, 4, 0.05F} : Defaults{8, 512, 128, 64, 1, 0.25F};
 }
 
 void check_range(const char* flag, int value, int most) {
@@ -110,11 +110,14 @@ struct Account {
   size_t free_after(size_t cache) const {
     return memory.free - std::min(memory.free, memory.weights + working() + cache);
   }
+  size_t for_drafts(const RunnerLimits& limits) const {  // In each slot.
+    return limits.max_drafts * bytes.draft_log + bytes.draft_state;
+  }
   size_t retained(const RunnerLimits& limits) const {
     const int idle = memory.gpu && needs_padding(limits) ? 1 : 0;
     return (limits.retention.window_pages + idle) * bytes.window_page +
            (limits.slots + limits.retention.checkpoint_slots + idle) * bytes.state +
-           limits.slots * (limits.max_drafts * bytes.draft_log + bytes.draft_state);
+           limits.slots * for_drafts(limits);
   }
 };
 
@@ -188,11 +191,12 @@ class Sizing {
 
   // How many times this many window pages and states fit in 1/`share` of every device's spare
   // memory.
-  size_t fitting(int share, int window_pages, int states) const {
+  size_t fitting(int share, int window_pages, int states, bool with_drafts = false) const {
     size_t count = std::numeric_limits<size_t>::max();
     for (const Account& own : accounts_) {
       const size_t spare = own.free_after(pool(own)) / (own.memory.gpu ? 1 : 2);
-      const size_t each = window_pages * own.bytes.window_page + states * own.bytes.state;
+      const size_t each = window_pages * own.bytes.window_page +
+                          states * (own.bytes.state + (with_drafts ? own.for_drafts(limits_) : 0));
       if (each > 0) count = std::min(count, spare / share / each);
     }
     return count;
@@ -220,7 +224,7 @@ class Sizing {
     const Shares shares = window > 0 ? kWindowShares : kStateShares;
     if (options_.slots == 0)
       limits_.slots = static_cast<int>(
-          std::clamp<size_t>(fitting(shares.slots, pages_each, 1), 1, limits_.slots));
+          std::clamp<size_t>(fitting(shares.slots, pages_each, 1, true), 1, limits_.slots));
     while (options_.step_tokens == 0 &&
            limits_.step_tokens / 2 >= std::max(kMinDefaultStep, limits_.slots) &&
            fitting(kStepShare, limits_.step_tokens / kPageTokens, 0) == 0)

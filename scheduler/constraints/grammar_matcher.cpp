@@ -43,6 +43,9 @@ void GrammarMatcher::find_masks() {
   masks_.clear();
   if (!add_mask(*constraint_)) throw std::runtime_error("no token can follow");
   forced_ = max_forced_ > 0 ? constraint_->forced(max_forced_) : std::vector<Token>();
+  // A tokenizer may have more tokens than its model.
+  forced_.erase(std::ranges::find_if(forced_, [&](Token token) { return token >= vocab_; }),
+                forced_.end());
   if (drafts_.empty()) return;
 
   const std::unique_ptr<Constraint> ahead = constraint_->clone();

@@ -1,5 +1,6 @@
 """The flags of speculative decoding, as `inspect` reads them. It shares them with `serve`."""
 
+import bisect
 import json
 import os
 import subprocess
@@ -137,3 +138,17 @@ def test_the_placement_counts_the_drafter_that_serve_would_load(tessera, synth_m
 
 def test_draft_mtp_needs_a_head(inspect):
     assert "no MTP head" in inspect("--spec-type", "draft-mtp", "--gpu-memory", 2, status=1)
+
+
+def test_a_default_drafter_gives_way_to_a_model_that_just_fits(tessera, synth_model):
+    def plan(mib, *flags):
+        model, memory = synth_model("tiny-qwen35-mtp"), str(mib / 1024)
+        command = [tessera, "inspect", "-m", model, "--json", "--gpu-memory", memory, "-c", "4096"]
+        result = subprocess.run([*command, "-ngl", "all", *flags], capture_output=True, timeout=300)
+        return result.returncode == 0 and json.loads(result.stdout)["placement"]
+
+    off = ("--spec-type", "none")
+    least = bisect.bisect(range(1024), False, key=lambda mib: bool(plan(mib, *off)))
+    assert plan(least)
+    assert plan(least) == plan(least, *off)
+    assert not plan(least, "--spec-type", "draft-mtp")

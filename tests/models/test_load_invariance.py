@@ -1,4 +1,4 @@
-"""Other requests, pre-emption, -ub, the prefix cache and a layer split change no bit of a reply."""
+"""Other requests, pre-emption, -ub, the prefix cache, drafts and a layer split change no bit."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ TOKENS = 135  # A reply takes two or three more pages, and admission keeps only 
 LENGTHS = [1, 33, 60, 61, 62, 63, 64, 65, 125, 126, 190, 257]
 PROMPTS = [np.random.RandomState(n).randint(3, 256, size=n).tolist() for n in LENGTHS]
 # More sequences run at once than the largest exact bucket holds, and their replies overflow.
-CROWDED = ("-c", 1536, "-np", len(PROMPTS), "-ub", 50)
+CROWDED = ("-c", 1536, "-np", len(PROMPTS), "-ub", 50, "--draft-min", 3, "--draft-max", 3)
 
 FAMILIES = [
     "tiny-llama",
@@ -38,6 +38,14 @@ def replies(server, cache_prompt):
     return [choice["logprobs"] for choice in response["choices"]]
 
 
+def wavering(server):
+    """Random runs of two tokens, so that lookup always drafts and is often wrong."""
+    body = {"prompt": PROMPTS[-3:], "max_tokens": 70, "logprobs": 3, "logit_bias": {7: 100, 8: 100}}
+    body |= {"temperature": 2, "top_p": 1, "min_p": 0, "seed": 1, "cache_prompt": False}
+    response = server.post("/v1/completions", body)
+    return [choice["logprobs"] for choice in response["choices"]], response["timings"]
+
+
 def preemptions(server):
     return int(re.search(r"^tessera_preemptions_total (\d+)", server.get("/metrics"), re.M)[1])
 
@@ -53,7 +61,7 @@ def test_a_reply_has_the_same_bits_however_it_is_batched(
     whole = ("--device", target.device)
     split = ("--device", f"{target.device},{target.device}", "-sm", "layer", "-ts", "1,1")
 
-    idle = start_server(model, *flags, *whole, "-c", 2048, "-np", 1)
+    idle = start_server(model, *flags, *whole, "-c", 2048, "-np", 1, "--spec-type", "none")
     alone, scores = replies(idle, cache_prompt=False), score(idle, PROMPTS[-1])
     hit, cached = continue_from(idle, PROMPTS[-1], 8)
     assert cached > 0 and hit == decode(idle, PROMPTS[-1], 8)
@@ -68,6 +76,9 @@ def test_a_reply_has_the_same_bits_however_it_is_batched(
         assert replies(crowded, cache_prompt=True) == alone
         assert scored.result() == scores
     assert preemptions(crowded) > replayed > 0
+    drafted, timings = wavering(crowded)
+    assert drafted == wavering(idle)[0]
+    assert timings["draft_n"] > timings["draft_n_accepted"] > 10
 
 
 @pytest.mark.parametrize("preset", ["tiny-llama", "tiny-qwen35"])

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "runtime/load.h"
+#include "runtime/warm_up.h"
 #include "scheduler/engine.h"
 #include "tests/models/tiny_gemma4.h"
 #include "tests/models/tiny_qwen35.h"
@@ -157,6 +158,23 @@ TEST_CASE("a model that drafts for itself has every draft accepted") {
   check_drafts_for_itself(TinyModel());
   check_drafts_for_itself(TinyGemma());
   check_drafts_for_itself(TinyQwen35());
+}
+
+TEST_CASE("the warm-up is valid for any number of slots and drafts") {
+  const ModelFiles files = TinyQwen35().save();
+  for (const auto& [slots, drafts] : {std::pair{1, 1}, {1, 8}, {2, 1}, {2, 15}, {9, 1}, {9, 2}}) {
+    for (const bool neural : {false, true}) {
+      const SpeculationOptions speculation{
+          .lookup = true, .neural = neural, .max_drafts = drafts, .frequent_tokens = 128};
+      const LoadedModel model = load_model(files, {.device = "cpu",
+                                                   .threads = 1,
+                                                   .pool_tokens = 64,
+                                                   .slots = slots,
+                                                   .speculation = speculation,
+                                                   .pad_on_cpu = true});
+      CHECK_NOTHROW(warm_up(*model.runner, true));
+    }
+  }
 }
 
 TEST_CASE("a drafter leaves out rare tokens, but only for replies that do") {

@@ -160,5 +160,14 @@ TEST_CASE("text that a grammar forces is drafted") {
   rig.finish();
 }
 
+TEST_CASE("forced tokens that the model lacks are not drafted") {
+  const auto origin = std::make_shared<GrammarMatcher::Origin>();
+  origin->constraint = std::make_shared<Counting>();
+  GrammarMatcher matcher(origin, 4, kMaxDrafts);
+  matcher.advance(0);
+  matcher.work();
+  CHECK(matcher.forced() == Tokens{1, 2, 3});
+}
+
 }  // namespace
 }  // namespace tessera::testing
