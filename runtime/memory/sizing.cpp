@@ -52,7 +52,7 @@ struct Defaults {
 };
 
 constexpr Defaults defaults_for(bool gpu) {
-  return gpu ? Defaults{32, 4096, 1024, 128, 4, 0.05F} : Defaults{8, 512, 128, 64, 1, 0.25F};
+  return gpu ? Defaults{32, 4096, 1024, 128, 4, 0.025F} : Defaults{8, 512, 128, 64, 1, 0.25F};
 }
 
 void check_range(const char* flag, int value, int most) {

@@ -9,7 +9,7 @@ namespace {
 
 // The first guess counts as much as one pair of steps that differ by one draft.
 constexpr double kPriorWeight = 1;
-constexpr double kKeptAfterPair = 0.97;
+constexpr double kKeptAfterPair = 0.9;
 // A cost that was overrated stops all drafts, and so all learning, until it has faded.
 constexpr double kKeptAfterStep = 0.998;
 constexpr double kMaxSurprise = 1.5;  // A ratio further from the expected one is a stall.

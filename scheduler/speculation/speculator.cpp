@@ -9,7 +9,7 @@ namespace {
 
 constexpr float kDrafterPrior = 0.7F;
 constexpr float kMinDrafterPrior = 0.25F;  // So that every sequence tries the drafter.
-constexpr float kFadeWhileIdle = 0.995F;   // So that one that gave it up tries again.
+constexpr float kFadeWhileIdle = 0.998F;   // So that one that gave it up tries again.
 constexpr float kForcedChance = 0.9F;      // The model may spell the forced text otherwise.
 // A sequence whose drafts wait for masks misses the next step, if others take one.
 constexpr float kMinDeferredGain = 1.5F;

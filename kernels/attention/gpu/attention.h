@@ -74,6 +74,21 @@ struct Attention {
         query;
     return batch.partial + index * partial_floats(batch.shape.size);
   }
+
+  // Where a query of split number `split`, which is `tile`, leaves its result.
+  constexpr float* partial(const QueryTile& tile, int split, int kv_head, int query) const {
+    if (!batch.packs_rows()) return partial(split, kv_head, query);
+    const int rows_ahead = token(tile, query) - tile.first_query / kSplitKvQueries;
+    return partial(split + rows_ahead * batch.splits_at(tile.span_position), kv_head,
+                   (tile.first_query + query) % batch.group());
+  }
+
+  // For a Trace, in which a split's load counts for each row whose queries start in it.
+  constexpr int rows_in_split(const QueryTile& tile) const {
+    if (!batch.packs_rows()) return 1;
+    return ceil_div(tile.first_query + tile.queries, batch.group()) -
+           ceil_div(tile.first_query, batch.group());
+  }
 };
 
 // One KV head's keys or values in one page; see KvLayer.

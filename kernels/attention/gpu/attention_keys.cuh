@@ -89,7 +89,7 @@ class PagedKeys {
       });
     }
     if (a_.key_tiles_loaded != nullptr && !values && start == 0 && threadIdx.x + blockIdx.y == 0)
-      atomicAdd(a_.key_tiles_loaded, 1ULL);
+      atomicAdd(a_.key_tiles_loaded, 1ULL * (Shape::kSplit ? a_.rows_in_split(tile_) : 1));
   }
 
   GPU_INLINE void prepare(bool values, Tile tile) const {

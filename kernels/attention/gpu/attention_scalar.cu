@@ -123,7 +123,7 @@ class Query : public Running<kSize> {
   // To a split's partial result or, if that is negative, to the output.
   GPU_INLINE void write(const Attention& a, const QueryTile& tile, int query, int split) const {
     if (split >= 0)
-      this->write_partial(a.partial(split, blockIdx.y, query));
+      this->write_partial(a.partial(tile, split, blockIdx.y, query));
     else
       this->write_output(a, tile, blockIdx.y, query);
   }
@@ -143,7 +143,7 @@ GPU_INLINE void attend_pages(const Attention& a, const QueryTile& tile, int spli
       const CacheBlock keys(a.cache, false, a.batch.shape, page, blockIdx.y);
       const CacheBlock values(a.cache, true, a.batch.shape, page, blockIdx.y);
       if (a.key_tiles_loaded != nullptr && index == 0 && lane_id() == 0)
-        atomicAdd(a.key_tiles_loaded, 1ULL);
+        atomicAdd(a.key_tiles_loaded, 1ULL * (split >= 0 ? a.rows_in_split(tile) : 1));
       const int start = key_tile * kPageTokens;
       for (int slot = max(first_key(position, a.batch.shape.window) - start, 0);
            slot < min(kPageTokens, position + 1 - start); ++slot)

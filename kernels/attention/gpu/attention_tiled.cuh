@@ -85,10 +85,10 @@ class TiledAttention {
         index_(index),
         tile_(Keys::tile_of(a, index_)) {}
 
-  GPU_INLINE bool is_empty() const { return tile_.queries <= 0; }
+  GPU_INLINE bool is_past_end() const { return tile_.queries == 0; }
 
   GPU_INLINE void run() {
-    if (is_empty()) return await_inputs();
+    if (tile_.queries <= 0) return await_inputs();
     if constexpr (kSplit && Keys::kPlanned) {
       const Keys keys(a_, tile_, index_, kv_head_);
       if (a_.rotation.qkv.data != nullptr) {
@@ -407,7 +407,7 @@ class TiledAttention {
                sum.w + kept * part.w};
         total += kept * row[kSize + 1];
       }
-      float* partial = a_.partial(index_, kv_head_, query);
+      float* partial = a_.partial(tile_, index_, kv_head_, query);
       store(partial + col, sum);
       if (col == 0) store(partial + kSize, float2{best, total});
     }
@@ -429,7 +429,7 @@ __global__ void __launch_bounds__(Block::kThreads) tiled_attention_kernel(Attent
   for (int index = blockIdx.x / a.batch.shape.kv_heads;; index += a.batch.split_blocks) {
     Block block(a, index);
     block.run();
-    if (!Block::kTakesSplitsInTurn || block.is_empty() || a.batch.has_block_for_each_split())
+    if (!Block::kTakesSplitsInTurn || block.is_past_end() || a.batch.has_block_for_each_split())
       return;
     __syncthreads();
   }

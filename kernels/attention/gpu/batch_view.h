@@ -70,7 +70,7 @@ struct BatchView {
   int split_kv_queries = 0;  // The most in one split-KV tile.
   // The splits, and then empty tiles up to possible_splits() + split_blocks. Block b takes every
   // split_blocks-th from b on, up to an empty one, so the grid depends on split_kv_count alone and
-  // a graph can be replayed.
+  // a graph can be replayed. See also packs_rows().
   const QueryTile* splits = nullptr;
   int split_blocks = 0;  // For each KV head.
   int max_splits = 0;    // Of one tile.
@@ -96,6 +96,10 @@ struct BatchView {
     const int longest = each > min_split_pages ? each : min_split_pages;
     return (pages + longest - 1) / longest;
   }
+  // A span's rows that see the same pages share their reads. Their queries are packed into the
+  // splits of the first of those rows, and the others' splits are skipped: they have -1 queries.
+  // Each row's partial results still go where its own splits would put them.
+  constexpr bool packs_rows() const { return longest_span > 1 && group() < kSplitKvQueries; }
   constexpr int possible_splits() const { return split_kv_count * max_splits; }
   constexpr bool has_block_for_each_split() const { return split_blocks >= possible_splits(); }
 };

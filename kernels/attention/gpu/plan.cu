@@ -62,6 +62,26 @@ GPU_INLINE int number_splits(const BatchView& batch, const StepPlan& plan) {
   return total;
 }
 
+// See BatchView::packs_rows(). The nth of the rows that see the same pages takes their nth tile.
+GPU_INLINE void pack_rows(const BatchView& batch, const StepPlan& plan, QueryTile& tile) {
+  const SpanPlace& span = plan.spans[plan.rows[tile.span_row].span];
+  const int own = tile.span_position;
+  const auto shares_pages = [&](int position) {
+    return position >= span.position && position < span.position + span.tokens &&
+           position / kPageTokens == own / kPageTokens &&
+           batch.first_page(position) == batch.first_page(own);
+  };
+  int first = own, end = own + 1;
+  while (shares_pages(first - 1)) --first;
+  while (shares_pages(end)) ++end;
+  tile.span_row -= own - first;
+  tile.span_position = first;
+  tile.length = end;
+  tile.first_query = (own - first) * kSplitKvQueries;
+  const int left = (end - first) * batch.group() - tile.first_query;
+  tile.queries = left > 0 ? min(left, int{kSplitKvQueries}) : -1;
+}
+
 GPU_INLINE QueryTile split_at(const BatchView& batch, const StepPlan& plan, int index) {
   QueryTile tile = plan.split_kv[index_holding(index, batch.split_kv_count,
                                                [&](int i) { return plan.split_kv[i].begin; })];
@@ -70,6 +90,7 @@ GPU_INLINE QueryTile split_at(const BatchView& batch, const StepPlan& plan, int 
   const int pages = batch.pages_seen(tile.span_position);
   tile.begin = first + pages * own / splits;
   tile.end = first + pages * (own + 1) / splits;
+  if (batch.packs_rows()) pack_rows(batch, plan, tile);
   return tile;
 }
 
