@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <functional>
-#include <numeric>
 #include <span>
 
 namespace tessera {
@@ -13,6 +11,7 @@ namespace {
 constexpr int kRowTile = 128;  // A GEMM costs the same up to a multiple of this many rows.
 // The context length at which attention doubles a token's cost, on an 8B model.
 constexpr double kDoublingDepth = 24576;
+constexpr int kDecodesPerBudget = 32;
 constexpr int kMaxPassedOver = 3;
 constexpr int kMaxSparseCheckpoints = 4;
 
@@ -25,18 +24,23 @@ bool token_is_awaited(const Snapshot& now) {
       now.running, [](const auto& seq) { return seq.decoding || seq.replaying || seq.deferred; });
 }
 
+// Each pass reads all the weights, so a crowd, whose steps are long anyway, gets longer chunks.
+int busy_budget(const Snapshot& now, const RunnerLimits& limits) {
+  const auto decodes = std::ranges::count(now.running, true, &RunningView::decoding);
+  const int factor = std::max(static_cast<int>(decodes) / kDecodesPerBudget, 1);
+  return std::min(factor * limits.busy_step_tokens, limits.step_tokens);
+}
+
 // The token budget of a step's prefill pass. While a sequence waits for its next token, the budget
 // is smaller, and tokens are weighted by their position.
 class Budget {
  public:
-  // Decodes take whole quarters of the busy budget, since passes of round sizes are the fastest,
-  // and they leave at least one.
-  Budget(const RunnerLimits& limits, int decodes, bool busy)
+  Budget(const Snapshot& now, const RunnerLimits& limits)
       : alignment_(limits.chunk_alignment),
-        busy_(busy),
+        busy_(token_is_awaited(now)),
         most_(limits.step_tokens),
-        busy_most_(std::max(limits.busy_step_tokens, alignment_)),
-        cost_left_(busy_most_ * (1 - std::min(std::floor(4.0 * decodes / busy_most_), 3.0) / 4)) {}
+        busy_most_(std::max(busy_budget(now, limits), alignment_)),
+        cost_left_(busy_most_) {}
 
   // The size of a sequence's prefill chunk. A chunk that does not end its prompt ends the step.
   int take(const RunningView& seq) {
@@ -119,12 +123,11 @@ bool pages_will_return(const Snapshot& now) {
          });
 }
 
-// Adds up to `rows` drafts to the decodes in `spans`, and returns their number. They take only
-// pages that every decode has left, by rank, and leave half of the busy budget to prefill.
-int add_drafts(const Snapshot& now, std::span<PlannedSpan> spans, int pages, int rows,
-               const RunnerLimits& limits) {
-  rows = std::min(rows, limits.busy_step_tokens / 2 - static_cast<int>(spans.size()));
-  if (rows <= 0 || limits.max_drafts == 0) return 0;
+// Adds up to `rows` drafts to the decodes in `spans`. They take only pages that every decode has
+// left, by rank.
+void add_drafts(const Snapshot& now, std::span<PlannedSpan> spans, int pages, int rows,
+                const RunnerLimits& limits) {
+  if (rows <= 0 || limits.max_drafts == 0) return;
   std::vector<DraftOffer> offers(spans.size());
   for (int i = 0, buffers = now.draft_buffers; i < std::ssize(spans); ++i) {
     const RunningView& seq = now.running[spans[i].sequence];
@@ -134,7 +137,6 @@ int add_drafts(const Snapshot& now, std::span<PlannedSpan> spans, int pages, int
   }
   const std::vector<int> drafts = plan_drafts(offers, rows, now.draft_cost, limits).drafts;
   for (size_t i = 0; i < spans.size(); ++i) spans[i].drafts = drafts[i];
-  return std::reduce(drafts.begin(), drafts.end());
 }
 
 // Gives up to `rows` rows of the decode pass to replays, by rank, and returns how many they took.
@@ -156,7 +158,7 @@ Admission plan_admission(const Snapshot& now, const Applicant& applicant,
   for (const RunningView& seq : std::span(now.running).first(applicant.higher_priority)) {
     if (needs_prefill(seq) && seq.unscheduled <= applicant.unscheduled) ahead += seq.unscheduled;
   }
-  const int budget = token_is_awaited(now) ? limits.busy_step_tokens : limits.step_tokens;
+  const int budget = token_is_awaited(now) ? busy_budget(now, limits) : limits.step_tokens;
   if (ahead > 0 && ahead >= budget) return Admission::kNoBudget;
 
   // Without a spare page for each growing sequence, an admission would soon cause a pre-emption.
@@ -185,10 +187,10 @@ StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
   }
 
   const auto sampled = static_cast<int>(plan.spans.size());
-  int decodes = sampled + add_replays(now, plan.spans, limits.decode_rows() - sampled);
-  decodes += add_drafts(now, std::span(plan.spans).first(sampled), pages,
-                        limits.verify_rows() - decodes, limits);
-  Budget budget(limits, decodes, token_is_awaited(now));
+  const int decodes = sampled + add_replays(now, plan.spans, limits.decode_rows() - sampled);
+  add_drafts(now, std::span(plan.spans).first(sampled), pages, limits.verify_rows() - decodes,
+             limits);
+  Budget budget(now, limits);
   const std::vector<int> order = prefill_order(now);
   for (const int i : order) {
     // Scored prompts take a pass of their own, so sharing a step with others saves nothing.

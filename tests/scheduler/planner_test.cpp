@@ -51,7 +51,7 @@ TEST_CASE("on any number of stages, decoding sequences take even turns") {
     }
 }
 
-TEST_CASE("drafts take only the pages and rows that decodes and prefill can spare") {
+TEST_CASE("drafts take only the pages and rows that decodes can spare") {
   RunnerLimits limits{
       .slots = 3, .step_tokens = 64, .busy_step_tokens = 64, .max_drafts = 3, .chunk_alignment = 1};
   RunningView drafting = kDecode;
@@ -60,8 +60,8 @@ TEST_CASE("drafts take only the pages and rows that decodes and prefill can spar
   CHECK(spans({{drafting, drafting}, 2}, limits) == Spans{{0, 4}, {1, 4}});
   CHECK(spans({{drafting, drafting}, 1}, limits) == Spans{{0, 4}, {1, 1}});
   CHECK(spans({{drafting, kDecodeAtPageEnd}, 1}, limits) == Spans{{0, 1}, {1, 1}});
-  limits.busy_step_tokens = 12;
-  CHECK(spans({{drafting, drafting, prompt(100)}, 2}, limits) == Spans{{0, 4}, {1, 2}, {2, 6}});
+  limits.step_tokens = 6;
+  CHECK(spans({{drafting, drafting}, 2}, limits) == Spans{{0, 4}, {1, 2}});
 }
 
 TEST_CASE("a prompt that is scored shares its step with decodes, but not with other prefills") {
@@ -96,15 +96,15 @@ TEST_CASE("beside a decode, prefill chunks shrink with context length but never 
   CHECK(spans({{kDecode, prompt(9000, 1 << 30)}}) == Spans{{0, 1}, {1, 32}});
 }
 
-TEST_CASE("decodes take whole quarters of the busy budget") {
+TEST_CASE("the busy budget grows with every 32 decodes, up to the whole") {
   const auto chunk_beside = [](int decodes) {
     Snapshot now{std::vector(decodes, kDecode)};
     now.running.push_back(prompt(9000));
     return spans(now).back().second;
   };
-  CHECK(chunk_beside(127) == 512);
-  CHECK(chunk_beside(128) == 384);
-  CHECK(chunk_beside(600) == 128);
+  CHECK(chunk_beside(63) == 512);
+  CHECK(chunk_beside(64) == 1024);
+  CHECK(chunk_beside(600) == kLimits.step_tokens);
 }
 
 TEST_CASE("prefill advances when decodes alone fill the busy budget") {
