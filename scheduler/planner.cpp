@@ -11,7 +11,7 @@ namespace {
 constexpr int kRowTile = 128;  // A GEMM costs the same up to a multiple of this many rows.
 // The context length at which attention doubles a token's cost, on an 8B model.
 constexpr double kDoublingDepth = 24576;
-constexpr int kDecodesPerBudget = 32;
+constexpr int kCrowd = 64;  // Decoding sequences.
 constexpr int kMaxPassedOver = 3;
 constexpr int kMaxSparseCheckpoints = 4;
 
@@ -27,8 +27,7 @@ bool token_is_awaited(const Snapshot& now) {
 // Each pass reads all the weights, so a crowd, whose steps are long anyway, gets longer chunks.
 int busy_budget(const Snapshot& now, const RunnerLimits& limits) {
   const auto decodes = std::ranges::count(now.running, true, &RunningView::decoding);
-  const int factor = std::max(static_cast<int>(decodes) / kDecodesPerBudget, 1);
-  return std::min(factor * limits.busy_step_tokens, limits.step_tokens);
+  return std::min((decodes < kCrowd ? 1 : 2) * limits.busy_step_tokens, limits.step_tokens);
 }
 
 // The token budget of a step's prefill pass. While a sequence waits for its next token, the budget

@@ -10,7 +10,9 @@ namespace {
 constexpr float kDrafterPrior = 0.7F;
 constexpr float kMinDrafterPrior = 0.25F;  // So that every sequence tries the drafter.
 constexpr float kFadeWhileIdle = 0.998F;   // So that one that gave it up tries again.
-constexpr float kForcedChance = 0.9F;      // The model may spell the forced text otherwise.
+constexpr float kTypicalFade =
+    0.999F;                            // Likewise for a wide batch, where a draft must be likelier.
+constexpr float kForcedChance = 0.9F;  // The model may spell the forced text otherwise.
 // A sequence whose drafts wait for masks misses the next step, if others take one.
 constexpr float kMinDeferredGain = 1.5F;
 
@@ -97,7 +99,10 @@ void Speculator::add_token(Sequence& seq, Token token) const {
 
 void Speculator::observe(Sequence& seq, int drafts, int accepted) {
   const int tried = std::min(drafts, accepted + 1);
-  if (tried > 0) typical_.add(accepted > 0);
+  if (tried > 0)
+    typical_.add(accepted > 0);
+  else
+    typical_.fade(kTypicalFade);
   for (int i = 0; i < limits_.max_drafts; ++i) {
     if (i < tried)
       seq.drafts.acceptance[i].add(i < accepted);

@@ -96,7 +96,7 @@ TEST_CASE("beside a decode, prefill chunks shrink with context length but never 
   CHECK(spans({{kDecode, prompt(9000, 1 << 30)}}) == Spans{{0, 1}, {1, 32}});
 }
 
-TEST_CASE("the busy budget grows with every 32 decodes, up to the whole") {
+TEST_CASE("the busy budget doubles for a crowd") {
   const auto chunk_beside = [](int decodes) {
     Snapshot now{std::vector(decodes, kDecode)};
     now.running.push_back(prompt(9000));
@@ -104,7 +104,7 @@ TEST_CASE("the busy budget grows with every 32 decodes, up to the whole") {
   };
   CHECK(chunk_beside(63) == 512);
   CHECK(chunk_beside(64) == 1024);
-  CHECK(chunk_beside(600) == kLimits.step_tokens);
+  CHECK(chunk_beside(600) == 1024);
 }
 
 TEST_CASE("prefill advances when decodes alone fill the busy budget") {

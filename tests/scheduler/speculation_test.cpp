@@ -118,6 +118,20 @@ TEST_CASE("a drafter that is always wrong is all but given up, and taken up when
   rig.finish();
 }
 
+TEST_CASE("a wide batch takes up a drafter that failed an earlier request") {
+  RunnerLimits limits = speculating({.neural = true});
+  limits.slots = 16;
+  Rig rig(limits);
+  bool right = false;
+  rig.runner.draft_is_right = [&] { return right; };
+  rig.submit(counting(0, 10), 100);
+  rig.finish();
+  right = true;
+  rig.submit({.prompts = {counting(0, 10)}, .choices = 16, .max_tokens = 400});
+  rig.finish();
+  CHECK(rig.runner.accepted > 16 * 100);
+}
+
 TEST_CASE("lookup drafts nothing for a new text, and long drafts for a predicted one") {
   Rig rig(speculating({.lookup = true}));
   Request request{.prompts = {counting(0, 10)}, .max_tokens = 800};
