@@ -136,13 +136,14 @@ TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
 }
 
 void Stage::run_decode_graph(Step& step, bool has_drafts) {
-  const bool has_logits = is_last() && inputs_.needed > 0;
-  uint64_t key = inputs_.rows;
-  for (const bool trait : {has_drafts, is_drafter_, has_logits, inputs_.vocab < shape_.vocab})
-    key = 2 * key + (trait ? 1 : 0);
+  const bool follows = inputs_.needed == 0;
+  uint64_t kind = 0;
+  for (const bool trait : {has_drafts, is_drafter_, follows, inputs_.vocab < shape_.vocab})
+    kind = 2 * kind + (trait ? 1 : 0);
+  const uint64_t key = kind << 32 | inputs_.rows;
   device_.replay(key, [&] {
     const Tensor x = graph_outputs_[key] = run_layers(step);
-    if (has_logits) family_.logits(step, x);
+    if (is_last() && !follows) family_.logits(step, x);
   });
   hidden_ = graph_outputs_[key];
   output_ = hidden_.data;
