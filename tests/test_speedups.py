@@ -34,7 +34,7 @@ def test_the_temperature_sets_what_is_accepted_of_a_random_head(start):
     trials = speedups.mtp(port) + speedups.rejected(port)
     figures = speedups.compare(trials, start("--spec-type", "none").port)
     assert figures["simulated_mtp_tokens_a_round"] == pytest.approx(2.8, rel=speedups.TOLERANCE)
-    assert trials[1].run.tokens_a_round < 1.02  # The top 40 of the two may meet by chance.
+    assert trials[-1].run.tokens_a_round < 1.02  # The top 40 of the two may meet by chance.
     assert figures["changed_replies"] == 0
     with pytest.raises(ScenarioError, match="turn speculative decoding off"):
         speedups.compare(trials, port)

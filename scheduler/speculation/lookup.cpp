@@ -43,9 +43,10 @@ void Lookup::add(Token token) {
     const bool hit = text_[source_] == token;
     rates_[length_class(length_)].add(hit);
     length_ = hit ? length_ + 1 : 0;
+    ++source_;
   }
   text_.push_back(token);
-  if (source_ >= 0 && text_[++source_] == kSeparator) {
+  if (source_ >= 0 && text_[source_] == kSeparator) {
     source_ = -1;
     length_ = 0;
   }

@@ -348,7 +348,8 @@ class FakeRunner : public Runner {
       result.samples.push_back(
           choose(owner, rows[count].entry, masks.subspan(count * words, words)));
       live_states_[slot] = rows[count].entry.state;
-    } while (++count < rows.size() && rows[count].token == owner.chosen);
+      ++count;
+    } while (count < rows.size() && rows[count].token == owner.chosen);
     const int stood = static_cast<int>(count) - 1;
     owner.length += stood;
     if (rows.size() > 1) result.accepted.push_back(stood);
