@@ -191,12 +191,11 @@ class Sizing {
 
   // How many times this many window pages and states fit in 1/`share` of every device's spare
   // memory.
-  size_t fitting(int share, int window_pages, int states, bool with_drafts = false) const {
+  size_t fitting(int share, int window_pages, int states) const {
     size_t count = std::numeric_limits<size_t>::max();
     for (const Account& own : accounts_) {
       const size_t spare = own.free_after(pool(own)) / (own.memory.gpu ? 1 : 2);
-      const size_t each = window_pages * own.bytes.window_page +
-                          states * (own.bytes.state + (with_drafts ? own.for_drafts(limits_) : 0));
+      const size_t each = window_pages * own.bytes.window_page + states * own.bytes.state;
       if (each > 0) count = std::min(count, spare / share / each);
     }
     return count;
@@ -222,9 +221,10 @@ class Sizing {
     if (window == 0 && !has_state) return;
     const int pages_each = pages_in_window(std::min(window, limits_.context));
     const Shares shares = window > 0 ? kWindowShares : kStateShares;
+    // The drafts' logs are left out, so that speculation takes from the KV cache and costs no slot.
     if (options_.slots == 0)
       limits_.slots = static_cast<int>(
-          std::clamp<size_t>(fitting(shares.slots, pages_each, 1, true), 1, limits_.slots));
+          std::clamp<size_t>(fitting(shares.slots, pages_each, 1), 1, limits_.slots));
     while (options_.step_tokens == 0 &&
            limits_.step_tokens / 2 >= std::max(kMinDefaultStep, limits_.slots) &&
            fitting(kStepShare, limits_.step_tokens / kPageTokens, 0) == 0)
