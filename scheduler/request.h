@@ -47,8 +47,6 @@ struct Outcome {
   std::string error;          // With kError. A user may see all of it; a log, only up to any colon.
   int cached_tokens = 0;      // Prompt tokens taken from the prefix cache, and not prefilled.
   int generated_tokens = 0;   // A stop token counts.
-  int drafted_tokens = 0;     // Drafts that were verified,
-  int accepted_tokens = 0;    // and those of them that are in the reply.
   double queue_seconds = 0;   // From submit() until it first had a slot,
   double prompt_seconds = 0;  // from then until its first token,
   double generation_seconds = 0;  // and from then until its end.
@@ -70,7 +68,7 @@ struct Update {
   // Likewise, with score_prompt: entry i scores prompt token i + 1.
   std::shared_ptr<const std::vector<SampleResult>> prompt_scores;
   std::optional<SampleResult> token;
-  // As in Outcome, up to this token: a reader that stops early sees no Outcome.
+  // With a token: the drafts verified so far, and those of them that are in the reply.
   int drafted_tokens = 0, accepted_tokens = 0;
   std::optional<Outcome> outcome;  // In each choice's last Update, and only there.
 };

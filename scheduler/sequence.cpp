@@ -75,8 +75,6 @@ Outcome Sequence::outcome(Finish finish) const {
   return {.finish = finish,
           .cached_tokens = cached_tokens,
           .generated_tokens = generated(),
-          .drafted_tokens = drafted_tokens,
-          .accepted_tokens = accepted_tokens,
           .queue_seconds = seconds(submitted, admitted.value_or(now)),
           .prompt_seconds = seconds(admitted.value_or(now), first_token.value_or(now)),
           .generation_seconds = seconds(first_token.value_or(now), now)};

@@ -56,6 +56,7 @@ struct Reply {
   std::vector<Token> tokens;
   std::vector<float> scores;
   std::optional<Outcome> outcome;
+  int drafted_tokens = 0, accepted_tokens = 0;
 
   void add(const Update& update) {
     if (outcome) throw std::logic_error("an update after the outcome");
@@ -63,7 +64,11 @@ struct Reply {
       if (!tokens.empty()) throw std::logic_error("scores after a token");
       for (const SampleResult& score : *update.prompt_scores) scores.push_back(score.logprob);
     }
-    if (update.token) tokens.push_back(update.token->token);
+    if (update.token) {
+      tokens.push_back(update.token->token);
+      drafted_tokens = update.drafted_tokens;
+      accepted_tokens = update.accepted_tokens;
+    }
     outcome = update.outcome;
   }
 };

@@ -113,8 +113,8 @@ TEST_CASE("a drafter that is always wrong is all but given up, and taken up when
   CHECK(rig.runner.rejected < 100);
   right = true;
   rig.settle();
-  CHECK(client.outcome().accepted_tokens > 700);
-  CHECK(client.outcome().drafted_tokens == rig.runner.accepted + rig.runner.rejected);
+  CHECK(client.replies[0].accepted_tokens > 700);
+  CHECK(client.replies[0].drafted_tokens == rig.runner.accepted + rig.runner.rejected);
   rig.finish();
 }
 
@@ -137,14 +137,14 @@ TEST_CASE("lookup drafts nothing for a new text, and long drafts for a predicted
   Request request{.prompts = {counting(0, 10)}, .max_tokens = 800};
   const Client& plain = rig.submit(request);
   rig.settle();
-  CHECK(plain.outcome().drafted_tokens == 0);
+  CHECK(plain.replies[0].drafted_tokens == 0);
   request.prediction = plain.replies[0].tokens;
   const Client& predicted = rig.submit(request);
   rig.settle();
-  CHECK(predicted.outcome().accepted_tokens > 650);
+  CHECK(predicted.replies[0].accepted_tokens > 650);
   const EngineStats stats = rig.scheduler.stats();
   CHECK(std::reduce(stats.accepted.begin(), stats.accepted.end()) ==
-        predicted.outcome().accepted_tokens);
+        predicted.replies[0].accepted_tokens);
   rig.finish();
 }
 
@@ -170,7 +170,7 @@ TEST_CASE("text that a grammar forces is drafted") {
   const Client& client =
       rig.submit({.prompts = {{5}}, .max_tokens = 160, .constraint = std::make_shared<Counting>()});
   rig.settle();
-  CHECK(client.outcome().accepted_tokens >= 100);
+  CHECK(client.replies[0].accepted_tokens >= 100);
   rig.finish();
 }
 
