@@ -32,7 +32,8 @@ using Op = std::variant<
     DeltaNetOp,
     HcMixOp, HcMergeOp, GatedHcMixOp, GatedHcMergeOp, NgramOp,
     SampleOp, VerifyOp,
-    PlaceDraftsOp, KeepHiddenOp, MtpInputOp>;
+    PlaceDraftsOp, KeepHiddenOp, MtpInputOp, CopyColumnsOp,
+    BlockConvolutionOp, MultiplyOp, KeepTopLogitsOp, MapVocabularyOp>;
 // clang-format on
 
 // The shapes from which a back end sizes the workspace of an op that needs one.

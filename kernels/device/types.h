@@ -228,6 +228,9 @@ struct BatchSpan {
   int drafts = 0;
   // If the slot's last span had drafts: how many were accepted. Ops apply those to the state first.
   const int32_t* accepted = nullptr;
+  // Optional, in decode, for an AttentionOp without a selection: all its tokens attend as one would
+  // that lay so many positions after the first, or before it. RoPE still uses their own positions.
+  std::optional<int> last_key;
 
   constexpr int max_length() const { return position + unverified + tokens; }
 };

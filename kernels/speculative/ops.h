@@ -38,10 +38,15 @@ struct KeepHiddenOp {
   Norm norm;
   const Batch& batch;
   StateLayer state;
+  const int32_t* rows = nullptr;  // Optional: x has only these of the batch's rows.
+  int shift = 0;                  // Each is kept as the state of so many positions later: 0 or -1.
 };
 
 // out = [embedding_norm(embedding), hidden_norm(h)], where h is the hidden state of the position
 // before: norm(x) within a span, the kept one for its first row, and zero before position 0.
+//
+// With hyper-connections, h has several streams and `out` a row for each. `hidden_norm` then has
+// weights for each stream, and `norm` has none.
 struct MtpInputOp {
   static constexpr const char* kName = "mtp_input";
   Tensor embedding;
@@ -51,6 +56,55 @@ struct MtpInputOp {
   Norm hidden_norm;
   const Batch& batch;
   StateLayer state;
+  Tensor out;
+};
+
+// Writes rms_norm(x) to the columns of `out` from `first` on, which may be those of x.
+struct CopyColumnsOp {
+  static constexpr const char* kName = "copy_columns";
+  Slice x;
+  Norm norm;
+  Tensor out;
+  int first = 0;
+};
+
+// DFlash2's dynamic convolution along each span, before whose first row x counts as zero:
+//   out[i] = sum over taps t of (base[t] + deltas[i][t]) * rms_norm(x[i - t])
+struct BlockConvolutionOp {
+  static constexpr const char* kName = "block_convolution";
+  Tensor x;
+  Norm norm;
+  int taps = 0;
+  const float* base = nullptr;  // [tap, column]
+  Slice deltas;                 // [row, tap, group], for equal groups of consecutive columns.
+  const Batch& batch;
+  Tensor out;  // Not x.
+  Write write = Write::kStore;
+};
+
+// x *= factors, value by value.
+struct MultiplyOp {
+  static constexpr const char* kName = "multiply";
+  Tensor x;
+  const float* factors = nullptr;
+};
+
+// The logit of a token that a drafter cannot propose. SampleOp needs it to be finite.
+inline constexpr float kNeverDrafted = -1e9F;
+
+// All of a row's logits but the `count` highest become kNeverDrafted. A tie goes to the lowest id.
+struct KeepTopLogitsOp {
+  static constexpr const char* kName = "keep_top_logits";
+  Tensor logits;
+  int count = 0;
+};
+
+// From a drafter's own vocabulary to its target's: out[r][t] = x[r][columns[t]], or kNeverDrafted
+// where that column is negative.
+struct MapVocabularyOp {
+  static constexpr const char* kName = "map_vocabulary";
+  Tensor x;
+  const int32_t* columns = nullptr;
   Tensor out;
 };
 
