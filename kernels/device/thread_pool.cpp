@@ -5,14 +5,10 @@
 #include <chrono>
 
 namespace tessera::cpu {
-namespace {
-
-// Longer than the gap between two ops, far shorter than a time slice.
-constexpr std::chrono::microseconds kSpin{60};
 
 template <class Predicate>
-int await(const std::atomic<int>& word, const Predicate& ready) {
-  const auto deadline = std::chrono::steady_clock::now() + kSpin;
+int ThreadPool::await(const std::atomic<int>& word, const Predicate& ready) const {
+  const auto deadline = std::chrono::steady_clock::now() + spin_.load();
   while (true) {
     const int value = word.load();
     if (ready(value)) return value;
@@ -22,8 +18,6 @@ int await(const std::atomic<int>& word, const Predicate& ready) {
       word.wait(value);
   }
 }
-
-}  // namespace
 
 ThreadPool::ThreadPool(int threads) {
   try {

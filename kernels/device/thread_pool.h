@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <thread>
 #include <vector>
 
@@ -17,6 +18,9 @@ class ThreadPool {
   ThreadPool& operator=(const ThreadPool&) = delete;
 
   int threads() const { return static_cast<int>(workers_.size()) + 1; }
+
+  // How long an idle thread spins before it sleeps.
+  void set_spin(std::chrono::microseconds spin) { spin_ = spin; }
 
   // Calls body(task, thread) for every task in [0, tasks), the lowest first. It must not throw.
   template <class Body>
@@ -37,6 +41,8 @@ class ThreadPool {
     void (*call)(const void* body, int task, int thread) = nullptr;
   };
 
+  template <class Predicate>
+  int await(const std::atomic<int>& word, const Predicate& ready) const;
   void fork_join(const Job& job);
   void drain(int thread);
   void serve(int thread);
@@ -48,6 +54,8 @@ class ThreadPool {
   alignas(kCacheLine) std::atomic<int> unfinished_ = 0;
   alignas(kCacheLine) std::atomic<int> generation_ = 0;
   std::atomic<bool> stopping_ = false;
+  // Longer than the gap between two ops, far shorter than a time slice.
+  std::atomic<std::chrono::microseconds> spin_{std::chrono::microseconds{60}};
   Job job_;  // Read only by a thread that holds an unfinished task.
   std::vector<std::thread> workers_;
 };

@@ -7,6 +7,9 @@
 
 namespace tessera {
 
+// A route to this is left out too.
+inline constexpr int32_t kNoExpert = kMaxExperts;
+
 inline bool is_held(const HostExpert& expert) { return expert.gate.data != nullptr; }
 
 }  // namespace tessera

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cmath>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <set>
 #include <span>
@@ -13,6 +14,7 @@
 #include <vector>
 
 #include "kernels/attention/cpu/batch.h"
+#include "kernels/device/host.h"
 #include "kernels/device/thread_pool.h"
 #include "kernels/device/types.h"
 #include "kernels/quant/tensor_type.h"
@@ -45,6 +47,7 @@ struct Context {
   }
 
   ThreadPool pool;
+  std::function<Buffer(size_t)> allocate_weights = allocate_dense;  // Zeroed.
   Phase phase = Phase::kPrefill;
   bool tracing;
   std::set<std::string> kernels;
@@ -98,6 +101,14 @@ class CpuMatrix : public Matrix {
   Form form_;
 };
 
+// out = x w^T, for the columns of `out` from `first_col` on, which is a multiple of 32.
+struct GemmArgs {
+  Tensor x;
+  const CpuMatrix* w = nullptr;
+  Tensor out;
+  int first_col = 0;
+};
+
 struct AttentionArgs {
   Tensor queries;
   const AttentionOptions& options;  // Its `cos_sin` is left to the caller.
@@ -114,7 +125,9 @@ class KernelSet {
 
   virtual std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, Form form) = 0;
   virtual void reserve(int rows) = 0;
-  virtual void gemm(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) = 0;
+  // Independent GEMMs, which share the threads as one would.
+  virtual void grouped_gemm(std::span<const GemmArgs> group, Epilogue epilogue) = 0;
+  void gemm(const GemmArgs& one, Epilogue epilogue) { grouped_gemm({&one, 1}, epilogue); }
   virtual void attention(const AttentionArgs& args) = 0;
 
   // Steps of other ops, on one vector. Any thread may call them. `out` may be `x`.

@@ -55,14 +55,17 @@ class ScalarKernels final : public KernelSet {
 
   void reserve(int /*rows*/) override {}
 
-  void gemm(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) override {
+  void grouped_gemm(std::span<const GemmArgs> group, Epilogue epilogue) override {
     context_.ran("gemm/scalar");
-    scratch_.reserve(context_.pool.threads(), size_t{2} * x.cols);
     constexpr int kRun = 16;  // Threads then write to different cache lines.
-    context_.pool.run(ceil_div(out.cols, kRun), [&](int run, int thread) {
-      for (int row = run * kRun; row < std::min(out.cols, (run + 1) * kRun); ++row)
-        multiply_row(x, w, row, out, epilogue, scratch_.of(thread));
-    });
+    for (const GemmArgs& gemm : group) {
+      scratch_.reserve(context_.pool.threads(), size_t{2} * gemm.x.cols);
+      context_.pool.run(ceil_div(gemm.out.cols - gemm.first_col, kRun), [&](int run, int thread) {
+        const int first = gemm.first_col + run * kRun;
+        for (int row = first; row < std::min(gemm.out.cols, first + kRun); ++row)
+          multiply_row(gemm.x, *gemm.w, row, gemm.out, epilogue, scratch_.of(thread));
+      });
+    }
   }
 
   void attention(const AttentionArgs& args) override {

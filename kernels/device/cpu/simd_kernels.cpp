@@ -27,13 +27,13 @@ class SimdKernels final : public KernelSet {
 
   std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, Form form) override {
     widest_ = std::max(widest_, form.blocks * parts.front().cols);
-    return std::make_unique<PackedMatrix>(parts, form, kLanes, context_.pool);
+    return std::make_unique<PackedMatrix>(parts, form, kLanes, context_);
   }
 
   void reserve(int rows) override { gemm_.reserve(rows, widest_); }
 
-  void gemm(Tensor x, const CpuMatrix& w, Tensor out, Epilogue epilogue) override {
-    gemm_.run(x, static_cast<const PackedMatrix&>(w), out, epilogue);
+  void grouped_gemm(std::span<const GemmArgs> group, Epilogue epilogue) override {
+    gemm_.run(group, epilogue);
   }
 
   void attention(const AttentionArgs& args) override {

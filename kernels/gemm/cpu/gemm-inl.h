@@ -7,6 +7,7 @@
 #endif
 
 #include <algorithm>
+#include <vector>
 
 #include "kernels/arch/cpu/vectors-inl.h"
 #include "kernels/device/host.h"
@@ -55,50 +56,88 @@ class GemmKernel {
  public:
   explicit GemmKernel(Context& context) : context_(context) {}
 
-  void reserve(int rows, int cols) {
-    const size_t groups = static_cast<size_t>(rows) * (cols / kGroupSize);
+  void reserve(int rows, int cols) { reserve(static_cast<size_t>(rows) * (cols / kGroupSize)); }
+
+  void run(std::span<const GemmArgs> group, Epilogue epilogue) {
+    cut_into_tiles(group);
+    const auto tiles = static_cast<int>(tiles_.size());
+    if (tiles == 0) return;
+    const PackedMatrix& first = packed(group.front());
+    context_.ran(first.has_quantised() ? "gemm/simd-int8" : "gemm/simd-f32");
+    const int tiles_at_once = ceil_div(kTaskFloats, tiles_[0].x.rows * tiles_[0].x.cols);
+    context_.pool.run(ceil_div(tiles, tiles_at_once), [&](int task, int /*thread*/) HWY_ATTR {
+      for (int i = task * tiles_at_once; i < std::min(tiles, (task + 1) * tiles_at_once); ++i)
+        if (tiles_[i].int8 != nullptr) quantise(tiles_[i]);
+    });
+    const int runs = std::min(strips_of(group.front(), epilogue).count,
+                              ceil_div(count_tasks(first.bytes()), tiles));
+    context_.pool.run(tiles * runs, [&](int task, int /*thread*/) HWY_ATTR {
+      const Tile& tile = tiles_[task / runs];
+      const auto [start, count] = strips_of(*tile.gemm, epilogue);
+      const int run = task % runs;
+      for (int strip = count * run / runs; strip < count * (run + 1) / runs; ++strip)
+        compute(tile, packed(*tile.gemm), start + strip, tile.gemm->out, epilogue);
+    });
+  }
+
+ private:
+  static constexpr int kTileTokens = 24;     // A tile's activations stay in the second-level cache.
+  static constexpr int kTaskFloats = 16384;  // Quantising fewer would not repay a fork.
+
+  struct Tile {
+    const GemmArgs* gemm;
+    int first;
+    Tensor x;
+    Int8Group* int8;  // [group][token], if the weights are quantised.
+  };
+
+  struct Strips {
+    int first, count;
+  };
+
+  static const PackedMatrix& packed(const GemmArgs& gemm) {
+    return static_cast<const PackedMatrix&>(*gemm.w);
+  }
+
+  static Strips strips_of(const GemmArgs& gemm, Epilogue epilogue) {
+    const auto all =
+        static_cast<int>(packed(gemm).strips().size()) / (epilogue == Epilogue::kGate ? 2 : 1);
+    const int first = gemm.first_col / kStripRows;
+    return {first, (gemm.out.cols < gemm.w->rows() ? gemm.out.cols / kStripRows : all) - first};
+  }
+
+  // Many tasks even out the threads' loads, but each starts with nothing prefetched.
+  int count_tasks(size_t matrix_bytes) const {
+    constexpr size_t kTaskBytes = 96 << 10, kMinPerThread = 3, kMaxPerThread = 16;
+    const size_t threads = context_.pool.threads();
+    const size_t work = matrix_bytes * tiles_.size() * tiles_[0].x.rows;
+    return static_cast<int>(threads *
+                            std::clamp(work / threads / kTaskBytes, kMinPerThread, kMaxPerThread));
+  }
+
+  void reserve(size_t groups) {
     if (groups <= capacity_) return;
     int8_ = allocate_lazily(groups * sizeof(Int8Group));
     capacity_ = groups;
   }
 
-  void run(Tensor x, const PackedMatrix& w, Tensor out, Epilogue epilogue) {
-    const int tiles = ceil_div(x.rows, kTileTokens);
-    if (tiles == 0) return;
-    context_.ran(w.has_quantised() ? "gemm/simd-int8" : "gemm/simd-f32");
-    if (w.has_quantised()) {
-      reserve(x.rows, x.cols);
-      context_.pool.run(tiles,
-                        [&](int tile, int /*thread*/) HWY_ATTR { quantise(tile_of(x, tile)); });
+  void cut_into_tiles(std::span<const GemmArgs> group) {
+    const auto groups_in = [](Tensor x) {
+      return static_cast<size_t>(x.rows) * x.cols / kGroupSize;
+    };
+    size_t groups = 0;
+    for (const GemmArgs& gemm : group) groups += groups_in(gemm.x);
+    reserve(groups);
+    auto* next = static_cast<Int8Group*>(int8_.get());
+    tiles_.clear();
+    for (const GemmArgs& gemm : group) {
+      for (int first = 0; first < gemm.x.rows; first += kTileTokens) {
+        const Tensor x{row_of(gemm.x, first), std::min(kTileTokens, gemm.x.rows - first),
+                       gemm.x.cols};
+        tiles_.push_back({&gemm, first, x, packed(gemm).has_quantised() ? next : nullptr});
+        next += groups_in(x);
+      }
     }
-    const auto all = static_cast<int>(w.strips().size()) / (epilogue == Epilogue::kGate ? 2 : 1);
-    const int strips = out.cols < w.rows() ? out.cols / kStripRows : all;
-    const int runs = std::min(strips, ceil_div(kTasksPerThread * context_.pool.threads(), tiles));
-    context_.pool.run(tiles * runs, [&](int task, int /*thread*/) HWY_ATTR {
-      const Tile tile = tile_of(x, task / runs);
-      const int run = task % runs;
-      for (int strip = strips * run / runs; strip < strips * (run + 1) / runs; ++strip)
-        compute(tile, w, strip, out, epilogue);
-    });
-  }
-
- private:
-  static constexpr int kTileTokens = 24;  // A tile's activations stay in the second-level cache.
-  static constexpr int kTasksPerThread = 16;
-
-  struct Tile {
-    int first;
-    Tensor x;
-    Int8Group* int8;  // [group][token]
-  };
-
-  Tile tile_of(Tensor x, int index) const {
-    const int first = index * kTileTokens;
-    return {first,
-            {row_of(x, first), std::min(kTileTokens, x.rows - first), x.cols},
-            int8_ ? static_cast<Int8Group*>(int8_.get()) +
-                        static_cast<size_t>(first) * (x.cols / kGroupSize)
-                  : nullptr};
   }
 
   static void quantise(const Tile& tile) {
@@ -147,6 +186,7 @@ class GemmKernel {
   Context& context_;
   Buffer int8_;
   size_t capacity_ = 0;
+  std::vector<Tile> tiles_;
 };
 
 }  // namespace tessera::cpu::HWY_NAMESPACE

@@ -6,14 +6,14 @@ namespace tessera::cpu {
 template <>
 void execute(CpuDevice& device, const GemmOp& op) {
   const auto& [x, w, out, write] = op;
-  device.kernels().gemm(dense(x), own(w), out,
+  device.kernels().gemm({dense(x), &own(w), out},
                         write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore);
 }
 
 template <>
 void execute(CpuDevice& device, const GatedGemmOp& op) {
   const auto& [x, w, out] = op;
-  device.kernels().gemm(dense(x), own(w), dense(out), Epilogue::kGate);
+  device.kernels().gemm({dense(x), &own(w), dense(out)}, Epilogue::kGate);
 }
 
 template <>

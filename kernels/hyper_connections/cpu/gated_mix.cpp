@@ -160,7 +160,7 @@ class CpuGatedHc {
   }
 
   void multiply(Tensor x, const Matrix& w, Tensor out) {
-    kernels_.gemm(x, static_cast<const CpuMatrix&>(w), out, Epilogue::kStore);
+    kernels_.gemm({x, &static_cast<const CpuMatrix&>(w), out}, Epilogue::kStore);
   }
 
   static void activate_low(const float* low, size_t count, std::span<float> low_act, float* gates) {

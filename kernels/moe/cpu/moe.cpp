@@ -1,4 +1,4 @@
-// MoE on the CPU, one expert after another: each gathers its rows, runs the dense GEMMs and adds to
+// MoE on the CPU, a few experts at a time: they gather their rows, run two grouped GEMMs and add to
 // the result.
 #include "kernels/moe/cpu/moe.h"
 
@@ -92,9 +92,10 @@ class CpuMoe {
     logits_.resize(count * largest_.count);
     chosen_.resize(count * largest_.top_k);
     weights_.resize(chosen_.size());
-    order_.resize(chosen_.size());
-    gathered_.resize(count * largest_.hidden_size);
-    hidden_.resize(count * largest_.intermediate_size);
+    order_.reserve(chosen_.size());
+    group_rows_ = std::max(rows, kMinGroupRows);
+    gathered_.resize(group_rows_ * largest_.hidden_size);
+    hidden_.resize(group_rows_ * largest_.intermediate_size);
   }
 
   void run(const MoeRouteOp& op) {
@@ -112,15 +113,10 @@ class CpuMoe {
     context_.ran("experts/in-turn");
     const Tensor input{static_cast<float*>(ready(x).data), routes.rows, out.cols};
     if (write == Write::kStore) std::fill(out.data, row_of(out, out.rows), 0.0F);
-    for (std::span<const int32_t> rest = by_expert(routes); !rest.empty();) {
-      // A table can give an expert more pairs than there are rows.
-      const int32_t expert = routes.experts[rest.front()];
-      int count = 1;
-      while (count < std::min<int64_t>(routes.rows, std::ssize(rest)) &&
-             routes.experts[rest[count]] == expert)
-        ++count;
-      if (const Expert& own = static_cast<const CpuExperts&>(experts).each[expert]; own.down)
-        add_expert(input, own, routes, rest.first(count), out);
+    const auto& own = static_cast<const CpuExperts&>(experts);
+    for (std::span<const int32_t> rest = held_pairs(own, routes); !rest.empty();) {
+      const size_t count = std::min(rest.size(), group_rows_);
+      add_pairs(input, own, routes, rest.first(count), out);
       rest = rest.subspan(count);
     }
   }
@@ -135,31 +131,49 @@ class CpuMoe {
   }
 
  private:
+  static constexpr int kMinGroupRows = 256;
+
   Activations ready(const Normed& x) {
     if (x.x.data != nullptr) device_.run(RmsNormOp{x});
     return x.workspace;
   }
 
-  // Pairs of a row and one of its experts, as indices into the routes.
-  std::span<const int32_t> by_expert(Routes routes) {
-    const std::span pairs =
-        std::span(order_).first(static_cast<size_t>(routes.rows) * routes.top_k);
-    std::iota(pairs.begin(), pairs.end(), 0);
-    std::ranges::sort(pairs, {},
+  // Pairs of a row and one of its experts that is held, as indices into the routes, by expert.
+  std::span<const int32_t> held_pairs(const CpuExperts& experts, Routes routes) {
+    order_.clear();
+    for (int32_t pair = 0; pair < routes.rows * routes.top_k; ++pair)
+      if (routes.experts[pair] != kNoExpert && experts.each[routes.experts[pair]].down)
+        order_.push_back(pair);
+    std::ranges::sort(order_, {},
                       [&](int32_t pair) { return std::pair(routes.experts[pair], pair); });
-    return pairs;
+    return order_;
   }
 
-  void add_expert(Tensor x, const Expert& expert, Routes routes, std::span<const int32_t> pairs,
-                  Tensor out) {
+  // Replaces each of `rows` by the result of its pair's expert.
+  void run_experts(const CpuExperts& experts, Routes routes, std::span<const int32_t> pairs,
+                   Tensor rows) {
+    const Tensor hidden{hidden_.data(), rows.rows, experts.shape().intermediate_size};
+    gates_.clear();
+    downs_.clear();
+    for (int first = 0, end = 0; first < rows.rows; first = end) {
+      const int32_t index = routes.experts[pairs[first]];
+      while (end < rows.rows && routes.experts[pairs[end]] == index) ++end;
+      const auto of = [&](Tensor x) { return Tensor{row_of(x, first), end - first, x.cols}; };
+      gates_.push_back({of(rows), &own(*experts.each[index].gate_up), of(hidden)});
+      downs_.push_back({of(hidden), &own(*experts.each[index].down), of(rows)});
+    }
+    device_.kernels().grouped_gemm(gates_, Epilogue::kGate);
+    device_.kernels().grouped_gemm(downs_, Epilogue::kStore);
+  }
+
+  void add_pairs(Tensor x, const CpuExperts& experts, Routes routes, std::span<const int32_t> pairs,
+                 Tensor out) {
     const Tensor rows{gathered_.data(), static_cast<int>(pairs.size()), x.cols};
     in_columns(rows, [&](int i, int first, int end) {
       const float* from = row_of(x, pairs[i] / routes.top_k);
       std::copy(from + first, from + end, row_of(rows, i) + first);
     });
-    const Activations hidden{hidden_.data(), rows.rows, expert.gate_up->rows()};
-    device_.run(GatedGemmOp{{rows.data, rows.rows, rows.cols}, *expert.gate_up, hidden});
-    device_.run(GemmOp{hidden, *expert.down, rows});
+    run_experts(experts, routes, pairs, rows);
     in_columns(rows, [&](int i, int first, int end) {
       const float weight = routes.weights[pairs[i]];
       const float* from = row_of(rows, i);
@@ -179,11 +193,13 @@ class CpuMoe {
     });
   }
 
-  Device& device_;
+  CpuDevice& device_;
   Context& context_;
   ExpertShape largest_;
   std::vector<float> logits_, weights_, gathered_, hidden_;
   std::vector<int32_t> chosen_, order_;
+  size_t group_rows_ = 0;
+  std::vector<GemmArgs> gates_, downs_;
 };
 
 }  // namespace
