@@ -18,7 +18,10 @@
 
 namespace tessera {
 
+class CopyStream;
+class Offload;
 class Port;
+struct OffloadOptions;
 
 // Memory that frees itself, aligned to 256 bytes. It must not outlive its device.
 using Buffer = std::shared_ptr<void>;
@@ -37,10 +40,17 @@ class Event {
   virtual double seconds_since(const Event& earlier) const = 0;  // Both timed and done.
 };
 
+// The most VRAM that the process may take on a card, its context included. A zero sets no limit.
+struct MemoryCap {
+  size_t bytes = 0;
+  double share = 0;  // Of the card's memory.
+};
+
 struct DeviceOptions {
   std::string kernels = "auto";
   int threads = 0;     // Of the CPU; 0: one for each core.
   bool trace = false;  // Keep a Trace.
+  MemoryCap cap;       // Of a GPU. Device::free_memory() keeps within it.
 };
 
 struct DeviceInfo {
@@ -48,6 +58,7 @@ struct DeviceInfo {
   std::string description;  // "NVIDIA H100 80GB HBM3 (sm_90)"
   std::string kernels;      // The set in use, never "auto".
   size_t total_memory = 0;
+  bool shares_host_memory = false;  // A GPU whose memory is the host's RAM.
   // For a GPU, its memory's clock times its bus width. It ranks one vendor's cards, and never
   // varies.
   double rated_bandwidth = 0;
@@ -69,10 +80,24 @@ struct PeakRates {
   double int8_ops = 0;  // If the kernel set's large-batch GEMM is in int8.
 };
 
-class Device {
+// Turns a file's weights into those that ops take. These may allocate and wait.
+class WeightLoader {
  public:
-  virtual ~Device() = default;
+  virtual ~WeightLoader() = default;
 
+  // Stacks the parts' rows; their types may differ. The parts are not needed afterwards.
+  virtual std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) = 0;
+  virtual std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
+                                             Activation activation) = 0;
+  // A block-diagonal matrix: run i of `blocks` equal runs of rows reads run i of the input.
+  virtual std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) = 0;
+  // One layer's experts, of which each row uses `top_k`.
+  virtual std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int top_k,
+                                                Activation activation) = 0;
+};
+
+class Device : public WeightLoader {
+ public:
   virtual const DeviceInfo& info() const = 0;
   virtual size_t free_memory() const = 0;
   virtual Trace take_trace() = 0;  // Waits for the stream.
@@ -83,17 +108,11 @@ class Device {
   virtual Buffer allocate_host(size_t bytes) = 0;  // For download() to write to.
   virtual std::unique_ptr<Event> create_event(Timing timing) = 0;
   virtual std::unique_ptr<Port> open_port() = 0;
+  virtual std::unique_ptr<CopyStream> open_copy_stream() = 0;
   // Throws if the device has no attention for this shape.
   virtual std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) = 0;
-  // Stacks the parts' rows; their types may differ. The parts are not needed afterwards.
-  virtual std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) = 0;
-  virtual std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
-                                             Activation activation) = 0;
-  // A block-diagonal matrix: run i of `blocks` equal runs of rows reads run i of the input.
-  virtual std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) = 0;
-  // One layer's experts, of which each row uses `top_k`.
-  virtual std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int top_k,
-                                                Activation activation) = 0;
+  // Null on the CPU. A GPU has one at most, which must not outlive it.
+  virtual std::unique_ptr<Offload> open_offload(const OffloadOptions& options) = 0;
   // Sizes the scratch memory for the weights loaded so far, and ops of up to `rows` rows. It comes
   // before the first op that reads them.
   virtual void reserve(int rows) = 0;

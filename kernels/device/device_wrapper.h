@@ -4,8 +4,10 @@
 #include <memory>
 #include <utility>
 
+#include "kernels/device/copy_stream.h"
 #include "kernels/device/device.h"
 #include "kernels/device/port.h"
+#include "kernels/offload/offload.h"
 
 namespace tessera {
 
@@ -23,6 +25,10 @@ class DeviceWrapper : public Device {
     return device_->create_event(timing);
   }
   std::unique_ptr<Port> open_port() override { return device_->open_port(); }
+  std::unique_ptr<CopyStream> open_copy_stream() override { return device_->open_copy_stream(); }
+  std::unique_ptr<Offload> open_offload(const OffloadOptions& options) override {
+    return device_->open_offload(options);
+  }
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
     return device_->create_batch(shape, limits);
   }

@@ -10,9 +10,11 @@
 #include <stdexcept>
 #include <utility>
 
+#include "kernels/device/copy_stream.h"
 #include "kernels/device/host.h"
 #include "kernels/device/port.h"
 #include "kernels/moe/cpu/moe.h"
+#include "kernels/offload/offload.h"
 
 namespace tessera::cpu {
 namespace {
@@ -55,6 +57,21 @@ class CpuPort final : public Port {
   Device& device_;
 };
 
+class CpuCopyStream final : public CopyStream {
+ public:
+  std::unique_ptr<Event> create_event(Timing /*timing*/) override {
+    return std::make_unique<ClockEvent>(waits_);
+  }
+  void await(const Event& event) override {
+    if (!event.done()) event.wait();
+  }
+  void fetch(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+  void deposit(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+
+ private:
+  int64_t waits_ = 0;
+};
+
 class HostDevice final : public CpuDevice {
  public:
   explicit HostDevice(const DeviceOptions& options) : CpuDevice(options) {
@@ -79,6 +96,10 @@ class HostDevice final : public CpuDevice {
     return std::make_unique<ClockEvent>(waits_);
   }
   std::unique_ptr<Port> open_port() override { return std::make_unique<CpuPort>(*this); }
+  std::unique_ptr<CopyStream> open_copy_stream() override {
+    return std::make_unique<CpuCopyStream>();
+  }
+  std::unique_ptr<Offload> open_offload(const OffloadOptions& /*options*/) override { return {}; }
 
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
     if (std::min({shape.heads, shape.kv_heads, shape.size}) <= 0 ||

@@ -27,7 +27,7 @@ size_t loaded_bytes(const HostMatrix& shape, int count) {
                   .layout = layout_for(shape.type),
                   .type = shape.type};
   measure(segment);
-  const size_t bytes = static_cast<size_t>(count) * segment.strips() * segment.strip_bytes;
+  const size_t bytes = count * segment.bytes();
   return 2 * bytes > kPageBytes ? round_up(bytes, kPageBytes) : bytes;
 }
 
@@ -35,7 +35,7 @@ std::unique_ptr<Device> open_device(int index, const DeviceOptions& options) {
   const Card card = describe_card(index);
   const KernelSet& kernels =
       *std::ranges::find(card.kernel_sets, options.kernels, &KernelSet::name);
-  auto device = std::make_unique<GpuDevice>(index, card, kernels, options.trace);
+  auto device = std::make_unique<GpuDevice>(index, card, kernels, options);
   self_test(*device, kernels);
   return device;
 }

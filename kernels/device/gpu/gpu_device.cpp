@@ -13,6 +13,7 @@
 #include "kernels/device/host.h"
 #include "kernels/moe/gpu/moe.h"
 #include "kernels/norm/gpu/rowwise.h"
+#include "kernels/offload/offload.h"
 
 namespace tessera::gpu {
 namespace {
@@ -30,13 +31,28 @@ MemoryReport measure_memory() {
   return memory;
 }
 
+// The runtime cannot say what the process's own context takes. It is all that is in use on an idle
+// card, and no more than this on any.
+constexpr size_t kMaxContextBytes = size_t{640} << 20;
+
+size_t withheld_by(MemoryCap cap, MemoryReport at_start) {
+  size_t most = cap.bytes > 0 ? cap.bytes : SIZE_MAX;
+  if (cap.share > 0)
+    most = std::min(most, static_cast<size_t>(cap.share * static_cast<double>(at_start.total)));
+  const size_t context =
+      std::min(at_start.total - std::min(at_start.total, at_start.free), kMaxContextBytes);
+  return at_start.free - std::min(at_start.free, most - std::min(most, context));
+}
+
 }  // namespace
 
-GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool trace)
+GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels,
+                     const DeviceOptions& options)
     : index_(index),
       info_{.name = fmt::format("{}:{}", backend_name(), index),
             .description = card.description,
             .kernels = kernels.name,
+            .shares_host_memory = card.shares_host_memory,
             .rated_bandwidth = card.rated_bandwidth},
       handle_(stream_on(index)),
       uploader_(handle_.get(), waits_) {
@@ -45,9 +61,11 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels, bool
   stream_.shared_bytes = kernels.shared_bytes;
   stream_.overlap = kernels.overlap;
   use(kernels);
-  info_.total_memory = measure_memory().total;
-  if (card.shares_host_memory) unified_memory_ = measure_memory();
-  if (trace) {
+  const MemoryReport memory = measure_memory();
+  info_.total_memory = memory.total;
+  if (card.shares_host_memory) unified_memory_ = memory;
+  withheld_ = withheld_by(options.cap, memory);
+  if (options.trace) {
     key_tiles_loaded_ = allocate(sizeof(*stream_.key_tiles_loaded));
     stream_.kernels_run = &kernels_run_;
     stream_.key_tiles_loaded = static_cast<unsigned long long*>(key_tiles_loaded_.get());
@@ -65,8 +83,9 @@ Stream& GpuDevice::stream() {
 
 size_t GpuDevice::free_memory() const {
   select(index_);
-  if (!unified_memory_) return measure_memory().free;
-  return allocatable(measure_memory(), *unified_memory_, cpu::Host().free_memory());
+  MemoryReport now = measure_memory();
+  now.free -= std::min(now.free, withheld_);
+  return unified_memory_ ? allocatable(now, *unified_memory_, cpu::Host().free_memory()) : now.free;
 }
 
 Trace GpuDevice::take_trace() {
@@ -105,6 +124,13 @@ std::unique_ptr<Event> GpuDevice::create_event(Timing timing) {
 }
 
 std::unique_ptr<Port> GpuDevice::open_port() { return port_of(*this, index_); }
+
+std::unique_ptr<CopyStream> GpuDevice::open_copy_stream() {
+  select(index_);
+  return copy_stream_on(index_);
+}
+
+std::unique_ptr<Offload> GpuDevice::open_offload(const OffloadOptions& /*options*/) { return {}; }
 
 std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limits) {
   return std::make_unique<GpuBatch>(*this, shape, limits);
@@ -179,6 +205,11 @@ PeakRates GpuDevice::measure_peak_rates() {
   return {best_rate(read), best_rate(kernels_.load_f16), best_rate(kernels_.load_int8)};
 }
 
+void GpuDevice::set_phase(Phase phase) {
+  stream_.phase = phase;
+  if (hook_ != nullptr) hook_->begin_pass();
+}
+
 void GpuDevice::upload(void* to, const void* from, size_t bytes) {
   uploader_.upload(stream(), to, from, bytes);
 }
@@ -223,6 +254,7 @@ void GpuDevice::graph_break(const std::function<void()>& work) {
 }
 
 void GpuDevice::run(const Op& op) {
+  if (hook_ != nullptr && hook_->try_run(op)) return;
   std::visit([this](const auto& own) { execute(*this, own); }, op);
 }
 

@@ -18,9 +18,18 @@
 
 namespace tessera::gpu {
 
+// Takes over those of a device's ops whose weights lie elsewhere.
+class OpHook {
+ public:
+  virtual ~OpHook() = default;
+
+  virtual void begin_pass() = 0;
+  virtual bool try_run(const Op& op) = 0;
+};
+
 class GpuDevice final : public Device {
  public:
-  GpuDevice(int index, const Card& card, const KernelSet& kernels, bool trace);
+  GpuDevice(int index, const Card& card, const KernelSet& kernels, const DeviceOptions& options);
 
   // For the self-test at start-up, which tries kernels and keeps those that pass.
   void use(const KernelSet& kernels);
@@ -30,6 +39,7 @@ class GpuDevice final : public Device {
   Stream& stream();  // Makes this the calling thread's device first.
   const KernelSet& kernels() const { return kernels_; }
   void multiply(const Gemm& gemm);
+  void set_hook(OpHook* hook) { hook_ = hook; }
   template <class State>
   State& state() {
     return states_.get<State>(*this);
@@ -48,6 +58,8 @@ class GpuDevice final : public Device {
   Buffer allocate_host(size_t bytes) override;
   std::unique_ptr<Event> create_event(Timing timing) override;
   std::unique_ptr<Port> open_port() override;
+  std::unique_ptr<CopyStream> open_copy_stream() override;
+  std::unique_ptr<Offload> open_offload(const OffloadOptions& options) override;
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override;
   std::unique_ptr<Matrix> load_matrix(std::span<const HostMatrix> parts) override;
   std::unique_ptr<Matrix> load_gated(const HostMatrix& gate, const HostMatrix& up,
@@ -60,7 +72,7 @@ class GpuDevice final : public Device {
   size_t workspace_bytes(const WorkspaceQuery& query) const override;
   PeakRates measure_peak_rates() override;
 
-  void set_phase(Phase phase) override { stream_.phase = phase; }
+  void set_phase(Phase phase) override;
   void run(const Op& op) override;
   void upload(void* to, const void* from, size_t bytes) override;
   void download(void* to, const void* from, size_t bytes) override;
@@ -75,7 +87,9 @@ class GpuDevice final : public Device {
   DeviceInfo info_;
   // At start-up, if the card shares the host's memory.
   std::optional<MemoryReport> unified_memory_;
+  size_t withheld_ = 0;  // Of the free memory, by DeviceOptions::cap.
   KernelSet kernels_;
+  OpHook* hook_ = nullptr;
   Owned<StreamHandle> handle_;
   Stream stream_;
   std::atomic<int64_t> waits_ = 0;

@@ -5,16 +5,18 @@
 namespace tessera::gpu {
 namespace {
 
+// A stream may wait for another card's event, though it may not record one. CPU events are always
+// done.
+void order_after(StreamHandle stream, const Event& event) {
+  if (const auto* on_gpu = dynamic_cast<const GpuEvent*>(&event))
+    check(GPU_API(StreamWaitEvent)(stream, on_gpu->handle(), 0), "ordering two streams");
+}
+
 class GpuPort final : public Port {
  public:
   GpuPort(GpuDevice& device, int index) : device_(device), index_(index) {}
 
-  // A stream may wait for another card's event, though it may not record one. CPU events are always
-  // done.
-  void await(const Event& event) override {
-    if (const auto* on_gpu = dynamic_cast<const GpuEvent*>(&event))
-      check(GPU_API(StreamWaitEvent)(stream_handle(), on_gpu->handle(), 0), "ordering two devices");
-  }
+  void await(const Event& event) override { order_after(stream_handle(), event); }
 
   void fetch(void* to, const void* from, size_t bytes) override {
     fetch_pinned(device_.stream(), to, from, bytes);
@@ -51,7 +53,42 @@ class GpuPort final : public Port {
   int index_;
 };
 
+class GpuCopyStream final : public CopyStream {
+ public:
+  explicit GpuCopyStream(int index) : index_(index), handle_(create_stream()) {}
+  GpuCopyStream(const GpuCopyStream&) = delete;
+  GpuCopyStream& operator=(const GpuCopyStream&) = delete;
+  ~GpuCopyStream() override { static_cast<void>(GPU_API(StreamSynchronize)(handle_.get())); }
+
+  std::unique_ptr<Event> create_event(Timing timing) override {
+    return std::make_unique<GpuEvent>(stream(), timing, waits_);
+  }
+  void await(const Event& event) override { order_after(stream(), event); }
+  void fetch(void* to, const void* from, size_t bytes) override {
+    check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyHostToDevice), stream()),
+          "copying to the device");
+  }
+  void deposit(void* to, const void* from, size_t bytes) override {
+    check(GPU_API(MemcpyAsync)(to, from, bytes, GPU_API(MemcpyDeviceToHost), stream()),
+          "copying from the device");
+  }
+
+ private:
+  StreamHandle stream() const {
+    check(GPU_API(SetDevice)(index_), "selecting the device");
+    return handle_.get();
+  }
+
+  int index_;
+  Owned<StreamHandle> handle_;
+  std::atomic<int64_t> waits_ = 0;
+};
+
 }  // namespace
+
+std::unique_ptr<CopyStream> copy_stream_on(int index) {
+  return std::make_unique<GpuCopyStream>(index);
+}
 
 std::unique_ptr<Port> port_of(GpuDevice& device, int index) {
   return std::make_unique<GpuPort>(device, index);

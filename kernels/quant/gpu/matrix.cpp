@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <stdexcept>
+#include <utility>
 
 #include "kernels/quant/gpu/segments.h"
 #include "kernels/quant/half.h"
@@ -109,9 +110,13 @@ std::unique_ptr<GpuMatrix> GpuMatrix::diagonal(Device& device, Stream& stream,
 
 size_t GpuMatrix::bytes() const {
   size_t total = 0;
-  for (const Segment& segment : segments_)
-    total += static_cast<size_t>(segment.strips()) * segment.strip_bytes;
+  for (const Segment& segment : segments_) total += segment.bytes();
   return total;
+}
+
+void GpuMatrix::relocate(uint8_t* to) {
+  storage_.clear();
+  for (Segment& segment : segments_) segment.data = std::exchange(to, to + segment.bytes());
 }
 
 void GpuMatrix::add_segment(Device& device, TensorType type, int rows) {

@@ -74,6 +74,7 @@ struct Segment {
   constexpr int input_tile(int panel) const {
     return first_tile + (blocks == 1 ? 0 : panel * blocks / panels() * col_tiles);
   }
+  constexpr size_t bytes() const { return static_cast<size_t>(strips()) * strip_bytes; }
   constexpr uint8_t* strip(int index) const {
     return data + static_cast<size_t>(index) * strip_bytes;
   }
@@ -117,6 +118,9 @@ class GpuMatrix final : public Matrix {
   float gain() const { return gain_; }
   Activation activation() const { return activation_; }
   const std::shared_ptr<MatrixLink>& link() const { return link_; }
+
+  // Frees the tiles. From now on, whoever runs an op first puts them at `to`, which has bytes().
+  void relocate(uint8_t* to);
 
  private:
   void add_segment(Device& device, TensorType type, int rows);

@@ -43,7 +43,7 @@ Segment new_segment(Device& device, const HostMatrix& shape, int experts, Buffer
   segment.type = shape.type;
   measure(segment);
   if (const Levels levels = levels_of(shape.type); levels.has_table) set_table(segment, levels);
-  const size_t size = static_cast<size_t>(experts) * segment.strips() * segment.strip_bytes;
+  const size_t size = experts * segment.bytes();
   storage = device.allocate(size);
   segment.data = static_cast<uint8_t*>(storage.get());
   device.zero(segment.data, size);
