@@ -1,7 +1,10 @@
-// Which device holds which layers, with their KV cache, and which experts.
+// Which device holds which layers, with their KV cache, which experts, and which weights stay in
+// the host's memory.
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,6 +18,15 @@ struct LayerRange {
   bool contains(int layer) const { return first <= layer && layer < end; }
 };
 
+// Weights that a GPU uses from the host's memory: see kernels/offload/offload.h.
+struct Offloaded {
+  std::set<int> expert_layers;
+  std::set<int> matrices;   // Indices into WeightSizes::movable.
+  size_t expert_cache = 0;  // The VRAM that is set aside for it.
+
+  bool empty() const { return expert_layers.empty() && matrices.empty(); }
+};
+
 struct Placement {
   struct Row {
     std::string device;
@@ -25,8 +37,12 @@ struct Placement {
   std::vector<Row> rows;
   // [layer][expert]: whether it is on the second device. Empty unless the first has every layer.
   std::vector<std::vector<bool>> remote;
+  Offloaded offloaded;  // Only with one row.
 
   bool splits_experts() const { return !remote.empty(); }
+  bool is_all_in_vram() const {
+    return offloaded.empty() && std::ranges::count(rows, "cpu", &Row::device) == 0;
+  }
   int stages() const { return splits_experts() ? 1 : static_cast<int>(rows.size()); }
   int row_of(int layer) const {
     const auto holds = [layer](const Row& row) { return row.layers.contains(layer); };

@@ -45,7 +45,9 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
   threads_ = std::make_unique<DeviceThreads>(devices_.size() > 1 ? devices_.size() : 0,
                                              [this] { close_links(); });
   allocate_working_memory(placement, options);
-  model_.weights.load(placement, devices_, options.threads);
+  if (!placement.offloaded.empty())
+    offload_ = devices_.front()->open_offload({options.threads, !options.prompts_reuse_replies});
+  model_.weights.load(placement, devices_, options.threads, offload_.get());
   for (const auto& device : devices_) device->reserve(limits_.step_tokens);
   for (const auto& device : devices_) {
     device->synchronize();
@@ -57,7 +59,7 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
   recount_memory(options);
   limits_.drafting.step_cost = model_.draft_step_cost();
   // On a CPU, idle rows would cost as much as real ones.
-  pads_ = options.pad_on_cpu || std::ranges::all_of(memory_, &MemoryBudget::gpu);
+  pads_ = options.pad_on_cpu || placement.is_all_in_vram();
   const int idle = pads_ && needs_padding(limits_) ? 1 : 0;
   const Retention& kept = limits_.retention;
   const PoolSizes sizes{limits_.pages + idle, kept.window_pages + idle,
@@ -66,6 +68,9 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
   for (const auto& stage : stages_)
     stage->allocate_cache(options.cache_types(), sizes, options.threads);
   if (drafter_) drafter_->allocate_cache(options.cache_types(), sizes, limits_.slots);
+  if (offload_)
+    offload_->reserve(limits_.decode_rows(),
+                      spare_vram(devices_.front()->free_memory(), limits_, shape(), options));
 }
 
 // Steps in flight still use the memory that is about to be freed.

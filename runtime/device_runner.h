@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels/device/link.h"
+#include "kernels/offload/offload.h"
 #include "runtime/device_threads.h"
 #include "runtime/memory/footprint.h"
 #include "runtime/model.h"
@@ -30,6 +31,7 @@ class DeviceRunner final : public Runner {
 
   const std::vector<MemoryBudget>& memory() const { return memory_; }
   const ModelShape& shape() const { return model_.shape; }
+  const Offload* offload() const { return offload_.get(); }
   bool has_peers() const;  // Whether each device copies to the next peer to peer.
 
   const RunnerLimits& limits() const override { return limits_; }
@@ -107,6 +109,7 @@ class DeviceRunner final : public Runner {
   void end_last_stage(Pass& pass);
 
   std::vector<std::unique_ptr<Device>> devices_;  // First, because they must outlive their memory.
+  std::unique_ptr<Offload> offload_;              // Null unless the placement offloads weights.
   Model model_;
   RunnerLimits limits_;
   bool pads_ = false;  // Decode passes are padded to their buckets.

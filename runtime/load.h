@@ -1,10 +1,12 @@
 // Puts a model on its devices, and gives the runner that drives it.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -44,10 +46,30 @@ struct RunnerOptions {
   std::vector<double> shares;          // -ts
   std::optional<int> gpu_layers;       // -ngl
   int cpu_expert_layers = 0;           // --n-cpu-moe
+  std::set<int> overridden_experts;    // -ot: further such layers.
   std::string routing_counts;          // --routing-counts
   bool staged_copies = false;          // --no-peer-copy
   bool time_stages = false;            // Fill in StepResult::stages.
 
+  std::vector<size_t> gpu_memory;     // --gpu-memory: for each GPU; the last also for any further.
+  double gpu_memory_share = 0;        // --gpu-memory-utilization
+  std::optional<int> fit_target_mib;  // --fit-target
+  int fit_tokens = 4096;              // --fit-ctx
+  bool fit = true;                    // False: --fit off
+  bool unified_memory = false;        // Set by load_model(), if a GPU's memory is the host's.
+
+  bool experts_on_host(int layer) const {
+    return layer < cpu_expert_layers || overridden_experts.contains(layer);
+  }
+  MemoryCap cap_of(size_t gpu) const {
+    return {gpu_memory.empty() ? 0 : gpu_memory[std::min(gpu, gpu_memory.size() - 1)],
+            gpu_memory_share};
+  }
+  // The VRAM that defaults leave to other programs. With a cap, the user has said how much.
+  size_t spared_vram() const {
+    const bool capped = !gpu_memory.empty() || gpu_memory_share > 0;
+    return static_cast<size_t>(fit ? fit_target_mib.value_or(capped ? 0 : 1024) : 0) << 20;
+  }
   CacheTypes cache_types() const { return {key_type, value_type}; }
 };
 
@@ -77,6 +99,7 @@ struct LoadedModel {
   ModelSummary summary;
   std::vector<DeviceInfo> devices;
   std::vector<std::string> description;  // Lines for the start-up log.
+  const Offload* offload = nullptr;      // The runner's, if it has one.
 };
 
 // `files` is not needed afterwards. A model that is unsupported or too large is refused with a

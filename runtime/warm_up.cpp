@@ -63,11 +63,11 @@ class WarmUp {
 
 }  // namespace
 
-void warm_up(Runner& runner, bool only_gpus) {
+void warm_up(Runner& runner, bool all_in_vram) {
   constexpr int kShortPrompt = 40;  // It reaches the prefill kernels, and a CPU's part is brief.
   const RunnerLimits& limits = runner.limits();
   const int length = std::min(
-      {limits.step_tokens, limits.context - 1, only_gpus ? limits.step_tokens : kShortPrompt});
+      {limits.step_tokens, limits.context - 1, all_in_vram ? limits.step_tokens : kShortPrompt});
   if (length == 0) return;
   WarmUp steps(runner, length);
   steps.prefill(length);
@@ -75,7 +75,7 @@ void warm_up(Runner& runner, bool only_gpus) {
   const auto captured = [&](bool drafts) {
     const Buckets buckets(limits, drafts);
     std::vector<int> all = buckets.all();
-    std::erase_if(all, [&](int rows) { return !only_gpus && rows > buckets.most_offloaded(); });
+    std::erase_if(all, [&](int rows) { return !all_in_vram && rows > buckets.most_offloaded(); });
     return all;
   };
   for (const int rows : captured(false)) steps.decode(rows);

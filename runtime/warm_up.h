@@ -5,6 +5,6 @@
 
 namespace tessera {
 
-void warm_up(Runner& runner, bool only_gpus);
+void warm_up(Runner& runner, bool all_in_vram);
 
 }  // namespace tessera

@@ -232,8 +232,9 @@ void bench(BenchOptions options) {
   std::vector<std::unique_ptr<Device>> opened;
   TimedDevice* timer = nullptr;
   if (options.breakdown) {
-    std::unique_ptr<TimedDevice> timed = time_ops(open_device(
-        choose_device(asked.device), {.kernels = asked.kernels, .threads = asked.threads}));
+    std::unique_ptr<TimedDevice> timed = time_ops(
+        open_device(choose_device(asked.device),
+                    {.kernels = asked.kernels, .threads = asked.threads, .cap = asked.cap_of(0)}));
     timer = timed.get();
     opened.push_back(std::move(timed));
   }

@@ -49,6 +49,18 @@ CLI::Validator not_a_flag_of(const CLI::App& command) {
           ""};
 }
 
+std::vector<double> numbers(std::string list, Range range, const char* flag, const char* what) {
+  std::ranges::replace(list, '/', ',');
+  std::vector<double> values;
+  for (const std::string& item : CLI::detail::split(list, ',')) {
+    double& value = values.emplace_back();
+    if (!CLI::detail::lexical_cast(CLI::detail::trim_copy(item), value) ||
+        !(value >= range.least && value <= range.most))
+      throw CLI::ValidationError(flag, std::string("it takes ") + what);
+  }
+  return values;
+}
+
 CLI::Option* add_parsed(CLI::App& command, const char* name, const char* type, const char* help,
                         const std::function<void(const std::string&)>& parse) {
   return with_variable(command.add_option_function<std::string>(name, parse, help))

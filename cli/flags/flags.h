@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "server/limits.h"
 #include "weights/file.h"
@@ -33,6 +34,9 @@ CLI::Option* add(CLI::App& command, const char* names, Value& value, const char*
     return option->delimiter(',')->allow_extra_args(false);
   return option->take_last();
 }
+
+// A list such as 3,1 or 3/1. If it is none, the error says that `flag` takes `what`.
+std::vector<double> numbers(std::string list, Range range, const char* flag, const char* what);
 
 CLI::Option* add_parsed(CLI::App& command, const char* name, const char* type, const char* help,
                         const std::function<void(const std::string&)>& parse);

@@ -4,11 +4,11 @@
 #include <cstdlib>
 #include <limits>
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "cli/flags/flags.h"
+#include "cli/flags/offload_flags.h"
 #include "runtime/memory/sizing.h"
 
 namespace tessera::cli {
@@ -47,29 +47,6 @@ void add_type_flag(CLI::App& command, const char* name, Type& type,
       ->transform(CLI::IsMember(names, CLI::ignore_case));
 }
 
-// llama.cpp's users write 99 or more for every layer, and -1 leaves the choice open.
-std::optional<int> gpu_layers(const std::string& value) {
-  constexpr int kAll = std::numeric_limits<int>::max();
-  if (value == "all") return kAll;
-  if (value == "auto" || value == "-1") return std::nullopt;
-  int layers = 0;
-  if (!CLI::detail::lexical_cast(value, layers))
-    throw CLI::ValidationError("--n-gpu-layers", "it takes a number, all or auto");
-  return layers < 0 || layers >= 99 ? kAll : layers;
-}
-
-std::vector<double> shares(std::string list) {
-  std::ranges::replace(list, '/', ',');
-  std::vector<double> values;
-  for (const std::string& item : CLI::detail::split(list, ',')) {
-    double& share = values.emplace_back();
-    if (!CLI::detail::lexical_cast(CLI::detail::trim_copy(item), share) || !(share >= 0) ||
-        share > 1e12)
-      throw CLI::ValidationError("--tensor-split", "it takes shares such as 3,1");
-  }
-  return values;
-}
-
 }  // namespace
 
 CLI::App& add_command(CLI::App& app, const char* name, const char* help, ModelSource& model,
@@ -102,15 +79,10 @@ void add_placement_flags(CLI::App& command, RunnerOptions& runner) {
              [&runner](const std::string& mode) { runner.split = modes.at(mode); })
       ->check(CLI::IsMember(modes));
   add_parsed(command, "--tensor-split", "N,...", "Their shares. Default: by speed and free memory",
-             [&runner](const std::string& list) { runner.shares = shares(list); });
-  add_parsed(command, "--n-gpu-layers", "N", "Layers on the GPU, or all. The CPU has the others",
-             [&runner](const std::string& value) { runner.gpu_layers = gpu_layers(value); });
-  add(command, "--n-cpu-moe", runner.cpu_expert_layers, "N",
-      "First layers whose experts the CPU has")
-      ->check(between(0, std::numeric_limits<int>::max()));
-  with_variable(command.add_flag_callback(
-      "--cpu-moe", [&runner] { runner.cpu_expert_layers = std::numeric_limits<int>::max(); },
-      "The CPU has all experts"));
+             [&runner](const std::string& list) {
+               runner.shares = numbers(list, {0, 1e12}, "--tensor-split", "shares such as 3,1");
+             });
+  add_offload_flags(command, runner);
   add(command, "--routing-counts", runner.routing_counts, "PATH",
       "A GGUF from llama-imatrix: the first device gets the most used experts");
 }
@@ -125,7 +97,7 @@ void add_cache_flags(CLI::App& command, RunnerOptions& runner) {
 
 void add_device_flags(CLI::App& command, RunnerOptions& runner) {
   add(command, "--device", runner.device, "NAME,...",
-      "cpu, cuda:0, ..., or several. Default: the first GPU, if the model fits");
+      "cpu, cuda:0, ..., or several. Default: the first GPU, or two if need be");
   add(command, "--kernels", runner.kernels, "NAME",
       "auto, a set that `tessera devices` lists, or invariant")
       ->transform([&runner](const std::string& value) {
@@ -137,6 +109,7 @@ void add_device_flags(CLI::App& command, RunnerOptions& runner) {
       ->check(between(0, 1024));
   add_cache_flags(command, runner);
   add_placement_flags(command, runner);
+  add_vram_cap_flags(command, runner);
   with_variable(command.add_flag("--no-peer-copy", runner.staged_copies,
                                  "Two GPUs exchange data through the host's memory"));
   with_variable(command.add_option("--flash-attn", "Always on"))

@@ -7,7 +7,9 @@
 #include <map>
 
 #include "kernels/device/gpu_backend.h"
+#include "kernels/offload/offload.h"
 #include "models/layers/host_table.h"
+#include "models/loading/progress.h"
 #include "models/loading/quantiser.h"
 #include "weights/file.h"
 
@@ -17,26 +19,32 @@ namespace {
 // The bytes of `count` matrices that each stack `parts`, converted to `type`. A GPU joins
 // neighbouring parts of one type.
 size_t bytes_as(std::optional<TensorType> type, const std::vector<HostMatrix>& parts, int count,
-                bool on_gpu) {
+                Layouts layouts) {
   std::vector<HostMatrix> runs;
   for (const HostMatrix& part : parts) {
     const TensorType own = type.value_or(part.type);
-    if (runs.empty() || runs.back().type != own) runs.push_back({own, 0, part.cols});
+    if (runs.empty() || runs.back().type != own || layouts == Layouts::kOffloaded)
+      runs.push_back({own, 0, part.cols});
     runs.back().rows += part.rows;
   }
   size_t total = 0;
   for (const HostMatrix& run : runs)
-    total += on_gpu ? gpu::loaded_bytes(run, count) : run.bytes() * count;
+    total += layouts == Layouts::kGpu         ? gpu::loaded_bytes(run, count)
+             : layouts == Layouts::kOffloaded ? offloaded_bytes(run) * count
+                                              : run.bytes() * count;
   return total;
 }
 
-void load_matrix(MatrixWeight& matrix, Device& device, Quantiser& quantiser) {
+// It goes to `offload` if there is one.
+void load_matrix(MatrixWeight& matrix, Device& device, Offload* offload, Quantiser& quantiser) {
   std::vector<HostMatrix> parts =
       matrix.convert ? quantiser.convert(matrix.parts, *matrix.convert) : matrix.parts;
   for (HostMatrix& part : parts) part.precise = matrix.precise;
-  matrix.loaded = matrix.gated        ? device.load_gated(parts[0], parts[1], *matrix.gated)
-                  : matrix.blocks > 1 ? device.load_diagonal(parts[0], matrix.blocks)
-                                      : device.load_matrix(parts);
+  WeightLoader& loader = offload != nullptr ? static_cast<WeightLoader&>(*offload) : device;
+  matrix.loaded = offload != nullptr && matrix.by_token ? offload->load_embedding(parts)
+                  : matrix.gated      ? loader.load_gated(parts[0], parts[1], *matrix.gated)
+                  : matrix.blocks > 1 ? loader.load_diagonal(parts[0], matrix.blocks)
+                                      : loader.load_matrix(parts);
 }
 
 template <class T>
@@ -173,7 +181,12 @@ const MatrixWeight* WeightSet::float_matrix(int inputs, const std::vector<Part>&
   const MatrixWeight* weight = matrix(inputs, stacked);
   const bool decode = std::ranges::any_of(weight->parts, is_quantised, &HostMatrix::type);
   matrices_.back().convert = decode ? std::optional(TensorType::F32) : std::nullopt;
-  return weight;
+  return resident(weight);
+}
+
+const MatrixWeight* WeightSet::resident(const MatrixWeight* matrix) {
+  for (MatrixWeight& own : matrices_) own.resident |= &own == matrix;
+  return matrix;
 }
 
 const MatrixWeight* WeightSet::token_matrix(int inputs, const Part& part) {
@@ -319,37 +332,51 @@ size_t WeightSet::bytes_per_token(bool drafter) const {
   size_t total = 0;
   for (const MatrixWeight& matrix : matrices_)
     if (matrix.of_drafter == drafter && !matrix.by_token)
-      total += bytes_as(matrix.convert, matrix.parts, 1, false);
+      total += bytes_as(matrix.convert, matrix.parts, 1, Layouts::kFile);
   for (const ExpertWeight& experts : experts_)
-    if (experts.of_drafter == drafter) total += experts.top_k * expert_bytes(experts, false);
+    if (experts.of_drafter == drafter)
+      total += experts.top_k * expert_bytes(experts, Layouts::kFile);
   return total;
 }
 
-size_t WeightSet::expert_bytes(const ExpertWeight& experts, bool on_gpu) const {
+size_t WeightSet::expert_bytes(const ExpertWeight& experts, Layouts layouts) const {
   const auto& [gate, up, down] = experts.parts.front();
   const auto count = static_cast<int>(experts.parts.size());
-  return (bytes_as(quantised_type(up.cols), {gate, up}, count, on_gpu) +
-          bytes_as(quantised_type(down.cols), {down}, count, on_gpu)) /
+  return (bytes_as(quantised_type(up.cols), {gate, up}, count, layouts) +
+          bytes_as(quantised_type(down.cols), {down}, count, layouts)) /
          count;
 }
 
-WeightSizes WeightSet::sizes(bool on_gpu) const {
+// Every token reads all of an LM head, so of the tables only an untied embedding may go.
+bool WeightSet::is_movable(const MatrixWeight& matrix) const {
+  if (matrix.resident || matrix.of_drafter || matrix.blocks > 1) return false;
+  const auto ties = [&](const MatrixWeight& other) { return other.tied_to == &matrix; };
+  return !matrix.by_token || (matrix.layer < layer_ && std::ranges::none_of(matrices_, ties));
+}
+
+WeightSizes WeightSet::sizes(Layouts layouts) const {
   WeightSizes sizes{std::vector<WeightSizes::Layer>(layer_ + 1)};
   for (const MatrixWeight& matrix : matrices_) {
     WeightSizes::Layer& layer = sizes.layers[matrix.layer];
-    const size_t bytes = bytes_as(matrix.convert, matrix.parts, 1, on_gpu);
+    const size_t bytes = bytes_as(matrix.convert, matrix.parts, 1, layouts);
     (matrix.tied_to != nullptr ? sizes.tied : layer.bytes) += bytes;
     if (!matrix.by_token && !matrix.of_drafter) layer.read_bytes += bytes;
+    if (!is_movable(matrix)) continue;
+    const Layouts offloaded = matrix.by_token ? Layouts::kGpu : Layouts::kOffloaded;
+    sizes.movable.push_back({matrix.layer, bytes,
+                             bytes_as(matrix.convert, matrix.parts, 1, offloaded),
+                             matrix.by_token});
   }
   for (const ExpertWeight& experts : experts_) {
     WeightSizes::Layer& layer = sizes.layers[experts.layer];
     if (experts.of_drafter) {
-      layer.bytes += experts.parts.size() * expert_bytes(experts, on_gpu);
+      layer.bytes += experts.parts.size() * expert_bytes(experts, layouts);
       continue;
     }
     const HostMatrix& gate = experts.parts.front().gate;
     layer.experts = {static_cast<int>(experts.parts.size()), experts.top_k, gate.cols, gate.rows};
-    layer.expert_bytes = expert_bytes(experts, on_gpu);
+    layer.expert_bytes = expert_bytes(experts, layouts);
+    layer.offloaded_expert_bytes = expert_bytes(experts, Layouts::kOffloaded);
   }
   for (const VectorWeight& vector : vectors_)
     sizes.layers[vector.layer].bytes += std::span(vector.values).size_bytes();
@@ -365,14 +392,19 @@ ExpertShape WeightSizes::largest_experts() const {
 }
 
 void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
-                     int threads) {
+                     int threads, Offload* offload) {
   Quantiser quantiser(quantise_ ? threads : 1);
+  LoadProgress progress(bytes());
+  int movable = 0;
   for (MatrixWeight& matrix : matrices_) {
+    const bool offloaded = is_movable(matrix) && placement.offloaded.matrices.contains(movable++);
     const int row = placement.row_of(matrix.layer);
     if (matrix.tied_to != nullptr && placement.row_of(matrix.tied_to->layer) == row)
       matrix.loaded = matrix.tied_to->loaded;
     else
-      load_matrix(matrix, *devices[row], quantiser);
+      load_matrix(matrix, *devices[row], offloaded ? offload : nullptr, quantiser);
+    if (matrix.tied_to == nullptr)
+      progress.add(bytes_as(matrix.convert, matrix.parts, 1, Layouts::kFile));
   }
   for (ExpertWeight& experts : experts_) {
     std::vector<bool> held(experts.parts.size(), false);
@@ -381,7 +413,11 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
       experts.remote = load(experts, held, *devices.back(), quantiser);
     }
     held.flip();
-    experts.loaded = load(experts, held, *devices[placement.row_of(experts.layer)], quantiser);
+    WeightLoader* loader = devices[placement.row_of(experts.layer)].get();
+    if (!experts.of_drafter && placement.offloaded.expert_layers.contains(experts.layer))
+      loader = offload;
+    experts.loaded = load(experts, held, *loader, quantiser);
+    progress.add(experts.parts.size() * expert_bytes(experts, Layouts::kFile));
   }
   load_arrays(vectors_, placement, devices);
   load_arrays(tables_, placement, devices);
@@ -402,7 +438,7 @@ void WeightSet::forget_files() {
 
 // See kernels/moe/expert_subset.h.
 std::unique_ptr<Experts> WeightSet::load(const ExpertWeight& experts, const std::vector<bool>& held,
-                                         Device& device, Quantiser& quantiser) const {
+                                         WeightLoader& loader, Quantiser& quantiser) const {
   std::vector<HostExpert> parts = experts.parts;
   std::vector<HostMatrix*> places;
   std::vector<HostMatrix> floats;
@@ -419,7 +455,7 @@ std::unique_ptr<Experts> WeightSet::load(const ExpertWeight& experts, const std:
     const std::vector<HostMatrix> quantised = quantiser.convert(floats, *quantise_);
     for (size_t i = 0; i < places.size(); ++i) *places[i] = quantised[i];
   }
-  return device.load_experts(parts, experts.top_k, experts.activation);
+  return loader.load_experts(parts, experts.top_k, experts.activation);
 }
 
 }  // namespace tessera

@@ -31,6 +31,7 @@ struct MatrixWeight {
   bool precise = false;                   // HostMatrix::precise
   const MatrixWeight* tied_to = nullptr;  // Shared instead of loaded, if it is on the same device.
   bool of_drafter = false;
+  bool resident = false;  // An op other than a GEMM reads it, so it is never offloaded.
   std::shared_ptr<Matrix> loaded;
 };
 
@@ -85,17 +86,29 @@ inline HostMatrix some_rows(const HostMatrix& matrix, int first, int count) {
   return {matrix.type, count, matrix.cols, matrix.data + first * matrix.row_bytes()};
 }
 
-// Bytes, as the files store them or as --quantize leaves them, or else in a GPU's layouts.
+// kFile is as the files store the weights, or as --quantize leaves them.
+enum class Layouts : uint8_t { kFile, kGpu, kOffloaded };
+
+// Bytes, in some Layouts.
 struct WeightSizes {
   struct Layer {
     size_t bytes = 0;       // Without its experts.
     size_t read_bytes = 0;  // Of those, what every token reads.
     ExpertShape experts;
-    size_t expert_bytes = 0;  // Of each.
+    size_t expert_bytes = 0;            // Of each.
+    size_t offloaded_expert_bytes = 0;  // Likewise, in the host's memory.
+  };
+  // A matrix that may be offloaded.
+  struct Movable {
+    int layer = 0;
+    size_t bytes = 0;
+    size_t offloaded_bytes = 0;
+    bool is_embedding = false;
   };
 
   std::vector<Layer> layers;  // The first has the embedding, and the last the output.
   size_t tied = 0;  // Tied embeddings, which the last layer loads again on another device.
+  std::vector<Movable> movable;
 
   ExpertShape largest_experts() const;
 };
@@ -129,6 +142,8 @@ class WeightSet {
   // For routers, whose results decide a choice: it holds floats, whatever the file or `quantise`
   // say.
   const MatrixWeight* float_matrix(int inputs, const std::vector<Part>& stacked);
+  // Marks a matrix that an op other than a GEMM will read.
+  const MatrixWeight* resident(const MatrixWeight* matrix);
   // The embedding or the LM head, with a row for each token. It is never quantised below Q8_0.
   const MatrixWeight* token_matrix(int inputs, const Part& part);
   // The embedding as this layer's LM head.
@@ -162,10 +177,11 @@ class WeightSet {
   size_t bytes() const;
   // What a token reads of the model's layers, or of the drafter's.
   size_t bytes_per_token(bool drafter) const;
-  WeightSizes sizes(bool on_gpu = false) const;
-  // There is a device for each row of `placement`. `threads` is as -t gives them.
+  WeightSizes sizes(Layouts layouts = Layouts::kFile) const;
+  // There is a device for each row of `placement`, and an `offload` if that has weights for one.
+  // `threads` is as -t gives them.
   void load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
-            int threads);
+            int threads, Offload* offload = nullptr);
 
  private:
   void refuse_quantised() const;
@@ -173,9 +189,10 @@ class WeightSet {
   const StoredTensor& require(const Name& name) const;
   const StoredTensor& claim(const Name& name, const std::vector<int64_t>& shape);
   std::optional<TensorType> quantised_type(int inputs) const;
-  size_t expert_bytes(const ExpertWeight& experts, bool on_gpu) const;  // Of each.
+  size_t expert_bytes(const ExpertWeight& experts, Layouts layouts) const;  // Of each.
   std::unique_ptr<Experts> load(const ExpertWeight& experts, const std::vector<bool>& held,
-                                Device& device, Quantiser& quantiser) const;
+                                WeightLoader& loader, Quantiser& quantiser) const;
+  bool is_movable(const MatrixWeight& matrix) const;
 
   const ModelFiles* files_;  // Those being read: the model's, or then the drafter's.
   const ModelFiles* model_files_;

@@ -108,8 +108,9 @@ class FlashNext final : public Family {
     if (gates > 0) down.push_back({own("inject", "block_inject_weight"), gates});
     return {
         read.norm(own("norm", "hc_norm"), config_.hidden_size, kStreams),
-        weights.stack(read.matrices(all_streams(), down, own("down_inject", ""))),
-        weights.matrix(config_.mixer_rank, {{own("up", "input_mix_weight_up"), all_streams()}})};
+        weights.resident(weights.stack(read.matrices(all_streams(), down, own("down_inject", "")))),
+        weights.resident(weights.matrix(config_.mixer_rank,
+                                        {{own("up", "input_mix_weight_up"), all_streams()}}))};
   }
 
   HyperConnections streams(const Step& s, Tensor x, bool fresh = false) const {

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "kernels/offload/offload.h"
 #include "models/step/workspace.h"
 #include "runtime/remote_experts.h"
 #include "runtime/slot_samplers.h"
@@ -39,7 +40,7 @@ std::vector<MemoryBudget> Footprint::budgets(const Placement& placement, const R
     if (own == all.end())
       own = all.insert(own, {.device = device, .gpu = is_gpu(device), .free = free[row]});
     own->layers.push_back(layers);
-    own->weights += weights_on(placement, row);
+    own->weights += weights_on(placement, row) + placement.offloaded.expert_cache;
     own->working += working_on(placement, row, limits);
   }
   return all;
@@ -56,7 +57,30 @@ size_t Footprint::weights_on(const Placement& placement, int row) const {
     else
       total += remote;
   }
-  return total;
+  return total - bytes_of(placement.offloaded).vram;
+}
+
+OffloadedBytes Footprint::bytes_of(const Offloaded& offloaded) const {
+  OffloadedBytes bytes;
+  size_t tiles = 0, largest_matrix = 0, largest_layer = 0;
+  for (const int index : offloaded.matrices) {
+    const WeightSizes::Movable& matrix = gpu_weights_.movable[index];
+    bytes.host += matrix.offloaded_bytes;
+    bytes.vram += matrix.bytes;
+    if (matrix.is_embedding) continue;
+    tiles = std::max(tiles, matrix.bytes);
+    largest_matrix = std::max(largest_matrix, matrix.offloaded_bytes);
+  }
+  for (const int index : offloaded.expert_layers) {
+    const WeightSizes::Layer& layer = gpu_weights_.layers[index];
+    bytes.host += layer.experts.count * layer.offloaded_expert_bytes;
+    bytes.experts += layer.experts.count * layer.expert_bytes;
+    tiles = std::max(tiles, layer.experts.count * layer.expert_bytes);
+    largest_layer = std::max(largest_layer, layer.experts.count * layer.offloaded_expert_bytes);
+  }
+  bytes.vram += bytes.experts;
+  bytes.working = tiles + staging_bytes(largest_matrix, largest_layer);
+  return bytes;
 }
 
 size_t Footprint::working_on(const Placement& placement, int row,
@@ -71,6 +95,7 @@ size_t Footprint::working_on(const Placement& placement, int row,
 
   if (placement.splits_experts()) total += RemoteExperts::bytes(weights.largest_experts(), rows);
   if (!is_gpu(placement.rows[row].device)) return total;
+  total += bytes_of(placement.offloaded).working;
   return total + gpu_scratch(rows) + (row < placement.stages() ? gpu_kv_splits(limits) : 0);
 }
 

@@ -13,12 +13,19 @@ namespace tessera {
 // The activations that one pipeline stage sends to the next.
 size_t crossing_bytes(const ModelShape& shape, int rows);
 
+struct OffloadedBytes {
+  size_t host = 0;
+  size_t vram = 0;     // What the weights would have taken there,
+  size_t experts = 0;  // and of that, the experts.
+  size_t working = 0;  // The VRAM that they pass through.
+};
+
 struct Footprint {
   // `ruler` is only asked for the sizes of activations and workspaces. It and `model` must outlive
   // this.
   Footprint(const ModelShape& model, WeightSizes sizes, WeightSizes on_gpu, Device& ruler);
   Footprint(const ModelShape& model, const WeightSet& set, Device& ruler)
-      : Footprint(model, set.sizes(), set.sizes(true), ruler) {}
+      : Footprint(model, set.sizes(), set.sizes(Layouts::kGpu), ruler) {}
 
   // fit_pool(), with the working memory of the slots and the step that it settles on.
   RunnerLimits fit(const Placement& placement, const RunnerOptions& options,
@@ -27,7 +34,8 @@ struct Footprint {
   // A budget for each device, given the free memory of each row. Rows on one device share a budget.
   std::vector<MemoryBudget> budgets(const Placement& placement, const RunnerLimits& limits,
                                     std::span<const size_t> free) const;
-  size_t weights_on(const Placement& placement, int row) const;
+  size_t weights_on(const Placement& placement, int row) const;  // Without an expert cache.
+  OffloadedBytes bytes_of(const Offloaded& offloaded) const;
 
   const ModelShape& shape;
   WeightSizes weights;

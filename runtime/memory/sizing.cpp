@@ -35,6 +35,9 @@ constexpr int kStepShare = 6;  // The window pages that a step writes.
 constexpr int kCheckpointsPerSlot = 8;
 constexpr int kMinStateCheckpoints = 2;
 
+// As Drafting::row_cost: most of a further row's experts are others, which must come from the host.
+constexpr float kOffloadedExpertsRowCost = 0.6F;
+
 constexpr size_t kMiB = size_t{1} << 20;
 // VRAM for kernels that load on first use and the idle rows' page, and for each decode graph.
 constexpr size_t kKernelBytes = 128 * kMiB;
@@ -69,9 +72,13 @@ RunnerLimits with_pool(RunnerLimits limits, int tokens) {
   return limits;
 }
 
-// The KV cache takes all spare VRAM but a margin, which a desktop may want. Host memory is shared.
-size_t default_pool_bytes(size_t spare, bool gpu) {
-  return gpu ? spare - spare / 16 : std::min(spare / 2, kLargestCpuPool);
+// The KV cache takes all spare VRAM but what a desktop may want, unless that leaves it less than
+// `useful` bytes. The host's memory is shared with much else, also where a GPU draws on it.
+size_t default_pool_bytes(size_t spare, size_t useful, bool gpu, const RunnerOptions& options) {
+  if (!gpu) return std::min(spare / 2, kLargestCpuPool);
+  const size_t share =
+      options.unified_memory ? spare / 4 : spare - std::min(spare, options.spared_vram());
+  return std::max(share, std::min(spare, useful));
 }
 
 CacheBytes cache_bytes_on(const MemoryBudget& device, const ModelShape& shape, CacheTypes types) {
@@ -89,6 +96,10 @@ size_t count_graphs(const RunnerLimits& limits, const ModelShape& shape) {
   return own + (own + 2 * plain) * draft_layers / shape.layer_count();
 }
 
+size_t gpu_headroom(size_t graphs) {
+  return std::max(kMinGpuHeadroom, kKernelBytes + graphs * kGraphBytes);
+}
+
 int max_drafts(const ModelShape& shape, const SpeculationOptions& options) {
   constexpr int kLoggedDrafts = 7;  // With recurrent state, each takes memory in every slot.
   if (!options.lookup && shape.drafter == nullptr) return 0;
@@ -103,10 +114,7 @@ struct Account {
   CacheBytes bytes;
   size_t graphs = 0;
 
-  size_t working() const {
-    const size_t headroom = std::max(kMinGpuHeadroom, kKernelBytes + graphs * kGraphBytes);
-    return memory.working + (memory.gpu ? headroom : 0);
-  }
+  size_t working() const { return memory.working + (memory.gpu ? gpu_headroom(graphs) : 0); }
   size_t free_after(size_t cache) const {
     return memory.free - std::min(memory.free, memory.weights + working() + cache);
   }
@@ -151,8 +159,9 @@ class Sizing {
     if (options_.pool_tokens > 0) return limits_;
     size_t pages = limits_.pages;
     for (const Account& own : accounts_) {
-      const size_t spare =
-          default_pool_bytes(own.free_after(own.retained(limits_)), own.memory.gpu);
+      const size_t spare = default_pool_bytes(own.free_after(own.retained(limits_)),
+                                              pages_for(options_.fit_tokens) * own.bytes.page,
+                                              own.memory.gpu, options_);
       if (own.bytes.page > 0) pages = std::min(pages, spare / own.bytes.page);
     }
     return with_pool(limits_, std::max(static_cast<int>(pages), least_pages_) * kPageTokens);
@@ -284,6 +293,8 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
   const auto on_gpu = [](const Placement::Row& row) { return is_gpu(row.device); };
   RunnerLimits limits = wanted_limits(shape, options, std::ranges::all_of(placement.rows, on_gpu));
   limits.depth = placement.stages() + 1;
+  if (!placement.offloaded.expert_layers.empty())
+    limits.drafting.row_cost = kOffloadedExpertsRowCost;
   std::set<std::string> gpus;
   limits.concurrent_steps = 0;
   for (const Placement::Row& row : std::span(placement.rows).first(placement.stages()))
@@ -300,6 +311,11 @@ RunnerLimits fit_pool(RunnerLimits wanted, const ModelShape& shape, const Runner
   const Sizing sizing(wanted, shape, options, memory);
   if (std::ranges::max(sizing.missing()) > 0) throw std::runtime_error(sizing.shortage());
   return sizing.limits();
+}
+
+size_t spare_vram(size_t free, const RunnerLimits& limits, const ModelShape& shape,
+                  const RunnerOptions& options) {
+  return free - std::min(free, gpu_headroom(count_graphs(limits, shape)) + options.spared_vram());
 }
 
 std::vector<size_t> missing_bytes(const RunnerLimits& wanted, const ModelShape& shape,

@@ -52,6 +52,10 @@ struct MemoryBudget {
 RunnerLimits fit_pool(RunnerLimits wanted, const ModelShape& shape, const RunnerOptions& options,
                       const std::vector<MemoryBudget>& memory);
 
+// What may still be taken of a GPU's `free` memory once all else is allocated.
+size_t spare_vram(size_t free, const RunnerLimits& limits, const ModelShape& shape,
+                  const RunnerOptions& options);
+
 // What each device lacks for fit_pool() to succeed, and the message with which it would fail.
 std::vector<size_t> missing_bytes(const RunnerLimits& wanted, const ModelShape& shape,
                                   const RunnerOptions& options,

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <iterator>
 #include <stdexcept>
 #include <utility>
 
@@ -17,6 +18,8 @@ DevicePool::DevicePool(std::vector<std::unique_ptr<Device>> open, RunnerOptions 
   for (const auto& device : open_)
     options_.device += (options_.device.empty() ? "" : ",") + device->info().name;
   names_ = options_.device.empty() ? source_.names() : split_list(options_.device);
+  std::ranges::copy_if(names_, std::back_inserter(gpus_),
+                       [](const auto& name) { return is_gpu(name); });
 }
 
 Device& DevicePool::first() {
@@ -58,12 +61,17 @@ std::unique_ptr<Device> DevicePool::open(const std::string& name) const {
   const int threads = options_.threads == 0 && cpus > 1 ? std::max(cpu::Host().cores() / cpus, 1)
                                                         : options_.threads;
   return source_.open(name,
-                      {.kernels = for_another ? "auto" : options_.kernels, .threads = threads});
+                      {.kernels = for_another ? "auto" : options_.kernels,
+                       .threads = threads,
+                       .cap = options_.cap_of(std::ranges::find(gpus_, name) - gpus_.begin())});
 }
 
 // A device that nobody named, such as a desktop's small GPU, may well be unusable.
 size_t DevicePool::free_memory(const std::string& name) {
   if (const auto known = free_.find(name); known != free_.end()) return known->second;
+  // Offloaded weights ask for the host's memory, and need no device for it.
+  if (!is_gpu(name) && std::ranges::count(names_, name) == 0)
+    return free_[name] = cpu::Host().free_memory();
   try {
     return free_[name] = find(name)->free_memory();
   } catch (const std::runtime_error& error) {

@@ -41,6 +41,7 @@ class DevicePool {
   Source source_;
   RunnerOptions options_;
   std::vector<std::string> names_;  // Those that are named, or else all.
+  std::vector<std::string> gpus_;   // Of those, also the ones that first() skips.
   std::vector<std::unique_ptr<Device>> open_;
   std::map<std::string, size_t> free_;
 };

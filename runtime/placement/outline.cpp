@@ -38,9 +38,9 @@ Outline outline_exactly(const ModelFiles& files, const RunnerOptions& options, D
 }
 
 bool spills(const Outline& outline) {
-  const auto on_gpu = [](const Placement::Row& row) { return is_gpu(row.device); };
-  return std::ranges::any_of(outline.placement.rows, on_gpu) &&
-         !std::ranges::all_of(outline.placement.rows, on_gpu);
+  const Placement& placement = outline.placement;
+  return std::ranges::any_of(placement.rows, [](const auto& row) { return is_gpu(row.device); }) &&
+         !placement.is_all_in_vram();
 }
 
 // The same options with one drafter fewer, unless the user has asked for those that are left.

@@ -11,6 +11,7 @@
 #include <tuple>
 #include <utility>
 
+#include "runtime/placement/offload_plan.h"
 #include "weights/file.h"
 
 namespace tessera {
@@ -19,8 +20,7 @@ namespace {
 constexpr double kLikeSpeeds = 1.15;    // Within this, a difference is not worth an uneven split.
 constexpr double kUnequalSpeeds = 1.5;  // Past this, the slower device is best left only experts.
 
-// A split leaves memory for these if it can: a useful KV cache, and a margin for other programs.
-constexpr int kAmplePoolTokens = 16384;
+// If it can, a split leaves this share of its weights' size to other programs.
 constexpr size_t kMarginShare = 16;
 
 using Names = std::vector<std::string>;
@@ -43,25 +43,51 @@ class Planner {
         layers_(model.shape.layer_count()),
         has_experts_(model.weights.largest_experts().count > 0) {}
 
+  // GPUs alone come first, then one GPU with offloaded weights, and last the CPU as a device.
   Placement plan() {
-    for (const Names& names : candidates()) {
-      if (names.size() == 1 && fits(whole_on(names[0]), false)) return whole_on(names[0]);
-      if (names.size() == 1) continue;
-      if (names.size() > 2) {
-        if (const std::optional<Placement> found = pipeline_over(names)) return *found;
-        continue;
+    const std::vector<Names> lists = candidates();
+    if (may_offload()) {
+      for (const Names& names : lists) {
+        if (!is_gpu(names.back())) continue;
+        if (names.size() == 1 && !fits_with_ease(model_, options_, machine_, names[0])) continue;
+        if (const std::optional<Placement> found = plan_over(names)) return *found;
       }
-      const std::vector<Splits> kinds = splits_over(names);
-      for (const bool with_margin : {true, false})
-        for (const Splits& splits : kinds)
-          if (const std::optional<Placement> found = search(splits, with_margin)) return *found;
+      if (const auto found = plan_offload(model_, options_, machine_, lists.front().front()))
+        return *found;
     }
+    for (const Names& names : lists)
+      if (const std::optional<Placement> found = plan_over(names)) return *found;
     refuse_model();
   }
 
  private:
+  std::optional<Placement> plan_over(const Names& names) {
+    if (names.size() == 1)
+      return fits(whole_on(names[0]), false) ? std::optional(whole_on(names[0])) : std::nullopt;
+    if (names.size() > 2) return pipeline_over(names);
+    const std::vector<Splits> kinds = splits_over(names);
+    for (const bool with_margin : {true, false})
+      for (const Splits& splits : kinds)
+        if (std::optional<Placement> found = search(splits, with_margin)) return found;
+    return std::nullopt;
+  }
+
+  // Whoever names several devices, or a way to split, wants each device to compute its part.
+  bool may_offload() const {
+    const Names named = split_list(options_.device);
+    const bool chooses =
+        !options_.gpu_layers && options_.fit && options_.split != SplitMode::kExpert;
+    return named.size() <= 1 && is_gpu(named.empty() ? machine_.devices.front() : named.front()) &&
+           !has_shares() && options_.gpu_layers != 0 &&
+           (chooses || layers_on_cpu() || experts_on_cpu());
+  }
+
   bool layers_on_cpu() const { return options_.gpu_layers && *options_.gpu_layers < layers_; }
-  bool experts_on_cpu() const { return options_.cpu_expert_layers > 0 && has_experts_; }
+  bool experts_on_cpu() const {
+    return std::ranges::any_of(std::views::iota(0, layers_), [&](int layer) {
+      return options_.experts_on_host(layer) && model_.weights.layers[layer].experts.count > 0;
+    });
+  }
   bool has_shares() const {
     return std::ranges::any_of(options_.shares | std::views::drop(1),
                                [](double share) { return share > 0; });
@@ -83,7 +109,7 @@ class Planner {
       return {only_cpu ? Names{"cpu"} : Names{first, "cpu"}};
     }
     // Whoever asks for every layer on a GPU, or for shares, does not want the CPU unasked.
-    if ((options_.gpu_layers || (!named && has_shares())) && names.size() > 1 &&
+    if ((options_.gpu_layers || !options_.fit || (!named && has_shares())) && names.size() > 1 &&
         !is_gpu(names.back()) && !(named && options_.split == SplitMode::kExpert))
       names.pop_back();
     if (options_.split == SplitMode::kNone || (!options_.shares.empty() && !has_shares()))
@@ -126,16 +152,17 @@ class Planner {
     forbid(mode == SplitMode::kExpert && !has_experts_,
            "-sm expert needs a model with experts; use -sm layer");
     forbid(layers_on_cpu() && options_.gpu_layers > 0 &&
-               (experts_on_cpu() || mode == SplitMode::kExpert),
-           "-ngl splits the layers, so it cannot go with --n-cpu-moe or -sm expert");
+               (mode == SplitMode::kExpert || (experts_on_cpu() && !may_offload())),
+           "-ngl then splits the layers, so it cannot go with -sm expert, nor with --n-cpu-moe if "
+           "--device names the CPU");
     forbid(has_shares() && (layers_on_cpu() || experts_on_cpu()),
            "-ts cannot go with -ngl N or --n-cpu-moe, which give the shares themselves");
   }
 
   // The kinds of split to try, in order.
   std::vector<Splits> splits_over(Names names) const {
-    if (experts_on_cpu()) return {cpu_experts(names)};
     if (layers_on_cpu()) return {by_layers(names, 0)};
+    if (experts_on_cpu()) return {cpu_experts(names)};
     const double first_share = has_shares() ? given_share() : share_by_speed(names);
     if (options_.split == SplitMode::kExpert) return {by_experts(names, first_share)};
     if (options_.split == SplitMode::kLayer || has_shares() || !has_experts_)
@@ -302,7 +329,7 @@ class Planner {
 
   Splits cpu_experts(const Names& names) const {
     std::vector<RankedExpert> remote = ranked_experts();
-    std::erase_if(remote, [&](const auto& e) { return e.layer >= options_.cpu_expert_layers; });
+    std::erase_if(remote, [&](const auto& e) { return !options_.experts_on_host(e.layer); });
     return {1, 0, [this, names, remote](int) { return with_remote(names, remote); }};
   }
 
@@ -361,7 +388,7 @@ class Planner {
     if (layers_on_cpu() || experts_on_cpu() || has_shares())
       message += "; or leave out -ts, -ngl and --n-cpu-moe, and let tessera choose the shares";
     else if (std::ranges::all_of(memory, &MemoryBudget::gpu))
-      message += "; or leave out --device, -sm and -ngl, and let the CPU take a part";
+      message += "; or leave out --device, -sm, -ngl and --fit off, and let the CPU take a part";
     throw std::runtime_error(message);
   }
 
@@ -401,6 +428,7 @@ std::vector<std::string> describe_placement(const Footprint& model, const Placem
     lines.push_back(fmt::format("{} has {}: {} of weights", device, fmt::join(parts, " and "),
                                 format_bytes(model.weights_on(placement, row))));
   }
+  if (!placement.offloaded.empty()) lines.push_back(describe_offloaded(model, placement.offloaded));
   return lines;
 }
 

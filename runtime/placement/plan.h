@@ -28,6 +28,9 @@ struct Machine {
 // The rough ratio of a GPU's memory bandwidth to a desktop CPU's.
 inline constexpr double kGpuOverCpu = 16;
 
+// A model that is split or offloaded keeps VRAM for so long a KV cache, if it can.
+inline constexpr int kAmplePoolTokens = 16384;
+
 // [layer][expert]: how often it was chosen. A layer may have no counts.
 using RoutingCounts = std::vector<std::vector<float>>;
 

@@ -79,9 +79,45 @@ def test_inspect_shows_the_placement(run, synth_model):
 
     assert devices("--gpu-memory", "24,16") == ["gpu:0"]
     assert devices("--gpu-memory", "24,16", "-ts", "1,1") == ["gpu:0", "gpu:1"]
-    assert devices("--gpu-memory", "24", "-ngl", "1") == ["gpu:0", "cpu"]
+    assert devices("--gpu-memory", "24", "-ngl", "1") == ["gpu:0", "host"]
     refused = inspect("--gpu-memory", "0.1", "--host-memory", "0")
     assert refused.returncode == 1 and "is missing" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("rules", "layers"),
+    [
+        ("exps=CPU", None),
+        (".ffn_.*_exps.=CPU", None),
+        (r"blk\.[01]\.ffn_(up|down)_exps\.weight=cpu", 2),
+        (r"blk\.[1-9]\.=CUDA0,exps=CPU", 1),
+    ],
+)
+def test_override_tensor_offloads_the_experts_that_it_matches(rules, layers, run, synth_model):
+    def placement(*flags):
+        model = synth_model("tiny-qwen3moe")
+        result = run("inspect", "-m", model, "--json", "--gpu-memory", 24, *flags)
+        return json.loads(result.stdout)["placement"]
+
+    assert "the experts of" in placement("-ot", rules)[1]
+    assert placement("-ot", rules) == placement(*(("-ncmoe", layers) if layers else ("-cmoe",)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-ot exps", "PATTERN=DEVICE"),
+        ("-ot (exps=CPU", "no valid pattern"),
+        ("-ot attn_q=CPU", "matches no experts"),
+        ("-ot exps=CUDA1", "-ts"),
+        ("--gpu-memory 11GB", "GiB, such as 11"),
+        ("--gpu-memory-utilization 90", "--gpu-memory-utilization"),
+        ("--fit-target -1", "MiB"),
+    ],
+)
+def test_a_mistaken_offload_flag_names_the_cause(flags, cause, run, synth_model):
+    result = run("bench", "-m", synth_model("tiny-llama"), *flags.split())
+    assert result.returncode == 2 and cause in result.stderr
 
 
 def test_bench_shows_each_stage_of_each_step(run, synth_model, device_pair):

@@ -5,6 +5,8 @@
 #include <array>
 #include <map>
 #include <optional>
+#include <set>
+#include <utility>
 
 #include "tests/weights/scratch.h"
 
@@ -28,6 +30,19 @@ struct Scene {
     const WeightSizes::Layer dense{kGiB, kGiB};
     const WeightSizes::Layer sparse{kGiB / 9, kGiB / 9, {kExperts, 2, 64, 64}, kGiB / 9};
     sizes.layers.assign(kLayers, experts ? sparse : dense);
+  }
+
+  // An embedding of 1 GiB, and of each dense layer a matrix of a half and one of a quarter.
+  void make_offloadable() {
+    sizes.layers.front().bytes += kGiB;
+    sizes.movable = {{0, kGiB, kGiB, true}};
+    for (int index = 0; index < kLayers; ++index) {
+      WeightSizes::Layer& layer = sizes.layers[index];
+      layer.offloaded_expert_bytes = layer.expert_bytes;
+      for (const size_t bytes : {kGiB / 4, kGiB / 2})
+        if (layer.experts.count == 0) sizes.movable.push_back({index, bytes, bytes});
+    }
+    devices.erase("b");
   }
 
   Placement plan(const RunnerOptions& options = {}) const {
@@ -168,6 +183,68 @@ TEST_CASE("plan: no cut separates a layer from the KV cache that it reads") {
     scene.shape.layers[layer].reads_layer = layer % 2 == 0 ? 22 : 23;
   CHECK(scene.outline({.shares = {3, 1}}) == "a=22 b=18 0");
   CHECK(scene.outline({.gpu_layers = 30}) == "a=22 cpu=18 0");
+}
+
+TEST_CASE("plan: a dense model offloads its embedding, and then its largest matrices evenly") {
+  Scene scene;
+  scene.make_offloadable();
+  const RunnerOptions sized{.pool_tokens = 4096};
+  CHECK(scene.plan(sized).offloaded.empty());
+
+  scene.devices["a"].gibibytes = 42;  // All would fit, but not with a GiB for the desktop.
+  CHECK(scene.plan(sized).offloaded.matrices == std::set{0});
+  CHECK(scene.plan({.gpu_layers = 99}).offloaded.empty());
+  CHECK(scene.plan({.fit_target_mib = 0}).offloaded.empty());
+  CHECK(scene.plan({.gpu_memory = {42 * kGiB}}).offloaded.empty());
+
+  scene.devices["a"].gibibytes = 34;
+  const Offloaded offloaded = scene.plan(sized).offloaded;
+  CHECK(scene.outline(sized) == "a=40 0");
+  CHECK(offloaded.matrices.size() == 1 + 19);  // With 2 GiB to pass through.
+  int last_layer = 0;
+  for (const int index : offloaded.matrices) {
+    const WeightSizes::Movable& matrix = scene.sizes.movable[index];
+    CHECK(matrix.bytes >= kGiB / 2);
+    CHECK(matrix.layer - std::exchange(last_layer, matrix.layer) <= 3);
+  }
+  CHECK(scene.plan().offloaded.matrices.size() > offloaded.matrices.size());
+  CHECK(scene.plan({.device = "a"}).offloaded.matrices == scene.plan().offloaded.matrices);
+  CHECK(scene.refusal({.fit = false}) == Contains("does not fit on a:"));
+  CHECK(scene.plan({.device = "a,cpu"}).offloaded.empty());
+
+  scene.devices["a"].gibibytes = 8;  // Too little for what cannot be offloaded.
+  CHECK(scene.plan().rows.back().device == "cpu");
+}
+
+TEST_CASE("plan: an MoE offloads its experts, and caches them in the VRAM that is left") {
+  Scene scene(true);
+  scene.make_offloadable();
+  const RunnerOptions sized{.pool_tokens = 4096};
+  const auto gibibytes = [](size_t bytes) { return static_cast<double>(bytes) / kGiB; };
+  scene.devices["a"].gibibytes = 16;
+  CHECK(scene.plan(sized).offloaded.expert_layers.size() == kLayers);
+  // Less the desktop's GiB, the other weights, two layers of experts and the headroom.
+  CHECK(gibibytes(scene.plan(sized).offloaded.expert_cache) ==
+        doctest::Approx(16 - 1 - 40 / 9.0 - 16 / 9.0 - 0.3).epsilon(0.02));
+
+  scene.devices["cpu"].gibibytes = 30;
+  CHECK(scene.plan(sized).offloaded.expert_layers.size() == 31);
+  scene.devices = {{"a", {40, 9}}, {"cpu", {64, 1}}};
+  CHECK(scene.plan(sized).offloaded.expert_layers.size() == 16);
+}
+
+TEST_CASE("plan: -ngl, --n-cpu-moe and -ot name what is offloaded, and combine") {
+  Scene sparse(true);
+  sparse.make_offloadable();
+  const RunnerOptions all{.gpu_layers = 38, .cpu_expert_layers = 2, .overridden_experts = {7}};
+  CHECK(sparse.outline(all) == "a=40 0");
+  CHECK(sparse.plan(all).offloaded.expert_layers == std::set{0, 1, 7, 38, 39});
+  CHECK(sparse.outline({.device = "a,cpu", .overridden_experts = {7}}) == "a=40 cpu=0 8");
+
+  Scene dense;
+  dense.make_offloadable();
+  CHECK(dense.plan({.gpu_layers = 39}).offloaded.matrices == std::set{0, 79, 80});
+  CHECK(dense.outline({.gpu_layers = 0}) == "cpu=40 0");
 }
 
 TEST_CASE("plan: if nothing fits, it says how much is missing and what would help") {

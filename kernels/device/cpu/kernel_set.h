@@ -122,6 +122,7 @@ class KernelSet {
   virtual ~KernelSet() = default;
 
   virtual std::string instructions() const = 0;  // "AVX2"
+  virtual int lanes() const = 0;                 // Floats in a vector.
 
   virtual std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, Form form) = 0;
   virtual void reserve(int rows) = 0;

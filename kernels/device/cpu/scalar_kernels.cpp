@@ -48,6 +48,7 @@ class ScalarKernels final : public KernelSet {
   explicit ScalarKernels(Context& context) : context_(context) {}
 
   std::string instructions() const override { return "scalar"; }
+  int lanes() const override { return 1; }
 
   std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, Form form) override {
     return std::make_unique<FileMatrix>(parts, form);

@@ -25,6 +25,8 @@ class SimdKernels final : public KernelSet {
     return HWY_TARGET == HWY_AVX3_DL ? "AVX-512" : hwy::TargetName(HWY_TARGET);
   }
 
+  int lanes() const override { return kLanes; }
+
   std::unique_ptr<CpuMatrix> load(std::span<const HostMatrix> parts, Form form) override {
     widest_ = std::max(widest_, form.blocks * parts.front().cols);
     return std::make_unique<PackedMatrix>(parts, form, kLanes, context_);

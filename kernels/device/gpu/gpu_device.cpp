@@ -13,7 +13,7 @@
 #include "kernels/device/host.h"
 #include "kernels/moe/gpu/moe.h"
 #include "kernels/norm/gpu/rowwise.h"
-#include "kernels/offload/offload.h"
+#include "kernels/offload/gpu/gpu_offload.h"
 
 namespace tessera::gpu {
 namespace {
@@ -130,7 +130,9 @@ std::unique_ptr<CopyStream> GpuDevice::open_copy_stream() {
   return copy_stream_on(index_);
 }
 
-std::unique_ptr<Offload> GpuDevice::open_offload(const OffloadOptions& /*options*/) { return {}; }
+std::unique_ptr<Offload> GpuDevice::open_offload(const OffloadOptions& options) {
+  return offload_for(*this, options);
+}
 
 std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limits) {
   return std::make_unique<GpuBatch>(*this, shape, limits);

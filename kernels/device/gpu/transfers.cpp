@@ -41,7 +41,7 @@ double GpuEvent::seconds_since(const Event& earlier) const {
 Buffer allocate_pinned(size_t bytes) {
   void* memory = nullptr;
 #ifdef TESSERA_HIP
-  check(hipHostMalloc(&memory, bytes, hipHostMallocDefault), "allocating pinned memory");
+  check(hipHostMalloc(&memory, bytes, hipHostMallocCoherent), "allocating pinned memory");
   return {memory, [](void* pinned) { static_cast<void>(hipHostFree(pinned)); }};
 #else
   check(cudaMallocHost(&memory, bytes), "allocating pinned memory");

@@ -26,7 +26,6 @@ class PackedMatrix final : public CpuMatrix {
   void read_row(int row, float* out) const override;
 
   std::span<const Strip> strips() const { return strips_; }
-  int lanes() const { return lanes_; }
   bool has_quantised() const { return has_quantised_; }
 
  private:

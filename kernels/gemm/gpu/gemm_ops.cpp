@@ -3,20 +3,10 @@
 #include <utility>
 
 #include "kernels/device/gpu/gpu_device.h"
+#include "kernels/gemm/gpu/outputs.h"
 
 namespace tessera::gpu {
 namespace {
-
-Output plain_output(Tensor out, Write write) {
-  return {write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore, out.data, out.cols};
-}
-
-Output gated_output(const Matrix& w, Activations out) {
-  return {.mode = Output::Mode::kGated,
-          .gated = HalfRows::of(out),
-          .gain = own(w).gain(),
-          .activation = own(w).activation()};
-}
 
 struct MatrixOrder {
   explicit MatrixOrder(GpuDevice& /*device*/) {}
@@ -41,7 +31,7 @@ void multiply(GpuDevice& device, Activations x, const Matrix& w, const Output& o
 
 void multiply_gated(GpuDevice& device, Activations x, const Matrix& w, Activations out,
                     const Normed& source = {}) {
-  const Output gated = gated_output(w, out);
+  const Output gated = gated_output(own(w), out);
   if (own(w).kind() == GpuMatrix::Kind::kInterleaved) return multiply(device, x, w, gated, source);
   const Tensor both{device.gate_then_up(), x.rows, 2 * w.rows()};
   multiply(device, x, w, plain_output(both, Write::kStore), source);

@@ -3,6 +3,7 @@
 #include "kernels/moe/gpu/moe.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "kernels/moe/expert_subset.h"
@@ -14,27 +15,6 @@ namespace {
 
 // Up to this many pairs for each expert, small expert tiles are faster than large ones.
 constexpr int kSmallTileLoad = 48;
-
-struct GpuExperts final : Experts {
-  using Experts::Experts;
-
-  size_t bytes() const override {
-    size_t total = static_cast<size_t>(down.strips()) * down.strip_bytes;
-    for (const Segment& part : gate_up)
-      total += static_cast<size_t>(part.strips()) * part.strip_bytes;
-    return total * held;
-  }
-  bool interleaved() const { return gate_up.size() == 1; }
-
-  int held = 0;
-  // Unless all are held: each expert's index among those that are, or else kMaxExperts.
-  Buffer numbering;
-  std::vector<Segment> gate_up;  // As in a gated GpuMatrix.
-  Segment down;
-  float gain = 0;
-  Activation activation;
-  std::vector<Buffer> storage;
-};
 
 template <class T>
 T* as(const Buffer& buffer) {
@@ -108,9 +88,13 @@ class GpuMoe {
   }
 
   void run(const MoeOp& op) {
-    const auto& [for_router, router, x, experts, out, write] = op;
-    const Routes routes{as<int32_t>(chosen_), as<float>(weights_), out.rows, experts.shape().top_k};
-    run_experts(x.workspace, experts, score(for_router, router, routes, x), out, write);
+    run_experts(op.x.workspace, op.experts, score(op), op.out, op.write);
+  }
+
+  Routes route(const MoeOp& op) {
+    const Routing routing = score(op);
+    choose_experts(device_.stream(), routing);
+    return routing.routes;
   }
 
  private:
@@ -124,7 +108,7 @@ class GpuMoe {
     std::vector<int32_t> numbers(experts.size());
     int32_t next = 0;
     for (size_t i = 0; i < experts.size(); ++i)
-      numbers[i] = is_held(experts[i]) ? next++ : kMaxExperts;
+      numbers[i] = is_held(experts[i]) ? next++ : kNoExpert;
     Buffer loaded = device_.allocate(sizeof(int32_t) * numbers.size());
     device_.upload(loaded.get(), numbers.data(), sizeof(int32_t) * numbers.size());
     return loaded;
@@ -161,6 +145,12 @@ class GpuMoe {
       if (for_experts.workspace.data != x.workspace.data) ready(for_experts);
     }
     return {routes, logits.data, logits.cols, router};
+  }
+
+  Routing score(const MoeOp& op) {
+    const Routes routes{as<int32_t>(chosen_), as<float>(weights_), op.out.rows,
+                        op.experts.shape().top_k};
+    return score(op.for_router, op.router, routes, op.x);
   }
 
   void run_experts(Activations x, const Experts& experts, const Routing& routing, Tensor out,
@@ -260,6 +250,30 @@ class GpuMoe {
 };
 
 }  // namespace
+
+size_t GpuExperts::expert_bytes() const {
+  size_t total = 0;
+  for (const Segment& segment : segments()) total += segment.bytes();
+  return total;
+}
+
+std::vector<Segment> GpuExperts::segments() const {
+  std::vector<Segment> all = gate_up;
+  all.push_back(down);
+  return all;
+}
+
+std::unique_ptr<GpuExperts> GpuExperts::relocated(uint8_t* to, int count) const {
+  auto moved = std::make_unique<GpuExperts>(*this);
+  moved->held = count;
+  moved->storage.clear();
+  for (Segment& segment : moved->gate_up)
+    segment.data = std::exchange(to, to + count * segment.bytes());
+  moved->down.data = to;
+  return moved;
+}
+
+Routes route_moe(GpuDevice& device, const MoeOp& op) { return device.state<GpuMoe>().route(op); }
 
 std::unique_ptr<Experts> load_experts(GpuDevice& device, std::span<const HostExpert> experts,
                                       int top_k, Activation activation) {

@@ -1,8 +1,11 @@
-// Into and out of the tile layout: repacking a file's rows, and reading rows back.
+// Into and out of the tile layout: repacking a file's rows or the CPU's, and reading rows back.
 #include <algorithm>
 #include <cstdlib>
+#include <type_traits>
 
+#include "kernels/quant/gpu/repack_packed.h"
 #include "kernels/quant/gpu/tiles.cuh"
+#include "kernels/quant/packed_layout.h"
 
 namespace tessera::gpu {
 namespace {
@@ -65,15 +68,42 @@ GPU_INLINE Tile quantised_tile(const Group* groups, TensorType type, int zero) {
   return tile;
 }
 
-// Both kernels have one warp for each tile. Here, each lane first reads one of the tile's groups.
+// Every repacking kernel has a warp for each tile.
+struct TilePlace {
+  int strip = blockIdx.x;
+  int index = blockIdx.y * kWarps + warp_id();
+
+  // Each lane first reads one of a quantised tile's groups.
+  GPU_INLINE int group_row() const { return strip * kTileRows + lane_id() / 2; }
+  GPU_INLINE int group() const { return 2 * index + lane_id() % 2; }
+};
+
+// A lane's share of a tile of value(row, col), with zeros past `rows` and `cols`.
+template <class Value>
+GPU_INLINE HalfTile half_tile(TilePlace place, int rows, int cols, Value value) {
+  HalfTile tile{};
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int row = place.strip * kTileRows + lane_id() / 4 * 2 + side;
+    if (row >= rows) break;
+#pragma unroll
+    for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
+      const int col = place.index * kTileCols + 8 * pair + quad_column(lane_id(), 0);
+      if (col >= cols) break;
+      tile.steps[pair / 2].at[pair % 2 * 2 + side] =
+          pack_halves(value(row, col), value(row, col + 1));
+    }
+  }
+  return tile;
+}
+
 __global__ void repack_groups_kernel(FileRows from, Segment to, Repacking job) {
   __shared__ Group groups[kWarps][kWarp];
   await_inputs();
-  const int index = blockIdx.y * kWarps + warp_id();
-  const int row = blockIdx.x * kTileRows + lane_id() / 2;
-  const int group = 2 * index + lane_id() % 2;
-  groups[warp_id()][lane_id()] = row < from.count && group * kGroupSize < from.cols
-                                     ? unpack_group(from.type, row_of(from, row), group)
+  const TilePlace place;
+  const int index = place.index, row = place.group_row();
+  groups[warp_id()][lane_id()] = row < from.count && place.group() * kGroupSize < from.cols
+                                     ? unpack_group(from.type, row_of(from, row), place.group())
                                      : Group{};
   __syncthreads();
   if (index >= to.col_tiles) return;
@@ -93,28 +123,87 @@ __global__ void repack_groups_kernel(FileRows from, Segment to, Repacking job) {
 
 __global__ void repack_floats_kernel(FileRows from, Segment to, Repacking job) {
   await_inputs();
-  const int index = blockIdx.y * kWarps + warp_id();
-  if (index >= to.col_tiles) return;
-  HalfTile tile{};
-  float bounds[2] = {};
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    const int row = blockIdx.x * kTileRows + lane_id() / 4 * 2 + side;
-    if (row >= from.count) break;
-    const uint8_t* values = row_of(from, row);
-#pragma unroll
-    for (int pair = 0; pair < 2 * kTileSteps; ++pair) {
-      const int col = index * kTileCols + 8 * pair + quad_column(lane_id(), 0);
-      if (col >= from.cols) break;
-      const float first = float_at(from.type, values, col);
-      const float second = float_at(from.type, values, col + 1);
-      tile.steps[pair / 2].at[pair % 2 * 2 + side] = pack_halves(first, second);
-      bounds[side] = fmaxf(bounds[side], fmaxf(bound_of(first), bound_of(second)));
-    }
+  const TilePlace place;
+  if (place.index >= to.col_tiles) return;
+  float even = 0, odd = 0;
+  const HalfTile tile = half_tile(place, from.count, from.cols, [&](int row, int col) {
+    const float value = float_at(from.type, row_of(from, row), col);
+    even = fmaxf(even, row % 2 == 0 ? bound_of(value) : 0);
+    odd = fmaxf(odd, row % 2 == 0 ? 0 : bound_of(value));
+    return value;
+  });
+  raise_bound(&job.bounds->even, even);
+  raise_bound(&job.bounds->odd, odd);
+  tile.write(to, to.strip(job.first_strip + place.strip), place.index, lane_id());
+}
+
+struct PackedJob {
+  PackedPart part;
+  int panel_rows;
+  int zero;  // Levels::zero
+  Blocks from;
+  BlockCount count;
+  Blocks to;  // From the part's first strip on.
+
+  GPU_INLINE cpu::Place place_of(int block, unsigned row) const {
+    const bool alternates = part.odd_offset != 0;
+    const size_t offset = alternates && row % 2 == 1 ? part.odd_offset : part.offset;
+    return cpu::place_of(from.at(block) + offset, part.row_bytes, panel_rows,
+                         alternates ? row / 2 : row);
   }
-  raise_bound(&job.bounds->even, bounds[0]);
-  raise_bound(&job.bounds->odd, bounds[1]);
-  tile.write(to, to.strip(job.first_strip + blockIdx.x), index, lane_id());
+};
+
+template <size_t kIndex = 0>
+GPU_INLINE void read_packed_group(TensorType type, cpu::Place place, int index, Group& to) {
+  if constexpr (kIndex < std::extent_v<decltype(kTensorTypes)>) {
+    constexpr TensorType kType = kTensorTypes[kIndex].type;
+    if constexpr (is_quantised(kType)) {
+      if (type == kType) {
+        to = cpu::read_group<kType>(place, index);
+        return;
+      }
+    }
+    read_packed_group<kIndex + 1>(type, place, index, to);
+  }
+}
+
+// In both kernels for packed rows, the grid's layers take the blocks in turn.
+__global__ void __launch_bounds__(kWarps* kWarp)
+    repack_packed_groups_kernel(PackedJob job, Segment to) {
+  __shared__ Group groups[kWarps][kWarp];
+  begin_kernel();
+  const TilePlace place;
+  const PackedPart& part = job.part;
+  Group& own = groups[warp_id()][lane_id()];
+  const bool exists = place.group_row() < part.rows && place.group() * kGroupSize < part.cols;
+  if (!exists) own = {};
+  for (int block = blockIdx.z, end = job.count.get(); block < end; block += gridDim.z) {
+    if (exists)
+      read_packed_group(part.type, job.place_of(block, place.group_row()), place.group(), own);
+    __syncthreads();
+    uint8_t* strip = job.to.at(block) + static_cast<size_t>(place.strip) * to.strip_bytes;
+    with_tile(to.layout, [&](auto tag) {
+      using Tile = typename decltype(tag)::Type;
+      if constexpr (Tile::kQuantised)
+        if (place.index < to.col_tiles)
+          quantised_tile<Tile>(groups[warp_id()], part.type, job.zero)
+              .write(to, strip, place.index, lane_id());
+    });
+    __syncthreads();
+  }
+}
+
+__global__ void repack_packed_floats_kernel(PackedJob job, Segment to) {
+  begin_kernel();
+  const TilePlace place;
+  if (place.index >= to.col_tiles) return;
+  for (int block = blockIdx.z, end = job.count.get(); block < end; block += gridDim.z)
+    half_tile(place, job.part.rows, job.part.cols,
+              [&](int row, int col) {
+                return cpu::read_float(job.part.type, job.place_of(block, row), col);
+              })
+        .write(to, job.to.at(block) + static_cast<size_t>(place.strip) * to.strip_bytes,
+               place.index, lane_id());
 }
 
 // Calls visit(column, two weights) for one row, spread over the block's threads.
@@ -213,6 +302,23 @@ void repack(Stream& stream, const FileRows& from, const Segment& to, int first_s
   stream.launch(
       is_quantised(from.type) ? repack_groups_kernel : repack_floats_kernel, grid, from, to,
       Repacking{first_strip, levels.zero, max_level(levels), has_codebook ? 8 : 1, bounds});
+}
+
+void repack(Stream& stream, const PackedPart& part, Blocks from, BlockCount count,
+            const Segment& to, const int32_t* targets) {
+  constexpr int kMaxLayers = 8;  // Of the grid. With an unknown count, most would find no work.
+  const bool quantised = is_quantised(part.type);
+  const int layers = count.actual != nullptr ? 1 : std::min(count.most, kMaxLayers);
+  stream.note("offload/repack");
+  stream.launch(quantised ? repack_packed_groups_kernel : repack_packed_floats_kernel,
+                {dim3(part.strips, ceil_div(to.col_tiles, kWarps), layers), kWarps * kWarp},
+                PackedJob{part,
+                          cpu::panel_rows(quantised, part.lanes),
+                          levels_of(part.type).zero,
+                          from,
+                          count,
+                          {to.strip(part.first_strip), to.bytes(), targets}},
+                to);
 }
 
 void row_l2_norms(Stream& stream, const Segment& segment, float* l2_norms) {
