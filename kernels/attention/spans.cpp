@@ -28,6 +28,9 @@ void check_spans(std::span<const BatchSpan> spans, HeadShape shape, BatchLimits 
       throw std::runtime_error("a span has too few pages");
     if (span.slot >= limits.spans) throw std::runtime_error("a span's slot is not in its batch");
     check_drafts(span, phase);
+    if (span.last_key && (phase != Phase::kDecode || *span.last_key < -span.position ||
+                          *span.last_key >= span.tokens))
+      throw std::runtime_error("a span's last key is out of range, or it is not decoded");
   }
   if (rows > limits.rows || std::ssize(spans) > limits.spans)
     throw std::runtime_error("a step is larger than its batch");

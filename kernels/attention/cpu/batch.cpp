@@ -47,7 +47,8 @@ TileCounts CpuBatch::assign(std::span<const BatchSpan> spans) {
     for (int token = 0; token < span.tokens; ++token) {
       rows_.push_back({span.row + token, span.position + token, 1, shape_.window, &span});
       if (token % tile_tokens == 0)
-        tiles_.emplace_back(rows_.back()).tokens = std::min(tile_tokens, span.tokens - token);
+        tiles_.push_back({span.row + token, span.position + span.last_key.value_or(token),
+                          std::min(tile_tokens, span.tokens - token), shape_.window, &span});
     }
     all_pages += pages_for(span.position + span.tokens);
   }

@@ -111,11 +111,13 @@ void GpuBatch::add_span(const BatchSpan& span) {
 
   const bool split_kv = device_.stream().decodes();
   sources_.push_back({span.device_position, span.accepted, span.device_offset,
-                      split_kv ? view_.split_kv_count : -1});
+                      split_kv ? view_.split_kv_count : -1, span.last_key.has_value(),
+                      span.last_key.value_or(0)});
   if (!split_kv) return add_prefill_tiles(spans_.back());
   view_.split_kv_count += span.tokens * view_.row_tiles();
   for (int token = 0; token < span.tokens; ++token)
-    visited_ += int64_t{view_.row_tiles()} * view_.pages_seen(span.position + token);
+    visited_ += int64_t{view_.row_tiles()} *
+                view_.pages_seen(span.position + span.last_key.value_or(token));
 }
 
 void GpuBatch::add_prefill_tiles(const SpanPlace& span) {

@@ -34,11 +34,12 @@ GPU_INLINE void place_row(const BatchView& batch, const StepPlan& plan, int row)
   plan.rows[row] = {position, batch.pages[table + position / kPageTokens], index};
   if (source.first_tile < 0) return;
 
+  const int last_key = source.has_last_key ? position - token + source.last_key : position;
   for (int i = 0; i < batch.row_tiles(); ++i)
     plan.split_kv[source.first_tile + token * batch.row_tiles() + i] = {
         .span_row = row,
-        .span_position = position,
-        .length = position + 1,
+        .span_position = last_key,
+        .length = last_key + 1,
         .first_query = i * kSplitKvQueries,
         .queries = min(batch.group() - i * kSplitKvQueries, int{kSplitKvQueries}),
         .page_table = table};
@@ -64,7 +65,9 @@ GPU_INLINE int number_splits(const BatchView& batch, const StepPlan& plan) {
 
 // See BatchView::packs_rows(). The nth of the rows that see the same pages takes their nth tile.
 GPU_INLINE void pack_rows(const BatchView& batch, const StepPlan& plan, QueryTile& tile) {
-  const SpanPlace& span = plan.spans[plan.rows[tile.span_row].span];
+  const int index = plan.rows[tile.span_row].span;
+  if (plan.sources[index].has_last_key) return;  // A packed tile's mask is causal.
+  const SpanPlace& span = plan.spans[index];
   const int own = tile.span_position;
   const auto shares_pages = [&](int position) {
     return position >= span.position && position < span.position + span.tokens &&

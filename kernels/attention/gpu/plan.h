@@ -13,6 +13,8 @@ struct alignas(16) SpanSource {
   const int32_t* accepted;  // BatchSpan::accepted
   int32_t offset;           // BatchSpan::device_offset
   int32_t first_tile;       // In BatchView::split_kv; -1 if the span has prefill tiles.
+  bool has_last_key;
+  int32_t last_key;  // BatchSpan::last_key
 };
 
 // The arrays of a BatchView that plan_step() writes. Of `spans`, it writes only the positions and
