@@ -161,6 +161,12 @@ class Parser {
     for (uint32_t i = 0; i < dimensions; ++i) tensor.shape.push_back(number<int64_t>());
     std::ranges::reverse(tensor.shape);
     const auto id = number<uint32_t>();
+    // An EAGLE drafter's list of token ids. As in safetensors, each is given as two words.
+    if (constexpr uint32_t kI64 = 27; id == kI64 && tensor.name == "d2t") {
+      tensor.shape.push_back(2);
+      tensor.type = TensorType::I32;
+      return tensor;
+    }
     const std::optional<TypeTraits> traits = find_type(id);
     if (!traits)
       refuse(path(),

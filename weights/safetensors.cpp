@@ -59,8 +59,9 @@ void read_file(const fs::path& path, FileContents& contents) {
 
   const json header = parse_object(bytes.substr(sizeof length, length), path);
   std::vector<StoredTensor> tensors;
+  // An EAGLE drafter's t2d is a mask of booleans, which says nothing that its d2t does not.
   for (const auto& [name, entry] : header.items())
-    if (name != "__metadata__")
+    if (name != "__metadata__" && name != "t2d")
       tensors.push_back(read_entry(name, entry, file, sizeof length + length));
   contents.add(std::move(file), std::move(tensors));
 }

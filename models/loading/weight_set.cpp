@@ -273,6 +273,10 @@ const TableWeight* WeightSet::table(const Name& name, const std::vector<int64_t>
       refuse(files_->path(), "tensor {} holds the index {}, outside 0 to {}", quote(tensor.name),
              index, count - 1);
   }
+  return constant_table(std::move(values));
+}
+
+const TableWeight* WeightSet::constant_table(std::vector<int32_t> values) {
   return &tables_.emplace_back(TableWeight{.layer = layer_, .values = std::move(values)});
 }
 

@@ -160,6 +160,7 @@ class WeightSet {
   std::vector<float> read_array(const Name& name, const std::vector<int64_t>& shape);
   // An I32 tensor of indices, each of which must be from 0 to `count` - 1.
   const TableWeight* table(const Name& name, const std::vector<int64_t>& shape, int count);
+  const TableWeight* constant_table(std::vector<int32_t> values);
   // A tensor's rows, for experts(). models/layers/moe.h knows their names.
   HostMatrix take(const Name& name, const std::vector<int64_t>& shape);
   const ExpertWeight* experts(std::vector<HostExpert> parts, int top_k, Activation activation);
