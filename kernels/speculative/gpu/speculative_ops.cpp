@@ -19,4 +19,29 @@ void execute(GpuDevice& device, const MtpInputOp& op) {
   join_mtp_input(device.stream(), op, own(op.batch));
 }
 
+template <>
+void execute(GpuDevice& device, const CopyColumnsOp& op) {
+  copy_columns(device.stream(), op);
+}
+
+template <>
+void execute(GpuDevice& device, const BlockConvolutionOp& op) {
+  convolve_blocks(device.stream(), op, own(op.batch));
+}
+
+template <>
+void execute(GpuDevice& device, const MultiplyOp& op) {
+  multiply_values(device.stream(), op);
+}
+
+template <>
+void execute(GpuDevice& device, const KeepTopLogitsOp& op) {
+  keep_top_logits(device.stream(), op);
+}
+
+template <>
+void execute(GpuDevice& device, const MapVocabularyOp& op) {
+  map_vocabulary(device.stream(), op);
+}
+
 }  // namespace tessera::gpu
