@@ -107,6 +107,9 @@ struct Drafting {
   // As shares of a step of one token: a further row in it, and each of the drafter's steps.
   float row_cost = 0;
   float step_cost = 0;
+  int block_drafts = 0;  // If one step of the drafter makes all of a span's drafts: up to so many.
+
+  int steps_for(int drafts) const { return block_drafts > 0 ? std::min(drafts, 1) : drafts; }
 };
 
 struct RunnerLimits {

@@ -6,12 +6,12 @@
 namespace tessera {
 namespace {
 
-std::optional<TimedStep> timed_step(std::span<const StepSpan> spans) {
+std::optional<TimedStep> timed_step(std::span<const StepSpan> spans, const Drafting& drafting) {
   TimedStep step{.sequences = static_cast<int>(spans.size())};
   for (const StepSpan& span : spans) {
     if (span.phase == Phase::kPrefill || span.tokens.size() > 1) return std::nullopt;
     step.drafts += span.drafts;
-    step.drafter_steps = std::max(step.drafter_steps, span.neural_drafts());
+    step.drafter_steps = std::max(step.drafter_steps, drafting.steps_for(span.neural_drafts()));
   }
   return step;
 }
@@ -162,7 +162,7 @@ bool Scheduler::launch_step() {
                           .proposed = span.neural_drafts(),
                           .deferred_drafts = span.defer ? drafts : 0});
   }
-  step.timed = timed_step(spans);
+  step.timed = timed_step(spans, limits_.drafting);
   runner_.launch(spans);
   ++totals_.steps;
   for (const LaunchedSpan& span : step.spans) {

@@ -37,7 +37,7 @@ struct KvPage {
 };
 
 KvPage kv_page(const ModelShape& shape, const LayerShape& layer, CacheTypes types) {
-  if (!layer.attention || layer.reads_layer) return {};
+  if (!layer.owns_keys()) return {};
   const HeadShape heads = shape.attention[*layer.attention];
   const bool windowed = heads.window > 0;
   if (layer.values_are_keys)

@@ -269,21 +269,24 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
   const SpeculationOptions& speculation = options.speculation;
   const bool shortlist =
       shape.drafter != nullptr && 3 * speculation.frequent_tokens <= 2 * shape.vocab;
-  return with_pool({.vocab = shape.vocab,
-                    .context = shape.context,
-                    .slots = slots,
-                    .step_tokens = step_tokens,
-                    .busy_step_tokens = defaults.busy_step_tokens,
-                    .depth = 2,
-                    .max_drafts = max_drafts(shape, speculation),
-                    .prompts_reuse_replies = options.prompts_reuse_replies,
-                    .drafting = {.lookup = speculation.lookup,
-                                 .neural = shape.drafter != nullptr,
-                                 .min_drafts = speculation.min_drafts,
-                                 .min_probability = speculation.min_probability,
-                                 .frequent_tokens = shortlist ? speculation.frequent_tokens : 0,
-                                 .row_cost = defaults.row_cost}},
-                   options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
+  return with_pool(
+      {.vocab = shape.vocab,
+       .context = shape.context,
+       .slots = slots,
+       .step_tokens = step_tokens,
+       .busy_step_tokens = defaults.busy_step_tokens,
+       .depth = 2,
+       .max_drafts = max_drafts(shape, speculation),
+       .prompts_reuse_replies = options.prompts_reuse_replies,
+       .drafting = {.lookup = speculation.lookup,
+                    .neural = shape.drafter != nullptr,
+                    .min_drafts = speculation.min_drafts,
+                    .min_probability = speculation.min_probability,
+                    .frequent_tokens = shortlist ? speculation.frequent_tokens : 0,
+                    .row_cost = defaults.row_cost,
+                    .block_drafts =
+                        shape.drafter != nullptr ? shape.drafter->role.block_drafts : 0}},
+      options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
 }
 
 // With a CPU among the devices, the CPU's defaults apply. Stages on one GPU share its bandwidth, so

@@ -16,8 +16,7 @@ std::string describe_speculation(const ModelShape& shape, const RunnerLimits& li
   if (limits.max_drafts == 0) return {};
   std::vector<std::string> sources;
   if (limits.drafting.lookup) sources.emplace_back("lookup");
-  if (shape.drafter != nullptr)
-    sources.emplace_back(shape.drafter->reads_hidden ? "an MTP head" : "a draft model");
+  if (shape.drafter != nullptr) sources.emplace_back(shape.drafter->role.name);
   return fmt::format("{}, with {} {} drafts", fmt::join(sources, " and "),
                      limits.drafting.min_drafts >= limits.max_drafts ? "always" : "up to",
                      limits.max_drafts);
