@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <nlohmann/json.hpp>
 #include <string>
 
 #include "cli/model.h"
+#include "models/drafters/kind.h"
 #include "text/streaming.h"
 #include "weights/file.h"
 
@@ -17,24 +17,10 @@ namespace {
 constexpr Token kFirstComparedToken = 5;
 constexpr int kMaxSizeDifference = 128;
 
-struct UnsupportedKind {
-  const char* word;  // In the name of its architecture.
-  const char* name;
-};
-constexpr UnsupportedKind kUnsupportedKinds[] = {{"dspark", "a DSpark drafter"},
-                                                 {"dflash", "a DFlash or DSpark drafter"},
-                                                 {"eagle", "an EAGLE drafter"},
-                                                 {"assistant", "a Gemma assistant"},
-                                                 {"gemma4_mtp", "a Gemma assistant"}};
-
-// GGUF's name for it, or the list of classes in config.json, as text.
-std::string architecture(const ModelFiles& files) {
-  const nlohmann::json& metadata = files.metadata();
-  const bool gguf = files.format() == FileFormat::kGguf;
-  const auto found = metadata.find(gguf ? "general.architecture" : "architectures");
-  if (found == metadata.end()) return {};
-  return found->is_string() ? found->get<std::string>() : found->dump();
-}
+constexpr const char* kFamiliesWithHeads[] = {"deepseek4", "gemma4", "qwen35", "qwen35moe",
+                                              "qwen4exp"};
+constexpr const char* kHeadInputs[] = {".nextn.eh_proj.weight", "mtp.fc.weight",
+                                       "mtp.fc_hidden.weight", "mtp.0.h_proj.weight"};
 
 bool has_vocabulary(const ModelFiles& files) {
   if (files.format() != FileFormat::kGguf) return files.side_text("tokenizer.json").has_value();
@@ -67,24 +53,21 @@ std::string difference(const Tokenizer& drafter, const Tokenizer& model) {
 }  // namespace
 
 bool takes_mtp_head(const ModelFiles& model) {
-  const std::string name = architecture(model);
-  return name == "qwen35" || name == "qwen35moe";
+  const auto name = model.metadata().find("general.architecture");
+  return name != model.metadata().end() &&
+         std::ranges::any_of(kFamiliesWithHeads, [&](const char* own) { return *name == own; });
 }
 
 bool holds_mtp_head(const ModelFiles& files) {
   return std::ranges::any_of(files.tensors(), [](const StoredTensor& tensor) {
-    return tensor.name.ends_with(".nextn.eh_proj.weight") || tensor.name.ends_with("mtp.fc.weight");
+    return std::ranges::any_of(kHeadInputs,
+                               [&](const char* end) { return tensor.name.ends_with(end); });
   });
 }
 
 void check_drafter(const ModelFiles& drafter, const ModelFiles& model) try {
-  for (const auto& [word, name] : kUnsupportedKinds)
-    if (strcasestr(architecture(drafter).c_str(), word) != nullptr)
-      refuse(drafter.path(),
-             "this is {}, which is not supported; tessera drafts with an MTP head of Qwen3.5 to "
-             "3.8, with a smaller model that has the same tokenizer, or by lookup",
-             name);
-  if (!has_vocabulary(drafter) && holds_mtp_head(drafter)) return;
+  const bool declared = declared_kind(drafter).has_value();
+  if (!has_vocabulary(drafter) && (declared || holds_mtp_head(drafter))) return;
   const std::string fault = difference(read_tokenizer(drafter), read_tokenizer(model));
   if (!fault.empty())
     refuse(drafter.path(), "a drafter needs the model's tokenizer, but {}", fault);

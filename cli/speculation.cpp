@@ -5,6 +5,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <stdexcept>
 
@@ -36,21 +37,42 @@ void settle_lengths(const SpeculationFlags& flags, SpeculationOptions& options) 
   note("--spec-draft-n-min", least, options.min_drafts);
 }
 
-ModelFiles open_named_drafter(const SpeculationFlags& flags, const SpeculationOptions& options,
-                              const ModelSource& source, const ModelCheck& check) {
+std::set<DrafterKind> allowed_kinds(const SpeculationFlags& flags) {
+  if (flags.types && !flags.types->neural.empty()) return flags.types->neural;
+  return {std::begin(kDrafterKinds), std::end(kDrafterKinds)};
+}
+
+// As HubModel::drafter_prefixes: their types, less "draft-".
+std::vector<std::string> file_prefixes(const std::set<DrafterKind>& kinds) {
+  std::vector<std::string> prefixes;
+  for (const DrafterKind kind : kDrafterKinds)
+    if (kind != DrafterKind::kModel && kinds.contains(kind))
+      prefixes.emplace_back(std::strchr(type_name(kind), '-') + 1);
+  return prefixes;
+}
+
+ModelFiles open_named_drafter(const SpeculationFlags& flags, const ModelSource& source,
+                              const ModelCheck& check) {
   if (flags.draft_repo.empty()) return ModelFiles(flags.draft_path);
   const HubModel drafter{.name = flags.draft_repo,
                          .file = flags.draft_path,
-                         .prefer_mtp_head = options.required != DrafterKind::kModel};
+                         .drafter_prefixes = file_prefixes(allowed_kinds(flags))};
   return ModelFiles(fetch_model(drafter, source.hub_settings(), check));
 }
 
-// Null unless the model comes from a repository that has a head for it, and could draft with one.
-std::shared_ptr<const ModelFiles> open_sibling_head(const ModelSource& source,
-                                                    const ModelFiles& model,
-                                                    const ModelCheck& check) {
-  if (source.hub.name.empty() || !takes_mtp_head(model) || holds_mtp_head(model)) return nullptr;
-  const auto path = fetch_mtp_head(source.hub, model.path(), source.hub_settings(), check);
+// Null unless the model comes from a repository that has a drafter for it, and lacks its own.
+std::shared_ptr<const ModelFiles> open_sibling_drafter(const SpeculationFlags& flags,
+                                                       const ModelSource& source,
+                                                       const ModelFiles& model,
+                                                       const ModelCheck& check) {
+  std::set<DrafterKind> kinds = allowed_kinds(flags);
+  if (source.hub.name.empty() || model.format() != FileFormat::kGguf ||
+      (kinds.contains(DrafterKind::kMtp) && holds_mtp_head(model)))
+    return nullptr;
+  if (!takes_mtp_head(model)) kinds.erase(DrafterKind::kMtp);
+  HubModel wanted = source.hub;
+  wanted.drafter_prefixes = file_prefixes(kinds);
+  const auto path = fetch_drafter(wanted, model.path(), source.hub_settings(), check);
   return path ? std::make_shared<ModelFiles>(*path) : nullptr;
 }
 
@@ -62,16 +84,14 @@ SpeculationOptions settle_speculation(const SpeculationFlags& flags) {
         "ignoring {}: a drafter runs with the model's device and settings, and lookup tunes itself",
         fmt::join(flags.ignored, ", "));
   const DrafterTypes types =
-      flags.types.value_or(DrafterTypes{.lookup = true, .mtp = true, .model = true});
+      flags.types.value_or(DrafterTypes{.lookup = true, .neural = allowed_kinds(flags)});
   if (types.none || flags.max_drafts == 0) return {};
-  if (types.model && !types.mtp && !names_drafter(flags))
-    throw FlagError("--spec-type draft-simple needs a draft model: -md PATH or -hfd REPO");
-
   SpeculationOptions options{.lookup = types.lookup || flags.add_lookup,
-                             .neural = types.mtp || names_drafter(flags),
+                             .neural = !types.neural.empty() || names_drafter(flags),
                              .min_probability = flags.min_probability};
-  if (types.mtp != types.model)
-    options.required = types.mtp ? DrafterKind::kMtp : DrafterKind::kModel;
+  if (types.neural.size() == 1) options.required = *types.neural.begin();
+  if (options.required == DrafterKind::kModel && !names_drafter(flags))
+    throw FlagError("--spec-type draft-simple needs a draft model: -md PATH or -hfd REPO");
   settle_lengths(flags, options);
   return options;
 }
@@ -83,8 +103,7 @@ void load_with_drafter(const SpeculationFlags& flags, const ModelSource& source,
   if (!speculation.neural) return load(options);
   const ModelCheck check = [&model](const ModelFiles& drafter) { check_drafter(drafter, model); };
   if (names_drafter(flags)) {
-    speculation.files =
-        std::make_shared<ModelFiles>(open_named_drafter(flags, speculation, source, check));
+    speculation.files = std::make_shared<ModelFiles>(open_named_drafter(flags, source, check));
     check(*speculation.files);
     return load(options);
   }
@@ -92,7 +111,7 @@ void load_with_drafter(const SpeculationFlags& flags, const ModelSource& source,
   speculation.files_by_default = true;
   std::string fault;
   try {
-    speculation.files = open_sibling_head(source, model, check);
+    speculation.files = open_sibling_drafter(flags, source, model, check);
     if (speculation.files) {
       check(*speculation.files);
       return load(options);
@@ -103,7 +122,7 @@ void load_with_drafter(const SpeculationFlags& flags, const ModelSource& source,
   }
   speculation.files.reset();
   load(options);
-  if (!fault.empty()) spdlog::warn("the repository's MTP head is not used: {}", fault);
+  if (!fault.empty()) spdlog::warn("the repository's drafter is not used: {}", fault);
 }
 
 }  // namespace tessera::cli

@@ -15,8 +15,7 @@ namespace tessera::cli {
 struct DrafterTypes {
   bool none = false;
   bool lookup = false;
-  bool mtp = false;
-  bool model = false;
+  std::set<DrafterKind> neural;
 };
 
 struct SpeculationFlags {

@@ -5,11 +5,14 @@
 #include <map>
 #include <ranges>
 
+#include "models/drafters/kind.h"
 #include "weights/file.h"
 
 namespace tessera {
 
 std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights) {
+  if (declared_kind(settings.files()))
+    refuse(settings.path(), "this is only a drafter: give it with -md, and its model with -m");
   // By GGUF's general.architecture, or config.json's model_type.
   static const std::map<std::string, decltype(&read_llama)> readers = {
       {"deepseek4", read_deepseek4},

@@ -13,6 +13,13 @@ namespace tessera {
 
 class Step;
 
+// A model's embedding and LM head, which a drafter may borrow.
+struct TokenTables {
+  const MatrixWeight* embedding = nullptr;
+  const MatrixWeight* output = nullptr;
+  float embedding_scale = 1;
+};
+
 class Family {
  public:
   virtual ~Family() = default;
@@ -23,6 +30,13 @@ class Family {
   virtual Tensor embed(Step& s) const = 0;
   virtual Tensor layer(Step& s, int index, Tensor x) const = 0;
   virtual Tensor logits(Step& s, Tensor x) const = 0;
+
+  // Of a drafter that drafts blocks: the logits that some drafts are sampled from, now that the
+  // tokens before them are known. `logits` are the rows of logits() from `first` on.
+  virtual Tensor draft_logits(Step& /*s*/, Tensor logits, int /*first*/) const { return logits; }
+
+  // Empty unless a drafter can read the residual stream between its layers.
+  virtual TokenTables token_tables() const { return {}; }
 
   // This model's multi-token prediction head, as a model that drafts for it. Null if the files that
   // `weights` now reads hold none. It must not outlive this.

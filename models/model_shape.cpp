@@ -7,6 +7,17 @@
 
 namespace tessera {
 
+void ModelShape::attach(const ModelShape& own_drafter) {
+  drafter = &own_drafter;
+  if (const auto count = static_cast<int>(drafter->role.taps.size()); count > 0)
+    taps = add_carried(count * hidden_size);
+}
+
+int ModelShape::add_attention(HeadShape heads) {
+  if (std::ranges::count(attention, heads) == 0) attention.push_back(heads);
+  return static_cast<int>(std::ranges::find(attention, heads) - attention.begin());
+}
+
 WorkspaceId ModelShape::add_workspace(WorkspaceSize size) {
   family_buffers.push_back(std::move(size));
   return {static_cast<int>(family_buffers.size()) - 1};

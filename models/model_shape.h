@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/device/types.h"
+#include "models/drafter_role.h"
 
 namespace tessera {
 
@@ -23,13 +24,14 @@ struct CompressedShape {
 struct LayerShape {
   // An index into ModelShape::attention. If that has a window, only the window's keys are kept.
   std::optional<int> attention = 0;
-  std::optional<int> reads_layer;  // An earlier layer, whose KV cache this one shares.
-  bool values_are_keys = false;    // There is then one array, and it is always F16.
+  std::optional<int> reads_layer;         // An earlier layer, whose KV cache this one shares.
+  std::optional<int> reads_target_layer;  // In a drafter: likewise, a layer of its target.
+  bool values_are_keys = false;           // There is then one array, and it is always F16.
   std::vector<CompressedShape> compressed;
   size_t state_bytes = 0;  // Recurrent state for each sequence: updated in place, and checkpointed.
   size_t log_bytes = 0;    // For each draft in a span: see StateLayer::log.
 
-  bool owns_keys() const { return attention && !reads_layer; }
+  bool owns_keys() const { return attention && !reads_layer && !reads_target_layer; }
   bool has_state() const { return owns_keys() || !compressed.empty() || state_bytes > 0; }
 };
 
@@ -69,8 +71,14 @@ struct ModelShape {
   // A model that drafts for this one. It runs beside the last layer, and its cache is in the same
   // pages and state slots.
   const ModelShape* drafter = nullptr;
-  bool reads_hidden = false;  // Of a drafter: see Step::target_hidden().
+  std::optional<Carried> taps;  // See DrafterRole::taps.
 
+  // Of a drafter.
+  bool reads_hidden = false;  // See Step::target_hidden().
+  DrafterRole role;
+
+  void attach(const ModelShape& own_drafter);
+  int add_attention(HeadShape heads);  // Its index, whether or not it was there already.
   WorkspaceId add_workspace(WorkspaceSize size);
   WorkspaceId add_tensor_workspace(int cols);
   WorkspaceId add_activation_workspace(int cols);

@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "models/drafters/dflash.h"
+#include "models/drafters/eagle3.h"
 #include "weights/file.h"
 
 namespace tessera {
@@ -11,9 +13,32 @@ constexpr int kMaxVocabularyPadding = 128;
 
 // The file of an MTP head has its model's settings, but none of its layers.
 bool is_only_a_head(const WeightSet& weights) {
-  const Name layers{"blk.0.", "model.layers."}, multimodal_layers{"", "model.language_model."};
-  const Name head{"blk.", "mtp."};
-  return weights.has_any(head) && !weights.has_any(layers) && !weights.has_any(multimodal_layers);
+  const auto has = [&](const char* gguf, const char* safetensors) {
+    return weights.has_any({gguf, safetensors});
+  };
+  return (has("blk.", "mtp.") || has("mtp.", "")) && !has("blk.0.", "model.layers.") &&
+         !has("", "layers.") && !has("", "model.language_model.");
+}
+
+bool drafts_blocks(std::optional<DrafterKind> kind) {
+  return kind == DrafterKind::kDFlash || kind == DrafterKind::kDSpark;
+}
+
+// An MTP head may also be asked of a whole model's files. DFlash and DSpark share a format.
+DrafterKind choose_kind(const ModelFiles& files, const WeightSet& weights,
+                        const SpeculationOptions& options) {
+  const std::optional<DrafterKind> declared = declared_kind(files), required = options.required;
+  const bool head = !options.files || required == DrafterKind::kMtp || is_only_a_head(weights);
+  const DrafterKind kind = declared.value_or(head ? DrafterKind::kMtp : DrafterKind::kModel);
+  if (!required || required == kind) return kind;
+  if (drafts_blocks(required) && drafts_blocks(kind)) return DrafterKind::kDSpark;
+  if (required == DrafterKind::kModel)
+    refuse(files.path(), "--spec-type draft-simple needs a whole second model, given with -md");
+  if (!options.files)
+    refuse(files.path(), "--spec-type {} needs such a drafter: -md PATH or -hfd REPO",
+           type_name(*required));
+  refuse(files.path(), "this drafter is of the type {}, and --spec-type asks for {}",
+         type_name(kind), type_name(*required));
 }
 
 }  // namespace
@@ -28,22 +53,25 @@ Model::Model(const ModelFiles& files, const RunnerOptions& options, FamilyReader
   if (!drafter) return;
   drafter_shape_ = drafter->shape();
   drafter_shape_.vocab = shape.vocab;
-  shape.drafter = &drafter_shape_;
+  shape.attach(drafter_shape_);
 }
 
 void Model::read_drafter(const ModelFiles& files, const SpeculationOptions& options) {
   weights.begin_drafter(files);
+  const DrafterKind kind = choose_kind(files, weights, options);
   const Settings settings(files);
-  const bool head_wanted = options.required == DrafterKind::kMtp;
-  if (options.files && !head_wanted && !is_only_a_head(weights)) return read_draft_model(settings);
-  if (options.required == DrafterKind::kModel)
-    refuse(files.path(), "--spec-type draft-simple needs a whole second model, given with -md");
-  drafter = family->read_mtp_head(settings, weights);
-  if (!drafter && (options.files || head_wanted))
-    refuse(files.path(),
-           "it holds no MTP head for this {} model of {} layers; tessera drafts with the heads of "
-           "Qwen3.5 to 3.8",
-           shape.family, shape.layer_count());
+  if (kind == DrafterKind::kModel) return read_draft_model(settings);
+  if (kind == DrafterKind::kMtp) {
+    drafter = family->read_mtp_head(settings, weights);
+    if (!drafter && (options.files || options.required))
+      refuse(files.path(), "it holds no MTP head for this {} model of {} layers", shape.family,
+             shape.layer_count());
+    return;
+  }
+  drafter = drafts_blocks(kind)
+                ? read_dflash(settings, weights, *family, kind == DrafterKind::kDSpark)
+                : read_eagle3(settings, weights, *family);
+  weights.refuse_leftovers();
 }
 
 void Model::read_draft_model(const Settings& settings) {

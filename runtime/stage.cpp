@@ -32,10 +32,11 @@ Stage::Stage(Device& device, const Family& family, const ModelShape& shape, cons
       family_(family),
       shape_(shape),
       setup_(setup),
-      is_drafter_(target != nullptr),
-      batches_(device, shape, setup.layers, setup.most, is_drafter_ ? &target->batches_ : nullptr),
+      target_(target),
+      batches_(device, shape, setup.layers, setup.most,
+               target != nullptr ? &target->batches_ : nullptr),
       workspace_(device, shape, setup.most, is_last() ? setup.logit_rows : 0,
-                 is_drafter_ ? &target->workspace_ : nullptr),
+                 target != nullptr ? &target->workspace_ : nullptr),
       input_memory_(device.allocate(input_bytes(setup))) {}
 
 void Stage::allocate_cache(CacheTypes types, PoolSizes sizes, int threads) {
@@ -70,21 +71,24 @@ void Stage::follow(const StepRows& rows, const PendingTokens& pending, Tensor hi
 // Tokens are packed first, so that a replayed graph finds them at the address it captured.
 void Stage::upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
                           std::span<const SampleRow> sampling, const PendingTokens& pending) {
-  const bool keeps_hidden = shape_.drafter != nullptr && shape_.drafter->reads_hidden;
+  const bool keeps_hidden = shape_.drafter != nullptr && shape_.drafter->reads_hidden &&
+                            shape_.drafter->role.has_cache && !shape_.taps;
   const bool all_go_on = rows.scoring || rows.verifies || (keeps_hidden && needed.empty());
   packed_.clear();
   inputs_ = {.rows = static_cast<int>(rows.tokens.size()),
              .tokens = pack(rows.tokens, packed_, input_memory_),
              .chosen = pending.data(),
              .needed = static_cast<int>(needed.size()),
-             .needed_rows = pack(needed, packed_, input_memory_),
+             .needed_rows = pack(rows.needed, packed_, input_memory_),
              .needed_tokens = pack(rows.needed_tokens, packed_, input_memory_),
              .exit_layer = all_go_on ? shape_.layer_count() : setup_.exit_layer,
              .phase = rows.phase,
              .exit_phase = rows.scoring ? Phase::kPrefill : Phase::kDecode,
              .remote_experts = setup_.remote_experts,
              .vocab = rows.vocab,
-             .keeps_hidden = keeps_hidden};
+             .keeps_hidden = keeps_hidden,
+             .block = !rows.drafts_at_depth.empty(),
+             .target_cache = target_ != nullptr ? &target_->cache() : nullptr};
   sampling_ = pack(sampling, packed_, input_memory_);
   const Token* guessed = pack(rows.guessed, packed_, input_memory_);
   std::vector<Guess> guesses;
@@ -123,48 +127,54 @@ TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
     if (is_last() && inputs_.needed > 0)
       sink({logits(), static_cast<int>(rows.choices.size()), rows.vocab}, 0);
   } else {
-    const Tensor x = run_layers(step);
-    output_ = x.data;
-    for (int first = 0; is_last() && first < inputs_.needed; first += setup_.logit_rows) {
-      const Tensor tile{x.data + ptrdiff_t{first} * x.cols,
-                        std::min(setup_.logit_rows, inputs_.needed - first), x.cols};
-      sink(family_.logits(step, tile), first);
-    }
+    outputs_ = run_layers(step);
+    if (is_last()) run_logits(step, rows, sink);
   }
   for (const auto [to, from] : rows.end_checkpoints) cache_->copy_state(to, from);
   return batches_.tiles();
 }
 
+void Stage::run_logits(Step& step, const StepRows& rows, const LogitsSink& sink) {
+  for (int first = 0; first < inputs_.needed; first += setup_.logit_rows) {
+    const int count = std::min(setup_.logit_rows, inputs_.needed - first);
+    const Tensor logits = family_.logits(step, some_rows(outputs_.residual, first, count));
+    if (!inputs_.block) sink(logits, first);
+    // Blocks have few enough drafts for one tile. Each is sampled before the next is scored.
+    for (int row = 0; const int drafts : rows.drafts_at_depth) {
+      sink(family_.draft_logits(step, some_rows(logits, row, drafts), row), row);
+      row += drafts;
+    }
+  }
+}
+
 void Stage::run_decode_graph(Step& step, bool has_drafts) {
   const bool follows = inputs_.needed == 0;
   uint64_t kind = 0;
-  for (const bool trait : {has_drafts, is_drafter_, follows, inputs_.vocab < shape_.vocab})
+  for (const bool trait : {has_drafts, target_ != nullptr, follows, inputs_.vocab < shape_.vocab})
     kind = 2 * kind + (trait ? 1 : 0);
   const uint64_t key = kind << 32 | inputs_.rows;
   device_.replay(key, [&] {
-    const Tensor x = graph_outputs_[key] = run_layers(step);
+    const Tensor x = (graph_outputs_[key] = run_layers(step)).residual;
     if (is_last() && !follows) family_.logits(step, x);
   });
-  hidden_ = graph_outputs_[key];
-  output_ = hidden_.data;
+  outputs_ = graph_outputs_[key];
 }
 
-// The last stage returns the rows that need logits, if any. Other stages return all rows.
-Tensor Stage::run_layers(Step& step) {
+Stage::Outputs Stage::run_layers(Step& step) {
   const auto [first, end] = setup_.layers;
   Tensor x = first == 0 ? family_.embed(step) : step.new_residual(shape_.residual_width);
   for (int layer = first; layer < end; ++layer) {
     if (host_rows_ && layer == host_rows_->first_layer())
       device_.graph_break([this] { host_rows_->deliver(); });
-    step.enter_layer(layer);
+    step.enter_layer(layer, x);
     x = family_.layer(step, layer, x);
-    if (!step.output_is_needed()) return {};
+    if (!step.output_is_needed()) return {{}, step.hidden({})};
     x = step.needed_rows(x);
   }
-  hidden_ = step.all_rows(x);
-  if (is_last()) return inputs_.needed > 0 ? step.leave_layers(x) : Tensor{};
+  const Tensor hidden = step.hidden(x);
+  if (is_last()) return {inputs_.needed > 0 ? step.leave_layers(x) : Tensor{}, hidden};
   step.flush();
-  return x;
+  return {x};
 }
 
 std::vector<Piece> Stage::crossing(void* residual) const {

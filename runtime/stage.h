@@ -50,31 +50,37 @@ class Stage {
   void upload(std::span<const SampleRow> sampling);  // For a step that only samples.
   const SampleRow* sampling() const { return sampling_; }
   TileCounts run(const StepRows& rows, const LogitsSink& sink);
-  // All rows after the last layer, if the shape's drafter reads them.
-  Tensor hidden() const { return hidden_; }
+  // What the shape's drafter reads of the last pass: see Step::target_hidden().
+  Tensor hidden() const { return outputs_.hidden; }
   // A drafter's whole pass over its target's rows, which only fills its cache. `pending` is as it
   // stood before them.
   void follow(const StepRows& rows, const PendingTokens& pending, Tensor hidden);
 
   // The residual stream and the carried tensors: where run() reads them, and where it leaves them.
   std::vector<Piece> arriving() const { return crossing(workspace_.residuals.front().get()); }
-  std::vector<Piece> leaving() const { return crossing(output_); }
+  std::vector<Piece> leaving() const { return crossing(outputs_.residual.data); }
 
  private:
+  struct Outputs {
+    Tensor residual;  // In the last stage, the rows that need logits, if any. Otherwise all rows.
+    Tensor hidden;
+  };
+
   bool is_last() const { return setup_.layers.end == shape_.layer_count(); }
   std::vector<Piece> crossing(void* residual) const;
   void upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
                      std::span<const SampleRow> sampling, const PendingTokens& pending);
   void assign_batches(const StepRows& rows, std::span<const int32_t> needed,
                       const PendingTokens& pending);
-  Tensor run_layers(Step& step);
+  Outputs run_layers(Step& step);
+  void run_logits(Step& step, const StepRows& rows, const LogitsSink& sink);
   void run_decode_graph(Step& step, bool has_drafts);
 
   Device& device_;
   const Family& family_;
   const ModelShape& shape_;
   Setup setup_;
-  bool is_drafter_;
+  const Stage* target_;  // Null unless this is a drafter's.
   StepBatches batches_;
   Workspace workspace_;
   Buffer input_memory_;  // One buffer serves all steps, since the device runs them in order.
@@ -85,9 +91,8 @@ class Stage {
   std::vector<BatchSpan> spans_;
   StepInputs inputs_;
   const SampleRow* sampling_ = nullptr;
-  float* output_ = nullptr;
-  Tensor hidden_;
-  std::map<uint64_t, Tensor> graph_outputs_;  // Where each captured graph leaves its output.
+  Outputs outputs_;
+  std::map<uint64_t, Outputs> graph_outputs_;  // Where each captured graph leaves them.
 };
 
 }  // namespace tessera

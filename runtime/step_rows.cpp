@@ -25,6 +25,14 @@ std::span<const int32_t> reached(std::span<const int32_t> table, int first, cons
   return first < end ? table.first(end).subspan(first) : table.first(0);
 }
 
+// Those that have a draft number `depth` from the drafter. It samples at once, under no mask.
+std::vector<StepSpan> spans_that_draft(std::span<const StepSpan> pass, int depth) {
+  std::vector<StepSpan> drafting;
+  for (const StepSpan& span : pass)
+    if (span.neural_drafts() > depth) drafting.emplace_back(span).defer = false;
+  return drafting;
+}
+
 void expect(bool condition, const char* otherwise) {
   if (!condition) throw std::logic_error(otherwise);
 }
@@ -118,6 +126,7 @@ void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits
   needed.clear();
   needed_tokens.clear();
   choices.clear();
+  drafts_at_depth.clear();
   end_checkpoints.clear();
   phase = pass.front().phase;
   vocab = limits.vocab;
@@ -144,27 +153,58 @@ void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits
   for (const int row : needed) needed_tokens.push_back(tokens[row]);
 }
 
-void StepRows::assign_draft_step(std::span<const StepSpan> pass, int depth,
+void StepRows::assign_draft_step(std::span<const StepSpan> pass, int depth, const DrafterRole& role,
                                  const RunnerLimits& limits, std::span<SlotHistory> slots,
                                  bool pad) {
-  std::vector<StepSpan> drafting;
-  for (StepSpan span : pass) {
-    if (span.neural_drafts() <= depth) continue;
-    span.position += depth;
+  const int offset = role.has_cache ? depth : 0;
+  std::vector<StepSpan> drafting = spans_that_draft(pass, depth);
+  for (StepSpan& span : drafting) {
+    span.position += offset;
     span.drafts = 0;
-    span.defer = false;
-    drafting.push_back(span);
   }
   assign(drafting, limits, slots, pad);
-  if (limits.drafting.frequent_tokens > 0 &&
-      std::ranges::all_of(drafting, &StepSpan::frequent_drafts))
-    vocab = limits.drafting.frequent_tokens;
+  limit_vocabulary(drafting, limits);
   for (size_t i = 0; i < drafting.size(); ++i) {
     const int slot = drafting[i].slot;
-    spans[i].device_offset = depth;
+    spans[i].device_offset = offset;
     tokens[i] = needed_tokens[i] = PendingTokens::name(limits, slot, depth);
     choices[i] = {.kind = Choice::Kind::kPropose, .slot = slot, .drafts = depth};
   }
+}
+
+// A block is only as long as its drafts need, so it stays within the pages of the model's span. It
+// has no graph: blocks have too many shapes, and its few layers are enqueued a step ahead.
+void StepRows::assign_blocks(std::span<const StepSpan> pass, const DrafterRole& role,
+                             const RunnerLimits& limits, std::span<SlotHistory> slots) {
+  const std::vector<StepSpan> drafting = spans_that_draft(pass, 0);
+  std::vector<StepSpan> blocks = drafting;
+  for (StepSpan& block : blocks) block.drafts += role.first_draft_row - 1;
+  assign(blocks, limits, slots, false);
+  limit_vocabulary(drafting, limits);
+  has_graph = false;
+  verifies = true;
+  needed.clear();
+  needed_tokens.clear();
+  choices.clear();
+  std::ranges::fill(tokens, role.mask_token);
+  drafts_at_depth.resize(std::ranges::max(drafting, {}, &StepSpan::drafts).drafts);
+  for (int depth = 0; depth < std::ssize(drafts_at_depth); ++depth) {
+    for (int i = 0, row = 0; i < std::ssize(drafting); row += spans[i++].tokens) {
+      if (drafting[i].drafts <= depth) continue;
+      const int slot = drafting[i].slot;
+      needed.push_back(row + role.first_draft_row + depth);
+      needed_tokens.push_back(PendingTokens::name(limits, slot, depth));
+      if (depth == 0) tokens[row] = needed_tokens.back();
+      choices.push_back({.kind = Choice::Kind::kPropose, .slot = slot, .drafts = depth});
+      ++drafts_at_depth[depth];
+    }
+  }
+}
+
+void StepRows::limit_vocabulary(std::span<const StepSpan> drafting, const RunnerLimits& limits) {
+  if (limits.drafting.frequent_tokens > 0 &&
+      std::ranges::all_of(drafting, &StepSpan::frequent_drafts))
+    vocab = limits.drafting.frequent_tokens;
 }
 
 void StepRows::add_span(const StepSpan& span, int state_slot, SlotHistory& history) {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "models/drafter_role.h"
 #include "runtime/runner.h"
 
 namespace tessera {
@@ -62,8 +63,11 @@ class StepRows {
   void assign(std::span<const StepSpan> pass, const RunnerLimits& limits,
               std::span<SlotHistory> slots, bool pad);
   // The drafter's step that proposes draft number `depth`, from 0, for the spans that have one.
-  void assign_draft_step(std::span<const StepSpan> pass, int depth, const RunnerLimits& limits,
-                         std::span<SlotHistory> slots, bool pad);
+  void assign_draft_step(std::span<const StepSpan> pass, int depth, const DrafterRole& role,
+                         const RunnerLimits& limits, std::span<SlotHistory> slots, bool pad);
+  // The one step in which a drafter of blocks proposes them all.
+  void assign_blocks(std::span<const StepSpan> pass, const DrafterRole& role,
+                     const RunnerLimits& limits, std::span<SlotHistory> slots);
 
   Phase phase = Phase::kPrefill;
   std::vector<BatchSpan>
@@ -76,6 +80,9 @@ class StepRows {
   std::vector<Token> needed_tokens;  // their tokens,
   std::vector<Choice> choices;       // and what to do with each that is not idle.
   int vocab = 0;                     // The tokens that they choose among.
+  // Of blocks: the choices are every first draft, then the second ones and so on, so many of each.
+  // `needed_tokens` are then the tokens before those drafts.
+  std::vector<int> drafts_at_depth;
   // Copied after the step. Ops write the other checkpoints.
   std::vector<StateCopy> end_checkpoints;
   bool has_graph = false;  // Each span samples after one decoded token, and the rows fill a bucket.
@@ -89,6 +96,7 @@ class StepRows {
     std::vector<StateCheckpoint> checkpoints;
   };
 
+  void limit_vocabulary(std::span<const StepSpan> drafting, const RunnerLimits& limits);
   void add_span(const StepSpan& span, int state_slot, SlotHistory& history);
   void add_rows(const StepSpan& span, const RunnerLimits& limits);
   void add_idle_span(int rows, const RunnerLimits& limits, SlotHistory& history);

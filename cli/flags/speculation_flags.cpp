@@ -13,7 +13,6 @@ namespace {
 
 constexpr std::string_view kLookupTypes[] = {"ngram-simple", "ngram-map-k", "ngram-map-k4v",
                                              "ngram-mod", "ngram-cache"};
-constexpr std::string_view kUnsupportedTypes[] = {"draft-dflash", "draft-dspark", "draft-eagle3"};
 
 // llama-server's flags for placing a drafter and for tuning its n-gram drafters. Here a drafter is
 // on the device that samples, with the model's threads and cache types, and lookup tunes itself.
@@ -37,21 +36,20 @@ constexpr const char* kIdleSwitches[] = {"--spec-draft-cpu-moe,--cpu-moe-draft",
                                          "--no-spec-draft-backend-sampling"};
 
 void note_type(const std::string& type, DrafterTypes& types) {
+  const auto* kind =
+      std::ranges::find(kDrafterKinds, type == "mtp" ? "draft-mtp" : type, type_name);
   if (type == "none") {
     types.none = true;
-  } else if (type == "draft-mtp" || type == "mtp") {
-    types.mtp = true;
-  } else if (type == "draft-simple") {
-    types.model = true;
+  } else if (kind != std::end(kDrafterKinds)) {
+    types.neural.insert(*kind);
   } else if (std::ranges::count(kLookupTypes, type) > 0) {
     types.lookup = true;
   } else {
-    const bool known = std::ranges::count(kUnsupportedTypes, type) > 0;
     throw CLI::ValidationError(
         "--spec-type",
-        fmt::format("{} is not {}; use draft-mtp (an MTP head), draft-simple (a draft model), "
-                    "ngram-mod (lookup) or none",
-                    quote(type), known ? "supported" : "a type"));
+        fmt::format("{} is not a type; use draft-mtp (an MTP head), draft-dflash, draft-dspark, "
+                    "draft-eagle3, draft-simple (a draft model), ngram-mod (lookup) or none",
+                    quote(type)));
   }
 }
 
@@ -63,7 +61,7 @@ void add_type_flag(CLI::App& command, SpeculationFlags& flags) {
   };
   with_variable(command.add_option_function<std::vector<std::string>>(
                     "--spec-type", read,
-                    "Drafters: draft-mtp, draft-simple, ngram-mod or none. Default: all at hand"))
+                    "draft-{mtp,dflash,dspark,eagle3,simple}, ngram-mod or none. Default: all"))
       ->type_name("TYPE,...")
       ->check(not_a_flag_of(command))
       ->delimiter(',')
@@ -92,7 +90,8 @@ void add_idle_flags(CLI::App& command, SpeculationFlags& flags) {
 void add_speculation_flags(CLI::App& command, SpeculationFlags& flags) {
   add_type_flag(command, flags);
   with_variable(command.add_flag("--spec-default", flags.add_lookup, "Add lookup to --spec-type"));
-  add(command, "--model-draft", flags.draft_path, "PATH", "A draft model, or an MTP head");
+  add(command, "--model-draft", flags.draft_path, "PATH",
+      "A draft model, an MTP head, or a DFlash, DSpark or EAGLE-3 drafter");
   add(command, "--hf-repo-draft", flags.draft_repo, "REPO[:QUANT]", "The same, on the hub");
   add(command, "--spec-draft-n-max", flags.max_drafts, "N",
       "Most draft tokens in a step. Default: as many as pay")

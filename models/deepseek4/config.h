@@ -20,7 +20,7 @@ struct Config {
   int context = 0;
   float eps = 0;
   std::vector<LayerKind> layers;
-  int stored_layers = 0;  // Including the layers of multi-token prediction, which are not run.
+  int stored_layers = 0;  // Including the layers of multi-token prediction, which only draft.
 
   int sinkhorn_iterations = 0;
   float gate_eps = 0;

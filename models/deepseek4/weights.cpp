@@ -5,6 +5,8 @@
 
 #include <string>
 
+#include "models/drafters/target.h"
+
 namespace tessera::deepseek4 {
 namespace {
 
@@ -35,24 +37,69 @@ class Reader {
               .embedding = weights_.token_matrix(config_.hidden_size, {embedding, vocab_}),
               .plain_frequencies = weights_.constant(config_.plain_frequencies),
               .compressed_frequencies = weights_.constant(config_.compressed_frequencies)};
-    for (layer_ = 0; layer_ < std::ssize(config_.layers); ++layer_) {
-      weights_.begin_layer(layer_);
-      w.layers.push_back({layer_mixer("attn"), attention(), layer_mixer("ffn"), feed_forward()});
+    int index = 0;
+    for (; index < std::ssize(config_.layers); ++index) {
+      weights_.begin_layer(index);
+      prefix_ = {fmt::format("blk.{}", index), fmt::format("{}layers.{}", root_, index)};
+      kind_ = config_.layers[index];
+      w.layers.push_back(layer());
     }
-    w.head_mixer = head_mixer();
+    w.head_mixer =
+        head_mixer("output_hc_", root_,
+                   norm({"output_norm.weight", root_ + "norm.weight"}, config_.hidden_size));
     const Name output = either({"output.weight", "head.weight"}, "lm_head.weight");
     w.output = weights_.token_matrix(config_.hidden_size, {output, vocab_});
 
     // The layers of multi-token prediction.
     weights_.skip_all({"mtp.", root_ + "mtp."});
-    for (; layer_ < config_.stored_layers; ++layer_) weights_.skip_all(name("", ""));
+    for (; index < config_.stored_layers; ++index)
+      weights_.skip_all({fmt::format("blk.{}.", index), ""});
     return w;
+  }
+
+  // llama.cpp's files have the head as one more layer, and ds4's under DeepSeek's own prefix.
+  std::optional<MtpWeights> read_mtp(const Weights& target) {
+    const bool own_prefix = weights_.has_any({"mtp.0.", ""});
+    prefix_ = {own_prefix ? "mtp.0" : fmt::format("blk.{}", config_.layers.size()),
+               weights_.has_any({"", "model.mtp."}) ? "model.mtp.0" : "mtp.0"};
+    const auto around = [&](const std::string& part, const std::string& nextn = "") {
+      return weight(own_prefix ? part : "nextn." + (nextn.empty() ? part : nextn), part);
+    };
+    if (!weights_.has(around("eh_proj")) && !weights_.has(around("h_proj"))) return std::nullopt;
+
+    const int width = config_.hidden_size;
+    const TokenTables tables =
+        read_token_tables(weights_, {target.embedding, target.output}, target.vocab,
+                          around("embed_tokens"), around("head", "shared_head_head"));
+    const Name output_norm = around("norm", "shared_head_norm");
+    const Weights model{
+        .vocab = target.vocab,
+        .plain_frequencies = weights_.constant(config_.plain_frequencies),
+        .layers = {layer()},
+        .head_mixer = head_mixer(
+            own_prefix ? "mtp.0.hc_head_" : "output_hc_", prefix_.safetensors + ".",
+            weights_.has(output_norm) ? norm(output_norm, width) : target.head_mixer.norm),
+        .output = tables.output};
+
+    const std::vector<float> of_one = weights_.read_vector({around("hnorm"), width});
+    std::vector<float> hidden_norm, gates(kGates);
+    for (int stream = 0; stream < kStreams; ++stream) {
+      hidden_norm.insert(hidden_norm.end(), of_one.begin(), of_one.end());
+      gates[kMatrixGates + stream * kStreams + stream] = 1;
+    }
+    return MtpWeights{model,
+                      {.embedding = tables.embedding,
+                       .embedding_norm = norm(around("enorm"), width),
+                       .hidden_norm = {weights_.constant(std::move(hidden_norm)), config_.eps},
+                       .join = around("eh_proj"),
+                       .for_embedding = around("e_proj"),
+                       .for_hidden = around("h_proj"),
+                       .idle_gates = std::move(gates)}};
   }
 
  private:
   Name name(const std::string& gguf, const std::string& safetensors) const {
-    return {fmt::format("blk.{}.{}", layer_, gguf),
-            fmt::format("{}layers.{}.{}", root_, layer_, safetensors)};
+    return {prefix_.gguf + "." + gguf, prefix_.safetensors + "." + safetensors};
   }
   Name weight(const std::string& gguf, const std::string& safetensors) const {
     return name(gguf + ".weight", safetensors + ".weight");
@@ -63,13 +110,14 @@ class Reader {
   NormWeight norm(const Name& name, int size) {
     return {weights_.vector({{name, size}}), config_.eps};
   }
-  const LayerKind& kind() const { return config_.layers[layer_]; }
+
+  Layer layer() { return {layer_mixer("attn"), attention(), layer_mixer("ffn"), feed_forward()}; }
 
   template <class NameOf>
-  MixerWeights mixer(const NameOf& name_of, int gates, int parts, const Name& norm_name) {
+  MixerWeights mixer(const NameOf& name_of, int gates, int parts, NormWeight input_norm) {
     return {weights_.array(name_of("fn"), {gates, int64_t{kStreams} * config_.hidden_size}),
             weights_.array(name_of("base"), {gates}), weights_.array(name_of("scale"), {parts}),
-            norm(norm_name, config_.hidden_size)};
+            input_norm};
   }
 
   MixerWeights layer_mixer(const std::string& sublayer) {
@@ -77,20 +125,22 @@ class Reader {
       const std::string stem = fmt::format("hc_{}_{}", sublayer, part);
       return name(stem + ".weight", stem);
     };
-    return mixer(name_of, kGates, 3, weight(sublayer + "_norm", sublayer + "_norm"));
+    return mixer(name_of, kGates, 3,
+                 norm(weight(sublayer + "_norm", sublayer + "_norm"), config_.hidden_size));
   }
 
-  MixerWeights head_mixer() {
+  MixerWeights head_mixer(const std::string& gguf, const std::string& root,
+                          NormWeight output_norm) {
     const auto name_of = [&](const std::string& part) {
-      return either({"output_hc_" + part + ".weight", root_ + "hc_head.hc_" + part},
-                    root_ + "hc_head_" + part);
+      return either({gguf + part + ".weight", root + "hc_head.hc_" + part},
+                    root + "hc_head_" + part);
     };
-    return mixer(name_of, kStreams, 1, {"output_norm.weight", root_ + "norm.weight"});
+    return mixer(name_of, kStreams, 1, output_norm);
   }
 
   void add_compressor(AttentionWeights& w, Stack& in, const std::string& gguf,
                       const std::string& safetensors, int width) {
-    const Compressor shape{.ratio = kind().ratio, .width = width, .overlap = kind().indexed};
+    const Compressor shape{.ratio = kind_.ratio, .width = width, .overlap = kind_.indexed};
     const int inputs = shape.input_width();
     w.compressors.push_back(
         {.shape = shape,
@@ -114,11 +164,11 @@ class Reader {
         norm(either(weight("attn_kv_a_norm", "attn.norm"), weight("", "attn.kv_norm").safetensors),
              kLatentHeadSize);
     w.heads = queries.add(weight("attn_q_b", "attn.wq_b"), config_.query_width());
-    if (kind().ratio > 0) {
+    if (kind_.ratio > 0) {
       add_compressor(w, in, "attn_compressor", "attn.compressor", kLatentHeadSize);
       w.frequencies = weights_.constant(config_.compressed_frequencies);
     }
-    if (kind().indexed) {
+    if (kind_.indexed) {
       add_compressor(w, in, "indexer_compressor", "attn.indexer.compressor", kIndexHeadSize);
       w.index_weights =
           in.add(weight("indexer.proj", "attn.indexer.weights_proj"), config_.index_heads);
@@ -145,7 +195,7 @@ class Reader {
                     .renormalise = config_.renormalise,
                     .scale = config_.expert_scale};
     const Name bias = name("exp_probs_b.bias", "ffn.gate.bias");
-    if (kind().hashed) {
+    if (kind_.hashed) {
       w.table = weights_.table(name("ffn_gate_tid2eid.weight", "ffn.gate.tid2eid"),
                                {vocab_, experts.top_k}, experts.count);
       weights_.skip(bias);
@@ -156,7 +206,7 @@ class Reader {
   }
 
   FeedForwardWeights feed_forward() {
-    const Name experts{fmt::format("blk.{}", layer_), name("", "ffn.experts").safetensors};
+    const Name experts{prefix_.gguf, name("", "ffn.experts").safetensors};
     const int hidden = config_.shared_hidden;
     return {
         .routed = {router(),
@@ -172,13 +222,19 @@ class Reader {
   WeightSet& weights_;
   std::string root_;
   int vocab_ = 0;
-  int layer_ = 0;
+  Name prefix_;  // Of the layer's names.
+  LayerKind kind_;
 };
 
 }  // namespace
 
 Weights read_weights(const Config& config, WeightSet& weights) {
   return Reader(config, weights).read();
+}
+
+std::optional<MtpWeights> read_mtp_weights(const Config& config, WeightSet& weights,
+                                           const Weights& target) {
+  return Reader(config, weights).read_mtp(target);
 }
 
 }  // namespace tessera::deepseek4

@@ -1,11 +1,13 @@
 // DeepSeek-V4's tensors, grouped as its ops take them.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "kernels/hyper_connections/ops.h"
 #include "kernels/sparse_attention/compressor_ops.h"
 #include "models/deepseek4/config.h"
+#include "models/drafters/stream_input.h"
 #include "models/layers/moe.h"
 #include "models/loading/weight_set.h"
 
@@ -68,5 +70,14 @@ struct Weights {
 };
 
 Weights read_weights(const Config& config, WeightSet& weights);
+
+struct MtpWeights {
+  Weights model;  // Of one layer.
+  StreamInput::Weights input;
+};
+
+// Nothing if the files hold no MTP head.
+std::optional<MtpWeights> read_mtp_weights(const Config& config, WeightSet& weights,
+                                           const Weights& target);
 
 }  // namespace tessera::deepseek4

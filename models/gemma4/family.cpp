@@ -1,10 +1,7 @@
-// Gemma 4's text model. With N for RMSNorm, N0 for one without a weight and D for the hidden size:
+// Gemma 4's text model. With N for RMSNorm and D for the hidden size:
 //
 //   x = sqrt(D) E[token]
-//   h = N(x);  x += N(Wo attention(rope N(Wq h), rope N(Wk h), N0(Wv h)))   scores are not scaled
-//   h = N(x);  x += N(Wdown (gelu(Wgate h) * Wup h))
-//              x += N(Wout (gelu(Wgate' x) * e[layer]))                     E4B only
-//              x *= the layer's scale
+//   the layers of layer.h
 //   logits = cap tanh(E N(x) / cap)
 //
 // Most layers have a sliding window, and every sixth is global. In larger models the global ones
@@ -14,7 +11,8 @@
 #include <utility>
 
 #include "models/family.h"
-#include "models/gemma4/weights.h"
+#include "models/gemma4/assistant.h"
+#include "models/gemma4/layer.h"
 
 namespace tessera {
 namespace gemma4 {
@@ -34,21 +32,14 @@ void embed_for_layers(Step& s, const LayerEmbeddings& w, Tensor x) {
                1 / std::numbers::sqrt2_v<float>, row_per_layer(e));
 }
 
-// N(dense) + N(experts(N(x))), where the router reads N0(x) s / sqrt(D).
-Tensor add_experts(Step& s, const ExpertWeights& w, Tensor x, Tensor dense, Tensor out) {
-  const Tensor mixed = s.new_projection(x.cols);
-  run_moe(s, s.rms_norm(x, w.router_norm), s.rms_norm(x, w.norm), w.moe, mixed, Write::kStore);
-  const Normed normed = s.rms_norm(dense, w.dense_post_norm);
-  s.device().run(RmsNormOp{normed});
-  s.device().run(FromActivationsOp{normed.workspace, dense});
-  return s.add_normed(dense, mixed, w.post_norm, 1, out);
-}
-
 class Gemma4 final : public Family {
  public:
   explicit Gemma4(Model model) : model_(std::move(model)) {}
 
   const ModelShape& shape() const override { return model_.shape; }
+  TokenTables token_tables() const override {
+    return {model_.embedding, model_.output, root(shape().hidden_size)};
+  }
 
   Tensor embed(Step& s) const override {
     const Tensor x = s.embed(*model_.embedding, root(shape().hidden_size));
@@ -57,27 +48,17 @@ class Gemma4 final : public Family {
   }
 
   Tensor layer(Step& s, int index, Tensor x) const override {
-    const auto& [attention, ffn, injection, scale] = model_.layers[index];
-    const Tensor qkv = s.project(s.rms_norm(x, attention.norm), *attention.qkv);
-    const Activations heads = s.rotate_and_attend(qkv, attention.heads, {.scale = 1});
-    if (!s.output_is_needed()) return x;
-    const Tensor attended = s.project(heads, *attention.out);
-    x = s.needed_rows(s.add_normed(x, attended, attention.post_norm));
-
-    Tensor y = s.project(s.gated_linear(s.rms_norm(x, ffn.norm), *ffn.gate_up), *ffn.down);
-    if (ffn.experts) y = add_experts(s, *ffn.experts, x, y, s.tensor(model_.expert_sum, x.cols));
-    if (!injection) return s.add_normed(x, y, ffn.post_norm, scale);
-    x = s.add_normed(x, y, ffn.post_norm);
-
-    const Tensor gate = s.project(x, *injection->gate);
-    const Slice e = columns(s.carried(injection->embeddings), index * gate.cols, gate.cols);
-    const Tensor injected = s.project(s.activate(gate, e, kGelu), *injection->out);
-    return s.add_normed(x, injected, injection->post_norm, scale);
+    return run_layer(s, model_, index, x);
   }
 
   Tensor logits(Step& s, Tensor x) const override {
     const Tensor logits = s.logits(s.rms_norm(x, model_.output_norm), *model_.output);
     return model_.logit_cap ? s.soft_cap(logits, *model_.logit_cap) : logits;
+  }
+
+  std::unique_ptr<Family> read_mtp_head(const Settings& settings,
+                                        WeightSet& weights) const override {
+    return read_assistant(settings, weights, model_, token_tables());
   }
 
  private:

@@ -18,14 +18,15 @@ constexpr int kWidest = 1 << 20;
 
 class Reader {
  public:
-  Reader(const Settings& settings, WeightSet& weights)
+  Reader(const Settings& settings, WeightSet& weights, const ModelShape* target)
       : settings_(settings),
         weights_(weights),
+        target_(target),
         gguf_(settings.format() == FileFormat::kGguf),
         multimodal_(weights.has({"", fmt::format("{}embed_tokens.weight", kMultimodalPrefix)})),
         hidden_size_(settings.size({"embedding_length", "hidden_size"})),
         layers_(settings.size({"block_count", "num_hidden_layers"})),
-        cached_layers_(layers_ - settings.count(shared_layers_key(), 0)),
+        cached_layers_(target != nullptr ? 0 : layers_ - settings.count(shared_layers_key(), 0)),
         eps_(static_cast<float>(
             settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}, 1e-6))) {}
 
@@ -34,7 +35,7 @@ class Reader {
     skip_vision_and_audio();
     const Name embedding = name("token_embd", "embed_tokens");
     shape() = {.family = "gemma4",
-               .vocab = weights_.rows_of(embedding),
+               .vocab = target_ != nullptr ? target_->vocab : weights_.rows_of(embedding),
                .hidden_size = hidden_size_,
                .residual_width = hidden_size_,
                .projection_width = hidden_size_,
@@ -161,10 +162,8 @@ class Reader {
 
   // A layer without a KV cache of its own shares that of the last layer of its kind that has one.
   void declare_attention(const HeadShape& heads) {
-    std::vector<HeadShape>& kinds = shape().attention;
-    if (std::ranges::count(kinds, heads) == 0) kinds.push_back(heads);
-    LayerShape layer{.attention =
-                         static_cast<int>(std::ranges::find(kinds, heads) - kinds.begin())};
+    if (target_ != nullptr) return attend_to_target(heads);
+    LayerShape layer{.attention = shape().add_attention(heads)};
     if (layer_ >= cached_layers_) {
       for (int earlier = 0; earlier < cached_layers_; ++earlier)
         if (shape().layers[earlier].attention == layer.attention) layer.reads_layer = earlier;
@@ -173,6 +172,25 @@ class Reader {
                          fmt::format("leaves layer {} with no cache to read", layer_));
     }
     shape().layers.push_back(layer);
+  }
+
+  // An assistant's window counts the position of its query, which has no key yet.
+  void attend_to_target(HeadShape heads) {
+    std::optional<int> read;
+    for (int index = 0; const LayerShape& layer : target_->layers) {
+      HeadShape theirs = target_->attention[layer.attention.value_or(0)];
+      theirs.heads = heads.heads;
+      if (layer.owns_keys() && theirs == heads) read = index;
+      ++index;
+    }
+    if (!read || heads.window == 1)
+      refuse(settings_.path(),
+             "no layer of the model has the KV heads, head size and window of layer {}: this "
+             "drafter belongs to another model",
+             layer_);
+    heads.window = std::max(heads.window - 1, 0);
+    shape().layers.push_back(
+        {.attention = shape().add_attention(heads), .reads_target_layer = read});
   }
 
   AttentionWeights read_attention(const Settings& settings) {
@@ -267,6 +285,7 @@ class Reader {
 
   const Settings& settings_;
   WeightSet& weights_;
+  const ModelShape* target_;
   bool gguf_, multimodal_;
   int hidden_size_, layers_;
   int cached_layers_;  // This many first layers have their own KV cache.
@@ -277,8 +296,8 @@ class Reader {
 
 }  // namespace
 
-Model read_model(const Settings& settings, WeightSet& weights) {
-  return Reader(settings, weights).read();
+Model read_model(const Settings& settings, WeightSet& weights, const ModelShape* target) {
+  return Reader(settings, weights, target).read();
 }
 
 }  // namespace tessera::gemma4

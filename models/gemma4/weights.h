@@ -1,4 +1,4 @@
-// Gemma 4's settings and weights, from either format. family.cpp says what they mean.
+// Gemma 4's settings and weights, from either format. layer.h says what they mean.
 #pragma once
 
 #include <optional>
@@ -70,6 +70,7 @@ struct Model {
   std::optional<float> logit_cap;
 };
 
-Model read_model(const Settings& settings, WeightSet& weights);
+// With a `target`, it reads the layers and tables of that model's assistant.
+Model read_model(const Settings& settings, WeightSet& weights, const ModelShape* target = nullptr);
 
 }  // namespace tessera::gemma4

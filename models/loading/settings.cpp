@@ -43,11 +43,13 @@ Settings::Settings(const ModelFiles& files, RopeFlags rope_flags)
     : files_(files), rope_flags_(std::move(rope_flags)) {
   const Name key{"general.architecture", "model_type"};
   const json* name = member(files.metadata(), key.in(format()));
+  if (name == nullptr) name = member(files.metadata(), "speculators_model_type");
   if (name == nullptr || !name->is_string())
     refuse(files.path(), "{} does not name an architecture", key.in(format()));
   architecture_ = name->get<std::string>();
   refuse_rotated_weights(files);
-  if (const json* text = member(files.metadata(), "text_config")) scopes_.push_back(text);
+  for (const char* section : {"dflash_config", "transformer_layer_config", "text_config"})
+    if (const json* inner = member(files.metadata(), section)) scopes_.push_back(inner);
   scopes_.push_back(&files.metadata());
 }
 
@@ -62,7 +64,8 @@ Settings Settings::of_layer(int layer) const {
 }
 
 std::string Settings::spelling(const Name& key) const {
-  return format() == FileFormat::kGguf ? architecture_ + "." + key.gguf : key.safetensors;
+  if (format() != FileFormat::kGguf) return key.safetensors;
+  return key.gguf.starts_with("tokenizer.") ? key.gguf : architecture_ + "." + key.gguf;
 }
 
 const json* Settings::find(const Name& key) const {

@@ -25,12 +25,14 @@ struct Name {
 };
 
 // GGUF keys are given without the architecture's prefix. In config.json a dot enters an object,
-// null counts as absent, and a multimodal model's text_config comes before the top level. A getter
+// null counts as absent, and a multimodal model's text_config, or a drafter's like sections, come
+// before the top level. A getter
 // without `otherwise` refuses a model that lacks the key.
 class Settings {
  public:
   explicit Settings(const ModelFiles& files, RopeFlags rope_flags = {});
 
+  const ModelFiles& files() const { return files_; }
   const std::filesystem::path& path() const { return files_.path(); }
   FileFormat format() const { return files_.format(); }
   const std::string& architecture() const { return architecture_; }

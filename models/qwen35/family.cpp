@@ -24,6 +24,7 @@ class Qwen35 final : public Family {
   }
 
   const ModelShape& shape() const override { return shape_; }
+  TokenTables token_tables() const override { return {embedding_, output_}; }
 
   Tensor embed(Step& s) const override { return s.embed(*embedding_); }
 
@@ -37,7 +38,7 @@ class Qwen35 final : public Family {
 
   std::unique_ptr<Family> read_mtp_head(const Settings& settings,
                                         WeightSet& weights) const override {
-    return read_mtp(settings, weights, {config_, shape_, *embedding_, output_norm_, *output_});
+    return read_mtp(settings, weights, {config_, shape_, token_tables(), output_norm_});
   }
 
  private:

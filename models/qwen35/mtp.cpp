@@ -1,27 +1,14 @@
 #include "models/qwen35/mtp.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
+#include "models/drafters/target.h"
 #include "models/qwen35/layer.h"
 
 namespace tessera::qwen35 {
 namespace {
 
 Name joining_matrix(const Reader& read) { return read.mtp_weight("eh_proj", "fc"); }
-
-// A file of its own has the settings of the model that the head was trained with.
-void check_same_model(const Settings& settings, const Config& model) {
-  const auto require = [&](const Name& key, int wanted) {
-    if (const int own = settings.count(key, wanted); own != wanted)
-      settings.reject(key, fmt::format("is {}, and the model's is {}: this MTP head belongs to "
-                                       "another model",
-                                       own, wanted));
-  };
-  require({"embedding_length", "hidden_size"}, model.hidden_size);
-  require({"expert_count", "num_experts"}, model.experts ? model.experts->count : 0);
-}
 
 class MtpHead final : public Family {
  public:
@@ -33,6 +20,7 @@ class MtpHead final : public Family {
     const int width = shape_.hidden_size;
     shape_.vocab = target.shape.vocab;
     shape_.reads_hidden = true;
+    shape_.role.name = "an MTP head";
     sublayers_.add_layer(layer_.sequence).state_bytes = kept_hidden_bytes(width);
     shape_.projection_width = std::max(shape_.projection_width, 2 * width);
     shape_.activation_width = std::max(shape_.activation_width, 2 * width);
@@ -42,15 +30,7 @@ class MtpHead final : public Family {
     hidden_norm_ = read.norm(read.mtp_weight("hnorm", "pre_fc_norm_hidden"), width);
     const Name norm = read.mtp_weight("shared_head_norm", "norm");
     output_norm_ = weights.has(norm) ? read.norm(norm, width) : target_norm_;
-
-    const auto own_table = [&](const Name& name) {
-      return weights.has(name) ? weights.token_matrix(width, {name, shape_.vocab}) : nullptr;
-    };
-    output_ = own_table(read.mtp_weight("shared_head_head", "lm_head"));
-    if (output_ == nullptr) output_ = &target.output;
-    embedding_ = own_table(read.mtp_weight("embed_tokens", "embed_tokens"));
-    if (embedding_ == nullptr)
-      embedding_ = target.output.tied_to ? &target.output : weights.tied_to(target.embedding);
+    tables_ = read_mtp_tables(read, weights, target.tables, shape_.vocab);
   }
 
   const ModelShape& shape() const override { return shape_; }
@@ -58,7 +38,7 @@ class MtpHead final : public Family {
   Tensor embed(Step& s) const override {
     const Tensor hidden = s.target_hidden();
     const Tensor joined = s.new_projection(2 * shape_.hidden_size);
-    const Tensor embedded = s.embed(*embedding_);
+    const Tensor embedded = s.embed(*tables_.embedding);
     s.device().run(MtpInputOp{embedded, embedding_norm_.on_device(), hidden,
                               target_norm_.on_device(), hidden_norm_.on_device(), s.batch(),
                               s.state(), joined});
@@ -72,7 +52,7 @@ class MtpHead final : public Family {
 
   Tensor logits(Step& s, Tensor x) const override {
     keep(s, x, output_norm_);
-    return s.logits(s.rms_norm(x, output_norm_), *output_);
+    return s.logits(s.rms_norm(x, output_norm_), *tables_.output);
   }
 
  private:
@@ -84,12 +64,22 @@ class MtpHead final : public Family {
   Sublayers sublayers_;
   Layer layer_;
   NormWeight target_norm_, embedding_norm_, hidden_norm_, output_norm_;
-  const MatrixWeight* embedding_ = nullptr;
+  TokenTables tables_;
   const MatrixWeight* join_ = nullptr;
-  const MatrixWeight* output_ = nullptr;
 };
 
 }  // namespace
+
+void check_same_model(const Settings& settings, const Config& model) {
+  require_same(settings, {"embedding_length", "hidden_size"}, model.hidden_size);
+  require_same(settings, {"expert_count", "num_experts"}, model.experts ? model.experts->count : 0);
+}
+
+TokenTables read_mtp_tables(const Reader& read, WeightSet& weights, const TokenTables& target,
+                            int vocab) {
+  return read_token_tables(weights, target, vocab, read.mtp_weight("embed_tokens", "embed_tokens"),
+                           read.mtp_weight("shared_head_head", "lm_head"));
+}
 
 std::unique_ptr<Family> read_mtp(const Settings& settings, WeightSet& weights,
                                  const MtpTarget& target) {

@@ -9,7 +9,7 @@
 #include <memory>
 
 #include "models/family.h"
-#include "models/qwen35/config.h"
+#include "models/qwen35/weights.h"
 
 namespace tessera::qwen35 {
 
@@ -17,10 +17,15 @@ namespace tessera::qwen35 {
 struct MtpTarget {
   const Config& config;
   const ModelShape& shape;
-  const MatrixWeight& embedding;
+  TokenTables tables;
   NormWeight output_norm;
-  const MatrixWeight& output;
 };
+
+// For Flash-Next's head too. A file of its own has the settings of the model that it was trained
+// with.
+void check_same_model(const Settings& settings, const Config& model);
+TokenTables read_mtp_tables(const Reader& read, WeightSet& weights, const TokenTables& target,
+                            int vocab);
 
 // As Family::read_mtp_head().
 std::unique_ptr<Family> read_mtp(const Settings& settings, WeightSet& weights,

@@ -58,8 +58,12 @@ Name Reader::name(const std::string& gguf, const std::string& safetensors) const
   return {layer_.gguf + "." + gguf, layer_.safetensors + "." + safetensors};
 }
 
+Name Reader::mtp_name(const std::string& gguf, const std::string& safetensors) const {
+  return {name("nextn." + gguf, "").gguf, mtp_root_ + safetensors};
+}
+
 Name Reader::mtp_weight(const std::string& gguf, const std::string& safetensors) const {
-  return {weight("nextn." + gguf, "").gguf, mtp_root_ + safetensors + ".weight"};
+  return mtp_name(gguf + ".weight", safetensors + ".weight");
 }
 
 Name Reader::weight(const std::string& gguf, const std::string& safetensors) const {

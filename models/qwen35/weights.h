@@ -60,8 +60,9 @@ class Reader {
 
   int vocab() const { return weights_.rows_of(embedding_name()); }
   Name global(const std::string& gguf, const std::string& safetensors) const;
-  Name name(const std::string& gguf, const std::string& safetensors) const;        // In the layer.
-  Name mtp_weight(const std::string& gguf, const std::string& safetensors) const;  // Around it.
+  Name name(const std::string& gguf, const std::string& safetensors) const;      // In the layer.
+  Name mtp_name(const std::string& gguf, const std::string& safetensors) const;  // Around it.
+  Name mtp_weight(const std::string& gguf, const std::string& safetensors) const;
   Name weight(const std::string& gguf, const std::string& safetensors) const;
 
   NormWeight norm(const Name& name, int size, int streams = 1);

@@ -142,7 +142,7 @@ Activations Step::rotate_and_attend(Slice qkv, const HeadWeights& heads,
 }
 
 Tensor Step::logits(const Normed& x, const MatrixWeight& w) {
-  return project(x, w, tensor_in(workspace_.logits, x.x.rows, inputs_.vocab));
+  return project(x, w, new_logits(x.x.rows));
 }
 
 Tensor Step::soft_cap(Tensor x, float cap) {
@@ -156,13 +156,17 @@ Tensor Step::needed_rows(Tensor x) {
   if (layer_ < inputs_.exit_layer || inputs_.needed == 0) return x;
   take_exit();
   if (rows() == inputs_.needed) return x;
+  gather_carried();
+  return leave_layers(x);
+}
+
+void Step::gather_carried() {
   for (size_t i = 0; i < workspace_.carried.size(); ++i) {
     const int cols = shape_.carried_widths[i];
     device().run(GatherRowsOp{tensor_in(workspace_.carried[i].all, inputs_.rows, cols),
                               inputs_.needed_rows,
                               tensor_in(workspace_.carried[i].needed, inputs_.needed, cols)});
   }
-  return leave_layers(x);
 }
 
 // The needed rows get the same bits as without a drafter, so they take the exit all the same.
@@ -171,6 +175,7 @@ Tensor Step::needed_rows(Tensor x, const std::function<void(Tensor)>& finish) {
   if (!inputs_.keeps_hidden || layer_ < inputs_.exit_layer || all_alike) return needed_rows(x);
   const Tensor needed{new_residual(x.cols).data, inputs_.needed, x.cols};
   device().run(GatherRowsOp{x, inputs_.needed_rows, needed});
+  gather_carried();
   finish(finished_ = x);
   take_exit();
   narrowed_ = true;
@@ -179,7 +184,7 @@ Tensor Step::needed_rows(Tensor x, const std::function<void(Tensor)>& finish) {
 
 Tensor Step::leave_layers(Tensor x) {
   take_exit();
-  if (rows() == inputs_.needed) return x;
+  if (rows() == inputs_.needed && !inputs_.block) return x;
   narrowed_ = true;
   const Tensor out = new_residual(x.cols);
   device().run(GatherRowsOp{x, inputs_.needed_rows, out});
@@ -191,6 +196,27 @@ void Step::take_exit() {
   // A deferred sum belongs to the earlier phase, so no later GEMM may fuse it.
   if (inputs_.exit_phase != inputs_.phase) device().set_phase(inputs_.exit_phase);
   batches_.keep_needed();
+}
+
+// What a drafter reads.
+
+void Step::enter_layer(int index, Tensor x) {
+  layer_ = index;
+  if (!shape_.taps) return;
+  for (int first = 0; const int tapped : shape_.drafter->role.taps) {
+    if (tapped == index) device().run(CopyColumnsOp{x, {}, carried(*shape_.taps), first});
+    first += x.cols;
+  }
+}
+
+Tensor Step::hidden(Tensor x) const {
+  if (!shape_.taps) return finished_.data != nullptr ? finished_ : x;
+  const int index = shape_.taps->index;
+  return tensor_in(workspace_.carried[index].all, inputs_.rows, shape_.carried_widths[index]);
+}
+
+const int32_t* Step::target_rows() const {
+  return inputs_.target_hidden.rows < inputs_.rows ? inputs_.needed_rows : nullptr;
 }
 
 // Memory.
@@ -219,6 +245,10 @@ Tensor Step::new_projection(int cols) const {
 
 Tensor Step::new_branch(int cols) const { return tensor_in(workspace_.branch, rows(), cols); }
 
+Tensor Step::new_logits(int rows) const {
+  return tensor_in(workspace_.logits, rows, inputs_.vocab);
+}
+
 Activations Step::new_activations(int rows, int cols) {
   const auto& buffers = workspace_.activation_buffers;
   return {buffers[activations_made_++ % buffers.size()].get(), rows, cols};
@@ -246,8 +276,12 @@ BatchLimits Step::limits() const { return workspace_.limits; }
 
 const Batch& Step::batch() const { return batches_.of(attention_index()); }
 
-KvLayer Step::cache() const { return cache_.layer(layer_).keys; }
+KvLayer Step::cache() const {
+  const std::optional<int> borrowed = shape_.layers[layer_].reads_target_layer;
+  return (borrowed ? inputs_.target_cache->layer(*borrowed) : cache_.layer(layer_)).keys;
+}
+
 KvLayer Step::compressed(int index) const { return cache_.layer(layer_).compressed.at(index); }
-StateLayer Step::state() const { return cache_.layer(layer_).state; }
+StateLayer Step::state(int layer) const { return cache_.layer(layer).state; }
 
 }  // namespace tessera

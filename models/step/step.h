@@ -22,7 +22,7 @@ struct StepInputs {
   const Token* tokens = nullptr;  // As EmbedOp takes them, with `chosen`.
   const Token* chosen = nullptr;
   int needed = 0;                        // How many rows need logits.
-  const int32_t* needed_rows = nullptr;  // Which, in rising order.
+  const int32_t* needed_rows = nullptr;  // Which, in rising order unless `block` is set.
   const Token* needed_tokens = nullptr;
   int exit_layer = 0;  // The early exit: other rows stop in this layer, unless it is past the last.
   Phase phase = Phase::kPrefill;
@@ -30,7 +30,10 @@ struct StepInputs {
   SplitMoe* remote_experts = nullptr;  // If a second device holds some.
   int vocab = 0;                       // Logits are computed for so many first tokens.
   bool keeps_hidden = false;           // A drafter reads every row after the last layer.
-  Tensor target_hidden;                // For that drafter: those rows.
+  bool block = false;                  // The rows are a drafter's blocks.
+  // For a drafter.
+  Tensor target_hidden;
+  const CacheMemory* target_cache = nullptr;
 };
 
 // HeadTransform, in terms of weights that need not be loaded yet.
@@ -42,6 +45,10 @@ struct HeadWeights {
   float rope_gain = 1;
   int unrotated = 0;
 };
+
+inline Tensor some_rows(Tensor x, int first, int count) {
+  return {x.data + ptrdiff_t{first} * x.cols, count, x.cols};
+}
 
 // A Tensor from a method lasts until the next of its kind is made: a projection, a branch or
 // logits. Activations, and residual streams, last until two more have been made. A value that must
@@ -90,6 +97,8 @@ class Step {
   // The same, in a family whose drafter reads hidden states. For its sake, finish(x) may also be
   // called: it runs the rest of the last layer on all rows, in place.
   Tensor needed_rows(Tensor x, const std::function<void(Tensor)>& finish);
+  // What that drafter reads, if the last layer returns something else.
+  void leave_for_drafter(Tensor x) { finished_ = finished_.data != nullptr ? finished_ : x; }
 
   // Workspace memory, with a row for each of rows().
 
@@ -100,6 +109,7 @@ class Step {
   Tensor new_residual(int cols);
   Tensor new_projection(int cols) const;
   Tensor new_branch(int cols) const;
+  Tensor new_logits(int rows) const;
   Activations new_activations(int cols) { return new_activations(rows(), cols); }
   Activations new_activations(int rows, int cols);
 
@@ -114,22 +124,25 @@ class Step {
   BatchLimits limits() const;  // Those that the workspace was sized for.
   const Token* tokens() const { return narrowed_ ? inputs_.needed_tokens : inputs_.tokens; }
   const Token* chosen() const { return inputs_.chosen; }
-  // For a drafter that follows its target's pass: the target's last residual stream, which lasts
-  // until the second that this step makes. Empty while it drafts.
+  // For a drafter that follows its target's pass: the target's taps, which last until it writes to
+  // a buffer of its family's, or else the target's last residual stream, which lasts until the
+  // second that this step makes. Empty while it drafts.
   Tensor target_hidden() const { return inputs_.target_hidden; }
+  const int32_t* target_rows() const;  // Which rows those are; null if they are all.
   SplitMoe* remote_experts() const { return inputs_.remote_experts; }
   // The current layer's.
   const Batch& batch() const;
   KvLayer cache() const;
   KvLayer compressed(int index) const;  // In the order of LayerShape::compressed.
-  StateLayer state() const;
+  StateLayer state() const { return state(layer_); }
+  StateLayer state(int layer) const;
 
   // For the runner.
 
-  void enter_layer(int index) { layer_ = index; }
+  void enter_layer(int index, Tensor x);
   Tensor leave_layers(Tensor x);  // Gives the rows that need logits.
-  // Every row after the last layer, which returned `x`. It needs StepInputs::keeps_hidden.
-  Tensor all_rows(Tensor x) const { return finished_.data != nullptr ? finished_ : x; }
+  // The drafter's target_hidden(), once the last layer to run has returned `x`.
+  Tensor hidden(Tensor x) const;
   void flush();  // Enqueues add_normed()'s deferred sum.
 
  private:
@@ -141,6 +154,7 @@ class Step {
 
   int attention_index() const { return shape_.layers[layer_].attention.value_or(0); }
   void take_exit();
+  void gather_carried();
 
   Device& device_;
   const ModelShape& shape_;

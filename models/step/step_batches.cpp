@@ -22,12 +22,13 @@ void StepBatches::assign(std::span<const BatchSpan> spans, Phase phase,
                          std::span<const int32_t> needed, int exit_layer) {
   const auto [first, end] = layers_;
   exit_layer_ = exit_layer;
+  drafts_ = !needed.empty() && !shape_.role.masks.empty();
   tiles_ = {};
   needed_spans_.clear();
   int rows = 0;
   for (const BatchSpan& span : spans) {
     rows += span.tokens;
-    if (std::ranges::binary_search(needed, rows - 1))
+    if (exit_layer + 1 < end && std::ranges::binary_search(needed, rows - 1))
       needed_spans_.push_back({.position = span.position + span.tokens - 1,
                                .tokens = 1,
                                .state = span.state,
@@ -35,7 +36,7 @@ void StepBatches::assign(std::span<const BatchSpan> spans, Phase phase,
                                .first_page = pages_for(span.position + span.tokens)});
   }
   const bool same_plan = phase == Phase::kDecode && std::ssize(needed) == rows;
-  if (same_plan || exit_layer + 1 >= end) needed_spans_.clear();
+  if (same_plan) needed_spans_.clear();
   const int last = needed.empty() ? exit_layer : needed_spans_.empty() ? end : exit_layer + 1;
   assign_layers(spans, {first, std::min(last, end)});
 }
@@ -44,10 +45,21 @@ void StepBatches::keep_needed() {
   if (!needed_spans_.empty()) assign_layers(needed_spans_, {exit_layer_ + 1, layers_.end});
 }
 
+// Idle spans lie at position 0, and have no earlier keys.
+std::span<const BatchSpan> StepBatches::masked(std::span<const BatchSpan> spans, DraftMask mask) {
+  masked_spans_.assign(spans.begin(), spans.end());
+  for (BatchSpan& span : masked_spans_) {
+    if (mask == DraftMask::kBidirectional) span.last_key = span.tokens - 1;
+    if (mask == DraftMask::kEarlierKeys && span.position > 0) span.last_key = -1;
+  }
+  return masked_spans_;
+}
+
 void StepBatches::assign_layers(std::span<const BatchSpan> spans, LayerRange attending) {
   const auto layers = std::span(shape_.layers).first(attending.end).subspan(attending.first);
   for (int attention = 0; attention < std::ssize(batches_); ++attention) {
-    const TileCounts tiles = batches_[attention]->assign(spans);
+    const TileCounts tiles =
+        batches_[attention]->assign(drafts_ ? masked(spans, shape_.role.masks[attention]) : spans);
     const auto users = std::ranges::count(layers, std::optional(attention), &LayerShape::attention);
     tiles_.visited += tiles.visited * users;
     tiles_.skipped += tiles.skipped * users;

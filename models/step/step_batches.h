@@ -29,12 +29,15 @@ class StepBatches {
 
  private:
   std::shared_ptr<Batch> find(HeadShape heads) const;
+  std::span<const BatchSpan> masked(std::span<const BatchSpan> spans, DraftMask mask);
   void assign_layers(std::span<const BatchSpan> spans, LayerRange attending);
 
   const ModelShape& shape_;
   LayerRange layers_;
   std::vector<std::shared_ptr<Batch>> batches_;
   std::vector<BatchSpan> needed_spans_;  // Empty unless some layer sees only those.
+  std::vector<BatchSpan> masked_spans_;
+  bool drafts_ = false;  // Under DrafterRole::masks.
   int exit_layer_ = 0;
   TileCounts tiles_;
 };

@@ -1,7 +1,10 @@
 #include "runtime/speculative/drafter.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <ranges>
+#include <stdexcept>
 
 namespace tessera {
 namespace {
@@ -16,10 +19,19 @@ Stage::Setup whole(const ModelShape& shape, Stage::Setup setup) {
 
 Drafter::Drafter(const Family& family, const ModelShape& shape, const Stage& target,
                  Stage::Setup setup)
-    : on_copy_(drafts_on_copy(shape)),
+    : role_(shape.role),
+      on_copy_(drafts_on_copy(shape)),
       pending_(setup.pending),
       remembered_(target.device().allocate(pending_.bytes())),
-      stage_(target.device(), family, shape, whole(shape, setup), &target) {}
+      stage_(target.device(), family, shape, whole(shape, setup), &target) {
+  for (const LayerShape& layer : shape.layers)
+    if (const std::optional<int> read = layer.reads_target_layer;
+        read && !setup.layers.contains(*read))
+      throw std::runtime_error(fmt::format(
+          "{} reads the KV cache of layer {}, so the last device must hold that layer; change "
+          "--tensor-split or -ngl",
+          role_.name, *read));
+}
 
 void Drafter::allocate_cache(CacheTypes types, PoolSizes sizes, int slots) {
   first_copy_ = sizes.states;
@@ -30,9 +42,11 @@ void Drafter::allocate_cache(CacheTypes types, PoolSizes sizes, int slots) {
 void Drafter::plan(std::span<const StepSpan> pass, const RunnerLimits& limits,
                    std::vector<SlotHistory> slots, bool pad, Plan& plan) const {
   plan.copies.clear();
-  plan.steps.resize(std::ranges::max(pass | std::views::transform(&StepSpan::neural_drafts)));
+  const int drafts = std::ranges::max(pass | std::views::transform(&StepSpan::neural_drafts));
+  plan.steps.resize(limits.drafting.steps_for(drafts));
+  if (role_.block_drafts > 0) return plan.steps.front().assign_blocks(pass, role_, limits, slots);
   for (int depth = 0; StepRows & rows : plan.steps) {
-    rows.assign_draft_step(pass, depth, limits, slots, pad);
+    rows.assign_draft_step(pass, depth, role_, limits, slots, pad);
     for (size_t i = 0; on_copy_ && i < rows.choices.size(); ++i) {
       const int copy = first_copy_ + rows.choices[i].slot;
       if (depth == 0) plan.copies.push_back({copy, rows.spans[i].state});

@@ -1,7 +1,7 @@
-// Runs an MTP head or a draft model beside the model's last stage.
+// Runs a neural drafter beside the model's last stage.
 //
 // It *follows* each of the model's passes, so that its cache holds the same tokens. Before a pass
-// with drafts it takes a step for each, on rows that the pass then overwrites.
+// with drafts it takes a step for each, or one for all, on rows that the pass then overwrites.
 #pragma once
 
 #include <span>
@@ -34,6 +34,7 @@ class Drafter {
   void follow(const StepRows& rows, Tensor hidden);
 
  private:
+  const DrafterRole& role_;
   bool on_copy_;
   int first_copy_ = 0;  // A state slot.
   PendingTokens pending_;

@@ -1,15 +1,14 @@
 // Which drafters speculative decoding uses, and how long their drafts may be.
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <optional>
+
+#include "models/drafters/kind.h"
 
 namespace tessera {
 
 class ModelFiles;
-
-enum class DrafterKind : uint8_t { kMtp, kModel };
 
 // By default there is no speculation.
 struct SpeculationOptions {
@@ -17,7 +16,7 @@ struct SpeculationOptions {
   // Draft with `files`, or else with an MTP head in the model's own files, if they hold one.
   bool neural = false;
   std::optional<DrafterKind> required;      // Loading fails unless there is a drafter of this kind.
-  std::shared_ptr<const ModelFiles> files;  // -md: an MTP head or a draft model.
+  std::shared_ptr<const ModelFiles> files;  // -md
   bool files_by_default = false;            // No flag named them, so they may be left out.
 
   // --spec-draft-n-min: shorter drafts are dropped. If it equals max_drafts, the length is fixed.

@@ -41,7 +41,7 @@ DraftPlan plan_drafts(std::span<const DraftOffer> offers, int rows, DraftCost co
   for (int count = 1; count <= most; ++count) {
     const auto [survival, offer, length] = candidates[count - 1];
     gain += survival / static_cast<float>(offers.size());
-    if (offers[offer].neural) drafter_steps = std::max(drafter_steps, length);
+    if (offers[offer].neural) drafter_steps = std::max(drafter_steps, drafting.steps_for(length));
     const float speedup = gain / cost.of(count, drafter_steps);
     if (!fixed && speedup <= plan.speedup) continue;
     plan.speedup = fixed ? gain : speedup;

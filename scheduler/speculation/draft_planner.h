@@ -12,7 +12,7 @@ namespace tessera {
 // The drafts that could follow a sequence's decoded token.
 struct DraftOffer {
   int count = 0;
-  bool neural = false;  // Each takes a step of the drafter.
+  bool neural = false;  // They take steps of the drafter.
   // The chance that each is accepted, with all before it.
   std::array<float, kMaxDrafts> survival{};
 

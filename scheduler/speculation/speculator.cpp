@@ -82,6 +82,7 @@ DraftOffer Speculator::offer(Sequence& seq, int decodes) const {
 
 DraftOffer Speculator::from_drafter(const Sequence& seq, int most) const {
   if (!limits_.drafting.neural) return {};
+  if (const int block = limits_.drafting.block_drafts; block > 0) most = std::min(most, block);
   DraftOffer offer{.count = most, .neural = true};
   float chance = std::max(typical_.estimate(kDrafterPrior), kMinDrafterPrior);
   float alive = 1;

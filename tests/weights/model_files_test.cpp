@@ -271,14 +271,14 @@ TEST_CASE("no kind of draft model is taken for its model, or offered") {
 TEST_CASE("the MTP head is the one beside the model, of its type or else quantised") {
   const Names files = {"m-Q4_0.gguf",     "m-MTP-Q8_0.gguf", "mtp-m-BF16.gguf", "mtp-m-Q4_0.gguf",
                        "mtp-m-Q8_0.gguf", "mtp-m.json",      "b/MTP_b-F16.gguf"};
-  CHECK(choose_mtp_head(files, "q4_0").gguf == Names{"mtp-m-Q4_0.gguf"});
-  CHECK(choose_mtp_head(files, "Q4_K_M").gguf == Names{"mtp-m-Q8_0.gguf"});
-  CHECK(choose_mtp_head(files, "", "elsewhere").gguf == Names{"mtp-m-Q8_0.gguf"});
-  CHECK(choose_mtp_head(files, "Q8_0", "b").gguf == Names{"b/MTP_b-F16.gguf"});
-  CHECK(choose_mtp_head({files[2], files[3]}, "").gguf == Names{files[3]});
-  CHECK(choose_mtp_head(files, "mtp-m-BF16.gguf").gguf == Names{"mtp-m-BF16.gguf"});
-  CHECK(choose_mtp_head(files, "m-Q4_0.gguf").gguf.empty());
-  CHECK(choose_mtp_head({files[0], files[1]}, "Q8_0").gguf.empty());
+  CHECK(choose_drafter(files, {"mtp"}, "q4_0").gguf == Names{"mtp-m-Q4_0.gguf"});
+  CHECK(choose_drafter(files, {"mtp"}, "Q4_K_M").gguf == Names{"mtp-m-Q8_0.gguf"});
+  CHECK(choose_drafter(files, {"mtp"}, "", "elsewhere").gguf == Names{"mtp-m-Q8_0.gguf"});
+  CHECK(choose_drafter(files, {"mtp"}, "Q8_0", "b").gguf == Names{"b/MTP_b-F16.gguf"});
+  CHECK(choose_drafter({files[2], files[3]}, {"mtp"}, "").gguf == Names{files[3]});
+  CHECK(choose_drafter(files, {"mtp"}, "mtp-m-BF16.gguf").gguf == Names{"mtp-m-BF16.gguf"});
+  CHECK(choose_drafter(files, {"mtp"}, "m-Q4_0.gguf").gguf.empty());
+  CHECK(choose_drafter({files[0], files[1]}, {"mtp"}, "Q8_0").gguf.empty());
 }
 
 TEST_CASE("a draft head is not taken for its model") {

@@ -77,20 +77,28 @@ std::vector<std::string> gguf_models(const std::vector<std::string>& files,
   return models;
 }
 
-FileChoice choose_mtp_head(const std::vector<std::string>& files, const std::string& quant,
-                           const std::string& folder) {
-  std::vector<std::string> heads = files;
-  std::erase_if(heads, [](const std::string& file) { return !has_prefix(gguf_name(file), "mtp"); });
-  if (const std::string name = gguf_name(gguf_shards(quant).front()); !name.empty())
-    return has_prefix(name, "mtp") ? best_match(heads, gguf_shards(quant).front()) : FileChoice{};
-  if (heads.empty()) return {};
+FileChoice choose_drafter(const std::vector<std::string>& files,
+                          const std::vector<std::string>& prefixes, const std::string& quant,
+                          const std::string& folder) {
+  const auto rank = [&](const std::string& file) {
+    const auto marks = [&](const std::string& prefix) {
+      return has_prefix(gguf_name(file), prefix);
+    };
+    return std::ranges::find_if(prefixes, marks) - prefixes.begin();
+  };
+  const auto is_other = [&](const std::string& file) { return rank(file) == std::ssize(prefixes); };
+  std::vector<std::string> drafters = files;
+  std::erase_if(drafters, is_other);
+  if (const std::string file = gguf_shards(quant).front(); !gguf_name(file).empty())
+    return is_other(file) ? FileChoice{} : best_match(drafters, file);
+  if (drafters.empty()) return {};
   const auto distance = [&](const std::string& file) {
-    return std::tuple(std::filesystem::path(file).parent_path() != folder,
+    return std::tuple(rank(file), std::filesystem::path(file).parent_path() != folder,
                       quant.empty() || !names_quant(file, quant), !names_quant(file, "Q8_0"),
                       has_word(file, "bf16") || has_word(file, "f16") || has_word(file, "f32"),
                       file);
   };
-  return {gguf_shards(std::ranges::min(heads, {}, distance))};
+  return {gguf_shards(std::ranges::min(drafters, {}, distance))};
 }
 
 FileChoice choose_files(const std::vector<std::string>& files, const std::string& quant) {

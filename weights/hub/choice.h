@@ -15,10 +15,12 @@ struct FileChoice {
 // safetensors, or else Q8_0, or else the first GGUF model.
 FileChoice choose_files(const std::vector<std::string>& files, const std::string& quant);
 
-// The MTP head, "mtp-*.gguf", that goes best with a model in `folder`: one beside it, and of the
-// same `quant`, or else Q8_0. If `quant` is a file's name, that file or nothing.
-FileChoice choose_mtp_head(const std::vector<std::string>& files, const std::string& quant,
-                           const std::string& folder = "");
+// The drafter, such as "mtp-*.gguf", that goes best with a model in `folder`: one of the first of
+// `prefixes` that there is, beside the model, and of the same `quant`, or else Q8_0. If `quant` is
+// a file's name, that file or nothing.
+FileChoice choose_drafter(const std::vector<std::string>& files,
+                          const std::vector<std::string>& prefixes, const std::string& quant,
+                          const std::string& folder = "");
 
 // Each GGUF model's file, or its first shard. Vision projectors and the like are left out, and so
 // are draft models, unless `quant` names their kind.

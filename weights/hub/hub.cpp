@@ -37,11 +37,11 @@ fs::path path_variable(const char* name, const fs::path& otherwise) {
 
 struct ModelName {
   std::string repo, quant, revision;
-  bool prefer_mtp_head = false;
+  std::vector<std::string> drafter_prefixes;
 
   FileChoice choose(const std::vector<std::string>& files) const {
-    FileChoice head = prefer_mtp_head ? choose_mtp_head(files, quant) : FileChoice{};
-    return head.gguf.empty() ? choose_files(files, quant) : head;
+    FileChoice drafter = choose_drafter(files, drafter_prefixes, quant);
+    return drafter.gguf.empty() ? choose_files(files, quant) : drafter;
   }
 };
 
@@ -59,7 +59,7 @@ ModelName parse_name(const HubModel& model) {
                     quote(name)));
   const std::string quant = colon == std::string::npos ? "" : name.substr(colon + 1);
   return {repo, model.file.empty() ? quant : model.file,
-          model.revision.empty() ? kMainBranch : model.revision, model.prefer_mtp_head};
+          model.revision.empty() ? kMainBranch : model.revision, model.drafter_prefixes};
 }
 
 // The shards of a safetensors snapshot, whose index, if it needs one, must be there already.
@@ -256,19 +256,19 @@ fs::path fetch_model(const HubModel& model, const HubSettings& settings, const M
   }
 }
 
-std::optional<fs::path> fetch_mtp_head(const HubModel& model, const fs::path& fetched,
-                                       const HubSettings& settings, const ModelCheck& check,
-                                       const ProgressCallback& progress) {
+std::optional<fs::path> fetch_drafter(const HubModel& model, const fs::path& fetched,
+                                      const HubSettings& settings, const ModelCheck& check,
+                                      const ProgressCallback& progress) {
   ModelName name = parse_name({.name = model.name});
-  if (name.quant.ends_with(".gguf")) name.quant.clear();  // That names the model, not a head.
+  if (name.quant.ends_with(".gguf")) name.quant.clear();  // That names the model, not a drafter.
   for (const fs::path& folder : settings.caches) {
     const RepoCache cache(folder, name.repo);
     const std::optional<std::string> commit = cache.commit_of(fetched);
     if (!commit) continue;
     const fs::path snapshot = cache.snapshot(*commit);
     const FileChoice choice =
-        choose_mtp_head(cache.listing(*commit).value_or(files_in(snapshot)), name.quant,
-                        fetched.lexically_relative(snapshot).parent_path());
+        choose_drafter(cache.listing(*commit).value_or(files_in(snapshot)), model.drafter_prefixes,
+                       name.quant, fetched.lexically_relative(snapshot).parent_path());
     if (std::optional<fs::path> path = find_in_snapshot(snapshot, choice)) return path;
     if (choice.gguf.empty() || settings.offline) break;
     name.revision = *commit;

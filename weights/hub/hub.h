@@ -39,10 +39,11 @@ using ProgressCallback = std::function<void(const DownloadProgress&)>;
 ProgressCallback progress_bar();
 
 struct HubModel {
-  std::string name;              // "owner/name" or "owner/name:QUANT"
-  std::string file;              // A GGUF file, in place of QUANT.
-  std::string revision;          // A branch, a tag or a commit. Empty for main.
-  bool prefer_mtp_head = false;  // To the model itself, if the repository has one.
+  std::string name;      // "owner/name" or "owner/name:QUANT"
+  std::string file;      // A GGUF file, in place of QUANT.
+  std::string revision;  // A branch, a tag or a commit. Empty for main.
+  // Such as "mtp": a drafter whose name starts so is preferred to the model itself.
+  std::vector<std::string> drafter_prefixes;
 };
 
 // Throws to refuse a model before its weights are downloaded. It sees the metadata, the side files
@@ -55,9 +56,9 @@ std::filesystem::path fetch_model(const HubModel& model, const HubSettings& sett
                                   const ModelCheck& check,
                                   const ProgressCallback& progress = progress_bar());
 
-// The same for the MTP head that the model's commit has beside it, if there is one. `fetched` is
-// what fetch_model() gave. Offline, only a head that is in the cache counts.
-std::optional<std::filesystem::path> fetch_mtp_head(
+// The same for the drafter that the model's commit has beside it, if there is one. `fetched` is
+// what fetch_model() gave. Offline, only one that is in the cache counts.
+std::optional<std::filesystem::path> fetch_drafter(
     const HubModel& model, const std::filesystem::path& fetched, const HubSettings& settings,
     const ModelCheck& check, const ProgressCallback& progress = progress_bar());
 

@@ -1,0 +1,123 @@
+#include "models/llama/layer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "models/family.h"
+#include "weights/file.h"
+
+namespace tessera::llama {
+namespace {
+
+HeadShape read_heads(const Settings& settings, int hidden_size, const Variant& variant) {
+  const Name kv_heads{"attention.head_count_kv", "num_key_value_heads"};
+  const Name key_size{"attention.key_length", "head_dim"};
+  const Name value_size{"attention.value_length", ""};
+  HeadShape shape{.heads = settings.size({"attention.head_count", "num_attention_heads"})};
+  shape.kv_heads = settings.size(kv_heads, shape.heads);
+  shape.size = settings.size(key_size, variant.head_size.value_or(hidden_size / shape.heads));
+  check_heads(settings, shape, kv_heads, key_size, value_size);
+  return shape;
+}
+
+}  // namespace
+
+Tensor Layer::run(Step& s, Tensor projected, Tensor x) const {
+  const Activations attended = s.rotate_and_attend(projected, heads, attention);
+  if (!s.output_is_needed()) return x;
+  s.add_projection(x, attended, *attention_out);
+
+  x = s.needed_rows(x);
+  const Normed h = s.rms_norm(x, ffn_norm);
+  if (moe)
+    run_moe(s, h, *moe, x, Write::kAdd);
+  else
+    s.add_projection(x, s.gated_linear(h, *gate_up), *down);
+  return x;
+}
+
+Reader::Reader(const Settings& settings, WeightSet& weights, const Variant& variant)
+    : settings_(settings),
+      weights_(weights),
+      variant_(variant),
+      hidden_size_(settings.size({"embedding_length", "hidden_size"})),
+      ffn_width_(settings.size({"feed_forward_length", "intermediate_size"},
+                               variant.experts ? std::optional(hidden_size_) : std::nullopt)),
+      heads_(read_heads(settings, hidden_size_, variant)),
+      eps_(static_cast<float>(
+          settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}))),
+      rope_(read_rope(settings, weights, heads_.size)),
+      layers_(settings.size({"block_count", "num_hidden_layers"})) {
+  const Name activation{"", "hidden_act"};
+  if (const std::string name = settings.text(activation, "silu"); name != "silu" && name != "swish")
+    settings.reject(activation, fmt::format("is {}, and only silu is supported", quote(name)));
+  if (const Name experts{"expert_count", ""}; !variant.experts && settings.count(experts, 0) > 0)
+    settings.reject(experts, "asks for a mixture of experts, which is not supported");
+}
+
+ModelShape Reader::describe() const {
+  return {.family = variant_.family,
+          .context = rope_.context,
+          .hidden_size = hidden_size_,
+          .attention = {heads_},
+          .residual_width = hidden_size_,
+          .projection_width = query_width() + 2 * key_width(),
+          .activation_width = std::max({hidden_size_, query_width(), ffn_width_})};
+}
+
+NormWeight Reader::norm(const Name& name, int size) const {
+  return {weights_.vector({{name, size}}), eps_};
+}
+
+Layer Reader::layer(const Name& prefix, int inputs) const {
+  const auto name = [&](const char* gguf, const char* safetensors, const char* kind = "weight") {
+    return Name{fmt::format("{}.{}.{}", prefix.gguf, gguf, kind),
+                fmt::format("{}.{}.{}", prefix.safetensors, safetensors, kind)};
+  };
+  const auto qkv = [&](const char* kind) {
+    return std::vector<Part>{{name("attn_q", "self_attn.q_proj", kind), query_width()},
+                             {name("attn_k", "self_attn.k_proj", kind), key_width()},
+                             {name("attn_v", "self_attn.v_proj", kind), key_width()}};
+  };
+  weights_.skip(name("", "self_attn.rotary_emb", "inv_freq"));
+
+  Layer w;
+  w.attention_norm = norm(name("attn_norm", "input_layernorm"), hidden_size_);
+  w.qkv = weights_.matrix(inputs, qkv("weight"));
+  w.heads = {.frequencies = weights_.constant(rope_.frequencies),
+             .pairs = variant_.pairs,
+             .rope_gain = rope_.gain};
+  if (variant_.qkv_bias || weights_.has(qkv("bias").front().name))
+    w.heads.bias = weights_.vector(qkv("bias"));
+  if (variant_.head_norms) {
+    w.heads.q_norm = norm(name("attn_q_norm", "self_attn.q_norm"), heads_.size);
+    w.heads.k_norm = norm(name("attn_k_norm", "self_attn.k_norm"), heads_.size);
+  }
+  w.attention.scale = 1 / std::sqrt(static_cast<float>(heads_.size));
+  w.attention_out =
+      weights_.matrix(query_width(), {{name("attn_output", "self_attn.o_proj"), hidden_size_}});
+  w.ffn_norm = norm(name("ffn_norm", "post_attention_layernorm"), hidden_size_);
+  if (variant_.experts) w.moe = read_moe(prefix);
+  if (w.moe) return w;
+  w.gate_up = weights_.gated_matrix(hidden_size_, {name("ffn_gate", "mlp.gate_proj"), ffn_width_},
+                                    {name("ffn_up", "mlp.up_proj"), ffn_width_});
+  w.down = weights_.matrix(ffn_width_, {{name("ffn_down", "mlp.down_proj"), hidden_size_}});
+  return w;
+}
+
+// A model may keep some layers dense.
+std::optional<Moe> Reader::read_moe(const Name& prefix) const {
+  const auto name = [&](const char* gguf, const char* safetensors) {
+    return Name{prefix.gguf + "." + gguf, prefix.safetensors + ".mlp." + safetensors};
+  };
+  if (weights_.has(name("ffn_up.weight", "up_proj.weight"))) return std::nullopt;
+  const ExpertShape shape = read_expert_shape(settings_, hidden_size_);
+  const Name router = name("ffn_gate_inp.weight", "gate.weight");
+  const Name experts{prefix.gguf, name("", "experts").safetensors};
+  return Moe{{.matrix = weights_.float_matrix(hidden_size_, {{router, shape.count}}),
+              .renormalise = settings_.flag({"expert_weights_norm", "norm_topk_prob"},
+                                            settings_.format() == FileFormat::kGguf)},
+             read_experts(weights_, experts, shape)};
+}
+
+}  // namespace tessera::llama

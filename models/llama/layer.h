@@ -1,0 +1,73 @@
+// Llama's layer, which several families and drafters share. With N for RMSNorm:
+//
+//   h = N(x);  x += Wo attention(rope(Wq h), rope(Wk h), Wv h)
+//   h = N(x);  x += Wdown (silu(Wgate h) * Wup h)
+//
+// Qwen2 adds a bias to q, k and v. Qwen3 norms each head of q and k before RoPE, and Qwen3-MoE also
+// has an MoE in place of the second line's dense FFN.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "models/layers/moe.h"
+#include "models/layers/rope.h"
+#include "models/step/step.h"
+
+namespace tessera::llama {
+
+struct Variant {
+  const char* family;
+  RopePairs pairs = RopePairs::kSplit;
+  bool qkv_bias = false;  // Always there. In the other families it is optional.
+  bool head_norms = false;
+  bool experts = false;
+  std::optional<int> head_size;  // If the settings give none; otherwise hidden_size / heads.
+};
+
+struct Layer {
+  NormWeight attention_norm;
+  const MatrixWeight* qkv = nullptr;
+  HeadWeights heads;
+  AttentionOptions attention;
+  const MatrixWeight* attention_out = nullptr;
+  NormWeight ffn_norm;
+  const MatrixWeight* gate_up = nullptr;
+  const MatrixWeight* down = nullptr;
+  std::optional<Moe> moe;  // In place of gate_up and down.
+
+  // The layer's result, for the output of qkv's GEMM.
+  Tensor run(Step& s, Tensor projected, Tensor x) const;
+};
+
+// Conversion to GGUF reorders the rows of Llama's q and k, so that each pair lies together.
+inline RopePairs rope_pairs(const Settings& settings) {
+  return settings.format() == FileFormat::kGguf ? RopePairs::kAdjacent : RopePairs::kSplit;
+}
+
+class Reader {
+ public:
+  Reader(const Settings& settings, WeightSet& weights, const Variant& variant);
+
+  ModelShape describe() const;  // With no vocabulary or layers yet.
+  int layers() const { return layers_; }
+  NormWeight norm(const Name& name, int size) const;
+  // `prefix` is like {"blk.3", "model.layers.3"}. q, k and v read so many `inputs`.
+  Layer layer(const Name& prefix, int inputs) const;
+
+ private:
+  int query_width() const { return heads_.heads * heads_.size; }
+  int key_width() const { return heads_.kv_heads * heads_.size; }
+  std::optional<Moe> read_moe(const Name& prefix) const;
+
+  const Settings& settings_;
+  WeightSet& weights_;
+  Variant variant_;
+  int hidden_size_, ffn_width_;
+  HeadShape heads_;
+  float eps_;
+  Rope rope_;
+  int layers_;
+};
+
+}  // namespace tessera::llama
