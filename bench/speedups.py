@@ -17,6 +17,7 @@ from typing import Any
 
 from bench.scenarios import Figures, Reply, check_plain, generate, random_tokens
 from bench.synth import token_bytes
+from bench.synth.presets import QWEN38_27B_DFLASH2
 
 # A reply is sampled, as greedy ones loop. Without filters, the higher the temperature, the more
 # the noise that the drafter and the model share decides for both.
@@ -121,6 +122,17 @@ def mtp(port: int) -> list[Trial]:
     return [trial("simulated_mtp", logit_bias=frequent), trial("simulated_mtp_any_token")]
 
 
+def dflash2(port: int) -> list[Trial]:
+    """The reply keeps to the tokens that the preset's drafter always has as its candidates."""
+    fields = {"logit_bias": dict.fromkeys(range(QWEN38_27B_DFLASH2.top_k), 100), **UNFILTERED}
+
+    def load_at(temperature: float) -> Load:
+        prompt = random_tokens(PROMPT_TOKENS)
+        return one_user(prompt, 2 * REPLY_TOKENS, temperature=temperature, **fields)
+
+    return [tuned(port, "simulated_dflash2", 4.5, "temperature", load_at, worst=0.4, best=1.4)]
+
+
 def stable_words() -> dict[int, str]:
     """Tokens of a space and three letters. Only such a text encodes to the same ids again."""
     texts = enumerate(token_bytes(40_000))
@@ -185,6 +197,7 @@ def compare(trials: list[Trial], plain_port: int) -> Figures:
 
 SPEEDUPS: dict[str, Callable[[int], list[Trial]]] = {
     "mtp": mtp,
+    "dflash2": dflash2,
     "lookup": lookup,
     "rejected": rejected,
     "users": users,

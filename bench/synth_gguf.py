@@ -14,23 +14,23 @@ from pathlib import Path
 if not __package__:  # Run as a plain script.
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench.synth import PRESETS, build_model, mtp_head_of, write_gguf
+from bench.synth import DRAFTERS, PRESETS, build_model, mtp_head_of, write_gguf
 
 
 def list_presets() -> None:
-    for name in PRESETS:
+    for name in PRESETS | DRAFTERS:
         model = build_model(name)
         weights = sum(tensor.weights for tensor in model.tensors)
         size = sum(tensor.size for tensor in model.tensors)
         print(
-            f"{name:24} {model.arch:10} {model.layers:3} layers "
+            f"{name:26} {model.arch:16} {model.layers:3} layers "
             f"{weights / 1e6:10.1f} M weights {size / 1e6:9.1f} MB"
         )
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("preset", nargs="?", metavar="PRESET", choices=list(PRESETS))
+    parser.add_argument("preset", nargs="?", metavar="PRESET", choices=[*PRESETS, *DRAFTERS])
     parser.add_argument("out", nargs="?", metavar="OUT.gguf", type=Path)
     parser.add_argument("--seed", type=int, default=1, metavar="N", help="default: 1")
     parser.add_argument("--layers", type=int, metavar="N", help="keep only the first N layers")

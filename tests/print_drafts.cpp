@@ -55,6 +55,7 @@ void launch(Runner& runner, const json& described) {
                      .pages = own.pages,
                      .sample = span.at("sample"),
                      .keep_logits = span.at("sample"),
+                     .window_pages = own.pages,
                      .checkpoints = own.checkpoints,
                      .drafts = span.value("drafts", 0),
                      .unverified = span.value("unverified", 0),

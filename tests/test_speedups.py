@@ -38,3 +38,15 @@ def test_the_temperature_sets_what_is_accepted_of_a_random_head(start):
     assert figures["changed_replies"] == 0
     with pytest.raises(ScenarioError, match="turn speculative decoding off"):
         speedups.compare(trials, port)
+
+
+def test_the_temperature_sets_what_is_accepted_of_dflash2(start, tmp_path):
+    sizes = {"layers": 1, "heads": 1, "kv_heads": 1, "rank": 32, "taps": (1, 3)}
+    architecture = replace(presets.QWEN38_27B_DFLASH2, **NARROW, **sizes)
+    path = tmp_path / "dflash2.gguf"
+    write_gguf(presets.describe("narrow", architecture, presets.F16), 1, path)
+    whole_blocks = ("--spec-draft-n-min", 7, "--spec-draft-n-max", 7)
+    trials = speedups.dflash2(start("-md", path, "--spec-type", "draft-dflash", *whole_blocks).port)
+    figures = speedups.compare(trials, start("--spec-type", "none").port)
+    assert figures["simulated_dflash2_tokens_a_round"] == pytest.approx(4.5, rel=speedups.TOLERANCE)
+    assert figures["changed_replies"] == 0

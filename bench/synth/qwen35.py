@@ -30,13 +30,6 @@ class Qwen35(Architecture):
     key_heads: int
     value_heads: int
     attention_interval: int = 4
-    mtp: bool = False
-
-    def populate(self, model: Model) -> None:
-        super().populate(model)
-        if self.mtp:
-            model.hparams |= {"block_count": model.layers + 1, "nextn_predict_layers": 1}
-            self._add_mtp_head(model, f"blk.{model.layers}")
 
     def is_recurrent(self, layer: int) -> bool:
         return (layer + 1) % self.attention_interval != 0
@@ -69,10 +62,8 @@ class Qwen35(Architecture):
     def add_feed_forward(self, model: Model, blk: str) -> None:
         self.add_ffn(model, blk)
 
-    def _add_mtp_head(self, model: Model, blk: str) -> None:
-        model.norm(f"{blk}.nextn.enorm", self.width)
-        model.norm(f"{blk}.nextn.hnorm", self.width)
-        model.matrix(f"{blk}.nextn.eh_proj", 2 * self.width, self.width)
+    def add_mtp_head(self, model: Model, blk: str) -> None:
+        self.add_mtp_input(model, blk)
         model.norm(f"{blk}.attn_norm", self.width)
         self.add_attention(model, blk, qk_norm=True, gated=True)
         model.norm(f"{blk}.post_attention_norm", self.width)
@@ -183,6 +174,11 @@ class Qwen4Exp(Qwen35Moe):
                 model.matrix(f"{name}_proj", self.width, heads * self.indexer_head_size)
                 model.norm(f"{name}_norm", self.indexer_head_size)
         self.add_feed_forward(model, blk)
+
+    def add_mtp_head(self, model: Model, blk: str) -> None:
+        self.add_mtp_input(model, blk, self.streams)
+        self.add_layer(model, blk, self.attention_interval - 1)
+        self._add_mixer(model, f"{blk}.nextn.hc_head", self.logit_std)
 
     def _add_mixer(self, model: Model, name: str, gain: float = 1.0) -> None:
         """Its gates pass about half, which the norm makes up for."""

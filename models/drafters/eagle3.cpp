@@ -30,7 +30,7 @@ class Eagle3 final : public Family {
         vocabulary_(settings, weights, target, shape_),
         layer_(read.layer(prefix, 2 * shape_.hidden_size)),
         norms_residual_(settings.flag({"norm_before_residual", "norm_before_residual"}, false)),
-        norms_output_(settings.flag({"norm_output", "norm_output"}, false)) {
+        norms_output_(settings.flag({"", "norm_output"}, false)) {
     const int width = shape_.hidden_size, tapped = width * static_cast<int>(taps.size());
     const std::string root = drafter_root(weights);
     shape_.reads_hidden = true;

@@ -66,10 +66,7 @@ def test_long_drafts_are_lowered_and_still_adapt(inspect):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--spec-type draft-dflash", "is not supported; use draft-mtp"),
-        ("--spec-type ngram-mod,draft-dspark", "draft-dspark"),
-        ("--spec-type draft-eagle3", "draft-eagle3"),
-        ("--spec-type medusa", "is not a type"),
+        ("--spec-type ngram-mod,medusa", "is not a type; use draft-mtp"),
         ("--spec-type --json", "needs a value"),
         ("--spec-type draft-simple", "needs a draft model: -md"),
         ("--draft-max 2 --draft-min 3", "n-min 3 is above"),
@@ -84,8 +81,8 @@ def test_a_wrong_flag_is_named(inspect, flags, words):
 
 
 def test_the_variables_work(inspect):
-    assert "draft-eagle3" in inspect(status=2, TESSERA_SPEC_TYPE="ngram-mod, draft-eagle3\r")
-    assert inspect("--spec-type", "none", TESSERA_SPEC_TYPE="draft-eagle3") == ""
+    assert "medusa" in inspect(status=2, TESSERA_SPEC_TYPE="ngram-mod, medusa\r")
+    assert inspect("--spec-type", "none", TESSERA_SPEC_TYPE="medusa") == ""
     assert "absent.gguf" in inspect(status=1, TESSERA_MODEL_DRAFT="absent.gguf")
 
 
@@ -118,7 +115,7 @@ def test_a_drafter_needs_the_models_tokenizer(inspect, model, drafter, tmp_path)
 
 @pytest.mark.parametrize(
     ("architecture", "kind"),
-    [("dflash", "DFlash"), ("eagle3", "EAGLE"), ("gemma4-assistant", "Gemma assistant")],
+    [("qwen35-dflash-draft", "Lucebox"), ("eagle", "another kind"), ("gemma4_mtp", "ik_llama")],
 )
 def test_other_kinds_of_drafter_are_refused_by_name(inspect, drafter, architecture, kind):
     log = inspect("-md", drafter(arch=architecture), status=1)

@@ -31,6 +31,13 @@ def chooses(request):
 
 
 @pytest.fixture(scope="session")
+def print_drafts(tessera):
+    path = tessera.parent / "tests" / "print_drafts"
+    assert path.is_file(), "build the target print_drafts, as `make test` does"
+    return path
+
+
+@pytest.fixture(scope="session")
 def scalar_scores():
     """What the scalar kernels have computed so far, as they are slow."""
     return {}

@@ -52,7 +52,9 @@ Decoder = Callable[[Tensor, bytes], np.ndarray]
 
 
 def decode_plain(tensor: Tensor, data: bytes) -> np.ndarray:
-    return np.frombuffer(data, {"F32": "<f4", "F16": "<f2", "I32": "<i4"}[tensor.format.name])
+    return np.frombuffer(
+        data, {"F32": "<f4", "F16": "<f2", "I32": "<i4", "I64": "<i8"}[tensor.format.name]
+    )
 
 
 def without_choices(model: Model) -> None:
@@ -68,8 +70,12 @@ def without_choices(model: Model) -> None:
 
 
 def hub_tensors(preset: str, decode: Decoder) -> Tensors:
+    return renamed_tensors(build_model(preset), decode)
+
+
+def renamed_tensors(model: Model, decode: Decoder) -> Tensors:
     tensors: Tensors = {}
-    for tensor in build_model(preset).tensors:
+    for tensor in model.tensors:
         name = tensor.name
         for pattern, replacement in RENAMES.items():
             name = re.sub(pattern, replacement, name)

@@ -3,6 +3,7 @@
 A miswired drafter still gives the right reply, so only its own logits can show the fault. A golden
 has, after each token of a sampled reply, the DRAFTS tokens that the drafter goes on with and some
 of its logits for each. At this temperature, the noise that both share gets many drafts accepted.
+A block's rows see each other, so under "shorter" its golden has the same for each shorter block.
 """
 
 import json
@@ -12,12 +13,27 @@ from dataclasses import dataclass, field
 import numpy as np
 from logprobs import TINY_VOCAB, Tolerance
 
+from bench.synth import write_gguf
+
 DRAFTS = 3
 SAMPLING = {"temperature": 5, "seed": 1}
 COMPARED = slice(0, TINY_VOCAB, 64)
 PAGE_TOKENS = 64
+LEAST_LOGIT = -100  # It stands for those of the tokens that a drafter rules out.
 # A wrong hidden state at just one position of the long prompt moves some logit by 0.08 or more.
 ROUNDING = Tolerance(mean=0.005, worst=0.03)
+
+
+def saved(model, path):
+    write_gguf(model, 1, path)
+    return path
+
+
+def refusal_of(tessera, *flags):
+    command = [tessera, "serve", "--device", "cpu", "--port", "0", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    return result.stderr.splitlines()[-1]
 
 
 def count_accepted(drafts, following):
@@ -55,7 +71,8 @@ class Sequence:
             self.position - len(self.golden["prompt"]),
             self.text[self.position + 1 :],
         )
-        accepted = count_accepted((guess or self.golden["drafts"][index])[:count], following)
+        drafted = self.golden.get("shorter", {}).get(str(count), self.golden)
+        accepted = count_accepted((guess or drafted["drafts"][index])[:count], following)
         span = {
             "position": self.position - sum(accepted for _, accepted in self.in_flight),
             "unverified": sum(drafts for drafts, _ in self.in_flight),
@@ -63,7 +80,7 @@ class Sequence:
         }
         self.position += 1 + accepted
         self.in_flight.append((count, accepted))
-        logits = [] if guess else self.golden["logits"][index][:count]
+        logits = [] if guess else drafted["logits"][index][:count]
         return Span(self, span, following[: 1 + accepted], logits)
 
 
@@ -127,7 +144,7 @@ class Script:
             actual = np.reshape(result["draft_logits"], (-1, TINY_VOCAB))[:, COMPARED]
             assert len(actual) == len(expected), f"step {number}"
             if expected:
-                errors.append(np.abs(actual - expected))
+                errors.append(np.abs(np.maximum(actual, LEAST_LOGIT) - expected))
                 assert errors[-1].max() <= ROUNDING.worst, f"logits of step {number}: {errors[-1]}"
             assert result["tokens"] == [t for span in spans for t in span.tokens], f"step {number}"
         errors = np.vstack(errors)

@@ -18,6 +18,7 @@ FLASH_NEXT = "tiny-qwen4exp"
 DEEP = "tiny-qwen4exp-deep"
 MODELS = ("tiny-qwen35", "tiny-qwen35moe", FLASH_NEXT, DEEP)
 MTP_MODELS = ("tiny-qwen35-mtp", "tiny-qwen35moe-mtp")
+FLASH_NEXT_MTP = "tiny-qwen4exp-mtp"
 
 MODEL_TYPES = {"qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe", "qwen4exp": "qwen4_exp"}
 NGRAMS = "model.layers.1.ple.ple_embedding."
@@ -29,6 +30,7 @@ RENAMES = {
     r"^output_norm": "model.norm",
     r"^output_hc_": "model.hyper_connection_mixer.hc_",
     r"^output": "lm_head",
+    r"layers\.0\.nextn\.hc_head_": "hyper_connection_mixer.hc_",
     r"^blk": "model.layers",
     r"hc_attn_": "attn_hyper_connection.hc_",
     r"hc_ffn_": "mlp_hyper_connection.hc_",
@@ -85,9 +87,11 @@ KEYS = {
 
 
 def describe(name: str) -> Model:
-    if name == "tiny-qwen35moe-mtp":  # With all experts, there is no near tie for rounding to tip.
-        model = build_model(name)
+    if name in ("tiny-qwen35moe-mtp", FLASH_NEXT_MTP):
+        model = build_model(name)  # With all experts and keys, no near tie is left to tip.
         model.hparams["expert_used_count"] = model.hparams["expert_count"]
+        if name == FLASH_NEXT_MTP:
+            model.hparams["attention.indexer.top_k"] = 256
         return model
     if name != DEEP:
         return build_model(name)
@@ -156,6 +160,9 @@ def hub_tensors(model: Model) -> Tensors:
         tensors[name] = values.astype("<f4")
     join(tensors, "indexer.q_proj", "indexer.k_proj", "indexer.index_qk_proj")
     join(tensors, "experts.gate_proj", "experts.up_proj", "experts.gate_up_proj")
+    if model.arch == "qwen4exp" and "mtp.fc.weight" in tensors:
+        halves = np.hsplit(tensors.pop("mtp.fc.weight"), 2)
+        tensors["mtp.fc_embedding.weight"], tensors["mtp.fc_hidden.weight"] = halves
     if model.arch == "qwen4exp":
         tensors[NGRAMS + "layer_multipliers"] = np.array(keys["ple.layer_multipliers"], "<i8")
         for name in ("offsets", "vocab_sizes"):

@@ -1,33 +1,30 @@
-"""Qwen's MTP head against transformers, from every form of file and over any schedule of steps."""
+"""The MTP heads against transformers, from every form of file and over any schedule of steps."""
 
 import itertools
 import re
-import subprocess
 from dataclasses import replace
 
+import drafter_models
+import numpy as np
 import pytest
 from deepseek4_models import write_folder
-from drafts import DRAFTS, Script
-from logprobs import read_golden
-from qwen35_models import MTP_MODELS, as_published, describe, hub_config, hub_tensors, values_of
+from draft_schedules import SCHEDULES, every_schedule, script_of, whole_prompts
+from drafts import refusal_of, saved
+from qwen35_models import (
+    FLASH_NEXT_MTP,
+    MTP_MODELS,
+    as_published,
+    describe,
+    hub_config,
+    hub_tensors,
+    values_of,
+)
 from test_qwen35 import holding
+from tiny_gemma4 import write_tiny_gemma
 
-from bench.synth import build_model, mtp_head_of, presets, write_gguf
+from bench.synth import build_model, mtp_head_of, presets
 
 DENSE, MOE = MTP_MODELS
-PAGES = ([5, 0, 3, 6], [2, 7, 4, 1])
-
-
-@pytest.fixture(scope="session")
-def print_drafts(tessera):
-    path = tessera.parent / "tests" / "print_drafts"
-    assert path.is_file(), "build the target print_drafts, as `make test` does"
-    return path
-
-
-def saved(model, path):
-    write_gguf(model, 1, path)
-    return path
 
 
 def in_gguf(model, folder):
@@ -81,109 +78,10 @@ def beside_safetensors(model, folder):
     return [write_folder(folder, config, rest), saved(mtp_head_of(model), folder / "mtp.gguf")]
 
 
-def prefilled(script, golden, slot=0, ends=()):
-    sequence = script.start(golden, slot, PAGES[slot])
-    for end in (*ends, len(golden["prompt"])):
-        script.step(sequence.chunk(end))
-    return sequence
-
-
-def draft_to_the_end(script, sequence, counts=(DRAFTS,)):
-    for count in itertools.takewhile(lambda _: sequence.has_a_round_left, itertools.cycle(counts)):
-        script.step(sequence.round(count))
-
-
-def whole_prompts(script, goldens):
-    for golden in (goldens["short"], goldens["long"]):  # The second finds the slot used.
-        draft_to_the_end(script, prefilled(script, golden))
-    draft_to_the_end(script, prefilled(script, goldens["short"]))
-
-
-def in_chunks(script, goldens):
-    draft_to_the_end(script, prefilled(script, goldens["long"], ends=(32, 96, 128)))
-
-
-def lengths_vary(script, goldens):
-    for golden in (goldens["short"], goldens["long"]):
-        draft_to_the_end(script, prefilled(script, golden), (0, 2, 1, 0, 0, 3))
-
-
-def after_guesses(script, goldens):
-    """The head must keep up with tokens that it did not draft."""
-    sequence = prefilled(script, goldens["short"])
-    for right in (2, 0, DRAFTS):
-        guess = sequence.text[sequence.position + 1 :][:right] + [0] * (DRAFTS - right)
-        script.step(sequence.round(DRAFTS, guess))
-        script.step(sequence.round(DRAFTS))
-
-
-def overlapped(script, goldens):
-    sequence = prefilled(script, goldens["short"])
-    script.launch(sequence.round(DRAFTS))
-    while sequence.has_a_round_left:
-        script.launch(sequence.round(DRAFTS))
-        script.collect()
-    script.collect()
-
-
-def side_by_side(script, goldens):
-    short, long = prefilled(script, goldens["short"]), script.start(goldens["long"], 1, PAGES[1])
-    for end in (128, 130):
-        script.step(short.round(DRAFTS), long.chunk(end))
-    counts = itertools.cycle([(1, 3), (3, 0), (2, 2)])
-    while short.has_a_round_left and long.has_a_round_left:
-        first, second = next(counts)
-        script.step(short.round(first), long.round(second))
-
-
-def restored(first_end):
-    def schedule(script, goldens):
-        """A checkpoint at 128 is taken in one slot, which goes on, and restored in the other."""
-        golden = goldens["long"]
-        first = script.start(golden, 0, PAGES[0])
-        script.step(first.chunk(first_end, checkpoint=128))
-        if first_end < len(golden["prompt"]):
-            script.step(first.chunk(len(golden["prompt"])))
-        script.step(first.round(DRAFTS))
-        second = script.start(golden, 1, PAGES[0][:2] + PAGES[1][2:])
-        script.restore(second, 128)
-        script.step(second.chunk(len(golden["prompt"])))
-        draft_to_the_end(script, second)
-
-    return schedule
-
-
-def replayed(script, goldens):
-    """As after a pre-emption: part of the reply is known."""
-    golden = goldens["short"]
-    sequence, prompt = script.start(golden, 0, PAGES[0]), len(golden["prompt"])
-    script.step(sequence.chunk(prompt, sample=False))
-    script.step(sequence.chunk(prompt + 5, sample=True))
-    draft_to_the_end(script, sequence)
-
-
-SCHEDULES = {
-    "chunks": in_chunks,
-    "lengths": lengths_vary,
-    "guesses": after_guesses,
-    "overlapped": overlapped,
-    "two-slots": side_by_side,
-    "checkpoint-inside": restored(130),
-    "checkpoint-at-end": restored(128),
-    "replayed": replayed,
-}
-
-
-def script_of(schedule, name):
-    script = Script()
-    schedule(script, read_golden(name))
-    return script
-
-
 @pytest.mark.parametrize(
     ("name", "form"),
     [
-        *itertools.product(MTP_MODELS, (in_gguf, beside_gguf, in_safetensors)),
+        *itertools.product((*MTP_MODELS, FLASH_NEXT_MTP), (in_gguf, beside_gguf, in_safetensors)),
         (DENSE, with_own_tables),
         (DENSE, beside_safetensors),
         (MOE, with_experts_apart),
@@ -198,6 +96,54 @@ def test_over_each_schedule(schedule, target, print_drafts, synth_model):
     script_of(SCHEDULES[schedule], DENSE).check(print_drafts, target, synth_model(DENSE))
 
 
+def test_flash_next_over_every_schedule(target, print_drafts, tmp_path):
+    files = in_gguf(describe(FLASH_NEXT_MTP), tmp_path)
+    script_of(every_schedule, FLASH_NEXT_MTP).check(print_drafts, target, *files)
+
+
+def as_ds4_has_it(head):
+    """Under DeepSeek's own prefix, with a matrix for each half of the input."""
+    tensors = []
+    for tensor in head.tensors:
+        name = re.sub(r"^blk\.\d+\.(nextn\.)?(shared_head_)?", "", tensor.name)
+        name = "mtp.0." + name.replace("output_hc", "hc_head")
+        values = values_of(tensor)
+        halves = (
+            zip(("e_proj", "h_proj"), np.hsplit(values, 2), strict=True) if "eh_" in name else ()
+        )
+        tensors += [
+            holding(tensor, name.replace("eh_proj", own), half) for own, half in halves
+        ] or [holding(tensor, name, values)]
+    return replace(head, arch="deepseek4_mtp_support", hparams={}, tensors=tensors)
+
+
+@pytest.mark.parametrize("form", ["llama.cpp", "ds4", "safetensors"])
+def test_deepseek4(form, target, print_drafts, tmp_path):
+    model, head = drafter_models.deepseek4_parts()
+    if form == "safetensors":
+        files = [write_folder(tmp_path, *drafter_models.deepseek4_hub())]
+    else:
+        head = as_ds4_has_it(head) if form == "ds4" else head
+        files = [*in_gguf(model, tmp_path), saved(head, tmp_path / "mtp.gguf")]
+    schedule = every_schedule if form == "llama.cpp" else whole_prompts
+    script_of(schedule, drafter_models.DEEPSEEK4_MTP).check(print_drafts, target, *files)
+
+
+@pytest.mark.parametrize("form", ["gguf", "safetensors"])
+def test_gemmas_assistant(form, target, print_drafts, tmp_path):
+    name, schedule = drafter_models.ASSISTANT, whole_prompts
+    if form == "gguf":
+        head, schedule = saved(build_model(name), tmp_path / "mtp.gguf"), every_schedule
+    else:
+        tensors = drafter_models.hub_tensors(name) | {
+            "masked_embedding.token_ordering": np.arange(8)
+        }
+        config = drafter_models.assistant_config()
+        head = drafter_models.write_drafter(tmp_path / "head", config, tensors)
+    model = write_tiny_gemma(drafter_models.ASSISTED, tmp_path / "model")
+    script_of(schedule, name).check(print_drafts, target, model, head)
+
+
 @pytest.mark.parametrize("norm", ["enorm", "hnorm", "shared_head_norm"])
 def test_the_golden_notices_a_wrong_norm(norm, targets, print_drafts, tmp_path):
     model = describe(DENSE)
@@ -209,11 +155,8 @@ def test_the_golden_notices_a_wrong_norm(norm, targets, print_drafts, tmp_path):
         script_of(whole_prompts, DENSE).check(print_drafts, targets[0], *in_gguf(model, tmp_path))
 
 
-def refusal_of(tessera, *flags):
-    command = [tessera, "serve", "--device", "cpu", "--port", "0", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode == 1
-    return result.stderr.splitlines()[-1]
+def assistant_with(**settings):
+    return presets.describe("head", replace(presets.TINY_GEMMA4_ASSISTANT, **settings), presets.F16)
 
 
 def head_with(**settings):
@@ -231,8 +174,22 @@ def head_with(**settings):
         ("tiny-qwen35", mtp_head_of(build_model(MOE)), "expert_count is 16.* 0"),
         ("tiny-qwen3", head_with(), "no MTP head for this qwen3 model"),
         ("tiny-qwen4exp", head_with(), "no MTP head for this qwen4exp model"),
+        ("tiny-deepseek4", head_with(), "no MTP head for this deepseek4 model"),
+        ("tiny-gemma4", assistant_with(target_width=64), "embedding_length_out is 64.* 128"),
+        ("tiny-gemma4-12b", assistant_with(), "no layer of the model has the KV heads"),
     ],
-    ids=["width", "vocabulary", "depth", "feed-forward", "experts", "family", "flash-next"],
+    ids=[
+        "width",
+        "vocabulary",
+        "depth",
+        "feed-forward",
+        "experts",
+        "family",
+        "flash-next",
+        "deepseek",
+        "backbone",
+        "kv-heads",
+    ],
 )
 def test_a_head_of_another_model_is_refused(model, head, words, tessera, synth_model, tmp_path):
     path = saved(head, tmp_path / "mtp-other.gguf")

@@ -73,6 +73,10 @@ TEST_CASE("drafts are taken while they add more tokens than time") {
   CHECK(plan({geometric(0.5F, true)}, {.row = 0.1F, .drafter_step = 0.2F}) == Drafts{1});
   CHECK(plan({geometric(0.1F), geometric(0.9F), {}}, {.row = 0.01F}, 5) == Drafts{0, 5, 0});
 
+  limits.drafting.block_drafts = 7;  // Its one step is paid for by the first draft.
+  CHECK(plan({geometric(0.5F, true)}, {.row = 0.1F, .drafter_step = 0.2F}) == Drafts{2});
+  CHECK(plan({geometric(0.5F, true)}, {.row = 0.1F, .drafter_step = 0.7F}) == Drafts{0});
+
   limits.drafting.min_probability = 0.4F;
   CHECK(plan({geometric(0.5F)}, {.row = 0.1F}) == Drafts{1});
   limits.drafting = {.min_drafts = 3};
@@ -116,6 +120,14 @@ TEST_CASE("a drafter that is always wrong is all but given up, and taken up when
   CHECK(client.replies[0].accepted_tokens > 700);
   CHECK(client.replies[0].drafted_tokens == rig.runner.accepted + rig.runner.rejected);
   rig.finish();
+}
+
+TEST_CASE("a drafter of blocks is asked for no more than a block holds") {
+  Rig rig(speculating({.neural = true, .min_drafts = 7, .block_drafts = 3}));
+  rig.runner.draft_is_right = [] { return true; };
+  const Client& client = rig.submit(counting(0, 10), 41);
+  rig.finish();
+  CHECK(client.replies[0].accepted_tokens == 30);
 }
 
 TEST_CASE("a wide batch takes up a drafter that failed an earlier request") {

@@ -1,4 +1,4 @@
-"""The MTP head that `-hf` finds beside a model, and `-hfd`, against a mock hub."""
+"""The drafter that `-hf` finds beside a model, and `-hfd`, against a mock hub."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from test_hub import Client
 from bench.synth import build_model, mtp_head_of, write_gguf
 
 MODEL, HEAD = "model-Q4_K_M.gguf", "mtp-model-Q8_0.gguf"
-UNUSED = "MTP head is not used"
+UNUSED = "drafter is not used"
 
 
 @pytest.fixture(scope="module")
@@ -58,11 +58,21 @@ def test_no_head_comes_that_the_flags_rule_out(client, hub, flags):
     assert downloaded(hub) == [MODEL]
 
 
-@pytest.mark.parametrize("preset", ["tiny-qwen3", "tiny-qwen4exp", "tiny-qwen35-mtp"])
+@pytest.mark.parametrize("preset", ["tiny-qwen3", "tiny-qwen35-mtp"])
 def test_no_head_comes_for_a_model_that_cannot_use_one_or_has_one(client, hub, contents, preset):
     hub.files[MODEL] = contents(preset)
     client.fetch()
     assert not any(HEAD in request.path for request in hub.seen)
+
+
+@pytest.mark.parametrize("flags", [[], ["--spec-type", "draft-dflash"]])
+def test_another_drafter_comes_if_there_is_no_head_or_it_is_asked_for(client, hub, contents, flags):
+    hub.files["eagle3-model-Q4_K_M.gguf"] = b"unwanted"
+    hub.files["dflash-model-Q8_0.gguf"] = contents("tiny-dflash2")
+    if not flags:
+        del hub.files[HEAD]
+    client.fetch(REPO, *flags)
+    assert downloaded(hub) == [MODEL, "dflash-model-Q8_0.gguf"] and UNUSED not in client.log
 
 
 def test_a_head_that_is_not_at_hand_stops_no_start(client, hub):
