@@ -32,7 +32,7 @@ function(tessera_library folder)
 endfunction()
 
 tessera_library(kernels hwy::hwy Threads::Threads)
-tessera_library(kvcache)
+tessera_library(kvcache OpenSSL::Crypto Threads::Threads)
 tessera_library(weights tessera_kernels nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto)
 tessera_library(models tessera_weights)
 tessera_library(runtime tessera_models tessera_kvcache)

@@ -1,15 +1,17 @@
 """Sends a server thousands of mixed requests on loopback, and checks that it stays sound.
 
     python -m bench.soak --requests 20000
-    python -m bench.soak --seconds 30 -m model.gguf -- -c 2048 -np 16
+    python -m bench.soak --seconds 30 -m model.gguf -- -c 2048 -np 16 --cache-ram 256
 
-Flags after `--` go to `tessera serve`. Without -m, the model is a tiny random one.
+Flags after `--` go to `tessera serve`. Without -m, the model is a tiny random one. Both tiers of
+the prompt cache are on, and the files of the disk tier are damaged as it runs.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import itertools
 import math
 import random
@@ -18,7 +20,9 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -32,6 +36,7 @@ from bench.soak_clients import PATIENCE, STALL_SECONDS, Clients, Unsound, expect
 from bench.synth import build_model, write_gguf
 
 SMALL_POOL = ["-c", "768", "-np", "8", "--timeout", str(STALL_SECONDS)]
+SMALL_TIERS = ["--cache-ram", "1", "--cache-disk", "4"]  # For the tiny model.
 ROUNDS = 10
 WARMING_ROUNDS = 3
 
@@ -66,6 +71,43 @@ def await_rest(port: int, pid: int, most_files: int) -> None:
         time.sleep(0.1)
 
 
+def damage(file: Path, dice: random.Random) -> None:
+    data = bytearray(file.read_bytes())
+    fault = dice.choice(["remove", "cut", "flip", "swap"])
+    if fault == "remove" or not data:
+        file.unlink()
+    elif fault == "cut":
+        file.write_bytes(data[: dice.randrange(len(data))])
+    elif fault == "flip":
+        data[dice.randrange(len(data))] ^= 0x40
+        file.write_bytes(data)
+    else:
+        file.write_bytes(dice.choice(list(file.parent.iterdir())).read_bytes())
+
+
+@contextlib.contextmanager
+def failing_disk(folder: Path, seed: int) -> Iterator[None]:
+    """Damages the cache's files, and now and then takes their folder away for a moment."""
+    dice, over = random.Random(seed), threading.Event()
+
+    def run() -> None:
+        while not over.wait(0.05):
+            if dice.random() < 0.05:
+                away = folder.rename(folder.with_suffix(".away"))
+                time.sleep(0.05)
+                away.rename(folder)
+            with contextlib.suppress(FileNotFoundError, IndexError):  # The server changes them too.
+                damage(dice.choice(list(folder.iterdir())), dice)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
 def soak(server: subprocess.Popen[bytes], port: int, options: argparse.Namespace) -> None:
     clients = Clients(port, options.seed, options.tolerance)
     first = metrics(port)  # /health was 503 while the model loaded.
@@ -97,6 +139,11 @@ def soak(server: subprocess.Popen[bytes], port: int, options: argparse.Namespace
         f"{final['tessera_preemptions_total']:.0f} pre-emptions, "
         f"{final['tessera_cache_hits_total']:.0f} cache hits; the worst logprobs were "
         f"{clients.worst_error:.4f} of the way to another prompt's"
+    )
+    print(
+        f"{final['tessera_prompt_tokens_loaded_total']:.0f} tokens in hits from the tiers, "
+        f"{final['tessera_cache_disk_read_bytes_total'] / 2**20:.0f} MiB read from the disk, "
+        f"{final['tessera_cache_disk_errors_total']:.0f} disk errors"
     )
     errors = [name for name in final if 'status="5' in name and final[name] > first.get(name, 0)]
     expect(not errors, f"the server counted a 5xx: {errors}")
@@ -134,13 +181,19 @@ def main() -> int:
     options = parse_options()
     with tempfile.TemporaryDirectory() as folder:
         model, log, port = options.model, Path(folder, "server.log"), free_port()
+        cache = Path(folder, "cache")
+        flags = [*SMALL_POOL, "--cache-dir", str(cache)]
         if model is None:
+            flags += SMALL_TIERS
             model = Path(folder, "tiny-llama.gguf")
             write_gguf(build_model("tiny-llama", None), 1, model)
         command = [str(options.tessera.resolve()), "serve", "-m", "{model}", "--port", "{port}"]
-        command += [*SMALL_POOL, *options.flags]
+        command += [*flags, *options.flags]
         try:
-            with serving(shlex.join(command), model, port, log, PATIENCE) as server:
+            with (
+                serving(shlex.join(command), model, port, log, PATIENCE) as server,
+                failing_disk(cache, options.seed),
+            ):
                 soak(server, port, options)
         except (Unsound, ServerError, OSError) as error:
             print(*log.read_text().splitlines()[-20:], f"soak: {error}", sep="\n", file=sys.stderr)

@@ -1,58 +1,81 @@
 #include "kvcache/checkpoint_store.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
-#include <utility>
 
 namespace tessera {
+namespace {
 
-CheckpointStore::CheckpointStore(const Retention& retention, int page_tokens)
-    : state_slots_(retention.checkpoint_slots),
+// A checkpoint outranks a new one that spares nothing until the server has computed this many times
+// the tokens that it spares.
+constexpr int64_t kPatience = 8;
+constexpr int64_t kOutdated = std::numeric_limits<int64_t>::min();
+
+}  // namespace
+
+CheckpointStore::CheckpointStore(const Retention& retention, int page_tokens, Visitor on_evict)
+    : retention_(retention),
+      on_evict_(std::move(on_evict)),
       windows_(retention.window, retention.window_pages, page_tokens),
       free_state_slots_(retention.checkpoint_slots) {
   std::iota(free_state_slots_.rbegin(), free_state_slots_.rend(), 0);
 }
 
-void CheckpointStore::reclaim_window_pages(int window_pages) {
-  while (windows_.free_pages() < window_pages && !order_.empty()) evict(order_.front().node);
+CheckpointStore::Priority CheckpointStore::priority_of(NodeId node, const Checkpoint& checkpoint) {
+  const bool counts = checkpoint.likely || !checkpoint.point.spare;
+  return {checkpoint.used + (counts ? kPatience * checkpoint.worth : 0), node};
 }
 
-// The first checkpoint that a spare one may evict. The newest that are not spare are protected, in
-// about seven eighths of the state slots.
-CheckpointStore::Order::iterator CheckpointStore::first_unprotected() {
-  const auto is_spare = [](const Entry& entry) { return entry.checkpoint.point.spare; };
-  const size_t wanted = order_.size() - std::ranges::count_if(order_, is_spare);
-  const size_t most_protected = state_slots_ - (state_slots_ + 4) / 8;
-  return wanted > most_protected ? order_.begin() : std::ranges::find_if(order_, is_spare);
+// Windows overlap. A checkpoint whose pages are all shared costs nothing, and so goes last.
+void CheckpointStore::reclaim_window_pages(int window_pages) {
+  while (windows_.free_pages() < window_pages && !order_.empty()) {
+    const auto victim = std::ranges::find_if(
+        order_, [&](const auto& entry) { return windows_.has_own_page(entry.second->window); });
+    evict((victim != order_.end() ? victim : order_.begin())->first.second);
+  }
+}
+
+// Checkpoints that are not spare are protected from those that are, in about seven eighths of the
+// state slots.
+std::optional<NodeId> CheckpointStore::state_victim(bool for_spare) const {
+  if (order_.empty()) return std::nullopt;
+  const auto is_spare = [](const auto& entry) { return entry.second->point.spare; };
+  const int slots = retention_.checkpoint_slots;
+  const bool overfull =
+      std::ssize(order_) - std::ranges::count_if(order_, is_spare) > slots - (slots + 4) / 8;
+  auto victim = order_.begin();
+  if (!overfull)
+    victim = std::ranges::find_if(order_, is_spare);
+  else if (for_spare && victim->second->used != kOutdated)
+    victim = std::ranges::find_if_not(order_, is_spare);
+  if (victim != order_.end()) return victim->first.second;
+  return for_spare ? std::nullopt : std::optional(order_.begin()->first.second);
 }
 
 std::optional<Checkpoint> CheckpointStore::make(CheckpointRequest point, const Window& live) {
   std::optional<int> state_slot;
-  if (state_slots_ > 0) {
+  if (retention_.checkpoint_slots > 0) {
     if (free_state_slots_.empty()) {
-      auto victim = first_unprotected();
-      if (victim == order_.end() && !point.spare) victim = order_.begin();
-      if (victim != order_.end()) evict(victim->node);
+      const std::optional<NodeId> victim = state_victim(point.spare);
+      if (!victim) return std::nullopt;
+      evict(*victim);
     }
-    if (free_state_slots_.empty()) return std::nullopt;
     state_slot = free_state_slots_.back();
     free_state_slots_.pop_back();
   }
   return Checkpoint{point, windows_.share(live, point.position), state_slot};
 }
 
-// Spare checkpoints enter half-way down the eviction order, so that no number of them pushes out
-// the newer half.
 void CheckpointStore::store(NodeId node, Checkpoint checkpoint) {
-  const CheckpointRequest point = checkpoint.point;
-  if (Checkpoint* known = find(node)) {
+  if (find(node) != nullptr) {
     discard(checkpoint);
-    known->point.branch |= point.branch;
-    if (!point.spare) renew(node);
+    update(node, [&](Checkpoint& known) { known.point.branch |= checkpoint.point.branch; });
+    if (!checkpoint.point.spare) renew(node, checkpoint.used);
     return;
   }
-  const auto place = point.spare ? half_way() : order_.end();
-  entries_.emplace(node, order_.insert(place, {node, std::move(checkpoint)}));
+  const Checkpoint& stored = checkpoints_.emplace(node, std::move(checkpoint)).first->second;
+  order_.emplace(priority_of(node, stored), &stored);
 }
 
 void CheckpointStore::discard(Checkpoint& checkpoint) {
@@ -62,32 +85,63 @@ void CheckpointStore::discard(Checkpoint& checkpoint) {
 }
 
 const Checkpoint* CheckpointStore::find(NodeId node) const {
-  const auto entry = entries_.find(node);
-  return entry == entries_.end() ? nullptr : &entry->second->checkpoint;
+  const auto entry = checkpoints_.find(node);
+  return entry == checkpoints_.end() ? nullptr : &entry->second;
 }
 
-Checkpoint* CheckpointStore::find(NodeId node) {
-  const auto entry = entries_.find(node);
-  return entry == entries_.end() ? nullptr : &entry->second->checkpoint;
+// Once less than a quarter of either pool is free: the first quarter of the order, and all that are
+// spare.
+std::vector<NodeId> CheckpointStore::endangered() const {
+  constexpr int kPart = 4;
+  constexpr size_t kFewest = 4;
+  std::vector<NodeId> nodes;
+  if (kPart * free_state_slots() >= retention_.checkpoint_slots &&
+      kPart * free_window_pages() >= retention_.window_pages)
+    return nodes;
+  const size_t first = std::max(order_.size() / kPart, kFewest);
+  for (size_t place = 0; const auto& [priority, checkpoint] : order_) {
+    if (place < first || checkpoint->point.spare) nodes.push_back(priority.second);
+    place += checkpoint->point.spare ? 0 : 1;
+  }
+  return nodes;
 }
 
-void CheckpointStore::renew(NodeId node) { move_before(order_.end(), node, false); }
-void CheckpointStore::demote(NodeId node) { move_before(half_way(), node, true); }
-void CheckpointStore::evict_first(NodeId node) { move_before(order_.begin(), node, true); }
+void CheckpointStore::update(NodeId node, const std::function<void(Checkpoint&)>& change) {
+  const auto entry = checkpoints_.find(node);
+  if (entry == checkpoints_.end()) return;
+  Checkpoint& checkpoint = entry->second;
+  order_.erase(priority_of(node, checkpoint));
+  change(checkpoint);
+  order_.emplace(priority_of(node, checkpoint), &checkpoint);
+}
 
-void CheckpointStore::move_before(Order::iterator place, NodeId node, bool spare) {
-  const auto entry = entries_.find(node);
-  if (entry == entries_.end()) return;
-  entry->second->checkpoint.point.spare = spare;
-  order_.splice(place, order_, entry->second);
+void CheckpointStore::renew(NodeId node, int64_t time) {
+  update(node, [&](Checkpoint& checkpoint) {
+    checkpoint.used = time;
+    checkpoint.likely = true;
+    checkpoint.point.spare = checkpoint.saved = false;
+  });
+}
+
+void CheckpointStore::demote(NodeId node) {
+  update(node, [](Checkpoint& checkpoint) {
+    checkpoint.point.spare = true;
+    checkpoint.likely = checkpoint.starts_turn = false;
+  });
+}
+
+void CheckpointStore::evict_first(NodeId node) {
+  demote(node);
+  update(node, [](Checkpoint& checkpoint) { checkpoint.used = kOutdated; });
 }
 
 void CheckpointStore::evict(NodeId node) {
-  const auto entry = entries_.find(node);
-  if (entry == entries_.end()) return;
-  discard(entry->second->checkpoint);
-  order_.erase(entry->second);
-  entries_.erase(entry);
+  const auto entry = checkpoints_.find(node);
+  if (entry == checkpoints_.end()) return;
+  on_evict_(entry->second);
+  order_.erase(priority_of(node, entry->second));
+  discard(entry->second);
+  checkpoints_.erase(entry);
 }
 
 }  // namespace tessera

@@ -4,15 +4,33 @@
 #include <stdexcept>
 #include <utility>
 
-namespace tessera {
+#include "kvcache/tiers/tiers.h"
 
-KvCache::KvCache(int pages, int page_tokens, const Retention& retention, bool prompts_reuse_replies)
+namespace tessera {
+namespace {
+
+// Enough to know a page again after several times as many have passed as the cache holds.
+size_t history_size(int pages, const Tiers* tiers) {
+  constexpr size_t kMostHostPages = 1 << 13;
+  return 8 * (pages + (tiers != nullptr ? std::min(tiers->host_pages(), kMostHostPages) : 0)) + 1;
+}
+
+}  // namespace
+
+KvCache::KvCache(int pages, int page_tokens, const Retention& retention, bool prompts_reuse_replies,
+                 const TierOptions& tiers)
     : page_tokens_(page_tokens),
       retention_(retention),
       prompts_reuse_replies_(prompts_reuse_replies),
+      model_(tiers.model),
       pool_(pages),
       tree_(pages),
-      checkpoints_(retention, page_tokens) {}
+      checkpoints_(retention, page_tokens,
+                   [this](const Checkpoint& evicted) { save(evicted, Urgency::kNow); }),
+      tiers_(tiers.host_bytes > 0 ? std::make_unique<Tiers>(tiers) : nullptr),
+      history_(history_size(pages, tiers_.get())) {}
+
+KvCache::~KvCache() = default;
 
 int KvCache::resume_point(int length) const {
   return length -
@@ -23,50 +41,14 @@ NodeId KvCache::node_ending_at(const std::vector<PageId>& pages, int position) c
   return tree_.id_of(position == 0 ? kNoPage : pages[position / page_tokens_ - 1]);
 }
 
-PageKey KvCache::key_at(int position, std::span<const Token> tokens, Provenance from) const {
-  return {tokens.subspan(position, page_tokens_), from.salt,
-          std::clamp(position + page_tokens_ - from.prompt_length, 0, page_tokens_)};
-}
-
-std::vector<PageId> KvCache::next_pages(Match match, std::span<const Token> tokens,
-                                        Provenance from) const {
-  if (match.length + page_tokens_ > std::ssize(tokens)) return {};
-  const PageKey key = key_at(match.length, tokens, from);
-  return tree_.find(match.node, key, key.decoded > 0 || !prompts_reuse_replies_);
-}
-
-void KvCache::advance(Hit& hit, PageId page) const {
-  hit.pages.push_back(page);
-  hit.matched = {hit.matched.length + page_tokens_, tree_.id_of(page)};
-  if (!retention_.needs_checkpoints()) {
-    hit.position = hit.matched.length;
-  } else if (const Checkpoint* checkpoint = checkpoints_.find(tree_.id_of(page))) {
-    hit.position = hit.matched.length;
-    hit.state_slot = checkpoint->state_slot;
-    if (checkpoint->starts_turn) hit.turn = tree_.id_of(page);
-  }
-}
-
-// The same tokens can lie on several paths, if one was prefilled where another was decoded.
-Hit KvCache::find(std::span<const Token> tokens, Provenance from) const {
-  const auto reach = [](const Hit& hit) { return std::pair(hit.position, hit.matched.length); };
-  Hit best;
-  for (std::vector<Hit> paths(1); !paths.empty();) {
-    const std::vector<PageId> pages = next_pages(paths.back().matched, tokens, from);
-    Hit hit = std::move(paths.back());
-    paths.pop_back();
-    for (size_t i = pages.size(); i > 1; --i) advance(paths.emplace_back(hit), pages[i - 1]);
-    if (!pages.empty())
-      advance(paths.emplace_back(std::move(hit)), pages.front());
-    else if (reach(hit) > reach(best))
-      best = std::move(hit);
-  }
-  best.pages.resize(best.position / page_tokens_);
-  return best;
-}
-
-bool KvCache::has_grown(Match match, std::span<const Token> tokens, Provenance from) const {
-  return !next_pages(match, tokens, from).empty();
+std::vector<NodeId> KvCache::checkpoints_before(const BlockTable& table, int position) const {
+  std::vector<NodeId> nodes;
+  if (!retention_.needs_checkpoints()) return nodes;
+  const int last = resume_point(std::min(position, table.published * page_tokens_));
+  for (int at = last; at > 0; at -= retention_.checkpoint_interval)
+    if (const NodeId node = node_ending_at(table.pages, at); checkpoints_.find(node) != nullptr)
+      nodes.push_back(node);
+  return nodes;
 }
 
 int KvCache::cost(const Hit& hit, int length) const {
@@ -78,20 +60,24 @@ int KvCache::cost(const BlockTable& table, int length) const {
   return std::max(0, pages_for(length) - static_cast<int>(table.pages.size()));
 }
 
-BlockTable KvCache::acquire(Hit hit) {
+BlockTable KvCache::acquire(const Hit& hit, int live_state) {
   for (const PageId page : hit.pages) {
     if (!pool_.held(page)) tree_.set_held(page);
     pool_.hold(page);
   }
-  BlockTable table{.pages = std::move(hit.pages),
-                   .published = hit.position / page_tokens_,
+  BlockTable table{.pages = hit.pages,
+                   .published = static_cast<int>(hit.pages.size()),
                    .resumed_at = hit.position};
+  if (hit.turn) checkpoints_.renew(*hit.turn, ++clock_);
+  if (hit.loads()) {
+    load(hit, table, live_state);
+    return table;
+  }
   const NodeId node = node_ending_at(table.pages, hit.position);
   if (const Checkpoint* checkpoint = checkpoints_.find(node)) {
     table.window = checkpoints_.windows().share(checkpoint->window, hit.position);
-    checkpoints_.renew(node);
+    checkpoints_.renew(node, ++clock_);
   }
-  if (hit.turn) checkpoints_.renew(*hit.turn);
   return table;
 }
 
@@ -100,18 +86,30 @@ void KvCache::extend(BlockTable& table, int length) {
   if (pages > available_pages()) throw std::logic_error("the cache's pool is overdrawn");
   for (int i = 0; i < pages; ++i) {
     if (pool_.free_pages() == 0) {
-      const auto [page, node] = tree_.evict();
+      const PageId page = tree_.next_victim();
+      save(page, Urgency::kNow);
+      checkpoints_.evict(tree_.id_of(page));
+      tree_.evict(page);
       pool_.recycle(page);
-      checkpoints_.evict(node);
     }
     table.pages.push_back(pool_.take());
+    if (tiers_) tiers_->host().overwrite({BlockKind::kPage, table.pages.back()});
   }
+  if (tiers_) tiers_->host().flush();
+}
+
+void KvCache::extend_window(Window& window, int length) {
+  const int pages = checkpoints_.windows().cost(window, length);
+  checkpoints_.reclaim_window_pages(pages);
+  checkpoints_.windows().extend(window, length);
+  if (!tiers_) return;
+  for (const PageId page : std::span(window.pages).last(pages))
+    tiers_->host().overwrite({BlockKind::kWindowPage, page});
 }
 
 std::vector<StateCheckpoint> KvCache::prepare(BlockTable& table, int length,
                                               std::span<const CheckpointRequest> points) {
-  checkpoints_.reclaim_window_pages(checkpoints_.windows().cost(table.window, length));
-  checkpoints_.windows().extend(table.window, length);
+  extend_window(table.window, length);
 
   std::vector<StateCheckpoint> states;
   const auto earlier = std::ssize(table.checkpoints);
@@ -123,6 +121,11 @@ std::vector<StateCheckpoint> KvCache::prepare(BlockTable& table, int length,
       states.insert(states.begin(), {point->position, *state_slot});
     table.checkpoints.insert(table.checkpoints.begin() + earlier, std::move(*checkpoint));
   }
+  if (tiers_) {
+    for (const StateCheckpoint& state : states)
+      tiers_->host().overwrite({BlockKind::kState, state.state_slot});
+    tiers_->host().flush();
+  }
   return states;
 }
 
@@ -132,49 +135,73 @@ void KvCache::outdate(const BlockTable& table, int position) {
 }
 
 void KvCache::mark_turn(const BlockTable& table, int position) {
-  if (!retention_.needs_checkpoints()) return;
-  const int last = resume_point(std::min(position, table.published * page_tokens_));
-  for (int at = last; at > 0; at -= retention_.checkpoint_interval) {
-    const NodeId node = node_ending_at(table.pages, at);
-    if (Checkpoint* checkpoint = checkpoints_.find(node)) {
-      checkpoint->starts_turn = true;
-      checkpoints_.renew(node);
-      return;
-    }
+  const std::vector<NodeId> nodes = checkpoints_before(table, position);
+  if (nodes.empty()) return;
+  for (const NodeId node : std::span(nodes).subspan(1)) {
+    const Checkpoint& earlier = *checkpoints_.find(node);
+    if (earlier.starts_turn && !earlier.point.branch) checkpoints_.demote(node);
   }
+  checkpoints_.renew(nodes.front(), ++clock_);
+  checkpoints_.update(nodes.front(), [](Checkpoint& checkpoint) { checkpoint.starts_turn = true; });
 }
 
 // Once a conversation has a later checkpoint, it needs only those that start a turn or a branch.
 void KvCache::supersede(BlockTable& table) {
-  for (int at = std::exchange(table.resumed_at, 0); at > 0; at -= retention_.checkpoint_interval) {
-    const NodeId node = node_ending_at(table.pages, at);
-    const Checkpoint* checkpoint = checkpoints_.find(node);
-    if (checkpoint != nullptr && !checkpoint->point.spare && !checkpoint->point.branch &&
-        !checkpoint->starts_turn)
-      checkpoints_.demote(node);
+  if (std::exchange(table.superseded, true)) return;
+  for (const NodeId node : checkpoints_before(table, table.resumed_at)) {
+    const Checkpoint& checkpoint = *checkpoints_.find(node);
+    if (!checkpoint.point.branch && !checkpoint.starts_turn) checkpoints_.demote(node);
   }
+  if (!tiers_) return;
+  for (const PageId page : std::span(table.pages).first(table.resumed_at / page_tokens_))
+    for (const BlockKind kind : {BlockKind::kWindowPage, BlockKind::kState})
+      tiers_->host().outdate({kind, tree_.key_of(page)});
 }
 
 void KvCache::publish(BlockTable& table, std::span<const Token> tokens, Provenance from) {
-  for (; table.published < std::ssize(tokens) / page_tokens_; ++table.published) {
-    const int i = table.published;
-    const PageId parent = i == 0 ? kNoPage : table.pages[i - 1];
-    const PageId spare =
-        tree_.insert(parent, key_at(i * page_tokens_, tokens, from), table.pages[i]);
-    if (spare != kNoPage) pool_.recycle(spare);
-  }
+  for (; table.published < std::ssize(tokens) / page_tokens_; clock_ += page_tokens_)
+    publish_page(table, key_at(table.published * page_tokens_, tokens, from));
   while (!table.checkpoints.empty() &&
          table.checkpoints.front().point.position <= std::ssize(tokens)) {
-    Checkpoint& checkpoint = table.checkpoints.front();
-    if (checkpoint.state_slot && !checkpoint.point.spare) supersede(table);
-    const NodeId node = node_ending_at(table.pages, checkpoint.point.position);
-    checkpoints_.store(node, std::move(checkpoint));
+    store(table, std::move(table.checkpoints.front()), from.prompt_length);
     table.checkpoints.erase(table.checkpoints.begin());
   }
 }
 
+void KvCache::publish_page(BlockTable& table, PageKey key) {
+  const int i = table.published++;
+  const PageId parent = i == 0 ? kNoPage : table.pages[i - 1];
+  const Digest digest =
+      digest_after(i == 0 ? std::nullopt : std::optional(tree_.key_of(parent)), key);
+  const PageId spare = tree_.insert(parent, key, digest, table.pages[i]);
+  if (spare != kNoPage) pool_.recycle(spare);
+}
+
+// Without a reply's checkpoint, the next turn falls back on the prompt's. Without that, it falls
+// back on the last that it shares with other prompts.
+void KvCache::store(BlockTable& table, Checkpoint checkpoint, int prompt_length) {
+  const int position = checkpoint.point.position;
+  const bool in_prompt = position < prompt_length;
+  int fallback = in_prompt ? 0 : resume_point(prompt_length - 1);
+  if (in_prompt && !checkpoint.point.branch)
+    for (const NodeId node : checkpoints_before(table, position - 1))
+      if (const CheckpointRequest& earlier = checkpoints_.find(node)->point; earlier.branch)
+        fallback = std::max(fallback, earlier.position);
+  checkpoint.root = tree_.root_of(table.pages.front());
+  for (int i = first_key_page(position); i < position / page_tokens_; ++i)
+    checkpoint.keys.push_back(tree_.key_of(table.pages[i]));
+  checkpoint.used = ++clock_;
+  checkpoint.worth = position - fallback;
+  checkpoint.likely = in_prompt && !checkpoint.point.spare;
+  if (checkpoint.likely) supersede(table);
+  checkpoints_.store(node_ending_at(table.pages, position), std::move(checkpoint));
+}
+
 void KvCache::distrust(const BlockTable& table) {
   if (table.published > 0) tree_.hide(table.pages.front());
+  if (!tiers_) return;
+  for (const PageId page : std::span(table.pages).first(table.published))
+    for (const BlockKind kind : kBlockKinds) tiers_->erase({kind, tree_.key_of(page)});
 }
 
 void KvCache::stop(BlockTable& table) {
@@ -183,8 +210,45 @@ void KvCache::stop(BlockTable& table) {
   table.checkpoints.clear();
 }
 
-void KvCache::release(BlockTable& table) {
+// The time by which a sequence's pages are evicted. If it had to compute most of them again, that
+// is the time of their use before, as in LIRS. Conversations that take turns in too small a cache
+// would otherwise each evict the next, and none would ever hit.
+int64_t KvCache::record_use(const BlockTable& table) {
+  const int64_t now = ++clock_;
+  int64_t before = now;
+  int recomputed = 0;
+  for (int i = 0; i < table.published; ++i) {
+    const std::optional<int64_t> last = history_.record(tree_.key_of(table.pages[i]), now);
+    if (!last || i * page_tokens_ < table.resumed_at) continue;
+    before = std::min(before, *last);
+    ++recomputed;
+  }
+  return 2 * recomputed > table.published ? before : now;
+}
+
+// Its checkpoints age with its pages, and the last is where it is likely to go on.
+void KvCache::settle_checkpoints(const BlockTable& table, int64_t time, bool will_resume) {
+  const std::vector<NodeId> nodes = checkpoints_before(table, table.published * page_tokens_);
+  for (const NodeId node : nodes) {
+    checkpoints_.update(node, [&](Checkpoint& checkpoint) {
+      if (node == nodes.front()) checkpoint.likely = true;
+      if (node == nodes.front() && will_resume) checkpoint.worth = checkpoint.point.position;
+      if (!checkpoint.likely) return;
+      const bool own = checkpoint.point.position > table.resumed_at && !checkpoint.point.branch;
+      checkpoint.used = own ? time : std::max(checkpoint.used, time);
+      checkpoint.saved = false;
+    });
+  }
+}
+
+void KvCache::release(BlockTable& table, bool will_resume) {
   stop(table);
+  if (table.published > 0) {
+    const int64_t time = record_use(table);
+    for (const PageId page : std::span(table.pages).first(table.published)) tree_.touch(page, time);
+    settle_checkpoints(table, time, will_resume);
+    if (!will_resume) persist(table);
+  }
   for (int i = static_cast<int>(table.pages.size()) - 1; i >= 0; --i) {
     const PageId page = table.pages[i];
     pool_.drop(page);

@@ -24,15 +24,20 @@ std::vector<PageId> PrefixTree::find(NodeId parent, PageKey key, bool exact) con
   return pages;
 }
 
-PageId PrefixTree::insert(PageId parent, PageKey key, PageId page) {
+PageId PrefixTree::insert(PageId parent, PageKey key, const Digest& digest, PageId page) {
   const std::vector<PageId> twins = find(id_of(parent), key, true);
   if (twins.empty()) {
-    const auto node = held_.insert(held_.end(), {++last_id_,
-                                                 id_of(parent),
-                                                 {key.tokens.begin(), key.tokens.end()},
-                                                 std::string(parent == kNoPage ? key.salt : ""),
-                                                 key.decoded,
-                                                 {page}});
+    const bool first = parent == kNoPage;
+    const NodeId id = ++last_id_;
+    const auto node =
+        nodes_.insert(nodes_.end(), {.id = id,
+                                     .parent = id_of(parent),
+                                     .root = first ? id : root_of(parent),
+                                     .tokens = {key.tokens.begin(), key.tokens.end()},
+                                     .salt = std::string(first ? key.salt : ""),
+                                     .key = {digest, key.decoded},
+                                     .recency = {.depth = first ? 0 : recency_of(parent).depth + 1},
+                                     .copies = {page}});
     edges_.emplace(edge_to(*node), node);
     node_of_[page] = node;
     return kNoPage;
@@ -47,11 +52,20 @@ PageId PrefixTree::insert(PageId parent, PageKey key, PageId page) {
   return std::exchange(node->copies.front(), page);
 }
 
-void PrefixTree::hide(PageId page) {
-  const NodeRef node = node_of_[page];
-  const auto edge = edges_.find(edge_to(*node));
+void PrefixTree::erase_edge(const Node& node) {
+  const auto edge = edges_.find(edge_to(node));
   // If it was hidden before, a new node may have taken its edge.
-  if (edge != edges_.end() && edge->second->id == node->id) edges_.erase(edge);
+  if (edge != edges_.end() && edge->second->id == node.id) edges_.erase(edge);
+}
+
+void PrefixTree::hide(PageId page) {
+  erase_edge(*node_of_[page]);
+  hidden_.insert(id_of(page));
+}
+
+void PrefixTree::touch(PageId page, int64_t time) {
+  int64_t& own = node_of_[page]->recency.time;
+  own = std::max(own, time);
 }
 
 bool PrefixTree::set_idle(PageId page) {
@@ -61,22 +75,36 @@ bool PrefixTree::set_idle(PageId page) {
     return false;
   }
   node->idle = true;
-  idle_.splice(idle_.end(), held_, node);
+  unsaved_.emplace(std::pair(node->recency, node->id), page);
   return true;
 }
 
 void PrefixTree::set_held(PageId page) {
   const NodeRef node = node_of_[page];
   node->idle = false;
-  held_.splice(held_.end(), idle_, node);
+  for (IdleOrder* order : {&unsaved_, &saved_}) order->erase({node->recency, node->id});
 }
 
-std::pair<PageId, NodeId> PrefixTree::evict() {
-  const PageId page = idle_.front().copies.front();
-  const NodeId node = idle_.front().id;
-  hide(page);
-  idle_.pop_front();
-  return {page, node};
+PageId PrefixTree::first_unsaved() const {
+  return unsaved_.empty() ? kNoPage : unsaved_.begin()->second;
+}
+
+void PrefixTree::set_saved(PageId page) {
+  saved_.insert(unsaved_.extract({recency_of(page), id_of(page)}));
+}
+
+PageId PrefixTree::next_victim() const {
+  if (saved_.empty() || unsaved_.empty())
+    return (saved_.empty() ? unsaved_ : saved_).begin()->second;
+  return std::min(*saved_.begin(), *unsaved_.begin()).second;
+}
+
+void PrefixTree::evict(PageId victim) {
+  set_held(victim);
+  const NodeRef node = node_of_[victim];
+  erase_edge(*node);
+  hidden_.erase(node->id);
+  nodes_.erase(node);
 }
 
 }  // namespace tessera

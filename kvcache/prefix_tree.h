@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <list>
 #include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "kernels/device/types.h"
+#include "kvcache/block.h"
 #include "kvcache/page_pool.h"
 
 namespace tessera {
@@ -29,37 +31,50 @@ struct PageKey {
 // a copy, and the last copy to be released stays, idle. A page names its node; kNoPage names the
 // root. The root's children also have a salt, so that each salt has a tree of its own.
 //
-// Whoever holds a node holds its parent, and releases the child first. So the node that has been
-// idle longest is always a leaf.
+// Whoever holds or touches a node does the same to its parent. So the least recent idle node is
+// always a leaf.
 class PrefixTree {
  public:
   explicit PrefixTree(int pages) : node_of_(pages) {}
 
-  int idle_pages() const { return static_cast<int>(idle_.size()); }
+  int idle_pages() const { return static_cast<int>(unsaved_.size() + saved_.size()); }
+  int saved_pages() const { return static_cast<int>(saved_.size()); }
 
   NodeId id_of(PageId page) const { return page == kNoPage ? 0 : node_of_[page]->id; }
+  NodeId root_of(PageId page) const { return node_of_[page]->root; }  // The first on its path.
+  const NodeKey& key_of(PageId page) const { return node_of_[page]->key; }
+  Recency recency_of(PageId page) const { return node_of_[page]->recency; }
 
   // A page of each node that has `key` after `parent`. Unless `exact`, decode may have written more
   // of it; those with the least come first.
   std::vector<PageId> find(NodeId parent, PageKey key, bool exact) const;
   // Adds a held page. Returns the idle copy that it replaces, or kNoPage.
-  PageId insert(PageId parent, PageKey key, PageId page);
-  // find() no longer leads to this page's node, nor to any below it.
+  PageId insert(PageId parent, PageKey key, const Digest& digest, PageId page);
+  // find() no longer leads to this first page of a sequence, nor to any below it.
   void hide(PageId page);
+  bool is_hidden(NodeId root) const { return hidden_.contains(root); }
 
+  void touch(PageId page, int64_t time);  // For a held page. Its time never goes back.
   // For a page that has lost its last holder. False if it leaves the tree, being a duplicate.
   bool set_idle(PageId page);
   void set_held(PageId page);  // For an idle page.
-  // Removes the page that has been idle longest.
-  std::pair<PageId, NodeId> evict();
+
+  // The least recent idle page that is not marked as saved, or kNoPage. Holding it ends the mark.
+  PageId first_unsaved() const;
+  void set_saved(PageId page);
+
+  PageId next_victim() const;  // The least recent idle page, of which there must be one.
+  void evict(PageId victim);
 
  private:
   struct Node {
     NodeId id = 0;
     NodeId parent = 0;
+    NodeId root = 0;
     std::vector<Token> tokens;
     std::string salt;
-    int decoded = 0;
+    NodeKey key;
+    Recency recency;
     std::vector<PageId> copies;
     bool idle = false;
   };
@@ -73,11 +88,15 @@ class PrefixTree {
   };
 
   static Edge edge_to(const Node& node) {
-    return {node.parent, {node.tokens, node.salt, node.decoded}};
+    return {node.parent, {node.tokens, node.salt, node.key.decoded}};
   }
+  void erase_edge(const Node& node);
 
-  std::list<Node> held_;
-  std::list<Node> idle_;  // Longest idle first.
+  using IdleOrder = std::map<std::pair<Recency, NodeId>, PageId>;
+
+  std::list<Node> nodes_;
+  IdleOrder unsaved_, saved_;
+  std::set<NodeId> hidden_;
   std::map<Edge, NodeRef> edges_;
   std::vector<NodeRef> node_of_;  // Valid for the pages in the tree.
   NodeId last_id_ = 0;

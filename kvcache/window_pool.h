@@ -23,7 +23,11 @@ class WindowPool {
 
   int free_pages() const { return pool_.free_pages(); }
   int cost(const Window& window, int length) const;
+  int first_page(int position) const;             // Of those in this token's window.
+  bool has_own_page(const Window& window) const;  // Whether releasing it would free any.
 
+  // A window that has slid to `position`, but has yet to be extended to there.
+  Window empty_at(int position) const;
   void extend(Window& window, int length);   // cost() pages must be free.
   void slide(Window& window, int position);  // Releases pages outside this token's window.
   // New references to the pages of the keys that precede `position` in its window.
@@ -31,7 +35,6 @@ class WindowPool {
   void release(Window& window);
 
  private:
-  int first_page(int position) const;
   int pages_for(int length) const;
   void drop_before(Window& window, int page);
 

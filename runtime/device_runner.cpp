@@ -168,6 +168,17 @@ bool DeviceRunner::has_peers() const {
 
 // The caller's thread.
 
+BlockCopier* DeviceRunner::copier() {
+  if (copier_) return copier_.get();
+  threads_->wait(threads_->mark());
+  std::vector<DeviceCopier::Source> sources;
+  sources.reserve(stages_.size());
+  for (const auto& stage : stages_) sources.push_back({&stage->device(), {&stage->cache()}});
+  if (drafter_) sources.back().caches.push_back(&drafter_->stage().cache());
+  copier_ = std::make_unique<DeviceCopier>(sources, *threads_);
+  return copier_.get();
+}
+
 void DeviceRunner::start(int slot, const Sampling& sampling, KnownTokens known) {
   histories_.at(slot) = {};
   const auto tokens = std::make_shared<std::vector<Token>>(known.all.begin(), known.all.end());

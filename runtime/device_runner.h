@@ -11,6 +11,7 @@
 
 #include "kernels/device/link.h"
 #include "kernels/offload/offload.h"
+#include "runtime/device_copier.h"
 #include "runtime/device_threads.h"
 #include "runtime/memory/footprint.h"
 #include "runtime/model.h"
@@ -35,6 +36,7 @@ class DeviceRunner final : public Runner {
   bool has_peers() const;  // Whether each device copies to the next peer to peer.
 
   const RunnerLimits& limits() const override { return limits_; }
+  BlockCopier* copier() override;
   void start(int slot, const Sampling& sampling, KnownTokens known) override;
   void restore(int slot, int checkpoint_slot) override;
   void launch(std::span<const StepSpan> spans) override;
@@ -125,6 +127,7 @@ class DeviceRunner final : public Runner {
   Buffer samples_;
   std::unique_ptr<Port> to_host_;
   std::vector<Handoff> handoffs_;
+  std::unique_ptr<DeviceCopier> copier_;  // Null until it is asked for.
 
   std::vector<Pass> in_flight_;       // A ring buffer, indexed by the pass's number.
   std::vector<uint64_t> sampled_by_;  // For each slot: launched_ just after its last sample.

@@ -13,6 +13,8 @@
 
 namespace tessera {
 
+class BlockCopier;
+
 struct Sampling : SamplingParams {
   std::vector<std::pair<Token, float>> bias;
 };
@@ -144,12 +146,19 @@ struct RunnerLimits {
   }
 };
 
+// The state slot of the sequence in `slot`. The checkpoints' state slots come first.
+inline int live_state_slot(const RunnerLimits& limits, int slot) {
+  return limits.retention.checkpoint_slots + slot;
+}
+
 // One thread at a time uses a runner. No argument has to outlive its call.
 class Runner {
  public:
   virtual ~Runner() = default;
 
   virtual const RunnerLimits& limits() const = 0;
+  // For the cache's tiers, or null. The first call must come while no step is in flight.
+  virtual BlockCopier* copier() { return nullptr; }
 
   // Gives a slot to a sequence, from the next launch on.
   virtual void start(int slot, const Sampling& sampling, KnownTokens known) = 0;

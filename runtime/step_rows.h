@@ -11,11 +11,6 @@
 
 namespace tessera {
 
-// The state slot of the sequence in `slot`. The checkpoints' state slots come first.
-inline int live_state_slot(const RunnerLimits& limits, int slot) {
-  return limits.retention.checkpoint_slots + slot;
-}
-
 // What becomes of one row's logits.
 struct Choice {
   enum class Kind : uint8_t { kScore, kSample, kDefer, kVerify, kPropose };

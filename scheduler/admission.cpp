@@ -70,7 +70,9 @@ void Scheduler::admit() {
 // Starts a queued sequence if it may.
 Admission Scheduler::consider(const SequencePtr& seq, const Snapshot& now,
                               const Sequence* blocked) {
-  if (awaits_leader(*seq)) return Admission::kNoBudget;
+  if (awaits_leader(*seq) ||
+      cache_.awaits_disk(seq->prefetch, seq->reusable(), seq->provenance(), sizer_.token_seconds()))
+    return Admission::kNoBudget;
   const auto outranking = [&](const Sequence& own) {
     return static_cast<int>(first_lower_priority(running_, own.rank) - running_.cbegin());
   };
@@ -86,14 +88,14 @@ Admission Scheduler::consider(const SequencePtr& seq, const Snapshot& now,
     if (verdict == Admission::kNoBudget || (verdict == Admission::kNoPages && blocked != nullptr))
       return verdict;
   }
-  Hit hit = cache_.find(seq->reusable(), seq->provenance());
+  const Hit hit = cache_.find(seq->reusable(), seq->provenance());
   seq->matched = hit.matched;
   const Admission verdict = plan_admission(
       now, {outranking(*seq), seq->known() - hit.position, cache_.cost(hit, seq->known())},
       limits_);
   if (verdict == Admission::kNoBudget || follow_leader(*seq, hit.position))
     return Admission::kNoBudget;
-  if (verdict == Admission::kAdmit) start(seq, std::move(hit));
+  if (verdict == Admission::kAdmit) start(seq, hit);
   return verdict;
 }
 
@@ -119,21 +121,25 @@ bool Scheduler::follow_leader(Sequence& seq, int cached) {
   return awaits_leader(seq);
 }
 
-void Scheduler::start(const SequencePtr& seq, Hit hit) {
+void Scheduler::start(const SequencePtr& seq, const Hit& hit) {
   queued_.erase(seq->rank);
   running_.insert(first_lower_priority(running_, seq->rank), seq);
   seq->slot = free_slots_.back();
   free_slots_.pop_back();
   seq->committed = hit.position;
   seq->decoding = false;
+  seq->prefetch = {};
   add_branch(*seq, cache_.resume_point(hit.matched.length));
+  add_branch(*seq, cache_.resume_point(seq->request->shared_prefix));
   if (hit.state_slot) runner_.restore(seq->slot, *hit.state_slot);
-  seq->table = cache_.acquire(std::move(hit));
+  seq->table = cache_.acquire(hit, live_state_slot(limits_, seq->slot));
   cache_.extend(seq->table, seq->known());
   if (!seq->admitted) {
     seq->admitted = Clock::now();
     seq->cached_tokens = seq->committed;
     totals_.cached_tokens += seq->committed;
+    totals_.loaded_tokens += hit.loads() ? hit.position : 0;
+    totals_.unresumed_tokens += hit.matched.length - hit.position;
     if (seq->matcher) matchers_.push_back(seq->matcher);
     enqueue(backlog_.leave(*seq));
   }

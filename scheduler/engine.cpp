@@ -16,7 +16,8 @@
 namespace tessera {
 namespace {
 
-// The polling interval for the inbox and the device, while the engine waits only for a mask.
+// The polling interval for the inbox and the device, while the engine waits only for a mask or the
+// disk.
 constexpr std::chrono::microseconds kLongestWait{500};
 
 // Estimates, from the last two steps, until when the device is busy with the step now running.
@@ -42,7 +43,8 @@ class Pace {
 // The engine's thread, and all that it shares with other threads.
 class Engine::Loop {
  public:
-  explicit Loop(Runner& runner) : limits_(runner.limits()), scheduler_(runner, kPageTokens) {}
+  Loop(Runner& runner, const TierOptions& tiers)
+      : limits_(runner.limits()), scheduler_(runner, kPageTokens, tiers) {}
 
   const RunnerLimits& limits() const { return limits_; }
 
@@ -128,6 +130,7 @@ class Engine::Loop {
     if (iteration == Iteration::kAwaitsMask)
       workers_.wait(patient ? std::min(pace_.busy_until(), now + kLongestWait)
                             : now + kLongestWait);
+    if (iteration == Iteration::kAwaitsDisk) std::this_thread::sleep_for(kLongestWait);
   }
 
   // Returns whether the engine is stopping, in which case nothing more can arrive.
@@ -202,7 +205,8 @@ class Engine::Loop {
   std::thread thread_{[this] { run(); }};  // Last, as it uses all the rest.
 };
 
-Engine::Engine(Runner& runner) : loop_(std::make_unique<Loop>(runner)) {}
+Engine::Engine(Runner& runner, const TierOptions& tiers)
+    : loop_(std::make_unique<Loop>(runner, tiers)) {}
 Engine::~Engine() { stop(); }
 
 const RunnerLimits& Engine::limits() const { return loop_->limits(); }

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "kvcache/tiers/options.h"
 #include "runtime/runner.h"
 #include "scheduler/request.h"
 
@@ -49,8 +50,10 @@ struct SlotStats {
 struct EngineStats {
   // Totals.
   int64_t steps = 0;
-  int64_t prompt_tokens = 0;  // Prefilled, or computed again after a pre-emption.
-  int64_t cached_tokens = 0;  // Prompt tokens taken from the prefix cache.
+  int64_t prompt_tokens = 0;     // Prefilled, or computed again after a pre-emption.
+  int64_t cached_tokens = 0;     // Prompt tokens taken from the prefix cache.
+  int64_t loaded_tokens = 0;     // Those of them that needed a tier.
+  int64_t unresumed_tokens = 0;  // They matched the cache, but no checkpoint lay after them.
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   TileCounts tiles;
@@ -63,6 +66,9 @@ struct EngineStats {
   int pages_used = 0;    // By running choices.
   int pages_cached = 0;  // Kept only by the prefix cache. The rest of limits().pages is free.
   std::vector<SlotStats> slots;  // Those in use.
+  int busy_step_tokens = 0;      // As the clock has set it.
+
+  TierStats tiers;
 };
 
 // The engine is draining, stopped or has failed.
@@ -73,8 +79,9 @@ class EngineUnavailable : public std::runtime_error {
 
 class Engine {
  public:
-  explicit Engine(Runner& runner);  // Nobody else may use the runner while the engine lives.
-  ~Engine();                        // Calls stop().
+  // Nobody else may use the runner while the engine lives. Throws if a tier cannot be opened.
+  explicit Engine(Runner& runner, const TierOptions& tiers = {});
+  ~Engine();  // Calls stop().
 
   const RunnerLimits& limits() const;
 
@@ -88,7 +95,7 @@ class Engine {
 
   // Refuses new requests from now on. True if all others have ended within `timeout`.
   bool drain(std::chrono::milliseconds timeout);
-  // Refuses new requests, cancels all others and waits for the steps in flight.
+  // Refuses new requests, cancels all others and waits for the steps in flight and the disk.
   void stop();
 
  private:

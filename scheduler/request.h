@@ -28,6 +28,7 @@ struct Request {
   std::vector<Token> stop_tokens;
   std::vector<Token> prediction;  // What the reply may resemble: a text to look up drafts in.
   std::shared_ptr<const Constraint> constraint;  // Optional. Each choice follows a clone.
+  int shared_prefix = 0;      // Leading tokens that others may share, such as a system prompt.
   bool starts_turn = false;   // A chat that ends with a user's message, not a tool's result.
   bool score_prompt = false;  // Report the prompts' logprobs. Needs sampling.logprobs >= 0.
   bool cache_prompt = true;   // False: prefill every token, whatever the prefix cache holds.

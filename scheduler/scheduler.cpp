@@ -18,10 +18,11 @@ std::optional<TimedStep> timed_step(std::span<const StepSpan> spans, const Draft
 
 }  // namespace
 
-Scheduler::Scheduler(Runner& runner, int page_tokens)
+Scheduler::Scheduler(Runner& runner, int page_tokens, const TierOptions& tiers)
     : runner_(runner),
       limits_(runner.limits()),
-      cache_(limits_.pages, page_tokens, limits_.retention, limits_.prompts_reuse_replies),
+      sizer_(limits_.busy_step_tokens),
+      cache_(limits_.pages, page_tokens, limits_.retention, limits_.prompts_reuse_replies, tiers),
       speculator_(limits_) {
   for (int slot = limits_.slots - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
@@ -41,6 +42,7 @@ void Scheduler::end_all(Finish finish, const std::string& error) {
 }
 
 Iteration Scheduler::advance(bool patient) {
+  may_admit_ |= cache_.poll_disk();
   if (idle()) return Iteration::kOther;
   // Collect a finished step first: launching may take as long as the step itself.
   if (!in_flight_.empty() && (forward_steps_in_flight() >= limits_.depth || runner_.ready()))
@@ -53,6 +55,7 @@ Iteration Scheduler::advance(bool patient) {
   // A mask follows from the token before it, which may have yet to be collected.
   if (in_flight_.empty() ? mask_due : hold_back && sampling_steps_in_flight() == 0)
     return Iteration::kAwaitsMask;
+  if (in_flight_.empty() && cache_.disk_is_busy()) return Iteration::kAwaitsDisk;
   return collect_step();
 }
 
@@ -63,6 +66,8 @@ EngineStats Scheduler::stats() const {
   for (const SequencePtr& seq : leaving_) stats.queued += seq->ended ? 0 : 1;
   stats.pages_used = cache_.used_pages();
   stats.pages_cached = cache_.cached_pages();
+  stats.busy_step_tokens = limits_.busy_step_tokens;
+  stats.tiers = cache_.tier_stats();
   stats.slots.reserve(running_.size());
   for (const SequencePtr& seq : running_)
     stats.slots.push_back({.slot = seq->slot,
@@ -163,6 +168,7 @@ bool Scheduler::launch_step() {
                           .deferred_drafts = span.defer ? drafts : 0});
   }
   step.timed = timed_step(spans, limits_.drafting);
+  step.prefill = sizer_.describe(spans);
   runner_.launch(spans);
   ++totals_.steps;
   for (const LaunchedSpan& span : step.spans) {
@@ -172,6 +178,7 @@ bool Scheduler::launch_step() {
     if (seq.request->starts_turn && seq.committed == seq.prompt_length)
       cache_.mark_turn(seq.table, seq.prompt_length - kPromptTail);
   }
+  cache_.save_ahead();
   return true;
 }
 
@@ -251,6 +258,8 @@ Iteration Scheduler::collect_step() {
   totals_.tiles.skipped += result.tiles.skipped;
   if (step.timed) step.timed->seconds = result.seconds;
   if (step.forward) speculator_.costs().add(step.timed);
+  sizer_.add(step.prefill, result.seconds);
+  limits_.busy_step_tokens = sizer_.busy_step_tokens();
 
   size_t next = 0;
   size_t verified = 0;
@@ -270,6 +279,7 @@ Iteration Scheduler::collect_step() {
     seq.samples_in_flight -= span.sampled ? 1 : 0;
     if (--seq.steps_in_flight == 0 && seq.slot == Sequence::kNoSlot) retire(span.seq);
   }
+  cache_.save_ahead();
   return step.forward ? Iteration::kStepEnded : Iteration::kOther;
 }
 
@@ -368,7 +378,7 @@ void Scheduler::vacate(const SequencePtr& seq) {
 
 void Scheduler::retire(const SequencePtr& seq) {
   std::erase(leaving_, seq);
-  cache_.release(seq->table);
+  cache_.release(seq->table, !seq->ended);
   if (!seq->ended) queued_.emplace(seq->rank, seq);
   may_admit_ = true;
 }

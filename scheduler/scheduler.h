@@ -17,6 +17,7 @@
 #include "scheduler/engine.h"
 #include "scheduler/planner.h"
 #include "scheduler/sequence.h"
+#include "scheduler/step_sizer.h"
 
 namespace tessera {
 
@@ -24,19 +25,22 @@ namespace tessera {
 enum class Iteration : uint8_t {
   kStepEnded,   // It collected a forward pass.
   kAwaitsMask,  // Nothing: call again once a grammar matcher is ready, or `patient` is false.
+  kAwaitsDisk,  // Nothing: call again soon.
   kOther,
 };
 
 class Scheduler {
  public:
-  Scheduler(Runner& runner, int page_tokens);
+  Scheduler(Runner& runner, int page_tokens, const TierOptions& tiers = {});
 
   void add(const SequencePtr& seq);
   void drop_cancelled();
   // Ends every sequence. The steps in flight remain.
   void end_all(Finish finish, const std::string& error = {});
 
-  bool idle() const { return queued_.empty() && running_.empty() && in_flight_.empty(); }
+  bool idle() const {
+    return queued_.empty() && running_.empty() && in_flight_.empty() && !cache_.disk_is_busy();
+  }
   // Launches one step or collects one, unless idle(). Throws if the runner does.
   // `patient` says that the device has work for a while yet, so the next step can wait for masks.
   Iteration advance(bool patient = false);
@@ -61,6 +65,7 @@ class Scheduler {
     bool forward = false;  // Otherwise the step only samples deferred tokens.
     std::vector<LaunchedSpan> spans;
     std::optional<TimedStep> timed;
+    StepSizer::Step prefill;
   };
 
   Snapshot snapshot() const;
@@ -72,7 +77,7 @@ class Scheduler {
   void admit();
   Admission consider(const SequencePtr& seq, const Snapshot& now, const Sequence* blocked);
   bool follow_leader(Sequence& seq, int cached);
-  void start(const SequencePtr& seq, Hit hit);
+  void start(const SequencePtr& seq, const Hit& hit);
 
   bool launch_step();
   void offer_drafts(Snapshot& now);
@@ -96,7 +101,8 @@ class Scheduler {
   void retire(const SequencePtr& seq);
 
   Runner& runner_;
-  const RunnerLimits limits_;
+  RunnerLimits limits_;  // The runner's, but for busy_step_tokens, which sizer_ sets.
+  StepSizer sizer_;
   KvCache cache_;
   Speculator speculator_;
   std::vector<int> free_slots_;

@@ -91,7 +91,8 @@ struct Sequence {
   int passed_over = 0;
   int64_t last_step = -1;  // The number of the last forward pass that it was in.
 
-  Match matched;  // While queued: its match in the prefix tree at the last lookup.
+  Match matched;  // While queued: its match in the cache at the last lookup.
+  Prefetch prefetch;
   // It stays queued until `leader`, which is prefilling their shared prefix, reaches
   // `leader_position`.
   std::weak_ptr<Sequence> leader;

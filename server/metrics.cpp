@@ -39,6 +39,20 @@ void add_engine(const Engine& engine, std::vector<prometheus::MetricFamily>& fam
       "Prompt tokens that went through the model.");
   add(counter, "tessera_prompt_tokens_cached_total", stats.cached_tokens,
       "Prompt tokens taken from the cache.");
+  add(counter, "tessera_prompt_tokens_loaded_total", stats.loaded_tokens,
+      "Prompt tokens in hits that needed RAM or the disk.");
+  add(counter, "tessera_prompt_tokens_unresumed_total", stats.unresumed_tokens,
+      "Prompt tokens that matched the cache, but were computed for lack of a checkpoint.");
+  add(counter, "tessera_cache_ram_written_bytes_total", stats.tiers.saved_bytes,
+      "Bytes copied from the KV cache to RAM.");
+  add(counter, "tessera_cache_ram_read_bytes_total", stats.tiers.loaded_bytes,
+      "Bytes copied from RAM to the KV cache.");
+  add(counter, "tessera_cache_disk_written_bytes_total", stats.tiers.written_bytes,
+      "Bytes written to the cache's folder.");
+  add(counter, "tessera_cache_disk_read_bytes_total", stats.tiers.read_bytes,
+      "Bytes read from the cache's folder.");
+  add(counter, "tessera_cache_disk_errors_total", stats.tiers.disk_errors,
+      "Files of the cache that could not be written, or were damaged or gone.");
   add(counter, "tessera_generated_tokens_total", stats.generated_tokens, "Tokens generated.");
   add(counter, "tessera_steps_total", stats.steps, "Steps of the scheduler.");
   add(counter, "tessera_preemptions_total", stats.preemptions,
@@ -59,6 +73,10 @@ void add_engine(const Engine& engine, std::vector<prometheus::MetricFamily>& fam
   add(gauge, "tessera_kv_pages", engine.limits().pages, "Pages in the pool.");
   add(gauge, "tessera_kv_pages_used", stats.pages_used, "Pages held by running sequences.");
   add(gauge, "tessera_kv_pages_cached", stats.pages_cached, "Pages kept only for reuse.");
+  add(gauge, "tessera_cache_ram_bytes", stats.tiers.host_bytes, "Prompts kept in RAM.");
+  add(gauge, "tessera_cache_disk_bytes", stats.tiers.disk_bytes, "Prompts kept on the disk.");
+  add(gauge, "tessera_busy_step_tokens", stats.busy_step_tokens,
+      "Most prompt tokens in a step beside decoding sequences.");
 
   // Under the names that routers and Kubernetes' inference gateways read.
   add(gauge, "vllm:num_requests_running", stats.running, "Sequences that have a slot.");

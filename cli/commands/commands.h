@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/commands/serve/cache_tiers.h"
 #include "cli/commands/serve/request_defaults.h"
 #include "cli/model.h"
 #include "cli/speculation.h"
@@ -16,6 +17,7 @@ struct ServeOptions {
   ModelSource model;
   RunnerOptions runner;
   SpeculationFlags speculation;
+  CacheFlags cache;
   std::string host = "127.0.0.1";
   int port = 8080;
   std::vector<std::string> api_keys;  // Each is a list, as it was typed.

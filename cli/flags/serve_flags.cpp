@@ -11,6 +11,7 @@ namespace tessera::cli {
 namespace {
 
 constexpr int kMaxSeconds = 1'000'000;
+constexpr int kMaxMib = 1 << 30;
 
 std::string trimmed(const std::string& item) { return CLI::detail::trim_copy(item); }
 
@@ -27,6 +28,17 @@ void add_idle_flags(CLI::App& command) {
       ->type_name("N")
       ->take_last()
       ->check(between(1, kMaxTokens));
+}
+
+void add_cache_flags(CLI::App& command, CacheFlags& cache) {
+  add(command, "--cache-ram", cache.ram_mib, "MIB",
+      "RAM for prompts that the KV cache evicts; 0: none, -1: what is free. Default: up to 8192")
+      ->check(between(CacheFlags::kNoLimit, kMaxMib));
+  add(command, "--cache-dir", cache.folder, "PATH",
+      "A folder that keeps prompts across restarts. Default: none")
+      ->check([](const std::string& path) { return path.empty() ? "it needs a path" : ""; });
+  add(command, "--cache-disk", cache.disk_mib, "MIB", "The size of that folder. Default: 32768")
+      ->check(between(1, kMaxMib));
 }
 
 }  // namespace
@@ -66,6 +78,7 @@ void add_serve(CLI::App& app, ServeOptions& options) {
       "--no-warmup", [&options] { options.runner.warm_up = false; },
       "Leave loading the GPU's kernels to the first request"));
   add_pool_flags(command, options.runner);
+  add_cache_flags(command, options.cache);
   add_step_flag(command, options.runner);
   add_device_flags(command, options.runner);
   add_quantize_flag(command, options.runner);

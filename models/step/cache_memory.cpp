@@ -3,12 +3,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <stdexcept>
+#include <utility>
 
 namespace tessera {
 namespace {
 
-constexpr size_t kStateAlignment = 256;
+constexpr size_t kAlignment = 256;
+
+size_t aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
 size_t page_bytes(HeadShape heads, TensorType type) {
   if (const TypeTraits traits = traits_of(type); heads.size % traits.block_weights != 0)
@@ -23,9 +27,7 @@ size_t page_bytes(CompressedShape rows) {
   return sizeof(uint16_t) * page_rows(rows.ratio) * rows.width;
 }
 
-size_t state_bytes(const LayerShape& layer) {
-  return (layer.state_bytes + kStateAlignment - 1) / kStateAlignment * kStateAlignment;
-}
+size_t state_bytes(const LayerShape& layer) { return aligned(layer.state_bytes); }
 
 // One page of the keys and values that a layer owns.
 struct KvPage {
@@ -77,23 +79,46 @@ CacheBytes cache_bytes(const ModelShape& shape, CacheTypes types,
 CacheMemory::CacheMemory(Device& device, const ModelShape& shape, LayerRange layers,
                          CacheTypes types, PoolSizes sizes)
     : device_(device), layers_(shape.layers.size()) {
-  for (int index = layers.first; index < layers.end; ++index) {
-    const LayerShape& layer = shape.layers[index];
-    if (layer.reads_layer) layers_[index].keys = layers_[*layer.reads_layer].keys;
-    if (layer.owns_keys()) {
-      const KvPage page = kv_page(shape, layer, types);
-      const int pages = page.windowed ? sizes.window_pages : sizes.pages;
-      std::byte* keys = allocate((page.key_bytes + page.value_bytes) * pages);
-      std::byte* values = layer.values_are_keys ? keys : keys + page.key_bytes * pages;
-      layers_[index].keys = {keys, values, pages, page.key_type, page.value_type};
-    }
-    for (const CompressedShape rows : layer.compressed) {
-      std::byte* keys = allocate(page_bytes(rows) * sizes.pages);
-      layers_[index].compressed.push_back({keys, keys, sizes.pages});
-    }
-  }
+  allocate_pages(shape, layers, types, sizes);
   allocate_state(shape, layers, sizes.states);
   allocate_logs(shape, layers, sizes);
+}
+
+void CacheMemory::allocate_pages(const ModelShape& shape, LayerRange layers, CacheTypes types,
+                                 PoolSizes sizes) {
+  const auto pages_of = [&](BlockKind kind) {
+    return kind == BlockKind::kPage ? sizes.pages : sizes.window_pages;
+  };
+  // For each region, the pointers to its rows.
+  std::map<std::pair<BlockKind, size_t>, std::vector<void**>> parts;
+  for (int index = layers.first; index < layers.end; ++index) {
+    const LayerShape& layer = shape.layers[index];
+    LayerCache& own = layers_[index];
+    if (layer.owns_keys()) {
+      const KvPage page = kv_page(shape, layer, types);
+      const BlockKind kind = page.windowed ? BlockKind::kWindowPage : BlockKind::kPage;
+      own.keys = {nullptr, nullptr, pages_of(kind), page.key_type, page.value_type};
+      parts[{kind, page.key_bytes}].push_back(&own.keys.keys);
+      if (!layer.values_are_keys) parts[{kind, page.value_bytes}].push_back(&own.keys.values);
+    }
+    own.compressed.assign(layer.compressed.size(), {nullptr, nullptr, sizes.pages});
+    for (size_t i = 0; i < layer.compressed.size(); ++i)
+      parts[{BlockKind::kPage, page_bytes(layer.compressed[i])}].push_back(&own.compressed[i].keys);
+  }
+  for (const auto& [region, rows] : parts) {
+    const auto [kind, bytes] = region;
+    const size_t pitch = aligned(bytes * pages_of(kind));
+    std::byte* const data = allocate(pitch * rows.size());
+    regions_.push_back({kind, bytes, rows.size(), pitch, data});
+    for (size_t row = 0; row < rows.size(); ++row) *rows[row] = data + row * pitch;
+  }
+  for (int index = layers.first; index < layers.end; ++index) {
+    const LayerShape& layer = shape.layers[index];
+    LayerCache& own = layers_[index];
+    if (layer.values_are_keys) own.keys.values = own.keys.keys;
+    if (layer.reads_layer) own.keys = layers_[*layer.reads_layer].keys;
+    for (KvLayer& rows : own.compressed) rows.values = rows.keys;
+  }
 }
 
 std::byte* CacheMemory::allocate(size_t bytes) {
@@ -105,6 +130,7 @@ void CacheMemory::allocate_state(const ModelShape& shape, LayerRange layers, int
     state_stride_ += state_bytes(shape.layers[index]);
   if (state_stride_ == 0) return;
   std::byte* next = state_ = allocate(state_stride_ * state_slots);
+  regions_.push_back({BlockKind::kState, state_stride_, 1, state_stride_ * state_slots, state_});
   for (int index = layers.first; index < layers.end; ++index) {
     layers_[index].state = {next, state_stride_};
     next += state_bytes(shape.layers[index]);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/device/device.h"
+#include "kvcache/block_kind.h"
 #include "models/model_shape.h"
 #include "models/placement.h"
 
@@ -50,6 +51,16 @@ struct LayerCache {
   StateLayer state;
 };
 
+// The parts of all blocks of a kind that have the same size, such as each layer's keys and values.
+// Part r of block b lies at data + r * pitch + b * bytes, so one strided copy moves them all.
+struct BlockRegion {
+  BlockKind kind = BlockKind::kPage;
+  size_t bytes = 0;
+  size_t rows = 0;
+  size_t pitch = 0;
+  std::byte* data = nullptr;
+};
+
 // The KV cache and recurrent state of the layers on one device.
 class CacheMemory {
  public:
@@ -57,17 +68,21 @@ class CacheMemory {
               PoolSizes sizes);
 
   const LayerCache& layer(int index) const { return layers_[index]; }
+  const std::vector<BlockRegion>& regions() const { return regions_; }
 
   void copy_state(int to, int from) const;  // Between state slots, for every layer. Enqueued.
 
  private:
   std::byte* allocate(size_t bytes);
+  void allocate_pages(const ModelShape& shape, LayerRange layers, CacheTypes types,
+                      PoolSizes sizes);
   void allocate_state(const ModelShape& shape, LayerRange layers, int state_slots);
   void allocate_logs(const ModelShape& shape, LayerRange layers, PoolSizes sizes);
 
   Device& device_;
   std::vector<Buffer> buffers_;
   std::vector<LayerCache> layers_;
+  std::vector<BlockRegion> regions_;
   std::byte* state_ = nullptr;
   size_t state_stride_ = 0;
 };

@@ -21,6 +21,7 @@ endfunction()
 
 tessera_fuzzer(gguf tessera_weights)
 tessera_fuzzer(safetensors tessera_weights json_mutator)
+tessera_fuzzer(block_file tessera_kvcache)
 tessera_fuzzer(tokenizer tessera_text json_mutator)
 tessera_fuzzer(jinja tessera_text)
 tessera_fuzzer(grammar tessera_text json_mutator)

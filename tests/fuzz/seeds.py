@@ -47,6 +47,11 @@ def safetensors() -> Seeds:
     yield from (header, counted(json.dumps(header)) + bytes(40), {"weight_map": {"norm": "shard"}})
 
 
+def block_file() -> Seeds:
+    yield from (f"{'0f' * 32}-{end}" for end in ("0.page", "64.window", "17.state"))
+    yield b"tesseraK" + struct.pack("<II32xqQ16x", 1, 0, 0, 5) + b"block"
+
+
 def tokenizer() -> Seeds:
     tokens = ["<unk>", "<s>", "</s>", "t", "h", "e", "th", "the", "Ġ", "▁", "<0x0A>", "\n"]
     merges = ["t h", "th e"]
@@ -117,6 +122,7 @@ def replies() -> Seeds:
 TARGETS: dict[str, tuple[Callable[[], Seeds], str]] = {
     "gguf": (gguf, "weights/gguf.cpp"),
     "safetensors": (safetensors, "weights/safetensors.cpp"),
+    "block_file": (block_file, "kvcache/tiers/block_file.cpp"),
     "tokenizer": (tokenizer, "text/tokenizer/*"),
     "jinja": (jinja, "text/jinja/*"),
     "grammar": (grammar, "text/grammar/*"),

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "kernels/sampling/scores.h"
+#include "kvcache/block.h"
 #include "runtime/runner.h"
 
 namespace tessera::testing {
@@ -56,11 +57,14 @@ class FakeRunner : public Runner {
     std::vector<std::pair<int, int>> restores;  // Slots, and the checkpoints' state slots.
     std::vector<Span> spans;
     std::vector<Resumed> resumed;
+    StepResult result;
   };
 
   std::function<bool()> is_ready = [] { return false; };
   std::function<void()> on_launch = [] {};
   std::function<void()> on_collect = [] {};
+  std::function<void(int step)> before_step = [](int) {};
+  std::function<double(int rows)> seconds = [](int) { return 0; };
   std::function<bool()> draft_is_right = [] { return true; };
   Token poison = -1;  // The next time that this token is computed, its entry is NaN.
   std::vector<std::vector<int>> history;  // The rows of each step's spans.
@@ -84,6 +88,38 @@ class FakeRunner : public Runner {
   int forward_in_flight() const {
     return static_cast<int>(
         std::ranges::count_if(steps_, [](const Step& step) { return !step.spans.empty(); }));
+  }
+
+  int launched() const { return collected_ + in_flight(); }
+
+  std::span<std::byte> bytes_of(Block block) {
+    const auto page_in = [&](auto& pool) {
+      return std::as_writable_bytes(
+          std::span(&pool.at(size_t{1} * block.index * page_tokens_), page_tokens_));
+    };
+    if (block.kind == BlockKind::kPage) return page_in(entries_);
+    if (block.kind == BlockKind::kWindowPage) return page_in(window_entries_);
+    const int slot = block.index - limits_.retention.checkpoint_slots;
+    return std::as_writable_bytes(
+        std::span(slot < 0 ? &checkpoint_slots_.at(block.index) : &live_states_.at(slot), 1));
+  }
+
+  // Restores run with the next step, but come before a copy into the same slot.
+  void overtake_restores(Block block) {
+    std::erase_if(restores_, [&](const std::pair<int, int>& restore) {
+      return block.kind == BlockKind::kState &&
+             block.index == live_state_slot(limits_, restore.first);
+    });
+  }
+
+  // Runs the first `count` steps. False if they had all run.
+  bool run_until(int count) {
+    if (ran_ >= count) return false;
+    for (; ran_ < count; ++ran_) {
+      before_step(ran_);
+      run(steps_.at(ran_ - collected_));
+    }
+    return true;
   }
 
   const RunnerLimits& limits() const override { return limits_; }
@@ -149,23 +185,9 @@ class FakeRunner : public Runner {
   StepResult collect() override {
     expect(!steps_.empty(), "collect() with no step");
     on_collect();
-    StepResult result{.tiles = {.visited = 2, .skipped = 1}};
-    const Step& step = steps_.front();
-    for (const auto& [slot, checkpoint_slot] : step.restores)
-      live_states_.at(slot) = checkpoint_slots_.at(checkpoint_slot);
-    for (const Span& span : step.spans) run(span, result);
-    for (const Resumed& sample : step.resumed) {
-      const Deferred deferred = std::exchange(deferred_.at(sample.slot), {});
-      expect(deferred.owner == sample.owner && deferred.position == sample.position,
-             "nothing was deferred");
-      expect(sample.draft_buffer.has_value() == (deferred.rows.size() > 1), "a lost draft buffer");
-      expect(!sample.draft_buffer || buffer_owners_.at(*sample.draft_buffer) == sample.owner,
-             "a draft buffer was overwritten");
-      const size_t rows = sample.allowed.size() / mask_words(limits_.vocab);
-      expect(rows <= deferred.rows.size(), "more masks than rows");
-      masked += verify(sample.slot, owners_[sample.owner], std::span(deferred.rows).first(rows),
-                       sample.allowed, result);
-    }
+    run_until(collected_ + 1);
+    StepResult result = std::move(steps_.front().result);
+    ++collected_;
     steps_.pop_front();
     return result;
   }
@@ -358,6 +380,28 @@ class FakeRunner : public Runner {
     return stood;
   }
 
+  void run(Step& step) {
+    int all_rows = 0;
+    for (const Span& span : step.spans) all_rows += span.size;
+    StepResult& result =
+        step.result = {.seconds = seconds(all_rows), .tiles = {.visited = 2, .skipped = 1}};
+    for (const auto& [slot, checkpoint_slot] : step.restores)
+      live_states_.at(slot) = checkpoint_slots_.at(checkpoint_slot);
+    for (const Span& span : step.spans) run(span, result);
+    for (const Resumed& sample : step.resumed) {
+      const Deferred deferred = std::exchange(deferred_.at(sample.slot), {});
+      expect(deferred.owner == sample.owner && deferred.position == sample.position,
+             "nothing was deferred");
+      expect(sample.draft_buffer.has_value() == (deferred.rows.size() > 1), "a lost draft buffer");
+      expect(!sample.draft_buffer || buffer_owners_.at(*sample.draft_buffer) == sample.owner,
+             "a draft buffer was overwritten");
+      const size_t rows = sample.allowed.size() / mask_words(limits_.vocab);
+      expect(rows <= deferred.rows.size(), "more masks than rows");
+      masked += verify(sample.slot, owners_[sample.owner], std::span(deferred.rows).first(rows),
+                       sample.allowed, result);
+    }
+  }
+
   void run(Span span, StepResult& result) {
     Owner& owner = owners_[span.owner];
     if (owner.length >= 0) {
@@ -408,6 +452,7 @@ class FakeRunner : public Runner {
   std::vector<int> slot_owner_;
   std::vector<Owner> owners_;
   std::deque<Step> steps_;
+  int ran_ = 0, collected_ = 0;
 };
 
 }  // namespace tessera::testing

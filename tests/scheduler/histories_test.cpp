@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "tests/scheduler/rig.h"
+#include "tests/scratch_folder.h"
 
 namespace tessera::testing {
 namespace {
@@ -11,11 +12,13 @@ struct Scenario {
   bool state = false;
   bool constraints = false;
   bool drafts = false;
+  bool host_tier = false;
+  bool disk_tier = false;
 };
 
 // What some histories reached.
 struct Coverage {
-  int64_t preemptions = 0, cached_tokens = 0;
+  int64_t preemptions = 0, cached_tokens = 0, loaded_tokens = 0, read_bytes = 0;
   int accepted = 0, rejected = 0, device_positions = 0, guessed = 0, masked = 0;
 };
 
@@ -86,7 +89,11 @@ void play_history(int seed, Scenario scenario, Coverage& seen) {
                        .row_cost = 0.05F};
   }
   limits.retention = random_retention(dice, limits, page_tokens, scenario);
-  Rig rig(limits, page_tokens);
+  std::optional<ScratchFolder> folder;
+  RigTiers tiers{.host_pages = scenario.host_tier ? dice.between(1, 40) : 0};
+  if (scenario.disk_tier) tiers.folder = folder.emplace().path();
+  Rig rig(limits, page_tokens, tiers);
+  rig.copier.is_quick = [&] { return seed % 2 == 0 && dice.one_in(3); };
   const int readiness = dice.between(1, 6);
   const int lateness = dice.between(1, 8);
   rig.runner.is_ready = [&] { return dice.one_in(readiness); };
@@ -116,6 +123,8 @@ void play_history(int seed, Scenario scenario, Coverage& seen) {
   rig.finish();
   seen.preemptions += rig.scheduler.stats().preemptions;
   seen.cached_tokens += rig.scheduler.stats().cached_tokens;
+  seen.loaded_tokens += rig.scheduler.stats().loaded_tokens;
+  seen.read_bytes += rig.scheduler.stats().tiers.read_bytes;
   seen.accepted += rig.runner.accepted;
   seen.rejected += rig.runner.rejected;
   seen.device_positions += rig.runner.device_positions;
@@ -133,7 +142,14 @@ TEST_CASE("in random histories, every choice gets what it would get alone") {
   SUBCASE("with those and constraints") { scenario = {true, true, true}; }
   SUBCASE("with drafts") { scenario = {.drafts = true}; }
   SUBCASE("with drafts and windows") { scenario = {.windows = true, .drafts = true}; }
-  SUBCASE("with everything") { scenario = {true, true, true, true}; }
+  SUBCASE("with all of those") { scenario = {true, true, true, true}; }
+  SUBCASE("with a host tier") { scenario = {.host_tier = true}; }
+  SUBCASE("with a host tier and windows") { scenario = {.windows = true, .host_tier = true}; }
+  SUBCASE("with a host tier and all else") { scenario = {true, true, true, true, true}; }
+  SUBCASE("with a disk tier too") {
+    scenario = {true, true, false, false, true, true};
+    histories = 30;
+  }
   Coverage seen;
   for (int seed = 0; seed < histories; ++seed) {
     CAPTURE(seed);
@@ -142,6 +158,8 @@ TEST_CASE("in random histories, every choice gets what it would get alone") {
   // The histories reach what they are meant to test.
   CHECK(seen.preemptions > histories * 5 / 2);
   CHECK(seen.cached_tokens > histories * 25);
+  if (scenario.host_tier) CHECK(seen.loaded_tokens > histories * 5);
+  if (scenario.disk_tier) CHECK(seen.read_bytes > 0);
   if (scenario.drafts)
     CHECK(std::min({seen.accepted, seen.rejected, seen.device_positions}) > histories * 5);
   if (scenario.drafts) CHECK(seen.guessed > histories);

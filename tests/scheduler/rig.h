@@ -5,8 +5,10 @@
 
 #include <list>
 #include <random>
+#include <thread>
 
 #include "scheduler/scheduler.h"
+#include "tests/scheduler/fake_copier.h"
 #include "tests/scheduler/replies.h"
 
 namespace tessera::testing {
@@ -30,8 +32,22 @@ struct Client {
   bool answered() const { return !replies[0].tokens.empty(); }
 };
 
+struct RigTiers {
+  int host_pages = 0;
+  std::string folder;
+  int disk_pages = 1000;
+  Digest model{};
+  int allocations = std::numeric_limits<int>::max();  // That succeed.
+
+  TierOptions options(FakeCopier& copier) const {
+    copier.allocations_left = allocations;
+    return {&copier, copier.bytes_for(host_pages), folder, copier.bytes_for(disk_pages), model};
+  }
+};
+
 struct Rig {
   FakeRunner runner;
+  FakeCopier copier{runner};
   Scheduler scheduler;
   std::list<Client> clients;
   std::vector<MatcherPtr> matchers;  // Whose masks have yet to be computed.
@@ -39,8 +55,9 @@ struct Rig {
   // Asked for each of `matchers` after each iteration.
   std::function<bool(Iteration)> mask_arrives = [](Iteration) { return true; };
 
-  explicit Rig(RunnerLimits limits = kLimits, int page_tokens = kPageTokens)
-      : runner(limits, page_tokens), scheduler(runner, page_tokens) {}
+  explicit Rig(RunnerLimits limits = kLimits, int page_tokens = kPageTokens,
+               const RigTiers& tiers = {})
+      : runner(limits, page_tokens), scheduler(runner, page_tokens, tiers.options(copier)) {}
 
   Client& submit(const Request& request) {
     const auto sequences =
@@ -70,9 +87,15 @@ struct Rig {
     }
   }
 
+  void await_disk() {
+    copier.finish();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+
   void advance(int iterations = 1) {
     for (int i = 0; i < iterations; ++i) {
       const Iteration iteration = scheduler.advance(is_patient());
+      if (iteration == Iteration::kAwaitsDisk) await_disk();
       std::ranges::move(scheduler.take_matchers(), std::back_inserter(matchers));
       for (const MatcherPtr& matcher : matchers) {
         if (mask_arrives(iteration)) matcher->work();

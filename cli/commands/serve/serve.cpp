@@ -19,6 +19,7 @@
 #include "cli/commands/serve/api_keys.h"
 #include "cli/commands/serve/background_log.h"
 #include "cli/commands/serve/chat_template.h"
+#include "runtime/model_digest.h"
 #include "scheduler/engine.h"
 #include "server/service.h"
 
@@ -49,11 +50,22 @@ class StopSignal {
   static inline sem_t arrived_;
 };
 
-LoadedModel load(const ModelFiles& files, const ServeOptions& options) {
+struct CachedModel : LoadedModel {
+  TierOptions tiers;
+};
+
+CachedModel load(const ModelFiles& files, const ServeOptions& options) {
   LoadedModel loaded;
+  Digest digest{};
   load_with_drafter(options.speculation, options.model, files, options.runner,
-                    [&](const RunnerOptions& runner) { loaded = load_model(files, runner); });
-  return loaded;
+                    [&](const RunnerOptions& runner) {
+                      loaded = load_model(files, runner);
+                      if (!options.cache.folder.empty())
+                        digest = model_digest(files, runner, loaded);
+                    });
+  TierOptions tiers =
+      settle_tiers(options.cache, *loaded.runner->copier(), digest, loaded.description);
+  return {std::move(loaded), std::move(tiers)};
 }
 
 struct Backend {
@@ -61,7 +73,7 @@ struct Backend {
       : tokenizer(read_tokenizer(files)),
         chat_template(choose_template(files, options.chat_template_file, tokenizer)),
         loaded(load(files, options)),
-        engine(*loaded.runner),
+        engine(*loaded.runner, loaded.tiers),
         served{.name = options.alias.empty() ? options.model.name() : options.alias,
                .engine = engine,
                .tokenizer = tokenizer,
@@ -71,7 +83,7 @@ struct Backend {
 
   Tokenizer tokenizer;  // These two come first, because they fail sooner than the weights load.
   std::optional<ChatTemplate> chat_template;
-  LoadedModel loaded;
+  CachedModel loaded;
   Engine engine;
   ServedModel served;
 };
@@ -126,6 +138,7 @@ void serve(ServeOptions options) {
   StopSignal stop;
   const BackgroundLog log;
   const GatheredKeys gathered = gather_api_keys(options);
+  check_cache_flags(options.cache);
   choose_devices(options.runner);
   options.runner.speculation = settle_speculation(options.speculation);
 

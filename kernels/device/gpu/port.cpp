@@ -1,5 +1,8 @@
 #include "kernels/device/gpu/port.h"
 
+#include <cstdint>
+#include <cstring>
+
 #include "kernels/device/gpu/short_copy.h"
 
 namespace tessera::gpu {
@@ -73,7 +76,35 @@ class GpuCopyStream final : public CopyStream {
           "copying from the device");
   }
 
+  void fetch_rows(std::byte* to, const std::byte* from, Rows rows) override {
+    if (!is_one_copy(rows)) return CopyStream::fetch_rows(to, from, rows);
+    check(GPU_API(Memcpy2DAsync)(to, rows.pitch, from, rows.bytes, rows.bytes, rows.count,
+                                 GPU_API(MemcpyHostToDevice), stream()),
+          "copying to the device");
+  }
+  void deposit_rows(std::byte* to, const std::byte* from, Rows rows) override {
+    if (!is_one_copy(rows)) return CopyStream::deposit_rows(to, from, rows);
+    check(GPU_API(Memcpy2DAsync)(to, rows.bytes, from, rows.pitch, rows.bytes, rows.count,
+                                 GPU_API(MemcpyDeviceToHost), stream()),
+          "copying from the device");
+  }
+
+  Buffer pin(const Buffer& memory, size_t bytes) const override {
+    // The driver would fault the pages in itself, while it holds up other threads' launches.
+    std::memset(memory.get(), 0, bytes);
+    check(GPU_API(SetDevice)(index_), "selecting the device");
+    if (GPU_API(HostRegister)(memory.get(), bytes, GPU_API(HostRegisterPortable)) !=
+        GPU_API(Success)) {
+      static_cast<void>(GPU_API(GetLastError)());
+      return nullptr;
+    }
+    return {memory.get(),
+            [memory](void* pinned) { static_cast<void>(GPU_API(HostUnregister)(pinned)); }};
+  }
+
  private:
+  static bool is_one_copy(Rows rows) { return rows.count > 1 && rows.pitch <= INT32_MAX; }
+
   StreamHandle stream() const {
     check(GPU_API(SetDevice)(index_), "selecting the device");
     return handle_.get();

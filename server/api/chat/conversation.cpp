@@ -180,6 +180,8 @@ void pose(const Conversation& conversation, const ServedModel& model, Generation
   }
   const Json& last_role = conversation.messages.back().at("role");
   request.work.starts_turn = last_role == "user" || last_role == "system";  // See history.h.
+  if (model.engine.limits().retention.needs_checkpoints())
+    request.work.shared_prefix = count_preamble(conversation, model, request.work.prompts.back());
   request.format = reply_format(conversation, tools, syntax, prompt.start);
   constrain_if_asked(conversation, tools, model, request);
   request.format.continued = prompt.continued;

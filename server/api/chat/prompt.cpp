@@ -8,6 +8,7 @@
 
 #include "server/api/chat/history.h"
 #include "server/api/chat/lost_text.h"
+#include "server/api/chat/transcript.h"
 #include "text/reply/white_space.h"
 
 namespace tessera {
@@ -171,6 +172,28 @@ Prompt write_prompt(const Conversation& conversation, const ServedModel& model) 
   prompt.start = reply_start(syntax, prompt.text.str());
   if (prefill) append_prefill(*prefill, syntax, prompt);
   return prompt;
+}
+
+// Only the template knows where a message starts, so it is given another one in that place.
+int count_preamble(const Conversation& conversation, const ServedModel& model,
+                   std::span<const Token> tokens) {
+  const Json& given = conversation.messages;
+  const auto is_system = [](const Json& message) { return is_from(message, "system"); };
+  const auto is_reply = [](const Json& message) { return is_from(message, "assistant"); };
+  Json probe(given.begin(), std::ranges::find_if_not(given, is_system));
+  if (std::ranges::any_of(given, is_reply) || (probe.empty() && conversation.tools.empty()))
+    return 0;
+  probe.push_back({{"role", "user"}, {"content", "?"}});
+  const std::optional<MarkedText> text =
+      Renderer(conversation, model, conversation.thinking).try_render(probe);
+  if (!text) return 0;
+  try {
+    const std::vector<Token> other =
+        model.tokenizer.encode_chat(*text, worth_counting(model.context()));
+    return static_cast<int>(std::ranges::mismatch(tokens, other).in1 - tokens.begin());
+  } catch (const TextTooLong&) {
+    return 0;
+  }
 }
 
 }  // namespace tessera

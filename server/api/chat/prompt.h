@@ -1,6 +1,8 @@
 // A conversation's way through the model's chat template.
 #pragma once
 
+#include <span>
+
 #include "server/api/chat/conversation.h"
 
 namespace tessera {
@@ -13,5 +15,10 @@ struct Prompt {
 
 // Throws ApiError.
 Prompt write_prompt(const Conversation& conversation, const ServedModel& model);
+
+// How many of the first `tokens` of a conversation's prompt come before its first user's message:
+// the system prompt and the tools, which other conversations may share. 0 after the first turn.
+int count_preamble(const Conversation& conversation, const ServedModel& model,
+                   std::span<const Token> tokens);
 
 }  // namespace tessera
