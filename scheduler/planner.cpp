@@ -5,13 +5,15 @@
 #include <functional>
 #include <span>
 
+#include "kernels/knob.h"
+
 namespace tessera {
 namespace {
 
 constexpr int kRowTile = 128;  // A GEMM costs the same up to a multiple of this many rows.
 // The context length at which attention doubles a token's cost, on an 8B model.
 constexpr double kDoublingDepth = 24576;
-constexpr int kCrowd = 64;  // Decoding sequences.
+constexpr int kSequencesPerBudget = 32;
 constexpr int kMaxPassedOver = 3;
 constexpr int kMaxSparseCheckpoints = 4;
 
@@ -25,9 +27,11 @@ bool token_is_awaited(const Snapshot& now) {
 }
 
 // Each pass reads all the weights, so a crowd, whose steps are long anyway, gets longer chunks.
+// Arrivals count too: prompts that are read together also decode and end together.
 int busy_budget(const Snapshot& now, const RunnerLimits& limits) {
-  const auto decodes = std::ranges::count(now.running, true, &RunningView::decoding);
-  return std::min((decodes < kCrowd ? 1 : 2) * limits.busy_step_tokens, limits.step_tokens);
+  const int sequences = static_cast<int>(now.running.size()) + now.arrivals;
+  const int budgets = std::clamp(sequences / kSequencesPerBudget, 1, knob("PB", 64));
+  return std::min(budgets * limits.busy_step_tokens, limits.step_tokens);
 }
 
 // The token budget of a step's prefill pass. While a sequence waits for its next token, the budget

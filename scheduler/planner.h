@@ -41,6 +41,7 @@ struct Snapshot {
   bool pages_returning = false;  // A sequence has left, and its last step is still in flight.
   int draft_buffers = 0;         // Those that are free.
   DraftCost draft_cost;
+  int arrivals = 0;  // Sequences that wait for admission, and for which there are free slots.
 };
 
 // A queued sequence, for which there is a free slot.

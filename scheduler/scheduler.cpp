@@ -84,6 +84,7 @@ void Scheduler::deliver() {
 
 Snapshot Scheduler::snapshot() const {
   Snapshot now{.available_pages = cache_.available_pages(), .pages_returning = !leaving_.empty()};
+  now.arrivals = static_cast<int>(std::min(queued_.size() + backlog_.size(), free_slots_.size()));
   now.running.reserve(running_.size());
   for (const SequencePtr& seq : running_) {
     const int unscheduled = seq->unscheduled(limits_.retention);

@@ -118,9 +118,9 @@ constexpr int first_key(int position, int window) {
 }
 
 // One layer's KV cache. Each array is [page, kv_head] blocks. A block is kPageTokens rows of a
-// head: as F16, or as Q8_0, with all of its int8 codes first and then an f16 scale for each 32 of
-// them. Whatever lies past a sequence's length may hold anything, NaN included. `values` may equal
-// `keys`.
+// head: as F16 or BF16, or as Q8_0 or Q4_0, with all of its codes first and then an f16 scale for
+// each 32 of them. See attention/cache_format.h. Whatever lies past a sequence's length may hold
+// anything, NaN included. `values` may equal `keys`.
 struct KvLayer {
   void* keys = nullptr;
   void* values = nullptr;
@@ -130,7 +130,10 @@ struct KvLayer {
 };
 
 constexpr int cache_block_bytes(TensorType type, int head_size) {
-  return kPageTokens * (type == TensorType::Q8_0 ? head_size + head_size / 16 : 2 * head_size);
+  const int scales = head_size / 16;
+  return kPageTokens * (type == TensorType::Q8_0   ? head_size + scales
+                        : type == TensorType::Q4_0 ? head_size / 2 + scales
+                                                   : 2 * head_size);
 }
 
 // Compressed keys have one F16 row for each `ratio` tokens, a power of two. A row lies in the page

@@ -12,6 +12,7 @@ struct GemmOp {
   const Matrix& w;
   Tensor out;
   Write write = Write::kStore;
+  Normed then;  // If its `x` has data, that is `out`, and RmsNormOp follows. It may be fused.
 };
 
 // out = activation(x gate^T, x up^T), for x from RmsNormOp or ToActivationsOp and w from

@@ -73,6 +73,7 @@ Tensor Step::project(Activations x, const MatrixWeight& w) {
 }
 
 Tensor Step::project(const Normed& x, const MatrixWeight& w, Tensor out) {
+  if (normalise_after_projection(x)) return project(x.workspace, w, out);
   // A GEMM that fused the deferred sum would overwrite its own input.
   if (out.data == pending_.sum.branch.data || out.data == pending_.sum.stream.data) flush();
   device_.run(NormGemmOp{fused(x), *w.loaded, out});
@@ -89,7 +90,10 @@ Tensor Step::project(Activations x, const MatrixWeight& w, Tensor out) {
 }
 
 void Step::add_projection(Tensor sum, Activations x, const MatrixWeight& w) {
-  device().run(GemmOp{x, *w.loaded, sum, Write::kAdd});
+  flush();
+  projection_.emplace(GemmOp{x, *w.loaded, sum, Write::kAdd});
+  // A lone row's norm is fused into the GEMM after it. Without logits, no op may follow.
+  if (sum.rows == 1 || inputs_.phase != Phase::kDecode || inputs_.needed == 0) flush();
 }
 
 Tensor Step::add_normed(Tensor x, Tensor branch, const NormWeight& norm, float scale) {
@@ -105,7 +109,10 @@ Tensor Step::add_normed(Tensor x, Tensor branch, const NormWeight& norm, float s
 
 Activations Step::gated_linear(const Normed& x, const MatrixWeight& w) {
   const Activations out = new_activations(x.workspace.rows, w.loaded->rows());
-  device_.run(NormGatedGemmOp{fused(x), *w.loaded, out});
+  if (normalise_after_projection(x))
+    device_.run(GatedGemmOp{x.workspace, *w.loaded, out});
+  else
+    device_.run(NormGatedGemmOp{fused(x), *w.loaded, out});
   return out;
 }
 
@@ -267,7 +274,16 @@ Normed Step::fused(Normed x) {
   return x;
 }
 
+bool Step::normalise_after_projection(const Normed& x) {
+  if (!projection_ || !same(x.x, projection_->out)) return false;
+  projection_->then = x;
+  flush();
+  return true;
+}
+
 void Step::flush() {
+  if (projection_) device_.run(*projection_);
+  projection_.reset();
   if (pending_.out.data != nullptr) device_.run(AddNormedOp{pending_.sum, pending_.out});
   pending_ = {};
 }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "kernels/device/device.h"
 #include "models/loading/weight_set.h"
@@ -143,7 +144,8 @@ class Step {
   Tensor leave_layers(Tensor x);  // Gives the rows that need logits.
   // The drafter's target_hidden(), once the last layer to run has returned `x`.
   Tensor hidden(Tensor x) const;
-  void flush();  // Enqueues add_normed()'s deferred sum.
+  bool normalise_after_projection(const Normed& x);  // Whether x.workspace is now filled.
+  void flush();  // Enqueues what add_normed() and add_projection() deferred.
 
  private:
   // A residual stream that nothing has computed yet.
@@ -167,6 +169,7 @@ class Step {
   bool narrowed_ = false;  // Some rows stopped at the exit.
   Tensor finished_;        // All rows, if they were finished for a drafter.
   Pending pending_;
+  std::optional<GemmOp> projection_;  // Deferred, so that it can take the norm that follows.
   size_t residuals_made_;
   size_t activations_made_ = 0;
 };

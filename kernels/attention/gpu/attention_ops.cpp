@@ -4,6 +4,7 @@
 
 #include "kernels/attention/gpu/attention.h"
 #include "kernels/device/gpu/gpu_device.h"
+#include "kernels/knob.h"
 
 namespace tessera::gpu {
 namespace {
@@ -22,7 +23,8 @@ Attention attention_of(const Stream& stream, const AttentionOp& op) {
           .out = HalfRows::of(out),
           .options = options,
           .log2_scale = options.scale * std::numbers::log2e_v<float>,
-          .key_tiles_loaded = stream.key_tiles_loaded};
+          .key_tiles_loaded = stream.key_tiles_loaded,
+ .token_splits = knob("AE", 0)};
 }
 
 }  // namespace
@@ -41,7 +43,7 @@ void execute(GpuDevice& device, const AttentionOp& op) {
 
 template <>
 void execute(GpuDevice& device, const RopeAttentionOp& op) {
-  constexpr int kMaxRows = 8;  // Every split repeats the RoPE, which is too costly for more rows.
+  const int kMaxRows = knob("AR", 8);  // Every split repeats the RoPE, which is too costly for more rows.
   Stream& stream = device.stream();
   Attention a = attention_of(stream, op.attention());
   if (op.qkv.rows > kMaxRows || a.batch.longest_span > 1 || a.selects() || !stream.decodes() ||

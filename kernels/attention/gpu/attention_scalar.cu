@@ -184,8 +184,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) selected_kernel(Attention a, bo
 // Merges split-KV partial results: one block for kColumns of each query. Its warps merge groups of
 // splits, and the first then merges the groups, so the order does not depend on how many there are.
 template <int kColumns>
-__global__ void __launch_bounds__(kWarps* kWarp) merge_kernel(Attention a) {
-  __shared__ __align__(16) float of_group[kMaxKvSplits / kMergedAtOnce][partial_floats(kColumns)];
+__global__ void __launch_bounds__(kWarps* kWarp, 2) merge_kernel(Attention a) {
+  auto* of_group = reinterpret_cast<float(*)[partial_floats(kColumns)]>(dynamic_shared());
   const int size = a.batch.shape.size;
   QueryTile tile =
       a.selects() ? token_tile(a.batch, blockIdx.x, kSplitKvQueries) : a.batch.split_kv[blockIdx.x];
@@ -254,9 +254,9 @@ void merge_splits(Stream& stream, const Attention& a) {
   const dim3 blocks(tiles, batch.shape.kv_heads, queries * batch.shape.size / columns);
   // Many rows fill the card with a warp for each block.
   const int spare = 16 * stream.multiprocessors / static_cast<int>(blocks.x * blocks.y * blocks.z);
-  const int warps = std::clamp(spare, 1, ceil_div(splits, kMergedAtOnce));
+  const int groups = ceil_div(splits, kMergedAtOnce), warps = std::clamp(spare, 1, groups);
   stream.launch(columns == kMergedColumns ? merge_kernel<kMergedColumns> : merge_kernel<64>,
-                {blocks, warps * kWarp}, a);
+                {blocks, warps * kWarp, groups * partial_floats(columns) * int{sizeof(float)}}, a);
 }
 
 }  // namespace tessera::gpu

@@ -10,6 +10,7 @@
 #include "kernels/hyper_connections/gpu/mix.h"
 #include "kernels/linear_attention/gpu/delta.h"
 #include "kernels/moe/cuda/expert_kernels.h"
+#include "kernels/moe/cuda/grouped_gemv.h"
 #include "kernels/norm/gpu/rowwise.h"
 #include "kernels/sparse_attention/gpu/block_selection.h"
 #include "kernels/sparse_attention/gpu/compressor.h"
@@ -46,7 +47,7 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
 #ifdef TESSERA_HOPPER
 KernelSet hopper_kernels(const cudaDeviceProp& card) {
   static constexpr ExpertKernels kExperts{moe_pairwise_mma, expert_split_tiles, grouped_wgmma,
-                                          kLargeExpertTile / 2, kLargeExpertTile};
+                                          kLargeExpertTile / 2, kLargeExpertTile, grouped_gemv, gemv_tile_tokens};
   return {.name = "hopper",
           .gemm_decode = gemm_decode_wgmma,
           .gemm_prefill = gemm_wgmma,

@@ -5,9 +5,10 @@ namespace tessera::cpu {
 
 template <>
 void execute(CpuDevice& device, const GemmOp& op) {
-  const auto& [x, w, out, write] = op;
+  const auto& [x, w, out, write, then] = op;
   device.kernels().gemm({dense(x), &own(w), out},
                         write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore);
+  if (then.x.data != nullptr) device.run(RmsNormOp{then});
 }
 
 template <>

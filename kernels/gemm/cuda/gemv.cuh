@@ -23,6 +23,13 @@ struct StagedTokens {
 
   GPU_INLINE uint8_t* row(int token) const { return data + token * (2 * cols + kChunkBytes); }
 
+  // This lane's address for ldmatrix in a tile of eight tokens from `first` on. Those from `end` on
+  // repeat the last.
+  GPU_INLINE const uint8_t* octet(int first, int end, int tile) const {
+    return row(min(first + lane_id() % 8, end - 1)) + lane_id() / 8 * kChunkBytes +
+           2 * tile * kTileCols;
+  }
+
   // By `threads` threads, of which this is number `thread`. It only starts the copies.
   GPU_INLINE void copy(int token, const uint16_t* from, int count, int thread, int threads) const {
 #pragma unroll 2
@@ -65,49 +72,62 @@ struct GemvWork {
   int first, step, count;
 };
 
-template <class Tile>
-GPU_INLINE void multiply_runs_as(const Segment& segment, WeightRing& ring, const uint8_t* tokens,
-                                 const GemvWork& work, const RunSums& out) {
+// One split of a strip, `tiles` long. Each of `columns` is a StagedTokens::octet(), and has four sums.
+template <class Tile, int kOctets>
+GPU_INLINE void multiply_split(const Segment& segment, const BoostWords& boost, WeightRing& ring,
+                               const uint8_t* (&columns)[kOctets], int tiles,
+                               float (&sums)[kOctets][4]) {
   constexpr int kTileBytes = 2 * kTileCols;
   // The kernel is short, and code that runs for the first time is slow. Only the smallest formats,
   // which are bound by arithmetic, repay unrolling.
   constexpr int kUnroll = Tile::kHasCodebook || Tile::kMaxSlabBytes < 1600 ? Tile::kSlabTiles : 1;
+#pragma unroll 1
+  for (int left = tiles; left > 0; left -= Tile::kSlabTiles) {
+    const uint8_t* slab = ring.await();
+#pragma unroll kUnroll
+    for (int i = 0; i < Tile::kSlabTiles; ++i) {
+      Tile tile = fetch_tile<Tile>(segment, slab, i % unsigned{Tile::kSlabTiles}, left);
+      tile.expand(segment);
+#pragma unroll
+      for (int step = 0; step < kTileSteps; step += 2) {
+#pragma unroll
+        for (int n = 0; n < kOctets; ++n) {
+          const uint4 b = load_matrices(columns[n] + 2 * step * kStepCols);
+          mma_m16n8k16(sums[n], bits_as<uint4>(tile.boosted_fragment(step, segment, boost)), b.x,
+                       b.y);
+          mma_m16n8k16(sums[n], bits_as<uint4>(tile.boosted_fragment(step + 1, segment, boost)),
+                       b.z, b.w);
+        }
+      }
+#pragma unroll
+      for (const uint8_t*& own : columns) own += kTileBytes;
+    }
+    ring.release<Tile>();
+  }
+}
+
+template <class Tile>
+GPU_INLINE void multiply_runs_as(const Segment& segment, WeightRing& ring, const uint8_t* tokens,
+                                 const GemvWork& work, const RunSums& out) {
   const BoostWords boost = BoostWords::of(segment.boost);
 #pragma unroll 1
   for (int run = 0; run < work.count; ++run) {
-    float sums[4] = {};
-    const uint8_t* columns = tokens;
-#pragma unroll 1
-    for (int left = work.tiles; left > 0; left -= Tile::kSlabTiles) {
-      const uint8_t* slab = ring.await();
-#pragma unroll kUnroll
-      for (int i = 0; i < Tile::kSlabTiles; ++i, columns += kTileBytes) {
-        Tile tile = fetch_tile<Tile>(segment, slab, i % unsigned{Tile::kSlabTiles}, left);
-        tile.expand(segment);
-#pragma unroll
-        for (int step = 0; step < kTileSteps; step += 2) {
-          const uint4 b = load_matrices(columns + 2 * step * kStepCols);
-          mma_m16n8k16(sums, bits_as<uint4>(tile.boosted_fragment(step, segment, boost)), b.x, b.y);
-          mma_m16n8k16(sums, bits_as<uint4>(tile.boosted_fragment(step + 1, segment, boost)), b.z,
-                       b.w);
-        }
-      }
-      ring.release<Tile>();
-    }
+    float sums[1][4] = {};
+    const uint8_t* columns[] = {tokens};
+    multiply_split<Tile>(segment, boost, ring, columns, work.tiles, sums);
     const float unit = segment.boost.unit;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       if (const int token = lane_id() % 4 * 2 + i; token < out.tokens)
-        out.at(work.first + run * work.step, token, lane_id() / 4) = {unit * sums[i],
-                                                                      unit * sums[i + 2]};
+        out.at(work.first + run * work.step, token, lane_id() / 4) = {unit * sums[0][i],
+                                                                      unit * sums[0][i + 2]};
   }
 }
 
 // Multiplies by out.tokens rows of `tokens`, from `first_token` on.
 GPU_INLINE void multiply_runs(const Segment& segment, WeightRing& ring, const StagedTokens& tokens,
                               int first_token, const GemvWork& work, const RunSums& out) {
-  const uint8_t* own = tokens.row(first_token + min(lane_id() % 8, out.tokens - 1)) +
-                       lane_id() / 8 * kChunkBytes + 2 * work.first_tile * kTileCols;
+  const uint8_t* own = tokens.octet(first_token, first_token + out.tokens, work.first_tile);
   with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
     multiply_runs_as<typename decltype(tag)::Type>(segment, ring, own, work, out);
   });

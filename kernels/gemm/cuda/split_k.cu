@@ -1,8 +1,11 @@
 // How a decode GEMM's columns are split, and the kernel that adds up the splits.
 #include <algorithm>
+#include <utility>
 
 #include "kernels/gemm/cuda/split_k.h"
 #include "kernels/gemm/gpu/epilogue.cuh"
+#include "kernels/knob.h"
+#include "kernels/norm/gpu/norm.cuh"
 
 namespace tessera::gpu {
 namespace {
@@ -17,6 +20,19 @@ struct Reduction {
   int splits;
 };
 
+// Of four rows, whose first split's sums are at `first`.
+GPU_INLINE float4 add_splits(const Reduction& p, const float* first, int padded_rows) {
+  float4 parts[SplitK::kMaxUnpaired];
+#pragma unroll
+  for (int i = 0; i < SplitK::kMaxUnpaired; ++i)
+    parts[i] = i < p.splits ? load<float4>(first + i * p.x.rows * padded_rows) : float4{};
+  float4 sum{};
+#pragma unroll
+  for (const float4& part : parts)
+    sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+  return sum;
+}
+
 // The grid is (rows, token, segment). A thread has two pairs of rows.
 __global__ void finish_splits_kernel(const __grid_constant__ Reduction p) {
   start_next_kernel();
@@ -30,17 +46,48 @@ __global__ void finish_splits_kernel(const __grid_constant__ Reduction p) {
              at.row);
   await_inputs();
   if (at.row >= rows) return;
-  float2 sums[2] = {};
-  float4 parts[SplitK::kMaxUnpaired];
-#pragma unroll
-  for (int i = 0; i < SplitK::kMaxUnpaired; ++i)
-    parts[i] = i < p.splits ? load<float4>(first + i * p.x.rows * rows) : float4{};
-#pragma unroll
-  for (const float4& part : parts) {
-    sums[0] = {sums[0].x + part.x, sums[0].y + part.y};
-    sums[1] = {sums[1].x + part.z, sums[1].y + part.w};
-  }
+  const float4 sum = add_splits(p, first, rows);
+  const float2 sums[] = {{sum.x, sum.y}, {sum.z, sum.w}};
   emit(p.x, segment, p.out, sums, at, [](int i) { return Place{0, 2 * i}; });
+}
+
+// For one segment that is added to whole rows, with a block for each, as in the norm's own kernel.
+__global__ void __launch_bounds__(RowShare::kMaxThreads)
+    finish_and_normalise_kernel(const __grid_constant__ Reduction p, Norm weights, HalfRows normed) {
+  start_next_kernel();
+  const int token = blockIdx.x, cols = p.out.stride, rows = p.segments[0].panels() * kPanelRows;
+  float* const out = p.out.data + static_cast<size_t>(token) * cols;
+  const auto col = [](int i) { return 4 * static_cast<int>(i * blockDim.x + threadIdx.x); };
+  RowNorm norm(weights, cols);
+  await_inputs();
+  const float scale = p.x.row_scales[token];
+  const auto stored = [&](int i) { return col(i) < cols ? load<float4>(out + col(i)) : float4{}; };
+  const auto finished = [&](int i) -> float4 {
+    const int own = min(col(i), cols - 4);
+    const float4 sum = add_splits(p, p.partials[0] + token * rows + own, rows);
+    const float4 before = load<float4>(out + own);
+    if (col(i) >= cols) return {};
+    return {fmaf(sum.x, scale, before.x), fmaf(sum.y, scale, before.y),
+            fmaf(sum.z, scale, before.z), fmaf(sum.w, scale, before.w)};
+  };
+  float4 held[RowShare::kHeld];
+#pragma unroll
+  for (int i = 0; i < RowShare::kHeld; ++i) held[i] = finished(i);
+#pragma unroll
+  for (int i = 0; i < RowShare::kHeld; ++i)
+    if (col(i) < cols) store(out + col(i), held[i]);
+#pragma unroll 1
+  for (int i = RowShare::kHeld; col(i) < cols; ++i) store(out + col(i), finished(i));
+  const float row_scale =
+      norm.apply([&](int i) { return held[i]; }, stored, normed.row(token), normed.stride);
+  if (threadIdx.x == 0) normed.row_scales[token] = row_scale;
+}
+
+// Whether this launch adds to all that Gemm::then normalises.
+bool can_fuse_norm(const Gemm& gemm) {
+  return knob("FN", 1) && gemm.then != nullptr && gemm.out.mode == Output::Mode::kAdd &&
+         gemm.then->from.branch.data == nullptr && gemm.then->x.rows == gemm.x.rows &&
+         gemm.segments.front().rows == gemm.out.stride;
 }
 
 }  // namespace
@@ -68,6 +115,14 @@ void finish_splits(Stream& stream, const Gemm& gemm, const float* partial, int s
     p.partials[i] = partial;
     partial += splits * gemm.x.rows * rows;
     most_rows = std::max(most_rows, rows);
+  }
+  if (can_fuse_norm(gemm)) {
+    const Normed then = std::exchange(*gemm.then, {});
+    const HalfRows normed = HalfRows::of(then.workspace);
+    stream.note("norm/fused-finish");
+    return stream.launch(finish_and_normalise_kernel,
+                         {dim3(normed.rows), RowShare::threads_for(normed.stride)}, p, then.norm,
+                         normed);
   }
   const dim3 blocks(ceil_div(most_rows, 4 * kThreads), gemm.x.rows, gemm.segments.size());
   stream.launch(finish_splits_kernel, {blocks, kThreads}, p);

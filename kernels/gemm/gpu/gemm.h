@@ -35,7 +35,8 @@ struct Gemm {
   Output out;
   // If `source.x` has data, `x` is only workspace for its deferred RMSNorm. See normalise_source().
   Normed source;
-  MatrixHead next;  // Of the matrix that will probably be multiplied next, if that is known.
+  MatrixHead next;         // Of the matrix that will probably be multiplied next, if that is known.
+  Normed* then = nullptr;  // An RMSNorm of the result. A kernel that fuses it clears it.
 
   int strips() const {
     int total = 0;

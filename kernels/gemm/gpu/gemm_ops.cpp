@@ -14,8 +14,8 @@ struct MatrixOrder {
 };
 
 void multiply(GpuDevice& device, Activations x, const Matrix& w, const Output& out,
-              const Normed& source = {}) {
-  Gemm gemm{HalfRows::of(x), own(w).segments(), out, source};
+              const Normed& source = {}, Normed* then = nullptr) {
+  Gemm gemm{HalfRows::of(x), own(w).segments(), out, source, {}, then};
   Segment first = gemm.segments.front();
   if (out.mode != Output::Mode::kGated && out.stride < w.rows()) {
     first.rows = out.stride;
@@ -42,7 +42,10 @@ void multiply_gated(GpuDevice& device, Activations x, const Matrix& w, Activatio
 
 template <>
 void execute(GpuDevice& device, const GemmOp& op) {
-  multiply(device, op.x, op.w, plain_output(op.out, op.write));
+  Normed then = op.then;
+  multiply(device, op.x, op.w, plain_output(op.out, op.write), {},
+           then.x.data != nullptr ? &then : nullptr);
+  if (then.x.data != nullptr) device.run(RmsNormOp{then});
 }
 
 template <>

@@ -43,6 +43,10 @@ struct ExpertKernels {
   // The values of Grouping::tokens that `grouped` takes.
   int small_tile_tokens = kScalarTokens;
   int large_tile_tokens = kScalarTokens;
+  // In decode, for experts that have few of `pairs` each: the bits of `grouped`, from smaller
+  // expert tiles. `gemv_tile_tokens` gives their size, or 0 if `grouped` is the better kernel.
+  void (*grouped_gemv)(Stream&, const Gemm&, const Grouping&) = nullptr;
+  int (*gemv_tile_tokens)(const Stream&, const ExpertShape&, int pairs) = nullptr;
 };
 
 // The most bytes of one input row that ExpertKernels::pairwise takes, and the most experts of a row

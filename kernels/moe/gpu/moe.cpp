@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/knob.h"
 #include "kernels/moe/expert_subset.h"
 #include "kernels/moe/gpu/expert_kernels.h"
 #include "kernels/quant/gpu/segments.h"
@@ -184,7 +185,7 @@ class GpuMoe {
     if (!device_.stream().decodes() || 2 * shape.hidden_size > kPairwiseRowBytes) return false;
     if (!groups_decode()) return experts.interleaved();
     // With more pairs than this for each expert, too many weights would be read twice.
-    constexpr float kMaxLoad = 0.5F;
+    const float kMaxLoad = knob("PL", 50) / 100.F;
     return routes.top_k <= kPairwiseSlots &&
            (routes.rows == 1 || routes.rows * routes.top_k <= kMaxLoad * shape.count);
   }
@@ -209,7 +210,11 @@ class GpuMoe {
     stream.note("experts/grouped");
     const ExpertShape& shape = experts.shape();
     const int pairs = hidden.gated.rows;
-    const int tokens = groups_decode()                         ? kSmallTileTokens
+    const int gemv_tokens = groups_decode() && kernels().grouped_gemv != nullptr
+                                ? kernels().gemv_tile_tokens(stream, shape, pairs)
+                                : 0;
+    const auto grouped = gemv_tokens > 0 ? kernels().grouped_gemv : kernels().grouped;
+    const int tokens = gemv_tokens > 0 ? gemv_tokens : groups_decode()                         ? kSmallTileTokens
                        : pairs <= kSmallTileLoad * shape.count ? kernels().small_tile_tokens
                                                                : kernels().large_tile_tokens;
     const SortedPairs sorted{as<ExpertTile>(expert_tiles_),
@@ -223,7 +228,7 @@ class GpuMoe {
     const auto multiply = [&](const HalfRows& input, const int32_t* sources, float* row_scales,
                               std::vector<Segment> w, const Output& to, int split) {
       for (Segment& segment : w) segment.precise = groups_decode();
-      kernels().grouped(
+      grouped(
           stream, {input, w, to},
           {sorted.expert_tiles, sorted.expert_tile_count, tokens, sources, row_scales, split});
     };
