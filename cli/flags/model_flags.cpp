@@ -88,7 +88,8 @@ void add_placement_flags(CLI::App& command, RunnerOptions& runner) {
 }
 
 void add_cache_flags(CLI::App& command, RunnerOptions& runner) {
-  const std::vector cache_types = {TensorType::F16, TensorType::Q8_0};
+  const std::vector cache_types = {TensorType::F16, TensorType::BF16, TensorType::Q8_0,
+                                   TensorType::Q4_0};
   add_type_flag(command, "--cache-type-k", runner.key_type, cache_types,
                 "Of the cache's keys. Default: f16");
   add_type_flag(command, "--cache-type-v", runner.value_type, cache_types,

@@ -50,7 +50,7 @@ def assert_fails(result, words):
         (["-c", "lots"], "--ctx-size"),
         (["-np", "-3"], "--parallel"),
         (["--port", "70000"], "--port"),
-        (["-ctk", "q4_0"], "q4_0"),
+        (["-ctk", "q5_1"], "q5_1"),
         (["--quantize", "q4_k"], "q4_k"),
         (["-fa", "off"], "always on"),
         (["-ngl", "some"], "a number, all or auto"),

@@ -164,7 +164,7 @@ TEST_CASE("invariance: MoE") {
 TEST_CASE("invariance: attention") {
   check_attention({2, 1, 64}, 64, F16, Where::kEverywhere);
   if (!has_gpu()) return;
-  for (const TensorType type : {F16, Q8_0})
+  for (const TensorType type : {F16, Q8_0, Q4_0})
     for (const HeadShape shape : {HeadShape{9, 3, 64},
                                   {32, 8, 128},
                                   {8, 2, 128, 100},

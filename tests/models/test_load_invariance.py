@@ -25,6 +25,8 @@ FAMILIES = [
 CASES = [
     *((preset, cache) for preset in FAMILIES for cache in ("f16", "q8_0")),
     ("tiny-quants", "f16"),
+    (FAMILIES[0], "q4_0"),
+    (FAMILIES[0], "bf16"),
     ("tiny-gemma4-12b", "f16"),
     ("tiny-deepseek4", "f16"),  # Its cache is always f16.
     ("tiny-deepseek4-q2", "f16"),

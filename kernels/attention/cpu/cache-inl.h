@@ -12,21 +12,27 @@
 HWY_BEFORE_NAMESPACE();
 namespace tessera::cpu::HWY_NAMESPACE {
 
+template <TensorType kType>
 struct HalfReader {
   const uint16_t* halves;
 
-  HWY_INLINE Floats operator()(size_t index) const {
-    return load_as_floats<TensorType::F16>(halves + index);
-  }
+  HWY_INLINE Floats operator()(size_t index) const { return load_as_floats<kType>(halves + index); }
 };
 
+template <TensorType kType>
 struct CodeReader {
   const int8_t* codes;
   const float* scales;
 
   HWY_INLINE Floats operator()(size_t index) const {
-    const auto bytes = hn::LoadU(hn::Rebind<int8_t, decltype(kF32)>(), codes + index);
-    const auto levels = hn::PromoteTo(hn::RebindToSigned<decltype(kF32)>(), bytes);
+    const hn::RebindToSigned<decltype(kF32)> ints;
+    const auto bytes =
+        hn::LoadU(hn::Rebind<int8_t, decltype(kF32)>(), codes + value_offset(kType, index));
+    auto levels = hn::PromoteTo(ints, bytes);
+    if constexpr (kType == TensorType::Q4_0) {
+      levels = hn::ShiftRightSame(levels, static_cast<int>(nibble_shift(index)));
+      levels = hn::Sub(hn::And(levels, hn::Set(ints, 15)), hn::Set(ints, 8));
+    }
     return hn::Mul(hn::ConvertTo(kF32, levels), hn::Set(kF32, scales[index / kGroupSize]));
   }
 };
@@ -38,10 +44,14 @@ constexpr size_t reader_floats(size_t head_size) { return kPageTokens * head_siz
 template <class Visit>
 HWY_INLINE void with_reader(CacheBlock block, size_t first, size_t count, float* scratch,
                             const Visit& visit) {
-  if (!block.quantised()) return visit(HalfReader{block.halves(first)});
+  using enum TensorType;
+  if (block.type() == F16) return visit(HalfReader<F16>{block.halves(first)});
+  if (block.type() == BF16) return visit(HalfReader<BF16>{block.halves(first)});
   for (size_t i = 0; i < (first + count) / kGroupSize; i += kLanes)
-    hn::StoreU(load_as_floats<TensorType::F16>(block.scale(0) + i), kF32, scratch + i);
-  visit(CodeReader{block.codes(first), scratch + first / kGroupSize});
+    hn::StoreU(load_as_floats<F16>(block.scale(0) + i), kF32, scratch + i);
+  const float* scales = scratch + first / kGroupSize;
+  if (block.type() == Q8_0) return visit(CodeReader<Q8_0>{block.codes(first), scales});
+  visit(CodeReader<Q4_0>{block.codes(first), scales});
 }
 
 }  // namespace tessera::cpu::HWY_NAMESPACE

@@ -88,8 +88,8 @@ class Partial {
   HWY_FLATTEN void score(const float* queries, Reader keys, const KeyTile& tile,
                          float (&scores)[kHeads][kPageTokens]) const {
     const size_t size = size_;
-    const size_t value_bytes = tile.page.values.quantised() ? size : 2 * size;
-    const int8_t* values = tile.page.values.codes(tile.first_slot * value_bytes);
+    const size_t value_bytes = value_offset(tile.page.values.type(), size);
+    const int8_t* values = tile.page.values.codes(tile.first_slot * size);
     in_blocks<2, 1>(tile.keys, [&]<size_t kKeys>(size_t first) HWY_ATTR {
       for (size_t i = 0; i < kKeys * value_bytes; i += 64)
         hwy::Prefetch(values + first * value_bytes + i);

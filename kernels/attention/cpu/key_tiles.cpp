@@ -7,12 +7,9 @@ namespace {
 
 void copy_head(const CacheBlock& from, size_t source, const CacheBlock& to, size_t target,
                size_t size) {
-  if (from.quantised()) {
-    std::memcpy(to.codes(target), from.codes(source), size);
+  std::memcpy(to.codes(target), from.codes(source), value_offset(from.type(), size));
+  if (has_scales(from.type()))
     std::memcpy(to.scale(target), from.scale(source), size / kGroupSize * sizeof(uint16_t));
-  } else {
-    std::memcpy(to.halves(target), from.halves(source), size * sizeof(uint16_t));
-  }
 }
 
 }  // namespace

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+
+#include "kernels/quant/quantise.h"
 
 namespace tessera::cpu {
 namespace {
@@ -28,11 +31,37 @@ void rotate(const float* cos_sin, size_t pairs, RopePairs pairing, float* head) 
   }
 }
 
+void hadamard(std::span<float> head) {
+  for (size_t step = 1; step < kCacheGroupSize; step *= 2)
+    for (size_t first = 0; first < head.size(); first += 2 * step)
+      for (size_t i = first; i < first + step; ++i) {
+        const float difference = head[i] - head[i + step];
+        head[i] += head[i + step];
+        head[i + step] = difference;
+      }
+  for (float& value : head) value *= kHadamardGain;
+}
+
+void store_q4_0(std::span<const float> group, CacheBlock block, size_t index) {
+  uint8_t encoded[sizeof(uint16_t) + kGroupSize / 2];
+  encode_row(TensorType::Q4_0, group, encoded);
+  std::memcpy(block.scale(index), encoded, sizeof(uint16_t));
+  std::memcpy(block.codes(index), encoded + sizeof(uint16_t), kGroupSize / 2);
+}
+
 void store(const KernelSet& kernels, std::span<const float> head, CacheBlock block, int slot) {
   const size_t first = slot * head.size();
-  if (!block.quantised()) return kernels.to_f16(head, block.halves(first));
-  for (size_t i = 0; i < head.size(); i += kGroupSize)
-    *block.scale(first + i) = kernels.to_q8(&head[i], block.codes(first + i));
+  if (block.type() == TensorType::F16) return kernels.to_f16(head, block.halves(first));
+  if (block.type() == TensorType::BF16) {
+    std::ranges::transform(head, block.halves(first), float_to_bf16);
+    return;
+  }
+  for (size_t i = 0; i < head.size(); i += kGroupSize) {
+    if (block.type() == TensorType::Q8_0)
+      *block.scale(first + i) = kernels.to_q8(&head[i], block.codes(first + i));
+    else
+      store_q4_0(head.subspan(i, kGroupSize), block, first + i);
+  }
 }
 
 }  // namespace
@@ -56,6 +85,7 @@ void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int 
   const auto read_rotated = [&](int head, Norm norm, float* out) {
     read(head, norm, out);
     rotate(cos_sin, pairs, transform.pairs, out);
+    if (spreads_keys(args.cache)) hadamard({out, size});
   };
 
   for (int head = 0; head < shape.heads; ++head)

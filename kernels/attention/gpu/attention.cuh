@@ -73,17 +73,45 @@ class KeyList {
   int row_, in_window_, count_;
 };
 
-// Writes sixteen codes of a Q8_0 cache as two chunks of f16.
-GPU_INLINE void expand_codes(Words<4> codes, __half scale, uint8_t* first, uint8_t* second) {
-  Words<4> halves[2];
+// Four values of a Q8_0 or Q4_0 cache as f16, from the word that has the code of `column`.
+GPU_INLINE uint2 expand_word(TensorType type, uint32_t word, unsigned column, __half2 scale) {
+  const bool narrow = type == TensorType::Q4_0;
+  const uint32_t bytes = narrow ? word >> nibble_shift(column) & 0x0f0f0f0f : word ^ 0x80808080;
+  const auto pair = [&](int first) {
+    const __half2 levels = minus(biased_halves(bytes, first, first + 1), narrow ? 1032 : 1152);
+    return bits_as<uint32_t>(__hmul2(levels, scale));
+  };
+  return {pair(0), pair(2)};
+}
+
+// Writes the sixteen values from `column` on as two chunks of f16.
+GPU_INLINE void expand_codes(TensorType type, Words<4> codes, unsigned column, __half scale,
+                             uint8_t* first, uint8_t* second) {
+  uint2 halves[4];
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const __half2 levels = biased_halves(codes.at[i / 2] ^ 0x80808080, i % 2 * 2, i % 2 * 2 + 1);
-    halves[i / 4].at[i % 4] =
-        bits_as<uint32_t>(__hmul2(minus(levels, 1024 + 128), __half2half2(scale)));
-  }
-  store(first, halves[0]);
-  store(second, halves[1]);
+  for (int i = 0; i < 4; ++i)
+    halves[i] = expand_word(type, codes.at[i], column, __half2half2(scale));
+  store(first, uint4{halves[0].x, halves[0].y, halves[1].x, halves[1].y});
+  store(second, uint4{halves[2].x, halves[2].y, halves[3].x, halves[3].y});
+}
+
+GPU_INLINE float2 unpack_bf16(uint32_t pair) {
+  return {bits_as<float>(pair << 16), bits_as<float>(pair & 0xffff0000)};
+}
+
+GPU_INLINE Words<4> bf16_to_halves(Words<4> pairs) {
+#pragma unroll
+  for (uint32_t& pair : pairs.at) pair = pack_halves(unpack_bf16(pair).x, unpack_bf16(pair).y);
+  return pairs;
+}
+
+// Calls visit(constant) for a type that has scales, so that the loop in it has no branch.
+template <class Visit>
+GPU_INLINE void with_scaled_type(TensorType type, Visit visit) {
+  if (type == TensorType::Q8_0)
+    visit(std::integral_constant<TensorType, TensorType::Q8_0>{});
+  else
+    visit(std::integral_constant<TensorType, TensorType::Q4_0>{});
 }
 
 // The sliding window's size. A query sees a key only if it is less than this far behind, as an

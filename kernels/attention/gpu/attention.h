@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/attention/cache_format.h"
 #include "kernels/attention/gpu/batch_view.h"
 #include "kernels/device/gpu/activations.h"
 #include "kernels/device/gpu/stream.h"
@@ -94,34 +95,33 @@ struct Attention {
 // One KV head's keys or values in one page; see KvLayer.
 struct CacheBlock {
   uint8_t* data;
-  bool quantised;
+  TensorType type;
   int size;
 
   constexpr CacheBlock(const KvLayer& cache, bool values, HeadShape shape, int page, int kv_head,
                        int rows = kPageTokens)
       : data(static_cast<uint8_t*>(values ? cache.values : cache.keys)),
-        quantised((values ? cache.value_type : cache.key_type) == TensorType::Q8_0),
+        type(values ? cache.value_type : cache.key_type),
         size(shape.size) {
     data += (static_cast<size_t>(page) * shape.kv_heads + kv_head) * (bytes() / kPageTokens * rows);
   }
 
-  constexpr int bytes() const {
-    return cache_block_bytes(quantised ? TensorType::Q8_0 : TensorType::F16, size);
-  }
+  constexpr int bytes() const { return cache_block_bytes(type, size); }
 
   // By index = slot * size + column.
   TESSERA_HOST_DEVICE uint16_t* halves(int index) const {
     return reinterpret_cast<uint16_t*>(data) + index;
   }
   TESSERA_HOST_DEVICE int8_t* codes(int index) const {
-    return reinterpret_cast<int8_t*>(data) + index;
+    return reinterpret_cast<int8_t*>(data) + value_offset(type, index);
   }
   TESSERA_HOST_DEVICE uint16_t* scale(unsigned index) const {
-    return reinterpret_cast<uint16_t*>(data + kPageTokens * size) + index / 32;
+    return reinterpret_cast<uint16_t*>(data + scale_offset(type, size, index));
   }
 };
 
-constexpr bool is_quantised(const KvLayer& cache) {
+// The MMA kernels compute in f16.
+constexpr bool needs_conversion(const KvLayer& cache) {
   return cache.key_type != TensorType::F16 || cache.value_type != TensorType::F16;
 }
 
@@ -131,7 +131,7 @@ inline constexpr float kNoScore = -1e30F;
 // Whether a selection's rows are as the fast kernels take them: f16, and key and value at once.
 constexpr bool selects_shared_rows(const Attention& a) {
   const auto shared = [](const KvLayer& cache) {
-    return cache.keys == cache.values && !is_quantised(cache);
+    return cache.keys == cache.values && !needs_conversion(cache);
   };
   return a.batch.shape.size == 512 && shared(a.options.selected.cache) &&
          (a.batch.shape.window == 0 || shared(a.cache));

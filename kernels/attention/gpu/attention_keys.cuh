@@ -23,8 +23,8 @@ GPU_INLINE void each_run(Visit visit) {
     visit(first + static_cast<int>(thread / kRowRuns), static_cast<int>(thread % kRowRuns * kRun));
 }
 
-// The pages that the plan lists, f16 or Q8_0. Slots past the length load as zeros.
-template <class Shape, bool kQuantised>
+// The pages that the plan lists: f16, unless kConverts. Slots past the length load as zeros.
+template <class Shape, bool kConverts>
 class PagedKeys {
   using Tile = typename Shape::Tile;
   static constexpr int kKeys = Shape::kKeys;
@@ -62,7 +62,7 @@ class PagedKeys {
         end_clear_((last_key(0) + 1) / kKeys) {}
 
   GPU_INLINE KvLayer cache() const {
-    return kQuantised ? a_.cache : KvLayer{a_.cache.keys, a_.cache.values};
+    return kConverts ? a_.cache : KvLayer{a_.cache.keys, a_.cache.values};
   }
   GPU_INLINE int begin() const { return tile_.begin * kPageRounds; }
   GPU_INLINE int end() const { return tile_.end * kPageRounds; }
@@ -70,27 +70,35 @@ class PagedKeys {
   GPU_INLINE unsigned reach() const { return gpu::reach(a_.batch.shape); }
   GPU_INLINE bool masks(int round) const { return round < first_clear_ || round >= end_clear_; }
 
-  // With Q8_0, sixteen codes and their scale go where their halves will be, so prepare() needs no
-  // barrier.
+  // Sixteen codes and their scale go where their halves will be, so prepare() needs no barrier.
   GPU_INLINE void copy(int round, bool values, Tile to) const {
     const CacheBlock from = block(static_cast<unsigned>(round) / kPageRounds, values);
     const int start = static_cast<unsigned>(round) % kPageRounds * kKeys * Shape::kSize;
     const int written = tile_.length - round * kKeys;
-    if (quantised(values)) {
-      each_run<Shape, 2>([&](int key, int chunk) {
-        const int index = start + key * Shape::kSize + 8 * chunk;
-        copy_async(to.at(key, chunk), from.codes(index), key < written);
-        copy_word_async(to.at(key, chunk + 1), from.scale(index & ~63), key < written);
+    if (has_scales(from.type)) {
+      with_scaled_type(from.type, [&](auto type) GPU_INLINE_LAMBDA {
+        each_run<Shape, 2>([&](int key, int chunk) {
+          const int index = start + key * Shape::kSize + 8 * chunk;
+          copy_async(to.at(key, chunk), from.data + value_offset(type(), index), key < written);
+          copy_word_async(to.at(key, chunk + 1),
+                          from.data + scale_offset(type(), Shape::kSize, index & ~63),
+                          key < written);
+        });
       });
 #if __CUDA_ARCH__ == 900
     } else if (Shape::kSplit) {
       uint64_t policy;
-      if (a_.token_splits) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-      else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+      if (a_.token_splits)
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      else
+        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
       const uint32_t base = __shfl_sync(0xffffffff, shared_address(to.data), lane_id());
       each_run<Shape, 1>([&](int key, int chunk) {
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(base + uint32_t(to.at(key, chunk) - to.data)),
-               "l"(from.halves(start) + (key * Shape::kSize + 8 * chunk)), "r"(key < written ? 16 : 0), "l"(policy) : "memory");
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
+                         base + uint32_t(to.at(key, chunk) - to.data)),
+                     "l"(from.halves(start) + (key * Shape::kSize + 8 * chunk)),
+                     "r"(key < written ? 16 : 0), "l"(policy)
+                     : "memory");
       });
 #endif
     } else {
@@ -104,11 +112,18 @@ class PagedKeys {
   }
 
   GPU_INLINE void prepare(bool values, Tile tile) const {
-    if (!quantised(values)) return;
-    each_run<Shape, 2>([&](int key, int chunk) {
-      expand_codes(load<Words<4>>(tile.at(key, chunk)),
-                   load<__half>(tile.at(key, chunk + 1) + chunk / 4 % 2 * 2), tile.at(key, chunk),
-                   tile.at(key, chunk + 1));
+    const TensorType stored = values ? cache().value_type : cache().key_type;
+    if (stored == TensorType::F16) return;
+    if (stored == TensorType::BF16)
+      return each_run<Shape, 1>([&](int key, int chunk) {
+        store(tile.at(key, chunk), bf16_to_halves(load<Words<4>>(tile.at(key, chunk))));
+      });
+    with_scaled_type(stored, [&](auto type) GPU_INLINE_LAMBDA {
+      each_run<Shape, 2>([&](int key, int chunk) {
+        expand_codes(type(), load<Words<4>>(tile.at(key, chunk)), 8 * chunk,
+                     load<__half>(tile.at(key, chunk + 1) + chunk / 4 % 2 * 2), tile.at(key, chunk),
+                     tile.at(key, chunk + 1));
+      });
     });
   }
 
@@ -119,10 +134,6 @@ class PagedKeys {
             {0, a_.batch.shape.kv_heads, Shape::kSize},
             a_.batch.pages[tile_.page_table + key_tile],
             kv_head_};
-  }
-
-  GPU_INLINE bool quantised(bool values) const {
-    return kQuantised && (values ? a_.cache.value_type : a_.cache.key_type) == TensorType::Q8_0;
   }
 
   const Attention& a_;

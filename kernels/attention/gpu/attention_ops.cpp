@@ -10,8 +10,9 @@ namespace tessera::gpu {
 namespace {
 
 Rotation rotation_of(Slice qkv, const HeadTransform& transform, const KvLayer& cache) {
-  if (is_quantised(cache) && transform.unrotated % 64 != 0)
-    throw std::runtime_error("on a GPU, a q8_0 cache needs RoPE on a multiple of 64 columns");
+  if ((has_scales(cache.key_type) || has_scales(cache.value_type)) && transform.unrotated % 64 != 0)
+    throw std::runtime_error(
+        "on a GPU, a quantised KV cache needs RoPE on a multiple of 64 columns");
   return {qkv, transform};
 }
 
@@ -24,7 +25,7 @@ Attention attention_of(const Stream& stream, const AttentionOp& op) {
           .options = options,
           .log2_scale = options.scale * std::numbers::log2e_v<float>,
           .key_tiles_loaded = stream.key_tiles_loaded,
- .token_splits = knob("AE", 0)};
+          .token_splits = knob("AE", 0)};
 }
 
 }  // namespace
@@ -43,7 +44,8 @@ void execute(GpuDevice& device, const AttentionOp& op) {
 
 template <>
 void execute(GpuDevice& device, const RopeAttentionOp& op) {
-  const int kMaxRows = knob("AR", 8);  // Every split repeats the RoPE, which is too costly for more rows.
+  const int kMaxRows =
+      knob("AR", 8);  // Every split repeats the RoPE, which is too costly for more rows.
   Stream& stream = device.stream();
   Attention a = attention_of(stream, op.attention());
   if (op.qkv.rows > kMaxRows || a.batch.longest_span > 1 || a.selects() || !stream.decodes() ||

@@ -95,11 +95,18 @@ GPU_INLINE void read_share(const uint16_t* head, float (&values)[kValues]) {
 
 template <int kValues>
 GPU_INLINE void read_share(const CacheBlock& block, int slot, float (&values)[kValues]) {
-  if (!block.quantised) return read_share(block.halves(slot * block.size), values);
-  const int index = slot * block.size + lane_id() * kValues;
+  if (block.type == TensorType::F16) return read_share(block.halves(slot * block.size), values);
 #pragma unroll
-  for (int i = 0; i < kValues; ++i)
-    values[i] = from_half(*block.scale(index)) * block.codes(index)[i];
+  for (int i = 0; i < kValues; ++i) {
+    const int index = slot * block.size + lane_id() * kValues + i;
+    if (block.type == TensorType::BF16) {
+      values[i] = unpack_bf16(*block.halves(index)).x;
+    } else {
+      const int code = *block.codes(index);
+      values[i] = from_half(*block.scale(index)) *
+                  (block.type == TensorType::Q8_0 ? code : (code >> nibble_shift(index) & 15) - 8);
+    }
+  }
 }
 
 // One query's online softmax over its keys.

@@ -452,11 +452,11 @@ void attend_tiled(Stream& stream, const Attention& a) {
   with_head_size(a.batch.shape.size, [&](auto size) {
     using Shape = AttentionShape<MmaTraits, size(), kSplit>;
     using Plain = TiledAttention<MmaTraits, Shape, PagedKeys<Shape, false>>;
-    using Quantised = TiledAttention<MmaTraits, Shape, PagedKeys<Shape, true>>;
+    using Converting = TiledAttention<MmaTraits, Shape, PagedKeys<Shape, true>>;
     const int splits = Plain::kTakesSplitsInTurn ? a.batch.split_blocks : a.batch.possible_splits();
     const int tiles = kSplit ? splits : a.batch.prefill_count;
-    (is_quantised(a.cache) ? launch_attention<Quantised> : launch_attention<Plain>)(stream, a,
-                                                                                    tiles);
+    (needs_conversion(a.cache) ? launch_attention<Converting> : launch_attention<Plain>)(stream, a,
+                                                                                         tiles);
   });
 }
 

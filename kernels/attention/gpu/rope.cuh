@@ -6,30 +6,54 @@
 
 #include "kernels/arch/gpu/intrinsics.cuh"
 #include "kernels/attention/gpu/attention.h"
+#include "kernels/quant/half.h"
 
 namespace tessera::gpu {
 
-// Converts to f16, saturating. Unlike fminf, a comparison lets NaN through.
-GPU_INLINE uint16_t saturated(float x) {
-  constexpr float kHalfMax = 65504;
-  return to_half(fabsf(x) > kHalfMax ? copysignf(kHalfMax, x) : x);
+// Unlike fminf, a comparison lets NaN through.
+GPU_INLINE float limited(float x, float limit) {
+  return fabsf(x) > limit ? copysignf(limit, x) : x;
+}
+GPU_INLINE uint16_t saturated(float x) { return to_half(limited(x, 65504)); }
+
+// Stores one value in a cache that is not f16. A group of 32 is one value from every lane or, with
+// adjacent pairs, a pair from each of 16 lanes.
+inline __device__ __noinline__ void store_converted(CacheBlock block, int index, float value,
+                                                    float partner, RopePairs pairs) {
+  if (block.type == TensorType::BF16) {
+    *block.halves(index) = float_to_bf16(limited(value, 65280));  // It is read as f16.
+    return;
+  }
+  const bool split = pairs == RopePairs::kSplit, narrow = block.type == TensorType::Q4_0;
+  // With the sign moved to the lowest bit, magnitudes keep their order and NaN is the largest.
+  const auto rank = [](float x) { return bits_as<unsigned>(x) << 1 | bits_as<unsigned>(x) >> 31; };
+  const auto larger = [](unsigned a, unsigned b) { return a > b ? a : b; };
+  const unsigned of_half = warp_reduce<16>(larger(rank(value), split ? 0 : rank(partner)), larger);
+  const unsigned of_other = shuffle_xor(of_half, 16), top = larger(of_half, split ? of_other : 0);
+  const float extreme = bits_as<float>(top >> 1 | top << 31);
+  // In four bits the extreme becomes -8, the level that has no opposite.
+  const uint16_t scale = saturated(narrow ? extreme / -8 : fabsf(extreme) / 127);
+  const float level = from_half(scale) != 0 ? rintf(value / from_half(scale)) : 0;
+  if (index % kCacheGroupSize == 0) *block.scale(index) = scale;
+  if (!narrow) {
+    *block.codes(index) = static_cast<int8_t>(fminf(fmaxf(level, -127), 127));
+    return;
+  }
+  const int code = static_cast<int>(fminf(fmaxf(level, -8), 7)) + 8;
+  const int upper = shuffle_xor(code, split ? 16 : 8);
+  if (nibble_shift(index) == 0) *block.codes(index) = static_cast<int8_t>(code | upper << 4);
 }
 
-// Stores one value in a Q8_0 cache. A group of 32 is one value from every lane or, with adjacent
-// pairs, a pair from each of 16 lanes.
-inline __device__ __noinline__ void store_quantised(CacheBlock block, int index, float value,
-                                                    float partner, RopePairs pairs) {
+// The Walsh-Hadamard transform of the groups that a warp's pairs lie in, as for store_converted().
+inline __device__ __noinline__ float2 hadamard(float2 pair, RopePairs pairs) {
   const bool split = pairs == RopePairs::kSplit;
-  // As integers, magnitudes keep their order and NaN is the largest.
-  const auto magnitude = [](float x) { return bits_as<int>(fabsf(x)); };
-  const auto larger = [](int a, int b) { return max(a, b); };
-  const int of_half =
-      warp_reduce<16>(max(magnitude(value), split ? 0 : magnitude(partner)), larger);
-  const int of_other = shuffle_xor(of_half, 16);
-  const uint16_t scale = saturated(bits_as<float>(max(of_half, split ? of_other : 0)) / 127);
-  const float level = scale != 0 ? rintf(value / from_half(scale)) : 0;
-  *block.codes(index) = static_cast<int8_t>(fminf(fmaxf(level, -127), 127));
-  if (index % 32 == 0) *block.scale(index) = scale;
+  if (!split) pair = {pair.x + pair.y, pair.x - pair.y};
+  for (int step = 1; step < (split ? kWarp : kWarp / 2); step *= 2) {
+    const float sign = (lane_id() & step) != 0 ? -1 : 1;
+    pair = {fmaf(sign, pair.x, shuffle_xor(pair.x, step)),
+            fmaf(sign, pair.y, shuffle_xor(pair.y, step))};
+  }
+  return {pair.x * kHadamardGain, pair.y * kHadamardGain};
 }
 
 // gain * (cos, sin). Out of line, as the code for exact sines is long.
@@ -104,6 +128,7 @@ class HeadRotor {
     else
       normalise(x, transform_.k_norm, k_weight_);
     if (!is_value) apply_rope(x);
+    if (!is_value && spreads_keys(cache)) spread(x);
     if (is_query) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) store(query_at(columns_[i]), saturated(x.at[i]));
@@ -144,12 +169,20 @@ class HeadRotor {
     }
   }
 
+  GPU_INLINE void spread(Head& x) const {
+#pragma unroll
+    for (int i = 0; i < kValues; i += 2) {
+      const float2 pair = hadamard({x.at[i], x.at[i + 1]}, transform_.pairs);
+      x.at[i] = pair.x, x.at[i + 1] = pair.y;
+    }
+  }
+
   GPU_INLINE void keep(const Head& x, CacheBlock block) const {
     const int row = place_.position % kPageTokens * kSize;
-    if (block.quantised) {
+    if (block.type != TensorType::F16) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i)
-        store_quantised(block, row + columns_[i], x.at[i], x.at[i ^ 1], transform_.pairs);
+        store_converted(block, row + columns_[i], x.at[i], x.at[i ^ 1], transform_.pairs);
     } else {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) *block.halves(row + columns_[i]) = saturated(x.at[i]);

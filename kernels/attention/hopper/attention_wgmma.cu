@@ -1,12 +1,12 @@
 // Paged flash attention on Hopper, for prefill tiles.
 //
 // Shapes    queries, out [tokens, heads, D] f16; D in {128, 256}; any number of heads in a group.
-// Layout    k, v [page, kv_head, 64, D] f16 or Q8_0. Slots past the length may hold NaN.
+// Layout    k, v [page, kv_head, 64, D] f16, Q8_0 or Q4_0. Slots past the length may hold NaN.
 // Work      One persistent block on each multiprocessor takes (query tile, KV head) jobs, longest
 //           first. Producer warps fetch the planned pages by TMA, and the next job's queries. Two
 //           warpgroups of 64 queries ping-pong on the tensor cores, so that one's softmax runs
-//           under the other's GEMMs; each also overlaps the next QK with the last PV. A Q8_0 cache
-//           goes through the producers' registers instead, and lands as f16.
+//           under the other's GEMMs; each also overlaps the next QK with the last PV. A quantised
+//           cache goes through the producers' registers instead, and lands as f16.
 // Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
 // Roofline  128 queries x 128 keys are 2,048 cycles of MMAs and 1,024 of exponentials.
 #include <algorithm>
@@ -103,9 +103,9 @@ GPU_INLINE void produce_pages(const AttentionProblem& p, Shared<kSize>& shared) 
   });
 }
 
-// The producers' warpgroup, on a Q8_0 cache. A thread holds its share of a round's keys or values
-// in pieces of 16 codes, and fetches the next share piece by piece as it writes this one.
-template <int kSize>
+// The producers' warpgroup, on a quantised cache. A thread holds its share of a round's keys or
+// values in pieces of 16 codes, and fetches the next share piece by piece as it writes this one.
+template <int kSize, TensorType kKeyType, TensorType kValueType>
 class Expander {
   using S = Shared<kSize>;
   static constexpr int kPieceRows = kWarpgroup / 4;
@@ -117,11 +117,12 @@ class Expander {
 
   GPU_INLINE void run(const QueryTile& tile, int kv_head) {
     Round round = round_at(tile, tile.begin, kv_head);
-    fetch(a_.cache.keys, round, [](int) {});
+    fetch<kKeyType>(a_.cache.keys, round, [](int) {});
     for (int first = tile.begin; first < tile.end; first += S::kPages) {
       const Round next = round_at(tile, first + S::kPages, kv_head);
-      write(shared_.key_ring, shared_.keys[at_.slot], a_.cache.values, round);
-      write(shared_.value_ring, shared_.values[at_.slot], a_.cache.keys, next);
+      write<kKeyType, kValueType>(shared_.key_ring, shared_.keys[at_.slot], a_.cache.values, round);
+      write<kValueType, kKeyType>(shared_.value_ring, shared_.values[at_.slot], a_.cache.keys,
+                                  next);
       at_.advance(kKeyStages);
       round = next;
       if (first == tile.begin && thread() < kWarp)
@@ -152,11 +153,11 @@ class Expander {
     return round;
   }
 
-  template <class Vacate>
+  template <TensorType kType, class Vacate>
   GPU_INLINE void fetch(void* array, const Round& round, Vacate vacate) {
 #pragma unroll
     for (int page = 0; page < S::kPages; ++page) {
-      const CacheBlock block({.keys = array, .key_type = TensorType::Q8_0}, false, {0, 1, kSize},
+      const CacheBlock block({.keys = array, .key_type = kType}, false, {0, 1, kSize},
                              round.blocks[page], 0);
       const int8_t* codes = block.codes(own_row() * kSize + 8 * own_chunk());
       const uint16_t* scales = block.scale(own_row() * kSize + 8 * own_chunk());
@@ -165,21 +166,23 @@ class Expander {
         const int piece = page * kPagePieces + i;
         const int index = i / kPanels * kPieceRows * kSize + i % kPanels * kPanelCols;
         vacate(piece);
-        codes_[piece] = load<Words<4>>(codes + index);
+        codes_[piece] = load<Words<4>>(codes + value_offset(kType, index));
         scales_[piece] = piece / kPanels * kPieceRows < round.written ? scales[index / 32] : 0;
       }
     }
   }
 
+  template <TensorType kType, TensorType kNextType>
   GPU_INLINE void write(Ring<kKeyStages>& ring, typename S::Keys& target, void* next_array,
                         const Round& next) {
     Barrier& full = ring.acquire(at_);
     uint8_t* first = target.at(own_row(), own_chunk());
     uint8_t* second = target.at(own_row(), own_chunk() + 1);
-    fetch(next_array, next, [&](int piece) {
+    fetch<kNextType>(next_array, next, [&](int piece) {
       const int offset =
           piece / kPanels * kPieceRows * kPanelRowBytes + piece % kPanels * S::Keys::kPanelBytes;
-      expand_codes(codes_[piece], bits_as<__half>(scales_[piece]), first + offset, second + offset);
+      expand_codes(kType, codes_[piece], 8 * own_chunk(), bits_as<__half>(scales_[piece]),
+                   first + offset, second + offset);
     });
     publish_shared();
     __syncwarp();
@@ -359,9 +362,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp >= kConsumerWarps) {
     shrink_registers<kQuantised ? 88 : 40>();
     if constexpr (kQuantised) {
-      Expander<kSize> expander(p.a, shared);
-      for_each_job(p.a.batch,
-                   [&](const QueryTile& tile, int kv_head) { expander.run(tile, kv_head); });
+      with_scaled_type(p.a.cache.key_type, [&](auto keys) GPU_INLINE_LAMBDA {
+        with_scaled_type(p.a.cache.value_type, [&](auto values) GPU_INLINE_LAMBDA {
+          Expander<kSize, decltype(keys)::value, decltype(values)::value> expander(p.a, shared);
+          for_each_job(p.a.batch,
+                       [&](const QueryTile& tile, int kv_head) { expander.run(tile, kv_head); });
+        });
+      });
     } else {
       Cursor at;
       if (warp == kConsumerWarps)
@@ -384,10 +391,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void attend_prefill_wgmma(Stream& stream, const Attention& a) {
   const HeadShape shape = a.batch.shape;
-  const bool quantised = is_quantised(a.cache);
+  const bool quantised = has_scales(a.cache.key_type) && has_scales(a.cache.value_type);
   // A round at a size of 128 is two pages, which under a window would pair up differently from one
   // chunking to another.
-  if (a.cache.key_type != a.cache.value_type || (quantised && shape.size == 512) ||
+  if ((needs_conversion(a.cache) && (!quantised || shape.size == 512)) ||
       (shape.size == 128 && shape.window > 0))
     return attend_prefill_mma(stream, a);
   with_head_size(shape.size, [&](auto size) {

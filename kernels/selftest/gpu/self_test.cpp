@@ -30,7 +30,7 @@ constexpr int kCachePages = 5;
 constexpr int kLongContext = 30000;  // Every split then goes round its ring of buffers.
 
 constexpr int kHeadSizes[] = {64, 128, 256, 512};
-constexpr TensorType kCacheTypes[] = {TensorType::F16, TensorType::Q8_0};
+constexpr TensorType kCacheTypes[] = {TensorType::F16, TensorType::Q8_0, TensorType::Q4_0};
 
 // One type for each Layout.
 constexpr TensorType kTypes[] = {TensorType::F16,     TensorType::Q8_0,    TensorType::Q4_0,

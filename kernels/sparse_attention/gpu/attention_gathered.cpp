@@ -24,7 +24,7 @@ void attend_gathered(Stream& stream, const KernelSet& kernels, const Attention& 
   const Grid grid{dim3(ceil_div(warps, block_warps), shape.kv_heads), block_warps * kGatherLanes,
                   block_warps * warp_bytes, Grid::Prefer::kCache};
   const GatherKernel kernel =
-      kernels.blocks->gather(shape.size, is_quantised(a.options.selected.cache));
+      kernels.blocks->gather(shape.size, needs_conversion(a.options.selected.cache));
   stream.note(a.token_splits == 0 ? "attention/gathered-mma" : "attention/gathered-mma-split");
   stream.launch(kernel, grid, a);
 }

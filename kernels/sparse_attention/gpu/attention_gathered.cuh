@@ -1,7 +1,7 @@
 // Attention to listed rows of the cache, with keys and values of their own. slabs.cuh has
 // `MmaTraits`.
 //
-// Shapes    queries, out [tokens, heads, D] f16; D in {128, 256}; F16 or Q8_0 caches; no window.
+// Shapes    queries, out [tokens, heads, D] f16; D in {128, 256}; any cache type; no window.
 // Work      A warp takes up to 16 query heads of one token and KV head through its list, or through
 //           a split of it, 16 keys a round. Keys and then values go from the cache straight into
 //           fragments, through a ring of registers. Warps never wait for each other, but those of a
@@ -21,7 +21,7 @@
 namespace tessera::gpu {
 
 // One KV head's rows of a cache, by their *slots*: their numbers among the rows of all blocks.
-template <class MmaTraits, int kSize, bool kQuantised>
+template <class MmaTraits, int kSize, bool kConverts>
 class CacheSlabs {
  public:
   struct Slots {
@@ -30,17 +30,20 @@ class CacheSlabs {
 
   GPU_INLINE CacheSlabs(const KvLayer& cache, bool values)
       : data_(static_cast<const uint8_t*>(values ? cache.values : cache.keys)),
-        quantised_(kQuantised && (values ? cache.value_type : cache.key_type) != TensorType::F16) {}
+        type_(!kConverts ? TensorType::F16
+              : values   ? cache.value_type
+                         : cache.key_type) {}
 
-  // A piece of Q8_0 is then two words of codes and their scale.
+  // A quantised piece is then two words of codes and their scale.
   GPU_INLINE Slab fetch(const Slots& slots, int index) const {
     Slab slab;
 #pragma unroll
     for (int i = 0; i < kSlabPieces; ++i) {
       const unsigned slot = slots.at[i % MmaTraits::kLaneRows];
       const int column = MmaTraits::chunk(i) * kPieceColumns;
-      if (quantised_) {
-        const auto codes = load<uint2>(row(slot) + column + index * kSlabColumns);
+      if (has_scales(type_)) {
+        const auto codes =
+            load<uint2>(row(slot) + value_offset(type_, column + index * kSlabColumns));
         slab.pieces[i] = {{codes.x, codes.y, scales(slot)[index], 0}};
       } else {
         slab.pieces[i] = MmaTraits::load_piece(row(slot) + 2 * column + 2 * index * kSlabColumns);
@@ -50,15 +53,18 @@ class CacheSlabs {
   }
 
   GPU_INLINE Slab as_halves(Slab slab) const {
-    if (!quantised_) return slab;
+    if (type_ == TensorType::F16) return slab;
 #pragma unroll
-    for (Piece& piece : slab.pieces) {
-      const Piece raw = piece;
+    for (int i = 0; i < kSlabPieces; ++i) {
+      const Piece raw = slab.pieces[i];
+      const int column = MmaTraits::chunk(i) * kPieceColumns;
       const auto scale = bits_as<__half2>(raw.at[2] * 0x10001);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const __half2 levels = biased_halves(raw.at[i / 2] ^ 0x80808080, i % 2 * 2, i % 2 * 2 + 1);
-        piece.at[i] = bits_as<uint32_t>(__hmul2(minus(levels, 1024 + 128), scale));
+      if (type_ == TensorType::BF16) {
+        slab.pieces[i] = bf16_to_halves(raw);
+      } else {
+        const uint2 low = expand_word(type_, raw.at[0], column, scale);
+        const uint2 high = expand_word(type_, raw.at[1], column, scale);
+        slab.pieces[i] = {{low.x, low.y, high.x, high.y}};
       }
     }
     return slab;
@@ -71,32 +77,33 @@ class CacheSlabs {
 #pragma unroll
       for (int first = 0; first < 2 * kSize; first += 4 * kStep)
         prefetch(row(slots.at[i % MmaTraits::kLaneRows]) +
-                 ((first + MmaTraits::chunk(i) * kStep) >> (quantised_ ? 1 : 0)));
+                 value_offset(type_, (first + MmaTraits::chunk(i) * kStep) / 2));
   }
 
  private:
   GPU_INLINE const uint8_t* block(unsigned slot) const {
-    return data_ + size_t{slot / kPageTokens} * cache_block_bytes(TensorType::Q8_0, kSize);
+    return data_ + size_t{slot / kPageTokens} * cache_block_bytes(type_, kSize);
   }
   GPU_INLINE const uint8_t* row(unsigned slot) const {
-    return quantised_ ? block(slot) + slot % kPageTokens * kSize : data_ + size_t{slot} * 2 * kSize;
+    return has_scales(type_) ? block(slot) + slot % kPageTokens * value_offset(type_, kSize)
+                             : data_ + size_t{slot} * 2 * kSize;
   }
   GPU_INLINE const uint16_t* scales(unsigned slot) const {
-    return reinterpret_cast<const uint16_t*>(block(slot) + kPageTokens * kSize) +
+    return reinterpret_cast<const uint16_t*>(block(slot) + scale_offset(type_, kSize, 0)) +
            slot % kPageTokens * (kSize / kSlabColumns);
   }
 
   const uint8_t* data_;
-  bool quantised_;
+  TensorType type_;
 };
 
-template <class MmaTraits, int kSize, bool kQuantised>
+template <class MmaTraits, int kSize, bool kConverts>
 class GatheredAttention {
-  using Cache = CacheSlabs<MmaTraits, kSize, kQuantised>;
+  using Cache = CacheSlabs<MmaTraits, kSize, kConverts>;
   using Slots = typename Cache::Slots;
   static constexpr int kKeys = kFragmentRows;  // In one round.
   static constexpr int kSlabs = kSize / kSlabColumns;
-  static constexpr int kAhead = std::min(kQuantised ? 2 : MmaTraits::kSlabsAhead, kSlabs);
+  static constexpr int kAhead = std::min(kConverts ? 2 : MmaTraits::kSlabsAhead, kSlabs);
   static_assert(kSlabs % kAhead == 0 && kKeys == KeyList::kRun && kGatherLanes == kWarp);
   static_assert(kMaxGatherWarps * gather_warp_bytes(kSize) <= MmaTraits::kSharedBytes);
 
@@ -307,20 +314,20 @@ class GatheredAttention {
   float total_[MmaTraits::kLaneRows] = {};
 };
 
-template <class MmaTraits, int kSize, bool kQuantised>
+template <class MmaTraits, int kSize, bool kConverts>
 __global__ void __launch_bounds__(kMaxGatherWarps* kWarp) gathered_kernel(Attention a) {
   start_next_kernel();
   const int index = blockIdx.x * (blockDim.x / kWarp) + uniform_warp_id();
   if (index >= a.token_tiles(kSplitKvQueries) * max(a.token_splits, 1)) return await_inputs();
-  GatheredAttention<MmaTraits, kSize, kQuantised>(a, index).run();
+  GatheredAttention<MmaTraits, kSize, kConverts>(a, index).run();
 }
 
 template <class MmaTraits>
-GatherKernel gathered_kernel_for(int size, bool quantised) {
+GatherKernel gathered_kernel_for(int size, bool converts) {
   if (size == 128)
-    return quantised ? gathered_kernel<MmaTraits, 128, true>
-                     : gathered_kernel<MmaTraits, 128, false>;
-  return quantised ? gathered_kernel<MmaTraits, 256, true> : gathered_kernel<MmaTraits, 256, false>;
+    return converts ? gathered_kernel<MmaTraits, 128, true>
+                    : gathered_kernel<MmaTraits, 128, false>;
+  return converts ? gathered_kernel<MmaTraits, 256, true> : gathered_kernel<MmaTraits, 256, false>;
 }
 
 }  // namespace tessera::gpu

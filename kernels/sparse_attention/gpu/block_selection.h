@@ -21,7 +21,7 @@ using GatherKernel = void (*)(Attention);
 
 struct BlockKernels {
   void (*score)(Stream&, const Scoring&);
-  GatherKernel (*gather)(int head_size, bool quantised);
+  GatherKernel (*gather)(int head_size, bool converts);
 };
 
 const BlockKernels* mma_blocks();

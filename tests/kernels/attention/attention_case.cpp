@@ -257,7 +257,11 @@ Query Attention::query_of(size_t row, int head) const {
 
 void Attention::run(Target& target, const std::vector<Expected>& expected) const {
   Device& device = target.device();
-  const TestTensor qkv(target, qkv_, qkv_cols());
+  std::vector<float> projected = qkv_;
+  if (setup_.types.keys == TensorType::Q4_0)
+    for (size_t first = 0; first < projected.size(); first += qkv_cols())
+      hadamard(std::span(projected).subspan(first, (shape_.heads + shape_.kv_heads) * size_));
+  const TestTensor qkv(target, projected, qkv_cols());
   const Array no_rotation(target, std::vector<float>(size_ / 2));
   const Array keys(target, dense_.past_keys.bytes());
   const Array values(target, dense_.past_values.bytes());
@@ -320,9 +324,10 @@ void Attention::capture(Target& target, Batch& batch, uint64_t key,
 std::string Attention::promised(const Promise& promise, Phase phase) const {
   if (setup_.selection) return selected_kernel(promise, shape_, setup_, phase);
   const std::string kernel = promise.attention(phase, shape_);
-  // wgmma expands a Q8_0 cache only if both arrays are, and not at a size of 512.
-  const bool too_quantised =
-      setup_.types.quantised() && (setup_.types.keys != setup_.types.values || shape_.size == 512);
+  // wgmma converts a cache only if both arrays are quantised, and not at a size of 512.
+  const auto [keys, values] = setup_.types;
+  const bool too_quantised = (keys != TensorType::F16 || values != TensorType::F16) &&
+                             (!is_quantised(keys) || !is_quantised(values) || shape_.size == 512);
   return kernel == "attention/wgmma" && too_quantised ? "attention/mma" : kernel;
 }
 

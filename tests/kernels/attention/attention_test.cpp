@@ -29,7 +29,7 @@ TEST_CASE("attention: ragged batches for every group") {
     }
 }
 
-TEST_CASE("attention: ragged batches in a Q8_0 cache") {
+TEST_CASE("attention: ragged batches in every pair of cache types") {
   for (const CacheTypes types : kQuantisedCaches)
     for (const int size : kSizes)
       for (const int group : {1, 7})

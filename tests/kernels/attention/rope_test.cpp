@@ -170,6 +170,7 @@ class Rotary {
       y[a] = options_.gain * (x[a] * std::cos(angle) - x[b] * std::sin(angle));
       y[b] = options_.gain * (x[a] * std::sin(angle) + x[b] * std::cos(angle));
     }
+    if (options_.types.keys == TensorType::Q4_0) hadamard(std::span(y));
     return y;
   }
 
@@ -178,10 +179,15 @@ class Rotary {
                   TensorType type = TensorType::F16) {
     const double f32 = 0x1p-19 * largest_magnitude(std::span(head));
     for (size_t i = 0; i < head.size(); ++i) {
-      double rounding = 0x1p-11 * std::abs(head[i]) + 0x1p-25;
+      double rounding = (type == TensorType::BF16 ? 0x1p-8 : 0x1p-11) * std::abs(head[i]) + 0x1p-25;
       if (is_quantised(type)) {
         const auto group = std::span(head).subspan(i - i % kCacheGroup, kCacheGroup);
-        rounding = (1 + 0x1p-10) * largest_magnitude(group) / 254 + 127 * 0x1p-25;
+        const double largest = largest_magnitude(group);
+        rounding = (1 + 0x1p-10) * largest / 254 + 127 * 0x1p-25;
+        // Four bits reach 8 steps on the largest value's side, and 7 on the other.
+        if (type == TensorType::Q4_0)
+          rounding = std::max(largest / 16, std::abs(head[i]) - largest * 7 / 8) +
+                     0x1p-10 * largest + 8 * 0x1p-25;
       }
       to.push_back({first + i, head[i], {f32, f32 + rounding}});
     }
@@ -253,7 +259,7 @@ TEST_CASE("rope: every form of row" * doctest::test_suite("rope")) {
       }
 }
 
-TEST_CASE("rope: a Q8_0 cache" * doctest::test_suite("rope")) {
+TEST_CASE("rope: every pair of cache types" * doctest::test_suite("rope")) {
   for (const CacheTypes types : kQuantisedCaches)
     for (const RopePairs pairs : {RopePairs::kSplit, RopePairs::kAdjacent})
       for (const HeadShape shape :
@@ -281,7 +287,7 @@ TEST_CASE("rope: every option" * doctest::test_suite("rope")) {
 
 TEST_CASE("rope: RoPE on only the first columns" * doctest::test_suite("rope")) {
   for (const RopePairs pairs : {RopePairs::kSplit, RopePairs::kAdjacent}) {
-    for (const CacheTypes types : {CacheTypes{}, kQuantisedCaches[0]})
+    for (const CacheTypes types : {CacheTypes{}, kQuantisedCaches[0], kQuantisedCaches[3]})
       Rotary({6, 2, 256}, {{60, 7}, {127, 1}},
              {.pairs = pairs, .k_norm = true, .gain = 1.14F, .types = types, .unrotated = 192})
           .check();
@@ -293,7 +299,7 @@ TEST_CASE("rope: decoding in one op gives the bits of two" * doctest::test_suite
   const std::vector<Chunk> chunks = {{0, 1}, {63, 1}, {64, 1}, {700, 1}};
   for (const HeadShape shape :
        {HeadShape{9, 3, 64}, HeadShape{20, 1, 128}, HeadShape{12, 2, 256}, HeadShape{16, 1, 512}})
-    for (const CacheTypes types : {CacheTypes{}, kQuantisedCaches[0]}) {
+    for (const CacheTypes types : {CacheTypes{}, kQuantisedCaches[0], kQuantisedCaches[3]}) {
       for (const Form form : {Form::kQkv, Form::kQk, Form::kQkShared, Form::kQ})
         Rotary(shape, chunks, {RopePairs::kSplit, false, true, true, 1, types, true, form})
             .check_fused();

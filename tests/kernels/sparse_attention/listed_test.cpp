@@ -89,7 +89,7 @@ TEST_CASE("listed keys: ragged steps") {
   ListedAttention({20, 1, 128}, {{0, 257}}, 18).check();
 }
 
-TEST_CASE("listed keys: Q8_0 caches") {
+TEST_CASE("listed keys: every pair of cache types") {
   for (const CacheTypes types : kQuantisedCaches) {
     for (const int size : {128, 256})
       ListedAttention({24, 2, size}, {{900, 5}, {0, 2}}, 150, types).check();
