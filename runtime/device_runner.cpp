@@ -166,6 +166,10 @@ bool DeviceRunner::has_peers() const {
   return std::ranges::all_of(handoffs_, [](const Handoff& own) { return own.onward->is_direct(); });
 }
 
+ExpertCacheCounts DeviceRunner::expert_cache() const {
+  return offload_ ? offload_->counts() : ExpertCacheCounts{};
+}
+
 // The caller's thread.
 
 BlockCopier* DeviceRunner::copier() {

@@ -37,6 +37,7 @@ class DeviceRunner final : public Runner {
 
   const RunnerLimits& limits() const override { return limits_; }
   BlockCopier* copier() override;
+  ExpertCacheCounts expert_cache() const override;
   void start(int slot, const Sampling& sampling, KnownTokens known) override;
   void restore(int slot, int checkpoint_slot) override;
   void launch(std::span<const StepSpan> spans) override;

@@ -62,7 +62,7 @@ std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner&
     lines.push_back(
         fmt::format("device: {}, {}, kernels {}", device.name, device.description, device.kernels));
   for (const std::string& line : placement) lines.push_back("placement: " + line);
-  if (loaded.offload != nullptr) lines.push_back("offload: " + loaded.offload->describe());
+  if (runner.offload() != nullptr) lines.push_back("offload: " + runner.offload()->describe());
   if (loaded.devices.size() > 1)
     lines.emplace_back(runner.has_peers() ? "link: peer copies"
                                           : "link: through the host's memory");
@@ -124,7 +124,6 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
       std::make_unique<DeviceRunner>(files, std::move(devices), outline.placement, settled);
   if (options.warm_up && std::ranges::any_of(runner->memory(), &MemoryBudget::gpu))
     warm_up(*runner, outline.placement.is_all_in_vram());
-  model.offload = runner->offload();
   model.description = describe(model, *runner, outline.placed, options);
   if (!outline.speculating.empty())
     model.description.push_back("speculation: " + outline.speculating);

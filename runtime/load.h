@@ -99,7 +99,6 @@ struct LoadedModel {
   ModelSummary summary;
   std::vector<DeviceInfo> devices;
   std::vector<std::string> description;  // Lines for the start-up log.
-  const Offload* offload = nullptr;      // The runner's, if it has one.
 };
 
 // `files` is not needed afterwards. A model that is unsupported or too large is refused with a

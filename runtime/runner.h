@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/offload/expert_cache_counts.h"
 #include "kernels/sampling/ops.h"
 #include "kvcache/retention.h"
 
@@ -159,6 +160,7 @@ class Runner {
   virtual const RunnerLimits& limits() const = 0;
   // For the cache's tiers, or null. The first call must come while no step is in flight.
   virtual BlockCopier* copier() { return nullptr; }
+  virtual ExpertCacheCounts expert_cache() const { return {}; }  // Any thread may ask.
 
   // Gives a slot to a sequence, from the next launch on.
   virtual void start(int slot, const Sampling& sampling, KnownTokens known) = 0;

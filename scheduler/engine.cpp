@@ -44,7 +44,7 @@ class Pace {
 class Engine::Loop {
  public:
   Loop(Runner& runner, const TierOptions& tiers)
-      : limits_(runner.limits()), scheduler_(runner, kPageTokens, tiers) {}
+      : runner_(runner), limits_(runner.limits()), scheduler_(runner, kPageTokens, tiers) {}
 
   const RunnerLimits& limits() const { return limits_; }
 
@@ -66,6 +66,7 @@ class Engine::Loop {
   EngineStats stats() const {
     const std::lock_guard lock(mutex_);
     EngineStats stats = stats_;
+    stats.experts = runner_.expert_cache();
     stats.queued += static_cast<int>(inbox_.size());
     return stats;
   }
@@ -183,6 +184,7 @@ class Engine::Loop {
     became_idle_.notify_all();
   }
 
+  const Runner& runner_;
   const RunnerLimits limits_;
   const CancelSignal cancel_signal_ = std::make_shared<std::atomic<bool>>(false);
 

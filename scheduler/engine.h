@@ -69,6 +69,7 @@ struct EngineStats {
   int busy_step_tokens = 0;      // As the clock has set it.
 
   TierStats tiers;
+  ExpertCacheCounts experts;
 };
 
 // The engine is draining, stopped or has failed.

@@ -53,6 +53,10 @@ void add_engine(const Engine& engine, std::vector<prometheus::MetricFamily>& fam
       "Bytes read from the cache's folder.");
   add(counter, "tessera_cache_disk_errors_total", stats.tiers.disk_errors,
       "Files of the cache that could not be written, or were damaged or gone.");
+  add(counter, "tessera_expert_cache_hits_total", stats.experts.hits,
+      "Uses of an offloaded expert that was cached in VRAM.");
+  add(counter, "tessera_expert_cache_misses_total", stats.experts.misses,
+      "Uses of an offloaded expert that was fetched, or computed by the CPU.");
   add(counter, "tessera_generated_tokens_total", stats.generated_tokens, "Tokens generated.");
   add(counter, "tessera_steps_total", stats.steps, "Steps of the scheduler.");
   add(counter, "tessera_preemptions_total", stats.preemptions,

@@ -10,6 +10,7 @@
 #include <string>
 
 #include "kernels/device/device.h"
+#include "kernels/offload/expert_cache_counts.h"
 #include "kernels/offload/host_rates.h"
 
 namespace tessera {
@@ -21,12 +22,6 @@ struct OffloadOptions {
   // For tests: rates in place of the measured ones, and the most bytes to pin.
   std::optional<HostRates> rates;
   size_t max_pinned = SIZE_MAX;
-};
-
-// Of the distinct experts that each pass has used, unless it streamed them all.
-struct ExpertCacheCounts {
-  uint64_t hits = 0;
-  uint64_t misses = 0;
 };
 
 // Its matrices serve the four GEMM ops, and its experts the MoE ops, of the device that opened it.

@@ -85,22 +85,6 @@ class PagedKeys {
                           key < written);
         });
       });
-#if __CUDA_ARCH__ == 900
-    } else if (Shape::kSplit) {
-      uint64_t policy;
-      if (a_.token_splits)
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-      else
-        asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-      const uint32_t base = __shfl_sync(0xffffffff, shared_address(to.data), lane_id());
-      each_run<Shape, 1>([&](int key, int chunk) {
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                         base + uint32_t(to.at(key, chunk) - to.data)),
-                     "l"(from.halves(start) + (key * Shape::kSize + 8 * chunk)),
-                     "r"(key < written ? 16 : 0), "l"(policy)
-                     : "memory");
-      });
-#endif
     } else {
       each_run<Shape, 1>([&](int key, int chunk) {
         copy_async(to.at(key, chunk), from.halves(start) + (key * Shape::kSize + 8 * chunk),

@@ -24,8 +24,7 @@ Attention attention_of(const Stream& stream, const AttentionOp& op) {
           .out = HalfRows::of(out),
           .options = options,
           .log2_scale = options.scale * std::numbers::log2e_v<float>,
-          .key_tiles_loaded = stream.key_tiles_loaded,
-          .token_splits = knob("AE", 0)};
+          .key_tiles_loaded = stream.key_tiles_loaded};
 }
 
 }  // namespace

@@ -28,8 +28,9 @@ OffloadedMatrix::OffloadedMatrix(cpu::CpuDevice& cpu, std::span<const HostMatrix
 }
 
 void OffloadedMatrix::run(const OffloadPass& pass, const GemmOp& op) {
-  if (bring_whole(pass)) return pass.device.run(GemmOp{op.x, on_gpu(), op.out, op.write});
+  if (bring_whole(pass)) return pass.device.run(GemmOp{op.x, on_gpu(), op.out, op.write, op.then});
   share(pass, op.x, plain_output(op.out, op.write));
+  if (op.then.x.data != nullptr) pass.device.run(RmsNormOp{op.then});
 }
 
 void OffloadedMatrix::run(const OffloadPass& pass, const GatedGemmOp& op) {

@@ -128,7 +128,7 @@ TEST_SUITE_BEGIN("mma");
 
 TEST_CASE("MMA traits: loads, MMAs and lane maps, one at a time") {
   for_each_mma([](const TestedMma& mma, const gpu::Card& card, const gpu::KernelSet& set) {
-    gpu::GpuDevice device(0, card, set, false);
+    gpu::GpuDevice device(0, card, set, {});
     Probe probe = random_probe();
     const Buffer memory = device.allocate(sizeof(probe));
     device.upload(memory.get(), &probe, sizeof(probe));
@@ -178,7 +178,7 @@ TEST_CASE("self-test: a wrong kernel, and no other, gives way to the portable on
       if (planted == 1) sound_gemm = std::exchange(wrong.gemm_prefill, faulty_gemm);
       if (planted == 2) wrong.attend_prefill = mma.wrong_prefill;
       if (planted == 3) wrong.attend_splits = mma.wrong_splits;
-      gpu::GpuDevice device(0, card, wrong, true);
+      gpu::GpuDevice device(0, card, wrong, {.trace = true});
       gpu::self_test(device, wrong);
 
       const std::array<bool, 4> portable = portable_kernels(device);
