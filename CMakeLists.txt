@@ -38,7 +38,8 @@ tessera_library(models tessera_weights)
 tessera_library(runtime tessera_models tessera_kvcache)
 tessera_library(scheduler tessera_runtime)
 tessera_library(text nlohmann_json::nlohmann_json PCRE2::8BIT utf8proc::utf8proc)
-tessera_library(server tessera_scheduler tessera_text httplib::httplib prometheus-cpp::core)
+tessera_library(server tessera_scheduler tessera_text httplib::httplib OpenSSL::SSL
+                prometheus-cpp::core)
 include(cmake/page.cmake)
 
 if(NOT TESSERA_BACKEND STREQUAL cpu)

@@ -8,6 +8,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -130,7 +131,27 @@ void add_devices(CLI::App& app, DevicesOptions& options) {
   command.callback([&options] { devices(options); });
 }
 
-void run(const std::vector<std::string>& arguments) {
+// llama-server has no subcommand, and in a container it may have only variables.
+bool implies_serve(const std::vector<std::string>& arguments) {
+  if (arguments.empty())
+    return std::ranges::any_of(std::array{"LLAMA_ARG_MODEL", "LLAMA_ARG_HF_REPO",
+                                          "LLAMA_ARG_MODELS_DIR", "LLAMA_ARG_MODELS_PRESET"},
+                               [](const char* name) { return std::getenv(name) != nullptr; });
+  const std::string& first = arguments.front();
+  if (first == "-h" || first == "--help" || first == "--version") return false;
+  return first.starts_with('-') || first.find_first_of("./") != std::string::npos;
+}
+
+void run_serve(CLI::App& app, const std::vector<std::string>& arguments) {
+  if (std::ranges::count(arguments, "--list-devices") > 0) return devices({});
+  const OwnFlags own = serve_flags();
+  Translation line(own);
+  line.read_arguments(arguments);
+  if (line.has("--help")) return app.parse(std::vector<std::string>{"--help", "serve"});
+  serve(read_serve_options(line));
+}
+
+void run(std::vector<std::string> arguments) {
   ServeOptions serve_options;
   BenchOptions bench_options;
   BenchOpsOptions bench_ops_options;
@@ -149,12 +170,14 @@ void run(const std::vector<std::string>& arguments) {
   add_inspect(app, inspect_options);
   add_devices(app, devices_options);
 
+  if (implies_serve(arguments)) arguments.insert(arguments.begin(), "serve");
   if (arguments.empty() || (app.get_option_no_throw(arguments[0]) == nullptr &&
                             app.get_subcommand_no_throw(arguments[0]) == nullptr))
     throw CLI::ValidationError(
         "name a subcommand: serve, bench, bench-ops, perplexity, inspect or devices");
   try {
     trim_variables();
+    if (arguments[0] == "serve") return run_serve(app, {arguments.begin() + 1, arguments.end()});
     app.parse(respell(arguments));
   } catch (const CLI::ExtrasError&) {
     throw FlagError(describe_extras(arguments, app.remaining(true)));
@@ -193,6 +216,10 @@ int main(int argc, char** argv) {
     if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
       return fail("the results could not be written to standard output", EXIT_FAILURE);
     return 0;
+  } catch (const FlagFaults& faults) {
+    for (const std::string& line : faults.lines)
+      fail(&line == &faults.lines.back() ? line + " (see --help)" : line, kUsageError);
+    return kUsageError;
   } catch (const CLI::Error& error) {
     return fail(fmt::format("{} (see --help)", error.what()), kUsageError);
   } catch (const tessera::FlagError& error) {

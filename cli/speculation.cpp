@@ -79,10 +79,6 @@ std::shared_ptr<const ModelFiles> open_sibling_drafter(const SpeculationFlags& f
 }  // namespace
 
 SpeculationOptions settle_speculation(const SpeculationFlags& flags) {
-  if (!flags.ignored.empty())
-    spdlog::info(
-        "ignoring {}: a drafter runs with the model's device and settings, and lookup tunes itself",
-        fmt::join(flags.ignored, ", "));
   const DrafterTypes types =
       flags.types.value_or(DrafterTypes{.lookup = true, .neural = allowed_kinds(flags)});
   if (types.none || flags.max_drafts == 0) return {};

@@ -26,10 +26,9 @@ struct SpeculationFlags {
   int min_drafts = 0;
   std::optional<int> max_drafts;
   float min_probability = 0;
-  std::set<std::string> ignored;  // The flags that were given and change nothing.
 };
 
-// All but the drafter's files. Logs what it ignores or lowers, and throws FlagError for flags that
+// All but the drafter's files. Logs what it lowers, and throws FlagError for flags that
 // contradict each other.
 SpeculationOptions settle_speculation(const SpeculationFlags& flags);
 

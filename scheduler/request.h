@@ -25,6 +25,7 @@ struct Request {
   bool prompts_share_seeds = true;  // Each prompt then gets what it would get alone.
   // For each choice; may be 0. A choice also ends when it fills the context with its prompt.
   int max_tokens = std::numeric_limits<int>::max();
+  int max_length = std::numeric_limits<int>::max();  // A shorter context, which each prompt fits.
   std::vector<Token> stop_tokens;
   std::vector<Token> prediction;  // What the reply may resemble: a text to look up drafts in.
   std::shared_ptr<const Constraint> constraint;  // Optional. Each choice follows a clone.

@@ -15,6 +15,7 @@ void require(bool condition, const char* message) {
 void validate(const Request& request, const RunnerLimits& limits) {
   const auto in_vocabulary = [&](Token token) { return token >= 0 && token < limits.vocab; };
   const Sampling& sampling = request.sampling;
+  const int context = std::min(limits.context, request.max_length);
   require(!request.prompts.empty() && request.choices > 0, "the request has no choices");
   require(request.max_tokens >= 0, "max_tokens is negative");
   require(sampling.logprobs <= kMaxTopLogprobs, "the request asks for too many logprobs");
@@ -25,7 +26,7 @@ void validate(const Request& request, const RunnerLimits& limits) {
           "a predicted token is outside the vocabulary");
   for (const auto& prompt : request.prompts) {
     require(!prompt.empty(), "a prompt is empty");
-    require(std::ssize(prompt) + std::min(request.max_tokens, 1) <= limits.context,
+    require(std::ssize(prompt) + std::min(request.max_tokens, 1) <= context,
             "a prompt does not fit the context");
     require(std::ranges::all_of(prompt, in_vocabulary), "a prompt token is outside the vocabulary");
   }
@@ -96,7 +97,8 @@ std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& lim
   for (const auto& prompt : shared->prompts) {
     seq.tokens = TokenHistory(prompt);
     seq.prompt_length = seq.known();
-    seq.max_tokens = std::min(shared->max_tokens, limits.context - seq.prompt_length);
+    seq.max_tokens = std::min(shared->max_tokens,
+                              std::min(limits.context, shared->max_length) - seq.prompt_length);
     if (shared->score_prompt) seq.scores = std::make_shared<std::vector<SampleResult>>();
     for (int i = 0; i < shared->choices; ++i, ++seq.choice) {
       if (shared->constraint && shared->max_tokens > 0)

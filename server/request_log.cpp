@@ -37,10 +37,10 @@ void RequestLog::quote(std::string_view name, std::string_view text) {
 }
 
 RequestLog::~RequestLog() {
-  if (silent) return;
   if (cause.empty() && generation) cause = generation->failure();
   const std::chrono::duration<double, std::milli> took = Clock::now() - start;
-  spdlog::log(status == 500 || !cause.empty() ? spdlog::level::err : spdlog::level::info,
+  const spdlog::level::level_enum usual = silent ? spdlog::level::debug : spdlog::level::info;
+  spdlog::log(status == 500 || !cause.empty() ? spdlog::level::err : usual,
               "id={} route={} status={}{}{}{}{} total_ms={:.1f}{}", id, route, status,
               code.empty() ? "" : " code=", code, quoted,
               generation ? generation_fields(*generation) : "", took.count(),

@@ -26,7 +26,7 @@ struct RequestLog {
   std::string quoted;
   std::string cause;  // Of a fault of the server's own.
   std::shared_ptr<const Generation> generation;
-  bool silent = false;
+  bool silent = false;  // Unless the log is verbose.
   Clock::time_point start = Clock::now();
 };
 

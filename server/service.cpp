@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "server/api/anthropic/anthropic.h"
+#include "server/api/common_fields.h"
 #include "server/api/logprob_limit.h"
 #include "server/api/model_routes.h"
 #include "server/api/openai/openai.h"
@@ -97,7 +98,9 @@ const Service::Route* Service::find_route(const std::string& path) const {
       {"GET", "/page.css", &Service::page<PageFile::kStyle>, kOfPage | kKeyless},
       {"GET", "/page.js", &Service::page<PageFile::kScript>, kOfPage | kKeyless},
   };
-  const std::string plain = plain_path(path);
+  std::string plain = plain_path(path);
+  if (!(plain + '/').starts_with(options_.prefix + '/')) return nullptr;
+  plain = plain_path('/' + plain.substr(options_.prefix.size()));
   for (const Route& route : kRoutes) {
     if (route.is(kOfPage) && !options_.page) continue;
     const std::string_view stem = route.path.substr(0, route.path.find('*'));
@@ -201,7 +204,10 @@ HttpResponse Service::metrics(const Call& /*call*/) {
 }
 
 template <PageFile File>
-HttpResponse Service::page(const Call& /*call*/) {
+HttpResponse Service::page(const Call& call) {
+  // The page's links are relative, so its address must end in a slash.
+  if (call.request.path() == options_.prefix)
+    return {.status = 308, .headers = {{"Location", options_.prefix + '/'}}};
   return page_file(File);
 }
 
@@ -215,7 +221,8 @@ Result Service::read(std::string body, Result (*reader)(const Field&, const Serv
   std::unique_lock<std::mutex> lane;
   if (body.size() > kLargeBodyBytes)
     lane = std::unique_lock(reading_lanes_[large_bodies_++ % reading_lanes_.size()]);
-  const Json parsed = parse_object(std::exchange(body, {}));
+  Json parsed = parse_object(std::exchange(body, {}));
+  add_default_fields(parsed, model());
   return reader(Field::of(parsed), model());
 }
 

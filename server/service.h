@@ -24,6 +24,7 @@ struct ServiceOptions {
   ApiKeys keys;
   Cors cors = Cors({});
   AllowedHosts hosts;
+  std::string prefix;  // Of every route, such as "/llm".
   bool page = true;
   bool public_metrics = false;
 };

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/commands/serve/background_log.h"
 #include "cli/commands/serve/cache_tiers.h"
 #include "cli/commands/serve/request_defaults.h"
 #include "cli/model.h"
@@ -24,8 +25,15 @@ struct ServeOptions {
   std::string api_key_file;
   std::vector<std::string> cors_origins;
   std::vector<std::string> allowed_hosts;
-  std::string alias;
+  std::string api_prefix;
+  std::string certificate_file, private_key_file;
+  std::vector<std::string> aliases;  // The first is the model's name.
+  std::vector<std::string> tags;
+  std::string chat_template;
   std::string chat_template_file;
+  int max_context = 0;
+  LogOptions log;
+  std::string ignored;  // For the log: the flags that change nothing, and why.
   DefaultFlags defaults;
   int timeout_seconds = 0;  // 0: the default read and write timeouts.
   int drain_seconds = 300;

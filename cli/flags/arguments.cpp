@@ -20,42 +20,14 @@ struct Spelling {
 };
 
 constexpr Spelling kSingleDash[] = {
-    {"-hf", "--hf-repo"},
-    {"-np", "--parallel"},
-    {"-ub", "--ubatch-size"},
-    {"-dev", "--device"},
-    {"-ctk", "--cache-type-k"},
-    {"-ctv", "--cache-type-v"},
-    {"-fa", "--flash-attn"},
-    {"-kvu", "--kv-unified"},
-    {"-ngl", "--n-gpu-layers"},
-    {"-cb", "--cont-batching"},
-    {"-sm", "--split-mode"},
-    {"-ts", "--tensor-split"},
-    {"-ncmoe", "--n-cpu-moe"},
-    {"-cmoe", "--cpu-moe"},
-    {"-ot", "--override-tensor"},
-    {"-fit", "--fit"},
-    {"-fitt", "--fit-target"},
-    {"-fitc", "--fit-ctx"},
-    {"-to", "--timeout"},
-    {"-ctxcp", "--ctx-checkpoints"},
-    {"-rea", "--reasoning"},
-    {"-hff", "--hf-file"},
-    {"-hft", "--hf-token"},
-    {"-md", "--model-draft"},
-    {"-hfd", "--hf-repo-draft"},
-    {"-hfrd", "--hf-repo-draft"},
-    {"-ngld", "--spec-draft-ngl"},
-    {"-devd", "--spec-draft-device"},
-    {"-ctkd", "--spec-draft-type-k"},
-    {"-ctvd", "--spec-draft-type-v"},
-    {"-td", "--spec-draft-threads"},
-    {"-tbd", "--spec-draft-threads-batch"},
-    {"-otd", "--spec-draft-override-tensor"},
-    {"-cmoed", "--spec-draft-cpu-moe"},
-    {"-ncmoed", "--spec-draft-n-cpu-moe"},
-    {"-cd", "--ctx-size-draft"},
+    {"-hf", "--hf-repo"},         {"-np", "--parallel"},       {"-ub", "--ubatch-size"},
+    {"-dev", "--device"},         {"-ctk", "--cache-type-k"},  {"-ctv", "--cache-type-v"},
+    {"-fa", "--flash-attn"},      {"-ngl", "--n-gpu-layers"},  {"-sm", "--split-mode"},
+    {"-ts", "--tensor-split"},    {"-ncmoe", "--n-cpu-moe"},   {"-cmoe", "--cpu-moe"},
+    {"-ot", "--override-tensor"}, {"-fit", "--fit"},           {"-fitt", "--fit-target"},
+    {"-fitc", "--fit-ctx"},       {"-to", "--timeout"},        {"-ctxcp", "--ctx-checkpoints"},
+    {"-rea", "--reasoning"},      {"-hff", "--hf-file"},       {"-hft", "--hf-token"},
+    {"-md", "--model-draft"},     {"-hfd", "--hf-repo-draft"}, {"-hfrd", "--hf-repo-draft"},
 };
 
 // llama.cpp's other names, which --help leaves out.
@@ -88,20 +60,24 @@ std::string long_form(const std::string& argument) {
   return std::string(spelling->full) + argument.substr(name.size());
 }
 
+}  // namespace
+
 bool announces_key(const std::string& argument) {
   return argument.starts_with("--") && strcasestr(name_of(argument).c_str(), "key") != nullptr;
 }
 
-}  // namespace
+std::string_view full_spelling(std::string_view name) {
+  for (const Spelling& spelling : kSingleDash)
+    if (spelling.brief == name) return spelling.full;
+  for (const Spelling& spelling : kSynonyms)
+    if (spelling.brief == name) return spelling.full;
+  return name;
+}
 
 std::vector<std::string> respell(const std::vector<std::string>& arguments) {
   std::vector<std::string> respelled;
   respelled.reserve(arguments.size());
-  for (const std::string& argument : arguments) {
-    const bool is_key = !respelled.empty() && respelled.back() == "--api-key" &&
-                        std::ranges::count(kSingleDash, argument, &Spelling::brief) == 0;
-    respelled.push_back(is_key ? argument : long_form(argument));
-  }
+  for (const std::string& argument : arguments) respelled.push_back(long_form(argument));
   std::ranges::reverse(respelled);
   return respelled;
 }
@@ -117,7 +93,8 @@ void trim_variables() {
   for (char** entry = environ; *entry != nullptr; ++entry) names.push_back(name_of(*entry));
   for (const std::string& name : names) {
     const char* const given = std::getenv(name.c_str());
-    if (given == nullptr || !name.starts_with("TESSERA_")) continue;
+    if (given == nullptr || !(name.starts_with("TESSERA_") || name.starts_with("LLAMA_ARG_")))
+      continue;
     std::string value = given;
     value.erase(value.find_last_not_of(kBlank) + 1).erase(0, value.find_first_not_of(kBlank));
     setenv(name.c_str(), value.c_str(), 1);

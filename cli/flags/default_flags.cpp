@@ -1,5 +1,7 @@
 #include "cli/flags/default_flags.h"
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -7,6 +9,7 @@
 #include <string>
 
 #include "cli/flags/flags.h"
+#include "cli/model.h"
 #include "server/api/json.h"
 #include "server/api_error.h"
 
@@ -37,6 +40,56 @@ void add_sampling_flags(CLI::App& command, DefaultFlags& flags) {
   add(command, "-n,--n-predict", flags.others.max_tokens, "N",
       "Most tokens in a reply; -1 is no limit")
       ->check(count_or_minus_one());
+}
+
+// A flag without a value, which sets a field.
+void add_switch(CLI::App& command, const char* name, RequestDefaults& usual, const char* field,
+                bool value, const char* help) {
+  with_variable(command.add_flag_callback(
+      name, [&usual, field, value] { usual.fields[field] = dump(value); }, help));
+}
+
+// A flag that may be repeated. `read` gives an item of the field's array.
+void add_list(CLI::App& command, const char* names, const char* type, RequestDefaults& usual,
+              const char* field, Json (*read)(const std::string&), const char* help) {
+  const auto read_all = [&usual, field, read](const std::vector<std::string>& values) {
+    Json items = Json::array();
+    for (const std::string& value : values) items.push_back(read(value));
+    usual.fields[field] = dump(items);
+  };
+  with_variable(command.add_option_function<std::vector<std::string>>(names, read_all, help))
+      ->type_name(type)
+      ->allow_extra_args(false);
+}
+
+Json as_text(const std::string& value) { return value; }
+
+// 15043+1 or 15043-inf.
+Json as_bias(const std::string& value) {
+  const size_t sign = value.find_first_of("+-");
+  int token = 0;
+  double bias = 0;
+  if (sign == std::string::npos || !CLI::detail::lexical_cast(value.substr(0, sign), token) ||
+      !CLI::detail::lexical_cast(value.substr(sign), bias) || std::isnan(bias))
+    throw CLI::ValidationError("--logit-bias", "it takes a token and a bias, such as 15043+1");
+  return Json::array({token, std::clamp(bias, -100.0, 100.0)});
+}
+
+void add_field_flags(CLI::App& command, RequestDefaults& usual) {
+  add_list(command, "-l,--logit-bias", "ID+BIAS", usual, "logit_bias", as_bias,
+           "Added to a token's logit");
+  add_list(command, "-r,--reverse-prompt", "TEXT", usual, "stop", as_text, "A stop string");
+  add_switch(command, "--ignore-eos", usual, "ignore_eos", true, "Go on past the end tokens");
+  add_switch(command, "--special", usual, "skip_special_tokens", false, "Show control tokens");
+  add_switch(command, "--no-cache-prompt", usual, "cache_prompt", false,
+             "Compute every prompt in full");
+  add_switch(command, "--no-prefill-assistant", usual, "continue_final_message", false,
+             "Do not continue a last message from the assistant");
+  add_parsed(
+      command, "--reasoning-format", "FORMAT",
+      "none leaves the reasoning in the content, between its tags",
+      [&usual](const std::string& format) { usual.fields["reasoning_format"] = dump(format); })
+      ->check(CLI::IsMember({"auto", "deepseek", "none"}));
 }
 
 void add_template_flags(CLI::App& command, RequestDefaults& usual) {
@@ -71,6 +124,7 @@ void add_default_flags(CLI::App& command, DefaultFlags& flags) {
   options.group("FOR REQUESTS THAT DO NOT SAY");
   add_sampling_flags(command, flags);
   add_template_flags(command, flags.others);
+  add_field_flags(command, flags.others);
   options.group(group);
 }
 

@@ -14,23 +14,6 @@
 namespace tessera::cli {
 namespace {
 
-// Either flag wins over the other's variable.
-void settle_model(ModelSource& model) {
-  if (model.hub.name.empty() && !(model.hub.file.empty() && model.hub.revision.empty()))
-    throw CLI::ValidationError("--hf-file and --revision need -hf REPO");
-  if (model.path.empty() != model.hub.name.empty()) return;
-  const auto holds = [](const char* variable, const std::string& value) {
-    const char* const given = std::getenv(variable);
-    return given != nullptr && expand_tilde(given) == value;
-  };
-  const bool path_by_variable = holds("TESSERA_MODEL", model.path);
-  if (model.path.empty() || path_by_variable == holds("TESSERA_HF_REPO", model.hub.name))
-    throw CLI::ValidationError(
-        "name one model, with either -m PATH or -hf REPO, or else TESSERA_MODEL or "
-        "TESSERA_HF_REPO");
-  (path_by_variable ? model.path : model.hub.name).clear();
-}
-
 template <class Type>
 void add_type_flag(CLI::App& command, const char* name, Type& type,
                    const std::vector<TensorType>& choices, const char* help) {
@@ -48,6 +31,23 @@ void add_type_flag(CLI::App& command, const char* name, Type& type,
 }
 
 }  // namespace
+
+// Either flag wins over the other's variable.
+void settle_model(ModelSource& model) {
+  if (model.hub.name.empty() && !(model.hub.file.empty() && model.hub.revision.empty()))
+    throw CLI::ValidationError("--hf-file and --revision need -hf REPO");
+  if (model.path.empty() != model.hub.name.empty()) return;
+  const auto holds = [](const char* variable, const std::string& value) {
+    const char* const given = std::getenv(variable);
+    return given != nullptr && expand_tilde(given) == value;
+  };
+  const bool path_by_variable = holds("TESSERA_MODEL", model.path);
+  if (model.path.empty() || path_by_variable == holds("TESSERA_HF_REPO", model.hub.name))
+    throw CLI::ValidationError(
+        "name one model, with either -m PATH or -hf REPO, or else TESSERA_MODEL or "
+        "TESSERA_HF_REPO");
+  (path_by_variable ? model.path : model.hub.name).clear();
+}
 
 CLI::App& add_command(CLI::App& app, const char* name, const char* help, ModelSource& model,
                       const std::function<void()>& run) {

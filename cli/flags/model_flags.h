@@ -9,6 +9,8 @@
 
 namespace tessera::cli {
 
+void settle_model(ModelSource& model);  // Throws unless the flags name exactly one.
+
 // A subcommand that takes one model.
 CLI::App& add_command(CLI::App& app, const char* name, const char* help, ModelSource& model,
                       const std::function<void()>& run);

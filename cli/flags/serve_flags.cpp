@@ -1,5 +1,10 @@
 #include "cli/flags/serve_flags.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
 #include <string>
 
 #include "cli/flags/default_flags.h"
@@ -15,19 +20,37 @@ constexpr int kMaxMib = 1 << 30;
 
 std::string trimmed(const std::string& item) { return CLI::detail::trim_copy(item); }
 
-// Flags that change nothing, so that a command line for llama-server runs as it is.
-void add_idle_flags(CLI::App& command) {
-  for (const char* const name : {"--jinja", "--kv-unified", "--metrics", "--cont-batching",
-                                 "--no-context-shift", "--no-mmproj"})
-    with_variable(command.add_flag(name, "Always so"));
-  add_parsed(command, "--reasoning-format", "FORMAT", "Always in reasoning_content",
-             [](const std::string&) {})
-      ->check(CLI::IsMember({"auto", "deepseek"}));
-  with_variable(command.add_flag("--no-mmap", "No effect"));
-  with_variable(command.add_option("-b,--batch-size", "No effect: see -ub"))
-      ->type_name("N")
-      ->take_last()
-      ->check(between(1, kMaxTokens));
+std::string names_a_file(const std::string& path) { return path.empty() ? "it needs a path" : ""; }
+
+// As in vLLM, k is 1,000 and K is 1,024.
+int read_length(std::string text) {
+  if (text == "auto" || text == "-1") return 0;
+  const double unit = text.ends_with('k') ? 1000 : text.ends_with('K') ? 1024 : 1;
+  if (unit > 1) text.pop_back();
+  return static_cast<int>(unit * numbers(text, {1, kMaxTokens / unit}, "--max-model-len",
+                                         "tokens, such as 32768 or 32K, or auto")
+                                     .at(0));
+}
+
+// People write llm, /llm and /llm/ alike.
+std::string as_prefix(const std::string& given) {
+  std::string prefix;
+  for (const std::string& part : CLI::detail::split(given, '/'))
+    if (!part.empty()) prefix += '/' + part;
+  if (std::ranges::any_of(prefix,
+                          [](char c) { return c <= ' ' || c == '?' || c == '#' || c == ':'; }))
+    throw CLI::ValidationError("it takes a path such as /llm");
+  return prefix;
+}
+
+void add_log_flags(CLI::App& command, LogOptions& log) {
+  add(command, "--verbosity", log.verbosity, "N", "1: errors, 2: warnings, 3: the default, 4: all")
+      ->check(between(0, std::numeric_limits<int>::max()));
+  with_variable(command.add_flag_callback(
+      "-v,--verbose", [&log] { log.verbosity = 4; }, "Also log the routes that are polled"));
+  with_variable(
+      command.add_flag_callback("--log-disable", [&log] { log.verbosity = 0; }, "Log nothing"));
+  add(command, "--log-file", log.file, "PATH", "Also append the log to this file");
 }
 
 void add_cache_flags(CLI::App& command, CacheFlags& cache) {
@@ -36,16 +59,18 @@ void add_cache_flags(CLI::App& command, CacheFlags& cache) {
       ->check(between(CacheFlags::kNoLimit, kMaxMib));
   add(command, "--cache-dir", cache.folder, "PATH",
       "A folder that keeps prompts across restarts. Default: none")
-      ->check([](const std::string& path) { return path.empty() ? "it needs a path" : ""; });
+      ->check(names_a_file);
   add(command, "--cache-disk", cache.disk_mib, "MIB", "The size of that folder. Default: 32768")
       ->check(between(1, kMaxMib));
 }
 
 }  // namespace
 
-void add_serve(CLI::App& app, ServeOptions& options) {
+CLI::App& add_serve(CLI::App& app, ServeOptions& options) {
   CLI::App& command = add_command(app, "serve", "Serve a model over OpenAI's and Anthropic's APIs",
-                                  options.model, [&options] { serve(options); });
+                                  options.model, {});
+  command.callback([&command] { refuse_bad_variables(command); });
+  command.footer("The other flags of llama-server, and vLLM's usual ones, are understood too.");
   add(command, "--host", options.host, "HOST", "Address to listen on. Default: 127.0.0.1");
   add(command, "--port", options.port, "N", "Port to listen on; 0 takes a free one. Default: 8080")
       ->check(between(0, 65535));
@@ -53,7 +78,7 @@ void add_serve(CLI::App& app, ServeOptions& options) {
       ->delimiter('\0');  // A key in quotes may have a comma.
   add(command, "--api-key-file", options.api_key_file, "PATH",
       "A file with such a key on each line")
-      ->check([](const std::string& path) { return path.empty() ? "it needs a path" : ""; });
+      ->check(names_a_file);
   add(command, "--cors-origins", options.cors_origins, "ORIGIN,...",
       "Web pages that may call the API: http://HOST:PORT, localhost or *. Default: none")
       ->transform(trimmed);
@@ -62,7 +87,21 @@ void add_serve(CLI::App& app, ServeOptions& options) {
       ->transform(trimmed);
   add(command, "--chat-template-file", options.chat_template_file, "PATH",
       "A Jinja template to use in place of the model's");
-  add(command, "-a,--alias", options.alias, "NAME", "The model's name in the API");
+  add(command, "--chat-template", options.chat_template, "JINJA", "The same as text, or chatml");
+  add(command, "-a,--alias", options.aliases, "NAME,...", "The model's names in the API")
+      ->transform(trimmed);
+  add(command, "--tags", options.tags, "TAG,...", "Shown with it in /v1/models")
+      ->transform(trimmed);
+  add_parsed(command, "--max-model-len", "N", "Most tokens in one request, with its reply",
+             [&options](const std::string& text) { options.max_context = read_length(text); })
+      ->check([](const std::string& text) { return text.empty() ? "it needs a number" : ""; });
+  add(command, "--api-prefix", options.api_prefix, "PREFIX", "A path before every route")
+      ->transform(as_prefix);
+  add(command, "--ssl-cert-file", options.certificate_file, "PATH",
+      "A certificate in PEM, for HTTPS")
+      ->check(names_a_file);
+  add(command, "--ssl-key-file", options.private_key_file, "PATH", "Its private key")
+      ->check(names_a_file);
   add(command, "--timeout", options.timeout_seconds, "SECONDS",
       "How long a client may stall. Default: 30 while it sends, 60 while it receives")
       ->check(between(1, kMaxSeconds));
@@ -85,7 +124,77 @@ void add_serve(CLI::App& app, ServeOptions& options) {
   add_rope_flags(command, options.runner.rope);
   add_speculation_flags(command, options.speculation);
   add_default_flags(command, options.defaults);
-  add_idle_flags(command);
+  add_log_flags(command, options.log);
+  return command;
+}
+
+OwnFlags serve_flags() {
+  CLI::App app;
+  ServeOptions options;
+  OwnFlags flags;
+  for (const CLI::Option* option : add_serve(app, options).get_options()) {
+    const OwnFlag flag{"--" + option->get_lnames().front(),
+                       option->get_items_expected_max() == 0 ? Takes::kNothing
+                       : option->get_expected_min() == 0     ? Takes::kSwitchValue
+                                                             : Takes::kValue,
+                       option->get_envname()};
+    for (const std::string& name : option->get_lnames()) flags["--" + name] = flag;
+    for (const std::string& name : option->get_snames()) flags["-" + name] = flag;
+  }
+  return flags;
+}
+
+namespace {
+
+ServeOptions parse(std::span<const Setting> settings) {
+  std::vector<std::string> words{"serve"};
+  for (const Setting& setting : settings)
+    words.insert(words.end(), setting.words.begin(), setting.words.end());
+  std::ranges::reverse(words);
+  CLI::App app;
+  ServeOptions options;
+  add_serve(app, options);
+  app.parse(words);
+  return options;
+}
+
+// CLI11 stops at the first bad value, so each is tried by itself.
+void find_bad_values(Translation& line) {
+  const auto fault_of = [](std::span<const Setting> settings) -> std::string {
+    try {
+      parse(settings);
+      return {};
+    } catch (const CLI::Error& error) {
+      return error.what();
+    }
+  };
+  const std::string of_variables = fault_of({});
+  if (!of_variables.empty()) line.faults.push_back(of_variables);
+  for (const Setting& setting : line.settings)
+    if (const std::string fault = fault_of({&setting, 1}); !fault.empty() && fault != of_variables)
+      line.faults.push_back(setting.origin.empty() ? fault : setting.origin + ": " + fault);
+}
+
+}  // namespace
+
+ServeOptions read_serve_options(Translation line) {
+  line.read_variables();
+  ServeOptions options;
+  try {
+    options = parse(line.settings);
+    std::erase(options.aliases, "");
+    if (options.certificate_file.empty() != options.private_key_file.empty())
+      line.faults.emplace_back("HTTPS needs both --ssl-cert-file and --ssl-key-file");
+    if (line.faults.empty()) settle_model(options.model);
+  } catch (const CLI::Error& error) {
+    find_bad_values(line);
+    if (line.faults.empty()) line.faults.emplace_back(error.what());
+  }
+  if (!line.faults.empty()) throw FlagFaults{std::move(line.faults)};
+  for (const auto& [reason, flags] : line.ignored)
+    options.ignored += fmt::format("{}{} ({})", options.ignored.empty() ? "" : "; ",
+                                   fmt::join(flags, ", "), reason);
+  return options;
 }
 
 }  // namespace tessera::cli

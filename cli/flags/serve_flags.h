@@ -4,9 +4,20 @@
 #include <CLI/CLI.hpp>
 
 #include "cli/commands/commands.h"
+#include "cli/flags/translation.h"
 
 namespace tessera::cli {
 
-void add_serve(CLI::App& app, ServeOptions& options);
+// All that is wrong with a command line.
+struct FlagFaults : std::exception {
+  explicit FlagFaults(std::vector<std::string> faults) : lines(std::move(faults)) {}
+
+  std::vector<std::string> lines;
+};
+
+CLI::App& add_serve(CLI::App& app, ServeOptions& options);  // Parsing it starts nothing.
+OwnFlags serve_flags();
+// Adds the variables to `line`. Throws FlagFaults.
+ServeOptions read_serve_options(Translation line);
 
 }  // namespace tessera::cli

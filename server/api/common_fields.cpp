@@ -127,6 +127,11 @@ std::string read_salt(const Field& field) {
 
 }  // namespace
 
+void add_default_fields(Json& body, const ServedModel& model) {
+  for (const auto& [name, value] : model.defaults.fields)
+    if (Json& given = body[name]; given.is_null()) given = Json::parse(value);
+}
+
 Job read_common_fields(const Field& body, const ServedModel& model) {
   if (body["model"]) body["model"].text();  // Any name will do.
   refuse_foreign_fields(body);
@@ -135,6 +140,8 @@ Job read_common_fields(const Field& body, const ServedModel& model) {
   job.request.stop_strings = read_stop_strings(body["stop"]);
   job.request.keep_stop_string = body["include_stop_str_in_output"].flag(false);
   job.request.keep_control_tokens = !body["skip_special_tokens"].flag(true);
+  if (const Field format = body["reasoning_format"])
+    job.request.reasoning_in_text = format.one_of({"auto", "deepseek", "none"}) == "none";
   Request& work = job.request.work;
   work.choices = static_cast<int>(body["n"].integer(1, kMaxChoicesPerPrompt, 1));
   work.sampling = read_sampling(body, model);

@@ -10,6 +10,9 @@
 
 namespace tessera {
 
+// Gives `body` those of RequestDefaults::fields that it leaves out.
+void add_default_fields(Json& body, const ServedModel& model);
+
 // All but the prompts, max_tokens and logprobs, which each dialect spells in its own way.
 Job read_common_fields(const Field& body, const ServedModel& model);
 // The same, for a dialect whose reply has no room for several choices.

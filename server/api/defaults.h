@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -24,6 +25,7 @@ struct RequestDefaults {
   int reasoning_budget = -1;              // In tokens. -1: no limit.
   std::string reasoning_budget_message;   // Ends reasoning that has used up its budget.
   std::string template_variables = "{}";  // A JSON object.
+  std::map<std::string, std::string> fields;  // Any others: JSON, by the name of the field.
 };
 
 }  // namespace tessera

@@ -16,9 +16,11 @@ void check_length(const GenerationRequest& request, size_t tokens, size_t contex
     throw prompt_too_long(field, context, tokens);
 }
 
-Stream submit(Engine& engine, GenerationRequest request) {
+Stream submit(const ServedModel& model, GenerationRequest request) {
+  Engine& engine = model.engine;
   for (const std::vector<Token>& prompt : request.work.prompts)
-    check_length(request, prompt.size(), engine.limits().context);
+    check_length(request, prompt.size(), model.context());
+  request.work.max_length = static_cast<int>(model.context());
   try {
     return engine.submit(std::move(request.work));
   } catch (const EngineUnavailable&) {
@@ -80,13 +82,14 @@ Generation::Generation(const ServedModel& model, GenerationRequest request, Stop
       keep_stop_string_(request.keep_stop_string),
       keep_control_tokens_(request.keep_control_tokens),
       format_(request.format),
+      reasoning_in_text_(request.reasoning_in_text),
       choices_per_prompt_(request.work.choices),
       logprobs_(request.work.sampling.logprobs >= 0),
       usage_{.prompt_tokens = count_tokens(request.work.prompts),
              .has_prediction = request.has_prediction},
       choices_(request.work.prompts.size() * request.work.choices),
       stopwatch_(std::move(stopwatch)),
-      stream_(submit(model.engine, std::move(request))) {}
+      stream_(submit(model, std::move(request))) {}
 
 std::vector<Delta> Generation::next(std::chrono::milliseconds timeout) {
   std::vector<Delta> deltas;
@@ -114,6 +117,7 @@ std::optional<Delta> Generation::digest(const Update& update) {
     usage_.reasoning_tokens += was_reasoning || delta.reasoning ? 1 : 0;
     if (logprobs_) delta.tokens.push_back(*update.token);
   }
+  if (reasoning_in_text_) move_reasoning_into_text(choice.reader->tag_open, delta);
   if (delta.ending) end_choice(update, delta);
   return delta;
 }
@@ -157,7 +161,7 @@ std::string_view Generation::visible_bytes(const Update& update) const {
 }
 
 void Generation::read(const Update& update, Reader& reader, Delta& delta) const {
-  auto& [characters, stops, parser] = reader;
+  auto& [characters, stops, parser, tag_open] = reader;
   const std::string piece = characters.push(visible_bytes(update));
   parser.note_token(piece);
 
@@ -185,6 +189,25 @@ void Generation::read(const Update& update, Reader& reader, Delta& delta) const 
   delta.calls = parser.calls();
   delta.within_call = parser.within_call();
   delta.stop_string = stops.found();
+}
+
+// The parser still finds the reasoning, so that a call or a format inside it counts for nothing.
+void Generation::move_reasoning_into_text(bool& tag_open, Delta& delta) const {
+  std::vector<ReplyPart> parts;
+  const auto set_open = [&](bool open) {
+    const ReplySyntax& syntax = format_.syntax;
+    if (std::exchange(tag_open, open) != open)
+      append_part(parts,
+                  {.text = std::string(open ? syntax.reasoning_open : syntax.reasoning_close)});
+  };
+  for (ReplyPart& part : delta.parts) {
+    set_open(part.kind == ReplyPart::Kind::kReasoning);
+    if (tag_open) part.kind = ReplyPart::Kind::kText;
+    append_part(parts, std::move(part));
+  }
+  if (!delta.reasoning && delta.ending != Ending::kLength) set_open(false);
+  delta.parts = std::move(parts);
+  delta.reasoning = false;
 }
 
 Usage Generation::usage() const {

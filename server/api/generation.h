@@ -25,7 +25,8 @@ struct GenerationRequest {
   bool keep_control_tokens = false;  // The text then has their spellings.
   bool has_prediction = false;       // Even an empty one.
   ReplyFormat format;
-  std::string prompt_field;  // To blame for a prompt that is empty or too long.
+  bool reasoning_in_text = false;  // The reasoning is then part of the text, between its tags.
+  std::string prompt_field;        // To blame for a prompt that is empty or too long.
 };
 
 // A prompt that is too long is still counted up to here, so that a client knows how much to cut.
@@ -104,6 +105,7 @@ class Generation {
     Utf8Assembler characters;
     StopMatcher stops;
     ReplyParser parser;
+    bool tag_open = false;  // With reasoning in the text: it awaits its closing tag.
   };
 
   struct Choice {
@@ -117,12 +119,14 @@ class Generation {
   void end_choice(const Update& update, Delta& delta);
   std::string_view visible_bytes(const Update& update) const;
   void read(const Update& update, Reader& reader, Delta& delta) const;
+  void move_reasoning_into_text(bool& tag_open, Delta& delta) const;
 
   const Tokenizer& tokenizer_;
   std::vector<std::string> stop_strings_;
   bool keep_stop_string_;
   bool keep_control_tokens_;
   ReplyFormat format_;
+  bool reasoning_in_text_;
   int choices_per_prompt_;
   bool logprobs_;
   Usage usage_;

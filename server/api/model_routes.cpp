@@ -55,6 +55,8 @@ Json describe_defaults(const RequestDefaults& defaults) {
 
 std::string describe_model(const ServedModel& model) {
   return dump({{"id", model.name},
+               {"aliases", model.labels.aliases},
+               {"tags", model.labels.tags},
                {"object", "model"},
                {"created", model.created},
                {"owned_by", "tessera"},

@@ -38,8 +38,6 @@ bool is_default_order(const Json& samplers) {
                           "top_p",     "min_p", "xtc",         "temperature"};
 }
 
-bool separates_reasoning(const Json& format) { return format == "auto" || format == "deepseek"; }
-
 struct ForeignField {
   std::string_view name;
   bool (*is_off)(const Json&) = is_empty;
@@ -72,7 +70,6 @@ constexpr ForeignField kForeignFields[] = {
     {"reasoning_budget_end_tag"},
     {"reasoning_budget_end_tags"},
     {"reasoning_budget_start_tag"},
-    {"reasoning_format", separates_reasoning, "other than as auto or deepseek"},
     {"samplers", is_default_order},
     {"t_max_predict_ms", at_most<0>},
     {"top_n_sigma", at_most<0>},

@@ -14,7 +14,11 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::seconds kLinger{1};
 
-bool would_block() { return errno == EAGAIN || errno == EINTR; }
+// For a result of recv() or send().
+Transfer plain(ssize_t bytes, short events) {
+  const bool would_block = bytes < 0 && (errno == EAGAIN || errno == EINTR);
+  return {bytes, would_block ? events : short{0}};
+}
 
 }  // namespace
 
@@ -70,15 +74,18 @@ void Connections::close(Clock::time_point deadline) {
   shut_all(SHUT_RDWR);
 }
 
-Connection::Connection(Connections& all, int socket)
+Connection::Connection(Connections& all, int socket, const TlsContext* tls)
     : all_(all),
       socket_(socket),
       spare_(all.join(socket)),
       reading_(patience(all.limits_.read_timeout)),
-      writing_(patience(all.limits_.write_timeout)) {}
+      writing_(patience(all.limits_.write_timeout)) {
+  if (tls != nullptr) tls_.emplace(*tls, socket);
+}
 
 Connection::~Connection() {
-  shutdown(socket_, SHUT_WR);
+  end_output();
+  tls_.reset();  // What is left is only discarded.
   if (last_request_) {
     // Closing on unread input would reset the connection, and could take the response with it.
     Patience lingering(kLinger);
@@ -87,6 +94,11 @@ Connection::~Connection() {
   }
   all_.leave(socket_);
   close(socket_);
+}
+
+void Connection::end_output() {
+  if (tls_) tls_->say_goodbye();
+  shutdown(socket_, SHUT_WR);
 }
 
 Patience Connection::patience(Seconds usual) const {
@@ -103,19 +115,21 @@ bool Connection::await_request() {
 
 ssize_t Connection::receive(Patience& patience) {
   while (!patience.exhausted()) {
-    const ssize_t size = recv(socket_, buffer_.data(), buffer_.size(), MSG_DONTWAIT);
+    const auto [size, awaits] =
+        tls_ ? tls_->read(buffer_)
+             : plain(recv(socket_, buffer_.data(), buffer_.size(), MSG_DONTWAIT), POLLIN);
     if (size >= 0) {
       unread_ = {buffer_.data(), static_cast<size_t>(size)};
       return size;
     }
-    if (!would_block() || !patience.wait(socket_, POLLIN)) break;
+    if (awaits == 0 || !patience.wait(socket_, awaits)) break;
   }
   return -1;
 }
 
 ssize_t Connection::read(std::span<char> into) {
   // After a refusal httplib reads the body from its start, so it may wait for more than will come.
-  if (last_request_) shutdown(socket_, SHUT_WR);
+  if (last_request_) end_output();
   if (unread_.empty()) {
     const ssize_t size = receive(reading_);
     if (size <= 0) return size;
@@ -128,12 +142,15 @@ ssize_t Connection::read(std::span<char> into) {
 
 ssize_t Connection::write(std::string_view bytes) {
   while (!writing_.exhausted()) {
-    const ssize_t size = send(socket_, bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (size >= 0) {
+    const auto [size, awaits] =
+        tls_ ? tls_->write(bytes)
+             : plain(send(socket_, bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL),
+                     POLLOUT);
+    if (size > 0 || bytes.empty()) {
       writing_.earn(size);
       return size;
     }
-    if (!would_block() || !writing_.wait(socket_, POLLOUT)) break;
+    if (awaits == 0 || !writing_.wait(socket_, awaits)) break;
   }
   return -1;
 }

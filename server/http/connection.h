@@ -9,10 +9,12 @@
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <span>
 #include <string_view>
 
+#include "server/http/tls.h"
 #include "server/limits.h"
 
 namespace tessera {
@@ -69,7 +71,7 @@ class Connections {
 // A client's connection, which owns its socket. One thread uses it.
 class Connection {
  public:
-  Connection(Connections& all, int socket);
+  Connection(Connections& all, int socket, const TlsContext* tls = nullptr);
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
   ~Connection();
@@ -82,6 +84,7 @@ class Connection {
   ssize_t write(std::string_view bytes);
 
   int socket() const { return socket_; }
+  bool encrypted() const { return tls_.has_value(); }
   bool spare() const { return spare_; }  // It is beyond the limit, and good for one brief request.
   bool timed_out() const { return reading_.exhausted(); }
   bool server_closing() const { return all_.closing_; }
@@ -89,10 +92,12 @@ class Connection {
  private:
   Patience patience(Seconds usual) const;
   ssize_t receive(Patience& patience);
+  void end_output();
 
   Connections& all_;
   const int socket_;
   const bool spare_;
+  std::optional<TlsSession> tls_;
   Patience reading_, writing_;
   bool last_request_ = false;
   std::array<char, 16384> buffer_;

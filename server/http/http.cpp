@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 #include <httplib.h>
+#include <poll.h>
 #include <sys/resource.h>
 
 #include <atomic>
@@ -93,7 +94,8 @@ class ConnectionStream final : public httplib::Stream {
 // httplib's own timeouts start again with every byte, so a trickle would never meet them.
 class PacedServer final : public httplib::Server {
  public:
-  explicit PacedServer(Connections& connections) : connections_(connections) {}
+  PacedServer(Connections& connections, const TlsContext* tls)
+      : connections_(connections), tls_(tls) {}
 
   std::string bound_address() const {
     std::string address;
@@ -104,7 +106,7 @@ class PacedServer final : public httplib::Server {
 
  private:
   bool process_and_close_socket(socket_t socket) override {
-    Connection connection(connections_, socket);
+    Connection connection(connections_, socket, tls_);
     ConnectionStream stream(connection);
     for (bool closed = false; !closed && connection.await_request();) {
       Exchange exchange{.connection = connection};
@@ -116,6 +118,7 @@ class PacedServer final : public httplib::Server {
   }
 
   Connections& connections_;
+  const TlsContext* tls_;
 };
 
 ApiError too_slow() { return {408, "The request came too slowly.", "", "request_timeout"}; }
@@ -145,7 +148,18 @@ class Incoming final : public HttpRequest {
   std::string header(const std::string& name) const override {
     return request_.get_header_value(name);
   }
-  std::function<bool()> departure_test() const override { return request_.is_connection_closed; }
+  std::string query(const std::string& name) const override {
+    return request_.get_param_value(name);
+  }
+
+  // httplib takes unread bytes for a sign of life, but a TLS client sends some as it leaves.
+  std::function<bool()> departure_test() const override {
+    if (!this_exchange->connection.encrypted()) return request_.is_connection_closed;
+    return [socket = this_exchange->connection.socket()] {
+      pollfd watched{.fd = socket, .events = POLLRDHUP};
+      return poll(&watched, 1, 0) > 0;
+    };
+  }
 
   // The Content-Type is not looked at: a bare `curl -d` calls its JSON a form.
   std::string read_body() override {
@@ -238,8 +252,9 @@ std::string header_as_received(const std::string& sent) {
 
 class HttpServer::Listener {
  public:
-  Listener(const std::string& host, int port, HttpHandler& handler, const ConnectionLimits& limits)
-      : handler_(handler), connections_(limits) {
+  Listener(const std::string& host, int port, HttpHandler& handler, const ConnectionLimits& limits,
+           const TlsContext* tls)
+      : handler_(handler), connections_(limits), server_(connections_, tls) {
     allow_many_sockets();
     configure();
     route();
@@ -331,15 +346,15 @@ class HttpServer::Listener {
 
   HttpHandler& handler_;
   Connections connections_;
-  PacedServer server_{connections_};
+  PacedServer server_;
   std::atomic<size_t> held_body_bytes_ = 0;
   int port_ = 0;
   std::thread thread_;
 };
 
 HttpServer::HttpServer(const std::string& host, int port, HttpHandler& handler,
-                       std::optional<std::chrono::seconds> timeout)
-    : listener_(std::make_unique<Listener>(host, port, handler, connection_limits(timeout))) {}
+                       std::optional<std::chrono::seconds> timeout, const TlsContext* tls)
+    : listener_(std::make_unique<Listener>(host, port, handler, connection_limits(timeout), tls)) {}
 
 HttpServer::~HttpServer() = default;
 

@@ -14,6 +14,8 @@
 
 namespace tessera {
 
+class TlsContext;
+
 // Valid until its response has been written.
 class HttpRequest {
  public:
@@ -22,6 +24,7 @@ class HttpRequest {
   virtual const std::string& method() const = 0;
   virtual const std::string& path() const = 0;
   virtual std::string header(const std::string& name) const = 0;  // Empty if there is none.
+  virtual std::string query(const std::string& /*name*/) const { return {}; }  // Likewise.
   // Receives the body, once. Throws ApiError if it is too large, too slow or broken.
   virtual std::string read_body() = 0;
   // A test for a closed connection, which a response's stream may keep.
@@ -59,8 +62,9 @@ class HttpServer {
  public:
   // Listens from now on; port 0 takes any free one. Throws std::runtime_error if it cannot.
   // `timeout` replaces the usual ones for a client that stalls while it sends or receives.
+  // With `tls`, which must outlive the server, it speaks only HTTPS.
   HttpServer(const std::string& host, int port, HttpHandler& handler,
-             std::optional<std::chrono::seconds> timeout = {});
+             std::optional<std::chrono::seconds> timeout = {}, const TlsContext* tls = nullptr);
   ~HttpServer();  // Closes at once, if it is still open.
 
   int port() const;

@@ -45,18 +45,17 @@ def assert_fails(result, words):
     ("flags", "words"),
     [
         (["-hf", "owner/name"], "either -m PATH or -hf REPO"),
-        (["-tb", "4"], "no option -tb"),
+        (["-tz", "4"], "no option -tz"),
         (["--nonsense"], "--nonsense"),
         (["-c", "lots"], "--ctx-size"),
         (["-np", "-3"], "--parallel"),
         (["--port", "70000"], "--port"),
         (["-ctk", "q5_1"], "q5_1"),
         (["--quantize", "q4_k"], "q4_k"),
-        (["-fa", "off"], "always on"),
         (["-ngl", "some"], "a number, all or auto"),
         (["-ts", "3,1"], "the only device is cpu"),
         (["-ts", "3,lots"], "shares such as 3,1"),
-        (["-sm", "row"], "--split-mode"),
+        (["-sm", "row"], "no tensor parallelism"),
         (["-sm", "expert"], "needs a model with experts"),
         (["--device", "cpu,cpu,cpu", "-ts", "1,1"], "a share for each device"),
         (["--device", "cpu,"], "lacks a name"),
@@ -64,8 +63,8 @@ def assert_fails(result, words):
         (["--api-key-file", ""], "needs a path"),
         (["--api-key-file", "/dev/null"], "a pipe or a device"),
         (["--api-key", "--no-webui"], "needs a value before --no-webui"),
-        (["--api-key", "-cb"], "needs a value before --cont-batching"),
-        (["--api-key=", "--port=9"], "needs a value before --port"),
+        (["--api-key", "-cb"], "needs a value before -cb"),
+        (["--api-key=", "--port=0"], "API key must not be empty"),
         (["--alias", "--jinja"], "needs a value before --jinja"),
         (["-ub", "100000"], "--ubatch-size"),
         (["--rope-scaling", "longrope"], "--rope-scaling"),
@@ -74,7 +73,7 @@ def assert_fails(result, words):
         (["--top-p", "nan"], "a number from 0 to 1"),
         (["-n", "-3"], "--n-predict"),
         (["--reasoning", "maybe"], "--reasoning"),
-        (["--reasoning-format", "none"], "--reasoning-format"),
+        (["--reasoning-format", "tags"], "--reasoning-format"),
         (["--chat-template-kwargs", "{enable_thinking:false}"], "in the shell's quotes"),
         (["--cors-origins", "chat.test"], "is not an origin"),
         (["--chat-template-file", "absent.jinja"], "absent.jinja"),
@@ -93,7 +92,6 @@ def test_serve_fails_in_one_line(run, model, flags, words):
 def test_subcommand_and_model_are_required(run):
     assert_fails(run(), "name a subcommand")
     assert_fails(run("serv"), "name a subcommand")
-    assert_fails(run("-m", "model.gguf"), "name a subcommand")
     assert_fails(run("inspect"), "-m PATH")
 
 
@@ -217,7 +215,7 @@ def test_a_blank_key_is_not_taken_for_none(run, model):
     ("flags", "words"),
     [
         ("--api-key one, secret", "may be a key"),
-        ("--api_key=secret", "--api_key"),
+        ("--api_kye=secret", "--api-key?"),
         ("--apikey secret", "--apikey"),
         ("--api-key -secret --nonsense", "--nonsense"),
     ],

@@ -31,7 +31,6 @@ REFUSED = [
     ("parse_tool_calls", False, True),
     ("post_sampling_probs", True, False),
     ("prompt_logprobs", 0, None),
-    ("reasoning_format", "none", "auto"),
     ("repetition_detection", {"max_pattern_size": 3}, {}),
     ("return_token_ids", True, False),
     ("samplers", ["temperature", "top_k"], "edskypmxt"),
@@ -182,3 +181,23 @@ def test_the_servers_budget_gives_way_to_a_requests_and_suits_a_schema(start_pup
     schema = {"type": "json_schema", "schema": {"const": "done"}}
     reasoning, answer = thinking(puppet, response_format=schema, max_tokens=40)
     assert (reasoning, json.loads(answer)) == ("QQQ", "done")
+
+
+def test_flags_stand_in_for_fields(start_puppet, puppet_model):
+    q, z = (puppet_model.vocab.index(letter) for letter in "QZ")
+    puppet = start_puppet("-l", f"{q}+100", "-l", f"{z}-inf", "-r", "QQQQ", "--no-cache-prompt")
+    body = {"prompt": [5] * 200, "max_tokens": 6}
+    for _ in range(2):
+        reply = puppet.post(COMPLETIONS, **body)
+        assert (reply["usage"]["completion_tokens"], reply["timings"]["cache_n"]) == (4, 0)
+    assert puppet.post(COMPLETIONS, **body, stop=[])["choices"][0]["text"] == "Q" * 6
+
+
+def test_reasoning_may_stay_in_the_content(start_puppet):
+    puppet = start_puppet("--reasoning-format", "none")
+    body = {"messages": [{"role": "user", "content": "a"}]} | puppet.says("answer")
+    message = puppet.post(CHAT, **body)["choices"][0]["message"]
+    assert message["content"] == "<think>It worked.</think>The hall is lit. Goodbye."
+    assert "reasoning_content" not in message
+    message = puppet.post(CHAT, **body, reasoning_format="auto")["choices"][0]["message"]
+    assert message["reasoning_content"] == "It worked."

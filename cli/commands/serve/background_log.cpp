@@ -6,9 +6,11 @@
 #include <poll.h>
 #include <spdlog/details/os.h>
 #include <spdlog/sinks/base_sink.h>
+#include <spdlog/sinks/basic_file_sink.h>
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <condition_variable>
@@ -110,11 +112,18 @@ class BackgroundLog::Sink final : public spdlog::sinks::base_sink<std::mutex> {
   bool idle_ = true;  // Every line so far has been written or dropped.
 };
 
-BackgroundLog::BackgroundLog() : sink_(std::make_shared<Sink>()) {
+BackgroundLog::BackgroundLog(const LogOptions& options) : sink_(std::make_shared<Sink>()) {
   std::signal(SIGPIPE, SIG_IGN);  // The reader may also leave.
   std::thread([sink = sink_] { sink->write_lines(); }).detach();
   const auto logger = std::make_shared<spdlog::logger>("serve", sink_);
+  if (!options.file.empty())
+    logger->sinks().push_back(std::make_shared<spdlog::sinks::basic_file_sink_mt>(options.file));
   spdlog::initialize_logger(logger);  // It takes the pattern that main() has set.
+  constexpr spdlog::level::level_enum kLevels[] = {spdlog::level::off, spdlog::level::err,
+                                                   spdlog::level::warn, spdlog::level::info,
+                                                   spdlog::level::debug};
+  logger->set_level(kLevels[std::clamp(options.verbosity, 0, 4)]);
+  logger->flush_on(spdlog::level::trace);
   spdlog::set_default_logger(logger);
 }
 

@@ -39,9 +39,21 @@ ChatTemplate given_template(const std::string& path, const Tokenizer& tokenizer)
 }  // namespace
 
 std::optional<ChatTemplate> choose_template(const ModelFiles& files, const std::string& path,
-                                            const Tokenizer& tokenizer) {
-  if (path.empty()) return usable_template(files, tokenizer);
-  return given_template(path, tokenizer);
+                                            const std::string& text, const Tokenizer& tokenizer) {
+  if (!path.empty()) return given_template(path, tokenizer);
+  if (text.empty()) return usable_template(files, tokenizer);
+  const bool is_jinja = text.find('{') != std::string::npos;
+  if (!is_jinja && text.find_first_of("./") != std::string::npos)
+    return given_template(expand_tilde(text), tokenizer);
+  try {
+    return ChatTemplate::from_text(text, tokenizer);
+  } catch (const TemplateError& error) {
+    if (is_jinja) refuse("--chat-template", "it does not parse: {}", error.what());
+    refuse(
+        "--chat-template",
+        "no template is called {}. Leave the flag out to use the model's own, or give a Jinja file",
+        quote(text));
+  }
 }
 
 }  // namespace tessera::cli

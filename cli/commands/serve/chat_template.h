@@ -9,8 +9,9 @@
 
 namespace tessera::cli {
 
-// The template in the file at `path` or, if that is empty, the model's own if it is usable.
+// The template in the file at `path`, or else `text`, or else the model's own if it is usable.
+// `text` is Jinja, a built-in template's name or, as in vLLM, a path.
 std::optional<ChatTemplate> choose_template(const ModelFiles& files, const std::string& path,
-                                            const Tokenizer& tokenizer);
+                                            const std::string& text, const Tokenizer& tokenizer);
 
 }  // namespace tessera::cli

@@ -11,6 +11,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
+#include <filesystem>
 #include <optional>
 #include <system_error>
 #include <utility>
@@ -19,8 +20,10 @@
 #include "cli/commands/serve/api_keys.h"
 #include "cli/commands/serve/background_log.h"
 #include "cli/commands/serve/chat_template.h"
+#include "kernels/device/gpu_backend.h"
 #include "runtime/model_digest.h"
 #include "scheduler/engine.h"
+#include "server/http/tls.h"
 #include "server/service.h"
 
 namespace tessera::cli {
@@ -71,15 +74,25 @@ CachedModel load(const ModelFiles& files, const ServeOptions& options) {
 struct Backend {
   Backend(const ModelFiles& files, const ServeOptions& options)
       : tokenizer(read_tokenizer(files)),
-        chat_template(choose_template(files, options.chat_template_file, tokenizer)),
+        chat_template(
+            choose_template(files, options.chat_template_file, options.chat_template, tokenizer)),
         loaded(load(files, options)),
         engine(*loaded.runner, loaded.tiers),
-        served{.name = options.alias.empty() ? options.model.name() : options.alias,
+        served{.name = options.aliases.empty() ? options.model.name() : options.aliases.front(),
                .engine = engine,
                .tokenizer = tokenizer,
                .chat_template = chat_template,
                .created = std::time(nullptr),
-               .defaults = settle_defaults(options.defaults, files)} {}
+               .defaults = settle_defaults(options.defaults, files),
+               .labels = {options.aliases, options.tags,
+                          std::filesystem::path(files.path()).filename()},
+               .max_context = options.max_context,
+               .fingerprint = "tessera-" TESSERA_VERSION} {
+    if (std::cmp_less(served.context(), options.max_context))
+      spdlog::warn(
+          "--max-model-len is lowered to the {} tokens that the model and the KV cache allow",
+          served.context());
+  }
 
   Tokenizer tokenizer;  // These two come first, because they fail sooner than the weights load.
   std::optional<ChatTemplate> chat_template;
@@ -88,9 +101,11 @@ struct Backend {
   ServedModel served;
 };
 
-std::string url(const std::string& host, int port) {
+std::string url(const ServeOptions& options, int port) {
+  const std::string& host = options.host;
   const bool ipv6 = host.find(':') != std::string::npos;
-  return fmt::format("http://{}:{}", ipv6 ? "[" + host + "]" : host, port);
+  return fmt::format("http{}://{}:{}{}", options.certificate_file.empty() ? "" : "s",
+                     ipv6 ? "[" + host + "]" : host, port, options.api_prefix);
 }
 
 std::optional<std::chrono::seconds> client_timeout(const ServeOptions& options) {
@@ -136,7 +151,7 @@ void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seco
 void serve(ServeOptions options) {
   limit_arenas();
   StopSignal stop;
-  const BackgroundLog log;
+  const BackgroundLog log(options.log);
   const GatheredKeys gathered = gather_api_keys(options);
   check_cache_flags(options.cache);
   choose_devices(options.runner);
@@ -146,14 +161,23 @@ void serve(ServeOptions options) {
   Service service({.keys = ApiKeys(gathered.keys),
                    .cors = Cors(options.cors_origins),
                    .hosts = AllowedHosts(options.allowed_hosts, options.host),
+                   .prefix = options.api_prefix,
                    .page = !options.no_page,
                    .public_metrics = options.public_metrics});
+  std::optional<TlsContext> tls;
+  if (!options.certificate_file.empty())
+    tls.emplace(options.certificate_file, options.private_key_file);
   // Listening comes first: a busy port is found at once, and /health can say "loading".
-  HttpServer http(options.host, options.port, service, client_timeout(options));
+  HttpServer http(options.host, options.port, service, client_timeout(options),
+                  tls ? &*tls : nullptr);
   backend.emplace(options.model.open(options.runner.rope), options);
   return_large_blocks();
   if (options.lock_memory) lock_memory();
 
+  if (!options.ignored.empty()) spdlog::info("ignoring {}", options.ignored);
+  if (gpu::backend_name().empty() && options.runner.gpu_layers > 0)
+    spdlog::warn(
+        "-ngl asks for a GPU, but this build has only the CPU: build with BACKEND=cuda or hip");
   for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);
   if (const std::optional<ChatTemplate>& chat_template = backend->chat_template)
     for (const std::string& name : chat_template->unknown_names())
@@ -165,7 +189,7 @@ void serve(ServeOptions options) {
     spdlog::info("requests need a key from {}", fmt::join(gathered.sources, " or "));
   stop.expect();
   service.serve(backend->served);
-  spdlog::info("serving {} at {}", backend->served.name, url(options.host, http.port()));
+  spdlog::info("serving {} at {}", backend->served.name, url(options, http.port()));
 
   stop.wait();
   drain(service, backend->engine, http, std::chrono::seconds(options.drain_seconds));
