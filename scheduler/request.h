@@ -29,11 +29,12 @@ struct Request {
   std::vector<Token> stop_tokens;
   std::vector<Token> prediction;  // What the reply may resemble: a text to look up drafts in.
   std::shared_ptr<const Constraint> constraint;  // Optional. Each choice follows a clone.
-  int shared_prefix = 0;      // Leading tokens that others may share, such as a system prompt.
-  bool starts_turn = false;   // A chat that ends with a user's message, not a tool's result.
-  bool score_prompt = false;  // Report the prompts' logprobs. Needs sampling.logprobs >= 0.
-  bool cache_prompt = true;   // False: prefill every token, whatever the prefix cache holds.
-  std::string cache_salt;     // Requests share cached prefixes only if their salts are equal.
+  int shared_prefix = 0;         // Leading tokens that others may share, such as a system prompt.
+  bool starts_turn = false;      // A chat that ends with a user's message, not a tool's result.
+  bool score_prompt = false;     // Report the prompts' logprobs. Needs sampling.logprobs >= 0.
+  bool report_progress = false;  // With an Update for each chunk of a prompt.
+  bool cache_prompt = true;      // False: prefill every token, whatever the prefix cache holds.
+  std::string cache_salt;        // Requests share cached prefixes only if their salts are equal.
 };
 
 enum class Finish : uint8_t {
@@ -61,11 +62,21 @@ struct Beginning {
   int cached_tokens = 0;
 };
 
+// In tokens.
+struct PromptProgress {
+  int total = 0;
+  int cached = 0;
+  int processed = 0;          // With those that were cached.
+  Clock::duration elapsed{};  // Since the choice first had a slot.
+};
+
 // What has happened to one choice. Its fields apply in this order.
 struct Update {
   int choice = 0;
   Clock::time_point time;  // At which the engine had the token.
-  // In each choice's first Update, unless it fails or is cancelled before.
+  std::optional<PromptProgress>
+      progress;  // Such an Update has nothing else, and comes before all others.
+  // In each choice's first other Update, unless it fails or is cancelled before.
   std::optional<Beginning> beginning;
   // Likewise, with score_prompt: entry i scores prompt token i + 1.
   std::shared_ptr<const std::vector<SampleResult>> prompt_scores;

@@ -162,6 +162,7 @@ bool Scheduler::launch_step() {
     span.checkpoints = checkpoints.back();
     step.spans.push_back({.seq = running_[index],
                           .position = span.position,
+                          .tokens = tokens,
                           .scored = static_cast<int>(span.score.size()),
                           .sampled = span.sample && !span.defer,
                           .drafts = span.defer ? 0 : drafts,
@@ -275,6 +276,7 @@ Iteration Scheduler::collect_step() {
     if (span.deferred_drafts > 0 && seq.deferred) seq.deferred->arrive(deferred_drafts);
     deferred_drafts = deferred_drafts.subspan(span.deferred_drafts);
     if (span.sampled && !seq.ended) count_drafts(span, accepted);
+    if (!seq.ended && seq.request->report_progress && !seq.first_token) report_progress(span);
     if (!seq.ended) accept(span, std::span(result.samples).subspan(next, count));
     next += count;
     seq.samples_in_flight -= span.sampled ? 1 : 0;
@@ -298,6 +300,20 @@ void Scheduler::accept(const LaunchedSpan& span, std::span<const SampleResult> s
   }
   for (size_t i = span.scored; i < samples.size() && !seq.ended; ++i)
     emit(span.seq, samples[i], i + 1 < samples.size());
+}
+
+// The first report, of the cached tokens alone, lets a client draw its bar from there.
+void Scheduler::report_progress(const LaunchedSpan& span) {
+  const Sequence& seq = *span.seq;
+  const Clock::time_point now = Clock::now();
+  const auto report = [&](int processed) {
+    const PromptProgress progress{seq.prompt_length, seq.cached_tokens, processed,
+                                  now - seq.admitted.value_or(now)};
+    outbox_.emplace_back(seq.channel,
+                         Update{.choice = seq.choice, .time = now, .progress = progress});
+  };
+  if (span.position == seq.cached_tokens) report(span.position);
+  if (span.position < seq.prompt_length) report(span.position + span.tokens);
 }
 
 void Scheduler::count_drafts(const LaunchedSpan& span, int accepted) {

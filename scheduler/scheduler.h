@@ -54,6 +54,7 @@ class Scheduler {
   struct LaunchedSpan {
     SequencePtr seq;
     int position = 0;
+    int tokens = 0;
     int scored = 0;
     bool sampled = false;
     int drafts = 0;    // Those that this step verifies.
@@ -85,6 +86,7 @@ class Scheduler {
   std::vector<StateCheckpoint> prepare_cache(Sequence& seq, int rows);
   Iteration collect_step();
   void accept(const LaunchedSpan& span, std::span<const SampleResult> samples);
+  void report_progress(const LaunchedSpan& span);
   void count_drafts(const LaunchedSpan& span, int accepted);
   void emit(const SequencePtr& seq, const SampleResult& sample, bool was_drafted);
 

@@ -22,6 +22,7 @@ inline constexpr int kMaxChoicesPerPrompt = 128;
 inline constexpr int kMaxChoices = 2048;  // Over all the prompts of a request.
 inline constexpr size_t kMaxStopStrings = 64;
 inline constexpr size_t kMaxStopBytes = 1024;
+inline constexpr size_t kMaxStopTokens = 1024;
 inline constexpr size_t kMaxBadWords = 4096;
 inline constexpr size_t kMaxPhraseTokens = 1024;  // Of a bad word, or a reasoning budget's message.
 inline constexpr size_t kMaxTools = 1024;
@@ -36,6 +37,9 @@ inline constexpr size_t kMaxPromptTokens = size_t{1} << 24;  // Over all the pro
 inline constexpr size_t kMaxSaltBytes = 1024;
 inline constexpr size_t kMaxTokenized = size_t{1} << 22;  // Of a text that is no prompt.
 inline constexpr size_t kMaxDetokenizedBytes = size_t{64} << 20;
+
+inline constexpr size_t kMaxStoredResponseBytes = size_t{256} << 20;
+inline constexpr size_t kMaxHistoryBytes = 2 * kMaxBodyBytes;  // Of an input, with what is stored.
 
 // Requests and choices that run or wait.
 inline constexpr int kMaxGenerations = 1024;

@@ -9,6 +9,7 @@
 
 #include "server/api/anthropic/anthropic.h"
 #include "server/api/common_fields.h"
+#include "server/api/llama/llama.h"
 #include "server/api/logprob_limit.h"
 #include "server/api/model_routes.h"
 #include "server/api/openai/openai.h"
@@ -79,13 +80,21 @@ Service::Service(ServiceOptions options) : options_(std::move(options)) {}
 
 void Service::serve(const ServedModel& model) { model_ = &model; }
 
-const Service::Route* Service::find_route(const std::string& path) const {
+const Service::Route* Service::find_route(const HttpRequest& request) const {
   static constexpr Route kRoutes[] = {
       {"POST", "/v1/chat/completions", &Service::generate<read_chat>},
       {"POST", "/v1/completions", &Service::generate<read_completion>},
-      {"POST", "/v1/responses", &Service::generate<read_response>},
+      {"POST", "/v1/responses", &Service::create_response},
+      {"GET", "/v1/responses/*", &Service::stored_response},
+      {"DELETE", "/v1/responses/*", &Service::stored_response},
       {"POST", "/v1/messages", &Service::generate<anthropic::read_message>, kAnthropic},
       {"POST", "/v1/messages/count_tokens", &Service::post<anthropic::count_tokens>, kAnthropic},
+      {"POST", "/v1/chat/completions/input_tokens", &Service::post<count_chat_tokens>},
+      {"POST", "/completion", &Service::generate<llama::read_completion>},
+      {"POST", "/completions", &Service::generate<llama::read_completion>},
+      {"POST", "/infill", &Service::generate<llama::read_infill>},
+      {"POST", "/apply-template", &Service::post<apply_template>},
+      {"GET", "/slots", &Service::slots, kPolled},
       {"POST", "/tokenize", &Service::post<tokenize>},
       {"POST", "/detokenize", &Service::post<detokenize>},
       {"GET", "/v1/models", &Service::get<list_models>},
@@ -93,24 +102,33 @@ const Service::Route* Service::find_route(const std::string& path) const {
       {"GET", "/props", &Service::get<describe_properties>},
       {"GET", "/metrics", &Service::metrics, kPolled | kMetrics},
       {"GET", "/health", &Service::health, kPolled | kKeyless | kAnyHost},
+      {"GET", "/v1/health", &Service::health, kPolled | kKeyless | kAnyHost},
       {"GET", "/status", &Service::get<describe_status>, kOfPage | kPolled},
       {"GET", "/", &Service::page<PageFile::kHtml>, kOfPage | kKeyless},
       {"GET", "/page.css", &Service::page<PageFile::kStyle>, kOfPage | kKeyless},
       {"GET", "/page.js", &Service::page<PageFile::kScript>, kOfPage | kKeyless},
   };
-  std::string plain = plain_path(path);
+  std::string plain = plain_path(request.path());
   if (!(plain + '/').starts_with(options_.prefix + '/')) return nullptr;
   plain = plain_path('/' + plain.substr(options_.prefix.size()));
-  for (const Route& route : kRoutes) {
-    if (route.is(kOfPage) && !options_.page) continue;
-    const std::string_view stem = route.path.substr(0, route.path.find('*'));
-    if (stem == route.path ? plain == stem : plain.starts_with(stem)) return &route;
+  // A base URL often lacks its /v1.
+  for (const std::string& path : {plain, "/v1" + plain}) {
+    const Route* found = nullptr;
+    for (const Route& route : kRoutes) {
+      if (route.is(kOfPage) && !options_.page) continue;
+      const std::string_view stem = route.path.substr(0, route.path.find('*'));
+      const bool matches = stem == route.path ? path == stem : path.starts_with(stem);
+      if (matches && (found == nullptr ||
+                      (found->method != request.method() && route.method == request.method())))
+        found = &route;
+    }
+    if (found != nullptr) return found;
   }
   return nullptr;
 }
 
 HttpResponse Service::handle(HttpRequest& request) {
-  const Route* const route = find_route(request.path());
+  const Route* const route = find_route(request);
   const ErrorWording wording = route != nullptr ? route->wording() : openai::error_body;
   const auto log = std::make_shared<RequestLog>(route != nullptr ? route->path : kNoRoute);
   HttpResponse response;
@@ -203,6 +221,24 @@ HttpResponse Service::metrics(const Call& /*call*/) {
           .body = metrics_.render(model != nullptr ? &model->engine : nullptr)};
 }
 
+HttpResponse Service::slots(const Call& call) {
+  if (!options_.slots) throw ApiError(501, "The server was started with --no-slots.");
+  return get<describe_slots>(call);
+}
+
+HttpResponse Service::create_response(const Call& call) {
+  return run(call, [&](Json& body, const ServedModel& model) {
+    return responses_.read(body, model, call.tenant);
+  });
+}
+
+HttpResponse Service::stored_response(const Call& call) {
+  const std::string path = plain_path(call.request.path());
+  const std::string id = path.substr(path.rfind('/') + 1);
+  return {.body = call.request.method() == "DELETE" ? responses_.remove(id, call.tenant)
+                                                    : responses_.retrieve(id, call.tenant)};
+}
+
 template <PageFile File>
 HttpResponse Service::page(const Call& call) {
   // The page's links are relative, so its address must end in a slash.
@@ -216,27 +252,35 @@ HttpResponse Service::get(const Call& /*call*/) {
   return {.body = Describe(model())};
 }
 
-template <class Result>
-Result Service::read(std::string body, Result (*reader)(const Field&, const ServedModel&)) {
+template <class Reader>
+auto Service::read(std::string body, const Reader& reader) {
   std::unique_lock<std::mutex> lane;
   if (body.size() > kLargeBodyBytes)
     lane = std::unique_lock(reading_lanes_[large_bodies_++ % reading_lanes_.size()]);
   Json parsed = parse_object(std::exchange(body, {}));
   add_default_fields(parsed, model());
-  return reader(Field::of(parsed), model());
+  return reader(parsed, model());
 }
 
 template <std::string (*Answer)(const Field&, const ServedModel&)>
 HttpResponse Service::post(const Call& call) {
-  return {.body = read(call.request.read_body(), Answer)};
+  return {.body = read(call.request.read_body(), [](Json& body, const ServedModel& model) {
+            return Answer(Field::of(body), model);
+          })};
 }
 
 template <Job (*Read)(const Field&, const ServedModel&)>
 HttpResponse Service::generate(const Call& call) {
+  return run(call,
+             [](Json& body, const ServedModel& model) { return Read(Field::of(body), model); });
+}
+
+HttpResponse Service::run(const Call& call,
+                          const std::function<Job(Json&, const ServedModel&)>& reader) {
   std::string body = call.request.read_body();
   Stopwatch stopwatch(metrics_);
   const auto place = std::make_shared<Intake::Place>(intake_);  // Before any work is spent on it.
-  Job job = read(std::move(body), Read);
+  Job job = read(std::move(body), reader);
   job.request.work.cache_salt.insert(0, call.tenant);
   if (!job.stream) limit_logprobs(job.request.work, model());
   place->widen(job.request.work.prompts.size() * job.request.work.choices);

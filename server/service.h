@@ -7,6 +7,7 @@
 #include <string>
 
 #include "server/api/dialect.h"
+#include "server/api/openai/response_store.h"
 #include "server/http/access.h"
 #include "server/http/cors.h"
 #include "server/http/hosts.h"
@@ -26,6 +27,7 @@ struct ServiceOptions {
   AllowedHosts hosts;
   std::string prefix;  // Of every route, such as "/llm".
   bool page = true;
+  bool slots = true;
   bool public_metrics = false;
 };
 
@@ -55,16 +57,20 @@ class Service final : public HttpHandler {
     std::string tenant;  // See ApiKeys::authenticate().
   };
 
-  const Route* find_route(const std::string& path) const;
+  const Route* find_route(const HttpRequest& request) const;
   void refuse_other_sites(const Route* route, const HttpRequest& request, RequestLog& log) const;
   HttpResponse dispatch(const Route* route, HttpRequest& request, RequestLog& log);
   void conclude(HttpResponse& response, RequestLog& log);
   const ServedModel& model() const;
-  template <class Result>
-  Result read(std::string body, Result (*reader)(const Field&, const ServedModel&));
+  template <class Reader>
+  auto read(std::string body, const Reader& reader);
+  HttpResponse run(const Call& call, const std::function<Job(Json&, const ServedModel&)>& reader);
 
   HttpResponse health(const Call& call);
   HttpResponse metrics(const Call& call);
+  HttpResponse slots(const Call& call);
+  HttpResponse create_response(const Call& call);
+  HttpResponse stored_response(const Call& call);
   template <PageFile File>
   HttpResponse page(const Call& call);
   template <std::string (*Describe)(const ServedModel&)>
@@ -79,6 +85,7 @@ class Service final : public HttpHandler {
   std::atomic<const ServedModel*> model_ = nullptr;
   Metrics metrics_;
   Intake intake_;
+  ResponseStore responses_;
   std::array<std::mutex, kMaxLargeReadings> reading_lanes_;
   std::atomic<size_t> large_bodies_ = 0;
 };

@@ -39,6 +39,7 @@ struct ServeOptions {
   int drain_seconds = 300;
   bool lock_memory = false;
   bool no_page = false;
+  bool no_slots = false;
   bool public_metrics = false;
 };
 

@@ -75,7 +75,23 @@ Json as_bias(const std::string& value) {
   return Json::array({token, std::clamp(bias, -100.0, 100.0)});
 }
 
+void add_format_flags(CLI::App& command, RequestDefaults& usual) {
+  const auto add_pair = [&](const char* field, const char* as_text, const char* as_file,
+                            const char* help) {
+    add_parsed(command, as_text, "TEXT", help,
+               [&usual, field](const std::string& text) { usual.fields[field] = dump(text); });
+    add_parsed(command, as_file, "PATH", "The same, from a file",
+               [&usual, field](const std::string& path) {
+                 usual.fields[field] = dump(read_utf8(expand_tilde(path)));
+               });
+  };
+  add_pair("grammar", "--grammar", "--grammar-file", "A GBNF grammar for every reply");
+  add_pair("json_schema", "-j,--json-schema", "--json-schema-file",
+           "A JSON schema for every reply");
+}
+
 void add_field_flags(CLI::App& command, RequestDefaults& usual) {
+  add_format_flags(command, usual);
   add_list(command, "-l,--logit-bias", "ID+BIAS", usual, "logit_bias", as_bias,
            "Added to a token's logit");
   add_list(command, "-r,--reverse-prompt", "TEXT", usual, "stop", as_text, "A stop string");

@@ -30,6 +30,7 @@ constexpr ForeignFlags kFlags[] = {
     {"--swa-checkpoints", 1, kWorks, "--ctx-checkpoints"},
     {"--log-verbose", 0, kWorks, "--verbose"},
     {"-lv --log-verbosity", 1, kWorks, "--verbosity"},
+    {"-jf", 1, kWorks, "--json-schema-file"},
     {"-sp", 0, kWorks, "--special"},
     {"-lm --load-mode", 1, kWorks, "--mlock", "mlock mmap+mlock"},
     {"--skip-chat-parsing", 0, kRefused, "use --reasoning-format none, and send no tools"},

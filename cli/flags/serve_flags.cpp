@@ -108,6 +108,7 @@ CLI::App& add_serve(CLI::App& app, ServeOptions& options) {
   add(command, "--drain-timeout", options.drain_seconds, "SECONDS",
       "How long requests may go on after SIGTERM. Default: 300")
       ->check(between(0, kMaxSeconds));
+  with_variable(command.add_flag("--no-slots", options.no_slots, "Do not serve /slots"));
   with_variable(command.add_flag("--no-webui", options.no_page, "Do not serve the page at /"));
   with_variable(
       command.add_flag("--public-metrics", options.public_metrics, "/metrics needs no key"));

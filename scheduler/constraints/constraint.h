@@ -26,4 +26,17 @@ class Constraint {
   virtual std::vector<Token> forced(int /*most*/) { return {}; }
 };
 
+// A constraint, or none, that a copy clones.
+struct OwnedConstraint : std::unique_ptr<Constraint> {
+  explicit OwnedConstraint(const Constraint* source)
+      : unique_ptr(source != nullptr ? source->clone() : nullptr) {}
+  OwnedConstraint(const OwnedConstraint& other) : OwnedConstraint(other.get()) {}
+  OwnedConstraint& operator=(const OwnedConstraint&) = delete;
+
+  void allow(std::span<uint32_t> mask) const {
+    if (*this) return get()->allow(mask);
+    for (uint32_t& word : mask) word = ~0U;
+  }
+};
+
 }  // namespace tessera

@@ -125,6 +125,21 @@ std::string read_salt(const Field& field) {
   return field.text();
 }
 
+void read_endings(const Field& body, const ServedModel& model, GenerationRequest& request) {
+  std::vector<Token>& stops = request.work.stop_tokens;
+  if (const Field given = body["stop_token_ids"]) {
+    if (given.size() > kMaxStopTokens)
+      given.refuse(fmt::format("may hold at most {} tokens", kMaxStopTokens));
+    stops = given.tokens(model.vocab());
+  }
+  if (!body["ignore_eos"].flag(false))
+    for (const Token token : model.tokenizer.end_tokens()) stops.push_back(token);
+  request.min_tokens = static_cast<int>(body["min_tokens"].integer(0, kNoTokenLimit, 0));
+  request.line_limits = {
+      static_cast<int>(body["n_indent"].integer(0, kNoTokenLimit, 0)),
+      std::chrono::milliseconds(body["t_max_predict_ms"].integer(-1, kNoTokenLimit, 0))};
+}
+
 }  // namespace
 
 void add_default_fields(Json& body, const ServedModel& model) {
@@ -132,9 +147,10 @@ void add_default_fields(Json& body, const ServedModel& model) {
     if (Json& given = body[name]; given.is_null()) given = Json::parse(value);
 }
 
-Job read_common_fields(const Field& body, const ServedModel& model) {
+Job read_common_fields(const Field& body, const ServedModel& model,
+                       std::initializer_list<std::string_view> honoured) {
   if (body["model"]) body["model"].text();  // Any name will do.
-  refuse_foreign_fields(body);
+  refuse_foreign_fields(body, honoured);
 
   Job job{.stream = body["stream"].flag(false)};
   job.request.stop_strings = read_stop_strings(body["stop"]);
@@ -143,7 +159,8 @@ Job read_common_fields(const Field& body, const ServedModel& model) {
   if (const Field format = body["reasoning_format"])
     job.request.reasoning_in_text = format.one_of({"auto", "deepseek", "none"}) == "none";
   Request& work = job.request.work;
-  work.choices = static_cast<int>(body["n"].integer(1, kMaxChoicesPerPrompt, 1));
+  work.choices =
+      static_cast<int>(body[body["n_cmpl"] ? "n_cmpl" : "n"].integer(1, kMaxChoicesPerPrompt, 1));
   work.sampling = read_sampling(body, model);
   for (const Token token : model.tokenizer.suppressed_tokens())
     if (token < model.vocab()) work.sampling.bias.emplace_back(token, -INFINITY);
@@ -153,7 +170,9 @@ Job read_common_fields(const Field& body, const ServedModel& model) {
   work.constraint = read_token_filter(body, model);
   work.cache_prompt = body["cache_prompt"].flag(true);
   work.cache_salt = read_salt(body["cache_salt"]);
-  if (!body["ignore_eos"].flag(false)) work.stop_tokens = model.tokenizer.end_tokens();
+  work.report_progress = body["return_progress"].flag(false) && job.stream;
+  job.running_usage = body["timings_per_token"].flag(false);
+  read_endings(body, model, job.request);
   return job;
 }
 
@@ -187,6 +206,16 @@ std::vector<std::string> read_stop_strings(const Field& field) {
   std::vector<std::string> stops;
   for (const Json& stop : field.json()) stops.push_back(read(stop));
   return stops;
+}
+
+std::vector<Token> encode_prompt(const std::string& text, EncodeOptions options,
+                                 const ServedModel& model) {
+  options.give_up_above = worth_counting(model.context());
+  try {
+    return model.tokenizer.encode(text, options);
+  } catch (const TextTooLong&) {
+    throw prompt_too_long("prompt", model.context());
+  }
 }
 
 void refuse_too_many_tokens(const Field& field) {

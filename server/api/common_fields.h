@@ -14,7 +14,9 @@ namespace tessera {
 void add_default_fields(Json& body, const ServedModel& model);
 
 // All but the prompts, max_tokens and logprobs, which each dialect spells in its own way.
-Job read_common_fields(const Field& body, const ServedModel& model);
+// The caller reads the `honoured` fields, which other routes refuse.
+Job read_common_fields(const Field& body, const ServedModel& model,
+                       std::initializer_list<std::string_view> honoured = {});
 // The same, for a dialect whose reply has no room for several choices.
 Job read_common_fields_for_one(const Field& body, const ServedModel& model);
 
@@ -24,6 +26,8 @@ int read_max_tokens(const Field& field, int fallback = kNoTokenLimit);
 int read_max_tokens(const Field& field, const ServedModel& model, int routes_own = kNoTokenLimit);
 std::vector<std::string> read_stop_strings(const Field& field);
 
+std::vector<Token> encode_prompt(const std::string& text, EncodeOptions options,
+                                 const ServedModel& model);
 // For a text that is no prompt, and has more than kMaxTokenized tokens.
 [[noreturn]] void refuse_too_many_tokens(const Field& field);
 

@@ -45,8 +45,11 @@ void stream(Generation& generation, ReplyWriter& writer, const std::function<boo
     Clock::time_point last_write = Clock::now();
     while (!generation.done()) {
       std::string events;
-      for (const Delta& delta : generation.next(until_departure_check(generation.last_news())))
-        events += writer.events(delta);
+      const std::vector<Delta> deltas =
+          generation.next(until_departure_check(generation.last_news()));
+      if (writer.running_usage) writer.running_usage = generation.usage();
+      for (const Delta& delta : deltas)
+        events += delta.progress ? writer.progress_event(delta) : writer.events(delta);
       if (generation.done()) events += writer.closing_events(generation.usage());
       if (events.empty() && Clock::now() - last_write >= kLongestSilence)
         events = writer.keep_alive();
@@ -82,6 +85,7 @@ std::string with_member(std::string object, std::string_view key, std::string_vi
 HttpResponse respond(Job job, const std::shared_ptr<Generation>& generation,
                      std::function<bool()> client_left) {
   if (!job.stream) return {.body = collect(*generation, *job.writer, client_left)};
+  if (job.running_usage) job.writer->running_usage.emplace();
   return {
       .content_type = "text/event-stream",
       .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}},

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -28,11 +29,18 @@ class ReplyWriter {
   // `usage` has only the prompt's tokens yet.
   virtual std::string opening_events(const Usage& /*usage*/) { return {}; }
   virtual std::string events(const Delta& delta) = 0;
+  virtual std::string progress_event(const Delta& /*delta*/) { return {}; }
   // For a stream that has been silent. Parsers of events drop a comment, so it does not reset the
   // idle timer of a client such as Codex: a dialect that has an event for this sends that.
   virtual std::string keep_alive() { return ": keep-alive\n\n"; }
   virtual std::string closing_events(const Usage& usage) = 0;
   virtual std::string error_event(const ApiError& error) = 0;
+
+  // These two are for a dialect whose reply is one object that can be stored.
+  virtual void add_members(const Json& /*members*/) {}
+  std::function<void(const Json&)> on_whole_reply;
+
+  std::optional<Usage> running_usage;  // While it streams, if the job asks for that.
 
  private:
   std::string id_;
@@ -47,6 +55,7 @@ std::string with_member(std::string object, std::string_view key, std::string_vi
 struct Job {
   GenerationRequest request;
   bool stream = false;
+  bool running_usage = false;
   std::unique_ptr<ReplyWriter> writer;
 };
 
@@ -54,6 +63,10 @@ struct Job {
 Job read_completion(const Field& body, const ServedModel& model);  // /v1/completions
 Job read_chat(const Field& body, const ServedModel& model);        // /v1/chat/completions
 Job read_response(const Field& body, const ServedModel& model);    // /v1/responses
+
+// These take a chat completion's body, and return JSON.
+std::string apply_template(const Field& body, const ServedModel& model);
+std::string count_chat_tokens(const Field& body, const ServedModel& model);
 
 // Follows the job's generation until it ends or the client leaves. A failure is thrown as ApiError,
 // or in a stream ends it.

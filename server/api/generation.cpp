@@ -6,6 +6,8 @@
 #include <span>
 #include <utility>
 
+#include "server/api/token_filter.h"
+
 namespace tessera {
 namespace {
 
@@ -21,6 +23,7 @@ Stream submit(const ServedModel& model, GenerationRequest request) {
   for (const std::vector<Token>& prompt : request.work.prompts)
     check_length(request, prompt.size(), model.context());
   request.work.max_length = static_cast<int>(model.context());
+  if (request.min_tokens > 0) require_min_tokens(request.work, request.min_tokens);
   try {
     return engine.submit(std::move(request.work));
   } catch (const EngineUnavailable&) {
@@ -69,6 +72,7 @@ void Delta::append(Delta later) {
   }
   for (ReplyPart& part : later.parts) append_part(parts, std::move(part));
   tokens.insert(tokens.end(), later.tokens.begin(), later.tokens.end());
+  token_ids.insert(token_ids.end(), later.token_ids.begin(), later.token_ids.end());
   reasoning = later.reasoning;
   calls = later.calls;
   within_call = later.within_call;
@@ -79,6 +83,8 @@ void Delta::append(Delta later) {
 Generation::Generation(const ServedModel& model, GenerationRequest request, Stopwatch stopwatch)
     : tokenizer_(model.tokenizer),
       stop_strings_(request.stop_strings),
+      min_tokens_(request.min_tokens),
+      line_limits_(request.line_limits),
       keep_stop_string_(request.keep_stop_string),
       keep_control_tokens_(request.keep_control_tokens),
       format_(request.format),
@@ -101,6 +107,7 @@ std::vector<Delta> Generation::next(std::chrono::milliseconds timeout) {
 std::optional<Delta> Generation::digest(const Update& update) {
   Choice& choice = choices_[update.choice];
   if (choice.ended) return std::nullopt;  // The engine ran on past a stop string or a call.
+  if (update.progress) return Delta{.choice = update.choice, .progress = update.progress};
   if (update.outcome) check_outcome(*update.outcome);
   if (update.beginning) choice.cached_tokens = update.beginning->cached_tokens;
   stopwatch_.note(update, update.choice / choices_per_prompt_);
@@ -108,13 +115,15 @@ std::optional<Delta> Generation::digest(const Update& update) {
   Delta delta{
       .choice = update.choice, .first = !choice.reader, .prompt_scores = update.prompt_scores};
   if (!choice.reader)
-    choice.reader = std::make_unique<Reader>(
-        Reader{.stops = StopMatcher(stop_strings_), .parser = ReplyParser(format_)});
+    choice.reader = std::make_unique<Reader>(Reader{.stops = StopMatcher(stop_strings_),
+                                                    .parser = ReplyParser(format_),
+                                                    .line_limits = line_limits_});
   const bool was_reasoning = choice.reader->parser.reasoning();
   read(update, *choice.reader, delta);
   if (update.token) {
     usage_.completion_tokens += 1;
     usage_.reasoning_tokens += was_reasoning || delta.reasoning ? 1 : 0;
+    delta.token_ids.push_back(update.token->token);
     if (logprobs_) delta.tokens.push_back(*update.token);
   }
   if (reasoning_in_text_) move_reasoning_into_text(choice.reader->tag_open, delta);
@@ -161,16 +170,17 @@ std::string_view Generation::visible_bytes(const Update& update) const {
 }
 
 void Generation::read(const Update& update, Reader& reader, Delta& delta) const {
-  auto& [characters, stops, parser, tag_open] = reader;
+  auto& [characters, stops, parser, line_limits, tokens, tag_open] = reader;
   const std::string piece = characters.push(visible_bytes(update));
   parser.note_token(piece);
 
-  std::string text = stops.push(piece);
+  std::string text = ++tokens > min_tokens_ ? stops.push(piece) : piece;
   if (update.outcome) {
     text += stops.push(characters.finish());
     text += stops.finish();
   }
   if (keep_stop_string_) text += stops.found();
+  const bool past_last_line = line_limits.cut(text, update.time);
   delta.parts = parser.push(text);
 
   if (update.outcome && update.outcome->finish == Finish::kStop)
@@ -179,7 +189,7 @@ void Generation::read(const Update& update, Reader& reader, Delta& delta) const 
     delta.ending = Ending::kCall;
   else if (stops.stopped())
     delta.ending = Ending::kStopString;
-  else if (update.outcome)
+  else if (update.outcome || past_last_line)
     delta.ending = Ending::kLength;
 
   if (delta.ending)

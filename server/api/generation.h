@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "scheduler/engine.h"
+#include "server/api/line_limits.h"
 #include "server/api_error.h"
 #include "server/served_model.h"
 #include "server/stopwatch.h"
@@ -21,6 +22,8 @@ namespace tessera {
 struct GenerationRequest {
   Request work;
   std::vector<std::string> stop_strings;
+  int min_tokens = 0;  // Before them, no stop token is drawn and no stop string counts.
+  LineLimits line_limits;
   bool keep_stop_string = false;     // The text then ends with the stop string that ended it.
   bool keep_control_tokens = false;  // The text then has their spellings.
   bool has_prediction = false;       // Even an empty one.
@@ -63,12 +66,14 @@ struct Usage {
 struct Delta {
   int choice = 0;
   bool first = false;
+  std::optional<PromptProgress> progress;  // Only in a stream, and with nothing else.
   std::shared_ptr<const std::vector<SampleResult>> prompt_scores;  // See Update.
   std::vector<ReplyPart> parts;      // UTF-8, without control tokens and stop strings.
   std::vector<SampleResult> tokens;  // Only if logprobs were asked for.
-  bool reasoning = false;            // Whether the choice is still at it.
-  int calls = 0;                     // The choice's so far, with those that begin in `parts`.
-  bool within_call = false;          // Whether the last of them is unfinished.
+  std::vector<Token> token_ids;
+  bool reasoning = false;    // Whether the choice is still at it.
+  int calls = 0;             // The choice's so far, with those that begin in `parts`.
+  bool within_call = false;  // Whether the last of them is unfinished.
   std::optional<Ending> ending;
   std::string stop_string;      // With kStopString.
   std::optional<Usage> totals;  // In the last delta of the whole request.
@@ -105,6 +110,8 @@ class Generation {
     Utf8Assembler characters;
     StopMatcher stops;
     ReplyParser parser;
+    LineLimits line_limits;
+    int tokens = 0;
     bool tag_open = false;  // With reasoning in the text: it awaits its closing tag.
   };
 
@@ -123,6 +130,8 @@ class Generation {
 
   const Tokenizer& tokenizer_;
   std::vector<std::string> stop_strings_;
+  int min_tokens_;
+  LineLimits line_limits_;
   bool keep_stop_string_;
   bool keep_control_tokens_;
   ReplyFormat format_;

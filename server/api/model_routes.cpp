@@ -73,7 +73,29 @@ std::string describe_properties(const ServedModel& model) {
                 {{"params", describe_defaults(model.defaults)}, {"n_ctx", model.context()}}},
                {"total_slots", model.engine.limits().slots},
                {"model_alias", model.name},
-               {"modalities", {{"vision", false}, {"audio", false}}}});
+               {"model_path", model.labels.file},
+               {"modalities", {{"vision", false}, {"audio", false}}},
+               {"bos_token", model.tokenizer.bytes(model.tokenizer.bos().value_or(-1))},
+               {"eos_token", model.tokenizer.bytes(model.tokenizer.eos().value_or(-1))},
+               {"build_info", model.fingerprint},
+               {"is_sleeping", false}});
+}
+
+std::string describe_slots(const ServedModel& model) {
+  Json slots = Json::array();
+  for (int id = 0; id < model.engine.limits().slots; ++id)
+    slots.push_back({{"id", id},
+                     {"n_ctx", model.context()},
+                     {"speculative", model.engine.limits().max_drafts > 0},
+                     {"is_processing", false}});
+  const EngineStats stats = model.engine.stats();
+  for (const SlotStats& slot : stats.slots)
+    slots[slot.slot].update(
+        {{"is_processing", true},
+         {"n_prompt_tokens", slot.prompt_tokens},
+         {"n_prompt_tokens_processed", std::min(slot.position, slot.prompt_tokens)},
+         {"next_token", Json::array({{{"n_decoded", slot.generated_tokens}}})}});
+  return dump(slots);
 }
 
 std::string describe_status(const ServedModel& model) {

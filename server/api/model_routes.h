@@ -11,6 +11,7 @@ namespace tessera {
 std::string describe_model(const ServedModel& model);
 std::string list_models(const ServedModel& model);
 std::string describe_properties(const ServedModel& model);  // llama-server's /props.
+std::string describe_slots(const ServedModel& model);       // Its /slots, with no request's text.
 std::string describe_status(const ServedModel& model);      // Numbers only: no request's text.
 
 // These take a request's body, in llama-server's shapes, and throw ApiError.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <limits>
 #include <span>
 #include <string>
 #include <utility>
@@ -45,6 +46,39 @@ class TokenFilter final : public Constraint {
   Tokens reply_;  // Only as much of its end as a word can have, so that a clone is cheap.
 };
 
+class MinTokens final : public Constraint {
+ public:
+  MinTokens(int count, Tokens stops, const Constraint* other)
+      : left_(count), stops_(std::move(stops)), other_(other) {}
+
+  std::unique_ptr<Constraint> clone() const override { return std::make_unique<MinTokens>(*this); }
+  void accept(Token token) override {
+    if (other_) other_->accept(token);
+    left_ = std::max(left_ - 1, 0);
+  }
+  void allow(std::span<uint32_t> mask) override {
+    other_.allow(mask);
+    if (left_ == 0) return;
+    for (const Token token : stops_)
+      if (std::cmp_less(token / 32, mask.size())) ban(mask, token);
+    if (std::ranges::all_of(mask, [](uint32_t bits) { return bits == 0; })) other_.allow(mask);
+  }
+  int free_tokens() const override {
+    if (left_ > 0) return 0;
+    return other_ ? other_->free_tokens() : std::numeric_limits<int>::max();
+  }
+  std::vector<Token> forced(int most) override {
+    Tokens tokens = other_ ? other_->forced(most) : Tokens();
+    tokens.erase(std::ranges::find_first_of(tokens, stops_), tokens.end());
+    return tokens;
+  }
+
+ private:
+  int left_;
+  Tokens stops_;
+  OwnedConstraint other_;
+};
+
 std::vector<uint32_t> read_allowed(const Field& field, int vocab) {
   std::vector<uint32_t> mask(mask_words(vocab), field ? 0 : ~0U);
   if (!field) return mask;
@@ -82,6 +116,10 @@ std::shared_ptr<const Constraint> read_token_filter(const Field& body, const Ser
   if (std::ranges::all_of(always_allowed, [](uint32_t bits) { return bits == 0; }))
     allowed.refuse("must hold a token, and one that ends none of 'bad_words'");
   return std::make_shared<TokenFilter>(std::move(rules));
+}
+
+void require_min_tokens(Request& work, int count) {
+  work.constraint = std::make_shared<MinTokens>(count, work.stop_tokens, work.constraint.get());
 }
 
 std::vector<Token> encode_phrase(const Field& source, std::string_view text,

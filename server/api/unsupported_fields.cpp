@@ -44,8 +44,6 @@ struct ForeignField {
   std::string_view advice;
 };
 
-constexpr std::string_view kUseFormat = "here: use 'response_format'";
-
 constexpr ForeignField kForeignFields[] = {
     // llama-server's.
     {"adaptive_target", is_negative},
@@ -54,15 +52,11 @@ constexpr ForeignField kForeignFields[] = {
     {"dry_multiplier", equals<0>},
     {"dynatemp_range", at_most<0>},
     {"generation_prompt"},
-    {"grammar"},
+    {"grammar_lazy", is_false},
     {"grammar_triggers"},
-    {"json_schema", is_blank, kUseFormat},
     {"lora", applies_no_adapter},
     {"min_keep", at_most<1>},
     {"mirostat", equals<0>},
-    {"n_cmpl", equals<1>, "here: use 'n'"},
-    {"n_indent", equals<0>},
-    {"n_predict", equals<-1>, "here: use 'max_tokens'"},
     {"n_probs", equals<0>, "here: use 'logprobs'"},
     {"parse_tool_calls", is_true},
     {"post_sampling_probs", is_false},
@@ -71,30 +65,22 @@ constexpr ForeignField kForeignFields[] = {
     {"reasoning_budget_end_tags"},
     {"reasoning_budget_start_tag"},
     {"samplers", is_default_order},
-    {"t_max_predict_ms", at_most<0>},
     {"top_n_sigma", at_most<0>},
     {"typical_p", equals<1>},
     {"xtc_probability", equals<0>},
     // vLLM's.
     {"chat_template", is_empty, "here: start the server with --chat-template-file"},
     {"documents", is_empty, "here: put them in a message"},
-    {"guided_choice"},
-    {"guided_grammar"},
-    {"guided_json", is_blank, kUseFormat},
-    {"guided_regex"},
     {"include_reasoning", is_true},
     {"logits_processors"},
     {"logprob_token_ids"},
-    {"min_tokens", equals<0>},
     {"prompt_embeds"},
     {"prompt_logprobs", never, "here: use 'echo' and 'logprobs' on /v1/completions"},
     {"repetition_detection"},
     {"return_prompt_text", is_false},
     {"return_token_ids", is_false},
     {"return_tokens_as_token_ids", is_false},
-    {"stop_token_ids"},
     {"structural_tag"},
-    {"structured_outputs", is_empty, kUseFormat},
     {"truncate_prompt_tokens", never, "here: a prompt is never cut"},
     {"use_beam_search", is_false},
     {"vllm_xargs"},
@@ -113,9 +99,10 @@ void refuse_any_of(const Field& body, std::initializer_list<std::string_view> fi
     if (const Field field = body[name]; field && !is_blank(field.json())) refuse_unsupported(field);
 }
 
-void refuse_foreign_fields(const Field& body) {
+void refuse_foreign_fields(const Field& body, std::initializer_list<std::string_view> honoured) {
   for (const auto& [name, is_off, advice] : kForeignFields)
-    if (const Field field = body[name]; field && !is_off(field.json()))
+    if (const Field field = body[name];
+        field && !is_off(field.json()) && std::ranges::count(honoured, name) == 0)
       refuse_unsupported(field, advice);
 }
 

@@ -12,8 +12,8 @@ namespace tessera {
 // Refuses those of `fields` that are given and not empty.
 void refuse_any_of(const Field& body, std::initializer_list<std::string_view> fields);
 
-// Refuses llama-server's and vLLM's own fields that no route honours. Front ends send many of them
-// unasked, so the value that turns one off is accepted.
-void refuse_foreign_fields(const Field& body);
+// Refuses llama-server's and vLLM's own fields, but for those `honoured`. Front ends send many of
+// them unasked, so the value that turns one off is accepted.
+void refuse_foreign_fields(const Field& body, std::initializer_list<std::string_view> honoured);
 
 }  // namespace tessera

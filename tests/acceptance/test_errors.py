@@ -111,10 +111,8 @@ def test_continuing_the_final_message_is_refused_rather_than_dropped(server):
 @pytest.mark.parametrize(
     ("field", "off", "on"),
     [
-        ("n_predict", -1, 5),
         ("typical_p", 1.0, 0.9),
         ("mirostat", 0, 2),
-        ("stop_token_ids", [], [7]),
     ],
 )
 def test_other_servers_settings_are_refused_unless_off(server, field, off, on):

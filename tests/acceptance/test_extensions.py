@@ -158,7 +158,7 @@ def test_refusal_names_the_field(server):
         (CHAT, "stream_options.include_usage", {"stream_options": {"include_usage": 1}}),
         (COMPLETIONS, "suffix", {"suffix": "end"}),
         (COMPLETIONS, "best_of", {"best_of": 2}),
-        (COMPLETIONS, "grammar", {"grammar": 'root ::= "a"'}),
+        (COMPLETIONS, "grammar", {"grammar": "root ::= missing"}),
         (COMPLETIONS, "n", {"n": 129}),
         (COMPLETIONS, "prompt", {"prompt": ["a"] * 17, "n": 128}),
         (COMPLETIONS, "prompt", {"prompt": [[5], []]}),

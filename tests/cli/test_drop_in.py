@@ -72,10 +72,18 @@ def test_every_row_of_the_table_is_understood(faults):
 
 
 def test_flags_that_cannot_matter_are_named_in_one_line(start_server, model):
-    flags = "-tb 4 --no_mmap --context-shift -fa off --mirostat 0.0 -ngld 99 -ngl 99 -c320"
+    flags = "-tb 4 --no_mmap --context-shift -fa off --mirostat 0.0 -ngld -1 -ngl 99 -c320"
+    flags += " -devd CUDA1 -ctkd q4_0 -cd 4096 -cmoed --spec-ngram-map-k4v-min-hits 2"
     server = start_server(model, *CPU, *flags.split())
     (line,) = [line for line in server.log.read_text().splitlines() if "ignoring" in line]
-    for words in ("-tb (", "--no-mmap (", "never cut", "-fa off (", "--mirostat 0.0 (", "-ngld ("):
+    for words in (
+        "-tb (",
+        "--no-mmap (",
+        "never cut",
+        "-fa off (",
+        "--mirostat 0.0 (",
+        "-ngld, -devd, -ctkd, -cd, -cmoed, --spec-ngram-map-k4v-min-hits",
+    ):
         assert words in line
     assert first_model(server)["max_model_len"] == 320
 

@@ -48,15 +48,6 @@ def test_llama_servers_spellings_pass_in_silence(inspect, flags):
     assert inspect(*flags.split()) == ""
 
 
-def test_flags_that_cannot_matter_get_one_line(inspect):
-    flags = (
-        "-ngld -1 -devd CUDA1 -ctkd q4_0 --cache-type-v-draft q8_0 -td 4 -cd 4096 -cmoed "
-        "--spec-ngram-mod-n-match 24 --spec-ngram-size-n 12 --spec-ngram-map-k4v-min-hits 2"
-    )
-    (line,) = inspect(*flags.split(), TESSERA_SPEC_DRAFT_P_SPLIT="0.1").splitlines()
-    assert line.count("--") == 11 and "ignoring" in line and "--spec-draft-ngl," in line
-
-
 def test_long_drafts_are_lowered_and_still_adapt(inspect):
     most, least = inspect("--draft-max", 64, "--draft-min", 48).splitlines()
     assert "n-max 64 is lowered to 15" in most and "n-min 48 is lowered to 14" in least
@@ -72,7 +63,6 @@ def test_long_drafts_are_lowered_and_still_adapt(inspect):
         ("--draft-max 2 --draft-min 3", "n-min 3 is above"),
         ("--spec-draft-n-max -2", "--spec-draft-n-max"),
         ("--spec-draft-p-min nan", "from 0 to 1"),
-        ("-ngld --json", "needs a value"),
     ],
 )
 def test_a_wrong_flag_is_named(inspect, flags, words):

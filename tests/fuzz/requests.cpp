@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "server/api/anthropic/anthropic.h"
+#include "server/api/llama/llama.h"
 #include "server/api/model_routes.h"
 #include "server/api/openai/openai.h"
 #include "tests/fuzz/fuzz.h"
@@ -67,7 +68,8 @@ void check(const Job& job, const ServedModel& model) {
   if (!job.stream) return require(Json::accept(job.writer->whole({reply}, {})));
   job.writer->opening_events({});
   require(job.writer->events(reply).ends_with("\n\n"));
-  require(job.writer->closing_events({}).ends_with("\n\n"));
+  const std::string closing = job.writer->closing_events({});
+  require(closing.empty() || closing.ends_with("\n\n"));
 }
 
 template <typename Action>
@@ -87,9 +89,10 @@ void test_one(std::string_view input) {
   unless_refused([&] {
     const Json json = parse_object(input);
     const Field body = Field::of(json);
-    for (const auto read : {read_chat, read_completion, read_response, anthropic::read_message})
+    for (const auto read : {read_chat, read_completion, read_response, anthropic::read_message,
+                            llama::read_completion, llama::read_infill})
       unless_refused([&] { check(read(body, model), model); });
-    for (const auto answer : {anthropic::count_tokens, tokenize, detokenize})
+    for (const auto answer : {anthropic::count_tokens, tokenize, detokenize, apply_template})
       unless_refused([&] { require(Json::accept(answer(body, model))); });
   });
 }

@@ -90,6 +90,11 @@ def grammar() -> Seeds:
     )
 
 
+def gbnf() -> Seeds:
+    source = (ROOT / "tests/text/grammar_test.cpp").read_text("utf-8")
+    yield from re.findall(r'R"g\((.*?)\)g"', source, re.DOTALL)
+
+
 def access() -> Seeds:
     yield from ['one, "t,w""o"', "# team\r\none  # Ann\r\ntwo,", "localhost:8080", "[::1]"]
 
@@ -126,6 +131,7 @@ TARGETS: dict[str, tuple[Callable[[], Seeds], str]] = {
     "tokenizer": (tokenizer, "text/tokenizer/*"),
     "jinja": (jinja, "text/jinja/*"),
     "grammar": (grammar, "text/grammar/*"),
+    "gbnf": (gbnf, "text/grammar/gbnf*"),
     "access": (access, "server/http/*.cpp"),
     "requests": (requests, "server/api/**/*.cpp"),
     "replies": (replies, "text/reply/*"),

@@ -16,17 +16,12 @@ REFUSED = [
     ("dry_multiplier", 0.8, 0.0),
     ("dynatemp_range", 0.5, 0),
     ("generation_prompt", "a", ""),
-    ("grammar", 'root ::= "a"', ""),
     ("include_reasoning", False, True),
-    ("json_schema", {}, None),
     ("logits_processors", ["a"], []),
     ("logprob_token_ids", [5], None),
     ("lora", [{"id": 0, "scale": 0.5}], [{"id": 0, "scale": 0.0}]),
     ("min_keep", 2, 1),
-    ("min_tokens", 5, 0),
     ("mirostat", 2, 0),
-    ("n_cmpl", 2, 1),
-    ("n_indent", 4, 0),
     ("n_probs", 5, 0),
     ("parse_tool_calls", False, True),
     ("post_sampling_probs", True, False),
@@ -34,8 +29,6 @@ REFUSED = [
     ("repetition_detection", {"max_pattern_size": 3}, {}),
     ("return_token_ids", True, False),
     ("samplers", ["temperature", "top_k"], "edskypmxt"),
-    ("stop_token_ids", [5], []),
-    ("t_max_predict_ms", 100, -1),
     ("top_n_sigma", 1.0, -1),
     ("truncate_prompt_tokens", 5, None),
     ("typical_p", 0.9, 1.0),
@@ -201,3 +194,42 @@ def test_reasoning_may_stay_in_the_content(start_puppet):
     assert "reasoning_content" not in message
     message = puppet.post(CHAT, **body, reasoning_format="auto")["choices"][0]["message"]
     assert message["reasoning_content"] == "It worked."
+
+
+def test_min_tokens_holds_back_every_way_to_stop(puppet):
+    q, z = letters(puppet, "QZ")
+
+    def reply(**fields):
+        whole = puppet.post(COMPLETIONS, prompt=[5], temperature=0, **fields)
+        return whole["choices"][0]["text"], whole["usage"]["completion_tokens"]
+
+    assert reply(logit_bias=favour(puppet.model.eos, q), min_tokens=3) == ("QQQ", 4)
+    assert reply(logit_bias=favour(z, q), stop_token_ids=[z]) == ("", 1)
+    assert reply(logit_bias=favour(z, q), stop_token_ids=[z], min_tokens=2) == ("QQ", 3)
+    assert reply(logit_bias=favour(q), stop="Q", min_tokens=2) == ("QQ", 3)
+    assert reply(guided_choice=["Q"], min_tokens=9) == ("Q", 2)
+    assert reply(logit_bias=favour(q), n_predict=2) == ("QQ", 2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"grammar": 'root ::= "a"{3} [b]'}, "aaab"),
+        ({"json_schema": {"const": "42"}, "grammar": ""}, '"42"'),
+        ({"guided_json": '{"const": 7}'}, "7"),
+        ({"guided_regex": "x{2}y"}, "xxy"),
+        ({"structured_outputs": {"choice": ["only"]}}, "only"),
+        ({"structured_outputs": {"grammar": 'root ::= "g"'}}, "g"),
+    ],
+)
+def test_other_servers_formats_are_enforced(puppet, fields, text):
+    assert puppet.post(COMPLETIONS, prompt="a", **fields)["choices"][0]["text"] == text
+    body = {"messages": [{"role": "user", "content": "a"}], "reasoning_budget_tokens": 2}
+    assert puppet.post(CHAT, **body, **fields)["choices"][0]["message"]["content"] == text
+
+
+def test_a_bad_grammar_is_refused_with_its_line(puppet):
+    error = puppet.post(COMPLETIONS, 400, prompt="a", grammar='root ::= x\nx ::= ("a"')["error"]
+    assert (error["code"], error["param"]) == ("invalid_grammar", "grammar")
+    assert "line 2" in error["message"]
+    puppet.post(COMPLETIONS, 400, prompt="a", grammar='root ::= "a"', json_schema={"const": 1})

@@ -16,12 +16,14 @@ namespace tessera::grammar {
 // A unit is about one rule, or one state or edge of an automaton.
 class Budget {
  public:
-  // Names the keyword that the coming work is for. It must outlive that work.
+  // Names the keyword that the coming work is for, if it is a schema's. It must outlive that work.
   void blame(std::string_view keyword) { keyword_ = keyword; }
 
   void spend(size_t units) {
     spent_ += units;
-    if (spent_ > kUnits) refuse(keyword_, "makes it too complex to enforce");
+    if (spent_ <= kUnits) return;
+    if (keyword_.empty()) throw GrammarError("it is too complex");
+    refuse(keyword_, "makes it too complex to enforce");
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "text/grammar/gbnf.h"
 #include "text/grammar/masks.h"
 #include "text/grammar/regex.h"
 #include "text/grammar/values.h"
@@ -26,17 +27,18 @@ class ReplyBuilder {
  public:
   ReplyBuilder(const ReplyRules& reply, const TokenIndex& tokens, Rules& rules)
       : reply_(reply),
+        tokenizer_(tokens.tokenizer()),
         rules_(rules),
         speller_(rules, tags_of(tokens, reply.syntax)),
         gap_(rules.repeat(rules.text("\n"), 0, kMaxBlankLines)) {}
 
   RuleId build() {
-    const RuleId json = json_answer();
+    const RuleId json = reply_.answer_text ? text_answer(*reply_.answer_text) : json_answer();
     const RuleId called = reply_.tools.empty() ? Rules::kNever : calls();
     const auto answer = [&](RuleId before_json) {
       const RuleId only_calls = rules_.sequence({gap_, called});
       if (reply_.must_call) return only_calls;
-      if (reply_.answer_schema == nullptr) return prose_or(called);
+      if (reply_.answer_schema == nullptr && !reply_.answer_text) return prose_or(called);
       return rules_.choice({only_calls, rules_.sequence({before_json, json})});
     };
     std::vector<RuleId> options;
@@ -47,6 +49,17 @@ class ReplyBuilder {
   }
 
  private:
+  RuleId text_answer(const TextRule& rule) {
+    Budget& budget = rules_.budget();
+    budget.blame({});
+    if (rule.kind == TextRule::Kind::kGbnf)
+      return compile_gbnf(rule.sources.at(0), tokenizer_, speller_);
+    return speller_.strings(rule.kind == TextRule::Kind::kPattern
+                                ? matching("^(?:" + rule.sources.at(0) + ")$", budget)
+                                : exactly({rule.sources.begin(), rule.sources.end()}, budget),
+                            Escapes::kNone);
+  }
+
   RuleId json_answer() {
     if (reply_.answer_schema == nullptr) return Rules::kNever;
     Notation notation(speller_, Style::kJson);
@@ -128,6 +141,7 @@ class ReplyBuilder {
   }
 
   const ReplyRules& reply_;
+  const Tokenizer& tokenizer_;
   Rules& rules_;
   Speller speller_;
   RuleId gap_;

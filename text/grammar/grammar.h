@@ -41,6 +41,14 @@ struct ToolRule {
   bool strict = false;
 };
 
+// An answer that is not JSON.
+struct TextRule {
+  enum class Kind : uint8_t { kGbnf, kPattern, kChoice };
+
+  Kind kind = Kind::kGbnf;
+  std::vector<std::string> sources;  // One grammar, one pattern for the whole text, or the choices.
+};
+
 // What a reply may be, after its reasoning:
 //
 //   tools   must_call   answer_schema
@@ -54,6 +62,7 @@ struct ReplyRules {
   ReplySyntax syntax;  // It must have `calls` if there are tools.
   ReplyStart start = ReplyStart::kAnswer;
   const nlohmann::ordered_json* answer_schema = nullptr;  // {"type": "object"} for any object.
+  std::optional<TextRule> answer_text;                    // In its place.
   std::vector<ToolRule> tools;  // Those that may be called: one, for a named choice.
   bool must_call = false;
   bool parallel_calls = true;
@@ -63,6 +72,8 @@ struct ReplyRules {
 // and different threads may use different copies.
 class Matcher {
  public:
+  // All three throw GrammarError if a grammar proves too ambiguous to follow.
+  //
   // Throws std::invalid_argument for a token that `allow` does not allow. After an end token, only
   // end tokens are allowed.
   void accept(Token token);

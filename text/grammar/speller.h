@@ -30,9 +30,9 @@ class Speller {
 
   // The strings of the set that have at most `max_length` characters, in UTF-8.
   RuleId strings(const Automaton& set, Escapes escapes, int max_length = kUnlimited);
+  RuleId character(const CharSet& set, Escapes escapes);
 
  private:
-  RuleId character(const CharSet& set, Escapes escapes);
   RuleId utf8(const CharSet& set);
   RuleId json_escape(const CharSet& set);
   RuleId hexadecimal(Range codes);

@@ -2,10 +2,22 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
 #include <string_view>
 #include <utility>
 
 namespace tessera::grammar {
+namespace {
+
+// No schema comes near these, but a GBNF grammar can be ambiguous without bound.
+constexpr size_t kMaxTops = size_t{1} << 23;
+constexpr int kMaxMergeDepth = 4096;
+
+void require_tractable(bool tractable) {
+  if (!tractable) throw GrammarError("the grammar is too ambiguous to follow");
+}
+
+}  // namespace
 
 Stacks::Stacks() { intern({}); }
 
@@ -14,6 +26,7 @@ Stacks::Id Stacks::intern(std::span<const Top> tops) {
       {reinterpret_cast<const char*>(tops.data()), tops.size_bytes()});
   for (; const Id* known = by_hash_.find(hash); ++hash)
     if (std::ranges::equal(this->tops(*known), tops)) return *known;
+  require_tractable(tops_.size() < kMaxTops);
   const auto id = static_cast<Id>(starts_.size()) - 1;
   tops_.insert(tops_.end(), tops.begin(), tops.end());
   starts_.push_back(tops_.size());
@@ -30,7 +43,9 @@ Stacks::Id Stacks::pop(std::span<const Top> tops) {
     const std::span<const Top> below = this->tops(top.below);
     all.insert(all.end(), below.begin(), below.end());
   }
+  require_tractable(++merge_depth_ < kMaxMergeDepth);
   const Id id = merge(std::move(all));
+  --merge_depth_;
   popped_.assign(key, id);
   return id;
 }
@@ -51,6 +66,7 @@ Stacks::Id Stacks::merge(std::vector<Top> tops) {
 
 Stacks::Id Stacks::unfold(Id id, const Rules& rules) {
   std::vector<Top> pending(tops(id).begin(), tops(id).end()), terminals;
+  std::set<Id> resumed;  // A repeat of what may be empty comes back to the same stacks.
   while (!pending.empty()) {
     const auto [rule_id, count, below] = pending.back();
     pending.pop_back();
@@ -58,7 +74,8 @@ Stacks::Id Stacks::unfold(Id id, const Rules& rules) {
     if (!rule.viable) continue;
     switch (rule.kind) {
       case Rule::Kind::kEmpty:
-        pending.insert(pending.end(), tops(below).begin(), tops(below).end());
+        if (resumed.insert(below).second)
+          pending.insert(pending.end(), tops(below).begin(), tops(below).end());
         break;
       case Rule::Kind::kChoice:
         for (const RuleId option : rule.options) pending.push_back({option, count, below});

@@ -51,6 +51,7 @@ class Stacks {
   FlatMap<uint64_t, Id> by_hash_;
   FlatMap<Id, Id> popped_;
   Subsets subsets_;
+  int merge_depth_ = 0;
 };
 
 }  // namespace tessera::grammar

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "server/api/common_fields.h"
 #include "server/limits.h"
 
 namespace tessera::cli {
@@ -98,6 +99,16 @@ RequestDefaults settle_defaults(const DefaultFlags& flags, const ModelFiles& fil
                  kAddedPenalties);
   settler.log();
   return usual;
+}
+
+void check_default_fields(const ServedModel& model) {
+  Json body = {{"prompt", Json::array({0})}};
+  add_default_fields(body, model);
+  try {
+    read_completion(Field::of(body), model);
+  } catch (const ApiError& error) {
+    throw std::runtime_error(fmt::format("the default that a flag gives to {}", error.what()));
+  }
 }
 
 }  // namespace tessera::cli

@@ -7,6 +7,10 @@
 #include "server/api/defaults.h"
 #include "weights/model_files.h"
 
+namespace tessera {
+struct ServedModel;
+}
+
 namespace tessera::cli {
 
 struct DefaultFlags {
@@ -18,5 +22,7 @@ struct DefaultFlags {
 
 // Logs the sampling settings in force, and where each is from.
 RequestDefaults settle_defaults(const DefaultFlags& flags, const ModelFiles& files);
+// Throws if they would have every request refused, as with a grammar that does not parse.
+void check_default_fields(const ServedModel& model);
 
 }  // namespace tessera::cli

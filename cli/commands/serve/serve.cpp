@@ -29,6 +29,9 @@
 namespace tessera::cli {
 namespace {
 
+// Clients of llama-server read its build from the start, to know which fields they may send.
+constexpr const char* kFingerprint = "b10470-tessera-" TESSERA_VERSION;
+
 // SIGTERM and SIGINT end the process at once, but for the one that wait() is waiting for.
 class StopSignal {
  public:
@@ -87,7 +90,8 @@ struct Backend {
                .labels = {options.aliases, options.tags,
                           std::filesystem::path(files.path()).filename()},
                .max_context = options.max_context,
-               .fingerprint = "tessera-" TESSERA_VERSION} {
+               .fingerprint = kFingerprint} {
+    check_default_fields(served);
     if (std::cmp_less(served.context(), options.max_context))
       spdlog::warn(
           "--max-model-len is lowered to the {} tokens that the model and the KV cache allow",
@@ -163,6 +167,7 @@ void serve(ServeOptions options) {
                    .hosts = AllowedHosts(options.allowed_hosts, options.host),
                    .prefix = options.api_prefix,
                    .page = !options.no_page,
+                   .slots = !options.no_slots,
                    .public_metrics = options.public_metrics});
   std::optional<TlsContext> tls;
   if (!options.certificate_file.empty())

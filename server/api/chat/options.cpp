@@ -46,6 +46,8 @@ void read_limits(const Field& body, const ServedModel& model, GenerationRequest&
   max_tokens = read_max_tokens(body["max_tokens"], model, default_max_tokens);
   for (const char* const name : {"max_completion_tokens", "max_output_tokens"})
     max_tokens = read_max_tokens(body[name], max_tokens);
+  if (const Field asked = body["n_predict"]; asked && asked.json() != -1)
+    max_tokens = read_max_tokens(asked);
   for (std::string& stop : read_stop_strings(body["stop_sequences"]))
     request.stop_strings.push_back(std::move(stop));
 }

@@ -25,14 +25,6 @@ bool allows(std::span<const uint32_t> mask, Token token) {
   return (mask[token / 32] >> token % 32 & 1) != 0;
 }
 
-// A constraint, or none, that a copy clones.
-struct OwnedConstraint : std::unique_ptr<Constraint> {
-  explicit OwnedConstraint(const Constraint* source)
-      : unique_ptr(source != nullptr ? source->clone() : nullptr) {}
-  OwnedConstraint(const OwnedConstraint& other) : OwnedConstraint(other.get()) {}
-  OwnedConstraint& operator=(const OwnedConstraint&) = delete;
-};
-
 class ReasoningBudget final : public Constraint {
  public:
   struct Rules {
@@ -68,10 +60,7 @@ class ReasoningBudget final : public Constraint {
   }
 
   void allow(std::span<uint32_t> mask) override {
-    if (other_)
-      other_->allow(mask);
-    else
-      std::ranges::fill(mask, ~0U);
+    other_.allow(mask);
     if (!must_end()) return;
     // A grammar may first need the rest of a character. A list of tokens or words gives way.
     const Token next = rules_->ending[forced_];

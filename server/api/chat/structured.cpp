@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/api/unsupported_fields.h"
+
 namespace tessera {
 namespace {
 
@@ -32,6 +34,48 @@ std::optional<AnswerFormat> read_format(const Field& format, const Field& schema
   return AnswerFormat{format, any_object ? nullptr : &schema.object()};
 }
 
+// A schema that came as text, kept for as long as the format.
+AnswerFormat read_schema(const Field& field) {
+  if (!field.json().is_string()) return {field, &field.object()};
+  try {
+    const auto parsed = std::make_shared<const Json>(parse_object(field.text()));
+    return {.source = field, .schema = parsed.get(), .kept = parsed};
+  } catch (const ApiError&) {
+    field.refuse("must be a JSON schema, or the text of one");
+  }
+}
+
+AnswerFormat read_text_rule(const Field& field, TextRule::Kind kind) {
+  TextRule rule{kind};
+  if (kind != TextRule::Kind::kChoice) rule.sources.push_back(field.text());
+  for (size_t i = 0; kind == TextRule::Kind::kChoice && i < field.size(); ++i)
+    rule.sources.push_back(field.at(i).text());
+  return {.source = field, .text = std::move(rule)};
+}
+
+// Front ends send llama-server's and vLLM's fields empty when they are off.
+std::vector<AnswerFormat> read_foreign_formats(const Field& body) {
+  const auto is_on = [](const Field& field) {
+    return field && field.json() != Json("") && field.json() != Json::array();
+  };
+  const Field vllm = body["structured_outputs"];
+  refuse_any_of(vllm, {"structural_tag", "whitespace_pattern"});
+  std::vector<AnswerFormat> formats;
+  for (const Field& field : {body["json_schema"], body["guided_json"], vllm["json"]})
+    if (is_on(field)) formats.push_back(read_schema(field));
+  if (vllm["json_object"].flag(false)) formats.push_back({vllm["json_object"]});
+  using enum TextRule::Kind;
+  for (const auto& [field, kind] : {std::pair(body["grammar"], kGbnf),
+                                    {body["guided_grammar"], kGbnf},
+                                    {vllm["grammar"], kGbnf},
+                                    {body["guided_regex"], kPattern},
+                                    {vllm["regex"], kPattern},
+                                    {body["guided_choice"], kChoice},
+                                    {vllm["choice"], kChoice}})
+    if (is_on(field)) formats.push_back(read_text_rule(field, kind));
+  return formats;
+}
+
 }  // namespace
 
 std::optional<AnswerFormat> read_answer_format(const Field& body) {
@@ -39,12 +83,13 @@ std::optional<AnswerFormat> read_answer_format(const Field& body) {
   // llama-server's clients leave out the wrapper.
   std::optional<AnswerFormat> answer = read_format(
       in_chat, in_chat["schema"] ? in_chat["schema"] : in_chat["json_schema"]["schema"]);
+  std::vector<AnswerFormat> others = read_foreign_formats(body);
   for (const Field& format :
-       {body["text"]["format"], body["output_config"]["format"], body["output_format"]}) {
-    std::optional<AnswerFormat> other = read_format(format, format["schema"]);
-    if (!other) continue;
-    if (answer && answer->source.json() != format.json())
-      format.refuse("is a second format for the answer: send only one");
+       {body["text"]["format"], body["output_config"]["format"], body["output_format"]})
+    if (auto other = read_format(format, format["schema"])) others.push_back(std::move(*other));
+  for (AnswerFormat& other : others) {
+    if (answer && answer->source.json() != other.source.json())
+      other.source.refuse("is a second format for the answer: send only one");
     answer = std::move(other);
   }
   return answer;
@@ -61,14 +106,19 @@ void constrain(Request& work, ReplyRules rules, const std::optional<AnswerFormat
         .refuse("cannot be enforced together with 'allowed_token_ids' or 'bad_words'",
                 "unsupported_parameter");
   const Json any_object = {{"type", "object"}};
-  if (answer) rules.answer_schema = answer->schema != nullptr ? answer->schema : &any_object;
+  if (answer && answer->text)
+    rules.answer_text = answer->text;
+  else if (answer)
+    rules.answer_schema = answer->schema != nullptr ? answer->schema : &any_object;
   try {
     work.constraint = as_constraint(model.grammars.compile(rules));
   } catch (const GrammarError& error) {
     const Field& source = !error.tool && answer ? answer->source : tools[error.tool.value_or(0)];
-    source.refuse(fmt::format("cannot be enforced: {}", error.what()), "invalid_json_schema");
+    source.refuse(fmt::format("cannot be enforced: {}", error.what()),
+                  rules.answer_text && !error.tool ? "invalid_grammar" : "invalid_json_schema");
   }
-  work.stop_tokens = model.tokenizer.end_tokens();  // Despite ignore_eos: nothing else may follow.
+  // Despite ignore_eos: nothing else may follow.
+  for (const Token token : model.tokenizer.end_tokens()) work.stop_tokens.push_back(token);
 }
 
 }  // namespace tessera

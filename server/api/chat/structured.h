@@ -11,10 +11,12 @@
 
 namespace tessera {
 
-// The JSON that a reply must be.
+// What a reply must be.
 struct AnswerFormat {
   Field source;
-  const Json* schema = nullptr;  // Null: any object.
+  const Json* schema = nullptr;  // Null: any object, or `text`.
+  std::optional<TextRule> text;
+  std::shared_ptr<const Json> kept;  // Owns `schema`, if the body does not.
 };
 
 // From `response_format`, or any other dialect's field for it. Nothing for plain text.

@@ -5,6 +5,7 @@
 #include "server/api/chat/content.h"
 #include "server/api/chat/conversation.h"
 #include "server/api/chat/options.h"
+#include "server/api/chat/prompt.h"
 #include "server/api/chat/transcript.h"
 #include "server/api/openai/chat_writer.h"
 #include "server/api/openai/prediction.h"
@@ -126,6 +127,15 @@ int read_alternatives(const Field& body) {
 }
 
 }  // namespace
+
+std::string apply_template(const Field& body, const ServedModel& model) {
+  return dump({{"prompt", write_prompt(read_conversation(body), model).text.str()}});
+}
+
+std::string count_chat_tokens(const Field& body, const ServedModel& model) {
+  return dump({{"object", "response.input_tokens"},
+               {"input_tokens", count_prompt_tokens(read_conversation(body), model)}});
+}
 
 Job read_chat(const Field& body, const ServedModel& model) {
   Job job = read_common_fields(body, model);

@@ -40,6 +40,10 @@ class ChatWriter final : public openai::Writer {
     return events;
   }
 
+  std::string progress_event(const Delta& delta) override {
+    return progress_chunk(choice(delta, "delta", Json::object(), nullptr, nullptr), delta);
+  }
+
  private:
   Json whole_choice(const Delta& delta) override {
     const std::string text = delta.text();

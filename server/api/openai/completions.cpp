@@ -25,20 +25,10 @@ struct Prompt {
   std::optional<std::string> text;  // If that is how it came.
 };
 
-std::vector<Token> encode(const std::string& text, EncodeOptions options,
-                          const ServedModel& model) {
-  options.give_up_above = worth_counting(model.context());
-  try {
-    return model.tokenizer.encode(text, options);
-  } catch (const TextTooLong&) {
-    throw prompt_too_long("prompt", model.context());
-  }
-}
-
 // Code on either side of a gap is only text, whatever tokens it spells.
 std::vector<Token> encode_code(const Field& field, const ServedModel& model) {
   if (field.json().is_array()) return field.tokens(model.vocab());
-  return encode(field.text(), {.parse_special = false}, model);
+  return encode_prompt(field.text(), {.parse_special = false}, model);
 }
 
 using Suffix = std::optional<std::vector<Token>>;
@@ -59,7 +49,7 @@ Prompt read_prompt(const Field& field, const Suffix& suffix, bool add_special,
     return {model.infill->prompt(prefix, *suffix), tokenizer.decode(prefix)};
   }
   if (field.json().is_array()) return {field.tokens(model.vocab())};
-  Prompt prompt{encode(field.text(), {.add_special = add_special}, model), field.text()};
+  Prompt prompt{encode_prompt(field.text(), {.add_special = add_special}, model), field.text()};
   // An empty text stands for the start of a new document.
   const std::optional<Token> separator = tokenizer.bos() ? tokenizer.bos() : tokenizer.eos();
   if (prompt.tokens.empty() && separator) prompt.tokens.push_back(*separator);
@@ -157,6 +147,12 @@ class CompletionWriter final : public openai::Writer {
 
   std::string events(const Delta& delta) override {
     return chunk(whole_choice(delta), delta.totals);
+  }
+
+  std::string progress_event(const Delta& delta) override {
+    return progress_chunk(
+        {{"index", delta.choice}, {"text", ""}, {"finish_reason", nullptr}, {"logprobs", nullptr}},
+        delta);
   }
 
  private:

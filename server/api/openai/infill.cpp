@@ -42,14 +42,17 @@ std::optional<Infill> Infill::of(const Tokenizer& tokenizer) {
     infill.stop_tokens_ = {*prefix, *suffix, *middle};
     for (const std::string_view spelling : kSeparators)
       if (const auto token = find_token(tokenizer, spelling)) infill.stop_tokens_.push_back(*token);
+    infill.repository_marker_ = find_token(tokenizer, "<|repo_name|>");
+    infill.file_marker_ = find_token(tokenizer, "<|file_sep|>");
     return infill;
   }
   return std::nullopt;
 }
 
-std::vector<Token> Infill::prompt(std::span<const Token> prefix,
-                                  std::span<const Token> suffix) const {
+std::vector<Token> Infill::prompt(std::span<const Token> prefix, std::span<const Token> suffix,
+                                  std::span<const Token> other_files) const {
   std::vector<Token> tokens = opening_;
+  tokens.insert(tokens.end() - 1, other_files.begin(), other_files.end());
   tokens.insert(tokens.end(), prefix.begin(), prefix.end());
   tokens.push_back(before_suffix_);
   tokens.insert(tokens.end(), suffix.begin(), suffix.end());

@@ -63,6 +63,15 @@ Json timings(const Usage& usage) {
   return timings;
 }
 
+Json progress(const Delta& delta) {
+  const PromptProgress progress = delta.progress.value_or(PromptProgress());
+  return {
+      {"total", progress.total},
+      {"cache", progress.cached},
+      {"processed", progress.processed},
+      {"time_ms", std::chrono::duration_cast<std::chrono::milliseconds>(progress.elapsed).count()}};
+}
+
 std::string error_body(const ApiError& error) {
   const char* const type = error.status() >= 500   ? "server_error"
                            : error.status() == 429 ? "rate_limit_error"
@@ -78,12 +87,13 @@ Writer::Writer(Names names, const Field& body, const ServedModel& model)
     : ReplyWriter(random_id(names.id_prefix)),
       names_(names),
       model_(dump(model.name)),
+      fingerprint_(dump(model.fingerprint)),
       created_(std::time(nullptr)),
       include_usage_(body["stream_options"]["include_usage"].flag(false)) {}
 
 std::string Writer::opening(std::string_view object) const {
-  return fmt::format(R"({{"id":"{}","object":"{}","created":{},"model":{})", id(), object, created_,
-                     model_);
+  return fmt::format(R"({{"id":"{}","object":"{}","created":{},"model":{},"system_fingerprint":{})",
+                     id(), object, created_, model_, fingerprint_);
 }
 
 std::string Writer::whole(const std::vector<Delta>& choices, const Usage& usage) {
@@ -101,8 +111,14 @@ std::string Writer::dump_choice(const Delta& choice) { return dump(whole_choice(
 std::string Writer::chunk(const Json& choice, const std::optional<Usage>& totals) const {
   std::string last_member = totals ? timings_member(*totals) : "";
   if (include_usage_) last_member = R"(,"usage":null)";  // The timings come with the usage.
+  if (running_usage && (include_usage_ || !totals)) last_member += timings_member(*running_usage);
   return fmt::format("data: {},\"choices\":[{}]{}}}\n\n", opening(names_.chunk_object),
                      dump(choice), last_member);
+}
+
+std::string Writer::progress_chunk(const Json& choice, const Delta& delta) const {
+  return fmt::format("data: {},\"choices\":[{}],\"prompt_progress\":{}}}\n\n",
+                     opening(names_.chunk_object), dump(choice), dump(progress(delta)));
 }
 
 std::string Writer::closing_events(const Usage& usage) {

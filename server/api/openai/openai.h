@@ -14,7 +14,8 @@ namespace tessera::openai {
 std::string token_name(std::string_view bytes);
 
 Json finish_reason(const Delta& delta);
-Json timings(const Usage& usage);  // As llama-server gives them.
+Json timings(const Usage& usage);   // As llama-server gives them.
+Json progress(const Delta& delta);  // Likewise. The delta must have some.
 
 std::string error_body(const ApiError& error);
 
@@ -36,12 +37,13 @@ class Writer : public ReplyWriter {
   virtual std::string dump_choice(const Delta& choice);  // That, as text.
   // As an event. The last of a reply has `totals`.
   std::string chunk(const Json& choice, const std::optional<Usage>& totals = {}) const;
+  std::string progress_chunk(const Json& choice, const Delta& delta) const;
 
  private:
   std::string opening(std::string_view object) const;
 
   Names names_;
-  std::string model_;  // As JSON.
+  std::string model_, fingerprint_;  // As JSON.
   int64_t created_;
   bool include_usage_;
 };

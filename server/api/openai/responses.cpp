@@ -1,4 +1,4 @@
-// OpenAI's /v1/responses: the request. Nothing is stored, so each one holds its whole history.
+// OpenAI's /v1/responses: the request, into which ResponseStore has put its whole history.
 #include "server/api/openai/responses.h"
 
 #include <nlohmann/json.hpp>
@@ -13,9 +13,6 @@ namespace tessera {
 namespace {
 
 using responses::ClientTools;
-
-constexpr std::string_view kNothingStored =
-    "as nothing is stored: send the whole history in 'input'";
 
 std::string flat_name(const std::string& group, const std::string& name) {
   return group.empty() || group.ends_with('_') ? group + name : group + "__" + name;
@@ -51,8 +48,6 @@ void read_item(const Field& item, NonText policy, Transcript& transcript) {
     transcript.add_result(call_id(), read_content(item["output"], NonText::kNoted));
   } else if (type.ends_with("_output") && (item["call_id"] || item["output"])) {
     transcript.add_result(call_id(), read_result(item["output"]));
-  } else if (type == "item_reference") {
-    refuse_unsupported(item["type"], kNothingStored);
   }
 }
 
@@ -114,8 +109,8 @@ void read_tool_choice(const Field& choice, Conversation& conversation) {
 }
 
 void refuse_what_cannot_be_done(const Field& body) {
-  for (const char* const name : {"previous_response_id", "conversation", "prompt"})
-    if (body[name]) refuse_unsupported(body[name], kNothingStored);
+  for (const char* const name : {"conversation", "prompt"})
+    if (body[name]) refuse_unsupported(body[name], "here: use 'previous_response_id' or 'input'");
   refuse_any_of(body, {"system"});
   refuse_logprobs(body);
 }

@@ -85,6 +85,13 @@ class ResponseWriter final : public BlockWriter {
     return events += response_event("in_progress");
   }
 
+  void add_members(const Json& members) override { response_.update(members); }
+
+  std::string progress_event(const Delta& delta) override {
+    return event("in_progress",
+                 {{"response", response_}, {"prompt_progress", openai::progress(delta)}});
+  }
+
   std::string keep_alive() override { return response_event("in_progress"); }
 
   std::string closing_events(const Usage& usage) override {
@@ -105,7 +112,10 @@ class ResponseWriter final : public BlockWriter {
     if (reply().within_call) add_item("incomplete");
     if (cut_off) response_["incomplete_details"] = {{"reason", "max_output_tokens"}};
     response_["usage"] = usage_json(usage);
-    return response_["status"] = cut_off ? "incomplete" : "completed";
+    const char* const status = cut_off ? "incomplete" : "completed";
+    response_["status"] = status;
+    if (on_whole_reply) on_whole_reply(response_);
+    return status;
   }
 
   std::string open_block(const ReplyPart& first_piece) override {
@@ -169,6 +179,8 @@ class ResponseWriter final : public BlockWriter {
     const std::string type = "response." + name;
     Json data = {{"type", type}, {"sequence_number", sequence_++}};
     data.update(fields);
+    if (running_usage && name.ends_with(".delta"))
+      data["timings"] = openai::timings(*running_usage);
     return named_event(type, dump(data));
   }
 
