@@ -102,6 +102,20 @@ keep_licences() {
     done
 }
 
+# The page's marked and CodeMirror. conda-forge has them only inside Jupyter's nbclassic.
+setup_page() {
+  local package=nbclassic=1.3.3 work=.deps/page-download target=.deps/share/page components
+  [[ $(cat $target/package 2>/dev/null) != "$package" ]] || return 0
+  conda_install $work --no-deps $package || return 0  # CMake warns, and the page does without.
+  components=$(find $work -type d -path '*/nbclassic/static/components')
+  rm -rf $target
+  mkdir -p $target .deps/share/licenses/marked
+  cp -r "$components"/{marked,codemirror} $target
+  cp $target/marked/LICENSE.md .deps/share/licenses/marked
+  echo $package >$target/package
+  rm -rf $work
+}
+
 setup_build() {
   local missing=() libraries
   at_least 3.25 cmake --version || missing+=(cmake)
@@ -109,6 +123,7 @@ setup_build() {
   [[ -n ${CXX:-} ]] || at_least 12 c++ -dumpversion || missing+=(gxx=13 binutils)
   ((${#missing[@]} == 0)) || conda_install .tools "${missing[@]}"
   [[ ${BACKEND:-} != hip ]] || installed_rocm >/dev/null || setup_rocm
+  setup_page
 
   cmp -s environment.yml .deps/environment.yml && return
   mapfile -t libraries < <(sed -n 's/^  - \([^ ]*\).*/\1/p' environment.yml)

@@ -104,9 +104,14 @@ const Service::Route* Service::find_route(const HttpRequest& request) const {
       {"GET", "/health", &Service::health, kPolled | kKeyless | kAnyHost},
       {"GET", "/v1/health", &Service::health, kPolled | kKeyless | kAnyHost},
       {"GET", "/status", &Service::get<describe_status>, kOfPage | kPolled},
-      {"GET", "/", &Service::page<PageFile::kHtml>, kOfPage | kKeyless},
-      {"GET", "/page.css", &Service::page<PageFile::kStyle>, kOfPage | kKeyless},
-      {"GET", "/page.js", &Service::page<PageFile::kScript>, kOfPage | kKeyless},
+      {"GET", "/", &Service::page, kOfPage | kKeyless},
+      {"GET", "/page.css", &Service::page, kOfPage | kKeyless},
+      {"GET", "/page.js", &Service::page, kOfPage | kKeyless},
+      {"GET", "/common.js", &Service::page, kOfPage | kKeyless},
+      {"GET", "/live.js", &Service::page, kOfPage | kKeyless},
+      {"GET", "/markdown.js", &Service::page, kOfPage | kKeyless},
+      {"GET", "/storage.js", &Service::page, kOfPage | kKeyless},
+      {"GET", "/libraries.js", &Service::page, kOfPage | kKeyless},
   };
   std::string plain = plain_path(request.path());
   if (!(plain + '/').starts_with(options_.prefix + '/')) return nullptr;
@@ -239,12 +244,11 @@ HttpResponse Service::stored_response(const Call& call) {
                                                     : responses_.retrieve(id, call.tenant)};
 }
 
-template <PageFile File>
 HttpResponse Service::page(const Call& call) {
   // The page's links are relative, so its address must end in a slash.
   if (call.request.path() == options_.prefix)
     return {.status = 308, .headers = {{"Location", options_.prefix + '/'}}};
-  return page_file(File);
+  return page_file(call.log.route);
 }
 
 template <std::string (*Describe)(const ServedModel&)>

@@ -71,7 +71,6 @@ class Service final : public HttpHandler {
   HttpResponse slots(const Call& call);
   HttpResponse create_response(const Call& call);
   HttpResponse stored_response(const Call& call);
-  template <PageFile File>
   HttpResponse page(const Call& call);
   template <std::string (*Describe)(const ServedModel&)>
   HttpResponse get(const Call& call);

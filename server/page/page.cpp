@@ -1,17 +1,49 @@
 #include "server/page/page.h"
 
+#include <algorithm>
+
 namespace tessera {
 namespace {
 
-constexpr const char* kHtml =
+struct File {
+  std::string_view path;
+  const char* text;
+};
+
+constexpr File kFiles[] = {
+    {
+        "/",
 #include "page/index.html.inc"
-    ;
-constexpr const char* kStyle =
+    },
+    {
+        "/page.css",
 #include "page/page.css.inc"
-    ;
-constexpr const char* kScript =
+    },
+    {
+        "/page.js",
 #include "page/page.js.inc"
-    ;
+    },
+    {
+        "/common.js",
+#include "page/common.js.inc"
+    },
+    {
+        "/live.js",
+#include "page/live.js.inc"
+    },
+    {
+        "/markdown.js",
+#include "page/markdown.js.inc"
+    },
+    {
+        "/storage.js",
+#include "page/storage.js.inc"
+    },
+    {
+        "/libraries.js",
+#include "page/libraries.js.inc"
+    },
+};
 
 // Nothing inline, nothing from elsewhere, and no way for a script to make markup of a string.
 constexpr const char* kPolicy =
@@ -31,10 +63,11 @@ HttpResponse response(const std::string& type, const char* text) {
 
 }  // namespace
 
-HttpResponse page_file(PageFile file) {
-  if (file == PageFile::kHtml) return response("text/html", kHtml);
-  if (file == PageFile::kStyle) return response("text/css", kStyle);
-  return response("text/javascript", kScript);
+HttpResponse page_file(std::string_view path) {
+  const char* const type = path == "/"              ? "text/html"
+                           : path.ends_with(".css") ? "text/css"
+                                                    : "text/javascript";
+  return response(type, std::ranges::find(kFiles, path, &File::path)->text);
 }
 
 }  // namespace tessera

@@ -1,14 +1,12 @@
 // The page at /: the files of server/page, which the build puts into the program.
 #pragma once
 
-#include <cstdint>
+#include <string_view>
 
 #include "server/http/http.h"
 
 namespace tessera {
 
-enum class PageFile : uint8_t { kHtml, kStyle, kScript };
-
-HttpResponse page_file(PageFile file);
+HttpResponse page_file(std::string_view path);  // `path` is a route's, such as "/page.css".
 
 }  // namespace tessera

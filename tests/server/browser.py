@@ -17,7 +17,7 @@ FLAGS = [
     "--disable-background-networking",
     "--no-proxy-server",
     f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {HOST}",
-    "--window-size=1200,760",
+    "--window-size=1280,760",
 ]
 INSTALLED = bool(shutil.which("chromium") and shutil.which("chromedriver"))
 
@@ -54,6 +54,12 @@ class Browser:
 
     def click(self, selector):
         self.call(self._element(selector) + "/click", {})
+
+    def resize(self, width, height):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < 800}
+        self.call(
+            "/goog/cdp/execute", {"cmd": "Emulation.setDeviceMetricsOverride", "params": metrics}
+        )
 
     def complaints(self):
         """What the console has shown since the last call."""

@@ -8,6 +8,7 @@ from tests.server.browser import INSTALLED, chromium
 from tests.server.conftest import asking, eventually
 
 FILES = {"/": "text/html", "/page.css": "text/css", "/page.js": "text/javascript"}
+FILES |= {"/libraries.js": "text/javascript"}
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +75,11 @@ def test_a_chat_behind_a_key_shows_markup_as_text(browser, start_puppet):
     assert browser.texts(".reasoning") == ["", "<b>Bold</b>?"]
     assert browser.texts(".content") == [
         "<i>Hello</i>",
-        "<img src=x onerror=alert(1)> &amp; **so**",
+        "<img src=x onerror=alert(1)> & so",
     ]
-    assert browser.texts("#turns p *") == []
+    assert browser.texts("#turns :is(img, b, i)") == []
+    assert browser.texts(".content strong") == ["so"]
+    assert browser.run("return document.querySelector('.assistant details').open") is False
     assert len(browser.texts("#slots li")) == 3
     assert len(browser.texts("#pool i")) == 64
 
@@ -136,3 +139,92 @@ def test_stop_cancels_a_reply_that_the_live_view_shows(browser, start_puppet):
     assert puppet.logged("/v1/chat/completions")["finish"] == "cancelled"
     eventually(lambda: browser.texts("#slots span") == ["idle"])
     eventually(lambda: browser.texts(".assistant footer")[0].endswith("stopped"))
+
+
+MARKDOWN = """# Title
+
+| a | b |
+| - | -: |
+| `x<y` | [ok](https://example.com) [no](javascript:alert(1)) ![seen](https://example.com/a.png) |
+
+1. one
+   - two
+
+<script>alert(1)</script>
+
+```python
+def long_line():  # <b>&amp;
+    return "%s"
+```""" % ("wide " * 60)
+
+
+def chat(browser, text):
+    replies = len(browser.texts(".assistant"))
+    browser.type("#prompt", text + "\n")
+    finished(browser, replies + 1)
+
+
+def finished(browser, replies):
+    def done():
+        return ["prompt of" in text for text in browser.texts(".assistant footer")]
+
+    eventually(lambda: done() == [True] * replies and not browser.texts(".busy"))
+
+
+def test_markdown_becomes_safe_elements_that_fit_a_phone(browser, puppet, request):
+    browser.resize(375, 700)
+    request.addfinalizer(lambda: browser.resize(1280, 760))
+    browser.open(puppet.url)
+    steer(browser, guided_choice=[MARKDOWN], reasoning_budget_tokens=0)
+    browser.complaints()
+    chat(browser, "Show me")
+    assert browser.texts(".content h3") == ["Title"]
+    assert browser.texts("td code") == ["x<y"] and browser.texts("ol ul li") == ["two"]
+    assert browser.texts(".content a") == ["ok", "seen"]
+    assert browser.texts(".content :is(script, img, b)") == []
+    assert browser.texts(".cm-keyword") == ["def", "return"]
+    assert browser.texts(".cm-comment") == ["# <b>&amp;"]
+    assert browser.run("return document.documentElement.scrollWidth") == 375
+    browser.run("navigator.clipboard.writeText = async (text) => { window.copied = text; }")
+    browser.click(".code button")
+    assert browser.run("return copied") == MARKDOWN.split("```python\n")[1].removesuffix("\n```")
+    browser.click("#menu")
+    browser.click("#clear")
+    assert browser.texts("article") == [] and browser.complaints() == []
+
+
+def test_a_conversation_is_edited_regenerated_saved_and_exported(browser, puppet):
+    def asked():
+        return [message["content"] for message in browser.run("return sent.at(-1).messages")]
+
+    browser.open(puppet.url)
+    browser.run("localStorage.clear(); localStorage['tessera.chat.x'] = '{\"version\": 2}'")
+    browser.open(puppet.url)
+    steer(browser, guided_choice=["Yes"], reasoning_budget_tokens=0)
+    browser.type("[name=system]", "Be brief")
+    browser.type("[name=top_k]", "7")
+    chat(browser, "One")
+    chat(browser, "Two")
+    assert asked() == ["Be brief", "One", "Yes", "Two"]
+    assert browser.run("return sent.at(-1).top_k") == 7
+    browser.click("article:last-child .regenerate")
+    finished(browser, 2)
+    assert browser.run("return sent.length") == 3 and asked()[-1] == "Two"
+    browser.click(".user .edit")
+    browser.type(".editing textarea", " more")
+    browser.click(".editing .apply")
+    finished(browser, 1)
+    assert asked() == ["Be brief", "One more"]
+
+    browser.open(puppet.url)
+    assert browser.texts(".content") == ["One more", "Yes"]
+    assert browser.texts("#saved .title") == ["One more"]
+    browser.run("""
+        HTMLAnchorElement.prototype.click = () => {};
+        URL.createObjectURL = (blob) => blob.text().then((text) => { window.exported = text; });
+        window.confirm = () => true;""")
+    browser.click(".export")
+    exported = json.loads(eventually(lambda: browser.run("return window.exported")))
+    assert (exported["version"], exported["settings"]["system"]) == (1, "Be brief")
+    browser.click(".delete")
+    assert browser.run("return Object.keys(localStorage)") == ["tessera.chat.x"]
