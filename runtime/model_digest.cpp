@@ -13,7 +13,7 @@ namespace tessera {
 namespace {
 
 Digest files_digest(const ModelFiles& files) {
-  const std::vector<StoredTensor>& tensors = files.tensors();
+  const std::vector<StoredTensor>& tensors = files.originals();
   std::vector<Checksum> checksums(tensors.size());
   cpu::ThreadPool(cpu::Host().cores()).run(static_cast<int>(tensors.size()), [&](int i, int) {
     checksums[i].add(bytes_of(std::span(tensors[i].data, tensors[i].bytes)));

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "weights/formats.h"
+#include "weights/repack/repacker.h"
 #include "weights/shards.h"
 
 namespace tessera {
@@ -38,8 +39,7 @@ enum class ValueType : uint32_t {  // NOLINT(performance-enum-size): the width i
 std::string unsupported_type_name(uint32_t id) {
   static const std::map<uint32_t, std::string_view> names = {
       {9, "Q8_1"},          {15, "Q8_K"},         {24, "I8"},       {25, "I16"},
-      {27, "I64"},          {28, "F64"},          {34, "TQ1_0"},    {35, "TQ2_0"},
-      {40, "NVFP4"},        {41, "Q1_0"},         {102, "ROCmFP6"}, {103, "ROCmFP8"},
+      {27, "I64"},          {28, "F64"},                 {102, "ROCmFP6"}, {103, "ROCmFP8"},
       {105, "ROCmFP3_MIX"}, {106, "ROCmFP2_MIX"}, {142, "PQ2_0"},   {143, "PTQ1_0"}};
   const auto found = names.find(id);
   return found == names.end() ? std::to_string(id) : fmt::format("{} ({})", found->second, id);
@@ -49,6 +49,7 @@ struct Header {
   json metadata;
   std::vector<StoredTensor> tensors;  // Not yet located.
   std::vector<uint64_t> offsets;      // Of each, from `data_start`.
+  std::vector<std::optional<TypeTraits>> layouts;  // Of each that has a foreign type.
   uint64_t data_start = 0;
 };
 
@@ -81,7 +82,7 @@ class Parser {
     std::vector<StoredTensor>& found = header.tensors;
     std::vector<uint64_t>& offsets = header.offsets;
     for (uint64_t i = 0; i < tensor_count_; ++i) {
-      found.push_back(tensor_header());
+      found.push_back(tensor_header(header.layouts.emplace_back()));
       offsets.push_back(number<uint64_t>());
       if (offsets.back() % alignment != 0)
         refuse(path(), "tensor {} is not aligned to {} bytes", quote(found.back().name), alignment);
@@ -91,7 +92,7 @@ class Parser {
     boundaries.insert(file_.size - std::min(header.data_start, file_.size));
     for (size_t i = 0; i < found.size(); ++i) {
       const auto next = boundaries.upper_bound(offsets[i]);
-      if (found[i].type == TensorType::Q2_0 && next != boundaries.end())
+      if (found[i].type == TensorType::Q2_0 && !header.layouts[i] && next != boundaries.end())
         refuse_other_type_42(found[i], *next - offsets[i], alignment);
     }
   }
@@ -153,7 +154,7 @@ class Parser {
     return items;
   }
 
-  StoredTensor tensor_header() {
+  StoredTensor tensor_header(std::optional<TypeTraits>& layout) {
     StoredTensor tensor{.name = text()};
     const auto dimensions = number<uint32_t>();
     if (dimensions > kMaxDimensions)
@@ -167,7 +168,11 @@ class Parser {
       tensor.type = TensorType::I32;
       return tensor;
     }
-    const std::optional<TypeTraits> traits = find_type(id);
+    if (const repack::ForeignType* foreign = repack::find_foreign_type(id)) {
+      layout = foreign->layout;
+      tensor.source = foreign->layout.name;
+    }
+    const std::optional<TypeTraits> traits = layout ? layout : find_type(id);
     if (!traits)
       refuse(path(),
              "tensor {} has the unsupported type {}; download another quantisation, such as Q4_K_M "
@@ -260,7 +265,7 @@ FileContents read_gguf(const std::filesystem::path& path) {
     const auto whole = [&](uint64_t /*bytes*/) { return file.text(); };
     Header header = read_header({file.path(), file.bytes().size(), whole}, index, shards.size());
     for (size_t i = 0; i < header.tensors.size(); ++i)
-      locate(header.tensors[i], file, header.data_start, header.offsets[i]);
+      locate(header.tensors[i], file, header.data_start, header.offsets[i], header.layouts[i]);
     contents.add(std::move(file), std::move(header.tensors));
     if (index == 0) contents.metadata = std::move(header.metadata);
   }
@@ -268,6 +273,7 @@ FileContents read_gguf(const std::filesystem::path& path) {
   const size_t found = contents.tensors.size();
   const uint64_t expected = integer_or(contents.metadata, "split.tensors.count", found, path);
   if (expected != found) refuse(path, "its shards hold {} tensors, not {}", found, expected);
+  repack::repack_gguf(contents);
   return contents;
 }
 

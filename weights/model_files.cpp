@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "weights/formats.h"
+#include "weights/repack/memory.h"
 
 namespace tessera {
 namespace {
@@ -37,7 +38,7 @@ MappedFile map_weights(const fs::path& path) {
   return file;
 }
 
-void measure(StoredTensor& tensor, const fs::path& file) {
+void measure(StoredTensor& tensor, const fs::path& file, std::optional<TypeTraits> layout) {
   constexpr int64_t kMaxElements = int64_t{1} << 48;
   int64_t elements = 1;
   for (const int64_t extent : tensor.shape) {
@@ -45,7 +46,7 @@ void measure(StoredTensor& tensor, const fs::path& file) {
       refuse(file, "tensor {} has the impossible shape {}", quote(tensor.name), tensor.shape);
     elements *= extent;
   }
-  const TypeTraits traits = traits_of(tensor.type);
+  const TypeTraits traits = layout.value_or(traits_of(tensor.type));
   const int64_t row = tensor.shape.empty() ? 1 : tensor.shape.back();
   if (row % traits.block_weights != 0)
     refuse(file, "tensor {} has rows of {}, which {}'s blocks of {} do not divide",
@@ -53,8 +54,8 @@ void measure(StoredTensor& tensor, const fs::path& file) {
   tensor.bytes = elements / traits.block_weights * traits.block_bytes;
 }
 
-void locate(StoredTensor& tensor, const MappedFile& file, uint64_t data_start, uint64_t offset) {
-  measure(tensor, file.path());
+void locate(StoredTensor& tensor, const MappedFile& file, uint64_t data_start, uint64_t offset, std::optional<TypeTraits> layout) {
+  measure(tensor, file.path(), layout);
   const uint64_t size = file.bytes().size();
   if (data_start > size || offset > size - data_start || tensor.bytes > size - data_start - offset)
     refuse(file.path(), "the file is truncated or damaged: tensor {} lies past its end",
@@ -114,6 +115,18 @@ const StoredTensor* ModelFiles::find(std::string_view name) const {
   if (!contents_->lists_tensors && !name.empty()) throw NotDownloaded();
   const auto found = contents_->index_of.find(name);
   return found == contents_->index_of.end() ? nullptr : &contents_->tensors[found->second];
+}
+
+const std::vector<StoredTensor>& ModelFiles::originals() const {
+  return contents_->originals.empty() ? tensors() : contents_->originals;
+}
+
+void ModelFiles::repack(const uint8_t* address, cpu::ThreadPool* pool) const {
+  if (contents_->repacked) contents_->repacked->fill(address, pool);
+}
+
+void ModelFiles::release_repacked() const {
+  if (contents_->repacked) contents_->repacked->release();
 }
 
 const MappedFile& ModelFiles::file_of(const StoredTensor& tensor) const {

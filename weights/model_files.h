@@ -19,6 +19,10 @@
 
 namespace tessera {
 
+namespace cpu {
+class ThreadPool;
+}
+
 enum class FileFormat : uint8_t { kGguf, kSafetensors };
 
 struct StoredTensor {
@@ -27,6 +31,9 @@ struct StoredTensor {
   std::vector<int64_t> shape;     // Outermost first, as in NumPy: a matrix is [outputs, inputs].
   const uint8_t* data = nullptr;  // Not always aligned. Valid while its ModelFiles lives.
   size_t bytes = 0;
+  // The file's own format, such as "AWQ", if no device reads that. The rest then describes the
+  // tensor as it is repacked, and `data` may be read only after ModelFiles::repack().
+  std::string_view source;
 
   int64_t elements() const;
 };
@@ -59,6 +66,11 @@ class ModelFiles {
 
   const std::vector<StoredTensor>& tensors() const;       // In the files' order.
   const StoredTensor* find(std::string_view name) const;  // Null if there is none.
+  const std::vector<StoredTensor>& originals() const;  // Before any was repacked.
+  // Makes the tensor that holds `address` readable until release_repacked(), if it has a `source`.
+  // Only one thread may use these two.
+  void repack(const uint8_t* address, cpu::ThreadPool* pool = nullptr) const;
+  void release_repacked() const;
   const MappedFile& file_of(const StoredTensor& tensor) const;
   void require_unchanged() const;  // As MappedFile's, for every file of weights.
 

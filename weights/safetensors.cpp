@@ -8,6 +8,7 @@
 #include <set>
 
 #include "weights/formats.h"
+#include "weights/repack/repacker.h"
 #include "weights/shards.h"
 
 namespace tessera {
@@ -36,14 +37,23 @@ StoredTensor read_entry(const std::string& name, const json& entry, const Mapped
   constexpr std::array kTypes{TensorType::F32, TensorType::F16, TensorType::BF16, TensorType::I32};
   const auto* type =
       std::ranges::find(kTypes, dtype, [](TensorType t) { return traits_of(t).name; });
-  if (type == kTypes.end())
-    refuse(file.path(), "tensor {} has the unsupported type {}; use F32, F16 or BF16, or a GGUF",
-           quote(name), quote(dtype));
-
-  StoredTensor tensor{name, *type, entry["shape"].get<std::vector<int64_t>>()};
+  // Quantised weights and their scales, which are repacked once all files have been read.
+  static constexpr std::string_view kByteTypes[] = {"U8", "I8", "F8_E4M3", "F8_E8M0"};
+  const auto* byte_type = std::ranges::find(kByteTypes, dtype);
+  StoredTensor tensor{name, TensorType::I32, entry["shape"].get<std::vector<int64_t>>()};
+  std::optional<TypeTraits> layout;
+  if (type != kTypes.end()) {
+    tensor.type = *type;
+  } else if (byte_type != std::end(kByteTypes)) {
+    tensor.source = *byte_type;
+    layout = {tensor.type, tensor.source, 1, 1};
+  } else {
+    refuse(file.path(), "tensor {} has the unsupported type {}; {}", quote(name), quote(dtype),
+           kSupportedQuantisations);
+  }
   if (wide) tensor.shape.push_back(2);
   const auto begin = entry["data_offsets"][0].get<uint64_t>();
-  locate(tensor, file, data_start, begin);
+  locate(tensor, file, data_start, begin, layout);
   if (entry["data_offsets"][1].get<uint64_t>() != begin + tensor.bytes)
     refuse(file.path(), "the size of tensor {} does not match its shape", quote(name));
   return tensor;
@@ -100,9 +110,7 @@ FileContents read_safetensors_config(const fs::path& folder) {
   const fs::path config = folder / "config.json";
   FileContents contents{.format = FileFormat::kSafetensors, .path = folder, .lists_tensors = false};
   contents.metadata = parse_object(read_text(config), config);
-  if (contents.metadata.contains("quantization_config") &&
-      !contents.metadata["quantization_config"].is_null())
-    refuse(config, "quantised safetensors (quantization_config) are not supported; use a GGUF");
+  repack::check_quantisation(contents);
   return contents;
 }
 
@@ -111,6 +119,7 @@ FileContents read_safetensors(const fs::path& folder) {
   FileContents contents = read_safetensors_config(folder);
   contents.lists_tensors = true;
   for (const std::string& name : files) read_file(folder / name, contents);
+  repack::repack_safetensors(contents);
   return contents;
 }
 

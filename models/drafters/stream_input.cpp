@@ -31,6 +31,7 @@ const MatrixWeight* StreamInput::read_halves(const Settings& settings, WeightSet
     refuse(settings.path(), "tensors {} and {} must be of one type",
            quote(own.for_embedding.in(settings.format())),
            quote(own.for_hidden.in(settings.format())));
+  for (const HostMatrix& half : {left, right}) weights.make_readable(half);
   joined_halves_.reserve(2 * left.bytes());
   for (int row = 0; row < width; ++row)
     for (const HostMatrix& half : {some_rows(left, row, 1), some_rows(right, row, 1)})

@@ -16,6 +16,7 @@ class Quantiser {
 
   // The parts as `type`, which is Q8_0, Q4_0 or F32. Their bytes last until the next call.
   std::vector<HostMatrix> convert(std::span<const HostMatrix> parts, TensorType type);
+  cpu::ThreadPool& pool() { return pool_; }
 
  private:
   void encode(const HostMatrix& from, TensorType type, uint8_t* to);

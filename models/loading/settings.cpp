@@ -146,6 +146,15 @@ std::vector<int> Settings::counts(const Name& key) const {
   return list->get<std::vector<int>>();
 }
 
+std::vector<double> Settings::positives(const Name& key) const {
+  const json* list = find(key);
+  if (list == nullptr) reject(key, "is missing");
+  const auto is_positive = [](const json& value) { return value.is_number() && value > 0; };
+  if (!list->is_array() || !std::ranges::all_of(*list, is_positive))
+    reject(key, "must be a list of positive numbers");
+  return list->get<std::vector<double>>();
+}
+
 std::vector<int64_t> Settings::integers(const Name& key) const {
   const json* list = find(key);
   if (list == nullptr) reject(key, "is missing");

@@ -49,6 +49,7 @@ class Settings {
   std::string text(const Name& key, const std::string& otherwise) const;
   std::vector<std::string> texts(const Name& key) const;
   std::vector<int> counts(const Name& key) const;        // A list, of zero or more each.
+  std::vector<double> positives(const Name& key) const;  // A list.
   std::vector<int64_t> integers(const Name& key) const;  // Of up to 63 bits. A flag is 0 or 1.
 
   // Throws "PATH: KEY complaint".

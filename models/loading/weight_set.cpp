@@ -71,7 +71,7 @@ void WeightSet::refuse_quantised() const {
   if (found != files_->tensors().end())
     refuse(files_->path(),
            "the model is already quantised (tensor {} is {}), so leave out --quantize",
-           quote(found->name), traits_of(found->type).name);
+           quote(found->name), found->source.empty() ? traits_of(found->type).name : found->source);
 }
 
 void WeightSet::begin_drafter(const ModelFiles& files) {
@@ -117,7 +117,7 @@ bool WeightSet::identical(const Name& a, const Name& b) const {
   const StoredTensor& first = require(a);
   const StoredTensor& second = require(b);
   if (first.data == nullptr) throw NotDownloaded();
-  return first.type == second.type && first.shape == second.shape &&
+  return first.source.empty() && second.source.empty() && first.type == second.type && first.shape == second.shape &&
          std::memcmp(first.data, second.data, first.bytes) == 0;
 }
 
@@ -139,15 +139,35 @@ HostMatrix WeightSet::take(const Name& name, const std::vector<int64_t>& shape) 
   return {tensor.type, rows, static_cast<int>(shape.back()), tensor.data};
 }
 
+std::vector<HostMatrix> WeightSet::take_parts(int inputs, const std::vector<Part>& parts,
+                                              const Name& merged) {
+  int64_t total = 0;
+  for (const Part& part : parts) total += part.outputs;
+  const bool separate = !has(merged);
+  const HostMatrix all = separate ? HostMatrix{} : take(merged, {total, inputs});
+  std::vector<HostMatrix> found;
+  for (int first = 0; const Part& part : parts) {
+    found.push_back(separate ? take(part.name, {part.outputs, inputs})
+                             : some_rows(all, first, static_cast<int>(part.outputs)));
+    first += found.back().rows;
+  }
+  return found;
+}
+
+void WeightSet::make_readable(const HostMatrix& matrix, cpu::ThreadPool* pool) const {
+  for (const ModelFiles* files : {model_files_, files_}) files->repack(matrix.data, pool);
+}
+
+void WeightSet::release_repacked() const {
+  for (const ModelFiles* files : {model_files_, files_}) files->release_repacked();
+}
+
 std::optional<TensorType> WeightSet::quantised_type(int inputs) const {
   return quantise_ && inputs % traits_of(*quantise_).block_weights == 0 ? quantise_ : std::nullopt;
 }
 
 const MatrixWeight* WeightSet::matrix(int inputs, const std::vector<Part>& stacked) {
-  std::vector<HostMatrix> parts;
-  parts.reserve(stacked.size());
-  for (const Part& part : stacked) parts.push_back(take(part.name, {part.outputs, inputs}));
-  return stack(std::move(parts));
+  return stack(take_parts(inputs, stacked, {}));
 }
 
 const MatrixWeight* WeightSet::stack(std::vector<HostMatrix> parts) {
@@ -160,7 +180,12 @@ const MatrixWeight* WeightSet::stack(std::vector<HostMatrix> parts) {
 
 const MatrixWeight* WeightSet::gated_matrix(int inputs, const Part& gate, const Part& up,
                                             Activation activation) {
-  const MatrixWeight* weight = matrix(inputs, {gate, up});
+  return gated_stack(take_parts(inputs, {gate, up}, {}), activation);
+}
+
+const MatrixWeight* WeightSet::gated_stack(std::vector<HostMatrix> gate_and_up,
+                                           Activation activation) {
+  const MatrixWeight* weight = stack(std::move(gate_and_up));
   matrices_.back().gated = activation;
   return weight;
 }
@@ -172,7 +197,11 @@ const MatrixWeight* WeightSet::diagonal_matrix(int inputs, const Part& part, int
 }
 
 const MatrixWeight* WeightSet::precise_matrix(int inputs, const std::vector<Part>& stacked) {
-  const MatrixWeight* weight = matrix(inputs, stacked);
+  return precise_stack(take_parts(inputs, stacked, {}));
+}
+
+const MatrixWeight* WeightSet::precise_stack(std::vector<HostMatrix> parts) {
+  const MatrixWeight* weight = stack(std::move(parts));
   matrices_.back().precise = true;
   return weight;
 }
@@ -219,6 +248,9 @@ const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int col
   std::map<const MappedFile*, const uint8_t*> own_start;
   for (const Name& name : stacked) {
     HostMatrix& part = parts.emplace_back(take(name, {rows_of(name), cols}));
+    if (const StoredTensor& tensor = require(name); !tensor.source.empty())
+      refuse(files_->path(), "tensor {} is read from its file while serving, so it cannot be {}",
+             quote(tensor.name), tensor.source);
     const MappedFile& file = files_->file_of(require(name));
     const uint8_t*& start = own_start[&file];
     if (start == nullptr) start = own.emplace_back(file.map_again()).bytes().data();
@@ -231,6 +263,7 @@ const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int col
 
 std::vector<float> WeightSet::read_array(const Name& name, const std::vector<int64_t>& shape) {
   const HostMatrix stored = take(name, shape);
+  make_readable(stored);
   const size_t cols = stored.cols;
   std::vector<float> values(stored.rows * cols);
   for (int row = 0; row < stored.rows; ++row) decode_row(stored, row, &values[row * cols]);
@@ -397,16 +430,20 @@ ExpertShape WeightSizes::largest_experts() const {
 
 void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
                      int threads, Offload* offload) {
-  Quantiser quantiser(quantise_ ? threads : 1);
+  const auto repacks = [](const ModelFiles* files) { return &files->originals() != &files->tensors(); };
+  Quantiser quantiser(quantise_ || repacks(model_files_) || repacks(files_) ? threads : 1);
   LoadProgress progress(bytes());
   int movable = 0;
   for (MatrixWeight& matrix : matrices_) {
     const bool offloaded = is_movable(matrix) && placement.offloaded.matrices.contains(movable++);
     const int row = placement.row_of(matrix.layer);
-    if (matrix.tied_to != nullptr && placement.row_of(matrix.tied_to->layer) == row)
+    if (matrix.tied_to != nullptr && placement.row_of(matrix.tied_to->layer) == row) {
       matrix.loaded = matrix.tied_to->loaded;
-    else
+    } else {
+      for (const HostMatrix& part : matrix.parts) make_readable(part, &quantiser.pool());
       load_matrix(matrix, *devices[row], offloaded ? offload : nullptr, quantiser);
+      release_repacked();
+    }
     if (matrix.tied_to == nullptr)
       progress.add(bytes_as(matrix.convert, matrix.parts, 1, Layouts::kFile));
   }
@@ -421,6 +458,7 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
     if (!experts.of_drafter && placement.offloaded.expert_layers.contains(experts.layer))
       loader = offload;
     experts.loaded = load(experts, held, *loader, quantiser);
+    release_repacked();
     progress.add(experts.parts.size() * expert_bytes(experts, Layouts::kFile));
   }
   load_arrays(vectors_, placement, devices);
@@ -450,6 +488,7 @@ std::unique_ptr<Experts> WeightSet::load(const ExpertWeight& experts, const std:
     for (HostMatrix* part : {&parts[i].gate, &parts[i].up, &parts[i].down}) {
       const std::optional<TensorType> type = quantised_type(part->cols);
       if (!held[i]) *part = {type.value_or(part->type), part->rows, part->cols};
+      if (held[i]) make_readable(*part, &quantiser.pool());
       if (!held[i] || !type) continue;
       places.push_back(part);
       floats.push_back(*part);

@@ -135,10 +135,12 @@ class WeightSet {
   const MatrixWeight* stack(std::vector<HostMatrix> parts);  // Of rows from take().
   const MatrixWeight* gated_matrix(int inputs, const Part& gate, const Part& up,
                                    Activation activation = {});
+  const MatrixWeight* gated_stack(std::vector<HostMatrix> gate_and_up, Activation activation = {});
   // For Device::load_diagonal(). `inputs` is the width of one block.
   const MatrixWeight* diagonal_matrix(int inputs, const Part& part, int blocks);
   // Where rounding the input to int8 would cost the model too much: see HostMatrix::precise.
   const MatrixWeight* precise_matrix(int inputs, const std::vector<Part>& stacked);
+  const MatrixWeight* precise_stack(std::vector<HostMatrix> parts);
   // For routers, whose results decide a choice: it holds floats, whatever the file or `quantise`
   // say.
   const MatrixWeight* float_matrix(int inputs, const std::vector<Part>& stacked);
@@ -163,6 +165,10 @@ class WeightSet {
   const TableWeight* constant_table(std::vector<int32_t> values);
   // A tensor's rows, for experts(). models/layers/moe.h knows their names.
   HostMatrix take(const Name& name, const std::vector<int64_t>& shape);
+  // The parts' rows, from tensors of their own, or from `merged` if the files have that.
+  std::vector<HostMatrix> take_parts(int inputs, const std::vector<Part>& parts, const Name& merged);
+  // Call it before reading the bytes of a matrix from take(): see StoredTensor::source.
+  void make_readable(const HostMatrix& matrix, cpu::ThreadPool* pool = nullptr) const;
   const ExpertWeight* experts(std::vector<HostExpert> parts, int top_k, Activation activation);
   // Stacks tensors of `cols` columns, with any types and numbers of rows, for this layer alone. It
   // takes no memory, and must be listed in ModelShape::host_tables.
@@ -187,6 +193,7 @@ class WeightSet {
  private:
   void refuse_quantised() const;
   void forget_files();
+  void release_repacked() const;
   const StoredTensor& require(const Name& name) const;
   const StoredTensor& claim(const Name& name, const std::vector<int64_t>& shape);
   std::optional<TensorType> quantised_type(int inputs) const;

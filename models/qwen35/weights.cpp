@@ -88,21 +88,6 @@ const VectorWeight* Reader::convolution(const Name& name, int channels, int taps
   return weights_.array(name, shape_among(name, {{channels, taps}, {channels, 1, taps}}));
 }
 
-std::vector<HostMatrix> Reader::matrices(int inputs, const std::vector<Part>& parts,
-                                         const Name& merged) {
-  int64_t total = 0;
-  for (const Part& part : parts) total += part.outputs;
-  const bool separate = !weights_.has(merged);
-  const HostMatrix all = separate ? HostMatrix{} : weights_.take(merged, {total, inputs});
-  std::vector<HostMatrix> found;
-  for (int first = 0; const Part& part : parts) {
-    found.push_back(separate ? weights_.take(part.name, {part.outputs, inputs})
-                             : some_rows(all, first, static_cast<int>(part.outputs)));
-    first += found.back().rows;
-  }
-  return found;
-}
-
 // The model.
 
 const MatrixWeight* Reader::embedding() {
@@ -146,12 +131,12 @@ SequenceWeights Reader::sequence() {
 DeltaWeights Reader::delta(Stack& in) {
   const DeltaShape shape = config_.delta.shape;
   const std::vector<HostMatrix> wide =
-      matrices(config_.hidden_size,
+      weights_.take_parts(config_.hidden_size,
                {{weight("attn_qkv", "linear_attn.in_proj_qkv"), shape.conv_width()},
                 {weight("attn_gate", "linear_attn.in_proj_z"), shape.value_width()}},
                weight("attn_qkv_gate", ""));
   const std::vector<HostMatrix> narrow =
-      matrices(config_.hidden_size,
+      weights_.take_parts(config_.hidden_size,
                {{weight("ssm_beta", "linear_attn.in_proj_b"), shape.value_heads},
                 {weight("ssm_alpha", "linear_attn.in_proj_a"), shape.value_heads}},
                weight("ssm_beta_alpha", ""));
@@ -177,7 +162,7 @@ AttentionWeights Reader::attention(Stack& in) {
   const int size = config_.heads.size;
   const int queries = config_.query_width();
   const std::vector<HostMatrix> qkv =
-      matrices(config_.hidden_size,
+      weights_.take_parts(config_.hidden_size,
                {{weight("attn_q", "self_attn.q_proj"), int64_t{2} * queries},
                 {weight("attn_k", "self_attn.k_proj"), config_.key_width()},
                 {weight("attn_v", "self_attn.v_proj"), config_.key_width()}},
@@ -204,7 +189,7 @@ void Reader::add_indexer(const BlockIndexer& indexer, Stack& in, AttentionWeight
     return weight("indexer." + gguf, "self_attn.indexer." + safetensors);
   };
   const std::vector<HostMatrix> qk =
-      matrices(config_.hidden_size,
+      weights_.take_parts(config_.hidden_size,
                {{own("q_proj", "index_qk_proj"), int64_t{indexer.heads} * indexer.size},
                 {own("k_proj", "index_qk_proj"), indexer.size}},
                own("", "index_qk_proj"));

@@ -67,8 +67,6 @@ class Reader {
 
   NormWeight norm(const Name& name, int size, int streams = 1);
   const VectorWeight* convolution(const Name& name, int channels, int taps);
-  // Matrices that a file holds each by itself, or one after the other in `merged`.
-  std::vector<HostMatrix> matrices(int inputs, const std::vector<Part>& parts, const Name& merged);
 
  private:
   struct Stack;
