@@ -24,6 +24,25 @@ FileContents read_model(const fs::path& path) {
   return read_gguf(path);
 }
 
+// Python's json module writes these constants, and transformers has saved configs with them.
+std::string without_python_constants(std::string_view text) {
+  std::string json;
+  for (bool in_string = false; !text.empty();) {
+    size_t size = in_string && text.front() == '\\' ? 2 : 1;
+    std::string_view piece = text.substr(0, size);
+    in_string ^= piece == "\"";
+    using Constant = std::pair<std::string_view, std::string_view>;
+    for (const auto& [name, value] : {Constant{"Infinity", "1e308"}, Constant{"NaN", "null"}}) {
+      if (in_string || !text.starts_with(name)) continue;
+      size = name.size();
+      piece = value;
+    }
+    json += piece;
+    text.remove_prefix(std::min(size, text.size()));
+  }
+  return json;
+}
+
 }  // namespace
 
 int64_t StoredTensor::elements() const {
@@ -69,6 +88,8 @@ nlohmann::json parse_object(std::string_view text, const fs::path& path) {
     if (!value.is_object()) refuse(path, "expected a JSON object, found {}", value.type_name());
     return value;
   } catch (const nlohmann::json::parse_error& error) {
+    if (const std::string mended = without_python_constants(text); mended != text)
+      return parse_object(mended, path);
     const std::string_view before = text.substr(0, error.byte - 1);
     refuse(path, "invalid JSON on line {}", std::ranges::count(before, '\n') + 1);
   } catch (const nlohmann::json::out_of_range&) {

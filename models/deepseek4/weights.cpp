@@ -195,6 +195,7 @@ class Reader {
                     .renormalise = config_.renormalise,
                     .scale = config_.expert_scale};
     const Name bias = name("exp_probs_b.bias", "ffn.gate.bias");
+    weights_.skip({name("exp_probs_b_vl.bias", "").gguf, ""});  // It routes the tokens of images.
     if (kind_.hashed) {
       w.table = weights_.table(name("ffn_gate_tid2eid.weight", "ffn.gate.tid2eid"),
                                {vocab_, experts.top_k}, experts.count);

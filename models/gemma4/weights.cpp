@@ -206,23 +206,29 @@ class Reader {
     const Name k = layer_name("attn_k", "self_attn.k_proj");
     const Name v = layer_name("attn_v", "self_attn.v_proj");
     const Name k_norm = layer_name("attn_k_norm", "self_attn.k_norm");
+    const Name fused{layer_name("attn_qkv", "").gguf, ""};
     std::vector<Part> qkv = {{layer_name("attn_q", "self_attn.q_proj"), queries}};
     AttentionWeights w;
     w.norm = layer_norm("attn_norm", "input_layernorm");
     w.heads = {.q_norm = norm(layer_name("attn_q_norm", "self_attn.q_norm"), heads.size),
                .frequencies = weights_.constant(rope.frequencies),
                .rope_gain = rope.gain};
+    const int64_t fused_rows = weights_.has(fused) ? weights_.rows_of(fused) : 0;
     if (layer_ < cached_layers_) {
       qkv.push_back({k, keys});
       // GGUF has no setting for K=V: the tensor is just absent.
-      if (sliding || !settings.flag({"", "attention_k_eq_v"}, gguf_ && !weights_.has(v)))
+      const bool has_v = weights_.has(v) || fused_rows > queries + keys;
+      if (sliding || !settings.flag({"", "attention_k_eq_v"}, gguf_ && !has_v))
         qkv.push_back({v, keys});
       w.heads.k_norm = norm(k_norm, heads.size);
       w.heads.v_norm = {weights_.constant(std::vector(heads.size, 1.0F)), eps_};
     } else {
       for (const Name& unused : {k, v, k_norm}) weights_.skip(unused);
+      if (fused_rows > queries) qkv.push_back({k, fused_rows - queries});
     }
-    w.qkv = weights_.precise_matrix(hidden_size_, qkv);
+    std::vector<HostMatrix> parts = weights_.take_parts(hidden_size_, qkv, fused);
+    if (layer_ >= cached_layers_) parts.resize(1);
+    w.qkv = weights_.precise_stack(std::move(parts));
     w.out = weights_.precise_matrix(
         queries, {{layer_name("attn_output", "self_attn.o_proj"), hidden_size_}});
     w.post_norm = layer_norm("post_attention_norm", "post_attention_layernorm");
@@ -263,8 +269,10 @@ class Reader {
     w.norm = layer_norm("pre_ffw_norm_2", "pre_feedforward_layernorm_2");
     w.moe.router.matrix = weights_.float_matrix(
         hidden_size_, {{layer_name("ffn_gate_inp", "router.proj"), experts.count}});
-    w.moe.router.expert_scales = weights_.vector(
-        {{raw_layer_name("ffn_down_exps.scale", "router.per_expert_scale"), experts.count}});
+    Name scales = raw_layer_name("ffn_gate_inp.per_expert_scale", "router.per_expert_scale");
+    if (!weights_.has(scales))  // That is Ollama's name.
+      scales.gguf = raw_layer_name("ffn_down_exps.scale", "").gguf;
+    w.moe.router.expert_scales = weights_.vector({{scales, experts.count}});
     const Name prefix =
         raw_name(fmt::format("blk.{}", layer_), fmt::format("layers.{}.experts", layer_));
     w.moe.experts = read_experts(weights_, prefix, experts, kGelu);

@@ -141,8 +141,6 @@ class RopeReader {
 
   // A ramp over the pairs, and a gain that sharpens attention.
   void scale_as_yarn() {
-    for (const Name& variant : {key("yarn_log_multiplier", ""), key("yarn_ext_factor", "")})
-      if (settings_.has(variant)) settings_.reject(variant, "is not supported");
     const double original = original_context();
     const double factor = scaling_factor(context_ / original);
     const std::vector<float> slowed = yarn_frequencies(
@@ -152,8 +150,8 @@ class RopeReader {
          settings_.flag(key("", "truncate"), true)});
     frequencies_.assign(slowed.begin(), slowed.end());
 
-    // GGUF's yarn_attn_factor is ignored, as in llama.cpp: the converter fills it from attn_factor
-    // too, which is not the gain and which transformers ignores.
+    // GGUF's yarn_attn_factor and yarn_ext_factor are ignored, as in llama.cpp: the converter fills
+    // them from settings that transformers ignores.
     gain_ = settings_.positive(key("", "attention_factor"), yarn_gain(factor));
     // Model cards tell users to add the scaling, and to leave the stated context as it is.
     extend_context(factor);
@@ -163,6 +161,8 @@ class RopeReader {
     const auto gain = [&](double weight) {
       return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
     };
+    if (const Name weight = key("yarn_log_multiplier", ""); settings_.has(weight))
+      return gain(1) / gain(settings_.positive(weight));
     const Name above = key("", "mscale");
     const Name below = key("", "mscale_all_dim");
     if (!settings_.has(above) || !settings_.has(below)) return gain(1);

@@ -83,11 +83,14 @@ Layer Reader::layer(const Name& prefix, int inputs) const {
 
   Layer w;
   w.attention_norm = norm(name("attn_norm", "input_layernorm"), hidden_size_);
-  w.qkv = weights_.matrix(inputs, qkv("weight"));
+  const auto fused = [&](const char* kind) { return name("attn_qkv", "self_attn.qkv_proj", kind); };
+  w.qkv = weights_.stack(weights_.take_parts(inputs, qkv("weight"), fused("weight")));
   w.heads = {.frequencies = weights_.constant(rope_.frequencies),
              .pairs = variant_.pairs,
              .rope_gain = rope_.gain};
-  if (variant_.qkv_bias || weights_.has(qkv("bias").front().name))
+  if (weights_.has(fused("bias")))
+    w.heads.bias = weights_.vector({{fused("bias"), query_width() + 2 * key_width()}});
+  else if (variant_.qkv_bias || weights_.has(qkv("bias").front().name))
     w.heads.bias = weights_.vector(qkv("bias"));
   if (variant_.head_norms) {
     w.heads.q_norm = norm(name("attn_q_norm", "self_attn.q_norm"), heads_.size);

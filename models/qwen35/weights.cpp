@@ -43,7 +43,7 @@ Reader::Reader(const Settings& settings, const Config& config, WeightSet& weight
   for (const char* unused :
        {"model.visual.", "model.language_model.visual.", "visual.", "mtp.", "model.mtp."})
     weights.skip_all({"", unused});
-  for (const char* unused : {"v.", "mtp."}) weights.skip_all({unused, ""});  // In Ollama's files.
+  for (const char* unused : {"v.", "mm.", "mtp."}) weights.skip_all({unused, ""});  // In Ollama's files.
   for (int layer = config.layers(); layer < config.stored_layers; ++layer)
     weights.skip_all({fmt::format("blk.{}.", layer), ""});
 }

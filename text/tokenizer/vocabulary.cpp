@@ -327,7 +327,9 @@ Vocabulary vocabulary_from_gguf(const json& metadata) {
     const auto token = read<Token>(metadata, fmt::format("tokenizer.ggml.{}_token_id", name));
     return token == -1 ? std::nullopt : token;
   };
-  if (id("bos")) vocabulary.bos = id("bos");
+  // Some converters copy a BOS that the vocabulary lacks. llama.cpp ignores it too.
+  if (const auto bos = id("bos"); bos && *bos >= 0 && *bos < std::ssize(vocabulary.tokens))
+    vocabulary.bos = bos;
   if (id("eos")) vocabulary.eos = id("eos");
   for (const char* name : {"eot", "eom"})
     if (const auto token = id(name)) vocabulary.end_tokens.push_back(*token);

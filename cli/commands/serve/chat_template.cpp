@@ -12,8 +12,14 @@ namespace {
 std::optional<ChatTemplate> usable_template(const ModelFiles& files, const Tokenizer& tokenizer) {
   try {
     std::optional<ChatTemplate> chat_template = read_chat_template(files, tokenizer);
-    if (!chat_template) spdlog::warn("chat is off: the model has no chat template");
-    return chat_template;
+    if (chat_template) return chat_template;
+    if (const std::vector<Token> tag = tokenizer.encode("<|im_start|>");
+        tag.size() == 1 && tokenizer.is_control(tag.front())) {
+      spdlog::warn("the model has no chat template, but has ChatML's tokens, so chat uses ChatML");
+      return ChatTemplate::from_text("chatml", tokenizer);
+    }
+    spdlog::warn("chat is off: the model has no chat template");
+    return std::nullopt;
   } catch (const TemplateError& error) {
     spdlog::warn("chat is off: the model's chat template does not parse: {}", error.what());
     return std::nullopt;
