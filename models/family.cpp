@@ -17,16 +17,29 @@ std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights
   static const std::map<std::string, decltype(&read_llama)> readers = {
       {"deepseek4", read_deepseek4},
       {"deepseek_v4", read_deepseek4},
+      {"gemma3", read_gemma3},
+      {"gemma3_text", read_gemma3},
       {"gemma4", read_gemma4},
       {"gemma4_text", read_gemma4},
       {"gemma4_unified", read_gemma4},
       {"gemma4_unified_text", read_gemma4},
+      {"granite", read_granite},
       {"llama", read_llama},
       {"mistral", read_llama},
+      {"mixtral", read_llama},
+      {"mistral3", read_mistral3},
+      {"ministral3", read_mistral3},
+      {"phi3", read_phi3},
       {"qwen2", read_qwen2},
       {"qwen3", read_qwen3},
       {"qwen3_moe", read_qwen3moe},
       {"qwen3moe", read_qwen3moe},
+      {"qwen3vl", read_qwen3},
+      {"qwen3_vl", read_qwen3},
+      {"qwen3vlmoe", read_qwen3moe},
+      {"qwen3_vl_moe", read_qwen3moe},
+      {"qwen3next", read_qwen3next},
+      {"qwen3_next", read_qwen3next},
       {"qwen35", read_qwen35},
       {"qwen3_5", read_qwen35},
       {"qwen3_5_text", read_qwen35},
@@ -56,10 +69,31 @@ void check_heads(const Settings& settings, const HeadShape& shape, const Name& k
     settings.reject(value_size, "differs from the keys' length, which is not supported");
 }
 
+HeadShape read_heads(const Settings& settings, std::optional<int> size) {
+  const Name kv_heads{"attention.head_count_kv", "num_key_value_heads"};
+  const Name key_size{"attention.key_length", "head_dim"};
+  const int hidden_size = settings.size({"embedding_length", "hidden_size"});
+  HeadShape shape{.heads = settings.size({"attention.head_count", "num_attention_heads"})};
+  shape.kv_heads = settings.size(kv_heads, shape.heads);
+  shape.size = settings.size(key_size, size.value_or(hidden_size / shape.heads));
+  check_heads(settings, shape, kv_heads, key_size, {"attention.value_length", ""});
+  return shape;
+}
+
+std::string find_text_model(WeightSet& weights) {
+  for (const char* part : {"visual.", "vision_tower.", "multi_modal_projector."})
+    for (const char* root : {"", "model."}) weights.skip_all({"", std::string(root) + part});
+  for (const char* part : {"v.", "mm."}) weights.skip_all({part, ""});  // In Ollama's files.
+  for (const char* root : {"model.language_model.", "language_model.model."})
+    if (weights.has_any({"", root})) return root;
+  return "model.";
+}
+
 const MatrixWeight* read_output(const Settings& settings, WeightSet& weights,
                                 const Name& embedding_name, const MatrixWeight& embedding,
                                 bool tied_by_default) {
-  const Name name{"output.weight", "lm_head.weight"};
+  const Name nested{"", "language_model.lm_head.weight"};
+  const Name name = weights.has(nested) ? nested : Name{"output.weight", "lm_head.weight"};
   const bool tied = weights.has(name) ? weights.identical(name, embedding_name)
                                       : settings.flag({"", "tie_word_embeddings"}, tied_by_default);
   const HostMatrix& table = embedding.parts.front();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "kernels/device/types.h"
@@ -49,11 +50,16 @@ class Family {
 // Reads the settings and asks `weights` for every tensor, or refuses the model by name.
 std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights);
 
+std::unique_ptr<Family> read_gemma3(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_gemma4(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_granite(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_llama(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_mistral3(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_phi3(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen2(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen3(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen3moe(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_qwen3next(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen35(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen35moe(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen4exp(const Settings& settings, WeightSet& weights);
@@ -64,6 +70,13 @@ std::unique_ptr<Family> read_deepseek4(const Settings& settings, WeightSet& weig
 // Refuses a shape that attention cannot have, by the key of the size at fault.
 void check_heads(const Settings& settings, const HeadShape& shape, const Name& kv_heads,
                  const Name& key_size, const Name& value_size);
+
+// For a model whose layers all have the same heads. `size` is theirs if the settings give none;
+// without it, the heads share the hidden size.
+HeadShape read_heads(const Settings& settings, std::optional<int> size);
+
+// Skips a multimodal model's vision tower, and gives the start of its text model's safetensors.
+std::string find_text_model(WeightSet& weights);
 
 // The LM head. Tied embeddings are loaded once, also from files that store them twice.
 const MatrixWeight* read_output(const Settings& settings, WeightSet& weights,

@@ -6,11 +6,12 @@
 //
 // Most layers have a sliding window, and every sixth is global. In larger models the global ones
 // have no Wv, and use Wk h as values. In E4B the last layers share an earlier layer's KV cache.
+#include "models/gemma4/family.h"
+
 #include <cmath>
 #include <numbers>
 #include <utility>
 
-#include "models/family.h"
 #include "models/gemma4/assistant.h"
 #include "models/gemma4/layer.h"
 
@@ -66,10 +67,13 @@ class Gemma4 final : public Family {
 };
 
 }  // namespace
+
+std::unique_ptr<Family> make_family(Model model) { return std::make_unique<Gemma4>(std::move(model)); }
+
 }  // namespace gemma4
 
 std::unique_ptr<Family> read_gemma4(const Settings& settings, WeightSet& weights) {
-  return std::make_unique<gemma4::Gemma4>(gemma4::read_model(settings, weights));
+  return gemma4::make_family(gemma4::read_model(settings, weights));
 }
 
 }  // namespace tessera

@@ -79,11 +79,7 @@ class Reader {
   }
 
   void refuse_other_layers() const {
-    const Name activation{"", "hidden_activation"};
-    if (const auto name = settings_.text(activation, "gelu_new");
-        name != "gelu_pytorch_tanh" && name != "gelu_new")
-      settings_.reject(activation,
-                       fmt::format("is {}, and only gelu_pytorch_tanh is supported", quote(name)));
+    refuse_other_activations(settings_);
     const char* not_causal = "lets tokens see later ones: this model does not generate text";
     if (const Name key{"", "use_bidirectional_attention"}; settings_.text(key, "") == "all")
       settings_.reject(key, not_causal);
@@ -303,6 +299,12 @@ class Reader {
 };
 
 }  // namespace
+
+void refuse_other_activations(const Settings& settings) {
+  const Name key{"", "hidden_activation"};
+  if (const auto name = settings.text(key, "gelu_new"); name != "gelu_pytorch_tanh" && name != "gelu_new")
+    settings.reject(key, fmt::format("is {}, and only gelu_pytorch_tanh is supported", quote(name)));
+}
 
 Model read_model(const Settings& settings, WeightSet& weights, const ModelShape* target) {
   return Reader(settings, weights, target).read();

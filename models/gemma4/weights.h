@@ -70,6 +70,8 @@ struct Model {
   std::optional<float> logit_cap;
 };
 
+void refuse_other_activations(const Settings& settings);
+
 // With a `target`, it reads the layers and tables of that model's assistant.
 Model read_model(const Settings& settings, WeightSet& weights, const ModelShape* target = nullptr);
 

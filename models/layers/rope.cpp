@@ -50,9 +50,8 @@ class RopeReader {
   }
 
   Rope read(bool whole_heads = true) {
-    const Name type_key = key("type", settings_.has(key("", "rope_type")) ? "rope_type" : "type");
     const bool gguf = settings_.format() == FileFormat::kGguf;
-    const std::string type = flagged_type(settings_.text(type_key, gguf ? "linear" : "default"));
+    const std::string type = flagged_type(settings_.text(type_key(), gguf ? "linear" : "default"));
     if (whole_heads && (type != "proportional" || gguf)) require_whole_heads();
     if (type == "linear") {
       scale_linearly();
@@ -66,13 +65,45 @@ class RopeReader {
     } else if (flags_.type == "none") {
       context_ = std::min(context_, original_context());
     } else if (type != "default" && type != "none") {
-      settings_.reject(type_key, fmt::format("is {}, which is not supported", quote(type)));
+      settings_.reject(type_key(), fmt::format("is {}, which is not supported", quote(type)));
     }
     gain_ *= settings_.positive(key("attn_factor", ""), 1);
     return {{frequencies_.begin(), frequencies_.end()}, static_cast<float>(gain_), context_};
   }
 
+  Rope read_long(WeightSet& weights) {
+    const std::string type = settings_.text(type_key(), "");
+    const Name long_table{"rope_factors_long.weight", ""};
+    const Name short_table{"rope_factors_short.weight", ""};
+    if (type != "longrope" && type != "su" && !weights.has(long_table)) return read(false);
+    const bool is_short = flags_.type == "none";
+    if (!is_short) refuse_rope_flags(settings_);
+    const int original = settings_.size({"", "original_max_position_embeddings"}, original_context());
+
+    const Name list = key("", is_short ? "short_factor" : "long_factor");
+    std::vector<double> divisors;
+    if (settings_.format() == FileFormat::kGguf) {
+      const std::vector<float> table = weights.read_vector({is_short ? short_table : long_table, head_size_ / 2});
+      divisors.assign(table.begin(), table.end());
+      weights.skip(is_short ? long_table : short_table);
+    } else {
+      divisors = settings_.positives(list);
+      const double factor = scaling_factor(static_cast<double>(context_) / original);
+      gain_ = std::sqrt(1 + std::log(std::max(factor, 1.0)) / std::log(std::max(original, 2)));
+    }
+    if (divisors.size() != frequencies_.size())
+      settings_.reject(list, fmt::format("must hold {} numbers", frequencies_.size()));
+    for (size_t pair = 0; pair < divisors.size(); ++pair) frequencies_[pair] /= divisors[pair];
+    gain_ = settings_.positive(key("attn_factor", "attention_factor"), gain_);
+    return {{frequencies_.begin(), frequencies_.end()}, static_cast<float>(gain_),
+            is_short ? std::min(context_, original) : context_};
+  }
+
  private:
+  Name type_key() const {
+    return key("type", settings_.has(key("", "rope_type")) ? "rope_type" : "type");
+  }
+
   Name key(const std::string& gguf, const std::string& config) const {
     return {gguf.empty() ? "" : "rope.scaling." + gguf + suffix_,
             config.empty() ? "" : section_ + "." + config};
@@ -180,6 +211,19 @@ class RopeReader {
   std::vector<double> frequencies_;
 };
 
+int rotated_columns(const Settings& settings, int head_size, double share) {
+  Name key{"rope.dimension_count", "partial_rotary_factor"};
+  for (const char* section : {"rope_parameters", "rope_scaling"})
+    if (const Name own{"", fmt::format("{}.partial_rotary_factor", section)}; settings.has(own))
+      key = own;
+  const double columns = settings.format() == FileFormat::kGguf
+                             ? settings.positive(key, share * head_size)
+                             : std::floor(settings.positive(key, share) * head_size);
+  if (columns < 2 || columns > head_size || std::fmod(columns, 2) != 0)
+    settings.reject(key, fmt::format("would turn {} of a head's {} columns", columns, head_size));
+  return static_cast<int>(columns);
+}
+
 }  // namespace
 
 std::vector<float> yarn_frequencies(int size, double base, const Yarn& yarn) {
@@ -219,16 +263,11 @@ Rope read_rope(const Settings& settings, WeightSet& weights, int head_size, Rope
 }
 
 Rope read_partial_rope(const Settings& settings, int head_size, double share) {
-  Name key{"rope.dimension_count", "partial_rotary_factor"};
-  for (const char* section : {"rope_parameters", "rope_scaling"})
-    if (const Name own{"", fmt::format("{}.partial_rotary_factor", section)}; settings.has(own))
-      key = own;
-  const double columns = settings.format() == FileFormat::kGguf
-                             ? settings.positive(key, share * head_size)
-                             : std::floor(settings.positive(key, share) * head_size);
-  if (columns < 2 || columns > head_size || std::fmod(columns, 2) != 0)
-    settings.reject(key, fmt::format("would turn {} of a head's {} columns", columns, head_size));
-  return RopeReader(settings, static_cast<int>(columns), RopeLayers::kAll).read(false);
+  return RopeReader(settings, rotated_columns(settings, head_size, share), RopeLayers::kAll).read(false);
+}
+
+Rope read_long_rope(const Settings& settings, WeightSet& weights, int head_size) {
+  return RopeReader(settings, rotated_columns(settings, head_size, 1), RopeLayers::kAll).read_long(weights);
 }
 
 }  // namespace tessera

@@ -26,6 +26,10 @@ Rope read_rope(const Settings& settings, WeightSet& weights, int head_size,
 // Partial RoPE: only a head's first columns rotate, by default `share` of them.
 Rope read_partial_rope(const Settings& settings, int head_size, double share);
 
+// Phi's: it may be partial, and LongRoPE gives a divisor for each pair. Of its two lists this takes
+// the one for long sequences, unless --rope-scaling none keeps the context to the original one.
+Rope read_long_rope(const Settings& settings, WeightSet& weights, int head_size);
+
 // For models whose scaling the flags cannot replace.
 void refuse_rope_flags(const Settings& settings);
 

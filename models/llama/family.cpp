@@ -10,50 +10,67 @@ namespace {
 
 using llama::Variant;
 
-bool any_layer_slides(const Settings& settings, int layers) {
-  if (const Name types{"", "layer_types"}; settings.has(types))
-    return std::ranges::any_of(settings.texts(types),
-                               [](const std::string& type) { return type != "full_attention"; });
-  if (settings.format() == FileFormat::kGguf || settings.architecture() == "mistral") return true;
+bool slides(const Settings& settings, int layer) {
+  if (const Name types{"", "layer_types"}; settings.has(types)) {
+    const std::string type = settings.of_layer(layer).text(types, "");
+    if (type != "full_attention" && type != "sliding_attention")
+      settings.reject(types, fmt::format("has {}, which is not supported", quote(type)));
+    return type == "sliding_attention";
+  }
+  const std::string& architecture = settings.architecture();
+  if (settings.format() == FileFormat::kGguf || architecture.starts_with("mi") || architecture == "phi3")
+    return true;
   return settings.flag({"", "use_sliding_window"}, false) &&
-         settings.count({"", "max_window_layers"}, 0) < layers;
+         layer >= settings.count({"", "max_window_layers"}, 0);
 }
 
-// Settings under which the layer's formulas are not the model's.
-void refuse_other_layers(const Settings& settings, int layers, int context) {
-  if (const Name causal{"attention.causal", "is_causal"}; !settings.flag(causal, true))
-    settings.reject(causal, "is false: this model does not generate text");
-  const Name window{"attention.sliding_window", "sliding_window"};
-  const int tokens = settings.count(window, 0);
-  if (tokens > 0 && tokens < context && any_layer_slides(settings, layers))
-    settings.reject(window, fmt::format("is {}, and sliding windows are not supported", tokens));
+// Ministral 3 scales its queries by 1 + beta log(1 + floor(position / original context)), which no
+// op does. That is 1 within the original context.
+int exact_context(const Settings& settings, int context) {
+  for (const std::string section : {"rope_parameters.", "rope_scaling."})
+    if (settings.has({"attention.temperature_scale", section + "llama_4_scaling_beta"}))
+      return std::min(context, settings.size({"rope.scaling.original_context_length",
+                                              section + "original_max_position_embeddings"}));
+  return context;
 }
 
 class Llama final : public Family {
  public:
-  Llama(const Settings& settings, WeightSet& weights, const Variant& variant) {
+  Llama(const Settings& settings, WeightSet& weights, const Variant& variant)
+      : embedding_scale_(static_cast<float>(variant.embedding_scale / variant.residual_scale)),
+        is_scaled_(variant.residual_scale != 1 || variant.logit_divisor != 1) {
     const llama::Reader read(settings, weights, variant);
     shape_ = read.describe();
-    refuse_other_layers(settings, read.layers(), shape_.context);
+    shape_.context = exact_context(settings, shape_.context);
+    if (const Name causal{"attention.causal", "is_causal"}; !settings.flag(causal, true))
+      settings.reject(causal, "is false: this model does not generate text");
+    const int window = settings.count({"attention.sliding_window", "sliding_window"}, 0);
+    const HeadShape all_keys = shape_.attention.front();
+    shape_.attention.clear();
+
+    const std::string root = find_text_model(weights);
     const int width = shape_.hidden_size;
-    const Name embedding{"token_embd.weight", "model.embed_tokens.weight"};
+    const Name embedding{"token_embd.weight", root + "embed_tokens.weight"};
     shape_.vocab = weights.rows_of(embedding);
     embedding_ = weights.token_matrix(width, {embedding, shape_.vocab});
     for (int index = 0; index < read.layers(); ++index) {
       weights.begin_layer(index);
-      layers_.push_back(
-          read.layer({fmt::format("blk.{}", index), fmt::format("model.layers.{}", index)}, width));
+      layers_.push_back(read.layer(
+          {fmt::format("blk.{}", index), fmt::format("{}layers.{}", root, index)}, width));
+      HeadShape heads = all_keys;
+      if (window > 0 && window < shape_.context && slides(settings, index)) heads.window = window;
+      shape_.layers.push_back({.attention = shape_.add_attention(heads)});
     }
-    shape_.layers.resize(layers_.size());
-    output_norm_ = read.norm({"output_norm.weight", "model.norm.weight"}, width);
+    output_norm_ = read.norm({"output_norm.weight", root + "norm.weight"}, width,
+                             static_cast<float>(1 / variant.logit_divisor));
     output_ = read_output(settings, weights, embedding, *embedding_,
-                          settings.format() == FileFormat::kGguf);
+                          settings.format() == FileFormat::kGguf || root != "model.");
   }
 
   const ModelShape& shape() const override { return shape_; }
-  TokenTables token_tables() const override { return {embedding_, output_}; }
+  TokenTables token_tables() const override { return is_scaled_ ? TokenTables{} : TokenTables{embedding_, output_, embedding_scale_}; }
 
-  Tensor embed(Step& s) const override { return s.embed(*embedding_); }
+  Tensor embed(Step& s) const override { return s.embed(*embedding_, embedding_scale_); }
 
   Tensor layer(Step& s, int index, Tensor x) const override {
     const llama::Layer& w = layers_[index];
@@ -65,6 +82,8 @@ class Llama final : public Family {
   }
 
  private:
+  float embedding_scale_;
+  bool is_scaled_;  // A drafter would then not read the residual stream that it was trained on.
   ModelShape shape_;
   const MatrixWeight* embedding_ = nullptr;
   std::vector<llama::Layer> layers_;
@@ -75,8 +94,31 @@ class Llama final : public Family {
 }  // namespace
 
 std::unique_ptr<Family> read_llama(const Settings& settings, WeightSet& weights) {
-  const Variant variant{.family = "llama", .pairs = llama::rope_pairs(settings)};
+  const bool mixtral = settings.count({"expert_count", ""}, 0) > 0 || settings.architecture() == "mixtral";
+  const Variant variant{.family = mixtral ? "mixtral" : "llama", .pairs = llama::rope_pairs(settings), .experts = mixtral, .mixtral = mixtral};
   return std::make_unique<Llama>(settings, weights, variant);
+}
+
+std::unique_ptr<Family> read_mistral3(const Settings& settings, WeightSet& weights) {
+  const Variant variant{.family = "mistral3", .pairs = llama::rope_pairs(settings)};
+  return std::make_unique<Llama>(settings, weights, variant);
+}
+
+std::unique_ptr<Family> read_phi3(const Settings& settings, WeightSet& weights) {
+  return std::make_unique<Llama>(settings, weights, Variant{.family = "phi3", .phi = true});
+}
+
+std::unique_ptr<Family> read_granite(const Settings& settings, WeightSet& weights) {
+  if (const Name rotates{"rope.scaling.finetuned", ""}; !settings.flag(rotates, true))
+    settings.reject(rotates, "is false: attention without RoPE is not supported");
+  const Variant granite{
+      .family = "granite",
+      .pairs = llama::rope_pairs(settings),
+      .score_scale = static_cast<float>(settings.positive({"attention.scale", "attention_multiplier"}, 1)),
+      .residual_scale = settings.positive({"residual_scale", "residual_multiplier"}, 1),
+      .embedding_scale = settings.positive({"embedding_scale", "embedding_multiplier"}, 1),
+      .logit_divisor = settings.positive({"logit_scale", "logits_scaling"}, 1)};
+  return std::make_unique<Llama>(settings, weights, granite);
 }
 
 std::unique_ptr<Family> read_qwen2(const Settings& settings, WeightSet& weights) {

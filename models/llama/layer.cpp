@@ -7,20 +7,6 @@
 #include "weights/file.h"
 
 namespace tessera::llama {
-namespace {
-
-HeadShape read_heads(const Settings& settings, int hidden_size, const Variant& variant) {
-  const Name kv_heads{"attention.head_count_kv", "num_key_value_heads"};
-  const Name key_size{"attention.key_length", "head_dim"};
-  const Name value_size{"attention.value_length", ""};
-  HeadShape shape{.heads = settings.size({"attention.head_count", "num_attention_heads"})};
-  shape.kv_heads = settings.size(kv_heads, shape.heads);
-  shape.size = settings.size(key_size, variant.head_size.value_or(hidden_size / shape.heads));
-  check_heads(settings, shape, kv_heads, key_size, value_size);
-  return shape;
-}
-
-}  // namespace
 
 Tensor Layer::run(Step& s, Tensor projected, Tensor x) const {
   const Activations attended = s.rotate_and_attend(projected, heads, attention);
@@ -43,10 +29,10 @@ Reader::Reader(const Settings& settings, WeightSet& weights, const Variant& vari
       hidden_size_(settings.size({"embedding_length", "hidden_size"})),
       ffn_width_(settings.size({"feed_forward_length", "intermediate_size"},
                                variant.experts ? std::optional(hidden_size_) : std::nullopt)),
-      heads_(read_heads(settings, hidden_size_, variant)),
+      heads_(read_heads(settings, variant.head_size)),
       eps_(static_cast<float>(
-          settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}))),
-      rope_(read_rope(settings, weights, heads_.size)),
+          settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}) / (variant.residual_scale * variant.residual_scale))),
+      rope_(variant.phi ? read_long_rope(settings, weights, heads_.size) : read_rope(settings, weights, heads_.size)),
       layers_(settings.size({"block_count", "num_hidden_layers"})) {
   const Name activation{"", "hidden_act"};
   if (const std::string name = settings.text(activation, "silu"); name != "silu" && name != "swish")
@@ -65,8 +51,10 @@ ModelShape Reader::describe() const {
           .activation_width = std::max({hidden_size_, query_width(), ffn_width_})};
 }
 
-NormWeight Reader::norm(const Name& name, int size) const {
-  return {weights_.vector({{name, size}}), eps_};
+NormWeight Reader::norm(const Name& name, int size, float scale) const {
+  std::vector<float> values = weights_.read_vector({name, size});
+  for (float& value : values) value *= scale;
+  return {weights_.learned(std::move(values)), eps_};
 }
 
 Layer Reader::layer(const Name& prefix, int inputs) const {
@@ -87,7 +75,8 @@ Layer Reader::layer(const Name& prefix, int inputs) const {
   w.qkv = weights_.stack(weights_.take_parts(inputs, qkv("weight"), fused("weight")));
   w.heads = {.frequencies = weights_.constant(rope_.frequencies),
              .pairs = variant_.pairs,
-             .rope_gain = rope_.gain};
+             .rope_gain = rope_.gain,
+ .unrotated = heads_.size - 2 * static_cast<int>(rope_.frequencies.size())};
   if (weights_.has(fused("bias")))
     w.heads.bias = weights_.vector({{fused("bias"), query_width() + 2 * key_width()}});
   else if (variant_.qkv_bias || weights_.has(qkv("bias").front().name))
@@ -96,30 +85,35 @@ Layer Reader::layer(const Name& prefix, int inputs) const {
     w.heads.q_norm = norm(name("attn_q_norm", "self_attn.q_norm"), heads_.size);
     w.heads.k_norm = norm(name("attn_k_norm", "self_attn.k_norm"), heads_.size);
   }
-  w.attention.scale = 1 / std::sqrt(static_cast<float>(heads_.size));
+  w.attention.scale = variant_.score_scale.value_or(1 / std::sqrt(static_cast<float>(heads_.size)));
   w.attention_out =
       weights_.matrix(query_width(), {{name("attn_output", "self_attn.o_proj"), hidden_size_}});
   w.ffn_norm = norm(name("ffn_norm", "post_attention_layernorm"), hidden_size_);
   if (variant_.experts) w.moe = read_moe(prefix);
   if (w.moe) return w;
-  w.gate_up = weights_.gated_matrix(hidden_size_, {name("ffn_gate", "mlp.gate_proj"), ffn_width_},
-                                    {name("ffn_up", "mlp.up_proj"), ffn_width_});
+  w.gate_up = weights_.gated_stack(weights_.take_parts(hidden_size_,
+      {{name("ffn_gate", "mlp.gate_proj"), ffn_width_}, {name("ffn_up", "mlp.up_proj"), ffn_width_}},
+      variant_.phi ? name("ffn_up", "mlp.gate_up_proj") : Name{}));
   w.down = weights_.matrix(ffn_width_, {{name("ffn_down", "mlp.down_proj"), hidden_size_}});
   return w;
 }
 
 // A model may keep some layers dense.
 std::optional<Moe> Reader::read_moe(const Name& prefix) const {
+  const std::string mixtral_block = prefix.safetensors + ".block_sparse_moe.";
+  const std::string block = weights_.has({"", mixtral_block + "gate.weight"}) ? mixtral_block : prefix.safetensors + ".mlp.";
   const auto name = [&](const char* gguf, const char* safetensors) {
-    return Name{prefix.gguf + "." + gguf, prefix.safetensors + ".mlp." + safetensors};
+    return Name{prefix.gguf + "." + gguf, block + safetensors};
   };
   if (weights_.has(name("ffn_up.weight", "up_proj.weight"))) return std::nullopt;
-  const ExpertShape shape = read_expert_shape(settings_, hidden_size_);
+  ExpertKeys keys;
+  if (variant_.mixtral) keys.intermediate_size = {"feed_forward_length", "intermediate_size"};
+  const ExpertShape shape = read_expert_shape(settings_, hidden_size_, keys);
   const Name router = name("ffn_gate_inp.weight", "gate.weight");
   const Name experts{prefix.gguf, name("", "experts").safetensors};
   return Moe{{.matrix = weights_.float_matrix(hidden_size_, {{router, shape.count}}),
               .renormalise = settings_.flag({"expert_weights_norm", "norm_topk_prob"},
-                                            settings_.format() == FileFormat::kGguf)},
+                                            variant_.mixtral || settings_.format() == FileFormat::kGguf || settings_.architecture() == "qwen3_vl_moe")},
              read_experts(weights_, experts, shape)};
 }
 

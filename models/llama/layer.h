@@ -4,7 +4,8 @@
 //   h = N(x);  x += Wdown (silu(Wgate h) * Wup h)
 //
 // Qwen2 adds a bias to q, k and v. Qwen3 norms each head of q and k before RoPE, and Qwen3-MoE also
-// has an MoE in place of the second line's dense FFN.
+// has an MoE in place of the second line's dense FFN, as Mixtral has. Phi rotates part of each head.
+// Granite scales the scores and what each line adds.
 #pragma once
 
 #include <optional>
@@ -23,6 +24,14 @@ struct Variant {
   bool head_norms = false;
   bool experts = false;
   std::optional<int> head_size;  // If the settings give none; otherwise hidden_size / heads.
+  bool mixtral = false;  // Its experts are as wide as a dense FFN, and their weights sum to 1.
+  bool phi = false;  // The gate and the up projection are one tensor, and RoPE is read_long_rope()'s.
+  std::optional<float> score_scale;
+  // Of what each sublayer adds. The residual stream is kept divided by it, which changes only the
+  // norms' epsilon and the embedding's scale.
+  double residual_scale = 1;
+  double embedding_scale = 1;
+  double logit_divisor = 1;
 };
 
 struct Layer {
@@ -51,7 +60,7 @@ class Reader {
 
   ModelShape describe() const;  // With no vocabulary or layers yet.
   int layers() const { return layers_; }
-  NormWeight norm(const Name& name, int size) const;
+  NormWeight norm(const Name& name, int size, float scale = 1) const;
   // `prefix` is like {"blk.3", "model.layers.3"}. q, k and v read so many `inputs`.
   Layer layer(const Name& prefix, int inputs) const;
 

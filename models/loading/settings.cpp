@@ -63,6 +63,13 @@ Settings Settings::of_layer(int layer) const {
   return settings;
 }
 
+Settings Settings::with_defaults(std::string_view object) const {
+  Settings settings = *this;
+  settings.defaults_ = std::make_shared<const json>(json::parse(object));
+  settings.scopes_.push_back(settings.defaults_.get());
+  return settings;
+}
+
 std::string Settings::spelling(const Name& key) const {
   if (format() != FileFormat::kGguf) return key.safetensors;
   return key.gguf.starts_with("tokenizer.") ? key.gguf : architecture_ + "." + key.gguf;

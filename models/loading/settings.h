@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
@@ -40,6 +41,8 @@ class Settings {
 
   // The same settings, but a list gives that layer's entry, and per_layer_config has the last word.
   Settings of_layer(int layer) const;
+  // The same, with a JSON object of values for the keys that config.json lacks.
+  Settings with_defaults(std::string_view object) const;
 
   bool has(const Name& key) const { return find(key) != nullptr; }
   int size(const Name& key, std::optional<int> otherwise = {}) const;            // Above zero.
@@ -65,6 +68,7 @@ class Settings {
   RopeFlags rope_flags_;
   std::string architecture_;
   std::vector<const nlohmann::json*> scopes_;  // Where a key is looked for, in order.
+  std::shared_ptr<const nlohmann::json> defaults_;
   std::optional<size_t> layer_;
 };
 

@@ -98,7 +98,7 @@ DeltaNet read_delta(const Settings& settings, Variant variant) {
     settings.reject(key_heads,
                     fmt::format("does not divide the {} value heads", shape.value_heads));
   require_size(settings, {"ssm.inner_size", ""}, shape.value_width());
-  const bool tiled = settings.flag({"ssm.v_head_reordered", ""}, is_gguf(settings));
+  const bool tiled = settings.flag({"ssm.v_head_reordered", ""}, is_gguf(settings) && variant != Variant::kNext);
   return {.shape = shape,
           .heads = tiled ? DeltaNet::Heads::kTiled : DeltaNet::Heads::kGrouped,
           .gate = read_delta_gate(settings, variant)};
@@ -218,6 +218,8 @@ Config read_config(const Settings& settings, const WeightSet& weights, Variant v
     config.intermediate_size =
         settings.size({"expert_shared_feed_forward_length", "shared_expert_intermediate_size"});
   }
+  if (variant == Variant::kNext)
+    config.renormalise = settings.flag({"expert_weights_norm", "norm_topk_prob"}, true);
   if (variant == Variant::kFlashNext) read_flash_next(settings, config);
   return config;
 }

@@ -14,7 +14,7 @@
 
 namespace tessera::qwen35 {
 
-enum class Variant : uint8_t { kDense, kExperts, kFlashNext };
+enum class Variant : uint8_t { kDense, kExperts, kNext, kFlashNext };
 
 struct NgramConfig {
   std::vector<int> layers;  // Those that add n-grams.

@@ -1,4 +1,4 @@
-// Qwen3.5, 3.6 and 3.8: the layers of layer.h, between an embedding and a norm.
+// Qwen3-Next, 3.5, 3.6 and 3.8: the layers of layer.h, between an embedding and a norm.
 #include "models/family.h"
 #include "models/qwen35/layer.h"
 #include "models/qwen35/mtp.h"
@@ -58,6 +58,10 @@ class Qwen35 final : public Family {
 std::unique_ptr<tessera::Family> tessera::read_qwen35(const Settings& settings,
                                                       WeightSet& weights) {
   return std::make_unique<qwen35::Qwen35>("qwen35", settings, weights, qwen35::Variant::kDense);
+}
+
+std::unique_ptr<tessera::Family> tessera::read_qwen3next(const Settings& settings, WeightSet& weights) {
+  return std::make_unique<qwen35::Qwen35>("qwen3next", settings, weights, qwen35::Variant::kNext);
 }
 
 std::unique_ptr<tessera::Family> tessera::read_qwen35moe(const Settings& settings,

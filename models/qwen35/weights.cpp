@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <span>
 
 #include "models/family.h"
 
@@ -30,6 +32,13 @@ struct Reader::Stack {
     parts.push_back(part);
     width += part.rows;
     return {width - part.rows, part.rows};
+  }
+
+  Columns add(std::span<const Rows> projections) {
+    const int first = width;
+    for (const Rows& rows : projections)
+      for (const HostMatrix& part : rows) add(part);
+    return {first, width - first};
   }
 };
 
@@ -128,16 +137,37 @@ SequenceWeights Reader::sequence() {
   return w;
 }
 
+// Qwen3-Next has one tensor for several projections, with so many rows of each for every key head.
+std::vector<Reader::Rows> Reader::by_key_head(const Name& name, const std::vector<int>& sizes) {
+  const int heads = config_.delta.shape.key_heads;
+  const HostMatrix all = weights_.take(name, {int64_t{heads} * std::reduce(sizes.begin(), sizes.end()), config_.hidden_size});
+  std::vector<Rows> projections(sizes.size());
+  for (int row = 0; row < all.rows;)
+    for (size_t i = 0; i < sizes.size(); row += sizes[i++])
+      projections[i].push_back(some_rows(all, row, sizes[i]));
+  return projections;
+}
+
+std::vector<Reader::Rows> Reader::separately(const std::vector<Part>& parts, const Name& merged) {
+  std::vector<Rows> projections;
+  for (const HostMatrix& part : weights_.take_parts(config_.hidden_size, parts, merged))
+    projections.push_back({part});
+  return projections;
+}
+
 DeltaWeights Reader::delta(Stack& in) {
   const DeltaShape shape = config_.delta.shape;
-  const std::vector<HostMatrix> wide =
-      weights_.take_parts(config_.hidden_size,
-               {{weight("attn_qkv", "linear_attn.in_proj_qkv"), shape.conv_width()},
+  const int values = shape.group() * kDeltaHeadSize;
+  const Name qkvz = weight("ssm_in", "linear_attn.in_proj_qkvz");
+  const Name ba = weight("ssm_ba", "linear_attn.in_proj_ba");
+  const std::vector<Rows> wide =
+      weights_.has(qkvz) ? by_key_head(qkvz, {kDeltaHeadSize, kDeltaHeadSize, values, values})
+      : separately({{weight("attn_qkv", "linear_attn.in_proj_qkv"), shape.conv_width()},
                 {weight("attn_gate", "linear_attn.in_proj_z"), shape.value_width()}},
                weight("attn_qkv_gate", ""));
-  const std::vector<HostMatrix> narrow =
-      weights_.take_parts(config_.hidden_size,
-               {{weight("ssm_beta", "linear_attn.in_proj_b"), shape.value_heads},
+  const std::vector<Rows> narrow =
+      weights_.has(ba) ? by_key_head(ba, {shape.group(), shape.group()})
+      : separately({{weight("ssm_beta", "linear_attn.in_proj_b"), shape.value_heads},
                 {weight("ssm_alpha", "linear_attn.in_proj_a"), shape.value_heads}},
                weight("ssm_beta_alpha", ""));
   std::vector<float> rates =
@@ -146,10 +176,10 @@ DeltaWeights Reader::delta(Stack& in) {
     for (float& rate : rates) rate = -std::exp(rate);
   const Name bias =
       name(weights_.has(name("ssm_dt", "")) ? "ssm_dt" : "ssm_dt.bias", "linear_attn.dt_bias");
-  return {.qkv = in.add(wide[0]),
-          .z = in.add(wide[1]),
-          .alpha = in.add(narrow[1]),
-          .beta = in.add(narrow[0]),
+  return {.qkv = in.add(std::span(wide).first(wide.size() - 1)),
+          .z = in.add(std::span(wide).last(1)),
+          .alpha = in.add(std::span(narrow).last(1)),
+          .beta = in.add(std::span(narrow).first(1)),
           .conv = convolution(weight("ssm_conv1d", "linear_attn.conv1d"), shape.conv_width(),
                               kDeltaTaps),
           .decay_rate = weights_.learned(std::move(rates)),

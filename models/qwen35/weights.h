@@ -74,6 +74,9 @@ class Reader {
 
   Name embedding_name() const { return global("token_embd.weight", "embed_tokens.weight"); }
   Shape shape_among(const Name& name, std::initializer_list<Shape> shapes) const;
+  using Rows = std::vector<HostMatrix>;  // The parts of one projection.
+  std::vector<Rows> by_key_head(const Name& name, const std::vector<int>& sizes);
+  std::vector<Rows> separately(const std::vector<Part>& parts, const Name& merged);
   DeltaWeights delta(Stack& in);
   AttentionWeights attention(Stack& in);
   void add_indexer(const BlockIndexer& indexer, Stack& in, AttentionWeights& w);
