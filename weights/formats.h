@@ -61,7 +61,8 @@ MappedFile map_weights(const std::filesystem::path& path);
 void measure(StoredTensor& tensor, const std::filesystem::path& file,
              std::optional<TypeTraits> layout = {});
 // Sets the `data` and `bytes` of a tensor that starts `offset` bytes after `data_start`.
-void locate(StoredTensor& tensor, const MappedFile& file, uint64_t data_start, uint64_t offset, std::optional<TypeTraits> layout = {});
+void locate(StoredTensor& tensor, const MappedFile& file, uint64_t data_start, uint64_t offset,
+            std::optional<TypeTraits> layout = {});
 
 // The JSON object in `text`, which came from `path`.
 nlohmann::json parse_object(std::string_view text, const std::filesystem::path& path);

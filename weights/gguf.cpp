@@ -39,7 +39,7 @@ enum class ValueType : uint32_t {  // NOLINT(performance-enum-size): the width i
 std::string unsupported_type_name(uint32_t id) {
   static const std::map<uint32_t, std::string_view> names = {
       {9, "Q8_1"},          {15, "Q8_K"},         {24, "I8"},       {25, "I16"},
-      {27, "I64"},          {28, "F64"},                 {102, "ROCmFP6"}, {103, "ROCmFP8"},
+      {27, "I64"},          {28, "F64"},          {102, "ROCmFP6"}, {103, "ROCmFP8"},
       {105, "ROCmFP3_MIX"}, {106, "ROCmFP2_MIX"}, {142, "PQ2_0"},   {143, "PTQ1_0"}};
   const auto found = names.find(id);
   return found == names.end() ? std::to_string(id) : fmt::format("{} ({})", found->second, id);
@@ -47,8 +47,8 @@ std::string unsupported_type_name(uint32_t id) {
 
 struct Header {
   json metadata;
-  std::vector<StoredTensor> tensors;  // Not yet located.
-  std::vector<uint64_t> offsets;      // Of each, from `data_start`.
+  std::vector<StoredTensor> tensors;               // Not yet located.
+  std::vector<uint64_t> offsets;                   // Of each, from `data_start`.
   std::vector<std::optional<TypeTraits>> layouts;  // Of each that has a foreign type.
   uint64_t data_start = 0;
 };

@@ -73,7 +73,8 @@ void measure(StoredTensor& tensor, const fs::path& file, std::optional<TypeTrait
   tensor.bytes = elements / traits.block_weights * traits.block_bytes;
 }
 
-void locate(StoredTensor& tensor, const MappedFile& file, uint64_t data_start, uint64_t offset, std::optional<TypeTraits> layout) {
+void locate(StoredTensor& tensor, const MappedFile& file, uint64_t data_start, uint64_t offset,
+            std::optional<TypeTraits> layout) {
   measure(tensor, file.path(), layout);
   const uint64_t size = file.bytes().size();
   if (data_start > size || offset > size - data_start || tensor.bytes > size - data_start - offset)

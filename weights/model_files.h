@@ -66,7 +66,7 @@ class ModelFiles {
 
   const std::vector<StoredTensor>& tensors() const;       // In the files' order.
   const StoredTensor* find(std::string_view name) const;  // Null if there is none.
-  const std::vector<StoredTensor>& originals() const;  // Before any was repacked.
+  const std::vector<StoredTensor>& originals() const;     // Before any was repacked.
   // Makes the tensor that holds `address` readable until release_repacked(), if it has a `source`.
   // Only one thread may use these two.
   void repack(const uint8_t* address, cpu::ThreadPool* pool = nullptr) const;

@@ -57,7 +57,8 @@ class Reader {
     for (int index = 0; index < layers_; ++index) {
       weights_.begin_layer(index);
       HeadShape heads = heads_;
-      if (slides(index)) heads.window = settings_.size({"attention.sliding_window", "sliding_window"});
+      if (slides(index))
+        heads.window = settings_.size({"attention.sliding_window", "sliding_window"});
       model.shape.layers.push_back({.attention = model.shape.add_attention(heads)});
       model.layers.push_back({attention(index, heads.window > 0 ? local : global), ffn(index)});
     }
@@ -110,7 +111,8 @@ class Reader {
   // GGUF has no key for it. Only in the 27B is it not the size of a head.
   float score_scale() const {
     const int usual = layers_ == kLayersOf27B ? width_ / heads_.heads : heads_.size;
-    return static_cast<float>(1 / std::sqrt(settings_.positive({"", "query_pre_attn_scalar"}, usual)));
+    return static_cast<float>(1 /
+                              std::sqrt(settings_.positive({"", "query_pre_attn_scalar"}, usual)));
   }
 
   gemma4::AttentionWeights attention(int layer, const Rope& rope) const {

@@ -68,7 +68,9 @@ class Gemma4 final : public Family {
 
 }  // namespace
 
-std::unique_ptr<Family> make_family(Model model) { return std::make_unique<Gemma4>(std::move(model)); }
+std::unique_ptr<Family> make_family(Model model) {
+  return std::make_unique<Gemma4>(std::move(model));
+}
 
 }  // namespace gemma4
 

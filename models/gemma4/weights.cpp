@@ -302,8 +302,10 @@ class Reader {
 
 void refuse_other_activations(const Settings& settings) {
   const Name key{"", "hidden_activation"};
-  if (const auto name = settings.text(key, "gelu_new"); name != "gelu_pytorch_tanh" && name != "gelu_new")
-    settings.reject(key, fmt::format("is {}, and only gelu_pytorch_tanh is supported", quote(name)));
+  if (const auto name = settings.text(key, "gelu_new");
+      name != "gelu_pytorch_tanh" && name != "gelu_new")
+    settings.reject(key,
+                    fmt::format("is {}, and only gelu_pytorch_tanh is supported", quote(name)));
 }
 
 Model read_model(const Settings& settings, WeightSet& weights, const ModelShape* target) {

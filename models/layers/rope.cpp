@@ -78,12 +78,14 @@ class RopeReader {
     if (type != "longrope" && type != "su" && !weights.has(long_table)) return read(false);
     const bool is_short = flags_.type == "none";
     if (!is_short) refuse_rope_flags(settings_);
-    const int original = settings_.size({"", "original_max_position_embeddings"}, original_context());
+    const int original =
+        settings_.size({"", "original_max_position_embeddings"}, original_context());
 
     const Name list = key("", is_short ? "short_factor" : "long_factor");
     std::vector<double> divisors;
     if (settings_.format() == FileFormat::kGguf) {
-      const std::vector<float> table = weights.read_vector({is_short ? short_table : long_table, head_size_ / 2});
+      const std::vector<float> table =
+          weights.read_vector({is_short ? short_table : long_table, head_size_ / 2});
       divisors.assign(table.begin(), table.end());
       weights.skip(is_short ? long_table : short_table);
     } else {
@@ -95,7 +97,8 @@ class RopeReader {
       settings_.reject(list, fmt::format("must hold {} numbers", frequencies_.size()));
     for (size_t pair = 0; pair < divisors.size(); ++pair) frequencies_[pair] /= divisors[pair];
     gain_ = settings_.positive(key("attn_factor", "attention_factor"), gain_);
-    return {{frequencies_.begin(), frequencies_.end()}, static_cast<float>(gain_),
+    return {{frequencies_.begin(), frequencies_.end()},
+            static_cast<float>(gain_),
             is_short ? std::min(context_, original) : context_};
   }
 
@@ -263,11 +266,13 @@ Rope read_rope(const Settings& settings, WeightSet& weights, int head_size, Rope
 }
 
 Rope read_partial_rope(const Settings& settings, int head_size, double share) {
-  return RopeReader(settings, rotated_columns(settings, head_size, share), RopeLayers::kAll).read(false);
+  return RopeReader(settings, rotated_columns(settings, head_size, share), RopeLayers::kAll)
+      .read(false);
 }
 
 Rope read_long_rope(const Settings& settings, WeightSet& weights, int head_size) {
-  return RopeReader(settings, rotated_columns(settings, head_size, 1), RopeLayers::kAll).read_long(weights);
+  return RopeReader(settings, rotated_columns(settings, head_size, 1), RopeLayers::kAll)
+      .read_long(weights);
 }
 
 }  // namespace tessera

@@ -18,7 +18,8 @@ bool slides(const Settings& settings, int layer) {
     return type == "sliding_attention";
   }
   const std::string& architecture = settings.architecture();
-  if (settings.format() == FileFormat::kGguf || architecture.starts_with("mi") || architecture == "phi3")
+  if (settings.format() == FileFormat::kGguf || architecture.starts_with("mi") ||
+      architecture == "phi3")
     return true;
   return settings.flag({"", "use_sliding_window"}, false) &&
          layer >= settings.count({"", "max_window_layers"}, 0);
@@ -68,7 +69,9 @@ class Llama final : public Family {
   }
 
   const ModelShape& shape() const override { return shape_; }
-  TokenTables token_tables() const override { return is_scaled_ ? TokenTables{} : TokenTables{embedding_, output_, embedding_scale_}; }
+  TokenTables token_tables() const override {
+    return is_scaled_ ? TokenTables{} : TokenTables{embedding_, output_, embedding_scale_};
+  }
 
   Tensor embed(Step& s) const override { return s.embed(*embedding_, embedding_scale_); }
 
@@ -94,8 +97,12 @@ class Llama final : public Family {
 }  // namespace
 
 std::unique_ptr<Family> read_llama(const Settings& settings, WeightSet& weights) {
-  const bool mixtral = settings.count({"expert_count", ""}, 0) > 0 || settings.architecture() == "mixtral";
-  const Variant variant{.family = mixtral ? "mixtral" : "llama", .pairs = llama::rope_pairs(settings), .experts = mixtral, .mixtral = mixtral};
+  const bool mixtral =
+      settings.count({"expert_count", ""}, 0) > 0 || settings.architecture() == "mixtral";
+  const Variant variant{.family = mixtral ? "mixtral" : "llama",
+                        .pairs = llama::rope_pairs(settings),
+                        .experts = mixtral,
+                        .mixtral = mixtral};
   return std::make_unique<Llama>(settings, weights, variant);
 }
 
@@ -114,7 +121,8 @@ std::unique_ptr<Family> read_granite(const Settings& settings, WeightSet& weight
   const Variant granite{
       .family = "granite",
       .pairs = llama::rope_pairs(settings),
-      .score_scale = static_cast<float>(settings.positive({"attention.scale", "attention_multiplier"}, 1)),
+      .score_scale =
+          static_cast<float>(settings.positive({"attention.scale", "attention_multiplier"}, 1)),
       .residual_scale = settings.positive({"residual_scale", "residual_multiplier"}, 1),
       .embedding_scale = settings.positive({"embedding_scale", "embedding_multiplier"}, 1),
       .logit_divisor = settings.positive({"logit_scale", "logits_scaling"}, 1)};

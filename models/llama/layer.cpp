@@ -31,8 +31,10 @@ Reader::Reader(const Settings& settings, WeightSet& weights, const Variant& vari
                                variant.experts ? std::optional(hidden_size_) : std::nullopt)),
       heads_(read_heads(settings, variant.head_size)),
       eps_(static_cast<float>(
-          settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}) / (variant.residual_scale * variant.residual_scale))),
-      rope_(variant.phi ? read_long_rope(settings, weights, heads_.size) : read_rope(settings, weights, heads_.size)),
+          settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}) /
+          (variant.residual_scale * variant.residual_scale))),
+      rope_(variant.phi ? read_long_rope(settings, weights, heads_.size)
+                        : read_rope(settings, weights, heads_.size)),
       layers_(settings.size({"block_count", "num_hidden_layers"})) {
   const Name activation{"", "hidden_act"};
   if (const std::string name = settings.text(activation, "silu"); name != "silu" && name != "swish")
@@ -76,7 +78,7 @@ Layer Reader::layer(const Name& prefix, int inputs) const {
   w.heads = {.frequencies = weights_.constant(rope_.frequencies),
              .pairs = variant_.pairs,
              .rope_gain = rope_.gain,
- .unrotated = heads_.size - 2 * static_cast<int>(rope_.frequencies.size())};
+             .unrotated = heads_.size - 2 * static_cast<int>(rope_.frequencies.size())};
   if (weights_.has(fused("bias")))
     w.heads.bias = weights_.vector({{fused("bias"), query_width() + 2 * key_width()}});
   else if (variant_.qkv_bias || weights_.has(qkv("bias").front().name))
@@ -91,9 +93,11 @@ Layer Reader::layer(const Name& prefix, int inputs) const {
   w.ffn_norm = norm(name("ffn_norm", "post_attention_layernorm"), hidden_size_);
   if (variant_.experts) w.moe = read_moe(prefix);
   if (w.moe) return w;
-  w.gate_up = weights_.gated_stack(weights_.take_parts(hidden_size_,
-      {{name("ffn_gate", "mlp.gate_proj"), ffn_width_}, {name("ffn_up", "mlp.up_proj"), ffn_width_}},
-      variant_.phi ? name("ffn_up", "mlp.gate_up_proj") : Name{}));
+  w.gate_up = weights_.gated_stack(
+      weights_.take_parts(hidden_size_,
+                          {{name("ffn_gate", "mlp.gate_proj"), ffn_width_},
+                           {name("ffn_up", "mlp.up_proj"), ffn_width_}},
+                          variant_.phi ? name("ffn_up", "mlp.gate_up_proj") : Name{}));
   w.down = weights_.matrix(ffn_width_, {{name("ffn_down", "mlp.down_proj"), hidden_size_}});
   return w;
 }
@@ -101,7 +105,9 @@ Layer Reader::layer(const Name& prefix, int inputs) const {
 // A model may keep some layers dense.
 std::optional<Moe> Reader::read_moe(const Name& prefix) const {
   const std::string mixtral_block = prefix.safetensors + ".block_sparse_moe.";
-  const std::string block = weights_.has({"", mixtral_block + "gate.weight"}) ? mixtral_block : prefix.safetensors + ".mlp.";
+  const std::string block = weights_.has({"", mixtral_block + "gate.weight"})
+                                ? mixtral_block
+                                : prefix.safetensors + ".mlp.";
   const auto name = [&](const char* gguf, const char* safetensors) {
     return Name{prefix.gguf + "." + gguf, block + safetensors};
   };
@@ -111,10 +117,12 @@ std::optional<Moe> Reader::read_moe(const Name& prefix) const {
   const ExpertShape shape = read_expert_shape(settings_, hidden_size_, keys);
   const Name router = name("ffn_gate_inp.weight", "gate.weight");
   const Name experts{prefix.gguf, name("", "experts").safetensors};
-  return Moe{{.matrix = weights_.float_matrix(hidden_size_, {{router, shape.count}}),
-              .renormalise = settings_.flag({"expert_weights_norm", "norm_topk_prob"},
-                                            variant_.mixtral || settings_.format() == FileFormat::kGguf || settings_.architecture() == "qwen3_vl_moe")},
-             read_experts(weights_, experts, shape)};
+  return Moe{
+      {.matrix = weights_.float_matrix(hidden_size_, {{router, shape.count}}),
+       .renormalise = settings_.flag({"expert_weights_norm", "norm_topk_prob"},
+                                     variant_.mixtral || settings_.format() == FileFormat::kGguf ||
+                                         settings_.architecture() == "qwen3_vl_moe")},
+      read_experts(weights_, experts, shape)};
 }
 
 }  // namespace tessera::llama

@@ -4,8 +4,8 @@
 //   h = N(x);  x += Wdown (silu(Wgate h) * Wup h)
 //
 // Qwen2 adds a bias to q, k and v. Qwen3 norms each head of q and k before RoPE, and Qwen3-MoE also
-// has an MoE in place of the second line's dense FFN, as Mixtral has. Phi rotates part of each head.
-// Granite scales the scores and what each line adds.
+// has an MoE in place of the second line's dense FFN, as Mixtral has. Phi rotates part of each
+// head. Granite scales the scores and what each line adds.
 #pragma once
 
 #include <optional>
@@ -25,7 +25,8 @@ struct Variant {
   bool experts = false;
   std::optional<int> head_size;  // If the settings give none; otherwise hidden_size / heads.
   bool mixtral = false;  // Its experts are as wide as a dense FFN, and their weights sum to 1.
-  bool phi = false;  // The gate and the up projection are one tensor, and RoPE is read_long_rope()'s.
+  bool phi =
+      false;  // The gate and the up projection are one tensor, and RoPE is read_long_rope()'s.
   std::optional<float> score_scale;
   // Of what each sublayer adds. The residual stream is kept divided by it, which changes only the
   // norms' epsilon and the embedding's scale.

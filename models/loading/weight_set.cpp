@@ -117,8 +117,8 @@ bool WeightSet::identical(const Name& a, const Name& b) const {
   const StoredTensor& first = require(a);
   const StoredTensor& second = require(b);
   if (first.data == nullptr) throw NotDownloaded();
-  return first.source.empty() && second.source.empty() && first.type == second.type && first.shape == second.shape &&
-         std::memcmp(first.data, second.data, first.bytes) == 0;
+  return first.source.empty() && second.source.empty() && first.type == second.type &&
+         first.shape == second.shape && std::memcmp(first.data, second.data, first.bytes) == 0;
 }
 
 const StoredTensor& WeightSet::claim(const Name& name, const std::vector<int64_t>& shape) {
@@ -430,7 +430,9 @@ ExpertShape WeightSizes::largest_experts() const {
 
 void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
                      int threads, Offload* offload) {
-  const auto repacks = [](const ModelFiles* files) { return &files->originals() != &files->tensors(); };
+  const auto repacks = [](const ModelFiles* files) {
+    return &files->originals() != &files->tensors();
+  };
   Quantiser quantiser(quantise_ || repacks(model_files_) || repacks(files_) ? threads : 1);
   LoadProgress progress(bytes());
   int movable = 0;

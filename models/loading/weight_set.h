@@ -166,7 +166,8 @@ class WeightSet {
   // A tensor's rows, for experts(). models/layers/moe.h knows their names.
   HostMatrix take(const Name& name, const std::vector<int64_t>& shape);
   // The parts' rows, from tensors of their own, or from `merged` if the files have that.
-  std::vector<HostMatrix> take_parts(int inputs, const std::vector<Part>& parts, const Name& merged);
+  std::vector<HostMatrix> take_parts(int inputs, const std::vector<Part>& parts,
+                                     const Name& merged);
   // Call it before reading the bytes of a matrix from take(): see StoredTensor::source.
   void make_readable(const HostMatrix& matrix, cpu::ThreadPool* pool = nullptr) const;
   const ExpertWeight* experts(std::vector<HostExpert> parts, int top_k, Activation activation);

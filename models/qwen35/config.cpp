@@ -98,7 +98,8 @@ DeltaNet read_delta(const Settings& settings, Variant variant) {
     settings.reject(key_heads,
                     fmt::format("does not divide the {} value heads", shape.value_heads));
   require_size(settings, {"ssm.inner_size", ""}, shape.value_width());
-  const bool tiled = settings.flag({"ssm.v_head_reordered", ""}, is_gguf(settings) && variant != Variant::kNext);
+  const bool tiled =
+      settings.flag({"ssm.v_head_reordered", ""}, is_gguf(settings) && variant != Variant::kNext);
   return {.shape = shape,
           .heads = tiled ? DeltaNet::Heads::kTiled : DeltaNet::Heads::kGrouped,
           .gate = read_delta_gate(settings, variant)};

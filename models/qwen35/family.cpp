@@ -60,7 +60,8 @@ std::unique_ptr<tessera::Family> tessera::read_qwen35(const Settings& settings,
   return std::make_unique<qwen35::Qwen35>("qwen35", settings, weights, qwen35::Variant::kDense);
 }
 
-std::unique_ptr<tessera::Family> tessera::read_qwen3next(const Settings& settings, WeightSet& weights) {
+std::unique_ptr<tessera::Family> tessera::read_qwen3next(const Settings& settings,
+                                                         WeightSet& weights) {
   return std::make_unique<qwen35::Qwen35>("qwen3next", settings, weights, qwen35::Variant::kNext);
 }
 

@@ -52,7 +52,8 @@ Reader::Reader(const Settings& settings, const Config& config, WeightSet& weight
   for (const char* unused :
        {"model.visual.", "model.language_model.visual.", "visual.", "mtp.", "model.mtp."})
     weights.skip_all({"", unused});
-  for (const char* unused : {"v.", "mm.", "mtp."}) weights.skip_all({unused, ""});  // In Ollama's files.
+  for (const char* unused : {"v.", "mm.", "mtp."})
+    weights.skip_all({unused, ""});  // In Ollama's files.
   for (int layer = config.layers(); layer < config.stored_layers; ++layer)
     weights.skip_all({fmt::format("blk.{}.", layer), ""});
 }
@@ -140,7 +141,8 @@ SequenceWeights Reader::sequence() {
 // Qwen3-Next has one tensor for several projections, with so many rows of each for every key head.
 std::vector<Reader::Rows> Reader::by_key_head(const Name& name, const std::vector<int>& sizes) {
   const int heads = config_.delta.shape.key_heads;
-  const HostMatrix all = weights_.take(name, {int64_t{heads} * std::reduce(sizes.begin(), sizes.end()), config_.hidden_size});
+  const HostMatrix all = weights_.take(
+      name, {int64_t{heads} * std::reduce(sizes.begin(), sizes.end()), config_.hidden_size});
   std::vector<Rows> projections(sizes.size());
   for (int row = 0; row < all.rows;)
     for (size_t i = 0; i < sizes.size(); row += sizes[i++])
@@ -161,15 +163,17 @@ DeltaWeights Reader::delta(Stack& in) {
   const Name qkvz = weight("ssm_in", "linear_attn.in_proj_qkvz");
   const Name ba = weight("ssm_ba", "linear_attn.in_proj_ba");
   const std::vector<Rows> wide =
-      weights_.has(qkvz) ? by_key_head(qkvz, {kDeltaHeadSize, kDeltaHeadSize, values, values})
-      : separately({{weight("attn_qkv", "linear_attn.in_proj_qkv"), shape.conv_width()},
-                {weight("attn_gate", "linear_attn.in_proj_z"), shape.value_width()}},
-               weight("attn_qkv_gate", ""));
+      weights_.has(qkvz)
+          ? by_key_head(qkvz, {kDeltaHeadSize, kDeltaHeadSize, values, values})
+          : separately({{weight("attn_qkv", "linear_attn.in_proj_qkv"), shape.conv_width()},
+                        {weight("attn_gate", "linear_attn.in_proj_z"), shape.value_width()}},
+                       weight("attn_qkv_gate", ""));
   const std::vector<Rows> narrow =
-      weights_.has(ba) ? by_key_head(ba, {shape.group(), shape.group()})
-      : separately({{weight("ssm_beta", "linear_attn.in_proj_b"), shape.value_heads},
-                {weight("ssm_alpha", "linear_attn.in_proj_a"), shape.value_heads}},
-               weight("ssm_beta_alpha", ""));
+      weights_.has(ba)
+          ? by_key_head(ba, {shape.group(), shape.group()})
+          : separately({{weight("ssm_beta", "linear_attn.in_proj_b"), shape.value_heads},
+                        {weight("ssm_alpha", "linear_attn.in_proj_a"), shape.value_heads}},
+                       weight("ssm_beta_alpha", ""));
   std::vector<float> rates =
       weights_.read_vector({name("ssm_a", "linear_attn.A_log"), shape.value_heads});
   if (!gguf_)
@@ -193,10 +197,10 @@ AttentionWeights Reader::attention(Stack& in) {
   const int queries = config_.query_width();
   const std::vector<HostMatrix> qkv =
       weights_.take_parts(config_.hidden_size,
-               {{weight("attn_q", "self_attn.q_proj"), int64_t{2} * queries},
-                {weight("attn_k", "self_attn.k_proj"), config_.key_width()},
-                {weight("attn_v", "self_attn.v_proj"), config_.key_width()}},
-               weight("attn_qkv", ""));
+                          {{weight("attn_q", "self_attn.q_proj"), int64_t{2} * queries},
+                           {weight("attn_k", "self_attn.k_proj"), config_.key_width()},
+                           {weight("attn_v", "self_attn.v_proj"), config_.key_width()}},
+                          weight("attn_qkv", ""));
   // Wq has each head's query and then its gate. Here the gates come first, so that rows of one type
   // stay together, and the queries lie beside the keys.
   for (const int half : {size, 0})
@@ -220,9 +224,9 @@ void Reader::add_indexer(const BlockIndexer& indexer, Stack& in, AttentionWeight
   };
   const std::vector<HostMatrix> qk =
       weights_.take_parts(config_.hidden_size,
-               {{own("q_proj", "index_qk_proj"), int64_t{indexer.heads} * indexer.size},
-                {own("k_proj", "index_qk_proj"), indexer.size}},
-               own("", "index_qk_proj"));
+                          {{own("q_proj", "index_qk_proj"), int64_t{indexer.heads} * indexer.size},
+                           {own("k_proj", "index_qk_proj"), indexer.size}},
+                          own("", "index_qk_proj"));
   w.index_queries = in.add(qk[0]);
   w.index_key = in.add(qk[1]);
   w.index_query_norm = norm(own("q_norm", "q_layernorm"), indexer.size);

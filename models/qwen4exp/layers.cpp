@@ -32,7 +32,8 @@ MixerWeights StreamLayers::read_mixer(Reader& read, WeightSet& weights, const Na
   std::vector<Part> down = {{own("down", "input_mix_weight_down"), config_.mixer_rank}};
   if (gates > 0) down.push_back({own("inject", "block_inject_weight"), gates});
   return {read.norm(own("norm", "hc_norm"), config_.hidden_size, kStreams),
-          weights.resident(weights.stack(weights.take_parts(all_streams, down, own("down_inject", "")))),
+          weights.resident(
+              weights.stack(weights.take_parts(all_streams, down, own("down_inject", "")))),
           weights.resident(weights.matrix(config_.mixer_rank,
                                           {{own("up", "input_mix_weight_up"), all_streams}}))};
 }

@@ -101,6 +101,16 @@ Dict variables_of(const Chat& chat, const Tokenizer& tokenizer, const TemplateTa
   return variables;
 }
 
+// They end the system message, which is added if there is none.
+ordered_json with_instructions(ordered_json messages, const std::string& instructions) {
+  if (!messages.empty() && messages[0].is_object() &&
+      messages[0].value("role", ordered_json()) == "system" && messages[0]["content"].is_string())
+    messages[0]["content"].get_ref<std::string&>() += "\n\n" + instructions;
+  else
+    messages.insert(messages.begin(), ordered_json{{"role", "system"}, {"content", instructions}});
+  return messages;
+}
+
 std::shared_ptr<const jinja::Program> compile(std::string_view source) {
   return std::make_shared<jinja::Program>(jinja::parse(source));
 }
@@ -146,12 +156,9 @@ std::string_view named_template(const json& config, std::string_view name) {
 }  // namespace
 
 ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
-    : tokenizer_(std::move(tokenizer)),
-      reply_syntax_(recognise_syntax(source)),
-      default_(compile(source)) {
-  tags_.add(reply_syntax_.reasoning_open);  // Some templates leave it to the model.
+    : tokenizer_(std::move(tokenizer)), default_(compile(source)) {
   learn_tags(source, *default_);
-  reply_syntax_.calls = confirm_calls(reply_syntax_.calls, *this);
+  learn_syntax(source);
 }
 
 ChatTemplate ChatTemplate::from_text(std::string_view text, const Tokenizer& tokenizer) {
@@ -186,7 +193,7 @@ std::optional<ChatTemplate> ChatTemplate::from_sources(std::string_view source,
   if (!with_tools.empty()) {
     result.with_tools_ = compile(with_tools);
     result.learn_tags(with_tools, *result.with_tools_);
-    result.reply_syntax_.calls = confirm_calls(recognise_syntax(with_tools).calls, result);
+    result.learn_syntax(fmt::format("{}{}", source, with_tools));
   }
   return result;
 }
@@ -196,6 +203,14 @@ void ChatTemplate::learn_tags(std::string_view source, const jinja::Program& pro
   tags_.add_delimiters(between_results(program, tokenizer_), tokenizer_);
 }
 
+void ChatTemplate::learn_syntax(std::string_view source) {
+  describes_tools_ = false;
+  reply_syntax_ = find_syntax(*this, source);
+  tags_.add(reply_syntax_.reasoning_open);  // Some templates leave it to the model.
+  const CallSyntax* const calls = reply_syntax_.calls;
+  describes_tools_ = calls != nullptr && calls->form == ArgumentForm::kJson && !lists_tools(*this);
+}
+
 std::vector<Token> ChatTemplate::encode(const Chat& chat, size_t give_up_above) const {
   return tokenizer_.encode_chat(render(chat), give_up_above);
 }
@@ -203,7 +218,12 @@ std::vector<Token> ChatTemplate::encode(const Chat& chat, size_t give_up_above) 
 MarkedText ChatTemplate::render(const Chat& chat) const {
   const bool has_tools = chat.tools != nullptr && !chat.tools->is_null();
   const jinja::Program& program = has_tools && with_tools_ ? *with_tools_ : *default_;
-  return jinja::render(program, variables_of(chat, tokenizer_, tags_));
+  if (!has_tools || !describes_tools_ || chat.tools->empty())
+    return jinja::render(program, variables_of(chat, tokenizer_, tags_));
+  const ordered_json messages =
+      with_instructions(chat.messages, describe_tools(*chat.tools, *reply_syntax_.calls));
+  const Chat described{messages, chat.tools, chat.kwargs, chat.add_generation_prompt};
+  return jinja::render(program, variables_of(described, tokenizer_, tags_));
 }
 
 std::set<std::string> ChatTemplate::unknown_names() const {

@@ -65,9 +65,11 @@ class ChatTemplate {
                                                   const Tokenizer& tokenizer);
 
   void learn_tags(std::string_view source, const jinja::Program& program);
+  void learn_syntax(std::string_view source);
 
   Tokenizer tokenizer_;
   ReplySyntax reply_syntax_;
+  bool describes_tools_ = false;  // In the system message, since the template does not.
   TemplateTags tags_;
   std::shared_ptr<const jinja::Program> default_;
   std::shared_ptr<const jinja::Program> with_tools_;  // Null unless the model has one apart.

@@ -26,21 +26,30 @@ bool sees_object_in_string(Cursor in) { return StringReader::open(in) && in.sees
 
 CallReader::CallReader(Cursor& in, const CallSyntax& syntax, const CallOptions& options)
     : syntax_(&syntax), parameters_(&kNoSchema) {
-  in.expect(syntax.opening);
-  if (syntax.form == ArgumentForm::kJson) {
+  if (!syntax.opening.empty()) in.expect(syntax.opening);
+  if (syntax.is_one_object()) {
     read_json_head(in, options);
     return;
   }
-  const bool gemma = syntax.form == ArgumentForm::kGemma;
-  const std::string name(trim_space(in.word("<>{\n")));
-  set_name(options.tools.contains(name) ? name : std::string(unquoted(name)), options);
-  if (gemma) {
+  read_name(in, options);
+  if (syntax.form != ArgumentForm::kTagged) {
     begin_object(in, options.exact);
     return;
   }
-  in.expect(">");
   tagged_.emplace(syntax, *parameters_, options.exact);
   require(tagged_->can_start(in));
+}
+
+// A tool's name may hold the characters of a `name_end` that is no tag, and those of `before_id`.
+void CallReader::read_name(Cursor& in, const CallOptions& options) {
+  const std::string_view end = syntax_->name_end;
+  std::string_view word = trim_space(in.word("<>{\n"));
+  const bool ended = word.ends_with(end);
+  if (ended) word.remove_suffix(end.size());
+  if (!syntax_->before_id.empty()) word = word.substr(0, word.rfind(syntax_->before_id));
+  const std::string name(trim_end(word));
+  set_name(options.tools.contains(name) ? name : std::string(unquoted(name)), options);
+  if (!ended) in.expect(end);
 }
 
 // Qwen2.5's template shows a call in double braces. A call that has its trigger and its name when
@@ -60,7 +69,7 @@ void CallReader::read_members(Cursor& in, const CallOptions& options) {
   bool has_arguments = false;
   do {
     const std::string key = read_key(in, /*exact=*/false);
-    if (key == "name") {
+    if (key == syntax_->name_key) {
       set_name(read_string(in), options);
     } else if (key != "arguments" && key != "parameters") {
       skip_label(in, key);
@@ -92,8 +101,9 @@ void CallReader::set_name(std::string name, const CallOptions& options) {
 
 // Members that models add to a JSON call. Any other may be an argument in the wrong place.
 void CallReader::skip_label(Cursor& in, const std::string& key) const {
-  require(key == "type" || (key == "id" && !ArgumentType(*parameters_, key).listed()));
-  require(read_json(in) == R"("function")" || key == "id");
+  const bool is_id = key == "id" || key == "tool_call_id";
+  require(key == "type" || (is_id && !ArgumentType(*parameters_, key).listed()));
+  require(read_json(in) == R"("function")" || is_id);
 }
 
 // Prose about calls has "{...}" here.
@@ -127,13 +137,15 @@ std::string CallReader::step(Cursor& in) {
 // A brace too few or too many is a slip, unless more arguments follow it.
 void CallReader::read_end(Cursor& in) const {
   while (in.accept(",") && !in.sees("}")) {
-    require(syntax_->form == ArgumentForm::kJson);
+    require(syntax_->is_one_object());
     skip_label(in, read_key(in, /*exact=*/false));
   }
   bool closed = syntax_->closing.empty();
   while (in.accept("}")) closed = true;
+  if (syntax_->closing != "}" && in.accept(syntax_->closing)) closed = true;
   if (!closed)
-    require(in.sees(syntax_->terminator) || in.sees(syntax_->trigger) || in.only_space_is_left());
+    require((syntax_->closing != "}" && in.sees(syntax_->opening)) ||
+            in.sees(syntax_->terminator) || in.sees(syntax_->trigger) || in.only_space_is_left());
   Cursor ahead = in;
   require(ahead.accept(",") ? ahead.sees("{") : !ahead.accept_here("\""));
   in = ahead;

@@ -35,6 +35,7 @@ class CallReader {
 
  private:
   void read_json_head(Cursor& in, const CallOptions& options);
+  void read_name(Cursor& in, const CallOptions& options);
   void read_members(Cursor& in, const CallOptions& options);
   void set_name(std::string name, const CallOptions& options);
   void skip_label(Cursor& in, const std::string& key) const;

@@ -162,7 +162,9 @@ bool ReplyParser::read_text() {
   const size_t at = find_call();
   release(Kind::kText, certain_before(at, {}));
   const std::string_view text = trim_start(held());
-  const auto has_come = [text](std::string_view tag) { return text.starts_with(tag); };
+  const auto has_come = [text](std::string_view tag) {
+    return !tag.empty() && text.starts_with(tag);
+  };
   return at != kNowhere && (finished_ || has_come(syntax->trigger) || has_come(syntax->opening)) &&
          enter(State::kCallStart);
 }
@@ -189,7 +191,9 @@ bool ReplyParser::begin_call() {
   const std::string_view trigger = format_.syntax.calls->trigger;
   Cursor in = cursor();
   try {
-    const bool triggered = in.accept(trigger) || after_trigger_;
+    const bool at_trigger = in.accept(trigger);
+    if (at_trigger) in.accept(format_.syntax.calls->list_start);
+    const bool triggered = at_trigger || after_trigger_;
     const reply::CallReader call = read_head(in, triggered);
     const size_t head_size = place_of(in);
     const bool confirmed = triggered || trigger.empty() || confirm_untriggered(in, call);
@@ -212,7 +216,8 @@ bool ReplyParser::begin_call() {
 // name a known tool, unless it follows a call, and not be quoted as code.
 reply::CallReader ReplyParser::read_head(Cursor& in, bool triggered) const {
   const CallSyntax* syntax = format_.syntax.calls;
-  reply::require(triggered || syntax->trigger.empty() || (!format_.enforced && !in_code()));
+  reply::require(triggered || syntax->trigger.empty() ||
+                 (!syntax->opening.empty() && !format_.enforced && !in_code()));
   if (triggered && !format_.enforced) {
     if (in.accept(kFence)) in.word(" \r\n{<");  // The name of a language.
     if (const CallSyntax* const other = sibling(*syntax);

@@ -1,10 +1,13 @@
 #include "text/reply/sample_call.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "text/chat/chat_template.h"
 #include "text/reply/parser.h"
+#include "text/reply/syntaxes.h"
 
 namespace tessera {
 namespace {
@@ -16,12 +19,13 @@ constexpr std::string_view kValue = "sample-value";
 constexpr std::string_view kTools = R"([{"type": "function", "function": {
   "name": "look_up", "description": "Looks a word up.",
   "parameters": {"type": "object", "required": ["word"],
-                 "properties": {"word": {"type": "string", "description": "The word."}}}}}])";
+                 "properties": {"word": {"type": "string", "description": "The word."},
+                                "senses": {"type": "integer", "description": "How many."}}}}}])";
 
 constexpr std::string_view kMessages = R"([
   {"role": "user", "content": "Look it up."},
   {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "type": "function",
-    "function": {"name": "look_up", "arguments": {"word": "sample-value"}}}]},
+    "function": {"name": "look_up", "arguments": {"word": "sample-value", "senses": 2}}}]},
   {"role": "tool", "tool_call_id": "call00001", "name": "look_up", "content": "Found."}])";
 
 // Empty if the template fails.
@@ -44,26 +48,50 @@ bool starts_with_call(std::string_view reply, const CallSyntax& syntax, const Js
   return parser.push(reply) == std::vector{call};
 }
 
+// Whether its white space is the template's too, which matters to a grammar.
+bool is_spelled_so(std::string_view reply, const CallSyntax& syntax) {
+  return reply.starts_with(fmt::format("{}{}look_up{}{}", syntax.before_calls, syntax.before_name,
+                                       syntax.after_name, syntax.tags.before_key));
+}
+
 }  // namespace
 
-const CallSyntax* confirm_calls(const CallSyntax* guess, const ChatTemplate& chat_template) {
-  if (guess == nullptr) return nullptr;
+ReplySyntax find_syntax(const ChatTemplate& chat_template, std::string_view source) {
   const Json messages = Json::parse(kMessages);
   const std::string chat = render(chat_template, messages);
+  ReplySyntax found = recognise_syntax(std::string(source) + chat);
   const size_t value = chat.find(kValue);
-  if (value == std::string::npos) return guess;
+  if (value == std::string::npos) return found;
 
   // A call without a trigger has to come right after the prompt that asks for it.
-  size_t start = chat.rfind(guess->trigger, value);
-  if (guess->trigger.empty()) {
-    const std::string prompt = render(chat_template, Json::array({messages[0]}));
-    start = std::ranges::mismatch(chat, prompt).in1 - chat.begin();
-  }
-  if (start == std::string::npos) return nullptr;
+  const std::string prompt = render(chat_template, Json::array({messages[0]}));
+  const size_t after_prompt = std::ranges::mismatch(chat, prompt).in1 - chat.begin();
   const Json& function = messages[1]["tool_calls"][0]["function"];
-  for (const CallSyntax* const syntax : {guess, sibling(*guess)})
-    if (syntax != nullptr && starts_with_call(chat.substr(start), *syntax, function)) return syntax;
-  return nullptr;
+  found.calls = nullptr;
+  for (const CallSyntax* const syntax : kCallSyntaxes) {
+    const size_t start =
+        syntax->trigger.empty() ? after_prompt : chat.rfind(syntax->trigger, value);
+    if (start == std::string::npos) continue;
+    const std::string_view reply = std::string_view(chat).substr(start);
+    if (starts_with_call(reply, *syntax, function) &&
+        (found.calls == nullptr || is_spelled_so(reply, *syntax)))
+      found.calls = syntax;
+  }
+  return found;
+}
+
+bool lists_tools(const ChatTemplate& chat_template) {
+  const std::string prompt = render(chat_template, Json::array({Json::parse(kMessages)[0]}));
+  return prompt.empty() || prompt.find("look_up") != std::string::npos;
+}
+
+std::string describe_tools(const Json& tools, const CallSyntax& syntax) {
+  std::string text = "You can call these tools:\n";
+  for (const Json& tool : tools)
+    text += tool.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return text + fmt::format("\nTo call one, write:\n{}{}TOOL_NAME{}{{\"ARGUMENT\": VALUE}}{}{}",
+                            syntax.before_calls, syntax.before_name, syntax.after_name,
+                            syntax.after_arguments, syntax.after_calls);
 }
 
 }  // namespace tessera

@@ -1,5 +1,9 @@
-// Checks a guess at a template's syntax for calls, by having it print one.
+// Finds a template's syntax by having it print a call.
 #pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <string_view>
 
 #include "text/reply/syntax.h"
 
@@ -7,8 +11,14 @@ namespace tessera {
 
 class ChatTemplate;
 
-// `guess` or its sibling, whichever reads back the call that the template prints, and null if
-// neither does. A template that prints no call cannot refute the guess.
-const CallSyntax* confirm_calls(const CallSyntax* guess, const ChatTemplate& chat_template);
+// The calls are those that read back what the template prints, and null if none does. Only for a
+// template that prints no call are they guessed from `source`.
+ReplySyntax find_syntax(const ChatTemplate& chat_template, std::string_view source);
+
+// Whether it tells the model which tools there are. DeepSeek-R1's prints calls, and no tools.
+bool lists_tools(const ChatTemplate& chat_template);
+
+// What a system message has to say in its place. `syntax` takes its arguments as JSON.
+std::string describe_tools(const nlohmann::ordered_json& tools, const CallSyntax& syntax);
 
 }  // namespace tessera

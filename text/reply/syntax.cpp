@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "text/reply/syntaxes.h"
 #include "text/reply/white_space.h"
 
 namespace tessera {
@@ -13,13 +14,14 @@ bool contains(std::string_view text, std::string_view part) {
 }
 
 const CallSyntax* recognise_calls(std::string_view source) {
-  const auto mentions = [source](std::string_view tag) { return contains(source, tag); };
-  if (mentions("｜DSML｜") && mentions("tool_calls>")) return &kDsmlCalls;
-  if (mentions("<|tool_call>")) return &kGemmaCalls;
-  if (mentions("<arg_key>")) return nullptr;  // GLM's, inside the same tags as Qwen's.
-  if (mentions("<tool_call>")) return mentions("<function=") ? &kQwenXmlCalls : &kQwenJsonCalls;
-  if (mentions("<|start_header_id|>") && mentions("ipython")) return &kLlamaCalls;
-  return nullptr;
+  const auto is_mentioned = [source](const CallSyntax* syntax) {
+    const std::string_view inner =
+        syntax->opening.empty() ? syntax->tags.before_key : syntax->opening;
+    return !syntax->trigger.empty() && contains(source, syntax->trigger) &&
+           contains(source, syntax->form == ArgumentForm::kTagged ? inner : syntax->name_end);
+  };
+  const auto* found = std::ranges::find_if(kCallSyntaxes, is_mentioned);
+  return found == std::end(kCallSyntaxes) ? nullptr : *found;
 }
 
 }  // namespace
@@ -37,15 +39,15 @@ bool ReplySyntax::uses(std::string_view spelling) const {
   if (in_any({reasoning_open, reasoning_close})) return true;
   if (calls == nullptr) return false;
   const ArgumentTags& tags = calls->tags;
-  return in_any({calls->before_calls, calls->after_calls, calls->before_name,
-                 calls->after_arguments, tags.before_key, tags.after_value,
-                 calls->form == ArgumentForm::kGemma ? kGemmaQuote : ""});
+  return in_any({calls->before_calls, calls->after_calls, calls->before_name, calls->after_name,
+                 calls->before_id, calls->after_arguments, tags.before_key, tags.before_string,
+                 tags.after_value, calls->form == ArgumentForm::kGemma ? kGemmaQuote : ""});
 }
 
 ReplySyntax recognise_syntax(std::string_view template_source) {
   const CallSyntax* const calls = recognise_calls(template_source);
-  if (contains(template_source, "<channel|>")) return {"<|channel>thought", "<channel|>", calls};
-  if (contains(template_source, "think>")) return {"<think>", "</think>", calls};
+  for (const ReasoningTags& tags : kReasoningTags)
+    if (contains(template_source, tags.mention)) return {tags.open, tags.close, calls};
   return {.calls = calls};
 }
 

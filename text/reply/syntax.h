@@ -38,9 +38,16 @@ struct CallSyntax {
   bool may_end_reasoning = false;  // Its models sometimes call without closing their reasoning.
 
   // The tags one by one, for the parser, since models leave some of them out:
-  // trigger (opening NAME ARGUMENTS closing)+ terminator
-  std::string_view opening, closing, terminator;
+  // trigger list_start (opening NAME [before_id ID] name_end ARGUMENTS closing)+ terminator
+  // Any may be empty. With kJson and no `name_end`, NAME and ARGUMENTS are members of one object.
+  std::string_view list_start, opening;
+  std::string_view name_key = "name";
+  std::string_view name_end, before_id, closing, terminator;
+
+  constexpr bool is_one_object() const { return form == ArgumentForm::kJson && name_end.empty(); }
 };
+
+// The commonest syntaxes. syntaxes.h has the others.
 
 inline constexpr CallSyntax kQwenJsonCalls{
     .trigger = "<tool_call>",
@@ -63,6 +70,7 @@ inline constexpr CallSyntax kQwenXmlCalls{
     .tags = {"<parameter=", ">\n", ">\n", "\n</parameter>\n"},
     .may_end_reasoning = true,
     .opening = "<function=",
+    .name_end = ">",
     .closing = "</function>",
     .terminator = "</tool_call>",
 };
@@ -97,6 +105,7 @@ inline constexpr CallSyntax kDsmlCalls{
     .tags = {"<｜DSML｜parameter name=\"", "\" string=\"true\">", "\" string=\"false\">",
              "</｜DSML｜parameter>\n"},
     .opening = "<｜DSML｜invoke name=",
+    .name_end = ">",
     .closing = "</｜DSML｜invoke>",
     .terminator = "</｜DSML｜tool_calls>",
 };
@@ -117,7 +126,7 @@ struct ReplySyntax {
   bool uses(std::string_view spelling) const;
 };
 
-// By the tags that a chat template's source mentions. confirm_calls() checks this guess.
+// By the tags that a chat template's source mentions. find_syntax() goes by what it prints.
 ReplySyntax recognise_syntax(std::string_view template_source);
 
 enum class ReplyStart : uint8_t {

@@ -48,7 +48,14 @@ std::optional<TaggedReader::StartTag> TaggedReader::accept_start_tag(Cursor& in)
   if (!usual && (exact_ || !ahead.accept(element()) || !ahead.accept(kNameAttribute)))
     return std::nullopt;
   std::string_view key = ahead.word("<>\n");
-  if (!ahead.accept_here(">")) return std::nullopt;
+  if (const std::string_view between = tags.before_string; between.starts_with('<')) {
+    // The key is an element of its own, and the value's start tag follows.
+    const size_t second = between.rfind('<');
+    if (!ahead.accept(trim_end(between.substr(0, second))) || !ahead.accept(between.substr(second)))
+      return std::nullopt;
+  } else if (!ahead.accept_here(">")) {
+    return std::nullopt;
+  }
 
   StartTag tag;
   const bool has_attributes = tags.before_string != tags.before_json;
@@ -58,7 +65,7 @@ std::optional<TaggedReader::StartTag> TaggedReader::accept_start_tag(Cursor& in)
     if (word == "false") tag.form = Form::kJson;
     key = key.substr(0, at);
   }
-  tag.key = exact_ && !has_attributes ? key : unquoted(trim_space(key));
+  tag.key = exact_ && !tags.before_key.ends_with('"') ? key : unquoted(trim_space(key));
   if (!usual && !awaits(tag.key)) return std::nullopt;  // XML files have such elements too.
   in = ahead;
   return tag;

@@ -1,4 +1,4 @@
-// Rewrites the arguments of Qwen's XML and of DSML as the members of a JSON object, while they are
+// Rewrites arguments in tags, such as Qwen's XML, as the members of a JSON object, while they are
 // being written.
 //
 // Values are not escaped, so a tag within one is either its text or a sign that the model has left

@@ -53,7 +53,7 @@ struct IntegerMatrix {
   int64_t rows, cols, groups;
   Codes codes, zeros;
   Floats scales;
-  bool scales_by_group;                // They are [groups, rows].
+  bool scales_by_group;               // They are [groups, rows].
   const uint8_t* group_of = nullptr;  // An I32 for each column, if the groups are not in order.
 
   int64_t group_size() const { return cols / groups; }
@@ -204,7 +204,8 @@ void repack_integers(Repacker& repacker, bool zeros_less_one) {
     if (leaf == "qweight")
       matrices.push_back(read_gptq_or_awq(repacker, tensor, stem, zeros_less_one));
     else if ((leaf == "weight_packed" && tensor.type == TensorType::I32 && tensor.source.empty()) ||
-             (leaf == "weight" && tensor.source == "I8" && repacker.take(stem + "weight_scale") != nullptr))
+             (leaf == "weight" && tensor.source == "I8" &&
+              repacker.take(stem + "weight_scale") != nullptr))
       matrices.push_back(read_compressed(repacker, tensor, stem));
     else
       continue;

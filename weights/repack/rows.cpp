@@ -59,8 +59,9 @@ float e4m3_to_float(uint8_t byte) {
   static const auto values = [] {
     std::array<float, 256> table{};
     for (int code = 0; code < 128; ++code) {
-      table[code] = code == 127 ? std::numeric_limits<float>::quiet_NaN()
-                                : 2 * formats::kFp8Unit * static_cast<float>(formats::fp8_units(code));
+      table[code] = code == 127
+                        ? std::numeric_limits<float>::quiet_NaN()
+                        : 2 * formats::kFp8Unit * static_cast<float>(formats::fp8_units(code));
       table[code + 128] = -table[code];
     }
     return table;

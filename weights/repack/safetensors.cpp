@@ -17,9 +17,10 @@ using Shape = std::vector<int64_t>;
 constexpr int64_t kUsualBlock = 128;
 
 // tessera keeps activations and the KV cache more precisely than these scales would.
-constexpr std::string_view kUnusedScales[] = {
-    "input_scale", "input_global_scale", "input_zero_point", "activation_scale",
-    "q_scale",     "k_scale",            "v_scale",          "kv_scale"};
+constexpr std::string_view kUnusedScales[] = {"input_scale",      "input_global_scale",
+                                              "input_zero_point", "activation_scale",
+                                              "q_scale",          "k_scale",
+                                              "v_scale",          "kv_scale"};
 
 // Null if it is absent.
 const json& member(const json& object, const char* key) {
@@ -131,7 +132,8 @@ void repack_fp4(Repacker& repacker, const StoredTensor& codes, const StoredTenso
                });
 }
 
-// Qwen3-VL's published experts are [expert, input, output], and transformers 5 saves them either way.
+// Qwen3-VL's published experts are [expert, input, output], and transformers 5 saves them either
+// way.
 void transpose_experts(Repacker& repacker, const StoredTensor& down, const std::string& stem) {
   const StoredTensor& gate_up = repacker.require(stem + "gate_up_proj", down);
   repacker.take(down.name);
@@ -162,7 +164,8 @@ bool is_idle_bias(const StoredTensor& tensor) {
   return std::ranges::any_of(
              std::array{"o_proj.bias", "gate_proj.bias", "up_proj.bias", "down_proj.bias"},
              ends_with) &&
-         std::all_of(tensor.data, tensor.data + tensor.bytes, [](uint8_t byte) { return byte == 0; });
+         std::all_of(tensor.data, tensor.data + tensor.bytes,
+                     [](uint8_t byte) { return byte == 0; });
 }
 
 // transformers' name, compressed-tensors' and ModelOpt's, or DeepSeek's.
@@ -181,8 +184,9 @@ void check_quantisation(const FileContents& contents) {
   if (settings.is_null()) return;
   const auto require = [&](bool holds, const char* key) {
     if (!holds)
-      refuse(contents.path / "config.json", "quantization_config.{} is {}, which is not supported; {}",
-             key, member(settings, key).is_structured() ? "set" : quote(text_of(settings, key)),
+      refuse(contents.path / "config.json",
+             "quantization_config.{} is {}, which is not supported; {}", key,
+             member(settings, key).is_structured() ? "set" : quote(text_of(settings, key)),
              kSupportedQuantisations);
   };
   const auto require_one_of = [&](const char* key, std::initializer_list<std::string_view> names) {
