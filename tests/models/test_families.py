@@ -1,0 +1,68 @@
+"""The families of saved_models.py against transformers, and the variants of their files."""
+
+import json
+
+import numpy as np
+import pytest
+from logprobs import check_golden, read_golden
+from saved_models import FAMILIES, gguf_tensors, weights_of, write_converted, write_folder
+
+CPU = ("--device", "cpu", "-t", 1)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_from_safetensors(name, target, start_server, tmp_path):
+    check_golden(start_server(write_folder(read_golden(name), tmp_path), *target.flags), name)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_from_gguf(name, target, start_server, tmp_path):
+    golden = read_golden(name)
+    if name == "mistral-window":  # llama.cpp's converter drops the window, and others keep it.
+        golden["metadata"]["llama.attention.sliding_window"] = golden["config"]["sliding_window"]
+    check_golden(start_server(write_converted(golden, tmp_path), *target.flags), name)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mixtral", "qwen3_vl"])
+def test_fused_qkv(name, start_server, tmp_path):
+    golden = read_golden(name)
+    tensors = gguf_tensors(golden)
+    for query in [key for key in tensors if key.endswith("attn_q.weight")]:
+        parts = [tensors.pop(query.replace("_q.", f"_{part}.")) for part in "qkv"]
+        tensors[query.replace("_q.", "_qkv.")] = np.vstack(parts)
+    check_golden(start_server(write_converted(golden, tmp_path, tensors), *CPU), name)
+
+
+def test_gemma3_with_the_config_that_was_published(start_server, tmp_path):
+    golden = read_golden("gemma3")
+    text = golden["config"]["text_config"]
+    for key in "rope_parameters", "layer_types", "max_position_embeddings":
+        del text[key]
+    text["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    check_golden(start_server(write_folder(golden, tmp_path), *CPU, "-c", 256), "gemma3")
+
+
+def test_qwen3_vl_with_the_transposed_experts_that_were_published(start_server, tmp_path):
+    golden = read_golden("qwen3_vl_moe")
+    tensors = {
+        name: values.swapaxes(1, 2) if ".experts." in name else values
+        for name, values in weights_of(golden).items()
+    }
+    check_golden(start_server(write_folder(golden, tmp_path, tensors), *CPU), "qwen3_vl_moe")
+
+
+def test_a_config_may_hold_pythons_constants(start_server, tmp_path):
+    golden = read_golden("granite")
+    golden["config"] |= {"limit": [0.0, np.inf, -np.inf, np.nan], "note": 'NaN \\" Infinity'}
+    assert "-Infinity" in json.dumps(golden["config"])
+    check_golden(start_server(write_folder(golden, tmp_path), *CPU), "granite")
+
+
+@pytest.mark.parametrize("write", [write_folder, write_converted])
+@pytest.mark.parametrize(
+    ("name", "flags", "context"),
+    [("ministral3", (), 128), ("phi3", (), 512), ("phi3", ("--rope-scaling", "none"), 32)],
+)
+def test_the_context_is_what_is_computed_exactly(write, name, flags, context, start_server, tmp_path):
+    server = start_server(write(read_golden(name), tmp_path), *CPU, *flags)
+    assert server.get("/v1/models")["data"][0]["max_model_len"] == context

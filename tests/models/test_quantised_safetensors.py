@@ -1,0 +1,63 @@
+"""Whole models in GPTQ. tests/weights/repack_test.cpp checks each format's matrices."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+from logprobs import Tolerance, decode, score
+from model_io import counted, quantise, read_safetensors, write_safetensors
+from tiny_models import write_tiny_model
+
+PROMPT = list(range(10, 50))
+
+
+def pack_gptq(weight):
+    """The codes and scales that Q4_0 gives it, in groups of 32."""
+    rows, cols = weight.shape
+    blocks = np.frombuffer(quantise(weight.reshape(-1, 32), "Q4_0"), "u1").reshape(-1, 18)
+    codes = np.hstack([blocks[:, 2:] & 15, blocks[:, 2:] >> 4]).reshape(rows, cols)
+    return {
+        "qweight": np.ascontiguousarray(codes[:, ::2] | codes[:, 1::2] << 4).view("<i4").T,
+        "qzeros": np.full((cols // 32, rows // 8), 0x77777777, "<i4"),
+        "scales": blocks[:, :2].copy().view("<f2").reshape(rows, -1).T,
+        "g_idx": np.arange(cols, dtype="<i4") // 32,
+    }
+
+
+def quantise_folder(folder):
+    header, data = {}, b""
+    for name, weight in read_safetensors(folder).items():
+        stem = name.removesuffix("weight")
+        for leaf, values in (pack_gptq(weight) if "_proj" in name else {"weight": weight}).items():
+            dtype = {"int32": "I32", "float16": "F16", "float32": "F32"}[values.dtype.name]
+            offsets = [len(data), len(data) + values.nbytes]
+            header[stem + leaf] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
+            data += values.tobytes()
+    (folder / "model.safetensors").write_bytes(counted(json.dumps(header).encode()) + data)
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def with_exact_tables(folder):
+    """--quantize makes the embedding and the LM head Q8_0, so give them values that it keeps."""
+    tensors = read_safetensors(folder)
+    for name in "model.embed_tokens.weight", "lm_head.weight":
+        blocks = np.frombuffer(quantise(tensors[name].reshape(-1, 32), "Q8_0"), "u1").reshape(-1, 34)
+        values = blocks[:, :2].copy().view("<f2").astype("<f4") * blocks[:, 2:].view("i1")
+        tensors[name] = values.reshape(tensors[name].shape)
+    write_safetensors(folder / "model.safetensors", tensors, "F32")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("devices", ["cpu", "cpu,cpu"])
+def test_gptq_equals_the_same_codes_in_q4_0(name, devices, start_server, tmp_path):
+    folder = with_exact_tables(write_tiny_model(name, tmp_path / name))
+    flags = ("--device", devices, "--kernels", "scalar", "-c", 256)
+    expected = start_server(folder, *flags, "--quantize", "q4_0")
+    actual = start_server(quantise_folder(folder), *flags)
+    for run in partial(score, tokens=PROMPT), partial(decode, prompt=PROMPT, count=4):
+        Tolerance(mean=1e-3, worst=1e-2).check(run.func.__name__, run(actual), run(expected))
