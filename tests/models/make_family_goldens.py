@@ -107,7 +107,9 @@ def record_family(name: str, folder: Path) -> None:
     auto = transformers.AutoModelForCausalLM
     if "vision_config" in settings:
         auto = transformers.AutoModelForImageTextToText
-    auto.from_config(transformers.AutoConfig.for_model(model_type, **settings)).save_pretrained(folder)
+    auto.from_config(transformers.AutoConfig.for_model(model_type, **settings)).save_pretrained(
+        folder
+    )
     golden: Golden = {
         "config": json.loads((folder / "config.json").read_text()),
         "tensors": {name: values.shape for name, values in read_safetensors(folder).items()},

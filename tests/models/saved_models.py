@@ -13,7 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from model_io import GGUF_NAMES, Tensors, stack_experts, tokenizer_keys, write_gguf, write_safetensors
+from model_io import (
+    GGUF_NAMES,
+    Tensors,
+    stack_experts,
+    tokenizer_keys,
+    write_gguf,
+    write_safetensors,
+)
 from tiny_models import VOCAB, write_tokenizer
 
 Golden = dict[str, Any]

@@ -63,6 +63,8 @@ def test_a_config_may_hold_pythons_constants(start_server, tmp_path):
     ("name", "flags", "context"),
     [("ministral3", (), 128), ("phi3", (), 512), ("phi3", ("--rope-scaling", "none"), 32)],
 )
-def test_the_context_is_what_is_computed_exactly(write, name, flags, context, start_server, tmp_path):
+def test_the_context_is_what_is_computed_exactly(
+    write, name, flags, context, start_server, tmp_path
+):
     server = start_server(write(read_golden(name), tmp_path), *CPU, *flags)
     assert server.get("/v1/models")["data"][0]["max_model_len"] == context

@@ -45,7 +45,9 @@ def with_exact_tables(folder):
     """--quantize makes the embedding and the LM head Q8_0, so give them values that it keeps."""
     tensors = read_safetensors(folder)
     for name in "model.embed_tokens.weight", "lm_head.weight":
-        blocks = np.frombuffer(quantise(tensors[name].reshape(-1, 32), "Q8_0"), "u1").reshape(-1, 34)
+        blocks = np.frombuffer(quantise(tensors[name].reshape(-1, 32), "Q8_0"), "u1").reshape(
+            -1, 34
+        )
         values = blocks[:, :2].copy().view("<f2").astype("<f4") * blocks[:, 2:].view("i1")
         tensors[name] = values.reshape(tensors[name].shape)
     write_safetensors(folder / "model.safetensors", tensors, "F32")

@@ -83,8 +83,12 @@ def compressed(weight: Any, preset: str) -> Packed:
     tiles = weight.view(down, -1, across, weight.shape[1] // across)
     factor = None
     if hasattr(module, "weight_global_scale"):
-        factor = module.weight_global_scale.data = helpers.generate_gparam(weight.min(), weight.max())
-    found = helpers.calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights, factor)
+        factor = module.weight_global_scale.data = helpers.generate_gparam(
+            weight.min(), weight.max()
+        )
+    found = helpers.calculate_qparams(
+        tiles.amin((1, 3)), tiles.amax((1, 3)), scheme.weights, factor
+    )
     for name, values in zip(("weight_scale", "weight_zero_point"), found, strict=True):
         if (parameter := getattr(module, name, None)) is not None:
             parameter.data = values.to(parameter.dtype).view(parameter.shape)
@@ -97,7 +101,9 @@ def compressed(weight: Any, preset: str) -> Packed:
 def fp8_blocks(weight: Any, block: tuple[int, int], scale_format: str) -> Packed:
     fp8 = importlib.import_module("transformers.integrations.finegrained_fp8")
     settings = SimpleNamespace(weight_block_size=block, scale_fmt=scale_format)
-    packed = fp8.Fp8Quantize(SimpleNamespace(quantization_config=settings)).convert({"m.weight": weight})
+    packed = fp8.Fp8Quantize(SimpleNamespace(quantization_config=settings)).convert(
+        {"m.weight": weight}
+    )
     tensors = {key.removeprefix("m."): values for key, values in packed.items()}
     scales = torch.kron(tensors["weight_scale_inv"].float(), torch.ones(block))
     config = {"quant_method": "fp8", "weight_block_size": block}
@@ -162,7 +168,9 @@ def write_gguf(weight: np.ndarray) -> None:
         blocks = random.randint(256, size=(2, count, 36)).astype("u1")
         blocks[..., :4] = random.randint(0x60, 0x7F, size=(2, count, 4))
         blocks = blocks.reshape(2, 1, -1)
-        add(name, types.NVFP4, blocks, gguf.dequantize(blocks, types.NVFP4) * factors[:, None, None])
+        add(
+            name, types.NVFP4, blocks, gguf.dequantize(blocks, types.NVFP4) * factors[:, None, None]
+        )
         writer.add_tensor(f"{name}.scale", factors)
         writer.add_tensor(f"{name}.input_scale", factors)
     writer.write_header_to_file()

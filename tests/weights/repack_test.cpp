@@ -30,7 +30,8 @@ struct Case {
 
 std::vector<float> row_of(const StoredTensor& tensor, int row) {
   std::vector<float> values(tensor.shape.back());
-  decode_row({tensor.type, row + 1, static_cast<int>(values.size()), tensor.data}, row, values.data());
+  decode_row({tensor.type, row + 1, static_cast<int>(values.size()), tensor.data}, row,
+             values.data());
   return values;
 }
 
@@ -47,9 +48,12 @@ void check_rows(const ModelFiles& files, const std::string& name, const std::str
     files.release_repacked();
     const std::vector<float> expected = row_of(*files.find(expected_name), i);
     REQUIRE(actual.size() == expected.size());
-    const float largest = std::abs(std::ranges::max(expected, {}, [](float x) { return std::abs(x); }));
+    const float largest =
+        std::abs(std::ranges::max(expected, {}, [](float x) { return std::abs(x); }));
     REQUIRE(largest > 0);
-    const auto is_close = [&](float a, float b) { return std::abs(a - b) <= wanted.error * largest; };
+    const auto is_close = [&](float a, float b) {
+      return std::abs(a - b) <= wanted.error * largest;
+    };
     CHECK(std::ranges::equal(actual, expected, is_close));
   }
 }
@@ -91,8 +95,11 @@ TEST_CASE("each quantiser's safetensors become the nearest type") {
 TEST_CASE("GGUF's ternary, binary and NVFP4 tensors become the nearest type") {
   using enum TensorType;
   const ModelFiles files(kData / "types.gguf");
-  for (const Case& own : {Case{"TQ1_0", Q2_0, 0}, {"TQ2_0", Q2_0, 0}, {"Q1_0", Q2_0, 0},
-                          {"NVFP4", Q6_K, 0}, {"narrow", Q8_0, kInt8}}) {
+  for (const Case& own : {Case{"TQ1_0", Q2_0, 0},
+                          {"TQ2_0", Q2_0, 0},
+                          {"Q1_0", Q2_0, 0},
+                          {"NVFP4", Q6_K, 0},
+                          {"narrow", Q8_0, kInt8}}) {
     const std::string name = own.name;
     check_rows(files, name + ".weight", name + ".expected", {0, 1}, own);
   }

@@ -46,8 +46,9 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
 
 #ifdef TESSERA_HOPPER
 KernelSet hopper_kernels(const cudaDeviceProp& card) {
-  static constexpr ExpertKernels kExperts{moe_pairwise_mma, expert_split_tiles, grouped_wgmma,
-                                          kLargeExpertTile / 2, kLargeExpertTile, grouped_gemv, gemv_tile_tokens};
+  static constexpr ExpertKernels kExperts{moe_pairwise_mma,     expert_split_tiles, grouped_wgmma,
+                                          kLargeExpertTile / 2, kLargeExpertTile,   grouped_gemv,
+                                          gemv_tile_tokens};
   return {.name = "hopper",
           .gemm_decode = gemm_decode_wgmma,
           .gemm_prefill = gemm_wgmma,

@@ -169,7 +169,9 @@ class SplitKBlock {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i)
           own[i] = bits_as<uint4>(tile.boosted_fragment((step + i) % kTileSteps, segment_, boost));
-        Core::start(sums, own, stage(at.slot), within, [&] { if (within == 0) tokens().await(at); });
+        Core::start(sums, own, stage(at.slot), within, [&] {
+          if (within == 0) tokens().await(at);
+        });
         if (within == 0 && step > 0) tokens().release_by_warp(last_slot);
         if (within + kBatch == kRound * kTileSteps) last_slot = at.slot, at.advance(p_.stages);
       }

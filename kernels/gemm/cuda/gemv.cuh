@@ -72,7 +72,8 @@ struct GemvWork {
   int first, step, count;
 };
 
-// One split of a strip, `tiles` long. Each of `columns` is a StagedTokens::octet(), and has four sums.
+// One split of a strip, `tiles` long. Each of `columns` is a StagedTokens::octet(), and has four
+// sums.
 template <class Tile, int kOctets>
 GPU_INLINE void multiply_split(const Segment& segment, const BoostWords& boost, WeightRing& ring,
                                const uint8_t* (&columns)[kOctets], int tiles,

@@ -53,7 +53,8 @@ __global__ void finish_splits_kernel(const __grid_constant__ Reduction p) {
 
 // For one segment that is added to whole rows, with a block for each, as in the norm's own kernel.
 __global__ void __launch_bounds__(RowShare::kMaxThreads)
-    finish_and_normalise_kernel(const __grid_constant__ Reduction p, Norm weights, HalfRows normed) {
+    finish_and_normalise_kernel(const __grid_constant__ Reduction p, Norm weights,
+                                HalfRows normed) {
   start_next_kernel();
   const int token = blockIdx.x, cols = p.out.stride, rows = p.segments[0].panels() * kPanelRows;
   float* const out = p.out.data + static_cast<size_t>(token) * cols;

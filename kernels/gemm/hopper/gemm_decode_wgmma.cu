@@ -62,7 +62,9 @@ struct WgmmaCore {
   }
 
   template <int kSums>
-  GPU_INLINE static void settle(float (&sums)[kSums]) { pin(sums); }
+  GPU_INLINE static void settle(float (&sums)[kSums]) {
+    pin(sums);
+  }
   template <int kSums>
   GPU_INLINE static void drain(float (&sums)[kSums]) {
     wgmma_wait<0>();

@@ -492,7 +492,8 @@ __global__ void __launch_bounds__(kFinishThreads) delta_finish_kernel(Delta p) {
 void step_delta(Stream& stream, const Delta& delta, int spans) {
   stream.note("delta/recurrent");
   stream.launch(delta::delta_step_kernel,
-                {dim3(delta.net.shape.value_heads, spans), delta::kThreads}, delta, knob("DA", 10000), knob("DS", 128));
+                {dim3(delta.net.shape.value_heads, spans), delta::kThreads}, delta,
+                knob("DA", 10000), knob("DS", 128));
 }
 
 void finish_delta(Stream& stream, const Delta& delta) {

@@ -1,10 +1,12 @@
 // The grouped GEMM in decode, for experts that have few tokens each: a GEMV for each expert tile.
 //
-// Work      A block has some strips of one expert tile, whose tokens stay in shared memory. Each warp
+// Work      A block has some strips of one expert tile, whose tokens stay in shared memory. Each
+// warp
 //           streams whole strips. Several blocks share a multiprocessor, so one's start is hidden
 //           behind the others' streams.
 // Numerics  As in split_k.h.
-// Roofline  Bound by memory: the 111 experts that 32 rows choose from Qwen3-30B-A3B's 128 have 202 MB
+// Roofline  Bound by memory: the 111 experts that 32 rows choose from Qwen3-30B-A3B's 128 have 202
+// MB
 //           of gate and up rows, or 67 us at 3.03 TB/s.
 #include <algorithm>
 
@@ -80,16 +82,17 @@ __global__ void __launch_bounds__(kWarps* kWarp, 3)
   // The down projection starts only when gate and up have found the pairs sorted, so it can fill
   // its rings before it waits.
   const bool follows_sort = p.groups.sources != nullptr;
-  if (const int block = blockIdx.y * gridDim.x + blockIdx.x; block < p.blind_blocks && lane_id() == 0)
+  if (const int block = blockIdx.y * gridDim.x + blockIdx.x;
+      block < p.blind_blocks && lane_id() == 0)
     prefetch_bulk(p.segment.data + (block * kWarps + warp) * p.blind_bytes, p.blind_bytes);
   if (follows_sort) await_inputs();
   start_next_kernel();
-  const auto expert_tile =
-      bits_as<ExpertTile>(__ldcg(reinterpret_cast<const int4*>(p.groups.expert_tiles + blockIdx.y)));
+  const auto expert_tile = bits_as<ExpertTile>(
+      __ldcg(reinterpret_cast<const int4*>(p.groups.expert_tiles + blockIdx.y)));
   const int token_count = uniform(expert_tile.end - expert_tile.first);
   if (token_count == 0) return await_inputs();
-  ring.start(Runs::of(p.ring, p.segment, 0, uniform(expert_tile.expert) * p.segment.strips() + strip,
-                      kWarps, count));
+  ring.start(Runs::of(p.ring, p.segment, 0,
+                      uniform(expert_tile.expert) * p.segment.strips() + strip, kWarps, count));
   await_inputs();
 #pragma unroll 1
   for (int i = warp; i < token_count; i += kWarps)
@@ -105,7 +108,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 3)
 
 }  // namespace
 
-// An expert with more pairs than a tile holds is dequantised twice, so tiles hold twice the average.
+// An expert with more pairs than a tile holds is dequantised twice, so tiles hold twice the
+// average.
 int gemv_tile_tokens(const Stream& /*stream*/, const ExpertShape& shape, int pairs) {
   const int row_bytes = 2 * std::max(shape.hidden_size, shape.intermediate_size);
   if (knob("GG", 1) == 0) return 0;

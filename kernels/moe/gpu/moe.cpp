@@ -214,7 +214,8 @@ class GpuMoe {
                                 ? kernels().gemv_tile_tokens(stream, shape, pairs)
                                 : 0;
     const auto grouped = gemv_tokens > 0 ? kernels().grouped_gemv : kernels().grouped;
-    const int tokens = gemv_tokens > 0 ? gemv_tokens : groups_decode()                         ? kSmallTileTokens
+    const int tokens = gemv_tokens > 0                         ? gemv_tokens
+                       : groups_decode()                       ? kSmallTileTokens
                        : pairs <= kSmallTileLoad * shape.count ? kernels().small_tile_tokens
                                                                : kernels().large_tile_tokens;
     const SortedPairs sorted{as<ExpertTile>(expert_tiles_),
@@ -228,9 +229,8 @@ class GpuMoe {
     const auto multiply = [&](const HalfRows& input, const int32_t* sources, float* row_scales,
                               std::vector<Segment> w, const Output& to, int split) {
       for (Segment& segment : w) segment.precise = groups_decode();
-      grouped(
-          stream, {input, w, to},
-          {sorted.expert_tiles, sorted.expert_tile_count, tokens, sources, row_scales, split});
+      grouped(stream, {input, w, to},
+              {sorted.expert_tiles, sorted.expert_tile_count, tokens, sources, row_scales, split});
     };
     auto* results = as<float>(results_);
     if (experts.interleaved()) {

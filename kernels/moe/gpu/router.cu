@@ -1,9 +1,9 @@
 // The router's GEMV in decode.
 //
 // Work      One block for a pair of the router's rows and a token or, in a wide batch, for four of
-//           each, with four threads for each step. With one token, the weights of a row of up to 4,096
-//           are in registers before the input is ready. The first blocks normalise the experts' input
-//           instead, which saves a kernel.
+//           each, with four threads for each step. With one token, the weights of a row of up to
+//           4,096 are in registers before the input is ready. The first blocks normalise the
+//           experts' input instead, which saves a kernel.
 // Numerics  f16 weights, f32 or f16 activations, f32 sums in an order that all blocks share.
 #include <algorithm>
 
@@ -112,7 +112,7 @@ class Share {
 template <int kMask = kWarp / 2, int kCount>
 GPU_INLINE float reduce_scatter(const float (&values)[kCount]) {
   if constexpr (kCount == 1) {
-    return warp_reduce<kMask == 0 ? 1 : 2 * kMask>(values[0], Sum{});
+    return warp_reduce < kMask == 0 ? 1 : 2 * kMask > (values[0], Sum{});
   } else {
     const bool upper = (lane_id() & kMask) != 0;
     float kept[kCount / 2];
@@ -194,9 +194,8 @@ template <int kSide>
 void launch_scoring(Stream& stream, const Scoring& p) {
   const dim3 blocks(ceil_div(p.logits.cols, 2 * kSide) + (p.normed.rows > 0 ? kSide : 0),
                     ceil_div(p.logits.rows, kSide));
-  stream.launch(
-      p.source.x.data != nullptr ? score_kernel<true, kSide> : score_kernel<false, kSide>,
-      {blocks, std::max(kThreads, RowShare::threads_for(p.normed.stride))}, p);
+  stream.launch(p.source.x.data != nullptr ? score_kernel<true, kSide> : score_kernel<false, kSide>,
+                {blocks, std::max(kThreads, RowShare::threads_for(p.normed.stride))}, p);
 }
 
 }  // namespace
@@ -205,10 +204,10 @@ void score_rows(Stream& stream, const Normed& source, const HalfRows& x, const S
                 Tensor logits, const Normed& for_experts) {
   const HalfRows normed =
       for_experts.x.data != nullptr ? HalfRows::of(for_experts.workspace) : HalfRows{};
-  const bool wide = logits.rows > 1 &&
-                    logits.rows * logits.cols / 2 > knob("RW", 3) * stream.multiprocessors;
-  (wide ? launch_scoring<kWideSide> : launch_scoring<1>)(
-      stream, {source, x, router, logits, for_experts, normed});
+  const bool wide =
+      logits.rows > 1 && logits.rows * logits.cols / 2 > knob("RW", 3) * stream.multiprocessors;
+  (wide ? launch_scoring<kWideSide>
+        : launch_scoring<1>)(stream, {source, x, router, logits, for_experts, normed});
 }
 
 }  // namespace tessera::gpu
