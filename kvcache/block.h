@@ -7,7 +7,7 @@
 #include <cstring>
 #include <vector>
 
-#include "kvcache/block_kind.h"
+#include "kernels/device/block_kind.h"
 #include "kvcache/digest.h"
 
 namespace tessera {

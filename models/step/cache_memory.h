@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include "kernels/device/block_kind.h"
 #include "kernels/device/device.h"
-#include "kvcache/block_kind.h"
 #include "models/model_shape.h"
 #include "models/placement.h"
 
