@@ -5,8 +5,6 @@
 #include <functional>
 #include <span>
 
-#include "kernels/knob.h"
-
 namespace tessera {
 namespace {
 
@@ -30,7 +28,7 @@ bool token_is_awaited(const Snapshot& now) {
 // Arrivals count too: prompts that are read together also decode and end together.
 int busy_budget(const Snapshot& now, const RunnerLimits& limits) {
   const int sequences = static_cast<int>(now.running.size()) + now.arrivals;
-  const int budgets = std::clamp(sequences / kSequencesPerBudget, 1, knob("PB", 64));
+  const int budgets = std::max(sequences / kSequencesPerBudget, 1);
   return std::min(budgets * limits.busy_step_tokens, limits.step_tokens);
 }
 

@@ -12,21 +12,14 @@ inline constexpr int kMaxTopLogprobs = 20;
 
 inline constexpr int kWholeSequence = std::numeric_limits<int>::max();
 
-inline constexpr int kMaxDryWindow = 32768;  // The most tokens in which DRY looks for a repeat.
-inline constexpr int kMaxDryMatch = 256;     // A longer repeat counts as this long.
-
 // How a token is chosen from a row of logits. Scores are formed in this order:
 //   1. logit + bias, or -infinity for a token that is not allowed
 //   2. for a token among the last repeat_last_n: divided by repeat_penalty if positive, else
 //      multiplied by it
 //   3. for a token with count c > 0: minus presence_penalty + c * frequency_penalty
-//   4. DRY: for a token that would extend a repeat of n >= dry_allowed_length tokens, within the
-//      last dry_last_n: minus dry_multiplier * dry_base^(n - dry_allowed_length). A breaker is
-//      never penalised, and no repeat includes one.
-//   5. with temperature 0 the best score wins, the lowest id on a tie; otherwise, on
-//      softmax(score / temperature), each over what the one before left: top_n_sigma, top_k,
-//      typical_p, top_p, min_p, XTC. Ties at a cut stay.
-//   6. the winner has the largest score / temperature + gumbel_noise(seed, draw, token)
+//   4. with temperature 0 the best score wins, the lowest id on a tie; otherwise, on
+//      softmax(score / temperature): top_k, top_p over what top_k left, min_p. Ties at a cut stay.
+//   5. the winner has the largest score / temperature + gumbel_noise(seed, draw, token)
 struct SamplingParams {
   float temperature = 0;
   int top_k = 0;  // 0: off.
@@ -38,17 +31,6 @@ struct SamplingParams {
   float frequency_penalty = 0;
   uint64_t seed = 0;
   int logprobs = -1;  // Alternatives to report with each logprob; -1: no logprobs.
-  // Keeps the scores within so many standard deviations of the best. 0 or less: off.
-  float top_n_sigma = 0;
-  // Keeps this much probability, of the tokens whose surprise is nearest to the entropy.
-  float typical_p = 1;
-  // With this chance, only the least likely stays of the tokens that reach xtc_threshold.
-  float xtc_probability = 0;
-  float xtc_threshold = 0.1F;
-  float dry_multiplier = 0;  // 0: off.
-  float dry_base = 1.75F;
-  int dry_allowed_length = 2;
-  int dry_last_n = 64;  // At most kMaxDryWindow.
 };
 
 // The settings for one row of logits, with its sequence's state on the device.
@@ -68,9 +50,6 @@ struct SampleRow : SamplingParams {
   int drafts = -1;
   bool proposes = false;        // With `drafts`: the winner is the next draft, and goes after them.
   int32_t* accepted = nullptr;  // Optional; receives from VerifyOp how many drafts stood.
-  // For DRY [kMaxDryWindow]: the token at each position, as a ring. The winner is added.
-  Token* history = nullptr;
-  const uint32_t* breakers = nullptr;  // Optional, for DRY: a bit for each token, as in `allowed`.
 };
 
 struct TokenLogprob {

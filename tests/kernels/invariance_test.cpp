@@ -70,6 +70,40 @@ void check_gemms(std::array<TensorType, 3> types, int width, int hidden, Where w
                   where);
 }
 
+// A GEMM that adds to the residual stream may also do the next layer's norm.
+void check_fused_norm(int width, int hidden, Where where) {
+  Random random(width);
+  const RandomMatrix down(random, Q4_K, width, hidden);
+  const Floats inputs = random.activations(kRows, hidden),
+               streams = random.activations(kRows, width), norm = random.normals(width);
+  const auto test = [&](Target& target) {
+    Device& device = target.device();
+    const auto matrix = device.load_matrix(std::array{down.host()});
+    const Array weight(target, norm);
+    device.reserve(kRows);
+    target.set_phase(Phase::kDecode);
+    for (const Chunk batch : kBatches) {
+      const auto run = [&](bool fused) {
+        const TestTensor raw(target, rows_of(inputs, kRows, batch), hidden);
+        const TestTensor x(target, rows_of(streams, kRows, batch), width);
+        const TestActivations inner(target, batch.tokens, hidden), out(target, batch.tokens, width);
+        const Normed next{x, {weight.data(), 1e-6F}, out};
+        device.run(ToActivationsOp{raw, inner});
+        device.run(GemmOp{inner, *matrix, x, Write::kAdd, fused ? next : Normed{}});
+        if (!fused) device.run(RmsNormOp{next});
+        return std::pair(x.read(), out.read());
+      };
+      const auto [sums, normed] = run(false);
+      const auto [fused_sums, fused_normed] = run(true);
+      target.expect(same_bits(sums, fused_sums) && same_bits(normed, fused_normed),
+                    fmt::format("fusing changes {} rows", batch.tokens));
+    }
+    if (target.promise().set == "hopper")
+      target.expect(device.take_trace().kernels.contains("norm/fused-finish"), "nothing was fused");
+  };
+  for_each_target(fmt::format("[{} x {}]", width, hidden), test, where);
+}
+
 void check_moe(std::array<TensorType, 3> types, ExpertShape shape, Where where) {
   const int width = shape.hidden_size, hidden = shape.intermediate_size;
   Random random(shape.count);
@@ -151,6 +185,11 @@ TEST_CASE("invariance: GEMMs") {
   check_gemms({Q5_0, Q8_0, F16}, 576, 1568, Where::kGpus);
   check_gemms({IQ3_XXS, IQ4_XS, Q3_K}, 512, 4096, Where::kGpus);
   check_gemms({Q4_K, Q4_K, Q6_K}, 4096, 12288, Where::kGpus);
+}
+
+TEST_CASE("invariance: a norm that is fused with the GEMM before it") {
+  check_fused_norm(96, 256, Where::kCpu);
+  if (has_gpu()) check_fused_norm(4096, 12288, Where::kGpus);
 }
 
 TEST_CASE("invariance: MoE") {

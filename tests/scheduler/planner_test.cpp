@@ -96,15 +96,16 @@ TEST_CASE("beside a decode, prefill chunks shrink with context length but never 
   CHECK(spans({{kDecode, prompt(9000, 1 << 30)}}) == Spans{{0, 1}, {1, 32}});
 }
 
-TEST_CASE("the busy budget doubles for a crowd") {
-  const auto chunk_beside = [](int decodes) {
-    Snapshot now{std::vector(decodes, kDecode)};
+TEST_CASE("the busy budget grows with a crowd, and with those about to join it") {
+  const auto chunk_beside = [](int decodes, int arrivals = 0) {
+    Snapshot now{.running = std::vector(decodes, kDecode), .arrivals = arrivals};
     now.running.push_back(prompt(9000));
-    return spans(now).back().second;
+    return spans(now, {.step_tokens = 2048, .busy_step_tokens = 512}).back().second;
   };
-  CHECK(chunk_beside(63) == 512);
-  CHECK(chunk_beside(64) == 1024);
-  CHECK(chunk_beside(600) == 1024);
+  CHECK(chunk_beside(62) == 512);
+  CHECK(chunk_beside(63) == 1024);
+  CHECK(chunk_beside(1, 94) == 1536);
+  CHECK(chunk_beside(600) == 2048);
 }
 
 TEST_CASE("prefill advances when decodes alone fill the busy budget") {

@@ -107,7 +107,7 @@ TEST_CASE("GGUF's ternary, binary and NVFP4 tensors become the nearest type") {
 }
 
 TEST_CASE("a quantised folder that would be misread is refused by name") {
-  const ScratchFolder folder;
+  const test::ScratchFolder folder;
   const auto with_config = [&](const std::string& settings) {
     folder.write("config.json", R"({"quantization_config": )" + settings + "}");
     return refusal_of(folder.path());

@@ -4,7 +4,6 @@
 
 #include "kernels/attention/gpu/attention.h"
 #include "kernels/device/gpu/gpu_device.h"
-#include "kernels/knob.h"
 
 namespace tessera::gpu {
 namespace {
@@ -43,8 +42,7 @@ void execute(GpuDevice& device, const AttentionOp& op) {
 
 template <>
 void execute(GpuDevice& device, const RopeAttentionOp& op) {
-  const int kMaxRows =
-      knob("AR", 8);  // Every split repeats the RoPE, which is too costly for more rows.
+  constexpr int kMaxRows = 32;  // Every split repeats the RoPE, which is too costly for more rows.
   Stream& stream = device.stream();
   Attention a = attention_of(stream, op.attention());
   if (op.qkv.rows > kMaxRows || a.batch.longest_span > 1 || a.selects() || !stream.decodes() ||

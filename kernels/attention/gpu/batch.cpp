@@ -8,7 +8,6 @@
 #include "kernels/attention/gpu/attention.h"
 #include "kernels/attention/spans.h"
 #include "kernels/device/gpu/gpu_device.h"
-#include "kernels/knob.h"
 
 namespace tessera::gpu {
 namespace {
@@ -26,7 +25,7 @@ T* allocate_array(Device& device, size_t count, Buffer& owner) {
 GpuBatch::GpuBatch(GpuDevice& device, HeadShape shape, BatchLimits limits)
     : device_(device),
       limits_(limits),
-      max_blocks_(ceil_div(knob("AB", 12) * device.stream().multiprocessors, shape.kv_heads)),
+      max_blocks_(ceil_div(12 * device.stream().multiprocessors, shape.kv_heads)),
       view_{.shape = shape} {
   if (!has_head_size(shape.size))
     throw std::runtime_error(fmt::format(
@@ -39,7 +38,7 @@ GpuBatch::GpuBatch(GpuDevice& device, HeadShape shape, BatchLimits limits)
   view_.max_splits = std::clamp(2 * multiprocessors / shape.kv_heads, 1,
                                 std::min({multiprocessors, kMaxKvSplits, pages_for(longest)}));
   // Longer splits suit wide batches, if a lone row still has enough of them.
-  view_.min_split_pages = knob("AP", shape.size <= 128 ? 2 : 1);
+  view_.min_split_pages = shape.size <= 128 ? 2 : 1;
   view_.split_kv_queries = std::min(view_.group(), kSplitKvQueries);
   const size_t splits = static_cast<size_t>(split_kv) * view_.max_splits;
   const size_t tables = size_t{shape.window > 0 ? 2U : 1U} * limits.spans;

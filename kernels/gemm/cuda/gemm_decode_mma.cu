@@ -10,7 +10,6 @@ struct MmaCore {
   static constexpr const char* kName = "gemm/split-k-mma";
   static constexpr int kQuantum = 1, kWriters = kWarp;
   static constexpr int kMinTokens = 16, kMaxTokens = 64;
-  static constexpr bool kAsync = false;
   using Source = HalfRows;
   using Tokens = SharedTile<kTokenRowBytes>;
 

@@ -20,9 +20,6 @@
 #include "kernels/gemm/cuda/weight_ring.cuh"
 #include "kernels/gemm/gpu/epilogue.cuh"
 
-#ifndef OVERLAP_FROM
-#define OVERLAP_FROM 16
-#endif
 namespace tessera::gpu {
 
 inline constexpr int kTokenStages = 8;                // At most.
@@ -147,41 +144,6 @@ class SplitKBlock {
   }
 
   template <class Tile>
-    requires(Core::kAsync && kTokens >= OVERLAP_FROM && Tile::kQuantised)
-  GPU_INLINE void multiply(WeightRing& ring, Cursor& at, int tiles, Sums& sums) const {
-    constexpr int kSlab = Tile::kSlabTiles, kRound = std::min(kSlab, round_tiles(kTokens));
-    constexpr int kBatch = kRound > 1 ? kTileSteps : kTileSteps / 2;
-    const BoostWords boost = BoostWords::of(segment_.boost);
-#pragma unroll 1
-    for (int left = tiles; left > 0; left -= kSlab) {
-      const uint8_t* slab = ring.await();
-      uint4 fragments[2][kBatch];
-      int last_slot = 0;
-      Tile tile;
-#pragma unroll
-      for (int step = 0; step < kSlab * kTileSteps; step += kBatch) {
-        const int within = step % (kRound * kTileSteps);
-        if (step % kTileSteps == 0) {
-          tile = fetch_tile<Tile>(segment_, slab, step / kTileSteps, left);
-          tile.expand(segment_);
-        }
-        uint4(&own)[kBatch] = fragments[step / kBatch % 2];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i)
-          own[i] = bits_as<uint4>(tile.boosted_fragment((step + i) % kTileSteps, segment_, boost));
-        Core::start(sums, own, stage(at.slot), within, [&] {
-          if (within == 0) tokens().await(at);
-        });
-        if (within == 0 && step > 0) tokens().release_by_warp(last_slot);
-        if (within + kBatch == kRound * kTileSteps) last_slot = at.slot, at.advance(p_.stages);
-      }
-      Core::drain(sums);
-      tokens().release_by_warp(last_slot);
-      ring.release<Tile>();
-    }
-  }
-
-  template <class Tile>
   GPU_INLINE void multiply(WeightRing& ring, Cursor& at, int tiles, Sums& sums) const {
     constexpr int kSlab = Tile::kSlabTiles;
     const BoostWords boost = BoostWords::of(segment_.boost);
@@ -253,7 +215,7 @@ __global__ void __launch_bounds__((split_k_warps(kTokens, kPairs) + 1) * kWarp, 
 
 template <class Core, int kTokens, bool kPairs>
 void launch_split_k(Stream& stream, const Gemm& gemm, SplitK splits) {
-  const int kRingBytes = knob("SR", 10) << 10, kRingsBytes = knob("SRS", 112) << 10;
+  constexpr int kRingBytes = 10 << 10, kRingsBytes = 112 << 10;
   constexpr int kStageBytes = SplitKBlock<Core, kTokens, kPairs>::kStageBytes;
   const int available = stream.shared_bytes - kSwizzleBytes;
   SplitKProblem<Core> p{.source = Core::source(gemm.x, kTokens),

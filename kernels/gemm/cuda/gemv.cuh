@@ -72,12 +72,10 @@ struct GemvWork {
   int first, step, count;
 };
 
-// One split of a strip, `tiles` long. Each of `columns` is a StagedTokens::octet(), and has four
-// sums.
-template <class Tile, int kOctets>
+// One split of a strip, `tiles` long. `columns` is a StagedTokens::octet().
+template <class Tile>
 GPU_INLINE void multiply_split(const Segment& segment, const BoostWords& boost, WeightRing& ring,
-                               const uint8_t* (&columns)[kOctets], int tiles,
-                               float (&sums)[kOctets][4]) {
+                               const uint8_t* columns, int tiles, float (&sums)[4]) {
   constexpr int kTileBytes = 2 * kTileCols;
   // The kernel is short, and code that runs for the first time is slow. Only the smallest formats,
   // which are bound by arithmetic, repay unrolling.
@@ -86,22 +84,16 @@ GPU_INLINE void multiply_split(const Segment& segment, const BoostWords& boost, 
   for (int left = tiles; left > 0; left -= Tile::kSlabTiles) {
     const uint8_t* slab = ring.await();
 #pragma unroll kUnroll
-    for (int i = 0; i < Tile::kSlabTiles; ++i) {
+    for (int i = 0; i < Tile::kSlabTiles; ++i, columns += kTileBytes) {
       Tile tile = fetch_tile<Tile>(segment, slab, i % unsigned{Tile::kSlabTiles}, left);
       tile.expand(segment);
 #pragma unroll
       for (int step = 0; step < kTileSteps; step += 2) {
-#pragma unroll
-        for (int n = 0; n < kOctets; ++n) {
-          const uint4 b = load_matrices(columns[n] + 2 * step * kStepCols);
-          mma_m16n8k16(sums[n], bits_as<uint4>(tile.boosted_fragment(step, segment, boost)), b.x,
-                       b.y);
-          mma_m16n8k16(sums[n], bits_as<uint4>(tile.boosted_fragment(step + 1, segment, boost)),
-                       b.z, b.w);
-        }
+        const uint4 b = load_matrices(columns + 2 * step * kStepCols);
+        mma_m16n8k16(sums, bits_as<uint4>(tile.boosted_fragment(step, segment, boost)), b.x, b.y);
+        mma_m16n8k16(sums, bits_as<uint4>(tile.boosted_fragment(step + 1, segment, boost)), b.z,
+                     b.w);
       }
-#pragma unroll
-      for (const uint8_t*& own : columns) own += kTileBytes;
     }
     ring.release<Tile>();
   }
@@ -113,15 +105,14 @@ GPU_INLINE void multiply_runs_as(const Segment& segment, WeightRing& ring, const
   const BoostWords boost = BoostWords::of(segment.boost);
 #pragma unroll 1
   for (int run = 0; run < work.count; ++run) {
-    float sums[1][4] = {};
-    const uint8_t* columns[] = {tokens};
-    multiply_split<Tile>(segment, boost, ring, columns, work.tiles, sums);
+    float sums[4] = {};
+    multiply_split<Tile>(segment, boost, ring, tokens, work.tiles, sums);
     const float unit = segment.boost.unit;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       if (const int token = lane_id() % 4 * 2 + i; token < out.tokens)
-        out.at(work.first + run * work.step, token, lane_id() / 4) = {unit * sums[0][i],
-                                                                      unit * sums[0][i + 2]};
+        out.at(work.first + run * work.step, token, lane_id() / 4) = {unit * sums[i],
+                                                                      unit * sums[i + 2]};
   }
 }
 

@@ -4,7 +4,6 @@
 
 #include "kernels/gemm/cuda/split_k.h"
 #include "kernels/gemm/gpu/epilogue.cuh"
-#include "kernels/knob.h"
 #include "kernels/norm/gpu/norm.cuh"
 
 namespace tessera::gpu {
@@ -86,7 +85,7 @@ __global__ void __launch_bounds__(RowShare::kMaxThreads)
 
 // Whether this launch adds to all that Gemm::then normalises.
 bool can_fuse_norm(const Gemm& gemm) {
-  return knob("FN", 1) && gemm.then != nullptr && gemm.out.mode == Output::Mode::kAdd &&
+  return gemm.then != nullptr && gemm.out.mode == Output::Mode::kAdd &&
          gemm.then->from.branch.data == nullptr && gemm.then->x.rows == gemm.x.rows &&
          gemm.segments.front().rows == gemm.out.stride;
 }

@@ -7,7 +7,6 @@
 #include "kernels/arch/gpu/divisor.cuh"
 #include "kernels/arch/gpu/fragments.cuh"
 #include "kernels/gemm/cuda/split_k.h"
-#include "kernels/knob.h"
 #include "kernels/quant/gpu/tiles.cuh"
 
 namespace tessera::gpu {
@@ -146,7 +145,7 @@ struct NextRuns {
   int bytes = 0;  // For each.
 
   static NextRuns of(const Stream& stream, const MatrixHead& next) {
-    const int kBytes = knob("NB", 40) << 10;  // For each multiprocessor.
+    constexpr int kBytes = 40 << 10;  // For each multiprocessor.
     if (next.strips == 0 || !stream.overlap) return {};
     const Segment& segment = next.first;
     const SplitK splits = SplitK::of(stream, segment, next.strips);

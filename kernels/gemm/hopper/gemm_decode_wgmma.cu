@@ -11,7 +11,6 @@ struct WgmmaCore {
   static constexpr const char* kName = "gemm/split-k-wgmma";
   static constexpr int kQuantum = kWarpgroup / kWarp, kWriters = 1;
   static constexpr int kMinTokens = 16, kMaxTokens = 128;
-  static constexpr bool kAsync = true;
   using Source = CUtensorMap;
 
   static Source source(const HalfRows& x, int tokens) {
@@ -41,32 +40,6 @@ struct WgmmaCore {
       wgmma(sums, fragments[step],
             tokens + step / kTileSteps * kTileBytes + step % kTileSteps * kStepCols * 2);
     wgmma_commit();
-    wgmma_wait<0>();
-    pin(sums);
-  }
-
-  template <int kSums, int kSteps, class Await>
-  GPU_INLINE static void start(float (&sums)[kSums], uint4 (&fragments)[kSteps], uint8_t* stage,
-                               int first, Await await) {
-    constexpr int kTileBytes = 2 * kSums * kTokenRowBytes;
-    pin(fragments);
-    await();
-    const Descriptor tokens = Descriptor::of(stage);
-    wgmma_begin();
-#pragma unroll
-    for (int step = first; step < first + kSteps; ++step)
-      wgmma(sums, fragments[step - first],
-            tokens + step / kTileSteps * kTileBytes + step % kTileSteps * kStepCols * 2);
-    wgmma_commit();
-    wgmma_wait<1>();
-  }
-
-  template <int kSums>
-  GPU_INLINE static void settle(float (&sums)[kSums]) {
-    pin(sums);
-  }
-  template <int kSums>
-  GPU_INLINE static void drain(float (&sums)[kSums]) {
     wgmma_wait<0>();
     pin(sums);
   }

@@ -11,7 +11,6 @@
 // Roofline  A token reads and writes each head's 69 KB: 6.7 MB for 48 heads, or 2.2 us at 3 TB/s.
 #include <algorithm>
 
-#include "kernels/knob.h"
 #include "kernels/linear_attention/gpu/delta.cuh"
 #include "kernels/norm/gpu/norm.cuh"
 
@@ -427,24 +426,13 @@ class HeadStep {
   Memory memory_;
 };
 
-// Brings the state of this head in another span into L2.
-GPU_INLINE void prefetch_state(const Delta& p, int slot, int stride) {
-  const auto* head = reinterpret_cast<const char*>(&delta_head(p.state, slot, blockIdx.x));
-  for (int byte = stride * threadIdx.x; byte < sizeof(DeltaHead); byte += stride * kThreads)
-    prefetch(head + byte);
-}
-
-// Too few blocks fit the card to keep its memory busy, so each prefetches for the one `ahead` spans
-// later.
-__global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p, int ahead, int stride) {
+__global__ void __launch_bounds__(kThreads, 2) delta_step_kernel(Delta p) {
   __shared__ Shared shared;
   start_next_kernel();
-  const int later_state = blockIdx.y + ahead < gridDim.y ? p.spans[blockIdx.y + ahead].state : -1;
   if (threadIdx.x == 0) shared.span = p.spans[blockIdx.y];
   __syncthreads();
   if (shared.span.tokens == 0) return;  // The first span's blocks wait for the kernel before.
   HeadStep step(p, shared);
-  if (later_state >= 0) prefetch_state(p, later_state, stride);
   step.replay_accepted();
   __syncthreads();
   await_inputs();
@@ -492,8 +480,7 @@ __global__ void __launch_bounds__(kFinishThreads) delta_finish_kernel(Delta p) {
 void step_delta(Stream& stream, const Delta& delta, int spans) {
   stream.note("delta/recurrent");
   stream.launch(delta::delta_step_kernel,
-                {dim3(delta.net.shape.value_heads, spans), delta::kThreads}, delta,
-                knob("DA", 10000), knob("DS", 128));
+                {dim3(delta.net.shape.value_heads, spans), delta::kThreads}, delta);
 }
 
 void finish_delta(Stream& stream, const Delta& delta) {

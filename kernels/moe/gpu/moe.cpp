@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/knob.h"
 #include "kernels/moe/expert_subset.h"
 #include "kernels/moe/gpu/expert_kernels.h"
 #include "kernels/quant/gpu/segments.h"
@@ -185,7 +184,7 @@ class GpuMoe {
     if (!device_.stream().decodes() || 2 * shape.hidden_size > kPairwiseRowBytes) return false;
     if (!groups_decode()) return experts.interleaved();
     // With more pairs than this for each expert, too many weights would be read twice.
-    const float kMaxLoad = knob("PL", 50) / 100.F;
+    constexpr float kMaxLoad = 0.5F;
     return routes.top_k <= kPairwiseSlots &&
            (routes.rows == 1 || routes.rows * routes.top_k <= kMaxLoad * shape.count);
   }

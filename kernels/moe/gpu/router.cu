@@ -7,7 +7,6 @@
 // Numerics  f16 weights, f32 or f16 activations, f32 sums in an order that all blocks share.
 #include <algorithm>
 
-#include "kernels/knob.h"
 #include "kernels/moe/gpu/expert_kernels.h"
 #include "kernels/norm/gpu/norm.cuh"
 #include "kernels/quant/gpu/tiles.cuh"
@@ -204,8 +203,7 @@ void score_rows(Stream& stream, const Normed& source, const HalfRows& x, const S
                 Tensor logits, const Normed& for_experts) {
   const HalfRows normed =
       for_experts.x.data != nullptr ? HalfRows::of(for_experts.workspace) : HalfRows{};
-  const bool wide =
-      logits.rows > 1 && logits.rows * logits.cols / 2 > knob("RW", 3) * stream.multiprocessors;
+  const bool wide = logits.rows > 1 && logits.rows * logits.cols / 2 > 3 * stream.multiprocessors;
   (wide ? launch_scoring<kWideSide>
         : launch_scoring<1>)(stream, {source, x, router, logits, for_experts, normed});
 }

@@ -188,6 +188,11 @@ class Layer {
     return shape_.top_k <= 12 && (rows == 1 || rows * shape_.top_k <= shape_.count / 2);
   }
 
+  bool suits_gemv(int rows) const {
+    return rows * shape_.top_k <= 4 * shape_.count &&
+           std::max(shape_.hidden_size, shape_.intermediate_size) <= 4096;
+  }
+
   // Returns the precision of the kernels that should have run.
   Precision expect_kernels(Target& target, int rows) const {
     const Promise& promise = target.promise();
@@ -198,7 +203,9 @@ class Layer {
     }
     Kernel gemm = promise.gemm(Phase::kPrefill, rows, std::ranges::any_of(types_, is_quantised));
     if (is_nvidia(promise) && target.phase() == Phase::kDecode) gemm = {"gemm/f16-mma", kF16};
-    if (promise.set == "hopper") gemm.name = "gemm/grouped-wgmma";
+    if (promise.set == "hopper")
+      gemm.name = target.phase() == Phase::kDecode && suits_gemv(rows) ? "gemm/grouped-gemv"
+                                                                       : "gemm/grouped-wgmma";
     const Trace trace = target.device().take_trace();
     const std::set<std::string> kernels{promise.gpu ? "experts/grouped" : "experts/in-turn",
                                         gemm.name};

@@ -97,7 +97,11 @@ std::vector<float> ListedAttention::run(Target& target) const {
   const Array<int32_t> rows(target, lists_.size());
   const Array<int32_t> counts(target, tokens);
   const Array no_rotation(target, std::vector<float>(shape_.size / 2));
-  const TestTensor raw(target, queries_, cols());
+  std::vector<float> projected = queries_;
+  if (types_.keys == TensorType::Q4_0)  // RopeCacheOp undoes it.
+    for (size_t first = 0; first < projected.size(); first += cols())
+      hadamard(std::span(projected).subspan(first, cols()));
+  const TestTensor raw(target, projected, cols());
   const TestActivations queries(target, tokens, cols());
   const TestActivations out(target, tokens, cols());
   const KvLayer cache{keys.data(), values.data(), paging_.pages, types_.keys, types_.values};
