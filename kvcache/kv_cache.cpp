@@ -214,6 +214,7 @@ void KvCache::stop(BlockTable& table) {
 // is the time of their use before, as in LIRS. Conversations that take turns in too small a cache
 // would otherwise each evict the next, and none would ever hit.
 int64_t KvCache::record_use(const BlockTable& table) {
+  if (tree_.is_hidden(tree_.root_of(table.pages.front()))) return 0;
   const int64_t now = ++clock_;
   int64_t before = now;
   int recomputed = 0;

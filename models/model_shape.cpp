@@ -45,6 +45,20 @@ int ModelShape::last_layer_with_state() const {
   return layer;
 }
 
+std::vector<int> ModelShape::pipeline_cuts() const {
+  int last = last_layer_with_state();
+  if (drafter != nullptr)
+    for (const LayerShape& layer : drafter->layers)
+      last = std::min(last, layer.reads_target_layer.value_or(last));
+  std::vector<int> cuts;
+  int earliest_read = layer_count();
+  for (int cut = layer_count() - 1; cut > 0; --cut) {
+    earliest_read = std::min(earliest_read, layers[cut].reads_layer.value_or(cut));
+    if (earliest_read == cut && cut <= last) cuts.insert(cuts.begin(), cut);
+  }
+  return cuts;
+}
+
 int ModelShape::window() const {
   int longest = drafter != nullptr ? drafter->window() : 0;
   for (const LayerShape& layer : layers) {

@@ -87,6 +87,9 @@ struct ModelShape {
   int layer_count() const { return static_cast<int>(layers.size()); }
   // Past this layer, a row matters only if it needs logits.
   int last_layer_with_state() const;
+  // The layers at which a later pipeline stage may begin: no layer reads a KV cache on another
+  // device, and the early exit is in the last stage.
+  std::vector<int> pipeline_cuts() const;
   int window() const;  // The longest of any layer, the drafter's too; 0 if none has one.
 };
 

@@ -33,17 +33,21 @@ struct Placement {
     LayerRange layers;  // None, if it holds only experts.
   };
 
-  // The pipeline's stages in order, or the two devices that share the experts.
+  // The pipeline's stages in order, the two devices that share the experts, or the ranks.
   std::vector<Row> rows;
   // [layer][expert]: whether it is on the second device. Empty unless the first has every layer.
   std::vector<std::vector<bool>> remote;
-  Offloaded offloaded;  // Only with one row.
+  Offloaded offloaded;         // Of the first row's layers.
+  std::vector<double> shares;  // In a tensor split, each row's of every layer.
 
   bool splits_experts() const { return !remote.empty(); }
+  bool splits_tensors() const { return !shares.empty(); }
   bool is_all_in_vram() const {
     return offloaded.empty() && std::ranges::count(rows, "cpu", &Row::device) == 0;
   }
-  int stages() const { return splits_experts() ? 1 : static_cast<int>(rows.size()); }
+  int stages() const {
+    return splits_experts() || splits_tensors() ? 1 : static_cast<int>(rows.size());
+  }
   int row_of(int layer) const {
     const auto holds = [layer](const Row& row) { return row.layers.contains(layer); };
     return static_cast<int>(std::ranges::find_if(rows, holds) - rows.begin());

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <chrono>
 #include <stdexcept>
 #include <thread>
 #include <utility>
@@ -16,8 +15,6 @@ namespace {
 
 constexpr size_t kMinChunkBytes = 4096;
 constexpr size_t kKeptFreeBytes = size_t{256} << 20;
-// Waiting for one device would miss the failure of another.
-constexpr std::chrono::microseconds kPollInterval{20};
 
 // Most blocks are pages, so a chunk is just one of those.
 size_t chunk_bytes(std::span<const DeviceCopier::Source> sources) {

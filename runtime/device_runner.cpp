@@ -7,14 +7,11 @@
 #include <thread>
 #include <utility>
 
+#include "kernels/collective/rank_group.h"
 #include "runtime/decode_buckets.h"
 
 namespace tessera {
 namespace {
-
-// Several devices are polled, as waiting for one would miss the failure of another. The next step
-// is in flight meanwhile.
-constexpr std::chrono::microseconds kPollInterval{20};
 
 void expect(bool condition, const char* otherwise) {
   if (!condition) throw std::logic_error(otherwise);
@@ -42,8 +39,22 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
   limits_ = footprint.fit(placement, options, free);
   memory_ = footprint.budgets(placement, limits_, free);
 
-  threads_ = std::make_unique<DeviceThreads>(devices_.size() > 1 ? devices_.size() : 0,
+  threads_ = std::make_shared<DeviceThreads>(devices_.size() > 1 ? devices_.size() : 0,
                                              [this] { close_links(); });
+  load(placement, options);
+}
+
+DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> device,
+                           const RunnerOptions& options, const RankSetup& setup)
+    : model_(files, options, read_family, setup.shard),
+      limits_(setup.limits),
+      first_thread_(setup.shard.rank()),
+      threads_(setup.threads) {
+  devices_.push_back(std::move(device));
+  load({{{devices_.front()->info().name, {0, shape().layer_count()}}}}, options);
+}
+
+void DeviceRunner::load(const Placement& placement, const RunnerOptions& options) {
   allocate_working_memory(placement, options);
   if (!placement.offloaded.empty())
     offload_ = devices_.front()->open_offload({options.threads, !options.prompts_reuse_replies});
@@ -73,8 +84,15 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
                       spare_vram(devices_.front()->free_memory(), limits_, shape(), options));
 }
 
-// Steps in flight still use the memory that is about to be freed.
-DeviceRunner::~DeviceRunner() {
+void DeviceRunner::join(Rank& rank) {
+  rank_ = &rank;
+  stages_.front()->join(rank);
+  if (drafter_) drafter_->stage().join(rank);
+}
+
+DeviceRunner::~DeviceRunner() { drain(); }
+
+void DeviceRunner::drain() {
   threads_->stop();
   for (const auto& device : devices_) {
     try {
@@ -161,9 +179,13 @@ void DeviceRunner::close_links() {
   if (remote_experts_) remote_experts_->close();
 }
 
-bool DeviceRunner::has_peers() const {
-  if (remote_experts_) return remote_experts_->is_direct();
-  return std::ranges::all_of(handoffs_, [](const Handoff& own) { return own.onward->is_direct(); });
+LoadReport DeviceRunner::report() const {
+  const auto is_direct = [](const Handoff& own) { return own.onward->is_direct(); };
+  return {
+      {&shape()},
+      memory_,
+      offload_.get(),
+      remote_experts_ ? remote_experts_->is_direct() : std::ranges::all_of(handoffs_, is_direct)};
 }
 
 ExpertCacheCounts DeviceRunner::expert_cache() const {
@@ -172,14 +194,18 @@ ExpertCacheCounts DeviceRunner::expert_cache() const {
 
 // The caller's thread.
 
-BlockCopier* DeviceRunner::copier() {
-  if (copier_) return copier_.get();
-  threads_->wait(threads_->mark());
+std::vector<DeviceCopier::Source> DeviceRunner::caches() const {
   std::vector<DeviceCopier::Source> sources;
   sources.reserve(stages_.size());
   for (const auto& stage : stages_) sources.push_back({&stage->device(), {&stage->cache()}});
   if (drafter_) sources.back().caches.push_back(&drafter_->stage().cache());
-  copier_ = std::make_unique<DeviceCopier>(sources, *threads_);
+  return sources;
+}
+
+BlockCopier* DeviceRunner::copier() {
+  if (copier_) return copier_.get();
+  threads_->wait(threads_->mark());
+  copier_ = std::make_unique<DeviceCopier>(caches(), *threads_);
   return copier_.get();
 }
 
@@ -187,8 +213,8 @@ void DeviceRunner::start(int slot, const Sampling& sampling, KnownTokens known) 
   histories_.at(slot) = {};
   const auto tokens = std::make_shared<std::vector<Token>>(known.all.begin(), known.all.end());
   for (int i = 0; i <= last_stage(); ++i)
-    threads_->post(i, [&stage = *stages_[i], slot, tokens] { stage.start(slot, *tokens); });
-  threads_->post(last_stage(), [this, slot, sampling, tokens, prompt = known.prompt_length] {
+    post_to(i, [&stage = *stages_[i], slot, tokens] { stage.start(slot, *tokens); });
+  post_to(last_stage(), [this, slot, sampling, tokens, prompt = known.prompt_length] {
     samplers_->start(slot, sampling, {*tokens, prompt});
   });
 }
@@ -198,8 +224,8 @@ void DeviceRunner::restore(int slot, int checkpoint_slot) {
              checkpoint_slot < limits_.retention.checkpoint_slots,
          "there is no such slot or checkpoint");
   const auto restore_on = [&](int thread, const Stage& stage) {
-    threads_->post(thread, [&cache = stage.cache(), live = live_state_slot(limits_, slot),
-                            checkpoint_slot] { cache.copy_state(live, checkpoint_slot); });
+    post_to(thread, [&cache = stage.cache(), live = live_state_slot(limits_, slot),
+                     checkpoint_slot] { cache.copy_state(live, checkpoint_slot); });
   };
   for (int i = 0; i <= last_stage(); ++i) restore_on(i, *stages_[i]);
   if (drafter_) restore_on(last_stage(), drafter_->stage());
@@ -270,9 +296,8 @@ DeviceRunner::Pass& DeviceRunner::begin_pass(Pass::Kind kind, bool ends_step) {
 }
 
 void DeviceRunner::post(Pass& pass, std::function<void()> last_stage_work) {
-  for (int i = 0; i < last_stage(); ++i)
-    threads_->post(i, [this, &pass, i] { run_early_stage(pass, i); });
-  threads_->post(last_stage(), [this, &pass, work = std::move(last_stage_work)] {
+  for (int i = 0; i < last_stage(); ++i) post_to(i, [this, &pass, i] { run_early_stage(pass, i); });
+  post_to(last_stage(), [this, &pass, work = std::move(last_stage_work)] {
     work();
     end_last_stage(pass);
   });
@@ -442,6 +467,8 @@ void DeviceRunner::verify(const Stage& stage) {
 void DeviceRunner::end_last_stage(Pass& pass) {
   const Piece tokens{samplers_->pending().data(), samplers_->pending().bytes()};
   for (const Handoff& handoff : handoffs_) handoff.back->send({&tokens, 1});
+  // Every rank samples, but unlike cards could choose different tokens.
+  if (rank_ != nullptr) rank_->broadcast(tokens);
   const std::vector<Choice>& choices = pass.rows.choices;
   if (!std::ranges::all_of(choices, is_deferred))
     to_host_->deposit(pass.samples.get(), samples_.get(), sizeof(SampleResult) * choices.size());

@@ -22,6 +22,14 @@
 
 namespace tessera {
 
+// What the start-up log says of a loaded model.
+struct LoadReport {
+  std::vector<const ModelShape*> shapes;  // The model's, or else each rank's.
+  std::vector<MemoryBudget> memory;
+  const Offload* offload = nullptr;
+  bool has_peers = false;  // The devices copy peer to peer.
+};
+
 class DeviceRunner final : public Runner {
  public:
   // Loads the model, unless it would not fit. There is a device for each row of `placement`.
@@ -30,10 +38,21 @@ class DeviceRunner final : public Runner {
                FamilyReader read = read_family);
   ~DeviceRunner() override;
 
-  const std::vector<MemoryBudget>& memory() const { return memory_; }
   const ModelShape& shape() const { return model_.shape; }
-  const Offload* offload() const { return offload_.get(); }
-  bool has_peers() const;  // Whether each device copies to the next peer to peer.
+  LoadReport report() const;
+
+  // As one rank of a ParallelRunner, which has settled the limits of all. It runs on thread
+  // `shard.rank()`, once it has joined the others.
+  struct RankSetup {
+    Shard shard;
+    RunnerLimits limits;
+    std::shared_ptr<DeviceThreads> threads;
+  };
+  DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> device,
+               const RunnerOptions& options, const RankSetup& setup);
+  void join(Rank& rank);
+  std::vector<DeviceCopier::Source> caches() const;
+  void drain();  // Ends the steps in flight, so that their memory can be freed.
 
   const RunnerLimits& limits() const override { return limits_; }
   BlockCopier* copier() override;
@@ -88,6 +107,7 @@ class DeviceRunner final : public Runner {
     double seconds = 0;
   };
 
+  void load(const Placement& placement, const RunnerOptions& options);
   void allocate_working_memory(const Placement& placement, const RunnerOptions& options);
   void recount_memory(const RunnerOptions& options);
   void close_links();
@@ -95,6 +115,9 @@ class DeviceRunner final : public Runner {
 
   void launch_drafts(std::span<const StepSpan> spans, bool keep_logits);
   Pass& begin_pass(Pass::Kind kind, bool ends_step);
+  void post_to(int stage, DeviceThreads::Job job) {
+    threads_->post(first_thread_ + stage, std::move(job));
+  }
   void post(Pass& pass, std::function<void()> last_stage_work);
   const Pass& in_flight(uint64_t number) const { return in_flight_[number % in_flight_.size()]; }
   const Pass& end_of_oldest_step() const;
@@ -139,7 +162,9 @@ class DeviceRunner final : public Runner {
   int forward_in_flight_ = 0;  // Steps.
   int sampling_in_flight_ = 0;
 
-  std::unique_ptr<DeviceThreads> threads_;  // Last, as they use all the rest.
+  Rank* rank_ = nullptr;
+  int first_thread_ = 0;
+  std::shared_ptr<DeviceThreads> threads_;  // Last, as they use all the rest.
 };
 
 }  // namespace tessera

@@ -2,6 +2,7 @@
 // with another device.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
@@ -12,6 +13,9 @@
 #include <vector>
 
 namespace tessera {
+
+// Several devices are polled, as waiting for one would miss the failure of another.
+inline constexpr std::chrono::microseconds kPollInterval{20};
 
 class DeviceThreads {
  public:

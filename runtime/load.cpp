@@ -10,6 +10,7 @@
 #include "runtime/memory/sizing.h"
 #include "runtime/placement/device_pool.h"
 #include "runtime/placement/outline.h"
+#include "runtime/tensor_parallel/parallel_runner.h"
 #include "runtime/warm_up.h"
 #include "weights/file.h"
 
@@ -21,10 +22,8 @@ std::string format_count(int64_t count) {
   return value >= 1e9 ? fmt::format("{:.2f}B", value / 1e9) : fmt::format("{:.1f}M", value / 1e6);
 }
 
-std::string describe_retention(const DeviceRunner& runner, const RunnerOptions& options) {
-  const RunnerLimits& limits = runner.limits();
+std::string describe_retention(const RunnerLimits& limits, const CacheBytes& bytes) {
   const Retention& kept = limits.retention;
-  const CacheBytes bytes = cache_bytes(runner.shape(), options.cache_types());
   const int live_pages = live_window_pages(kept.window, limits);
   const std::string count =
       kept.checkpoint_slots > 0 ? fmt::format(" ({} checkpoints)", kept.checkpoint_slots) : "";
@@ -43,17 +42,19 @@ std::string describe_limits(const RunnerLimits& limits) {
                      limits.step_tokens);
 }
 
-std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner& runner,
+std::vector<std::string> describe(const LoadedModel& loaded, const LoadReport& report,
                                   const std::vector<std::string>& placement,
                                   RunnerOptions options) {
   const ModelSummary& model = loaded.summary;
-  const RunnerLimits& limits = runner.limits();
+  const RunnerLimits& limits = loaded.runner->limits();
   const std::string quantised =
       options.quantise ? fmt::format(" (quantised to {})", traits_of(*options.quantise).name) : "";
   const bool types_ignored =
-      std::ranges::any_of(runner.shape().layers, &LayerShape::values_are_keys) &&
+      std::ranges::any_of(report.shapes.front()->layers, &LayerShape::values_are_keys) &&
       (options.key_type != TensorType::F16 || options.value_type != TensorType::F16);
   if (types_ignored) options.key_type = options.value_type = TensorType::F16;
+  CacheBytes bytes;
+  for (const ModelShape* shape : report.shapes) bytes += cache_bytes(*shape, options.cache_types());
   std::vector<std::string> lines = {
       fmt::format("model: {}, {} parameters in {} layers, trained for {} tokens", model.family,
                   format_count(model.parameters), model.layers, model.context),
@@ -62,19 +63,17 @@ std::vector<std::string> describe(const LoadedModel& loaded, const DeviceRunner&
     lines.push_back(
         fmt::format("device: {}, {}, kernels {}", device.name, device.description, device.kernels));
   for (const std::string& line : placement) lines.push_back("placement: " + line);
-  if (runner.offload() != nullptr) lines.push_back("offload: " + runner.offload()->describe());
+  if (report.offload != nullptr) lines.push_back("offload: " + report.offload->describe());
   if (loaded.devices.size() > 1)
-    lines.emplace_back(runner.has_peers() ? "link: peer copies"
-                                          : "link: through the host's memory");
+    lines.emplace_back(report.has_peers ? "link: peer copies" : "link: through the host's memory");
   size_t working = 0;
-  for (const MemoryBudget& memory : runner.memory()) working += memory.working;
+  for (const MemoryBudget& memory : report.memory) working += memory.working;
   lines.push_back(fmt::format(
       "memory: weights {}{}, cache {} ({} keys, {} values), working {}",
-      format_bytes(model.weight_bytes), quantised,
-      format_bytes(limits.pages * cache_bytes(runner.shape(), options.cache_types()).page),
+      format_bytes(model.weight_bytes), quantised, format_bytes(limits.pages * bytes.page),
       traits_of(options.key_type).name, traits_of(options.value_type).name, format_bytes(working)));
   lines.push_back("limits: " + describe_limits(limits));
-  if (limits.retention.needs_checkpoints()) lines.push_back(describe_retention(runner, options));
+  if (limits.retention.needs_checkpoints()) lines.push_back(describe_retention(limits, bytes));
   if (types_ignored)
     lines.emplace_back("-ctk and -ctv are ignored: this model's cache is always F16");
   return lines;
@@ -120,14 +119,21 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
   RunnerOptions settled = options;
   settled.speculation = outline.speculation;
   settled.unified_memory = std::ranges::any_of(model.devices, &DeviceInfo::shares_host_memory);
-  auto runner =
-      std::make_unique<DeviceRunner>(files, std::move(devices), outline.placement, settled);
-  if (options.warm_up && std::ranges::any_of(runner->memory(), &MemoryBudget::gpu))
-    warm_up(*runner, outline.placement.is_all_in_vram());
-  model.description = describe(model, *runner, outline.placed, options);
+  const auto adopt = [&](auto runner) {
+    const LoadReport report = runner->report();
+    model.runner = std::move(runner);
+    return report;
+  };
+  const Placement& placement = outline.placement;
+  const LoadReport report =
+      placement.splits_tensors()
+          ? adopt(std::make_unique<ParallelRunner>(files, std::move(devices), placement, settled))
+          : adopt(std::make_unique<DeviceRunner>(files, std::move(devices), placement, settled));
+  if (options.warm_up && std::ranges::any_of(report.memory, &MemoryBudget::gpu))
+    warm_up(*model.runner, placement.is_all_in_vram());
+  model.description = describe(model, report, outline.placed, options);
   if (!outline.speculating.empty())
     model.description.push_back("speculation: " + outline.speculating);
-  model.runner = std::move(runner);
   return model;
 } catch (const std::runtime_error&) {
   files.require_unchanged();  // If the file has changed, that is the cause to report.
@@ -144,6 +150,7 @@ std::vector<std::string> preview_placement(const ModelFiles& files, const Runner
   for (size_t i = 0; i < gpu_memory.size(); ++i)
     memory[machine.devices.emplace_back(fmt::format("gpu:{}", i))] = gpu_memory[i];
   machine.devices.emplace_back("cpu");
+  put_main_gpu_first(machine.devices, options);
 
   const Outline outline = outline_model(files, options, *cpu, machine);
   std::vector<std::string> lines = outline.placed;

@@ -19,7 +19,7 @@
 
 namespace tessera {
 
-enum class SplitMode : uint8_t { kAuto, kNone, kLayer, kExpert };
+enum class SplitMode : uint8_t { kAuto, kNone, kLayer, kExpert, kTensor };
 
 // A zero, or an empty device, asks for the default.
 struct RunnerOptions {
@@ -44,6 +44,8 @@ struct RunnerOptions {
 
   SplitMode split = SplitMode::kAuto;  // -sm
   std::vector<double> shares;          // -ts
+  int tensor_parallel = 0;             // --tensor-parallel-size
+  int main_gpu = 0;                    // -mg
   std::optional<int> gpu_layers;       // -ngl
   int cpu_expert_layers = 0;           // --n-cpu-moe
   std::set<int> overridden_experts;    // -ot: further such layers.

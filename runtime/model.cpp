@@ -43,13 +43,15 @@ DrafterKind choose_kind(const ModelFiles& files, const WeightSet& weights,
 
 }  // namespace
 
-Model::Model(const ModelFiles& files, const RunnerOptions& options, FamilyReader read)
-    : weights(files, options.quantise),
+Model::Model(const ModelFiles& files, const RunnerOptions& options, FamilyReader read,
+             const Shard& shard)
+    : weights(files, options.quantise, shard),
       family(read(Settings(files, options.rope), weights)),
       shape(family->shape()) {
   const SpeculationOptions& speculation = options.speculation;
-  if (!speculation.neural || speculation.max_drafts == 0) return;
-  read_drafter(speculation.files ? *speculation.files : files, speculation);
+  if (speculation.neural && speculation.max_drafts != 0)
+    read_drafter(speculation.files ? *speculation.files : files, speculation);
+  weights.shard_vocabulary();
   if (!drafter) return;
   drafter_shape_ = drafter->shape();
   drafter_shape_.vocab = shape.vocab;

@@ -13,7 +13,8 @@ using FamilyReader = decltype(&read_family);
 class Model {
  public:
   // Refuses a model that is unsupported, or a drafter that does not suit it.
-  Model(const ModelFiles& files, const RunnerOptions& options, FamilyReader read = read_family);
+  Model(const ModelFiles& files, const RunnerOptions& options, FamilyReader read = read_family,
+        const Shard& shard = {});
   Model(const Model&) = delete;  // The shapes and the families point to each other.
 
   WeightSet weights;

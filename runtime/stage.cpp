@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/collective/rank_group.h"
+
 namespace tessera {
 namespace {
 
@@ -85,6 +87,7 @@ void Stage::upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
              .phase = rows.phase,
              .exit_phase = rows.scoring ? Phase::kPrefill : Phase::kDecode,
              .remote_experts = setup_.remote_experts,
+             .rank = rank_,
              .vocab = rows.vocab,
              .keeps_hidden = keeps_hidden,
              .block = !rows.drafts_at_depth.empty(),
@@ -153,10 +156,11 @@ void Stage::run_decode_graph(Step& step, bool has_drafts) {
   for (const bool trait : {has_drafts, target_ != nullptr, follows, inputs_.vocab < shape_.vocab})
     kind = 2 * kind + (trait ? 1 : 0);
   const uint64_t key = kind << 32 | inputs_.rows;
-  device_.replay(key, [&] {
+  const auto ops = [&] {
     const Tensor x = (graph_outputs_[key] = run_layers(step)).residual;
     if (is_last() && !follows) family_.logits(step, x);
-  });
+  };
+  rank_ != nullptr ? rank_->replay(key, ops) : device_.replay(key, ops);
   outputs_ = graph_outputs_[key];
 }
 

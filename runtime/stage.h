@@ -40,6 +40,8 @@ class Stage {
         const Stage* target = nullptr);
   void allocate_cache(CacheTypes types, PoolSizes sizes, int threads);
 
+  void join(Rank& rank) { rank_ = &rank; }  // Its family is then a shard.
+
   Device& device() const { return device_; }
   const CacheMemory& cache() const { return *cache_; }
   float* logits() const { return static_cast<float*>(workspace_.logits.get()); }
@@ -81,6 +83,7 @@ class Stage {
   const ModelShape& shape_;
   Setup setup_;
   const Stage* target_;  // Null unless this is a drafter's.
+  Rank* rank_ = nullptr;
   StepBatches batches_;
   Workspace workspace_;
   Buffer input_memory_;  // One buffer serves all steps, since the device runs them in order.

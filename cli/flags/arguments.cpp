@@ -20,14 +20,19 @@ struct Spelling {
 };
 
 constexpr Spelling kSingleDash[] = {
-    {"-hf", "--hf-repo"},         {"-np", "--parallel"},       {"-ub", "--ubatch-size"},
-    {"-dev", "--device"},         {"-ctk", "--cache-type-k"},  {"-ctv", "--cache-type-v"},
-    {"-fa", "--flash-attn"},      {"-ngl", "--n-gpu-layers"},  {"-sm", "--split-mode"},
-    {"-ts", "--tensor-split"},    {"-ncmoe", "--n-cpu-moe"},   {"-cmoe", "--cpu-moe"},
-    {"-ot", "--override-tensor"}, {"-fit", "--fit"},           {"-fitt", "--fit-target"},
-    {"-fitc", "--fit-ctx"},       {"-to", "--timeout"},        {"-ctxcp", "--ctx-checkpoints"},
-    {"-rea", "--reasoning"},      {"-hff", "--hf-file"},       {"-hft", "--hf-token"},
-    {"-md", "--model-draft"},     {"-hfd", "--hf-repo-draft"}, {"-hfrd", "--hf-repo-draft"},
+    {"-hf", "--hf-repo"},         {"-np", "--parallel"},
+    {"-ub", "--ubatch-size"},     {"-dev", "--device"},
+    {"-ctk", "--cache-type-k"},   {"-ctv", "--cache-type-v"},
+    {"-fa", "--flash-attn"},      {"-ngl", "--n-gpu-layers"},
+    {"-sm", "--split-mode"},      {"-ts", "--tensor-split"},
+    {"-ncmoe", "--n-cpu-moe"},    {"-cmoe", "--cpu-moe"},
+    {"-ot", "--override-tensor"}, {"-fit", "--fit"},
+    {"-fitt", "--fit-target"},    {"-fitc", "--fit-ctx"},
+    {"-to", "--timeout"},         {"-ctxcp", "--ctx-checkpoints"},
+    {"-rea", "--reasoning"},      {"-hff", "--hf-file"},
+    {"-hft", "--hf-token"},       {"-md", "--model-draft"},
+    {"-hfd", "--hf-repo-draft"},  {"-hfrd", "--hf-repo-draft"},
+    {"-mg", "--main-gpu"},        {"-tp", "--tensor-parallel-size"},
 };
 
 // llama.cpp's other names, which --help leaves out.

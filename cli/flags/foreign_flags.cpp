@@ -14,9 +14,6 @@ constexpr std::string_view kSpeculation = "speculation sets itself up, and chang
 constexpr std::string_view kOneLog = "the log has one form";
 constexpr std::string_view kNoImages = "no model takes images";
 constexpr std::string_view kFromTemplate = "the chat template shows how calls and reasoning look";
-constexpr std::string_view kNoTensorParallelism =
-    "there is no tensor parallelism. Leave it out, and a model that needs several GPUs is split "
-    "by layers; --device and -ts say how";
 constexpr std::string_view kNoAgent = "tessera runs no tools itself. Let the client run them";
 constexpr std::string_view kNoAdapters = "there are no adapters. Merge it into the model first";
 constexpr std::string_view kNoSampler =
@@ -112,7 +109,6 @@ constexpr ForeignFlags kFlags[] = {
      "the model's own", "-1"},
 
     // llama-server's that would change results or safety.
-    {"-sm --split-mode", 1, kRefused, kNoTensorParallelism, "row tensor"},
     {"--mirostat --dynatemp-range --adaptive-target --dry-multiplier --xtc-probability "
      "--top-nsigma --top-n-sigma "
      "--typical --typical-p",
@@ -174,14 +170,12 @@ constexpr ForeignFlags kFlags[] = {
     {"--limit-mm-per-prompt", 1, kIgnored, kNoImages},
     {"--disable-log-requests --disable-log-stats --enable-log-requests", 0, kIgnored, kOneLog},
     {"--uvicorn-log-level", 1, kIgnored, kOneLog},
-    {"-tp --tensor-parallel-size -pp --pipeline-parallel-size -dp --data-parallel-size", 1,
-     kIgnored, "the default", "1"},
+    {"-pp --pipeline-parallel-size -dp --data-parallel-size", 1, kIgnored, "the default", "1"},
     {"--kv-cache-dtype --generation-config --tokenizer-mode", 1, kIgnored, "the default", "auto"},
     {"--load-format", 1, kIgnored, kLoading, "auto safetensors gguf"},
     {"--dtype", 1, kIgnored, "weights keep the type of their file", "auto half float16 bfloat16"},
     {"-q --quantization", 1, kIgnored, "weights keep the type of their file",
      "gguf awq awq_marlin gptq gptq_marlin compressed-tensors"},
-    {"-tp --tensor-parallel-size", 1, kRefused, kNoTensorParallelism},
     {"-pp --pipeline-parallel-size", 1, kRefused, "list the GPUs with --device cuda:0,cuda:1"},
     {"-dp --data-parallel-size", 1, kRefused, "start a server for each GPU, behind a router"},
     {"--kv-cache-dtype", 1, kRefused, "use -ctk q8_0 -ctv q8_0 for a cache of 8 bits"},

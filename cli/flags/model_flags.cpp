@@ -73,8 +73,11 @@ void add_quantize_flag(CLI::App& command, RunnerOptions& runner) {
 }
 
 void add_placement_flags(CLI::App& command, RunnerOptions& runner) {
-  static const std::map<std::string, SplitMode> modes = {
-      {"none", SplitMode::kNone}, {"layer", SplitMode::kLayer}, {"expert", SplitMode::kExpert}};
+  static const std::map<std::string, SplitMode> modes = {{"none", SplitMode::kNone},
+                                                         {"layer", SplitMode::kLayer},
+                                                         {"expert", SplitMode::kExpert},
+                                                         {"tensor", SplitMode::kTensor},
+                                                         {"row", SplitMode::kTensor}};
   add_parsed(command, "--split-mode", "MODE", "How devices share the model",
              [&runner](const std::string& mode) { runner.split = modes.at(mode); })
       ->check(CLI::IsMember(modes));
@@ -82,6 +85,14 @@ void add_placement_flags(CLI::App& command, RunnerOptions& runner) {
              [&runner](const std::string& list) {
                runner.shares = numbers(list, {0, 1e12}, "--tensor-split", "shares such as 3,1");
              });
+  add_parsed(command, "--tensor-parallel-size", "N", "-sm tensor, over so many GPUs",
+             [&runner](const std::string& count) {
+               runner.tensor_parallel = std::stoi(count);
+               if (runner.tensor_parallel > 1) runner.split = SplitMode::kTensor;
+             })
+      ->check(between(1, kMaxRanks));
+  add(command, "--main-gpu", runner.main_gpu, "N", "The GPU to try first, counting from 0")
+      ->check(between(0, 1024));
   add_offload_flags(command, runner);
   add(command, "--routing-counts", runner.routing_counts, "PATH",
       "A GGUF from llama-imatrix: the first device gets the most used experts");
@@ -98,7 +109,7 @@ void add_cache_flags(CLI::App& command, RunnerOptions& runner) {
 
 void add_device_flags(CLI::App& command, RunnerOptions& runner) {
   add(command, "--device", runner.device, "NAME,...",
-      "cpu, cuda:0, ..., or several. Default: the first GPU, or two if need be");
+      "cpu, cuda:0, ..., or several. Default: the first GPU, or all if need be");
   add(command, "--kernels", runner.kernels, "NAME",
       "auto, a set that `tessera devices` lists, or invariant")
       ->transform([&runner](const std::string& value) {

@@ -59,6 +59,7 @@ struct DeviceInfo {
   std::string kernels;      // The set in use, never "auto".
   size_t total_memory = 0;
   bool shares_host_memory = false;  // A GPU whose memory is the host's RAM.
+  bool sees_peer_writes = false;    // A kernel that polls its memory notices another card's stores.
   // For a GPU, its memory's clock times its bus width. It ranks one vendor's cards, and never
   // varies.
   double rated_bandwidth = 0;

@@ -1,14 +1,48 @@
 #include "kernels/device/link.h"
 
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <random>
 #include <stdexcept>
 
 namespace tessera {
+namespace {
+
+bool delivers(Device& from, Port& sender, Device& to, const Port& receiver) {
+  // A kernel writes a short message, and a copy engine a long one.
+  constexpr size_t kShortBytes = 256, kBytes = size_t{4} << 20;
+  std::vector<uint32_t> sent(kBytes / sizeof(uint32_t)), received(sent.size());
+  std::ranges::generate(sent, std::minstd_rand());
+  const Buffer source = from.allocate(kBytes), target = to.allocate(kBytes);
+  to.zero(target.get(), kBytes);
+  to.synchronize();
+  from.upload(source.get(), sent.data(), kBytes);
+  sender.push(receiver, target.get(), source.get(), kShortBytes);
+  sender.push(receiver, static_cast<std::byte*>(target.get()) + kShortBytes,
+              static_cast<std::byte*>(source.get()) + kShortBytes, kBytes - kShortBytes);
+  from.synchronize();
+  to.download(received.data(), target.get(), kBytes);
+  to.synchronize();
+  return received == sent;
+}
+
+}  // namespace
+
+bool are_peers(Device& first, Device& second) {
+  const std::unique_ptr<Port> one = first.open_port(), other = second.open_port();
+  if (!one->connect(*other) || !other->connect(*one)) return false;
+  if (delivers(first, *one, second, *other) && delivers(second, *other, first, *one)) return true;
+  spdlog::warn("peer copies between {} and {} lose data, so the host's memory is used instead",
+               first.info().name, second.info().name);
+  return false;
+}
 
 Link::Link(Device& from, Device& to, const Options& options)
     : to_(to),
       sender_(from.open_port()),
       receiver_(to.open_port()),
-      direct_(!options.staged && sender_->connect(*receiver_)),
+      direct_(!options.staged && are_peers(from, to)),
       bytes_(options.bytes),
       paced_by_caller_(options.inbox != nullptr) {
   Device& pinning = from.info().name == "cpu" ? to : from;

@@ -20,6 +20,10 @@ struct Piece {
   size_t bytes = 0;
 };
 
+// Whether the devices can write to each other's memory. Some machines report success for such
+// copies and drop them, so a pattern is sent both ways. The devices must be idle.
+bool are_peers(Device& first, Device& second);
+
 // Each end is called by the thread that uses its device. That thread waits only until the other
 // end's call has been enqueued, and its device then waits for an event.
 class Link {

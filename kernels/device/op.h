@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "kernels/attention/ops.h"
+#include "kernels/collective/ops.h"
 #include "kernels/gemm/ops.h"
 #include "kernels/hyper_connections/gated_ops.h"
 #include "kernels/hyper_connections/ops.h"
@@ -33,7 +34,8 @@ using Op = std::variant<
     HcMixOp, HcMergeOp, GatedHcMixOp, GatedHcMergeOp, NgramOp,
     SampleOp, VerifyOp,
     PlaceDraftsOp, KeepHiddenOp, MtpInputOp, CopyColumnsOp,
-    BlockConvolutionOp, MultiplyOp, KeepTopLogitsOp, MapVocabularyOp>;
+    BlockConvolutionOp, MultiplyOp, KeepTopLogitsOp, MapVocabularyOp,
+    AllReduceOp, AllGatherOp, SumActivationsOp>;
 // clang-format on
 
 // The shapes from which a back end sizes the workspace of an op that needs one.

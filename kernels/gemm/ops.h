@@ -12,7 +12,8 @@ struct GemmOp {
   const Matrix& w;
   Tensor out;
   Write write = Write::kStore;
-  Normed then;  // If its `x` has data, that is `out`, and RmsNormOp follows. It may be fused.
+  Normed then;        // If its `x` has data, that is `out`, and RmsNormOp follows. It may be fused.
+  int first_row = 0;  // `out` may have only some rows of x: from this multiple of 128 on.
 };
 
 // out = activation(x gate^T, x up^T), for x from RmsNormOp or ToActivationsOp and w from
@@ -40,7 +41,8 @@ struct NormGatedGemmOp {
   Activations out;
 };
 
-// out[r] = scale * table[tokens[r]], where a negative token t stands for chosen[~t].
+// out[r] = scale * table[tokens[r]], where a negative token t stands for chosen[~t]. The table may
+// be a shard of the vocabulary, and other tokens then give zeros.
 struct EmbedOp {
   static constexpr const char* kName = "embed";
   const Matrix& table;
@@ -48,6 +50,7 @@ struct EmbedOp {
   const Token* chosen = nullptr;
   float scale = 1;
   Tensor out;
+  Token first_token = 0;  // That of the table's first row.
 };
 
 }  // namespace tessera

@@ -1,6 +1,6 @@
 // A device may hold only some of a layer's experts. Device::load_experts() is then given the others
-// with their types and sizes but no data, and MoeExpertsOp leaves their terms out of its sum. It
-// must not be run where none is held, nor MoeOp unless all are.
+// with their types and sizes but no data, and the MoE ops leave their terms out of the sum. They
+// must not be run where none is held.
 #pragma once
 
 #include "kernels/moe/ops.h"

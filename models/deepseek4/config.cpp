@@ -208,6 +208,8 @@ Config read_config(const Settings& settings, const WeightSet& weights) {
   read_attention(settings, config);
   read_frequencies(settings, config);
   read_moe(settings, config);
+  config.own_groups =
+      weights.shard().part(config.output_groups, config.output_rank, "groups of heads");
   return config;
 }
 

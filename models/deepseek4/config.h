@@ -29,6 +29,7 @@ struct Config {
   int latent_width = 0;
   int output_groups = 0;
   int output_rank = 0;  // Of one group.
+  Columns own_groups;   // Those of this rank.
   int index_heads = 0;
   int index_top = 0;
   std::vector<float> plain_frequencies;       // RoPE, for layers that have only their window,
@@ -40,6 +41,7 @@ struct Config {
   bool renormalise = true;
   Activation routed_activation, shared_activation;
 
+  Columns own_heads() const { return own_groups.times(heads.heads / output_groups); }
   int query_width() const { return heads.heads * heads.size; }
   int low_rank_width() const { return output_groups * output_rank; }
 };

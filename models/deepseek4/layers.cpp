@@ -10,12 +10,14 @@ namespace tessera::deepseek4 {
 namespace {
 
 ModelShape describe(const Config& config, const Weights& weights) {
+  HeadShape heads = config.heads;
+  heads.heads = config.own_heads().count;
   ModelShape shape{
       .family = "deepseek4",
       .vocab = weights.vocab,
       .context = config.context,
       .hidden_size = config.hidden_size,
-      .attention = {config.heads},
+      .attention = {heads},
       .residual_width = kStreams * config.hidden_size,
       .projection_width = config.query_width() + config.index_heads * kIndexHeadSize,
       .branch_width = config.low_rank_width(),
@@ -152,7 +154,7 @@ SelectedKeys Layers::select(Step& s, Tensor in, Activations queries,
 // MoE.
 
 void Layers::feed_forward(Step& s, Activations h, const FeedForwardWeights& w) const {
-  const Activations hidden = s.new_activations(config_.shared_hidden);
+  const Activations hidden = s.new_activations(w.shared_gate_up->loaded->rows());
   s.device().run(GatedGemmOp{h, *w.shared_gate_up->loaded, hidden});
   const Tensor result = s.project(hidden, *w.shared_down, s.carried(branch_));
   run_moe(s, already_normed(h), w.routed, result, Write::kAdd);

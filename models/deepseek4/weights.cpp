@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <string>
 
 #include "models/drafters/target.h"
@@ -178,13 +179,26 @@ class Reader {
     w.in = weights_.matrix(config_.hidden_size, in.parts);
     w.in_width = in.width;
     w.queries = weights_.matrix(config_.latent_width, queries.parts);
-    w.sinks = weights_.array(name("attn_sinks.weight", "attn.attn_sink"), {config_.heads.heads});
+    const std::vector<float> sinks =
+        weights_.read_vector({name("attn_sinks.weight", "attn.attn_sink"), config_.heads.heads});
+    w.sinks = weights_.learned(select_rows(sinks, std::array{config_.own_heads()}));
     w.grouped_out = weights_.diagonal_matrix(
         config_.query_width() / config_.output_groups,
         {weight("attn_output_a", "attn.wo_a"), config_.low_rank_width()}, config_.output_groups);
     w.out = weights_.matrix(config_.low_rank_width(),
                             {{weight("attn_output_b", "attn.wo_b"), config_.hidden_size}});
+    take_shard(w);
     return w;
+  }
+
+  // Every rank has the one KV head, the compressors and the indexer.
+  void take_shard(AttentionWeights& w) {
+    const Columns heads = config_.own_heads().times(config_.heads.size);
+    const Columns low_rank = config_.own_groups.times(config_.output_rank);
+    weights_.shard_outputs(w.queries, {heads, w.index_heads});
+    w.heads.count = w.index_heads.first = heads.count;
+    weights_.shard_outputs(w.grouped_out, {low_rank});
+    weights_.shard_inputs(w.out, {low_rank});
   }
 
   RouterWeights router() {
@@ -209,7 +223,7 @@ class Reader {
   FeedForwardWeights feed_forward() {
     const Name experts{prefix_.gguf, name("", "ffn.experts").safetensors};
     const int hidden = config_.shared_hidden;
-    return {
+    const FeedForwardWeights w{
         .routed = {router(),
                    read_experts(weights_, experts, config_.experts, config_.routed_activation)},
         .shared_gate_up = weights_.gated_matrix(
@@ -217,6 +231,8 @@ class Reader {
             {weight("ffn_up_shexp", "ffn.shared_experts.w3"), hidden}, config_.shared_activation),
         .shared_down = weights_.matrix(
             hidden, {{weight("ffn_down_shexp", "ffn.shared_experts.w2"), config_.hidden_size}})};
+    weights_.shard_ffn(w.shared_gate_up, w.shared_down);
+    return w;
   }
 
   const Config& config_;

@@ -13,8 +13,8 @@ Transitions::Transitions(const Settings& settings, WeightSet& weights, int succe
   const auto read_tables = [&](const Name& before, const Name& after) {
     rank_ =
         static_cast<int>(weights.shape_of(before).empty() ? 1 : weights.shape_of(before).back());
-    predecessors_ = weights.token_matrix(rank_, {before, shape.vocab});
-    successors_ = weights.token_matrix(rank_, {after, successors});
+    predecessors_ = weights.resident(weights.token_matrix(rank_, {before, shape.vocab}));
+    successors_ = weights.resident(weights.token_matrix(rank_, {after, successors}));
     previous_ = shape.add_tensor_workspace(rank_);
     shape.activation_width = std::max(shape.activation_width, rank_);
   };

@@ -54,13 +54,17 @@ class Reader {
                    .branch_width = width_,
                    .activation_width = std::max({width_, query_width(), ffn_width_})};
     model.embedding = weights_.token_matrix(width_, {embedding, model.shape.vocab});
+    const HeadShard shard = weights_.shard().heads(heads_);
     for (int index = 0; index < layers_; ++index) {
       weights_.begin_layer(index);
-      HeadShape heads = heads_;
+      HeadShape heads = shard.own;
       if (slides(index))
         heads.window = settings_.size({"attention.sliding_window", "sliding_window"});
       model.shape.layers.push_back({.attention = model.shape.add_attention(heads)});
-      model.layers.push_back({attention(index, heads.window > 0 ? local : global), ffn(index)});
+      const gemma4::Layer& w = model.layers.emplace_back(
+          gemma4::Layer{attention(index, heads.window > 0 ? local : global), ffn(index)});
+      weights_.shard_attention(shard, w.attention.qkv, w.attention.out);
+      weights_.shard_ffn(w.ffn.gate_up, w.ffn.down);
     }
     model.output_norm = norm(name("output_norm", "norm"), width_);
     model.output = read_output(settings_, weights_, embedding, *model.embedding, true);

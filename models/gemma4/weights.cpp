@@ -192,7 +192,8 @@ class Reader {
   AttentionWeights read_attention(const Settings& settings) {
     const bool sliding = slides(settings);
     const HeadShape heads = read_heads(settings, sliding);
-    declare_attention(heads);
+    const HeadShard shard = weights_.shard().heads(heads);
+    declare_attention(shard.own);
     const Rope rope = read_rope(settings, weights_, heads.size,
                                 sliding ? RopeLayers::kSliding : RopeLayers::kGlobal);
     shape().context = rope.context;
@@ -227,6 +228,7 @@ class Reader {
     w.qkv = weights_.precise_stack(std::move(parts));
     w.out = weights_.precise_matrix(
         queries, {{layer_name("attn_output", "self_attn.o_proj"), hidden_size_}});
+    weights_.shard_attention(shard, w.qkv, w.out);
     w.post_norm = layer_norm("post_attention_norm", "post_attention_layernorm");
     widen(shape().projection_width, queries + 2 * keys);
     widen(shape().activation_width, queries);
@@ -245,6 +247,7 @@ class Reader {
                               {layer_name("ffn_up", "mlp.up_proj"), hidden}, kGelu);
     w.down =
         weights_.precise_matrix(hidden, {{layer_name("ffn_down", "mlp.down_proj"), hidden_size_}});
+    weights_.shard_ffn(w.gate_up, w.down);
     w.post_norm = layer_norm("post_ffw_norm", "post_feedforward_layernorm");
     if (settings.flag({"", "enable_moe_block"}, settings.count({"expert_count", ""}, 0) > 0))
       w.experts = read_moe(settings);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/collective/rank_group.h"
 #include "models/layers/split_moe.h"
 #include "models/step/step.h"
 
@@ -95,11 +96,13 @@ void run_moe(Step& s, const Normed& x, const Moe& w, Tensor out, Write write) {
 void run_moe(Step& s, const Normed& for_router, const Normed& x, const Moe& w, Tensor out,
              Write write) {
   Device& device = s.device();
-  const MoeOp op{for_router, on_device(w.router, s), x, *w.experts->loaded, out, write};
-  if (w.experts->remote)
-    s.remote_experts()->run(op, *w.experts->remote, s.phase());
-  else
-    device.run(op);
+  MoeOp op{for_router, on_device(w.router, s), x, *w.experts->loaded, out, write};
+  if (w.experts->remote) return s.remote_experts()->run(op, *w.experts->remote, s.phase());
+  if (!w.experts->is_shard()) return device.run(op);
+  op.out = s.rank()->scratch(out.rows, out.cols);
+  op.write = Write::kStore;
+  device.run(op);
+  s.rank()->all_reduce(out, write, s.phase());
 }
 
 }  // namespace tessera

@@ -47,7 +47,7 @@ ModelShape Reader::describe() const {
   return {.family = variant_.family,
           .context = rope_.context,
           .hidden_size = hidden_size_,
-          .attention = {heads_},
+          .attention = {weights_.shard().heads(heads_).own},
           .residual_width = hidden_size_,
           .projection_width = query_width() + 2 * key_width(),
           .activation_width = std::max({hidden_size_, query_width(), ffn_width_})};
@@ -90,6 +90,7 @@ Layer Reader::layer(const Name& prefix, int inputs) const {
   w.attention.scale = variant_.score_scale.value_or(1 / std::sqrt(static_cast<float>(heads_.size)));
   w.attention_out =
       weights_.matrix(query_width(), {{name("attn_output", "self_attn.o_proj"), hidden_size_}});
+  weights_.shard_attention(weights_.shard().heads(heads_), w.qkv, w.attention_out, w.heads.bias);
   w.ffn_norm = norm(name("ffn_norm", "post_attention_layernorm"), hidden_size_);
   if (variant_.experts) w.moe = read_moe(prefix);
   if (w.moe) return w;
@@ -99,6 +100,7 @@ Layer Reader::layer(const Name& prefix, int inputs) const {
                            {name("ffn_up", "mlp.up_proj"), ffn_width_}},
                           variant_.phi ? name("ffn_up", "mlp.gate_up_proj") : Name{}));
   w.down = weights_.matrix(ffn_width_, {{name("ffn_down", "mlp.down_proj"), hidden_size_}});
+  weights_.shard_ffn(w.gate_up, w.down);
   return w;
 }
 

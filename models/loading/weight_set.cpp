@@ -37,8 +37,15 @@ size_t bytes_as(std::optional<TensorType> type, const std::vector<HostMatrix>& p
 
 // It goes to `offload` if there is one.
 void load_matrix(MatrixWeight& matrix, Device& device, Offload* offload, Quantiser& quantiser) {
-  std::vector<HostMatrix> parts =
-      matrix.convert ? quantiser.convert(matrix.parts, *matrix.convert) : matrix.parts;
+  std::vector<HostMatrix> parts = matrix.parts;
+  std::vector<uint8_t> own_columns;
+  if (matrix.is_row_parallel()) {
+    HostMatrix& part = parts.front();
+    own_columns =
+        select_columns({part.type, part.rows, matrix.stored_cols, part.data}, matrix.inputs);
+    part.data = own_columns.data();
+  }
+  if (matrix.convert) parts = quantiser.convert(parts, *matrix.convert);
   for (HostMatrix& part : parts) part.precise = matrix.precise;
   WeightLoader& loader = offload != nullptr ? static_cast<WeightLoader&>(*offload) : device;
   matrix.loaded = offload != nullptr && matrix.by_token ? offload->load_embedding(parts)
@@ -60,8 +67,8 @@ void load_arrays(std::deque<ArrayWeight<T>>& arrays, const Placement& placement,
 
 }  // namespace
 
-WeightSet::WeightSet(const ModelFiles& files, std::optional<TensorType> quantise)
-    : files_(&files), model_files_(&files), quantise_(quantise) {
+WeightSet::WeightSet(const ModelFiles& files, std::optional<TensorType> quantise, Shard shard)
+    : files_(&files), model_files_(&files), quantise_(quantise), shard_(std::move(shard)) {
   refuse_quantised();
 }
 
@@ -235,8 +242,9 @@ const MatrixWeight* WeightSet::tied_to(const MatrixWeight& embedding) {
 
 const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int top_k,
                                        Activation activation) {
+  const Columns held = shard_.part_or_all(static_cast<int>(parts.size()), 1);
   return &experts_.emplace_back(
-      ExpertWeight{layer_, std::move(parts), top_k, activation, reads_drafter_});
+      ExpertWeight{layer_, std::move(parts), top_k, activation, reads_drafter_, held});
 }
 
 const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int cols,
@@ -406,12 +414,12 @@ WeightSizes WeightSet::sizes(Layouts layouts) const {
   }
   for (const ExpertWeight& experts : experts_) {
     WeightSizes::Layer& layer = sizes.layers[experts.layer];
-    if (experts.of_drafter) {
-      layer.bytes += experts.parts.size() * expert_bytes(experts, layouts);
-      continue;
-    }
+    const bool stay_together = experts.of_drafter || experts.is_shard();
+    if (stay_together) layer.bytes += experts.held.count * expert_bytes(experts, layouts);
+    if (experts.of_drafter) continue;
     const HostMatrix& gate = experts.parts.front().gate;
     layer.experts = {static_cast<int>(experts.parts.size()), experts.top_k, gate.cols, gate.rows};
+    if (stay_together) continue;
     layer.expert_bytes = expert_bytes(experts, layouts);
     layer.offloaded_expert_bytes = expert_bytes(experts, Layouts::kOffloaded);
   }
@@ -451,17 +459,18 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
   }
   for (ExpertWeight& experts : experts_) {
     std::vector<bool> held(experts.parts.size(), false);
+    std::fill_n(held.begin() + experts.held.first, experts.held.count, true);
     if (!experts.of_drafter && placement.remote_experts(experts.layer) > 0) {
       held = placement.remote[experts.layer];
       experts.remote = load(experts, held, *devices.back(), quantiser);
+      held.flip();
     }
-    held.flip();
     WeightLoader* loader = devices[placement.row_of(experts.layer)].get();
     if (!experts.of_drafter && placement.offloaded.expert_layers.contains(experts.layer))
       loader = offload;
     experts.loaded = load(experts, held, *loader, quantiser);
     release_repacked();
-    progress.add(experts.parts.size() * expert_bytes(experts, Layouts::kFile));
+    progress.add(experts.held.count * expert_bytes(experts, Layouts::kFile));
   }
   load_arrays(vectors_, placement, devices);
   load_arrays(tables_, placement, devices);

@@ -12,6 +12,7 @@
 #include "kernels/device/device.h"
 #include "kernels/moe/ops.h"
 #include "models/loading/settings.h"
+#include "models/loading/shard.h"
 #include "models/placement.h"
 #include "weights/model_files.h"
 
@@ -31,8 +32,15 @@ struct MatrixWeight {
   bool precise = false;                   // HostMatrix::precise
   const MatrixWeight* tied_to = nullptr;  // Shared instead of loaded, if it is on the same device.
   bool of_drafter = false;
-  bool resident = false;  // An op other than a GEMM reads it, so it is never offloaded.
+  bool resident = false;  // A family's own op reads it, so it is never offloaded or sharded.
+  // Of a row-parallel matrix, whose result is one rank's term of a sum: which of the file's
+  // `stored_cols` its part has.
+  std::vector<Columns> inputs;
+  int stored_cols = 0;
+  std::vector<int> token_cuts;  // If ranks share out its tokens: see Shard::cuts().
   std::shared_ptr<Matrix> loaded;
+
+  bool is_row_parallel() const { return !inputs.empty(); }
 };
 
 struct ExpertWeight {
@@ -41,8 +49,11 @@ struct ExpertWeight {
   int top_k = 0;
   Activation activation;
   bool of_drafter = false;  // They then stay together.
+  Columns held;             // Other ranks have the rest.
   std::unique_ptr<Experts> loaded;
   std::unique_ptr<Experts> remote;  // Those on the second device, if there are any.
+
+  bool is_shard() const { return held.count < std::ssize(parts); }
 };
 
 template <class T>
@@ -74,17 +85,11 @@ struct Part {
   int64_t outputs = 0;
 };
 
-// One part's columns in the output of a stacked matrix's GEMM.
-struct Columns {
-  int first = 0;
-  int count = 0;
-
-  Slice of(Tensor x) const { return columns(x, first, count); }
+// The most columns that a rank gives to an all-reduce, and to an all-gather.
+struct CollectiveWidths {
+  int summed = 0;
+  int gathered = 0;
 };
-
-inline HostMatrix some_rows(const HostMatrix& matrix, int first, int count) {
-  return {matrix.type, count, matrix.cols, matrix.data + first * matrix.row_bytes()};
-}
 
 // kFile is as the files store the weights, or as --quantize leaves them.
 enum class Layouts : uint8_t { kFile, kGpu, kOffloaded };
@@ -117,7 +122,8 @@ class WeightSet {
  public:
   // `files` must live until load() has returned. `quantise` is refused unless they hold only
   // floats.
-  explicit WeightSet(const ModelFiles& files, std::optional<TensorType> quantise = {});
+  explicit WeightSet(const ModelFiles& files, std::optional<TensorType> quantise = {},
+                     Shard shard = {});
 
   bool has(const Name& name) const;
   bool has_any(const Name& prefix) const;
@@ -175,6 +181,20 @@ class WeightSet {
   // takes no memory, and must be listed in ModelShape::host_tables.
   const HostTable* host_table(const std::vector<Name>& stacked, int cols, const RowRule& rule);
 
+  // Tensor parallelism. A family asks for whole weights, and then cuts them down to its shard. With
+  // one rank these change nothing. Experts are shared out without being asked.
+  const Shard& shard() const { return shard_; }
+  void shard_outputs(const MatrixWeight* handle, const std::vector<Columns>& runs);
+  // Step then sums the ranks' results. The matrix must have one part.
+  void shard_inputs(const MatrixWeight* handle, std::vector<Columns> runs);
+  // `qkv` may lack v, or both k and v.
+  void shard_attention(const HeadShard& heads, const MatrixWeight* qkv, const MatrixWeight* out,
+                       const VectorWeight* bias = nullptr);
+  void shard_ffn(const MatrixWeight* gate_up,
+                 const MatrixWeight* down);  // Unless it is too narrow.
+  void shard_vocabulary();  // Of each token_matrix() that is not resident(), once all are known.
+  CollectiveWidths collective_widths() const;
+
   // A tensor that nobody asked for might change the result, so it is refused unless skipped by
   // name.
   void skip(const Name& name);
@@ -206,6 +226,7 @@ class WeightSet {
   const ModelFiles* files_;  // Those being read: the model's, or then the drafter's.
   const ModelFiles* model_files_;
   std::optional<TensorType> quantise_;
+  Shard shard_;
   int layer_ = 0;
   bool reads_drafter_ = false;
   std::deque<MatrixWeight> matrices_;

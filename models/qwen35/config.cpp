@@ -199,6 +199,14 @@ void read_flash_next(const Settings& settings, Config& config) {
   config.ngrams = read_ngrams(settings, config);
 }
 
+void take_shard(const Shard& shard, Config& config) {
+  const DeltaShape whole = config.stored_delta = config.delta.shape;
+  const int run = config.delta.heads == DeltaNet::Heads::kTiled ? 1 : whole.group();
+  config.key_heads = shard.part(whole.key_heads, run * kDeltaHeadSize, "recurrent key heads");
+  config.delta.shape = {config.key_heads.count, config.key_heads.count * whole.group()};
+  config.head_shard = shard.heads(config.heads);
+}
+
 }  // namespace
 
 Config read_config(const Settings& settings, const WeightSet& weights, Variant variant) {
@@ -222,6 +230,7 @@ Config read_config(const Settings& settings, const WeightSet& weights, Variant v
   if (variant == Variant::kNext)
     config.renormalise = settings.flag({"expert_weights_norm", "norm_topk_prob"}, true);
   if (variant == Variant::kFlashNext) read_flash_next(settings, config);
+  take_shard(weights.shard(), config);
   return config;
 }
 

@@ -33,8 +33,11 @@ struct Config {
   std::vector<bool> recurrent;  // For each layer: Gated DeltaNet, or else attention.
   int stored_layers = 0;        // Including the layers of multi-token prediction, which only draft.
 
-  DeltaNet delta;  // Without its weights, as is the indexer.
+  DeltaNet delta;  // This rank's heads. It has no weights, and nor has the indexer.
+  DeltaShape stored_delta;
+  Columns key_heads;  // Which of those `delta` has.
   HeadShape heads;
+  HeadShard head_shard;
   Rope rope;
 
   int intermediate_size = 0;  // Of the dense FFN, or of the shared expert.

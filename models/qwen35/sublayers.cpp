@@ -11,7 +11,7 @@ ModelShape describe(const std::string& family, const Config& config) {
   return {.family = family,
           .context = config.rope.context,
           .hidden_size = config.hidden_size,
-          .attention = {config.heads},
+          .attention = {config.head_shard.own},
           .residual_width = config.hidden_size,
           .activation_width = std::max({config.hidden_size, config.intermediate_size,
                                         config.query_width(), config.delta.shape.value_width()})};
@@ -88,7 +88,7 @@ void Sublayers::experts(Step& s, Normed h, const FeedForwardWeights& w, Tensor o
                         Write write) const {
   Device& device = s.device();
   const Tensor gate = s.new_projection(1);
-  const Activations hidden = s.new_activations(config_.intermediate_size);
+  const Activations hidden = s.new_activations(w.gate_up->loaded->rows());
   // Only a lone row's norm is fused into each GEMM. In decode the router reads h before its norm.
   const Normed for_router = h;
   if (h.x.data != nullptr && (s.rows() > 1 || s.phase() == Phase::kPrefill)) {

@@ -34,10 +34,11 @@ struct Reader::Stack {
     return {width - part.rows, part.rows};
   }
 
-  Columns add(std::span<const Rows> projections) {
+  Columns add(std::span<const Rows> projections, const std::vector<Columns>& runs) {
+    Rows all;
+    for (const Rows& rows : projections) all.insert(all.end(), rows.begin(), rows.end());
     const int first = width;
-    for (const Rows& rows : projections)
-      for (const HostMatrix& part : rows) add(part);
+    for (const HostMatrix& part : select_rows(all, runs)) add(part);
     return {first, width - first};
   }
 };
@@ -94,8 +95,8 @@ NormWeight Reader::norm(const Name& name, int size, int streams) {
   return {weights_.learned(std::move(values)), config_.eps};
 }
 
-const VectorWeight* Reader::convolution(const Name& name, int channels, int taps) {
-  return weights_.array(name, shape_among(name, {{channels, taps}, {channels, 1, taps}}));
+std::vector<float> Reader::read_convolution(const Name& name, int channels, int taps) {
+  return weights_.read_array(name, shape_among(name, {{channels, taps}, {channels, 1, taps}}));
 }
 
 // The model.
@@ -124,12 +125,14 @@ SequenceWeights Reader::sequence() {
   Stack in;
   if (recurrent_) {
     w.between = delta(in);
-    w.out = weights_.matrix(config_.delta.shape.value_width(),
+    w.out = weights_.matrix(config_.stored_delta.value_width(),
                             {{weight("ssm_out", "linear_attn.out_proj"), config_.hidden_size}});
+    weights_.shard_inputs(w.out, own_value_heads(kDeltaHeadSize));
   } else {
     w.between = attention(in);
     w.out = weights_.matrix(config_.query_width(),
                             {{weight("attn_output", "self_attn.o_proj"), config_.hidden_size}});
+    weights_.shard_inputs(w.out, {config_.head_shard.queries});
   }
   // The ops read rows four values at a time, so pad the GEMM's output to a multiple of 4.
   if (const int rest = in.width % 4; rest > 0) in.add(some_rows(in.parts.front(), 0, 4 - rest));
@@ -140,7 +143,7 @@ SequenceWeights Reader::sequence() {
 
 // Qwen3-Next has one tensor for several projections, with so many rows of each for every key head.
 std::vector<Reader::Rows> Reader::by_key_head(const Name& name, const std::vector<int>& sizes) {
-  const int heads = config_.delta.shape.key_heads;
+  const int heads = config_.stored_delta.key_heads;
   const HostMatrix all = weights_.take(
       name, {int64_t{heads} * std::reduce(sizes.begin(), sizes.end()), config_.hidden_size});
   std::vector<Rows> projections(sizes.size());
@@ -157,8 +160,18 @@ std::vector<Reader::Rows> Reader::separately(const std::vector<Part>& parts, con
   return projections;
 }
 
+std::vector<Columns> Reader::own_value_heads(int size) const {
+  const DeltaShape whole = config_.stored_delta;
+  if (config_.delta.heads == DeltaNet::Heads::kGrouped)
+    return {config_.key_heads.times(whole.group() * size)};
+  std::vector<Columns> runs;
+  for (int first = 0; first < whole.value_heads; first += whole.key_heads)
+    runs.push_back(config_.key_heads.after(first).times(size));
+  return runs;
+}
+
 DeltaWeights Reader::delta(Stack& in) {
-  const DeltaShape shape = config_.delta.shape;
+  const DeltaShape shape = config_.stored_delta;
   const int values = shape.group() * kDeltaHeadSize;
   const Name qkvz = weight("ssm_in", "linear_attn.in_proj_qkvz");
   const Name ba = weight("ssm_ba", "linear_attn.in_proj_ba");
@@ -180,35 +193,43 @@ DeltaWeights Reader::delta(Stack& in) {
     for (float& rate : rates) rate = -std::exp(rate);
   const Name bias =
       name(weights_.has(name("ssm_dt", "")) ? "ssm_dt" : "ssm_dt.bias", "linear_attn.dt_bias");
-  return {.qkv = in.add(std::span(wide).first(wide.size() - 1)),
-          .z = in.add(std::span(wide).last(1)),
-          .alpha = in.add(std::span(narrow).last(1)),
-          .beta = in.add(std::span(narrow).first(1)),
-          .conv = convolution(weight("ssm_conv1d", "linear_attn.conv1d"), shape.conv_width(),
-                              kDeltaTaps),
-          .decay_rate = weights_.learned(std::move(rates)),
-          .decay_bias = weights_.array(bias, {shape.value_heads}),
+  const std::vector<float> conv =
+      read_convolution(weight("ssm_conv1d", "linear_attn.conv1d"), shape.conv_width(), kDeltaTaps);
+
+  const Columns keys = config_.key_heads.times(kDeltaHeadSize);
+  const std::vector<Columns> heads = own_value_heads(1), gates = own_value_heads(kDeltaHeadSize);
+  std::vector<Columns> qkv = {keys, keys.after(shape.key_width())};
+  for (const Columns run : gates) qkv.push_back(run.after(2 * shape.key_width()));
+  return {.qkv = in.add(std::span(wide).first(wide.size() - 1), qkv),
+          .z = in.add(std::span(wide).last(1), gates),
+          .alpha = in.add(std::span(narrow).last(1), heads),
+          .beta = in.add(std::span(narrow).first(1), heads),
+          .conv = weights_.learned(select_rows(conv, qkv, kDeltaTaps)),
+          .decay_rate = weights_.learned(select_rows(rates, heads)),
+          .decay_bias =
+              weights_.learned(select_rows(weights_.read_vector({bias, shape.value_heads}), heads)),
           .norm = {weights_.array(weight("ssm_norm", "linear_attn.norm"), {kDeltaHeadSize}),
                    config_.eps}};  // The one norm that both formats store with no offset of 1.
 }
 
 AttentionWeights Reader::attention(Stack& in) {
   const int size = config_.heads.size;
-  const int queries = config_.query_width();
-  const std::vector<HostMatrix> qkv =
-      weights_.take_parts(config_.hidden_size,
-                          {{weight("attn_q", "self_attn.q_proj"), int64_t{2} * queries},
-                           {weight("attn_k", "self_attn.k_proj"), config_.key_width()},
-                           {weight("attn_v", "self_attn.v_proj"), config_.key_width()}},
-                          weight("attn_qkv", ""));
+  const auto [whole, own, queries, keys] = config_.head_shard;
+  const std::vector<HostMatrix> qkv = weights_.take_parts(
+      config_.hidden_size,
+      {{weight("attn_q", "self_attn.q_proj"), int64_t{2} * config_.query_width()},
+       {weight("attn_k", "self_attn.k_proj"), config_.key_width()},
+       {weight("attn_v", "self_attn.v_proj"), config_.key_width()}},
+      weight("attn_qkv", ""));
   // Wq has each head's query and then its gate. Here the gates come first, so that rows of one type
   // stay together, and the queries lie beside the keys.
   for (const int half : {size, 0})
-    for (int row = half; row < qkv[0].rows; row += 2 * size) in.add(some_rows(qkv[0], row, size));
-  in.add(qkv[1]);
-  in.add(qkv[2]);
-  AttentionWeights w{.gates = {0, queries},
-                     .qkv = {queries, in.width - queries},
+    for (int col = queries.first; col < queries.first + queries.count; col += size)
+      in.add(some_rows(qkv[0], 2 * col + half, size));
+  in.add(some_rows(qkv[1], keys.first, keys.count));
+  in.add(some_rows(qkv[2], keys.first, keys.count));
+  AttentionWeights w{.gates = {0, queries.count},
+                     .qkv = {queries.count, in.width - queries.count},
                      .heads = {.q_norm = norm(weight("attn_q_norm", "self_attn.q_norm"), size),
                                .k_norm = norm(weight("attn_k_norm", "self_attn.k_norm"), size),
                                .frequencies = weights_.constant(config_.rope.frequencies),
@@ -244,6 +265,7 @@ FeedForwardWeights Reader::feed_forward() {
       .gate_up = weights_.gated_matrix(hidden_size, {dense("gate"), config_.intermediate_size},
                                        {dense("up"), config_.intermediate_size}),
       .down = weights_.matrix(config_.intermediate_size, {{dense("down"), hidden_size}})};
+  weights_.shard_ffn(w.gate_up, w.down);
   if (!config_.experts) return w;
   const ExpertShape shape = *config_.experts;
   const Name gate = weight("ffn_gate_inp_shexp", "mlp.shared_expert_gate");

@@ -66,7 +66,7 @@ class Reader {
   Name weight(const std::string& gguf, const std::string& safetensors) const;
 
   NormWeight norm(const Name& name, int size, int streams = 1);
-  const VectorWeight* convolution(const Name& name, int channels, int taps);
+  std::vector<float> read_convolution(const Name& name, int channels, int taps);
 
  private:
   struct Stack;
@@ -77,6 +77,7 @@ class Reader {
   using Rows = std::vector<HostMatrix>;  // The parts of one projection.
   std::vector<Rows> by_key_head(const Name& name, const std::vector<int>& sizes);
   std::vector<Rows> separately(const std::vector<Part>& parts, const Name& merged);
+  std::vector<Columns> own_value_heads(int size) const;  // If each is `size` wide.
   DeltaWeights delta(Stack& in);
   AttentionWeights attention(Stack& in);
   void add_indexer(const BlockIndexer& indexer, Stack& in, AttentionWeights& w);

@@ -95,8 +95,8 @@ class FlashNext final : public Family {
             norm("norm_key"),
             norm("norm_query"),
             norm("norm_conv"),
-            read.convolution(read.weight("ple_conv1d", "ple.conv1d"), all_streams(),
-                             config_.ngrams.taps)};
+            weights.learned(read.read_convolution(read.weight("ple_conv1d", "ple.conv1d"),
+                                                  all_streams(), config_.ngrams.taps))};
   }
 
   void add_ngrams(Step& s, const HyperConnections& x, const NgramWeights& w) const {

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "kernels/collective/rank_group.h"
 #include "models/layers/host_table.h"
 #include "models/step/cache_memory.h"
 #include "models/step/step_batches.h"
@@ -48,7 +49,13 @@ Tensor Step::embed(const MatrixWeight& table, float scale) {
 }
 
 Tensor Step::embed(const MatrixWeight& table, float scale, Tensor out) {
-  device().run(EmbedOp{*table.loaded, tokens(), chosen(), scale, out});
+  if (table.token_cuts.empty()) {
+    device().run(EmbedOp{*table.loaded, tokens(), chosen(), scale, out});
+    return out;
+  }
+  device().run(EmbedOp{*table.loaded, tokens(), chosen(), scale,
+                       rank()->scratch(out.rows, out.cols), table.token_cuts[rank()->index()]});
+  rank()->all_reduce(out, Write::kStore, phase());
   return out;
 }
 
@@ -73,11 +80,28 @@ Tensor Step::project(Activations x, const MatrixWeight& w) {
 }
 
 Tensor Step::project(const Normed& x, const MatrixWeight& w, Tensor out) {
-  if (normalise_after_projection(x)) return project(x.workspace, w, out);
+  if (w.is_row_parallel()) {
+    device().run(RmsNormOp{x});
+    return project(x.workspace, w, out);
+  }
+  w.token_cuts.empty() ? multiply(x, w, out) : gather_logits(x, w, out);
+  return out;
+}
+
+void Step::multiply(const Normed& x, const MatrixWeight& w, Tensor out) {
+  if (normalise_after_projection(x)) return device_.run(GemmOp{x.workspace, *w.loaded, out});
   // A GEMM that fused the deferred sum would overwrite its own input.
   if (out.data == pending_.sum.branch.data || out.data == pending_.sum.stream.data) flush();
   device_.run(NormGemmOp{fused(x), *w.loaded, out});
-  return out;
+}
+
+// `out` may stop short of the vocabulary, and so before this rank's part of it.
+void Step::gather_logits(const Normed& x, const MatrixWeight& w, Tensor out) {
+  std::vector<int> cuts = w.token_cuts;
+  for (int& cut : cuts) cut = std::min(cut, out.cols);
+  const int own = cuts[rank()->index() + 1] - cuts[rank()->index()];
+  own > 0 ? multiply(x, w, rank()->scratch(out.rows, own)) : flush();
+  rank()->all_gather(cuts, out);
 }
 
 Tensor Step::project(Tensor x, const MatrixWeight& w, Tensor out) {
@@ -85,13 +109,17 @@ Tensor Step::project(Tensor x, const MatrixWeight& w, Tensor out) {
 }
 
 Tensor Step::project(Activations x, const MatrixWeight& w, Tensor out) {
-  device().run(GemmOp{x, *w.loaded, out});
+  flush();
+  const GemmOp gemm{x, *w.loaded, out};
+  w.is_row_parallel() ? rank()->all_reduce(gemm, phase()) : device_.run(gemm);
   return out;
 }
 
 void Step::add_projection(Tensor sum, Activations x, const MatrixWeight& w) {
   flush();
-  projection_.emplace(GemmOp{x, *w.loaded, sum, Write::kAdd});
+  const GemmOp gemm{x, *w.loaded, sum, Write::kAdd};
+  if (w.is_row_parallel()) return rank()->all_reduce(gemm, phase());
+  projection_.emplace(gemm);
   // A lone row's norm is fused into the GEMM after it. Without logits, no op may follow.
   if (sum.rows == 1 || inputs_.phase != Phase::kDecode || inputs_.needed == 0) flush();
 }

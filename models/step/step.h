@@ -13,6 +13,7 @@
 namespace tessera {
 
 class CacheMemory;
+class Rank;
 class SplitMoe;
 class StepBatches;
 struct Workspace;
@@ -29,6 +30,7 @@ struct StepInputs {
   Phase phase = Phase::kPrefill;
   Phase exit_phase = Phase::kDecode;   // Of the needed rows, from the exit to their logits.
   SplitMoe* remote_experts = nullptr;  // If a second device holds some.
+  Rank* rank = nullptr;                // Under tensor parallelism.
   int vocab = 0;                       // Logits are computed for so many first tokens.
   bool keeps_hidden = false;           // A drafter reads every row after the last layer.
   bool block = false;                  // The rows are a drafter's blocks.
@@ -65,7 +67,7 @@ class Step {
   Tensor host_rows(const HostTable& table) const;
   Normed rms_norm(Tensor x, const NormWeight& norm);  // Deferred to the GEMM that consumes it.
 
-  // x w^T
+  // x w^T. If ranks share `w`, each of them gets the whole result.
   Tensor project(const Normed& x, const MatrixWeight& w);
   Tensor project(Tensor x, const MatrixWeight& w);
   Tensor project(Activations x, const MatrixWeight& w);  // Gives a branch.
@@ -131,6 +133,7 @@ class Step {
   Tensor target_hidden() const { return inputs_.target_hidden; }
   const int32_t* target_rows() const;  // Which rows those are; null if they are all.
   SplitMoe* remote_experts() const { return inputs_.remote_experts; }
+  Rank* rank() const { return inputs_.rank; }
   // The current layer's.
   const Batch& batch() const;
   KvLayer cache() const;
@@ -155,6 +158,8 @@ class Step {
   };
 
   int attention_index() const { return shape_.layers[layer_].attention.value_or(0); }
+  void multiply(const Normed& x, const MatrixWeight& w, Tensor out);  // This rank's own result.
+  void gather_logits(const Normed& x, const MatrixWeight& w, Tensor out);
   void take_exit();
   void gather_carried();
 

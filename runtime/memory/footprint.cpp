@@ -39,14 +39,18 @@ std::vector<MemoryBudget> Footprint::budgets(const Placement& placement, const R
     auto own = std::ranges::find(all, device, &MemoryBudget::device);
     if (own == all.end())
       own = all.insert(own, {.device = device, .gpu = is_gpu(device), .free = free[row]});
-    own->layers.push_back(layers);
-    own->weights += weights_on(placement, row) + placement.offloaded.expert_cache;
+    if (placement.splits_tensors())
+      own->shards.push_back(&ranks[row].shape);
+    else
+      own->layers.push_back(layers);
+    own->weights += weights_on(placement, row) + (row == 0 ? placement.offloaded.expert_cache : 0);
     own->working += working_on(placement, row, limits);
   }
   return all;
 }
 
 size_t Footprint::weights_on(const Placement& placement, int row) const {
+  if (placement.splits_tensors()) return ranks[row].weights_on({{placement.rows[row]}}, 0);
   const WeightSizes& sizes = is_gpu(placement.rows[row].device) ? gpu_weights_ : weights;
   size_t total = row > 0 && row + 1 == placement.stages() ? sizes.tied : 0;
   for (int index = 0; index < shape.layer_count(); ++index) {
@@ -57,7 +61,7 @@ size_t Footprint::weights_on(const Placement& placement, int row) const {
     else
       total += remote;
   }
-  return total - bytes_of(placement.offloaded).vram;
+  return total - (row == 0 ? bytes_of(placement.offloaded).vram : 0);
 }
 
 OffloadedBytes Footprint::bytes_of(const Offloaded& offloaded) const {
@@ -83,8 +87,21 @@ OffloadedBytes Footprint::bytes_of(const Offloaded& offloaded) const {
   return bytes;
 }
 
+RankGroup::Options Footprint::collectives(const RunnerLimits& limits) const {
+  const size_t logits = std::max(logit_rows(limits, true), limits.decode_rows() + 1);
+  RankGroup::Options sizes{.rows = limits.step_tokens, .message = PendingTokens::bytes(limits)};
+  for (const Footprint& rank : ranks) {
+    sizes.cols = std::max(sizes.cols, rank.widths_.summed);
+    sizes.gathered = std::max(sizes.gathered, logits * rank.widths_.gathered);
+  }
+  return sizes;
+}
+
 size_t Footprint::working_on(const Placement& placement, int row,
                              const RunnerLimits& limits) const {
+  if (placement.splits_tensors())
+    return ranks[row].working_on({{placement.rows[row]}}, 0, limits) +
+           RankGroup::bytes(ruler_, static_cast<int>(ranks.size()), collectives(limits));
   const int rows = limits.step_tokens;
   const bool samples = row + 1 == placement.stages();
   const int logits = samples ? logit_rows(limits, is_gpu(placement.rows[row].device)) : 0;
@@ -95,7 +112,7 @@ size_t Footprint::working_on(const Placement& placement, int row,
 
   if (placement.splits_experts()) total += RemoteExperts::bytes(weights.largest_experts(), rows);
   if (!is_gpu(placement.rows[row].device)) return total;
-  total += bytes_of(placement.offloaded).working;
+  if (row == 0) total += bytes_of(placement.offloaded).working;
   return total + gpu_scratch(rows) + (row < placement.stages() ? gpu_kv_splits(limits) : 0);
 }
 

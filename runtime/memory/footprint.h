@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/collective/rank_group.h"
 #include "models/loading/weight_set.h"
 #include "runtime/memory/sizing.h"
 
@@ -25,7 +26,9 @@ struct Footprint {
   // this.
   Footprint(const ModelShape& model, WeightSizes sizes, WeightSizes on_gpu, Device& ruler);
   Footprint(const ModelShape& model, const WeightSet& set, Device& ruler)
-      : Footprint(model, set.sizes(), set.sizes(Layouts::kGpu), ruler) {}
+      : Footprint(model, set.sizes(), set.sizes(Layouts::kGpu), ruler) {
+    widths_ = set.collective_widths();
+  }
 
   // fit_pool(), with the working memory of the slots and the step that it settles on.
   RunnerLimits fit(const Placement& placement, const RunnerOptions& options,
@@ -36,9 +39,11 @@ struct Footprint {
                                     std::span<const size_t> free) const;
   size_t weights_on(const Placement& placement, int row) const;  // Without an expert cache.
   OffloadedBytes bytes_of(const Offloaded& offloaded) const;
+  RankGroup::Options collectives(const RunnerLimits& limits) const;  // Of `ranks`.
 
   const ModelShape& shape;
   WeightSizes weights;
+  std::vector<Footprint> ranks;  // For a tensor split: see ShardedModel.
 
  private:
   size_t working_on(const Placement& placement, int row, const RunnerLimits& limits) const;
@@ -46,6 +51,7 @@ struct Footprint {
   size_t gpu_kv_splits(const RunnerLimits& limits) const;
 
   WeightSizes gpu_weights_;
+  CollectiveWidths widths_;
   Device& ruler_;
 };
 

@@ -82,8 +82,9 @@ size_t default_pool_bytes(size_t spare, size_t useful, bool gpu, const RunnerOpt
 }
 
 CacheBytes cache_bytes_on(const MemoryBudget& device, const ModelShape& shape, CacheTypes types) {
-  if (device.layers.empty()) return cache_bytes(shape, types);
+  if (device.layers.empty() && device.shards.empty()) return cache_bytes(shape, types);
   CacheBytes total;
+  for (const ModelShape* shard : device.shards) total += cache_bytes(*shard, types);
   for (const LayerRange layers : device.layers) total += cache_bytes(shape, types, layers);
   return total;
 }

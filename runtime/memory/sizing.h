@@ -42,8 +42,9 @@ struct MemoryBudget {
   bool gpu = false;
   size_t free = 0;  // Before anything was loaded.
   size_t weights = 0;
-  size_t working = 0;              // Everything else but the KV cache.
-  std::vector<LayerRange> layers;  // The layers whose KV cache it holds; if empty, all.
+  size_t working = 0;                     // Everything else but the KV cache.
+  std::vector<LayerRange> layers;         // The layers whose KV cache it holds; if empty, all.
+  std::vector<const ModelShape*> shards;  // In a tensor split, whose KV cache it holds instead.
 };
 
 // Shrinks a default KV cache to the memory that is left, and sizes the pools of sliding windows and

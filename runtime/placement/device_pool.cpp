@@ -1,5 +1,6 @@
 #include "runtime/placement/device_pool.h"
 
+#include <fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -20,6 +21,8 @@ DevicePool::DevicePool(std::vector<std::unique_ptr<Device>> open, RunnerOptions 
   names_ = options_.device.empty() ? source_.names() : split_list(options_.device);
   std::ranges::copy_if(names_, std::back_inserter(gpus_),
                        [](const auto& name) { return is_gpu(name); });
+  put_main_gpu_first(names_, options_);
+  if (!options_.device.empty()) options_.device = fmt::format("{}", fmt::join(names_, ","));
 }
 
 Device& DevicePool::first() {
@@ -31,7 +34,10 @@ Device& DevicePool::first() {
 
 Machine DevicePool::machine() {
   return {names_, [this](const std::string& name) { return free_memory(name); },
-          [this](const std::string& name) { return speed(name); }};
+          [this](const std::string& name) { return speed(name); },
+          [this](const std::string& name) {
+            return free_memory(name) > 0 && find(name)->info().shares_host_memory;
+          }};
 }
 
 std::vector<std::unique_ptr<Device>> DevicePool::take(const Placement& placement) {
@@ -73,7 +79,11 @@ size_t DevicePool::free_memory(const std::string& name) {
   if (!is_gpu(name) && std::ranges::count(names_, name) == 0)
     return free_[name] = cpu::Host().free_memory();
   try {
-    return free_[name] = find(name)->free_memory();
+    const Device& device = *find(name);
+    if (options_.device.empty() && gpus_.size() > 1 && device.info().shares_host_memory &&
+        device.info().kernels == "scalar")
+      throw std::runtime_error("it is built into the processor, and has no fast kernels");
+    return free_[name] = device.free_memory();
   } catch (const std::runtime_error& error) {
     if (!options_.device.empty()) throw;
     spdlog::warn("{} is left out: {}", name, error.what());

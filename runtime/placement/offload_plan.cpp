@@ -17,6 +17,7 @@ namespace {
 
 constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kHostHeadroom = 1024 * kMiB;
+constexpr const char* kAmpleCard = "";  // It stands in for the first, until that offloads.
 
 // What a plan leaves of the VRAM, beyond the least that would run.
 struct Slack {
@@ -38,7 +39,29 @@ class OffloadPlanner {
  public:
   OffloadPlanner(const Footprint& model, const RunnerOptions& options, const Machine& machine,
                  const std::string& gpu)
-      : model_(model), options_(options), machine_(machine), gpu_(gpu) {}
+      : model_(model),
+        options_(options),
+        machine_(machine),
+        rows_{{gpu, {0, model.shape.layer_count()}}} {}
+
+  // Gives `gpu` as many of the first card's last layers as it can hold whole, short of any that a
+  // flag offloads.
+  void add_stage(const std::string& gpu) {
+    const int end = rows_.front().layers.end;
+    const Offloaded named = named_by_flags();
+    std::vector<int> cuts = model_.shape.pipeline_cuts();
+    std::erase_if(cuts, [&](int cut) {
+      return cut >= end || named.expert_layers.lower_bound(cut) != named.expert_layers.end();
+    });
+    const auto cut = std::ranges::partition_point(cuts, [&](int first) {
+      Placement stages{{{kAmpleCard, {0, first}}, {gpu, {first, end}}}};
+      stages.rows.insert(stages.rows.end(), rows_.begin() + 1, rows_.end());
+      return !fits(stages, ample());
+    });
+    if (cut == cuts.end()) return;
+    rows_.front().layers.end = *cut;
+    rows_.insert(rows_.begin() + 1, {gpu, {*cut, end}});
+  }
 
   std::optional<Placement> plan() const {
     const Offloaded named = named_by_flags();
@@ -56,18 +79,24 @@ class OffloadPlanner {
   Slack modest() const { return {options_.fit_tokens, options_.spared_vram()}; }
 
   bool fits(const Offloaded& offloaded, Slack slack) const {
-    RunnerOptions options = options_;
-    if (options.pool_tokens == 0)
-      options.pool_tokens = std::min(model_.shape.context, slack.pool_tokens);
-    const Placement whole = placement(offloaded);
-    const RunnerLimits limits = wanted_limits(model_.shape, options, whole);
-    std::vector<MemoryBudget> memory =
-        model_.budgets(whole, limits, std::vector{machine_.free_memory(gpu_)});
-    memory.front().working += slack.bytes;
-    return missing_bytes(limits, model_.shape, options, memory).front() == 0;
+    return fits(placement(offloaded), slack);
   }
 
  private:
+  bool fits(const Placement& stages, Slack slack) const {
+    RunnerOptions options = options_;
+    if (options.pool_tokens == 0)
+      options.pool_tokens = std::min(model_.shape.context, slack.pool_tokens);
+    const RunnerLimits limits = wanted_limits(model_.shape, options, stages);
+    std::vector<size_t> free(stages.rows.size());
+    std::ranges::transform(stages.rows, free.begin(), [&](const Placement::Row& row) {
+      return row.device == kAmpleCard ? SIZE_MAX / 2 : machine_.free_memory(row.device);
+    });
+    std::vector<MemoryBudget> memory = model_.budgets(stages, limits, free);
+    for (MemoryBudget& own : memory) own.working += slack.bytes;
+    return std::ranges::max(missing_bytes(limits, model_.shape, options, memory)) == 0;
+  }
+
   // Where no flag fixes them, slots, checkpoints and more of a KV cache get a share too.
   Slack ample() const {
     constexpr size_t kDefaultsShare = 8;
@@ -75,11 +104,12 @@ class OffloadPlanner {
     const bool sized =
         options_.pool_tokens > 0 && (options_.slots > 0 || bytes.state + bytes.window_page == 0);
     return {std::max(kAmplePoolTokens, options_.fit_tokens),
-            options_.spared_vram() + (sized ? 0 : machine_.free_memory(gpu_) / kDefaultsShare)};
+            options_.spared_vram() +
+                (sized ? 0 : machine_.free_memory(rows_.front().device) / kDefaultsShare)};
   }
 
   Placement placement(const Offloaded& offloaded) const {
-    return {.rows = {{gpu_, {0, model_.shape.layer_count()}}}, .offloaded = offloaded};
+    return {.rows = rows_, .offloaded = offloaded};
   }
 
   bool fits_on_host(const Offloaded& offloaded) const {
@@ -88,7 +118,7 @@ class OffloadPlanner {
 
   std::vector<int> expert_layers() const {
     std::vector<int> layers;
-    for (int layer = 0; layer < model_.shape.layer_count(); ++layer)
+    for (int layer = 0; layer < rows_.front().layers.end; ++layer)
       if (model_.weights.layers[layer].offloaded_expert_bytes > 0) layers.push_back(layer);
     std::ranges::sort(layers, {}, spread);
     return layers;
@@ -99,6 +129,9 @@ class OffloadPlanner {
   std::vector<int> matrices() const {
     std::vector<int> indices(model_.weights.movable.size());
     std::iota(indices.begin(), indices.end(), 0);
+    std::erase_if(indices, [&](int index) {
+      return !rows_.front().layers.contains(model_.weights.movable[index].layer);
+    });
     std::ranges::stable_sort(indices, std::greater{}, [&](int index) {
       const WeightSizes::Movable& matrix = model_.weights.movable[index];
       return std::tuple(matrix.is_embedding, matrix.bytes, -spread(matrix.layer));
@@ -123,8 +156,8 @@ class OffloadPlanner {
   // Embeddings go first, then experts, of which a token reads few, and then the other matrices.
   Offloaded least_that_fits(Slack slack) const {
     const std::vector<int> layers = expert_layers(), dense = matrices();
-    const auto embeddings = static_cast<int>(
-        std::ranges::count(model_.weights.movable, true, &WeightSizes::Movable::is_embedding));
+    const auto embeddings = static_cast<int>(std::ranges::count_if(
+        dense, [&](int index) { return model_.weights.movable[index].is_embedding; }));
     const auto with_experts = static_cast<int>(layers.size());
     const auto first = [&](int count) {
       const int experts = std::min(count, with_experts);
@@ -156,7 +189,7 @@ class OffloadPlanner {
   const Footprint& model_;
   const RunnerOptions& options_;
   const Machine& machine_;
-  const std::string& gpu_;
+  std::vector<Placement::Row> rows_;  // Only the first offloads.
 };
 
 }  // namespace
@@ -164,12 +197,14 @@ class OffloadPlanner {
 bool fits_with_ease(const Footprint& model, const RunnerOptions& options, const Machine& machine,
                     const std::string& gpu) {
   const OffloadPlanner planner(model, options, machine, gpu);
-  return planner.fits({}, planner.modest());
+  return planner.fits(Offloaded{}, planner.modest());
 }
 
 std::optional<Placement> plan_offload(const Footprint& model, const RunnerOptions& options,
-                                      const Machine& machine, const std::string& gpu) {
-  return OffloadPlanner(model, options, machine, gpu).plan();
+                                      const Machine& machine, std::span<const std::string> gpus) {
+  OffloadPlanner planner(model, options, machine, gpus.front());
+  for (size_t i = gpus.size() - 1; i > 0; --i) planner.add_stage(gpus[i]);
+  return planner.plan();
 }
 
 std::string describe_offloaded(const Footprint& model, const Offloaded& offloaded) {

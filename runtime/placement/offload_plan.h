@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 
 #include "runtime/placement/plan.h"
@@ -13,9 +14,10 @@ bool fits_with_ease(const Footprint& model, const RunnerOptions& options, const 
                     const std::string& gpu);
 
 // Offloads what -ngl, --n-cpu-moe and -ot name or, without those, as little as lets the rest fit.
-// It is empty if that is nothing, or if the GPU's or the host's memory is too small.
+// The first of `gpus` does so, and the others hold as many of the last layers as they can. It is
+// empty if nothing is offloaded, or if the GPU's or the host's memory is too small.
 std::optional<Placement> plan_offload(const Footprint& model, const RunnerOptions& options,
-                                      const Machine& machine, const std::string& gpu);
+                                      const Machine& machine, std::span<const std::string> gpus);
 
 // A line for a user.
 std::string describe_offloaded(const Footprint& model, const Offloaded& offloaded);

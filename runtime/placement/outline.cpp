@@ -7,6 +7,7 @@
 
 #include "runtime/model.h"
 #include "runtime/placement/routing_counts.h"
+#include "runtime/tensor_parallel/sharded_model.h"
 #include "weights/file.h"
 
 namespace tessera {
@@ -22,18 +23,25 @@ std::string describe_speculation(const ModelShape& shape, const RunnerLimits& li
                      limits.max_drafts);
 }
 
+Outline outline_placed(const Footprint& footprint, const Placement& placement,
+                       const RunnerOptions& options, const Machine& machine) {
+  std::vector<size_t> free(placement.rows.size());
+  std::ranges::transform(placement.rows, free.begin(), machine.free_memory,
+                         &Placement::Row::device);
+  const RunnerLimits limits = footprint.fit(placement, options, free);
+  return {options.speculation, placement, limits, describe_placement(footprint, placement),
+          describe_speculation(footprint.shape, limits)};
+}
+
 Outline outline_exactly(const ModelFiles& files, const RunnerOptions& options, Device& ruler,
                         const Machine& machine) {
   const Model model(files, options);
   const Footprint footprint(model.shape, model.weights, ruler);
   const Placement placement = plan_placement(
       footprint, options, machine, read_routing_counts(options.routing_counts, footprint.weights));
-  std::vector<size_t> free(placement.rows.size());
-  std::ranges::transform(placement.rows, free.begin(), machine.free_memory,
-                         &Placement::Row::device);
-  const RunnerLimits limits = footprint.fit(placement, options, free);
-  return {options.speculation, placement, limits, describe_placement(footprint, placement),
-          describe_speculation(model.shape, limits)};
+  if (!placement.splits_tensors()) return outline_placed(footprint, placement, options, machine);
+  const ShardedModel shards(files, options, placement, ruler);
+  return outline_placed(shards.footprint(), placement, options, machine);
 }
 
 bool spills(const Outline& outline) {

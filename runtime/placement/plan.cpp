@@ -20,8 +20,15 @@ namespace {
 constexpr double kLikeSpeeds = 1.15;    // Within this, a difference is not worth an uneven split.
 constexpr double kUnequalSpeeds = 1.5;  // Past this, the slower device is best left only experts.
 
-// If it can, a split leaves this share of its weights' size to other programs.
+// If it can, a split leaves other programs this share of its weights' size, or what defaults spare.
 constexpr size_t kMarginShare = 16;
+
+constexpr size_t kLeastUsefulVram = size_t{1} << 30;
+
+// The tokens of KV cache that a placement must leave memory for, beside a margin. Empty: the fewest
+// that would run, and no margin.
+using Context = std::optional<int>;
+constexpr Context kUsualContexts[] = {kAmplePoolTokens, {}};
 
 using Names = std::vector<std::string>;
 
@@ -43,8 +50,13 @@ class Planner {
         layers_(model.shape.layer_count()),
         has_experts_(model.weights.largest_experts().count > 0) {}
 
-  // GPUs alone come first, then one GPU with offloaded weights, and last the CPU as a device.
+  // GPUs alone come first, then GPUs with offloaded weights, and last the CPU as a device.
   Placement plan() {
+    check_options();
+    if (options_.split == SplitMode::kTensor)
+      if (const Names names = ranks(); names.size() > 1) return by_tensors(names);
+    if (chooses_cards() && !experts_on_cpu())
+      if (const std::optional<Placement> found = with_longest_context()) return *found;
     const std::vector<Names> lists = candidates();
     if (may_offload()) {
       for (const Names& names : lists) {
@@ -52,8 +64,10 @@ class Planner {
         if (names.size() == 1 && !fits_with_ease(model_, options_, machine_, names[0])) continue;
         if (const std::optional<Placement> found = plan_over(names)) return *found;
       }
-      if (const auto found = plan_offload(model_, options_, machine_, lists.front().front()))
-        return *found;
+      const Names named = split_list(options_.device);
+      const bool several = named.size() > 1 && options_.split != SplitMode::kNone;
+      const Names gpus = chooses_cards() ? cards() : several ? named : Names{lists.front().front()};
+      if (const auto found = plan_offload(model_, options_, machine_, gpus)) return *found;
     }
     for (const Names& names : lists)
       if (const std::optional<Placement> found = plan_over(names)) return *found;
@@ -62,22 +76,68 @@ class Planner {
 
  private:
   std::optional<Placement> plan_over(const Names& names) {
-    if (names.size() == 1)
-      return fits(whole_on(names[0]), false) ? std::optional(whole_on(names[0])) : std::nullopt;
-    if (names.size() > 2) return pipeline_over(names);
-    const std::vector<Splits> kinds = splits_over(names);
-    for (const bool with_margin : {true, false})
-      for (const Splits& splits : kinds)
-        if (std::optional<Placement> found = search(splits, with_margin)) return found;
+    if (names.size() == 1) return plan_over(names, {});
+    for (const Context context : kUsualContexts)
+      if (std::optional<Placement> found = plan_over(names, context)) return found;
     return std::nullopt;
   }
 
-  // Whoever names several devices, or a way to split, wants each device to compute its part.
+  std::optional<Placement> plan_over(const Names& names, Context context) {
+    if (names.size() == 1)
+      return fits(whole_on(names[0]), context) ? std::optional(whole_on(names[0])) : std::nullopt;
+    if (names.size() > 2) return pipeline_over(names, context);
+    for (const Splits& splits : splits_over(names))
+      if (std::optional<Placement> found = search(splits, context)) return found;
+    return std::nullopt;
+  }
+
+  // Whether there are several GPUs, and no flag says which to use.
+  bool chooses_cards() const {
+    return options_.device.empty() && options_.shares.empty() &&
+           options_.split != SplitMode::kNone && !layers_on_cpu() &&
+           std::ranges::count_if(machine_.devices, [](const auto& name) { return is_gpu(name); }) >
+               1;
+  }
+
+  bool is_usable(const std::string& name) const {
+    return is_gpu(name) && machine_.free_memory(name) >= kLeastUsefulVram;
+  }
+  bool is_card(const std::string& name) const {
+    return is_usable(name) && !machine_.is_integrated(name);
+  }
+
+  // The discrete GPUs that can be used, or else the first device.
+  Names cards() const {
+    Names names = machine_.devices;
+    std::erase_if(names, [&](const std::string& name) { return !is_card(name); });
+    return names.empty() ? Names{machine_.devices.front()} : names;
+  }
+
+  // One card if it holds the whole context, which spares opening the others. Otherwise all of them,
+  // unless some card is so small that a split would shorten the KV cache.
+  std::optional<Placement> with_longest_context() {
+    const auto on_one_card = [&](int tokens) -> std::optional<Placement> {
+      for (const std::string& name : machine_.devices)
+        if (is_card(name) && fits(whole_on(name), tokens)) return whole_on(name);
+      return std::nullopt;
+    };
+    if (std::optional<Placement> found = on_one_card(model_.shape.context)) return found;
+    const Names all = cards();
+    if (all.size() == 1 || cuts().empty()) return std::nullopt;
+    for (int tokens = std::max(model_.shape.context, kAmplePoolTokens); tokens >= kAmplePoolTokens;
+         tokens -= tokens / 8) {
+      if (std::optional<Placement> found = plan_over(all, tokens)) return found;
+      if (std::optional<Placement> found = on_one_card(tokens)) return found;
+    }
+    return std::nullopt;
+  }
+
+  // Whoever names the CPU as a device, or gives shares, wants each device to compute its part.
   bool may_offload() const {
     const Names named = split_list(options_.device);
     const bool chooses =
         !options_.gpu_layers && options_.fit && options_.split != SplitMode::kExpert;
-    return named.size() <= 1 && is_gpu(named.empty() ? machine_.devices.front() : named.front()) &&
+    return std::ranges::count(named, "cpu") == 0 && is_gpu(machine_.devices.front()) &&
            !has_shares() && options_.gpu_layers != 0 &&
            (chooses || layers_on_cpu() || experts_on_cpu());
   }
@@ -95,13 +155,12 @@ class Planner {
 
   // The lists of devices to try, in order.
   std::vector<Names> candidates() const {
-    check_options();
     Names names = split_list(options_.device);
     const bool named = !names.empty();
     if (!named) names = machine_.devices;
     const std::string first = names.front();
     if (layers_on_cpu() || experts_on_cpu()) {
-      if (named && names.size() > 1 && is_gpu(names[1]))
+      if (named && names.size() > 1 && is_gpu(names[1]) && (layers_on_cpu() || !may_offload()))
         throw FlagError(
             "-ngl and --n-cpu-moe make the CPU the second device, so "
             "--device cannot name another; see -ts and -sm expert");
@@ -114,27 +173,79 @@ class Planner {
       names.pop_back();
     if (options_.split == SplitMode::kNone || (!options_.shares.empty() && !has_shares()))
       return {{first}};
-    if (has_shares()) {
-      Names sharing;
-      for (size_t i = 0; i < options_.shares.size(); ++i) {
-        if (options_.shares[i] == 0) continue;
-        if (i >= names.size())
-          throw FlagError(fmt::format(
-              "-ts gives {} shares, but the only {} {}; see --device", options_.shares.size(),
-              names.size() == 1 ? "device is" : "devices are", fmt::join(names, ", ")));
-        sharing.push_back(names[i]);
-      }
-      if (!named || names.size() <= options_.shares.size()) return {sharing};
-      throw FlagError("-ts needs a share for each device of --device");
-    }
+    if (has_shares()) return {with_shares(names)};
     if (named) return {names};
 
-    std::vector<Names> lists = {{first}};
-    for (const bool with_first : {false, true})
-      for (const std::string& name : names | std::views::drop(1))
-        if (with_first || is_gpu(name))
-          lists.push_back(with_first ? Names{first, name} : Names{name});
+    const Names discrete = cards();
+    std::vector<Names> lists;
+    for (const std::string& name : discrete) lists.push_back({name});
+    if (discrete.size() > 1 && !cuts().empty()) lists.push_back(discrete);
+    for (const std::string& name : names) {
+      if (std::ranges::count(discrete, name) > 0) continue;
+      if (!is_gpu(name)) lists.push_back({discrete.front(), name});
+      if (is_usable(name)) lists.emplace_back(discrete).push_back(name);
+    }
     return lists;
+  }
+
+  // Those of `names` whose share is not zero.
+  Names with_shares(const Names& names) const {
+    Names sharing;
+    for (size_t i = 0; i < options_.shares.size(); ++i) {
+      if (options_.shares[i] == 0) continue;
+      if (i >= names.size())
+        throw FlagError(fmt::format(
+            "-ts gives {} shares, but the only {} {}; see --device", options_.shares.size(),
+            names.size() == 1 ? "device is" : "devices are", fmt::join(names, ", ")));
+      sharing.push_back(names[i]);
+    }
+    if (!options_.device.empty() && names.size() > options_.shares.size())
+      throw FlagError("-ts needs a share for each device of --device");
+    return sharing;
+  }
+
+  // The devices of a tensor split.
+  Names ranks() const {
+    const Names named = split_list(options_.device);
+    const bool picked = !named.empty() || !options_.shares.empty();
+    Names names = !named.empty() ? named : picked ? machine_.devices : cards();
+    if (!options_.shares.empty()) names = with_shares(names);
+    const size_t wanted = options_.tensor_parallel > 0 ? options_.tensor_parallel : names.size();
+    if (names.size() < wanted || (picked && names.size() > wanted))
+      throw FlagError(fmt::format("--tensor-parallel-size is {}, but the devices to use are {}",
+                                  wanted, fmt::join(names, ", ")));
+    names.resize(wanted);
+    if (const size_t cpus = std::ranges::count(names, "cpu"); cpus > 0 && cpus < names.size())
+      throw FlagError("-sm tensor cannot join a GPU and the CPU; use -sm layer");
+    if (names.size() > kMaxRanks)
+      throw FlagError(fmt::format("-sm tensor takes at most {} devices", kMaxRanks));
+    return names;
+  }
+
+  // The shares are those of -ts, or else go by speed if that leaves each device memory to spare.
+  Placement by_tensors(const Names& names) const {
+    constexpr double kMostForWeights = 0.8;
+    Placement placement{.shares = shares()};
+    for (const std::string& name : names) placement.rows.push_back({name, {0, layers_}});
+    if (has_shares()) return placement;
+    std::vector<double> speeds = each(names, machine_.speed);
+    if (std::ranges::max(speeds) <= kLikeSpeeds * std::ranges::min(speeds))
+      speeds.assign(names.size(), 1);
+    const std::vector<double> free = each(names, machine_.free_memory);
+    const double bytes_each = static_cast<double>(model_.weights_on(whole_on(names[0]), 0)) /
+                              std::reduce(speeds.begin(), speeds.end());
+    const bool ample = std::ranges::equal(speeds, free, [&](double speed, double bytes) {
+      return speed * bytes_each <= kMostForWeights * bytes;
+    });
+    placement.shares = ample ? speeds : free;
+    return placement;
+  }
+
+  template <class Figure>
+  static std::vector<double> each(const Names& names, const Figure& figure) {
+    std::vector<double> figures(names.size());
+    std::ranges::transform(names, figures.begin(), figure);
+    return figures;
   }
 
   void check_options() const {
@@ -144,7 +255,8 @@ class Planner {
     const SplitMode mode = options_.split;
     const size_t devices =
         options_.shares.empty() ? split_list(options_.device).size() : shares().size();
-    forbid(devices > 2 && (mode == SplitMode::kExpert || layers_on_cpu() || experts_on_cpu()),
+    forbid(devices > 2 && (mode == SplitMode::kExpert || layers_on_cpu() ||
+                           (experts_on_cpu() && !may_offload())),
            "more than two devices can only share the layers: leave out -sm expert, -ngl N and "
            "--n-cpu-moe");
     forbid(!options_.shares.empty() && std::ranges::max(options_.shares) <= 0,
@@ -155,6 +267,9 @@ class Planner {
                (mode == SplitMode::kExpert || (experts_on_cpu() && !may_offload())),
            "-ngl then splits the layers, so it cannot go with -sm expert, nor with --n-cpu-moe if "
            "--device names the CPU");
+    forbid(mode == SplitMode::kTensor && (layers_on_cpu() || experts_on_cpu()),
+           "-sm tensor keeps every weight on its devices: leave out -ngl N and --n-cpu-moe, or use "
+           "-sm layer");
     forbid(has_shares() && (layers_on_cpu() || experts_on_cpu()),
            "-ts cannot go with -ngl N or --n-cpu-moe, which give the shares themselves");
   }
@@ -198,18 +313,7 @@ class Planner {
 
   Placement whole_on(const std::string& device) const { return {{{device, {0, layers_}}}}; }
 
-  // The layers at which a later stage may begin: no layer reads a KV cache on another device, and
-  // the early exit is in the last stage.
-  std::vector<int> cuts() const {
-    std::vector<int> valid;
-    int earliest_read = layers_;
-    for (int cut = layers_ - 1; cut > 0; --cut) {
-      earliest_read = std::min(earliest_read, model_.shape.layers[cut].reads_layer.value_or(cut));
-      if (earliest_read == cut && cut <= model_.shape.last_layer_with_state())
-        valid.insert(valid.begin(), cut);
-    }
-    return valid;
-  }
+  std::vector<int> cuts() const { return model_.shape.pipeline_cuts(); }
 
   // The bytes of weights that one token reads in the layers before `cut`.
   double work_before(int cut) const {
@@ -243,18 +347,12 @@ class Planner {
   }
 
   // Three or more stages: by -ts, or else by speed if that fits, or else by free memory.
-  std::optional<Placement> pipeline_over(const Names& names) {
-    const auto each = [&](const auto& figure) {
-      std::vector<double> figures(names.size());
-      std::ranges::transform(names, figures.begin(), figure);
-      return figures;
-    };
-    const auto tries = has_shares() ? std::vector(1, shares())
-                                    : std::vector{each(machine_.speed), each(machine_.free_memory)};
-    for (const bool with_margin : {true, false})
-      for (const std::vector<double>& parts : tries)
-        if (Placement placement = pipeline(names, parts); fits(placement, with_margin))
-          return placement;
+  std::optional<Placement> pipeline_over(const Names& names, Context context) {
+    const auto tries =
+        has_shares() ? std::vector(1, shares())
+                     : std::vector{each(names, machine_.speed), each(names, machine_.free_memory)};
+    for (const std::vector<double>& parts : tries)
+      if (Placement placement = pipeline(names, parts); fits(placement, context)) return placement;
     return std::nullopt;
   }
 
@@ -334,9 +432,9 @@ class Planner {
   }
 
   // The split that fits and is nearest to the best.
-  std::optional<Placement> search(const Splits& splits, bool with_margin) {
+  std::optional<Placement> search(const Splits& splits, Context context) {
     const auto lacks = [&](int index, bool first) {
-      const std::vector<size_t> bytes = missing(splits.make(index), with_margin);
+      const std::vector<size_t> bytes = missing(splits.make(index), context);
       return (first ? bytes.front() : bytes.back()) > 0;
     };
     const auto indices = std::views::iota(0, splits.count);
@@ -349,7 +447,7 @@ class Planner {
     for (const int index :
          {least <= most ? std::clamp(splits.best, least, most) : most, most + 1}) {
       Placement placement = splits.make(std::clamp(index, 0, splits.count - 1));
-      if (fits(placement, with_margin)) return placement;
+      if (fits(placement, context)) return placement;
     }
     return std::nullopt;
   }
@@ -361,20 +459,22 @@ class Planner {
     return model_.budgets(placement, limits, free);
   }
 
-  std::vector<size_t> missing(const Placement& placement, bool with_margin) const {
+  std::vector<size_t> missing(const Placement& placement, Context context) const {
     RunnerOptions options = options_;
-    if (with_margin && options.pool_tokens == 0)
-      options.pool_tokens = std::min(model_.shape.context, kAmplePoolTokens);
+    if (context && options.pool_tokens == 0)
+      options.pool_tokens = std::min(model_.shape.context, *context);
     const RunnerLimits limits = wanted_limits(model_.shape, options, placement);
     std::vector<MemoryBudget> memory = budgets(placement, limits);
-    for (MemoryBudget& own : memory) own.working += with_margin ? own.weights / kMarginShare : 0;
+    for (MemoryBudget& own : memory)
+      if (context)
+        own.working += std::max(own.weights / kMarginShare, own.gpu ? options.spared_vram() : 0);
     return missing_bytes(limits, model_.shape, options, memory);
   }
 
-  bool fits(const Placement& placement, bool with_margin) {
-    const std::vector<size_t> bytes = missing(placement, with_margin);
+  bool fits(const Placement& placement, Context context) {
+    const std::vector<size_t> bytes = missing(placement, context);
     const size_t total = std::reduce(bytes.begin(), bytes.end());
-    if (!with_margin && (nearest_.rows.empty() || total < least_missing_)) {
+    if (!context && (nearest_.rows.empty() || total < least_missing_)) {
       nearest_ = placement;
       least_missing_ = total;
     }
@@ -409,6 +509,15 @@ Placement plan_placement(const Footprint& model, const RunnerOptions& options,
   return Planner(model, options, machine, counts).plan();
 }
 
+void put_main_gpu_first(std::vector<std::string>& devices, const RunnerOptions& options) {
+  if (options.main_gpu == 0 || !options.shares.empty()) return;
+  if (options.main_gpu >= std::ssize(devices) || !is_gpu(devices[options.main_gpu]))
+    throw FlagError(fmt::format("-mg {} names no GPU of {}; they count from 0", options.main_gpu,
+                                fmt::join(devices, ", ")));
+  const auto main = devices.begin() + options.main_gpu;
+  std::rotate(devices.begin(), main, main + 1);
+}
+
 std::vector<std::string> describe_placement(const Footprint& model, const Placement& placement) {
   int experts = 0;
   int remote = 0;
@@ -420,7 +529,12 @@ std::vector<std::string> describe_placement(const Footprint& model, const Placem
   for (int row = 0; row < std::ssize(placement.rows); ++row) {
     const auto& [device, layers] = placement.rows[row];
     std::vector<std::string> parts;
-    if (layers.count() > 0)
+    if (placement.splits_tensors())
+      parts.push_back(
+          fmt::format("{:.0f}% of every layer",
+                      100 * placement.shares[row] /
+                          std::reduce(placement.shares.begin(), placement.shares.end())));
+    else if (layers.count() > 0)
       parts.push_back(fmt::format("layers {} to {}", layers.first, layers.end - 1));
     if (placement.splits_experts())
       parts.push_back(

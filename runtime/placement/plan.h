@@ -23,6 +23,7 @@ struct Machine {
   std::vector<std::string> devices;  // As device_names().
   std::function<size_t(const std::string&)> free_memory;
   std::function<double(const std::string&)> speed;  // Relative memory bandwidth.
+  std::function<bool(const std::string&)> is_integrated = [](const auto&) { return false; };
 };
 
 // The rough ratio of a GPU's memory bandwidth to a desktop CPU's.
@@ -37,6 +38,9 @@ using RoutingCounts = std::vector<std::vector<float>>;
 // Throws, with one line for a user, if the options cannot be met or the model fits nowhere.
 Placement plan_placement(const Footprint& model, const RunnerOptions& options,
                          const Machine& machine, const RoutingCounts& counts = {});
+
+// As -mg asks. With -ts, whose shares are in the devices' own order, it has no effect.
+void put_main_gpu_first(std::vector<std::string>& devices, const RunnerOptions& options);
 
 // A line for each device.
 std::vector<std::string> describe_placement(const Footprint& model, const Placement& placement);

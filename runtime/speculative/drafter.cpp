@@ -1,10 +1,7 @@
 #include "runtime/speculative/drafter.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <ranges>
-#include <stdexcept>
 
 namespace tessera {
 namespace {
@@ -23,15 +20,7 @@ Drafter::Drafter(const Family& family, const ModelShape& shape, const Stage& tar
       on_copy_(drafts_on_copy(shape)),
       pending_(setup.pending),
       remembered_(target.device().allocate(pending_.bytes())),
-      stage_(target.device(), family, shape, whole(shape, setup), &target) {
-  for (const LayerShape& layer : shape.layers)
-    if (const std::optional<int> read = layer.reads_target_layer;
-        read && !setup.layers.contains(*read))
-      throw std::runtime_error(fmt::format(
-          "{} reads the KV cache of layer {}, so the last device must hold that layer; change "
-          "--tensor-split or -ngl",
-          role_.name, *read));
-}
+      stage_(target.device(), family, shape, whole(shape, setup), &target) {}
 
 void Drafter::allocate_cache(CacheTypes types, PoolSizes sizes, int slots) {
   first_copy_ = sizes.states;

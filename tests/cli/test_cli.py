@@ -55,7 +55,7 @@ def assert_fails(result, words):
         (["-ngl", "some"], "a number, all or auto"),
         (["-ts", "3,1"], "the only device is cpu"),
         (["-ts", "3,lots"], "shares such as 3,1"),
-        (["-sm", "row"], "no tensor parallelism"),
+        (["-tp", "9"], "--tensor-parallel-size"),
         (["-sm", "expert"], "needs a model with experts"),
         (["--device", "cpu,cpu,cpu", "-ts", "1,1"], "a share for each device"),
         (["--device", "cpu,"], "lacks a name"),

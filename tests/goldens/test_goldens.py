@@ -48,6 +48,15 @@ def test_so_do_those_of_two_devices(path, mode, device_pair, check):
 
 
 @pytest.mark.parametrize("path", GOLDENS, ids=lambda path: path.stem)
+def test_so_do_those_of_a_tensor_split(path, target, check):
+    if target.kernels == "scalar":
+        pytest.skip("the scalar kernels are slow")
+    pair = f"{target.device},{target.device}"
+    log = check(path, "--device", pair, "--kernels", target.kernels, "-sm", "tensor", "-ts", "3,1")
+    assert "75% of every layer" in log
+
+
+@pytest.mark.parametrize("path", GOLDENS, ids=lambda path: path.stem)
 def test_so_do_those_of_three_stages(path, device_pair, check):
     log = check(path, "--device", f"{device_pair},{device_pair.split(',')[0]}", "-ts", "1,1,1")
     # The other models have only one place at which they can be cut.

@@ -18,7 +18,7 @@ import torch
 import transformers
 from make_model_goldens import MARGINS, record, save, score
 from model_io import read_safetensors
-from saved_models import FAMILIES, Golden, gguf_tensors, write_folder
+from saved_models import FAMILIES, Golden, as_published, gguf_tensors, weights_of, write_folder
 from tiny_models import VOCAB
 
 TEXT = {
@@ -91,10 +91,9 @@ def convert(folder: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     conversion, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
     architecture = json.loads((folder / "config.json").read_text())["architectures"][0]
     kind = conversion.get_model_class(architecture)
+    kind.no_mtp = True
     converter = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf", eager=True)
     getattr(converter, "impl", converter).set_vocab = lambda: None
-    if hasattr(converter, "no_mtp"):
-        converter.no_mtp = True
     converter.write()
     reader = gguf.GGUFReader(folder / "model.gguf")
     arch = reader.fields["general.architecture"].contents()
@@ -126,6 +125,8 @@ def record_family(name: str, folder: Path) -> None:
     else:
         sys.exit(f"{name}: every seed has a near tie")
 
+    if name == "qwen3_vl_moe":
+        write_folder(golden, folder, as_published(weights_of(golden)))
     golden["metadata"], converted = convert(folder)
     own = gguf_tensors(golden)
     assert own.keys() == converted.keys(), own.keys() ^ converted.keys()

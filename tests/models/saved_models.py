@@ -82,6 +82,14 @@ def weights_of(golden: Golden) -> Tensors:
     return tensors
 
 
+def as_published(tensors: Tensors) -> Tensors:
+    """Qwen3-VL's experts are [expert, input, output] on the hub, and for llama.cpp's converter."""
+    return {
+        name: values.swapaxes(1, 2) if ".experts." in name else values
+        for name, values in tensors.items()
+    }
+
+
 def write_folder(golden: Golden, folder: Path, tensors: Tensors | None = None) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(golden["config"]))

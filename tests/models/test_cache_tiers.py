@@ -35,12 +35,12 @@ def again(first):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.parametrize("stages", [1, 2])
-def test_a_prompt_comes_back_from_ram(preset, stages, targets, synth_model, start_server):
+@pytest.mark.parametrize("split", [None, "layer", "tensor"])
+def test_a_prompt_comes_back_from_ram(preset, split, targets, synth_model, start_server):
     device = targets[0].device
     flags = ["--device", device, "-ctk", "q8_0"]
-    if stages == 2:
-        flags = ["--device", f"{device},{device}", "-sm", "layer", "-ts", "1,1"]
+    if split:
+        flags = ["--device", f"{device},{device}", "-sm", split, "-ts", "1,1"]
     drafts = ("--draft-min", 2, "--draft-max", 2)
     server = start_server(synth_model(preset), *flags, *TIGHT, *drafts)
     first = [ask(server, prompt) for prompt in PROMPTS[:3]]

@@ -60,8 +60,9 @@ def changed(name, **settings):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_replies_are_those_without_it(
-    model, drafter, kind, targets, start_server, synth_model, tmp_path
+    model, drafter, kind, ranks, targets, start_server, synth_model, tmp_path
 ):
     """In chunks, side by side, on a cache hit, and with the prompt scored."""
     common = {"max_tokens": 24, "ignore_eos": True, "logprobs": 2, "seed": 5}
@@ -70,7 +71,8 @@ def test_replies_are_those_without_it(
     bodies = [{"prompt": prompt}, {"prompt": prompt[:1]}, {"prompt": prompt[9:20], "echo": True}]
 
     def replies(*flags):
-        own = ("--device", targets[0].device, "-t", 1, "-c", 1024, "-np", 3, "-ub", 64)
+        own = ("--device", ",".join([targets[0].device] * ranks), "-tp", ranks)
+        own += ("-t", 1, "-c", 1024, "-np", 3, "-ub", 64)
         server = start_server(synth_model(model), *own, *flags)
         with ThreadPoolExecutor() as pool:
             first = [*pool.map(lambda body: server.post("/v1/completions", common | body), bodies)]

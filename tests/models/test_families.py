@@ -5,7 +5,14 @@ import json
 import numpy as np
 import pytest
 from logprobs import check_golden, read_golden
-from saved_models import FAMILIES, gguf_tensors, weights_of, write_converted, write_folder
+from saved_models import (
+    FAMILIES,
+    as_published,
+    gguf_tensors,
+    weights_of,
+    write_converted,
+    write_folder,
+)
 
 CPU = ("--device", "cpu", "-t", 1)
 
@@ -44,10 +51,7 @@ def test_gemma3_with_the_config_that_was_published(start_server, tmp_path):
 
 def test_qwen3_vl_with_the_transposed_experts_that_were_published(start_server, tmp_path):
     golden = read_golden("qwen3_vl_moe")
-    tensors = {
-        name: values.swapaxes(1, 2) if ".experts." in name else values
-        for name, values in weights_of(golden).items()
-    }
+    tensors = as_published(weights_of(golden))
     check_golden(start_server(write_folder(golden, tmp_path, tensors), *CPU), "qwen3_vl_moe")
 
 

@@ -83,6 +83,17 @@ def test_a_reply_has_the_same_bits_however_it_is_batched(
     assert timings["draft_n"] > timings["draft_n_accepted"] > 10
 
 
+@pytest.mark.parametrize("preset", ["tiny-qwen35moe-mtp", "tiny-gemma4", "tiny-deepseek4-mtp"])
+def test_so_it_has_under_a_tensor_split(preset, targets, synth_model, start_server):
+    flags = ("--device", f"{targets[0].device},{targets[0].device}", "-sm", "tensor", "-t", 1)
+    idle = start_server(synth_model(preset), *flags, "-c", 2048, "-np", 1, "--spec-type", "none")
+    crowded = start_server(synth_model(preset), *flags, *CROWDED, "--no-peer-copy")
+    assert replies(crowded, cache_prompt=False) == replies(idle, cache_prompt=False)
+    assert preemptions(crowded) > 0
+    drafted, timings = wavering(crowded)
+    assert drafted == wavering(idle)[0] and timings["draft_n_accepted"] > 10
+
+
 @pytest.mark.parametrize("preset", ["tiny-llama", "tiny-qwen35"])
 def test_invariant_keeps_the_bits_of_a_second_turn(preset, targets, synth_model, start_server):
     flags = ("--device", targets[0].device, "--kernels", "invariant", "-c", 2048, "-np", 1)

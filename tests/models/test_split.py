@@ -5,8 +5,9 @@ import subprocess
 
 import numpy as np
 import pytest
-from logprobs import check_golden, decode, score
+from logprobs import check_golden, decode, read_golden, score
 from model_io import write_gguf
+from saved_models import FAMILIES, write_folder
 from tiny_models import write_tiny_model
 
 PROMPT = [(7 * i) % 250 + 3 for i in range(300)]
@@ -28,6 +29,32 @@ def test_a_layer_split_over_like_devices_changes_no_bit(preset, targets, synth_m
 
     best = targets[0].device
     assert np.array_equal(logprobs(f"{best},{best}"), logprobs(best))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "qwen3_next", "gemma3", "phi3"])
+def test_a_tensor_split_of_safetensors(family, targets, tmp_path, start_server):
+    pair = f"{targets[0].device},{targets[0].device}"
+    if family in FAMILIES:
+        folder = write_folder(read_golden(family), tmp_path)
+    else:
+        folder = write_tiny_model(family, tmp_path / "model")
+    check_golden(start_server(folder, "--device", pair, "-sm", "row", "-ts", "1,2"), family)
+
+
+def test_four_ranks_share_two_kv_heads(targets, synth_model, start_server):
+    def logprobs(ranks):
+        devices = ",".join([targets[0].device] * ranks)
+        flags = ("--device", devices, "--tensor-parallel-size", ranks, "-c", 1024, "-t", 1)
+        return score(start_server(synth_model("tiny-qwen3"), *flags), PROMPT).table
+
+    assert np.abs(logprobs(4) - logprobs(1)).mean() < 0.02
+
+
+def test_a_shape_that_cannot_be_shared_is_named(run, synth_model):
+    flags = ("--device", "cpu,cpu,cpu", "-sm", "tensor")
+    result = run("bench", "-m", synth_model("tiny-qwen35"), *flags)
+    assert result.returncode == 1
+    assert "3 devices cannot share 2 recurrent key heads" in result.stderr
 
 
 def write_counts(path, counts):
@@ -64,6 +91,9 @@ def test_counts_of_another_model_are_refused(run, tmp_path):
         "--device cpu,cpu -ts 0,0",
         "--device cpu,cpu -ts 1,1 -ngl 1",
         "--device cpu,cpu -sm expert",
+        "--device cpu,cpu -tp 3",
+        "--device cpu,cpu -sm tensor -ngl 1",
+        "--device cpu -mg 1",
     ],
 )
 def test_a_mistaken_placement_is_a_usage_error(flags, run, synth_model):
@@ -79,6 +109,8 @@ def test_inspect_shows_the_placement(run, synth_model):
 
     assert devices("--gpu-memory", "24,16") == ["gpu:0"]
     assert devices("--gpu-memory", "24,16", "-ts", "1,1") == ["gpu:0", "gpu:1"]
+    assert devices("--gpu-memory", "0.5,24,16", "-mg", "2") == ["gpu:2"]
+    assert devices("--gpu-memory", "24,0,16", "-sm", "tensor") == ["gpu:0", "gpu:2"]
     assert devices("--gpu-memory", "24", "-ngl", "1") == ["gpu:0", "host"]
     refused = inspect("--gpu-memory", "0.1", "--host-memory", "0")
     assert refused.returncode == 1 and "is missing" in refused.stderr

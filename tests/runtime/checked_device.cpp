@@ -56,6 +56,7 @@ class Register {
   void own(const Batch& x) const { expect(objects_.contains(&x)); }
   void own(const Experts& x) const { expect(objects_.contains(&x)); }
   void own(const Matrix* x) const { own(*x); }
+  void own(const decltype(AllGatherOp::cuts)& /*numbers*/) const {}
   void own(std::span<const Compression> all) const {
     for (const Compression& x : all) own(x);
   }
@@ -142,6 +143,34 @@ class CheckedPort final : public Port {
   std::function<void()> delay_;
 };
 
+// Its events have a Register of their own, since the device may wait for them.
+class CheckedCopyStream final : public CopyStream {
+ public:
+  CheckedCopyStream(std::unique_ptr<CopyStream> stream, const Register& made, const Faults& faults)
+      : stream_(std::move(stream)), made_(made), faults_(faults) {}
+
+  std::unique_ptr<Event> create_event(Timing timing) override {
+    return std::make_unique<CheckedEvent>(stream_->create_event(timing), own_, faults_);
+  }
+  void await(const Event& event) override {
+    stream_->await(dynamic_cast<const CheckedEvent&>(event).recorded());
+  }
+  void fetch(void* to, const void* from, size_t bytes) override {
+    made_.check(to);
+    stream_->fetch(to, from, bytes);
+  }
+  void deposit(void* to, const void* from, size_t bytes) override {
+    made_.check(from);
+    stream_->deposit(to, from, bytes);
+  }
+
+ private:
+  std::unique_ptr<CopyStream> stream_;
+  const Register& made_;
+  Register own_;
+  const Faults& faults_;
+};
+
 class CheckedDevice final : public DeviceWrapper {
  public:
   CheckedDevice(std::unique_ptr<Device> device, Faults& faults)
@@ -156,6 +185,9 @@ class CheckedDevice final : public DeviceWrapper {
   }
   std::unique_ptr<Port> open_port() override {
     return std::make_unique<CheckedPort>(device_->open_port(), made_, [this] { late(); });
+  }
+  std::unique_ptr<CopyStream> open_copy_stream() override {
+    return std::make_unique<CheckedCopyStream>(device_->open_copy_stream(), made_, faults_);
   }
   std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) override {
     return made_.add(allocating().create_batch(shape, limits));

@@ -72,9 +72,7 @@ TEST_CASE("settings that would be computed wrongly are refused by name") {
       {R"({"rope_parameters": {"rope_type": "longrope"}})", "longrope"},
       {R"({"rope_parameters": {"full_attention": {"rope_theta": 5}}})", "full_attention"},
       {R"({"rope_scaling": {"rope_type": "llama3"}})", "rope_scaling.factor is missing"},
-      {R"({"model_type": "mistral", "sliding_window": 512})", "sliding_window is 512"},
-      {R"({"sliding_window": 512, "use_sliding_window": true})", "sliding_window is 512"},
-      {R"({"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention"]})", "is 8"},
+      {R"({"sliding_window": 8, "layer_types": ["full_attention", "chunked"]})", "chunked"},
   };
   for (const auto& [patch, cause] : cases) CHECK(refusal_with(patch) == Contains(cause));
 }
@@ -138,7 +136,7 @@ TEST_CASE("--quantize spares odd widths, keeps the vocabulary at Q8_0, and count
     const LoadedModel loaded = load_model(files, {.device = "cpu", .threads = 3, .quantise = type});
     const size_t expected = floats + 34 * kTokenBlocks + traits_of(type).block_bytes * kLayerBlocks;
     CHECK(loaded.summary.weight_bytes == expected);
-    CHECK(dynamic_cast<const DeviceRunner&>(*loaded.runner).memory()[0].weights == expected);
+    CHECK(dynamic_cast<const DeviceRunner&>(*loaded.runner).report().memory[0].weights == expected);
   }
 }
 

@@ -116,7 +116,9 @@ TEST_CASE("every graph is captured at start-up, also when the CPU has part of th
        {std::vector<std::string>{"gpu:0"}, std::vector<std::string>{"gpu:0", "cpu"}}) {
     const bool padded = names.size() == 1;
     const Rig rig(TinyModel().save(), names,
-                  {.slots = kSlots, .gpu_layers = padded ? std::nullopt : std::optional(1)});
+                  {.slots = kSlots,
+                   .gpu_layers = padded ? std::nullopt : std::optional(1),
+                   .fit_target_mib = 0});
     std::set<uint64_t>& graphs = rig.devices.front()->graphs;
     CHECK(std::exchange(graphs, {}) == buckets);
     rig.run({.phase = Phase::kDecode}, 1, 9);

@@ -22,6 +22,7 @@ constexpr int kExperts = 8;
 struct Figures {
   size_t gibibytes = 0;
   double speed = 1;
+  bool integrated = false;
 };
 
 // Forty layers of 1 GiB.
@@ -48,10 +49,12 @@ struct Scene {
   Placement plan(const RunnerOptions& options = {}) const {
     Machine machine{
         .free_memory = [&](const auto& name) { return devices.at(name).gibibytes * kGiB; },
-        .speed = [&](const auto& name) { return devices.at(name).speed; }};
+        .speed = [&](const auto& name) { return devices.at(name).speed; },
+        .is_integrated = [&](const auto& name) { return devices.at(name).integrated; }};
     for (const auto& [name, figures] : devices)
       if (name != "cpu") machine.devices.push_back(name);
     machine.devices.emplace_back("cpu");
+    put_main_gpu_first(machine.devices, options);
     const auto ruler = open_device("cpu", {.threads = 1});
     return plan_placement({shape, sizes, gpu_sizes.value_or(sizes), *ruler}, options, machine,
                           counts);
@@ -104,6 +107,56 @@ TEST_CASE("plan: one device if the model fits, then two GPUs, then the CPU") {
   CHECK(scene.outline() == "a=22 cpu=18 0");
 }
 
+TEST_CASE("plan: every card takes part, unless one holds the whole context") {
+  Scene scene;
+  scene.shape.context = 1 << 20;  // 10 GiB.
+  CHECK(scene.outline() == "a=20 b=20 0");
+  CHECK(scene.outline({.pool_tokens = 65536}) == "a=40 0");
+  CHECK(scene.outline({.pool_tokens = 65536, .main_gpu = 1}) == "b=40 0");
+  CHECK(scene.outline({.split = SplitMode::kNone}) == "a=40 0");
+  CHECK(scene.refusal({.main_gpu = 2}) == Contains("-mg 2 names no GPU"));
+
+  scene.devices["b"].gibibytes = 8;  // An even split would leave it no KV cache.
+  CHECK(scene.outline() == "a=35 b=5 0");
+  scene.devices = {{"a", {16, 9}}, {"b", {0, 9}}, {"c", {16, 9}}, {"d", {16, 9}}, {"cpu", {1, 1}}};
+  CHECK(scene.outline() == "a=13 c=14 d=13 0");
+}
+
+TEST_CASE("plan: an integrated GPU takes only what the discrete ones cannot hold") {
+  Scene scene;
+  scene.devices["a"] = {96, 3, true};
+  CHECK(scene.outline() == "b=40 0");
+  scene.devices["b"].gibibytes = 24;
+  CHECK(scene.outline() == "b=22 a=18 0");
+}
+
+TEST_CASE("plan: further cards hold whole layers, and the first offloads the rest") {
+  Scene scene(true);
+  scene.make_offloadable();
+  scene.devices = {{"a", {16, 9}}, {"b", {16, 9}}, {"cpu", {64, 1}}};
+  CHECK(scene.outline() == "a=28 b=12 0");
+  CHECK(scene.plan().offloaded.expert_layers.size() == 28);
+  CHECK(scene.outline({.cpu_expert_layers = 32}) == "a=32 b=8 0");
+  CHECK(scene.outline({.device = "b,a", .cpu_expert_layers = 32}) == "b=32 a=8 0");
+  CHECK(scene.outline({.split = SplitMode::kNone}) == "a=40 0");
+}
+
+TEST_CASE("plan: a tensor split's shares go by -ts, by speed or by memory") {
+  constexpr SplitMode kTensor = SplitMode::kTensor;
+  Scene scene;
+  scene.devices["c"] = {48, 18};
+  CHECK(scene.plan({.split = kTensor}).shares == std::vector<double>{9, 9, 18});
+  CHECK(scene.outline({.split = kTensor, .tensor_parallel = 2}) == "a=40 b=40 0");
+  CHECK(scene.outline({.split = kTensor, .shares = {1, 0, 3}}) == "a=40 c=40 0");
+  scene.devices["c"].gibibytes = 12;
+  const std::vector<double> shares = scene.plan({.split = kTensor}).shares;
+  CHECK(shares[0] == 4 * shares[2]);
+  CHECK(scene.refusal({.split = kTensor, .tensor_parallel = 4}) == Contains("are a, b, c"));
+  CHECK(scene.refusal({.device = "a,cpu", .split = kTensor}) == Contains("a GPU and the CPU"));
+  CHECK(scene.refusal({.split = kTensor, .gpu_layers = 9}) == Contains("leave out -ngl"));
+  CHECK(!scene.plan({.device = "a", .split = kTensor}).splits_tensors());
+}
+
 TEST_CASE("plan: a GPU needs memory for its own weight layouts") {
   Scene scene;
   scene.devices = {{"a", {41, 9}}, {"cpu", {41, 1}}};
@@ -154,7 +207,8 @@ TEST_CASE("plan: llama-server's flags") {
   CHECK(dense.outline({.cpu_expert_layers = 5}) == "a=40 0");
   CHECK(sparse.outline({.gpu_layers = 99, .cpu_expert_layers = 5}) == "a=40 cpu=0 40");
   CHECK(sparse.plan({.cpu_expert_layers = 5}).remote_experts(4) == kExperts);
-  CHECK(sparse.refusal({.gpu_layers = 9, .cpu_expert_layers = 5}) == Contains("cannot go with"));
+  CHECK(sparse.refusal({.device = "a,cpu", .gpu_layers = 9, .cpu_expert_layers = 5}) ==
+        Contains("cannot go with"));
   CHECK(dense.refusal({.device = "a,b", .gpu_layers = 9}) == Contains("CPU the second device"));
 }
 

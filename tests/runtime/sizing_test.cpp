@@ -63,7 +63,8 @@ TEST_CASE("the KV cache leaves VRAM for each bucket's decode graph") {
   const ModelShape shape{
       .context = 32768, .attention = {{32, 8, 128}}, .layers = std::vector<LayerShape>(36)};
   const auto cache_with = [&](int slots) {
-    return fitted(shape, {.slots = slots}, 2 * kGiB).pages * cache_bytes(shape).page;
+    return fitted(shape, {.slots = slots, .fit_target_mib = 0}, 2 * kGiB).pages *
+           cache_bytes(shape).page;
   };
   CHECK(cache_with(32) > kGiB);
   CHECK(cache_with(256) == cache_with(32));
@@ -115,7 +116,9 @@ TEST_CASE("checkpoints keep to their share, or to the budget that was given") {
   const RunnerLimits limits = fitted(shape, {}, free);
   CHECK(limits.slots == 4);
   CHECK(limits.retention.checkpoint_slots == 13);
-  CHECK(limits.pages * kPageTokens > 50000);
+  const int with_all_vram = fitted(shape, {.fit_target_mib = 0}, free).pages;
+  CHECK(with_all_vram * kPageTokens > 50000);
+  CHECK((with_all_vram - limits.pages) * cache_bytes(shape).page == kGiB);  // The desktop's.
   CHECK(checkpoints({.slots = 1}) == 8);
   CHECK(checkpoints({.slots = 2, .checkpoints_per_slot = 3}) == 6);
   CHECK(checkpoints({.slots = 2, .checkpoints_per_slot = 32}) == 13);

@@ -130,9 +130,14 @@ class Rig {
   int in_flight_ = 0;
 };
 
+bool can_split(const Names& pair, SplitMode mode) {
+  return mode != SplitMode::kTensor || std::ranges::count(pair, "cpu") != 1;
+}
+
 void check_split(const TinyModel& model, SplitMode mode) {
   const ModelFiles files = model.save();
   for (const Names& pair : device_pairs()) {
+    if (!can_split(pair, mode)) continue;
     CAPTURE(pair[0]);
     CAPTURE(pair[1]);
     const std::vector<float> alone = Rig(files, {pair[0]}).play();
@@ -180,6 +185,12 @@ TEST_CASE("split: three stages give one device's bits, whichever is slow") {
 
 TEST_CASE("split: experts") { check_split(TinyDeepSeek(), SplitMode::kExpert); }
 
+TEST_CASE("split: tensors") {
+  check_split(TiedLlama(), SplitMode::kTensor);
+  check_split(TinyGemma(), SplitMode::kTensor);
+  check_split(TinyDeepSeek(), SplitMode::kTensor);
+}
+
 TEST_CASE("split: the first device begins a chunk before the second has ended the last") {
   const TinyModel model;
   for (const Names& pair : device_pairs()) {
@@ -200,9 +211,10 @@ TEST_CASE("split: a failure on either device is thrown, and nothing hangs") {
   const TinyDeepSeek model;
   const ModelFiles files = model.save();
   for (const Names& pair : device_pairs())
-    for (const SplitMode mode : {SplitMode::kLayer, SplitMode::kExpert})
+    for (const SplitMode mode : {SplitMode::kLayer, SplitMode::kExpert, SplitMode::kTensor})
       for (const int failing : {0, 1})
         for (const int ops : {2, 100}) {
+          if (!can_split(pair, mode)) continue;
           Rig rig(files, pair, mode);
           rig.faults[failing].ops_to_fail = ops;
           CHECK(refusal_of([&] { rig.play(); }) == "the device has broken");
@@ -214,9 +226,11 @@ TEST_CASE("split: whichever allocation fails at start-up, that is the error") {
   const ModelFiles files = model.save();
   for (const Names& pair : device_pairs()) {
     const int stride = pair == Names{"cpu", "cpu"} ? 1 : 29;  // Opening a GPU takes long.
-    for (const SplitMode mode : {SplitMode::kNone, SplitMode::kLayer, SplitMode::kExpert})
+    for (const SplitMode mode :
+         {SplitMode::kNone, SplitMode::kLayer, SplitMode::kExpert, SplitMode::kTensor})
       for (int failing = 0; failing < (mode == SplitMode::kNone ? 1 : 2); ++failing)
-        for (int allocation = 1;; allocation += stride) {
+        for (int allocation = 1; can_split(pair, mode);
+             allocation += mode == SplitMode::kTensor ? 7 * stride : stride) {
           std::array<Faults, 2> faults;
           faults[failing].allocations_to_fail = allocation;
           const RunnerOptions options{.pool_tokens = 128, .split = mode, .shares = {1, 1}};

@@ -126,8 +126,9 @@ TEST_CASE("a drafter of blocks is asked for no more than a block holds") {
   Rig rig(speculating({.neural = true, .min_drafts = 7, .block_drafts = 3}));
   rig.runner.draft_is_right = [] { return true; };
   const Client& client = rig.submit(counting(0, 10), 41);
-  rig.finish();
+  rig.settle();
   CHECK(client.replies[0].accepted_tokens == 30);
+  rig.finish();
 }
 
 TEST_CASE("a wide batch takes up a drafter that failed an earlier request") {

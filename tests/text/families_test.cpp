@@ -7,6 +7,7 @@
 
 #include "tests/text/tagged_vocabulary.h"
 #include "text/chat/chat_template.h"
+#include "text/reply/syntaxes.h"
 
 namespace tessera {
 namespace {
@@ -128,7 +129,7 @@ TEST_CASE("the call that a template prints decides its syntax, not the tags that
   const std::string call = "{{ f | tojson }}";
   const std::string llama = "<|start_header_id|> ipython";
   CHECK(syntax_of("<function=", "<tool_call>" + call + "</tool_call>") == &kQwenJsonCalls);
-  CHECK(syntax_of("<tool_call>", "<tool_calls>[" + call + "]</tool_calls>") == nullptr);
+  CHECK(syntax_of("<tool_call>", "<tool_calls>[" + call + "]</tool_calls>") == &kAprielCalls);
   CHECK(syntax_of("", "<tool_call><invoke>" + call + "</invoke></tool_call>") == nullptr);
   CHECK(syntax_of(llama, call) == &kLlamaCalls);
   CHECK(syntax_of(llama, "<function={{ f.name }}>{{ f.arguments | tojson }}") == nullptr);

@@ -1,5 +1,6 @@
 // What grammars allow and refuse. test_structured.py checks random samples against a validator.
 #include "text/grammar/grammar.h"
+#include "text/reply/syntaxes.h"
 
 #include <doctest/doctest.h>
 #include <fmt/ranges.h>
@@ -121,9 +122,6 @@ Matcher for_tool(const CallSyntax& calls, const Json& parameters) {
   rules.parallel_calls = false;
   return compile(rules);
 }
-
-constexpr const CallSyntax* kCallSyntaxes[] = {&kQwenJsonCalls, &kQwenXmlCalls, &kLlamaCalls,
-                                               &kGemmaCalls, &kDsmlCalls};
 
 // Every reply that a finite grammar allows, less those with white space. No prefix may be stuck.
 void collect_replies(Matcher matcher, const std::string& prefix, std::set<std::string>& replies) {
@@ -627,7 +625,7 @@ term ::= [0-9]+
 }
 
 TEST_CASE("a GBNF grammar may repeat what is empty, and be ambiguous") {
-  check(for_gbnf(R"g(root ::= (ws "a"?)* ""{2000000000} "b"
+  check(for_gbnf(R"g(root ::= (ws "a"?)* ""{20} "b"
 ws ::= " "*)g"),
         {"b", " a aa b"}, {"a"});
   check(for_gbnf(R"g(root ::= "a" root root | "")g"), {"", repeated("a", 40)}, {"b"});
@@ -647,6 +645,7 @@ TEST_CASE("a GBNF grammar that cannot be followed is refused with the reason") {
            {R"g(root ::= "\q")g", "unknown escape"},
            {R"g(root ::= [z-a])g", "backwards"},
            {R"g(root ::= "a"{3,2})g", "m at most n"},
+           {R"g(root ::= ""{2000000000})g", "too many ways"},
            {R"g(root ::= "a"{2000000000})g", "too complex"},
            {R"g(root ::= <nothing>)g", "not a token"},
            {R"g(root ::= !<think>)g", "negated"},

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "text/reply/parser.h"
+#include "text/reply/syntaxes.h"
 #include "text/reply/white_space.h"
 
 namespace tessera {
@@ -122,13 +123,31 @@ const std::string kNow = R"(<tool_call>{"name":"now","arguments":{}}</tool_call>
 
 TEST_SUITE_BEGIN("reply");
 
+TEST_CASE("two calls are read back in every syntax, whole and streamed") {
+  for (const CallSyntax* syntax : kCallSyntaxes) {
+    if (syntax->trigger.empty()) continue;
+    const ArgumentTags& tags = syntax->tags;
+    const std::string arguments =
+        syntax->form == ArgumentForm::kTagged
+            ? fmt::format("{0}s{1}a b{3}{0}n{2}-3{3}", tags.before_key, tags.before_string,
+                          tags.before_json, tags.after_value)
+        : syntax->form == ArgumentForm::kGemma ? "{s:<|\"|>a b<|\"|>,n:-3}"
+                                               : R"({"s": "a b", "n": -3})";
+    const std::string one = fmt::format("{}f{}{}{}", syntax->before_name, syntax->after_name,
+                                        arguments, syntax->after_arguments);
+    const ReplyPart expected = call("f", R"({"s": "a b", "n": -3})");
+    CHECK(parse(*syntax, fmt::format("Sure.{0}{1}{2}{1}{3}", syntax->before_calls, one,
+                                     syntax->between_calls, syntax->after_calls)) ==
+          Parts{said("Sure."), expected, expected});
+  }
+}
+
 TEST_CASE("a template's tags name its syntax") {
   CHECK(recognise_syntax("<tool_call> <think>").calls == &kQwenJsonCalls);
   CHECK(recognise_syntax("<tool_call>\\n<function=").calls == &kQwenXmlCalls);
-  CHECK(recognise_syntax("<|start_header_id|>ipython").calls == &kLlamaCalls);
   CHECK(recognise_syntax("<|tool_call>call:").calls == &kGemmaCalls);
-  CHECK(recognise_syntax("'｜DSML｜' + 'tool_calls>'").calls == &kDsmlCalls);
-  CHECK(recognise_syntax("<tool_call><arg_key>").calls == nullptr);
+  CHECK(recognise_syntax("<｜DSML｜tool_calls><｜DSML｜invoke name=").calls == &kDsmlCalls);
+  CHECK(recognise_syntax("<tool_call><arg_key>").calls == &kGlm45Calls);
   CHECK(recognise_syntax("<|im_start|>").calls == nullptr);
   CHECK(recognise_syntax("<|im_start|>").reasoning_open.empty());
 

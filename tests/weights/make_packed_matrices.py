@@ -49,6 +49,7 @@ def gptq(weight: Any, bits: int, symmetric: bool, v2: bool = False, order: bool 
     rows, cols = weight.shape
     scales, zeros, rounded = round_to_nearest(weight, bits, symmetric)
     layer = importlib.import_module(name).QuantLinear(bits, GROUP, cols, rows, False)
+    layer.device = "cpu"
     layer.pack(linear(rounded), scales, zeros, device="cpu")
     tensors = {key: getattr(layer, key) for key in ("qweight", "qzeros", "scales")}
     tensors["g_idx"] = torch.arange(cols, dtype=torch.int32) // GROUP

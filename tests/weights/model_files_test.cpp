@@ -140,8 +140,7 @@ TEST_CASE("each fault in a GGUF file is named") {
       {gguf({key("k", kArray, array(kU32, uint64_t{1} << 60, ""))}, {}), "items in an array"},
       {gguf({key("k", kArray, nested)}, {}), "too deeply"},
       {gguf({key("general.alignment", kU32, bytes_of(0))}, {}), "general.alignment"},
-      {gguf({}, {tensor("t", {256}, 34, 0)}, data),
-       "unsupported type TQ1_0 (34); download another"},
+      {gguf({}, {tensor("t", {256}, 15, 0)}, data), "unsupported type Q8_K (15); download another"},
       {gguf({}, {tensor("t", {32}, 105, 0)}, data), "unsupported type ROCmFP3_MIX (105)"},
       {gguf({}, {tensor("t", {32}, 106, 0)}, data), "unsupported type ROCmFP2_MIX (106)"},
       {gguf({}, {tensor("t\n", {256}, 999, 0)}, data), "unsupported type 999"},
@@ -206,7 +205,7 @@ TEST_CASE("each fault in a safetensors folder is named") {
   CHECK(refusal(folder.path()) == Contains("a file in this folder"));
   folder.write("model.safetensors", safetensors(kEntry));
   CHECK(refusal(folder.path()) == Contains("config.json: cannot be read"));
-  folder.write("config.json", R"({"quantization_config": {"quant_method": "awq"}})");
+  folder.write("config.json", R"({"quantization_config": {"quant_method": "bitsandbytes"}})");
   CHECK(refusal(folder.path()) == Contains("quantization_config"));
 
   folder.write("config.json", "{}");

@@ -22,10 +22,11 @@ constexpr std::string_view kTools = R"([{"type": "function", "function": {
                  "properties": {"word": {"type": "string", "description": "The word."},
                                 "senses": {"type": "integer", "description": "How many."}}}}}])";
 
+// The arguments are in the order of the alphabet, since some templates sort them.
 constexpr std::string_view kMessages = R"([
   {"role": "user", "content": "Look it up."},
   {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "type": "function",
-    "function": {"name": "look_up", "arguments": {"word": "sample-value", "senses": 2}}}]},
+    "function": {"name": "look_up", "arguments": {"senses": 2, "word": "sample-value"}}}]},
   {"role": "tool", "tool_call_id": "call00001", "name": "look_up", "content": "Found."}])";
 
 // Empty if the template fails.

@@ -12,6 +12,7 @@
 #endif
 
 #include <cstdint>
+#include <type_traits>
 
 #define GPU_INLINE __device__ __forceinline__
 #define GPU_INLINE_LAMBDA __attribute__((always_inline))
@@ -123,6 +124,16 @@ GPU_INLINE T pinned(T value) {
   return value;
 }
 
+using UncachedVector = volatile uint32_t __attribute__((ext_vector_type(4)));
+GPU_INLINE Words<4> load_uncached(const uint32_t* global) {
+  const auto words = *reinterpret_cast<const UncachedVector*>(global);
+  return bits_as<Words<4>>(words);
+}
+GPU_INLINE void store_uncached(uint32_t* global, const Words<4>& words) {
+  *reinterpret_cast<UncachedVector*>(global) =
+      bits_as<std::remove_volatile_t<UncachedVector>>(words);
+}
+
 GPU_INLINE void sync_first_threads(int /*all*/) { __syncthreads(); }
 GPU_INLINE void prefetch(const void* /*global*/) {}
 GPU_INLINE void start_next_kernel() {}
@@ -204,6 +215,22 @@ GPU_INLINE T* settled(T* global) {
 template <class T>
 GPU_INLINE T pinned(T value) {
   return value;
+}
+
+// For memory that the host or another card writes or reads meanwhile.
+GPU_INLINE Words<4> load_uncached(const uint32_t* global) {
+  Words<4> words;
+  asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "l"(global)
+               : "memory");
+  return words;
+}
+
+GPU_INLINE void store_uncached(uint32_t* global, const Words<4>& words) {
+  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words.at[0]),
+               "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3])
+               : "memory");
 }
 
 // A barrier for the first whole warps of a block. AMD's cards have one only for all of them.

@@ -18,6 +18,13 @@
 namespace tessera::gpu {
 namespace {
 
+// HIP's ordinary allocations are coherent only between kernels.
+#ifdef TESSERA_HIP
+constexpr bool kSeesPeerWrites = false;
+#else
+constexpr bool kSeesPeerWrites = true;
+#endif
+
 void select(int index) { check(GPU_API(SetDevice)(index), "selecting the device"); }
 
 Owned<StreamHandle> stream_on(int index) {
@@ -53,6 +60,7 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels,
             .description = card.description,
             .kernels = kernels.name,
             .shares_host_memory = card.shares_host_memory,
+            .sees_peer_writes = kSeesPeerWrites,
             .rated_bandwidth = card.rated_bandwidth},
       handle_(stream_on(index)),
       uploader_(handle_.get(), waits_) {

@@ -5,8 +5,8 @@ namespace tessera::cpu {
 
 template <>
 void execute(CpuDevice& device, const GemmOp& op) {
-  const auto& [x, w, out, write, then] = op;
-  device.kernels().gemm({dense(x), &own(w), out},
+  const auto& [x, w, out, write, then, first_row] = op;
+  device.kernels().gemm({{row_of(dense(x), first_row), out.rows, x.cols}, &own(w), out},
                         write == Write::kAdd ? Epilogue::kAdd : Epilogue::kStore);
   if (then.x.data != nullptr) device.run(RmsNormOp{then});
 }
@@ -31,10 +31,14 @@ void execute(CpuDevice& device, const NormGatedGemmOp& op) {
 
 template <>
 void execute(CpuDevice& device, const EmbedOp& op) {
-  const auto& [table, tokens, chosen, scale, out] = op;
+  const Tensor out = op.out;
   device.for_rows(out, [&](int row, int /*thread*/) {
-    own(table).read_row(tokens[row] < 0 ? chosen[~tokens[row]] : tokens[row], row_of(out, row));
-    for (float& value : std::span(row_of(out, row), out.cols)) value *= scale;
+    const Token given = op.tokens[row];
+    const int index = (given < 0 ? op.chosen[~given] : given) - op.first_token;
+    const std::span values(row_of(out, row), out.cols);
+    if (index < 0 || index >= op.table.rows()) return void(std::ranges::fill(values, 0));
+    own(op.table).read_row(index, values.data());
+    for (float& value : values) value *= op.scale;
   });
 }
 

@@ -13,9 +13,9 @@ struct MatrixOrder {
   std::weak_ptr<MatrixLink> last;
 };
 
-void multiply(GpuDevice& device, Activations x, const Matrix& w, const Output& out,
+void multiply(GpuDevice& device, const HalfRows& x, const Matrix& w, const Output& out,
               const Normed& source = {}, Normed* then = nullptr) {
-  Gemm gemm{HalfRows::of(x), own(w).segments(), out, source, {}, then};
+  Gemm gemm{x, own(w).segments(), out, source, {}, then};
   Segment first = gemm.segments.front();
   if (out.mode != Output::Mode::kGated && out.stride < w.rows()) {
     first.rows = out.stride;
@@ -29,13 +29,14 @@ void multiply(GpuDevice& device, Activations x, const Matrix& w, const Output& o
   device.multiply(gemm);
 }
 
-void multiply_gated(GpuDevice& device, Activations x, const Matrix& w, Activations out,
+void multiply_gated(GpuDevice& device, Activations input, const Matrix& w, Activations out,
                     const Normed& source = {}) {
+  const HalfRows x = HalfRows::of(input);
   const Output gated = gated_output(own(w), out);
   if (own(w).kind() == GpuMatrix::Kind::kInterleaved) return multiply(device, x, w, gated, source);
   const Tensor both{device.gate_then_up(), x.rows, 2 * w.rows()};
   multiply(device, x, w, plain_output(both, Write::kStore), source);
-  finish_gate_then_up(device.stream(), HalfRows::of(x), both, gated);
+  finish_gate_then_up(device.stream(), x, both, gated);
 }
 
 }  // namespace
@@ -43,7 +44,9 @@ void multiply_gated(GpuDevice& device, Activations x, const Matrix& w, Activatio
 template <>
 void execute(GpuDevice& device, const GemmOp& op) {
   Normed then = op.then;
-  multiply(device, op.x, op.w, plain_output(op.out, op.write), {},
+  const HalfRows all = HalfRows::of(op.x);
+  const HalfRows x{all.row_scales + op.first_row, all.row(op.first_row), op.out.rows, all.stride};
+  multiply(device, x, op.w, plain_output(op.out, op.write), {},
            then.x.data != nullptr ? &then : nullptr);
   if (then.x.data != nullptr) device.run(RmsNormOp{then});
 }
@@ -57,7 +60,7 @@ template <>
 void execute(GpuDevice& device, const NormGemmOp& op) {
   const auto& [x, w, out] = op;
   if (own(w).kind() != GpuMatrix::Kind::kDiagonal)
-    return multiply(device, x.workspace, w, plain_output(out, Write::kStore), x);
+    return multiply(device, HalfRows::of(x.workspace), w, plain_output(out, Write::kStore), x);
   device.run(RmsNormOp{x});
   device.run(GemmOp{x.workspace, w, out});
 }
@@ -69,8 +72,7 @@ void execute(GpuDevice& device, const NormGatedGemmOp& op) {
 
 template <>
 void execute(GpuDevice& device, const EmbedOp& op) {
-  for (const Segment& segment : own(op.table).segments())
-    embed(device.stream(), segment, op.tokens, op.chosen, op.scale, op.out);
+  for (const Segment& segment : own(op.table).segments()) embed(device.stream(), segment, op);
 }
 
 }  // namespace tessera::gpu

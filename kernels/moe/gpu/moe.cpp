@@ -88,6 +88,9 @@ class GpuMoe {
   }
 
   void run(const MoeOp& op) {
+    if (static_cast<const GpuExperts&>(op.experts).numbering)
+      return run(
+          MoeExpertsOp{{.workspace = op.x.workspace}, op.experts, route(op), op.out, op.write});
     run_experts(op.x.workspace, op.experts, score(op), op.out, op.write);
   }
 

@@ -165,7 +165,6 @@ struct WeightBounds {
 void repack(Stream& stream, const FileRows& from, const Segment& to, int first_strip,
             WeightBounds* bounds);
 void row_l2_norms(Stream& stream, const Segment& segment, float* l2_norms);
-void embed(Stream& stream, const Segment& table, const Token* tokens, const Token* chosen,
-           float scale, Tensor out);
+void embed(Stream& stream, const Segment& table, const EmbedOp& op);
 
 }  // namespace tessera::gpu

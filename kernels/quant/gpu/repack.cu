@@ -235,13 +235,17 @@ __global__ void row_l2_norms_kernel(Segment segment, float* l2_norms) {
   if (threadIdx.x == 0) l2_norms[blockIdx.x] = sqrtf(squares);
 }
 
-__global__ void embed_kernel(Segment table, const Token* tokens, const Token* chosen, float scale,
-                             Tensor out) {
+// `table` is one segment of a matrix with `rows` rows, of which the first is `first_token`'s.
+__global__ void embed_kernel(Segment table, int rows, Token first_token, const Token* tokens,
+                             const Token* chosen, float scale, Tensor out) {
   begin_kernel();
   const Token given = tokens[blockIdx.x];
-  const int row = (given < 0 ? chosen[~given] : given) - table.first_row;
-  if (row < 0 || row >= table.rows) return;
+  const int index = (given < 0 ? chosen[~given] : given) - first_token;
   float* target = out.data + static_cast<size_t>(blockIdx.x) * out.cols;
+  if (index < 0 || index >= rows)
+    for (int col = threadIdx.x; col < out.cols; col += blockDim.x) target[col] = 0;
+  const int row = index - table.first_row;
+  if (row < 0 || row >= table.rows) return;
   read_row(table, row, [&](int col, float2 weights) {
     if (col < out.cols) store(target + col, float2{scale * weights.x, scale * weights.y});
   });
@@ -325,9 +329,9 @@ void row_l2_norms(Stream& stream, const Segment& segment, float* l2_norms) {
   stream.launch(row_l2_norms_kernel, {dim3(segment.rows), 256}, segment, l2_norms);
 }
 
-void embed(Stream& stream, const Segment& table, const Token* tokens, const Token* chosen,
-           float scale, Tensor out) {
-  stream.launch(embed_kernel, {dim3(out.rows), 256}, table, tokens, chosen, scale, out);
+void embed(Stream& stream, const Segment& table, const EmbedOp& op) {
+  stream.launch(embed_kernel, {dim3(op.out.rows), 256}, table, op.table.rows(), op.first_token,
+                op.tokens, op.chosen, op.scale, op.out);
 }
 
 }  // namespace tessera::gpu
