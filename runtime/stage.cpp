@@ -144,7 +144,9 @@ void Stage::run_logits(Step& step, const StepRows& rows, const LogitsSink& sink)
     if (!inputs_.block) sink(logits, first);
     // Blocks have few enough drafts for one tile. Each is sampled before the next is scored.
     for (int row = 0; const int drafts : rows.drafts_at_depth) {
-      sink(family_.draft_logits(step, some_rows(logits, row, drafts), row), row);
+      const Tensor scored = family_.draft_logits(step, some_rows(logits, row, drafts), row);
+      step.flush();
+      sink(scored, row);
       row += drafts;
     }
   }

@@ -78,7 +78,8 @@ json run(const json& script) {
   const Sampling sampling{{.temperature = script.at("temperature"), .seed = script.at("seed")}};
   json results = json::array();
   for (const json& call : script.at("calls")) {
-    if (call.contains("start")) runner->start(call["start"], sampling, {});
+    const Tokens prompt = call.value("prompt", Tokens{});
+    if (call.contains("start")) runner->start(call["start"], sampling, {prompt, prompt.size()});
     if (call.contains("restore")) runner->restore(call["restore"], 0);
     if (call.contains("launch")) launch(*runner, call["launch"]);
     if (call.contains("collect")) results.push_back(collect(*runner));

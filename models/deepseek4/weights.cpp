@@ -52,7 +52,8 @@ class Reader {
     w.output = weights_.token_matrix(config_.hidden_size, {output, vocab_});
 
     // The layers of multi-token prediction.
-    weights_.skip_all({"mtp.", root_ + "mtp."});
+    weights_.skip_all({"mtp.", "mtp."});
+    weights_.skip_all({"", "model.mtp."});
     for (; index < config_.stored_layers; ++index)
       weights_.skip_all({fmt::format("blk.{}.", index), ""});
     return w;

@@ -39,6 +39,9 @@ void prepare(httplib::Request& request) {
   request.ranges.clear();  // Every response is sent whole.
   if (request.get_header_value("Content-Encoding") == "identity")
     request.headers.erase("Content-Encoding");
+  // Such a request has no body, but httplib would read the next one as that.
+  if (!request.has_header("Content-Length") && !request.has_header("Transfer-Encoding"))
+    request.set_header("Content-Length", "0");
 }
 
 // httplib's own pool can leave a connection waiting behind one that streams for minutes.

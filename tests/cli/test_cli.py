@@ -227,7 +227,7 @@ def test_a_mistyped_key_is_not_shown(run, model, flags, words):
 
 
 def test_bad_variable_is_not_ignored(run, model):
-    result = run("serve", "-m", model, "--port", 0, *CPU, TESSERA_CACHE_TYPE_K="q4_0")
+    result = run("serve", "-m", model, "--port", 0, *CPU, TESSERA_CACHE_TYPE_K="q3_k")
     assert_fails(result, "TESSERA_CACHE_TYPE_K")
 
 

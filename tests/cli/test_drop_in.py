@@ -43,13 +43,13 @@ def first_model(server):
 
 
 def test_every_fault_is_reported_at_once(faults, model):
-    line = "--ctx-szie 512 --lora a.gguf -np many --mirostat 2 -tp 2 --top-p 7 --port"
+    line = "--ctx-szie 512 --lora a.gguf -np many --mirostat 2 -dp 2 --top-p 7 --port"
     lines = faults("-m", model, *line.split(), LLAMA_ARG_THREADS="lots")
     expected = [
         "--ctx-szie: did you mean --ctx-size?",
         "--lora: there are no adapters",
         "--mirostat: tessera lacks",
-        "-tp: there is no tensor parallelism",
+        "-dp: start a server for each GPU",
         "--port needs a value",
         "LLAMA_ARG_THREADS: --threads",
         "--parallel",

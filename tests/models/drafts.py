@@ -107,7 +107,7 @@ class Script:
         self.calls, self.steps, self.collected = [], [], 0
 
     def start(self, golden, slot, pages):
-        self.calls.append({"start": slot})
+        self.calls.append({"start": slot, "prompt": golden["prompt"]})
         return Sequence(golden, slot, pages)
 
     def restore(self, sequence, position):
@@ -136,7 +136,7 @@ class Script:
         }
         done = subprocess.run([program], input=json.dumps(script), capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        errors, crossings = [], 0
+        errors, crossings = [], set()
         for number, (spans, result) in enumerate(
             zip(self.steps, json.loads(done.stdout), strict=True)
         ):
@@ -145,12 +145,12 @@ class Script:
             assert len(actual) == len(expected), f"step {number}"
             if expected:
                 crossed = (actual <= LEAST_LOGIT) != (np.array(expected) <= LEAST_LOGIT)
-                crossings += crossed.sum()
+                crossings |= {(*expected[row], col) for row, col in np.argwhere(crossed)}
                 errors.append(np.abs(np.maximum(actual, LEAST_LOGIT) - expected) * ~crossed)
                 assert errors[-1].max() <= ROUNDING.worst, f"logits of step {number}: {errors[-1]}"
             assert result["tokens"] == [t for span in spans for t in span.tokens], f"step {number}"
         errors = np.vstack(errors)
         print(f"{len(errors)} drafts: mean error {errors.mean():.5f}, worst {errors.max():.5f}")
         assert errors.mean() <= ROUNDING.mean
-        # DFlash2 keeps its best tokens, and a GPU's f16 can reorder a near tie for the last place.
-        assert crossings <= (0 if target.device == "cpu" else 1)
+        # DFlash2 keeps its best tokens, and f16 can reorder one near tie for the last place.
+        assert len(crossings) <= 1

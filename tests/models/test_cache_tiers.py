@@ -22,9 +22,14 @@ LOADED = "tessera_prompt_tokens_loaded_total"
 PRESETS = ["tiny-llama", "tiny-gemma4", "tiny-qwen35-mtp", "tiny-qwen4exp", "tiny-deepseek4"]
 
 
+@pytest.fixture(autouse=True)
+def best_device(targets, monkeypatch):
+    monkeypatch.setenv("TESSERA_DEVICE", targets[0].device)
+
+
 def ask(server, prompt, **fields):
     """The reply's logprobs, the drafts that were accepted, and the tokens that were cached."""
-    body = {"prompt": prompt, "max_tokens": 6, "temperature": 8, "top_k": 0, "top_p": 1, "seed": 1}
+    body = {"prompt": prompt, "max_tokens": 6, "temperature": 2, "top_k": 0, "top_p": 1, "seed": 1}
     reply = server.post("/v1/completions", body | {"ignore_eos": True, "logprobs": 3} | fields)
     timings = reply["timings"]
     return reply["choices"][0]["logprobs"], timings.get("draft_n_accepted"), timings["cache_n"]

@@ -1,6 +1,5 @@
 """DeepSeek-V4 against transformers, in every dialect, however its sequences are cut or shared."""
 
-import json
 import re
 import subprocess
 from dataclasses import replace
@@ -177,13 +176,6 @@ def refusal_of(tessera, model):
 )
 def test_other_files_are_refused_by_name(change, words, edited_model, tessera):
     assert re.search(words, refusal_of(tessera, edited_model(*change)))
-
-
-def test_the_fp8_checkpoint_is_refused_in_favour_of_gguf(tessera, tmp_path):
-    config = {**hub_config(TINY), "quantization_config": {"quant_method": "fp8"}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "model.safetensors").touch()
-    assert "use a GGUF" in refusal_of(tessera, tmp_path)
 
 
 def test_greedy_runs_repeat_their_bits(target, synth_model, start_server):

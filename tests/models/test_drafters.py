@@ -104,7 +104,7 @@ def without(name, key):
         (TARGET, without("tiny-dflash", "tokenizer.ggml.mask_token_id"), "mask_token_id must name"),
         (TARGET, changed("tiny-dflash2", group_size=48), "conv_group_size does not divide"),
         (TARGET, without("tiny-dspark", "markov_w1.weight"), "markov_w2.* not supported"),
-        (TARGET, without(EAGLE3, "d2t"), "output.weight.* 448"),
+        (TARGET, without(EAGLE3, "d2t"), r"output.weight.*\[448,"),
         ("tiny-deepseek4", changed(EAGLE3), "cannot read those of deepseek4"),
     ],
     ids=["width", "taps", "block", "mask", "groups", "leftover", "vocabulary", "streams"],

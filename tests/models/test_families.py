@@ -71,4 +71,4 @@ def test_the_context_is_what_is_computed_exactly(
     write, name, flags, context, start_server, tmp_path
 ):
     server = start_server(write(read_golden(name), tmp_path), *CPU, *flags)
-    assert server.get("/v1/models")["data"][0]["max_model_len"] == context
+    assert json.loads(server.get("/v1/models"))["data"][0]["max_model_len"] == context

@@ -112,7 +112,7 @@ def as_ds4_has_it(head):
             zip(("e_proj", "h_proj"), np.hsplit(values, 2), strict=True) if "eh_" in name else ()
         )
         tensors += [
-            holding(tensor, name.replace("eh_proj", own), half) for own, half in halves
+            holding(tensor, name.replace("eh_proj", own), half.copy()) for own, half in halves
         ] or [holding(tensor, name, values)]
     return replace(head, arch="deepseek4_mtp_support", hparams={}, tensors=tensors)
 

@@ -38,6 +38,17 @@ def test_invariant_offload_changes_no_bit(preset, gpu, synth_model, start_server
     assert np.array_equal(logprobs("-ngl", 1, "--cpu-moe"), logprobs())
 
 
+def test_the_first_of_two_stages_offloads(gpu, synth_model, start_server):
+    def logprobs(*flags):
+        common = ("--kernels", "invariant", "-c", 2048, "-t", 2)
+        server = start_server(synth_model("tiny-qwen35moe"), *common, *flags)
+        return decode(server, PROMPT, 12).table, server.log.read_text()
+
+    split, log = logprobs("--device", f"{gpu},{gpu}", "--n-cpu-moe", 1)
+    assert log.count("placement: ") == 3 and "the experts of 1 layers" in log
+    assert np.array_equal(split, logprobs("--device", gpu)[0])
+
+
 @pytest.mark.parametrize("flags", ["-ngl 1", "-ngl 1 -cmoe", r"-ot blk\.1\.ffn_.*_exps=CPU"])
 def test_the_cpu_shares_the_work(flags, gpu, tmp_path, start_server):
     folder = write_tiny_model("qwen3_moe", tmp_path / "model")

@@ -145,8 +145,9 @@ TEST_CASE("two calls are read back in every syntax, whole and streamed") {
 TEST_CASE("a template's tags name its syntax") {
   CHECK(recognise_syntax("<tool_call> <think>").calls == &kQwenJsonCalls);
   CHECK(recognise_syntax("<tool_call>\\n<function=").calls == &kQwenXmlCalls);
+  CHECK(recognise_syntax("<|start_header_id|>ipython").calls == &kLlamaCalls);
   CHECK(recognise_syntax("<|tool_call>call:").calls == &kGemmaCalls);
-  CHECK(recognise_syntax("<｜DSML｜tool_calls><｜DSML｜invoke name=").calls == &kDsmlCalls);
+  CHECK(recognise_syntax("<｜DSML｜tool_calls>").calls == &kDsmlCalls);
   CHECK(recognise_syntax("<tool_call><arg_key>").calls == &kGlm45Calls);
   CHECK(recognise_syntax("<|im_start|>").calls == nullptr);
   CHECK(recognise_syntax("<|im_start|>").reasoning_open.empty());

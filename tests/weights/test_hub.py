@@ -413,7 +413,7 @@ def test_a_draft_model_is_never_downloaded(hub, client, gguf):
     ("changes", "cause"),
     [
         ({"general.architecture": "gpt-oss"}, '"gpt-oss" is not supported'),
-        ({"llama.expert_count": 8}, "llama.expert_count"),
+        ({"llama.attention.head_count_kv": 3}, "head_count_kv"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
         ({"tokenizer.ggml.model": "bert"}, "bert"),
     ],
@@ -428,11 +428,11 @@ def test_a_gguf_is_refused_by_its_header(hub, client, gguf, changes, cause, rang
 
 def test_a_type_in_the_last_shard_is_refused_before_the_first_is_downloaded(hub, client, gguf):
     last = gguf("last", 1, 2)
-    f16, nvfp4 = struct.pack("<I", 1), struct.pack("<I", 40)
-    last, found = re.subn(rb"(?s)(\.weight\x02\0\0\0.{16})" + f16, rb"\1" + nvfp4, last, count=1)
+    f16, q8_k = struct.pack("<I", 1), struct.pack("<I", 15)
+    last, found = re.subn(rb"(?s)(\.weight\x02\0\0\0.{16})" + f16, rb"\1" + q8_k, last, count=1)
     assert found
     hub.files = {"m-00001-of-00002.gguf": gguf("first", 0, 2), "m-00002-of-00002.gguf": last}
-    assert "NVFP4" in client.refusal()
+    assert "Q8_K" in client.refusal()
     assert not hub.downloads()
 
 
@@ -440,7 +440,7 @@ def test_a_type_in_the_last_shard_is_refused_before_the_first_is_downloaded(hub,
     ("changes", "cause"),
     [
         ({"model_type": "gpt_oss"}, '"gpt_oss" is not supported'),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
     ],

@@ -208,7 +208,7 @@ void ChatTemplate::learn_syntax(std::string_view source) {
   reply_syntax_ = find_syntax(*this, source);
   tags_.add(reply_syntax_.reasoning_open);  // Some templates leave it to the model.
   const CallSyntax* const calls = reply_syntax_.calls;
-  describes_tools_ = calls != nullptr && calls->form == ArgumentForm::kJson && !lists_tools(*this);
+  describes_tools_ = calls != nullptr && calls->form == ArgumentForm::kJson && omits_tools(*this);
 }
 
 std::vector<Token> ChatTemplate::encode(const Chat& chat, size_t give_up_above) const {

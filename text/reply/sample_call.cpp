@@ -20,13 +20,13 @@ constexpr std::string_view kTools = R"([{"type": "function", "function": {
   "name": "look_up", "description": "Looks a word up.",
   "parameters": {"type": "object", "required": ["word"],
                  "properties": {"word": {"type": "string", "description": "The word."},
-                                "senses": {"type": "integer", "description": "How many."}}}}}])";
+                                "tongue": {"type": "string", "description": "Its language."}}}}}])";
 
-// The arguments are in the order of the alphabet, since some templates sort them.
+// Some templates sort the arguments, and some print every value as a string.
 constexpr std::string_view kMessages = R"([
   {"role": "user", "content": "Look it up."},
   {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "type": "function",
-    "function": {"name": "look_up", "arguments": {"senses": 2, "word": "sample-value"}}}]},
+    "function": {"name": "look_up", "arguments": {"tongue": "en", "word": "sample-value"}}}]},
   {"role": "tool", "tool_call_id": "call00001", "name": "look_up", "content": "Found."}])";
 
 // Empty if the template fails.
@@ -81,9 +81,11 @@ ReplySyntax find_syntax(const ChatTemplate& chat_template, std::string_view sour
   return found;
 }
 
-bool lists_tools(const ChatTemplate& chat_template) {
-  const std::string prompt = render(chat_template, Json::array({Json::parse(kMessages)[0]}));
-  return prompt.empty() || prompt.find("look_up") != std::string::npos;
+bool omits_tools(const ChatTemplate& chat_template) {
+  const Json messages = Json::parse(kMessages);
+  const std::string prompt = render(chat_template, Json::array({messages[0]}));
+  return !prompt.empty() && prompt.find("look_up") == std::string::npos &&
+         render(chat_template, messages).find(kValue) != std::string::npos;
 }
 
 std::string describe_tools(const Json& tools, const CallSyntax& syntax) {

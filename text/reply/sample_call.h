@@ -15,8 +15,8 @@ class ChatTemplate;
 // template that prints no call are they guessed from `source`.
 ReplySyntax find_syntax(const ChatTemplate& chat_template, std::string_view source);
 
-// Whether it tells the model which tools there are. DeepSeek-R1's prints calls, and no tools.
-bool lists_tools(const ChatTemplate& chat_template);
+// Whether it prints calls, but does not say which tools there are, as DeepSeek-R1's.
+bool omits_tools(const ChatTemplate& chat_template);
 
 // What a system message has to say in its place. `syntax` takes its arguments as JSON.
 std::string describe_tools(const nlohmann::ordered_json& tools, const CallSyntax& syntax);

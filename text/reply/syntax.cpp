@@ -13,15 +13,19 @@ bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
 
+// Of syntaxes that share a trigger, one whose inner tag is there too comes first.
 const CallSyntax* recognise_calls(std::string_view source) {
-  const auto is_mentioned = [source](const CallSyntax* syntax) {
-    const std::string_view inner =
+  const CallSyntax* by_trigger = nullptr;
+  for (const CallSyntax* syntax : kCallSyntaxes) {
+    if (syntax->trigger.empty() || !contains(source, syntax->trigger)) continue;
+    const std::string_view tag =
         syntax->opening.empty() ? syntax->tags.before_key : syntax->opening;
-    return !syntax->trigger.empty() && contains(source, syntax->trigger) &&
-           contains(source, syntax->form == ArgumentForm::kTagged ? inner : syntax->name_end);
-  };
-  const auto* found = std::ranges::find_if(kCallSyntaxes, is_mentioned);
-  return found == std::end(kCallSyntaxes) ? nullptr : *found;
+    if (contains(source, syntax->form == ArgumentForm::kTagged ? tag : syntax->name_end))
+      return syntax;
+    if (by_trigger == nullptr) by_trigger = syntax;
+  }
+  const bool llama = contains(source, "<|start_header_id|>") && contains(source, "ipython");
+  return llama ? &kLlamaCalls : by_trigger;
 }
 
 }  // namespace
