@@ -120,7 +120,7 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
   settled.speculation = outline.speculation;
   settled.unified_memory = std::ranges::any_of(model.devices, &DeviceInfo::shares_host_memory);
   const auto adopt = [&](auto runner) {
-    const LoadReport report = runner->report();
+    LoadReport report = runner->report();
     model.runner = std::move(runner);
     return report;
   };

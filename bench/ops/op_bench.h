@@ -76,5 +76,6 @@ void bench_gated_hyper_connections(OpBench& bench);
 void bench_experts(OpBench& bench);
 void bench_delta(OpBench& bench);
 void bench_sampling(OpBench& bench);
+void bench_collectives(OpBench& bench);
 
 }  // namespace tessera::op_bench

@@ -25,6 +25,7 @@ constexpr OpGroup kGroups[] = {
     {"delta", bench_delta},
     {"blocks", bench_blocks},
     {"sampling", bench_sampling},
+    {"collectives", bench_collectives},
 };
 
 }  // namespace

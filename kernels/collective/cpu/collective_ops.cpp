@@ -39,7 +39,7 @@ void exchange(Mailboxes& boxes, const Collective& work) {
       for (int r = 0; r < boxes.ranks; ++r) {
         const float value = r == boxes.rank ? std::bit_cast<float>(own(i))
                                             : await_word(boxes, boxes.from[r][slot + i], tag);
-        work.take(first + i, r, boxes.ranks, value, sum);
+        work.take(first + i, r, boxes.ranks, value, work.base(first + i), sum);
       }
     }
   }

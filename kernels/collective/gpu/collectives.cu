@@ -38,10 +38,17 @@ GPU_INLINE bool await_quad(const Mailboxes& boxes, const uint32_t* address, uint
 
 template <class Collective>
 __global__ void __launch_bounds__(kThreads) exchange_kernel(Mailboxes* all, Collective work) {
+  // Read ahead of the inputs. Only the turns change between launches.
+  __shared__ uint32_t *to[kMaxRanks], *from[kMaxRanks];
   const Mailboxes& boxes = *all;
   const int rank = boxes.rank, ranks = boxes.ranks, words = work.words();
+  if (threadIdx.x < kMaxRanks) {
+    to[threadIdx.x] = boxes.to[threadIdx.x];
+    from[threadIdx.x] = boxes.from[threadIdx.x];
+  }
   // Kernels that start early wait on the card, and could leave no room for the other rank's.
   if (!boxes.shares_card) start_next_kernel();
+  __syncthreads();
   await_inputs();
   uint32_t turn = *static_cast<volatile uint32_t*>(&all->turns[blockIdx.x]);
   bool alive = true;
@@ -53,19 +60,22 @@ __global__ void __launch_bounds__(kThreads) exchange_kernel(Mailboxes* all, Coll
     Quad own;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      own.at[i] = (first + i < words ? bits_as<uint32_t>(work.own(first + i)) & ~1U : 0) | tag;
+      own.at[i] = (bits_as<uint32_t>(work.own(min(first + i, words - 1))) & ~1U) | tag;
     for (int r = 0; r < ranks; ++r)
-      if (r != rank) store_uncached(boxes.to[r] + slot, own);
-    float sums[4] = {};
+      if (r != rank) store_uncached(to[r] + slot, own);
+    float bases[4], sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) bases[i] = work.base(min(first + i, words - 1));
     for (int r = 0; r < ranks && alive; ++r) {
       Quad quad = own;
-      if (r != rank) alive = await_quad(boxes, boxes.from[r] + slot, tag, quad);
+      if (r != rank) alive = await_quad(boxes, from[r] + slot, tag, quad);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         if (first + i < words)
-          work.take(first + i, r, ranks, bits_as<float>(quad.at[i] & ~1U), sums[i]);
+          work.take(first + i, r, ranks, bits_as<float>(quad.at[i] & ~1U), bases[i], sums[i]);
     }
   }
+  start_next_kernel();  // The other ranks' kernels have run by now.
   __syncthreads();
   if (threadIdx.x == 0) all->turns[blockIdx.x] = turn;
 }

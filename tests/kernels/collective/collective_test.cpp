@@ -125,13 +125,14 @@ TEST_CASE("a rank that stalls is given up on, by its peer's thread and by its ke
 
     const auto device = open_device(name, {.threads = 1});
     const Buffer failed = device->allocate_host(sizeof(uint32_t));
-    const Buffer silent = device->allocate(2 * Mailboxes::kBytes);
+    const Buffer silent = device->allocate(Mailboxes::kBytes),
+                 unread = device->allocate(Mailboxes::kBytes);
     const Buffer on_device = device->allocate(sizeof(Mailboxes));
     auto* const words = static_cast<uint32_t*>(silent.get());
-    uint32_t* const other = words + Mailboxes::kBytes / sizeof(uint32_t);
+    auto* const other = static_cast<uint32_t*>(unread.get());
     const Mailboxes boxes{
         0, 2, {nullptr, other}, {nullptr, words}, 1000, new (failed.get()) uint32_t(0)};
-    device->zero(words, 2 * Mailboxes::kBytes);
+    device->zero(words, Mailboxes::kBytes);
     device->upload(on_device.get(), &boxes, sizeof boxes);
     const Buffer values = device->allocate(sizeof(float) * kCols);
     const Tensor x{static_cast<float*>(values.get()), 1, kCols};

@@ -106,8 +106,8 @@ TEST_CASE("speculative: a convolution stays within each block") {
   const Floats deltas = random.normals(size_t{kRows} * 2 * kTaps * kGroups);
   for (const Write write : {Write::kStore, Write::kAdd}) {
     const bool adds = write == Write::kAdd;
-    std::vector<Expected> expected;
-    for (size_t i = 0; i < x.size(); ++i) expected.push_back({i, adds ? sums[i] : 0, {1e-6}});
+    std::vector<Expected> expected(x.size());
+    for (size_t i = 0; i < x.size(); ++i) expected[i] = {i, adds ? sums[i] : 0, {1e-6}};
     for (int row = 0; row < kRows; ++row) {
       for (int tap = 0; tap < kTaps && row - tap >= kFirstRows[row]; ++tap) {
         const Doubles input =
@@ -179,9 +179,8 @@ TEST_CASE("speculative: a span's tokens all attend as its last key does") {
        {std::tuple{0, 8, 7}, {70, 8, 7}, {0, 1, -1}, {63, 1, -1}}) {
     const int last = kPast + last_key;
     const double mean = (first_key(last, window) + last) / 2.0;
-    std::vector<Expected> expected;
-    for (size_t i = 0; i < size_t{kHeads} * kSize * tokens; ++i)
-      expected.push_back({i, mean, {0.1}});
+    std::vector<Expected> expected(size_t{kHeads} * kSize * tokens);
+    for (size_t i = 0; i < expected.size(); ++i) expected[i] = {i, mean, {0.1}};
     for_each_target(
         fmt::format("{} tokens in a window of {}", tokens, window), [&](Target& target) {
           const Array<uint8_t> keys(target, size_t{4} * cache_block_bytes(TensorType::F16, kSize)),
