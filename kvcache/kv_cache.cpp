@@ -9,6 +9,9 @@
 namespace tessera {
 namespace {
 
+// A step waits for the whole of any copy that saves a page which it writes.
+constexpr int kPagesPerCopy = 32;
+
 // Enough to know a page again after several times as many have passed as the cache holds.
 size_t history_size(int pages, const Tiers* tiers) {
   constexpr size_t kMostHostPages = 1 << 13;
@@ -93,7 +96,7 @@ void KvCache::extend(BlockTable& table, int length) {
       pool_.recycle(page);
     }
     table.pages.push_back(pool_.take());
-    if (tiers_) tiers_->host().overwrite({BlockKind::kPage, table.pages.back()});
+    if (tiers_ && (i + 1) % kPagesPerCopy == 0) tiers_->host().flush();
   }
   if (tiers_) tiers_->host().flush();
 }
@@ -122,6 +125,9 @@ std::vector<StateCheckpoint> KvCache::prepare(BlockTable& table, int length,
     table.checkpoints.insert(table.checkpoints.begin() + earlier, std::move(*checkpoint));
   }
   if (tiers_) {
+    // A long prompt takes its pages at once, and its first steps need not wait for the last ones.
+    for (int i = table.published; i < pages_for(length); ++i)
+      tiers_->host().overwrite({BlockKind::kPage, table.pages[i]});
     for (const StateCheckpoint& state : states)
       tiers_->host().overwrite({BlockKind::kState, state.state_slot});
     tiers_->host().flush();

@@ -45,6 +45,7 @@ std::vector<MemoryBudget> Footprint::budgets(const Placement& placement, const R
       own->layers.push_back(layers);
     own->weights += weights_on(placement, row) + (row == 0 ? placement.offloaded.expert_cache : 0);
     own->working += working_on(placement, row, limits);
+    own->offloads = !placement.offloaded.empty();
   }
   return all;
 }

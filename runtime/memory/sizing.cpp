@@ -235,9 +235,10 @@ class Sizing {
     if (options_.slots == 0)
       limits_.slots = static_cast<int>(
           std::clamp<size_t>(fitting(shares.slots, pages_each, 1), 1, limits_.slots));
+    const int step_share = accounts_.front().memory.offloads ? 1 : kStepShare;
     while (options_.step_tokens == 0 &&
            limits_.step_tokens / 2 >= std::max(kMinDefaultStep, limits_.slots) &&
-           fitting(kStepShare, limits_.step_tokens / kPageTokens, 0) == 0)
+           fitting(step_share, limits_.step_tokens / kPageTokens, 0) == 0)
       limits_.step_tokens /= 2;
     limits_.busy_step_tokens = std::min(limits_.busy_step_tokens, limits_.step_tokens);
 

@@ -45,6 +45,7 @@ struct MemoryBudget {
   size_t working = 0;                     // Everything else but the KV cache.
   std::vector<LayerRange> layers;         // The layers whose KV cache it holds; if empty, all.
   std::vector<const ModelShape*> shards;  // In a tensor split, whose KV cache it holds instead.
+  bool offloads = false;  // Each prefill pass then streams weights, however few its tokens.
 };
 
 // Shrinks a default KV cache to the memory that is left, and sizes the pools of sliding windows and

@@ -88,6 +88,9 @@ class OffloadPlanner {
     if (options.pool_tokens == 0)
       options.pool_tokens = std::min(model_.shape.context, slack.pool_tokens);
     const RunnerLimits limits = wanted_limits(model_.shape, options, stages);
+    // The expert cache must not grow at the cost of the step.
+    if (!stages.offloaded.empty() && slack.pool_tokens > 0)
+      options.step_tokens = limits.step_tokens;
     std::vector<size_t> free(stages.rows.size());
     std::ranges::transform(stages.rows, free.begin(), [&](const Placement::Row& row) {
       return row.device == kAmpleCard ? SIZE_MAX / 2 : machine_.free_memory(row.device);

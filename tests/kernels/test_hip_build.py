@@ -141,7 +141,7 @@ def test_fast_kernels_keep_their_arrays_in_registers(rdna):
 def test_every_kernel_fits_in_lds(kernels):
     for kernel in kernels:
         static = kernel.number("group_segment_fixed_size")
-        if kernel.is_a(*MATRIX_KERNELS):
+        if kernel.is_a(*MATRIX_KERNELS, "merge_kernel"):  # It asserts the same bound.
             assert static == 0, kernel
         elif re.search(r"ds_(load|read)", kernel.code):
             assert 0 < static <= LDS_BYTES, f"nothing bounds the LDS of {kernel}"

@@ -58,10 +58,15 @@ def test_cache_ram_0_keeps_nothing(synth_model, start_server):
     assert [ask(server, PROMPTS[i])[2] for i in (0, 1, 2, 0)] == [0, 0, 0, 0]
 
 
-@pytest.mark.parametrize("preset", ["tiny-qwen35-mtp", "tiny-deepseek4"])
-def test_a_prompt_outlives_its_server(preset, tessera, synth_model, start_server, tmp_path):
+@pytest.mark.parametrize(
+    ("preset", "ranks"), [("tiny-qwen35-mtp", 1), ("tiny-qwen35-mtp", 2), ("tiny-deepseek4", 1)]
+)
+def test_a_prompt_outlives_its_server(
+    preset, ranks, targets, tessera, synth_model, start_server, tmp_path
+):
     model, folder = synth_model(preset), tmp_path / "my cache"
     flags = [*TIGHT, "--draft-min", 2, "--draft-max", 2, "--cache-dir", folder]
+    flags += ["--device", ",".join([targets[0].device] * ranks), "-tp", ranks]
     command = shlex.join(map(str, [tessera, "serve", "-m", model, "--port", "{port}", *flags]))
     killed = RunningServer(free_port(), tmp_path / "killed.log")
     with serving(command, model, killed.port, killed.log, PATIENCE) as process:

@@ -287,6 +287,17 @@ TEST_CASE("plan: an MoE offloads its experts, and caches them in the VRAM that i
   CHECK(scene.plan(sized).offloaded.expert_layers.size() == 16);
 }
 
+TEST_CASE("plan: a model with windows keeps its whole step beside the expert cache") {
+  Scene scene(true);
+  scene.make_offloadable();
+  scene.shape.attention = {{8, 1, 512, 128}};
+  scene.devices["a"].gibibytes = 16;
+  const RunnerOptions capped{.pool_tokens = 4096, .slots = 1, .gpu_memory = {16 * kGiB}};
+  const auto ruler = open_device("cpu", {.threads = 1});
+  const Footprint model(scene.shape, scene.sizes, scene.sizes, *ruler);
+  CHECK(model.fit(scene.plan(capped), capped, std::array{16 * kGiB}).step_tokens == 4096);
+}
+
 TEST_CASE("plan: -ngl, --n-cpu-moe and -ot name what is offloaded, and combine") {
   Scene sparse(true);
   sparse.make_offloadable();

@@ -35,6 +35,7 @@ class FakeCopier final : public BlockCopier {
 
   size_t bytes_for(int pages) const { return pages * sizes_.bytes[BlockKind::kPage]; }
 
+  size_t unfinished() const { return pending_.size(); }
   void finish() { run_until(ended_ + pending_.size()); }
 
   const BlockSizes& sizes() const override { return sizes_; }

@@ -69,6 +69,17 @@ TEST_CASE("a checkpoint comes back from host memory to pages that never left") {
   rig.finish();
 }
 
+TEST_CASE("a long prompt's first chunks do not wait for the pages that its last ones evict") {
+  constexpr int kPages = 128;
+  Rig rig(with_pages(kPages), kPageTokens, {.host_pages = 2 * kPages});
+  rig.submit(counting(0, (kPages - 1) * kPageTokens), 1);
+  rig.finish();
+  rig.submit(counting(10000, (kPages - 1) * kPageTokens), 1);
+  rig.advance(3);
+  CHECK(rig.copier.unfinished() > 0);
+  rig.finish();
+}
+
 TEST_CASE("nothing is copied while the pools have room") {
   Rig rig(with_pages(512, {0, 0, 64}), kPageTokens, {.host_pages = 512});
   take_turns(rig, 4);

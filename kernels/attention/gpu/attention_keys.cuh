@@ -59,7 +59,10 @@ class PagedKeys {
         tile_(tile),
         kv_head_(kv_head),
         first_clear_(ceil_div(first_key(last_key(tile.queries - 1), a.batch.shape.window), kKeys)),
-        end_clear_((last_key(0) + 1) / kKeys) {}
+        end_clear_((last_key(0) + 1) / kKeys) {
+    // On AMD's cards, the cache's types would leave too few scalar registers.
+    if constexpr (kConverts) first_clear_ = pinned(first_clear_), end_clear_ = pinned(end_clear_);
+  }
 
   GPU_INLINE KvLayer cache() const {
     return kConverts ? a_.cache : KvLayer{a_.cache.keys, a_.cache.values};
@@ -123,7 +126,7 @@ class PagedKeys {
   const Attention& a_;
   const QueryTile& tile_;
   const int kv_head_;
-  const int first_clear_, end_clear_;  // The rounds that every query sees whole.
+  int first_clear_, end_clear_;  // The rounds that every query sees whole.
 };
 
 // One token's KeyList, of f16 rows that are key and value at once.

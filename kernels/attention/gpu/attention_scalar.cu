@@ -96,17 +96,22 @@ GPU_INLINE void read_share(const uint16_t* head, float (&values)[kValues]) {
 template <int kValues>
 GPU_INLINE void read_share(const CacheBlock& block, int slot, float (&values)[kValues]) {
   if (block.type == TensorType::F16) return read_share(block.halves(slot * block.size), values);
+  const int first = slot * block.size + lane_id() * kValues;  // A lane's values share a scale.
+  if (block.type == TensorType::BF16) {
 #pragma unroll
-  for (int i = 0; i < kValues; ++i) {
-    const int index = slot * block.size + lane_id() * kValues + i;
-    if (block.type == TensorType::BF16) {
-      values[i] = unpack_bf16(*block.halves(index)).x;
-    } else {
-      const int code = *block.codes(index);
-      values[i] = from_half(*block.scale(index)) *
-                  (block.type == TensorType::Q8_0 ? code : (code >> nibble_shift(index) & 15) - 8);
-    }
+    for (int i = 0; i < kValues; ++i) values[i] = unpack_bf16(block.halves(first)[i]).x;
+    return;
   }
+  const float scale = from_half(*block.scale(first));
+  const int8_t* codes = block.codes(first);
+  if (block.type == TensorType::Q8_0) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) values[i] = scale * codes[i];
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kValues; ++i)
+    values[i] = scale * ((codes[i] >> nibble_shift(first) & 15) - 8);
 }
 
 // One query's online softmax over its keys.
@@ -142,6 +147,9 @@ class Query : public Running<kSize> {
 
 template <int kSize>
 GPU_INLINE void attend_pages(const Attention& a, const QueryTile& tile, int split) {
+  if (a.key_tiles_loaded != nullptr && threadIdx.x == 0 && tile.queries > 0)
+    atomicAdd(a.key_tiles_loaded,
+              1ULL * max(tile.end - tile.begin, 0) * (split >= 0 ? a.rows_in_split(tile) : 1));
   for (int index = warp_id(); index < tile.queries; index += kWarps) {
     Query<kSize> query(a, tile, index);
     const int position = a.position(tile, index);
@@ -149,8 +157,6 @@ GPU_INLINE void attend_pages(const Attention& a, const QueryTile& tile, int spli
       const int page = a.batch.pages[tile.page_table + key_tile];
       const CacheBlock keys(a.cache, false, a.batch.shape, page, blockIdx.y);
       const CacheBlock values(a.cache, true, a.batch.shape, page, blockIdx.y);
-      if (a.key_tiles_loaded != nullptr && index == 0 && lane_id() == 0)
-        atomicAdd(a.key_tiles_loaded, 1ULL * (split >= 0 ? a.rows_in_split(tile) : 1));
       const int start = key_tile * kPageTokens;
       for (int slot = max(first_key(position, a.batch.shape.window) - start, 0);
            slot < min(kPageTokens, position + 1 - start); ++slot)
@@ -193,6 +199,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) selected_kernel(Attention a, bo
 template <int kColumns>
 __global__ void __launch_bounds__(kWarps* kWarp, 2) merge_kernel(Attention a) {
   auto* of_group = reinterpret_cast<float(*)[partial_floats(kColumns)]>(dynamic_shared());
+  static_assert(kMaxKvSplits / kMergedAtOnce * sizeof *of_group <= 64 << 10, "LDS has 64 KiB");
   const int size = a.batch.shape.size;
   QueryTile tile =
       a.selects() ? token_tile(a.batch, blockIdx.x, kSplitKvQueries) : a.batch.split_kv[blockIdx.x];

@@ -79,9 +79,9 @@ class WeightGroup {
   // With a codebook, the low bits of `nibbles` and `high_bits` are the group's.
   HWY_INLINE WeightGroup(const uint8_t* packed, Floats d, Floats dmin, Ints nibbles,
                          Ints high_bits) {
-    Ints entry = hn::Zero(kI32);
+    Ints entries[4];
     TESSERA_UNROLL for (size_t v = 0; v < kGroupVectors; ++v) {
-      codes_[v] = factors(codes(packed + kLayout.scale_bytes * kLanes, v, high_bits, entry));
+      codes_[v] = factors(codes(packed + kLayout.scale_bytes * kLanes, v, high_bits, entries));
       if constexpr (kBySign)
         magnitudes_[v] = hn::BitCast(kU8, hn::Abs(hn::BitCast(kI8, codes_[v])));
     }
@@ -150,15 +150,72 @@ class WeightGroup {
                      hn::Set(kI32, 0x44444444));
   }
 
-  // Vector v of the codes. `entry` carries a codebook's entries from one call to the next.
-  static HWY_INLINE Bytes codes(const uint8_t* packed, size_t v, Ints high_bits, Ints& entry) {
+  // Byte kByte of bytewise_codebook()'s words. The other bytes' digits fall off the end.
+  template <int kByte>
+  static constexpr int place_in_byte(int digit) {
+    return bytewise_place(digit) / 8 == kByte ? bytewise_place(digit) % 8 : 8;
+  }
+
+  template <int kByte>
+  static HWY_INLINE Bytes look_up_byte(Bytes indices, hn::Mask<decltype(kU8)> ninth_bit) {
+    const uint8_t* table = arranged_codebook<kType, uint8_t, place_in_byte<kByte>>();
+    const auto low = hn::IndicesFromVec(kU8, hn::And(indices, hn::Set(kU8, 127)));
+    const auto of_128 = [&](size_t first) HWY_ATTR {
+      return hn::TwoTablesLookupLanes(hn::Load(kU8, table + first),
+                                      hn::Load(kU8, table + first + 64), low);
+    };
+    const auto eighth_bit = hn::TestBit(indices, hn::Set(kU8, 128));
+    const Bytes found = hn::IfThenElse(eighth_bit, of_128(128), of_128(0));
+    if constexpr (kLayout.high_bits == 0)
+      return found;
+    else
+      return hn::IfThenElse(ninth_bit, hn::IfThenElse(eighth_bit, of_128(384), of_128(256)), found);
+  }
+
+  // gather_entries() from `i` to `i` + 3, by permuting the codebook's bytes. The indices are first
+  // transposed, so that interleaving those bytes leaves a vector for each entry.
+  static HWY_INLINE void permute_entries(const uint8_t* packed, Ints high_bits, size_t i,
+                                         Ints (&entries)[4]) {
+    const Bytes rows = hn::BitCast(kU8, hn::Set(kI32, 0x0c080400));
+    const Bytes entry =
+        hn::Dup128VecFromValues(kU8, 0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
+    const Bytes bit = hn::Dup128VecFromValues(kU8, 1, 1, 1, 1, 2, 2, 2, 2, 4, 4, 4, 4, 8, 8, 8, 8);
+    const Bytes indices =
+        hn::TableLookupBytes(hn::LoadU(kU8, packed + i * kLanes), hn::Add(rows, entry));
+    const Bytes high = hn::BitCast(kU8, hn::ShiftRightSame(high_bits, static_cast<int>(i)));
+    const auto ninth_bit = hn::TestBit(hn::TableLookupBytes(high, rows), bit);
+    const Bytes bytes[] = {look_up_byte<0>(indices, ninth_bit), look_up_byte<1>(indices, ninth_bit),
+                           look_up_byte<2>(indices, ninth_bit),
+                           look_up_byte<3>(indices, ninth_bit)};
+    TESSERA_UNROLL for (size_t half = 0; half < 2; ++half) {
+      const auto pairs = [&](Bytes a, Bytes b) HWY_ATTR {
+        return hn::BitCast(
+            kI16, half == 0 ? hn::InterleaveLower(kU8, a, b) : hn::InterleaveUpper(kU8, a, b));
+      };
+      const auto first = pairs(bytes[0], bytes[1]), second = pairs(bytes[2], bytes[3]);
+      entries[2 * half] = hn::BitCast(kI32, hn::InterleaveLower(kI16, first, second));
+      entries[2 * half + 1] = hn::BitCast(kI32, hn::InterleaveUpper(kI16, first, second));
+    }
+  }
+
+  // Vector v of the codes. `entries` carries a codebook's entries from one call to the next.
+  static HWY_INLINE Bytes codes(const uint8_t* packed, size_t v, Ints high_bits,
+                                Ints (&entries)[4]) {
     if constexpr (kLayout.entries == 0) {
       return planes(packed, v);
     } else {
       constexpr size_t kEntryVectors = kGroupVectors / kLayout.entries;
       constexpr int kSignBit = kLayout.bits - 1;
-      entry = v % kEntryVectors == 0 ? gather_entries(packed, high_bits, v / kEntryVectors)
-                                     : hn::ShiftRight<4>(entry);
+      const size_t i = v / kEntryVectors;
+      Ints& entry = entries[i % 4];
+      if (v % kEntryVectors != 0) {
+        entry = hn::ShiftRight<4>(entry);
+      } else if constexpr (kMixedDot &&
+                           kLayout.high_bits <= 1) {  // AVX-512's VBMI comes with VNNI.
+        if (i % 4 == 0) permute_entries(packed, high_bits, i, entries);
+      } else {
+        entry = gather_entries(packed, high_bits, i);
+      }
       const Bytes digits = hn::And(hn::BitCast(kU8, entry), hn::Set(kU8, 15));
       if constexpr (kLayout.shares_signs()) return digits;
       const Ints signs = hn::BitCast(kI32, hn::LoadU(kU8, packed + kLayout.entries * kLanes));
