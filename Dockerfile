@@ -2,7 +2,7 @@
 
 ARG BASE=docker.io/library/debian:13.1-slim
 ARG CUDA_BASE=docker.io/nvidia/cuda:13.0.1-devel-ubuntu24.04
-ARG ROCM_BASE=docker.io/rocm/dev-ubuntu-24.04:7.1.1-complete
+ARG ROCM_BASE=docker.io/rocm/dev-ubuntu-24.04:7.2.1-complete
 ARG MICROMAMBA=docker.io/mambaorg/micromamba:2.3.2
 
 FROM $MICROMAMBA AS micromamba
@@ -14,7 +14,7 @@ COPY . /src
 RUN BACKEND=cuda /src/deploy/bundle.sh /bundle
 
 FROM $ROCM_BASE AS build-rocm
-ARG HIP_ARCHS=gfx1100,gfx1151,gfx1201
+ARG HIP_ARCHS=gfx1100,gfx1101,gfx1102,gfx1150,gfx1151,gfx1200,gfx1201
 COPY --from=micromamba /bin/micromamba /usr/local/bin/
 COPY . /src
 RUN BACKEND=hip /src/deploy/bundle.sh /bundle

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <span>
 
 namespace tessera {
 namespace {
@@ -27,13 +28,24 @@ CheckpointStore::Priority CheckpointStore::priority_of(NodeId node, const Checkp
   return {checkpoint.used + (counts ? kPatience * checkpoint.worth : 0), node};
 }
 
-// Windows overlap. A checkpoint whose pages are all shared costs nothing, and so goes last.
 void CheckpointStore::reclaim_window_pages(int window_pages) {
-  while (windows_.free_pages() < window_pages && !order_.empty()) {
-    const auto victim = std::ranges::find_if(
-        order_, [&](const auto& entry) { return windows_.has_own_page(entry.second->window); });
-    evict((victim != order_.end() ? victim : order_.begin())->first.second);
+  while (windows_.free_pages() < window_pages && !order_.empty())
+    for (const NodeId node : window_victims()) evict(node);
+}
+
+// Windows overlap, so a page is freed only once all its holders have gone. These are the holders of
+// the page whose most valuable holder is worth least.
+std::vector<NodeId> CheckpointStore::window_victims() const {
+  std::map<PageId, std::vector<NodeId>> holders;
+  for (const auto& [priority, checkpoint] : order_) {
+    const Window& window = checkpoint->window;
+    for (const PageId page : std::span(window.pages).subspan(window.first)) {
+      std::vector<NodeId>& known = holders[page];
+      known.push_back(priority.second);
+      if (std::ssize(known) == windows_.holders(page)) return known;
+    }
   }
+  return {order_.begin()->first.second};
 }
 
 // Checkpoints that are not spare are protected from those that are, in about seven eighths of the

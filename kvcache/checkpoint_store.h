@@ -74,6 +74,7 @@ class CheckpointStore {
   using Priority = std::pair<int64_t, NodeId>;  // The lowest is evicted first.
 
   static Priority priority_of(NodeId node, const Checkpoint& checkpoint);
+  std::vector<NodeId> window_victims() const;
   std::optional<NodeId> state_victim(bool for_spare) const;
 
   Retention retention_;

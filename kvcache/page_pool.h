@@ -19,7 +19,7 @@ class PagePool {
   int size() const { return static_cast<int>(holders_.size()); }
   int free_pages() const { return static_cast<int>(free_.size()); }
   bool held(PageId page) const { return holders_[page] > 0; }
-  bool shared(PageId page) const { return holders_[page] > 1; }
+  int holders(PageId page) const { return holders_[page]; }
 
   // A free page, of which there must be one, with one holder.
   PageId take() {

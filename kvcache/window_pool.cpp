@@ -19,11 +19,6 @@ int WindowPool::cost(const Window& window, int length) const {
   return std::max(0, pages_for(length) - static_cast<int>(window.pages.size()));
 }
 
-bool WindowPool::has_own_page(const Window& window) const {
-  return std::any_of(window.pages.begin() + window.first, window.pages.end(),
-                     [&](PageId page) { return !pool_.shared(page); });
-}
-
 Window WindowPool::empty_at(int position) const {
   return {std::vector<PageId>(first_page(position)), first_page(position)};
 }

@@ -23,8 +23,8 @@ class WindowPool {
 
   int free_pages() const { return pool_.free_pages(); }
   int cost(const Window& window, int length) const;
-  int first_page(int position) const;             // Of those in this token's window.
-  bool has_own_page(const Window& window) const;  // Whether releasing it would free any.
+  int first_page(int position) const;  // Of those in this token's window.
+  int holders(PageId page) const { return pool_.holders(page); }
 
   // A window that has slid to `position`, but has yet to be extended to there.
   Window empty_at(int position) const;

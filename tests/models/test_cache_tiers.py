@@ -84,7 +84,7 @@ def test_a_prompt_outlives_its_server(
 
 
 def test_the_disk_serves_no_other_model_or_settings(synth_model, start_server, tmp_path):
-    model, flags = synth_model("tiny-llama"), (*TIGHT, "--cache-dir", tmp_path / "cache")
+    model, flags = synth_model("tiny-qwen3"), (*TIGHT, "--cache-dir", tmp_path / "cache")
     writer = start_server(model, *flags)
     ask(writer, PROMPTS[0])
     deadline = time.monotonic() + PATIENCE

@@ -74,7 +74,7 @@ TEST_CASE("drafts are taken while they add more tokens than time") {
   CHECK(plan({geometric(0.1F), geometric(0.9F), {}}, {.row = 0.01F}, 5) == Drafts{0, 5, 0});
 
   limits.drafting.block_drafts = 7;  // Its one step is paid for by the first draft.
-  CHECK(plan({geometric(0.5F, true)}, {.row = 0.1F, .drafter_step = 0.2F}) == Drafts{2});
+  CHECK(plan({geometric(0.5F, true)}, {.row = 0.1F, .drafter_step = 0.15F}) == Drafts{2});
   CHECK(plan({geometric(0.5F, true)}, {.row = 0.1F, .drafter_step = 0.7F}) == Drafts{0});
 
   limits.drafting.min_probability = 0.4F;

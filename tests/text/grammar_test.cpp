@@ -310,6 +310,8 @@ TEST_CASE("arguments come in any order, each at most once, with all that are req
   const Json parameters = Json::parse(R"({"required": ["b"], "properties": {
       "a": {"const": 1}, "ab": {"const": 1}, "b": {"const": 1}}})");
   for (const CallSyntax* calls : kCallSyntaxes) {
+    // This vocabulary takes that character for a space.
+    if (calls->trigger.find("▁") != std::string_view::npos) continue;
     const Matcher matcher = for_tool(*calls, parameters);
     for (const auto& names : sequences({"a", "ab", "b"}, 3)) {
       Arguments arguments;

@@ -127,7 +127,7 @@ inline constexpr CallSyntax kKimiCalls{
     .before_name = "<|tool_call_begin|>functions.",
     .after_name = ":0<|tool_call_argument_begin|>",
     .after_arguments = "<|tool_call_end|>",
-    .opening = "<|tool_call_begin|> functions.",
+    .opening = "<|tool_call_begin|>functions.",
     .name_end = "<|tool_call_argument_begin|>",
     .before_id = ":",
     .closing = "<|tool_call_end|>",
