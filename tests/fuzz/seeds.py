@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import struct
 from collections.abc import Callable, Iterator
@@ -30,7 +31,7 @@ def gguf() -> Seeds:
         counted("words") + struct.pack("<IIQ", 9, 8, 2) + counted("a") + counted(""),
         counted("nested") + struct.pack("<IIQIQf", 9, 9, 1, 6, 1, 0.25),
     ]
-    for type_id, row in (0, 8), (8, 32), (12, 256):
+    for type_id, row in (0, 8), (8, 32), (12, 256), (34, 256), (35, 256), (40, 64), (41, 128):
         header = b"GGUF" + struct.pack("<IQQ", 3, 2, len(keys)) + b"".join(keys)
         header += counted("norm") + struct.pack("<IQIQ", 1, 8, 0, 0)
         header += counted("matrix") + struct.pack("<IQQIQ", 2, row, 2, type_id, 32)
@@ -45,6 +46,21 @@ def safetensors() -> Seeds:
         "ids": {"dtype": "I64", "shape": [], "data_offsets": [32, 40]},
     }
     yield from (header, counted(json.dumps(header)) + bytes(40), {"weight_map": {"norm": "shard"}})
+    gptq_rest = {"qzeros": ("I32", 1, 1), "scales": ("F16", 1, 8)}
+    for tensors in (
+        {"qweight": ("I32", 4, 8)} | gptq_rest,
+        {"qweight": ("I32", 1, 8), "g_idx": ("I32", 8)} | gptq_rest,
+        {"qweight": ("I32", 32, 1)} | gptq_rest,
+        {"weight": ("I8", 2, 32), "weight_scale": ("F16", 2, 1)},
+        {"weight": ("F8_E4M3", 2, 32), "weight_scale_inv": ("F32", 1, 1)},
+        {"weight": ("U8", 2, 32), "weight_scale": ("F8_E4M3", 2, 4), "weight_scale_2": ("F32",)},
+        {"weight_packed": ("U8", 2, 16), "weight_scale": ("U8", 2, 1)},
+    ):
+        quantised, end = {}, 0
+        for name, (dtype, *shape) in tensors.items():
+            start, end = end, end + math.prod(shape) * {"I32": 4, "F32": 4, "F16": 2}.get(dtype, 1)
+            quantised[f"m.{name}"] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+        yield quantised
 
 
 def block_file() -> Seeds:

@@ -630,6 +630,7 @@ TEST_CASE("a GBNF grammar may repeat what is empty, and be ambiguous") {
   check(for_gbnf(R"g(root ::= (ws "a"?)* ""{20} "b"
 ws ::= " "*)g"),
         {"b", " a aa b"}, {"a"});
+  check(for_gbnf(R"g(root ::= []* "b" | [])g"), {"b"}, {"", "ab"});
   check(for_gbnf(R"g(root ::= "a" root root | "")g"), {"", repeated("a", 40)}, {"b"});
 }
 
@@ -643,6 +644,8 @@ TEST_CASE("a GBNF grammar that cannot be followed is refused with the reason") {
            {R"g(root ::= other)g", "\"other\" is not defined"},
            {R"g(root ::= "a"? root "b" | "c")g", "\"root\" is left-recursive"},
            {R"g(root ::= "a" root)g", "no text"},
+           {R"g(root ::= "a" [])g", "no text"},
+           {R"g(root ::= [^\x00-\U0010FFFF])g", "no text"},
            {"root ::= a\na ::= (\"a\"", "line 2: expected )"},
            {R"g(root ::= "\q")g", "unknown escape"},
            {R"g(root ::= [z-a])g", "backwards"},

@@ -66,6 +66,7 @@ RuleId Speller::strings(const Automaton& set, Escapes escapes, int max_length) {
 }
 
 RuleId Speller::character(const CharSet& set, Escapes escapes) {
+  if (set.ranges().empty()) return Rules::kNever;
   std::pair key(escapes, set);
   if (const auto known = characters_.find(key); known != characters_.end()) return known->second;
   static const CharSet ascii{{0, 0x7E}};
