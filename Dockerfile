@@ -1,7 +1,7 @@
 # docker build --target cuda|rocm|cpu -t tessera .    See docs/guide/docker.md.
 
 ARG BASE=docker.io/library/debian:13.1-slim
-ARG CUDA_BASE=docker.io/nvidia/cuda:13.0.1-devel-ubuntu24.04
+ARG CUDA_BASE=docker.io/nvidia/cuda:12.9.1-devel-ubuntu24.04
 ARG ROCM_BASE=docker.io/rocm/dev-ubuntu-24.04:7.2.1-complete
 ARG MICROMAMBA=docker.io/mambaorg/micromamba:2.3.2
 
@@ -45,7 +45,7 @@ CMD ["serve"]
 
 FROM runtime AS cuda
 # The NVIDIA Container Toolkit then adds the driver. CUDA's runtime is linked in.
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility NVIDIA_REQUIRE_CUDA="cuda>=13.0"
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility NVIDIA_REQUIRE_CUDA="cuda>=12.8"
 COPY --from=build-cuda /bundle /
 
 FROM runtime AS rocm

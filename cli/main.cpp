@@ -127,7 +127,10 @@ void add_inspect(CLI::App& app, InspectOptions& options) {
 
 void add_devices(CLI::App& app, DevicesOptions& options) {
   CLI::App& command = *app.add_subcommand("devices", "List devices, and check their kernels");
-  with_variable(command.add_flag("--json", options.json, "Print JSON"));
+  CLI::Option* const json = command.add_flag("--json", options.json, "Print JSON");
+  with_variable(json);
+  with_variable(command.add_flag("--report", options.report, "Also time them, for a bug report"))
+      ->excludes(json);
   command.callback([&options] { devices(options); });
 }
 

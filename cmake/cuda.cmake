@@ -17,7 +17,10 @@ list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
 if(NOT CMAKE_CUDA_ARCHITECTURES OR CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)[5-7][0-9](;|$)")
   message(FATAL_ERROR "tessera needs an NVIDIA card of compute capability 8.0 (RTX 30) or later")
 endif()
+# The oldest also gets PTX, which the driver compiles for any later card. That of 90a would fit no other.
+list(SORT CMAKE_CUDA_ARCHITECTURES COMPARE NATURAL)
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND -real REGEX "^[0-9]+a?$")
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^([0-9]+)-real$" "\\1" AT 0)
 
 enable_language(CUDA)
 find_package(CUDAToolkit 12.5 REQUIRED)

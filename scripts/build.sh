@@ -4,13 +4,13 @@
 # Configures $BUILD from the Makefile's variables, then builds the targets, if there are any.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-PATH=$PATH:${CUDA_PATH:-/usr/local/cuda}/bin
+source scripts/cuda.sh
 source scripts/rocm.sh
 
 detect_backend() {
+  has_nvidia_gpu && echo cuda && return
   if nvidia-smi --list-gpus &>/dev/null; then
-    command -v "${CUDACXX:-nvcc}" >/dev/null && echo cuda && return
-    echo "There is an NVIDIA GPU, but no nvcc. Install the CUDA toolkit to use it." >&2
+    echo "The NVIDIA GPU is passed over: tessera needs compute capability 8.0 (RTX 30) or later." >&2
   fi
   if [[ -e /dev/kfd ]]; then
     installed_rocm >/dev/null && echo hip && return
@@ -34,6 +34,7 @@ options=(
 [[ -z ${CUDA_ARCHS:-} ]] || options+=(-DCMAKE_CUDA_ARCHITECTURES="${CUDA_ARCHS//[, ]/;}")
 [[ -z ${HIP_ARCHS:-} ]] || options+=(-DCMAKE_HIP_ARCHITECTURES="${HIP_ARCHS//[, ]/;}")
 [[ $backend != cuda || -z ${TEST_KERNELS:-} ]] || options+=(-DTESSERA_TEST_KERNELS="$TEST_KERNELS")
+if [[ $backend == cuda ]] && nvcc=$(installed_nvcc); then export CUDACXX=$nvcc; fi
 [[ $backend != hip ]] || use_rocm
 [[ -z ${TESTS:-} ]] || options+=(-DTESSERA_TESTS="$TESTS")
 if [[ -n ${SANITIZERS:-} ]]; then

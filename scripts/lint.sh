@@ -2,7 +2,8 @@
 # usage: lint.sh check|format PYTHON
 set -euo pipefail
 cd "$(dirname "$0")/.."
-PATH=$PATH:${CUDA_PATH:-/usr/local/cuda}/bin:$PWD/.tools/tidy/bin
+PATH=$PATH:$PWD/.tools/tidy/bin
+source scripts/cuda.sh
 python=$2
 
 # The files that match the patterns, committed or not, each followed by a NUL.
@@ -18,7 +19,7 @@ clang_tidy() {
   local backend=cuda patterns=('*.cpp' ':!kernels/*/hip/*')
   if [[ ${BACKEND:-} == hip ]]; then
     backend=hip patterns=('*.cpp' ':!kernels/*/cuda/*')
-  elif ! command -v "${CUDACXX:-nvcc}" >/dev/null; then
+  elif ! installed_nvcc >/dev/null; then
     echo "There is no nvcc, so clang-tidy skips the GPU back end." >&2
     backend=cpu patterns+=(':!kernels/*/gpu/*' ':!kernels/*/cuda/*' ':!tests/kernels/gpu')
   fi
@@ -37,6 +38,7 @@ else
   "$python" -m ruff check
   "$python" -m mypy
   "$python" scripts/check_includes.py
+  actionlint
   clang_tidy
   echo "Lint passed."
 fi

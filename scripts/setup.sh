@@ -11,6 +11,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 [[ -z ${DEPS:-} ]] || exit 0
 PATH=$PWD/.tools/bin:$PATH
+source scripts/cuda.sh
 source scripts/rocm.sh
 
 have() { command -v "$1" >/dev/null; }
@@ -90,6 +91,13 @@ setup_rocm() {
   ln -s lib/amdgcn "$SMALL_ROCM/amdgcn"
 }
 
+# Enough of the CUDA toolkit to compile and link.
+setup_cuda() {
+  local major
+  major=$(driver_cuda) || true
+  conda_install "$SMALL_CUDA" "cuda-version=${major:-13}" cuda-nvcc-impl cuda-cudart-static
+}
+
 # conda leaves the packages' licences in its cache, and an installed tessera needs them.
 # keep_licences FOLDER
 keep_licences() {
@@ -122,6 +130,9 @@ setup_build() {
   have ninja || missing+=(ninja)
   [[ -n ${CXX:-} ]] || at_least 12 c++ -dumpversion || missing+=(gxx=13 binutils)
   ((${#missing[@]} == 0)) || conda_install .tools "${missing[@]}"
+  if [[ ${BACKEND:-} == cuda ]] || { [[ -z ${BACKEND:-} ]] && has_nvidia_gpu; }; then
+    installed_nvcc >/dev/null || setup_cuda
+  fi
   [[ ${BACKEND:-} != hip ]] || installed_rocm >/dev/null || setup_rocm
   setup_page
 
@@ -162,6 +173,7 @@ setup_lm_eval() { pip_install tests/evaluation/requirements.txt; }
 
 setup_lint() {
   have clang-format-19 || conda_install .tools clang-format-19
+  have actionlint || conda_install .tools actionlint
   # Unlike 19, it passes over the system's headers, which more than halves its time.
   # clang-22 has the built-in headers.
   [[ -x .tools/tidy/bin/clang-tidy ]] || conda_install .tools/tidy clang-tools=22.1 clang-22

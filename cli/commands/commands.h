@@ -85,6 +85,7 @@ struct InspectOptions {
 
 struct DevicesOptions {
   bool json = false;
+  bool report = false;
 };
 
 void serve(ServeOptions options);  // Returns once SIGTERM or SIGINT has drained it.

@@ -179,6 +179,19 @@ void print_device(const Json& device) {
   for (const std::string& line : list("self_check")) print_fact("  self-test", line);
 }
 
+// The ops that most models spend their time in. A CPU does little but decode's GEMMs beside a GPU.
+void time_device(const std::string& name) {
+  BenchOpsOptions ops{.tokens = {1, 32, 2048}, .groups = {"products", "attention", "experts"}};
+  if (name == "cpu") ops = {.tokens = {1}, .groups = {"products"}};
+  ops.runner.device = name;
+  fmt::print("\n");
+  try {
+    bench_ops(ops);
+  } catch (const std::runtime_error& error) {
+    fmt::print("\nThe timing of {} failed: {}\n", name, error.what());
+  }
+}
+
 }  // namespace
 
 void inspect(const InspectOptions& options) {
@@ -198,6 +211,8 @@ void devices(const DevicesOptions& options) {
     if (const gpu::Census census = gpu::census(); census.count == 0)
       fmt::print("no GPU: {}\n", census.why_none);
     for (const Json& device : devices) print_device(device);
+    for (const Json& device : devices)
+      if (options.report && !device.contains("error")) time_device(device["name"]);
   }
   for (const Json& device : devices)
     if (device.contains("error"))

@@ -398,6 +398,15 @@ def test_inspect_accounts_for_every_tensor(run, synth_model):
     assert all(name in shown for name in [report["family"], *report["types"]])
 
 
+def test_a_report_times_each_device_against_its_ceiling(run):
+    devices = json.loads(output(run("devices", "--json")))
+    tables = output(run("devices", "--report")).split("Ceilings: ")[1:]
+    assert len(tables) == len(devices)
+    for table in tables:
+        assert re.search(r"^\| qkv.* \d+% \|$", table, re.MULTILINE)
+        assert "failed" not in table
+
+
 def test_devices_end_with_the_cpu(run):
     devices = json.loads(output(run("devices", "--json")))
     assert devices[-1]["name"] == "cpu" and "scalar" in devices[-1]["kernels"]

@@ -20,7 +20,7 @@ namespace {
 
 constexpr int kConsumerSharedBytes = 99 << 10;
 
-KernelSet ampere_kernels(const cudaDeviceProp& card) {
+KernelSet ampere_kernels(int code_version) {
   static constexpr ExpertKernels kExperts{moe_pairwise_mma, expert_split_tiles, grouped_mma,
                                           kSmallTileTokens, kLargeExpertTile};
   static constexpr HcKernels kMmaHcKernels{.gated_mix = try_gated_mix_mma};
@@ -40,8 +40,8 @@ KernelSet ampere_kernels(const cudaDeviceProp& card) {
           .load_int8 = load_mma_int8,
           .shared_bytes = kConsumerSharedBytes,
           // Hopper has programmatic dependent launch too, but there this set stands for RTX 30 and
-          // 40 cards.
-          .overlap = card.major > 9};
+          // 40 cards. Their PTX, on a later card, would start early and not wait.
+          .overlap = code_version >= 100};
 }
 
 #ifdef TESSERA_HOPPER
@@ -94,11 +94,12 @@ Card describe_card(int index) {
             .rated_bandwidth = 1e3 * memory_khz * properties.memoryBusWidth,
             .shares_host_memory = properties.integrated != 0};
   check(cudaSetDevice(index), "selecting the device");
-  if (!has_code_for_current_device()) return card;
+  const std::optional<int> code_version = current_code_version();
+  if (!code_version) return card;
 #ifdef TESSERA_HOPPER
   if (properties.major == 9) card.kernel_sets.push_back(hopper_kernels(properties));
 #endif
-  card.kernel_sets.push_back(ampere_kernels(properties));
+  card.kernel_sets.push_back(ampere_kernels(*code_version));
 #ifdef TESSERA_TEST_KERNELS
   card.kernel_sets.push_back(rdna3_kernels());
   card.kernel_sets.push_back(rdna4_kernels());

@@ -18,11 +18,12 @@
 namespace tessera::gpu {
 namespace {
 
-// HIP's ordinary allocations are coherent only between kernels.
 #ifdef TESSERA_HIP
-constexpr bool kSeesPeerWrites = false;
+constexpr bool kSeesPeerWrites = false;  // Ordinary allocations are coherent only between kernels.
+constexpr bool kCountsPageCacheAsUsed = false;
 #else
 constexpr bool kSeesPeerWrites = true;
+constexpr bool kCountsPageCacheAsUsed = true;
 #endif
 
 void select(int index) { check(GPU_API(SetDevice)(index), "selecting the device"); }
@@ -32,10 +33,11 @@ Owned<StreamHandle> stream_on(int index) {
   return create_stream();
 }
 
-MemoryReport measure_memory() {
+MemoryReport measure_memory(bool unified) {
   MemoryReport memory;
   check(GPU_API(MemGetInfo)(&memory.free, &memory.total), "measuring memory");
-  return memory;
+  return unified && kCountsPageCacheAsUsed ? with_page_cache(memory, cpu::Host().free_memory())
+                                           : memory;
 }
 
 // The runtime cannot say what the process's own context takes. It is all that is in use on an idle
@@ -69,7 +71,7 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels,
   stream_.shared_bytes = kernels.shared_bytes;
   stream_.overlap = kernels.overlap;
   use(kernels);
-  const MemoryReport memory = measure_memory();
+  const MemoryReport memory = measure_memory(card.shares_host_memory);
   info_.total_memory = memory.total;
   if (card.shares_host_memory) unified_memory_ = memory;
   withheld_ = withheld_by(options.cap, memory);
@@ -91,7 +93,7 @@ Stream& GpuDevice::stream() {
 
 size_t GpuDevice::free_memory() const {
   select(index_);
-  MemoryReport now = measure_memory();
+  MemoryReport now = measure_memory(info_.shares_host_memory);
   now.free -= std::min(now.free, withheld_);
   return unified_memory_ ? allocatable(now, *unified_memory_, cpu::Host().free_memory()) : now.free;
 }

@@ -26,6 +26,10 @@ size_t allocatable(MemoryReport now, MemoryReport at_start, size_t host_free) {
   return std::min(minus(now.free, minus(at_start.free, at_start.total)), host_free);
 }
 
+MemoryReport with_page_cache(MemoryReport cuda, size_t host_free) {
+  return {std::min(cuda.total, host_free), cuda.total};
+}
+
 void release_pages(const HostMatrix& weights) {
   const size_t lead = reinterpret_cast<uintptr_t>(weights.data) % getpagesize();
   // Unlike MADV_DONTNEED this keeps the contents of any kind of memory. It is only advice.

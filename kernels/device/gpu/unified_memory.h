@@ -1,4 +1,4 @@
-// Cards whose memory is the host's, such as Strix Halo.
+// Cards whose memory is the host's, such as Strix Halo and DGX Spark.
 #pragma once
 
 #include <cstddef>
@@ -21,6 +21,10 @@ bool draws_on_host_memory(const std::filesystem::path& pci_device);
 // The runtime's figure is only a quota. It ignores what other processes hold of the host's memory,
 // and may even exceed the total, as seen `at_start`.
 size_t allocatable(MemoryReport now, MemoryReport at_start, size_t host_free);
+
+// CUDA's figure leaves out cached files, such as a model just downloaded, which the system drops on
+// demand. `host_free` includes them.
+MemoryReport with_page_cache(MemoryReport cuda, size_t host_free);
 
 // Lets the system drop its copy of weights that the card now has. They stay readable.
 void release_pages(const HostMatrix& weights);

@@ -49,7 +49,7 @@ Card describe_card(int index) {
             .shares_host_memory =
                 properties.integrated != 0 && draws_on_host_memory(sysfs_folder(properties))};
   check(hipSetDevice(index), "selecting the device");
-  if (!has_code_for_current_device()) return card;
+  if (!current_code_version()) return card;
   if (std::ranges::count(kRdna3, target) > 0) card.kernel_sets.push_back(rdna3_kernels());
   if (std::ranges::count(kRdna4, target) > 0) card.kernel_sets.push_back(rdna4_kernels());
   card.kernel_sets.emplace_back();

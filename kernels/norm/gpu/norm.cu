@@ -135,12 +135,12 @@ void read_zeros(Stream& stream, const void* memory, size_t bytes) {
                 static_cast<uint32_t*>(stream.scratch));
 }
 
-bool has_code_for_current_device() {
+std::optional<int> current_code_version() {
   GPU_API(FuncAttributes) attributes{};
   const Status status =
       GPU_API(FuncGetAttributes)(&attributes, reinterpret_cast<const void*>(widen_kernel));
   static_cast<void>(GPU_API(GetLastError)());
-  return status == GPU_API(Success);
+  return status == GPU_API(Success) ? std::optional(attributes.ptxVersion) : std::nullopt;
 }
 
 }  // namespace tessera::gpu

@@ -1,6 +1,8 @@
 // The portable ops that treat each token's row by itself.
 #pragma once
 
+#include <optional>
+
 #include "kernels/device/gpu/activations.h"
 #include "kernels/device/gpu/stream.h"
 #include "kernels/device/types.h"
@@ -18,7 +20,8 @@ void gather_rows(Stream& stream, Tensor x, const int32_t* rows, Tensor out);
 // Only reads, to measure memory bandwidth.
 void read_zeros(Stream& stream, const void* memory, size_t bytes);
 
-// Whether these kernels, and so all portable ones, were compiled for the selected card.
-bool has_code_for_current_device();
+// Empty unless the selected card can run these kernels, and so all portable ones. In CUDA it is the
+// architecture that they were compiled for, such as 86, which may be older than the card's.
+std::optional<int> current_code_version();
 
 }  // namespace tessera::gpu

@@ -23,6 +23,13 @@ TEST_CASE("unified memory: the smallest of the runtime's and the host's limits h
   CHECK(allocatable({50 * kGiB, boastful.total}, boastful, 40 * kGiB) == 0);
 }
 
+TEST_CASE("unified memory: cached files count as free") {
+  const MemoryReport downloaded = with_page_cache({42 * kGiB, 120 * kGiB}, 103 * kGiB);
+  CHECK(allocatable(downloaded, downloaded, 103 * kGiB) == 103 * kGiB);
+  const MemoryReport loaded = with_page_cache({2 * kGiB, 120 * kGiB}, 43 * kGiB);
+  CHECK(allocatable(loaded, downloaded, 43 * kGiB) == 43 * kGiB);
+}
+
 TEST_CASE("unified memory: what the firmware set aside is not the host's") {
   const test::ScratchFolder card;
   CHECK(draws_on_host_memory(card.path()));  // The cautious answer, where /sys says nothing.
