@@ -23,6 +23,8 @@ std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights
       {"gemma4_text", read_gemma4},
       {"gemma4_unified", read_gemma4},
       {"gemma4_unified_text", read_gemma4},
+      {"glm4_moe", read_glm4moe},
+      {"glm4moe", read_glm4moe},
       {"granite", read_granite},
       {"llama", read_llama},
       {"mistral", read_llama},
@@ -78,6 +80,18 @@ HeadShape read_heads(const Settings& settings, std::optional<int> size) {
   shape.size = settings.size(key_size, size.value_or(hidden_size / shape.heads));
   check_heads(settings, shape, kv_heads, key_size, {"attention.value_length", ""});
   return shape;
+}
+
+int count_own_layers(const Settings& settings, const WeightSet& weights, int stored) {
+  const int drafts = settings.count({"nextn_predict_layers", ""}, 0);
+  const auto has = [&](int layer, const char* rest) {
+    return weights.has_any({fmt::format("blk.{}.{}", layer, rest), ""});
+  };
+  int layers = stored - drafts;
+  if (layers <= 0 || (!has(0, "") && has(layers, "nextn.")))
+    refuse(settings.path(), "this is only an MTP head: give it with -md, and its model with -m");
+  while (layers < stored && has(layers, "") && !has(layers, "nextn.")) ++layers;
+  return layers;
 }
 
 std::string find_text_model(WeightSet& weights) {

@@ -52,6 +52,7 @@ std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights
 
 std::unique_ptr<Family> read_gemma3(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_gemma4(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_glm4moe(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_granite(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_llama(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_mistral3(const Settings& settings, WeightSet& weights);
@@ -74,6 +75,9 @@ void check_heads(const Settings& settings, const HeadShape& shape, const Name& k
 // For a model whose layers all have the same heads. `size` is theirs if the settings give none;
 // without it, the heads share the hidden size.
 HeadShape read_heads(const Settings& settings, std::optional<int> size);
+
+// GGUF's `stored` blocks include those of multi-token prediction, even if another file holds them.
+int count_own_layers(const Settings& settings, const WeightSet& weights, int stored);
 
 // Skips a multimodal model's vision tower, and gives the start of its text model's safetensors.
 std::string find_text_model(WeightSet& weights);

@@ -41,7 +41,7 @@ class Experts {
   ExpertShape shape_;
 };
 
-enum class ExpertScore : uint8_t { kSoftmax, kSqrtSoftplus };
+enum class ExpertScore : uint8_t { kSoftmax, kSqrtSoftplus, kSigmoid };
 
 // How a row chooses its experts:
 //   1. s = score(x matrix^T), over all experts

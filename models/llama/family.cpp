@@ -129,6 +129,25 @@ std::unique_ptr<Family> read_granite(const Settings& settings, WeightSet& weight
   return std::make_unique<Llama>(settings, weights, granite);
 }
 
+std::unique_ptr<Family> read_glm4moe(const Settings& settings, WeightSet& weights) {
+  constexpr int kSigmoidId = 2;
+  if (const Name score{"expert_gating_func", ""}; settings.count(score, kSigmoidId) != kSigmoidId)
+    settings.reject(score, "is not the sigmoid, which alone is supported");
+  if (const Name groups{"expert_group_count", "n_group"}; settings.count(groups, 1) > 1)
+    settings.reject(groups, "asks for routing by groups of experts, which is not supported");
+  const Variant glm{.family = "glm4moe",
+                    .head_norms = weights.has(
+                        {"blk.0.attn_q_norm.weight", "model.layers.0.self_attn.q_norm.weight"}),
+                    .experts = true,
+                    .glm = true};
+  auto family = std::make_unique<Llama>(settings, weights, glm);
+  if (settings.count({"nextn_predict_layers", "num_nextn_predict_layers"}, 0) > 0) {
+    const int mtp = family->shape().layer_count();
+    weights.skip_all({fmt::format("blk.{}.", mtp), fmt::format("model.layers.{}.", mtp)});
+  }
+  return family;
+}
+
 std::unique_ptr<Family> read_qwen2(const Settings& settings, WeightSet& weights) {
   return std::make_unique<Llama>(settings, weights, Variant{.family = "qwen2", .qkv_bias = true});
 }

@@ -7,6 +7,18 @@
 #include "weights/file.h"
 
 namespace tessera::llama {
+namespace {
+
+int read_shared_width(const Settings& settings) {
+  constexpr int kMaxWidth = 1 << 20;
+  const Name count{"expert_shared_count", "n_shared_experts"};
+  const int64_t width =
+      int64_t{settings.count(count, 1)} * settings.size(ExpertKeys().intermediate_size);
+  if (width > kMaxWidth) settings.reject(count, "is too large");
+  return static_cast<int>(width);
+}
+
+}  // namespace
 
 Tensor Layer::run(Step& s, Tensor projected, Tensor x) const {
   const Activations attended = s.rotate_and_attend(projected, heads, attention);
@@ -15,10 +27,17 @@ Tensor Layer::run(Step& s, Tensor projected, Tensor x) const {
 
   x = s.needed_rows(x);
   const Normed h = s.rms_norm(x, ffn_norm);
-  if (moe)
-    run_moe(s, h, *moe, x, Write::kAdd);
-  else
+  if (!moe) {
     s.add_projection(x, s.gated_linear(h, *gate_up), *down);
+  } else if (gate_up == nullptr) {
+    run_moe(s, h, *moe, x, Write::kAdd);
+  } else {
+    const Activations hidden = s.new_activations(gate_up->loaded->rows());
+    s.device().run(RmsNormOp{h});
+    s.device().run(GatedGemmOp{h.workspace, *gate_up->loaded, hidden});
+    run_moe(s, already_normed(h.workspace), *moe, x, Write::kAdd);
+    s.add_projection(x, hidden, *down);
+  }
   return x;
 }
 
@@ -29,18 +48,25 @@ Reader::Reader(const Settings& settings, WeightSet& weights, const Variant& vari
       hidden_size_(settings.size({"embedding_length", "hidden_size"})),
       ffn_width_(settings.size({"feed_forward_length", "intermediate_size"},
                                variant.experts ? std::optional(hidden_size_) : std::nullopt)),
+      shared_width_(variant.glm ? read_shared_width(settings) : 0),
       heads_(read_heads(settings, variant.head_size)),
       eps_(static_cast<float>(
           settings.positive({"attention.layer_norm_rms_epsilon", "rms_norm_eps"}) /
           (variant.residual_scale * variant.residual_scale))),
-      rope_(variant.phi ? read_long_rope(settings, weights, heads_.size)
-                        : read_rope(settings, weights, heads_.size)),
-      layers_(settings.size({"block_count", "num_hidden_layers"})) {
+      rope_(rope()),
+      layers_(count_own_layers(settings, weights,
+                               settings.size({"block_count", "num_hidden_layers"}))) {
   const Name activation{"", "hidden_act"};
   if (const std::string name = settings.text(activation, "silu"); name != "silu" && name != "swish")
     settings.reject(activation, fmt::format("is {}, and only silu is supported", quote(name)));
   if (const Name experts{"expert_count", ""}; !variant.experts && settings.count(experts, 0) > 0)
     settings.reject(experts, "asks for a mixture of experts, which is not supported");
+}
+
+Rope Reader::rope() const {
+  if (variant_.phi) return read_long_rope(settings_, weights_, heads_.size);
+  if (variant_.glm) return read_partial_rope(settings_, heads_.size, 0.5);
+  return read_rope(settings_, weights_, heads_.size);
 }
 
 ModelShape Reader::describe() const {
@@ -50,7 +76,7 @@ ModelShape Reader::describe() const {
           .attention = {weights_.shard().heads(heads_).own},
           .residual_width = hidden_size_,
           .projection_width = query_width() + 2 * key_width(),
-          .activation_width = std::max({hidden_size_, query_width(), ffn_width_})};
+          .activation_width = std::max({hidden_size_, query_width(), ffn_width_, shared_width_})};
 }
 
 NormWeight Reader::norm(const Name& name, int size, float scale) const {
@@ -91,17 +117,26 @@ Layer Reader::layer(const Name& prefix, int inputs) const {
   w.attention_out =
       weights_.matrix(query_width(), {{name("attn_output", "self_attn.o_proj"), hidden_size_}});
   weights_.shard_attention(weights_.shard().heads(heads_), w.qkv, w.attention_out, w.heads.bias);
-  w.ffn_norm = norm(name("ffn_norm", "post_attention_layernorm"), hidden_size_);
+  const char* const ffn_norm = variant_.glm ? "post_attention_norm" : "ffn_norm";
+  w.ffn_norm = norm(name(ffn_norm, "post_attention_layernorm"), hidden_size_);
   if (variant_.experts) w.moe = read_moe(prefix);
-  if (w.moe) return w;
-  w.gate_up = weights_.gated_stack(
-      weights_.take_parts(hidden_size_,
-                          {{name("ffn_gate", "mlp.gate_proj"), ffn_width_},
-                           {name("ffn_up", "mlp.up_proj"), ffn_width_}},
-                          variant_.phi ? name("ffn_up", "mlp.gate_up_proj") : Name{}));
-  w.down = weights_.matrix(ffn_width_, {{name("ffn_down", "mlp.down_proj"), hidden_size_}});
-  weights_.shard_ffn(w.gate_up, w.down);
+  if (!w.moe || shared_width_ > 0) read_ffn(prefix, w);
   return w;
+}
+
+// The dense FFN or, beside an MoE, the shared expert.
+void Reader::read_ffn(const Name& prefix, Layer& w) const {
+  const auto name = [&](const char* gguf, const char* safetensors) {
+    return Name{fmt::format("{}.ffn_{}{}.weight", prefix.gguf, gguf, w.moe ? "_shexp" : ""),
+                fmt::format("{}.mlp.{}{}_proj.weight", prefix.safetensors,
+                            w.moe ? "shared_experts." : "", safetensors)};
+  };
+  const int width = w.moe ? shared_width_ : ffn_width_;
+  w.gate_up = weights_.gated_stack(
+      weights_.take_parts(hidden_size_, {{name("gate", "gate"), width}, {name("up", "up"), width}},
+                          variant_.phi ? name("up", "gate_up") : Name{}));
+  w.down = weights_.matrix(width, {{name("down", "down"), hidden_size_}});
+  weights_.shard_ffn(w.gate_up, w.down);
 }
 
 // A model may keep some layers dense.
@@ -116,15 +151,24 @@ std::optional<Moe> Reader::read_moe(const Name& prefix) const {
   if (weights_.has(name("ffn_up.weight", "up_proj.weight"))) return std::nullopt;
   ExpertKeys keys;
   if (variant_.mixtral) keys.intermediate_size = {"feed_forward_length", "intermediate_size"};
+  if (variant_.glm) keys.count.safetensors = "n_routed_experts";
   const ExpertShape shape = read_expert_shape(settings_, hidden_size_, keys);
-  const Name router = name("ffn_gate_inp.weight", "gate.weight");
-  const Name experts{prefix.gguf, name("", "experts").safetensors};
-  return Moe{
-      {.matrix = weights_.float_matrix(hidden_size_, {{router, shape.count}}),
-       .renormalise = settings_.flag({"expert_weights_norm", "norm_topk_prob"},
-                                     variant_.mixtral || settings_.format() == FileFormat::kGguf ||
-                                         settings_.architecture() == "qwen3_vl_moe")},
-      read_experts(weights_, experts, shape)};
+  const bool renormalises = variant_.glm
+                                ? settings_.format() != FileFormat::kGguf
+                                : variant_.mixtral || settings_.format() == FileFormat::kGguf ||
+                                      settings_.architecture() == "qwen3_vl_moe";
+  RouterWeights router{
+      .matrix = weights_.float_matrix(hidden_size_,
+                                      {{name("ffn_gate_inp.weight", "gate.weight"), shape.count}}),
+      .renormalise = settings_.flag({"expert_weights_norm", "norm_topk_prob"}, renormalises)};
+  if (variant_.glm) {
+    router.score = ExpertScore::kSigmoid;
+    router.scale = static_cast<float>(
+        settings_.positive({"expert_weights_scale", "routed_scaling_factor"}, 1));
+    router.bias =
+        weights_.array(name("exp_probs_b.bias", "gate.e_score_correction_bias"), {shape.count});
+  }
+  return Moe{router, read_experts(weights_, {prefix.gguf, block + "experts"}, shape)};
 }
 
 }  // namespace tessera::llama

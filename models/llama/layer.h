@@ -5,7 +5,8 @@
 //
 // Qwen2 adds a bias to q, k and v. Qwen3 norms each head of q and k before RoPE, and Qwen3-MoE also
 // has an MoE in place of the second line's dense FFN, as Mixtral has. Phi rotates part of each
-// head. Granite scales the scores and what each line adds.
+// head. Granite scales the scores and what each line adds. GLM-4.5 rotates half of each head, and
+// has a shared expert beside an MoE that routes by sigmoid scores.
 #pragma once
 
 #include <optional>
@@ -25,8 +26,8 @@ struct Variant {
   bool experts = false;
   std::optional<int> head_size;  // If the settings give none; otherwise hidden_size / heads.
   bool mixtral = false;  // Its experts are as wide as a dense FFN, and their weights sum to 1.
-  bool phi =
-      false;  // The gate and the up projection are one tensor, and RoPE is read_long_rope()'s.
+  bool phi = false;      // The gate and up projections are one tensor, and RoPE may be LongRoPE.
+  bool glm = false;
   std::optional<float> score_scale;
   // Of what each sublayer adds. The residual stream is kept divided by it, which changes only the
   // norms' epsilon and the embedding's scale.
@@ -44,7 +45,7 @@ struct Layer {
   NormWeight ffn_norm;
   const MatrixWeight* gate_up = nullptr;
   const MatrixWeight* down = nullptr;
-  std::optional<Moe> moe;  // In place of gate_up and down.
+  std::optional<Moe> moe;  // With it, gate_up and down are a shared expert, or null.
 
   // The layer's result, for the output of qkv's GEMM.
   Tensor run(Step& s, Tensor projected, Tensor x) const;
@@ -68,12 +69,14 @@ class Reader {
  private:
   int query_width() const { return heads_.heads * heads_.size; }
   int key_width() const { return heads_.kv_heads * heads_.size; }
+  Rope rope() const;
   std::optional<Moe> read_moe(const Name& prefix) const;
+  void read_ffn(const Name& prefix, Layer& w) const;
 
   const Settings& settings_;
   WeightSet& weights_;
   Variant variant_;
-  int hidden_size_, ffn_width_;
+  int hidden_size_, ffn_width_, shared_width_;
   HeadShape heads_;
   float eps_;
   Rope rope_;

@@ -39,19 +39,6 @@ void require_size(const Settings& settings, const Name& key, int only) {
     settings.reject(key, fmt::format("is {}, and only {} is supported", value, only));
 }
 
-// GGUF counts the blocks of multi-token prediction, also those that another file holds.
-int count_layers(const Settings& settings, const WeightSet& weights, int stored) {
-  const int drafts = settings.count({"nextn_predict_layers", ""}, 0);
-  const auto has = [&](int layer, const char* rest) {
-    return weights.has_any({fmt::format("blk.{}.{}", layer, rest), ""});
-  };
-  int layers = stored - drafts;
-  if (layers <= 0 || (!has(0, "") && has(layers, "nextn.")))
-    refuse(settings.path(), "this is only an MTP head: give it with -md, and its model with -m");
-  while (layers < stored && has(layers, "") && !has(layers, "nextn.")) ++layers;
-  return layers;
-}
-
 std::vector<bool> read_recurrent(const Settings& settings, int layers) {
   const Name key{"attention.recurrent_layers", "layer_types"};
   std::vector<bool> recurrent;
@@ -217,7 +204,7 @@ Config read_config(const Settings& settings, const WeightSet& weights, Variant v
       .stored_layers = size_up_to(settings, {"block_count", "num_hidden_layers"}, kMaxLayers),
       .delta = read_delta(settings, variant)};
   config.recurrent =
-      read_recurrent(settings, count_layers(settings, weights, config.stored_layers));
+      read_recurrent(settings, count_own_layers(settings, weights, config.stored_layers));
   config.heads = read_heads(settings, config.recurrent);
   config.rope = read_partial_rope(settings, config.heads.size, kRotatedShare);
   if (variant == Variant::kDense) {

@@ -46,8 +46,8 @@ def safetensors() -> Seeds:
         "ids": {"dtype": "I64", "shape": [], "data_offsets": [32, 40]},
     }
     yield from (header, counted(json.dumps(header)) + bytes(40), {"weight_map": {"norm": "shard"}})
-    gptq_rest = {"qzeros": ("I32", 1, 1), "scales": ("F16", 1, 8)}
-    for tensors in (
+    gptq_rest: dict[str, Any] = {"qzeros": ("I32", 1, 1), "scales": ("F16", 1, 8)}
+    formats: list[dict[str, Any]] = [
         {"qweight": ("I32", 4, 8)} | gptq_rest,
         {"qweight": ("I32", 1, 8), "g_idx": ("I32", 8)} | gptq_rest,
         {"qweight": ("I32", 32, 1)} | gptq_rest,
@@ -55,7 +55,8 @@ def safetensors() -> Seeds:
         {"weight": ("F8_E4M3", 2, 32), "weight_scale_inv": ("F32", 1, 1)},
         {"weight": ("U8", 2, 32), "weight_scale": ("F8_E4M3", 2, 4), "weight_scale_2": ("F32",)},
         {"weight_packed": ("U8", 2, 16), "weight_scale": ("U8", 2, 1)},
-    ):
+    ]
+    for tensors in formats:
         quantised, end = {}, 0
         for name, (dtype, *shape) in tensors.items():
             start, end = end, end + math.prod(shape) * {"I32": 4, "F32": 4, "F16": 2}.get(dtype, 1)

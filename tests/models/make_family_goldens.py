@@ -48,6 +48,10 @@ SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "gemma3": ("gemma3", {"vision_config": TOWER, "mm_tokens_per_image": 4, "text_config": TEXT | {
         "num_hidden_layers": 6, "sliding_window": 24, "query_pre_attn_scalar": 64,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0}}}),
+    "glm4_moe": ("glm4_moe", TEXT | {
+        "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        "n_shared_experts": 2, "routed_scaling_factor": 2.5, "attention_bias": True,
+        "use_qk_norm": True, "num_nextn_predict_layers": 1}),
     "granite": ("granite", TEXT | {
         "embedding_multiplier": 3.0, "residual_multiplier": 0.22, "attention_multiplier": 0.08,
         "logits_scaling": 1.5, "tie_word_embeddings": True}),
@@ -80,8 +84,9 @@ class ClosestTie(torch.overrides.TorchFunctionMode):
     gap = np.inf
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.topk:
-            last, rejected = args[0].log().topk(args[1] + 1).values.T[-2:]
+        if func is torch.topk and args[0].shape[-1] > 1:  # Not the choice of GLM's only group.
+            count = args[1] if len(args) > 1 else kwargs["k"]
+            last, rejected = args[0].log().topk(count + 1).values.T[-2:]
             self.gap = min(self.gap, float((last - rejected).min()))
         return func(*args, **(kwargs or {}))
 

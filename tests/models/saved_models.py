@@ -27,6 +27,7 @@ Golden = dict[str, Any]
 
 FAMILIES = [
     "gemma3",
+    "glm4_moe",
     "granite",
     "ministral3",
     "mistral-window",
@@ -51,6 +52,8 @@ RENAMED = {
     "mlp.gate_up_proj": "ffn_up",
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "shared_experts": "shared_expert",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     "linear_attn.A_log": "ssm_a",
     "linear_attn.dt_bias": "ssm_dt.bias",
@@ -70,6 +73,10 @@ def weights_of(golden: Golden) -> Tensors:
         random = np.random.RandomState([golden["seed"], zlib.crc32(name.encode())])
         if name.endswith(("A_log", "dt_bias")):
             values = random.uniform(-2, 0, shape)
+        elif name.endswith("e_score_correction_bias"):
+            values = random.uniform(0, 0.3, shape)
+        elif name.endswith("_proj.bias"):
+            values = random.normal(0, 0.5, shape)
         elif len(shape) == 1:
             values = random.uniform(0.5, 1.5, shape)
             if name.endswith("model.norm.weight"):  # Or a tied model predicts what it has read.
@@ -102,7 +109,7 @@ def gguf_tensors(golden: Golden) -> Tensors:
     arch = golden["metadata"]["general.architecture"]
     config = golden["config"].get("text_config", golden["config"])
     renamed = dict(RENAMED)
-    if golden["config"]["model_type"] in NORMS_FROM_ZERO:
+    if golden["config"]["model_type"] in (*NORMS_FROM_ZERO, "glm4_moe"):
         renamed["post_attention_layernorm"] = "post_attention_norm"
     tensors = {}
     for name, values in weights_of(golden).items():

@@ -1,6 +1,7 @@
 """The families of saved_models.py against transformers, and the variants of their files."""
 
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -53,6 +54,26 @@ def test_qwen3_vl_with_the_transposed_experts_that_were_published(start_server, 
     golden = read_golden("qwen3_vl_moe")
     tensors = as_published(weights_of(golden))
     check_golden(start_server(write_folder(golden, tmp_path, tensors), *CPU), "qwen3_vl_moe")
+
+
+def test_glm_with_the_mtp_layer_that_was_published(start_server, tmp_path):
+    golden = read_golden("glm4_moe")
+    mtp = np.ones((128, 256), "<f4")
+    saved = weights_of(golden) | {"model.layers.2.eh_proj.weight": mtp}
+    converted = gguf_tensors(golden) | {"blk.2.nextn.eh_proj.weight": mtp}
+    for model in (
+        write_folder(golden, tmp_path / "saved", saved),
+        write_converted(golden, tmp_path, converted),
+    ):
+        check_golden(start_server(model, *CPU), "glm4_moe")
+
+
+@pytest.mark.parametrize("write", [write_folder, write_converted])
+def test_routing_by_groups_is_refused(write, tessera, tmp_path):
+    golden = read_golden("glm4_moe")
+    golden["config"]["n_group"] = golden["metadata"]["glm4moe.expert_group_count"] = 2
+    command = [tessera, "inspect", "-m", write(golden, tmp_path)]
+    assert "groups of experts" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_a_config_may_hold_pythons_constants(start_server, tmp_path):

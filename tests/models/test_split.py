@@ -31,7 +31,9 @@ def test_a_layer_split_over_like_devices_changes_no_bit(preset, targets, synth_m
     assert np.array_equal(logprobs(f"{best},{best}"), logprobs(best))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "qwen3_next", "gemma3", "phi3"])
+@pytest.mark.parametrize(
+    "family", ["qwen2", "qwen3_moe", "qwen3_next", "gemma3", "phi3", "glm4_moe"]
+)
 def test_a_tensor_split_of_safetensors(family, targets, tmp_path, start_server):
     pair = f"{targets[0].device},{targets[0].device}"
     if family in FAMILIES:

@@ -35,6 +35,10 @@ void to_scores(ExpertScore score, std::span<float> logits) {
     for (float& x : logits) x = std::sqrt(std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))));
     return;
   }
+  if (score == ExpertScore::kSigmoid) {
+    for (float& x : logits) x = 1 / (1 + std::exp(-x));
+    return;
+  }
   const float largest = std::ranges::max(logits);
   float total = 0;
   for (float& x : logits) total += x = std::exp(x - largest);

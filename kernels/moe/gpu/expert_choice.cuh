@@ -27,8 +27,9 @@ class Chooser {
   GPU_INLINE void store(int expert) const {
     const Routes& routes = routing_.routes;
     const bool has_expert = lane_id() < routes.top_k;
-    const float logit = logits_[expert];
-    const float own = !has_expert ? 0 : is_softmax() ? softmax(logit) : root_of_softplus(logit);
+    float score[1] = {logits_[expert]};
+    to_scores(score);
+    const float own = has_expert ? score[0] : 0;
     float weight = router_.scale * own;
     if (router_.expert_scales != nullptr) weight *= router_.expert_scales[expert];
     if (router_.renormalise) weight /= warp_reduce(own, Sum{}) + kMinScoreSum;
@@ -56,7 +57,20 @@ class Chooser {
   }
 
   GPU_INLINE bool is_softmax() const { return router_.score == ExpertScore::kSoftmax; }
-  GPU_INLINE float softmax(float logit) const { return __expf(logit - shift_) * share_; }
+
+  template <int kEach>
+  GPU_INLINE void to_scores(float (&logits)[kEach]) const {
+    if (is_softmax()) {
+#pragma unroll
+      for (float& x : logits) x = __expf(x - shift_) * share_;
+    } else if (router_.score == ExpertScore::kSigmoid) {
+#pragma unroll
+      for (float& x : logits) x = __fdividef(1, 1 + __expf(-x));
+    } else {
+#pragma unroll
+      for (float& x : logits) x = root_of_softplus(x);
+    }
+  }
 
   GPU_INLINE static float root_of_softplus(float logit) {
     const float softplus = fmaxf(logit, 0) + log_of_one_plus(__expf(-fabsf(logit)));
@@ -112,13 +126,7 @@ class Chooser {
     if (is_softmax()) prepare_softmax(keys);
     if (router_.table != nullptr) return look_up();
 
-    if (is_softmax()) {
-#pragma unroll
-      for (float& key : keys) key = softmax(key);
-    } else {
-#pragma unroll
-      for (float& key : keys) key = root_of_softplus(key);
-    }
+    to_scores(keys);
     uint32_t ranks[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; ++i)

@@ -96,7 +96,9 @@ class Choices {
     std::vector<double> scores(rules_.count);
     for (size_t e = 0; e < scores.size(); ++e) {
       const double power = std::exp(double{logits_[row * width() + e]});
-      scores[e] = softmax ? power : std::sqrt(std::log1p(power));
+      scores[e] = softmax                                 ? power
+                  : rules_.score == ExpertScore::kSigmoid ? power / (1 + power)
+                                                          : std::sqrt(std::log1p(power));
     }
     const double all = softmax ? std::reduce(scores.begin(), scores.end()) : 1;
     for (double& score : scores) score /= all;
@@ -138,13 +140,16 @@ TEST_CASE("softmax routing takes the best, the lowest on a tie" * doctest::test_
 TEST_CASE("a bias or a table chooses, and only scores weigh" * doctest::test_suite("experts")) {
   constexpr ExpertScore kScore = ExpertScore::kSqrtSoftplus;
   for (const Rules& rules : {Rules{256, 6, kScore, true, 1.5F, true},
+                             Rules{160, 8, ExpertScore::kSigmoid, true, 2.5F, true},
+                             Rules{128, 8, ExpertScore::kSigmoid, false, 1, true},
                              Rules{.count = 256, .top_k = 6, .score = kScore, .table = true},
                              Rules{.count = 4, .top_k = 3, .score = kScore, .table = true}})
     for (const int rows : {1, 37}) Choices(rules, rows).check();
 }
 
 TEST_CASE("logits that are not finite give valid experts" * doctest::test_suite("experts")) {
-  for (const ExpertScore score : {ExpertScore::kSoftmax, ExpertScore::kSqrtSoftplus}) {
+  for (const ExpertScore score :
+       {ExpertScore::kSoftmax, ExpertScore::kSqrtSoftplus, ExpertScore::kSigmoid}) {
     Choices choices({20, 4, score}, 4);
     choices.poison();
     for_each_target("NaN and infinity", [&](Target& target) {
