@@ -141,29 +141,32 @@ class HostDevice final : public CpuDevice {
     return std::visit([](const auto& own) { return workspace_size(own); }, query);
   }
 
-  // Reading a byte of each cache line, from a few runs at once, keeps as many reads in flight as
-  // can be.
+  // It reads a byte of each cache line. Some processors do best on one run of addresses at a time,
+  // and some on several, so the passes alternate.
   PeakRates measure_peak_rates() override {
     constexpr size_t kLineBytes = 64;
-    constexpr size_t kRunBytes = size_t{256} << 10;
-    constexpr size_t kTaskBytes = 4 * kRunBytes;
+    constexpr size_t kPrefetchBytes = 2048;
+    constexpr size_t kTaskBytes = size_t{1} << 20;
     constexpr int kTasks = 512;
-    const Buffer memory = allocate(kTasks * kTaskBytes);
+    const Buffer memory = allocate(kTasks * kTaskBytes + kPrefetchBytes);
     const auto start_of = [&](int task) {
       return static_cast<char*>(memory.get()) + task * kTaskBytes;
     };
     context_.pool.run(
         kTasks, [&](int task, int /*thread*/) { std::memset(start_of(task), 1, kTaskBytes); });
     double least = INFINITY;
-    for (int pass = 0; pass < 5; ++pass) {
+    for (int pass = 0; pass < 8; ++pass) {
+      const size_t run_bytes = kTaskBytes / (pass % 2 == 0 ? 1 : 4);
       ClockEvent start(waits_);
       ClockEvent end(waits_);
       start.record();
       context_.pool.run(kTasks, [&](int task, int /*thread*/) {
-        const volatile char* bytes = start_of(task);
-        for (size_t line = 0; line < kRunBytes; line += kLineBytes)
-          for (size_t run = 0; run < kTaskBytes; run += kRunBytes)
-            static_cast<void>(bytes[run + line]);
+        const char* const bytes = start_of(task);
+        for (size_t line = 0; line < run_bytes; line += kLineBytes)
+          for (size_t at = line; at < kTaskBytes; at += run_bytes) {
+            __builtin_prefetch(bytes + at + kPrefetchBytes);
+            static_cast<void>(static_cast<const volatile char*>(bytes)[at]);
+          }
       });
       end.record();
       least = std::min(least, end.seconds_since(start));
