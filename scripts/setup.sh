@@ -91,11 +91,11 @@ setup_rocm() {
   ln -s lib/amdgcn "$SMALL_ROCM/amdgcn"
 }
 
-# Enough of the CUDA toolkit to compile and link.
+# Enough of the CUDA toolkit to compile and link. The kernels are tested on a GPU with 13.0.
 setup_cuda() {
-  local major
-  major=$(driver_cuda) || true
-  conda_install "$SMALL_CUDA" "cuda-version=${major:-13}" cuda-nvcc-impl cuda-cudart-static
+  local version=13.0
+  [[ $(driver_cuda) != 12 ]] || version=12.9
+  conda_install "$SMALL_CUDA" "cuda-version=$version" cuda-nvcc-impl cuda-cudart-static
 }
 
 # conda leaves the packages' licences in its cache, and an installed tessera needs them.

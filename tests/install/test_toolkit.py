@@ -54,14 +54,14 @@ def machine(tmp_path):
     return Machine(tmp_path)
 
 
-@pytest.mark.parametrize("cuda", ["12.2", "13.1"])
+@pytest.mark.parametrize(("cuda", "toolkit"), [("12.2", "12.9"), ("13.1", "13.0")])
 @pytest.mark.parametrize("old_toolkit", [False, True])
-def test_a_driver_gets_an_nvcc_whose_code_it_runs(machine, cuda, old_toolkit):
+def test_a_driver_gets_an_nvcc_whose_code_it_runs(machine, cuda, toolkit, old_toolkit):
     machine.add_cards("6.1", "8.6", cuda=cuda)
     if old_toolkit:
         machine.add_nvcc("bin", "12.0")
     installed = machine.run("scripts/setup.sh", "build")
-    assert f"into .tools/cuda: cuda-version={cuda[:2]} " in installed
+    assert f"into .tools/cuda: cuda-version={toolkit} " in installed
 
     machine.add_nvcc(".tools/cuda/bin", "12.9")
     assert machine.run("scripts/setup.sh", "build") == ""
