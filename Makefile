@@ -50,5 +50,6 @@ check-full: test
 	@scripts/check-full.sh $(PYTHON)
 	@$(MAKE) fuzz FUZZ_SECONDS=30
 	$(PYTHON) -m tests.evaluation.compare_backends "$$BUILD/tessera"
+	@scripts/check-arm.sh $(PYTHON)
 	@scripts/check-image.sh $(PYTHON)
 	@scripts/check-bare-root.sh

@@ -2,12 +2,12 @@
 # from the system.
 channels: [conda-forge]
 dependencies:
-  - cli11=2.7.2
-  - cpp-httplib=0.43.2
-  - doctest=2.5.2
+  - cli11=2.7.2  # Headers alone.
+  - cpp-httplib=0.43.2  # Headers alone.
+  - doctest=2.5.2  # Headers alone.
   - fmt=12.1.0
-  - libcurl
-  - libhwy=1.4.0
+  - libcurl<8.21  # Later builds bring 33 MB of ICU, for cookies.
+  - libhwy>=1.3,<1.5
   - libutf8proc=2.11.3
   - nlohmann_json=3.12.0
   - openssl

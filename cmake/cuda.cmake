@@ -49,6 +49,7 @@ endif()
 option(TESSERA_TEST_KERNELS "Add AMD's kernel sets, on emulated instructions" OFF)
 if(TESSERA_TEST_KERNELS)
   tessera_cuda_objects(tessera_emulated "${CMAKE_CUDA_ARCHITECTURES}" kernels/*/hip/*.cu)
+  target_compile_definitions(tessera_emulated PRIVATE TESSERA_EMULATED)
   # Only where it is read, so that other files compile alike in every build.
   set_source_files_properties(kernels/device/cuda/cards.cpp PROPERTIES
                               COMPILE_DEFINITIONS TESSERA_TEST_KERNELS)

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
-# usage: setup.sh build|test|lint|sanitizers|browser|lm_eval...
+# usage: setup.sh build|test|lint|sanitizers|browser|arm|lm_eval...
 #
 # Installs what those jobs need and the machine lacks. It installs only here:
 #   .deps    the libraries of environment.yml, from conda-forge
 #   .tools   missing programs, from conda-forge
 #   .venv    Python packages
-# Only sanitizers, BACKEND=hip without ROCm, and browser may need root: for clang 19 and Chromium.
+# Only sanitizers, BACKEND=hip without ROCm, browser and arm may need root, for Debian's packages.
 # If DEPS is set, it does nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -124,6 +124,23 @@ setup_page() {
   rm -rf $work
 }
 
+# conda-forge lacks some header-only libraries for Arm, and those for x86 serve as well.
+# install_libraries FOLDER
+install_libraries() {
+  local compiled headers
+  cmp -s environment.yml "$1/environment.yml" && return
+  mapfile -t compiled < <(sed -n '/# Headers/d; s/^  - \([^ ]*\).*/\1/p' environment.yml)
+  mapfile -t headers < <(sed -n 's/^  - \([^ ]*\) *# Headers.*/\1/p' environment.yml)
+  conda_install "$1" "${compiled[@]}"
+  CONDA_SUBDIR=linux-64 conda_install "$1/headers" --no-deps "${headers[@]}"
+  keep_licences "$1"
+  keep_licences "$1/headers"
+  rm -r "$1/headers/conda-meta"
+  cp -a --remove-destination "$1"/headers/* "$1"
+  rm -r "$1/headers"
+  cp environment.yml "$1"
+}
+
 setup_build() {
   local missing=() libraries
   at_least 3.25 cmake --version || missing+=(cmake)
@@ -135,12 +152,7 @@ setup_build() {
   fi
   [[ ${BACKEND:-} != hip ]] || installed_rocm >/dev/null || setup_rocm
   setup_page
-
-  cmp -s environment.yml .deps/environment.yml && return
-  mapfile -t libraries < <(sed -n 's/^  - \([^ ]*\).*/\1/p' environment.yml)
-  conda_install .deps "${libraries[@]}"
-  keep_licences .deps
-  cp environment.yml .deps/
+  install_libraries .deps
 }
 
 # pip_install REQUIREMENTS
@@ -167,6 +179,11 @@ setup_browser() { have chromedriver || apt_install Chromium chromium chromium-dr
 
 setup_sanitizers() {
   have clang++-19 && ! have dpkg || apt_install "clang 19" clang-19 llvm-19 libclang-rt-19-dev
+}
+
+setup_arm() {
+  apt_install "Arm cross-compiler" g++-aarch64-linux-gnu qemu-user
+  CONDA_SUBDIR=linux-aarch64 install_libraries .tools/arm
 }
 
 setup_lm_eval() { pip_install tests/evaluation/requirements.txt; }

@@ -23,10 +23,10 @@ constexpr unsigned scale_offset(TensorType type, unsigned head_size, unsigned in
   return value_offset(type, kPageTokens * head_size) + index / kCacheGroupSize * 2;
 }
 
-// A few columns of a key are far larger than the rest, and four bits would round the rest to zero.
+// A few columns of a key are far larger than the rest, and their scale would coarsen the rest.
 // So each group of a key, and of a query, first takes the orthonormal Walsh-Hadamard transform,
 // which spreads them and changes no score.
-constexpr bool spreads_keys(const KvLayer& cache) { return cache.key_type == TensorType::Q4_0; }
+constexpr bool spreads_keys(const KvLayer& cache) { return has_scales(cache.key_type); }
 
 inline constexpr float kHadamardGain = 0.176776695F;  // 1 / sqrt(kCacheGroupSize)
 

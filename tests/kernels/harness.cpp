@@ -27,7 +27,7 @@ Kernel tiled_gemm(bool quantised) {
 
 Kernel rdna_gemm(Phase phase, int /*tokens*/, bool quantised) {
   if (phase == Phase::kPrefill) return tiled_gemm(quantised);
-  return {"gemm/dot", quantised ? kInt8 : kF16};
+  return {"gemm/dot", kF16};
 }
 
 std::string mma_attention(Phase phase, HeadShape /*shape*/) {

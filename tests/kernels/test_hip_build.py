@@ -24,6 +24,7 @@ MATRIX_KERNELS = (
     "block_scores_kernel",
     "gathered_kernel",
 )
+DOT_KERNEL = re.compile(r"[:_]dot_kernel\b|HalfDots")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Kernel:
 
     def is_a(self, *templates):
         return any(f"::{template}<" in self.name for template in templates)
+
+    @property
+    def is_fast(self):
+        return self.is_a(*MATRIX_KERNELS) or DOT_KERNEL.search(self.name) is not None
 
 
 def llvm(tool, *arguments):
@@ -104,17 +109,23 @@ def rdna(kernels):
 
 def test_fast_kernels_have_their_instructions(rdna):
     def instruction(kernel):
-        if kernel.is_a("dot_strip_kernel"):
-            return "v_dot4_i32_iu8"
+        if DOT_KERNEL.search(kernel.name):
+            return "v_dot2"
         quantised = re.search(r"::tiled_kernel<[^,]+, true,|, int>\(", kernel.name)
         return "v_wmma_i32_16x16x16_iu8" if quantised else "v_wmma_f32_16x16x16_f16"
 
     for kernels in rdna:
-        for template in (*MATRIX_KERNELS, "dot_strip_kernel"):
-            fast = [kernel for kernel in kernels if kernel.is_a(template)]
-            assert fast, template
-            assert [k for k in fast if instruction(k) not in k.code or "s_trap" in k.code] == []
-            assert {kernel.number("wavefront_size") for kernel in fast} == {32}
+        fast = [kernel for kernel in kernels if kernel.is_fast]
+        for name in (*MATRIX_KERNELS, "dot_kernel", "pairwise_up_kernel", "weigh_dot_kernel"):
+            assert any(f"::{name}" in kernel.name for kernel in fast), name
+        assert [k for k in fast if instruction(k) not in k.code or "s_trap" in k.code] == []
+        assert {kernel.number("wavefront_size") for kernel in fast} == {32}
+
+
+def test_attention_loads_no_single_halves_from_lds(rdna):
+    attention = [k for kernels in rdna for k in kernels if k.is_a("tiled_attention_kernel")]
+    assert attention
+    assert [kernel for kernel in attention if "ds_load_u16" in kernel.code] == []
 
 
 def test_attention_stores_128_bits_at_a_time(rdna):
@@ -134,7 +145,7 @@ def test_no_kernel_spills(rdna):
 
 
 def test_fast_kernels_keep_their_arrays_in_registers(rdna):
-    fast = [k for kernels in rdna for k in kernels if k.is_a(*MATRIX_KERNELS, "dot_strip_kernel")]
+    fast = [k for kernels in rdna for k in kernels if k.is_fast]
     assert [kernel for kernel in fast if kernel.number("private_segment_fixed_size") > 0] == []
 
 

@@ -5,8 +5,9 @@
 
 namespace tessera::gpu {
 
-// Whether the target being compiled has bulk copies (TMA).
-#if __CUDA_ARCH__ == 900
+// Whether the target being compiled uses bulk copies (TMA). Plain sm_90 does not, so that an H100
+// can run Blackwell's mix of features.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
 constexpr bool kHasBulkCopies = true;
 #else
 constexpr bool kHasBulkCopies = false;

@@ -9,20 +9,18 @@ namespace tessera::gpu::amd {
 
 inline constexpr unsigned kWholeWave = 0xffffffff;
 
-GPU_INLINE Words<4> load_b128(const void* address) { return load<Words<4>>(address); }
-
 GPU_INLINE uint32_t swap_halves(uint32_t value) { return shuffle_xor(value, 16); }
 
-GPU_INLINE int dot4(uint32_t a, uint32_t b, int c) {
-  return __dp4a(static_cast<int>(a), static_cast<int>(b), c);
-}
-
-GPU_INLINE int add_products(uint32_t a, uint32_t b, int c) { return dot4(a, b, c); }
-
-GPU_INLINE float add_products(uint32_t a, uint32_t b, float c) {
+GPU_INLINE float dot2(uint32_t a, uint32_t b, float c) {
   const float2 x = unpack_halves(a);
   const float2 y = unpack_halves(b);
   return fmaf(x.y, y.y, fmaf(x.x, y.x, c));
+}
+
+GPU_INLINE float add_products(uint32_t a, uint32_t b, float c) { return dot2(a, b, c); }
+
+GPU_INLINE int add_products(uint32_t a, uint32_t b, int c) {
+  return __dp4a(static_cast<int>(a), static_cast<int>(b), c);
 }
 
 template <int kCount>

@@ -32,6 +32,14 @@ GPU_INLINE void mma_m16n8k16(float* d, uint4 a, uint32_t b0, uint32_t b1) {
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+// The same with f16 sums, in pairs. GeForce cards run it twice as fast.
+GPU_INLINE void mma_m16n8k16_f16(uint32_t* d, uint4 a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 "
+      "{%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};"
+      : "+r"(d[0]), "+r"(d[1])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
 GPU_INLINE void mma_m16n8k32(int* d, uint4 a, uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
@@ -52,8 +60,11 @@ struct Mma {
 
   static constexpr int kLaneRows = 2;
   static constexpr int kQueryTiles = 2;
-  static constexpr int kKeyBuffers = 4;
+  static constexpr int kKeyBuffers = 2;
+  static constexpr int kColumnTiles = 1;
+  static constexpr bool kCopiesAsync = true;
   static constexpr int kSharedBytes = 99 << 10;
+  static constexpr int kAttentionBytes = 49 << 10;
 
   static constexpr int row_slot(int e) { return e / 2 % 2; }
   GPU_INLINE static int row(int e) { return lane_id() / 4 + 8 * row_slot(e); }
@@ -79,6 +90,13 @@ struct Mma {
   GPU_INLINE static Fragment load_right_transposed(Tile tile, int row, int chunk) {
     return load_matrices_transposed(tile.at(row + lane_id() % 16, chunk + lane_id() / 16));
   }
+
+  template <class Tile>
+  GPU_INLINE static Fragment load_columns(Tile tile, int row, int chunk) {
+    return load_right_transposed(tile, row, chunk);
+  }
+  GPU_INLINE static Fragment right_from(Fragment columns, int /*n*/) { return columns; }
+  static constexpr int column_sum(int /*n*/, int e) { return e; }
 
   GPU_INLINE static Fragment left_from(const Sums<float>& s) {
     return {pack_halves(s.at[0], s.at[1]), pack_halves(s.at[2], s.at[3]),

@@ -7,6 +7,9 @@
 //   load_left(tile, row, chunk)         From a SharedTile, starting at a row and a 16-byte chunk.
 //   load_right(tile, row, chunk)
 //   load_right_transposed(tile, row, chunk)   Halves: the tile's columns become right's rows.
+//   load_columns(tile, row, chunk)      The same for kColumnTiles fragments at once, in wide words.
+//   right_from(columns, n)              One of those. They may deal out the columns in any order:
+//   column_sum(n, e)                    this sum of their results is the usual sum e of tile n.
 //   left_from(sums)                     Sums rounded to f16, as the next MMA's left operand.
 //   multiply(sums, left, right)         Halves into Sums<float>.
 //   multiply_bytes(sums, left, right)   Signed bytes into Sums<int>.
@@ -17,7 +20,9 @@
 //   reduce_row(value, op)               Over the lanes that share a row.
 //   kQueryTiles, kKeyBuffers            Attention's 16-row tiles for each warp in prefill, and its
 //                                       buffers of keys or values in decode.
+//   kCopiesAsync                        Whether copy_async() returns before the bytes arrive.
 //   kSharedBytes                        The most shared memory for a block.
+//   kAttentionBytes                     The most with which two blocks fit on a multiprocessor.
 #pragma once
 
 #include "kernels/arch/gpu/intrinsics.cuh"

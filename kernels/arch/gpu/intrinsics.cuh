@@ -54,6 +54,17 @@ GPU_INLINE T load(const void* address) {
   return *static_cast<const T*>(address);
 }
 
+// One wide load. Given a struct, AMD's compiler would split it.
+template <int kCount = 4>
+GPU_INLINE Words<kCount> load_words(const void* address) {
+#ifdef TESSERA_HIP
+  using Vector = uint32_t __attribute__((ext_vector_type(kCount)));
+  return bits_as<Words<kCount>>(load<Vector>(address));
+#else
+  return load<Words<kCount>>(address);
+#endif
+}
+
 template <class T>
 GPU_INLINE void store(void* address, const T& value) {
   *static_cast<T*>(address) = value;
@@ -90,10 +101,14 @@ GPU_INLINE T shuffle_xor(T value, int mask) {
 GPU_INLINE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 GPU_INLINE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
 
-// HIP's __byte_perm indexes an array. The instruction wants a byte for each choice.
+GPU_INLINE uint32_t permute_by_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+  return __builtin_amdgcn_perm(high, low, choices);
+}
+
+// HIP's __byte_perm indexes an array.
 GPU_INLINE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices) {
   const uint32_t pairs = (choices | choices << 8) & 0x00ff00ff;
-  return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
+  return permute_by_bytes(low, high, (pairs | pairs << 4) & 0x07070707);
 }
 
 // These copies read even if not `valid`: behind branches, each load would wait for the one before.
@@ -160,6 +175,11 @@ GPU_INLINE uint32_t and_or(uint32_t x, uint32_t mask, uint32_t bits) {
 // Each of the four nibbles of `choices` picks one of the eight bytes.
 GPU_INLINE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t choices) {
   return __byte_perm(low, high, choices);
+}
+
+// The same with a byte for each choice, as AMD's instruction has it.
+GPU_INLINE uint32_t permute_by_bytes(uint32_t low, uint32_t high, uint32_t choices) {
+  return __byte_perm(low, high, __byte_perm(choices | choices >> 4, 0, 0x20));
 }
 
 GPU_INLINE uint32_t shared_address(const void* shared) {

@@ -20,11 +20,6 @@ namespace tessera::gpu::amd {
 template <class T, int kCount>
 using Vector = T __attribute__((ext_vector_type(kCount)));
 
-// One 128-bit load. Given a struct, the compiler would split it.
-GPU_INLINE Words<4> load_b128(const void* address) {
-  return bits_as<Words<4>>(load<Vector<uint32_t, 4>>(address));
-}
-
 // v_permlanex16_b32: the value of the lane 16 away.
 GPU_INLINE uint32_t swap_halves([[maybe_unused]] uint32_t value) {
 #if defined(TESSERA_GFX11) || defined(TESSERA_GFX12)
@@ -34,11 +29,12 @@ GPU_INLINE uint32_t swap_halves([[maybe_unused]] uint32_t value) {
 #endif
 }
 
-// v_dot4_i32_iu8, with both operands signed.
-GPU_INLINE int dot4([[maybe_unused]] uint32_t a, [[maybe_unused]] uint32_t b,
-                    [[maybe_unused]] int c) {
+// v_dot2_f32_f16: c plus the products of two pairs of halves.
+GPU_INLINE float dot2([[maybe_unused]] uint32_t a, [[maybe_unused]] uint32_t b,
+                      [[maybe_unused]] float c) {
 #if defined(TESSERA_GFX11) || defined(TESSERA_GFX12)
-  return __builtin_amdgcn_sudot4(true, a, true, b, c, false);
+  using Pair = Vector<_Float16, 2>;
+  return __builtin_amdgcn_fdot2(bits_as<Pair>(a), bits_as<Pair>(b), c, false);
 #else
   __builtin_trap();
 #endif

@@ -20,8 +20,11 @@ struct Rdna {
   static constexpr int kLaneRows = 1;
   static constexpr int kQueryTiles = 1;
   static constexpr int kKeyBuffers = 2;
+  static constexpr int kColumnTiles = 4;
+  static constexpr bool kCopiesAsync = false;
   static constexpr int kGemmTokens = 128;  // In a large tile of gemm_tiled.cuh.
   static constexpr int kSharedBytes = 64 << 10;
+  static constexpr int kAttentionBytes = kSharedBytes;
 
   static constexpr int row_slot(int /*e*/) { return 0; }
   GPU_INLINE static int row(int /*e*/) { return lane_id() % 16; }
@@ -32,9 +35,34 @@ struct Rdna {
     return op(value, bits_as<float>(amd::swap_halves(bits_as<uint32_t>(value))));
   }
 
-  GPU_INLINE static int dot4(uint32_t a, uint32_t b, int c) { return amd::dot4(a, b, c); }
+  static constexpr int column_sum(int n, int e) { return e % 4 * kLaneSums + 2 * n + e / 4; }
 
  protected:
+  // Four adjacent columns of eight rows. LDS cannot transpose, so each goes to another fragment.
+  struct Quads {
+    Words<2> rows[8];
+
+    GPU_INLINE Chunk column(int n) const {
+      const auto pair = [&](int i) {
+        return permute_bytes(rows[2 * i].at[n / 2], rows[2 * i + 1].at[n / 2],
+                             n % 2 == 0 ? 0x5410 : 0x7632);
+      };
+      return {{pair(0), pair(1), pair(2), pair(3)}};
+    }
+  };
+
+  // For row `right_row` of the fragments. Its columns are those whose sums this half of the wave
+  // would usually have, so column_sum() needs no exchange between lanes.
+  template <class Tile>
+  GPU_INLINE static Quads load_quads(Tile tile, int row, int chunk, int right_row) {
+    Quads quads;
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      quads.rows[i] = load_words<2>(at(tile, row, i, chunk, right_row % 8 / 2 * 2 + right_row / 8) +
+                                    right_row % 2 * 8);
+    return quads;
+  }
+
   GPU_INLINE static int wave_half() { return lane_id() / 16; }
 
   GPU_INLINE static Chunk rounded(const Sums<float>& s) {
@@ -84,6 +112,19 @@ struct Rdna3 : Rdna {
             load_column(tile, row + 8, chunk, right_row())};
   }
 
+  struct Columns {
+    Quads first, second;
+  };
+
+  template <class Tile>
+  GPU_INLINE static Columns load_columns(Tile tile, int row, int chunk) {
+    return {load_quads(tile, row, chunk, right_row()),
+            load_quads(tile, row + 8, chunk, right_row())};
+  }
+  GPU_INLINE static Fragment right_from(const Columns& columns, int n) {
+    return {columns.first.column(n), columns.second.column(n)};
+  }
+
   GPU_INLINE static Fragment left_from(const Sums<float>& sums) {
     const Chunk own = rounded(sums);
     Fragment both;
@@ -117,8 +158,7 @@ struct Rdna3 : Rdna {
 
   template <class Tile>
   GPU_INLINE static Fragment load_row(Tile tile, int row, int down, int chunk) {
-    return {amd::load_b128(at(tile, row, down, chunk, 0)),
-            amd::load_b128(at(tile, row, down, chunk, 1))};
+    return {load_words(at(tile, row, down, chunk, 0)), load_words(at(tile, row, down, chunk, 1))};
   }
 };
 
@@ -129,7 +169,7 @@ struct Rdna4 : Rdna {
 
   template <class Tile>
   GPU_INLINE static Fragment load_left(Tile tile, int row, int chunk) {
-    return amd::load_b128(at(tile, row, lane_id() % 16, chunk, wave_half()));
+    return load_words(at(tile, row, lane_id() % 16, chunk, wave_half()));
   }
 
   template <class Tile>
@@ -141,6 +181,12 @@ struct Rdna4 : Rdna {
   GPU_INLINE static Fragment load_right_transposed(Tile tile, int row, int chunk) {
     return load_column(tile, row + 8 * wave_half(), chunk, lane_id() % 16);
   }
+
+  template <class Tile>
+  GPU_INLINE static Quads load_columns(Tile tile, int row, int chunk) {
+    return load_quads(tile, row + 8 * wave_half(), chunk, lane_id() % 16);
+  }
+  GPU_INLINE static Fragment right_from(const Quads& columns, int n) { return columns.column(n); }
 
   GPU_INLINE static Fragment left_from(const Sums<float>& sums) { return rounded(sums); }
 

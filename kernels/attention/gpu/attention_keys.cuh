@@ -3,7 +3,8 @@
 //   kPlanned                  Whether the keys are known before await_inputs().
 //   tile_of(a, index)         The block's queries, which are always known by then.
 //   begin(), end()            The block's rounds.
-//   copy(round, values, to)   Starts the copies; prepare() follows once a thread's are done.
+//   rows(round, values)       Where a stage's rows are. The whole block must call it.
+//   written(round)            How many of them exist. The others can be read, but may hold NaN.
 //   masks(round)              Whether some key of the round is hidden from some query.
 //   last_key(query), reach()  A query sees `reach` keys, up to that one.
 #pragma once
@@ -13,20 +14,23 @@
 
 namespace tessera::gpu {
 
-// Calls visit(key, chunk) for this thread's share of a round, in runs of kRun chunks.
+// Calls visit(index, key, chunk) for this thread's share of a round, in runs of kRun chunks.
+// `index` counts its chunks.
 template <class Shape, int kRun, class Visit>
 GPU_INLINE void each_run(Visit visit) {
-  constexpr int kRowRuns = Shape::Tile::kChunks / kRun;
+  constexpr int kRowRuns = Shape::Tile::kChunks / kRun, kPassKeys = Shape::kThreads / kRowRuns;
+  static_assert(Shape::kKeys % kPassKeys == 0);
   const unsigned thread = pinned<unsigned>(threadIdx.x);
 #pragma unroll
-  for (int first = 0; first < Shape::kKeys; first += Shape::kThreads / kRowRuns)
-    visit(first + static_cast<int>(thread / kRowRuns), static_cast<int>(thread % kRowRuns * kRun));
+  for (int pass = 0; pass < Shape::kKeys / kPassKeys; ++pass)
+    visit(pass * kRun, pass * kPassKeys + static_cast<int>(thread / kRowRuns),
+          static_cast<int>(thread % kRowRuns * kRun));
 }
 
-// The pages that the plan lists: f16, unless kConverts. Slots past the length load as zeros.
-template <class Shape, bool kConverts>
+// The pages that the plan lists.
+template <class Shape>
 class PagedKeys {
-  using Tile = typename Shape::Tile;
+  static constexpr bool kConverts = Shape::kConverts;
   static constexpr int kKeys = Shape::kKeys;
   static constexpr int kPageRounds = kPageTokens / kKeys;
 
@@ -73,45 +77,28 @@ class PagedKeys {
   GPU_INLINE unsigned reach() const { return gpu::reach(a_.batch.shape); }
   GPU_INLINE bool masks(int round) const { return round < first_clear_ || round >= end_clear_; }
 
-  // Sixteen codes and their scale go where their halves will be, so prepare() needs no barrier.
-  GPU_INLINE void copy(int round, bool values, Tile to) const {
-    const CacheBlock from = block(static_cast<unsigned>(round) / kPageRounds, values);
-    const int start = static_cast<unsigned>(round) % kPageRounds * kKeys * Shape::kSize;
-    const int written = tile_.length - round * kKeys;
-    if (has_scales(from.type)) {
-      with_scaled_type(from.type, [&](auto type) GPU_INLINE_LAMBDA {
-        each_run<Shape, 2>([&](int key, int chunk) {
-          const int index = start + key * Shape::kSize + 8 * chunk;
-          copy_async(to.at(key, chunk), from.data + value_offset(type(), index), key < written);
-          copy_word_async(to.at(key, chunk + 1),
-                          from.data + scale_offset(type(), Shape::kSize, index & ~63),
-                          key < written);
-        });
-      });
-    } else {
-      each_run<Shape, 1>([&](int key, int chunk) {
-        copy_async(to.at(key, chunk), from.halves(start) + (key * Shape::kSize + 8 * chunk),
-                   key < written);
-      });
-    }
-    if (a_.key_tiles_loaded != nullptr && !values && start == 0 && threadIdx.x + blockIdx.y == 0)
-      atomicAdd(a_.key_tiles_loaded, 1ULL * (Shape::kSplit ? a_.rows_in_split(tile_) : 1));
+  GPU_INLINE int written(int round) const { return tile_.length - round * kKeys; }
+  GPU_INLINE TensorType type(bool values) const {
+    return values ? cache().value_type : cache().key_type;
   }
 
-  GPU_INLINE void prepare(bool values, Tile tile) const {
-    const TensorType stored = values ? cache().value_type : cache().key_type;
-    if (stored == TensorType::F16) return;
-    if (stored == TensorType::BF16)
-      return each_run<Shape, 1>([&](int key, int chunk) {
-        store(tile.at(key, chunk), bf16_to_halves(load<Words<4>>(tile.at(key, chunk))));
-      });
-    with_scaled_type(stored, [&](auto type) GPU_INLINE_LAMBDA {
-      each_run<Shape, 2>([&](int key, int chunk) {
-        expand_codes(type(), load<Words<4>>(tile.at(key, chunk)), 8 * chunk,
-                     load<__half>(tile.at(key, chunk + 1) + chunk / 4 % 2 * 2), tile.at(key, chunk),
-                     tile.at(key, chunk + 1));
-      });
-    });
+  struct Rows {
+    CacheBlock block;
+    int start;
+
+    GPU_INLINE int index(int key, int chunk) const {
+      return start + key * Shape::kSize + 8 * chunk;
+    }
+    GPU_INLINE const uint16_t* halves(int key, int chunk) const {
+      return block.halves(start) + (key * Shape::kSize + 8 * chunk);
+    }
+  };
+
+  GPU_INLINE Rows rows(unsigned round, bool values) const {
+    const int start = round % kPageRounds * kKeys * Shape::kSize;
+    if (a_.key_tiles_loaded != nullptr && !values && start == 0 && threadIdx.x + blockIdx.y == 0)
+      atomicAdd(a_.key_tiles_loaded, 1ULL * (Shape::kSplit ? a_.rows_in_split(tile_) : 1));
+    return {block(round / kPageRounds, values), start};
   }
 
  private:
@@ -132,7 +119,6 @@ class PagedKeys {
 // One token's KeyList, of f16 rows that are key and value at once.
 template <class Shape>
 class ListedKeys {
-  using Tile = typename Shape::Tile;
   static constexpr int kKeys = Shape::kKeys;
   // Finding a row takes two dependent loads, so every thread finds one at the same time.
   static constexpr int kFoundRounds = Shape::kThreads / kKeys;
@@ -163,20 +149,23 @@ class ListedKeys {
   GPU_INLINE unsigned reach() const { return INT32_MAX; }
   GPU_INLINE bool masks(int round) const { return (round + 1) * kKeys > list_.count(); }
 
-  GPU_INLINE void copy(int round, bool /*values*/, Tile to) const {
+  GPU_INLINE int written(int round) const { return list_.count() - round * kKeys; }
+
+  struct Rows {
+    const uint16_t* const* starts;
+
+    GPU_INLINE const uint16_t* halves(int key, int chunk) const { return starts[key] + 8 * chunk; }
+  };
+
+  GPU_INLINE Rows rows(int round, bool /*values*/) const {
     auto* found = reinterpret_cast<const uint16_t**>(dynamic_shared() + Shape::kSharedBytes);
     const int within = static_cast<unsigned>(round - begin_) % kFoundRounds;
     if (within == 0) {
       found[threadIdx.x] = list_.halves(round * kKeys + threadIdx.x, kv_head_);
       __syncthreads();
     }
-    each_run<Shape, 1>([&](int key, int chunk) {
-      copy_async(to.at(key, chunk), found[within * kKeys + key] + 8 * chunk,
-                 round * kKeys + key < list_.count());
-    });
+    return {found + within * kKeys};
   }
-
-  GPU_INLINE void prepare(bool /*values*/, Tile /*tile*/) const {}
 
  private:
   const KeyList list_;

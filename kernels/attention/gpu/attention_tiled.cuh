@@ -1,5 +1,5 @@
-// Flash attention on mma.sync or WMMA. fragments.cuh has `MmaTraits`, and attention_keys.cuh
-// `Keys`.
+// Flash attention on mma.sync or WMMA. fragments.cuh has `MmaTraits`, attention_shape.cuh `Shape`
+// and attention_keys.cuh `Keys`.
 //
 // Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256, 512}; groups of any size.
 // Work      One block for each query tile and KV head. Prefill: its warps share up to 128 queries.
@@ -17,67 +17,30 @@
 
 #include <algorithm>
 
-#include "kernels/attention/gpu/attention_keys.cuh"
+#include "kernels/attention/gpu/attention_ring.cuh"
+#include "kernels/attention/gpu/attention_shape.cuh"
 #include "kernels/attention/gpu/rope.cuh"
 #include "kernels/device/gpu/kernel_set.h"
 
 namespace tessera::gpu {
 
-// Shared memory holds the queries, the ring, the slices' scores and then what `Keys` needs.
-template <class MmaTraits, int kSize_, bool kSplit_>
-struct AttentionShape {
-  static constexpr int kSize = kSize_;
-  static constexpr bool kSplit = kSplit_;
-  static constexpr int kRowBytes = 2 * kSize;
-  using Tile = SharedTile<kRowBytes>;
-
-  static constexpr bool kLargeShared = MmaTraits::kSharedBytes > 64 << 10;
-  static constexpr int kSlices = kSize == 512 ? (kSplit || !kLargeShared ? 4 : 2)
-                                 : kSize == 256 && kSplit && kLargeShared ? 4
-                                                                          : 1;
-  // Keys in one round.
-  static constexpr int kKeys = kSize <= 128 ? 64 : kSize == 256 || kSlices == 2 ? 32 : 16;
-  static constexpr int kBuffers = kSplit ? MmaTraits::kKeyBuffers : 2;
-  static constexpr int kRingRows = kBuffers * kKeys;
-  // Queries that stay in registers only pass through the ring.
-  static constexpr bool kQueriesInRing = kSlices > 1 && !kSplit;
-  static constexpr bool kFitsPrefillTile =
-      (kPrefillQueries + kRingRows) * kRowBytes <= MmaTraits::kSharedBytes;
-  static constexpr int kQueries = kSplit             ? kSplitKvQueries
-                                  : kQueriesInRing   ? kRingRows
-                                  : kFitsPrefillTile ? kPrefillQueries
-                                                     : kPrefillQueries / 2;
-
-  // Fragments of 16 x 16 for each warp.
-  static constexpr int kRowTiles = kSplit || kSize > 128 ? 1 : MmaTraits::kQueryTiles;
-  static constexpr int kKeyTiles = kSplit ? 1 : kKeys / kFragmentRows;
-  static constexpr int kWidthTiles = kSize / kSlices / kFragmentRows;
-  static constexpr int kTeams = (kSplit ? kKeys : kQueries / kRowTiles) / kFragmentRows;
-  static constexpr int kThreads = kTeams * kSlices * kWarp;
-
-  static constexpr int kRingOffset = kQueriesInRing ? 0 : kQueries * kRowBytes;
-  static constexpr int kScoresOffset = kRingOffset + kRingRows * kRowBytes;
-  static constexpr int kSharedBytes =
-      kScoresOffset + (kSlices > 1 ? kThreads * kKeyTiles * sizeof(Sums<float>) : 0);
-};
-
 template <class MmaTraits, class Shape, class Keys>
 class TiledAttention {
   using Tile = typename Shape::Tile;
   static constexpr int kSize = Shape::kSize, kSlices = Shape::kSlices, kTeams = Shape::kTeams;
-  static constexpr int kQueries = Shape::kQueries, kKeys = Shape::kKeys, kBuffers = Shape::kBuffers;
+  static constexpr int kQueries = Shape::kQueries, kKeys = Shape::kKeys;
   static constexpr int kRowTiles = Shape::kRowTiles, kKeyTiles = Shape::kKeyTiles,
                        kWidthTiles = Shape::kWidthTiles;
-  static constexpr int kRoundBuffers = Keys::kValuesAreKeys ? 1 : 2;  // Ring buffers in one round.
+  static constexpr int kColumnTiles = MmaTraits::kColumnTiles;
   static constexpr bool kSplit = Shape::kSplit;
 
  public:
-  static constexpr int kThreads = Shape::kThreads;
+  static constexpr int kThreads = Shape::kThreads, kBlocks = Shape::kBlocks;
   static constexpr int kTileBlocks = Keys::kTileBlocks;
   // AMD's cards lack the registers for that loop, and get a block for every possible split.
-  static constexpr bool kTakesSplitsInTurn = kSplit && Keys::kPlanned && Shape::kLargeShared;
+  static constexpr bool kTakesSplitsInTurn = kSplit && Keys::kPlanned && MmaTraits::kCopiesAsync;
   static constexpr int kSharedBytes = Shape::kSharedBytes + Keys::kSharedBytes;
-  static_assert(kSharedBytes <= MmaTraits::kSharedBytes);
+  static_assert(kSharedBytes <= MmaTraits::kAttentionBytes);
 
   GPU_INLINE TiledAttention(const Attention& a, int index)
       : a_(a),
@@ -113,14 +76,15 @@ class TiledAttention {
   using Fragment = typename MmaTraits::Fragment;
 
   GPU_INLINE void attend(const Keys& keys) {
-    if constexpr (kSlices > 1 && !Shape::kQueriesInRing) hold_queries<kBuffers - 1>();
+    ring_.await_earlier_copies();
+    if constexpr (kSlices > 1 && !Shape::kQueriesInRing) hold_queries();
 #pragma unroll
     for (float& best : best_) best = kNoScore;
     for (int round = keys.begin(); round < keys.end(); ++round) {
       Sums<float> scores[kRowTiles][kKeyTiles] = {};
-      score(await_stage(keys, round, false), scores);
+      score(ring_.await(keys, round, false), scores);
       if constexpr (kSlices > 1) offer(scores);
-      const Tile values = await_stage(keys, round, true);
+      const Tile values = ring_.await(keys, round, true);
       if constexpr (kSlices > 1) add_slices(scores);
       if (keys.masks(round)) mask(keys, round, scores);
       online_softmax(scores);
@@ -134,10 +98,8 @@ class TiledAttention {
       write_output();
   }
 
-  GPU_INLINE static Tile queries() { return {dynamic_shared()}; }
-  GPU_INLINE static Tile buffer(unsigned round, bool values) {
-    const unsigned stage = kRoundBuffers == 1 ? round : 2 * round + values;
-    return {dynamic_shared() + Shape::kRingOffset + stage % kBuffers * kKeys * Shape::kRowBytes};
+  GPU_INLINE static Tile queries() {
+    return {dynamic_shared() + (Shape::kQueriesInRing ? Shape::kRingOffset : 0)};
   }
   GPU_INLINE static int own_team() { return warp_id() / kSlices; }
   GPU_INLINE static int first_column() { return warp_id() % kSlices * (kSize / kSlices); }
@@ -150,28 +112,29 @@ class TiledAttention {
     return i * MmaTraits::kLaneRows + MmaTraits::row_slot(e);
   }
 
+  // Sum e of the result's tile n, in the usual order of columns.
+  GPU_INLINE float result(int i, int n, int e) const {
+    const int index = MmaTraits::column_sum(n % kColumnTiles, e);
+    return out_[i][n - n % kColumnTiles + index / kLaneSums].at[index % kLaneSums];
+  }
+
   GPU_INLINE void start(const Keys& keys) {
     const int chunk = threadIdx.x % Tile::kChunks;
     for (int query = threadIdx.x / Tile::kChunks; query < kQueries;
          query += kThreads / Tile::kChunks)
       copy_async(queries().at(query, chunk),
                  a_.head(a_.queries, tile_, kv_head_, min(query, tile_.queries - 1)) + 8 * chunk);
-    if constexpr (kSlices > 1) commit_copies();
+    commit_copies();
     if constexpr (Shape::kQueriesInRing) {
-      hold_queries<0>();
+      await_copies<0>();
+      hold_queries();
       __syncthreads();
     }
-    fill_ring(keys);
-  }
-
-  GPU_INLINE static void fill_ring(const Keys& keys) {
-#pragma unroll
-    for (int stage = 0; stage < kBuffers - 1; ++stage)
-      copy_stage(keys, keys.begin() + stage / kRoundBuffers, stage % kRoundBuffers);
+    ring_.fill(keys);
   }
 
   // Earlier steps wrote all pages but the last, so they are copied while the kernel before runs.
-  GPU_INLINE void start_from_projections(const Keys& keys) const {
+  GPU_INLINE void start_from_projections(const Keys& keys) {
     constexpr int kWarps = kThreads / kWarp;
     const HeadRotor<kSize> rotor(a_.rotation, a_.batch, tile_.span_row);
     const HeadShape& shape = a_.batch.shape;
@@ -184,8 +147,9 @@ class TiledAttention {
       return part < 0 ? first_head + tile_.queries + part
                       : shape.heads + part * shape.kv_heads + kv_head_;
     };
-    const bool early = kv_parts > 0 && !is_last;
-    early ? fill_ring(keys) : keys.prefetch_first();
+    // The widest heads' RoPE leaves no registers for stages to wait in.
+    const bool early = kv_parts > 0 && !is_last && (Shape::kHeldStages == 0 || kSize <= 128);
+    early ? ring_.fill(keys) : keys.prefetch_first();
     await_inputs();
     auto next = rotor.read(head_of(warp_id()));
 #pragma unroll 1
@@ -197,36 +161,14 @@ class TiledAttention {
     }
     if (early) return;
     __syncthreads();
-    fill_ring(keys);
+    ring_.fill(keys);
   }
 
-  template <int kLaterCopies>
   GPU_INLINE void hold_queries() {
-    await_copies<kLaterCopies>();
     __syncthreads();
 #pragma unroll
     for (int n = 0; n < kWidthTiles; ++n)
       held_[n] = MmaTraits::load_left(own_slice(queries()), first_query(0), 2 * n);
-  }
-
-  GPU_INLINE static void copy_stage(const Keys& keys, int round, bool values) {
-    if (round < keys.end()) keys.copy(round, values, buffer(round, values));
-    commit_copies();
-  }
-
-  // Waits for a round's keys or values. Also refills the previous buffer, which every warp has now
-  // left.
-  GPU_INLINE static Tile await_stage(const Keys& keys, int round, bool values) {
-    if (values && Keys::kValuesAreKeys) {
-      __syncthreads();
-    } else {
-      await_copies<kBuffers - 2>();
-      keys.prepare(values, buffer(round, values));
-      __syncthreads();
-      copy_stage(keys, round + (values + kBuffers - 1) / kRoundBuffers,
-                 kRoundBuffers == 2 && !values);
-    }
-    return buffer(round, values);
   }
 
   GPU_INLINE void score(Tile keys, Scores& scores) const {
@@ -251,8 +193,8 @@ class TiledAttention {
 
   // Four of a lane's sums over one slice, for each `part` up to 2 * kKeyTiles.
   GPU_INLINE static float4* slice_scores(int warp, int part) {
-    return reinterpret_cast<float4*>(dynamic_shared() + Shape::kScoresOffset) +
-           (warp * 2 * kKeyTiles + part) * kWarp + lane_id();
+    return reinterpret_cast<float4*>(dynamic_shared()) + (warp * 2 * kKeyTiles + part) * kWarp +
+           lane_id();
   }
 
   GPU_INLINE static void offer(const Scores& scores) {
@@ -325,48 +267,53 @@ class TiledAttention {
   GPU_INLINE void accumulate_pv(Tile values, const Scores& weights) {
 #pragma unroll
     for (int j = 0; j < kKeyTiles; ++j) {
-      typename MmaTraits::Fragment p[kRowTiles];
+      Fragment p[kRowTiles];
 #pragma unroll
       for (int i = 0; i < kRowTiles; ++i) p[i] = MmaTraits::left_from(weights[i][j]);
 #pragma unroll
-      for (int n = 0; n < kWidthTiles; ++n) {
-        const auto v = MmaTraits::load_right_transposed(own_slice(values), first_key(j), 2 * n);
+      for (int first = 0; first < kWidthTiles; first += kColumnTiles) {
+        const auto columns = MmaTraits::load_columns(own_slice(values), first_key(j), 2 * first);
 #pragma unroll
-        for (int i = 0; i < kRowTiles; ++i) MmaTraits::multiply(out_[i][n], p[i], v);
+        for (int n = 0; n < kColumnTiles; ++n) {
+          const Fragment v = MmaTraits::right_from(columns, n);
+#pragma unroll
+          for (int i = 0; i < kRowTiles; ++i) MmaTraits::multiply(out_[i][first + n], p[i], v);
+        }
       }
     }
   }
 
   // Stages the output in the queries' memory, so that each global store is 16 bytes.
   GPU_INLINE void write_output() const {
+    const QueryTile tile = Keys::tile_of(a_, index_);  // Again, which frees registers until now.
     if constexpr (Shape::kQueriesInRing) __syncthreads();
 #pragma unroll
     for (int i = 0; i < kRowTiles; ++i) {
 #pragma unroll
       for (int e = 0; e < kLaneSums; e += 2) {
         const int row = first_query(i) + MmaTraits::row(e);
-        const int query = min(row, tile_.queries - 1);
+        const int query = min(row, tile.queries - 1);
         const float share =
-            softmax_normaliser(a_, tile_, kv_head_, query, best_[state(i, e)], total_[state(i, e)]);
+            softmax_normaliser(a_, tile, kv_head_, query, best_[state(i, e)], total_[state(i, e)]);
         const float2* cos_sin =
-            warp_id() % kSlices == kSlices - 1 ? cos_sin_of(a_, tile_, query) : nullptr;
+            warp_id() % kSlices == kSlices - 1 ? cos_sin_of(a_, tile, query) : nullptr;
 #pragma unroll
         for (int n = 0; n < kWidthTiles; ++n) {
           const int rotated = n * kFragmentRows + kRopeColumns - kSize / kSlices;
           store(own_slice(queries()).at(row, 2 * n + MmaTraits::col(e) / 8) +
                     MmaTraits::col(e) % 8 * 2,
-                finish_pair(out_[i][n].at[e], out_[i][n].at[e + 1], share,
+                finish_pair(result(i, n, e), result(i, n, e + 1), share,
                             rotated >= 0 ? cos_sin : nullptr, rotated + MmaTraits::col(e)));
         }
       }
     }
     __syncthreads();
     const int chunk = threadIdx.x % Tile::kChunks;
-    for (int query = threadIdx.x / Tile::kChunks; query < tile_.queries;
+    for (int query = threadIdx.x / Tile::kChunks; query < tile.queries;
          query += kThreads / Tile::kChunks) {
-      store(a_.head(a_.out, tile_, kv_head_, query) + 8 * chunk,
+      store(a_.head(a_.out, tile, kv_head_, query) + 8 * chunk,
             load<uint4>(queries().at(query, chunk)));
-      if (chunk == 0) a_.set_row_scale(tile_, kv_head_, query);
+      if (chunk == 0) a_.set_row_scale(tile, kv_head_, query);
     }
   }
 
@@ -385,7 +332,7 @@ class TiledAttention {
 #pragma unroll
       for (int n = 0; n < kWidthTiles; ++n)
         store(row + first_column() + n * kFragmentRows + MmaTraits::col(e),
-              float2{out_[0][n].at[e], out_[0][n].at[e + 1]});
+              float2{result(0, n, e), result(0, n, e + 1)});
       if (first_column() + MmaTraits::col(e) == 0)
         store(row + kSize, float2{best_[state(0, e)], total_[state(0, e)]});
     }
@@ -421,10 +368,12 @@ class TiledAttention {
   Sums<float> out_[kRowTiles][kWidthTiles] = {};
   float best_[kRowTiles * MmaTraits::kLaneRows];
   float total_[kRowTiles * MmaTraits::kLaneRows] = {};
+  KeyRing<Shape, Keys> ring_;
 };
 
 template <class Block>
-__global__ void __launch_bounds__(Block::kThreads) tiled_attention_kernel(Attention a) {
+__global__ void __launch_bounds__(Block::kThreads, Block::kBlocks)
+    tiled_attention_kernel(Attention a) {
   start_next_kernel();
   for (int index = blockIdx.x / a.batch.shape.kv_heads;; index += a.batch.split_blocks) {
     Block block(a, index);
@@ -446,13 +395,15 @@ void launch_attention(Stream& stream, const Attention& a, int tiles) {
   stream.launch(tiled_attention_kernel<Block>, {blocks, Block::kThreads, shared_bytes}, a);
 }
 
+template <class MmaTraits, class Shape>
+using PagedAttention = TiledAttention<MmaTraits, Shape, PagedKeys<Shape>>;
+
 template <class MmaTraits, bool kSplit>
 void attend_tiled(Stream& stream, const Attention& a) {
   stream.note(kSplit ? "attention/mma-split" : "attention/mma");
   with_head_size(a.batch.shape.size, [&](auto size) {
-    using Shape = AttentionShape<MmaTraits, size(), kSplit>;
-    using Plain = TiledAttention<MmaTraits, Shape, PagedKeys<Shape, false>>;
-    using Converting = TiledAttention<MmaTraits, Shape, PagedKeys<Shape, true>>;
+    using Plain = PagedAttention<MmaTraits, AttentionShape<MmaTraits, size(), kSplit>>;
+    using Converting = PagedAttention<MmaTraits, AttentionShape<MmaTraits, size(), kSplit, true>>;
     const int splits = Plain::kTakesSplitsInTurn ? a.batch.split_blocks : a.batch.possible_splits();
     const int tiles = kSplit ? splits : a.batch.prefill_count;
     (needs_conversion(a.cache) ? launch_attention<Converting> : launch_attention<Plain>)(stream, a,

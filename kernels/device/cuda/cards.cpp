@@ -18,7 +18,13 @@
 namespace tessera::gpu {
 namespace {
 
-constexpr int kConsumerSharedBytes = 99 << 10;
+// The oldest code that starts kernels early. Beside Hopper's own set, `ampere` stands for RTX 30
+// and 40 cards, which cannot. Their PTX, on a later card, would start early and not wait.
+#ifdef TESSERA_HOPPER
+constexpr int kOverlapVersion = 100;
+#else
+constexpr int kOverlapVersion = 90;
+#endif
 
 KernelSet ampere_kernels(int code_version) {
   static constexpr ExpertKernels kExperts{moe_pairwise_mma, expert_split_tiles, grouped_mma,
@@ -38,10 +44,8 @@ KernelSet ampere_kernels(int code_version) {
           .blocks = mma_blocks(),
           .load_f16 = load_mma_f16,
           .load_int8 = load_mma_int8,
-          .shared_bytes = kConsumerSharedBytes,
-          // Hopper has programmatic dependent launch too, but there this set stands for RTX 30 and
-          // 40 cards. Their PTX, on a later card, would start early and not wait.
-          .overlap = code_version >= 100};
+          .shared_bytes = kRtxSharedBytes,
+          .overlap = code_version >= kOverlapVersion};
 }
 
 #ifdef TESSERA_HOPPER
@@ -53,9 +57,9 @@ KernelSet hopper_kernels(const cudaDeviceProp& card) {
           .gemm_decode = gemm_decode_wgmma,
           .gemm_prefill = gemm_wgmma,
           .attend_prefill = attend_prefill_wgmma,
-          .attend_splits = attend_splits_mma,
+          .attend_splits = attend_splits_hopper_mma,
           .attend_selected = attend_selected_wgmma,
-          .attend_selected_splits = attend_selected_splits_mma,
+          .attend_selected_splits = attend_selected_splits_hopper_mma,
           .experts = &kExperts,
           .hyper_connections = &kHopperHcKernels,
           .compressor = wgmma_compressor(),

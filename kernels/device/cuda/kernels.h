@@ -23,6 +23,8 @@ void gemm_wgmma(Stream& stream, const Gemm& gemm);
 void attend_prefill_wgmma(Stream& stream, const Attention& attention);
 void attend_prefill_wgmma_512(Stream& stream, const Attention& attention);
 void attend_selected_wgmma(Stream& stream, const Attention& attention);
+void attend_splits_hopper_mma(Stream& stream, const Attention& attention);
+void attend_selected_splits_hopper_mma(Stream& stream, const Attention& attention);
 double load_wgmma(Stream& stream);
 
 }  // namespace tessera::gpu

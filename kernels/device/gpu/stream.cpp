@@ -26,28 +26,48 @@ void Stream::launch_erased(const void* kernel, Grid grid, void** args) {
 
 #else
 
-void Stream::launch_erased(const void* kernel, Grid grid, void** args) {
-  if (grid.shared_bytes > shared_bytes)
-    throw std::runtime_error("a kernel asks for more shared memory than its set allows");
-  if (configured_.insert(kernel).second) {
-    // The setting is the kernel's, not the stream's, and several sets may share a kernel.
-    int device = 0;
-    int most = 0;
-    check(cudaGetDevice(&device), "configuring a kernel");
-    check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-          "configuring a kernel");
-    cudaFuncAttributes attributes{};
-    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               most - static_cast<int>(attributes.sharedSizeBytes)),
-          "configuring a kernel");
-    // Kernels share a multiprocessor only if they divide its L1 memory alike.
-    check(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             grid.prefer == Grid::Prefer::kCache ? cudaSharedmemCarveoutMaxL1
-                                                                 : cudaSharedmemCarveoutMaxShared),
+namespace {
+
+int card_attribute(cudaDeviceAttr attribute) {
+  int device = 0;
+  int value = 0;
+  check(cudaGetDevice(&device), "configuring a kernel");
+  check(cudaDeviceGetAttribute(&value, attribute, device), "configuring a kernel");
+  return value;
+}
+
+// In percent of a multiprocessor's L1 memory. On Hopper, an RTX card's kernels get only what they
+// would have there, so that as many of their blocks run at once.
+int shared_carveout(const Stream& stream, Grid::Prefer prefer) {
+  if (prefer == Grid::Prefer::kCache) return cudaSharedmemCarveoutMaxL1;
+  if (stream.shared_bytes > kRtxSharedBytes ||
+      card_attribute(cudaDevAttrComputeCapabilityMajor) != 9)
+    return cudaSharedmemCarveoutMaxShared;
+  return 100 * kRtxSharedBytes / card_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+}
+
+// These settings are the kernel's, not the stream's. Returns its static shared memory.
+int configure(const void* kernel, int carveout) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  const auto static_bytes = static_cast<int>(attributes.sharedSizeBytes);
+  check(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                           card_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - static_bytes),
+      "configuring a kernel");
+  // Kernels share a multiprocessor only if they divide its L1 memory alike.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout),
         "configuring a kernel");
-  }
+  return static_bytes;
+}
+
+}  // namespace
+
+void Stream::launch_erased(const void* kernel, Grid grid, void** args) {
+  if (!static_bytes_.contains(kernel))
+    static_bytes_[kernel] = configure(kernel, shared_carveout(*this, grid.prefer));
+  if (grid.shared_bytes > 0 && static_bytes_[kernel] + grid.shared_bytes > shared_bytes)
+    throw std::runtime_error("a kernel asks for more shared memory than its set allows");
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;

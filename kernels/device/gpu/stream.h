@@ -7,7 +7,7 @@
 #include <set>
 #include <string>
 #include <type_traits>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "kernels/device/gpu/runtime.h"
 #include "kernels/device/types.h"
@@ -28,6 +28,8 @@ struct Grid {
   int shared_bytes = 0;
   Prefer prefer = Prefer::kShared;
 };
+
+inline constexpr int kRtxSharedBytes = 99 << 10;  // For one block, of a multiprocessor's 100 KB.
 
 class Graph;
 
@@ -66,7 +68,7 @@ struct Stream {
  private:
   void launch_erased(const void* kernel, Grid grid, void** args);
 
-  std::unordered_set<const void*> configured_;
+  std::unordered_map<const void*, int> static_bytes_;  // Of the kernels launched so far.
 };
 
 }  // namespace tessera::gpu

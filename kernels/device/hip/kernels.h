@@ -6,10 +6,13 @@
 namespace tessera::gpu {
 
 inline constexpr int kRdnaSharedBytes = 64 << 10;
-// Up to here a matrix instruction would be mostly padding, so dot products do the work.
-inline constexpr int kDotTokens = 8;
 
+struct Pairwise;
+
+// Decode, on dot products.
 void gemm_rdna_dot(Stream& stream, const Gemm& gemm);
+bool moe_pairwise_dot(Stream& stream, const Pairwise& moe);
+const HcKernels* rdna_hyper_connections();
 
 // Add to a set the attention kernels of its generation.
 KernelSet with_rdna3_attention(KernelSet set);

@@ -134,8 +134,29 @@ class WeightGroup {
     }
   }
 
+  // The entries of kCount rows from `first` on, whose indices are every fourth byte. For up to
+  // eight lanes, broadcasts and blends are faster than a gather.
+  template <size_t kCount>
+  static HWY_INLINE Ints load_entries(const uint8_t* indices, size_t first = 0) {
+    if constexpr (kCount == 1) {
+      return hn::Set(kI32, static_cast<int32_t>(bytewise_codebook<kType>()[indices[4 * first]]));
+    } else {
+      const Ints low = load_entries<kCount / 2>(indices, first);
+      const Ints high = load_entries<kCount / 2>(indices, first + kCount / 2);
+      const hn::ScalableTag<int64_t> pairs;
+      if constexpr (kCount == 2)
+        return hn::OddEven(high, low);
+      else if constexpr (kCount == 4)
+        return hn::BitCast(kI32, hn::OddEven(hn::BitCast(pairs, high), hn::BitCast(pairs, low)));
+      else
+        return hn::ConcatUpperLower(kI32, high, low);
+    }
+  }
+
   // Entry `i` of each row's group, with its digits where bytewise_place() puts them.
   static HWY_INLINE Ints gather_entries(const uint8_t* packed, Ints high_bits, size_t i) {
+    if constexpr (kLayout.high_bits == 0 && kLanes <= 8)
+      return load_entries<kLanes>(packed + i / 4 * 4 * kLanes + i % 4);
     const Ints four = hn::BitCast(kI32, hn::LoadU(kU8, packed + i / 4 * 4 * kLanes));
     Ints indices =
         hn::And(hn::ShiftRightSame(four, static_cast<int>(i % 4 * 8)), hn::Set(kI32, 255));

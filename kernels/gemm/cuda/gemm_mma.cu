@@ -3,12 +3,13 @@
 // Work      One block for a panel and kTokens tokens, 64 columns at a time. A warp multiplies its
 //           own strips by all of those tokens, so only activations pass through shared memory, and
 //           a lane meets only the scales of the rows that it has read.
-// Numerics  With kBytes, quantised weights meet int8 activations, and each group's exact integer
+// Numerics  With kInt8, quantised weights meet int8 activations, and each group's exact integer
 //           sum is scaled into f32. Offsets meet each step's mean activation in one f16 MMA for
-//           every four tiles. Otherwise weights become f16 and meet f16 activations. All shapes
-//           give the same bits.
-// Roofline  Scaling costs 8 FMAs for each mma of 32 columns, or 12 where scales are for 16. That
-//           is the limit on an H100, whose mma takes 6 cycles; under an RTX card's 16 they hide.
+//           every four tiles. Otherwise weights become f16 and meet f16 activations. With
+//           kHalfSums, a tile's sum is in f16, at twice the rate on GeForce cards, and is then
+//           scaled into f32. The number of tokens in a block changes no bit.
+// Roofline  Scaling costs 8 FMAs for each mma of 32 columns, or 12 where scales are for 16. On an
+//           H100 their register reads are the limit: 23 cycles for an mma that takes 6.
 #include "kernels/device/cuda/kernels.h"
 #include "kernels/device/gpu/peak_rates.cuh"
 #include "kernels/gemm/cuda/token_ring.cuh"
@@ -22,9 +23,12 @@ namespace {
 constexpr int kPanelStrips = kPanelRows / kTileRows;
 constexpr int kBatch = 4;  // Octets (8 tokens) that are skipped, or finished, together.
 
-template <bool kBytes_, int kTokens_>
+enum class Arithmetic : uint8_t { kInt8, kHalfSums, kFloatSums };
+
+template <Arithmetic kArithmetic, int kTokens_>
 struct Shape {
-  static constexpr bool kBytes = kBytes_;
+  static constexpr bool kBytes = kArithmetic == Arithmetic::kInt8;
+  static constexpr bool kScaled = kArithmetic != Arithmetic::kFloatSums;  // It reads ByteRows.
   static constexpr int kTokens = kTokens_;
   static constexpr int kOctets = kTokens / kOctet;
   static constexpr int kStrips = kTokens == kLargeExpertTile ? 2 : 1;  // Of each warp.
@@ -58,6 +62,35 @@ struct HalfWeights {
     for (int half = 0; half < 2; ++half) {
       mma_m16n8k16(sums, steps[2 * half], tokens.values[half].x, tokens.values[half].y);
       mma_m16n8k16(sums, steps[2 * half + 1], tokens.values[half].z, tokens.values[half].w);
+    }
+  }
+};
+
+template <class Tile>
+struct HalfSumWeights : HalfWeights<Tile> {
+  struct Tokens : HalfWeights<Tile>::Tokens {
+    float scales[2];
+
+    template <class Stage>
+    GPU_INLINE Tokens(Stage stage, int octet)
+        : HalfWeights<Tile>::Tokens(stage, octet),
+          scales{*stage.scales(octet * kOctet + lane_id() % 4 * 2),
+                 *stage.scales(octet * kOctet + lane_id() % 4 * 2 + 1)} {}
+  };
+
+  GPU_INLINE void multiply(const Tokens& tokens, float (&sums)[4]) const {
+    uint32_t pairs[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint4 b = tokens.values[half];
+      mma_m16n8k16_f16(pairs, this->steps[2 * half], b.x, b.y);
+      mma_m16n8k16_f16(pairs, this->steps[2 * half + 1], b.z, b.w);
+    }
+#pragma unroll
+    for (int e = 0; e < 4; e += 2) {
+      const float2 pair = unpack_halves(pairs[e / 2]);
+      sums[e] = fmaf(pair.x, tokens.scales[0], sums[e]);
+      sums[e + 1] = fmaf(pair.y, tokens.scales[1], sums[e + 1]);
     }
   }
 };
@@ -134,16 +167,21 @@ struct ByteWeights {
   }
 };
 
-// Adds the offsets' term of a run of tiles. Lane 4p + t has the scales of the run's tile t, whose
-// steps become its four columns of the A operand.
+// Adds the offsets' term of the run of tiles that ends with `index`. Lane 4p + t reads the scales
+// of the run's tile t again, whose steps become its four columns of the A operand. Past the last
+// tile, the means are zeros.
 template <class S, class Tile>
-GPU_INLINE void add_offsets(const Tile (&own)[S::kStrips], int index, typename S::Sums& sums) {
+GPU_INLINE void add_offsets(const Segment& segment, const uint8_t* strip, unsigned index,
+                            typename S::Sums& sums) {
   uint4 offsets[S::kStrips];
 #pragma unroll
   for (int i = 0; i < S::kStrips; ++i) {
+    Tile own;
+    own.read_scales(segment, strip + i * segment.strip_bytes,
+                    min(index / kRunTiles * kRunTiles + lane_id() % kRunTiles, index), lane_id());
     const auto pair = [&](int step, int side) {
       const __half2 two =
-          __halves2half2(own[i].affine(step, side).offset, own[i].affine(step + 1, side).offset);
+          __halves2half2(own.affine(step, side).offset, own.affine(step + 1, side).offset);
       return bits_as<uint32_t>(__hmul2(two, __float2half2_rn(kStepCols)));
     };
     offsets[i] = {pair(0, 0), pair(0, 1), pair(2, 0), pair(2, 1)};
@@ -171,17 +209,18 @@ GPU_INLINE void prefetch_tiles(const Segment& segment, const uint8_t* strip, uns
 template <class S, class Tile>
 GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, TokenRing<S> ring,
                                 int tokens, int split_tiles, typename S::Sums& sums) {
-  using Weights = std::conditional_t<S::kBytes, ByteWeights<Tile>, HalfWeights<Tile>>;
+  using Weights =
+      std::conditional_t<S::kBytes, ByteWeights<Tile>,
+                         std::conditional_t<S::kScaled, HalfSumWeights<Tile>, HalfWeights<Tile>>>;
   constexpr bool kOffsets = S::kBytes && Tile::kHasOffset;
   const BoostWords boost = S::kBytes ? BoostWords{} : BoostWords::of(segment.boost);
   Tile tiles[S::kStrips];
-  Tile own[S::kStrips] = {};  // For add_offsets(). Past the last tile, the means are zeros.
   const auto fetch = [&](int index) {
 #pragma unroll
     for (int i = 0; i < S::kStrips; ++i)
       tiles[i].fetch(segment, strip + i * segment.strip_bytes, index, lane_id());
   };
-  constexpr bool kSplits = !S::kBytes && S::kTokens == kSmallTileTokens;
+  constexpr bool kSplits = !S::kScaled;
   typename S::Sums total = {};
   unsigned split_end = split_tiles;
   fetch(0);
@@ -194,7 +233,6 @@ GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, To
     for (int i = 0; i < S::kStrips; ++i) {
       tiles[i].expand(segment);
       weights[i].unpack(tiles[i], segment, boost);
-      if (kOffsets && index % kRunTiles == lane_id() % kRunTiles) own[i] = tiles[i];
     }
     const bool last = index + 1 == segment.col_tiles;
     fetch(last ? index : index + 1);
@@ -208,7 +246,8 @@ GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, To
       for (int i = 0; i < S::kStrips; ++i) weights[i].multiply(some, sums[i][octet]);
     }
     if constexpr (kOffsets)
-      if (index % kRunTiles == kRunTiles - 1 || last) add_offsets<S>(own, index, sums);
+      if (index % kRunTiles == kRunTiles - 1 || last)
+        add_offsets<S, Tile>(segment, strip, index, sums);
     if (kSplits && (index + 1 == split_end || last)) {
       split_end += split_tiles;
 #pragma unroll
@@ -270,13 +309,26 @@ void launch(Stream& stream, const Gemm& gemm, const Grouping& groups, const Byte
                 segment, gemm.out, groups);
 }
 
+// Decode must give the GEMV's bits. A router, which is small, should not tip near ties.
+template <int kTokens>
+void launch_halves(Stream& stream, const Gemm& gemm, const Grouping& groups,
+                   const ByteRows& /*bytes*/, const Segment& segment) {
+  constexpr int kMaxRouterRows = 512;
+  if (stream.decodes() || (groups.expert_tiles == nullptr && segment.rows <= kMaxRouterRows))
+    return launch<Shape<Arithmetic::kFloatSums, kSmallTileTokens>>(stream, gemm, groups, {},
+                                                                   segment);
+  launch<Shape<Arithmetic::kHalfSums, kTokens>>(
+      stream, gemm, groups, scale_for_half_sums(stream, gemm.x, segment), segment);
+}
+
 }  // namespace
 
 void grouped_mma(Stream& stream, const Gemm& gemm, const Grouping& groups) {
   constexpr int kLarge = kLargeExpertTile, kSmall = kSmallTileTokens;
-  launch_tiles(stream, gemm, groups,
-               {launch<Shape<false, kSmall>>, launch<Shape<false, kLarge>>,
-                launch<Shape<true, kSmall>>, launch<Shape<true, kLarge>>});
+  launch_tiles(
+      stream, gemm, groups,
+      {launch_halves<kSmall>, launch_halves<kLarge>, launch<Shape<Arithmetic::kInt8, kSmall>>,
+       launch<Shape<Arithmetic::kInt8, kLarge>>});
 }
 
 void gemm_mma(Stream& stream, const Gemm& gemm) { grouped_mma(stream, gemm, {}); }

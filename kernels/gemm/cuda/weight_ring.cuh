@@ -143,10 +143,11 @@ struct NextRuns {
   Divisor splits;
   int count = 0;
   int bytes = 0;  // For each.
+  bool in_bulk = false;
 
   static NextRuns of(const Stream& stream, const MatrixHead& next) {
     constexpr int kBytes = 40 << 10;  // For each multiprocessor.
-    if (next.strips == 0 || !stream.overlap) return {};
+    if (next.strips == 0) return {};
     const Segment& segment = next.first;
     const SplitK splits = SplitK::of(stream, segment, next.strips);
     const int split_bytes = RingPlan::of(stream, segment, splits, 1, 0, INT32_MAX).split_bytes;
@@ -158,15 +159,22 @@ struct NextRuns {
             split_bytes,
             Divisor::of(splits.count),
             segment.strips() * splits.count,
-            std::min(each, last_bytes) / kChunkBytes * kChunkBytes};
+            std::min(each, last_bytes) / kChunkBytes * kChunkBytes,
+            stream.overlap};
   }
 
   // By each warp that has finished, to keep the memory busy between two kernels.
   GPU_INLINE void prefetch(int warp) const {
     const int index = warp * gridDim.x + blockIdx.x;
-    if (!kHasBulkCopies || index >= count || lane_id() != 0) return;
+    if (index >= count) return;
     const int strip = splits.divide(index), split = index - strip * splits.value;
-    prefetch_bulk(data + static_cast<size_t>(strip) * strip_bytes + split * split_bytes, bytes);
+    const uint8_t* start = data + static_cast<size_t>(strip) * strip_bytes + split * split_bytes;
+    if (kHasBulkCopies && in_bulk) {
+      if (lane_id() == 0) prefetch_bulk(start, bytes);
+      return;
+    }
+#pragma unroll 1
+    for (int at = 128 * lane_id(); at < bytes; at += 128 * kWarp) gpu::prefetch(start + at);
   }
 };
 

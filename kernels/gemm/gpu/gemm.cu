@@ -1,4 +1,6 @@
 // The small kernels around a GEMM: quantising its input and finishing its sums.
+#include <algorithm>
+
 #include "kernels/gemm/gpu/epilogue.cuh"
 #include "kernels/norm/gpu/rowwise.h"
 #include "kernels/quant/gpu/tiles.cuh"
@@ -61,6 +63,28 @@ __global__ void quantise_kernel(HalfRows x, ByteRows out) {
   if (step % 2 == 0) out.scales[(step / kTileSteps * out.rows + token) * 2 + step / 2 % 2] = scale;
 }
 
+// One thread for each 8 values. A tile's L1 norm ends up below `limit`, by a power of two.
+__global__ void scale_tiles_kernel(HalfRows x, ByteRows out, float limit) {
+  begin_kernel();
+  const int token = blockIdx.x;
+  const int col = 8 * (blockIdx.y * kThreads + threadIdx.x);
+  const bool inside = col < x.stride;
+  auto pairs = inside ? load<Words<4>>(x.row(token) + col) : Words<4>{};
+  float l1_norm = 0x1p-30F;
+#pragma unroll
+  for (const uint32_t pair : pairs.at)
+    l1_norm += fabsf(unpack_halves(pair).x) + fabsf(unpack_halves(pair).y);
+  l1_norm = warp_reduce<kTileCols / 8>(l1_norm, Sum{});
+  const float scale = 2 * bits_as<float>(bits_as<uint32_t>(l1_norm / limit) & 0x7f800000);
+  const float inverse = 1 / scale;
+#pragma unroll
+  for (uint32_t& pair : pairs.at)
+    pair = pack_halves(unpack_halves(pair).x * inverse, unpack_halves(pair).y * inverse);
+  if (!inside) return;
+  store(out.values + 2 * (static_cast<size_t>(token) * out.stride + col), pairs);
+  if (col % kTileCols == 0) out.scales[(col / kTileCols * out.rows + token) * 2] = scale;
+}
+
 Grid over(int tokens, int items) { return {dim3(tokens, ceil_div(items, kThreads)), kThreads}; }
 
 }  // namespace
@@ -79,6 +103,14 @@ ByteRows quantise(Stream& stream, const HalfRows& x) {
   out.means = reinterpret_cast<uint16_t*>(out.values + rows * x.stride);
   out.scales = reinterpret_cast<float*>(out.means + rows * out.means_stride());
   stream.launch(quantise_kernel, over(x.rows, out.means_stride()), x, out);
+  return out;
+}
+
+ByteRows scale_for_half_sums(Stream& stream, const HalfRows& x, const Segment& segment) {
+  ByteRows out{.values = static_cast<int8_t*>(stream.scratch), .rows = x.rows, .stride = x.stride};
+  out.scales = reinterpret_cast<float*>(out.values + size_t{2} * x.rows * x.stride);
+  const float limit = 0x1p15F / std::max(segment.largest_weight / segment.boost.unit, 1.0F);
+  stream.launch(scale_tiles_kernel, over(x.rows, x.stride / 8), x, out, limit);
   return out;
 }
 

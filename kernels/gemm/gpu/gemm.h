@@ -59,7 +59,7 @@ void gemm_scalar(Stream& stream, const Gemm& gemm);
 // Applies Output::Mode::kGated to rows that hold a whole gate and then a whole up projection.
 void finish_gate_then_up(Stream& stream, const HalfRows& x, Tensor both, const Output& out);
 
-// Activations as int8, in the order of tiles.cuh's quads.
+// Activations with a scale for each group: int8 in the order of tiles.cuh's quads, or else f16.
 struct ByteRows {
   static constexpr int kMeansRun = 16;
 
@@ -72,12 +72,16 @@ struct ByteRows {
   constexpr int means_stride() const { return round_up(stride / 16, kMeansRun); }
 
   static size_t bytes(int rows, int cols) {
-    return static_cast<size_t>(rows) * round_up(cols, 16 * kMeansRun) * 5 / 4;
+    return static_cast<size_t>(rows) * round_up(cols, 16 * kMeansRun) * 9 / 4;
   }
 };
 
 // Quantises `x` to int8. The result is in the stream's scratch memory, and keeps the row scales of
 // `x`.
 ByteRows quantise(Stream& stream, const HalfRows& x);
+
+// Likewise, but to f16 and without means, with scales that keep the sum over any tile of `segment`
+// within f16's range.
+ByteRows scale_for_half_sums(Stream& stream, const HalfRows& x, const Segment& segment);
 
 }  // namespace tessera::gpu

@@ -35,19 +35,27 @@ struct TileLaunchers {
   Launch small_halves, large_halves, small_bytes, large_bytes;
 };
 
+// Small tiles unpack each weight more often, but they fill the card.
+inline bool takes_large_tiles(const Stream& stream, const Gemm& gemm, const Grouping& groups,
+                              const Segment& segment) {
+  if (groups.expert_tiles != nullptr) return groups.tokens > kSmallTileTokens;
+  return 2 * segment.panels() * (gemm.x.rows / 96) > stream.multiprocessors;
+}
+
+// The segments in int8 go first, so that the others' launchers may use the scratch memory.
 inline void launch_tiles(Stream& stream, const Gemm& gemm, const Grouping& groups,
                          const TileLaunchers& kernels) {
   stream.note(gemm.takes_bytes() ? "gemm/int8-mma" : "gemm/f16-mma");
   normalise_source(stream, gemm);
   const ByteRows bytes = gemm.takes_bytes() ? quantise(stream, gemm.x) : ByteRows{};
-  for (const Segment& segment : gemm.segments) {
-    // Small tiles unpack each weight more often, but they fill the card.
-    const bool fills = 2 * segment.panels() * (gemm.x.rows / 96) > stream.multiprocessors;
-    const bool large = groups.expert_tiles != nullptr ? groups.tokens > kSmallTileTokens : fills;
-    const auto launch = segment.takes_bytes()
-                            ? (large ? kernels.large_bytes : kernels.small_bytes)
-                            : (large ? kernels.large_halves : kernels.small_halves);
-    launch(stream, gemm, groups, bytes, segment);
+  for (const bool in_bytes : {true, false}) {
+    for (const Segment& segment : gemm.segments) {
+      if (segment.takes_bytes() != in_bytes) continue;
+      const bool large = takes_large_tiles(stream, gemm, groups, segment);
+      const auto launch = in_bytes ? (large ? kernels.large_bytes : kernels.small_bytes)
+                                   : (large ? kernels.large_halves : kernels.small_halves);
+      launch(stream, gemm, groups, bytes, segment);
+    }
   }
 }
 

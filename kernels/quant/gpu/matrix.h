@@ -65,6 +65,7 @@ struct Segment {
   int blocks = 1;
   int first_tile = 0;
   Boost boost;
+  float largest_weight = 0;  // A bound on their magnitudes.
 
   // Whether a kernel that can may round the input to int8.
   constexpr bool takes_bytes() const { return layout != Layout::kF16 && !precise; }

@@ -80,6 +80,7 @@ void fill(Device& device, Stream& stream, std::span<const HostMatrix> evens,
   device.synchronize();
   require_f16_range(shape, odds.empty() ? std::max(bounds.even, bounds.odd) : bounds.even);
   if (!odds.empty()) require_f16_range(shape, bounds.odd);
+  segment.largest_weight = std::max({segment.largest_weight, bounds.even, bounds.odd});
   segment.boost.cover(bounds.scale);
 }
 

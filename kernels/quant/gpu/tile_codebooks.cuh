@@ -197,8 +197,7 @@ struct Iq3Planes {
   }
 
   GPU_INLINE uint32_t magnitudes(int quad, const Segment& segment) const {
-    return select_bytes(segment.table[0], segment.table[1],
-                        digits.word(quad / 2) >> (quad % 2 * 16));
+    return select_quad(segment.table[0], segment.table[1], digits.word(quad / 2), quad % 2);
   }
   GPU_INLINE uint32_t signs(int quad) const { return sign_bits.word(0) << (7 - quad) & kTopBits; }
 

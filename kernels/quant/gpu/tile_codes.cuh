@@ -37,14 +37,43 @@ GPU_INLINE uint32_t blend_bits(uint32_t mask, uint32_t a, uint32_t b) {
 #endif
 }
 
-// permute_bytes() by the low four nibbles of any word. They must be below 8, except on NVIDIA's
-// cards, where the fourth bit asks for the top bit of the selected byte, eight times over.
+#ifndef TESSERA_HIP
+// permute_bytes() by the low four nibbles of any word. The fourth bit of one asks for the top bit
+// of the selected byte, eight times over.
 GPU_INLINE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t choices) {
-#ifdef TESSERA_HIP
-  return permute_bytes(low, high, choices & 0xffff);
-#else
   asm("prmt.b32 %0, %1, %2, %0;" : "+r"(choices) : "r"(low), "r"(high));
   return choices;
+}
+#endif
+
+// The quads of both sides as an A operand of subnormal halves.
+GPU_INLINE Words<4> as_halves(uint32_t even, uint32_t odd) {
+  return {{even & 0x00ff00ff, odd & 0x00ff00ff, permute_bytes(even, 0, 0x4341),
+           permute_bytes(odd, 0, 0x4341)}};
+}
+
+// Looks up the four nibbles in one half of a word, which must all be below 8. AMD's instruction
+// wants a byte for each choice, so there the two sides share a lookup of the even and of the odd
+// nibbles.
+GPU_INLINE uint32_t select_quad(uint32_t low, uint32_t high, uint32_t nibbles, int side) {
+#if defined(TESSERA_HIP) || defined(TESSERA_EMULATED)
+  const uint32_t even = permute_by_bytes(low, high, nibbles & 0x07070707);
+  const uint32_t odd = permute_by_bytes(low, high, nibbles >> 4 & 0x07070707);
+  return permute_bytes(even, odd, side == 0 ? 0x5140 : 0x7362);
+#else
+  return select_bytes(low, high, nibbles >> (16 * side));
+#endif
+}
+
+// Both sides' select_quad() as an A operand of subnormal halves.
+GPU_INLINE Words<4> select_halves(uint32_t low, uint32_t high, uint32_t nibbles) {
+#if defined(TESSERA_HIP) || defined(TESSERA_EMULATED)
+  const uint32_t even = permute_by_bytes(low, high, nibbles & 0x07070707);
+  const uint32_t odd = permute_by_bytes(low, high, nibbles >> 4 & 0x07070707);
+  return {{permute_bytes(even, 0, 0x4140), permute_bytes(even, 0, 0x4342),
+           permute_bytes(odd, 0, 0x4140), permute_bytes(odd, 0, 0x4342)}};
+#else
+  return as_halves(select_quad(low, high, nibbles, 0), select_quad(low, high, nibbles, 1));
 #endif
 }
 
@@ -157,12 +186,17 @@ struct ThreeBitPlanes : TwoPlanes<2, 1> {
 struct Iq4Plane : Plane<4> {
   GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
     const uint32_t* table = segment.table;
-    const uint32_t nibbles = word(quad / 2) >> (quad % 2 * 16);
-#ifdef TESSERA_HIP
-    const uint32_t low = permute_bytes(kTopBits - table[0], kTopBits - table[1], nibbles & 0x7777);
-    const uint32_t high = permute_bytes(kTopBits + table[2], kTopBits + table[3], nibbles & 0x7777);
-    return permute_bytes(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
+#if defined(TESSERA_HIP) || defined(TESSERA_EMULATED)
+    const auto look_up = [&](uint32_t nibbles) {
+      const uint32_t choices = nibbles & 0x07070707;
+      return permute_by_bytes(permute_by_bytes(kTopBits - table[0], kTopBits - table[1], choices),
+                              permute_by_bytes(kTopBits + table[2], kTopBits + table[3], choices),
+                              and_or(nibbles >> 1, 0x04040404, 0x03020100));
+    };
+    return permute_bytes(look_up(word(quad / 2)), look_up(word(quad / 2) >> 4),
+                         quad % 2 == 0 ? 0x5140 : 0x7362);
 #else
+    const uint32_t nibbles = word(quad / 2) >> (quad % 2 * 16);
     // Magnitudes are below 128, so each lookup gives zero for an index in the other half.
     return kTopBits - select_bytes(table[0], table[1], nibbles) +
            select_bytes(table[2], table[3], nibbles ^ 0x8888);
@@ -174,19 +208,17 @@ struct Iq4Plane : Plane<4> {
 // Four-bit floats. A quad's indices into Segment::table are the low bits of four adjacent nibbles.
 // Its signs are the spare bits of the four bytes: side 0 has the top ones.
 struct Fp4Plane : Plane<4> {
-  GPU_INLINE uint32_t indices(int quad) const {
-    return (word(quad / 2) & 0x77777777) >> (quad % 2 * 16);
+  GPU_INLINE uint32_t look_up(const uint32_t* table, int quad) const {
+    return select_quad(table[0], table[1], word(quad / 2) & 0x77777777, quad % 2);
   }
   GPU_INLINE uint32_t shifted_signs(int quad) const { return word(quad / 2) << (quad % 2 * 4); }
 
   GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
-    return biased_levels(select_bytes(segment.table[0], segment.table[1], indices(quad)),
-                         shifted_signs(quad) & kTopBits);
+    return biased_levels(look_up(segment.table, quad), shifted_signs(quad) & kTopBits);
   }
   // Two levels as halves, whose low bytes are all zero.
   GPU_INLINE __half2 levels(int quad, int upper, const Segment& segment) const {
-    const uint32_t bytes = and_or(shifted_signs(quad), kTopBits,
-                                  select_bytes(segment.table[2], segment.table[3], indices(quad)));
+    const uint32_t bytes = and_or(shifted_signs(quad), kTopBits, look_up(segment.table + 2, quad));
     return bits_as<__half2>(upper ? bytes & 0xff00ff00 : permute_bytes(bytes, 0, 0x2404));
   }
   GPU_INLINE void set(int quad, uint32_t codes) {
@@ -219,11 +251,11 @@ struct SmallTablePlanes {
     digits.write(tile, lane);
     signs.write(tile + Plane<2>::kBytes, lane);
   }
+  GPU_INLINE uint32_t indices(int step) const {
+    return and_or(digits.word(step / 2) >> (step % 2 * 2), 0x33333333, signs.of_step(step));
+  }
   GPU_INLINE uint32_t codes(int quad, const Segment& segment) const {
-    const int step = quad / 2;
-    const uint32_t nibbles =
-        and_or(digits.word(step / 2) >> (step % 2 * 2), 0x33333333, signs.of_step(step));
-    return select_bytes(segment.table[0], segment.table[1], nibbles >> (quad % 2 * 16));
+    return select_quad(segment.table[0], segment.table[1], indices(quad / 2), quad % 2);
   }
   GPU_INLINE void set(int quad, uint32_t codes) {
     digits.word(quad / 4) |= as_nibbles(codes & Plane<2>::kMask, quad % 2) << (quad & 2);

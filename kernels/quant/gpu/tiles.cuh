@@ -191,11 +191,10 @@ struct QuantisedTile : Slabs<Codes::kBytes + 8 * sizeof(typename Scales::Own), 3
                              upper ? 0x7351 : 0x6240);
       };
       return {{pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)}};
+    } else if constexpr (requires { planes.expanded; }) {
+      return select_halves(segment.table[0], segment.table[1], planes.expanded.indices(step));
     } else {
-      const uint32_t even = planes.codes(2 * step, segment);
-      const uint32_t odd = planes.codes(2 * step + 1, segment);
-      return {{even & 0x00ff00ff, odd & 0x00ff00ff, permute_bytes(even, 0, 0x4341),
-               permute_bytes(odd, 0, 0x4341)}};
+      return as_halves(planes.codes(2 * step, segment), planes.codes(2 * step + 1, segment));
     }
   }
 

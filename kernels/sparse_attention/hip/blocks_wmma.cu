@@ -24,7 +24,7 @@ struct WmmaSlabs : MmaTraits {
     return index * kFragmentRows + MmaTraits::col(e);
   }
 
-  GPU_INLINE static Piece load_piece(const void* address) { return amd::load_b128(address); }
+  GPU_INLINE static Piece load_piece(const void* address) { return load_words(address); }
   GPU_INLINE static Piece left_share(const Slab& slab, int index) { return slab.pieces[index]; }
   GPU_INLINE static Fragment right(const Slab& slab, int index) {
     return whole(slab.pieces[index]);

@@ -258,7 +258,7 @@ Query Attention::query_of(size_t row, int head) const {
 void Attention::run(Target& target, const std::vector<Expected>& expected) const {
   Device& device = target.device();
   std::vector<float> projected = qkv_;
-  if (setup_.types.keys == TensorType::Q4_0)
+  if (is_quantised(setup_.types.keys))
     for (size_t first = 0; first < projected.size(); first += qkv_cols())
       hadamard(std::span(projected).subspan(first, (shape_.heads + shape_.kv_heads) * size_));
   const TestTensor qkv(target, projected, qkv_cols());

@@ -38,7 +38,7 @@ T largest_magnitude(std::span<T> values) {
   return std::max(std::ranges::max(values), -std::ranges::min(values));
 }
 
-// What queries and keys go through for a Q4_0 cache. It is its own inverse.
+// What queries and keys go through for a quantised cache. It is its own inverse.
 template <class T>
 void hadamard(std::span<T> values) {
   const std::vector<double> x(values.begin(), values.end());

@@ -170,7 +170,7 @@ class Rotary {
       y[a] = options_.gain * (x[a] * std::cos(angle) - x[b] * std::sin(angle));
       y[b] = options_.gain * (x[a] * std::sin(angle) + x[b] * std::cos(angle));
     }
-    if (options_.types.keys == TensorType::Q4_0) hadamard(std::span(y));
+    if (is_quantised(options_.types.keys)) hadamard(std::span(y));
     return y;
   }
 

@@ -329,7 +329,6 @@ class Gemm {
     const bool precise = target.promise().gpu && parts_[0].precise;
     auto [kernel, precision, if_large] =
         target.promise().gemm(target.phase(), problem.tokens, quantised && !precise);
-    if (precise && kernel == "gemm/dot") kernel = "gemm/scalar";
     if (exact_) precision = target.promise().activation_precision;
     std::unique_ptr<TestActivations> gated;
     if (op_ == Op::kGated) {

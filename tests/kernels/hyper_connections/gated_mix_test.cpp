@@ -141,6 +141,8 @@ Kernel kernel_for(const Promise& promise, Phase phase, const Case& shape) {
   if (fits && phase == Phase::kDecode && shape.width <= 3072 &&
       (promise.set == "hopper" || promise.set == "ampere"))
     return {"gated_streams/mma", kF16};
+  if (fits && phase == Phase::kDecode && promise.set.starts_with("rdna"))
+    return {"gated_streams/dot", kF16};
   return {fits && promise.set == "hopper" ? "gated_streams/wgmma" : "gated_streams/portable",
           gemm_precision};
 }

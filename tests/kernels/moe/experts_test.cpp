@@ -197,8 +197,9 @@ class Layer {
   Precision expect_kernels(Target& target, int rows) const {
     const Promise& promise = target.promise();
     if (is_pairwise(target, rows)) {
-      target.expect_kernels(
-          "experts", {is_nvidia(promise) ? "experts/pairwise-mma" : "experts/pairwise-scalar"});
+      target.expect_kernels("experts", {is_nvidia(promise)        ? "experts/pairwise-mma"
+                                        : promise.set == "scalar" ? "experts/pairwise-scalar"
+                                                                  : "experts/pairwise-dot"});
       return kF16;
     }
     Kernel gemm = promise.gemm(Phase::kPrefill, rows, std::ranges::any_of(types_, is_quantised));

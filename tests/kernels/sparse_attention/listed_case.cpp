@@ -98,7 +98,7 @@ std::vector<float> ListedAttention::run(Target& target) const {
   const Array<int32_t> counts(target, tokens);
   const Array no_rotation(target, std::vector<float>(shape_.size / 2));
   std::vector<float> projected = queries_;
-  if (types_.keys == TensorType::Q4_0)  // RopeCacheOp undoes it.
+  if (is_quantised(types_.keys))  // RopeCacheOp undoes it.
     for (size_t first = 0; first < projected.size(); first += cols())
       hadamard(std::span(projected).subspan(first, cols()));
   const TestTensor raw(target, projected, cols());

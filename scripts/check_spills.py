@@ -1,0 +1,63 @@
+"""Compiles the CUDA kernels for RTX cards, and fails if one spills registers.
+
+usage: check_spills.py [FILE.cu ...]
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+ARCHITECTURES = ("sm_86", "sm_120")
+REPORT = re.compile(r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores")
+
+# The bytes of stack that these kernels may have, where they spill a few addresses or loop bounds.
+ALLOWED: dict[str, int] = {}
+
+
+def spills(source: Path, architecture: str) -> list[str]:
+    launcher = ["ccache"] if shutil.which("ccache") else []
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*launcher, "nvcc", "-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr"]
+        command += ["-I.", f"--generate-code=arch=compute{architecture[2:]},code={architecture}"]
+        command += ["-Xptxas=-v", "-c", str(source), "-o", f"{folder}/kernels.o"]
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if result.returncode != 0:
+        return [f"{source} does not compile for {architecture}:\n{result.stderr}"]
+    found = []
+    for symbol, stack, stores in REPORT.findall(result.stdout + result.stderr):
+        if int(stores) == 0:
+            continue
+        name = subprocess.check_output(["c++filt", symbol], text=True).strip()
+        name = re.sub(r"tessera::gpu::|\(anonymous namespace\)::", "", name)
+        allowed = max((size for key, size in ALLOWED.items() if re.search(key, name)), default=0)
+        if int(stack) > allowed:
+            found.append(f"{source}, {architecture}: {name} spills into {stack} bytes of stack")
+    return found
+
+
+def main() -> int:
+    sources = [Path(name) for name in sys.argv[1:]] or [
+        path.relative_to(ROOT)
+        for folder in ("gpu", "cuda")
+        for path in sorted(ROOT.glob(f"kernels/*/{folder}/*.cu"))
+    ]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = itertools.product(sources, ARCHITECTURES)
+        found = [line for lines in pool.map(lambda job: spills(*job), jobs) for line in lines]
+    print(
+        *found or [f"No kernel spills more than it may on {' or '.join(ARCHITECTURES)}."], sep="\n"
+    )
+    return 1 if found else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
