@@ -29,10 +29,13 @@ bool is_json(const std::string& text) {
 
 bool is_call(const std::string& reply, const ReplySyntax& syntax, const Json& schema) {
   ReplyParser parser({.syntax = syntax,
+                      .start = ReplyStart::kUndecided,
                       .tools = std::make_shared<Json>(Json::object({{"f", schema}})),
                       .enforced = true});
   std::vector<ReplyPart> parts = parser.push(reply);
   for (ReplyPart& part : parser.finish()) append_part(parts, std::move(part));
+  std::erase_if(parts,
+                [](const ReplyPart& part) { return part.kind == ReplyPart::Kind::kReasoning; });
   return parts.size() == 1 && parts[0].kind == ReplyPart::Kind::kCall && is_json(parts[0].text);
 }
 
@@ -51,6 +54,7 @@ void test_one(std::string_view input) {
              .tools = {{"f", &schema, random() % 2 == 0}},
              .must_call = true,
              .parallel_calls = false};
+  if (rules.syntax.harmony) rules.start = ReplyStart::kUndecided;  // A call needs its header.
   std::optional<Matcher> matcher;
   try {
     matcher = compiler.compile(rules);

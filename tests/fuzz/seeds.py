@@ -108,7 +108,7 @@ def grammar() -> Seeds:
 
 
 def gbnf() -> Seeds:
-    source = (ROOT / "tests/text/grammar_test.cpp").read_text("utf-8")
+    source = (ROOT / "tests/text/gbnf_test.cpp").read_text("utf-8")
     yield from re.findall(r'R"g\((.*?)\)g"', source, re.DOTALL)
 
 
@@ -134,6 +134,12 @@ def replies() -> Seeds:
         '<|tool_call>call:f{s:<|"|>a é<|"|>,n:-3,list:[1.5,{k:true}]}<tool_call|>',
         f'<{dsml}tool_calls>\n<{dsml}invoke name="f">\n<{dsml}parameter name="n" string="false">-3'
         f"</{dsml}parameter>\n</{dsml}invoke>\n</{dsml}tool_calls>",
+        "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary<|message|>"
+        "So<|end|><|start|>assistant to=functions.f<|channel|>commentary <|constrain|>json"
+        f"<|message|>{arguments}<|end|>",
+        "<|tool_call_start|>[f(s='a é', n=-3, list=[1.5, {'k': True}]), now()]<|tool_call_end|>",
+        '<function name="f"><param name="s"><![CDATA[a<é]]></param><param name="n">-3</param>'
+        "</function>",
     ]
     for syntax, call in enumerate(calls):
         for before in "", "<think>\nHm\n</think>\n\nSo:\n", "<|channel>thought\n<channel|>", call:

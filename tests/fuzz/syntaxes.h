@@ -1,7 +1,8 @@
-// Every family's way to write a reply.
+// A syntax for each of the parser's readers.
 #pragma once
 
-#include "text/reply/syntax.h"
+#include "text/reply/harmony.h"
+#include "text/reply/syntaxes.h"
 
 namespace tessera::fuzz {
 
@@ -11,6 +12,9 @@ inline constexpr ReplySyntax kSyntaxes[] = {
     {"", "", &kLlamaCalls},
     {"<|channel>thought", "<channel|>", &kGemmaCalls},
     {"<think>", "</think>", &kDsmlCalls},
+    harmony::kSyntax,
+    {"<think>", "</think>", &kLfm2Calls},
+    {"<think>", "</think>", &kMiniCpmCalls},
 };
 
 }  // namespace tessera::fuzz

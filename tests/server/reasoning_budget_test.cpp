@@ -7,6 +7,7 @@
 
 #include "server/api/chat/structured.h"
 #include "tests/text/tagged_vocabulary.h"
+#include "text/reply/harmony.h"
 
 namespace tessera {
 namespace {
@@ -81,6 +82,25 @@ TEST_CASE("a budget forces its ending, and then what its grammar does") {
   CHECK(structured->forced(8) == tokenizer().encode("Go</think>"));
   write(*structured, tokenizer().encode("Go</think>\""));
   CHECK(structured->forced(8) == tokenizer().encode("yes\""));
+}
+
+TEST_CASE("in harmony a budget opens the answer too, unless a call may come") {
+  for (const bool tools : {false, true}) {
+    GenerationRequest request;
+    request.format = {.syntax = harmony::kSyntax, .start = ReplyStart::kUndecided};
+    if (!tools) request.format.syntax.calls = nullptr;
+    const Tokens reasoning = tokenizer().encode("<|channel|>analysis<|message|>Hm");
+    const Json body = {{"reasoning_budget_tokens", reasoning.size()}};
+    limit_reasoning(Field::of(body), {}, tokenizer(), request);
+    const auto limited = request.work.constraint->clone();
+    write(*limited, reasoning);
+    for (const Token token : tokenizer().encode(
+             tools ? "<|end|>" : "<|end|><|start|>assistant<|channel|>final<|message|>")) {
+      CHECK(limited->forced(1) == Tokens{token});
+      write(*limited, {token});
+    }
+    CHECK(allows(*limited, 'x'));
+  }
 }
 
 }  // namespace

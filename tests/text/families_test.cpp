@@ -138,6 +138,22 @@ TEST_CASE("the call that a template prints decides its syntax, not the tags that
   CHECK(read_template("tagged_turns.jinja", tokenizer).reply_syntax().calls == &kGemmaCalls);
 }
 
+TEST_CASE("a template that prints no calls gets them in the text, with the model's own tags") {
+  const Vocabulary vocabulary = tagged_vocabulary();
+  const ChatTemplate chat("List of tools: {% for m in messages %}{{ m.content }}|{% endfor %}",
+                          Tokenizer(vocabulary));
+  ordered_json messages =
+      ordered_json::parse(R"([{"role": "assistant", "content": "So.", "tool_calls": [
+      {"function": {"name": "f", "arguments": {"s": "<|tool_call_end|>", "b": true}}},
+      {"function": {"name": "g", "arguments": {}}}]}])");
+  CHECK(
+      chat.render({messages}).str() ==
+      R"(List of tools: So.<|tool_call_start|>[f(s="<|tool_call_end|>", b=True), g()]<|tool_call_end|>|)");
+  CHECK(std::ranges::count(chat.encode({messages}), id_of(vocabulary, "<|tool_call_end|>")) == 1);
+  messages[0]["tool_calls"][1].erase("function");
+  CHECK_THROWS_AS(chat.render({messages}), TemplateError);
+}
+
 TEST_CASE("in no family can a client's text end a turn, forge a role or close a string") {
   const Vocabulary vocabulary = tagged_vocabulary();
   const Tokenizer tokenizer(vocabulary);

@@ -1,89 +1,25 @@
 // What grammars allow and refuse. test_structured.py checks random samples against a validator.
-#include "text/grammar/grammar.h"
-#include "text/reply/syntaxes.h"
-
-#include <doctest/doctest.h>
 #include <fmt/ranges.h>
 
-#include <nlohmann/json.hpp>
 #include <random>
 #include <set>
 
-#include "tests/text/tagged_vocabulary.h"
+#include "tests/text/grammars.h"
+#include "text/reply/syntaxes.h"
 
-namespace tessera {
+namespace tessera::grammars {
 namespace {
 
-using doctest::Contains;
-using Json = nlohmann::ordered_json;
-using Texts = std::initializer_list<std::string_view>;
-
-// With tokens of several characters, which cross the edges of strings, tags and slices.
-const Tokenizer& tokenizer() {
-  static const Tokenizer shared = [] {
-    Vocabulary vocabulary = tagged_vocabulary();
-    const std::vector<std::string> pieces{"a",  "bc", "Z",  "▁",  "é",  "東",
-                                          "😀", "1",  "\"", "\\", "\n", ",",
-                                          ":",  "{",  "}",  "</", ">",  "aaaaaaaaaaa"};
-    for (const std::string& first : pieces)
-      for (const std::string& second : pieces) vocabulary.tokens.push_back(first + second);
-    vocabulary.tokens.insert(vocabulary.tokens.end(), {"a", "", "\xE6\x9D", "banned"});
-    vocabulary.suppressed = {id_of(vocabulary, "banned")};
-    return Tokenizer(std::move(vocabulary));
-  }();
-  return shared;
-}
-
-Matcher compile(const ReplyRules& rules) {
-  static const GrammarCompiler compiler(tokenizer());
-  return compiler.compile(rules);
-}
+using grammars::check;
 
 Matcher for_schema(std::string_view schema) {
   const Json parsed = Json::parse(schema);
   return compile({.answer_schema = &parsed});
 }
 
-std::vector<Token> allowed(Matcher& matcher) {
-  std::vector<uint32_t> mask(tokenizer().size() / 32 + 3, ~0U);
-  matcher.allow(mask);
-  std::vector<Token> tokens;
-  for (Token token = 0; token < 32 * std::ssize(mask); ++token)
-    if ((mask[token / 32] >> token % 32 & 1) != 0) tokens.push_back(token);
-  return tokens;
-}
-
-bool takes(Matcher& matcher, Token token) {
-  try {
-    matcher.accept(token);
-    return true;
-  } catch (const std::invalid_argument&) {
-    return false;
-  }
-}
-
-bool is_reply(Matcher matcher, std::string_view text) {
-  for (const Token token : tokenizer().encode(text))
-    if (!takes(matcher, token)) return false;
-  return takes(matcher, *tokenizer().eos());
-}
-
-void check(const Matcher& matcher, Texts good, Texts bad) {
-  for (const std::string_view text : good)
-    CHECK_MESSAGE(is_reply(matcher, text), "refused: ", std::string(text));
-  for (const std::string_view text : bad)
-    CHECK_MESSAGE(!is_reply(matcher, text), "allowed: ", std::string(text));
-}
-
 void check(const std::string& schema, Texts good, Texts bad) {
   CAPTURE(schema);
   check(for_schema(schema), good, bad);
-}
-
-std::string repeated(std::string_view text, size_t times) {
-  std::string all;
-  while (times-- > 0) all += text;
-  return all;
 }
 
 const Json kLamp = Json::parse(R"({"type": "object", "required": ["room"], "properties": {
@@ -100,18 +36,17 @@ ReplyRules calling(const CallSyntax& calls) {
 // A call of `f`, from its arguments' names and their values in JSON.
 using Arguments = std::vector<std::pair<std::string, std::string>>;
 std::string call_text(const CallSyntax& calls, const Arguments& arguments) {
+  const ArgumentTags& tags = calls.tags;
+  const bool tagged = calls.form == ArgumentForm::kTagged;
+  const bool python = calls.form == ArgumentForm::kPython;
+  const std::string_view quote = calls.form == ArgumentForm::kJson ? "\"" : "";
   std::vector<std::string> parts;
-  for (const auto& [key, value] : arguments) {
-    const ArgumentTags& tags = calls.tags;
-    parts.push_back(calls.form == ArgumentForm::kTagged
-                        ? fmt::format("{}{}{}{}{}", tags.before_key, key, tags.before_json, value,
-                                      tags.after_value)
-                        : fmt::format("{0}{1}{0}:{2}",
-                                      calls.form == ArgumentForm::kJson ? "\"" : "", key, value));
-  }
-  const std::string list = calls.form == ArgumentForm::kTagged
-                               ? fmt::format("{}", fmt::join(parts, ""))
-                               : fmt::format("{{{}}}", fmt::join(parts, ","));
+  for (const auto& [key, value] : arguments)
+    parts.push_back(tagged ? fmt::format("{}{}{}{}{}", tags.before_key, key, tags.before_json,
+                                         value, tags.after_value)
+                           : fmt::format("{0}{1}{0}{2}{3}", quote, key, python ? '=' : ':', value));
+  std::string list = fmt::format("{}", fmt::join(parts, tagged ? "" : ","));
+  if (!tagged) list = python ? "(" + list + ")" : "{" + list + "}";
   return fmt::format("{}{}f{}{}{}{}", calls.before_calls, calls.before_name, calls.after_name, list,
                      calls.after_arguments, calls.after_calls);
 }
@@ -398,6 +333,20 @@ TEST_CASE("each family calls in its own syntax") {
         {R"(<|tool_call>call:lamp{levels:[1,2],room:<|"|>a "b" \<|"|>}<tool_call|>)"},
         {R"(<|tool_call>call:lamp{room:"a"}<tool_call|>)",
          R"(<|tool_call>call:lamp{room:<|"|><|tool_call><|"|>}<tool_call|>)"});
+  const auto python = [](const char* list) {
+    return fmt::format("<|tool_call_start|>[{}]<|tool_call_end|>", list);
+  };
+  check(compile(calling(kLfm2Calls)), {python(R"(lamp(levels=[1, 2], room="a"), stop())")},
+        {python("lamp()"), python(R"(lamp("a"))"), python(R"(lamp(room="a", room="a"))")});
+  const Json flag = Json::parse(R"({"properties": {"b": {"type": ["boolean", "null"]}}})");
+  check(for_tool(kLfm2Calls, flag),
+        {python("f(b=True)"), python("f(b=None)"), python("f(b=false)")}, {python("f(b=1)")});
+  const auto minicpm = [](const std::string& room) {
+    return R"(<function name="lamp"><param name="room">)" + room + "</param></function>";
+  };
+  check(compile(calling(kMiniCpmCalls)),
+        {minicpm("a"), minicpm("<![CDATA[" + repeated("<", 30) + "]]>")},
+        {minicpm("<![CDATA[a"), minicpm("<![CDATA[" + repeated("<", 31) + "]]>")});
   const auto dsml = [](const char* is_string) {
     return fmt::format(
         "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"lamp\">\n<｜DSML｜parameter "
@@ -608,67 +557,5 @@ TEST_CASE("only a strict tool's schema is refused") {
   CHECK(culprit == 2);
 }
 
-Matcher for_gbnf(std::string source) {
-  return compile({.answer_text = TextRule{.sources = {std::move(source)}}});
-}
-
-TEST_CASE("a GBNF grammar allows its own texts and no others") {
-  check(for_gbnf(R"g(# Sums.
-root ::= term (("+" | "-") term)*  # More than one.
-term ::= [0-9]+
-       | "(" root ")")g"),
-        {"1", "12+(3-4)", "((7))"}, {"", "1+", "(1", "1 + 2"});
-  check(for_gbnf(R"g(root ::= "a"{2} "b"{1,} "c"{ 0, 2 } "d"?)g"), {"aab", "aabbbccd"},
-        {"ab", "aa", "aabccc", "aabdd"});
-  check(for_gbnf(R"g(root ::= [^a-y\n] [\u6771\x41-] . "\"\U0001F600")g"), {"z東é\"😀", "é-\n\"😀"},
-        {"a-x\"😀", "zBx\"😀"});
-  check(for_gbnf("\xEF\xBB\xBFroot ::= my_rule |\r\nmy_rule ::= \"x\"\r\n"), {"x", ""}, {"xx"});
-  check(for_gbnf(R"g(root ::= <think> "a" </think>)g"), {"<think>a</think>"}, {"a"});
-}
-
-TEST_CASE("a GBNF grammar may repeat what is empty, and be ambiguous") {
-  check(for_gbnf(R"g(root ::= (ws "a"?)* ""{20} "b"
-ws ::= " "*)g"),
-        {"b", " a aa b"}, {"a"});
-  check(for_gbnf(R"g(root ::= []* "b" | [])g"), {"b"}, {"", "ab"});
-  check(for_gbnf(R"g(root ::= "a" root root | "")g"), {"", repeated("a", 40)}, {"b"});
-}
-
-TEST_CASE("a GBNF grammar that cannot be followed is refused with the reason") {
-  std::string doubling = "root ::= r0\nr40 ::= \"a\"\n", chain = "root ::= r0\nr9000 ::= \"a\"\n";
-  for (int i = 0; i < 40; ++i)
-    doubling += fmt::format("r{0} ::= r{1} \"x\" | r{1} \"y\"\n", i, i + 1);
-  for (int i = 0; i < 9000; ++i) chain += fmt::format("r{} ::= r{}\n", i, i + 1);
-  for (const auto& [source, words] : std::vector<std::pair<std::string, const char*>>{
-           {R"g(start ::= "a")g", "no rule \"root\""},
-           {R"g(root ::= other)g", "\"other\" is not defined"},
-           {R"g(root ::= "a"? root "b" | "c")g", "\"root\" is left-recursive"},
-           {R"g(root ::= "a" root)g", "no text"},
-           {R"g(root ::= "a" [])g", "no text"},
-           {R"g(root ::= [^\x00-\U0010FFFF])g", "no text"},
-           {"root ::= a\na ::= (\"a\"", "line 2: expected )"},
-           {R"g(root ::= "\q")g", "unknown escape"},
-           {R"g(root ::= [z-a])g", "backwards"},
-           {R"g(root ::= "a"{3,2})g", "m at most n"},
-           {R"g(root ::= ""{2000000000})g", "too many ways"},
-           {R"g(root ::= "a"{2000000000})g", "too complex"},
-           {R"g(root ::= <nothing>)g", "not a token"},
-           {R"g(root ::= !<think>)g", "negated"},
-           {"root ::= " + repeated("(", 100), "nest"},
-           {doubling, "too many ways"},
-           {chain, "too deeply"}}) {
-    const std::string& grammar = source;
-    const Contains expected(words);
-    CHECK_THROWS_WITH_AS(for_gbnf(grammar), expected, GrammarError);
-  }
-}
-
-TEST_CASE("a pattern or a choice is the whole answer") {
-  check(compile({.answer_text = TextRule{TextRule::Kind::kPattern, {"a+|b\\d"}}}), {"aa", "b1"},
-        {"", "ab", "xb1", "b12"});
-  check(compile({.answer_text = TextRule{TextRule::Kind::kChoice, {"yes", "y.s"}}}), {"yes", "y.s"},
-        {"y", "yas"});
-}
-
 }  // namespace
-}  // namespace tessera
+}  // namespace tessera::grammars

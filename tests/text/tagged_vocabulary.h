@@ -19,9 +19,11 @@ inline Vocabulary tagged_vocabulary() {
   };
   for (int byte = 0; byte < 256; ++byte) add(fmt::format("<0x{:02X}>", byte));
   add("▁");
-  for (const char* tag : {"<bos>", "<eos>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>",
-                          "<|end_header_id|>", "<|eot_id|>", "<|turn>", "<turn|>", "<|tool>",
-                          "<tool|>", "<|think|>", "<｜end▁of▁sentence｜>"})
+  for (const char* tag :
+       {"<bos>", "<eos>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>",
+        "<|eot_id|>", "<|turn>", "<turn|>", "<|tool>", "<tool|>", "<|think|>",
+        "<｜end▁of▁sentence｜>", "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>",
+        "<|tool_call_start|>", "<|tool_call_end|>"})
     vocabulary.added.push_back({.id = add(tag), .control = true});
   for (const char* tag : {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call>",
                           "<tool_call|>", "<|tool_response>", "<tool_response|>", "<|\"|>",

@@ -6,7 +6,9 @@
 #include <nlohmann/json.hpp>
 
 #include "text/chat/built_in_templates.h"
+#include "text/chat/harmony_chat.h"
 #include "text/jinja/evaluator.h"
+#include "text/jinja/print.h"
 #include "text/jinja/unknown_names.h"
 #include "text/reply/sample_call.h"
 #include "text/reply/white_space.h"
@@ -61,8 +63,51 @@ void alias_reasoning(Dict& fields) {
   }
 }
 
+MarkedText json_text(const ordered_json& value) { return jinja::to_json(client_value(value), {}); }
+
+void write_arguments(const ordered_json& arguments, ArgumentForm form, MarkedText& text) {
+  if (form == ArgumentForm::kJson) return text.append(json_text(arguments));
+  text.append("(");
+  std::string_view comma;
+  for (const auto& [key, value] : arguments.items()) {
+    text.append(std::exchange(comma, ", "));
+    text.append(to_valid_utf8(key) + "=", Mark::kClient);
+    if (value.is_boolean() || value.is_null())
+      text.append(value.is_null() ? "None" : value.get<bool>() ? "True" : "False");
+    else
+      text.append(json_text(value));
+  }
+  text.append(")");
+}
+
+// A message's text and then its calls, as the model wrote them. They are in JSON or Python.
+Value text_with_calls(const ordered_json& message, const CallSyntax& syntax) try {
+  const ordered_json content = message.value("content", ordered_json());
+  MarkedText text(content.is_null() ? "" : to_valid_utf8(content.get<std::string>()), true);
+  std::string_view before = syntax.before_calls;
+  for (const ordered_json& call : message.at("tool_calls")) {
+    const ordered_json& function = call.at("function");
+    text.append(std::exchange(before, syntax.between_calls));
+    text.append(syntax.before_name);
+    text.append(to_valid_utf8(function.at("name").get<std::string>()), Mark::kClient);
+    text.append(syntax.after_name);
+    write_arguments(function.at("arguments"), syntax.form, text);
+    text.append(syntax.after_arguments);
+  }
+  text.append(syntax.after_calls);
+  return Value(std::move(text));
+} catch (const ordered_json::exception&) {
+  throw TemplateError("a message with calls has a field missing, or of the wrong type");
+}
+
+size_t count_calls(const ordered_json& message) {
+  return message.contains("tool_calls") ? message["tool_calls"].size() : 0;
+}
+
 // Prepared as transformers does it. Templates cope better with a missing field than a null one.
-Value message_value(const ordered_json& message, const TemplateTags& tags) {
+// Calls are written into the text in `calls_in_text`, unless that is null.
+Value message_value(const ordered_json& message, const TemplateTags& tags,
+                    const CallSyntax* calls_in_text) {
   if (!message.is_object()) throw TemplateError("a message is not an object");
   Dict fields = client_value(message).dict();
   std::erase_if(fields, [](const auto& field) { return field.second.is_absent(); });
@@ -76,13 +121,18 @@ Value message_value(const ordered_json& message, const TemplateTags& tags) {
     else if (is_result)
       value = Value(tags.quote(value.str()));
   }
+  if (calls_in_text != nullptr && count_calls(message) > 0) {
+    jinja::assign(fields, Value("content"), text_with_calls(message, *calls_in_text));
+    std::erase_if(fields, [](const auto& field) { return field.first.str() == "tool_calls"; });
+  }
   return Value(std::move(fields));
 }
 
-Dict variables_of(const Chat& chat, const Tokenizer& tokenizer, const TemplateTags& tags) {
+Dict variables_of(const Chat& chat, const Tokenizer& tokenizer, const TemplateTags& tags,
+                  const CallSyntax* calls_in_text = nullptr) {
   List messages;
   for (const ordered_json& message : chat.messages)
-    messages.push_back(message_value(message, tags));
+    messages.push_back(message_value(message, tags, calls_in_text));
   Dict variables{
       {Value("messages"), Value(std::move(messages))},
       {Value("tools"), chat.tools != nullptr ? client_value(*chat.tools) : Value::none()},
@@ -204,11 +254,15 @@ void ChatTemplate::learn_tags(std::string_view source, const jinja::Program& pro
 }
 
 void ChatTemplate::learn_syntax(std::string_view source) {
-  describes_tools_ = false;
+  omissions_ = {};
   reply_syntax_ = find_syntax(*this, source);
   tags_.add(reply_syntax_.reasoning_open);  // Some templates leave it to the model.
   const CallSyntax* const calls = reply_syntax_.calls;
-  describes_tools_ = calls != nullptr && calls->form == ArgumentForm::kJson && omits_tools(*this);
+  if (calls == nullptr) return;
+  omissions_ = find_omissions(*this);
+  omissions_.tools &= calls->form == ArgumentForm::kJson && !reply_syntax_.harmony;
+  omissions_.calls &= (calls->form == ArgumentForm::kJson && !reply_syntax_.harmony) ||
+                      calls->form == ArgumentForm::kPython;
 }
 
 std::vector<Token> ChatTemplate::encode(const Chat& chat, size_t give_up_above) const {
@@ -216,14 +270,34 @@ std::vector<Token> ChatTemplate::encode(const Chat& chat, size_t give_up_above) 
 }
 
 MarkedText ChatTemplate::render(const Chat& chat) const {
-  const bool has_tools = chat.tools != nullptr && !chat.tools->is_null();
-  const jinja::Program& program = has_tools && with_tools_ ? *with_tools_ : *default_;
-  if (!has_tools || !describes_tools_ || chat.tools->empty())
-    return jinja::render(program, variables_of(chat, tokenizer_, tags_));
+  const auto has_several_calls = [](const ordered_json& one) { return count_calls(one) > 1; };
+  if (omissions_.later_calls &&
+      std::any_of(chat.messages.begin(), chat.messages.end(), has_several_calls))
+    throw TemplateError("it shows only the first call of a message");
+  if (reply_syntax_.harmony) {
+    ordered_json messages = chat.messages;
+    ordered_json tools = chat.tools != nullptr ? *chat.tools : ordered_json();
+    ordered_json kwargs = chat.kwargs != nullptr ? *chat.kwargs : ordered_json();
+    harmony::adapt_messages(messages);
+    harmony::adapt_tools(tools);
+    harmony::adapt_variables(kwargs);
+    if (kwargs.contains("response_format"))
+      messages = with_instructions(std::move(messages),
+                                   harmony::describe_format(kwargs["response_format"]));
+    return render_as_given({messages, &tools, &kwargs, chat.add_generation_prompt});
+  }
+  if (!omissions_.tools || chat.tools == nullptr || chat.tools->empty())
+    return render_as_given(chat);
   const ordered_json messages =
       with_instructions(chat.messages, describe_tools(*chat.tools, *reply_syntax_.calls));
-  const Chat described{messages, chat.tools, chat.kwargs, chat.add_generation_prompt};
-  return jinja::render(program, variables_of(described, tokenizer_, tags_));
+  return render_as_given({messages, chat.tools, chat.kwargs, chat.add_generation_prompt});
+}
+
+MarkedText ChatTemplate::render_as_given(const Chat& chat) const {
+  const bool has_tools = chat.tools != nullptr && !chat.tools->is_null();
+  const jinja::Program& program = has_tools && with_tools_ ? *with_tools_ : *default_;
+  const CallSyntax* const calls_in_text = omissions_.calls ? reply_syntax_.calls : nullptr;
+  return jinja::render(program, variables_of(chat, tokenizer_, tags_, calls_in_text));
 }
 
 std::set<std::string> ChatTemplate::unknown_names() const {

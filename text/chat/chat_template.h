@@ -12,6 +12,7 @@
 #include "text/chat/template_tags.h"
 #include "text/jinja/error.h"
 #include "text/marked_text.h"
+#include "text/reply/sample_call.h"
 #include "text/reply/syntax.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -64,12 +65,13 @@ class ChatTemplate {
                                                   std::string_view with_tools,
                                                   const Tokenizer& tokenizer);
 
+  MarkedText render_as_given(const Chat& chat) const;
   void learn_tags(std::string_view source, const jinja::Program& program);
   void learn_syntax(std::string_view source);
 
   Tokenizer tokenizer_;
   ReplySyntax reply_syntax_;
-  bool describes_tools_ = false;  // In the system message, since the template does not.
+  Omissions omissions_;  // Those that render() makes up for, or refuses.
   TemplateTags tags_;
   std::shared_ptr<const jinja::Program> default_;
   std::shared_ptr<const jinja::Program> with_tools_;  // Null unless the model has one apart.

@@ -8,6 +8,7 @@
 #include "text/grammar/masks.h"
 #include "text/grammar/regex.h"
 #include "text/grammar/values.h"
+#include "text/reply/harmony.h"
 #include "text/reply/white_space.h"
 
 namespace tessera {
@@ -22,6 +23,11 @@ std::vector<ControlToken> tags_of(const TokenIndex& tokens, const ReplySyntax& s
   return tags;
 }
 
+Style style_of(ArgumentForm form) {
+  if (form == ArgumentForm::kGemma) return Style::kGemma;
+  return form == ArgumentForm::kPython ? Style::kPython : Style::kJsonOneLine;
+}
+
 // The rules for a whole reply.
 class ReplyBuilder {
  public:
@@ -34,11 +40,12 @@ class ReplyBuilder {
 
   RuleId build() {
     const RuleId json = reply_.answer_text ? text_answer(*reply_.answer_text) : json_answer();
+    if (reply_.syntax.harmony) return rules_.sequence({messages(json), Rules::kEnd});
     const RuleId called = reply_.tools.empty() ? Rules::kNever : calls();
     const auto answer = [&](RuleId before_json) {
       const RuleId only_calls = rules_.sequence({gap_, called});
       if (reply_.must_call) return only_calls;
-      if (reply_.answer_schema == nullptr && !reply_.answer_text) return prose_or(called);
+      if (!has_format()) return prose_or(called);
       return rules_.choice({only_calls, rules_.sequence({before_json, json})});
     };
     std::vector<RuleId> options;
@@ -49,6 +56,8 @@ class ReplyBuilder {
   }
 
  private:
+  bool has_format() const { return reply_.answer_schema != nullptr || reply_.answer_text; }
+
   RuleId text_answer(const TextRule& rule) {
     Budget& budget = rules_.budget();
     budget.blame({});
@@ -109,17 +118,63 @@ class ReplyBuilder {
         {speller_.markup(syntax.before_calls), call, more, speller_.markup(syntax.after_calls)});
   }
 
+  // In harmony: any reasoning, and then the answer or a call. Words to the user may precede a call
+  // where prose is allowed.
+  RuleId messages(RuleId formatted) {
+    const RuleId prose = text_without(containing(harmony::kEnd, rules_.budget()));
+    const RuleId answer = reply_.must_call ? Rules::kNever : has_format() ? formatted : prose;
+    if (reply_.start == ReplyStart::kAnswer) return answer;
+
+    const RuleId next = speller_.markup(std::string(harmony::kEnd).append(harmony::kNextMessage));
+    const RuleId preamble =
+        rules_.sequence({speller_.markup("<|channel|>commentary<|message|>"), prose, next});
+    const bool may_speak = !reply_.must_call && !has_format();
+    const RuleId final_header = rules_.sequence(
+        {speller_.markup("<|channel|>final"),
+         reply_.answer_schema != nullptr ? json_header_end() : speller_.markup(harmony::kMessage)});
+    const RuleId last = rules_.sequence(
+        {may_speak ? rules_.optional(preamble) : Rules::kEmpty,
+         rules_.choice({rules_.sequence({final_header, answer}), addressed_call()})});
+    const RuleId thought = rules_.sequence({reasoning(), speller_.markup(harmony::kNextMessage)});
+    return rules_.sequence(
+        {reply_.start == ReplyStart::kReasoning ? thought : rules_.optional(thought), last});
+  }
+
+  RuleId json_header_end() {
+    std::vector<RuleId> types;
+    for (const std::string_view type : {"", " json", " <|constrain|>json", "<|constrain|>json"})
+      types.push_back(speller_.markup(type));
+    return rules_.sequence({rules_.choice(std::move(types)), speller_.markup(harmony::kMessage)});
+  }
+
+  // The recipient comes before the channel or after it.
+  RuleId addressed_call() {
+    if (reply_.tools.empty()) return Rules::kNever;
+    const std::vector<RuleId> arguments = all_arguments(*reply_.syntax.calls);
+    const RuleId channel = speller_.markup("<|channel|>commentary");
+    const RuleId to = rules_.sequence({rules_.text(" to="), rules_.text(harmony::kNamespace)});
+    const RuleId header_end = json_header_end();
+    std::vector<RuleId> before, after;
+    for (size_t tool = 0; tool < arguments.size(); ++tool) {
+      const RuleId name = rules_.text(reply_.tools[tool].name);
+      before.push_back(rules_.sequence({name, channel, header_end, arguments[tool]}));
+      after.push_back(rules_.sequence({name, header_end, arguments[tool]}));
+    }
+    return rules_.choice({rules_.sequence({to, rules_.choice(std::move(before))}),
+                          rules_.sequence({channel, to, rules_.choice(std::move(after))})});
+  }
+
   // Strict tools go first, so that the others get only the budget that is left.
   std::vector<RuleId> all_arguments(const CallSyntax& syntax) {
     static const Json kNoParameters = Json::parse(R"({"properties": {}})");
     static const Json kAnyParameters = Json::object();
     const bool tagged = syntax.form == ArgumentForm::kTagged;
-    Notation notation(speller_,
-                      syntax.form == ArgumentForm::kGemma ? Style::kGemma : Style::kJsonOneLine,
+    Notation notation(speller_, style_of(syntax.form),
                       tagged ? trim_space(syntax.tags.after_value) : "");
     const auto compile = [&](const Json& parameters) {
       // In a fixed order, a model that began with a later argument would lose the earlier ones.
       Values values(parameters, notation, KeyOrder::kAny);
+      if (syntax.form == ArgumentForm::kPython) return values.keywords();
       return tagged ? values.tagged(syntax.tags) : values.whole(kObject);
     };
 

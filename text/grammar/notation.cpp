@@ -96,6 +96,10 @@ RuleId Notation::key(const Automaton& names) {
 
 RuleId Notation::constant(const Json& value, int depth) {
   if (value.is_string()) return string(value.get_ref<const std::string&>());
+  if (style_ == Style::kPython && (value.is_null() || value.is_boolean())) {
+    const std::string_view word = value.is_null() ? "None" : value.get<bool>() ? "True" : "False";
+    return rules_.choice({rules_.text(word), rules_.text(value.dump())});
+  }
   if (!value.is_structured()) return rules_.text(value.dump());
   check_constant_depth(depth);
   const Brackets& brackets = value.is_array() ? array_ : object_;

@@ -1,4 +1,4 @@
-// How values are written: as JSON, or in Gemma's variant of it.
+// How values are written: as JSON, or in Python's or Gemma's variant of it.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,7 @@ namespace tessera::grammar {
 enum class Style : uint8_t {
   kJson,         // On one line or indented.
   kJsonOneLine,  // As templates print arguments.
+  kPython,       // The same, with Python's constants too.
   kGemma,        // Bare keys, unescaped strings between tags, and no white space.
 };
 

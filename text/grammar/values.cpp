@@ -70,9 +70,9 @@ RuleId Values::build(const Schemas& schemas, Types types) {
   }
   types &= intended_types(schemas);
   if (types == 0) return noted(Rules::kNever, "type");
-  if ((types & kNull) != 0) options.push_back(rules_.text("null"));
+  if ((types & kNull) != 0) options.push_back(notation_.constant(Json()));
   if ((types & kBoolean) != 0)
-    options.insert(options.end(), {rules_.text("true"), rules_.text("false")});
+    options.insert(options.end(), {notation_.constant(true), notation_.constant(false)});
   if ((types & kNumber) != 0)
     options.push_back(
         noted(notation_.number(number_limits(schemas)), constraint_on(schemas, kNumber)));
@@ -91,20 +91,43 @@ RuleId Values::build(const Schemas& schemas, Types types) {
 
 RuleId Values::tagged(const ArgumentTags& tags) {
   const RuleId before_key = notation_.speller().markup(tags.before_key);
-  const ObjectSyntax syntax{
-      .named_key =
-          [&](std::string_view name) {
-            const bool fits =
-                name.find_first_of("<>\"\n") == std::string_view::npos && name == trim_space(name);
-            return fits ? rules_.sequence({before_key, rules_.text(name)})
-                        : noted(Rules::kNever, "properties");
-          },
-      .unnamed_key =
-          [&](const Automaton& names) {
-            return rules_.sequence(
-                {before_key, notation_.raw_string(names.both(bare_keys(), budget_), kUnlimited)});
-          },
-      .value = [&](const Schemas& schemas) { return tagged_value(schemas, tags); }};
+  return arguments(
+      {.named_key =
+           [&](std::string_view name) {
+             const bool fits =
+                 name.find_first_of("<>\"\n") == std::string_view::npos && name == trim_space(name);
+             return fits ? rules_.sequence({before_key, rules_.text(name)})
+                         : noted(Rules::kNever, "properties");
+           },
+       .unnamed_key =
+           [&](const Automaton& names) {
+             return rules_.sequence(
+                 {before_key, notation_.raw_string(names.both(bare_keys(), budget_), kUnlimited)});
+           },
+       .value = [&](const Schemas& schemas) { return tagged_value(schemas, tags); }});
+}
+
+RuleId Values::keywords() {
+  const Automaton keys = bare_keys().without(matching("[=()]", budget_), budget_);
+  const RuleId equals = rules_.text("=");
+  return arguments(
+      {.brackets = {.open = rules_.text("("),
+                    .close = rules_.text(")"),
+                    .between = notation_.object().between},
+       .named_key =
+           [&](std::string_view name) {
+             return keys.matches(name) ? rules_.sequence({rules_.text(name), equals})
+                                       : noted(Rules::kNever, "properties");
+           },
+       .unnamed_key =
+           [&](const Automaton& names) {
+             return rules_.sequence(
+                 {notation_.raw_string(names.both(keys, budget_), kUnlimited), equals});
+           },
+       .value = [&](const Schemas& schemas) { return value(schemas); }});
+}
+
+RuleId Values::arguments(const ObjectSyntax& syntax) {
   std::vector<RuleId> options;
   for (const Schemas& way : schema_.alternatives({&root_})) {
     if (schema_.listed_values(way))
@@ -124,17 +147,30 @@ RuleId Values::tagged_value(const Schemas& schemas, const ArgumentTags& tags) {
                (allowed_types(way) & (kNumber | kArray | kObject)) != 0;
       });
   std::vector<RuleId> texts;
+  const auto add_texts = [&](Automaton set, int max_length) {
+    if (tags.cdata) {
+      const Automaton inner = set.without(containing(kCdataClose, budget_), budget_);
+      texts.push_back(
+          rules_.sequence({rules_.text(kCdataOpen), notation_.raw_string(inner, max_length),
+                           rules_.text(kCdataClose)}));
+      set = set.without(containing(kCdataOpen, budget_), budget_);
+    }
+    texts.push_back(notation_.raw_string(set, max_length));
+  };
   for (const Schemas& way : ways) {
     if (const auto values = schema_.listed_values(way)) {
       for (const Json* listed : *values) {
         const auto* text = listed->get_ptr<const std::string*>();
-        if (text != nullptr && !(ambiguous && json_lookalikes().matches(*text)))
+        if (text == nullptr || (ambiguous && json_lookalikes().matches(*text))) continue;
+        if (tags.cdata)
+          add_texts(exactly({*text}, budget_), kUnlimited);
+        else
           texts.push_back(notation_.raw_string(*text));
       }
     } else if ((intended_types(way) & kString) != 0) {
       Automaton set = schema_.strings(way);
       if (ambiguous) set = set.without(json_lookalikes(), budget_);
-      texts.push_back(notation_.raw_string(set, most(way, "maxLength")));
+      add_texts(std::move(set), most(way, "maxLength"));
     }
   }
   Speller& speller = notation_.speller();

@@ -22,10 +22,11 @@ class Values {
  public:
   Values(const Json& root, Notation& notation, KeyOrder order);
 
-  // Call one of these, once. Both throw GrammarError, and return a viable rule.
+  // Call one of these, once. They throw GrammarError, and return a viable rule.
   RuleId whole(Types types);
   // An object, as an element for each of its properties.
   RuleId tagged(const ArgumentTags& tags);
+  RuleId keywords();  // An object, as the arguments of a call in Python.
 
  private:
   // member = key(NAME) value(SCHEMAS)
@@ -37,6 +38,7 @@ class Values {
   };
   using Request = std::pair<Schemas, Types>;  // One alternative, and the types wanted of it.
 
+  RuleId arguments(const ObjectSyntax& syntax);
   RuleId finish(RuleId root);
   RuleId value(const Schemas& schemas, Types types = kAnyType);
   RuleId build(const Schemas& schemas, Types types);

@@ -32,18 +32,31 @@ CallReader::CallReader(Cursor& in, const CallSyntax& syntax, const CallOptions& 
     return;
   }
   read_name(in, options);
-  if (syntax.form != ArgumentForm::kTagged) {
+  if (syntax.form == ArgumentForm::kTagged)
+    require(tagged_.emplace(syntax, *parameters_, options.exact).can_start(in));
+  else if (syntax.form == ArgumentForm::kPython)
+    begin_keywords(in, options.exact);
+  else
     begin_object(in, options.exact);
-    return;
-  }
-  tagged_.emplace(syntax, *parameters_, options.exact);
-  require(tagged_->can_start(in));
+}
+
+// It is no prose, whatever follows. If nothing does, it has no arguments.
+CallReader::CallReader(Cursor& in, const CallSyntax& syntax, std::string name,
+                       const CallOptions& options)
+    : syntax_(&syntax), parameters_(&kNoSchema) {
+  set_name(std::move(name), options);
+  if (in.sees("{"))
+    object_.emplace(options.exact, parameters_).step(in);
+  else
+    in_one_piece_ = !in.only_space_is_left();
 }
 
 // A tool's name may hold the characters of a `name_end` that is no tag, and those of `before_id`.
 void CallReader::read_name(Cursor& in, const CallOptions& options) {
   const std::string_view end = syntax_->name_end;
-  std::string_view word = trim_space(in.word("<>{\n"));
+  const bool python = syntax_->form == ArgumentForm::kPython;
+  if (python) in.skip_space();
+  std::string_view word = trim_space(in.word(python ? "(<>{\n" : "<>{\n"));
   const bool ended = word.ends_with(end);
   if (ended) word.remove_suffix(end.size());
   if (!syntax_->before_id.empty()) word = word.substr(0, word.rfind(syntax_->before_id));
@@ -114,6 +127,13 @@ void CallReader::begin_object(Cursor& in, bool exact) {
   object_.emplace(exact, parameters_).step(in);
 }
 
+// Prose has "(...)" here. An argument without its keyword is a fault of a real call.
+void CallReader::begin_keywords(Cursor& in, bool exact) {
+  in.expect("(");
+  require(exact || !in.sees("..."));
+  object_ = JsonReader::of_keywords(exact);
+}
+
 std::string CallReader::step(Cursor& in) {
   if (tagged_) {
     const std::string piece = tagged_->step(in);
@@ -136,6 +156,13 @@ std::string CallReader::step(Cursor& in) {
 
 // A brace too few or too many is a slip, unless more arguments follow it.
 void CallReader::read_end(Cursor& in) const {
+  if (syntax_->form == ArgumentForm::kPython) {
+    // More arguments show that a quote within a string was taken for its end.
+    Cursor ahead = in;
+    if (!ahead.accept(",")) return require(in.sees("]") || in.sees("<") || in.only_space_is_left());
+    ahead.word("(]=\"'");
+    return require(ahead.at_end() || ahead.sees("(") || ahead.sees("]"));
+  }
   while (in.accept(",") && !in.sees("}")) {
     require(syntax_->is_one_object());
     skip_label(in, read_key(in, /*exact=*/false));

@@ -24,6 +24,8 @@ class CallReader {
   // Reads from the syntax's `opening` as far as it takes to tell a call from prose about one: the
   // name, and the start of the arguments. It is one step.
   CallReader(Cursor& in, const CallSyntax& syntax, const CallOptions& options);
+  // For a call whose name has been read.
+  CallReader(Cursor& in, const CallSyntax& syntax, std::string name, const CallOptions& options);
 
   const std::string& name() const { return name_; }
   const std::string& first_piece() const { return first_piece_; }  // Never empty.
@@ -40,6 +42,7 @@ class CallReader {
   void set_name(std::string name, const CallOptions& options);
   void skip_label(Cursor& in, const std::string& key) const;
   void begin_object(Cursor& in, bool exact);
+  void begin_keywords(Cursor& in, bool exact);
   void read_end(Cursor& in) const;
 
   const CallSyntax* syntax_;

@@ -55,12 +55,21 @@ bool is_regex_escape(Cursor in) {
 // Templates print the scalars of earlier calls as Python does, and models follow them.
 std::string read_scalar(Cursor& in) {
   in.skip_space();
-  const std::string_view word = in.word(" \t\r\n,]}<\"\0"sv);
+  const std::string_view word = in.word(" \t\r\n,])}<\"\0"sv);
   if (word == "True") return "true";
   if (word == "False") return "false";
   if (word == "None") return "null";
   require(Json::accept(word) && std::isgraph(static_cast<unsigned char>(word.front())) != 0);
   return std::string(word);
+}
+
+// And its equals sign.
+std::string_view read_keyword(Cursor& in, bool exact) {
+  in.skip_space();
+  const std::string_view word = in.word("= \t\r\n(),<{");
+  require(!word.empty());
+  in.expect("=");
+  return exact ? word : unquoted(word);
 }
 
 }  // namespace
@@ -93,7 +102,7 @@ std::optional<StringReader> StringReader::open(Cursor& in, const Json* parameter
 
 std::string StringReader::step(Cursor& in) {
   const bool gemma = closing_quote_ == kGemmaQuote;
-  done_ = gemma ? gemma_.accept_end(in) : in.accept_here(closing_quote_);
+  done_ = gemma ? gemma_.accept_end(in) : accept_end(in);
   if (done_) return {};
   if (gemma) return gemma_.read_text(in);
   std::string text = in.peek() == '\\' ? read_escape(in) : read_text(in);
@@ -104,6 +113,17 @@ std::string StringReader::step(Cursor& in) {
       inner_quote_ = c;
   }
   return text;
+}
+
+// A single quote that a letter follows is an apostrophe. LFM2's template does not escape those.
+bool StringReader::accept_end(Cursor& in) const {
+  Cursor after = in;
+  if (!after.accept_here(closing_quote_)) return false;
+  if (closing_quote_ == "'" && !after.at_end() &&
+      std::isalpha(static_cast<unsigned char>(after.peek())) != 0)
+    return false;
+  in = after;
+  return true;
 }
 
 std::string StringReader::read_text(Cursor& in) const {
@@ -130,6 +150,13 @@ std::string StringReader::read_escape(Cursor& in) {
   (text ? has_escape_ : has_bare_backslash_) = true;
   require(!has_escape_ || !has_bare_backslash_ || escapes_as_code_);
   return text.value_or("\\");
+}
+
+JsonReader JsonReader::of_keywords(bool exact) {
+  JsonReader reader(exact);
+  reader.closers_ = ")";
+  reader.next_ = Next::kFirstItem;
+  return reader;
 }
 
 std::string JsonReader::step(Cursor& in) {
@@ -172,6 +199,7 @@ std::string JsonReader::begin_item(Cursor& in) {
   if (in.accept({&closers_.back(), 1})) return close();
   std::string json = next_ == Next::kLaterItem ? "," : "";
   if (closers_.back() == '}') json += '"' + escaped(read_key(in, exact_)) + "\":";
+  if (closers_.back() == ')') json += '"' + escaped(read_keyword(in, exact_)) + "\":";
   next_ = Next::kValue;
   return json;
 }
@@ -187,7 +215,7 @@ std::string JsonReader::close() {
   const char closer = closers_.back();
   closers_.pop_back();
   next_ = Next::kSeparator;
-  return {closer};
+  return {closer == ')' ? '}' : closer};
 }
 
 std::string read_string(Cursor& in) {

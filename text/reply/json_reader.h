@@ -1,7 +1,7 @@
 // Rewrites a value as compact JSON while it is being written. It takes JSON, Gemma's variant of it,
-// and the slips that have only one meaning: other quotes, bare keys, raw line breaks, a comma
-// before a closing bracket, and Python's constants. A number keeps its spelling, and so all its
-// digits.
+// Python's keyword arguments, and the slips that have only one meaning: other quotes, bare keys,
+// raw line breaks, a comma before a closing bracket, and Python's constants. A number keeps its
+// spelling, and so all its digits.
 #pragma once
 
 #include <cstdint>
@@ -31,6 +31,7 @@ class StringReader {
   StringReader(std::string_view closing_quote, const nlohmann::ordered_json* parameters)
       : closing_quote_(closing_quote), gemma_(parameters) {}
 
+  bool accept_end(Cursor& in) const;
   std::string read_text(Cursor& in) const;
   std::string read_escape(Cursor& in);
 
@@ -50,6 +51,9 @@ class JsonReader {
   explicit JsonReader(bool exact, const nlohmann::ordered_json* parameters = nullptr)
       : exact_(exact), parameters_(parameters) {}
 
+  // For `k=1, l="a")`, after its opening parenthesis. It gives an object without the first brace.
+  static JsonReader of_keywords(bool exact);
+
   std::string step(Cursor& in);  // The next piece of JSON, perhaps empty. No escape is split.
   bool done() const { return next_ == Next::kSeparator && closers_.empty(); }
 
@@ -65,7 +69,7 @@ class JsonReader {
   bool exact_;
   const nlohmann::ordered_json* parameters_;
   Next next_ = Next::kValue;
-  std::string closers_;  // Of the open arrays and objects.
+  std::string closers_;  // Of the open arrays and objects, and of keyword arguments.
   std::optional<StringReader> string_;
 };
 

@@ -43,8 +43,9 @@ ReplyParser::ReplyParser(ReplyFormat format)
                                                      : State::kReasoningStart) {}
 
 void ReplyParser::note_token(std::string_view text) {
-  const size_t at = text.find(format_.syntax.reasoning_close);
-  if (!close_at_ && at != kNowhere) close_at_ = noted_ + at;
+  if (!format_.marked_close) return;
+  if (const size_t at = text.find(format_.syntax.reasoning_close); at != kNowhere)
+    closes_.push_back(noted_ + at);
   noted_ += text.size();
 }
 
@@ -97,6 +98,8 @@ bool ReplyParser::step() {
     case State::kCallStart: return begin_call();
     case State::kArguments: return read_arguments();
     case State::kAfterCall: return leave_call();
+    case State::kHeader: return read_header();
+    case State::kMessage: return read_message();
     case State::kEnded: break;
   }
   return false;
@@ -104,6 +107,8 @@ bool ReplyParser::step() {
 
 // Some models reason though the prompt has closed an empty block for them.
 bool ReplyParser::open_reasoning() {
+  if (format_.syntax.harmony)
+    return enter(format_.start == ReplyStart::kAnswer ? State::kMessage : State::kHeader);
   const std::string_view tag = format_.syntax.reasoning_open;
   const std::string_view text = trim_start(held());
   if (tag.empty()) return enter(State::kText);
@@ -123,11 +128,15 @@ bool ReplyParser::read_reasoning() {
   const auto find_trigger = [&] { return trigger.empty() ? kNowhere : held().find(trigger); };
   release(Kind::kReasoning,
           std::min(certain_before(find_close(), tag), certain_before(find_trigger(), trigger)));
+  if (find_trigger() < find_close()) return enter(State::kCallInReasoning);
+  return pass_close(format_.syntax.harmony ? State::kHeader : State::kAfterReasoning);
+}
+
+bool ReplyParser::pass_close(State next) {
   const size_t at = find_close();
-  if (find_trigger() < at) return enter(State::kCallInReasoning);
   if (at == kNowhere) return false;
-  consumed_ += at + tag.size();
-  return enter(State::kAfterReasoning);
+  consumed_ += at + format_.syntax.reasoning_close.size();
+  return enter(next);
 }
 
 // Only the end of the reasoning or of the reply tells a call from the thought of one.
@@ -197,11 +206,9 @@ bool ReplyParser::begin_call() {
     const reply::CallReader call = read_head(in, triggered);
     const size_t head_size = place_of(in);
     const bool confirmed = triggered || trigger.empty() || confirm_untriggered(in, call);
-    parts_.push_back({Kind::kCall, call.first_piece(), call.name(), /*unfinished=*/true});
-    call_ = call;
+    start_call(call);
     consumed_ += head_size;
     after_trigger_ = !trigger.empty();
-    ++calls_;
     return enter(confirmed ? State::kArguments : State::kEnded);
   } catch (const reply::Malformed&) {
     // What was read is not searched again, which keeps the work linear.
@@ -210,6 +217,13 @@ bool ReplyParser::begin_call() {
     release(Kind::kText, size);
     return enter(State::kText);
   }
+}
+
+void ReplyParser::start_call(const reply::CallReader& call) {
+  parts_.push_back({Kind::kCall, call.first_piece(), call.name(), /*unfinished=*/true});
+  last_kind_ = Kind::kCall;
+  call_ = call;
+  ++calls_;
 }
 
 // The less a text looks like a call, the more it takes to be one. Without its trigger it has to
@@ -297,14 +311,28 @@ bool ReplyParser::read_arguments() {
 }
 
 bool ReplyParser::leave_call() {
+  if (format_.syntax.harmony) return enter(State::kHeader);
   Cursor in = cursor();
   if (in.only_space_is_left()) return false;
   const bool fenced = after_trigger_ && in.accept(kFence);
-  if (!in.accept(format_.syntax.calls->terminator) && !(fenced && in.only_space_is_left()))
-    return enter(State::kText);
+  // No tag opens a call in Python's syntax, so the comma has to do.
+  const bool listed =
+      after_trigger_ && format_.syntax.calls->form == ArgumentForm::kPython && in.accept(",");
+  const bool terminated = accept_terminator(in) || (fenced && in.only_space_is_left());
+  if (!terminated && !listed) return enter(State::kText);
   drop_before(in);
+  if (!terminated) return enter(State::kCallStart);
   after_trigger_ = false;
   return true;
+}
+
+// Where it is a bracket and a tag, either may be missing.
+bool ReplyParser::accept_terminator(Cursor& in) const {
+  const std::string_view terminator = format_.syntax.calls->terminator;
+  const size_t gap = terminator.find(' ');
+  return in.accept(terminator) ||
+         (after_trigger_ && gap != kNowhere &&
+          (in.accept(terminator.substr(0, gap)) || in.accept(terminator.substr(gap + 1))));
 }
 
 // What is held of a call is dropped. So is a start of one that has half of its trigger or more.
@@ -319,8 +347,9 @@ void ReplyParser::settle_cut_off() {
 size_t ReplyParser::find_close() const {
   const std::string_view tag = format_.syntax.reasoning_close;
   if (!format_.marked_close) return held().find(tag);
-  if (!close_at_ || *close_at_ + tag.size() > pushed_) return kNowhere;
-  return *close_at_ - (pushed_ - held().size());
+  const size_t passed = pushed_ - held().size();
+  const auto next = std::ranges::lower_bound(closes_, passed);
+  return next == closes_.end() || *next + tag.size() > pushed_ ? kNowhere : *next - passed;
 }
 
 // How much of held() is neither `tag`, nor white space before it, whatever comes next. `found` is
@@ -344,6 +373,8 @@ void ReplyParser::release(Kind kind, size_t size) {
     after_trigger_ = false;
     code_.read(text);
   }
+  if (std::exchange(new_message_, false) && kind == last_kind_) text.insert(0, "\n\n");
+  last_kind_ = kind;
   append_part(parts_, {kind, std::move(text)});
 }
 

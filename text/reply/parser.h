@@ -84,6 +84,8 @@ class ReplyParser {
     kCallStart,
     kArguments,
     kAfterCall,
+    kHeader,   // Of a message in harmony.
+    kMessage,  // One that is text.
     kEnded,
   };
 
@@ -100,7 +102,13 @@ class ReplyParser {
   bool begin_call();
   bool read_arguments();
   bool leave_call();
+  bool read_header();
+  bool read_message();
 
+  bool pass_close(State next);
+  bool accept_terminator(reply::Cursor& in) const;
+  bool accept_addressed_call(reply::Cursor& in, std::string_view recipient);
+  void start_call(const reply::CallReader& call);
   size_t find_close() const;
   size_t find_call() const;
   size_t certain_before(size_t found, std::string_view tag) const;
@@ -124,11 +132,13 @@ class ReplyParser {
   bool finished_ = false;
   bool cut_off_ = false;
   std::string buffer_;
-  size_t consumed_ = 0;   // Of `buffer_`. The rest is held.
-  size_t pushed_ = 0;     // Bytes in all.
-  size_t noted_ = 0;      // Bytes given to note_token().
-  size_t undecided_ = 0;  // How much was held after the last reading.
-  std::optional<size_t> close_at_;
+  size_t consumed_ = 0;         // Of `buffer_`. The rest is held.
+  size_t pushed_ = 0;           // Bytes in all.
+  size_t noted_ = 0;            // Bytes given to note_token().
+  size_t undecided_ = 0;        // How much was held after the last reading.
+  std::vector<size_t> closes_;  // Where the noted tokens have the tag that ends the reasoning.
+  std::optional<ReplyPart::Kind> last_kind_;
+  bool new_message_ = false;    // In harmony. Nothing of it has been released.
   bool text_begun_ = false;     // Since the start, or the last call.
   bool after_trigger_ = false;  // And before its terminator. A missing trigger may be implied.
   reply::CodeSpans code_;

@@ -39,9 +39,10 @@ std::string render(const ChatTemplate& chat_template, const Json& messages) {
   }
 }
 
-bool starts_with_call(std::string_view reply, const CallSyntax& syntax, const Json& function) {
+bool starts_with_call(std::string_view reply, const ReplySyntax& syntax, const Json& function) {
   const std::string name = function["name"];
-  ReplyParser parser({.syntax = {.calls = &syntax},
+  ReplyParser parser({.syntax = syntax,
+                      .start = ReplyStart::kUndecided,
                       .tools = std::make_shared<const Json>(Json::object({{name, nullptr}})),
                       .parallel_calls = false,
                       .enforced = true});
@@ -68,24 +69,35 @@ ReplySyntax find_syntax(const ChatTemplate& chat_template, std::string_view sour
   const std::string prompt = render(chat_template, Json::array({messages[0]}));
   const size_t after_prompt = std::ranges::mismatch(chat, prompt).in1 - chat.begin();
   const Json& function = messages[1]["tool_calls"][0]["function"];
+  if (found.harmony && starts_with_call(chat.substr(after_prompt), found, function)) return found;
   found.calls = nullptr;
+  if (found.harmony) return found;
   for (const CallSyntax* const syntax : kCallSyntaxes) {
     const size_t start =
         syntax->trigger.empty() ? after_prompt : chat.rfind(syntax->trigger, value);
     if (start == std::string::npos) continue;
     const std::string_view reply = std::string_view(chat).substr(start);
-    if (starts_with_call(reply, *syntax, function) &&
+    if (starts_with_call(reply, {.calls = syntax}, function) &&
         (found.calls == nullptr || is_spelled_so(reply, *syntax)))
       found.calls = syntax;
   }
   return found;
 }
 
-bool omits_tools(const ChatTemplate& chat_template) {
-  const Json messages = Json::parse(kMessages);
-  const std::string prompt = render(chat_template, Json::array({messages[0]}));
-  return !prompt.empty() && prompt.find("look_up") == std::string::npos &&
-         render(chat_template, messages).find(kValue) != std::string::npos;
+Omissions find_omissions(const ChatTemplate& chat_template) {
+  const auto omits = [&](const Json& messages, std::string_view text) {
+    const std::string prompt = render(chat_template, messages);
+    return !prompt.empty() && prompt.find(text) == std::string::npos;
+  };
+  Json messages = Json::parse(kMessages);
+  if (render(chat_template, messages).find(kValue) == std::string::npos)
+    return {.calls = omits(messages, kValue)};
+  Json& calls = messages[1]["tool_calls"];
+  calls.push_back(calls[0]);
+  calls[1]["id"] = "call00002";
+  calls[1]["function"]["arguments"]["word"] = "second-value";
+  return {.tools = omits(Json::array({messages[0]}), "look_up"),
+          .later_calls = omits(messages, "second-value")};
 }
 
 std::string describe_tools(const Json& tools, const CallSyntax& syntax) {

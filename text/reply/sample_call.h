@@ -15,10 +15,16 @@ class ChatTemplate;
 // template that prints no call are they guessed from `source`.
 ReplySyntax find_syntax(const ChatTemplate& chat_template, std::string_view source);
 
-// Whether it prints calls, but does not say which tools there are, as DeepSeek-R1's.
-bool omits_tools(const ChatTemplate& chat_template);
+struct Omissions {
+  bool tools = false;        // It prints calls, but not which tools there are, as DeepSeek-R1's.
+  bool calls = false;        // It prints a message's text alone, as LFM2's.
+  bool later_calls = false;  // It prints a message's first call alone, as gpt-oss's.
+};
 
-// What a system message has to say in its place. `syntax` takes its arguments as JSON.
+// What a template leaves out of the prompt without raising.
+Omissions find_omissions(const ChatTemplate& chat_template);
+
+// What a system message has to say in place of the tools. `syntax` takes its arguments as JSON.
 std::string describe_tools(const nlohmann::ordered_json& tools, const CallSyntax& syntax);
 
 }  // namespace tessera

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "text/reply/harmony.h"
 #include "text/reply/syntaxes.h"
 #include "text/reply/white_space.h"
 
@@ -24,6 +25,8 @@ const CallSyntax* recognise_calls(std::string_view source) {
       return syntax;
     if (by_trigger == nullptr) by_trigger = syntax;
   }
+  // LFM2's earlier templates have no tag of a call, and leave calls to a message's text.
+  if (by_trigger == nullptr && contains(source, "List of tools: ")) return &kLfm2Calls;
   const bool llama = contains(source, "<|start_header_id|>") && contains(source, "ipython");
   return llama ? &kLlamaCalls : by_trigger;
 }
@@ -41,6 +44,7 @@ bool ReplySyntax::uses(std::string_view spelling) const {
   };
   if (spelling.empty()) return false;
   if (in_any({reasoning_open, reasoning_close})) return true;
+  if (harmony) return in_any({harmony::kStart, harmony::kConstrain});
   if (calls == nullptr) return false;
   const ArgumentTags& tags = calls->tags;
   return in_any({calls->before_calls, calls->after_calls, calls->before_name, calls->after_name,
@@ -49,6 +53,8 @@ bool ReplySyntax::uses(std::string_view spelling) const {
 }
 
 ReplySyntax recognise_syntax(std::string_view template_source) {
+  if (contains(template_source, harmony::kChannel) && contains(template_source, harmony::kMessage))
+    return harmony::kSyntax;
   const CallSyntax* const calls = recognise_calls(template_source);
   for (const ReasoningTags& tags : kReasoningTags)
     if (contains(template_source, tags.mention)) return {tags.open, tags.close, calls};
@@ -57,8 +63,9 @@ ReplySyntax recognise_syntax(std::string_view template_source) {
 
 ReplyStart reply_start(const ReplySyntax& syntax, std::string_view prompt) {
   prompt = trim_end(prompt);
-  if (syntax.reasoning_open.empty() || prompt.ends_with(syntax.reasoning_close))
-    return ReplyStart::kAnswer;
+  const std::string_view before_answer =
+      syntax.harmony ? harmony::kFinalHeader : syntax.reasoning_close;
+  if (syntax.reasoning_open.empty() || prompt.ends_with(before_answer)) return ReplyStart::kAnswer;
   return prompt.ends_with(syntax.reasoning_open) ? ReplyStart::kReasoning : ReplyStart::kUndecided;
 }
 

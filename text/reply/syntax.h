@@ -10,6 +10,7 @@ namespace tessera {
 enum class ArgumentForm : uint8_t {
   kJson,    // One JSON object.
   kGemma,   // The same with bare keys, and strings unescaped between two kGemmaQuote.
+  kPython,  // Keyword arguments in parentheses.
   kTagged,  // An element for each argument: see ArgumentTags.
 };
 
@@ -21,7 +22,10 @@ inline constexpr std::string_view kGemmaQuote = "<|\"|>";
 // `before_json` are the same, the tool's schema tells which a value is.
 struct ArgumentTags {
   std::string_view before_key, before_string, before_json, after_value;
+  bool cdata = false;  // TEXT may be one CDATA section.
 };
+
+inline constexpr std::string_view kCdataOpen = "<![CDATA[", kCdataClose = "]]>";
 
 // calls = before_calls call (between_calls call)* after_calls
 // call  = before_name NAME after_name ARGUMENTS after_arguments
@@ -120,6 +124,7 @@ const CallSyntax* sibling(const CallSyntax& syntax);
 struct ReplySyntax {
   std::string_view reasoning_open, reasoning_close;  // Empty if the model does not reason.
   const CallSyntax* calls = nullptr;                 // Null if its calls, if any, are unknown.
+  bool harmony = false;  // The reply is a series of messages instead: see harmony.h.
 
   // Whether a control token is a tag or a part of one, as "<|tool_call>" and "｜DSML｜" are. A
   // reply keeps the spelling of these tokens, and drops that of the others.

@@ -83,6 +83,30 @@ inline constexpr CallSyntax kHy3Calls{
     .terminator = "</tool_calls:opensource>",
 };
 
+inline constexpr CallSyntax kMiniCpmCalls{
+    .trigger = "<function name=",
+    .between_calls = "\n",
+    .before_name = "<function name=\"",
+    .after_name = "\">",
+    .after_arguments = "</function>",
+    .form = ArgumentForm::kTagged,
+    .tags = {"<param name=\"", "\">", "\">", "</param>", /*cdata=*/true},
+    .name_end = ">",
+    .closing = "</function>",
+};
+
+// Python's calls.
+
+inline constexpr CallSyntax kLfm2Calls{
+    .trigger = "<|tool_call_start|>",
+    .before_calls = "<|tool_call_start|>[",
+    .between_calls = ", ",
+    .after_calls = "]<|tool_call_end|>",
+    .form = ArgumentForm::kPython,
+    .list_start = "[",
+    .terminator = "] <|tool_call_end|>",
+};
+
 // A name, and then a JSON object.
 
 inline constexpr CallSyntax kMistralCalls{
@@ -197,6 +221,21 @@ inline constexpr CallSyntax kCohereCalls{
     .terminator = "] <|END_ACTION|>",
 };
 
+inline constexpr CallSyntax kCommandRCalls{
+    .trigger = "Action:\n```json",
+    .before_calls = "Action:\n```json\n[\n    ",
+    .between_calls = ",\n    ",
+    .after_calls = "\n]```",
+    .before_name = "{\n        \"tool_name\": \"",
+    .after_name = "\",\n        \"parameters\": ",
+    .after_arguments = "\n    }",
+    .list_start = "[",
+    .opening = "{",
+    .name_key = "tool_name",
+    .closing = "}",
+    .terminator = "] ```",
+};
+
 inline constexpr CallSyntax kGigaChatCalls{
     .trigger = "<|function_call|>",
     .before_name = "<|function_call|>{\"name\": \"",
@@ -213,7 +252,8 @@ inline constexpr const CallSyntax* kCallSyntaxes[] = {
     &kQwenXmlCalls,  &kQwenJsonCalls,    &kSeedCalls,       &kMiniMaxCalls,    &kHy3Calls,
     &kMistralCalls,  &kMistralNemoCalls, &kDeepSeekR1Calls, &kDeepSeek31Calls, &kKimiCalls,
     &kApertusCalls,  &kGranite3Calls,    &kAprielCalls,     &kNemotron2Calls,  &kCohereCalls,
-    &kGigaChatCalls, &kFunctionaryCalls, &kLlamaCalls,
+    &kGigaChatCalls, &kFunctionaryCalls, &kMiniCpmCalls,    &kLfm2Calls,       &kCommandRCalls,
+    &kLlamaCalls,
 };
 
 struct ReasoningTags {

@@ -23,7 +23,7 @@ bool TaggedReader::can_start(Cursor in) const {
 }
 
 std::string TaggedReader::step(Cursor& in) {
-  if (value_) return continue_value(in, *value_);
+  if (value_) return value_->in_cdata ? continue_cdata(in, *value_) : continue_value(in, *value_);
   if (const std::optional<StartTag> tag = accept_start_tag(in)) return begin_value(in, *tag);
   require(in.accept(syntax_->closing) || ends_call(in));
   done_ = true;
@@ -119,10 +119,13 @@ std::string TaggedReader::begin_value(Cursor& in, const StartTag& tag) {
   const bool has_lines = syntax_->tags.before_string.ends_with('\n');
   const bool crlf = has_lines && !exact_ && in.accept_here("\r\n");
   const bool on_own_lines = crlf || (has_lines && in.accept_here("\n"));
-  value_ = Value{tag.key, ArgumentType(*parameters_, tag.key), tag.form, on_own_lines, crlf};
+  const bool cdata = syntax_->tags.cdata && in.accept_here(kCdataOpen);
+  const Form form = cdata ? Form::kString : tag.form;
+  value_ = Value{tag.key, ArgumentType(*parameters_, tag.key), form, on_own_lines, crlf};
+  value_->in_cdata = cdata;
   std::string json = keys_.empty() ? "\"" : ",\"";
   keys_.insert(tag.key);
-  return json + escaped(tag.key) + (tag.form == Form::kString ? "\":\"" : "\":");
+  return json + escaped(tag.key) + (form == Form::kString ? "\":\"" : "\":");
 }
 
 // A value lies between its tags exactly, but for a line break that belongs to either.
@@ -158,6 +161,17 @@ std::string TaggedReader::continue_value(Cursor& in, Value& value) {
   value.opened.emplace(name);
   if (opens_element) ++value.open_elements;
   return add(std::string(line_break) + in.take(), value);
+}
+
+// Templates leave "]]>" in a value as it is, so only the end tag shows that the section has ended.
+std::string TaggedReader::continue_cdata(Cursor& in, Value& value) {
+  if (Cursor after = in;
+      after.accept_here(kCdataClose) && after.accept(syntax_->tags.after_value)) {
+    in = after;
+    return end_value(value);
+  }
+  const std::string first(1, in.take());
+  return add(first + std::string(in.take_run("]")), value);
 }
 
 // An end tag is the value's own, as in an XML file, unless an argument or the call's end follows.

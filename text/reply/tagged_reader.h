@@ -45,7 +45,8 @@ class TaggedReader {
     bool crlf;  // Its start tag's line ends so.
     std::string text;
     std::set<std::string, std::less<>> opened;  // The names of the start tags in it.
-    bool has_markup = false;                    // A call's. Then further tags are no slips.
+    bool in_cdata = false;
+    bool has_markup = false;  // A call's. Then further tags are no slips.
     bool has_end_tag = false;
     int open_elements = 0;   // That are named like an argument's, as in an XML file.
     int open_arguments = 0;  // Those of them that may be the call's own.
@@ -62,6 +63,7 @@ class TaggedReader {
 
   std::string begin_value(Cursor& in, const StartTag& tag);
   std::string continue_value(Cursor& in, Value& value);
+  std::string continue_cdata(Cursor& in, Value& value);
   bool ends_at_end_tag(Cursor after, bool placed_as_tag, Value& value) const;
   bool ends_at_misspelt_tag(Cursor& in, Value& value) const;
   bool lacks_end_tag(Cursor at, bool after_line_break, Value& value) const;

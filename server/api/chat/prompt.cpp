@@ -9,6 +9,7 @@
 #include "server/api/chat/history.h"
 #include "server/api/chat/lost_text.h"
 #include "server/api/chat/transcript.h"
+#include "text/reply/harmony.h"
 #include "text/reply/white_space.h"
 
 namespace tessera {
@@ -133,7 +134,8 @@ Prefill separate_reasoning(const Prefill& prefill, const ReplySyntax& syntax) {
 void append_prefill(const Prefill& prefill, const ReplySyntax& syntax, Prompt& prompt) {
   MarkedText& text = prompt.text;
   if (prompt.start == ReplyStart::kUndecided && prefill.has_reasoning()) {
-    text.append(fmt::format("{}\n", syntax.reasoning_open));
+    text.append(syntax.reasoning_open);
+    if (!syntax.harmony) text.append("\n");
     prompt.start = ReplyStart::kReasoning;
   }
   if (prompt.start == ReplyStart::kReasoning) {
@@ -143,7 +145,9 @@ void append_prefill(const Prefill& prefill, const ReplySyntax& syntax, Prompt& p
     prompt.continued = prefill.in_reasoning && !prefill.reasoning.empty();
     if (prefill.in_reasoning) return;
     text.append(own_line ? "\n</think>\n\n" : syntax.reasoning_close);
+    if (syntax.harmony) text.append(harmony::kNextMessage);
   }
+  if (syntax.harmony && prompt.start != ReplyStart::kAnswer) text.append(harmony::kFinalHeader);
   text.append(prefill.answer, Mark::kClient);
   prompt.start = ReplyStart::kAnswer;
 }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "server/api/token_filter.h"
+#include "text/reply/harmony.h"
 
 namespace tessera {
 namespace {
@@ -31,7 +32,8 @@ class ReasoningBudget final : public Constraint {
     Tokenizer tokenizer;
     ReplyFormat format;
     int budget;
-    std::vector<Token> ending;  // Any message, then the closing tag.
+    std::vector<Token> ending;  // Any message, the closing tag, and any header of the answer.
+    size_t header_start;        // In `ending`.
   };
 
   // The reply obeys `other` too, unless it is null.
@@ -55,8 +57,8 @@ class ReasoningBudget final : public Constraint {
     const bool spoke = !parser_.push(bytes).empty();
     follow_calls(bytes);
     ++tokens_;
-    answering_ =
-        forced_ == rules_->ending.size() || (!parser_.reasoning() && (was_reasoning || spoke));
+    answering_ = forced_ == rules_->ending.size() ||
+                 (!closed_by_force() && !parser_.reasoning() && (was_reasoning || spoke));
   }
 
   void allow(std::span<uint32_t> mask) override {
@@ -99,7 +101,10 @@ class ReasoningBudget final : public Constraint {
   }
 
   bool used_up() const { return tokens_ >= rules_->budget; }
-  bool must_end() const { return !answering_ && parser_.reasoning() && used_up() && !calling_; }
+  bool closed_by_force() const { return forced_ >= rules_->header_start; }
+  bool must_end() const {
+    return !answering_ && (closed_by_force() || (parser_.reasoning() && used_up() && !calling_));
+  }
 
   // A model may go from its reasoning straight to its calls, which the closing tag would break or
   // turn into reasoning. So the tag waits for calls that began within the budget, until text
@@ -144,11 +149,20 @@ void limit_reasoning(const Field& body, const RequestDefaults& usual, const Toke
   const Field message = body["reasoning_budget_message"];
   std::vector<Token> ending =
       encode_phrase(message, message ? message.text() : usual.reasoning_budget_message, tokenizer);
-  for (const Token token : tokenizer.encode(request.format.syntax.reasoning_close))
-    ending.push_back(token);
+  const auto add = [&](std::string_view tags) {
+    for (const Token token : tokenizer.encode(tags)) ending.push_back(token);
+  };
+  const ReplySyntax& syntax = request.format.syntax;
+  add(syntax.reasoning_close);
+  const size_t header_start = ending.size();
+  // Or the next message could be more reasoning. With tools it may be a call, so the model chooses.
+  if (syntax.harmony && syntax.calls == nullptr) {
+    add(harmony::kNextMessage);
+    add(harmony::kFinalHeader);
+  }
   Request& work = request.work;
   work.constraint = std::make_shared<ReasoningBudget>(
-      ReasoningBudget::Rules{tokenizer, request.format, budget, std::move(ending)},
+      ReasoningBudget::Rules{tokenizer, request.format, budget, std::move(ending), header_start},
       work.constraint.get());
 }
 
