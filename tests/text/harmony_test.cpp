@@ -1,6 +1,8 @@
 // gpt-oss's format: its replies, its grammars and its prompts.
 #include "text/reply/harmony.h"
 
+#include <fmt/format.h>
+
 #include <fstream>
 #include <iterator>
 
@@ -65,8 +67,8 @@ TEST_CASE("a recipient makes a call, wherever the header has it") {
         "<|channel|>commentary to=functions.f<|channel|>commentary<|message|>",
         "<|channel|>commentary to=f<|message|>", "<|channel|>commentary to=functions.f json"}) {
     CHECK(read(header + kOne) == Parts{f});
-    CHECK(read(kThought + kPreamble + "So." + kNext + header + kOne + kNext + header + "{n: 1,}") ==
-          Parts{thought("Hm."), said("So."), f, f});
+    CHECK(read(fmt::format("{0}{1}So.{2}{3}{4}{2}{3}{{n: 1,}}", kThought, kPreamble, kNext, header,
+                           kOne)) == Parts{thought("Hm."), said("So."), f, f});
   }
   CHECK(read(" to=functions.now<|message|>") == Parts{call("now", "{}")});
   CHECK(read(kToF + R"({"s": "<|end|>"})") == Parts{call("f", R"({"s": "<|end|>"})")});
