@@ -20,7 +20,10 @@ ARCHITECTURES = ("sm_86", "sm_120")
 REPORT = re.compile(r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores")
 
 # The bytes of stack that these kernels may have, where they spill a few addresses or loop bounds.
-ALLOWED: dict[str, int] = {}
+ALLOWED = {
+    r"AttentionShape<Mma, \d+, \w+, true>": 72,  # For KV caches other than f16.
+    r"mma_kernel<Shape<\(Arithmetic\)0,": 40,  # The int8 GEMM, which has 17 layouts' loops.
+}
 
 
 def spills(source: Path, architecture: str) -> list[str]:
