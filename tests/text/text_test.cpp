@@ -190,6 +190,22 @@ TEST_CASE("a reply ends at EOS, at the listed tokens and at well-known spellings
   CHECK(Tokenizer(vocabulary_from_gguf(metadata)).ends_generation(user));
 }
 
+TEST_CASE("<|end|> ends a reply, except in the harmony format") {
+  json metadata = gguf_metadata(style("qwen2"));
+  const auto ends_after_adding = [&](const char* spelling) {
+    metadata["tokenizer.ggml.tokens"].push_back(spelling);
+    metadata["tokenizer.ggml.token_type"].push_back(3);
+    return Tokenizer(vocabulary_from_gguf(metadata)).end_tokens();
+  };
+  const auto end = static_cast<Token>(metadata["tokenizer.ggml.tokens"].size());
+  Tokens ends = ends_after_adding("<|end|>");
+  CHECK(ends.back() == end);
+  CHECK(ends_after_adding("<|call|>") == ends);
+  ends.back() = end + 1;
+  ends.push_back(end + 2);
+  CHECK(ends_after_adding("<|return|>") == ends);
+}
+
 TEST_CASE("decoding copes with control tokens, unknown ids and broken UTF-8") {
   const Tokenizer tokenizer = load("qwen2");
   CHECK(tokenizer.decode(tokenizer.encode("a<|im_end|><think>"), false) == "a<think>");

@@ -83,6 +83,12 @@ void validate(const Vocabulary& vocabulary) {
     throw TokenizerError("one of the tokenizer's scores is not a number");
 }
 
+// In gpt-oss's harmony format, <|end|> only closes one of a reply's messages.
+bool ends_replies(std::string_view spelling, bool harmony) {
+  if (harmony && (spelling == "<|call|>" || spelling == "<|return|>")) return true;
+  return !(harmony && spelling == "<|end|>") && std::ranges::count(kEndSpellings, spelling) > 0;
+}
+
 // Adds the special tokens and control flags that files leave out.
 Vocabulary completed(Vocabulary vocabulary) {
   validate(vocabulary);
@@ -92,10 +98,16 @@ Vocabulary completed(Vocabulary vocabulary) {
     if (id && vocabulary.tokens[*id].starts_with('<') && vocabulary.tokens[*id].ends_with('>') &&
         std::ranges::count(vocabulary.added, *id, &AddedToken::id) == 0)
       vocabulary.added.push_back({.id = *id, .control = true});
+  const auto has = [&](std::string_view spelling) {
+    return std::ranges::any_of(vocabulary.added, [&](const AddedToken& token) {
+      return vocabulary.tokens[token.id] == spelling;
+    });
+  };
+  const bool harmony = has("<|call|>") && has("<|return|>");
   for (AddedToken& token : vocabulary.added) {
     std::string& spelling = vocabulary.tokens[token.id];
     spelling = to_valid_utf8(spelling);
-    if (std::ranges::count(kEndSpellings, spelling) > 0) ends.push_back(token.id);
+    if (ends_replies(spelling, harmony)) ends.push_back(token.id);
     token.control |= looks_like_control(spelling) || std::ranges::count(ends, token.id) > 0;
   }
   tidy(ends, vocabulary);
