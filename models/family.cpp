@@ -15,6 +15,7 @@ std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights
     refuse(settings.path(), "this is only a drafter: give it with -md, and its model with -m");
   // By GGUF's general.architecture, or config.json's model_type.
   static const std::map<std::string, decltype(&read_llama)> readers = {
+      {"deepseek2", read_glm4moe_lite},
       {"deepseek4", read_deepseek4},
       {"deepseek_v4", read_deepseek4},
       {"gemma3", read_gemma3},
@@ -25,12 +26,22 @@ std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights
       {"gemma4_unified_text", read_gemma4},
       {"glm4_moe", read_glm4moe},
       {"glm4moe", read_glm4moe},
+      {"glm4_moe_lite", read_glm4moe_lite},
+      {"gpt-oss", read_gpt_oss},
+      {"gpt_oss", read_gpt_oss},
       {"granite", read_granite},
+      {"lfm2", read_lfm2},
+      {"lfm2_moe", read_lfm2},
+      {"lfm2moe", read_lfm2},
       {"llama", read_llama},
+      {"minimax-m2", read_minimax_m2},
+      {"minimax_m2", read_minimax_m2},
       {"mistral", read_llama},
       {"mixtral", read_llama},
       {"mistral3", read_mistral3},
       {"ministral3", read_mistral3},
+      {"nemotron_h", read_nemotron_h},
+      {"nemotron_h_moe", read_nemotron_h},
       {"phi3", read_phi3},
       {"qwen2", read_qwen2},
       {"qwen3", read_qwen3},
@@ -65,7 +76,8 @@ void check_heads(const Settings& settings, const HeadShape& shape, const Name& k
                  const Name& key_size, const Name& value_size) {
   if (shape.heads % shape.kv_heads != 0)
     settings.reject(kv_heads, fmt::format("does not divide the {} query heads", shape.heads));
-  if (shape.size == 0 || shape.size % 2 != 0 || int64_t{shape.size} * shape.heads > 1 << 20)
+  if (shape.size == 0 || shape.size % 2 != 0 || shape.size == kLatentKeySize ||
+      int64_t{shape.size} * shape.heads > 1 << 20)
     settings.reject(key_size, fmt::format("cannot be {} for {} heads", shape.size, shape.heads));
   if (settings.size(value_size, shape.size) != shape.size)
     settings.reject(value_size, "differs from the keys' length, which is not supported");

@@ -53,9 +53,14 @@ std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights
 std::unique_ptr<Family> read_gemma3(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_gemma4(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_glm4moe(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_glm4moe_lite(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_gpt_oss(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_granite(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_lfm2(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_llama(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_minimax_m2(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_mistral3(const Settings& settings, WeightSet& weights);
+std::unique_ptr<Family> read_nemotron_h(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_phi3(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen2(const Settings& settings, WeightSet& weights);
 std::unique_ptr<Family> read_qwen3(const Settings& settings, WeightSet& weights);

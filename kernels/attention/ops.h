@@ -16,7 +16,25 @@ struct RopeCacheOp {
   Activations queries;
 };
 
-// Causal softmax(scale q k^T) v, for `queries` from RopeCacheOp.
+// RopeCacheOp for multi-head latent attention: the batch has one KV head of kLatentKeySize, and an
+// F16 cache whose values are its keys. A key is rms_norm(latent) and then kRopeColumns of RoPE key,
+// and a query is likewise its absorbed part and then its own RoPE columns.
+struct RopeCacheLatentOp {
+  static constexpr const char* kName = "rope, cache latent";
+  Slice absorbed;    // kLatentSize columns for each head.
+  Slice heads;       // The queries before absorption. Each head ends with its RoPE columns.
+  Slice compressed;  // The latent vector, and then the RoPE key.
+  Norm norm;
+  const float* frequencies = nullptr;
+  RopePairs pairs = RopePairs::kAdjacent;
+  const Batch& batch;
+  KvLayer cache;
+  Activations queries;
+};
+static_assert(kLatentKeySize == kLatentSize + kRopeColumns);
+
+// Causal softmax(scale q k^T) v, for `queries` from RopeCacheOp. The heads of `out` have
+// value_size() columns.
 struct AttentionOp {
   static constexpr const char* kName = "attention";
   Activations queries;

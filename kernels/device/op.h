@@ -11,6 +11,7 @@
 #include "kernels/gemm/ops.h"
 #include "kernels/hyper_connections/gated_ops.h"
 #include "kernels/hyper_connections/ops.h"
+#include "kernels/linear_attention/mamba_ops.h"
 #include "kernels/linear_attention/ops.h"
 #include "kernels/moe/ops.h"
 #include "kernels/norm/ops.h"
@@ -23,14 +24,14 @@ namespace tessera {
 
 // clang-format off
 using Op = std::variant<
-    RmsNormOp, AddNormedOp, ActivateOp, GateOp, SoftCapOp, GatherRowsOp,
+    RmsNormOp, AddNormedOp, AddBiasOp, ActivateOp, SquaredReluOp, GateOp, SoftCapOp, GatherRowsOp,
     ToActivationsOp, FromActivationsOp,
     GemmOp, GatedGemmOp, NormGemmOp, NormGatedGemmOp, EmbedOp,
-    RopeCacheOp, AttentionOp, RopeAttentionOp,
+    RopeCacheOp, AttentionOp, RopeAttentionOp, RopeCacheLatentOp,
     RopeTableOp, CacheKeysOp, RopeQueriesOp, SelectRowsOp,
     PoolKeysOp, SelectBlocksOp, ListKeysOp,
     MoeRouteOp, MoeExpertsOp, MoeOp,
-    DeltaNetOp,
+    DeltaNetOp, ShortConvOp, MambaOp,
     HcMixOp, HcMergeOp, GatedHcMixOp, GatedHcMergeOp, NgramOp,
     SampleOp, VerifyOp,
     PlaceDraftsOp, KeepHiddenOp, MtpInputOp, CopyColumnsOp,

@@ -96,12 +96,24 @@ struct Activation {
   float limit = std::numeric_limits<float>::infinity();
 };
 
+constexpr float squared_relu(float x) { return x < 0 ? 0 : x * x; }  // It lets NaN through.
+
 enum class Write : uint8_t { kStore, kAdd };
 
 // Tokens in one page of the KV cache. A page is also attention's tile of keys.
 inline constexpr int kPageTokens = 64;
 
 constexpr int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
+
+// Multi-head latent attention (MLA) caches a latent vector and a RoPE key as one row, for all
+// heads.
+inline constexpr int kLatentSize = 512;
+inline constexpr int kLatentKeySize = 576;
+
+// The columns of a head's result. With latent keys, the values are the latent vectors alone.
+constexpr int value_size(int head_size) {
+  return head_size == kLatentKeySize ? kLatentSize : head_size;
+}
 
 struct HeadShape {
   int heads = 0;

@@ -1,4 +1,6 @@
-// The gated delta net of Qwen3.5 and later, between its two GEMMs. For each token and value head:
+// The ops that mix tokens through a recurrent state, each between its layer's two GEMMs.
+//
+// The gated delta net of Qwen3.5 and later is, for each token and value head:
 //
 //   q, k, v = silu(conv(qkv))                      causal, over kDeltaTaps tokens, for each column
 //   k = k / sqrt(sum(k^2) + eps),  and q likewise, / sqrt(kDeltaHeadSize)
@@ -74,6 +76,25 @@ struct DeltaNetOp {
   StateLayer state;
   const Batch& batch;
   void* workspace = nullptr;
+  Activations out;
+};
+
+inline constexpr int kShortConvTaps = 3;
+
+// For each draft, and for each earlier token that the state holds: its row of b * x.
+constexpr size_t short_conv_log_bytes(int width) { return sizeof(float) * width; }
+constexpr size_t short_conv_state_bytes(int width) {
+  return (kShortConvTaps - 1) * short_conv_log_bytes(width);
+}
+
+// LFM2's gated short convolution, causal and for each column: out = c * conv(b * x). It treats the
+// state as DeltaNetOp does.
+struct ShortConvOp {
+  static constexpr const char* kName = "short conv";
+  Slice bcx;                      // b, c and x, each as wide as `out`: a multiple of four.
+  const float* kernel = nullptr;  // [column, kShortConvTaps], the oldest token's tap first.
+  StateLayer state;
+  const Batch& batch;
   Activations out;
 };
 

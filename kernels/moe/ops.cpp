@@ -13,13 +13,14 @@ ExpertShape shape_of(std::span<const HostExpert> experts, int top_k) {
     throw std::runtime_error(fmt::format("cannot use {} of {} experts; the limits are {} and {}",
                                          top_k, count, kMaxTopK, kMaxExperts));
   const HostExpert& first = experts.front();
-  const ExpertShape shape{count, top_k, first.gate.cols, first.gate.rows};
+  const ExpertShape shape{count, top_k, first.gate.cols, first.down.cols};
+  const int rows_each = shape.intermediate_size / (first.is_gated() ? 1 : 2);
   const auto is = [](const HostMatrix& matrix, TensorType type, int rows, int cols) {
     return matrix.type == type && matrix.rows == rows && matrix.cols == cols;
   };
   for (const HostExpert& expert : experts)
-    if (!is(expert.gate, first.gate.type, shape.intermediate_size, shape.hidden_size) ||
-        !is(expert.up, first.up.type, shape.intermediate_size, shape.hidden_size) ||
+    if (!is(expert.gate, first.gate.type, rows_each, shape.hidden_size) ||
+        !is(expert.up, first.up.type, rows_each, shape.hidden_size) ||
         !is(expert.down, first.down.type, shape.hidden_size, shape.intermediate_size))
       throw std::runtime_error("the experts of a layer differ in shape or type");
   return shape;

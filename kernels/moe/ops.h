@@ -21,12 +21,25 @@ struct ExpertShape {
   int top_k = 0;              // Experts that each row uses.
   int hidden_size = 0;        // Of the input and the result.
   int intermediate_size = 0;  // Within one expert.
+
+  constexpr size_t biases_each() const { return size_t{2} * intermediate_size + hidden_size; }
 };
 
 // down activation(gate x, up x). The three may differ in type, but not from expert to expert.
+// Nemotron's experts have no gate: they are down max(up x, 0)^2. The two halves of their up
+// projection's rows are given as `gate` and `up`, so that they load and move like any others.
 struct HostExpert {
   HostMatrix gate, up, down;
+  // In host memory, for all of a layer's experts or none: gate's, then up's, then down's. Experts
+  // with biases are gpt-oss's, whose activation differs too. For g and u within Activation::limit,
+  // which is at most kMaxBiasedLimit, it is g * sigmoid(kBiasedSlope * g) * (u + 1).
+  const float* biases = nullptr;
+
+  bool is_gated() const { return down.cols != 2 * gate.rows; }
 };
+
+inline constexpr float kBiasedSlope = 1.702F;
+inline constexpr float kMaxBiasedLimit = 128;  // So that the activation's result fits f16.
 
 // One layer's experts, in a device's own layout.
 class Experts {
@@ -44,7 +57,7 @@ class Experts {
 enum class ExpertScore : uint8_t { kSoftmax, kSqrtSoftplus, kSigmoid };
 
 // How a row chooses its experts:
-//   1. s = score(x matrix^T), over all experts
+//   1. s = score(x matrix^T + logit_bias), over all experts
 //   2. the chosen are its token's row of `table`, or else those with the largest s + bias, from
 //      the largest down and the lowest index on a tie
 //   3. weight = scale * expert_scales[e] * s[e], over the sum of the chosen s if `renormalise`
@@ -59,6 +72,7 @@ struct Router {
   const int32_t* table = nullptr;        // Optional [vocab, top_k]. A row may repeat an expert.
   const Token* tokens = nullptr;         // With `table`: as EmbedOp takes them.
   const Token* chosen = nullptr;
+  const float* logit_bias = nullptr;  // Optional [count].
 };
 
 // Both arrays are [rows, top_k].
@@ -84,6 +98,8 @@ struct MoeExpertsOp {
   Routes routes;
   Tensor out;
   Write write = Write::kStore;
+  // On a GPU, if `routes` name the slots of an expert cache: the experts in them, for their biases.
+  const int32_t* cached = nullptr;
 };
 
 // MoeRouteOp and then MoeExpertsOp, in fewer kernels where that is faster. The two inputs are the

@@ -20,11 +20,25 @@ struct AddNormedOp {
   Tensor out;
 };
 
+// Adds `bias` to each row of x.
+struct AddBiasOp {
+  static constexpr const char* kName = "add_bias";
+  Tensor x;
+  const float* bias = nullptr;
+};
+
 struct ActivateOp {
   static constexpr const char* kName = "activate";
   Tensor gate;
   Slice up;
   Activation activation;
+  Activations out;
+};
+
+// out = max(x, 0)^2
+struct SquaredReluOp {
+  static constexpr const char* kName = "squared_relu";
+  Tensor x;
   Activations out;
 };
 

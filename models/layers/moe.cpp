@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/collective/rank_group.h"
+#include "models/layers/decoder.h"
 #include "models/layers/split_moe.h"
 #include "models/step/step.h"
 
@@ -15,11 +16,6 @@ namespace {
 Name stacked_name(const Name& prefix, const char* part) {
   return {fmt::format("{}.ffn_{}_exps.weight", prefix.gguf, part),
           fmt::format("{}.{}_proj", prefix.safetensors, part)};
-}
-
-// DeepSeek's names for an expert's matrices, which follow the first Llama's.
-const char* numbered_name(std::string_view part) {
-  return part == "gate" ? "w1" : part == "down" ? "w2" : "w3";
 }
 
 // One of the three matrices of every expert.
@@ -49,7 +45,8 @@ Router on_device(const RouterWeights& w, const Step& s) {
           .expert_scales = address_of(w.expert_scales),
           .table = address_of(w.table),
           .tokens = s.tokens(),
-          .chosen = s.chosen()};
+          .chosen = s.chosen(),
+          .logit_bias = address_of(w.logit_bias)};
 }
 
 }  // namespace
@@ -71,8 +68,32 @@ ExpertShape read_expert_shape(const Settings& settings, int hidden_size, const E
   return shape;
 }
 
+const char* numbered_name(std::string_view part) {
+  return part == "gate" ? "w1" : part == "down" ? "w2" : "w3";
+}
+
+RouterWeights read_sigmoid_router(const Settings& settings, WeightSet& weights, const Name& prefix,
+                                  const ExpertShape& shape, bool renormalises) {
+  constexpr int kSigmoidId = 2;
+  if (const Name score{"expert_gating_func", ""}; settings.count(score, kSigmoidId) != kSigmoidId)
+    settings.reject(score, "is not the sigmoid, which alone is supported");
+  if (const Name groups{"expert_group_count", "n_group"}; settings.count(groups, 1) > 1)
+    settings.reject(groups, "asks for routing by groups of experts, which is not supported");
+  Name bias = within(prefix, "exp_probs_b.bias", "gate.e_score_correction_bias");
+  for (const char* other : {"e_score_correction_bias", "expert_bias"})
+    if (const Name own = within(prefix, "", other); weights.has(own)) bias = own;
+  const Name matrix = within(prefix, "ffn_gate_inp.weight", "gate.weight");
+  return {.matrix = weights.float_matrix(shape.hidden_size, {{matrix, shape.count}}),
+          .score = ExpertScore::kSigmoid,
+          .renormalise = settings.flag({"expert_weights_norm", "norm_topk_prob"}, renormalises),
+          .scale = static_cast<float>(
+              settings.positive({"expert_weights_scale", "routed_scaling_factor"}, 1)),
+          .bias = settings.flag({"", "use_expert_bias"}, true) ? weights.array(bias, {shape.count})
+                                                               : nullptr};
+}
+
 const ExpertWeight* read_experts(WeightSet& weights, const Name& prefix, const ExpertShape& shape,
-                                 Activation activation) {
+                                 Activation activation, std::vector<float> biases) {
   const auto read = [&](const char* part, int rows, int cols) {
     return read_part(weights, prefix, part, shape.count, rows, cols);
   };
@@ -86,7 +107,19 @@ const ExpertWeight* read_experts(WeightSet& weights, const Name& prefix, const E
   for (int i = 0; i < shape.count; ++i)
     experts[i] = {some_rows(gates[i], 0, intermediate),
                   some_rows(ups[i], fused ? intermediate : 0, intermediate), downs[i]};
-  return weights.experts(std::move(experts), shape.top_k, activation);
+  return weights.experts(std::move(experts), shape.top_k, activation, std::move(biases));
+}
+
+const ExpertWeight* read_ungated_experts(WeightSet& weights, const Name& prefix,
+                                         const ExpertShape& shape) {
+  const int width = shape.intermediate_size;
+  const auto ups = read_part(weights, prefix, "up", shape.count, width, shape.hidden_size);
+  const auto downs = read_part(weights, prefix, "down", shape.count, shape.hidden_size, width);
+  std::vector<HostExpert> experts(shape.count);
+  for (int i = 0; i < shape.count; ++i)
+    experts[i] = {some_rows(ups[i], 0, width / 2), some_rows(ups[i], width / 2, width / 2),
+                  downs[i]};
+  return weights.experts(std::move(experts), shape.top_k, {});
 }
 
 void run_moe(Step& s, const Normed& x, const Moe& w, Tensor out, Write write) {

@@ -15,6 +15,7 @@ struct RouterWeights {
   ExpertScore score = ExpertScore::kSoftmax;
   bool renormalise = true;
   float scale = 1;
+  const VectorWeight* logit_bias = nullptr;
   const VectorWeight* bias = nullptr;
   const VectorWeight* expert_scales = nullptr;
   const TableWeight* table = nullptr;
@@ -35,10 +36,21 @@ struct ExpertKeys {
 ExpertShape read_expert_shape(const Settings& settings, int hidden_size,
                               const ExpertKeys& keys = {});
 
+// A router with sigmoid scores, and a bias on its choice. `prefix` is like
+// {"blk.3", "model.layers.3.mlp"}. `renormalises` is for settings that do not say.
+RouterWeights read_sigmoid_router(const Settings& settings, WeightSet& weights, const Name& prefix,
+                                  const ExpertShape& shape, bool renormalises = true);
+
 // `prefix` is like {"blk.3", "model.layers.3.mlp.experts"}. The experts may be stacked or, in
 // safetensors, have tensors of their own; stacked gates and up projections may be fused.
 const ExpertWeight* read_experts(WeightSet& weights, const Name& prefix, const ExpertShape& shape,
-                                 Activation activation = {});
+                                 Activation activation = {}, std::vector<float> biases = {});
+// The same for experts without a gate: see HostExpert.
+const ExpertWeight* read_ungated_experts(WeightSet& weights, const Name& prefix,
+                                         const ExpertShape& shape);
+
+// Some families' names for "gate", "down" and "up", which follow the first Llama's.
+const char* numbered_name(std::string_view part);
 
 // An input that is already normed.
 inline Normed already_normed(Activations x) { return {.workspace = x}; }

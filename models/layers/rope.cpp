@@ -181,7 +181,8 @@ class RopeReader {
         head_size_, base_,
         {factor, original, settings_.positive(key("yarn_beta_fast", "beta_fast"), 32),
          settings_.positive(key("yarn_beta_slow", "beta_slow"), 1),
-         settings_.flag(key("", "truncate"), true)});
+         // GGUF has no key for it, and gpt-oss was trained without.
+         settings_.flag(key("", "truncate"), settings_.architecture() != "gpt-oss")});
     frequencies_.assign(slowed.begin(), slowed.end());
 
     // GGUF's yarn_attn_factor and yarn_ext_factor are ignored, as in llama.cpp: the converter fills

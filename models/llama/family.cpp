@@ -1,7 +1,7 @@
 // Llama, and the families that share its layer: those of layer.h, between an embedding and a norm.
 #include <algorithm>
 
-#include "models/family.h"
+#include "models/layers/decoder.h"
 #include "models/llama/layer.h"
 #include "weights/file.h"
 
@@ -11,12 +11,7 @@ namespace {
 using llama::Variant;
 
 bool slides(const Settings& settings, int layer) {
-  if (const Name types{"", "layer_types"}; settings.has(types)) {
-    const std::string type = settings.of_layer(layer).text(types, "");
-    if (type != "full_attention" && type != "sliding_attention")
-      settings.reject(types, fmt::format("has {}, which is not supported", quote(type)));
-    return type == "sliding_attention";
-  }
+  if (const std::optional<bool> listed = has_window(settings, layer)) return *listed;
   const std::string& architecture = settings.architecture();
   if (settings.format() == FileFormat::kGguf || architecture.starts_with("mi") ||
       architecture == "phi3")
@@ -35,11 +30,10 @@ int exact_context(const Settings& settings, int context) {
   return context;
 }
 
-class Llama final : public Family {
+class Llama final : public Decoder {
  public:
   Llama(const Settings& settings, WeightSet& weights, const Variant& variant)
-      : embedding_scale_(static_cast<float>(variant.embedding_scale / variant.residual_scale)),
-        is_scaled_(variant.residual_scale != 1 || variant.logit_divisor != 1) {
+      : is_scaled_(variant.residual_scale != 1 || variant.logit_divisor != 1) {
     const llama::Reader read(settings, weights, variant);
     shape_ = read.describe();
     shape_.context = exact_context(settings, shape_.context);
@@ -51,47 +45,33 @@ class Llama final : public Family {
 
     const std::string root = find_text_model(weights);
     const int width = shape_.hidden_size;
-    const Name embedding{"token_embd.weight", root + "embed_tokens.weight"};
-    shape_.vocab = weights.rows_of(embedding);
-    embedding_ = weights.token_matrix(width, {embedding, shape_.vocab});
+    read_embedding(weights, root + "embed_tokens.weight",
+                   static_cast<float>(variant.embedding_scale / variant.residual_scale));
     for (int index = 0; index < read.layers(); ++index) {
       weights.begin_layer(index);
-      layers_.push_back(read.layer(
-          {fmt::format("blk.{}", index), fmt::format("{}layers.{}", root, index)}, width));
+      layers_.push_back(read.layer(layer_prefix(root, index), width));
       HeadShape heads = all_keys;
       if (window > 0 && window < shape_.context && slides(settings, index)) heads.window = window;
       shape_.layers.push_back({.attention = shape_.add_attention(heads)});
     }
-    output_norm_ = read.norm({"output_norm.weight", root + "norm.weight"}, width,
-                             static_cast<float>(1 / variant.logit_divisor));
-    output_ = read_output(settings, weights, embedding, *embedding_,
-                          settings.format() == FileFormat::kGguf || root != "model.");
+    read_head(settings, weights,
+              read.norm({"output_norm.weight", root + "norm.weight"}, width,
+                        static_cast<float>(1 / variant.logit_divisor)),
+              settings.format() == FileFormat::kGguf || root != "model.");
   }
 
-  const ModelShape& shape() const override { return shape_; }
   TokenTables token_tables() const override {
-    return is_scaled_ ? TokenTables{} : TokenTables{embedding_, output_, embedding_scale_};
+    return is_scaled_ ? TokenTables{} : Decoder::token_tables();
   }
-
-  Tensor embed(Step& s) const override { return s.embed(*embedding_, embedding_scale_); }
 
   Tensor layer(Step& s, int index, Tensor x) const override {
     const llama::Layer& w = layers_[index];
     return w.run(s, s.project(s.rms_norm(x, w.attention_norm), *w.qkv), x);
   }
 
-  Tensor logits(Step& s, Tensor x) const override {
-    return s.logits(s.rms_norm(x, output_norm_), *output_);
-  }
-
  private:
-  float embedding_scale_;
   bool is_scaled_;  // A drafter would then not read the residual stream that it was trained on.
-  ModelShape shape_;
-  const MatrixWeight* embedding_ = nullptr;
   std::vector<llama::Layer> layers_;
-  NormWeight output_norm_;
-  const MatrixWeight* output_ = nullptr;
 };
 
 }  // namespace
@@ -130,21 +110,13 @@ std::unique_ptr<Family> read_granite(const Settings& settings, WeightSet& weight
 }
 
 std::unique_ptr<Family> read_glm4moe(const Settings& settings, WeightSet& weights) {
-  constexpr int kSigmoidId = 2;
-  if (const Name score{"expert_gating_func", ""}; settings.count(score, kSigmoidId) != kSigmoidId)
-    settings.reject(score, "is not the sigmoid, which alone is supported");
-  if (const Name groups{"expert_group_count", "n_group"}; settings.count(groups, 1) > 1)
-    settings.reject(groups, "asks for routing by groups of experts, which is not supported");
   const Variant glm{.family = "glm4moe",
                     .head_norms = weights.has(
                         {"blk.0.attn_q_norm.weight", "model.layers.0.self_attn.q_norm.weight"}),
                     .experts = true,
                     .glm = true};
   auto family = std::make_unique<Llama>(settings, weights, glm);
-  if (settings.count({"nextn_predict_layers", "num_nextn_predict_layers"}, 0) > 0) {
-    const int mtp = family->shape().layer_count();
-    weights.skip_all({fmt::format("blk.{}.", mtp), fmt::format("model.layers.{}.", mtp)});
-  }
+  skip_mtp_layer(settings, weights, family->shape().layer_count());
   return family;
 }
 

@@ -12,9 +12,8 @@
 #include <optional>
 #include <string>
 
-#include "models/layers/moe.h"
-#include "models/layers/rope.h"
-#include "models/step/step.h"
+#include "models/layers/attention.h"
+#include "models/layers/ffn.h"
 
 namespace tessera::llama {
 
@@ -36,16 +35,8 @@ struct Variant {
   double logit_divisor = 1;
 };
 
-struct Layer {
+struct Layer : SelfAttention, Ffn {
   NormWeight attention_norm;
-  const MatrixWeight* qkv = nullptr;
-  HeadWeights heads;
-  AttentionOptions attention;
-  const MatrixWeight* attention_out = nullptr;
-  NormWeight ffn_norm;
-  const MatrixWeight* gate_up = nullptr;
-  const MatrixWeight* down = nullptr;
-  std::optional<Moe> moe;  // With it, gate_up and down are a shared expert, or null.
 
   // The layer's result, for the output of qkv's GEMM.
   Tensor run(Step& s, Tensor projected, Tensor x) const;
@@ -67,19 +58,15 @@ class Reader {
   Layer layer(const Name& prefix, int inputs) const;
 
  private:
-  int query_width() const { return heads_.heads * heads_.size; }
-  int key_width() const { return heads_.kv_heads * heads_.size; }
-  Rope rope() const;
-  std::optional<Moe> read_moe(const Name& prefix) const;
-  void read_ffn(const Name& prefix, Layer& w) const;
+  Moe read_moe(const Name& block) const;
 
   const Settings& settings_;
   WeightSet& weights_;
   Variant variant_;
-  int hidden_size_, ffn_width_, shared_width_;
-  HeadShape heads_;
+  int hidden_size_, ffn_width_;
+  AttentionReader attention_;
+  std::optional<GlmFfnReader> glm_ffn_;
   float eps_;
-  Rope rope_;
   int layers_;
 };
 

@@ -38,7 +38,12 @@ size_t bytes_as(std::optional<TensorType> type, const std::vector<HostMatrix>& p
 // It goes to `offload` if there is one.
 void load_matrix(MatrixWeight& matrix, Device& device, Offload* offload, Quantiser& quantiser) {
   std::vector<HostMatrix> parts = matrix.parts;
-  std::vector<uint8_t> own_columns;
+  std::vector<uint8_t> derived, own_columns;
+  if (matrix.derivation) {
+    derived.resize(parts.front().bytes());
+    matrix.derivation->write(matrix.derivation->source, derived.data());
+    parts.front().data = derived.data();
+  }
   if (matrix.is_row_parallel()) {
     HostMatrix& part = parts.front();
     own_columns =
@@ -198,8 +203,14 @@ const MatrixWeight* WeightSet::gated_stack(std::vector<HostMatrix> gate_and_up,
 }
 
 const MatrixWeight* WeightSet::diagonal_matrix(int inputs, const Part& part, int blocks) {
-  const MatrixWeight* weight = matrix(inputs, {part});
+  return diagonal_stack(take(part.name, {part.outputs, inputs}), blocks);
+}
+
+const MatrixWeight* WeightSet::diagonal_stack(HostMatrix rows, int blocks,
+                                              std::optional<Derivation> derivation) {
+  const MatrixWeight* weight = stack({rows});
   matrices_.back().blocks = blocks;
+  matrices_.back().derivation = std::move(derivation);
   return weight;
 }
 
@@ -241,10 +252,15 @@ const MatrixWeight* WeightSet::tied_to(const MatrixWeight& embedding) {
 }
 
 const ExpertWeight* WeightSet::experts(std::vector<HostExpert> parts, int top_k,
-                                       Activation activation) {
+                                       Activation activation, std::vector<float> biases) {
   const Columns held = shard_.part_or_all(static_cast<int>(parts.size()), 1);
-  return &experts_.emplace_back(
+  ExpertWeight& own = experts_.emplace_back(
       ExpertWeight{layer_, std::move(parts), top_k, activation, reads_drafter_, held});
+  own.biases = std::move(biases);
+  learned_vector_values_ += std::ssize(own.biases);
+  for (size_t i = 0; i < own.parts.size() && !own.biases.empty(); ++i)
+    own.parts[i].biases = &own.biases[own.biases.size() / own.parts.size() * i];
+  return &own;
 }
 
 const HostTable* WeightSet::host_table(const std::vector<Name>& stacked, int cols,
@@ -362,7 +378,8 @@ int64_t WeightSet::parameters() const {
     for (const HostMatrix& part : matrix.parts)
       total += matrix.tied_to == nullptr ? int64_t{part.rows} * part.cols : 0;
   for (const ExpertWeight& experts : experts_)
-    for (const HostExpert& part : experts.parts) total += int64_t{3} * part.up.rows * part.up.cols;
+    for (const HostExpert& part : experts.parts)
+      total += (int64_t{2} * part.up.rows + part.down.cols) * part.up.cols;
   return total + learned_vector_values_;
 }
 
@@ -385,7 +402,7 @@ size_t WeightSet::bytes_per_token(bool drafter) const {
 }
 
 size_t WeightSet::expert_bytes(const ExpertWeight& experts, Layouts layouts) const {
-  const auto& [gate, up, down] = experts.parts.front();
+  const auto& [gate, up, down, biases] = experts.parts.front();
   const auto count = static_cast<int>(experts.parts.size());
   return (bytes_as(quantised_type(up.cols), {gate, up}, count, layouts) +
           bytes_as(quantised_type(down.cols), {down}, count, layouts)) /
@@ -414,11 +431,12 @@ WeightSizes WeightSet::sizes(Layouts layouts) const {
   }
   for (const ExpertWeight& experts : experts_) {
     WeightSizes::Layer& layer = sizes.layers[experts.layer];
+    layer.bytes += std::span(experts.biases).size_bytes();
     const bool stay_together = experts.of_drafter || experts.is_shard();
     if (stay_together) layer.bytes += experts.held.count * expert_bytes(experts, layouts);
     if (experts.of_drafter) continue;
-    const HostMatrix& gate = experts.parts.front().gate;
-    layer.experts = {static_cast<int>(experts.parts.size()), experts.top_k, gate.cols, gate.rows};
+    const HostMatrix& down = experts.parts.front().down;
+    layer.experts = {static_cast<int>(experts.parts.size()), experts.top_k, down.rows, down.cols};
     if (stay_together) continue;
     layer.expert_bytes = expert_bytes(experts, layouts);
     layer.offloaded_expert_bytes = expert_bytes(experts, Layouts::kOffloaded);
@@ -450,7 +468,8 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
     if (matrix.tied_to != nullptr && placement.row_of(matrix.tied_to->layer) == row) {
       matrix.loaded = matrix.tied_to->loaded;
     } else {
-      for (const HostMatrix& part : matrix.parts) make_readable(part, &quantiser.pool());
+      for (const HostMatrix& part : matrix.parts)
+        make_readable(matrix.derivation ? matrix.derivation->source : part, &quantiser.pool());
       load_matrix(matrix, *devices[row], offloaded ? offload : nullptr, quantiser);
       release_repacked();
     }
@@ -483,10 +502,12 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
 void WeightSet::forget_files() {
   files_ = model_files_ = nullptr;
   accounted_for_.clear();
-  for (MatrixWeight& matrix : matrices_)
+  for (MatrixWeight& matrix : matrices_) {
+    matrix.derivation.reset();
     for (HostMatrix& part : matrix.parts) part.data = nullptr;
+  }
   for (ExpertWeight& experts : experts_)
-    for (auto& [gate, up, down] : experts.parts) gate.data = up.data = down.data = nullptr;
+    for (auto& [gate, up, down, biases] : experts.parts) gate.data = up.data = down.data = nullptr;
 }
 
 // See kernels/moe/expert_subset.h.

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
@@ -22,6 +23,12 @@ class HostTable;
 class Quantiser;
 struct RowRule;
 
+// How a matrix that no file holds is made, as it loads.
+struct Derivation {
+  HostMatrix source;
+  std::function<void(const HostMatrix& source, uint8_t* zeroed)> write;
+};
+
 struct MatrixWeight {
   int layer = 0;
   std::vector<HostMatrix> parts;  // Stacked, or else the gate and then the up projection.
@@ -39,6 +46,7 @@ struct MatrixWeight {
   int stored_cols = 0;
   std::vector<int> token_cuts;  // If ranks share out its tokens: see Shard::cuts().
   std::shared_ptr<Matrix> loaded;
+  std::optional<Derivation> derivation;  // Its one part then has no data.
 
   bool is_row_parallel() const { return !inputs.empty(); }
 };
@@ -52,6 +60,7 @@ struct ExpertWeight {
   Columns held;             // Other ranks have the rest.
   std::unique_ptr<Experts> loaded;
   std::unique_ptr<Experts> remote;  // Those on the second device, if there are any.
+  std::vector<float> biases;        // What those of `parts` point to.
 
   bool is_shard() const { return held.count < std::ssize(parts); }
 };
@@ -144,6 +153,9 @@ class WeightSet {
   const MatrixWeight* gated_stack(std::vector<HostMatrix> gate_and_up, Activation activation = {});
   // For Device::load_diagonal(). `inputs` is the width of one block.
   const MatrixWeight* diagonal_matrix(int inputs, const Part& part, int blocks);
+  // The same for rows from take(), or else for those that `derivation` makes.
+  const MatrixWeight* diagonal_stack(HostMatrix rows, int blocks,
+                                     std::optional<Derivation> derivation = {});
   // Where rounding the input to int8 would cost the model too much: see HostMatrix::precise.
   const MatrixWeight* precise_matrix(int inputs, const std::vector<Part>& stacked);
   const MatrixWeight* precise_stack(std::vector<HostMatrix> parts);
@@ -176,7 +188,9 @@ class WeightSet {
                                      const Name& merged);
   // Call it before reading the bytes of a matrix from take(): see StoredTensor::source.
   void make_readable(const HostMatrix& matrix, cpu::ThreadPool* pool = nullptr) const;
-  const ExpertWeight* experts(std::vector<HostExpert> parts, int top_k, Activation activation);
+  // `biases` has each expert's in turn, if they have any.
+  const ExpertWeight* experts(std::vector<HostExpert> parts, int top_k, Activation activation,
+                              std::vector<float> biases = {});
   // Stacks tensors of `cols` columns, with any types and numbers of rows, for this layer alone. It
   // takes no memory, and must be listed in ModelShape::host_tables.
   const HostTable* host_table(const std::vector<Name>& stacked, int cols, const RowRule& rule);
@@ -190,8 +204,8 @@ class WeightSet {
   // `qkv` may lack v, or both k and v.
   void shard_attention(const HeadShard& heads, const MatrixWeight* qkv, const MatrixWeight* out,
                        const VectorWeight* bias = nullptr);
-  void shard_ffn(const MatrixWeight* gate_up,
-                 const MatrixWeight* down);  // Unless it is too narrow.
+  // Unless it is too narrow. `gate_up` may lack the gate.
+  void shard_ffn(const MatrixWeight* gate_up, const MatrixWeight* down);
   void shard_vocabulary();  // Of each token_matrix() that is not resident(), once all are known.
   CollectiveWidths collective_widths() const;
 

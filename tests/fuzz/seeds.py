@@ -62,6 +62,10 @@ def safetensors() -> Seeds:
             start, end = end, end + math.prod(shape) * {"I32": 4, "F32": 4, "F16": 2}.get(dtype, 1)
             quantised[f"m.{name}"] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
         yield quantised
+    yield {
+        "down_proj_blocks": {"dtype": "U8", "shape": [1, 2, 1, 16], "data_offsets": [0, 32]},
+        "down_proj_scales": {"dtype": "U8", "shape": [1, 2, 1], "data_offsets": [32, 34]},
+    }
 
 
 def block_file() -> Seeds:

@@ -16,7 +16,7 @@ import numpy as np
 
 Tensors = dict[str, np.ndarray]  # In float32, whatever a file holds.
 
-DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "BOOL": "?"}
+DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "BOOL": "?", "U8": "u1"}
 GGUF_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 8}
 GGUF_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -63,7 +63,7 @@ def write_safetensors(path: Path, tensors: Tensors, dtype: str) -> None:
     data = bytearray()
     for name, values in tensors.items():
         begin = len(data)
-        stored = {"i": "I64", "b": "BOOL"}.get(values.dtype.kind, dtype)
+        stored = {"i": "I64", "b": "BOOL", "u": "U8"}.get(values.dtype.kind, dtype)
         data += encode(values, stored)
         header[name] = {"dtype": stored, "shape": values.shape, "data_offsets": [begin, len(data)]}
     path.write_bytes(counted(json.dumps(header).encode()) + data)

@@ -20,6 +20,7 @@ TIGHT = ("-c", 384, "-np", 1, "-t", 1)
 LOADED = "tessera_prompt_tokens_loaded_total"
 
 PRESETS = ["tiny-llama", "tiny-gemma4", "tiny-qwen35-mtp", "tiny-qwen4exp", "tiny-deepseek4"]
+PRESETS += ["tiny-glm4moe-lite", "tiny-nemotron"]
 
 
 @pytest.fixture(autouse=True)

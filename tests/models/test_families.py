@@ -8,7 +8,9 @@ import pytest
 from logprobs import check_golden, read_golden
 from saved_models import (
     FAMILIES,
+    as_mxfp4,
     as_published,
+    as_published_config,
     gguf_tensors,
     weights_of,
     write_converted,
@@ -56,8 +58,45 @@ def test_qwen3_vl_with_the_transposed_experts_that_were_published(start_server, 
     check_golden(start_server(write_folder(golden, tmp_path, tensors), *CPU), "qwen3_vl_moe")
 
 
-def test_glm_with_the_mtp_layer_that_was_published(start_server, tmp_path):
-    golden = read_golden("glm4_moe")
+def test_gpt_oss_with_the_mxfp4_experts_that_were_published(start_server, tmp_path):
+    golden = read_golden("gpt_oss")
+    config = golden["config"]
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    folder = write_folder(golden, tmp_path, as_mxfp4(golden))
+    check_golden(start_server(folder, *CPU, "--kernels", "scalar"), "gpt_oss")
+
+
+def test_nemotron_with_the_config_that_was_published(start_server, tmp_path):
+    golden = read_golden("nemotron_h")
+    golden["config"] = as_published_config(golden["config"]) | {"time_step_limit": [0.0, np.inf]}
+    check_golden(start_server(write_folder(golden, tmp_path), *CPU), "nemotron_h")
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("glm4_moe_lite", "kv_lora_rank", 256),
+        ("gpt_oss", "swiglu_alpha", 1.0),
+        ("gpt_oss", "swiglu_limit", 1000.0),
+        ("lfm2", "sliding_window", 16),
+        ("nemotron_h", "mlp_hidden_act", "silu"),
+        ("nemotron_h", "moe_latent_size", 64),
+        ("nemotron_h", "ssm_state_size", 64),
+    ],
+)
+def test_a_variant_that_would_be_misread_is_named(name, key, value, tessera, tmp_path):
+    golden = read_golden(name)
+    golden["config"][key] = value
+    command = [tessera, "inspect", "-m", write_folder(golden, tmp_path)]
+    assert f"config.json: {key} " in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "glm4_moe_lite"])
+def test_glm_with_the_mtp_layer_that_was_published(name, start_server, tmp_path):
+    golden = read_golden(name)
+    golden["metadata"] |= {"deepseek2.block_count": 3, "deepseek2.nextn_predict_layers": 1}
     mtp = np.ones((128, 256), "<f4")
     saved = weights_of(golden) | {"model.layers.2.eh_proj.weight": mtp}
     converted = gguf_tensors(golden) | {"blk.2.nextn.eh_proj.weight": mtp}
@@ -65,7 +104,7 @@ def test_glm_with_the_mtp_layer_that_was_published(start_server, tmp_path):
         write_folder(golden, tmp_path / "saved", saved),
         write_converted(golden, tmp_path, converted),
     ):
-        check_golden(start_server(model, *CPU), "glm4_moe")
+        check_golden(start_server(model, *CPU), name)
 
 
 @pytest.mark.parametrize("write", [write_folder, write_converted])

@@ -14,6 +14,10 @@ from bench.synth import build_model
 FULL_WIDTH = [
     ("gemma4-e4b-q8_0", 6),
     ("gemma4-12b-q4_0", 6),
+    ("glm-4.7-flash-q4_k_m", 2),
+    ("gpt-oss-20b-mxfp4", 2),
+    ("lfm2-8b-a1b-q4_k_m", 3),
+    ("nemotron-3-nano-q4_0", 6),
     ("qwen3-8b-q4_k_m", 4),
     ("qwen3-30b-a3b-q4_k_m", 2),
     ("qwen3.8-27b-q4_k_m", 4),

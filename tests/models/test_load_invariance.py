@@ -30,6 +30,10 @@ CASES = [
     ("tiny-gemma4-12b", "f16"),
     ("tiny-deepseek4", "f16"),  # Its cache is always f16.
     ("tiny-deepseek4-q2", "f16"),
+    ("tiny-gpt-oss", "f16"),
+    ("tiny-glm4moe-lite", "f16"),
+    ("tiny-lfm2moe", "f16"),
+    ("tiny-nemotron", "f16"),
 ]
 
 

@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 import pytest
-from logprobs import check_golden, decode, score
+from logprobs import check_golden, decode, read_golden, score
+from saved_models import write_folder
 from tiny_models import write_tiny_model
 
 PROMPT = [(7 * i) % 250 + 3 for i in range(700)]
@@ -15,6 +16,8 @@ FAMILIES = [
     "tiny-qwen35moe",
     "tiny-qwen4exp",
     "tiny-deepseek4-q2",
+    "tiny-gpt-oss",
+    "tiny-nemotron",
 ]
 
 
@@ -47,6 +50,12 @@ def test_the_first_of_two_stages_offloads(gpu, synth_model, start_server):
     split, log = logprobs("--device", f"{gpu},{gpu}", "--n-cpu-moe", 1)
     assert log.count("placement: ") == 3 and "the experts of 1 layers" in log
     assert np.array_equal(split, logprobs("--device", gpu)[0])
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "nemotron_h"])
+def test_the_cpu_shares_experts_with_biases_or_no_gate(name, gpu, tmp_path, start_server):
+    folder = write_folder(read_golden(name), tmp_path)
+    check_golden(start_server(folder, "--device", gpu, "-t", 2, "-cmoe"), name)
 
 
 @pytest.mark.parametrize("flags", ["-ngl 1", "-ngl 1 -cmoe", r"-ot blk\.1\.ffn_.*_exps=CPU"])

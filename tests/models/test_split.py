@@ -32,7 +32,11 @@ def test_a_layer_split_over_like_devices_changes_no_bit(preset, targets, synth_m
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2", "qwen3_moe", "qwen3_next", "gemma3", "phi3", "glm4_moe"]
+    "family",
+    [
+        *("qwen2", "qwen3_moe", "qwen3_next", "gemma3", "phi3", "glm4_moe", "glm4_moe_lite"),
+        *("gpt_oss", "lfm2_moe", "minimax_m2", "nemotron_h"),
+    ],
 )
 def test_a_tensor_split_of_safetensors(family, targets, tmp_path, start_server):
     pair = f"{targets[0].device},{targets[0].device}"

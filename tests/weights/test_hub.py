@@ -295,7 +295,7 @@ def test_the_cache_serves_when_a_newer_copy_cannot_be_had(hub, client, gguf, fau
     elif fault == "damaged":
         hub.tamper = lambda data: data[::-1]
     elif fault == "unsupported":
-        hub.files[FILE] = gguf("newer", changes={"general.architecture": "gpt-oss"})
+        hub.files[FILE] = gguf("newer", changes={"general.architecture": "falcon"})
     else:
         hub.files = {"model-Q2_K.gguf": gguf("smaller")}
     assert client.fetch(f"{REPO}:Q4_K_M") == path
@@ -412,7 +412,7 @@ def test_a_draft_model_is_never_downloaded(hub, client, gguf):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"general.architecture": "gpt-oss"}, '"gpt-oss" is not supported'),
+        ({"general.architecture": "falcon"}, '"falcon" is not supported'),
         ({"llama.attention.head_count_kv": 3}, "head_count_kv"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
         ({"tokenizer.ggml.model": "bert"}, "bert"),
@@ -439,7 +439,7 @@ def test_a_type_in_the_last_shard_is_refused_before_the_first_is_downloaded(hub,
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt_oss"}, '"gpt_oss" is not supported'),
+        ({"model_type": "falcon"}, '"falcon" is not supported'),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),

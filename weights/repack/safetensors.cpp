@@ -94,6 +94,14 @@ std::vector<uint8_t> adjacent_nibbles(const uint8_t* data, int64_t row, int64_t 
   return codes;
 }
 
+void write_mxfp4_row(const uint8_t* codes, const uint8_t* scales, int64_t row, int64_t groups,
+                     uint8_t* out) {
+  constexpr int kBlockBytes = traits_of(TensorType::MXFP4).block_bytes;
+  const std::vector<uint8_t> own = adjacent_nibbles(codes, row, groups * kGroupSize);
+  for (int64_t g = 0; g < groups; ++g, out += kBlockBytes)
+    write_mxfp4(&own[g * kGroupSize], scales[row * groups + g], out);
+}
+
 // ModelOpt stores the factor, and compressed-tensors its reciprocal.
 float nvfp4_factor(Repacker& repacker, const StoredTensor& codes, const std::string& stem) {
   const StoredTensor* reciprocal = repacker.take(stem + "weight_global_scale");
@@ -124,27 +132,52 @@ void repack_fp4(Repacker& repacker, const StoredTensor& codes, const StoredTenso
                         });
   }
   repacker.add({stem + "weight", TensorType::MXFP4, {rows, cols}, nullptr, 0, "MXFP4"},
-               [=](int64_t row, uint8_t* out) {
-                 constexpr int kBlockBytes = traits_of(TensorType::MXFP4).block_bytes;
-                 const std::vector<uint8_t> own = adjacent_nibbles(data, row, cols);
-                 for (int64_t g = 0; g < groups; ++g, out += kBlockBytes)
-                   write_mxfp4(&own[g * kGroupSize], bytes[row * groups + g], out);
+               [=](int64_t row, uint8_t* out) { write_mxfp4_row(data, bytes, row, groups, out); });
+}
+
+// In gpt-oss's gate_up_proj, the gate's and up's rows alternate. This gives the stored row for each
+// of a stack of experts, once each expert's gate comes first.
+int64_t alternating_row(int64_t row, int64_t rows) {
+  const int64_t own = row % rows;
+  return row - own + own % (rows / 2) * 2 + own / (rows / 2);
+}
+
+// gpt-oss's MXFP4: codes are [expert, output, group, 16], and scales [expert, output, group].
+void repack_expert_blocks(Repacker& repacker, const StoredTensor& codes) {
+  const std::string name = codes.name.substr(0, codes.name.rfind('_'));
+  const StoredTensor& scales = repacker.require(name + "_scales", codes);
+  repacker.take(codes.name);
+  repacker.check(codes.source == "U8" && codes.shape.size() == 4 && codes.shape[1] % 2 == 0 &&
+                     codes.shape[3] == kGroupSize / 2,
+                 codes, "is not a stack of MXFP4 matrices");
+  const int64_t count = codes.shape[0], rows = codes.shape[1], groups = codes.shape[2];
+  repacker.check(!scales.source.empty() && scales.shape == Shape{count, rows, groups}, scales,
+                 "does not fit its matrix");
+  const bool alternate = name.ends_with("gate_up_proj");
+  repacker.add({name, TensorType::MXFP4, {count, rows, groups * kGroupSize}, nullptr, 0, "MXFP4"},
+               [=, data = codes.data, bytes = scales.data](int64_t row, uint8_t* out) {
+                 write_mxfp4_row(data, bytes, alternate ? alternating_row(row, rows) : row, groups,
+                                 out);
                });
 }
 
 // Qwen3-VL's published experts are [expert, input, output], and transformers 5 saves them either
-// way.
-void transpose_experts(Repacker& repacker, const StoredTensor& down, const std::string& stem) {
+// way. gpt-oss's are always so, unless they are MXFP4.
+void transpose_experts(Repacker& repacker, const StoredTensor& down, const std::string& stem,
+                       bool is_gpt_oss) {
   const StoredTensor& gate_up = repacker.require(stem + "gate_up_proj", down);
   repacker.take(down.name);
   for (const StoredTensor* tensor : {&gate_up, &down}) {
     repacker.check(tensor->shape.size() == 3 && tensor->source.empty(), *tensor,
                    "must be a stack of matrices of floats");
     const int64_t cols = tensor->shape[1], rows = tensor->shape[2];
+    const bool alternate = is_gpt_oss && tensor == &gate_up;
+    repacker.check(!alternate || rows % 2 == 0, *tensor, "must have an even number of outputs");
     const int size = traits_of(tensor->type).block_bytes;
     repacker.add(
         {tensor->name, tensor->type, {tensor->shape[0], rows, cols}, nullptr, 0, "transposed"},
         [=, data = tensor->data](int64_t row, uint8_t* out) {
+          if (alternate) row = alternating_row(row, rows);
           for (int64_t col = 0; col < cols; ++col)
             std::memcpy(out + col * size,
                         data + ((row / rows * cols + col) * rows + row % rows) * size, size);
@@ -202,6 +235,7 @@ void check_quantisation(const FileContents& contents) {
 
 void repack_safetensors(FileContents& contents) {
   const json& settings = settings_of(contents);
+  const bool is_gpt_oss = text_of(contents.metadata, "model_type") == "gpt_oss";
   Repacker repacker(contents);
   repack_integers(repacker, stores_zeros_less_one(settings));
   for (const StoredTensor& tensor : contents.tensors) {
@@ -209,8 +243,12 @@ void repack_safetensors(FileContents& contents) {
     const std::string leaf = tensor.name.substr(stem.size());
     if (!settings.is_null() && is_idle_bias(tensor)) repacker.take(tensor.name);
     if (std::ranges::count(kUnusedScales, leaf) > 0) repacker.take(tensor.name);
-    if (leaf == "down_proj" && has_transposed_experts(tensor, contents.metadata))
-      transpose_experts(repacker, tensor, stem);
+    if (leaf == "down_proj" && (is_gpt_oss || has_transposed_experts(tensor, contents.metadata)))
+      transpose_experts(repacker, tensor, stem, is_gpt_oss);
+    if (leaf.ends_with("_proj_blocks")) {
+      repack_expert_blocks(repacker, tensor);
+      continue;
+    }
     const bool int8 = tensor.source == "I8" && contents.index_of.contains(stem + "weight_scale");
     if (tensor.source.empty() || int8 || leaf.find("scale") != std::string::npos) continue;
     const StoredTensor* scales = take_scales(repacker, tensor, stem);

@@ -94,7 +94,7 @@ class Attention {
 
   static float* heads_of(Tensor tensor, const CpuBatch& batch, const Task& task) {
     return row_of(tensor, task.tile->row) +
-           static_cast<size_t>(task.kv_head) * batch.group() * batch.shape().size;
+           static_cast<size_t>(task.kv_head) * (tensor.cols / batch.shape().kv_heads);
   }
 
   void attend_range(const AttentionArgs& args, const Task& task, int thread) {

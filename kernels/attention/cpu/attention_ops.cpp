@@ -15,6 +15,13 @@ void execute(CpuDevice& device, const RopeCacheOp& op) {
 }
 
 template <>
+void execute(CpuDevice& device, const RopeCacheLatentOp& op) {
+  device.for_rows(dense(op.queries), [&](int row, int /*thread*/) {
+    rotate_and_cache_latent(device.kernels(), op, row);
+  });
+}
+
+template <>
 void execute(CpuDevice& device, const AttentionOp& op) {
   const auto& [queries, options, batch, cache, out] = op;
   device.kernels().attention({dense(queries), options, own(batch), cache, dense(out)});

@@ -72,12 +72,13 @@ class Partial {
 
   void finish(float* out) const {
     for (size_t head = 0; head < heads_; ++head)
-      for (size_t i = 0; i < size_; i += kLanes)
+      for (size_t i = 0; i < columns(); i += kLanes)
         hn::StoreU(hn::Div(hn::LoadU(kF32, result(head) + i), hn::Set(kF32, total(head))), kF32,
-                   out + head * size_ + i);
+                   out + head * columns() + i);
   }
 
  private:
+  size_t columns() const { return value_size(static_cast<int>(size_)); }
   float* result(size_t head) const { return data_ + head * size_; }
   float& peak(size_t head) const { return data_[heads_ * size_ + head]; }
   float& total(size_t head) const { return data_[heads_ * (size_ + 1) + head]; }
@@ -131,19 +132,20 @@ class Partial {
   HWY_FLATTEN void add_values(const float (&weights)[kHeads][kPageTokens], const float* decays,
                               Reader values, size_t keys, float* results) const {
     const size_t size = size_;
-    in_blocks<(kHeads > 2 ? 2 : 4), 1>(size / kLanes, [&]<size_t kVectors>(size_t first) HWY_ATTR {
-      Floats sums[kHeads][kVectors];
-      for_each_sum(sums, [&](size_t head, size_t v, Floats& sum) HWY_ATTR {
-        sum = hn::Mul(hn::LoadU(kF32, results + head * size + (first + v) * kLanes),
-                      hn::Set(kF32, decays[head]));
-      });
-      const auto value = [&](size_t key, size_t v)
-                             HWY_ATTR { return values(key * size + (first + v) * kLanes); };
-      accumulate(&weights[0][0], kPageTokens, 1, value, keys, sums);
-      for_each_sum(sums, [&](size_t head, size_t v, Floats& sum) HWY_ATTR {
-        hn::StoreU(sum, kF32, results + head * size + (first + v) * kLanes);
-      });
-    });
+    in_blocks<(kHeads > 2 ? 2 : 4), 1>(
+        columns() / kLanes, [&]<size_t kVectors>(size_t first) HWY_ATTR {
+          Floats sums[kHeads][kVectors];
+          for_each_sum(sums, [&](size_t head, size_t v, Floats& sum) HWY_ATTR {
+            sum = hn::Mul(hn::LoadU(kF32, results + head * size + (first + v) * kLanes),
+                          hn::Set(kF32, decays[head]));
+          });
+          const auto value = [&](size_t key, size_t v)
+                                 HWY_ATTR { return values(key * size + (first + v) * kLanes); };
+          accumulate(&weights[0][0], kPageTokens, 1, value, keys, sums);
+          for_each_sum(sums, [&](size_t head, size_t v, Floats& sum) HWY_ATTR {
+            hn::StoreU(sum, kF32, results + head * size + (first + v) * kLanes);
+          });
+        });
   }
 
   float* data_;

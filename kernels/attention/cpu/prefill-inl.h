@@ -35,6 +35,7 @@ class TileAttention {
         kv_head_(kv_head),
         group_(args.batch.group()),
         size_(args.batch.shape().size),
+        value_size_(value_size(args.batch.shape().size)),
         queries_(tile.tokens * group_),
         page_(scratch),
         gathered_(page_ + kPageTokens * size_),
@@ -72,9 +73,8 @@ class TileAttention {
     size_t begin, end;  // The keys of the current tile that it takes.
   };
 
-  float* head_of(Tensor tensor, int query) const {
-    return row_of(tensor, tile_.row + query / group_) +
-           (kv_head_ * group_ + query % group_) * size_;
+  float* head_of(Tensor tensor, int query, size_t size) const {
+    return row_of(tensor, tile_.row + query / group_) + (kv_head_ * group_ + query % group_) * size;
   }
 
   // Lanes past the tile's last query repeat it.
@@ -86,7 +86,7 @@ class TileAttention {
     const float scale = args_.options.scale;
     for (int lane = 0; lane < kWidth; ++lane) {
       const int query = std::min(first + lane, queries_ - 1);
-      const float* head = head_of(args_.queries, query);
+      const float* head = head_of(args_.queries, query, size_);
       for (size_t i = 0; i < size_; ++i) scratch[i * kWidth + lane] = head[i] * scale;
       block.positions[lane] = tile_.position + query / group_;
       block.peaks[lane] = sink_of(args_.options, kv_head_ * group_ + query % group_);
@@ -164,7 +164,7 @@ class TileAttention {
     const float* values = page_ + block.begin * size_;
     const auto weights = [from = &block.weights[block.begin]](size_t key, size_t v)
                              HWY_ATTR { return hn::Load(kF32, from[key] + v * kLanes); };
-    in_blocks<6, 4, 2>(size_, [&]<size_t kColumns>(size_t first) HWY_ATTR {
+    in_blocks<6, 4, 2>(value_size_, [&]<size_t kColumns>(size_t first) HWY_ATTR {
       float* results = block.results + first * kWidth;
       Floats sums[kColumns][2];
       for_each_sum(sums, [&](size_t i, size_t v, Floats& sum) HWY_ATTR {
@@ -179,9 +179,9 @@ class TileAttention {
 
   void finish(const Block& block) const {
     for (int lane = 0; lane < std::min(kWidth, queries_ - block.first); ++lane) {
-      float* head = head_of(args_.out, block.first + lane);
+      float* head = head_of(args_.out, block.first + lane, value_size_);
       const float inverse = 1 / block.totals[lane];
-      for (size_t i = 0; i < size_; ++i) head[i] = block.results[i * kWidth + lane] * inverse;
+      for (size_t i = 0; i < value_size_; ++i) head[i] = block.results[i * kWidth + lane] * inverse;
     }
   }
 
@@ -189,7 +189,7 @@ class TileAttention {
   const AttentionArgs& args_;
   const QueryTile& tile_;
   int kv_head_, group_;
-  size_t size_;
+  size_t size_, value_size_;
   int queries_;
   size_t block_count_ = 0;
   float* page_;  // A tile's keys, then its values: [key][size].

@@ -102,6 +102,30 @@ void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int 
   }
 }
 
+void rotate_and_cache_latent(const KernelSet& kernels, const RopeCacheLatentOp& op, int row) {
+  constexpr size_t kPairs = kRopeColumns / 2;
+  const auto& batch = static_cast<const CpuBatch&>(op.batch);
+  const QueryTile& token = batch.rows()[row];
+  float cos_sin[kRopeColumns];
+  fill_cos_sin({.frequencies = op.frequencies}, token.position, kPairs, cos_sin);
+  const auto append_rotated = [&](const float* end, float* head) {
+    std::copy(end - kRopeColumns, end, head + kLatentSize);
+    rotate(cos_sin, kPairs, op.pairs, head + kLatentSize);
+  };
+
+  const size_t heads = batch.shape().heads;
+  float* query = static_cast<float*>(op.queries.data) + row * heads * kLatentKeySize;
+  for (size_t head = 0; head < heads; ++head, query += kLatentKeySize) {
+    std::copy_n(op.absorbed.row(row) + head * kLatentSize, kLatentSize, query);
+    append_rotated(op.heads.row(row) + (head + 1) * (op.heads.cols / heads), query);
+  }
+  float key[kLatentKeySize];
+  kernels.normalise({op.compressed.row(row), kLatentSize}, op.norm, key);
+  append_rotated(op.compressed.row(row) + kLatentKeySize, key);
+  store(kernels, key, batch.find(op.cache, token, token.position / kPageTokens, 0).keys,
+        token.position % kPageTokens);
+}
+
 void undo_rope(const float* cos_sin, int head_size, std::span<float> heads) {
   for (size_t end = head_size; end <= heads.size(); end += head_size) {
     float* columns = &heads[end - kRopeColumns];

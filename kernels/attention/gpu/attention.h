@@ -56,11 +56,14 @@ struct Attention {
     return kv_head * batch.group() + (tile.first_query + query) % batch.group();
   }
 
-  // Where one query's head starts, in `queries` or `out`.
+  // Where one query's head starts in `queries`, or with its value_size() in `out`.
+  constexpr uint16_t* head(const HalfRows& rows, const QueryTile& tile, int kv_head, int query,
+                           int size) const {
+    return rows.row(tile.span_row + token(tile, query)) + head_index(tile, kv_head, query) * size;
+  }
   constexpr uint16_t* head(const HalfRows& rows, const QueryTile& tile, int kv_head,
                            int query) const {
-    return rows.row(tile.span_row + token(tile, query)) +
-           head_index(tile, kv_head, query) * batch.shape.size;
+    return head(rows, tile, kv_head, query, batch.shape.size);
   }
 
   // Outputs are averages of f16 values, so they need no scaling.
@@ -138,7 +141,7 @@ constexpr bool selects_shared_rows(const Attention& a) {
 }
 
 constexpr bool has_head_size(int size) {
-  return size == 64 || size == 128 || size == 256 || size == 512;
+  return size == 64 || size == 128 || size == 256 || size == 512 || size == kLatentKeySize;
 }
 
 template <class Visit>
@@ -147,6 +150,13 @@ void with_head_size(int size, Visit visit) {
   if (size == 128) return visit(std::integral_constant<int, 128>{});
   if (size == 256) return visit(std::integral_constant<int, 256>{});
   return visit(std::integral_constant<int, 512>{});
+}
+
+// The same, for kernels that also take latent keys.
+template <class Visit>
+void with_key_size(int size, Visit visit) {
+  if (size == kLatentKeySize) return visit(std::integral_constant<int, kLatentKeySize>{});
+  with_head_size(size, visit);
 }
 
 // Merges the splits' partial results into the split-KV tiles' outputs.

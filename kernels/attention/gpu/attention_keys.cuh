@@ -19,12 +19,21 @@ namespace tessera::gpu {
 template <class Shape, int kRun, class Visit>
 GPU_INLINE void each_run(Visit visit) {
   constexpr int kRowRuns = Shape::Tile::kChunks / kRun, kPassKeys = Shape::kThreads / kRowRuns;
-  static_assert(Shape::kKeys % kPassKeys == 0);
+  static_assert(Shape::kLatent || Shape::kKeys % kPassKeys == 0);
   const unsigned thread = pinned<unsigned>(threadIdx.x);
+  if constexpr (Shape::kLatent) {  // Threads do not divide its rows. Spare ones repeat a chunk.
+    constexpr int kRuns = Shape::kKeys * kRowRuns;
 #pragma unroll
-  for (int pass = 0; pass < Shape::kKeys / kPassKeys; ++pass)
-    visit(pass * kRun, pass * kPassKeys + static_cast<int>(thread / kRowRuns),
-          static_cast<int>(thread % kRowRuns * kRun));
+    for (int pass = 0; pass < ceil_div(kRuns, Shape::kThreads); ++pass) {
+      const unsigned run = min(pass * Shape::kThreads + thread, kRuns - 1U);
+      visit(pass * kRun, static_cast<int>(run / kRowRuns), static_cast<int>(run % kRowRuns * kRun));
+    }
+  } else {
+#pragma unroll
+    for (int pass = 0; pass < Shape::kKeys / kPassKeys; ++pass)
+      visit(pass * kRun, pass * kPassKeys + static_cast<int>(thread / kRowRuns),
+            static_cast<int>(thread % kRowRuns * kRun));
+  }
 }
 
 // The pages that the plan lists.
@@ -36,7 +45,7 @@ class PagedKeys {
 
  public:
   static constexpr bool kPlanned = true;
-  static constexpr bool kValuesAreKeys = false;
+  static constexpr bool kValuesAreKeys = Shape::kLatent;
   static constexpr int kTileBlocks = Shape::kSplit ? 1 : kPrefillQueries / Shape::kQueries;
   static constexpr int kSharedBytes = 0;
 
@@ -87,15 +96,15 @@ class PagedKeys {
     int start;
 
     GPU_INLINE int index(int key, int chunk) const {
-      return start + key * Shape::kSize + 8 * chunk;
+      return start + key * Shape::kKeySize + 8 * chunk;
     }
     GPU_INLINE const uint16_t* halves(int key, int chunk) const {
-      return block.halves(start) + (key * Shape::kSize + 8 * chunk);
+      return block.halves(start) + (key * Shape::kKeySize + 8 * chunk);
     }
   };
 
   GPU_INLINE Rows rows(unsigned round, bool values) const {
-    const int start = round % kPageRounds * kKeys * Shape::kSize;
+    const int start = round % kPageRounds * kKeys * Shape::kKeySize;
     if (a_.key_tiles_loaded != nullptr && !values && start == 0 && threadIdx.x + blockIdx.y == 0)
       atomicAdd(a_.key_tiles_loaded, 1ULL * (Shape::kSplit ? a_.rows_in_split(tile_) : 1));
     return {block(round / kPageRounds, values), start};
@@ -105,7 +114,7 @@ class PagedKeys {
   GPU_INLINE CacheBlock block(int key_tile, bool values) const {
     return {cache(),
             values,
-            {0, a_.batch.shape.kv_heads, Shape::kSize},
+            {0, a_.batch.shape.kv_heads, Shape::kKeySize},
             a_.batch.pages[tile_.page_table + key_tile],
             kv_head_};
   }

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "kernels/attention/gpu/attention.h"
+#include "kernels/attention/gpu/rope_latent.h"
 #include "kernels/device/gpu/gpu_device.h"
 
 namespace tessera::gpu {
@@ -32,6 +33,11 @@ template <>
 void execute(GpuDevice& device, const RopeCacheOp& op) {
   rotate_and_cache(device.stream(), rotation_of(op.qkv, op.transform, op.cache), own(op.batch),
                    op.cache, HalfRows::of(op.queries));
+}
+
+template <>
+void execute(GpuDevice& device, const RopeCacheLatentOp& op) {
+  rotate_and_cache_latent(device.stream(), op, own(op.batch));
 }
 
 template <>

@@ -72,7 +72,7 @@ template <class Shape, class Keys>
 class RegisterRing : RingStages<Shape, Keys> {
   using Stage = typename RegisterRing::Stage;
   using Tile = typename Shape::Tile;
-  using Held = Words<4>[Shape::kKeys * Tile::kChunks / Shape::kThreads];
+  using Held = Words<4>[ceil_div(Shape::kKeys * Tile::kChunks, Shape::kThreads)];
   static constexpr int kAhead = Shape::kHeldStages;
   static_assert(kAhead <= RegisterRing::kRoundStages);
 

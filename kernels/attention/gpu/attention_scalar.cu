@@ -70,15 +70,15 @@ struct Running {
   }
 
   GPU_INLINE void write_output(const Attention& a, const QueryTile& tile, int kv_head, int query,
-                               int first_column = 0) const {
+                               int size = kColumns, int first_column = 0) const {
     const int column = first_column + lane_id() * kValues;
-    uint16_t* target = a.head(a.out, tile, kv_head, query) + column;
+    uint16_t* target = a.head(a.out, tile, kv_head, query, size) + column;
     const float share = softmax_normaliser(a, tile, kv_head, query, best, total);
     const float2* cos_sin = cos_sin_of(a, tile, query);
 #pragma unroll
     for (int i = 0; i < kValues; i += 2)
-      store(target + i, finish_pair(out[i], out[i + 1], share, cos_sin,
-                                    column + i + kRopeColumns - a.batch.shape.size));
+      store(target + i,
+            finish_pair(out[i], out[i + 1], share, cos_sin, column + i + kRopeColumns - size));
     if (column == 0) a.set_row_scale(tile, kv_head, query);
   }
 };
@@ -116,7 +116,7 @@ GPU_INLINE void read_share(const CacheBlock& block, int slot, float (&values)[kV
 
 // One query's online softmax over its keys.
 template <int kSize>
-class Query : public Running<kSize> {
+class Query : public Running<value_size(kSize)> {
  public:
   GPU_INLINE Query(const Attention& a, const QueryTile& tile, int query) : scale_(a.log2_scale) {
     read_share(a.head(a.queries, tile, blockIdx.y, query), q_);
@@ -128,8 +128,9 @@ class Query : public Running<kSize> {
     float score = 0;
 #pragma unroll
     for (int i = 0; i < kSize / kWarp; ++i) score += q_[i] * row[i];
-    read_share(values, slot, row);
-    this->add(row, warp_reduce(score, Sum{}) * scale_, 1);
+    float value[value_size(kSize) / kWarp];
+    read_share(values, slot, value);
+    this->add(value, warp_reduce(score, Sum{}) * scale_, 1);
   }
 
   // To a split's partial result or, if that is negative, to the output.
@@ -167,7 +168,7 @@ GPU_INLINE void attend_pages(const Attention& a, const QueryTile& tile, int spli
 }
 
 template <int kSize>
-__global__ void __launch_bounds__(kWarps* kWarp) paged_kernel(Attention a, bool split) {
+__global__ void __launch_bounds__(kWarps* kWarp, 1) paged_kernel(Attention a, bool split) {
   begin_kernel();
   for (int index = blockIdx.x;; index += gridDim.x) {
     const QueryTile tile = (split ? a.batch.splits : a.batch.prefill)[index];
@@ -200,7 +201,7 @@ template <int kColumns>
 __global__ void __launch_bounds__(kWarps* kWarp, 2) merge_kernel(Attention a) {
   auto* of_group = reinterpret_cast<float(*)[partial_floats(kColumns)]>(dynamic_shared());
   static_assert(kMaxKvSplits / kMergedAtOnce * sizeof *of_group <= 64 << 10, "LDS has 64 KiB");
-  const int size = a.batch.shape.size;
+  const int size = kColumns < kMergedColumns ? kColumns : value_size(a.batch.shape.size);
   QueryTile tile =
       a.selects() ? token_tile(a.batch, blockIdx.x, kSplitKvQueries) : a.batch.split_kv[blockIdx.x];
   const int kv_head = blockIdx.y;
@@ -230,13 +231,13 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2) merge_kernel(Attention a) {
     running = {};
     running.add_partials(0, groups, 0, kColumns, [&](int group) { return of_group[group]; });
   }
-  running.write_output(a, tile, kv_head, query, column);
+  running.write_output(a, tile, kv_head, query, size, column);
 }
 
 void launch(Stream& stream, const Attention& a, int tiles, bool split) {
   stream.note(a.selects() ? "attention/selected-scalar" : "attention/scalar");
-  with_head_size(a.batch.shape.size, [&](auto size) {
-    stream.launch(a.selects() ? selected_kernel<size()> : paged_kernel<size()>,
+  with_key_size(a.batch.shape.size, [&](auto size) {
+    stream.launch(a.selects() ? selected_kernel<value_size(size())> : paged_kernel<size()>,
                   {dim3(tiles, a.batch.shape.kv_heads), kWarps * kWarp}, a, split);
   });
 }
@@ -265,7 +266,7 @@ void merge_splits(Stream& stream, const Attention& a) {
   const int splits = a.selects() ? a.token_splits : batch.max_splits;
   const int queries = batch.split_kv_queries;
   const int columns = std::min(batch.shape.size, kMergedColumns);
-  const dim3 blocks(tiles, batch.shape.kv_heads, queries * batch.shape.size / columns);
+  const dim3 blocks(tiles, batch.shape.kv_heads, queries * value_size(batch.shape.size) / columns);
   // Many rows fill the card with a warp for each block.
   const int spare = 16 * stream.multiprocessors / static_cast<int>(blocks.x * blocks.y * blocks.z);
   const int groups = ceil_div(splits, kMergedAtOnce), warps = std::clamp(spare, 1, groups);

@@ -13,10 +13,12 @@ namespace tessera::gpu {
 // in prefill they only pass through the ring.
 template <class MmaTraits, int kSize_, bool kSplit_, bool kConverts_ = false>
 struct AttentionShape {
-  static constexpr int kSize = kSize_;
+  // Latent keys are their values, and then RoPE columns that only the scores read.
+  static constexpr int kKeySize = kSize_, kSize = value_size(kSize_);
+  static constexpr bool kLatent = kKeySize > kSize;
   static constexpr bool kSplit = kSplit_;
   static constexpr bool kConverts = kConverts_;  // Whether the cache may be other than f16.
-  static constexpr int kRowBytes = 2 * kSize;
+  static constexpr int kRowBytes = 2 * kKeySize;
   using Tile = SharedTile<kRowBytes>;
 
   // Stages that wait in registers: see attention_ring.cuh.
@@ -42,6 +44,7 @@ struct AttentionShape {
                                        : MmaTraits::kQueryTiles;
   static constexpr int kKeyTiles = kSplit ? 1 : kKeys / kFragmentRows;
   static constexpr int kWidthTiles = kSize / kSlices / kFragmentRows;
+  static constexpr int kRopeTiles = ceil_div((kKeySize - kSize) / kFragmentRows, kSlices);
   static constexpr int kTeams = (kSplit ? kKeys : kQueries / kRowTiles) / kFragmentRows;
   static constexpr int kThreads = kTeams * kSlices * kWarp;
   // On a multiprocessor. In one case, eight warps need all of its registers.

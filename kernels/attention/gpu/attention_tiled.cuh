@@ -2,6 +2,7 @@
 // and attention_keys.cuh `Keys`.
 //
 // Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256, 512}; groups of any size.
+//           Latent keys and their queries have 576 columns, of which the first 512 are the values.
 // Work      One block for each query tile and KV head. Prefill: its warps share up to 128 queries.
 //           Split-KV: they share each round's keys for up to 16 queries. Keys and values alternate
 //           in a ring of buffers. With Attention::rotation a split applies RoPE to its own queries,
@@ -31,6 +32,7 @@ class TiledAttention {
   static constexpr int kQueries = Shape::kQueries, kKeys = Shape::kKeys;
   static constexpr int kRowTiles = Shape::kRowTiles, kKeyTiles = Shape::kKeyTiles,
                        kWidthTiles = Shape::kWidthTiles;
+  static constexpr int kChunks = 2 * kSize / kChunkBytes;  // Of a row of values.
   static constexpr int kColumnTiles = MmaTraits::kColumnTiles;
   static constexpr bool kSplit = Shape::kSplit;
 
@@ -40,7 +42,9 @@ class TiledAttention {
   // AMD's cards lack the registers for that loop, and get a block for every possible split.
   static constexpr bool kTakesSplitsInTurn = kSplit && Keys::kPlanned && MmaTraits::kCopiesAsync;
   static constexpr int kSharedBytes = Shape::kSharedBytes + Keys::kSharedBytes;
-  static_assert(kSharedBytes <= MmaTraits::kAttentionBytes);
+  // With latent keys, a split may have a multiprocessor to itself.
+  static_assert(kSharedBytes <=
+                (Shape::kLatent ? MmaTraits::kSharedBytes : MmaTraits::kAttentionBytes));
 
   GPU_INLINE TiledAttention(const Attention& a, int index)
       : a_(a),
@@ -54,7 +58,7 @@ class TiledAttention {
     if (tile_.queries <= 0) return await_inputs();
     if constexpr (kSplit && Keys::kPlanned) {
       const Keys keys(a_, tile_, index_, kv_head_);
-      if (a_.rotation.qkv.data != nullptr) {
+      if (!Shape::kLatent && a_.rotation.qkv.data != nullptr) {
         start_from_projections(keys);
       } else {
         keys.prefetch_first();
@@ -119,11 +123,13 @@ class TiledAttention {
   }
 
   GPU_INLINE void start(const Keys& keys) {
-    const int chunk = threadIdx.x % Tile::kChunks;
-    for (int query = threadIdx.x / Tile::kChunks; query < kQueries;
-         query += kThreads / Tile::kChunks)
-      copy_async(queries().at(query, chunk),
-                 a_.head(a_.queries, tile_, kv_head_, min(query, tile_.queries - 1)) + 8 * chunk);
+    const int chunk = threadIdx.x % kChunks;
+    for (int query = threadIdx.x / kChunks; query < kQueries; query += kThreads / kChunks) {
+      const uint16_t* head = a_.head(a_.queries, tile_, kv_head_, min(query, tile_.queries - 1));
+      copy_async(queries().at(query, chunk), head + 8 * chunk);
+      if (Shape::kLatent && kChunks + chunk < Tile::kChunks)
+        copy_async(queries().at(query, kChunks + chunk), head + 8 * (kChunks + chunk));
+    }
     commit_copies();
     if constexpr (Shape::kQueriesInRing) {
       await_copies<0>();
@@ -169,6 +175,15 @@ class TiledAttention {
 #pragma unroll
     for (int n = 0; n < kWidthTiles; ++n)
       held_[n] = MmaTraits::load_left(own_slice(queries()), first_query(0), 2 * n);
+#pragma unroll
+    for (int n = 0; n < Shape::kRopeTiles; ++n)
+      held_[kWidthTiles + n] = MmaTraits::load_left(queries(), first_query(0), rope_chunk(n));
+  }
+
+  // The first slices each take some of a latent key's RoPE columns.
+  GPU_INLINE static int rope_tile(int n) { return warp_id() % kSlices * Shape::kRopeTiles + n; }
+  GPU_INLINE static int rope_chunk(int n) {
+    return kChunks + 2 * (rope_tile(n) % (kRopeColumns / kFragmentRows));
   }
 
   GPU_INLINE void score(Tile keys, Scores& scores) const {
@@ -188,6 +203,14 @@ class TiledAttention {
 #pragma unroll
         for (int i = 0; i < kRowTiles; ++i) MmaTraits::multiply(scores[i][j], q[i], k);
       }
+    }
+#pragma unroll
+    for (int n = 0; n < Shape::kRopeTiles; ++n) {
+      if (rope_tile(n) >= kRopeColumns / kFragmentRows) break;
+#pragma unroll
+      for (int j = 0; j < kKeyTiles; ++j)
+        MmaTraits::multiply(scores[0][j], held_[kWidthTiles + n],
+                            MmaTraits::load_right(keys, first_key(j), rope_chunk(n)));
     }
   }
 
@@ -308,10 +331,9 @@ class TiledAttention {
       }
     }
     __syncthreads();
-    const int chunk = threadIdx.x % Tile::kChunks;
-    for (int query = threadIdx.x / Tile::kChunks; query < tile.queries;
-         query += kThreads / Tile::kChunks) {
-      store(a_.head(a_.out, tile, kv_head_, query) + 8 * chunk,
+    const int chunk = threadIdx.x % kChunks;
+    for (int query = threadIdx.x / kChunks; query < tile.queries; query += kThreads / kChunks) {
+      store(a_.head(a_.out, tile, kv_head_, query, kSize) + 8 * chunk,
             load<uint4>(queries().at(query, chunk)));
       if (chunk == 0) a_.set_row_scale(tile, kv_head_, query);
     }
@@ -364,7 +386,7 @@ class TiledAttention {
   const int kv_head_;
   const int index_;
   const QueryTile tile_;
-  Fragment held_[kSlices > 1 ? kWidthTiles : 1];
+  Fragment held_[kSlices > 1 ? kWidthTiles + Shape::kRopeTiles : 1];
   Sums<float> out_[kRowTiles][kWidthTiles] = {};
   float best_[kRowTiles * MmaTraits::kLaneRows];
   float total_[kRowTiles * MmaTraits::kLaneRows] = {};
@@ -401,9 +423,12 @@ using PagedAttention = TiledAttention<MmaTraits, Shape, PagedKeys<Shape>>;
 template <class MmaTraits, bool kSplit>
 void attend_tiled(Stream& stream, const Attention& a) {
   stream.note(kSplit ? "attention/mma-split" : "attention/mma");
-  with_head_size(a.batch.shape.size, [&](auto size) {
+  with_key_size(a.batch.shape.size, [&](auto size) {
     using Plain = PagedAttention<MmaTraits, AttentionShape<MmaTraits, size(), kSplit>>;
-    using Converting = PagedAttention<MmaTraits, AttentionShape<MmaTraits, size(), kSplit, true>>;
+    // Latent keys are always f16.
+    using Converting =
+        PagedAttention<MmaTraits,
+                       AttentionShape<MmaTraits, size(), kSplit, size() != kLatentKeySize>>;
     const int splits = Plain::kTakesSplitsInTurn ? a.batch.split_blocks : a.batch.possible_splits();
     const int tiles = kSplit ? splits : a.batch.prefill_count;
     (needs_conversion(a.cache) ? launch_attention<Converting> : launch_attention<Plain>)(stream, a,

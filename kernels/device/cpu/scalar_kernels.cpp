@@ -151,11 +151,13 @@ class ScalarKernels final : public KernelSet {
   void attend(const AttentionArgs& args, const QueryTile& tile, int kv_head, float* keys) {
     const int group = args.batch.group();
     const size_t size = args.batch.shape().size;
-    const size_t first_column = size * kv_head * group;
+    const size_t out_size = value_size(args.batch.shape().size);
+    const size_t first_head = static_cast<size_t>(kv_head) * group;
     float* values = keys + kPageTokens * size;
     std::vector<Softmax> softmaxes;
     for (int token = 0; token < tile.tokens; ++token) {
-      std::fill_n(row_of(args.out, tile.row + token) + first_column, group * size, 0.0F);
+      std::fill_n(row_of(args.out, tile.row + token) + first_head * out_size, group * out_size,
+                  0.0F);
       for (int head = 0; head < group; ++head)
         softmaxes.push_back({sink_of(args.options, kv_head * group + head)});
     }
@@ -169,9 +171,9 @@ class ScalarKernels final : public KernelSet {
       }
       for (int query = 0; query < tile.tokens * group; ++query) {
         const int token = query / group;
-        const size_t column = first_column + query % group * size;
-        const float* q = row_of(args.queries, tile.row + token) + column;
-        const std::span out(row_of(args.out, tile.row + token) + column, size);
+        const size_t head = first_head + query % group;
+        const float* q = row_of(args.queries, tile.row + token) + head * size;
+        const std::span out(row_of(args.out, tile.row + token) + head * out_size, out_size);
         const int end = seen.end_for(tile.position + token);
         for (int key = seen.begin_for(tile.position + token); key < end; ++key)
           softmaxes[query].add(args.options.scale * dot(q, keys + key * size, size),

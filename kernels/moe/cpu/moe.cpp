@@ -15,6 +15,7 @@ namespace {
 
 struct Expert {
   std::unique_ptr<Matrix> gate_up, down;  // Null if it is on another device.
+  std::vector<float> biases;
 };
 
 struct CpuExperts final : Experts {
@@ -23,11 +24,18 @@ struct CpuExperts final : Experts {
   size_t bytes() const override {
     size_t total = 0;
     for (const Expert& expert : each)
-      if (expert.down) total += expert.gate_up->bytes() + expert.down->bytes();
+      if (expert.down)
+        total +=
+            expert.gate_up->bytes() + expert.down->bytes() + std::span(expert.biases).size_bytes();
     return total;
   }
 
   std::vector<Expert> each;
+  // With biases or without a gate, `gate_up` only stacks its parts.
+  bool biased = false;
+  bool gated = true;
+  bool fuses_activation() const { return gated && !biased; }
+  float limit = 0;
 };
 
 void to_scores(ExpertScore score, std::span<float> logits) {
@@ -58,6 +66,8 @@ void choose_best(std::span<const float> scores, const float* bias, std::span<int
 void route_row(const Router& router, std::span<float> scores, int row, Routes out) {
   const size_t top_k = out.top_k;
   const std::span chosen(out.experts + row * top_k, top_k);
+  if (router.logit_bias != nullptr)
+    std::transform(scores.begin(), scores.end(), router.logit_bias, scores.begin(), std::plus());
   to_scores(router.score, scores);
   if (router.table != nullptr) {
     const Token token = router.tokens[row];
@@ -74,6 +84,15 @@ void route_row(const Router& router, std::span<float> scores, int row, Routes ou
   });
 }
 
+// `both` and `biases` have the gate's columns and then up's.
+void activate_biased(const float* both, const float* biases, float limit, std::span<float> out) {
+  for (size_t i = 0; i < out.size(); ++i) {
+    const float gate = std::min(both[i] + biases[i], limit);
+    const float up = std::clamp(both[out.size() + i] + biases[out.size() + i], -limit, limit);
+    out[i] = gate / (1 + std::exp(-kBiasedSlope * gate)) * (up + 1);
+  }
+}
+
 class CpuMoe {
  public:
   explicit CpuMoe(CpuDevice& device) : device_(device), context_(device.context()) {}
@@ -81,11 +100,19 @@ class CpuMoe {
   std::unique_ptr<Experts> load(std::span<const HostExpert> experts, int top_k,
                                 Activation activation) {
     auto loaded = std::make_unique<CpuExperts>(shape_of(experts, top_k));
+    loaded->biased = experts.front().biases != nullptr;
+    loaded->gated = experts.front().is_gated();
+    loaded->limit = activation.limit;
+    has_biases_ |= loaded->biased;
     for (const HostExpert& expert : experts) {
       Expert& own = loaded->each.emplace_back();
       if (!is_held(expert)) continue;
-      own = {device_.load_gated(expert.gate, expert.up, activation),
-             device_.load_matrix({&expert.down, 1})};
+      own.gate_up = loaded->fuses_activation()
+                        ? device_.load_gated(expert.gate, expert.up, activation)
+                        : device_.load_matrix(std::array{expert.gate, expert.up});
+      own.down = device_.load_matrix({&expert.down, 1});
+      if (loaded->biased)
+        own.biases.assign(expert.biases, expert.biases + loaded->shape().biases_each());
     }
     largest_ = covering(largest_, loaded->shape());
     return loaded;
@@ -100,6 +127,7 @@ class CpuMoe {
     group_rows_ = std::max(rows, kMinGroupRows);
     gathered_.resize(group_rows_ * largest_.hidden_size);
     hidden_.resize(group_rows_ * largest_.intermediate_size);
+    if (has_biases_) both_.resize(2 * hidden_.size());
   }
 
   void run(const MoeRouteOp& op) {
@@ -113,7 +141,7 @@ class CpuMoe {
   }
 
   void run(const MoeExpertsOp& op) {
-    const auto& [x, experts, routes, out, write] = op;
+    const auto& [x, experts, routes, out, write, cached] = op;
     context_.ran("experts/in-turn");
     const Tensor input{static_cast<float*>(ready(x).data), routes.rows, out.cols};
     if (write == Write::kStore) std::fill(out.data, row_of(out, out.rows), 0.0F);
@@ -157,16 +185,24 @@ class CpuMoe {
   void run_experts(const CpuExperts& experts, Routes routes, std::span<const int32_t> pairs,
                    Tensor rows) {
     const Tensor hidden{hidden_.data(), rows.rows, experts.shape().intermediate_size};
+    const Tensor gated = experts.biased ? Tensor{both_.data(), rows.rows, 2 * hidden.cols} : hidden;
     gates_.clear();
     downs_.clear();
     for (int first = 0, end = 0; first < rows.rows; first = end) {
       const int32_t index = routes.experts[pairs[first]];
       while (end < rows.rows && routes.experts[pairs[end]] == index) ++end;
       const auto of = [&](Tensor x) { return Tensor{row_of(x, first), end - first, x.cols}; };
-      gates_.push_back({of(rows), &own(*experts.each[index].gate_up), of(hidden)});
+      gates_.push_back({of(rows), &own(*experts.each[index].gate_up), of(gated)});
       downs_.push_back({of(hidden), &own(*experts.each[index].down), of(rows)});
     }
-    device_.kernels().grouped_gemm(gates_, Epilogue::kGate);
+    device_.kernels().grouped_gemm(gates_,
+                                   experts.fuses_activation() ? Epilogue::kGate : Epilogue::kStore);
+    if (!experts.gated) device_.run(SquaredReluOp{hidden, {hidden.data, hidden.rows, hidden.cols}});
+    if (experts.biased)
+      context_.pool.run(rows.rows, [&](int row, int /*thread*/) {
+        activate_biased(row_of(gated, row), experts.each[routes.experts[pairs[row]]].biases.data(),
+                        experts.limit, {row_of(hidden, row), row_of(hidden, row + 1)});
+      });
     device_.kernels().grouped_gemm(downs_, Epilogue::kStore);
   }
 
@@ -180,7 +216,11 @@ class CpuMoe {
     run_experts(experts, routes, pairs, rows);
     in_columns(rows, [&](int i, int first, int end) {
       const float weight = routes.weights[pairs[i]];
-      const float* from = row_of(rows, i);
+      float* from = row_of(rows, i);
+      if (experts.biased) {
+        const float* bias = &experts.each[routes.experts[pairs[i]]].biases.back() + 1 - out.cols;
+        std::transform(from + first, from + end, bias + first, from + first, std::plus());
+      }
       float* to = row_of(out, pairs[i] / routes.top_k);
       for (int col = first; col < end; ++col) to[col] += weight * from[col];
     });
@@ -200,7 +240,8 @@ class CpuMoe {
   CpuDevice& device_;
   Context& context_;
   ExpertShape largest_;
-  std::vector<float> logits_, weights_, gathered_, hidden_;
+  bool has_biases_ = false;
+  std::vector<float> logits_, weights_, gathered_, hidden_, both_;
   std::vector<int32_t> chosen_, order_;
   size_t group_rows_ = 0;
   std::vector<GemmArgs> gates_, downs_;

@@ -11,9 +11,9 @@
 #include <algorithm>
 
 #include "kernels/gemm/cuda/gemv.cuh"
-#include "kernels/gemm/gpu/epilogue.cuh"
 #include "kernels/moe/cuda/expert_kernels.h"
 #include "kernels/moe/gpu/expert_choice.cuh"
+#include "kernels/moe/gpu/expert_form.cuh"
 
 namespace tessera::gpu {
 namespace {
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kGemvWarps* kWarp, 2)
       const float2 ups = total(plan.strips);
       both = item % 2 == 0 ? float2{both.x, ups.x} : float2{both.y, ups.y};
     }
-    store_gated(p.hidden, pair, first + item, both, row_scale);
+    store_hidden(p.hidden, p.form, {pair, expert, pair, first + item}, both, row_scale);
   }
 }
 

@@ -28,6 +28,7 @@ class Chooser {
     const Routes& routes = routing_.routes;
     const bool has_expert = lane_id() < routes.top_k;
     float score[1] = {logits_[expert]};
+    if (router_.logit_bias != nullptr) score[0] += router_.logit_bias[expert];
     to_scores(score);
     const float own = has_expert ? score[0] : 0;
     float weight = router_.scale * own;
@@ -117,6 +118,10 @@ class Chooser {
     float biases[kEach] = {};
 #pragma unroll
     for (int i = 0; i < kEach; ++i) keys[i] = read(logits_, i);
+    if (router_.logit_bias != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) keys[i] += read(router_.logit_bias, i);
+    }
     if (router_.bias != nullptr) {
 #pragma unroll
       for (int i = 0; i < kEach; ++i) biases[i] = read(router_.bias, i);

@@ -5,6 +5,7 @@
 
 #include "kernels/gemm/gpu/gemm.h"
 #include "kernels/gemm/gpu/grouping.h"
+#include "kernels/moe/gpu/expert_form.h"
 #include "kernels/moe/ops.h"
 
 namespace tessera::gpu {
@@ -24,6 +25,7 @@ struct Pairwise {
   Segment gate_up, down;  // As in a Grouping.
   Output hidden;          // Gated, with a row for each pair.
   Output out;
+  ExpertForm form;
   // Only with ExpertKernels::split_tiles:
   Segment up;           // If it has data, `gate_up` has only the gate.
   int split_tiles = 0;  // Of gate and up.

@@ -10,9 +10,9 @@
 //           be fetched.
 #pragma once
 
-#include "kernels/gemm/gpu/epilogue.cuh"
 #include "kernels/gemm/gpu/strip_dots.cuh"
 #include "kernels/moe/gpu/expert_choice.cuh"
+#include "kernels/moe/gpu/expert_form.cuh"
 #include "kernels/quant/gpu/tiles.cuh"
 
 namespace tessera::gpu {
@@ -76,8 +76,9 @@ __global__ void PAIRWISE_BOUNDS(kUpWarps, kUpBlocks) pairwise_up_kernel(Pairwise
   const int own_strip = threadIdx.x / kRowPairs;
   if (own_strip * splits >= kUpWarps) return;
   const int pair = row * gridDim.y + blockIdx.y;
-  store_gated(p.hidden, pair, first_strip * kRowPairs + threadIdx.x,
-              warp_sums.total(own_strip * splits, splits, threadIdx.x % kRowPairs), row_scale);
+  const int col = first_strip * kRowPairs + threadIdx.x;
+  store_hidden(p.hidden, p.form, {pair, expert, pair, col},
+               warp_sums.total(own_strip * splits, splits, threadIdx.x % kRowPairs), row_scale);
 }
 
 // The grid is (strip, row).

@@ -48,10 +48,14 @@ class GpuMoe {
       loaded->gate_up.back().first_row = shape.intermediate_size;
     }
     loaded->down = load_segment(*loaded, all(&HostExpert::down), {});
-    loaded->gain = gain_of(device_, device_.stream(), loaded->gate_up, loaded->held);
+    load_form(*loaded, experts);
+    // Without a gate, each row multiplies itself.
+    const std::vector<Segment> factors =
+        loaded->form.gated ? loaded->gate_up : std::vector(2, loaded->gate_up.front());
+    loaded->gain = gain_of(device_, device_.stream(), factors, loaded->held);
     loaded->activation = activation;
     widest_result_ = std::max({widest_result_, shape.hidden_size,
-                               loaded->interleaved() ? 0 : 2 * shape.intermediate_size});
+                               loaded->fuses_activation() ? 0 : 2 * gates.front().rows});
     return loaded;
   }
 
@@ -75,7 +79,7 @@ class GpuMoe {
   }
 
   void run(const MoeExpertsOp& op) {
-    const auto& [x, experts, given, out, write] = op;
+    const auto& [x, experts, given, out, write, cached] = op;
     Routes routes = given;
     if (const Buffer& numbering = static_cast<const GpuExperts&>(experts).numbering) {
       // Gathering copies words, whatever they mean.
@@ -84,7 +88,7 @@ class GpuMoe {
                                {as<float>(chosen_), routes.rows * routes.top_k, 1}});
       routes.experts = as<int32_t>(chosen_);
     }
-    run_experts(ready(x), experts, {routes}, out, write);
+    run_experts(ready(x), experts, {routes}, out, write, cached);
   }
 
   void run(const MoeOp& op) {
@@ -115,6 +119,20 @@ class GpuMoe {
     Buffer loaded = device_.allocate(sizeof(int32_t) * numbers.size());
     device_.upload(loaded.get(), numbers.data(), sizeof(int32_t) * numbers.size());
     return loaded;
+  }
+
+  void load_form(GpuExperts& owner, std::span<const HostExpert> experts) {
+    const size_t each = owner.shape().biases_each();
+    owner.form = {.biases_each = static_cast<int>(each),
+                  .intermediate_size = owner.shape().intermediate_size,
+                  .gated = experts.front().is_gated()};
+    if (experts.front().biases == nullptr) return;
+    std::vector<float> biases;
+    for (const HostExpert& expert : experts)
+      if (is_held(expert)) biases.insert(biases.end(), expert.biases, expert.biases + each);
+    owner.biases = device_.allocate(sizeof(float) * biases.size());
+    device_.upload(owner.biases.get(), biases.data(), sizeof(float) * biases.size());
+    owner.form.biases = as<float>(owner.biases);
   }
 
   Segment load_segment(GpuExperts& owner, std::span<const HostMatrix> evens,
@@ -157,8 +175,10 @@ class GpuMoe {
   }
 
   void run_experts(Activations x, const Experts& experts, const Routing& routing, Tensor out,
-                   Write write) {
+                   Write write, const int32_t* cached = nullptr) {
     const auto& own = static_cast<const GpuExperts&>(experts);
+    ExpertForm form = own.form;
+    form.cached = cached;
     const int pairs = out.rows * routing.routes.top_k;
     const Output hidden{
         .mode = Output::Mode::kGated,
@@ -166,8 +186,10 @@ class GpuMoe {
         .gain = own.gain,
         .activation = own.activation};
     const HalfRows input = HalfRows::of(x);
-    if (!is_pairwise(own, routing.routes) || !try_pairwise(input, own, routing, hidden, out, write))
-      run_grouped(input, own, routing, hidden, out, write);
+    if (!is_pairwise(own, routing.routes) ||
+        !try_pairwise(input, own, form, routing, hidden, out, write))
+      run_grouped(input, own, form, routing, hidden, out, write);
+    if (form.biases != nullptr) add_down_biases(device_.stream(), form, routing.routes, out);
   }
 
   bool groups_decode() const {
@@ -192,8 +214,8 @@ class GpuMoe {
            (routes.rows == 1 || routes.rows * routes.top_k <= kMaxLoad * shape.count);
   }
 
-  bool try_pairwise(const HalfRows& x, const GpuExperts& experts, const Routing& routing,
-                    const Output& hidden, Tensor out, Write write) {
+  bool try_pairwise(const HalfRows& x, const GpuExperts& experts, const ExpertForm& form,
+                    const Routing& routing, const Output& hidden, Tensor out, Write write) {
     const auto mode = write == Write::kAdd ? Output::Mode::kAdd : Output::Mode::kStore;
     return kernels().pairwise(device_.stream(),
                               {.routing = routing,
@@ -202,12 +224,13 @@ class GpuMoe {
                                .down = experts.down,
                                .hidden = hidden,
                                .out = {mode, out.data, out.cols},
+                               .form = form,
                                .up = experts.interleaved() ? Segment{} : experts.gate_up.back(),
                                .split_tiles = split_tiles(experts)});
   }
 
-  void run_grouped(const HalfRows& x, const GpuExperts& experts, const Routing& routing,
-                   const Output& hidden, Tensor out, Write write) {
+  void run_grouped(const HalfRows& x, const GpuExperts& experts, const ExpertForm& form,
+                   const Routing& routing, const Output& hidden, Tensor out, Write write) {
     Stream& stream = device_.stream();
     stream.note("experts/grouped");
     const ExpertShape& shape = experts.shape();
@@ -235,13 +258,17 @@ class GpuMoe {
               {sorted.expert_tiles, sorted.expert_tile_count, tokens, sources, row_scales, split});
     };
     auto* results = as<float>(results_);
-    if (experts.interleaved()) {
+    if (experts.fuses_activation()) {
       multiply(x, sorted.sources, sorted.row_scales, experts.gate_up, hidden, split_tiles(experts));
     } else {
-      const Tensor both{results, pairs, 2 * shape.intermediate_size};
+      const Tensor both{results, pairs, (form.gated ? 2 : 1) * shape.intermediate_size};
       multiply(x, sorted.sources, sorted.row_scales, experts.gate_up,
                {.data = both.data, .stride = both.cols}, split_tiles(experts));
-      finish_gate_then_up(stream, {.row_scales = sorted.row_scales, .rows = pairs}, both, hidden);
+      if (form.is_usual())
+        finish_gate_then_up(stream, {.row_scales = sorted.row_scales, .rows = pairs}, both, hidden);
+      else
+        finish_hidden(stream, form, routing.routes,
+                      {both, experts.interleaved(), sorted.places, sorted.row_scales}, hidden);
     }
     multiply(hidden.gated, nullptr, hidden.gated.row_scales, {experts.down},
              {.data = results, .stride = shape.hidden_size}, 0);

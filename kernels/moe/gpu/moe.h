@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/device/gpu/gpu_device.h"
+#include "kernels/moe/gpu/expert_form.h"
 
 namespace tessera::gpu {
 
@@ -15,6 +16,7 @@ struct GpuExperts final : Experts {
   size_t bytes() const override { return held * expert_bytes(); }
   size_t expert_bytes() const;
   bool interleaved() const { return gate_up.size() == 1; }
+  bool fuses_activation() const { return interleaved() && form.is_usual(); }  // In a grouped GEMM.
   std::vector<Segment> segments() const;  // Those of `gate_up`, and then `down`.
 
   // The same layer with memory for `count` experts at `to`, which the caller fills and numbers.
@@ -27,6 +29,8 @@ struct GpuExperts final : Experts {
   Segment down;
   float gain = 0;
   Activation activation;
+  ExpertForm form;
+  Buffer biases;  // Of those held. They stay where they are when the rest is relocated.
   std::vector<Buffer> storage;
 };
 

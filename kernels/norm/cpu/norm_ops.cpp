@@ -29,11 +29,27 @@ void execute(CpuDevice& device, const RmsNormOp& op) {
 }
 
 template <>
+void execute(CpuDevice& device, const AddBiasOp& op) {
+  const auto& [x, bias] = op;
+  device.for_rows(x, [&](int row, int /*thread*/) {
+    std::transform(row_of(x, row), row_of(x, row + 1), bias, row_of(x, row), std::plus());
+  });
+}
+
+template <>
 void execute(CpuDevice& device, const ActivateOp& op) {
   const auto& [gate, up, activation, out] = op;
   device.for_rows(gate, [&](int row, int /*thread*/) {
     std::transform(row_of(gate, row), row_of(gate, row + 1), up.row(row), row_of(dense(out), row),
                    [activation](float g, float u) { return activated(activation, g, u); });
+  });
+}
+
+template <>
+void execute(CpuDevice& device, const SquaredReluOp& op) {
+  const auto& [x, out] = op;
+  device.for_rows(x, [&](int row, int /*thread*/) {
+    std::transform(row_of(x, row), row_of(x, row + 1), row_of(dense(out), row), squared_relu);
   });
 }
 

@@ -24,22 +24,29 @@ __global__ void __launch_bounds__(kMaxThreads) add_normed_kernel(Residual residu
   sum.add_branch(blockIdx.x, out.data + static_cast<size_t>(blockIdx.x) * out.cols);
 }
 
+__global__ void __launch_bounds__(kMaxThreads) add_bias_kernel(Tensor x, const float* bias) {
+  begin_kernel();
+  float* row = x.data + static_cast<size_t>(blockIdx.x) * x.cols;
+  for (int col = 4 * threadIdx.x; col < x.cols; col += 4 * blockDim.x) {
+    const auto a = load<float4>(row + col), b = load<float4>(bias + col);
+    store(row + col, float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w});
+  }
+}
+
 __global__ void __launch_bounds__(kMaxThreads)
     activate_kernel(Tensor gates, Slice ups, Activation activation, HalfRows out) {
   begin_kernel();
   const size_t row = blockIdx.x;
-  const auto one = [&](int col) {
+  store_row(out, blockIdx.x, gates.cols, [&](int col) {
     const float2 pair = limited(
         {gates.data[row * gates.cols + col], ups.data[row * ups.stride + col]}, activation.limit);
     return pair.x * gate_sigmoid(pair.x, activation.curve) * pair.y;
-  };
-  const auto four = [&](int i) {
-    const int col = 4 * (i * blockDim.x + threadIdx.x);
-    return col < gates.cols ? float4{one(col), one(col + 1), one(col + 2), one(col + 3)}
-                            : float4{0, 0, 0, 0};
-  };
-  const float row_scale = RowNorm({}, gates.cols).apply(four, four, out.row(row), out.stride);
-  if (threadIdx.x == 0) out.row_scales[row] = row_scale;
+  });
+}
+
+__global__ void __launch_bounds__(kMaxThreads) squared_relu_kernel(Slice x, HalfRows out) {
+  begin_kernel();
+  store_row(out, blockIdx.x, x.cols, [&](int col) { return squared_relu(x.row(blockIdx.x)[col]); });
 }
 
 // The row scale is unchanged: a sigmoid only shrinks the row, so its bound still holds.
@@ -106,8 +113,16 @@ void add_normed(Stream& stream, const Residual& sum, Tensor out) {
   stream.launch(add_normed_kernel, row_blocks(out.rows, out.cols), sum, out);
 }
 
+void add_bias(Stream& stream, Tensor x, const float* bias) {
+  stream.launch(add_bias_kernel, row_blocks(x.rows, x.cols), x, bias);
+}
+
 void activate(Stream& stream, Tensor gate, Slice up, Activation activation, const HalfRows& out) {
   stream.launch(activate_kernel, row_blocks(gate.rows, out.stride), gate, up, activation, out);
+}
+
+void square_positives(Stream& stream, Tensor x, const HalfRows& out) {
+  stream.launch(squared_relu_kernel, row_blocks(x.rows, out.stride), Slice(x), out);
 }
 
 void gate(Stream& stream, const HalfRows& x, Slice gates) {

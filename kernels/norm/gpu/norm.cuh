@@ -199,4 +199,16 @@ GPU_INLINE float normalise_row(const Normed& x, size_t row, bool keeps, uint16_t
   return norm.apply(sum, out, stride);
 }
 
+// The whole block stores value(col) for each of `cols` columns, a multiple of four, as a row.
+template <class Value>
+GPU_INLINE void store_row(const HalfRows& out, int row, int cols, Value value) {
+  const auto four = [&](int i) {
+    const int col = 4 * (i * blockDim.x + threadIdx.x);
+    return col < cols ? float4{value(col), value(col + 1), value(col + 2), value(col + 3)}
+                      : float4{0, 0, 0, 0};
+  };
+  const float row_scale = RowNorm({}, cols).apply(four, four, out.row(row), out.stride);
+  if (threadIdx.x == 0) out.row_scales[row] = row_scale;
+}
+
 }  // namespace tessera::gpu

@@ -15,8 +15,18 @@ void execute(GpuDevice& device, const AddNormedOp& op) {
 }
 
 template <>
+void execute(GpuDevice& device, const AddBiasOp& op) {
+  add_bias(device.stream(), op.x, op.bias);
+}
+
+template <>
 void execute(GpuDevice& device, const ActivateOp& op) {
   activate(device.stream(), op.gate, op.up, op.activation, HalfRows::of(op.out));
+}
+
+template <>
+void execute(GpuDevice& device, const SquaredReluOp& op) {
+  square_positives(device.stream(), op.x, HalfRows::of(op.out));
 }
 
 template <>

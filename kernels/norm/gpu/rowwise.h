@@ -11,7 +11,9 @@ namespace tessera::gpu {
 
 void normalise(Stream& stream, const Normed& x, const HalfRows& out);
 void add_normed(Stream& stream, const Residual& sum, Tensor out);
+void add_bias(Stream& stream, Tensor x, const float* bias);
 void activate(Stream& stream, Tensor gate, Slice up, Activation activation, const HalfRows& out);
+void square_positives(Stream& stream, Tensor x, const HalfRows& out);
 void gate(Stream& stream, const HalfRows& x, Slice gates);
 void soft_cap(Stream& stream, Tensor x, float cap);
 void widen(Stream& stream, const HalfRows& x, Tensor out);

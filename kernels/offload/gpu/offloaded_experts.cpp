@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "kernels/gemm/gpu/outputs.h"
 #include "kernels/moe/expert_subset.h"
@@ -13,7 +14,7 @@ namespace tessera::gpu {
 namespace {
 
 size_t total_bytes(std::span<const HostExpert> experts) {
-  const auto& [gate, up, down] = experts.front();
+  const auto& [gate, up, down, biases] = experts.front();
   return experts.size() * (offloaded_bytes(gate) + offloaded_bytes(up) + offloaded_bytes(down));
 }
 
@@ -24,7 +25,7 @@ OffloadedExperts::OffloadedExperts(cpu::CpuDevice& cpu, std::span<const HostExpe
     : HostWeight(cpu, total_bytes(experts)),
       layer_(loaded.relocated(loaded.gate_up.front().data, loaded.held)) {
   on_cpu_ = pack([&] { return cpu.load_experts(experts, shape().top_k, loaded.activation); });
-  const auto& [gate, up, down] = experts.front();
+  const auto& [gate, up, down, biases] = experts.front();
   add_parts(std::array{gate, up}, loaded.gate_up, loaded.interleaved());
   add_parts({&down, 1}, {&loaded.down, 1}, false);
 }
@@ -52,7 +53,7 @@ void OffloadedExperts::run(const OffloadPass& pass, const MoeOp& op) {
 }
 
 void OffloadedExperts::run(const OffloadPass& pass, const MoeExpertsOp& op) {
-  const auto& [x, experts, routes, out, write] = op;
+  const auto& [x, experts, routes, out, write, cached] = op;
   if (x.x.data != nullptr) pass.device.run(RmsNormOp{x});
   if (!pass.streams) return share(pass, x.workspace, routes, out, write);
   stream_layer(pass);
@@ -141,8 +142,8 @@ void OffloadedExperts::share(const OffloadPass& pass, Activations x, Routes rout
     if (bypass) gather(stream, {slots(), &moves->gathers});
     make_tiles(stream, parts_, staged, fetches, tiles.segments(), moves->fetched_to);
   }
-  routes.experts = scratch_.places;
-  pass.device.run(MoeExpertsOp{{.workspace = x}, tiles, routes, out, write});
+  const int32_t* cached = std::exchange(routes.experts, scratch_.places);
+  pass.device.run(MoeExpertsOp{{.workspace = x}, tiles, routes, out, write, cached});
   if (fetched_share < kWholeShare)
     collect(stream, pass.mailbox, HalfRows::of(x), 0, out.cols, plain_output(out, Write::kAdd));
 }

@@ -50,6 +50,8 @@ double activated(double gate, double up, Activation activation) {
          up;
 }
 
+enum class Form : uint8_t { kUsual, kBiased, kUngated };
+
 enum class Spread : uint8_t {
   kEven,
   kSteps,      // Expert e has about e times as many pairs as expert 1, so expert 0 has none.
@@ -67,10 +69,12 @@ struct Case {
 // One layer's experts, and their oracle.
 class Layer {
  public:
-  Layer(ExpertShape shape, std::array<TensorType, 3> types, Activation activation = {})
+  Layer(ExpertShape shape, std::array<TensorType, 3> types, Activation activation = {},
+        Form form = Form::kUsual)
       : shape_(shape),
         types_(types),
         activation_(activation),
+        form_(form),
         random_(shape.intermediate_size + shape.count) {
     matrices_.reserve(size_t{3} * shape.count);
     const auto add = [&](int part, int rows, int cols) {
@@ -78,10 +82,12 @@ class Layer {
       values_.push_back(decoded(host));
       return host;
     };
+    const int rows = shape.intermediate_size / (form == Form::kUngated ? 2 : 1);
+    if (form == Form::kBiased) biases_ = random_.normals(shape.count * shape.biases_each());
     for (int e = 0; e < shape.count; ++e)
-      experts_.push_back({add(0, shape.intermediate_size, shape.hidden_size),
-                          add(1, shape.intermediate_size, shape.hidden_size),
-                          add(2, shape.hidden_size, shape.intermediate_size)});
+      experts_.push_back({add(0, rows, shape.hidden_size), add(1, rows, shape.hidden_size),
+                          add(2, shape.hidden_size, shape.intermediate_size),
+                          biases_.empty() ? nullptr : &biases_[e * shape.biases_each()]});
     for (int col = 0; col < shape.hidden_size; ++col) norm_.push_back(random_.between(0.5F, 1.5F));
   }
 
@@ -136,6 +142,16 @@ class Layer {
     return problem;
   }
 
+  double hidden_value(const std::vector<double>& gate, const std::vector<double>& up,
+                      const float* biases, size_t i) const {
+    if (form_ == Form::kUsual) return activated(gate[i], up[i], activation_);
+    if (form_ == Form::kUngated)
+      return std::pow(std::max(i < gate.size() ? gate[i] : up[i - gate.size()], 0.0), 2);
+    const double limit = activation_.limit, g = std::min(gate[i] + biases[i], limit);
+    return g / (1 + std::exp(-1.702 * g)) *
+           (std::clamp(up[i] + biases[up.size() + i], -limit, limit) + 1);
+  }
+
   // Errors are independent, and in proportion to what a result would be if the hidden values had
   // random signs: about three roundings' worth, of which seven standard deviations are allowed.
   void solve(Problem& problem, size_t row) const {
@@ -158,12 +174,13 @@ class Layer {
       const std::vector<double> gate = times(parts[0], x);
       const std::vector<double> up = times(parts[1], x);
       std::vector<double> h(hidden);
-      for (size_t i = 0; i < hidden; ++i) h[i] = activated(gate[i], up[i], activation_);
+      const float* biases = experts_[problem.routes.experts[pair]].biases;
+      for (size_t i = 0; i < hidden; ++i) h[i] = hidden_value(gate, up, biases, i);
       const double size =
           mean_square<double>(h) + mean_square<double>(gate) * mean_square<double>(up) / 4;
       const std::vector<double> y = times(parts[2], h);
       for (size_t i = 0; i < width; ++i) {
-        sums[i] += weight * y[i];
+        sums[i] += weight * (y[i] + (biases != nullptr ? biases[2 * hidden + i] : 0));
         squares[i] += weight * same * size * shape_.intermediate_size *
                       mean_square(std::span(parts[2]).subspan(i * hidden, hidden));
       }
@@ -247,11 +264,12 @@ class Layer {
   ExpertShape shape_;
   std::array<TensorType, 3> types_;
   Activation activation_;
+  Form form_;
   Random random_;
   std::vector<RandomMatrix> matrices_;
   std::vector<HostExpert> experts_;
   std::vector<std::vector<float>> values_;
-  std::vector<float> norm_;
+  std::vector<float> norm_, biases_;
 };
 
 TEST_CASE("experts of every type match float64" * doctest::test_suite("experts")) {
@@ -302,6 +320,21 @@ TEST_CASE("experts take every activation, and two types" * doctest::test_suite("
     Layer({4, 2, 256, 96}, {F16, F16, F16}, activation).check(cases);
     Layer({4, 2, 256, 96}, {Q4_K, Q5_0, Q8_0}, activation).check(cases);
   }
+}
+
+TEST_CASE("experts may have biases, or no gate" * doctest::test_suite("experts")) {
+  const std::vector<Case> cases{{1, Spread::kEven, Write::kStore, true},
+                                {3, Spread::kEven, Write::kAdd, true},
+                                {20, Spread::kEven, Write::kAdd, true},
+                                {300, Spread::kSteps, Write::kStore, true}};
+  Layer({16, 2, 256, 96}, {MXFP4, MXFP4, MXFP4}, {.limit = 1.5F}, Form::kBiased).check(cases);
+  Layer({4, 2, 256, 96}, {Q4_K, Q5_0, Q8_0}, {.limit = 7}, Form::kBiased).check(cases);
+  Layer({16, 2, 256, 96}, {Q4_K, Q4_K, Q8_0}, {}, Form::kUngated).check(cases);
+  Layer({4, 2, 256, 32}, {F16, F16, F16}, {}, Form::kUngated).check(cases);
+  const std::vector few(cases.begin(), cases.end() - 1);
+  Layer({5, 4, 2880, 2880}, {MXFP4, MXFP4, MXFP4}, {.limit = 7}, Form::kBiased)
+      .check(few, Where::kGpus);
+  Layer({8, 6, 2688, 1856}, {Q4_0, Q4_0, Q8_0}, {}, Form::kUngated).check(few, Where::kGpus);
 }
 
 TEST_CASE("an outlier overflows no expert" * doctest::test_suite("experts")) {

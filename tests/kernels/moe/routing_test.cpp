@@ -19,7 +19,7 @@ struct Rules {
   ExpertScore score = ExpertScore::kSoftmax;
   bool renormalise = true;
   float scale = 1;
-  bool bias = false, expert_scales = false, table = false;
+  bool bias = false, expert_scales = false, table = false, logit_bias = false;
 };
 
 // The router is an identity matrix and the inputs are exact in f16, so they are the logits. There
@@ -32,6 +32,7 @@ class Choices {
     if (rows > 1) std::fill_n(logits_.end() - width(), width(), 0.5F);
     for (int e = 0; e < rules.count; ++e) {
       if (rules.bias) bias_.push_back(static_cast<float>(random_.below(3) - 1) / 4);
+      if (rules.logit_bias) logit_bias_.push_back(static_cast<float>(random_.below(16)) / 8);
       if (rules.expert_scales) expert_scales_.push_back(random_.between(0.5F, 2));
     }
     for (int i = 0; rules.table && i < kVocab * rules.top_k; ++i)
@@ -61,6 +62,7 @@ class Choices {
     const TestTensor x(target, logits_, width());
     const TestActivations workspace(target, rows_, width());
     const Array<float> bias(target, bias_);
+    const Array<float> logit_bias(target, logit_bias_);
     const Array<float> expert_scales(target, expert_scales_);
     const Array<int32_t> table(target, table_);
     const Array<Token> tokens(target, tokens_);
@@ -68,11 +70,11 @@ class Choices {
     const Array<int32_t> experts(target, static_cast<size_t>(rows_) * rules_.top_k);
     const Array<float> weights(target, static_cast<size_t>(rows_) * rules_.top_k);
     device.run(ToActivationsOp{x, workspace});
-    device.run(
-        MoeRouteOp{{.workspace = workspace},
-                   {matrix.get(), rules_.score, rules_.renormalise, rules_.scale, bias.data(),
-                    expert_scales.data(), table.data(), tokens.data(), chosen.data()},
-                   {experts.data(), weights.data(), rows_, rules_.top_k}});
+    device.run(MoeRouteOp{
+        {.workspace = workspace},
+        {matrix.get(), rules_.score, rules_.renormalise, rules_.scale, bias.data(),
+         expert_scales.data(), table.data(), tokens.data(), chosen.data(), logit_bias.data()},
+        {experts.data(), weights.data(), rows_, rules_.top_k}});
     return {experts.read(), weights.read()};
   }
 
@@ -95,7 +97,8 @@ class Choices {
     const bool softmax = rules_.score == ExpertScore::kSoftmax;
     std::vector<double> scores(rules_.count);
     for (size_t e = 0; e < scores.size(); ++e) {
-      const double power = std::exp(double{logits_[row * width() + e]});
+      const double power =
+          std::exp(double{logits_[row * width() + e]} + (rules_.logit_bias ? logit_bias_[e] : 0));
       scores[e] = softmax                                 ? power
                   : rules_.score == ExpertScore::kSigmoid ? power / (1 + power)
                                                           : std::sqrt(std::log1p(power));
@@ -124,7 +127,7 @@ class Choices {
   Rules rules_;
   int rows_;
   Random random_;
-  std::vector<float> logits_, bias_, expert_scales_;
+  std::vector<float> logits_, bias_, logit_bias_, expert_scales_;
   std::vector<int32_t> table_;
   std::vector<Token> tokens_, chosen_;
 };
@@ -132,6 +135,7 @@ class Choices {
 TEST_CASE("softmax routing takes the best, the lowest on a tie" * doctest::test_suite("experts")) {
   for (const Rules& rules : {Rules{128, 8}, Rules{512, 10}, Rules{5, 5}, Rules{40, 32},
                              Rules{.count = 60, .top_k = 4, .renormalise = false},
+                             Rules{.count = 32, .top_k = 4, .logit_bias = true},
                              Rules{.count = 16, .top_k = 4, .bias = true},
                              Rules{.count = 128, .top_k = 8, .expert_scales = true}})
     for (const int rows : {1, 37}) Choices(rules, rows).check();

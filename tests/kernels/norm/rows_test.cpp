@@ -224,6 +224,29 @@ TEST_CASE("rows: activate") {
   }
 }
 
+TEST_CASE("rows: add_bias, and then squared_relu") {
+  for (const int cols : {32, 100, 2880, 12288}) {
+    Random random(cols);
+    const std::vector<float> x = random.normals(size_t{3} * cols, 100), bias = random.normals(cols);
+    std::vector<Expected> sums, squares;
+    for (size_t i = 0; i < x.size(); ++i) {
+      const double sum = double{x[i]} + bias[i % cols], square = sum > 0 ? sum * sum : 0;
+      sums.push_back({i, sum, {0x1p-24 * std::abs(sum)}});
+      squares.push_back({i, square, {0x1p-22 * square, 0x1p-10 * square + 0x1p-16}});
+    }
+    for_each_target(fmt::format("{} columns", cols), [&](Target& target) {
+      const TestTensor rows(target, x, cols);
+      const Array biases(target, bias);
+      const TestActivations out(target, 3, cols);
+      target.device().run(AddBiasOp{rows, biases.data()});
+      target.device().run(SquaredReluOp{rows, out});
+      target.expect_close("sums", rows.read(), cols, sums, kF32);
+      target.expect_close("squares", out.read(), cols, squares,
+                          target.promise().activation_precision);
+    });
+  }
+}
+
 TEST_CASE("rows: soft_cap") {
   constexpr float kCap = 30;
   for (const int cols : {7, 1031, 20'000}) {

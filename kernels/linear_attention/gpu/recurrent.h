@@ -1,0 +1,16 @@
+// The portable kernels of ShortConvOp and MambaOp, which all kernel sets share.
+#pragma once
+
+#include "kernels/attention/gpu/batch_view.h"
+#include "kernels/device/gpu/activations.h"
+#include "kernels/device/gpu/stream.h"
+#include "kernels/linear_attention/mamba.h"
+#include "kernels/linear_attention/short_conv.h"
+
+namespace tessera::gpu {
+
+void run_short_conv(Stream& stream, const ShortConv& conv, const BatchView& batch,
+                    const HalfRows& out);
+void run_mamba(Stream& stream, const MambaPass& pass, const BatchView& batch, const HalfRows& out);
+
+}  // namespace tessera::gpu
