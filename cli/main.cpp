@@ -21,6 +21,7 @@
 #include "cli/flags/arguments.h"
 #include "cli/flags/flags.h"
 #include "cli/flags/model_flags.h"
+#include "cli/flags/model_list.h"
 #include "cli/flags/serve_flags.h"
 #include "cli/flags/speculation_flags.h"
 #include "runtime/placement/plan.h"
@@ -151,7 +152,8 @@ void run_serve(CLI::App& app, const std::vector<std::string>& arguments) {
   Translation line(own);
   line.read_arguments(arguments);
   if (line.has("--help")) return app.parse(std::vector<std::string>{"--help", "serve"});
-  serve(read_serve_options(line));
+  const ServeOptions options = read_serve_options(line);
+  serve(options, [&] { return list_models(line, options.several); });
 }
 
 void run(std::vector<std::string> arguments) {

@@ -91,14 +91,18 @@ void KvCache::extend(BlockTable& table, int length) {
     if (pool_.free_pages() == 0) {
       const PageId page = tree_.next_victim();
       save(page, Urgency::kNow);
-      checkpoints_.evict(tree_.id_of(page));
-      tree_.evict(page);
-      pool_.recycle(page);
+      evict(page);
     }
     table.pages.push_back(pool_.take());
     if (tiers_ && (i + 1) % kPagesPerCopy == 0) tiers_->host().flush();
   }
   if (tiers_) tiers_->host().flush();
+}
+
+void KvCache::evict(PageId page) {
+  checkpoints_.evict(tree_.id_of(page));
+  tree_.evict(page);
+  pool_.recycle(page);
 }
 
 void KvCache::extend_window(Window& window, int length) {

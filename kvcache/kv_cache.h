@@ -135,6 +135,8 @@ class KvCache {
 
   // Copies what will be evicted next to host memory, so that allocation need not wait for that.
   void save_ahead();
+  // With no sequence left: empties the devices' pools, into host memory as far as that has room.
+  void swap_out();
   // Whether to wait for the disk before find(). The first call starts to read a longer hit, if
   // there is one and computing it, at `token_seconds` for a token, would not be quicker.
   bool awaits_disk(Prefetch& prefetch, std::span<const Token> tokens, Provenance from,
@@ -159,6 +161,7 @@ class KvCache {
   // The nodes that have a checkpoint, from `position` back to the start.
   std::vector<NodeId> checkpoints_before(const BlockTable& table, int position) const;
 
+  void evict(PageId page);
   void extend_window(Window& window, int length);
   void publish_page(BlockTable& table, PageKey key);
   void store(BlockTable& table, Checkpoint checkpoint, int prompt_length);

@@ -1,6 +1,7 @@
 // Swapping: which pages and checkpoints the KvCache gives to the tiers, and how it takes them back.
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "kvcache/kv_cache.h"
 #include "kvcache/tiers/tiers.h"
@@ -110,6 +111,17 @@ void KvCache::save_ahead() {
     checkpoints_.update(node, [](Checkpoint& own) { own.saved = true; });
   }
   tiers_->host().flush();
+}
+
+// The least recent pages go first, and are not copied if the rest would displace them.
+void KvCache::swap_out() {
+  while (cached_pages() > 0) {
+    const PageId page = tree_.next_victim();
+    if (tiers_ && std::cmp_less_equal(cached_pages(), tiers_->host_pages()))
+      save(page, Urgency::kNow);
+    evict(page);
+  }
+  if (tiers_) tiers_->host().finish();
 }
 
 void KvCache::load(const Hit& hit, BlockTable& table, int live_state) {

@@ -8,6 +8,8 @@
 #include <utility>
 
 #include "kernels/collective/rank_group.h"
+#include "kernels/device/sleeper.h"
+#include "kernels/sampling/filters.h"
 #include "runtime/decode_buckets.h"
 
 namespace tessera {
@@ -41,6 +43,8 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::vector<std::unique_ptr<
 
   threads_ = std::make_shared<DeviceThreads>(devices_.size() > 1 ? devices_.size() : 0,
                                              [this] { close_links(); });
+  if (options.may_sleep && devices_.size() == 1 && placement.offloaded.empty())
+    sleeper_ = devices_.front()->enable_sleep();
   load(placement, options);
 }
 
@@ -55,10 +59,15 @@ DeviceRunner::DeviceRunner(const ModelFiles& files, std::unique_ptr<Device> devi
 }
 
 void DeviceRunner::load(const Placement& placement, const RunnerOptions& options) {
+  const auto set_contents = [this](Contents contents) {
+    if (sleeper_ != nullptr) sleeper_->set_contents(contents);
+  };
   allocate_working_memory(placement, options);
   if (!placement.offloaded.empty())
     offload_ = devices_.front()->open_offload({options.threads, !options.prompts_reuse_replies});
+  set_contents(Contents::kConstant);
   model_.weights.load(placement, devices_, options.threads, offload_.get());
+  set_contents(Contents::kState);
   for (const auto& device : devices_) device->reserve(limits_.step_tokens);
   for (const auto& device : devices_) {
     device->synchronize();
@@ -76,9 +85,11 @@ void DeviceRunner::load(const Placement& placement, const RunnerOptions& options
   const PoolSizes sizes{limits_.pages + idle, kept.window_pages + idle,
                         kept.checkpoint_slots + limits_.slots + idle, limits_.slots,
                         limits_.max_drafts};
+  set_contents(Contents::kDisposable);
   for (const auto& stage : stages_)
     stage->allocate_cache(options.cache_types(), sizes, options.threads);
   if (drafter_) drafter_->allocate_cache(options.cache_types(), sizes, limits_.slots);
+  set_contents(Contents::kState);
   if (offload_)
     offload_->reserve(limits_.decode_rows(),
                       spare_vram(devices_.front()->free_memory(), limits_, shape(), options));
@@ -185,6 +196,7 @@ LoadReport DeviceRunner::report() const {
       {&shape()},
       memory_,
       offload_.get(),
+      sleeper_,
       remote_experts_ ? remote_experts_->is_direct() : std::ranges::all_of(handoffs_, is_direct)};
 }
 
@@ -434,8 +446,7 @@ void DeviceRunner::sample_masked(Pass& pass, std::span<const uint32_t> masks) {
     sampling_.push_back(samplers_->resume(choices[i], masks.subspan(i * words, words),
                                           logits.data + i * logits.cols));
   stage.upload(sampling_);
-  stage.device().run(
-      SampleOp{logits, stage.sampling(), static_cast<SampleResult*>(samples_.get())});
+  sample(stage, logits, 0);
   if (std::ranges::any_of(choices, is_verified)) verify(stage);
 }
 
@@ -453,10 +464,14 @@ TileCounts DeviceRunner::run_sampling(Stage& stage, const StepRows& rows, float*
     const auto choices = std::span(rows.choices).subspan(first, logits.rows);
     for (size_t i = 0; i < choices.size(); ++i)
       if (is_deferred(choices[i])) samplers_->defer(choices[i], logits.data + i * logits.cols);
-    if (!std::ranges::all_of(choices, is_deferred))
-      stage.device().run(SampleOp{logits, stage.sampling() + first,
-                                  static_cast<SampleResult*>(samples_.get()) + first});
+    if (!std::ranges::all_of(choices, is_deferred)) sample(stage, logits, first);
   });
+}
+
+void DeviceRunner::sample(const Stage& stage, Tensor logits, int first) {
+  stage.device().run(
+      SampleOp{logits, stage.sampling() + first, static_cast<SampleResult*>(samples_.get()) + first,
+               std::ranges::any_of(std::span(sampling_).subspan(first, logits.rows), has_filters)});
 }
 
 void DeviceRunner::verify(const Stage& stage) {

@@ -27,6 +27,7 @@ struct LoadReport {
   std::vector<const ModelShape*> shapes;  // The model's, or else each rank's.
   std::vector<MemoryBudget> memory;
   const Offload* offload = nullptr;
+  Sleeper* sleeper = nullptr;
   bool has_peers = false;  // The devices copy peer to peer.
 };
 
@@ -131,11 +132,13 @@ class DeviceRunner final : public Runner {
   void sample_masked(Pass& pass, std::span<const uint32_t> masks);
   void begin_sampling(Stage& stage, const StepRows& rows);
   TileCounts run_sampling(Stage& stage, const StepRows& rows, float* kept_logits);
+  void sample(const Stage& stage, Tensor logits, int first);
   void verify(const Stage& stage);
   void end_last_stage(Pass& pass);
 
   std::vector<std::unique_ptr<Device>> devices_;  // First, because they must outlive their memory.
   std::unique_ptr<Offload> offload_;              // Null unless the placement offloads weights.
+  Sleeper* sleeper_ = nullptr;
   Model model_;
   RunnerLimits limits_;
   bool pads_ = false;  // Decode passes are padded to their buckets.

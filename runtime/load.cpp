@@ -131,6 +131,7 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
           : adopt(std::make_unique<DeviceRunner>(files, std::move(devices), placement, settled));
   if (options.warm_up && std::ranges::any_of(report.memory, &MemoryBudget::gpu))
     warm_up(*model.runner, placement.is_all_in_vram());
+  model.sleeper = report.sleeper;
   model.description = describe(model, report, outline.placed, options);
   if (!outline.speculating.empty())
     model.description.push_back("speculation: " + outline.speculating);

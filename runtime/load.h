@@ -52,6 +52,8 @@ struct RunnerOptions {
   std::string routing_counts;          // --routing-counts
   bool staged_copies = false;          // --no-peer-copy
   bool time_stages = false;            // Fill in StepResult::stages.
+  bool may_sleep = false;              // Fill in LoadedModel::sleeper.
+  bool shares_devices = false;         // With other models, for which the KV cache leaves room.
 
   std::vector<size_t> gpu_memory;     // --gpu-memory: for each GPU; the last also for any further.
   double gpu_memory_share = 0;        // --gpu-memory-utilization
@@ -98,6 +100,7 @@ void check_settings(const ModelFiles& files, const RopeFlags& rope);
 
 struct LoadedModel {
   std::unique_ptr<Runner> runner;
+  Sleeper* sleeper = nullptr;  // The runner's. Only a model that is all on one device has one.
   ModelSummary summary;
   std::vector<DeviceInfo> devices;
   std::vector<std::string> description;  // Lines for the start-up log.

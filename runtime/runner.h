@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -16,8 +17,18 @@ namespace tessera {
 
 class BlockCopier;
 
+// DRY's sequence breakers, as in SampleRow.
+struct DryBreakers {
+  static constexpr size_t kMaxTailTokens = 4096;
+  static constexpr size_t most(size_t vocab) { return vocab / 2 + 1024; }
+
+  std::vector<DryBreaker> heads;
+  std::vector<Token> tails;
+};
+
 struct Sampling : SamplingParams {
   std::vector<std::pair<Token, float>> bias;
+  std::shared_ptr<const DryBreakers> breakers;  // Optional.
 };
 
 // The tokens that penalties count when a sequence gets a slot.

@@ -9,6 +9,12 @@ size_t deferred_rows(const RunnerLimits& limits) {
   return limits.slots + (limits.max_drafts > 0 ? kDraftBuffers * kMaxDeferredDrafts : 0);
 }
 
+// For each slot: the history, the breakers' tails, and the breakers.
+size_t dry_bytes(size_t vocab) {
+  return sizeof(Token) * (kMaxDryTokens + DryBreakers::kMaxTailTokens) +
+         sizeof(DryBreaker) * DryBreakers::most(vocab);
+}
+
 }  // namespace
 
 SlotSamplers::SlotSamplers(Device& device, const RunnerLimits& limits)
@@ -19,6 +25,7 @@ SlotSamplers::SlotSamplers(Device& device, const RunnerLimits& limits)
       bias_(device.allocate(sizeof(float) * limits.slots * vocab_)),
       counts_(device.allocate(sizeof(int32_t) * limits.slots * vocab_)),
       last_seen_(device.allocate(sizeof(int32_t) * limits.slots * vocab_)),
+      dry_(device.allocate(limits.slots * dry_bytes(vocab_))),
       deferred_(device.allocate(sizeof(float) * deferred_rows(limits) * vocab_)),
       masks_(device.allocate(sizeof(uint32_t) * deferred_rows(limits) * mask_words(limits.vocab))),
       pending_(limits, pending_memory_.get()) {
@@ -26,7 +33,8 @@ SlotSamplers::SlotSamplers(Device& device, const RunnerLimits& limits)
 }
 
 size_t SlotSamplers::bytes(const RunnerLimits& limits) {
-  const size_t slot = (sizeof(float) + 2 * sizeof(int32_t)) * limits.vocab;
+  const size_t slot =
+      (sizeof(float) + 2 * sizeof(int32_t)) * limits.vocab + dry_bytes(limits.vocab);
   const size_t deferred =
       sizeof(float) * limits.vocab + sizeof(uint32_t) * mask_words(limits.vocab);
   return PendingTokens::bytes(limits) + slot * limits.slots + deferred * deferred_rows(limits);
@@ -41,6 +49,7 @@ void SlotSamplers::start(int slot, const Sampling& sampling, KnownTokens known) 
   if (!sampling.bias.empty()) row.bias = set_bias(slot, sampling);
   if (counted) row.counts = set_counts(slot, known.all.subspan(known.prompt_length));
   if (repeats_matter) row.last_seen = set_last_seen(slot, known.all);
+  if (sampling.dry.multiplier > 0) set_up_dry(slot, sampling, known.all);
   row.chosen = pending_.tokens(slot);
   row.position = pending_.position(slot);
   row.accepted = pending_.accepted(slot);
@@ -72,6 +81,25 @@ int32_t* SlotSamplers::set_last_seen(int slot, std::span<const Token> tokens) {
   int32_t* on_device = static_cast<int32_t*>(last_seen_.get()) + slot * vocab_;
   device_.upload(on_device, dense.data(), vocab_ * sizeof(int32_t));
   return on_device;
+}
+
+void SlotSamplers::set_up_dry(int slot, const Sampling& sampling, std::span<const Token> tokens) {
+  SampleRow& row = rows_[slot];
+  row.history =
+      reinterpret_cast<Token*>(static_cast<std::byte*>(dry_.get()) + slot * dry_bytes(vocab_));
+  std::vector<Token> ring(std::min<size_t>(tokens.size(), kMaxDryTokens));
+  for (size_t i = tokens.size() - ring.size(); i < tokens.size(); ++i)
+    ring[i % kMaxDryTokens] = tokens[i];
+  device_.upload(row.history, ring.data(), sizeof(Token) * ring.size());
+  if (!sampling.breakers) return;
+  const auto& [heads, tails] = *sampling.breakers;
+  Token* const own_tails = row.history + kMaxDryTokens;
+  auto* const own_heads = reinterpret_cast<DryBreaker*>(own_tails + DryBreakers::kMaxTailTokens);
+  if (!tails.empty()) device_.upload(own_tails, tails.data(), sizeof(Token) * tails.size());
+  if (!heads.empty()) device_.upload(own_heads, heads.data(), sizeof(DryBreaker) * heads.size());
+  row.breakers = own_heads;
+  row.breaker_tails = own_tails;
+  row.breaker_count = static_cast<int>(heads.size());
 }
 
 // The random draw depends only on the seed and position, so pre-emption does not change a reply.

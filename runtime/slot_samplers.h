@@ -32,11 +32,12 @@ class SlotSamplers {
   const float* set_bias(int slot, const Sampling& sampling);
   int32_t* set_counts(int slot, std::span<const Token> generated);
   int32_t* set_last_seen(int slot, std::span<const Token> tokens);
+  void set_up_dry(int slot, const Sampling& sampling, std::span<const Token> tokens);
 
   Device& device_;
   size_t vocab_;
   std::vector<SampleRow> rows_;
-  Buffer pending_memory_, bias_, counts_, last_seen_, deferred_, masks_;
+  Buffer pending_memory_, bias_, counts_, last_seen_, dry_, deferred_, masks_;
   PendingTokens pending_;
 };
 

@@ -76,6 +76,18 @@ class Engine::Loop {
     return failure_;
   }
 
+  void swap_out() {
+    std::unique_lock lock(mutex_);
+    if (failure_.empty() && !stopping_) {
+      swap_due_ = true;
+      idle_ = false;
+      work_.notify_one();
+      became_idle_.wait(lock, [&] { return idle_; });
+    }
+    if (!failure_.empty()) throw EngineUnavailable(failure_);
+    if (stopping_) throw EngineUnavailable("the server is shutting down");
+  }
+
   bool drain(std::chrono::milliseconds timeout) {
     std::unique_lock lock(mutex_);
     draining_ = true;
@@ -106,9 +118,19 @@ class Engine::Loop {
   bool await_work() {
     if (!scheduler_.idle()) return true;
     std::unique_lock lock(mutex_);
-    if (inbox_.empty()) set_idle();
-    work_.wait(lock, [&] { return !inbox_.empty() || stopping_; });
-    return !inbox_.empty();
+    while (inbox_.empty()) {
+      if (std::exchange(swap_due_, false)) {
+        lock.unlock();
+        scheduler_.swap_out();
+        report();
+        lock.lock();
+        continue;
+      }
+      set_idle();
+      if (stopping_) return false;
+      work_.wait(lock);
+    }
+    return true;
   }
 
   void run_iteration() {
@@ -200,6 +222,7 @@ class Engine::Loop {
   EngineStats stats_;
   std::string failure_;
   bool idle_ = true;
+  bool swap_due_ = false;
   bool draining_ = false;
   bool stopping_ = false;
 
@@ -215,6 +238,7 @@ const RunnerLimits& Engine::limits() const { return loop_->limits(); }
 Stream Engine::submit(Request request) { return loop_->submit(std::move(request)); }
 EngineStats Engine::stats() const { return loop_->stats(); }
 std::string Engine::failure() const { return loop_->failure(); }
+void Engine::swap_out() { loop_->swap_out(); }
 bool Engine::drain(std::chrono::milliseconds timeout) { return loop_->drain(timeout); }
 void Engine::stop() { loop_->stop(); }
 

@@ -94,6 +94,10 @@ class Engine {
   // Empty while healthy. A device's failure ends all requests with kError, and is permanent.
   std::string failure() const;
 
+  // Waits until no request is left, then moves the prefix cache to the tiers, as far as they have
+  // room. Until the next submit(), the devices are idle and their KV cache holds nothing.
+  void swap_out();
+
   // Refuses new requests from now on. True if all others have ended within `timeout`.
   bool drain(std::chrono::milliseconds timeout);
   // Refuses new requests, cancels all others and waits for the steps in flight and the disk.

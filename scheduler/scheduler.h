@@ -41,6 +41,7 @@ class Scheduler {
   bool idle() const {
     return queued_.empty() && running_.empty() && in_flight_.empty() && !cache_.disk_is_busy();
   }
+  void swap_out() { cache_.swap_out(); }  // While idle().
   // Launches one step or collects one, unless idle(). Throws if the runner does.
   // `patient` says that the device has work for a while yet, so the next step can wait for masks.
   Iteration advance(bool patient = false);

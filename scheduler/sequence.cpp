@@ -19,6 +19,11 @@ void validate(const Request& request, const RunnerLimits& limits) {
   require(!request.prompts.empty() && request.choices > 0, "the request has no choices");
   require(request.max_tokens >= 0, "max_tokens is negative");
   require(sampling.logprobs <= kMaxTopLogprobs, "the request asks for too many logprobs");
+  require(sampling.dry.last_n <= kMaxDryTokens, "DRY looks back too far");
+  require(
+      !sampling.breakers || (sampling.breakers->heads.size() <= DryBreakers::most(limits.vocab) &&
+                             sampling.breakers->tails.size() <= DryBreakers::kMaxTailTokens),
+      "DRY has too many sequence breakers");
   require(sampling.logprobs >= 0 || !request.score_prompt, "scoring a prompt needs logprobs");
   require(std::ranges::all_of(sampling.bias, in_vocabulary, &std::pair<Token, float>::first),
           "a biased token is outside the vocabulary");

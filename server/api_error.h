@@ -30,6 +30,9 @@ inline ApiError shutting_down() {
   return {503, "The server is shutting down.", "", "shutting_down"};
 }
 
+// nginx's status, for the log and the metrics.
+inline ApiError client_closed() { return {499, "The client closed the connection."}; }
+
 inline ApiError engine_failed(const std::string& failure) {
   return {503, "The model is unavailable: " + failure + ".", "", "device_failure"};
 }

@@ -17,6 +17,10 @@ inline constexpr Range kTemperatures{0, 2};
 inline constexpr Range kProbabilities{0, 1};
 inline constexpr Range kRepeatPenalties{0.01, 100};
 inline constexpr Range kAddedPenalties{-2, 2};  // For presence and for frequency.
+inline constexpr Range kSigmas{-1, 100};        // Up to 0: off.
+inline constexpr Range kDryFactors{0, 100};
+inline constexpr size_t kMaxBreakers = 64;
+inline constexpr size_t kMaxBreakerBytes = 40;  // As in llama.cpp, a longer one is cut.
 
 inline constexpr int kMaxChoicesPerPrompt = 128;
 inline constexpr int kMaxChoices = 2048;  // Over all the prompts of a request.

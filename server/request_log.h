@@ -24,7 +24,8 @@ struct RequestLog {
   int status = 0;
   std::string code;  // Of an error.
   std::string quoted;
-  std::string cause;  // Of a fault of the server's own.
+  std::string cause;                         // Of a fault of the server's own.
+  std::shared_ptr<const ServedModel> model;  // It stays loaded for as long as the generation lives.
   std::shared_ptr<const Generation> generation;
   bool silent = false;  // Unless the log is verbose.
   Clock::time_point start = Clock::now();

@@ -1,6 +1,7 @@
 #include "server/service.h"
 
 #include <fmt/format.h>
+#include <spdlog/spdlog.h>
 
 #include <memory>
 #include <nlohmann/json.hpp>
@@ -55,6 +56,17 @@ std::string plain_path(const std::string& path) {
   return plain;
 }
 
+std::optional<bool> query_flag(const HttpRequest& request, const std::string& name) {
+  const std::string value = request.query(name);
+  if (value.empty()) return std::nullopt;
+  return value == "1" || value == "true";
+}
+
+std::string model_name(const Json& body) {
+  const Field name = Field::of(body)["model"];
+  return name ? name.text() : "";
+}
+
 // A stream is written after its handler has returned.
 void keep_while_streaming(HttpResponse& response, std::shared_ptr<void> kept) {
   if (!response.stream) return;
@@ -78,8 +90,6 @@ struct Service::Route {
 
 Service::Service(ServiceOptions options) : options_(std::move(options)) {}
 
-void Service::serve(const ServedModel& model) { model_ = &model; }
-
 const Service::Route* Service::find_route(const HttpRequest& request) const {
   static constexpr Route kRoutes[] = {
       {"POST", "/v1/chat/completions", &Service::generate<read_chat>},
@@ -97,13 +107,15 @@ const Service::Route* Service::find_route(const HttpRequest& request) const {
       {"GET", "/slots", &Service::slots, kPolled},
       {"POST", "/tokenize", &Service::post<tokenize>},
       {"POST", "/detokenize", &Service::post<detokenize>},
-      {"GET", "/v1/models", &Service::get<list_models>},
-      {"GET", "/v1/models/*", &Service::get<describe_model>},
-      {"GET", "/props", &Service::get<describe_properties>},
+      {"GET", "/v1/models", &Service::list},
+      {"GET", "/v1/models/*", &Service::listed_model},
+      {"POST", "/v1/models/load", &Service::manage<&ModelRegistry::load>},
+      {"POST", "/v1/models/unload", &Service::manage<&ModelRegistry::unload>},
+      {"GET", "/props", &Service::properties},
       {"GET", "/metrics", &Service::metrics, kPolled | kMetrics},
       {"GET", "/health", &Service::health, kPolled | kKeyless | kAnyHost},
       {"GET", "/v1/health", &Service::health, kPolled | kKeyless | kAnyHost},
-      {"GET", "/status", &Service::get<describe_status>, kOfPage | kPolled},
+      {"GET", "/status", &Service::status, kOfPage | kPolled},
       {"GET", "/", &Service::page, kOfPage | kKeyless},
       {"GET", "/page.css", &Service::page, kOfPage | kKeyless},
       {"GET", "/page.js", &Service::page, kOfPage | kKeyless},
@@ -207,28 +219,86 @@ HttpResponse Service::dispatch(const Route* route, HttpRequest& request, Request
   return (this->*route->answer)({request, log, open ? "" : options_.keys.authenticate(request)});
 }
 
-const ServedModel& Service::model() const {
-  const ServedModel* const model = model_;
-  if (model == nullptr) throw ApiError(503, "The model is loading.", "", "loading");
-  return *model;
+ModelRegistry& Service::models() const {
+  ModelRegistry* const models = models_;
+  if (models == nullptr) throw ApiError(503, "The model is loading.", "", "loading");
+  return *models;
+}
+
+ModelPtr Service::acquire(const Call& call, const std::string& name) const {
+  return models().acquire(name, call.request.departure_test(),
+                          query_flag(call.request, "autoload"));
+}
+
+// The model of a GET. One that is asleep stays so, and is no less idle for it.
+ModelStatus Service::observe(const Call& call) const {
+  const std::string name = call.request.query("model");
+  if (ModelStatus status = models().status(name); status.model) return status;
+  return {.state = ModelState::kLoaded, .model = acquire(call, name)};
 }
 
 HttpResponse Service::health(const Call& /*call*/) {
-  if (const std::string failure = model().engine.failure(); !failure.empty())
-    throw engine_failed(failure);
+  for (const ModelStatus& status : models().statuses())
+    if (const std::string failure = status.model ? status.model->engine.failure() : "";
+        !failure.empty())
+      throw engine_failed(failure);
   if (intake_.draining()) throw shutting_down();
   return {.body = R"({"status":"ok"})"};
 }
 
-HttpResponse Service::metrics(const Call& /*call*/) {
-  const ServedModel* const model = model_;
+HttpResponse Service::metrics(const Call& call) {
+  const ModelRegistry* const models = models_;
+  const std::string name = call.request.query("model");
+  const bool has_model = models != nullptr && !(models->options().by_name && name.empty());
+  const ModelPtr model = has_model ? models->status(name).model : nullptr;
   return {.content_type = std::string(Metrics::kContentType),
-          .body = metrics_.render(model != nullptr ? &model->engine : nullptr)};
+          .body = metrics_.render(model ? &model->engine : nullptr)};
 }
 
 HttpResponse Service::slots(const Call& call) {
   if (!options_.slots) throw ApiError(501, "The server was started with --no-slots.");
-  return get<describe_slots>(call);
+  return {.body = describe_slots(*observe(call).model)};
+}
+
+HttpResponse Service::properties(const Call& call) {
+  if (models().options().by_name && call.request.query("model").empty())
+    return {.body = describe_router(models().options())};
+  const ModelStatus status = observe(call);
+  return {.body = describe_properties(*status.model, status.state != ModelState::kLoaded)};
+}
+
+HttpResponse Service::status(const Call& call) {
+  return {.body = describe_status(models().status(call.request.query("model")))};
+}
+
+HttpResponse Service::list(const Call& call) {
+  if (models().options().by_name && query_flag(call.request, "reload").value_or(false)) {
+    try {
+      models().refresh();
+    } catch (const std::runtime_error& error) {
+      spdlog::error("{}", error.what());
+      throw ApiError(500, "The models could not be listed again. The server's log says why.");
+    }
+  }
+  return {.body = list_models(models())};
+}
+
+// A model's name may have slashes.
+HttpResponse Service::listed_model(const Call& call) {
+  constexpr std::string_view kStem = "/models/";
+  const std::string path = plain_path(call.request.path());
+  const size_t name = path.find(kStem, options_.prefix.size()) + kStem.size();
+  return {.body = describe_model(models(), path.substr(name))};
+}
+
+template <void (ModelRegistry::*Change)(const std::string&)>
+HttpResponse Service::manage(const Call& call) {
+  if (!models().options().by_name)
+    throw ApiError(501, "The server was started without --models-dir or --models-preset.");
+  const std::string body = call.request.read_body();
+  const std::unique_lock lane = reading_lane(body);
+  (models().*Change)(model_name(parse_object(body)));
+  return {.body = R"({"success":true})"};
 }
 
 HttpResponse Service::create_response(const Call& call) {
@@ -251,24 +321,33 @@ HttpResponse Service::page(const Call& call) {
   return page_file(call.log.route);
 }
 
-template <std::string (*Describe)(const ServedModel&)>
-HttpResponse Service::get(const Call& /*call*/) {
-  return {.body = Describe(model())};
+std::unique_lock<std::mutex> Service::reading_lane(const std::string& body) {
+  if (body.size() <= kLargeBodyBytes) return {};
+  return std::unique_lock(reading_lanes_[large_bodies_++ % reading_lanes_.size()]);
 }
 
 template <class Reader>
-auto Service::read(std::string body, const Reader& reader) {
-  std::unique_lock<std::mutex> lane;
-  if (body.size() > kLargeBodyBytes)
-    lane = std::unique_lock(reading_lanes_[large_bodies_++ % reading_lanes_.size()]);
-  Json parsed = parse_object(std::exchange(body, {}));
-  add_default_fields(parsed, model());
-  return reader(parsed, model());
+auto Service::read(const Call& call, std::string body, const Reader& reader) {
+  std::unique_lock lane = reading_lane(body);
+  Json parsed = parse_object(body);
+  const std::string name = model_name(parsed);
+  if (models().options().by_name) call.log.quote("model", name);
+  ModelPtr& model = call.log.model = models().try_acquire(name);
+  if (!model) {  // A request that waits holds only its text.
+    parsed = {};
+    lane = {};
+    model = acquire(call, name);
+    lane = reading_lane(body);
+    parsed = parse_object(body);
+  }
+  std::string().swap(body);
+  add_default_fields(parsed, *model);
+  return reader(parsed, *model);
 }
 
 template <std::string (*Answer)(const Field&, const ServedModel&)>
 HttpResponse Service::post(const Call& call) {
-  return {.body = read(call.request.read_body(), [](Json& body, const ServedModel& model) {
+  return {.body = read(call, call.request.read_body(), [](Json& body, const ServedModel& model) {
             return Answer(Field::of(body), model);
           })};
 }
@@ -284,12 +363,13 @@ HttpResponse Service::run(const Call& call,
   std::string body = call.request.read_body();
   Stopwatch stopwatch(metrics_);
   const auto place = std::make_shared<Intake::Place>(intake_);  // Before any work is spent on it.
-  Job job = read(std::move(body), reader);
+  Job job = read(call, std::move(body), reader);
+  const ServedModel& model = *call.log.model;
   job.request.work.cache_salt.insert(0, call.tenant);
-  if (!job.stream) limit_logprobs(job.request.work, model());
+  if (!job.stream) limit_logprobs(job.request.work, model);
   place->widen(job.request.work.prompts.size() * job.request.work.choices);
   const auto generation =
-      std::make_shared<Generation>(model(), std::move(job.request), std::move(stopwatch));
+      std::make_shared<Generation>(model, std::move(job.request), std::move(stopwatch));
   call.log.id = job.writer->id();
   call.log.generation = generation;
   HttpResponse response = respond(std::move(job), generation, call.request.departure_test());

@@ -15,9 +15,9 @@
 #include "server/http/intake.h"
 #include "server/limits.h"
 #include "server/metrics.h"
+#include "server/model_registry.h"
 #include "server/page/page.h"
 #include "server/request_log.h"
-#include "server/served_model.h"
 
 namespace tessera {
 
@@ -36,8 +36,8 @@ class Service final : public HttpHandler {
  public:
   explicit Service(ServiceOptions options);
 
-  // Until this is called, the answer is 503. The model must outlive the last request.
-  void serve(const ServedModel& model);
+  // Until this is called, the answer is 503. The models must outlive the last request.
+  void serve(ModelRegistry& models) { models_ = &models; }
   // Refuses new generations from now on. True once the others have ended, or false at `deadline`.
   bool drain(Clock::time_point deadline) { return intake_.drain(deadline); }
 
@@ -61,9 +61,12 @@ class Service final : public HttpHandler {
   void refuse_other_sites(const Route* route, const HttpRequest& request, RequestLog& log) const;
   HttpResponse dispatch(const Route* route, HttpRequest& request, RequestLog& log);
   void conclude(HttpResponse& response, RequestLog& log);
-  const ServedModel& model() const;
+  ModelRegistry& models() const;
+  ModelPtr acquire(const Call& call, const std::string& name) const;
+  ModelStatus observe(const Call& call) const;
+  std::unique_lock<std::mutex> reading_lane(const std::string& body);
   template <class Reader>
-  auto read(std::string body, const Reader& reader);
+  auto read(const Call& call, std::string body, const Reader& reader);
   HttpResponse run(const Call& call, const std::function<Job(Json&, const ServedModel&)>& reader);
 
   HttpResponse health(const Call& call);
@@ -72,8 +75,12 @@ class Service final : public HttpHandler {
   HttpResponse create_response(const Call& call);
   HttpResponse stored_response(const Call& call);
   HttpResponse page(const Call& call);
-  template <std::string (*Describe)(const ServedModel&)>
-  HttpResponse get(const Call& call);
+  HttpResponse properties(const Call& call);
+  HttpResponse status(const Call& call);
+  HttpResponse list(const Call& call);
+  HttpResponse listed_model(const Call& call);
+  template <void (ModelRegistry::*Change)(const std::string&)>
+  HttpResponse manage(const Call& call);
   template <std::string (*Answer)(const Field&, const ServedModel&)>
   HttpResponse post(const Call& call);
   template <Job (*Read)(const Field&, const ServedModel&)>
@@ -81,7 +88,7 @@ class Service final : public HttpHandler {
 
   const ServiceOptions options_;
   bool on_loopback_ = false;
-  std::atomic<const ServedModel*> model_ = nullptr;
+  std::atomic<ModelRegistry*> models_ = nullptr;
   Metrics metrics_;
   Intake intake_;
   ResponseStore responses_;

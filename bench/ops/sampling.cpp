@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "bench/ops/op_bench.h"
+#include "kernels/sampling/filters.h"
 
 namespace tessera::op_bench {
 namespace {
@@ -27,6 +28,16 @@ constexpr Setting kSettings[] = {
     {"the defaults", {.temperature = 0.8F, .top_k = 40, .top_p = 0.95F, .min_p = 0.05F}},
     {"greedy, 5 logprobs", {.logprobs = 5}},
     {"greedy, 20 logprobs", {.logprobs = 20}},
+    {"top_k 40, top_n_sigma 1", {.temperature = 1, .top_k = 40, .top_n_sigma = 1}},
+    {"top_k 40, typical_p 0.9", {.temperature = 1, .top_k = 40, .typical_p = 0.9F}},
+    {"top_k 40, top_p 0.95, XTC",
+     {.temperature = 1, .top_k = 40, .top_p = 0.95F, .xtc_probability = 1}},
+    {"top_k 40, DRY of 64", {.temperature = 1, .top_k = 40, .dry = {.multiplier = 0.8F}}},
+    {"top_n_sigma 1", {.temperature = 1, .top_n_sigma = 1}},
+    {"typical_p 0.9", {.temperature = 1, .typical_p = 0.9F}},
+    {"min_p 0.02, XTC", {.temperature = 1, .min_p = 0.02F, .xtc_probability = 1}},
+    {"top_p 0.95, DRY of 65536",
+     {.temperature = 1, .top_p = 0.95F, .dry = {.multiplier = 0.8F, .last_n = kMaxDryTokens}}},
 };
 
 // As in language, a token's probability falls with a power of its rank.
@@ -47,6 +58,15 @@ std::vector<float> flat_logits(std::mt19937& random) {
   return logits;
 }
 
+// Of few tokens, so that most positions start a short repetition.
+Buffer repetitive_history(OpBench& bench) {
+  std::vector<Token> tokens(kMaxDryTokens);
+  for (Token& token : tokens) token = static_cast<Token>(bench.random()() % 16);
+  Buffer history = bench.device().allocate(sizeof(Token) * tokens.size());
+  bench.device().upload(history.get(), tokens.data(), sizeof(Token) * tokens.size());
+  return history;
+}
+
 void bench_rows(OpBench& bench, int rows, bool flat) {
   Device& device = bench.device();
   const size_t row_bytes = sizeof(float) * kVocab;
@@ -57,6 +77,7 @@ void bench_rows(OpBench& bench, int rows, bool flat) {
   std::vector<SampleRow> seeded(static_cast<size_t>(kCalls) * rows);
   const Buffer settings = device.allocate(sizeof(SampleRow) * seeded.size());
   const Buffer results = device.allocate(sizeof(SampleResult) * rows);
+  const Buffer history = repetitive_history(bench);
   for (const auto& [name, params] : kSettings) {
     const std::vector<float> row = (flat ? flat_logits : zipf_logits)(bench.random());
     for (ptrdiff_t i = 0; i < rows; ++i)
@@ -64,13 +85,16 @@ void bench_rows(OpBench& bench, int rows, bool flat) {
     for (SampleRow& setting : seeded) {
       setting = {params};
       setting.seed = bench.random()();
+      setting.draw = kMaxDryTokens;
+      if (params.dry.multiplier > 0) setting.history = static_cast<Token*>(history.get());
     }
     device.upload(settings.get(), seeded.data(), sizeof(SampleRow) * seeded.size());
     bench.report(fmt::format("{}, {} x {}{}", name, rows, kVocab, flat ? ", flat" : ""),
                  {.bytes = static_cast<double>(rows * row_bytes)}, kCalls, true, [&](size_t call) {
                    const auto* own =
                        static_cast<const SampleRow*>(settings.get()) + call % kCalls * rows;
-                   device.run(SampleOp{logits, own, static_cast<SampleResult*>(results.get())});
+                   device.run(SampleOp{logits, own, static_cast<SampleResult*>(results.get()),
+                                       has_filters(seeded[0])});
                  });
   }
 }

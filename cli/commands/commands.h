@@ -1,6 +1,7 @@
 // The subcommands. Each throws a std::exception whose message is one line, fit to show a user.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +14,15 @@
 #include "runtime/load.h"
 
 namespace tessera::cli {
+
+struct SeveralModels {
+  std::string folder;   // --models-dir
+  std::string presets;  // --models-preset
+  int max_loaded = 4;   // 0: as many as fit.
+  bool no_autoload = false;
+
+  bool any() const { return !folder.empty() || !presets.empty(); }
+};
 
 struct ServeOptions {
   ModelSource model;
@@ -41,6 +51,13 @@ struct ServeOptions {
   bool no_page = false;
   bool no_slots = false;
   bool public_metrics = false;
+  int sleep_idle_seconds = -1;  // Never.
+  SeveralModels several;
+
+  // Of one model among several.
+  bool load_on_startup = false;
+  std::string settings;  // As in ListedModel.
+  std::string fault;     // If not empty, why it cannot load.
 };
 
 // Every combination of the lists is measured.
@@ -88,7 +105,9 @@ struct DevicesOptions {
   bool report = false;
 };
 
-void serve(ServeOptions options);  // Returns once SIGTERM or SIGINT has drained it.
+// Returns once SIGTERM or SIGINT has drained it. `list` gives the options of each of several
+// models.
+void serve(const ServeOptions& options, const std::function<std::vector<ServeOptions>()>& list);
 void bench(BenchOptions options);
 void bench_ops(const BenchOpsOptions& options);
 std::vector<std::string> op_groups();

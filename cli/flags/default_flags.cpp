@@ -10,6 +10,7 @@
 
 #include "cli/flags/flags.h"
 #include "cli/model.h"
+#include "kernels/sampling/ops.h"
 #include "server/api/json.h"
 #include "server/api_error.h"
 
@@ -40,6 +41,45 @@ void add_sampling_flags(CLI::App& command, DefaultFlags& flags) {
   add(command, "-n,--n-predict", flags.others.max_tokens, "N",
       "Most tokens in a reply; -1 is no limit")
       ->check(count_or_minus_one());
+}
+
+void add_filter_flags(CLI::App& command, DefaultFlags& flags) {
+  add(command, "--top-n-sigma", flags.others.top_n_sigma, "N", "Default: -1, which is off")
+      ->check(within(kSigmas));
+  add(command, "--typical-p", flags.others.typical_p, "N", "Default: 1, which is off")
+      ->check(within(kProbabilities));
+  add(command, "--xtc-probability", flags.xtc_probability, "N", "Default: the model's, or 0")
+      ->check(within(kProbabilities));
+  add(command, "--xtc-threshold", flags.xtc_threshold, "N", "Default: the model's, or 0.1")
+      ->check(within(kProbabilities));
+}
+
+// A shell passes '\n' as two characters.
+std::string as_breaker(const std::string& given) {
+  return CLI::detail::find_and_replace(CLI::detail::find_and_replace(given, "\\n", "\n"), "\\t",
+                                       "\t");
+}
+
+void add_dry_flags(CLI::App& command, RequestDefaults& usual) {
+  add(command, "--dry-multiplier", usual.dry_multiplier, "N", "Default: 0, which is off")
+      ->check(within(kDryFactors));
+  add(command, "--dry-base", usual.dry_base, "N", "Default: 1.75")
+      ->check(within({1, kDryFactors.most}));
+  add(command, "--dry-allowed-length", usual.dry_allowed_length, "N", "Default: 2")
+      ->check(between(0, kMaxDryMatch));
+  add(command, "--dry-penalty-last-n", usual.dry_penalty_last_n, "N",
+      "Tokens that DRY searches; -1 is 65536. Default: 64")
+      ->check(count_or_minus_one());
+  const auto read_breakers = [&usual](const std::vector<std::string>& values) {
+    std::vector<std::string>& breakers = usual.dry_sequence_breakers = {};
+    for (const std::string& value : values)
+      value == "none" ? breakers.clear() : breakers.push_back(as_breaker(value));
+  };
+  with_variable(command.add_option_function<std::vector<std::string>>(
+                    "--dry-sequence-breaker", read_breakers,
+                    R"(Ends a repetition; or none. Default: \n, :, " and *)"))
+      ->type_name("TEXT")
+      ->allow_extra_args(false);
 }
 
 // A flag without a value, which sets a field.
@@ -139,6 +179,8 @@ void add_default_flags(CLI::App& command, DefaultFlags& flags) {
   const std::string group = options.get_group();
   options.group("FOR REQUESTS THAT DO NOT SAY");
   add_sampling_flags(command, flags);
+  add_filter_flags(command, flags);
+  add_dry_flags(command, flags.others);
   add_template_flags(command, flags.others);
   add_field_flags(command, flags.others);
   options.group(group);

@@ -16,8 +16,7 @@ constexpr std::string_view kNoImages = "no model takes images";
 constexpr std::string_view kFromTemplate = "the chat template shows how calls and reasoning look";
 constexpr std::string_view kNoAgent = "tessera runs no tools itself. Let the client run them";
 constexpr std::string_view kNoAdapters = "there are no adapters. Merge it into the model first";
-constexpr std::string_view kNoSampler =
-    "tessera lacks this sampler. Try --min-p or --presence-penalty";
+constexpr std::string_view kNoSampler = "tessera lacks this sampler. Try --min-p or --top-n-sigma";
 constexpr std::string_view kRope = "use --rope-scaling, --rope-scale and --yarn-orig-ctx";
 
 constexpr ForeignFlags kFlags[] = {
@@ -29,6 +28,8 @@ constexpr ForeignFlags kFlags[] = {
     {"--log-verbose", 0, kWorks, "--verbose"},
     {"-lv --log-verbosity", 1, kWorks, "--verbosity"},
     {"-jf", 1, kWorks, "--json-schema-file"},
+    {"--top-nsigma", 1, kWorks, "--top-n-sigma"},
+    {"--typical", 1, kWorks, "--typical-p"},
     {"-sp", 0, kWorks, "--special"},
     {"-lm --load-mode", 1, kWorks, "--mlock", "mlock mmap+mlock"},
     {"--skip-chat-parsing", 0, kRefused, "use --reasoning-format none, and send no tools"},
@@ -96,12 +97,10 @@ constexpr ForeignFlags kFlags[] = {
      kNoImages},
     {"--pooling --embd-normalize", 1, kIgnored, "it is only for embeddings"},
     {"--lora-init-without-apply", 0, kIgnored, "there are no adapters"},
-    {"--mirostat --dynatemp-range --dry-multiplier --xtc-probability", 1, kIgnored, kOff, "0"},
-    {"--adaptive-target --top-nsigma --top-n-sigma", 1, kIgnored, kOff, "-1"},
-    {"--typical --typical-p", 1, kIgnored, kOff, "1"},
-    {"--mirostat-lr --mirostat-ent --dynatemp-exp --adaptive-decay --xtc-threshold --dry-base "
-     "--dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker",
-     1, kIgnored, "its sampler is off"},
+    {"--mirostat --dynatemp-range", 1, kIgnored, kOff, "0"},
+    {"--adaptive-target", 1, kIgnored, kOff, "-1"},
+    {"--mirostat-lr --mirostat-ent --dynatemp-exp --adaptive-decay", 1, kIgnored,
+     "its sampler is off"},
     {"--samplers --sampler-seq --sampling-seq", 1, kIgnored, kAlways,
      "edskypmxt penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature"},
     {"--rope-freq-base --rope-freq-scale", 1, kIgnored, "the model's own", "0"},
@@ -109,10 +108,7 @@ constexpr ForeignFlags kFlags[] = {
      "the model's own", "-1"},
 
     // llama-server's that would change results or safety.
-    {"--mirostat --dynatemp-range --adaptive-target --dry-multiplier --xtc-probability "
-     "--top-nsigma --top-n-sigma "
-     "--typical --typical-p",
-     1, kRefused, kNoSampler},
+    {"--mirostat --dynatemp-range --adaptive-target", 1, kRefused, kNoSampler},
     {"--samplers --sampler-seq --sampling-seq", 1, kRefused,
      "the samplers have one order. Leave it out, and turn off those that you do not want"},
     {"--rope-freq-base --rope-freq-scale --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow "

@@ -64,6 +64,25 @@ void add_cache_flags(CLI::App& command, CacheFlags& cache) {
       ->check(between(1, kMaxMib));
 }
 
+void add_several_models_flags(CLI::App& command, ServeOptions& options) {
+  SeveralModels& several = options.several;
+  add(command, "--models-dir", several.folder, "PATH", "Serve every model in this folder")
+      ->check(names_a_file);
+  add(command, "--models-preset", several.presets, "PATH",
+      "An INI file with a section of flags for each model")
+      ->check(names_a_file);
+  add(command, "--models-max", several.max_loaded, "N",
+      "Most of them that are loaded at once; 0: as many as fit. Default: 4")
+      ->check(between(0, std::numeric_limits<int>::max()));
+  with_variable(command.add_flag("--no-models-autoload", several.no_autoload,
+                                 "Only POST /models/load loads one"));
+  add(command, "--sleep-idle-seconds", options.sleep_idle_seconds, "SECONDS",
+      "A model that is idle for so long frees its VRAM. Default: -1, which is never")
+      ->check(between(-1, kMaxSeconds))
+      ->check(
+          [](const std::string& text) { return text == "0" ? "it takes -1, or at least 1" : ""; });
+}
+
 }  // namespace
 
 CLI::App& add_serve(CLI::App& app, ServeOptions& options) {
@@ -117,6 +136,7 @@ CLI::App& add_serve(CLI::App& app, ServeOptions& options) {
   with_variable(command.add_flag_callback(
       "--no-warmup", [&options] { options.runner.warm_up = false; },
       "Leave loading the GPU's kernels to the first request"));
+  add_several_models_flags(command, options);
   add_pool_flags(command, options.runner);
   add_cache_flags(command, options.cache);
   add_step_flag(command, options.runner);
@@ -176,9 +196,7 @@ void find_bad_values(Translation& line) {
       line.faults.push_back(setting.origin.empty() ? fault : setting.origin + ": " + fault);
 }
 
-}  // namespace
-
-ServeOptions read_serve_options(Translation line) {
+ServeOptions read_options(Translation line, bool one_of_several) {
   line.read_variables();
   ServeOptions options;
   try {
@@ -186,7 +204,13 @@ ServeOptions read_serve_options(Translation line) {
     std::erase(options.aliases, "");
     if (options.certificate_file.empty() != options.private_key_file.empty())
       line.faults.emplace_back("HTTPS needs both --ssl-cert-file and --ssl-key-file");
-    if (line.faults.empty()) settle_model(options.model);
+    if (one_of_several || !options.several.any()) {
+      if (line.faults.empty()) settle_model(options.model);
+    } else if (!options.model.path.empty() || !options.model.hub.name.empty()) {
+      line.faults.emplace_back(
+          "-m and -hf serve one model: to serve several, put it in --models-dir or "
+          "--models-preset");
+    }
   } catch (const CLI::Error& error) {
     find_bad_values(line);
     if (line.faults.empty()) line.faults.emplace_back(error.what());
@@ -197,5 +221,10 @@ ServeOptions read_serve_options(Translation line) {
                                    fmt::join(flags, ", "), reason);
   return options;
 }
+
+}  // namespace
+
+ServeOptions read_serve_options(Translation line) { return read_options(std::move(line), false); }
+ServeOptions read_model_options(Translation line) { return read_options(std::move(line), true); }
 
 }  // namespace tessera::cli

@@ -19,5 +19,6 @@ CLI::App& add_serve(CLI::App& app, ServeOptions& options);  // Parsing it starts
 OwnFlags serve_flags();
 // Adds the variables to `line`. Throws FlagFaults.
 ServeOptions read_serve_options(Translation line);
+ServeOptions read_model_options(Translation line);  // The same for one of several models.
 
 }  // namespace tessera::cli

@@ -223,6 +223,14 @@ void Translation::read_variables() {
     ignored[reason].insert(ignored[reason].end(), names.begin(), names.end());
 }
 
+std::optional<bool> Translation::read_switch(const std::string& name, const std::string& value,
+                                             const std::string& origin) {
+  if (is_among(value, kYes) || is_among(value, kNo)) return is_among(value, kYes);
+  faults.push_back(fmt::format("{}{}{} is true or false, not {:?}", origin,
+                               origin.empty() ? "" : ": ", name, value));
+  return std::nullopt;
+}
+
 void Translation::read_key(const std::string& key, const std::string& value,
                            const std::string& origin) {
   std::string name = key.starts_with(kVariablePrefix) ? flag_of_variable(key) : name_of("--" + key);
@@ -231,14 +239,13 @@ void Translation::read_key(const std::string& key, const std::string& value,
   const std::optional<int> count = count_values(name);
   if (!count) return faults.push_back(where + describe_unknown(name));
   if (*count != 0) return apply(name, {value}, origin);
-  if (!is_among(value, kYes) && !is_among(value, kNo))
-    return faults.push_back(fmt::format("{}{} is true or false, not {:?}", where, name, value));
+  const std::optional<bool> on = read_switch(name, value, origin);
+  if (!on) return;
 
   const bool negative = name.starts_with("--no-");
   const std::string stem = name.substr(negative ? 5 : name.find_first_not_of('-'));
   const std::string opposite = (negative ? "--" : "--no-") + stem;
-  const auto [chosen, other] =
-      is_among(value, kYes) ? std::pair(name, opposite) : std::pair(opposite, name);
+  const auto [chosen, other] = *on ? std::pair(name, opposite) : std::pair(opposite, name);
   if (const OwnFlag* own = find_own(other))  // A line of a preset may undo an earlier one.
     std::erase_if(settings, [&](const Setting& setting) { return setting.flag == own->name; });
   if (count_values(chosen) == 0) apply(chosen, {}, origin);

@@ -37,6 +37,11 @@ class Translation {
   // `key` is a flag without its dashes, or a LLAMA_ARG_ variable.
   void read_key(const std::string& key, const std::string& value, const std::string& origin);
 
+  // The value of a switch. One that is neither true nor false is a fault, and gives nothing.
+  std::optional<bool> read_switch(const std::string& name, const std::string& value,
+                                  const std::string& origin);
+
+  Translation blank() const { return Translation(*own_); }
   bool has(std::string_view flag) const;
 
   std::vector<Setting> settings;

@@ -21,6 +21,7 @@ namespace tessera {
 class CopyStream;
 class Offload;
 class Port;
+class Sleeper;
 struct OffloadOptions;
 
 // Memory that frees itself, aligned to 256 bytes. It must not outlive its device.
@@ -114,6 +115,9 @@ class Device : public WeightLoader {
   virtual std::unique_ptr<Batch> create_batch(HeadShape shape, BatchLimits limits) = 0;
   // Null on the CPU. A GPU has one at most, which must not outlive it.
   virtual std::unique_ptr<Offload> open_offload(const OffloadOptions& options) = 0;
+  // Lets the memory that is allocated from now on sleep. No other device may use that memory. The
+  // result lives as long as the device, and is null if it cannot sleep.
+  virtual Sleeper* enable_sleep() { return nullptr; }
   // Sizes the scratch memory for the weights loaded so far, and ops of up to `rows` rows. It comes
   // before the first op that reads them.
   virtual void reserve(int rows) = 0;

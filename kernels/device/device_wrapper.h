@@ -46,6 +46,7 @@ class DeviceWrapper : public Device {
                                         Activation activation) override {
     return device_->load_experts(experts, top_k, activation);
   }
+  Sleeper* enable_sleep() override { return device_->enable_sleep(); }
   void reserve(int rows) override { device_->reserve(rows); }
   size_t activation_bytes(int rows, int cols) const override {
     return device_->activation_bytes(rows, cols);

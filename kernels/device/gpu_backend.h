@@ -20,6 +20,7 @@ Census census();
 std::vector<std::string> kernel_sets(int index);
 // The memory that `count` matrices of this shape and type take together. It needs no card.
 size_t loaded_bytes(const HostMatrix& shape, int count);
+size_t free_memory(int index);  // Without opening the device.
 std::unique_ptr<Device> open_device(int index, const DeviceOptions& options);
 
 }  // namespace tessera::gpu

@@ -43,6 +43,7 @@ TESSERA_HOST_DEVICE inline float adjusted_score(const SampleRow& row, Token toke
 TESSERA_HOST_DEVICE inline void record_winner(const SampleRow& row, Token token, bool finite) {
   if (row.chosen != nullptr) *row.chosen = token;
   if (row.position != nullptr) *row.position = static_cast<int32_t>(row.draw);
+  if (row.history != nullptr) row.history[row.draw % kMaxDryTokens] = token;
   if (!finite) return;
   if (row.counts != nullptr) ++row.counts[token];
   if (row.last_seen != nullptr) row.last_seen[token] = static_cast<int32_t>(row.draw) + 1;

@@ -106,6 +106,11 @@ void HostTier::flush() {
   if (needed_ > ordered_) copier_.order_steps_after(ordered_ = needed_);
 }
 
+void HostTier::finish() {
+  flush();
+  copier_.wait(issued_);
+}
+
 const HostTier::Entry* HostTier::reserve(const BlockKey& key, Recency recency) {
   if (entries_.contains(key) || add(key, recency, Urgency::kNow) != Room::kMade) return nullptr;
   hold(key);

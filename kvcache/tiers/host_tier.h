@@ -59,6 +59,7 @@ class HostTier {
   void overwrite(Block block);
   // Starts the copies of save(). It must come before the next step is launched.
   void flush();
+  void finish();  // Also waits for all copies.
 
   // An entry for the caller to write, with one holder. Null if there is no room.
   const Entry* reserve(const BlockKey& key, Recency recency);

@@ -73,12 +73,13 @@ RunnerLimits with_pool(RunnerLimits limits, int tokens) {
 }
 
 // The KV cache takes all spare VRAM but what a desktop may want, unless that leaves it less than
-// `useful` bytes. The host's memory is shared with much else, also where a GPU draws on it.
+// `useful` bytes. The host's memory is shared with much else, also where a GPU draws on it. Beside
+// other models it takes half.
 size_t default_pool_bytes(size_t spare, size_t useful, bool gpu, const RunnerOptions& options) {
   if (!gpu) return std::min(spare / 2, kLargestCpuPool);
   const size_t share =
       options.unified_memory ? spare / 4 : spare - std::min(spare, options.spared_vram());
-  return std::max(share, std::min(spare, useful));
+  return std::max(options.shares_devices ? share / 2 : share, std::min(spare, useful));
 }
 
 CacheBytes cache_bytes_on(const MemoryBudget& device, const ModelShape& shape, CacheTypes types) {

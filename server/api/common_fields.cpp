@@ -98,6 +98,41 @@ void read_repeat_penalty(const Field& body, const RequestDefaults& usual, Sampli
   if (in_window != 1 && last_n != -1) sampling.repeat_last_n = static_cast<int>(last_n);
 }
 
+std::vector<std::string> read_breakers(const Field& field, const RequestDefaults& usual) {
+  if (!field) return usual.dry_sequence_breakers;
+  if (field.size() > kMaxBreakers)
+    field.refuse(fmt::format("may hold at most {} strings", kMaxBreakers));
+  std::vector<std::string> texts(field.size());
+  for (size_t i = 0; i < texts.size(); ++i) texts[i] = field.at(i).text();
+  return texts;
+}
+
+// Clients send the other fields, with any values, even while DRY is off.
+void read_dry(const Field& body, const ServedModel& model, Sampling& sampling) {
+  const RequestDefaults& usual = model.defaults;
+  const auto factor = [&](std::string_view name, double fallback) {
+    return body[name].number(kDryFactors.least, kDryFactors.most, static_cast<float>(fallback));
+  };
+  const float multiplier = factor("dry_multiplier", usual.dry_multiplier);
+  if (multiplier == 0) return;
+  const float base = factor("dry_base", usual.dry_base);
+  const int64_t last_n =
+      body["dry_penalty_last_n"].integer(-1, Int64::max(), usual.dry_penalty_last_n);
+  if (last_n == 0) return;
+  sampling.dry = {
+      .multiplier = multiplier,
+      .base = base >= 1 ? base : static_cast<float>(usual.dry_base),
+      .allowed_length = static_cast<int>(
+          body["dry_allowed_length"].integer(0, kMaxDryMatch, usual.dry_allowed_length)),
+      .last_n = last_n < 0 || last_n > kMaxDryTokens ? kMaxDryTokens : static_cast<int>(last_n)};
+  const Field breakers = body["dry_sequence_breakers"];
+  std::vector<std::string> texts = read_breakers(breakers, usual);
+  std::erase(texts, "");
+  for (std::string& text : texts) text.resize(std::min(text.size(), kMaxBreakerBytes));
+  sampling.breakers = model.breakers.find(texts, model.vocab());
+  if (!sampling.breakers) breakers.refuse("matches too many tokens");
+}
+
 Sampling read_sampling(const Field& body, const ServedModel& model) {
   const auto number = [&body](std::string_view name, Range range, double fallback) {
     return body[name].number(range.least, range.most, static_cast<float>(fallback));
@@ -111,7 +146,12 @@ Sampling read_sampling(const Field& body, const ServedModel& model) {
       .min_p = number("min_p", kProbabilities, usual.min_p),
       .presence_penalty = number("presence_penalty", kAddedPenalties, usual.presence_penalty),
       .frequency_penalty = number("frequency_penalty", kAddedPenalties, usual.frequency_penalty),
+      .top_n_sigma = std::max(number("top_n_sigma", kSigmas, usual.top_n_sigma), 0.0F),
+      .typical_p = number("typical_p", kProbabilities, usual.typical_p),
+      .xtc_probability = number("xtc_probability", kProbabilities, usual.xtc_probability),
+      .xtc_threshold = number("xtc_threshold", kProbabilities, usual.xtc_threshold),
   }};
+  read_dry(body, model, sampling);
   sampling.bias = read_logit_bias(body["logit_bias"], model);
   read_repeat_penalty(body, usual, sampling);
   if (sampling.temperature < kGreedyTemperature || sampling.top_p == 0) sampling.temperature = 0;

@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace tessera {
 
@@ -19,6 +20,15 @@ struct RequestDefaults {
   double repetition_penalty = 1;  // Over the whole sequence. At most one of the two is not 1.
   double presence_penalty = 0;
   double frequency_penalty = 0;
+  double top_n_sigma = -1;
+  double typical_p = 1;
+  double xtc_probability = 0;
+  double xtc_threshold = 0.1;
+  double dry_multiplier = 0;
+  double dry_base = 1.75;
+  int dry_allowed_length = 2;
+  int dry_penalty_last_n = 64;  // -1: as far back as DRY can look.
+  std::vector<std::string> dry_sequence_breakers = {"\n", ":", "\"", "*"};
   int64_t seed = -1;                      // Random.
   std::optional<int> max_tokens;          // Absent: the route's own. -1: no limit.
   std::optional<bool> thinking;           // Absent: as `template_variables` or the template say.

@@ -23,13 +23,11 @@ std::chrono::milliseconds until_departure_check(Clock::time_point last_news) {
 // Proxies and clients drop a stream that is silent, as in a queue or a long prefill.
 constexpr std::chrono::seconds kLongestSilence{2};
 
-constexpr int kClientClosedRequest = 499;  // nginx's status, for the log and the metrics.
-
 std::string collect(Generation& generation, ReplyWriter& writer,
                     const std::function<bool()>& client_left) {
   std::vector<Delta> choices(generation.choices());
   while (!generation.done()) {
-    if (client_left()) throw ApiError(kClientClosedRequest, "The client closed the connection.");
+    if (client_left()) throw client_closed();
     for (Delta& delta : generation.next(until_departure_check(generation.last_news()))) {
       Delta& choice = choices[delta.choice];
       choice.append(std::move(delta));

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "server/api/common_fields.h"
@@ -47,28 +48,61 @@ Json describe_defaults(const RequestDefaults& defaults) {
           {"repetition_penalty", defaults.repetition_penalty},
           {"presence_penalty", defaults.presence_penalty},
           {"frequency_penalty", defaults.frequency_penalty},
+          {"top_n_sigma", defaults.top_n_sigma},
+          {"typical_p", defaults.typical_p},
+          {"xtc_probability", defaults.xtc_probability},
+          {"xtc_threshold", defaults.xtc_threshold},
+          {"dry_multiplier", defaults.dry_multiplier},
+          {"dry_base", defaults.dry_base},
+          {"dry_allowed_length", defaults.dry_allowed_length},
+          {"dry_penalty_last_n", defaults.dry_penalty_last_n},
+          {"dry_sequence_breakers", defaults.dry_sequence_breakers},
           {"max_tokens", max_tokens},
           {"n_predict", max_tokens}};
 }
 
+const char* name_of(ModelState state) {
+  constexpr std::array kNames = {"unloaded", "loading", "loaded", "sleeping"};
+  return kNames.at(static_cast<size_t>(state));
+}
+
+Json describe_model(const ModelStatus& status, bool with_state) {
+  const ServedModel* const model = status.model.get();
+  Json entry = {{"id", status.name},
+                {"aliases", status.labels.aliases},
+                {"tags", status.labels.tags},
+                {"object", "model"},
+                {"created", model != nullptr ? model->created : 0},
+                {"owned_by", "tessera"}};
+  if (model != nullptr) {
+    entry["max_model_len"] = model->context();
+    entry["meta"] = {{"n_ctx", model->context()}, {"n_vocab", model->vocab()}};
+  }
+  if (with_state) entry["status"] = {{"value", name_of(status.state)}, {"failed", status.failed}};
+  return entry;
+}
+
 }  // namespace
 
-std::string describe_model(const ServedModel& model) {
-  return dump({{"id", model.name},
-               {"aliases", model.labels.aliases},
-               {"tags", model.labels.tags},
-               {"object", "model"},
-               {"created", model.created},
-               {"owned_by", "tessera"},
-               {"max_model_len", model.context()},
-               {"meta", {{"n_ctx", model.context()}, {"n_vocab", model.vocab()}}}});
+std::string describe_model(const ModelRegistry& registry, const std::string& name) {
+  return dump(describe_model(registry.status(name), registry.options().by_name));
 }
 
-std::string list_models(const ServedModel& model) {
-  return fmt::format(R"({{"object":"list","data":[{}]}})", describe_model(model));
+std::string list_models(const ModelRegistry& registry) {
+  Json models = Json::array();
+  for (const ModelStatus& status : registry.statuses())
+    models.push_back(describe_model(status, registry.options().by_name));
+  return dump({{"object", "list"}, {"data", models}});
 }
 
-std::string describe_properties(const ServedModel& model) {
+std::string describe_router(const RegistryOptions& options) {
+  return dump({{"role", "router"},
+               {"max_instances", options.max_loaded},
+               {"models_autoload", options.autoload},
+               {"build_info", options.fingerprint}});
+}
+
+std::string describe_properties(const ServedModel& model, bool sleeping) {
   return dump({{"default_generation_settings",
                 {{"params", describe_defaults(model.defaults)}, {"n_ctx", model.context()}}},
                {"total_slots", model.engine.limits().slots},
@@ -78,7 +112,7 @@ std::string describe_properties(const ServedModel& model) {
                {"bos_token", model.tokenizer.bytes(model.tokenizer.bos().value_or(-1))},
                {"eos_token", model.tokenizer.bytes(model.tokenizer.eos().value_or(-1))},
                {"build_info", model.fingerprint},
-               {"is_sleeping", false}});
+               {"is_sleeping", sleeping}});
 }
 
 std::string describe_slots(const ServedModel& model) {
@@ -98,7 +132,10 @@ std::string describe_slots(const ServedModel& model) {
   return dump(slots);
 }
 
-std::string describe_status(const ServedModel& model) {
+std::string describe_status(const ModelStatus& status) {
+  if (status.state != ModelState::kLoaded)
+    return dump({{"model", status.name}, {"state", name_of(status.state)}});
+  const ServedModel& model = *status.model;
   const RunnerLimits& limits = model.engine.limits();
   const EngineStats stats = model.engine.stats();
   Json::array_t slots(limits.slots);

@@ -49,7 +49,6 @@ constexpr ForeignField kForeignFields[] = {
     {"adaptive_target", is_negative},
     {"chat_format", never},
     {"chat_parser"},
-    {"dry_multiplier", equals<0>},
     {"dynatemp_range", at_most<0>},
     {"generation_prompt"},
     {"grammar_lazy", is_false},
@@ -65,9 +64,6 @@ constexpr ForeignField kForeignFields[] = {
     {"reasoning_budget_end_tags"},
     {"reasoning_budget_start_tag"},
     {"samplers", is_default_order},
-    {"top_n_sigma", at_most<0>},
-    {"typical_p", equals<1>},
-    {"xtc_probability", equals<0>},
     // vLLM's.
     {"chat_template", is_empty, "here: start the server with --chat-template-file"},
     {"documents", is_empty, "here: put them in a message"},

@@ -111,7 +111,7 @@ def test_continuing_the_final_message_is_refused_rather_than_dropped(server):
 @pytest.mark.parametrize(
     ("field", "off", "on"),
     [
-        ("typical_p", 1.0, 0.9),
+        ("dynatemp_range", 0, 0.5),
         ("mirostat", 0, 2),
     ],
 )

@@ -114,6 +114,7 @@ def gbnf() -> Seeds:
 
 def access() -> Seeds:
     yield from ['one, "t,w""o"', "# team\r\none  # Ann\r\ntwo,", "localhost:8080", "[::1]"]
+    yield 'version = 1\r\n[*]\nc = 512 ; all\n[a/b:Q8_0]\nmodel = "a #1.gguf"\n'
 
 
 def requests() -> Seeds:

@@ -62,6 +62,24 @@ TEST_CASE("chats that the devices have evicted come back from host memory") {
   });
 }
 
+TEST_CASE("swapping out empties the devices, and keeps the latest chats that the host can hold") {
+  with_each_cache([](Retention kept) {
+    Rig rig(with_pages(8 * kChatPages, kept), kPageTokens, {.host_pages = 8 * kChatPages});
+    take_turns(rig, 3);
+    rig.scheduler.swap_out();
+    CHECK(rig.scheduler.stats().pages_cached == 0);
+    CHECK(take_turns(rig, 3) == 3 * kKept);
+    CHECK(rig.scheduler.stats().loaded_tokens == 3 * kKept);
+    rig.finish();
+  });
+  Rig rig(with_pages(8 * kChatPages), kPageTokens, {.host_pages = kChatPages});
+  take_turns(rig, 3);
+  rig.scheduler.swap_out();
+  CHECK(visit(rig, 2) == kKept);
+  CHECK(visit(rig, 0) == 0);
+  rig.finish();
+}
+
 TEST_CASE("a checkpoint comes back from host memory to pages that never left") {
   Rig rig(with_pages(512, {0, 0, 2}), kPageTokens, {.host_pages = kChatPages});
   take_turns(rig, 5);

@@ -133,3 +133,12 @@ def launch(tessera, puppet_model, request, tmp_path):
         return puppet
 
     return start
+
+
+@pytest.fixture
+def models_dir(synth_model, tmp_path):
+    folder = tmp_path / "models"
+    folder.mkdir()
+    (folder / "llama.gguf").symlink_to(synth_model("tiny-llama"))
+    (folder / "qwen.gguf").symlink_to(synth_model("tiny-qwen3"))
+    return folder

@@ -13,6 +13,7 @@
 #include "server/service.h"
 #include "tests/models/tiny_deepseek4.h"
 #include "tests/runtime/checked_device.h"
+#include "tests/server/one_model.h"
 #include "tests/server/scarce_memory.h"
 
 namespace tessera::test {
@@ -79,7 +80,7 @@ struct Backend {
 struct Server : Backend {
   Server(const ModelFiles& files, const Names& names, SplitMode mode)
       : Backend(files, names, mode) {
-    service.serve(model);
+    service.serve(models);
   }
 
   Call health() const { return {http.port(), "/health"}; }
@@ -94,6 +95,7 @@ struct Server : Backend {
   }
 
   ServedModel model{"tiny", engine, numbered_tokens()};
+  OneModel models{model};
   Service service{{}};
   HttpServer http{"127.0.0.1", 0, service};
 };

@@ -1,5 +1,6 @@
 // The service over a scripted model, for the states that a real one cannot be put into at will.
 #include "server/service.h"
+#include "tests/server/one_model.h"
 
 #include <doctest/doctest.h>
 #include <spdlog/spdlog.h>
@@ -111,7 +112,7 @@ Tokenizer small_tokenizer() {
 
 struct Fixture {
   explicit Fixture(std::vector<Token> script, bool loaded = true) : runner(std::move(script)) {
-    if (loaded) service.serve(model);
+    if (loaded) service.serve(models);
   }
 
   HttpResponse call(const std::string& path, const std::string& body = "") {
@@ -124,6 +125,7 @@ struct Fixture {
   Tokenizer tokenizer = small_tokenizer();
   ServedModel model{"scripted", engine, tokenizer,
                     ChatTemplate("a{# <|tool_call> <channel|> #}", tokenizer)};
+  OneModel models{model};
   Service service{ServiceOptions()};
 };
 
@@ -150,7 +152,7 @@ TEST_CASE("all but /metrics is 503 until the model has loaded") {
   CHECK(f.call("/v1/models").status == 503);
   CHECK(f.call(kCompletions, kWhole).status == 503);
   CHECK(f.call("/metrics").status == 200);
-  f.service.serve(f.model);
+  f.service.serve(f.models);
   CHECK(f.call("/health").body == R"({"status":"ok"})");
 }
 

@@ -13,7 +13,6 @@ REFUSED = [
     ("adaptive_target", 0.5, -1),
     ("chat_template", "{{ messages }}", ""),
     ("documents", [{"text": "a"}], []),
-    ("dry_multiplier", 0.8, 0.0),
     ("dynatemp_range", 0.5, 0),
     ("generation_prompt", "a", ""),
     ("include_reasoning", False, True),
@@ -29,11 +28,8 @@ REFUSED = [
     ("repetition_detection", {"max_pattern_size": 3}, {}),
     ("return_token_ids", True, False),
     ("samplers", ["temperature", "top_k"], "edskypmxt"),
-    ("top_n_sigma", 1.0, -1),
     ("truncate_prompt_tokens", 5, None),
-    ("typical_p", 0.9, 1.0),
     ("use_beam_search", True, False),
-    ("xtc_probability", 0.5, 0),
 ]
 
 

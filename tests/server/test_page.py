@@ -228,3 +228,20 @@ def test_a_conversation_is_edited_regenerated_saved_and_exported(browser, puppet
     assert (exported["version"], exported["settings"]["system"]) == (1, "Be brief")
     browser.click(".delete")
     assert browser.run("return Object.keys(localStorage)") == ["tessera.chat.x"]
+
+
+def test_the_picker_chooses_among_several_models(browser, start_server, models_dir):
+    server = start_server(None, "--models-dir", models_dir, "--models-max", 1, "--device", "cpu")
+    browser.open(server.url)
+    browser.run("localStorage.clear()")
+    browser.open(server.url)
+    steer(browser, guided_choice=["Yes"], reasoning_budget_tokens=0)
+    eventually(lambda: browser.texts("#state") == ["unloaded"])
+    assert browser.texts("#models option") == ["llama", "qwen"]
+    chat(browser, "One")
+    eventually(lambda: browser.texts("#state") == ["live"])
+    browser.click("#models option:last-child")
+    chat(browser, "Two")
+    assert browser.run("return sent.map((body) => body.model)") == ["llama", "qwen"]
+    browser.click("#models option:first-child")
+    eventually(lambda: browser.texts("#state") == ["sleeping"])

@@ -34,7 +34,8 @@ json advised_settings(const ModelFiles& files) {
       {"penalty_repeat", "repeat_penalty"},
       {"penalty_last_n", "repeat_last_n"},
       {"mirostat", "mirostat"},
-      {"xtc_probability", "xtc_probability"}};
+      {"xtc_probability", "xtc_probability"},
+      {"xtc_threshold", "xtc_threshold"}};
   for (const auto& [key, field] : kGgufKeys)
     if (const auto found = files.metadata().find(fmt::format("general.sampling.{}", key));
         found != files.metadata().end())
@@ -56,10 +57,14 @@ class Settler {
                                              : ""));
   }
 
+  // For a sampler that is seldom on, and is logged only if something sets it.
+  void settle_rare(const char* name, double& value, std::optional<double> flag, Range range) {
+    if (flag || advice_.contains(name)) settle(name, value, flag, range);
+  }
+
   void log() const {
-    for (const char* const name : {"mirostat", "xtc_probability"})
-      if (const json setting = advice_.value(name, json()); setting.is_number() && setting != 0)
-        spdlog::warn("the model advises {}, which tessera lacks", name);
+    if (const json setting = advice_.value("mirostat", json()); setting.is_number() && setting != 0)
+      spdlog::warn("the model advises mirostat, which tessera lacks");
     spdlog::info("sampling defaults: {}", fmt::join(settled_, ", "));
   }
 
@@ -97,6 +102,9 @@ RequestDefaults settle_defaults(const DefaultFlags& flags, const ModelFiles& fil
                  kAddedPenalties);
   settler.settle("frequency_penalty", usual.frequency_penalty, flags.frequency_penalty,
                  kAddedPenalties);
+  settler.settle_rare("xtc_probability", usual.xtc_probability, flags.xtc_probability,
+                      kProbabilities);
+  settler.settle_rare("xtc_threshold", usual.xtc_threshold, flags.xtc_threshold, kProbabilities);
   settler.log();
   return usual;
 }

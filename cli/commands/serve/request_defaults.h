@@ -16,6 +16,7 @@ namespace tessera::cli {
 struct DefaultFlags {
   std::optional<double> temperature, top_p, min_p;
   std::optional<double> repeat_penalty, presence_penalty, frequency_penalty;
+  std::optional<double> xtc_probability, xtc_threshold;
   std::optional<int> top_k, repeat_last_n;
   RequestDefaults others;  // For the settings that no model file has.
 };

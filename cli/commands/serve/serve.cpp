@@ -10,8 +10,6 @@
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
-#include <ctime>
-#include <filesystem>
 #include <optional>
 #include <system_error>
 #include <utility>
@@ -19,18 +17,12 @@
 #include "cli/commands/commands.h"
 #include "cli/commands/serve/api_keys.h"
 #include "cli/commands/serve/background_log.h"
-#include "cli/commands/serve/chat_template.h"
-#include "kernels/device/gpu_backend.h"
-#include "runtime/model_digest.h"
-#include "scheduler/engine.h"
+#include "cli/commands/serve/model_loader.h"
 #include "server/http/tls.h"
 #include "server/service.h"
 
 namespace tessera::cli {
 namespace {
-
-// Clients of llama-server read its build from the start, to know which fields they may send.
-constexpr const char* kFingerprint = "b10470-tessera-" TESSERA_VERSION;
 
 // SIGTERM and SIGINT end the process at once, but for the one that wait() is waiting for.
 class StopSignal {
@@ -56,54 +48,27 @@ class StopSignal {
   static inline sem_t arrived_;
 };
 
-struct CachedModel : LoadedModel {
-  TierOptions tiers;
-};
-
-CachedModel load(const ModelFiles& files, const ServeOptions& options) {
-  LoadedModel loaded;
-  Digest digest{};
-  load_with_drafter(options.speculation, options.model, files, options.runner,
-                    [&](const RunnerOptions& runner) {
-                      loaded = load_model(files, runner);
-                      if (!options.cache.folder.empty())
-                        digest = model_digest(files, runner, loaded);
-                    });
-  TierOptions tiers =
-      settle_tiers(options.cache, *loaded.runner->copier(), digest, loaded.description);
-  return {std::move(loaded), std::move(tiers)};
+RegistryOptions registry_options(const ServeOptions& options,
+                                 const std::function<std::vector<ServeOptions>()>& list) {
+  if (!options.several.any()) return {.list = [&] { return std::vector{list_model(options)}; }};
+  const auto list_all = [&] {
+    std::vector<ListedModel> models;
+    for (ServeOptions& own : list()) {
+      if (!own.fault.empty()) spdlog::warn("{} cannot load: {}", own.aliases.front(), own.fault);
+      models.push_back(list_model(std::move(own)));
+    }
+    if (models.empty())
+      throw std::runtime_error(
+          "--models-dir and --models-preset name no model: a folder needs "
+          "GGUF files or models' folders, and a preset needs [sections]");
+    return models;
+  };
+  return {.list = list_all,
+          .by_name = true,
+          .max_loaded = options.several.max_loaded,
+          .autoload = !options.several.no_autoload,
+          .fingerprint = kFingerprint};
 }
-
-struct Backend {
-  Backend(const ModelFiles& files, const ServeOptions& options)
-      : tokenizer(read_tokenizer(files)),
-        chat_template(
-            choose_template(files, options.chat_template_file, options.chat_template, tokenizer)),
-        loaded(load(files, options)),
-        engine(*loaded.runner, loaded.tiers),
-        served{.name = options.aliases.empty() ? options.model.name() : options.aliases.front(),
-               .engine = engine,
-               .tokenizer = tokenizer,
-               .chat_template = chat_template,
-               .created = std::time(nullptr),
-               .defaults = settle_defaults(options.defaults, files),
-               .labels = {options.aliases, options.tags,
-                          std::filesystem::path(files.path()).filename()},
-               .max_context = options.max_context,
-               .fingerprint = kFingerprint} {
-    check_default_fields(served);
-    if (std::cmp_less(served.context(), options.max_context))
-      spdlog::warn(
-          "--max-model-len is lowered to the {} tokens that the model and the KV cache allow",
-          served.context());
-  }
-
-  Tokenizer tokenizer;  // These two come first, because they fail sooner than the weights load.
-  std::optional<ChatTemplate> chat_template;
-  CachedModel loaded;
-  Engine engine;
-  ServedModel served;
-};
 
 std::string url(const ServeOptions& options, int port) {
   const std::string& host = options.host;
@@ -136,7 +101,7 @@ void lock_memory() {
                  std::generic_category().message(errno));
 }
 
-void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seconds period) {
+void drain(Service& service, ModelRegistry& models, HttpServer& http, std::chrono::seconds period) {
   // To send the errors of requests that are cut short.
   constexpr std::chrono::seconds kLastWords{1};
   spdlog::info("finishing the requests in progress, for up to {} s; a second signal stops at once",
@@ -144,7 +109,7 @@ void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seco
   const Clock::time_point deadline = Clock::now() + period;
   if (!service.drain(deadline)) {
     spdlog::warn("ending the requests that are still in progress");
-    engine.stop();
+    models.stop();
     service.drain(Clock::now() + kLastWords);
   }
   http.close(std::max(deadline, Clock::now() + kLastWords));
@@ -152,16 +117,13 @@ void drain(Service& service, Engine& engine, HttpServer& http, std::chrono::seco
 
 }  // namespace
 
-void serve(ServeOptions options) {
+void serve(const ServeOptions& options, const std::function<std::vector<ServeOptions>()>& list) {
   limit_arenas();
   StopSignal stop;
   const BackgroundLog log(options.log);
   const GatheredKeys gathered = gather_api_keys(options);
-  check_cache_flags(options.cache);
-  choose_devices(options.runner);
-  options.runner.speculation = settle_speculation(options.speculation);
 
-  std::optional<Backend> backend;  // Outlives the connections.
+  std::optional<ModelRegistry> models;  // Outlives the connections.
   Service service({.keys = ApiKeys(gathered.keys),
                    .cors = Cors(options.cors_origins),
                    .hosts = AllowedHosts(options.allowed_hosts, options.host),
@@ -175,29 +137,25 @@ void serve(ServeOptions options) {
   // Listening comes first: a busy port is found at once, and /health can say "loading".
   HttpServer http(options.host, options.port, service, client_timeout(options),
                   tls ? &*tls : nullptr);
-  backend.emplace(options.model.open(options.runner.rope), options);
+  models.emplace(registry_options(options, list));
+  if (!options.several.any()) models->load_now("");
   return_large_blocks();
   if (options.lock_memory) lock_memory();
 
-  if (!options.ignored.empty()) spdlog::info("ignoring {}", options.ignored);
-  if (gpu::backend_name().empty() && options.runner.gpu_layers > 0)
-    spdlog::warn(
-        "-ngl asks for a GPU, but this build has only the CPU: build with BACKEND=cuda or hip");
-  for (const std::string& line : backend->loaded.description) spdlog::info("{}", line);
-  if (const std::optional<ChatTemplate>& chat_template = backend->chat_template)
-    for (const std::string& name : chat_template->unknown_names())
-      spdlog::warn("the chat template uses {}, which tessera lacks: chats that need it will fail",
-                   name);
+  if (options.several.any() && !options.ignored.empty())
+    spdlog::info("ignoring {}", options.ignored);
   if (service.is_exposed())
     spdlog::warn("anyone who can reach {} can use this server: set --api-key", options.host);
   if (!gathered.keys.empty())
     spdlog::info("requests need a key from {}", fmt::join(gathered.sources, " or "));
   stop.expect();
-  service.serve(backend->served);
-  spdlog::info("serving {} at {}", backend->served.name, url(options, http.port()));
+  service.serve(*models);
+  std::vector<std::string> names;
+  for (const ModelStatus& status : models->statuses()) names.push_back(status.name);
+  spdlog::info("serving {} at {}", fmt::join(names, ", "), url(options, http.port()));
 
   stop.wait();
-  drain(service, backend->engine, http, std::chrono::seconds(options.drain_seconds));
+  drain(service, *models, http, std::chrono::seconds(options.drain_seconds));
 }
 
 }  // namespace tessera::cli

@@ -1,6 +1,7 @@
 #include "kernels/device/cpu/cpu_device.h"
 
 #include <fmt/format.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
@@ -13,6 +14,7 @@
 #include "kernels/device/copy_stream.h"
 #include "kernels/device/host.h"
 #include "kernels/device/port.h"
+#include "kernels/device/sleeper.h"
 #include "kernels/moe/cpu/moe.h"
 #include "kernels/offload/offload.h"
 
@@ -72,6 +74,29 @@ class CpuCopyStream final : public CopyStream {
   int64_t waits_ = 0;
 };
 
+// The weights are in host memory already, so only what is disposable goes.
+class CpuSleeper final : public Sleeper {
+ public:
+  Buffer allocate(size_t bytes) {
+    Buffer buffer = allocate_lazily(bytes);
+    if (contents_ == Contents::kDisposable) disposable_.emplace_back(buffer, bytes);
+    return buffer;
+  }
+
+  void set_contents(Contents contents) override { contents_ = contents; }
+  size_t host_bytes() const override { return 0; }
+  bool has_room_to_wake() const override { return true; }
+  void sleep() override {
+    for (const auto& [known, bytes] : disposable_)
+      if (const Buffer buffer = known.lock()) madvise(buffer.get(), bytes, MADV_DONTNEED);
+  }
+  void wake() override {}
+
+ private:
+  Contents contents_ = Contents::kState;
+  std::vector<std::pair<std::weak_ptr<void>, size_t>> disposable_;
+};
+
 class HostDevice final : public CpuDevice {
  public:
   explicit HostDevice(const DeviceOptions& options) : CpuDevice(options) {
@@ -90,7 +115,8 @@ class HostDevice final : public CpuDevice {
             std::exchange(downloads_, 0), std::exchange(waits_, 0)};
   }
 
-  Buffer allocate(size_t bytes) override { return allocate_lazily(bytes); }
+  Sleeper* enable_sleep() override { return &sleeper_; }
+  Buffer allocate(size_t bytes) override { return sleeper_.allocate(bytes); }
   Buffer allocate_host(size_t bytes) override { return allocate_lazily(bytes); }
   std::unique_ptr<Event> create_event(Timing /*timing*/) override {
     return std::make_unique<ClockEvent>(waits_);
@@ -203,6 +229,7 @@ class HostDevice final : public CpuDevice {
   int64_t downloads_ = 0;
   int64_t waits_ = 0;
   DeviceInfo info_;
+  CpuSleeper sleeper_;
 };
 
 }  // namespace

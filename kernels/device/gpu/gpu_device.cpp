@@ -55,6 +55,11 @@ size_t withheld_by(MemoryCap cap, MemoryReport at_start) {
 
 }  // namespace
 
+size_t free_memory(int index) {
+  select(index);
+  return measure_memory(false).free;
+}
+
 GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels,
                      const DeviceOptions& options)
     : index_(index),
@@ -111,6 +116,7 @@ Trace GpuDevice::take_trace() {
 
 Buffer GpuDevice::allocate(size_t bytes) {
   select(index_);
+  if (Buffer own = sleeper_ ? sleeper_->try_allocate(bytes) : nullptr) return own;
   void* memory = nullptr;
   const Status status = GPU_API(Malloc)(&memory, std::max<size_t>(bytes, 1));
   if (status == GPU_API(ErrorMemoryAllocation)) {
@@ -122,6 +128,13 @@ Buffer GpuDevice::allocate(size_t bytes) {
   }
   check(status, "allocating memory");
   return {memory, [](void* owned) { static_cast<void>(GPU_API(Free)(owned)); }};
+}
+
+// Where the card's memory is the host's, a copy would free nothing.
+Sleeper* GpuDevice::enable_sleep() {
+  select(index_);
+  if (!sleeper_ && !info_.shares_host_memory) sleeper_ = open_sleeper(*this, index_);
+  return sleeper_.get();
 }
 
 Buffer GpuDevice::allocate_host(size_t bytes) {

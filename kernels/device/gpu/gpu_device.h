@@ -10,6 +10,7 @@
 
 #include "kernels/attention/gpu/batch.h"
 #include "kernels/device/device.h"
+#include "kernels/device/gpu/gpu_sleeper.h"
 #include "kernels/device/gpu/graph.h"
 #include "kernels/device/gpu/kernel_set.h"
 #include "kernels/device/gpu/transfers.h"
@@ -67,6 +68,7 @@ class GpuDevice final : public Device {
   std::unique_ptr<Matrix> load_diagonal(const HostMatrix& rows, int blocks) override;
   std::unique_ptr<Experts> load_experts(std::span<const HostExpert> experts, int top_k,
                                         Activation activation) override;
+  Sleeper* enable_sleep() override;
   void reserve(int rows) override;
   size_t activation_bytes(int rows, int cols) const override { return HalfRows::bytes(rows, cols); }
   size_t workspace_bytes(const WorkspaceQuery& query) const override;
@@ -93,6 +95,7 @@ class GpuDevice final : public Device {
   Owned<StreamHandle> handle_;
   Stream stream_;
   std::atomic<int64_t> waits_ = 0;
+  std::unique_ptr<GpuSleeper> sleeper_;  // Before the buffers, which it must outlive.
   Uploader uploader_;
   std::unordered_map<uint64_t, Graph> graphs_;
 

@@ -5,7 +5,8 @@
 #include <utility>
 
 #include "kernels/device/cpu/cpu_device.h"
-#include "kernels/sampling/scores.h"
+#include "kernels/sampling/cpu/filters.h"
+#include "kernels/sampling/filters.h"
 
 namespace tessera::cpu {
 namespace {
@@ -47,13 +48,11 @@ float lowest_kept(std::span<const float> scores, float best, const SampleRow& ro
   return std::min(cut, best);
 }
 
-Token choose(std::span<const float> logits, const SampleRow& row, float* scratch) {
-  const auto vocab = static_cast<Token>(logits.size());
-  const std::span scores(scratch, logits.size());
+Token draw(std::span<const float> scores, const SampleRow& row, float* scratch) {
+  const auto vocab = static_cast<Token>(scores.size());
   Token winner = 0;
   float best = -INFINITY;
   for (Token token = 0; token < vocab; ++token) {
-    scores[token] = adjusted_score(row, token, logits[token]);
     if (scores[token] > best) {
       best = scores[token];
       winner = token;
@@ -61,7 +60,7 @@ Token choose(std::span<const float> logits, const SampleRow& row, float* scratch
   }
   if (row.temperature <= 0 || !std::isfinite(best)) return winner;
 
-  const float cut = lowest_kept(scores, best, row, scratch + vocab);
+  const float cut = lowest_kept(scores, best, row, scratch);
   float record = gumbel_noise(row.seed, row.draw, winner);
   for (Token token = 0; token < vocab; ++token) {
     if (scores[token] < cut) continue;
@@ -75,6 +74,16 @@ Token choose(std::span<const float> logits, const SampleRow& row, float* scratch
     }
   }
   return winner;
+}
+
+Token choose(std::span<const float> logits, const SampleRow& row, float* scratch) {
+  const std::span scores(scratch, logits.size());
+  scratch += scores.size();
+  for (Token token = 0; std::cmp_less(token, scores.size()); ++token)
+    scores[token] = adjusted_score(row, token, logits[token]);
+  if (!has_filters(row)) return draw(scores, row, scratch);
+  filter_scores(scores, logits, row, scratch);
+  return draw(scores, after_filters(row), scratch);
 }
 
 // An insertion sort of the highest logits: few tokens get past its first comparison.
@@ -101,7 +110,7 @@ void add_logprobs(const KernelSet& kernels, std::span<const float> logits, int a
     entry.logprob = entry.logprob - peak - log_total;
 }
 
-// `scratch` holds twice as many floats as there are logits.
+// `scratch` holds four floats for each logit.
 SampleResult sample_row(const KernelSet& kernels, std::span<const float> logits,
                         const SampleRow& row, float* scratch) {
   SampleResult result;
@@ -118,11 +127,11 @@ SampleResult sample_row(const KernelSet& kernels, std::span<const float> logits,
 
 template <>
 void execute(CpuDevice& device, const SampleOp& op) {
-  const auto& [logits, rows, results] = op;
-  device.scratch().reserve(device.context().pool.threads(), size_t{2} * logits.cols);
+  const Tensor logits = op.logits;
+  device.scratch().reserve(device.context().pool.threads(), size_t{4} * logits.cols);
   device.for_rows(logits, [&](int row, int thread) {
-    results[row] = sample_row(device.kernels(), {row_of(logits, row), row_of(logits, row + 1)},
-                              resolved(rows[row]), device.scratch().of(thread));
+    op.results[row] = sample_row(device.kernels(), {row_of(logits, row), row_of(logits, row + 1)},
+                                 resolved(op.rows[row]), device.scratch().of(thread));
   });
 }
 

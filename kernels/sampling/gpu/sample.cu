@@ -2,11 +2,13 @@
 //
 // Work      A block for each part of a row surveys it, which is all the work on the whole row. A
 //           block for each row then combines the parts, and goes back only to the few cells that
-//           can matter: see top_k.cuh and top_p.cuh.
+//           can matter: see top_k.cuh and top_p.cuh. Rows with filters first choose their token
+//           in the same way from a filtered copy of their scores: see filters.cuh.
 // Numerics  Atomics add integers, so their order does not matter. No sum depends on other rows.
 #include <algorithm>
 
 #include "kernels/device/gpu/kernel_set.h"
+#include "kernels/sampling/gpu/filters.cuh"
 #include "kernels/sampling/gpu/sample.h"
 #include "kernels/sampling/gpu/top_k.cuh"
 #include "kernels/sampling/gpu/top_p.cuh"
@@ -102,6 +104,7 @@ __global__ void __launch_bounds__(kSampleThreads)
 
 // On AMD's cards, a whole SampleRow would leave too few scalar registers.
 GPU_INLINE SampleRow in_vector_registers(SampleRow row) {
+  row.history = nullptr;  // force_kernel() writes it.
   row.seed = pinned(row.seed);
   row.draw = pinned(row.draw);
   row.repeat_penalty = pinned(row.repeat_penalty);
@@ -165,23 +168,103 @@ __global__ void verify_kernel(VerifyOp op) {
   verify_drafts(op, blockIdx.x * blockDim.x + threadIdx.x);
 }
 
+// The scratch memory after the surveys.
+struct Filtered {
+  static size_t row_bytes(int vocab) {
+    return sizeof(SampleRow) + sizeof(SampleResult) + sizeof(float) * vocab;
+  }
+
+  SampleRow* rows;
+  SampleResult* results;
+  Tensor scores;
+
+  GPU_INLINE float* scores_of(size_t row) const { return scores.data + row * scores.cols; }
+};
+
+// The grid is (row, part). A row without filters is forced, so its stale scores choose nothing.
+__global__ void __launch_bounds__(kSampleThreads)
+    score_kernel(Tensor all, const SampleRow* rows, Filtered filtered) {
+  begin_kernel();
+  const SampleRow row = resolved(rows[blockIdx.x]);
+  if (threadIdx.x == 0 && blockIdx.y == 0) {
+    SampleRow rest = after_filters(row);
+    rest.forced = has_filters(row) ? -1 : 0;
+    filtered.rows[blockIdx.x] = rest;
+  }
+  if (!has_filters(row)) return;
+  float* scores = filtered.scores_of(blockIdx.x);
+  Logits::of(all, blockIdx.x, 1U << blockIdx.y).each([&](Token token, float logit) {
+    scores[token] = finite_score(adjusted_score(row, token, logit));
+  });
+}
+
+__global__ void __launch_bounds__(kSampleThreads)
+    dry_kernel(Tensor all, const SampleRow* rows, Filtered filtered) {
+  begin_kernel();
+  const SampleRow row = resolved(rows[blockIdx.x]);
+  if (!has_filters(row) || row.history == nullptr) return;
+  penalise_repetition(row, Logits::of(all, blockIdx.x, 0).data, filtered.scores_of(blockIdx.x),
+                      all.cols);
+}
+
+__global__ void __launch_bounds__(kSampleThreads)
+    filter_kernel(const SampleRow* rows, Filtered filtered) {
+  begin_kernel();
+  const SampleRow row = resolved(rows[blockIdx.x]);
+  if (has_filters(row) && drops_tokens(row))
+    drop_tokens(row, filtered.scores_of(blockIdx.x), filtered.scores.cols);
+}
+
+// Records each filtered row's winner, and leaves rows that are forced to it.
+__global__ void __launch_bounds__(kWarp) force_kernel(const SampleRow* rows, Filtered filtered) {
+  begin_kernel();
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= filtered.scores.rows) return;
+  SampleRow& row = filtered.rows[i] = rows[i];
+  if (!has_filters(row)) return;
+  row.forced = filtered.results[i].token;
+  if (row.drafts < 0) record_winner(row, row.forced, true);
+}
+
+void sample_rows(Stream& stream, Tensor logits, const SampleRow* rows, SampleResult* results) {
+  auto* surveys = static_cast<Survey*>(stream.scratch);
+  stream.launch(survey_kernel, {dim3(logits.rows, part_count(logits.cols)), kSampleThreads}, logits,
+                rows, surveys);
+  stream.launch(sample_kernel, {dim3(logits.rows), kSampleThreads}, logits, rows, surveys, results);
+}
+
+// Returns rows of which those with filters have only their logprobs left to report.
+const SampleRow* choose_filtered(Stream& stream, Tensor logits, const SampleRow* rows) {
+  const int count = logits.rows;
+  auto* own_rows = reinterpret_cast<SampleRow*>(static_cast<Survey*>(stream.scratch) + count);
+  auto* results = reinterpret_cast<SampleResult*>(own_rows + count);
+  const Filtered filtered{
+      own_rows, results, {reinterpret_cast<float*>(results + count), count, logits.cols}};
+  stream.launch(score_kernel, {dim3(count, part_count(logits.cols)), kSampleThreads}, logits, rows,
+                filtered);
+  stream.launch(dry_kernel, {dim3(count), kSampleThreads}, logits, rows, filtered);
+  stream.launch(filter_kernel, {dim3(count), kSampleThreads}, rows, filtered);
+  sample_rows(stream, filtered.scores, filtered.rows, filtered.results);
+  stream.launch(force_kernel, {dim3(ceil_div(count, kWarp)), kWarp}, rows, filtered);
+  return filtered.rows;
+}
+
 }  // namespace
 
 void verify(Stream& stream, const VerifyOp& op) {
   stream.launch(verify_kernel, {dim3(ceil_div(op.count, kWarp)), kWarp}, op);
 }
 
-void sample(Stream& stream, Tensor logits, const SampleRow* rows, SampleResult* results) {
-  constexpr int kMaxRows = kMinScratchBytes / sizeof(Survey);
-  static_assert(kMaxRows >= 128, "a full batch should take one pair of launches");
-  auto* surveys = static_cast<Survey*>(stream.scratch);
-  for (int first = 0; first < logits.rows; first += kMaxRows) {
-    const Tensor some{logits.data + static_cast<size_t>(first) * logits.cols,
-                      std::min(logits.rows - first, kMaxRows), logits.cols};
-    stream.launch(survey_kernel, {dim3(some.rows, part_count(some.cols)), kSampleThreads}, some,
-                  rows + first, surveys);
-    stream.launch(sample_kernel, {dim3(some.rows), kSampleThreads}, some, rows + first, surveys,
-                  results + first);
+void sample(Stream& stream, const SampleOp& op) {
+  static_assert(kMinScratchBytes / sizeof(Survey) >= 128, "a batch should take two launches");
+  const size_t row_bytes = sizeof(Survey) + (op.filters ? Filtered::row_bytes(op.logits.cols) : 0);
+  const auto most = static_cast<int>(kMinScratchBytes / row_bytes);
+  for (int first = 0; first < op.logits.rows; first += most) {
+    const Tensor some{op.logits.data + static_cast<size_t>(first) * op.logits.cols,
+                      std::min(op.logits.rows - first, most), op.logits.cols};
+    const SampleRow* rows = op.rows + first;
+    sample_rows(stream, some, op.filters ? choose_filtered(stream, some, rows) : rows,
+                op.results + first);
   }
 }
 

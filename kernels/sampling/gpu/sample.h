@@ -6,7 +6,7 @@
 
 namespace tessera::gpu {
 
-void sample(Stream& stream, Tensor logits, const SampleRow* rows, SampleResult* results);
+void sample(Stream& stream, const SampleOp& op);
 void verify(Stream& stream, const VerifyOp& op);
 
 }  // namespace tessera::gpu

@@ -6,7 +6,7 @@ namespace tessera::gpu {
 
 template <>
 void execute(GpuDevice& device, const SampleOp& op) {
-  sample(device.stream(), op.logits, op.rows, op.results);
+  sample(device.stream(), op);
 }
 
 template <>
