@@ -59,7 +59,7 @@ def first_token(port: int, model: int) -> tuple[float, dict[str, Any]]:
 
 
 def measure(port: int, pid: int, names: list[str], swaps: int) -> bool:
-    choices = {}
+    choices: dict[int, object] = {}
     for index, kind in enumerate(FIRST_REQUESTS):
         seconds, reply = first_token(port, index % 2)
         choices.setdefault(index % 2, reply["choices"])

@@ -148,6 +148,8 @@ bool implies_serve(const std::vector<std::string>& arguments) {
 
 void run_serve(CLI::App& app, const std::vector<std::string>& arguments) {
   if (std::ranges::count(arguments, "--list-devices") > 0) return devices({});
+  if (std::ranges::count(arguments, "--version") > 0)
+    return app.parse(std::vector<std::string>{"--version"});
   const OwnFlags own = serve_flags();
   Translation line(own);
   line.read_arguments(arguments);

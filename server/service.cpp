@@ -207,7 +207,7 @@ void Service::refuse_other_sites(const Route* route, const HttpRequest& request,
 
 HttpResponse Service::dispatch(const Route* route, HttpRequest& request, RequestLog& log) {
   refuse_other_sites(route, request, log);
-  if (options_.cors.is_preflight(request)) return {.status = 204};
+  if (options_.cors.is_preflight(request)) return {.content_type = "text/plain"};
   if (route == nullptr) {
     log.quote("path", request.path());
     throw ApiError(404, fmt::format("There is no route {}.", describe(request.path())), "",

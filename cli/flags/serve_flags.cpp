@@ -106,7 +106,8 @@ CLI::App& add_serve(CLI::App& app, ServeOptions& options) {
       ->transform(trimmed);
   add(command, "--chat-template-file", options.chat_template_file, "PATH",
       "A Jinja template to use in place of the model's");
-  add(command, "--chat-template", options.chat_template, "JINJA", "The same as text, or chatml");
+  add(command, "--chat-template", options.chat_template, "JINJA",
+      "The same as text, or chatml, llama3 or command-r");
   add(command, "-a,--alias", options.aliases, "NAME,...", "The model's names in the API")
       ->transform(trimmed);
   add(command, "--tags", options.tags, "TAG,...", "Shown with it in /v1/models")

@@ -61,23 +61,30 @@ std::vector<Token> read_biased_tokens(const Field& field, const Json& key, size_
   }
 }
 
-// OpenAI's object, or llama-server's array of pairs, where a text stands for each of its tokens.
+// OpenAI's object, or llama-server's array of pairs. A text stands for each of its tokens.
 std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, const ServedModel& model) {
   if (!field) return {};
   std::map<Token, float> biases;
+  size_t tokens_left = kMaxTokenized;
+  const auto add = [&](const Json& key, const Json& value) {
+    const float bias = read_bias(field, value);
+    const std::vector<Token> tokens = read_biased_tokens(field, key, tokens_left, model);
+    tokens_left -= std::min(tokens_left, tokens.size());
+    for (const Token token : tokens) biases[token] = bias;
+  };
   if (!field.json().is_array()) {
-    for (const auto& [key, value] : field.object().get_ref<const Json::object_t&>())
-      biases[read_biased_token(field, key, model.vocab())] = read_bias(field, value);
+    for (const auto& [key, value] : field.object().get_ref<const Json::object_t&>()) {
+      if (key.find_first_not_of("+-.0123456789") != key.npos)
+        add(key, value);
+      else
+        biases[read_biased_token(field, key, model.vocab())] = read_bias(field, value);
+    }
     return {biases.begin(), biases.end()};
   }
-  size_t tokens_left = kMaxTokenized;
   for (const Json& pair : field.json()) {
     if (!pair.is_array() || pair.size() != 2)
       field.refuse("must be an object, or an array of pairs of a token and its bias");
-    const float bias = read_bias(field, pair[1]);
-    const std::vector<Token> tokens = read_biased_tokens(field, pair[0], tokens_left, model);
-    tokens_left -= std::min(tokens_left, tokens.size());
-    for (const Token token : tokens) biases[token] = bias;
+    add(pair[0], pair[1]);
   }
   return {biases.begin(), biases.end()};
 }

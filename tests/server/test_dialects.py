@@ -252,7 +252,7 @@ def test_cors_is_off_unless_origins_are_listed(start_puppet):
         assert allowed(listed, origin) is allowed(listed, origin, "OPTIONS") is None
     asked = {"Origin": "https://chat.test", "Access-Control-Request-Headers": "x-api-key"}
     preflight = listed.http.options(MESSAGES, headers=asked)
-    assert preflight.status_code == 204
+    assert preflight.status_code == 200
     assert preflight.headers["Access-Control-Allow-Headers"] == "x-api-key"
 
 

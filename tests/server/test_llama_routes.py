@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.server.conftest import FIM, asking, eventually
 
 
@@ -89,3 +91,35 @@ def test_slots_show_no_text(start_puppet):
         text = eventually(lambda: "n_decoded" in (t := puppet.http.get("/slots").text) and t)
     assert "secret" not in text and json.loads(text)[0]["is_processing"]
     assert start_puppet("--no-slots").http.get("/slots").status_code == 501
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt"),
+    [
+        (
+            "llama3",
+            "<|start_header_id|>user<|end_header_id|>\n\nHi<|eot_id|>"
+            "<|start_header_id|>assistant<|end_header_id|>\n\n",
+        ),
+        (
+            "command-r",
+            "<|START_OF_TURN_TOKEN|><|USER_TOKEN|>Hi<|END_OF_TURN_TOKEN|>"
+            "<|START_OF_TURN_TOKEN|><|CHATBOT_TOKEN|>",
+        ),
+    ],
+)
+def test_a_named_template_shows_in_a_verbose_reply(start_puppet, name, prompt):
+    puppet, path = start_puppet("--chat-template", name, "-v"), "/chat/completions"
+    assert puppet.post(path, **asking(path, " Hi "))["__verbose"]["prompt"].endswith(prompt)
+    assert "__verbose" not in puppet.post(path, **asking(path, "Hi", verbose=False))
+
+
+def test_a_template_is_told_the_date(with_template):
+    puppet = with_template("{{ date_string }}|{{ strftime_now('%d %b %Y') }}|{{ messages }}")
+    given, now, _ = puppet.post("/apply-template", **asking("", "a"))["prompt"].split("|")
+    assert given == now
+
+
+def test_a_text_in_an_object_of_biases_stands_for_its_tokens(puppet):
+    reply = puppet.post("/completion", prompt="a", n_predict=3, logit_bias={"Q": 100})
+    assert reply["content"] == "QQQ"

@@ -2,11 +2,31 @@
 
 #include <spdlog/spdlog.h>
 
+#include <string_view>
+#include <utility>
+
 #include "cli/model.h"
 #include "weights/file.h"
 
 namespace tessera::cli {
 namespace {
+
+// More of llama-server's names, for the turns of these families. ChatTemplate itself knows chatml.
+constexpr std::pair<std::string_view, std::string_view> kNamedTemplates[] = {
+    {"llama3", R"jinja(
+{%- for message in messages -%}
+  {{- '<|start_header_id|>' ~ message.role ~ '<|end_header_id|>\n\n' -}}
+  {{- message.content | trim ~ '<|eot_id|>' -}}
+{%- endfor -%}
+{{- '<|start_header_id|>assistant<|end_header_id|>\n\n' if add_generation_prompt -}})jinja"},
+    {"command-r", R"jinja(
+{%- set tags = {'system': '<|SYSTEM_TOKEN|>', 'assistant': '<|CHATBOT_TOKEN|>'} -%}
+{%- for message in messages -%}
+  {{- '<|START_OF_TURN_TOKEN|>' ~ tags.get(message.role, '<|USER_TOKEN|>') -}}
+  {{- message.content | trim ~ '<|END_OF_TURN_TOKEN|>' -}}
+{%- endfor -%}
+{{- '<|START_OF_TURN_TOKEN|><|CHATBOT_TOKEN|>' if add_generation_prompt -}})jinja"},
+};
 
 // Completions do not need the template, so one that does not parse is no reason to stop.
 std::optional<ChatTemplate> usable_template(const ModelFiles& files, const Tokenizer& tokenizer) {
@@ -48,6 +68,8 @@ std::optional<ChatTemplate> choose_template(const ModelFiles& files, const std::
                                             const std::string& text, const Tokenizer& tokenizer) {
   if (!path.empty()) return given_template(path, tokenizer);
   if (text.empty()) return usable_template(files, tokenizer);
+  for (const auto& [name, source] : kNamedTemplates)
+    if (text == name) return ChatTemplate(source, tokenizer);
   const bool is_jinja = text.find('{') != std::string::npos;
   if (!is_jinja && text.find_first_of("./") != std::string::npos)
     return given_template(expand_tilde(text), tokenizer);

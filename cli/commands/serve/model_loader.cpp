@@ -2,10 +2,12 @@
 
 #include <malloc.h>
 #include <spdlog/spdlog.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <ctime>
 #include <filesystem>
+#include <system_error>
 #include <utility>
 
 #include "cli/commands/serve/chat_template.h"
@@ -29,6 +31,8 @@ double seconds_since(Clock::time_point start) {
 
 ServeOptions settled(ServeOptions options) {
   if (!options.fault.empty()) throw std::runtime_error(options.fault);
+  if (options.log.verbosity > LogOptions().verbosity)
+    options.defaults.others.fields["verbose"] = "true";
   check_cache_flags(options.cache);
   choose_devices(options.runner);
   options.runner.speculation = settle_speculation(options.speculation);
@@ -68,6 +72,13 @@ bool has_room(const ModelSummary& model, const RunnerOptions& options) {
   return needed + options.spared_vram() <= free;
 }
 
+// Pages are locked as they are touched, so an unused KV cache or host table takes no RAM.
+void lock_memory() {
+  if (mlockall(MCL_CURRENT | MCL_ONFAULT) != 0)
+    spdlog::warn("--mlock failed: {}; raise the limit with ulimit -l",
+                 std::generic_category().message(errno));
+}
+
 struct CachedModel : LoadedModel {
   TierOptions tiers;
 };
@@ -101,6 +112,7 @@ struct Backend {
                .max_context = options.max_context,
                .fingerprint = kFingerprint} {
     check_default_fields(served);
+    if (options.lock_memory) lock_memory();
     log(options);
   }
 

@@ -3,7 +3,6 @@
 #include <malloc.h>
 #include <semaphore.h>
 #include <spdlog/spdlog.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
@@ -11,7 +10,6 @@
 #include <csignal>
 #include <cstdlib>
 #include <optional>
-#include <system_error>
 #include <utility>
 
 #include "cli/commands/commands.h"
@@ -94,13 +92,6 @@ void return_large_blocks() {
   mallopt(M_TRIM_THRESHOLD, 2 * kLargeBytes);
 }
 
-// Pages are locked as they are touched, so an unused KV cache or host table takes no RAM.
-void lock_memory() {
-  if (mlockall(MCL_CURRENT | MCL_ONFAULT) != 0)
-    spdlog::warn("--mlock failed: {}; raise the limit with ulimit -l",
-                 std::generic_category().message(errno));
-}
-
 void drain(Service& service, ModelRegistry& models, HttpServer& http, std::chrono::seconds period) {
   // To send the errors of requests that are cut short.
   constexpr std::chrono::seconds kLastWords{1};
@@ -140,7 +131,6 @@ void serve(const ServeOptions& options, const std::function<std::vector<ServeOpt
   models.emplace(registry_options(options, list));
   if (!options.several.any()) models->load_now("");
   return_large_blocks();
-  if (options.lock_memory) lock_memory();
 
   if (options.several.any() && !options.ignored.empty())
     spdlog::info("ignoring {}", options.ignored);

@@ -1,8 +1,10 @@
 #include "server/api/chat/prompt.h"
 
+#include <fmt/chrono.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ctime>
 #include <exception>
 #include <utility>
 
@@ -22,6 +24,14 @@ std::vector<std::string_view> other_efforts(std::string_view effort) {
     for (const ptrdiff_t i : {at + distance, at - distance})
       if (0 <= i && i < std::ssize(kEfforts)) others.push_back(kEfforts[i]);
   return others;
+}
+
+// As llama-server gives it. Without it, Llama 3's templates tell the model that it is July 2024.
+std::string today() {
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  localtime_r(&now, &local);
+  return fmt::format("{:%d %b %Y}", local);
 }
 
 template <class Error, class Render>
@@ -77,6 +87,7 @@ class Renderer {
     if (defaults_.thinking) variables.emplace("enable_thinking", *defaults_.thinking);
     const Json usual = parse_object(defaults_.template_variables);
     variables.insert(usual.begin(), usual.end());
+    variables.emplace("date_string", today());
     return template_.render({.messages = messages,
                              .tools = tools_.empty() ? nullptr : &tools_,
                              .kwargs = &variables,

@@ -144,7 +144,10 @@ Job read_chat(const Field& body, const ServedModel& model) {
   work.sampling.logprobs = read_alternatives(body);
   pose(read_conversation(body), model, job.request);
   openai::read_prediction(body["prediction"], model, job.request);
-  job.writer = make_chat_writer(body, model, work.sampling.logprobs);
+  auto writer = make_chat_writer(body, model, work.sampling.logprobs);
+  if (body["verbose"].flag(false))
+    writer->add_verbose({{"prompt", model.tokenizer.decode(work.prompts.front())}});
+  job.writer = std::move(writer);
   return job;
 }
 

@@ -5,8 +5,6 @@
 #include <span>
 #include <utility>
 
-#include "server/api/openai/openai.h"
-
 namespace tessera {
 namespace {
 
@@ -31,7 +29,11 @@ class ChatWriter final : public openai::Writer {
     const auto add = [&](Json change, Json scores) {
       events += chunk(choice(delta, "delta", std::move(change), std::move(scores), nullptr));
     };
-    if (delta.first) add({{"role", "assistant"}, {"content", ""}}, nullptr);
+    if (delta.first) {  // It is no token, and so has no timings.
+      const std::optional<Usage> usage = std::exchange(running_usage, std::nullopt);
+      add({{"role", "assistant"}, {"content", nullptr}}, nullptr);
+      running_usage = usage;
+    }
     if (!delta.ending || !delta.parts.empty() || !visible_tokens(delta).empty())
       add(change(delta), logprobs(delta));
     if (delta.ending)
@@ -130,8 +132,8 @@ class ChatWriter final : public openai::Writer {
 
 }  // namespace
 
-std::unique_ptr<ReplyWriter> make_chat_writer(const Field& body, const ServedModel& model,
-                                              int alternatives) {
+std::unique_ptr<openai::Writer> make_chat_writer(const Field& body, const ServedModel& model,
+                                                 int alternatives) {
   return std::make_unique<ChatWriter>(body, model, alternatives);
 }
 

@@ -75,6 +75,7 @@ Json progress(const Delta& delta) {
 std::string error_body(const ApiError& error) {
   const char* const type = error.status() >= 500   ? "server_error"
                            : error.status() == 429 ? "rate_limit_error"
+                           : error.status() == 401 ? "authentication_error"
                                                    : "invalid_request_error";
   return dump({{"error",
                 {{"message", error.what()},
@@ -103,7 +104,7 @@ std::string Writer::whole(const std::vector<Delta>& choices, const Usage& usage)
     body += dump_choice(choice);
   }
   body += fmt::format(R"(],"usage":{}{}}})", usage_json(usage), timings_member(usage));
-  return body;
+  return verbose_.empty() ? body : with_member(std::move(body), "__verbose", verbose_);
 }
 
 std::string Writer::dump_choice(const Delta& choice) { return dump(whole_choice(choice)); }

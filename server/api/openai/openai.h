@@ -26,6 +26,9 @@ class Writer : public ReplyWriter {
   std::string closing_events(const Usage& usage) final;
   std::string error_event(const ApiError& error) final;
 
+  // llama-server's details, for a reply that is not streamed.
+  void add_verbose(const Json& details) { verbose_ = dump(details); }
+
  protected:
   struct Names {
     std::string_view id_prefix, whole_object, chunk_object;
@@ -43,7 +46,7 @@ class Writer : public ReplyWriter {
   std::string opening(std::string_view object) const;
 
   Names names_;
-  std::string model_, fingerprint_;  // As JSON.
+  std::string model_, fingerprint_, verbose_;  // As JSON.
   int64_t created_;
   bool include_usage_;
 };

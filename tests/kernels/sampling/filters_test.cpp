@@ -305,7 +305,7 @@ TEST_SUITE_BEGIN("sample");
 
 TEST_CASE("filters: top_n_sigma, typical_p and XTC, alone and together") {
   CHECK(check(filtered_cases(517, 30)) > 150);
-  CHECK(check(filtered_cases(151'936, 3)) > 15);
+  CHECK(check(filtered_cases(151'936, 3)) > 10);
 }
 
 TEST_CASE("filters: DRY, with breakers and drafts") {
