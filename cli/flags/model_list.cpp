@@ -26,7 +26,7 @@ constexpr std::string_view kGuards[] = {"--api-key", "--api-key-file", "--allowe
 std::string gguf_name(const fs::path& file) {
   constexpr std::string_view kFirstPart = "-00001-of-";
   constexpr size_t kSuffixBytes = std::string_view("-00001-of-00002").size();
-  const std::string stem = file.stem();
+  std::string stem = file.stem();
   if (file.extension() != ".gguf" || stem.starts_with('.') || stem.find("mmproj") != stem.npos)
     return {};
   const size_t suffix = stem.size() - std::min(stem.size(), kSuffixBytes);

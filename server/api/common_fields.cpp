@@ -74,7 +74,7 @@ std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, const S
   };
   if (!field.json().is_array()) {
     for (const auto& [key, value] : field.object().get_ref<const Json::object_t&>()) {
-      if (key.find_first_not_of("+-.0123456789") != key.npos)
+      if (!key.empty() && key.find_first_of("+-0123456789") != 0)
         add(key, value);
       else
         biases[read_biased_token(field, key, model.vocab())] = read_bias(field, value);

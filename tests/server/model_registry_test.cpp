@@ -49,6 +49,7 @@ struct Rig {
 
   Rig(const std::map<std::string, int>& sizes, int max_loaded, int units = 100) : free(units) {
     std::vector<ListedModel> listed;
+    listed.reserve(sizes.size());
     for (const auto& [name, size] : sizes)
       listed.push_back({name, {}, loaders[name] = std::make_shared<Loader>(*this, size)});
     models.emplace(RegistryOptions{[listed] { return listed; }, true, max_loaded});

@@ -29,18 +29,20 @@ Function* driver_function(const char* name) {
 }
 
 struct Driver {
-#define TESSERA_DRIVER_FUNCTION(member, name) \
-  decltype(&(name)) member = driver_function<decltype(name)>(#name)
-  TESSERA_DRIVER_FUNCTION(attribute, cuDeviceGetAttribute);
-  TESSERA_DRIVER_FUNCTION(granularity, cuMemGetAllocationGranularity);
-  TESSERA_DRIVER_FUNCTION(reserve, cuMemAddressReserve);
-  TESSERA_DRIVER_FUNCTION(unreserve, cuMemAddressFree);
-  TESSERA_DRIVER_FUNCTION(create, cuMemCreate);
-  TESSERA_DRIVER_FUNCTION(release, cuMemRelease);
-  TESSERA_DRIVER_FUNCTION(map, cuMemMap);
-  TESSERA_DRIVER_FUNCTION(unmap, cuMemUnmap);
-  TESSERA_DRIVER_FUNCTION(set_access, cuMemSetAccess);
-#undef TESSERA_DRIVER_FUNCTION
+  decltype(&cuDeviceGetAttribute) attribute =
+      driver_function<decltype(cuDeviceGetAttribute)>("cuDeviceGetAttribute");
+  decltype(&cuMemGetAllocationGranularity) granularity =
+      driver_function<decltype(cuMemGetAllocationGranularity)>("cuMemGetAllocationGranularity");
+  decltype(&cuMemAddressReserve) reserve =
+      driver_function<decltype(cuMemAddressReserve)>("cuMemAddressReserve");
+  decltype(&cuMemAddressFree) unreserve =
+      driver_function<decltype(cuMemAddressFree)>("cuMemAddressFree");
+  decltype(&cuMemCreate) create = driver_function<decltype(cuMemCreate)>("cuMemCreate");
+  decltype(&cuMemRelease) release = driver_function<decltype(cuMemRelease)>("cuMemRelease");
+  decltype(&cuMemMap) map = driver_function<decltype(cuMemMap)>("cuMemMap");
+  decltype(&cuMemUnmap) unmap = driver_function<decltype(cuMemUnmap)>("cuMemUnmap");
+  decltype(&cuMemSetAccess) set_access =
+      driver_function<decltype(cuMemSetAccess)>("cuMemSetAccess");
 };
 
 const Driver& driver() {

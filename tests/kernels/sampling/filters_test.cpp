@@ -62,7 +62,7 @@ class Chain {
     if (p.dry.multiplier > 0) subtract_dry(c, scores_);
     for (Token t = 0; t < std::ssize(scores_); ++t)
       if (scores_[t] > -HUGE_VAL) left_.push_back(t);
-    std::ranges::stable_sort(left_, std::greater(), [&](Token t) { return scores_[t]; });
+    std::ranges::sort(left_, {}, [&](Token t) { return std::pair(-scores_[t], t); });
 
     const auto draw = static_cast<uint32_t>(c.sequence.size());
     const double temperature = p.temperature > 0 ? p.temperature : 1;
