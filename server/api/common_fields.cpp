@@ -61,23 +61,30 @@ std::vector<Token> read_biased_tokens(const Field& field, const Json& key, size_
   }
 }
 
-// OpenAI's object, or llama-server's array of pairs, where a text stands for each of its tokens.
+// OpenAI's object, or llama-server's array of pairs. A text stands for each of its tokens.
 std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, const ServedModel& model) {
   if (!field) return {};
   std::map<Token, float> biases;
+  size_t tokens_left = kMaxTokenized;
+  const auto add = [&](const Json& key, const Json& value) {
+    const float bias = read_bias(field, value);
+    const std::vector<Token> tokens = read_biased_tokens(field, key, tokens_left, model);
+    tokens_left -= std::min(tokens_left, tokens.size());
+    for (const Token token : tokens) biases[token] = bias;
+  };
   if (!field.json().is_array()) {
-    for (const auto& [key, value] : field.object().get_ref<const Json::object_t&>())
-      biases[read_biased_token(field, key, model.vocab())] = read_bias(field, value);
+    for (const auto& [key, value] : field.object().get_ref<const Json::object_t&>()) {
+      if (!key.empty() && key.find_first_of("+-0123456789") != 0)
+        add(key, value);
+      else
+        biases[read_biased_token(field, key, model.vocab())] = read_bias(field, value);
+    }
     return {biases.begin(), biases.end()};
   }
-  size_t tokens_left = kMaxTokenized;
   for (const Json& pair : field.json()) {
     if (!pair.is_array() || pair.size() != 2)
       field.refuse("must be an object, or an array of pairs of a token and its bias");
-    const float bias = read_bias(field, pair[1]);
-    const std::vector<Token> tokens = read_biased_tokens(field, pair[0], tokens_left, model);
-    tokens_left -= std::min(tokens_left, tokens.size());
-    for (const Token token : tokens) biases[token] = bias;
+    add(pair[0], pair[1]);
   }
   return {biases.begin(), biases.end()};
 }
@@ -98,6 +105,41 @@ void read_repeat_penalty(const Field& body, const RequestDefaults& usual, Sampli
   if (in_window != 1 && last_n != -1) sampling.repeat_last_n = static_cast<int>(last_n);
 }
 
+std::vector<std::string> read_breakers(const Field& field, const RequestDefaults& usual) {
+  if (!field) return usual.dry_sequence_breakers;
+  if (field.size() > kMaxBreakers)
+    field.refuse(fmt::format("may hold at most {} strings", kMaxBreakers));
+  std::vector<std::string> texts(field.size());
+  for (size_t i = 0; i < texts.size(); ++i) texts[i] = field.at(i).text();
+  return texts;
+}
+
+// Clients send the other fields, with any values, even while DRY is off.
+void read_dry(const Field& body, const ServedModel& model, Sampling& sampling) {
+  const RequestDefaults& usual = model.defaults;
+  const auto factor = [&](std::string_view name, double fallback) {
+    return body[name].number(kDryFactors.least, kDryFactors.most, static_cast<float>(fallback));
+  };
+  const float multiplier = factor("dry_multiplier", usual.dry_multiplier);
+  if (multiplier == 0) return;
+  const float base = factor("dry_base", usual.dry_base);
+  const int64_t last_n =
+      body["dry_penalty_last_n"].integer(-1, Int64::max(), usual.dry_penalty_last_n);
+  if (last_n == 0) return;
+  sampling.dry = {
+      .multiplier = multiplier,
+      .base = base >= 1 ? base : static_cast<float>(usual.dry_base),
+      .allowed_length = static_cast<int>(
+          body["dry_allowed_length"].integer(0, kMaxDryMatch, usual.dry_allowed_length)),
+      .last_n = last_n < 0 || last_n > kMaxDryTokens ? kMaxDryTokens : static_cast<int>(last_n)};
+  const Field breakers = body["dry_sequence_breakers"];
+  std::vector<std::string> texts = read_breakers(breakers, usual);
+  std::erase(texts, "");
+  for (std::string& text : texts) text.resize(std::min(text.size(), kMaxBreakerBytes));
+  sampling.breakers = model.breakers.find(texts, model.vocab());
+  if (!sampling.breakers) breakers.refuse("matches too many tokens");
+}
+
 Sampling read_sampling(const Field& body, const ServedModel& model) {
   const auto number = [&body](std::string_view name, Range range, double fallback) {
     return body[name].number(range.least, range.most, static_cast<float>(fallback));
@@ -111,7 +153,12 @@ Sampling read_sampling(const Field& body, const ServedModel& model) {
       .min_p = number("min_p", kProbabilities, usual.min_p),
       .presence_penalty = number("presence_penalty", kAddedPenalties, usual.presence_penalty),
       .frequency_penalty = number("frequency_penalty", kAddedPenalties, usual.frequency_penalty),
+      .top_n_sigma = std::max(number("top_n_sigma", kSigmas, usual.top_n_sigma), 0.0F),
+      .typical_p = number("typical_p", kProbabilities, usual.typical_p),
+      .xtc_probability = number("xtc_probability", kProbabilities, usual.xtc_probability),
+      .xtc_threshold = number("xtc_threshold", kProbabilities, usual.xtc_threshold),
   }};
+  read_dry(body, model, sampling);
   sampling.bias = read_logit_bias(body["logit_bias"], model);
   read_repeat_penalty(body, usual, sampling);
   if (sampling.temperature < kGreedyTemperature || sampling.top_p == 0) sampling.temperature = 0;
