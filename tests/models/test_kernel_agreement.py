@@ -1,5 +1,7 @@
 """Fast kernels against plain ones, on models that tiny random ones cannot stand for."""
 
+import dataclasses
+import functools
 import json
 
 import cut_smollm2
@@ -8,7 +10,8 @@ import pytest
 from logprobs import CPU_TOKENS, Tolerance, decode, ids_by_name, score
 from model_io import convert_to_gguf
 
-from bench.synth import build_model
+from bench.synth import build_model, write_gguf
+from bench.synth.writer import tensor_bytes
 
 # Each family's preset at its published width, and how many of its layers to keep.
 FULL_WIDTH = [
@@ -22,6 +25,9 @@ FULL_WIDTH = [
     ("qwen3-30b-a3b-q4_k_m", 2),
     ("qwen3.8-27b-q4_k_m", 4),
 ]
+# These weigh a few experts almost equally, so one tipped near tie would move a token past any
+# tolerance. Here their experts are all alike; the goldens and the op suite check the choice.
+SIGMOID_ROUTED = ("glm-4.7-flash-q4_k_m", "lfm2-8b-a1b-q4_k_m", "nemotron-3-nano-q4_0")
 DECODED = 32
 
 F16_OPERANDS = Tolerance(mean=0.01, worst=0.1)
@@ -59,6 +65,24 @@ def check_agreement(start_server, reference):
     return check
 
 
+@pytest.fixture(scope="module")
+def with_like_experts(tmp_path_factory):
+    def repeated(tensor):
+        one = tensor_bytes(dataclasses.replace(tensor, shape=tensor.shape[:2]), 1)
+        return lambda _: np.frombuffer(one * tensor.shape[2], np.uint8)
+
+    @functools.cache
+    def write(preset, layers):
+        model, path = build_model(preset, layers), tmp_path_factory.mktemp("alike") / "model.gguf"
+        for index, tensor in enumerate(model.tensors):
+            if tensor.name.endswith("_exps.weight"):
+                model.tensors[index] = dataclasses.replace(tensor, values=repeated(tensor))
+        write_gguf(model, 1, path)
+        return path
+
+    return write
+
+
 def skip_reference(target, plain_device):
     if (target.device, target.kernels) == (plain_device, "scalar"):
         pytest.skip("these kernels are the reference")
@@ -91,5 +115,8 @@ def test_every_format_agrees_over_several_steps(target, synth_model, check_agree
 
 
 @pytest.mark.parametrize(("preset", "layers"), FULL_WIDTH)
-def test_full_width_layers_agree(preset, layers, gpu_target, synth_model, check_agreement):
-    check_preset(preset, layers, 4096, gpu_target, synth_model, check_agreement)
+def test_full_width_layers_agree(
+    preset, layers, gpu_target, synth_model, with_like_experts, check_agreement
+):
+    model_file = with_like_experts if preset in SIGMOID_ROUTED else synth_model
+    check_preset(preset, layers, 4096, gpu_target, model_file, check_agreement)

@@ -162,7 +162,9 @@ std::unique_ptr<Batch> GpuDevice::create_batch(HeadShape shape, BatchLimits limi
 }
 
 void GpuDevice::note_loaded(std::span<const HostMatrix> parts, int cols) {
-  widest_input_ = std::max(widest_input_, cols);
+  const bool in_halves = std::ranges::any_of(
+      parts, [](const HostMatrix& part) { return part.precise || !is_quantised(part.type); });
+  widest_input_ = std::max(widest_input_, in_halves ? 2 * cols : cols);
   if (unified_memory_) std::ranges::for_each(parts, release_pages);
 }
 
@@ -183,8 +185,7 @@ std::unique_ptr<Matrix> GpuDevice::load_gated(const HostMatrix& gate, const Host
 
 std::unique_ptr<Matrix> GpuDevice::load_diagonal(const HostMatrix& rows, int blocks) {
   auto matrix = GpuMatrix::diagonal(*this, stream(), rows, blocks);
-  widest_input_ = std::max(widest_input_, blocks * rows.cols);
-  if (unified_memory_) release_pages(rows);
+  note_loaded({&rows, 1}, blocks * rows.cols);
   return matrix;
 }
 

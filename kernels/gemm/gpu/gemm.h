@@ -71,8 +71,9 @@ struct ByteRows {
 
   constexpr int means_stride() const { return round_up(stride / 16, kMeansRun); }
 
+  // In int8. As f16 they need no more than twice the columns would.
   static size_t bytes(int rows, int cols) {
-    return static_cast<size_t>(rows) * round_up(cols, 16 * kMeansRun) * 9 / 4;
+    return static_cast<size_t>(rows) * round_up(cols, 16 * kMeansRun) * 5 / 4;
   }
 };
 

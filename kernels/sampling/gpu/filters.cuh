@@ -1,7 +1,7 @@
 // DRY and the filters of kernels/sampling/filters.h, by a block for each row.
 //
-// Work      A few passes over the row's scores. With top_k, only two: the rest are over a
-// shortlist. Numerics  Sums over the shortlist, whose order varies, are in fixed point.
+// Work      A few passes over the row's scores. With top_k, all but two are over a shortlist.
+// Numerics  Sums over the shortlist, whose order varies, are in fixed point.
 #pragma once
 
 #include "kernels/sampling/filters.h"
