@@ -1,4 +1,4 @@
-"""Compiles the CUDA kernels for RTX cards, and fails if one spills registers.
+"""Compiles the CUDA kernels for RTX cards, and fails if a hot one spills registers.
 
 usage: check_spills.py [FILE.cu ...]
 """
@@ -19,10 +19,20 @@ ROOT = Path(__file__).resolve().parent.parent
 ARCHITECTURES = ("sm_86", "sm_120")
 REPORT = re.compile(r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores")
 
-# The bytes of stack that these kernels may have, where they spill a few addresses or loop bounds.
+# The portable kernels, which an RTX card runs only if its own fail, and the loading of weights.
+COLD = re.compile(r"float_strip_kernel|FloatDots|selected_kernel|paged_kernel|repack_")
+# The bytes of stack that these may still have. Any other kernel may have none.
 ALLOWED = {
     r"AttentionShape<Mma, \d+, \w+, true>": 72,  # For KV caches other than f16.
+    r"AttentionShape<Mma, 576, false": 24,
     r"mma_kernel<Shape<\(Arithmetic\)0,": 40,  # The int8 GEMM, which has 17 layouts' loops.
+    r"split_k_kernel<MmaCore, \d+, true>": 176,  # It keeps two sets of sums.
+    # These give up registers for more warps on a multiprocessor.
+    r"\bmerge_kernel<": 64,
+    r"\brope_kernel<128": 40,
+    r"\b(score|top_rows)_kernel": 24,
+    r"\b(gemv|pairwise_up|sort|survey|gathered)_kernel": 16,
+    r"\b(sample|join_many|delta_step|delta_prepare)_kernel": 8,
 }
 
 
@@ -42,7 +52,7 @@ def spills(source: Path, architecture: str) -> list[str]:
         name = subprocess.check_output(["c++filt", symbol], text=True).strip()
         name = re.sub(r"tessera::gpu::|\(anonymous namespace\)::", "", name)
         allowed = max((size for key, size in ALLOWED.items() if re.search(key, name)), default=0)
-        if int(stack) > allowed:
+        if int(stack) > allowed and not COLD.search(name):
             found.append(f"{source}, {architecture}: {name} spills into {stack} bytes of stack")
     return found
 
