@@ -329,7 +329,8 @@ class TiledGemm {
 
 // HIP reads the second bound as waves on each SIMD.
 #ifdef TESSERA_HIP
-#define TILED_BOUNDS(blocks) __launch_bounds__(kTiledThreads)
+// A call that clang leaves in would put the arguments in scratch memory.
+#define TILED_BOUNDS(blocks) __launch_bounds__(kTiledThreads) __attribute__((flatten))
 #else
 #define TILED_BOUNDS(blocks) __launch_bounds__(kTiledThreads, blocks)
 #endif
