@@ -7,7 +7,7 @@
 #include "text/grammar/gbnf.h"
 #include "text/grammar/masks.h"
 #include "text/grammar/regex.h"
-#include "text/grammar/values.h"
+#include "text/grammar/schema/values.h"
 #include "text/reply/harmony.h"
 #include "text/reply/white_space.h"
 

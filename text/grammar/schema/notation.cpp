@@ -1,4 +1,4 @@
-#include "text/grammar/notation.h"
+#include "text/grammar/schema/notation.h"
 
 #include <nlohmann/json.hpp>
 #include <string>

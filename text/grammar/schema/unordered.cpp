@@ -1,4 +1,4 @@
-#include "text/grammar/unordered.h"
+#include "text/grammar/schema/unordered.h"
 
 #include <algorithm>
 #include <utility>

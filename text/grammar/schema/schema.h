@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "text/grammar/automaton.h"
-#include "text/grammar/keywords.h"
+#include "text/grammar/schema/keywords.h"
 
 namespace tessera::grammar {
 

@@ -1,4 +1,4 @@
-#include "text/grammar/schema.h"
+#include "text/grammar/schema/schema.h"
 
 #include <fmt/format.h>
 
@@ -8,9 +8,9 @@
 #include <string>
 #include <utility>
 
-#include "text/grammar/formats.h"
 #include "text/grammar/regex.h"
 #include "text/grammar/rules.h"
+#include "text/grammar/schema/formats.h"
 #include "text/unicode.h"
 
 namespace tessera::grammar {

@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "text/grammar/notation.h"
-#include "text/grammar/schema.h"
+#include "text/grammar/schema/notation.h"
+#include "text/grammar/schema/schema.h"
 
 namespace tessera::grammar {
 

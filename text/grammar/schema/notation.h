@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "text/grammar/keywords.h"
+#include "text/grammar/schema/keywords.h"
 #include "text/grammar/speller.h"
 
 namespace tessera::grammar {

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "text/grammar/regex.h"
-#include "text/grammar/unordered.h"
-#include "text/grammar/values.h"
+#include "text/grammar/schema/unordered.h"
+#include "text/grammar/schema/values.h"
 
 namespace tessera::grammar {
 namespace {

@@ -1,4 +1,4 @@
-#include "text/grammar/keywords.h"
+#include "text/grammar/schema/keywords.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -1,4 +1,4 @@
-#include "text/grammar/numbers.h"
+#include "text/grammar/schema/numbers.h"
 
 #include <algorithm>
 #include <charconv>

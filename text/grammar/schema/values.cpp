@@ -1,4 +1,4 @@
-#include "text/grammar/values.h"
+#include "text/grammar/schema/values.h"
 
 #include <algorithm>
 #include <nlohmann/json.hpp>

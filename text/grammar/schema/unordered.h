@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "text/grammar/notation.h"
 #include "text/grammar/rules.h"
+#include "text/grammar/schema/notation.h"
 
 namespace tessera::grammar {
 

@@ -6,8 +6,8 @@
 #include <set>
 #include <string>
 
-#include "text/grammar/unordered.h"
-#include "text/grammar/values.h"
+#include "text/grammar/schema/unordered.h"
+#include "text/grammar/schema/values.h"
 
 namespace tessera::grammar {
 namespace {

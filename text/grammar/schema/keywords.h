@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "text/grammar/numbers.h"
+#include "text/grammar/schema/numbers.h"
 
 namespace tessera::grammar {
 
