@@ -64,7 +64,7 @@ TEST_CASE("settings that would be computed wrongly are refused by name") {
       {R"({"head_dim": 200000000})", "head_dim cannot be"},
       {R"({"rms_norm_eps": -1})", "rms_norm_eps must be a positive"},
       {R"({"intermediate_size": 128})", "[96, 64], but the model's settings call for [128, 64]"},
-      {R"({"num_hidden_layers": 3})", "model.layers.2.input_layernorm.weight\" is missing"},
+      {R"({"num_hidden_layers": 3})", "model.layers.2.self_attn.q_proj.weight\" is missing"},
       {R"({"num_hidden_layers": 1})", "\"model.layers.1."},
       {R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
       {R"({"rope_parameters": {"partial_rotary_factor": 0.5}})", "partial_rotary_factor"},
