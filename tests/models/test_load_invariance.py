@@ -37,11 +37,15 @@ CASES = [
 ]
 
 
-def replies(server, cache_prompt):
-    """One request for all prompts, so that they arrive together however fast the server is."""
-    body = {"prompt": PROMPTS, "max_tokens": TOKENS, "temperature": 0, "ignore_eos": True}
+def replies(server, cache_prompt, tokens=TOKENS):
+    """The logprobs of each reply's first TOKENS. It is one request for all prompts, so that they
+    arrive together however fast the server is."""
+    body = {"prompt": PROMPTS, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     response = server.post("/v1/completions", {**body, "logprobs": 3, "cache_prompt": cache_prompt})
-    return [choice["logprobs"] for choice in response["choices"]]
+    return [
+        {key: values[:TOKENS] for key, values in choice["logprobs"].items()}
+        for choice in response["choices"]
+    ]
 
 
 def wavering(server):
@@ -81,6 +85,8 @@ def test_a_reply_has_the_same_bits_however_it_is_batched(
         scored = pool.submit(score, crowded, PROMPTS[-1])
         assert replies(crowded, cache_prompt=True) == alone
         assert scored.result() == scores
+    if preemptions(crowded) == replayed:  # Drafts let some replies end before the pages ran out.
+        assert replies(crowded, cache_prompt=True, tokens=3 * TOKENS) == alone
     assert preemptions(crowded) > replayed > 0
     drafted, timings = wavering(crowded)
     assert drafted == wavering(idle)[0]
