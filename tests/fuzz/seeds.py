@@ -158,7 +158,7 @@ TARGETS: dict[str, tuple[Callable[[], Seeds], str]] = {
     "block_file": (block_file, "kvcache/tiers/block_file.cpp"),
     "tokenizer": (tokenizer, "text/tokenizer/*"),
     "jinja": (jinja, "text/jinja/*"),
-    "grammar": (grammar, "text/grammar/*"),
+    "grammar": (grammar, "text/grammar/**/*.*"),
     "gbnf": (gbnf, "text/grammar/gbnf*"),
     "access": (access, "server/http/*.cpp"),
     "requests": (requests, "server/api/**/*.cpp"),
