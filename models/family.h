@@ -32,6 +32,10 @@ class Family {
   virtual Tensor layer(Step& s, int index, Tensor x) const = 0;
   virtual Tensor logits(Step& s, Tensor x) const = 0;
 
+  // Of a model that embeds or ranks, in place of logits(): Pooler::size columns for each row of x.
+  // Those are the prompts' first or last rows of the residual stream, or their means.
+  virtual Tensor pooled(Step& /*s*/, Tensor x) const { return x; }
+
   // Of a drafter that drafts blocks: the logits that some drafts are sampled from, now that the
   // tokens before them are known. `logits` are the rows of logits() from `first` on.
   virtual Tensor draft_logits(Step& /*s*/, Tensor logits, int /*first*/) const { return logits; }

@@ -9,6 +9,7 @@
 
 #include "kernels/device/types.h"
 #include "models/drafter_role.h"
+#include "models/pooler.h"
 
 namespace tessera {
 
@@ -57,6 +58,7 @@ struct ModelShape {
   int hidden_size = 0;
   std::vector<HeadShape> attention;  // At least one. Each has a Batch.
   std::vector<LayerShape> layers;
+  Pooler pooler;
 
   // The most columns that each kind of value in a Step has.
   int residual_width = 0;    // With hyper-connections, all streams side by side.

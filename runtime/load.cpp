@@ -83,7 +83,8 @@ std::vector<std::string> describe(const LoadedModel& loaded, const LoadReport& r
 
 ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options) {
   WeightSet weights(files, options.quantise);
-  const ModelShape shape = read_family(Settings(files, options.rope), weights)->shape();
+  const ModelShape shape =
+      read_family(Settings(files, options.rope, options.pooler), weights)->shape();
   const CacheBytes bytes = cache_bytes(shape, options.cache_types());
   return {.family = shape.family,
           .layers = shape.layer_count(),
@@ -91,6 +92,7 @@ ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& optio
           .attention = shape.attention,
           .vocab = shape.vocab,
           .context = shape.context,
+          .pooler = shape.pooler,
           .parameters = weights.parameters(),
           .weight_bytes = weights.bytes(),
           .cache_bytes_per_token = bytes.page / kPageTokens,

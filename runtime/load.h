@@ -15,11 +15,18 @@
 #include "models/step/cache_memory.h"
 #include "runtime/runner.h"
 #include "runtime/speculative/options.h"
+#include "runtime/vision/image_encoder.h"
 #include "weights/model_files.h"
 
 namespace tessera {
 
 enum class SplitMode : uint8_t { kAuto, kNone, kLayer, kExpert, kTensor };
+
+struct VisionOptions {
+  const ModelFiles* files = nullptr;  // As read_vision_model() takes them. Null: text alone.
+  ImageTokenLimits tokens;
+  bool on_cpu = false;  // --no-mmproj-offload
+};
 
 // A zero, or an empty device, asks for the default.
 struct RunnerOptions {
@@ -36,7 +43,9 @@ struct RunnerOptions {
   int checkpoint_mib = 0;                   // --checkpoint-memory
   int min_checkpoints = 0;  // The fewest checkpoints that memory must be set aside for.
   RopeFlags rope;
+  PoolerFlags pooler;
   SpeculationOptions speculation;
+  VisionOptions vision;
   bool warm_up = true;                // False: --no-warmup
   bool prompts_reuse_replies = true;  // False: --kernels invariant
   bool pad_on_cpu = false;            // True, for tests: decode passes are padded as on GPUs.
@@ -84,6 +93,7 @@ struct ModelSummary {
   std::vector<HeadShape> attention;
   int vocab = 0;
   int context = 0;  // The model's own limit.
+  Pooler pooler;
   int64_t parameters = 0;
   size_t weight_bytes = 0;  // As the files store them, or as --quantize leaves them.
   size_t cache_bytes_per_token = 0;
@@ -100,6 +110,7 @@ void check_settings(const ModelFiles& files, const RopeFlags& rope);
 
 struct LoadedModel {
   std::unique_ptr<Runner> runner;
+  std::shared_ptr<ImageEncoder> images;  // Null if the model sees none.
   Sleeper* sleeper = nullptr;  // The runner's. Only a model that is all on one device has one.
   ModelSummary summary;
   std::vector<DeviceInfo> devices;

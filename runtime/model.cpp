@@ -46,7 +46,7 @@ DrafterKind choose_kind(const ModelFiles& files, const WeightSet& weights,
 Model::Model(const ModelFiles& files, const RunnerOptions& options, FamilyReader read,
              const Shard& shard)
     : weights(files, options.quantise, shard),
-      family(read(Settings(files, options.rope), weights)),
+      family(read(Settings(files, options.rope, options.pooler), weights)),
       shape(family->shape()) {
   const SpeculationOptions& speculation = options.speculation;
   if (speculation.neural && speculation.max_drafts != 0)

@@ -11,11 +11,14 @@
 
 #include "kernels/offload/expert_cache_counts.h"
 #include "kernels/sampling/ops.h"
+#include "kvcache/digest.h"
 #include "kvcache/retention.h"
+#include "models/pooler.h"
 
 namespace tessera {
 
 class BlockCopier;
+class ImageEmbeddings;
 
 // DRY's sequence breakers, as in SampleRow.
 struct DryBreakers {
@@ -35,6 +38,13 @@ struct Sampling : SamplingParams {
 struct KnownTokens {
   std::span<const Token> all;  // The prompt, then what it generated before a pre-emption.
   size_t prompt_length = 0;
+};
+
+// The tokens of a prompt that an image's embeddings replace, or those of one of its tiles.
+struct PromptImage : ImageRange {
+  Digest digest{};  // Of the image's file.
+  std::shared_ptr<ImageEmbeddings> embeddings;
+  int first_row = 0;  // In those.
 };
 
 // Consecutive tokens of the sequence in one slot.
@@ -71,6 +81,9 @@ struct StepSpan {
   std::span<const Token> guess;
   int draft_buffer = 0;          // With `defer` and drafts: where the drafts' logits wait.
   bool frequent_drafts = false;  // The drafter need consider only Drafting::frequent_tokens.
+  // All those of its prompt, ascending. Any that the span overlaps must have been encoded.
+  std::span<const PromptImage> images;
+  bool pool = false;  // It ends a prompt of a model that embeds or ranks.
 
   int neural_drafts() const { return guess.empty() ? drafts : 0; }
 };
@@ -108,6 +121,7 @@ struct StepResult {
   // Likewise [draft, vocab], of the drafter: every span's first draft, then the second ones, and so
   // on.
   std::vector<float> draft_logits;
+  std::vector<float> pooled;      // [span that pools, Pooler::size]
   std::vector<StageTime> stages;  // With RunnerOptions::time_stages.
 };
 
@@ -145,6 +159,8 @@ struct RunnerLimits {
   int chunk_alignment = kChunkAlignment;  // Prefill chunks start at its multiples, as pages do.
   bool prompts_reuse_replies = true;      // Whether a prompt may hit pages that decode wrote.
   Drafting drafting;
+  Pooler pooler;
+  int bidirectional_image_tokens = 0;  // If not 0, a span must hold all of a tile: up to so many.
 
   // Most rows in a decode pass of sampled tokens and their drafts.
   int verify_rows() const {

@@ -20,6 +20,7 @@ using Clock = std::chrono::steady_clock;
 // sampling.seed + c % choices, or sampling.seed + c if the prompts do not share seeds.
 struct Request {
   std::vector<std::vector<Token>> prompts;
+  std::vector<PromptImage> images;  // Ascending, and only with one prompt.
   int choices = 1;
   Sampling sampling;
   bool prompts_share_seeds = true;  // Each prompt then gets what it would get alone.
@@ -83,6 +84,7 @@ struct Update {
   std::optional<SampleResult> token;
   // With a token: the drafts verified so far, and those of them that are in the reply.
   int drafted_tokens = 0, accepted_tokens = 0;
+  std::vector<float> pooled;  // From a model that embeds or ranks: with the outcome, for no tokens.
   std::optional<Outcome> outcome;  // In each choice's last Update, and only there.
 };
 

@@ -12,10 +12,11 @@ USES = {
     "server": ["scheduler", "text"],
     "scheduler": ["runtime"],
     "runtime": ["models", "kvcache"],
-    "models": ["weights"],
+    "models": ["weights", "media"],
     "weights": ["kernels"],
     "kvcache": ["kernels"],
     "text": ["kernels"],
+    "media": ["kernels"],
     "kernels": [],
 }
 BACK_END = re.compile(r"^kernels/\w+/(cpu|gpu|cuda|hopper|hip)/|^(cuda|hip/|hwy/)")

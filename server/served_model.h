@@ -24,6 +24,8 @@ struct ModelLabels {
   std::string file;  // Without its folder.
 };
 
+class ImageEncoder;
+
 struct ServedModel {
   std::string name;
   Engine& engine;
@@ -34,6 +36,7 @@ struct ServedModel {
   ModelLabels labels;
   int max_context = 0;      // If not 0, a request may be no longer, whatever the engine allows.
   std::string fingerprint;  // Of the program.
+  ImageEncoder* images = nullptr;  // Null if the model sees none.
   GrammarCompiler grammars{tokenizer};
   SequenceBreakers breakers{tokenizer};
   std::optional<Infill> infill = Infill::of(tokenizer);

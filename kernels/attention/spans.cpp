@@ -14,6 +14,16 @@ void check_drafts(const BatchSpan& span, Phase phase) {
   if (!span.checkpoints.empty()) throw std::runtime_error("a span has both drafts and checkpoints");
 }
 
+void check_images(const BatchSpan& span, Phase phase) {
+  if (phase != Phase::kPrefill && (!span.images.empty() || span.bidirectional))
+    throw std::runtime_error("a decoded span has images, or is bidirectional");
+  const int end = span.position + span.tokens;
+  for (const ImageRange& image : span.images)
+    if (image.tokens <= 0 || image.end() <= span.position || image.position >= end ||
+        (span.bidirectional_images && image.end() > end))
+      throw std::runtime_error("an image lies outside its span");
+}
+
 }  // namespace
 
 void check_spans(std::span<const BatchSpan> spans, HeadShape shape, BatchLimits limits,
@@ -28,6 +38,7 @@ void check_spans(std::span<const BatchSpan> spans, HeadShape shape, BatchLimits 
       throw std::runtime_error("a span has too few pages");
     if (span.slot >= limits.spans) throw std::runtime_error("a span's slot is not in its batch");
     check_drafts(span, phase);
+    check_images(span, phase);
     if (span.last_key && (phase != Phase::kDecode || *span.last_key < -span.position ||
                           *span.last_key >= span.tokens))
       throw std::runtime_error("a span's last key is out of range, or it is not decoded");

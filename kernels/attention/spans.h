@@ -8,7 +8,7 @@
 namespace tessera {
 
 // Throws unless the spans are within the limits, their block tables long enough, and their drafts
-// as BatchSpan describes.
+// and images as BatchSpan describes.
 void check_spans(std::span<const BatchSpan> spans, HeadShape shape, BatchLimits limits,
                  Phase phase);
 

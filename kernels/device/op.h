@@ -8,6 +8,7 @@
 
 #include "kernels/attention/ops.h"
 #include "kernels/collective/ops.h"
+#include "kernels/encoder/ops.h"
 #include "kernels/gemm/ops.h"
 #include "kernels/hyper_connections/gated_ops.h"
 #include "kernels/hyper_connections/ops.h"
@@ -33,6 +34,8 @@ using Op = std::variant<
     MoeRouteOp, MoeExpertsOp, MoeOp,
     DeltaNetOp, ShortConvOp, MambaOp,
     HcMixOp, HcMergeOp, GatedHcMixOp, GatedHcMergeOp, NgramOp,
+    LayerNormOp, BiasGemmOp, EncoderAttentionOp, AddPositionsOp, MeanPoolOp, EmbeddingBagOp,
+    AffineOp, PixelsOp, AddOp,
     SampleOp, VerifyOp,
     PlaceDraftsOp, KeepHiddenOp, MtpInputOp, CopyColumnsOp,
     BlockConvolutionOp, MultiplyOp, KeepTopLogitsOp, MapVocabularyOp,

@@ -206,6 +206,13 @@ struct StateCheckpoint {
 
 enum class RopePairs : uint8_t { kAdjacent, kSplit };  // (2i, 2i + 1) or (i, i + size / 2)
 
+// Interleaved M-RoPE. Pair i rotates by a token's row in its image if i % 3 is 1 and i < 3 * rows,
+// by its column if i % 3 is 2 and i < 3 * columns, and otherwise by its position in time.
+struct RopeSections {
+  int rows = 0;
+  int columns = 0;
+};
+
 // What happens to q, k and v between their projection and attention, in this order.
 struct HeadTransform {
   const float* bias = nullptr;         // Optional: one value for each column of q, k and v.
@@ -214,6 +221,22 @@ struct HeadTransform {
   RopePairs pairs = RopePairs::kSplit;
   float rope_gain = 1;  // Multiplies the rotated q and k, as YaRN asks.
   int unrotated = 0;    // Columns at the end of a head that RoPE leaves alone.
+  RopeSections sections;
+};
+
+// An image's tokens in a sequence, or those of one of its tiles.
+struct ImageRange {
+  int32_t position = 0;
+  int32_t tokens = 0;
+  // With M-RoPE, the tokens in a row of its grid; otherwise 0. They share one position in time, and
+  // the text after them goes on as if they were as many as the grid's longer side.
+  int32_t columns = 0;
+
+  constexpr int end() const { return position + tokens; }
+  // What it adds to the RoPE positions of later tokens.
+  constexpr int rope_offset() const {
+    return columns == 0 ? 0 : (columns > tokens / columns ? columns : tokens / columns) - tokens;
+  }
 };
 
 // Consecutive tokens of one sequence. A step's rows are its spans' tokens, in order.
@@ -246,6 +269,14 @@ struct BatchSpan {
   // Optional, in decode, for an AttentionOp without a selection: all its tokens attend as one would
   // that lay so many positions after the first, or before it. RoPE still uses their own positions.
   std::optional<int> last_key;
+  // In prefill: the images that the span overlaps, ascending.
+  std::span<const ImageRange> images;
+  // The sum of rope_offset() over the sequence's images before those.
+  int rope_offset = 0;
+  // In prefill: the tokens of each image, which must end within the span, also see the rest of it.
+  // A sliding window still hides what is too far behind.
+  bool bidirectional_images = false;
+  bool bidirectional = false;  // In prefill: all of its tokens see each other.
 
   constexpr int max_length() const { return position + unverified + tokens; }
 };

@@ -39,8 +39,8 @@ void refuse_rotated_weights(const ModelFiles& files) {
 
 }  // namespace
 
-Settings::Settings(const ModelFiles& files, RopeFlags rope_flags)
-    : files_(files), rope_flags_(std::move(rope_flags)) {
+Settings::Settings(const ModelFiles& files, RopeFlags rope_flags, PoolerFlags pooler_flags)
+    : files_(files), rope_flags_(std::move(rope_flags)), pooler_flags_(pooler_flags) {
   const Name key{"general.architecture", "model_type"};
   const json* name = member(files.metadata(), key.in(format()));
   if (name == nullptr) name = member(files.metadata(), "speculators_model_type");

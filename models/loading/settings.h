@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "models/layers/rope_flags.h"
+#include "models/pooler.h"
 #include "weights/model_files.h"
 
 namespace tessera {
@@ -31,13 +32,15 @@ struct Name {
 // without `otherwise` refuses a model that lacks the key.
 class Settings {
  public:
-  explicit Settings(const ModelFiles& files, RopeFlags rope_flags = {});
+  explicit Settings(const ModelFiles& files, RopeFlags rope_flags = {},
+                    PoolerFlags pooler_flags = {});
 
   const ModelFiles& files() const { return files_; }
   const std::filesystem::path& path() const { return files_.path(); }
   FileFormat format() const { return files_.format(); }
   const std::string& architecture() const { return architecture_; }
   const RopeFlags& rope_flags() const { return rope_flags_; }
+  PoolerFlags pooler_flags() const { return pooler_flags_; }
 
   // The same settings, but a list gives that layer's entry, and per_layer_config has the last word.
   Settings of_layer(int layer) const;
@@ -66,6 +69,7 @@ class Settings {
 
   const ModelFiles& files_;
   RopeFlags rope_flags_;
+  PoolerFlags pooler_flags_;
   std::string architecture_;
   std::vector<const nlohmann::json*> scopes_;  // Where a key is looked for, in order.
   std::shared_ptr<const nlohmann::json> defaults_;

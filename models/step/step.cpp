@@ -27,7 +27,8 @@ HeadTransform on_device(const HeadWeights& heads) {
           .frequencies = address_of(heads.frequencies),
           .pairs = heads.pairs,
           .rope_gain = heads.rope_gain,
-          .unrotated = heads.unrotated};
+          .unrotated = heads.unrotated,
+          .sections = heads.sections};
 }
 
 }  // namespace

@@ -47,6 +47,7 @@ struct HeadWeights {
   RopePairs pairs = RopePairs::kSplit;
   float rope_gain = 1;
   int unrotated = 0;
+  RopeSections sections;
 };
 
 inline Tensor some_rows(Tensor x, int first, int count) {

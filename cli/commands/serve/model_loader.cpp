@@ -110,7 +110,8 @@ struct Backend {
                .labels = {options.aliases, options.tags,
                           std::filesystem::path(from.files.path()).filename()},
                .max_context = options.max_context,
-               .fingerprint = kFingerprint} {
+               .fingerprint = kFingerprint,
+               .images = loaded.images.get()} {
     check_default_fields(served);
     if (options.lock_memory) lock_memory();
     log(options);

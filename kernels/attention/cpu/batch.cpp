@@ -14,13 +14,23 @@ std::span<const int32_t> extend(std::vector<int32_t>& table, int first,
   return table;
 }
 
+// Copies one array of every span to `kept`, and points the spans at the copies.
+template <class T>
+void keep_arrays(std::span<PlacedSpan> spans, std::span<const T> BatchSpan::* array,
+                 std::vector<T>& kept) {
+  kept.clear();
+  for (const PlacedSpan& span : spans)
+    kept.insert(kept.end(), (span.*array).begin(), (span.*array).end());
+  std::span<const T> rest = kept;
+  for (PlacedSpan& span : spans) {
+    span.*array = rest.first((span.*array).size());
+    rest = rest.subspan((span.*array).size());
+  }
+}
+
 }  // namespace
 
 void CpuBatch::keep(std::span<const BatchSpan> spans) {
-  checkpoints_.clear();
-  for (const BatchSpan& span : spans)
-    checkpoints_.insert(checkpoints_.end(), span.checkpoints.begin(), span.checkpoints.end());
-  std::span<const StateCheckpoint> checkpoints = checkpoints_;
   spans_.clear();
   int row = 0;
   for (BatchSpan span : spans) {
@@ -28,12 +38,12 @@ void CpuBatch::keep(std::span<const BatchSpan> spans) {
     BlockTables& tables = tables_[slot];
     span.pages = extend(tables.pages, span.first_page, span.pages);
     span.window_pages = extend(tables.window_pages, span.first_page, span.window_pages);
-    span.checkpoints = checkpoints.first(span.checkpoints.size());
-    checkpoints = checkpoints.subspan(span.checkpoints.size());
     if (span.device_position != nullptr) span.position = *span.device_position + span.device_offset;
     spans_.push_back({span, row, slot, span.accepted != nullptr ? *span.accepted : 0});
     row += span.tokens;
   }
+  keep_arrays(spans_, &BatchSpan::checkpoints, checkpoints_);
+  keep_arrays(spans_, &BatchSpan::images, images_);
 }
 
 TileCounts CpuBatch::assign(std::span<const BatchSpan> spans) {
@@ -44,12 +54,16 @@ TileCounts CpuBatch::assign(std::span<const BatchSpan> spans) {
   const int tile_tokens = phase_ == Phase::kDecode ? 1 : std::max(1, kTileQueries / group());
   int64_t all_pages = 0;
   for (const PlacedSpan& span : spans_) {
-    for (int token = 0; token < span.tokens; ++token) {
+    for (int token = 0; token < span.tokens; ++token)
       rows_.push_back({span.row + token, span.position + token, 1, shape_.window, &span});
-      if (token % tile_tokens == 0)
+    for_each_run(span, [&](int first, int end, bool bidirectional) {
+      for (int position = first; position < end; position += tile_tokens) {
+        const int token = position - span.position;
         tiles_.push_back({span.row + token, span.position + span.last_key.value_or(token),
-                          std::min(tile_tokens, span.tokens - token), shape_.window, &span});
-    }
+                          std::min(tile_tokens, end - position), shape_.window, &span,
+                          bidirectional ? end : 0});
+      }
+    });
     all_pages += pages_for(span.position + span.tokens);
   }
   std::ranges::sort(tiles_, std::greater(), [](const QueryTile& tile) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/attention/cpu/cache_block.h"
+#include "kernels/attention/images.h"
 #include "kernels/device/types.h"
 
 namespace tessera::cpu {
@@ -28,10 +29,16 @@ struct QueryTile {
   int tokens = 0;
   int window = 0;
   const PlacedSpan* span = nullptr;
+  int sees_to = 0;  // In a bidirectional run: its end.
+
+  RopeIndex rope() const {
+    return rope_index(position, span->images.data(), span->images.data() + span->images.size(),
+                      span->rope_offset);
+  }
 
   // The tile's tokens see the keys in [begin(), end()), on the pages in [first_page(), end_page()).
   int begin() const { return first_key(position, window); }
-  int end() const { return position + tokens; }
+  int end() const { return std::max(position + tokens, sees_to); }
   int first_page() const { return begin() / kPageTokens; }
   int end_page() const { return pages_for(end()); }
   int visible_pages() const { return end_page() - first_page(); }
@@ -73,6 +80,7 @@ class CpuBatch final : public Batch {
   BatchLimits limits_;
   std::vector<BlockTables> tables_;  // For each slot.
   std::vector<StateCheckpoint> checkpoints_;
+  std::vector<ImageRange> images_;
   std::vector<PlacedSpan> spans_;
   std::vector<QueryTile> tiles_, rows_;
 };

@@ -28,8 +28,12 @@ KeyTile KeyTiles::load(int index, Context& context, float* scratch) const {
     if (!selects(args_.options)) context.loaded_key_tile();
     const int page = queries_.first_page() + index;
     const int slot = queries_.first_slot(page);
-    return {args_.batch.find(args_.cache, queries_, page, kv_head_), static_cast<size_t>(slot),
-            queries_.end_slot(page) - slot, page * kPageTokens + slot, queries_.window};
+    return {args_.batch.find(args_.cache, queries_, page, kv_head_),
+            static_cast<size_t>(slot),
+            queries_.end_slot(page) - slot,
+            page * kPageTokens + slot,
+            queries_.window,
+            queries_.sees_to > 0};
   }
   const KvLayer& cache = args_.options.selected.cache;
   const int first = (index - pages_) * kPageTokens;

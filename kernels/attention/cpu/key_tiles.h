@@ -33,12 +33,15 @@ struct KeyTile {
   int keys = 0;
   int position = 0;  // Of its first key.
   int window = 0;
+  bool bidirectional = false;
 
   // A token sees the keys in [begin_for(), end_for()).
   int begin_for(int token) const {
     return std::clamp(first_key(token, window) - position, 0, keys);
   }
-  int end_for(int token) const { return std::clamp(token + 1 - position, 0, keys); }
+  int end_for(int token) const {
+    return bidirectional ? keys : std::clamp(token + 1 - position, 0, keys);
+  }
 };
 
 // The key tiles of one query tile and KV head: the visible pages, then the selected rows.

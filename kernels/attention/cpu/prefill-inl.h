@@ -128,11 +128,11 @@ class TileAttention {
   static void mask(Block& block, size_t lane, const KeyTile& seen, size_t begin, size_t end) {
     const hn::ScalableTag<int32_t> ints;
     const auto positions = hn::Load(ints, block.positions + lane);
+    const auto youngest = hn::Set(ints, seen.bidirectional ? INT32_MIN : 0);
     const auto oldest = hn::Set(ints, seen.window > 0 ? seen.window - 1 : INT32_MAX);
     for (size_t key = std::max(begin, block.begin); key < std::min(end, block.end); ++key) {
       const auto age = hn::Sub(positions, hn::Set(ints, seen.position + static_cast<int>(key)));
-      const auto hidden =
-          hn::RebindMask(kF32, hn::Or(hn::Lt(age, hn::Zero(ints)), hn::Gt(age, oldest)));
+      const auto hidden = hn::RebindMask(kF32, hn::Or(hn::Lt(age, youngest), hn::Gt(age, oldest)));
       float* scores = block.weights[key] + lane;
       hn::Store(hn::IfThenElse(hidden, hn::Set(kF32, -INFINITY), hn::Load(kF32, scores)), kF32,
                 scores);

@@ -10,8 +10,9 @@ namespace tessera::cpu {
 namespace {
 
 // The cosines of a position's angles, then their sines, both times the gain.
-void fill_cos_sin(const HeadTransform& transform, int position, size_t pairs, float* cos_sin) {
+void fill_cos_sin(const HeadTransform& transform, RopeIndex index, size_t pairs, float* cos_sin) {
   for (size_t i = 0; i < pairs; ++i) {
+    const int position = index.of_pair(static_cast<int>(i), transform.sections);
     const float angle = static_cast<float>(position) * transform.frequencies[i];
     cos_sin[i] = std::cos(angle) * transform.rope_gain;
     cos_sin[pairs + i] = std::sin(angle) * transform.rope_gain;
@@ -74,7 +75,7 @@ void rotate_and_cache_row(const KernelSet& kernels, const RotaryArgs& args, int 
   const size_t size = shape.size;
   float* cos_sin = scratch + size;
   const size_t pairs = (size - transform.unrotated) / 2;
-  fill_cos_sin(transform, token.position, pairs, cos_sin);
+  fill_cos_sin(transform, token.rope(), pairs, cos_sin);
 
   const auto read = [&](int head, Norm norm, float* out) {
     std::copy_n(args.qkv.row(row) + head * size, size, out);
@@ -107,7 +108,7 @@ void rotate_and_cache_latent(const KernelSet& kernels, const RopeCacheLatentOp& 
   const auto& batch = static_cast<const CpuBatch&>(op.batch);
   const QueryTile& token = batch.rows()[row];
   float cos_sin[kRopeColumns];
-  fill_cos_sin({.frequencies = op.frequencies}, token.position, kPairs, cos_sin);
+  fill_cos_sin({.frequencies = op.frequencies}, token.rope(), kPairs, cos_sin);
   const auto append_rotated = [&](const float* end, float* head) {
     std::copy(end - kRopeColumns, end, head + kLatentSize);
     rotate(cos_sin, kPairs, op.pairs, head + kLatentSize);
