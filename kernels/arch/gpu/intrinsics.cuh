@@ -216,6 +216,13 @@ GPU_INLINE void store_if(bool wanted, uint16_t* global, uint16_t value) {
       : "memory");
 }
 
+GPU_INLINE void store_if(bool wanted, uint32_t* global, uint32_t value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(int{wanted}),
+      "l"(global), "r"(value)
+      : "memory");
+}
+
 GPU_INLINE void store_if(bool wanted, float2* global, float2 value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.f32 [%1], {%2, %3}; }" ::"r"(
                    int{wanted}),

@@ -114,11 +114,17 @@ GPU_INLINE void with_scaled_type(TensorType type, Visit visit) {
     visit(std::integral_constant<TensorType, TensorType::Q4_0>{});
 }
 
-// The sliding window's size. A query sees a key only if it is less than this far behind, as an
-// unsigned number.
-GPU_INLINE unsigned reach(const HeadShape& shape) {
-  return shape.window > 0 ? shape.window : INT32_MAX;
-}
+// The keys that a query sees: `reach` of them, up to the last.
+struct VisibleKeys {
+  int last;
+  unsigned reach = INT32_MAX;
+
+  // `sees_to` is its tile's.
+  GPU_INLINE static VisibleKeys from(int position, int sees_to, int window) {
+    const int last = max(position, sees_to - 1);
+    return {last, (window > 0 ? window : 1U << 30) + (last - position)};
+  }
+};
 
 // The softmax normaliser of a query, given its largest score and its sum of weights. It counts the
 // sink.

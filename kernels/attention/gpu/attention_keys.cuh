@@ -6,7 +6,7 @@
 //   rows(round, values)       Where a stage's rows are. The whole block must call it.
 //   written(round)            How many of them exist. The others can be read, but may hold NaN.
 //   masks(round)              Whether some key of the round is hidden from some query.
-//   last_key(query), reach()  A query sees `reach` keys, up to that one.
+//   visible(query)            A query's VisibleKeys.
 #pragma once
 
 #include "kernels/arch/gpu/fragments.cuh"
@@ -71,8 +71,8 @@ class PagedKeys {
       : a_(a),
         tile_(tile),
         kv_head_(kv_head),
-        first_clear_(ceil_div(first_key(last_key(tile.queries - 1), a.batch.shape.window), kKeys)),
-        end_clear_((last_key(0) + 1) / kKeys) {
+        first_clear_(ceil_div(first_key(a.position(tile, tile.queries - 1), a.batch.shape.window), kKeys)),
+        end_clear_((visible(0).last + 1) / kKeys) {
     // On AMD's cards, the cache's types would leave too few scalar registers.
     if constexpr (kConverts) first_clear_ = pinned(first_clear_), end_clear_ = pinned(end_clear_);
   }
@@ -82,8 +82,11 @@ class PagedKeys {
   }
   GPU_INLINE int begin() const { return tile_.begin * kPageRounds; }
   GPU_INLINE int end() const { return tile_.end * kPageRounds; }
-  GPU_INLINE int last_key(int query) const { return a_.position(tile_, query); }
-  GPU_INLINE unsigned reach() const { return gpu::reach(a_.batch.shape); }
+  GPU_INLINE VisibleKeys visible(int query) const {
+    const int position = a_.position(tile_, query), window = a_.batch.shape.window;
+    if constexpr (Shape::kSplit) return {position, window > 0 ? window : 1U << 30};
+    return VisibleKeys::from(position, tile_.sees_to, window);
+  }
   GPU_INLINE bool masks(int round) const { return round < first_clear_ || round >= end_clear_; }
 
   GPU_INLINE int written(int round) const { return tile_.length - round * kKeys; }
@@ -154,8 +157,7 @@ class ListedKeys {
 
   GPU_INLINE int begin() const { return begin_; }
   GPU_INLINE int end() const { return end_; }
-  GPU_INLINE int last_key(int /*query*/) const { return list_.count() - 1; }
-  GPU_INLINE unsigned reach() const { return INT32_MAX; }
+  GPU_INLINE VisibleKeys visible(int /*query*/) const { return {list_.count() - 1}; }
   GPU_INLINE bool masks(int round) const { return (round + 1) * kKeys > list_.count(); }
 
   GPU_INLINE int written(int round) const { return list_.count() - round * kKeys; }

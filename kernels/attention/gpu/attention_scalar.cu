@@ -160,7 +160,7 @@ GPU_INLINE void attend_pages(const Attention& a, const QueryTile& tile, int spli
       const CacheBlock values(a.cache, true, a.batch.shape, page, blockIdx.y);
       const int start = key_tile * kPageTokens;
       for (int slot = max(first_key(position, a.batch.shape.window) - start, 0);
-           slot < min(kPageTokens, position + 1 - start); ++slot)
+           slot < min(kPageTokens, max(position + 1, tile.sees_to) - start); ++slot)
         query.attend(keys, values, slot);
     }
     query.write(a, tile, index, split);

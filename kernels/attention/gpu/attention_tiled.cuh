@@ -247,11 +247,11 @@ class TiledAttention {
     for (int i = 0; i < kRowTiles; ++i) {
 #pragma unroll
       for (int e = 0; e < kLaneSums; ++e) {
-        const unsigned behind = pinned(keys.last_key(first_query(i) + MmaTraits::row(e)) -
-                                       round * kKeys - MmaTraits::col(e));
+        const VisibleKeys visible = keys.visible(first_query(i) + MmaTraits::row(e));
+        const unsigned behind = pinned(visible.last - round * kKeys - MmaTraits::col(e));
 #pragma unroll
         for (int j = 0; j < kKeyTiles; ++j)
-          if (behind - first_key(j) >= keys.reach()) scores[i][j].at[e] = -INFINITY;
+          if (behind - first_key(j) >= visible.reach) scores[i][j].at[e] = -INFINITY;
       }
     }
   }

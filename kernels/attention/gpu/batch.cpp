@@ -12,6 +12,9 @@
 namespace tessera::gpu {
 namespace {
 
+// Up to so many new entries of a block table travel with the plan, which saves them a copy.
+constexpr int kPlannedEntries = 8;
+
 int key_tiles(const QueryTile& tile) { return tile.end - tile.begin; }
 
 template <class T>
@@ -31,7 +34,8 @@ GpuBatch::GpuBatch(GpuDevice& device, HeadShape shape, BatchLimits limits)
     throw std::runtime_error(fmt::format(
         "attention on a GPU needs a head size of 64, 128, 256 or 512, not {}", shape.size));
   const int split_kv = std::max(limits.spans, limits.decode_rows) * view_.row_tiles();
-  const int prefill = limits.spans + limits.rows * view_.group() / kPrefillQueries;
+  // A run may end with a short tile, and with images, every token may be a run.
+  const int prefill = limits.rows + limits.rows * view_.group() / kPrefillQueries;
   // One row should put two blocks on each multiprocessor, or one if that already takes many splits.
   const int multiprocessors = device.stream().multiprocessors;
   const int longest = shape.window > 0 ? shape.window + kPageTokens : limits.context;
@@ -42,7 +46,7 @@ GpuBatch::GpuBatch(GpuDevice& device, HeadShape shape, BatchLimits limits)
   view_.split_kv_queries = std::min(view_.group(), kSplitKvQueries);
   const size_t splits = static_cast<size_t>(split_kv) * view_.max_splits;
   const size_t tables = size_t{shape.window > 0 ? 2U : 1U} * limits.spans;
-  view_.pages = allocate_array<int32_t>(device, tables * pages_for(limits.context), tables_);
+  view_.pages = plan_.pages = allocate_array<int32_t>(device, tables * pages_for(limits.context), tables_);
   view_.rows = plan_.rows = allocate_array<RowPlace>(device, limits.rows, rows_);
   view_.split_kv = plan_.split_kv = allocate_array<QueryTile>(device, split_kv, split_kv_);
   view_.splits = plan_.splits =
@@ -52,7 +56,7 @@ GpuBatch::GpuBatch(GpuDevice& device, HeadShape shape, BatchLimits limits)
       partial_);
   uploaded_ = device.allocate(
       sizeof(QueryTile) * prefill + (sizeof(SpanPlace) + sizeof(SpanSource)) * limits.spans +
-      sizeof(StateCheckpoint) * (limits.spans + limits.rows / kCheckpointTokens));
+      sizeof(StateCheckpoint) * (limits.spans + limits.rows / kCheckpointTokens) + sizeof(ImageRange) * limits.rows + sizeof(TableEntry) * kPlannedEntries * tables);
 }
 
 TileCounts GpuBatch::assign(std::span<const BatchSpan> spans) {
@@ -60,6 +64,8 @@ TileCounts GpuBatch::assign(std::span<const BatchSpan> spans) {
   spans_.clear();
   sources_.clear();
   checkpoints_.clear();
+  images_.clear();
+  entries_.clear();
   prefill_.clear();
   view_.longest_span = view_.longest_sequence = view_.split_kv_count = plan_.row_count = 0;
   visited_ = 0;
@@ -83,9 +89,10 @@ int GpuBatch::extend_table(const BatchSpan& span, std::span<const int32_t> pages
   const int start = table * pages_for(limits_.context);
   const auto count =
       std::min<ptrdiff_t>(std::ssize(pages), pages_for(span.max_length()) - span.first_page);
-  if (count > 0)
-    device_.upload(static_cast<int32_t*>(tables_.get()) + start + span.first_page, pages.data(),
-                   sizeof(int32_t) * count);
+  if (count > kPlannedEntries)
+    device_.upload(plan_.pages + start + span.first_page, pages.data(), sizeof(int32_t) * count);
+  else
+    for (int i = 0; i < count; ++i) entries_.push_back({start + span.first_page + i, pages[i]});
   return start;
 }
 
@@ -110,29 +117,36 @@ void GpuBatch::add_span(const BatchSpan& span) {
   view_.longest_sequence = std::max(view_.longest_sequence, span.max_length());
 
   const bool split_kv = device_.stream().decodes();
+  const auto first_image = static_cast<int32_t>(images_.size());
+  images_.insert(images_.end(), span.images.begin(), span.images.end());
   sources_.push_back({span.device_position, span.accepted, span.device_offset,
                       split_kv ? view_.split_kv_count : -1, span.last_key.has_value(),
-                      span.last_key.value_or(0)});
-  if (!split_kv) return add_prefill_tiles(spans_.back());
+                      span.last_key.value_or(0), span.rope_offset, first_image, static_cast<int32_t>(images_.size())});
+  if (!split_kv)
+    return for_each_run(span, [&](int first, int end, bool bidirectional) {
+      add_prefill_tiles(spans_.back(), first, end, bidirectional);
+    });
   view_.split_kv_count += span.tokens * view_.row_tiles();
   for (int token = 0; token < span.tokens; ++token)
     visited_ += int64_t{view_.row_tiles()} *
                 view_.pages_seen(span.position + span.last_key.value_or(token));
 }
 
-void GpuBatch::add_prefill_tiles(const SpanPlace& span) {
-  const int queries = span.tokens * view_.group();
-  const auto position_of = [&](int query) { return span.position + query / view_.group(); };
-  for (int first = 0; first < queries; first += kPrefillQueries) {
-    const int count = std::min(kPrefillQueries, queries - first);
+// For the tokens at the positions in [first, end).
+void GpuBatch::add_prefill_tiles(const SpanPlace& span, int first, int end, bool bidirectional) {
+  const int group = view_.group(), queries = (end - span.position) * group;
+  const auto position_of = [&](int query) { return span.position + query / group; };
+  for (int query = (first - span.position) * group; query < queries; query += kPrefillQueries) {
+    const int count = std::min(kPrefillQueries, queries - query);
     prefill_.push_back({.span_row = span.row,
                         .span_position = span.position,
                         .length = span.position + span.tokens,
-                        .first_query = first,
+                        .first_query = query,
                         .queries = count,
                         .page_table = view_.table_of(span),
-                        .begin = view_.first_page(position_of(first)),
-                        .end = position_of(first + count - 1) / kPageTokens + 1});
+                        .begin = view_.first_page(position_of(query)),
+                        .end = pages_for(bidirectional ? end : position_of(query + count - 1) + 1),
+                        .sees_to = bidirectional ? end : 0});
     visited_ += key_tiles(prefill_.back());
   }
 }
@@ -159,6 +173,9 @@ void GpuBatch::upload() {
   view_.spans = plan_.spans = pack(spans_);
   plan_.sources = pack(sources_);
   view_.checkpoints = pack(checkpoints_);
+  plan_.images = pack(images_);
+  plan_.entries = pack(entries_);
+  plan_.entry_count = static_cast<int>(entries_.size());
   view_.span_count = static_cast<int>(spans_.size());
   view_.prefill_count = static_cast<int>(prefill_.size());
   view_.split_blocks = std::min(view_.possible_splits(), std::max(max_blocks_, view_.max_splits));

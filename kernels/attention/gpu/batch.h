@@ -24,7 +24,7 @@ class GpuBatch final : public Batch {
  private:
   int extend_table(const BatchSpan& span, std::span<const int32_t> pages, int table);
   void add_span(const BatchSpan& span);
-  void add_prefill_tiles(const SpanPlace& span);
+  void add_prefill_tiles(const SpanPlace& span, int first, int end, bool bidirectional);
   void pad_ragged_spans();
   void upload();
 
@@ -38,6 +38,8 @@ class GpuBatch final : public Batch {
   std::vector<SpanPlace> spans_;
   std::vector<SpanSource> sources_;
   std::vector<StateCheckpoint> checkpoints_;
+  std::vector<ImageRange> images_;
+  std::vector<TableEntry> entries_;
   std::vector<QueryTile> prefill_;
   int64_t visited_ = 0;
   std::vector<uint8_t> packed_;

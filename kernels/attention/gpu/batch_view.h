@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "kernels/attention/images.h"
 #include "kernels/device/types.h"
 
 namespace tessera::gpu {
@@ -19,6 +20,7 @@ struct alignas(16) RowPlace {
   int32_t position;
   int32_t page;
   int32_t span;  // In BatchView::spans.
+  RopeIndex rope;
 };
 
 struct alignas(16) SpanPlace {
@@ -42,6 +44,7 @@ struct alignas(16) QueryTile {
   int32_t queries;
   int32_t page_table;  // Where the span's pages start in BatchView::pages.
   int32_t begin, end;  // Key tiles. In BatchView::split_kv: its range of BatchView::splits.
+  int32_t sees_to;  // In a bidirectional run: its end. Otherwise 0.
 };
 
 struct BatchView {

@@ -1,4 +1,4 @@
-// Finds each row's position and page, and cuts the split-KV tiles' keys into splits.
+// Extends the block tables, finds each row's position and page, and cuts the split-KV tiles' keys into splits.
 //
 // Work      One block, once a step: a thread for each row, then for each tile, then for each split.
 #include "kernels/arch/gpu/prefix.cuh"
@@ -31,7 +31,8 @@ GPU_INLINE void place_row(const BatchView& batch, const StepPlan& plan, int row)
   if (token == 0) span.accepted_drafts = accepted;
   if (source.position != nullptr && token == 0) span.position = position;
   const int table = batch.table_of(span);
-  plan.rows[row] = {position, batch.pages[table + position / kPageTokens], index};
+  plan.rows[row] = {position, batch.pages[table + position / kPageTokens], index,
+rope_index(position, plan.images + source.first_image, plan.images + source.end_image, source.rope_offset)};
   if (source.first_tile < 0) return;
 
   const int last_key = source.has_last_key ? position - token + source.last_key : position;
@@ -99,6 +100,9 @@ GPU_INLINE QueryTile split_at(const BatchView& batch, const StepPlan& plan, int 
 
 __global__ void __launch_bounds__(kThreads) plan_kernel(BatchView batch, StepPlan plan) {
   begin_kernel();
+  for (int i = threadIdx.x; i < plan.entry_count; i += kThreads)
+    plan.pages[plan.entries[i].index] = plan.entries[i].page;
+  __syncthreads();
   for (int row = threadIdx.x; row < plan.row_count; row += kThreads) place_row(batch, plan, row);
   if (batch.split_kv_count == 0) return;
   __syncthreads();

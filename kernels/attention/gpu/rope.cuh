@@ -94,10 +94,12 @@ class HeadRotor {
     k_weight_ = weight_of(transform_.k_norm);
     v_weight_ = weight_of(transform_.v_norm);
 #pragma unroll
-    for (int i = 0; i < kValues / 2; ++i)
-      cos_sin_[i] = i * kWarp + lane_id() < rotated
-                        ? scaled_cos_sin(place_.position * frequencies[i], transform_.rope_gain)
-                        : float2{1, 0};
+    for (int i = 0; i < kValues / 2; ++i) {
+      const int pair = i * kWarp + lane_id();
+      const int position = place_.rope.of_pair(pair, transform_.sections);
+      cos_sin_[i] = pair < rotated ? scaled_cos_sin(position * frequencies[i], transform_.rope_gain)
+                                   : float2{1, 0};
+    }
   }
 
   // One past the last head that needs any work.

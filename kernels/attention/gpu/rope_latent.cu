@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) rope_latent_kernel(Problem p) {
   const bool split = p.pairs == RopePairs::kSplit;
   const int first = split ? pair : 2 * pair, second = first + (split ? kPairs : 1);
   const float a = from[first], b = from[second];
-  const float2 cos_sin = scaled_cos_sin(place.position * p.frequencies[pair], 1);
+  const float2 cos_sin = scaled_cos_sin(place.rope.time * p.frequencies[pair], 1);
   out[kLatentSize + first] = saturated(fmaf(a, cos_sin.x, -b * cos_sin.y));
   out[kLatentSize + second] = saturated(fmaf(a, cos_sin.y, b * cos_sin.x));
 }

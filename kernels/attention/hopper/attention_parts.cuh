@@ -58,14 +58,14 @@ struct Softmax {
   float total[2] = {};
   float kept[2];  // The last add()'s rescaling of all that came before it.
 
-  // Hides the keys that are `reach` or more behind each row's last, or ahead of it.
-  template <int kScores>
-  GPU_INLINE static void mask(float (&scores)[kScores], int first_key, const int (&last_key)[2],
-                              unsigned reach) {
+  // Hides the keys that are not among visible(half), for each of the two rows.
+  template <int kScores, class Visible>
+  GPU_INLINE static void mask(float (&scores)[kScores], int first_key, Visible visible) {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      const unsigned behind = last_key[i / 2 % 2] - first_key - lane_id() % 4 * 2;
-      if (behind - (i / 4 * 8 + i % 2) >= reach) scores[i] = -INFINITY;
+      const VisibleKeys keys = visible(i / 2 % 2);
+      const unsigned behind = keys.last - first_key - lane_id() % 4 * 2;
+      if (behind - (i / 4 * 8 + i % 2) >= keys.reach) scores[i] = -INFINITY;
     }
   }
 

@@ -213,11 +213,11 @@ class Consumer {
     float out[kSize / 2] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      last_key_[half] = a_.position(tile, min(query(half), tile.queries - 1));
+      positions_[half] = a_.position(tile, min(query(half), tile.queries - 1));
     softmax_ = {};
     // All queries see these keys.
     first_clear_ = first_key(a_.position(tile, tile.queries - 1), a_.batch.shape.window);
-    end_clear_ = a_.position(tile, 0) + 1;
+    end_clear_ = max(a_.position(tile, 0) + 1, tile.sees_to);
 
     shared_.query_ring.await(queries_);
     shared_.key_ring.await(keys_);
@@ -297,7 +297,9 @@ class Consumer {
     shared_.key_ring.release_by_warp(keys_.slot);
     keys_.advance(kKeyStages);
     if (first + kKeys > end_clear_ || first < first_clear_)
-      Softmax::mask(scores, first, last_key_, reach(a_.batch.shape));
+      Softmax::mask(scores, first, [&](int half) {
+        return VisibleKeys::from(positions_[half], end_clear_, a_.batch.shape.window);
+      });
     softmax_.add(scores, a_.log2_scale);
     pin(scores);
   }
@@ -342,7 +344,7 @@ class Consumer {
   const int warp_;
   Cursor queries_;
   Cursor keys_, values_;
-  int last_key_[2];  // For the lane's two rows.
+  int positions_[2];  // Of the lane's two rows.
   int first_clear_, end_clear_;
   Softmax softmax_;
 };

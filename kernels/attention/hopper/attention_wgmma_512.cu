@@ -233,7 +233,7 @@ class Scorer {
     // All queries see these keys.
     const int first_clear =
         kPaged ? first_key(job.last_key(a_, kQueries - 1), a_.batch.shape.window) : 0;
-    const int end_clear = job.last_key(a_, 0) + 1;
+    const int end_clear = max(job.last_key(a_, 0) + 1, kPaged ? job.tile.sees_to : 0);
     Softmax softmax;
     shared().queries_full.wait(queries_lap_);
     queries_lap_ ^= 1;
@@ -245,7 +245,9 @@ class Scorer {
       score(scores, round > job.tile.begin);
       if (last && lane_id() == 0) shared().queries_empty.arrive();
       if ((round + 1) * kKeys > end_clear || round * kKeys < first_clear)
-        Softmax::mask(scores, round * kKeys, last_key, kPaged ? reach(a_.batch.shape) : INT32_MAX);
+        Softmax::mask(scores, round * kKeys, [&](int half) {
+          return VisibleKeys::from(last_key[half], end_clear, kPaged ? a_.batch.shape.window : 0);
+        });
       softmax.add(scores, a_.log2_scale);
       round_weights(scores, weights_);
       factors_ = {softmax.kept[0], softmax.kept[1]};

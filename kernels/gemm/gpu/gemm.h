@@ -7,6 +7,7 @@
 
 #include "kernels/device/gpu/activations.h"
 #include "kernels/device/gpu/stream.h"
+#include "kernels/encoder/ops.h"
 #include "kernels/quant/gpu/matrix.h"
 
 namespace tessera::gpu {
@@ -27,6 +28,14 @@ struct Output {
   Activation activation;
 };
 
+// BiasGemmOp's epilogue, for a kernel that can run it in place of the Output.
+struct BiasedOutput {
+  const float* bias = nullptr;
+  Nonlinearity nonlinearity = Nonlinearity::kNone;
+  HalfRows out;
+  float gain = 0;  // A power of two, at least the L2 norm of any row of weights.
+};
+
 inline constexpr size_t kLaunchSegments = 3;
 
 struct Gemm {
@@ -37,6 +46,7 @@ struct Gemm {
   Normed source;
   MatrixHead next;         // Of the matrix that will probably be multiplied next, if that is known.
   Normed* then = nullptr;  // An RMSNorm of the result. A kernel that fuses it clears it.
+  BiasedOutput* biased = nullptr;  // Likewise. Only with one segment.
 
   int strips() const {
     int total = 0;

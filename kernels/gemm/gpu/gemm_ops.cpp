@@ -1,8 +1,10 @@
 // The GEMM ops on a GPU: which of them fuse their norm and their activation.
+#include <cmath>
 #include <memory>
 #include <utility>
 
 #include "kernels/device/gpu/gpu_device.h"
+#include "kernels/encoder/gpu/encoder.h"
 #include "kernels/gemm/gpu/outputs.h"
 
 namespace tessera::gpu {
@@ -14,8 +16,8 @@ struct MatrixOrder {
 };
 
 void multiply(GpuDevice& device, const HalfRows& x, const Matrix& w, const Output& out,
-              const Normed& source = {}, Normed* then = nullptr) {
-  Gemm gemm{x, own(w).segments(), out, source, {}, then};
+              const Normed& source = {}, Normed* then = nullptr, BiasedOutput* biased = nullptr) {
+  Gemm gemm{x, own(w).segments(), out, source, {}, then, biased};
   Segment first = gemm.segments.front();
   if (out.mode != Output::Mode::kGated && out.stride < w.rows()) {
     first.rows = out.stride;
@@ -68,6 +70,17 @@ void execute(GpuDevice& device, const NormGemmOp& op) {
 template <>
 void execute(GpuDevice& device, const NormGatedGemmOp& op) {
   multiply_gated(device, op.x.workspace, op.w, op.out, op.x);
+}
+
+template <>
+void execute(GpuDevice& device, const BiasGemmOp& op) {
+  const std::span segments = own(op.w).segments();
+  const float longest_row = std::sqrt(static_cast<float>(op.x.cols)) * segments[0].largest_weight;
+  BiasedOutput biased{op.bias, op.nonlinearity, HalfRows::of(op.out),
+                      std::exp2(std::ceil(std::log2(longest_row)))};
+  multiply(device, HalfRows::of(op.x), op.w, plain_output(op.workspace, Write::kStore), {}, nullptr,
+           segments.size() == 1 ? &biased : nullptr);
+  if (biased.out.values != nullptr) activate_biased(device.stream(), op);
 }
 
 template <>

@@ -8,10 +8,12 @@
 // Roofline  At 256 tokens a tile keeps the tensor cores busy for 512 cycles and takes a warp about
 //           80 instructions to dequantise: the bound is the f16 rate, as with unquantised weights.
 #include <algorithm>
+#include <utility>
 
 #include "kernels/arch/hopper/tma.cuh"
 #include "kernels/arch/hopper/wgmma.cuh"
 #include "kernels/device/cuda/kernels.h"
+#include "kernels/encoder/gpu/nonlinearity.cuh"
 #include "kernels/gemm/gpu/epilogue.cuh"
 #include "kernels/quant/gpu/tiles.cuh"
 
@@ -35,6 +37,7 @@ struct Problem {
   CUtensorMap tokens;
   HalfRows x;
   Output out;
+  BiasedOutput biased;  // In place of `out`, if it has values.
   Part parts[kLaunchSegments];
   int panels, token_blocks;
   int token_stages, slab_stages;
@@ -154,7 +157,10 @@ class Consumer {
     wgmma_wait<0>();
     pin(sums);
     S::rings().tokens.release_by_warp(multiplying_);
-    finish(job, sums);
+    if (p_.biased.out.values == nullptr) return finish(job, sums);
+    with_nonlinearity(p_.biased.nonlinearity, [&](auto form) GPU_INLINE_LAMBDA {
+      finish_biased<decltype(form)::value>(job, sums);
+    });
   }
 
  private:
@@ -203,11 +209,54 @@ class Consumer {
     tokens_.advance(p_.token_stages);
   }
 
+  GPU_INLINE Place origin_of(const Job& job) const {
+    return {job.token + lane_id() % 4 * 2,
+            job.panel * kPanelRows + strip_ * kTileRows + lane_id() / 4 * 2};
+  }
+
+  // At its row scale no sum exceeds 2^kL2NormBits, which leaves as much again for the bias.
+  template <Nonlinearity kForm>
+  GPU_INLINE void finish_biased(const Job& job, const Sums& sums) const {
+    constexpr int kBatch = 16;
+    const auto& [biases, form, out, gain] = p_.biased;
+    const Place origin = origin_of(job);
+    if (origin.row >= out.stride) return;
+    const float2 bias = biases != nullptr && origin.row < job.part.segment.rows
+                            ? load<float2>(biases + origin.row)
+                            : float2{0, 0};
+    const int tokens = p_.x.rows - origin.token;
+    const float* x_scales = settled(p_.x.row_scales + origin.token);
+    uint16_t* start = settled(out.row(origin.token) + origin.row);
+    const auto token_of = [](int i) { return i / 2 * 8 + i % 2; };
+#pragma unroll
+    for (int first = 0; first < kTokens / 4; first += kBatch) {
+      float scales[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        scales[i] = token_of(first + i) < tokens ? x_scales[token_of(first + i)] : 0;
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int token = token_of(first + i), at = (first + i) / 2 * 4 + i % 2;
+        const float row_scale = fmaxf(scales[i] * gain, 1);
+        const float inverse = bits_as<float>(0x7f000000 - bits_as<uint32_t>(row_scale));
+        const uint32_t pair =
+            pack_halves(nonlinear<kForm>(fmaf(sums[at], scales[i], bias.x)) * inverse,
+                        nonlinear<kForm>(fmaf(sums[at + 2], scales[i], bias.y)) * inverse);
+        store_if(token < tokens, reinterpret_cast<uint32_t*>(start + token * unsigned(out.stride)),
+                 pair);
+      }
+    }
+    if (origin.row != 0) return;
+#pragma unroll 8
+    for (int i = 0; i < kTokens / 4; ++i)
+      if (token_of(i) < tokens)
+        out.row_scales[origin.token + token_of(i)] = fmaxf(x_scales[token_of(i)] * gain, 1);
+  }
+
   GPU_INLINE void finish(const Job& job, const Sums& sums) const {
     constexpr int kBatch = kTokens / 4 < 16 ? kTokens / 4 : 16;
     const Segment& segment = job.part.segment;
-    const Place origin{job.token + lane_id() % 4 * 2,
-                       job.panel * kPanelRows + strip_ * kTileRows + lane_id() / 4 * 2};
+    const Place origin = origin_of(job);
     const auto offset = [](int i) { return Place{i / 2 * 8 + i % 2, 0}; };
     const auto pair = [&](int i) {
       return float2{sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
@@ -277,6 +326,7 @@ void gemm_wgmma(Stream& stream, const Gemm& gemm) {
   normalise_source(stream, gemm);
   const HalfRows& x = gemm.x;
   Problem p{.x = x, .out = gemm.out};
+  if (gemm.biased != nullptr) p.biased = std::exchange(*gemm.biased, {});
   int panels = 0;
   for (const Segment& segment : gemm.segments) panels += segment.panels();
   const int col_tiles = gemm.segments.front().col_tiles;

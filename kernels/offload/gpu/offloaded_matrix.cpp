@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "kernels/encoder/gpu/encoder.h"
 #include "kernels/gemm/gpu/outputs.h"
 #include "kernels/offload/gpu/copy_blocks.h"
 
@@ -36,6 +37,11 @@ void OffloadedMatrix::run(const OffloadPass& pass, const GemmOp& op) {
 void OffloadedMatrix::run(const OffloadPass& pass, const GatedGemmOp& op) {
   if (bring_whole(pass)) return pass.device.run(GatedGemmOp{op.x, on_gpu(), op.out});
   share(pass, op.x, gated_output(on_gpu(), op.out));
+}
+
+void OffloadedMatrix::run(const OffloadPass& pass, const BiasGemmOp& op) {
+  run(pass, GemmOp{op.x, op.w, op.workspace});
+  activate_biased(pass.device.stream(), op);
 }
 
 void OffloadedMatrix::run(const OffloadPass& pass, const NormGemmOp& op) {

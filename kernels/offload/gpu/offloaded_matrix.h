@@ -23,6 +23,7 @@ class OffloadedMatrix final : public HostWeight {
   void run(const OffloadPass& pass, const GatedGemmOp& op);
   void run(const OffloadPass& pass, const NormGemmOp& op);
   void run(const OffloadPass& pass, const NormGatedGemmOp& op);
+  void run(const OffloadPass& pass, const BiasGemmOp& op);
 
   Sparsity sparsity() const override { return {}; }
   int widest_row() const override { return std::max(on_gpu_->rows(), on_gpu_->cols()); }
