@@ -71,7 +71,8 @@ class PagedKeys {
       : a_(a),
         tile_(tile),
         kv_head_(kv_head),
-        first_clear_(ceil_div(first_key(a.position(tile, tile.queries - 1), a.batch.shape.window), kKeys)),
+        first_clear_(
+            ceil_div(first_key(a.position(tile, tile.queries - 1), a.batch.shape.window), kKeys)),
         end_clear_((visible(0).last + 1) / kKeys) {
     // On AMD's cards, the cache's types would leave too few scalar registers.
     if constexpr (kConverts) first_clear_ = pinned(first_clear_), end_clear_ = pinned(end_clear_);

@@ -46,7 +46,8 @@ GpuBatch::GpuBatch(GpuDevice& device, HeadShape shape, BatchLimits limits)
   view_.split_kv_queries = std::min(view_.group(), kSplitKvQueries);
   const size_t splits = static_cast<size_t>(split_kv) * view_.max_splits;
   const size_t tables = size_t{shape.window > 0 ? 2U : 1U} * limits.spans;
-  view_.pages = plan_.pages = allocate_array<int32_t>(device, tables * pages_for(limits.context), tables_);
+  view_.pages = plan_.pages =
+      allocate_array<int32_t>(device, tables * pages_for(limits.context), tables_);
   view_.rows = plan_.rows = allocate_array<RowPlace>(device, limits.rows, rows_);
   view_.split_kv = plan_.split_kv = allocate_array<QueryTile>(device, split_kv, split_kv_);
   view_.splits = plan_.splits =
@@ -56,7 +57,8 @@ GpuBatch::GpuBatch(GpuDevice& device, HeadShape shape, BatchLimits limits)
       partial_);
   uploaded_ = device.allocate(
       sizeof(QueryTile) * prefill + (sizeof(SpanPlace) + sizeof(SpanSource)) * limits.spans +
-      sizeof(StateCheckpoint) * (limits.spans + limits.rows / kCheckpointTokens) + sizeof(ImageRange) * limits.rows + sizeof(TableEntry) * kPlannedEntries * tables);
+      sizeof(StateCheckpoint) * (limits.spans + limits.rows / kCheckpointTokens) +
+      sizeof(ImageRange) * limits.rows + sizeof(TableEntry) * kPlannedEntries * tables);
 }
 
 TileCounts GpuBatch::assign(std::span<const BatchSpan> spans) {
@@ -121,7 +123,8 @@ void GpuBatch::add_span(const BatchSpan& span) {
   images_.insert(images_.end(), span.images.begin(), span.images.end());
   sources_.push_back({span.device_position, span.accepted, span.device_offset,
                       split_kv ? view_.split_kv_count : -1, span.last_key.has_value(),
-                      span.last_key.value_or(0), span.rope_offset, first_image, static_cast<int32_t>(images_.size())});
+                      span.last_key.value_or(0), span.rope_offset, first_image,
+                      static_cast<int32_t>(images_.size())});
   if (!split_kv)
     return for_each_run(span, [&](int first, int end, bool bidirectional) {
       add_prefill_tiles(spans_.back(), first, end, bidirectional);

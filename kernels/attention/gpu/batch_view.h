@@ -44,7 +44,7 @@ struct alignas(16) QueryTile {
   int32_t queries;
   int32_t page_table;  // Where the span's pages start in BatchView::pages.
   int32_t begin, end;  // Key tiles. In BatchView::split_kv: its range of BatchView::splits.
-  int32_t sees_to;  // In a bidirectional run: its end. Otherwise 0.
+  int32_t sees_to;     // In a bidirectional run: its end. Otherwise 0.
 };
 
 struct BatchView {

@@ -1,4 +1,5 @@
-// Extends the block tables, finds each row's position and page, and cuts the split-KV tiles' keys into splits.
+// Extends the block tables, finds each row's position and page, and cuts the split-KV tiles' keys
+// into splits.
 //
 // Work      One block, once a step: a thread for each row, then for each tile, then for each split.
 #include "kernels/arch/gpu/prefix.cuh"
@@ -32,7 +33,8 @@ GPU_INLINE void place_row(const BatchView& batch, const StepPlan& plan, int row)
   if (source.position != nullptr && token == 0) span.position = position;
   const int table = batch.table_of(span);
   plan.rows[row] = {position, batch.pages[table + position / kPageTokens], index,
-rope_index(position, plan.images + source.first_image, plan.images + source.end_image, source.rope_offset)};
+                    rope_index(position, plan.images + source.first_image,
+                               plan.images + source.end_image, source.rope_offset)};
   if (source.first_tile < 0) return;
 
   const int last_key = source.has_last_key ? position - token + source.last_key : position;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <utility>
 
 #include "kernels/device/cpu/cpu_device.h"
 #include "kernels/encoder/cpu/rows.h"

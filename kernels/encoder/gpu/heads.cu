@@ -108,8 +108,9 @@ __global__ void trim_kernel(HalfRows padded, HalfRows out, int heads, int size) 
   const uint16_t* row = padded.row(blockIdx.x);
   for (int col = kChunk * threadIdx.x; col < out.stride; col += kChunk * kThreads)
     store(out.row(blockIdx.x) + col,
-          col < heads * size ? load<Words<4>>(row + col / size * padded_head_size(size) + col % size)
-                             : Words<4>{});
+          col < heads * size
+              ? load<Words<4>>(row + col / size * padded_head_size(size) + col % size)
+              : Words<4>{});
   if (threadIdx.x == 0) out.row_scales[blockIdx.x] = padded.row_scales[blockIdx.x];
 }
 

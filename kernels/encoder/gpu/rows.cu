@@ -30,10 +30,10 @@ class LayerNormRow : RowShare {
   }
 
   GPU_INLINE void write(const HalfRows& out) const {
-    const float row_scale =
-        RowNorm({}, op_.x.cols)
-            .apply([&](int i) { return result(held_[i], i); },
-                   [&](int i) { return result(read(row_, i), i); }, out.row(blockIdx.x), out.stride);
+    const float row_scale = RowNorm({}, op_.x.cols)
+                                .apply([&](int i) { return result(held_[i], i); },
+                                       [&](int i) { return result(read(row_, i), i); },
+                                       out.row(blockIdx.x), out.stride);
     if (threadIdx.x == 0) out.row_scales[blockIdx.x] = row_scale;
   }
 
