@@ -61,6 +61,7 @@ struct DeviceInfo {
   size_t total_memory = 0;
   bool shares_host_memory = false;  // A GPU whose memory is the host's RAM.
   bool sees_peer_writes = false;    // A kernel that polls its memory notices another card's stores.
+  bool has_fp8 = false;             // It takes weights of kFp8Type.
   // For a GPU, its memory's clock times its bus width. It ranks one vendor's cards, and never
   // varies.
   double rated_bandwidth = 0;

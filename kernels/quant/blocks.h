@@ -178,7 +178,22 @@ TESSERA_HOST_DEVICE constexpr int fp8_units(int byte) {
   return byte > 0x7e ? 0 : byte < 8 ? byte : (8 + byte % 8) << (byte / 8 - 1);
 }
 
-// The inverse: the byte for a scale.
+inline constexpr float kLargestE4m3 = 448;
+
+TESSERA_HOST_DEVICE inline float e4m3_to_float(uint8_t byte) {
+  const int magnitude = byte & 0x7f;
+  const float value = magnitude == 0x7f ? float_from_bits(0x7fc00000)
+                                        : 2 * kFp8Unit * static_cast<float>(fp8_units(magnitude));
+  return byte > 0x7f ? -value : value;
+}
+
+// Of a block of kFp8Type.
+TESSERA_HOST_DEVICE inline float fp8_scale(const uint8_t* block) {
+  return float_from_bits(u32_at(block));
+}
+TESSERA_HOST_DEVICE inline const uint8_t* fp8_codes(const uint8_t* block) { return block + 4; }
+
+// The inverse of fp8_units(): the byte for a scale.
 TESSERA_HOST_DEVICE inline uint32_t fp8_byte(int units) {
   return units < 8 ? units : (bits_of(static_cast<float>(units)) >> 20) - (127 + 2) * 8;
 }

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <cstring>
 #include <stdexcept>
 
@@ -35,6 +36,17 @@ void decode_row(const HostMatrix& matrix, int row, float* out) {
   } else if (matrix.type == TensorType::I32) {
     for (int i = 0; i < matrix.cols; ++i, bytes += 4)
       out[i] = static_cast<float>(static_cast<int32_t>(formats::u32_at(bytes)));
+  } else if (matrix.type == TensorType::FP8) {
+    static const auto levels = [] {
+      std::array<float, 256> table{};
+      for (int code = 0; code < 256; ++code) table[code] = formats::e4m3_to_float(code);
+      return table;
+    }();
+    for (int i = 0; i < matrix.cols; i += kFp8Type.block_weights, bytes += kFp8Type.block_bytes) {
+      const float scale = formats::fp8_scale(bytes);
+      for (int j = 0; j < kFp8Type.block_weights; ++j)
+        out[i + j] = levels[formats::fp8_codes(bytes)[j]] * scale;
+    }
   } else if (!is_quantised(matrix.type)) {
     const bool f16 = matrix.type == TensorType::F16;
     for (int i = 0; i < matrix.cols; ++i, bytes += 2)

@@ -40,6 +40,7 @@ enum class TensorType : uint8_t {
   FP4_FAST = 101,
   ROCmFP3 = 104,
   ROCmFP2 = 107,
+  FP8 = 255,  // Not GGUF's: see kFp8Type.
 };
 
 struct TypeTraits {
@@ -70,6 +71,10 @@ inline constexpr TypeTraits kTensorTypes[] = {
 // For tables of indices, which no GEMM takes.
 inline constexpr TypeTraits kIndexType{TensorType::I32, "I32", 1, 4};
 
+// What safetensors' E4M3 matrices become: an f32 scale, and then 128 of the file's bytes. Only a
+// device with DeviceInfo::has_fp8 loads it, and only as a plain or gated matrix.
+inline constexpr TypeTraits kFp8Type{TensorType::FP8, "FP8", 128, 132};
+
 // Empty if tessera does not support the id.
 constexpr std::optional<TypeTraits> find_type(uint32_t id) {
   if (id == static_cast<uint32_t>(kIndexType.type)) return kIndexType;
@@ -79,6 +84,7 @@ constexpr std::optional<TypeTraits> find_type(uint32_t id) {
 }
 
 constexpr TypeTraits traits_of(TensorType type) {
+  if (type == kFp8Type.type) return kFp8Type;
   return find_type(static_cast<uint32_t>(type)).value_or(TypeTraits{});
 }
 

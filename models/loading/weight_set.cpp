@@ -16,13 +16,35 @@
 namespace tessera {
 namespace {
 
+// FP8 weights become Q8_0, which takes as much of a GPU's memory, unless their GEMM can run on FP8
+// matrix instructions.
+TensorType without_fp8(TensorType type) {
+  return type == TensorType::FP8 ? TensorType::Q8_0 : type;
+}
+
+bool keeps_fp8(const MatrixWeight& matrix, const Device& device) {
+  return device.info().has_fp8 && !matrix.precise && !matrix.resident && !matrix.by_token &&
+         matrix.blocks == 1 &&
+         std::ranges::count(matrix.parts, TensorType::FP8, &HostMatrix::type) ==
+             std::ssize(matrix.parts);
+}
+
+// Replaces the matrices by their conversions to `type`, which last until the quantiser's next use.
+void convert(const std::vector<HostMatrix*>& places, TensorType type, Quantiser& quantiser) {
+  std::vector<HostMatrix> given;
+  given.reserve(places.size());
+  for (const HostMatrix* place : places) given.push_back(*place);
+  const std::vector<HostMatrix> converted = quantiser.convert(given, type);
+  for (size_t i = 0; i < places.size(); ++i) *places[i] = converted[i];
+}
+
 // The bytes of `count` matrices that each stack `parts`, converted to `type`. A GPU joins
 // neighbouring parts of one type.
 size_t bytes_as(std::optional<TensorType> type, const std::vector<HostMatrix>& parts, int count,
                 Layouts layouts) {
   std::vector<HostMatrix> runs;
   for (const HostMatrix& part : parts) {
-    const TensorType own = type.value_or(part.type);
+    const TensorType own = type.value_or(without_fp8(part.type));
     if (runs.empty() || runs.back().type != own || layouts == Layouts::kOffloaded)
       runs.push_back({own, 0, part.cols});
     runs.back().rows += part.rows;
@@ -50,7 +72,11 @@ void load_matrix(MatrixWeight& matrix, Device& device, Offload* offload, Quantis
         select_columns({part.type, part.rows, matrix.stored_cols, part.data}, matrix.inputs);
     part.data = own_columns.data();
   }
-  if (matrix.convert) parts = quantiser.convert(parts, *matrix.convert);
+  const bool drops_fp8 = offload != nullptr || !keeps_fp8(matrix, device);
+  std::vector<HostMatrix*> converted;
+  for (HostMatrix& part : parts)
+    if (matrix.convert || (drops_fp8 && part.type == TensorType::FP8)) converted.push_back(&part);
+  convert(converted, matrix.convert.value_or(TensorType::Q8_0), quantiser);
   for (HostMatrix& part : parts) part.precise = matrix.precise;
   WeightLoader& loader = offload != nullptr ? static_cast<WeightLoader&>(*offload) : device;
   matrix.loaded = offload != nullptr && matrix.by_token ? offload->load_embedding(parts)
@@ -515,21 +541,15 @@ std::unique_ptr<Experts> WeightSet::load(const ExpertWeight& experts, const std:
                                          WeightLoader& loader, Quantiser& quantiser) const {
   std::vector<HostExpert> parts = experts.parts;
   std::vector<HostMatrix*> places;
-  std::vector<HostMatrix> floats;
   for (size_t i = 0; i < parts.size(); ++i) {
     for (HostMatrix* part : {&parts[i].gate, &parts[i].up, &parts[i].down}) {
-      const std::optional<TensorType> type = quantised_type(part->cols);
-      if (!held[i]) *part = {type.value_or(part->type), part->rows, part->cols};
+      const TensorType type = quantised_type(part->cols).value_or(without_fp8(part->type));
+      if (!held[i]) *part = {type, part->rows, part->cols};
       if (held[i]) make_readable(*part, &quantiser.pool());
-      if (!held[i] || !type) continue;
-      places.push_back(part);
-      floats.push_back(*part);
+      if (type != part->type) places.push_back(part);
     }
   }
-  if (quantise_) {
-    const std::vector<HostMatrix> quantised = quantiser.convert(floats, *quantise_);
-    for (size_t i = 0; i < places.size(); ++i) *places[i] = quantised[i];
-  }
+  convert(places, quantise_.value_or(TensorType::Q8_0), quantiser);
   return loader.load_experts(parts, experts.top_k, experts.activation);
 }
 

@@ -11,7 +11,7 @@ namespace tessera::repack {
 Floats::Floats(const StoredTensor& tensor) : data_(tensor.data) {
   using Data = const uint8_t*;
   if (tensor.source == "F8_E4M3")
-    read_ = [](Data data, int64_t i) { return e4m3_to_float(data[i]); };
+    read_ = [](Data data, int64_t i) { return formats::e4m3_to_float(data[i]); };
   else if (!tensor.source.empty())
     read_ = [](Data data, int64_t i) { return e8m0_to_float(data[i]); };
   else if (tensor.type == TensorType::F16)

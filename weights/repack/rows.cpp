@@ -55,22 +55,6 @@ void write_q6_k(const uint8_t* codes, const uint8_t* scales, float global, uint8
 
 }  // namespace
 
-float e4m3_to_float(uint8_t byte) {
-  static const auto values = [] {
-    std::array<float, 256> table{};
-    for (int code = 0; code < 128; ++code) {
-      table[code] = code == 127
-                        ? std::numeric_limits<float>::quiet_NaN()
-                        : 2 * formats::kFp8Unit * static_cast<float>(formats::fp8_units(code));
-      table[code + 128] = -table[code];
-    }
-    return table;
-  }();
-  return values[byte];
-}
-
-float e8m0_to_float(uint8_t byte) { return std::ldexp(1.0F, byte - 127); }
-
 TensorType type_for_floats(int64_t cols) {
   return cols % kGroupSize == 0 ? TensorType::Q8_0 : TensorType::F16;
 }
@@ -86,6 +70,11 @@ void write_integers(TensorType type, const uint8_t* codes, int zero, float scale
   if (type == TensorType::Q4_1)
     return put_nibbles(codes, 0, put_f16(-scale * static_cast<float>(zero), out));
   for (int i = 0; i < kGroupSize; ++i) out[i] = static_cast<uint8_t>(codes[i] - zero);
+}
+
+void write_fp8(const uint8_t* codes, float scale, uint8_t* out) {
+  std::memcpy(out, &scale, sizeof scale);
+  std::memcpy(out + sizeof scale, codes, kFp8Type.block_weights);
 }
 
 void write_mxfp4(const uint8_t* codes, uint8_t exponent, uint8_t* out) {

@@ -9,7 +9,6 @@
 
 namespace tessera::repack {
 
-float e4m3_to_float(uint8_t byte);
 float e8m0_to_float(uint8_t byte);
 
 // For values that no type holds exactly: Q8_0, or F16 if a row is not whole blocks.
@@ -19,6 +18,9 @@ void write_floats(TensorType type, std::span<const float> values, uint8_t* out);
 // One block of 32 weights, each scale * (code - zero). `type` is Q4_0, Q4_1 or Q8_0, and the
 // differences must be in its range. Q4_1 takes any zero, and rounds scale * zero to f16.
 void write_integers(TensorType type, const uint8_t* codes, int zero, float scale, uint8_t* out);
+
+// One block of kFp8Type.
+void write_fp8(const uint8_t* codes, float scale, uint8_t* out);
 
 // One block, from 32 E2M1 codes.
 void write_mxfp4(const uint8_t* codes, uint8_t exponent, uint8_t* out);

@@ -74,14 +74,21 @@ void repack_fp8(Repacker& repacker, const StoredTensor& weights, const StoredTen
                      std::equal(grid.begin(), grid.end() - 2, weights.shape.begin()),
                  scales, "does not fit its matrix");
 
-  const TensorType type = type_for_floats(cols);
+  constexpr int kBlock = kFp8Type.block_weights;
+  const TensorType type =
+      cols % kBlock == 0 && width % kBlock == 0 ? TensorType::FP8 : type_for_floats(cols);
   const auto write = [=, data = weights.data, factors = Floats(scales)](int64_t row, uint8_t* out) {
     const int64_t first = (row / rows * grid[rank - 2] + row % rows / height) * grid[rank - 1];
+    if (type == TensorType::FP8) {
+      for (int64_t start = 0; start < cols; start += kBlock, out += kFp8Type.block_bytes)
+        write_fp8(data + row * cols + start, factors[first + start / width], out);
+      return;
+    }
     std::vector<float> values(cols);
     for (int64_t start = 0; start < cols; start += width) {
       const float factor = factors[first + start / width];
       for (int64_t col = start; col < std::min(cols, start + width); ++col)
-        values[col] = e4m3_to_float(data[row * cols + col]) * factor;
+        values[col] = formats::e4m3_to_float(data[row * cols + col]) * factor;
     }
     write_floats(type, values, out);
   };

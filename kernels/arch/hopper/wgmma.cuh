@@ -104,6 +104,19 @@ WGMMA_DEFINE(32, 16, 16, 17, 18, 19, 20, 21, 22)
 WGMMA_DEFINE(64, 32, 32, 33, 34, 35, 36, 37, 38)
 WGMMA_DEFINE(128, 64, 64, 65, 66, 67, 68, 69, 70)
 WGMMA_DEFINE(256, 128, 128, 129, 130, 131, 132, 133, 134)
+
+// The same for 32 columns of E4M3.
+#define WGMMA_DEFINE_FP8(N, SUMS, P0, P1, P2, P3, P4, P5)                                        \
+  GPU_INLINE void wgmma_fp8(float (&d)[SUMS], uint4 a, Descriptor b, bool add) {                 \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #P5 ", 0;"                               \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" WGMMA_NAMES_##SUMS \
+                 "}, {%" #P0 ", %" #P1 ", %" #P2 ", %" #P3 "}, %" #P4 ", add, 1, 1; }"           \
+                 : WGMMA_SUMS_##SUMS(0)                                                          \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b.bits()), "r"(int{add}));        \
+  }
+
+WGMMA_DEFINE_FP8(64, 32, 32, 33, 34, 35, 36, 37)
+WGMMA_DEFINE_FP8(128, 64, 64, 65, 66, 67, 68, 69)
 // clang-format on
 
 }  // namespace tessera::gpu

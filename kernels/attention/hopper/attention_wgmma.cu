@@ -1,8 +1,9 @@
 // Paged flash attention on Hopper, for prefill tiles.
 //
-// Shapes    queries, out [tokens, heads, D] f16; D in {128, 256}; any number of heads in a group.
-// Layout    k, v [page, kv_head, 64, D] f16, Q8_0 or Q4_0. Slots past the length may hold NaN.
-// Work      One persistent block on each multiprocessor takes (query tile, KV head) jobs, longest
+// Shapes    queries, out [tokens, heads, D] f16; D in {64, 128, 256}; any number of heads in a
+// group. Layout    k, v [page, kv_head, 64, D] f16, Q8_0 or Q4_0. Slots past the length may hold
+// NaN. Work      One persistent block on each multiprocessor takes (query tile, KV head) jobs,
+// longest
 //           first. Producer warps fetch the planned pages by TMA, and the next job's queries. Two
 //           warpgroups of 64 queries ping-pong on the tensor cores, so that one's softmax runs
 //           under the other's GEMMs; each also overlaps the next QK with the last PV. A quantised
@@ -394,15 +395,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 void attend_prefill_wgmma(Stream& stream, const Attention& a) {
   const HeadShape shape = a.batch.shape;
   const bool quantised = has_scales(a.cache.key_type) && has_scales(a.cache.value_type);
-  // A round at a size of 128 is two pages, which under a window would pair up differently from one
-  // chunking to another.
+  // A round at a size of up to 128 is two pages, which under a window would pair up differently
+  // from one chunking to another.
   if ((needs_conversion(a.cache) && (!quantised || shape.size == 512)) ||
-      (shape.size == 128 && shape.window > 0) || shape.size == kLatentKeySize)
+      (shape.size <= 128 && shape.window > 0) || shape.size == kLatentKeySize)
     return attend_prefill_mma(stream, a);
   with_head_size(shape.size, [&](auto size) {
-    if constexpr (size() < 128) {
-      attend_prefill_mma(stream, a);
-    } else if constexpr (size() == 512) {
+    if constexpr (size() == 512) {
       attend_prefill_wgmma_512(stream, a);
     } else {
       stream.note("attention/wgmma");

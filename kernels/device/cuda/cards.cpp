@@ -26,6 +26,8 @@ constexpr int kOverlapVersion = 100;
 constexpr int kOverlapVersion = 90;
 #endif
 
+constexpr int kFp8Version = 89;  // RTX 40.
+
 KernelSet ampere_kernels(int code_version) {
   static constexpr ExpertKernels kExperts{moe_pairwise_mma, expert_split_tiles, grouped_mma,
                                           kSmallTileTokens, kLargeExpertTile};
@@ -44,6 +46,7 @@ KernelSet ampere_kernels(int code_version) {
           .blocks = mma_blocks(),
           .load_f16 = load_mma_f16,
           .load_int8 = load_mma_int8,
+          .has_fp8 = code_version >= kFp8Version,
           .shared_bytes = kRtxSharedBytes,
           .overlap = code_version >= kOverlapVersion};
 }
@@ -66,6 +69,7 @@ KernelSet hopper_kernels(const cudaDeviceProp& card) {
           .delta = mma_delta(),
           .blocks = mma_blocks(),
           .load_f16 = load_wgmma,
+          .has_fp8 = true,
           .shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin),
           .overlap = true};
 }

@@ -19,6 +19,7 @@ double load_mma_int8(Stream& stream);
 
 // Hopper.
 void gemm_decode_wgmma(Stream& stream, const Gemm& gemm);
+void gemm_fp8_wgmma(Stream& stream, const Gemm& gemm);
 void gemm_wgmma(Stream& stream, const Gemm& gemm);
 void attend_prefill_wgmma(Stream& stream, const Attention& attention);
 void attend_prefill_wgmma_512(Stream& stream, const Attention& attention);

@@ -68,6 +68,7 @@ GpuDevice::GpuDevice(int index, const Card& card, const KernelSet& kernels,
             .kernels = kernels.name,
             .shares_host_memory = card.shares_host_memory,
             .sees_peer_writes = kSeesPeerWrites,
+            .has_fp8 = kernels.has_fp8,
             .rated_bandwidth = card.rated_bandwidth},
       handle_(stream_on(index)),
       uploader_(handle_.get(), waits_) {

@@ -45,6 +45,7 @@ struct KernelSet {
   const BlockKernels* blocks = nullptr;
   Load load_f16 = nullptr;
   Load load_int8 = nullptr;
+  bool has_fp8 = false;  // `gemm_prefill` multiplies Layout::kFp8 on FP8 matrix instructions.
   int shared_bytes = 48 << 10;  // Stream::shared_bytes
   bool overlap = false;         // Stream::overlap
 };

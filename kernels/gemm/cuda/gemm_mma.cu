@@ -7,11 +7,13 @@
 //           sum is scaled into f32. Offsets meet each step's mean activation in one f16 MMA for
 //           every four tiles. Otherwise weights become f16 and meet f16 activations. With
 //           kHalfSums, a tile's sum is in f16, at twice the rate on GeForce cards, and is then
+//           scaled into f32. With kFp8, E4M3 weights meet E4M3 activations, and each tile's sum is
 //           scaled into f32. The number of tokens in a block changes no bit.
 // Roofline  Scaling costs 8 FMAs for each mma of 32 columns, or 12 where scales are for 16. On an
 //           H100 their register reads are the limit: 23 cycles for an mma that takes 6.
 #include "kernels/device/cuda/kernels.h"
 #include "kernels/device/gpu/peak_rates.cuh"
+#include "kernels/gemm/cuda/fp8_rows.h"
 #include "kernels/gemm/cuda/token_ring.cuh"
 #include "kernels/gemm/gpu/epilogue.cuh"
 #include "kernels/gemm/gpu/grouping.cuh"
@@ -23,12 +25,14 @@ namespace {
 constexpr int kPanelStrips = kPanelRows / kTileRows;
 constexpr int kBatch = 4;  // Octets (8 tokens) that are skipped, or finished, together.
 
-enum class Arithmetic : uint8_t { kInt8, kHalfSums, kFloatSums };
+enum class Arithmetic : uint8_t { kInt8, kFp8, kHalfSums, kFloatSums };
 
 template <Arithmetic kArithmetic, int kTokens_>
 struct Shape {
-  static constexpr bool kBytes = kArithmetic == Arithmetic::kInt8;
-  static constexpr bool kScaled = kArithmetic != Arithmetic::kFloatSums;  // It reads ByteRows.
+  static constexpr bool kFp8 = kArithmetic == Arithmetic::kFp8;
+  static constexpr bool kBytes = kFp8 || kArithmetic == Arithmetic::kInt8;
+  static constexpr bool kScaled =
+      !kFp8 && kArithmetic != Arithmetic::kFloatSums;  // It reads ByteRows.
   static constexpr int kTokens = kTokens_;
   static constexpr int kOctets = kTokens / kOctet;
   static constexpr int kStrips = kTokens == kLargeExpertTile ? 2 : 1;  // Of each warp.
@@ -167,6 +171,31 @@ struct ByteWeights {
   }
 };
 
+struct Fp8Weights {
+  Fp8Tile own;
+
+  GPU_INLINE void unpack(const Fp8Tile& tile, const Segment& /*segment*/,
+                         const BoostWords& /*boost*/) {
+    own = tile;
+  }
+
+  struct Tokens {
+    uint4 values;
+
+    template <class Stage>
+    GPU_INLINE Tokens(Stage stage, int octet) : values(stage.values(octet, 0)) {}
+  };
+
+  GPU_INLINE void multiply(const Tokens& tokens, float (&sums)[4]) const {
+    float dots[4] = {};
+    mma_m16n8k32_fp8(dots, own.operand(0), tokens.values.x, tokens.values.y);
+    mma_m16n8k32_fp8(dots, own.operand(1), tokens.values.z, tokens.values.w);
+#pragma unroll
+    for (int e = 0; e < 4; ++e)
+      sums[e] = fmaf(dots[e], e < 2 ? own.scales.x : own.scales.y, sums[e]);
+  }
+};
+
 // Adds the offsets' term of the run of tiles that ends with `index`. Lane 4p + t reads the scales
 // of the run's tile t again, whose steps become its four columns of the A operand. Past the last
 // tile, the means are zeros.
@@ -210,7 +239,7 @@ template <class S, class Tile>
 GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, TokenRing<S> ring,
                                 int tokens, int split_tiles, typename S::Sums& sums) {
   using Weights =
-      std::conditional_t<S::kBytes, ByteWeights<Tile>,
+      std::conditional_t<S::kBytes, std::conditional_t<S::kFp8, Fp8Weights, ByteWeights<Tile>>,
                          std::conditional_t<S::kScaled, HalfSumWeights<Tile>, HalfWeights<Tile>>>;
   constexpr bool kOffsets = S::kBytes && Tile::kHasOffset;
   const BoostWords boost = S::kBytes ? BoostWords{} : BoostWords::of(segment.boost);
@@ -220,7 +249,7 @@ GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, To
     for (int i = 0; i < S::kStrips; ++i)
       tiles[i].fetch(segment, strip + i * segment.strip_bytes, index, lane_id());
   };
-  constexpr bool kSplits = !S::kScaled;
+  constexpr bool kSplits = !S::kScaled && !S::kFp8;
   typename S::Sums total = {};
   unsigned split_end = split_tiles;
   fetch(0);
@@ -263,7 +292,7 @@ GPU_INLINE void multiply_strips(const Segment& segment, const uint8_t* strip, To
 template <class S>
 GPU_INLINE void finish(const HalfRows& row_scales, const Segment& segment, const Output& out,
                        int first_token, int first_strip, const typename S::Sums& sums) {
-  const float unit = S::kBytes ? 1 : segment.boost.unit;
+  const float unit = S::kFp8 ? kFp8RowsUnit : S::kBytes ? 1 : segment.boost.unit;
   const Place origin{first_token + lane_id() % 4 * 2, first_strip * kTileRows + lane_id() / 4 * 2};
 #pragma unroll
   for (int first = 0; first < S::kOctets; first += kBatch) {
@@ -293,7 +322,7 @@ __global__ void __launch_bounds__(S::kThreads, 2)
   typename S::Sums sums = {};
   with_tile(segment.layout, [&](auto tag) GPU_INLINE_LAMBDA {
     using Tile = typename decltype(tag)::Type;
-    if constexpr (Tile::kQuantised || !S::kBytes)
+    if constexpr (S::kFp8 ? std::is_same_v<Tile, Fp8Tile> : Tile::kQuantised || !S::kBytes)
       multiply_strips<S, Tile>(segment, strip, ring, expert_tile.end - expert_tile.first,
                                groups.split_tiles, sums);
   });
@@ -331,7 +360,16 @@ void grouped_mma(Stream& stream, const Gemm& gemm, const Grouping& groups) {
        launch<Shape<Arithmetic::kInt8, kLarge>>});
 }
 
-void gemm_mma(Stream& stream, const Gemm& gemm) { grouped_mma(stream, gemm, {}); }
+void gemm_mma(Stream& stream, const Gemm& gemm) {
+  if (!gemm.is_fp8() || stream.decodes()) return grouped_mma(stream, gemm, {});
+  stream.note("gemm/fp8-mma");
+  Gemm rounded = gemm;
+  rounded.x = fp8_input(stream, gemm);
+  for (const Segment& segment : gemm.segments)
+    (takes_large_tiles(stream, gemm, {}, segment)
+         ? launch<Shape<Arithmetic::kFp8, kLargeExpertTile>>
+         : launch<Shape<Arithmetic::kFp8, kSmallTileTokens>>)(stream, rounded, {}, {}, segment);
+}
 
 double load_mma_f16(Stream& stream) { return load_mma_peak<Mma, float>(stream); }
 double load_mma_int8(Stream& stream) { return load_mma_peak<Mma, int>(stream); }

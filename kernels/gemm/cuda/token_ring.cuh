@@ -94,7 +94,7 @@ class TokenRing {
     if (S::kTokens < kPassTokens && token >= S::kTokens) return;
     const auto* values = S::kScaled ? reinterpret_cast<const uint8_t*>(bytes_.values)
                                     : reinterpret_cast<const uint8_t*>(x_.values);
-    const uint32_t row_bytes = x_.stride * (kRowBytes / kTileCols);
+    const uint32_t row_bytes = x_.stride * (S::kScaled ? kRowBytes / kTileCols : 2);
     values += input * kRowBytes + chunk * kChunkBytes;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)

@@ -53,6 +53,7 @@ struct Gemm {
     for (const Segment& segment : segments) total += segment.strips();
     return total;
   }
+  bool is_fp8() const { return segments.front().layout == Layout::kFp8; }  // Then all are.
   bool takes_bytes() const {
     for (const Segment& segment : segments)
       if (segment.takes_bytes()) return true;

@@ -34,7 +34,8 @@ enum class Layout : uint8_t {
   kFp2,
   kFp3,
   kFp4,
-  kMxfp4
+  kMxfp4,
+  kFp8,
 };
 
 // Codes that are read as subnormal halves count 2^-24 each, so their scales are boosted by as much
@@ -68,7 +69,9 @@ struct Segment {
   float largest_weight = 0;  // A bound on their magnitudes.
 
   // Whether a kernel that can may round the input to int8.
-  constexpr bool takes_bytes() const { return layout != Layout::kF16 && !precise; }
+  constexpr bool takes_bytes() const {
+    return layout != Layout::kF16 && layout != Layout::kFp8 && !precise;
+  }
   constexpr int panels() const { return ceil_div(rows, kPanelRows); }
   constexpr int strips() const { return panels() * (kPanelRows / kTileRows); }
   // The tile of the input that meets a panel's first.

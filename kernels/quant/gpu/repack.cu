@@ -137,6 +137,29 @@ __global__ void repack_floats_kernel(FileRows from, Segment to, Repacking job) {
   tile.write(to, to.strip(job.first_strip + place.strip), place.index, lane_id());
 }
 
+__global__ void repack_fp8_kernel(FileRows from, Segment to, Repacking job) {
+  await_inputs();
+  const TilePlace place;
+  if (place.index >= to.col_tiles) return;
+  Fp8Tile tile{};
+#pragma unroll
+  for (int side = 0; side < 2; ++side) {
+    const int row = place.strip * kTileRows + lane_id() / 4 * 2 + side;
+    if (row >= from.count) break;
+    const uint8_t* block = row_of(from, row) + place.index / 2 * kFp8Type.block_bytes;
+    (side == 0 ? tile.scales.x : tile.scales.y) = formats::fp8_scale(block);
+    const uint8_t* codes = formats::fp8_codes(block) + place.index % 2 * kTileCols;
+#pragma unroll
+    for (int i = 0; i < 4 * kTileSteps; ++i)
+      tile.codes.set(
+          i / 4 * 2 + side,
+          uint32_t{codes[i / 4 * kStepCols + quad_column(lane_id(), i % 4)]} << (i % 4 * 8));
+  }
+  raise_bound(&job.bounds->even, bound_of(tile.scales.x) * formats::kLargestE4m3);
+  raise_bound(&job.bounds->odd, bound_of(tile.scales.y) * formats::kLargestE4m3);
+  tile.write(to, to.strip(job.first_strip + place.strip), place.index, lane_id());
+}
+
 struct PackedJob {
   PackedPart part;
   int panel_rows;
@@ -280,6 +303,7 @@ Layout layout_for(TensorType type) {
     case TensorType::MXFP4: return Layout::kMxfp4;
     case TensorType::IQ4_NL:
     case TensorType::IQ4_XS: return Layout::kIq4;
+    case TensorType::FP8: return Layout::kFp8;
     case TensorType::I32:
     case TensorType::F32:
     case TensorType::F16:
@@ -304,7 +328,10 @@ void repack(Stream& stream, const FileRows& from, const Segment& to, int first_s
   const Grid grid{dim3(ceil_div(from.count, kTileRows), ceil_div(to.col_tiles, kWarps)),
                   kWarps * kWarp};
   stream.launch(
-      is_quantised(from.type) ? repack_groups_kernel : repack_floats_kernel, grid, from, to,
+      from.type == TensorType::FP8 ? repack_fp8_kernel
+      : is_quantised(from.type)    ? repack_groups_kernel
+                                   : repack_floats_kernel,
+      grid, from, to,
       Repacking{first_strip, levels.zero, max_level(levels), has_codebook ? 8 : 1, bounds});
 }
 

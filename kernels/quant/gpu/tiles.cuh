@@ -290,6 +290,56 @@ struct HalfTile : Slabs<kTileRows * kTileCols * 2, 0, 1> {
   }
 };
 
+// One lane's share of a tile of E4M3 numbers, with an f32 scale for each row. The two tiles of a
+// slab have the same scales.
+struct Fp8Tile : Slabs<Plane<8>::kBytes + kTileRows * sizeof(float), 0, 2> {
+  static constexpr bool kQuantised = false;  // It has no integer levels.
+  static constexpr bool kHasOffset = false;
+  static constexpr bool kHasCodebook = false, kBoosts = false;
+  static constexpr int kScaleSteps = 2;
+
+  Plane<8> codes;
+  float2 scales;  // Of its two sides.
+
+  static constexpr int bytes(TensorType /*type*/) { return kMaxSlabBytes / kSlabTiles; }
+
+  GPU_INLINE void read(const Segment& segment, const uint8_t* strip, int tile, int lane) {
+    const uint8_t* start = strip + tile_offset(segment, tile);
+    codes.read(start, lane);
+    scales = reinterpret_cast<const float2*>(start + Plane<8>::kBytes)[lane / 4];
+  }
+
+  GPU_INLINE void fetch(const Segment& segment, const uint8_t* strip, int tile, int lane) {
+    read(segment, strip, tile, lane);
+  }
+  GPU_INLINE void expand(const Segment& /*segment*/) {}
+  GPU_INLINE void read_scales(const Segment& /*segment*/, const uint8_t* /*strip*/, int /*tile*/,
+                              int /*lane*/) {}
+
+  GPU_INLINE void write(const Segment& segment, uint8_t* strip, int tile, int lane) const {
+    uint8_t* start = strip + tile_offset(segment, tile);
+    codes.write(start, lane);
+    if (lane % 4 == 0) reinterpret_cast<float2*>(start + Plane<8>::kBytes)[lane / 4] = scales;
+  }
+
+  // Two steps as the A operand of an FP8 matrix instruction.
+  GPU_INLINE uint4 operand(int group) const { return bits_as<uint4>(codes.vectors[group]); }
+
+  GPU_INLINE Words<4> boosted_fragment(int step, const Segment& segment,
+                                       const BoostWords& /*boost*/) const {
+    return {{halves(step, 0, 0, segment), halves(step, 1, 0, segment), halves(step, 0, 1, segment),
+             halves(step, 1, 1, segment)}};
+  }
+
+  // An E4M3 number's bits, one place below an f16's exponent, are 2^-8 times its value.
+  GPU_INLINE uint32_t halves(int step, int side, int upper, const Segment& /*segment*/) const {
+    const uint32_t high = codes.word(2 * step + side) << (upper ? 0 : 8);
+    const uint32_t small = and_or(high, 0x80008000, high >> 1 & 0x3f803f80);
+    const __half2 scale = __float2half2_rn(256 * (side == 0 ? scales.x : scales.y));
+    return bits_as<uint32_t>(__hmul2(bits_as<__half2>(small), scale));
+  }
+};
+
 // One step as the four registers of an A operand.
 template <class Tile>
 GPU_INLINE Words<4> weight_fragment(const Tile& tile, int step, const Segment& segment) {
@@ -330,6 +380,10 @@ __host__ __device__ __forceinline__ auto with_tile(Layout layout, Visit visit) {
     case Layout::kFp3: return visit(TileTag<QuantisedTile<SmallTablePlanes, Fp8Scales, 128>>{});
     case Layout::kFp4: return visit(TileTag<QuantisedTile<Fp4Plane, Fp8Scales, 128>>{});
     case Layout::kMxfp4: return visit(TileTag<QuantisedTile<Fp4Plane, HalfScales, 128>>{});
+    case Layout::kFp8:  // AMD's cards hold these weights as Q8_0.
+#if !defined(TESSERA_HIP) && !defined(TESSERA_EMULATED)
+      return visit(TileTag<Fp8Tile>{});
+#endif
     case Layout::kF16: break;
   }
   return visit(TileTag<HalfTile>{});

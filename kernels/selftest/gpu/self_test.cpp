@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <random>
 #include <stdexcept>
@@ -21,6 +22,7 @@ namespace {
 
 // As a fraction of the largest result. Rounding activations to int8 costs about a seventh of this.
 constexpr float kTolerance = 0.03F;
+constexpr float kFp8Tolerance = 0.08F;  // Rounding them to E4M3 costs about a third of this.
 
 constexpr int kCols = 512;
 constexpr int kShortRows = 160;  // Ends within the second panel.
@@ -48,6 +50,17 @@ std::vector<uint16_t> random_halves(size_t count, int exponent) {
   return halves;
 }
 
+// Rows of kCols, with codes that are never NaN.
+std::vector<uint8_t> random_fp8(int rows) {
+  constexpr float kScale = 0x1p-8F;
+  std::minstd_rand random;
+  std::vector<uint8_t> bytes(HostMatrix{TensorType::FP8, rows, kCols}.bytes());
+  for (uint8_t& byte : bytes) byte = random() & 0xf7;
+  for (size_t block = 0; block < bytes.size(); block += kFp8Type.block_bytes)
+    std::memcpy(&bytes[block], &kScale, sizeof kScale);
+  return bytes;
+}
+
 std::vector<float> random_floats(size_t count) {
   std::minstd_rand random;
   std::vector<float> values(count);
@@ -62,6 +75,7 @@ class SelfTest {
 
   void decode_gemm() {
     for (const TensorType type : kTypes) gemm(type, kShortRows, {1, 5, 13, 29, 61, kManyTokens});
+    if (kernels_.has_fp8) gemm(TensorType::FP8, kShortRows, {1, 29});
     for (const int tokens : {2, 29}) gated_gemm(tokens);
   }
 
@@ -72,6 +86,8 @@ class SelfTest {
     for (const int rows : {kShortRows, kTallRows})
       gemm(TensorType::Q4_K, rows, {kManyTokens}, true);
     gated_gemm(kManyTokens);
+    if (!kernels_.has_fp8) return;
+    for (const int rows : {kShortRows, kTallRows}) gemm(TensorType::FP8, rows, {kManyTokens});
   }
 
   void experts() {
@@ -123,15 +139,20 @@ class SelfTest {
 
   void gemm(TensorType type, int rows, std::initializer_list<int> token_counts,
             bool precise = false) {
-    HostMatrix host = weights(type, rows);
+    const bool fp8 = type == TensorType::FP8;
+    const std::vector<uint8_t> blocks = random_fp8(fp8 ? rows : 0);
+    HostMatrix host = fp8 ? HostMatrix{type, rows, kCols, blocks.data()} : weights(type, rows);
     host.precise = precise;
     const auto matrix = device_.load_matrix({&host, 1});
     for (const int tokens : token_counts) {
       device_.run(ToActivationsOp{inputs(tokens, kCols), activations(tokens, kCols)});
-      compare(fmt::format("{} [{} x {}], {} tokens", traits_of(type).name, rows, kCols, tokens),
-              tokens, rows, [&](Tensor out) {
-                device_.run(GemmOp{activations(tokens, kCols), *matrix, out, Write::kAdd});
-              });
+      compare(
+          fmt::format("{} [{} x {}], {} tokens", traits_of(type).name, rows, kCols, tokens), tokens,
+          rows,
+          [&](Tensor out) {
+            device_.run(GemmOp{activations(tokens, kCols), *matrix, out, Write::kAdd});
+          },
+          fp8 ? kFp8Tolerance : kTolerance);
     }
   }
 
@@ -220,7 +241,8 @@ class SelfTest {
   }
 
   // The kernel under test goes first, so that it cannot profit from what the other left in scratch.
-  void compare(const std::string& what, int rows, int cols, const std::function<void(Tensor)>& op) {
+  void compare(const std::string& what, int rows, int cols, const std::function<void(Tensor)>& op,
+               float tolerance = kTolerance) {
     const size_t count = static_cast<size_t>(rows) * cols;
     auto* got = static_cast<float*>(answers_.get());
     float* expected = got + count;
@@ -237,7 +259,7 @@ class SelfTest {
     float largest = 0;
     for (size_t i = 0; i < count; ++i) largest = std::max(largest, std::abs(expected[i]));
     for (size_t i = 0; i < count; ++i)
-      if (!(std::abs(got[i] - expected[i]) < kTolerance * largest))
+      if (!(std::abs(got[i] - expected[i]) < tolerance * largest))
         throw std::runtime_error(fmt::format("{}: result [{}][{}] is {:.4g} instead of {:.4g}",
                                              what, i / cols, i % cols, got[i], expected[i]));
   }

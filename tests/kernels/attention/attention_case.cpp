@@ -100,6 +100,7 @@ void Attention::check(Where where) const {
 // Only decode is replayed. It has no long chunks, and the CPU's scalar kernel serves both phases.
 bool Attention::runs_in(Phase phase, const Promise& promise) const {
   constexpr int kMaxDecodeRows = 256;
+  if (!setup_.images.empty()) return phase == Phase::kPrefill;
   if (setup_.replayed || phase == Phase::kPrefill)
     return setup_.replayed == (phase == Phase::kDecode);
   return appended_.limits.rows <= kMaxDecodeRows && (promise.gpu || promise.set != "scalar");
@@ -143,6 +144,8 @@ void Attention::add_span(size_t span) {
   std::vector<int32_t>& table = tables_.emplace_back(skipped_tokens(chunk) / kPageTokens, kNowhere);
   table.insert(table.end(), live_.spans[span].pages.begin(), live_.spans[span].pages.end());
   BatchSpan& placed = spans_.emplace_back(appended_.spans[span]);
+  if (span == 0) placed.images = setup_.images;
+  placed.bidirectional_images = !placed.images.empty();
   if (reads_pages()) (shape_.window > 0 ? placed.window_pages : placed.pages) = table;
   for (int position = skipped_tokens(chunk); position < chunk.end(); ++position)
     add_token(span, position);
@@ -248,7 +251,10 @@ Query Attention::query_of(size_t row, int head) const {
               .types = setup_.types};
   const int kv_head = head / group();
   const int first = shape_.window > 0 ? std::max(0, position - shape_.window + 1) : 0;
-  for (int key = first; reads_pages() && key <= position; ++key)
+  int last = position;
+  for (const ImageRange& image : spans_[span].images)
+    if (image.position <= position && position < image.end()) last = image.end() - 1;
+  for (int key = first; reads_pages() && key <= last; ++key)
     query.keys.push_back(key_at(dense_, slot(span, key, kv_head)));
   for (const int key : selected)
     query.keys.push_back(key_at(compressed_, selected_slot(span, key, kv_head)));
@@ -310,7 +316,7 @@ void Attention::run(Target& target, const std::vector<Expected>& expected) const
   target.expect(trace.key_tiles_loaded == tiles.visited * shape_.kv_heads,
                 fmt::format("loaded {} key tiles, but planned {} for each KV head",
                             trace.key_tiles_loaded, tiles.visited));
-  check_plan(target, tiles);
+  if (setup_.images.empty()) check_plan(target, tiles);
 }
 
 // Captures `ops` in a graph while every sequence is at its first token, on the unused page 0.

@@ -29,7 +29,8 @@ struct AttentionSetup {
   bool sinks = false;
   bool inverse_rope = false;
   std::optional<Selection> selection;
-  bool replayed = false;  // From a graph captured on a step at other positions.
+  std::vector<ImageRange> images;  // Bidirectional, in the first chunk's sequence.
+  bool replayed = false;           // From a graph captured on a step at other positions.
 };
 
 class Attention {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <tuple>
+#include <utility>
 
 #include "tests/kernels/attention/cache_image.h"
 #include "tests/kernels/harness.h"
@@ -30,11 +31,14 @@ struct Options {
   bool v_norm = false;
   Form form = Form::kQkv;
   int unrotated = 0;
+  RopeSections sections;
+  // Of every sequence. They lie in the first chunk's, and before the others.
+  std::vector<ImageRange> images;
 };
 
 class Rotary {
  public:
-  Rotary(HeadShape shape, const std::vector<Chunk>& chunks, Options options)
+  Rotary(HeadShape shape, const std::vector<Chunk>& chunks, const Options& options)
       : shape_(shape),
         options_(options),
         cols_(cols_of(shape, options.form)),
@@ -47,6 +51,9 @@ class Rotary {
         v_weight_(random_.normals(options.v_norm ? shape.size : 0)) {
     for (int i = 0; i < shape.size - options.unrotated; i += 2)
       frequencies_.push_back(static_cast<float>(std::pow(1e6, -1.0 * i / shape.size)));
+    paging_.spans.front().images = options_.images;
+    for (BatchSpan& span : std::span(paging_.spans).subspan(1))
+      for (const ImageRange& image : options_.images) span.rope_offset += image.rope_offset();
     size_t row = 0;
     for (size_t span = 0; span < chunks.size(); ++span)
       for (int position = chunks[span].position; position < chunks[span].end(); ++position)
@@ -137,7 +144,8 @@ class Rotary {
                     frequencies.data(),
                     from.options_.pairs,
                     from.options_.gain,
-                    from.options_.unrotated} {}
+                    from.options_.unrotated,
+                    from.options_.sections} {}
 
     TestTensor qkv;
     Array<float> bias, q_weight, k_weight, v_weight, frequencies;
@@ -161,12 +169,29 @@ class Rotary {
     return x;
   }
 
+  // A token's time, row and column, by counting through the sequence as Qwen's processors do.
+  std::array<int, 3> coordinates(int position) const {
+    int next = 0, counted = 0;
+    for (const auto& [start, tokens, columns] : options_.images) {
+      if (position < start) break;
+      next += start - counted;
+      const int index = position - start;
+      if (index < tokens) return {next, next + index / columns, next + index % columns};
+      next += std::max(columns, tokens / columns);
+      counted = start + tokens;
+    }
+    next += position - counted;
+    return {next, next, next};
+  }
+
   std::vector<double> rotated(const std::vector<double>& x, int position) const {
     std::vector<double> y = x;
     for (size_t i = 0; i < frequencies_.size(); ++i) {
       const size_t a = options_.pairs == RopePairs::kSplit ? i : 2 * i;
       const size_t b = options_.pairs == RopePairs::kSplit ? i + frequencies_.size() : 2 * i + 1;
-      const double angle = static_cast<float>(position) * frequencies_[i];
+      const int sections[] = {INT32_MAX, options_.sections.rows, options_.sections.columns};
+      const size_t axis = std::cmp_less(i / 3, sections[i % 3]) ? i % 3 : 0;
+      const double angle = static_cast<float>(coordinates(position)[axis]) * frequencies_[i];
       y[a] = options_.gain * (x[a] * std::cos(angle) - x[b] * std::sin(angle));
       y[b] = options_.gain * (x[a] * std::sin(angle) + x[b] * std::cos(angle));
     }
@@ -306,6 +331,13 @@ TEST_CASE("rope: decoding in one op gives the bits of two" * doctest::test_suite
       Rotary(shape, chunks, {RopePairs::kAdjacent, true, false, false, 1.14F, types}).check_fused();
     }
   Rotary({12, 2, 256}, chunks, {.q_norm = true, .unrotated = 192}).check_fused();
+}
+
+TEST_CASE("rope: M-RoPE follows the grids of images, and later tokens close up") {
+  const std::vector<ImageRange> images = {{3, 12, 4}, {15, 35, 5}, {60, 30, 15}};
+  const std::vector<Chunk> chunks = {{7, 70}, {90, 3}, {500, 1}};
+  Rotary({4, 2, 128}, chunks, {.sections = {20, 20}, .images = images}).check();
+  Rotary({2, 1, 256}, chunks, {.unrotated = 192, .sections = {11, 10}, .images = images}).check();
 }
 
 TEST_CASE("rope: far positions, long chunks and many heads" * doctest::test_suite("rope")) {

@@ -29,6 +29,16 @@ TEST_CASE("windows: each kernel once" * doctest::test_suite("quick")) {
 
 TEST_SUITE_BEGIN("windows");
 
+TEST_CASE("windows: an image's tokens see all of it, but nothing behind their window") {
+  // The first began before the chunk, two touch, one is a lone token, and the last ends the chunk.
+  const std::vector<ImageRange> images = {{90, 30}, {133, 150}, {283, 37}, {330, 1}, {350, 50}};
+  for (const int size : {64, 128, 256, 512})
+    for (const int window : {0, 100})
+      Attention({size == 128 ? 5 : 2, 1, size, window}, {{100, 300}, {70, 40}},
+                {.types = kCaches[size == 256 ? 1 : 0], .images = images})
+          .check();
+}
+
 TEST_CASE("windows: mixed steps are within 5e-4") {
   const std::vector<Chunk> chunks = {{700, 1}, {0, 37}, {0, 1}, {571, 19}, {127, 2}};
   for (const int size : kSizes)
