@@ -56,8 +56,7 @@ const Promise& promise_of(bool gpu, const std::string& set) {
          return nvidia_decode(tokens, "gemm/split-k-wgmma");
        },
        [](Phase phase, HeadShape shape) -> std::string {
-         if (phase == Phase::kPrefill && shape.size >= (shape.window > 0 ? 256 : 64) &&
-             shape.size != kLatentKeySize)
+         if (phase == Phase::kPrefill && shape.size >= (shape.window > 0 ? 256 : 64))
            return "attention/wgmma";
          return mma_attention(phase, shape);
        }},

@@ -397,8 +397,8 @@ void attend_prefill_wgmma(Stream& stream, const Attention& a) {
   const bool quantised = has_scales(a.cache.key_type) && has_scales(a.cache.value_type);
   // A round at a size of up to 128 is two pages, which under a window would pair up differently
   // from one chunking to another.
-  if ((needs_conversion(a.cache) && (!quantised || shape.size == 512)) ||
-      (shape.size <= 128 && shape.window > 0) || shape.size == kLatentKeySize)
+  if ((needs_conversion(a.cache) && (!quantised || shape.size >= 512)) ||
+      (shape.size <= 128 && shape.window > 0))
     return attend_prefill_mma(stream, a);
   with_head_size(shape.size, [&](auto size) {
     if constexpr (size() == 512) {

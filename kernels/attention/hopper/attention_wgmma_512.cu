@@ -1,4 +1,5 @@
-// Flash attention on Hopper for heads of 512: over planned pages, or over each token's KeyList.
+// Flash attention on Hopper for heads of 512: over planned pages, over each token's KeyList, or
+// over MLA's latent keys.
 //
 // Shapes    queries, out [tokens, heads, 512] f16; groups of any size.
 // Work      64 queries' results fill half of a multiprocessor's registers, so QK and PV go to
@@ -9,6 +10,8 @@
 //           both. Weights are held back until the next scores are nearly done, so that their PV
 //           runs under the next softmax.
 //           Lists: a block takes the heads of one token, and a stage serves both GEMMs.
+//           Latent: a block takes half of a tile, and a stage serves both GEMMs. A round's last
+//           stage also has the keys' RoPE columns.
 // Numerics  f32 scores, softmax and sums; probabilities are rounded to f16 once.
 // Roofline  A round is 2,048 cycles of MMAs. Its 128 KB of pages would be twice what L2 can give
 //           one multiprocessor in that time, which is why blocks work in pairs.
@@ -26,7 +29,7 @@ constexpr int kQueries = 64;
 constexpr int kKeys = kPageTokens;
 constexpr int kQuarters = 4;
 constexpr int kQuarterCols = kSize / kQuarters;
-constexpr int kStages = 9;
+constexpr int kMaxStages = 9;
 constexpr int kKeySteps = kKeys / 16;
 constexpr int kCopiers = 2 * kWarp;  // Threads that copy the queries, and as many for listed keys.
 
@@ -34,42 +37,67 @@ constexpr int kCopiers = 2 * kWarp;  // Threads that copy the queries, and as ma
 constexpr int kScorer = 2, kProducer = 3;
 constexpr int kThreads = 4 * kWarpgroup;
 
+enum class Keys : uint8_t { kPages, kLists, kLatent };
+
+constexpr bool paired(Keys from) { return from == Keys::kPages; }
+constexpr int key_size(Keys from) { return from == Keys::kLatent ? kLatentKeySize : kSize; }
+constexpr int stage_count(Keys from) { return from == Keys::kLatent ? 2 * kQuarters : kMaxStages; }
+
 using Stage = Panels<kKeys, kQuarterCols>;
 
 struct Shared {
-  Panels<kQueries, kSize> queries;
-  Stage stages[kStages];
+  Panels<kQueries, kLatentKeySize> queries;
+  Stage stages[kMaxStages];
   uint4 weights[kKeySteps][kWarpgroup];
   // For a lane's two rows: the rescaling of earlier sums and, after the last round, the softmax
   // normalisers.
   float4 factors[kWarpgroup];
   // Each reader has its own `full` barriers: it skips the others' stages, and could not tell their
   // phases from its own.
-  Barrier full[kScorer + 1][kStages];
-  Barrier empty[kStages];
+  Barrier full[kScorer + 1][kMaxStages];
+  Barrier empty[kMaxStages];
   Barrier queries_full, queries_empty, weights_full, weights_empty;
 };
 
 GPU_INLINE Shared& shared() { return *reinterpret_cast<Shared*>(aligned_shared()); }
+
+template <Keys kFrom>
+GPU_INLINE Stage& stage_at(int slot) {
+  const int rope_panels = kFrom == Keys::kLatent ? slot / kQuarters : 0;
+  return *reinterpret_cast<Stage*>(shared().stages[slot].data[rope_panels]);
+}
+
 GPU_INLINE int group_thread() { return threadIdx.x % kWarpgroup; }
 
-template <bool kPaged>
+template <Keys kFrom>
 struct Job {
-  static constexpr int kBlocks = kPaged ? 2 : 1;
+  static constexpr int kBlocks = paired(kFrom) ? 2 : 1;
+  static constexpr bool kListed = kFrom == Keys::kLists;
 
   QueryTile tile;  // Its `begin` and `end` are rounds.
   int kv_head;
   int listed = 0;
+  int half = 0;  // Of its tile, with latent keys.
+
+  static constexpr int count_tiles(const Attention& a) {
+    return kListed ? a.token_tiles(kQueries) : a.batch.prefill_count * 2 / kBlocks;
+  }
 
   template <class Visit>
   GPU_INLINE static void for_each(const Attention& a, Visit visit) {
     const int kv_heads = a.batch.shape.kv_heads;
-    const int tiles = kPaged ? a.batch.prefill_count : a.token_tiles(kQueries);
+    const int tiles = count_tiles(a);
     deal(tiles * kv_heads, blockIdx.x / kBlocks, gridDim.x / kBlocks,
          [&](int index) GPU_INLINE_LAMBDA {
            Job job{.kv_head = index % kv_heads};
-           if constexpr (kPaged) {
+           if constexpr (paired(kFrom)) {
              job.tile = a.batch.prefill[index / kv_heads];
+           } else if constexpr (!kListed) {
+             job.half = index / kv_heads % 2;
+             job.tile = a.batch.prefill[index / kv_heads / 2];
+             job.tile.first_query += job.half * kQueries;
+             job.tile.queries = min(job.tile.queries - job.half * kQueries, kQueries);
+             if (job.tile.queries <= 0) return;
            } else {
              job.tile = token_tile(a.batch, tiles - 1 - index / kv_heads, kQueries);
              job.listed = KeyList(a, job.tile).count();
@@ -85,7 +113,7 @@ struct Job {
   GPU_INLINE int query(int row) const { return min(rank() * kQueries + row, tile.queries - 1); }
   GPU_INLINE bool has(int row) const { return rank() * kQueries + row < tile.queries; }
   GPU_INLINE int last_key(const Attention& a, int row) const {
-    return kPaged ? a.position(tile, query(row)) : listed - 1;
+    return kListed ? listed - 1 : a.position(tile, query(row));
   }
 };
 
@@ -93,13 +121,13 @@ struct Job {
 GPU_INLINE int lane_row(int half) { return group_thread() / kWarp * 16 + half * 8 + lane_id() / 4; }
 
 // One warpgroup's position in the ring.
-template <bool kPaged>
+template <Keys kFrom>
 class Reader {
  public:
   GPU_INLINE explicit Reader(int group) : group_(group) {}
 
   GPU_INLINE int slot(int ahead) const {
-    return first_ + ahead - (first_ + ahead < kStages ? 0 : kStages);
+    return first_ + ahead - (first_ + ahead < stage_count(kFrom) ? 0 : stage_count(kFrom));
   }
   GPU_INLINE void skip_round() { first_ = slot(kQuarters); }
 
@@ -109,7 +137,7 @@ class Reader {
   }
 
   GPU_INLINE static void release(int slot) {
-    if constexpr (kPaged) {
+    if constexpr (paired(kFrom)) {
       if (lane_id() < 2) arrive_in_block(shared().empty[slot], lane_id());
     } else {
       if (lane_id() == 0) shared().empty[slot].arrive();
@@ -122,24 +150,24 @@ class Reader {
   uint32_t phases_ = 0;
 };
 
-template <bool kPaged>
+template <Keys kFrom>
 GPU_INLINE void produce_queries(const Attention& a) {
   const int thread = threadIdx.x % kCopiers;
   uint32_t lap = 0;
-  Job<kPaged>::for_each(a, [&](const Job<kPaged>& job) {
+  Job<kFrom>::for_each(a, [&](const Job<kFrom>& job) {
     const auto head = [&](int row) {
       return a.head(a.queries, job.tile, job.kv_head, job.query(row));
     };
     const uint16_t* own = head(thread);
 #pragma unroll
-    for (int line = 0; line < kSize; line += kPanelCols) prefetch(own + line);
+    for (int line = 0; line < key_size(kFrom); line += kPanelCols) prefetch(own + line);
     shared().queries_empty.wait(lap ^= 1);
 #pragma unroll 1
     for (int row = thread / kWarp * kWarp + lane_id() / 8, i = 0; i < 8; row += 4, ++i) {
       const auto* from = reinterpret_cast<const uint16_t*>(
           __shfl_sync(~0U, reinterpret_cast<uintptr_t>(own), row % kWarp));
 #pragma unroll
-      for (int first = 0; first < kSize / 8; first += 8)
+      for (int first = 0; first < key_size(kFrom) / 8; first += 8)
         copy_async(shared().queries.at(row, lane_id() % 8) + first / 8 * Stage::kPanelBytes,
                    from + 8 * (first + lane_id() % 8));
     }
@@ -150,13 +178,13 @@ GPU_INLINE void produce_queries(const Attention& a) {
 
 // Unwritten keys get masked, whatever their bytes. Values are multiplied by zero instead, so they
 // must be finite: such a page is copied by hand, with zeros.
-GPU_INLINE void produce_page(const AttentionProblem& p, const Job<true>& job, int round,
+GPU_INLINE void produce_page(const AttentionProblem& p, const Job<Keys::kPages>& job, int round,
                              bool values, Cursor& at) {
   const Attention& a = p.a;
   const int page = a.batch.pages[job.tile.page_table + round];
   const int written = job.tile.length - round * kKeys;
 #pragma unroll 1
-  for (int quarter = 0; quarter < kQuarters; ++quarter, at.advance(kStages)) {
+  for (int quarter = 0; quarter < kQuarters; ++quarter, at.advance(kMaxStages)) {
     Stage& stage = shared().stages[at.slot];
     Barrier& full = shared().full[values ? quarter % 2 : kScorer][at.slot];
     shared().empty[at.slot].wait(at.lap ^ 1);
@@ -185,7 +213,7 @@ GPU_INLINE void produce_page(const AttentionProblem& p, const Job<true>& job, in
 // Loads pages in the order of their use: a round's values follow the next round's keys.
 GPU_INLINE void produce_pages(const AttentionProblem& p) {
   Cursor at;
-  Job<true>::for_each(p.a, [&](const Job<true>& job) {
+  Job<Keys::kPages>::for_each(p.a, [&](const Job<Keys::kPages>& job) {
 #pragma unroll 1
     for (int load_index = 2 * job.tile.begin; load_index < 2 * job.tile.end + 2; ++load_index) {
       const int round = load_index / 2 - load_index % 2;
@@ -195,16 +223,59 @@ GPU_INLINE void produce_pages(const AttentionProblem& p) {
   });
 }
 
+// As in produce_page(), a page that is not full is copied by hand.
+GPU_INLINE void produce_latents(const AttentionProblem& p) {
+  constexpr Keys kFrom = Keys::kLatent;
+  const Attention& a = p.a;
+  Cursor at;
+  Job<kFrom>::for_each(a, [&](const Job<kFrom>& job) {
+#pragma unroll 1
+    for (int round = job.tile.begin; round < job.tile.end; ++round) {
+      const int page = a.batch.pages[job.tile.page_table + round];
+      const int written = job.tile.length - round * kKeys;
+#pragma unroll 1
+      for (int quarter = 0; quarter < kQuarters; ++quarter, at.advance(stage_count(kFrom))) {
+        const int panels = quarter + 1 < kQuarters ? 2 : 3, first = quarter * kQuarterCols;
+        Stage& stage = stage_at<kFrom>(at.slot);
+        Barrier& full = shared().full[kScorer][at.slot];
+        shared().empty[at.slot].wait(at.lap ^ 1);
+        if (written < kKeys) {
+          const uint16_t* from =
+              CacheBlock(a.cache, false, a.batch.shape, page, job.kv_head).halves(first);
+#pragma unroll 4
+          for (int row = lane_id() / 8; row < panels * kKeys; row += kWarp / 8) {
+            const int key = row % kKeys, chunk = row / kKeys * 8 + lane_id() % 8;
+            copy_async(stage.at(key, chunk), from + key * kLatentKeySize + 8 * chunk,
+                       key < written);
+          }
+          publish_copies();
+          if (lane_id() == 0) full.arrive();
+        } else {
+          if (lane_id() == 0) full.arrive_expecting(panels * Stage::kPanelBytes);
+          __syncwarp();
+          if (lane_id() < panels)
+            copy_box(stage.data[lane_id()], p.keys,
+                     (page * a.batch.shape.kv_heads + job.kv_head) * kPageTokens,
+                     first + lane_id() * kPanelCols, full);
+        }
+        __syncwarp();
+      }
+      if (a.key_tiles_loaded != nullptr && job.half + lane_id() == 0)
+        atomicAdd(a.key_tiles_loaded, 1ULL);
+    }
+  });
+}
+
 // Each thread finds one row of a round, and eight lanes at a time copy it.
 GPU_INLINE void produce_lists(const Attention& a) {
   const int thread = threadIdx.x % kCopiers;
   Cursor at;
-  Job<false>::for_each(a, [&](const Job<false>& job) {
+  Job<Keys::kLists>::for_each(a, [&](const Job<Keys::kLists>& job) {
     const KeyList list(a, job.tile);
     for (int first = 0; first < job.tile.end * kKeys; first += kKeys) {
       const auto own = reinterpret_cast<uintptr_t>(list.halves(first + thread, job.kv_head));
 #pragma unroll 1
-      for (int quarter = 0; quarter < kQuarters; ++quarter, at.advance(kStages)) {
+      for (int quarter = 0; quarter < kQuarters; ++quarter, at.advance(kMaxStages)) {
         shared().empty[at.slot].wait(at.lap ^ 1);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -223,17 +294,17 @@ GPU_INLINE void produce_lists(const Attention& a) {
   await_copies<0>();
 }
 
-template <bool kPaged>
+template <Keys kFrom>
 class Scorer {
  public:
   GPU_INLINE explicit Scorer(const Attention& a) : a_(a) {}
 
-  GPU_INLINE void run(const Job<kPaged>& job) {
+  GPU_INLINE void run(const Job<kFrom>& job) {
     const int last_key[] = {job.last_key(a_, lane_row(0)), job.last_key(a_, lane_row(1))};
     // All queries see these keys.
-    const int first_clear =
-        kPaged ? first_key(job.last_key(a_, kQueries - 1), a_.batch.shape.window) : 0;
-    const int end_clear = max(job.last_key(a_, 0) + 1, kPaged ? job.tile.sees_to : 0);
+    const int window = job.kListed ? 0 : a_.batch.shape.window;
+    const int first_clear = first_key(job.last_key(a_, kQueries - 1), window);
+    const int end_clear = max(job.last_key(a_, 0) + 1, job.kListed ? 0 : job.tile.sees_to);
     Softmax softmax;
     shared().queries_full.wait(queries_lap_);
     queries_lap_ ^= 1;
@@ -246,7 +317,7 @@ class Scorer {
       if (last && lane_id() == 0) shared().queries_empty.arrive();
       if ((round + 1) * kKeys > end_clear || round * kKeys < first_clear)
         Softmax::mask(scores, round * kKeys, [&](int half) {
-          return VisibleKeys::from(last_key[half], end_clear, kPaged ? a_.batch.shape.window : 0);
+          return VisibleKeys::from(last_key[half], end_clear, window);
         });
       softmax.add(scores, a_.log2_scale);
       round_weights(scores, weights_);
@@ -255,9 +326,9 @@ class Scorer {
         factors_.z = softmax.share(a_, job.tile, job.kv_head, job.query(lane_row(0)), 0);
         factors_.w = softmax.share(a_, job.tile, job.kv_head, job.query(lane_row(1)), 1);
       }
-      if (last || !kPaged) hand_over();
+      if (last || !paired(kFrom)) hand_over();
     }
-    if (kPaged) reader_.skip_round();
+    if (paired(kFrom)) reader_.skip_round();
   }
 
  private:
@@ -266,25 +337,28 @@ class Scorer {
 #pragma unroll
     for (int quarter = 0; quarter < kQuarters; ++quarter) {
       reader_.await(reader_.slot(quarter));
-      if (!kPaged) publish_shared();
-      const Descriptor k = Descriptor::of(shared().stages[reader_.slot(quarter)].data);
+      if (kFrom == Keys::kLists) publish_shared();
+      const Descriptor k = Descriptor::of(stage_at<kFrom>(reader_.slot(quarter)).data);
       wgmma_begin();
 #pragma unroll
-      for (int step = 0; step < kQuarterCols / 16; ++step)
+      for (int step = 0;
+           step <
+           (quarter + 1 < kQuarters ? kQuarterCols : key_size(kFrom) - 3 * kQuarterCols) / 16;
+           ++step)
         wgmma(scores, q + Stage::offset(quarter * kQuarterCols / 16 + step),
               k + Stage::offset(step), quarter + step > 0);
       wgmma_commit();
-      if (kPaged && quarter > 0) {
+      if (paired(kFrom) && quarter > 0) {
         wgmma_wait<1>();
         reader_.release(reader_.slot(quarter - 1));
       }
-      if (kPaged && quarter == 2 && after_first) hand_over();
+      if (paired(kFrom) && quarter == 2 && after_first) hand_over();
     }
     wgmma_wait<0>();
     pin(scores);
-    if (kPaged) reader_.release(reader_.slot(kQuarters - 1));
+    if (paired(kFrom)) reader_.release(reader_.slot(kQuarters - 1));
     reader_.skip_round();
-    if (kPaged && after_first) reader_.skip_round();
+    if (paired(kFrom) && after_first) reader_.skip_round();
   }
 
   GPU_INLINE void hand_over() {
@@ -297,26 +371,26 @@ class Scorer {
   }
 
   const Attention& a_;
-  Reader<kPaged> reader_{kScorer};
+  Reader<kFrom> reader_{kScorer};
   uint32_t queries_lap_ = 0, weights_lap_ = 0;
   uint4 weights_[kKeySteps];
   float4 factors_;
 };
 
 // A warpgroup that accumulates PV. Group g has quarters g and g + 2 of the output.
-template <bool kPaged>
+template <Keys kFrom>
 class PvAccumulator {
   using Results = float[2][kQuarterCols / 2];
 
  public:
   GPU_INLINE PvAccumulator(const Attention& a, int group) : a_(a), group_(group), reader_(group) {}
 
-  GPU_INLINE void run(const Job<kPaged>& job) {
+  GPU_INLINE void run(const Job<kFrom>& job) {
     Results out = {};
     float4 factors;
-    if (kPaged) reader_.skip_round();
+    if (paired(kFrom)) reader_.skip_round();
     for (int round = job.tile.begin; round < job.tile.end; ++round) {
-      if (kPaged && round + 1 < job.tile.end) reader_.skip_round();
+      if (paired(kFrom) && round + 1 < job.tile.end) reader_.skip_round();
       uint4 weights[kKeySteps];
       shared().weights_full.wait(lap_);
       lap_ ^= 1;
@@ -337,7 +411,7 @@ class PvAccumulator {
   }
 
  private:
-  // Listed rows need no wait: the scorer has read them.
+  // Rows that serve both GEMMs need no wait: the scorer has read them.
   GPU_INLINE void accumulate_pv(uint4 (&weights)[kKeySteps], Results& out) {
     pin(out[0]);
     pin(out[1]);
@@ -345,8 +419,8 @@ class PvAccumulator {
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
       const int slot = reader_.slot(group_ + 2 * part);
-      if (kPaged) reader_.await(slot);
-      const Descriptor v = Descriptor::of(shared().stages[slot].data, Stage::kPanelBytes);
+      if (paired(kFrom)) reader_.await(slot);
+      const Descriptor v = Descriptor::of(stage_at<kFrom>(slot).data, Stage::kPanelBytes);
       wgmma_begin();
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step)
@@ -363,13 +437,13 @@ class PvAccumulator {
   }
 
   // Neighbouring lanes trade pairs, so that four lanes fill a sector of 32 bytes.
-  GPU_INLINE void write_row(const Job<kPaged>& job, const Results& out, int half,
+  GPU_INLINE void write_row(const Job<kFrom>& job, const Results& out, int half,
                             float share) const {
     const int query = job.query(lane_row(half));
     const int quad = lane_id() % 4;
     const bool odd = quad % 2;
     const float2* cos_sin = group_ == 1 ? cos_sin_of(a_, job.tile, query) : nullptr;
-    uint16_t* target = settled(a_.head(a_.out, job.tile, job.kv_head, query) +
+    uint16_t* target = settled(a_.head(a_.out, job.tile, job.kv_head, query, kSize) +
                                (group_ * kQuarterCols + odd * 8 + quad / 2 * 4));
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
@@ -394,16 +468,16 @@ class PvAccumulator {
 
   const Attention& a_;
   const int group_;
-  Reader<kPaged> reader_;
+  Reader<kFrom> reader_;
   uint32_t lap_ = 0;
 };
 
-template <bool kPaged>
+template <Keys kFrom>
 GPU_INLINE void init_barriers() {
   constexpr int kGroupWarps = kWarpgroup / kWarp;
-  if (threadIdx.x < kStages) {
-    for (auto& full : shared().full) full[threadIdx.x].init(kPaged ? 1 : kCopiers);
-    shared().empty[threadIdx.x].init(Job<kPaged>::kBlocks * kGroupWarps);
+  if (threadIdx.x < kMaxStages) {
+    for (auto& full : shared().full) full[threadIdx.x].init(kFrom == Keys::kLists ? kCopiers : 1);
+    shared().empty[threadIdx.x].init(Job<kFrom>::kBlocks * kGroupWarps);
   }
   if (threadIdx.x == 0) {
     shared().queries_full.init(kCopiers);
@@ -412,50 +486,60 @@ GPU_INLINE void init_barriers() {
     shared().weights_empty.init(2 * kWarpgroup);
   }
   publish_shared();
-  kPaged ? sync_cluster() : __syncthreads();
+  paired(kFrom) ? sync_cluster() : __syncthreads();
 }
 
-template <bool kPaged>
+template <Keys kFrom>
 GPU_INLINE void run_block(const AttentionProblem& p) {
-  init_barriers<kPaged>();
+  init_barriers<kFrom>();
   begin_kernel();
   const int warp = uniform_warp_id() % 4;
   const int group = uniform_warp_id() / 4;
   if (group == kProducer) {
     shrink_registers<56>();
     if (warp >= 2)
-      produce_queries<kPaged>(p.a);
-    else if constexpr (!kPaged)
+      produce_queries<kFrom>(p.a);
+    else if constexpr (kFrom == Keys::kLists)
       produce_lists(p.a);
     else if (warp == 0)
-      produce_pages(p);
+      paired(kFrom) ? produce_pages(p) : produce_latents(p);
   } else if (group == kScorer) {
     shrink_registers<104>();
-    Scorer<kPaged> scorer(p.a);
-    Job<kPaged>::for_each(p.a, [&](const Job<kPaged>& job) GPU_INLINE_LAMBDA { scorer.run(job); });
+    Scorer<kFrom> scorer(p.a);
+    Job<kFrom>::for_each(p.a, [&](const Job<kFrom>& job) GPU_INLINE_LAMBDA { scorer.run(job); });
   } else {
     grow_registers<176>();
-    PvAccumulator<kPaged> accumulator(p.a, group);
-    Job<kPaged>::for_each(p.a,
-                          [&](const Job<kPaged>& job) GPU_INLINE_LAMBDA { accumulator.run(job); });
+    PvAccumulator<kFrom> accumulator(p.a, group);
+    Job<kFrom>::for_each(p.a,
+                         [&](const Job<kFrom>& job) GPU_INLINE_LAMBDA { accumulator.run(job); });
   }
-  if (kPaged) sync_cluster();  // The other block may still signal this one.
+  if (paired(kFrom)) sync_cluster();  // The other block may still signal this one.
 }
 
 __global__ void __cluster_dims__(2) __launch_bounds__(kThreads, 1)
     paged_kernel(const __grid_constant__ AttentionProblem p) {
-  run_block<true>(p);
+  run_block<Keys::kPages>(p);
 }
 
+template <Keys kFrom>
 __global__ void __launch_bounds__(kThreads, 1)
-    listed_kernel(const __grid_constant__ AttentionProblem p) {
-  run_block<false>(p);
+    single_kernel(const __grid_constant__ AttentionProblem p) {
+  run_block<kFrom>(p);
+}
+
+template <Keys kFrom>
+void launch_singly(Stream& stream, const AttentionProblem& p) {
+  const int jobs = Job<kFrom>::count_tiles(p.a) * p.a.batch.shape.kv_heads;
+  stream.launch(single_kernel<kFrom>,
+                {dim3(std::min(jobs, stream.multiprocessors)), kThreads, sizeof(Shared)}, p);
 }
 
 }  // namespace
 
 void attend_prefill_wgmma_512(Stream& stream, const Attention& a) {
   stream.note("attention/wgmma");
+  if (a.batch.shape.size == kLatentKeySize)
+    return launch_singly<Keys::kLatent>(stream, AttentionProblem::of_pages(a));
   const int pairs =
       std::min(a.batch.prefill_count * a.batch.shape.kv_heads, stream.multiprocessors / 2);
   stream.launch(paged_kernel, {dim3(2 * pairs), kThreads, sizeof(Shared)},
@@ -465,9 +549,7 @@ void attend_prefill_wgmma_512(Stream& stream, const Attention& a) {
 void attend_selected_wgmma(Stream& stream, const Attention& a) {
   if (!selects_shared_rows(a)) return attend_selected_mma(stream, a);
   stream.note("attention/selected-wgmma");
-  const int blocks =
-      std::min(a.token_tiles(kQueries) * a.batch.shape.kv_heads, stream.multiprocessors);
-  stream.launch(listed_kernel, {dim3(blocks), kThreads, sizeof(Shared)}, {.a = a});
+  launch_singly<Keys::kLists>(stream, {.a = a});
 }
 
 }  // namespace tessera::gpu
