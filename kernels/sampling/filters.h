@@ -6,8 +6,9 @@
 //   narrow(k, low)                their k-th, if above `low`; later calls may skip those below it
 //   max(f)                        of f(score)
 //   sum(f)                        of f(score), a std::array of terms from 0 to 1
-//   cut(wanted, f)                the highest key at or above which the Weighted f(score) reach
-//                                 `wanted` together, or -infinity. All weigh at most 1.
+//   cut(wanted, f, likely)        the highest key at or above which the Weighted f(score) reach
+//                                 `wanted` together, or -infinity. All weigh at most 1. The range
+//                                 in which their keys are `likely` to lie affects only its speed.
 #pragma once
 
 #include <array>
@@ -19,6 +20,10 @@ namespace tessera {
 struct Weighted {
   float key;
   float weight;
+};
+
+struct KeyRange {
+  float low, high;
 };
 
 // The scores that stay.
@@ -85,9 +90,12 @@ TESSERA_HOST_DEVICE void keep_typical(Scores& scores, float share, Kept& kept) {
   kept.centre = best - depth;
   // Chebyshev's inequality, with room for rounding, spares the search most of the vocabulary.
   kept.radius = sqrtf((variance + 0.01F) / (1 - share)) + fabsf(best) * 0x1p-22F;
-  const float cut = scores.cut(share, [&](float score) {
-    return Weighted{-kept.distance(score), kept.mass(score, best) / total};
-  });
+  const float cut =
+      scores.cut(share,
+                 [&](float score) {
+                   return Weighted{-kept.distance(score), kept.mass(score, best) * (1 / total)};
+                 },
+                 {-kept.radius, 0});
   kept.radius = fminf(kept.radius, -cut);
 }
 
@@ -103,10 +111,12 @@ TESSERA_HOST_DEVICE void exclude_top_choices(Scores& scores, const SampleRow& ro
     const float total = total_mass(scores, kept, best, temperature);
     // Tokens below this weigh less than 1 - top_p together.
     const float slight = (1 - row.top_p) / (2 * static_cast<float>(vocab));
-    const float cut = scores.cut(row.top_p, [&](float score) {
-      const float weight = kept.mass(score, best, temperature) / total;
-      return Weighted{score, weight >= slight ? weight : 0};
-    });
+    const float cut = scores.cut(row.top_p,
+                                 [&](float score) {
+                                   const float weight = kept.mass(score, best, temperature) / total;
+                                   return Weighted{score, weight >= slight ? weight : 0};
+                                 },
+                                 {best + temperature * logf(slight), best});
     kept.low = fmaxf(kept.low, cut);
   }
   if (row.min_p > 0) kept.low = fmaxf(kept.low, best + temperature * logf(row.min_p));

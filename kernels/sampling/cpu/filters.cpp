@@ -55,7 +55,7 @@ class HostScores {
   }
 
   template <class Weigh>
-  float cut(float wanted, Weigh weigh) {
+  float cut(float wanted, Weigh weigh, KeyRange /*likely*/) {
     Weighted* end = weighted_;
     for (const float score : own_)
       if (const Weighted item = weigh(score); item.weight > 0) *end++ = item;

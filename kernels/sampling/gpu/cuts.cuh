@@ -24,26 +24,46 @@ GPU_INLINE uint2 bins_short_of(uint32_t wanted, const uint32_t* bins) {
   return {warp_reduce(count, Sum{}), warp_reduce(weight, Sum{})};
 }
 
+struct alignas(16) Histogram {
+  uint32_t bins[kBins];
+  uint2 passed;
+
+  GPU_INLINE static Histogram& shared() {
+    __shared__ Histogram histogram;
+    return histogram;
+  }
+};
+
+// bins_short_of() for a histogram. Each thread's offer(add) calls add(bin, weight).
+template <class Offer>
+GPU_INLINE uint2 find_bin(uint32_t wanted, Offer offer) {
+  Histogram& shared = Histogram::shared();
+  if (threadIdx.x < kBins) shared.bins[threadIdx.x] = 0;
+  __syncthreads();
+  offer([&](uint32_t bin, uint32_t weight) {
+    if (weight != 0) atomicAdd(&shared.bins[bin], weight);
+  });
+  __syncthreads();
+  if (warp_id() == 0) {
+    const uint2 found = bins_short_of(wanted, shared.bins);
+    if (lane_id() == 0) shared.passed = found;
+  }
+  __syncthreads();
+  return shared.passed;
+}
+
 // By radix select. Each thread's offer(add) calls add(score, weight).
 template <class Offer>
 GPU_INLINE float find_cut(uint32_t wanted, Offer offer) {
-  __shared__ __align__(16) uint32_t bins[kBins];  // From the highest digit down.
-  __shared__ uint2 passed;
   uint32_t digits = 0;
 #pragma unroll 1
   for (int shift = 32 - kDigitBits; shift >= 0; shift -= kDigitBits) {
-    if (threadIdx.x < kBins) bins[threadIdx.x] = 0;
-    __syncthreads();
-    offer([&](float score, uint32_t weight) {
-      const uint32_t own = rank_of(score) >> shift;
-      if (weight != 0 && own >> kDigitBits == digits) atomicAdd(&bins[~own % kBins], weight);
+    const uint2 passed = find_bin(wanted, [&](auto add) {
+      offer([&](float score, uint32_t weight) {
+        const uint32_t own = rank_of(score) >> shift;
+        if (own >> kDigitBits == digits) add(~own % kBins, weight);  // From the highest digit down.
+      });
     });
-    __syncthreads();
-    if (warp_id() == 0) {
-      const uint2 found = bins_short_of(wanted, bins);
-      if (lane_id() == 0) passed = found;
-    }
-    __syncthreads();
     if (passed.x == kBins) return -INFINITY;
     wanted -= passed.y;
     digits = digits << kDigitBits | (kBins - 1 - passed.x);

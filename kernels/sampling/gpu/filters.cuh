@@ -92,14 +92,34 @@ class BlockScores {
     return rounded;
   }
 
+  // Radix select would take four passes over the row, and its first would crowd a few bins. So
+  // even bins first narrow the search to a shortlist.
   template <class Weigh>
-  GPU_INLINE float cut(float wanted, Weigh weigh) const {
-    return find_cut(fixed(fmaxf(wanted, 1 / kOne)), [&](auto add) {
-      each([&](float score) {
+  GPU_INLINE float cut(float share, Weigh weigh, KeyRange likely) const {
+    uint32_t wanted = fixed(fmaxf(share, 1 / kOne));
+    const auto each_weighted = [&](const BlockScores& scores, auto visit) {
+      scores.each([&](float score) {
         const Weighted item = weigh(score);
-        add(item.key, fixed(item.weight));
+        visit(item.key, fixed(item.weight));
       });
-    });
+    };
+    BlockScores near = *this;
+    if (list_ == nullptr) {
+      const float density = kBins / (likely.high - likely.low);
+      const auto bin_of = [&](float key) {
+        return static_cast<uint32_t>(fminf(fmaxf((likely.high - key) * density, 0), kBins - 1));
+      };
+      const uint2 passed = find_bin(wanted, [&](auto add) {
+        each_weighted(*this, [&](float key, uint32_t weight) { add(bin_of(key), weight); });
+      });
+      if (passed.x == kBins) return -INFINITY;
+      const Shortlist& list = Shortlist::gather(
+          all_, Shortlist::least_with(next_above(kDropped)), [&](Token /*token*/, float score) {
+            return bin_of(weigh(score).key) == passed.x ? score : -INFINITY;
+          });
+      if (list.size <= Shortlist::kCapacity) near.list_ = &list, wanted -= passed.y;
+    }
+    return find_cut(wanted, [&](auto add) { each_weighted(near, add); });
   }
 
   static constexpr int kLoads = 8;  // In flight.
