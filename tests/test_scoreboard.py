@@ -6,10 +6,11 @@ import subprocess
 import tomllib
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from bench import scoreboard
-from bench.synth import PRESETS, build_model, presets, write_gguf
+from bench.synth import PRESETS, build_model, presets, tensor_bytes, write_gguf
 from bench.synth.limits import limits
 from bench.synth.safetensors import FOLDERS, write_folder
 
@@ -117,3 +118,37 @@ def test_one_model_is_kept_at_a_time(monkeypatch, tmp_path):
     for preset in "tiny-qwen3", "tiny-fp8", "tiny-llama":
         path = scoreboard.model_file({"preset": preset}, tmp_path)
         assert list(tmp_path.iterdir()) == [path]
+
+
+def decode_part(part):
+    """By the formats' definitions. The codes of 4 bits come in no particular order."""
+    data = np.frombuffer(tensor_bytes(part.tensor, 1), "u1")
+    if part.dtype == "F16":
+        return data.view("<f2").astype(float)
+    if part.dtype in ("F32", "BF16"):
+        return (data if part.dtype == "F32" else data.view("<u2").astype("<u4") << 16).view("<f4")
+    if part.dtype == "F8_E4M3":
+        exponent, mantissa = (data >> 3 & 15).astype(int), (data & 7) / 8
+        size = np.where(exponent > 0, (1 + mantissa) * 2.0 ** (exponent - 7), mantissa / 64)
+        return np.where(data > 127, -size, size)
+    if "scale" in part.tensor.name:
+        return 2.0 ** (data.astype(int) - 127)
+    nibbles = np.concatenate([data & 15, data >> 4]).astype(int)
+    if part.dtype == "U8":
+        return np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles & 7] * np.where(nibbles > 7, -1, 1)
+    return nibbles
+
+
+@pytest.mark.parametrize("preset", FOLDERS)
+def test_packed_weights_are_centred_and_have_the_wanted_deviation(preset):
+    parts = FOLDERS[preset][1].parts(512, 1024, 0.02)
+    weights = decode_part(parts[0])
+    if preset.endswith(("gptq", "awq")):
+        weights = weights - np.resize(decode_part(parts[1]), weights.size) - preset.endswith("gptq")
+    elif preset.endswith("w4a16"):
+        weights = weights - 8
+    for part in parts:
+        if "scale" in part.tensor.name and part.tensor.name != "input_scale":
+            weights = weights * np.resize(decode_part(part), weights.size)
+    assert abs(weights.mean()) < 0.0004
+    assert weights.std() == pytest.approx(0.02, rel=0.06)
