@@ -20,7 +20,7 @@ from .model import Mix, Tensor
 from .packing import Packing, Part
 from .presets import QWEN3_8B, describe
 from .tokenizer import BOS_ID, CHAT_TEMPLATE, CONTROL_TOKENS, EOS_ID, tokenizer_metadata
-from .writer import _Contents
+from .writer import Contents
 
 FOLDERS: dict[str, tuple[Qwen3, Packing]] = {
     "qwen3-8b-fp8": (QWEN3_8B, packing.FP8),
@@ -67,7 +67,7 @@ def _write_weights(parts: list[Part], seed: int, path: Path) -> None:
         }
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
-    contents = _Contents(seed)
+    contents = Contents(seed)
     with path.open("wb") as out:
         out.write(struct.pack("<Q", len(header)) + header)
         for part in parts:

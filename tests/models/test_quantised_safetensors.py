@@ -1,4 +1,4 @@
-"""Whole models in GPTQ. tests/weights/repack_test.cpp checks each format's matrices."""
+"""Whole models in GPTQ and FP8. tests/weights/repack_test.cpp checks each format's matrices."""
 
 import json
 from functools import partial
@@ -25,18 +25,35 @@ def pack_gptq(weight):
     }
 
 
-def quantise_folder(folder):
+CODES = np.arange(127)
+E4M3 = np.ldexp(CODES % 8 + 8 * (CODES >= 8), np.maximum(CODES // 8, 1) - 10).astype("<f4")
+
+
+def pack_fp8(weight):
+    """With a scale for each row."""
+    scales = np.abs(weight).max(axis=1, keepdims=True) / 448
+    codes = np.searchsorted((E4M3[1:] + E4M3[:-1]) / 2, np.abs(weight) / scales)
+    return {"weight": (codes + 128 * (weight < 0)).astype("u1"), "weight_scale": scales}
+
+
+def round_to_fp8(weight):
+    codes, scales = pack_fp8(weight).values()
+    return {"weight": np.copysign(E4M3[codes % 128] * scales, weight)}
+
+
+def quantise_folder(folder, pack, settings=None):
+    dtypes = {"int32": "I32", "float16": "F16", "float32": "F32", "uint8": "F8_E4M3"}
     header, data = {}, b""
     for name, weight in read_safetensors(folder).items():
         stem = name.removesuffix("weight")
-        for leaf, values in (pack_gptq(weight) if "_proj" in name else {"weight": weight}).items():
-            dtype = {"int32": "I32", "float16": "F16", "float32": "F32"}[values.dtype.name]
+        for leaf, values in (pack(weight) if "_proj" in name else {"weight": weight}).items():
+            dtype = dtypes[values.dtype.name]
             offsets = [len(data), len(data) + values.nbytes]
             header[stem + leaf] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
             data += values.tobytes()
     (folder / "model.safetensors").write_bytes(counted(json.dumps(header).encode()) + data)
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    config["quantization_config"] = settings
     (folder / "config.json").write_text(json.dumps(config))
     return folder
 
@@ -60,6 +77,28 @@ def test_gptq_equals_the_same_codes_in_q4_0(name, devices, start_server, tmp_pat
     folder = with_exact_tables(write_tiny_model(name, tmp_path / name))
     flags = ("--device", devices, "--kernels", "scalar", "-c", 256)
     expected = start_server(folder, *flags, "--quantize", "q4_0")
-    actual = start_server(quantise_folder(folder), *flags)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    actual = start_server(quantise_folder(folder, pack_gptq, settings), *flags)
     for run in partial(score, tokens=PROMPT), partial(decode, prompt=PROMPT, count=4):
         Tolerance(mean=1e-3, worst=1e-2).check(run.func.__name__, run(actual), run(expected))
+
+
+def check_fp8(name, flags, start_server, folder, tolerance):
+    rounded = quantise_folder(write_tiny_model(name, folder / "floats"), round_to_fp8)
+    packed = quantise_folder(
+        write_tiny_model(name, folder / "fp8"), pack_fp8, {"quant_method": "fp8"}
+    )
+    expected = score(start_server(rounded, "--device", "cpu", "--kernels", "scalar"), PROMPT)
+    tolerance.check("as a prompt", score(start_server(packed, *flags), PROMPT), expected)
+
+
+def test_fp8_is_near_the_same_weights_as_floats(target, start_server, tmp_path):
+    """E4M3 activations have three bits of mantissa."""
+    on_fp8 = target.kernels in ("hopper", "ampere")
+    tolerance = Tolerance(mean=0.15, worst=1) if on_fp8 else Tolerance(mean=0.04, worst=0.3)
+    check_fp8("mistral", target.flags, start_server, tmp_path, tolerance)
+
+
+def test_fp8_experts_become_q8_0(start_server, tmp_path):
+    flags = ("--device", "cpu,cpu", "--kernels", "scalar")
+    check_fp8("qwen3_moe", flags, start_server, tmp_path, Tolerance(mean=0.04, worst=0.3))
