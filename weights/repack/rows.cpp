@@ -55,6 +55,8 @@ void write_q6_k(const uint8_t* codes, const uint8_t* scales, float global, uint8
 
 }  // namespace
 
+float e8m0_to_float(uint8_t byte) { return std::ldexp(1.0F, byte - 127); }
+
 TensorType type_for_floats(int64_t cols) {
   return cols % kGroupSize == 0 ? TensorType::Q8_0 : TensorType::F16;
 }
