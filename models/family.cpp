@@ -30,6 +30,7 @@ std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights
       {"gpt-oss", read_gpt_oss},
       {"gpt_oss", read_gpt_oss},
       {"granite", read_granite},
+      {"idefics3", read_llama},
       {"lfm2", read_lfm2},
       {"lfm2_moe", read_lfm2},
       {"lfm2moe", read_lfm2},
@@ -43,6 +44,7 @@ std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights
       {"nemotron_h", read_nemotron_h},
       {"nemotron_h_moe", read_nemotron_h},
       {"phi3", read_phi3},
+      {"smolvlm", read_llama},
       {"qwen2", read_qwen2},
       {"qwen3", read_qwen3},
       {"qwen3_moe", read_qwen3moe},
@@ -107,10 +109,11 @@ int count_own_layers(const Settings& settings, const WeightSet& weights, int sto
 }
 
 std::string find_text_model(WeightSet& weights) {
-  for (const char* part : {"visual.", "vision_tower.", "multi_modal_projector."})
+  for (const char* part :
+       {"visual.", "vision_tower.", "vision_model.", "multi_modal_projector.", "connector."})
     for (const char* root : {"", "model."}) weights.skip_all({"", std::string(root) + part});
   for (const char* part : {"v.", "mm."}) weights.skip_all({part, ""});  // In Ollama's files.
-  for (const char* root : {"model.language_model.", "language_model.model."})
+  for (const char* root : {"model.language_model.", "language_model.model.", "model.text_model."})
     if (weights.has_any({"", root})) return root;
   return "model.";
 }
