@@ -14,7 +14,7 @@ from pathlib import Path
 if not __package__:  # Run as a plain script.
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from bench.synth import DRAFTERS, PRESETS, build_model, mtp_head_of, write_gguf
+from bench.synth import DRAFTERS, PRESETS, add_vision, build_model, mtp_head_of, write_gguf
 
 
 def list_presets() -> None:
@@ -35,6 +35,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=1, metavar="N", help="default: 1")
     parser.add_argument("--layers", type=int, metavar="N", help="keep only the first N layers")
     parser.add_argument("--mtp", action="store_true", help="write only the MTP head, for -md")
+    parser.add_argument("--mmproj", type=Path, metavar="FILE", help="also write a vision projector")
     parser.add_argument("--list", action="store_true", help="list the presets and exit")
     args = parser.parse_args()
     if args.list:
@@ -46,6 +47,8 @@ def main() -> int:
     start = time.monotonic()
     try:
         model = build_model(args.preset, args.layers)
+        if args.mmproj:
+            write_gguf(add_vision(model), args.seed, args.mmproj)
         size = write_gguf(mtp_head_of(model) if args.mtp else model, args.seed, args.out)
     except (OSError, ValueError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)

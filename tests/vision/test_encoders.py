@@ -1,0 +1,214 @@
+"""The vision encoders against transformers, through the chat route."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+from logprobs import LISTED, ROUNDING, Scores, Tolerance
+from model_io import write_gguf, write_safetensors
+from tiny_vision import (
+    MODELS,
+    PROMPTS,
+    QUESTION,
+    SMOLVLM,
+    converted_tensors,
+    drawing,
+    image_part,
+    picture,
+    read_golden,
+    weights_of,
+    write_converted,
+    write_folder,
+)
+
+from bench.serving import request
+from bench.synth import add_vision, build_model
+from bench.synth import write_gguf as write_synthetic
+
+CPU = ("--device", "cpu", "-t", 1)
+CHAT = "/v1/chat/completions"
+
+
+def limits(name):
+    """The tiny processors' sizes, which GGUF does not hold."""
+    if name.startswith("qwen"):
+        return ("--image-min-tokens", 4, "--image-max-tokens", 30)
+    return ("--image-max-tokens", 70) if name.startswith("gemma4") else ()
+
+
+def body_of(parts, **fields):
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else image_part(picture(*part) if isinstance(part, tuple) else part)
+        for part in parts
+    ]
+    return {"messages": [{"role": "user", "content": content}], "max_tokens": 1} | fields
+
+
+def check_answer(server, parts, answer, tolerance=ROUNDING):
+    """The reply's first token comes from prefill, and the others from decode."""
+    fields = {"temperature": 0, "logprobs": True, "top_logprobs": LISTED}
+    reply = server.post(CHAT, body_of(parts, max_tokens=len(answer["top"]), **fields))
+    assert reply["usage"]["prompt_tokens"] == answer["prompt_tokens"]
+    rows = reply["choices"][0]["logprobs"]["content"]
+
+    def name(entry):
+        return bytes(entry["bytes"]).decode("latin-1")
+
+    actual = Scores(
+        [name(row) for row in rows],
+        [{name(entry): entry["logprob"] for entry in row["top_logprobs"]} for row in rows],
+    )
+    pairs = zip(answer["top"], answer["logprobs"], strict=True)
+    expected = Scores(
+        [top[0] for top in answer["top"]], [dict(zip(*pair, strict=True)) for pair in pairs]
+    )
+    assert actual.names == expected.names
+    tolerance.check("reply", actual, expected)
+    return reply["choices"][0]["message"]["content"]
+
+
+def check_golden(server, golden):
+    for parts, answer in zip(PROMPTS, golden["answers"], strict=True):
+        check_answer(server, parts, answer)
+
+
+def image_tokens(server, size):
+    with_image, without = (server.post(CHAT, body_of(parts)) for parts in ([size], [""]))
+    return with_image["usage"]["prompt_tokens"] - without["usage"]["prompt_tokens"]
+
+
+def refusal(tessera, *flags):
+    command = [tessera, "serve", "--port", 0, *CPU, *flags]
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=60)
+    assert result.returncode != 0
+    return result.stderr
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_from_safetensors(name, target, start_server, tmp_path):
+    golden = read_golden(name)
+    check_golden(start_server(write_folder(golden, tmp_path), *target.flags), golden)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_from_gguf(name, target, start_server, tmp_path):
+    golden = read_golden(name)
+    model, mmproj = write_converted(golden, tmp_path)
+    check_golden(start_server(model, "--mmproj", mmproj, *limits(name), *target.flags), golden)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("smolvlm", "Q8_0"), ("qwen3_5", "F32")])
+def test_other_types_of_projector(name, kind, target, start_server, tmp_path):
+    golden = read_golden(name)
+    model, mmproj = write_converted(golden, tmp_path, kind)
+    server = start_server(model, "--mmproj", mmproj, *limits(name), *target.flags)
+    # Q8_0 moves each weight by about 0.5%, which transformers' weights did not have.
+    tolerance = Tolerance(mean=0.03, worst=0.15) if kind == "Q8_0" else ROUNDING
+    check_answer(server, PROMPTS[1], golden["answers"][1], tolerance)
+
+
+def test_an_old_projector_whose_up_and_down_are_swapped(start_server, tmp_path):
+    golden = read_golden("gemma3")
+    model, mmproj = write_converted(golden, tmp_path)
+    tensors = {
+        name.replace("_up.", "_down.") if "_up." in name else name.replace("_down.", "_up."): values
+        for name, values in converted_tensors(golden, "mmproj").items()
+    }
+    write_gguf(mmproj, golden["mmproj"]["metadata"], tensors, "F16")
+    check_golden(start_server(model, "--mmproj", mmproj, *CPU), golden)
+
+
+def test_gemma3_with_the_names_that_transformers_now_saves(start_server, tmp_path):
+    golden = read_golden("gemma3")
+    tensors = {name.replace("vision_model.", ""): x for name, x in weights_of(golden).items()}
+    write_safetensors(write_folder(golden, tmp_path) / "model.safetensors", tensors, "F32")
+    check_golden(start_server(tmp_path, *CPU), golden)
+
+
+def test_qwen_with_the_preprocessor_config_that_was_published(start_server, tmp_path):
+    golden = read_golden("qwen3_vl")
+    files = golden["files"]
+    files["preprocessor_config.json"] = files.pop("processor_config.json")["image_processor"]
+    check_golden(start_server(write_folder(golden, tmp_path), *CPU), golden)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "size", "tokens"),
+    [
+        ("qwen3_5", (), (640, 320), 7 * 3),
+        ("qwen3_5", ("--image-max-tokens", 200), (640, 320), 20 * 10),
+        ("qwen3_5", ("--image-min-tokens", 50), (64, 32), 10 * 5),
+        ("qwen3_5", ("--image-min-tokens", 10, "--image-max-tokens", 10), (20, 20), 3 * 3),
+        ("qwen3_5", ("--image-max-tokens", 10), (5, 1000), 10),
+        ("gemma4", ("--image-max-tokens", 32), (200, 100), 8 * 4),
+        ("gemma4", (), (10000, 3), 70),
+        ("gemma4_unified", (), (3, 10000), 70),
+        ("gemma3", (), (10000, 3), 16 + 4),
+        ("smolvlm", ("--image-max-tokens", 44), (500, 500), 9 + 1),
+    ],
+)
+def test_tokens_of_an_image(name, flags, size, tokens, start_server, tmp_path):
+    server = start_server(write_folder(read_golden(name), tmp_path), *CPU, *flags)
+    assert image_tokens(server, size) == tokens + 2  # Each family has a token on either side.
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "cause"),
+    [("qwen3_5", (10000, 3), "200 times"), ("gemma3", (1, 70000), "65535")],
+)
+def test_a_shape_that_the_model_cannot_take_is_refused(name, size, cause, start_server, tmp_path):
+    server = start_server(write_folder(read_golden(name), tmp_path), *CPU)
+    status, reply = request(server.port, CHAT, body_of([size]), 60)
+    assert status == 400 and cause in json.loads(reply)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("text", "vision", "keys", "cause"),
+    [
+        ("gemma3", "qwen3_5", {}, "does not fit"),
+        ("qwen3_5", "qwen3_vl", {}, "2 deepstack layers"),
+        ("qwen3_vl", "qwen3_5", {}, "0 deepstack layers"),
+        ("gemma3", "gemma3", {"clip.vision.projection_dim": 2560}, "hidden size 2560"),
+        ("gemma3", "gemma3", {"clip.projector_type": "pixtral"}, "pixtral"),
+        ("gemma3", "gemma3", {"clip.vision.block_count": 1}, "v.blk.1."),
+        ("gemma3", "gemma3", {"clip.vision.attention.head_count": 5}, "5 heads"),
+    ],
+)
+def test_a_projector_that_does_not_fit_is_refused(text, vision, keys, cause, tessera, tmp_path):
+    model, _ = write_converted(read_golden(text), tmp_path / "text")
+    golden = read_golden(vision)
+    golden["mmproj"]["metadata"] |= keys
+    _, mmproj = write_converted(golden, tmp_path / "vision")
+    assert cause in refusal(tessera, "-m", model, "--mmproj", mmproj)
+
+
+def test_a_limit_past_the_position_table_is_refused(tessera, tmp_path):
+    folder = write_folder(read_golden("gemma4_unified"), tmp_path)
+    assert "up to 80" in refusal(tessera, "-m", folder, "--image-max-tokens", 81)
+
+
+def test_published_widths_agree_with_the_cpu(gpu_target, start_server, tmp_path):
+    """4,304 columns are no whole number of a GPU's tiles, and 1,040 patches of its pages."""
+    model = build_model("tiny-qwen35")
+    write_synthetic(add_vision(model), 1, tmp_path / "projector.gguf")
+    write_synthetic(model, 1, tmp_path / "model.gguf")
+    flags = (tmp_path / "model.gguf", "--mmproj", tmp_path / "projector.gguf")
+    body = body_of([(640, 416)], temperature=0, logprobs=True, top_logprobs=5)
+    on_gpu, on_cpu = (
+        [
+            entry["logprob"]
+            for entry in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+        ]
+        for device in (gpu_target.flags, ("--device", "cpu"))
+        for reply in [start_server(*flags, *device).post(CHAT, body)]
+    )
+    np.testing.assert_allclose(on_gpu, on_cpu, atol=ROUNDING.worst)
+
+
+def test_the_trained_smolvlm_describes_a_drawing(hub_folder, start_server):
+    server = start_server(hub_folder(SMOLVLM), "--image-max-tokens", 320, "-c", 512)
+    text = check_answer(server, [drawing(), QUESTION], read_golden("smolvlm-256m"))
+    assert all(word in text.lower() for word in ("red", "circle", "blue", "square"))
