@@ -10,6 +10,7 @@
 #include "kernels/collective/rank_group.h"
 #include "kernels/device/sleeper.h"
 #include "kernels/sampling/filters.h"
+#include "models/step/pooling.h"
 #include "runtime/decode_buckets.h"
 
 namespace tessera {
@@ -121,8 +122,9 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
   Device& first = *devices_.front();
   Device& last = *devices_[placement.stages() - 1];
   samplers_ = std::make_unique<SlotSamplers>(last, limits_);
-  samples_ = last.allocate(sizeof(SampleResult) * rows);
-  last.zero(samples_.get(), sizeof(SampleResult) * rows);
+  const size_t sample_bytes = sizeof(SampleResult) * (pools(limits_.pooler) ? 1 : rows);
+  samples_ = last.allocate(sample_bytes);
+  last.zero(samples_.get(), sample_bytes);
   to_host_ = last.open_port();
   sampled_by_.resize(limits_.slots);
   histories_.resize(batch_limits(limits_).spans);
@@ -158,7 +160,11 @@ void DeviceRunner::allocate_working_memory(const Placement& placement,
   const Timing timing = options.time_stages ? Timing::kOn : Timing::kOff;
   in_flight_.resize(max_in_flight);
   for (Pass& pass : in_flight_) {
-    pass.samples = last.allocate_host(sizeof(SampleResult) * rows);
+    pass.samples = last.allocate_host(sample_bytes);
+    if (pools(limits_.pooler)) {
+      pass.logit_count = static_cast<size_t>(limits_.slots) * limits_.pooler.size;
+      pass.reserve_logits(last);
+    }
     pass.pending = last.allocate_host(token_bytes);
     for (const auto& stage : stages_)
       pass.stage_runs.push_back(
@@ -223,9 +229,11 @@ BlockCopier* DeviceRunner::copier() {
 
 void DeviceRunner::start(int slot, const Sampling& sampling, KnownTokens known) {
   histories_.at(slot) = {};
+  if (pools(limits_.pooler) && shape().host_tables.empty()) return;
   const auto tokens = std::make_shared<std::vector<Token>>(known.all.begin(), known.all.end());
   for (int i = 0; i <= last_stage(); ++i)
     post_to(i, [&stage = *stages_[i], slot, tokens] { stage.start(slot, *tokens); });
+  if (pools(limits_.pooler)) return;
   post_to(last_stage(), [this, slot, sampling, tokens, prompt = known.prompt_length] {
     samplers_->start(slot, sampling, {*tokens, prompt});
   });
@@ -255,6 +263,7 @@ void DeviceRunner::launch(std::span<const StepSpan> spans) {
         pass.awaited_passes = std::max(pass.awaited_passes, sampled_by_[span.slot]);
     }
     if (keep_logits) pass.logit_count = pass.rows.choices.size() * limits_.vocab;
+    if (pools(limits_.pooler)) pass.logit_count = pass.rows.needed.size() * limits_.pooler.size;
     post(pass, [this, &pass] { run_last_stage(pass); });
   }
   ++forward_in_flight_;
@@ -357,7 +366,9 @@ StepResult DeviceRunner::collect() {
 
 void DeviceRunner::add_results(const Pass& pass, StepResult& result) const {
   const auto* logits = static_cast<const float*>(pass.logits.get());
-  auto& kept = pass.kind == Pass::Kind::kDraft ? result.draft_logits : result.logits;
+  auto& kept = pools(limits_.pooler)             ? result.pooled
+               : pass.kind == Pass::Kind::kDraft ? result.draft_logits
+                                                 : result.logits;
   kept.insert(kept.end(), logits, logits + pass.logit_count);
   const PendingTokens pending(limits_, pass.pending.get());
   const auto* samples = static_cast<const SampleResult*>(pass.samples.get());
@@ -461,6 +472,7 @@ TileCounts DeviceRunner::run_sampling(Stage& stage, const StepRows& rows, float*
     if (kept_logits != nullptr)
       stage.device().download(kept_logits + ptrdiff_t{first} * logits.cols, logits.data,
                               sizeof(float) * logits.rows * logits.cols);
+    if (pools(limits_.pooler)) return;
     const auto choices = std::span(rows.choices).subspan(first, logits.rows);
     for (size_t i = 0; i < choices.size(); ++i)
       if (is_deferred(choices[i])) samplers_->defer(choices[i], logits.data + i * logits.cols);

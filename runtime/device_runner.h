@@ -89,7 +89,7 @@ class DeviceRunner final : public Runner {
     Buffer pending;  // Host memory, for the drafts of deferred samples.
     Buffer logits;   // Host memory, which grows to the most logits that a pass has kept.
     size_t logit_capacity = 0;
-    size_t logit_count = 0;  // 0 unless they are kept.
+    size_t logit_count = 0;  // 0 unless they are kept. Pooled results take their place.
 
     float* reserve_logits(Device& device);  // Null unless they are kept.
   };

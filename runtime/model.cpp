@@ -4,6 +4,7 @@
 
 #include "models/drafters/dflash.h"
 #include "models/drafters/eagle3.h"
+#include "models/step/pooling.h"
 #include "weights/file.h"
 
 namespace tessera {
@@ -49,7 +50,7 @@ Model::Model(const ModelFiles& files, const RunnerOptions& options, FamilyReader
       family(read(Settings(files, options.rope, options.pooler), weights)),
       shape(family->shape()) {
   const SpeculationOptions& speculation = options.speculation;
-  if (speculation.neural && speculation.max_drafts != 0)
+  if (speculation.neural && speculation.max_drafts != 0 && !pools(shape.pooler))
     read_drafter(speculation.files ? *speculation.files : files, speculation);
   weights.shard_vocabulary();
   if (!drafter) return;

@@ -2,11 +2,16 @@
 
 #include <algorithm>
 
+#include "models/step/pooling.h"
+
 namespace tessera {
 namespace {
 
+// A model that pools has only pending tokens, which every stage expects.
+int sampling_slots(const RunnerLimits& limits) { return pools(limits.pooler) ? 0 : limits.slots; }
+
 size_t deferred_rows(const RunnerLimits& limits) {
-  return limits.slots + (limits.max_drafts > 0 ? kDraftBuffers * kMaxDeferredDrafts : 0);
+  return sampling_slots(limits) + (limits.max_drafts > 0 ? kDraftBuffers * kMaxDeferredDrafts : 0);
 }
 
 // For each slot: the history, the breakers' tails, and the breakers.
@@ -20,12 +25,12 @@ size_t dry_bytes(size_t vocab) {
 SlotSamplers::SlotSamplers(Device& device, const RunnerLimits& limits)
     : device_(device),
       vocab_(limits.vocab),
-      rows_(limits.slots),
+      rows_(sampling_slots(limits)),
       pending_memory_(device.allocate(PendingTokens::bytes(limits))),
-      bias_(device.allocate(sizeof(float) * limits.slots * vocab_)),
-      counts_(device.allocate(sizeof(int32_t) * limits.slots * vocab_)),
-      last_seen_(device.allocate(sizeof(int32_t) * limits.slots * vocab_)),
-      dry_(device.allocate(limits.slots * dry_bytes(vocab_))),
+      bias_(device.allocate(sizeof(float) * rows_.size() * vocab_)),
+      counts_(device.allocate(sizeof(int32_t) * rows_.size() * vocab_)),
+      last_seen_(device.allocate(sizeof(int32_t) * rows_.size() * vocab_)),
+      dry_(device.allocate(rows_.size() * dry_bytes(vocab_))),
       deferred_(device.allocate(sizeof(float) * deferred_rows(limits) * vocab_)),
       masks_(device.allocate(sizeof(uint32_t) * deferred_rows(limits) * mask_words(limits.vocab))),
       pending_(limits, pending_memory_.get()) {
@@ -37,7 +42,8 @@ size_t SlotSamplers::bytes(const RunnerLimits& limits) {
       (sizeof(float) + 2 * sizeof(int32_t)) * limits.vocab + dry_bytes(limits.vocab);
   const size_t deferred =
       sizeof(float) * limits.vocab + sizeof(uint32_t) * mask_words(limits.vocab);
-  return PendingTokens::bytes(limits) + slot * limits.slots + deferred * deferred_rows(limits);
+  return PendingTokens::bytes(limits) + slot * sampling_slots(limits) +
+         deferred * deferred_rows(limits);
 }
 
 void SlotSamplers::start(int slot, const Sampling& sampling, KnownTokens known) {

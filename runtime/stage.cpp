@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/collective/rank_group.h"
+#include "models/step/pooling.h"
 
 namespace tessera {
 namespace {
@@ -75,7 +76,8 @@ void Stage::upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
                           std::span<const SampleRow> sampling, const PendingTokens& pending) {
   const bool keeps_hidden = shape_.drafter != nullptr && shape_.drafter->reads_hidden &&
                             shape_.drafter->role.has_cache && !shape_.taps;
-  const bool all_go_on = rows.scoring || rows.verifies || (keeps_hidden && needed.empty());
+  const bool all_prefill = rows.scoring || needs_whole_prompts(shape_.pooler);
+  const bool all_go_on = all_prefill || rows.verifies || (keeps_hidden && needed.empty());
   packed_.clear();
   inputs_ = {.rows = static_cast<int>(rows.tokens.size()),
              .tokens = pack(rows.tokens, packed_, input_memory_),
@@ -85,7 +87,7 @@ void Stage::upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
              .needed_tokens = pack(rows.needed_tokens, packed_, input_memory_),
              .exit_layer = all_go_on ? shape_.layer_count() : setup_.exit_layer,
              .phase = rows.phase,
-             .exit_phase = rows.scoring ? Phase::kPrefill : Phase::kDecode,
+             .exit_phase = all_prefill ? Phase::kPrefill : Phase::kDecode,
              .remote_experts = setup_.remote_experts,
              .rank = rank_,
              .vocab = rows.vocab,
@@ -140,7 +142,9 @@ TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
 void Stage::run_logits(Step& step, const StepRows& rows, const LogitsSink& sink) {
   for (int first = 0; first < inputs_.needed; first += setup_.logit_rows) {
     const int count = std::min(setup_.logit_rows, inputs_.needed - first);
-    const Tensor logits = family_.logits(step, some_rows(outputs_.residual, first, count));
+    const Tensor x = some_rows(outputs_.residual, first, count);
+    const Tensor logits = pools(shape_.pooler) ? family_.pooled(step, x) : family_.logits(step, x);
+    step.flush();
     if (!inputs_.block) sink(logits, first);
     // Blocks have few enough drafts for one tile. Each is sampled before the next is scored.
     for (int row = 0; const int drafts : rows.drafts_at_depth) {
@@ -178,6 +182,8 @@ Stage::Outputs Stage::run_layers(Step& step) {
     x = step.needed_rows(x);
   }
   const Tensor hidden = step.hidden(x);
+  if (is_last() && shape_.pooler.pooling == Pooling::kMean && pools(shape_.pooler))
+    return {step.mean_rows(x)};
   if (is_last()) return {inputs_.needed > 0 ? step.leave_layers(x) : Tensor{}, hidden};
   step.flush();
   return {x};

@@ -32,7 +32,7 @@ class Stage {
     int guessed_tokens = 0;  // Most in one pass.
   };
 
-  // Takes the logits of the needed rows from `first` on.
+  // Takes the logits, or the pooled results, of the needed rows from `first` on.
   using LogitsSink = std::function<void(Tensor logits, int first)>;
 
   // A drafter's stage shares working memory with its `target`, the model's last stage.

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "models/step/pooling.h"
 #include "runtime/decode_buckets.h"
 #include "runtime/pending_tokens.h"
 
@@ -78,6 +79,13 @@ void check_drafts(const StepSpan& span, const RunnerLimits& limits) {
          "deferred drafts do not fit a buffer");
 }
 
+void check_pooling(const StepSpan& span, const Pooler& pooler) {
+  expect(pools(pooler) ? !span.sample && !span.scoring && !decodes(span) : !span.pool,
+         "a span asks for a result that the model does not give");
+  expect(!needs_whole_prompts(pooler) || (span.position == 0 && span.pool),
+         "a span is not a whole prompt");
+}
+
 // Kernels trust their indices, so a caller's mistake must stop here.
 void check(std::span<const StepSpan> spans, const RunnerLimits& limits,
            std::span<const SlotHistory> slots) {
@@ -88,6 +96,7 @@ void check(std::span<const StepSpan> spans, const RunnerLimits& limits,
     expect(span.position >= 0 && max_length(span) <= limits.context,
            "a span lies outside the context");
     check_drafts(span, limits);
+    check_pooling(span, limits.pooler);
     expect(decodes(span) || (!span.tokens.empty() && !is_speculative(span)),
            "a sampled or draft token is not decoded");
     expect(span.scoring ? !decodes(span) : span.score.empty(), "only a scoring prefill has scores");
@@ -129,13 +138,14 @@ void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits
   drafts_at_depth.clear();
   end_checkpoints.clear();
   phase = pass.front().phase;
-  vocab = limits.vocab;
+  vocab = output_width(limits.pooler, limits.vocab);
   scoring = pass.front().scoring;
   verifies = std::ranges::any_of(pass, is_speculative);
   has_drafts = std::ranges::any_of(pass, &StepSpan::drafts);
   lists_.resize(limits.slots + 1);
   for (const StepSpan& span : pass) {
     add_span(span, live_state_slot(limits, span.slot), slots[span.slot]);
+    spans.back().bidirectional = span.pool && limits.pooler.bidirectional;
     add_rows(span, limits);
   }
   const Buckets buckets(limits, has_drafts);
@@ -275,6 +285,8 @@ void StepRows::add_rows(const StepSpan& span, const RunnerLimits& limits) {
                  .draft_buffer = span.draft_buffer});
   } else if (span.sample) {
     need(length - 1, {span.defer ? kDefer : kSample, span.slot, span.position + length});
+  } else if (span.pool) {
+    needed.push_back(first + (limits.pooler.pooling == Pooling::kFirst ? 0 : length - 1));
   }
 }
 

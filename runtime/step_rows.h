@@ -71,10 +71,10 @@ class StepRows {
   std::vector<Token> tokens;
   std::vector<HostGuess> guesses;
   std::vector<Token> guessed;
-  std::vector<int32_t> needed;       // The rows that need logits,
+  std::vector<int32_t> needed;       // The rows that need logits or are pooled,
   std::vector<Token> needed_tokens;  // their tokens,
-  std::vector<Choice> choices;       // and what to do with each that is not idle.
-  int vocab = 0;                     // The tokens that they choose among.
+  std::vector<Choice> choices;       // and what to do with the logits of each that is not idle.
+  int vocab = 0;                     // The tokens that they choose among, or Pooler::size.
   // Of blocks: the choices are every first draft, then the second ones and so on, so many of each.
   // `needed_tokens` are then the tokens before those drafts.
   std::vector<int> drafts_at_depth;

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "models/step/pooling.h"
 #include "runtime/decode_buckets.h"
 
 namespace tessera {
@@ -43,12 +44,14 @@ class WarmUp {
  private:
   StepSpan start(int slot, int tokens, Phase phase) {
     runner_.start(slot, {}, {});
+    const bool pool = pools(runner_.limits().pooler);
     return {.slot = slot,
             .tokens = std::span(zeros_).first(tokens),
             .pages = pages_,
-            .sample = true,
+            .sample = !pool,
             .window_pages = pages_,
-            .phase = phase};
+            .phase = phase,
+            .pool = pool};
   }
 
   void run(const std::vector<StepSpan>& spans) {
@@ -71,6 +74,7 @@ void warm_up(Runner& runner, bool all_in_vram) {
   if (length == 0) return;
   WarmUp steps(runner, length);
   steps.prefill(length);
+  if (pools(limits.pooler)) return;
 
   const auto captured = [&](bool drafts) {
     const Buckets buckets(limits, drafts);

@@ -59,8 +59,11 @@ void Scheduler::admit() {
       ++next;
       continue;
     }
+    const auto index = first_lower_priority(running_, seq->rank) - running_.cbegin() - 1;
+    now.running.insert(now.running.begin() + index, view_of(*seq));
+    now.available_pages = cache_.available_pages();
+    now.arrivals = arrivals();
     // Its request's next choice may have been queued before those that were refused.
-    now = snapshot();
     blocked = nullptr;
     refusals = 0;
     next = queued_.begin();
@@ -104,10 +107,11 @@ Admission Scheduler::consider(const SequencePtr& seq, const Snapshot& now,
 bool Scheduler::follow_leader(Sequence& seq, int cached) {
   seq.leader.reset();
   seq.leader_position = cached;
+  const auto mine = seq.reusable();
+  if (!seq.scoring() && cache_.resume_point(static_cast<int>(mine.size())) <= cached) return false;
   for (const SequencePtr& other : running_) {
     if (seq.scoring() && other->scores == seq.scores) return true;
     if (other->decoding || other->request->cache_salt != seq.request->cache_salt) continue;
-    const auto mine = seq.reusable();
     const auto common =
         static_cast<int>(std::ranges::mismatch(mine, other->tokens).in1 - mine.begin());
     const int shared =

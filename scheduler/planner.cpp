@@ -5,6 +5,8 @@
 #include <functional>
 #include <span>
 
+#include "models/step/pooling.h"
+
 namespace tessera {
 namespace {
 
@@ -19,14 +21,17 @@ bool needs_prefill(const RunningView& seq) {
   return !seq.decoding && !seq.replaying && seq.unscheduled > 0;
 }
 
-bool token_is_awaited(const Snapshot& now) {
-  return std::ranges::any_of(
-      now.running, [](const auto& seq) { return seq.decoding || seq.replaying || seq.deferred; });
+// A model that pools always packs its prompts within the small budget.
+bool is_busy(const Snapshot& now, const RunnerLimits& limits) {
+  return pools(limits.pooler) || std::ranges::any_of(now.running, [](const auto& seq) {
+           return seq.decoding || seq.replaying || seq.deferred;
+         });
 }
 
 // Each pass reads all the weights, so a crowd, whose steps are long anyway, gets longer chunks.
 // Arrivals count too: prompts that are read together also decode and end together.
 int busy_budget(const Snapshot& now, const RunnerLimits& limits) {
+  if (pools(limits.pooler)) return limits.busy_step_tokens;
   const int sequences = static_cast<int>(now.running.size()) + now.arrivals;
   const int budgets = std::max(sequences / kSequencesPerBudget, 1);
   return std::min(budgets * limits.busy_step_tokens, limits.step_tokens);
@@ -38,7 +43,8 @@ class Budget {
  public:
   Budget(const Snapshot& now, const RunnerLimits& limits)
       : alignment_(limits.chunk_alignment),
-        busy_(token_is_awaited(now)),
+        whole_(needs_whole_prompts(limits.pooler)),
+        busy_(is_busy(now, limits)),
         most_(limits.step_tokens),
         busy_most_(std::max(busy_budget(now, limits), alignment_)),
         cost_left_(busy_most_) {}
@@ -50,9 +56,8 @@ class Budget {
     if (spare <= 0 || (busy_ && cost_left_ <= 0)) return 0;
     const int affordable =
         busy_ ? std::clamp(static_cast<int>(cost_left_ / weight), 1, spare) : spare;
-    const int chunk = seq.unscheduled <= affordable
-                          ? seq.unscheduled
-                          : std::min(aligned(fill_tiles(affordable, spare)), seq.unscheduled);
+    const int chunk =
+        seq.unscheduled <= affordable ? seq.unscheduled : cut(seq, fill_tiles(affordable, spare));
     tokens_ += chunk;
     cost_left_ -= chunk * weight;
     busy_ = true;  // If this prompt has ended, its first token waits for the rest of the step.
@@ -69,11 +74,14 @@ class Budget {
   }
 
   // The next chunk must start at a multiple of the alignment. A step's first is never empty.
-  int aligned(int chunk) const {
-    return std::max(chunk - chunk % alignment_, tokens_ == 0 ? alignment_ : 0);
+  int cut(const RunningView& seq, int chunk) const {
+    const bool first = tokens_ == 0;
+    if (whole_) return first ? seq.unscheduled : 0;
+    return std::min(std::max(chunk - chunk % alignment_, first ? alignment_ : 0), seq.unscheduled);
   }
 
   int alignment_;
+  bool whole_;
   int tokens_ = 0;
   bool busy_;
   int most_;
@@ -83,12 +91,13 @@ class Budget {
 
 // The order of prefill: fewest tokens first, to the prompt's end or to a prefix that another
 // sequence awaits. The one of highest priority regularly goes first, so that it cannot starve.
-std::vector<int> prefill_order(const Snapshot& now) {
+// Prompts that are pooled go by rank, as a request needs its longest as much as its shortest.
+std::vector<int> prefill_order(const Snapshot& now, const RunnerLimits& limits) {
   std::vector<int> order;
   for (int i = 0; i < std::ssize(now.running); ++i) {
     if (needs_prefill(now.running[i])) order.push_back(i);
   }
-  if (order.empty()) return order;
+  if (order.empty() || pools(limits.pooler)) return order;
   const bool first_leads = now.running[order.front()].passed_over >= kMaxPassedOver;
   std::ranges::stable_sort(std::span(order).subspan(first_leads ? 1 : 0), {}, [&](int i) {
     return std::min(now.running[i].unscheduled, now.running[i].awaited_in);
@@ -157,9 +166,10 @@ Admission plan_admission(const Snapshot& now, const Applicant& applicant,
                          const RunnerLimits& limits) {
   int ahead = 0;
   for (const RunningView& seq : std::span(now.running).first(applicant.higher_priority)) {
-    if (needs_prefill(seq) && seq.unscheduled <= applicant.unscheduled) ahead += seq.unscheduled;
+    const bool goes_first = pools(limits.pooler) || seq.unscheduled <= applicant.unscheduled;
+    if (needs_prefill(seq) && goes_first) ahead += seq.unscheduled;
   }
-  const int budget = token_is_awaited(now) ? busy_budget(now, limits) : limits.step_tokens;
+  const int budget = is_busy(now, limits) ? busy_budget(now, limits) : limits.step_tokens;
   if (ahead > 0 && ahead >= budget) return Admission::kNoBudget;
 
   // Without a spare page for each growing sequence, an admission would soon cause a pre-emption.
@@ -192,7 +202,7 @@ StepPlan plan_step(const Snapshot& now, const RunnerLimits& limits) {
   add_drafts(now, std::span(plan.spans).first(sampled), pages, limits.verify_rows() - decodes,
              limits);
   Budget budget(now, limits);
-  const std::vector<int> order = prefill_order(now);
+  const std::vector<int> order = prefill_order(now, limits);
   for (const int i : order) {
     // Scored prompts take a pass of their own, so sharing a step with others saves nothing.
     if (now.running[i].scoring != now.running[order.front()].scoring) continue;

@@ -1,7 +1,10 @@
 #include "scheduler/scheduler.h"
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
+
+#include "models/step/pooling.h"
 
 namespace tessera {
 namespace {
@@ -22,7 +25,8 @@ Scheduler::Scheduler(Runner& runner, int page_tokens, const TierOptions& tiers)
     : runner_(runner),
       limits_(runner.limits()),
       sizer_(limits_.busy_step_tokens),
-      cache_(limits_.pages, page_tokens, limits_.retention, limits_.prompts_reuse_replies, tiers),
+      cache_(limits_.pages, page_tokens, limits_.retention, limits_.prompts_reuse_replies,
+             needs_whole_prompts(limits_.pooler) ? TierOptions{} : tiers),
       speculator_(limits_) {
   for (int slot = limits_.slots - 1; slot >= 0; --slot) free_slots_.push_back(slot);
 }
@@ -63,7 +67,8 @@ EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
   stats.running = static_cast<int>(running_.size());
   stats.queued = static_cast<int>(queued_.size()) + backlog_.size();
-  for (const SequencePtr& seq : leaving_) stats.queued += seq->ended ? 0 : 1;
+  int& leaving = pools(limits_.pooler) ? stats.running : stats.queued;
+  for (const SequencePtr& seq : leaving_) leaving += seq->ended ? 0 : 1;
   stats.pages_used = cache_.used_pages();
   stats.pages_cached = cache_.cached_pages();
   stats.busy_step_tokens = limits_.busy_step_tokens;
@@ -83,28 +88,33 @@ void Scheduler::deliver() {
 }
 
 Snapshot Scheduler::snapshot() const {
-  Snapshot now{.available_pages = cache_.available_pages(), .pages_returning = !leaving_.empty()};
-  now.arrivals = static_cast<int>(std::min(queued_.size() + backlog_.size(), free_slots_.size()));
+  Snapshot now{.available_pages = cache_.available_pages(),
+               .pages_returning = !leaving_.empty(),
+               .arrivals = arrivals()};
   now.running.reserve(running_.size());
-  for (const SequencePtr& seq : running_) {
-    const int unscheduled = seq->unscheduled(limits_.retention);
-    RunningView view{.position = seq->committed,
-                     .unscheduled = unscheduled,
-                     .decoding = seq->decoding && unscheduled > 0,
-                     .next_pages = cache_.cost(seq->table, seq->scheduled() + 1),
-                     .will_grow = cache_.cost(seq->table, seq->final_length()) > 0,
-                     .passed_over = seq->passed_over,
-                     .deferred = seq->deferred.has_value(),
-                     .idle_steps = totals_.steps - 1 - seq->last_step,
-                     .scoring = seq->scores != nullptr,
-                     .replaying = !seq->decoding && seq->phase() == Phase::kDecode,
-                     .pages = static_cast<int>(seq->table.pages.size())};
-    if (seq->awaited_position > seq->committed) {
-      view.awaited_in = seq->awaited_position - seq->committed;
-    }
-    now.running.push_back(view);
-  }
+  for (const SequencePtr& seq : running_) now.running.push_back(view_of(*seq));
   return now;
+}
+
+RunningView Scheduler::view_of(const Sequence& seq) const {
+  const int unscheduled = seq.unscheduled(limits_.retention);
+  RunningView view{.position = seq.committed,
+                   .unscheduled = unscheduled,
+                   .decoding = seq.decoding && unscheduled > 0,
+                   .next_pages = cache_.cost(seq.table, seq.scheduled() + 1),
+                   .will_grow = cache_.cost(seq.table, seq.final_length()) > 0,
+                   .passed_over = seq.passed_over,
+                   .deferred = seq.deferred.has_value(),
+                   .idle_steps = totals_.steps - 1 - seq.last_step,
+                   .scoring = seq.scores != nullptr,
+                   .replaying = !seq.decoding && seq.phase() == Phase::kDecode,
+                   .pages = static_cast<int>(seq.table.pages.size())};
+  if (seq.awaited_position > seq.committed) view.awaited_in = seq.awaited_position - seq.committed;
+  return view;
+}
+
+int Scheduler::arrivals() const {
+  return static_cast<int>(std::min(queued_.size() + backlog_.size(), free_slots_.size()));
 }
 
 // All sequences that have not ended.
@@ -167,7 +177,8 @@ bool Scheduler::launch_step() {
                           .sampled = span.sample && !span.defer,
                           .drafts = span.defer ? 0 : drafts,
                           .proposed = span.neural_drafts(),
-                          .deferred_drafts = span.defer ? drafts : 0});
+                          .deferred_drafts = span.defer ? drafts : 0,
+                          .pooled = span.pool});
   }
   step.timed = timed_step(spans, limits_.drafting);
   step.prefill = sizer_.describe(spans);
@@ -179,6 +190,7 @@ bool Scheduler::launch_step() {
     publish(seq);
     if (seq.request->starts_turn && seq.committed == seq.prompt_length)
       cache_.mark_turn(seq.table, seq.prompt_length - kPromptTail);
+    if (span.pooled) vacate(span.seq);  // So the next step can have as many prompts.
   }
   cache_.save_ahead();
   return true;
@@ -215,20 +227,22 @@ std::vector<StateCheckpoint> Scheduler::prepare_cache(Sequence& seq, int rows) {
   return cache_.prepare(seq.table, end, points);
 }
 
-// Advances a sequence by `tokens`. Its last known token always samples, if only to mark the end.
+// Advances a sequence by `tokens`. Its last known token is pooled, or else always samples, if only
+// to mark the end.
 StepSpan Scheduler::take_span(Sequence& seq, int tokens, int drafts) {
   const int end = seq.committed + tokens;
   const int pages = cache_.pages_for(seq.scheduled() + tokens + drafts);
   StepSpan span{.slot = seq.slot,
                 .position = seq.committed,
                 .pages = std::span(seq.table.pages).first(pages),
-                .sample = end >= seq.known(),
+                .sample = end >= seq.known() && !pools(limits_.pooler),
                 .window_pages = seq.table.window.pages,
                 .drafts = drafts,
                 .unverified = seq.unverified,
                 .phase = seq.phase(),
                 .scoring = seq.scores && seq.phase() == Phase::kPrefill,
-                .frequent_drafts = seq.drafts.keeps_to_frequent()};
+                .frequent_drafts = seq.drafts.keeps_to_frequent(),
+                .pool = end >= seq.known() && pools(limits_.pooler)};
   if (end <= seq.known()) span.tokens = std::span(seq.tokens).subspan(seq.committed, tokens);
   if (span.scoring && seq.scoring() && end > std::ssize(*seq.scores)) {
     span.score = std::span(seq.tokens).subspan(seq.committed + 1, tokens - (span.sample ? 1 : 0));
@@ -266,6 +280,7 @@ Iteration Scheduler::collect_step() {
   size_t next = 0;
   size_t verified = 0;
   std::span<const Token> deferred_drafts = result.deferred_drafts;
+  std::span<const float> pooled = result.pooled;
   for (const LaunchedSpan& span : step.spans) {
     const int accepted = span.drafts > 0 ? result.accepted.at(verified++) : 0;
     const size_t count = span.scored + (span.sampled ? 1 : 0) + accepted;
@@ -279,6 +294,10 @@ Iteration Scheduler::collect_step() {
     if (!seq.ended && seq.request->report_progress && !seq.first_token) report_progress(span);
     if (!seq.ended) accept(span, std::span(result.samples).subspan(next, count));
     next += count;
+    if (span.pooled) {
+      if (!seq.ended) accept_pooled(span.seq, pooled.first(limits_.pooler.size));
+      pooled = pooled.subspan(limits_.pooler.size);
+    }
     seq.samples_in_flight -= span.sampled ? 1 : 0;
     if (--seq.steps_in_flight == 0 && seq.slot == Sequence::kNoSlot) retire(span.seq);
   }
@@ -300,6 +319,18 @@ void Scheduler::accept(const LaunchedSpan& span, std::span<const SampleResult> s
   }
   for (size_t i = span.scored; i < samples.size() && !seq.ended; ++i)
     emit(span.seq, samples[i], i + 1 < samples.size());
+}
+
+void Scheduler::accept_pooled(const SequencePtr& seq, std::span<const float> result) {
+  if (!std::ranges::all_of(result, [](float value) { return std::isfinite(value); })) {
+    cache_.distrust(seq->table);
+    abort(seq, Finish::kError, "the model produced a result that is not finite");
+    return;
+  }
+  Update update = seq->next_update();
+  update.pooled.assign(result.begin(), result.end());
+  update.outcome = end(seq, Finish::kStop);
+  outbox_.emplace_back(seq->channel, std::move(update));
 }
 
 // The first report, of the cached tokens alone, lets a client draw its bar from there.
@@ -326,12 +357,7 @@ void Scheduler::count_drafts(const LaunchedSpan& span, int accepted) {
 }
 
 void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample, bool was_drafted) {
-  Update update{.choice = seq->choice, .time = Clock::now()};
-  if (!seq->first_token) {
-    seq->first_token = update.time;
-    update.beginning = {seq->submitted, seq->admitted.value_or(update.time), seq->cached_tokens};
-    update.prompt_scores = seq->scores;
-  }
+  Update update = seq->next_update();
   if (seq->max_tokens > 0) {
     update.token = sample;
     seq->tokens.push_back(sample.token);
@@ -355,6 +381,7 @@ void Scheduler::emit(const SequencePtr& seq, const SampleResult& sample, bool wa
 
 // Steps run in order, so a page can be shared once it is launched and its tokens are known here.
 void Scheduler::publish(Sequence& seq) {
+  if (!seq.cached) return;
   cache_.publish(seq.table, std::span(seq.tokens).first(std::min(seq.committed, seq.known())),
                  seq.provenance());
 }

@@ -61,6 +61,7 @@ class Scheduler {
     int drafts = 0;    // Those that this step verifies.
     int proposed = 0;  // By the drafter, with any that a grammar ruled out.
     int deferred_drafts = 0;
+    bool pooled = false;
   };
 
   struct InFlightStep {
@@ -71,6 +72,8 @@ class Scheduler {
   };
 
   Snapshot snapshot() const;
+  RunningView view_of(const Sequence& seq) const;
+  int arrivals() const;
   std::vector<SequencePtr> sequences() const;
   int forward_steps_in_flight() const;
   int sampling_steps_in_flight() const;
@@ -87,6 +90,7 @@ class Scheduler {
   std::vector<StateCheckpoint> prepare_cache(Sequence& seq, int rows);
   Iteration collect_step();
   void accept(const LaunchedSpan& span, std::span<const SampleResult> samples);
+  void accept_pooled(const SequencePtr& seq, std::span<const float> result);
   void report_progress(const LaunchedSpan& span);
   void count_drafts(const LaunchedSpan& span, int accepted);
   void emit(const SequencePtr& seq, const SampleResult& sample, bool was_drafted);

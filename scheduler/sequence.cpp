@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "models/step/pooling.h"
+
 namespace tessera {
 namespace {
 
@@ -17,6 +19,8 @@ void validate(const Request& request, const RunnerLimits& limits) {
   const Sampling& sampling = request.sampling;
   const int context = std::min(limits.context, request.max_length);
   require(!request.prompts.empty() && request.choices > 0, "the request has no choices");
+  require(!pools(limits.pooler) || (request.choices == 1 && !request.score_prompt),
+          "this model generates no text");
   require(request.max_tokens >= 0, "max_tokens is negative");
   require(sampling.logprobs <= kMaxTopLogprobs, "the request asks for too many logprobs");
   require(sampling.dry.last_n <= kMaxDryTokens, "DRY looks back too far");
@@ -66,7 +70,7 @@ bool Sequence::needs_mask(int more_rows) const {
 }
 
 std::span<const Token> Sequence::reusable() const {
-  if (!request->cache_prompt) return {};
+  if (!cached || !request->cache_prompt) return {};
   return std::span(tokens).first(scoring() ? scores->size() : tokens.size() - 1);
 }
 
@@ -74,6 +78,15 @@ Sampling Sequence::sampling() const {
   Sampling own = request->sampling;
   own.seed += request->prompts_share_seeds ? choice % request->choices : choice;
   return own;
+}
+
+Update Sequence::next_update() {
+  Update update{.choice = choice, .time = Clock::now()};
+  if (first_token) return update;
+  first_token = update.time;
+  update.beginning = {submitted, admitted.value_or(update.time), cached_tokens};
+  update.prompt_scores = scores;
+  return update;
 }
 
 Outcome Sequence::outcome(Finish finish) const {
@@ -88,9 +101,11 @@ Outcome Sequence::outcome(Finish finish) const {
 
 std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& limits,
                                         CancelSignal signal) {
+  if (pools(limits.pooler)) request.max_tokens = 0;
   validate(request, limits);
   const auto shared = std::make_shared<const Request>(std::move(request));
-  Sequence seq{.request = shared, .submitted = Clock::now()};
+  Sequence seq{
+      .request = shared, .cached = !needs_whole_prompts(limits.pooler), .submitted = Clock::now()};
   seq.channel = std::make_shared<Channel>(
       static_cast<int>(shared->prompts.size()) * shared->choices, std::move(signal));
 

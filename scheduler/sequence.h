@@ -70,6 +70,7 @@ struct Sequence {
   int choice = 0;
   int prompt_length = 0;
   int max_tokens = 0;  // Cut to fit the context.
+  bool cached = true;  // False: its pages neither come from the prefix cache nor enter it.
   Rank rank;
 
   // The results so far.
@@ -105,7 +106,7 @@ struct Sequence {
   int drafted_tokens = 0;
   int accepted_tokens = 0;
   Clock::time_point submitted;
-  std::optional<Clock::time_point> admitted, first_token;
+  std::optional<Clock::time_point> admitted, first_token;  // Or its pooled result.
 
   int known() const { return static_cast<int>(tokens.size()); }
   int generated() const { return known() - prompt_length; }
@@ -134,6 +135,7 @@ struct Sequence {
   std::span<const Token> reusable() const;
 
   Sampling sampling() const;
+  Update next_update();  // For a result that has just come. The first tells how the choice began.
   Outcome outcome(Finish finish) const;
 
  private:

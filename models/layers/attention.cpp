@@ -44,7 +44,8 @@ SelfAttention AttentionReader::read_whole(const Name& prefix, int inputs) const 
   w.heads = {.frequencies = rope.frequencies.empty() ? nullptr : weights.constant(rope.frequencies),
              .pairs = pairs,
              .rope_gain = rope.gain,
-             .unrotated = heads.size - 2 * static_cast<int>(rope.frequencies.size())};
+             .unrotated = heads.size - 2 * static_cast<int>(rope.frequencies.size()),
+             .sections = rope.sections};
   if (weights.has(name("qkv", "bias")))
     w.heads.bias = weights.vector({{name("qkv", "bias"), query_width() + 2 * key_width()}});
   else if (needs_bias || weights.has(name("q", "bias")))

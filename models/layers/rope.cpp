@@ -247,6 +247,15 @@ std::vector<float> yarn_frequencies(int size, double base, const Yarn& yarn) {
   return frequencies;
 }
 
+RopeSections read_rope_sections(const Settings& settings, RopeSections otherwise) {
+  const Name key{"rope.dimension_sections",
+                 section_of(settings, RopeLayers::kAll) + ".mrope_section"};
+  if (!settings.has(key)) return otherwise;
+  const std::vector<int> pairs = settings.counts(key);
+  if (pairs.size() < 3) settings.reject(key, "must count the pairs of time, rows and columns");
+  return {pairs[1], pairs[2]};
+}
+
 void refuse_rope_flags(const Settings& settings) {
   if (settings.rope_flags().any())
     refuse(settings.path(),

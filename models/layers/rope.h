@@ -13,6 +13,7 @@ struct Rope {
   std::vector<float> frequencies;  // Radians a token, for each pair.
   float gain = 1;                  // Scales the rotated q and k: YaRN's attention factor.
   int context = 0;                 // The longest sequence that they are meant for.
+  RopeSections sections;
 };
 
 // Some models have different RoPE settings for their sliding-window and global layers.
@@ -29,6 +30,9 @@ Rope read_partial_rope(const Settings& settings, int head_size, double share);
 // Phi's: it may be partial, and LongRoPE gives a divisor for each pair. Of its two lists this takes
 // the one for long sequences, unless --rope-scaling none keeps the context to the original one.
 Rope read_long_rope(const Settings& settings, WeightSet& weights, int head_size);
+
+// Qwen's M-RoPE, for the positions of images.
+RopeSections read_rope_sections(const Settings& settings, RopeSections otherwise);
 
 // For models whose scaling the flags cannot replace.
 void refuse_rope_flags(const Settings& settings);

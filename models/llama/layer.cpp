@@ -10,14 +10,18 @@ namespace {
 AttentionReader attention_reader(const Settings& settings, WeightSet& weights,
                                  const Variant& variant, int hidden_size) {
   const HeadShape heads = read_heads(settings, variant.head_size);
-  return {.weights = weights,
-          .heads = heads,
-          .hidden_size = hidden_size,
-          .rope = variant.phi   ? read_long_rope(settings, weights, heads.size)
-                  : variant.glm ? read_partial_rope(settings, heads.size, 0.5)
-                                : read_rope(settings, weights, heads.size),
-          .pairs = variant.pairs,
-          .needs_bias = variant.qkv_bias};
+  AttentionReader reader{.weights = weights,
+                         .heads = heads,
+                         .hidden_size = hidden_size,
+                         .rope = variant.phi   ? read_long_rope(settings, weights, heads.size)
+                                 : variant.glm ? read_partial_rope(settings, heads.size, 0.5)
+                                               : read_rope(settings, weights, heads.size),
+                         .pairs = variant.pairs,
+                         .needs_bias = variant.qkv_bias};
+  const std::string& architecture = settings.architecture();
+  if (architecture.starts_with("qwen3vl") || architecture.starts_with("qwen3_vl"))
+    reader.rope.sections = read_rope_sections(settings, {20, 20});
+  return reader;
 }
 
 }  // namespace

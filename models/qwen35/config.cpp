@@ -207,6 +207,7 @@ Config read_config(const Settings& settings, const WeightSet& weights, Variant v
       read_recurrent(settings, count_own_layers(settings, weights, config.stored_layers));
   config.heads = read_heads(settings, config.recurrent);
   config.rope = read_partial_rope(settings, config.heads.size, kRotatedShare);
+  config.rope.sections = read_rope_sections(settings, {11, 10});
   if (variant == Variant::kDense) {
     config.intermediate_size = settings.size({"feed_forward_length", "intermediate_size"});
   } else {

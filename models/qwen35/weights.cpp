@@ -234,7 +234,8 @@ AttentionWeights Reader::attention(Stack& in) {
                                .k_norm = norm(weight("attn_k_norm", "self_attn.k_norm"), size),
                                .frequencies = weights_.constant(config_.rope.frequencies),
                                .rope_gain = config_.rope.gain,
-                               .unrotated = size - config_.rotated()}};
+                               .unrotated = size - config_.rotated(),
+                               .sections = config_.rope.sections}};
   if (config_.indexer) add_indexer(*config_.indexer, in, w);
   return w;
 }

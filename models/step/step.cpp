@@ -46,7 +46,9 @@ Step::Step(Device& device, const ModelShape& shape, const Workspace& workspace,
 // Ops.
 
 Tensor Step::embed(const MatrixWeight& table, float scale) {
-  return embed(table, scale, new_residual(table.loaded->cols()));
+  const Tensor x = embed(table, scale, new_residual(table.loaded->cols()));
+  if (inputs_.place_images) inputs_.place_images(x);
+  return x;
 }
 
 Tensor Step::embed(const MatrixWeight& table, float scale, Tensor out) {
@@ -224,6 +226,13 @@ Tensor Step::leave_layers(Tensor x) {
   narrowed_ = true;
   const Tensor out = new_residual(x.cols);
   device().run(GatherRowsOp{x, inputs_.needed_rows, out});
+  return out;
+}
+
+Tensor Step::mean_rows(Tensor x) {
+  narrowed_ = true;
+  const Tensor out = new_residual(x.cols);
+  device().run(MeanPoolOp{x, batch(), out});
   return out;
 }
 

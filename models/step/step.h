@@ -28,12 +28,13 @@ struct StepInputs {
   const Token* needed_tokens = nullptr;
   int exit_layer = 0;  // The early exit: other rows stop in this layer, unless it is past the last.
   Phase phase = Phase::kPrefill;
-  Phase exit_phase = Phase::kDecode;   // Of the needed rows, from the exit to their logits.
-  SplitMoe* remote_experts = nullptr;  // If a second device holds some.
-  Rank* rank = nullptr;                // Under tensor parallelism.
-  int vocab = 0;                       // Logits are computed for so many first tokens.
-  bool keeps_hidden = false;           // A drafter reads every row after the last layer.
-  bool block = false;                  // The rows are a drafter's blocks.
+  Phase exit_phase = Phase::kDecode;         // Of the needed rows, from the exit to their logits.
+  SplitMoe* remote_experts = nullptr;        // If a second device holds some.
+  Rank* rank = nullptr;                      // Under tensor parallelism.
+  int vocab = 0;                             // Logits are computed for so many first tokens.
+  bool keeps_hidden = false;                 // A drafter reads every row after the last layer.
+  bool block = false;                        // The rows are a drafter's blocks.
+  std::function<void(Tensor)> place_images;  // Optional: overwrites their rows of the embedding.
   // For a drafter.
   Tensor target_hidden;
   const CacheMemory* target_cache = nullptr;
@@ -62,7 +63,8 @@ class Step {
   Step(Device& device, const ModelShape& shape, const Workspace& workspace, StepBatches& batches,
        const CacheMemory& cache, const StepInputs& inputs);
 
-  Tensor embed(const MatrixWeight& table, float scale = 1);  // Gives a residual stream.
+  Tensor embed(const MatrixWeight& table,
+               float scale = 1);  // Gives a residual stream, with any images.
   Tensor embed(const MatrixWeight& table, float scale, Tensor out);
   // Each token's rows of the table, side by side. Only its layer may ask, before needed_rows().
   Tensor host_rows(const HostTable& table) const;
@@ -146,6 +148,7 @@ class Step {
 
   void enter_layer(int index, Tensor x);
   Tensor leave_layers(Tensor x);  // Gives the rows that need logits.
+  Tensor mean_rows(Tensor x);     // In its place: the mean of each span, which has one needed row.
   // The drafter's target_hidden(), once the last layer to run has returned `x`.
   Tensor hidden(Tensor x) const;
   bool normalise_after_projection(const Normed& x);  // Whether x.workspace is now filled.

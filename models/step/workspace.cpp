@@ -1,6 +1,7 @@
 #include "models/step/workspace.h"
 
 #include "models/layers/host_table.h"
+#include "models/step/pooling.h"
 
 namespace tessera {
 
@@ -21,7 +22,7 @@ void Workspace::lay_out(Device& device, const ModelShape& shape, int logit_rows,
     buffer = allocate(device.activation_bytes(limits.rows, shape.activation_width));
   projection = tensor(limits.rows, shape.projection_width);
   branch = tensor(limits.rows, shape.branch_width);
-  logits = tensor(logit_rows, shape.vocab);
+  logits = tensor(logit_rows, output_width(shape.pooler, shape.vocab));
   for (const WorkspaceSize& size : shape.family_buffers)
     family_buffers.push_back(allocate(size(device, limits)));
   for (const int cols : shape.carried_widths)

@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "models/step/pooling.h"
 #include "runtime/decode_buckets.h"
 #include "weights/file.h"
 
@@ -70,6 +71,29 @@ RunnerLimits with_pool(RunnerLimits limits, int tokens) {
       std::max({std::min(limits.step_tokens, tokens), limits.slots, limits.chunk_alignment});
   limits.busy_step_tokens = std::clamp(limits.busy_step_tokens, limits.slots, limits.step_tokens);
   return limits;
+}
+
+// Of a model that embeds or ranks. A step packs prompts up to busy_step_tokens, which on a CPU
+// keeps its activations in cache, and is larger only for one prompt that cannot be cut.
+RunnerLimits pooling_limits(const ModelShape& shape, const RunnerOptions& options, bool gpu) {
+  constexpr int kLongestWholePrompt = 8192;  // Unless -ub is more: the workspace grows with it.
+  const int packed = options.step_tokens > 0 ? options.step_tokens : gpu ? 8192 : 512;
+  RunnerLimits limits{.vocab = shape.vocab,
+                      .context = shape.context,
+                      .slots = options.slots > 0 ? options.slots : std::min(gpu ? 256 : 64, packed),
+                      .step_tokens = packed,
+                      .busy_step_tokens = packed,
+                      .depth = 2,
+                      .pooler = shape.pooler};
+  if (options.pool_tokens > 0) limits.context = std::min(limits.context, options.pool_tokens);
+  if (needs_whole_prompts(shape.pooler)) {
+    limits.context = std::min(limits.context, std::max(packed, kLongestWholePrompt));
+    limits.step_tokens = std::max(packed, limits.context);
+  }
+  // An encoder's pool is only workspace, so -c need not bound it. A prompt wastes half a page.
+  const bool given = options.pool_tokens > 0 && !shape.pooler.bidirectional;
+  const int in_flight = limits.depth * (packed + limits.slots * kPageTokens / 2);
+  return with_pool(limits, given ? options.pool_tokens : std::max(limits.context, in_flight));
 }
 
 // The KV cache takes all spare VRAM but what a desktop may want, unless that leaves it less than
@@ -237,7 +261,7 @@ class Sizing {
       limits_.slots = static_cast<int>(
           std::clamp<size_t>(fitting(shares.slots, pages_each, 1), 1, limits_.slots));
     const int step_share = accounts_.front().memory.offloads ? 1 : kStepShare;
-    while (options_.step_tokens == 0 &&
+    while (options_.step_tokens == 0 && !needs_whole_prompts(limits_.pooler) &&
            limits_.step_tokens / 2 >= std::max(kMinDefaultStep, limits_.slots) &&
            fitting(step_share, limits_.step_tokens / kPageTokens, 0) == 0)
       limits_.step_tokens /= 2;
@@ -264,6 +288,7 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
   check_range("-np", options.slots, kMaxSlots);
   check_range("-ub", options.step_tokens, kMaxStepTokens);
   check_range("-c", options.pool_tokens, kMaxPoolTokens);
+  if (pools(shape.pooler)) return pooling_limits(shape, options, gpu);
   const Defaults defaults = defaults_for(gpu);
   const int step_tokens = options.step_tokens > 0 ? options.step_tokens : defaults.step_tokens;
   const int slots = options.slots > 0 ? options.slots : std::min(defaults.slots, step_tokens);
