@@ -40,10 +40,20 @@ struct BlockTable {
   std::vector<Checkpoint> checkpoints;  // By position. Stored once their pages are published.
 };
 
+// Tokens that only hold the place of an image's embeddings.
+struct ImageKey {
+  int32_t position = 0;
+  int32_t end = 0;
+  Digest digest{};
+
+  bool operator==(const ImageKey&) const = default;
+};
+
 // Besides its tokens, what decides which pages a sequence can share.
 struct Provenance {
   std::string_view salt;
   int prompt_length = std::numeric_limits<int>::max();  // Decode writes the tokens after these.
+  std::span<const ImageKey> images;                     // Ascending.
 };
 
 // How far some tokens match the cache. It stays meaningful when the cache changes.
@@ -54,7 +64,7 @@ struct Match {
 };
 
 // A prefix hit: the longest prefix from which every layer can resume. It is valid until the cache
-// changes, and refers to the tokens and the salt that it was found with.
+// changes, and refers to what it was found with.
 struct Hit {
   int position = 0;
   std::vector<NodeKey> path;      // A key for each page.
@@ -64,7 +74,7 @@ struct Hit {
   Match matched;                  // A checkpoint at its end would have made a longer hit.
   std::optional<NodeId> turn;     // The last checkpoint on its path that starts a chat turn.
   std::span<const Token> tokens;
-  std::string_view salt;
+  Provenance from;
 
   bool loads() const { return loads_checkpoint || pages.size() < path.size(); }
 };

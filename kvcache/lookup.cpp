@@ -9,14 +9,24 @@
 namespace tessera {
 
 PageKey KvCache::key_at(int position, std::span<const Token> tokens, Provenance from) const {
+  const int end = position + page_tokens_;
+  const std::span images(std::ranges::upper_bound(from.images, position, {}, &ImageKey::end),
+                         std::ranges::lower_bound(from.images, end, {}, &ImageKey::position));
   return {tokens.subspan(position, page_tokens_), from.salt,
-          std::clamp(position + page_tokens_ - from.prompt_length, 0, page_tokens_)};
+          std::clamp(end - from.prompt_length, 0, page_tokens_),
+          images.empty() ? Digest{} : sha256({bytes_of(images)})};
 }
 
 Digest KvCache::digest_after(const std::optional<NodeKey>& parent, PageKey key) const {
-  if (!parent) return sha256({bytes_of(model_), bytes_of(key.salt), {}, bytes_of(key.tokens)});
+  if (!parent)
+    return sha256(
+        {bytes_of(model_), bytes_of(key.salt), {}, bytes_of(key.tokens), bytes_of(key.images)});
   const std::array decoded = {parent->decoded};
-  return sha256({bytes_of(parent->digest), {}, bytes_of(decoded), bytes_of(key.tokens)});
+  return sha256({bytes_of(parent->digest),
+                 {},
+                 bytes_of(decoded),
+                 bytes_of(key.tokens),
+                 bytes_of(key.images)});
 }
 
 // Those that decode wrote the least of come first.
@@ -81,7 +91,7 @@ Hit KvCache::find(std::span<const Token> tokens, Provenance from, Reach reach) c
   best.path.resize(best.position / page_tokens_);
   best.pages.resize(std::min(best.pages.size(), best.path.size()));
   best.tokens = tokens;
-  best.salt = from.salt;
+  best.from = from;
   return best;
 }
 

@@ -11,7 +11,9 @@ bool PrefixTree::Edge::operator<(const Edge& other) const {
   if (key.salt != other.key.salt) return key.salt < other.key.salt;
   const auto order = std::lexicographical_compare_three_way(
       key.tokens.begin(), key.tokens.end(), other.key.tokens.begin(), other.key.tokens.end());
-  return std::is_eq(order) ? key.decoded < other.key.decoded : std::is_lt(order);
+  if (std::is_neq(order)) return std::is_lt(order);
+  return key.images != other.key.images ? key.images < other.key.images
+                                        : key.decoded < other.key.decoded;
 }
 
 std::vector<PageId> PrefixTree::find(NodeId parent, PageKey key, bool exact) const {
@@ -35,6 +37,7 @@ PageId PrefixTree::insert(PageId parent, PageKey key, const Digest& digest, Page
                                      .root = first ? id : root_of(parent),
                                      .tokens = {key.tokens.begin(), key.tokens.end()},
                                      .salt = std::string(first ? key.salt : ""),
+                                     .images = key.images,
                                      .key = {digest, key.decoded},
                                      .recency = {.depth = first ? 0 : recency_of(parent).depth + 1},
                                      .copies = {page}});

@@ -25,6 +25,7 @@ struct PageKey {
   std::span<const Token> tokens;
   std::string_view salt;
   int decoded = 0;  // How many of its last tokens decode wrote, whose bits differ from prefill's.
+  Digest images{};  // Of those that it overlaps; zeros if there are none.
 };
 
 // A node is one page of tokens after its parent's. Sequences that computed it separately each have
@@ -73,6 +74,7 @@ class PrefixTree {
     NodeId root = 0;
     std::vector<Token> tokens;
     std::string salt;
+    Digest images{};
     NodeKey key;
     Recency recency;
     std::vector<PageId> copies;
@@ -88,7 +90,7 @@ class PrefixTree {
   };
 
   static Edge edge_to(const Node& node) {
-    return {node.parent, {node.tokens, node.salt, node.key.decoded}};
+    return {node.parent, {node.tokens, node.salt, node.key.decoded, node.images}};
   }
   void erase_edge(const Node& node);
 

@@ -142,10 +142,11 @@ void KvCache::load(const Hit& hit, BlockTable& table, int live_state) {
   tiers_->load(blocks);
   for (const NamedBlock& block : blocks) tiers_->host().drop(block.key);
 
-  while (table.published < std::ssize(hit.path))
-    publish_page(table,
-                 {hit.tokens.subspan(size_t{1} * table.published * page_tokens_, page_tokens_),
-                  hit.salt, hit.path[table.published].decoded});
+  while (table.published < std::ssize(hit.path)) {
+    PageKey key = key_at(table.published * page_tokens_, hit.tokens, hit.from);
+    key.decoded = hit.path[table.published].decoded;
+    publish_page(table, key);
+  }
 }
 
 // Without a checkpoint after them, pages are of no use.

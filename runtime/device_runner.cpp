@@ -358,8 +358,10 @@ StepResult DeviceRunner::collect() {
   last_end_ = seconds_now();
   StepResult result{.seconds = last_end_ - began};
   for (const Pass* pass = nullptr; pass != &last;) {
-    pass = &in_flight(collected_++);
-    add_results(*pass, result);
+    Pass& own = in_flight_[collected_++ % in_flight_.size()];
+    add_results(own, result);
+    own.rows.images.clear();
+    pass = &own;
   }
   return result;
 }

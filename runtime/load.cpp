@@ -1,7 +1,9 @@
 #include "runtime/load.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
+#include <string_view>
 #include <utility>
 
 #include "kernels/offload/offload.h"
@@ -11,6 +13,7 @@
 #include "runtime/placement/device_pool.h"
 #include "runtime/placement/outline.h"
 #include "runtime/tensor_parallel/parallel_runner.h"
+#include "runtime/vision/device_encoder.h"
 #include "runtime/warm_up.h"
 #include "weights/file.h"
 
@@ -79,6 +82,42 @@ std::vector<std::string> describe(const LoadedModel& loaded, const LoadReport& r
   return lines;
 }
 
+// Null without images. It also tells `options` what the encoder asks of the text model.
+std::unique_ptr<VisionModel> read_vision(const ModelFiles& files, const ModelSummary& text,
+                                         Device& ruler, VisionOptions& options) {
+  constexpr std::array<std::string_view, 7> kFamilies = {"gemma3", "gemma4",    "llama",   "qwen3",
+                                                         "qwen35", "qwen35moe", "qwen3moe"};
+  if (options.files == nullptr) return nullptr;
+  if (text.pooler.task != Task::kGenerate)
+    refuse(files.path(), "a model that embeds or ranks takes no images: give --no-mmproj");
+  if (std::ranges::count(kFamilies, text.family) == 0)
+    refuse(files.path(), "a {} model takes no images: give --no-mmproj", text.family);
+  std::unique_ptr<VisionModel> vision = read_vision_model(*options.files, files, options.tokens);
+  const VisionShape& shape = vision->shape();
+  if (shape.attention != ImageAttention::kCausal)
+    options.bidirectional_tokens = shape.max_tile_tokens;
+  if (!options.on_cpu) options.reserved_bytes = vision->device_bytes(ruler);
+  return vision;
+}
+
+std::shared_ptr<DeviceEncoder> load_vision(std::unique_ptr<VisionModel> vision,
+                                           std::unique_ptr<Device> device,
+                                           const RunnerOptions& options) {
+  const auto encoder = std::make_shared<DeviceEncoder>(
+      std::move(vision), std::move(device),
+      DeviceEncoder::Options{.threads = options.threads, .may_sleep = options.may_sleep});
+  if (options.warm_up && is_gpu(encoder->device())) encoder->warm_up();
+  return encoder;
+}
+
+std::string describe_vision(const DeviceEncoder& encoder) {
+  const VisionShape& shape = encoder.shape();
+  return fmt::format(
+      "vision: {}, {} parameters on {}, at most {} tokens an image; {} of RAM for recent images",
+      shape.family, format_count(shape.parameters), encoder.device().name, shape.max_tokens,
+      format_bytes(encoder.cache_bytes()));
+}
+
 }  // namespace
 
 ModelSummary summarise_model(const ModelFiles& files, const RunnerOptions& options) {
@@ -115,12 +154,21 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
   LoadedModel model{.summary = summarise_model(files, options)};
   DevicePool pool(std::move(devices), options);
   Device& ruler = pool.first();
-  const Outline outline = outline_model(files, pool.options(), ruler, pool.machine());
+  RunnerOptions planned = pool.options();
+  std::unique_ptr<VisionModel> vision = read_vision(files, model.summary, ruler, planned.vision);
+  const Outline outline = outline_model(files, planned, ruler, pool.machine());
   devices = pool.take(outline.placement);
   for (const auto& device : devices) model.devices.push_back(device->info());
   RunnerOptions settled = options;
   settled.speculation = outline.speculation;
   settled.unified_memory = std::ranges::any_of(model.devices, &DeviceInfo::shares_host_memory);
+  // The encoder comes first, so that the KV cache is sized by what it leaves.
+  std::shared_ptr<DeviceEncoder> encoder;
+  if (vision) {
+    const std::string name = options.vision.on_cpu ? "cpu" : model.devices.front().name;
+    model.images = encoder = load_vision(std::move(vision), pool.open(name), options);
+    settled.vision.bidirectional_tokens = planned.vision.bidirectional_tokens;
+  }
   const auto adopt = [&](auto runner) {
     LoadReport report = runner->report();
     model.runner = std::move(runner);
@@ -133,8 +181,9 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
           : adopt(std::make_unique<DeviceRunner>(files, std::move(devices), placement, settled));
   if (options.warm_up && std::ranges::any_of(report.memory, &MemoryBudget::gpu))
     warm_up(*model.runner, placement.is_all_in_vram());
-  model.sleeper = report.sleeper;
+  model.sleeper = encoder ? encoder->sleep_with(report.sleeper) : report.sleeper;
   model.description = describe(model, report, outline.placed, options);
+  if (encoder) model.description.push_back(describe_vision(*encoder));
   if (!outline.speculating.empty())
     model.description.push_back("speculation: " + outline.speculating);
   return model;
@@ -155,7 +204,9 @@ std::vector<std::string> preview_placement(const ModelFiles& files, const Runner
   machine.devices.emplace_back("cpu");
   put_main_gpu_first(machine.devices, options);
 
-  const Outline outline = outline_model(files, options, *cpu, machine);
+  RunnerOptions planned = options;
+  read_vision(files, summarise_model(files, options), *cpu, planned.vision);
+  const Outline outline = outline_model(files, planned, *cpu, machine);
   std::vector<std::string> lines = outline.placed;
   lines.push_back(describe_limits(outline.limits));
   return lines;

@@ -26,6 +26,10 @@ struct VisionOptions {
   const ModelFiles* files = nullptr;  // As read_vision_model() takes them. Null: text alone.
   ImageTokenLimits tokens;
   bool on_cpu = false;  // --no-mmproj-offload
+
+  // Set by load_model().
+  int bidirectional_tokens = 0;  // As in RunnerLimits.
+  size_t reserved_bytes = 0;     // What the encoder has yet to take on the first device.
 };
 
 // A zero, or an empty device, asks for the default.

@@ -39,6 +39,10 @@ Digest model_digest(const ModelFiles& files, const RunnerOptions& options,
       limits.prompts_reuse_replies, limits.drafting.neural, loaded.runner->copier()->layout());
   for (const DeviceInfo& device : loaded.devices)
     settings += fmt::format("\n{} {}", device.description, device.kernels);
+  const VisionOptions& vision = options.vision;
+  if (vision.files != nullptr)
+    settings += fmt::format("\n{} {} {} {}", vision.tokens.min, vision.tokens.max, vision.on_cpu,
+                            vision.files != &files ? files_digest(*vision.files) : Digest{});
   const ModelFiles* drafter = options.speculation.files.get();
   return sha256(
       {bytes_of(files_digest(files)),

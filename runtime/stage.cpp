@@ -40,7 +40,11 @@ Stage::Stage(Device& device, const Family& family, const ModelShape& shape, cons
                target != nullptr ? &target->batches_ : nullptr),
       workspace_(device, shape, setup.most, is_last() ? setup.logit_rows : 0,
                  target != nullptr ? &target->workspace_ : nullptr),
-      input_memory_(device.allocate(input_bytes(setup))) {}
+      input_memory_(device.allocate(input_bytes(setup))),
+      image_writer_(device, {static_cast<float*>(workspace_.projection.get()),
+                             static_cast<int>(int64_t{setup.most.rows} * shape.projection_width /
+                                              shape.hidden_size),
+                             shape.hidden_size}) {}
 
 void Stage::allocate_cache(CacheTypes types, PoolSizes sizes, int threads) {
   cache_ = std::make_unique<CacheMemory>(device_, shape_, setup_.layers, types, sizes);
@@ -94,6 +98,9 @@ void Stage::upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
              .keeps_hidden = keeps_hidden,
              .block = !rows.drafts_at_depth.empty(),
              .target_cache = target_ != nullptr ? &target_->cache() : nullptr};
+  if (target_ == nullptr) images_ = rows.images;
+  if (!images_.empty())
+    inputs_.place_images = [this](Tensor x) { image_writer_.embed(images_, x); };
   sampling_ = pack(sampling, packed_, input_memory_);
   const Token* guessed = pack(rows.guessed, packed_, input_memory_);
   std::vector<Guess> guesses;
@@ -115,7 +122,9 @@ void Stage::assign_batches(const StepRows& rows, std::span<const int32_t> needed
   for (const int i : rows.after_drafts)
     spans_[i].accepted = pending.accepted(spans_[i].slot.value_or(0));
   device_.set_phase(rows.phase);
-  batches_.assign(spans_, rows.phase, needed, inputs_.exit_layer);
+  const bool only_windows = !rows.images.empty() && rows.images.front().image->attention ==
+                                                        ImageAttention::kBidirectionalInWindows;
+  batches_.assign(spans_, rows.phase, needed, inputs_.exit_layer, only_windows);
 }
 
 void Stage::upload(std::span<const SampleRow> sampling) {
@@ -176,6 +185,10 @@ Stage::Outputs Stage::run_layers(Step& step) {
   for (int layer = first; layer < end; ++layer) {
     if (host_rows_ && layer == host_rows_->first_layer())
       device_.graph_break([this] { host_rows_->deliver(); });
+    if (!images_.empty() && layer > 0 && layer <= images_.front().image->deepstack) {
+      step.flush();
+      image_writer_.add_deepstack(images_, layer, x);
+    }
     step.enter_layer(layer, x);
     x = family_.layer(step, layer, x);
     if (!step.output_is_needed()) return {{}, step.hidden({})};

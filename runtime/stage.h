@@ -87,11 +87,13 @@ class Stage {
   StepBatches batches_;
   Workspace workspace_;
   Buffer input_memory_;  // One buffer serves all steps, since the device runs them in order.
+  ImageWriter image_writer_;
   std::unique_ptr<CacheMemory> cache_;
   std::unique_ptr<HostRows> host_rows_;  // Null unless one of the layers has a host table.
 
   std::vector<std::byte> packed_;
   std::vector<BatchSpan> spans_;
+  std::span<const ImageRows> images_;  // A drafter has none: it reads their tokens.
   StepInputs inputs_;
   const SampleRow* sampling_ = nullptr;
   Outputs outputs_;

@@ -130,6 +130,7 @@ void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits
   spans.clear();
   after_drafts.clear();
   tokens.clear();
+  images.clear();
   guesses.clear();
   guessed.clear();
   needed.clear();
@@ -147,6 +148,7 @@ void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits
     add_span(span, live_state_slot(limits, span.slot), slots[span.slot]);
     spans.back().bidirectional = span.pool && limits.pooler.bidirectional;
     add_rows(span, limits);
+    add_images(span);
   }
   const Buckets buckets(limits, has_drafts);
   const auto rows = static_cast<int>(tokens.size());
@@ -243,6 +245,32 @@ void StepRows::add_span(const StepSpan& span, int state_slot, SlotHistory& histo
                    .unverified = span.unverified,
                    .drafts = span.drafts});
   history.pages += static_cast<int>(own.pages.size());
+}
+
+// For the span and the rows that were added last.
+void StepRows::add_images(const StepSpan& span) {
+  BatchSpan& added = spans.back();
+  std::vector<ImageRange>& overlapped = lists_[spans.size() - 1].images;
+  overlapped.clear();
+  const int end = span.position + added.tokens;
+  for (const PromptImage& image : span.images) {
+    if (image.position >= end) break;
+    if (image.end() <= span.position) {
+      added.rope_offset += image.rope_offset();
+      continue;
+    }
+    const int first = std::max(image.position, span.position);
+    const ImageRows& rows = images.emplace_back(ImageRows{
+        static_cast<int>(tokens.size()) - (end - first), std::min(image.end(), end) - first,
+        image.first_row + first - image.position, image.embeddings->request()});
+    expect(rows.image->state == EncodedImage::State::kReady &&
+               rows.first_token + rows.count <= rows.image->tokens,
+           "a span's image has not been encoded");
+    std::fill_n(tokens.begin() + rows.row, rows.count, 0);
+    overlapped.push_back(image);
+    added.bidirectional_images = rows.image->attention != ImageAttention::kCausal;
+  }
+  added.images = overlapped;
 }
 
 // From position 0 a span reads no earlier key or state, so all idle ones can share their memory.

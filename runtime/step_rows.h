@@ -8,6 +8,7 @@
 
 #include "models/drafter_role.h"
 #include "runtime/runner.h"
+#include "runtime/vision/image_rows.h"
 
 namespace tessera {
 
@@ -69,6 +70,7 @@ class StepRows {
       spans;  // Without their pointers to device memory, which are each stage's own.
   std::vector<int> after_drafts;  // Those of them whose slot's last span had drafts.
   std::vector<Token> tokens;
+  std::vector<ImageRows> images;  // Their tokens are 0, which pads Gemma 4's per-layer embeddings.
   std::vector<HostGuess> guesses;
   std::vector<Token> guessed;
   std::vector<int32_t> needed;       // The rows that need logits or are pooled,
@@ -89,11 +91,13 @@ class StepRows {
   struct Lists {
     std::vector<int32_t> pages, window_pages;
     std::vector<StateCheckpoint> checkpoints;
+    std::vector<ImageRange> images;
   };
 
   void limit_vocabulary(std::span<const StepSpan> drafting, const RunnerLimits& limits);
   void add_span(const StepSpan& span, int state_slot, SlotHistory& history);
   void add_rows(const StepSpan& span, const RunnerLimits& limits);
+  void add_images(const StepSpan& span);
   void add_idle_span(int rows, const RunnerLimits& limits, SlotHistory& history);
 
   std::vector<Lists> lists_;  // The storage that each of `spans` points into.

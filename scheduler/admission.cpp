@@ -28,6 +28,15 @@ bool awaits_leader(const Sequence& seq) {
   return true;
 }
 
+// How many of `mine`, the first tokens of `seq`, the other has too, with the same images.
+int common_prefix(const Sequence& seq, std::span<const Token> mine, const Sequence& other) {
+  auto common = static_cast<int>(std::ranges::mismatch(mine, other.tokens).in1 - mine.begin());
+  const auto [own, theirs] = std::ranges::mismatch(seq.image_keys, other.image_keys);
+  if (own != seq.image_keys.end()) common = std::min(common, own->position);
+  if (theirs != other.image_keys.end()) common = std::min(common, theirs->position);
+  return common;
+}
+
 void add_branch(Sequence& seq, int position) {
   if (position > seq.committed && std::ranges::count(seq.branches, position) == 0)
     seq.branches.push_back(position);
@@ -112,8 +121,7 @@ bool Scheduler::follow_leader(Sequence& seq, int cached) {
   for (const SequencePtr& other : running_) {
     if (seq.scoring() && other->scores == seq.scores) return true;
     if (other->decoding || other->request->cache_salt != seq.request->cache_salt) continue;
-    const auto common =
-        static_cast<int>(std::ranges::mismatch(mine, other->tokens).in1 - mine.begin());
+    const int common = common_prefix(seq, mine, *other);
     const int shared =
         cache_.resume_point(std::min({common, seq.prompt_length, other->prompt_length}));
     if (shared > std::max(seq.leader_position, other->committed)) {

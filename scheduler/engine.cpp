@@ -16,8 +16,8 @@
 namespace tessera {
 namespace {
 
-// The polling interval for the inbox and the device, while the engine waits only for a mask or the
-// disk.
+// The polling interval for the inbox and the device, while the engine waits only for a mask, an
+// image or the disk.
 constexpr std::chrono::microseconds kLongestWait{500};
 
 // Estimates, from the last two steps, until when the device is busy with the step now running.
@@ -153,7 +153,8 @@ class Engine::Loop {
     if (iteration == Iteration::kAwaitsMask)
       workers_.wait(patient ? std::min(pace_.busy_until(), now + kLongestWait)
                             : now + kLongestWait);
-    if (iteration == Iteration::kAwaitsDisk) std::this_thread::sleep_for(kLongestWait);
+    if (iteration == Iteration::kAwaitsDisk || iteration == Iteration::kAwaitsImage)
+      std::this_thread::sleep_for(kLongestWait);
   }
 
   // Returns whether the engine is stopping, in which case nothing more can arrive.

@@ -77,7 +77,15 @@ class Budget {
   int cut(const RunningView& seq, int chunk) const {
     const bool first = tokens_ == 0;
     if (whole_) return first ? seq.unscheduled : 0;
-    return std::min(std::max(chunk - chunk % alignment_, first ? alignment_ : 0), seq.unscheduled);
+    chunk = std::min(std::max(chunk - chunk % alignment_, first ? alignment_ : 0), seq.unscheduled);
+
+    // Models with such images have no recurrent state, which is what needs the alignment.
+    const int end = seq.position + chunk;
+    const auto image = std::ranges::upper_bound(seq.whole_images, end, {}, &PromptImage::end);
+    if (image == seq.whole_images.end() || image->position >= end) return chunk;
+    const int before = std::max(image->position - seq.position, 0);
+    const int through = image->end() - seq.position;
+    return first && 2 * before < chunk && through <= most_ ? through : before;
   }
 
   int alignment_;
@@ -129,7 +137,7 @@ std::vector<int> next_decodes(const Snapshot& now, int groups) {
 
 bool pages_will_return(const Snapshot& now) {
   return now.pages_returning || std::ranges::any_of(now.running, [](const auto& seq) {
-           return seq.unscheduled == 0 && !seq.deferred;
+           return seq.unscheduled == 0 && !seq.deferred && !seq.awaits_image;
          });
 }
 

@@ -32,7 +32,9 @@ struct RunningView {
   bool defers_drafts = false;  // and whether they take a buffer while they wait for masks.
   // After a pre-emption: its unscheduled tokens are ones that it generated, to be decoded again.
   bool replaying = false;
-  int pages = 0;  // That it holds.
+  int pages = 0;              // That it holds.
+  bool awaits_image = false;  // `unscheduled` stops short of an image that is not encoded yet.
+  std::span<const PromptImage> whole_images;  // No chunk may end within one of these.
 };
 
 struct Snapshot {

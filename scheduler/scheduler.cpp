@@ -60,6 +60,9 @@ Iteration Scheduler::advance(bool patient) {
   if (in_flight_.empty() ? mask_due : hold_back && sampling_steps_in_flight() == 0)
     return Iteration::kAwaitsMask;
   if (in_flight_.empty() && cache_.disk_is_busy()) return Iteration::kAwaitsDisk;
+  const auto awaits_image = [](const SequencePtr& seq) { return seq->images.is_waiting(); };
+  if (in_flight_.empty() && std::ranges::any_of(running_, awaits_image))
+    return Iteration::kAwaitsImage;
   return collect_step();
 }
 
@@ -97,7 +100,8 @@ Snapshot Scheduler::snapshot() const {
 }
 
 RunningView Scheduler::view_of(const Sequence& seq) const {
-  const int unscheduled = seq.unscheduled(limits_.retention);
+  const int unscheduled =
+      seq.images.available(seq.committed, seq.unscheduled(limits_.retention), limits_);
   RunningView view{.position = seq.committed,
                    .unscheduled = unscheduled,
                    .decoding = seq.decoding && unscheduled > 0,
@@ -108,7 +112,9 @@ RunningView Scheduler::view_of(const Sequence& seq) const {
                    .idle_steps = totals_.steps - 1 - seq.last_step,
                    .scoring = seq.scores != nullptr,
                    .replaying = !seq.decoding && seq.phase() == Phase::kDecode,
-                   .pages = static_cast<int>(seq.table.pages.size())};
+                   .pages = static_cast<int>(seq.table.pages.size()),
+                   .awaits_image = seq.images.is_waiting()};
+  if (limits_.bidirectional_image_tokens > 0) view.whole_images = seq.request->images;
   if (seq.awaited_position > seq.committed) view.awaited_in = seq.awaited_position - seq.committed;
   return view;
 }
@@ -143,6 +149,7 @@ bool Scheduler::launch_step() {
   StepPlan plan;
   while (true) {
     if (std::exchange(may_admit_, false)) admit();
+    if (!poll_images()) return true;
     Snapshot now = snapshot();
     offer_drafts(now);
     plan = plan_step(now, limits_);
@@ -196,6 +203,17 @@ bool Scheduler::launch_step() {
   return true;
 }
 
+// False if that has ended a request.
+bool Scheduler::poll_images() {
+  for (const SequencePtr& seq : running_) {
+    if (const auto error = seq->images.poll(seq->request->images, seq->committed, limits_)) {
+      fail_request(*seq, "an image could not be encoded: " + *error);
+      return false;
+    }
+  }
+  return true;
+}
+
 void Scheduler::offer_drafts(Snapshot& now) {
   const auto decodes =
       static_cast<int>(std::ranges::count(now.running, true, &RunningView::decoding));
@@ -242,6 +260,7 @@ StepSpan Scheduler::take_span(Sequence& seq, int tokens, int drafts) {
                 .phase = seq.phase(),
                 .scoring = seq.scores && seq.phase() == Phase::kPrefill,
                 .frequent_drafts = seq.drafts.keeps_to_frequent(),
+                .images = seq.request->images,
                 .pool = end >= seq.known() && pools(limits_.pooler)};
   if (end <= seq.known()) span.tokens = std::span(seq.tokens).subspan(seq.committed, tokens);
   if (span.scoring && seq.scoring() && end > std::ssize(*seq.scores)) {
@@ -404,8 +423,9 @@ void Scheduler::abort(const SequencePtr& seq, Finish finish, const std::string& 
 }
 
 void Scheduler::fail_request(const Sequence& culprit, const std::string& error) {
+  const std::shared_ptr<const Request> request = culprit.request;
   for (const SequencePtr& seq : sequences()) {
-    if (seq->request == culprit.request) abort(seq, Finish::kError, error);
+    if (seq->request == request) abort(seq, Finish::kError, error);
   }
 }
 
@@ -414,6 +434,7 @@ void Scheduler::vacate(const SequencePtr& seq) {
   cache_.stop(seq->table);
   if (seq->deferred) seq->unverified -= seq->deferred->drafts;
   seq->deferred.reset();
+  seq->images = {};
   free_slots_.push_back(std::exchange(seq->slot, Sequence::kNoSlot));
   std::erase(running_, seq);
   leaving_.push_back(seq);

@@ -23,9 +23,10 @@ namespace tessera {
 
 // What a call of Scheduler::advance() did.
 enum class Iteration : uint8_t {
-  kStepEnded,   // It collected a forward pass.
-  kAwaitsMask,  // Nothing: call again once a grammar matcher is ready, or `patient` is false.
-  kAwaitsDisk,  // Nothing: call again soon.
+  kStepEnded,    // It collected a forward pass.
+  kAwaitsMask,   // Nothing: call again once a grammar matcher is ready, or `patient` is false.
+  kAwaitsDisk,   // Nothing: call again soon.
+  kAwaitsImage,  // Likewise.
   kOther,
 };
 
@@ -85,6 +86,7 @@ class Scheduler {
   void start(const SequencePtr& seq, const Hit& hit);
 
   bool launch_step();
+  bool poll_images();
   void offer_drafts(Snapshot& now);
   StepSpan take_span(Sequence& seq, int tokens, int drafts);
   std::vector<StateCheckpoint> prepare_cache(Sequence& seq, int rows);

@@ -1,16 +1,41 @@
 #include "scheduler/sequence.h"
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 #include <utility>
 
 #include "models/step/pooling.h"
+#include "runtime/vision/image_embeddings.h"
 
 namespace tessera {
 namespace {
 
 void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
+}
+
+void validate_images(const Request& request, const RunnerLimits& limits) {
+  require(request.images.empty() || request.prompts.size() == 1, "images need a single prompt");
+  for (int end = 0; const PromptImage& image : request.images) {
+    require(image.position >= end && image.tokens > 0 &&
+                image.tokens <= std::ssize(request.prompts.front()) - image.position,
+            "an image lies outside its prompt, or overlaps another");
+    require(image.embeddings && image.first_row >= 0 &&
+                image.tokens <= image.embeddings->tokens() - image.first_row,
+            "an image has more tokens than embeddings");
+    require(image.columns == 0 || (image.columns > 0 && image.tokens % image.columns == 0),
+            "an image's tokens do not fill its grid");
+    require(
+        limits.bidirectional_image_tokens == 0 || image.tokens <= limits.bidirectional_image_tokens,
+        "an image does not fit a step");
+    end = image.end();
+  }
+}
+
+ImageKey key_of(const PromptImage& image) {
+  const std::array tile = {image.first_row, image.columns};
+  return {image.position, image.end(), sha256({bytes_of(image.digest), bytes_of(tile)})};
 }
 
 // A request that passes cannot make the runner throw, which would end every other request too.
@@ -39,6 +64,7 @@ void validate(const Request& request, const RunnerLimits& limits) {
             "a prompt does not fit the context");
     require(std::ranges::all_of(prompt, in_vocabulary), "a prompt token is outside the vocabulary");
   }
+  validate_images(request, limits);
 }
 
 double seconds(Clock::time_point from, Clock::time_point to) {
@@ -108,6 +134,7 @@ std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& lim
       .request = shared, .cached = !needs_whole_prompts(limits.pooler), .submitted = Clock::now()};
   seq.channel = std::make_shared<Channel>(
       static_cast<int>(shared->prompts.size()) * shared->choices, std::move(signal));
+  for (const PromptImage& image : shared->images) seq.image_keys.push_back(key_of(image));
 
   const auto origin = std::make_shared<GrammarMatcher::Origin>();
   origin->constraint = shared->constraint;

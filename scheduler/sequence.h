@@ -11,6 +11,7 @@
 #include "kvcache/kv_cache.h"
 #include "scheduler/channel.h"
 #include "scheduler/constraints/grammar_matcher.h"
+#include "scheduler/image_feed.h"
 #include "scheduler/request.h"
 #include "scheduler/speculation/speculator.h"
 
@@ -71,6 +72,7 @@ struct Sequence {
   int prompt_length = 0;
   int max_tokens = 0;  // Cut to fit the context.
   bool cached = true;  // False: its pages neither come from the prefix cache nor enter it.
+  std::vector<ImageKey> image_keys;
   Rank rank;
 
   // The results so far.
@@ -83,6 +85,7 @@ struct Sequence {
   // Its progress on the device.
   int slot = kNoSlot;
   BlockTable table;
+  ImageFeed images;
   int committed = 0;   // Tokens found in the cache or launched, drafts only once accepted.
   int unverified = 0;  // Drafts in flight.
   int steps_in_flight = 0;
@@ -116,7 +119,7 @@ struct Sequence {
   // the window and checkpoints follow the committed one.
   int scheduled() const { return committed + unverified; }
   Phase phase() const { return committed < prompt_length ? Phase::kPrefill : Phase::kDecode; }
-  Provenance provenance() const { return {request->cache_salt, prompt_length}; }
+  Provenance provenance() const { return {request->cache_salt, prompt_length, image_keys}; }
   // Tokens of that phase that it could launch now, and drafts that could follow a decoded one.
   int unscheduled(const Retention& retention) const;
   int draft_capacity(const Retention& retention) const;

@@ -19,21 +19,25 @@ std::shared_ptr<Batch> StepBatches::find(HeadShape heads) const {
 }
 
 void StepBatches::assign(std::span<const BatchSpan> spans, Phase phase,
-                         std::span<const int32_t> needed, int exit_layer) {
+                         std::span<const int32_t> needed, int exit_layer, bool only_windows) {
   const auto [first, end] = layers_;
   exit_layer_ = exit_layer;
+  only_windows_ = only_windows;
   drafts_ = !needed.empty() && !shape_.role.masks.empty();
   tiles_ = {};
   needed_spans_.clear();
   int rows = 0;
   for (const BatchSpan& span : spans) {
     rows += span.tokens;
+    int rope_offset = span.rope_offset;
+    for (const ImageRange& image : span.images) rope_offset += image.rope_offset();
     if (exit_layer + 1 < end && std::ranges::binary_search(needed, rows - 1))
       needed_spans_.push_back({.position = span.position + span.tokens - 1,
                                .tokens = 1,
                                .state = span.state,
                                .slot = span.slot,
-                               .first_page = pages_for(span.position + span.tokens)});
+                               .first_page = pages_for(span.position + span.tokens),
+                               .rope_offset = rope_offset});
   }
   const bool same_plan = phase == Phase::kDecode && std::ssize(needed) == rows;
   if (same_plan) needed_spans_.clear();
@@ -55,11 +59,19 @@ std::span<const BatchSpan> StepBatches::masked(std::span<const BatchSpan> spans,
   return masked_spans_;
 }
 
+std::span<const BatchSpan> StepBatches::with_causal_images(std::span<const BatchSpan> spans) {
+  masked_spans_.assign(spans.begin(), spans.end());
+  for (BatchSpan& span : masked_spans_) span.bidirectional_images = false;
+  return masked_spans_;
+}
+
 void StepBatches::assign_layers(std::span<const BatchSpan> spans, LayerRange attending) {
   const auto layers = std::span(shape_.layers).first(attending.end).subspan(attending.first);
   for (int attention = 0; attention < std::ssize(batches_); ++attention) {
-    const TileCounts tiles =
-        batches_[attention]->assign(drafts_ ? masked(spans, shape_.role.masks[attention]) : spans);
+    std::span<const BatchSpan> own = spans;
+    if (drafts_) own = masked(spans, shape_.role.masks[attention]);
+    if (only_windows_ && shape_.attention[attention].window == 0) own = with_causal_images(spans);
+    const TileCounts tiles = batches_[attention]->assign(own);
     const auto users = std::ranges::count(layers, std::optional(attention), &LayerShape::attention);
     tiles_.visited += tiles.visited * users;
     tiles_.skipped += tiles.skipped * users;

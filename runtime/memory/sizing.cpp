@@ -67,8 +67,8 @@ void check_range(const char* flag, int value, int most) {
 RunnerLimits with_pool(RunnerLimits limits, int tokens) {
   limits.pages = pages_for(tokens);
   limits.context = std::min(limits.context, tokens);
-  limits.step_tokens =
-      std::max({std::min(limits.step_tokens, tokens), limits.slots, limits.chunk_alignment});
+  limits.step_tokens = std::max({std::min(limits.step_tokens, tokens), limits.slots,
+                                 limits.chunk_alignment, limits.bidirectional_image_tokens});
   limits.busy_step_tokens = std::clamp(limits.busy_step_tokens, limits.slots, limits.step_tokens);
   return limits;
 }
@@ -139,8 +139,11 @@ struct Account {
   const MemoryBudget& memory;
   CacheBytes bytes;
   size_t graphs = 0;
+  size_t vision = 0;
 
-  size_t working() const { return memory.working + (memory.gpu ? gpu_headroom(graphs) : 0); }
+  size_t working() const {
+    return memory.working + vision + (memory.gpu ? gpu_headroom(graphs) : 0);
+  }
   size_t free_after(size_t cache) const {
     return memory.free - std::min(memory.free, memory.weights + working() + cache);
   }
@@ -168,6 +171,7 @@ class Sizing {
     for (const MemoryBudget& own : memory)
       accounts_.push_back(
           {own, cache_bytes_on(own, shape, options.cache_types()), count_graphs(wanted, shape)});
+    accounts_.front().vision = options.vision.reserved_bytes;
     add_retention(shape.window(), cache_bytes(shape, options.cache_types()));
   }
 
@@ -200,7 +204,7 @@ class Sizing {
     for (const Account& own : accounts_) {
       names.push_back(own.memory.device);
       weights += own.memory.weights;
-      working += own.working();
+      working += own.working() - own.vision;
       retained += own.retained(limits_);
       cache += pool(own);
       free += own.memory.free;
@@ -208,11 +212,14 @@ class Sizing {
                                                     std::max<size_t>(own.bytes.page, 1));
     }
     const std::vector<size_t> lacking = missing();
+    const size_t vision = accounts_.front().vision;
     return fmt::format(
-        "the model does not fit on {}: {} is missing (weights {}, working memory {}, {}a cache of "
+        "the model does not fit on {}: {} is missing (weights {}, working memory {}, {}{}a cache "
+        "of "
         "{} tokens {}; {} is free); {}",
         fmt::join(names, " and "), format_bytes(std::reduce(lacking.begin(), lacking.end())),
         format_bytes(weights), format_bytes(working),
+        vision > 0 ? fmt::format("the vision encoder {}, ", format_bytes(vision)) : "",
         retained > 0 ? fmt::format("windows and state for -np {} {}, ", limits_.slots,
                                    format_bytes(retained))
                      : "",
@@ -262,7 +269,8 @@ class Sizing {
           std::clamp<size_t>(fitting(shares.slots, pages_each, 1), 1, limits_.slots));
     const int step_share = accounts_.front().memory.offloads ? 1 : kStepShare;
     while (options_.step_tokens == 0 && !needs_whole_prompts(limits_.pooler) &&
-           limits_.step_tokens / 2 >= std::max(kMinDefaultStep, limits_.slots) &&
+           limits_.step_tokens / 2 >=
+               std::max({kMinDefaultStep, limits_.slots, limits_.bidirectional_image_tokens}) &&
            fitting(step_share, limits_.step_tokens / kPageTokens, 0) == 0)
       limits_.step_tokens /= 2;
     limits_.busy_step_tokens = std::min(limits_.busy_step_tokens, limits_.step_tokens);
@@ -313,7 +321,8 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
                     .frequent_tokens = shortlist ? speculation.frequent_tokens : 0,
                     .row_cost = defaults.row_cost,
                     .block_drafts =
-                        shape.drafter != nullptr ? shape.drafter->role.block_drafts : 0}},
+                        shape.drafter != nullptr ? shape.drafter->role.block_drafts : 0},
+       .bidirectional_image_tokens = options.vision.bidirectional_tokens},
       options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
 }
 

@@ -31,10 +31,10 @@ class DevicePool {
 
   // A device for each row of `placement`. The others are closed.
   std::vector<std::unique_ptr<Device>> take(const Placement& placement);
+  std::unique_ptr<Device> open(const std::string& name) const;  // A further one.
 
  private:
   std::unique_ptr<Device>& find(const std::string& name);
-  std::unique_ptr<Device> open(const std::string& name) const;
   size_t free_memory(const std::string& name);
   double speed(const std::string& name);
 

@@ -8,7 +8,6 @@
 namespace tessera {
 namespace {
 
-constexpr Token kSeparator = -1;
 constexpr int kHashedTokens = 3;
 constexpr int kLongMatch = 32;  // No longer one is looked for.
 constexpr int kMaxCandidates = 16;

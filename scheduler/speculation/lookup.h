@@ -15,6 +15,8 @@ namespace tessera {
 // not it was drafted, so a text that does not repeat itself costs no draft.
 class Lookup {
  public:
+  static constexpr Token kSeparator = -1;  // No continuation goes past one.
+
   // The reply is first expected to start as `prediction` does.
   Lookup(std::span<const Token> prediction, std::span<const Token> prompt);
 

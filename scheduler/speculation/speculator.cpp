@@ -40,7 +40,10 @@ Guessed from_text(const Sequence& seq, std::vector<Token> text, int most, Chance
 Guessed from_lookup(Sequence& seq, int most) {
   std::optional<Lookup>& lookup = seq.drafts.lookup;
   if (!lookup) {
-    lookup.emplace(seq.request->prediction, std::span(seq.tokens).first(seq.prompt_length));
+    std::vector<Token> prompt(seq.tokens.begin(), seq.tokens.begin() + seq.prompt_length);
+    for (const PromptImage& image : seq.request->images)
+      std::fill_n(prompt.begin() + image.position, image.tokens, Lookup::kSeparator);
+    lookup.emplace(seq.request->prediction, prompt);
     for (const Token token : std::span(seq.tokens).subspan(seq.prompt_length)) lookup->add(token);
   }
   return from_text(
