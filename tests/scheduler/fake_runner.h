@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <deque>
 #include <functional>
 #include <map>
@@ -16,7 +17,9 @@
 
 #include "kernels/sampling/scores.h"
 #include "kvcache/block.h"
+#include "models/step/pooling.h"
 #include "runtime/runner.h"
+#include "runtime/vision/image_embeddings.h"
 
 namespace tessera::testing {
 
@@ -35,6 +38,19 @@ inline SampleResult fake_sample(uint64_t state, uint64_t seed, size_t generated,
   return fake_score(state, token);
 }
 
+inline float fake_pooled(uint64_t state, int column) { return fake_score(state, column).logprob; }
+
+// What the model sees of the tokens from `position` on: in an image, a token of that image's own.
+inline std::vector<Token> with_images(std::span<const Token> tokens, int position,
+                                      std::span<const PromptImage> images) {
+  std::vector<Token> seen(tokens.begin(), tokens.end());
+  const int end = position + static_cast<int>(tokens.size());
+  for (const PromptImage& image : images)
+    for (int at = std::max(image.position, position); at < std::min(image.end(), end); ++at)
+      seen[at - position] = ((image.digest[0] + 1) << 20) + at - image.position;
+  return seen;
+}
+
 class FakeRunner : public Runner {
  public:
   struct Span {
@@ -46,6 +62,7 @@ class FakeRunner : public Runner {
     int owner;  // Counts the calls of start().
     std::vector<Token> guess;
     int draft_buffer;
+    bool pool;
   };
   struct Resumed {
     int slot, position, owner;
@@ -146,6 +163,7 @@ class FakeRunner : public Runner {
       step.spans.push_back(copy(span));
       expect(slots.insert(span.slot).second, "two spans in one slot");
       check_phase(span, step.spans.back().size);
+      check_images(span, span.position + step.spans.back().size);
       rows[span.phase] += sizes.emplace_back(step.spans.back().size + span.drafts);
       device_tokens += span.tokens.empty() ? 1 : 0;
       device_positions += span.unverified > 0 ? 1 : 0;
@@ -240,7 +258,7 @@ class FakeRunner : public Runner {
             size,
             span.drafts,
             span.unverified,
-            {span.tokens.begin(), span.tokens.end()},
+            with_images(span.tokens, span.position, span.images),
             {span.score.begin(), span.score.end()},
             {span.pages.begin(), span.pages.end()},
             {span.window_pages.begin(), span.window_pages.end()},
@@ -249,7 +267,8 @@ class FakeRunner : public Runner {
             span.defer,
             slot_owner_.at(span.slot),
             {span.guess.begin(), span.guess.end()},
-            span.draft_buffer};
+            span.draft_buffer,
+            span.pool};
   }
 
   void check_phase(const StepSpan& span, int size) const {
@@ -258,9 +277,24 @@ class FakeRunner : public Runner {
       expect(span.position >= prompt_length && !span.scoring, "a prompt's token decoded");
     } else {
       expect(span.position + size <= prompt_length, "a generated token prefilled");
-      expect(span.position % limits_.chunk_alignment == 0, "a chunk out of alignment");
+      expect(span.position % limits_.chunk_alignment == 0 ||
+                 (limits_.bidirectional_image_tokens > 0 && !span.images.empty()),
+             "a chunk out of alignment");
     }
     expect(span.scoring || span.score.empty(), "scores outside a scoring pass");
+    expect(span.pool == (pools(limits_.pooler) && span.position + size == prompt_length) &&
+               !(pools(limits_.pooler) && span.sample),
+           "a result of the wrong kind");
+    expect(!needs_whole_prompts(limits_.pooler) || size == prompt_length, "a prompt in chunks");
+  }
+
+  void check_images(const StepSpan& span, int end) const {
+    for (const PromptImage& image : span.images) {
+      if (image.end() <= span.position || image.position >= end) continue;
+      expect(image.embeddings->request()->state == EncodedImage::State::kReady,
+             "an image that is not encoded");
+      expect(limits_.bidirectional_image_tokens == 0 || image.end() <= end, "an image in chunks");
+    }
   }
 
   // No other sequence uses, in any step in flight, a page that the newest step writes.
@@ -431,6 +465,8 @@ class FakeRunner : public Runner {
     }
     expect(checkpoint == span.checkpoints.end(), "a checkpoint outside its span");
     live_states_[span.slot] = last.state;
+    for (int i = 0; span.pool && i < limits_.pooler.size; ++i)
+      result.pooled.push_back(last.finite ? fake_pooled(last.state, i) : NAN);
     const std::vector<Row> rows = run_drafts(span, last);
     if (span.defer) {
       deferred_[span.slot] = {span.owner, span.position + span.size, rows};

@@ -14,12 +14,13 @@ struct Scenario {
   bool drafts = false;
   bool host_tier = false;
   bool disk_tier = false;
+  bool images = false;
 };
 
 // What some histories reached.
 struct Coverage {
   int64_t preemptions = 0, cached_tokens = 0, loaded_tokens = 0, read_bytes = 0;
-  int accepted = 0, rejected = 0, device_positions = 0, guessed = 0, masked = 0;
+  int accepted = 0, rejected = 0, device_positions = 0, guessed = 0, masked = 0, encoded = 0;
 };
 
 RunnerLimits random_limits(Dice& dice, int page_tokens) {
@@ -62,6 +63,17 @@ Request random_request(Dice& dice, const Rig& rig) {
   return request;
 }
 
+// Few images, at a few places, so that prompts often differ in nothing else.
+void add_images(Dice& dice, Rig& rig, Request& request, int most_tokens) {
+  request.prompts.resize(1);
+  const auto length = static_cast<int>(request.prompts[0].size());
+  for (int at = dice.between(0, 1); at + most_tokens <= length; at += most_tokens + at % 3) {
+    const int id = dice.one_in(8) ? dice.between(0, 2) : 0;
+    if (!dice.one_in(16))
+      request.images.push_back(rig.encoder.image(id, at, id == 2 ? 1 : most_tokens));
+  }
+}
+
 // Often with no window page to spare.
 Retention random_retention(Dice& dice, const RunnerLimits& limits, int page_tokens,
                            Scenario scenario) {
@@ -88,6 +100,8 @@ void play_history(int seed, Scenario scenario, Coverage& seen) {
                        .min_drafts = dice.one_in(2) ? limits.max_drafts : 0,
                        .row_cost = 0.05F};
   }
+  const int image_tokens = scenario.images ? dice.between(1, limits.step_tokens) : 0;
+  if (!scenario.state && seed % 2 == 0) limits.bidirectional_image_tokens = image_tokens;
   limits.retention = random_retention(dice, limits, page_tokens, scenario);
   std::optional<ScratchFolder> folder;
   RigTiers tiers{.host_pages = scenario.host_tier ? dice.between(1, 40) : 0};
@@ -100,9 +114,11 @@ void play_history(int seed, Scenario scenario, Coverage& seen) {
   rig.runner.draft_is_right = [&] { return !dice.one_in(1 + seed % 5); };
   rig.is_patient = [&] { return dice.one_in(2); };
   rig.mask_arrives = [&](Iteration) { return dice.one_in(lateness); };
+  if (scenario.images) rig.image_arrives = [&] { return dice.one_in(lateness); };
   for (int event = 0; event < 16; ++event) {
     if (rig.clients.empty() || !dice.one_in(4)) {
       Request request = random_request(dice, rig);
+      if (scenario.images && !dice.one_in(4)) add_images(dice, rig, request, image_tokens);
       if (scenario.constraints && dice.one_in(2)) {
         const auto constraint = std::make_shared<FakeConstraint>(limits.vocab);
         constraint->free_run = dice.one_in(2) ? 0 : dice.between(1, 6);
@@ -129,6 +145,7 @@ void play_history(int seed, Scenario scenario, Coverage& seen) {
   seen.rejected += rig.runner.rejected;
   seen.device_positions += rig.runner.device_positions;
   seen.guessed += rig.runner.guessed;
+  seen.encoded += rig.encoder.encoded;
   seen.masked += rig.runner.masked;
 }
 
@@ -146,6 +163,13 @@ TEST_CASE("in random histories, every choice gets what it would get alone") {
   SUBCASE("with a host tier") { scenario = {.host_tier = true}; }
   SUBCASE("with a host tier and windows") { scenario = {.windows = true, .host_tier = true}; }
   SUBCASE("with a host tier and all else") { scenario = {true, true, true, true, true}; }
+  SUBCASE("with images") { scenario = {.images = true}; }
+  SUBCASE("with images, windows and a host tier") {
+    scenario = {.windows = true, .host_tier = true, .images = true};
+  }
+  SUBCASE("with images and all but the disk") {
+    scenario = {true, true, true, true, true, false, true};
+  }
   SUBCASE("with a disk tier too") {
     scenario = {true, true, false, false, true, true};
     histories = 30;
@@ -159,6 +183,7 @@ TEST_CASE("in random histories, every choice gets what it would get alone") {
   CHECK(seen.preemptions > histories * 5 / 2);
   CHECK(seen.cached_tokens > histories * 25);
   if (scenario.host_tier) CHECK(seen.loaded_tokens > histories * 5);
+  if (scenario.images) CHECK(seen.encoded > histories * 5);
   if (scenario.disk_tier) CHECK(seen.read_bytes > 0);
   if (scenario.drafts)
     CHECK(std::min({seen.accepted, seen.rejected, seen.device_positions}) > histories * 5);

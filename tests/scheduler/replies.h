@@ -54,7 +54,7 @@ class FakeConstraint : public Constraint {
 // All that one choice has been sent.
 struct Reply {
   std::vector<Token> tokens;
-  std::vector<float> scores;
+  std::vector<float> scores, pooled;
   std::optional<Outcome> outcome;
   int drafted_tokens = 0, accepted_tokens = 0;
 
@@ -69,6 +69,7 @@ struct Reply {
       drafted_tokens = update.drafted_tokens;
       accepted_tokens = update.accepted_tokens;
     }
+    pooled = update.pooled;
     outcome = update.outcome;
   }
 };
@@ -77,11 +78,14 @@ struct Reply {
 inline Reply expected_reply(const Request& request, int choice, const RunnerLimits& limits) {
   const auto& prompt = request.prompts[choice / request.choices];
   Reply reply{.outcome = Outcome{.finish = Finish::kLength}};
+  const std::vector<Token> seen = with_images(prompt, 0, request.images);
   uint64_t state = 1;
   for (size_t i = 0; i < prompt.size(); ++i) {
     if (i > 0 && request.score_prompt) reply.scores.push_back(fake_score(state, prompt[i]).logprob);
-    state = chain(state, prompt[i]);
+    state = chain(state, seen[i]);
   }
+  for (int i = 0; i < limits.pooler.size; ++i) reply.pooled.push_back(fake_pooled(state, i));
+  if (pools(limits.pooler)) return {.pooled = reply.pooled, .outcome = Outcome{Finish::kStop}};
   const std::unique_ptr<Constraint> rule =
       request.constraint ? request.constraint->clone() : nullptr;
   std::vector<uint32_t> mask(rule ? mask_words(limits.vocab) : 0);

@@ -9,6 +9,7 @@
 
 #include "scheduler/scheduler.h"
 #include "tests/scheduler/fake_copier.h"
+#include "tests/scheduler/fake_encoder.h"
 #include "tests/scheduler/replies.h"
 
 namespace tessera::testing {
@@ -48,12 +49,14 @@ struct RigTiers {
 struct Rig {
   FakeRunner runner;
   FakeCopier copier{runner};
+  FakeEncoder encoder;
   Scheduler scheduler;
   std::list<Client> clients;
   std::vector<MatcherPtr> matchers;  // Whose masks have yet to be computed.
   std::function<bool()> is_patient = [] { return true; };
   // Asked for each of `matchers` after each iteration.
   std::function<bool(Iteration)> mask_arrives = [](Iteration) { return true; };
+  std::function<bool()> image_arrives = [] { return true; };  // Likewise.
 
   explicit Rig(RunnerLimits limits = kLimits, int page_tokens = kPageTokens,
                const RigTiers& tiers = {})
@@ -96,6 +99,7 @@ struct Rig {
     for (int i = 0; i < iterations; ++i) {
       const Iteration iteration = scheduler.advance(is_patient());
       if (iteration == Iteration::kAwaitsDisk) await_disk();
+      if (image_arrives()) encoder.work();
       std::ranges::move(scheduler.take_matchers(), std::back_inserter(matchers));
       for (const MatcherPtr& matcher : matchers) {
         if (mask_arrives(iteration)) matcher->work();
@@ -131,6 +135,7 @@ struct Rig {
       if (reply.tokens.empty()) expected.scores.clear();
     } else {
       CHECK(outcome.finish == expected.outcome->finish);
+      CHECK(reply.pooled == expected.pooled);
     }
     CHECK(reply.tokens == expected.tokens);
     CHECK(reply.scores == expected.scores);
