@@ -9,7 +9,7 @@
 namespace tessera {
 namespace {
 
-constexpr std::string_view kBlank = " \t\r";
+constexpr std::string_view kBlank = " \t";
 
 std::string_view trimmed(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(kBlank), text.size()));
@@ -40,9 +40,9 @@ std::vector<Preset> parse_presets(std::string_view text) {
   std::map<std::string_view, size_t> places = {{Preset::kShared, 0}};
   size_t current = 0;
   for (int number = 1; !text.empty(); ++number) {
-    const size_t end = std::min(text.find('\n'), text.size());
+    const size_t end = std::min(text.find_first_of("\r\n"), text.size());
     const std::string_view line = trimmed(without_comment(text.substr(0, end)));
-    text.remove_prefix(std::min(end + 1, text.size()));
+    text.remove_prefix(std::min(end + (text.substr(end).starts_with("\r\n") ? 2 : 1), text.size()));
     if (line.empty()) continue;
     const bool is_section = line.starts_with('[') && line.ends_with(']');
     const size_t equals = line.find('=');

@@ -8,6 +8,7 @@
 
 #include "cli/commands/serve/background_log.h"
 #include "cli/commands/serve/cache_tiers.h"
+#include "cli/commands/serve/projector.h"
 #include "cli/commands/serve/request_defaults.h"
 #include "cli/model.h"
 #include "cli/speculation.h"
@@ -28,6 +29,7 @@ struct ServeOptions {
   ModelSource model;
   RunnerOptions runner;
   SpeculationFlags speculation;
+  ProjectorFlags projector;
   CacheFlags cache;
   std::string host = "127.0.0.1";
   int port = 8080;

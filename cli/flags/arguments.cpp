@@ -33,12 +33,16 @@ constexpr Spelling kSingleDash[] = {
     {"-hft", "--hf-token"},       {"-md", "--model-draft"},
     {"-hfd", "--hf-repo-draft"},  {"-hfrd", "--hf-repo-draft"},
     {"-mg", "--main-gpu"},        {"-tp", "--tensor-parallel-size"},
+    {"-mm", "--mmproj"},
 };
 
 // llama.cpp's other names, which --help leaves out.
 constexpr Spelling kSynonyms[] = {{"--temperature", "--temp"},
                                   {"--predict", "--n-predict"},
                                   {"--gpu-layers", "--n-gpu-layers"},
+                                  {"--embeddings", "--embedding"},
+                                  {"--rerank", "--reranking"},
+                                  {"--no-mmproj-auto", "--no-mmproj"},
                                   {"--no-ui", "--no-webui"},
                                   {"--spec-draft-model", "--model-draft"},
                                   {"--spec-draft-hf", "--hf-repo-draft"},

@@ -12,7 +12,6 @@ constexpr std::string_view kLoading = "tessera has one way to load and lay out w
 constexpr std::string_view kOneCache = "all slots share one paged KV cache";
 constexpr std::string_view kSpeculation = "speculation sets itself up, and changes no reply";
 constexpr std::string_view kOneLog = "the log has one form";
-constexpr std::string_view kNoImages = "no model takes images";
 constexpr std::string_view kFromTemplate = "the chat template shows how calls and reasoning look";
 constexpr std::string_view kNoAgent = "tessera runs no tools itself. Let the client run them";
 constexpr std::string_view kNoAdapters = "there are no adapters. Merge it into the model first";
@@ -40,9 +39,8 @@ constexpr ForeignFlags kFlags[] = {
      "--cont-batching -kvu --kv-unified --no-context-shift -kvo --kv-offload --perf "
      "-bs --backend-sampling --no-skip-chat-parsing --models-autoload --check-tensors",
      0, kIgnored, kAlways},
-    {"--no-mmproj --no-mmproj-auto --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent "
-     "--no-cors-credentials",
-     0, kIgnored, kOff},
+    {"--no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag --no-agent --no-cors-credentials", 0, kIgnored,
+     kOff},
     {"--no-jinja", 0, kIgnored, "chats always go through a Jinja template"},
     {"--context-shift", 0, kIgnored,
      "a history is never cut: a prompt that is too long is refused, and a reply ends when the "
@@ -92,10 +90,10 @@ constexpr ForeignFlags kFlags[] = {
     {"--props", 0, kIgnored, "/props can only be read"},
     {"--ui-config --webui-config --ui-config-file --webui-config-file", 1, kIgnored,
      "the page keeps its settings in the browser"},
-    {"--mmproj-auto --mmproj-offload --no-mmproj-offload", 0, kIgnored, kNoImages},
-    {"--image-min-tokens --image-max-tokens --mtmd-batch-max-tokens --media-path", 1, kIgnored,
-     kNoImages},
-    {"--pooling --embd-normalize", 1, kIgnored, "it is only for embeddings"},
+    {"--mmproj-auto --mmproj-offload", 0, kIgnored, "the default"},
+    {"--mtmd-batch-max-tokens", 1, kIgnored, "images are encoded one at a time"},
+    {"--media-path", 1, kIgnored, "a request never opens a file: send an image's data"},
+    {"--embd-normalize", 1, kIgnored, "the default", "2"},
     {"--lora-init-without-apply", 0, kIgnored, "there are no adapters"},
     {"--mirostat --dynatemp-range", 1, kIgnored, kOff, "0"},
     {"--adaptive-target", 1, kIgnored, kOff, "-1"},
@@ -117,10 +115,8 @@ constexpr ForeignFlags kFlags[] = {
     {"--override-kv", 1, kRefused, "change the file with gguf-set-metadata"},
     {"--lora --lora-scaled --control-vector --control-vector-scaled", 1, kRefused, kNoAdapters},
     {"--control-vector-layer-range", 2, kRefused, kNoAdapters},
-    {"-mm --mmproj -mmu --mmproj-url", 1, kRefused,
-     "no model takes images. Leave it out to serve text"},
-    {"--embedding --embeddings --rerank --reranking", 0, kRefused,
-     "tessera only generates text. Keep another server for this model"},
+    {"-mmu --mmproj-url", 1, kRefused, "download the file and pass --mmproj, or use -hf REPO"},
+    {"--embd-normalize", 1, kRefused, "leave it out, and scale the embeddings in the client"},
     {"--spm-infill", 0, kRefused, "the prefix always comes first. Leave it out"},
     {"--reasoning-preserve --no-reasoning-preserve", 0, kRefused,
      "set the template's own variable for it with --chat-template-kwargs"},
@@ -149,8 +145,13 @@ constexpr ForeignFlags kFlags[] = {
     {"--no-enable-prefix-caching", 0, kWorks, "--no-cache-prompt"},
     {"--ssl-keyfile", 1, kWorks, "--ssl-key-file"},
     {"--ssl-certfile", 1, kWorks, "--ssl-cert-file"},
+    {"--language-model-only", 0, kWorks, "--no-mmproj"},
+    {"--task --convert", 1, kWorks, "--embedding", "embed embedding"},
+    {"--task", 1, kWorks, "--reranking", "score"},
+    {"--task --runner --convert", 1, kIgnored, "the task comes from the model's files",
+     "auto generate pooling none"},
     {"--enable-prefix-caching --enable-chunked-prefill --enable-auto-tool-choice "
-     "--enable-reasoning --async-scheduling --language-model-only --enable-prompt-tokens-details",
+     "--enable-reasoning --async-scheduling --enable-prompt-tokens-details",
      0, kIgnored, kAlways},
     {"--tool-call-parser --reasoning-parser --chat-template-content-format", 1, kIgnored,
      kFromTemplate},
@@ -163,7 +164,7 @@ constexpr ForeignFlags kFlags[] = {
     {"--max-num-batched-tokens", 1, kIgnored, "-ub alone sets the tokens in a step"},
     {"--block-size --swap-space", 1, kIgnored, kOneCache},
     {"--speculative-config", 1, kIgnored, kSpeculation},
-    {"--limit-mm-per-prompt", 1, kIgnored, kNoImages},
+    {"--limit-mm-per-prompt", 1, kIgnored, "the limit on images is fixed"},
     {"--disable-log-requests --disable-log-stats --enable-log-requests", 0, kIgnored, kOneLog},
     {"--uvicorn-log-level", 1, kIgnored, kOneLog},
     {"-pp --pipeline-parallel-size -dp --data-parallel-size", 1, kIgnored, "the default", "1"},
@@ -181,6 +182,8 @@ constexpr ForeignFlags kFlags[] = {
      "set the defaults with --temp, --top-k, --top-p and --min-p"},
     {"--tokenizer --tokenizer-mode", 1, kRefused, "the tokenizer is always the model's own"},
     {"--hf-overrides", 1, kRefused, "for a longer context, use --rope-scaling and --rope-scale"},
+    {"--task --runner --convert", 1, kRefused,
+     "a model generates, embeds or ranks. Leave it out, or use --embedding or --reranking"},
     {"--download-dir", 1, kRefused, "set the variable HF_HUB_CACHE"},
     {"--allowed-origins", 1, kRefused, "use --cors-origins ORIGIN,..."},
     {"--root-path", 1, kRefused, "leave it out if the proxy removes the path, or use --api-prefix"},

@@ -12,6 +12,7 @@
 #include "cli/flags/serve_flags.h"
 #include "server/presets.h"
 #include "weights/file.h"
+#include "weights/hub/choice.h"
 
 namespace tessera::cli {
 namespace {
@@ -38,22 +39,33 @@ std::set<fs::path> contents_of(const fs::path& folder, std::error_code& error) {
   return {fs::directory_iterator(folder, error), fs::directory_iterator()};
 }
 
-// Paths by name.
-std::map<std::string, std::string> find_models(const std::string& folder) {
+struct FoundModel {
+  std::string path;
+  std::string projector;  // Only a model in a folder of its own has one.
+};
+
+// By name.
+std::map<std::string, FoundModel> find_models(const std::string& folder) {
   std::error_code error;
   const std::set<fs::path> paths = contents_of(folder, error);
   if (error) refuse(folder, "{}", error.message());
-  std::map<std::string, std::string> models;
+  std::map<std::string, FoundModel> models;
   for (const fs::path& path : paths) {
     if (!fs::is_directory(path, error)) {
-      if (const std::string name = gguf_name(path); !name.empty()) models.emplace(name, path);
+      if (const std::string name = gguf_name(path); !name.empty())
+        models.emplace(name, FoundModel{path});
       continue;
     }
     const std::set<fs::path> files = contents_of(path, error);
     const auto gguf =
         std::ranges::find_if(files, [](const fs::path& file) { return !gguf_name(file).empty(); });
-    if (gguf != files.end() || files.contains(path / "config.json"))
-      models.emplace(path.filename(), gguf != files.end() ? *gguf : path);
+    if (gguf != files.end()) {
+      const FileChoice projector = choose_projector({files.begin(), files.end()});
+      models.emplace(path.filename(),
+                     FoundModel{*gguf, projector.gguf.empty() ? "" : projector.gguf.front()});
+    } else if (files.contains(path / "config.json")) {
+      models.emplace(path.filename(), FoundModel{path});
+    }
   }
   return models;
 }
@@ -132,20 +144,23 @@ class ModelLine {
 }  // namespace
 
 std::vector<ServeOptions> list_models(const Translation& line, const SeveralModels& several) {
-  const std::map<std::string, std::string> paths =
-      several.folder.empty() ? decltype(paths)() : find_models(several.folder);
+  const std::map<std::string, FoundModel> found =
+      several.folder.empty() ? decltype(found)() : find_models(several.folder);
   const std::vector<Preset> presets = read_presets(several.presets);
   std::map<std::string, const Preset*> sections;
-  for (const auto& [name, path] : paths) sections[name] = nullptr;
+  for (const auto& [name, model] : found) sections[name] = nullptr;
   for (const Preset& preset : std::span(presets).subspan(1)) sections[preset.name] = &preset;
 
   std::vector<ServeOptions> models;
   for (const auto& [name, section] : sections) {
     ModelLine own(line, several.presets);
-    if (paths.contains(name)) own.set_path(paths.at(name));
+    const FoundModel files = found.contains(name) ? found.at(name) : FoundModel();
+    if (!files.path.empty()) own.set_path(files.path);
     own.read(presets.front());
     if (section != nullptr) own.read(*section);
     ServeOptions& options = models.emplace_back(own.finish(name, line));
+    if (options.model.path == files.path) options.projector.beside = files.projector;
+    options.settings += options.projector.beside;
     options.several = several;
     options.runner.shares_devices = several.max_loaded != 1 && sections.size() > 1;
   }

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <string>
 
 #include "cli/flags/default_flags.h"
@@ -83,6 +84,43 @@ void add_several_models_flags(CLI::App& command, ServeOptions& options) {
           [](const std::string& text) { return text == "0" ? "it takes -1, or at least 1" : ""; });
 }
 
+void add_vision_flags(CLI::App& command, ProjectorFlags& projector, VisionOptions& vision) {
+  add(command, "--mmproj", projector.path, "PATH",
+      "The vision encoder's GGUF file. Default: the repository's or the folder's own");
+  with_variable(command.add_flag("--no-mmproj", projector.off, "Serve text alone"));
+  with_variable(
+      command.add_flag("--no-mmproj-offload", vision.on_cpu, "Run the vision encoder on the CPU"));
+  const auto add_limit = [&](const char* name, int& tokens, const char* help) {
+    add(command, name, tokens, "N", help)
+        ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
+        ->check(between(0, kMaxTokens));
+  };
+  add_limit("--image-min-tokens", vision.tokens.min, "Fewest for an image. Default: the model's");
+  add_limit("--image-max-tokens", vision.tokens.max, "Most for an image. Default: the model's");
+}
+
+// Command lines for a reranker often have --embedding too.
+void add_pooler_flags(CLI::App& command, PoolerFlags& pooler) {
+  static const std::map<std::string, Pooling> poolings = {
+      {"mean", Pooling::kMean}, {"cls", Pooling::kFirst}, {"last", Pooling::kLast}};
+  with_variable(command.add_flag_callback(
+      "--embedding", [&pooler] { pooler.task = pooler.task.value_or(Task::kEmbed); },
+      "Serve embeddings, even if the model's files do not say so"));
+  with_variable(command.add_flag_callback(
+      "--reranking", [&pooler] { pooler.task = Task::kRank; }, "The same for reranking"));
+  add_parsed(command, "--pooling", "TYPE", "mean, cls, last or rank. Default: the model's",
+             [&pooler](const std::string& type) {
+               if (type == "rank")
+                 pooler.task = Task::kRank;
+               else
+                 pooler.pooling = poolings.at(type);
+             })
+      ->check([](const std::string& type) {
+        if (type == "none") return "an input gives one embedding: use mean, cls or last";
+        return type == "rank" || poolings.contains(type) ? "" : "it takes mean, cls, last or rank";
+      });
+}
+
 }  // namespace
 
 CLI::App& add_serve(CLI::App& app, ServeOptions& options) {
@@ -138,6 +176,8 @@ CLI::App& add_serve(CLI::App& app, ServeOptions& options) {
       "--no-warmup", [&options] { options.runner.warm_up = false; },
       "Leave loading the GPU's kernels to the first request"));
   add_several_models_flags(command, options);
+  add_vision_flags(command, options.projector, options.runner.vision);
+  add_pooler_flags(command, options.runner.pooler);
   add_pool_flags(command, options.runner);
   add_cache_flags(command, options.cache);
   add_step_flag(command, options.runner);
@@ -205,6 +245,8 @@ ServeOptions read_options(Translation line, bool one_of_several) {
     std::erase(options.aliases, "");
     if (options.certificate_file.empty() != options.private_key_file.empty())
       line.faults.emplace_back("HTTPS needs both --ssl-cert-file and --ssl-key-file");
+    if (const auto [least, most] = options.runner.vision.tokens; most > 0 && least > most)
+      line.faults.emplace_back("--image-min-tokens is above --image-max-tokens");
     if (one_of_several || !options.several.any()) {
       if (line.faults.empty()) settle_model(options.model);
     } else if (!options.model.path.empty() || !options.model.hub.name.empty()) {

@@ -43,10 +43,12 @@ std::string gguf_name(const std::string& file) {
   return name.ends_with(".gguf") && gguf_shards(file).front() == file ? name : "";
 }
 
+bool is_projector(const std::string& name) { return name.find("mmproj") != std::string::npos; }
+
 bool is_auxiliary(const std::string& name) {
   const auto is_prefix = [&](const std::string& kind) { return has_prefix(name, kind); };
-  return name.find("mmproj") != std::string::npos || name.starts_with("imatrix") ||
-         name.ends_with(".imatrix.gguf") || std::ranges::any_of(kDraftKinds, is_prefix);
+  return is_projector(name) || name.starts_with("imatrix") || name.ends_with(".imatrix.gguf") ||
+         std::ranges::any_of(kDraftKinds, is_prefix);
 }
 
 // A word such as "-MTP-" marks a draft beside its model, but in other repositories every model that
@@ -99,6 +101,21 @@ FileChoice choose_drafter(const std::vector<std::string>& files,
                       file);
   };
   return {gguf_shards(std::ranges::min(drafters, {}, distance))};
+}
+
+FileChoice choose_projector(const std::vector<std::string>& files, const std::string& folder) {
+  std::vector<std::string> projectors = files;
+  std::erase_if(projectors, [](const std::string& file) {
+    return !is_projector(gguf_name(file)) || gguf_name(file).starts_with('.');
+  });
+  if (projectors.empty()) return {};
+  const auto distance = [&](const std::string& file) {
+    const std::filesystem::path parent = std::filesystem::path(file).parent_path();
+    const std::string name = gguf_name(file);
+    return std::tuple(parent != folder, !parent.empty(), !has_word(name, "f16"),
+                      !has_word(name, "bf16"), !has_word(name, "q8_0"), file);
+  };
+  return {gguf_shards(std::ranges::min(projectors, {}, distance))};
 }
 
 FileChoice choose_files(const std::vector<std::string>& files, const std::string& quant) {

@@ -22,6 +22,9 @@ FileChoice choose_drafter(const std::vector<std::string>& files,
                           const std::vector<std::string>& prefixes, const std::string& quant,
                           const std::string& folder = "");
 
+// The vision projector for a model in `folder`: the nearest, and then the one in F16, BF16 or Q8_0.
+FileChoice choose_projector(const std::vector<std::string>& files, const std::string& folder = "");
+
 // Each GGUF model's file, or its first shard. Vision projectors and the like are left out, and so
 // are draft models, unless `quant` names their kind.
 std::vector<std::string> gguf_models(const std::vector<std::string>& files,

@@ -23,8 +23,17 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kSideFiles[] = {
-    "config.json",           "generation_config.json",  "tokenizer.json",
-    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"};
+    "config.json",           "generation_config.json",    "tokenizer.json",
+    "tokenizer_config.json", "special_tokens_map.json",   "chat_template.jinja",
+    "chat_template.json",    "preprocessor_config.json",  "processor_config.json",
+    "modules.json",          "sentence_bert_config.json", "config_sentence_transformers.json"};
+
+// sentence-transformers keeps each module's settings in a folder such as 1_Pooling.
+bool is_side_file(const std::string& path) {
+  return std::ranges::count(kSideFiles, path) > 0 ||
+         (path.find('_') == 1 && std::isdigit(static_cast<uint8_t>(path[0])) != 0 &&
+          path.substr(path.find('/') + 1) == "config.json");
+}
 
 std::string variable(const char* name, const std::string& otherwise = "") {
   const char* value = std::getenv(name);
@@ -180,8 +189,8 @@ class Download {
   // Gives the names of the safetensors files.
   std::vector<std::string> fetch_side_files() const {
     const bool single_file = listing_.files.contains(kSafetensorsFile);
-    for (const char* side_file : kSideFiles)
-      if (listing_.files.contains(side_file)) fetch(side_file);
+    for (const std::string& path : std::views::keys(listing_.files))
+      if (is_side_file(path)) fetch(path);
     if (!single_file) fetch(kSafetensorsIndex);
     return weights_in(snapshot_, single_file);
   }
@@ -201,6 +210,29 @@ class Download {
   const Listing& listing_;
   fs::path snapshot_;
 };
+
+// Chooses among a commit's files, for a model in a folder of it.
+using Chooser = std::function<FileChoice(const std::vector<std::string>&, const std::string&)>;
+
+std::optional<fs::path> fetch_beside(const HubModel& model, const fs::path& fetched,
+                                     const Chooser& choose, const HubSettings& settings,
+                                     const ModelCheck& check, const ProgressCallback& progress) {
+  ModelName name = parse_name({.name = model.name});
+  for (const fs::path& folder : settings.caches) {
+    const RepoCache cache(folder, name.repo);
+    const std::optional<std::string> commit = cache.commit_of(fetched);
+    if (!commit) continue;
+    const fs::path snapshot = cache.snapshot(*commit);
+    const FileChoice choice = choose(cache.listing(*commit).value_or(files_in(snapshot)),
+                                     fetched.lexically_relative(snapshot).parent_path());
+    if (std::optional<fs::path> path = find_in_snapshot(snapshot, choice)) return path;
+    if (choice.gguf.empty() || settings.offline) break;
+    name.revision = *commit;
+    const Remote remote(settings, name.repo, Patience::kShort);
+    return Download(name, remote, cache, remote.list(*commit), progress).run(choice, check);
+  }
+  return std::nullopt;
+}
 
 }  // namespace
 
@@ -259,23 +291,18 @@ fs::path fetch_model(const HubModel& model, const HubSettings& settings, const M
 std::optional<fs::path> fetch_drafter(const HubModel& model, const fs::path& fetched,
                                       const HubSettings& settings, const ModelCheck& check,
                                       const ProgressCallback& progress) {
-  ModelName name = parse_name({.name = model.name});
-  if (name.quant.ends_with(".gguf")) name.quant.clear();  // That names the model, not a drafter.
-  for (const fs::path& folder : settings.caches) {
-    const RepoCache cache(folder, name.repo);
-    const std::optional<std::string> commit = cache.commit_of(fetched);
-    if (!commit) continue;
-    const fs::path snapshot = cache.snapshot(*commit);
-    const FileChoice choice =
-        choose_drafter(cache.listing(*commit).value_or(files_in(snapshot)), model.drafter_prefixes,
-                       name.quant, fetched.lexically_relative(snapshot).parent_path());
-    if (std::optional<fs::path> path = find_in_snapshot(snapshot, choice)) return path;
-    if (choice.gguf.empty() || settings.offline) break;
-    name.revision = *commit;
-    const Remote remote(settings, name.repo, Patience::kShort);
-    return Download(name, remote, cache, remote.list(*commit), progress).run(choice, check);
-  }
-  return std::nullopt;
+  std::string quant = parse_name({.name = model.name}).quant;
+  if (quant.ends_with(".gguf")) quant.clear();  // That names the model, not a drafter.
+  const auto choose = [&](const std::vector<std::string>& files, const std::string& folder) {
+    return choose_drafter(files, model.drafter_prefixes, quant, folder);
+  };
+  return fetch_beside(model, fetched, choose, settings, check, progress);
+}
+
+std::optional<fs::path> fetch_projector(const HubModel& model, const fs::path& fetched,
+                                        const HubSettings& settings, const ModelCheck& check,
+                                        const ProgressCallback& progress) {
+  return fetch_beside(model, fetched, choose_projector, settings, check, progress);
 }
 
 }  // namespace tessera

@@ -61,5 +61,9 @@ std::filesystem::path fetch_model(const HubModel& model, const HubSettings& sett
 std::optional<std::filesystem::path> fetch_drafter(
     const HubModel& model, const std::filesystem::path& fetched, const HubSettings& settings,
     const ModelCheck& check, const ProgressCallback& progress = progress_bar());
+// And for its vision projector.
+std::optional<std::filesystem::path> fetch_projector(
+    const HubModel& model, const std::filesystem::path& fetched, const HubSettings& settings,
+    const ModelCheck& check, const ProgressCallback& progress = progress_bar());
 
 }  // namespace tessera

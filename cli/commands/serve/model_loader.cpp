@@ -45,24 +45,31 @@ struct Prepared {
       : options(settled(given)),
         files(options.model.open(options.runner.rope)),
         tokenizer(read_tokenizer(files)),
-        chat_template(
-            choose_template(files, options.chat_template_file, options.chat_template, tokenizer)),
-        summary(summarise_model(files, options.runner)) {}
+        summary(summarise_model(files, options.runner)),
+        projector(options.projector, options.model, files) {
+    if (summary.pooler.task == Task::kGenerate)
+      chat_template =
+          choose_template(files, options.chat_template_file, options.chat_template, tokenizer);
+  }
 
   ServeOptions options;
   ModelFiles files;
   Tokenizer tokenizer;
-  std::optional<ChatTemplate> chat_template;
   ModelSummary summary;
+  Projector projector;
+  std::optional<ChatTemplate> chat_template;
 };
 
 // An estimate, which errs towards more: with less, the model would be offloaded or refused.
-bool has_room(const ModelSummary& model, const RunnerOptions& options) {
+bool has_room(const Prepared& prepared) {
+  const ModelSummary& model = prepared.summary;
+  const RunnerOptions& options = prepared.options.runner;
   constexpr size_t kMaxWorkingBytes = size_t{2} << 30;
   const size_t tokens = options.pool_tokens > 0 ? options.pool_tokens : options.fit_tokens;
-  const size_t needed =
-      model.weight_bytes + model.weight_bytes / 8 + tokens * model.cache_bytes_per_token +
-      std::max(options.slots, 4) * (model.window_bytes + model.state_bytes) + kMaxWorkingBytes;
+  const size_t needed = model.weight_bytes + model.weight_bytes / 8 +
+                        tokens * model.cache_bytes_per_token +
+                        std::max(options.slots, 4) * (model.window_bytes + model.state_bytes) +
+                        prepared.projector.file_bytes() + kMaxWorkingBytes;
   const std::vector<std::string> all = device_names();
   const std::vector<std::string> asked = options.device.empty() ? all : split_list(options.device);
   if (!is_gpu(asked.front())) return needed <= cpu::Host().free_memory();
@@ -83,15 +90,19 @@ struct CachedModel : LoadedModel {
   TierOptions tiers;
 };
 
-CachedModel load_weights(const ModelFiles& files, const ServeOptions& options) {
+CachedModel load_weights(const Prepared& from) {
+  const ServeOptions& options = from.options;
   LoadedModel loaded;
   Digest digest{};
-  load_with_drafter(options.speculation, options.model, files, options.runner,
-                    [&](const RunnerOptions& runner) {
-                      loaded = load_model(files, runner);
-                      if (!options.cache.folder.empty())
-                        digest = model_digest(files, runner, loaded);
-                    });
+  const auto load = [&](const RunnerOptions& runner) {
+    loaded = load_model(from.files, runner);
+    if (!options.cache.folder.empty()) digest = model_digest(from.files, runner, loaded);
+  };
+  from.projector.load([&](const ModelFiles* vision) {
+    RunnerOptions runner = options.runner;
+    runner.vision.files = vision;
+    load_with_drafter(options.speculation, options.model, from.files, runner, load);
+  });
   TierOptions tiers =
       settle_tiers(options.cache, *loaded.runner->copier(), digest, loaded.description);
   return {std::move(loaded), std::move(tiers)};
@@ -99,7 +110,7 @@ CachedModel load_weights(const ModelFiles& files, const ServeOptions& options) {
 
 struct Backend {
   Backend(const Prepared& from, const ServeOptions& options)
-      : loaded(load_weights(from.files, options)),
+      : loaded(load_weights(from)),
         engine(*loaded.runner, loaded.tiers),
         served{.name = name_of(options),
                .engine = engine,
@@ -147,7 +158,7 @@ class FileLoader final : public ModelLoader {
   bool fits() override {
     if (backend_) return backend_->loaded.sleeper->has_room_to_wake();
     if (!prepared_) prepare();
-    return has_room(prepared_->summary, prepared_->options.runner);
+    return has_room(*prepared_);
   }
 
   ModelPtr load() override {
