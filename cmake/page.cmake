@@ -9,7 +9,7 @@ function(tessera_page_file name)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})
 endfunction()
 
-foreach(name index.html page.css page.js common.js live.js markdown.js storage.js)
+foreach(name index.html page.css page.js common.js images.js live.js markdown.js storage.js)
   tessera_page_file(${name} ${PROJECT_SOURCE_DIR}/server/page/${name})
 endforeach()
 set_source_files_properties(server/page/page.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR})

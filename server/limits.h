@@ -45,6 +45,13 @@ inline constexpr size_t kMaxDetokenizedBytes = size_t{64} << 20;
 inline constexpr size_t kMaxStoredResponseBytes = size_t{256} << 20;
 inline constexpr size_t kMaxHistoryBytes = 2 * kMaxBodyBytes;  // Of an input, with what is stored.
 
+inline constexpr size_t kMaxImages = 256;  // In a request, with its history.
+inline constexpr size_t kMaxImageBytes = size_t{20} << 20;
+inline constexpr int64_t kMaxImagePixels = int64_t{1} << 26;
+inline constexpr int64_t kMaxRequestPixels = int64_t{1} << 30;
+inline constexpr int64_t kLargeImagePixels = int64_t{1} << 20;
+inline constexpr size_t kMaxLargeDecodings = 4;
+
 // Requests and choices that run or wait.
 inline constexpr int kMaxGenerations = 1024;
 inline constexpr size_t kMaxOpenChoices = size_t{1} << 16;

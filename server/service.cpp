@@ -120,6 +120,7 @@ const Service::Route* Service::find_route(const HttpRequest& request) const {
       {"GET", "/page.css", &Service::page, kOfPage | kKeyless},
       {"GET", "/page.js", &Service::page, kOfPage | kKeyless},
       {"GET", "/common.js", &Service::page, kOfPage | kKeyless},
+      {"GET", "/images.js", &Service::page, kOfPage | kKeyless},
       {"GET", "/live.js", &Service::page, kOfPage | kKeyless},
       {"GET", "/markdown.js", &Service::page, kOfPage | kKeyless},
       {"GET", "/storage.js", &Service::page, kOfPage | kKeyless},

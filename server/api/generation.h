@@ -77,6 +77,7 @@ struct Delta {
   std::optional<Ending> ending;
   std::string stop_string;      // With kStopString.
   std::optional<Usage> totals;  // In the last delta of the whole request.
+  std::vector<float> pooled;    // See Update.
 
   std::string text(ReplyPart::Kind kind = ReplyPart::Kind::kText) const;
   // By its length, or in the middle of a call: clients do not run the last call of such a reply.

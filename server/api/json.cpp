@@ -18,10 +18,50 @@
 namespace tessera {
 namespace {
 
+// nlohmann's lexer takes several nanoseconds a byte, and an image is megabytes of base64. So long
+// strings that need no decoding go round it.
+struct Abridged {
+  std::string text;                            // With those strings empty.
+  std::map<size_t, std::string_view> strings;  // By their place among all strings and keys.
+};
+
+bool is_plain_ascii(std::string_view text) {
+  unsigned flags = 0;  // Without a branch, this is several times quicker.
+  for (const uint8_t c : text) flags |= c | (c - unsigned{' '});
+  return flags < 0x80 && text.find('\\') == std::string_view::npos;
+}
+
+size_t closing_quote(std::string_view text, size_t opening) {
+  size_t at = text.find('"', opening + 1);
+  while (at != text.npos && (at - text.find_last_not_of('\\', at - 1)) % 2 == 0)
+    at = text.find('"', at + 1);
+  return at;
+}
+
+Abridged abridge(std::string_view text) {
+  constexpr size_t kLongBytes = 4096;
+  Abridged result;
+  size_t copied = 0;
+  for (size_t place = 0, at = text.find('"'); at != text.npos; ++place) {
+    const size_t end = closing_quote(text, at);
+    if (end == text.npos) break;
+    if (const std::string_view inside = text.substr(at + 1, end - at - 1);
+        inside.size() >= kLongBytes && is_plain_ascii(inside)) {
+      result.text += text.substr(copied, at + 1 - copied);
+      result.strings[place] = inside;
+      copied = end;
+    }
+    at = text.find('"', end + 1);
+  }
+  result.text += text.substr(copied);
+  return result;
+}
+
 // nlohmann's own builder has no limit on depth, and is quadratic in an ordered object's keys.
 class Builder final : public nlohmann::json_sax<Json> {
  public:
-  explicit Builder(bool only_arguments) : only_arguments_(only_arguments) {}
+  Builder(bool only_arguments, std::map<size_t, std::string_view> long_strings)
+      : only_arguments_(only_arguments), long_strings_(std::move(long_strings)) {}
 
   Json take() { return std::move(open_.front().values.front()); }
 
@@ -33,13 +73,13 @@ class Builder final : public nlohmann::json_sax<Json> {
     if (text.find_first_of(".eE") != std::string::npos || !in_arguments()) return add(value);
     return add(Json::binary({text.begin(), text.end()}));
   }
-  bool string(std::string& value) override { return add(std::move(value)); }
+  bool string(std::string& value) override { return add(whole(value)); }
   bool binary(Json::binary_t& /*value*/) override { return false; }
 
   bool start_array(size_t /*size*/) override { return open(); }
   bool start_object(size_t /*size*/) override { return open(); }
   bool key(std::string& key) override {
-    open_.back().keys.push_back(std::move(key));
+    open_.back().keys.push_back(whole(key));
     return true;
   }
 
@@ -71,6 +111,11 @@ class Builder final : public nlohmann::json_sax<Json> {
     std::vector<std::string> keys;
     Json::array_t values;
   };
+
+  std::string whole(std::string& parsed) {
+    const auto found = long_strings_.find(strings_++);
+    return found != long_strings_.end() ? std::string(found->second) : std::move(parsed);
+  }
 
   template <class Value>
   bool add(Value&& value) {
@@ -107,6 +152,8 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   bool only_arguments_;
+  std::map<size_t, std::string_view> long_strings_;
+  size_t strings_ = 0;
   std::vector<Container> open_{1};  // The first receives the document.
 };
 
@@ -135,10 +182,20 @@ std::string replace_lone_surrogates(std::string text) {
   return text;
 }
 
-Json parse(std::string_view text, bool only_arguments) {
-  Builder builder(only_arguments);
-  Json::sax_parse(replace_lone_surrogates(std::string(text)), &builder);
+Json build(Abridged source, bool only_arguments) {
+  Builder builder(only_arguments, std::move(source.strings));
+  Json::sax_parse(replace_lone_surrogates(std::move(source.text)), &builder);
   return builder.take();
+}
+
+Json parse(std::string_view text, bool only_arguments) {
+  Abridged abridged = abridge(text);
+  if (abridged.strings.empty()) return build(std::move(abridged), only_arguments);
+  try {
+    return build(std::move(abridged), only_arguments);
+  } catch (const ApiError&) {  // Again, for the error's position in the client's own text.
+    return build({std::string(text)}, only_arguments);
+  }
 }
 
 // Clients in languages with one kind of number write 2.0 for 2. Saturates.

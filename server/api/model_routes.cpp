@@ -77,6 +77,8 @@ Json describe_model(const ModelStatus& status, bool with_state) {
   if (model != nullptr) {
     entry["max_model_len"] = model->context();
     entry["meta"] = {{"n_ctx", model->context()}, {"n_vocab", model->vocab()}};
+    entry["architecture"]["input_modalities"] =
+        model->images != nullptr ? Json::array({"text", "image"}) : Json::array({"text"});
   }
   if (with_state) entry["status"] = {{"value", name_of(status.state)}, {"failed", status.failed}};
   return entry;
@@ -108,7 +110,7 @@ std::string describe_properties(const ServedModel& model, bool sleeping) {
                {"total_slots", model.engine.limits().slots},
                {"model_alias", model.name},
                {"model_path", model.labels.file},
-               {"modalities", {{"vision", false}, {"audio", false}}},
+               {"modalities", {{"vision", model.images != nullptr}, {"audio", false}}},
                {"bos_token", model.tokenizer.bytes(model.tokenizer.bos().value_or(-1))},
                {"eos_token", model.tokenizer.bytes(model.tokenizer.eos().value_or(-1))},
                {"build_info", model.fingerprint},

@@ -28,6 +28,10 @@ constexpr File kFiles[] = {
 #include "page/common.js.inc"
     },
     {
+        "/images.js",
+#include "page/images.js.inc"
+    },
+    {
         "/live.js",
 #include "page/live.js.inc"
     },

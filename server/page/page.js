@@ -1,6 +1,7 @@
 // The chat.
 
 import { $, call, clone, events, speed, whole } from "./common.js";
+import { attach, takeAttached, thumbnail } from "./images.js";
 import { chosenModel, server } from "./live.js";
 import { copy, showMarkdown } from "./markdown.js";
 import { download, forget, newChat, save, savedChats } from "./storage.js";
@@ -25,6 +26,7 @@ class Turn {
     on(".cancel", () => this.setEditing(false));
     on(".apply", () => this.applyEdit());
     on(".regenerate", () => answer(this.before()));
+    this.part(".images").append(...(message.images ?? []).map(thumbnail));
     $("turns").append(this.element);
     this.draw();
   }
@@ -46,8 +48,8 @@ class Turn {
   // A question is asked again. An answer is only corrected.
   applyEdit() {
     const content = this.part("textarea").value;
-    if (running || !content.trim()) return;
-    if (this.message.role === "user") return answer([...this.before(), { role: "user", content }]);
+    if (running || !(content.trim() || this.message.images?.length)) return;
+    if (this.message.role === "user") return answer([...this.before(), { ...this.message, content }]);
     this.message.content = content;
     keep(chat);
     showTurns(chat.messages);
@@ -102,10 +104,16 @@ function summary(timings, reason) {
   return parts.join(" · ");
 }
 
+function asSent({ role, content, images = [] }) {
+  if (!images.length) return { role, content };
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role, content: [...parts, { type: "text", text: content }] };
+}
+
 // A setting that is left blank is not sent, so the server's default holds.
 function requestFor(history) {
   const { system, reasoning_effort: effort, ...numbers } = formValues();
-  const messages = history.map(({ role, content }) => ({ role, content }));
+  const messages = history.map(asSent);
   if (system.trim()) messages.unshift({ role: "system", content: system });
   const request = { ...chosenModel(), messages, stream: true, reasoning_effort: effort || undefined };
   for (const [name, value] of Object.entries(numbers)) if (value) request[name] = Number(value);
@@ -168,9 +176,12 @@ async function answer(history) {
 async function send(event) {
   event.preventDefault();
   const content = $("prompt").value;
-  if (running || !content.trim()) return;
+  const images = running ? [] : takeAttached();
+  if (running || !(content.trim() || images.length)) return;
   $("prompt").value = "";
-  if (!(await answer([...chat.messages, { role: "user", content }]))) $("prompt").value ||= content;
+  if (await answer([...chat.messages, { role: "user", content, images }])) return;
+  $("prompt").value ||= content;
+  attach(images);
 }
 
 // Saved conversations.
@@ -194,7 +205,7 @@ function open(other) {
 function savedEntry(saved) {
   const entry = clone("saved-chat");
   const [title, exporter, remover] = entry.children;
-  title.textContent = saved.messages[0].content.slice(0, 80);
+  title.textContent = saved.messages[0].content.slice(0, 80) || "An image";
   entry.classList.toggle("current", saved.id === chat.id);
   title.addEventListener("click", () => open(saved));
   exporter.addEventListener("click", () => download(saved));

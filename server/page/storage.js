@@ -1,19 +1,23 @@
 // Conversations in the browser's storage. Each has a key of its own, so two tabs do not collide.
 
-const VERSION = 1;
+const VERSION = 2; // Version 1 is the same without images.
 const PREFIX = "tessera.chat.";
 
-// `settings` holds the form's values by name. A message is {role, content}, with any `reasoning` and `footer`.
+// `settings` holds the form's values by name. A message is {role, content}, with any `reasoning`, `footer`
+// and `images`, which are data: URLs.
 export function newChat(settings) {
   const id = `${Date.now().toString(36)}-${Math.random().toString(36).slice(2)}`;
   return { version: VERSION, id, updated: Date.now(), settings, messages: [] };
 }
 
-// One of another version, or a damaged one, is left as it is.
+const isSound = ({ content, images = [] }) =>
+  typeof content === "string" && images.every((image) => image.startsWith("data:"));
+
+// One of a later version, or a damaged one, is left as it is.
 function read(key) {
   try {
     const chat = JSON.parse(localStorage.getItem(key));
-    const sound = chat.version === VERSION && chat.messages.every(({ content }) => typeof content === "string");
+    const sound = chat.version <= VERSION && chat.messages.every(isSound);
     return sound && chat.messages.length ? [chat] : [];
   } catch {
     return [];
@@ -33,7 +37,7 @@ export function savedChats() {
 // False if the storage is full or forbidden.
 export function save(chat) {
   try {
-    localStorage.setItem(PREFIX + chat.id, JSON.stringify(Object.assign(chat, { updated: Date.now() })));
+    localStorage.setItem(PREFIX + chat.id, JSON.stringify(Object.assign(chat, { version: VERSION, updated: Date.now() })));
     return true;
   } catch {
     return false;

@@ -198,7 +198,7 @@ def test_a_conversation_is_edited_regenerated_saved_and_exported(browser, puppet
         return [message["content"] for message in browser.run("return sent.at(-1).messages")]
 
     browser.open(puppet.url)
-    browser.run("localStorage.clear(); localStorage['tessera.chat.x'] = '{\"version\": 2}'")
+    browser.run("localStorage.clear(); localStorage['tessera.chat.x'] = '{\"version\": 3}'")
     browser.open(puppet.url)
     steer(browser, guided_choice=["Yes"], reasoning_budget_tokens=0)
     browser.type("[name=system]", "Be brief")
@@ -225,7 +225,7 @@ def test_a_conversation_is_edited_regenerated_saved_and_exported(browser, puppet
         window.confirm = () => true;""")
     browser.click(".export")
     exported = json.loads(eventually(lambda: browser.run("return window.exported")))
-    assert (exported["version"], exported["settings"]["system"]) == (1, "Be brief")
+    assert (exported["version"], exported["settings"]["system"]) == (2, "Be brief")
     browser.click(".delete")
     assert browser.run("return Object.keys(localStorage)") == ["tessera.chat.x"]
 

@@ -104,6 +104,20 @@ size_t count_calls(const ordered_json& message) {
   return message.contains("tool_calls") ? message["tool_calls"].size() : 0;
 }
 
+// A tool's result, which with images is a list of parts.
+Value quoted(const Value& value, const TemplateTags& tags) {
+  if (value.is(jinja::Kind::String)) return Value(tags.quote(value.str()));
+  if (!value.is(jinja::Kind::List)) return value;
+  List parts = value.list();
+  for (Value& part : parts) {
+    if (!part.is(jinja::Kind::Dict)) continue;
+    Dict fields = part.dict();
+    for (auto& [key, field] : fields) field = quoted(field, tags);
+    part = Value(std::move(fields));
+  }
+  return Value(std::move(parts));
+}
+
 // Prepared as transformers does it. Templates cope better with a missing field than a null one.
 // Calls are written into the text in `calls_in_text`, unless that is null.
 Value message_value(const ordered_json& message, const TemplateTags& tags,
@@ -115,11 +129,11 @@ Value message_value(const ordered_json& message, const TemplateTags& tags,
   const Value* role = jinja::find(fields, "role");
   const bool is_result = role != nullptr && *role == Value("tool");
   for (auto& [key, value] : fields) {
-    if (!value.is(jinja::Kind::String)) continue;
-    if (key.str() == "role" && std::ranges::count(kRoles, value.str()) > 0)
+    if (key.str() == "role" && value.is(jinja::Kind::String) &&
+        std::ranges::count(kRoles, value.str()) > 0)
       value = Value(value.str());
     else if (is_result)
-      value = Value(tags.quote(value.str()));
+      value = quoted(value, tags);
   }
   if (calls_in_text != nullptr && count_calls(message) > 0) {
     jinja::assign(fields, Value("content"), text_with_calls(message, *calls_in_text));
@@ -187,6 +201,28 @@ std::string between_results(const jinja::Program& program, const Tokenizer& toke
   }
 }
 
+ordered_json in_parts(ordered_json messages) {
+  for (ordered_json& message : messages)
+    if (message.contains("content") && message["content"].is_string())
+      message["content"] = ordered_json::array({{{"type", "text"}, {"text", message["content"]}}});
+  return messages;
+}
+
+// Some vision models' templates loop over a message's parts, and so pass over a string.
+bool takes_only_parts(const jinja::Program& program, const Tokenizer& tokenizer) {
+  constexpr std::string_view kText = "tessera-text";
+  const auto shows = [&](const ordered_json& messages) {
+    try {
+      return jinja::render(program, variables_of({messages}, tokenizer, {})).str().find(kText) !=
+             std::string::npos;
+    } catch (const TemplateError&) {
+      return false;
+    }
+  };
+  const ordered_json messages = ordered_json::array({{{"role", "user"}, {"content", kText}}});
+  return !shows(messages) && shows(in_parts(messages));
+}
+
 // Empty if there is no such string.
 std::string_view string_at(const json& object, std::string_view key) {
   const auto entry = object.find(key);
@@ -206,7 +242,9 @@ std::string_view named_template(const json& config, std::string_view name) {
 }  // namespace
 
 ChatTemplate::ChatTemplate(std::string_view source, Tokenizer tokenizer)
-    : tokenizer_(std::move(tokenizer)), default_(compile(source)) {
+    : tokenizer_(std::move(tokenizer)),
+      default_(compile(source)),
+      only_parts_(takes_only_parts(*default_, tokenizer_)) {
   learn_tags(source, *default_);
   learn_syntax(source);
 }
@@ -297,7 +335,11 @@ MarkedText ChatTemplate::render_as_given(const Chat& chat) const {
   const bool has_tools = chat.tools != nullptr && !chat.tools->is_null();
   const jinja::Program& program = has_tools && with_tools_ ? *with_tools_ : *default_;
   const CallSyntax* const calls_in_text = omissions_.calls ? reply_syntax_.calls : nullptr;
-  return jinja::render(program, variables_of(chat, tokenizer_, tags_, calls_in_text));
+  if (!only_parts_)
+    return jinja::render(program, variables_of(chat, tokenizer_, tags_, calls_in_text));
+  const ordered_json messages = in_parts(chat.messages);
+  const Chat parted{messages, chat.tools, chat.kwargs, chat.add_generation_prompt};
+  return jinja::render(program, variables_of(parted, tokenizer_, tags_));
 }
 
 std::set<std::string> ChatTemplate::unknown_names() const {

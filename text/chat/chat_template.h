@@ -75,6 +75,7 @@ class ChatTemplate {
   TemplateTags tags_;
   std::shared_ptr<const jinja::Program> default_;
   std::shared_ptr<const jinja::Program> with_tools_;  // Null unless the model has one apart.
+  bool only_parts_;  // It takes a message's content as a list of parts, and never as a string.
 };
 
 }  // namespace tessera

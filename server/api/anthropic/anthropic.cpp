@@ -30,17 +30,17 @@ void read_system(const Field& system, Transcript& transcript) {
 }
 
 // No template has a place for `is_error`.
-void read_tool_result(const Field& block, Transcript& transcript) {
+void read_tool_result(const Field& block, Transcript& transcript, ChatImages& images) {
   const char* const verdict = block["is_error"].flag(false) ? "Error: " : "";
   transcript.add_result(text_or_empty(block["tool_use_id"]),
-                        verdict + read_result(block["content"]));
+                        verdict + read_result(block["content"], images));
 }
 
-void read_block(const Field& block, const std::string& role, NonText policy,
-                Transcript& transcript) {
+void read_block(const Field& block, const std::string& role, NonText policy, Transcript& transcript,
+                ChatImages& images) {
   const std::string& type = block["type"].text();
   if (type == "tool_result" && role == "user") {
-    read_tool_result(block, transcript);
+    read_tool_result(block, transcript, images);
   } else if (type == "tool_use" && role == "assistant") {
     transcript.add_call(text_or_empty(block["id"]), block["name"].text(),
                         read_arguments(block["input"]));
@@ -49,11 +49,11 @@ void read_block(const Field& block, const std::string& role, NonText policy,
   } else if (type == "compaction") {  // The summary that stands for the messages before it.
     transcript.add_text(role, text_or_empty(block["content"]));
   } else {
-    transcript.add_text(role, read_part(block, policy));
+    transcript.add_text(role, read_part(block, policy, images));
   }
 }
 
-void read_messages(const Field& messages, Transcript& transcript) {
+void read_messages(const Field& messages, Transcript& transcript, ChatImages& images) {
   if (messages.size() == 0) messages.refuse("must hold at least one message");
   for (size_t i = 0; i < messages.size(); ++i) {
     const std::string& role = messages.at(i)["role"].one_of({"user", "assistant", "system"});
@@ -63,7 +63,8 @@ void read_messages(const Field& messages, Transcript& transcript) {
       continue;
     }
     const NonText policy = non_text_policy(messages, i);
-    for (size_t j = 0; j < content.size(); ++j) read_block(content.at(j), role, policy, transcript);
+    for (size_t j = 0; j < content.size(); ++j)
+      read_block(content.at(j), role, policy, transcript, images);
   }
 }
 
@@ -86,12 +87,12 @@ void read_tools(const Field& body, Conversation& conversation) {
   if (type == "tool") conversation.require_tool(choice, choice["name"].text());
 }
 
-Conversation read_conversation(const Field& body) {
+Conversation read_conversation(const Field& body, const ServedModel& model) {
   refuse_any_of(body, {"instructions"});
-  Conversation conversation{.body = body, .thinking = false};
+  Conversation conversation{.body = body, .images = ChatImages(model), .thinking = false};
   Transcript transcript(conversation.messages);
   read_system(body["system"], transcript);
-  read_messages(body["messages"], transcript);
+  read_messages(body["messages"], transcript, conversation.images);
   read_tools(body, conversation);
   read_options(conversation);
   read_continuation(conversation, /*by_default=*/true);
@@ -105,14 +106,14 @@ Job read_message(const Field& body, const ServedModel& model) {
   body["max_tokens"].json();  // It is required.
   refuse_logprobs(body);
   read_limits(body, model, job.request);
-  pose(read_conversation(body), model, job.request);
+  pose(read_conversation(body, model), model, job.request);
   job.writer = make_writer(model);
   return job;
 }
 
 std::string count_tokens(const Field& body, const ServedModel& model) {
   return fmt::format(R"({{"input_tokens":{}}})",
-                     count_prompt_tokens(read_conversation(body), model));
+                     count_prompt_tokens(read_conversation(body, model), model));
 }
 
 }  // namespace tessera::anthropic

@@ -7,6 +7,8 @@
 #include <optional>
 #include <utility>
 
+#include "server/api/chat/image_file.h"
+#include "server/api/chat/images.h"
 #include "server/api/chat/transcript.h"
 
 namespace tessera {
@@ -36,12 +38,12 @@ bool holds_result(const Json& item) {
 }
 
 // Nothing for a part that holds no text.
-std::optional<std::string> text_of(const Field& part, NonText policy) {
+std::optional<std::string> text_of(const Field& part, NonText policy, ChatImages& images) {
   if (part.json().is_string()) return part.text();
   const std::string& type = part["type"].text();
   if (std::ranges::count(kTextTypes, type) > 0) return text_or_empty(part["text"]);
   if (type == "refusal") return text_or_empty(part["refusal"]);
-  if (type == "search_result") return read_content(part["content"], policy);
+  if (type == "search_result") return read_content(part["content"], policy, images);
   if (type == "document" && text_or_empty(part["source"]["type"]) == "text")
     return text_or_empty(part["source"]["data"]);
   // A client's own search for tools answers with these. All of `tools` is shown anyway.
@@ -65,31 +67,39 @@ NonText non_text_policy(const Field& history, size_t index) {
 
 std::string text_or_empty(const Field& field) { return field ? field.text() : ""; }
 
-std::string read_part(const Field& part, NonText policy) {
-  if (std::optional<std::string> text = text_of(part, policy)) return std::move(*text);
+std::string read_part(const Field& part, NonText policy, ChatImages& images) {
+  if (std::optional<std::string> text = text_of(part, policy, images)) return std::move(*text);
   if (policy == NonText::kSkipped) return {};
+  const bool is_image = is_image_type(part["type"].text());
+  if (is_image && images.supported()) return images.add(part);
   const std::string type = describe(part["type"].json());
-  if (policy == NonText::kRefused)
-    part["type"].refuse(fmt::format("is {}, but only text is supported", type),
-                        "unsupported_parameter");
-  return fmt::format("[A part of type {} is left out: this model reads only text.]", type);
+  if (policy == NonText::kNoted)
+    return fmt::format("[A part of type {} is left out: this model reads only text{}.]", type,
+                       images.supported() ? " and images" : "");
+  const char* const reason =
+      images.supported() ? "only text and images are supported"
+      : is_image ? "only text is supported: no vision encoder is loaded. Serve a model that has "
+                   "one, with its projector in --mmproj if it is a GGUF file"
+                 : "only text is supported";
+  part["type"].refuse(fmt::format("is {}, but {}", type, reason), "unsupported_parameter");
 }
 
-std::string read_content(const Field& content, NonText policy) {
+std::string read_content(const Field& content, NonText policy, ChatImages& images) {
   if (!content || content.json().is_string()) return text_or_empty(content);
-  if (!type_of(content.json()).empty()) return read_part(content, policy);
+  if (!type_of(content.json()).empty()) return read_part(content, policy, images);
   if (!content.json().is_array()) content.refuse("must be a string or an array of content parts");
   std::string text;
-  for (size_t i = 0; i < content.size(); ++i) add_line(text, read_part(content.at(i), policy));
+  for (size_t i = 0; i < content.size(); ++i)
+    add_line(text, read_part(content.at(i), policy, images));
   return text;
 }
 
-std::string read_result(const Field& content) {
+std::string read_result(const Field& content, ChatImages& images) {
   if (!content || content.json().is_string()) return text_or_empty(content);
   const Json& value = content.json();
   const auto is_part = [](const Json& item) { return item.is_string() || !type_of(item).empty(); };
   if (!value.is_array() || !std::all_of(value.begin(), value.end(), is_part)) return dump(value);
-  return read_content(content, NonText::kNoted);
+  return read_content(content, NonText::kNoted, images);
 }
 
 Json read_arguments(const Field& arguments) {

@@ -9,7 +9,9 @@
 
 namespace tessera {
 
-// What becomes of a part that is not text, such as an image.
+class ChatImages;
+
+// What becomes of a part that the model cannot read, such as a PDF. Images are read unless skipped.
 enum class NonText : uint8_t { kRefused, kNoted, kSkipped };
 
 // For the message or item at `index`. Only what the user has just sent is refused: they can still
@@ -17,11 +19,11 @@ enum class NonText : uint8_t { kRefused, kNoted, kSkipped };
 NonText non_text_policy(const Field& history, size_t index);
 
 std::string text_or_empty(const Field& field);
-std::string read_part(const Field& part, NonText policy);
+std::string read_part(const Field& part, NonText policy, ChatImages& images);
 // Nothing, a string, one part, or parts joined by newlines.
-std::string read_content(const Field& content, NonText policy);
+std::string read_content(const Field& content, NonText policy, ChatImages& images);
 // The same, or any other JSON as its text.
-std::string read_result(const Field& content);
+std::string read_result(const Field& content, ChatImages& images);
 
 // Always an object, as templates expect. What a model wrote in place of one is kept inside it.
 Json read_arguments(const Field& arguments);

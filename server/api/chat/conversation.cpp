@@ -159,9 +159,9 @@ bool Conversation::continue_last_message() {
 }
 
 size_t count_prompt_tokens(const Conversation& conversation, const ServedModel& model) {
+  const Prompt prompt = write_prompt(conversation, model);
   try {
-    return model.tokenizer.encode_chat(write_prompt(conversation, model).text, kMaxTokenized)
-        .size();
+    return conversation.images.tokenize(prompt.text, prompt.images, kMaxTokenized).size();
   } catch (const TextTooLong&) {
     refuse_too_many_tokens(conversation.body[conversation.messages_field]);
   }
@@ -174,7 +174,7 @@ void pose(const Conversation& conversation, const ServedModel& model, Generation
   request.prompt_field = conversation.messages_field;
   try {
     request.work.prompts.push_back(
-        model.tokenizer.encode_chat(prompt.text, worth_counting(model.context())));
+        conversation.images.tokenize(prompt.text, prompt.images, worth_counting(model.context())));
   } catch (const TextTooLong&) {
     throw prompt_too_long(request.prompt_field, model.context());
   }
@@ -189,6 +189,9 @@ void pose(const Conversation& conversation, const ServedModel& model, Generation
   request.format.marked_close =
       !request.format.enforced && is_one_token(syntax.reasoning_close, model.tokenizer);
   limit_reasoning(conversation.body, model.defaults, model.tokenizer, request);
+  const std::vector<Token>& tokens = request.work.prompts.back();
+  if (tokens.size() <= model.context())  // Otherwise it is about to be refused.
+    request.work.images = conversation.images.open(tokens, prompt.images);
 }
 
 }  // namespace tessera

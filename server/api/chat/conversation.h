@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "server/api/chat/images.h"
 #include "server/api/chat/structured.h"
 #include "server/api/generation.h"
 #include "server/api/json.h"
@@ -43,8 +44,9 @@ struct Prefill {
 // It refers to the request's body.
 struct Conversation {
   Field body;
+  ChatImages images;
   std::string messages_field = "messages";  // To blame for them.
-  Json messages = Json::array();            // As templates expect them.
+  Json messages = Json::array();            // As templates expect them, but see image_references.h.
   bool add_generation_prompt = true;
   std::optional<Prefill> prefill;
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "server/api/chat/history.h"
+#include "server/api/chat/image_references.h"
 #include "server/api/chat/lost_text.h"
 #include "server/api/chat/transcript.h"
 #include "text/reply/harmony.h"
@@ -56,8 +57,18 @@ class Renderer {
     for (const Tool& tool : conversation.tools) tools_.push_back(tool.definition);
   }
 
-  // Clients cannot know which levels a template has: Qwen3.8's raises on "high".
   MarkedText render(const Json& messages) const {
+    if (conversation_.images.empty()) return render_at_any_effort(messages);
+    return render_at_any_effort(with_image_parts(messages));
+  }
+
+  std::optional<MarkedText> try_render(const Json& messages) const {
+    return unless_thrown<TemplateError>([&] { return render(messages); });
+  }
+
+ private:
+  // Clients cannot know which levels a template has: Qwen3.8's raises on "high".
+  MarkedText render_at_any_effort(const Json& messages) const {
     const std::string& effort = conversation_.effort;
     const auto try_at = [&](std::string_view level) {
       return unless_thrown<TemplateRaised>([&] { return render_at(messages, level); });
@@ -71,11 +82,6 @@ class Renderer {
     return at_default;
   }
 
-  std::optional<MarkedText> try_render(const Json& messages) const {
-    return unless_thrown<TemplateError>([&] { return render(messages); });
-  }
-
- private:
   MarkedText render_at(const Json& messages, std::string_view effort) const {
     Json variables = Json::object();
     if (const Field given = conversation_.body["chat_template_kwargs"]) variables = given.object();
@@ -111,22 +117,30 @@ bool shows_all(const Renderer& renderer, const MarkedText& prompt, const Json& m
 
 // A prompt that holds every message. If the template fails on every version of them, the error is
 // that of the messages as they were sent.
-MarkedText render(const Renderer& renderer, const Json& given) {
+Prompt render(const Renderer& renderer, const Json& given, const ChatImages& images) {
   std::optional<MarkedText> prompt;  // The latest, even if it lacks a message.
   std::exception_ptr first_error;
-  const auto accept = [&](const Json& messages) {
+  std::vector<size_t> order;
+  const auto shows = [&](const Json& messages) {
     try {
-      return shows_all(renderer, prompt.emplace(renderer.render(messages)), messages);
+      prompt = renderer.render(messages);
+      if (!images.empty()) order = referenced_images(messages);
+      return images.all_marked(*prompt) && shows_all(renderer, *prompt, messages);
     } catch (const TemplateError&) {
       if (!first_error) first_error = std::current_exception();
       return false;
     }
   };
+  const auto accept = [&](const Json& messages) {
+    return shows(messages) || (!images.empty() && shows(give_images_to_user(messages)));
+  };
   const bool complete =
       accept(given) || offer_repairs(given, accept) || (prompt && accept(as_one_message(given)));
   if (!prompt) std::rethrow_exception(first_error);
-  if (!complete) throw TemplateError("it leaves their text out of the prompt");
-  return std::move(*prompt);
+  if (!complete)
+    throw TemplateError(fmt::format("it leaves their {} out of the prompt",
+                                    images.all_marked(*prompt) ? "text" : "images"));
+  return {.text = std::move(*prompt), .images = std::move(order)};
 }
 
 // Clients that know no field for reasoning write it into the answer, between the model's tags.
@@ -179,7 +193,7 @@ Prompt write_prompt(const Conversation& conversation, const ServedModel& model) 
                           prefill ? prefill->has_reasoning() : conversation.thinking);
   Prompt prompt{};
   try {
-    prompt.text = render(renderer, conversation.messages);
+    prompt = render(renderer, conversation.messages, conversation.images);
   } catch (const TemplateError& error) {
     throw ApiError(
         400, fmt::format("The model's chat template refused '{}': {}", field, error.what()), field);
@@ -204,7 +218,7 @@ int count_preamble(const Conversation& conversation, const ServedModel& model,
   if (!text) return 0;
   try {
     const std::vector<Token> other =
-        model.tokenizer.encode_chat(*text, worth_counting(model.context()));
+        conversation.images.tokenize(*text, {}, worth_counting(model.context()));
     return static_cast<int>(std::ranges::mismatch(tokens, other).in1 - tokens.begin());
   } catch (const TextTooLong&) {
     return 0;

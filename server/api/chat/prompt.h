@@ -2,6 +2,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "server/api/chat/conversation.h"
 
@@ -10,7 +11,8 @@ namespace tessera {
 struct Prompt {
   MarkedText text;
   ReplyStart start;
-  bool continued = false;  // It ends within the client's own reasoning.
+  bool continued = false;      // It ends within the client's own reasoning.
+  std::vector<size_t> images;  // Which of the conversation's each marker stands for.
 };
 
 // Throws ApiError.

@@ -3,6 +3,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/api/chat/image_references.h"
+
 namespace tessera {
 namespace {
 
@@ -19,7 +21,8 @@ bool is_from(const Json& message, std::string_view role) {
 }
 
 void add_line(std::string& lines, std::string_view text) {
-  if (!lines.empty() && !text.empty()) lines += '\n';
+  const bool by_image = lines.ends_with(kImageDelimiter) || text.starts_with(kImageDelimiter);
+  if (!lines.empty() && !text.empty() && !by_image) lines += '\n';
   lines += text;
 }
 

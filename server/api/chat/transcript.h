@@ -10,7 +10,7 @@ namespace tessera {
 
 bool is_from(const Json& message, std::string_view role);  // `message` may be any value.
 
-// Appends `text`, on a line of its own.
+// Appends `text`, on a line of its own. What parts text from an image is up to the template.
 void add_line(std::string& lines, std::string_view text);
 
 // Neighbours of one role become one message, and only the first message is the system's: templates

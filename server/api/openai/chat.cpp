@@ -38,7 +38,7 @@ Json read_function_call(const Field& function) {
   return call;
 }
 
-Json read_message(const Field& field, NonText policy) {
+Json read_message(const Field& field, NonText policy, ChatImages& images) {
   field.object();
   const std::string& role =
       field["role"].one_of({"system", "developer", "user", "assistant", "tool", "function"});
@@ -48,7 +48,8 @@ Json read_message(const Field& field, NonText policy) {
                             : field["content"];
   Json message;
   message["role"] = role == "developer" ? "system" : is_result ? "tool" : role;
-  message["content"] = is_result ? read_result(content) : read_content(content, policy);
+  message["content"] =
+      is_result ? read_result(content, images) : read_content(content, policy, images);
   // What vLLM's and OpenRouter's clients call it.
   if (const Field other = field["reasoning"]; other && other.json().is_string())
     message["reasoning_content"] = other.text();
@@ -65,7 +66,7 @@ Json read_message(const Field& field, NonText policy) {
   return message;
 }
 
-Json read_messages(const Field& field) {
+Json read_messages(const Field& field, ChatImages& images) {
   if (field.size() == 0) field.refuse("must hold at least one message");
   // With no history, that is a slip which the client can mend.
   if (field.size() == 1 && is_from(field.at(0).object(), "user") &&
@@ -73,7 +74,7 @@ Json read_messages(const Field& field) {
     field.at(0)["content"].refuse("is required");
   Json messages = Json::array();
   for (size_t i = 0; i < field.size(); ++i)
-    messages.push_back(read_message(field.at(i), non_text_policy(field, i)));
+    messages.push_back(read_message(field.at(i), non_text_policy(field, i), images));
   return messages;
 }
 
@@ -108,9 +109,10 @@ void read_tool_choice(const Field& choice, Conversation& conversation) {
     conversation.allow_tool(tools.at(i), tools.at(i)["function"]["name"].text());
 }
 
-Conversation read_conversation(const Field& body) {
+Conversation read_conversation(const Field& body, const ServedModel& model) {
   refuse_any_of(body, {"system", "instructions"});
-  Conversation conversation{.body = body, .messages = read_messages(body["messages"])};
+  Conversation conversation{.body = body, .images = ChatImages(model)};
+  conversation.messages = read_messages(body["messages"], conversation.images);
   read_tools(body["tools"], conversation);
   read_tool_choice(body["tool_choice"], conversation);
   read_options(conversation);
@@ -129,12 +131,12 @@ int read_alternatives(const Field& body) {
 }  // namespace
 
 std::string apply_template(const Field& body, const ServedModel& model) {
-  return dump({{"prompt", write_prompt(read_conversation(body), model).text.str()}});
+  return dump({{"prompt", write_prompt(read_conversation(body, model), model).text.str()}});
 }
 
 std::string count_chat_tokens(const Field& body, const ServedModel& model) {
   return dump({{"object", "response.input_tokens"},
-               {"input_tokens", count_prompt_tokens(read_conversation(body), model)}});
+               {"input_tokens", count_prompt_tokens(read_conversation(body, model), model)}});
 }
 
 Job read_chat(const Field& body, const ServedModel& model) {
@@ -142,7 +144,7 @@ Job read_chat(const Field& body, const ServedModel& model) {
   read_limits(body, model, job.request);
   Request& work = job.request.work;
   work.sampling.logprobs = read_alternatives(body);
-  pose(read_conversation(body), model, job.request);
+  pose(read_conversation(body, model), model, job.request);
   openai::read_prediction(body["prediction"], model, job.request);
   auto writer = make_chat_writer(body, model, work.sampling.logprobs);
   if (body["verbose"].flag(false))

@@ -24,17 +24,17 @@ std::string named_function(const Field& field) {
 }
 
 // The other types are the work of tools that a provider runs, or are sealed for it alone.
-void read_item(const Field& item, NonText policy, Transcript& transcript) {
+void read_item(const Field& item, NonText policy, Transcript& transcript, ChatImages& images) {
   item.object();
   const std::string type = item["type"] ? item["type"].text() : "message";
   const auto call_id = [&] { return text_or_empty(item["call_id"]); };
   if (type == "message") {
     const std::string& role = item["role"].one_of({"system", "developer", "user", "assistant"});
     transcript.add_text(role == "developer" ? "system" : role,
-                        read_content(item["content"], policy));
+                        read_content(item["content"], policy, images));
   } else if (type == "reasoning") {
-    const std::string full = read_content(item["content"], NonText::kSkipped);
-    transcript.add_reasoning(full.empty() ? read_content(item["summary"], NonText::kSkipped)
+    const std::string full = read_content(item["content"], NonText::kSkipped, images);
+    transcript.add_reasoning(full.empty() ? read_content(item["summary"], NonText::kSkipped, images)
                                           : full);
   } else if (type == "function_call") {
     transcript.add_call(call_id(), named_function(item), read_arguments(item["arguments"]));
@@ -45,20 +45,20 @@ void read_item(const Field& item, NonText policy, Transcript& transcript) {
     transcript.add_call(call_id(), type.substr(0, type.rfind('_')),
                         read_arguments(item[item["operation"] ? "operation" : "action"]));
   } else if (type == "computer_call_output") {
-    transcript.add_result(call_id(), read_content(item["output"], NonText::kNoted));
+    transcript.add_result(call_id(), read_content(item["output"], NonText::kNoted, images));
   } else if (type.ends_with("_output") && (item["call_id"] || item["output"])) {
-    transcript.add_result(call_id(), read_result(item["output"]));
+    transcript.add_result(call_id(), read_result(item["output"], images));
   }
 }
 
-void read_input(const Field& body, Transcript& transcript) {
+void read_input(const Field& body, Transcript& transcript, ChatImages& images) {
   if (const Field instructions = body["instructions"]; instructions && !instructions.text().empty())
     transcript.add_text("system", instructions.text());
   const Field input = body["input"];
   if (input.json().is_string()) return transcript.add_text("user", input.text());
   if (input.size() == 0) input.refuse("must hold at least one item");
   for (size_t i = 0; i < input.size(); ++i)
-    read_item(input.at(i), non_text_policy(input, i), transcript);
+    read_item(input.at(i), non_text_policy(input, i), transcript, images);
 }
 
 // An item that the client calls completed has nothing left to continue.
@@ -133,9 +133,9 @@ Job read_response(const Field& body, const ServedModel& model) {
   refuse_what_cannot_be_done(body);
   read_limits(body, model, job.request);
 
-  Conversation conversation{.body = body, .messages_field = "input"};
+  Conversation conversation{.body = body, .images = ChatImages(model), .messages_field = "input"};
   Transcript transcript(conversation.messages);
-  read_input(body, transcript);
+  read_input(body, transcript, conversation.images);
   ClientTools client_tools;
   read_tools(body["tools"], "", conversation, client_tools);
   read_tool_choice(body["tool_choice"], conversation);
