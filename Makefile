@@ -27,7 +27,7 @@ package: build
 
 test:
 	@scripts/setup.sh build test $(if $(SANITIZE),sanitizers)
-	@TEST_KERNELS=ON scripts/build.sh tessera print_drafts
+	@TEST_KERNELS=ON scripts/build.sh tessera print_drafts print_image
 	@TEST_KERNELS=ON scripts/ctest.sh "$(SANITIZE)"
 	$(PYTHON) -m pytest --tessera="$$BUILD/tessera" $(ARGS)
 

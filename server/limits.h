@@ -8,6 +8,8 @@
 namespace tessera {
 
 inline constexpr size_t kMaxBodyBytes = size_t{16} << 20;
+// If a model may see images. What is beyond kMaxBodyBytes must be in long strings, such as base64.
+inline constexpr size_t kMaxImageBodyBytes = size_t{32} << 20;
 inline constexpr size_t kMaxJsonDepth = 64;
 
 struct Range {

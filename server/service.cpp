@@ -179,6 +179,15 @@ HttpResponse Service::refuse(const ApiError& error) {
   return response;
 }
 
+// A body is read before its model is known, and one of several may not have loaded yet.
+size_t Service::max_body_bytes() const {
+  const ModelRegistry* const models = models_;
+  if (models == nullptr) return kMaxBodyBytes;
+  if (models->options().by_name) return kMaxImageBodyBytes;
+  const ModelPtr model = models->status("").model;
+  return !model || model->images != nullptr ? kMaxImageBodyBytes : kMaxBodyBytes;
+}
+
 void Service::conclude(HttpResponse& response, RequestLog& log) {
   log.status = response.status;
   response.headers.emplace_back("X-Request-Id", log.id);

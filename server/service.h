@@ -47,6 +47,7 @@ class Service final : public HttpHandler {
   void on_listening(const std::string& address) override { on_loopback_ = is_loopback(address); }
   HttpResponse handle(HttpRequest& request) override;
   HttpResponse refuse(const ApiError& error) override;
+  size_t max_body_bytes() const override;
 
  private:
   struct Route;

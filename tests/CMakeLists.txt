@@ -40,6 +40,9 @@ endif()
 add_executable(print_drafts print_drafts.cpp)  # For tests/models/test_mtp.py.
 target_link_libraries(print_drafts PRIVATE tessera_runtime)
 
+add_executable(print_image print_image.cpp)  # For tests/media/test_decode.py.
+target_link_libraries(print_image PRIVATE tessera_media)
+
 add_executable(linearity EXCLUDE_FROM_ALL ../bench/linearity.cpp)
 target_link_libraries(linearity PRIVATE tessera_server)
 

@@ -149,8 +149,8 @@ void add_field_flags(CLI::App& command, RequestDefaults& usual) {
 }
 
 void add_template_flags(CLI::App& command, RequestDefaults& usual) {
-  static const std::map<std::string, std::optional<bool>> modes = {
-      {"on", true}, {"off", false}, {"auto", std::nullopt}};
+  // As in llama-server, auto has a model think if it can.
+  static const std::map<std::string, bool> modes = {{"on", true}, {"off", false}, {"auto", true}};
   add_parsed(command, "--reasoning", "MODE",
              "Whether the model thinks. Default: as its template says",
              [&usual](const std::string& mode) { usual.thinking = modes.at(mode); })

@@ -190,6 +190,10 @@ Json build(Abridged source, bool only_arguments) {
 
 Json parse(std::string_view text, bool only_arguments) {
   Abridged abridged = abridge(text);
+  if (abridged.text.size() > kMaxBodyBytes)
+    throw ApiError(
+        413, fmt::format("Without its images, the request's body is over the limit of {} MiB.",
+                         kMaxBodyBytes >> 20));
   if (abridged.strings.empty()) return build(std::move(abridged), only_arguments);
   try {
     return build(std::move(abridged), only_arguments);

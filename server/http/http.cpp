@@ -131,19 +131,24 @@ ApiError too_many_connections() {
           "too_many_connections"};
 }
 
-ApiError body_too_large() {
-  return {413, fmt::format("The request's body is over the limit of {} MiB.", kMaxBodyBytes >> 20)};
+ApiError body_too_large(size_t limit) {
+  return {413, fmt::format("The request's body is over the limit of {} MiB.", limit >> 20)};
 }
 
-bool announces_too_much(const httplib::Request& request) {
-  return request.get_header_value_u64("Content-Length") > kMaxBodyBytes;
+bool announces_too_much(const httplib::Request& request, size_t limit) {
+  return request.get_header_value_u64("Content-Length") > limit;
 }
 
 class Incoming final : public HttpRequest {
  public:
   Incoming(const httplib::Request& request, const httplib::Response& response,
-           const httplib::ContentReader* reader, std::atomic<size_t>& all_held)
-      : request_(request), response_(response), reader_(reader), all_held_(all_held) {}
+           const httplib::ContentReader* reader, const HttpHandler& handler,
+           std::atomic<size_t>& all_held)
+      : request_(request),
+        response_(response),
+        reader_(reader),
+        handler_(handler),
+        all_held_(all_held) {}
   ~Incoming() override { all_held_ -= held_; }
 
   const std::string& method() const override { return request_.method; }
@@ -166,7 +171,8 @@ class Incoming final : public HttpRequest {
 
   // The Content-Type is not looked at: a bare `curl -d` calls its JSON a form.
   std::string read_body() override {
-    if (announces_too_much(request_)) throw body_too_large();
+    const size_t limit = handler_.max_body_bytes();
+    if (announces_too_much(request_, limit)) throw body_too_large(limit);
     if (request_.is_multipart_form_data())
       throw ApiError(415, "The request's body must be JSON, not a multipart form.");
     std::string body;
@@ -174,13 +180,13 @@ class Incoming final : public HttpRequest {
     const auto append = [&](const char* data, size_t size) {
       body.append(data, size);
       fits = body.size() <= kSmallBodyBytes || hold(size);
-      return fits && body.size() <= kMaxBodyBytes;
+      return fits && body.size() <= limit;
     };
     if (reader_ == nullptr || (*reader_)(append)) return body;
     if (!fits) throw ApiError(429, "Too many large requests are in progress.", "", "queue_full");
     if (this_exchange->connection.server_closing()) throw shutting_down();
     if (this_exchange->connection.timed_out()) throw too_slow();
-    if (response_.status == 413 || body.size() > kMaxBodyBytes) throw body_too_large();
+    if (response_.status == 413 || body.size() > limit) throw body_too_large(limit);
     if (response_.status == 415)
       throw ApiError(415, "The request's Content-Encoding is not supported. Send it uncompressed.");
     throw ApiError(400, "The request's body is incomplete or wrongly framed.");
@@ -195,6 +201,7 @@ class Incoming final : public HttpRequest {
   const httplib::Request& request_;
   const httplib::Response& response_;  // Where httplib says why a body could not be read.
   const httplib::ContentReader* reader_;
+  const HttpHandler& handler_;
   std::atomic<size_t>& all_held_;
   size_t held_ = 0;
 };
@@ -207,7 +214,8 @@ ApiError transport_error(int status) {
     return {400, fmt::format("The request's first line or one of its headers is malformed, or it "
                              "has over {} headers or one of over {} bytes.",
                              CPPHTTPLIB_HEADER_MAX_COUNT, CPPHTTPLIB_HEADER_MAX_LENGTH)};
-  return status == 413 ? body_too_large() : ApiError(status, httplib::status_message(status));
+  return status == 413 ? body_too_large(kMaxImageBodyBytes)
+                       : ApiError(status, httplib::status_message(status));
 }
 
 ConnectionLimits connection_limits(std::optional<std::chrono::seconds> timeout) {
@@ -282,7 +290,7 @@ class HttpServer::Listener {
   void configure() {
     server_.new_task_queue = [] { return new ThreadPerConnection; };
     server_.set_tcp_nodelay(true);
-    server_.set_payload_max_length(kMaxBodyBytes);
+    server_.set_payload_max_length(kMaxImageBodyBytes);
     server_.set_keep_alive_timeout(kKeepAliveSeconds);  // These two only set the Keep-Alive header.
     server_.set_keep_alive_max_count(1000);
     // httplib's default, SO_REUSEPORT, would let a second server share the port in silence.
@@ -305,7 +313,8 @@ class HttpServer::Listener {
         });
     server_.set_expect_100_continue_handler(
         [this](const httplib::Request& request, httplib::Response& response) {
-          if (request.method != "POST" || !announces_too_much(request)) return 100;
+          if (request.method != "POST" || !announces_too_much(request, handler_.max_body_bytes()))
+            return 100;
           answer(request, response, nullptr);
           return response.status;
         });
@@ -330,7 +339,7 @@ class HttpServer::Listener {
       return send(handler_.refuse(shutting_down()), request, response);
     if (connection.spare() && request.method == "POST")
       return send(handler_.refuse(too_many_connections()), request, response);
-    Incoming incoming(request, response, reader, held_body_bytes_);
+    Incoming incoming(request, response, reader, handler_, held_body_bytes_);
     send(handler_.handle(incoming), request, response);
   }
 

@@ -55,6 +55,7 @@ class HttpHandler {
   virtual HttpResponse handle(HttpRequest& request) = 0;
   // For what is refused before it is a request.
   virtual HttpResponse refuse(const ApiError& error) = 0;
+  virtual size_t max_body_bytes() const = 0;  // At most kMaxImageBodyBytes.
 };
 
 // Each connection has a thread of its own, so no request waits behind another.

@@ -1,6 +1,7 @@
 """Each fuzzer's first inputs, mostly from the other tests' data, and its dictionary."""
 
 import ast
+import io
 import json
 import math
 import re
@@ -8,6 +9,8 @@ import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from tests.text.schemas import SCHEMAS
 
@@ -66,6 +69,19 @@ def safetensors() -> Seeds:
         "down_proj_blocks": {"dtype": "U8", "shape": [1, 2, 1, 16], "data_offsets": [0, 32]},
         "down_proj_scales": {"dtype": "U8", "shape": [1, 2, 1], "data_offsets": [32, 34]},
     }
+
+
+def image() -> Seeds:
+    exif = Image.Exif()
+    exif[0x112] = 6
+    yield exif.tobytes()
+    picture = Image.linear_gradient("L").resize((9, 17))
+    for kind, modes in {"PNG": "P RGBA", "JPEG": "RGB CMYK", "WEBP": "RGBA", "GIF": "P"}.items():
+        for mode in modes.split():
+            for progressive in False, True:
+                file = io.BytesIO()
+                picture.convert(mode).save(file, kind, exif=exif, progressive=progressive)
+                yield file.getvalue()
 
 
 def block_file() -> Seeds:
@@ -163,6 +179,7 @@ TARGETS: dict[str, tuple[Callable[[], Seeds], str]] = {
     "access": (access, "server/http/*.cpp"),
     "requests": (requests, "server/api/**/*.cpp"),
     "replies": (replies, "text/reply/*"),
+    "image": (image, "media/decode/*"),
 }
 
 

@@ -1,6 +1,7 @@
 #include "text/jinja/evaluator.h"
 
 #include <algorithm>
+#include <optional>
 #include <span>
 
 #include "text/jinja/builtins.h"
@@ -244,6 +245,30 @@ class Evaluator {
     return result;
   }
 
+  // ns.list.append(x) and ns.list.pop(i), with which Kimi-K2's templates keep a queue. Values stay
+  // immutable: the namespace gets a new list. Nothing for any other call.
+  std::optional<Value> change_list(const Expression& call, const ScopePtr& scope) {
+    using Type = Expression::Type;
+    const Expression& method = call.operands[0];
+    if (method.type != Type::Attribute || (method.name != "append" && method.name != "pop") ||
+        method.operands[0].type != Type::Attribute)
+      return std::nullopt;
+    const Expression& target = method.operands[0];
+    const Value argument = arguments_of(call, scope).get(0, "", Value(-1));
+    List list = evaluate(target, scope).list();
+    Value result = Value::none();
+    if (method.name == "append") {
+      append(list, argument);
+    } else {
+      const int64_t at = argument.integer() + (argument.integer() < 0 ? std::ssize(list) : 0);
+      if (at < 0 || at >= std::ssize(list)) fail("the list has no such item to pop");
+      result = list[at];
+      list.erase(list.begin() + at);
+    }
+    bind(target, Value(std::move(list)), scope);
+    return result;
+  }
+
   Value evaluate(const Expression& expression, const ScopePtr& scope) {
     using Type = Expression::Type;
     const Level level(depth_, kMaxDepth);
@@ -257,6 +282,9 @@ class Evaluator {
       case Type::Tuple: return Value(evaluate_all(expression, scope), Flavor::Tuple);
       case Type::Dict: return evaluate_dict(expression, scope);
       case Type::Choice: return operand(operand(1).truthy() ? 0 : 2);
+      case Type::Call:
+        if (std::optional<Value> result = change_list(expression, scope)) return *result;
+        break;
       default: break;
     }
     Value first = operand(0);
