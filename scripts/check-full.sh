@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 python=$1
 
 scripts/setup.sh browser || true  # Without it, these tests say that they are skipped.
-"$python" -m pytest --tessera="$BUILD/tessera" tests/server/test_page.py
+"$python" -m pytest --tessera="$BUILD/tessera" tests/server/page/test_page.py
 # With as many of glibc's arenas as 16 cores would have.
 MALLOC_ARENA_MAX=128 "$python" -m bench.soak --tessera "$BUILD/tessera" -- --device cpu
 TEST_KERNELS=ON scripts/build.sh linearity

@@ -54,7 +54,9 @@ def decode(tessera, tmp_path):
 
 def png(width, height, depth, colour, rows, interlaced=0):
     def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, interlaced))
     pixels = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
@@ -76,7 +78,9 @@ def ycck_jpeg():
 
 ANIMATED = {"save_all": True, "append_images": [picture(seed=1)]}
 JPEG = saved(picture(), "JPEG")
-FILES = {f"png-{mode}": saved(picture(mode), "PNG") for mode in ("1", "L", "LA", "P", "RGB", "RGBA")}
+FILES = {
+    f"png-{mode}": saved(picture(mode), "PNG") for mode in ("1", "L", "LA", "P", "RGB", "RGBA")
+}
 FILES |= {f"jpeg-{mode}": saved(picture(mode), "JPEG") for mode in ("L", "RGB", "CMYK")}
 FILES |= {f"{kind}-animated": saved(picture(), kind, **ANIMATED) for kind in ("png", "webp", "gif")}
 FILES |= {

@@ -10,8 +10,8 @@ from openai.types.chat import ChatCompletion
 from bench.synth import build_model, mtp_head_of, write_gguf
 from tests.acceptance.harness import conform, events
 from tests.acceptance.modelfile import ModelFile
+from tests.server.api.test_fields import THINKER, letters
 from tests.server.conftest import PUPPET_TOKENS, ROUTES, asking, eventually
-from tests.server.test_fields import THINKER, letters
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = ROUTES
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.server.browser import INSTALLED, chromium
 from tests.server.conftest import asking, eventually
+from tests.server.page.browser import INSTALLED, chromium
 
 FILES = {"/": "text/html", "/page.css": "text/css", "/page.js": "text/javascript"}
 FILES |= {"/libraries.js": "text/javascript"}

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.server.api.test_fields import letters, tokens_of
 from tests.server.conftest import ROUTES, Puppet, asking
-from tests.server.test_fields import letters, tokens_of
 
 COMPLETIONS = ROUTES[0]
 

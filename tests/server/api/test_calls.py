@@ -8,7 +8,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.acceptance.modelfile import MARKUP, ModelFile
-from tests.server.test_clients import ASK, chat, client_of, message, respond, validated
+from tests.server.api.test_clients import ASK, chat, client_of, message, respond, validated
 
 LONG = 123456789012345678901234567890
 START = '<tool_call>\n{"name": "write", "arguments": {"input": "one'

@@ -5,7 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.test_dialects import ASK, CHAT, MESSAGES, RESPONSES, SHOWS_ALL, seen_by_template
+from tests.server.api.test_dialects import (
+    ASK,
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    SHOWS_ALL,
+    seen_by_template,
+)
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 NOTE = '[A part of type "image_url" is left out: this model reads only text.]'
@@ -251,7 +258,7 @@ OPENING = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 @pytest.mark.parametrize("template", ["acceptance/markup.jinja", "server/like_qwen38.jinja"])
 def test_the_last_assistant_message_is_continued(start_puppet, template):
-    puppet = start_puppet("--chat-template-file", Path(__file__).parents[1] / template)
+    puppet = start_puppet("--chat-template-file", Path(__file__).parents[2] / template)
     plain = [ASK, say("assistant", "It is")]
     text = OPENING + "<think>\n\n</think>\n\nIt is"
     for path in (CHAT, RESPONSES, MESSAGES):
