@@ -178,3 +178,13 @@ def test_https_under_a_prefix(tessera, faults, model, tmp_path):
         assert fetch("/llm/v1/completions", body)[1].endswith(b"data: [DONE]\n\n")
     finally:
         stop(process)
+
+
+def test_flags_for_images_and_embeddings_that_cannot_work(faults, model):
+    pooling, task = faults("-m", model, "--pooling", "none", "--task", "reward")[::-1]
+    assert "use mean, cls or last" in pooling and "generates, embeds or ranks" in task
+    (line,) = faults("-m", model, "--image-min-tokens", 9, LLAMA_ARG_IMAGE_MAX_TOKENS="8")
+    assert "above --image-max-tokens" in line
+    assert (
+        "absent.gguf" in faults("-m", model, *CPU, "--port", 0, LLAMA_ARG_MMPROJ="absent.gguf")[-1]
+    )

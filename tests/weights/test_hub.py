@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from mock_hub import REPO, MockHub, checksum
 from model_io import gguf_contents, write_gguf
+from tests.vision.tiny_vision import read_golden, write_converted
 from tiny_models import write_tiny_model
 
 from bench import synth
@@ -137,6 +138,28 @@ def test_a_quantisation_brings_its_shards_and_nothing_else(hub, client, gguf):
     assert [request.path[1:] for request in hub.downloads()] == shards
     line = client.refusal(f"{REPO}:Q2_K")
     assert "Q2_K" in line and FILE in line and "mmproj" not in line
+
+
+def test_serving_brings_the_projector_unless_it_is_unwanted(
+    hub, client, start_server, monkeypatch, tmp_path
+):
+    model, projector = write_converted(read_golden("qwen3_vl"), tmp_path / "converted")
+    hub.files = {FILE: model.read_bytes(), "mmproj-F16.gguf": projector.read_bytes()}
+    hub.files |= {"mmproj-BF16.gguf": b"x", "other/mmproj-F16.gguf": b"x"}
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(client.cache))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    for flags, sees in (["--no-mmproj"], False), ([], True), (["--offline"], True):
+        server = start_server(None, "-hf", REPO, "--device", "cpu", "-c", 256, *flags)
+        assert json.loads(server.get("/props"))["modalities"]["vision"] == sees
+        assert [r.path[1:] for r in hub.downloads()] == [FILE, "mmproj-F16.gguf"][: 1 + sees]
+
+
+def test_the_processors_and_the_poolers_files_come_too(hub, client, sharded_folder):
+    wanted = ["chat_template.json", "preprocessor_config.json", "1_Pooling/config.json"]
+    hub.files = sharded_folder | dict.fromkeys([*wanted, "onnx/config.json"], b"{}")
+    folder = client.fetch()
+    assert all((folder / name).exists() for name in wanted) and not (folder / "onnx").exists()
 
 
 def test_a_safetensors_repository_brings_what_its_index_names(hub, client, sharded_folder):

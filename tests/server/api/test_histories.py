@@ -256,7 +256,7 @@ def test_a_call_that_the_client_ran_keeps_its_result(with_template):
 OPENING = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 
-@pytest.mark.parametrize("template", ["acceptance/markup.jinja", "server/like_qwen38.jinja"])
+@pytest.mark.parametrize("template", ["acceptance/markup.jinja", "server/api/like_qwen38.jinja"])
 def test_the_last_assistant_message_is_continued(start_puppet, template):
     puppet = start_puppet("--chat-template-file", Path(__file__).parents[2] / template)
     plain = [ASK, say("assistant", "It is")]
@@ -303,3 +303,28 @@ def test_a_request_can_ask_for_a_new_turn_or_need_one(puppet):
     assert puppet.post(CHAT, **fields)["usage"]["prompt_tokens"] == new_turn
     for more in (fields, {"messages": history, "add_generation_prompt": True}, {"messages": [ASK]}):
         puppet.post(CHAT, 400, **more, continue_final_message=True)
+
+
+def test_a_template_may_keep_a_queue_in_a_namespace(with_template):
+    puppet = with_template(
+        "{% set ns = namespace(q=[]) %}{% for m in messages %}{% set _ = ns.q.append(m.content) %}"
+        "{% endfor %}{{ ns.q.pop() }}{{ ns.q.pop(0) }}{{ ns.q }}"
+    )
+    messages = [say("user", word) for word in "abc"]
+    assert puppet.post("/apply-template", messages=messages)["prompt"] == "ca['b']"
+
+
+def test_long_strings_are_parsed_like_short_ones(with_template):
+    puppet = with_template(SHOWS_ALL)
+    long = "a" * 5000
+    arguments = {
+        long: long + "b",
+        'q"\\': "\\",
+        "c": long + "\u00e9\n",
+        "d": long + '\\"',
+        "e": long,
+    }
+    (message,) = seen(puppet, CHAT, calling("c", arguments=arguments))
+    assert message["tool_calls"][0]["function"]["arguments"] == arguments
+    for tail, place in ('",]', "column 5009"), ('\t"}', "column 5007"):
+        assert place in puppet.http.post(CHAT, content='{"a":"' + long + tail).text

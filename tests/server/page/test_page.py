@@ -3,6 +3,8 @@
 import json
 
 import pytest
+from PIL import Image
+from tests.vision.tiny_vision import picture, read_golden, write_folder
 
 from tests.server.conftest import asking, eventually
 from tests.server.page.browser import INSTALLED, chromium
@@ -228,6 +230,44 @@ def test_a_conversation_is_edited_regenerated_saved_and_exported(browser, puppet
     assert (exported["version"], exported["settings"]["system"]) == (2, "Be brief")
     browser.click(".delete")
     assert browser.run("return Object.keys(localStorage)") == ["tessera.chat.x"]
+
+
+def test_images_are_picked_pasted_dropped_and_saved(browser, start_server, tmp_path):
+    def receive(kind, event, key, target):
+        browser.run(f"""
+            const [, data] = document.querySelector("#attached img").src.split(",");
+            const bytes = Uint8Array.from(atob(data), (c) => c.charCodeAt(0));
+            const {key} = new DataTransfer();
+            {key}.items.add(new File([bytes], "b.png", {{type: "image/png"}}));
+            {target}.dispatchEvent(new {event}("{kind}", {{{key}, bubbles: true}}));""")
+
+    def widths(selector):
+        return browser.run(
+            f"return [...document.querySelectorAll('{selector} img')].map(i => i.naturalWidth)"
+        )
+
+    model = write_folder(read_golden("qwen3_vl"), tmp_path / "model")
+    server = start_server(model, "--device", "cpu", "-t", 1, "--image-max-tokens", 16)
+    picture(40, 30).save(tmp_path / "small.png")
+    exif = Image.Exif()
+    exif[0x112] = 6
+    picture(3072, 600).save(tmp_path / "photo.jpg", exif=exif, quality=95)
+    (tmp_path / "notes.png").write_text("No image.")
+    browser.open(server.url)
+    steer(browser, guided_choice=["Yes"], reasoning_budget_tokens=0)
+    for name in "small.png", "photo.jpg", "notes.png":
+        browser.type("#files", str(tmp_path / name))
+    eventually(lambda: widths("#attached") == [40, 300])
+    eventually(lambda: "notes.png is not an image" in browser.texts("#unreadable")[0])
+    receive("paste", "ClipboardEvent", "clipboardData", "document.getElementById('prompt')")
+    receive("drop", "DragEvent", "dataTransfer", "document.body")
+    eventually(lambda: widths("#attached") == [40, 300, 40, 40])
+    browser.click("#attached button")
+    chat(browser, "Look")
+    kinds = [part["type"] for part in browser.run("return sent[0].messages[0].content")]
+    assert kinds == ["image_url"] * 3 + ["text"] and widths("#attached") == []
+    browser.open(server.url)
+    eventually(lambda: widths(".user") == [300, 40, 40])
 
 
 def test_the_picker_chooses_among_several_models(browser, start_server, models_dir):
