@@ -5,11 +5,15 @@
 #include <algorithm>
 #include <cmath>
 #include <utility>
+#include <variant>
 
 #include "text/streaming.h"
 #include "text/tokenizer/added_tokens.h"
 #include "text/tokenizer/bpe.h"
+#include "text/tokenizer/normalizer.h"
 #include "text/tokenizer/splitter.h"
+#include "text/tokenizer/unigram.h"
+#include "text/tokenizer/word_piece.h"
 #include "text/unicode.h"
 
 namespace tessera {
@@ -75,8 +79,11 @@ void validate(const Vocabulary& vocabulary) {
   if (const auto& infill = vocabulary.infill)
     for (const Token id : {infill->prefix, infill->suffix, infill->middle}) check("infill", id);
 
+  if (vocabulary.algorithm != Algorithm::Bpe && !vocabulary.unknown)
+    throw TokenizerError("the tokenizer has no unknown token");
+
   const std::vector<float>& scores = vocabulary.scores;
-  if (!scores.empty() && std::ssize(scores) != size)
+  if ((!scores.empty() || vocabulary.algorithm == Algorithm::Unigram) && std::ssize(scores) != size)
     throw TokenizerError(
         fmt::format("the tokenizer has {} scores for {} tokens", scores.size(), size));
   if (std::any_of(scores.begin(), scores.end(), [](float score) { return std::isnan(score); }))
@@ -135,9 +142,17 @@ void cut_at_added(const AddedTokenFinder& finder, const MarkedText& text,
   if (done < text.size()) between(done, text.size());
 }
 
+using WordEncoder = std::variant<Bpe, WordPiece, Unigram>;
+
+WordEncoder word_encoder(const Vocabulary& vocabulary) {
+  if (vocabulary.algorithm == Algorithm::WordPiece) return WordPiece(vocabulary);
+  if (vocabulary.algorithm == Algorithm::Unigram) return Unigram(vocabulary);
+  return Bpe(vocabulary);
+}
+
 }  // namespace
 
-// Added tokens, normalisation, the other added tokens, splitting into words, and merging.
+// Added tokens, normalisation, the other added tokens, splitting into words, and encoding those.
 class Tokenizer::Pipeline {
  public:
   struct Piece {
@@ -147,8 +162,9 @@ class Tokenizer::Pipeline {
 
   explicit Pipeline(Vocabulary source)
       : vocabulary_(completed(std::move(source))),
+        normalizer_(vocabulary_.normalization),
         splitter_(vocabulary_.splits),
-        bpe_(vocabulary_) {
+        encoder_(word_encoder(vocabulary_)) {
     vocabulary_.merges = decltype(vocabulary_.merges)();  // Indexed by now, and large.
     pieces_.reserve(vocabulary_.tokens.size());
     for (const std::string& spelling : vocabulary_.tokens)
@@ -173,10 +189,13 @@ class Tokenizer::Pipeline {
       cut_at_added(normalized_tokens_, stretch, tokens, [&](size_t begin, size_t end) {
         const std::string plain =
             spaced(stretch.str().substr(begin, end - begin), raw_begin + begin == 0, continues);
-        covered += bpe_.covered_bytes(plain);
-        if (covered / bpe_.longest_token() > give_up_above) throw TextTooLong();
+        if (const Bpe* bpe = std::get_if<Bpe>(&encoder_)) {
+          covered += bpe->covered_bytes(plain);
+          if (covered / bpe->longest_token() > give_up_above) throw TextTooLong();
+        }
         splitter_.split(plain, [&](std::string_view word) {
-          if (!bpe_.encode(word, tokens, give_up_above)) throw TextTooLong();
+          const auto encode = [&](const auto& by) { return by.encode(word, tokens, give_up_above); };
+          if (!std::visit(encode, encoder_)) throw TextTooLong();
         });
       });
     });
@@ -204,7 +223,7 @@ class Tokenizer::Pipeline {
     const bool prefix = vocabulary_.space_prefix == SpacePrefix::Always;
     MarkedText normal(std::string(prefix && !continues ? kSpaceMark : ""));
     const auto append = [&](std::string_view bytes, Mark mark) {
-      const std::string composed = vocabulary_.nfc ? to_nfc(bytes) : std::string(bytes);
+      const std::string composed = normalizer_.apply(vocabulary_.nfc ? to_nfc(bytes) : std::string(bytes));
       normal.append(prefix ? mark_spaces(composed) : composed, mark);
     };
     if (normalized_tokens_.has_control() || !vocabulary_.nfc ||
@@ -217,6 +236,7 @@ class Tokenizer::Pipeline {
   }
 
   std::string spaced(std::string text, bool first, bool continues) const {
+    if (vocabulary_.algorithm == Algorithm::WordPiece) return text;
     if (sentence_piece()) text = mark_spaces(text);
     if (first && continues) return text;
     const std::string_view space = sentence_piece() ? kSpaceMark : " ";
@@ -228,8 +248,9 @@ class Tokenizer::Pipeline {
   }
 
   Vocabulary vocabulary_;
+  Normalizer normalizer_;
   Splitter splitter_;
-  Bpe bpe_;
+  WordEncoder encoder_;
   AddedTokenFinder raw_tokens_;
   AddedTokenFinder normalized_tokens_;
   std::vector<Piece> pieces_;
@@ -268,6 +289,18 @@ std::vector<Token> Tokenizer::encode_chat(const MarkedText& prompt, size_t give_
     return token == start || bytes(token).find_first_not_of(" \t\n") != std::string_view::npos;
   });
   if (first == tokens.end() || *first != start) tokens.insert(tokens.begin(), *start);
+  return tokens;
+}
+
+std::vector<Token> Tokenizer::join_pair(std::span<const Token> first,
+                                        std::span<const Token> second) const {
+  const Vocabulary& vocabulary = pipeline_->vocabulary();
+  std::vector<Token> tokens;
+  if (vocabulary.add_bos && vocabulary.bos) tokens.push_back(*vocabulary.bos);
+  tokens.insert(tokens.end(), first.begin(), first.end());
+  if (vocabulary.eos) tokens.insert(tokens.end(), vocabulary.pair_separators, *vocabulary.eos);
+  tokens.insert(tokens.end(), second.begin(), second.end());
+  if (vocabulary.add_eos && vocabulary.eos) tokens.push_back(*vocabulary.eos);
   return tokens;
 }
 

@@ -1,4 +1,4 @@
-// Text to tokens and back, as Hugging Face's `tokenizers` does it for BPE models.
+// Text to tokens and back, as Hugging Face's `tokenizers` does it for BPE, WordPiece and Unigram.
 #pragma once
 
 #include <cstdint>
@@ -43,6 +43,8 @@ class Tokenizer {
   std::vector<Token> encode(const MarkedText& text, size_t give_up_above = SIZE_MAX) const;
   // The same for what a chat template printed, with BOS if the model needs it and it is not there.
   std::vector<Token> encode_chat(const MarkedText& prompt, size_t give_up_above = SIZE_MAX) const;
+  // What a cross-encoder reads, from two texts' tokens without BOS and EOS.
+  std::vector<Token> join_pair(std::span<const Token> first, std::span<const Token> second) const;
 
   // A whole text, as valid UTF-8, less the space that a SentencePiece model puts in front.
   // To continue a text, feed `bytes` to a Utf8Assembler instead.

@@ -44,19 +44,36 @@ struct InfillTokens {
   Token middle;
 };
 
+enum class Algorithm : uint8_t { Bpe, WordPiece, Unigram };
+
+// Changes to a text, in the order that they are made.
+struct Normalization {
+  std::string charsmap;  // See Charsmap.
+  bool drop_controls = false;
+  bool isolate_ideographs = false;
+  bool strip_accents = false;
+  bool lowercase = false;
+  bool strip_left = false, strip_right = false;
+  bool plain_spaces = false;  // With the next: all white space counts as spaces.
+  bool collapse_spaces = false;
+};
+
 struct Vocabulary {
+  Algorithm algorithm = Algorithm::Bpe;
   Alphabet alphabet = Alphabet::Bytes;
   std::vector<std::string> tokens;  // Spellings by id; empty for an unused id.
   std::vector<AddedToken> added;
 
   // Pairs to merge, best first. Without any, two tokens merge if they spell a third, and the one
-  // with the highest score wins.
+  // with the highest score wins. Unigram's scores are log probabilities.
   std::vector<std::pair<std::string, std::string>> merges;
   std::vector<float> scores;
   bool ignore_merges = false;   // A word that is in the vocabulary is taken whole.
   bool whole_newlines = false;  // The same, for runs of newlines alone.
+  size_t longest_word = 100;  // In characters. To WordPiece, a longer one is unknown.
 
   bool nfc = false;
+  Normalization normalization;
   SpacePrefix space_prefix = SpacePrefix::Never;
   // Regular expressions. Each cuts the pieces that the one before left; nothing is dropped.
   std::vector<std::string> splits;
@@ -71,6 +88,7 @@ struct Vocabulary {
   bool add_bos = false;
   bool add_bos_to_chats = false;  // Even if the chat template does not print it.
   bool add_eos = false;
+  int pair_separators = 1;  // So many EOS tokens come between the two texts of a pair.
   std::vector<Token> end_tokens;  // What ends a reply, beside `eos`.
   std::vector<Token> suppressed;  // What the model must never write.
   std::optional<InfillTokens> infill;

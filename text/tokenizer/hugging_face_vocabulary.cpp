@@ -1,141 +1,16 @@
-#include "text/tokenizer/vocabulary.h"
-
-#include <fmt/format.h>
-
-#include <algorithm>
-#include <cmath>
-#include <nlohmann/json.hpp>
+// A tokenizer from Hugging Face's files.
+#include <openssl/evp.h>
 
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/pre_tokenizers.h"
+#include "text/tokenizer/readers.h"
 
 namespace tessera {
 namespace {
 
-using nlohmann::json;
+using namespace readers;
 
 constexpr Token kMaxTokens = 1 << 22;
-
-// Null if it is absent.
-const json& field(const json& object, std::string_view key) {
-  static const json absent;
-  const auto entry = object.find(key);
-  return entry == object.end() ? absent : *entry;
-}
-
-// The JSON library would cast any number. GGUF files write -1 as an unsigned one.
-bool fits_an_int(const json& value) {
-  if (!value.is_number()) return true;
-  const auto number = value.get<double>();
-  return number >= INT32_MIN && number <= UINT32_MAX && number == std::floor(number);
-}
-
-template <class T>
-std::optional<T> read(const json& object, std::string_view key) {
-  const json& value = field(object, key);
-  constexpr bool kIntegers = std::is_same_v<T, int> || std::is_same_v<T, std::vector<int>>;
-  if (kIntegers && !std::ranges::all_of(value, fits_an_int))  // A scalar is a range of one.
-    throw TokenizerError(fmt::format("the tokenizer's '{}' must hold 32-bit integers", key));
-  try {
-    return value.is_null() ? std::nullopt : std::optional(value.get<T>());
-  } catch (const json::type_error&) {
-    throw TokenizerError(fmt::format("the tokenizer's '{}' has the wrong type", key));
-  }
-}
-
-template <class T>
-T require(const json& object, std::string_view key) {
-  if (auto value = read<T>(object, key)) return std::move(*value);
-  throw TokenizerError(fmt::format("the tokenizer's '{}' is missing", key));
-}
-
-bool flag(const json& object, std::string_view key, bool otherwise = false) {
-  return read<bool>(object, key).value_or(otherwise);
-}
-
-std::vector<std::pair<std::string, std::string>> read_merges(const json& list) {
-  if (!list.is_array()) throw TokenizerError("the tokenizer's merges are missing");
-  std::vector<std::pair<std::string, std::string>> merges;
-  merges.reserve(list.size());
-  for (const json& merge : list) {
-    const auto* line = merge.get_ptr<const std::string*>();
-    if (const size_t space = line != nullptr ? line->find(' ', 1) : std::string::npos;
-        space != std::string::npos) {
-      merges.emplace_back(line->substr(0, space), line->substr(space + 1));
-    } else if (merge.is_array() && merge.size() == 2 && merge[0].is_string() &&
-               merge[1].is_string()) {
-      merges.emplace_back(merge[0].get<std::string>(), merge[1].get<std::string>());
-    } else {
-      throw TokenizerError(fmt::format("the tokenizer's merge {} is not a pair", merges.size()));
-    }
-  }
-  return merges;
-}
-
-// GGUF.
-
-// The first files of Llama 3 and of Qwen are older than the key.
-std::string pre_tokenizer_name(const json& metadata) {
-  std::string name = read<std::string>(metadata, "tokenizer.ggml.pre").value_or("default");
-  if (name != "default") return name;
-  const json& tokens = field(metadata, "tokenizer.ggml.tokens");
-  if (std::ranges::count(tokens, json("<|begin_of_text|>")) > 0) return "llama-bpe";
-  const auto architecture = read<std::string>(metadata, "general.architecture");
-  return architecture.value_or("").starts_with("qwen2") ? "qwen2" : name;
-}
-
-void read_gguf_byte_level(const json& metadata, Vocabulary& vocabulary) {
-  const std::string name = pre_tokenizer_name(metadata);
-  const auto* rules = std::ranges::find_if(kPreTokenizers, [&](const PreTokenizer& candidate) {
-    return !name.empty() && std::ranges::count(candidate.names, name) > 0;
-  });
-  if (rules == std::end(kPreTokenizers))
-    throw TokenizerError(fmt::format("unsupported pre-tokenizer {:?}", name));
-  for (const std::string_view pattern : rules->splits)
-    if (!pattern.empty()) vocabulary.splits.emplace_back(pattern);
-  vocabulary.nfc = rules->nfc;
-  vocabulary.ignore_merges = rules->ignore_merges;
-  vocabulary.add_bos = rules->add_bos;
-  vocabulary.merges = read_merges(field(metadata, "tokenizer.ggml.merges"));
-  if (flag(metadata, "tokenizer.ggml.add_space_prefix"))
-    vocabulary.space_prefix = SpacePrefix::IfMissing;
-}
-
-void read_gguf_sentence_piece(const json& metadata, Vocabulary& vocabulary) {
-  vocabulary.alphabet = Alphabet::Characters;
-  vocabulary.scores = require<std::vector<float>>(metadata, "tokenizer.ggml.scores");
-  vocabulary.byte_fallback = vocabulary.fuse_unknown = vocabulary.add_bos = true;
-  vocabulary.unknown = read<Token>(metadata, "tokenizer.ggml.unknown_token_id").value_or(0);
-  vocabulary.bos = 1;  // SentencePiece's defaults.
-  vocabulary.eos = 2;
-  if (flag(metadata, "tokenizer.ggml.add_space_prefix", true))
-    vocabulary.space_prefix = SpacePrefix::Always;
-}
-
-// Merges by rank over SentencePiece's alphabet. Only newlines divide the text.
-void read_gguf_gemma(const json& metadata, Vocabulary& vocabulary) {
-  vocabulary.alphabet = Alphabet::Characters;
-  vocabulary.merges = read_merges(field(metadata, "tokenizer.ggml.merges"));
-  vocabulary.splits = {R"(\n+)"};
-  vocabulary.byte_fallback = vocabulary.whole_newlines = true;
-}
-
-void read_gguf_token_types(const json& metadata, Vocabulary& vocabulary) {
-  constexpr int kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5;
-  const auto types = read<std::vector<int>>(metadata, "tokenizer.ggml.token_type");
-  if (!types) return;
-  if (types->size() != vocabulary.tokens.size())
-    throw TokenizerError(fmt::format("the tokenizer has {} token types for {} tokens",
-                                     types->size(), vocabulary.tokens.size()));
-  for (Token id = 0; id < std::ssize(*types); ++id) {
-    const int type = (*types)[id];
-    if (type == kUnused) vocabulary.tokens[id].clear();
-    if (type == kUnknown || type == kControl || type == kUserDefined)
-      vocabulary.added.push_back({.id = id, .control = type != kUserDefined});
-  }
-}
-
-// tokenizer.json.
 
 [[noreturn]] void refuse(std::string_view stage, const json& step) {
   const json& type = field(step, "type");
@@ -171,22 +46,61 @@ std::optional<Token> find_token(const Vocabulary& vocabulary, const json& name) 
   return static_cast<Token>(entry - vocabulary.tokens.begin());
 }
 
+void place_all(const json& model, Vocabulary& vocabulary) {
+  const json& vocab = field(model, "vocab");
+  if (!vocab.is_object()) throw TokenizerError("the tokenizer's 'vocab' is missing");
+  for (const auto& [spelling, id] : vocab.get_ref<const json::object_t&>())
+    place(vocabulary, id, spelling);
+  vocabulary.unknown = find_token(vocabulary, field(model, "unk_token"));
+}
+
+void read_word_piece(const json& model, Vocabulary& vocabulary) {
+  begin_word_piece(vocabulary);
+  place_all(model, vocabulary);
+  vocabulary.longest_word = std::clamp(require<int>(model, "max_input_chars_per_word"), 0, 1000);
+  const auto prefix = require<std::string>(model, "continuing_subword_prefix");
+  if (prefix.empty()) refuse("continuing_subword_prefix", json(prefix));
+  for (std::string& spelling : vocabulary.tokens) {
+    if (spelling.starts_with(prefix))
+      spelling.erase(0, prefix.size());
+    else if (!spelling.empty())
+      spelling.insert(0, kSpaceMark);
+  }
+}
+
+void read_unigram(const json& model, Vocabulary& vocabulary) {
+  vocabulary.algorithm = Algorithm::Unigram;
+  if (flag(model, "byte_fallback")) refuse("Unigram option", json("byte_fallback"));
+  for (const json& entry : field(model, "vocab")) {
+    if (!entry.is_array() || entry.size() != 2 || !entry[0].is_string() || !entry[1].is_number())
+      throw TokenizerError("the tokenizer's 'vocab' must hold pairs of a token and a score");
+    vocabulary.tokens.push_back(entry[0].get<std::string>());
+    vocabulary.scores.push_back(static_cast<float>(std::clamp(entry[1].get<double>(), -1e9, 1e9)));
+  }
+  vocabulary.unknown = read<Token>(model, "unk_id");
+}
+
+// Early files do not name their model.
+std::string model_type(const json& model) {
+  if (const auto type = read<std::string>(model, "type")) return *type;
+  if (field(model, "vocab").is_array()) return "Unigram";
+  return model.contains("max_input_chars_per_word") ? "WordPiece" : "BPE";
+}
+
 void read_model(const json& model, Vocabulary& vocabulary) {
-  const std::string type = read<std::string>(model, "type").value_or("BPE");
+  const std::string type = model_type(model);
+  if (type == "WordPiece") return read_word_piece(model, vocabulary);
+  if (type == "Unigram") return read_unigram(model, vocabulary);
   if (type != "BPE") throw TokenizerError(fmt::format("unsupported tokenizer model {:?}", type));
   for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"})
     if (!read<std::string>(model, key).value_or("").empty()) refuse(key, field(model, key));
   if (read<float>(model, "dropout").value_or(0) != 0) refuse("dropout", field(model, "dropout"));
 
-  const json& vocab = field(model, "vocab");
-  if (!vocab.is_object()) throw TokenizerError("the tokenizer's 'vocab' is missing");
-  for (const auto& [spelling, id] : vocab.get_ref<const json::object_t&>())
-    place(vocabulary, id, spelling);
+  place_all(model, vocabulary);
   vocabulary.merges = read_merges(field(model, "merges"));
   vocabulary.ignore_merges = flag(model, "ignore_merges");
   vocabulary.byte_fallback = flag(model, "byte_fallback");
   vocabulary.fuse_unknown = flag(model, "fuse_unk");
-  vocabulary.unknown = find_token(vocabulary, field(model, "unk_token"));
 }
 
 void add_token(Vocabulary& vocabulary, const json& id, const json& token) {
@@ -214,6 +128,40 @@ void read_added_tokens(const json& tokenizer, const json& config, Vocabulary& vo
   }
 }
 
+std::string from_base64(const std::string& text) {
+  std::string bytes(text.size(), '\0');
+  const int size = EVP_DecodeBlock(reinterpret_cast<uint8_t*>(bytes.data()),
+                                   reinterpret_cast<const uint8_t*>(text.data()),
+                                   static_cast<int>(text.size()));
+  if (size < 0) throw TokenizerError("the tokenizer's charsmap is not base64");
+  bytes.resize(size);  // Padding leaves NULs, which do no harm after a charsmap.
+  return bytes;
+}
+
+// The steps of BERT and of SentencePiece. False for any other.
+bool read_normalization(const json& step, Normalization& rules) {
+  const json& type = field(step, "type");
+  if (type == "BertNormalizer") {
+    rules.drop_controls = flag(step, "clean_text", true);
+    rules.isolate_ideographs = flag(step, "handle_chinese_chars", true);
+    rules.lowercase = flag(step, "lowercase", true);
+    rules.strip_accents = flag(step, "strip_accents", rules.lowercase);
+  } else if (type == "Precompiled") {
+    rules.charsmap = from_base64(read<std::string>(step, "precompiled_charsmap").value_or(""));
+  } else if (type == "Lowercase") {
+    rules.lowercase = true;
+  } else if (type == "Strip") {
+    rules.strip_left = flag(step, "strip_left");
+    rules.strip_right = flag(step, "strip_right");
+  } else if (type == "Replace" && field(field(step, "pattern"), "Regex") == " {2,}" &&
+             (field(step, "content") == " " || read<std::string>(step, "content") == kSpaceMark)) {
+    rules.collapse_spaces = true;
+  } else {
+    return false;
+  }
+  return true;
+}
+
 // Returns whether it marks spaces.
 bool read_normalizer(const json& normalizer, Vocabulary& vocabulary) {
   bool marks_spaces = false;
@@ -226,7 +174,8 @@ bool read_normalizer(const json& normalizer, Vocabulary& vocabulary) {
     } else if (type == "Replace" && field(field(*step, "pattern"), "String") == " " &&
                read<std::string>(*step, "content") == kSpaceMark) {
       marks_spaces = true;
-    } else {
+    } else if (vocabulary.algorithm == Algorithm::Bpe ||
+               !read_normalization(*step, vocabulary.normalization)) {
       refuse("normalizer", *step);
     }
   }
@@ -242,12 +191,16 @@ void read_metaspace(const json& step, Vocabulary& vocabulary) {
   if (scheme != "never" && vocabulary.space_prefix == SpacePrefix::Never)
     vocabulary.space_prefix =
         scheme == "first" ? SpacePrefix::FirstIfMissing : SpacePrefix::IfMissing;
-  if (flag(step, "split", true)) vocabulary.splits.push_back(fmt::format("{0}[^{0}]*", kSpaceMark));
+  if (flag(step, "split", true)) vocabulary.splits.emplace_back(kMarkedWords);
 }
 
 // Returns the alphabet that its last step converts to, if any.
 std::optional<Alphabet> read_pre_tokenizer(const json& pre_tokenizer, bool spaces_are_marked,
                                            Vocabulary& vocabulary) {
+  if (vocabulary.algorithm == Algorithm::WordPiece) {
+    if (field(pre_tokenizer, "type") != "BertPreTokenizer") refuse("pre-tokenizer", pre_tokenizer);
+    return Alphabet::Characters;
+  }
   std::optional<Alphabet> alphabet;
   for (const json* step : steps(pre_tokenizer, "pretokenizers")) {
     const json& type = field(*step, "type");
@@ -260,6 +213,8 @@ std::optional<Alphabet> read_pre_tokenizer(const json& pre_tokenizer, bool space
       continue;
     if (type == "Split" && regex.is_string() && field(*step, "behavior") == "Isolated") {
       vocabulary.splits.push_back(regex.get<std::string>());
+    } else if (type == "WhitespaceSplit" && vocabulary.algorithm == Algorithm::Unigram) {
+      split_at_white_space(vocabulary.normalization);
     } else if (type == "Digits") {
       vocabulary.splits.emplace_back(flag(*step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)");
     } else if (type == "ByteLevel" && (first || !flag(*step, "add_prefix_space"))) {
@@ -277,10 +232,39 @@ std::optional<Alphabet> read_pre_tokenizer(const json& pre_tokenizer, bool space
   return alphabet;
 }
 
+// Two EOS tokens in a row divide RoBERTa's pairs.
+int count_separators(const json& pair) {
+  const auto is_text = [](const json& part) { return part.contains("Sequence"); };
+  const auto first = std::find_if(pair.begin(), pair.end(), is_text);
+  if (first == pair.end()) return 1;
+  const auto second = std::find_if(std::next(first), pair.end(), is_text);
+  return static_cast<int>(std::distance(first, second)) - 1;
+}
+
+void read_encoder_processor(const json& step, Vocabulary& vocabulary) {
+  const auto token = [&](std::string_view key) {
+    const json& named = field(step, key);  // A spelling and an id.
+    const auto id = named.is_array() && !named.empty() ? find_token(vocabulary, named[0]) : std::nullopt;
+    if (!id) refuse("post-processor", step);
+    return id;
+  };
+  vocabulary.bos = token("cls");
+  vocabulary.eos = token("sep");
+  vocabulary.add_bos = vocabulary.add_eos = true;
+  vocabulary.pair_separators = field(step, "type") == "RobertaProcessing" ? 2 : 1;
+}
+
 void read_post_processor(const json& post_processor, Vocabulary& vocabulary) {
   for (const json* step : steps(post_processor, "processors")) {
-    if (field(*step, "type") == "ByteLevel") continue;  // It only adjusts offsets.
-    if (field(*step, "type") != "TemplateProcessing") refuse("post-processor", *step);
+    const json& type = field(*step, "type");
+    if (type == "ByteLevel") continue;  // It only adjusts offsets.
+    if (type == "BertProcessing" || type == "RobertaProcessing") {
+      read_encoder_processor(*step, vocabulary);
+      continue;
+    }
+    if (type != "TemplateProcessing") refuse("post-processor", *step);
+    if (const json& pair = field(*step, "pair"); pair.is_array())
+      vocabulary.pair_separators = count_separators(pair);
     bool after_text = false;
     for (const json& part : field(*step, "single")) {
       if (part.contains("Sequence")) {
@@ -296,60 +280,14 @@ void read_post_processor(const json& post_processor, Vocabulary& vocabulary) {
   }
 }
 
-// The field is one id or a list of them.
-std::vector<Token> read_ids(const json& config, std::string_view key) {
-  if (field(config, key).is_number()) return {require<Token>(config, key)};
-  return read<std::vector<Token>>(config, key).value_or(std::vector<Token>());
-}
-
 }  // namespace
-
-Vocabulary vocabulary_from_gguf(const json& metadata) {
-  Vocabulary vocabulary;
-  const auto model = require<std::string>(metadata, "tokenizer.ggml.model");
-  // Ollama's files call Gemma 4's tokenizer "llama", and give it scores that are only the ids.
-  const bool gemma =
-      model == "gemma4" || (model == "llama" && field(metadata, "tokenizer.ggml.pre") == "gemma4");
-  if (gemma) {
-    read_gguf_gemma(metadata, vocabulary);
-  } else if (model == "gpt2") {
-    read_gguf_byte_level(metadata, vocabulary);
-  } else if (model == "llama") {
-    read_gguf_sentence_piece(metadata, vocabulary);
-  } else {
-    throw TokenizerError(fmt::format("unsupported tokenizer model {:?}", model));
-  }
-  vocabulary.tokens = require<std::vector<std::string>>(metadata, "tokenizer.ggml.tokens");
-  read_gguf_token_types(metadata, vocabulary);
-
-  // Some files write -1 for a token that the model does not have.
-  const auto id = [&](std::string_view name) {
-    const auto token = read<Token>(metadata, fmt::format("tokenizer.ggml.{}_token_id", name));
-    return token == -1 ? std::nullopt : token;
-  };
-  // Some converters copy a BOS that the vocabulary lacks. llama.cpp ignores it too.
-  if (const auto bos = id("bos"); bos && *bos >= 0 && *bos < std::ssize(vocabulary.tokens))
-    vocabulary.bos = bos;
-  if (id("eos")) vocabulary.eos = id("eos");
-  for (const char* name : {"eot", "eom"})
-    if (const auto token = id(name)) vocabulary.end_tokens.push_back(*token);
-  if (const auto prefix = id("fim_pre"), suffix = id("fim_suf"), middle = id("fim_mid");
-      prefix && suffix && middle)
-    vocabulary.infill = {*prefix, *suffix, *middle};
-  vocabulary.suppressed = read_ids(metadata, "tokenizer.ggml.suppress_tokens");
-  // Gemma 4 writes nonsense without BOS, though its early files say to leave it out.
-  vocabulary.add_bos = gemma || flag(metadata, "tokenizer.ggml.add_bos_token", vocabulary.add_bos);
-  // llama.cpp adds it, so some exporters take it out of the template.
-  vocabulary.add_bos_to_chats = vocabulary.add_bos;
-  vocabulary.add_eos = flag(metadata, "tokenizer.ggml.add_eos_token");
-  return vocabulary;
-}
 
 Vocabulary vocabulary_from_hugging_face(const json& tokenizer, const json& tokenizer_config,
                                         const json& generation_config, const json& config) {
   Vocabulary vocabulary;
   read_model(field(tokenizer, "model"), vocabulary);
   read_added_tokens(tokenizer, tokenizer_config, vocabulary);
+  if (!vocabulary.scores.empty()) vocabulary.scores.resize(vocabulary.tokens.size());
 
   const bool marks_spaces = read_normalizer(field(tokenizer, "normalizer"), vocabulary);
   const auto alphabet =
