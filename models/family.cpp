@@ -5,7 +5,10 @@
 #include <map>
 #include <ranges>
 
+#include "models/bert/family.h"
 #include "models/drafters/kind.h"
+#include "models/pooling/pooled_decoder.h"
+#include "models/pooling/task.h"
 #include "weights/file.h"
 
 namespace tessera {
@@ -15,6 +18,8 @@ std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights
     refuse(settings.path(), "this is only a drafter: give it with -md, and its model with -m");
   // By GGUF's general.architecture, or config.json's model_type.
   static const std::map<std::string, decltype(&read_llama)> readers = {
+      {"bert", read_bert},
+      {"camembert", read_bert},
       {"deepseek2", read_glm4moe_lite},
       {"deepseek4", read_deepseek4},
       {"deepseek_v4", read_deepseek4},
@@ -62,12 +67,17 @@ std::unique_ptr<Family> read_family(const Settings& settings, WeightSet& weights
       {"qwen4exp", read_qwen4exp},
       {"qwen4_exp", read_qwen4exp},
       {"qwen4_exp_text", read_qwen4exp},
+      {"roberta", read_bert},
+      {"xlm-roberta", read_bert},
   };
   const auto reader = readers.find(settings.architecture());
   if (reader == readers.end())
     refuse(settings.path(), "the architecture {} is not supported; tessera runs {}",
            quote(settings.architecture()), fmt::join(std::views::keys(readers), ", "));
   std::unique_ptr<Family> family = reader->second(settings, weights);
+  if (!family->shape().pooler.bidirectional)
+    if (const Pooler pooler = read_pooler(settings, weights, false); pooler.task != Task::kGenerate)
+      family = with_pooler(std::move(family), pooler, settings, weights);
   weights.refuse_leftovers();
   return family;
 }
@@ -112,7 +122,7 @@ std::string find_text_model(WeightSet& weights) {
   for (const char* part : {"v.", "mm."}) weights.skip_all({part, ""});  // In Ollama's files.
   for (const char* root : {"model.language_model.", "language_model.model."})
     if (weights.has_any({"", root})) return root;
-  return "model.";
+  return weights.has({"", "embed_tokens.weight"}) ? "" : "model.";  // Saved without an LM head.
 }
 
 const MatrixWeight* read_output(const Settings& settings, WeightSet& weights,
@@ -120,6 +130,10 @@ const MatrixWeight* read_output(const Settings& settings, WeightSet& weights,
                                 bool tied_by_default) {
   const Name nested{"", "language_model.lm_head.weight"};
   const Name name = weights.has(nested) ? nested : Name{"output.weight", "lm_head.weight"};
+  if (read_pooler(settings, weights, false).task != Task::kGenerate) {
+    weights.skip(name);
+    return &embedding;  // It computes no logits.
+  }
   const bool tied = weights.has(name) ? weights.identical(name, embedding_name)
                                       : settings.flag({"", "tie_word_embeddings"}, tied_by_default);
   const HostMatrix& table = embedding.parts.front();

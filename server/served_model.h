@@ -10,6 +10,7 @@
 #include "scheduler/engine.h"
 #include "server/api/defaults.h"
 #include "server/api/openai/infill.h"
+#include "server/api/retrieval/model.h"
 #include "server/api/sequence_breakers.h"
 #include "text/chat/chat_template.h"
 #include "text/grammar/grammar.h"
@@ -37,6 +38,7 @@ struct ServedModel {
   int max_context = 0;      // If not 0, a request may be no longer, whatever the engine allows.
   std::string fingerprint;  // Of the program.
   ImageEncoder* images = nullptr;  // Null if the model sees none.
+  Retrieval retrieval;
   GrammarCompiler grammars{tokenizer};
   SequenceBreakers breakers{tokenizer};
   std::optional<Infill> infill = Infill::of(tokenizer);

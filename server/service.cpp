@@ -14,6 +14,7 @@
 #include "server/api/logprob_limit.h"
 #include "server/api/model_routes.h"
 #include "server/api/openai/openai.h"
+#include "server/api/retrieval/retrieval.h"
 
 namespace tessera {
 namespace {
@@ -91,6 +92,7 @@ struct Service::Route {
 Service::Service(ServiceOptions options) : options_(std::move(options)) {}
 
 const Service::Route* Service::find_route(const HttpRequest& request) const {
+  using enum Task;
   static constexpr Route kRoutes[] = {
       {"POST", "/v1/chat/completions", &Service::generate<read_chat>},
       {"POST", "/v1/completions", &Service::generate<read_completion>},
@@ -103,6 +105,12 @@ const Service::Route* Service::find_route(const HttpRequest& request) const {
       {"POST", "/completion", &Service::generate<llama::read_completion>},
       {"POST", "/completions", &Service::generate<llama::read_completion>},
       {"POST", "/infill", &Service::generate<llama::read_infill>},
+      {"POST", "/v1/embeddings", &Service::generate<retrieval::read_openai_embeddings, kEmbed>},
+      {"POST", "/embeddings", &Service::generate<retrieval::read_either_embeddings, kEmbed>},
+      {"POST", "/embedding", &Service::generate<retrieval::read_llama_embeddings, kEmbed>},
+      {"POST", "/v1/rerank", &Service::generate<retrieval::read_rerank, kRank>},
+      {"POST", "/v1/reranking", &Service::generate<retrieval::read_rerank, kRank>},
+      {"POST", "/v2/rerank", &Service::generate<retrieval::read_rerank, kRank>},
       {"POST", "/apply-template", &Service::post<apply_template>},
       {"GET", "/slots", &Service::slots, kPolled},
       {"POST", "/tokenize", &Service::post<tokenize>},
@@ -302,7 +310,7 @@ HttpResponse Service::manage(const Call& call) {
 }
 
 HttpResponse Service::create_response(const Call& call) {
-  return run(call, [&](Json& body, const ServedModel& model) {
+  return run(call, Task::kGenerate, [&](Json& body, const ServedModel& model) {
     return responses_.read(body, model, call.tenant);
   });
 }
@@ -352,18 +360,21 @@ HttpResponse Service::post(const Call& call) {
           })};
 }
 
-template <Job (*Read)(const Field&, const ServedModel&)>
+template <Job (*Read)(const Field&, const ServedModel&), Task kTask>
 HttpResponse Service::generate(const Call& call) {
-  return run(call,
+  return run(call, kTask,
              [](Json& body, const ServedModel& model) { return Read(Field::of(body), model); });
 }
 
-HttpResponse Service::run(const Call& call,
+HttpResponse Service::run(const Call& call, Task task,
                           const std::function<Job(Json&, const ServedModel&)>& reader) {
   std::string body = call.request.read_body();
   Stopwatch stopwatch(metrics_);
   const auto place = std::make_shared<Intake::Place>(intake_);  // Before any work is spent on it.
-  Job job = read(call, std::move(body), reader);
+  Job job = read(call, std::move(body), [&](Json& parsed, const ServedModel& model) {
+    retrieval::require_task(model, task);
+    return reader(parsed, model);
+  });
   const ServedModel& model = *call.log.model;
   job.request.work.cache_salt.insert(0, call.tenant);
   if (!job.stream) limit_logprobs(job.request.work, model);

@@ -67,7 +67,8 @@ class Service final : public HttpHandler {
   std::unique_lock<std::mutex> reading_lane(const std::string& body);
   template <class Reader>
   auto read(const Call& call, std::string body, const Reader& reader);
-  HttpResponse run(const Call& call, const std::function<Job(Json&, const ServedModel&)>& reader);
+  HttpResponse run(const Call& call, Task task,
+                   const std::function<Job(Json&, const ServedModel&)>& reader);
 
   HttpResponse health(const Call& call);
   HttpResponse metrics(const Call& call);
@@ -83,7 +84,7 @@ class Service final : public HttpHandler {
   HttpResponse manage(const Call& call);
   template <std::string (*Answer)(const Field&, const ServedModel&)>
   HttpResponse post(const Call& call);
-  template <Job (*Read)(const Field&, const ServedModel&)>
+  template <Job (*Read)(const Field&, const ServedModel&), Task kTask = Task::kGenerate>
   HttpResponse generate(const Call& call);
 
   const ServiceOptions options_;

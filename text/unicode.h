@@ -27,9 +27,9 @@ bool is_white_space(char32_t code);     // Unicode's White_Space property.
 bool is_word_character(char32_t code);  // A regular expression's \w.
 bool is_letter(char32_t code);
 bool is_digit(char32_t code);
-bool is_printable(char32_t code);  // As Python's repr() sees it.
+bool is_printable(char32_t code);    // As Python's repr() sees it.
 bool is_punctuation(char32_t code);  // With ASCII's symbols.
-bool is_invisible(char32_t code);  // A control, a format character, or one for private use.
+bool is_invisible(char32_t code);    // A control, a format character, or one for private use.
 
 // Strings, because a character may become two.
 std::string to_upper(char32_t code);

@@ -32,9 +32,10 @@ struct Test {
   int depth = 0;
   int step_tokens = 0;  // 0: the device's default.
   int sequences = 1;
+  bool pools = false;  // The model embeds or ranks, and `sequences` prompts are packed.
 
   // A request needs room for the token that it samples last.
-  int length() const { return depth + prompt + generated + 1; }
+  int length() const { return depth + prompt + generated + (pools ? 0 : 1); }
 
   std::string name() const {
     std::string name = prompt > 0 ? fmt::format("pp{}", prompt) : fmt::format("tg{}", generated);
@@ -51,9 +52,17 @@ struct Measurement {
   Timeline timeline;        // Of the last one.
 };
 
-std::vector<Test> list_tests(const BenchOptions& options) {
+std::vector<Test> list_tests(const BenchOptions& options, const ModelSummary& model) {
+  const bool pools = model.pooler.task != Task::kGenerate;
   std::vector<Test> tests;
   for (const int step : options.step_tokens.empty() ? std::vector{0} : options.step_tokens) {
+    if (pools) {
+      for (const int prompt : options.prompt_tokens)
+        for (const int sequences : options.sequences)
+          if (prompt > 0)
+            tests.push_back({std::min(prompt, model.context), 0, 0, step, sequences, true});
+      continue;
+    }
     for (const int depth : options.depths) {
       for (const int prompt : options.prompt_tokens)
         if (prompt > 0) tests.push_back({prompt, 0, depth, step});
@@ -119,10 +128,15 @@ class Bench {
  private:
   // Tokens a second. A decode test's prompt ends in one new token, which is its first decode step.
   double run() {
-    Request request{.max_tokens = std::max(test_.generated, 1)};
+    Request request{.max_tokens = test_.pools ? 0 : std::max(test_.generated, 1)};
     for (const std::vector<Token>& history : histories_)
       request.prompts.push_back(with_random(history, std::max(test_.prompt, 1)));
     const std::vector<Update> updates = run_request(engine_, std::move(request));
+    if (test_.pools)
+      return test_.sequences * test_.prompt /
+             std::chrono::duration<double>(updates.back().time -
+                                           updates.front().beginning.value().submitted)
+                 .count();
     if (test_.prompt > 0) {
       const Outcome& outcome = updates.back().outcome.value();
       return (test_.depth + test_.prompt - outcome.cached_tokens) / outcome.prompt_seconds;
@@ -226,7 +240,6 @@ Json to_json(const Measurement& m, const std::string& model,
 }  // namespace
 
 void bench(BenchOptions options) {
-  const std::vector<Test> tests = list_tests(options);
   RunnerOptions& asked = options.runner;
   choose_devices(asked);
   std::vector<std::unique_ptr<Device>> opened;
@@ -239,8 +252,10 @@ void bench(BenchOptions options) {
     opened.push_back(std::move(timed));
   }
   const ModelFiles files = options.model.open(asked.rope);
+  const ModelSummary summary = summarise_model(files, {.pooler = asked.pooler});
+  const std::vector<Test> tests = list_tests(options, summary);
   const LoadedModel model =
-      load_model(files, std::move(opened), sized_for(tests, asked, summarise_model(files).context));
+      load_model(files, std::move(opened), sized_for(tests, asked, summary.context));
   for (const std::string& line : model.description) spdlog::info("{}", line);
   if (options.breakdown) spdlog::warn("timing each op lowers the rates");
 

@@ -105,7 +105,10 @@ void perplexity(PerplexityOptions options) {
   const std::string text = options.kl_divergence ? "" : read_without_last_newline(options.file);
   const ModelFiles files = options.model.open(options.runner.rope);
   const Tokenizer tokenizer = read_tokenizer(files);
-  const int vocab = summarise_model(files, options.runner).vocab;
+  const ModelSummary summary = summarise_model(files, options.runner);
+  if (summary.pooler.task != Task::kGenerate)
+    refuse(files.path(), "this model embeds or ranks and predicts no tokens, so has no perplexity");
+  const int vocab = summary.vocab;
   std::optional<LogitsReader> base;
   if (options.kl_divergence) base.emplace(options.logits_file, vocab);
   Corpus corpus = base ? base->corpus() : cut_into_chunks(options, text, tokenizer);

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "cli/commands/commands.h"
@@ -51,6 +52,13 @@ std::vector<std::string> preview(const ModelFiles& files, const InspectOptions& 
   return lines;
 }
 
+std::string describe_task(const Pooler& pooler) {
+  constexpr std::array kPoolings = {"mean", "cls", "last"};
+  if (pooler.task != Task::kEmbed) return pooler.task == Task::kRank ? "reranking" : "generation";
+  return fmt::format("embedding, of {} dimensions, with {} pooling", pooler.size,
+                     kPoolings.at(static_cast<size_t>(pooler.pooling)));
+}
+
 struct Inspection {
   Inspection(const ModelFiles& model_files, const InspectOptions& options,
              const SpeculationOptions& speculation)
@@ -66,6 +74,13 @@ struct Inspection {
     }
   }
 
+  // An encoder's heads are padded for the kernels.
+  std::vector<HeadShape> attention() const {
+    std::vector<HeadShape> shapes = summary.attention;
+    if (summary.pooler.bidirectional) shapes[0].size = summary.hidden_size / shapes[0].heads;
+    return shapes;
+  }
+
   const ModelFiles& files;
   std::string_view format;
   ModelSummary summary;
@@ -76,10 +91,11 @@ struct Inspection {
 
 void print_json(const Inspection& model, bool with_tensors) {
   const ModelSummary& summary = model.summary;
-  const HeadShape first = summary.attention.front();
+  const HeadShape first = model.attention().front();
   Json report = {{"path", model.files.path().string()},
                  {"format", model.format},
                  {"family", summary.family},
+                 {"task", describe_task(summary.pooler)},
                  {"parameters", summary.parameters},
                  {"layers", summary.layers},
                  {"width", summary.hidden_size},
@@ -93,7 +109,7 @@ void print_json(const Inspection& model, bool with_tensors) {
                  {"cache_bytes_per_token", summary.cache_bytes_per_token},
                  {"window_bytes_per_slot", summary.window_bytes},
                  {"state_bytes_per_slot", summary.state_bytes}};
-  for (const auto [heads, kv_heads, size, window] : summary.attention)
+  for (const auto [heads, kv_heads, size, window] : model.attention())
     report["attention"].push_back(
         {{"heads", heads}, {"kv_heads", kv_heads}, {"head_size", size}, {"window", window}});
   for (const TypeShare& share : model.shares)
@@ -116,18 +132,20 @@ void print_text(const Inspection& model, bool with_tensors) {
   print_fact("path", model.files.path().string());
   print_fact("format", model.format);
   print_fact("family", summary.family);
+  print_fact("task", describe_task(summary.pooler));
   print_fact("parameters", fmt::group_digits(summary.parameters));
   print_fact("layers", fmt::format("{}, of width {}", summary.layers, summary.hidden_size));
-  for (const auto [heads, kv_heads, size, window] : summary.attention)
+  for (const auto [heads, kv_heads, size, window] : model.attention())
     print_fact("attention",
                fmt::format("{} heads over {} KV heads, of size {}{}", heads, kv_heads, size,
                            window > 0 ? fmt::format(", in a window of {}", window) : ""));
   print_fact("vocabulary", summary.vocab);
   print_fact("context", summary.context);
   print_fact("chat template", model.chat_template);
-  print_fact("cache", fmt::format("{} a token, {} for the whole context",
-                                  format_bytes(summary.cache_bytes_per_token),
-                                  format_bytes(summary.cache_bytes_per_token * summary.context)));
+  if (!summary.pooler.bidirectional)
+    print_fact("cache", fmt::format("{} a token, {} for the whole context",
+                                    format_bytes(summary.cache_bytes_per_token),
+                                    format_bytes(summary.cache_bytes_per_token * summary.context)));
   if (summary.window_bytes > 0)
     print_fact("windows", format_bytes(summary.window_bytes) + " a slot");
   if (summary.state_bytes > 0) print_fact("state", format_bytes(summary.state_bytes) + " a slot");

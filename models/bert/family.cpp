@@ -87,7 +87,8 @@ class Bert final : public Family {
     read_embeddings(read, root + "embeddings.");
     for (int index = 0; index < layers; ++index) {
       weights.begin_layer(index);
-      read_layer(read, {fmt::format("blk.{}", index), fmt::format("{}encoder.layer.{}", root, index)},
+      read_layer(read,
+                 {fmt::format("blk.{}", index), fmt::format("{}encoder.layer.{}", root, index)},
                  ffn_width);
     }
     weights.begin_layer(layers - 1);
@@ -95,7 +96,8 @@ class Bert final : public Family {
     if (shape_.pooler.task == Task::kRank) read_classifier(read, root);
     encoder_.declare(shape_, layers, ffn_width);
     // The heads of other tasks.
-    for (const std::string& head : {root + "pooler.", std::string("classifier."), std::string("cls."), std::string("lm_head.")})
+    for (const std::string& head : {root + "pooler.", std::string("classifier."),
+                                    std::string("cls."), std::string("lm_head.")})
       weights.skip_all({"cls.", head});
   }
 
@@ -148,11 +150,13 @@ class Bert final : public Family {
     const Name types{"token_types.weight", prefix + "token_type_embeddings.weight"};
     const std::vector<int64_t> stored = weights.shape_of(types);  // GGUF flattens a single row.
     const int count = stored.size() == 2 ? weights.rows_of(types) : 1;
-    types_ = stored.size() == 2 ? weights.array(types, {count, width}) : weights.vector({{types, width}});
+    types_ = stored.size() == 2 ? weights.array(types, {count, width})
+                                : weights.vector({{types, width}});
     if (count > 1 && shape_.pooler.task == Task::kRank)
       separator_ = find_token(settings, "[SEP]").value_or(-1);
 
-    for (const char* buffer : {"position_ids", "token_type_ids"}) weights.skip({"", prefix + buffer});
+    for (const char* buffer : {"position_ids", "token_type_ids"})
+      weights.skip({"", prefix + buffer});
     next_norm_ = {"token_embd_norm", prefix + "LayerNorm"};
   }
 
@@ -162,9 +166,14 @@ class Bert final : public Family {
     };
     const int width = read.width;
     layers_.push_back(
-        {.attention_norm = read.norm(std::exchange(next_norm_, in("layer_output_norm", "output.LayerNorm"))),
+        {.attention_norm =
+             read.norm(std::exchange(next_norm_, in("layer_output_norm", "output.LayerNorm"))),
          .ffn_norm = read.norm(in("attn_output_norm", "attention.output.LayerNorm")),
-         .qkv = read.linear(width, {in("attn_q", "attention.self.query"), in("attn_k", "attention.self.key"), in("attn_v", "attention.self.value")}, width),
+         .qkv =
+             read.linear(width,
+                         {in("attn_q", "attention.self.query"), in("attn_k", "attention.self.key"),
+                          in("attn_v", "attention.self.value")},
+                         width),
          .out = read.linear(width, {in("attn_output", "attention.output.dense")}, width),
          .up = read.linear(width, {in("ffn_up", "intermediate.dense")}, ffn_width),
          .down = read.linear(ffn_width, {in("ffn_down", "output.dense")}, width)});
@@ -177,7 +186,8 @@ class Bert final : public Family {
     const Name dense{"cls", roberta ? "classifier.dense" : root + "pooler.dense"};
     const Name out{"cls.output", roberta ? "classifier.out_proj" : "classifier"};
     if (!weights.has(weight_of(out)))
-      refuse(settings.path(), "this model has no classifier, so it cannot rank: leave out --reranking");
+      refuse(settings.path(),
+             "this model has no classifier, so it cannot rank: leave out --reranking");
     if (settings.format() == FileFormat::kGguf && !weights.has(weight_of(dense)))
       refuse(settings.path(),
              "the conversion to GGUF dropped this reranker's pooler (cls.weight), without which "
@@ -187,7 +197,8 @@ class Bert final : public Family {
     const bool flat = weights.shape_of(weight_of(out)).size() == 1;
     const int labels = flat ? 1 : weights.rows_of(weight_of(out));
     const std::vector<int> order = label_order(settings, labels);
-    const HostMatrix matrix = flat ? weights.take(weight_of(out), {width}) : weights.take(weight_of(out), {labels, width});
+    const HostMatrix matrix = flat ? weights.take(weight_of(out), {width})
+                                   : weights.take(weight_of(out), {labels, width});
     std::vector<float> bias = weights.read_vector({bias_of(out), labels});
     if (order.front() != 0) std::swap(bias.front(), bias.back());
     classifier_ = {stack_rows(weights, matrix, order), weights.learned(std::move(bias))};

@@ -90,7 +90,8 @@ int pooled_context(const Settings& settings, int context) {
   if (config.is_null()) return context;
   // Later releases of sentence-transformers save it with the tokenizer.
   json limit = config["max_seq_length"];
-  if (limit.is_null()) limit = settings.files().side_json("tokenizer_config.json")["model_max_length"];
+  if (limit.is_null())
+    limit = settings.files().side_json("tokenizer_config.json")["model_max_length"];
   return limit.is_number() && limit >= 1 && limit < context ? limit.get<int>() : context;
 }
 
@@ -111,7 +112,8 @@ std::vector<int> label_order(const Settings& settings, int labels) {
     refuse(settings.path(), "this classifier has {} labels, and a reranker has one or two", labels);
   if (labels == 1) return {0};
   const Name names{"classifier.output_labels", ""};
-  const bool yes_first = settings.has(names) && settings.texts(names) == std::vector<std::string>{"yes", "no"};
+  const bool yes_first =
+      settings.has(names) && settings.texts(names) == std::vector<std::string>{"yes", "no"};
   return yes_first ? std::vector{0, 1} : std::vector{1, 0};
 }
 

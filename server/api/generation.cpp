@@ -114,6 +114,7 @@ std::optional<Delta> Generation::digest(const Update& update) {
 
   Delta delta{
       .choice = update.choice, .first = !choice.reader, .prompt_scores = update.prompt_scores};
+  delta.pooled = update.pooled;
   if (!choice.reader)
     choice.reader = std::make_unique<Reader>(Reader{.stops = StopMatcher(stop_strings_),
                                                     .parser = ReplyParser(format_),

@@ -71,9 +71,10 @@ struct Delta {
   std::vector<ReplyPart> parts;      // UTF-8, without control tokens and stop strings.
   std::vector<SampleResult> tokens;  // Only if logprobs were asked for.
   std::vector<Token> token_ids;
-  bool reasoning = false;    // Whether the choice is still at it.
-  int calls = 0;             // The choice's so far, with those that begin in `parts`.
-  bool within_call = false;  // Whether the last of them is unfinished.
+  std::vector<float> pooled;  // See Update.
+  bool reasoning = false;     // Whether the choice is still at it.
+  int calls = 0;              // The choice's so far, with those that begin in `parts`.
+  bool within_call = false;   // Whether the last of them is unfinished.
   std::optional<Ending> ending;
   std::string stop_string;      // With kStopString.
   std::optional<Usage> totals;  // In the last delta of the whole request.

@@ -10,10 +10,9 @@ namespace {
 
 // BERT's blocks of CJK ideographs.
 bool is_ideograph(char32_t code) {
-  constexpr std::pair<char32_t, char32_t> kBlocks[] = {{0x3400, 0x4DBF},   {0x4E00, 0x9FFF},
-                                                       {0xF900, 0xFAFF},   {0x20000, 0x2A6DF},
-                                                       {0x2A700, 0x2B81F}, {0x2B920, 0x2CEAF},
-                                                       {0x2F800, 0x2FA1F}};
+  constexpr std::pair<char32_t, char32_t> kBlocks[] = {
+      {0x3400, 0x4DBF},   {0x4E00, 0x9FFF},   {0xF900, 0xFAFF},  {0x20000, 0x2A6DF},
+      {0x2A700, 0x2B81F}, {0x2B920, 0x2CEAF}, {0x2F800, 0x2FA1F}};
   return std::ranges::any_of(
       kBlocks, [&](const auto& block) { return code >= block.first && code <= block.second; });
 }

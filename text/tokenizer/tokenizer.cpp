@@ -194,7 +194,9 @@ class Tokenizer::Pipeline {
           if (covered / bpe->longest_token() > give_up_above) throw TextTooLong();
         }
         splitter_.split(plain, [&](std::string_view word) {
-          const auto encode = [&](const auto& by) { return by.encode(word, tokens, give_up_above); };
+          const auto encode = [&](const auto& by) {
+            return by.encode(word, tokens, give_up_above);
+          };
           if (!std::visit(encode, encoder_)) throw TextTooLong();
         });
       });
@@ -223,7 +225,8 @@ class Tokenizer::Pipeline {
     const bool prefix = vocabulary_.space_prefix == SpacePrefix::Always;
     MarkedText normal(std::string(prefix && !continues ? kSpaceMark : ""));
     const auto append = [&](std::string_view bytes, Mark mark) {
-      const std::string composed = normalizer_.apply(vocabulary_.nfc ? to_nfc(bytes) : std::string(bytes));
+      const std::string composed =
+          normalizer_.apply(vocabulary_.nfc ? to_nfc(bytes) : std::string(bytes));
       normal.append(prefix ? mark_spaces(composed) : composed, mark);
     };
     if (normalized_tokens_.has_control() || !vocabulary_.nfc ||

@@ -70,7 +70,7 @@ struct Vocabulary {
   std::vector<float> scores;
   bool ignore_merges = false;   // A word that is in the vocabulary is taken whole.
   bool whole_newlines = false;  // The same, for runs of newlines alone.
-  size_t longest_word = 100;  // In characters. To WordPiece, a longer one is unknown.
+  size_t longest_word = 100;    // In characters. To WordPiece, a longer one is unknown.
 
   bool nfc = false;
   Normalization normalization;
@@ -88,7 +88,7 @@ struct Vocabulary {
   bool add_bos = false;
   bool add_bos_to_chats = false;  // Even if the chat template does not print it.
   bool add_eos = false;
-  int pair_separators = 1;  // So many EOS tokens come between the two texts of a pair.
+  int pair_separators = 1;        // So many EOS tokens come between the two texts of a pair.
   std::vector<Token> end_tokens;  // What ends a reply, beside `eos`.
   std::vector<Token> suppressed;  // What the model must never write.
   std::optional<InfillTokens> infill;

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "cli/commands/serve/chat_template.h"
+#include "cli/commands/serve/retrieval.h"
 #include "kernels/device/gpu_backend.h"
 #include "kernels/device/host.h"
 #include "kernels/device/sleeper.h"
@@ -45,9 +46,11 @@ struct Prepared {
       : options(settled(given)),
         files(options.model.open(options.runner.rope)),
         tokenizer(read_tokenizer(files)),
-        chat_template(
-            choose_template(files, options.chat_template_file, options.chat_template, tokenizer)),
-        summary(summarise_model(files, options.runner)) {}
+        summary(summarise_model(files, options.runner)) {
+    if (summary.pooler.task == Task::kGenerate)
+      chat_template =
+          choose_template(files, options.chat_template_file, options.chat_template, tokenizer);
+  }
 
   ServeOptions options;
   ModelFiles files;
@@ -111,7 +114,8 @@ struct Backend {
                           std::filesystem::path(from.files.path()).filename()},
                .max_context = options.max_context,
                .fingerprint = kFingerprint,
-               .images = loaded.images.get()} {
+               .images = loaded.images.get(),
+               .retrieval = read_retrieval(from.files, from.summary.pooler)} {
     check_default_fields(served);
     if (options.lock_memory) lock_memory();
     log(options);

@@ -69,14 +69,17 @@ class EmbeddingsWriter final : public WholeWriter {
     list.reserve(choices.size() * (dimensions_ * (base64_ ? 6 : 13) + 64));
     for (const Delta& result : choices) {
       require_finite(result);
-      list += openai_ ? fmt::format(R"({{"object":"embedding","index":{},"embedding":)", result.choice)
-                      : fmt::format(R"({{"index":{},"embedding":[)", result.choice);
+      list += openai_
+                  ? fmt::format(R"({{"object":"embedding","index":{},"embedding":)", result.choice)
+                  : fmt::format(R"({{"index":{},"embedding":[)", result.choice);
       (base64_ ? append_base64 : append_floats)(list, finished(result.pooled));
       list += openai_ ? "}," : "]},";
     }
     list.back() = ']';
     if (!openai_) return list;
-    return with_member(dump({{"object", "list"}, {"model", model_}, {"usage", describe_usage(usage)}}), "data", list);
+    return with_member(
+        dump({{"object", "list"}, {"model", model_}, {"usage", describe_usage(usage)}}), "data",
+        list);
   }
 
  private:
@@ -98,15 +101,17 @@ class EmbeddingsWriter final : public WholeWriter {
 // other text, and only the lack of the model's own BOS and EOS gives them away.
 std::vector<Token> read_tokens(const Field& field, const ServedModel& model) {
   const Tokenizer& tokenizer = model.tokenizer;
-  const std::vector<Token> frame = tokenizer.encode("", {.add_special = true});
-  const Json& ids = field.array();
-  for (size_t i = 0; i < frame.size() && !ids.empty(); ++i) {
-    const bool first = i == 0 && frame[i] == tokenizer.bos() && (frame.size() == 2 || frame[i] != tokenizer.eos() || ids.front() == frame[i]);
-    if ((first ? ids.front() : ids.back()) != frame[i])
+  const std::vector<Token> example = tokenizer.encode("a", {.add_special = true});
+  const auto require = [&](const Json& id, Token own, const char* verb) {
+    if (id != own)
       field.refuse(fmt::format(
           "must {} with this model's token {}, as /tokenize gives with add_special. If these ids "
           "are from LangChain's OpenAIEmbeddings, pass it check_embedding_ctx_length=False",
-          first ? "begin" : "end", frame[i]));
+          verb, own));
+  };
+  if (const Json& ids = field.array(); !ids.empty() && !example.empty()) {
+    if (example.front() == tokenizer.bos()) require(ids.front(), example.front(), "begin");
+    if (example.back() == tokenizer.eos()) require(ids.back(), example.back(), "end");
   }
   return field.tokens(model.vocab());
 }
@@ -117,9 +122,9 @@ Job read_embeddings(const Field& body, const ServedModel& model, bool openai) {
   auto writer = std::make_unique<EmbeddingsWriter>(body, model, openai && !llama_field);
   Inputs inputs(body, model);
   const auto add = [&](const Field& one) {
-    inputs.add(one, one.json().is_array()
-                        ? read_tokens(one, model)
-                        : inputs.encode(one, model.retrieval.prefix + one.text(), {.add_special = true}));
+    inputs.add(one, one.json().is_array() ? read_tokens(one, model)
+                                          : inputs.encode(one, model.retrieval.prefix + one.text(),
+                                                          {.add_special = true}));
   };
   const Json& given = input.json();
   if (!given.is_array() || (!given.empty() && given.front().is_number()))

@@ -34,11 +34,14 @@ void require_task(const ServedModel& model, Task task) {
   constexpr std::array kRemedies = {"a model that generates",
                                     "an embedding model, or this one with --embedding",
                                     "a reranker; Qwen3-Reranker's safetensors need --reranking"};
-  const auto of = [](const auto& words, Task which) { return words.at(static_cast<size_t>(which)); };
-  throw ApiError(400,
-                 fmt::format("The model {} does not {}: it serves {}. For this route, load {}.",
-                             describe(model.name), of(kDoes, task), of(kRoutes, own), of(kRemedies, task)),
-                 "model", "model_not_supported");
+  const auto of = [](const auto& words, Task which) {
+    return words.at(static_cast<size_t>(which));
+  };
+  throw ApiError(
+      400,
+      fmt::format("The model {} does not {}: it serves {}. For this route, load {}.",
+                  describe(model.name), of(kDoes, task), of(kRoutes, own), of(kRemedies, task)),
+      "model", "model_not_supported");
 }
 
 Inputs::Inputs(const Field& body, const ServedModel& model) : model_(model) {
@@ -80,7 +83,8 @@ Job Inputs::finish(std::unique_ptr<ReplyWriter> writer) {
 void Inputs::refuse_length(const Field& field, const std::string& tokens) const {
   field.refuse(fmt::format("comes to {} tokens{}, but this model's maximum context length is {} "
                            "tokens. Split or shorten it",
-                           tokens, model_.retrieval.task == Task::kRank ? " as it is ranked" : "", model_.context()),
+                           tokens, model_.retrieval.task == Task::kRank ? " as it is ranked" : "",
+                           model_.context()),
                "context_length_exceeded");
 }
 
@@ -90,7 +94,8 @@ Json describe_usage(const Usage& usage) {
 
 void require_finite(const Delta& result) {
   if (!std::ranges::all_of(result.pooled, [](float value) { return std::isfinite(value); }))
-    throw ApiError(500, fmt::format("The model's result for input {} is not finite.", result.choice));
+    throw ApiError(500,
+                   fmt::format("The model's result for input {} is not finite.", result.choice));
 }
 
 }  // namespace tessera::retrieval

@@ -16,7 +16,8 @@ class Inputs {
   Inputs(const Field& body, const ServedModel& model);
 
   static size_t count(const Field& list);  // From 1 to kMaxInputs.
-  std::vector<Token> encode(const Field& field, const std::string& text, EncodeOptions options) const;
+  std::vector<Token> encode(const Field& field, const std::string& text,
+                            EncodeOptions options) const;
   void add(const Field& field, std::vector<Token> tokens);
   Job finish(std::unique_ptr<ReplyWriter> writer);
 

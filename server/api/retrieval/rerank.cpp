@@ -22,7 +22,8 @@ float logit_of(const Delta& result) {
 
 class RerankWriter final : public WholeWriter {
  public:
-  RerankWriter(const Field& body, const ServedModel& model, bool tei, std::vector<std::string> texts)
+  RerankWriter(const Field& body, const ServedModel& model, bool tei,
+               std::vector<std::string> texts)
       : WholeWriter(random_id("rerank-")),
         model_(model.name),
         tei_(tei),
@@ -38,7 +39,8 @@ class RerankWriter final : public WholeWriter {
     std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return logit_of(choices[i]); });
     if (top_n_ > 0 && top_n_ < order.size()) order.resize(top_n_);
     Json results = Json::array();
-    for (const size_t index : order) results.push_back(describe_result(index, logit_of(choices[index])));
+    for (const size_t index : order)
+      results.push_back(describe_result(index, logit_of(choices[index])));
     if (tei_) return dump(results);
     return dump({{"id", id()},
                  {"object", "list"},
@@ -49,8 +51,9 @@ class RerankWriter final : public WholeWriter {
 
  private:
   Json describe_result(size_t index, double logit) const {
-    Json result = {{"index", index},
-                   {tei_ ? "score" : "relevance_score", raw_scores_ ? logit : 1 / (1 + std::exp(-logit))}};
+    Json result = {
+        {"index", index},
+        {tei_ ? "score" : "relevance_score", raw_scores_ ? logit : 1 / (1 + std::exp(-logit))}};
     if (!texts_.empty()) (tei_ ? result : result["document"])["text"] = texts_[index];
     return result;
   }
@@ -98,7 +101,8 @@ Job read_rerank(const Field& body, const ServedModel& model) {
   std::vector<std::string> texts;
   for (size_t i = 0, count = Inputs::count(documents); i < count; ++i) {
     const Field field = documents.at(i);
-    std::string text = texts.emplace_back((field.json().is_object() ? field["text"] : field).text());
+    std::string text =
+        texts.emplace_back((field.json().is_object() ? field["text"] : field).text());
     std::vector<Token> document = inputs.encode(field, text, kAsText);
     if (most > 0 && document.size() > most) {
       document.resize(most);
