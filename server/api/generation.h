@@ -71,13 +71,13 @@ struct Delta {
   std::vector<ReplyPart> parts;      // UTF-8, without control tokens and stop strings.
   std::vector<SampleResult> tokens;  // Only if logprobs were asked for.
   std::vector<Token> token_ids;
-  std::vector<float> pooled;  // See Update.
-  bool reasoning = false;     // Whether the choice is still at it.
-  int calls = 0;              // The choice's so far, with those that begin in `parts`.
-  bool within_call = false;   // Whether the last of them is unfinished.
+  bool reasoning = false;    // Whether the choice is still at it.
+  int calls = 0;             // The choice's so far, with those that begin in `parts`.
+  bool within_call = false;  // Whether the last of them is unfinished.
   std::optional<Ending> ending;
   std::string stop_string;      // With kStopString.
   std::optional<Usage> totals;  // In the last delta of the whole request.
+  std::vector<float> pooled;    // See Update.
 
   std::string text(ReplyPart::Kind kind = ReplyPart::Kind::kText) const;
   // By its length, or in the middle of a call: clients do not run the last call of such a reply.
