@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "cli/commands/serve/chat_template.h"
+#include "cli/commands/serve/retrieval.h"
 #include "kernels/device/gpu_backend.h"
 #include "kernels/device/host.h"
 #include "kernels/device/sleeper.h"
@@ -122,7 +123,8 @@ struct Backend {
                           std::filesystem::path(from.files.path()).filename()},
                .max_context = options.max_context,
                .fingerprint = kFingerprint,
-               .images = loaded.images.get()} {
+               .images = loaded.images.get(),
+               .retrieval = read_retrieval(from.files, from.summary.pooler)} {
     check_default_fields(served);
     if (options.lock_memory) lock_memory();
     log(options);
