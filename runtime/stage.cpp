@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/collective/rank_group.h"
+#include "models/step/pooling.h"
 
 namespace tessera {
 namespace {
@@ -39,7 +40,11 @@ Stage::Stage(Device& device, const Family& family, const ModelShape& shape, cons
                target != nullptr ? &target->batches_ : nullptr),
       workspace_(device, shape, setup.most, is_last() ? setup.logit_rows : 0,
                  target != nullptr ? &target->workspace_ : nullptr),
-      input_memory_(device.allocate(input_bytes(setup))) {}
+      input_memory_(device.allocate(input_bytes(setup))),
+      image_writer_(device, {static_cast<float*>(workspace_.projection.get()),
+                             static_cast<int>(int64_t{setup.most.rows} * shape.projection_width /
+                                              shape.hidden_size),
+                             shape.hidden_size}) {}
 
 void Stage::allocate_cache(CacheTypes types, PoolSizes sizes, int threads) {
   cache_ = std::make_unique<CacheMemory>(device_, shape_, setup_.layers, types, sizes);
@@ -75,7 +80,8 @@ void Stage::upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
                           std::span<const SampleRow> sampling, const PendingTokens& pending) {
   const bool keeps_hidden = shape_.drafter != nullptr && shape_.drafter->reads_hidden &&
                             shape_.drafter->role.has_cache && !shape_.taps;
-  const bool all_go_on = rows.scoring || rows.verifies || (keeps_hidden && needed.empty());
+  const bool all_prefill = rows.scoring || needs_whole_prompts(shape_.pooler);
+  const bool all_go_on = all_prefill || rows.verifies || (keeps_hidden && needed.empty());
   packed_.clear();
   inputs_ = {.rows = static_cast<int>(rows.tokens.size()),
              .tokens = pack(rows.tokens, packed_, input_memory_),
@@ -85,13 +91,16 @@ void Stage::upload_inputs(const StepRows& rows, std::span<const int32_t> needed,
              .needed_tokens = pack(rows.needed_tokens, packed_, input_memory_),
              .exit_layer = all_go_on ? shape_.layer_count() : setup_.exit_layer,
              .phase = rows.phase,
-             .exit_phase = rows.scoring ? Phase::kPrefill : Phase::kDecode,
+             .exit_phase = all_prefill ? Phase::kPrefill : Phase::kDecode,
              .remote_experts = setup_.remote_experts,
              .rank = rank_,
              .vocab = rows.vocab,
              .keeps_hidden = keeps_hidden,
              .block = !rows.drafts_at_depth.empty(),
              .target_cache = target_ != nullptr ? &target_->cache() : nullptr};
+  if (target_ == nullptr) images_ = rows.images;
+  if (!images_.empty())
+    inputs_.place_images = [this](Tensor x) { image_writer_.embed(images_, x); };
   sampling_ = pack(sampling, packed_, input_memory_);
   const Token* guessed = pack(rows.guessed, packed_, input_memory_);
   std::vector<Guess> guesses;
@@ -113,7 +122,9 @@ void Stage::assign_batches(const StepRows& rows, std::span<const int32_t> needed
   for (const int i : rows.after_drafts)
     spans_[i].accepted = pending.accepted(spans_[i].slot.value_or(0));
   device_.set_phase(rows.phase);
-  batches_.assign(spans_, rows.phase, needed, inputs_.exit_layer);
+  const bool only_windows = !rows.images.empty() && rows.images.front().image->attention ==
+                                                        ImageAttention::kBidirectionalInWindows;
+  batches_.assign(spans_, rows.phase, needed, inputs_.exit_layer, only_windows);
 }
 
 void Stage::upload(std::span<const SampleRow> sampling) {
@@ -140,7 +151,9 @@ TileCounts Stage::run(const StepRows& rows, const LogitsSink& sink) {
 void Stage::run_logits(Step& step, const StepRows& rows, const LogitsSink& sink) {
   for (int first = 0; first < inputs_.needed; first += setup_.logit_rows) {
     const int count = std::min(setup_.logit_rows, inputs_.needed - first);
-    const Tensor logits = family_.logits(step, some_rows(outputs_.residual, first, count));
+    const Tensor x = some_rows(outputs_.residual, first, count);
+    const Tensor logits = pools(shape_.pooler) ? family_.pooled(step, x) : family_.logits(step, x);
+    step.flush();
     if (!inputs_.block) sink(logits, first);
     // Blocks have few enough drafts for one tile. Each is sampled before the next is scored.
     for (int row = 0; const int drafts : rows.drafts_at_depth) {
@@ -172,12 +185,18 @@ Stage::Outputs Stage::run_layers(Step& step) {
   for (int layer = first; layer < end; ++layer) {
     if (host_rows_ && layer == host_rows_->first_layer())
       device_.graph_break([this] { host_rows_->deliver(); });
+    if (!images_.empty() && layer > 0 && layer <= images_.front().image->deepstack) {
+      step.flush();
+      image_writer_.add_deepstack(images_, layer, x);
+    }
     step.enter_layer(layer, x);
     x = family_.layer(step, layer, x);
     if (!step.output_is_needed()) return {{}, step.hidden({})};
     x = step.needed_rows(x);
   }
   const Tensor hidden = step.hidden(x);
+  if (is_last() && shape_.pooler.pooling == Pooling::kMean && pools(shape_.pooler))
+    return {step.mean_rows(x)};
   if (is_last()) return {inputs_.needed > 0 ? step.leave_layers(x) : Tensor{}, hidden};
   step.flush();
   return {x};

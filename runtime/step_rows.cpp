@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "models/step/pooling.h"
 #include "runtime/decode_buckets.h"
 #include "runtime/pending_tokens.h"
 
@@ -78,6 +79,13 @@ void check_drafts(const StepSpan& span, const RunnerLimits& limits) {
          "deferred drafts do not fit a buffer");
 }
 
+void check_pooling(const StepSpan& span, const Pooler& pooler) {
+  expect(pools(pooler) ? !span.sample && !span.scoring && !decodes(span) : !span.pool,
+         "a span asks for a result that the model does not give");
+  expect(!needs_whole_prompts(pooler) || (span.position == 0 && span.pool),
+         "a span is not a whole prompt");
+}
+
 // Kernels trust their indices, so a caller's mistake must stop here.
 void check(std::span<const StepSpan> spans, const RunnerLimits& limits,
            std::span<const SlotHistory> slots) {
@@ -88,6 +96,7 @@ void check(std::span<const StepSpan> spans, const RunnerLimits& limits,
     expect(span.position >= 0 && max_length(span) <= limits.context,
            "a span lies outside the context");
     check_drafts(span, limits);
+    check_pooling(span, limits.pooler);
     expect(decodes(span) || (!span.tokens.empty() && !is_speculative(span)),
            "a sampled or draft token is not decoded");
     expect(span.scoring ? !decodes(span) : span.score.empty(), "only a scoring prefill has scores");
@@ -121,6 +130,7 @@ void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits
   spans.clear();
   after_drafts.clear();
   tokens.clear();
+  images.clear();
   guesses.clear();
   guessed.clear();
   needed.clear();
@@ -129,14 +139,16 @@ void StepRows::assign(std::span<const StepSpan> pass, const RunnerLimits& limits
   drafts_at_depth.clear();
   end_checkpoints.clear();
   phase = pass.front().phase;
-  vocab = limits.vocab;
+  vocab = output_width(limits.pooler, limits.vocab);
   scoring = pass.front().scoring;
   verifies = std::ranges::any_of(pass, is_speculative);
   has_drafts = std::ranges::any_of(pass, &StepSpan::drafts);
   lists_.resize(limits.slots + 1);
   for (const StepSpan& span : pass) {
     add_span(span, live_state_slot(limits, span.slot), slots[span.slot]);
+    spans.back().bidirectional = span.pool && limits.pooler.bidirectional;
     add_rows(span, limits);
+    add_images(span);
   }
   const Buckets buckets(limits, has_drafts);
   const auto rows = static_cast<int>(tokens.size());
@@ -235,6 +247,32 @@ void StepRows::add_span(const StepSpan& span, int state_slot, SlotHistory& histo
   history.pages += static_cast<int>(own.pages.size());
 }
 
+// For the span and the rows that were added last.
+void StepRows::add_images(const StepSpan& span) {
+  BatchSpan& added = spans.back();
+  std::vector<ImageRange>& overlapped = lists_[spans.size() - 1].images;
+  overlapped.clear();
+  const int end = span.position + added.tokens;
+  for (const PromptImage& image : span.images) {
+    if (image.position >= end) break;
+    if (image.end() <= span.position) {
+      added.rope_offset += image.rope_offset();
+      continue;
+    }
+    const int first = std::max(image.position, span.position);
+    const ImageRows& rows = images.emplace_back(ImageRows{
+        static_cast<int>(tokens.size()) - (end - first), std::min(image.end(), end) - first,
+        image.first_row + first - image.position, image.embeddings->request()});
+    expect(rows.image->state == EncodedImage::State::kReady &&
+               rows.first_token + rows.count <= rows.image->tokens,
+           "a span's image has not been encoded");
+    std::fill_n(tokens.begin() + rows.row, rows.count, 0);
+    overlapped.push_back(image);
+    added.bidirectional_images = rows.image->attention != ImageAttention::kCausal;
+  }
+  added.images = overlapped;
+}
+
 // From position 0 a span reads no earlier key or state, so all idle ones can share their memory.
 void StepRows::add_idle_span(int rows, const RunnerLimits& limits, SlotHistory& history) {
   const std::vector<Token> zeros(rows);
@@ -275,6 +313,8 @@ void StepRows::add_rows(const StepSpan& span, const RunnerLimits& limits) {
                  .draft_buffer = span.draft_buffer});
   } else if (span.sample) {
     need(length - 1, {span.defer ? kDefer : kSample, span.slot, span.position + length});
+  } else if (span.pool) {
+    needed.push_back(first + (limits.pooler.pooling == Pooling::kFirst ? 0 : length - 1));
   }
 }
 

@@ -8,6 +8,8 @@
 namespace tessera {
 
 inline constexpr size_t kMaxBodyBytes = size_t{16} << 20;
+// If a model may see images. What is beyond kMaxBodyBytes must be in long strings, such as base64.
+inline constexpr size_t kMaxImageBodyBytes = size_t{32} << 20;
 inline constexpr size_t kMaxJsonDepth = 64;
 
 struct Range {
@@ -44,6 +46,13 @@ inline constexpr size_t kMaxDetokenizedBytes = size_t{64} << 20;
 
 inline constexpr size_t kMaxStoredResponseBytes = size_t{256} << 20;
 inline constexpr size_t kMaxHistoryBytes = 2 * kMaxBodyBytes;  // Of an input, with what is stored.
+
+inline constexpr size_t kMaxImages = 256;  // In a request, with its history.
+inline constexpr size_t kMaxImageBytes = size_t{20} << 20;
+inline constexpr int64_t kMaxImagePixels = int64_t{1} << 26;
+inline constexpr int64_t kMaxRequestPixels = int64_t{1} << 30;
+inline constexpr int64_t kLargeImagePixels = int64_t{1} << 20;
+inline constexpr size_t kMaxLargeDecodings = 4;
 
 // Requests and choices that run or wait.
 inline constexpr int kMaxGenerations = 1024;
