@@ -60,8 +60,8 @@ class Gif {
     return static_cast<int>(copied);
   }
 
-  [[noreturn]] static void fail(int error) {
-    const char* const reason = error == D_GIF_ERR_READ_FAILED ? kTruncated : GifErrorString(error);
+  [[noreturn]] void fail(int error) const {
+    const char* const reason = rest_.empty() ? kTruncated : GifErrorString(error);
     throw ImageError(reason != nullptr ? reason : "it does not decode");
   }
 

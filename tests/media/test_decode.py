@@ -130,7 +130,7 @@ def test_every_orientation_in_either_byte_order(decode, kind):
 @pytest.mark.parametrize("name", ["png-RGB", "jpeg-RGB", "jpeg-progressive", "webp-lossy", "gif"])
 def test_a_truncated_file_is_refused(decode, name):
     file = FILES[name]
-    for message in decode(*(file[:end] for end in range(13, len(file) - 20, 23))):
+    for message in decode(*(file[:end] for end in range(12, len(file) - 20, 23))):
         assert isinstance(message, str) and "damaged" in message and "ends too soon" in message
 
 
