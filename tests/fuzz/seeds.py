@@ -1,6 +1,7 @@
 """Each fuzzer's first inputs, mostly from the other tests' data, and its dictionary."""
 
 import ast
+import gzip
 import json
 import math
 import re
@@ -93,6 +94,18 @@ def tokenizer() -> Seeds:
             "eos_token_id": 2,
         }
         yield {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+    for name in "bert-mean", "xlmr-rank":
+        yield encoder_golden(name)["files"]["tokenizer.json"]
+        yield encoder_golden(name)["gguf"]["metadata"]
+
+
+def encoder_golden(name: str) -> Any:
+    return json.loads(gzip.decompress((ROOT / f"tests/retrieval/data/{name}.json.gz").read_bytes()))
+
+
+def charsmap() -> Seeds:
+    metadata = encoder_golden("xlmr-cls")["gguf"]["metadata"]
+    yield bytes(metadata["tokenizer.ggml.precompiled_charsmap"])
 
 
 def jinja() -> Seeds:
@@ -157,6 +170,7 @@ TARGETS: dict[str, tuple[Callable[[], Seeds], str]] = {
     "safetensors": (safetensors, "weights/safetensors.cpp"),
     "block_file": (block_file, "kvcache/tiers/block_file.cpp"),
     "tokenizer": (tokenizer, "text/tokenizer/*"),
+    "charsmap": (charsmap, "text/tokenizer/charsmap.cpp"),
     "jinja": (jinja, "text/jinja/*"),
     "grammar": (grammar, "text/grammar/**/*.*"),
     "gbnf": (gbnf, "text/grammar/gbnf*"),
