@@ -247,7 +247,7 @@ TEST_CASE("a damaged or unsupported tokenizer is refused by name") {
     metadata["tokenizer.ggml." + key] = value;
     return Tokenizer(vocabulary_from_gguf(metadata));
   };
-  CHECK_THROWS_WITH_AS(gguf_with("model", "bert"), Contains("bert"), TokenizerError);
+  CHECK_THROWS_WITH_AS(gguf_with("model", "rwkv"), Contains("rwkv"), TokenizerError);
   CHECK_THROWS_WITH_AS(gguf_with("pre", "falcon"), Contains("falcon"), TokenizerError);
   CHECK_THROWS_WITH_AS(gguf_with("tokens", {}), Contains("ggml.tokens"), TokenizerError);
   CHECK_THROWS_WITH_AS(gguf_with("tokens", {1, 2}), Contains("ggml.tokens"), TokenizerError);

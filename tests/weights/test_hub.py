@@ -415,7 +415,7 @@ def test_a_draft_model_is_never_downloaded(hub, client, gguf):
         ({"general.architecture": "falcon"}, '"falcon" is not supported'),
         ({"llama.attention.head_count_kv": 3}, "head_count_kv"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
-        ({"tokenizer.ggml.model": "bert"}, "bert"),
+        ({"tokenizer.ggml.model": "rwkv"}, "rwkv"),
     ],
 )
 def test_a_gguf_is_refused_by_its_header(hub, client, gguf, changes, cause, ranges):
