@@ -130,14 +130,37 @@ def synth_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smollm2_folder(tessera):
-    """The trained model, from the hub. Without the hub, the test is skipped."""
-    command = [tessera, "inspect", "-hf", SMOLLM2, "--json"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode != 0 and any(s in result.stderr for s in ("cannot reach", "OFFLINE")):
-        pytest.skip(f"needs {SMOLLM2}: {result.stderr.strip()}")
-    assert result.returncode == 0, result.stderr
-    return Path(json.loads(result.stdout)["path"])
+def refusal(tessera):
+    """refusal(*words) is what a command that must fail says."""
+
+    def run(*words):
+        result = subprocess.run(
+            [tessera, *map(str, words)], capture_output=True, text=True, timeout=60
+        )
+        assert result.returncode == 1, result.stderr
+        return result.stderr
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def from_hub(tessera):
+    """from_hub(name) is a trained model's folder. Without the hub, the test is skipped."""
+
+    def fetch(name):
+        command = [tessera, "inspect", "-hf", name, "--json"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode != 0 and any(s in result.stderr for s in ("cannot reach", "OFFLINE")):
+            pytest.skip(f"needs {name}: {result.stderr.strip()}")
+        assert result.returncode == 0, result.stderr
+        return Path(json.loads(result.stdout)["path"])
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def smollm2_folder(from_hub):
+    return from_hub(SMOLLM2)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from .model import Model, Tensor
 from .tokenizer import CHAT_TEMPLATE, tokenizer_metadata
 
 _PATCH = 16
+_SIGLIP_WIDTH = 1152
 _CONTENT = (
     "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
     "{% for part in message['content'] %}"
@@ -42,28 +43,40 @@ def _describe(model: Model, kind: str, width: int, ffn: int, heads: int) -> None
     }
 
 
-def _kernel(model: Model, name: str, width: int) -> None:
-    _table(model, name, _PATCH, _PATCH, 3, width, std=1 / math.sqrt(3 * _PATCH**2))
+def _kernel(model: Model, name: str, width: int, patch: int = _PATCH) -> None:
+    _table(model, name, patch, patch, 3, width, std=1 / math.sqrt(3 * patch**2))
 
 
-def _qwen(model: Model, outputs: int) -> None:
-    width, ffn = 1152, 4304
+def _siglip(model: Model, kind: str, patch: int, side: int, heads: dict[str, int]) -> None:
+    """`heads` has the projections before attention, with their widths in units of the tower's."""
+    width, ffn = _SIGLIP_WIDTH, 4304
     model.layers = min(model.layers, 27)
-    _describe(model, "qwen3vl_merger", width, ffn, heads=16)
-    for frame in "", ".1":
-        _kernel(model, f"v.patch_embd.weight{frame}", width)
+    _describe(model, kind, width, ffn, heads=16)
+    model.hparams |= {"vision.patch_size": patch, "vision.image_size": patch * side}
+    _kernel(model, "v.patch_embd.weight", width, patch)
     model.vector("v.patch_embd.bias", width, -0.1, 0.1)
-    _table(model, "v.position_embd.weight", width, 48 * 48)
+    _table(model, "v.position_embd.weight", width, side * side)
     for layer in (f"v.blk.{index}." for index in range(model.layers)):
         _layer_norm(model, layer + "ln1", width)
         _layer_norm(model, layer + "ln2", width)
-        _linear(model, layer + "attn_qkv", width, 3 * width)
-        _linear(model, layer + "attn_out", width, width)
+        for name, parts in (heads | {"out": 1}).items():
+            _linear(model, f"{layer}attn_{name}", width, parts * width)
         _linear(model, layer + "ffn_up", width, ffn)
         _linear(model, layer + "ffn_down", ffn, width)
     _layer_norm(model, "v.post_ln", width)
-    _linear(model, "mm.0", 4 * width, 4 * width)
-    _linear(model, "mm.2", 4 * width, outputs)
+
+
+def _qwen(model: Model, outputs: int) -> None:
+    _siglip(model, "qwen3vl_merger", _PATCH, 48, {"qkv": 3})
+    _kernel(model, "v.patch_embd.weight.1", _SIGLIP_WIDTH)
+    _linear(model, "mm.0", 4 * _SIGLIP_WIDTH, 4 * _SIGLIP_WIDTH)
+    _linear(model, "mm.2", 4 * _SIGLIP_WIDTH, outputs)
+
+
+def _gemma3(model: Model, outputs: int) -> None:
+    _siglip(model, "gemma3", 14, 64, dict.fromkeys("qkv", 1))
+    model.norm("mm.soft_emb_norm", _SIGLIP_WIDTH)
+    model.matrix("mm.input_projection", outputs, _SIGLIP_WIDTH)
 
 
 def _gemma4(model: Model, outputs: int) -> None:
@@ -106,6 +119,9 @@ def add_vision(text: Model) -> Model:
     if text.arch.startswith(("qwen35", "qwen4")):
         populate, tokens = _qwen, ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
         marker = "".join(tokens)
+    elif text.arch == "gemma3":
+        populate, marker = _gemma3, "<start_of_image>"
+        tokens = [marker, "<pad>", "<end_of_image>"]
     elif text.arch == "gemma4":
         small = text.hparams.get("embedding_length_per_layer_input")
         populate, marker = _gemma4 if small else _gemma4_unified, "<|image|>"

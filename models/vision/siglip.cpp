@@ -9,6 +9,13 @@ namespace {
 
 constexpr int kMaxImageSide = 4096;  // Idefics3's processor's, and ample for a tile.
 
+int read_side(const Reader& reader) {
+  const Name key{"vision.image_size", "vision_config.image_size"};
+  const int side = reader.settings.size(key, 224);
+  if (side > kMaxImageSide) reader.settings.reject(key, "is too large");
+  return side;
+}
+
 class Siglip : public Tower {
  protected:
   Siglip(Reader& reader, ResizeFilter filter, TowerSizes defaults, Patching patching)
@@ -45,15 +52,6 @@ class Siglip : public Tower {
     weights.skip_all({"", reader.root + "head."});
   }
 
- public:
-  static int read_side(const Reader& reader) {
-    const Name key{"vision.image_size", "vision_config.image_size"};
-    const int side = reader.settings.size(key, 224);
-    if (side > kMaxImageSide) reader.settings.reject(key, "is too large");
-    return side;
-  }
-
- protected:
   ImageSize resized(ImageSize /*size*/) const override { return tile_; }
 
   Tensor features(Step& s, const Pass& pass) const {
@@ -73,7 +71,7 @@ class Siglip : public Tower {
   static EncoderLayer read_layer(Reader& reader, const Name& layer, TowerSizes sizes, float eps) {
     const int hidden = sizes.hidden;
     Name up = layer + Name{"ffn_up", "mlp.fc1"}, down = layer + Name{"ffn_down", "mlp.fc2"};
-    // Projectors that were converted before May 2025 have these two names the wrong way round.
+    // Older projectors have these two names the wrong way round.
     if (reader.is_gguf() && reader.weights.rows_of(up + ".weight") != sizes.intermediate)
       std::swap(up, down);
     const auto head = [&](const std::string& part) {

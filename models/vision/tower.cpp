@@ -108,11 +108,12 @@ Patches Tower::prepare(const Image& image) const {
 
 size_t Tower::device_bytes(Device& device) const {
   const Layouts layouts = device.info().name == "cpu" ? Layouts::kFile : Layouts::kGpu;
-  // Device::reserve() takes room for a GEMM's input.
+  // Device::reserve() takes a byte for each value of the widest input of a GEMM.
+  const size_t widest =
+      std::max(step_shape_.activation_width, step_shape_.hidden_size * patching_.per_token());
   return weights_->set.sizes(layouts).layers.front().bytes +
          Workspace::bytes(device, step_shape_, limits_, 0) +
-         cache_bytes(step_shape_).page * pool_pages(limits_) +
-         size_t{1} * limits_.rows * step_shape_.activation_width;
+         cache_bytes(step_shape_).page * pool_pages(limits_) + widest * limits_.rows;
 }
 
 void Tower::load(Device& device, int threads) {

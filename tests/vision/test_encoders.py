@@ -1,7 +1,6 @@
 """The vision encoders against transformers, through the chat route."""
 
 import json
-import subprocess
 
 import numpy as np
 import pytest
@@ -27,6 +26,7 @@ from bench.synth import add_vision, build_model
 from bench.synth import write_gguf as write_synthetic
 
 CPU = ("--device", "cpu", "-t", 1)
+SERVE = ("serve", "--port", 0, *CPU)
 CHAT = "/v1/chat/completions"
 
 
@@ -78,13 +78,6 @@ def check_golden(server, golden):
 def image_tokens(server, size):
     with_image, without = (server.post(CHAT, body_of(parts)) for parts in ([size], [""]))
     return with_image["usage"]["prompt_tokens"] - without["usage"]["prompt_tokens"]
-
-
-def refusal(tessera, *flags):
-    command = [tessera, "serve", "--port", 0, *CPU, *flags]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=60)
-    assert result.returncode != 0
-    return result.stderr
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -177,17 +170,17 @@ def test_a_shape_that_the_model_cannot_take_is_refused(name, size, cause, start_
         ("gemma3", "gemma3", {"clip.vision.attention.head_count": 5}, "5 heads"),
     ],
 )
-def test_a_projector_that_does_not_fit_is_refused(text, vision, keys, cause, tessera, tmp_path):
+def test_a_projector_that_does_not_fit_is_refused(text, vision, keys, cause, refusal, tmp_path):
     model, _ = write_converted(read_golden(text), tmp_path / "text")
     golden = read_golden(vision)
     golden["mmproj"]["metadata"] |= keys
     _, mmproj = write_converted(golden, tmp_path / "vision")
-    assert cause in refusal(tessera, "-m", model, "--mmproj", mmproj)
+    assert cause in refusal(*SERVE, "-m", model, "--mmproj", mmproj)
 
 
-def test_a_limit_past_the_position_table_is_refused(tessera, tmp_path):
+def test_a_limit_past_the_position_table_is_refused(refusal, tmp_path):
     folder = write_folder(read_golden("gemma4_unified"), tmp_path)
-    assert "up to 80" in refusal(tessera, "-m", folder, "--image-max-tokens", 81)
+    assert "up to 80" in refusal(*SERVE, "-m", folder, "--image-max-tokens", 81)
 
 
 def test_published_widths_agree_with_the_cpu(gpu_target, start_server, tmp_path):
@@ -208,7 +201,7 @@ def test_published_widths_agree_with_the_cpu(gpu_target, start_server, tmp_path)
     np.testing.assert_allclose(on_gpu, on_cpu, atol=ROUNDING.worst)
 
 
-def test_the_trained_smolvlm_describes_a_drawing(hub_folder, start_server):
-    server = start_server(hub_folder(SMOLVLM), "--image-max-tokens", 320, "-c", 512)
+def test_the_trained_smolvlm_describes_a_drawing(from_hub, start_server):
+    server = start_server(from_hub(SMOLVLM), "--image-max-tokens", 320, "-c", 512)
     text = check_answer(server, [drawing(), QUESTION], read_golden("smolvlm-256m"))
     assert all(word in text.lower() for word in ("red", "circle", "blue", "square"))
