@@ -125,7 +125,7 @@ def add_vision(text: Model) -> Model:
     elif text.arch == "gemma4":
         small = text.hparams.get("embedding_length_per_layer_input")
         populate, marker = _gemma4 if small else _gemma4_unified, "<|image|>"
-        tokens = ["<|image>", marker, "<image|>"]
+        tokens = ["<|image>", marker, "<pad>", "<image|>"]
     else:
         raise ValueError(f"{text.name} has no vision projector")
     content = " }}" + _CONTENT.replace("IMAGE", marker) + "{{ "

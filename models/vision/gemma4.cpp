@@ -18,7 +18,8 @@ class Gemma4 : public Tower {
     patching_ = reader.patching(
         {"vision.projector.scale_factor", "vision_config.pooling_kernel_size"}, {16, 3});
     shape_.family = "gemma4";
-    shape_.marker = shape_.token = "<|image|>";
+    shape_.marker = "<|image|>";
+    shape_.token = "<pad>";  // An image's rows take its per-layer embeddings.
     shape_.max_tokens = shape_.max_tile_tokens =
         reader.max_tokens(reader.processor_size("max_soft_tokens", kDefaultTokens));
   }

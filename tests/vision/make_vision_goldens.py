@@ -96,7 +96,8 @@ SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
         "vision_config": tower(72, head_dim=72, num_key_value_heads=2, patch_size=4,
                                position_embedding_size=256, standardize=True)}),
     "gemma4_unified": ("gemma4_unified", GEMMA4_IDS | {
-        "text_config": GEMMA4, "audio_config": {"audio_embed_dim": 32},
+        # Its window holds an image, as the published one's does. If not, transformers has two masks.
+        "text_config": GEMMA4 | {"sliding_window": 72}, "audio_config": {"audio_embed_dim": 32},
         "vision_config": {"patch_size": 4, "mm_embed_dim": 128, "output_proj_dims": 128,
                           "mm_posemb_size": 80}}),
 }
@@ -162,7 +163,7 @@ def answer(model: Any, inputs: Any, count: int) -> tuple[list[list[int]], list[l
 def inputs_of(processor: Any, marker: str, parts: list[Any]) -> Any:
     text = "".join(part if isinstance(part, str) else marker for part in parts)
     images = [picture(*part) for part in parts if not isinstance(part, str)]
-    prompt = f"<|im_start|>user\n{text}<|im_end|><|im_start|>"
+    prompt = f"<|startoftext|><|im_start|>user\n{text}<|im_end|><|im_start|>"
     inputs = processor(text=[prompt], images=[images], return_tensors="pt")
     inputs.pop("num_soft_tokens_per_image", None)
     return inputs

@@ -179,8 +179,8 @@ def test_a_projector_that_does_not_fit_is_refused(text, vision, keys, cause, ref
 
 
 def test_a_limit_past_the_position_table_is_refused(refusal, tmp_path):
-    folder = write_folder(read_golden("gemma4_unified"), tmp_path)
-    assert "up to 80" in refusal(*SERVE, "-m", folder, "--image-max-tokens", 81)
+    model, mmproj = write_converted(read_golden("gemma4_unified"), tmp_path)
+    assert "up to 80" in refusal(*SERVE, "-m", model, "--mmproj", mmproj, "--image-max-tokens", 81)
 
 
 def test_published_widths_agree_with_the_cpu(gpu_target, start_server, tmp_path):

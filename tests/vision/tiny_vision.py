@@ -34,7 +34,7 @@ SPECIAL = [
 PLAIN = VOCAB - len(SPECIAL)
 IDS = {token: PLAIN + index for index, token in enumerate(SPECIAL)}
 TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
+    "<|startoftext|>{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content %}{{ part.text if part.type == 'text' else 'MARKER' }}"
     "{% endfor %}{% endif %}<|im_end|>{% endfor %}<|im_start|>"
