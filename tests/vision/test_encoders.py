@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from logprobs import LISTED, ROUNDING, Scores, Tolerance
-from model_io import write_gguf, write_safetensors
+from logprobs import LISTED, ROUNDING, Scores
+from model_io import encode, write_gguf, write_safetensors
 from tiny_vision import (
     MODELS,
     PROMPTS,
@@ -47,27 +47,28 @@ def body_of(parts, **fields):
     return {"messages": [{"role": "user", "content": content}], "max_tokens": 1} | fields
 
 
-def check_answer(server, parts, answer, tolerance=ROUNDING):
-    """The reply's first token comes from prefill, and the others from decode."""
+def ask(server, parts, count):
+    """The greedy reply's Scores, and the prompt's length. Its first token comes from prefill."""
     fields = {"temperature": 0, "logprobs": True, "top_logprobs": LISTED}
-    reply = server.post(CHAT, body_of(parts, max_tokens=len(answer["top"]), **fields))
-    assert reply["usage"]["prompt_tokens"] == answer["prompt_tokens"]
+    reply = server.post(CHAT, body_of(parts, max_tokens=count, **fields))
     rows = reply["choices"][0]["logprobs"]["content"]
 
     def name(entry):
         return bytes(entry["bytes"]).decode("latin-1")
 
-    actual = Scores(
-        [name(row) for row in rows],
-        [{name(entry): entry["logprob"] for entry in row["top_logprobs"]} for row in rows],
-    )
+    tops = [{name(entry): entry["logprob"] for entry in row["top_logprobs"]} for row in rows]
+    return Scores([name(row) for row in rows], tops), reply["usage"]["prompt_tokens"]
+
+
+def check_answer(server, parts, answer):
+    actual, prompt_tokens = ask(server, parts, len(answer["top"]))
     pairs = zip(answer["top"], answer["logprobs"], strict=True)
     expected = Scores(
         [top[0] for top in answer["top"]], [dict(zip(*pair, strict=True)) for pair in pairs]
     )
-    assert actual.names == expected.names
-    tolerance.check("reply", actual, expected)
-    return reply["choices"][0]["message"]["content"]
+    assert (prompt_tokens, actual.names) == (answer["prompt_tokens"], expected.names)
+    ROUNDING.check("reply", actual, expected)
+    return "".join(actual.names)
 
 
 def check_golden(server, golden):
@@ -93,14 +94,36 @@ def test_from_gguf(name, target, start_server, tmp_path):
     check_golden(start_server(model, "--mmproj", mmproj, *limits(name), *target.flags), golden)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("smolvlm", "Q8_0"), ("qwen3_5", "F32")])
-def test_other_types_of_projector(name, kind, target, start_server, tmp_path):
-    golden = read_golden(name)
-    model, mmproj = write_converted(golden, tmp_path, kind)
-    server = start_server(model, "--mmproj", mmproj, *limits(name), *target.flags)
-    # Q8_0 moves each weight by about 0.5%, which transformers' weights did not have.
-    tolerance = Tolerance(mean=0.03, worst=0.15) if kind == "Q8_0" else ROUNDING
-    check_answer(server, PROMPTS[1], golden["answers"][1], tolerance)
+def test_a_projector_in_q8_0_is_like_its_values_in_f32(target, start_server, tmp_path):
+    golden = read_golden("smolvlm")
+    model, mmproj = write_converted(golden, tmp_path)
+    tensors = converted_tensors(golden, "mmproj")
+    for name, values in tensors.items():
+        if values.ndim == 2:
+            blocks = np.frombuffer(
+                encode(values, "Q8_0"), [("scale", "<f2", 1), ("codes", "i1", 32)]
+            )
+            tensors[name] = (blocks["scale"].astype("<f4") * blocks["codes"]).reshape(values.shape)
+    scores = []
+    for kind in "Q8_0", "F32":
+        write_gguf(path := mmproj.with_stem(kind), golden["mmproj"]["metadata"], tensors, kind)
+        scores.append(ask(start_server(model, "--mmproj", path, *target.flags), PROMPTS[1], 1)[0])
+    ROUNDING.check("Q8_0", *scores)
+
+
+def test_a_folder_in_bf16(target, start_server, tmp_path):
+    """Gemma 4's ranges are then BF16 too, in tensors with no dimensions."""
+    golden = read_golden("gemma4-e")
+    tensors = {
+        name: (values.view("<u4") & 0xFFFF0000).view("<f4")
+        for name, values in weights_of(golden).items()
+    }
+    scores = []
+    for kind in "BF16", "F32":
+        folder = write_folder(golden, tmp_path / kind)
+        write_safetensors(folder / "model.safetensors", tensors, kind)
+        scores.append(ask(start_server(folder, *target.flags), PROMPTS[0], 1)[0])
+    ROUNDING.check("BF16", *scores)
 
 
 def test_an_old_projector_whose_up_and_down_are_swapped(start_server, tmp_path):
@@ -189,16 +212,9 @@ def test_published_widths_agree_with_the_cpu(gpu_target, start_server, tmp_path)
     write_synthetic(add_vision(model), 1, tmp_path / "projector.gguf")
     write_synthetic(model, 1, tmp_path / "model.gguf")
     flags = (tmp_path / "model.gguf", "--mmproj", tmp_path / "projector.gguf")
-    body = body_of([(640, 416)], temperature=0, logprobs=True, top_logprobs=5)
-    on_gpu, on_cpu = (
-        [
-            entry["logprob"]
-            for entry in reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-        ]
-        for device in (gpu_target.flags, ("--device", "cpu"))
-        for reply in [start_server(*flags, *device).post(CHAT, body)]
-    )
-    np.testing.assert_allclose(on_gpu, on_cpu, atol=ROUNDING.worst)
+    devices = gpu_target.flags, ("--device", "cpu")
+    scores = (ask(start_server(*flags, *device), [(640, 416)], 1)[0] for device in devices)
+    ROUNDING.check("on the GPU", *scores)
 
 
 def test_the_trained_smolvlm_describes_a_drawing(from_hub, start_server):

@@ -152,12 +152,10 @@ def converted_tensors(golden: Golden, part: str) -> Tensors:
     return tensors
 
 
-def write_converted(golden: Golden, folder: Path, mmproj_type: str = "F16") -> tuple[Path, Path]:
+def write_converted(golden: Golden, folder: Path) -> tuple[Path, Path]:
     write_vocabulary(folder, golden["marker"])
     model, mmproj = folder / "model.gguf", folder / "projector.gguf"
     metadata = golden["text"]["metadata"] | tokenizer_keys(folder)
     write_gguf(model, metadata, converted_tensors(golden, "text"), "F16")
-    write_gguf(
-        mmproj, golden["mmproj"]["metadata"], converted_tensors(golden, "mmproj"), mmproj_type
-    )
+    write_gguf(mmproj, golden["mmproj"]["metadata"], converted_tensors(golden, "mmproj"), "F16")
     return model, mmproj
