@@ -10,10 +10,11 @@ namespace {
 
 using nlohmann::json;
 
-// Limits that keep every product of sizes within an int.
+// Far past any model's, so that a damaged file cannot ask for absurd amounts of memory.
 constexpr int kMaxImageTokens = 16384;
 constexpr int kMaxPatchSize = 64;
 constexpr int kMaxMerge = 16;
+constexpr int kMaxLayers = 1024;
 constexpr int kMaxWidth = 1 << 15;
 
 // Newer folders keep the image processor's settings within the processor's.
@@ -75,7 +76,8 @@ TowerSizes Reader::sizes(TowerSizes defaults) const {
                   defaults.hidden, kMaxWidth),
           bounded(settings, {"vision.feed_forward_length", "vision_config.intermediate_size"},
                   defaults.intermediate, kMaxWidth),
-          settings.size(either("block_count", "num_hidden_layers", "depth"), defaults.layers),
+          bounded(settings, either("block_count", "num_hidden_layers", "depth"), defaults.layers,
+                  kMaxLayers),
           settings.size(either("attention.head_count", "num_attention_heads", "num_heads"),
                         defaults.heads)};
 }

@@ -96,7 +96,7 @@ SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
         "vision_config": tower(72, head_dim=72, num_key_value_heads=2, patch_size=4,
                                position_embedding_size=256, standardize=True)}),
     "gemma4_unified": ("gemma4_unified", GEMMA4_IDS | {
-        # Its window holds an image, as the published one's does. If not, transformers has two masks.
+        # As published, its window holds an image. If not, transformers' two masks differ.
         "text_config": GEMMA4 | {"sliding_window": 72}, "audio_config": {"audio_embed_dim": 32},
         "vision_config": {"patch_size": 4, "mm_embed_dim": 128, "output_proj_dims": 128,
                           "mm_posemb_size": 80}}),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from logprobs import LISTED, ROUNDING, Scores
 from model_io import encode, write_gguf, write_safetensors
+from test_formats import INT8_OPERANDS
 from tiny_vision import (
     MODELS,
     PROMPTS,
@@ -108,7 +109,8 @@ def test_a_projector_in_q8_0_is_like_its_values_in_f32(target, start_server, tmp
     for kind in "Q8_0", "F32":
         write_gguf(path := mmproj.with_stem(kind), golden["mmproj"]["metadata"], tensors, kind)
         scores.append(ask(start_server(model, "--mmproj", path, *target.flags), PROMPTS[1], 1)[0])
-    ROUNDING.check("Q8_0", *scores)
+    rounds_inputs = target.device == "cpu" and target.kernels != "scalar"
+    (INT8_OPERANDS if rounds_inputs else ROUNDING).check("Q8_0", *scores)
 
 
 def test_a_folder_in_bf16(target, start_server, tmp_path):
@@ -190,6 +192,7 @@ def test_a_shape_that_the_model_cannot_take_is_refused(name, size, cause, start_
         ("gemma3", "gemma3", {"clip.vision.projection_dim": 2560}, "hidden size 2560"),
         ("gemma3", "gemma3", {"clip.projector_type": "pixtral"}, "pixtral"),
         ("gemma3", "gemma3", {"clip.vision.block_count": 1}, "v.blk.1."),
+        ("gemma3", "gemma3", {"clip.vision.block_count": 1 << 28}, "block_count"),
         ("gemma3", "gemma3", {"clip.vision.attention.head_count": 5}, "5 heads"),
     ],
 )
