@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tiny_vision import image_part, picture, read_golden, write_folder
 
-from bench.serving import metrics
 from bench.synth import add_vision, build_model, write_gguf
 
 # M-RoPE with deepstack, and with state; bidirectional everywhere, and in windows; causal with
