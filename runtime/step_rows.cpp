@@ -266,7 +266,6 @@ void StepRows::add_images(const StepSpan& span) {
     expect(rows.image->state == EncodedImage::State::kReady &&
                rows.first_token + rows.count <= rows.image->tokens,
            "a span's image has not been encoded");
-    std::fill_n(tokens.begin() + rows.row, rows.count, 0);
     overlapped.push_back(image);
     added.bidirectional_images = rows.image->attention != ImageAttention::kCausal;
   }

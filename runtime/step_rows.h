@@ -70,7 +70,7 @@ class StepRows {
       spans;  // Without their pointers to device memory, which are each stage's own.
   std::vector<int> after_drafts;  // Those of them whose slot's last span had drafts.
   std::vector<Token> tokens;
-  std::vector<ImageRows> images;  // Their tokens are 0, which pads Gemma 4's per-layer embeddings.
+  std::vector<ImageRows> images;
   std::vector<HostGuess> guesses;
   std::vector<Token> guessed;
   std::vector<int32_t> needed;       // The rows that need logits or are pooled,

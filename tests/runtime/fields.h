@@ -18,7 +18,7 @@ constexpr bool takes_fields(std::index_sequence<kIndices...> /*indices*/) {
   return requires { Aggregate{AnyField<kIndices>{}...}; };
 }
 
-template <class Aggregate, size_t kCount = 10>
+template <class Aggregate, size_t kCount = 11>
 constexpr size_t count_fields() {
   if constexpr (takes_fields<Aggregate>(std::make_index_sequence<kCount>()))
     return kCount;
@@ -57,9 +57,12 @@ void with_fields(const Aggregate& value, Visit visit) {
   } else if constexpr (kCount == 9) {
     const auto& [a, b, c, d, e, f, g, h, i] = value;
     visit(a, b, c, d, e, f, g, h, i);
-  } else {
+  } else if constexpr (kCount == 10) {
     const auto& [a, b, c, d, e, f, g, h, i, j] = value;
     visit(a, b, c, d, e, f, g, h, i, j);
+  } else {
+    const auto& [a, b, c, d, e, f, g, h, i, j, k] = value;
+    visit(a, b, c, d, e, f, g, h, i, j, k);
   }
 }
 

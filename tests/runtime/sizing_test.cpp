@@ -130,5 +130,34 @@ TEST_CASE("checkpoints keep to their share, or to the budget that was given") {
   CHECK_THROWS_WITH(checkpoints({.checkpoint_mib = 9000}), doctest::Contains("does not fit"));
 }
 
+TEST_CASE("a vision encoder's memory comes off the cache, and a step holds a whole tile") {
+  const ModelShape shape = gemma4_31b();
+  const RunnerOptions options{.vision = {.bidirectional_tokens = 1120, .reserved_bytes = 2 * kGiB}};
+  CHECK(fitted(shape, options, 60 * kGiB).pages == fitted(shape, {}, 58 * kGiB).pages);
+  CHECK(fitted(shape, options, 6 * kGiB).step_tokens >= 1120);
+  CHECK(fitted(shape, {.step_tokens = 64, .vision = options.vision}, 60 * kGiB).step_tokens ==
+        1120);
+  CHECK_THROWS_WITH(fitted(shape, options, 2 * kGiB), doctest::Contains("the vision encoder 2"));
+}
+
+TEST_CASE("a model that pools gets many slots, no drafts, and only the pages of two steps") {
+  ModelShape shape{.vocab = 30000,
+                   .context = 512,
+                   .attention = {{16, 16, 64}},
+                   .layers = {{}},
+                   .pooler = {Task::kEmbed, Pooling::kMean, 1024, true}};
+  const RunnerLimits limits = fitted(shape, {}, 70 * kGiB);
+  CHECK(limits.slots == 256);
+  CHECK(limits.step_tokens == 8192);
+  CHECK(limits.max_drafts == 0);
+  CHECK(limits.pages == 512);
+  CHECK(fitted(shape, {.pool_tokens = 256}, 70 * kGiB).context == 256);
+
+  shape.context = 8192;
+  const RunnerLimits on_cpu = wanted_limits(shape, {}, false);
+  CHECK(on_cpu.step_tokens == 8192);
+  CHECK(on_cpu.busy_step_tokens == 512);
+}
+
 }  // namespace
 }  // namespace tessera

@@ -4,8 +4,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tiny_vision import image_part, picture, read_golden, write_folder
+from tiny_vision import image_part, picture, read_golden, write_converted, write_folder
 
+from bench.soak import metrics
 from bench.synth import add_vision, build_model, write_gguf
 
 # M-RoPE with deepstack, and with state; bidirectional everywhere, and in windows; causal with
@@ -61,6 +62,7 @@ def test_a_reply_has_the_same_bits_however_it_is_batched(name, start):
     with ThreadPoolExecutor(len(questions)) as pool:
         for _ in range(2):
             assert list(pool.map(lambda own: ask(crowded, own)[0], questions)) == alone
+    assert metrics(crowded.port)["tessera_prompt_tokens_cached_total"] > 0
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
@@ -106,3 +108,19 @@ def test_images_are_cached_by_their_contents_also_on_the_disk(name, start, tmp_p
     restarted = start(name, *disk)
     again, cached = ask(restarted, question())
     assert again == reply and cached >= 256 and encoded(restarted) == 0
+
+
+def test_the_encoder_sleeps_and_wakes_with_its_model(start):
+    server = start("qwen3_vl", "--sleep-idle-seconds", 1)
+    ask(server, question())
+    deadline = time.monotonic() + 60
+    while "went to sleep" not in server.log.read_text():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert ask(server, question(10)) == ask(start("qwen3_vl"), question(10))
+
+
+def test_a_family_that_takes_no_images_refuses_a_projector(refusal, synth_model, tmp_path):
+    _, projector = write_converted(read_golden("qwen3_5"), tmp_path)
+    words = ("serve", "--port", 0, "-m", synth_model("tiny-lfm2moe"), "--mmproj", projector)
+    assert "model takes no images" in refusal(*words)
