@@ -113,7 +113,9 @@ def test_other_shapes_of_reranking(reranker):
     scores = rank(reranker, QUERY, TEXTS)
     expected = [{"index": i, "score": scores[i], "text": TEXTS[i]} for i in np.argsort(-scores)]
     for path in "/rerank", "/reranking", "/v1/reranking":
-        assert reranker.post(path, {"query": QUERY, "texts": TEXTS, "return_text": True}) == expected
+        assert (
+            reranker.post(path, {"query": QUERY, "texts": TEXTS, "return_text": True}) == expected
+        )
 
 
 def test_long_documents(reranker):
