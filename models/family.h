@@ -36,6 +36,9 @@ class Family {
   // Those are the prompts' first or last rows of the residual stream, or their means.
   virtual Tensor pooled(Step& /*s*/, Tensor x) const { return x; }
 
+  // The RMSNorm before the LM head. Without a weight if more than that lies after the last layer.
+  virtual NormWeight output_norm() const { return {}; }
+
   // Of a drafter that drafts blocks: the logits that some drafts are sampled from, now that the
   // tokens before them are known. `logits` are the rows of logits() from `first` on.
   virtual Tensor draft_logits(Step& /*s*/, Tensor logits, int /*first*/) const { return logits; }

@@ -38,6 +38,7 @@ class Gemma4 final : public Family {
   explicit Gemma4(Model model) : model_(std::move(model)) {}
 
   const ModelShape& shape() const override { return model_.shape; }
+  NormWeight output_norm() const override { return model_.output_norm; }
   TokenTables token_tables() const override {
     return {model_.embedding, model_.output, root(shape().hidden_size)};
   }

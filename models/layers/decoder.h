@@ -11,7 +11,7 @@ class Decoder : public Family {
  public:
   const ModelShape& shape() const override { return shape_; }
   TokenTables token_tables() const override { return {embedding_, output_, embedding_scale_}; }
-  const NormWeight& output_norm() const { return output_norm_; }
+  NormWeight output_norm() const override { return output_norm_; }
 
   Tensor embed(Step& s) const override;
   Tensor logits(Step& s, Tensor x) const override;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "models/layers/decoder.h"
 #include "models/pooling/task.h"
 #include "models/step/step.h"
 #include "weights/file.h"
@@ -38,9 +37,7 @@ class PooledDecoder final : public Family {
   PooledDecoder(std::unique_ptr<Family> decoder, Pooler pooler, const Settings& settings,
                 WeightSet& weights)
       : decoder_(std::move(decoder)), shape_(decoder_->shape()) {
-    if (const auto* usual = dynamic_cast<const Decoder*>(decoder_.get()))
-      norm_ = usual->output_norm();
-    if (norm_.weight == nullptr)
+    if (decoder_->output_norm().weight == nullptr)
       refuse(settings.path(), "a {} model cannot embed or rank", shape_.family);
     pooler.size = shape_.hidden_size;
     if (pooler.task == Task::kRank) {
@@ -60,7 +57,7 @@ class PooledDecoder final : public Family {
     x = decoder_->layer(s, index, x);
     if (index + 1 < shape_.layer_count() || !s.output_is_needed()) return x;
     const Tensor normed{s.new_residual(x.cols).data, x.rows, x.cols};
-    s.device().run(CopyColumnsOp{x, norm_.on_device(), normed});
+    s.device().run(CopyColumnsOp{x, decoder_->output_norm().on_device(), normed});
     return normed;
   }
 
@@ -73,7 +70,6 @@ class PooledDecoder final : public Family {
  private:
   std::unique_ptr<Family> decoder_;
   ModelShape shape_;
-  NormWeight norm_;
   const MatrixWeight* classifier_ = nullptr;
 };
 

@@ -32,6 +32,8 @@ class Qwen35 final : public Family {
     return layers_[index].run(s, sublayers_, x);
   }
 
+  NormWeight output_norm() const override { return output_norm_; }
+
   Tensor logits(Step& s, Tensor x) const override {
     return s.logits(s.rms_norm(x, output_norm_), *output_);
   }

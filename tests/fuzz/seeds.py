@@ -186,7 +186,7 @@ TARGETS: dict[str, tuple[Callable[[], Seeds], str]] = {
     "safetensors": (safetensors, "weights/safetensors.cpp"),
     "block_file": (block_file, "kvcache/tiers/block_file.cpp"),
     "tokenizer": (tokenizer, "text/tokenizer/*"),
-    "charsmap": (charsmap, "text/tokenizer/charsmap.cpp"),
+    "charsmap": (charsmap, "text/tokenizer/*"),
     "jinja": (jinja, "text/jinja/*"),
     "grammar": (grammar, "text/grammar/**/*.*"),
     "gbnf": (gbnf, "text/grammar/gbnf*"),

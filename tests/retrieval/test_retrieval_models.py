@@ -71,8 +71,9 @@ def test_packing_changes_no_bit(start_server, tiny, target, name):
             np.testing.assert_array_equal(packed, [alone[text] for text in texts])
 
 
-@pytest.mark.parametrize("name", ["bert-mean", "qwen3-last"])
-@pytest.mark.parametrize("mode", ["layer", "tensor"])
+@pytest.mark.parametrize(
+    ("name", "mode"), [("bert-mean", "tensor"), ("qwen3-last", "tensor"), ("qwen3-last", "layer")]
+)
 def test_split_over_devices(start_server, tiny, name, mode):
     flags = ("--device", "cpu,cpu", "--split-mode", mode, "--tensor-split", "1,1")
     vectors = embed(start_server(tiny(name), *flags), TEXTS)

@@ -267,7 +267,8 @@ TEST_CASE("a damaged or unsupported tokenizer is refused by name") {
     tokenizer[json::json_pointer(path)] = value;
     return from_json(tokenizer);
   };
-  CHECK_THROWS_WITH_AS(json_with("/model/type", "WordLevel"), Contains("WordLevel"), TokenizerError);
+  CHECK_THROWS_WITH_AS(json_with("/model/type", "WordLevel"), Contains("WordLevel"),
+                       TokenizerError);
   CHECK_THROWS_WITH_AS(json_with("/normalizer/type", "NFKC"), Contains("NFKC"), TokenizerError);
   CHECK_THROWS_WITH_AS(json_with("/pre_tokenizer/type", "Whitespace"), Contains("Whitespace"),
                        TokenizerError);

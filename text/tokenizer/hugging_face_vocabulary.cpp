@@ -130,9 +130,9 @@ void read_added_tokens(const json& tokenizer, const json& config, Vocabulary& vo
 
 std::string from_base64(const std::string& text) {
   std::string bytes(text.size(), '\0');
-  const int size = EVP_DecodeBlock(reinterpret_cast<uint8_t*>(bytes.data()),
-                                   reinterpret_cast<const uint8_t*>(text.data()),
-                                   static_cast<int>(text.size()));
+  const int size =
+      EVP_DecodeBlock(reinterpret_cast<uint8_t*>(bytes.data()),
+                      reinterpret_cast<const uint8_t*>(text.data()), static_cast<int>(text.size()));
   if (size < 0) throw TokenizerError("the tokenizer's charsmap is not base64");
   bytes.resize(size);  // Padding leaves NULs, which do no harm after a charsmap.
   return bytes;
@@ -244,7 +244,8 @@ int count_separators(const json& pair) {
 void read_encoder_processor(const json& step, Vocabulary& vocabulary) {
   const auto token = [&](std::string_view key) {
     const json& named = field(step, key);  // A spelling and an id.
-    const auto id = named.is_array() && !named.empty() ? find_token(vocabulary, named[0]) : std::nullopt;
+    const auto id =
+        named.is_array() && !named.empty() ? find_token(vocabulary, named[0]) : std::nullopt;
     if (!id) refuse("post-processor", step);
     return id;
   };
@@ -292,7 +293,8 @@ Vocabulary vocabulary_from_hugging_face(const json& tokenizer, const json& token
   const bool marks_spaces = read_normalizer(field(tokenizer, "normalizer"), vocabulary);
   const auto alphabet =
       read_pre_tokenizer(field(tokenizer, "pre_tokenizer"), marks_spaces, vocabulary);
-  if (marks_spaces ? alphabet == Alphabet::Bytes : !alphabet)
+  const bool needs_characters = marks_spaces || vocabulary.algorithm == Algorithm::Unigram;
+  if (alphabet ? needs_characters && alphabet == Alphabet::Bytes : !marks_spaces)
     refuse("pre-tokenizer", field(tokenizer, "pre_tokenizer"));
   vocabulary.alphabet = alphabet.value_or(Alphabet::Characters);
 

@@ -42,7 +42,8 @@ bool Unigram::encode(std::string_view word, std::vector<Token>& tokens, size_t m
       is_token |= size == character;
     });
     if (!is_token) extend(unknown_, character, unknown_score_);
-    if (is_token && ++known > most && known / trie_.longest() > most) return false;
+    known += is_token ? 1 : 0;
+    if (known > most && known / trie_.longest() > most) return false;
     at += character;
   }
   const auto first = std::ssize(tokens);
