@@ -36,7 +36,7 @@ class RerankWriter final : public WholeWriter {
     std::ranges::for_each(choices, require_finite);
     std::vector<size_t> order(choices.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return logit_of(choices[i]); });
+    std::ranges::sort(order, {}, [&](size_t i) { return std::pair(-logit_of(choices[i]), i); });
     if (top_n_ > 0 && top_n_ < order.size()) order.resize(top_n_);
     Json results = Json::array();
     for (const size_t index : order)
