@@ -34,7 +34,7 @@ SPECIAL = [
 PLAIN = VOCAB - len(SPECIAL)
 IDS = {token: PLAIN + index for index, token in enumerate(SPECIAL)}
 TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
+    "<|startoftext|>{% for message in messages %}<|im_start|>{{ message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content %}{{ part.text if part.type == 'text' else 'MARKER' }}"
     "{% endfor %}{% endif %}<|im_end|>{% endfor %}<|im_start|>"
@@ -152,12 +152,10 @@ def converted_tensors(golden: Golden, part: str) -> Tensors:
     return tensors
 
 
-def write_converted(golden: Golden, folder: Path, mmproj_type: str = "F16") -> tuple[Path, Path]:
+def write_converted(golden: Golden, folder: Path) -> tuple[Path, Path]:
     write_vocabulary(folder, golden["marker"])
     model, mmproj = folder / "model.gguf", folder / "projector.gguf"
     metadata = golden["text"]["metadata"] | tokenizer_keys(folder)
     write_gguf(model, metadata, converted_tensors(golden, "text"), "F16")
-    write_gguf(
-        mmproj, golden["mmproj"]["metadata"], converted_tensors(golden, "mmproj"), mmproj_type
-    )
+    write_gguf(mmproj, golden["mmproj"]["metadata"], converted_tensors(golden, "mmproj"), "F16")
     return model, mmproj
