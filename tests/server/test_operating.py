@@ -85,7 +85,7 @@ def test_the_log_names_a_missing_route_and_a_wrong_field(puppet):
         return re.search(f"{name} (.*) total_ms", puppet.log.read_text())[1]
 
     for sent, shown in {
-        "/v1/moderations?key=k": '"/v1/embeddings"',
+        "/v1/moderations?key=k": '"/v1/moderations"',
         "/a%0Ab%22%1B[2J%FF": r'"/a\nb\"\x1b[2J\xff"',
         "/" + "a" * 5000: '"/' + "a" * 199 + '"...',
     }.items():

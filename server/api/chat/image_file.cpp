@@ -2,13 +2,13 @@
 
 #include <fmt/format.h>
 #include <openssl/evp.h>
-#include <strings.h>
 
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
 
 #include "media/decode/decode.h"
+#include "server/http/hosts.h"
 #include "server/limits.h"
 #include "text/reply/white_space.h"
 
@@ -61,7 +61,7 @@ std::string read_image_file(const Field& part) {
   const Field data = find_data(part);
   if (!data) ask_for_data(part);
   std::string_view text = trim_space(data.text());
-  const bool is_data_url = text.size() > 5 && strncasecmp(text.data(), "data:", 5) == 0;
+  const bool is_data_url = lower_case(text.substr(0, 5)) == "data:";
   if (is_data_url) text.remove_prefix(text.find(',') + 1);
   std::optional<std::string> file = from_base64(text);
   if (!is_data_url && part["image_url"] && !(file && looks_like_image(*file))) ask_for_data(part);
