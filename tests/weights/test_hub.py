@@ -16,10 +16,10 @@ from pathlib import Path
 import pytest
 from mock_hub import REPO, MockHub, checksum
 from model_io import gguf_contents, write_gguf
-from tests.vision.tiny_vision import read_golden, write_converted
 from tiny_models import write_tiny_model
 
 from bench import synth
+from tests.vision.tiny_vision import read_golden, write_converted
 
 FOLDER = "models--owner--model"
 FILE = "model-Q4_K_M.gguf"

@@ -7,11 +7,11 @@ import select
 import socket
 
 import pytest
-from tests.vision.tiny_vision import TEMPLATE, picture, read_golden, write_converted, write_folder
 
 from tests.server.api.test_dialects import CHAT, MESSAGES, RESPONSES
 from tests.server.api.test_histories import calling, result, say
 from tests.server.conftest import Puppet
+from tests.vision.tiny_vision import TEMPLATE, picture, read_golden, write_converted, write_folder
 
 MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
 USERS_IMAGES_ONLY = TEMPLATE.replace("'MARKER'", "'MARKER' if message.role == 'user' else ''")

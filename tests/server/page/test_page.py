@@ -4,10 +4,10 @@ import json
 
 import pytest
 from PIL import Image
-from tests.vision.tiny_vision import picture, read_golden, write_folder
 
 from tests.server.conftest import asking, eventually
 from tests.server.page.browser import INSTALLED, chromium
+from tests.vision.tiny_vision import picture, read_golden, write_folder
 
 FILES = {"/": "text/html", "/page.css": "text/css", "/page.js": "text/javascript"}
 FILES |= {"/libraries.js": "text/javascript"}
