@@ -23,9 +23,10 @@ namespace tessera {
 
 // What a call of Scheduler::advance() did.
 enum class Iteration : uint8_t {
-  kStepEnded,   // It collected a forward pass.
-  kAwaitsMask,  // Nothing: call again once a grammar matcher is ready, or `patient` is false.
-  kAwaitsDisk,  // Nothing: call again soon.
+  kStepEnded,    // It collected a forward pass.
+  kAwaitsMask,   // Nothing: call again once a grammar matcher is ready, or `patient` is false.
+  kAwaitsDisk,   // Nothing: call again soon.
+  kAwaitsImage,  // Likewise.
   kOther,
 };
 
@@ -61,6 +62,7 @@ class Scheduler {
     int drafts = 0;    // Those that this step verifies.
     int proposed = 0;  // By the drafter, with any that a grammar ruled out.
     int deferred_drafts = 0;
+    bool pooled = false;
   };
 
   struct InFlightStep {
@@ -71,6 +73,8 @@ class Scheduler {
   };
 
   Snapshot snapshot() const;
+  RunningView view_of(const Sequence& seq) const;
+  int arrivals() const;
   std::vector<SequencePtr> sequences() const;
   int forward_steps_in_flight() const;
   int sampling_steps_in_flight() const;
@@ -82,11 +86,13 @@ class Scheduler {
   void start(const SequencePtr& seq, const Hit& hit);
 
   bool launch_step();
+  bool poll_images();
   void offer_drafts(Snapshot& now);
   StepSpan take_span(Sequence& seq, int tokens, int drafts);
   std::vector<StateCheckpoint> prepare_cache(Sequence& seq, int rows);
   Iteration collect_step();
   void accept(const LaunchedSpan& span, std::span<const SampleResult> samples);
+  void accept_pooled(const SequencePtr& seq, std::span<const float> result);
   void report_progress(const LaunchedSpan& span);
   void count_drafts(const LaunchedSpan& span, int accepted);
   void emit(const SequencePtr& seq, const SampleResult& sample, bool was_drafted);

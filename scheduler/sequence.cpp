@@ -1,8 +1,12 @@
 #include "scheduler/sequence.h"
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 #include <utility>
+
+#include "models/step/pooling.h"
+#include "runtime/vision/image_embeddings.h"
 
 namespace tessera {
 namespace {
@@ -11,12 +15,37 @@ void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+void validate_images(const Request& request, const RunnerLimits& limits) {
+  require(request.images.empty() || request.prompts.size() == 1, "images need a single prompt");
+  for (int end = 0; const PromptImage& image : request.images) {
+    require(image.position >= end && image.tokens > 0 &&
+                image.tokens <= std::ssize(request.prompts.front()) - image.position,
+            "an image lies outside its prompt, or overlaps another");
+    require(image.embeddings && image.first_row >= 0 &&
+                image.tokens <= image.embeddings->tokens() - image.first_row,
+            "an image has more tokens than embeddings");
+    require(image.columns == 0 || (image.columns > 0 && image.tokens % image.columns == 0),
+            "an image's tokens do not fill its grid");
+    require(
+        limits.bidirectional_image_tokens == 0 || image.tokens <= limits.bidirectional_image_tokens,
+        "an image does not fit a step");
+    end = image.end();
+  }
+}
+
+ImageKey key_of(const PromptImage& image) {
+  const std::array tile = {image.first_row, image.columns};
+  return {image.position, image.end(), sha256({bytes_of(image.digest), bytes_of(tile)})};
+}
+
 // A request that passes cannot make the runner throw, which would end every other request too.
 void validate(const Request& request, const RunnerLimits& limits) {
   const auto in_vocabulary = [&](Token token) { return token >= 0 && token < limits.vocab; };
   const Sampling& sampling = request.sampling;
   const int context = std::min(limits.context, request.max_length);
   require(!request.prompts.empty() && request.choices > 0, "the request has no choices");
+  require(!pools(limits.pooler) || (request.choices == 1 && !request.score_prompt),
+          "this model generates no text");
   require(request.max_tokens >= 0, "max_tokens is negative");
   require(sampling.logprobs <= kMaxTopLogprobs, "the request asks for too many logprobs");
   require(sampling.dry.last_n <= kMaxDryTokens, "DRY looks back too far");
@@ -35,6 +64,7 @@ void validate(const Request& request, const RunnerLimits& limits) {
             "a prompt does not fit the context");
     require(std::ranges::all_of(prompt, in_vocabulary), "a prompt token is outside the vocabulary");
   }
+  validate_images(request, limits);
 }
 
 double seconds(Clock::time_point from, Clock::time_point to) {
@@ -66,7 +96,7 @@ bool Sequence::needs_mask(int more_rows) const {
 }
 
 std::span<const Token> Sequence::reusable() const {
-  if (!request->cache_prompt) return {};
+  if (!cached || !request->cache_prompt) return {};
   return std::span(tokens).first(scoring() ? scores->size() : tokens.size() - 1);
 }
 
@@ -74,6 +104,15 @@ Sampling Sequence::sampling() const {
   Sampling own = request->sampling;
   own.seed += request->prompts_share_seeds ? choice % request->choices : choice;
   return own;
+}
+
+Update Sequence::next_update() {
+  Update update{.choice = choice, .time = Clock::now()};
+  if (first_token) return update;
+  first_token = update.time;
+  update.beginning = {submitted, admitted.value_or(update.time), cached_tokens};
+  update.prompt_scores = scores;
+  return update;
 }
 
 Outcome Sequence::outcome(Finish finish) const {
@@ -88,11 +127,14 @@ Outcome Sequence::outcome(Finish finish) const {
 
 std::vector<SequencePtr> make_sequences(Request request, const RunnerLimits& limits,
                                         CancelSignal signal) {
+  if (pools(limits.pooler)) request.max_tokens = 0;
   validate(request, limits);
   const auto shared = std::make_shared<const Request>(std::move(request));
-  Sequence seq{.request = shared, .submitted = Clock::now()};
+  Sequence seq{
+      .request = shared, .cached = !needs_whole_prompts(limits.pooler), .submitted = Clock::now()};
   seq.channel = std::make_shared<Channel>(
       static_cast<int>(shared->prompts.size()) * shared->choices, std::move(signal));
+  for (const PromptImage& image : shared->images) seq.image_keys.push_back(key_of(image));
 
   const auto origin = std::make_shared<GrammarMatcher::Origin>();
   origin->constraint = shared->constraint;

@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "models/step/pooling.h"
 #include "runtime/decode_buckets.h"
 #include "weights/file.h"
 
@@ -66,10 +67,33 @@ void check_range(const char* flag, int value, int most) {
 RunnerLimits with_pool(RunnerLimits limits, int tokens) {
   limits.pages = pages_for(tokens);
   limits.context = std::min(limits.context, tokens);
-  limits.step_tokens =
-      std::max({std::min(limits.step_tokens, tokens), limits.slots, limits.chunk_alignment});
+  limits.step_tokens = std::max({std::min(limits.step_tokens, tokens), limits.slots,
+                                 limits.chunk_alignment, limits.bidirectional_image_tokens});
   limits.busy_step_tokens = std::clamp(limits.busy_step_tokens, limits.slots, limits.step_tokens);
   return limits;
+}
+
+// Of a model that embeds or ranks. A step packs prompts up to busy_step_tokens, which on a CPU
+// keeps its activations in cache, and is larger only for one prompt that cannot be cut.
+RunnerLimits pooling_limits(const ModelShape& shape, const RunnerOptions& options, bool gpu) {
+  constexpr int kLongestWholePrompt = 8192;  // Unless -ub is more: the workspace grows with it.
+  const int packed = options.step_tokens > 0 ? options.step_tokens : gpu ? 8192 : 512;
+  RunnerLimits limits{.vocab = shape.vocab,
+                      .context = shape.context,
+                      .slots = options.slots > 0 ? options.slots : std::min(gpu ? 256 : 64, packed),
+                      .step_tokens = packed,
+                      .busy_step_tokens = packed,
+                      .depth = 2,
+                      .pooler = shape.pooler};
+  if (options.pool_tokens > 0) limits.context = std::min(limits.context, options.pool_tokens);
+  if (needs_whole_prompts(shape.pooler)) {
+    limits.context = std::min(limits.context, std::max(packed, kLongestWholePrompt));
+    limits.step_tokens = std::max(packed, limits.context);
+  }
+  // An encoder's pool is only workspace, so -c need not bound it. A prompt wastes half a page.
+  const bool given = options.pool_tokens > 0 && !shape.pooler.bidirectional;
+  const int in_flight = limits.depth * (packed + limits.slots * kPageTokens / 2);
+  return with_pool(limits, given ? options.pool_tokens : std::max(limits.context, in_flight));
 }
 
 // The KV cache takes all spare VRAM but what a desktop may want, unless that leaves it less than
@@ -115,8 +139,11 @@ struct Account {
   const MemoryBudget& memory;
   CacheBytes bytes;
   size_t graphs = 0;
+  size_t vision = 0;
 
-  size_t working() const { return memory.working + (memory.gpu ? gpu_headroom(graphs) : 0); }
+  size_t working() const {
+    return memory.working + vision + (memory.gpu ? gpu_headroom(graphs) : 0);
+  }
   size_t free_after(size_t cache) const {
     return memory.free - std::min(memory.free, memory.weights + working() + cache);
   }
@@ -144,6 +171,7 @@ class Sizing {
     for (const MemoryBudget& own : memory)
       accounts_.push_back(
           {own, cache_bytes_on(own, shape, options.cache_types()), count_graphs(wanted, shape)});
+    accounts_.front().vision = options.vision.reserved_bytes;
     add_retention(shape.window(), cache_bytes(shape, options.cache_types()));
   }
 
@@ -176,7 +204,7 @@ class Sizing {
     for (const Account& own : accounts_) {
       names.push_back(own.memory.device);
       weights += own.memory.weights;
-      working += own.working();
+      working += own.working() - own.vision;
       retained += own.retained(limits_);
       cache += pool(own);
       free += own.memory.free;
@@ -184,11 +212,14 @@ class Sizing {
                                                     std::max<size_t>(own.bytes.page, 1));
     }
     const std::vector<size_t> lacking = missing();
+    const size_t vision = accounts_.front().vision;
     return fmt::format(
-        "the model does not fit on {}: {} is missing (weights {}, working memory {}, {}a cache of "
+        "the model does not fit on {}: {} is missing (weights {}, working memory {}, {}{}a cache "
+        "of "
         "{} tokens {}; {} is free); {}",
         fmt::join(names, " and "), format_bytes(std::reduce(lacking.begin(), lacking.end())),
         format_bytes(weights), format_bytes(working),
+        vision > 0 ? fmt::format("the vision encoder {}, ", format_bytes(vision)) : "",
         retained > 0 ? fmt::format("windows and state for -np {} {}, ", limits_.slots,
                                    format_bytes(retained))
                      : "",
@@ -237,8 +268,9 @@ class Sizing {
       limits_.slots = static_cast<int>(
           std::clamp<size_t>(fitting(shares.slots, pages_each, 1), 1, limits_.slots));
     const int step_share = accounts_.front().memory.offloads ? 1 : kStepShare;
-    while (options_.step_tokens == 0 &&
-           limits_.step_tokens / 2 >= std::max(kMinDefaultStep, limits_.slots) &&
+    while (options_.step_tokens == 0 && !needs_whole_prompts(limits_.pooler) &&
+           limits_.step_tokens / 2 >=
+               std::max({kMinDefaultStep, limits_.slots, limits_.bidirectional_image_tokens}) &&
            fitting(step_share, limits_.step_tokens / kPageTokens, 0) == 0)
       limits_.step_tokens /= 2;
     limits_.busy_step_tokens = std::min(limits_.busy_step_tokens, limits_.step_tokens);
@@ -264,6 +296,7 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
   check_range("-np", options.slots, kMaxSlots);
   check_range("-ub", options.step_tokens, kMaxStepTokens);
   check_range("-c", options.pool_tokens, kMaxPoolTokens);
+  if (pools(shape.pooler)) return pooling_limits(shape, options, gpu);
   const Defaults defaults = defaults_for(gpu);
   const int step_tokens = options.step_tokens > 0 ? options.step_tokens : defaults.step_tokens;
   const int slots = options.slots > 0 ? options.slots : std::min(defaults.slots, step_tokens);
@@ -288,7 +321,8 @@ RunnerLimits wanted_limits(const ModelShape& shape, const RunnerOptions& options
                     .frequent_tokens = shortlist ? speculation.frequent_tokens : 0,
                     .row_cost = defaults.row_cost,
                     .block_drafts =
-                        shape.drafter != nullptr ? shape.drafter->role.block_drafts : 0}},
+                        shape.drafter != nullptr ? shape.drafter->role.block_drafts : 0},
+       .bidirectional_image_tokens = options.vision.bidirectional_tokens},
       options.pool_tokens > 0 ? options.pool_tokens : useful_tokens);
 }
 

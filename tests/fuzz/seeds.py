@@ -1,6 +1,8 @@
 """Each fuzzer's first inputs, mostly from the other tests' data, and its dictionary."""
 
 import ast
+import gzip
+import io
 import json
 import math
 import re
@@ -8,6 +10,8 @@ import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from tests.text.schemas import SCHEMAS
 
@@ -68,6 +72,19 @@ def safetensors() -> Seeds:
     }
 
 
+def image() -> Seeds:
+    exif = Image.Exif()
+    exif[0x112] = 6
+    yield exif.tobytes()
+    picture = Image.linear_gradient("L").resize((9, 17))
+    for kind, modes in {"PNG": "P RGBA", "JPEG": "RGB CMYK", "WEBP": "RGBA", "GIF": "P"}.items():
+        for mode in modes.split():
+            for progressive in False, True:
+                file = io.BytesIO()
+                picture.convert(mode).save(file, kind, exif=exif, progressive=progressive)
+                yield file.getvalue()
+
+
 def block_file() -> Seeds:
     yield from (f"{'0f' * 32}-{end}" for end in ("0.page", "64.window", "17.state"))
     yield b"tesseraK" + struct.pack("<II32xqQ16x", 1, 0, 0, 5) + b"block"
@@ -93,6 +110,18 @@ def tokenizer() -> Seeds:
             "eos_token_id": 2,
         }
         yield {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+    for name in "bert-mean", "xlmr-rank":
+        yield encoder_golden(name)["files"]["tokenizer.json"]
+        yield encoder_golden(name)["gguf"]["metadata"]
+
+
+def encoder_golden(name: str) -> Any:
+    return json.loads(gzip.decompress((ROOT / f"tests/retrieval/data/{name}.json.gz").read_bytes()))
+
+
+def charsmap() -> Seeds:
+    metadata = encoder_golden("xlmr-cls")["gguf"]["metadata"]
+    yield bytes(metadata["tokenizer.ggml.precompiled_charsmap"])
 
 
 def jinja() -> Seeds:
@@ -157,12 +186,14 @@ TARGETS: dict[str, tuple[Callable[[], Seeds], str]] = {
     "safetensors": (safetensors, "weights/safetensors.cpp"),
     "block_file": (block_file, "kvcache/tiers/block_file.cpp"),
     "tokenizer": (tokenizer, "text/tokenizer/*"),
+    "charsmap": (charsmap, "text/tokenizer/*"),
     "jinja": (jinja, "text/jinja/*"),
     "grammar": (grammar, "text/grammar/**/*.*"),
     "gbnf": (gbnf, "text/grammar/gbnf*"),
     "access": (access, "server/http/*.cpp"),
     "requests": (requests, "server/api/**/*.cpp"),
     "replies": (replies, "text/reply/*"),
+    "image": (image, "media/decode/*"),
 }
 
 

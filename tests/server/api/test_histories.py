@@ -5,7 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.test_dialects import ASK, CHAT, MESSAGES, RESPONSES, SHOWS_ALL, seen_by_template
+from tests.server.api.test_dialects import (
+    ASK,
+    CHAT,
+    MESSAGES,
+    RESPONSES,
+    SHOWS_ALL,
+    seen_by_template,
+)
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 NOTE = '[A part of type "image_url" is left out: this model reads only text.]'
@@ -249,9 +256,9 @@ def test_a_call_that_the_client_ran_keeps_its_result(with_template):
 OPENING = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 
-@pytest.mark.parametrize("template", ["acceptance/markup.jinja", "server/like_qwen38.jinja"])
+@pytest.mark.parametrize("template", ["acceptance/markup.jinja", "server/api/like_qwen38.jinja"])
 def test_the_last_assistant_message_is_continued(start_puppet, template):
-    puppet = start_puppet("--chat-template-file", Path(__file__).parents[1] / template)
+    puppet = start_puppet("--chat-template-file", Path(__file__).parents[2] / template)
     plain = [ASK, say("assistant", "It is")]
     text = OPENING + "<think>\n\n</think>\n\nIt is"
     for path in (CHAT, RESPONSES, MESSAGES):
@@ -296,3 +303,28 @@ def test_a_request_can_ask_for_a_new_turn_or_need_one(puppet):
     assert puppet.post(CHAT, **fields)["usage"]["prompt_tokens"] == new_turn
     for more in (fields, {"messages": history, "add_generation_prompt": True}, {"messages": [ASK]}):
         puppet.post(CHAT, 400, **more, continue_final_message=True)
+
+
+def test_a_template_may_keep_a_queue_in_a_namespace(with_template):
+    puppet = with_template(
+        "{% set ns = namespace(q=[]) %}{% for m in messages %}{% set _ = ns.q.append(m.content) %}"
+        "{% endfor %}{{ ns.q.pop() }}{{ ns.q.pop(0) }}{{ ns.q }}"
+    )
+    messages = [say("user", word) for word in "abc"]
+    assert puppet.post("/apply-template", messages=messages)["prompt"] == "ca['b']"
+
+
+def test_long_strings_are_parsed_like_short_ones(with_template):
+    puppet = with_template(SHOWS_ALL)
+    long = "a" * 5000
+    arguments = {
+        long: long + "b",
+        'q"\\': "\\",
+        "c": long + "\u00e9\n",
+        "d": long + '\\"',
+        "e": long,
+    }
+    (message,) = seen(puppet, CHAT, calling("c", arguments=arguments))
+    assert message["tool_calls"][0]["function"]["arguments"] == arguments
+    for tail, place in ('",]', "column 5009"), ('\t"}', "column 5007"):
+        assert place in puppet.http.post(CHAT, content='{"a":"' + long + tail).text
