@@ -87,7 +87,7 @@ void load_matrix(MatrixWeight& matrix, Device& device, Offload* offload, Quantis
 
 template <class T>
 void load_arrays(std::deque<ArrayWeight<T>>& arrays, const Placement& placement,
-                 std::span<const std::unique_ptr<Device>> devices) {
+                 const std::vector<Device*>& devices) {
   for (ArrayWeight<T>& array : arrays) {
     Device& device = *devices[placement.row_of(array.layer)];
     const size_t bytes = array.values.size() * sizeof(T);
@@ -482,6 +482,17 @@ ExpertShape WeightSizes::largest_experts() const {
 
 void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
                      int threads, Offload* offload) {
+  std::vector<Device*> lent;
+  for (const auto& device : devices) lent.push_back(device.get());
+  load_on(placement, lent, threads, offload);
+}
+
+void WeightSet::load(Device& device, int threads) {
+  load_on({.rows = {{device.info().name, {0, layer_ + 1}}}}, {&device}, threads, nullptr);
+}
+
+void WeightSet::load_on(const Placement& placement, const std::vector<Device*>& devices,
+                        int threads, Offload* offload) {
   const auto repacks = [](const ModelFiles* files) {
     return &files->originals() != &files->tensors();
   };
@@ -510,7 +521,7 @@ void WeightSet::load(const Placement& placement, std::span<const std::unique_ptr
       experts.remote = load(experts, held, *devices.back(), quantiser);
       held.flip();
     }
-    WeightLoader* loader = devices[placement.row_of(experts.layer)].get();
+    WeightLoader* loader = devices[placement.row_of(experts.layer)];
     if (!experts.of_drafter && placement.offloaded.expert_layers.contains(experts.layer))
       loader = offload;
     experts.loaded = load(experts, held, *loader, quantiser);

@@ -224,8 +224,11 @@ class WeightSet {
   // `threads` is as -t gives them.
   void load(const Placement& placement, std::span<const std::unique_ptr<Device>> devices,
             int threads, Offload* offload = nullptr);
+  void load(Device& device, int threads);  // All of it.
 
  private:
+  void load_on(const Placement& placement, const std::vector<Device*>& devices, int threads,
+               Offload* offload);
   void refuse_quantised() const;
   void forget_files();
   void release_repacked() const;

@@ -22,15 +22,6 @@ const T* upload(Step& s, WorkspaceId to, std::span<const T> values) {
   return static_cast<const T*>(s.memory(to));
 }
 
-// WeightSet::load() takes devices that are owned, so this one is lent to it.
-void load_on(WeightSet& weights, Device& device, int threads) {
-  struct Lent {
-    std::unique_ptr<Device> device;
-    ~Lent() { std::ignore = device.release(); }
-  } lent{std::unique_ptr<Device>(&device)};
-  weights.load({.rows = {{device.info().name, {0, 1}}}}, {&lent.device, 1}, threads);
-}
-
 }  // namespace
 
 struct Tower::Memory {
@@ -117,7 +108,7 @@ size_t Tower::device_bytes(Device& device) const {
 }
 
 void Tower::load(Device& device, int threads) {
-  load_on(weights_->set, device, threads);
+  weights_->set.load(device, threads);
   weights_->rearranged.clear();
   device.reserve(limits_.rows);
   const LayerRange layers{0, step_shape_.layer_count()};
