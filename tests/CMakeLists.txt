@@ -37,7 +37,7 @@ if(NOT TESSERA_BACKEND STREQUAL cpu)
   endif()
 endif()
 
-add_executable(print_drafts print_drafts.cpp)  # For tests/models/test_mtp.py.
+add_executable(print_drafts print_drafts.cpp)  # For tests/models/serving/test_mtp.py.
 target_link_libraries(print_drafts PRIVATE tessera_runtime)
 
 add_executable(print_image print_image.cpp)  # For tests/media/test_decode.py.

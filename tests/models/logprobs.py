@@ -80,6 +80,10 @@ class Tolerance:
 
 # The weights are transformers' own. What differs is the rounding of operands and of the cache.
 ROUNDING = Tolerance(mean=0.01, worst=0.08)
+# Products with quantised weights may round their other operand to 8 bits.
+INT8_OPERANDS = Tolerance(mean=0.05, worst=0.5)
+# Against transformers, which rounds nothing: 8-bit keys and values cost about 0.02 each.
+Q8_0_CACHE = Tolerance(mean=0.04, worst=0.3)
 
 
 @functools.cache
@@ -91,8 +95,12 @@ def ids_by_name(vocab: int) -> dict[str, int]:
     }
 
 
+def golden_path(name: str) -> Path:
+    return GOLDENS / ("synth" if name.startswith("tiny-") else "") / f"{name}.json"
+
+
 def read_golden(name: str) -> dict[str, Any]:
-    return json.loads((GOLDENS / f"{name}.json").read_text())
+    return json.loads(golden_path(name).read_text())
 
 
 def golden_scores(golden: dict[str, Any]) -> Scores:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from logprobs import GOLDENS, LISTED, SMOLLM2, TOP, golden_scores
+from logprobs import LISTED, SMOLLM2, TOP, golden_path, golden_scores
 from tiny_gemma4 import TINY_GEMMAS, write_tiny_gemma
 from tiny_models import TINY_MODELS, VOCAB, write_tiny_model
 
@@ -107,7 +107,7 @@ def save(name: str, golden: dict[str, Any]) -> None:
     fields = [
         f'"{key}":{json.dumps(value, separators=(",", ":"))}' for key, value in golden.items()
     ]
-    (GOLDENS / f"{name}.json").write_text("{" + ",\n".join(fields) + "}\n")
+    golden_path(name).write_text("{" + ",\n".join(fields) + "}\n")
 
 
 def record_tiny_model(name: str) -> None:
@@ -135,7 +135,6 @@ def record_smollm2() -> None:
 
 
 if __name__ == "__main__":
-    GOLDENS.mkdir(exist_ok=True)
     for tiny in TINY_MODELS:
         record_tiny_model(tiny)
     for gemma in TINY_GEMMAS:

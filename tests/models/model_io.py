@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 import struct
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -193,6 +194,15 @@ def gguf_contents(folder: Path) -> tuple[dict[str, Any], Tensors]:
 def convert_to_gguf(folder: Path, path: Path, matrix_type: str = "F16") -> Path:
     write_gguf(path, *gguf_contents(folder), matrix_type)
     return path
+
+
+def refusal_of(tessera: Path, model: Path) -> str:
+    result = subprocess.run(
+        [tessera, "bench", "-m", model, "--device", "cpu"], capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
 
 
 if __name__ == "__main__":

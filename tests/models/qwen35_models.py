@@ -217,3 +217,7 @@ def as_published(config: dict[str, Any], tensors: Tensors) -> tuple[dict[str, An
     unused = dict.fromkeys(("model.visual.pos_embed.weight", "mtp.fc.weight"), np.ones((4, 4)))
     outer = {"model_type": config["model_type"].removesuffix("_text"), "text_config": config}
     return outer | {"vocab_size": config["vocab_size"]}, unused | renamed
+
+
+def holding(tensor: Tensor, name: str, values: np.ndarray[Any, Any]) -> Tensor:
+    return replace(tensor, name=name, shape=values.shape[::-1], values=lambda _: values)

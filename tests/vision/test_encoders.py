@@ -4,9 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from logprobs import LISTED, ROUNDING, Scores
+from logprobs import INT8_OPERANDS, LISTED, ROUNDING, Scores
 from model_io import encode, write_gguf, write_safetensors
-from test_formats import INT8_OPERANDS
 from tiny_vision import (
     MODELS,
     PROMPTS,

@@ -1,7 +1,6 @@
 """DeepSeek-V4 against transformers, in every dialect, however its sequences are cut or shared."""
 
 import re
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +15,7 @@ from deepseek4_models import (
     write_folder,
 )
 from logprobs import continue_from, decode
+from model_io import refusal_of
 from near_ties import (
     FLOATS,
     QUANTISED,
@@ -145,15 +145,6 @@ def test_missing_ratios_are_those_of_v4_flash(edited_model, targets, start_serve
     np.testing.assert_equal(*(reply.table for reply in replies))
     other_pattern = edited_model({"attention.compress_ratios": None})
     assert "blk.1.attn_compressor" in refusal_of(tessera, other_pattern)
-
-
-def refusal_of(tessera, model):
-    result = subprocess.run(
-        [tessera, "bench", "-m", model, "--device", "cpu"], capture_output=True, text=True
-    )
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    return line
 
 
 @pytest.mark.parametrize(

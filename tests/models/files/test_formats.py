@@ -5,7 +5,7 @@ from dataclasses import replace
 import byte_scaled
 import numpy as np
 import pytest
-from logprobs import Tolerance, score
+from logprobs import INT8_OPERANDS, score
 
 from bench.synth import build_model, formats, write_gguf
 from bench.synth.rng import Stream
@@ -26,8 +26,6 @@ CODEBOOKS = [
     formats.IQ3_XXS,
     formats.IQ3_S,
 ]
-# Products with quantised weights may round their other operand to 8 bits.
-INT8_OPERANDS = Tolerance(mean=0.05, worst=0.5)
 
 
 def write_twins(fmt, folder):

@@ -2,8 +2,15 @@
 
 import numpy as np
 import pytest
-from logprobs import Tolerance, check_golden, continue_from, golden_scores, read_golden, score
-from test_quantisation import Q8_0_CACHE
+from logprobs import (
+    Q8_0_CACHE,
+    Tolerance,
+    check_golden,
+    continue_from,
+    golden_scores,
+    read_golden,
+    score,
+)
 from tiny_gemma4 import TINY_GEMMAS, write_tiny_gemma, write_tiny_gemma_gguf
 
 SAME_KEYS = Tolerance(mean=0.01, worst=0.02)  # Other chunks may take kernels that round otherwise.

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from deepseek4_models import write_folder
 from logprobs import continue_from
+from model_io import refusal_of
 from near_ties import (
     FLOATS,
     QUANTISED,
@@ -23,11 +24,11 @@ from qwen35_models import (
     MODELS,
     as_published,
     describe,
+    holding,
     hub_config,
     hub_tensors,
     values_of,
 )
-from test_deepseek4 import refusal_of
 
 from bench.synth import build_model, write_gguf
 
@@ -117,10 +118,6 @@ def test_the_golden_notices_a_wrong_setting(name, keys, gguf, targets, start_ser
     server = start_server(gguf(name, keys), *targets[0].flags)
     with pytest.raises(AssertionError, match="as a prompt"):
         check_golden(server, name, FLOATS)
-
-
-def holding(tensor, name, values):
-    return replace(tensor, name=name, shape=values.shape[::-1], values=lambda _: values)
 
 
 def merge_tensors(model):

@@ -15,11 +15,11 @@ from qwen35_models import (
     MTP_MODELS,
     as_published,
     describe,
+    holding,
     hub_config,
     hub_tensors,
     values_of,
 )
-from test_qwen35 import holding
 from tiny_gemma4 import write_tiny_gemma
 
 from bench.synth import build_model, mtp_head_of, presets

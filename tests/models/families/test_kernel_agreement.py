@@ -7,7 +7,7 @@ import json
 import cut_smollm2
 import numpy as np
 import pytest
-from logprobs import CPU_TOKENS, Tolerance, decode, ids_by_name, score
+from logprobs import CPU_TOKENS, INT8_OPERANDS, Tolerance, decode, ids_by_name, score
 from model_io import convert_to_gguf
 
 from bench.synth import build_model, write_gguf
@@ -31,8 +31,6 @@ SIGMOID_ROUTED = ("glm-4.7-flash-q4_k_m", "lfm2-8b-a1b-q4_k_m", "nemotron-3-nano
 DECODED = 32
 
 F16_OPERANDS = Tolerance(mean=0.01, worst=0.1)
-# Products with quantised weights may round their other operand to 8 bits.
-INT8_OPERANDS = Tolerance(mean=0.05, worst=0.5)
 # An outlier then costs its whole group precision: the CPU's int8 product is off by 0.04 on average.
 INT8_WITH_OUTLIERS = Tolerance(mean=0.08, worst=0.6)
 

@@ -2,12 +2,9 @@
 
 import numpy as np
 import pytest
-from logprobs import Tolerance, decode, decode_golden, golden_scores, read_golden, score
+from logprobs import Q8_0_CACHE, decode, decode_golden, golden_scores, read_golden, score
 from model_io import convert_to_gguf
 from tiny_models import write_tiny_model
-
-# Against transformers, which rounds nothing: 8-bit keys and values cost about 0.02 each.
-Q8_0_CACHE = Tolerance(mean=0.04, worst=0.3)
 
 
 @pytest.mark.parametrize(
