@@ -1,6 +1,6 @@
 """Draw the scoreboard's rates, beside llama.cpp's and vLLM's, as an SVG.
 
-python -m bench.chart SCOREBOARD.json > docs/guide/speed.svg
+python -m bench.chart SCOREBOARD.json > docs/guide/figures/speed.svg
 """
 
 from __future__ import annotations
