@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <utility>
 
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
