@@ -123,6 +123,7 @@ void add_inspect(CLI::App& app, InspectOptions& options) {
   add_quantize_flag(command, options.runner);
   add_rope_flags(command, options.runner.rope);
   add_speculation_flags(command, options.speculation);
+  add_vision_flags(command, options.projector, options.runner.vision);
   with_variable(command.add_flag("--json", options.json, "Print JSON"));
 }
 

@@ -110,10 +110,16 @@ std::optional<ChatTemplate> read_chat_template(const ModelFiles& files,
                                                const Tokenizer& tokenizer) {
   if (files.format() == FileFormat::kGguf)
     return ChatTemplate::from_gguf(files.metadata(), tokenizer);
-  const nlohmann::json of_processor = files.side_json("chat_template.json");
-  return ChatTemplate::from_hugging_face(
-      of_processor.is_null() ? files.side_json("tokenizer_config.json") : of_processor,
-      files.side_text("chat_template.jinja").value_or(""), tokenizer);
+  const std::optional<ChatTemplate> own = ChatTemplate::from_hugging_face(
+      files.side_json("tokenizer_config.json"), files.side_text("chat_template.jinja").value_or(""),
+      tokenizer);
+  return own ? own : read_processor_template(files, tokenizer);
+}
+
+std::optional<ChatTemplate> read_processor_template(const ModelFiles& files,
+                                                    const Tokenizer& tokenizer) {
+  if (files.format() == FileFormat::kGguf) return std::nullopt;
+  return ChatTemplate::from_hugging_face(files.side_json("chat_template.json"), "", tokenizer);
 }
 
 }  // namespace tessera::cli

@@ -34,7 +34,10 @@ void choose_devices(RunnerOptions& options);
 std::string read_utf8(const std::string& path);
 
 Tokenizer read_tokenizer(const ModelFiles& files);
-// Throws TemplateError if the model's template does not parse.
+// These throw TemplateError if the template does not parse. The first gives the tokenizer's, or
+// else the second's: the one in a folder's chat_template.json.
 std::optional<ChatTemplate> read_chat_template(const ModelFiles& files, const Tokenizer& tokenizer);
+std::optional<ChatTemplate> read_processor_template(const ModelFiles& files,
+                                                    const Tokenizer& tokenizer);
 
 }  // namespace tessera::cli

@@ -53,7 +53,8 @@ std::vector<std::string> describe(const LoadedModel& loaded, const LoadReport& r
   const std::string quantised =
       options.quantise ? fmt::format(" (quantised to {})", traits_of(*options.quantise).name) : "";
   const bool types_ignored =
-      std::ranges::any_of(report.shapes.front()->layers, &LayerShape::values_are_keys) &&
+      (model.pooler.bidirectional ||
+       std::ranges::any_of(report.shapes.front()->layers, &LayerShape::values_are_keys)) &&
       (options.key_type != TensorType::F16 || options.value_type != TensorType::F16);
   if (types_ignored) options.key_type = options.value_type = TensorType::F16;
   CacheBytes bytes;
@@ -165,7 +166,8 @@ LoadedModel load_model(const ModelFiles& files, std::vector<std::unique_ptr<Devi
   // The encoder comes first, so that the KV cache is sized by what it leaves.
   std::shared_ptr<DeviceEncoder> encoder;
   if (vision) {
-    const std::string name = options.vision.on_cpu ? "cpu" : model.devices.front().name;
+    model.images_on_cpu = outline.encoder_on_cpu;
+    const std::string name = model.images_on_cpu ? "cpu" : model.devices.front().name;
     model.images = encoder = load_vision(std::move(vision), pool.open(name), options);
     settled.vision.bidirectional_tokens = planned.vision.bidirectional_tokens;
   }

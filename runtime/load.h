@@ -26,6 +26,7 @@ struct VisionOptions {
   const ModelFiles* files = nullptr;  // As read_vision_model() takes them. Null: text alone.
   ImageTokenLimits tokens;
   bool on_cpu = false;  // --no-mmproj-offload
+  bool named = true;    // False: it came with the model, and leaves the VRAM to it if need be.
 
   // Set by load_model().
   int bidirectional_tokens = 0;  // As in RunnerLimits.
@@ -115,6 +116,7 @@ void check_settings(const ModelFiles& files, const RopeFlags& rope);
 struct LoadedModel {
   std::unique_ptr<Runner> runner;
   std::shared_ptr<ImageEncoder> images;  // Null if the model sees none.
+  bool images_on_cpu = false;            // As VisionOptions::on_cpu, or for want of VRAM.
   Sleeper* sleeper = nullptr;  // The runner's. Only a model that is all on one device has one.
   ModelSummary summary;
   std::vector<DeviceInfo> devices;

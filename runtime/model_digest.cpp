@@ -41,8 +41,9 @@ Digest model_digest(const ModelFiles& files, const RunnerOptions& options,
     settings += fmt::format("\n{} {}", device.description, device.kernels);
   const VisionOptions& vision = options.vision;
   if (vision.files != nullptr)
-    settings += fmt::format("\n{} {} {} {}", vision.tokens.min, vision.tokens.max, vision.on_cpu,
-                            vision.files != &files ? files_digest(*vision.files) : Digest{});
+    settings +=
+        fmt::format("\n{} {} {} {}", vision.tokens.min, vision.tokens.max, loaded.images_on_cpu,
+                    vision.files != &files ? files_digest(*vision.files) : Digest{});
   const ModelFiles* drafter = options.speculation.files.get();
   return sha256(
       {bytes_of(files_digest(files)),

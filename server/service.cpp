@@ -383,10 +383,10 @@ HttpResponse Service::run(const Call& call, Task task,
   const auto place = std::make_shared<Intake::Place>(intake_);  // Before any work is spent on it.
   Job job = read(call, std::move(body), [&](Json& parsed, const ServedModel& model) {
     retrieval::require_task(model, task);
+    add_tenant_to_salt(parsed, call.tenant);
     return reader(parsed, model);
   });
   const ServedModel& model = *call.log.model;
-  job.request.work.cache_salt.insert(0, call.tenant);
   if (!job.stream) limit_logprobs(job.request.work, model);
   place->widen(job.request.work.prompts.size() * job.request.work.choices);
   const auto generation =

@@ -94,6 +94,7 @@ struct PerplexityOptions {
 
 struct InspectOptions {
   ModelSource model;
+  ProjectorFlags projector;
   RunnerOptions runner;
   SpeculationFlags speculation;
   std::vector<double> gpu_memory;  // In GiB. With either of these, the placement is shown.

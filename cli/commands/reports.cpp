@@ -44,11 +44,17 @@ std::vector<std::string> preview(const ModelFiles& files, const InspectOptions& 
   RunnerOptions served = options.runner;
   served.speculation = speculation;
   std::vector<std::string> lines;
-  load_with_drafter(options.speculation, options.model, files, served,
-                    [&](const RunnerOptions& runner) {
-                      if (host || !gpus.empty())
-                        lines = preview_placement(files, runner, gpus, host);
-                    });
+  const bool wanted = host || !gpus.empty();
+  const auto plan = [&](const RunnerOptions& seeing) {
+    load_with_drafter(options.speculation, options.model, files, seeing,
+                      [&](const RunnerOptions& runner) {
+                        if (wanted) lines = preview_placement(files, runner, gpus, host);
+                      });
+  };
+  if (wanted)
+    Projector(options.projector, options.model, files).load(served, plan);
+  else
+    plan(served);
   return lines;
 }
 

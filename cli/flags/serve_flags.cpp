@@ -84,21 +84,6 @@ void add_several_models_flags(CLI::App& command, ServeOptions& options) {
           [](const std::string& text) { return text == "0" ? "it takes -1, or at least 1" : ""; });
 }
 
-void add_vision_flags(CLI::App& command, ProjectorFlags& projector, VisionOptions& vision) {
-  add(command, "--mmproj", projector.path, "PATH",
-      "The vision encoder's GGUF file. Default: the repository's or the folder's own");
-  with_variable(command.add_flag("--no-mmproj", projector.off, "Serve text alone"));
-  with_variable(
-      command.add_flag("--no-mmproj-offload", vision.on_cpu, "Run the vision encoder on the CPU"));
-  const auto add_limit = [&](const char* name, int& tokens, const char* help) {
-    add(command, name, tokens, "N", help)
-        ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
-        ->check(between(0, kMaxTokens));
-  };
-  add_limit("--image-min-tokens", vision.tokens.min, "Fewest for an image. Default: the model's");
-  add_limit("--image-max-tokens", vision.tokens.max, "Most for an image. Default: the model's");
-}
-
 // Command lines for a reranker often have --embedding too.
 void add_pooler_flags(CLI::App& command, PoolerFlags& pooler) {
   static const std::map<std::string, Pooling> poolings = {
@@ -122,6 +107,22 @@ void add_pooler_flags(CLI::App& command, PoolerFlags& pooler) {
 }
 
 }  // namespace
+
+void add_vision_flags(CLI::App& command, ProjectorFlags& projector, VisionOptions& vision) {
+  add(command, "--mmproj", projector.path, "PATH",
+      "The vision encoder's GGUF file. Default: the repository's or the folder's own");
+  with_variable(command.add_flag("--no-mmproj", projector.off, "Serve text alone"));
+  with_variable(
+      command.add_flag("--no-mmproj-offload", vision.on_cpu, "Run the vision encoder on the CPU"));
+  const auto add_limit = [&](const char* name, int& tokens, const char* help) {
+    add(command, name, tokens, "N", help)
+        ->transform([](const std::string& value) { return value == "-1" ? "0" : value; })
+        ->check(between(0, kMaxTokens));
+  };
+  add_limit("--image-min-tokens", vision.tokens.min, "Fewest for an image. Default: the model's");
+  add_limit("--image-max-tokens", vision.tokens.max,
+            "Most for an image. Default: the model's, or 2048 for Qwen");
+}
 
 CLI::App& add_serve(CLI::App& app, ServeOptions& options) {
   CLI::App& command = add_command(app, "serve", "Serve a model over OpenAI's and Anthropic's APIs",

@@ -15,6 +15,7 @@ struct FlagFaults : std::exception {
   std::vector<std::string> lines;
 };
 
+void add_vision_flags(CLI::App& command, ProjectorFlags& projector, VisionOptions& vision);
 CLI::App& add_serve(CLI::App& app, ServeOptions& options);  // Parsing it starts nothing.
 OwnFlags serve_flags();
 // Adds the variables to `line`. Throws FlagFaults.

@@ -44,6 +44,7 @@ KvPage kv_page(const ModelShape& shape, const LayerShape& layer, CacheTypes type
   const bool windowed = heads.window > 0;
   if (layer.values_are_keys)
     return {.windowed = windowed, .key_bytes = page_bytes(heads, TensorType::F16)};
+  if (shape.pooler.bidirectional) types = {TensorType::F16, TensorType::F16};
   return {windowed, types.keys, types.values, page_bytes(heads, types.keys),
           page_bytes(heads, types.values)};
 }

@@ -29,8 +29,12 @@ Outline outline_placed(const Footprint& footprint, const Placement& placement,
   std::ranges::transform(placement.rows, free.begin(), machine.free_memory,
                          &Placement::Row::device);
   const RunnerLimits limits = footprint.fit(placement, options, free);
-  return {options.speculation, placement, limits, describe_placement(footprint, placement),
-          describe_speculation(footprint.shape, limits)};
+  return {options.speculation,
+          placement,
+          limits,
+          describe_placement(footprint, placement),
+          describe_speculation(footprint.shape, limits),
+          options.vision.on_cpu};
 }
 
 Outline outline_exactly(const ModelFiles& files, const RunnerOptions& options, Device& ruler,
@@ -65,22 +69,49 @@ Outline because(Outline outline, const std::string& reason) {
   return outline;
 }
 
-}  // namespace
-
-Outline outline_model(const ModelFiles& files, const RunnerOptions& options, Device& ruler,
-                      const Machine& machine) {
+Outline outline_drafters(const ModelFiles& files, const RunnerOptions& options, Device& ruler,
+                         const Machine& machine) {
   const std::optional<RunnerOptions> less = with_less_speculation(options);
   Outline outline;
   try {
     outline = outline_exactly(files, options, ruler, machine);
   } catch (const std::runtime_error& error) {
     if (!less) throw;
-    return because(outline_model(files, *less, ruler, machine),
+    return because(outline_drafters(files, *less, ruler, machine),
                    fmt::format("the start fails: {}", error.what()));
   }
   if (!less || !spills(outline)) return outline;
-  const Outline leaner = outline_model(files, *less, ruler, machine);
+  const Outline leaner = outline_drafters(files, *less, ruler, machine);
   return spills(leaner) ? outline : because(leaner, "the model would not fit in VRAM");
+}
+
+// Whether it has fewer drafters than `other`, or leaves more to the host.
+bool is_slower(const Outline& outline, const Outline& other) {
+  return outline.speculation.neural != other.speculation.neural ||
+         outline.speculation.lookup != other.speculation.lookup ||
+         (!outline.placement.is_all_in_vram() && outline.placed != other.placed);
+}
+
+}  // namespace
+
+Outline outline_model(const ModelFiles& files, const RunnerOptions& options, Device& ruler,
+                      const Machine& machine) {
+  if (options.vision.named || options.vision.reserved_bytes == 0)
+    return outline_drafters(files, options, ruler, machine);
+  RunnerOptions moved = options;
+  moved.vision.on_cpu = true;
+  moved.vision.reserved_bytes = 0;
+  Outline apart = outline_drafters(files, moved, ruler, machine);
+  try {
+    Outline together = outline_drafters(files, options, ruler, machine);
+    if (!is_slower(together, apart)) return together;
+  } catch (const std::runtime_error&) {
+    if (!is_gpu(apart.placement.rows.front().device)) throw;
+  }
+  apart.placed.push_back(
+      fmt::format("the vision encoder runs on the CPU, since the model needs its {} of VRAM",
+                  format_bytes(options.vision.reserved_bytes)));
+  return apart;
 }
 
 }  // namespace tessera

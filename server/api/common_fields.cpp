@@ -165,13 +165,6 @@ Sampling read_sampling(const Field& body, const ServedModel& model) {
   return sampling;
 }
 
-std::string read_salt(const Field& field) {
-  if (!field) return {};
-  if (field.text().size() > kMaxSaltBytes)
-    field.refuse(fmt::format("may hold at most {} bytes", kMaxSaltBytes));
-  return field.text();
-}
-
 void read_endings(const Field& body, const ServedModel& model, GenerationRequest& request) {
   std::vector<Token>& stops = request.work.stop_tokens;
   if (const Field given = body["stop_token_ids"]) {
@@ -192,6 +185,19 @@ void read_endings(const Field& body, const ServedModel& model, GenerationRequest
 void add_default_fields(Json& body, const ServedModel& model) {
   for (const auto& [name, value] : model.defaults.fields)
     if (Json& given = body[name]; given.is_null()) given = Json::parse(value);
+}
+
+void add_tenant_to_salt(Json& body, const std::string& tenant) {
+  const Field field = Field::of(body)["cache_salt"];
+  const std::string salt = field ? field.text() : "";
+  if (salt.size() > kMaxSaltBytes)
+    field.refuse(fmt::format("may hold at most {} bytes", kMaxSaltBytes));
+  body["cache_salt"] = tenant + salt;
+}
+
+void read_cache_fields(const Field& body, Request& work) {
+  work.cache_prompt = body["cache_prompt"].flag(true);
+  if (const Field salt = body["cache_salt"]) work.cache_salt = salt.text();
 }
 
 Job read_common_fields(const Field& body, const ServedModel& model,
@@ -215,8 +221,7 @@ Job read_common_fields(const Field& body, const ServedModel& model,
   work.sampling.seed = seed ? *seed : random_bits();
   work.prompts_share_seeds = seed.has_value();
   work.constraint = read_token_filter(body, model);
-  work.cache_prompt = body["cache_prompt"].flag(true);
-  work.cache_salt = read_salt(body["cache_salt"]);
+  read_cache_fields(body, work);
   work.report_progress = body["return_progress"].flag(false) && job.stream;
   job.running_usage = body["timings_per_token"].flag(false);
   read_endings(body, model, job.request);

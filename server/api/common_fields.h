@@ -12,7 +12,10 @@ namespace tessera {
 
 // Gives `body` those of RequestDefaults::fields that it leaves out.
 void add_default_fields(Json& body, const ServedModel& model);
+// Puts the tenant before the body's cache_salt, so that the salt alone scopes every cache.
+void add_tenant_to_salt(Json& body, const std::string& tenant);
 
+void read_cache_fields(const Field& body, Request& work);  // cache_prompt and cache_salt.
 // All but the prompts, max_tokens and logprobs, which each dialect spells in its own way.
 // The caller reads the `honoured` fields, which other routes refuse.
 Job read_common_fields(const Field& body, const ServedModel& model,

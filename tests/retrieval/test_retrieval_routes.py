@@ -11,6 +11,7 @@ from langchain_openai import OpenAIEmbeddings
 from retrieval_models import QUERY, TEXTS, embed, rank, read_golden
 
 from bench.serving import request
+from bench.soak import metrics
 
 
 @pytest.fixture
@@ -156,6 +157,35 @@ def test_an_embedder_and_a_reranker_beside_a_chat_model(start_server, tiny, synt
             else:
                 error = error_of(server, path, fields | {"model": model})
                 assert error["code"] == "model_not_supported" and own in error["message"]
-    metrics = server.get("/metrics?model=bert-mean")
-    assert 'tessera_http_responses_total{route="/v1/embeddings",status="200"} 1' in metrics
-    assert "tessera_prompt_tokens_computed_total 3" in metrics
+    shown = server.get("/metrics?model=bert-mean")
+    assert 'tessera_http_responses_total{route="/v1/embeddings",status="200"} 1' in shown
+    assert "tessera_prompt_tokens_computed_total 3" in shown
+
+
+@pytest.mark.parametrize(
+    ("name", "gguf", "path"),
+    [("qwen3-last", False, "/v1/embeddings"), ("qwen3-rank", True, "/v1/rerank")],
+)
+def test_the_fields_and_the_flag_of_the_prefix_cache(start_server, tiny, name, gguf, path):
+    model, long = tiny(name, gguf), TEXTS[-1]
+
+    def reuses(server, **fields):
+        counter = "tessera_prompt_tokens_cached_total"
+        before = metrics(server.port)[counter]
+        server.post(path, {"input": long, "query": "a", "documents": [long]} | fields)
+        return metrics(server.port)[counter] > before
+
+    server = start_server(model)
+    assert [reuses(server) for _ in range(2)] == [False, True]
+    assert [reuses(server, cache_salt="s") for _ in range(2)] == [False, True]
+    assert not reuses(server, cache_prompt=False)
+    assert error_of(server, path, {"cache_salt": "s" * 1025})["param"] == "cache_salt"
+    server = start_server(model, "--no-cache-prompt")
+    assert [reuses(server) for _ in range(2)] == [False, False]
+
+
+def test_an_encoder_ignores_the_cache_types(start_server, tiny):
+    model = tiny("bert-mean")
+    plain, server = start_server(model), start_server(model, "-ctk", "q8_0", "-ctv", "q4_0")
+    assert (embed(server, TEXTS) == embed(plain, TEXTS)).all()
+    assert "-ctk and -ctv are ignored" in server.log.read_text()

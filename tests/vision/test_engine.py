@@ -1,5 +1,8 @@
 """With images too, chunks, other requests, drafts, splits and the cache's tiers change no bit."""
 
+import bisect
+import json
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,3 +127,22 @@ def test_a_family_that_takes_no_images_refuses_a_projector(refusal, synth_model,
     _, projector = write_converted(read_golden("qwen3_5"), tmp_path)
     words = ("serve", "--port", 0, "-m", synth_model("tiny-lfm2moe"), "--mmproj", projector)
     assert "model takes no images" in refusal(*words)
+
+
+@pytest.mark.parametrize("flags", [(), ("-ngl", "all")])
+def test_an_encoder_that_nobody_named_gives_its_vram_to_the_model(tessera, tmp_path, flags):
+    folder = write_folder(read_golden("qwen3_vl"), tmp_path / "model")
+
+    def plan(mib, *more):
+        command = [tessera, "inspect", "-m", folder, "--json", "--gpu-memory", str(mib / 1024)]
+        done = subprocess.run([*command, "-c", "4096", *flags, *more], capture_output=True)
+        return json.loads(done.stdout)["placement"][:-1] if done.returncode == 0 else None
+
+    ample = plan(4096)
+    assert ample == plan(4096, "--no-mmproj")
+    least = bisect.bisect(range(4096), False, key=lambda mib: plan(mib, "--no-mmproj") == ample)
+    *placed, moved = plan(least)
+    assert placed == ample and "the vision encoder runs on the CPU" in moved
+    assert plan(least, "--no-mmproj-offload") == ample
+    named = plan(least, "--mmproj", folder)
+    assert named != ample and "vision" not in str(named)

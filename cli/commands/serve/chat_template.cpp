@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <nlohmann/json.hpp>
 #include <string_view>
 #include <utility>
 
@@ -62,6 +63,14 @@ ChatTemplate given_template(const std::string& path, const Tokenizer& tokenizer)
   }
 }
 
+bool writes_images(const std::optional<ChatTemplate>& chat, const std::string& marker) try {
+  const auto messages = nlohmann::ordered_json::parse(
+      R"([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}])");
+  return chat && chat->render({messages}).str().find(marker) != std::string::npos;
+} catch (const TemplateError&) {
+  return false;
+}
+
 }  // namespace
 
 std::optional<ChatTemplate> choose_template(const ModelFiles& files, const std::string& path,
@@ -82,6 +91,19 @@ std::optional<ChatTemplate> choose_template(const ModelFiles& files, const std::
         "no template is called {}. Leave the flag out to use the model's own, or give a Jinja file",
         quote(text));
   }
+}
+
+std::optional<ChatTemplate> template_for_images(const std::optional<ChatTemplate>& own,
+                                                const std::string& marker, const ModelFiles& files,
+                                                const Tokenizer& tokenizer) try {
+  if (writes_images(own, marker)) return own;
+  const std::optional<ChatTemplate> other = read_processor_template(files, tokenizer);
+  if (!writes_images(other, marker)) return own;
+  spdlog::info("chat uses chat_template.json, since the tokenizer's template shows no images");
+  return other;
+} catch (const std::runtime_error& error) {
+  spdlog::warn("chat_template.json is unusable: {}", error.what());
+  return own;
 }
 
 }  // namespace tessera::cli

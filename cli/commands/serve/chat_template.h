@@ -14,4 +14,9 @@ namespace tessera::cli {
 std::optional<ChatTemplate> choose_template(const ModelFiles& files, const std::string& path,
                                             const std::string& text, const Tokenizer& tokenizer);
 
+// The model's `own`, unless only its processor's template writes the `marker` of an image.
+std::optional<ChatTemplate> template_for_images(const std::optional<ChatTemplate>& own,
+                                                const std::string& marker, const ModelFiles& files,
+                                                const Tokenizer& tokenizer);
+
 }  // namespace tessera::cli

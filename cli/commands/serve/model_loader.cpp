@@ -67,17 +67,17 @@ bool has_room(const Prepared& prepared) {
   const RunnerOptions& options = prepared.options.runner;
   constexpr size_t kMaxWorkingBytes = size_t{2} << 30;
   const size_t tokens = options.pool_tokens > 0 ? options.pool_tokens : options.fit_tokens;
-  const size_t needed = model.weight_bytes + model.weight_bytes / 8 +
-                        tokens * model.cache_bytes_per_token +
-                        std::max(options.slots, 4) * (model.window_bytes + model.state_bytes) +
-                        prepared.projector.file_bytes() + kMaxWorkingBytes;
+  const size_t needed =
+      model.weight_bytes + model.weight_bytes / 8 + tokens * model.cache_bytes_per_token +
+      std::max(options.slots, 4) * (model.window_bytes + model.state_bytes) + kMaxWorkingBytes;
   const std::vector<std::string> all = device_names();
   const std::vector<std::string> asked = options.device.empty() ? all : split_list(options.device);
-  if (!is_gpu(asked.front())) return needed <= cpu::Host().free_memory();
+  const size_t encoder = prepared.projector.device_bytes(prepared.files, options.vision.tokens);
+  if (!is_gpu(asked.front())) return needed + encoder <= cpu::Host().free_memory();
   size_t free = 0;
   for (int index = 0; is_gpu(all[index]); ++index)
     if (std::ranges::count(asked, all[index]) > 0) free += gpu::free_memory(index);
-  return needed + options.spared_vram() <= free;
+  return needed + (options.vision.on_cpu ? 0 : encoder) + options.spared_vram() <= free;
 }
 
 // Pages are locked as they are touched, so an unused KV cache or host table takes no RAM.
@@ -99,14 +99,20 @@ CachedModel load_weights(const Prepared& from) {
     loaded = load_model(from.files, runner);
     if (!options.cache.folder.empty()) digest = model_digest(from.files, runner, loaded);
   };
-  from.projector.load([&](const ModelFiles* vision) {
-    RunnerOptions runner = options.runner;
-    runner.vision.files = vision;
+  from.projector.load(options.runner, [&](const RunnerOptions& runner) {
     load_with_drafter(options.speculation, options.model, from.files, runner, load);
   });
   TierOptions tiers =
       settle_tiers(options.cache, *loaded.runner->copier(), digest, loaded.description);
   return {std::move(loaded), std::move(tiers)};
+}
+
+std::optional<ChatTemplate> settle_template(const Prepared& from, const ImageEncoder* images) {
+  const ServeOptions& options = from.options;
+  if (images == nullptr || !options.chat_template_file.empty() || !options.chat_template.empty())
+    return from.chat_template;
+  return template_for_images(from.chat_template, images->shape().marker, from.files,
+                             from.tokenizer);
 }
 
 struct Backend {
@@ -116,7 +122,7 @@ struct Backend {
         served{.name = name_of(options),
                .engine = engine,
                .tokenizer = from.tokenizer,
-               .chat_template = from.chat_template,
+               .chat_template = settle_template(from, loaded.images.get()),
                .created = std::time(nullptr),
                .defaults = settle_defaults(options.defaults, from.files),
                .labels = {options.aliases, options.tags,

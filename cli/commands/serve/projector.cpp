@@ -43,24 +43,29 @@ void Projector::find(const ProjectorFlags& flags, const ModelSource& source,
   }
 }
 
-size_t Projector::file_bytes() const {
-  size_t bytes = 0;
-  if (file_)
-    for (const StoredTensor& tensor : file_->tensors()) bytes += tensor.bytes;
-  return bytes;
+size_t Projector::device_bytes(const ModelFiles& model, ImageTokenLimits limits) const try {
+  if (files() == nullptr) return 0;
+  const std::unique_ptr<Device> ruler = open_device("cpu", {.threads = 1});
+  return read_vision_model(*files(), model, limits)->device_bytes(*ruler);
+} catch (const std::runtime_error&) {
+  return 0;  // load() reports it.
 }
 
-void Projector::load(const std::function<void(const ModelFiles*)>& load) const {
+void Projector::load(const RunnerOptions& options,
+                     const std::function<void(const RunnerOptions&)>& load) const {
   std::string fault = fault_;
-  if (const ModelFiles* const files = file_ ? &*file_ : folder_) {
+  if (files() != nullptr) {
+    RunnerOptions seeing = options;
+    seeing.vision.files = files();
+    seeing.vision.named = named_;
     try {
-      return load(files);
+      return load(seeing);
     } catch (const std::runtime_error& error) {
       if (named_) throw;
       fault = error.what();
     }
   }
-  load(nullptr);
+  load(options);
   if (!fault.empty()) spdlog::warn("images are off: {}", fault);
 }
 

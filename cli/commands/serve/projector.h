@@ -21,11 +21,14 @@ class Projector {
   // Downloads the repository's projector, if the model comes from one.
   Projector(const ProjectorFlags& flags, const ModelSource& source, const ModelFiles& model);
 
-  size_t file_bytes() const;  // Beyond the model's own.
-  // Calls `load` with VisionOptions::files, and perhaps again with null.
-  void load(const std::function<void(const ModelFiles*)>& load) const;
+  // The encoder's weights and workspace. 0 if there is none that can be read.
+  size_t device_bytes(const ModelFiles& model, ImageTokenLimits limits) const;
+  // Calls `load` with the encoder added to `options`, and perhaps again without it.
+  void load(const RunnerOptions& options,
+            const std::function<void(const RunnerOptions&)>& load) const;
 
  private:
+  const ModelFiles* files() const { return file_ ? &*file_ : folder_; }
   void find(const ProjectorFlags& flags, const ModelSource& source, const ModelFiles& model);
 
   bool named_;

@@ -71,9 +71,10 @@ std::string read_part(const Field& part, NonText policy, ChatImages& images) {
   if (std::optional<std::string> text = text_of(part, policy, images)) return std::move(*text);
   if (policy == NonText::kSkipped) return {};
   const bool is_image = is_image_type(part["type"].text());
-  if (is_image && images.supported()) return images.add(part);
+  if (is_image && images.supported())
+    return policy == NonText::kInResult ? images.add_or_note(part) : images.add(part);
   const std::string type = describe(part["type"].json());
-  if (policy == NonText::kNoted)
+  if (policy != NonText::kRefused)
     return fmt::format("[A part of type {} is left out: this model reads only text{}.]", type,
                        images.supported() ? " and images" : "");
   const char* const reason =
@@ -99,7 +100,7 @@ std::string read_result(const Field& content, ChatImages& images) {
   const Json& value = content.json();
   const auto is_part = [](const Json& item) { return item.is_string() || !type_of(item).empty(); };
   if (!value.is_array() || !std::all_of(value.begin(), value.end(), is_part)) return dump(value);
-  return read_content(content, NonText::kNoted, images);
+  return read_content(content, NonText::kInResult, images);
 }
 
 Json read_arguments(const Field& arguments) {

@@ -12,7 +12,8 @@ namespace tessera {
 class ChatImages;
 
 // What becomes of a part that the model cannot read, such as a PDF. Images are read unless skipped.
-enum class NonText : uint8_t { kRefused, kNoted, kSkipped };
+// In a tool's result, an image that is unreadable is noted too.
+enum class NonText : uint8_t { kRefused, kNoted, kInResult, kSkipped };
 
 // For the message or item at `index`. Only what the user has just sent is refused: they can still
 // take that back, unlike the history or what a tool gave.

@@ -173,10 +173,18 @@ void pose(const Conversation& conversation, const ServedModel& model, Generation
   const std::vector<const Tool*> tools = callable_tools(conversation, syntax);
   request.prompt_field = conversation.messages_field;
   try {
-    request.work.prompts.push_back(
-        conversation.images.tokenize(prompt.text, prompt.images, worth_counting(model.context())));
+    std::vector<Token> tokens =
+        conversation.images.tokenize(prompt.text, prompt.images, worth_counting(model.context()));
+    if (tokens.size() <= model.context())  // Otherwise it is about to be refused.
+      request.work.images =
+          conversation.images.open(tokens, prompt.images, request.work.cache_salt);
+    request.work.prompts.push_back(std::move(tokens));
   } catch (const TextTooLong&) {
     throw prompt_too_long(request.prompt_field, model.context());
+  } catch (const DamagedImages& damaged) {
+    Conversation noted = conversation;
+    noted.images.leave_out(damaged, noted.messages);
+    return pose(noted, model, request);
   }
   const Json& last_role = conversation.messages.back().at("role");
   request.work.starts_turn = last_role == "user" || last_role == "system";  // See history.h.
@@ -189,9 +197,6 @@ void pose(const Conversation& conversation, const ServedModel& model, Generation
   request.format.marked_close =
       !request.format.enforced && is_one_token(syntax.reasoning_close, model.tokenizer);
   limit_reasoning(conversation.body, model.defaults, model.tokenizer, request);
-  const std::vector<Token>& tokens = request.work.prompts.back();
-  if (tokens.size() <= model.context())  // Otherwise it is about to be refused.
-    request.work.images = conversation.images.open(tokens, prompt.images);
 }
 
 }  // namespace tessera

@@ -34,6 +34,17 @@ std::vector<size_t> referenced_images(const Json& messages) {
   return indices;
 }
 
+void replace_references(Json& content, const std::map<size_t, std::string>& notes) {
+  const std::vector<std::string> pieces = split(content);
+  std::string text = pieces.front();
+  for (size_t i = 1; i < pieces.size(); i += 2) {
+    const size_t index = std::stoul(pieces[i]);
+    add_line(text, notes.contains(index) ? notes.at(index) : image_reference(index));
+    add_line(text, pieces[i + 1]);
+  }
+  content = std::move(text);
+}
+
 Json with_image_parts(Json messages) {
   for (Json& message : messages) {
     const std::vector<std::string> pieces = split(message["content"]);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@ inline constexpr char kImageDelimiter = '\xFF';  // A reference is an index betw
 
 std::string image_reference(size_t index);
 std::vector<size_t> referenced_images(const Json& messages);  // In their order.
+// Puts each note in place of the reference with its index, in one message's content.
+void replace_references(Json& content, const std::map<size_t, std::string>& notes);
 
 // Content that has references becomes a list of parts, as templates take it.
 Json with_image_parts(Json messages);

@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <mutex>
+#include <nlohmann/json.hpp>
 #include <stdexcept>
 #include <utility>
 
@@ -33,6 +34,20 @@ MarkedText replace_all(const MarkedText& text, std::string_view word, Replace re
   return result;
 }
 
+// Resizing to a square widens a narrow image before it shortens it, so that counts as wide.
+int64_t pixels_in_memory(ImageSize size) {
+  constexpr int kWidestSquare = 1024;
+  return int64_t{std::max(size.width, kWidestSquare)} * size.height;
+}
+
+// Without the field's name, which changes as a client trims its history.
+std::string note_of(const ApiError& error) {
+  std::string_view fault = error.what();
+  if (const std::string name = fmt::format("'{}' ", error.param()); fault.starts_with(name))
+    fault.remove_prefix(name.size());
+  return fmt::format("[An image is left out: it {}]", fault);
+}
+
 // A small file can hold very many pixels, so only a few large images are in memory at once.
 std::unique_lock<std::mutex> decoding_lane(int64_t pixels) {
   static std::array<std::mutex, kMaxLargeDecodings> lanes;
@@ -50,8 +65,8 @@ std::string ChatImages::add(const Field& part) {
   Entry image{part, std::make_shared<std::string>(read_image_file(part))};
   try {
     const ImageSize size = read_image_size(*image.file);
-    image.pixels = int64_t{size.width} * size.height;
-    if (image.pixels > kMaxImagePixels)
+    image.pixels = pixels_in_memory(size);
+    if (int64_t{size.width} * size.height > kMaxImagePixels)
       part.refuse(fmt::format("has {} x {} pixels, and an image may have at most {}", size.width,
                               size.height, kMaxImagePixels),
                   "image_too_large");
@@ -69,12 +84,26 @@ std::string ChatImages::add(const Field& part) {
   return image_reference(images_.size() - 1);
 }
 
+std::string ChatImages::add_or_note(const Field& part) try {
+  std::string reference = add(part);
+  images_.back().from_tool = true;
+  return reference;
+} catch (const ApiError& error) {
+  if (error.code() == "too_many_images") throw;  // The request's fault, and not this image's.
+  return note_of(error);
+}
+
+void ChatImages::leave_out(const DamagedImages& damaged, Json& messages) {
+  for (Json& message : messages) replace_references(message["content"], damaged.notes);
+  left_out_ += damaged.notes.size();
+}
+
 bool ChatImages::all_marked(const MarkedText& prompt) const {
-  if (images_.empty()) return true;
+  if (empty()) return true;
   size_t markers = 0;
   replace_all(prompt, model_->images->shape().marker,
               [&](bool from_client, MarkedText&) { markers += from_client ? 0 : 1; });
-  return markers == images_.size();
+  return markers == images_.size() - left_out_;
 }
 
 // With one placeholder for each tile. Not every vocabulary has these two as control tokens.
@@ -121,13 +150,22 @@ std::vector<Token> ChatImages::tokenize(const MarkedText& prompt, std::span<cons
 }
 
 std::vector<PromptImage> ChatImages::open(std::span<const Token> tokens,
-                                          std::span<const size_t> order) const {
+                                          std::span<const size_t> order,
+                                          const std::string& salt) const {
   std::vector<PromptImage> ranges;
+  DamagedImages damaged;
   auto next = tokens.begin();
   for (const size_t index : order) {
     const Entry& image = images_[index];
-    const Digest digest = sha256({bytes_of(*image.file)});
-    const std::shared_ptr<ImageEmbeddings> embeddings = open(image, digest);
+    // Salted, or the encoder's speed would show what another tenant has sent.
+    const Digest digest = sha256({bytes_of(salt), bytes_of(*image.file)});
+    std::shared_ptr<ImageEmbeddings> embeddings;
+    try {
+      embeddings = open(image, digest);
+    } catch (const ApiError& error) {
+      if (!image.from_tool) throw;
+      damaged.notes[index] = note_of(error);
+    }
     const Token image_token = placeholder();
     int row = 0;
     for (const ImageLayout::Tile& tile : image.layout.tiles) {
@@ -138,6 +176,7 @@ std::vector<PromptImage> ChatImages::open(std::span<const Token> tokens,
       row += tile.tokens;
     }
   }
+  if (!damaged.notes.empty()) throw DamagedImages(std::move(damaged));
   return ranges;
 }
 

@@ -45,7 +45,7 @@ void read_item(const Field& item, NonText policy, Transcript& transcript, ChatIm
     transcript.add_call(call_id(), type.substr(0, type.rfind('_')),
                         read_arguments(item[item["operation"] ? "operation" : "action"]));
   } else if (type == "computer_call_output") {
-    transcript.add_result(call_id(), read_content(item["output"], NonText::kNoted, images));
+    transcript.add_result(call_id(), read_content(item["output"], NonText::kInResult, images));
   } else if (type.ends_with("_output") && (item["call_id"] || item["output"])) {
     transcript.add_result(call_id(), read_result(item["output"], images));
   }

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/api/common_fields.h"
 #include "server/api/retrieval/retrieval.h"
 #include "server/api/unsupported_fields.h"
 #include "server/limits.h"
@@ -46,6 +47,7 @@ void require_task(const ServedModel& model, Task task) {
 
 Inputs::Inputs(const Field& body, const ServedModel& model) : model_(model) {
   if (const Field cut = body["truncate_prompt_tokens"]) refuse_unsupported(cut);
+  read_cache_fields(body, job_.request.work);
   job_.request.work.max_tokens = 0;
   job_.request.prompt_field = "input";
 }

@@ -10,7 +10,7 @@ import pytest
 
 from tests.server.api.test_dialects import CHAT, MESSAGES, RESPONSES
 from tests.server.api.test_histories import calling, result, say
-from tests.server.conftest import Puppet
+from tests.server.conftest import Puppet, eventually
 from tests.vision.tiny_vision import TEMPLATE, picture, read_golden, write_converted, write_folder
 
 MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -213,6 +213,7 @@ def test_limits_come_before_decoding(serve):
 
     assert "8193 x 8192 pixels" in refusal(server, claiming(8193, 8192))["message"]
     assert "1073741824 pixels" in refusal(server, *[claiming(8192, 8192)] * 17)["message"]
+    assert "1073741824 pixels" in refusal(server, *[claiming(400, 65535)] * 17)["message"]
     assert "256 images" in refusal(server, *[claiming(9, 9)] * 257)["message"]
     assert refusal(server, *[claiming(9, 9)] * 256)["code"] == "context_length_exceeded"
     assert "20 MiB" in refusal(server, part(FIRST + bytes(20 << 20)))["message"]
@@ -247,3 +248,65 @@ def test_a_folder_whose_encoder_is_unknown_serves_text(serve, tmp_path):
     server = serve(model=model)
     server.logged("images are off")
     assert not sees(server) and ask(server, [say("user", "so")])
+
+
+def test_tenants_and_salts_share_no_embeddings(serve):
+    server = serve("--api-key", "one,two", "-v")
+    scopes = [("one", {}), ("two", {}), ("one", {"cache_salt": "s"})]
+    for path in CHAT, RESPONSES, MESSAGES:
+        for key, salt in scopes:
+            server.http.headers["Authorization"] = f"Bearer {key}"
+            ask(server, [say("user", [part(FIRST, path)])], path, cache_prompt=False, **salt)
+    eventually(lambda: server.log.read_text().count("route=/v1/") >= 3 * len(scopes))
+    assert server.log.read_text().count("encoded an image") == len(scopes)
+
+
+def test_a_tools_unreadable_image_becomes_a_note(serve):
+    server = serve()
+
+    def history(*parts):
+        return [calling("c"), result("c", list(parts)), say("assistant", "a"), say("user", "so")]
+
+    bitmap = file_of(picture(97, 61), "BMP")
+    for image, words in [
+        (part(bitmap), "BMP"),
+        (part(file_of(picture(97, 61).resize((1000, 4)))), "200"),
+        ({"type": "image", "path": "a.png"}, "opens no path"),
+        (part(FIRST[:-100]), "damaged PNG"),
+    ]:
+        error = ask(server, [say("user", [image]), *history()], status=400)["error"]
+        reason = error["message"].removeprefix("'messages[0].content[0]' ")
+        assert words in reason
+        note = text(f"[An image is left out: it {reason}]")
+        for rest in [], [text("Shot"), part(SECOND)]:
+            sent, meant = history(image, *rest, image), history(note, *rest, note)
+            assert logprobs(server, sent) == logprobs(server, meant)
+
+    for kind in "function_call_output", "computer_call_output":
+        output = {"type": kind, "call_id": "c", "output": [part(bitmap, RESPONSES)]}
+        ask(server, [output], RESPONSES)
+    block = {"type": "tool_result", "tool_use_id": "c", "content": [part(bitmap, MESSAGES)]}
+    ask(server, [say("user", [block])], MESSAGES)
+    ask(server, history(*[part(FIRST)] * 257), status=400)
+
+
+@pytest.mark.parametrize(
+    ("own", "flags", "expected"),
+    [
+        ("own {{ messages[0].content }}", (), "processor"),
+        ("own {{ messages[0].content }}", ("--no-mmproj",), "own"),
+        ("own " + TEMPLATE, (), "own"),
+        (None, ("--no-mmproj",), "processor"),
+    ],
+    ids=["blind", "no encoder", "seeing", "absent"],
+)
+def test_the_processors_template_is_only_a_fallback(serve, tmp_path, own, flags, expected):
+    model = write_folder(read_golden("qwen3_vl"), tmp_path / "model")
+    settings = json.loads((model / "tokenizer_config.json").read_text())
+    processor = {"chat_template": "processor " + settings.pop("chat_template")}
+    (model / "chat_template.json").write_text(json.dumps(processor))
+    if own:
+        settings["chat_template"] = own.replace("MARKER", MARKER)
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    shown = serve(*flags, model=model).post("/apply-template", messages=[say("user", "so")])
+    assert shown["prompt"].startswith(expected)
