@@ -121,7 +121,7 @@ void add_vision_flags(CLI::App& command, ProjectorFlags& projector, VisionOption
   };
   add_limit("--image-min-tokens", vision.tokens.min, "Fewest for an image. Default: the model's");
   add_limit("--image-max-tokens", vision.tokens.max,
-            "Most for an image. Default: the model's, or 2048 for Qwen");
+            "Most for an image. Default: the model's, up to 2048 for Qwen");
 }
 
 CLI::App& add_serve(CLI::App& app, ServeOptions& options) {

@@ -172,6 +172,14 @@ def test_tokens_of_an_image(name, flags, size, tokens, start_server, tmp_path):
     assert image_tokens(server, size) == tokens + 2  # Each family has a token on either side.
 
 
+def test_qwens_default_limit_is_capped(start_server, tmp_path):
+    model = write_folder(read_golden("qwen3_5"), tmp_path)
+    for name in "preprocessor_config.json", "processor_config.json":
+        (model / name).unlink(missing_ok=True)
+    (model / "preprocessor_config.json").write_text(f'{{"max_pixels": {1 << 24}}}')
+    assert image_tokens(start_server(model, *CPU), (4096, 2048)) == 2048 + 2
+
+
 @pytest.mark.parametrize(
     ("name", "size", "cause"),
     [("qwen3_5", (10000, 3), "200 times"), ("gemma3", (1, 70000), "65535")],

@@ -97,7 +97,7 @@ std::optional<ChatTemplate> template_for_images(const std::optional<ChatTemplate
                                                 const std::string& marker, const ModelFiles& files,
                                                 const Tokenizer& tokenizer) try {
   if (writes_images(own, marker)) return own;
-  const std::optional<ChatTemplate> other = read_processor_template(files, tokenizer);
+  std::optional<ChatTemplate> other = read_processor_template(files, tokenizer);
   if (!writes_images(other, marker)) return own;
   spdlog::info("chat uses chat_template.json, since the tokenizer's template shows no images");
   return other;
