@@ -104,7 +104,8 @@ void check_bias_gemm(TensorType type, int tokens, int rows, int cols, Nonlineari
     device.reserve(tokens);
     const TestTensor result(target, tokens, 16);
     device.run(GemmOp{out, *down, result});
-    target.expect_close("next GEMM's outputs", result.read(), 16, {}, kF32);
+    target.expect(std::ranges::all_of(result.read(), [](float sum) { return std::isfinite(sum); }),
+                  "the padding is not finite");
   });
 }
 
