@@ -139,8 +139,11 @@ void LatentAttention::read_blocks(WeightSet& weights, const Name& prefix, Weight
 void LatentAttention::attend(Step& s, const Normed& h, const Weights& w, Tensor x) const {
   const int heads = heads_.count;
   const Tensor compressed = s.project(h, *w.compress);
-  const Tensor low_rank = s.tensor(low_rank_, query_rank_);
-  s.device().run(CopyColumnsOp{columns(compressed, 0, query_rank_), {}, low_rank});
+  Tensor low_rank{compressed.data, 1, query_rank_};  // A lone row's columns are dense already.
+  if (compressed.rows > 1) {
+    low_rank = s.tensor(low_rank_, query_rank_);
+    s.device().run(CopyColumnsOp{columns(compressed, 0, query_rank_), {}, low_rank});
+  }
   const Tensor q = s.project(s.rms_norm(low_rank, w.query_norm), *w.queries,
                              s.tensor(per_head_, heads * key_size_));
   const Tensor absorbed = s.project(q, *w.absorb, s.new_branch(heads * kLatentSize));
@@ -153,9 +156,10 @@ void LatentAttention::attend(Step& s, const Normed& h, const Weights& w, Tensor 
   const Activations latents = s.new_activations(heads * kLatentSize);
   const AttentionOptions options{1 / std::sqrt(static_cast<float>(key_size_))};
   s.device().run(AttentionOp{queries, options, s.batch(), s.cache(), latents});
-  const Tensor values = s.project(latents, *w.values, s.tensor(per_head_, heads * value_size_));
+  const Tensor values = s.tensor(per_head_, heads * value_size_);
   const Activations attended = s.new_activations(values.cols);
-  s.device().run(ToActivationsOp{values, attended});
+  s.device().run(
+      BiasGemmOp{.x = latents, .w = *w.values->loaded, .workspace = values, .out = attended});
   s.add_projection(x, attended, *w.out);
 }
 

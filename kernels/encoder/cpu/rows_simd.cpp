@@ -5,6 +5,7 @@
 #include <hwy/foreach_target.h>  // Includes this file again for each target.
 
 #include <cmath>
+#include <numbers>
 
 #include "kernels/arch/cpu/vectors-inl.h"
 #include "kernels/encoder/cpu/rows.h"
@@ -41,11 +42,10 @@ HWY_INLINE Floats gelu_tail(Floats x, Nonlinearity form) {
                                             hn::MulAdd(square, constant(gelu::kCubic), one)));
     return hn::Div(odds, hn::Add(one, odds));
   }
-  const Floats t = hn::Div(one, hn::MulAdd(size, constant(gelu::kTailRate), one));
-  Floats sum = constant(gelu::kTail5);
-  for (const float term : {gelu::kTail4, gelu::kTail3, gelu::kTail2, gelu::kTail1})
-    sum = hn::MulAdd(sum, t, constant(term));
-  return hn::Mul(hn::Mul(sum, t), exp_or_zero(hn::Mul(square, constant(-0.5F))));
+  Floats exponent = hn::Zero(kF32);
+  for (const float term : gelu::log2_tail())
+    exponent = hn::MulAdd(exponent, size, constant(term * std::numbers::ln2_v<float>));
+  return exp_or_zero(exponent);
 }
 
 void activate(std::span<float> x, const float* bias, Nonlinearity nonlinearity) {

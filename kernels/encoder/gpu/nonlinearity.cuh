@@ -14,11 +14,11 @@ GPU_INLINE float nonlinear(float x) {
   } else if constexpr (kForm == Nonlinearity::kGeluTanh) {
     return x * gate_sigmoid(x, Activation::Curve::kGelu);
   } else {
-    using namespace gelu;
-    constexpr float kHalfLog2E = 0.7213475204F;
-    const float t = __fdividef(1, fmaf(fabsf(x), kTailRate, 1));
-    const float sum = fmaf(fmaf(fmaf(fmaf(kTail5, t, kTail4), t, kTail3), t, kTail2), t, kTail1);
-    return fmaf(-fabsf(x) * t, sum * fast_exp2(x * x * -kHalfLog2E), fmaxf(x, 0));
+    constexpr auto kTerms = gelu::log2_tail();
+    float exponent = kTerms[0];
+#pragma unroll
+    for (size_t i = 1; i < kTerms.size(); ++i) exponent = fmaf(exponent, fabsf(x), kTerms[i]);
+    return fmaf(-fabsf(x), fast_exp2(exponent), fmaxf(x, 0));
   }
 }
 

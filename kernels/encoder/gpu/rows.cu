@@ -1,4 +1,4 @@
-// The encoders' ops on whole rows, with a block for each. All are bound by memory.
+// The encoders' ops on whole rows. All are bound by memory.
 #include "kernels/encoder/gpu/encoder.h"
 #include "kernels/encoder/gpu/nonlinearity.cuh"
 #include "kernels/norm/gpu/norm.cuh"
@@ -16,61 +16,75 @@ GPU_INLINE void each_column(Tensor x, Visit visit) {
   for (int col = threadIdx.x; col < x.cols; col += kThreads) visit(col);
 }
 
-// The first floats stay in registers, and the rest of a wide row is read again.
-class LayerNormRow : RowShare {
+// A warp has a row, so that nothing waits at a barrier. The first float4s of each lane stay in
+// registers, and the rest of a wide row is read again.
+class LayerNormRow {
  public:
-  GPU_INLINE explicit LayerNormRow(const LayerNormOp& op)
-      : RowShare(op.x.cols), op_(op), row_(own_row(op.x)) {
+  GPU_INLINE LayerNormRow(const LayerNormOp& op, int row)
+      : op_(op), row_(op.x.data + static_cast<size_t>(row) * op.x.cols) {
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held_[i] = read(row_, i);
+    for (int i = 0; i < kHeld; ++i)
+      held_[i] = column(i) < op.x.cols ? load<float4>(row_ + column(i)) : float4{0, 0, 0, 0};
     const float share = __fdividef(1, op.x.cols);
-    mean_ = share * sum<LayerNormOp>([](float4 v) { return v.x + v.y + v.z + v.w; });
-    const float squares = sum<LayerNorm>([&](float4 v) { return add_squares(0, centred(v)); });
-    gain_ = rsqrtf(fmaf(squares, share, op.norm.eps));
+    mean_ = share * sum([](float4 v, int /*col*/) { return v.x + v.y + v.z + v.w; });
+    gain_ = rsqrtf(
+        fmaf(sum([&](float4 v, int /*col*/) { return squares(centred(v)); }), share, op.norm.eps));
   }
 
-  GPU_INLINE void write(const HalfRows& out) const {
-    const float row_scale = RowNorm({}, op_.x.cols)
-                                .apply([&](int i) { return result(held_[i], i); },
-                                       [&](int i) { return result(read(row_, i), i); },
-                                       out.row(blockIdx.x), out.stride);
-    if (threadIdx.x == 0) out.row_scales[blockIdx.x] = row_scale;
-  }
-
-  GPU_INLINE void update() const {
-    each([&](float4 v, int i) {
-      if (op_.in_place) v = result(v, i);
-      const float4 b = op_.next_bias != nullptr ? read(op_.next_bias, i) : float4{0, 0, 0, 0};
-      store(row_ + column(i), float4{v.x + b.x, v.y + b.y, v.z + b.z, v.w + b.w});
+  // Returns the row scale of `out`, which may be null.
+  GPU_INLINE float write(uint16_t* out, int stride) const {
+    const float row_scale =
+        row_scale_for(sqrtf(sum([&](float4 v, int col) { return squares(result(v, col)); })));
+    const float inverse = __fdividef(1, row_scale);
+    each([&](float4 v, int col) {
+      const float4 y = result(v, col);
+      if (out != nullptr)
+        store(out + col, uint2{pack_halves(y.x * inverse, y.y * inverse),
+                               pack_halves(y.z * inverse, y.w * inverse)});
+      if (!op_.in_place && op_.next_bias == nullptr) return;
+      if (op_.in_place) v = y;
+      const float4 b =
+          op_.next_bias != nullptr ? load<float4>(op_.next_bias + col) : float4{0, 0, 0, 0};
+      store(row_ + col, float4{v.x + b.x, v.y + b.y, v.z + b.z, v.w + b.w});
     });
+    if (const int col = op_.x.cols + column(0); col < stride) store(out + col, uint2{0, 0});
+    return row_scale;
   }
 
  private:
+  static constexpr int kHeld = 9;  // For 1,152 columns.
+
+  GPU_INLINE static int column(int i) { return 4 * (i * kWarp + lane_id()); }
+  GPU_INLINE static float squares(float4 v) {
+    return fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, v.x * v.x)));
+  }
+
   template <class Visit>
   GPU_INLINE void each(Visit visit) const {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i)
-      if (inside(i)) visit(held_[i], i);
-#pragma unroll 1
-    for (int i = kHeld; inside(i); ++i) visit(read(row_, i), i);
+      if (column(i) < op_.x.cols) visit(held_[i], column(i));
+#pragma unroll 2
+    for (int i = kHeld; column(i) < op_.x.cols; ++i)
+      visit(load<float4>(row_ + column(i)), column(i));
   }
 
-  template <class Caller, class Term>
+  template <class Term>
   GPU_INLINE float sum(Term term) const {
     float total = 0;
-    each([&](float4 v, int /*i*/) { total += term(v); });
-    return block_sums<Caller>(total, 0).x;
+    each([&](float4 v, int col) { total += term(v, col); });
+    return warp_reduce(total, Sum{});
   }
 
   GPU_INLINE float4 centred(float4 v) const {
     return {v.x - mean_, v.y - mean_, v.z - mean_, v.w - mean_};
   }
 
-  // Zeros past the row's end.
-  GPU_INLINE float4 result(float4 v, int i) const {
-    const float4 w = times(centred(v), read(op_.norm.weight, i)), b = read(op_.norm.bias, i);
-    return {fmaf(w.x, gain_, b.x), fmaf(w.y, gain_, b.y), fmaf(w.z, gain_, b.z),
-            fmaf(w.w, gain_, b.w)};
+  GPU_INLINE float4 result(float4 v, int col) const {
+    const float4 c = centred(v), w = load<float4>(op_.norm.weight + col),
+                 b = load<float4>(op_.norm.bias + col);
+    return {fmaf(c.x * gain_, w.x, b.x), fmaf(c.y * gain_, w.y, b.y), fmaf(c.z * gain_, w.z, b.z),
+            fmaf(c.w * gain_, w.w, b.w)};
   }
 
   const LayerNormOp& op_;
@@ -79,12 +93,15 @@ class LayerNormRow : RowShare {
   float mean_, gain_;
 };
 
-__global__ void __launch_bounds__(RowShare::kMaxThreads)
+constexpr int kNormWarps = 4;
+
+__global__ void __launch_bounds__(kNormWarps* kWarp)
     layer_norm_kernel(LayerNormOp op, HalfRows out) {
   begin_kernel();
-  const LayerNormRow row(op);
-  if (op.out.data != nullptr) row.write(out);
-  if (op.in_place || op.next_bias != nullptr) row.update();
+  const int row = blockIdx.x * kNormWarps + warp_id();
+  if (row >= op.x.rows) return;
+  const float row_scale = LayerNormRow(op, row).write(out.row(row), out.stride);
+  if (out.values != nullptr && lane_id() == 0) out.row_scales[row] = row_scale;
 }
 
 __global__ void __launch_bounds__(RowShare::kMaxThreads)
@@ -157,8 +174,10 @@ Grid rows_of(Tensor x) { return {dim3(x.rows), kThreads}; }
 }  // namespace
 
 void layer_norm(Stream& stream, const LayerNormOp& op) {
-  stream.launch(layer_norm_kernel, {dim3(op.x.rows), RowShare::threads_for(op.x.cols)}, op,
-                op.out.data != nullptr ? HalfRows::of(op.out) : HalfRows{});
+  stream.launch(
+      layer_norm_kernel,
+      {dim3(ceil_div(op.x.rows, kNormWarps)), kNormWarps * kWarp, 0, Grid::Prefer::kCache}, op,
+      op.out.data != nullptr ? HalfRows::of(op.out) : HalfRows{});
 }
 
 void activate_biased(Stream& stream, const BiasGemmOp& op) {

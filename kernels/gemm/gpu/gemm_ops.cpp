@@ -75,7 +75,7 @@ void execute(GpuDevice& device, const NormGatedGemmOp& op) {
 template <>
 void execute(GpuDevice& device, const BiasGemmOp& op) {
   const std::span segments = own(op.w).segments();
-  const float longest_row = std::sqrt(static_cast<float>(op.x.cols)) * segments[0].largest_weight;
+  const float longest_row = std::sqrt(static_cast<float>(op.w.cols())) * segments[0].largest_weight;
   BiasedOutput biased{op.bias, op.nonlinearity, HalfRows::of(op.out),
                       std::exp2(std::ceil(std::log2(longest_row)))};
   multiply(device, HalfRows::of(op.x), op.w, plain_output(op.workspace, Write::kStore), {}, nullptr,

@@ -47,7 +47,7 @@ class Fp8Consumer {
         pin(sums);
       }
     }
-    finish(p_, job, sums);
+    Epilogue<Shape::kTokens / 2>(p_, job).run(sums);
   }
 
  private:

@@ -128,75 +128,112 @@ GPU_INLINE void produce_tokens(const Problem& p) {
   });
 }
 
-GPU_INLINE Place origin_of(const Job& job) {
-  return {job.token + lane_id() % 4 * 2,
-          job.panel * kPanelRows + warp_id() * kTileRows + lane_id() / 4 * 2};
-}
+// A consumer's sums on their way out. A lane has pairs of rows: pair i is for its i-th token. No
+// MMA runs meanwhile, so nothing here may wait for memory more than once.
+template <int kSums>
+class Epilogue {
+ public:
+  // Starts to load the tokens' scales, of which each lane holds a few.
+  GPU_INLINE Epilogue(const Problem& p, const Job& job)
+      : p_(p),
+        segment_(job.part.segment),
+        origin_{job.token + lane_id() % 4 * 2,
+                job.panel * kPanelRows + warp_id() * kTileRows + lane_id() / 4 * 2} {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i)
+      held_[i] = p.x.row_scales[min(job.token + i * kWarp + lane_id(), p.x.rows - 1)];
+  }
 
-// At its row scale no sum exceeds 2^kL2NormBits, which leaves as much again for the bias.
-template <Nonlinearity kForm, int kSums>
-GPU_INLINE void store_biased(const Problem& p, const Job& job, const float (&sums)[kSums]) {
-  constexpr int kBatch = 16;
-  const auto& [biases, form, out, gain] = p.biased;
-  const Place origin = origin_of(job);
-  if (origin.row >= out.stride) return;
-  const float2 bias = biases != nullptr && origin.row < job.part.segment.rows
-                          ? load<float2>(biases + origin.row)
-                          : float2{0, 0};
-  const int tokens = p.x.rows - origin.token;
-  const float* x_scales = settled(p.x.row_scales + origin.token);
-  uint16_t* start = settled(out.row(origin.token) + origin.row);
-  const auto token_of = [](int i) { return i / 2 * 8 + i % 2; };
+  GPU_INLINE void run(const float (&sums)[kSums]) const {
+    const Output& out = p_.out;
+    if (p_.biased.out.values != nullptr)
+      with_nonlinearity(p_.biased.nonlinearity, [&](auto form) GPU_INLINE_LAMBDA {
+        store_biased<decltype(form)::value>(sums);
+      });
+    else if (out.mode == Output::Mode::kAdd &&
+             (out.stride | segment_.first_row | segment_.rows) % 2 == 0)
+      add(sums);
+    else
+      store(sums);
+  }
+
+ private:
+  static constexpr int kPairs = kSums / 2, kHeld = 2 * kSums / kWarp;
+
+  static constexpr int token_of(int pair) { return pair / 2 * 8 + pair % 2; }  // From the origin.
+  GPU_INLINE bool has(int pair) const { return token_of(pair) < p_.x.rows - origin_.token; }
+  GPU_INLINE float scale(int pair) const {
+    return __shfl_sync(~0U, held_[token_of(pair) / kWarp],
+                       token_of(pair) % kWarp + lane_id() % 4 * 2);
+  }
+  GPU_INLINE static float2 pair_of(const float (&sums)[kSums], int pair) {
+    return {sums[pair / 2 * 4 + pair % 2], sums[pair / 2 * 4 + pair % 2 + 2]};
+  }
+
+  GPU_INLINE void store(const float (&sums)[kSums]) const {
+    constexpr int kBatch = 16;
 #pragma unroll
-  for (int first = 0; first < kSums / 2; first += kBatch) {
-    float scales[kBatch];
+    for (int first = 0; first < kPairs; first += kBatch) {
+      float2 pairs[kBatch];
+      float scales[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      scales[i] = token_of(first + i) < tokens ? x_scales[token_of(first + i)] : 0;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int token = token_of(first + i), at = (first + i) / 2 * 4 + i % 2;
-      const float row_scale = fmaxf(scales[i] * gain, 1);
-      const float inverse = bits_as<float>(0x7f000000 - bits_as<uint32_t>(row_scale));
-      const uint32_t pair =
-          pack_halves(nonlinear<kForm>(fmaf(sums[at], scales[i], bias.x)) * inverse,
-                      nonlinear<kForm>(fmaf(sums[at + 2], scales[i], bias.y)) * inverse);
-      store_if(token < tokens, reinterpret_cast<uint32_t*>(start + token * unsigned(out.stride)),
-               pair);
+      for (int i = 0; i < kBatch; ++i)
+        pairs[i] = pair_of(sums, first + i), scales[i] = scale(first + i);
+      emit_scaled(p_.x.rows, segment_, p_.out, pairs, scales, origin_,
+                  [&](int i) { return Place{token_of(first + i), 0}; });
     }
   }
-  if (origin.row != 0) return;
-#pragma unroll 8
-  for (int i = 0; i < kSums / 2; ++i)
-    if (token_of(i) < tokens)
-      out.row_scales[origin.token + token_of(i)] = fmaxf(x_scales[token_of(i)] * gain, 1);
-}
 
-template <int kSums>
-GPU_INLINE void store_sums(const Problem& p, const Job& job, const float (&sums)[kSums]) {
-  constexpr int kBatch = 16;
-  const Segment& segment = job.part.segment;
-  const Place origin = origin_of(job);
-  const auto offset = [](int i) { return Place{i / 2 * 8 + i % 2, 0}; };
-  const auto pair = [&](int i) {
-    return float2{sums[i / 2 * 4 + i % 2], sums[i / 2 * 4 + i % 2 + 2]};
-  };
+  // L2 adds, so nothing is read back. Each result gets one term, so no order can vary.
+  GPU_INLINE void add(const float (&sums)[kSums]) const {
+    const Output& out = p_.out;
+    float* start = settled(out.data + static_cast<size_t>(origin_.token) * out.stride +
+                           segment_.first_row + origin_.row);
 #pragma unroll
-  for (int first = 0; first < kSums / 2; first += kBatch) {
-    float2 pairs[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) pairs[i] = pair(first + i);
-    emit(p.x, segment, p.out, pairs, origin, [&](int i) { return offset(first + i); });
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 pair = pair_of(sums, i);
+      const float factor = scale(i);
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p red.relaxed.gpu.global.add.v2.f32 [%1], {%2, "
+          "%3}; }" ::"r"(int{has(i) && origin_.row < segment_.rows}),
+          "l"(start + token_of(i) * unsigned(out.stride)), "f"(pair.x * factor),
+          "f"(pair.y * factor)
+          : "memory");
+    }
   }
-}
 
-template <int kSums>
-GPU_INLINE void finish(const Problem& p, const Job& job, const float (&sums)[kSums]) {
-  if (p.biased.out.values == nullptr) return store_sums(p, job, sums);
-  with_nonlinearity(p.biased.nonlinearity, [&](auto form) GPU_INLINE_LAMBDA {
-    store_biased<decltype(form)::value>(p, job, sums);
-  });
-}
+  // At its row scale no sum exceeds 2^kL2NormBits, which leaves as much again for the bias.
+  template <Nonlinearity kForm>
+  GPU_INLINE void store_biased(const float (&sums)[kSums]) const {
+    const HalfRows& out = p_.biased.out;
+    const auto row_scale = [&](float x_scale) { return fmaxf(x_scale * p_.biased.gain, 1); };
+    if (origin_.row >= out.stride) return;  // Whole warps do.
+    const float2 bias = p_.biased.bias != nullptr && origin_.row < segment_.rows
+                            ? load<float2>(p_.biased.bias + origin_.row)
+                            : float2{0, 0};
+    uint16_t* start = settled(out.row(origin_.token) + origin_.row);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 pair = pair_of(sums, i);
+      const float factor = scale(i);
+      const float inverse = bits_as<float>(0x7f000000 - bits_as<uint32_t>(row_scale(factor)));
+      store_if(has(i), reinterpret_cast<uint32_t*>(start + token_of(i) * unsigned(out.stride)),
+               pack_halves(nonlinear<kForm>(fmaf(pair.x, factor, bias.x)) * inverse,
+                           nonlinear<kForm>(fmaf(pair.y, factor, bias.y)) * inverse));
+    }
+    if (origin_.row >= kTileRows) return;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i)
+      if (const int token = origin_.token - lane_id() % 4 * 2 + i * kWarp + lane_id();
+          token < p_.x.rows)
+        out.row_scales[token] = row_scale(held_[i]);
+  }
+
+  const Problem& p_;
+  const Segment& segment_;
+  const Place origin_;
+  float held_[kHeld];
+};
 
 template <class Shape>
 __global__ void __launch_bounds__(kThreads, 1) wgmma_kernel(const __grid_constant__ Problem p) {

@@ -35,10 +35,11 @@ class HalfConsumer {
       multiply(job, tile + kRound, odd, sums);
       if (tile + 2 * kRound >= job.tiles) break;
     }
+    const Epilogue<Shape::kTokens / 2> epilogue(p_, job);
     wgmma_wait<0>();
     pin(sums);
     S::rings().tokens.release_by_warp(multiplying_);
-    finish(p_, job, sums);
+    epilogue.run(sums);
   }
 
  private:

@@ -27,6 +27,10 @@ __global__ void __launch_bounds__(kMaxThreads) add_normed_kernel(Residual residu
 __global__ void __launch_bounds__(kMaxThreads) add_bias_kernel(Tensor x, const float* bias) {
   begin_kernel();
   float* row = x.data + static_cast<size_t>(blockIdx.x) * x.cols;
+  if (x.cols % 4 != 0) {
+    for (int col = threadIdx.x; col < x.cols; col += blockDim.x) row[col] += bias[col];
+    return;
+  }
   for (int col = 4 * threadIdx.x; col < x.cols; col += 4 * blockDim.x) {
     const auto a = load<float4>(row + col), b = load<float4>(bias + col);
     store(row + col, float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w});

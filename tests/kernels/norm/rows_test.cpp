@@ -224,6 +224,15 @@ TEST_CASE("rows: activate") {
   }
 }
 
+TEST_CASE("rows: add_bias to a classifier's few columns") {
+  for_each_target("3 x 2", [](Target& target) {
+    const TestTensor rows(target, {1, 2, 3, 4, 5, 6}, 2);
+    const Array biases(target, std::vector<float>{10, 20});
+    target.device().run(AddBiasOp{rows, biases.data()});
+    target.expect(rows.read() == std::vector<float>{11, 22, 13, 24, 15, 26}, "wrong sums");
+  });
+}
+
 TEST_CASE("rows: add_bias, and then squared_relu") {
   for (const int cols : {32, 100, 2880, 12288}) {
     Random random(cols);

@@ -83,22 +83,29 @@ def test_gptq_equals_the_same_codes_in_q4_0(name, devices, start_server, tmp_pat
         Tolerance(mean=1e-3, worst=1e-2).check(run.func.__name__, run(actual), run(expected))
 
 
-def check_fp8(name, flags, start_server, folder, tolerance):
-    rounded = quantise_folder(write_tiny_model(name, folder / "floats"), round_to_fp8)
-    packed = quantise_folder(
-        write_tiny_model(name, folder / "fp8"), pack_fp8, {"quant_method": "fp8"}
+def fp8_and_floats(name, folder):
+    """The same weights in two folders."""
+    floats, packed = (with_exact_tables(write_tiny_model(name, folder / part)) for part in "ab")
+    return (
+        quantise_folder(packed, pack_fp8, {"quant_method": "fp8"}),
+        quantise_folder(floats, round_to_fp8),
     )
-    expected = score(start_server(rounded, "--device", "cpu", "--kernels", "scalar"), PROMPT)
-    tolerance.check("as a prompt", score(start_server(packed, *flags), PROMPT), expected)
 
 
-def test_fp8_is_near_the_same_weights_as_floats(target, start_server, tmp_path):
-    """E4M3 activations have three bits of mantissa."""
-    on_fp8 = target.kernels in ("hopper", "ampere")
-    tolerance = Tolerance(mean=0.15, worst=1) if on_fp8 else Tolerance(mean=0.04, worst=0.3)
-    check_fp8("mistral", target.flags, start_server, tmp_path, tolerance)
+@pytest.mark.parametrize("name", ["mistral", "qwen3_moe"])
+def test_fp8_on_the_cpu_equals_its_values_in_q8_0(name, start_server, tmp_path):
+    packed, floats = fp8_and_floats(name, tmp_path)
+    flags = ("--device", "cpu", "--kernels", "scalar")
+    expected = score(start_server(floats, *flags, "--quantize", "q8_0"), PROMPT)
+    actual = score(start_server(packed, *flags), PROMPT)
+    Tolerance(mean=1e-3, worst=1e-2).check("as a prompt", actual, expected)
 
 
-def test_fp8_experts_become_q8_0(start_server, tmp_path):
-    flags = ("--device", "cpu,cpu", "--kernels", "scalar")
-    check_fp8("qwen3_moe", flags, start_server, tmp_path, Tolerance(mean=0.04, worst=0.3))
+def test_fp8_instructions_stay_near_the_same_weights_as_floats(target, start_server, tmp_path):
+    """On these sharp logits, Q8_0's rounding costs 0.05 on average. E4M3's is five times coarser."""
+    if target.kernels not in ("hopper", "ampere"):
+        pytest.skip("these kernels hold FP8 as Q8_0")
+    packed, floats = fp8_and_floats("mistral", tmp_path)
+    expected = score(start_server(floats, "--device", "cpu", "--kernels", "scalar"), PROMPT)
+    actual = score(start_server(packed, *target.flags), PROMPT)
+    Tolerance(mean=0.3, worst=2).check("as a prompt", actual, expected)
