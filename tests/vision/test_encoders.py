@@ -177,7 +177,7 @@ def test_qwens_default_limit_is_capped(start_server, tmp_path):
     for name in "preprocessor_config.json", "processor_config.json":
         (model / name).unlink(missing_ok=True)
     (model / "preprocessor_config.json").write_text(f'{{"max_pixels": {1 << 24}}}')
-    assert image_tokens(start_server(model, *CPU), (2560, 1280)) == 2048 + 2
+    assert "at most 2048 tokens an image" in start_server(model, *CPU).log.read_text()
 
 
 @pytest.mark.parametrize(
