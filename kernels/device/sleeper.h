@@ -21,8 +21,9 @@ class Sleeper {
 
   virtual void set_contents(Contents contents) = 0;  // Of later allocations. At first, kState.
 
-  virtual size_t host_bytes() const = 0;  // The further RAM that sleep() would take, and keep.
-  virtual bool has_room_to_wake() const = 0;
+  virtual size_t host_bytes() const = 0;    // The further RAM that sleep() would take, and keep.
+  virtual size_t device_bytes() const = 0;  // What wake() takes.
+  virtual bool has_room_to_wake(size_t besides) const = 0;
 
   // The device must be idle from sleep() to wake(). If either throws, it can only be closed.
   virtual void sleep() = 0;

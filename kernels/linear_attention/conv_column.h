@@ -23,10 +23,15 @@ class ConvColumn {
 
   // `kernel` is [column, kTaps], with the oldest token's tap first.
   TESSERA_HOST_DEVICE float result(const float* kernel, int position) const {
-    float sum = 0;
-    for (int tap = 0; tap < kTaps; ++tap)
-      sum += kernel[col_ * kTaps + tap] * input(position - kHistory + tap);
-    return sum;
+    const auto convolve = [&](auto value) {
+      float sum = 0;
+      for (int tap = 0; tap < kTaps; ++tap)
+        sum += kernel[col_ * kTaps + tap] * value(position - kHistory + tap);
+      return sum;
+    };
+    // Most tokens need no state, and without branches their loads overlap.
+    if (position - kHistory >= span_.position) return convolve([&](int at) { return given(at); });
+    return convolve([&](int at) { return input(at); });
   }
 
   // It follows every result(). A checkpoint may need the old state, and the state the old log, so
@@ -51,13 +56,15 @@ class ConvColumn {
     return static_cast<float*>(log_entry(in_.state, span_, draft, in_.log_bytes))[col_];
   }
 
+  TESSERA_HOST_DEVICE float given(int position) const {
+    const size_t at =
+        static_cast<size_t>(span_.row + position - span_.position) * in_.x.stride + col_;
+    return in_.factors != nullptr ? in_.factors[at] * in_.x.data[at] : in_.x.data[at];
+  }
+
   // The accepted drafts are not in the state yet.
   TESSERA_HOST_DEVICE float input(int position) const {
-    if (position >= span_.position) {
-      const size_t at =
-          static_cast<size_t>(span_.row + position - span_.position) * in_.x.stride + col_;
-      return in_.factors != nullptr ? in_.factors[at] * in_.x.data[at] : in_.x.data[at];
-    }
+    if (position >= span_.position) return given(position);
     if (position < 0) return 0;
     const int draft = position - span_.position + span_.accepted_drafts;
     return draft >= 0 ? logged(draft) : kept(span_.state, position);

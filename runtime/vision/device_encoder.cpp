@@ -55,8 +55,9 @@ class DeviceEncoder::JointSleeper final : public Sleeper {
     const std::lock_guard lock(vision_mutex_);
     return text_.host_bytes() + vision_.host_bytes();
   }
-  bool has_room_to_wake() const override {
-    return text_.has_room_to_wake() && vision_.has_room_to_wake();
+  size_t device_bytes() const override { return text_.device_bytes() + vision_.device_bytes(); }
+  bool has_room_to_wake(size_t besides) const override {
+    return text_.has_room_to_wake(besides + vision_.device_bytes());
   }
   void sleep() override {
     const std::lock_guard lock(vision_mutex_);

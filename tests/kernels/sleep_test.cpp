@@ -41,7 +41,8 @@ TEST_CASE("sleep: buffers come back at their addresses, and graphs still run" *
       CHECK(read(disposable, 1)[0] < 0.51F);
       sleeper->sleep();
       CHECK(sleeper->host_bytes() == 0);
-      CHECK(sleeper->has_room_to_wake());
+      CHECK(sleeper->has_room_to_wake(0));
+      CHECK(sleeper->has_room_to_wake(size_t{1} << 50) == (sleeper->device_bytes() == 0));
       sleeper->wake();
       CHECK((read(constant, kCols) == values));
       CHECK((read(state, kCols) == own));

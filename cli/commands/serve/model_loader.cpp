@@ -164,7 +164,7 @@ class FileLoader final : public ModelLoader {
   void prepare() override { prepared_ = std::make_unique<Prepared>(options_); }
 
   bool fits() override {
-    if (backend_) return backend_->loaded.sleeper->has_room_to_wake();
+    if (backend_) return backend_->loaded.sleeper->has_room_to_wake(0);
     if (!prepared_) prepare();
     return has_room(*prepared_);
   }

@@ -85,7 +85,8 @@ class CpuSleeper final : public Sleeper {
 
   void set_contents(Contents contents) override { contents_ = contents; }
   size_t host_bytes() const override { return 0; }
-  bool has_room_to_wake() const override { return true; }
+  size_t device_bytes() const override { return 0; }
+  bool has_room_to_wake(size_t /*besides*/) const override { return true; }
   void sleep() override {
     for (const auto& [known, bytes] : disposable_)
       if (const Buffer buffer = known.lock()) madvise(buffer.get(), bytes, MADV_DONTNEED);

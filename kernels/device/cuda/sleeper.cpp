@@ -94,10 +94,14 @@ class CudaSleeper final : public GpuSleeper {
     return bytes;
   }
 
-  bool has_room_to_wake() const override {
-    size_t bytes = kSpareBytes;
+  size_t device_bytes() const override {
+    size_t bytes = 0;
     for (const Block& block : blocks_) bytes += block.bytes;
-    return bytes <= free_memory(index_);
+    return bytes;
+  }
+
+  bool has_room_to_wake(size_t besides) const override {
+    return device_bytes() + besides + kSpareBytes <= free_memory(index_);
   }
 
   void sleep() override {

@@ -1,10 +1,9 @@
 // Mamba-2 in four portable kernels: the convolution, the scan, the gated norm, and the state.
 //
-// Work      In the scan, eight lanes keep one row of S in registers and walk their span's tokens in
-//           order. They load the next token while they work on this one.
-// Numerics  f32 throughout. A token's arithmetic is the same in both phases, and for any chunking.
-// Roofline  Decode is bound by memory: it reads and writes S once. Prefill is bound by the latency
-//           of each token, and uses no matrix instructions.
+// Work      In decode's scan, eight lanes keep one row of S in registers and walk their span's
+//           tokens in order. Prefill's is in mamba_prefill.cu.
+// Numerics  f32 throughout. A token's arithmetic is the same for any chunking.
+// Roofline  Decode is bound by memory: it reads and writes S once.
 #include "kernels/linear_attention/gpu/recurrent.h"
 #include "kernels/norm/gpu/norm.cuh"
 
@@ -16,13 +15,22 @@ constexpr int kRowLanes = 8;
 constexpr int kQuads = kMambaStateSize / kRowLanes / 4;  // A lane's float4s of S, B or C.
 constexpr int kPrefetchedTokens = 16;
 
-// The grid is (token, columns).
-__global__ void __launch_bounds__(kThreads)
-    mamba_prepare_kernel(MambaPass pass, const RowPlace* rows, const SpanPlace* spans) {
+GPU_INLINE void advance(const MambaPass& pass, const SpanPlace& span, int col,
+                        const StateCheckpoint* checkpoints) {
+  pass.advance(span, col, checkpoints + span.first_checkpoint,
+               span.end_checkpoint - span.first_checkpoint);
+}
+
+// The grid is (token, columns). If every span is one token, it also advances the convolution.
+__global__ void __launch_bounds__(kThreads) mamba_prepare_kernel(MambaPass pass, BatchView batch) {
   begin_kernel();
-  const SpanPlace span = spans[rows[blockIdx.x].span];
-  const int col = blockIdx.y * kThreads + threadIdx.x;
-  if (col < pass.input_columns()) pass.prepare(span, blockIdx.x, col);
+  const SpanPlace span = batch.spans[batch.rows[blockIdx.x].span];
+#pragma unroll 2
+  for (int col = blockIdx.y * kThreads + threadIdx.x; col < pass.input_columns();
+       col += gridDim.y * kThreads) {
+    pass.prepare(span, blockIdx.x, col);
+    if (batch.longest_span == 1) advance(pass, span, col, batch.checkpoints);
+  }
 }
 
 // A lane's share of one row of S.
@@ -130,23 +138,26 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-__global__ void __launch_bounds__(RowShare::kMaxThreads, 1)
+__global__ void __launch_bounds__(RowShare::kMaxThreads)
     mamba_norm_kernel(MambaPass pass, HalfRows out) {
   __shared__ float gains[kMaxMambaGroups];
   begin_kernel();
   const int row = blockIdx.x, size = pass.shape().width() / pass.shape().groups;
+  float* values = pass.results(row);
+#pragma unroll 4
+  for (int col = threadIdx.x; col < pass.shape().width(); col += blockDim.x)
+    values[col] = pass.gated(row, col);
+  __syncthreads();
   for (int group = warp_id(); group < pass.shape().groups; group += blockDim.x / kWarp) {
     float squares = 0;
-#pragma unroll 4
-    for (int col = lane_id(); col < size; col += kWarp) {
-      const float value = pass.gated(row, group * size + col);
-      squares = fmaf(value, value, squares);
-    }
+#pragma unroll 8
+    for (int col = group * size + lane_id(); col < (group + 1) * size; col += kWarp)
+      squares = fmaf(values[col], values[col], squares);
     gains[group] = norm_gain(pass.layer.norm, warp_reduce(squares, Sum{}), size);
   }
   __syncthreads();
   store_row(out, row, pass.shape().width(), [&](int col) {
-    return pass.gated(row, col) * gains[col / size] * pass.layer.norm.weight[col];
+    return values[col] * gains[col / 4 * 4 / size] * pass.layer.norm.weight[col];
   });
 }
 
@@ -156,24 +167,27 @@ __global__ void __launch_bounds__(kThreads)
   begin_kernel();
   const SpanPlace span = spans[blockIdx.x];
   const int col = blockIdx.y * kThreads + threadIdx.x;
-  if (col >= pass.input_columns()) return;
-  pass.advance(span, col, checkpoints + span.first_checkpoint,
-               span.end_checkpoint - span.first_checkpoint);
+  if (col < pass.input_columns()) advance(pass, span, col, checkpoints);
 }
 
 }  // namespace
 
 void run_mamba(Stream& stream, const MambaPass& pass, const BatchView& batch, const HalfRows& out) {
   const int ranges = ceil_div(pass.input_columns(), kThreads);
-  stream.launch(mamba_prepare_kernel, {dim3(out.rows, ranges), kThreads}, pass, batch.rows,
-                batch.spans);
+  constexpr int kPrefillColumns = 8;  // For each thread.
   stream.launch(
-      mamba_scan_kernel,
-      {dim3(ceil_div(pass.shape().width() * kRowLanes, kThreads), batch.span_count), kThreads},
-      pass, batch.spans, batch.checkpoints);
+      mamba_prepare_kernel,
+      {dim3(out.rows, stream.decodes() ? ranges : ceil_div(ranges, kPrefillColumns)), kThreads},
+      pass, batch);
+  if (stream.decodes() || !try_mamba_prefill(stream, pass, batch))
+    stream.launch(
+        mamba_scan_kernel,
+        {dim3(ceil_div(pass.shape().width() * kRowLanes, kThreads), batch.span_count), kThreads},
+        pass, batch.spans, batch.checkpoints);
   stream.launch(mamba_norm_kernel, {dim3(out.rows), RowShare::threads_for(out.stride)}, pass, out);
-  stream.launch(mamba_state_kernel, {dim3(batch.span_count, ranges), kThreads}, pass, batch.spans,
-                batch.checkpoints);
+  if (batch.longest_span > 1)
+    stream.launch(mamba_state_kernel, {dim3(batch.span_count, ranges), kThreads}, pass, batch.spans,
+                  batch.checkpoints);
 }
 
 }  // namespace tessera::gpu

@@ -13,4 +13,7 @@ void run_short_conv(Stream& stream, const ShortConv& conv, const BatchView& batc
                     const HalfRows& out);
 void run_mamba(Stream& stream, const MambaPass& pass, const BatchView& batch, const HalfRows& out);
 
+// The scan, unless a block's rows would not share their B and C.
+bool try_mamba_prefill(Stream& stream, const MambaPass& pass, const BatchView& batch);
+
 }  // namespace tessera::gpu

@@ -81,11 +81,20 @@ class BlockScores {
     decltype(terms(0)) rounded{};
     constexpr int kTerms = sizeof(rounded) / sizeof(float);
     unsigned long long sums[kTerms] = {};
-    each([&](float score) {
-      const auto own = terms(score);
+    const auto add = [&](auto& totals, auto convert) {
+      each([&](float score) {
+        const auto own = terms(score);
 #pragma unroll
-      for (int i = 0; i < kTerms; ++i) sums[i] += fixed(own[i]);
-    });
+        for (int i = 0; i < kTerms; ++i) totals[i] += convert(own[i]);
+      });
+    };
+    if (list_ != nullptr) {
+      add(sums, [](float term) { return fixed(term); });
+    } else {  // A thread's tokens come in a fixed order.
+      add(rounded, [](float term) { return term; });
+#pragma unroll
+      for (int i = 0; i < kTerms; ++i) sums[i] = static_cast<unsigned long long>(rounded[i] * kOne);
+    }
 #pragma unroll
     for (int i = 0; i < kTerms; ++i)
       rounded[i] = static_cast<float>(block_reduce(sums[i], Sum{})) / kOne;

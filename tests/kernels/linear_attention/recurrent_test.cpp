@@ -180,7 +180,7 @@ class Sequences {
   std::vector<int32_t> pages_ = std::vector<int32_t>(pages_for(kTokens));
 };
 
-void check(const Mixer& mixer) {
+void check(const Mixer& mixer, const std::set<std::string>& mamba_kernels = {}) {
   using enum Phase;
   const std::array checkpoints{StateCheckpoint{kCheckpointTokens, 2}};
   for_each_target("", [&](Target& target) {
@@ -194,6 +194,7 @@ void check(const Mixer& mixer) {
         sequences.step(kPrefill, {{.position = kCheckpointTokens, .tokens = 22, .state = 2}});
     target.expect(same_bits(resumed, {whole.end() - std::ssize(resumed), whole.end()}),
                   "a checkpoint gave other bits");
+    if (target.promise().gpu) target.expect_kernels("mamba", mamba_kernels);
 
     // Of three drafts, 1, 3, 0 and then 2 are accepted.
     std::optional<int> accepted;
@@ -220,7 +221,9 @@ TEST_CASE("a short convolution matches float64" * doctest::test_suite("quick")) 
 }
 
 TEST_CASE("Mamba-2 matches float64" * doctest::test_suite("quick")) {
-  for (const MambaShape shape : {MambaShape{3, 12, 1}, MambaShape{8, 64, 4}}) check(mamba(shape));
+  check(mamba({3, 12, 1}));
+  for (const MambaShape shape : {MambaShape{8, 64, 4}, MambaShape{8, 12, 1}})
+    check(mamba(shape), {"mamba/prefill"});
 }
 
 }  // namespace

@@ -102,7 +102,7 @@ def test_fp8_on_the_cpu_equals_its_values_in_q8_0(name, start_server, tmp_path):
 
 
 def test_fp8_instructions_stay_near_the_same_weights_as_floats(target, start_server, tmp_path):
-    """On these sharp logits, Q8_0's rounding costs 0.05 on average. E4M3's is five times coarser."""
+    """On these sharp logits, Q8_0 costs 0.05 on average, and E4M3 is five times coarser."""
     if target.kernels not in ("hopper", "ampere"):
         pytest.skip("these kernels hold FP8 as Q8_0")
     packed, floats = fp8_and_floats("mistral", tmp_path)
