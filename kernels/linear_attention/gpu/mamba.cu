@@ -23,7 +23,9 @@ GPU_INLINE void advance(const MambaPass& pass, const SpanPlace& span, int col,
 
 // The grid is (token, columns). If every span is one token, it also advances the convolution.
 __global__ void __launch_bounds__(kThreads) mamba_prepare_kernel(MambaPass pass, BatchView batch) {
-  begin_kernel();
+  // A long scan's blocks, if they started early, would crowd the first multiprocessors with room.
+  if (batch.longest_span == 1) start_next_kernel();
+  await_inputs();
   const SpanPlace span = batch.spans[batch.rows[blockIdx.x].span];
 #pragma unroll 2
   for (int col = blockIdx.y * kThreads + threadIdx.x; col < pass.input_columns();

@@ -45,12 +45,15 @@ class BlockScan {
       await_copies<0>();
       __syncthreads();
       if (first + kTokens < end) next = fetch(rounds[slot ^ 1], first + kTokens, end);
-#pragma unroll 4
-      for (int token = 0; token < kTokens; ++token) {
-        const float result = advance(rounds[slot], token);
-        if (lane() % 4 == 0 && first + token < end)
-          pass_.results(span_.row + first + token)[first_col_ + 4 * quad() + lane() / 4] = result;
-      }
+      // With no store between them, one token's sums are reduced under the next one's FMAs.
+      float results[kTokens];
+#pragma unroll
+      for (int token = 0; token < kTokens; ++token) results[token] = advance(rounds[slot], token);
+#pragma unroll
+      for (int token = 0; token < kTokens; ++token)
+        if (lane() % 4 == token % 4 && first + token < end)
+          pass_.results(span_.row + first + token)[first_col_ + 4 * quad() + lane() / 4] =
+              results[token];
     }
     __syncthreads();
   }
@@ -134,7 +137,7 @@ class BlockScan {
 __global__ void __launch_bounds__(kThreads)
     mamba_prefill_kernel(MambaPass pass, const SpanPlace* spans,
                          const StateCheckpoint* checkpoints) {
-  begin_kernel();
+  await_inputs();  // The next kernel does not start early, as it would wait for long.
   const SpanPlace span = spans[blockIdx.y];
   BlockScan scan(pass, span);
   if (span.position > 0) scan.restore(span.state);
