@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <list>
 #include <stdexcept>
 #include <utility>
@@ -94,10 +95,12 @@ std::list<Target>& all_targets() {
   // Never destroyed: a GPU's runtime may shut down first.
   static auto* const kTargets = [] {
     auto* targets = new std::list<Target>;
+    const bool with_cpu = std::getenv("TESSERA_TEST_GPUS_ONLY") == nullptr;
     for (const std::string& device : device_names())
       for (const std::string& set : kernel_sets(device))
-        targets->emplace_back(device, DeviceOptions{.kernels = set, .trace = true});
-    add_lesser_simd(*targets);
+        if (with_cpu || device != "cpu")
+          targets->emplace_back(device, DeviceOptions{.kernels = set, .trace = true});
+    if (with_cpu) add_lesser_simd(*targets);
     for (const Target& target : *targets)
       fmt::print("testing {} on {}\n", target.promise().set, target.device().info().description);
     return targets;
