@@ -7,8 +7,8 @@
 #include <cmath>
 #include <cstddef>
 #include <cstring>
+#include <future>
 #include <numbers>
-#include <utility>
 
 namespace tessera {
 namespace {
@@ -90,25 +90,41 @@ Image blank(int width, int height) {
   return {{width, height}, std::vector<uint8_t>(kChannels * width * height)};
 }
 
+// Calls work(first, end) on shares of `lines`, with a thread for each share if `image` is large.
+template <class Work>
+void share_out(const Image& image, size_t lines, const Work& work) {
+  constexpr size_t kMaxThreads = 4, kBytesEach = 1 << 20;
+  const size_t shares = std::clamp<size_t>(image.rgb.size() / kBytesEach, 1, kMaxThreads);
+  std::vector<std::future<void>> others;
+  others.reserve(shares - 1);
+  for (size_t i = 1; i < shares; ++i)
+    others.push_back(
+        std::async(std::launch::async, work, lines * i / shares, lines * (i + 1) / shares));
+  work(0, lines / shares);
+  for (std::future<void>& other : others) other.get();
+}
+
 Image resize_width(const Image& image, int width, ResizeFilter filter) {
   const Taps taps(image.size.width, width, filter);
   Image out = blank(width, image.size.height);
   const size_t from = image.size.width, to = width, height = image.size.height;
-  std::vector<uint8_t> strip(from * kBlock);  // [column, row, channel]
-  for (size_t top = 0; top < height; top += kStripRows) {
-    const size_t rows = std::min(kStripRows, height - top);
-    const uint8_t* source = &image.rgb[top * from * kChannels];
-    uint8_t* target = &out.rgb[top * to * kChannels];
-    const auto copy_column = [rows](const uint8_t* in, size_t in_step, uint8_t* at, size_t step) {
-      for (size_t row = 0; row < rows; ++row)
-        std::memcpy(at + row * step, in + row * in_step, kChannels);
-    };
-    for (size_t x = 0; x < from; ++x)
-      copy_column(source + x * kChannels, from * kChannels, &strip[x * kBlock], kChannels);
-    for (size_t x = 0; x < to; ++x)
-      copy_column(taps.blend<kBlock>(x, strip.data(), kBlock).data(), kChannels,
-                  target + x * kChannels, to * kChannels);
-  }
+  share_out(image, height, [&, from, to](size_t first, size_t end) {
+    std::vector<uint8_t> strip(from * kBlock);  // [column, row, channel]
+    for (size_t top = first; top < end; top += kStripRows) {
+      const size_t rows = std::min(kStripRows, end - top);
+      const uint8_t* source = &image.rgb[top * from * kChannels];
+      uint8_t* target = &out.rgb[top * to * kChannels];
+      const auto copy_column = [rows](const uint8_t* in, size_t in_step, uint8_t* at, size_t step) {
+        for (size_t row = 0; row < rows; ++row)
+          std::memcpy(at + row * step, in + row * in_step, kChannels);
+      };
+      for (size_t x = 0; x < from; ++x)
+        copy_column(source + x * kChannels, from * kChannels, &strip[x * kBlock], kChannels);
+      for (size_t x = 0; x < to; ++x)
+        copy_column(taps.blend<kBlock>(x, strip.data(), kBlock).data(), kChannels,
+                    target + x * kChannels, to * kChannels);
+    }
+  });
   return out;
 }
 
@@ -116,13 +132,15 @@ Image resize_height(const Image& image, int height, ResizeFilter filter) {
   const Taps taps(image.size.height, height, filter);
   Image out = blank(image.size.width, height);
   const size_t line = kChannels * image.size.width;
-  for (size_t y = 0; std::cmp_less(y, height); ++y) {
-    size_t x = 0;
-    for (; x + kBlock <= line; x += kBlock)
-      std::memcpy(&out.rgb[y * line + x], taps.blend<kBlock>(y, &image.rgb[x], line).data(),
-                  kBlock);
-    for (; x < line; ++x) out.rgb[y * line + x] = taps.blend<1>(y, &image.rgb[x], line).front();
-  }
+  share_out(image, height, [&, line](size_t first, size_t end) {
+    for (size_t y = first; y < end; ++y) {
+      size_t x = 0;
+      for (; x + kBlock <= line; x += kBlock)
+        std::memcpy(&out.rgb[y * line + x], taps.blend<kBlock>(y, &image.rgb[x], line).data(),
+                    kBlock);
+      for (; x < line; ++x) out.rgb[y * line + x] = taps.blend<1>(y, &image.rgb[x], line).front();
+    }
+  });
   return out;
 }
 

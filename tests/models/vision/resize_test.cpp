@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -37,6 +38,26 @@ TEST_CASE("resizing has torchvision's bits, and is within two levels of Pillow")
     CHECK(largest_difference(resized, one["torchvision"]) == 0);
     CHECK(largest_difference(resized, one["pillow"]) <= 2);
   }
+}
+
+// Each axis is resized by itself, so a slice along the other one, too small to share out, must
+// agree.
+TEST_CASE("threads change no byte of a large image") {
+  const Image large = noise({1201, 1203});
+  const auto crop = [](const Image& image, int left, int top, ImageSize size) {
+    Image part{size, {}};
+    for (int y = top; y < top + size.height; ++y)
+      std::copy_n(&image.rgb[size_t{3} * (y * image.size.width + left)], 3 * size.width,
+                  std::back_inserter(part.rgb));
+    return part;
+  };
+  constexpr ResizeFilter kFilter = ResizeFilter::kBicubic;
+  const Image narrow = resize(large, {77, 1203}, kFilter);
+  for (int top = 0; top < 1203; top += 401)
+    CHECK(resize(crop(large, 0, top, {1201, 401}), {77, 401}, kFilter).rgb ==
+          crop(narrow, 0, top, {77, 401}).rgb);
+  CHECK(resize(crop(large, 1100, 0, {101, 1203}), {101, 77}, kFilter).rgb ==
+        crop(resize(large, {1201, 77}, kFilter), 1100, 0, {101, 77}).rgb);
 }
 
 }  // namespace
