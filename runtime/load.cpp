@@ -86,8 +86,8 @@ std::vector<std::string> describe(const LoadedModel& loaded, const LoadReport& r
 // Null without images. It also tells `options` what the encoder asks of the text model.
 std::unique_ptr<VisionModel> read_vision(const ModelFiles& files, const ModelSummary& text,
                                          Device& ruler, VisionOptions& options) {
-  constexpr std::array<std::string_view, 7> kFamilies = {"gemma3", "gemma4",    "llama",   "qwen3",
-                                                         "qwen35", "qwen35moe", "qwen3moe"};
+  constexpr std::array<std::string_view, 8> kFamilies = {
+      "gemma3", "gemma4", "llama", "qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen4exp"};
   if (options.files == nullptr) return nullptr;
   if (text.pooler.task != Task::kGenerate)
     refuse(files.path(), "a model that embeds or ranks takes no images: give --no-mmproj");

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/attention/images.h"
 #include "kernels/sparse_attention/block_ops.h"
 #include "kernels/sparse_attention/pooling.h"
 
@@ -23,6 +24,23 @@ constexpr ColumnPair column_pair(int index, int rotated) {
   if (2 * index < rotated) return {index, index + rotated / 2, true};
   return {2 * index, 2 * index + 1, false};
 }
+
+// The position by which a pair rotates. For M-RoPE, BlockIndexer::frequencies is followed by the
+// RopeSections' rows and columns, as floats. They are read only for the tokens of an image.
+constexpr int rope_position(const BlockIndexer& indexer, RopeIndex index, int pair) {
+  if (index.row == index.time && index.column == index.time) return index.time;
+  const float* sections = indexer.frequencies + indexer.rotated / 2;
+  return index.of_pair(pair, {static_cast<int>(sections[0]), static_cast<int>(sections[1])});
+}
+
+// PoolKeysOp's state, and its snapshot for a draft. A block's key rotates as its first token does,
+// which may lie in an image that the span that completes the block knows nothing of.
+struct OpenBlock {
+  float sum[kPooledKeySize];
+  RopeIndex start;
+  int32_t padding;  // To a multiple of 16 bytes.
+};
+static_assert(offsetof(OpenBlock, start) == BlockIndexer::state_bytes());
 
 // How SelectBlocksOp divides its workspace.
 struct SelectionWorkspace {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/linear_attention/delta_head.h"
+#include "kernels/sparse_attention/block_keys.h"
 
 namespace tessera::qwen35 {
 
@@ -35,8 +36,8 @@ LayerShape& Sublayers::add_layer(const SequenceWeights& w) {
              .log_bytes = delta_log_bytes(config_.delta.shape)};
   } else if (config_.indexer) {
     layer = {.compressed = {{config_.indexer->ratio, kPooledKeySize}},
-             .state_bytes = BlockIndexer::state_bytes(),
-             .log_bytes = BlockIndexer::state_bytes()};
+             .state_bytes = sizeof(OpenBlock),
+             .log_bytes = sizeof(OpenBlock)};
   }
   return layer;
 }

@@ -228,11 +228,15 @@ AttentionWeights Reader::attention(Stack& in) {
       in.add(some_rows(qkv[0], 2 * col + half, size));
   in.add(some_rows(qkv[1], keys.first, keys.count));
   in.add(some_rows(qkv[2], keys.first, keys.count));
+  std::vector<float> frequencies = config_.rope.frequencies;
+  if (config_.indexer)  // See rope_position().
+    for (const int pairs : {config_.rope.sections.rows, config_.rope.sections.columns})
+      frequencies.push_back(static_cast<float>(pairs));
   AttentionWeights w{.gates = {0, queries.count},
                      .qkv = {queries.count, in.width - queries.count},
                      .heads = {.q_norm = norm(weight("attn_q_norm", "self_attn.q_norm"), size),
                                .k_norm = norm(weight("attn_k_norm", "self_attn.k_norm"), size),
-                               .frequencies = weights_.constant(config_.rope.frequencies),
+                               .frequencies = weights_.constant(frequencies),
                                .rope_gain = config_.rope.gain,
                                .unrotated = size - config_.rotated(),
                                .sections = config_.rope.sections}};

@@ -49,8 +49,10 @@ class FlashNext final : public Family {
 
   // The first layer initialises the residual streams from the embedding, in their branch.
   Tensor embed(Step& s) const override {
-    const Tensor x = s.new_residual(all_streams());
-    s.embed(*embedding_, 1, stream_layers_.streams(s, x).branch);
+    const Tensor embedded = s.embed(*embedding_);  // With any images.
+    const Tensor x{embedded.data, embedded.rows, all_streams()};
+    s.device().run(CopyColumnsOp{
+        columns(embedded, 0, embedded.cols), {}, stream_layers_.streams(s, x).branch});
     return x;
   }
 

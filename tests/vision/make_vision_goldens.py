@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import tokenizers
@@ -25,6 +26,7 @@ from tiny_models import VOCAB
 from tiny_vision import (
     CONVERSIONS,
     DATA,
+    FLASH_NEXT,
     IDS,
     MODELS,
     PROMPTS,
@@ -38,11 +40,13 @@ from tiny_vision import (
     write_vocabulary,
 )
 from torchvision.transforms.v2 import functional as vision
+from transformers.models.qwen4_exp import modeling_qwen4_exp as flash_next
 
 from bench.synth import token_bytes
 
 REPLY, TOP = 4, 5
 MARGIN = 0.06  # Between the two likeliest tokens, so that rounding cannot change a reply.
+BLOCK_MARGIN = 0.003  # Likewise between the last block chosen and the next, relative to the best.
 RESIZES = [((97, 61), (18, 7)), ((5, 3), (17, 9)), ((1, 1), (3, 2)), ((1000, 3), (4, 5))]
 RESIZES += [((7, 19), (4, 19)), ((17, 9), (17, 4)), ((3, 2), (3, 2))]
 
@@ -83,6 +87,18 @@ SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
         "text_config": TEXT | {
             "num_hidden_layers": 4, "head_dim": 256, "linear_num_key_heads": 2,
             "linear_num_value_heads": 2, "rope_parameters": MROPE | {
+                "mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}},
+        "vision_config": QWEN_TOWER | {"hidden_size": 144}}),
+    FLASH_NEXT: (FLASH_NEXT, QWEN_IDS | {
+        "text_config": TEXT | {
+            "num_hidden_layers": 4, "layer_types": ["linear_attention", "indexed_attention"] * 2,
+            "head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
+            "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
+            "shared_expert_intermediate_size": 64, "hc_lowrank": 32, "output_gate_type": "sigmoid",
+            "ple_layer_ids": [1], "ple_embed_dim": 128, "heads_per_ngram": 2, "eos_token_id": 0,
+            "ngram_vocab_size_base": 100, "split_ngram_parts": 2, "indexer_n_heads": 4,
+            "indexer_kv_heads": 1, "indexer_head_dim": 64, "indexer_budget": 12,
+            "indexer_compress_ratio": 4, "rope_parameters": MROPE | {
                 "mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}},
         "vision_config": QWEN_TOWER | {"hidden_size": 144}}),
     "gemma4-e": ("gemma4", GEMMA4_IDS | {
@@ -160,6 +176,23 @@ def answer(model: Any, inputs: Any, count: int) -> tuple[list[list[int]], list[l
     return tokens.tolist(), logprobs.round(decimals=4).tolist()
 
 
+def answer_and_gap(model: Any, inputs: Any) -> tuple[list[list[int]], list[list[float]], float]:
+    """Also how near Flash-Next's indexer came to choosing another block."""
+    select, gaps = flash_next.select_compression_indices, [1.0]
+
+    def watched(scores: Any, mask: Any, budget: int, group_size: int, **others: Any) -> Any:
+        top, rows = budget // group_size, scores[0]
+        for position, row in enumerate(rows):
+            seen = row[: (position + 1) // group_size] if len(rows) > 1 else row
+            if len(seen) > top:
+                best = seen.topk(top + 1).values
+                gaps.append(float((best[-2] - best[-1]) / (best[0] + 1e-9)))
+        return select(scores, mask, budget, group_size=group_size, **others)
+
+    with mock.patch.object(flash_next, "select_compression_indices", watched):
+        return *answer(model, inputs, REPLY), min(gaps)
+
+
 def inputs_of(processor: Any, marker: str, parts: list[Any]) -> Any:
     text = "".join(part if isinstance(part, str) else marker for part in parts)
     images = [picture(*part) for part in parts if not isinstance(part, str)]
@@ -192,6 +225,8 @@ def convert(golden: Golden, folder: Path, mmproj: bool) -> dict[str, Any]:
     architecture = config["architectures"][0]
     if architecture.startswith("Idefics3") and not mmproj:
         architecture = "VLlama3ForCausalLM"  # As the published text_config has it.
+    if config["model_type"] == FLASH_NEXT:  # Its tower is Qwen3.5's.
+        architecture = "Qwen3_5ForConditionalGeneration"
     kind = conversion.get_model_class(architecture, mmproj=mmproj)
     kind.no_mtp = True
     # Read through transformers, Gemma 4's config would lose a key that the converter needs.
@@ -212,7 +247,8 @@ def convert(golden: Golden, folder: Path, mmproj: bool) -> dict[str, Any]:
 def record(name: str, folder: Path) -> Golden:
     model_type, settings = SETTINGS[name]
     auto = hf.AutoModelForImageTextToText
-    auto.from_config(hf.AutoConfig.for_model(model_type, **settings)).save_pretrained(folder)
+    blank = auto.from_config(hf.AutoConfig.for_model(model_type, **settings))
+    blank.save_pretrained(folder)
     processor, marker = make_processor(model_type, folder)
     processor.save_pretrained(folder)
     (folder / "generation_config.json").unlink()
@@ -225,6 +261,9 @@ def record(name: str, folder: Path) -> Golden:
         },
         "tensors": {name: values.shape for name, values in read_safetensors(folder).items()},
     }
+    if name == FLASH_NEXT:  # The constants of its n-grams' hash.
+        state = blank.state_dict().items()
+        golden["integers"] = {key: x.tolist() for key, x in state if x.dtype == torch.int64}
     text = golden["files"]["config.json"]["text_config"]
     if model_type.startswith("gemma4"):  # As it was published: the converter knows no other key.
         del text["per_layer_config"]
@@ -242,17 +281,16 @@ def record(name: str, folder: Path) -> Golden:
         model = auto.from_pretrained(write_folder(golden, folder), attn_implementation="eager")
         golden["answers"] = []
         for inputs in prompts:
-            tokens, logprobs = answer(model, inputs, REPLY)
-            if min(best - second for best, second, *_ in logprobs) < MARGIN:
+            tokens, logprobs, gap = answer_and_gap(model, inputs)
+            if min(best - second for best, second, *_ in logprobs) < MARGIN or gap < BLOCK_MARGIN:
                 break
             top = [[texts[token].decode("latin-1") for token in row] for row in tokens]
             length = inputs["input_ids"].shape[1]
             golden["answers"].append({"prompt_tokens": length, "top": top, "logprobs": logprobs})
         else:
-            return golden | {
-                "text": convert(golden, folder, mmproj=False),
-                "mmproj": convert(golden, folder, mmproj=True),
-            }
+            if name != FLASH_NEXT:
+                golden["text"] = convert(golden, folder, mmproj=False)
+            return golden | {"mmproj": convert(golden, folder, mmproj=True)}
     sys.exit(f"{name}: every seed has a near tie")
 
 
@@ -295,6 +333,6 @@ def save(name: str, golden: Golden) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     others = {"smolvlm-256m": record_trained, "resizes": record_resizes}
-    for wanted in sys.argv[1:] or [*MODELS, *others]:
+    for wanted in sys.argv[1:] or [*MODELS, FLASH_NEXT, *others]:
         with tempfile.TemporaryDirectory() as scratch:
             save(wanted, others[wanted]() if wanted in others else record(wanted, Path(scratch)))

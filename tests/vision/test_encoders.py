@@ -7,6 +7,7 @@ import pytest
 from logprobs import INT8_OPERANDS, LISTED, ROUNDING, Scores
 from model_io import encode, write_gguf, write_safetensors
 from tiny_vision import (
+    FLASH_NEXT,
     MODELS,
     PROMPTS,
     QUESTION,
@@ -81,7 +82,7 @@ def image_tokens(server, size):
     return with_image["usage"]["prompt_tokens"] - without["usage"]["prompt_tokens"]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, FLASH_NEXT])
 def test_from_safetensors(name, target, start_server, tmp_path):
     golden = read_golden(name)
     check_golden(start_server(write_folder(golden, tmp_path), *target.flags), golden)
@@ -92,6 +93,14 @@ def test_from_gguf(name, target, start_server, tmp_path):
     golden = read_golden(name)
     model, mmproj = write_converted(golden, tmp_path)
     check_golden(start_server(model, "--mmproj", mmproj, *limits(name), *target.flags), golden)
+
+
+def test_flash_next_with_a_projector(target, start_server, tmp_path):
+    golden = read_golden(FLASH_NEXT)
+    mmproj = tmp_path / "projector.gguf"
+    write_gguf(mmproj, golden["mmproj"]["metadata"], converted_tensors(golden, "mmproj"), "F16")
+    flags = ("--mmproj", mmproj, *limits(FLASH_NEXT), *target.flags)
+    check_golden(start_server(write_folder(golden, tmp_path / "model"), *flags), golden)
 
 
 def test_a_projector_in_q8_0_is_like_its_values_in_f32(target, start_server, tmp_path):

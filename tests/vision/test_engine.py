@@ -12,9 +12,9 @@ from tiny_vision import image_part, picture, read_golden, write_converted, write
 from bench.soak import metrics
 from bench.synth import add_vision, build_model, write_gguf
 
-# M-RoPE with deepstack, and with state; bidirectional everywhere, and in windows; causal with
-# per-layer embeddings.
-MODELS = ["qwen3_vl", "qwen3_5", "gemma3", "gemma4", "gemma4-e"]
+# M-RoPE with deepstack, with state, and with an indexer; bidirectional everywhere, and in
+# windows; causal with per-layer embeddings.
+MODELS = ["qwen3_vl", "qwen3_5", "qwen4_exp", "gemma3", "gemma4", "gemma4-e"]
 CHAT = "/v1/chat/completions"
 ALONE = ("-np", 1, "--spec-type", "none")
 WORDS = "so it goes on and on. "
@@ -77,8 +77,9 @@ def test_a_tensor_split_sees_the_same_images(name, start):
     )
 
 
-def test_an_mtp_head_changes_no_bit(start_server, targets, tmp_path):
-    model = build_model("tiny-qwen35-mtp")
+@pytest.mark.parametrize("name", ["tiny-qwen35-mtp", "tiny-qwen4exp-mtp"])
+def test_an_mtp_head_changes_no_bit(name, start_server, targets, tmp_path):
+    model = build_model(name)
     write_gguf(add_vision(model), 1, tmp_path / "projector.gguf")
     write_gguf(model, 1, tmp_path / "model.gguf")
     flags = (tmp_path / "model.gguf", "--mmproj", tmp_path / "projector.gguf", *targets[0].flags)

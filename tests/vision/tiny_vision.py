@@ -24,6 +24,7 @@ Golden = dict[str, Any]
 
 DATA = Path(__file__).parent / "data"
 MODELS = ["smolvlm", "gemma3", "qwen3_vl", "qwen3_5", "gemma4-e", "gemma4", "gemma4_unified"]
+FLASH_NEXT = "qwen4_exp"  # llama.cpp's converter lacks it, so only its projector is converted.
 SPECIAL = [
     *("<pad>", "<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"),
     *("<start_of_image>", "<image_soft_token>", "<end_of_image>"),
@@ -105,7 +106,9 @@ def weight(golden: Golden, name: str, shape: list[int]) -> np.ndarray:
         if family.startswith("gemma4") and "q_norm" in name:  # Its scores are not scaled.
             values /= 4
         in_text = re.search("language_model|soft_emb", name) and "linear_attn" not in name
-        return values - bool(in_text and family in ("gemma3", "qwen3_5"))
+        return values - bool(in_text and family in ("gemma3", "qwen3_5", FLASH_NEXT))
+    if "ngram_embedding" in name:
+        return random.normal(0, 1, shape)
     if re.search("pos_embed|position_embed", name):
         return random.normal(0, 0.5, shape)
     gain = 2.5 if re.search("embed_tokens|lm_head|q_proj", name) else 1
@@ -120,7 +123,7 @@ def weights_of(golden: Golden) -> Tensors:
     return {
         name: np.asarray(weight(golden, name, shape)).astype("<f2").astype("<f4")
         for name, shape in golden["tensors"].items()
-    }
+    } | {name: np.array(values, "<i8") for name, values in golden.get("integers", {}).items()}
 
 
 def write_vocabulary(folder: Path, marker: str) -> None:

@@ -17,10 +17,11 @@ constexpr float kHalfMax = 65504;
 
 using Head = std::array<float, kPooledKeySize>;
 
-void apply_rope(const BlockIndexer& indexer, int position, Head& head) {
+void apply_rope(const BlockIndexer& indexer, RopeIndex index, Head& head) {
   for (int i = 0; i < indexer.rotated / 2; ++i) {
     const ColumnPair pair = column_pair(i, indexer.rotated);
-    const float angle = static_cast<float>(position) * indexer.frequencies[i];
+    const float angle =
+        static_cast<float>(rope_position(indexer, index, i)) * indexer.frequencies[i];
     const float cos = indexer.rope_gain * std::cos(angle);
     const float sin = indexer.rope_gain * std::sin(angle);
     const float a = head[pair.first];
@@ -43,14 +44,17 @@ class CpuBlocks {
       const CompressedRows keys(pooled, indexer.ratio, kPooledKeySize, span.pages.data());
       for (int token = 0; token < span.tokens; ++token) {
         const int position = span.position + token;
-        const std::span sum(
-            static_cast<float*>(state_to_update(state, span, token, BlockIndexer::state_bytes())),
-            indexer.size);
-        if (position % indexer.ratio == 0) std::ranges::fill(sum, 0.0F);
+        auto& open =
+            *static_cast<OpenBlock*>(state_to_update(state, span, token, sizeof(OpenBlock)));
+        const std::span sum(open.sum, indexer.size);
+        if (position % indexer.ratio == 0) {
+          std::ranges::fill(sum, 0.0F);
+          open.start = QueryTile{.position = position, .span = &span}.rope();
+        }
         std::transform(sum.begin(), sum.end(), raw_keys.row(span.row + token), sum.begin(),
                        std::plus{});
         if ((position + 1) % indexer.ratio == 0)
-          store_key(indexer, sum, position + 1 - indexer.ratio, keys[position / indexer.ratio]);
+          store_key(indexer, sum, open.start, keys[position / indexer.ratio]);
       }
     });
   }
@@ -65,7 +69,7 @@ class CpuBlocks {
           static_cast<Head*>(workspace.queries) + static_cast<size_t>(row) * indexer.heads;
       for (int col = 0; col < indexer.heads * indexer.size; col += indexer.size)
         *query++ =
-            finished(indexer, raw_queries.row(row) + col, indexer.query_norm, rows[row].position);
+            finished(indexer, raw_queries.row(row) + col, indexer.query_norm, rows[row].rope());
     });
     device_.run(
         SelectRowsOp{{.queries = {workspace.queries, tokens, indexer.heads * kPooledKeySize},
@@ -112,21 +116,21 @@ class CpuBlocks {
 
  private:
   // A head after padding, RMSNorm and RoPE.
-  Head finished(const BlockIndexer& indexer, const float* raw, Norm norm, int position) const {
+  Head finished(const BlockIndexer& indexer, const float* raw, Norm norm, RopeIndex index) const {
     Head head{};
     const std::span<float> used(head.data(), indexer.size);
     std::copy_n(raw, used.size(), used.begin());
     if (norm.weight != nullptr) kernels_.normalise(used, norm, head.data());
-    apply_rope(indexer, position, head);
+    apply_rope(indexer, index, head);
     return head;
   }
 
-  void store_key(const BlockIndexer& indexer, std::span<const float> sum, int position,
+  void store_key(const BlockIndexer& indexer, std::span<const float> sum, RopeIndex start,
                  uint16_t* out) const {
     Head key{};
     std::ranges::transform(sum, key.begin(),
                            [&](float value) { return value / static_cast<float>(indexer.ratio); });
-    key = finished(indexer, key.data(), indexer.key_norm, position);
+    key = finished(indexer, key.data(), indexer.key_norm, start);
     for (float& value : key) value = std::clamp(value, -kHalfMax, kHalfMax);
     kernels_.to_f16(key, out);
   }

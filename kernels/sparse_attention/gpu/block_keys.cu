@@ -37,7 +37,7 @@ GPU_INLINE void add_head(const BlockIndexer& indexer, const float* values, Head&
 // Applies RMSNorm and RoPE to a head, and stores it. The constructor reads only weights.
 class HeadWriter {
  public:
-  GPU_INLINE HeadWriter(const BlockIndexer& indexer, Norm norm, int position, uint16_t* out)
+  GPU_INLINE HeadWriter(const BlockIndexer& indexer, Norm norm, RopeIndex index, uint16_t* out)
       : indexer_(indexer), norm_(norm), out_(out) {
     if (norm.weight != nullptr) add_head(indexer, norm.weight, weights_);
 #pragma unroll
@@ -45,7 +45,9 @@ class HeadWriter {
       if (norm.weight == nullptr) weights_.pairs[i] = {1, 1};
       cos_sin_.pairs[i] = {1, 0};
       if (!own_pair(indexer, i).rotates) continue;
-      const float2 rotation = cos_sin_at(position, indexer.frequencies[i * kWarp + lane_id()]);
+      const int pair = i * kWarp + lane_id();
+      const float2 rotation =
+          cos_sin_at(rope_position(indexer, index, pair), indexer.frequencies[pair]);
       cos_sin_.pairs[i] = {indexer.rope_gain * rotation.x, indexer.rope_gain * rotation.y};
     }
   }
@@ -75,9 +77,17 @@ class HeadWriter {
   Head weights_, cos_sin_;
 };
 
-// The open block's sum after the span's first `tokens`.
-GPU_INLINE float* open_sum(StateLayer state, const SpanPlace& span, int tokens) {
-  return static_cast<float*>(state_after(state, span, tokens, BlockIndexer::state_bytes()));
+// The open block after the span's first `tokens`.
+GPU_INLINE OpenBlock& open_block(StateLayer state, const SpanPlace& span, int tokens) {
+  return *static_cast<OpenBlock*>(state_after(state, span, tokens, sizeof(OpenBlock)));
+}
+
+// RoPE's positions at `begin`, which starts a block. Before the token `done`, they are in the
+// state.
+GPU_INLINE RopeIndex block_start(const RowPlace* places, StateLayer state, const SpanPlace& span,
+                                 int done, int begin) {
+  if (begin < span.position + done) return open_block(state, span, done).start;
+  return places[span.row + begin - span.position].rope;
 }
 
 // The sum of the raw keys in [begin, end), which start a block. What comes before the span's
@@ -85,7 +95,7 @@ GPU_INLINE float* open_sum(StateLayer state, const SpanPlace& span, int tokens) 
 GPU_INLINE Head sum_keys(const BlockIndexer& indexer, Slice raw, StateLayer state,
                          const SpanPlace& span, int done, int begin, int end) {
   Head sum;
-  if (begin < span.position + done) add_head(indexer, open_sum(state, span, done), sum);
+  if (begin < span.position + done) add_head(indexer, open_block(state, span, done).sum, sum);
 #pragma unroll 4
   for (int position = max(begin, span.position + done); position < end; ++position)
     add_head(indexer, raw.row(span.row + position - span.position), sum);
@@ -93,16 +103,17 @@ GPU_INLINE Head sum_keys(const BlockIndexer& indexer, Slice raw, StateLayer stat
 }
 
 // Writes the state, and a snapshot for each draft.
-GPU_INLINE void keep_open_sums(const BlockIndexer& indexer, Slice raw, StateLayer state,
-                               const SpanPlace& span) {
+GPU_INLINE void keep_open_sums(const BlockIndexer& indexer, Slice raw, const RowPlace* places,
+                               StateLayer state, const SpanPlace& span) {
   for (int done = 0, tokens = certain_tokens(span); done < span.tokens; done = tokens++) {
-    const int end = span.position + tokens;
-    const Head sum = sum_keys(indexer, raw, state, span, done, end & -indexer.ratio, end);
-    float* out = open_sum(state, span, tokens);
+    const int end = span.position + tokens, begin = end & -indexer.ratio;
+    const Head sum = sum_keys(indexer, raw, state, span, done, begin, end);
+    OpenBlock& out = open_block(state, span, tokens);
+    if (begin < end && lane_id() == 0) out.start = block_start(places, state, span, done, begin);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      out[own_pair(indexer, i).first] = sum.pairs[i].x;
-      out[own_pair(indexer, i).second] = sum.pairs[i].y;
+      out.sum[own_pair(indexer, i).first] = sum.pairs[i].x;
+      out.sum[own_pair(indexer, i).second] = sum.pairs[i].y;
     }
   }
 }
@@ -122,12 +133,14 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int end = span.position + span.tokens;
   if ((row < 0 || begin > span.position) && begin + ratio <= end) {
     const CompressedRows keys(pooled, ratio, kPooledKeySize, batch.pages + span.page_table);
-    const HeadWriter writer(indexer, indexer.key_norm, begin, keys[begin / ratio]);
+    if (begin < span.position) await_inputs();  // For the state.
+    const HeadWriter writer(indexer, indexer.key_norm,
+                            block_start(batch.rows, state, span, 0, begin), keys[begin / ratio]);
     await_inputs();
     writer.write(sum_keys(indexer, raw, state, span, 0, begin, begin + ratio), 1.0F / ratio);
   }
   await_inputs();
-  if (row < 0) keep_open_sums(indexer, raw, state, span);
+  if (row < 0) keep_open_sums(indexer, raw, batch.rows, state, span);
 }
 
 __global__ void __launch_bounds__(kWarps* kWarp)
@@ -135,7 +148,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   start_next_kernel();
   const int head = blockIdx.y * kWarps + warp_id();
   if (head >= indexer.heads) return await_inputs();
-  const HeadWriter writer(indexer, indexer.query_norm, places[blockIdx.x].position,
+  const HeadWriter writer(indexer, indexer.query_norm, places[blockIdx.x].rope,
                           out.row(blockIdx.x) + head * kPooledKeySize);
   await_inputs();
   Head query;

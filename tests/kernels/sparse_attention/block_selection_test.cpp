@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "kernels/quant/half.h"
+#include "kernels/sparse_attention/block_keys.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 #include "tests/kernels/sparse_attention/listed_case.h"
@@ -23,6 +24,22 @@ constexpr BlockIndexer kPublished{.heads = 4, .size = 128, .ratio = 4, .top = 51
 constexpr BlockIndexer kTiny{
     .heads = 2, .size = 24, .ratio = 2, .top = 5, .rotated = 12, .rope_gain = 1.25F};
 
+// An image that starts and ends inside blocks. Its rows of 6 tokens straddle them.
+constexpr ImageRange kImage{.position = 5, .tokens = 18, .columns = 6};
+constexpr RopeSections kSections{11, 10};
+
+RopeIndex index_at(int position, bool has_image) {
+  return rope_index(position, &kImage, has_image ? &kImage + 1 : &kImage, 0);
+}
+
+// A span is told only of the images that it overlaps.
+void add_image(BatchSpan& span) {
+  if (span.position >= kImage.end())
+    span.rope_offset = kImage.rope_offset();
+  else if (span.position + span.tokens > kImage.position)
+    span.images = {&kImage, 1};
+}
+
 // An indexer's weights on the host.
 struct Weights {
   Weights(Random& random, const BlockIndexer& indexer)
@@ -31,16 +48,18 @@ struct Weights {
         key_norm(random.normals(indexer.size)) {
     for (int i = 0; i < indexer.rotated; i += 2)
       frequencies.push_back(static_cast<float>(std::pow(1e7, -1.0 * i / indexer.rotated)));
+    frequencies.insert(frequencies.end(), {float{kSections.rows}, float{kSections.columns}});
   }
 
   std::vector<double> finish(std::vector<double> head, const std::vector<float>& norm,
-                             int position) const {
+                             RopeIndex index) const {
     const double squares = std::inner_product(head.begin(), head.end(), head.begin(), 0.0);
     for (size_t i = 0; i < head.size(); ++i)
       head[i] *= norm[i] / std::sqrt(squares / sizes.size + kEps);
-    const size_t half = frequencies.size();
+    const size_t half = sizes.rotated / 2;
     for (size_t i = 0; i < half; ++i) {
-      const double angle = static_cast<float>(position) * frequencies[i];
+      const double angle =
+          static_cast<float>(index.of_pair(static_cast<int>(i), kSections)) * frequencies[i];
       const double a = sizes.rope_gain * head[i];
       const double b = sizes.rope_gain * head[i + half];
       head[i] = a * std::cos(angle) - b * std::sin(angle);
@@ -81,8 +100,8 @@ size_t key_start(const BatchSpan& span, int block, int ratio) {
 // Sequences that are pooled side by side, from a position on where no block is open.
 class Pooling {
  public:
-  Pooling(const BlockIndexer& indexer, const std::vector<Chunk>& chunks)
-      : weights_(random_, indexer), paging_(random_, kShape, chunks) {
+  Pooling(const BlockIndexer& indexer, const std::vector<Chunk>& chunks, bool has_image)
+      : has_image_(has_image), weights_(random_, indexer), paging_(random_, kShape, chunks) {
     for (const BatchSpan& span : paging_.spans) {
       raw_.push_back(random_.normals(static_cast<size_t>(span.tokens) * indexer.size));
       for (int first = 0; first + indexer.ratio <= span.tokens; first += indexer.ratio)
@@ -98,6 +117,7 @@ class Pooling {
     target.expect(whole.size() - std::ranges::count(whole, 0xffff) == expected_.size(),
                   "wrote rows of no whole block");
     for (const Phase phase : kPhases) {
+      if (has_image_ && phase == Phase::kDecode) continue;  // Images are only prefilled.
       target.set_phase(phase);
       for (const int most : {1, 3, 23})
         target.expect(run(target, most) == whole, fmt::format("spans of {} differ", most));
@@ -112,7 +132,8 @@ class Pooling {
       mean[i % size] += double{raw_.back()[first * size + i]} / ratio;
     const int position = span.position + first;
     size_t index = key_start(span, position / ratio, ratio);
-    for (const double value : weights_.finish(mean, weights_.key_norm, position))
+    for (const double value :
+         weights_.finish(mean, weights_.key_norm, index_at(position, has_image_)))
       expected_.push_back({index++, value, {0, 0x1p-11 * std::abs(value) + 1e-5}});
   }
 
@@ -121,7 +142,7 @@ class Pooling {
     const LoadedWeights loaded(target, weights_);
     const int size = loaded.indexer.size;
     const Array<uint16_t> pooled(target, pooled_halves(loaded.indexer, paging_));
-    const Array<uint8_t> state(target, raw_.size() * BlockIndexer::state_bytes());
+    const Array<uint8_t> state(target, raw_.size() * sizeof(OpenBlock));
     const TestTensor input(target, paging_.limits.rows, size);
     BatchLimits limits = paging_.limits;
     limits.decode_rows = limits.rows;
@@ -134,6 +155,7 @@ class Pooling {
         const int tokens = std::min(most, all.tokens - done);
         if (tokens <= 0) continue;
         spans.push_back({all.position + done, tokens, all.pages, {}, i});
+        if (has_image_) add_image(spans.back());
         std::copy_n(&raw_[i][static_cast<size_t>(done) * size], tokens * size,
                     std::back_inserter(rows));
       }
@@ -144,13 +166,14 @@ class Pooling {
           PoolKeysOp{loaded.indexer,
                      Tensor{input.data(), static_cast<int>(rows.size()) / size, size},
                      *batch,
-                     {state.data(), BlockIndexer::state_bytes()},
+                     {state.data(), sizeof(OpenBlock)},
                      {pooled.data()}});
     }
     state.read();
     return pooled.read();
   }
 
+  bool has_image_;
   Random random_{1};
   Weights weights_;
   Paging paging_;
@@ -158,8 +181,9 @@ class Pooling {
   std::vector<Expected> expected_;
 };
 
-void check_pooling(const BlockIndexer& indexer, const std::vector<Chunk>& chunks) {
-  const Pooling pooling(indexer, chunks);
+void check_pooling(const BlockIndexer& indexer, const std::vector<Chunk>& chunks,
+                   bool has_image = false) {
+  const Pooling pooling(indexer, chunks, has_image);
   for_each_target(fmt::format("keys of {}, ratio {}", indexer.size, indexer.ratio),
                   [&](Target& target) { pooling.check(target); });
 }
@@ -167,6 +191,7 @@ void check_pooling(const BlockIndexer& indexer, const std::vector<Chunk>& chunks
 struct ChoiceSetup {
   bool replayed = false;  // In decode, from a graph captured on a step at position 0.
   bool tied = false;      // Every score is zero.
+  bool has_image = false;
 };
 
 // One step's selection from random pooled keys. All other rows hold NaN.
@@ -180,7 +205,8 @@ class Choice {
         queries_(random_.normals(static_cast<size_t>(paging_.limits.rows) * cols_)),
         keys_(pooled_halves(indexer, paging_), 0xffff) {
     if (setup.tied) std::ranges::fill(queries_, 0.0F);
-    for (const BatchSpan& span : paging_.spans) {
+    for (BatchSpan& span : paging_.spans) {
+      if (setup.has_image) add_image(span);
       for (int block = 0; block < (span.position + span.tokens) / indexer.ratio; ++block)
         std::generate_n(&keys_[key_start(span, block, indexer.ratio)], kPooledKeySize,
                         [&] { return float_to_f16(random_.between(-2, 2)); });
@@ -197,6 +223,7 @@ class Choice {
                     sizes.top, tokens_.size(), paging_.limits.context),
         [&](Target& target) {
           for (const Phase phase : kPhases) {
+            if (setup_.has_image && phase == Phase::kDecode) continue;
             target.set_phase(phase);
             run(target);
           }
@@ -218,8 +245,8 @@ class Choice {
     token.scores.resize(token.length / sizes.ratio);
     for (int col = 0; col < cols_; col += sizes.size) {
       const float* raw = &queries_[row * cols_ + col];
-      const auto query =
-          weights_.finish({raw, raw + sizes.size}, weights_.query_norm, token.length - 1);
+      const auto query = weights_.finish({raw, raw + sizes.size}, weights_.query_norm,
+                                         index_at(token.length - 1, setup_.has_image));
       token.tolerance +=
           0x1p-9 * std::sqrt(std::inner_product(query.begin(), query.end(), query.begin(), 0.0));
       for (int block = 0; block < std::ssize(token.scores); ++block) {
@@ -337,6 +364,13 @@ TEST_CASE("blocks: the best blocks and the open one") {
   Choice(kTiny, {{0, 90}, {300, 17}}).check();
   for (const int heads : {1, 3, 6})
     Choice({.heads = heads, .size = 64, .ratio = 8, .top = 30, .rotated = 64}, {{900, 20}}).check();
+}
+
+TEST_CASE("blocks: keys and queries in and after an image, with M-RoPE") {
+  check_pooling(kPublished, {{0, 37}, {128, 9}}, true);
+  Choice({.heads = 4, .size = 128, .ratio = 2, .top = 3, .rotated = 64},
+         {{0, 40}, {14, 5}, {50, 1}}, {.has_image = true})
+      .check();
 }
 
 TEST_CASE("blocks: of blocks that tie, the lowest win") {

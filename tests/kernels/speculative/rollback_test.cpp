@@ -9,6 +9,7 @@
 
 #include "kernels/hyper_connections/ngram_history.h"
 #include "kernels/linear_attention/delta_head.h"
+#include "kernels/sparse_attention/block_keys.h"
 #include "tests/kernels/harness.h"
 #include "tests/kernels/inputs.h"
 
@@ -334,7 +335,7 @@ Layer attention(HeadShape shape, std::optional<int> ratio) {
       device.run(FromActivationsOp{{result, x.rows, width}, out});
     };
   };
-  const size_t bytes = ratio ? BlockIndexer::state_bytes() : 0;
+  const size_t bytes = ratio ? sizeof(OpenBlock) : 0;
   return {fmt::format("attention with blocks of {}", ratio.value_or(0)),
           shape,
           qkv + (1 + kIndexHeads) * kPooledKeySize,
