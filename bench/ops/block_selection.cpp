@@ -6,7 +6,7 @@
 
 #include "bench/ops/paged_step.h"
 #include "kernels/quant/half.h"
-#include "kernels/sparse_attention/block_ops.h"
+#include "kernels/sparse_attention/block_keys.h"
 
 namespace tessera::op_bench {
 namespace {
@@ -26,7 +26,7 @@ class Layer : PagedStep {
  public:
   Layer(OpBench& bench, Device& device, int sequences, int tokens, int depth)
       : PagedStep(bench, device, kShape, kContext, sequences, tokens, depth),
-        state_{memory(sequences * BlockIndexer::state_bytes()), BlockIndexer::state_bytes()} {
+        state_{memory(sequences * sizeof(OpenBlock)), sizeof(OpenBlock)} {
     indexer_.query_norm = indexer_.key_norm = {uploaded(std::vector<float>(kSizes.size, 1)), 1e-6F};
     indexer_.frequencies = uploaded(std::vector<float>(kShape.size / 2, 1e-4F));
     add_caches();

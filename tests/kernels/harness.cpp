@@ -95,7 +95,8 @@ std::list<Target>& all_targets() {
   // Never destroyed: a GPU's runtime may shut down first.
   static auto* const kTargets = [] {
     auto* targets = new std::list<Target>;
-    const bool with_cpu = std::getenv("TESSERA_TEST_GPUS_ONLY") == nullptr;
+    const bool with_cpu =
+        std::getenv("TESSERA_TEST_GPUS_ONLY") == nullptr || device_names().size() == 1;
     for (const std::string& device : device_names())
       for (const std::string& set : kernel_sets(device))
         if (with_cpu || device != "cpu")
