@@ -155,6 +155,7 @@ class Epilogue {
       add(sums);
     else
       store(sums);
+    __syncwarp();
   }
 
  private:
@@ -175,12 +176,10 @@ class Epilogue {
 #pragma unroll
     for (int first = 0; first < kPairs; first += kBatch) {
       float2 pairs[kBatch];
-      float scales[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        pairs[i] = pair_of(sums, first + i), scales[i] = scale(first + i);
-      emit_scaled(p_.x.rows, segment_, p_.out, pairs, scales, origin_,
-                  [&](int i) { return Place{token_of(first + i), 0}; });
+      for (int i = 0; i < kBatch; ++i) pairs[i] = pair_of(sums, first + i);
+      emit(p_.x, segment_, p_.out, pairs, origin_,
+           [&](int i) { return Place{token_of(first + i), 0}; });
     }
   }
 
@@ -207,7 +206,6 @@ class Epilogue {
   GPU_INLINE void store_biased(const float (&sums)[kSums]) const {
     const HalfRows& out = p_.biased.out;
     const auto row_scale = [&](float x_scale) { return fmaxf(x_scale * p_.biased.gain, 1); };
-    if (origin_.row >= out.stride) return;  // Whole warps do.
     const float2 bias = p_.biased.bias != nullptr && origin_.row < segment_.rows
                             ? load<float2>(p_.biased.bias + origin_.row)
                             : float2{0, 0};
@@ -217,16 +215,18 @@ class Epilogue {
       const float2 pair = pair_of(sums, i);
       const float factor = scale(i);
       const float inverse = bits_as<float>(0x7f000000 - bits_as<uint32_t>(row_scale(factor)));
-      store_if(has(i), reinterpret_cast<uint32_t*>(start + token_of(i) * unsigned(out.stride)),
+      store_if(has(i) && origin_.row < out.stride,
+               reinterpret_cast<uint32_t*>(start + token_of(i) * unsigned(out.stride)),
                pack_halves(nonlinear<kForm>(fmaf(pair.x, factor, bias.x)) * inverse,
                            nonlinear<kForm>(fmaf(pair.y, factor, bias.y)) * inverse));
     }
-    if (origin_.row >= kTileRows) return;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i)
-      if (const int token = origin_.token - lane_id() % 4 * 2 + i * kWarp + lane_id();
-          token < p_.x.rows)
-        out.row_scales[token] = row_scale(held_[i]);
+    for (int i = 0; i < kHeld; ++i) {
+      const int token = origin_.token - lane_id() % 4 * 2 + i * kWarp + lane_id();
+      store_if(origin_.row < kTileRows && token < p_.x.rows,
+               reinterpret_cast<uint32_t*>(out.row_scales + token),
+               bits_as<uint32_t>(row_scale(held_[i])));
+    }
   }
 
   const Problem& p_;
