@@ -12,6 +12,7 @@
 #pragma once
 
 #include <array>
+#include <numbers>
 
 #include "kernels/sampling/dry.h"
 
@@ -39,7 +40,7 @@ struct Kept {
   }
   // Relative to that of `best`.
   TESSERA_HOST_DEVICE float mass(float score, float best, float temperature = 1) const {
-    return has(score) ? expf((score - best) / temperature) : 0;
+    return has(score) ? exp2f((score - best) * (std::numbers::log2e_v<float> / temperature)) : 0;
   }
 };
 

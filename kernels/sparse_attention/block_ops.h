@@ -30,16 +30,16 @@ struct BlockIndexer {
   int ratio = 0;  // A power of two, up to kPageTokens.
   int top = 0;    // In blocks.
   Norm query_norm, key_norm;
-  const float* frequencies = nullptr;
-  int rotated = 0;      // Even, and at most `size`.
-  float rope_gain = 1;  // Multiplies the rotated columns.
+  const float* frequencies = nullptr;  // M-RoPE's sections follow: see rope_position().
+  int rotated = 0;                     // Even, and at most `size`.
+  float rope_gain = 1;                 // Multiplies the rotated columns.
 
   // The most tokens in a selection. A sequence no longer than this is selected whole.
   constexpr int capacity() const { return (top + 1) * ratio - 1; }
   constexpr size_t page_bytes() const {
     return sizeof(uint16_t) * page_rows(ratio) * kPooledKeySize;
   }
-  // The sum of the open block's raw keys. A draft takes as much of the log.
+  // Of the open block's sum. The whole state, and a draft's log, is block_keys.h's OpenBlock.
   static constexpr size_t state_bytes() { return sizeof(float) * kPooledKeySize; }
   // What SelectBlocksOp needs for each row of a step.
   constexpr size_t workspace_bytes() const {
