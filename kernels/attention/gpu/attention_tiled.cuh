@@ -142,7 +142,7 @@ class TiledAttention {
   // Earlier steps wrote all pages but the last, so they are copied while the kernel before runs.
   GPU_INLINE void start_from_projections(const Keys& keys) {
     constexpr int kWarps = kThreads / kWarp;
-    const HeadRotor<kSize> rotor(a_.rotation, a_.batch, tile_.span_row);
+    const HeadRotor<kSize, true> rotor(a_.rotation, a_.batch, tile_.span_row);
     const HeadShape& shape = a_.batch.shape;
     const int kv_parts = (rotor.end(a_.cache) - shape.heads) / shape.kv_heads;
     const bool is_last = tile_.end * kPageTokens >= tile_.length;

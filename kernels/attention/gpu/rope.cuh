@@ -63,8 +63,9 @@ inline __device__ __noinline__ float2 scaled_cos_sin(float angle, float gain) {
   return {gain * cosine, gain * sine};
 }
 
-// Applies a HeadTransform to one token's heads. It may be constructed before await_inputs().
-template <int kSize>
+// Applies a HeadTransform to one token's heads. It may be constructed before await_inputs(). A
+// decoded token lies in no image, which saves registers.
+template <int kSize, bool kDecoded = false>
 class HeadRotor {
  public:
   static constexpr int kValues = kSize / kWarp;
@@ -81,25 +82,25 @@ class HeadRotor {
         place_(batch.rows[token]) {
     const int rotated = (kSize - transform_.unrotated) / 2;  // Later pairs are not rotated.
     const bool split = transform_.pairs == RopePairs::kSplit;
-    float frequencies[kValues / 2];
+    float angles[kValues / 2];
 #pragma unroll
     for (int i = 0; i < kValues / 2; ++i) {
       const int pair = i * kWarp + lane_id();
       const bool rotates = pair < rotated;
       columns_[2 * i] = pair + (!split ? pair : rotates ? 0 : rotated);
       columns_[2 * i + 1] = pair + (!split ? pair + 1 : rotates ? rotated : kSize / 2);
-      frequencies[i] = rotates ? transform_.frequencies[pair] : 0;
+      const int position =
+          kDecoded ? place_.rope.time : place_.rope.of_pair(pair, transform_.sections);
+      angles[i] = rotates ? position * transform_.frequencies[pair] : 0;
     }
     q_weight_ = weight_of(transform_.q_norm);
     k_weight_ = weight_of(transform_.k_norm);
     v_weight_ = weight_of(transform_.v_norm);
 #pragma unroll
-    for (int i = 0; i < kValues / 2; ++i) {
-      const int pair = i * kWarp + lane_id();
-      const int position = place_.rope.of_pair(pair, transform_.sections);
-      cos_sin_[i] = pair < rotated ? scaled_cos_sin(position * frequencies[i], transform_.rope_gain)
-                                   : float2{1, 0};
-    }
+    for (int i = 0; i < kValues / 2; ++i)
+      cos_sin_[i] = i * kWarp + lane_id() < rotated
+                        ? scaled_cos_sin(angles[i], transform_.rope_gain)
+                        : float2{1, 0};
   }
 
   // One past the last head that needs any work.

@@ -65,7 +65,6 @@ __global__ void __launch_bounds__(kThreads) pad_kernel(Heads p) {
   const float row_scale = p.qkv.row_scales[row];
   const int first = threadIdx.x % kChunks * kChunk;
   const bool inside = first < p.size;
-#pragma unroll 2
   for (int start = 0; start < 3 * p.heads; start += kThreads / kChunks) {
     // Spare threads repeat the last head, so that whole warps take part in its norm.
     const int index = min(start + static_cast<int>(threadIdx.x) / kChunks, 3 * p.heads - 1);

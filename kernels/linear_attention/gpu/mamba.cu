@@ -22,16 +22,17 @@ GPU_INLINE void advance(const MambaPass& pass, const SpanPlace& span, int col,
 }
 
 // The grid is (token, columns). If every span is one token, it also advances the convolution.
-__global__ void __launch_bounds__(kThreads) mamba_prepare_kernel(MambaPass pass, BatchView batch) {
+template <bool kLoneTokens>
+__global__ void __launch_bounds__(kThreads, 4)
+    mamba_prepare_kernel(MambaPass pass, BatchView batch) {
   // A long scan's blocks, if they started early, would crowd the first multiprocessors with room.
-  if (batch.longest_span == 1) start_next_kernel();
+  if (kLoneTokens) start_next_kernel();
   await_inputs();
   const SpanPlace span = batch.spans[batch.rows[blockIdx.x].span];
-#pragma unroll 2
   for (int col = blockIdx.y * kThreads + threadIdx.x; col < pass.input_columns();
        col += gridDim.y * kThreads) {
     pass.prepare(span, blockIdx.x, col);
-    if (batch.longest_span == 1) advance(pass, span, col, batch.checkpoints);
+    if (kLoneTokens) advance(pass, span, col, batch.checkpoints);
   }
 }
 
@@ -178,7 +179,7 @@ void run_mamba(Stream& stream, const MambaPass& pass, const BatchView& batch, co
   const int ranges = ceil_div(pass.input_columns(), kThreads);
   constexpr int kPrefillColumns = 8;  // For each thread.
   stream.launch(
-      mamba_prepare_kernel,
+      batch.longest_span == 1 ? mamba_prepare_kernel<true> : mamba_prepare_kernel<false>,
       {dim3(out.rows, stream.decodes() ? ranges : ceil_div(ranges, kPrefillColumns)), kThreads},
       pass, batch);
   if (stream.decodes() || !try_mamba_prefill(stream, pass, batch))
