@@ -90,7 +90,7 @@ class HeadRotor {
       columns_[2 * i] = pair + (!split ? pair : rotates ? 0 : rotated);
       columns_[2 * i + 1] = pair + (!split ? pair + 1 : rotates ? rotated : kSize / 2);
       const int position =
-          kDecoded ? place_.rope.time : place_.rope.of_pair(pair, transform_.sections);
+          kDecoded ? place_.rope.time : batch.rows[token].rope.of_pair(pair, transform_.sections);
       angles[i] = rotates ? position * transform_.frequencies[pair] : 0;
     }
     q_weight_ = weight_of(transform_.q_norm);

@@ -202,7 +202,7 @@ GPU_INLINE float normalise_row(const Normed& x, size_t row, bool keeps, uint16_t
 // The whole block stores value(col) for each of `cols` columns, a multiple of four, as a row.
 template <class Value>
 GPU_INLINE void store_row(const HalfRows& out, int row, int cols, Value value) {
-  const auto four = [&](int i) {
+  const auto four = [&](int i) GPU_INLINE_LAMBDA {
     const int col = 4 * (i * blockDim.x + threadIdx.x);
     return col < cols ? float4{value(col), value(col + 1), value(col + 2), value(col + 3)}
                       : float4{0, 0, 0, 0};
