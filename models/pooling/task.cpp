@@ -90,6 +90,8 @@ int pooled_context(const Settings& settings, int context) {
   if (config.is_null()) return context;
   // Later releases of sentence-transformers save it with the tokenizer.
   json limit = config["max_seq_length"];
+  if (!limit.is_null() && !limit.is_number())
+    refuse(settings.path() / "sentence_bert_config.json", "max_seq_length must be a number");
   if (limit.is_null())
     limit = settings.files().side_json("tokenizer_config.json")["model_max_length"];
   return limit.is_number() && limit >= 1 && limit < context ? limit.get<int>() : context;

@@ -14,6 +14,11 @@ FORMATS = pytest.mark.parametrize("gguf", [False, True], ids=["safetensors", "gg
 VECTOR_ERROR, LOGIT_ERROR = 0.004, 0.01
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu_by_default(monkeypatch):
+    monkeypatch.setenv("TESSERA_DEVICE", "cpu")
+
+
 def distance(vectors, expected):
     return np.linalg.norm(vectors - expected, axis=1).max()
 
@@ -111,6 +116,12 @@ def test_settings_of_sentence_transformers(start_server, tiny):
     prompts = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
     (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     np.testing.assert_array_equal(embed(start_server(folder), ["HELLO"]), expected)
+
+
+def test_a_length_that_is_no_number_is_refused(refusal, tiny):
+    folder = tiny("bert-mean")
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": "20"}')
+    assert "max_seq_length must be a number" in refusal("inspect", "-m", folder)
 
 
 def test_inspect_and_bench(tessera, tiny):
