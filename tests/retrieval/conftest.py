@@ -12,3 +12,10 @@ def tiny(tmp_path):
         return write_folder(read_golden(name), tmp_path / name)
 
     return make
+
+
+@pytest.fixture(scope="module", autouse=True)
+def on_the_cpu_by_default():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TESSERA_DEVICE", "cpu")
+        yield

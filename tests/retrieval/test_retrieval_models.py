@@ -14,11 +14,6 @@ FORMATS = pytest.mark.parametrize("gguf", [False, True], ids=["safetensors", "gg
 VECTOR_ERROR, LOGIT_ERROR = 0.004, 0.01
 
 
-@pytest.fixture(autouse=True)
-def on_the_cpu_by_default(monkeypatch):
-    monkeypatch.setenv("TESSERA_DEVICE", "cpu")
-
-
 def distance(vectors, expected):
     return np.linalg.norm(vectors - expected, axis=1).max()
 

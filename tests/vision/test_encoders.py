@@ -237,6 +237,8 @@ def test_published_widths_agree_with_the_cpu(gpu_target, start_server, tmp_path)
 
 
 def test_the_trained_smolvlm_describes_a_drawing(from_hub, start_server):
-    server = start_server(from_hub(SMOLVLM), "--image-max-tokens", 320, "-c", 512)
+    server = start_server(
+        from_hub(SMOLVLM), "--device", "cpu", "--image-max-tokens", 320, "-c", 512
+    )
     text = check_answer(server, [drawing(), QUESTION], read_golden("smolvlm-256m"))
     assert all(word in text.lower() for word in ("red", "circle", "blue", "square"))

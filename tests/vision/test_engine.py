@@ -127,7 +127,7 @@ def test_the_encoder_sleeps_and_wakes_with_its_model(start):
 def test_a_family_that_takes_no_images_refuses_a_projector(refusal, synth_model, tmp_path):
     _, projector = write_converted(read_golden("qwen3_5"), tmp_path)
     words = ("serve", "--port", 0, "-m", synth_model("tiny-lfm2moe"), "--mmproj", projector)
-    assert "model takes no images" in refusal(*words)
+    assert "model takes no images" in refusal(*words, "--device", "cpu")
 
 
 @pytest.mark.parametrize("flags", [(), ("-ngl", "all")])
